@@ -1,0 +1,198 @@
+"""Every setting, declared once. Each gives a flag, a KVBATON_* variable and a row in docs/settings.md."""
+
+from dataclasses import MISSING, dataclass
+from typing import Literal
+
+from .options import option
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommonSettings:
+    """Every service"""
+
+    host: str = option("127.0.0.1", "Address to listen on. Under `serve`, only the tokenizer uses it.")
+    metrics_port: int = option(
+        0,
+        "Port for Prometheus metrics; 0 picks a free one. Under `serve`, the first of consecutive ports.",
+        least=0,
+        most=65535,
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = option(
+        "info", "Least severe log line to print."
+    )
+    otlp_endpoint: str | None = option(None, "Collector for traces, by OTLP over gRPC: `http://host:4317`.")
+    trace_ratio: float = option(
+        1.0, "Share of requests to trace. A caller's `traceparent` decides for itself.", least=0, most=1
+    )
+    mesh_token: str | None = option(
+        None, "Secret that services show each other. Required beyond loopback; `serve` makes one up."
+    )
+    mesh_cert: str | None = option(None, "PEM certificate for mutual TLS between services.")
+    mesh_key: str | None = option(None, "PEM private key of `--mesh-cert`.")
+    mesh_ca: str | None = option(None, "PEM certificate of the authority that signs every `--mesh-cert`.")
+    peer_timeout: float = option(
+        5.0, "Seconds of silence after which another service counts as dead.", least=1
+    )
+    drain_timeout: float = option(
+        120.0, "Seconds that requests get to finish or move after SIGTERM.", least=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    """The model (tokenizer and worker)"""
+
+    model: str = option(MISSING, "A Hugging Face hub name, or a folder.", positional=True)
+    revision: str | None = option(None, "Branch, tag or commit of a hub model.")
+    config_override: str | None = option(None, "JSON object whose fields replace those of `config.json`.")
+    context_length: int | None = option(
+        None,
+        "Most tokens of prompt plus output; at most the model's own limit, which is the default.",
+        least=2,
+    )
+    trust_remote_code: bool = option(False, "Run the config and tokenizer code that comes with the model.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class FrontDoorSettings:
+    """Tokenizer"""
+
+    http_port: int = option(8000, "Port of the OpenAI-compatible API.", least=1, most=65535)
+    grpc_port: int = option(50051, "Port of the gRPC API.", least=1, most=65535)
+    served_model_name: str | None = option(None, "The name that clients ask for; MODEL by default.")
+    chat_template: str | None = option(None, "Jinja template, as a file or as text, in place of the model's.")
+    api_key: str | None = option(None, "Bearer token that inference calls must carry.")
+    admin_key: str | None = option(
+        None, "Bearer token that admin calls must carry. Without one, they are taken from loopback only."
+    )
+    tls_cert: str | None = option(None, "PEM certificate chain: serve both APIs over TLS.")
+    tls_key: str | None = option(None, "PEM private key of `--tls-cert`.")
+    log_prompts: bool = option(False, "Write the text of prompts to the log.")
+    max_attempts: int = option(
+        3, "Failed attempts in a row after which a request ends with an error.", least=1
+    )
+    outage_timeout: float = option(
+        30.0, "Seconds that an accepted request waits when no worker or scheduler is left.", least=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueueSettings:
+    """Scheduler"""
+
+    max_queue: int = option(4096, "Requests that may wait for room; more are refused.", least=0)
+    local_prefill_tokens: int = option(
+        0, "A decode worker computes an uncached tail of up to this many tokens itself.", least=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoomSettings:
+    """KV store"""
+
+    room_timeout: float = option(15.0, "Seconds that a room may go without progress.", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    """Worker"""
+
+    device: str = option("auto", "`cpu`, `cuda` or `cuda:N`; `auto` takes a GPU if there is one.")
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
+        "auto",
+        "Type of weights and KV. `auto` is float32 on a CPU and the checkpoint's 16-bit type on a GPU.",
+    )
+    random_weights: bool = option(False, "Use seeded random weights, for benchmarks.")
+    kv_tokens: int | None = option(
+        None,
+        "Tokens in each worker's pool, rounded up to pages; by default, sized from free memory.",
+        least=1,
+    )
+    memory_fraction: float = option(
+        0.95, "Share of a GPU's free memory that its workers may take.", least=0.05, most=1
+    )
+    page_size: int = option(16, "Tokens in a page; a power of two.", least=1, most=256)
+    chunk_tokens: int | None = option(
+        None, "Most tokens in one step; by default 8192 on a GPU and 512 on a CPU.", least=1
+    )
+    max_running: int = option(256, "Most requests that a worker admits at once.", least=1, most=4096)
+    reserve_tokens: int = option(512, "Tokens of growth set aside for each admitted request.", least=0)
+    swap_gib: float = option(4.0, "Host memory for the pages of retracted requests, in GiB.", least=0)
+    prefix_cache: bool = option(True, "Keep finished requests' pages for prompts that start the same.")
+    overlap: bool = option(True, "Plan the next step while this one runs; `--no-overlap` is the plain loop.")
+    cuda_graphs: bool = option(True, "On a GPU, replay decode steps from CUDA graphs.")
+    threads: int | None = option(None, "CPU threads for the model; by default, the cores available.", least=1)
+    transport: Literal["auto", "ucx", "grpc"] = option(
+        "auto", "What carries pages. `auto` takes UCX where it works."
+    )
+    rdma_device: str | None = option(
+        None, "RDMA device, such as `mlx5_0`; by default the one nearest the GPU."
+    )
+    checksums: bool = option(True, "Check each page at both ends of a handoff.")
+    step_timeout: float = option(120.0, "Seconds after which a stuck step ends the worker.", least=0.1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class InnerSettings(CommonSettings):
+    """`kvbaton scheduler`, `kvstore` and `worker`"""
+
+    port: int = option(0, "Port of the service's gRPC server; 0 picks a free one.", least=0, most=65535)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoreClientSettings(InnerSettings):
+    """`kvbaton scheduler` and `worker`"""
+
+    kvstore: str = option(MISSING, "`host:port` of each KV store replica, with commas between.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerSettings(CommonSettings, ModelSettings, FrontDoorSettings):
+    """`kvbaton tokenizer`"""
+
+    scheduler: str = option(MISSING, "`host:port` of each scheduler replica, with commas between.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulerSettings(StoreClientSettings, QueueSettings):
+    """`kvbaton scheduler`"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class KvStoreSettings(InnerSettings, RoomSettings):
+    """`kvbaton kvstore`"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(StoreClientSettings, ModelSettings, EngineSettings):
+    """`kvbaton worker`"""
+
+    role: Literal["prefill", "decode", "unified"] = option("unified", "What the scheduler uses it for.")
+    id: str | None = option(None, "Its name in `status`; by default role, host name and port.")
+    advertise_host: str | None = option(
+        None, "Address at which other services reach it; needed when `--host` is a wildcard."
+    )
+    pool_share: float = option(
+        1.0, "Its share of the memory that is left for pools on its device.", least=0.001, most=1
+    )
+    device_workers: int = option(1, "Workers on its device, itself included.", least=1)
+    device_memory_mib: int | None = option(
+        None,
+        "GPU memory that was free before any of those workers started; by default, what is free now.",
+        least=1,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeSettings(
+    CommonSettings, ModelSettings, FrontDoorSettings, QueueSettings, RoomSettings, EngineSettings
+):
+    """`kvbaton serve`"""
+
+    prefill: int | None = option(
+        None, "Prefill workers; 1 by default, or 0 beside `--unified` alone.", least=0
+    )
+    decode: int | None = option(None, "Decode workers; 1 by default, or 0 beside `--unified` alone.", least=0)
+    unified: int = option(0, "Workers that do both jobs.", least=0)
+    schedulers: int = option(1, "Scheduler replicas.", least=1)
+    kvstores: int = option(1, "KV store replicas.", least=1)

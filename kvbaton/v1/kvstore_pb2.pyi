@@ -1,0 +1,156 @@
+from kvbaton.v1 import mesh_pb2 as _mesh_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Side(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    SIDE_UNSPECIFIED: _ClassVar[Side]
+    SIDE_OWNER: _ClassVar[Side]
+    SIDE_READER: _ClassVar[Side]
+
+class Cause(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    CAUSE_UNSPECIFIED: _ClassVar[Cause]
+    CAUSE_WITHDRAWN: _ClassVar[Cause]
+    CAUSE_DISCONNECTED: _ClassVar[Cause]
+    CAUSE_DEADLINE: _ClassVar[Cause]
+    CAUSE_TRANSFER: _ClassVar[Cause]
+    CAUSE_CHECKSUM: _ClassVar[Cause]
+    CAUSE_PROTOCOL: _ClassVar[Cause]
+SIDE_UNSPECIFIED: Side
+SIDE_OWNER: Side
+SIDE_READER: Side
+CAUSE_UNSPECIFIED: Cause
+CAUSE_WITHDRAWN: Cause
+CAUSE_DISCONNECTED: Cause
+CAUSE_DEADLINE: Cause
+CAUSE_TRANSFER: Cause
+CAUSE_CHECKSUM: Cause
+CAUSE_PROTOCOL: Cause
+
+class RegisterRequest(_message.Message):
+    __slots__ = ("member",)
+    MEMBER_FIELD_NUMBER: _ClassVar[int]
+    member: _mesh_pb2.Member
+    def __init__(self, member: _Optional[_Union[_mesh_pb2.Member, _Mapping]] = ...) -> None: ...
+
+class RegisterResponse(_message.Message):
+    __slots__ = ("peers",)
+    PEERS_FIELD_NUMBER: _ClassVar[int]
+    peers: _containers.RepeatedCompositeFieldContainer[_mesh_pb2.Peer]
+    def __init__(self, peers: _Optional[_Iterable[_Union[_mesh_pb2.Peer, _Mapping]]] = ...) -> None: ...
+
+class WatchRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class WatchResponse(_message.Message):
+    __slots__ = ("members", "gone")
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    GONE_FIELD_NUMBER: _ClassVar[int]
+    members: _containers.RepeatedCompositeFieldContainer[_mesh_pb2.Member]
+    gone: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, members: _Optional[_Iterable[_Union[_mesh_pb2.Member, _Mapping]]] = ..., gone: _Optional[_Iterable[str]] = ...) -> None: ...
+
+class MeetRequest(_message.Message):
+    __slots__ = ("updates",)
+    UPDATES_FIELD_NUMBER: _ClassVar[int]
+    updates: _containers.RepeatedCompositeFieldContainer[RoomUpdate]
+    def __init__(self, updates: _Optional[_Iterable[_Union[RoomUpdate, _Mapping]]] = ...) -> None: ...
+
+class MeetResponse(_message.Message):
+    __slots__ = ("updates",)
+    UPDATES_FIELD_NUMBER: _ClassVar[int]
+    updates: _containers.RepeatedCompositeFieldContainer[RoomUpdate]
+    def __init__(self, updates: _Optional[_Iterable[_Union[RoomUpdate, _Mapping]]] = ...) -> None: ...
+
+class RoomUpdate(_message.Message):
+    __slots__ = ("room", "side", "join", "reserve", "post", "receipt", "confirm", "renew", "fail")
+    ROOM_FIELD_NUMBER: _ClassVar[int]
+    SIDE_FIELD_NUMBER: _ClassVar[int]
+    JOIN_FIELD_NUMBER: _ClassVar[int]
+    RESERVE_FIELD_NUMBER: _ClassVar[int]
+    POST_FIELD_NUMBER: _ClassVar[int]
+    RECEIPT_FIELD_NUMBER: _ClassVar[int]
+    CONFIRM_FIELD_NUMBER: _ClassVar[int]
+    RENEW_FIELD_NUMBER: _ClassVar[int]
+    FAIL_FIELD_NUMBER: _ClassVar[int]
+    room: int
+    side: Side
+    join: Join
+    reserve: Reserve
+    post: Post
+    receipt: Receipt
+    confirm: Confirm
+    renew: Renew
+    fail: Fail
+    def __init__(self, room: _Optional[int] = ..., side: _Optional[_Union[Side, str]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., post: _Optional[_Union[Post, _Mapping]] = ..., receipt: _Optional[_Union[Receipt, _Mapping]] = ..., confirm: _Optional[_Union[Confirm, _Mapping]] = ..., renew: _Optional[_Union[Renew, _Mapping]] = ..., fail: _Optional[_Union[Fail, _Mapping]] = ...) -> None: ...
+
+class Join(_message.Message):
+    __slots__ = ("peer", "fingerprint", "traceparent")
+    class FingerprintEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    peer: _mesh_pb2.Peer
+    fingerprint: _containers.ScalarMap[str, str]
+    traceparent: str
+    def __init__(self, peer: _Optional[_Union[_mesh_pb2.Peer, _Mapping]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., traceparent: _Optional[str] = ...) -> None: ...
+
+class Reserve(_message.Message):
+    __slots__ = ("first_page",)
+    FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
+    first_page: int
+    def __init__(self, first_page: _Optional[int] = ...) -> None: ...
+
+class Post(_message.Message):
+    __slots__ = ("pages", "checksums", "baton")
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
+    BATON_FIELD_NUMBER: _ClassVar[int]
+    pages: _containers.RepeatedScalarFieldContainer[int]
+    checksums: _containers.RepeatedScalarFieldContainer[int]
+    baton: Baton
+    def __init__(self, pages: _Optional[_Iterable[int]] = ..., checksums: _Optional[_Iterable[int]] = ..., baton: _Optional[_Union[Baton, _Mapping]] = ...) -> None: ...
+
+class Baton(_message.Message):
+    __slots__ = ("position", "token_ids")
+    POSITION_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    position: int
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, position: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Receipt(_message.Message):
+    __slots__ = ("transport",)
+    TRANSPORT_FIELD_NUMBER: _ClassVar[int]
+    transport: str
+    def __init__(self, transport: _Optional[str] = ...) -> None: ...
+
+class Confirm(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Renew(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class Fail(_message.Message):
+    __slots__ = ("cause", "detail")
+    CAUSE_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    cause: Cause
+    detail: str
+    def __init__(self, cause: _Optional[_Union[Cause, str]] = ..., detail: _Optional[str] = ...) -> None: ...

@@ -1,0 +1,125 @@
+from kvbaton.v1 import mesh_pb2 as _mesh_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
+
+DESCRIPTOR: _descriptor.FileDescriptor
+
+class Refusal(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    REFUSAL_UNSPECIFIED: _ClassVar[Refusal]
+    REFUSAL_QUEUE_FULL: _ClassVar[Refusal]
+    REFUSAL_NO_WORKER: _ClassVar[Refusal]
+    REFUSAL_TOO_LONG: _ClassVar[Refusal]
+REFUSAL_UNSPECIFIED: Refusal
+REFUSAL_QUEUE_FULL: Refusal
+REFUSAL_NO_WORKER: Refusal
+REFUSAL_TOO_LONG: Refusal
+
+class PlaceRequest(_message.Message):
+    __slots__ = ("model", "asks", "releases")
+    class ModelEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    ASKS_FIELD_NUMBER: _ClassVar[int]
+    RELEASES_FIELD_NUMBER: _ClassVar[int]
+    model: _containers.ScalarMap[str, str]
+    asks: _containers.RepeatedCompositeFieldContainer[Ask]
+    releases: _containers.RepeatedCompositeFieldContainer[Release]
+    def __init__(self, model: _Optional[_Mapping[str, str]] = ..., asks: _Optional[_Iterable[_Union[Ask, _Mapping]]] = ..., releases: _Optional[_Iterable[_Union[Release, _Mapping]]] = ...) -> None: ...
+
+class Ask(_message.Message):
+    __slots__ = ("id", "length", "max_new_tokens", "priority", "blocks", "fingerprint", "avoid", "migration", "needs_prefill", "age", "traceparent")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    PRIORITY_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    AVOID_FIELD_NUMBER: _ClassVar[int]
+    MIGRATION_FIELD_NUMBER: _ClassVar[int]
+    NEEDS_PREFILL_FIELD_NUMBER: _ClassVar[int]
+    AGE_FIELD_NUMBER: _ClassVar[int]
+    TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    length: int
+    max_new_tokens: int
+    priority: int
+    blocks: _containers.RepeatedScalarFieldContainer[int]
+    fingerprint: str
+    avoid: _containers.RepeatedScalarFieldContainer[str]
+    migration: bool
+    needs_prefill: bool
+    age: float
+    traceparent: str
+    def __init__(self, id: _Optional[int] = ..., length: _Optional[int] = ..., max_new_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[str] = ..., avoid: _Optional[_Iterable[str]] = ..., migration: _Optional[bool] = ..., needs_prefill: _Optional[bool] = ..., age: _Optional[float] = ..., traceparent: _Optional[str] = ...) -> None: ...
+
+class Release(_message.Message):
+    __slots__ = ("id", "prefill_only", "blocks")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_ONLY_FIELD_NUMBER: _ClassVar[int]
+    BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    prefill_only: bool
+    blocks: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, id: _Optional[int] = ..., prefill_only: _Optional[bool] = ..., blocks: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class PlaceResponse(_message.Message):
+    __slots__ = ("placements", "fleet")
+    PLACEMENTS_FIELD_NUMBER: _ClassVar[int]
+    FLEET_FIELD_NUMBER: _ClassVar[int]
+    placements: _containers.RepeatedCompositeFieldContainer[Placement]
+    fleet: Fleet
+    def __init__(self, placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., fleet: _Optional[_Union[Fleet, _Mapping]] = ...) -> None: ...
+
+class Placement(_message.Message):
+    __slots__ = ("id", "refusal", "detail", "decode", "prefill", "room", "fingerprint", "max_uncached_tokens")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    REFUSAL_FIELD_NUMBER: _ClassVar[int]
+    DETAIL_FIELD_NUMBER: _ClassVar[int]
+    DECODE_FIELD_NUMBER: _ClassVar[int]
+    PREFILL_FIELD_NUMBER: _ClassVar[int]
+    ROOM_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    MAX_UNCACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    refusal: Refusal
+    detail: str
+    decode: _mesh_pb2.Peer
+    prefill: _mesh_pb2.Peer
+    room: _mesh_pb2.Room
+    fingerprint: str
+    max_uncached_tokens: int
+    def __init__(self, id: _Optional[int] = ..., refusal: _Optional[_Union[Refusal, str]] = ..., detail: _Optional[str] = ..., decode: _Optional[_Union[_mesh_pb2.Peer, _Mapping]] = ..., prefill: _Optional[_Union[_mesh_pb2.Peer, _Mapping]] = ..., room: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., fingerprint: _Optional[str] = ..., max_uncached_tokens: _Optional[int] = ...) -> None: ...
+
+class Fleet(_message.Message):
+    __slots__ = ("max_length", "running", "waiting", "kv_usage")
+    MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    RUNNING_FIELD_NUMBER: _ClassVar[int]
+    WAITING_FIELD_NUMBER: _ClassVar[int]
+    KV_USAGE_FIELD_NUMBER: _ClassVar[int]
+    max_length: int
+    running: int
+    waiting: int
+    kv_usage: float
+    def __init__(self, max_length: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_usage: _Optional[float] = ...) -> None: ...
+
+class ListMembersRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class ListMembersResponse(_message.Message):
+    __slots__ = ("members", "queued")
+    MEMBERS_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_FIELD_NUMBER: _ClassVar[int]
+    members: _containers.RepeatedCompositeFieldContainer[_mesh_pb2.Member]
+    queued: int
+    def __init__(self, members: _Optional[_Iterable[_Union[_mesh_pb2.Member, _Mapping]]] = ..., queued: _Optional[int] = ...) -> None: ...

@@ -1,0 +1,1 @@
+"""The front door: both APIs, text in and out, and dispatch to workers."""

@@ -1,0 +1,1 @@
+"""The engine, in any of its three roles."""

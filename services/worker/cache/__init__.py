@@ -1,0 +1,1 @@
+"""Pages: the pool, who holds them, and the prefix tree."""

@@ -1,0 +1,82 @@
+"""Page numbers: those with a fixed use, and an allocator that hands out the others in runs."""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+
+SPARE_PAGE = 0  # padded rows of a CUDA graph write here
+PROBE_PAGE = 1  # holds a fixed pattern that peers read to test the transport
+LANDING_PAGE = 2  # where a peer's probe page is read to
+FIRST_PAGE = 3  # the first that sequences can have
+
+
+def pages_for(tokens: int, page_size: int) -> int:
+    return -(-tokens // page_size)
+
+
+def paired_runs(pairs: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int, int]]:
+    """Merge pairs of pages that are neighbours on both sides into (first left, first right, count)."""
+    left = right = count = 0
+    for a, b in pairs:
+        if count and (a, b) == (left + count, right + count):
+            count += 1
+            continue
+        if count:
+            yield left, right, count
+        left, right, count = a, b, 1
+    if count:
+        yield left, right, count
+
+
+class PageAllocator:
+    """Free pages as sorted runs. A transfer costs by the piece, and neighbouring pages make one piece."""
+
+    def __init__(self, count: int, first: int = FIRST_PAGE) -> None:
+        self.total = count
+        self.free = count
+        self._runs = [[first, first + count]] if count else []  # [start, stop), sorted, never touching
+
+    def take(self, count: int) -> list[int]:
+        """Take `count` pages in as few runs as possible."""
+        if count > self.free:
+            raise ValueError(f"{count} pages wanted, {self.free} free")
+        self.free -= count
+        pages: list[int] = []
+        while missing := count - len(pages):
+            index = self._first_fit(missing)
+            run = self._runs[index]
+            stop = min(run[0] + missing, run[1])
+            pages.extend(range(run[0], stop))
+            run[0] = stop
+            if stop == run[1]:
+                del self._runs[index]
+        return pages
+
+    def _first_fit(self, count: int) -> int:
+        """The lowest run that holds `count` pages, or else the longest."""
+        longest = longest_size = 0
+        for index, (start, stop) in enumerate(self._runs):
+            if stop - start >= count:
+                return index
+            if stop - start > longest_size:
+                longest, longest_size = index, stop - start
+        return longest
+
+    def give_back(self, pages: Iterable[int]) -> None:
+        for start, _, count in paired_runs((page, page) for page in sorted(pages)):
+            stop = start + count
+            at = bisect_left(self._runs, [start, start])
+            before = self._runs[at - 1] if at else None
+            after = self._runs[at] if at < len(self._runs) else None
+            if (before and before[1] > start) or (after and after[0] < stop):
+                raise ValueError(f"a page from {start} to {stop - 1} is free already")
+            if after and after[0] == stop:
+                stop = self._runs.pop(at)[1]
+            if before and before[1] == start:
+                before[1] = stop
+            else:
+                self._runs.insert(at, [start, stop])
+            self.free += count
+
+    def free_pages(self) -> Iterator[int]:
+        for start, stop in self._runs:
+            yield from range(start, stop)

@@ -1,0 +1,1 @@
+"""Moving a sequence's pages and state between workers."""

@@ -1,0 +1,1 @@
+"""From a step to tensors to sampled tokens."""
