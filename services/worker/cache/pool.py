@@ -1,0 +1,111 @@
+"""The memory that holds KV pages: one allocation on the device, and host memory to swap to."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..kernels.choice import kernels_for
+from .pages import FIRST_PAGE, paired_runs
+
+_SLAB_BYTES = 64 << 20  # host memory is taken in pieces of this size, when first used
+
+
+class PagePool:
+    def __init__(
+        self,
+        pages: int,
+        page_shape: tuple[int, ...],
+        dtype: torch.dtype,
+        device: torch.device,
+        swap_bytes: int = 0,
+    ) -> None:
+        """page_shape: (kv heads, layers, 2, tokens, dim)"""
+        self.pages = pages
+        self.page_size = page_shape[3]
+        self.page_bytes = math.prod(page_shape) * dtype.itemsize
+        self.host_pages = swap_bytes // self.page_bytes
+        self.tensor = torch.empty(FIRST_PAGE + pages, *page_shape, dtype=dtype, device=device)
+        self.tensor[:FIRST_PAGE] = 0
+        self._bytes = self.tensor.flatten(1).view(torch.uint8)
+        self._checksums = kernels_for(device.type).checksums
+        self._slab_pages = max(1, _SLAB_BYTES // self.page_bytes)
+        self._slabs: dict[int, Tensor] = {}
+        self._stream = None
+        if device.type == "cuda":
+            self._stream = torch.cuda.Stream(device, priority=-1)
+            torch.cuda.synchronize(device)
+
+    def layout(self) -> dict[str, str]:
+        """The fingerprint fields that two pools must share to exchange pages."""
+        _, kv_heads, layers, _, _, dim = self.tensor.shape
+        return {
+            "kv_dtype": str(self.tensor.dtype).removeprefix("torch."),
+            "page_size": str(self.page_size),
+            "kv_shape": f"{kv_heads} heads x {layers} layers x {dim}",
+        }
+
+    def checksums(self, pages: list[int]) -> list[int]:
+        """One signed 64-bit sum for each whole page, the same on every kind of device."""
+        if not pages:
+            return []
+        with self._beside_steps():
+            return self._checksums(self._bytes.view(torch.int64), self._index(pages)).tolist()
+
+    def read(self, pages: list[int]) -> bytes:
+        with self._beside_steps():
+            return self._bytes.index_select(0, self._index(pages)).cpu().numpy().tobytes()
+
+    def write(self, pages: list[int], data: bytes) -> None:
+        if len(data) != len(pages) * self.page_bytes:
+            raise ValueError(f"{len(data)} bytes are not {len(pages)} pages of {self.page_bytes}")
+        source = np.frombuffer(data, np.uint8).reshape(len(pages), self.page_bytes)
+        if self._stream is None:
+            self._bytes.numpy()[pages] = source
+            return
+        with self._beside_steps():
+            staged = torch.empty(source.shape, dtype=torch.uint8, pin_memory=True)
+            staged.numpy()[:] = source
+            for page, at, count in paired_runs(zip(pages, range(len(pages)), strict=True)):
+                self._bytes[page : page + count].copy_(staged[at : at + count], non_blocking=True)
+
+    def swap_out(self, pairs: list[tuple[int, int]]) -> None:
+        """Queue copies of (page, host page) to the host, in order with the steps."""
+        for on_device, on_host in self._swap_runs(pairs):
+            on_host.copy_(on_device, non_blocking=True)
+
+    def swap_in(self, pairs: list[tuple[int, int]]) -> None:
+        for on_device, on_host in self._swap_runs(pairs):
+            on_device.copy_(on_host, non_blocking=True)
+
+    def _swap_runs(self, pairs: list[tuple[int, int]]) -> Iterator[tuple[Tensor, Tensor]]:
+        for page, host_page, count in paired_runs(pairs):
+            while count:
+                slab, at = divmod(host_page, self._slab_pages)
+                if slab not in self._slabs:
+                    shape = (self._slab_pages, self.page_bytes)
+                    self._slabs[slab] = torch.empty(shape, dtype=torch.uint8, pin_memory=self.tensor.is_cuda)
+                size = min(count, self._slab_pages - at)
+                yield self._bytes[page : page + size], self._slabs[slab][at : at + size]
+                page, host_page, count = page + size, host_page + size, count - size
+
+    def _index(self, pages: list[int]) -> Tensor:
+        # On a GPU, a page outside the pool would cost the process its CUDA context.
+        if pages and not 0 <= min(pages) <= max(pages) < len(self.tensor):
+            raise ValueError(
+                f"pages {min(pages)} to {max(pages)} are not all in a pool of {len(self.tensor)}"
+            )
+        return torch.tensor(pages, dtype=torch.int64).to(self.tensor.device, non_blocking=True)
+
+    @contextmanager
+    def _beside_steps(self) -> Iterator[None]:
+        """Run on the pool's own stream, which does not wait for queued steps, and finish on leaving."""
+        if self._stream is None:
+            yield
+            return
+        with torch.cuda.device(self.tensor.device), torch.cuda.stream(self._stream):
+            yield
+            self._stream.synchronize()

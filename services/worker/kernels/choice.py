@@ -1,0 +1,26 @@
+"""Chooses, once, between the Triton kernels and their torch references."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from torch import Tensor
+
+from . import attention_ref, checksum_ref, linear_ref, rope_ref, sampling_ref
+
+
+class Kernels(NamedTuple):
+    """The references document each operation."""
+
+    norm_linear: Callable[..., Tensor] = linear_ref.norm_linear
+    norm_gated_linear: Callable[..., Tensor] = linear_ref.norm_gated_linear
+    add_linear: Callable[..., None] = linear_ref.add_linear
+    rotate_and_store: Callable[..., Tensor] = rope_ref.rotate_and_store
+    attend: Callable[..., Tensor] = attention_ref.attend
+    penalise: Callable[..., Tensor] = sampling_ref.penalise
+    thresholds: Callable[..., Tensor] = sampling_ref.thresholds
+    pick: Callable[..., Tensor] = sampling_ref.pick
+    checksums: Callable[..., Tensor] = checksum_ref.checksums
+
+
+def kernels_for(device_type: str) -> Kernels:
+    return Kernels()

@@ -1,0 +1,52 @@
+"""Turns the settings into a device and a number type, and moves small arrays to that device."""
+
+import os
+import re
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvbaton.errors import StartupError
+from kvbaton.settings import WorkerSettings
+
+from ..models.config import ModelConfig
+
+
+def open_device(settings: WorkerSettings) -> torch.device:
+    """Choose the device, and set up torch in the calling thread for it."""
+    name = settings.device
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
+        raise StartupError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+    if name == "cpu":
+        return torch.device("cpu")
+    index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
+    if index >= count or not torch.cuda.is_available():
+        raise StartupError(f"--device {name} is not available: torch {torch.__version__} sees {count} GPUs")
+    if any("expandable" in os.environ.get(f"PYTORCH_{part}ALLOC_CONF", "") for part in ("", "CUDA_")):
+        # CUDA IPC cannot share expandable segments, and UCX would fall back to tcp without a word.
+        torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
+    torch.cuda.set_device(index)
+    return torch.device("cuda", index)
+
+
+def choose_dtype(settings: WorkerSettings, config: ModelConfig, device: torch.device) -> torch.dtype:
+    if settings.dtype != "auto":
+        return getattr(torch, settings.dtype)
+    if device.type == "cpu":
+        return torch.float32
+    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
+    return torch.bfloat16 if has_bfloat16 and config.stored_dtype != torch.float16 else torch.float16
+
+
+def staged(array: np.ndarray, device: torch.device) -> Tensor:
+    """`array` as a source that `device` can copy from without a wait.
+
+    Torch keeps a pinned block out of reuse until the copies queued from it have run.
+    """
+    tensor = torch.from_numpy(array)
+    return tensor.pin_memory() if device.type == "cuda" else tensor

@@ -1,0 +1,94 @@
+"""Turns a step into tensors, with one copy to the device."""
+
+from itertools import chain
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..batching.step import PageWrite, Row
+from ..cache.pages import SPARE_PAGE
+from ..kernels.operands import DRAW_WORDS, TILE_TOKENS, Batch
+from .device import staged
+
+_ALIGN = 4  # words; Triton compiles a kernel again for a pointer that is not aligned to 16 bytes
+
+
+class Shape(NamedTuple):
+    """The sizes of a batch, padding included. Batches of one shape lie at the same addresses."""
+
+    tokens: int
+    rows: int
+    singles: int
+    tiles: int
+
+
+class Rows:
+    """A step's rows as columns, each [rows]."""
+
+    def __init__(self, rows: list[Row]) -> None:
+        table = np.fromiter(chain.from_iterable(rows), np.int32, 4 * len(rows)).reshape(-1, 4)
+        self.slots, self.starts, self.sizes, self.samples = table.T
+        self.ends = np.cumsum(self.sizes)
+        longer = np.flatnonzero(self.sizes > 1)
+        singles = int(longer[0]) if len(longer) else len(rows)
+        tiles = [
+            (row.start + at, end - row.size + at, min(TILE_TOKENS, row.size - at))
+            for row, end in zip(rows[singles:], self.ends[singles:].tolist(), strict=True)
+            for at in range(0, row.size, TILE_TOKENS)
+        ]
+        # The tiles with the longest context go first, so that the short ones fill the gaps at the end.
+        self.tiles = [tile[1:] for tile in sorted(tiles, reverse=True)]
+        self.shape = Shape(int(self.sizes.sum()), len(rows), singles, len(tiles))
+
+
+class Inputs:
+    """The page table, and the buffer that every batch is a view of."""
+
+    def __init__(self, slots: int, pages_per_slot: int, most_tokens: int, device: torch.device) -> None:
+        self.spare_slot = slots  # that of padding; all its pages are the spare page
+        self._device = device
+        self._table = torch.full((slots + 1, pages_per_slot), SPARE_PAGE, dtype=torch.int32, device=device)
+        largest = Shape(most_tokens, most_tokens, 0, most_tokens)
+        words = _sections(largest, slots, self._table.numel())[-1].stop
+        self._buffer = torch.zeros(words, dtype=torch.int32, device=device)
+
+    def upload(
+        self, rows: Rows, tokens: list[int], page_writes: list[PageWrite], draws: np.ndarray, shape: Shape
+    ) -> Tensor:
+        """Fill `batch(shape)` and update the page table. Returns the draws, [rows, DRAW_WORDS]."""
+        width = self._table.shape[1]
+        cells = {
+            cell: page
+            for slot, first, pages in page_writes
+            for cell, page in enumerate(pages[: width - first], slot * width + first)
+        }
+        sections = _sections(shape, len(draws), len(cells))
+        words = np.zeros(sections[-1].stop, np.int32)
+        ids, positions, slots, last, tiles, drawn, where, pages = (words[section] for section in sections)
+        count = rows.shape.tokens
+        ids[:count] = tokens
+        positions[:count] = np.arange(count) + np.repeat(rows.starts + rows.sizes - rows.ends, rows.sizes)
+        slots[:count] = np.repeat(rows.slots, rows.sizes)
+        slots[count:] = self.spare_slot
+        last[: len(rows.ends)] = rows.ends - 1
+        tiles[: 2 * len(rows.tiles)] = list(chain.from_iterable(rows.tiles))
+        drawn[:] = draws.view(np.int32)
+        where[:], pages[:] = list(cells), list(cells.values())
+        self._buffer[: len(words)].copy_(staged(words, self._device), non_blocking=True)
+        if cells:
+            self._table.view(-1).index_put_((self._buffer[sections[-2]],), self._buffer[sections[-1]])
+        return self._buffer[sections[-3]].view(len(draws), DRAW_WORDS)
+
+    def batch(self, shape: Shape) -> Batch:
+        tokens, positions, slots, last, tiles = (self._buffer[part] for part in _sections(shape, 0, 0)[:5])
+        return Batch(tokens, positions, slots, last, tiles.view(shape.tiles, 2), shape.singles, self._table)
+
+
+def _sections(shape: Shape, draws: int, cells: int) -> list[slice]:
+    sections, start = [], 0
+    for size in (*[shape.tokens] * 3, shape.rows, 2 * shape.tiles, draws * DRAW_WORDS, cells, cells):
+        sections.append(slice(start, start + size))
+        start += size + -size % _ALIGN
+    return sections

@@ -1,0 +1,81 @@
+"""How many pages the pool gets."""
+
+from pathlib import Path
+
+import psutil
+import torch
+
+from kvbaton.errors import StartupError
+from kvbaton.settings import WorkerSettings
+
+from ..cache.pages import FIRST_PAGE, pages_for
+
+GIB = 1 << 30
+_HOST_POOL_LIMIT = 4 * GIB
+_HOST_POOL_SHARE = 0.4
+# Torch's allocator does not count the CUDA context, loaded kernels or graphs, and the driver cannot
+# tell one worker's use from that of another which is starting on the same card.
+_UNCOUNTED_GPU_BYTES = GIB
+_CGROUP_FILES = [
+    ("memory.max", "memory.current", "memory.stat", "inactive_file"),
+    (
+        "memory/memory.limit_in_bytes",
+        "memory/memory.usage_in_bytes",
+        "memory/memory.stat",
+        "total_inactive_file",
+    ),
+]
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return min([psutil.virtual_memory().available, *cgroup_room(Path("/sys/fs/cgroup"))])
+
+
+def cgroup_room(root: Path) -> list[int]:
+    """Bytes left under the container's limit, by each version of cgroups that sets one."""
+    room = []
+    for limit, usage, stat, reclaimable in _CGROUP_FILES:
+        try:
+            counts = dict(line.split() for line in (root / stat).read_text().splitlines())
+            used = int((root / usage).read_text()) - int(counts.get(reclaimable, 0))
+            room.append(int((root / limit).read_text()) - used)
+        except (OSError, ValueError):  # the other version, or a limit of "max"
+            continue
+    return room
+
+
+def pool_pages(
+    settings: WorkerSettings, context_length: int, page_bytes: int, device: torch.device, free_at_start: int
+) -> int:
+    """On a GPU, call this once the largest step has run."""
+    if settings.kv_tokens:
+        pages = pages_for(settings.kv_tokens, settings.page_size)
+        if (needed := pages * page_bytes) > (free := free_bytes(device)):
+            raise StartupError(
+                f"--kv-tokens {settings.kv_tokens} needs {needed / GIB:.1f} GiB, "
+                f"and {device} has {free / GIB:.1f} GiB free"
+            )
+        return pages
+    if device.type == "cuda":
+        own = torch.cuda.max_memory_reserved(device) + _UNCOUNTED_GPU_BYTES
+        return gpu_pool_pages(settings, page_bytes, free_at_start, own)
+    budget = settings.pool_share * min(_HOST_POOL_SHARE * free_bytes(device), _HOST_POOL_LIMIT)
+    if budget < page_bytes:
+        raise StartupError("no memory is left for KV pages after the weights")
+    return min(
+        int(budget // page_bytes), settings.max_running * pages_for(context_length, settings.page_size)
+    )
+
+
+def gpu_pool_pages(settings: WorkerSettings, page_bytes: int, free_at_start: int, own_bytes: int) -> int:
+    free = settings.device_memory_mib << 20 if settings.device_memory_mib else free_at_start
+    left = settings.memory_fraction * free - settings.device_workers * own_bytes
+    pages = int(settings.pool_share * left // page_bytes) - FIRST_PAGE
+    if pages < 1:
+        raise StartupError(
+            f"no GPU memory is left for KV pages: {settings.device_workers} x {own_bytes / GIB:.1f} GiB for "
+            f"weights and steps, of the {settings.memory_fraction * free / GIB:.1f} GiB that workers may take"
+        )
+    return pages

@@ -1,0 +1,80 @@
+"""Each slot's sampling options and history, and which sampling kernels a step needs."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..batching.step import Seat
+from ..kernels.choice import kernels_for
+from ..kernels.operands import DRAW, IN_PROMPT, IS_STOP, ONE_OUTPUT
+from .device import staged
+from .inputs import Rows
+
+_LEAST, _MOST = 1e-30, 1e30  # keeps divisors, and their inverses, within float32
+
+
+class Sampler:
+    def __init__(self, slots: int, vocabulary: int, device: torch.device) -> None:
+        self.last_tokens = torch.zeros(slots, dtype=torch.int32, device=device)
+        self._history = torch.empty(slots, vocabulary, dtype=torch.int32, device=device)
+        self._kernels = kernels_for(device.type)
+        self._options = np.zeros(slots, DRAW)
+        self._options["top_p"] = 1
+        self._seeds = np.zeros(slots, np.uint64)
+        self._stops_from = np.zeros(slots, np.int64)  # the first position that may hold a stop token
+
+    def seat(self, seat: Seat) -> None:
+        slot, sampling, tokens, prompt_length = seat
+        penalties = (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty)
+        option = self._options[slot]
+        option["slot"] = slot
+        option["temperature"] = np.clip(sampling.temperature, _LEAST, _MOST) if sampling.temperature else 0
+        filters = sampling.temperature > 0  # no filter removes the greedy token
+        option["top_k"] = sampling.top_k if filters and 0 < sampling.top_k < self._history.shape[1] else 0
+        option["top_p"] = sampling.top_p if filters else 1
+        option["min_p"] = sampling.min_p if filters and sampling.min_p > _LEAST else 0
+        option["penalised"] = penalties != (1, 0, 0)
+        option["repetition"] = np.clip(sampling.repetition_penalty, _LEAST, _MOST)
+        option["frequency"], option["presence"] = penalties[1:]
+        self._seeds[slot] = sampling.seed
+        bans = sampling.stop_token_ids and prompt_length + sampling.min_tokens > len(tokens)
+        self._stops_from[slot] = prompt_length + sampling.min_tokens if bans else 0
+        if bans or option["penalised"]:
+            self._rebuild_history(seat)
+
+    def draws(self, rows: Rows) -> np.ndarray:
+        """How each row is to be sampled: [rows] of DRAW."""
+        draws = self._options.take(rows.slots)
+        positions = rows.starts + rows.sizes
+        if draws["temperature"].any():
+            keys = _mix(_mix(self._seeds[rows.slots]) + positions.astype(np.uint64))
+            draws["key"] = keys.view(np.uint32).reshape(-1, 2)
+        draws["slot"] = np.where(rows.samples, rows.slots, -1)
+        draws["bans_stops"] = positions < self._stops_from[rows.slots]
+        draws["penalised"] = (draws["penalised"] | draws["bans_stops"]) & rows.samples
+        return draws
+
+    def sample(self, logits: Tensor, draws: np.ndarray, on_device: Tensor) -> Tensor:
+        """logits: [rows, vocabulary]. on_device: the draws, [rows, DRAW_WORDS]. Returns [rows], int32."""
+        if draws["penalised"].any():
+            logits = self._kernels.penalise(logits, on_device, self._history)
+        least = None
+        if draws["top_k"].any() or draws["min_p"].any() or (draws["top_p"] < 1).any():
+            least = self._kernels.thresholds(logits, on_device)
+        return self._kernels.pick(logits, on_device, least, self.last_tokens, self._history)
+
+    def _rebuild_history(self, seat: Seat) -> None:
+        history = self._history[seat.slot]
+        marks = np.bincount(np.array(seat.tokens[seat.prompt_length :], np.int64), minlength=len(history))
+        marks = marks.astype(np.int32) * ONE_OUTPUT
+        marks[seat.tokens[: seat.prompt_length]] |= IN_PROMPT
+        marks[[token for token in seat.sampling.stop_token_ids if 0 <= token < len(marks)]] |= IS_STOP
+        history.copy_(staged(marks, history.device), non_blocking=True)
+
+
+def _mix(bits: np.ndarray) -> np.ndarray:
+    """The SplitMix64 step: a bijection in which every bit affects every other."""
+    bits = bits + np.uint64(0x9E3779B97F4A7C15)
+    bits = (bits ^ (bits >> 30)) * np.uint64(0xBF58476D1CE4E5B9)
+    bits = (bits ^ (bits >> 27)) * np.uint64(0x94D049BB133111EB)
+    return bits ^ (bits >> 31)
