@@ -1,0 +1,103 @@
+"""Refuses what no worker should see. Each error names the field and the limit."""
+
+from collections.abc import Sequence
+
+import grpc
+
+from kvbaton.errors import RequestError
+
+from . import limits
+from .model import Model
+from .request import Chat, Request, brief, invalid
+
+
+def check_batch_size(size: int, name: str) -> None:
+    if not 1 <= size <= limits.BATCH_SIZE:
+        raise invalid(name, f"must have from 1 to {limits.BATCH_SIZE} items, not {size}")
+
+
+def check_chat_length(messages: int, name: str) -> None:
+    if not 1 <= messages <= limits.MESSAGES:
+        raise invalid(name, f"must have from 1 to {limits.MESSAGES} items, not {messages}")
+
+
+def check_model(asked: str, model: Model, name: str = "model") -> None:
+    if asked and asked != model.name:
+        message = f"{name} {brief(asked)} is not served here; this server has {model.name!r}"
+        raise RequestError(grpc.StatusCode.NOT_FOUND, message, field=name)
+
+
+def check_request_id(request_id: str, name: str) -> None:
+    """It goes into logs and headers as it is."""
+    most = limits.REQUEST_ID_CHARACTERS
+    if len(request_id) > most or not (request_id.isascii() and request_id.isprintable()):
+        raise invalid(name, f"must be at most {most} printable ASCII characters")
+
+
+def check_token_ids(token_ids: Sequence[int], vocab_size: int, name: str) -> None:
+    for token in (min(token_ids), max(token_ids)) if token_ids else ():
+        if not 0 <= token < vocab_size:
+            raise invalid(name, f"has the token id {brief(token)}; ids are from 0 to {vocab_size - 1}")
+
+
+def check_prompt(request: Request, model: Model) -> None:
+    prompt, options = request.prompt, request.options
+    check_model(options.model, model, request.name("model"))
+    if isinstance(prompt, Chat):
+        check_chat_length(len(prompt.messages), request.name("prompt"))
+        return
+    for name in ("add_generation_prompt", "continue_final_message", "chat_template_kwargs"):
+        if getattr(options, name):
+            raise request.invalid(name, "applies only to chat messages")
+    if isinstance(prompt, list) and options.add_special_tokens:
+        raise request.invalid("add_special_tokens", "does not apply to token ids")
+
+
+def check_options(request: Request, model: Model) -> None:
+    """All but the sampling options, and what depends on the prompt's length."""
+    options = request.options
+    if not request.prompt:
+        raise request.invalid("prompt", "must not be empty")
+    for name, least, most in (
+        ("max_tokens", 1, 2**31 - 1),
+        ("min_tokens", 0, 2**31 - 1),
+        ("priority", -limits.PRIORITY, limits.PRIORITY),
+    ):
+        value = getattr(options, name)
+        if value is not None and not least <= value <= most:
+            raise request.invalid(name, f"must be from {least} to {most}, not {brief(value)}")
+    for name, size, most, unit in (
+        ("stop", len(options.stop_strings), limits.STOP_STRINGS, "strings"),
+        ("stop_token_ids", len(options.stop_token_ids), limits.STOP_TOKENS, "ids"),
+        ("cache_salt", len(options.cache_salt), limits.CACHE_SALT_CHARACTERS, "characters"),
+    ):
+        if size > most:
+            raise request.invalid(name, f"has {size} {unit}; the limit is {most}")
+    for stop in options.stop_strings:
+        if not 1 <= len(stop) <= limits.STOP_STRING_CHARACTERS:
+            most = limits.STOP_STRING_CHARACTERS
+            raise request.invalid("stop", f"strings must have from 1 to {most} characters, not {len(stop)}")
+    check_token_ids(options.stop_token_ids, model.vocab_size, request.name("stop_token_ids"))
+
+
+def tokens_to_generate(request: Request, prompt_tokens: int, max_length: int) -> int:
+    options, room = request.options, max_length - prompt_tokens
+    if prompt_tokens == 0:
+        raise request.invalid("prompt", "must not be empty")
+    if room < 1:
+        raise request.invalid(
+            "prompt", f"has {prompt_tokens} tokens; the limit is {max_length}, with at least 1 to generate"
+        )
+    for name in ("max_tokens", "min_tokens"):
+        if (asked := getattr(options, name) or 0) > room:
+            raise request.invalid(
+                name,
+                f"is {asked}, but at most {room} fit: the prompt has {prompt_tokens} tokens "
+                f"and the limit is {max_length}",
+            )
+    if options.max_tokens is not None and options.min_tokens > options.max_tokens:
+        raise request.invalid(
+            "min_tokens",
+            f"is {options.min_tokens}, above {request.name('max_tokens')} ({options.max_tokens})",
+        )
+    return options.max_tokens or room

@@ -1,0 +1,156 @@
+"""One request from arrival to end: its pieces of text, and its span, metrics and log line."""
+
+import asyncio
+import logging
+import secrets
+import time
+from dataclasses import dataclass
+
+import grpc
+from opentelemetry import trace
+from opentelemetry.context import Context
+
+from kvbaton.errors import RequestError
+from kvbaton.telemetry import tracer
+
+from . import metrics
+from .detokenizer import Detokenizer
+from .job import Backend, FinishReason, Job, TokenStream
+from .model import Model
+from .pacer import Pacer
+from .request import Chat, Request
+
+log = logging.getLogger(__name__)
+_CALLERS_FAULT = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND, grpc.StatusCode.ALREADY_EXISTS)
+
+
+@dataclass(slots=True)
+class Piece:
+    """What is new in an answer, or all of it, with the counts as they stood then."""
+
+    generation: "Generation"
+    text: str
+    token_ids: list[int]
+    finish_reason: FinishReason | None
+    completion_tokens: int
+
+
+class Generation:
+    def __init__(self, request: Request, index: int, model: Model, parent: Context, pacer: Pacer) -> None:
+        self.request = request
+        self.request_id = request.request_id or secrets.token_hex(16)
+        self.index = index  # in its batch
+        self.prompt: list[int] = []
+        self.seed = self.completion_tokens = self.cached_tokens = self.retractions = 0
+        self.ended = False
+        self._model = model
+        self._pacer = pacer
+        self._tokens: TokenStream | None = None
+        self._aborted = False
+        self._failure: RequestError | None = None
+        self._arrival = self._last_token = time.perf_counter()
+        operation = "chat" if isinstance(request.prompt, Chat) else "text_completion"
+        attributes = {
+            "gen_ai.operation.name": operation,
+            "gen_ai.provider.name": "kvbaton",
+            "gen_ai.request.model": model.name,
+            "gen_ai.response.id": self.request_id,
+        }
+        self.span = tracer.start_span(f"{operation} {model.name}", parent, trace.SpanKind.SERVER, attributes)
+        metrics.OPEN_STREAMS.inc()
+
+    def start(self, job: Job, backend: Backend) -> None:
+        self.prompt, self.seed = job.prompt, job.choice.seed
+        self._text = Detokenizer(self._model.vocabulary, self.request.options, job.choice.stop_token_ids)
+        if self.span.is_recording():
+            for name in ("temperature", "top_k", "top_p", "frequency_penalty", "presence_penalty"):
+                self.span.set_attribute(f"gen_ai.request.{name}", getattr(job.choice, name))
+            self.span.set_attribute("gen_ai.request.max_tokens", job.max_tokens)
+            # OTLP's integers are signed. As a request's seed, the negative number means the same.
+            self.span.set_attribute("gen_ai.request.seed", (self.seed + 2**63) % 2**64 - 2**63)
+        if not self._aborted:
+            self._tokens = backend.submit(job)
+
+    def abort(self, failure: RequestError | None = None) -> None:
+        """Stop generating. The answer ends with `failure`, or else with the reason "abort"."""
+        self._aborted, self._failure = True, failure
+        if self._tokens is not None:
+            self._tokens.close()
+
+    async def next(self) -> Piece:
+        """Wait for the next piece. Call it until one has a finish reason."""
+        stream = self._tokens
+        if self.completion_tokens and (pause := self._pacer.pause()):
+            await asyncio.sleep(pause)
+        token_ids: list[int] = []
+        reason: FinishReason | None = "abort"
+        if stream is not None:
+            token_ids = await stream.next()
+            reason = stream.finish_reason
+            self.cached_tokens, self.retractions = stream.cached_tokens, stream.retractions
+        if reason == "abort" and self._failure:
+            raise self._failure
+        text = self._text.add(token_ids, last=reason is not None)
+        if self._text.stopped:
+            token_ids, reason = token_ids[: self._text.tokens - self.completion_tokens], "stop"
+        if token_ids:
+            self._count(len(token_ids))
+        if reason:
+            self._end(reason)
+        return Piece(self, text, token_ids, reason, self.completion_tokens)
+
+    def close(self, error: BaseException | None) -> None:
+        """The call is over. If the answer is not, record why."""
+        if self.ended:
+            return
+        if isinstance(error, RequestError):
+            level = logging.INFO if error.code in _CALLERS_FAULT else logging.WARNING
+            self._end(error.code.name.lower(), error.message, level)
+        elif isinstance(error, Exception) and not isinstance(error, ConnectionError):
+            self._end("internal", repr(error), logging.ERROR)
+        else:
+            self._end("cancelled", "the caller went away, or its deadline passed")
+
+    def _count(self, tokens: int) -> None:
+        now = time.perf_counter()
+        if self.completion_tokens:
+            metrics.INTER_TOKEN.observe((now - self._last_token) / tokens)
+        else:
+            metrics.FIRST_TOKEN.observe(now - self._arrival)
+            metrics.PROMPT_TOKENS.inc(len(self.prompt))
+            self.span.add_event("first_token")
+        metrics.COMPLETION_TOKENS.inc(tokens)
+        self._last_token = now
+        self.completion_tokens += tokens
+
+    def _end(self, outcome: str, cause: str | None = None, level: int = logging.INFO) -> None:
+        self.ended = True
+        if self._tokens is not None:
+            self._tokens.close()
+        metrics.OPEN_STREAMS.dec()
+        metrics.REQUESTS.labels(outcome).inc()
+        metrics.CACHED_TOKENS.inc(self.cached_tokens)
+        self.span.set_attributes(
+            {
+                "gen_ai.usage.input_tokens": len(self.prompt),
+                "gen_ai.usage.output_tokens": self.completion_tokens,
+                "gen_ai.usage.cache_read.input_tokens": self.cached_tokens,
+                "kvbaton.retractions": self.retractions,
+            }
+        )
+        if cause is None:
+            self.span.set_attribute("gen_ai.response.finish_reasons", [outcome])
+        else:
+            self.span.set_attribute("error.type", outcome)
+            self.span.set_status(trace.StatusCode.ERROR, cause)
+        self.span.end()
+        log.log(
+            level,
+            "request %r: %s after %.3f s, %d tokens in, %d out%s",
+            self.request_id,
+            outcome,
+            time.perf_counter() - self._arrival,
+            len(self.prompt),
+            self.completion_tokens,
+            f": {cause!r}" if cause else "",
+        )

@@ -1,0 +1,13 @@
+"""What a request may hold. docs/api.md lists the same numbers."""
+
+BODY_BYTES = 16 * 2**20  # an HTTP body or a gRPC message
+JSON_DEPTH = 32
+BATCH_SIZE = 2048
+MESSAGES = 8192
+STOP_STRINGS = 64
+STOP_STRING_CHARACTERS = 1024
+STOP_TOKENS = 1024
+REQUEST_ID_CHARACTERS = 256
+CACHE_SALT_CHARACTERS = 1024
+PRIORITY = 1000
+TEXT_CHARACTERS = 2**20  # or more, if the context could hold more

@@ -1,0 +1,64 @@
+"""The tokenizer service's entry point."""
+
+import gc
+import logging
+import os
+import sys
+
+from prometheus_client import disable_created_metrics
+
+from kvbaton import lifecycle, rpc, telemetry
+from kvbaton.checkpoint import open_checkpoint
+from kvbaton.errors import StartupError
+from kvbaton.settings import TokenizerSettings
+
+from .admin import AdminService
+from .dispatch import Dispatcher
+from .model import load_model
+from .server import FrontDoor, read_tls_pair
+
+log = logging.getLogger(__name__)
+
+
+async def run(settings: TokenizerSettings) -> None:
+    _check_before_loading(settings)
+    mesh = rpc.Mesh(settings)
+    disable_created_metrics()
+    if settings.metrics_port:
+        telemetry.start_metrics(settings)
+    _keep_torch_out()
+    checkpoint = open_checkpoint(settings, weights=False)
+    model = load_model(settings, checkpoint)
+    gc.freeze()  # a full collection would walk all of transformers, and pause every stream
+
+    dispatcher = Dispatcher(settings, mesh, checkpoint.identity())
+    try:
+        door = FrontDoor(settings, model, dispatcher, AdminService(dispatcher, mesh))
+        dispatcher.fleet_changed = door.fleet_changed
+        terminated = lifecycle.on_sigterm()
+        try:
+            http, grpc = (rpc.join_address(settings.host, port) for port in await door.start())
+            scheme = "https" if settings.tls_cert else "http"
+            log.info("listening for %s: OpenAI API at %s://%s/v1, gRPC at %s", model.name, scheme, http, grpc)
+            await terminated.wait()
+            log.info("draining")
+            await door.drain()
+        finally:
+            await door.stop()
+    finally:
+        await dispatcher.close()
+
+
+def _check_before_loading(settings: TokenizerSettings) -> None:
+    """Loading may mean a download, so what can fail without the model fails first."""
+    if settings.http_port == settings.grpc_port:
+        raise StartupError(f"--http-port and --grpc-port are both {settings.http_port}")
+    for port in (settings.http_port, settings.grpc_port):
+        rpc.bind(settings.host, port).close()
+    read_tls_pair(settings)
+
+
+def _keep_torch_out() -> None:
+    """transformers imports torch if it can, which costs seconds and hundreds of megabytes."""
+    sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
+    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it says that torch is missing

@@ -1,0 +1,78 @@
+"""A request as both APIs hand it to the core: typed, but not yet checked."""
+
+import reprlib
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
+import msgspec
+
+from kvbaton.errors import RequestError
+
+_short = reprlib.Repr()
+_short.maxstring = 80
+brief = _short.repr  # quotes a user's value in an error, whatever its size
+
+
+def invalid(name: str, problem: str) -> RequestError:
+    return RequestError(grpc.StatusCode.INVALID_ARGUMENT, f"{name} {problem}", field=name)
+
+
+class PromptOptions(msgspec.Struct, kw_only=True):
+    """How a prompt becomes tokens. Fields have the same names here, in inference.proto and over HTTP."""
+
+    model: str = ""
+    add_special_tokens: bool | None = None
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    chat_template_kwargs: dict[str, Any] = {}
+
+
+class Options(PromptOptions, kw_only=True):
+    """How it is continued. None asks for the default."""
+
+    priority: int = 0
+    cache_salt: str = ""
+    max_tokens: int | None = None
+    min_tokens: int = 0
+    stop: str | list[str] = []
+    stop_token_ids: list[int] = []
+    ignore_eos: bool = False
+    temperature: float | None = None
+    top_k: int | None = None
+    top_p: float | None = None
+    min_p: float | None = None
+    repetition_penalty: float | None = None
+    frequency_penalty: float | None = None
+    presence_penalty: float | None = None
+    seed: int | None = None
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+
+    @property
+    def stop_strings(self) -> list[str]:
+        if isinstance(self.stop, str):
+            return [self.stop] if self.stop else []
+        return self.stop
+
+
+@dataclass(frozen=True, slots=True)
+class Chat:
+    messages: list[dict[str, str]]  # each has role and content, and may have name
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    prompt: str | Chat | list[int]
+    options: Options
+    request_id: str = ""
+    # So that errors name a field as the caller wrote it: where the request is in its batch, and other names.
+    path: str = ""
+    spellings: Mapping[str, str] = field(default_factory=dict)
+
+    def name(self, option: str) -> str:
+        return self.path + self.spellings.get(option, option)
+
+    def invalid(self, option: str, problem: str) -> RequestError:
+        return invalid(self.name(option), problem)

@@ -1,0 +1,92 @@
+"""The two public servers over one core: starting them, their health, and draining them."""
+
+import asyncio
+import ssl
+
+import grpc
+from aiohttp import web
+
+from kvbaton import rpc
+from kvbaton.errors import StartupError
+from kvbaton.lifecycle import spawn
+from kvbaton.settings import TokenizerSettings
+from kvbaton.v1 import admin_pb2_grpc, inference_pb2_grpc
+
+from . import limits
+from .access import Access, GrpcGuard
+from .core import Core
+from .grpc_api import InferenceService
+from .http_api import HttpApi
+from .job import Backend
+from .model import Model
+
+_LAST_WORDS = 1.0  # seconds for answers and errors that are already on their way
+_GRPC_OPTIONS = [
+    ("grpc.max_receive_message_length", limits.BODY_BYTES),
+    # Pings find callers that vanished without closing their connection, and callers may ping as they like.
+    ("grpc.keepalive_time_ms", 60_000),
+    ("grpc.http2.max_ping_strikes", 0),
+    # By default gRPC cancels calls once 1,000 wait for Python to take them. Overload is the scheduler's call.
+    ("grpc.server.max_pending_requests", 16_384),
+    ("grpc.server.max_pending_requests_hard_limit", 16_384),
+]
+
+
+class FrontDoor:
+    def __init__(self, settings: TokenizerSettings, model: Model, backend: Backend, admin: object) -> None:
+        self._settings = settings
+        self._core = Core(model, backend, log_prompts=settings.log_prompts)
+        access = Access(settings)
+        self._grpc = rpc.Server(_GRPC_OPTIONS, [GrpcGuard(access)])
+        self._grpc.add(
+            "Inference", inference_pb2_grpc.add_InferenceServicer_to_server, InferenceService(self._core)
+        )
+        self._grpc.add("Admin", admin_pb2_grpc.add_AdminServicer_to_server, admin)
+        self._http = web.AppRunner(
+            HttpApi(self._core, access).app,
+            handler_cancellation=True,  # so that a disconnect ends a request that is writing nothing
+            access_log=None,
+            shutdown_timeout=_LAST_WORDS,
+        )
+        self._ready = False
+
+    async def start(self) -> tuple[int, int]:
+        """Return the HTTP port and the gRPC port."""
+        settings, context, credentials = self._settings, None, None
+        if pair := read_tls_pair(settings):
+            credentials = grpc.ssl_server_credentials([pair])
+            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
+            context.load_cert_chain(str(settings.tls_cert), settings.tls_key)
+        await self._http.setup()
+        listener = rpc.bind(settings.host, settings.http_port)
+        http_port = listener.getsockname()[1]
+        try:
+            await web.SockSite(self._http, listener, ssl_context=context, backlog=4096).start()
+        except OSError as error:
+            where = rpc.join_address(settings.host, http_port)
+            raise StartupError(f"cannot listen on {where}: {error.strerror}") from None
+        grpc_port = await self._grpc.start(settings.host, settings.grpc_port, credentials)
+        await self._publish_health()
+        return http_port, grpc_port
+
+    def fleet_changed(self) -> None:
+        self._core.note_fleet()
+        if self._core.ready != self._ready:
+            spawn(self._publish_health())
+
+    async def drain(self) -> None:
+        """Both servers go on listening meanwhile, so that late arrivals are told to try elsewhere."""
+        self._core.draining = True
+        await self._publish_health()
+        await self._core.drain(self._settings.drain_timeout)
+
+    async def stop(self) -> None:
+        await asyncio.gather(self._http.cleanup(), self._grpc.stop(_LAST_WORDS))
+
+    async def _publish_health(self) -> None:
+        self._ready = self._core.ready
+        await self._grpc.set_ready(self._ready)
+
+
+def read_tls_pair(settings: TokenizerSettings) -> tuple[bytes, bytes] | None:
+    return rpc.read_key_pair(settings.tls_cert, settings.tls_key, "--tls-cert and --tls-key")

@@ -1,0 +1,75 @@
+"""The model's tokenizer: text to tokens, and tokens to bytes."""
+
+import re
+from typing import Any
+
+from tokenizers import Tokenizer
+
+from kvbaton.checkpoint import Checkpoint
+from kvbaton.errors import StartupError
+
+# Byte-level tokenizers spell a byte as itself if it is visible in Latin-1, and number the rest from U+0100.
+_VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
+}
+_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")  # how sentencepiece spells one
+
+
+def load_tokenizer(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Any:
+    """The `transformers` tokenizer, which knows each family's special tokens and chat template."""
+    from transformers import AutoTokenizer
+
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=trust_remote_code)
+    except Exception as error:  # whatever its parsers raise
+        reason = " ".join(str(error).split())[:300]
+        raise StartupError(f"cannot load the tokenizer in {checkpoint.folder}: {reason}") from None
+    # Without its files, a tokenizer loads with special tokens only.
+    if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer.encode("a", add_special_tokens=False):
+        raise StartupError(f"{checkpoint.folder} has no usable tokenizer; it needs a tokenizer.json")
+    return tokenizer
+
+
+class Vocabulary:
+    def __init__(self, tokenizer: Tokenizer) -> None:
+        # Some checkpoints were saved with these on, which would cut or pad prompts.
+        tokenizer.no_truncation()
+        tokenizer.no_padding()
+        self._tokenizer = tokenizer
+        tokens = tokenizer.get_vocab()
+        self.size = max(tokens.values()) + 1
+        self.longest_token = max(map(len, tokens))
+        self.special_ids = frozenset(
+            token for token, added in tokenizer.get_added_tokens_decoder().items() if added.special
+        )
+        self._lead = self.encode(["a"], add_special_tokens=False)[0]
+        self._lead_length = len(self.decode(self._lead, skip_special_tokens=False))
+        self._bytes: dict[int, bytes] = {}
+
+    def encode(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:
+        """Releases the interpreter while it works."""
+        encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
+        return [encoding.ids for encoding in encodings]
+
+    def decode(self, token_ids: list[int], *, skip_special_tokens: bool) -> str:
+        # Unlike `decode`, the batch call releases the interpreter.
+        return self._tokenizer.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]
+
+    def bytes_of(self, token: int) -> bytes:
+        """What a token adds to a text. It may be part of a character, or nothing for a model's spare rows."""
+        known = self._bytes.get(token)
+        if known is None:
+            known = self._bytes[token] = self._spell(token)
+        return known
+
+    def _spell(self, token: int) -> bytes:
+        # Decoded behind another token, because sentencepiece drops the space at the start of a text.
+        text = self._tokenizer.decode([*self._lead, token], skip_special_tokens=False)[self._lead_length :]
+        if "\ufffd" in text:
+            spelling = self._tokenizer.id_to_token(token) or ""
+            if match := _BYTE_TOKEN.fullmatch(spelling):
+                return bytes.fromhex(match[1])
+            if all(character in _BYTE_OF for character in spelling):
+                return bytes(_BYTE_OF[character] for character in spelling)
+        return text.encode()

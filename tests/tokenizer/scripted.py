@@ -1,0 +1,177 @@
+"""The real front door on loopback, over a backend whose tokens the test writes."""
+
+import asyncio
+import dataclasses
+import functools
+import json
+from contextlib import asynccontextmanager
+
+import aiohttp
+import openai
+
+from kvbaton.checkpoint import open_checkpoint
+from kvbaton.client import AsyncClient
+from kvbaton.settings import TokenizerSettings
+from kvbaton.tokenizer.model import load_model
+from kvbaton.tokenizer.server import FrontDoor
+from kvbaton.v1 import admin_pb2
+from kvbaton.v1.scheduler_pb2 import Fleet
+
+MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+END = 2  # its end token
+ANSWER = "Grüße, 世界 🌍! That is all."
+CHAT = [{"role": "user", "content": "Hello"}]
+
+
+def settings_with(**changes):
+    usual = {"model": MODEL, "scheduler": "127.0.0.1:1", "http_port": 0, "grpc_port": 0}
+    return TokenizerSettings(**usual | changes)
+
+
+@functools.cache
+def checkpoint():
+    return open_checkpoint(settings_with(), weights=False)
+
+
+@functools.cache
+def smol():
+    return load_model(settings_with(), checkpoint())
+
+
+@functools.cache
+def oracle():
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(checkpoint().folder)
+
+
+def ids(text):
+    return oracle().encode(text)
+
+
+async def until(condition):
+    async with asyncio.timeout(10):
+        while not condition():
+            await asyncio.sleep(0.002)
+
+
+class Tokens:
+    """A TokenStream that ends where a worker would: at a stop token, or at the job's length."""
+
+    def __init__(self, job):
+        self.job = job
+        self.finish_reason = None
+        self.cached_tokens = self.retractions = 0
+        self.closed = False
+        self._unread, self._count = [], 0
+        self._ending = None
+        self._wake = asyncio.Event()
+
+    def feed(self, token_ids):
+        for token in token_ids:
+            if self._ending is None:
+                self._unread.append(token)
+                self._count += 1
+                if token in self.job.choice.stop_token_ids:
+                    self._ending = "stop"
+                elif self._count == self.job.max_tokens:
+                    self._ending = "length"
+        self._wake.set()
+
+    def end(self, ending):
+        self._ending = self._ending or ending
+        self._wake.set()
+
+    def close(self):
+        self.closed = True
+        self.end("abort")
+
+    async def next(self):
+        while not self._unread and self._ending is None:
+            self._wake.clear()
+            await self._wake.wait()
+        tokens, self._unread = self._unread, []
+        if not isinstance(self._ending, Exception):
+            self.finish_reason = self._ending
+        elif not tokens:
+            raise self._ending
+        return tokens
+
+
+class Backend:
+    """Gives every job `script`, one token at each turn of the loop. After that, the test feeds it."""
+
+    def __init__(self):
+        self.fleet = Fleet(max_length=4096)
+        self.script = [*ids(ANSWER), END]
+        self.streams = []
+
+    def submit(self, job):
+        stream = Tokens(job)
+        self.streams.append(stream)
+        self._play(stream, iter(self.script))
+        return stream
+
+    def _play(self, stream, script):
+        step = next(script, None)
+        if isinstance(step, Exception):
+            stream.end(step)
+        elif step is not None and not stream.closed:
+            stream.feed([step])
+            asyncio.get_running_loop().call_soon(self._play, stream, script)
+
+    async def stream(self, index=0):
+        await until(lambda: len(self.streams) > index)
+        return self.streams[index]
+
+    @property
+    def job(self):
+        return self.streams[-1].job
+
+
+class Admin:
+    async def Status(self, request, context):
+        return admin_pb2.StatusResponse(queued=7)
+
+    async def FlushCache(self, request, context):
+        return admin_pb2.FlushCacheResponse(pages=3)
+
+    async def Drain(self, request, context):
+        self.drained = request.worker
+        return admin_pb2.DrainResponse()
+
+
+@dataclasses.dataclass
+class Door:
+    server: FrontDoor
+    backend: Backend
+    admin: Admin
+    url: str
+    address: str
+    grpc: AsyncClient
+    http: aiohttp.ClientSession
+
+    @functools.cached_property
+    def openai(self):
+        return openai.AsyncOpenAI(base_url=f"{self.url}/v1", api_key="unused", max_retries=0)
+
+    async def post(self, path, body, **more):
+        data = body if isinstance(body, bytes) else json.dumps(body)
+        async with self.http.post(path, data=data, **more) as response:
+            return response.status, await response.json()
+
+
+@asynccontextmanager
+async def serving(model=None, **changes):
+    backend, admin = Backend(), Admin()
+    server = FrontDoor(settings_with(**changes), model or smol(), backend, admin)
+    http_port, grpc_port = await server.start()
+    url, address = f"http://127.0.0.1:{http_port}", f"127.0.0.1:{grpc_port}"
+    try:
+        async with AsyncClient(address) as client, aiohttp.ClientSession(url) as http:
+            door = Door(server, backend, admin, url, address, client, http)
+            yield door
+            if "openai" in vars(door):
+                await door.openai.close()
+    finally:
+        await server.stop()
