@@ -6,6 +6,9 @@ import grpc
 class StartupError(Exception):
     """A service or command cannot start. The message is one line that names the cause."""
 
+    def line(self) -> str:
+        return "kvbaton: error: " + " ".join(str(self).splitlines())
+
 
 class RequestError(Exception):
     """A request is refused or cannot be finished. Each API renders it in its own shape."""

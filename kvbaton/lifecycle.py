@@ -4,11 +4,13 @@ import asyncio
 import logging
 import os
 import signal
-from collections.abc import Coroutine
+import time
+from collections.abc import Callable, Coroutine
 from typing import Any
 
 log = logging.getLogger(__name__)
 _background: set[asyncio.Task[Any]] = set()
+before_crash: list[Callable[[], object]] = []  # each is called when background work has failed
 
 
 def spawn(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
@@ -23,7 +25,11 @@ def _reap(task: asyncio.Task[Any]) -> None:
     _background.discard(task)
     if not task.cancelled() and (error := task.exception()):
         log.critical("background work failed; exiting", exc_info=error)
-        os._exit(1)
+        try:
+            for hook in before_crash:
+                hook()
+        finally:
+            os._exit(1)
 
 
 def on_sigterm() -> asyncio.Event:
@@ -31,3 +37,26 @@ def on_sigterm() -> asyncio.Event:
     event = asyncio.Event()
     asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, event.set)
     return event
+
+
+async def wait_for(condition: Callable[[], object], timeout: float) -> bool:
+    """Poll a condition that is not worth a Signal. Returns False if the time ran out first."""
+    deadline = time.monotonic() + timeout
+    while not (met := bool(condition())) and time.monotonic() < deadline:
+        await asyncio.sleep(0.02)
+    return met
+
+
+class Signal(asyncio.Event):
+    """Lets a coroutine wait for any condition. Whoever changes what the condition reads calls `set`."""
+
+    async def until(self, condition: Callable[[], object], timeout: float | None = None) -> bool:
+        """Returns False if the time ran out first."""
+        try:
+            async with asyncio.timeout(timeout):
+                while not condition():
+                    self.clear()
+                    await self.wait()
+        except TimeoutError:
+            return False
+        return True

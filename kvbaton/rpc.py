@@ -6,6 +6,7 @@ import ipaddress
 import socket
 import ssl
 from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
 
@@ -14,11 +15,13 @@ from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
 from .errors import StartupError
+from .lifecycle import spawn
 from .settings import CommonSettings
 
 M = TypeVar("M")
 Options = Sequence[tuple[str, Any]]
 LIVENESS = "liveness"  # the health service name that is SERVING for as long as the process answers
+HEARTBEAT_SECONDS = 0.5
 _TOKEN_HEADER = "kvbaton-mesh-token"
 
 
@@ -224,3 +227,37 @@ class Outbox(Generic[M]):
             else:
                 message, self._draft = self._draft, None
                 yield message
+
+    async def exchange(self, method: Callable[..., Any], mesh: Mesh) -> AsyncIterator[Any]:
+        """Call a method that streams both ways: send this outbox, and yield the responses."""
+        call = method(metadata=mesh.metadata)
+        # Given a request iterator, gRPC would cancel the call on a failed write, and reading would then
+        # raise CancelledError in place of the cause.
+        writer = spawn(self._write(call))
+        try:
+            async for response in call:
+                yield response
+        finally:
+            writer.cancel()
+            call.cancel()
+
+    async def _write(self, call: Any) -> None:
+        with suppress(grpc.RpcError, asyncio.InvalidStateError):  # the reading half reports it
+            async for message in self:
+                await call.write(message)
+            await call.done_writing()
+
+    async def answer(self, context: grpc.aio.ServicerContext, handle: Callable[[Any], None]) -> None:
+        """Serve a method that streams both ways: pass each request to `handle`, and send this outbox."""
+        writer = spawn(self.send(context))
+        try:
+            while (request := await context.read()) is not grpc.aio.EOF:
+                handle(request)
+        finally:
+            writer.cancel()
+
+    async def send(self, context: grpc.aio.ServicerContext) -> None:
+        """Send this outbox as the responses of a call, for as long as the call lasts."""
+        with suppress(grpc.aio.BaseError, asyncio.InvalidStateError):
+            async for message in self:
+                await context.write(message)

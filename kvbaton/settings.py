@@ -31,7 +31,7 @@ class CommonSettings:
     mesh_key: str | None = option(None, "PEM private key of `--mesh-cert`.")
     mesh_ca: str | None = option(None, "PEM certificate of the authority that signs every `--mesh-cert`.")
     peer_timeout: float = option(
-        5.0, "Seconds of silence after which another service counts as dead.", least=1
+        5.0, "Seconds of silence after which another service counts as dead.", least=2
     )
     drain_timeout: float = option(
         120.0, "Seconds that requests get to finish or move after SIGTERM.", least=0
@@ -70,6 +70,10 @@ class FrontDoorSettings:
     log_prompts: bool = option(False, "Write the text of prompts to the log.")
     max_attempts: int = option(
         3, "Failed attempts in a row after which a request ends with an error.", least=1
+    )
+    record_dir: str | None = option(None, "Folder for dumps of requests, which `kvbaton replay` sends again.")
+    record: Literal["crash", "always"] = option(
+        "crash", "With `--record-dir`: dump recent requests when a worker is lost, or write every request."
     )
     outage_timeout: float = option(
         30.0, "Seconds that an accepted request waits when no worker or scheduler is left.", least=0
@@ -129,7 +133,7 @@ class EngineSettings:
         None, "RDMA device, such as `mlx5_0`; by default the one nearest the GPU."
     )
     checksums: bool = option(True, "Check each page at both ends of a handoff.")
-    step_timeout: float = option(120.0, "Seconds after which a stuck step ends the worker.", least=0.1)
+    step_timeout: float = option(60.0, "Seconds after which a stuck step ends the worker.", least=0.1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -151,6 +155,7 @@ class TokenizerSettings(CommonSettings, ModelSettings, FrontDoorSettings):
     """`kvbaton tokenizer`"""
 
     scheduler: str = option(MISSING, "`host:port` of each scheduler replica, with commas between.")
+    min_workers: int = option(1, "Workers that must have been ready at once before it first serves.", least=1)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -26,15 +26,15 @@ from kvbaton.v1 import kvstore_pb2 as kvbaton_dot_v1_dot_kvstore__pb2
 from kvbaton.v1 import mesh_pb2 as kvbaton_dot_v1_dot_mesh__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvbaton/v1/worker.proto\x12\nkvbaton.v1\x1a\x18kvbaton/v1/kvstore.proto\x1a\x15kvbaton/v1/mesh.proto\"0\n\x0bWorkRequest\x12!\n\x06orders\x18\x01 \x03(\x0b\x32\x11.kvbaton.v1.Order\"w\n\x05Order\x12\x0c\n\x04task\x18\x01 \x01(\x04\x12\"\n\x05start\x18\x02 \x01(\x0b\x32\x11.kvbaton.v1.StartH\x00\x12#\n\x07migrate\x18\x03 \x01(\x0b\x32\x10.kvbaton.v1.RoomH\x00\x12\x0f\n\x05\x61\x62ort\x18\x04 \x01(\x08H\x00\x42\x06\n\x04kind\"\xc1\x02\n\x05Start\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x15\n\rprompt_length\x18\x04 \x01(\r\x12\x12\n\nmax_length\x18\x05 \x01(\r\x12\'\n\x06\x63hoice\x18\x06 \x01(\x0b\x32\x17.kvbaton.v1.TokenChoice\x12\x10\n\x08priority\x18\x07 \x01(\x11\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12 \n\x04lend\x18\t \x01(\x0b\x32\x10.kvbaton.v1.RoomH\x00\x12#\n\x07receive\x18\n \x01(\x0b\x32\x10.kvbaton.v1.RoomH\x00\x12\x1b\n\x13max_uncached_tokens\x18\x0b \x01(\r\x12\x13\n\x0btraceparent\x18\x0c \x01(\tB\t\n\x07handoff\"\xda\x01\n\x0bTokenChoice\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x0c\n\x04seed\x18\x05 \x01(\x06\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x02\x12\x16\n\x0estop_token_ids\x18\t \x03(\x05\x12\x12\n\nmin_tokens\x18\n \x01(\r\"\x9d\x01\n\x0cWorkResponse\x12\r\n\x05tasks\x18\x01 \x03(\x04\x12\x11\n\tpositions\x18\x02 \x03(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\"\n\x07tallies\x18\x04 \x03(\x0b\x32\x11.kvbaton.v1.Tally\x12#\n\x07\x65ndings\x18\x05 \x03(\x0b\x32\x12.kvbaton.v1.Ending\x12\x0f\n\x07leaving\x18\x06 \x01(\x08\"A\n\x05Tally\x12\x0c\n\x04task\x18\x01 \x01(\x04\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x13\n\x0bretractions\x18\x03 \x01(\r\"n\n\x06\x45nding\x12\x0c\n\x04task\x18\x01 \x01(\x04\x12$\n\x07outcome\x18\x02 \x01(\x0e\x32\x13.kvbaton.v1.Outcome\x12 \n\x05\x63\x61use\x18\x03 \x01(\x0e\x32\x11.kvbaton.v1.Cause\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\"%\n\x0e\x43onnectRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\"A\n\x0f\x43onnectResponse\x12 \n\x03ucx\x18\x01 \x01(\x0b\x32\x13.kvbaton.v1.UcxPool\x12\x0c\n\x04grpc\x18\x02 \x01(\x08\"C\n\x07UcxPool\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\x12\x0c\n\x04\x62\x61se\x18\x02 \x01(\x06\x12\x10\n\x03gpu\x18\x03 \x01(\rH\x00\x88\x01\x01\x42\x06\n\x04_gpu\"/\n\x10ReadPagesRequest\x12\x0c\n\x04room\x18\x01 \x01(\x06\x12\r\n\x05pages\x18\x02 \x03(\r\"!\n\x11ReadPagesResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x11\n\x0f\x44\x65scribeRequest\"6\n\x10\x44\x65scribeResponse\x12\"\n\x06member\x18\x01 \x01(\x0b\x32\x12.kvbaton.v1.Member\"\x0e\n\x0c\x46lushRequest\"\x1e\n\rFlushResponse\x12\r\n\x05pages\x18\x01 \x01(\x04\"\x0e\n\x0cLeaveRequest\"\x0f\n\rLeaveResponse*\x94\x01\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x14\n\x10OUTCOME_FINISHED\x10\x01\x12\x16\n\x12OUTCOME_HANDED_OFF\x10\x02\x12\x13\n\x0fOUTCOME_REFUSED\x10\x03\x12\x19\n\x15OUTCOME_NEEDS_PREFILL\x10\x04\x12\x12\n\x0eOUTCOME_FAILED\x10\x05\x32\x9c\x03\n\x06Worker\x12=\n\x04Work\x12\x17.kvbaton.v1.WorkRequest\x1a\x18.kvbaton.v1.WorkResponse(\x01\x30\x01\x12\x44\n\x07\x43onnect\x12\x1a.kvbaton.v1.ConnectRequest\x1a\x1b.kvbaton.v1.ConnectResponse0\x01\x12J\n\tReadPages\x12\x1c.kvbaton.v1.ReadPagesRequest\x1a\x1d.kvbaton.v1.ReadPagesResponse0\x01\x12\x45\n\x08\x44\x65scribe\x12\x1b.kvbaton.v1.DescribeRequest\x1a\x1c.kvbaton.v1.DescribeResponse\x12<\n\x05\x46lush\x12\x18.kvbaton.v1.FlushRequest\x1a\x19.kvbaton.v1.FlushResponse\x12<\n\x05Leave\x12\x18.kvbaton.v1.LeaveRequest\x1a\x19.kvbaton.v1.LeaveResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvbaton/v1/worker.proto\x12\nkvbaton.v1\x1a\x18kvbaton/v1/kvstore.proto\x1a\x15kvbaton/v1/mesh.proto\"0\n\x0bWorkRequest\x12!\n\x06orders\x18\x01 \x03(\x0b\x32\x11.kvbaton.v1.Order\"w\n\x05Order\x12\x0c\n\x04task\x18\x01 \x01(\x04\x12\"\n\x05start\x18\x02 \x01(\x0b\x32\x11.kvbaton.v1.StartH\x00\x12#\n\x07migrate\x18\x03 \x01(\x0b\x32\x10.kvbaton.v1.RoomH\x00\x12\x0f\n\x05\x61\x62ort\x18\x04 \x01(\x08H\x00\x42\x06\n\x04kind\"\xc1\x02\n\x05Start\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x15\n\rprompt_length\x18\x04 \x01(\r\x12\x12\n\nmax_length\x18\x05 \x01(\r\x12\'\n\x06\x63hoice\x18\x06 \x01(\x0b\x32\x17.kvbaton.v1.TokenChoice\x12\x10\n\x08priority\x18\x07 \x01(\x11\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12 \n\x04lend\x18\t \x01(\x0b\x32\x10.kvbaton.v1.RoomH\x00\x12#\n\x07receive\x18\n \x01(\x0b\x32\x10.kvbaton.v1.RoomH\x00\x12\x1b\n\x13max_uncached_tokens\x18\x0b \x01(\r\x12\x13\n\x0btraceparent\x18\x0c \x01(\tB\t\n\x07handoff\"\xda\x01\n\x0bTokenChoice\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x0c\n\x04seed\x18\x05 \x01(\x06\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x02\x12\x16\n\x0estop_token_ids\x18\t \x03(\x05\x12\x12\n\nmin_tokens\x18\n \x01(\r\"\x9d\x01\n\x0cWorkResponse\x12\r\n\x05tasks\x18\x01 \x03(\x04\x12\x11\n\tpositions\x18\x02 \x03(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\"\n\x07tallies\x18\x04 \x03(\x0b\x32\x11.kvbaton.v1.Tally\x12#\n\x07\x65ndings\x18\x05 \x03(\x0b\x32\x12.kvbaton.v1.Ending\x12\x0f\n\x07leaving\x18\x06 \x01(\x08\"A\n\x05Tally\x12\x0c\n\x04task\x18\x01 \x01(\x04\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x13\n\x0bretractions\x18\x03 \x01(\r\"n\n\x06\x45nding\x12\x0c\n\x04task\x18\x01 \x01(\x04\x12$\n\x07outcome\x18\x02 \x01(\x0e\x32\x13.kvbaton.v1.Outcome\x12 \n\x05\x63\x61use\x18\x03 \x01(\x0e\x32\x11.kvbaton.v1.Cause\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\"%\n\x0e\x43onnectRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\"A\n\x0f\x43onnectResponse\x12 \n\x03ucx\x18\x01 \x01(\x0b\x32\x13.kvbaton.v1.UcxPool\x12\x0c\n\x04grpc\x18\x02 \x01(\x08\"g\n\x07UcxPool\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\x12\x0c\n\x04\x62\x61se\x18\x02 \x01(\x06\x12\x10\n\x03gpu\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07machine\x18\x04 \x01(\t\x12\x11\n\tprocesses\x18\x05 \x01(\tB\x06\n\x04_gpu\"/\n\x10ReadPagesRequest\x12\x0c\n\x04room\x18\x01 \x01(\x06\x12\r\n\x05pages\x18\x02 \x03(\r\"!\n\x11ReadPagesResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x11\n\x0f\x44\x65scribeRequest\"6\n\x10\x44\x65scribeResponse\x12\"\n\x06member\x18\x01 \x01(\x0b\x32\x12.kvbaton.v1.Member\"\x0e\n\x0c\x46lushRequest\"\x1e\n\rFlushResponse\x12\r\n\x05pages\x18\x01 \x01(\x04\"\x0e\n\x0cLeaveRequest\"\x0f\n\rLeaveResponse*\x94\x01\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x14\n\x10OUTCOME_FINISHED\x10\x01\x12\x16\n\x12OUTCOME_HANDED_OFF\x10\x02\x12\x13\n\x0fOUTCOME_REFUSED\x10\x03\x12\x19\n\x15OUTCOME_NEEDS_PREFILL\x10\x04\x12\x12\n\x0eOUTCOME_FAILED\x10\x05\x32\x9c\x03\n\x06Worker\x12=\n\x04Work\x12\x17.kvbaton.v1.WorkRequest\x1a\x18.kvbaton.v1.WorkResponse(\x01\x30\x01\x12\x44\n\x07\x43onnect\x12\x1a.kvbaton.v1.ConnectRequest\x1a\x1b.kvbaton.v1.ConnectResponse0\x01\x12J\n\tReadPages\x12\x1c.kvbaton.v1.ReadPagesRequest\x1a\x1d.kvbaton.v1.ReadPagesResponse0\x01\x12\x45\n\x08\x44\x65scribe\x12\x1b.kvbaton.v1.DescribeRequest\x1a\x1c.kvbaton.v1.DescribeResponse\x12<\n\x05\x46lush\x12\x18.kvbaton.v1.FlushRequest\x1a\x19.kvbaton.v1.FlushResponse\x12<\n\x05Leave\x12\x18.kvbaton.v1.LeaveRequest\x1a\x19.kvbaton.v1.LeaveResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvbaton.v1.worker_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_OUTCOME']._serialized_start=1559
-  _globals['_OUTCOME']._serialized_end=1707
+  _globals['_OUTCOME']._serialized_start=1595
+  _globals['_OUTCOME']._serialized_end=1743
   _globals['_WORKREQUEST']._serialized_start=88
   _globals['_WORKREQUEST']._serialized_end=136
   _globals['_ORDER']._serialized_start=138
@@ -54,23 +54,23 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_CONNECTRESPONSE']._serialized_start=1182
   _globals['_CONNECTRESPONSE']._serialized_end=1247
   _globals['_UCXPOOL']._serialized_start=1249
-  _globals['_UCXPOOL']._serialized_end=1316
-  _globals['_READPAGESREQUEST']._serialized_start=1318
-  _globals['_READPAGESREQUEST']._serialized_end=1365
-  _globals['_READPAGESRESPONSE']._serialized_start=1367
-  _globals['_READPAGESRESPONSE']._serialized_end=1400
-  _globals['_DESCRIBEREQUEST']._serialized_start=1402
-  _globals['_DESCRIBEREQUEST']._serialized_end=1419
-  _globals['_DESCRIBERESPONSE']._serialized_start=1421
-  _globals['_DESCRIBERESPONSE']._serialized_end=1475
-  _globals['_FLUSHREQUEST']._serialized_start=1477
-  _globals['_FLUSHREQUEST']._serialized_end=1491
-  _globals['_FLUSHRESPONSE']._serialized_start=1493
-  _globals['_FLUSHRESPONSE']._serialized_end=1523
-  _globals['_LEAVEREQUEST']._serialized_start=1525
-  _globals['_LEAVEREQUEST']._serialized_end=1539
-  _globals['_LEAVERESPONSE']._serialized_start=1541
-  _globals['_LEAVERESPONSE']._serialized_end=1556
-  _globals['_WORKER']._serialized_start=1710
-  _globals['_WORKER']._serialized_end=2122
+  _globals['_UCXPOOL']._serialized_end=1352
+  _globals['_READPAGESREQUEST']._serialized_start=1354
+  _globals['_READPAGESREQUEST']._serialized_end=1401
+  _globals['_READPAGESRESPONSE']._serialized_start=1403
+  _globals['_READPAGESRESPONSE']._serialized_end=1436
+  _globals['_DESCRIBEREQUEST']._serialized_start=1438
+  _globals['_DESCRIBEREQUEST']._serialized_end=1455
+  _globals['_DESCRIBERESPONSE']._serialized_start=1457
+  _globals['_DESCRIBERESPONSE']._serialized_end=1511
+  _globals['_FLUSHREQUEST']._serialized_start=1513
+  _globals['_FLUSHREQUEST']._serialized_end=1527
+  _globals['_FLUSHRESPONSE']._serialized_start=1529
+  _globals['_FLUSHRESPONSE']._serialized_end=1559
+  _globals['_LEAVEREQUEST']._serialized_start=1561
+  _globals['_LEAVEREQUEST']._serialized_end=1575
+  _globals['_LEAVERESPONSE']._serialized_start=1577
+  _globals['_LEAVERESPONSE']._serialized_end=1592
+  _globals['_WORKER']._serialized_start=1746
+  _globals['_WORKER']._serialized_end=2158
 # @@protoc_insertion_point(module_scope)

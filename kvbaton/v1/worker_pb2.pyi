@@ -147,14 +147,18 @@ class ConnectResponse(_message.Message):
     def __init__(self, ucx: _Optional[_Union[UcxPool, _Mapping]] = ..., grpc: _Optional[bool] = ...) -> None: ...
 
 class UcxPool(_message.Message):
-    __slots__ = ("metadata", "base", "gpu")
+    __slots__ = ("metadata", "base", "gpu", "machine", "processes")
     METADATA_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
     GPU_FIELD_NUMBER: _ClassVar[int]
+    MACHINE_FIELD_NUMBER: _ClassVar[int]
+    PROCESSES_FIELD_NUMBER: _ClassVar[int]
     metadata: bytes
     base: int
     gpu: int
-    def __init__(self, metadata: _Optional[bytes] = ..., base: _Optional[int] = ..., gpu: _Optional[int] = ...) -> None: ...
+    machine: str
+    processes: str
+    def __init__(self, metadata: _Optional[bytes] = ..., base: _Optional[int] = ..., gpu: _Optional[int] = ..., machine: _Optional[str] = ..., processes: _Optional[str] = ...) -> None: ...
 
 class ReadPagesRequest(_message.Message):
     __slots__ = ("room", "pages")

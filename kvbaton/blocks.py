@@ -1,0 +1,20 @@
+"""Hashes of a prompt's leading blocks, from which the scheduler guesses who has it cached.
+
+They only steer placement. Workers compare the tokens themselves.
+"""
+
+from array import array
+
+from xxhash import xxh3_64_intdigest
+
+BLOCK_TOKENS = 64
+
+
+def block_hashes(salt: str, tokens: list[int]) -> list[int]:
+    """One hash for each whole block before the last token. Each covers the salt and all tokens up to its end."""
+    data = memoryview(array("i", tokens))
+    hashes, last = [], xxh3_64_intdigest(salt.encode())
+    for start in range(0, len(tokens) - BLOCK_TOKENS, BLOCK_TOKENS):
+        last = xxh3_64_intdigest(data[start : start + BLOCK_TOKENS], last)
+        hashes.append(last)
+    return hashes

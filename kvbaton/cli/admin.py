@@ -1,0 +1,74 @@
+"""The commands that operate a running mesh."""
+
+import argparse
+import json
+from collections.abc import Callable
+from typing import Any
+
+from .connect import add_connection_flags, connect
+
+CALL_SECONDS = 15.0
+COLUMNS = {
+    "id": "ID",
+    "state": "STATE",
+    "pid": "PID",
+    "transport": "TRANSPORT",
+    "running": "RUNNING",
+    "waiting": "WAITING",
+    "pages": "PAGES",
+    "pages_held": "HELD",
+    "pages_cached": "CACHED",
+    "pages_received": "RECEIVED",
+    "retractions": "RETRACTIONS",
+}
+
+
+def add_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
+    parsers = [
+        command(run.__name__.replace("_", "-"), run.__doc__, run) for run in (status, drain, flush_cache)
+    ]
+    for parser in parsers:
+        add_connection_flags(parser)
+    parsers[0].add_argument("--json", action="store_true", help="print every field, as JSON")
+    parsers[1].add_argument("worker", metavar="WORKER", help="its id, as `status` shows it")
+
+
+def status(args: argparse.Namespace) -> int:
+    """List the workers."""
+    with connect(args) as client:
+        response = client.status(timeout=CALL_SECONDS)
+    workers: list[dict[str, Any]] = [
+        # Not protobuf's own JSON, which writes 64-bit numbers as strings.
+        {field.name: getattr(worker, field.name) for field in worker.DESCRIPTOR.fields}
+        | {"fingerprint": dict(sorted(worker.fingerprint.items()))}
+        for worker in response.workers
+    ]
+    if args.json:
+        print(
+            json.dumps({"workers": workers, "queued": response.queued, "warnings": list(response.warnings)})
+        )
+        return 0
+    rows = [list(COLUMNS.values()), *([str(worker[name]) for name in COLUMNS] for worker in workers)]
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    if response.queued:
+        print(f"{response.queued} requests wait in the scheduler")
+    for warning in response.warnings:
+        print(f"warning: {warning}")
+    return 0
+
+
+def drain(args: argparse.Namespace) -> int:
+    """Tell a worker to hand its requests to peers and exit."""
+    with connect(args) as client:
+        client.drain(args.worker, timeout=CALL_SECONDS)
+    print(f"{args.worker} is draining")
+    return 0
+
+
+def flush_cache(args: argparse.Namespace) -> int:
+    """Empty every worker's prefix cache."""
+    with connect(args) as client:
+        print(f"freed {client.flush_cache(timeout=CALL_SECONDS).pages} pages")
+    return 0

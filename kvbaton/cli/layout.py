@@ -1,0 +1,102 @@
+"""Works out the processes of `kvbaton serve`: their ports, devices and shares of memory."""
+
+import dataclasses
+import os
+import re
+import subprocess
+from collections.abc import Callable
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any, NamedTuple
+
+from ..errors import StartupError
+from ..settings import CommonSettings, ServeSettings
+from .service import SERVICES
+
+LOOPBACK = "127.0.0.1"
+# A prefill worker holds a prompt for a moment. The others hold it until the answer is whole.
+POOL_WEIGHTS = {"prefill": 1, "decode": 4, "unified": 4}
+
+
+class Member(NamedTuple):
+    name: str
+    service: str
+    settings: CommonSettings
+
+
+def worker_roles(settings: ServeSettings) -> list[str]:
+    default = 0 if settings.unified and settings.prefill is None and settings.decode is None else 1
+    prefill = default if settings.prefill is None else settings.prefill
+    decode = default if settings.decode is None else settings.decode
+    roles = ["prefill"] * prefill + ["decode"] * decode + ["unified"] * settings.unified
+    if not roles:
+        raise StartupError("--prefill, --decode and --unified are all 0, so nothing could serve")
+    return roles
+
+
+def free_gpu_memory() -> list[int]:
+    """Free MiB of each GPU that torch will see, in its order. Importing torch to ask would take seconds."""
+    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.free", "--format=csv,noheader,nounits"]
+    try:
+        if version("torch").endswith("+cpu"):
+            return []
+        rows = subprocess.run(
+            query, capture_output=True, text=True, check=True, timeout=30
+        ).stdout.splitlines()
+        cards = [(index, uuid, int(free)) for index, uuid, free in (row.split(", ") for row in rows)]
+    except (OSError, ValueError, subprocess.SubprocessError, PackageNotFoundError):
+        return []
+    if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return [free for _, _, free in cards]
+    names = [name.strip() for name in visible.split(",") if name.strip()]
+    return [free for name in names for index, uuid, free in cards if name == index or uuid.startswith(name)]
+
+
+def share_devices(settings: ServeSettings, roles: list[str], gpus: list[int]) -> list[dict[str, Any]]:
+    """The settings that put each worker on a device, round robin, and divide that device between its workers."""
+    wanted = settings.device.strip().lower()
+    spread = bool(gpus) and wanted in ("auto", "cuda")
+    devices = [f"cuda:{index % len(gpus)}" if spread else wanted for index in range(len(roles))]
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    shares = []
+    for role, device in zip(roles, devices, strict=True):
+        together = [other for other, place in zip(roles, devices, strict=True) if place == device]
+        card = re.fullmatch(r"cuda:(\d+)", device)
+        shares.append(
+            {
+                "device": device,
+                "device_workers": len(together),
+                "pool_share": POOL_WEIGHTS[role] / sum(POOL_WEIGHTS[other] for other in together),
+                "device_memory_mib": gpus[int(card[1])] if card and int(card[1]) < len(gpus) else None,
+                "threads": settings.threads or max(1, cores // len(roles)),
+            }
+        )
+    return shares
+
+
+def lay_out(settings: ServeSettings, reserve: Callable[[str, int], int], gpus: list[int]) -> list[Member]:
+    """`reserve(host, port)` holds a port, any if 0, and returns it. A restarted service gets the same one."""
+    roles = worker_roles(settings)
+    members: list[Member] = []
+
+    def add(name: str, service: str, **own: Any) -> str:
+        if service != "tokenizer":
+            own |= {"host": LOOPBACK, "port": reserve(LOOPBACK, 0)}
+        if settings.metrics_port:
+            own["metrics_port"] = reserve(
+                own.get("host", settings.host), settings.metrics_port + len(members)
+            )
+        kind = SERVICES[service]
+        names = {field.name for field in dataclasses.fields(kind)}
+        inherited = {key: value for key, value in dataclasses.asdict(settings).items() if key in names}
+        members.append(Member(name, service, kind(**inherited | own)))
+        return f"{LOOPBACK}:{own.get('port')}"
+
+    stores = ",".join(add(f"kvstore-{index}", "kvstore") for index in range(settings.kvstores))
+    schedulers = ",".join(
+        add(f"scheduler-{index}", "scheduler", kvstore=stores) for index in range(settings.schedulers)
+    )
+    for index, (role, share) in enumerate(zip(roles, share_devices(settings, roles, gpus), strict=True)):
+        name = f"{role}-{roles[:index].count(role)}"
+        add(name, "worker", id=name, role=role, kvstore=stores, **share)
+    add("tokenizer", "tokenizer", scheduler=schedulers, min_workers=len(roles))
+    return members

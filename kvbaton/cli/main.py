@@ -1,0 +1,57 @@
+"""Serve language models with prefill and decode on separate GPUs."""
+
+import argparse
+import os
+import sys
+from collections.abc import Callable
+from functools import partial
+from importlib.metadata import version
+from typing import NoReturn
+
+from ..errors import StartupError
+from ..options import add_flags
+from ..settings import ServeSettings
+from . import admin, bench, chat, replay, serve, service
+
+
+class Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message}\n")
+
+
+def build_parser() -> argparse.ArgumentParser:
+    parser = Parser(prog="kvbaton", description=__doc__)
+    parser.add_argument("--version", action="version", version=f"kvbaton {version('kvbaton')}")
+    commands = parser.add_subparsers(metavar="COMMAND", required=True)
+
+    def command(
+        name: str, summary: str | None, run: Callable[[argparse.Namespace], int]
+    ) -> argparse.ArgumentParser:
+        # Abbreviated flags would break whenever a new flag starts the same.
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(run=run)
+        return sub
+
+    add_flags(command("serve", serve.__doc__, serve.run), ServeSettings)
+    for module in (chat, bench, replay):
+        module.add_arguments(command(module.__name__.rpartition(".")[2], module.__doc__, module.run))
+    admin.add_commands(command)
+    for name, settings in service.SERVICES.items():
+        add_flags(command(name, f"Run one {name} service.", partial(service.run, name)), settings)
+    return parser
+
+
+def main() -> NoReturn:
+    args = build_parser().parse_args()
+    try:
+        code = args.run(args)
+        sys.stdout.flush()
+    except StartupError as error:
+        print(error.line(), file=sys.stderr)
+        code = 1
+    except KeyboardInterrupt:
+        code = 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or exiting flushes, and fails again
+        code = 141
+    sys.exit(code)

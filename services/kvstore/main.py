@@ -1,0 +1,125 @@
+"""The KV store process."""
+
+import asyncio
+import logging
+import time
+from typing import Any
+
+import grpc
+from prometheus_client import Counter, Gauge
+
+from kvbaton.lifecycle import on_sigterm, spawn, wait_for
+from kvbaton.rpc import Mesh, Outbox, join_address
+from kvbaton.settings import KvStoreSettings
+from kvbaton.telemetry import Stages, start_metrics
+from kvbaton.v1 import kvstore_pb2 as pb
+from kvbaton.v1.kvstore_pb2_grpc import add_KvStoreServicer_to_server
+
+from .members import Members, Registration
+from .rooms import Room, Rooms, State
+
+log = logging.getLogger(__name__)
+TICK_SECONDS = 0.25
+ROOMS = Gauge("kvbaton_rooms", "Open bootstrap rooms", ["state"])
+ENDED = Counter("kvbaton_rooms_ended", "Rooms that ended, by `success` or the cause of failure", ["outcome"])
+MEMBERS = Gauge("kvbaton_members", "Registered workers")
+
+Connection = Outbox[pb.MeetResponse]
+
+
+class KvStore:
+    def __init__(self, settings: KvStoreSettings) -> None:
+        self.members = Members(settings.peer_timeout)
+        self.rooms = Rooms[Connection](settings.room_timeout, _send, self._on_state)
+        self.leaving = asyncio.Event()
+        self._spans: dict[int, Stages] = {}
+        # Time advances by ticks, so that a store that was frozen does not find everyone else overdue.
+        self._now = 0.0
+
+    async def tick(self) -> None:
+        while True:
+            before = time.monotonic()
+            await asyncio.sleep(TICK_SECONDS)
+            self._now += min(time.monotonic() - before, 2 * TICK_SECONDS)
+            self.rooms.expire(self._now)
+            self.members.expire(self._now)
+            counts = self.rooms.counts()
+            for state in (State.BOOTSTRAPPING, State.WAITING_FOR_INPUT, State.TRANSFERRING):
+                ROOMS.labels(state.value).set(counts[state])
+            MEMBERS.set(len(self.members.registered))
+
+    async def drain(self, timeout: float) -> None:
+        """Schedulers stop naming a store that they cannot watch. Then let the open rooms finish."""
+        self.leaving.set()
+        await asyncio.sleep(TICK_SECONDS)  # for placements that are on their way
+        await wait_for(lambda: not self._spans, timeout)
+
+    async def Register(self, _: Any, context: grpc.aio.ServicerContext) -> None:
+        registration = Registration()
+        try:
+            await registration.outbox.answer(
+                context, lambda request: self.members.beat(registration, request.member, self._now)
+            )
+        finally:
+            self.members.leave(registration)
+
+    async def Watch(self, _: pb.WatchRequest, context: grpc.aio.ServicerContext) -> None:
+        if self.leaving.is_set():
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "it is shutting down")
+        watcher = self.members.watch()
+        sending = spawn(watcher.send(context))
+        try:
+            await self.leaving.wait()
+        finally:
+            sending.cancel()
+            self.members.unwatch(watcher)
+
+    async def Meet(self, _: Any, context: grpc.aio.ServicerContext) -> None:
+        connection = Outbox(pb.MeetResponse)
+
+        def apply(request: pb.MeetRequest) -> None:
+            for update in request.updates:
+                self.rooms.apply(connection, update, self._now)
+
+        try:
+            await connection.answer(context, apply)
+        finally:
+            self.rooms.disconnect(connection, self._now)
+
+    def _on_state(self, room: Room[Connection]) -> None:
+        if room.state is State.BOOTSTRAPPING:
+            traceparent = room.first.traceparent if room.first else ""
+            self._spans[room.id] = Stages(traceparent, {"kvbaton.bootstrap_room": f"{room.id:x}"})
+            self._spans[room.id].enter("room")
+        self._spans[room.id].event(room.state.name)
+        if not room.live:
+            failure = room.failure
+            ENDED.labels(
+                pb.Cause.Name(failure.cause).removeprefix("CAUSE_").lower() if failure else "success"
+            ).inc()
+            self._spans.pop(room.id).close(
+                failure.detail if failure and failure.cause != pb.CAUSE_WITHDRAWN else None
+            )
+
+
+def _send(connection: Connection, update: pb.RoomUpdate) -> None:
+    connection.draft.updates.append(update)
+
+
+async def run(settings: KvStoreSettings) -> None:
+    mesh, store = Mesh(settings), KvStore(settings)
+    server = mesh.server()
+    server.add("KvStore", add_KvStoreServicer_to_server, store)
+    metrics_port = start_metrics(settings)
+    port = await mesh.listen(server, settings.port)
+    ticking = spawn(store.tick())
+    try:
+        await server.set_ready(True)
+        log.info("ready at %s, metrics on port %d", join_address(settings.host, port), metrics_port)
+        await on_sigterm().wait()
+        await server.set_ready(False)
+        await store.drain(settings.drain_timeout)
+        await server.stop(grace=0.1)  # lets the last confirmations leave
+    finally:
+        ticking.cancel()
+        await server.stop()

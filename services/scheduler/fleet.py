@@ -1,0 +1,145 @@
+"""The scheduler's picture of the workers: how busy each is, and which prefixes it probably has."""
+
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import islice
+from typing import NamedTuple
+
+from kvbaton.blocks import BLOCK_TOKENS
+from kvbaton.fingerprint import fingerprint_id
+from kvbaton.v1.mesh_pb2 import ROLE_PREFILL, WORKER_STATE_READY, Member
+
+HOLDERS = 4  # of a prefix that many workers have, so many are considered
+
+
+class Demand(NamedTuple):
+    requests: int = 0
+    prefill_tokens: int = 0
+    kv_tokens: int = 0
+
+
+class Worker:
+    """Its load is what this scheduler has placed on it, plus whatever more its last heartbeat showed.
+
+    The first part is exact at once. The second covers other scheduler replicas, and sequences that grew.
+    """
+
+    def __init__(self, member: Member, pool: "Pool") -> None:
+        self.member = member
+        self.pool = pool
+        self.incarnation = member.peer.incarnation
+        self.capacity = member.pages * member.page_size
+        self.max_length = member.max_length
+        self.max_running = member.max_running
+        self.reserve_tokens = member.reserve_tokens
+        self.requests = self.prefill_tokens = self.kv_tokens = 0
+        self.last_placed = 0
+        self.blocks: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self._own = Demand()
+
+    def report(self, member: Member) -> None:
+        if member.load.flushes != self.member.load.flushes:
+            self.forget(keep=0)
+        self.member, load = member, member.load
+        self.requests = max(self._own.requests, load.running + load.waiting)
+        self.prefill_tokens = max(self._own.prefill_tokens, load.prefill_tokens)
+        self.kv_tokens = max(self._own.kv_tokens, load.kv_tokens)
+
+    def charge(self, demand: Demand, sign: int = 1) -> None:
+        self._own = Demand(*(have + sign * more for have, more in zip(self._own, demand, strict=True)))
+        self.requests += sign * demand.requests
+        self.prefill_tokens += sign * demand.prefill_tokens
+        self.kv_tokens += sign * demand.kv_tokens
+
+    def cached_tokens(self, blocks: Sequence[int]) -> int:
+        if not blocks or blocks[0] not in self.blocks:
+            return 0
+        return bisect_left(blocks, True, key=lambda block: block not in self.blocks) * BLOCK_TOKENS
+
+    def remember(self, blocks: Sequence[int]) -> None:
+        """Mirror the worker's own cache: last block first, so that a prefix outlives what follows it."""
+        if not self.member.prefix_cache:
+            return
+        mine, holders = self.blocks, self.pool.holders
+        for block in reversed(blocks):
+            if block in mine:
+                mine.move_to_end(block)
+            else:
+                mine[block] = None
+                holders.setdefault(block, []).append(self)
+        self.forget(keep=self.capacity // BLOCK_TOKENS)
+
+    def forget(self, keep: int) -> None:
+        holders = self.pool.holders
+        for _ in range(len(self.blocks) - keep):
+            block = self.blocks.popitem(last=False)[0]
+            holders[block].remove(self)
+            if not holders[block]:
+                del holders[block]
+
+
+@dataclass(eq=False)
+class Pool:
+    """Workers of one fingerprint that do one job."""
+
+    ready: list[Worker] = field(default_factory=list)
+    holders: dict[int, list[Worker]] = field(default_factory=dict)  # by block
+
+    def best_holders(self, blocks: Sequence[int]) -> list[Worker]:
+        """Some ready workers that have the longest prefix that any has."""
+        depth = bisect_left(blocks, True, key=lambda block: block not in self.holders)
+        holders = reversed(self.holders[blocks[depth - 1]]) if depth else ()
+        return [each for each in islice(holders, HOLDERS) if each.member.state == WORKER_STATE_READY]
+
+
+@dataclass(eq=False)
+class Group:
+    """Workers of one fingerprint. Only they can be paired."""
+
+    id: str
+    fingerprint: dict[str, str]
+    prefill: Pool = field(default_factory=Pool)
+    generating: Pool = field(default_factory=Pool)  # decode and unified workers
+    size: int = 0
+
+
+class Fleet:
+    def __init__(self) -> None:
+        self.workers: dict[str, Worker] = {}  # by incarnation
+        self._groups: dict[str, Group] = {}
+
+    def update(self, member: Member) -> None:
+        worker = self.workers.get(member.peer.incarnation)
+        if worker is None:
+            name = fingerprint_id(member.fingerprint)
+            group = self._groups.setdefault(name, Group(name, dict(member.fingerprint)))
+            group.size += 1
+            worker = Worker(member, group.prefill if member.role == ROLE_PREFILL else group.generating)
+            self.workers[worker.incarnation], was_ready = worker, False
+        elif member.beat < worker.member.beat:  # another KV store replica was quicker
+            return
+        else:
+            was_ready = worker.member.state == WORKER_STATE_READY
+        worker.report(member)
+        if was_ready != (member.state == WORKER_STATE_READY):
+            (worker.pool.ready.remove if was_ready else worker.pool.ready.append)(worker)
+
+    def remove(self, incarnation: str) -> None:
+        worker = self.workers.pop(incarnation)
+        worker.forget(keep=0)
+        if worker.member.state == WORKER_STATE_READY:
+            worker.pool.ready.remove(worker)
+        group = self._groups[fingerprint_id(worker.member.fingerprint)]
+        group.size -= 1
+        if not group.size:
+            del self._groups[group.id]
+
+    def groups(self, model: Mapping[str, str], pinned: str = "") -> list[Group]:
+        """Those that serve this model; with `pinned`, only the one of that id."""
+        return [
+            group
+            for group in self._groups.values()
+            if pinned in ("", group.id) and model.items() <= group.fingerprint.items()
+        ]

@@ -1,0 +1,34 @@
+"""The scheduler process."""
+
+import logging
+
+from kvbaton.lifecycle import on_sigterm, spawn, wait_for
+from kvbaton.rpc import Mesh, join_address, split_addresses
+from kvbaton.settings import SchedulerSettings
+from kvbaton.telemetry import start_metrics
+from kvbaton.v1.scheduler_pb2_grpc import add_SchedulerServicer_to_server
+
+from .service import Scheduler
+
+log = logging.getLogger(__name__)
+
+
+async def run(settings: SchedulerSettings) -> None:
+    stores = split_addresses(settings.kvstore, "--kvstore")
+    mesh = Mesh(settings)
+    scheduler, server = Scheduler(settings, mesh), mesh.server()
+    server.add("Scheduler", add_SchedulerServicer_to_server, scheduler)
+    metrics_port = start_metrics(settings)
+    port = await mesh.listen(server, settings.port)
+    background = [spawn(scheduler.tick()), *(spawn(scheduler.stores.watch(store)) for store in stores)]
+    try:
+        while not await wait_for(lambda: scheduler.stores.heard, 30):
+            log.warning("no KV store has answered at %s", settings.kvstore)
+        await server.set_ready(True)
+        log.info("ready at %s, metrics on port %d", join_address(settings.host, port), metrics_port)
+        # There is nothing to drain: tokenizers ask another replica for what was queued, with its age.
+        await on_sigterm().wait()
+    finally:
+        for task in background:
+            task.cancel()
+        await server.stop()

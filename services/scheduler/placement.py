@@ -1,0 +1,150 @@
+"""Chooses the workers for one sequence. Plain policy: no I/O and no clock."""
+
+import random
+from dataclasses import dataclass
+from enum import Enum
+from itertools import count
+from typing import NamedTuple
+
+from kvbaton.blocks import BLOCK_TOKENS
+from kvbaton.v1.mesh_pb2 import ROLE_DECODE
+
+from .fleet import Demand, Group, Pool, Worker
+
+SAMPLE = 8  # of a larger pool, only so many are compared, with those that hold the prefix
+# Costs are in prompt tokens that wait to be computed. An uncached token delays this sequence
+# and those behind it, so it counts twice.
+UNCACHED_COST = 2
+REQUEST_COST = 256
+
+
+@dataclass(frozen=True, slots=True)
+class Need:
+    """What placement needs to know of an ask."""
+
+    length: int
+    max_new_tokens: int
+    blocks: list[int]
+    avoid: frozenset[str] = frozenset()
+    migration: bool = False
+    needs_prefill: bool = False
+
+
+class Miss(Enum):
+    BUSY = "busy"  # wait: room will come
+    NO_WORKER = "no worker"
+    TOO_LONG = "too long"
+
+
+class Candidate(NamedTuple):
+    cost: int
+    last_placed: int  # breaks ties round robin
+    worker: Worker
+    uncached: int
+
+
+@dataclass(slots=True)
+class Choice:
+    group: Group
+    decode: Worker
+    prefill: Worker | None
+    max_uncached_tokens: int
+    generating: Demand  # on `decode`, until the sequence ends
+    prefilling: Demand  # on whoever computes the prompt, until that is done
+
+    def end_prefill(self) -> None:
+        (self.prefill or self.decode).charge(self.prefilling, -1)
+        self.prefilling = Demand()
+
+    def end(self) -> None:
+        self.end_prefill()
+        self.decode.charge(self.generating, -1)
+
+
+class Placer:
+    def __init__(self, local_prefill_tokens: int, rng: random.Random) -> None:
+        self._local_prefill_tokens = local_prefill_tokens
+        self._rng = rng
+        self._turn = count(1)
+
+    def place(self, need: Need, groups: list[Group], *, rooms: bool) -> Choice | Miss:
+        """`rooms` is False while there is no KV store, and so no handoff."""
+        if need.migration and not rooms:
+            return Miss.NO_WORKER
+        # A role that is wholly gone is stood in for by the other. One token needs no decode worker at all.
+        jobs = [[(group, group.generating) for group in groups]]
+        if not need.migration:
+            jobs.insert(0 if need.max_new_tokens == 1 else 1, [(group, group.prefill) for group in groups])
+        for pools in jobs:
+            if able := [(group, pool) for group, pool in pools if _can_hold(pool, need, need.max_new_tokens)]:
+                return self._place_in(able, need, rooms)
+        too_short = any(_can_hold(pool, need, -need.length) for pools in jobs for _, pool in pools)
+        return Miss.TOO_LONG if too_short else Miss.NO_WORKER
+
+    def _place_in(self, pools: list[tuple[Group, Pool]], need: Need, rooms: bool) -> Choice | Miss:
+        found = [
+            (best, group) for group, pool in pools if (best := self._best(pool, need, need.max_new_tokens))
+        ]
+        for best, group in sorted(found, key=lambda pair: pair[0][:2]):
+            splits = rooms and not need.migration and best.worker.member.role == ROLE_DECODE
+            if not (splits and _can_hold(group.prefill, need, 1)):
+                return self._take(need, group, best, None, 0)
+            # Blocks are coarser than pages, so hope for the best: the worker checks.
+            limit = self._local_prefill_tokens
+            hoped = best.uncached - (BLOCK_TOKENS - 1 if best.uncached < need.length else 0)
+            if limit and hoped <= limit and not need.needs_prefill:
+                return self._take(need, group, best, None, limit)
+            if prefill := self._best(group.prefill, need, 1):
+                return self._take(need, group, best, prefill, 0)
+        return Miss.BUSY
+
+    def _best(self, pool: Pool, need: Need, new_tokens: int) -> Candidate | None:
+        """The cheapest worker that has room."""
+        if len(pool.ready) > SAMPLE:
+            few = [*self._rng.choices(pool.ready, k=SAMPLE), *pool.best_holders(need.blocks)]
+            if best := _cheapest(few, need, new_tokens):
+                return best
+        return _cheapest(pool.ready, need, new_tokens)
+
+    def _take(
+        self, need: Need, group: Group, decode: Candidate, prefill: Candidate | None, limit: int
+    ) -> Choice:
+        generating = Demand(1, 0, _kv_tokens(decode.worker, decode.uncached, need.max_new_tokens))
+        if prefill:
+            prefilling = Demand(1, prefill.uncached, prefill.uncached)
+        else:
+            prefilling = Demand(prefill_tokens=0 if need.migration else decode.uncached)
+        decode.worker.charge(generating)
+        (prefill or decode).worker.charge(prefilling)
+        for chosen in filter(None, (decode, prefill)):
+            chosen.worker.last_placed = next(self._turn)
+            chosen.worker.remember(need.blocks)
+        return Choice(
+            group, decode.worker, prefill.worker if prefill else None, limit, generating, prefilling
+        )
+
+
+def _usable(worker: Worker, need: Need, new_tokens: int) -> bool:
+    return need.length + new_tokens <= worker.max_length and worker.incarnation not in need.avoid
+
+
+def _can_hold(pool: Pool, need: Need, new_tokens: int) -> bool:
+    return any(_usable(worker, need, new_tokens) for worker in pool.ready)
+
+
+def _kv_tokens(worker: Worker, uncached: int, new_tokens: int) -> int:
+    return uncached + min(worker.reserve_tokens, new_tokens - 1)
+
+
+def _cheapest(workers: list[Worker], need: Need, new_tokens: int) -> Candidate | None:
+    best = None
+    for worker in workers:
+        if worker.requests >= worker.max_running or not _usable(worker, need, new_tokens):
+            continue
+        uncached = need.length - worker.cached_tokens(need.blocks)
+        if worker.requests and worker.kv_tokens + _kv_tokens(worker, uncached, new_tokens) > worker.capacity:
+            continue
+        cost = UNCACHED_COST * uncached + worker.prefill_tokens + REQUEST_COST * worker.requests
+        if best is None or (cost, worker.last_placed) < best[:2]:
+            best = Candidate(cost, worker.last_placed, worker, uncached)
+    return best

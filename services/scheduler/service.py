@@ -1,0 +1,189 @@
+"""The Scheduler gRPC service: the queue and placement, joined to tokenizers' streams."""
+
+import asyncio
+import logging
+import random
+import secrets
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import grpc
+from prometheus_client import Counter, Gauge, Histogram
+
+from kvbaton.advice import fleet_warnings
+from kvbaton.rpc import Mesh, Outbox
+from kvbaton.settings import SchedulerSettings
+from kvbaton.telemetry import SECONDS, Stages
+from kvbaton.v1 import scheduler_pb2 as pb
+from kvbaton.v1.mesh_pb2 import Room
+
+from .fleet import Fleet
+from .placement import Choice, Miss, Need, Placer
+from .queue import Queue, Ticket
+from .stores import Stores
+
+log = logging.getLogger(__name__)
+TICK_SECONDS = 0.1
+QUEUED = Gauge("kvbaton_queued_requests", "Sequences that wait in the scheduler for room")
+QUEUED_TOKENS = Gauge("kvbaton_queued_tokens", "Prompt tokens of those sequences")
+QUEUE_SECONDS = Histogram("kvbaton_queue_seconds", "Time from ask to placement", buckets=SECONDS)
+PLACEMENTS = Counter("kvbaton_placements", "Answers to asks", ["kind"])
+REFUSALS = {
+    Miss.BUSY: (pb.REFUSAL_QUEUE_FULL, "the fleet is full, and so is its queue (--max-queue)"),
+    Miss.NO_WORKER: (pb.REFUSAL_NO_WORKER, "no worker is ready"),
+    Miss.TOO_LONG: (pb.REFUSAL_TOO_LONG, "no worker's pool can hold the prompt and max_tokens"),
+}
+
+
+@dataclass(eq=False)
+class Session:
+    """One tokenizer's stream."""
+
+    outbox: Outbox[pb.PlaceResponse] = field(default_factory=lambda: Outbox(pb.PlaceResponse))
+    model: dict[str, str] | None = None
+    told: pb.Fleet | None = None
+    queued: dict[int, "Ticket[Asker]"] = field(default_factory=dict)
+    placed: dict[int, Choice] = field(default_factory=dict)
+
+
+@dataclass(slots=True)
+class Asker:
+    session: Session
+    id: int
+    since: float
+    stages: Stages
+
+
+class Scheduler:
+    def __init__(self, settings: SchedulerSettings, mesh: Mesh) -> None:
+        self._fleet = Fleet()
+        self._placer = Placer(settings.local_prefill_tokens, random.Random())
+        self._queue = Queue[Asker](self._fleet, self._placer, settings.max_queue)
+        self._sessions: set[Session] = set()
+        self._changed = True
+        self.stores = Stores(self._fleet, mesh, self._serve)
+
+    async def tick(self) -> None:
+        """The chores that cost by the size of the fleet."""
+        while True:
+            await asyncio.sleep(TICK_SECONDS)
+            self.stores.sweep()
+            if not self._changed:
+                continue
+            self._changed = False
+            for session in self._sessions:
+                self._tell(session)
+            QUEUED.set(len(self._queue.tickets))
+            QUEUED_TOKENS.set(sum(ticket.need.length for ticket in self._queue.tickets))
+
+    async def Place(self, _: Any, context: grpc.aio.ServicerContext) -> None:
+        session = Session()
+        self._sessions.add(session)
+        try:
+            await session.outbox.answer(context, lambda request: self._handle(session, request))
+        finally:
+            self._sessions.discard(session)
+            for number in [*session.queued, *session.placed]:
+                self._release(session, pb.Release(id=number))
+            self._serve()
+
+    async def ListMembers(self, request: pb.ListMembersRequest, context: Any) -> pb.ListMembersResponse:
+        members = [worker.member for worker in self._fleet.workers.values()]
+        return pb.ListMembersResponse(members=members, queued=len(self._queue.tickets))
+
+    def _handle(self, session: Session, request: pb.PlaceRequest) -> None:
+        if session.model is None:
+            session.model = dict(request.model)
+            self._tell(session)
+        for ask in request.asks:
+            self._ask(session, ask)
+        for release in request.releases:
+            self._release(session, release)
+        self._serve()
+
+    def _ask(self, session: Session, ask: pb.Ask) -> None:
+        now = time.monotonic()
+        asker = Asker(session, ask.id, now, Stages(ask.traceparent))
+        asker.stages.enter("schedule")
+        need = Need(
+            ask.length,
+            ask.max_new_tokens,
+            list(ask.blocks),
+            frozenset(ask.avoid),
+            ask.migration,
+            ask.needs_prefill,
+        )
+        ticket = Ticket(need, session.model or {}, ask.fingerprint, ask.priority, now - ask.age, asker)
+        if ask.migration:
+            groups = self._fleet.groups(ticket.model, ticket.pinned)
+            self._answer(ticket, self._placer.place(need, groups, rooms=bool(self.stores.up)))
+        else:
+            session.queued[ask.id] = ticket
+            self._queue.add(ticket)
+
+    def _release(self, session: Session, release: pb.Release) -> None:
+        if ticket := session.queued.pop(release.id, None):
+            self._queue.tickets.remove(ticket)
+            ticket.owner.stages.note({"kvbaton.aborted": True})
+            ticket.owner.stages.close()
+        elif release.prefill_only and release.id in session.placed:
+            session.placed[release.id].end_prefill()
+        elif choice := session.placed.pop(release.id, None):
+            choice.end()
+            if choice.decode.incarnation in self._fleet.workers:
+                choice.decode.remember(list(release.blocks))
+
+    def _serve(self) -> None:
+        self._changed = True
+        for ticket, result in self._queue.serve(rooms=bool(self.stores.up)):
+            del ticket.owner.session.queued[ticket.owner.id]
+            self._answer(ticket, result)
+
+    def _answer(self, ticket: Ticket[Asker], result: Choice | Miss) -> None:
+        asker = ticket.owner
+        placement = asker.session.outbox.draft.placements.add(id=asker.id)
+        if isinstance(result, Miss):
+            placement.refusal, placement.detail = REFUSALS[result]
+            PLACEMENTS.labels("refused").inc()
+            asker.stages.close(placement.detail)
+            return
+        asker.session.placed[asker.id] = result
+        placement.decode.CopyFrom(result.decode.member.peer)
+        placement.fingerprint = result.group.id
+        placement.max_uncached_tokens = result.max_uncached_tokens
+        if result.prefill:
+            placement.prefill.CopyFrom(result.prefill.member.peer)
+        if result.prefill or ticket.need.migration:
+            room = Room(
+                bootstrap_host=random.choice(self.stores.up), bootstrap_room=secrets.randbits(64) or 1
+            )
+            placement.room.CopyFrom(room)
+        kind = "migration" if ticket.need.migration else "split" if result.prefill else "single"
+        PLACEMENTS.labels(kind).inc()
+        QUEUE_SECONDS.observe(time.monotonic() - asker.since)
+        asker.stages.note({"kvbaton.placement": kind, "kvbaton.priority": ticket.priority})
+        asker.stages.close()
+
+    def _tell(self, session: Session) -> None:
+        if session.model is None or not self.stores.heard:
+            return
+        groups = self._fleet.groups(session.model)
+        ready = [worker for group in groups for worker in (*group.generating.ready, *group.prefill.ready)]
+        generating = [worker for group in groups for worker in group.generating.ready] or ready
+        loads = [worker.member.load for worker in generating]
+        fleet = pb.Fleet(
+            workers=len(ready),
+            max_length=max((worker.max_length for worker in generating), default=0),
+            running=sum(load.running for load in loads),
+            waiting=sum(load.waiting for load in loads) + len(self._queue.tickets),
+            kv_usage=sum(load.pages_held for load in loads)
+            / (sum(each.member.pages for each in generating) or 1),
+        )
+        if fleet == session.told:
+            return
+        if session.told and session.told.workers > fleet.workers:  # at start-up, one role is always first
+            for warning in fleet_warnings(worker.member for worker in self._fleet.workers.values()):
+                log.warning("%s", warning)
+        session.told = fleet
+        session.outbox.draft.fleet.CopyFrom(fleet)

@@ -1,0 +1,76 @@
+"""Follows the membership that the KV store replicas report, and knows which replicas are up."""
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable
+
+import grpc
+
+from kvbaton.rpc import Mesh
+from kvbaton.v1.kvstore_pb2 import WatchRequest, WatchResponse
+from kvbaton.v1.kvstore_pb2_grpc import KvStoreStub
+
+from .fleet import Fleet
+
+log = logging.getLogger(__name__)
+SETTLE_SECONDS = 2.0  # workers register again with a restarted store within this time
+
+
+class Stores:
+    """A worker is in the fleet while any replica lists it. While none is up, the last picture stands."""
+
+    def __init__(self, fleet: Fleet, mesh: Mesh, on_change: Callable[[], None]) -> None:
+        self.heard = False  # whether any has ever answered
+        self._fleet = fleet
+        self._mesh = mesh
+        self._on_change = on_change
+        self._listed: dict[str, set[str]] = {}  # incarnations, by the replicas that are up
+        self._up_since: dict[str, float] = {}
+
+    @property
+    def up(self) -> list[str]:
+        return list(self._listed)
+
+    async def watch(self, address: str) -> None:
+        complaint = None
+        async with self._mesh.channel(address) as channel:
+            while True:
+                try:
+                    async for change in KvStoreStub(channel).Watch(
+                        WatchRequest(), metadata=self._mesh.metadata
+                    ):
+                        complaint = None
+                        self._apply(address, change)
+                except grpc.aio.AioRpcError as error:
+                    if complaint != error.code() and (
+                        self.heard or error.code() != grpc.StatusCode.UNAVAILABLE
+                    ):
+                        log.warning("cannot watch the KV store at %s: %s", address, error.details())
+                    complaint = error.code()
+                self._listed.pop(address, None)
+                self._up_since.pop(address, None)
+                await asyncio.sleep(0.2)
+
+    def sweep(self) -> None:
+        """Drop workers that went while no replica was there to say so."""
+        if any(time.monotonic() - since > SETTLE_SECONDS for since in self._up_since.values()):
+            self._drop_unlisted(list(self._fleet.workers))
+
+    def _apply(self, address: str, change: WatchResponse) -> None:
+        listed = self._listed.setdefault(address, set())
+        self._up_since.setdefault(address, time.monotonic())
+        self.heard = True
+        for member in change.members:
+            listed.add(member.peer.incarnation)
+            self._fleet.update(member)
+        listed.difference_update(change.gone)
+        self._drop_unlisted(list(change.gone))
+        self._on_change()
+
+    def _drop_unlisted(self, incarnations: list[str]) -> None:
+        for name in incarnations:
+            if name in self._fleet.workers and not any(name in listed for listed in self._listed.values()):
+                log.info("%s has left", self._fleet.workers[name].member.peer.id)
+                self._fleet.remove(name)
+                self._on_change()

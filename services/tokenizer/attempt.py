@@ -1,0 +1,96 @@
+"""One attempt at a sequence: its tasks on workers, from placement until it finishes or fails."""
+
+from collections.abc import Callable
+
+from kvbaton.lifecycle import Signal
+from kvbaton.v1 import worker_pb2 as pb
+from kvbaton.v1.kvstore_pb2 import CAUSE_WITHDRAWN
+from kvbaton.v1.scheduler_pb2 import Placement, Release
+
+from .links import RemoteTask, SchedulerLink, WorkerLinks
+
+
+class Attempt:
+    """The sequence is at `home`. It comes there from `source`, a prefill worker, and may be moving on to `target`."""
+
+    def __init__(
+        self,
+        scheduler: SchedulerLink,
+        workers: WorkerLinks,
+        signal: Signal,
+        on_token: Callable[[int, int], None],
+        on_tally: Callable[[pb.Tally], None],
+    ) -> None:
+        self.failure: pb.Ending | None = None
+        self.home: RemoteTask | None = None
+        self.source: RemoteTask | None = None
+        self.target: RemoteTask | None = None
+        self.migrations = 0
+        self.on_token = on_token
+        self.on_tally = on_tally
+        self._scheduler = scheduler
+        self._workers = workers
+        self._signal = signal
+        self._home_placement = self._target_placement = 0
+        self._prefilling = False
+
+    def begin(self, placement: Placement, start: pb.Start) -> None:
+        self._home_placement, self._prefilling = placement.id, True
+        if placement.HasField("prefill"):
+            start.lend.CopyFrom(placement.room)
+            self.source = self._workers.to(placement.prefill).start(start, self)
+            start.receive.CopyFrom(placement.room)
+        start.max_uncached_tokens = placement.max_uncached_tokens
+        self.home = self._workers.to(placement.decode).start(start, self)
+
+    @property
+    def should_move(self) -> bool:
+        return self.home is not None and self.home.link.leaving and self.target is None
+
+    def move(self, placement: Placement, start: pb.Start) -> None:
+        assert self.home is not None
+        self._target_placement = placement.id
+        start.receive.CopyFrom(placement.room)
+        self.target = self._workers.to(placement.decode).start(start, self)
+        self.home.migrate(placement.room)
+
+    def prefill_done(self) -> None:
+        if self._prefilling and self.source is None:
+            self._prefilling = False
+            self._scheduler.release(Release(id=self._home_placement, prefill_only=True))
+
+    def close(self, blocks: list[int]) -> None:
+        """Abort what is left. `blocks` are those that the home worker now has in its cache."""
+        for task in filter(None, (self.source, self.home, self.target)):
+            task.abort()
+        self._scheduler.release(Release(id=self._home_placement, blocks=blocks))
+        if self.target:
+            self._scheduler.release(Release(id=self._target_placement))
+
+    def on_leaving(self) -> None:
+        self._signal.set()
+
+    def on_ending(self, task: RemoteTask, ending: pb.Ending) -> None:
+        if ending.outcome == pb.OUTCOME_REFUSED:
+            self._workers.shun(task.link.peer)
+        handed_off = ending.outcome == pb.OUTCOME_HANDED_OFF
+        if task is self.target:  # the sequence stays where it is
+            self.target = None
+            self._scheduler.release(Release(id=self._target_placement))
+        elif task is self.source and handed_off:
+            self.source = None
+            self.prefill_done()
+        elif task is self.home and handed_off and self.target:
+            self._scheduler.release(Release(id=self._home_placement))
+            self.home, self.target, self._home_placement = self.target, None, self._target_placement
+            self.migrations += 1
+        elif ending.cause == CAUSE_WITHDRAWN and self.source and self.home:
+            # The other side knows why: it has failed, or has sampled the last token. Wait for its word.
+            self.source, self.home = (None, self.home) if task is self.source else (self.source, None)
+        elif ending.outcome == pb.OUTCOME_FINISHED and self.source:
+            self.home = None  # the first token, from the source, has yet to come
+        else:
+            self.failure = self.failure or ending
+        if not (self.home or self.source):
+            self.failure = self.failure or ending
+        self._signal.set()

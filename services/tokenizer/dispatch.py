@@ -1,0 +1,69 @@
+"""The Backend that the APIs use: runs jobs on the mesh."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from kvbaton.errors import StartupError
+from kvbaton.lifecycle import before_crash, spawn
+from kvbaton.rpc import Mesh, split_addresses
+from kvbaton.settings import TokenizerSettings
+from kvbaton.v1.scheduler_pb2 import Fleet
+
+from .flight import Flight, Routes
+from .job import Job
+from .links import SchedulerLink, WorkerLinks
+from .recorder import Recorder
+
+
+class Dispatcher:
+    def __init__(self, settings: TokenizerSettings, mesh: Mesh, identity: dict[str, str]) -> None:
+        if settings.record == "always" and not settings.record_dir:
+            raise StartupError("--record always needs --record-dir")
+        self.fleet = Fleet()
+        self.fleet_changed: Callable[[], None] = lambda: None
+        self.identity = identity
+        addresses = split_addresses(settings.scheduler, "--scheduler")
+        self.scheduler = SchedulerLink(mesh, addresses, identity, self._on_fleet)
+        self._workers = WorkerLinks(mesh, lambda _: self._dump())
+        self._routes = Routes(self.scheduler, self._workers, settings.max_attempts, settings.outage_timeout)
+        self._min_workers = settings.min_workers
+        self._grace = settings.peer_timeout
+        self._giving_up: asyncio.TimerHandle | None = None
+        self._flights: dict[Flight, float] = {}  # with their times of arrival
+        self._recorder = None
+        if settings.record_dir:
+            self._recorder = Recorder(settings.record_dir, always=settings.record == "always")
+            before_crash.extend([self._dump, self._recorder.close])
+        self._linking = spawn(self.scheduler.run())
+
+    def submit(self, job: Job) -> Flight:
+        flight = Flight(job, self._routes)
+        self._flights[flight] = time.time()
+        spawn(flight.fly()).add_done_callback(lambda _: self._flights.pop(flight))
+        if self._recorder:
+            self._recorder.note(self._flights[flight], job)
+        return flight
+
+    async def close(self) -> None:
+        for flight in self._flights:
+            flight.close()
+        await asyncio.sleep(0)  # lets them close their spans
+        self._linking.cancel()
+        self._workers.close()
+        if self._recorder:
+            self._recorder.close()
+
+    def _dump(self) -> None:
+        if self._recorder:
+            self._recorder.dump((arrival, flight.job) for flight, arrival in self._flights.items())
+
+    def _on_fleet(self, fleet: Fleet | None) -> None:
+        if self._giving_up:
+            self._giving_up.cancel()
+        if fleet is None:  # keep taking requests for a moment: another replica, or a restart, will place them
+            self._giving_up = asyncio.get_running_loop().call_later(self._grace, self._on_fleet, Fleet())
+        elif fleet.workers >= self._min_workers:
+            self._min_workers = 0
+            self.fleet = fleet
+            self.fleet_changed()

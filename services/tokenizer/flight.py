@@ -1,0 +1,228 @@
+"""One sequence from submission to its last token, over as many attempts as it takes."""
+
+import logging
+import time
+from dataclasses import dataclass
+
+from grpc import StatusCode
+from prometheus_client import Counter
+
+from kvbaton.blocks import block_hashes
+from kvbaton.errors import RequestError
+from kvbaton.lifecycle import Signal
+from kvbaton.telemetry import Stages
+from kvbaton.v1 import scheduler_pb2, worker_pb2
+from kvbaton.v1.kvstore_pb2 import CAUSE_DISCONNECTED
+
+from .attempt import Attempt
+from .job import FinishReason, Job
+from .links import SchedulerLink, WorkerLinks
+
+log = logging.getLogger(__name__)
+RETRY_SECONDS = 0.1
+MIGRATION_RETRY_SECONDS = 1.0
+# An attempt that gets this far shows that the request is not what broke the earlier ones.
+HEALTHY_TOKENS = 16
+FAILOVERS = Counter("kvbaton_failovers", "Attempts that failed and were followed by another")
+MIGRATIONS = Counter("kvbaton_migrations", "Running sequences that moved to another worker with their pages")
+
+
+@dataclass(frozen=True)
+class Routes:
+    """What every flight of a tokenizer uses."""
+
+    scheduler: SchedulerLink
+    workers: WorkerLinks
+    max_attempts: int
+    outage_timeout: float
+
+
+class Flight:
+    """A TokenStream. Tokens come from several workers; their positions put them in order."""
+
+    def __init__(self, job: Job, routes: Routes) -> None:
+        self.finish_reason: FinishReason | None = None
+        self.cached_tokens = 0
+        self.retractions = 0
+        self.job = job
+        self._routes = routes
+        self._tokens = list(job.prompt)
+        self._returned = len(job.prompt)
+        self._max_length = len(job.prompt) + job.max_tokens
+        self._stop_tokens = frozenset(job.choice.stop_token_ids)
+        self._early: dict[int, int] = {}  # tokens that overtook an earlier one, by position
+        self._end: FinishReason | RequestError | None = None
+        self._fingerprint = ""
+        self._arrival = time.monotonic()
+        self._attempt: Attempt | None = None
+        self._readable = Signal()
+        self._signal = Signal()
+
+    async def next(self) -> list[int]:
+        while self._returned == len(self._tokens) and self._end is None:
+            self._readable.clear()
+            await self._readable.wait()
+        tokens, self._returned = self._tokens[self._returned :], len(self._tokens)
+        if not isinstance(self._end, RequestError):
+            self.finish_reason = self._end
+        elif not tokens:
+            raise self._end
+        return tokens
+
+    def close(self) -> None:
+        self._finish("abort")
+
+    def _finish(self, end: FinishReason | RequestError) -> None:
+        self._end = self._end or end
+        self._readable.set()
+        self._signal.set()
+
+    def _on_token(self, position: int, token: int) -> None:
+        if position > len(self._tokens):
+            self._early[position] = token
+        while position == len(self._tokens) and self._end is None:
+            self._tokens.append(token)
+            self._readable.set()
+            if token in self._stop_tokens:
+                self._finish("stop")
+            elif len(self._tokens) == self._max_length:
+                self._finish("length")
+            elif position + 1 in self._early:
+                position, token = position + 1, self._early.pop(position + 1)
+        if self._attempt:
+            self._attempt.prefill_done()
+
+    def _on_tally(self, tally: worker_pb2.Tally) -> None:
+        self.retractions += tally.retractions
+        if tally.cached_tokens and len(self._tokens) == len(self.job.prompt):
+            self.cached_tokens = tally.cached_tokens
+
+    async def fly(self) -> None:
+        routes = self._routes
+        failures, needs_prefill = 0, False
+        stalled_since: float | None = None
+        while self._end is None:
+            length = len(self._tokens)
+            placement = await self._place(needs_prefill=needs_prefill)
+            if placement is None:
+                return
+            detail = placement.detail
+            if not placement.refusal:
+                failure = await self._run_attempt(placement)
+                if failure is None:
+                    return
+                detail = failure.detail or "a handoff was lost"
+                if failure.outcome == worker_pb2.OUTCOME_NEEDS_PREFILL:
+                    needs_prefill = True
+                    continue
+                if len(self._tokens) - length >= HEALTHY_TOKENS:
+                    failures = 0
+                # Refusals and a lost KV store say nothing about the request, so only time limits them.
+                if failure.outcome != worker_pb2.OUTCOME_REFUSED and failure.cause != CAUSE_DISCONNECTED:
+                    failures += 1
+                    if failures == routes.max_attempts:
+                        return self._fail(
+                            StatusCode.UNAVAILABLE, f"{failures} attempts failed; the last: {detail}"
+                        )
+                    log.warning(
+                        "request %r resumes at token %d: %s", self.job.request_id, len(self._tokens), detail
+                    )
+                    FAILOVERS.inc()
+                    stalled_since = None
+                    continue
+            elif placement.refusal == scheduler_pb2.REFUSAL_QUEUE_FULL:
+                return self._fail(StatusCode.RESOURCE_EXHAUSTED, detail)
+            if stalled_since is None or len(self._tokens) > length:
+                stalled_since = time.monotonic()
+                if not placement.refusal:
+                    continue
+            if time.monotonic() - stalled_since >= routes.outage_timeout:
+                return self._fail(StatusCode.UNAVAILABLE, detail)
+            await self._signal.until(lambda: self._end, RETRY_SECONDS)
+
+    def _fail(self, code: StatusCode, detail: str) -> None:
+        self._finish(RequestError(code, detail, retry_after=1.0))
+
+    async def _place(
+        self, *, needs_prefill: bool = False, leaving: Attempt | None = None
+    ) -> scheduler_pb2.Placement | None:
+        """Returns None if the sequence ends, or the attempt that is `leaving` its worker fails, in the meantime."""
+        job, scheduler = self.job, self._routes.scheduler
+        answers: list[scheduler_pb2.Placement] = []
+
+        def answer(placement: scheduler_pb2.Placement) -> None:
+            answers.append(placement)
+            self._signal.set()
+
+        ask = scheduler_pb2.Ask(
+            length=len(self._tokens),
+            max_new_tokens=self._max_length - len(self._tokens),
+            priority=job.priority,
+            blocks=block_hashes(job.cache_salt, self._tokens),
+            fingerprint=self._fingerprint if leaving or len(self._tokens) > len(job.prompt) else "",
+            avoid=self._routes.workers.to_avoid(),
+            migration=leaving is not None,
+            needs_prefill=needs_prefill,
+            age=time.monotonic() - self._arrival,
+            traceparent=job.traceparent,
+        )
+        if leaving and leaving.home:
+            ask.avoid.append(leaving.home.link.peer.incarnation)
+        number = scheduler.ask(ask, answer)
+
+        def moot() -> bool:
+            return self._end is not None or (
+                leaving is not None and (bool(leaving.failure) or not leaving.home)
+            )
+
+        await self._signal.until(lambda: answers or moot())
+        if moot():
+            scheduler.release(scheduler_pb2.Release(id=number))
+            return None
+        return answers[0]
+
+    async def _run_attempt(self, placement: scheduler_pb2.Placement) -> worker_pb2.Ending | None:
+        """Returns what ended the attempt, or None if the sequence is over."""
+        routes, job = self._routes, self.job
+        workers = {
+            "kvbaton.decode_worker": placement.decode.id,
+            "kvbaton.prefill_worker": placement.prefill.id,
+        }
+        stages = Stages(job.traceparent, workers | {"kvbaton.position": len(self._tokens)})
+        stages.enter("dispatch")
+        self._fingerprint = placement.fingerprint
+        self._early.clear()
+        attempt = self._attempt = Attempt(
+            routes.scheduler, routes.workers, self._signal, self._on_token, self._on_tally
+        )
+        attempt.begin(placement, self._start())
+
+        def over() -> bool:
+            return self._end is not None or attempt.failure is not None
+
+        while await self._signal.until(lambda: over() or attempt.should_move) and not over():
+            target = await self._place(leaving=attempt)
+            if target and not target.refusal:
+                attempt.move(target, self._start())
+                stages.event("migration")
+            moves = attempt.migrations
+            await self._signal.until(lambda: over() or attempt.migrations > moves, MIGRATION_RETRY_SECONDS)  # noqa: B023
+        failure = None if self._end else attempt.failure
+        computed = failure is None and len(self._tokens) > len(job.prompt)
+        attempt.close(block_hashes(job.cache_salt, self._tokens) if computed else [])
+        MIGRATIONS.inc(attempt.migrations)
+        stages.close(failure.detail if failure else None)
+        return failure
+
+    def _start(self) -> worker_pb2.Start:
+        job = self.job
+        return worker_pb2.Start(
+            request_id=job.request_id,
+            token_ids=self._tokens,
+            prompt_length=len(job.prompt),
+            max_length=self._max_length,
+            choice=job.choice,
+            priority=job.priority,
+            cache_salt=job.cache_salt,
+            traceparent=job.traceparent,
+        )

@@ -1,0 +1,69 @@
+"""All that a worker knows about one sequence."""
+
+from dataclasses import dataclass, field
+from enum import Enum
+
+from .step import Sampling
+
+
+class State(Enum):
+    PREALLOC = "prealloc"  # queues for pages
+    TRANSFER = "transfer"  # has pages, which are being read from a peer
+    WAITING = "waiting"  # can run, and has not been in a step since it got its pages
+    RUNNING = "running"
+    RETRACTED = "retracted"  # gave its pages up, and queues for new ones
+    FINISHED = "finished"  # has its last token
+    REMOVED = "removed"  # keeps its pages only until the steps and reads that touch them end
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    request_id: str
+    tokens: list[int]  # the prompt, then the output so far
+    prompt_length: int
+    max_length: int
+    sampling: Sampling = field(default_factory=Sampling)
+    priority: int = 0
+    salt: str = ""
+    receives: bool = False  # its KV comes from a peer
+    lent: bool = False  # a peer may be reading its pages, so it cannot be retracted
+    pause_at: int | None = None  # stop at this many tokens, for a peer to go on from
+
+    # The planner's own from here on.
+    state: State = State.PREALLOC
+    arrival: int = 0
+    slot: int = -1
+    pages: list[int] = field(default_factory=list)
+    shared: int = 0  # how many of them, from the first, are in the prefix tree
+    computed: int = 0  # tokens whose KV is in those pages now
+    planned: int = 0  # the same, once the steps in flight have run
+    pending: int = 0  # tokens that the steps in flight will sample
+    steps: int = 0  # steps in flight that touch its pages
+    reading: bool = False  # a read from a peer may still land in its pages
+    host_pages: list[int] = field(default_factory=list)
+    swapped: int = 0  # tokens whose KV is in those host pages
+    cached_tokens: int = 0  # found in the prefix cache on admission
+    retractions: int = 0
+
+    @property
+    def known(self) -> int:
+        return len(self.tokens) + self.pending
+
+    @property
+    def end(self) -> int:
+        """The length at which it stops here. Its last token needs no KV."""
+        return self.pause_at or self.max_length
+
+    @property
+    def resident(self) -> bool:
+        return self.state is State.RUNNING or self.state is State.WAITING
+
+    @property
+    def pinned(self) -> bool:
+        """Retraction cannot free its pages."""
+        return self.lent or self.reading or self.state is State.TRANSFER
+
+    @property
+    def paused(self) -> bool:
+        """It has reached `pause_at`, and no step will change its pages."""
+        return self.resident and len(self.tokens) == self.pause_at == self.computed + 1 and not self.steps

@@ -1,0 +1,161 @@
+"""The two halves of a handoff. Prefill to decode and live migration are the same exchange:
+
+the owner posts pages as they become final, pauses, and posts the rest with the baton; the reader
+reads and checks each post; the owner confirms that its lease held; the reader goes on.
+"""
+
+import asyncio
+import time
+from collections import Counter
+from collections.abc import Callable
+from itertools import zip_longest
+
+from kvbaton.v1 import kvstore_pb2 as pb
+from kvbaton.v1.mesh_pb2 import Peer
+
+from .. import metrics
+from ..batching.sequence import Sequence, State
+from ..cache.pages import PROBE_PAGE, pages_for
+from ..engine import Engine
+from .peers import Peers
+from .rooms import HandoffFailed, Party
+from .transport import Pool, TransportError
+
+POST_BYTES = 1 << 30  # so that even over tcp, receipts come often enough to count as progress
+
+
+class Exchange:
+    def __init__(self, engine: Engine, pool: Pool, peers: Peers, *, checksums: bool) -> None:
+        self.pages_received = 0
+        self.leases: dict[int, set[int]] = {0: {PROBE_PAGE}}  # pages that may be read, by room
+        self._engine = engine
+        self._pool = pool
+        self._peers = peers
+        self._checksums = checksums
+        self._page_size = engine.planner.cache.page_size
+        self._reads: Counter[str] = Counter()  # finished, by peer
+
+    async def lend(self, party: Party, sequence: Sequence) -> bool:
+        """Hand a sequence to the reader, which has reserved. Returns False if it finished here first."""
+        lease = self.leases[party.room] = set()
+        posted, posts = party.first_page or 0, 0
+        sequence.lent = True
+
+        def full_pages() -> int:
+            return sequence.computed // self._page_size
+
+        async def post(stop: int, baton: pb.Baton | None = None) -> None:
+            nonlocal posted, posts
+            while posted < stop or baton:
+                pages = sequence.pages[posted:stop][: max(1, POST_BYTES // self._pool.page_bytes)]
+                posted += len(pages)
+                last, baton = (baton, None) if posted >= stop else (None, baton)
+                lease.update(pages)
+                party.say(post=pb.Post(pages=pages, checksums=await self._sums(pages), baton=last))
+                posts += 1
+
+        async def own_turn(condition: Callable[[], bool]) -> None:
+            party.busy = lambda: True
+            await party.until(lambda: sequence.state is State.FINISHED or condition())
+            party.busy = lambda: False
+
+        try:
+            await own_turn(lambda: sequence.resident)
+            while sequence.resident and not sequence.paused:
+                if sequence.pause_at is None and full_pages() - posted <= 1:
+                    self._engine.planner.pause(sequence)  # the reader has caught up; only the tail is left
+                    continue
+                await post(full_pages())
+                if sequence.pause_at is None:
+                    await party.until(lambda: party.receipts == posts)
+                else:
+                    await own_turn(lambda: sequence.paused or full_pages() > posted)
+            if not sequence.resident:
+                return False
+            output = sequence.tokens[sequence.prompt_length :]
+            baton = pb.Baton(position=sequence.prompt_length, token_ids=output)
+            await post(pages_for(sequence.computed, self._page_size), baton)
+            await party.until(lambda: party.receipts == posts)
+            party.confirmed = True
+            party.say(confirm=pb.Confirm())
+            return True
+        finally:
+            del self.leases[party.room]
+
+    async def receive(self, party: Party, sequence: Sequence) -> None:
+        """Fill the pages of a sequence that is in transfer, and let it run."""
+        index = sequence.shared
+        party.say(reserve=pb.Reserve(first_page=index))
+        await party.until(lambda: party.peer)
+        assert party.peer is not None
+        self._peers.link(party.peer)  # connects while the owner computes
+        while True:
+            await party.until(lambda: party.posts)
+            post = party.posts.popleft()
+            stop = index + len(post.pages)
+            if stop > pages_for(sequence.max_length, self._page_size):
+                raise HandoffFailed(pb.CAUSE_PROTOCOL, "more pages were posted than the sequence can have")
+            if not self._engine.planner.extend(sequence, stop):
+                raise HandoffFailed(
+                    pb.CAUSE_TRANSFER, "the sequence outgrew the free pages while it was copied"
+                )
+            if post.pages:
+                await self._read(party, party.peer, sequence, post, sequence.pages[index:stop])
+            index = stop
+            party.say(receipt=pb.Receipt(transport=party.transport))
+            if post.HasField("baton"):
+                break
+        tokens = [*sequence.tokens[: post.baton.position], *post.baton.token_ids]
+        whole = index == pages_for(len(tokens) - 1, self._page_size) and len(tokens) < sequence.max_length
+        if not whole or tokens[: len(sequence.tokens)] != sequence.tokens:
+            raise HandoffFailed(pb.CAUSE_PROTOCOL, "the baton does not fit the sequence")
+        await party.until(lambda: party.confirmed)
+        self._engine.planner.take_over(sequence, tokens)
+        self._engine.poke()
+
+    async def _read(
+        self, party: Party, peer: Peer, sequence: Sequence, post: pb.Post, ours: list[int]
+    ) -> None:
+        seen = self._reads[peer.incarnation]
+
+        def link_moves() -> bool:
+            """This read may queue behind other rooms'. Their progress counts as its own."""
+            nonlocal seen
+            before, seen = seen, self._reads[peer.incarnation]
+            return seen > before
+
+        def landed(_: object) -> None:
+            self._reads[peer.incarnation] += 1
+            sequence.reading = False
+            if sequence.state is State.REMOVED:  # its pages were in quarantine until now
+                self._engine.planner.settle(sequence)
+                self._engine.poke()
+
+        party.busy = link_moves
+        slot = self._peers.link(peer)
+        try:
+            link = await party.result(slot)
+            began = time.monotonic()
+            read = asyncio.ensure_future(link.read(party.room, list(post.pages), ours))
+            sequence.reading = True
+            read.add_done_callback(landed)
+            await party.result(read)
+        except TransportError as error:
+            self._peers.drop(peer, slot)
+            raise HandoffFailed(pb.CAUSE_TRANSFER, f"cannot read the pages of {peer.id}: {error}") from None
+        party.busy = lambda: False
+        party.transport = link.path
+        metrics.TRANSFER_SECONDS.labels(link.path).observe(time.monotonic() - began)
+        metrics.TRANSFER_BYTES.labels(link.path).inc(len(ours) * self._pool.page_bytes)
+        sums = await self._sums(ours)
+        if sums != list(post.checksums):
+            await party.until(
+                lambda: True
+            )  # an owner that has withdrawn may reuse its pages: that is no damage
+            damaged = sum(a != b for a, b in zip_longest(sums, post.checksums))
+            metrics.CHECKSUM_MISMATCHES.inc(damaged)
+            raise HandoffFailed(pb.CAUSE_CHECKSUM, f"{damaged} pages from {peer.id} arrived damaged")
+        self.pages_received += len(ours)
+
+    async def _sums(self, pages: list[int]) -> list[int]:
+        return await asyncio.to_thread(self._pool.checksums, pages) if self._checksums and pages else []

@@ -1,0 +1,34 @@
+"""The worker's Prometheus metrics."""
+
+from prometheus_client import Counter, Gauge, Histogram
+
+from kvbaton.telemetry import SECONDS
+
+STEP_SECONDS = Histogram("kvbaton_step_seconds", "Time of one engine step", buckets=SECONDS)
+QUEUE_SECONDS = Histogram(
+    "kvbaton_worker_queue_seconds", "Time that a sequence queued for pages", buckets=SECONDS
+)
+COMPUTED_TOKENS = Counter("kvbaton_computed_tokens", "Tokens that went through the model")
+SAMPLED_TOKENS = Counter("kvbaton_sampled_tokens", "Tokens sampled")
+CACHED_TOKENS = Counter("kvbaton_prefix_hit_tokens", "Tokens that the prefix cache spared from computing")
+RETRACTIONS = Counter("kvbaton_retractions", "Sequences that gave up their pages for lack of memory")
+TASKS = Counter("kvbaton_tasks", "Tasks that ended", ["outcome"])
+
+TRANSFER_SECONDS = Histogram(
+    "kvbaton_transfer_seconds", "Time to read one post of pages", ["transport"], buckets=SECONDS
+)
+TRANSFER_BYTES = Counter("kvbaton_transfer_bytes", "Bytes of pages read from peers", ["transport"])
+CHECKSUM_MISMATCHES = Counter("kvbaton_checksum_mismatches", "Pages that arrived damaged")
+LINKS = Gauge("kvbaton_peer_links", "Open links to peers' pools, by the path really in use", ["transport"])
+
+SEQUENCES = Gauge("kvbaton_sequences", "Sequences in each queue", ["queue"])
+PAGES = Gauge(
+    "kvbaton_pages", "Pages of the pool: free, cached or held; quarantined is part of held", ["state"]
+)
+HOST_PAGES = Gauge("kvbaton_host_pages", "Pages of retracted sequences in host memory")
+LEAKED = Gauge("kvbaton_leaked", "Pages and slots that an idle worker could not account for")
+
+# The Kubernetes inference gateway reads these three by name.
+GATEWAY_WAITING = Gauge("vllm:num_requests_waiting", "Sequences that are not running yet")
+GATEWAY_RUNNING = Gauge("vllm:num_requests_running", "Sequences that are running")
+GATEWAY_KV_USAGE = Gauge("vllm:kv_cache_usage_perc", "Share of the pool that sequences hold, from 0 to 1")

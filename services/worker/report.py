@@ -1,0 +1,123 @@
+"""What a worker says about itself: its load in heartbeats, status and gauges."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable
+
+import grpc
+
+from kvbaton.lifecycle import Signal, spawn
+from kvbaton.rpc import HEARTBEAT_SECONDS, Mesh, Outbox
+from kvbaton.v1.kvstore_pb2 import RegisterRequest
+from kvbaton.v1.kvstore_pb2_grpc import KvStoreStub
+from kvbaton.v1.mesh_pb2 import Load, Member, Peer, WorkerState
+
+from . import metrics
+from .batching.admission import wanted_pages
+from .batching.planner import Planner
+from .batching.sequence import State
+from .handoff.exchange import Exchange
+from .handoff.peers import Peers
+
+log = logging.getLogger(__name__)
+REFRESH_SECONDS = 0.1
+_QUEUES = (State.PREALLOC, State.TRANSFER, State.WAITING, State.RUNNING, State.RETRACTED)
+
+
+def measure(planner: Planner) -> tuple[Load, Counter[State]]:
+    """The load of a planner, and the length of each of its queues."""
+    cache, reserve = planner.cache, planner.limits.reserve_tokens
+    everyone = {**planner.admitted, **planner.prealloc, **planner.retracted}
+    live = [each for each in everyone if each.state in _QUEUES]
+    queues = Counter(each.state for each in live)
+    held = cache.total - cache.available
+    coming = sum(max(0, wanted_pages(each, reserve, cache.page_size) - len(each.pages)) for each in live)
+    uncomputed = [len(each.tokens) - max(each.computed, each.swapped) for each in live if not each.receives]
+    load = Load(
+        running=queues[State.RUNNING],
+        waiting=len(live) - queues[State.RUNNING],
+        prefill_tokens=sum(tokens for tokens in uncomputed if tokens > 1),
+        kv_tokens=(held + coming) * cache.page_size,
+        pages_held=held,
+        pages_cached=cache.cached,
+        pages_quarantined=sum(
+            len(each.pages) for each in everyone if each.reading and each.state is State.REMOVED
+        ),
+        retractions=planner.retractions,
+    )
+    return load, queues
+
+
+class Report:
+    def __init__(self, member: Member, planner: Planner, exchange: Exchange, peers: Peers) -> None:
+        self.member = member
+        self.flushes = 0
+        self._planner = planner
+        self._exchange = exchange
+        self._peers = peers
+        self._outboxes: set[Outbox[RegisterRequest]] = set()
+        self._urgent = Signal()
+
+    def set_state(self, state: WorkerState) -> None:
+        self.member.state = state
+        self._urgent.set()
+
+    def refresh(self) -> Member:
+        load, queues = measure(self._planner)
+        load.pages_received, load.flushes = self._exchange.pages_received, self.flushes
+        if load != self.member.load or not self.member.beat:
+            self._set_gauges(load, queues)
+        self.member.load.CopyFrom(load)
+        self.member.transport = self._peers.path
+        return self.member
+
+    def _set_gauges(self, load: Load, queues: Counter[State]) -> None:
+        cache, host = self._planner.cache, self._planner.host
+        for state in _QUEUES:
+            metrics.SEQUENCES.labels(state.value).set(queues[state])
+        metrics.PAGES.labels("free").set(cache.allocator.free)
+        metrics.PAGES.labels("cached").set(load.pages_cached)
+        metrics.PAGES.labels("held").set(load.pages_held)
+        metrics.PAGES.labels("quarantined").set(load.pages_quarantined)
+        metrics.HOST_PAGES.set(host.total - host.free)
+        metrics.GATEWAY_RUNNING.set(load.running)
+        metrics.GATEWAY_WAITING.set(load.waiting)
+        metrics.GATEWAY_KV_USAGE.set(load.pages_held / cache.total)
+
+    async def beat(self, mesh: Mesh, stores: list[str], on_peers: Callable[[Iterable[Peer]], None]) -> None:
+        """Keep this worker registered with every KV store replica. A change is sent sooner than a heartbeat."""
+        registrations = [spawn(self._register(mesh, store, on_peers)) for store in stores]
+        sent, sent_at = Member(), 0.0
+        try:
+            while True:
+                if self.refresh() != sent or time.monotonic() - sent_at > HEARTBEAT_SECONDS:
+                    self.member.beat += 1
+                    sent.CopyFrom(self.member)
+                    sent_at = time.monotonic()
+                    for outbox in self._outboxes:
+                        outbox.draft.member.CopyFrom(sent)
+                await self._urgent.until(lambda: self.member.state != sent.state, REFRESH_SECONDS)
+        finally:
+            for registration in registrations:
+                registration.cancel()
+
+    async def _register(self, mesh: Mesh, store: str, on_peers: Callable[[Iterable[Peer]], None]) -> None:
+        complaint = None
+        async with mesh.channel(store) as channel:
+            while True:
+                outbox = Outbox(RegisterRequest)
+                outbox.draft.member.CopyFrom(self.member)
+                self._outboxes.add(outbox)
+                try:
+                    async for response in outbox.exchange(KvStoreStub(channel).Register, mesh):
+                        complaint = None
+                        on_peers(response.peers)
+                except grpc.aio.AioRpcError as error:
+                    if complaint != error.code():
+                        log.warning("cannot register with the KV store at %s: %s", store, error.details())
+                    complaint = error.code()
+                finally:
+                    self._outboxes.discard(outbox)
+                await asyncio.sleep(0.2)

@@ -1,0 +1,128 @@
+"""The Worker gRPC service: turns orders into tasks, and serves peers."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from typing import Any
+
+import grpc
+
+from kvbaton.lifecycle import spawn, wait_for
+from kvbaton.rpc import Outbox
+from kvbaton.v1 import worker_pb2 as pb
+from kvbaton.v1.mesh_pb2 import WORKER_STATE_DRAINING, WORKER_STATE_READY
+
+from .handoff.peers import Peers
+from .handoff.transport import Pool, stream_pages
+from .report import Report
+from .task import Task, Workshop
+
+Context = grpc.aio.ServicerContext
+
+
+class Session:
+    """The tasks of one tokenizer."""
+
+    def __init__(self, shop: Workshop, report: Report) -> None:
+        self.outbox = Outbox(pb.WorkResponse)
+        self.tasks: dict[int, tuple[Task, asyncio.Task[None]]] = {}
+        self._shop = shop
+        self._report = report
+
+    def obey(self, request: pb.WorkRequest) -> None:
+        for order in request.orders:
+            if order.HasField("start"):
+                self._start(order.task, order.start)
+            elif order.task in self.tasks:  # if not, its ending is on the way
+                task, running = self.tasks[order.task]
+                if order.abort:
+                    running.cancel()
+                else:
+                    task.migrate(order.migrate)
+
+    def abort_all(self) -> None:
+        for _, running in self.tasks.values():
+            running.cancel()
+
+    def _start(self, number: int, start: pb.Start) -> None:
+        task = Task(number, start, self._shop, self.outbox)
+        sequence, member = task.sequence, self._report.member
+        if reason := self._refusal(task, start):
+            self.outbox.draft.endings.add(
+                task=number, outcome=pb.OUTCOME_REFUSED, detail=f"{member.peer.id} {reason}"
+            )
+            return
+        if start.max_uncached_tokens:
+            path = self._shop.engine.planner.cache.match(sequence.salt, sequence.tokens)
+            if len(sequence.tokens) - len(path) * member.page_size > start.max_uncached_tokens:
+                self.outbox.draft.endings.add(task=number, outcome=pb.OUTCOME_NEEDS_PREFILL)
+                return
+        running = spawn(task.run())
+        self.tasks[number] = (task, running)
+        running.add_done_callback(lambda _: self.tasks.pop(number))
+
+    def _refusal(self, task: Task, start: pb.Start) -> str | None:
+        member, sequence = self._report.member, task.sequence
+        if start.incarnation != member.peer.incarnation:
+            return "has restarted"
+        if member.state != WORKER_STATE_READY:
+            return "is not taking requests"
+        if not 0 < len(sequence.tokens) < sequence.end <= member.max_length:
+            return f"holds sequences of up to {member.max_length} tokens, not {sequence.end}"
+        return None
+
+
+class WorkerService:
+    def __init__(
+        self, shop: Workshop, report: Report, peers: Peers, pool: Pool, leave: asyncio.Event
+    ) -> None:
+        self._shop = shop
+        self._report = report
+        self._peers = peers
+        self._pool = pool
+        self._leave = leave
+        self._sessions: set[Session] = set()
+
+    async def drain(self, timeout: float) -> bool:
+        """Take no new task, and ask tokenizers to move the others. Returns False if some are left in the end."""
+        self._report.set_state(WORKER_STATE_DRAINING)
+        for session in self._sessions:
+            session.outbox.draft.leaving = True
+        return await wait_for(lambda: not any(each.tasks for each in self._sessions), timeout)
+
+    async def Work(self, _: Any, context: Context) -> None:
+        session = Session(self._shop, self._report)
+        self._sessions.add(session)
+        session.outbox.draft.leaving = self._report.member.state == WORKER_STATE_DRAINING  # also a greeting
+        try:
+            await session.outbox.answer(context, session.obey)
+        finally:
+            session.abort_all()
+            self._sessions.discard(session)
+
+    async def Connect(self, request: pb.ConnectRequest, context: Context) -> None:
+        if request.incarnation != self._report.member.peer.incarnation:
+            await context.abort(grpc.StatusCode.NOT_FOUND, "it has restarted")
+        await context.write(self._peers.offer)
+        await asyncio.Event().wait()
+
+    async def ReadPages(
+        self, request: pb.ReadPagesRequest, context: Context
+    ) -> AsyncIterator[pb.ReadPagesResponse]:
+        if not self._peers.offer.grpc:
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it has --transport ucx")
+        if not self._shop.exchange.leases.get(request.room, set()).issuperset(request.pages):
+            await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "no lease covers these pages")
+        async for message in stream_pages(self._pool, list(request.pages)):
+            yield message
+
+    async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
+        await self._peers.probed(timeout=0.5)
+        return pb.DescribeResponse(member=self._report.refresh())
+
+    async def Flush(self, request: pb.FlushRequest, context: Context) -> pb.FlushResponse:
+        self._report.flushes += 1
+        return pb.FlushResponse(pages=self._shop.engine.planner.cache.flush())
+
+    async def Leave(self, request: pb.LeaveRequest, context: Context) -> pb.LeaveResponse:
+        self._leave.set()
+        return pb.LeaveResponse()

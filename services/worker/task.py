@@ -1,0 +1,208 @@
+"""One order from a tokenizer, from its arrival to its ending."""
+
+import asyncio
+import logging
+import time
+from dataclasses import dataclass
+
+from kvbaton.lifecycle import Signal
+from kvbaton.rpc import Outbox
+from kvbaton.telemetry import Stages
+from kvbaton.v1 import worker_pb2 as pb
+from kvbaton.v1.kvstore_pb2 import CAUSE_WITHDRAWN, SIDE_OWNER, SIDE_READER
+from kvbaton.v1.mesh_pb2 import Room
+
+from . import metrics
+from .batching.sequence import Sequence, State
+from .batching.step import Sampling
+from .engine import Engine
+from .handoff.exchange import Exchange
+from .handoff.rooms import HandoffFailed, Party, Rooms
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Workshop:
+    """What every task of a worker uses."""
+
+    worker_id: str
+    engine: Engine
+    rooms: Rooms
+    exchange: Exchange
+
+
+def sequence_from(start: pb.Start) -> Sequence:
+    choice = start.choice
+    sampling = Sampling(
+        temperature=choice.temperature,
+        top_k=choice.top_k,
+        top_p=choice.top_p,
+        min_p=choice.min_p,
+        seed=choice.seed,
+        repetition_penalty=choice.repetition_penalty,
+        frequency_penalty=choice.frequency_penalty,
+        presence_penalty=choice.presence_penalty,
+        stop_token_ids=frozenset(choice.stop_token_ids),
+        min_tokens=choice.min_tokens,
+    )
+    lends = start.HasField("lend")
+    return Sequence(
+        request_id=start.request_id,
+        tokens=list(start.token_ids),
+        prompt_length=start.prompt_length,
+        max_length=start.max_length,
+        sampling=sampling,
+        priority=start.priority,
+        salt=start.cache_salt,
+        receives=start.HasField("receive"),
+        lent=lends,
+        pause_at=len(start.token_ids) + 1 if lends else None,
+    )
+
+
+class Task:
+    def __init__(self, number: int, start: pb.Start, shop: Workshop, outbox: Outbox[pb.WorkResponse]) -> None:
+        self.sequence = sequence_from(start)
+        self._number = number
+        self._start = start
+        self._shop = shop
+        self._outbox = outbox
+        self._signal = Signal()
+        self._migration: Room | None = None
+        self._queued_at: float | None = None
+        self._retractions = 0
+        self._stage = ""
+        attributes = {"kvbaton.request_id": start.request_id, "kvbaton.worker": shop.worker_id}
+        self._stages = Stages(start.traceparent, attributes)
+
+    def migrate(self, room: Room) -> None:
+        self._migration = room
+        self._signal.set()
+
+    async def run(self) -> None:
+        ending = pb.Ending(task=self._number)
+        try:
+            if self._start.HasField("lend"):
+                handed_off = await self._prefill()
+            else:
+                await self._get_ready()
+                handed_off = await self._generate()
+            ending.outcome = pb.OUTCOME_HANDED_OFF if handed_off else pb.OUTCOME_FINISHED
+        except HandoffFailed as error:
+            ending.MergeFrom(pb.Ending(outcome=pb.OUTCOME_FAILED, cause=error.cause, detail=error.detail))
+            if error.cause != CAUSE_WITHDRAWN:
+                log.warning("request %r: handoff failed: %s", self.sequence.request_id, error.detail)
+        except asyncio.CancelledError:
+            self._stages.note({"kvbaton.aborted": True})
+            raise
+        finally:
+            self._shop.engine.remove(self.sequence)
+            self._stages.close(ending.detail if ending.cause != CAUSE_WITHDRAWN else None)
+            outcome = (
+                pb.Outcome.Name(ending.outcome).removeprefix("OUTCOME_") if ending.outcome else "aborted"
+            )
+            metrics.TASKS.labels(outcome.lower()).inc()
+            log.debug(
+                "request %r: %s at %d tokens", self.sequence.request_id, outcome, len(self.sequence.tokens)
+            )
+        self._outbox.draft.endings.append(ending)
+
+    async def _prefill(self) -> bool:
+        self._enter("prefill_bootstrap")
+        with self._shop.rooms.join(
+            self._start.lend, SIDE_OWNER, self._signal, self._start.traceparent
+        ) as party:
+            # Taking pages before the reader has its own could leave each pool full and waiting for the other.
+            await party.until(lambda: party.first_page is not None)
+            self._enter("prefill_waiting")
+            self._queue()
+            handed_off = await self._shop.exchange.lend(party, self.sequence)
+            self._stages.note(self._transfer_attributes(party))
+            return handed_off
+
+    async def _get_ready(self) -> None:
+        sequence = self.sequence
+        if not sequence.receives:
+            self._enter("prefill_waiting")
+            self._queue()
+            return
+        self._enter("decode_bootstrap")
+        with self._shop.rooms.join(
+            self._start.receive, SIDE_READER, self._signal, self._start.traceparent
+        ) as party:
+            self._queue()
+            party.busy = lambda: sequence.state is State.PREALLOC
+            await party.until(lambda: sequence.state is State.TRANSFER)
+            self._enter("decode_transferred")
+            await self._shop.exchange.receive(party, sequence)
+            self._stages.note(self._transfer_attributes(party))
+        self._enter("decode_waiting")
+
+    async def _generate(self) -> bool:
+        """Run to the end, or until a peer has taken the sequence over."""
+        sequence = self.sequence
+        while True:
+            await self._signal.until(lambda: sequence.state is State.FINISHED or self._migration)
+            room, self._migration = self._migration, None
+            if room is None or sequence.state is State.FINISHED:
+                return False
+            try:
+                return await self._hand_over(room)
+            except HandoffFailed as error:  # nothing is lost: the sequence goes on here
+                if error.cause != CAUSE_WITHDRAWN:
+                    log.warning("request %r: migration failed: %s", sequence.request_id, error.detail)
+                sequence.lent, sequence.pause_at = False, None
+                self._shop.engine.poke()
+
+    async def _hand_over(self, room: Room) -> bool:
+        sequence = self.sequence
+        self._stages.event("migration")
+        with self._shop.rooms.join(room, SIDE_OWNER, self._signal, self._start.traceparent) as party:
+            finished = State.FINISHED
+            await party.until(
+                lambda: party.first_page is not None or self._migration or sequence.state is finished
+            )
+            if party.first_page is None:
+                raise HandoffFailed(CAUSE_WITHDRAWN, "the sequence has finished, or has been sent elsewhere")
+            return await self._shop.exchange.lend(party, sequence)
+
+    def on_token(self) -> None:
+        message, tokens = self._outbox.draft, self.sequence.tokens
+        message.tasks.append(self._number)
+        message.positions.append(len(tokens) - 1)
+        message.token_ids.append(tokens[-1])
+        if self._stage == "prefill_forward":
+            self._enter("prefill_transfer_kv_cache" if self._start.HasField("lend") else "decode_forward")
+
+    def on_change(self) -> None:
+        sequence = self.sequence
+        if self._queued_at is not None:  # its first change is its admission
+            metrics.QUEUE_SECONDS.observe(time.monotonic() - self._queued_at)
+            self._queued_at = None
+            if sequence.cached_tokens:
+                metrics.CACHED_TOKENS.inc(sequence.cached_tokens)
+                self._outbox.draft.tallies.add(task=self._number, cached_tokens=sequence.cached_tokens)
+        if retractions := sequence.retractions - self._retractions:
+            self._retractions = sequence.retractions
+            metrics.RETRACTIONS.inc(retractions)
+            self._stages.event("retraction")
+            self._outbox.draft.tallies.add(task=self._number, retractions=retractions)
+        if sequence.state is State.RUNNING and self._stage.endswith("_waiting"):
+            self._enter(self._stage.replace("_waiting", "_forward"))
+        self._signal.set()
+
+    def _queue(self) -> None:
+        self._queued_at = time.monotonic()
+        self._shop.engine.add(self.sequence, self)
+
+    def _enter(self, stage: str) -> None:
+        self._stage = stage
+        self._stages.enter(stage)
+
+    @staticmethod
+    def _transfer_attributes(party: Party) -> dict[str, str]:
+        return {
+            "kvbaton.transport": party.transport or "none",
+            "kvbaton.peer": party.peer.id if party.peer else "",
+        }
