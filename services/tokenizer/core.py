@@ -11,14 +11,14 @@ from opentelemetry import trace
 from kvbaton import telemetry
 from kvbaton.errors import RequestError
 
-from . import checks, metrics
+from . import checks, limits, metrics
 from .call import Call
 from .encoder import Encoder
 from .generation import Generation
 from .job import Backend, Job
 from .model import Model
 from .pacer import Pacer
-from .request import Chat, Request
+from .request import Chat, Request, invalid
 from .sampling import token_choice
 
 log = logging.getLogger(__name__)
@@ -89,7 +89,9 @@ class Core:
         return (await self._encoder.encode([request]))[0]
 
     async def detokenize(self, token_ids: list[int], name: str, *, skip_special_tokens: bool) -> str:
-        vocabulary = self.model.vocabulary
+        vocabulary, most = self.model.vocabulary, max(limits.DETOKENIZE_TOKENS, self.model.context_length)
+        if len(token_ids) > most:
+            raise invalid(name, f"has {len(token_ids)} ids; the limit is {most}")
         checks.check_token_ids(token_ids, max(self.model.vocab_size, vocabulary.size), name)
         return await asyncio.to_thread(vocabulary.decode, token_ids, skip_special_tokens=skip_special_tokens)
 

@@ -10,4 +10,6 @@ STOP_TOKENS = 1024
 REQUEST_ID_CHARACTERS = 256
 CACHE_SALT_CHARACTERS = 1024
 PRIORITY = 1000
-TEXT_CHARACTERS = 2**20  # or more, if the context could hold more
+# These two grow if the context could hold more.
+TEXT_CHARACTERS = 2**20
+DETOKENIZE_TOKENS = 2**18

@@ -10,8 +10,8 @@ _LONGEST_PAUSE = 0.05
 class Pacer:
     """Each engine step wakes every stream. If serving them takes longer than a step, steps queue up unread.
 
-    So after a long turn of the loop, streams rest for as long as it took. The steps that came meanwhile are
-    read, and go out as one piece. A rest that ends before the next step delays nothing.
+    So after a long turn of the loop, streams rest for a little longer than it took. The steps that came
+    meanwhile are read, and go out as one piece. A rest that ends before the next step delays nothing.
     """
 
     def __init__(self) -> None:
@@ -23,7 +23,7 @@ class Pacer:
         if not self._timing:
             self._timing = True
             asyncio.get_running_loop().call_soon(self._end_turn, time.perf_counter())
-        return min(self._turn, _LONGEST_PAUSE) if self._turn > _BUSY else 0.0
+        return min(1.5 * self._turn, _LONGEST_PAUSE) if self._turn > _BUSY else 0.0
 
     def _end_turn(self, start: float) -> None:
         self._turn = time.perf_counter() - start

@@ -63,14 +63,14 @@ class Tokens:
         self.finish_reason = None
         self.cached_tokens = self.retractions = 0
         self.closed = False
-        self._unread, self._count = [], 0
+        self.unread, self._count = [], 0
         self._ending = None
         self._wake = asyncio.Event()
 
     def feed(self, token_ids):
         for token in token_ids:
             if self._ending is None:
-                self._unread.append(token)
+                self.unread.append(token)
                 self._count += 1
                 if token in self.job.choice.stop_token_ids:
                     self._ending = "stop"
@@ -87,10 +87,10 @@ class Tokens:
         self.end("abort")
 
     async def next(self):
-        while not self._unread and self._ending is None:
+        while not self.unread and self._ending is None:
             self._wake.clear()
             await self._wake.wait()
-        tokens, self._unread = self._unread, []
+        tokens, self.unread = self.unread, []
         if not isinstance(self._ending, Exception):
             self.finish_reason = self._ending
         elif not tokens:
