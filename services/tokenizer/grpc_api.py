@@ -1,6 +1,7 @@
 """kvbaton.v1.Inference, as a translation to and from the core."""
 
 import functools
+import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
 
@@ -16,12 +17,13 @@ from .core import Core
 from .generation import Piece
 from .request import Chat, Options, Request, invalid
 
+log = logging.getLogger(__name__)
 Context = grpc.aio.ServicerContext
 _PROMPTS = ("text", "messages", "token_ids")
 
 
 def _rpc(method: Callable[[Any, Any, Context], Awaitable[Any]]) -> Callable[[Any, Any, Context], Any]:
-    """Turn a RequestError into the call's status."""
+    """Turn an error into the call's status."""
 
     @functools.wraps(method)
     async def handle(self: Any, message: Any, context: Context) -> Any:
@@ -33,6 +35,9 @@ def _rpc(method: Callable[[Any, Any, Context], Awaitable[Any]]) -> Callable[[Any
             await context.abort(error.code, error.message, metadata)
         except ConnectionError:  # nobody is left to tell
             context.set_code(grpc.StatusCode.CANCELLED)
+        except Exception:
+            log.exception("a request failed unexpectedly")
+            await context.abort(grpc.StatusCode.INTERNAL, "the server failed; its log has the cause")
 
     return handle
 

@@ -21,6 +21,12 @@ _TOO_DEEP = f"is nested too deeply; the limit is {limits.JSON_DEPTH} levels"
 
 
 def parse(body: bytes) -> dict[str, Any]:
+    # Parsing holds the interpreter, and millions of empty arrays would pause every stream for seconds.
+    if (
+        _brackets(body) > limits.JSON_CONTAINERS
+        and _brackets(_without_strings(body)) > limits.JSON_CONTAINERS
+    ):
+        raise _bad_body(f"has too many arrays and objects; the limit is {limits.JSON_CONTAINERS}")
     try:
         try:
             fields = msgspec.json.decode(body)
@@ -81,6 +87,15 @@ def _parse_leniently(body: bytes) -> Any:
         except UnicodeEncodeError:
             raise invalid(_printable(name), "has a lone surrogate, which is half of a character") from None
     return fields
+
+
+def _brackets(body: bytes) -> int:
+    return body.count(b"[") + body.count(b"{")
+
+
+def _without_strings(body: bytes) -> bytes:
+    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
+    return b"".join(unescaped.split(b'"')[::2])
 
 
 def _printable(name: str) -> str:

@@ -2,6 +2,7 @@
 
 BODY_BYTES = 16 * 2**20  # an HTTP body or a gRPC message
 JSON_DEPTH = 32
+JSON_CONTAINERS = 100_000  # arrays and objects
 BATCH_SIZE = 2048
 MESSAGES = 8192
 STOP_STRINGS = 64

@@ -15,16 +15,19 @@ class Pacer:
     """
 
     def __init__(self) -> None:
-        self._turn = 0.0
+        self._turn = self._turn_end = 0.0
         self._timing = False
 
     def pause(self) -> float:
         """Seconds that a stream should let pass before it takes more tokens."""
         if not self._timing:
-            self._timing = True
-            asyncio.get_running_loop().call_soon(self._end_turn, time.perf_counter())
+            self._timing, now = True, time.perf_counter()
+            asyncio.get_running_loop().call_soon(self._end_turn, now)
+            if now - self._turn_end > 2 * _LONGEST_PAUSE:  # the rush is over
+                self._turn = 0.0
         return min(1.5 * self._turn, _LONGEST_PAUSE) if self._turn > _BUSY else 0.0
 
     def _end_turn(self, start: float) -> None:
-        self._turn = time.perf_counter() - start
+        self._turn_end = time.perf_counter()
+        self._turn = self._turn_end - start
         self._timing = False

@@ -110,6 +110,10 @@ async def test_a_body_saved_on_windows_is_read(door, encoding):
     assert (status, door.backend.job.prompt) == (200, ids("Grüße"))
 
 
+async def test_brackets_in_strings_are_not_counted_as_arrays(door):
+    assert (await door.post("/tokenize", {"prompt": '"[{' * limits.JSON_CONTAINERS}))[0] == 200
+
+
 def message(**fields):
     return {"messages": [CHAT[0] | fields]}
 
@@ -171,7 +175,8 @@ async def test_bad_fields_are_refused_by_name_before_the_backend(door):
         (COMPLETIONS, b'{"prompt": "a",}', 400, "column"),
         (COMPLETIONS, b'{"prompt": "\xff"}', 400, "not valid JSON"),
         (COMPLETIONS, b"[1]", 400, "JSON object"),
-        pytest.param(COMPLETIONS, b"[" * 200_000, 400, "32 levels", id="deep"),
+        pytest.param(COMPLETIONS, b"[" * 50_000, 400, "32 levels", id="deep"),
+        pytest.param(COMPLETIONS, b'["\\\\",' + b"[]," * 100_000, 400, "100000", id="wide"),
         (COMPLETIONS, b'{"prompt": "a", "model": "other"}', 404, MODEL),
         ("/v1/embeddings", b"{}", 400, "not supported"),
         ("/v1/other", b"{}", 404, "/v1/other"),
