@@ -23,4 +23,19 @@ class Kernels(NamedTuple):
 
 
 def kernels_for(device_type: str) -> Kernels:
-    return Kernels()
+    if device_type != "cuda":
+        return Kernels()
+    # Imported here, because a CPU build of torch comes without Triton.
+    from . import attention, checksum, linear, rope, sampling, thresholds
+
+    return Kernels(
+        norm_linear=linear.norm_linear,
+        norm_gated_linear=linear.norm_gated_linear,
+        add_linear=linear.add_linear,
+        rotate_and_store=rope.rotate_and_store,
+        attend=attention.attend,
+        penalise=sampling.penalise,
+        thresholds=thresholds.thresholds,
+        pick=sampling.pick,
+        checksums=checksum.checksums,
+    )

@@ -1,0 +1,113 @@
+"""Times the runner alone, with no planner and no network, and lists the kernels that take the time.
+
+python -m benchmarks.engine --shape qwen3-8b --profile
+"""
+
+import argparse
+import logging
+import random
+import tempfile
+import time
+from collections import deque
+from pathlib import Path
+
+from torch.profiler import ProfilerActivity, profile
+
+from kvbaton.checkpoint import open_checkpoint
+from kvbaton.settings import WorkerSettings
+from kvbaton.worker.batching.step import PENDING, PageWrite, Row, Sampling, Seat, Step
+from kvbaton.worker.cache.pages import FIRST_PAGE, pages_for
+from kvbaton.worker.runner.runner import Launched, Runner
+
+from .shapes import SHAPES, write_model
+
+GREEDY = Sampling()
+TYPICAL = Sampling(temperature=0.6, top_k=20, top_p=0.95)
+NUCLEUS = Sampling(temperature=1.0, top_p=0.9, repetition_penalty=1.1)
+# name: rows, tokens already computed in each, new tokens in each, sampling
+CASES = {
+    "decode 1 at 256": (1, 256, 1, GREEDY),
+    "decode 1 at 256, top-k and top-p": (1, 256, 1, TYPICAL),
+    "decode 1 at 256, top-p and penalty": (1, 256, 1, NUCLEUS),
+    "decode 1 at 8192": (1, 8192, 1, GREEDY),
+    **{f"decode {rows} at 1152": (rows, 1152, 1, GREEDY) for rows in (4, 16, 32, 64, 128, 256)},
+    "decode 256 at 1152, top-k and top-p": (256, 1152, 1, TYPICAL),
+    "prefill 128": (1, 0, 128, GREEDY),
+    "prefill 16 after 4080": (1, 4080, 16, GREEDY),
+    "prefill 1024": (1, 0, 1024, GREEDY),
+    "prefill 4096": (1, 0, 4096, GREEDY),
+    "prefill 8 x 1024": (8, 0, 1024, GREEDY),
+}
+PROFILED = ("decode 1 at 256", "decode 256 at 1152", "prefill 4096")
+
+
+def open_runner(shape: str) -> Runner:
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(Path(folder), shape)
+        settings = WorkerSettings(model=folder, kvstore="unused:1", random_weights=True, device="cuda")
+        runner = Runner(settings, open_checkpoint(settings, weights=False))
+    for pages in runner.pool.tensor.split(256):
+        pages.normal_()  # zeros draw less power, and would run faster than real data
+    return runner
+
+
+def seated_step(runner: Runner, rows: int, start: int, size: int, sampling: Sampling) -> Step:
+    """Seat the sequences, and return a step that can be launched again and again."""
+    each = pages_for(start + size, runner.pool.page_size)
+    pages = range(FIRST_PAGE, FIRST_PAGE + rows * each)
+    step = Step(
+        seats=[Seat(slot, sampling, [0], 1) for slot in range(rows)],
+        page_writes=[PageWrite(slot, 0, list(pages[slot * each :][:each])) for slot in range(rows)],
+        rows=[Row(slot, start, size, True) for slot in range(rows)],
+        tokens=random.choices(range(runner.config.vocabulary), k=rows * size),
+    )
+    runner.launch(step).wait()
+    return Step(rows=step.rows, tokens=[PENDING] * rows if size == 1 else step.tokens)
+
+
+def time_steps(runner: Runner, step: Step, repeats: int, in_flight: int) -> tuple[float, float]:
+    """Milliseconds a step, and how many of them the host spent launching it."""
+    queued: deque[Launched] = deque()
+    began, launching = time.perf_counter(), 0.0
+    for _ in range(repeats):
+        before = time.perf_counter()
+        queued.append(runner.launch(step))
+        launching += time.perf_counter() - before
+        if len(queued) == in_flight:
+            queued.popleft().wait()
+    for launched in queued:
+        launched.wait()
+    return (time.perf_counter() - began) * 1000 / repeats, launching * 1000 / repeats
+
+
+def print_kernels(runner: Runner, step: Step) -> None:
+    """A kernel that starts early counts its wait for the one before, so the times can overlap."""
+    with profile(activities=[ProfilerActivity.CUDA]) as profiler:
+        runner.launch(step).wait()
+    for kernel in sorted(profiler.key_averages(), key=lambda kernel: -kernel.device_time_total)[:10]:
+        print(f"    {kernel.device_time_total / 1000:8.3f} ms {kernel.count:4} x {kernel.key[:70]}")
+
+
+def report(runner: Runner, with_kernels: bool) -> None:
+    for name, (rows, start, size, sampling) in CASES.items():
+        if rows * pages_for(start + size, runner.pool.page_size) > runner.pool.pages:
+            print(f"{name:40} does not fit in the pool")
+            continue
+        step = seated_step(runner, rows, start, size, sampling)
+        # Decode steps overlap, as in the engine. A prompt's time is that of its first token.
+        total, host = time_steps(runner, step, *((30, 2) if size == 1 else (6, 1)))
+        print(f"{name:40} {total:8.2f} ms a step {host:6.2f} ms to launch")
+    for name in PROFILED if with_kernels else ():
+        rows, start, size, sampling = CASES[name]
+        if rows * pages_for(start + size, runner.pool.page_size) <= runner.pool.pages:
+            print(name)
+            print_kernels(runner, seated_step(runner, rows, start, size, sampling))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--shape", choices=SHAPES, default="qwen3-8b")
+    parser.add_argument("--profile", action="store_true", help="list the top kernels of some steps")
+    arguments = parser.parse_args()
+    logging.basicConfig(level=logging.INFO, format="%(relativeCreated)6d ms  %(message)s")
+    report(open_runner(arguments.shape), arguments.profile)

@@ -1,0 +1,81 @@
+"""Model folders with the shapes of real models and no weights, for `--random-weights`."""
+
+import json
+from itertools import count, islice, product
+from pathlib import Path
+from string import ascii_lowercase
+from typing import Any
+
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+
+_QWEN3 = {
+    "architectures": ["Qwen3ForCausalLM"],
+    "model_type": "qwen3",
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151936,
+    "max_position_embeddings": 40960,
+    "rope_theta": 1e6,
+    "rms_norm_eps": 1e-6,
+}
+SHAPES: dict[str, dict[str, Any]] = {
+    "qwen3-8b": _QWEN3
+    | {"num_hidden_layers": 36, "hidden_size": 4096, "num_attention_heads": 32, "intermediate_size": 12288},
+    "qwen3-0.6b": _QWEN3
+    | {"num_hidden_layers": 28, "hidden_size": 1024, "num_attention_heads": 16, "intermediate_size": 3072}
+    | {"tie_word_embeddings": True},
+    "llama-3.1-8b": {
+        "architectures": ["LlamaForCausalLM"],
+        "model_type": "llama",
+        "num_hidden_layers": 32,
+        "hidden_size": 4096,
+        "num_attention_heads": 32,
+        "num_key_value_heads": 8,
+        "head_dim": 128,
+        "intermediate_size": 14336,
+        "vocab_size": 128256,
+        "max_position_embeddings": 131072,
+        "rope_theta": 5e5,
+        "rope_scaling": {
+            "rope_type": "llama3",
+            "factor": 8.0,
+            "low_freq_factor": 1.0,
+            "high_freq_factor": 4.0,
+            "original_max_position_embeddings": 8192,
+        },
+        "rms_norm_eps": 1e-5,
+    },
+}
+_CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+
+
+def write_model(folder: Path, shape: str) -> None:
+    """Write the config, and a tokenizer in which every id decodes to some ASCII text."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    size = SHAPES[shape]["vocab_size"]
+    # The end token is an ordinary word: a special one would decode to nothing.
+    defaults = {
+        "dtype": "bfloat16",
+        "tie_word_embeddings": False,
+        "bos_token_id": None,
+        "eos_token_id": size - 1,
+    }
+    defaults["transformers_version"] = "5.0.0"  # without it, transformers warns of an old tokenizer bug
+    (folder / "config.json").write_text(json.dumps(defaults | SHAPES[shape], indent=2))
+    _tokenizer(size).save(str(folder / "tokenizer.json"))
+    options = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _CHAT_TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(options, indent=2))
+
+
+def _tokenizer(size: int) -> Tokenizer:
+    """Byte-level BPE, as the real ones are: printable characters, then " a", " b", ... " aa" and so on."""
+    space, newline = "\u0120", "\u010a"  # as byte-level vocabularies spell them
+    characters = [space, newline, *map(chr, range(33, 127))]
+    spellings = (letters for length in count(1) for letters in product(ascii_lowercase, repeat=length))
+    words = [space + "".join(letters) for letters in islice(spellings, size - len(characters))]
+    vocabulary = {token: index for index, token in enumerate(characters + words)}
+    tokenizer = Tokenizer(models.BPE(vocabulary, [(word[:-1], word[-1]) for word in words]))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    return tokenizer

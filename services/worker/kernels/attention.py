@@ -1,0 +1,181 @@
+"""Causal attention over pages: one kernel for rows of one token, and one for tiles of longer rows."""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launch import await_inputs, early_start, is_hopper
+from .operands import TILE_TOKENS, Batch
+
+
+class Blocks(NamedTuple):
+    queries: int  # at least
+    keys: int
+    warps: int
+    stages: int
+
+
+# Measured on an H100 with 16-bit heads of 128. The modest blocks fit any card and number type.
+TUNED = {"decode": Blocks(16, 64, 4, 3), "split": Blocks(16, 64, 4, 3), "prefill": Blocks(128, 64, 8, 3)}
+_MODEST = {"decode": Blocks(16, 32, 4, 2), "split": Blocks(16, 32, 4, 2), "prefill": Blocks(32, 32, 4, 2)}
+_BUSY_PROGRAMS = 512  # decode splits each context until about this many programs share the card
+_MOST_SPLITS = 32
+
+
+def attend(queries: Tensor, pool: Tensor, layer: int, batch: Batch) -> Tensor:
+    tokens, heads, dim = queries.shape
+    _, kv_heads, layers, _, page_size, _ = pool.shape
+    blocks = TUNED if is_hopper(pool.device) and pool.itemsize * dim <= 256 else _MODEST
+    out = queries.new_empty(tokens, heads * dim)
+    width, early = max(16, triton.next_power_of_2(dim)), early_start(pool.device)
+    shared = (
+        queries, pool, batch.positions, batch.slots, batch.page_table, batch.page_table.shape[1], layer,
+        math.log2(math.e) / math.sqrt(dim), queries.stride(0), heads, kv_heads, layers, page_size, dim, width,
+    )  # fmt: skip
+    if rows := batch.singles:
+        splits = max(1, min(_BUSY_PROGRAMS // (rows * kv_heads), _MOST_SPLITS))
+        block = blocks["split" if splits > 1 else "decode"]
+        parts, weights = out, None
+        if splits > 1:
+            parts = out.new_empty(rows, heads, splits, dim, dtype=torch.float32)
+            weights = parts.new_empty(rows, heads, splits)
+        _decode[(kv_heads, rows, splits)](
+            *shared, parts, weights, max(block.queries, triton.next_power_of_2(heads // kv_heads)), block.keys,
+            num_warps=block.warps, num_stages=block.stages, **early,
+        )  # fmt: skip
+        if splits > 1:
+            _merge[(rows * heads,)](parts, weights, out, splits, dim, width, _MOST_SPLITS, **early)
+    if tiles := len(batch.tiles):
+        block = blocks["prefill"]
+        _prefill[(heads, tiles, TILE_TOKENS // block.queries)](
+            *shared, out, batch.tiles, block.queries, block.keys,
+            num_warps=block.warps, num_stages=block.stages, **early,
+        )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _scan(
+    query: tl.tensor, own: tl.tensor, state: tl.tuple, keys: tl.tensor, pages: tl.tensor,
+    first: tl.tensor, stop: tl.tensor, scale: float,
+    PAGE_STRIDE: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Fold the positions from `first` to `stop` into a running softmax, in base 2.
+
+    query: [queries, width], at positions `own`, which broadcasts to [queries, 1].
+    state: the weighted values [queries, width], the highest score and the sum of weights [queries].
+    keys: points at this head and layer in page 0. pages: points at the sequence's row of the table.
+    """
+    found, top, total = state
+    dims = tl.arange(0, query.shape[1])[None, :]
+    for start in range(first, stop, KEYS):
+        at = start + tl.arange(0, KEYS)
+        # Stale bytes may be NaN, which a weight of 0 would not hide: read the last position again.
+        read = tl.minimum(at, stop - 1) if MASKED else at
+        page = tl.load(pages + read // PAGE).to(tl.int64)
+        where = keys + (page * PAGE_STRIDE + read % PAGE * DIM)[:, None] + dims
+        scores = tl.dot(query, tl.trans(_load_heads(where, dims, DIM)), input_precision="ieee")
+        if MASKED:
+            scores = tl.where(at[None, :] <= own, scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+        weights, fade = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
+        values = _load_heads(where + PAGE * DIM, dims, DIM)
+        found = tl.dot(weights.to(values.dtype), values, found * fade[:, None], input_precision="ieee")
+        top, total = new_top, total * fade + tl.sum(weights, 1)
+    return found, top, total
+
+
+@triton.jit
+def _load_heads(where: tl.tensor, dims: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+    return tl.load(where) if dims.shape[1] == DIM else tl.load(where, dims < DIM, 0.0)
+
+
+@triton.jit
+def _empty_state(QUERIES: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+    top = tl.full([QUERIES], -float("inf"), tl.float32)
+    return tl.zeros([QUERIES, WIDTH], tl.float32), top, tl.zeros([QUERIES], tl.float32)
+
+
+@triton.jit(do_not_specialize=["table_width", "layer"])
+def _decode(
+    queries: tl.tensor, pool: tl.tensor, positions: tl.tensor, slots: tl.tensor, table: tl.tensor,
+    table_width: int, layer: int, scale: float, STRIDE: tl.constexpr, HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr, LAYERS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
+    parts: tl.tensor, weights: tl.tensor, QUERIES: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program: the heads that share a key, over one split of one row's context."""
+    GROUP: tl.constexpr = HEADS // KV_HEADS
+    PLANE: tl.constexpr = 2 * PAGE * DIM
+    kv_head, row, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
+    own = tl.load(positions + row)
+    pages = table + tl.load(slots + row) * table_width
+    # The length is read here and not given at launch, so one graph serves every length.
+    share = tl.cdiv(own + 1, splits * KEYS) * KEYS
+    first, stop = split * share, tl.minimum(split * share + share, own + 1)
+    members, dims = tl.arange(0, QUERIES), tl.arange(0, WIDTH)[None, :]
+    head = kv_head * GROUP + members
+    real = (members < GROUP)[:, None] & (dims < DIM)
+    await_inputs(EARLY)
+    query = tl.load(queries + row * STRIDE + head[:, None] * DIM + dims, real, 0.0)
+    keys = pool + (kv_head * LAYERS + layer) * PLANE
+    found, top, total = _scan(
+        query, own, _empty_state(QUERIES, WIDTH), keys, pages, first, stop, scale,
+        KV_HEADS * LAYERS * PLANE, PAGE, DIM, KEYS, True,
+    )  # fmt: skip
+    total = tl.maximum(total, 1e-30)  # a split beyond the sequence's end has found nothing
+    part = (row * HEADS + head) * splits + split
+    tl.store(parts + part[:, None] * DIM + dims, found / total[:, None], real)
+    if weights is not None:
+        tl.store(weights + part, top + tl.log2(total), members < GROUP)
+
+
+@triton.jit(do_not_specialize=["splits"])
+def _merge(
+    parts: tl.tensor, weights: tl.tensor, out: tl.tensor, splits: int,
+    DIM: tl.constexpr, WIDTH: tl.constexpr, MOST_SPLITS: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    """Average one head's splits, whose weights are logarithms."""
+    head, split, dims = tl.program_id(0), tl.arange(0, MOST_SPLITS)[:, None], tl.arange(0, WIDTH)
+    await_inputs(EARLY)
+    logs = tl.load(weights + head * splits + split, split < splits, -float("inf"))
+    found = tl.load(
+        parts + (head * splits + split) * DIM + dims[None, :], (split < splits) & (dims < DIM), 0.0
+    )
+    shares = tl.exp2(logs - tl.max(logs))
+    tl.store(out + head * DIM + dims, tl.sum(found * shares, 0) / tl.sum(shares), dims < DIM)
+
+
+@triton.jit(do_not_specialize=["table_width", "layer"])
+def _prefill(
+    queries: tl.tensor, pool: tl.tensor, positions: tl.tensor, slots: tl.tensor, table: tl.tensor,
+    table_width: int, layer: int, scale: float, STRIDE: tl.constexpr, HEADS: tl.constexpr,
+    KV_HEADS: tl.constexpr, LAYERS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
+    out: tl.tensor, tiles: tl.tensor, QUERIES: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program: one head, for a run of tokens within one tile."""
+    PLANE: tl.constexpr = 2 * PAGE * DIM
+    PAGE_STRIDE: tl.constexpr = KV_HEADS * LAYERS * PLANE
+    head, tile, skipped = tl.program_id(0), tl.program_id(1), tl.program_id(2) * QUERIES
+    token = tl.load(tiles + 2 * tile) + skipped
+    count = tl.minimum(tl.load(tiles + 2 * tile + 1) - skipped, QUERIES)
+    await_inputs(EARLY)
+    if count <= 0:
+        return
+    start = tl.load(positions + token)
+    pages = table + tl.load(slots + token) * table_width
+    members, dims = tl.arange(0, QUERIES)[:, None], tl.arange(0, WIDTH)[None, :]
+    tokens, real = (token + members).to(tl.int64), (members < count) & (dims < DIM)
+    query = tl.load(queries + tokens * STRIDE + head * DIM + dims, real, 0.0)
+    keys = pool + (head // (HEADS // KV_HEADS) * LAYERS + layer) * PLANE
+    own, past = start + members, start // KEYS * KEYS  # every query sees all before `past`, with no mask
+    state = _empty_state(QUERIES, WIDTH)
+    state = _scan(query, own, state, keys, pages, 0, past, scale, PAGE_STRIDE, PAGE, DIM, KEYS, False)
+    state = _scan(
+        query, own, state, keys, pages, past, start + count, scale, PAGE_STRIDE, PAGE, DIM, KEYS, True
+    )
+    found, _, total = state
+    tl.store(out + (tokens * HEADS + head) * DIM + dims, found / total[:, None], real)

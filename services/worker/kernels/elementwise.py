@@ -1,0 +1,57 @@
+"""The norm and the gate on their own, for products that do not fuse them."""
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launch import await_inputs, early_start
+from .operands import Norm
+
+
+def rms_norm(x: Tensor, norm: Norm) -> Tensor:
+    """x: [tokens, width]"""
+    out = torch.empty_like(x)
+    block = triton.next_power_of_2(x.shape[1])
+    warps = min(max(block // 512, 1), 16)
+    _rms_norm[(len(x),)](x, *norm, out, x.shape[1], block, num_warps=warps, **early_start(x.device))
+    return out
+
+
+def gate(both: Tensor) -> Tensor:
+    """both: [tokens, 2 * width]. Returns silu(first half) * second half."""
+    tokens, width, block = len(both), both.shape[1] // 2, 2048
+    out = both.new_empty(tokens, width)
+    _gate[(tokens * triton.cdiv(width, block),)](both, out, width, block, **early_start(both.device))
+    return out
+
+
+@triton.jit
+def gated(gate: tl.tensor, up: tl.tensor) -> tl.tensor:
+    return gate / (1 + tl.exp(-gate)) * up
+
+
+@triton.jit
+def _rms_norm(
+    x: tl.tensor, weight: tl.tensor, eps: float, out: tl.tensor,
+    WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    columns = tl.arange(0, BLOCK)
+    at = tl.program_id(0).to(tl.int64) * WIDTH + columns
+    gain = tl.load(weight + columns, columns < WIDTH).to(tl.float32)
+    await_inputs(EARLY)
+    row = tl.load(x + at, columns < WIDTH, 0.0).to(tl.float32)
+    tl.store(out + at, row * tl.rsqrt(tl.sum(row * row) / WIDTH + eps) * gain, columns < WIDTH)
+
+
+@triton.jit
+def _gate(
+    both: tl.tensor, out: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr
+) -> None:
+    blocks = tl.cdiv(WIDTH, BLOCK)
+    row = (tl.program_id(0) // blocks).to(tl.int64) * WIDTH
+    columns = tl.program_id(0) % blocks * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(EARLY)
+    gate = tl.load(both + 2 * row + columns, columns < WIDTH).to(tl.float32)
+    up = tl.load(both + 2 * row + WIDTH + columns, columns < WIDTH).to(tl.float32)
+    tl.store(out + row + columns, gated(gate, up), columns < WIDTH)

@@ -1,0 +1,31 @@
+"""Lets a kernel start while the one before it ends (programmatic dependent launch).
+
+A decode step is hundreds of short kernels. Started early, each hides its launch and fetches its
+first weights behind the tail of the last.
+"""
+
+from functools import cache
+
+import torch
+import triton
+import triton.language as tl
+from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
+
+
+@cache
+def is_hopper(device: torch.device) -> bool:
+    """Whether this is the kind of card that tile sizes were tuned on. Others get modest ones."""
+    return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+
+
+def early_start(device: torch.device) -> dict[str, bool]:
+    """Launch arguments for a kernel that calls `await_inputs`."""
+    return {"EARLY": is_hopper(device), "launch_pdl": is_hopper(device)}
+
+
+@triton.jit
+def await_inputs(EARLY: tl.constexpr) -> None:
+    """Every program must call this. Before it, write nothing, and read only weights and the `Batch`."""
+    if EARLY:
+        gdc_launch_dependents()
+        gdc_wait()

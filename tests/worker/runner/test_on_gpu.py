@@ -1,0 +1,104 @@
+"""The whole runner on a GPU, at real widths with few layers."""
+
+import pytest
+import torch
+
+from kvbaton.worker.batching.step import PENDING, Sampling, Step
+from tests.tiny_models import save_tiny_model
+from tests.worker.runner.driving import Driver, logits_on_a_schedule, open_runner, random_tokens
+
+pytestmark = pytest.mark.gpu
+
+
+def widths(hidden, heads, kv_heads, dim, mlp):
+    names = "hidden_size", "num_attention_heads", "num_key_value_heads", "head_dim", "intermediate_size"
+    sizes = dict(zip(names, (hidden, heads, kv_heads, dim, mlp), strict=True))
+    return sizes | {
+        "initializer_range": 1.5 * hidden**-0.5,
+        "vocab_size": 5003,
+        "max_position_embeddings": 4096,
+    }
+
+
+SMALL = widths(576, 9, 3, 64, 1536)
+CASES = {
+    "qwen3-8b": ("qwen3", widths(4096, 32, 8, 128, 12288), "bfloat16", True),
+    "qwen2-0.5b": ("qwen2", widths(896, 14, 2, 64, 4864), "bfloat16", True),
+    "smollm2 eager": ("llama", SMALL, "bfloat16", False),
+    "smollm2 float16": ("llama", SMALL, "float16", True),
+    "qwen3 float32": ("qwen3", widths(512, 8, 2, 128, 1024), "float32", True),
+}
+SCHEDULE = [
+    {0: 2100},
+    {1: 15, 2: 16},
+    {0: 1, 3: 1, 1: 2, 2: 700},
+    {2: 130},
+    {0: 1},
+    {0: 1, 1: 1, 2: 1},
+    {slot: 3 + slot for slot in range(4, 70)},
+    *(dict.fromkeys(range(rows), 1) for rows in (70, 40, 20, 9)),
+]
+
+
+@pytest.mark.parametrize("case", CASES)
+def test_logits_are_as_close_to_float32_as_those_of_transformers(tmp_path, case):
+    family, config, dtype, graphs = CASES[case]
+    model = save_tiny_model(tmp_path, family, **config).cuda()
+    options = {"max_running": 70, "chunk_tokens": 3000, "kv_tokens": 16384, "cuda_graphs": graphs}
+    runner = open_runner(tmp_path, device="cuda", dtype=dtype, **options)
+    sequences = [random_tokens(2200 if slot < 3 else 80, slot, 5003) for slot in range(70)]
+    slots, positions, got = zip(*logits_on_a_schedule(runner, sequences, SCHEDULE), strict=True)
+
+    @torch.no_grad()
+    def oracle():
+        logits = [model(torch.tensor([tokens]).cuda()).logits[0] for tokens in sequences]
+        return (
+            torch.stack([logits[slot][at] for slot, at in zip(slots, positions, strict=True)]).float().cpu()
+        )
+
+    exact = oracle()
+    for parameter in model.parameters():  # and not the buffers: rope's frequencies stay in float32
+        parameter.data = parameter.data.to(getattr(torch, dtype))
+    ours, theirs = (
+        (logits - exact).norm(dim=1) / exact.norm(dim=1) for logits in (torch.stack(got), oracle())
+    )
+    assert ours.max() < 1.5 * theirs.max() + 1e-4
+    assert ours.mean() < 1.2 * theirs.mean() + 1e-4
+
+
+def test_serving_compiles_nothing_and_never_waits_for_the_device(tmp_path, monkeypatch):
+    from triton import knobs
+
+    save_tiny_model(tmp_path, "qwen3", **SMALL)
+    runner = open_runner(tmp_path, device="cuda", max_running=300, chunk_tokens=2500, kv_tokens=32768)
+    driver, compiled = Driver(runner), []
+    monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
+    samplings = [Sampling(), Sampling(0.7), Sampling(0.7, top_p=0.9), Sampling(repetition_penalty=1.2)]
+    samplings += [Sampling(0.7, top_k=5, min_tokens=3, stop_token_ids=frozenset({2}))]
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for turn, rows in enumerate([1, 2, 3, 5, 16, 17, 33, 65, 129, 257, 299]):
+            for slot in range(rows + 1):
+                driver.seat(slot, [5] * 7, samplings[turn % len(samplings)])
+            runner.launch(driver.step({slot: [5] * 7 for slot in range(rows)}))
+            decoding = {slot: [PENDING] for slot in range(rows)}
+            runner.launch(driver.step(decoding))
+            runner.launch(driver.step(decoding | {rows: [5] * (2 + 200 * turn)}))
+            runner.launch(Step(swap_out=[(5, turn)], swap_in=[(5, turn)]))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    runner.pool.checksums([3, 4, 9])
+    assert compiled == []
+
+
+def test_the_pool_answers_while_steps_are_queued(tmp_path):
+    save_tiny_model(tmp_path, "llama")
+    runner = open_runner(tmp_path, device="cuda")
+    pool, data = runner.pool, bytes(range(256)) * (runner.pool.page_bytes // 256)
+    torch.cuda._sleep(4 * 10**9)  # about two seconds on the steps' stream
+    queued = runner.launch(Step())
+    pool.write([7], data)
+    assert pool.read([7]) == data
+    assert pool.checksums([7]) != pool.checksums([0])
+    assert not queued.done.query()
+    assert queued.wait() == []

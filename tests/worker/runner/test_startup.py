@@ -1,0 +1,100 @@
+import json
+
+import pytest
+
+from kvbaton.errors import StartupError
+from kvbaton.settings import WorkerSettings
+from kvbaton.worker.batching.step import Row
+from kvbaton.worker.cache.pages import FIRST_PAGE
+from kvbaton.worker.runner.graphs import graph_shapes, padded_shape
+from kvbaton.worker.runner.inputs import Rows
+from kvbaton.worker.runner.memory import GIB, cgroup_room, gpu_pool_pages
+from tests.tiny_models import save_tiny_model
+from tests.worker.runner.driving import open_runner
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    path = tmp_path_factory.mktemp("model")
+    save_tiny_model(path, "qwen3")
+    return path
+
+
+def override(**fields):
+    return {"config_override": json.dumps(fields)}
+
+
+@pytest.mark.parametrize(
+    ("options", "named"),
+    [
+        ({"device": "gpu"}, "--device must be"),
+        ({"device": "cuda:99"}, "cuda:99 is not available"),
+        ({"page_size": 24}, "power of two"),
+        ({"kv_tokens": 10**13}, "--kv-tokens"),
+        (override(rope_scaling={"rope_type": "longrope"}), "longrope"),
+        (override(rope_scaling={"rope_type": "llama3", "factor": 2.0}), "low_freq_factor"),
+        (override(rope_theta="high"), "rope_theta"),
+        (override(hidden_act="gelu"), "gelu"),
+        (
+            override(use_sliding_window=True, sliding_window=8, layer_types=["sliding_attention"] * 2),
+            "window",
+        ),
+        (override(hidden_size="wide"), "hidden_size"),
+        (override(num_key_value_heads=0), "num_key_value_heads"),
+        (override(num_key_value_heads=3), "no multiple"),
+        (override(attention_bias=True), "lack model.layers.0.self_attn.q_proj.bias"),
+        (override(intermediate_size=96), r"gate_proj.weight has shape \[112, 64\]"),
+        (override(intermediate_size=10**12), "the weights need"),
+    ],
+)
+def test_a_mistake_ends_start_up_with_one_line(folder, options, named):
+    with pytest.raises(StartupError, match=named) as caught:
+        open_runner(folder, **options)
+    assert "\n" not in str(caught.value)
+
+
+def test_a_damaged_file_is_named(tmp_path):
+    save_tiny_model(tmp_path, "llama")
+    path = tmp_path / "model.safetensors"
+    path.write_bytes(path.read_bytes()[:5000])
+    with pytest.raises(StartupError, match=r"cannot read .*model.safetensors"):
+        open_runner(tmp_path)
+
+
+def test_the_weights_id_depends_on_values_and_not_on_sharding(tmp_path, folder):
+    save_tiny_model(tmp_path / "sharded", "qwen3", max_shard_size="50KB")
+    save_tiny_model(tmp_path / "other", "qwen3", seed=1)
+    whole, sharded, other = (
+        open_runner(p).weights_id for p in (folder, tmp_path / "sharded", tmp_path / "other")
+    )
+    assert whole == sharded != other
+
+
+def test_a_host_pool_is_no_larger_than_its_requests_can_fill(folder):
+    assert open_runner(folder, kv_tokens=None, max_running=3, context_length=40).pool.pages == 3 * 3
+
+
+def test_workers_on_one_card_divide_what_all_of_them_leave():
+    shared = {"memory_fraction": 0.5, "device_workers": 2, "device_memory_mib": 80 * 1024, "pool_share": 0.25}
+    settings = WorkerSettings(model="unused", kvstore="unused:1", **shared)
+    assert gpu_pool_pages(settings, 2**20, free_at_start=GIB, own_bytes=16 * GIB) == 2048 - FIRST_PAGE
+    with pytest.raises(StartupError, match="no GPU memory is left"):
+        gpu_pool_pages(settings, 2**20, free_at_start=80 * GIB, own_bytes=20 * GIB)
+
+
+@pytest.mark.parametrize(("limit", "room"), [("1000", [500]), ("max", [])])
+def test_a_cgroup_limit_counts_file_cache_as_free(tmp_path, limit, room):
+    files = {"memory.max": limit, "memory.current": "700", "memory.stat": "anon 500\ninactive_file 200"}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text + "\n")
+    assert cgroup_room(tmp_path) == room
+
+
+def test_steps_are_padded_to_the_smallest_graph_of_their_kind():
+    def padded(*sizes):
+        return padded_shape(Rows([Row(0, 0, size, True) for size in sizes]).shape, graph_shapes(20, 200))
+
+    assert padded(1, 1, 1) == (4, 4, 4, 0)
+    assert padded(*[1] * 20) == (32, 32, 32, 0)
+    assert padded(130, 2, 2) == (192, 4, 0, 5)
+    assert padded(1, 5) == (6, 2, 1, 1)
