@@ -29,15 +29,6 @@ def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
-def split_addresses(text: str, flag: str) -> list[str]:
-    addresses = [part.strip() for part in text.split(",") if part.strip()]
-    for address in addresses or [text]:
-        host, _, port = address.rpartition(":")
-        if not host or not port.isdecimal() or not 0 < int(port) < 65536:
-            raise StartupError(f"{flag} takes host:port, not {address!r}")
-    return list(dict.fromkeys(addresses))
-
-
 def is_loopback(host: str) -> bool:
     try:
         address = ipaddress.ip_address(host)

@@ -2,8 +2,9 @@
 
 import logging
 
+from kvbaton.discovery import Replicas
 from kvbaton.lifecycle import on_sigterm, spawn, wait_for
-from kvbaton.rpc import Mesh, join_address, split_addresses
+from kvbaton.rpc import Mesh, join_address
 from kvbaton.settings import SchedulerSettings
 from kvbaton.telemetry import start_metrics
 from kvbaton.v1.scheduler_pb2_grpc import add_SchedulerServicer_to_server
@@ -14,13 +15,13 @@ log = logging.getLogger(__name__)
 
 
 async def run(settings: SchedulerSettings) -> None:
-    stores = split_addresses(settings.kvstore, "--kvstore")
+    stores = Replicas(settings.kvstore, "--kvstore")
     mesh = Mesh(settings)
     scheduler, server = Scheduler(settings, mesh), mesh.server()
     server.add("Scheduler", add_SchedulerServicer_to_server, scheduler)
     metrics_port = start_metrics(settings)
     port = await mesh.listen(server, settings.port)
-    background = [spawn(scheduler.tick()), *(spawn(scheduler.stores.watch(store)) for store in stores)]
+    background = [spawn(scheduler.tick()), spawn(stores.for_each(scheduler.stores.watch))]
     try:
         while not await wait_for(lambda: scheduler.stores.heard, 30):
             log.warning("no KV store has answered at %s", settings.kvstore)

@@ -48,8 +48,9 @@ class Stores:
                     ):
                         log.warning("cannot watch the KV store at %s: %s", address, error.details())
                     complaint = error.code()
-                self._listed.pop(address, None)
-                self._up_since.pop(address, None)
+                finally:
+                    self._listed.pop(address, None)
+                    self._up_since.pop(address, None)
                 await asyncio.sleep(0.2)
 
     def sweep(self) -> None:

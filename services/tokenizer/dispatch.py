@@ -4,9 +4,10 @@ import asyncio
 import time
 from collections.abc import Callable
 
+from kvbaton.discovery import Replicas
 from kvbaton.errors import StartupError
 from kvbaton.lifecycle import before_crash, spawn
-from kvbaton.rpc import Mesh, split_addresses
+from kvbaton.rpc import Mesh
 from kvbaton.settings import TokenizerSettings
 from kvbaton.v1.scheduler_pb2 import Fleet
 
@@ -23,8 +24,8 @@ class Dispatcher:
         self.fleet = Fleet()
         self.fleet_changed: Callable[[], None] = lambda: None
         self.identity = identity
-        addresses = split_addresses(settings.scheduler, "--scheduler")
-        self.scheduler = SchedulerLink(mesh, addresses, identity, self._on_fleet)
+        replicas = Replicas(settings.scheduler, "--scheduler")
+        self.scheduler = SchedulerLink(mesh, replicas, identity, self._on_fleet)
         self._workers = WorkerLinks(mesh, lambda _: self._dump())
         self._routes = Routes(self.scheduler, self._workers, settings.max_attempts, settings.outage_timeout)
         self._min_workers = settings.min_workers

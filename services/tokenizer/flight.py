@@ -132,6 +132,8 @@ class Flight:
                     continue
             elif placement.refusal == scheduler_pb2.REFUSAL_QUEUE_FULL:
                 return self._fail(StatusCode.RESOURCE_EXHAUSTED, detail)
+            elif placement.refusal == scheduler_pb2.REFUSAL_TOO_LONG and not self._fingerprint:
+                return self._finish(RequestError(StatusCode.INVALID_ARGUMENT, detail, field="max_tokens"))
             if stalled_since is None or len(self._tokens) > length:
                 stalled_since = time.monotonic()
                 if not placement.refusal:

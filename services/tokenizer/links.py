@@ -2,14 +2,14 @@
 
 import asyncio
 import logging
-import random
 import time
 from collections.abc import Callable
-from itertools import count, cycle
+from itertools import count
 from typing import Protocol
 
 import grpc
 
+from kvbaton.discovery import Replicas
 from kvbaton.lifecycle import spawn
 from kvbaton.rpc import Mesh, Outbox
 from kvbaton.v1 import scheduler_pb2, worker_pb2
@@ -27,14 +27,15 @@ class SchedulerLink:
     def __init__(
         self,
         mesh: Mesh,
-        addresses: list[str],
+        replicas: Replicas,
         model: dict[str, str],
         on_fleet: Callable[[scheduler_pb2.Fleet | None], None],
     ) -> None:
         """`on_fleet` gets None when the scheduler is lost."""
         self.stub: SchedulerStub | None = None
         self._mesh = mesh
-        self._addresses = random.sample(addresses, len(addresses))
+        self._replicas = replicas
+        self._turn = asyncio.Lock()
         self._model = model
         self._on_fleet = on_fleet
         self._ids = count(1)
@@ -57,22 +58,32 @@ class SchedulerLink:
             self._outbox.draft.releases.append(release)
 
     async def run(self) -> None:
+        await self._replicas.for_each(self._offer)
+
+    async def _offer(self, address: str) -> None:
+        """Use this replica whenever it is connected and no other is in use."""
         complaint = None
-        for address in cycle(self._addresses):
-            async with self._mesh.channel(address) as channel:
-                try:
-                    await self._use(SchedulerStub(channel))
-                except grpc.aio.AioRpcError as error:
-                    if self._outbox or error.code() not in (complaint, grpc.StatusCode.UNAVAILABLE):
-                        log.warning("cannot use the scheduler at %s: %s", address, error.details())
-                    complaint = error.code()
-                if self._outbox:
-                    self._outbox = self.stub = None
-                    self._on_fleet(None)
-                    waiting, self._waiting = self._waiting, {}
-                    for number, answer in waiting.items():
-                        answer(_no_scheduler(number))
-            await asyncio.sleep(0.2 / len(self._addresses))
+        async with self._mesh.channel(address) as channel:
+            while True:
+                await channel.channel_ready()
+                async with self._turn:
+                    try:
+                        await self._use(SchedulerStub(channel))
+                    except grpc.aio.AioRpcError as error:
+                        if self._outbox or error.code() != complaint:
+                            log.warning("cannot use the scheduler at %s: %s", address, error.details())
+                        complaint = error.code()
+                    finally:
+                        self._lose()
+                await asyncio.sleep(0.2)
+
+    def _lose(self) -> None:
+        if self._outbox:
+            self._outbox = self.stub = None
+            self._on_fleet(None)
+            waiting, self._waiting = self._waiting, {}
+            for number, answer in waiting.items():
+                answer(_no_scheduler(number))
 
     async def _use(self, stub: SchedulerStub) -> None:
         outbox = Outbox(scheduler_pb2.PlaceRequest)

@@ -10,8 +10,9 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from kvbaton.checkpoint import Checkpoint, open_checkpoint
+from kvbaton.discovery import Replicas
 from kvbaton.errors import StartupError
-from kvbaton.rpc import Mesh, bind, split_addresses
+from kvbaton.rpc import Mesh, bind
 from kvbaton.settings import WorkerSettings
 from kvbaton.telemetry import start_metrics
 
@@ -43,7 +44,7 @@ async def run(settings: WorkerSettings) -> None:
 
 def _check(settings: WorkerSettings) -> None:
     Mesh(settings).server()
-    split_addresses(settings.kvstore, "--kvstore")
+    Replicas(settings.kvstore, "--kvstore")
     if settings.host in ("0.0.0.0", "::") and not settings.advertise_host:
         raise StartupError(
             f"--host {settings.host} needs --advertise-host, the address at which peers reach it"

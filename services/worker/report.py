@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 
 import grpc
 
+from kvbaton.discovery import Replicas
 from kvbaton.lifecycle import Signal, spawn
 from kvbaton.rpc import HEARTBEAT_SECONDS, Mesh, Outbox
 from kvbaton.v1.kvstore_pb2 import RegisterRequest
@@ -86,9 +87,9 @@ class Report:
         metrics.GATEWAY_WAITING.set(load.waiting)
         metrics.GATEWAY_KV_USAGE.set(load.pages_held / cache.total)
 
-    async def beat(self, mesh: Mesh, stores: list[str], on_peers: Callable[[Iterable[Peer]], None]) -> None:
+    async def beat(self, mesh: Mesh, stores: Replicas, on_peers: Callable[[Iterable[Peer]], None]) -> None:
         """Keep this worker registered with every KV store replica. A change is sent sooner than a heartbeat."""
-        registrations = [spawn(self._register(mesh, store, on_peers)) for store in stores]
+        registering = spawn(stores.for_each(lambda store: self._register(mesh, store, on_peers)))
         sent, sent_at = Member(), 0.0
         try:
             while True:
@@ -100,8 +101,7 @@ class Report:
                         outbox.draft.member.CopyFrom(sent)
                 await self._urgent.until(lambda: self.member.state != sent.state, REFRESH_SECONDS)
         finally:
-            for registration in registrations:
-                registration.cancel()
+            registering.cancel()
 
     async def _register(self, mesh: Mesh, store: str, on_peers: Callable[[Iterable[Peer]], None]) -> None:
         complaint = None

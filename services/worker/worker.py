@@ -9,9 +9,10 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from kvbaton.discovery import Replicas
 from kvbaton.errors import StartupError
 from kvbaton.lifecycle import Signal, spawn
-from kvbaton.rpc import Mesh, Outbox, join_address, split_addresses
+from kvbaton.rpc import Mesh, Outbox, join_address
 from kvbaton.settings import WorkerSettings
 from kvbaton.v1 import mesh_pb2, worker_pb2
 from kvbaton.v1.worker_pb2_grpc import add_WorkerServicer_to_server
@@ -54,7 +55,7 @@ class Worker:
         self._settings = settings
         self._port = port
         self._mesh = Mesh(settings)
-        self._stores = split_addresses(settings.kvstore, "--kvstore")
+        self._stores = Replicas(settings.kvstore, "--kvstore")
         self.leave = asyncio.Event()
         host = settings.advertise_host or settings.host
         me = mesh_pb2.Peer(

@@ -1,0 +1,48 @@
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+HTTP_PORT ?= 8000
+GRPC_PORT ?= 50051
+
+.PHONY: help install run test lint format stubs docs bench chaos
+
+help: ## List the tasks
+	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | awk -F ':.*## ' '{printf "  %-14s %s\n", $$1, $$2}'
+
+install: $(VENV)/.installed ## Install kvbaton and its development tools into .venv
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --constraint constraints.txt --editable '.[dev]'
+	touch $@
+
+run: install ## Start the mesh with MODEL, stream one answer, and go on serving (ARGS adds flags)
+	@exec $(BIN)/python scripts/first_run.py '$(MODEL)' $(HTTP_PORT) $(GRPC_PORT) $(ARGS)
+
+test: install ## Run the tests; those that need a GPU are skipped without one
+	$(BIN)/pytest $(ARGS)
+
+lint: install ## Check style, types, protos, and that stubs and the settings page are current
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/buf lint protos
+	$(BIN)/python scripts/stubs.py --check
+	$(BIN)/python scripts/settings_page.py --check
+
+format: install ## Format the code
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+
+stubs: install ## Generate kvbaton/v1 from protos/
+	$(BIN)/python scripts/stubs.py
+
+docs: install ## Generate docs/settings.md from kvbaton/settings.py
+	$(BIN)/python scripts/settings_page.py
+
+bench: install ## Measure the whole mesh on a GPU, beside that card's floors
+	$(BIN)/python -m benchmarks.serving $(ARGS)
+
+chaos: install ## Kill, freeze and terminate services under load, and compare every stream
+	$(BIN)/python -m benchmarks.chaos $(ARGS)

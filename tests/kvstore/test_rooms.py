@@ -1,0 +1,137 @@
+import random
+from collections import defaultdict
+
+import pytest
+
+from kvbaton.kvstore.rooms import OWNER, READER, Rooms, State
+from kvbaton.v1 import kvstore_pb2 as pb
+
+SCRIPT = [
+    (OWNER, {"join": {}}, State.BOOTSTRAPPING),
+    (READER, {"join": {}}, State.BOOTSTRAPPING),
+    (READER, {"reserve": {}}, State.WAITING_FOR_INPUT),
+    (OWNER, {"post": {"pages": [3]}}, State.TRANSFERRING),
+    (OWNER, {"post": {"baton": {}}}, State.TRANSFERRING),
+    (READER, {"receipt": {}}, State.TRANSFERRING),
+    (READER, {"receipt": {}}, State.TRANSFERRING),
+    (OWNER, {"confirm": {}}, State.SUCCESS),
+]
+
+
+class Store:
+    def __init__(self):
+        self.heard, self.states = defaultdict(list), defaultdict(list)
+        self.rooms = Rooms(
+            10,
+            lambda to, update: self.heard[to].append(update),
+            lambda room: self.states[room].append(room.state),
+        )
+
+    def say(self, side, move, now=0, room=1, sender=None):
+        self.rooms.apply(sender or side, pb.RoomUpdate(room=room, side=side, **move), now)
+
+    def play(self, moves):
+        for side, move, state in moves:
+            self.say(side, move)
+            assert self.rooms.rooms[1].state is state
+        return self
+
+    def failures(self, party):
+        return [update.fail for update in self.heard[party] if update.HasField("fail")]
+
+
+def test_a_handoff_goes_through_the_states_and_each_side_hears_the_other():
+    store = Store().play(SCRIPT)
+    assert [update.WhichOneof("move") for update in store.heard[READER]] == [
+        "join",
+        "post",
+        "post",
+        "confirm",
+    ]
+    assert [update.WhichOneof("move") for update in store.heard[OWNER]] == [
+        "join",
+        "reserve",
+        "receipt",
+        "receipt",
+    ]
+
+
+def test_a_side_that_comes_late_hears_what_was_said():
+    store = Store()
+    store.say(READER, {"join": {}})
+    store.say(READER, {"reserve": {"first_page": 4}})
+    store.say(OWNER, {"join": {}})
+    assert store.heard[OWNER][1].reserve.first_page == 4
+    assert store.rooms.rooms[1].state is State.WAITING_FOR_INPUT
+
+
+@pytest.mark.parametrize("played", range(2, len(SCRIPT)))
+def test_every_state_has_a_deadline_that_progress_renews(played):
+    store = Store().play(SCRIPT[:played])
+    store.say(OWNER, {"renew": {}}, now=9)
+    store.rooms.expire(18)
+    assert not store.failures(READER)
+    store.rooms.expire(19)
+    assert [fail.cause for side in (OWNER, READER) for fail in store.failures(side)] == [
+        pb.CAUSE_DEADLINE
+    ] * 2
+    store.rooms.expire(29)
+    assert not store.rooms.rooms
+
+
+def test_a_newcomer_to_a_live_room_is_refused_and_the_handoff_goes_on():
+    store = Store().play(SCRIPT[:4])
+    store.say(READER, {"join": {}}, sender="newcomer")
+    store.say(READER, {"fail": {}}, sender="newcomer")
+    store.rooms.disconnect("newcomer", 0)
+    store.play(SCRIPT[4:])
+    assert "in use" in store.failures("newcomer")[0].detail
+
+
+def test_workers_with_different_fingerprints_are_told_the_field_and_both_values():
+    store = Store()
+    store.say(OWNER, {"join": {"fingerprint": {"page_size": "16", "config": "a"}}})
+    store.say(READER, {"join": {"fingerprint": {"page_size": "32", "config": "a"}}})
+    for side in (OWNER, READER):
+        assert store.failures(side)[0].detail.endswith("cannot be paired: page_size is 16 and 32")
+
+
+def test_the_lease_cannot_be_confirmed_before_every_receipt():
+    store = Store().play(SCRIPT[:6])
+    store.say(OWNER, {"confirm": {}})
+    assert store.failures(READER)[0].cause == pb.CAUSE_PROTOCOL
+    assert not any(update.HasField("confirm") for update in store.heard[READER])
+
+
+def test_under_random_faults_every_side_hears_one_end_and_every_room_is_forgotten():
+    rng, store, now = random.Random(0), Store(), 0
+    progress, quit_rooms = dict.fromkeys(range(1, 600), 0), set()
+    while progress:
+        room, luck = rng.choice(list(progress)[:4]), rng.random()
+        side, move, _ = SCRIPT[progress[room]]
+        if luck < 0.03:
+            side, move, _ = rng.choice(SCRIPT[2:])  # out of turn
+        elif luck < 0.06 and progress[room] > 1:
+            move = {"fail": {"cause": pb.CAUSE_WITHDRAWN}}
+            quit_rooms.add((room, side))
+        elif luck < 0.08 and progress[room] > 1:
+            store.rooms.disconnect((room, side), now)
+            quit_rooms.add((room, side))
+        now += 11 if luck > 0.995 else 0.01
+        store.rooms.expire(now)
+        store.say(side, move, now, room, sender=(room, side))
+        progress[room] += 1
+        if progress[room] == len(SCRIPT):
+            del progress[room]
+    store.rooms.expire(now + 10)
+    store.rooms.expire(now + 20)
+    assert not store.rooms.rooms
+    order = list(State)
+    for room, states in store.states.items():
+        assert states == sorted(set(states), key=order.index)
+        assert (State.SUCCESS in states) != (State.FAILED in states)
+        for side, party in room.parties.items():
+            ends = [each for each in store.heard[party] if each.WhichOneof("move") in ("fail", "confirm")]
+            silent = party in quit_rooms or (side == OWNER and room.state is State.SUCCESS)
+            assert len(ends) == 1 or (silent and not ends)
+    assert 100 < sum(room.state is State.SUCCESS for room in store.states) < 550

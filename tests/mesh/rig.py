@@ -1,0 +1,174 @@
+"""A whole mesh in one event loop: the real services over real gRPC, around the toy model.
+
+It starts in milliseconds, and a test can reach in to delay, damage or stop any part.
+"""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
+from types import SimpleNamespace
+
+from kvbaton.kvstore import main as kvstore
+from kvbaton.lifecycle import wait_for
+from kvbaton.rpc import Mesh, bind
+from kvbaton.scheduler import main as scheduler
+from kvbaton.settings import KvStoreSettings, SchedulerSettings, TokenizerSettings, WorkerSettings
+from kvbaton.tokenizer.dispatch import Dispatcher
+from kvbaton.tokenizer.job import Job
+from kvbaton.v1.mesh_pb2 import WORKER_STATE_READY
+from kvbaton.v1.worker_pb2 import TokenChoice
+from kvbaton.worker.worker import Model, Worker
+from tests.toy_model import ToyModel, reference
+
+IDENTITY = {"config": "toy"}
+TOKEN = "mesh secret"
+
+
+async def eventually(condition, timeout=15):
+    assert await wait_for(condition, timeout)
+
+
+class SlowModel(ToyModel):
+    """Steps take `delay` seconds, and wait while `gate` is shut. Pages from peers land only while `landing_gate` is open."""
+
+    def __init__(self, pages, page_size, delay):
+        super().__init__(pages, page_size)
+        self.delay = delay
+        self.gate, self.landing_gate = threading.Event(), threading.Event()
+        self.gate.set()
+        self.landing_gate.set()
+        self.landing = 0  # writes that wait at the gate
+        self.damage = 0  # so many writes from now on are damaged
+
+    def launch(self, step):
+        threading.Event().wait(self.delay)
+        self.gate.wait(30)
+        return super().launch(step)
+
+    def write(self, pages, data):
+        if min(pages) > 2:  # not the probe
+            self.landing += 1
+            self.landing_gate.wait(30)
+            self.landing -= 1
+            if self.damage:
+                self.damage -= 1
+                data = bytes([data[0] ^ 1]) + data[1:]
+        super().write(pages, data)
+
+
+class Rig:
+    def __init__(self):
+        self._ports = ExitStack()
+        self._tasks = {}
+        self._starts = {}
+        self.workers = {}
+        self.dispatchers = []
+        self.count = 0
+
+    def _port(self):
+        return self._ports.enter_context(bind("127.0.0.1", 0)).getsockname()[1]
+
+    async def start(self, *workers, replicas=1, store=None, queue=None, door=None, **options):
+        """Workers are named for their role: p1, d1, u1."""
+        stores, schedulers = [self._port() for _ in range(replicas)], [self._port() for _ in range(replicas)]
+        self.stores = ",".join(f"127.0.0.1:{port}" for port in stores)
+        self.schedulers = ",".join(f"127.0.0.1:{port}" for port in schedulers)
+        for index in range(replicas):
+            kept = KvStoreSettings(port=stores[index], mesh_token=TOKEN, **store or {})
+            self._starts[f"kvstore{index}"] = lambda kept=kept: kvstore.run(kept)
+            asked = SchedulerSettings(
+                port=schedulers[index], kvstore=self.stores, mesh_token=TOKEN, **queue or {}
+            )
+            self._starts[f"scheduler{index}"] = lambda asked=asked: scheduler.run(asked)
+        for name in self._starts:
+            self.restart(name)
+        await asyncio.gather(*(self.add(name, **options) for name in workers))
+        self.dispatcher = await self.add_tokenizer(min_workers=len(workers), **door or {})
+        return self
+
+    async def add_tokenizer(self, **options):
+        settings = TokenizerSettings(model="toy", scheduler=self.schedulers, mesh_token=TOKEN, **options)
+        self.dispatchers.append(dispatcher := Dispatcher(settings, Mesh(settings), IDENTITY))
+        await eventually(lambda: dispatcher.fleet.max_length)
+        return dispatcher
+
+    def build(self, name, *, pages=400, page_size=4, chunk=16, delay=0.0, host_pages=0, port=None, **options):
+        role = {"p": "prefill", "d": "decode", "u": "unified"}[name[0]]
+        options = {"transport": "grpc", "mesh_token": TOKEN} | options
+        settings = WorkerSettings(
+            model="toy", kvstore=self.stores, role=role, id=name, page_size=page_size, **options
+        )
+        toy, thread = SlowModel(pages, page_size, delay), ThreadPoolExecutor(1)
+        fingerprint = IDENTITY | {"page_size": str(page_size)}
+        model = Model(toy.launch, thread, toy, pages, host_pages, chunk, 100_000, fingerprint, None)
+        port = port or self._port()
+        worker = Worker(settings, model, port, 0)
+        return SimpleNamespace(
+            worker=worker,
+            model=toy,
+            port=port,
+            planner=worker.shop.engine.planner,
+            report=worker.report.refresh,
+        )
+
+    async def add(self, name, **options):
+        parts = self.workers[name] = self.build(name, **options)
+        self._tasks[name] = asyncio.create_task(parts.worker.serve())
+        await eventually(lambda: parts.report().state == WORKER_STATE_READY)
+        parts.model.computed_tokens = 0
+        return parts
+
+    def restart(self, name):
+        self._tasks[name] = asyncio.create_task(self._starts[name]())
+
+    async def kill(self, name):
+        task = self._tasks.pop(name)
+        task.cancel()
+        await asyncio.wait([task])
+        if parts := self.workers.pop(name, None):
+            parts.model.gate.set()
+            parts.model.landing_gate.set()
+
+    async def drain(self, name):
+        self.workers[name].worker.leave.set()
+        await asyncio.wait_for(self._tasks.pop(name), 30)
+        return self.workers.pop(name)
+
+    def submit(self, prompt=None, max_tokens=20, *, stop=(), dispatcher=None, **fields):
+        """The stream gets an attribute `expected`: the tokens of an undisturbed run."""
+        self.count += 1
+        if not isinstance(prompt, list):
+            prompt = [self.count % 1000, self.count // 1000, *range(prompt or 10)][: prompt or 10]
+        choice = TokenChoice(seed=self.count, stop_token_ids=stop)
+        stream = (dispatcher or self.dispatcher).submit(
+            Job(f"r{self.count}", prompt, max_tokens, choice, **fields)
+        )
+        stream.expected, stream.got = reference(prompt, max_tokens, self.count, stop), []
+        return stream
+
+    async def read(self, stream, count=None):
+        """Read to the end, or until there are `count` tokens, and check them."""
+        async with asyncio.timeout(40):
+            while stream.finish_reason is None and (count is None or len(stream.got) < count):
+                stream.got += await stream.next()
+        assert stream.got == (stream.expected if count is None else stream.expected[: len(stream.got)])
+        return stream
+
+    async def read_all(self, streams, count=None):
+        return await asyncio.gather(*(self.read(stream, count) for stream in streams))
+
+    async def assert_clean(self):
+        for parts in self.workers.values():
+            await eventually(lambda parts=parts: parts.planner.idle)
+            assert parts.planner.leaks() == {}
+            await eventually(lambda parts=parts: list(parts.worker.shop.exchange.leases) == [0])
+        await eventually(lambda: not any(dispatcher._flights for dispatcher in self.dispatchers))
+        await self.read(self.submit())
+
+    async def close(self):
+        for dispatcher in self.dispatchers:
+            await dispatcher.close()
+        for name in reversed(list(self._tasks)):
+            await self.kill(name)
+        self._ports.close()

@@ -1,0 +1,182 @@
+import asyncio
+import random
+
+import grpc
+import pytest
+from prometheus_client import REGISTRY
+
+from kvbaton.errors import RequestError, StartupError
+from kvbaton.rpc import Outbox
+from kvbaton.v1 import worker_pb2
+from kvbaton.v1.worker_pb2_grpc import WorkerStub
+from kvbaton.worker.batching.sequence import State
+from tests.mesh.rig import TOKEN, eventually
+from tests.toy_model import reference
+
+
+async def test_prefill_computes_the_prompt_and_decode_the_rest(rig):
+    await rig.start("p1", "d1", prefix_cache=False)
+    lengths = [1, 3, 4, 5, 15, 16, 17, 32, 33, 70]
+    await rig.read_all([rig.submit(length, 10) for length in lengths])
+    prefill, decode = rig.workers["p1"], rig.workers["d1"]
+    assert (prefill.model.computed_tokens, decode.model.computed_tokens) == (sum(lengths), 9 * len(lengths))
+    assert decode.report().load.pages_received == sum(-(-length // 4) for length in lengths)
+    assert decode.report().transport == "grpc"
+    await rig.assert_clean()
+
+
+async def test_pages_move_while_prefill_goes_on(rig):
+    await rig.start("p1", "d1", delay=0.05)
+    stream = rig.submit(200, 2)
+    await eventually(lambda: rig.workers["d1"].report().load.pages_received)
+    assert rig.workers["p1"].model.computed_tokens < 200
+    await rig.read(stream)
+
+
+@pytest.mark.parametrize("common", [7, 8, 9])
+async def test_a_prefix_is_neither_computed_nor_moved_twice(rig, common):
+    await rig.start("p1", "d1")
+    await rig.read(rig.submit(list(range(20))))
+    await rig.assert_clean()
+    prefill, decode = rig.workers["p1"], rig.workers["d1"]
+    await eventually(lambda: decode.planner.idle)
+    computed, received = prefill.model.computed_tokens, decode.report().load.pages_received
+    stream = await rig.read(rig.submit([*range(common), *[99] * (20 - common)]))
+    assert stream.cached_tokens == common // 4 * 4
+    assert prefill.model.computed_tokens - computed == 20 - stream.cached_tokens
+    assert decode.report().load.pages_received - received == 5 - common // 4
+    assert (await rig.read(rig.submit(list(range(20)), cache_salt="other"))).cached_tokens == 0
+
+
+async def test_decode_computes_a_short_tail_itself_and_sends_a_long_one_to_prefill(rig):
+    await rig.start("p1", "d1", queue={"local_prefill_tokens": 16})
+    prefill, decode = rig.workers["p1"], rig.workers["d1"]
+    first = await rig.read(rig.submit(100, 30))
+    await eventually(lambda: decode.planner.idle)
+    turn = [*first.job.prompt, *first.got, 5, 6, 7]
+    assert (await rig.read(rig.submit(turn))).cached_tokens == 128
+    assert prefill.model.computed_tokens == 100
+    await eventually(lambda: decode.planner.idle)
+    decode.planner.cache.flush()  # behind the scheduler's back
+    await rig.read(rig.submit(turn))
+    assert prefill.model.computed_tokens == len(turn)
+
+
+async def test_done_at_the_first_token(rig):
+    await rig.start("p1", "d1")
+    one = await rig.read(rig.submit(10, 1))
+    prompt = [4, 5, 6]
+    ended = await rig.read(rig.submit(prompt, 50, stop=reference(prompt, 1, rig.count + 1)))
+    assert [(len(each.got), each.finish_reason) for each in (one, ended)] == [(1, "length"), (1, "stop")]
+    assert rig.workers["d1"].model.computed_tokens == 0
+    await rig.assert_clean()
+
+
+async def test_hundreds_of_prompts_share_two_slots_while_messages_are_delayed(rig, monkeypatch):
+    rng, send = random.Random(0), Outbox.__aiter__
+
+    async def delayed(outbox):
+        async for message in send(outbox):
+            await asyncio.sleep(rng.choice([0, 0, 0, 0.003]))
+            yield message
+
+    monkeypatch.setattr(Outbox, "__aiter__", delayed)
+    await rig.start("p1", "d1", pages=30, max_running=2, door={"max_attempts": 1})
+    fixed = [7] * 21  # comes back after every page has been reused
+    await rig.read_all(
+        [rig.submit(fixed if index % 20 == 0 else rng.randint(1, 40), 3) for index in range(200)]
+    )
+    await rig.assert_clean()
+
+
+async def test_a_damaged_page_is_counted_and_never_becomes_a_token(rig):
+    await rig.start("p1", "d1")
+    before = REGISTRY.get_sample_value("kvbaton_checksum_mismatches_total")
+    rig.workers["d1"].model.damage = 2
+    await rig.read(rig.submit(10))
+    assert REGISTRY.get_sample_value("kvbaton_checksum_mismatches_total") == before + 2
+    await rig.assert_clean()
+
+
+async def test_without_checksums_the_same_damage_would_change_the_output(rig):
+    await rig.start("p1", "d1", checksums=False)
+    rig.workers["d1"].model.damage = 1
+    with pytest.raises(AssertionError):
+        await rig.read(rig.submit(10))
+
+
+async def test_when_every_transfer_fails_the_request_ends_in_an_error(rig):
+    await rig.start("p1", "d1")
+    rig.workers["d1"].model.damage = 1000
+    with pytest.raises(RequestError, match=r"3 attempts failed.*arrived damaged") as error:
+        await rig.read(rig.submit(10))
+    assert error.value.code == grpc.StatusCode.UNAVAILABLE
+    rig.workers["d1"].model.damage = 0
+    await rig.assert_clean()
+
+
+async def test_a_stuck_transfer_meets_its_deadline_and_its_pages_stay_in_quarantine(rig):
+    await rig.start("p1", "d1", store={"room_timeout": 1})
+    stuck = rig.workers["d1"]
+    stuck.model.landing_gate.clear()
+    stream = rig.submit(10)
+    await eventually(lambda: stuck.model.landing)
+    await rig.add("d2")
+    await rig.read(stream)
+    assert stuck.report().load.pages_quarantined >= 3
+    stuck.model.landing_gate.set()
+    await rig.assert_clean()
+
+
+async def test_waiting_in_a_queue_uses_up_no_attempt(rig):
+    await rig.start("p1", "d1", store={"room_timeout": 1}, door={"max_attempts": 1}, pages=20)
+    for name in ("p1", "d1"):
+        rig.workers[name].model.gate.clear()
+    streams = [rig.submit(10, 60), rig.submit([1, 2, 3], 2)]
+    await asyncio.sleep(2)
+    for name in ("p1", "d1"):
+        rig.workers[name].model.gate.set()
+    await rig.read_all(streams)
+
+
+async def test_prefill_takes_no_page_before_decode_has_reserved(rig):
+    await rig.start("p1", "d1", pages=20)
+    decode = rig.workers["d1"].planner
+    blocked = decode.cache.allocate(20)
+    decode.leaks = dict  # that was on purpose
+    stream = rig.submit(10)
+    await eventually(lambda: decode.prealloc)
+    await asyncio.sleep(0.2)
+    assert next(iter(decode.prealloc)).state is State.PREALLOC
+    assert rig.workers["p1"].planner.idle
+    decode.cache.allocator.give_back(blocked)
+    rig.workers["d1"].worker.shop.engine.poke()
+    await rig.read(stream)
+
+
+async def test_workers_with_different_page_sizes_exchange_nothing(rig):
+    await rig.start("d1")
+    await rig.add("p1", page_size=8)
+    await eventually(lambda: rig.dispatcher.fleet.workers == 2)
+    await rig.read(rig.submit(30))
+    assert rig.workers["d1"].report().load.pages_received == rig.workers["p1"].model.computed_tokens == 0
+
+
+async def test_a_required_transport_that_cannot_work_ends_start_up(rig):
+    await rig.start("d1")
+    with pytest.raises(StartupError, match=r"--transport ucx reaches no peer.*--transport grpc"):
+        await rig.build("p1", transport="ucx").worker.serve()
+
+
+async def test_pages_are_served_only_under_a_lease_and_with_the_mesh_token(rig):
+    await rig.start("d1")
+    async with grpc.aio.insecure_channel(rig.workers["d1"].report().peer.address) as channel:
+        stub, token = WorkerStub(channel), [("kvbaton-mesh-token", TOKEN)]
+        calls = [
+            stub.ReadPages(worker_pb2.ReadPagesRequest(room=5, pages=[3]), metadata=token),
+            stub.ReadPages(worker_pb2.ReadPagesRequest(room=0, pages=[3]), metadata=token),
+            stub.Connect(worker_pb2.ConnectRequest(), metadata=[("kvbaton-mesh-token", "guess")]),
+            stub.Describe(worker_pb2.DescribeRequest()),
+        ]
+        codes = [(await call.code()).name for call in calls]
+    assert codes == ["FAILED_PRECONDITION"] * 2 + ["UNAUTHENTICATED"] * 2

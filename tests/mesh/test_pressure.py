@@ -1,0 +1,54 @@
+import asyncio
+
+import grpc
+import pytest
+
+from kvbaton.errors import RequestError
+from tests.mesh.rig import eventually
+
+
+@pytest.mark.parametrize("host_pages", [0, 20, 1000], ids=["recompute", "both", "swap"])
+@pytest.mark.parametrize("workers", [("p1", "d1"), ("u1",)], ids=["split", "unified"])
+async def test_streams_that_outgrow_the_pool_all_finish_unchanged(rig, workers, host_pages):
+    await rig.start(*workers, pages=80, reserve_tokens=0, host_pages=host_pages, delay=0.001)
+    streams = await rig.read_all([rig.submit(12, 68) for _ in range(16)])
+    load = rig.workers[workers[-1]].report().load
+    assert sum(stream.retractions for stream in streams) == load.retractions > 0
+    assert load.pages_received == (16 * 3 if len(workers) == 2 else 0)  # nothing is transferred twice
+    await rig.assert_clean()
+
+
+async def test_overload_is_refused_with_a_hint_and_the_rest_finish(rig):
+    await rig.start("p1", "d1", max_running=2, queue={"max_queue": 3}, delay=0.002)
+    results = await asyncio.gather(*(rig.read(rig.submit()) for _ in range(20)), return_exceptions=True)
+    refused = [result for result in results if isinstance(result, Exception)]
+    assert len(refused) == 15
+    assert {(error.code, error.retry_after) for error in refused} == {
+        (grpc.StatusCode.RESOURCE_EXHAUSTED, 1.0)
+    }
+    await rig.assert_clean()
+
+
+async def test_a_higher_priority_is_served_first(rig):
+    await rig.start("u1", max_running=1)
+    rig.workers["u1"].model.gate.clear()
+    order = []
+
+    async def run(priority):
+        await rig.read(rig.submit(priority=priority))
+        order.append(priority)
+
+    runs = asyncio.gather(run(9), *map(run, (0, -1, 2, 1)))
+    await eventually(lambda: rig.dispatcher.fleet.waiting == 4)
+    rig.workers["u1"].model.gate.set()
+    await runs
+    assert order == [9, 2, 1, 0, -1]
+
+
+async def test_a_request_that_no_pool_can_hold_is_refused_at_once(rig):
+    await rig.start("p1", "d1", pages=10)
+    assert rig.dispatcher.fleet.max_length == 40
+    await rig.read(rig.submit(10, 30))
+    with pytest.raises(RequestError, match="no worker's pool can hold") as error:
+        await asyncio.wait_for(rig.submit(10, 31).next(), 5)
+    assert error.value.code == grpc.StatusCode.INVALID_ARGUMENT

@@ -1,0 +1,118 @@
+from kvbaton.worker.batching.planner import Limits, Planner
+from kvbaton.worker.batching.sequence import Sequence, State
+from kvbaton.worker.batching.step import PENDING
+from kvbaton.worker.cache.prefix import PageCache
+from tests.toy_model import ToyModel, reference
+
+
+class Bench:
+    def __init__(self, pages, *, chunk=64, reserve=0, host=0):
+        self.planner = Planner(PageCache(pages, 4), Limits(8, chunk, reserve, host))
+        self.model = ToyModel(pages, 4)
+        self.count = 0
+
+    def add(self, length, new_tokens, **fields):
+        self.count += 1
+        sequence = Sequence(str(self.count), [self.count] * length, length, length + new_tokens, **fields)
+        self.planner.add(sequence)
+        return sequence
+
+    def step(self):
+        step = self.planner.plan()
+        assert step is not None
+        for sequence in self.planner.commit(self.model.run(step)):
+            if sequence.state is State.FINISHED:
+                self.planner.remove(sequence)
+        return step
+
+    def run_until(self, condition):
+        while not condition():
+            self.step()
+
+
+def test_a_long_prompt_is_chunked_behind_running_streams():
+    bench = Bench(30, chunk=8)
+    bench.add(2, 20)
+    bench.step()
+    bench.add(20, 5)
+    assert [[row.size for row in bench.step().rows] for _ in range(4)] == [[1, 7], [1, 7], [1, 6], [1, 1]]
+
+
+def test_the_next_step_is_planned_before_the_last_token_is_known():
+    bench = Bench(8)
+    bench.add(3, 2)
+    bench.planner.plan()
+    assert bench.planner.plan().tokens == [PENDING]
+    assert bench.planner.plan() is None  # no step is spent past max_length
+
+
+def test_admission_keeps_a_reserve_or_what_may_still_be_generated():
+    bench = Bench(10, reserve=16)
+    first, second = bench.add(4, 30), bench.add(4, 30)  # five pages each, with the reserve
+    assert (first.state, second.state, bench.add(1, 30).state) == (
+        State.WAITING,
+        State.WAITING,
+        State.PREALLOC,
+    )
+    bench = Bench(10, reserve=16)
+    assert [bench.add(4, 5).state for _ in range(6)] == [State.WAITING] * 5 + [State.PREALLOC]
+
+
+def test_a_transfer_is_not_admitted_if_a_running_request_could_then_not_finish():
+    bench = Bench(10)
+    bench.add(4, 29)  # needs eight pages in the end
+    bench.step()
+    assert bench.add(8, 2, receives=True).state is State.TRANSFER
+    assert bench.add(4, 2, receives=True).state is State.PREALLOC
+    assert bench.planner.cache.available == 7
+
+
+def test_the_lowest_priority_and_then_the_newest_is_retracted_first():
+    bench = Bench(11)
+    sequences = [bench.add(4, 40, priority=priority) for priority in (0, 1, 0, 1)]
+    order = []
+    while len(order) < 3:
+        bench.step()
+        order += [index for index, each in enumerate(sequences) if each.retractions and index not in order]
+    assert order == [2, 0, 3]
+
+
+def test_retracted_requests_resume_before_any_new_one():
+    bench = Bench(8)
+    bench.add(12, 18)
+    victim = bench.add(12, 18)
+    bench.run_until(lambda: victim.state is State.RETRACTED)
+    newcomer = bench.add(1, 1)  # would fit
+    bench.run_until(lambda: newcomer.state is not State.PREALLOC)
+    assert victim.state is not State.RETRACTED
+
+
+def test_a_swapped_request_computes_nothing_twice_and_one_without_host_room_is_recomputed():
+    computed = {}
+    for host in (0, 8):
+        bench = Bench(8, host=host)
+        sequences = [bench.add(12, 18), bench.add(12, 18)]
+        bench.run_until(lambda bench=bench: bench.planner.idle)
+        assert [each.retractions for each in sequences] == [0, 1]
+        assert sequences[1].tokens[12:] == reference([2] * 12, 18)
+        computed[host] = bench.model.computed_tokens
+    assert computed[0] > computed[8] == 2 * 29
+
+
+def test_the_only_running_request_waits_for_pinned_pages_and_is_not_retracted():
+    bench = Bench(6)
+    incoming = bench.add(16, 2, receives=True)
+    alone = bench.add(4, 4)
+    alone.max_length = 20  # as if admission had misjudged
+    bench.run_until(lambda: len(alone.tokens) == 9)
+    assert bench.planner.plan() is None
+    bench.planner.remove(incoming)
+    bench.run_until(lambda: bench.planner.idle)
+    assert (len(alone.tokens), alone.retractions) == (20, 0)
+
+
+def test_a_lost_page_is_reported():
+    bench = Bench(6)
+    bench.planner.cache.allocate(2)
+    assert bench.planner.idle
+    assert bench.planner.leaks() == {"pages": 2}

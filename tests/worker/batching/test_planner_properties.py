@@ -1,0 +1,155 @@
+"""Random arrivals, aborts, handoffs and flushes against the real planner, admission and cache."""
+
+import random
+from collections import Counter, deque
+
+import pytest
+
+from kvbaton.worker.batching.planner import Limits, Planner
+from kvbaton.worker.batching.sequence import Sequence, State
+from kvbaton.worker.batching.step import Sampling
+from kvbaton.worker.cache.pages import FIRST_PAGE, pages_for
+from kvbaton.worker.cache.prefix import PageCache
+from tests.toy_model import ToyModel, kv_of, reference
+
+STOP = frozenset(range(15))
+
+
+class World:
+    """Plays the device, whose steps run some time after they are planned, and the peers."""
+
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.size, self.pages = rng.choice([1, 2, 4]), rng.randint(6, 30)
+        limits = Limits(
+            rng.randint(1, 8), rng.choice([1, 3, 8, 64]), rng.choice([0, 0, 2, 50]), rng.choice([0, 5, 99])
+        )
+        self.planner = Planner(PageCache(self.pages, self.size, keep=rng.random() < 0.8), limits)
+        self.model = ToyModel(self.pages, self.size)
+        self.depth = rng.choice([1, 2])
+        self.launched, self.results = deque(), deque()
+        self.live, self.reads = {}, []
+        self.endings, self.seen = Counter(), Counter()
+        self.arrived = 0
+
+    def arrive(self):
+        rng, capacity = self.rng, self.pages * self.size
+        length = rng.randint(1, capacity // 2)
+        stem = rng.choice([[], [100] * 40, [100] * 5 + [200] * 35])
+        prompt = (stem[: rng.randint(0, 40)] + [rng.randrange(20, 30) for _ in range(length)])[:length]
+        kind = rng.choice(["local", "local", "receive", "lend"])
+        sequence = Sequence(
+            str(self.arrived),
+            prompt[:],
+            length,
+            rng.randint(length + 2, capacity),
+            Sampling(seed=self.arrived, stop_token_ids=STOP),
+            priority=rng.randint(0, 2),
+            salt=rng.choice("ab"),
+            receives=kind == "receive",
+            lent=kind == "lend",
+            pause_at=length + 1 if kind == "lend" else None,
+        )
+        self.live[sequence] = prompt + reference(prompt, sequence.max_length - length, self.arrived, STOP)
+        self.arrived += 1
+        self.planner.add(sequence)
+
+    def end(self, sequence):
+        assert sequence.tokens == self.live.pop(sequence)[: len(sequence.tokens)]
+        self.endings[sequence.request_id] += 1
+        self.planner.remove(sequence)
+
+    def land_read(self):
+        """A read lands whether or not its sequence is still wanted."""
+        sequence, pages, tokens = self.reads.pop(self.rng.randrange(len(self.reads)))
+        kv = kv_of(tokens[:-1])
+        for index, page in pages:
+            self.model.memory[page] = (kv[index * self.size :] + [-5] * self.size)[: self.size]
+        sequence.reading = False
+        if sequence.state is State.REMOVED:
+            self.seen["late read"] += 1
+            self.planner.settle(sequence)
+        elif tokens[-1] in STOP:
+            self.end(sequence)
+        else:
+            self.planner.take_over(sequence, tokens)
+
+    def peers_act(self):
+        for sequence in list(self.live):
+            if sequence.state is State.TRANSFER and not sequence.reading:
+                sequence.reading = True
+                pages = list(enumerate(sequence.pages))[sequence.shared :]
+                self.reads.append((sequence, pages, self.live[sequence][: len(sequence.tokens) + 1]))
+            elif sequence.state is State.FINISHED:
+                assert sequence.tokens == self.live[sequence]
+                self.seen["finished"] += 1
+                self.end(sequence)
+            elif sequence.paused:
+                held = [value for page in sequence.pages for value in self.model.memory[page]]
+                assert held[: sequence.computed] == kv_of(sequence.tokens[:-1])
+                self.seen["handed off"] += 1
+                self.end(sequence)
+
+    def engine_acts(self):
+        rng = self.rng
+        if len(self.planner.in_flight) < self.depth and (step := self.planner.plan()):
+            assert len(step.tokens) <= self.planner.limits.chunk_tokens
+            self.launched.append(step)
+            self.seen["swap in"] += bool(step.swap_in)
+        if self.launched and rng.random() < 0.7:
+            self.results.append(self.model.run(self.launched.popleft()))
+        if self.results and rng.random() < 0.7:
+            self.planner.commit(self.results.popleft())
+
+    def disturb(self):
+        rng = self.rng
+        if rng.random() < 0.2:
+            self.arrive()
+        if rng.random() < 0.005:
+            self.planner.cache.flush()
+        if self.live and rng.random() < 0.04:
+            sequence = rng.choice(list(self.live))
+            if sequence.resident and not sequence.lent and rng.random() < 0.5:  # a migration
+                sequence.lent = True
+                self.planner.pause(sequence)
+            else:
+                self.end(sequence)
+
+    def check_ownership(self):
+        cache, admitted = self.planner.cache, self.planner.admitted
+        private = [page for each in admitted for page in each.pages[each.shared :]]
+        shared = {page for each in admitted for page in each.pages[: each.shared]}
+        everything = [*private, *shared, *cache._idle, *cache.allocator.free_pages()]
+        assert sorted(everything) == list(range(FIRST_PAGE, FIRST_PAGE + self.pages))
+        assert len({each.slot for each in admitted}) == len(admitted)
+        for each in admitted:
+            assert len(each.pages) >= pages_for(each.planned, self.size)
+
+    def turn(self):
+        self.engine_acts()
+        if self.rng.random() < 0.6:
+            self.peers_act()
+        if self.reads and self.rng.random() < 0.05:
+            self.land_read()
+        self.check_ownership()
+
+
+@pytest.mark.parametrize("seeds", [range(start, start + 50) for start in range(0, 200, 50)], ids=str)
+def test_every_request_ends_once_with_the_right_tokens_and_nothing_leaks(seeds):
+    seen = Counter()
+    for seed in seeds:
+        world = World(seed)
+        for _ in range(150):
+            world.disturb()
+            world.turn()
+        for _ in range(20_000):
+            if world.planner.idle:
+                break
+            world.turn()
+        assert world.planner.idle, f"seed {seed} is deadlocked"
+        assert world.endings == Counter(map(str, range(world.arrived)))
+        assert world.planner.leaks() == {}
+        seen += world.seen + Counter(retractions=world.planner.retractions)
+    assert all(
+        seen[event] > 5 for event in ("finished", "handed off", "late read", "swap in", "retractions")
+    ), seen
