@@ -24,6 +24,10 @@ SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-0.6b": _QWEN3
     | {"num_hidden_layers": 28, "hidden_size": 1024, "num_attention_heads": 16, "intermediate_size": 3072}
     | {"tie_word_embeddings": True},
+    # No real model: for runs on a CPU. Its wide initial weights let any wrong KV change the output.
+    "tiny": _QWEN3
+    | {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 128}
+    | {"num_key_value_heads": 2, "head_dim": 16, "vocab_size": 1024, "initializer_range": 0.1},
     "llama-3.1-8b": {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",

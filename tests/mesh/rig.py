@@ -30,7 +30,7 @@ async def eventually(condition, timeout=15):
 
 
 class SlowModel(ToyModel):
-    """Steps take `delay` seconds, and wait while `gate` is shut. Pages from peers land only while `landing_gate` is open."""
+    """Steps take `delay` seconds and wait for `gate`. Pages from peers wait for `landing_gate`."""
 
     def __init__(self, pages, page_size, delay):
         super().__init__(pages, page_size)

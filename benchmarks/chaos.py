@@ -1,0 +1,212 @@
+"""Kill, freeze and terminate every kind of service under load, and compare each stream with a quiet run."""
+
+import argparse
+import asyncio
+import json
+import os
+import random
+import signal
+import sys
+import tempfile
+import time
+from collections import Counter
+from contextlib import suppress
+from dataclasses import asdict, dataclass, field
+from itertools import count, product
+from pathlib import Path
+from typing import Any
+
+from kvbaton.client import AsyncClient, RequestError
+
+from .oracle import differ_at_a_tie, write_tiny_model
+from .served import Served, wait_until
+
+PEER_TIMEOUT = 3
+KINDS = ("decode", "prefill", "kvstore", "scheduler", "tokenizer")
+FAULTS = ("kill", "freeze", "terminate")
+LAYOUT = ("--prefill", 2, "--decode", 2, "--schedulers", 2, "--kvstores", 2, "--peer-timeout", PEER_TIMEOUT)
+# A pool small enough for retractions, and chunks short enough that prompts take several.
+ENGINE = ("--dtype", "float32", "--kv-tokens", 2048, "--reserve-tokens", 16, "--chunk-tokens", 64)
+
+
+@dataclass
+class Tally:
+    requests: int = 0
+    failed: int = 0
+    changed: int = 0
+    parted_at_a_tie: int = 0  # float32 rounding depends on the batch, and can tip a tie
+    lost_with_their_tokenizer: int = 0  # these ended in an error, as they must
+    retractions: int = 0
+    pages_held: int = 0
+    seconds: float = 0.0
+    faults_on_live_streams: dict[str, int] = field(default_factory=dict)
+    errors: list[str] = field(default_factory=list)
+
+
+def make_request(number: int, vocabulary: int) -> tuple[list[int], dict[str, Any]]:
+    """Half are greedy and half sampled; a third share a prefix."""
+    rng = random.Random(number)
+    prompt = [7] * rng.choice([0, 0, 70]) + rng.choices(range(vocabulary), k=rng.randint(1, 120))
+    sampling = {"temperature": 0.8, "seed": number} if number % 2 else {"temperature": 0}
+    return prompt, {"max_tokens": rng.randint(2, 200), "ignore_eos": True, **sampling}
+
+
+class Chaos:
+    def __init__(self, mesh: Served, seed: int, kinds: tuple[str, ...] = KINDS) -> None:
+        self.tally = Tally()
+        self._mesh = mesh
+        self._rng = random.Random(seed)
+        self._kinds = kinds
+        self._vocabulary = mesh.client.model_info().vocab_size
+        self._outputs: dict[int, tuple[list[int], bool]] = {}  # the tokens, and whether they are all
+        self._streaming: set[int] = set()  # have had a token, and not their last
+        self._open: set[int] = set()
+        self._doomed: set[int] = set()
+        self._door_open = asyncio.Event()
+        self._faults: Counter[str] = Counter()
+
+    async def run(self, requests: int, faults: int, concurrency: int) -> Tally:
+        """Goes on until there have been this many requests and this many faults on live streams."""
+        tally, numbers, began = self.tally, count(), time.monotonic()
+        self._door_open.set()
+        async with AsyncClient(self._mesh.address) as self._client:
+            breaking = asyncio.create_task(self._break_things(faults))
+
+            async def user() -> None:
+                while not breaking.done() or tally.requests < requests:
+                    tally.requests += 1
+                    await self._door_open.wait()
+                    await self._stream(next(numbers))
+
+            await asyncio.gather(breaking, *(user() for _ in range(concurrency)))
+            tally.seconds, tally.faults_on_live_streams = (
+                time.monotonic() - began,
+                dict(sorted(self._faults.items())),
+            )
+            await self._recovered()
+            with suppress(TimeoutError):
+                await asyncio.to_thread(wait_until, lambda: not self._mesh.pages_held(), 20)
+            tally.pages_held = self._mesh.pages_held()
+            await self._compare(concurrency)
+        return tally
+
+    async def _stream(self, number: int) -> None:
+        prompt, options = make_request(number, self._vocabulary)
+        tokens: list[int] = []
+        self._open.add(number)
+        try:
+            async for piece in self._client.stream(prompt, timeout=300, **options):
+                self._streaming.add(number)
+                tokens += piece.token_ids
+            self.tally.retractions += piece.retractions
+            self._outputs[number] = (tokens, True)
+        except RequestError as error:
+            self._outputs[number] = (tokens, False)
+            if number in self._doomed:
+                self.tally.lost_with_their_tokenizer += 1
+            else:
+                self.tally.failed += 1
+                self.tally.errors.append(f"request {number}: {error.message}")
+        self._streaming.discard(number)
+        self._open.discard(number)
+
+    async def _compare(self, concurrency: int) -> None:
+        await self._client.flush_cache()
+        outputs = iter(self._outputs.items())
+
+        async def check() -> None:
+            for number, (tokens, whole) in outputs:
+                prompt, options = make_request(number, self._vocabulary)
+                quiet = list((await self._client.generate(prompt, **options)).token_ids)
+                if tokens == (quiet if whole else quiet[: len(tokens)]):
+                    continue
+                if differ_at_a_tie(self._mesh.model, prompt, tokens, quiet, options):
+                    self.tally.parted_at_a_tie += 1
+                else:
+                    self.tally.changed += 1
+                    self.tally.errors.append(f"request {number} changed")
+
+        await asyncio.gather(*(check() for _ in range(concurrency)))
+
+    async def _break_things(self, faults: int) -> None:
+        """Draw from a shuffled deck of every kind and fault, so that each comes up."""
+        deck: list[tuple[str, str]] = []
+        while self._faults.total() < faults:
+            deck = deck or self._rng.sample(
+                list(product(self._kinds, FAULTS)), len(self._kinds) * len(FAULTS)
+            )
+            kind, fault = deck.pop()
+            await self._recovered(kind)
+            await asyncio.sleep(self._rng.uniform(0.5, 1.5))
+            await asyncio.to_thread(wait_until, lambda: self._streaming)
+            name, pid = await self._choose(kind)
+            if self._streaming:
+                self._faults[f"{fault} {kind}"] += 1
+            print(f"{fault} {name}, with {len(self._streaming)} live streams", file=sys.stderr)
+            await self._inflict(fault, name, pid)
+
+    async def _choose(self, kind: str) -> tuple[str, int]:
+        pids = self._mesh.pids()
+        names = [name for name in pids if name.startswith(kind)]
+        if kind in ("prefill", "decode"):  # one that is at work, if there is one
+            workers = await asyncio.to_thread(self._mesh.workers)
+            names = [name for name in names if name in workers and workers[name].pages_held] or names
+        name = self._rng.choice(names)
+        return name, pids[name]
+
+    async def _inflict(self, fault: str, name: str, pid: int) -> None:
+        if fault == "freeze":
+            os.kill(pid, signal.SIGSTOP)
+            try:
+                await asyncio.sleep(self._rng.uniform(0.5, 2) * PEER_TIMEOUT)
+            finally:
+                os.kill(pid, signal.SIGCONT)
+            return
+        if name == "tokenizer":  # as a load balancer would, hold new requests back
+            self._door_open.clear()
+            await asyncio.sleep(0.2)
+            if fault == "kill":
+                self._doomed |= self._open
+        os.kill(pid, signal.SIGKILL if fault == "kill" else signal.SIGTERM)
+        await asyncio.to_thread(wait_until, lambda: self._mesh.pids()[name] != pid, 200)
+        if name == "tokenizer":
+            await self._recovered("tokenizer")
+            await self._client.close()  # its channel would wait out a long back-off
+            self._client = AsyncClient(self._mesh.address)
+            self._door_open.set()
+
+    async def _recovered(self, kind: str = "") -> None:
+        """Wait until the tokenizer answers and the workers of this kind are all ready."""
+        wanted = {name for name in self._mesh.pids() if name.startswith(kind) and name.startswith(KINDS[:2])}
+
+        def ready() -> bool:
+            try:
+                workers = self._mesh.ready()
+            except RequestError:
+                return False
+            return bool(workers) and wanted <= workers
+
+        await asyncio.to_thread(wait_until, ready, 300)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--model", help="by default a small one with random weights, so that two cores will do"
+    )
+    parser.add_argument("--requests", type=int, default=1000)
+    parser.add_argument("--faults", type=int, default=50)
+    parser.add_argument("--concurrency", type=int, default=16)
+    parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--log", type=Path, help="file for the mesh's log")
+    args = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        write_tiny_model(Path(folder))
+        with Served(args.model or folder, *LAYOUT, *ENGINE, log_path=args.log) as mesh:
+            tally = asyncio.run(Chaos(mesh, args.seed).run(args.requests, args.faults, args.concurrency))
+    print(json.dumps(asdict(tally), indent=2))
+    sys.exit(1 if tally.failed or tally.changed or tally.pages_held else 0)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,79 @@
+import os
+import signal
+
+import pytest
+
+from benchmarks import chaos, oracle, placement, serving
+from benchmarks.served import Served, wait_until
+from tests.e2e.probes import ON_CPU, kvbaton, metrics
+
+
+@pytest.fixture(scope="module")
+def mesh(tiny):
+    with Served(tiny, "--device", "cpu", *chaos.LAYOUT, *chaos.ENGINE) as mesh:
+        yield mesh
+
+
+@pytest.mark.parametrize("fault", ["kill", "freeze", "drain"])
+def test_a_sampled_stream_outlives_its_decode_worker(mesh, fault):
+    wait_until(lambda: len(mesh.ready()) == 4, 120)
+    options = {"max_tokens": 1900, "ignore_eos": True, "temperature": 1, "top_p": 0.9, "seed": 5}
+    options |= {"frequency_penalty": 0.01, "repetition_penalty": 1.1}  # their state must move too
+    before = metrics(mesh.url)
+    pieces = mesh.client.stream([5, 6, 7], **options)
+    tokens = [*next(pieces).token_ids, *next(pieces).token_ids]
+    (worker,) = [each for each in mesh.workers().values() if each.role == "decode" and each.running]
+    if fault == "drain":
+        mesh.client.drain(worker.id)
+    else:
+        os.kill(worker.pid, signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
+    try:
+        tokens += [token for piece in pieces for token in piece.token_ids]
+    finally:
+        if fault == "freeze":
+            os.kill(worker.pid, signal.SIGCONT)
+    counter = "kvbaton_migrations_total" if fault == "drain" else "kvbaton_failovers_total"
+    assert tokens == list(mesh.client.generate([5, 6, 7], **options).token_ids)
+    assert metrics(mesh.url)[counter] == before[counter] + 1
+
+
+def test_draining_an_unknown_worker_names_the_known_ones(mesh):
+    result = kvbaton("drain", "decode-9", "--address", mesh.address)
+    assert result.returncode == 1
+    assert "no worker is called 'decode-9'; known: decode-" in result.stderr
+
+
+@pytest.mark.timeout(600)
+async def test_every_fault_on_every_kind_of_service_loses_and_changes_nothing(mesh):
+    tally = await chaos.Chaos(mesh, seed=1).run(requests=100, faults=15, concurrency=6)
+    assert (tally.failed, tally.changed, tally.pages_held) == (0, 0, 0), (tally, mesh.log[-20_000:])
+    assert {fault.split()[1] for fault in tally.faults_on_live_streams} == set(chaos.KINDS)
+    assert "LEAK" not in mesh.log
+
+
+def test_a_real_change_is_not_taken_for_a_tie(tiny, monkeypatch):
+    right = oracle.greedy(tiny, [1, 2, 3], 5)
+    wrong = [*right[:3], right[3] ^ 1, 0]
+    assert not oracle.differ_at_a_tie(tiny, [1, 2, 3], right, wrong, {"temperature": 0})
+    monkeypatch.setattr(oracle, "ROUNDING", 100)
+    assert oracle.differ_at_a_tie(tiny, [1, 2, 3], right, wrong, {"temperature": 0})
+
+
+def test_the_serving_benchmark_runs(tiny):
+    sizes = serving.Sizes(
+        8, 20, 40, 6, 4, 4, drained_streams=3, drained_length=40, repeats=1, vocabulary=1000
+    )
+
+    def serve(*layout):
+        return Served(tiny, *ON_CPU, *layout)
+
+    assert serving.split(serve, sizes)["pages_received"] > 10
+    assert serving.drain(serve, sizes)["pages_moved"] >= 9
+
+
+def test_placement_by_prefix_beats_round_robin_on_conversations():
+    traffic = placement.Traffic(workers=40, conversations=200)
+    ours, theirs = (
+        placement.simulate(traffic, round_robin=flag)["prefill_hit_rate"] for flag in (False, True)
+    )
+    assert ours > 0.6 > 0.4 > theirs

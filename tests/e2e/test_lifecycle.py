@@ -1,0 +1,175 @@
+"""Starting, stopping, installing and securing `kvbaton serve`."""
+
+import json
+import os
+import shutil
+import signal
+import site
+import socket
+import subprocess
+import sys
+import venv
+from pathlib import Path
+
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from benchmarks.oracle import greedy
+from benchmarks.served import Served, free_ports, wait_until
+from tests.e2e.probes import ON_CPU, alive, kvbaton
+
+ROOT = Path(__file__).parents[2]
+PROMPT = list(range(100, 140))
+
+
+def generate(mesh, count=10):
+    return list(mesh.client.generate(PROMPT, max_tokens=count, temperature=0, ignore_eos=True).token_ids)
+
+
+def start_up_error(model, *flags, **options):
+    http, grpc_port = free_ports(2)
+    result = kvbaton(
+        "serve",
+        model,
+        "--http-port",
+        http,
+        "--grpc-port",
+        grpc_port,
+        "--log-level",
+        "error",
+        *flags,
+        **options,
+    )
+    assert result.returncode in (1, 2)
+    (line,) = result.stderr.splitlines()
+    return line
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        (["--context-length", 99999], "--context-length 99999 is above the model's limit of 40960"),
+        (["--config-override", "{rope"], "--config-override is not valid JSON"),
+        (
+            ["--config-override", '{"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}'],
+            "supported: Llama",
+        ),
+        (["--revision", "main"], "is a folder"),
+        (["--prefill", 0, "--decode", 0], "nothing could serve"),
+        (["--kv-tokens", "many"], "--kv-tokens must be a whole number"),
+        (["--transport", "pigeon"], "--transport must be one of auto, ucx, grpc"),
+        (["--otlp-endpoint", "jaeger"], "--otlp-endpoint must look like"),
+        (["--mesh-ca", "ca.pem"], "go together"),
+        (["--pre", 2], "unrecognized arguments"),
+        (["--rdma-device", "mlx5_99", "--transport", "grpc"], "--rdma-device needs UCX"),  # from both workers
+    ],
+)
+def test_a_bad_flag_ends_start_up_with_one_line(tiny, flags, words):
+    assert words in start_up_error(tiny, *flags)
+
+
+def test_a_missing_model_a_busy_port_and_a_misspelt_variable_end_start_up_with_one_line(tiny, tmp_path):
+    assert "neither a folder nor a hub name" in start_up_error(tmp_path / "absent")
+    assert "config.json" in start_up_error(tmp_path)
+    shutil.copy(Path(tiny) / "config.json", tmp_path)
+    assert "has no model.safetensors" in start_up_error(tmp_path)
+    offline = os.environ | {"HF_HUB_OFFLINE": "1"}
+    assert "was not found on the hub" in start_up_error("no-such/model", env=offline)
+    assert "did you mean KVBATON_KV_TOKENS" in start_up_error(
+        tiny, env=os.environ | {"KVBATON_KV_TOKEN": "5"}
+    )
+    with socket.create_server(("127.0.0.1", 0)) as busy:
+        port = busy.getsockname()[1]
+        assert f"127.0.0.1:{port}: Address already in use" in start_up_error(tiny, "--grpc-port", port)
+
+
+def test_without_ucx_auto_warns_and_uses_grpc_but_an_explicit_ucx_fails(tiny, tmp_path):
+    (tmp_path / "nixl_cu13.py").write_text("raise ImportError('no wheel for this machine')")
+    environment = {
+        "PYTHONPATH": os.pathsep.join([str(tmp_path), *filter(None, [os.environ.get("PYTHONPATH")])])
+    }
+    line = start_up_error(tiny, *ON_CPU, "--transport", "ucx", "--unified", 1, env=os.environ | environment)
+    assert "--transport ucx cannot work here" in line
+    assert "--transport grpc would" in line
+    with Served(tiny, *ON_CPU, environment=environment) as mesh:
+        assert generate(mesh) == greedy(tiny, PROMPT, 10)
+        assert mesh.workers()["decode-0"].transport == "grpc"
+        assert "WARNING decode-0: pages will move over gRPC" in mesh.log
+        mesh.process.kill()  # even so, no service outlives it
+        wait_until(lambda: not any(map(alive, mesh.pids().values())), 10)
+
+
+def test_a_fall_back_to_tcp_is_reported_and_ctrl_c_leaves_no_process(tiny):
+    with Served(tiny, *ON_CPU, environment={"UCX_TLS": "tcp"}) as mesh:
+        assert generate(mesh) == greedy(tiny, PROMPT, 10)
+        assert mesh.workers()["decode-0"].transport == "tcp"
+        assert "WARNING decode-0: pages from prefill-0 move by tcp" in mesh.log
+        pieces = mesh.client.stream(PROMPT, max_tokens=30_000, ignore_eos=True)
+        next(pieces)
+        mesh.process.send_signal(signal.SIGINT)
+        assert mesh.process.wait(20) == 0
+        assert len(mesh.pids()) == 5
+        assert not any(map(alive, mesh.pids().values()))
+        assert "Traceback" not in mesh.log
+
+
+def test_with_mutual_tls_inside_it_serves_and_sigterm_lets_a_stream_finish(tiny, tmp_path):
+    key, cert = tmp_path / "key.pem", tmp_path / "cert.pem"
+    make = "openssl req -x509 -newkey rsa:2048 -nodes -days 1 -subj /CN=kvbaton -addext subjectAltName=DNS:kvbaton"
+    subprocess.run([*make.split(), "-keyout", key, "-out", cert], check=True, capture_output=True)
+    with Served(tiny, *ON_CPU, "--mesh-cert", cert, "--mesh-key", key, "--mesh-ca", cert) as mesh:
+        address, names = mesh.workers()["decode-0"].address, [("grpc.ssl_target_name_override", "kvbaton")]
+        anonymous = grpc.secure_channel(address, grpc.ssl_channel_credentials(cert.read_bytes()), names)
+        for channel in (grpc.insecure_channel(address), anonymous):
+            with channel, pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
+                health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=10)
+        pieces = mesh.client.stream(PROMPT, max_tokens=1500, temperature=0, ignore_eos=True)
+        tokens = list(next(pieces).token_ids)
+        mesh.process.terminate()
+        tokens += [token for piece in pieces for token in piece.token_ids]
+        assert (len(tokens), tokens[:10]) == (1500, greedy(tiny, PROMPT, 10))
+        assert mesh.process.wait(30) == 0
+
+
+@pytest.mark.parametrize("source", ["wheel", "git URL"])
+def test_it_serves_outside_the_checkout_when_installed(tiny, tmp_path, source):
+    copy = tmp_path / "source"
+    for name in ("kvbaton", "services"):
+        shutil.copytree(ROOT / name, copy / name, ignore=shutil.ignore_patterns("__pycache__"))
+    for name in ("pyproject.toml", "README.md"):
+        shutil.copy(ROOT / name, copy)
+
+    def run(*command):
+        subprocess.run(command, cwd=copy, check=True, capture_output=True)
+
+    # The dependencies come from this environment's folders, without its link to the checkout.
+    venv.create(tmp_path / "venv")
+    (packages,) = tmp_path.glob("venv/lib/*/site-packages")
+    (packages / "dependencies.pth").write_text("\n".join(site.getsitepackages()))
+    if source == "wheel":
+        run(sys.executable, "-m", "build", "--no-isolation", "--outdir", tmp_path)
+        (target,) = tmp_path.glob("*.whl")
+    else:
+        for command in ("init", "add .", "-c user.name=test -c user.email=test@localhost commit -m test"):
+            run("git", *command.split())
+        target = f"git+{copy.as_uri()}"
+    flags = "--no-deps --no-index --no-build-isolation --ignore-installed"
+    run(tmp_path / "venv/bin/python", "-m", "pip", "install", *flags.split(), target)
+    shutil.rmtree(copy)
+    assert (packages / "kvbaton/worker/kernels/attention.py").is_file()
+    with Served(tiny, *ON_CPU, command=[tmp_path / "venv/bin/kvbaton"]) as mesh:
+        assert generate(mesh) == greedy(tiny, PROMPT, 10)
+
+
+def test_a_config_override_reaches_every_service(tiny, tmp_path):
+    rope = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 40960}
+    shutil.copytree(tiny, stretched := tmp_path / "stretched")
+    config = json.loads((stretched / "config.json").read_text())
+    (stretched / "config.json").write_text(
+        json.dumps(config | {"rope_parameters": config["rope_parameters"] | rope})
+    )
+    flags = ("--config-override", json.dumps({"rope_scaling": rope}), "--context-length", 50_000)
+    with Served(tiny, *ON_CPU, *flags) as mesh:
+        assert mesh.client.model_info().max_length == 50_000
+        assert generate(mesh, 30) == greedy(str(stretched), PROMPT, 30) != greedy(tiny, PROMPT, 30)
