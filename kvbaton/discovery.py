@@ -1,6 +1,7 @@
 """Where the replicas of another service are."""
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
@@ -12,6 +13,15 @@ class Replicas:
     """The value of a flag such as --kvstore. Making one checks it, and starts nothing."""
 
     def __init__(self, text: str, flag: str) -> None:
+        self._endpoints = None
+        if "://" in text:
+            named = re.fullmatch(r"k8s://([a-z0-9]([-a-z0-9]{0,61}[a-z0-9])?):([0-9]{1,5})", text.strip())
+            if not named or not 0 < int(named[3]) < 65536:
+                raise StartupError(f"{flag} takes host:port or k8s://service:port, not {text!r}")
+            from .kube.endpoints import Endpoints
+
+            self._endpoints = Endpoints(named[1], int(named[3]), flag)
+            return
         self._fixed = list(dict.fromkeys(part.strip() for part in text.split(",") if part.strip()))
         for address in self._fixed or [text]:
             host, _, port = address.rpartition(":")
@@ -20,6 +30,9 @@ class Replicas:
 
     async def changes(self) -> AsyncIterator[list[str]]:
         """Yield every replica's `host:port`, at first and after each change. Never ends."""
+        if self._endpoints:
+            async for addresses in self._endpoints.changes():
+                yield addresses
         yield self._fixed
         await asyncio.Event().wait()
 

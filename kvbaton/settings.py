@@ -5,6 +5,8 @@ from typing import Literal
 
 from .options import option
 
+_REPLICAS = "each `host:port`, with commas between, or `k8s://service:port` in a pod"
+
 
 @dataclass(frozen=True, kw_only=True)
 class CommonSettings:
@@ -67,6 +69,11 @@ class FrontDoorSettings:
     )
     tls_cert: str | None = option(None, "PEM certificate chain: serve both APIs over TLS.")
     tls_key: str | None = option(None, "PEM private key of `--tls-cert`.")
+    connection_age: float | None = option(
+        None,
+        "Seconds after which a client is told to connect anew, so that it finds other replicas. Open streams go on.",
+        least=1,
+    )
     log_prompts: bool = option(False, "Write the text of prompts to the log.")
     max_attempts: int = option(
         3, "Failed attempts in a row after which a request ends with an error.", least=1
@@ -138,23 +145,23 @@ class EngineSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class InnerSettings(CommonSettings):
-    """`kvbaton scheduler`, `kvstore` and `worker`"""
+    """`kvbaton scheduler`, `kvstore`, `worker`, `pair` and `scaler`"""
 
     port: int = option(0, "Port of the service's gRPC server; 0 picks a free one.", least=0, most=65535)
 
 
 @dataclass(frozen=True, kw_only=True)
 class StoreClientSettings(InnerSettings):
-    """`kvbaton scheduler` and `worker`"""
+    """`kvbaton scheduler`, `worker` and `pair`"""
 
-    kvstore: str = option(MISSING, "`host:port` of each KV store replica, with commas between.")
+    kvstore: str = option(MISSING, f"The KV store's replicas: {_REPLICAS}.")
 
 
 @dataclass(frozen=True, kw_only=True)
 class TokenizerSettings(CommonSettings, ModelSettings, FrontDoorSettings):
     """`kvbaton tokenizer`"""
 
-    scheduler: str = option(MISSING, "`host:port` of each scheduler replica, with commas between.")
+    scheduler: str = option(MISSING, f"The scheduler's replicas: {_REPLICAS}.")
     min_workers: int = option(1, "Workers that must have been ready at once before it first serves.", least=1)
 
 
@@ -169,14 +176,22 @@ class KvStoreSettings(InnerSettings, RoomSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkerSettings(StoreClientSettings, ModelSettings, EngineSettings):
-    """`kvbaton worker`"""
+class PairSettings(StoreClientSettings, ModelSettings, EngineSettings):
+    """`kvbaton worker` and `pair`"""
 
-    role: Literal["prefill", "decode", "unified"] = option("unified", "What the scheduler uses it for.")
-    id: str | None = option(None, "Its name in `status`; by default role, host name and port.")
+    id: str | None = option(
+        None, "Its name in `status`; by default role, host name and port. `pair` adds a slash and the role."
+    )
     advertise_host: str | None = option(
         None, "Address at which other services reach it; needed when `--host` is a wildcard."
     )
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(PairSettings):
+    """`kvbaton worker`"""
+
+    role: Literal["prefill", "decode", "unified"] = option("unified", "What the scheduler uses it for.")
     pool_share: float = option(
         1.0, "Its share of the memory that is left for pools on its device.", least=0.001, most=1
     )
@@ -185,6 +200,19 @@ class WorkerSettings(StoreClientSettings, ModelSettings, EngineSettings):
         None,
         "GPU memory that was free before any of those workers started; by default, what is free now.",
         least=1,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScalerSettings(InnerSettings):
+    """`kvbaton scaler`, which runs in Kubernetes only"""
+
+    scheduler: str = option(MISSING, f"The scheduler's replicas: {_REPLICAS}.")
+    tokenizer_metrics: str = option(MISSING, f"The tokenizers' metrics ports: {_REPLICAS}.")
+    release: str = option(MISSING, "Value of the `release` label by which autoscalers select its metrics.")
+    metrics_api_port: int = option(8443, "Port of the external metrics API.", least=1, most=65535)
+    metrics_api_certs: str | None = option(
+        None, "Folder with `tls.crt` and `tls.key`. With it, the external metrics API is served."
     )
 
 

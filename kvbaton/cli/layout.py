@@ -9,7 +9,7 @@ from importlib.metadata import PackageNotFoundError, version
 from typing import Any, NamedTuple
 
 from ..errors import StartupError
-from ..settings import CommonSettings, ServeSettings
+from ..settings import CommonSettings, EngineSettings, ServeSettings
 from .service import SERVICES
 
 LOOPBACK = "127.0.0.1"
@@ -51,7 +51,7 @@ def free_gpu_memory() -> list[int]:
     return [free for name in names for index, uuid, free in cards if name == index or uuid.startswith(name)]
 
 
-def share_devices(settings: ServeSettings, roles: list[str], gpus: list[int]) -> list[dict[str, Any]]:
+def share_devices(settings: EngineSettings, roles: list[str], gpus: list[int]) -> list[dict[str, Any]]:
     """The settings that put each worker on a device, round robin, and divide that device between its workers."""
     wanted = settings.device.strip().lower()
     spread = bool(gpus) and wanted in ("auto", "cuda")

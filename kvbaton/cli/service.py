@@ -15,6 +15,8 @@ from ..options import load, misspelt_variables
 from ..settings import (
     CommonSettings,
     KvStoreSettings,
+    PairSettings,
+    ScalerSettings,
     SchedulerSettings,
     ServeSettings,
     TokenizerSettings,
@@ -27,6 +29,8 @@ SERVICES: dict[str, type[CommonSettings]] = {
     "scheduler": SchedulerSettings,
     "kvstore": KvStoreSettings,
     "worker": WorkerSettings,
+    "pair": PairSettings,
+    "scaler": ScalerSettings,
 }
 # Names a socket to the `serve` that started this process. A start-up error is written to it,
 # and when it closes, `serve` is gone and so must we be.

@@ -37,10 +37,10 @@ class Supervisor:
                 keeper.cancel()
             await asyncio.wait(keepers)
 
-    async def drain(self) -> None:
-        """Stop the front door, which lets its open streams finish first."""
-        self._retired.add("tokenizer")
-        if process := self._processes.get("tokenizer"):
+    async def drain(self, name: str = "tokenizer") -> None:
+        """Stop one process, which lets its open streams finish first."""
+        self._retired.add(name)
+        if process := self._processes.get(name):
             with suppress(ProcessLookupError):
                 process.terminate()
             await process.wait()

@@ -119,9 +119,11 @@ class ListMembersRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class ListMembersResponse(_message.Message):
-    __slots__ = ("members", "queued")
+    __slots__ = ("members", "queued", "queued_tokens")
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     QUEUED_FIELD_NUMBER: _ClassVar[int]
+    QUEUED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     members: _containers.RepeatedCompositeFieldContainer[_mesh_pb2.Member]
     queued: int
-    def __init__(self, members: _Optional[_Iterable[_Union[_mesh_pb2.Member, _Mapping]]] = ..., queued: _Optional[int] = ...) -> None: ...
+    queued_tokens: int
+    def __init__(self, members: _Optional[_Iterable[_Union[_mesh_pb2.Member, _Mapping]]] = ..., queued: _Optional[int] = ..., queued_tokens: _Optional[int] = ...) -> None: ...

@@ -90,7 +90,8 @@ class Scheduler:
 
     async def ListMembers(self, request: pb.ListMembersRequest, context: Any) -> pb.ListMembersResponse:
         members = [worker.member for worker in self._fleet.workers.values()]
-        return pb.ListMembersResponse(members=members, queued=len(self._queue.tickets))
+        lengths = [ticket.need.length for ticket in self._queue.tickets]
+        return pb.ListMembersResponse(members=members, queued=len(lengths), queued_tokens=sum(lengths))
 
     def _handle(self, session: Session, request: pb.PlaceRequest) -> None:
         if session.model is None:

@@ -14,6 +14,7 @@ from kvbaton.v1 import admin_pb2_grpc, inference_pb2_grpc
 
 from . import limits
 from .access import Access, GrpcGuard
+from .ageing import Ageing
 from .core import Core
 from .grpc_api import InferenceService
 from .http_api import HttpApi
@@ -37,13 +38,16 @@ class FrontDoor:
         self._settings = settings
         self._core = Core(model, backend, log_prompts=settings.log_prompts)
         access = Access(settings)
-        self._grpc = rpc.Server(_GRPC_OPTIONS, [GrpcGuard(access)])
+        ageing = Ageing(settings.connection_age)
+        self._grpc = rpc.Server([*_GRPC_OPTIONS, *ageing.grpc_options()], [GrpcGuard(access)])
         self._grpc.add(
             "Inference", inference_pb2_grpc.add_InferenceServicer_to_server, InferenceService(self._core)
         )
         self._grpc.add("Admin", admin_pb2_grpc.add_AdminServicer_to_server, admin)
+        app = HttpApi(self._core, access).app
+        ageing.watch(app, lambda: self._core.draining)
         self._http = web.AppRunner(
-            HttpApi(self._core, access).app,
+            app,
             handler_cancellation=True,  # so that a disconnect ends a request that is writing nothing
             access_log=None,
             shutdown_timeout=_LAST_WORDS,

@@ -1,0 +1,1 @@
+"""What talks to the Kubernetes API. Imported only where it is used."""

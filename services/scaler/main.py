@@ -1,0 +1,60 @@
+"""The scaler process."""
+
+import asyncio
+import logging
+from contextlib import AsyncExitStack
+from pathlib import Path
+
+from kubernetes.aio import client
+from prometheus_client import REGISTRY
+
+from kvbaton.discovery import Replicas
+from kvbaton.kube import api
+from kvbaton.lifecycle import on_sigterm, spawn
+from kvbaton.rpc import Mesh
+from kvbaton.settings import ScalerSettings
+from kvbaton.telemetry import start_metrics
+
+from .costs import keep_costs
+from .demand import Demand, deletion_costs
+from .metrics_api import MetricsApi
+from .sources import POLL_SECONDS, Sources
+
+log = logging.getLogger(__name__)
+WINDOW_SECONDS = 15.0
+
+
+async def run(settings: ScalerSettings) -> None:
+    configuration, namespace = api.in_cluster("the scaler")
+    schedulers = Replicas(settings.scheduler, "--scheduler")
+    tokenizers = Replicas(settings.tokenizer_metrics, "--tokenizer-metrics")
+    mesh = Mesh(settings)
+    server = mesh.server()  # for health only
+    sources, demand = Sources(mesh), Demand(settings.release, int(WINDOW_SECONDS / POLL_SECONDS))
+    REGISTRY.register(demand)
+    metrics_port = start_metrics(settings)
+
+    async def sample() -> None:
+        while True:
+            await asyncio.sleep(POLL_SECONDS)
+            demand.add(sources.sample())
+
+    async with AsyncExitStack() as stack:
+        connection = await stack.enter_async_context(client.ApiClient(configuration))
+        if settings.metrics_api_certs:
+            metrics_api = MetricsApi(demand, connection, namespace, Path(settings.metrics_api_certs))
+            await metrics_api.start(settings.host, settings.metrics_api_port)
+            stack.push_async_callback(metrics_api.stop)
+            stack.callback(spawn(metrics_api.refresh()).cancel)
+        for work in (
+            schedulers.for_each(sources.follow_scheduler),
+            tokenizers.for_each(sources.follow_tokenizer),
+            sample(),
+            keep_costs(client.CoreV1Api(connection), namespace, lambda: deletion_costs(sources.members())),
+        ):
+            stack.callback(spawn(work).cancel)
+        await mesh.listen(server, settings.port)
+        stack.push_async_callback(server.stop)
+        await server.set_ready(True)
+        log.info("ready, metrics on port %d", metrics_port)
+        await on_sigterm().wait()
