@@ -11,6 +11,7 @@ import time
 from collections import deque
 from pathlib import Path
 
+import torch
 from torch.profiler import ProfilerActivity, profile
 
 from kvbaton.checkpoint import open_checkpoint
@@ -34,6 +35,7 @@ CASES = {
     "decode 256 at 1152, top-k and top-p": (256, 1152, 1, TYPICAL),
     "prefill 128": (1, 0, 128, GREEDY),
     "prefill 16 after 4080": (1, 4080, 16, GREEDY),
+    "prefill 512": (1, 0, 512, GREEDY),
     "prefill 1024": (1, 0, 1024, GREEDY),
     "prefill 4096": (1, 0, 4096, GREEDY),
     "prefill 8 x 1024": (8, 0, 1024, GREEDY),
@@ -88,6 +90,18 @@ def print_kernels(runner: Runner, step: Step) -> None:
         print(f"    {kernel.device_time_total / 1000:8.3f} ms {kernel.count:4} x {kernel.key[:70]}")
 
 
+def print_memory(runner: Runner) -> None:
+    free, total = torch.cuda.mem_get_info()
+    pool, reserved = runner.pool.tensor.nbytes, torch.cuda.memory_reserved()
+    parts = {
+        "pool": pool,
+        "other tensors": reserved - pool,
+        "outside torch": total - free - reserved,
+        "free": free,
+    }
+    print(", ".join(f"{name} {size / 2**30:.2f} GiB" for name, size in parts.items()))
+
+
 def report(runner: Runner, with_kernels: bool) -> None:
     for name, (rows, start, size, sampling) in CASES.items():
         if rows * pages_for(start + size, runner.pool.page_size) > runner.pool.pages:
@@ -97,6 +111,7 @@ def report(runner: Runner, with_kernels: bool) -> None:
         # Decode steps overlap, as in the engine. A prompt's time is that of its first token.
         total, host = time_steps(runner, step, *((30, 2) if size == 1 else (6, 1)))
         print(f"{name:40} {total:8.2f} ms a step {host:6.2f} ms to launch")
+    print_memory(runner)
     for name in PROFILED if with_kernels else ():
         rows, start, size, sampling = CASES[name]
         if rows * pages_for(start + size, runner.pool.page_size) <= runner.pool.pages:

@@ -19,10 +19,10 @@ class Blocks(NamedTuple):
     stages: int
 
 
-# Measured on an H100 with 16-bit heads of 128. The modest blocks fit any card and number type.
-TUNED = {"decode": Blocks(16, 64, 4, 3), "split": Blocks(16, 64, 4, 3), "prefill": Blocks(128, 64, 8, 3)}
+# Measured on an H200 with 16-bit heads of 128. The modest blocks fit any card and number type.
+TUNED = {"decode": Blocks(16, 32, 2, 3), "split": Blocks(16, 32, 4, 3), "prefill": Blocks(128, 64, 4, 3)}
 _MODEST = {"decode": Blocks(16, 32, 4, 2), "split": Blocks(16, 32, 4, 2), "prefill": Blocks(32, 32, 4, 2)}
-_BUSY_PROGRAMS = 512  # decode splits each context until about this many programs share the card
+_BUSY_PROGRAMS = 1024  # decode splits each context until about this many programs share the card
 _MOST_SPLITS = 32
 
 
@@ -33,10 +33,10 @@ def attend(queries: Tensor, pool: Tensor, layer: int, batch: Batch) -> Tensor:
     out = queries.new_empty(tokens, heads * dim)
     width, early = max(16, triton.next_power_of_2(dim)), early_start(pool.device)
     shared = (
-        queries, pool, batch.positions, batch.slots, batch.page_table, batch.page_table.shape[1], layer,
+        queries, pool, batch.slots, batch.page_table, batch.page_table.shape[1], layer,
         math.log2(math.e) / math.sqrt(dim), queries.stride(0), heads, kv_heads, layers, page_size, dim, width,
     )  # fmt: skip
-    if rows := batch.singles:
+    if rows := len(batch.lengths):
         splits = max(1, min(_BUSY_PROGRAMS // (rows * kv_heads), _MOST_SPLITS))
         block = blocks["split" if splits > 1 else "decode"]
         parts, weights = out, None
@@ -44,15 +44,17 @@ def attend(queries: Tensor, pool: Tensor, layer: int, batch: Batch) -> Tensor:
             parts = out.new_empty(rows, heads, splits, dim, dtype=torch.float32)
             weights = parts.new_empty(rows, heads, splits)
         _decode[(kv_heads, rows, splits)](
-            *shared, parts, weights, max(block.queries, triton.next_power_of_2(heads // kv_heads)), block.keys,
+            *shared, batch.lengths, parts, weights,
+            max(block.queries, triton.next_power_of_2(heads // kv_heads)), block.keys,
             num_warps=block.warps, num_stages=block.stages, **early,
         )  # fmt: skip
         if splits > 1:
             _merge[(rows * heads,)](parts, weights, out, splits, dim, width, _MOST_SPLITS, **early)
+    # Second, because the padding of the rows above may lie over the first tokens of these.
     if tiles := len(batch.tiles):
         block = blocks["prefill"]
         _prefill[(heads, tiles, TILE_TOKENS // block.queries)](
-            *shared, out, batch.tiles, block.queries, block.keys,
+            *shared, batch.positions, batch.tiles, out, block.queries, block.keys,
             num_warps=block.warps, num_stages=block.stages, **early,
         )  # fmt: skip
     return out
@@ -102,28 +104,29 @@ def _empty_state(QUERIES: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
 
 @triton.jit(do_not_specialize=["table_width", "layer"])
 def _decode(
-    queries: tl.tensor, pool: tl.tensor, positions: tl.tensor, slots: tl.tensor, table: tl.tensor,
+    queries: tl.tensor, pool: tl.tensor, slots: tl.tensor, table: tl.tensor,
     table_width: int, layer: int, scale: float, STRIDE: tl.constexpr, HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr, LAYERS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
-    parts: tl.tensor, weights: tl.tensor, QUERIES: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
+    lengths: tl.tensor, parts: tl.tensor, weights: tl.tensor,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: the heads that share a key, over one split of one row's context."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     PLANE: tl.constexpr = 2 * PAGE * DIM
     kv_head, row, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    own = tl.load(positions + row)
+    length = tl.load(lengths + row)
     pages = table + tl.load(slots + row) * table_width
     # The length is read here and not given at launch, so one graph serves every length.
-    share = tl.cdiv(own + 1, splits * KEYS) * KEYS
-    first, stop = split * share, tl.minimum(split * share + share, own + 1)
+    share = tl.cdiv(length, splits * KEYS) * KEYS
+    first, stop = split * share, tl.minimum(split * share + share, length)
     members, dims = tl.arange(0, QUERIES), tl.arange(0, WIDTH)[None, :]
     head = kv_head * GROUP + members
     real = (members < GROUP)[:, None] & (dims < DIM)
+    keys = pool + (kv_head * LAYERS + layer) * PLANE
     await_inputs(EARLY)
     query = tl.load(queries + row * STRIDE + head[:, None] * DIM + dims, real, 0.0)
-    keys = pool + (kv_head * LAYERS + layer) * PLANE
     found, top, total = _scan(
-        query, own, _empty_state(QUERIES, WIDTH), keys, pages, first, stop, scale,
+        query, length - 1, _empty_state(QUERIES, WIDTH), keys, pages, first, stop, scale,
         KV_HEADS * LAYERS * PLANE, PAGE, DIM, KEYS, True,
     )  # fmt: skip
     total = tl.maximum(total, 1e-30)  # a split beyond the sequence's end has found nothing
@@ -151,10 +154,11 @@ def _merge(
 
 @triton.jit(do_not_specialize=["table_width", "layer"])
 def _prefill(
-    queries: tl.tensor, pool: tl.tensor, positions: tl.tensor, slots: tl.tensor, table: tl.tensor,
+    queries: tl.tensor, pool: tl.tensor, slots: tl.tensor, table: tl.tensor,
     table_width: int, layer: int, scale: float, STRIDE: tl.constexpr, HEADS: tl.constexpr,
     KV_HEADS: tl.constexpr, LAYERS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
-    out: tl.tensor, tiles: tl.tensor, QUERIES: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
+    positions: tl.tensor, tiles: tl.tensor, out: tl.tensor,
+    QUERIES: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: one head, for a run of tokens within one tile."""
     PLANE: tl.constexpr = 2 * PAGE * DIM

@@ -46,9 +46,9 @@ def attend(queries: Tensor, pool: Tensor, layer: int, batch: Batch) -> Tensor:
 
 @lru_cache(maxsize=1)  # every layer of a step asks for the same
 def _groups(batch: Batch, pool_shape: torch.Size, dtype: torch.dtype) -> list[_Group]:
-    lengths = (batch.positions[: batch.singles] + 1).tolist()
+    lengths = [length for length in batch.lengths.tolist() if length]
     alike: list[list[int]] = []  # rows of one token, of lengths that waste little padding
-    for row in sorted(range(batch.singles), key=lambda row: -lengths[row]):
+    for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
         longest = lengths[alike[-1][0]] if alike else 0
         if alike and longest <= 2 * lengths[row] + 64 and longest * len(alike[-1]) < _GROUP_POSITIONS:
             alike[-1].append(row)

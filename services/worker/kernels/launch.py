@@ -18,6 +18,11 @@ def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
+@cache
+def multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
+
+
 def early_start(device: torch.device) -> dict[str, bool]:
     """Launch arguments for a kernel that calls `await_inputs`."""
     return {"EARLY": is_hopper(device), "launch_pdl": is_hopper(device)}

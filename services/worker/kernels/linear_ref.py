@@ -6,6 +6,10 @@ from torch import Tensor
 
 from .operands import Linear, Norm
 
+# For a batch of decode rows, oneDNN is up to twice as fast as MKL, which torch would choose.
+_HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
+_ONEDNN_TOKENS = range(4, 129) if _HAS_BOTH else range(0)
+
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     """x: [..., width]"""
@@ -16,7 +20,7 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
 
 def norm_linear(x: Tensor, norm: Norm, linear: Linear) -> Tensor:
     """x: [tokens, inputs]. Returns [tokens, outputs]."""
-    return F.linear(rms_norm(x, norm), *linear)
+    return _product(rms_norm(x, norm), linear)
 
 
 def norm_gated_linear(x: Tensor, norm: Norm, linear: Linear) -> Tensor:
@@ -27,6 +31,10 @@ def norm_gated_linear(x: Tensor, norm: Norm, linear: Linear) -> Tensor:
 
 def add_linear(residual: Tensor, x: Tensor, linear: Linear) -> None:
     """residual [tokens, outputs] += linear(x [tokens, inputs])"""
-    torch.addmm(residual, x, linear.weight.T, out=residual)
-    if linear.bias is not None:
-        residual += linear.bias
+    residual += _product(x, linear)
+
+
+def _product(x: Tensor, linear: Linear) -> Tensor:
+    if len(x) in _ONEDNN_TOKENS and x.dtype == torch.float32:
+        return F.linear(x.to_mkldnn(), *linear).to_dense()
+    return F.linear(x, *linear)

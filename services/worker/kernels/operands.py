@@ -27,14 +27,14 @@ class Rope(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """A step's rows on the device, all int32. The first `singles` have one token; tiles cover the rest."""
+    """A step's rows on the device, all int32. Rows of one token come first, and tiles cover the rest."""
 
     tokens: Tensor  # [tokens]; PENDING where the slot's last sampled token is meant
     positions: Tensor  # [tokens]
     slots: Tensor  # [tokens]
     last: Tensor  # [rows], the index of each row's last token
     tiles: Tensor  # [tiles, 2]: index of the first token, and count, which is 0 in padding
-    singles: int
+    lengths: Tensor  # [singles], the context of each row of one token; 0 in padding
     page_table: Tensor  # [slot, page of the sequence]
 
 

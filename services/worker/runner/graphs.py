@@ -10,26 +10,33 @@ from ..kernels.operands import TILE_TOKENS
 from .inputs import Shape
 
 _DECODE_ROWS = [1, 2, 4, 8, *range(16, 257, 16), *range(288, 513, 32)]
-_PROMPT_TOKENS = [16, 32, 64, 128, 192, 256, 384, 512]
-_PROMPT_ROWS = 4
+_MIXED_TOKENS = [16, 32, 64, 128, 192, 256, 320, 384, 512, 640, 768, 896, 1024]
+_MIXED_SINGLES = [0, 32, 256]
+_MIXED_CHUNKS = 8
 
 
 def graph_shapes(most_rows: int, most_tokens: int) -> list[Shape]:
-    """Shapes for steps of decode rows alone, and for steps of a few short chunks alone."""
-    decode = [Shape(rows, rows, rows, 0) for rows in _reaching(_DECODE_ROWS, min(most_rows, most_tokens))]
-    prompts = [
-        Shape(tokens, _PROMPT_ROWS, 0, tokens // TILE_TOKENS + _PROMPT_ROWS)
-        for tokens in _reaching(_PROMPT_TOKENS, most_tokens)
+    """Shapes for decode rows alone, then for a few short chunks beside them; the cheapest first."""
+    most_rows = min(most_rows, most_tokens)
+    decode = [Shape(rows, rows, rows, 0) for rows in _reaching(_DECODE_ROWS, most_rows)]
+    mixed = [
+        Shape(tokens, singles + _MIXED_CHUNKS, singles, tokens // TILE_TOKENS + _MIXED_CHUNKS)
+        for tokens in _reaching(_MIXED_TOKENS, most_tokens)
+        for singles in sorted({min(size, tokens) for size in _reaching(_MIXED_SINGLES, most_rows - 1)})
     ]
-    return decode + prompts
+    return decode + mixed
 
 
 def padded_shape(shape: Shape, shapes: list[Shape]) -> Shape:
     """The first of `shapes` that can hold a step, or else the step's own shape."""
-    if shape.singles and shape.tiles:
-        return shape
+    tokens, rows, singles, tiles = shape
     for other in shapes:
-        if all(needed <= held for needed, held in zip(shape, other, strict=True)):
+        if (
+            tokens <= other.tokens
+            and rows <= other.rows
+            and singles <= other.singles
+            and tiles <= other.tiles
+        ):
             return other
     return shape
 

@@ -50,7 +50,7 @@ class Inputs:
         self.spare_slot = slots  # that of padding; all its pages are the spare page
         self._device = device
         self._table = torch.full((slots + 1, pages_per_slot), SPARE_PAGE, dtype=torch.int32, device=device)
-        largest = Shape(most_tokens, most_tokens, 0, most_tokens)
+        largest = Shape(most_tokens, most_tokens, most_tokens, most_tokens)
         words = _sections(largest, slots, self._table.numel())[-1].stop
         self._buffer = torch.zeros(words, dtype=torch.int32, device=device)
 
@@ -66,7 +66,7 @@ class Inputs:
         }
         sections = _sections(shape, len(draws), len(cells))
         words = np.zeros(sections[-1].stop, np.int32)
-        ids, positions, slots, last, tiles, drawn, where, pages = (words[section] for section in sections)
+        ids, positions, slots, last, tiles, lengths, drawn, where, pages = (words[part] for part in sections)
         count = rows.shape.tokens
         ids[:count] = tokens
         positions[:count] = np.arange(count) + np.repeat(rows.starts + rows.sizes - rows.ends, rows.sizes)
@@ -74,6 +74,7 @@ class Inputs:
         slots[count:] = self.spare_slot
         last[: len(rows.ends)] = rows.ends - 1
         tiles[: 2 * len(rows.tiles)] = list(chain.from_iterable(rows.tiles))
+        lengths[: rows.shape.singles] = rows.starts[: rows.shape.singles] + 1
         drawn[:] = draws.view(np.int32)
         where[:], pages[:] = list(cells), list(cells.values())
         self._buffer[: len(words)].copy_(staged(words, self._device), non_blocking=True)
@@ -82,13 +83,15 @@ class Inputs:
         return self._buffer[sections[-3]].view(len(draws), DRAW_WORDS)
 
     def batch(self, shape: Shape) -> Batch:
-        tokens, positions, slots, last, tiles = (self._buffer[part] for part in _sections(shape, 0, 0)[:5])
-        return Batch(tokens, positions, slots, last, tiles.view(shape.tiles, 2), shape.singles, self._table)
+        *by_token, last, tiles, lengths = (self._buffer[part] for part in _sections(shape, 0, 0)[:6])
+        tokens, positions, slots = by_token
+        return Batch(tokens, positions, slots, last, tiles.view(shape.tiles, 2), lengths, self._table)
 
 
 def _sections(shape: Shape, draws: int, cells: int) -> list[slice]:
     sections, start = [], 0
-    for size in (*[shape.tokens] * 3, shape.rows, 2 * shape.tiles, draws * DRAW_WORDS, cells, cells):
+    batch = (*[shape.tokens] * 3, shape.rows, 2 * shape.tiles, shape.singles)
+    for size in (*batch, draws * DRAW_WORDS, cells, cells):
         sections.append(slice(start, start + size))
         start += size + -size % _ALIGN
     return sections

@@ -140,14 +140,15 @@ class Runner:
 
     def _warm_up(self, settings: WorkerSettings) -> None:
         began, limits = time.monotonic(), self._limits(settings)
-        for step in (*warmup.largest_steps(*limits), *warmup.varied_steps(*limits)):
-            self.launch(step).wait()
-        self.pool.checksums([SPARE_PAGE])
-        self.pool.write([SPARE_PAGE], self.pool.read([SPARE_PAGE]))
         if settings.cuda_graphs:
             shapes = graph_shapes(settings.max_running, self.chunk_tokens)
             log.info("capturing %d CUDA graphs", len(shapes))
             self._graphs.capture(shapes, self._pad, self._forward)
+            torch.cuda.empty_cache()  # what the capture's stream has cached is of no use to steps
+        for step in (*warmup.largest_steps(*limits), *warmup.varied_steps(*limits)):
+            self.launch(step).wait()
+        self.pool.checksums([SPARE_PAGE])
+        self.pool.write([SPARE_PAGE], self.pool.read([SPARE_PAGE]))
         log.info("warmed up in %.1f s", time.monotonic() - began)
 
     def _limits(self, settings: WorkerSettings) -> tuple[int, int, int, int]:

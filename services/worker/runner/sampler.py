@@ -65,8 +65,8 @@ class Sampler:
 
     def _rebuild_history(self, seat: Seat) -> None:
         history = self._history[seat.slot]
-        marks = np.bincount(np.array(seat.tokens[seat.prompt_length :], np.int64), minlength=len(history))
-        marks = marks.astype(np.int32) * ONE_OUTPUT
+        marks = np.zeros(len(history), np.int32)
+        np.add.at(marks, np.array(seat.tokens[seat.prompt_length :], np.int64), ONE_OUTPUT)
         marks[seat.tokens[: seat.prompt_length]] |= IN_PROMPT
         marks[[token for token in seat.sampling.stop_token_ids if 0 <= token < len(marks)]] |= IS_STOP
         history.copy_(staged(marks, history.device), non_blocking=True)

@@ -1,3 +1,4 @@
+import warnings
 from typing import NamedTuple
 
 import pytest
@@ -37,6 +38,7 @@ def target(request, monkeypatch):
     torch.manual_seed(0)
     if request.param.device == "cpu":
         _interpret(monkeypatch)
+        warnings.filterwarnings("ignore", module="triton.runtime.interpreter")  # its use of numpy
     return request.param
 
 

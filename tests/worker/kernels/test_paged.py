@@ -29,9 +29,12 @@ def scene(target, spans, kv_heads, dim, page_size):
         pool[pages[stale // page_size], :, :, :, stale % page_size] = torch.nan
     rows = Rows([Row(slot, start, size, True) for slot, (start, size) in enumerate(spans)])
     writes = [PageWrite(slot, 0, pages) for slot, pages in enumerate(tables.tolist())]
-    inputs = Inputs(len(spans), width, rows.shape.tokens, torch.device("cpu"))
-    inputs.upload(rows, [0] * rows.shape.tokens, writes, np.zeros(0, DRAW), rows.shape)
-    batch = inputs.batch(rows.shape)
+    shape = rows.shape
+    if shape.tiles:  # as in a graph: an empty tile, and empty rows that lie over the first chunk
+        shape = shape._replace(singles=shape.singles + 2, tiles=shape.tiles + 1)
+    inputs = Inputs(len(spans), width, shape.tokens, torch.device("cpu"))
+    inputs.upload(rows, [0] * shape.tokens, writes, np.zeros(0, DRAW), shape)
+    batch = inputs.batch(shape)
     return pool, batch, replace(batch, **{name: target.put(value) for name, value in vars(batch).items()})
 
 

@@ -23,8 +23,6 @@ FILTERS = [
     {"top_k": 9, "temperature": 1e30},
 ]
 
-pytestmark = pytest.mark.filterwarnings("ignore::RuntimeWarning")  # the interpreter's numpy, on infinities
-
 
 def draws_of(options):
     draws = np.zeros(len(options), DRAW)

@@ -96,5 +96,6 @@ def test_steps_are_padded_to_the_smallest_graph_of_their_kind():
 
     assert padded(1, 1, 1) == (4, 4, 4, 0)
     assert padded(*[1] * 20) == (32, 32, 32, 0)
-    assert padded(130, 2, 2) == (192, 4, 0, 5)
-    assert padded(1, 5) == (6, 2, 1, 1)
+    assert padded(130, 2, 2) == (192, 8, 0, 9)
+    assert padded(1, 5) == (16, 24, 16, 8)
+    assert padded(*[9] * 40) == (360, 40, 0, 40)

@@ -1,0 +1,82 @@
+"""The product for one token, with the norm before it or the residual after it fused in."""
+
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launch import await_inputs, early_start
+from .operands import Linear, Norm
+
+
+class Strip(NamedTuple):
+    """One program's share of the weight."""
+
+    rows: int
+    step: int  # inputs at a time
+
+
+_NORMED, _ADDED = Strip(2, 4096), Strip(4, 1024)  # measured on an H200, in whole steps
+
+
+def norm_matvec(x: Tensor, norm: Norm, linear: Linear) -> Tensor:
+    """x: [1, inputs]. Returns [1, outputs]."""
+    out = x.new_empty(1, len(linear.weight))
+    _launch(x, norm, linear, out, False, _NORMED)
+    return out
+
+
+def add_matvec(residual: Tensor, x: Tensor, linear: Linear) -> None:
+    """residual [1, outputs] += linear(x [1, inputs])"""
+    _launch(x, None, linear, residual, True, _ADDED)
+
+
+def _launch(x: Tensor, norm: Norm | None, linear: Linear, out: Tensor, add: bool, strip: Strip) -> None:
+    (outputs, inputs), (gain, eps) = linear.weight.shape, norm or (None, 0.0)
+    step = min(strip.step, max(8, triton.next_power_of_2(inputs)))
+    _matvec[(triton.cdiv(outputs, strip.rows),)](
+        x,
+        gain,
+        eps,
+        *linear,
+        out,
+        outputs,
+        inputs,
+        add,
+        strip.rows,
+        step,
+        num_stages=1,
+        **early_start(x.device),
+    )
+
+
+@triton.jit
+def _matvec(
+    x: tl.tensor, gain: tl.tensor, eps: float, weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    N: tl.constexpr, K: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
+    EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    rows, ks = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, STEP)[None, :]
+    weights = weight + (rows % N).to(tl.int64)[:, None] * K  # rows beyond the last are not stored
+    # Weights are loaded one step ahead, and so the first are on their way before x exists.
+    ahead = tl.load(weights + ks, ks < K, 0.0, eviction_policy="evict_first")
+    await_inputs(EARLY)
+    sums = tl.zeros([ROWS, STEP // 8], tl.float32)  # a thread loads 8 neighbours, and adds them up itself
+    squares = tl.zeros([1, STEP], tl.float32)
+    for start in range(0, K, STEP):
+        at, tile = start + ks, ahead
+        ahead = tl.load(weights + at + STEP, at + STEP < K, 0.0, eviction_policy="evict_first")
+        part = tl.load(x + at, at < K, 0.0).to(tl.float32)
+        if gain is not None:
+            squares += part * part
+            part *= tl.load(gain + at, at < K, 0.0).to(tl.float32)
+        sums += tl.sum(tl.reshape(tile.to(tl.float32) * part, ROWS, STEP // 8, 8), 2)
+    total = tl.sum(sums, 1)
+    if gain is not None:  # the norm's scale is one number, so it can come last
+        total *= tl.rsqrt(tl.sum(squares) / K + eps)
+    if bias is not None:
+        total += tl.load(bias + rows, rows < N).to(tl.float32)
+    if ADD:
+        total += tl.load(out + rows, rows < N).to(tl.float32)
+    tl.store(out + rows, total, rows < N)
