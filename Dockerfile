@@ -32,9 +32,13 @@ RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf --mount=type=secret,id=
 
 FROM services-dependencies AS worker-dependencies
 # Triton compiles its launchers with a C compiler, at run time.
+# Kubernetes gives an added capability to root alone. This copy of setpriv passes IPC_LOCK, which RDMA needs, on
+# to a worker that is not root.
 RUN apt-get update \
-    && apt-get install --yes --no-install-recommends gcc libc6-dev libpython3-dev \
-    && rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb
+    && apt-get install --yes --no-install-recommends gcc libc6-dev libcap2-bin libpython3-dev \
+    && rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb \
+    && cp /usr/bin/setpriv /usr/local/bin/setpriv-ipc-lock \
+    && setcap cap_ipc_lock=p /usr/local/bin/setpriv-ipc-lock
 RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf --mount=type=secret,id=ca.crt \
     pip install --constraint /lists/constraints.txt --requirement /lists/worker.txt
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility

@@ -53,7 +53,7 @@ class Endpoints:
                     async for slices in self._list_and_watch(client.DiscoveryV1Api(connection), watcher):
                         complaint = None
                         yield slices
-                except api.FAILURES as error:
+                except Exception as error:  # Watch raises the base class for an answer that it does not know
                     expired = getattr(error, "status", None) == HTTPStatus.GONE
                     if not expired and complaint != (complaint := api.describe(error)):
                         log.warning("cannot watch the EndpointSlices of %s: %s", self._service, complaint)

@@ -36,7 +36,7 @@ class MetricsApi:
 
     async def start(self, host: str, port: int) -> None:
         try:
-            await self._load_trust()
+            await self.load_trust()
         except api.FAILURES as error:
             raise StartupError(f"cannot serve the metrics API: {api.describe(error)}") from None
         # Each handshake moves to the latest context, so that certificates can be rotated under us.
@@ -48,14 +48,14 @@ class MetricsApi:
         while True:
             await asyncio.sleep(REFRESH_SECONDS)
             try:
-                await self._load_trust()
+                await self.load_trust()
             except api.FAILURES as error:
                 log.warning("the metrics API keeps its old certificates: %s", api.describe(error))
 
     async def stop(self) -> None:
         await self._runner.cleanup()
 
-    async def _load_trust(self) -> None:
+    async def load_trust(self) -> None:
         proxy = await FrontProxy.read(self._connection)
         self._proxy, self._tls = proxy, proxy.tls(self._certs)
 

@@ -1,0 +1,38 @@
+# Images, the chart and the cluster test. The Makefile includes this.
+BUILDER ?= docker
+TAG ?= $(shell sed -n 's/^appVersion: //p' helm/kvbaton/Chart.yaml)
+IMAGE = $(if $(REGISTRY),$(REGISTRY)/)kvbaton
+TOOLS := $(CURDIR)/$(VENV)/tools
+CHECKS := $(BIN)/pytest -o 'python_files=check_*.py'
+# Both major versions from conda-forge, or without micromamba, the one that you have.
+HELMS ?= $(if $(shell command -v micromamba),$(TOOLS)/helm3/bin/helm $(TOOLS)/helm4/bin/helm,helm)
+CONDA := micromamba create --yes --quiet --channel conda-forge --prefix
+
+.PHONY: images push chart-schema lint-chart test-cluster
+
+images: ## Build both images (BUILDER is docker, podman or buildah; BUILD_ARGS adds flags)
+	$(BUILDER) build $(BUILD_ARGS) --target services --tag '$(IMAGE)-services:$(TAG)' .
+	$(BUILDER) build $(BUILD_ARGS) --target worker --tag '$(IMAGE)-worker:$(TAG)' .
+
+push: ## Build both images and publish them to REGISTRY
+	$(if $(REGISTRY),,$(error name your registry: make push REGISTRY=registry.example.com/team))
+	$(MAKE) images
+	$(BUILDER) push '$(IMAGE)-services:$(TAG)'
+	$(BUILDER) push '$(IMAGE)-worker:$(TAG)'
+
+chart-schema: install ## Generate the chart's values schema, after a change to its values or to the settings
+	$(BIN)/python helm/schema.py
+
+lint-chart: install $(filter $(TOOLS)/%,$(HELMS)) ## Lint the chart, and validate every example against Kubernetes' schemas
+	$(BIN)/python helm/schema.py --check
+	HELMS='$(HELMS)' $(CHECKS) --quiet tests/helm
+
+test-cluster: install $(TOOLS)/node/bin/kubelet $(TOOLS)/helm4/bin/helm ## As root: test the chart on a new local cluster, or on CONTEXT with REGISTRY
+	PATH="$(TOOLS)/node/bin:$(TOOLS)/helm4/bin:$$PATH" CLUSTER_CONTEXT='$(CONTEXT)' CLUSTER_REGISTRY='$(REGISTRY)' \
+		$(CHECKS) --exitfirst --verbose --capture=no --timeout=3600 --durations=0 tests/cluster $(ARGS)
+
+$(TOOLS)/helm%/bin/helm:
+	$(CONDA) $(TOOLS)/helm$* kubernetes-helm=$*
+
+$(TOOLS)/node/bin/kubelet:
+	$(CONDA) $(TOOLS)/node kubernetes-server=1.34 kubernetes-client=1.34 etcd coredns grpcurl jaeger-all-in-one

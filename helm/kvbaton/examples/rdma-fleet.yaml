@@ -1,0 +1,25 @@
+# Many nodes with RDMA: the roles scale apart. The claims, the Secret and the collector are yours.
+model:
+  name: meta-llama/Llama-3.1-8B-Instruct
+  tokenSecret: hub-token
+cache:
+  persistentVolumeClaim: {claimName: kvbaton-cache} # ReadWriteMany
+spreadOver: [topology.kubernetes.io/zone, kubernetes.io/hostname]
+settings: {trace-ratio: 0.01}
+worker:
+  rdma: {resource: rdma/ib, networks: ib-network}
+  settings: {transport: ucx}
+  spareGpu: true
+  resources:
+    requests: {cpu: 6, memory: 32Gi}
+prefill: {replicas: 2, maxReplicas: 8}
+decode: {replicas: 4, maxReplicas: 24}
+tokenizer: {replicas: 3, maxReplicas: 16}
+ingress: {host: llm.example.com, tlsSecret: llm-tls}
+networkPolicy:
+  monitors:
+    - namespaceSelector:
+        matchLabels: {kubernetes.io/metadata.name: monitoring}
+tracing:
+  otlpEndpoint: http://otel-collector.monitoring:4317
+monitoring: {serviceMonitor: true, alerts: true, dashboard: true}

@@ -1,0 +1,35 @@
+# The word in each pair of braces becomes the release's labels.
+groups:
+  - name: kvbaton
+    rules:
+      - alert: KvbatonNoWorker
+        expr: 'absent(kvbaton_members{OURS} > 0)'
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: No worker is registered with a KV store.}
+      - alert: KvbatonRequestsFail
+        expr: >-
+          sum(rate(kvbaton_requests_total{OURS,outcome=~"unavailable|internal|resource_exhausted"}[5m]))
+          / sum(rate(kvbaton_requests_total{OURS}[5m])) > 0.01
+        for: 5m
+        labels: {severity: critical}
+        annotations: {summary: Over 1% of requests fail or are refused.}
+      - alert: KvbatonQueueStays
+        expr: 'sum(kvbaton_queued_requests{OURS}) > 0'
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: Requests have been queueing for 15 minutes. Check maxReplicas and pending pods.}
+      - alert: KvbatonSlowTransport
+        expr: 'sum by (pod, transport) (rate(kvbaton_transfer_bytes_total{OURS,transport=~"tcp|grpc"}[5m])) > 0'
+        for: 30m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.pod }} reads pages by {{ $labels.transport }}."}
+      - alert: KvbatonDamagedPages
+        expr: 'increase(kvbaton_checksum_mismatches_total{OURS}[15m]) > 0'
+        labels: {severity: critical}
+        annotations: {summary: "Pages arrived damaged at {{ $labels.pod }}."}
+      - alert: KvbatonLeak
+        expr: 'kvbaton_leaked{OURS} > 0'
+        for: 5m
+        labels: {severity: warning}
+        annotations: {summary: "{{ $labels.pod }} cannot account for some of its pages."}

@@ -1,0 +1,104 @@
+# templates/monitoring.yaml places the panels, and turns the word in each pair of braces into the release's labels.
+schemaVersion: 39
+refresh: 30s
+time: {from: now-1h, to: now}
+templating:
+  list:
+    - {name: datasource, type: datasource, query: prometheus}
+panels:
+  - title: Requests a second
+    fieldConfig: {defaults: {unit: reqps}}
+    targets:
+      - refId: A
+        legendFormat: '{{outcome}}'
+        expr: 'sum by (outcome) (rate(kvbaton_requests_total{OURS}[2m]))'
+  - title: Tokens a second
+    fieldConfig: {defaults: {unit: short}}
+    targets:
+      - refId: A
+        legendFormat: prompt
+        expr: 'sum(rate(kvbaton_prompt_tokens_total{OURS}[2m]))'
+      - refId: B
+        legendFormat: cached
+        expr: 'sum(rate(kvbaton_cached_prompt_tokens_total{OURS}[2m]))'
+      - refId: C
+        legendFormat: output
+        expr: 'sum(rate(kvbaton_completion_tokens_total{OURS}[2m]))'
+  - title: Open streams
+    fieldConfig: {defaults: {unit: short}}
+    targets:
+      - refId: A
+        legendFormat: '{{pod}}'
+        expr: 'kvbaton_open_streams{OURS}'
+  - title: First token
+    fieldConfig: {defaults: {unit: s}}
+    targets:
+      - refId: A
+        legendFormat: median
+        expr: 'histogram_quantile(0.5, sum by (le) (rate(kvbaton_first_token_seconds_bucket{OURS}[2m])))'
+      - refId: B
+        legendFormat: p99
+        expr: 'histogram_quantile(0.99, sum by (le) (rate(kvbaton_first_token_seconds_bucket{OURS}[2m])))'
+  - title: Between tokens
+    fieldConfig: {defaults: {unit: s}}
+    targets:
+      - refId: A
+        legendFormat: median
+        expr: 'histogram_quantile(0.5, sum by (le) (rate(kvbaton_inter_token_seconds_bucket{OURS}[2m])))'
+      - refId: B
+        legendFormat: p99
+        expr: 'histogram_quantile(0.99, sum by (le) (rate(kvbaton_inter_token_seconds_bucket{OURS}[2m])))'
+  - title: Wait in the scheduler, p99
+    fieldConfig: {defaults: {unit: s}}
+    targets:
+      - refId: A
+        legendFormat: p99
+        expr: 'histogram_quantile(0.99, sum by (le) (rate(kvbaton_queue_seconds_bucket{OURS}[2m])))'
+  - title: Demand
+    fieldConfig: {defaults: {unit: short}}
+    targets:
+      - refId: A
+        legendFormat: prompt tokens
+        expr: 'max(kvbaton_demand_prompt_tokens{OURS})'
+      - refId: B
+        legendFormat: kv percent
+        expr: 'max(kvbaton_demand_kv_percent{OURS})'
+      - refId: C
+        legendFormat: waiting requests
+        expr: 'max(kvbaton_demand_waiting_requests{OURS})'
+  - title: KV held by requests
+    fieldConfig: {defaults: {unit: percentunit}}
+    targets:
+      - refId: A
+        legendFormat: '{{pod}} {{endpoint}}'
+        expr: 'vllm:kv_cache_usage_perc{OURS,component!="tokenizer"}'
+  - title: Pods
+    fieldConfig: {defaults: {unit: short}}
+    targets:
+      - refId: A
+        legendFormat: '{{component}}'
+        expr: 'count by (component) (up{OURS,endpoint="metrics"} == 1)'
+  - title: Pages moved, by transport
+    fieldConfig: {defaults: {unit: Bps}}
+    targets:
+      - refId: A
+        legendFormat: '{{transport}}'
+        expr: 'sum by (transport) (rate(kvbaton_transfer_bytes_total{OURS}[2m]))'
+  - title: Transfer time, p99
+    fieldConfig: {defaults: {unit: s}}
+    targets:
+      - refId: A
+        legendFormat: '{{transport}}'
+        expr: 'histogram_quantile(0.99, sum by (le, transport) (rate(kvbaton_transfer_seconds_bucket{OURS}[2m])))'
+  - title: Disturbances a second
+    fieldConfig: {defaults: {unit: short}}
+    targets:
+      - refId: A
+        legendFormat: failovers
+        expr: 'sum(rate(kvbaton_failovers_total{OURS}[2m]))'
+      - refId: B
+        legendFormat: migrations
+        expr: 'sum(rate(kvbaton_migrations_total{OURS}[2m]))'
+      - refId: C
+        legendFormat: retractions
+        expr: 'sum(rate(kvbaton_retractions_total{OURS}[2m]))'

@@ -1,0 +1,37 @@
+{{/*
+The release's Deployments, as a map from component to:
+  command  what `kvbaton` runs
+  values   its block of the values
+  ports    by name
+  signals  demand signals that scale it, with their targets
+*/}}
+{{- define "kvbaton.components" -}}
+{{- $targets := .Values.autoscaling.targets -}}
+{{- $prefill := dict "kvbaton_demand_prompt_tokens" $targets.promptTokens -}}
+{{- $decode := dict "kvbaton_demand_kv_percent" $targets.kvPercent "kvbaton_demand_waiting_requests" $targets.waitingRequests -}}
+{{- $both := merge (dict) $prefill $decode -}}
+{{- $ports := dict "grpc" 50051 "metrics" 9090 -}}
+
+{{- $all := dict
+  "tokenizer" (dict "command" "tokenizer" "values" .Values.tokenizer "ports" (merge (dict "http" 8000) $ports) "signals" (dict "kvbaton_demand_open_streams" $targets.openStreams))
+  "scheduler" (dict "command" "scheduler" "values" .Values.scheduler "ports" $ports)
+  "kvstore" (dict "command" "kvstore" "values" .Values.kvstore "ports" $ports)
+-}}
+{{- if ne .Values.autoscaling.mode "none" -}}
+  {{- $own := ternary (dict "https" 8443) (dict) (eq .Values.autoscaling.mode "builtin") -}}
+  {{- $_ := set $all "scaler" (dict "command" "scaler" "values" .Values.scaler "ports" (merge $own $ports)) -}}
+{{- end -}}
+
+{{- if eq .Values.layout "split" -}}
+  {{- range $role, $signals := dict "prefill" $prefill "decode" $decode -}}
+    {{- $values := mergeOverwrite (deepCopy $.Values.worker) (index $.Values $role) -}}
+    {{- $_ := set $all $role (dict "command" "worker" "values" $values "ports" $ports "signals" $signals) -}}
+  {{- end -}}
+{{- else if eq .Values.layout "pair" -}}
+  {{- $own := dict "grpc-prefill" 50052 "metrics-prefill" 9091 -}}
+  {{- $_ := set $all "pair" (dict "command" "pair" "values" .Values.worker "ports" (merge $own $ports) "signals" $both) -}}
+{{- else -}}
+  {{- $_ := set $all "unified" (dict "command" "worker" "values" .Values.worker "ports" $ports "signals" $both) -}}
+{{- end -}}
+{{- toJson $all -}}
+{{- end -}}

@@ -1,0 +1,86 @@
+{{/* Kubernetes would expand $(NAME) in a value. Helm reads every number as a float, and would print 1e+06. */}}
+{{- define "kvbaton.text" -}}
+{{- ternary (toString .) (toJson .) (kindIs "string" .) | replace "$" "$$" | toJson -}}
+{{- end -}}
+
+{{- define "kvbaton.keyVariable" -}}
+- name: KVBATON_{{ last . | upper | replace "-" "_" }}
+  valueFrom:
+    secretKeyRef: {name: {{ include "kvbaton.keys" (first .) | quote }}, key: {{ last . }}}
+{{- end -}}
+
+{{/* Takes (list $ name component): the container's variables. */}}
+{{- define "kvbaton.env" -}}
+{{- $root := index . 0 -}}
+{{- $name := index . 1 -}}
+{{- $component := index . 2 -}}
+{{- $values := $root.Values -}}
+{{- $release := include "kvbaton.name" $root -}}
+{{- $isWorker := hasKey $component.values "gpu" -}}
+{{- $hasModel := or $isWorker (eq $name "tokenizer") -}}
+
+{{- $set := dict "metrics-port" $component.ports.metrics "drain-timeout" $values.drainSeconds -}}
+{{- if eq $name "tokenizer" -}}
+  {{- $_ := merge $set (dict "grpc-port" $component.ports.grpc "http-port" $component.ports.http "served-model-name" $values.model.name "connection-age" 10) -}}
+{{- else -}}
+  {{- $_ := set $set "port" $component.ports.grpc -}}
+{{- end -}}
+{{- if has $name (list "tokenizer" "scaler") -}}
+  {{- $_ := set $set "scheduler" (printf "k8s://%s-scheduler:50051" $release) -}}
+{{- else if ne $name "kvstore" -}}
+  {{- $_ := set $set "kvstore" (printf "k8s://%s-kvstore:50051" $release) -}}
+{{- end -}}
+{{- if eq $name "scaler" -}}
+  {{- $_ := merge $set (dict "release" $release "tokenizer-metrics" (printf "k8s://%s-tokenizer:9090" $release)) -}}
+  {{- with $component.ports.https }}{{ $_ := merge $set (dict "metrics-api-port" . "metrics-api-certs" "/certs") }}{{ end -}}
+{{- else if $values.tracing.jaeger.enabled -}}
+  {{- $_ := set $set "otlp-endpoint" (printf "http://%s-jaeger:4317" $release) -}}
+{{- else if $values.tracing.otlpEndpoint -}}
+  {{- $_ := set $set "otlp-endpoint" $values.tracing.otlpEndpoint -}}
+{{- end -}}
+{{- if eq $component.command "worker" }}{{ $_ := set $set "role" $name }}{{ end -}}
+{{- if $isWorker -}}
+  {{- /* With `auto`, a pod whose GPU does not work would serve from its CPU. */ -}}
+  {{- $_ := set $set "device" (ternary "cuda" "cpu" (gt (int $component.values.gpu.count) 0)) -}}
+{{- end -}}
+{{- if $hasModel -}}
+  {{- $_ := set $set "model" (empty $values.model.volume | ternary $values.model.name (clean (printf "/model/%s" $values.model.path))) -}}
+  {{- with $values.model.revision }}{{ $_ := set $set "revision" . }}{{ end -}}
+{{- end -}}
+
+- {name: KVBATON_HOST, value: 0.0.0.0}
+{{- range $settings := list $set $values.settings ($component.values.settings | default dict) (ternary $values.model.settings (dict) $hasModel) }}
+{{- range $flag, $value := $settings }}
+- name: KVBATON_{{ $flag | upper | replace "-" "_" }}
+  value: {{ include "kvbaton.text" $value }}
+{{- end }}
+{{- end }}
+{{ include "kvbaton.keyVariable" (list $root "mesh-token") }}
+{{- if eq $name "tokenizer" }}
+{{ include "kvbaton.keyVariable" (list $root "api-key") }}
+{{ include "kvbaton.keyVariable" (list $root "admin-key") }}
+{{- end }}
+{{- if $isWorker }}
+- name: KVBATON_ID
+  valueFrom:
+    fieldRef: {fieldPath: metadata.name}
+- name: KVBATON_ADVERTISE_HOST
+  valueFrom:
+    fieldRef: {fieldPath: status.podIP}
+- {name: TRITON_CACHE_DIR, value: /cache/triton}
+- {name: CUDA_CACHE_PATH, value: /cache/cuda}
+{{- end }}
+{{- if $hasModel }}
+- {name: HOME, value: /tmp}
+- {name: HF_HOME, value: /cache/huggingface}
+- {name: HF_HUB_DISABLE_PROGRESS_BARS, value: "1"}
+{{- with $values.model.tokenSecret }}
+- name: HF_TOKEN
+  valueFrom:
+    secretKeyRef: {name: {{ quote . }}, key: token}
+{{- end }}
+{{- end }}
+{{- with $values.env }}
+{{ toYaml . }}
+{{- end }}
+{{- end -}}

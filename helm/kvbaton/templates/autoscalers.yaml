@@ -1,0 +1,52 @@
+{{- $release := include "kvbaton.name" . }}
+{{- $scaling := .Values.autoscaling }}
+{{- range $name, $component := include "kvbaton.components" . | fromJson }}
+{{- if and $component.signals (ne $scaling.mode "none") }}
+{{- $least := int $component.values.replicas }}
+{{- $most := int $component.values.maxReplicas }}
+{{- $behavior := dict "scaleDown" (dict "stabilizationWindowSeconds" $scaling.scaleDownSeconds) }}
+---
+{{- if eq $scaling.mode "keda" }}
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  {{- include "kvbaton.metadata" (list $ $name) | nindent 2 }}
+spec:
+  scaleTargetRef: {name: {{ $release }}-{{ $name }}}
+  minReplicaCount: {{ $least }}
+  maxReplicaCount: {{ $most }}
+  advanced:
+    horizontalPodAutoscalerConfig:
+      behavior: {{ toJson $behavior }}
+  triggers:
+    {{- range $signal, $target := $component.signals }}
+    - type: prometheus
+      metadata:
+        serverAddress: {{ quote $scaling.prometheusUrl }}
+        query: max({{ $signal }}{namespace="{{ $.Release.Namespace }}",release="{{ $release }}"})
+        threshold: {{ int $target | quote }}
+        ignoreNullValues: "false" {{- /* a missing signal is not a zero */}}
+    {{- end }}
+{{- else }}
+apiVersion: autoscaling/v2
+kind: HorizontalPodAutoscaler
+metadata:
+  {{- include "kvbaton.metadata" (list $ $name) | nindent 2 }}
+spec:
+  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ $release }}-{{ $name }}}
+  minReplicas: {{ $least }}
+  maxReplicas: {{ $most }}
+  behavior: {{ toJson $behavior }}
+  metrics:
+    {{- range $signal, $target := $component.signals }}
+    - type: External
+      external:
+        metric:
+          name: {{ $signal }}
+          selector:
+            matchLabels: {release: {{ $release }}}
+        target: {type: AverageValue, averageValue: {{ int $target | quote }}}
+    {{- end }}
+{{- end }}
+{{- end }}
+{{- end }}

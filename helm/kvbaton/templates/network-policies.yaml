@@ -1,0 +1,53 @@
+{{- if .Values.networkPolicy.enabled }}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "kvbaton.metadata" (list . "mesh") | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "kvbaton.selector" . | nindent 6 }}
+  policyTypes: [Ingress]
+  ingress:
+    {{- /* Any port, because UCX picks its own. It has no authentication, so this is what guards the pools. */}}
+    - from:
+        - podSelector:
+            matchLabels:
+              {{- include "kvbaton.selector" . | nindent 14 }}
+    - ports: [{port: 9090}, {port: 9091}]
+      {{- with .Values.networkPolicy.monitors }}
+      from: {{ toJson . }}
+      {{- end }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "kvbaton.metadata" (list . "tokenizer") | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "kvbaton.selector" . | nindent 6 }}
+      app.kubernetes.io/component: tokenizer
+  policyTypes: [Ingress]
+  ingress:
+    - ports: [{port: 8000}, {port: 50051}]
+      {{- with .Values.networkPolicy.clients }}
+      from: {{ toJson . }}
+      {{- end }}
+{{- if eq .Values.autoscaling.mode "builtin" }}
+---
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  {{- include "kvbaton.metadata" (list . "scaler") | nindent 2 }}
+spec:
+  podSelector:
+    matchLabels:
+      {{- include "kvbaton.selector" . | nindent 6 }}
+      app.kubernetes.io/component: scaler
+  policyTypes: [Ingress]
+  ingress:
+    {{- /* No selector matches the API server on every cluster. The port takes only its client certificate. */}}
+    - ports: [{port: 8443}]
+{{- end }}
+{{- end }}

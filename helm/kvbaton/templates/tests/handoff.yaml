@@ -1,0 +1,31 @@
+apiVersion: v1
+kind: Pod
+metadata:
+  {{- include "kvbaton.metadata" (list . "test") | nindent 2 }}
+  annotations:
+    helm.sh/hook: test
+    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+spec:
+  {{- include "kvbaton.podBasics" . | nindent 2 }}
+  automountServiceAccountToken: false
+  restartPolicy: Never
+  {{- range $field, $value := pick .Values.tokenizer "nodeSelector" "tolerations" }}
+  {{ $field }}: {{ toJson $value }}
+  {{- end }}
+  containers:
+    - name: test
+      {{- include "kvbaton.image" (list . "services") | nindent 6 }}
+      command:
+        - python
+        - -c
+        - {{ .Files.Get "files/handoff_test.py" | include "kvbaton.text" }}
+        - {{ include "kvbaton.name" . }}:50051
+        - {{ .Values.layout }}
+        - {{ get .Values.scheduler.settings "local-prefill-tokens" | int | quote }}
+        - {{ int .Values.worker.startupSeconds | quote }}
+      env:
+        {{- include "kvbaton.keyVariable" (list . "api-key") | nindent 8 }}
+        {{- include "kvbaton.keyVariable" (list . "admin-key") | nindent 8 }}
+      resources:
+        requests: {cpu: 10m, memory: 64Mi}
+      {{- include "kvbaton.containerSecurity" list | nindent 6 }}

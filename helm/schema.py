@@ -1,0 +1,143 @@
+"""Generate kvbaton/values.schema.json, or with --check, fail if it is stale.
+
+The `settings` maps come from kvbaton/settings.py, so that `helm install` refuses what a pod would.
+"""
+
+import argparse
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from kvbaton import settings
+from kvbaton.options import options_of
+
+Schema = dict[str, Any]
+FILE = Path(__file__).resolve().parent / "kvbaton" / "values.schema.json"
+# The chart sets these itself, or its probes could not work with them.
+RESERVED = {
+    *("host", "metrics_port", "otlp_endpoint", "drain_timeout", "model", "revision", "device", "scheduler"),
+    *("mesh_token", "mesh_cert", "mesh_key", "mesh_ca", "api_key", "admin_key", "tls_cert", "tls_key"),
+    *("http_port", "grpc_port", "served_model_name", "connection_age"),
+}
+# Roles that differed in one of these could not be paired.
+FINGERPRINTED = {"dtype", "page_size", "checksums", "random_weights"}
+
+TEXT: Schema = {"type": "string"}
+SWITCH: Schema = {"type": "boolean"}
+MAP: Schema = {"type": "object"}  # Kubernetes checks what is inside
+TEXT_MAP: Schema = {"type": "object", "additionalProperties": TEXT}
+VOLUME: Schema = {"type": "object", "maxProperties": 1, "additionalProperties": MAP}
+URL: Schema = {"type": "string", "pattern": "^(https?://.+)?$"}
+QUANTITIES: Schema = {"type": "object", "additionalProperties": {"type": ["string", "number"]}}
+
+
+def block(**fields: Schema) -> Schema:
+    return {"type": "object", "additionalProperties": False, "properties": fields}
+
+
+def whole(least: int, most: int = 2**31 - 1) -> Schema:
+    return {"type": "integer", "minimum": least, "maximum": most}
+
+
+def one_of(*words: str) -> Schema:
+    return {"enum": list(words)}
+
+
+def many(item: Schema) -> Schema:
+    return {"type": "array", "items": item}
+
+
+def flags(group: type, without: set[str] = RESERVED) -> Schema:
+    fields = {}
+    for item in options_of(group):
+        if item.name not in without:
+            kind = {int: "integer", float: "number", bool: "boolean", str: "string"}[item.kind]
+            bounds = {"minimum": item.least, "maximum": item.most, "enum": list(item.choices) or None}
+            fields[item.name.replace("_", "-")] = {"type": kind} | {
+                name: bound for name, bound in bounds.items() if bound is not None
+            }
+    return block(**fields)
+
+
+RESOURCES = block(requests=QUANTITIES, limits=QUANTITIES)
+
+
+def pods(**own: Schema) -> Schema:
+    placement = {"nodeSelector": TEXT_MAP, "tolerations": many(MAP), "affinity": MAP}
+    return block(replicas=whole(1), resources=RESOURCES, podAnnotations=TEXT_MAP, **placement, **own)
+
+
+def worker(without: set[str]) -> Schema:
+    return pods(
+        maxReplicas=whole(1),
+        settings=flags(settings.EngineSettings, without),
+        gpu=block(resource=TEXT | {"minLength": 1}, count=whole(0, 2)),
+        rdma=block(resource=TEXT, networks=TEXT),
+        sharedMemory=TEXT | {"pattern": "^[0-9]+([KMGT]i|[kMGT])?$"},
+        startupSeconds=whole(10, 86400),
+        spareGpu=SWITCH,
+        runtimeClassName=TEXT,
+    )
+
+
+def values() -> Schema:
+    targets = block(
+        promptTokens=whole(1), kvPercent=whole(1, 100), waitingRequests=whole(1), openStreams=whole(1)
+    )
+    return block(
+        image=block(
+            registry=TEXT,
+            tag=TEXT,
+            pullPolicy=one_of("Always", "IfNotPresent", "Never"),
+            pullSecrets=many(TEXT),
+        ),
+        model=block(
+            name=TEXT | {"minLength": 1},
+            revision=TEXT,
+            tokenSecret=TEXT,
+            volume=VOLUME,
+            path=TEXT,
+            settings=flags(settings.ModelSettings),
+        ),
+        cache=VOLUME,
+        layout=one_of("split", "pair", "unified"),
+        keys=block(existingSecret=TEXT),
+        drainSeconds=whole(0, 86400),
+        settings=flags(settings.CommonSettings),
+        env=many(block(name=TEXT, value=TEXT, valueFrom=MAP) | {"required": ["name"]}),
+        spreadOver=many(TEXT) | {"uniqueItems": True},
+        worker=worker(RESERVED),
+        prefill=worker(RESERVED | FINGERPRINTED),
+        decode=worker(RESERVED | FINGERPRINTED),
+        tokenizer=pods(maxReplicas=whole(1), settings=flags(settings.FrontDoorSettings)),
+        scheduler=pods(settings=flags(settings.QueueSettings)),
+        kvstore=pods(settings=flags(settings.RoomSettings)),
+        scaler=pods(),
+        autoscaling=block(
+            mode=one_of("builtin", "adapter", "keda", "none"),
+            prometheusUrl=URL,
+            targets=targets,
+            scaleDownSeconds=whole(0, 3600),
+        ),
+        service=block(type=one_of("ClusterIP", "NodePort", "LoadBalancer"), annotations=TEXT_MAP),
+        ingress=block(host=TEXT, className=TEXT, tlsSecret=TEXT, annotations=TEXT_MAP),
+        networkPolicy=block(enabled=SWITCH, clients=many(MAP), monitors=many(MAP)),
+        tracing=block(otlpEndpoint=URL, jaeger=block(enabled=SWITCH, image=TEXT, resources=RESOURCES)),
+        monitoring=block(serviceMonitor=SWITCH, alerts=SWITCH, dashboard=SWITCH, labels=TEXT_MAP),
+        **{"global": MAP},  # Helm adds it when this is another chart's dependency
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--check", action="store_true")
+    text = json.dumps({"$schema": "http://json-schema.org/draft-07/schema#"} | values(), indent=1) + "\n"
+    if not parser.parse_args().check:
+        FILE.write_text(text)
+    elif not FILE.is_file() or FILE.read_text() != text:
+        sys.exit(f"{FILE.name} is stale; run `make chart-schema`")
+
+
+if __name__ == "__main__":
+    main()

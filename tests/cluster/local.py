@@ -1,0 +1,110 @@
+"""Starts node.py in network, PID, mount and cgroup namespaces of its own, and takes it all away again."""
+
+import json
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+
+from tests.cluster.cluster import Cluster, eventually, run
+
+
+def own_cgroups():
+    """This process's folder in each mounted hierarchy."""
+    paths = dict(line.split(":", 2)[1:] for line in Path("/proc/self/cgroup").read_text().splitlines())
+    for _, mount, kind, options, *_ in map(str.split, Path("/proc/mounts").read_text().splitlines()):
+        for controllers, path in paths.items():
+            wanted = controllers.split(",")[0]
+            if (kind == "cgroup" and wanted in options.split(",")) or (kind == "cgroup2" and not wanted):
+                yield Path(mount + path)
+
+
+class LocalCluster(Cluster):
+    local = True
+
+    def __init__(self):
+        self.state = Path(tempfile.mkdtemp(prefix="kvbaton-cluster-"))
+        config = f"--kubeconfig={self.state}/super-admin.conf"
+        self._kubectl = ["kubectl", config, f"--cache-dir={self.state}/cache"]
+        self._helm = ["helm", config]
+        self._cgroups = []
+        self._process = self._first = None
+
+    def start(self, images):
+        for parent in own_cgroups():
+            (group := parent / self.state.name).mkdir()
+            self._cgroups.append(group)
+            if (group / "cgroup.clone_children").exists():  # a version 1 cpuset starts out empty
+                for file in group.glob("cpuset.[cm][pe][um]s"):
+                    file.write_text((parent / file.name).read_text())
+
+        def join_cgroups():
+            for group in self._cgroups:
+                (group / "cgroup.procs").write_text("0")
+
+        namespaces = ["--net", "--pid", "--mount", "--cgroup", "--uts", "--ipc"]
+        with open(self.state / "node.log", "w") as log:
+            # The two death signals take the cluster down even if this process is killed.
+            self._process = subprocess.Popen(
+                [
+                    *("setpriv", "--pdeathsig=KILL", "unshare", *namespaces, "--mount-proc", "--kill-child"),
+                    *(sys.executable, Path(__file__).with_name("node.py"), self.state),
+                ],
+                stdout=log,
+                stderr=log,
+                preexec_fn=join_cgroups,
+            )
+        eventually(
+            "the node's programs", lambda: self._check_alive() and (self.state / "coredns.pid").exists(), 60
+        )
+        (self._first,) = psutil.Process(self._process.pid).children()
+        self.enter = ("nsenter", f"--target={self._first.pid}", "--net")
+        for image in images:
+            self.load(image)
+        self.kubectl("wait", "--for=create", "node/node", "--timeout=120s")
+        self.kubectl("wait", "--for=condition=Ready", "node/node", "--timeout=120s")
+
+    def _check_alive(self):
+        assert self._process.poll() is None, (self.state / "node.log").read_text()
+        return True
+
+    def inside(self, *command):
+        return run(*self.enter, "--mount", "--pid", *command)
+
+    def load(self, image):
+        archive = self.state / "image.tar"
+        run("nice", "buildah", "push", "--disable-compression", image, f"oci-archive:{archive}:{image}")
+        self.inside("ctr", "--namespace=k8s.io", "images", "import", archive)
+        archive.unlink()
+
+    def offer(self, resource, count):
+        """Give the node so many of a resource, as a device plugin would."""
+        patch = json.dumps({"status": {"capacity": {resource: str(count)}}})
+        self.kubectl("patch", "node/node", "--subresource=status", "--type=merge", f"--patch={patch}")
+        eventually(
+            resource, lambda: self.get("node/node")["status"]["allocatable"].get(resource) == str(count)
+        )
+
+    def crash(self, program):
+        """The node starts it again after a while."""
+        self.inside("sh", "-c", 'kill -KILL "$0"', (self.state / f"{program}.pid").read_text())
+
+    def stop(self):
+        if self._process:
+            self._process.kill()
+            self._process.wait()
+        groups = [Path(folder) for each in self._cgroups for folder, *_ in os.walk(each, topdown=False)]
+
+        def empty():
+            return not any((group / "cgroup.procs").read_text() for group in groups)
+
+        eventually("the last of the cluster's processes to end", empty, 60)
+        for group in groups:
+            with suppress(FileNotFoundError):
+                group.rmdir()
+        shutil.rmtree(self.state)

@@ -1,0 +1,37 @@
+import asyncio
+
+import grpc
+
+from kvbaton.v1.inference_pb2 import GenerateRequest
+from kvbaton.v1.inference_pb2_grpc import InferenceStub
+from tests.tokenizer.scripted import END, ids, serving
+
+
+async def test_an_old_grpc_connection_is_given_up_and_its_stream_goes_on():
+    async with serving(connection_age=1) as door, grpc.aio.insecure_channel(door.address) as channel:
+        door.backend.script = ids("one")
+        call = InferenceStub(channel).GenerateStream(GenerateRequest(text="Hi"))
+        assert (await call.read()).text == "one"
+        await asyncio.wait_for(channel.wait_for_state_change(grpc.ChannelConnectivity.READY), 10)
+        await asyncio.sleep(2)
+        (await door.backend.stream()).feed([END])
+        assert (await call.read()).finish_reason == "stop"
+
+
+async def closes(door):
+    async with door.http.get("/health") as response:
+        await response.read()
+        return response.headers.get("Connection") == "close"
+
+
+async def test_an_old_http_connection_ends_with_its_next_answer():
+    async with serving(connection_age=1) as door:
+        assert not await closes(door)
+        await asyncio.sleep(1.1)
+        assert [await closes(door), await closes(door)] == [True, False]
+
+
+async def test_a_draining_tokenizer_keeps_no_http_connection(door):
+    assert not await closes(door)
+    await door.server.drain()
+    assert await closes(door)
