@@ -170,7 +170,7 @@ def summary(results: dict[str, Figures]) -> str:
             rate = part["tokens_per_second"]
             lines += [
                 f"{name}: {part['token_ms']:.2f} ms a token (floor {floors['latency_ms']:.2f})",
-                f"{name}: first token of 4,096 in {part['first_token_ms']:.1f} ms (floor {floors['first_token_ms']:.1f})",
+                f"{name}: first of 4,096 in {part['first_token_ms']:.1f} ms (floor {floors['first_token_ms']:.1f})",
                 f"{name}: {rate:.0f} output tokens/s, {rate / floors[floor]:.0%} of the floor of {floors[floor]:.0f}",
             ]
     return "\n".join(lines)

@@ -110,7 +110,7 @@ class WorkerService:
     ) -> AsyncIterator[pb.ReadPagesResponse]:
         if not self._peers.offer.grpc:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it has --transport ucx")
-        if not self._shop.exchange.leases.get(request.room, set()).issuperset(request.pages):
+        if not self._shop.exchange.may_read(request.room, request.pages):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "no lease covers these pages")
         async for message in stream_pages(self._pool, list(request.pages)):
             yield message

@@ -162,7 +162,7 @@ class Rig:
         for parts in self.workers.values():
             await eventually(lambda parts=parts: parts.planner.idle)
             assert parts.planner.leaks() == {}
-            await eventually(lambda parts=parts: list(parts.worker.shop.exchange.leases) == [0])
+            await eventually(lambda parts=parts: not parts.worker.shop.exchange.leases)
         await eventually(lambda: not any(dispatcher._flights for dispatcher in self.dispatchers))
         await self.read(self.submit())
 

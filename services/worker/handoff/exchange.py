@@ -7,7 +7,8 @@ reads and checks each post; the owner confirms that its lease held; the reader g
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from itertools import zip_longest
 
 from kvbaton.v1 import kvstore_pb2 as pb
@@ -22,12 +23,22 @@ from .rooms import HandoffFailed, Party
 from .transport import Pool, TransportError
 
 POST_BYTES = 1 << 30  # so that even over tcp, receipts come often enough to count as progress
+# A stream is paused while its tail moves. With more at once, that tail would queue behind the others' bulk.
+MIGRATIONS_AT_ONCE = 4
+
+
+@dataclass
+class Lease:
+    posted: int  # index of the sequence's next page to post
+    posts: int = 0
+    pages: set[int] = field(default_factory=set)
+    migrating: bool = False
 
 
 class Exchange:
     def __init__(self, engine: Engine, pool: Pool, peers: Peers, *, checksums: bool) -> None:
         self.pages_received = 0
-        self.leases: dict[int, set[int]] = {0: {PROBE_PAGE}}  # pages that may be read, by room
+        self.leases: dict[int, Lease] = {}  # by room
         self._engine = engine
         self._pool = pool
         self._peers = peers
@@ -37,50 +48,58 @@ class Exchange:
 
     async def lend(self, party: Party, sequence: Sequence) -> bool:
         """Hand a sequence to the reader, which has reserved. Returns False if it finished here first."""
-        lease = self.leases[party.room] = set()
-        posted, posts = party.first_page or 0, 0
+        lease = self.leases[party.room] = Lease(party.first_page or 0)
+        running = sequence.pause_at is None  # a migration; a prefill has its pause set from the start
         sequence.lent = True
-
-        def full_pages() -> int:
-            return sequence.computed // self._page_size
-
-        async def post(stop: int, baton: pb.Baton | None = None) -> None:
-            nonlocal posted, posts
-            while posted < stop or baton:
-                pages = sequence.pages[posted:stop][: max(1, POST_BYTES // self._pool.page_bytes)]
-                posted += len(pages)
-                last, baton = (baton, None) if posted >= stop else (None, baton)
-                lease.update(pages)
-                party.say(post=pb.Post(pages=pages, checksums=await self._sums(pages), baton=last))
-                posts += 1
-
-        async def own_turn(condition: Callable[[], bool]) -> None:
-            party.busy = lambda: True
-            await party.until(lambda: sequence.state is State.FINISHED or condition())
-            party.busy = lambda: False
-
         try:
-            await own_turn(lambda: sequence.resident)
-            while sequence.resident and not sequence.paused:
-                if sequence.pause_at is None and full_pages() - posted <= 1:
-                    self._engine.planner.pause(sequence)  # the reader has caught up; only the tail is left
-                    continue
-                await post(full_pages())
-                if sequence.pause_at is None:
-                    await party.until(lambda: party.receipts == posts)
-                else:
-                    await own_turn(lambda: sequence.paused or full_pages() > posted)
+            await _own_turn(party, sequence, lambda: sequence.resident and not (running and self._crowded()))
+            lease.migrating = running
+            await self._post_until_paused(party, sequence, lease)
             if not sequence.resident:
                 return False
             output = sequence.tokens[sequence.prompt_length :]
-            baton = pb.Baton(position=sequence.prompt_length, token_ids=output)
-            await post(pages_for(sequence.computed, self._page_size), baton)
-            await party.until(lambda: party.receipts == posts)
+            tail = sequence.pages[lease.posted : pages_for(sequence.computed, self._page_size)]
+            await self._post(party, lease, tail, pb.Baton(position=sequence.prompt_length, token_ids=output))
+            await party.until(lambda: party.receipts == lease.posts)
             party.confirmed = True
             party.say(confirm=pb.Confirm())
             return True
         finally:
             del self.leases[party.room]
+
+    def may_read(self, room: int, pages: Iterable[int]) -> bool:
+        leased = self.leases[room].pages if room in self.leases else {PROBE_PAGE}
+        return leased.issuperset(pages)
+
+    def _crowded(self) -> bool:
+        return sum(lease.migrating for lease in self.leases.values()) >= MIGRATIONS_AT_ONCE
+
+    async def _post_until_paused(self, party: Party, sequence: Sequence, lease: Lease) -> None:
+        def fresh() -> list[int]:
+            """Full pages, which no step will write again, that have not been posted."""
+            return sequence.pages[lease.posted : sequence.computed // self._page_size]
+
+        while sequence.resident and not sequence.paused:
+            if sequence.pause_at is not None:
+                await self._post(party, lease, fresh())
+                await _own_turn(party, sequence, lambda: sequence.paused or bool(fresh()))
+            elif len(fresh()) > 1:
+                await self._post(party, lease, fresh())
+                await party.until(lambda: party.receipts == lease.posts)
+            else:  # the reader has caught up, and only the tail is left
+                self._engine.planner.pause(sequence)
+
+    async def _post(
+        self, party: Party, lease: Lease, pages: list[int], baton: pb.Baton | None = None
+    ) -> None:
+        most = max(1, POST_BYTES // self._pool.page_bytes)
+        parts = [pages[at : at + most] for at in range(0, len(pages), most)] or ([[]] if baton else [])
+        lease.pages.update(pages)
+        lease.posted += len(pages)
+        lease.posts += len(parts)
+        for part in parts:
+            sums = await self._sums(part)
+            party.say(post=pb.Post(pages=part, checksums=sums, baton=baton if part is parts[-1] else None))
 
     async def receive(self, party: Party, sequence: Sequence) -> None:
         """Fill the pages of a sequence that is in transfer, and let it run."""
@@ -159,3 +178,10 @@ class Exchange:
 
     async def _sums(self, pages: list[int]) -> list[int]:
         return await asyncio.to_thread(self._pool.checksums, pages) if self._checksums and pages else []
+
+
+async def _own_turn(party: Party, sequence: Sequence, condition: Callable[[], bool]) -> None:
+    """Wait for this worker's own queue or steps, which is no reason for the room to time out."""
+    party.busy = lambda: True
+    await party.until(lambda: sequence.state is State.FINISHED or condition())
+    party.busy = lambda: False
