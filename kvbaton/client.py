@@ -50,6 +50,10 @@ class Options(PromptOptions, total=False):
     seed: int | None
     skip_special_tokens: bool
     include_stop_str_in_output: bool
+    logprobs: int | None
+    logprob_token_ids: Sequence[int]
+    prompt_logprobs_from: int | None
+    logprob_text: bool
 
 
 def request(prompt: Prompt, **options: Unpack[Options]) -> GenerateRequest:

@@ -34,6 +34,9 @@ class Entry(msgspec.Struct, forbid_unknown_fields=True):
     min_tokens: int
     priority: int
     cache_salt: str
+    logprobs: int | None = None
+    logprob_token_ids: list[int] = []
+    prompt_logprobs_from: int | None = None
 
 
 def line(item: Header | Entry) -> bytes:

@@ -7,7 +7,7 @@ import zlib
 from array import array
 from types import SimpleNamespace
 
-from kvbaton.worker.batching.step import PENDING
+from kvbaton.worker.batching.step import PENDING, Score
 from kvbaton.worker.cache.pages import FIRST_PAGE
 
 VOCABULARY = 1000
@@ -29,6 +29,10 @@ def reference(prompt, count, seed=0, stop=()):
         output.append(_sample(kv, seed))
         kv.append(_kv(output[-1], kv))
     return output
+
+
+def logprob(kv, token):
+    return -float(_sample(kv, token))
 
 
 def kv_of(tokens):
@@ -62,7 +66,8 @@ class ToyModel:
         sizes = [row.size > 1 for row in step.rows]
         assert sizes == sorted(sizes), "rows of one token come first"
         tokens, sampled = iter(step.tokens), []
-        for row in step.rows:
+        scorings, self.scores = {scoring.row: scoring for scoring in step.scorings}, []
+        for index, row in enumerate(step.rows):
             table = self._tables[row.slot]
             kv = [self.memory[table[at // size]][at % size] for at in range(row.start)]
             for at in range(row.start, row.start + row.size):
@@ -72,12 +77,17 @@ class ToyModel:
             if row.samples:
                 self._last[row.slot] = _sample(kv, self._seeds[row.slot])
             sampled.append(self._last[row.slot] if row.samples else -7)
+            if scoring := scorings.get(index):
+                targets = enumerate(
+                    scoring.known + sampled[-1:] * scoring.sampled, row.start + scoring.offset + 1
+                )
+                self.scores.append([Score(logprob(kv[:at], token), [], [], []) for at, token in targets])
         self.computed_tokens += len(step.tokens)
         return sampled
 
     def launch(self, step):
-        sampled = self.run(step)
-        return SimpleNamespace(wait=lambda: sampled)
+        sampled, scores = self.run(step), self.scores
+        return SimpleNamespace(wait=lambda: sampled, scores=lambda: scores)
 
     def read(self, pages):
         return b"".join(array("q", self.memory[page]).tobytes() for page in pages)

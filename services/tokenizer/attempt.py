@@ -19,6 +19,7 @@ class Attempt:
         workers: WorkerLinks,
         signal: Signal,
         on_token: Callable[[int, int], None],
+        on_score: Callable[[pb.Score], None],
         on_tally: Callable[[pb.Tally], None],
     ) -> None:
         self.failure: pb.Ending | None = None
@@ -27,6 +28,7 @@ class Attempt:
         self.target: RemoteTask | None = None
         self.migrations = 0
         self.on_token = on_token
+        self.on_score = on_score
         self.on_tally = on_tally
         self._scheduler = scheduler
         self._workers = workers

@@ -32,6 +32,8 @@ class Call:
         async for piece in self:
             answer, text = answers[piece.generation.index], texts[piece.generation.index]
             answer.token_ids += piece.token_ids
+            answer.logprobs += piece.logprobs
+            answer.prompt_logprobs += piece.prompt_logprobs
             text.append(piece.text)
             if piece.finish_reason:
                 answer.text = "".join(text)

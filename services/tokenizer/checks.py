@@ -59,7 +59,7 @@ def check_options(request: Request, model: Model) -> None:
     if not request.prompt:
         raise request.invalid("prompt", "must not be empty")
     for name, least, most in (
-        ("max_tokens", 1, 2**31 - 1),
+        ("max_tokens", 0, 2**31 - 1),
         ("min_tokens", 0, 2**31 - 1),
         ("priority", -limits.PRIORITY, limits.PRIORITY),
     ):
@@ -100,4 +100,4 @@ def tokens_to_generate(request: Request, prompt_tokens: int, max_length: int) ->
             "min_tokens",
             f"is {options.min_tokens}, above {request.name('max_tokens')} ({options.max_tokens})",
         )
-    return options.max_tokens or room
+    return room if options.max_tokens is None else options.max_tokens

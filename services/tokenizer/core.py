@@ -16,6 +16,7 @@ from .call import Call
 from .encoder import Encoder
 from .generation import Generation
 from .job import Backend, Job
+from .logprobs import scoring_for
 from .model import Model
 from .pacer import Pacer
 from .request import Chat, Request, invalid
@@ -135,6 +136,7 @@ class Core:
                     options.priority,
                     options.cache_salt,
                     traceparent,
+                    scoring_for(request, len(prompt), model.vocab_size),
                 )
             )
         if not self._fleet_length:

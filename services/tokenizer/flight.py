@@ -44,11 +44,13 @@ class Flight:
         self.finish_reason: FinishReason | None = None
         self.cached_tokens = 0
         self.retractions = 0
+        self.scores: dict[int, worker_pb2.Score] = {}
         self.job = job
         self._routes = routes
         self._tokens = list(job.prompt)
         self._returned = len(job.prompt)
-        self._max_length = len(job.prompt) + job.max_tokens
+        self._max_length = len(job.prompt) + max(1, job.max_tokens)  # workers always sample
+        self._unscored = job.scoring.first_position if job.scoring else 0  # in the prompt
         self._stop_tokens = frozenset(job.choice.stop_token_ids)
         self._early: dict[int, int] = {}  # tokens that overtook an earlier one, by position
         self._end: FinishReason | RequestError | None = None
@@ -78,7 +80,9 @@ class Flight:
         self._signal.set()
 
     def _on_token(self, position: int, token: int) -> None:
-        if position > len(self._tokens):
+        if not self.job.max_tokens:
+            self._finish("length")
+        elif position > len(self._tokens):
             self._early[position] = token
         while position == len(self._tokens) and self._end is None:
             self._tokens.append(token)
@@ -91,6 +95,13 @@ class Flight:
                 position, token = position + 1, self._early.pop(position + 1)
         if self._attempt:
             self._attempt.prefill_done()
+
+    def _on_score(self, score: worker_pb2.Score) -> None:
+        if score.position == self._unscored < len(self.job.prompt):
+            self._unscored += 1
+        elif score.position < len(self._tokens):  # a worker that took over has scored it again
+            return
+        self.scores[score.position] = score
 
     def _on_tally(self, tally: worker_pb2.Tally) -> None:
         self.retractions += tally.retractions
@@ -195,7 +206,7 @@ class Flight:
         self._fingerprint = placement.fingerprint
         self._early.clear()
         attempt = self._attempt = Attempt(
-            routes.scheduler, routes.workers, self._signal, self._on_token, self._on_tally
+            routes.scheduler, routes.workers, self._signal, self._on_token, self._on_score, self._on_tally
         )
         attempt.begin(placement, self._start())
 
@@ -218,7 +229,7 @@ class Flight:
 
     def _start(self) -> worker_pb2.Start:
         job = self.job
-        return worker_pb2.Start(
+        start = worker_pb2.Start(
             request_id=job.request_id,
             token_ids=self._tokens,
             prompt_length=len(job.prompt),
@@ -227,4 +238,9 @@ class Flight:
             priority=job.priority,
             cache_salt=job.cache_salt,
             traceparent=job.traceparent,
+            scoring=job.scoring,
         )
+        if job.scoring:
+            in_prompt = self._unscored < len(job.prompt)
+            start.scoring.first_position = self._unscored if in_prompt else len(self._tokens)
+        return start

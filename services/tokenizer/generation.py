@@ -4,7 +4,8 @@ import asyncio
 import logging
 import secrets
 import time
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from itertools import takewhile
 
 import grpc
 from opentelemetry import trace
@@ -12,10 +13,12 @@ from opentelemetry.context import Context
 
 from kvbaton.errors import RequestError
 from kvbaton.telemetry import tracer
+from kvbaton.v1.worker_pb2 import Score
 
 from . import metrics
 from .detokenizer import Detokenizer
 from .job import Backend, FinishReason, Job, TokenStream
+from .logprobs import Scored, Speller
 from .model import Model
 from .pacer import Pacer
 from .request import Chat, Request
@@ -33,6 +36,8 @@ class Piece:
     token_ids: list[int]
     finish_reason: FinishReason | None
     completion_tokens: int
+    logprobs: list[Scored] = field(default_factory=list)
+    prompt_logprobs: list[Scored] = field(default_factory=list)
 
 
 class Generation:
@@ -43,6 +48,7 @@ class Generation:
         self.prompt: list[int] = []
         self.seed = self.completion_tokens = self.cached_tokens = self.retractions = 0
         self.ended = False
+        self.speller = None if request.options.logprobs is None else Speller(model.vocabulary, request)
         self._model = model
         self._pacer = pacer
         self._tokens: TokenStream | None = None
@@ -71,6 +77,11 @@ class Generation:
         if not self._aborted:
             self._tokens = backend.submit(job)
 
+    def prompt_text(self) -> str:
+        if isinstance(self.request.prompt, str):
+            return self.request.prompt
+        return self._model.vocabulary.decode(self.prompt, skip_special_tokens=False)
+
     def abort(self, failure: RequestError | None = None) -> None:
         """Stop generating. The answer ends with `failure`, or else with the reason "abort"."""
         self._aborted, self._failure = True, failure
@@ -93,11 +104,14 @@ class Generation:
         text = self._text.add(token_ids, last=reason is not None)
         if self._text.stopped:
             token_ids, reason = token_ids[: self._text.tokens - self.completion_tokens], "stop"
+        piece = Piece(self, text, token_ids, reason, self.completion_tokens + len(token_ids))
+        if self.speller and stream is not None:
+            self._take_scores(piece, stream.scores)
         if token_ids:
             self._count(len(token_ids))
         if reason:
             self._end(reason)
-        return Piece(self, text, token_ids, reason, self.completion_tokens)
+        return piece
 
     def close(self, error: BaseException | None) -> None:
         """The call is over. If the answer is not, record why."""
@@ -110,6 +124,16 @@ class Generation:
             self._end("internal", repr(error), logging.ERROR)
         else:
             self._end("cancelled", "the caller went away, or its deadline passed")
+
+    def _take_scores(self, piece: Piece, scores: dict[int, Score]) -> None:
+        start = self.request.options.prompt_logprobs_from
+        if start is not None and not self.completion_tokens:
+            wanted = range(start, len(self.prompt))
+            # An abort can come before the prompt's end.
+            scored = takewhile(lambda position: not position or position in scores, wanted)
+            piece.prompt_logprobs = [Scored(self.prompt[at], scores.pop(at, None)) for at in scored]
+        positions = enumerate(piece.token_ids, len(self.prompt) + self.completion_tokens)
+        piece.logprobs = [Scored(token, scores.pop(position)) for position, token in positions]
 
     def _count(self, tokens: int) -> None:
         now = time.perf_counter()

@@ -120,7 +120,7 @@ def _request(message: pb.GenerateRequest | pb.TokenizeRequest, path: str = "") -
     given = [name for name in _PROMPTS if name in fields] or ["text"]
     if len(given) > 1:
         raise invalid(path + given[1], f"cannot go with {given[0]}; set one of {', '.join(_PROMPTS)}")
-    for name in fields.keys() & {"token_ids", "stop", "stop_token_ids"}:
+    for name in fields.keys() & {"token_ids", "stop", "stop_token_ids", "logprob_token_ids"}:
         fields[name] = list(fields[name])
     if "messages" in fields:
         checks.check_chat_length(len(message.messages), f"{path}messages")
@@ -159,7 +159,7 @@ def _plain(value: Any, name: str, depth: int = 1) -> Any:
 
 
 def _response(piece: Piece) -> pb.GenerateResponse:
-    generation = piece.generation
+    generation, speller = piece.generation, piece.generation.speller
     return pb.GenerateResponse(
         text=piece.text,
         token_ids=piece.token_ids,
@@ -171,4 +171,6 @@ def _response(piece: Piece) -> pb.GenerateResponse:
         cached_tokens=generation.cached_tokens,
         retractions=generation.retractions,
         seed=generation.seed,
+        logprobs=speller and speller.for_grpc(piece.logprobs),
+        prompt_logprobs=speller and speller.for_grpc(piece.prompt_logprobs),
     )

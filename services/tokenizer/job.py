@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from typing import Literal, Protocol
 
 from kvbaton.v1.scheduler_pb2 import Fleet
-from kvbaton.v1.worker_pb2 import TokenChoice
+from kvbaton.v1.worker_pb2 import Score, Scoring, TokenChoice
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -15,11 +15,12 @@ class Job:
 
     request_id: str
     prompt: list[int]
-    max_tokens: int  # at least 1, and it fits
+    max_tokens: int  # it fits; with 0, the prompt is computed and no token is returned
     choice: TokenChoice
     priority: int = 0
     cache_salt: str = ""
     traceparent: str = ""  # of the request's root span
+    scoring: Scoring | None = None
 
 
 class TokenStream(Protocol):
@@ -30,6 +31,8 @@ class TokenStream(Protocol):
     finish_reason: FinishReason | None
     cached_tokens: int
     retractions: int
+    # By position. Those of the prompt and of the tokens that `next` returns are here by then, for the taking.
+    scores: dict[int, Score]
 
     async def next(self) -> list[int]:
         """Wait for new tokens and return all that have come. Only the last list can be empty.

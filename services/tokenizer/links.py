@@ -106,6 +106,7 @@ class Follower(Protocol):
     """Whoever wants to hear about a task."""
 
     def on_token(self, position: int, token: int) -> None: ...
+    def on_score(self, score: worker_pb2.Score) -> None: ...
     def on_tally(self, tally: worker_pb2.Tally) -> None: ...
     def on_ending(self, task: "RemoteTask", ending: worker_pb2.Ending) -> None: ...
     def on_leaving(self) -> None: ...
@@ -147,6 +148,9 @@ class WorkerLink:
         for tally in response.tallies:
             if tally.task in tasks:
                 tasks[tally.task][1].on_tally(tally)
+        for score in response.scores:
+            if score.task in tasks:
+                tasks[score.task][1].on_score(score)
         for number, position, token in zip(
             response.tasks, response.positions, response.token_ids, strict=True
         ):

@@ -2,6 +2,7 @@
 
 from prometheus_client import Counter, Gauge, Histogram
 
+from kvbaton import gateway
 from kvbaton.telemetry import SECONDS
 
 from .job import Backend
@@ -24,13 +25,8 @@ REQUESTS = Counter(
 )
 OPEN_STREAMS = Gauge("kvbaton_open_streams", "Requests that have arrived and not ended, streaming or not.")
 
-# Under the names that the Kubernetes inference gateway reads by default.
-_WAITING = Gauge("vllm:num_requests_waiting", "Requests queued in the scheduler or on workers.")
-_RUNNING = Gauge("vllm:num_requests_running", "Requests running on workers.")
-_KV_USAGE = Gauge("vllm:kv_cache_usage_perc", "Share of the generating workers' pages in use, from 0 to 1.")
-
 
 def watch_fleet(backend: Backend) -> None:
-    _WAITING.set_function(lambda: backend.fleet.waiting)
-    _RUNNING.set_function(lambda: backend.fleet.running)
-    _KV_USAGE.set_function(lambda: backend.fleet.kv_usage)
+    gateway.WAITING.set_function(lambda: backend.fleet.waiting)
+    gateway.RUNNING.set_function(lambda: backend.fleet.running)
+    gateway.KV_USAGE.set_function(lambda: backend.fleet.kv_usage)

@@ -12,7 +12,6 @@ from .request import Chat, Options, PromptOptions, Request, brief, invalid
 _NOT_YET: Neutral = {
     "n": [1],
     "best_of": [1],
-    "logprobs": [False],  # not 0, which asks for the logprobs of the sampled tokens
     "top_logprobs": [0],
     "prompt_logprobs": [],
     "echo": [False],
@@ -54,6 +53,7 @@ class _StreamOptions(msgspec.Struct):
 
 
 class _Body(Options, kw_only=True):
+    logprobs: bool | int | None = None  # a number in completions, and a switch in chats
     stream: bool = False
     stream_options: dict[str, Any] = msgspec.field(default_factory=dict)
     return_token_ids: bool = False
@@ -67,10 +67,12 @@ class _Body(Options, kw_only=True):
 
 class _CompletionBody(_Body, kw_only=True):
     prompt: str | list[int | str | list[int]]
+    echo: bool = False
 
 
 class _ChatBody(_Body, kw_only=True):
     messages: list[dict[str, Any]]
+    top_logprobs: int = 0
 
 
 class _Message(msgspec.Struct):
@@ -106,10 +108,17 @@ class Order:
     final_usage: bool
     running_usage: bool
     token_ids: bool
+    echo: bool
 
 
 def completion(data: bytes, request_id: str) -> Order:
     body = convert(json_body.parse(data), _CompletionBody, _NOT_YET)
+    if isinstance(body.logprobs, bool):
+        body.logprobs = 0 if body.logprobs else None
+    if body.prompt_logprobs_from is not None and not body.echo:
+        raise invalid("prompt_logprobs_from", "needs echo to be true")
+    if body.echo and body.logprobs is not None:
+        body.prompt_logprobs_from = body.prompt_logprobs_from or 0
     prompt: Any = body.prompt
     if isinstance(prompt, str) or all(type(item) is int for item in prompt):
         return _order(body, {"prompt": prompt}, request_id)
@@ -121,6 +130,13 @@ def completion(data: bytes, request_id: str) -> Order:
 
 def chat_completion(data: bytes, request_id: str) -> Order:
     body = convert(json_body.parse(data), _ChatBody, _NOT_YET)
+    if not isinstance(body.logprobs, bool | None):
+        raise invalid("logprobs", "must be true or false in a chat; top_logprobs takes the number")
+    if body.top_logprobs and not body.logprobs:
+        raise invalid("top_logprobs", "needs logprobs to be true")
+    if body.prompt_logprobs_from is not None:
+        raise invalid("prompt_logprobs_from", "applies only to /v1/completions")
+    body.logprobs = body.top_logprobs if body.logprobs else None
     return _order(body, {"messages": _chat(body.messages)}, request_id)
 
 
@@ -141,6 +157,8 @@ def detokenize(data: bytes) -> DetokenizeBody:
 def _order(body: _Body, prompts: dict[str, Any], request_id: str) -> Order:
     """`prompts` are keyed by the name of their field."""
     spellings = {"request_id": "X-Request-Id"}
+    if isinstance(body, _ChatBody):
+        spellings["logprobs"] = "top_logprobs"
     if body.max_completion_tokens is not None:
         if body.max_tokens not in (None, body.max_completion_tokens):
             raise invalid("max_completion_tokens", "and max_tokens differ; send one of them")
@@ -158,6 +176,7 @@ def _order(body: _Body, prompts: dict[str, Any], request_id: str) -> Order:
         final_usage=usage.include_usage,
         running_usage=usage.continuous_usage_stats,
         token_ids=body.return_token_ids,
+        echo=isinstance(body, _CompletionBody) and body.echo,
     )
 
 

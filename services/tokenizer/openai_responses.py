@@ -10,6 +10,7 @@ import msgspec
 from kvbaton.errors import RequestError
 
 from .generation import Generation, Piece
+from .logprobs import Scored
 from .openai_requests import Order
 
 DONE = b"data: [DONE]\n\n"
@@ -76,8 +77,8 @@ class Reply:
             message = {"role": "assistant", "content": piece.text} if first else {"content": piece.text}
             choice["delta" if order.stream else "message"] = message
         else:
-            choice["text"] = piece.text
-        choice["logprobs"] = None
+            choice["text"] = generation.prompt_text() + piece.text if order.echo and first else piece.text
+        choice["logprobs"] = self._logprobs(piece, first)
         choice["finish_reason"] = piece.finish_reason
         if piece.finish_reason:
             choice["seed"] = generation.seed
@@ -86,6 +87,15 @@ class Reply:
             if first:
                 choice["prompt_token_ids"] = generation.prompt
         return choice
+
+    def _logprobs(self, piece: Piece, first: bool) -> dict[str, Any] | None:
+        speller, prompt = piece.generation.speller, piece.generation.prompt
+        if speller is None or self._order.chat:
+            return speller and speller.for_chat(piece.logprobs)
+        echoed = [Scored(token, None) for token in prompt] if self._order.echo and first else []
+        start = piece.generation.request.options.prompt_logprobs_from or 0
+        echoed[start : start + len(piece.prompt_logprobs)] = piece.prompt_logprobs
+        return speller.for_completion(echoed + piece.logprobs)
 
     def _total(self) -> dict[str, Any]:
         return _usage(self._generations, sum(each.completion_tokens for each in self._generations))

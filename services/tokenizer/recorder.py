@@ -62,6 +62,9 @@ def _append(path: Path, jobs: list[tuple[float, Job]]) -> None:
 def _entry(arrival: float, job: Job) -> dump.Entry:
     choice = {field.name: getattr(job.choice, field.name) for field in job.choice.DESCRIPTOR.fields}
     choice["stop_token_ids"] = list(job.choice.stop_token_ids)
+    if scoring := job.scoring:
+        choice |= {"logprobs": scoring.top, "logprob_token_ids": list(scoring.token_ids)}
+        choice["prompt_logprobs_from"] = scoring.first_position
     return dump.Entry(
         time=arrival,
         request_id=job.request_id,

@@ -49,6 +49,10 @@ class Options(PromptOptions, kw_only=True):
     seed: int | None = None
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
+    logprobs: int | None = None
+    logprob_token_ids: list[int] = []
+    prompt_logprobs_from: int | None = None
+    logprob_text: bool | None = None
 
     @property
     def stop_strings(self) -> list[str]:

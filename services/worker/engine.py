@@ -16,17 +16,22 @@ from kvbaton.lifecycle import Signal
 
 from . import metrics
 from .batching.planner import Planner
-from .batching.sequence import Sequence
-from .batching.step import Step
+from .batching.sequence import Sequence, State
+from .batching.step import Score, Step
 
 log = logging.getLogger(__name__)
+Result = tuple[list[int], list[list[Score]]]
 
 
 class Launched(Protocol):
     def wait(self) -> list[int]: ...
+    def scores(self) -> list[list[Score]]: ...
 
 
 class Listener(Protocol):
+    def on_scores(self, position: int, scores: list[Score]) -> None:
+        """Logprobs from this position on. They come before the token that they concern."""
+
     def on_token(self) -> None:
         """The sequence has grown by one token."""
 
@@ -49,7 +54,7 @@ class Engine:
         self._launcher = launcher
         self._waiter = ThreadPoolExecutor(1, "step-waiter")
         self._depth = 2 if overlap else 1
-        self._results: deque[asyncio.Future[list[int]]] = deque()
+        self._results: deque[asyncio.Future[Result]] = deque()
         self._listeners: dict[Sequence, Listener] = {}
         self._wake = Signal()
 
@@ -73,7 +78,7 @@ class Engine:
             await self._wake.wait()
             self._wake.clear()
             while self._results and self._results[0].done():
-                self._commit(self._results.popleft().result())
+                self._commit(*self._results.popleft().result())
             while len(self._results) < self._depth and (step := self.planner.plan()):
                 self._start(step)
             self._announce()
@@ -89,10 +94,16 @@ class Engine:
         self.busy_since = self.busy_since or time.monotonic()
         metrics.COMPUTED_TOKENS.inc(len(step.tokens))
 
-    def _commit(self, tokens: list[int]) -> None:
+    def _commit(self, tokens: list[int], scores: list[list[Score]]) -> None:
         now = time.monotonic()
         metrics.STEP_SECONDS.observe(now - (self.busy_since or now))
         self.busy_since = now if self._results else None
+        plan = self.planner.in_flight[0]
+        for scoring, scored in zip(plan.step.scorings, scores, strict=True):
+            if (sequence := plan.sequences[scoring.row]).state is State.RUNNING:
+                self._listeners[sequence].on_scores(
+                    plan.step.rows[scoring.row].start + scoring.offset + 1, scored
+                )
         grown = self.planner.commit(tokens)
         for sequence in grown:
             self._listeners[sequence].on_token()
@@ -105,5 +116,5 @@ class Engine:
                 listener.on_change()
 
 
-def _wait(launched: "Future[Launched]") -> list[int]:
-    return launched.result().wait()
+def _wait(launched: "Future[Launched]") -> Result:
+    return launched.result().wait(), launched.result().scores()

@@ -27,8 +27,3 @@ PAGES = Gauge(
 )
 HOST_PAGES = Gauge("kvbaton_host_pages", "Pages of retracted sequences in host memory")
 LEAKED = Gauge("kvbaton_leaked", "Pages and slots that an idle worker could not account for")
-
-# The Kubernetes inference gateway reads these three by name.
-GATEWAY_WAITING = Gauge("vllm:num_requests_waiting", "Sequences that are not running yet")
-GATEWAY_RUNNING = Gauge("vllm:num_requests_running", "Sequences that are running")
-GATEWAY_KV_USAGE = Gauge("vllm:kv_cache_usage_perc", "Share of the pool that sequences hold, from 0 to 1")

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable
 
 import grpc
 
+from kvbaton import gateway
 from kvbaton.discovery import Replicas
 from kvbaton.lifecycle import Signal, spawn
 from kvbaton.rpc import HEARTBEAT_SECONDS, Mesh, Outbox
@@ -83,9 +84,9 @@ class Report:
         metrics.PAGES.labels("held").set(load.pages_held)
         metrics.PAGES.labels("quarantined").set(load.pages_quarantined)
         metrics.HOST_PAGES.set(host.total - host.free)
-        metrics.GATEWAY_RUNNING.set(load.running)
-        metrics.GATEWAY_WAITING.set(load.waiting)
-        metrics.GATEWAY_KV_USAGE.set(load.pages_held / cache.total)
+        gateway.RUNNING.set(load.running)
+        gateway.WAITING.set(load.waiting)
+        gateway.KV_USAGE.set(load.pages_held / cache.total)
 
     async def beat(self, mesh: Mesh, stores: Replicas, on_peers: Callable[[Iterable[Peer]], None]) -> None:
         """Keep this worker registered with every KV store replica. A change is sent sooner than a heartbeat."""

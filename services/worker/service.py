@@ -52,7 +52,7 @@ class Session:
             )
             return
         if start.max_uncached_tokens:
-            path = self._shop.engine.planner.cache.match(sequence.salt, sequence.tokens)
+            path = self._shop.engine.planner.cache.match(sequence.salt, sequence.reusable)
             if len(sequence.tokens) - len(path) * member.page_size > start.max_uncached_tokens:
                 self.outbox.draft.endings.add(task=number, outcome=pb.OUTCOME_NEEDS_PREFILL)
                 return

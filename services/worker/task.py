@@ -14,7 +14,7 @@ from kvbaton.v1.mesh_pb2 import Room
 
 from . import metrics
 from .batching.sequence import Sequence, State
-from .batching.step import Sampling
+from .batching.step import Logprobs, Sampling, Score
 from .engine import Engine
 from .handoff.exchange import Exchange
 from .handoff.rooms import HandoffFailed, Party, Rooms
@@ -33,7 +33,7 @@ class Workshop:
 
 
 def sequence_from(start: pb.Start) -> Sequence:
-    choice = start.choice
+    choice, scoring = start.choice, start.scoring
     sampling = Sampling(
         temperature=choice.temperature,
         top_k=choice.top_k,
@@ -58,6 +58,8 @@ def sequence_from(start: pb.Start) -> Sequence:
         receives=start.HasField("receive"),
         lent=lends,
         pause_at=len(start.token_ids) + 1 if lends else None,
+        logprobs=Logprobs(scoring.top, tuple(scoring.token_ids)) if start.HasField("scoring") else None,
+        unscored=scoring.first_position,
     )
 
 
@@ -166,6 +168,10 @@ class Task:
             if party.first_page is None:
                 raise HandoffFailed(CAUSE_WITHDRAWN, "the sequence has finished, or has been sent elsewhere")
             return await self._shop.exchange.lend(party, sequence)
+
+    def on_scores(self, position: int, scores: list[Score]) -> None:
+        for at, score in enumerate(scores, position):
+            self._outbox.draft.scores.add(task=self._number, position=at, **score._asdict())
 
     def on_token(self) -> None:
         message, tokens = self._outbox.draft, self.sequence.tokens

@@ -112,7 +112,7 @@ BAD = [
     (request([-1]), "token_ids", "-1"),
     (request([5] * 4096), "token_ids", "4096"),
     (request("a" * (limits.TEXT_CHARACTERS + 1)), "text", str(limits.TEXT_CHARACTERS)),
-    (request("a", max_tokens=0), "max_tokens", "from 1"),
+    (request("a", max_tokens=-1), "max_tokens", "from 0"),
     (request("a", max_tokens=2, min_tokens=3), "min_tokens", "max_tokens"),
     (request("a", min_tokens=5000), "min_tokens", "4095"),
     (request("a", temperature=math.nan), "temperature", "nan"),

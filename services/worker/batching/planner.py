@@ -12,7 +12,7 @@ from ..cache.pages import PageAllocator, pages_for
 from ..cache.prefix import PageCache
 from .admission import choose_victim, may_admit, rank
 from .sequence import Sequence, State
-from .step import PENDING, PageWrite, Row, Seat, Step
+from .step import PENDING, PageWrite, Row, Scoring, Seat, Step
 
 
 @dataclass(frozen=True)
@@ -73,6 +73,7 @@ class Planner:
         """End a transfer: the pages now hold the KV of all these tokens but the last."""
         sequence.tokens = tokens
         sequence.receives = False
+        sequence.unscored = len(tokens)
         sequence.computed = sequence.planned = len(tokens) - 1
         self._publish(sequence)
         self._move(sequence, State.WAITING)
@@ -157,7 +158,7 @@ class Planner:
         """Give a sequence a slot, and pages for every token that it has."""
         if not self._slots:
             return False
-        path = self.cache.match(sequence.salt, sequence.tokens)
+        path = self.cache.match(sequence.salt, sequence.reusable)
         if not may_admit(sequence, path, self.admitted, self.cache, self.limits.reserve_tokens):
             return False
         self.cache.share(path)
@@ -229,6 +230,12 @@ class Planner:
         elif grows:
             step.page_writes.append(PageWrite(sequence.slot, held, sequence.pages[held:]))
         samples = start + size == sequence.known
+        if sequence.logprobs and sequence.unscored <= start + size:
+            first, sequence.unscored = sequence.unscored, start + size + 1
+            known = sequence.tokens[first : sequence.unscored - samples]
+            step.scorings.append(
+                Scoring(len(step.rows), first - 1 - start, known, samples, sequence.logprobs)
+            )
         step.rows.append(Row(sequence.slot, start, size, samples))
         step.tokens += sequence.tokens[start : start + size] or [PENDING]
         plan.sequences.append(sequence)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from enum import Enum
 
-from .step import Sampling
+from .step import Logprobs, Sampling
 
 
 class State(Enum):
@@ -28,6 +28,8 @@ class Sequence:
     receives: bool = False  # its KV comes from a peer
     lent: bool = False  # a peer may be reading its pages, so it cannot be retracted
     pause_at: int | None = None  # stop at this many tokens, for a peer to go on from
+    logprobs: Logprobs | None = None
+    unscored: int = 0  # with logprobs: the first position that no step has been planned to score
 
     # The planner's own from here on.
     state: State = State.PREALLOC
@@ -53,6 +55,11 @@ class Sequence:
     def end(self) -> int:
         """The length at which it stops here. Its last token needs no KV."""
         return self.pause_at or self.max_length
+
+    @property
+    def reusable(self) -> list[int]:
+        """The tokens to look up in the prefix cache. A score needs logits, which no page holds."""
+        return self.tokens[: self.unscored] if self.logprobs and not self.receives else self.tokens
 
     @property
     def resident(self) -> bool:

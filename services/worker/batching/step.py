@@ -50,6 +50,30 @@ class Row(NamedTuple):
     samples: bool  # False for a chunk that is not the prompt's last
 
 
+class Logprobs(NamedTuple):
+    """What a sequence wants to know at each scored position, beside the logprob of its own token."""
+
+    top: int = 0
+    token_ids: tuple[int, ...] = ()
+
+
+class Scoring(NamedTuple):
+    """Score what a row's tokens predict, from the token at `offset` in the row to its end."""
+
+    row: int
+    offset: int
+    known: list[int]  # the tokens that follow them
+    sampled: bool  # whether the row's last token predicts one more, which this step samples
+    wanted: Logprobs
+
+
+class Score(NamedTuple):
+    logprob: float
+    top_ids: list[int]
+    top_logprobs: list[float]
+    chosen_logprobs: list[float]
+
+
 @dataclass(slots=True)
 class Step:
     """The runner does these in the order of the fields. A step may hold nothing but swaps."""
@@ -60,3 +84,4 @@ class Step:
     page_writes: list[PageWrite] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)  # rows of one token come first
     tokens: list[int] = field(default_factory=list)  # of all rows; PENDING only in a row of one token
+    scorings: list[Scoring] = field(default_factory=list)

@@ -34,15 +34,20 @@ class Decoder:
         self._norm = loader.norm("model.norm", config.hidden)
         self._head = embedding if config.tied else loader.linear("", {"lm_head": words}, config.hidden)
 
-    def forward(self, tokens: Tensor, batch: Batch, pool: Tensor) -> Tensor:
-        """Store the KV of tokens [tokens] in the pool. Returns each row's last state, [rows, hidden]."""
+    def forward(self, tokens: Tensor, batch: Batch, pool: Tensor, *, every: bool = False) -> Tensor:
+        """Store the KV of tokens [tokens] in the pool.
+
+        Returns each row's last state, [rows, hidden], or with `every` all states, [tokens, hidden].
+        """
         kernels = self._kernels
         x = self._embedding.index_select(0, tokens)
         for index, layer in enumerate(self._layers):
             qkv = kernels.norm_linear(x, layer.attention_norm, layer.qkv)
             queries = kernels.rotate_and_store(qkv, layer.rope, pool, index, batch)
             found = kernels.attend(queries, pool, index, batch)
-            if layer is self._layers[-1] and len(batch.tiles):  # the other tokens have left their KV
+            if (
+                layer is self._layers[-1] and len(batch.tiles) and not every
+            ):  # the other tokens have left their KV
                 x, found = x.index_select(0, batch.last), found.index_select(0, batch.last)
             kernels.add_linear(x, found, layer.out)
             kernels.add_linear(x, kernels.norm_gated_linear(x, layer.mlp_norm, layer.gate_up), layer.down)

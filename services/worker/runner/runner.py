@@ -13,7 +13,7 @@ from kvbaton.checkpoint import Checkpoint
 from kvbaton.errors import StartupError
 from kvbaton.settings import WorkerSettings
 
-from ..batching.step import PENDING, Step
+from ..batching.step import PENDING, Score, Step
 from ..cache.pages import SPARE_PAGE, pages_for
 from ..cache.pool import PagePool
 from ..models.config import read_config
@@ -25,6 +25,7 @@ from .graphs import Graphs, graph_shapes, padded_shape
 from .inputs import Inputs, Rows, Shape
 from .memory import GIB, free_bytes, pool_pages
 from .sampler import Sampler
+from .scores import Scores
 
 log = logging.getLogger(__name__)
 
@@ -32,12 +33,17 @@ log = logging.getLogger(__name__)
 class Launched(NamedTuple):
     tokens: Tensor  # [rows], on the host
     done: torch.cuda.Event | None
+    pending_scores: Scores
 
     def wait(self) -> list[int]:
         """Sleep until the step has finished. Returns a token for each row."""
         if self.done:
             self.done.synchronize()
         return self.tokens.tolist()
+
+    def scores(self) -> list[list[Score]]:
+        """After `wait`: the scores for each of the step's scorings."""
+        return self.pending_scores.read()
 
 
 class Runner:
@@ -67,14 +73,22 @@ class Runner:
     def launch(self, step: Step) -> Launched:
         """Queue a step. On a GPU this does not wait for it, nor for the one before."""
         rows, shape, draws, draws_on_device = self._prepare(step)
-        states = self._states(rows, shape) if step.rows else None
+        scores, states = Scores(step.scorings), None
+        if any(scoring.known for scoring in step.scorings):  # graphs keep only each row's last state
+            states = self._forward(shape, every=True)
+            scores.add_known(states, (rows.ends - rows.sizes).tolist(), self._decoder.logits)
+            states = states.index_select(0, self._inputs.batch(shape).last[: len(step.rows)])
+        elif step.rows:
+            states = self._states(rows, shape)
         if states is not None and rows.samples.any():
-            tokens = self._sampler.sample(self._decoder.logits(states), draws, draws_on_device)
+            logits = self._decoder.logits(states)
+            tokens = self._sampler.sample(logits, draws, draws_on_device)
+            scores.add_sampled(logits, tokens)
         else:
             tokens = torch.zeros(len(step.rows), dtype=torch.int32)
         if self.device.type == "cpu":
-            return Launched(tokens, None)
-        launched = Launched(tokens.to("cpu", non_blocking=True), torch.cuda.Event(blocking=True))
+            return Launched(tokens, None, scores)
+        launched = Launched(tokens.to("cpu", non_blocking=True), torch.cuda.Event(blocking=True), scores)
         torch.cuda.current_stream().record_event(launched.done)
         return launched
 
@@ -97,11 +111,11 @@ class Runner:
         states = self._graphs.replay(shape)
         return (self._forward(shape) if states is None else states)[: rows.shape.rows]
 
-    def _forward(self, shape: Shape) -> Tensor:
+    def _forward(self, shape: Shape, *, every: bool = False) -> Tensor:
         batch = self._inputs.batch(shape)
         sampled = self._sampler.last_tokens.index_select(0, batch.slots)
         tokens = torch.where(batch.tokens == PENDING, sampled, batch.tokens)
-        return self._decoder.forward(tokens, batch, self.pool.tensor)
+        return self._decoder.forward(tokens, batch, self.pool.tensor, every=every)
 
     def _load(self, settings: WorkerSettings, checkpoint: Checkpoint, free: int) -> None:
         config, began = self.config, time.monotonic()

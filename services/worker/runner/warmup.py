@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from ..batching.step import PageWrite, Row, Sampling, Seat, Step
+from ..batching.step import Logprobs, PageWrite, Row, Sampling, Scoring, Seat, Step
 from ..cache.pages import SPARE_PAGE
 
 _FILTERED = Sampling(temperature=1.0, top_k=2, top_p=0.5)
@@ -16,10 +16,13 @@ _SAMPLINGS = [
 
 
 def largest_steps(slot: int, rows: int, tokens: int, context_length: int) -> Iterator[Step]:
-    """The most tokens and the most rows. `slot` must have only spare pages."""
+    """The most tokens, rows and scores. `slot` must have only spare pages."""
     rows = min(rows, tokens)
     yield _step(slot, _chunks(tokens, context_length)[:rows], Sampling())
     yield _step(slot, [1] * (rows - 1) + _chunks(tokens - rows + 1, context_length)[:1], _SAMPLINGS[0])
+    size = min(tokens, context_length)
+    scoring = Scoring(0, 0, [0] * (size - 1), True, Logprobs(2, (0,)))
+    yield replace(_step(slot, [size], Sampling()), scorings=[scoring])
 
 
 def varied_steps(slot: int, rows: int, tokens: int, context_length: int) -> Iterator[Step]:
