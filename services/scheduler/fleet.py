@@ -30,6 +30,7 @@ class Worker:
         self.member = member
         self.pool = pool
         self.incarnation = member.peer.incarnation
+        self.pair = member.peer.id.rpartition("/")[0]  # `kvbaton pair` names its workers NAME/role
         self.capacity = member.pages * member.page_size
         self.max_length = member.max_length
         self.max_running = member.max_running
@@ -86,6 +87,14 @@ class Pool:
 
     ready: list[Worker] = field(default_factory=list)
     holders: dict[int, list[Worker]] = field(default_factory=dict)  # by block
+    paired: dict[str, Worker] = field(default_factory=dict)  # ready ones, by the name of their pair
+
+    def set_ready(self, worker: Worker, ready: bool) -> None:
+        (self.ready.append if ready else self.ready.remove)(worker)
+        if ready and worker.pair:
+            self.paired[worker.pair] = worker
+        elif self.paired.get(worker.pair) is worker:
+            del self.paired[worker.pair]
 
     def best_holders(self, blocks: Sequence[int]) -> list[Worker]:
         """Some ready workers that have the longest prefix that any has."""
@@ -124,13 +133,13 @@ class Fleet:
             was_ready = worker.member.state == WORKER_STATE_READY
         worker.report(member)
         if was_ready != (member.state == WORKER_STATE_READY):
-            (worker.pool.ready.remove if was_ready else worker.pool.ready.append)(worker)
+            worker.pool.set_ready(worker, not was_ready)
 
     def remove(self, incarnation: str) -> None:
         worker = self.workers.pop(incarnation)
         worker.forget(keep=0)
         if worker.member.state == WORKER_STATE_READY:
-            worker.pool.ready.remove(worker)
+            worker.pool.set_ready(worker, False)
         group = self._groups[fingerprint_id(worker.member.fingerprint)]
         group.size -= 1
         if not group.size:

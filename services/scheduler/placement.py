@@ -94,7 +94,9 @@ class Placer:
             hoped = best.uncached - (BLOCK_TOKENS - 1 if best.uncached < need.length else 0)
             if limit and hoped <= limit and not need.needs_prefill:
                 return self._take(need, group, best, None, limit)
-            if prefill := self._best(group.prefill, need, 1):
+            # Within a pair, pages move by cuda_ipc. From any other worker they would crawl over tcp.
+            mate = group.prefill.paired.get(best.worker.pair)
+            if prefill := (mate and _cheapest([mate], need, 1)) or self._best(group.prefill, need, 1):
                 return self._take(need, group, best, prefill, 0)
         return Miss.BUSY
 

@@ -155,3 +155,13 @@ def test_a_full_queue_pushes_out_the_last_in_line_but_no_running_stream():
     assert [(ticket.owner, result) for ticket, result in bench.queue.serve(rooms=True)] == [
         ("plain", Miss.BUSY)
     ]
+
+
+def test_a_prompt_stays_in_its_pair_while_that_prefill_worker_has_room():
+    mate, decode = member("p1", prefill_tokens=9000, max_running=1), member("d1")
+    mate.peer.id, decode.peer.id = "pod/prefill", "pod/decode"
+    bench = Bench("p0", mate, decode)
+    assert [bench.place(need())[0] for _ in range(2)] == ["p1", "p0"]
+    bench = Bench("p0", mate, decode)
+    bench.fleet.remove("p1")
+    assert bench.place(need()) == ("p0", "d1")
