@@ -143,7 +143,7 @@ tracing:
   # Or a Jaeger of the release's own, which keeps traces in memory.
   jaeger:
     enabled: false
-    image: jaegertracing/jaeger:2.11.0
+    image: jaegertracing/jaeger:2.21.0
     resources:
       requests: {cpu: 100m, memory: 256Mi}
       limits: {memory: 2Gi}

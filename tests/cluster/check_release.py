@@ -57,6 +57,8 @@ def test_install_answers_as_transformers_does(cluster, release, revisions):
     assert len(expected.split()) == 24
     assert release.ask("tiny", prompt, 24) == dict.fromkeys(["openai", "grpc", "grpcurl"], expected)
     assert restarts(cluster) == 0
+    restricted = ["namespace", cluster.namespace, "pod-security.kubernetes.io/enforce=restricted"]
+    cluster.kubectl("label", *restricted, "--overwrite", "--dry-run=server", "--warnings-as-errors")
 
 
 def test_one_trace_has_every_stage_of_all_five_services(cluster, release, output, tmp_path):
@@ -93,7 +95,7 @@ def test_one_trace_has_every_stage_of_all_five_services(cluster, release, output
                     "--disable-background-networking",
                 ),
                 *(["--no-sandbox"] if os.geteuid() == 0 else []),
-                *(f"--user-data-dir={tmp_path}", "--window-size=1400,760", "--virtual-time-budget=15000"),
+                *(f"--user-data-dir={tmp_path}", "--window-size=1400,640", "--virtual-time-budget=15000"),
                 *(f"--screenshot={output}/trace.png", "--dump-dom", f"http://{address}/trace/{trace_id}"),
             )
         finally:

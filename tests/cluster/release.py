@@ -58,6 +58,12 @@ class Release:
             "resources": {"requests": {"cpu": "100m"}},
             "readinessProbe": {"exec": {"command": ["cat", "/tmp/running"]}},
         }
+        container["securityContext"] = {
+            "runAsNonRoot": True,
+            "allowPrivilegeEscalation": False,
+            "capabilities": {"drop": ["ALL"]},
+            "seccompProfile": {"type": "RuntimeDefault"},
+        }
         spec = {"restartPolicy": "Never", "containers": [container]}
         self.cluster.create({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "client"}, "spec": spec})
         self.cluster.kubectl("wait", "--for=condition=Ready", "pod/client", "--timeout=180s")
