@@ -40,6 +40,7 @@ class Tally:
     pages_held: int = 0
     seconds: float = 0.0
     faults_on_live_streams: dict[str, int] = field(default_factory=dict)
+    other_faults: dict[str, int] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)
 
 
@@ -52,18 +53,18 @@ def make_request(number: int, vocabulary: int) -> tuple[list[int], dict[str, Any
 
 
 class Chaos:
-    def __init__(self, mesh: Served, seed: int, kinds: tuple[str, ...] = KINDS) -> None:
+    def __init__(self, mesh: Served, seed: int) -> None:
         self.tally = Tally()
         self._mesh = mesh
         self._rng = random.Random(seed)
-        self._kinds = kinds
         self._vocabulary = mesh.client.model_info().vocab_size
         self._outputs: dict[int, tuple[list[int], bool]] = {}  # the tokens, and whether they are all
         self._streaming: set[int] = set()  # have had a token, and not their last
         self._open: set[int] = set()
         self._doomed: set[int] = set()
         self._door_open = asyncio.Event()
-        self._faults: Counter[str] = Counter()
+        self._hits: Counter[str] = Counter()
+        self._others: Counter[str] = Counter()
 
     async def run(self, requests: int, faults: int, concurrency: int) -> Tally:
         """Goes on until there have been this many requests and this many faults on live streams."""
@@ -79,10 +80,9 @@ class Chaos:
                     await self._stream(next(numbers))
 
             await asyncio.gather(breaking, *(user() for _ in range(concurrency)))
-            tally.seconds, tally.faults_on_live_streams = (
-                time.monotonic() - began,
-                dict(sorted(self._faults.items())),
-            )
+            tally.seconds = time.monotonic() - began
+            tally.faults_on_live_streams = dict(sorted(self._hits.items()))
+            tally.other_faults = dict(sorted(self._others.items()))
             await self._recovered()
             with suppress(TimeoutError):
                 await asyncio.to_thread(wait_until, lambda: not self._mesh.pages_held(), 20)
@@ -129,30 +129,33 @@ class Chaos:
         await asyncio.gather(*(check() for _ in range(concurrency)))
 
     async def _break_things(self, faults: int) -> None:
-        """Draw from a shuffled deck of every kind and fault, so that each comes up."""
-        deck: list[tuple[str, str]] = []
-        while self._faults.total() < faults:
-            deck = deck or self._rng.sample(
-                list(product(self._kinds, FAULTS)), len(self._kinds) * len(FAULTS)
-            )
-            kind, fault = deck.pop()
-            await self._recovered(kind)
-            await asyncio.sleep(self._rng.uniform(0.5, 1.5))
-            await asyncio.to_thread(wait_until, lambda: self._streaming)
-            name, pid = await self._choose(kind)
-            if self._streaming:
-                self._faults[f"{fault} {kind}"] += 1
-            print(f"{fault} {name}, with {len(self._streaming)} live streams", file=sys.stderr)
-            await self._inflict(fault, name, pid)
+        """Play whole shuffled decks of every kind and fault, until enough have hit."""
+        deck = list(product(KINDS, FAULTS))
+        while self._hits.total() < faults:
+            for kind, fault in self._rng.sample(deck, len(deck)):
+                await self._recovered(kind)
+                await asyncio.sleep(self._rng.uniform(0.5, 1.5))
+                await asyncio.to_thread(wait_until, lambda: self._streaming)
+                name, hit = await asyncio.to_thread(self._choose, kind)
+                (self._hits if hit else self._others)[f"{fault} {kind}"] += 1
+                print(f"{fault} {name}, with {len(self._streaming)} live streams", file=sys.stderr)
+                await self._inflict(fault, name, self._mesh.pids()[name])
 
-    async def _choose(self, kind: str) -> tuple[str, int]:
-        pids = self._mesh.pids()
-        names = [name for name in pids if name.startswith(kind)]
-        if kind in ("prefill", "decode"):  # one that is at work, if there is one
-            workers = await asyncio.to_thread(self._mesh.workers)
-            names = [name for name in names if name in workers and workers[name].pages_held] or names
-        name = self._rng.choice(names)
-        return name, pids[name]
+    def _choose(self, kind: str) -> tuple[str, bool]:
+        """A victim, and whether it holds live streams. Schedulers and KV stores never do."""
+        if kind in ("prefill", "decode"):
+            with suppress(TimeoutError):
+                busy = wait_until(
+                    lambda: [
+                        each.id
+                        for each in self._mesh.workers().values()
+                        if each.role == kind and each.pages_held
+                    ],
+                    3,
+                )
+                return self._rng.choice(busy), True
+        names = [name for name in self._mesh.pids() if name.startswith(kind)]
+        return self._rng.choice(names), kind == "tokenizer" and bool(self._streaming)
 
     async def _inflict(self, fault: str, name: str, pid: int) -> None:
         if fault == "freeze":

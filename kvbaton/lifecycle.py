@@ -6,7 +6,7 @@ import os
 import signal
 import time
 from collections.abc import Callable, Coroutine
-from typing import Any
+from typing import Any, NoReturn
 
 log = logging.getLogger(__name__)
 _background: set[asyncio.Task[Any]] = set()
@@ -24,12 +24,16 @@ def spawn(work: Coroutine[Any, Any, Any]) -> asyncio.Task[Any]:
 def _reap(task: asyncio.Task[Any]) -> None:
     _background.discard(task)
     if not task.cancelled() and (error := task.exception()):
-        log.critical("background work failed; exiting", exc_info=error)
-        try:
-            for hook in before_crash:
-                hook()
-        finally:
-            os._exit(1)
+        crash(error)
+
+
+def crash(error: BaseException) -> NoReturn:
+    log.critical("background work failed; exiting", exc_info=error)
+    try:
+        for hook in before_crash:
+            hook()
+    finally:
+        os._exit(1)
 
 
 def on_sigterm() -> asyncio.Event:

@@ -117,7 +117,7 @@ class EngineSettings:
     kv_tokens: int | None = option(
         None,
         "Tokens in each worker's pool, rounded up to pages; by default, sized from free memory.",
-        least=1,
+        least=2,
     )
     memory_fraction: float = option(
         0.95, "Share of a GPU's free memory that its workers may take.", least=0.05, most=1

@@ -1,10 +1,8 @@
-from collections.abc import Iterable as _Iterable
-from collections.abc import Mapping as _Mapping
-from typing import ClassVar as _ClassVar
-
+from google.protobuf.internal import containers as _containers
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from google.protobuf.internal import containers as _containers
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -13,47 +11,24 @@ class StatusRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class StatusResponse(_message.Message):
-    __slots__ = ("queued", "warnings", "workers")
+    __slots__ = ("workers", "queued", "warnings")
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     QUEUED_FIELD_NUMBER: _ClassVar[int]
     WARNINGS_FIELD_NUMBER: _ClassVar[int]
     workers: _containers.RepeatedCompositeFieldContainer[WorkerStatus]
     queued: int
     warnings: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(
-        self,
-        workers: _Iterable[WorkerStatus | _Mapping] | None = ...,
-        queued: int | None = ...,
-        warnings: _Iterable[str] | None = ...,
-    ) -> None: ...
+    def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., queued: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = (
-        "address",
-        "fingerprint",
-        "id",
-        "metrics_address",
-        "pages",
-        "pages_cached",
-        "pages_held",
-        "pages_quarantined",
-        "pages_received",
-        "pid",
-        "retractions",
-        "role",
-        "running",
-        "state",
-        "transport",
-        "waiting",
-    )
+    __slots__ = ("id", "role", "pid", "state", "transport", "running", "waiting", "pages", "pages_held", "pages_cached", "pages_quarantined", "pages_received", "retractions", "address", "metrics_address", "fingerprint")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: str
         value: str
-        def __init__(self, key: str | None = ..., value: str | None = ...) -> None: ...
-
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     ID_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     PID_FIELD_NUMBER: _ClassVar[int]
@@ -86,25 +61,7 @@ class WorkerStatus(_message.Message):
     address: str
     metrics_address: str
     fingerprint: _containers.ScalarMap[str, str]
-    def __init__(
-        self,
-        id: str | None = ...,
-        role: str | None = ...,
-        pid: int | None = ...,
-        state: str | None = ...,
-        transport: str | None = ...,
-        running: int | None = ...,
-        waiting: int | None = ...,
-        pages: int | None = ...,
-        pages_held: int | None = ...,
-        pages_cached: int | None = ...,
-        pages_quarantined: int | None = ...,
-        pages_received: int | None = ...,
-        retractions: int | None = ...,
-        address: str | None = ...,
-        metrics_address: str | None = ...,
-        fingerprint: _Mapping[str, str] | None = ...,
-    ) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., state: _Optional[str] = ..., transport: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages: _Optional[int] = ..., pages_held: _Optional[int] = ..., pages_cached: _Optional[int] = ..., pages_quarantined: _Optional[int] = ..., pages_received: _Optional[int] = ..., retractions: _Optional[int] = ..., address: _Optional[str] = ..., metrics_address: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ...) -> None: ...
 
 class FlushCacheRequest(_message.Message):
     __slots__ = ()
@@ -114,13 +71,13 @@ class FlushCacheResponse(_message.Message):
     __slots__ = ("pages",)
     PAGES_FIELD_NUMBER: _ClassVar[int]
     pages: int
-    def __init__(self, pages: int | None = ...) -> None: ...
+    def __init__(self, pages: _Optional[int] = ...) -> None: ...
 
 class DrainRequest(_message.Message):
     __slots__ = ("worker",)
     WORKER_FIELD_NUMBER: _ClassVar[int]
     worker: str
-    def __init__(self, worker: str | None = ...) -> None: ...
+    def __init__(self, worker: _Optional[str] = ...) -> None: ...
 
 class DrainResponse(_message.Message):
     __slots__ = ()

@@ -1,13 +1,10 @@
-from collections.abc import Iterable as _Iterable
-from collections.abc import Mapping as _Mapping
-from typing import ClassVar as _ClassVar
-
-from google.protobuf import descriptor as _descriptor
-from google.protobuf import message as _message
+from kvbaton.v1 import mesh_pb2 as _mesh_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
-
-from kvbaton.v1 import mesh_pb2 as _mesh_pb2
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -26,7 +23,6 @@ class Cause(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     CAUSE_TRANSFER: _ClassVar[Cause]
     CAUSE_CHECKSUM: _ClassVar[Cause]
     CAUSE_PROTOCOL: _ClassVar[Cause]
-
 SIDE_UNSPECIFIED: Side
 SIDE_OWNER: Side
 SIDE_READER: Side
@@ -42,44 +38,40 @@ class RegisterRequest(_message.Message):
     __slots__ = ("member",)
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     member: _mesh_pb2.Member
-    def __init__(self, member: _mesh_pb2.Member | _Mapping | None = ...) -> None: ...
+    def __init__(self, member: _Optional[_Union[_mesh_pb2.Member, _Mapping]] = ...) -> None: ...
 
 class RegisterResponse(_message.Message):
     __slots__ = ("peers",)
     PEERS_FIELD_NUMBER: _ClassVar[int]
     peers: _containers.RepeatedCompositeFieldContainer[_mesh_pb2.Peer]
-    def __init__(self, peers: _Iterable[_mesh_pb2.Peer | _Mapping] | None = ...) -> None: ...
+    def __init__(self, peers: _Optional[_Iterable[_Union[_mesh_pb2.Peer, _Mapping]]] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class WatchResponse(_message.Message):
-    __slots__ = ("gone", "members")
+    __slots__ = ("members", "gone")
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     GONE_FIELD_NUMBER: _ClassVar[int]
     members: _containers.RepeatedCompositeFieldContainer[_mesh_pb2.Member]
     gone: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(
-        self,
-        members: _Iterable[_mesh_pb2.Member | _Mapping] | None = ...,
-        gone: _Iterable[str] | None = ...,
-    ) -> None: ...
+    def __init__(self, members: _Optional[_Iterable[_Union[_mesh_pb2.Member, _Mapping]]] = ..., gone: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class MeetRequest(_message.Message):
     __slots__ = ("updates",)
     UPDATES_FIELD_NUMBER: _ClassVar[int]
     updates: _containers.RepeatedCompositeFieldContainer[RoomUpdate]
-    def __init__(self, updates: _Iterable[RoomUpdate | _Mapping] | None = ...) -> None: ...
+    def __init__(self, updates: _Optional[_Iterable[_Union[RoomUpdate, _Mapping]]] = ...) -> None: ...
 
 class MeetResponse(_message.Message):
     __slots__ = ("updates",)
     UPDATES_FIELD_NUMBER: _ClassVar[int]
     updates: _containers.RepeatedCompositeFieldContainer[RoomUpdate]
-    def __init__(self, updates: _Iterable[RoomUpdate | _Mapping] | None = ...) -> None: ...
+    def __init__(self, updates: _Optional[_Iterable[_Union[RoomUpdate, _Mapping]]] = ...) -> None: ...
 
 class RoomUpdate(_message.Message):
-    __slots__ = ("confirm", "fail", "join", "post", "receipt", "renew", "reserve", "room", "side")
+    __slots__ = ("room", "side", "join", "reserve", "post", "receipt", "confirm", "renew", "fail")
     ROOM_FIELD_NUMBER: _ClassVar[int]
     SIDE_FIELD_NUMBER: _ClassVar[int]
     JOIN_FIELD_NUMBER: _ClassVar[int]
@@ -98,62 +90,40 @@ class RoomUpdate(_message.Message):
     confirm: Confirm
     renew: Renew
     fail: Fail
-    def __init__(
-        self,
-        room: int | None = ...,
-        side: Side | str | None = ...,
-        join: Join | _Mapping | None = ...,
-        reserve: Reserve | _Mapping | None = ...,
-        post: Post | _Mapping | None = ...,
-        receipt: Receipt | _Mapping | None = ...,
-        confirm: Confirm | _Mapping | None = ...,
-        renew: Renew | _Mapping | None = ...,
-        fail: Fail | _Mapping | None = ...,
-    ) -> None: ...
+    def __init__(self, room: _Optional[int] = ..., side: _Optional[_Union[Side, str]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., post: _Optional[_Union[Post, _Mapping]] = ..., receipt: _Optional[_Union[Receipt, _Mapping]] = ..., confirm: _Optional[_Union[Confirm, _Mapping]] = ..., renew: _Optional[_Union[Renew, _Mapping]] = ..., fail: _Optional[_Union[Fail, _Mapping]] = ...) -> None: ...
 
 class Join(_message.Message):
-    __slots__ = ("fingerprint", "peer", "traceparent")
+    __slots__ = ("peer", "fingerprint", "traceparent")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: str
         value: str
-        def __init__(self, key: str | None = ..., value: str | None = ...) -> None: ...
-
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     PEER_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     peer: _mesh_pb2.Peer
     fingerprint: _containers.ScalarMap[str, str]
     traceparent: str
-    def __init__(
-        self,
-        peer: _mesh_pb2.Peer | _Mapping | None = ...,
-        fingerprint: _Mapping[str, str] | None = ...,
-        traceparent: str | None = ...,
-    ) -> None: ...
+    def __init__(self, peer: _Optional[_Union[_mesh_pb2.Peer, _Mapping]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., traceparent: _Optional[str] = ...) -> None: ...
 
 class Reserve(_message.Message):
     __slots__ = ("first_page",)
     FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
     first_page: int
-    def __init__(self, first_page: int | None = ...) -> None: ...
+    def __init__(self, first_page: _Optional[int] = ...) -> None: ...
 
 class Post(_message.Message):
-    __slots__ = ("baton", "checksums", "pages")
+    __slots__ = ("pages", "checksums", "baton")
     PAGES_FIELD_NUMBER: _ClassVar[int]
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     BATON_FIELD_NUMBER: _ClassVar[int]
     pages: _containers.RepeatedScalarFieldContainer[int]
     checksums: _containers.RepeatedScalarFieldContainer[int]
     baton: Baton
-    def __init__(
-        self,
-        pages: _Iterable[int] | None = ...,
-        checksums: _Iterable[int] | None = ...,
-        baton: Baton | _Mapping | None = ...,
-    ) -> None: ...
+    def __init__(self, pages: _Optional[_Iterable[int]] = ..., checksums: _Optional[_Iterable[int]] = ..., baton: _Optional[_Union[Baton, _Mapping]] = ...) -> None: ...
 
 class Baton(_message.Message):
     __slots__ = ("position", "token_ids")
@@ -161,13 +131,13 @@ class Baton(_message.Message):
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     position: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, position: int | None = ..., token_ids: _Iterable[int] | None = ...) -> None: ...
+    def __init__(self, position: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Receipt(_message.Message):
     __slots__ = ("transport",)
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     transport: str
-    def __init__(self, transport: str | None = ...) -> None: ...
+    def __init__(self, transport: _Optional[str] = ...) -> None: ...
 
 class Confirm(_message.Message):
     __slots__ = ()
@@ -183,4 +153,4 @@ class Fail(_message.Message):
     DETAIL_FIELD_NUMBER: _ClassVar[int]
     cause: Cause
     detail: str
-    def __init__(self, cause: Cause | str | None = ..., detail: str | None = ...) -> None: ...
+    def __init__(self, cause: _Optional[_Union[Cause, str]] = ..., detail: _Optional[str] = ...) -> None: ...

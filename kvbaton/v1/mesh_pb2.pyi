@@ -1,10 +1,9 @@
-from collections.abc import Mapping as _Mapping
-from typing import ClassVar as _ClassVar
-
-from google.protobuf import descriptor as _descriptor
-from google.protobuf import message as _message
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -21,7 +20,6 @@ class WorkerState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     WORKER_STATE_STARTING: _ClassVar[WorkerState]
     WORKER_STATE_READY: _ClassVar[WorkerState]
     WORKER_STATE_DRAINING: _ClassVar[WorkerState]
-
 ROLE_UNSPECIFIED: Role
 ROLE_PREFILL: Role
 ROLE_DECODE: Role
@@ -32,30 +30,17 @@ WORKER_STATE_READY: WorkerState
 WORKER_STATE_DRAINING: WorkerState
 
 class Peer(_message.Message):
-    __slots__ = ("address", "id", "incarnation")
+    __slots__ = ("id", "incarnation", "address")
     ID_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
     id: str
     incarnation: str
     address: str
-    def __init__(
-        self, id: str | None = ..., incarnation: str | None = ..., address: str | None = ...
-    ) -> None: ...
+    def __init__(self, id: _Optional[str] = ..., incarnation: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = (
-        "flushes",
-        "kv_tokens",
-        "pages_cached",
-        "pages_held",
-        "pages_quarantined",
-        "pages_received",
-        "prefill_tokens",
-        "retractions",
-        "running",
-        "waiting",
-    )
+    __slots__ = ("running", "waiting", "prefill_tokens", "kv_tokens", "pages_held", "pages_cached", "pages_quarantined", "pages_received", "retractions", "flushes")
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -76,46 +61,17 @@ class Load(_message.Message):
     pages_received: int
     retractions: int
     flushes: int
-    def __init__(
-        self,
-        running: int | None = ...,
-        waiting: int | None = ...,
-        prefill_tokens: int | None = ...,
-        kv_tokens: int | None = ...,
-        pages_held: int | None = ...,
-        pages_cached: int | None = ...,
-        pages_quarantined: int | None = ...,
-        pages_received: int | None = ...,
-        retractions: int | None = ...,
-        flushes: int | None = ...,
-    ) -> None: ...
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., pages_held: _Optional[int] = ..., pages_cached: _Optional[int] = ..., pages_quarantined: _Optional[int] = ..., pages_received: _Optional[int] = ..., retractions: _Optional[int] = ..., flushes: _Optional[int] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = (
-        "beat",
-        "fingerprint",
-        "load",
-        "max_length",
-        "max_running",
-        "metrics_address",
-        "page_size",
-        "pages",
-        "peer",
-        "pid",
-        "prefix_cache",
-        "reserve_tokens",
-        "role",
-        "state",
-        "transport",
-    )
+    __slots__ = ("peer", "role", "state", "fingerprint", "max_length", "pages", "page_size", "max_running", "reserve_tokens", "load", "transport", "pid", "metrics_address", "beat", "prefix_cache")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: str
         value: str
-        def __init__(self, key: str | None = ..., value: str | None = ...) -> None: ...
-
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     PEER_FIELD_NUMBER: _ClassVar[int]
     ROLE_FIELD_NUMBER: _ClassVar[int]
     STATE_FIELD_NUMBER: _ClassVar[int]
@@ -146,24 +102,7 @@ class Member(_message.Message):
     metrics_address: str
     beat: int
     prefix_cache: bool
-    def __init__(
-        self,
-        peer: Peer | _Mapping | None = ...,
-        role: Role | str | None = ...,
-        state: WorkerState | str | None = ...,
-        fingerprint: _Mapping[str, str] | None = ...,
-        max_length: int | None = ...,
-        pages: int | None = ...,
-        page_size: int | None = ...,
-        max_running: int | None = ...,
-        reserve_tokens: int | None = ...,
-        load: Load | _Mapping | None = ...,
-        transport: str | None = ...,
-        pid: int | None = ...,
-        metrics_address: str | None = ...,
-        beat: int | None = ...,
-        prefix_cache: bool | None = ...,
-    ) -> None: ...
+    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., role: _Optional[_Union[Role, str]] = ..., state: _Optional[_Union[WorkerState, str]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_length: _Optional[int] = ..., pages: _Optional[int] = ..., page_size: _Optional[int] = ..., max_running: _Optional[int] = ..., reserve_tokens: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., transport: _Optional[str] = ..., pid: _Optional[int] = ..., metrics_address: _Optional[str] = ..., beat: _Optional[int] = ..., prefix_cache: _Optional[bool] = ...) -> None: ...
 
 class Room(_message.Message):
     __slots__ = ("bootstrap_host", "bootstrap_room")
@@ -171,4 +110,4 @@ class Room(_message.Message):
     BOOTSTRAP_ROOM_FIELD_NUMBER: _ClassVar[int]
     bootstrap_host: str
     bootstrap_room: int
-    def __init__(self, bootstrap_host: str | None = ..., bootstrap_room: int | None = ...) -> None: ...
+    def __init__(self, bootstrap_host: _Optional[str] = ..., bootstrap_room: _Optional[int] = ...) -> None: ...

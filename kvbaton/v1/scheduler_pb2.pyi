@@ -1,13 +1,10 @@
-from collections.abc import Iterable as _Iterable
-from collections.abc import Mapping as _Mapping
-from typing import ClassVar as _ClassVar
-
-from google.protobuf import descriptor as _descriptor
-from google.protobuf import message as _message
+from kvbaton.v1 import mesh_pb2 as _mesh_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
-
-from kvbaton.v1 import mesh_pb2 as _mesh_pb2
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -17,49 +14,30 @@ class Refusal(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     REFUSAL_QUEUE_FULL: _ClassVar[Refusal]
     REFUSAL_NO_WORKER: _ClassVar[Refusal]
     REFUSAL_TOO_LONG: _ClassVar[Refusal]
-
 REFUSAL_UNSPECIFIED: Refusal
 REFUSAL_QUEUE_FULL: Refusal
 REFUSAL_NO_WORKER: Refusal
 REFUSAL_TOO_LONG: Refusal
 
 class PlaceRequest(_message.Message):
-    __slots__ = ("asks", "model", "releases")
+    __slots__ = ("model", "asks", "releases")
     class ModelEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
         VALUE_FIELD_NUMBER: _ClassVar[int]
         key: str
         value: str
-        def __init__(self, key: str | None = ..., value: str | None = ...) -> None: ...
-
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ASKS_FIELD_NUMBER: _ClassVar[int]
     RELEASES_FIELD_NUMBER: _ClassVar[int]
     model: _containers.ScalarMap[str, str]
     asks: _containers.RepeatedCompositeFieldContainer[Ask]
     releases: _containers.RepeatedCompositeFieldContainer[Release]
-    def __init__(
-        self,
-        model: _Mapping[str, str] | None = ...,
-        asks: _Iterable[Ask | _Mapping] | None = ...,
-        releases: _Iterable[Release | _Mapping] | None = ...,
-    ) -> None: ...
+    def __init__(self, model: _Optional[_Mapping[str, str]] = ..., asks: _Optional[_Iterable[_Union[Ask, _Mapping]]] = ..., releases: _Optional[_Iterable[_Union[Release, _Mapping]]] = ...) -> None: ...
 
 class Ask(_message.Message):
-    __slots__ = (
-        "age",
-        "avoid",
-        "blocks",
-        "fingerprint",
-        "id",
-        "length",
-        "max_new_tokens",
-        "migration",
-        "needs_prefill",
-        "priority",
-        "traceparent",
-    )
+    __slots__ = ("id", "length", "max_new_tokens", "priority", "blocks", "fingerprint", "avoid", "migration", "needs_prefill", "age", "traceparent", "suspects", "no_handoff")
     ID_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -71,6 +49,8 @@ class Ask(_message.Message):
     NEEDS_PREFILL_FIELD_NUMBER: _ClassVar[int]
     AGE_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
+    SUSPECTS_FIELD_NUMBER: _ClassVar[int]
+    NO_HANDOFF_FIELD_NUMBER: _ClassVar[int]
     id: int
     length: int
     max_new_tokens: int
@@ -82,50 +62,30 @@ class Ask(_message.Message):
     needs_prefill: bool
     age: float
     traceparent: str
-    def __init__(
-        self,
-        id: int | None = ...,
-        length: int | None = ...,
-        max_new_tokens: int | None = ...,
-        priority: int | None = ...,
-        blocks: _Iterable[int] | None = ...,
-        fingerprint: str | None = ...,
-        avoid: _Iterable[str] | None = ...,
-        migration: bool | None = ...,
-        needs_prefill: bool | None = ...,
-        age: float | None = ...,
-        traceparent: str | None = ...,
-    ) -> None: ...
+    suspects: _containers.RepeatedScalarFieldContainer[str]
+    no_handoff: bool
+    def __init__(self, id: _Optional[int] = ..., length: _Optional[int] = ..., max_new_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[str] = ..., avoid: _Optional[_Iterable[str]] = ..., migration: _Optional[bool] = ..., needs_prefill: _Optional[bool] = ..., age: _Optional[float] = ..., traceparent: _Optional[str] = ..., suspects: _Optional[_Iterable[str]] = ..., no_handoff: _Optional[bool] = ...) -> None: ...
 
 class Release(_message.Message):
-    __slots__ = ("blocks", "id", "prefill_only")
+    __slots__ = ("id", "prefill_only", "blocks")
     ID_FIELD_NUMBER: _ClassVar[int]
     PREFILL_ONLY_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
     id: int
     prefill_only: bool
     blocks: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(
-        self,
-        id: int | None = ...,
-        prefill_only: bool | None = ...,
-        blocks: _Iterable[int] | None = ...,
-    ) -> None: ...
+    def __init__(self, id: _Optional[int] = ..., prefill_only: _Optional[bool] = ..., blocks: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class PlaceResponse(_message.Message):
-    __slots__ = ("fleet", "placements")
+    __slots__ = ("placements", "fleet")
     PLACEMENTS_FIELD_NUMBER: _ClassVar[int]
     FLEET_FIELD_NUMBER: _ClassVar[int]
     placements: _containers.RepeatedCompositeFieldContainer[Placement]
     fleet: Fleet
-    def __init__(
-        self,
-        placements: _Iterable[Placement | _Mapping] | None = ...,
-        fleet: Fleet | _Mapping | None = ...,
-    ) -> None: ...
+    def __init__(self, placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., fleet: _Optional[_Union[Fleet, _Mapping]] = ...) -> None: ...
 
 class Placement(_message.Message):
-    __slots__ = ("decode", "detail", "fingerprint", "id", "max_uncached_tokens", "prefill", "refusal", "room")
+    __slots__ = ("id", "refusal", "detail", "decode", "prefill", "room", "fingerprint", "max_uncached_tokens", "max_length")
     ID_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
@@ -134,6 +94,7 @@ class Placement(_message.Message):
     ROOM_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     MAX_UNCACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
     id: int
     refusal: Refusal
     detail: str
@@ -142,38 +103,24 @@ class Placement(_message.Message):
     room: _mesh_pb2.Room
     fingerprint: str
     max_uncached_tokens: int
-    def __init__(
-        self,
-        id: int | None = ...,
-        refusal: Refusal | str | None = ...,
-        detail: str | None = ...,
-        decode: _mesh_pb2.Peer | _Mapping | None = ...,
-        prefill: _mesh_pb2.Peer | _Mapping | None = ...,
-        room: _mesh_pb2.Room | _Mapping | None = ...,
-        fingerprint: str | None = ...,
-        max_uncached_tokens: int | None = ...,
-    ) -> None: ...
+    max_length: int
+    def __init__(self, id: _Optional[int] = ..., refusal: _Optional[_Union[Refusal, str]] = ..., detail: _Optional[str] = ..., decode: _Optional[_Union[_mesh_pb2.Peer, _Mapping]] = ..., prefill: _Optional[_Union[_mesh_pb2.Peer, _Mapping]] = ..., room: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., fingerprint: _Optional[str] = ..., max_uncached_tokens: _Optional[int] = ..., max_length: _Optional[int] = ...) -> None: ...
 
 class Fleet(_message.Message):
-    __slots__ = ("kv_usage", "max_length", "running", "waiting", "workers")
+    __slots__ = ("max_length", "running", "waiting", "kv_usage", "workers", "stand_in")
     MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     KV_USAGE_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
+    STAND_IN_FIELD_NUMBER: _ClassVar[int]
     max_length: int
     running: int
     waiting: int
     kv_usage: float
     workers: int
-    def __init__(
-        self,
-        max_length: int | None = ...,
-        running: int | None = ...,
-        waiting: int | None = ...,
-        kv_usage: float | None = ...,
-        workers: int | None = ...,
-    ) -> None: ...
+    stand_in: bool
+    def __init__(self, max_length: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_usage: _Optional[float] = ..., workers: _Optional[int] = ..., stand_in: _Optional[bool] = ...) -> None: ...
 
 class ListMembersRequest(_message.Message):
     __slots__ = ()
@@ -187,9 +134,4 @@ class ListMembersResponse(_message.Message):
     members: _containers.RepeatedCompositeFieldContainer[_mesh_pb2.Member]
     queued: int
     queued_tokens: int
-    def __init__(
-        self,
-        members: _Iterable[_mesh_pb2.Member | _Mapping] | None = ...,
-        queued: int | None = ...,
-        queued_tokens: int | None = ...,
-    ) -> None: ...
+    def __init__(self, members: _Optional[_Iterable[_Union[_mesh_pb2.Member, _Mapping]]] = ..., queued: _Optional[int] = ..., queued_tokens: _Optional[int] = ...) -> None: ...

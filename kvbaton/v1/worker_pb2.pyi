@@ -1,14 +1,11 @@
-from collections.abc import Iterable as _Iterable
-from collections.abc import Mapping as _Mapping
-from typing import ClassVar as _ClassVar
-
-from google.protobuf import descriptor as _descriptor
-from google.protobuf import message as _message
-from google.protobuf.internal import containers as _containers
-from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
-
 from kvbaton.v1 import kvstore_pb2 as _kvstore_pb2
 from kvbaton.v1 import mesh_pb2 as _mesh_pb2
+from google.protobuf.internal import containers as _containers
+from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
+from google.protobuf import descriptor as _descriptor
+from google.protobuf import message as _message
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
+from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
@@ -20,22 +17,23 @@ class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     OUTCOME_REFUSED: _ClassVar[Outcome]
     OUTCOME_NEEDS_PREFILL: _ClassVar[Outcome]
     OUTCOME_FAILED: _ClassVar[Outcome]
-
+    OUTCOME_NO_HANDOFF: _ClassVar[Outcome]
 OUTCOME_UNSPECIFIED: Outcome
 OUTCOME_FINISHED: Outcome
 OUTCOME_HANDED_OFF: Outcome
 OUTCOME_REFUSED: Outcome
 OUTCOME_NEEDS_PREFILL: Outcome
 OUTCOME_FAILED: Outcome
+OUTCOME_NO_HANDOFF: Outcome
 
 class WorkRequest(_message.Message):
     __slots__ = ("orders",)
     ORDERS_FIELD_NUMBER: _ClassVar[int]
     orders: _containers.RepeatedCompositeFieldContainer[Order]
-    def __init__(self, orders: _Iterable[Order | _Mapping] | None = ...) -> None: ...
+    def __init__(self, orders: _Optional[_Iterable[_Union[Order, _Mapping]]] = ...) -> None: ...
 
 class Order(_message.Message):
-    __slots__ = ("abort", "migrate", "start", "task")
+    __slots__ = ("task", "start", "migrate", "abort")
     TASK_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
     MIGRATE_FIELD_NUMBER: _ClassVar[int]
@@ -44,30 +42,10 @@ class Order(_message.Message):
     start: Start
     migrate: _mesh_pb2.Room
     abort: bool
-    def __init__(
-        self,
-        task: int | None = ...,
-        start: Start | _Mapping | None = ...,
-        migrate: _mesh_pb2.Room | _Mapping | None = ...,
-        abort: bool | None = ...,
-    ) -> None: ...
+    def __init__(self, task: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., migrate: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., abort: _Optional[bool] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = (
-        "cache_salt",
-        "choice",
-        "incarnation",
-        "lend",
-        "max_length",
-        "max_uncached_tokens",
-        "priority",
-        "prompt_length",
-        "receive",
-        "request_id",
-        "scoring",
-        "token_ids",
-        "traceparent",
-    )
+    __slots__ = ("request_id", "incarnation", "token_ids", "prompt_length", "max_length", "choice", "priority", "cache_salt", "lend", "receive", "max_uncached_tokens", "traceparent", "scoring")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -94,40 +72,20 @@ class Start(_message.Message):
     max_uncached_tokens: int
     traceparent: str
     scoring: Scoring
-    def __init__(
-        self,
-        request_id: str | None = ...,
-        incarnation: str | None = ...,
-        token_ids: _Iterable[int] | None = ...,
-        prompt_length: int | None = ...,
-        max_length: int | None = ...,
-        choice: TokenChoice | _Mapping | None = ...,
-        priority: int | None = ...,
-        cache_salt: str | None = ...,
-        lend: _mesh_pb2.Room | _Mapping | None = ...,
-        receive: _mesh_pb2.Room | _Mapping | None = ...,
-        max_uncached_tokens: int | None = ...,
-        traceparent: str | None = ...,
-        scoring: Scoring | _Mapping | None = ...,
-    ) -> None: ...
+    def __init__(self, request_id: _Optional[str] = ..., incarnation: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., choice: _Optional[_Union[TokenChoice, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., lend: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., receive: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., max_uncached_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ...) -> None: ...
 
 class Scoring(_message.Message):
-    __slots__ = ("first_position", "token_ids", "top")
+    __slots__ = ("first_position", "top", "token_ids")
     FIRST_POSITION_FIELD_NUMBER: _ClassVar[int]
     TOP_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     first_position: int
     top: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(
-        self,
-        first_position: int | None = ...,
-        top: int | None = ...,
-        token_ids: _Iterable[int] | None = ...,
-    ) -> None: ...
+    def __init__(self, first_position: _Optional[int] = ..., top: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Score(_message.Message):
-    __slots__ = ("chosen_logprobs", "logprob", "position", "task", "top_ids", "top_logprobs")
+    __slots__ = ("task", "position", "logprob", "top_ids", "top_logprobs", "chosen_logprobs")
     TASK_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
     LOGPROB_FIELD_NUMBER: _ClassVar[int]
@@ -140,29 +98,10 @@ class Score(_message.Message):
     top_ids: _containers.RepeatedScalarFieldContainer[int]
     top_logprobs: _containers.RepeatedScalarFieldContainer[float]
     chosen_logprobs: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(
-        self,
-        task: int | None = ...,
-        position: int | None = ...,
-        logprob: float | None = ...,
-        top_ids: _Iterable[int] | None = ...,
-        top_logprobs: _Iterable[float] | None = ...,
-        chosen_logprobs: _Iterable[float] | None = ...,
-    ) -> None: ...
+    def __init__(self, task: _Optional[int] = ..., position: _Optional[int] = ..., logprob: _Optional[float] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., chosen_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
 
 class TokenChoice(_message.Message):
-    __slots__ = (
-        "frequency_penalty",
-        "min_p",
-        "min_tokens",
-        "presence_penalty",
-        "repetition_penalty",
-        "seed",
-        "stop_token_ids",
-        "temperature",
-        "top_k",
-        "top_p",
-    )
+    __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty", "frequency_penalty", "presence_penalty", "stop_token_ids", "min_tokens")
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
@@ -183,22 +122,10 @@ class TokenChoice(_message.Message):
     presence_penalty: float
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     min_tokens: int
-    def __init__(
-        self,
-        temperature: float | None = ...,
-        top_k: int | None = ...,
-        top_p: float | None = ...,
-        min_p: float | None = ...,
-        seed: int | None = ...,
-        repetition_penalty: float | None = ...,
-        frequency_penalty: float | None = ...,
-        presence_penalty: float | None = ...,
-        stop_token_ids: _Iterable[int] | None = ...,
-        min_tokens: int | None = ...,
-    ) -> None: ...
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ...) -> None: ...
 
 class WorkResponse(_message.Message):
-    __slots__ = ("endings", "leaving", "positions", "scores", "tallies", "tasks", "token_ids")
+    __slots__ = ("tasks", "positions", "token_ids", "tallies", "endings", "leaving", "scores")
     TASKS_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -213,34 +140,20 @@ class WorkResponse(_message.Message):
     endings: _containers.RepeatedCompositeFieldContainer[Ending]
     leaving: bool
     scores: _containers.RepeatedCompositeFieldContainer[Score]
-    def __init__(
-        self,
-        tasks: _Iterable[int] | None = ...,
-        positions: _Iterable[int] | None = ...,
-        token_ids: _Iterable[int] | None = ...,
-        tallies: _Iterable[Tally | _Mapping] | None = ...,
-        endings: _Iterable[Ending | _Mapping] | None = ...,
-        leaving: bool | None = ...,
-        scores: _Iterable[Score | _Mapping] | None = ...,
-    ) -> None: ...
+    def __init__(self, tasks: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., tallies: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., endings: _Optional[_Iterable[_Union[Ending, _Mapping]]] = ..., leaving: _Optional[bool] = ..., scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ...) -> None: ...
 
 class Tally(_message.Message):
-    __slots__ = ("cached_tokens", "retractions", "task")
+    __slots__ = ("task", "cached_tokens", "retractions")
     TASK_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     RETRACTIONS_FIELD_NUMBER: _ClassVar[int]
     task: int
     cached_tokens: int
     retractions: int
-    def __init__(
-        self,
-        task: int | None = ...,
-        cached_tokens: int | None = ...,
-        retractions: int | None = ...,
-    ) -> None: ...
+    def __init__(self, task: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., retractions: _Optional[int] = ...) -> None: ...
 
 class Ending(_message.Message):
-    __slots__ = ("cause", "detail", "outcome", "task")
+    __slots__ = ("task", "outcome", "cause", "detail")
     TASK_FIELD_NUMBER: _ClassVar[int]
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
     CAUSE_FIELD_NUMBER: _ClassVar[int]
@@ -249,30 +162,24 @@ class Ending(_message.Message):
     outcome: Outcome
     cause: _kvstore_pb2.Cause
     detail: str
-    def __init__(
-        self,
-        task: int | None = ...,
-        outcome: Outcome | str | None = ...,
-        cause: _kvstore_pb2.Cause | str | None = ...,
-        detail: str | None = ...,
-    ) -> None: ...
+    def __init__(self, task: _Optional[int] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., cause: _Optional[_Union[_kvstore_pb2.Cause, str]] = ..., detail: _Optional[str] = ...) -> None: ...
 
 class ConnectRequest(_message.Message):
     __slots__ = ("incarnation",)
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     incarnation: str
-    def __init__(self, incarnation: str | None = ...) -> None: ...
+    def __init__(self, incarnation: _Optional[str] = ...) -> None: ...
 
 class ConnectResponse(_message.Message):
-    __slots__ = ("grpc", "ucx")
+    __slots__ = ("ucx", "grpc")
     UCX_FIELD_NUMBER: _ClassVar[int]
     GRPC_FIELD_NUMBER: _ClassVar[int]
     ucx: UcxPool
     grpc: bool
-    def __init__(self, ucx: UcxPool | _Mapping | None = ..., grpc: bool | None = ...) -> None: ...
+    def __init__(self, ucx: _Optional[_Union[UcxPool, _Mapping]] = ..., grpc: _Optional[bool] = ...) -> None: ...
 
 class UcxPool(_message.Message):
-    __slots__ = ("base", "gpu", "machine", "metadata", "processes")
+    __slots__ = ("metadata", "base", "gpu", "machine", "processes")
     METADATA_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
     GPU_FIELD_NUMBER: _ClassVar[int]
@@ -283,28 +190,21 @@ class UcxPool(_message.Message):
     gpu: int
     machine: str
     processes: str
-    def __init__(
-        self,
-        metadata: bytes | None = ...,
-        base: int | None = ...,
-        gpu: int | None = ...,
-        machine: str | None = ...,
-        processes: str | None = ...,
-    ) -> None: ...
+    def __init__(self, metadata: _Optional[bytes] = ..., base: _Optional[int] = ..., gpu: _Optional[int] = ..., machine: _Optional[str] = ..., processes: _Optional[str] = ...) -> None: ...
 
 class ReadPagesRequest(_message.Message):
-    __slots__ = ("pages", "room")
+    __slots__ = ("room", "pages")
     ROOM_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     room: int
     pages: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, room: int | None = ..., pages: _Iterable[int] | None = ...) -> None: ...
+    def __init__(self, room: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class ReadPagesResponse(_message.Message):
     __slots__ = ("data",)
     DATA_FIELD_NUMBER: _ClassVar[int]
     data: bytes
-    def __init__(self, data: bytes | None = ...) -> None: ...
+    def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
 class DescribeRequest(_message.Message):
     __slots__ = ()
@@ -314,7 +214,7 @@ class DescribeResponse(_message.Message):
     __slots__ = ("member",)
     MEMBER_FIELD_NUMBER: _ClassVar[int]
     member: _mesh_pb2.Member
-    def __init__(self, member: _mesh_pb2.Member | _Mapping | None = ...) -> None: ...
+    def __init__(self, member: _Optional[_Union[_mesh_pb2.Member, _Mapping]] = ...) -> None: ...
 
 class FlushRequest(_message.Message):
     __slots__ = ()
@@ -324,7 +224,7 @@ class FlushResponse(_message.Message):
     __slots__ = ("pages",)
     PAGES_FIELD_NUMBER: _ClassVar[int]
     pages: int
-    def __init__(self, pages: int | None = ...) -> None: ...
+    def __init__(self, pages: _Optional[int] = ...) -> None: ...
 
 class LeaveRequest(_message.Message):
     __slots__ = ()

@@ -44,6 +44,7 @@ class Worker:
         if member.load.flushes != self.member.load.flushes:
             self.forget(keep=0)
         self.member, load = member, member.load
+        self.max_length = min(member.max_length, self.capacity - load.pages_quarantined * member.page_size)
         self.requests = max(self._own.requests, load.running + load.waiting)
         self.prefill_tokens = max(self._own.prefill_tokens, load.prefill_tokens)
         self.kv_tokens = max(self._own.kv_tokens, load.kv_tokens)

@@ -21,7 +21,15 @@ async def run(settings: SchedulerSettings) -> None:
     server.add("Scheduler", add_SchedulerServicer_to_server, scheduler)
     metrics_port = start_metrics(settings)
     port = await mesh.listen(server, settings.port)
-    background = [spawn(scheduler.tick()), spawn(stores.for_each(scheduler.stores.watch))]
+    background = [
+        spawn(work)
+        for work in (
+            scheduler.tick(),
+            scheduler.advise(),
+            scheduler.stores.tend(),
+            stores.for_each(scheduler.stores.watch),
+        )
+    ]
     try:
         while not await wait_for(lambda: scheduler.stores.heard, 30):
             log.warning("no KV store has answered at %s", settings.kvstore)

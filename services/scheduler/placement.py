@@ -1,7 +1,7 @@
 """Chooses the workers for one sequence. Plain policy: no I/O and no clock."""
 
 import random
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import Enum
 from itertools import count
 from typing import NamedTuple
@@ -16,6 +16,8 @@ SAMPLE = 8  # of a larger pool, only so many are compared, with those that hold 
 # and those behind it, so it counts twice.
 UNCACHED_COST = 2
 REQUEST_COST = 256
+SUSPECT_COST = 1 << 40
+LEAST_ROOM = 16  # tokens; a worker with less room for a sequence is not worth its prefill
 
 
 @dataclass(frozen=True, slots=True)
@@ -26,8 +28,10 @@ class Need:
     max_new_tokens: int
     blocks: list[int]
     avoid: frozenset[str] = frozenset()
+    suspects: frozenset[str] = frozenset()
     migration: bool = False
     needs_prefill: bool = False
+    no_handoff: bool = False
 
 
 class Miss(Enum):
@@ -78,15 +82,28 @@ class Placer:
         for pools in jobs:
             if able := [(group, pool) for group, pool in pools if _can_hold(pool, need, need.max_new_tokens)]:
                 return self._place_in(able, need, rooms)
-        too_short = any(_can_hold(pool, need, -need.length) for pools in jobs for _, pool in pools)
-        return Miss.TOO_LONG if too_short else Miss.NO_WORKER
+        # The workers that could hold all of it are away. A smaller one keeps the stream going meanwhile.
+        lengths = [
+            worker.max_length
+            for pools in jobs
+            for _, pool in pools
+            for worker in pool.ready
+            if worker.incarnation not in need.avoid
+        ]
+        if not lengths:
+            return Miss.NO_WORKER
+        if need.migration or max(lengths) - need.length < LEAST_ROOM:
+            return Miss.TOO_LONG
+        return self.place(replace(need, max_new_tokens=max(lengths) - need.length), groups, rooms=rooms)
 
     def _place_in(self, pools: list[tuple[Group, Pool]], need: Need, rooms: bool) -> Choice | Miss:
         found = [
             (best, group) for group, pool in pools if (best := self._best(pool, need, need.max_new_tokens))
         ]
         for best, group in sorted(found, key=lambda pair: pair[0][:2]):
-            splits = rooms and not need.migration and best.worker.member.role == ROLE_DECODE
+            splits = (
+                rooms and not (need.migration or need.no_handoff) and best.worker.member.role == ROLE_DECODE
+            )
             if not (splits and _can_hold(group.prefill, need, 1)):
                 return self._take(need, group, best, None, 0)
             # Blocks are coarser than pages, so hope for the best: the worker checks.
@@ -147,6 +164,8 @@ def _cheapest(workers: list[Worker], need: Need, new_tokens: int) -> Candidate |
         if worker.requests and worker.kv_tokens + _kv_tokens(worker, uncached, new_tokens) > worker.capacity:
             continue
         cost = UNCACHED_COST * uncached + worker.prefill_tokens + REQUEST_COST * worker.requests
+        if worker.incarnation in need.suspects:
+            cost += SUSPECT_COST
         if best is None or (cost, worker.last_placed) < best[:2]:
             best = Candidate(cost, worker.last_placed, worker, uncached)
     return best

@@ -25,6 +25,7 @@ from .stores import Stores
 
 log = logging.getLogger(__name__)
 TICK_SECONDS = 0.1
+ADVICE_SECONDS = 1.0
 QUEUED = Gauge("kvbaton_queued_requests", "Sequences that wait in the scheduler for room")
 QUEUED_TOKENS = Gauge("kvbaton_queued_tokens", "Prompt tokens of those sequences")
 QUEUE_SECONDS = Histogram("kvbaton_queue_seconds", "Time from ask to placement", buckets=SECONDS)
@@ -32,7 +33,7 @@ PLACEMENTS = Counter("kvbaton_placements", "Answers to asks", ["kind"])
 REFUSALS = {
     Miss.BUSY: (pb.REFUSAL_QUEUE_FULL, "the fleet is full, and so is its queue (--max-queue)"),
     Miss.NO_WORKER: (pb.REFUSAL_NO_WORKER, "no worker is ready"),
-    Miss.TOO_LONG: (pb.REFUSAL_TOO_LONG, "no worker's pool can hold the prompt and max_tokens"),
+    Miss.TOO_LONG: (pb.REFUSAL_TOO_LONG, "no worker that is ready has a pool large enough"),
 }
 
 
@@ -68,7 +69,6 @@ class Scheduler:
         """The chores that cost by the size of the fleet."""
         while True:
             await asyncio.sleep(TICK_SECONDS)
-            self.stores.sweep()
             if not self._changed:
                 continue
             self._changed = False
@@ -76,6 +76,17 @@ class Scheduler:
                 self._tell(session)
             QUEUED.set(len(self._queue.tickets))
             QUEUED_TOKENS.set(sum(ticket.need.length for ticket in self._queue.tickets))
+
+    async def advise(self) -> None:
+        """Log each warning about the fleet once, if it lasts: at start-up, one role is always first."""
+        before: set[str] = set()
+        logged: set[str] = set()
+        while True:
+            await asyncio.sleep(ADVICE_SECONDS)
+            warnings = set(fleet_warnings(worker.member for worker in self._fleet.workers.values()))
+            for warning in sorted(warnings & before - logged):
+                log.warning("%s", warning)
+            before, logged = warnings, warnings & (before | logged)
 
     async def Place(self, _: Any, context: grpc.aio.ServicerContext) -> None:
         session = Session()
@@ -108,20 +119,18 @@ class Scheduler:
         asker = Asker(session, ask.id, now, Stages(ask.traceparent))
         asker.stages.enter("schedule")
         need = Need(
-            ask.length,
-            ask.max_new_tokens,
-            list(ask.blocks),
-            frozenset(ask.avoid),
-            ask.migration,
-            ask.needs_prefill,
+            length=ask.length,
+            max_new_tokens=ask.max_new_tokens,
+            blocks=list(ask.blocks),
+            avoid=frozenset(ask.avoid),
+            suspects=frozenset(ask.suspects),
+            migration=ask.migration,
+            needs_prefill=ask.needs_prefill,
+            no_handoff=ask.no_handoff,
         )
         ticket = Ticket(need, session.model or {}, ask.fingerprint, ask.priority, now - ask.age, asker)
-        if ask.migration:
-            groups = self._fleet.groups(ticket.model, ticket.pinned)
-            self._answer(ticket, self._placer.place(need, groups, rooms=bool(self.stores.up)))
-        else:
-            session.queued[ask.id] = ticket
-            self._queue.add(ticket)
+        session.queued[ask.id] = ticket
+        self._queue.add(ticket)
 
     def _release(self, session: Session, release: pb.Release) -> None:
         if ticket := session.queued.pop(release.id, None):
@@ -151,6 +160,7 @@ class Scheduler:
             return
         asker.session.placed[asker.id] = result
         placement.decode.CopyFrom(result.decode.member.peer)
+        placement.max_length = result.decode.max_length
         placement.fingerprint = result.group.id
         placement.max_uncached_tokens = result.max_uncached_tokens
         if result.prefill:
@@ -175,7 +185,8 @@ class Scheduler:
         loads = [worker.member.load for worker in generating]
         fleet = pb.Fleet(
             workers=len(ready),
-            max_length=max((worker.max_length for worker in generating), default=0),
+            max_length=max((worker.member.max_length for worker in generating), default=0),
+            stand_in=bool(ready) and generating is ready,
             running=sum(load.running for load in loads),
             waiting=sum(load.waiting for load in loads) + len(self._queue.tickets),
             kv_usage=sum(load.pages_held for load in loads)
@@ -183,8 +194,5 @@ class Scheduler:
         )
         if fleet == session.told:
             return
-        if session.told and session.told.workers > fleet.workers:  # at start-up, one role is always first
-            for warning in fleet_warnings(worker.member for worker in self._fleet.workers.values()):
-                log.warning("%s", warning)
         session.told = fleet
         session.outbox.draft.fleet.CopyFrom(fleet)

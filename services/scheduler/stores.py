@@ -10,6 +10,9 @@ import grpc
 from kvbaton.rpc import Mesh
 from kvbaton.v1.kvstore_pb2 import WatchRequest, WatchResponse
 from kvbaton.v1.kvstore_pb2_grpc import KvStoreStub
+from kvbaton.v1.mesh_pb2 import Peer
+from kvbaton.v1.worker_pb2 import DescribeRequest
+from kvbaton.v1.worker_pb2_grpc import WorkerStub
 
 from .fleet import Fleet
 
@@ -18,7 +21,7 @@ SETTLE_SECONDS = 2.0  # workers register again with a restarted store within thi
 
 
 class Stores:
-    """A worker is in the fleet while any replica lists it. While none is up, the last picture stands."""
+    """A worker is in the fleet while any replica lists it. While none is up, known workers are asked directly."""
 
     def __init__(self, fleet: Fleet, mesh: Mesh, on_change: Callable[[], None]) -> None:
         self.heard = False  # whether any has ever answered
@@ -53,10 +56,30 @@ class Stores:
                     self._up_since.pop(address, None)
                 await asyncio.sleep(0.2)
 
-    def sweep(self) -> None:
-        """Drop workers that went while no replica was there to say so."""
-        if any(time.monotonic() - since > SETTLE_SECONDS for since in self._up_since.values()):
-            self._drop_unlisted(list(self._fleet.workers))
+    async def tend(self) -> None:
+        """Make up for what no replica was there to report."""
+        while True:
+            await asyncio.sleep(1)
+            if not self._listed:
+                await asyncio.gather(
+                    *(self._ask(each.member.peer) for each in list(self._fleet.workers.values()))
+                )
+                self._on_change()
+            elif any(time.monotonic() - since > SETTLE_SECONDS for since in self._up_since.values()):
+                self._drop_unlisted(list(self._fleet.workers))
+
+    async def _ask(self, peer: Peer) -> None:
+        async with self._mesh.channel(peer.address) as channel:
+            try:
+                member = (
+                    await WorkerStub(channel).Describe(DescribeRequest(), metadata=self._mesh.metadata)
+                ).member
+            except grpc.aio.AioRpcError:
+                member = None
+        if member is None or member.peer != peer:
+            self._drop_unlisted([peer.incarnation])
+        elif peer.incarnation in self._fleet.workers:
+            self._fleet.update(member)
 
     def _apply(self, address: str, change: WatchResponse) -> None:
         listed = self._listed.setdefault(address, set())

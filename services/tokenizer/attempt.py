@@ -7,7 +7,8 @@ from kvbaton.v1 import worker_pb2 as pb
 from kvbaton.v1.kvstore_pb2 import CAUSE_WITHDRAWN
 from kvbaton.v1.scheduler_pb2 import Placement, Release
 
-from .links import RemoteTask, SchedulerLink, WorkerLinks
+from .scheduler_link import SchedulerLink
+from .worker_links import RemoteTask, WorkerLinks
 
 
 class Attempt:
@@ -38,6 +39,7 @@ class Attempt:
 
     def begin(self, placement: Placement, start: pb.Start) -> None:
         self._home_placement, self._prefilling = placement.id, True
+        start.max_length = min(start.max_length, placement.max_length)
         if placement.HasField("prefill"):
             start.lend.CopyFrom(placement.room)
             self.source = self._workers.to(placement.prefill).start(start, self)
@@ -95,4 +97,6 @@ class Attempt:
             self.failure = self.failure or ending
         if not (self.home or self.source):
             self.failure = self.failure or ending
+        if self.failure and not self.failure.detail:  # it ended well, and yet the sequence is not whole
+            self.failure.detail = f"{task.link.peer.id} could take the sequence no further"
         self._signal.set()

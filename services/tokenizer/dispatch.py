@@ -13,8 +13,9 @@ from kvbaton.v1.scheduler_pb2 import Fleet
 
 from .flight import Flight, Routes
 from .job import Job
-from .links import SchedulerLink, WorkerLinks
 from .recorder import Recorder
+from .scheduler_link import SchedulerLink
+from .worker_links import WorkerLinks
 
 
 class Dispatcher:
@@ -29,6 +30,7 @@ class Dispatcher:
         self._workers = WorkerLinks(mesh, lambda _: self._dump())
         self._routes = Routes(self.scheduler, self._workers, settings.max_attempts, settings.outage_timeout)
         self._min_workers = settings.min_workers
+        self._usual_length = 0
         self._grace = settings.peer_timeout
         self._giving_up: asyncio.TimerHandle | None = None
         self._flights: dict[Flight, float] = {}  # with their times of arrival
@@ -66,5 +68,8 @@ class Dispatcher:
             self._giving_up = asyncio.get_running_loop().call_later(self._grace, self._on_fleet, Fleet())
         elif fleet.workers >= self._min_workers:
             self._min_workers = 0
+            if fleet.stand_in:  # a request that is valid on other days must not be called bad input now
+                fleet.max_length = max(fleet.max_length, self._usual_length)
+            self._usual_length = fleet.max_length or self._usual_length
             self.fleet = fleet
             self.fleet_changed()

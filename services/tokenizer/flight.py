@@ -12,17 +12,15 @@ from kvbaton.errors import RequestError
 from kvbaton.lifecycle import Signal
 from kvbaton.telemetry import Stages
 from kvbaton.v1 import scheduler_pb2, worker_pb2
-from kvbaton.v1.kvstore_pb2 import CAUSE_DISCONNECTED
 
 from .attempt import Attempt
 from .job import FinishReason, Job
-from .links import SchedulerLink, WorkerLinks
+from .retries import GiveUp, Retries
+from .scheduler_link import SchedulerLink
+from .worker_links import WorkerLinks
 
 log = logging.getLogger(__name__)
-RETRY_SECONDS = 0.1
 MIGRATION_RETRY_SECONDS = 1.0
-# An attempt that gets this far shows that the request is not what broke the earlier ones.
-HEALTHY_TOKENS = 16
 FAILOVERS = Counter("kvbaton_failovers", "Attempts that failed and were followed by another")
 MIGRATIONS = Counter("kvbaton_migrations", "Running sequences that moved to another worker with their pages")
 
@@ -55,6 +53,7 @@ class Flight:
         self._early: dict[int, int] = {}  # tokens that overtook an earlier one, by position
         self._end: FinishReason | RequestError | None = None
         self._fingerprint = ""
+        self._retries = Retries(routes.max_attempts, routes.outage_timeout)
         self._arrival = time.monotonic()
         self._attempt: Attempt | None = None
         self._readable = Signal()
@@ -109,56 +108,37 @@ class Flight:
             self.cached_tokens = tally.cached_tokens
 
     async def fly(self) -> None:
-        routes = self._routes
-        failures, needs_prefill = 0, False
-        stalled_since: float | None = None
-        while self._end is None:
-            length = len(self._tokens)
-            placement = await self._place(needs_prefill=needs_prefill)
-            if placement is None:
-                return
-            detail = placement.detail
-            if not placement.refusal:
-                failure = await self._run_attempt(placement)
-                if failure is None:
-                    return
-                detail = failure.detail or "a handoff was lost"
-                if failure.outcome == worker_pb2.OUTCOME_NEEDS_PREFILL:
-                    needs_prefill = True
-                    continue
-                if len(self._tokens) - length >= HEALTHY_TOKENS:
-                    failures = 0
-                # Refusals and a lost KV store say nothing about the request, so only time limits them.
-                if failure.outcome != worker_pb2.OUTCOME_REFUSED and failure.cause != CAUSE_DISCONNECTED:
-                    failures += 1
-                    if failures == routes.max_attempts:
-                        return self._fail(
-                            StatusCode.UNAVAILABLE, f"{failures} attempts failed; the last: {detail}"
-                        )
-                    log.warning(
-                        "request %r resumes at token %d: %s", self.job.request_id, len(self._tokens), detail
-                    )
-                    FAILOVERS.inc()
-                    stalled_since = None
-                    continue
-            elif placement.refusal == scheduler_pb2.REFUSAL_QUEUE_FULL:
-                return self._fail(StatusCode.RESOURCE_EXHAUSTED, detail)
-            elif placement.refusal == scheduler_pb2.REFUSAL_TOO_LONG and not self._fingerprint:
-                return self._finish(RequestError(StatusCode.INVALID_ARGUMENT, detail, field="max_tokens"))
-            if stalled_since is None or len(self._tokens) > length:
-                stalled_since = time.monotonic()
-                if not placement.refusal:
-                    continue
-            if time.monotonic() - stalled_since >= routes.outage_timeout:
-                return self._fail(StatusCode.UNAVAILABLE, detail)
-            await self._signal.until(lambda: self._end, RETRY_SECONDS)
+        try:
+            while self._end is None:
+                if pause := await self._try_once():
+                    await self._signal.until(lambda: self._end, pause)
+        except GiveUp as error:
+            self._finish(RequestError(StatusCode.UNAVAILABLE, str(error), retry_after=1.0))
 
-    def _fail(self, code: StatusCode, detail: str) -> None:
-        self._finish(RequestError(code, detail, retry_after=1.0))
+    async def _try_once(self) -> float:
+        """Place the sequence and run it. Returns the seconds to wait before the next try."""
+        retries, length, asked_at = self._retries, len(self._tokens), time.monotonic()
+        placement = await self._place()
+        if placement is None:
+            return 0.0
+        if placement.refusal == scheduler_pb2.REFUSAL_QUEUE_FULL:
+            self._finish(RequestError(StatusCode.RESOURCE_EXHAUSTED, placement.detail, retry_after=1.0))
+            return 0.0
+        if placement.refusal:
+            return retries.after_refusal(placement.detail, asked_at, time.monotonic())
+        ending = await self._run_attempt(placement)
+        if ending is None:
+            return 0.0
+        workers = {placement.decode.incarnation, placement.prefill.incarnation}
+        pause = retries.after_attempt(ending, workers, len(self._tokens) - length, time.monotonic())
+        if ending.outcome == worker_pb2.OUTCOME_FAILED:
+            FAILOVERS.inc()
+            log.warning(
+                "request %r resumes at token %d: %s", self.job.request_id, len(self._tokens), ending.detail
+            )
+        return pause
 
-    async def _place(
-        self, *, needs_prefill: bool = False, leaving: Attempt | None = None
-    ) -> scheduler_pb2.Placement | None:
+    async def _place(self, leaving: Attempt | None = None) -> scheduler_pb2.Placement | None:
         """Returns None if the sequence ends, or the attempt that is `leaving` its worker fails, in the meantime."""
         job, scheduler = self.job, self._routes.scheduler
         answers: list[scheduler_pb2.Placement] = []
@@ -175,7 +155,9 @@ class Flight:
             fingerprint=self._fingerprint if leaving or len(self._tokens) > len(job.prompt) else "",
             avoid=self._routes.workers.to_avoid(),
             migration=leaving is not None,
-            needs_prefill=needs_prefill,
+            needs_prefill=self._retries.needs_prefill,
+            no_handoff=self._retries.no_handoff,
+            suspects=self._retries.suspects,
             age=time.monotonic() - self._arrival,
             traceparent=job.traceparent,
         )

@@ -44,9 +44,7 @@ def measure(planner: Planner) -> tuple[Load, Counter[State]]:
         kv_tokens=(held + coming) * cache.page_size,
         pages_held=held,
         pages_cached=cache.cached,
-        pages_quarantined=sum(
-            len(each.pages) for each in everyone if each.reading and each.state is State.REMOVED
-        ),
+        pages_quarantined=planner.quarantined,
         retractions=planner.retractions,
     )
     return load, queues

@@ -6,16 +6,18 @@ from typing import Any
 
 import grpc
 
-from kvbaton.lifecycle import spawn, wait_for
+from kvbaton.lifecycle import crash, spawn, wait_for
 from kvbaton.rpc import Outbox
 from kvbaton.v1 import worker_pb2 as pb
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_DRAINING, WORKER_STATE_READY
 
+from .batching.admission import Obstacle
 from .handoff.peers import Peers
 from .handoff.transport import Pool, stream_pages
 from .report import Report
 from .task import Task, Workshop
 
+SWEEP_SECONDS = 0.5
 Context = grpc.aio.ServicerContext
 
 
@@ -43,6 +45,22 @@ class Session:
         for _, running in self.tasks.values():
             running.cancel()
 
+    def turn_away_the_stuck(self) -> None:
+        """Give back tasks that could wait here for ever, and with them the queue behind them."""
+        for number, (task, running) in self.tasks.items():
+            if not running.cancelling() and (ending := self._obstructed(number, task)):
+                running.cancel()
+                self.outbox.draft.endings.append(ending)
+
+    def _obstructed(self, number: int, task: Task) -> pb.Ending | None:
+        planner = self._shop.engine.planner
+        if not (planner.quarantined or task.sequence.receives) or not (
+            obstacle := planner.obstacle(task.sequence)
+        ):
+            return None
+        outcome = pb.OUTCOME_NO_HANDOFF if obstacle is Obstacle.LONG_NEIGHBOUR else pb.OUTCOME_REFUSED
+        return pb.Ending(task=number, outcome=outcome, detail=f"{self._shop.worker_id} {obstacle.value}")
+
     def _start(self, number: int, start: pb.Start) -> None:
         task = Task(number, start, self._shop, self.outbox)
         sequence, member = task.sequence, self._report.member
@@ -50,6 +68,9 @@ class Session:
             self.outbox.draft.endings.add(
                 task=number, outcome=pb.OUTCOME_REFUSED, detail=f"{member.peer.id} {reason}"
             )
+            return
+        if ending := self._obstructed(number, task):
+            self.outbox.draft.endings.append(ending)
             return
         if start.max_uncached_tokens:
             path = self._shop.engine.planner.cache.match(sequence.salt, sequence.reusable)
@@ -89,6 +110,12 @@ class WorkerService:
             session.outbox.draft.leaving = True
         return await wait_for(lambda: not any(each.tasks for each in self._sessions), timeout)
 
+    async def sweep(self) -> None:
+        while True:
+            await asyncio.sleep(SWEEP_SECONDS)
+            for session in self._sessions:
+                session.turn_away_the_stuck()
+
     async def Work(self, _: Any, context: Context) -> None:
         session = Session(self._shop, self._report)
         self._sessions.add(session)
@@ -112,8 +139,11 @@ class WorkerService:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it has --transport ucx")
         if not self._shop.exchange.may_read(request.room, request.pages):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "no lease covers these pages")
-        async for message in stream_pages(self._pool, list(request.pages)):
-            yield message
+        try:
+            async for message in stream_pages(self._pool, list(request.pages)):
+                yield message
+        except Exception as error:  # a pool that cannot be read will not get better
+            crash(error)
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
         await self._peers.probed(timeout=0.5)

@@ -96,7 +96,11 @@ class Worker:
         server = self._mesh.server()
         server.add("Worker", add_WorkerServicer_to_server, self._service)
         engine, member = self.shop.engine, self.report.member
-        background = [spawn(engine.run()), spawn(watch(engine, self._settings.step_timeout))]
+        background = [
+            spawn(engine.run()),
+            spawn(self._service.sweep()),
+            spawn(watch(engine, self._settings.step_timeout)),
+        ]
         try:
             await self._mesh.listen(server, self._port)
             await self._warm_up()
@@ -123,7 +127,7 @@ class Worker:
         """Take a sequence through prefill, a handoff to ourselves and decode."""
         log.info("warming up")
         member, planner = self.report.member, self.shop.engine.planner
-        length = min(member.page_size + 1, member.max_length - 3)
+        length = max(1, min(member.page_size + 1, member.max_length - 3))
         choice = worker_pb2.TokenChoice(temperature=1, top_p=1, repetition_penalty=1)
         start = {
             "request_id": "warm-up",
@@ -134,9 +138,11 @@ class Worker:
         room = mesh_pb2.Room(bootstrap_host=IN_PROCESS, bootstrap_room=1)
         # The smallest pools cannot hold both sides at once.
         both_fit = member.max_running > 1 and member.pages >= 2 * (length // member.page_size + 4)
-        roles = [{"lend": room}, {"receive": room}] if both_fit else [{}] if length > 0 else []
+        roles = [{"lend": room}, {"receive": room}] if both_fit and member.max_length > 3 else [{}]
         outbox = Outbox(worker_pb2.WorkResponse)
-        starts = [worker_pb2.Start(**start, **role, max_length=length + 3) for role in roles]  # type: ignore[arg-type]
+        starts = [
+            worker_pb2.Start(**start, **role, max_length=min(length + 3, member.max_length)) for role in roles
+        ]  # type: ignore[arg-type]
         await asyncio.gather(
             *(Task(number, each, self.shop, outbox).run() for number, each in enumerate(starts))
         )

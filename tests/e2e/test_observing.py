@@ -50,7 +50,9 @@ def records(tmp_path_factory):
 def mesh(tiny, collector, records):
     tracing = ("--otlp-endpoint", collector.endpoint, "--trace-ratio", 0)
     recording = ("--record-dir", records, "--record", "always")
-    with Served(tiny, *ON_CPU, "--served-model-name", "tiny", *tracing, *recording) as mesh:
+    with Served(
+        tiny, *ON_CPU, "--served-model-name", "tiny", "--kv-tokens", 32_000, *tracing, *recording
+    ) as mesh:
         yield mesh
 
 
@@ -185,12 +187,19 @@ def test_nothing_listens_beyond_loopback_and_only_workers_load_torch(mesh):
         )
 
 
-def test_an_idle_worker_runs_no_step(mesh):
+def test_an_idle_worker_sleeps(mesh):
     wait_until(lambda: mesh.pages_held() == 0)
-    decode = mesh.workers()["decode-0"].metrics_address
-    steps = metrics(decode)["kvbaton_step_seconds_count"]
-    time.sleep(0.5)
-    assert metrics(decode)["kvbaton_step_seconds_count"] == steps
+    workers = [psutil.Process(worker.pid) for worker in mesh.workers().values()]
+    before = [sum(worker.cpu_times()[:2]) for worker in workers]
+    time.sleep(2)
+    # Far above what sleeping costs, and far below one spinning thread.
+    assert all(sum(worker.cpu_times()[:2]) - used < 0.4 for worker, used in zip(workers, before, strict=True))
+
+
+def test_a_request_that_can_never_fit_is_refused_by_name(mesh):
+    with pytest.raises(RequestError, match="the limit is 32000") as error:
+        mesh.client.generate("a", max_tokens=32_000)
+    assert (error.value.code, error.value.field) == (grpc.StatusCode.INVALID_ARGUMENT, "max_tokens")
 
 
 def test_the_log_has_request_ids_and_no_prompts(mesh):
@@ -211,7 +220,7 @@ def test_a_replayed_dump_gives_the_same_answers(mesh, records, tmp_path):
     assert json.loads(result.stdout)["token_ids"] == list(answer.token_ids)
 
 
-def test_a_dead_collector_stops_no_request(mesh, collector):
+def test_a_dead_collector_stops_no_request_and_no_shutdown(mesh, collector):
     collector.server.stop(0)
     for _ in range(20):
         completion = openai_client(mesh).completions.create(
@@ -222,3 +231,5 @@ def test_a_dead_collector_stops_no_request(mesh, collector):
             extra_headers={"traceparent": traced()[1]},
         )
         assert completion.usage.completion_tokens == 3
+    mesh.process.terminate()
+    assert mesh.process.wait(30) == 0

@@ -13,7 +13,14 @@ from kvbaton.kvstore import main as kvstore
 from kvbaton.lifecycle import wait_for
 from kvbaton.rpc import Mesh, bind
 from kvbaton.scheduler import main as scheduler
-from kvbaton.settings import KvStoreSettings, SchedulerSettings, TokenizerSettings, WorkerSettings
+from kvbaton.settings import (
+    CommonSettings,
+    KvStoreSettings,
+    SchedulerSettings,
+    TokenizerSettings,
+    WorkerSettings,
+)
+from kvbaton.tokenizer.admin import AdminService
 from kvbaton.tokenizer.dispatch import Dispatcher
 from kvbaton.tokenizer.job import Job
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_READY
@@ -93,7 +100,19 @@ class Rig:
         await eventually(lambda: dispatcher.fleet.max_length)
         return dispatcher
 
-    def build(self, name, *, pages=400, page_size=4, chunk=16, delay=0.0, host_pages=0, port=None, **options):
+    def build(
+        self,
+        name,
+        *,
+        pages=400,
+        page_size=4,
+        chunk=16,
+        delay=0.0,
+        context=100_000,
+        host_pages=0,
+        port=None,
+        **options,
+    ):
         role = {"p": "prefill", "d": "decode", "u": "unified"}[name[0]]
         options = {"transport": "grpc", "mesh_token": TOKEN} | options
         settings = WorkerSettings(
@@ -101,7 +120,7 @@ class Rig:
         )
         toy, thread = SlowModel(pages, page_size, delay), ThreadPoolExecutor(1)
         fingerprint = IDENTITY | {"page_size": str(page_size)}
-        model = Model(toy.launch, thread, toy, pages, host_pages, chunk, 100_000, fingerprint, None)
+        model = Model(toy.launch, thread, toy, pages, host_pages, chunk, context, fingerprint, None)
         port = port or self._port()
         worker = Worker(settings, model, port, 0)
         return SimpleNamespace(
@@ -114,10 +133,16 @@ class Rig:
 
     async def add(self, name, **options):
         parts = self.workers[name] = self.build(name, **options)
-        self._tasks[name] = asyncio.create_task(parts.worker.serve())
+        self.launch(name)
         await eventually(lambda: parts.report().state == WORKER_STATE_READY)
         parts.model.computed_tokens = 0
         return parts
+
+    def launch(self, name):
+        self._tasks[name] = asyncio.create_task(self.workers[name].worker.serve())
+
+    async def status(self):
+        return await AdminService(self.dispatcher, Mesh(CommonSettings(mesh_token=TOKEN))).Status(None, None)
 
     def restart(self, name):
         self._tasks[name] = asyncio.create_task(self._starts[name]())

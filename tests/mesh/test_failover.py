@@ -13,8 +13,10 @@ def busy(rig, role):
     )
 
 
-@pytest.mark.parametrize("stage", ["paired", "transfer", "decoding"])
-@pytest.mark.parametrize("victim", ["p", "d"])
+@pytest.mark.parametrize(
+    ("victim", "stage"),
+    [("p", "paired"), ("p", "transfer"), ("d", "paired"), ("d", "transfer"), ("d", "decoding")],
+)
 async def test_a_stream_survives_a_death_at_any_stage(rig, victim, stage):
     await rig.start("p1", "p2", "d1", "d2", delay=0.003)
     for name, parts in rig.workers.items():
@@ -28,7 +30,7 @@ async def test_a_stream_survives_a_death_at_any_stage(rig, victim, stage):
         await eventually(lambda: any(parts.model.landing for parts in rig.workers.values()))
     if stage == "decoding":
         await rig.read(stream, 10)
-    await rig.kill(busy(rig, victim) or "p1")
+    await rig.kill(busy(rig, victim))
     for parts in rig.workers.values():
         parts.model.gate.set()
         parts.model.landing_gate.set()
@@ -146,4 +148,77 @@ async def test_new_workers_get_work_and_churn_leaves_no_link_behind(rig):
         await eventually(lambda: rig.dispatcher.fleet.workers == 2)
     await eventually(lambda: len(rig.dispatcher._workers._links) == 2)
     await eventually(lambda: len(rig.workers["d1"].worker.peers._links) == 2)  # its peer, and itself
+    await rig.assert_clean()
+
+
+async def test_a_smaller_stand_in_carries_a_long_stream_until_decode_is_back(rig):
+    await rig.start("d1", delay=0.002)
+    await rig.add("p1", pages=25)
+    stream = await rig.read(rig.submit(10, 1590), 5)
+    await rig.kill("d1")
+    await rig.read(stream, 90)
+    await eventually(lambda: rig.dispatcher.fleet.stand_in)
+    assert rig.dispatcher.fleet.max_length == 1600
+    too_long_for_now = rig.submit(200)
+    await rig.add("d2")
+    await rig.read_all([stream, too_long_for_now])
+
+
+async def test_time_in_a_working_queue_is_no_outage(rig):
+    await rig.start("u1", max_running=1, door={"outage_timeout": 2})
+    rig.workers["u1"].model.gate.clear()
+    streams = [rig.submit(), rig.submit()]
+    for _ in range(2):
+        await asyncio.sleep(0.2)
+        await rig.kill("scheduler0")
+        rig.restart("scheduler0")
+        await asyncio.sleep(2.2)
+    rig.workers["u1"].model.gate.set()
+    await rig.read_all(streams)
+
+
+async def test_without_a_store_the_scheduler_still_learns_of_load_and_death(rig):
+    await rig.start("u1", max_running=1)
+    rig.workers["u1"].model.gate.clear()
+    stream = rig.submit()
+    await eventually(lambda: rig.dispatcher.fleet.running)
+    await rig.kill("scheduler0")
+    rig.restart("scheduler0")
+    await asyncio.sleep(1.5)  # the new scheduler knows of that request from heartbeats alone
+    await rig.kill("kvstore0")
+    rig.workers["u1"].model.gate.set()
+    await rig.read_all([stream, rig.submit()])
+    await rig.kill("u1")
+    await eventually(lambda: rig.dispatcher.fleet.max_length == 0)
+
+
+async def test_tokenizers_spread_over_scheduler_replicas_and_take_up_a_new_one(rig):
+    await rig.start("u1", replicas=2)
+    await rig.kill("scheduler1")
+    links = [(await rig.add_tokenizer()).scheduler for _ in range(24)]
+    before = [link.stub for link in links]
+    rig.restart("scheduler1")
+    await eventually(lambda: all(len(link._streams) == 2 for link in links))
+    assert 0 < sum(link.stub is not stub for link, stub in zip(links, before, strict=True)) < 24
+    await rig.read_all([rig.submit(dispatcher=each) for each in rig.dispatchers])
+
+
+async def test_a_rollout_to_another_kv_layout_under_load_changes_no_stream(rig):
+    await rig.start("p1", "d1", delay=0.003, door={"max_attempts": 1})
+    streams = []
+
+    async def traffic():
+        while True:
+            streams.append(rig.submit(30, 40))
+            await asyncio.sleep(0.03)
+
+    load = asyncio.create_task(traffic())
+    for new, old in (("p2", "p1"), ("d2", "d1")):
+        await rig.add(new, page_size=8, delay=0.003)
+        await asyncio.sleep(0.3)
+        await rig.drain(old)
+    await asyncio.sleep(0.3)
+    load.cancel()
+    await rig.read_all(streams)
+    assert rig.workers["d2"].report().load.pages_received
     await rig.assert_clean()

@@ -10,6 +10,7 @@ from kvbaton.rpc import Outbox
 from kvbaton.v1 import worker_pb2
 from kvbaton.v1.worker_pb2_grpc import WorkerStub
 from kvbaton.worker.batching.sequence import State
+from kvbaton.worker.handoff.transport import GrpcLink
 from tests.mesh.rig import TOKEN, eventually
 from tests.toy_model import reference
 
@@ -105,38 +106,70 @@ async def test_without_checksums_the_same_damage_would_change_the_output(rig):
         await rig.read(rig.submit(10))
 
 
-async def test_when_every_transfer_fails_the_request_ends_in_an_error(rig):
+async def test_when_every_transfer_fails_the_last_attempt_does_without(rig):
     await rig.start("p1", "d1")
     rig.workers["d1"].model.damage = 1000
-    with pytest.raises(RequestError, match=r"3 attempts failed.*arrived damaged") as error:
-        await rig.read(rig.submit(10))
+    await rig.read(rig.submit(10))
+    with pytest.raises(RequestError, match=r"1 attempts failed.*arrived damaged") as error:
+        await rig.read(rig.submit(10, dispatcher=await rig.add_tokenizer(max_attempts=1)))
     assert error.value.code == grpc.StatusCode.UNAVAILABLE
-    rig.workers["d1"].model.damage = 0
     await rig.assert_clean()
 
 
-async def test_a_stuck_transfer_meets_its_deadline_and_its_pages_stay_in_quarantine(rig):
-    await rig.start("p1", "d1", store={"room_timeout": 1})
+async def test_a_retry_leaves_the_pair_that_failed_although_it_has_the_prefix(rig):
+    await rig.start("p1", "d1", "d2")
+    rig.workers["d1"].model.damage = 1000
+    for _ in range(4):
+        await rig.read(rig.submit(200))
+    assert rig.workers["d2"].report().load.pages_received >= 4 * 50
+
+
+@pytest.mark.parametrize("heir", [True, False], ids=["with a peer", "alone"])
+async def test_a_stuck_transfer_meets_its_deadline_and_blocks_only_the_pages_being_read(rig, heir):
+    await rig.start(
+        "p1", "d1", store={"room_timeout": 1}, pages=70, chunk=256, max_running=1, reserve_tokens=0
+    )
     stuck = rig.workers["d1"]
     stuck.model.landing_gate.clear()
-    stream = rig.submit(10)
+    stream = rig.submit(200)
     await eventually(lambda: stuck.model.landing)
-    await rig.add("d2")
+    held, stuck.model.landing_gate = stuck.model.landing_gate, rig.workers["p1"].model.landing_gate
+    other = await rig.add("d2") if heir else rig.workers["p1"]
     await rig.read(stream)
-    assert stuck.report().load.pages_quarantined >= 3
-    stuck.model.landing_gate.set()
+    assert (stuck.report().load.pages_quarantined, stuck.model.computed_tokens) == (50, 0)
+    assert other.model.computed_tokens >= 18
+    await eventually(lambda: not rig.dispatcher._workers.to_avoid())
+    await rig.read_all([rig.submit(8) for _ in range(4)])
+    assert stuck.model.computed_tokens > 0
+    held.set()
     await rig.assert_clean()
 
 
-async def test_waiting_in_a_queue_uses_up_no_attempt(rig):
+@pytest.mark.parametrize("queue", ["prefill", "decode"])
+async def test_waiting_in_a_queue_uses_up_no_attempt(rig, queue):
     await rig.start("p1", "d1", store={"room_timeout": 1}, door={"max_attempts": 1}, pages=20)
-    for name in ("p1", "d1"):
-        rig.workers[name].model.gate.clear()
-    streams = [rig.submit(10, 60), rig.submit([1, 2, 3], 2)]
+    prefill, decode = rig.workers["p1"], rig.workers["d1"]
+    prefill.model.gate.clear()
+    taken = decode.planner.cache.allocate(20 * (queue == "decode"))
+    stream = rig.submit(10)
     await asyncio.sleep(2)
-    for name in ("p1", "d1"):
-        rig.workers[name].model.gate.set()
-    await rig.read_all(streams)
+    prefill.model.gate.set()
+    decode.planner.cache.allocator.give_back(taken)
+    decode.worker.shop.engine.poke()
+    await rig.read(stream)
+
+
+async def test_a_read_that_queues_behind_others_on_a_slow_link_does_not_time_out(rig, monkeypatch):
+    await rig.start("p1", "d1", store={"room_timeout": 1}, door={"max_attempts": 1}, chunk=256)
+    wire, read = asyncio.Lock(), GrpcLink.read
+
+    async def slow(*arguments):
+        async with wire:
+            await asyncio.sleep(0.25)
+            await read(*arguments)
+
+    monkeypatch.setattr(GrpcLink, "read", slow)
+    await rig.read_all([rig.submit(8, 3) for _ in range(8)])
 
 
 async def test_prefill_takes_no_page_before_decode_has_reserved(rig):
@@ -154,12 +187,15 @@ async def test_prefill_takes_no_page_before_decode_has_reserved(rig):
     await rig.read(stream)
 
 
-async def test_workers_with_different_page_sizes_exchange_nothing(rig):
+async def test_workers_with_different_page_sizes_exchange_nothing_and_the_operator_hears_why(rig, caplog):
     await rig.start("d1")
     await rig.add("p1", page_size=8)
     await eventually(lambda: rig.dispatcher.fleet.workers == 2)
     await rig.read(rig.submit(30))
     assert rig.workers["d1"].report().load.pages_received == rig.workers["p1"].model.computed_tokens == 0
+    why = "d1 and p1 cannot be paired: page_size is 4 and 8"
+    assert why in (await rig.status()).warnings
+    await eventually(lambda: why in caplog.text)
 
 
 async def test_a_required_transport_that_cannot_work_ends_start_up(rig):

@@ -106,3 +106,15 @@ async def test_what_is_left_at_the_drain_deadline_resumes_elsewhere(rig):
     await rig.drain("d1")
     await rig.read(stream)
     assert rig.workers["p1"].model.computed_tokens > 100
+
+
+async def test_a_migration_goes_ahead_of_the_queue_of_a_full_fleet(rig):
+    await rig.start("d1", delay=0.005, max_running=1, pages=1000)
+    long = await rig.read(rig.submit(10, 3000), 3)
+    heir = await with_peer(rig, "d2", delay=0.005, max_running=1, pages=1000)
+    queued = [rig.submit(10, 30) for _ in range(100)]
+    await rig.read(queued[0])
+    await asyncio.wait_for(rig.drain("d1"), 5)
+    assert heir.report().load.pages_received
+    heir.model.delay = 0
+    await rig.read(long, len(long.got) + 500)

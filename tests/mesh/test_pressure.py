@@ -3,7 +3,6 @@ import asyncio
 import grpc
 import pytest
 
-from kvbaton.errors import RequestError
 from tests.mesh.rig import eventually
 
 
@@ -45,10 +44,8 @@ async def test_a_higher_priority_is_served_first(rig):
     assert order == [9, 2, 1, 0, -1]
 
 
-async def test_a_request_that_no_pool_can_hold_is_refused_at_once(rig):
-    await rig.start("p1", "d1", pages=10)
-    assert rig.dispatcher.fleet.max_length == 40
-    await rig.read(rig.submit(10, 30))
-    with pytest.raises(RequestError, match="no worker's pool can hold") as error:
-        await asyncio.wait_for(rig.submit(10, 31).next(), 5)
-    assert error.value.code == grpc.StatusCode.INVALID_ARGUMENT
+async def test_a_request_that_may_fill_the_pool_holds_up_no_other(rig):
+    await rig.start("p1", "d1", pages=300, reserve_tokens=8, delay=0.005, door={"max_attempts": 1})
+    long = await rig.read(rig.submit(10, 1190), 3)
+    await rig.read_all([rig.submit(6, 5) for _ in range(3)])
+    assert len(long.got + await long.next()) < 900

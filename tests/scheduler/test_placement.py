@@ -126,8 +126,18 @@ def test_a_migration_goes_only_to_a_generating_worker():
     assert Bench("p1", "d1", "d2").place(need(migration=True, avoid=frozenset({"d1"}))) == (None, "d2")
 
 
-def test_what_can_never_fit_is_refused():
-    assert Bench(member("u1", pages=2)).place(need(new_tokens=30)) is Miss.TOO_LONG
+def test_a_smaller_pool_keeps_a_stream_going_only_while_no_larger_one_is_ready():
+    small, large = member("u1", pages=2), member("u2", running=7)
+    assert Bench(small, large).place(need(new_tokens=100)) == (None, "u2")
+    assert Bench(small).place(need(new_tokens=100)) == (None, "u1")
+    assert Bench(small).place(need([0] * 30)) is Miss.TOO_LONG
+    assert Bench(member("u1", pages=4, pages_quarantined=3)).place(need([0] * 30, 5)) is Miss.TOO_LONG
+
+
+def test_a_suspect_is_the_last_resort_even_with_the_prefix():
+    bench, prompt = Bench("u1", member("u2", max_running=1)), list(range(3000))
+    bench.place(need(prompt), end=True)
+    assert [bench.place(need(prompt, suspects=frozenset({"u1"})))[1] for _ in range(2)] == ["u2", "u1"]
 
 
 def test_priority_goes_first_but_cannot_starve():

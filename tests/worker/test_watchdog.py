@@ -15,8 +15,14 @@ async def main():
         rig.workers["u1"].model.gate.clear()
         rig.submit(10)
         await asyncio.sleep(20)
-    else:
+    elif sys.argv[1] == "loop":
         time.sleep(20)
+    else:
+        prefill, decode = await rig.add("p1"), await rig.add("d1")
+        await rig.kill("u1")
+        await asyncio.sleep(0.5)
+        setattr(*{"lending": (prefill.model, "read"), "landing": (decode.model, "write")}[sys.argv[1]], None)
+        await rig.read(rig.submit())
 
 logging.basicConfig()
 asyncio.run(main())
@@ -36,9 +42,11 @@ asyncio.run(main())
             ],
         ),
         ("loop", ["the event loop has been stuck", "in main"]),
+        ("lending", ["background work failed; exiting", "TypeError"]),
+        ("landing", ["background work failed; exiting", "TypeError"]),
     ],
 )
-def test_a_stuck_engine_says_where_and_ends_its_process(stuck, words):
+def test_a_stuck_engine_or_a_broken_transfer_loop_says_where_and_ends_its_process(stuck, words):
     root = Path(__file__).parents[2]
     result = subprocess.run(
         [sys.executable, "-c", SCRIPT, stuck], cwd=root, capture_output=True, text=True, timeout=60

@@ -1,6 +1,7 @@
 """The two decisions about memory: who gets pages, and who gives them up."""
 
 from collections.abc import Collection
+from enum import Enum
 
 from ..cache.pages import pages_for
 from ..cache.prefix import PageCache
@@ -13,7 +14,12 @@ def wanted_pages(sequence: Sequence, reserve_tokens: int, page_size: int) -> int
 
 
 def may_admit(
-    new: Sequence, path: list[int], admitted: Collection[Sequence], cache: PageCache, reserve_tokens: int
+    new: Sequence,
+    path: list[int],
+    admitted: Collection[Sequence],
+    cache: PageCache,
+    reserve_tokens: int,
+    quarantined: int,
 ) -> bool:
     """Whether `new`, which would share `path` from the prefix cache, can join those that hold pages."""
     size = cache.page_size
@@ -34,8 +40,30 @@ def may_admit(
         ends.append(new.end)
     if not ends:
         return True
-    room = cache.total - private - pages_for(max(ends) - 1, size)
+    room = cache.total - quarantined - private - pages_for(max(ends) - 1, size)
     return sum(map(len, pinned)) <= room or len(set().union(*pinned)) <= room
+
+
+class Obstacle(Enum):
+    """What can hold a sequence up for an unbounded time, so that it should not wait here."""
+
+    QUARANTINE = "has too many pages in quarantine"
+    LONG_NEIGHBOUR = "runs a sequence that may need the whole pool"
+
+
+def find_obstacle(
+    sequence: Sequence, admitted: Collection[Sequence], cache: PageCache, quarantined: int
+) -> Obstacle | None:
+    size = cache.page_size
+    # One that runs goes on for as long as it can.
+    tokens = min(sequence.known, sequence.end - 1) if sequence.resident else sequence.end - 1
+    if pages_for(tokens, size) > cache.total - quarantined:
+        return Obstacle.QUARANTINE
+    if sequence.receives and sequence.state is State.PREALLOC:
+        longest = max((each.end for each in admitted if each.resident and not each.pinned), default=1)
+        if pages_for(longest - 1, size) + pages_for(len(sequence.tokens), size) > cache.total:
+            return Obstacle.LONG_NEIGHBOUR
+    return None
 
 
 def rank(sequence: Sequence) -> tuple[int, int]:

@@ -10,7 +10,7 @@ from itertools import count
 
 from ..cache.pages import PageAllocator, pages_for
 from ..cache.prefix import PageCache
-from .admission import choose_victim, may_admit, rank
+from .admission import Obstacle, choose_victim, find_obstacle, may_admit, rank
 from .sequence import Sequence, State
 from .step import PENDING, PageWrite, Row, Scoring, Seat, Step
 
@@ -44,6 +44,7 @@ class Planner:
         self.in_flight: deque[Plan] = deque()
         self.changed: dict[Sequence, None] = {}  # news for the caller, who clears it
         self.retractions = 0
+        self.quarantined = 0  # pages that belong to no sequence, and that a read may still land in
         self._slots = list(reversed(range(limits.max_running)))
         self._arrivals = count()
 
@@ -58,7 +59,7 @@ class Planner:
         self.prealloc.pop(sequence, None)
         self.retracted.pop(sequence, None)
         sequence.state = State.REMOVED
-        self.settle(sequence)
+        self._settle(sequence)
 
     def extend(self, sequence: Sequence, pages: int) -> bool:
         """Grow a sequence to at least this many pages, if they can be had."""
@@ -77,6 +78,19 @@ class Planner:
         sequence.computed = sequence.planned = len(tokens) - 1
         self._publish(sequence)
         self._move(sequence, State.WAITING)
+
+    def quarantine(self, sequence: Sequence, pages: list[int]) -> None:
+        """Take pages from a sequence whose read is abandoned. They stay out of use until `lift`."""
+        unsafe = set(pages)
+        sequence.pages = [page for page in sequence.pages if page not in unsafe]
+        self.quarantined += len(pages)
+
+    def lift(self, pages: list[int]) -> None:
+        self.cache.allocator.give_back(pages)
+        self.quarantined -= len(pages)
+
+    def obstacle(self, sequence: Sequence) -> Obstacle | None:
+        return find_obstacle(sequence, self.admitted, self.cache, self.quarantined)
 
     def pause(self, sequence: Sequence) -> None:
         """Stop a resident sequence as soon as only its last token lacks KV."""
@@ -108,14 +122,14 @@ class Planner:
                 sequence.computed = max(sequence.computed, sequence.swapped)
                 self._free_host_pages(sequence)
                 self.changed[sequence] = None
-            self.settle(sequence)
+            self._settle(sequence)
         grown = []
         for sequence, row, token in zip(plan.sequences, plan.step.rows, tokens, strict=True):
             sequence.steps -= 1
             sequence.pending -= row.samples
             sequence.computed = row.start + row.size
             if sequence.state is not State.RUNNING:  # it ended while this step was in flight
-                self.settle(sequence)
+                self._settle(sequence)
                 continue
             if row.size > 1:
                 self._publish(sequence)
@@ -128,9 +142,9 @@ class Planner:
                     self._move(sequence, State.FINISHED)
         return grown
 
-    def settle(self, sequence: Sequence) -> None:
+    def _settle(self, sequence: Sequence) -> None:
         """Free what a retracted or removed sequence holds, once nothing can touch it any more."""
-        if sequence.steps or sequence.reading or sequence.state not in (State.RETRACTED, State.REMOVED):
+        if sequence.steps or sequence.state not in (State.RETRACTED, State.REMOVED):
             return
         if sequence in self.admitted:
             del self.admitted[sequence]
@@ -143,7 +157,7 @@ class Planner:
 
     @property
     def idle(self) -> bool:
-        return not (self.prealloc or self.admitted or self.retracted or self.in_flight)
+        return not (self.prealloc or self.admitted or self.retracted or self.in_flight or self.quarantined)
 
     def leaks(self) -> dict[str, int]:
         """What an idle planner has lost track of."""
@@ -159,7 +173,9 @@ class Planner:
         if not self._slots:
             return False
         path = self.cache.match(sequence.salt, sequence.reusable)
-        if not may_admit(sequence, path, self.admitted, self.cache, self.limits.reserve_tokens):
+        if not may_admit(
+            sequence, path, self.admitted, self.cache, self.limits.reserve_tokens, self.quarantined
+        ):
             return False
         self.cache.share(path)
         sequence.pages, sequence.shared = path, len(path)
@@ -187,7 +203,7 @@ class Planner:
         self.retractions += 1
         self.retracted[sequence] = None
         self._move(sequence, State.RETRACTED)
-        self.settle(sequence)
+        self._settle(sequence)
 
     def _resume(self, plan: Plan) -> None:
         while self.retracted:

@@ -13,7 +13,7 @@ class State(Enum):
     RUNNING = "running"
     RETRACTED = "retracted"  # gave its pages up, and queues for new ones
     FINISHED = "finished"  # has its last token
-    REMOVED = "removed"  # keeps its pages only until the steps and reads that touch them end
+    REMOVED = "removed"  # keeps its pages only until the steps that touch them end
 
 
 @dataclass(eq=False, slots=True)
@@ -41,7 +41,6 @@ class Sequence:
     planned: int = 0  # the same, once the steps in flight have run
     pending: int = 0  # tokens that the steps in flight will sample
     steps: int = 0  # steps in flight that touch its pages
-    reading: bool = False  # a read from a peer may still land in its pages
     host_pages: list[int] = field(default_factory=list)
     swapped: int = 0  # tokens whose KV is in those host pages
     cached_tokens: int = 0  # found in the prefix cache on admission
@@ -68,7 +67,7 @@ class Sequence:
     @property
     def pinned(self) -> bool:
         """Retraction cannot free its pages."""
-        return self.lent or self.reading or self.state is State.TRANSFER
+        return self.lent or self.state is State.TRANSFER
 
     @property
     def paused(self) -> bool:

@@ -7,7 +7,7 @@ reads and checks each post; the owner confirms that its lease held; the reader g
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
@@ -143,27 +143,18 @@ class Exchange:
             before, seen = seen, self._reads[peer.incarnation]
             return seen > before
 
-        def landed(_: object) -> None:
-            self._reads[peer.incarnation] += 1
-            sequence.reading = False
-            if sequence.state is State.REMOVED:  # its pages were in quarantine until now
-                self._engine.planner.settle(sequence)
-                self._engine.poke()
-
         party.busy = link_moves
         slot = self._peers.link(peer)
         try:
             link = await party.result(slot)
             began = time.monotonic()
-            read = asyncio.ensure_future(link.read(party.room, list(post.pages), ours))
-            sequence.reading = True
-            read.add_done_callback(landed)
-            await party.result(read)
+            await self._land(party, sequence, ours, link.read(party.room, list(post.pages), ours))
         except TransportError as error:
             self._peers.drop(peer, slot)
             raise HandoffFailed(pb.CAUSE_TRANSFER, f"cannot read the pages of {peer.id}: {error}") from None
         party.busy = lambda: False
         party.transport = link.path
+        self._reads[peer.incarnation] += 1
         metrics.TRANSFER_SECONDS.labels(link.path).observe(time.monotonic() - began)
         metrics.TRANSFER_BYTES.labels(link.path).inc(len(ours) * self._pool.page_bytes)
         sums = await self._sums(ours)
@@ -175,6 +166,21 @@ class Exchange:
             metrics.CHECKSUM_MISMATCHES.inc(damaged)
             raise HandoffFailed(pb.CAUSE_CHECKSUM, f"{damaged} pages from {peer.id} arrived damaged")
         self.pages_received += len(ours)
+
+    async def _land(self, party: Party, sequence: Sequence, pages: list[int], read: Awaitable[None]) -> None:
+        """A read cannot be cancelled. If it is given up, its pages stay in quarantine until it ends."""
+        planner, reading = self._engine.planner, asyncio.ensure_future(read)
+
+        def lift(_: object) -> None:
+            planner.lift(pages)
+            self._engine.poke()
+
+        try:
+            await party.result(reading)
+        finally:
+            if not reading.done():
+                planner.quarantine(sequence, pages)
+                reading.add_done_callback(lift)
 
     async def _sums(self, pages: list[int]) -> list[int]:
         return await asyncio.to_thread(self._pool.checksums, pages) if self._checksums and pages else []

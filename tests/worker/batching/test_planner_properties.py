@@ -57,7 +57,12 @@ class World:
     def end(self, sequence):
         assert sequence.tokens == self.live.pop(sequence)[: len(sequence.tokens)]
         self.endings[sequence.request_id] += 1
+        if sequence in self.reading():
+            self.planner.quarantine(sequence, sequence.pages[sequence.shared :])
         self.planner.remove(sequence)
+
+    def reading(self):
+        return [sequence for sequence, _, _ in self.reads]
 
     def land_read(self):
         """A read lands whether or not its sequence is still wanted."""
@@ -65,10 +70,9 @@ class World:
         kv = kv_of(tokens[:-1])
         for index, page in pages:
             self.model.memory[page] = (kv[index * self.size :] + [-5] * self.size)[: self.size]
-        sequence.reading = False
         if sequence.state is State.REMOVED:
             self.seen["late read"] += 1
-            self.planner.settle(sequence)
+            self.planner.lift([page for _, page in pages])
         elif tokens[-1] in STOP:
             self.end(sequence)
         else:
@@ -76,8 +80,7 @@ class World:
 
     def peers_act(self):
         for sequence in list(self.live):
-            if sequence.state is State.TRANSFER and not sequence.reading:
-                sequence.reading = True
+            if sequence.state is State.TRANSFER and sequence not in self.reading():
                 pages = list(enumerate(sequence.pages))[sequence.shared :]
                 self.reads.append((sequence, pages, self.live[sequence][: len(sequence.tokens) + 1]))
             elif sequence.state is State.FINISHED:
@@ -87,8 +90,11 @@ class World:
             elif sequence.paused:
                 held = [value for page in sequence.pages for value in self.model.memory[page]]
                 assert held[: sequence.computed] == kv_of(sequence.tokens[:-1])
-                self.seen["handed off"] += 1
-                self.end(sequence)
+                if self.rng.random() < 0.2:  # the handoff fails, and it goes on here
+                    sequence.lent, sequence.pause_at = False, None
+                else:
+                    self.seen["handed off"] += 1
+                    self.end(sequence)
 
     def engine_acts(self):
         rng = self.rng
@@ -119,7 +125,8 @@ class World:
         cache, admitted = self.planner.cache, self.planner.admitted
         private = [page for each in admitted for page in each.pages[each.shared :]]
         shared = {page for each in admitted for page in each.pages[: each.shared]}
-        everything = [*private, *shared, *cache._idle, *cache.allocator.free_pages()]
+        late = [page for each, pages, _ in self.reads if each.state is State.REMOVED for _, page in pages]
+        everything = [*late, *private, *shared, *cache._idle, *cache.allocator.free_pages()]
         assert sorted(everything) == list(range(FIRST_PAGE, FIRST_PAGE + self.pages))
         assert len({each.slot for each in admitted}) == len(admitted)
         for each in admitted:

@@ -1,4 +1,4 @@
-"""The tokenizer's long-lived streams: one to a scheduler, and one to each worker in use."""
+"""The tokenizer's streams to workers: one to each that is in use."""
 
 import asyncio
 import logging
@@ -9,97 +9,14 @@ from typing import Protocol
 
 import grpc
 
-from kvbaton.discovery import Replicas
 from kvbaton.lifecycle import spawn
 from kvbaton.rpc import Mesh, Outbox
-from kvbaton.v1 import scheduler_pb2, worker_pb2
+from kvbaton.v1 import worker_pb2
 from kvbaton.v1.mesh_pb2 import Peer, Room
-from kvbaton.v1.scheduler_pb2_grpc import SchedulerStub
 from kvbaton.v1.worker_pb2_grpc import WorkerStub
 
 log = logging.getLogger(__name__)
 AVOID_SECONDS = 3.0  # a worker that has just failed us may be listed for a little longer
-
-
-class SchedulerLink:
-    """Uses one replica at a time. Asks that are unanswered when it goes are put to the next."""
-
-    def __init__(
-        self,
-        mesh: Mesh,
-        replicas: Replicas,
-        model: dict[str, str],
-        on_fleet: Callable[[scheduler_pb2.Fleet | None], None],
-    ) -> None:
-        """`on_fleet` gets None when the scheduler is lost."""
-        self.stub: SchedulerStub | None = None
-        self._mesh = mesh
-        self._replicas = replicas
-        self._turn = asyncio.Lock()
-        self._model = model
-        self._on_fleet = on_fleet
-        self._ids = count(1)
-        self._outbox: Outbox[scheduler_pb2.PlaceRequest] | None = None
-        self._waiting: dict[int, Callable[[scheduler_pb2.Placement], None]] = {}
-
-    def ask(self, ask: scheduler_pb2.Ask, answer: Callable[[scheduler_pb2.Placement], None]) -> int:
-        """`answer` is called once, unless the returned id is released first."""
-        ask.id = next(self._ids)
-        if self._outbox is None:
-            answer(_no_scheduler(ask.id))
-        else:
-            self._waiting[ask.id] = answer
-            self._outbox.draft.asks.append(ask)
-        return ask.id
-
-    def release(self, release: scheduler_pb2.Release) -> None:
-        self._waiting.pop(release.id, None)
-        if self._outbox is not None:
-            self._outbox.draft.releases.append(release)
-
-    async def run(self) -> None:
-        await self._replicas.for_each(self._offer)
-
-    async def _offer(self, address: str) -> None:
-        """Use this replica whenever it is connected and no other is in use."""
-        complaint = None
-        async with self._mesh.channel(address) as channel:
-            while True:
-                await channel.channel_ready()
-                async with self._turn:
-                    try:
-                        await self._use(SchedulerStub(channel))
-                    except grpc.aio.AioRpcError as error:
-                        if self._outbox or error.code() != complaint:
-                            log.warning("cannot use the scheduler at %s: %s", address, error.details())
-                        complaint = error.code()
-                    finally:
-                        self._lose()
-                await asyncio.sleep(0.2)
-
-    def _lose(self) -> None:
-        if self._outbox:
-            self._outbox = self.stub = None
-            self._on_fleet(None)
-            waiting, self._waiting = self._waiting, {}
-            for number, answer in waiting.items():
-                answer(_no_scheduler(number))
-
-    async def _use(self, stub: SchedulerStub) -> None:
-        outbox = Outbox(scheduler_pb2.PlaceRequest)
-        outbox.draft.model.update(self._model)
-        async for response in outbox.exchange(stub.Place, self._mesh):
-            self._outbox, self.stub = outbox, stub
-            if response.HasField("fleet"):
-                self._on_fleet(response.fleet)
-            for placement in response.placements:
-                if answer := self._waiting.pop(placement.id, None):
-                    answer(placement)
-
-
-def _no_scheduler(number: int) -> scheduler_pb2.Placement:
-    refusal = scheduler_pb2.REFUSAL_NO_WORKER
-    return scheduler_pb2.Placement(id=number, refusal=refusal, detail="no scheduler can be reached")
 
 
 class Follower(Protocol):

@@ -1,0 +1,100 @@
+"""Processes that stop with their connections open, on a mesh with one of each service."""
+
+import os
+import secrets
+import signal
+from contextlib import contextmanager
+
+import grpc
+import pytest
+
+from benchmarks.oracle import greedy
+from benchmarks.served import Served, wait_until
+from kvbaton.client import request
+from kvbaton.v1.inference_pb2_grpc import InferenceStub
+from tests.e2e.probes import ON_CPU, Collector
+
+GREEDY = {"temperature": 0, "ignore_eos": True}
+
+
+@pytest.fixture(scope="module")
+def collector():
+    collector = Collector()
+    yield collector
+    collector.server.stop(0)
+
+
+@pytest.fixture(scope="module")
+def mesh(tiny, collector):
+    flags = (
+        "--peer-timeout",
+        8,
+        "--kv-tokens",
+        16384,
+        "--chunk-tokens",
+        16384,
+        "--otlp-endpoint",
+        collector.endpoint,
+    )
+    # Over tcp a read needs its owner, so freezing the owner leaves it stuck.
+    with Served(tiny, *ON_CPU, *flags, "--transport", "ucx", environment={"UCX_TLS": "tcp"}) as mesh:
+        yield mesh
+
+
+@contextmanager
+def frozen(mesh, name):
+    pid = mesh.pids()[name]
+    os.kill(pid, signal.SIGSTOP)
+    try:
+        yield
+    finally:
+        os.kill(pid, signal.SIGCONT)
+
+
+def splits(mesh):
+    before = mesh.workers()["decode-0"].pages_received
+    mesh.client.generate([secrets.randbelow(1000) for _ in range(9)], max_tokens=3, **GREEDY)
+    return mesh.workers()["decode-0"].pages_received > before
+
+
+def test_a_ucx_read_from_a_frozen_peer_is_quarantined_and_its_request_finishes(mesh, tiny, collector):
+    prompt, trace_id = [index % 900 for index in range(12_000)], secrets.token_hex(16)
+    with grpc.insecure_channel(mesh.address) as channel:
+        parent = [("traceparent", f"00-{trace_id}-00f067aa0ba902b7-01")]
+        pieces = InferenceStub(channel).GenerateStream(
+            request(prompt, max_tokens=5, **GREEDY), metadata=parent
+        )
+        wait_until(lambda: mesh.workers()["prefill-0"].running)
+        # Decode is held until the pages are posted, and let go once their owner is frozen.
+        with frozen(mesh, "decode-0"):
+            tokens = list(next(pieces).token_ids)
+            wait_until(lambda: any(span.name == "prefill_forward" for _, span in collector.trace(trace_id)))
+            os.kill(mesh.pids()["prefill-0"], signal.SIGSTOP)
+        with frozen(mesh, "prefill-0"):
+            wait_until(lambda: mesh.workers()["decode-0"].pages_quarantined, 30)
+            assert len(mesh.client.generate([1, 2, 3], max_tokens=3, **GREEDY).token_ids) == 3
+        tokens += [token for piece in pieces for token in piece.token_ids]
+    assert tokens == greedy(tiny, prompt, 5)
+    wait_until(lambda: mesh.pages_held() == 0 and splits(mesh))
+    failed = {
+        span.name
+        for _, span in collector.trace(trace_id)
+        if span.status.code == span.status.STATUS_CODE_ERROR
+    }
+    assert failed >= {"dispatch", "room"}
+
+
+def test_while_the_only_store_is_paused_streams_go_on_and_afterwards_the_split_is_back(mesh, tiny):
+    wait_until(lambda: splits(mesh))
+    pids = mesh.pids()
+    pieces = mesh.client.stream([7, 8, 9], max_tokens=1500, **GREEDY)
+    tokens = [*next(pieces).token_ids, *next(pieces).token_ids]
+    with frozen(mesh, "kvstore-0"):
+        assert list(mesh.client.generate([4, 5, 6], max_tokens=8, **GREEDY).token_ids) == greedy(
+            tiny, [4, 5, 6], 8
+        )
+        tokens += [token for piece in pieces for token in piece.token_ids]
+    assert (len(tokens), tokens[:8]) == (1500, greedy(tiny, [7, 8, 9], 8))
+    wait_until(lambda: splits(mesh))
+    wait_until(lambda: mesh.pages_held() == 0)
+    assert mesh.pids() == pids
