@@ -171,6 +171,6 @@ def _response(piece: Piece) -> pb.GenerateResponse:
         cached_tokens=generation.cached_tokens,
         retractions=generation.retractions,
         seed=generation.seed,
-        logprobs=speller and speller.for_grpc(piece.logprobs),
-        prompt_logprobs=speller and speller.for_grpc(piece.prompt_logprobs),
+        logprobs=speller.for_grpc(piece.logprobs) if speller else None,
+        prompt_logprobs=speller.for_grpc(piece.prompt_logprobs) if speller else None,
     )

@@ -56,7 +56,7 @@ class Speller:
 
         return [
             inference_pb2.TokenLogprobs(
-                token=entry(token, score and score.logprob),
+                token=entry(token, score.logprob if score else None),
                 top=map(entry, score.top_ids, score.top_logprobs) if score else (),
                 chosen=map(entry, self._chosen, score.chosen_logprobs) if score else (),
             )

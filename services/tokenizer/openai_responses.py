@@ -91,7 +91,7 @@ class Reply:
     def _logprobs(self, piece: Piece, first: bool) -> dict[str, Any] | None:
         speller, prompt = piece.generation.speller, piece.generation.prompt
         if speller is None or self._order.chat:
-            return speller and speller.for_chat(piece.logprobs)
+            return speller.for_chat(piece.logprobs) if speller else None
         echoed = [Scored(token, None) for token in prompt] if self._order.echo and first else []
         start = piece.generation.request.options.prompt_logprobs_from or 0
         echoed[start : start + len(piece.prompt_logprobs)] = piece.prompt_logprobs

@@ -129,20 +129,25 @@ class Worker:
         member, planner = self.report.member, self.shop.engine.planner
         length = max(1, min(member.page_size + 1, member.max_length - 3))
         choice = worker_pb2.TokenChoice(temperature=1, top_p=1, repetition_penalty=1)
-        start = {
-            "request_id": "warm-up",
-            "token_ids": [0] * length,
-            "prompt_length": length,
-            "choice": choice,
-        }
-        room = mesh_pb2.Room(bootstrap_host=IN_PROCESS, bootstrap_room=1)
+        start = worker_pb2.Start(
+            request_id="warm-up",
+            token_ids=[0] * length,
+            prompt_length=length,
+            max_length=min(length + 3, member.max_length),
+            choice=choice,
+        )
+        starts = [start]
         # The smallest pools cannot hold both sides at once.
-        both_fit = member.max_running > 1 and member.pages >= 2 * (length // member.page_size + 4)
-        roles = [{"lend": room}, {"receive": room}] if both_fit and member.max_length > 3 else [{}]
+        if (
+            member.max_running > 1
+            and member.max_length > 3
+            and member.pages >= 2 * (length // member.page_size + 4)
+        ):
+            room = mesh_pb2.Room(bootstrap_host=IN_PROCESS, bootstrap_room=1)
+            starts = [worker_pb2.Start(lend=room), worker_pb2.Start(receive=room)]
+            for side in starts:
+                side.MergeFrom(start)
         outbox = Outbox(worker_pb2.WorkResponse)
-        starts = [
-            worker_pb2.Start(**start, **role, max_length=min(length + 3, member.max_length)) for role in roles
-        ]  # type: ignore[arg-type]
         await asyncio.gather(
             *(Task(number, each, self.shop, outbox).run() for number, each in enumerate(starts))
         )
