@@ -46,3 +46,5 @@ bench: install ## Measure the whole mesh on a GPU, beside that card's floors
 
 chaos: install ## Kill, freeze and terminate services under load, and compare every stream
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
+
+include cluster.mk
