@@ -204,7 +204,14 @@ def test_a_pair_serves_a_hub_model_from_the_cache(cluster, release):
     cluster.helm("test", NAME)
     prompt = "The capital of France is"
     assert set(release.ask(model, prompt, 16).values()) == {text_answer(model, prompt, 16)}
-    assert {worker["transport"] for worker in release.workers()} == {"cma"}
+
+    # cma is to host memory what cuda_ipc is to GPUs. The default seccomp profile of containerd 1.6 forbids it.
+    unconfined = {
+        "spec": {"template": {"spec": {"securityContext": {"seccompProfile": {"type": "Unconfined"}}}}}
+    }
+    cluster.kubectl("patch", f"deployment/{NAME}-pair", f"--patch={json.dumps(unconfined)}")
+    eventually("the new pair", cluster.settled)
+    assert [worker["transport"] for worker in release.workers()] == ["cma", "cma"]
     release.uninstall()
 
 
