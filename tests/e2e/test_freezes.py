@@ -12,16 +12,9 @@ from benchmarks.oracle import greedy
 from benchmarks.served import Served, wait_until
 from kvbaton.client import request
 from kvbaton.v1.inference_pb2_grpc import InferenceStub
-from tests.e2e.probes import ON_CPU, Collector
+from tests.e2e.probes import ON_CPU
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
-
-
-@pytest.fixture(scope="module")
-def collector():
-    collector = Collector()
-    yield collector
-    collector.server.stop(0)
 
 
 @pytest.fixture(scope="module")

@@ -173,3 +173,15 @@ def test_a_config_override_reaches_every_service(tiny, tmp_path):
     with Served(tiny, *ON_CPU, *flags) as mesh:
         assert mesh.client.model_info().max_length == 50_000
         assert generate(mesh, 30) == greedy(str(stretched), PROMPT, 30) != greedy(tiny, PROMPT, 30)
+
+
+def test_the_first_run_streams_an_answer_and_goes_on_serving(tiny, tmp_path):
+    http, grpc_port = free_ports(2)
+    command = [sys.executable, ROOT / "scripts/first_run.py", tiny, str(http), str(grpc_port), *ON_CPU]
+    with (tmp_path / "out").open("w") as out, subprocess.Popen(command, stdout=out) as process:
+        try:
+            wait_until(lambda: "Still serving" in (tmp_path / "out").read_text(), 120)
+            assert len((tmp_path / "out").read_text().partition("relay race?")[2].partition("Still")[0]) > 80
+            assert kvbaton("status", "--address", f"127.0.0.1:{grpc_port}").returncode == 0
+        finally:
+            process.send_signal(signal.SIGINT)

@@ -62,7 +62,6 @@ def test_a_mixed_batch_gets_what_each_item_asks_for(mesh, tiny):
                 assert [each.token_id for each in entry.chosen] == ask.get("logprob_token_ids", [])
 
 
-@pytest.mark.filterwarnings("ignore::DeprecationWarning")
 @pytest.mark.parametrize("max_tokens", [0, 1])
 def test_echo_scores_a_batch_of_token_prompts_as_evaluation_tools_ask(http, tiny, max_tokens):
     prompts = [PROMPT[:40], PROMPT[:3]]

@@ -16,7 +16,7 @@ from benchmarks.oracle import greedy
 from benchmarks.served import Served, wait_until
 from kvbaton.client import RequestError, request
 from kvbaton.v1.inference_pb2_grpc import InferenceStub
-from tests.e2e.probes import ON_CPU, Collector, attributes, kvbaton, metrics
+from tests.e2e.probes import ON_CPU, attributes, kvbaton, metrics
 
 STAGES = {
     "kvbaton-tokenizer": {"tokenize", "dispatch"},
@@ -32,13 +32,6 @@ STAGES = {
 }
 CALLER = "00f067aa0ba902b7"
 ENDLESS = {"max_tokens": 30_000, "ignore_eos": True}
-
-
-@pytest.fixture(scope="module")
-def collector():
-    collector = Collector()
-    yield collector
-    collector.server.stop(0)
 
 
 @pytest.fixture(scope="module")
