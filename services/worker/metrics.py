@@ -27,3 +27,11 @@ PAGES = Gauge(
 )
 HOST_PAGES = Gauge("kvbaton_host_pages", "Pages of retracted sequences in host memory")
 LEAKED = Gauge("kvbaton_leaked", "Pages and slots that an idle worker could not account for")
+
+
+def forget_warm_up() -> None:
+    """So that a counter above 0 means that requests have come."""
+    for counter in (COMPUTED_TOKENS, SAMPLED_TOKENS):
+        counter.reset()
+    for labelled in (TASKS, TRANSFER_SECONDS, TRANSFER_BYTES):
+        labelled.clear()

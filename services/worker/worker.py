@@ -17,6 +17,7 @@ from kvbaton.settings import WorkerSettings
 from kvbaton.v1 import mesh_pb2, worker_pb2
 from kvbaton.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 
+from . import metrics
 from .batching.planner import Limits, Planner
 from .batching.step import Step
 from .cache.prefix import PageCache
@@ -156,6 +157,7 @@ class Worker:
                 raise StartupError(f"warm-up failed: {ending.detail}")
         planner.cache.flush()
         self.shop.exchange.pages_received = 0
+        metrics.forget_warm_up()
 
     def _meet(self, peers: Iterable[mesh_pb2.Peer]) -> None:
         self._neighbours = list(peers)

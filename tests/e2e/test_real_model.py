@@ -36,6 +36,7 @@ def test_greedy_output_equals_transformers_alone_and_sixteen_at_once(layout, cas
     options = {"max_tokens": NEW, "temperature": 0, "ignore_eos": True}
     with Served(SMOLLM, *ON_CPU, "--chunk-tokens", CHUNK, "--page-size", PAGE, *LAYOUTS[layout]) as mesh:
         before = {name: metrics(worker.metrics_address) for name, worker in mesh.workers().items()}
+        assert not any(each["kvbaton_computed_tokens_total"] for each in before.values())
         expected = [output for _, output in cases]
         assert [list(mesh.client.generate(prompt, **options).token_ids) for prompt, _ in cases] == expected
         wait_until(lambda: mesh.pages_held() == 0)

@@ -9,21 +9,27 @@ import psutil
 from kvbaton.errors import StartupError
 from kvbaton.rpc import is_loopback
 
-SYSFS = Path("/sys")
+ROOT = Path("/")
 
 
-def rdma_ports(sysfs: Path = SYSFS) -> dict[str, Path]:
-    """Active RDMA ports, by UCX's name for them (`mlx5_0:1`), with their place in the PCI tree."""
+def rdma_ports(root: Path = ROOT) -> dict[str, Path]:
+    """Active RDMA ports that we may open, by UCX's name for them (`mlx5_0:1`), with their place in the PCI tree."""
     return {
         f"{state.parents[2].name}:{state.parent.name}": (state.parents[2] / "device").resolve()
-        for state in sorted(sysfs.glob("class/infiniband/*/ports/*/state"))
-        if state.read_text().split(":")[-1].strip() == "ACTIVE"
+        for state in sorted(root.glob("sys/class/infiniband/*/ports/*/state"))
+        if state.read_text().split(":")[-1].strip() == "ACTIVE" and _granted(state.parents[2], root)
     }
 
 
-def choose_rdma_port(named: str | None, gpu_bus_id: str | None, sysfs: Path = SYSFS) -> str | None:
+def _granted(device: Path, root: Path) -> bool:
+    """A container sees every device of its host in sysfs, and has device files only for its own."""
+    files = [root / "dev/infiniband" / verbs.name for verbs in device.glob("device/infiniband_verbs/uverbs*")]
+    return any(os.access(file, os.R_OK | os.W_OK) for file in files)
+
+
+def choose_rdma_port(named: str | None, gpu_bus_id: str | None, root: Path = ROOT) -> str | None:
     """The named port, or else the one nearest the GPU: by shared PCI bridges, then by NUMA node."""
-    ports = rdma_ports(sysfs)
+    ports = rdma_ports(root)
     if named:
         for port in ports:
             if named in (port, port.partition(":")[0]):
@@ -31,7 +37,7 @@ def choose_rdma_port(named: str | None, gpu_bus_id: str | None, sysfs: Path = SY
         raise StartupError(f"--rdma-device {named} is not active here; active: {', '.join(ports) or 'none'}")
     if not ports or gpu_bus_id is None:
         return next(iter(ports), None)
-    gpu = (sysfs / "bus/pci/devices" / gpu_bus_id.lower()).resolve()
+    gpu = (root / "sys/bus/pci/devices" / gpu_bus_id.lower()).resolve()
 
     def nearness(port: str) -> tuple[int, bool]:
         return len(Path(os.path.commonpath([gpu, ports[port]])).parts), _numa(gpu) == _numa(ports[port])

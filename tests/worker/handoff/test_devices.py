@@ -16,19 +16,22 @@ DEVICES = {
 
 
 @pytest.fixture
-def sysfs(tmp_path):
-    (tmp_path / "bus/pci/devices").mkdir(parents=True)
+def root(tmp_path):
+    (tmp_path / "dev/infiniband").mkdir(parents=True)
+    (tmp_path / "sys/bus/pci/devices").mkdir(parents=True)
     for name, (bridges, numa) in DEVICES.items():
-        device = tmp_path / "devices" / bridges / name
+        device = tmp_path / "sys/devices" / bridges / name
         device.mkdir(parents=True)
         (device / "numa_node").write_text(f"{numa}\n")
         if name.startswith("mlx5"):
-            port = tmp_path / "class/infiniband" / name / "ports/1"
+            port = tmp_path / "sys/class/infiniband" / name / "ports/1"
             port.mkdir(parents=True)
             (port / "state").write_text("1: DOWN\n" if name == "mlx5_3" else "4: ACTIVE\n")
             (port.parents[1] / "device").symlink_to(device)
+            (device / f"infiniband_verbs/uverbs{name[-1]}").mkdir(parents=True)
+            (tmp_path / f"dev/infiniband/uverbs{name[-1]}").touch()
         else:
-            (tmp_path / "bus/pci/devices" / name).symlink_to(device)
+            (tmp_path / "sys/bus/pci/devices" / name).symlink_to(device)
     return tmp_path
 
 
@@ -36,14 +39,19 @@ def sysfs(tmp_path):
     ("gpu", "port"),
     [("0000:19:00.0", "mlx5_1:1"), ("0000:9B:00.0", "mlx5_2:1"), ("0000:c1:00.0", "mlx5_2:1")],
 )
-def test_the_nearest_active_port_is_chosen(sysfs, gpu, port):
-    assert choose_rdma_port(None, gpu, sysfs) == port
+def test_the_nearest_active_port_is_chosen(root, gpu, port):
+    assert choose_rdma_port(None, gpu, root) == port
 
 
-def test_a_named_device_is_used_or_refused(sysfs):
-    assert choose_rdma_port("mlx5_0", "0000:9b:00.0", sysfs) == "mlx5_0:1"
+def test_a_port_that_the_container_was_not_given_is_passed_over(root):
+    (root / "dev/infiniband/uverbs1").unlink()
+    assert choose_rdma_port(None, "0000:19:00.0", root) == "mlx5_0:1"
+
+
+def test_a_named_device_is_used_or_refused(root):
+    assert choose_rdma_port("mlx5_0", "0000:9b:00.0", root) == "mlx5_0:1"
     with pytest.raises(StartupError, match="mlx5_3 is not active here; active: mlx5_0:1, mlx5_1:1, mlx5_2:1"):
-        choose_rdma_port("mlx5_3", None, sysfs)
+        choose_rdma_port("mlx5_3", None, root)
 
 
 def test_ucx_stays_on_loopback_with_the_worker(monkeypatch):
