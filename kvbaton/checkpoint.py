@@ -3,9 +3,9 @@
 import hashlib
 import json
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from .errors import StartupError
 from .settings import ModelSettings
@@ -17,11 +17,47 @@ _WEIGHTS, _WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
+class Pooling:
+    """How a sequence's states become one vector, as the checkpoint's sentence-transformers files say."""
+
+    mode: Literal["last", "mean", "cls", "score"]  # "score" is a cross-encoder's head
+    normalise: bool = True
+    sigmoid: bool = False  # of a score
+    lower_case: bool = False
+    prompts: dict[str, str] = field(default_factory=dict)
+    default_prompt: str | None = None  # a key of `prompts`
+    matryoshka: bool = False
+    dimensions: tuple[int, ...] = ()  # the Matryoshka sizes that it was trained for, if it lists them
+
+
+@dataclass(frozen=True)
+class Vision:
+    """How an Idefics3 model sees: square tiles, each of which fills a run of image tokens."""
+
+    tile_side: int
+    tile_tokens: int
+    image_token: int
+
+
+@dataclass(frozen=True)
 class Checkpoint:
     folder: Path
     commit: str | None  # None for a local folder
     config: dict[str, Any]  # config.json after --config-override
     context_length: int
+    generates: bool = True
+    pooling: Pooling | None = None
+    vision: Vision | None = None
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        """The part of the config that describes the language model."""
+        return self.config["text_config"] if self.vision else self.config
+
+    @property
+    def encoder(self) -> bool:
+        """Every token attends to all others, so a sequence is computed in one step and leaves no KV."""
+        return self.config.get("model_type") not in (*ARCHITECTURES, "idefics3")
 
     def identity(self) -> dict[str, str]:
         """The fingerprint fields that a tokenizer and its workers must share."""

@@ -53,6 +53,14 @@ class ModelSettings:
         least=2,
     )
     trust_remote_code: bool = option(False, "Run the config and tokenizer code that comes with the model.")
+    pooling: Literal["last", "mean"] | None = option(
+        None, "Also serve embeddings of a generating model, from its last token or the mean of all."
+    )
+    load_roots: str | None = option(
+        None,
+        "Where admin calls may load adapters and weights from: folders, `hf://owner` or `hf://owner/name`, "
+        "with commas between.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,6 +90,21 @@ class FrontDoorSettings:
     record: Literal["crash", "always"] = option(
         "crash", "With `--record-dir`: dump recent requests when a worker is lost, or write every request."
     )
+    skip_tokenizer: bool = option(False, "Take and give token ids only; the model needs no tokenizer.")
+    hidden_states: bool = option(False, "Let requests ask for hidden states.")
+    grammar_timeout: float = option(5.0, "Seconds that a grammar may take to compile.", least=0.001)
+    session_ttl: float = option(
+        3600.0, "Seconds after which an unused session expires, and the most that one may ask for.", least=1
+    )
+    max_images: int = option(8, "Most images in a request.", least=0)
+    max_image_pixels: int = option(64_000_000, "Most pixels in an image.", least=1)
+    image_threads: int = option(2, "Images that are decoded and resized at once.", least=1)
+    image_timeout: float = option(
+        20.0, "Seconds that fetching and preparing a request's images may take.", least=0.001
+    )
+    image_hosts: str | None = option(
+        None, "Hosts that image URLs may name: `host` or `host:port`, with commas between. By default, none."
+    )
     outage_timeout: float = option(
         30.0, "Seconds that an accepted request waits when no worker or scheduler is left.", least=0
     )
@@ -102,6 +125,11 @@ class RoomSettings:
     """KV store"""
 
     room_timeout: float = option(15.0, "Seconds that a room may go without progress.", least=1)
+    records: str | None = option(
+        None,
+        "Where sessions, adapters and the weight version are kept: an SQLite file, or a `valkey://` or `redis://` "
+        "URL. By default a file in `$XDG_STATE_HOME/kvbaton`; under `serve`, one that lasts as long as it does.",
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -140,6 +168,10 @@ class EngineSettings:
         None, "RDMA device, such as `mlx5_0`; by default the one nearest the GPU."
     )
     checksums: bool = option(True, "Check each page at both ends of a handoff.")
+    max_adapters: int = option(
+        0, "LoRA adapters that can be loaded at once; memory is set aside for them.", least=0, most=256
+    )
+    max_adapter_rank: int = option(32, "Highest rank of an adapter.", least=1, most=256)
     step_timeout: float = option(60.0, "Seconds after which a stuck step ends the worker.", least=0.1)
 
 

@@ -41,6 +41,7 @@ def status(args: argparse.Namespace) -> int:
         # Not protobuf's own JSON, which writes 64-bit numbers as strings.
         {field.name: getattr(worker, field.name) for field in worker.DESCRIPTOR.fields}
         | {"fingerprint": dict(sorted(worker.fingerprint.items()))}
+        | {"adapters": list(worker.adapters), "released": list(worker.released)}
         for worker in response.workers
     ]
     if args.json:

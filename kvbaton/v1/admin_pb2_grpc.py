@@ -50,6 +50,46 @@ class AdminStub:
                 request_serializer=kvbaton_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_admin__pb2.DrainResponse.FromString,
                 _registered_method=True)
+        self.LoadAdapter = channel.unary_unary(
+                '/kvbaton.v1.Admin/LoadAdapter',
+                request_serializer=kvbaton_dot_v1_dot_admin__pb2.LoadAdapterRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_admin__pb2.LoadAdapterResponse.FromString,
+                _registered_method=True)
+        self.UnloadAdapter = channel.unary_unary(
+                '/kvbaton.v1.Admin/UnloadAdapter',
+                request_serializer=kvbaton_dot_v1_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_admin__pb2.UnloadAdapterResponse.FromString,
+                _registered_method=True)
+        self.UpdateWeights = channel.stream_unary(
+                '/kvbaton.v1.Admin/UpdateWeights',
+                request_serializer=kvbaton_dot_v1_dot_admin__pb2.UpdateWeightsRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_admin__pb2.UpdateWeightsResponse.FromString,
+                _registered_method=True)
+        self.ReadWeight = channel.unary_stream(
+                '/kvbaton.v1.Admin/ReadWeight',
+                request_serializer=kvbaton_dot_v1_dot_admin__pb2.ReadWeightRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_admin__pb2.TensorPart.FromString,
+                _registered_method=True)
+        self.PauseGeneration = channel.unary_unary(
+                '/kvbaton.v1.Admin/PauseGeneration',
+                request_serializer=kvbaton_dot_v1_dot_admin__pb2.PauseGenerationRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_admin__pb2.PauseGenerationResponse.FromString,
+                _registered_method=True)
+        self.ContinueGeneration = channel.unary_unary(
+                '/kvbaton.v1.Admin/ContinueGeneration',
+                request_serializer=kvbaton_dot_v1_dot_admin__pb2.ContinueGenerationRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_admin__pb2.ContinueGenerationResponse.FromString,
+                _registered_method=True)
+        self.ReleaseMemory = channel.unary_unary(
+                '/kvbaton.v1.Admin/ReleaseMemory',
+                request_serializer=kvbaton_dot_v1_dot_admin__pb2.MemoryRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_admin__pb2.ReleaseMemoryResponse.FromString,
+                _registered_method=True)
+        self.ResumeMemory = channel.unary_unary(
+                '/kvbaton.v1.Admin/ResumeMemory',
+                request_serializer=kvbaton_dot_v1_dot_admin__pb2.MemoryRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_admin__pb2.ResumeMemoryResponse.FromString,
+                _registered_method=True)
 
 
 class AdminServicer:
@@ -77,6 +117,63 @@ class AdminServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def LoadAdapter(self, request, context):
+        """Adds a PEFT LoRA adapter to every worker, present and future.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UnloadAdapter(self, request, context):
+        """Refuses new requests for an adapter, waits for those in flight, and removes it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def UpdateWeights(self, request_iterator, context):
+        """Gives every worker new weights, or none of them. Running requests finish first, and new ones wait.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadWeight(self, request, context):
+        """Reads one weight back from a worker.
+        buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def PauseGeneration(self, request, context):
+        """Stops all generation. Streams stay open and new requests queue.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ContinueGeneration(self, request, context):
+        """Goes on after a pause, with the weights as they are now.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReleaseMemory(self, request, context):
+        """Frees device memory. It is refused while requests run.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ResumeMemory(self, request, context):
+        """Takes released memory back.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_AdminServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -94,6 +191,46 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Drain,
                     request_deserializer=kvbaton_dot_v1_dot_admin__pb2.DrainRequest.FromString,
                     response_serializer=kvbaton_dot_v1_dot_admin__pb2.DrainResponse.SerializeToString,
+            ),
+            'LoadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.LoadAdapter,
+                    request_deserializer=kvbaton_dot_v1_dot_admin__pb2.LoadAdapterRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_admin__pb2.LoadAdapterResponse.SerializeToString,
+            ),
+            'UnloadAdapter': grpc.unary_unary_rpc_method_handler(
+                    servicer.UnloadAdapter,
+                    request_deserializer=kvbaton_dot_v1_dot_admin__pb2.UnloadAdapterRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_admin__pb2.UnloadAdapterResponse.SerializeToString,
+            ),
+            'UpdateWeights': grpc.stream_unary_rpc_method_handler(
+                    servicer.UpdateWeights,
+                    request_deserializer=kvbaton_dot_v1_dot_admin__pb2.UpdateWeightsRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_admin__pb2.UpdateWeightsResponse.SerializeToString,
+            ),
+            'ReadWeight': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadWeight,
+                    request_deserializer=kvbaton_dot_v1_dot_admin__pb2.ReadWeightRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_admin__pb2.TensorPart.SerializeToString,
+            ),
+            'PauseGeneration': grpc.unary_unary_rpc_method_handler(
+                    servicer.PauseGeneration,
+                    request_deserializer=kvbaton_dot_v1_dot_admin__pb2.PauseGenerationRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_admin__pb2.PauseGenerationResponse.SerializeToString,
+            ),
+            'ContinueGeneration': grpc.unary_unary_rpc_method_handler(
+                    servicer.ContinueGeneration,
+                    request_deserializer=kvbaton_dot_v1_dot_admin__pb2.ContinueGenerationRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_admin__pb2.ContinueGenerationResponse.SerializeToString,
+            ),
+            'ReleaseMemory': grpc.unary_unary_rpc_method_handler(
+                    servicer.ReleaseMemory,
+                    request_deserializer=kvbaton_dot_v1_dot_admin__pb2.MemoryRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_admin__pb2.ReleaseMemoryResponse.SerializeToString,
+            ),
+            'ResumeMemory': grpc.unary_unary_rpc_method_handler(
+                    servicer.ResumeMemory,
+                    request_deserializer=kvbaton_dot_v1_dot_admin__pb2.MemoryRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_admin__pb2.ResumeMemoryResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -178,6 +315,222 @@ class Admin:
             '/kvbaton.v1.Admin/Drain',
             kvbaton_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
             kvbaton_dot_v1_dot_admin__pb2.DrainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def LoadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Admin/LoadAdapter',
+            kvbaton_dot_v1_dot_admin__pb2.LoadAdapterRequest.SerializeToString,
+            kvbaton_dot_v1_dot_admin__pb2.LoadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UnloadAdapter(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Admin/UnloadAdapter',
+            kvbaton_dot_v1_dot_admin__pb2.UnloadAdapterRequest.SerializeToString,
+            kvbaton_dot_v1_dot_admin__pb2.UnloadAdapterResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def UpdateWeights(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/kvbaton.v1.Admin/UpdateWeights',
+            kvbaton_dot_v1_dot_admin__pb2.UpdateWeightsRequest.SerializeToString,
+            kvbaton_dot_v1_dot_admin__pb2.UpdateWeightsResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadWeight(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvbaton.v1.Admin/ReadWeight',
+            kvbaton_dot_v1_dot_admin__pb2.ReadWeightRequest.SerializeToString,
+            kvbaton_dot_v1_dot_admin__pb2.TensorPart.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def PauseGeneration(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Admin/PauseGeneration',
+            kvbaton_dot_v1_dot_admin__pb2.PauseGenerationRequest.SerializeToString,
+            kvbaton_dot_v1_dot_admin__pb2.PauseGenerationResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ContinueGeneration(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Admin/ContinueGeneration',
+            kvbaton_dot_v1_dot_admin__pb2.ContinueGenerationRequest.SerializeToString,
+            kvbaton_dot_v1_dot_admin__pb2.ContinueGenerationResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReleaseMemory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Admin/ReleaseMemory',
+            kvbaton_dot_v1_dot_admin__pb2.MemoryRequest.SerializeToString,
+            kvbaton_dot_v1_dot_admin__pb2.ReleaseMemoryResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ResumeMemory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Admin/ResumeMemory',
+            kvbaton_dot_v1_dot_admin__pb2.MemoryRequest.SerializeToString,
+            kvbaton_dot_v1_dot_admin__pb2.ResumeMemoryResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -63,6 +63,26 @@ class InferenceStub:
                 request_serializer=kvbaton_dot_v1_dot_inference__pb2.AbortRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_inference__pb2.AbortResponse.FromString,
                 _registered_method=True)
+        self.Embed = channel.unary_unary(
+                '/kvbaton.v1.Inference/Embed',
+                request_serializer=kvbaton_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+                _registered_method=True)
+        self.Rerank = channel.unary_unary(
+                '/kvbaton.v1.Inference/Rerank',
+                request_serializer=kvbaton_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+                _registered_method=True)
+        self.OpenSession = channel.unary_unary(
+                '/kvbaton.v1.Inference/OpenSession',
+                request_serializer=kvbaton_dot_v1_dot_inference__pb2.OpenSessionRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_inference__pb2.OpenSessionResponse.FromString,
+                _registered_method=True)
+        self.CloseSession = channel.unary_unary(
+                '/kvbaton.v1.Inference/CloseSession',
+                request_serializer=kvbaton_dot_v1_dot_inference__pb2.CloseSessionRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_inference__pb2.CloseSessionResponse.FromString,
+                _registered_method=True)
         self.Tokenize = channel.unary_unary(
                 '/kvbaton.v1.Inference/Tokenize',
                 request_serializer=kvbaton_dot_v1_dot_inference__pb2.TokenizeRequest.SerializeToString,
@@ -124,6 +144,34 @@ class InferenceServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Embed(self, request, context):
+        """Turns each input into a vector.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Rerank(self, request, context):
+        """Scores documents against a query, with a cross-encoder.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def OpenSession(self, request, context):
+        """Starts a session: a tree of turns that the server remembers.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def CloseSession(self, request, context):
+        """Forgets a session, and aborts its running turns.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Tokenize(self, request, context):
         """The tokens that Generate would make of a text or a chat.
         """
@@ -172,6 +220,26 @@ def add_InferenceServicer_to_server(servicer, server):
                     servicer.Abort,
                     request_deserializer=kvbaton_dot_v1_dot_inference__pb2.AbortRequest.FromString,
                     response_serializer=kvbaton_dot_v1_dot_inference__pb2.AbortResponse.SerializeToString,
+            ),
+            'Embed': grpc.unary_unary_rpc_method_handler(
+                    servicer.Embed,
+                    request_deserializer=kvbaton_dot_v1_dot_inference__pb2.EmbedRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_inference__pb2.EmbedResponse.SerializeToString,
+            ),
+            'Rerank': grpc.unary_unary_rpc_method_handler(
+                    servicer.Rerank,
+                    request_deserializer=kvbaton_dot_v1_dot_inference__pb2.RerankRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_inference__pb2.RerankResponse.SerializeToString,
+            ),
+            'OpenSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.OpenSession,
+                    request_deserializer=kvbaton_dot_v1_dot_inference__pb2.OpenSessionRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_inference__pb2.OpenSessionResponse.SerializeToString,
+            ),
+            'CloseSession': grpc.unary_unary_rpc_method_handler(
+                    servicer.CloseSession,
+                    request_deserializer=kvbaton_dot_v1_dot_inference__pb2.CloseSessionRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_inference__pb2.CloseSessionResponse.SerializeToString,
             ),
             'Tokenize': grpc.unary_unary_rpc_method_handler(
                     servicer.Tokenize,
@@ -328,6 +396,114 @@ class Inference:
             '/kvbaton.v1.Inference/Abort',
             kvbaton_dot_v1_dot_inference__pb2.AbortRequest.SerializeToString,
             kvbaton_dot_v1_dot_inference__pb2.AbortResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Embed(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Inference/Embed',
+            kvbaton_dot_v1_dot_inference__pb2.EmbedRequest.SerializeToString,
+            kvbaton_dot_v1_dot_inference__pb2.EmbedResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Rerank(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Inference/Rerank',
+            kvbaton_dot_v1_dot_inference__pb2.RerankRequest.SerializeToString,
+            kvbaton_dot_v1_dot_inference__pb2.RerankResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def OpenSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Inference/OpenSession',
+            kvbaton_dot_v1_dot_inference__pb2.OpenSessionRequest.SerializeToString,
+            kvbaton_dot_v1_dot_inference__pb2.OpenSessionResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def CloseSession(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Inference/CloseSession',
+            kvbaton_dot_v1_dot_inference__pb2.CloseSessionRequest.SerializeToString,
+            kvbaton_dot_v1_dot_inference__pb2.CloseSessionResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -41,10 +41,12 @@ class RegisterRequest(_message.Message):
     def __init__(self, member: _Optional[_Union[_mesh_pb2.Member, _Mapping]] = ...) -> None: ...
 
 class RegisterResponse(_message.Message):
-    __slots__ = ("peers",)
+    __slots__ = ("peers", "updated")
     PEERS_FIELD_NUMBER: _ClassVar[int]
+    UPDATED_FIELD_NUMBER: _ClassVar[int]
     peers: _containers.RepeatedCompositeFieldContainer[_mesh_pb2.Peer]
-    def __init__(self, peers: _Optional[_Iterable[_Union[_mesh_pb2.Peer, _Mapping]]] = ...) -> None: ...
+    updated: _containers.RepeatedCompositeFieldContainer[_mesh_pb2.Peer]
+    def __init__(self, peers: _Optional[_Iterable[_Union[_mesh_pb2.Peer, _Mapping]]] = ..., updated: _Optional[_Iterable[_Union[_mesh_pb2.Peer, _Mapping]]] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
     __slots__ = ()

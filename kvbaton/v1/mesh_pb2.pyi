@@ -2,7 +2,7 @@ from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
 from google.protobuf import message as _message
-from collections.abc import Mapping as _Mapping
+from collections.abc import Iterable as _Iterable, Mapping as _Mapping
 from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
@@ -20,6 +20,10 @@ class WorkerState(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     WORKER_STATE_STARTING: _ClassVar[WorkerState]
     WORKER_STATE_READY: _ClassVar[WorkerState]
     WORKER_STATE_DRAINING: _ClassVar[WorkerState]
+    WORKER_STATE_PAUSED: _ClassVar[WorkerState]
+    WORKER_STATE_UPDATING: _ClassVar[WorkerState]
+    WORKER_STATE_RELEASED: _ClassVar[WorkerState]
+    WORKER_STATE_STALE: _ClassVar[WorkerState]
 ROLE_UNSPECIFIED: Role
 ROLE_PREFILL: Role
 ROLE_DECODE: Role
@@ -28,6 +32,10 @@ WORKER_STATE_UNSPECIFIED: WorkerState
 WORKER_STATE_STARTING: WorkerState
 WORKER_STATE_READY: WorkerState
 WORKER_STATE_DRAINING: WorkerState
+WORKER_STATE_PAUSED: WorkerState
+WORKER_STATE_UPDATING: WorkerState
+WORKER_STATE_RELEASED: WorkerState
+WORKER_STATE_STALE: WorkerState
 
 class Peer(_message.Message):
     __slots__ = ("id", "incarnation", "address")
@@ -64,7 +72,7 @@ class Load(_message.Message):
     def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., pages_held: _Optional[int] = ..., pages_cached: _Optional[int] = ..., pages_quarantined: _Optional[int] = ..., pages_received: _Optional[int] = ..., retractions: _Optional[int] = ..., flushes: _Optional[int] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("peer", "role", "state", "fingerprint", "max_length", "pages", "page_size", "max_running", "reserve_tokens", "load", "transport", "pid", "metrics_address", "beat", "prefix_cache")
+    __slots__ = ("peer", "role", "state", "fingerprint", "max_length", "pages", "page_size", "max_running", "reserve_tokens", "load", "transport", "pid", "metrics_address", "beat", "prefix_cache", "adapters", "released")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -87,6 +95,8 @@ class Member(_message.Message):
     METRICS_ADDRESS_FIELD_NUMBER: _ClassVar[int]
     BEAT_FIELD_NUMBER: _ClassVar[int]
     PREFIX_CACHE_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_FIELD_NUMBER: _ClassVar[int]
+    RELEASED_FIELD_NUMBER: _ClassVar[int]
     peer: Peer
     role: Role
     state: WorkerState
@@ -102,7 +112,9 @@ class Member(_message.Message):
     metrics_address: str
     beat: int
     prefix_cache: bool
-    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., role: _Optional[_Union[Role, str]] = ..., state: _Optional[_Union[WorkerState, str]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_length: _Optional[int] = ..., pages: _Optional[int] = ..., page_size: _Optional[int] = ..., max_running: _Optional[int] = ..., reserve_tokens: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., transport: _Optional[str] = ..., pid: _Optional[int] = ..., metrics_address: _Optional[str] = ..., beat: _Optional[int] = ..., prefix_cache: _Optional[bool] = ...) -> None: ...
+    adapters: _containers.RepeatedScalarFieldContainer[str]
+    released: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., role: _Optional[_Union[Role, str]] = ..., state: _Optional[_Union[WorkerState, str]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_length: _Optional[int] = ..., pages: _Optional[int] = ..., page_size: _Optional[int] = ..., max_running: _Optional[int] = ..., reserve_tokens: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., transport: _Optional[str] = ..., pid: _Optional[int] = ..., metrics_address: _Optional[str] = ..., beat: _Optional[int] = ..., prefix_cache: _Optional[bool] = ..., adapters: _Optional[_Iterable[str]] = ..., released: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Room(_message.Message):
     __slots__ = ("bootstrap_host", "bootstrap_room")

@@ -37,7 +37,7 @@ class PlaceRequest(_message.Message):
     def __init__(self, model: _Optional[_Mapping[str, str]] = ..., asks: _Optional[_Iterable[_Union[Ask, _Mapping]]] = ..., releases: _Optional[_Iterable[_Union[Release, _Mapping]]] = ...) -> None: ...
 
 class Ask(_message.Message):
-    __slots__ = ("id", "length", "max_new_tokens", "priority", "blocks", "fingerprint", "avoid", "migration", "needs_prefill", "age", "traceparent", "suspects", "no_handoff")
+    __slots__ = ("id", "length", "max_new_tokens", "priority", "blocks", "fingerprint", "avoid", "migration", "needs_prefill", "age", "traceparent", "suspects", "no_handoff", "near", "adapter")
     ID_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -51,6 +51,8 @@ class Ask(_message.Message):
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     SUSPECTS_FIELD_NUMBER: _ClassVar[int]
     NO_HANDOFF_FIELD_NUMBER: _ClassVar[int]
+    NEAR_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
     id: int
     length: int
     max_new_tokens: int
@@ -64,7 +66,9 @@ class Ask(_message.Message):
     traceparent: str
     suspects: _containers.RepeatedScalarFieldContainer[str]
     no_handoff: bool
-    def __init__(self, id: _Optional[int] = ..., length: _Optional[int] = ..., max_new_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[str] = ..., avoid: _Optional[_Iterable[str]] = ..., migration: _Optional[bool] = ..., needs_prefill: _Optional[bool] = ..., age: _Optional[float] = ..., traceparent: _Optional[str] = ..., suspects: _Optional[_Iterable[str]] = ..., no_handoff: _Optional[bool] = ...) -> None: ...
+    near: _containers.RepeatedScalarFieldContainer[str]
+    adapter: str
+    def __init__(self, id: _Optional[int] = ..., length: _Optional[int] = ..., max_new_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[str] = ..., avoid: _Optional[_Iterable[str]] = ..., migration: _Optional[bool] = ..., needs_prefill: _Optional[bool] = ..., age: _Optional[float] = ..., traceparent: _Optional[str] = ..., suspects: _Optional[_Iterable[str]] = ..., no_handoff: _Optional[bool] = ..., near: _Optional[_Iterable[str]] = ..., adapter: _Optional[str] = ...) -> None: ...
 
 class Release(_message.Message):
     __slots__ = ("id", "prefill_only", "blocks")
@@ -85,7 +89,7 @@ class PlaceResponse(_message.Message):
     def __init__(self, placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., fleet: _Optional[_Union[Fleet, _Mapping]] = ...) -> None: ...
 
 class Placement(_message.Message):
-    __slots__ = ("id", "refusal", "detail", "decode", "prefill", "room", "fingerprint", "max_uncached_tokens", "max_length")
+    __slots__ = ("id", "refusal", "detail", "decode", "prefill", "room", "fingerprint", "max_uncached_tokens", "max_length", "weight_version")
     ID_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
@@ -95,6 +99,7 @@ class Placement(_message.Message):
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     MAX_UNCACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
     id: int
     refusal: Refusal
     detail: str
@@ -104,34 +109,41 @@ class Placement(_message.Message):
     fingerprint: str
     max_uncached_tokens: int
     max_length: int
-    def __init__(self, id: _Optional[int] = ..., refusal: _Optional[_Union[Refusal, str]] = ..., detail: _Optional[str] = ..., decode: _Optional[_Union[_mesh_pb2.Peer, _Mapping]] = ..., prefill: _Optional[_Union[_mesh_pb2.Peer, _Mapping]] = ..., room: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., fingerprint: _Optional[str] = ..., max_uncached_tokens: _Optional[int] = ..., max_length: _Optional[int] = ...) -> None: ...
+    weight_version: str
+    def __init__(self, id: _Optional[int] = ..., refusal: _Optional[_Union[Refusal, str]] = ..., detail: _Optional[str] = ..., decode: _Optional[_Union[_mesh_pb2.Peer, _Mapping]] = ..., prefill: _Optional[_Union[_mesh_pb2.Peer, _Mapping]] = ..., room: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., fingerprint: _Optional[str] = ..., max_uncached_tokens: _Optional[int] = ..., max_length: _Optional[int] = ..., weight_version: _Optional[str] = ...) -> None: ...
 
 class Fleet(_message.Message):
-    __slots__ = ("max_length", "running", "waiting", "kv_usage", "workers", "stand_in")
+    __slots__ = ("max_length", "running", "waiting", "kv_usage", "workers", "stand_in", "resting", "stores")
     MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     KV_USAGE_FIELD_NUMBER: _ClassVar[int]
     WORKERS_FIELD_NUMBER: _ClassVar[int]
     STAND_IN_FIELD_NUMBER: _ClassVar[int]
+    RESTING_FIELD_NUMBER: _ClassVar[int]
+    STORES_FIELD_NUMBER: _ClassVar[int]
     max_length: int
     running: int
     waiting: int
     kv_usage: float
     workers: int
     stand_in: bool
-    def __init__(self, max_length: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_usage: _Optional[float] = ..., workers: _Optional[int] = ..., stand_in: _Optional[bool] = ...) -> None: ...
+    resting: int
+    stores: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, max_length: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_usage: _Optional[float] = ..., workers: _Optional[int] = ..., stand_in: _Optional[bool] = ..., resting: _Optional[int] = ..., stores: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class ListMembersRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
 class ListMembersResponse(_message.Message):
-    __slots__ = ("members", "queued", "queued_tokens")
+    __slots__ = ("members", "queued", "queued_tokens", "adapters_in_use")
     MEMBERS_FIELD_NUMBER: _ClassVar[int]
     QUEUED_FIELD_NUMBER: _ClassVar[int]
     QUEUED_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_IN_USE_FIELD_NUMBER: _ClassVar[int]
     members: _containers.RepeatedCompositeFieldContainer[_mesh_pb2.Member]
     queued: int
     queued_tokens: int
-    def __init__(self, members: _Optional[_Iterable[_Union[_mesh_pb2.Member, _Mapping]]] = ..., queued: _Optional[int] = ..., queued_tokens: _Optional[int] = ...) -> None: ...
+    adapters_in_use: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, members: _Optional[_Iterable[_Union[_mesh_pb2.Member, _Mapping]]] = ..., queued: _Optional[int] = ..., queued_tokens: _Optional[int] = ..., adapters_in_use: _Optional[_Iterable[str]] = ...) -> None: ...

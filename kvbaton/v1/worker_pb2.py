@@ -22,59 +22,82 @@ _runtime_version.ValidateProtobufRuntimeVersion(
 _sym_db = _symbol_database.Default()
 
 
+from kvbaton.v1 import admin_pb2 as kvbaton_dot_v1_dot_admin__pb2
 from kvbaton.v1 import kvstore_pb2 as kvbaton_dot_v1_dot_kvstore__pb2
 from kvbaton.v1 import mesh_pb2 as kvbaton_dot_v1_dot_mesh__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvbaton/v1/worker.proto\x12\nkvbaton.v1\x1a\x18kvbaton/v1/kvstore.proto\x1a\x15kvbaton/v1/mesh.proto\"0\n\x0bWorkRequest\x12!\n\x06orders\x18\x01 \x03(\x0b\x32\x11.kvbaton.v1.Order\"w\n\x05Order\x12\x0c\n\x04task\x18\x01 \x01(\x04\x12\"\n\x05start\x18\x02 \x01(\x0b\x32\x11.kvbaton.v1.StartH\x00\x12#\n\x07migrate\x18\x03 \x01(\x0b\x32\x10.kvbaton.v1.RoomH\x00\x12\x0f\n\x05\x61\x62ort\x18\x04 \x01(\x08H\x00\x42\x06\n\x04kind\"\xe7\x02\n\x05Start\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x15\n\rprompt_length\x18\x04 \x01(\r\x12\x12\n\nmax_length\x18\x05 \x01(\r\x12\'\n\x06\x63hoice\x18\x06 \x01(\x0b\x32\x17.kvbaton.v1.TokenChoice\x12\x10\n\x08priority\x18\x07 \x01(\x11\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12 \n\x04lend\x18\t \x01(\x0b\x32\x10.kvbaton.v1.RoomH\x00\x12#\n\x07receive\x18\n \x01(\x0b\x32\x10.kvbaton.v1.RoomH\x00\x12\x1b\n\x13max_uncached_tokens\x18\x0b \x01(\r\x12\x13\n\x0btraceparent\x18\x0c \x01(\t\x12$\n\x07scoring\x18\r \x01(\x0b\x32\x13.kvbaton.v1.ScoringB\t\n\x07handoff\"A\n\x07Scoring\x12\x16\n\x0e\x66irst_position\x18\x01 \x01(\r\x12\x0b\n\x03top\x18\x02 \x01(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\"x\n\x05Score\x12\x0c\n\x04task\x18\x01 \x01(\x04\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\x12\x0f\n\x07top_ids\x18\x04 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x05 \x03(\x02\x12\x17\n\x0f\x63hosen_logprobs\x18\x06 \x03(\x02\"\xda\x01\n\x0bTokenChoice\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x0c\n\x04seed\x18\x05 \x01(\x06\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x02\x12\x16\n\x0estop_token_ids\x18\t \x03(\x05\x12\x12\n\nmin_tokens\x18\n \x01(\r\"\xc0\x01\n\x0cWorkResponse\x12\r\n\x05tasks\x18\x01 \x03(\x04\x12\x11\n\tpositions\x18\x02 \x03(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\"\n\x07tallies\x18\x04 \x03(\x0b\x32\x11.kvbaton.v1.Tally\x12#\n\x07\x65ndings\x18\x05 \x03(\x0b\x32\x12.kvbaton.v1.Ending\x12\x0f\n\x07leaving\x18\x06 \x01(\x08\x12!\n\x06scores\x18\x07 \x03(\x0b\x32\x11.kvbaton.v1.Score\"A\n\x05Tally\x12\x0c\n\x04task\x18\x01 \x01(\x04\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x13\n\x0bretractions\x18\x03 \x01(\r\"n\n\x06\x45nding\x12\x0c\n\x04task\x18\x01 \x01(\x04\x12$\n\x07outcome\x18\x02 \x01(\x0e\x32\x13.kvbaton.v1.Outcome\x12 \n\x05\x63\x61use\x18\x03 \x01(\x0e\x32\x11.kvbaton.v1.Cause\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\"%\n\x0e\x43onnectRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\"A\n\x0f\x43onnectResponse\x12 \n\x03ucx\x18\x01 \x01(\x0b\x32\x13.kvbaton.v1.UcxPool\x12\x0c\n\x04grpc\x18\x02 \x01(\x08\"g\n\x07UcxPool\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\x12\x0c\n\x04\x62\x61se\x18\x02 \x01(\x06\x12\x10\n\x03gpu\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07machine\x18\x04 \x01(\t\x12\x11\n\tprocesses\x18\x05 \x01(\tB\x06\n\x04_gpu\"/\n\x10ReadPagesRequest\x12\x0c\n\x04room\x18\x01 \x01(\x06\x12\r\n\x05pages\x18\x02 \x03(\r\"!\n\x11ReadPagesResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x11\n\x0f\x44\x65scribeRequest\"6\n\x10\x44\x65scribeResponse\x12\"\n\x06member\x18\x01 \x01(\x0b\x32\x12.kvbaton.v1.Member\"\x0e\n\x0c\x46lushRequest\"\x1e\n\rFlushResponse\x12\r\n\x05pages\x18\x01 \x01(\x04\"\x0e\n\x0cLeaveRequest\"\x0f\n\rLeaveResponse*\xac\x01\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x14\n\x10OUTCOME_FINISHED\x10\x01\x12\x16\n\x12OUTCOME_HANDED_OFF\x10\x02\x12\x13\n\x0fOUTCOME_REFUSED\x10\x03\x12\x19\n\x15OUTCOME_NEEDS_PREFILL\x10\x04\x12\x12\n\x0eOUTCOME_FAILED\x10\x05\x12\x16\n\x12OUTCOME_NO_HANDOFF\x10\x06\x32\x9c\x03\n\x06Worker\x12=\n\x04Work\x12\x17.kvbaton.v1.WorkRequest\x1a\x18.kvbaton.v1.WorkResponse(\x01\x30\x01\x12\x44\n\x07\x43onnect\x12\x1a.kvbaton.v1.ConnectRequest\x1a\x1b.kvbaton.v1.ConnectResponse0\x01\x12J\n\tReadPages\x12\x1c.kvbaton.v1.ReadPagesRequest\x1a\x1d.kvbaton.v1.ReadPagesResponse0\x01\x12\x45\n\x08\x44\x65scribe\x12\x1b.kvbaton.v1.DescribeRequest\x1a\x1c.kvbaton.v1.DescribeResponse\x12<\n\x05\x46lush\x12\x18.kvbaton.v1.FlushRequest\x1a\x19.kvbaton.v1.FlushResponse\x12<\n\x05Leave\x12\x18.kvbaton.v1.LeaveRequest\x1a\x19.kvbaton.v1.LeaveResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x17kvbaton/v1/worker.proto\x12\nkvbaton.v1\x1a\x16kvbaton/v1/admin.proto\x1a\x18kvbaton/v1/kvstore.proto\x1a\x15kvbaton/v1/mesh.proto\"0\n\x0bWorkRequest\x12!\n\x06orders\x18\x01 \x03(\x0b\x32\x11.kvbaton.v1.Order\"w\n\x05Order\x12\x0c\n\x04task\x18\x01 \x01(\x04\x12\"\n\x05start\x18\x02 \x01(\x0b\x32\x11.kvbaton.v1.StartH\x00\x12#\n\x07migrate\x18\x03 \x01(\x0b\x32\x10.kvbaton.v1.RoomH\x00\x12\x0f\n\x05\x61\x62ort\x18\x04 \x01(\x08H\x00\x42\x06\n\x04kind\"\xb0\x03\n\x05Start\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\x15\n\rprompt_length\x18\x04 \x01(\r\x12\x12\n\nmax_length\x18\x05 \x01(\r\x12\'\n\x06\x63hoice\x18\x06 \x01(\x0b\x32\x17.kvbaton.v1.TokenChoice\x12\x10\n\x08priority\x18\x07 \x01(\x11\x12\x12\n\ncache_salt\x18\x08 \x01(\t\x12 \n\x04lend\x18\t \x01(\x0b\x32\x10.kvbaton.v1.RoomH\x00\x12#\n\x07receive\x18\n \x01(\x0b\x32\x10.kvbaton.v1.RoomH\x00\x12\x1b\n\x13max_uncached_tokens\x18\x0b \x01(\r\x12\x13\n\x0btraceparent\x18\x0c \x01(\t\x12$\n\x07scoring\x18\r \x01(\x0b\x32\x13.kvbaton.v1.Scoring\x12\x0f\n\x07\x61\x64\x61pter\x18\x0e \x01(\t\x12!\n\x06inlays\x18\x0f \x03(\x0b\x32\x11.kvbaton.v1.Inlay\x12\x13\n\x0bsecond_text\x18\x10 \x01(\rB\t\n\x07handoff\"i\n\x05Inlay\x12\r\n\x05start\x18\x01 \x01(\r\x12\x0e\n\x06length\x18\x02 \x01(\r\x12\x0e\n\x06\x64igest\x18\x03 \x01(\x0c\x12\x14\n\nembeddings\x18\x04 \x01(\x0cH\x00\x12\x10\n\x06pixels\x18\x05 \x01(\x0cH\x00\x42\t\n\x07\x63ontent\"z\n\x07Scoring\x12\x16\n\x0e\x66irst_position\x18\x01 \x01(\r\x12\x0b\n\x03top\x18\x02 \x01(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\"\n\x06states\x18\x04 \x01(\x0e\x32\x12.kvbaton.v1.States\x12\x13\n\x0bstates_only\x18\x05 \x01(\x08\"\x87\x01\n\x05Score\x12\x0c\n\x04task\x18\x01 \x01(\x04\x12\x10\n\x08position\x18\x02 \x01(\r\x12\x0f\n\x07logprob\x18\x03 \x01(\x02\x12\x0f\n\x07top_ids\x18\x04 \x03(\x05\x12\x14\n\x0ctop_logprobs\x18\x05 \x03(\x02\x12\x17\n\x0f\x63hosen_logprobs\x18\x06 \x03(\x02\x12\r\n\x05state\x18\x07 \x01(\x0c\"\xa9\x03\n\x0bTokenChoice\x12\x13\n\x0btemperature\x18\x01 \x01(\x02\x12\r\n\x05top_k\x18\x02 \x01(\r\x12\r\n\x05top_p\x18\x03 \x01(\x02\x12\r\n\x05min_p\x18\x04 \x01(\x02\x12\x0c\n\x04seed\x18\x05 \x01(\x06\x12\x1a\n\x12repetition_penalty\x18\x06 \x01(\x02\x12\x19\n\x11\x66requency_penalty\x18\x07 \x01(\x02\x12\x18\n\x10presence_penalty\x18\x08 \x01(\x02\x12\x16\n\x0estop_token_ids\x18\t \x03(\x05\x12\x12\n\nmin_tokens\x18\n \x01(\r\x12:\n\nlogit_bias\x18\x0b \x03(\x0b\x32&.kvbaton.v1.TokenChoice.LogitBiasEntry\x12\x0f\n\x07grammar\x18\x0c \x01(\t\x12\x15\n\rend_token_ids\x18\r \x03(\x05\x12\x17\n\x0flogit_processor\x18\x0e \x01(\t\x12\x1e\n\x16logit_processor_params\x18\x0f \x01(\t\x1a\x30\n\x0eLogitBiasEntry\x12\x0b\n\x03key\x18\x01 \x01(\x05\x12\r\n\x05value\x18\x02 \x01(\x02:\x02\x38\x01\"\xc0\x01\n\x0cWorkResponse\x12\r\n\x05tasks\x18\x01 \x03(\x04\x12\x11\n\tpositions\x18\x02 \x03(\r\x12\x11\n\ttoken_ids\x18\x03 \x03(\x05\x12\"\n\x07tallies\x18\x04 \x03(\x0b\x32\x11.kvbaton.v1.Tally\x12#\n\x07\x65ndings\x18\x05 \x03(\x0b\x32\x12.kvbaton.v1.Ending\x12\x0f\n\x07leaving\x18\x06 \x01(\x08\x12!\n\x06scores\x18\x07 \x03(\x0b\x32\x11.kvbaton.v1.Score\"A\n\x05Tally\x12\x0c\n\x04task\x18\x01 \x01(\x04\x12\x15\n\rcached_tokens\x18\x02 \x01(\r\x12\x13\n\x0bretractions\x18\x03 \x01(\r\"}\n\x06\x45nding\x12\x0c\n\x04task\x18\x01 \x01(\x04\x12$\n\x07outcome\x18\x02 \x01(\x0e\x32\x13.kvbaton.v1.Outcome\x12 \n\x05\x63\x61use\x18\x03 \x01(\x0e\x32\x11.kvbaton.v1.Cause\x12\x0e\n\x06\x64\x65tail\x18\x04 \x01(\t\x12\r\n\x05\x66ield\x18\x05 \x01(\t\"%\n\x0e\x43onnectRequest\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\"A\n\x0f\x43onnectResponse\x12 \n\x03ucx\x18\x01 \x01(\x0b\x32\x13.kvbaton.v1.UcxPool\x12\x0c\n\x04grpc\x18\x02 \x01(\x08\"g\n\x07UcxPool\x12\x10\n\x08metadata\x18\x01 \x01(\x0c\x12\x0c\n\x04\x62\x61se\x18\x02 \x01(\x06\x12\x10\n\x03gpu\x18\x03 \x01(\rH\x00\x88\x01\x01\x12\x0f\n\x07machine\x18\x04 \x01(\t\x12\x11\n\tprocesses\x18\x05 \x01(\tB\x06\n\x04_gpu\"/\n\x10ReadPagesRequest\x12\x0c\n\x04room\x18\x01 \x01(\x06\x12\r\n\x05pages\x18\x02 \x03(\r\"!\n\x11ReadPagesResponse\x12\x0c\n\x04\x64\x61ta\x18\x01 \x01(\x0c\"\x11\n\x0f\x44\x65scribeRequest\"O\n\x10\x44\x65scribeResponse\x12\"\n\x06member\x18\x01 \x01(\x0b\x32\x12.kvbaton.v1.Member\x12\x17\n\x0f\x61\x64\x61pters_in_use\x18\x02 \x03(\t\"\x0e\n\x0c\x46lushRequest\"\x1e\n\rFlushResponse\x12\r\n\x05pages\x18\x01 \x01(\x04\"\x0e\n\x0cLeaveRequest\"\x0f\n\rLeaveResponse\"?\n\x0bSyncRequest\x12\x0f\n\x07\x61\x64\x61pter\x18\x01 \x01(\t\x12\x0e\n\x06update\x18\x02 \x01(\t\x12\x0f\n\x07\x64iscard\x18\x03 \x01(\t\"\x0e\n\x0cSyncResponse\"m\n\x0cStageRequest\x12\x0e\n\x06update\x18\x01 \x01(\t\x12\x0c\n\x04rank\x18\x02 \x01(\r\x12\x31\n\x07weights\x18\x03 \x01(\x0b\x32 .kvbaton.v1.UpdateWeightsRequest\x12\x0c\n\x04last\x18\x04 \x01(\x08\"!\n\rStageResponse\x12\x10\n\x08identity\x18\x01 \x01(\t\"2\n\x12ReadWeightsRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06update\x18\x02 \x01(\t\"1\n\x10SetMemoryRequest\x12\x0c\n\x04tags\x18\x01 \x03(\t\x12\x0f\n\x07release\x18\x02 \x01(\x08\"\x13\n\x11SetMemoryResponse*A\n\x06States\x12\x16\n\x12STATES_UNSPECIFIED\x10\x00\x12\x0f\n\x0bSTATES_EACH\x10\x01\x12\x0e\n\nSTATES_SUM\x10\x02*\xd5\x01\n\x07Outcome\x12\x17\n\x13OUTCOME_UNSPECIFIED\x10\x00\x12\x14\n\x10OUTCOME_FINISHED\x10\x01\x12\x16\n\x12OUTCOME_HANDED_OFF\x10\x02\x12\x13\n\x0fOUTCOME_REFUSED\x10\x03\x12\x19\n\x15OUTCOME_NEEDS_PREFILL\x10\x04\x12\x12\n\x0eOUTCOME_FAILED\x10\x05\x12\x16\n\x12OUTCOME_NO_HANDOFF\x10\x06\x12\x13\n\x0fOUTCOME_INVALID\x10\x07\x12\x12\n\x0eOUTCOME_PAUSED\x10\x08\x32\xaa\x05\n\x06Worker\x12=\n\x04Work\x12\x17.kvbaton.v1.WorkRequest\x1a\x18.kvbaton.v1.WorkResponse(\x01\x30\x01\x12\x44\n\x07\x43onnect\x12\x1a.kvbaton.v1.ConnectRequest\x1a\x1b.kvbaton.v1.ConnectResponse0\x01\x12J\n\tReadPages\x12\x1c.kvbaton.v1.ReadPagesRequest\x1a\x1d.kvbaton.v1.ReadPagesResponse0\x01\x12\x45\n\x08\x44\x65scribe\x12\x1b.kvbaton.v1.DescribeRequest\x1a\x1c.kvbaton.v1.DescribeResponse\x12<\n\x05\x46lush\x12\x18.kvbaton.v1.FlushRequest\x1a\x19.kvbaton.v1.FlushResponse\x12<\n\x05Leave\x12\x18.kvbaton.v1.LeaveRequest\x1a\x19.kvbaton.v1.LeaveResponse\x12\x39\n\x04Sync\x12\x17.kvbaton.v1.SyncRequest\x1a\x18.kvbaton.v1.SyncResponse\x12>\n\x05Stage\x12\x18.kvbaton.v1.StageRequest\x1a\x19.kvbaton.v1.StageResponse(\x01\x12G\n\x0bReadWeights\x12\x1e.kvbaton.v1.ReadWeightsRequest\x1a\x16.kvbaton.v1.TensorPart0\x01\x12H\n\tSetMemory\x12\x1c.kvbaton.v1.SetMemoryRequest\x1a\x1d.kvbaton.v1.SetMemoryResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
 _builder.BuildTopDescriptorsAndMessages(DESCRIPTOR, 'kvbaton.v1.worker_pb2', _globals)
 if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
-  _globals['_OUTCOME']._serialized_start=1857
-  _globals['_OUTCOME']._serialized_end=2029
-  _globals['_WORKREQUEST']._serialized_start=88
-  _globals['_WORKREQUEST']._serialized_end=136
-  _globals['_ORDER']._serialized_start=138
-  _globals['_ORDER']._serialized_end=257
-  _globals['_START']._serialized_start=260
-  _globals['_START']._serialized_end=619
-  _globals['_SCORING']._serialized_start=621
-  _globals['_SCORING']._serialized_end=686
-  _globals['_SCORE']._serialized_start=688
-  _globals['_SCORE']._serialized_end=808
-  _globals['_TOKENCHOICE']._serialized_start=811
-  _globals['_TOKENCHOICE']._serialized_end=1029
-  _globals['_WORKRESPONSE']._serialized_start=1032
-  _globals['_WORKRESPONSE']._serialized_end=1224
-  _globals['_TALLY']._serialized_start=1226
-  _globals['_TALLY']._serialized_end=1291
-  _globals['_ENDING']._serialized_start=1293
-  _globals['_ENDING']._serialized_end=1403
-  _globals['_CONNECTREQUEST']._serialized_start=1405
-  _globals['_CONNECTREQUEST']._serialized_end=1442
-  _globals['_CONNECTRESPONSE']._serialized_start=1444
-  _globals['_CONNECTRESPONSE']._serialized_end=1509
-  _globals['_UCXPOOL']._serialized_start=1511
-  _globals['_UCXPOOL']._serialized_end=1614
-  _globals['_READPAGESREQUEST']._serialized_start=1616
-  _globals['_READPAGESREQUEST']._serialized_end=1663
-  _globals['_READPAGESRESPONSE']._serialized_start=1665
-  _globals['_READPAGESRESPONSE']._serialized_end=1698
-  _globals['_DESCRIBEREQUEST']._serialized_start=1700
-  _globals['_DESCRIBEREQUEST']._serialized_end=1717
-  _globals['_DESCRIBERESPONSE']._serialized_start=1719
-  _globals['_DESCRIBERESPONSE']._serialized_end=1773
-  _globals['_FLUSHREQUEST']._serialized_start=1775
-  _globals['_FLUSHREQUEST']._serialized_end=1789
-  _globals['_FLUSHRESPONSE']._serialized_start=1791
-  _globals['_FLUSHRESPONSE']._serialized_end=1821
-  _globals['_LEAVEREQUEST']._serialized_start=1823
-  _globals['_LEAVEREQUEST']._serialized_end=1837
-  _globals['_LEAVERESPONSE']._serialized_start=1839
-  _globals['_LEAVERESPONSE']._serialized_end=1854
-  _globals['_WORKER']._serialized_start=2032
-  _globals['_WORKER']._serialized_end=2444
+  _globals['_TOKENCHOICE_LOGITBIASENTRY']._loaded_options = None
+  _globals['_TOKENCHOICE_LOGITBIASENTRY']._serialized_options = b'8\001'
+  _globals['_STATES']._serialized_start=2731
+  _globals['_STATES']._serialized_end=2796
+  _globals['_OUTCOME']._serialized_start=2799
+  _globals['_OUTCOME']._serialized_end=3012
+  _globals['_WORKREQUEST']._serialized_start=112
+  _globals['_WORKREQUEST']._serialized_end=160
+  _globals['_ORDER']._serialized_start=162
+  _globals['_ORDER']._serialized_end=281
+  _globals['_START']._serialized_start=284
+  _globals['_START']._serialized_end=716
+  _globals['_INLAY']._serialized_start=718
+  _globals['_INLAY']._serialized_end=823
+  _globals['_SCORING']._serialized_start=825
+  _globals['_SCORING']._serialized_end=947
+  _globals['_SCORE']._serialized_start=950
+  _globals['_SCORE']._serialized_end=1085
+  _globals['_TOKENCHOICE']._serialized_start=1088
+  _globals['_TOKENCHOICE']._serialized_end=1513
+  _globals['_TOKENCHOICE_LOGITBIASENTRY']._serialized_start=1465
+  _globals['_TOKENCHOICE_LOGITBIASENTRY']._serialized_end=1513
+  _globals['_WORKRESPONSE']._serialized_start=1516
+  _globals['_WORKRESPONSE']._serialized_end=1708
+  _globals['_TALLY']._serialized_start=1710
+  _globals['_TALLY']._serialized_end=1775
+  _globals['_ENDING']._serialized_start=1777
+  _globals['_ENDING']._serialized_end=1902
+  _globals['_CONNECTREQUEST']._serialized_start=1904
+  _globals['_CONNECTREQUEST']._serialized_end=1941
+  _globals['_CONNECTRESPONSE']._serialized_start=1943
+  _globals['_CONNECTRESPONSE']._serialized_end=2008
+  _globals['_UCXPOOL']._serialized_start=2010
+  _globals['_UCXPOOL']._serialized_end=2113
+  _globals['_READPAGESREQUEST']._serialized_start=2115
+  _globals['_READPAGESREQUEST']._serialized_end=2162
+  _globals['_READPAGESRESPONSE']._serialized_start=2164
+  _globals['_READPAGESRESPONSE']._serialized_end=2197
+  _globals['_DESCRIBEREQUEST']._serialized_start=2199
+  _globals['_DESCRIBEREQUEST']._serialized_end=2216
+  _globals['_DESCRIBERESPONSE']._serialized_start=2218
+  _globals['_DESCRIBERESPONSE']._serialized_end=2297
+  _globals['_FLUSHREQUEST']._serialized_start=2299
+  _globals['_FLUSHREQUEST']._serialized_end=2313
+  _globals['_FLUSHRESPONSE']._serialized_start=2315
+  _globals['_FLUSHRESPONSE']._serialized_end=2345
+  _globals['_LEAVEREQUEST']._serialized_start=2347
+  _globals['_LEAVEREQUEST']._serialized_end=2361
+  _globals['_LEAVERESPONSE']._serialized_start=2363
+  _globals['_LEAVERESPONSE']._serialized_end=2378
+  _globals['_SYNCREQUEST']._serialized_start=2380
+  _globals['_SYNCREQUEST']._serialized_end=2443
+  _globals['_SYNCRESPONSE']._serialized_start=2445
+  _globals['_SYNCRESPONSE']._serialized_end=2459
+  _globals['_STAGEREQUEST']._serialized_start=2461
+  _globals['_STAGEREQUEST']._serialized_end=2570
+  _globals['_STAGERESPONSE']._serialized_start=2572
+  _globals['_STAGERESPONSE']._serialized_end=2605
+  _globals['_READWEIGHTSREQUEST']._serialized_start=2607
+  _globals['_READWEIGHTSREQUEST']._serialized_end=2657
+  _globals['_SETMEMORYREQUEST']._serialized_start=2659
+  _globals['_SETMEMORYREQUEST']._serialized_end=2708
+  _globals['_SETMEMORYRESPONSE']._serialized_start=2710
+  _globals['_SETMEMORYRESPONSE']._serialized_end=2729
+  _globals['_WORKER']._serialized_start=3015
+  _globals['_WORKER']._serialized_end=3697
 # @@protoc_insertion_point(module_scope)

@@ -1,3 +1,4 @@
+from kvbaton.v1 import admin_pb2 as _admin_pb2
 from kvbaton.v1 import kvstore_pb2 as _kvstore_pb2
 from kvbaton.v1 import mesh_pb2 as _mesh_pb2
 from google.protobuf.internal import containers as _containers
@@ -9,6 +10,12 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class States(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    STATES_UNSPECIFIED: _ClassVar[States]
+    STATES_EACH: _ClassVar[States]
+    STATES_SUM: _ClassVar[States]
+
 class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     OUTCOME_UNSPECIFIED: _ClassVar[Outcome]
@@ -18,6 +25,11 @@ class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     OUTCOME_NEEDS_PREFILL: _ClassVar[Outcome]
     OUTCOME_FAILED: _ClassVar[Outcome]
     OUTCOME_NO_HANDOFF: _ClassVar[Outcome]
+    OUTCOME_INVALID: _ClassVar[Outcome]
+    OUTCOME_PAUSED: _ClassVar[Outcome]
+STATES_UNSPECIFIED: States
+STATES_EACH: States
+STATES_SUM: States
 OUTCOME_UNSPECIFIED: Outcome
 OUTCOME_FINISHED: Outcome
 OUTCOME_HANDED_OFF: Outcome
@@ -25,6 +37,8 @@ OUTCOME_REFUSED: Outcome
 OUTCOME_NEEDS_PREFILL: Outcome
 OUTCOME_FAILED: Outcome
 OUTCOME_NO_HANDOFF: Outcome
+OUTCOME_INVALID: Outcome
+OUTCOME_PAUSED: Outcome
 
 class WorkRequest(_message.Message):
     __slots__ = ("orders",)
@@ -45,7 +59,7 @@ class Order(_message.Message):
     def __init__(self, task: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., migrate: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., abort: _Optional[bool] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("request_id", "incarnation", "token_ids", "prompt_length", "max_length", "choice", "priority", "cache_salt", "lend", "receive", "max_uncached_tokens", "traceparent", "scoring")
+    __slots__ = ("request_id", "incarnation", "token_ids", "prompt_length", "max_length", "choice", "priority", "cache_salt", "lend", "receive", "max_uncached_tokens", "traceparent", "scoring", "adapter", "inlays", "second_text")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -59,6 +73,9 @@ class Start(_message.Message):
     MAX_UNCACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     SCORING_FIELD_NUMBER: _ClassVar[int]
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    INLAYS_FIELD_NUMBER: _ClassVar[int]
+    SECOND_TEXT_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     incarnation: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -72,36 +89,66 @@ class Start(_message.Message):
     max_uncached_tokens: int
     traceparent: str
     scoring: Scoring
-    def __init__(self, request_id: _Optional[str] = ..., incarnation: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., choice: _Optional[_Union[TokenChoice, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., lend: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., receive: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., max_uncached_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ...) -> None: ...
+    adapter: str
+    inlays: _containers.RepeatedCompositeFieldContainer[Inlay]
+    second_text: int
+    def __init__(self, request_id: _Optional[str] = ..., incarnation: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., choice: _Optional[_Union[TokenChoice, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., lend: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., receive: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., max_uncached_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., adapter: _Optional[str] = ..., inlays: _Optional[_Iterable[_Union[Inlay, _Mapping]]] = ..., second_text: _Optional[int] = ...) -> None: ...
+
+class Inlay(_message.Message):
+    __slots__ = ("start", "length", "digest", "embeddings", "pixels")
+    START_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
+    PIXELS_FIELD_NUMBER: _ClassVar[int]
+    start: int
+    length: int
+    digest: bytes
+    embeddings: bytes
+    pixels: bytes
+    def __init__(self, start: _Optional[int] = ..., length: _Optional[int] = ..., digest: _Optional[bytes] = ..., embeddings: _Optional[bytes] = ..., pixels: _Optional[bytes] = ...) -> None: ...
 
 class Scoring(_message.Message):
-    __slots__ = ("first_position", "top", "token_ids")
+    __slots__ = ("first_position", "top", "token_ids", "states", "states_only")
     FIRST_POSITION_FIELD_NUMBER: _ClassVar[int]
     TOP_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    STATES_FIELD_NUMBER: _ClassVar[int]
+    STATES_ONLY_FIELD_NUMBER: _ClassVar[int]
     first_position: int
     top: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, first_position: _Optional[int] = ..., top: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
+    states: States
+    states_only: bool
+    def __init__(self, first_position: _Optional[int] = ..., top: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., states: _Optional[_Union[States, str]] = ..., states_only: _Optional[bool] = ...) -> None: ...
 
 class Score(_message.Message):
-    __slots__ = ("task", "position", "logprob", "top_ids", "top_logprobs", "chosen_logprobs")
+    __slots__ = ("task", "position", "logprob", "top_ids", "top_logprobs", "chosen_logprobs", "state")
     TASK_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
     LOGPROB_FIELD_NUMBER: _ClassVar[int]
     TOP_IDS_FIELD_NUMBER: _ClassVar[int]
     TOP_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     CHOSEN_LOGPROBS_FIELD_NUMBER: _ClassVar[int]
+    STATE_FIELD_NUMBER: _ClassVar[int]
     task: int
     position: int
     logprob: float
     top_ids: _containers.RepeatedScalarFieldContainer[int]
     top_logprobs: _containers.RepeatedScalarFieldContainer[float]
     chosen_logprobs: _containers.RepeatedScalarFieldContainer[float]
-    def __init__(self, task: _Optional[int] = ..., position: _Optional[int] = ..., logprob: _Optional[float] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., chosen_logprobs: _Optional[_Iterable[float]] = ...) -> None: ...
+    state: bytes
+    def __init__(self, task: _Optional[int] = ..., position: _Optional[int] = ..., logprob: _Optional[float] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., chosen_logprobs: _Optional[_Iterable[float]] = ..., state: _Optional[bytes] = ...) -> None: ...
 
 class TokenChoice(_message.Message):
-    __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty", "frequency_penalty", "presence_penalty", "stop_token_ids", "min_tokens")
+    __slots__ = ("temperature", "top_k", "top_p", "min_p", "seed", "repetition_penalty", "frequency_penalty", "presence_penalty", "stop_token_ids", "min_tokens", "logit_bias", "grammar", "end_token_ids", "logit_processor", "logit_processor_params")
+    class LogitBiasEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: int
+        value: float
+        def __init__(self, key: _Optional[int] = ..., value: _Optional[float] = ...) -> None: ...
     TEMPERATURE_FIELD_NUMBER: _ClassVar[int]
     TOP_K_FIELD_NUMBER: _ClassVar[int]
     TOP_P_FIELD_NUMBER: _ClassVar[int]
@@ -112,6 +159,11 @@ class TokenChoice(_message.Message):
     PRESENCE_PENALTY_FIELD_NUMBER: _ClassVar[int]
     STOP_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     MIN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_BIAS_FIELD_NUMBER: _ClassVar[int]
+    GRAMMAR_FIELD_NUMBER: _ClassVar[int]
+    END_TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_PROCESSOR_FIELD_NUMBER: _ClassVar[int]
+    LOGIT_PROCESSOR_PARAMS_FIELD_NUMBER: _ClassVar[int]
     temperature: float
     top_k: int
     top_p: float
@@ -122,7 +174,12 @@ class TokenChoice(_message.Message):
     presence_penalty: float
     stop_token_ids: _containers.RepeatedScalarFieldContainer[int]
     min_tokens: int
-    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ...) -> None: ...
+    logit_bias: _containers.ScalarMap[int, float]
+    grammar: str
+    end_token_ids: _containers.RepeatedScalarFieldContainer[int]
+    logit_processor: str
+    logit_processor_params: str
+    def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., grammar: _Optional[str] = ..., end_token_ids: _Optional[_Iterable[int]] = ..., logit_processor: _Optional[str] = ..., logit_processor_params: _Optional[str] = ...) -> None: ...
 
 class WorkResponse(_message.Message):
     __slots__ = ("tasks", "positions", "token_ids", "tallies", "endings", "leaving", "scores")
@@ -153,16 +210,18 @@ class Tally(_message.Message):
     def __init__(self, task: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., retractions: _Optional[int] = ...) -> None: ...
 
 class Ending(_message.Message):
-    __slots__ = ("task", "outcome", "cause", "detail")
+    __slots__ = ("task", "outcome", "cause", "detail", "field")
     TASK_FIELD_NUMBER: _ClassVar[int]
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
     CAUSE_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
+    FIELD_FIELD_NUMBER: _ClassVar[int]
     task: int
     outcome: Outcome
     cause: _kvstore_pb2.Cause
     detail: str
-    def __init__(self, task: _Optional[int] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., cause: _Optional[_Union[_kvstore_pb2.Cause, str]] = ..., detail: _Optional[str] = ...) -> None: ...
+    field: str
+    def __init__(self, task: _Optional[int] = ..., outcome: _Optional[_Union[Outcome, str]] = ..., cause: _Optional[_Union[_kvstore_pb2.Cause, str]] = ..., detail: _Optional[str] = ..., field: _Optional[str] = ...) -> None: ...
 
 class ConnectRequest(_message.Message):
     __slots__ = ("incarnation",)
@@ -211,10 +270,12 @@ class DescribeRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class DescribeResponse(_message.Message):
-    __slots__ = ("member",)
+    __slots__ = ("member", "adapters_in_use")
     MEMBER_FIELD_NUMBER: _ClassVar[int]
+    ADAPTERS_IN_USE_FIELD_NUMBER: _ClassVar[int]
     member: _mesh_pb2.Member
-    def __init__(self, member: _Optional[_Union[_mesh_pb2.Member, _Mapping]] = ...) -> None: ...
+    adapters_in_use: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, member: _Optional[_Union[_mesh_pb2.Member, _Mapping]] = ..., adapters_in_use: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class FlushRequest(_message.Message):
     __slots__ = ()
@@ -231,5 +292,57 @@ class LeaveRequest(_message.Message):
     def __init__(self) -> None: ...
 
 class LeaveResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class SyncRequest(_message.Message):
+    __slots__ = ("adapter", "update", "discard")
+    ADAPTER_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    DISCARD_FIELD_NUMBER: _ClassVar[int]
+    adapter: str
+    update: str
+    discard: str
+    def __init__(self, adapter: _Optional[str] = ..., update: _Optional[str] = ..., discard: _Optional[str] = ...) -> None: ...
+
+class SyncResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class StageRequest(_message.Message):
+    __slots__ = ("update", "rank", "weights", "last")
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    WEIGHTS_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
+    update: str
+    rank: int
+    weights: _admin_pb2.UpdateWeightsRequest
+    last: bool
+    def __init__(self, update: _Optional[str] = ..., rank: _Optional[int] = ..., weights: _Optional[_Union[_admin_pb2.UpdateWeightsRequest, _Mapping]] = ..., last: _Optional[bool] = ...) -> None: ...
+
+class StageResponse(_message.Message):
+    __slots__ = ("identity",)
+    IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    identity: str
+    def __init__(self, identity: _Optional[str] = ...) -> None: ...
+
+class ReadWeightsRequest(_message.Message):
+    __slots__ = ("name", "update")
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    UPDATE_FIELD_NUMBER: _ClassVar[int]
+    name: str
+    update: str
+    def __init__(self, name: _Optional[str] = ..., update: _Optional[str] = ...) -> None: ...
+
+class SetMemoryRequest(_message.Message):
+    __slots__ = ("tags", "release")
+    TAGS_FIELD_NUMBER: _ClassVar[int]
+    RELEASE_FIELD_NUMBER: _ClassVar[int]
+    tags: _containers.RepeatedScalarFieldContainer[str]
+    release: bool
+    def __init__(self, tags: _Optional[_Iterable[str]] = ..., release: _Optional[bool] = ...) -> None: ...
+
+class SetMemoryResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...

@@ -3,6 +3,7 @@
 import grpc
 import warnings
 
+from kvbaton.v1 import admin_pb2 as kvbaton_dot_v1_dot_admin__pb2
 from kvbaton.v1 import worker_pb2 as kvbaton_dot_v1_dot_worker__pb2
 
 GRPC_GENERATED_VERSION = '1.86.0'
@@ -65,6 +66,26 @@ class WorkerStub:
                 request_serializer=kvbaton_dot_v1_dot_worker__pb2.LeaveRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_worker__pb2.LeaveResponse.FromString,
                 _registered_method=True)
+        self.Sync = channel.unary_unary(
+                '/kvbaton.v1.Worker/Sync',
+                request_serializer=kvbaton_dot_v1_dot_worker__pb2.SyncRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_worker__pb2.SyncResponse.FromString,
+                _registered_method=True)
+        self.Stage = channel.stream_unary(
+                '/kvbaton.v1.Worker/Stage',
+                request_serializer=kvbaton_dot_v1_dot_worker__pb2.StageRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_worker__pb2.StageResponse.FromString,
+                _registered_method=True)
+        self.ReadWeights = channel.unary_stream(
+                '/kvbaton.v1.Worker/ReadWeights',
+                request_serializer=kvbaton_dot_v1_dot_worker__pb2.ReadWeightsRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_admin__pb2.TensorPart.FromString,
+                _registered_method=True)
+        self.SetMemory = channel.unary_unary(
+                '/kvbaton.v1.Worker/SetMemory',
+                request_serializer=kvbaton_dot_v1_dot_worker__pb2.SetMemoryRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_worker__pb2.SetMemoryResponse.FromString,
+                _registered_method=True)
 
 
 class WorkerServicer:
@@ -113,6 +134,35 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Sync(self, request, context):
+        """Reads the catalog now, and returns when the worker is as the catalog wants it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Stage(self, request_iterator, context):
+        """Takes in and checks new weights. They are used once the catalog names the update.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def ReadWeights(self, request, context):
+        """Streams weights, for a peer that lacks them or for the operator.
+        buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetMemory(self, request, context):
+        """Releases memory, or takes it back.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_WorkerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -145,6 +195,26 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Leave,
                     request_deserializer=kvbaton_dot_v1_dot_worker__pb2.LeaveRequest.FromString,
                     response_serializer=kvbaton_dot_v1_dot_worker__pb2.LeaveResponse.SerializeToString,
+            ),
+            'Sync': grpc.unary_unary_rpc_method_handler(
+                    servicer.Sync,
+                    request_deserializer=kvbaton_dot_v1_dot_worker__pb2.SyncRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_worker__pb2.SyncResponse.SerializeToString,
+            ),
+            'Stage': grpc.stream_unary_rpc_method_handler(
+                    servicer.Stage,
+                    request_deserializer=kvbaton_dot_v1_dot_worker__pb2.StageRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_worker__pb2.StageResponse.SerializeToString,
+            ),
+            'ReadWeights': grpc.unary_stream_rpc_method_handler(
+                    servicer.ReadWeights,
+                    request_deserializer=kvbaton_dot_v1_dot_worker__pb2.ReadWeightsRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_admin__pb2.TensorPart.SerializeToString,
+            ),
+            'SetMemory': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetMemory,
+                    request_deserializer=kvbaton_dot_v1_dot_worker__pb2.SetMemoryRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_worker__pb2.SetMemoryResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -310,6 +380,114 @@ class Worker:
             '/kvbaton.v1.Worker/Leave',
             kvbaton_dot_v1_dot_worker__pb2.LeaveRequest.SerializeToString,
             kvbaton_dot_v1_dot_worker__pb2.LeaveResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Sync(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Worker/Sync',
+            kvbaton_dot_v1_dot_worker__pb2.SyncRequest.SerializeToString,
+            kvbaton_dot_v1_dot_worker__pb2.SyncResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Stage(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_unary(
+            request_iterator,
+            target,
+            '/kvbaton.v1.Worker/Stage',
+            kvbaton_dot_v1_dot_worker__pb2.StageRequest.SerializeToString,
+            kvbaton_dot_v1_dot_worker__pb2.StageResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def ReadWeights(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvbaton.v1.Worker/ReadWeights',
+            kvbaton_dot_v1_dot_worker__pb2.ReadWeightsRequest.SerializeToString,
+            kvbaton_dot_v1_dot_admin__pb2.TensorPart.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetMemory(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Worker/SetMemory',
+            kvbaton_dot_v1_dot_worker__pb2.SetMemoryRequest.SerializeToString,
+            kvbaton_dot_v1_dot_worker__pb2.SetMemoryResponse.FromString,
             options,
             channel_credentials,
             insecure,

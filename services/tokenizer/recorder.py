@@ -60,7 +60,9 @@ def _append(path: Path, jobs: list[tuple[float, Job]]) -> None:
 
 
 def _entry(arrival: float, job: Job) -> dump.Entry:
-    choice = {field.name: getattr(job.choice, field.name) for field in job.choice.DESCRIPTOR.fields}
+    choice = {
+        name: getattr(job.choice, name) for name in dump.Entry.__struct_fields__ if hasattr(job.choice, name)
+    }
     choice["stop_token_ids"] = list(job.choice.stop_token_ids)
     if scoring := job.scoring:
         choice |= {"logprobs": scoring.top, "logprob_token_ids": list(scoring.token_ids)}

@@ -27,6 +27,7 @@ class PromptOptions(msgspec.Struct, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = {}
+    tools: list[dict[str, Any]] = []  # in OpenAI's shape
 
 
 class Options(PromptOptions, kw_only=True):
@@ -53,6 +54,21 @@ class Options(PromptOptions, kw_only=True):
     logprob_token_ids: list[int] = []
     prompt_logprobs_from: int | None = None
     logprob_text: bool | None = None
+    hidden_states_from: int | None = None
+    n: int = 1
+    logit_bias: dict[str, float] = {}  # JSON has only strings for keys
+    logit_processor: str = ""
+    logit_processor_params: dict[str, Any] = {}
+    json_schema: dict[str, Any] | str | None = None  # a string is JSON text
+    regex: str | None = None
+    ebnf: str | None = None
+    structural_tag: dict[str, Any] | str | None = None
+    tool_choice: str | dict[str, Any] | None = None  # in OpenAI's shape
+    parallel_tool_calls: bool = True
+    separate_reasoning: bool | None = None
+    session_id: str = ""
+    parent_turn: str = ""
+    replace_turn: str = ""
 
     @property
     def stop_strings(self) -> list[str]:
@@ -63,7 +79,12 @@ class Options(PromptOptions, kw_only=True):
 
 @dataclass(frozen=True, slots=True)
 class Chat:
-    messages: list[dict[str, str]]  # each has role and content, and may have name
+    """Messages as chat templates take them: role and content, and perhaps name, tool_calls, tool_call_id
+    and reasoning_content. Content is a string, unless it has images: then it is a list of
+    `{"type": "text", "text": str}` and `{"type": "image", "image": bytes or URL}`.
+    """
+
+    messages: list[dict[str, Any]]
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,16 +1,19 @@
 """The seam between the planner and the runner: one engine step, as plain data."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, Literal, NamedTuple
 
 # Stands for the token that this slot sampled last. The runner still has it on the device,
 # so a step can be planned before the result of the previous one is known.
 PENDING = -1
+# Takes the prompt, the output so far and one row of float32 logits, which it changes in place.
+Processor = Callable[[list[int], list[int], Any], None]
 
 
 @dataclass(frozen=True, slots=True)
 class Sampling:
-    """Applied in this order: penalties, min_tokens, temperature, top-k, top-p, min-p."""
+    """Applied in this order: penalties, min_tokens, bias, processor, grammar, temperature, top-k, top-p, min-p."""
 
     temperature: float = 0.0  # 0 is greedy
     top_k: int = 0  # 0 is off
@@ -22,6 +25,26 @@ class Sampling:
     presence_penalty: float = 0.0  # on tokens of the output
     stop_token_ids: frozenset[int] = frozenset()
     min_tokens: int = 0  # no stop token is sampled while the output is shorter
+    logit_bias: tuple[tuple[int, float], ...] = ()
+    processor: Processor | None = None
+    grammar: Any = None  # an llguidance matcher at the start of the output; copy it before use
+
+
+class Inlay(NamedTuple):
+    """Positions of a prompt whose inputs are not their tokens' embeddings."""
+
+    start: int
+    length: int
+    kind: Literal["embeddings", "pixels"]  # float32 [length, hidden], or uint8 [side, side, 3]
+    data: bytes
+
+
+class Extras(NamedTuple):
+    """What the model computes a sequence from, beside its tokens."""
+
+    adapter: int = 0  # its place among the loaded adapters, from 1; 0 is none
+    inlays: tuple[Inlay, ...] = ()  # in order
+    second_text: int = 0  # in a pair of texts, the index of the second one's first token
 
 
 class Seat(NamedTuple):
@@ -31,6 +54,7 @@ class Seat(NamedTuple):
     sampling: Sampling
     tokens: list[int]  # all that are known: the prompt, then any output
     prompt_length: int
+    extras: Extras = Extras()
 
 
 class PageWrite(NamedTuple):
@@ -55,6 +79,9 @@ class Logprobs(NamedTuple):
 
     top: int = 0
     token_ids: tuple[int, ...] = ()
+    # The last layer's normed state that predicts each position. With "sum", a scoring gives one score.
+    states: Literal["", "each", "sum"] = ""
+    states_only: bool = False  # no logprob is wanted, not even that of its own token
 
 
 class Scoring(NamedTuple):
@@ -72,6 +99,15 @@ class Score(NamedTuple):
     top_ids: list[int]
     top_logprobs: list[float]
     chosen_logprobs: list[float]
+    state: bytes = b""  # float32
+
+
+class Fault(NamedTuple):
+    """A row's grammar or processor has failed. Its token means nothing; the other rows are unharmed."""
+
+    row: int
+    option: Literal["grammar", "logit_processor"]
+    problem: str
 
 
 @dataclass(slots=True)

@@ -24,7 +24,7 @@ class Sampler:
         self._stops_from = np.zeros(slots, np.int64)  # the first position that may hold a stop token
 
     def seat(self, seat: Seat) -> None:
-        slot, sampling, tokens, prompt_length = seat
+        slot, sampling, tokens, prompt_length, _ = seat
         penalties = (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty)
         option = self._options[slot]
         option["slot"] = slot

@@ -1,0 +1,52 @@
+"""The seam between a worker's admin calls and its tensors.
+
+Every call blocks. A bad value raises RequestError, which names it, and changes nothing.
+"""
+
+from collections.abc import Iterator, Set
+from pathlib import Path
+from typing import Any, Protocol
+
+from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors, TensorPart
+
+TAGS = ("weights", "kv_cache", "cuda_graph")
+
+
+class Staged(Protocol):
+    """New weights, checked against the model and not yet in it. Dropping it frees what it holds."""
+
+    complete: bool  # whether it has every weight
+    identity: str  # of a checkpoint's files; empty for other sources
+
+
+class Parts(Protocol):
+    """Gathers tensors in host memory. Each is checked as soon as it is described."""
+
+    def add(self, part: TensorPart) -> None: ...
+    def finish(self) -> Staged: ...
+
+
+class Controls(Protocol):
+    # These may run on any thread, beside steps.
+
+    def compile_grammar(self, grammar: str, end_token_ids: list[int]) -> Any:
+        """A value for `Sampling.grammar`."""
+
+    def stage_folder(self, folder: Path) -> Staged: ...
+    def stage_parts(self) -> Parts: ...
+    def stage_broadcast(self, broadcast: Broadcast, rank: int) -> Staged: ...
+    def stage_shared(self, shared: SharedTensors) -> Staged: ...
+
+    def read_weights(self, name: str | None) -> Iterator[TensorPart]:
+        """One weight or all, in parts of a few MiB. It works while they are released too."""
+
+    def load_adapter(self, place: int, folder: Path) -> None:
+        """`place` is from 1, and no sequence is using it. It works while the weights are released too."""
+
+    # These run on the launcher's thread, with no step in flight.
+
+    def apply(self, staged: Staged) -> None:
+        """Works while the weights are released too. If it raises, the weights may be mixed."""
+
+    def set_released(self, tags: Set[str]) -> None:
+        """Free the memory of these tags, and have that of the others. The pool keeps its size, and may move."""
