@@ -2,21 +2,28 @@
 
 import asyncio
 import logging
+import os
+import re
 import time
+from pathlib import Path
 from typing import Any
 
 import grpc
 from prometheus_client import Counter, Gauge
 
+from kvbaton.errors import StartupError
 from kvbaton.lifecycle import on_sigterm, spawn, wait_for
 from kvbaton.rpc import Mesh, Outbox, join_address
 from kvbaton.settings import KvStoreSettings
 from kvbaton.telemetry import Stages, start_metrics
 from kvbaton.v1 import kvstore_pb2 as pb
 from kvbaton.v1.kvstore_pb2_grpc import add_KvStoreServicer_to_server
+from kvbaton.v1.records_pb2_grpc import add_RecordsServicer_to_server
 
 from .members import Members, Registration
+from .records import Database, RecordsService
 from .rooms import Room, Rooms, State
+from .sqlite_records import SqliteRecords
 
 log = logging.getLogger(__name__)
 TICK_SECONDS = 0.25
@@ -106,15 +113,43 @@ def _send(connection: Connection, update: pb.RoomUpdate) -> None:
     connection.draft.updates.append(update)
 
 
+def database_at(place: str | None) -> Database:
+    # Whatever looks like a URL is taken for one, so that a mistyped one is not printed as a path.
+    if place is not None and re.match(r"\s*[\w+.-]*:", place):
+        from .valkey_records import ValkeyRecords
+
+        return ValkeyRecords(place)
+    if place is not None:
+        return SqliteRecords(Path(os.path.expanduser(place)).absolute())
+    state = Path(os.environ.get("XDG_STATE_HOME", ""))
+    folder = (state if state.is_absolute() else Path(os.path.expanduser("~/.local/state"))) / "kvbaton"
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise StartupError(f"cannot make {folder}: {error.strerror}; name a file with --records") from None
+    return SqliteRecords(folder / "records.sqlite")
+
+
 async def run(settings: KvStoreSettings) -> None:
+    database = database_at(settings.records)
+    await database.open()
+    try:
+        await _serve(settings, database)
+    finally:
+        await database.close()
+
+
+async def _serve(settings: KvStoreSettings, database: Database) -> None:
     mesh, store = Mesh(settings), KvStore(settings)
     server = mesh.server()
     server.add("KvStore", add_KvStoreServicer_to_server, store)
+    server.add("Records", add_RecordsServicer_to_server, RecordsService(database))
     metrics_port = start_metrics(settings)
     port = await mesh.listen(server, settings.port)
     ticking = spawn(store.tick())
     try:
         await server.set_ready(True)
+        log.info("records are in %s", database.name)
         log.info("ready at %s, metrics on port %d", join_address(settings.host, port), metrics_port)
         await on_sigterm().wait()
         await server.set_ready(False)

@@ -1,0 +1,82 @@
+"""The Records service, over any database that can hold them."""
+
+import logging
+import math
+from collections.abc import Awaitable
+from typing import Protocol, TypeVar
+
+import grpc
+
+from kvbaton.v1.records_pb2 import ReadRequest, ReadResponse, WriteRequest, WriteResponse
+
+log = logging.getLogger(__name__)
+T = TypeVar("T")
+FORMAT = 1
+WAIT_SECONDS = 3.0  # for the database; less than a caller waits, so that it learns the cause
+LONGEST_LIFETIME = 1e10  # seconds; Valkey refuses an expiry that overflows, and would not undo the write
+
+
+class Unavailable(Exception):
+    """The database cannot be used now. The message names it, and holds no secret."""
+
+
+class Database(Protocol):
+    """A new version is the clock in microseconds, or one more than the last if that is higher.
+
+    So none comes back, even after the database was lost or restored.
+    """
+
+    name: str
+
+    async def open(self) -> None:
+        """Raises StartupError for what waiting cannot cure."""
+
+    async def read(self, request: ReadRequest) -> ReadResponse: ...
+
+    async def write(self, request: WriteRequest) -> WriteResponse: ...
+
+    async def close(self) -> None: ...
+
+
+def other_format(found: object) -> str:
+    return f"its records have format {found}, and this version of kvbaton reads format {FORMAT}"
+
+
+class RecordsService:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._failing = False
+
+    async def Read(self, request: ReadRequest, context: grpc.aio.ServicerContext) -> ReadResponse:
+        if not request.key:
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "key must not be empty")
+        return await self._answer(self._database.read(request), context)
+
+    async def Write(self, request: WriteRequest, context: grpc.aio.ServicerContext) -> WriteResponse:
+        if mistake := _mistake(request):
+            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, mistake)
+        request.lifetime_seconds = min(request.lifetime_seconds, LONGEST_LIFETIME)
+        return await self._answer(self._database.write(request), context)
+
+    async def _answer(self, work: Awaitable[T], context: grpc.aio.ServicerContext) -> T:
+        try:
+            response = await work
+        except Unavailable as error:
+            if not self._failing:
+                log.warning("records are unavailable: %s", error)
+            self._failing = True
+            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
+        if self._failing:
+            log.info("records are available again")
+        self._failing = False
+        return response
+
+
+def _mistake(request: WriteRequest) -> str | None:
+    if not request.key:
+        return "key must not be empty"
+    if not 0 <= request.lifetime_seconds < math.inf:
+        return f"lifetime_seconds must be a number of at least 0, not {request.lifetime_seconds}"
+    if request.delete and request.put:
+        return "delete and put exclude each other"
+    return None
