@@ -3,31 +3,28 @@
 import hashlib
 import json
 import re
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 from .errors import StartupError
+from .json_files import parse_json, read_json, read_optional
+from .pooling import Pooling, has_modules, longest_input, read_pooling
 from .settings import ModelSettings
 
-ARCHITECTURES = {"llama": "LlamaForCausalLM", "qwen2": "Qwen2ForCausalLM", "qwen3": "Qwen3ForCausalLM"}
+_DECODERS = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
+_ENCODERS = {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
+ARCHITECTURES = {
+    **{kind: (f"{stem}ForCausalLM", f"{stem}Model") for kind, stem in _DECODERS.items()},
+    "idefics3": ("Idefics3ForConditionalGeneration",),
+    **{
+        kind: (f"{stem}Model", f"{stem}ForSequenceClassification", f"{stem}ForMaskedLM")
+        for kind, stem in _ENCODERS.items()
+    },
+}
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"]
 _WEIGHTS, _WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
-
-
-@dataclass(frozen=True)
-class Pooling:
-    """How a sequence's states become one vector, as the checkpoint's sentence-transformers files say."""
-
-    mode: Literal["last", "mean", "cls", "score"]  # "score" is a cross-encoder's head
-    normalise: bool = True
-    sigmoid: bool = False  # of a score
-    lower_case: bool = False
-    prompts: dict[str, str] = field(default_factory=dict)
-    default_prompt: str | None = None  # a key of `prompts`
-    matryoshka: bool = False
-    dimensions: tuple[int, ...] = ()  # the Matryoshka sizes that it was trained for, if it lists them
 
 
 @dataclass(frozen=True)
@@ -37,6 +34,10 @@ class Vision:
     tile_side: int
     tile_tokens: int
     image_token: int
+    # A pixel's value is (byte * rescale - mean) / deviation, by channel.
+    rescale: float = 1 / 255
+    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
+    deviation: tuple[float, ...] = (0.5, 0.5, 0.5)
 
 
 @dataclass(frozen=True)
@@ -57,15 +58,21 @@ class Checkpoint:
     @property
     def encoder(self) -> bool:
         """Every token attends to all others, so a sequence is computed in one step and leaves no KV."""
-        return self.config.get("model_type") not in (*ARCHITECTURES, "idefics3")
+        return self.config.get("model_type") in _ENCODERS
 
     def identity(self) -> dict[str, str]:
         """The fingerprint fields that a tokenizer and its workers must share."""
         vocabulary = [path for name in _VOCABULARY_FILES if (path := self.folder / name).is_file()]
+        parts = {"pooling": self.pooling, "vision": self.vision}
         return {
             "commit": self.commit or "none",
             "config": digest(json.dumps(self.config, sort_keys=True).encode()),
             "tokenizer": digest(vocabulary[0].read_bytes()) if vocabulary else "none",
+            **{
+                name: digest(json.dumps(asdict(part), sort_keys=True).encode())
+                for name, part in parts.items()
+                if part
+            },
         }
 
     def weight_files(self) -> list[Path]:
@@ -83,11 +90,30 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def read_json(path: Path) -> dict[str, Any]:
-    try:
-        return _json_object(path.read_bytes(), str(path))  # json detects a BOM and UTF-16 in bytes
-    except OSError as error:
-        raise StartupError(f"cannot read {path}: {error.strerror}") from None
+def read_model_config(folder: Path, override: str | None) -> dict[str, Any]:
+    config = read_json(folder / "config.json")
+    changes = parse_json(override, "--config-override") if override else {}
+    if config.get("model_type") in list(_ENCODERS):
+        return config | changes
+    if config.get("model_type") != "idefics3":
+        return _override(config, changes)
+    text, text_changes = config.get("text_config"), changes.get("text_config", {})
+    if not isinstance(text, dict) or not isinstance(text_changes, dict):
+        raise StartupError("the config's text_config must be a JSON object")
+    if misplaced := sorted(changes.keys() & (text.keys() | {"rope_scaling", "rope_theta"}) - config.keys()):
+        raise StartupError(f"--config-override must give this model's {misplaced[0]} inside text_config")
+    return config | changes | {"text_config": _override({"model_type": "llama"} | text, text_changes)}
+
+
+def image_settings(folder: Path) -> dict[str, Any]:
+    """The image processor's config, which has two places."""
+    nested = read_optional(folder / "processor_config.json").get("image_processor")
+    return nested if isinstance(nested, dict) else read_json(folder / "preprocessor_config.json")
+
+
+def first_position(config: dict[str, Any]) -> int:
+    """The row of an encoder's position embeddings that its first token takes."""
+    return 0 if config["model_type"] == "bert" else config.get("pad_token_id", 1) + 1
 
 
 def open_checkpoint(settings: ModelSettings, *, weights: bool) -> Checkpoint:
@@ -99,14 +125,26 @@ def open_checkpoint(settings: ModelSettings, *, weights: bool) -> Checkpoint:
         commit = folder.name
     elif settings.revision:
         raise StartupError(f"--revision applies to hub models, and {settings.model} is a folder")
-    config = _override(read_json(folder / "config.json"), settings.config_override)
-    _check_supported(settings.model, config)
-    limit = _position_limit(config)
+    config = read_model_config(folder, settings.config_override)
+    architecture = _architecture(settings.model, config)
+    vision = _vision(folder, config) if config["model_type"] == "idefics3" else None
+    generates = architecture.endswith(("CausalLM", "Generation")) and not has_modules(folder)
+    pooling, limit = None, _position_limit(config["text_config"] if vision else config)
+    if settings.pooling or not generates:
+        pooling = read_pooling(
+            folder, config, settings.pooling, scores=architecture.endswith("Classification")
+        )
+        if pooling.mode == "cls" and config["model_type"] not in _ENCODERS:
+            raise StartupError("pooling mode cls is not supported for a decoder; supported: lasttoken, mean")
+    if not generates:
+        limit = min(limit, longest_input(folder) or limit)
     if (settings.context_length or 0) > limit:
         raise StartupError(
             f"--context-length {settings.context_length} is above the model's limit of {limit}"
         )
-    checkpoint = Checkpoint(folder, commit, config, settings.context_length or limit)
+    checkpoint = Checkpoint(
+        folder, commit, config, settings.context_length or limit, generates, pooling, vision
+    )
     if weights:
         if commit:
             _download(settings, commit, ["model*.safetensors"])
@@ -133,19 +171,8 @@ def _download(settings: ModelSettings, revision: str | None, patterns: list[str]
         ) from None
 
 
-def _json_object(text: str | bytes, source: str) -> dict[str, Any]:
-    try:
-        value = json.loads(text)
-    except ValueError as error:
-        raise StartupError(f"{source} is not valid JSON: {error}") from None
-    if not isinstance(value, dict):
-        raise StartupError(f"{source} must be a JSON object")
-    return value
-
-
-def _override(config: dict[str, Any], override: str | None) -> dict[str, Any]:
+def _override(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
     """Apply the override, and gather the rope settings, which have two spellings, in `rope_parameters`."""
-    changes = _json_object(override, "--config-override") if override else {}
     merged = config | changes
     rope: dict[str, Any] = {}
     for source in (config, changes):
@@ -162,20 +189,58 @@ def _override(config: dict[str, Any], override: str | None) -> dict[str, Any]:
     return merged | {"rope_parameters": rope}
 
 
-def _check_supported(name: str, config: dict[str, Any]) -> None:
-    expected = ARCHITECTURES.get(str(config.get("model_type")))
-    found = config.get("architectures") or [expected or config.get("model_type")]
-    if expected is None or expected not in found:
-        supported = ", ".join(ARCHITECTURES.values())
+def _architecture(name: str, config: dict[str, Any]) -> str:
+    expected = ARCHITECTURES.get(str(config.get("model_type")), ())
+    found = config.get("architectures") or expected[:1] or [config.get("model_type")]
+    if not (known := [each for each in expected if each in found]):
+        supported = ", ".join(expected or [names[0] for names in ARCHITECTURES.values()])
         raise StartupError(f"model {name!r} is a {found[0]}, which is not supported; supported: {supported}")
     if config.get("quantization_config"):
         raise StartupError(f"model {name!r} is quantised, which is not supported")
+    if config["model_type"] in _DECODERS and config.get("is_causal") is False:
+        raise StartupError(f"model {name!r} is a decoder with is_causal set to false, which is not supported")
+    return known[0]
+
+
+def _vision(folder: Path, config: dict[str, Any]) -> Vision:
+    if (kind := config["text_config"]["model_type"]) not in list(_DECODERS):
+        raise StartupError(
+            f"a language model of type {kind} is not supported; supported: {', '.join(_DECODERS)}"
+        )
+    images, tower = image_settings(folder), config.get("vision_config") or {}
+    normalises = images.get("do_normalize", True)
+
+    def by_channel(name: str, neutral: float) -> tuple[float, ...]:
+        value = images.get(name, 0.5) if normalises else neutral
+        red, green, blue = value if isinstance(value, list) else [value] * 3
+        return float(red), float(green), float(blue)
+
+    try:
+        side = tower.get("image_size", 224)
+        cut = images.get("max_image_size", {}).get("longest_edge", 364)
+        across, rest = divmod(side // tower.get("patch_size", 32), config.get("scale_factor", 2))
+        rescale = float(images.get("rescale_factor", 1 / 255)) if images.get("do_rescale", True) else 1.0
+        colours = by_channel("image_mean", 0), by_channel("image_std", 1)
+    except (AttributeError, TypeError, ValueError, ZeroDivisionError) as error:
+        raise StartupError(
+            f"the vision or image processor config in {folder} is not valid: {error}"
+        ) from None
+    if cut != side:
+        raise StartupError(
+            f"the image processor's max_image_size is {cut}, and the model's image_size is {side}"
+        )
+    if rest or across < 1:
+        raise StartupError("the config's scale_factor does not divide the patches of a tile")
+    return Vision(side, across**2, config.get("image_token_id", 128257), rescale, *colours)
 
 
 def _position_limit(config: dict[str, Any]) -> int:
-    limit, rope = config.get("max_position_embeddings"), config["rope_parameters"]
+    limit = config.get("max_position_embeddings")
     if not isinstance(limit, int) or limit < 2:
         raise StartupError(f"the config's max_position_embeddings must be a number of tokens, not {limit!r}")
+    if config["model_type"] in _ENCODERS:
+        return limit - first_position(config)
+    rope = config["rope_parameters"]
     if rope["rope_type"] not in ("linear", "yarn"):
         return limit
     # These two stretch the trained length. Some configs count that in their limit, and some do not.

@@ -1,9 +1,12 @@
 """Tiny random models of each family, saved as real checkpoints."""
 
 import copy
+import json
+from pathlib import Path
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
 TINY = {
     "vocab_size": 320,
@@ -18,18 +21,99 @@ TINY = {
     "bos_token_id": 1,
     "eos_token_id": 2,
 }
+PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+_SPECIAL_TOKENS = ["<pad>", "<|im_start|>", "<end_of_utterance>"]
+_IMAGE_TOKENS = ["<image>", "<fake_token_around_image>", "<global-img>"]
+_IMAGE_TOKENS += [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
+_VISION_TEMPLATE = (
+    "<|im_start|>{% for m in messages %}{{ m.role }}: {% if m.content is string %}{{ m.content }}{% else %}"
+    "{% for part in m.content %}{{ '<image>' if part.type == 'image' else part.text }}{% endfor %}{% endif %}"
+    "<end_of_utterance>{% endfor %}{% if add_generation_prompt %}assistant:{% endif %}"
+)
+
+
+def random_model(auto_class, family, seed=0, **config):
+    with torch.random.fork_rng(devices=[]), torch.no_grad():
+        torch.manual_seed(seed)
+        model = auto_class.from_config(AutoConfig.for_model(family, **copy.deepcopy(config)))
+        # They start as ones and zeros, which would hide a norm or a bias that is left out.
+        for name, parameter in model.named_parameters():
+            if name.endswith("bias"):
+                parameter.normal_(0, 0.1)
+            elif "norm" in name.lower():
+                parameter.uniform_(0.5, 1.5)
+    return model.eval()
 
 
 def save_tiny_model(folder, family, *, seed=0, max_shard_size="50GB", **config):
     """Save a seeded model of "llama", "qwen2" or "qwen3", without a tokenizer, and return it in float32."""
+    model = random_model(AutoModelForCausalLM, family, seed, **TINY | config)
+    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    return model
+
+
+def save_tiny_adapter(folder, model_folder, seed, **lora_config):
+    """Save a seeded LoRA adapter, by default of rank 4 on every projection. Returns the `peft` model."""
+    from peft import LoraConfig, get_peft_model
+
+    config = AutoConfig.from_pretrained(model_folder)
+    auto_class = AutoModelForImageTextToText if config.model_type == "idefics3" else AutoModelForCausalLM
+    base = auto_class.from_pretrained(model_folder, dtype=torch.float32)
+    options = {"r": 4, "lora_alpha": 8, "target_modules": PROJECTIONS} | lora_config
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
-        model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **copy.deepcopy(TINY | config)))
-        # They start as ones and zeros, which would hide a norm or a bias that is left out.
+        model = get_peft_model(base, LoraConfig(**options))
         for name, parameter in model.named_parameters():
-            if name.endswith("norm.weight"):
-                parameter.uniform_(0.5, 1.5)
-            elif name.endswith("bias"):
+            if "lora_B" in name:  # it starts as zeros, which is no adapter at all
                 parameter.normal_(0, 0.1)
-    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    model.save_pretrained(folder)
     return model.eval()
+
+
+def save_tiny_tokenizer(folder, extra_tokens=(), **options):
+    """Three special tokens, the 256 bytes, then `extra_tokens`. Returns the `tokenizers` tokenizer."""
+    spellings = [*_SPECIAL_TOKENS, *sorted(pre_tokenizers.ByteLevel.alphabet())]
+    tokenizer = Tokenizer(models.BPE({token: index for index, token in enumerate(spellings)}, []))
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens([*_SPECIAL_TOKENS, *extra_tokens])
+    tokenizer.save(str(Path(folder) / "tokenizer.json"))
+    named = dict(zip(("pad_token", "bos_token", "eos_token"), _SPECIAL_TOKENS, strict=True))
+    options = {"tokenizer_class": "PreTrainedTokenizerFast"} | named | options
+    (Path(folder) / "tokenizer_config.json").write_text(json.dumps(options))
+    return tokenizer
+
+
+def save_tiny_vision_model(folder, *, seed=0):
+    """Save a whole Idefics3 checkpoint, and return the model. A tile has 32 pixels a side and 4 tokens."""
+    folder = Path(folder)
+    folder.mkdir(parents=True, exist_ok=True)
+    tokenizer = save_tiny_tokenizer(folder, _IMAGE_TOKENS, chat_template=_VISION_TEMPLATE)
+    tower = {"hidden_size": 24, "intermediate_size": 40, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = random_model(
+        AutoModelForImageTextToText,
+        "idefics3",
+        seed,
+        text_config=TINY | {"model_type": "llama", "max_position_embeddings": 2048, "pad_token_id": 0},
+        vision_config=tower | {"image_size": 32, "patch_size": 8, "initializer_range": 0.1},
+        scale_factor=2,
+        image_token_id=tokenizer.token_to_id("<image>"),
+        pad_token_id=0,
+        initializer_range=0.1,
+    )
+    model.save_pretrained(folder)
+    processor = {"processor_class": "Idefics3Processor"}
+    images = {
+        "image_processor_type": "Idefics3ImageProcessor",
+        "size": {"longest_edge": 64},
+        "max_image_size": {"longest_edge": 32},
+        "resample": 1,
+        "rescale_factor": 1 / 255,
+        "image_mean": [0.4, 0.5, 0.6],
+        "image_std": [0.3, 0.5, 0.4],
+    }
+    images |= dict.fromkeys(("do_resize", "do_image_splitting", "do_rescale", "do_normalize"), True)
+    (folder / "preprocessor_config.json").write_text(json.dumps(processor | images))
+    (folder / "processor_config.json").write_text(json.dumps(processor | {"image_seq_len": 4}))
+    (folder / "chat_template.jinja").write_text(_VISION_TEMPLATE)
+    return model
