@@ -18,7 +18,8 @@ from kvbaton.checkpoint import open_checkpoint
 from kvbaton.settings import WorkerSettings
 from kvbaton.worker.batching.step import PENDING, PageWrite, Row, Sampling, Seat, Step
 from kvbaton.worker.cache.pages import FIRST_PAGE, pages_for
-from kvbaton.worker.runner.runner import Launched, Runner
+from kvbaton.worker.runner.launched import Launched
+from kvbaton.worker.runner.runner import Runner
 
 from .shapes import SHAPES, write_model
 

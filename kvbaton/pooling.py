@@ -74,7 +74,7 @@ def longest_input(folder: Path) -> int | None:
         length = read_optional(folder / "tokenizer_config.json").get("model_max_length")
     if length is not None and (not isinstance(length, int | float) or not length >= 2):
         raise StartupError(f"the model's max_seq_length must be a number of tokens, not {length!r}")
-    return length and int(min(length, 2**31))
+    return None if length is None else int(min(length, 2**31))
 
 
 def _modules(folder: Path, supported: list[list[str]]) -> dict[str, Path]:

@@ -28,16 +28,27 @@ class PagePool:
         self.page_size = page_shape[3]
         self.page_bytes = math.prod(page_shape) * dtype.itemsize
         self.host_pages = swap_bytes // self.page_bytes
-        self.tensor = torch.empty(FIRST_PAGE + pages, *page_shape, dtype=dtype, device=device)
-        self.tensor[:FIRST_PAGE] = 0
-        self._bytes = self.tensor.flatten(1).view(torch.uint8)
+        self._shape, self._dtype, self._device = (FIRST_PAGE + pages, *page_shape), dtype, device
         self._checksums = kernels_for(device.type).checksums
         self._slab_pages = max(1, _SLAB_BYTES // self.page_bytes)
         self._slabs: dict[int, Tensor] = {}
-        self._stream = None
-        if device.type == "cuda":
-            self._stream = torch.cuda.Stream(device, priority=-1)
-            torch.cuda.synchronize(device)
+        self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
+        self.allocate()
+
+    def allocate(self) -> None:
+        self._hold(self._shape[0])
+        self.tensor[:FIRST_PAGE] = 0
+        if self._stream:
+            torch.cuda.synchronize(self._device)
+
+    def release(self) -> None:
+        """Free every page, those on the host too. Until `allocate`, `tensor` is empty."""
+        self._hold(0)
+        self._slabs.clear()
+
+    def _hold(self, pages: int) -> None:
+        self.tensor = torch.empty(pages, *self._shape[1:], dtype=self._dtype, device=self._device)
+        self._bytes = self.tensor.flatten(1).view(torch.uint8)
 
     def layout(self) -> dict[str, str]:
         """The fingerprint fields that two pools must share to exchange pages."""

@@ -12,6 +12,10 @@ from .operands import Linear, Norm
 FUSED_GATE_TOKENS = 512  # fewer leave part of the card without a tile
 
 
+def product(x: Tensor, linear: Linear) -> Tensor:
+    return F.linear(x, *linear)
+
+
 def norm_linear(x: Tensor, norm: Norm, linear: Linear) -> Tensor:
     return norm_matvec(x, norm, linear) if len(x) == 1 else F.linear(rms_norm(x, norm), *linear)
 

@@ -20,7 +20,7 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
 
 def norm_linear(x: Tensor, norm: Norm, linear: Linear) -> Tensor:
     """x: [tokens, inputs]. Returns [tokens, outputs]."""
-    return _product(rms_norm(x, norm), linear)
+    return product(rms_norm(x, norm), linear)
 
 
 def norm_gated_linear(x: Tensor, norm: Norm, linear: Linear) -> Tensor:
@@ -31,10 +31,10 @@ def norm_gated_linear(x: Tensor, norm: Norm, linear: Linear) -> Tensor:
 
 def add_linear(residual: Tensor, x: Tensor, linear: Linear) -> None:
     """residual [tokens, outputs] += linear(x [tokens, inputs])"""
-    residual += _product(x, linear)
+    residual += product(x, linear)
 
 
-def _product(x: Tensor, linear: Linear) -> Tensor:
+def product(x: Tensor, linear: Linear) -> Tensor:
     if len(x) in _ONEDNN_TOKENS and x.dtype == torch.float32:
         return F.linear(x.to_mkldnn(), *linear).to_dense()
     return F.linear(x, *linear)

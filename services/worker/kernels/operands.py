@@ -38,6 +38,40 @@ class Batch:
     page_table: Tensor  # [slot, page of the sequence]
 
 
+RANK_BLOCK = 16  # ranks are padded with zeros to a multiple of this, the least that a dot takes
+
+
+class Lora(NamedTuple):
+    """Every adapter's change to one stacked product. The adapter in place p has index p - 1."""
+
+    a: Tensor  # [adapters, parts, rank, inputs]
+    b: Tensor  # [adapters, rank, outputs], scaled
+    ranks: Tensor  # [adapters, at least parts], int32; 0 where a part is not adapted
+    widths: tuple[int, ...]  # the outputs of each part; all but the first are equal
+
+
+class LoraTiles(NamedTuple):
+    tokens: int
+    splits: int  # of the inputs, while shrinking
+    inputs: int  # at a time
+    stages: int
+    outputs: int  # of a program, while expanding
+    warps: int
+
+
+LORA_TILES = {"few": LoraTiles(32, 8, 128, 4, 128, 4), "many": LoraTiles(64, 2, 128, 3, 128, 4)}
+FEW_LORA_TOKENS = 1024
+
+
+@dataclass(frozen=True, eq=False)
+class Groups:
+    """All of a batch's tokens, in tiles of one adapter each. Both tensors are int32, and -1 in padding."""
+
+    places: Tensor  # [tiles]; 0 is no adapter
+    order: Tensor  # [tiles, tiles.tokens], indices of tokens
+    tiles: LoraTiles
+
+
 # How one row is sampled. Kernels get an array of these as int32 [rows, DRAW_WORDS].
 DRAW = np.dtype(
     [

@@ -1,4 +1,4 @@
-"""Penalties, and the draw of a token by Gumbel-max."""
+"""Penalties, grammars' masks, and the draw of a token by Gumbel-max."""
 
 import torch
 import triton
@@ -24,6 +24,7 @@ _IN_PROMPT, _IS_STOP, _ONE_OUTPUT = map(
     tl.constexpr, (operands.IN_PROMPT, operands.IS_STOP, operands.ONE_OUTPUT)
 )
 _MIX_A, _MIX_B = tl.constexpr(sampling_ref.MIX_A), tl.constexpr(sampling_ref.MIX_B)
+_LEAST_ALLOWED = tl.constexpr(sampling_ref.LEAST_ALLOWED)
 _BLOCK = 2048
 
 
@@ -31,6 +32,15 @@ def penalise(logits: Tensor, draws: Tensor, history: Tensor) -> Tensor:
     rows, vocabulary = logits.shape
     out = torch.empty_like(logits, dtype=torch.float32)
     _penalise[(triton.cdiv(vocabulary, _BLOCK), rows)](logits, draws, history, out, vocabulary, _BLOCK)
+    return out
+
+
+def mask(logits: Tensor, masks: Tensor, which: Tensor) -> Tensor:
+    rows, vocabulary = logits.shape
+    out = torch.empty_like(logits, dtype=torch.float32)
+    _mask[(triton.cdiv(vocabulary, _BLOCK), rows)](
+        logits, masks, which, out, masks.shape[1], vocabulary, _BLOCK
+    )
     return out
 
 
@@ -68,6 +78,22 @@ def _penalise(
         x = tl.where(seen, tl.where(x < 0, x * repetition, x / repetition), x)
         x = x - said * number(draws, row, FREQUENCY) - tl.where(said > 0, number(draws, row, PRESENCE), 0.0)
         x = tl.where((marks & _IS_STOP != 0) & (word(draws, row, BANS_STOPS) != 0), -float("inf"), x)
+    tl.store(out + row * VOCABULARY + ids, x, ids < VOCABULARY)
+
+
+@triton.jit(do_not_specialize=["words"])
+def _mask(
+    logits: tl.tensor, masks: tl.tensor, which: tl.tensor, out: tl.tensor, words: int,
+    VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
+) -> None:  # fmt: skip
+    row, ids = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    x = tl.load(logits + row * VOCABULARY + ids, ids < VOCABULARY).to(tl.float32)
+    index = tl.load(which + row)
+    if index >= 0:
+        bits = tl.load(masks + index * words + (ids >> 5), ids < VOCABULARY, 0)
+        x = tl.where(
+            (bits >> (ids & 31)) & 1 != 0, tl.where(x > _LEAST_ALLOWED, x, _LEAST_ALLOWED), -float("inf")
+        )
     tl.store(out + row * VOCABULARY + ids, x, ids < VOCABULARY)
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 from .operands import DRAW, IN_PROMPT, IS_STOP, ONE_OUTPUT
 
 HUGE = 1e38  # stands for an infinite logit, so that differences stay numbers
+LEAST_ALLOWED = -HUGE / 2  # an allowed token outranks a masked one at any temperature
 MIX_A, MIX_B = 0x7FEB352D, 0x846CA68B
 
 
@@ -25,6 +26,19 @@ def penalise(logits: Tensor, draws: Tensor, history: Tensor) -> Tensor:
         row[seen] = x - said * draw["frequency"] - (said > 0) * draw["presence"]
         if draw["bans_stops"]:
             row[marks & IS_STOP != 0] = -np.inf
+    return out
+
+
+def mask(logits: Tensor, masks: Tensor, which: Tensor) -> Tensor:
+    """Leave each row only the tokens whose bits are set in its mask. Returns float32 logits.
+
+    masks: [masks, words], int32. which: [rows], int32, each row's mask; negative for none.
+    """
+    out = logits.to(torch.float32, copy=True)
+    for row, index in zip(out.numpy(), which.tolist(), strict=True):
+        if index >= 0:
+            allowed = np.unpackbits(masks[index].numpy().view(np.uint8), count=len(row), bitorder="little")
+            row[:] = np.where(allowed, np.fmax(row, LEAST_ALLOWED), -np.inf)
     return out
 
 

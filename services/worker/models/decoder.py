@@ -2,13 +2,12 @@
 
 from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from ..kernels.choice import kernels_for
-from ..kernels.operands import Batch, Linear, Norm, Rope
+from ..kernels.operands import Batch, Groups, Linear, Lora, Norm, Rope
 from .config import ModelConfig
-from .weights import Weights
+from .store import Loader
 
 
 class Layer(NamedTuple):
@@ -22,25 +21,30 @@ class Layer(NamedTuple):
 
 
 class Decoder:
-    def __init__(
-        self, config: ModelConfig, weights: Weights, device: torch.device, dtype: torch.dtype
-    ) -> None:
-        self._kernels = kernels_for(device.type)
-        loader = _Loader(config, weights, device, dtype)
-        words = config.vocabulary
-        embedding = loader.linear("model", {"embed_tokens": words}, config.hidden)
-        self._embedding = embedding.weight
-        self._layers = [loader.layer(f"model.layers.{index}") for index in range(config.layers)]
-        self._norm = loader.norm("model.norm", config.hidden)
-        self._head = embedding if config.tied else loader.linear("", {"lm_head": words}, config.hidden)
+    def __init__(self, config: ModelConfig, loader: Loader) -> None:
+        self._config = config
+        self._kernels = kernels_for(loader.store.device.type)
+        self._rotations = config.rotations().to(loader.store.device)
+        roots = "model.", "model.text_model.", ""
+        root = loader.stored(*(f"{each}embed_tokens" for each in roots)).removesuffix("embed_tokens")
+        self._embedding = loader.tensor(f"{root}embed_tokens.weight", config.vocabulary, config.hidden)
+        self._layers = [self._load_layer(loader, f"{root}layers.{index}.") for index in range(config.layers)]
+        self._norm = self._load_norm(loader, f"{root}norm", config.hidden)
+        if config.tied:
+            loader.store.tied["lm_head.weight"] = f"{root}embed_tokens.weight"
+            self._head = Linear(self._embedding, None)
+        elif config.generates:
+            self._head = loader.linear("", {"lm_head": config.vocabulary}, config.hidden)
 
-    def forward(self, tokens: Tensor, batch: Batch, pool: Tensor, *, every: bool = False) -> Tensor:
-        """Store the KV of tokens [tokens] in the pool.
+    def embed(self, tokens: Tensor) -> Tensor:
+        return self._embedding.index_select(0, tokens)
+
+    def forward(self, x: Tensor, batch: Batch, pool: Tensor, *, every: bool = False) -> Tensor:
+        """Store the KV of inputs x [tokens, hidden] in the pool. This overwrites x.
 
         Returns each row's last state, [rows, hidden], or with `every` all states, [tokens, hidden].
         """
         kernels = self._kernels
-        x = self._embedding.index_select(0, tokens)
         for index, layer in enumerate(self._layers):
             qkv = kernels.norm_linear(x, layer.attention_norm, layer.qkv)
             queries = kernels.rotate_and_store(qkv, layer.rope, pool, index, batch)
@@ -53,48 +57,50 @@ class Decoder:
             kernels.add_linear(x, kernels.norm_gated_linear(x, layer.mlp_norm, layer.gate_up), layer.down)
         return x
 
+    def forward_adapted(
+        self, x: Tensor, batch: Batch, pool: Tensor, loras: list[list[Lora]], groups: Groups, *, every: bool
+    ) -> Tensor:
+        """`forward` with adapters. Each layer has one Lora for each of the config's `products`."""
+        kernels = self._kernels
+        for index, (layer, (of_qkv, of_out, of_gate_up, of_down)) in enumerate(
+            zip(self._layers, loras, strict=True)
+        ):
+            normed = kernels.rms_norm(x, layer.attention_norm)
+            qkv = kernels.product(normed, layer.qkv)
+            kernels.adapt(qkv, normed, of_qkv, groups)
+            queries = kernels.rotate_and_store(qkv, layer.rope, pool, index, batch)
+            found = kernels.attend(queries, pool, index, batch)
+            kernels.add_linear(x, found, layer.out)
+            kernels.adapt(x, found, of_out, groups)
+            normed = kernels.rms_norm(x, layer.mlp_norm)
+            gated = kernels.adapt_and_gate(kernels.product(normed, layer.gate_up), normed, of_gate_up, groups)
+            kernels.add_linear(x, gated, layer.down)
+            kernels.adapt(x, gated, of_down, groups)
+        return x.index_select(0, batch.last) if len(batch.tiles) and not every else x
+
+    def normed(self, states: Tensor) -> Tensor:
+        return self._kernels.rms_norm(states, self._norm)
+
     def logits(self, states: Tensor) -> Tensor:
         """states: [rows, hidden]. Returns [rows, vocabulary]."""
         return self._kernels.norm_linear(states, self._norm, self._head)
 
-
-class _Loader:
-    """Knows the weights' names, and stacks the matrices that share an input."""
-
-    def __init__(
-        self, config: ModelConfig, weights: Weights, device: torch.device, dtype: torch.dtype
-    ) -> None:
-        self._config, self._weights, self._device, self._dtype = config, weights, device, dtype
-        self._rotations = config.rotations().to(device)
-
-    def layer(self, name: str) -> Layer:
-        c, traits = self._config, self._config.traits
-        attention, mlp = f"{name}.self_attn", f"{name}.mlp"
-        queries, keys = c.heads * c.head_dim, c.kv_heads * c.head_dim
+    def _load_layer(self, loader: Loader, name: str) -> Layer:
+        c = self._config
         query_norm, key_norm = (
-            self.norm(f"{attention}.{part}", c.head_dim) if traits.qk_norm else None
+            self._load_norm(loader, f"{name}self_attn.{part}", c.head_dim) if c.traits.qk_norm else None
             for part in ("q_norm", "k_norm")
         )
-        qkv = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        qkv, out, gate_up, down = c.products()
         return Layer(
-            attention_norm=self.norm(f"{name}.input_layernorm", c.hidden),
-            qkv=self.linear(attention, qkv, c.hidden, traits.qkv_bias),
+            attention_norm=self._load_norm(loader, f"{name}input_layernorm", c.hidden),
+            qkv=loader.linear(name, *qkv),
             rope=Rope(self._rotations, query_norm, key_norm),
-            out=self.linear(attention, {"o_proj": c.hidden}, queries, traits.out_bias),
-            mlp_norm=self.norm(f"{name}.post_attention_layernorm", c.hidden),
-            gate_up=self.linear(mlp, {"gate_proj": c.mlp, "up_proj": c.mlp}, c.hidden, traits.mlp_bias),
-            down=self.linear(mlp, {"down_proj": c.hidden}, c.mlp, traits.mlp_bias),
+            out=loader.linear(name, *out),
+            mlp_norm=self._load_norm(loader, f"{name}post_attention_layernorm", c.hidden),
+            gate_up=loader.linear(name, *gate_up),
+            down=loader.linear(name, *down),
         )
 
-    def linear(self, parent: str, outputs: dict[str, int], inputs: int, bias: bool = False) -> Linear:
-        parts = {f"{parent}.{name}".lstrip("."): size for name, size in outputs.items()}
-        return Linear(self._stack(parts, "weight", inputs), self._stack(parts, "bias") if bias else None)
-
-    def norm(self, name: str, width: int) -> Norm:
-        return Norm(self._stack({name: width}, "weight"), self._config.eps)
-
-    def _stack(self, parts: dict[str, int], suffix: str, *rest: int) -> Tensor:
-        stack = torch.empty(sum(parts.values()), *rest, device=self._device, dtype=self._dtype)
-        for name, target in zip(parts, stack.split(list(parts.values())), strict=True):
-            self._weights.fill(f"{name}.{suffix}", target)
-        return stack
+    def _load_norm(self, loader: Loader, name: str, width: int) -> Norm:
+        return Norm(loader.tensor(f"{name}.weight", width), self._config.eps)

@@ -15,6 +15,9 @@ class Weights(Protocol):
     def fill(self, name: str, target: Tensor) -> None:
         """Write the named weight into `target`, which has the shape that the config implies."""
 
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        """Of all that is stored, by name."""
+
     def identity(self) -> str:
         """A cheap value that is equal in workers with equal weights."""
 
@@ -30,10 +33,16 @@ class StoredWeights:
                 raise StartupError(f"cannot read {path}: {error}") from None
             self._files |= dict.fromkeys(file.keys(), file)
 
-    def fill(self, name: str, target: Tensor) -> None:
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {name: tuple(file.get_slice(name).get_shape()) for name, file in self._files.items()}
+
+    def mapped(self, name: str) -> Tensor:
         if name not in self._files:
             raise StartupError(f"the weights in {self._folder} lack {name}")
-        stored = self._files[name].get_tensor(name)
+        return self._files[name].get_tensor(name)
+
+    def fill(self, name: str, target: Tensor) -> None:
+        stored = self.mapped(name)
         if stored.shape != target.shape:
             raise StartupError(
                 f"weight {name} has shape {list(stored.shape)}, but the config implies {list(target.shape)}"
@@ -56,7 +65,15 @@ class RandomWeights:
         self._generator = torch.Generator(device).manual_seed(0)
 
     def fill(self, name: str, target: Tensor) -> None:
-        target.normal_(1.0 if name.endswith("norm.weight") else 0.0, 0.02, generator=self._generator)
+        gain = "norm" in name.lower() and name.endswith("weight")
+        target.normal_(1.0 if gain else 0.0, 0.02, generator=self._generator)
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {}
 
     def identity(self) -> str:
         return f"random-{self._generator.device.type}"  # each kind of device has its own generator
+
+
+def open_weights(checkpoint: Checkpoint, device: torch.device, *, random: bool) -> Weights:
+    return RandomWeights(device) if random else StoredWeights(checkpoint)

@@ -10,8 +10,6 @@ from torch import Tensor
 from kvbaton.errors import StartupError
 from kvbaton.settings import WorkerSettings
 
-from ..models.config import ModelConfig
-
 
 def open_device(settings: WorkerSettings) -> torch.device:
     """Choose the device, and set up torch in the calling thread for it."""
@@ -34,13 +32,13 @@ def open_device(settings: WorkerSettings) -> torch.device:
     return torch.device("cuda", index)
 
 
-def choose_dtype(settings: WorkerSettings, config: ModelConfig, device: torch.device) -> torch.dtype:
+def choose_dtype(settings: WorkerSettings, stored: torch.dtype | None, device: torch.device) -> torch.dtype:
     if settings.dtype != "auto":
         return getattr(torch, settings.dtype)
     if device.type == "cpu":
         return torch.float32
     has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.bfloat16 if has_bfloat16 and config.stored_dtype != torch.float16 else torch.float16
+    return torch.bfloat16 if has_bfloat16 and stored != torch.float16 else torch.float16
 
 
 def staged(array: np.ndarray, device: torch.device) -> Tensor:
@@ -50,3 +48,7 @@ def staged(array: np.ndarray, device: torch.device) -> Tensor:
     """
     tensor = torch.from_numpy(array)
     return tensor.pin_memory() if device.type == "cuda" else tensor
+
+
+def upload(array: np.ndarray, device: torch.device) -> Tensor:
+    return staged(array, device).to(device, non_blocking=True)

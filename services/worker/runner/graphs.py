@@ -2,6 +2,7 @@
 
 from bisect import bisect_left
 from collections.abc import Callable
+from contextlib import suppress
 
 import torch
 from torch import Tensor
@@ -46,33 +47,49 @@ def _reaching(sizes: list[int], most: int) -> list[int]:
 
 
 class Graphs:
+    """One for each shape, and where adapters are on, a second that applies them."""
+
     def __init__(self) -> None:
         self.shapes: list[Shape] = []
-        self._graphs: dict[Shape, tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._graphs: dict[tuple[Shape, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
+        self._stream: torch.cuda.Stream | None = None  # kept, because cuBLAS holds a workspace for each
 
     def capture(
-        self, shapes: list[Shape], pad: Callable[[Shape], None], run: Callable[[Shape], Tensor]
+        self,
+        shapes: list[Shape],
+        adapters: bool,
+        pad: Callable[[Shape], None],
+        run: Callable[[Shape, bool], Tensor],
     ) -> None:
         """`pad` fills a shape's inputs with padding; `run` is what its graph does."""
-        memory, stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream()
+        memory, self._stream = torch.cuda.graph_pool_handle(), self._stream or torch.cuda.Stream()
         torch.cuda.synchronize()
-        with torch.cuda.stream(stream):
+        with torch.cuda.stream(self._stream):
             for shape in sorted(shapes, reverse=True):  # the smaller ones reuse the largest's memory
                 pad(shape)
-                run(shape)  # nothing may be compiled or loaded during a capture
-                graph = torch.cuda.CUDAGraph()
-                graph.capture_begin(memory, capture_error_mode="thread_local")
-                out = run(shape)
-                graph.capture_end()
-                graph.replay()  # the first replay uploads the graph
-                self._graphs[shape] = graph, out
+                for adapted in (True, False) if adapters else (False,):
+                    run(shape, adapted)  # nothing may be compiled or loaded during a capture
+                    graph = torch.cuda.CUDAGraph()
+                    graph.capture_begin(memory, capture_error_mode="thread_local")
+                    try:
+                        out = run(shape, adapted)
+                    except BaseException:
+                        with suppress(RuntimeError):  # or the stream would stay in capture for good
+                            graph.capture_end()
+                        raise
+                    graph.capture_end()
+                    graph.replay()  # the first replay uploads the graph
+                    self._graphs[shape, adapted] = graph, out
         torch.cuda.synchronize()
         self.shapes = shapes
 
-    def replay(self, shape: Shape) -> Tensor | None:
+    def drop(self) -> None:
+        self.shapes, self._graphs = [], {}
+
+    def replay(self, shape: Shape, adapted: bool) -> Tensor | None:
         """The output, valid until the next replay of any shape; None if this shape has no graph."""
-        if shape not in self._graphs:
+        if (shape, adapted) not in self._graphs:
             return None
-        graph, out = self._graphs[shape]
+        graph, out = self._graphs[shape, adapted]
         graph.replay()
         return out

@@ -12,7 +12,7 @@ from ..cache.pages import SPARE_PAGE
 from ..kernels.operands import DRAW_WORDS, TILE_TOKENS, Batch
 from .device import staged
 
-_ALIGN = 4  # words; Triton compiles a kernel again for a pointer that is not aligned to 16 bytes
+ALIGN = 4  # words; Triton compiles a kernel again for a pointer that is not aligned to 16 bytes
 
 
 class Shape(NamedTuple):
@@ -93,5 +93,5 @@ def _sections(shape: Shape, draws: int, cells: int) -> list[slice]:
     batch = (*[shape.tokens] * 3, shape.rows, 2 * shape.tiles, shape.singles)
     for size in (*batch, draws * DRAW_WORDS, cells, cells):
         sections.append(slice(start, start + size))
-        start += size + -size % _ALIGN
+        start += size + -size % ALIGN
     return sections

@@ -1,5 +1,7 @@
 """How many pages the pool gets."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import psutil
@@ -31,6 +33,18 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     return min([psutil.virtual_memory().available, *cgroup_room(Path("/sys/fs/cgroup"))])
+
+
+@contextmanager
+def must_fit(device: torch.device, chunk_tokens: int, free: int) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"the weights, the pool and a step of {chunk_tokens} tokens do not fit in the "
+            f"{free / GIB:.1f} GiB free on {device}; "
+            "lower --kv-tokens, --memory-fraction, --chunk-tokens or --max-adapters"
+        ) from None
 
 
 def cgroup_room(root: Path) -> list[int]:

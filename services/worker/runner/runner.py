@@ -3,6 +3,7 @@
 import logging
 import math
 import time
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -13,111 +14,128 @@ from kvbaton.checkpoint import Checkpoint
 from kvbaton.errors import StartupError
 from kvbaton.settings import WorkerSettings
 
-from ..batching.step import PENDING, Score, Step
+from ..batching.step import PENDING, Step
 from ..cache.pages import SPARE_PAGE, pages_for
 from ..cache.pool import PagePool
 from ..models.config import read_config
 from ..models.decoder import Decoder
-from ..models.weights import RandomWeights, StoredWeights, Weights
+from ..models.store import Loader, Store
+from ..models.vision import VisionTower
+from ..models.weights import open_weights
 from . import warmup
+from .adapters import Adapters
+from .controls import ModelControls
 from .device import choose_dtype, open_device
+from .encoding import EncoderRunner
+from .grammars import Grammars
 from .graphs import Graphs, graph_shapes, padded_shape
+from .guides import Guides, faults_of
+from .inlays import Inlays, Piece
 from .inputs import Inputs, Rows, Shape
-from .memory import GIB, free_bytes, pool_pages
+from .launched import Launched, end_step
+from .memory import GIB, free_bytes, must_fit, pool_pages
+from .residency import Residency
 from .sampler import Sampler
 from .scores import Scores
 
 log = logging.getLogger(__name__)
 
 
-class Launched(NamedTuple):
-    tokens: Tensor  # [rows], on the host
-    done: torch.cuda.Event | None
-    pending_scores: Scores
-
-    def wait(self) -> list[int]:
-        """Sleep until the step has finished. Returns a token for each row."""
-        if self.done:
-            self.done.synchronize()
-        return self.tokens.tolist()
-
-    def scores(self) -> list[list[Score]]:
-        """After `wait`: the scores for each of the step's scorings."""
-        return self.pending_scores.read()
+class _Prepared(NamedTuple):
+    rows: Rows
+    shape: Shape
+    draws: np.ndarray
+    draws_on_device: Tensor
+    adapted: bool
+    pieces: list[Piece]
 
 
 class Runner:
     """Construct it and launch steps on one thread. Any thread may wait for them."""
 
     def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint) -> None:
-        if settings.page_size.bit_count() != 1:
-            raise StartupError(f"--page-size must be a power of two, not {settings.page_size}")
         self.config = read_config(checkpoint)
         self.device = open_device(settings)
-        self.chunk_tokens = settings.chunk_tokens or (8192 if self.device.type == "cuda" else 512)
-        self._dtype = choose_dtype(settings, self.config, self.device)
+        on_a_cpu = 128 if checkpoint.vision else 512  # a tile takes as long as hundreds of tokens
+        self.chunk_tokens = settings.chunk_tokens or (8192 if self.device.type == "cuda" else on_a_cpu)
+        self._settings = settings
+        self._dtype = choose_dtype(settings, self.config.stored_dtype, self.device)
+        self._store = Store(self.device, self._dtype)
+        self._grammars = Grammars(checkpoint.folder, self.config.vocabulary, settings.trust_remote_code)
         self._graphs = Graphs()
         free = free_bytes(self.device)
-        try:
-            self._load(settings, checkpoint, free)
-            self._allocate(settings, free)
+        with must_fit(self.device, self.chunk_tokens, free):
+            self._load(checkpoint, free)
+            self._allocate(free)
             if self.device.type == "cuda":
-                self._warm_up(settings)
-        except torch.OutOfMemoryError:
-            raise StartupError(
-                f"the weights, the pool and a step of {self.chunk_tokens} tokens do not fit in the "
-                f"{free / GIB:.1f} GiB free on {self.device}; "
-                "lower --kv-tokens, --memory-fraction or --chunk-tokens"
-            ) from None
+                self._warm_up()
+        residency = Residency(self._store, self.pool, self._graphs.drop, self._get_ready)
+        self.controls = ModelControls(
+            settings, checkpoint, self._store, residency, self._grammars, self._adapters
+        )
 
     def launch(self, step: Step) -> Launched:
-        """Queue a step. On a GPU this does not wait for it, nor for the one before."""
-        rows, shape, draws, draws_on_device = self._prepare(step)
-        scores, states = Scores(step.scorings), None
+        """Queue a step. On a GPU this does not wait for it, and only a grammar or processor waits for the last."""
+        prepared, scores = self._prepare(step), Scores(step.scorings)
+        rows = prepared.rows
         if any(scoring.known for scoring in step.scorings):  # graphs keep only each row's last state
-            states = self._forward(shape, every=True)
-            scores.add_known(states, (rows.ends - rows.sizes).tolist(), self._decoder.logits)
-            states = states.index_select(0, self._inputs.batch(shape).last[: len(step.rows)])
+            states, starts = self._states(prepared, every=True), (rows.ends - rows.sizes).tolist()
+            scores.add_known(states, starts, self._decoder.logits)
+            scores.add_states(states, starts, self._decoder.normed)
+            states = states.index_select(0, self._inputs.batch(prepared.shape).last[: len(step.rows)])
         elif step.rows:
-            states = self._states(rows, shape)
-        if states is not None and rows.samples.any():
-            logits = self._decoder.logits(states)
-            tokens = self._sampler.sample(logits, draws, draws_on_device)
-            scores.add_sampled(logits, tokens)
-        else:
-            tokens = torch.zeros(len(step.rows), dtype=torch.int32)
-        if self.device.type == "cpu":
-            return Launched(tokens, None, scores)
-        launched = Launched(tokens.to("cpu", non_blocking=True), torch.cuda.Event(blocking=True), scores)
-        torch.cuda.current_stream().record_event(launched.done)
+            states = self._states(prepared)
+            scores.add_states(states, None, self._decoder.normed)
+        if not (self.config.generates and rows.samples.any()):
+            return end_step(self.device, torch.zeros(len(step.rows), dtype=torch.int32), scores, [])
+        logits, guided = self._decoder.logits(states), self._guides.of(rows)
+        steer = partial(self._guides.steer, guided) if guided else None
+        tokens = self._sampler.sample(logits, prepared.draws, prepared.draws_on_device, steer)
+        scores.add_sampled(logits, tokens)
+        launched = end_step(self.device, tokens, scores, faults_of(guided))
+        self._guides.expect(guided, launched)
         return launched
 
     def logits(self, step: Step) -> Tensor:
         """Run a step without sampling. Returns the logits after each row, [rows, vocabulary]."""
-        rows, shape, _, _ = self._prepare(step)
-        return self._decoder.logits(self._states(rows, shape))
+        return self._decoder.logits(self._states(self._prepare(step)))
 
-    def _prepare(self, step: Step) -> tuple[Rows, Shape, np.ndarray, Tensor]:
+    def _prepare(self, step: Step) -> _Prepared:
         self.pool.swap_out(step.swap_out)
         self.pool.swap_in(step.swap_in)
         for seat in step.seats:
-            self._sampler.seat(seat)
-        rows = Rows(step.rows)
+            for keeper in (self._sampler, self._guides, self._inlays, self._adapters):
+                if keeper:
+                    keeper.seat(seat)
+        rows, adapted = Rows(step.rows), False
         shape = padded_shape(rows.shape, self._graphs.shapes)
         draws = self._sampler.draws(rows)
-        return rows, shape, draws, self._inputs.upload(rows, step.tokens, step.page_writes, draws, shape)
+        on_device = self._inputs.upload(rows, step.tokens, step.page_writes, draws, shape)
+        if self._adapters and (adapted := self._adapters.used_by(rows)):
+            self._adapters.upload(rows, shape)
+        return _Prepared(rows, shape, draws, on_device, adapted, self._inlays.take(step.rows))
 
-    def _states(self, rows: Rows, shape: Shape) -> Tensor:
-        states = self._graphs.replay(shape)
-        return (self._forward(shape) if states is None else states)[: rows.shape.rows]
+    def _states(self, prepared: _Prepared, *, every: bool = False) -> Tensor:
+        rows, shape, _, _, adapted, pieces = prepared
+        states = None if every or pieces else self._graphs.replay(shape, adapted)
+        if states is None:
+            states = self._forward(shape, adapted, pieces, every=every)
+        return states if every else states[: rows.shape.rows]
 
-    def _forward(self, shape: Shape, *, every: bool = False) -> Tensor:
-        batch = self._inputs.batch(shape)
+    def _forward(
+        self, shape: Shape, adapted: bool, pieces: list[Piece] | None = None, *, every: bool = False
+    ) -> Tensor:
+        batch, pool = self._inputs.batch(shape), self.pool.tensor
         sampled = self._sampler.last_tokens.index_select(0, batch.slots)
-        tokens = torch.where(batch.tokens == PENDING, sampled, batch.tokens)
-        return self._decoder.forward(tokens, batch, self.pool.tensor, every=every)
+        x = self._decoder.embed(torch.where(batch.tokens == PENDING, sampled, batch.tokens))
+        if pieces:
+            self._inlays.lay(pieces, x)
+        if adapted and self._adapters:
+            loras, groups = self._adapters.loras, self._adapters.groups(shape)
+            return self._decoder.forward_adapted(x, batch, pool, loras, groups, every=every)
+        return self._decoder.forward(x, batch, pool, every=every)
 
-    def _load(self, settings: WorkerSettings, checkpoint: Checkpoint, free: int) -> None:
+    def _load(self, checkpoint: Checkpoint, free: int) -> None:
         config, began = self.config, time.monotonic()
         if (needed := config.matrix_elements() * self._dtype.itemsize) > free:
             raise StartupError(
@@ -125,26 +143,34 @@ class Runner:
                 f"and {self.device} has {free / GIB:.1f} GiB free"
             )
         log.info("loading %.1f GiB of weights to %s as %s", needed / GIB, self.device, self._dtype)
-        weights: Weights = (
-            RandomWeights(self.device) if settings.random_weights else StoredWeights(checkpoint)
-        )
-        self._decoder = Decoder(config, weights, self.device, self._dtype)
+        weights = open_weights(checkpoint, self.device, random=self._settings.random_weights)
+        loader = Loader(weights, self._store)
+        self._decoder = Decoder(config, loader)
+        self._inlays = Inlays(VisionTower(checkpoint, loader) if checkpoint.vision else None)
         self.weights_id = weights.identity()
+        torch.cuda.empty_cache()  # or a small tensor could pin a large block when the weights are released
         log.info("loaded the weights in %.1f s", time.monotonic() - began)
 
-    def _allocate(self, settings: WorkerSettings, free: int) -> None:
-        config, device, slots = self.config, self.device, settings.max_running
-        pages_per_slot = pages_for(config.context_length, settings.page_size)
+    def _allocate(self, free: int) -> None:
+        settings, config, device = self._settings, self.config, self.device
+        slots, pages_per_slot = settings.max_running, pages_for(config.context_length, settings.page_size)
         # Padding to a graph's shape less than doubles a step, above the smallest shape.
-        self._inputs = Inputs(slots, pages_per_slot, 2 * self.chunk_tokens + 16, device)
+        most_tokens = 2 * self.chunk_tokens + 16
+        self._inputs = Inputs(slots, pages_per_slot, most_tokens, device)
         self._sampler = Sampler(slots + 1, config.vocabulary, device)
+        self._guides = Guides(self._grammars, config.vocabulary, device)
+        self._adapters = None
+        if places := settings.max_adapters:
+            self._adapters = Adapters(
+                places, settings.max_adapter_rank, config, self._store, slots + 1, most_tokens
+            )
         page_shape = (config.kv_heads, config.layers, 2, settings.page_size, config.head_dim)
         if device.type == "cuda":
             log.info("compiling kernels and measuring the largest step")
             self.pool = PagePool(0, page_shape, self._dtype, device)
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
-            for step in warmup.largest_steps(*self._limits(settings)):
+            for step in warmup.largest_steps(self._bounds()):
                 self.launch(step).wait()
             torch.cuda.empty_cache()
         page_bytes = math.prod(page_shape) * self._dtype.itemsize
@@ -152,22 +178,49 @@ class Runner:
         self.pool = PagePool(pages, page_shape, self._dtype, device, int(settings.swap_gib * GIB))
         log.info("the pool holds %d tokens in %.1f GiB", pages * settings.page_size, pages * page_bytes / GIB)
 
-    def _warm_up(self, settings: WorkerSettings) -> None:
-        began, limits = time.monotonic(), self._limits(settings)
-        if settings.cuda_graphs:
-            shapes = graph_shapes(settings.max_running, self.chunk_tokens)
-            log.info("capturing %d CUDA graphs", len(shapes))
-            self._graphs.capture(shapes, self._pad, self._forward)
-            torch.cuda.empty_cache()  # what the capture's stream has cached is of no use to steps
-        for step in (*warmup.largest_steps(*limits), *warmup.varied_steps(*limits)):
+    def _warm_up(self) -> None:
+        began = time.monotonic()
+        self._get_ready()
+        for step in warmup.varied_steps(self._bounds()):
             self.launch(step).wait()
+        self._guides.warm_up(self._dtype)
         self.pool.checksums([SPARE_PAGE])
         self.pool.write([SPARE_PAGE], self.pool.read([SPARE_PAGE]))
         log.info("warmed up in %.1f s", time.monotonic() - began)
 
-    def _limits(self, settings: WorkerSettings) -> tuple[int, int, int, int]:
-        return self._inputs.spare_slot, settings.max_running, self.chunk_tokens, self.config.context_length
+    def _get_ready(self) -> None:
+        """On a GPU: capture the graphs, and take the memory of the largest step."""
+        if self._settings.cuda_graphs:
+            shapes, adapters = (
+                graph_shapes(self._settings.max_running, self.chunk_tokens),
+                bool(self._adapters),
+            )
+            log.info("capturing %d CUDA graphs", len(shapes) * (1 + adapters))
+            self._graphs.capture(shapes, adapters, self._pad, self._forward)
+            torch.cuda.empty_cache()  # what the capture's stream has cached is of no use to steps
+        for step in warmup.largest_steps(self._bounds()):
+            self.launch(step).wait()
+
+    def _bounds(self) -> warmup.Bounds:
+        config, tokens = self.config, self.chunk_tokens
+        return warmup.Bounds(
+            slot=self._inputs.spare_slot,
+            rows=self._settings.max_running,
+            tokens=tokens,
+            context_length=config.context_length,
+            generates=config.generates,
+            adapters=bool(self._adapters),
+            inlays=self._inlays.sample_tiles(min(tokens, config.context_length)),
+        )
 
     def _pad(self, shape: Shape) -> None:
         rows = Rows([])
         self._inputs.upload(rows, [], [], self._sampler.draws(rows), shape)
+        if self._adapters:
+            self._adapters.upload(rows, shape)
+
+
+def open_runner(settings: WorkerSettings, checkpoint: Checkpoint) -> Runner | EncoderRunner:
+    if settings.page_size.bit_count() != 1:
+        raise StartupError(f"--page-size must be a power of two, not {settings.page_size}")
+    return (EncoderRunner if checkpoint.encoder else Runner)(settings, checkpoint)

@@ -1,5 +1,7 @@
 """Each slot's sampling options and history, and which sampling kernels a step needs."""
 
+from collections.abc import Callable
+
 import numpy as np
 import torch
 from torch import Tensor
@@ -54,10 +56,21 @@ class Sampler:
         draws["penalised"] = (draws["penalised"] | draws["bans_stops"]) & rows.samples
         return draws
 
-    def sample(self, logits: Tensor, draws: np.ndarray, on_device: Tensor) -> Tensor:
-        """logits: [rows, vocabulary]. on_device: the draws, [rows, DRAW_WORDS]. Returns [rows], int32."""
-        if draws["penalised"].any():
+    def sample(
+        self,
+        logits: Tensor,
+        draws: np.ndarray,
+        on_device: Tensor,
+        steer: Callable[[Tensor, bool], Tensor] | None = None,
+    ) -> Tensor:
+        """logits: [rows, vocabulary]. on_device: the draws, [rows, DRAW_WORDS]. Returns [rows], int32.
+
+        `steer` comes after the penalties, and is told whether its logits are a copy that it may change.
+        """
+        if penalised := bool(draws["penalised"].any()):
             logits = self._kernels.penalise(logits, on_device, self._history)
+        if steer:
+            logits = steer(logits, penalised)
         least = None
         if draws["top_k"].any() or draws["min_p"].any() or (draws["top_p"] < 1).any():
             least = self._kernels.thresholds(logits, on_device)
@@ -67,7 +80,10 @@ class Sampler:
         history = self._history[seat.slot]
         marks = np.zeros(len(history), np.int32)
         np.add.at(marks, np.array(seat.tokens[seat.prompt_length :], np.int64), ONE_OUTPUT)
-        marks[seat.tokens[: seat.prompt_length]] |= IN_PROMPT
+        written = np.ones(seat.prompt_length, bool)
+        for inlay in seat.extras.inlays:
+            written[inlay.start : inlay.start + inlay.length] = False
+        marks[np.array(seat.tokens[: seat.prompt_length], np.int64)[written]] |= IN_PROMPT
         marks[[token for token in seat.sampling.stop_token_ids if 0 <= token < len(marks)]] |= IS_STOP
         history.copy_(staged(marks, history.device), non_blocking=True)
 

@@ -1,4 +1,4 @@
-"""Logprobs: the model's own, before penalties, temperature and filters."""
+"""Logprobs and states: the model's own, before penalties, bias, grammars, temperature and filters."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..batching.step import Score, Scoring
-from .device import staged
+from ..batching.step import Logprobs, Score, Scoring
+from .device import upload
 
 BLOCK = 256  # prompt positions whose logits exist at once, however long the chunk
 
@@ -28,21 +28,46 @@ class Scores:
     def __init__(self, scorings: list[Scoring]) -> None:
         self._scorings = scorings
         self._blocks: list[_Block] = []
+        self._states: list[tuple[list[int], Tensor]] = []  # owners as in a block, and [positions, width]
 
     def add_known(self, states: Tensor, starts: list[int], logits_of: Callable[[Tensor], Tensor]) -> None:
         """Score tokens of prompts. states: [tokens, hidden], of the whole step; starts: each row's first there."""
         for index, scoring in enumerate(self._scorings):
             first = starts[scoring.row] + scoring.offset
-            for at in range(0, len(scoring.known), BLOCK):
+            for at in range(0, len(scoring.known) if _needs_logits(scoring.wanted) else 0, BLOCK):
                 tokens = scoring.known[at : at + BLOCK]
                 logits = logits_of(states[first + at : first + at + len(tokens)])
                 self._add([index] * len(tokens), logits, _on(states.device, tokens))
 
     def add_sampled(self, logits: Tensor, tokens: Tensor) -> None:
         """logits: [rows, vocabulary]. tokens: [rows]."""
-        if owners := [index for index, scoring in enumerate(self._scorings) if scoring.sampled]:
+        scorings = enumerate(self._scorings)
+        if owners := [index for index, each in scorings if each.sampled and _needs_logits(each.wanted)]:
             rows = _on(logits.device, [self._scorings[index].row for index in owners])
             self._add(owners, logits.index_select(0, rows), tokens.index_select(0, rows).long())
+
+    def add_states(self, states: Tensor, starts: list[int] | None, norm: Callable[[Tensor], Tensor]) -> None:
+        """As in `add_known`; or with no `starts`, states are only the last of each row."""
+        spans: dict[str, dict[int, range]] = {"each": {}, "sum": {}}
+        for index, scoring in enumerate(self._scorings):
+            if scoring.wanted.states:
+                first = starts[scoring.row] + scoring.offset if starts else scoring.row
+                spans[scoring.wanted.states][index] = range(first, first + _length(scoring))
+        if not any(spans.values()):
+            return
+        normed = norm(states)
+        if each := spans["each"]:
+            positions = _on(states.device, [at for span in each.values() for at in span])
+            self.add_vectors(
+                [index for index in each for _ in each[index]], normed.index_select(0, positions)
+            )
+        if summed := spans["sum"]:
+            sums = [normed[span.start : span.stop].sum(0, dtype=torch.float32) for span in summed.values()]
+            self.add_vectors(list(summed), torch.stack(sums))
+
+    def add_vectors(self, owners: list[int], vectors: Tensor) -> None:
+        """vectors: [owners, width], each the next state of the scoring with that index."""
+        self._states.append((owners, vectors.to("cpu", non_blocking=True)))
 
     def read(self) -> list[list[Score]]:
         """For each scoring, a score for each of its positions."""
@@ -52,6 +77,17 @@ class Scores:
                 wanted = self._scorings[index].wanted
                 chosen = own[1 : 1 + len(wanted.token_ids)]
                 found[index].append(Score(own[0], top_ids[: wanted.top], top[: wanted.top], chosen))
+        states: dict[int, list[bytes]] = {}
+        for owners, vectors in self._states:
+            for index, vector in zip(owners, vectors.float().numpy(), strict=True):
+                states.setdefault(index, []).append(vector.tobytes())
+        for index, scoring in enumerate(self._scorings):
+            if not _needs_logits(scoring.wanted):
+                count = 1 if scoring.wanted.states == "sum" else _length(scoring)
+                found[index] = [Score(0.0, [], [], [])] * count
+            if index in states:
+                pairs = zip(found[index], states[index], strict=True)
+                found[index] = [score._replace(state=state) for score, state in pairs]
         return found
 
     def _add(self, owners: list[int], logits: Tensor, tokens: Tensor) -> None:
@@ -64,5 +100,13 @@ class Scores:
         self._blocks.append(_Block(owners, *(part.to("cpu", non_blocking=True) for part in parts)))
 
 
+def _needs_logits(wanted: Logprobs) -> bool:
+    return not wanted.states_only and wanted.states != "sum"
+
+
+def _length(scoring: Scoring) -> int:
+    return len(scoring.known) + scoring.sampled
+
+
 def _on(device: torch.device, numbers: list[int] | list[list[int]]) -> Tensor:
-    return staged(np.array(numbers, np.int64), device).to(device, non_blocking=True)
+    return upload(np.array(numbers, np.int64), device)

@@ -2,8 +2,9 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
-from ..batching.step import Logprobs, PageWrite, Row, Sampling, Scoring, Seat, Step
+from ..batching.step import Extras, Inlay, Logprobs, PageWrite, Row, Sampling, Scoring, Seat, Step
 from ..cache.pages import SPARE_PAGE
 
 _FILTERED = Sampling(temperature=1.0, top_k=2, top_p=0.5)
@@ -11,28 +12,47 @@ _SAMPLINGS = [
     replace(_FILTERED, presence_penalty=1.0),
     Sampling(presence_penalty=1.0),
     _FILTERED,
+    Sampling(logit_bias=((0, 1.0),)),
     Sampling(),
 ]
 
 
-def largest_steps(slot: int, rows: int, tokens: int, context_length: int) -> Iterator[Step]:
-    """The most tokens, rows and scores. `slot` must have only spare pages."""
-    rows = min(rows, tokens)
-    yield _step(slot, _chunks(tokens, context_length)[:rows], Sampling())
+class Bounds(NamedTuple):
+    slot: int  # one that has only spare pages
+    rows: int
+    tokens: int
+    context_length: int
+    generates: bool
+    adapters: bool
+    inlays: tuple[Inlay, ...]  # as many tiles as the vision tower takes at once
+
+
+def largest_steps(bounds: Bounds) -> Iterator[Step]:
+    """The most tokens, rows, scores and tiles."""
+    slot, rows, tokens, context_length = bounds[:4]
+    rows, size = min(rows, tokens), min(tokens, context_length)
+    for adapter in range(1 + bounds.adapters):
+        yield _step(slot, _chunks(tokens, context_length)[:rows], Sampling(), adapter)
     yield _step(slot, [1] * (rows - 1) + _chunks(tokens - rows + 1, context_length)[:1], _SAMPLINGS[0])
-    size = min(tokens, context_length)
-    scoring = Scoring(0, 0, [0] * (size - 1), True, Logprobs(2, (0,)))
-    yield replace(_step(slot, [size], Sampling()), scorings=[scoring])
+    for wanted in (Logprobs(2, (0,), "each", not bounds.generates), Logprobs(states="sum")):
+        yield replace(
+            _step(slot, [size], Sampling()), scorings=[Scoring(0, 0, [0] * (size - 1), True, wanted)]
+        )
+    if bounds.inlays:
+        seat = Seat(slot, Sampling(), [0], 1, Extras(inlays=bounds.inlays))
+        yield replace(_step(slot, _chunks(tokens, context_length)[:rows], Sampling()), seats=[seat])
 
 
-def varied_steps(slot: int, rows: int, tokens: int, context_length: int) -> Iterator[Step]:
+def varied_steps(bounds: Bounds) -> Iterator[Step]:
     """Every variant of our kernels, and sizes across the range for cuBLAS, which loads its own lazily."""
+    slot, rows, tokens, context_length = bounds[:4]
     for sampling in _SAMPLINGS:
         yield _step(slot, [1], sampling)
-    for size in _ladder(min(rows, tokens)):
-        yield _step(slot, [1] * size, Sampling())
-    for size in _ladder(tokens):
-        yield _step(slot, _chunks(size, context_length)[:rows], Sampling())
+    for adapter in range(1 + bounds.adapters):
+        for size in _ladder(min(rows, tokens)):
+            yield _step(slot, [1] * size, Sampling(), adapter)
+        for size in _ladder(tokens):
+            yield _step(slot, _chunks(size, context_length)[:rows], Sampling(), adapter)
 
 
 def _ladder(most: int) -> list[int]:
@@ -44,9 +64,9 @@ def _chunks(tokens: int, longest: int) -> list[int]:
     return [min(longest, tokens - at) for at in range(0, tokens, longest)]
 
 
-def _step(slot: int, sizes: list[int], sampling: Sampling) -> Step:
+def _step(slot: int, sizes: list[int], sampling: Sampling, adapter: int = 0) -> Step:
     return Step(
-        seats=[Seat(slot, sampling, [0], 1)],
+        seats=[Seat(slot, sampling, [0], 1, Extras(adapter))],
         page_writes=[PageWrite(slot, 0, [SPARE_PAGE])],
         rows=[Row(slot, 0, size, True) for size in sizes],
         tokens=[0] * sum(sizes),

@@ -71,3 +71,23 @@ def test_logits_that_are_not_numbers_give_a_token_of_the_vocabulary(target):
     tokens = sampling.pick(logits, draws, thresholds.thresholds(logits, draws), *state).tolist()
     assert all(0 <= token < VOCABULARY for token in tokens)
     assert tokens[2:] == [17, 0]
+
+
+def test_masks_match_reference(target):
+    logits = target.random(3, VOCABULARY)
+    logits[0, :99], logits[2, :99] = torch.nan, -torch.inf
+    masks, which = torch.randint(-(2**31), 2**31, (2, 290)).int(), torch.tensor([1, -1, 0]).int()
+    got = sampling.mask(*map(target.put, (logits, masks, which)))
+    assert torch.equal(got.cpu(), sampling_ref.mask(logits, masks, which))
+
+
+@pytest.mark.parametrize("value", [torch.nan, -torch.inf])
+def test_a_masked_token_is_never_picked(target, value):
+    draws = target.put(draws_of([{"temperature": 0}, {}, FILTERS[2], FILTERS[5], *FILTERS[-2:]]))
+    logits, masks = torch.full([len(draws), VOCABULARY], torch.inf), torch.zeros(1, 282).int()
+    logits[:, 4031], masks[0, 125] = value, -(2**31)
+    logits = sampling.mask(*map(target.put, (logits, masks, torch.zeros(len(draws)).int())))
+    state = target.put(torch.zeros(len(draws)).int()), target.put(torch.zeros(len(draws), VOCABULARY).int())
+    assert sampling.pick(logits, draws, thresholds.thresholds(logits, draws), *state).unique().tolist() == [
+        4031
+    ]

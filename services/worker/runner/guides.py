@@ -1,0 +1,154 @@
+"""What steers a sequence beyond its sampling options: a logit bias, a processor and a grammar.
+
+The last two need the token before. They wait for it only once the next step's logits are queued, so
+the device is busy while the host works out the masks.
+"""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from llguidance import LLExecutor, LLMatcher
+from torch import Tensor
+
+from ..batching.step import Fault, Processor, Seat
+from ..kernels.choice import kernels_for
+from .device import upload
+from .grammars import Grammars, problem_of
+from .inputs import Rows
+from .launched import Launched
+
+
+@dataclass(eq=False, slots=True)
+class _Guide:
+    bias: tuple[np.ndarray, np.ndarray] | None  # token ids, and what is added to each
+    processor: Processor | None
+    matcher: LLMatcher | None
+    stops: frozenset[int]
+    prompt: list[int]
+    output: list[int]
+    replayed: bool  # whether the matcher has seen the output that the sequence came with
+    fault: Fault | None = None
+
+    def retire(self, fault: Fault | None = None) -> None:
+        self.processor, self.matcher, self.fault = None, None, fault
+
+    def check_matcher(self) -> None:
+        if self.matcher and self.matcher.is_error():
+            self.retire(Fault(-1, "grammar", problem_of(self.matcher)))
+
+
+Guided = list[tuple[int, _Guide]]  # by row
+
+
+class Guides:
+    def __init__(self, grammars: Grammars, vocabulary: int, device: torch.device) -> None:
+        self._grammars, self._vocabulary, self._device = grammars, vocabulary, device
+        self._mask = kernels_for(device.type).mask
+        self._seated: dict[int, _Guide] = {}  # by slot
+        self._unread: tuple[Launched, Guided] | None = None
+
+    def seat(self, seat: Seat) -> None:
+        sampling, length = seat.sampling, seat.prompt_length
+        if not (sampling.logit_bias or sampling.processor or sampling.grammar):
+            self._seated.pop(seat.slot, None)
+            return
+        # On a GPU, an index outside the logits would cost the process its CUDA context.
+        pairs = np.array([pair for pair in sampling.logit_bias if 0 <= pair[0] < self._vocabulary])
+        self._seated[seat.slot] = _Guide(
+            bias=(pairs[:, 0].astype(np.int64), pairs[:, 1].astype(np.float32)) if len(pairs) else None,
+            processor=sampling.processor,
+            matcher=sampling.grammar and sampling.grammar.deep_copy(),
+            stops=sampling.stop_token_ids,
+            prompt=seat.tokens[:length] if sampling.processor else [],
+            output=seat.tokens[length:],
+            replayed=len(seat.tokens) == length,
+        )
+
+    def of(self, rows: Rows) -> Guided:
+        """The guides of the rows that sample."""
+        if not (seated := self._seated):
+            return []
+        slots = np.where(rows.samples, rows.slots, -1).tolist()
+        return [(row, seated[slot]) for row, slot in enumerate(slots) if slot in seated]
+
+    def steer(self, guided: Guided, logits: Tensor, is_copy: bool) -> Tensor:
+        """logits: [rows, vocabulary], float32 if they are a copy."""
+        biases = [(row, *guide.bias) for row, guide in guided if guide.bias]
+        if not is_copy and (biases or any(guide.processor for _, guide in guided)):
+            logits = logits.to(torch.float32, copy=True)
+        if biases:
+            cells = np.concatenate([ids + row * self._vocabulary for row, ids, _ in biases])
+            values = np.concatenate([values for _, _, values in biases])
+            logits.view(-1).index_add_(0, upload(cells, self._device), upload(values, self._device))
+        if followers := _followers(guided):
+            self._catch_up()
+            for row, guide in followers:
+                if guide.processor:
+                    _process(guide, logits[row])
+            return self._constrain(followers, logits)
+        return logits
+
+    def expect(self, guided: Guided, launched: Launched) -> None:
+        """Note the step that samples the next token of these rows."""
+        if followers := _followers(guided):
+            self._unread = launched, followers
+
+    def warm_up(self, dtype: torch.dtype) -> None:
+        masks = torch.zeros(1, self._grammars.mask_words, dtype=torch.int32, device=self._device)
+        for kind in (dtype, torch.float32):
+            self._mask(masks.new_zeros(1, self._vocabulary, dtype=kind), masks, masks.new_zeros(1))
+
+    @cached_property
+    def _executor(self) -> LLExecutor:
+        return LLExecutor()
+
+    def _catch_up(self) -> None:
+        if not self._unread:
+            return
+        (launched, followers), self._unread = self._unread, None
+        tokens, moves = launched.wait(), []
+        for row, guide in followers:
+            if (token := tokens[row]) in guide.stops:  # any later step only overshoots the end
+                guide.retire()
+                continue
+            guide.output.append(token)
+            if guide.matcher:
+                moves.append((guide.matcher, token))
+        if moves:
+            self._executor.consume_token_par(moves)  # a failure stays in its matcher
+
+    def _constrain(self, followers: Guided, logits: Tensor) -> Tensor:
+        bound = [(row, guide, guide.matcher) for row, guide in followers if guide.matcher]
+        if not bound:
+            return logits
+        for _, guide, matcher in bound:
+            if not guide.replayed:
+                guide.replayed = True
+                matcher.consume_tokens(guide.output)
+        words = self._grammars.mask_words
+        masks = torch.empty(len(bound), words, dtype=torch.int32, pin_memory=logits.is_cuda)
+        targets = [(matcher, index) for index, (_, _, matcher) in enumerate(bound)]
+        self._executor.unsafe_compute_mask_ptr(targets, masks.data_ptr(), 4 * words, len(bound))
+        for _, guide, _ in bound:
+            guide.check_matcher()
+        which = np.full(len(logits), -1, np.int32)
+        which[[row for row, _, _ in bound]] = np.arange(len(bound))
+        return self._mask(logits, masks.to(self._device, non_blocking=True), upload(which, self._device))
+
+
+def faults_of(guided: Guided) -> list[Fault]:
+    return [guide.fault._replace(row=row) for row, guide in guided if guide.fault]
+
+
+def _followers(guided: Guided) -> Guided:
+    return [(row, guide) for row, guide in guided if guide.matcher or guide.processor]
+
+
+def _process(guide: _Guide, logits: Tensor) -> None:
+    assert guide.processor
+    try:
+        guide.processor(guide.prompt, guide.output[:], logits)
+    except Exception as error:  # the operator's code may raise anything
+        guide.retire(Fault(-1, "logit_processor", f"{type(error).__name__}: {error}"))

@@ -1,0 +1,116 @@
+"""Stages weights from a folder, a broadcast, or another process's GPU memory."""
+
+import math
+import os
+import socket
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from grpc import StatusCode
+
+from kvbaton.broadcast import BACKENDS, TIMEOUT, join_group, ready_key
+from kvbaton.checkpoint import Checkpoint, read_model_config
+from kvbaton.cuda_ipc import DriverError, open_allocation
+from kvbaton.errors import RequestError, StartupError
+from kvbaton.tensor_parts import DTYPES, dtype_name
+from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors
+
+from ..models.config import network
+from ..models.store import Store
+from ..models.weights import StoredWeights
+from .staging import StagedWeights, check_all, check_tensor, refusal, stage
+
+_CONNECT_SECONDS = 5.0
+
+
+def from_folder(store: Store, served: Checkpoint, override: str | None, folder: Path) -> StagedWeights:
+    try:
+        config = read_model_config(folder, override)
+        if (kind := config.get("model_type")) != served.config["model_type"]:
+            raise StartupError(f"{folder} holds a model of type {kind}, not {served.config['model_type']}")
+        ours, theirs = network(served.config), network(config)
+        for field, value in ours.items():
+            if theirs[field] != value:
+                raise StartupError(f"{field} is {theirs[field]} in {folder}, and {value} in the served model")
+        weights = StoredWeights(replace(served, folder=folder))
+        tensors = {name: weights.mapped(name) for name in store.named}
+    except StartupError as error:
+        raise refusal(str(error), "folder") from None
+    for name, tensor in tensors.items():
+        check_tensor(store, name, dtype_name(tensor.dtype), tensor.shape)
+    return stage(store, tensors, weights.identity())
+
+
+def from_broadcast(store: Store, broadcast: Broadcast, rank: int) -> StagedWeights:
+    check_all(store, broadcast.tensors)
+    if broadcast.backend not in BACKENDS:
+        raise refusal(f"backend {broadcast.backend!r} is not supported; supported: gloo, nccl", "backend")
+    if broadcast.backend == "nccl" and store.device.type != "cuda":
+        raise refusal("backend nccl needs a GPU, and this worker has none", "backend")
+    if not 0 < rank < broadcast.world_size:
+        raise refusal(f"world_size {broadcast.world_size} has no room for rank {rank}", "world_size")
+    if not broadcast.host or not 0 < broadcast.port < 65536:
+        raise refusal(f"{broadcast.host}:{broadcast.port} is not the address of a store", "broadcast")
+    try:
+        return stage(store, _receive(broadcast, rank, store.device))
+    except (OSError, RuntimeError, UnicodeError) as error:
+        reason = next(iter(str(error).splitlines()), "")
+        message = f"the broadcast from {broadcast.host}:{broadcast.port} failed: {reason}"
+    raise RequestError(StatusCode.ABORTED, message, field="broadcast")
+
+
+def _receive(broadcast: Broadcast, rank: int, device: torch.device) -> dict[str, torch.Tensor]:
+    # A TCPStore would retry a closed port until its timeout.
+    with socket.create_connection((broadcast.host, broadcast.port), _CONNECT_SECONDS) as probe:
+        own_address = probe.getsockname()[0]
+    meeting = dist.TCPStore(broadcast.host, broadcast.port, is_master=False, timeout=TIMEOUT)
+    meeting.set(ready_key(rank), "")
+    stream = None
+    if broadcast.backend == "nccl":
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"  # by default, a timeout ends the process
+        torch.cuda.set_device(device)
+        stream = torch.cuda.Stream(device)  # steps must not queue behind the sender
+    tensors = {}
+    with join_group(meeting, broadcast.backend, rank, broadcast.world_size, own_address) as share:
+        for info in broadcast.tensors:
+            with torch.cuda.stream(stream) if stream else nullcontext():
+                tensor = torch.empty(
+                    list(info.shape), dtype=DTYPES[info.dtype], device=device if stream else "cpu"
+                )
+                share(tensor)
+                tensors[info.name] = tensor.cpu()  # the pool leaves no room for a second model
+    return tensors
+
+
+def from_shared(store: Store, shared: SharedTensors) -> StagedWeights:
+    check_all(store, [each.info for each in shared.tensors])
+    if store.device.type != "cuda":
+        raise refusal("CUDA IPC needs a GPU, and this worker has none", "shared")
+    allocations: dict[bytes, torch.Tensor] = {}
+    tensors: dict[str, torch.Tensor] = {}
+    try:
+        for each in shared.tensors:
+            name, dtype = each.info.name, DTYPES[each.info.dtype]
+            if each.handle not in allocations:
+                try:
+                    allocations[each.handle] = open_allocation(each.handle, store.device)
+                except DriverError as error:
+                    raise refusal(
+                        f"the handle of weight {name} cannot be opened: {error}", "shared"
+                    ) from None
+            end, size = (
+                each.offset + math.prod(each.info.shape) * dtype.itemsize,
+                len(allocations[each.handle]),
+            )
+            if end > size or each.offset % dtype.itemsize:
+                raise refusal(f"weight {name} cannot lie at offset {each.offset} of {size} bytes", "shared")
+            tensors[name] = (
+                allocations[each.handle][each.offset : end].view(dtype).view(list(each.info.shape))
+            )
+        return stage(store, tensors)
+    finally:  # or a traceback would keep the handles open
+        allocations.clear()
+        tensors.clear()

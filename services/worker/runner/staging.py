@@ -1,0 +1,99 @@
+"""New weights on their way into the model: checked, and held where they do no harm."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from grpc import StatusCode
+from torch import Tensor
+
+from kvbaton.errors import RequestError
+from kvbaton.tensor_parts import DTYPES
+from kvbaton.v1.admin_pb2 import TensorInfo, TensorPart
+
+from ..models.store import Store
+
+
+@dataclass
+class StagedWeights:
+    tensors: dict[str, Tensor]  # by the store's names
+    complete: bool
+    identity: str = ""
+
+
+def refusal(message: str, field: str = "tensors") -> RequestError:
+    return RequestError(StatusCode.INVALID_ARGUMENT, message, field=field)
+
+
+def check_tensor(store: Store, name: str, dtype: str, shape: Iterable[int]) -> None:
+    known = store.named.get(store.tied.get(name, name))
+    expected = store.unused.get(name) if known is None else known.shape
+    if expected is None:
+        raise refusal(f"the model has no weight {name!r}")
+    if dtype not in DTYPES:
+        raise refusal(f"weight {name} has dtype {dtype!r}; supported: {', '.join(DTYPES)}")
+    if list(shape) != list(expected):
+        raise refusal(f"weight {name} has shape {list(shape)}, and the model's has {list(expected)}")
+
+
+def check_all(store: Store, infos: Iterable[TensorInfo]) -> None:
+    seen = set()
+    for info in infos:
+        check_tensor(store, info.name, info.dtype, info.shape)
+        if info.name in seen:
+            raise refusal(f"weight {info.name} is given twice")
+        seen.add(info.name)
+    if not seen:
+        raise refusal("the update has no tensors")
+
+
+def stage(store: Store, tensors: dict[str, Tensor], identity: str = "") -> StagedWeights:
+    """`tensors` have been checked."""
+    used = {name: tensor for name, tensor in tensors.items() if name in store.named}
+    for alias, name in store.tied.items():
+        if alias in tensors and not _same(used.setdefault(name, tensors[alias]), tensors[alias]):
+            raise refusal(f"{alias} is tied to {name} in this model, and the two differ")
+    return StagedWeights(used, len(used) == len(store.named), identity)
+
+
+class GatheredParts:
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self._tensors: dict[str, Tensor] = {}
+        self._name = ""
+        self._unfilled = np.empty(0, np.uint8)  # the rest of that tensor
+
+    def add(self, part: TensorPart) -> None:
+        if part.HasField("info"):
+            self._check_filled()
+            info = part.info
+            check_tensor(self._store, info.name, info.dtype, info.shape)
+            if info.name in self._tensors:
+                raise refusal(f"weight {info.name} is given twice")
+            tensor = self._tensors[info.name] = torch.empty(list(info.shape), dtype=DTYPES[info.dtype])
+            self._name, self._unfilled = info.name, tensor.view(-1).view(torch.uint8).numpy()
+        elif not self._name:
+            raise refusal("the first part of a tensor must have its info")
+        data = np.frombuffer(part.data, np.uint8)
+        if len(data) > len(self._unfilled):
+            raise refusal(f"weight {self._name} has more than its {self._tensors[self._name].nbytes} bytes")
+        self._unfilled[: len(data)] = data
+        self._unfilled = self._unfilled[len(data) :]
+
+    def finish(self) -> StagedWeights:
+        self._check_filled()
+        if not self._tensors:
+            raise refusal("the update has no tensors")
+        tensors, self._tensors, self._name = self._tensors, {}, ""
+        return stage(self._store, tensors)
+
+    def _check_filled(self) -> None:
+        if missing := len(self._unfilled):
+            raise refusal(
+                f"weight {self._name} lacks {missing} of its {self._tensors[self._name].nbytes} bytes"
+            )
+
+
+def _same(one: Tensor, other: Tensor) -> bool:
+    return one is other or torch.equal(one, other.to(one.dtype))
