@@ -6,25 +6,48 @@ must therefore be in the same one.
 
 import asyncio
 import dataclasses
-from contextlib import suppress
+import logging
+from collections.abc import Callable
+from enum import Enum
 from typing import Any
 
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from ..errors import StartupError
-from ..lifecycle import on_sigterm
-from ..rpc import Mesh, join_address
+from ..lifecycle import on_sigterm, spawn
+from ..rpc import LIVENESS, Mesh, Server, bind, join_address
 from ..settings import PairSettings, WorkerSettings
 from .layout import Member, free_gpu_memory, share_devices
 from .supervisor import Supervisor
 
+log = logging.getLogger(__name__)
 ROLES = ["decode", "prefill"]  # the first has --port and --metrics-port, the second the ports after them
+POLL_SECONDS = 0.5
+ANSWER_SECONDS = 10.0
+
+
+class Health(Enum):
+    READY = "ready"
+    UNREADY = "unready"
+    ABSENT = "absent"  # it is loading, or about to be started again
+    SILENT = "silent"
+
+
+class HealthServer(Server):
+    async def set_alive(self, alive: bool) -> None:
+        statuses = health_pb2.HealthCheckResponse
+        await self._health.set(LIVENESS, statuses.SERVING if alive else statuses.NOT_SERVING)
 
 
 def lay_out(settings: PairSettings, gpus: list[int]) -> list[Member]:
-    if not 0 < settings.port < 65535 or settings.metrics_port == 65535:
-        raise StartupError("`pair` needs a --port, and takes the one after it and after --metrics-port too")
+    if not 0 < settings.port < 65534 or settings.metrics_port == 65535:
+        raise StartupError("`pair` needs a --port, and takes two ports after it and one after --metrics-port")
+    device = settings.device.strip().lower()
+    if not gpus and device == "cuda":
+        raise StartupError("`pair` finds its cards by nvidia-smi, which is not on PATH or lists none")
+    if not gpus and device == "auto":
+        log.warning("nvidia-smi is not on PATH or lists no card, so both workers share one device")
     members = []
     for offset, (role, share) in enumerate(zip(ROLES, share_devices(settings, ROLES, gpus), strict=True)):
         own: dict[str, Any] = {
@@ -39,30 +62,55 @@ def lay_out(settings: PairSettings, gpus: list[int]) -> list[Member]:
 
 async def run(settings: PairSettings) -> None:
     supervisor, terminated = Supervisor(lay_out(settings, free_gpu_memory())), on_sigterm()
-
-    async def restart_once_ready() -> None:
-        for offset in range(len(ROLES)):
-            await _until_ready(Mesh(settings), join_address(settings.host, settings.port + offset))
-        supervisor.serving = True
+    bind(settings.host, settings.port + len(ROLES)).close()  # a busy port fails before the weights load
 
     running, stop = asyncio.create_task(supervisor.run()), asyncio.create_task(terminated.wait())
-    starting = asyncio.create_task(restart_once_ready())
+    reporting = spawn(report_health(settings, lambda: setattr(supervisor, "serving", True)))
     try:
         await asyncio.wait([running, stop], return_when=asyncio.FIRST_COMPLETED)
         if running.done():
             running.result()
         await asyncio.gather(*map(supervisor.drain, ROLES))
     finally:
-        starting.cancel()
+        reporting.cancel()
         running.cancel()
-        await asyncio.wait([running])
+        await asyncio.wait([running, reporting])
 
 
-async def _until_ready(mesh: Mesh, address: str) -> None:
-    async with mesh.channel(address) as channel:
+async def report_health(settings: PairSettings, on_ready: Callable[[], object]) -> None:
+    """A container has one probe of each kind, so serve the health of both workers, from when both have loaded."""
+    mesh = Mesh(settings)
+
+    async def states() -> set[Health]:
+        await asyncio.sleep(POLL_SECONDS)
+        ports = range(settings.port, settings.port + len(ROLES))
+        return set(await asyncio.gather(*(_health(mesh, settings.host, port) for port in ports)))
+
+    while await states() & {Health.ABSENT, Health.SILENT}:
+        pass
+    server = HealthServer()
+    try:
+        await mesh.listen(server, settings.port + len(ROLES))
         while True:
-            with suppress(grpc.aio.AioRpcError):
+            now = await states()
+            await server.set_alive(Health.SILENT not in now)
+            await server.set_ready(now == {Health.READY})
+            if now == {Health.READY}:
+                on_ready()
+    finally:
+        await server.stop()
+
+
+async def _health(mesh: Mesh, host: str, port: int) -> Health:
+    try:
+        async with asyncio.timeout(ANSWER_SECONDS):
+            # gRPC has one status for a port that refuses and for one that never answers.
+            _, connection = await asyncio.open_connection(host, port)
+            connection.close()
+            async with mesh.channel(join_address(host, port)) as channel:
                 answer = await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
-                if answer.status == answer.SERVING:
-                    return
-            await asyncio.sleep(0.5)
+    except ConnectionRefusedError:
+        return Health.ABSENT
+    except (OSError, grpc.aio.AioRpcError):
+        return Health.SILENT
+    return Health.READY if answer.status == answer.SERVING else Health.UNREADY

@@ -1,7 +1,15 @@
-import pytest
+import asyncio
+import socket
+from contextlib import suppress
 
+import grpc
+import pytest
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+
+from kvbaton.cli import pair
 from kvbaton.cli.pair import lay_out
 from kvbaton.errors import StartupError
+from kvbaton.rpc import LIVENESS, Server, bind
 from kvbaton.settings import PairSettings
 
 
@@ -34,3 +42,61 @@ def test_two_cards_give_one_each():
 def test_it_needs_a_port():
     with pytest.raises(StartupError, match="--port"):
         workers([], port=0)
+
+
+def test_cards_that_cannot_be_counted_are_not_taken_for_one(caplog):
+    with pytest.raises(StartupError, match="nvidia-smi"):
+        workers([])
+    workers([], device="cpu")
+    assert not caplog.text
+    workers([], device="auto")
+    assert "both workers share one device" in caplog.text
+
+
+def three_free_ports():
+    while True:
+        with suppress(StartupError), bind("127.0.0.1", 0) as first:
+            port = first.getsockname()[1]
+            with bind("127.0.0.1", port + 1), bind("127.0.0.1", port + 2):
+                return port
+
+
+@pytest.mark.parametrize("troubled", [0, 1])
+async def test_its_health_is_that_of_both_workers(troubled, monkeypatch):
+    async def health(service):
+        async with grpc.aio.insecure_channel(f"127.0.0.1:{port + 2}") as channel:
+            with suppress(grpc.aio.AioRpcError):
+                request = health_pb2.HealthCheckRequest(service=service)
+                answer = await health_pb2_grpc.HealthStub(channel).Check(request)
+                return answer.status == answer.SERVING
+
+    async def becomes(alive, ready):
+        await asyncio.sleep(0.3)
+        async with asyncio.timeout(20):
+            while (await health(LIVENESS), await health("")) != (alive, ready):
+                await asyncio.sleep(0.05)
+
+    monkeypatch.setattr(pair, "POLL_SECONDS", 0.02)
+    monkeypatch.setattr(pair, "ANSWER_SECONDS", 1)
+    port, sound, other, ready = three_free_ports(), Server(), Server(), asyncio.Event()
+    reporting = asyncio.create_task(
+        pair.report_health(PairSettings(model="m", kvstore="a:1", port=port), ready.set)
+    )
+    try:
+        await sound.start("127.0.0.1", port + 1 - troubled)
+        await sound.set_ready(True)
+        await becomes(None, None)
+        await other.start("127.0.0.1", port + troubled)
+        await becomes(alive=True, ready=False)
+        assert not ready.is_set()
+        await other.set_ready(True)
+        await becomes(alive=True, ready=True)
+        assert ready.is_set()
+        await other.stop()
+        with socket.create_server(("127.0.0.1", port + troubled)):  # as of a frozen process
+            await becomes(alive=False, ready=False)
+        await becomes(alive=True, ready=False)
+    finally:
+        reporting.cancel()
+        await asyncio.wait([reporting])
+        await asyncio.gather(sound.stop(), other.stop())
