@@ -1,1 +1,1 @@
-"""The scaler: tells Kubernetes how much demand there is, and which worker is the cheapest to remove."""
+"""The scaler: tells Kubernetes how much demand there is, which worker is the cheapest to remove, and when."""

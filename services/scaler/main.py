@@ -18,6 +18,7 @@ from kvbaton.telemetry import start_metrics
 from .costs import keep_costs
 from .demand import Demand, deletion_costs
 from .metrics_api import MetricsApi
+from .rollouts import Rollouts
 from .sources import POLL_SECONDS, Sources
 
 log = logging.getLogger(__name__)
@@ -50,6 +51,7 @@ async def run(settings: ScalerSettings) -> None:
             schedulers.for_each(sources.follow_scheduler),
             tokenizers.for_each(sources.follow_tokenizer),
             sample(),
+            Rollouts(connection, namespace, settings.release).tend(),
             keep_costs(client.CoreV1Api(connection), namespace, lambda: deletion_costs(sources.members())),
         ):
             stack.callback(spawn(work).cancel)
