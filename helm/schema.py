@@ -9,6 +9,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
+import yaml
+
 from kvbaton import settings
 from kvbaton.options import options_of
 
@@ -18,10 +20,10 @@ FILE = Path(__file__).resolve().parent / "kvbaton" / "values.schema.json"
 RESERVED = {
     *("host", "metrics_port", "otlp_endpoint", "drain_timeout", "model", "revision", "device", "scheduler"),
     *("mesh_token", "mesh_cert", "mesh_key", "mesh_ca", "api_key", "admin_key", "tls_cert", "tls_key"),
-    *("http_port", "grpc_port", "served_model_name", "connection_age"),
+    *("http_port", "grpc_port", "served_model_name", "connection_age", "records"),
 }
-# Roles that differed in one of these could not be paired.
-FINGERPRINTED = {"dtype", "page_size", "checksums", "random_weights"}
+# Roles that differed in one of these could not be paired, or not for every adapter.
+FINGERPRINTED = {"dtype", "page_size", "checksums", "random_weights", "max_adapters", "max_adapter_rank"}
 
 TEXT: Schema = {"type": "string"}
 SWITCH: Schema = {"type": "boolean"}
@@ -29,6 +31,7 @@ MAP: Schema = {"type": "object"}  # Kubernetes checks what is inside
 TEXT_MAP: Schema = {"type": "object", "additionalProperties": TEXT}
 VOLUME: Schema = {"type": "object", "maxProperties": 1, "additionalProperties": MAP}
 URL: Schema = {"type": "string", "pattern": "^(https?://.+)?$"}
+SIZE: Schema = {"type": "string", "pattern": "^[0-9]+([KMGT]i|[kMGT])?$"}
 QUANTITIES: Schema = {"type": "object", "additionalProperties": {"type": ["string", "number"]}}
 
 
@@ -54,6 +57,8 @@ def flags(group: type, without: set[str] = RESERVED) -> Schema:
         if item.name not in without:
             kind = {int: "integer", float: "number", bool: "boolean", str: "string"}[item.kind]
             bounds = {"minimum": item.least, "maximum": item.most, "enum": list(item.choices) or None}
+            if item.name == "page_size":
+                bounds["enum"] = [2**power for power in range(int(item.most or 0).bit_length())]
             fields[item.name.replace("_", "-")] = {"type": kind} | {
                 name: bound for name, bound in bounds.items() if bound is not None
             }
@@ -74,7 +79,7 @@ def worker(without: set[str]) -> Schema:
         settings=flags(settings.EngineSettings, without),
         gpu=block(resource=TEXT | {"minLength": 1}, count=whole(0, 2)),
         rdma=block(resource=TEXT, networks=TEXT),
-        sharedMemory=TEXT | {"pattern": "^[0-9]+([KMGT]i|[kMGT])?$"},
+        sharedMemory=SIZE,
         startupSeconds=whole(10, 86400),
         spareGpu=SWITCH,
         runtimeClassName=TEXT,
@@ -85,6 +90,8 @@ def values() -> Schema:
     targets = block(
         promptTokens=whole(1), kvPercent=whole(1, 100), waitingRequests=whole(1), openStreams=whole(1)
     )
+    folder = TEXT | {"pattern": "^(/[^/]+)+$"}
+    mount = block(path=folder, volume=VOLUME | {"minProperties": 1}, writable=SWITCH)
     return block(
         image=block(
             registry=TEXT,
@@ -101,6 +108,13 @@ def values() -> Schema:
             settings=flags(settings.ModelSettings),
         ),
         cache=VOLUME,
+        mounts=many(mount | {"required": ["path", "volume"]}),
+        records=block(
+            claim=block(storageClass=TEXT, size=SIZE),
+            volume=VOLUME,
+            urlSecret=TEXT,
+            valkey=block(enabled=SWITCH, image=TEXT, resources=RESOURCES),
+        ),
         layout=one_of("split", "pair", "unified"),
         keys=block(existingSecret=TEXT),
         drainSeconds=whole(0, 86400),
@@ -129,10 +143,19 @@ def values() -> Schema:
     )
 
 
+def requiring(schema: Schema, defaults: Any) -> Schema:
+    """Helm takes a null to mean that a value is removed, and the templates count on each that has a default."""
+    if schema is RESOURCES or not defaults or "properties" not in schema:
+        return schema
+    fields = {name: requiring(field, defaults.get(name)) for name, field in schema["properties"].items()}
+    return schema | {"properties": fields, "required": list(defaults)}
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--check", action="store_true")
-    text = json.dumps({"$schema": "http://json-schema.org/draft-07/schema#"} | values(), indent=1) + "\n"
+    schema = requiring(values(), yaml.safe_load(FILE.with_name("values.yaml").read_text()))
+    text = json.dumps({"$schema": "http://json-schema.org/draft-07/schema#"} | schema, indent=1) + "\n"
     if not parser.parse_args().check:
         FILE.write_text(text)
     elif not FILE.is_file() or FILE.read_text() != text:

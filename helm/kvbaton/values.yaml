@@ -16,16 +16,36 @@ model:
   revision: ""
   # A Secret whose key `token` is the hub's token.
   tokenSecret: ""
-  # A volume that holds the model, such as `persistentVolumeClaim: {claimName: models, readOnly: true}`.
+  # A volume that holds the model, which all tokenizers and workers mount at once, such as
+  # `persistentVolumeClaim: {claimName: models, readOnly: true}`.
   volume: {}
   # The model's folder in that volume.
   path: ""
-  # For tokenizers and workers alike: context-length, config-override, trust-remote-code.
+  # For tokenizers and workers alike: context-length, config-override, trust-remote-code, pooling, load-roots.
   settings: {}
 
 # A volume for downloaded weights and compiled kernels, which all tokenizers and workers mount at once.
 # Without one, each new pod downloads and compiles again.
 cache: {}
+
+# More volumes for all tokenizers and workers, such as the folders of load-roots. Each is read-only unless it has
+# `writable: true`: `- {path: /adapters, volume: {persistentVolumeClaim: {claimName: adapters}}}`.
+mounts: []
+
+# Where the KV store keeps sessions, adapters and the weight version. By default, in SQLite on a claim.
+records:
+  # Made with the release, and deleted with it. Without a class, the cluster must have a default one.
+  claim: {storageClass: "", size: 1Gi}
+  # A volume of your own in its place, such as `persistentVolumeClaim: {claimName: records}`. Not NFS, for SQLite.
+  volume: {}
+  # Several KV store replicas need one of these two. A Secret whose key `url` names your Valkey or Redis:
+  urlSecret: ""
+  # Or one Valkey pod of the release's own, on the claim or volume. It is placed as the KV store is.
+  valkey:
+    enabled: false
+    image: valkey/valkey:9.1
+    resources:
+      requests: {cpu: 100m, memory: 256Mi}
 
 # split:   prefill pods and decode pods. Pages between pods need RDMA to be fast.
 # pair:    both workers in one pod, where pages move by cuda_ipc.
@@ -33,7 +53,8 @@ cache: {}
 layout: split
 
 keys:
-  # A Secret with `api-key`, `admin-key` and `mesh-token`. Without one, they are generated and kept across upgrades.
+  # A Secret with `api-key`, `admin-key`, `mesh-token` and, for the bundled Valkey, a `valkey-password` of letters and
+  # digits. Without one, they are generated and kept across upgrades.
   existingSecret: ""
 
 # Time that requests get to finish or move when their pod is stopped. Grace periods follow from it.
@@ -48,8 +69,8 @@ spreadOver: [kubernetes.io/hostname]
 # Worker pods of any layout. This block and those of the services below also take
 # nodeSelector, tolerations, affinity and podAnnotations.
 worker:
-  # The autoscaler's least and most. Keep the most within the GPUs that you can get: pods that stay
-  # pending hold up an upgrade.
+  # The autoscaler's least and most. Keep the most within the GPUs that you can get: `helm upgrade --wait`
+  # times out on pods that stay pending.
   replicas: 1
   maxReplicas: 4
   settings: {}
@@ -92,12 +113,14 @@ scheduler:
     requests: {cpu: 250m, memory: 256Mi}
 
 kvstore:
-  replicas: 2
+  # See `records` for more than one.
+  replicas: 1
   settings: {}
   resources:
     requests: {cpu: 250m, memory: 128Mi}
 
-# Measures demand, and keeps the workers' pod deletion cost. It is left out when autoscaling.mode is none.
+# Measures demand, keeps the workers' pod deletion cost, and takes upgrades past pending pods.
+# It is left out when autoscaling.mode is none.
 scaler:
   replicas: 1
   resources:

@@ -1,72 +1,34 @@
-"""`make lint-chart` runs these, with every Helm in $HELMS."""
+"""`make lint-chart` runs the check_*.py files here."""
 
-import argparse
 import json
-import os
 import re
 import subprocess
 import tomllib
-from pathlib import Path
 
 import kubernetes_validate
 import pytest
-import yaml
 
-from kvbaton.cli.service import SERVICES
-from kvbaton.options import load, options_of
+from kvbaton.scaler import rollouts
 from kvbaton.scaler.demand import SIGNALS
+from tests.helm.rendering import CHART, HELMS, NEWEST, OLDEST, ROOT, each_helm, names, pod, render, settings
 
-ROOT = Path(__file__).parents[2]
-CHART = ROOT / "helm/kvbaton"
-HELMS = os.environ.get("HELMS", "helm").split()
 EXAMPLES = [CHART / "values.yaml", *sorted(CHART.glob("examples/*.yaml"))]
-OLDEST, NEWEST = "1.27", "1.34"
-CUSTOM = {
-    "ScaledObject",
-    "ServiceMonitor",
-    "PrometheusRule",
-    "APIService",
-}  # the validator has no schema for these
+CUSTOM = {"ScaledObject", "ServiceMonitor", "PrometheusRule"}  # the validator has no schema for these
 
 
-def template(*flags, helm=HELMS[-1]):
-    command = [helm, "template", "llm", CHART, "--namespace=ns", f"--kube-version={NEWEST}.0", *flags]
-    return subprocess.run(command, capture_output=True, text=True)
-
-
-def render(*flags, helm=HELMS[-1]):
-    done = template(*flags, helm=helm)
-    assert done.returncode == 0, done.stderr
-    documents = list(filter(None, yaml.load_all(done.stdout, yaml.CSafeLoader)))
-    named = {
-        (each["kind"], each["metadata"]["name"].removeprefix("llm-kvbaton-")): each for each in documents
+def mounts(rendered, name):
+    """By path: the volume's source, and whether it is read-only."""
+    sources = {each["name"]: each for each in pod(rendered, name)["volumes"]}
+    return {
+        each["mountPath"]: (
+            {key: value for key, value in sources[each["name"]].items() if key != "name"},
+            each.get("readOnly", False),
+        )
+        for each in pod(rendered, name)["containers"][0]["volumeMounts"]
     }
-    assert len(named) == len(documents)
-    return named
 
 
-def names(rendered, kind):
-    return {name for each, name in rendered if each == kind}
-
-
-def pod(rendered, name):
-    return rendered["Deployment", name]["spec"]["template"]["spec"]
-
-
-def settings(rendered, name):
-    """What the service would make of its variables. It must know every one."""
-    (container,) = pod(rendered, name)["containers"]
-    pairs = [(each["name"], each.get("value", "from-elsewhere")) for each in container["env"]]
-    ours = {
-        variable: value.replace("$$", "$") for variable, value in pairs if variable.startswith("KVBATON_")
-    }
-    kind = SERVICES[container["args"][0]]
-    assert len(dict(pairs)) == len(pairs)
-    assert ours.keys() <= {each.variable for each in options_of(kind)}
-    return load(kind, argparse.Namespace(), ours)
-
-
-@pytest.mark.parametrize("helm", HELMS, ids=lambda path: Path(path).parent.parent.name)
+@each_helm
 @pytest.mark.parametrize("example", EXAMPLES, ids=lambda path: path.stem)
 def test_an_example_lints_and_is_valid(helm, example):
     subprocess.run(
@@ -76,7 +38,7 @@ def test_an_example_lints_and_is_valid(helm, example):
     for (kind, _), document in rendered.items():
         if kind not in CUSTOM:
             kubernetes_validate.validate(document, OLDEST if helm == HELMS[0] else NEWEST, strict=True)
-    for name in names(rendered, "Deployment") - {"jaeger"}:
+    for name in names(rendered, "Deployment") - {"jaeger", "valkey"}:
         assert settings(rendered, name).drain_timeout < pod(rendered, name)["terminationGracePeriodSeconds"]
 
 
@@ -91,7 +53,7 @@ def test_the_default_is_split_with_three_hpas():
         "decode",
         "scaler",
     }
-    assert CUSTOM & {kind for kind, _ in rendered} == {"APIService"}
+    assert names(rendered, "APIService") and not CUSTOM & {kind for kind, _ in rendered}
     used = set()
     for name in names(rendered, "HorizontalPodAutoscaler"):
         assert (
@@ -110,7 +72,7 @@ def test_the_chart_installs_the_images_of_this_version():
 
 
 def test_a_role_overrides_the_worker_block_even_with_false_and_zero():
-    shared = "worker.settings.overlap=true,worker.settings.kv-tokens=2000000"
+    shared = "worker.settings.overlap=true,worker.settings.kv-tokens=2000000,worker.settings.dtype=bfloat16"
     rendered = render(f"--set={shared},prefill.settings.overlap=false,prefill.gpu.count=0")
     prefill, decode = settings(rendered, "prefill"), settings(rendered, "decode")
     assert (prefill.overlap, prefill.device, prefill.kv_tokens) == (False, "cpu", 2_000_000)
@@ -139,34 +101,117 @@ def test_alerts_and_panels_use_metrics_that_exist():
         each["expr"]
         for each in group["rules"] + [t for panel in dashboard["panels"] for t in panel["targets"]]
     ]
-    source = "".join(path.read_text() for path in ROOT.glob("services/**/*.py"))
+    source = "".join(
+        path.read_text() for path in [*ROOT.glob("services/**/*.py"), *ROOT.glob("kvbaton/*.py")]
+    )
     for query in queries:
         assert 'namespace="ns",release="llm-kvbaton"' in query
         for name in re.findall(r"((?:kvbaton_|vllm:)\w+?)(?:_total|_bucket)?\{", query):
             assert f'"{name}"' in source
 
 
-@pytest.mark.parametrize("helm", HELMS, ids=lambda path: Path(path).parent.parent.name)
+@pytest.mark.parametrize("release", ["llama-3.1", "8b", "8" + "a" * 43 + ".b" * 4])
+def test_any_release_name_gives_valid_services(release):
+    rendered = render("--set=tracing.jaeger.enabled=true,records.valkey.enabled=true", release=release)
+    services = names(rendered, "Service")
+    assert len(services) == 9
+    assert all(re.fullmatch("[a-z]([-a-z0-9]{0,61}[a-z0-9])?", each) for each in services)
+
+
+def test_a_pair_is_probed_on_the_port_that_speaks_for_both_and_dies_fast():
+    rendered = render("--set=layout=pair")
+    (container,) = pod(rendered, "pair")["containers"]
+    probes = [container[f"{kind}Probe"] for kind in ("startup", "liveness", "readiness")]
+    assert {each["grpc"]["port"] for each in probes} == {settings(rendered, "pair").port + 2}
+    assert [each.get("terminationGracePeriodSeconds") for each in probes] == [20, 20, None]
+
+
+def admits(rendered, source, target, port):
+    """Whether the NetworkPolicies let one Deployment's pods call another's. No source is a stranger."""
+
+    def selects(selector, name):
+        labels = rendered["Deployment", name]["spec"]["template"]["metadata"]["labels"] if name else {}
+        return selector["matchLabels"].items() <= labels.items()
+
+    policies = [rendered["NetworkPolicy", name]["spec"] for name in names(rendered, "NetworkPolicy")]
+    return any(
+        {"port": port} in rule.get("ports", [{"port": port}])
+        and ("from" not in rule or any(selects(each["podSelector"], source) for each in rule["from"]))
+        for policy in policies
+        if selects(policy["podSelector"], target)
+        for rule in policy["ingress"]
+    )
+
+
+def test_records_are_open_to_the_services_and_to_no_stranger():
+    rendered = render("--set=records.valkey.enabled=true")
+    for source, target, port in [("tokenizer", "kvstore", 50051), ("kvstore", "valkey", 6379)]:
+        assert admits(rendered, source, target, port) and not admits(rendered, None, target, port)
+
+
+def test_the_metrics_api_is_on_the_kubelet_s_port():
+    rendered = render()
+    (service,) = (rendered["APIService", name]["spec"]["service"] for name in names(rendered, "APIService"))
+    assert service["port"] == settings(rendered, "scaler").metrics_api_port == 10250
+    assert admits(rendered, None, "scaler", 10250)
+
+
+def test_the_scaler_may_hurry_only_workers_with_no_spare_gpu():
+    rendered = render("--set=prefill.spareGpu=true")
+    labelled = {
+        name
+        for name in names(rendered, "Deployment")
+        if rendered["Deployment", name]["metadata"]["labels"].get(rollouts.RELEASE_LABEL) == "llm-kvbaton"
+    }
+    assert labelled == {"decode"}
+    strategy = rendered["Deployment", "decode"]["spec"]["strategy"]
+    assert strategy["rollingUpdate"]["maxUnavailable"] == rollouts.USUAL
+    rules = [each for each in rendered["Role", "scaler"]["rules"] if each["resources"] == ["deployments"]]
+    assert [each.get("resourceNames") for each in rules if "patch" in each["verbs"]] == [
+        ["llm-kvbaton-decode"]
+    ]
+
+
 @pytest.mark.parametrize(
-    ("mistake", "named"),
+    ("values", "writer", "claimed"),
     [
-        ("modle.name=x", "modle"),
-        ("layout=both", "layout"),
-        ("worker.settings.kv_tokens=1", "kv_tokens"),
-        ("worker.settings.dtype=int4", "dtype"),
-        ("decode.settings.page-size=32", "page-size"),
-        ("tokenizer.settings.api-key=x", "api-key"),
-        ("decode.replicas=0", "replicas"),
-        ("decode.replicas=9", "maxReplicas"),
-        ("worker.gpu.count=2", "gpu.count"),
-        ("layout=pair,prefill.replicas=2", "prefill applies to layout split"),
-        ("model.path=x", "model.path"),
-        ("model.volume.hostPath.path=/m,model.revision=x", "model.revision"),
-        ("autoscaling.mode=keda", "prometheusUrl"),
-        ("tracing.jaeger.enabled=true,tracing.otlpEndpoint=http://x:1", "otlpEndpoint"),
-        ("ingress.tlsSecret=x", "ingress.host"),
+        ("records.claim.storageClass=fast", "kvstore", "llm-kvbaton-records"),
+        ("records.volume.persistentVolumeClaim.claimName=mine", "kvstore", "mine"),
+        ("records.valkey.enabled=true,kvstore.replicas=2", "valkey", "llm-kvbaton-records"),
+        ("records.urlSecret=mine,kvstore.replicas=2", None, None),
     ],
 )
-def test_a_mistake_is_refused_by_name(helm, mistake, named):
-    done = template(f"--set={mistake}", helm=helm)
-    assert done.returncode and named in done.stderr
+def test_one_pod_at_a_time_has_the_records_volume(values, writer, claimed):
+    rendered = render(f"--set={values}")
+    writers = {name for name in names(rendered, "Deployment") if "/records" in mounts(rendered, name)}
+    assert writers == {writer} - {None}
+    assert bool(names(rendered, "PersistentVolumeClaim")) == (claimed == "llm-kvbaton-records")
+    assert settings(rendered, "kvstore").records.startswith("/records/") == (writer == "kvstore")
+    if writer:
+        spec = rendered["Deployment", writer]["spec"]
+        assert (spec["replicas"], spec["strategy"]) == (1, {"type": "Recreate"})
+        assert mounts(rendered, writer)["/records"] == (
+            {"persistentVolumeClaim": {"claimName": claimed}},
+            False,
+        )
+
+
+def test_tokenizers_and_workers_share_model_settings_and_mounts():
+    given = [{"path": "/a", "volume": {"hostPath": {"path": "/x"}}}]
+    given.append({"path": "/dumps", "volume": {"emptyDir": {}}, "writable": True})
+    rendered = render(
+        f"--set-json=mounts={json.dumps(given)}",
+        r"--set=model.settings.load-roots=/a/lora\, hf://me,model.settings.pooling=mean",
+        "--set=tokenizer.settings.record-dir=/dumps",
+    )
+    for name in ("tokenizer", "prefill", "decode"):
+        own = settings(rendered, name)
+        assert (own.pooling, own.load_roots) == ("mean", "/a/lora, hf://me")
+        assert mounts(rendered, name)["/a"] == (given[0]["volume"], True)
+        assert mounts(rendered, name)["/dumps"] == (given[1]["volume"], False)
+
+
+def test_helm_test_waits_for_the_slower_role_and_keeps_its_log():
+    test = render("--set=prefill.startupSeconds=5000")["Pod", "test"]
+    assert test["spec"]["containers"][0]["command"][-1] == "5000"
+    assert test["metadata"]["annotations"]["helm.sh/hook-delete-policy"] == "before-hook-creation"

@@ -2,13 +2,21 @@
 model:
   name: meta-llama/Llama-3.1-8B-Instruct
   tokenSecret: hub-token
+  settings: {load-roots: /adapters}
+mounts:
+  - path: /adapters
+    volume:
+      persistentVolumeClaim: {claimName: adapters} # ReadOnlyMany or ReadWriteMany
+records:
+  valkey: {enabled: true}
+kvstore: {replicas: 2}
 cache:
   persistentVolumeClaim: {claimName: kvbaton-cache} # ReadWriteMany
 spreadOver: [topology.kubernetes.io/zone, kubernetes.io/hostname]
 settings: {trace-ratio: 0.01}
 worker:
   rdma: {resource: rdma/ib, networks: ib-network}
-  settings: {transport: ucx}
+  settings: {transport: ucx, max-adapters: 8}
   spareGpu: true
   resources:
     requests: {cpu: 6, memory: 32Gi}

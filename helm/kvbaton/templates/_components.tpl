@@ -18,7 +18,8 @@ The release's Deployments, as a map from component to:
   "kvstore" (dict "command" "kvstore" "values" .Values.kvstore "ports" $ports)
 -}}
 {{- if ne .Values.autoscaling.mode "none" -}}
-  {{- $own := ternary (dict "https" 8443) (dict) (eq .Values.autoscaling.mode "builtin") -}}
+  {{- /* On GKE's private clusters, the API server may reach only this port of a pod, and 443. */ -}}
+  {{- $own := ternary (dict "https" 10250) (dict) (eq .Values.autoscaling.mode "builtin") -}}
   {{- $_ := set $all "scaler" (dict "command" "scaler" "values" .Values.scaler "ports" (merge $own $ports)) -}}
 {{- end -}}
 
@@ -28,7 +29,7 @@ The release's Deployments, as a map from component to:
     {{- $_ := set $all $role (dict "command" "worker" "values" $values "ports" $ports "signals" $signals) -}}
   {{- end -}}
 {{- else if eq .Values.layout "pair" -}}
-  {{- $own := dict "grpc-prefill" 50052 "metrics-prefill" 9091 -}}
+  {{- $own := dict "grpc-prefill" 50052 "grpc-health" 50053 "metrics-prefill" 9091 -}}
   {{- $_ := set $all "pair" (dict "command" "pair" "values" .Values.worker "ports" (merge $own $ports) "signals" $both) -}}
 {{- else -}}
   {{- $_ := set $all "unified" (dict "command" "worker" "values" .Values.worker "ports" $ports "signals" $both) -}}

@@ -1,6 +1,9 @@
-{{/* Leaves room for the longest component's name in a Service's 63 characters. */}}
+{{/* A Service's name starts with a letter, has no dot, and has 63 characters with the longest component's. */}}
 {{- define "kvbaton.name" -}}
-{{- ternary .Release.Name (printf "%s-kvbaton" .Release.Name) (contains "kvbaton" .Release.Name) | trunc 53 | trimSuffix "-" -}}
+{{- $name := .Release.Name | replace "." "-" -}}
+{{- if regexMatch "^[0-9]" $name }}{{ $name = printf "kvbaton-%s" $name }}{{ end -}}
+{{- $name = ternary $name (printf "%s-kvbaton" $name) (contains "kvbaton" $name) | trunc 53 -}}
+{{- regexReplaceAll "-+$" $name "" -}}
 {{- end -}}
 
 {{- define "kvbaton.selector" -}}

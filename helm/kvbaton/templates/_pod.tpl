@@ -28,23 +28,26 @@ securityContext:
     {{- end }}
 {{- end -}}
 
-{{/* Takes (list port-that-starts-last port seconds-to-start). A busy service answers late, and is not dead. */}}
+{{/* Takes (list port seconds-to-start). A busy service answers late, and is not dead.
+One that is dead cannot drain, so it does not get the pod's grace period. */}}
 {{- define "kvbaton.probes" -}}
 startupProbe:
-  grpc: {port: {{ index . 0 }}, service: liveness}
+  grpc: {port: {{ first . }}, service: liveness}
   periodSeconds: 2
   timeoutSeconds: 5
-  failureThreshold: {{ div (add1 (index . 2)) 2 }}
+  failureThreshold: {{ div (add1 (last .)) 2 }}
+  terminationGracePeriodSeconds: 20
 readinessProbe:
-  grpc: {port: {{ index . 1 }}}
+  grpc: {port: {{ first . }}}
   periodSeconds: 2
   timeoutSeconds: 5
   failureThreshold: 2
 livenessProbe:
-  grpc: {port: {{ index . 1 }}, service: liveness}
+  grpc: {port: {{ first . }}, service: liveness}
   periodSeconds: 10
   timeoutSeconds: 10
   failureThreshold: 3
+  terminationGracePeriodSeconds: 20
 {{- end -}}
 
 {{/* Takes a worker's values. */}}

@@ -9,6 +9,12 @@
     secretKeyRef: {name: {{ include "kvbaton.keys" (first .) | quote }}, key: {{ last . }}}
 {{- end -}}
 
+{{- define "kvbaton.valkeyPassword" -}}
+- name: VALKEY_PASSWORD
+  valueFrom:
+    secretKeyRef: {name: {{ include "kvbaton.keys" . | quote }}, key: valkey-password}
+{{- end -}}
+
 {{/* Takes (list $ name component): the container's variables. */}}
 {{- define "kvbaton.env" -}}
 {{- $root := index . 0 -}}
@@ -59,6 +65,18 @@
 {{- if eq $name "tokenizer" }}
 {{ include "kvbaton.keyVariable" (list $root "api-key") }}
 {{ include "kvbaton.keyVariable" (list $root "admin-key") }}
+{{- end }}
+{{- if eq $name "kvstore" }}
+{{- if $values.records.urlSecret }}
+- name: KVBATON_RECORDS
+  valueFrom:
+    secretKeyRef: {name: {{ quote $values.records.urlSecret }}, key: url}
+{{- else if $values.records.valkey.enabled }}
+{{ include "kvbaton.valkeyPassword" $root }}
+- {name: KVBATON_RECORDS, value: "valkey://:$(VALKEY_PASSWORD)@{{ $release }}-valkey"}
+{{- else }}
+- {name: KVBATON_RECORDS, value: /records/records.sqlite}
+{{- end }}
 {{- end }}
 {{- if $isWorker }}
 - name: KVBATON_ID

@@ -5,7 +5,8 @@
     {{- fail (printf "%s applies to layout split, and layout is %s; set these values under worker" $role $values.layout) }}
   {{- end }}
 {{- end }}
-{{- range $name, $component := include "kvbaton.components" . | fromJson }}
+{{- $components := include "kvbaton.components" . | fromJson }}
+{{- range $name, $component := $components }}
   {{- $own := $component.values }}
   {{- if and $component.signals (ne $values.autoscaling.mode "none") }}
     {{- if gt (int $own.replicas) (int $own.maxReplicas) }}
@@ -19,6 +20,59 @@
     {{- if and $own.rdma.resource (eq (toString $own.settings.transport) "grpc") }}
       {{- fail (printf "%s has rdma.resource, which its setting transport: grpc would leave unused" $name) }}
     {{- end }}
+    {{- if and (get $own.settings "rdma-device") (not $own.rdma.resource) }}
+      {{- fail (printf "%s has the setting rdma-device, which needs rdma.resource" $name) }}
+    {{- end }}
+    {{- range $resource, $field := dict "nvidia.com/gpu" "gpu.count" $own.gpu.resource "gpu.count" $own.rdma.resource "rdma.resource" }}
+      {{- range $kind, $amounts := $own.resources }}
+        {{- if hasKey $amounts $resource }}
+          {{- fail (printf "%s has %s in resources.%s; %s sets that" $name $resource $kind $field) }}
+        {{- end }}
+      {{- end }}
+    {{- end }}
+  {{- end }}
+{{- end }}
+{{- if eq $values.layout "split" }}
+  {{- $onCpu := list (empty $components.prefill.values.gpu.count) (empty $components.decode.values.gpu.count) }}
+  {{- if and (ne (first $onCpu) (last $onCpu)) (eq ($values.worker.settings.dtype | default "auto") "auto") }}
+    {{- fail "one role is on CPUs and one on GPUs, which choose different types and could not pair; set worker.settings.dtype" }}
+  {{- end }}
+{{- end }}
+
+{{- $volumes := include "kvbaton.volumes" (list . "tokenizer" $components.tokenizer) | fromJson }}
+{{- $taken := list "/tmp" "/cache" "/model" "/dev/shm" }}
+{{- range $values.mounts }}
+  {{- if has .path $taken }}{{ fail (printf "mounts: the path %s is taken" .path) }}{{ end }}
+  {{- $taken = append $taken .path }}
+{{- end }}
+{{- with get $values.tokenizer.settings "record-dir" }}
+  {{- if ne (include "kvbaton.access" (list $volumes .)) "writable" }}
+    {{- fail (printf "record-dir %s is read-only in a pod; put it in one of `mounts` that is writable, or in /tmp" .) }}
+  {{- end }}
+{{- else }}
+  {{- if $values.tokenizer.settings.record }}{{ fail "the setting record needs record-dir" }}{{ end }}
+{{- end }}
+{{- range get $values.model.settings "load-roots" | splitList "," }}
+  {{- if and (trim .) (not (hasPrefix "hf://" (trim .))) }}
+    {{- $root := trim . | clean }}
+    {{- $mounted := include "kvbaton.access" (list (omit $volumes "tmp") $root) }}
+    {{- range $values.mounts }}{{ if hasPrefix (printf "%s/" $root) .path }}{{ $mounted = true }}{{ end }}{{ end }}
+    {{- if not $mounted }}{{ fail (printf "load-roots names %s, which no pod would have; add it to `mounts`" $root) }}{{ end }}
+  {{- end }}
+{{- end }}
+{{- range $values.env }}
+  {{- if hasPrefix "KVBATON_" .name }}{{ fail (printf "env has %s; settings go in a `settings` map" .name) }}{{ end }}
+{{- end }}
+
+{{- with $values.records }}
+  {{- if and .urlSecret (or .valkey.enabled .volume) }}
+    {{- fail "records.urlSecret names an outside database, so records.valkey.enabled and records.volume have no use" }}
+  {{- end }}
+  {{- if and (or .urlSecret .volume) (or .claim.storageClass (ne .claim.size "1Gi")) }}
+    {{- fail "records.claim has no use beside records.urlSecret or records.volume" }}
+  {{- end }}
+  {{- if and (gt (int $values.kvstore.replicas) 1) (not (or .urlSecret .valkey.enabled)) }}
+    {{- fail "kvstore.replicas is above 1, and pods cannot share SQLite; set records.valkey.enabled or records.urlSecret" }}
   {{- end }}
 {{- end }}
 {{- if $values.model.volume }}

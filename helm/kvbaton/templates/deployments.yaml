@@ -3,6 +3,8 @@
 {{- $own := $component.values }}
 {{- $isWorker := hasKey $own "gpu" }}
 {{- $hasModel := or $isWorker (eq $name "tokenizer") }}
+{{- $volumes := include "kvbaton.volumes" (list $ $name $component) | fromJson }}
+{{- $makesWay := and $isWorker (not $own.spareGpu) }}
 {{- $rdma := $own.rdma | default dict }}
 {{- /* Before SIGTERM, a tokenizer outlasts its clients' connections, and a worker waits to be relieved. */}}
 {{- $preStopSeconds := $isWorker | ternary (int $own.startupSeconds) (eq $name "tokenizer" | ternary 15 0) }}
@@ -12,6 +14,9 @@ kind: Deployment
 metadata:
   {{- include "kvbaton.metadata" (list $ $name) | nindent 2 }}
     app.kubernetes.io/component: {{ $name }}
+    {{- if $makesWay }}{{/* the scaler takes such a rollout past pending pods */}}
+    kvbaton/workers-of: {{ $release }}
+    {{- end }}
 spec:
   {{- if or (not $component.signals) (eq $.Values.autoscaling.mode "none") }}
   replicas: {{ int $own.replicas }}
@@ -21,9 +26,14 @@ spec:
   {{- end }}
   progressDeadlineSeconds: {{ add (mul 2 $preStopSeconds) $.Values.drainSeconds 600 }}
   strategy:
+    {{- if $volumes.records }}{{/* the new pod may not have the volume while the old one does */}}
+    type: Recreate
+    {{- else }}
+    type: RollingUpdate
     rollingUpdate:
       maxSurge: 25%
-      maxUnavailable: {{ and $isWorker (not $own.spareGpu) | ternary 1 0 }}
+      maxUnavailable: {{ $makesWay | ternary 1 0 }}
+    {{- end }}
   selector:
     matchLabels:
       {{- include "kvbaton.selector" $ | nindent 6 }}
@@ -33,6 +43,9 @@ spec:
       labels:
         {{- include "kvbaton.selector" $ | nindent 8 }}
         app.kubernetes.io/component: {{ $name }}
+        {{- if $isWorker }}
+        kvbaton/workers-of: {{ $release }}
+        {{- end }}
         {{- if $hasModel }}
         kvbaton/model: {{ omit $.Values.model "tokenSecret" | toJson | sha256sum | trunc 16 | quote }}
         {{- end }}
@@ -71,7 +84,7 @@ spec:
         - name: {{ $name }}
           {{- include "kvbaton.image" (list $ ($isWorker | ternary "worker" "services")) | nindent 10 }}
           {{- if $rdma.resource }}
-          command: [setpriv-ipc-lock, --inh-caps=+ipc_lock, --ambient-caps=+ipc_lock, tini, --, kvbaton]
+          command: [with-ipc-lock, tini, --, kvbaton]
           {{- end }}
           args: [{{ $component.command }}]
           env:
@@ -80,8 +93,7 @@ spec:
             {{- range $port, $number := $component.ports }}
             - {name: {{ $port }}, containerPort: {{ $number }}}
             {{- end }}
-          {{- $grpc := $component.ports.grpc }}
-          {{- include "kvbaton.probes" (list (get $component.ports "grpc-prefill" | default $grpc) $grpc ($own.startupSeconds | default 300)) | nindent 10 }}
+          {{- include "kvbaton.probes" (list (get $component.ports "grpc-health" | default $component.ports.grpc) ($own.startupSeconds | default 300)) | nindent 10 }}
           {{- if $isWorker }}
           lifecycle:
             preStop:
@@ -107,31 +119,11 @@ spec:
           {{- include "kvbaton.containerSecurity" (empty $rdma.resource | ternary (list) (list "IPC_LOCK")) | nindent 10 }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
-            - {name: tmp, mountPath: /tmp}
-            {{- if $hasModel }}
-            - {name: cache, mountPath: /cache}
-            {{- if $.Values.model.volume }}
-            - {name: model, mountPath: /model, readOnly: true}
-            {{- end }}
-            {{- end }}
-            {{- if $isWorker }}
-            - {name: shm, mountPath: /dev/shm}
-            {{- end }}
-            {{- if $component.ports.https }}
-            - {name: certs, mountPath: /certs, readOnly: true}
+            {{- range $volume, $mount := $volumes }}
+            - {name: {{ $volume }}, mountPath: {{ quote $mount.path }}{{ if not $mount.writable }}, readOnly: true{{ end }}}
             {{- end }}
       volumes:
-        - {name: tmp, emptyDir: {}}
-        {{- if $hasModel }}
-        - {{ merge (dict "name" "cache") ($.Values.cache | default (dict "emptyDir" dict)) | toJson }}
-        {{- with $.Values.model.volume }}
-        - {{ merge (dict "name" "model") . | toJson }}
-        {{- end }}
-        {{- end }}
-        {{- if $isWorker }}
-        - {name: shm, emptyDir: {medium: Memory, sizeLimit: {{ quote $own.sharedMemory }}}}
-        {{- end }}
-        {{- if $component.ports.https }}
-        - {name: certs, secret: {secretName: {{ $release }}-scaler}}
+        {{- range $volume, $mount := $volumes }}
+        - {{ merge (dict "name" $volume) $mount.volume | toJson }}
         {{- end }}
 {{- end }}

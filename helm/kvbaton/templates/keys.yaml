@@ -5,7 +5,7 @@ kind: Secret
 metadata:
   {{- include "kvbaton.metadata" (list . "keys") | nindent 2 }}
 data:
-  {{- range list "api-key" "admin-key" "mesh-token" }}
+  {{- range list "api-key" "admin-key" "mesh-token" "valkey-password" }}
   {{ . }}: {{ get $kept . | default (randAlphaNum 40 | b64enc) }}
   {{- end }}
 {{- end }}

@@ -36,7 +36,7 @@ spec:
   groupPriorityMinimum: 100
   versionPriority: 100
   caBundle: {{ get $certs "ca.crt" }}
-  service: {namespace: {{ quote $namespace }}, name: {{ $scaler }}, port: 8443}
+  service: {namespace: {{ quote $namespace }}, name: {{ $scaler }}, port: 10250}
 {{- /* The scaler reads how to recognise the API server, and asks it what each caller may do. */}}
 {{- $unique := printf "%s:%s" $namespace $scaler }}
 {{- $subjects := list (dict "kind" "ServiceAccount" "name" $scaler "namespace" $namespace) | toJson }}

@@ -9,7 +9,7 @@ spec:
       {{- include "kvbaton.selector" . | nindent 6 }}
   policyTypes: [Ingress]
   ingress:
-    {{- /* Any port, because UCX picks its own. It has no authentication, so this is what guards the pools. */}}
+    {{- /* Every service may call every other. Any port, because UCX picks its own. It has no authentication, so this is what guards the pools. */}}
     - from:
         - podSelector:
             matchLabels:
@@ -48,6 +48,6 @@ spec:
   policyTypes: [Ingress]
   ingress:
     {{- /* No selector matches the API server on every cluster. The port takes only its client certificate. */}}
-    - ports: [{port: 8443}]
+    - ports: [{port: 10250}]
 {{- end }}
 {{- end }}

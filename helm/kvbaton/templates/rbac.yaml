@@ -1,7 +1,7 @@
 {{- $release := include "kvbaton.name" . }}
-{{- /* All of them find replicas. Beyond that, a worker looks for its relief, and the scaler writes deletion costs. */}}
+{{- /* All of them find replicas. A worker looks for its relief, and the scaler writes deletion costs and tends rollouts. */}}
 {{- $podVerbs := dict "tokenizer" "" "scheduler" "" "worker" "list" }}
-{{- if ne .Values.autoscaling.mode "none" }}{{ $_ := set $podVerbs "scaler" "patch" }}{{ end }}
+{{- if ne .Values.autoscaling.mode "none" }}{{ $_ := set $podVerbs "scaler" "list, patch" }}{{ end }}
 {{- range $name, $verb := $podVerbs }}
 ---
 apiVersion: v1
@@ -17,6 +17,14 @@ rules:
   - {apiGroups: [discovery.k8s.io], resources: [endpointslices], verbs: [list, watch]}
   {{- with $verb }}
   - {apiGroups: [""], resources: [pods], verbs: [{{ . }}]}
+  {{- end }}
+  {{- if eq $name "scaler" }}
+  - {apiGroups: [apps], resources: [deployments], verbs: [list]}
+  {{- range $role, $component := include "kvbaton.components" $ | fromJson }}
+  {{- if and (hasKey $component.values "gpu") (not $component.values.spareGpu) }}
+  - {apiGroups: [apps], resources: [deployments], resourceNames: [{{ $release }}-{{ $role }}], verbs: [patch]}
+  {{- end }}
+  {{- end }}
   {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1

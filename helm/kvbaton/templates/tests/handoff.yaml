@@ -1,10 +1,12 @@
+{{- $seconds := 0 }}
+{{- range include "kvbaton.components" . | fromJson }}{{ $seconds = max $seconds (int .values.startupSeconds) }}{{ end -}}
 apiVersion: v1
 kind: Pod
 metadata:
   {{- include "kvbaton.metadata" (list . "test") | nindent 2 }}
   annotations:
     helm.sh/hook: test
-    helm.sh/hook-delete-policy: before-hook-creation,hook-succeeded
+    helm.sh/hook-delete-policy: before-hook-creation {{- /* it stays for `helm test --logs` */}}
 spec:
   {{- include "kvbaton.podBasics" . | nindent 2 }}
   automountServiceAccountToken: false
@@ -22,7 +24,7 @@ spec:
         - {{ include "kvbaton.name" . }}:50051
         - {{ .Values.layout }}
         - {{ get .Values.scheduler.settings "local-prefill-tokens" | int | quote }}
-        - {{ int .Values.worker.startupSeconds | quote }}
+        - {{ quote $seconds }}
       env:
         {{- include "kvbaton.keyVariable" (list . "api-key") | nindent 8 }}
         {{- include "kvbaton.keyVariable" (list . "admin-key") | nindent 8 }}

@@ -1,0 +1,65 @@
+import pytest
+import yaml
+
+from tests.helm.rendering import CHART, each_helm, template
+
+
+@each_helm
+@pytest.mark.parametrize(
+    ("mistake", "named"),
+    [
+        ("modle.name=x", "modle"),
+        ("layout=both", "layout"),
+        ("worker.settings.kv_tokens=1", "kv_tokens"),
+        ("worker.settings.dtype=int4", "dtype"),
+        ("decode.settings.page-size=32", "page-size"),
+        ("tokenizer.settings.api-key=x", "api-key"),
+        ("decode.replicas=0", "replicas"),
+        ("decode.replicas=9", "maxReplicas"),
+        ("worker.gpu.count=2", "gpu.count"),
+        ("layout=pair,prefill.replicas=2", "prefill applies to layout split"),
+        ("model.path=x", "model.path"),
+        ("model.volume.hostPath.path=/m,model.revision=x", "model.revision"),
+        ("autoscaling.mode=keda", "prometheusUrl"),
+        ("tracing.jaeger.enabled=true,tracing.otlpEndpoint=http://x:1", "otlpEndpoint"),
+        ("ingress.tlsSecret=x", "ingress.host"),
+        ("worker.settings.page-size=24", "page-size"),
+        ("decode.settings.max-adapters=2", "max-adapters"),
+        ("worker.settings.rdma-device=mlx5_0", "rdma.resource"),
+        ("prefill.gpu.count=0", "worker.settings.dtype"),
+        (r"worker.resources.limits.nvidia\.com/gpu=2", "gpu.count sets that"),
+        (r"worker.gpu.count=0,decode.resources.requests.nvidia\.com/gpu=1", "gpu.count sets that"),
+        ("worker.rdma.resource=rdma/ib,worker.resources.limits.rdma/ib=2", "rdma.resource sets that"),
+        ("tokenizer.settings.record-dir=/tmpfiles", "record-dir /tmpfiles is read-only"),
+        (
+            "tokenizer.settings.record-dir=/a/b,mounts[0].path=/a,mounts[0].volume.hostPath.path=/a",
+            "read-only",
+        ),
+        ("tokenizer.settings.record=always", "record-dir"),
+        (r"model.settings.load-roots=hf://me\,/adapters", "load-roots names /adapters"),
+        ("mounts[0].path=/cache,mounts[0].volume.hostPath.path=/a", "/cache is taken"),
+        ("mounts[0].path=/a", "volume"),
+        ("env[0].name=KVBATON_RECORDS", "KVBATON_RECORDS"),
+        ("kvstore.replicas=2", "cannot share SQLite"),
+        ("kvstore.settings.records=/a", "records"),
+        ("records.urlSecret=a,records.valkey.enabled=true", "records.valkey.enabled"),
+        ("records.volume.hostPath.path=/a,records.claim.size=2Gi", "records.claim"),
+    ],
+)
+def test_a_mistake_is_refused_by_name(helm, mistake, named):
+    done = template(f"--set={mistake}", helm=helm)
+    assert done.returncode and named in done.stderr
+
+
+def paths(values):
+    for name, value in values.items():
+        yield [name]
+        if isinstance(value, dict) and name != "resources":
+            yield from ([name, *path] for path in paths(value))
+
+
+@each_helm
+def test_no_value_can_be_removed(helm):
+    for path in paths(yaml.safe_load((CHART / "values.yaml").read_text())):
+        done = template(f"--set={'.'.join(path)}=null", helm=helm)
+        assert "schema" in done.stderr and path[-1] in done.stderr, path

@@ -1,0 +1,55 @@
+"""Renders the chart with the Helms in $HELMS, and reads the result as the services would."""
+
+import argparse
+import os
+import subprocess
+from pathlib import Path
+
+import pytest
+import yaml
+
+from kvbaton.cli.service import SERVICES
+from kvbaton.options import load, options_of
+
+ROOT = Path(__file__).parents[2]
+CHART = ROOT / "helm/kvbaton"
+HELMS = os.environ.get("HELMS", "helm").split()
+OLDEST, NEWEST = "1.27", "1.34"
+each_helm = pytest.mark.parametrize("helm", HELMS, ids=lambda path: Path(path).parent.parent.name)
+
+
+def template(*flags, helm=HELMS[-1], release="llm"):
+    command = [helm, "template", release, CHART, "--namespace=ns", f"--kube-version={NEWEST}.0", *flags]
+    return subprocess.run(command, capture_output=True, text=True)
+
+
+def render(*flags, **options):
+    done = template(*flags, **options)
+    assert done.returncode == 0, done.stderr
+    documents = list(filter(None, yaml.load_all(done.stdout, yaml.CSafeLoader)))
+    named = {
+        (each["kind"], each["metadata"]["name"].removeprefix("llm-kvbaton-")): each for each in documents
+    }
+    assert len(named) == len(documents)
+    return named
+
+
+def names(rendered, kind):
+    return {name for each, name in rendered if each == kind}
+
+
+def pod(rendered, name):
+    return rendered["Deployment", name]["spec"]["template"]["spec"]
+
+
+def settings(rendered, name):
+    """What the service would make of its variables. It must know every one."""
+    (container,) = pod(rendered, name)["containers"]
+    pairs = [(each["name"], each.get("value", "from-elsewhere")) for each in container["env"]]
+    ours = {
+        variable: value.replace("$$", "$") for variable, value in pairs if variable.startswith("KVBATON_")
+    }
+    kind = SERVICES[container["args"][0]]
+    assert len(dict(pairs)) == len(pairs)
+    assert ours.keys() <= {each.variable for each in options_of(kind)}
+    return load(kind, argparse.Namespace(), ours)
