@@ -2,12 +2,21 @@
 
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from .errors import StartupError
 
 FORMAT, VERSION = "kvbaton-requests", 1
+SAMPLING = (
+    *("temperature", "top_k", "top_p", "min_p", "seed", "min_tokens"),
+    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
+)
+OPTIONS = (
+    *("logprobs", "logprob_token_ids", "prompt_logprobs_from", "hidden_states_from", "logit_bias"),
+    *("logit_processor", "logit_processor_params", "json_schema", "regex", "ebnf", "structural_tag"),
+)
 
 
 class Header(msgspec.Struct):
@@ -34,9 +43,8 @@ class Entry(msgspec.Struct, forbid_unknown_fields=True):
     min_tokens: int
     priority: int
     cache_salt: str
-    logprobs: int | None = None
-    logprob_token_ids: list[int] = []
-    prompt_logprobs_from: int | None = None
+    options: dict[str, Any] = {}  # those of OPTIONS that were set, and `model` if it is an adapter
+    left_out: str = ""  # what the entry lacks, without which it cannot be sent again
 
 
 def line(item: Header | Entry) -> bytes:

@@ -1,5 +1,7 @@
 """The two kinds of error that reach people."""
 
+from typing import Any
+
 import grpc
 
 
@@ -26,3 +28,22 @@ class RequestError(Exception):
         self.message = message
         self.field = field
         self.retry_after = retry_after  # seconds
+
+    @classmethod
+    def of_call(cls, error: Any) -> "RequestError":
+        """What a failed gRPC call stands for."""
+        trailers = dict(tuple(error.trailing_metadata() or ()))
+        return cls(
+            error.code(),
+            error.details() or error.code().name,
+            field=trailers.get("kvbaton-field"),
+            retry_after=float(trailers["retry-after"]) if "retry-after" in trailers else None,
+        )
+
+    def trailers(self) -> tuple[tuple[str, str], ...]:
+        pairs = {"kvbaton-field": self.field, "retry-after": self.retry_after}
+        return tuple(
+            (key, str(value).encode("unicode_escape").decode())
+            for key, value in pairs.items()
+            if value is not None
+        )

@@ -4,9 +4,26 @@ import hashlib
 import json
 from collections.abc import Mapping
 
+# A weight update changes these two. Workers that agree in all other fields are of one lineage.
+UPDATE, VERSION = "weight_update", "weight_version"
+FIRST_WEIGHTS = {UPDATE: "", VERSION: "0"}
+
 
 def fingerprint_id(fingerprint: Mapping[str, str]) -> str:
     return hashlib.sha256(json.dumps(sorted(fingerprint.items())).encode()).hexdigest()[:16]
+
+
+def lineage_id(fingerprint: Mapping[str, str]) -> str:
+    return fingerprint_id({name: value for name, value in fingerprint.items() if name not in FIRST_WEIGHTS})
+
+
+def group_id(fingerprint: Mapping[str, str]) -> str:
+    """The lineage, a slash and the update."""
+    return f"{lineage_id(fingerprint)}/{fingerprint.get(UPDATE, '')}"
+
+
+def update_number(update: str) -> int:
+    return int(update.partition("-")[0] or 0)
 
 
 def differences(left: Mapping[str, str], right: Mapping[str, str]) -> str:

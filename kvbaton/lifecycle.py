@@ -6,8 +6,9 @@ import os
 import signal
 import time
 from collections.abc import Callable, Coroutine
-from typing import Any, NoReturn
+from typing import Any, NoReturn, TypeVar
 
+T = TypeVar("T")
 log = logging.getLogger(__name__)
 _background: set[asyncio.Task[Any]] = set()
 before_crash: list[Callable[[], object]] = []  # each is called when background work has failed
@@ -25,6 +26,15 @@ def _reap(task: asyncio.Task[Any]) -> None:
     _background.discard(task)
     if not task.cancelled() and (error := task.exception()):
         crash(error)
+
+
+async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
+    """Await work that must not stop half way. If the caller is cancelled, it goes on unseen."""
+    task = asyncio.create_task(work)
+    _background.add(task)
+    task.add_done_callback(_background.discard)
+    task.add_done_callback(lambda _: task.cancelled() or task.exception())
+    return await asyncio.shield(task)
 
 
 def crash(error: BaseException) -> NoReturn:

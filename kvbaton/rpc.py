@@ -1,11 +1,13 @@
 """gRPC plumbing that every service shares: servers, channels between services, and batched streams."""
 
 import asyncio
+import functools
 import hmac
 import ipaddress
+import logging
 import socket
 import ssl
-from collections.abc import AsyncIterator, Callable, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, Generic, TypeVar
@@ -14,10 +16,11 @@ import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
-from .errors import StartupError
+from .errors import RequestError, StartupError
 from .lifecycle import spawn
 from .settings import CommonSettings
 
+log = logging.getLogger(__name__)
 M = TypeVar("M")
 Options = Sequence[tuple[str, Any]]
 LIVENESS = "liveness"  # the health service name that is SERVING for as long as the process answers
@@ -70,6 +73,24 @@ def read_key_pair(cert: str | None, key: str | None, flags: str) -> tuple[bytes,
     return Path(key).read_bytes(), Path(cert).read_bytes()
 
 
+def refusing(method: Callable[..., Awaitable[Any]]) -> Callable[..., Any]:
+    """Turn the error of a servicer's method into the call's status."""
+
+    @functools.wraps(method)
+    async def handle(self: Any, message: Any, context: grpc.aio.ServicerContext) -> Any:
+        try:
+            return await method(self, message, context)
+        except RequestError as error:
+            await context.abort(error.code, error.message, error.trailers())
+        except (ConnectionError, grpc.aio.InternalError):  # a write can fail before the cancellation is heard
+            context.set_code(grpc.StatusCode.CANCELLED)
+        except Exception:
+            log.exception("a call failed unexpectedly")
+            await context.abort(grpc.StatusCode.INTERNAL, "the server failed; its log has the cause")
+
+    return handle
+
+
 class Server:
     """A gRPC server with health and reflection. It reports NOT_SERVING until `set_ready(True)`."""
 
@@ -102,10 +123,12 @@ class Server:
         await self.grpc.start()
         return port
 
-    async def set_ready(self, ready: bool) -> None:
+    async def set_ready(self, ready: bool, *, but: str | None = None) -> None:
+        """`but` names a service that is not ready, whatever the others are."""
         statuses = health_pb2.HealthCheckResponse
         for name in ["", *self._services]:
-            await self._health.set(name, statuses.SERVING if ready else statuses.NOT_SERVING)
+            serving = ready and name != f"kvbaton.v1.{but}"
+            await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
 
     async def stop(self, grace: float | None = None) -> None:
         await self.grpc.stop(grace)

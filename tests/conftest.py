@@ -11,3 +11,12 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.fixture(scope="session")
+def tiny(tmp_path_factory):
+    from benchmarks.oracle import write_tiny_model
+
+    folder = tmp_path_factory.mktemp("tiny model")
+    write_tiny_model(folder)
+    return str(folder)

@@ -20,7 +20,12 @@ def test_it_imports_without_the_heavy_packages():
 
 def test_the_options_are_the_fields_of_the_protos():
     for options, message in ((module.Options, GenerateRequest), (module.PromptOptions, TokenizeRequest)):
-        fields = set(message.DESCRIPTOR.fields_by_name) - {"text", "messages", "token_ids"}
+        fields = set(message.DESCRIPTOR.fields_by_name) - {
+            "text",
+            "messages",
+            "token_ids",
+            "prompt_embeddings",
+        }
         assert set(options.__annotations__) == fields
 
 

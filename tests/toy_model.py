@@ -87,7 +87,7 @@ class ToyModel:
 
     def launch(self, step):
         sampled, scores = self.run(step), self.scores
-        return SimpleNamespace(wait=lambda: sampled, scores=lambda: scores)
+        return SimpleNamespace(wait=lambda: sampled, scores=lambda: scores, faults=list)
 
     def read(self, pages):
         return b"".join(array("q", self.memory[page]).tobytes() for page in pages)

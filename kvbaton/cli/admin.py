@@ -20,6 +20,7 @@ COLUMNS = {
     "pages_cached": "CACHED",
     "pages_received": "RECEIVED",
     "retractions": "RETRACTIONS",
+    "weight_version": "WEIGHTS",
 }
 
 

@@ -11,7 +11,7 @@ from typing import NoReturn
 from ..errors import StartupError
 from ..options import add_flags
 from ..settings import ServeSettings
-from . import admin, bench, chat, replay, serve, service
+from . import admin, bench, chat, live, replay, serve, service
 
 
 class Parser(argparse.ArgumentParser):
@@ -36,6 +36,7 @@ def build_parser() -> argparse.ArgumentParser:
     for module in (chat, bench, replay):
         module.add_arguments(command(module.__name__.rpartition(".")[2], module.__doc__, module.run))
     admin.add_commands(command)
+    live.add_commands(command)
     for name, settings in service.SERVICES.items():
         add_flags(command(name, f"Run one {name} service.", partial(service.run, name)), settings)
     return parser

@@ -47,14 +47,14 @@ def run(args: argparse.Namespace) -> int:
 def _send(client: "Client", entry: "Entry") -> dict[str, Any]:
     from msgspec.structs import asdict
 
-    options = {
-        name: value
-        for name, value in asdict(entry).items()
-        if name not in ("time", "request_id", "token_ids")
-    }
+    if entry.left_out:
+        return {"error": f"it cannot be sent again: a dump does not hold {entry.left_out}"}
+    skipped = ("time", "request_id", "token_ids", "options", "left_out")
+    options = {name: value for name, value in asdict(entry).items() if name not in skipped} | entry.options
+    # The entry's stop tokens include the model's end tokens, unless the request ignored them. A grammar cannot.
+    options["ignore_eos"] = not entry.options.keys() & {"json_schema", "regex", "ebnf", "structural_tag"}
     try:
-        # The entry's stop tokens include the model's end tokens, unless the request ignored them.
-        response = client.generate(entry.token_ids, ignore_eos=True, **options)
+        response = client.generate(entry.token_ids, **options)
     except RequestError as error:
         return {"error": error.message}
     return {

@@ -7,6 +7,7 @@ import logging
 import secrets
 import signal
 import ssl
+import tempfile
 from contextlib import ExitStack
 
 from ..checkpoint import open_checkpoint
@@ -39,6 +40,8 @@ def run(args: argparse.Namespace) -> int:
         reserve(settings.host, settings.http_port)
         reserve(settings.host, settings.grpc_port)
         checkpoint = open_checkpoint(settings, weights=not settings.random_weights)
+        folder = ports.enter_context(tempfile.TemporaryDirectory(prefix="kvbaton-"))
+        settings = dataclasses.replace(settings, records=settings.records or f"{folder}/records.sqlite")
         # With the commit pinned, a service that restarts later still loads the same model.
         settings = dataclasses.replace(
             settings, revision=checkpoint.commit, mesh_token=settings.mesh_token or secrets.token_urlsafe()

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvbaton/v1/admin.proto\x12\nkvbaton.v1\"\x0f\n\rStatusRequest\"]\n\x0eStatusResponse\x12)\n\x07workers\x18\x01 \x03(\x0b\x32\x18.kvbaton.v1.WorkerStatus\x12\x0e\n\x06queued\x18\x02 \x01(\r\x12\x10\n\x08warnings\x18\x03 \x03(\t\"\xd4\x03\n\x0cWorkerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\r\n\x05state\x18\x04 \x01(\t\x12\x11\n\ttransport\x18\x05 \x01(\t\x12\x0f\n\x07running\x18\x06 \x01(\r\x12\x0f\n\x07waiting\x18\x07 \x01(\r\x12\r\n\x05pages\x18\x08 \x01(\x04\x12\x12\n\npages_held\x18\t \x01(\x04\x12\x14\n\x0cpages_cached\x18\n \x01(\x04\x12\x19\n\x11pages_quarantined\x18\x0b \x01(\x04\x12\x16\n\x0epages_received\x18\x0c \x01(\x04\x12\x13\n\x0bretractions\x18\r \x01(\x04\x12\x0f\n\x07\x61\x64\x64ress\x18\x0e \x01(\t\x12\x17\n\x0fmetrics_address\x18\x0f \x01(\t\x12>\n\x0b\x66ingerprint\x18\x10 \x03(\x0b\x32).kvbaton.v1.WorkerStatus.FingerprintEntry\x12\x16\n\x0eweight_version\x18\x11 \x01(\t\x12\x10\n\x08\x61\x64\x61pters\x18\x12 \x03(\t\x12\x10\n\x08released\x18\x13 \x03(\t\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x13\n\x11\x46lushCacheRequest\"#\n\x12\x46lushCacheResponse\x12\r\n\x05pages\x18\x01 \x01(\x04\"\x1e\n\x0c\x44rainRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"\x0f\n\rDrainResponse\"2\n\x12LoadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\"\x15\n\x13LoadAdapterResponse\"$\n\x14UnloadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x17\n\x15UnloadAdapterResponse\"\xc4\x01\n\x14UpdateWeightsRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x10\n\x06\x66older\x18\x02 \x01(\tH\x00\x12&\n\x04part\x18\x03 \x01(\x0b\x32\x16.kvbaton.v1.TensorPartH\x00\x12*\n\tbroadcast\x18\x04 \x01(\x0b\x32\x15.kvbaton.v1.BroadcastH\x00\x12+\n\x06shared\x18\x05 \x01(\x0b\x32\x19.kvbaton.v1.SharedTensorsH\x00\x42\x08\n\x06source\"(\n\x15UpdateWeightsResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\"8\n\nTensorInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\"@\n\nTensorPart\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.kvbaton.v1.TensorInfo\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"u\n\tBroadcast\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12\'\n\x07tensors\x18\x05 \x03(\x0b\x32\x16.kvbaton.v1.TensorInfo\":\n\rSharedTensors\x12)\n\x07tensors\x18\x01 \x03(\x0b\x32\x18.kvbaton.v1.SharedTensor\"T\n\x0cSharedTensor\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.kvbaton.v1.TensorInfo\x12\x0e\n\x06handle\x18\x02 \x01(\x0c\x12\x0e\n\x06offset\x18\x03 \x01(\x04\"1\n\x11ReadWeightRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\"\x18\n\x16PauseGenerationRequest\"\x19\n\x17PauseGenerationResponse\"\x1b\n\x19\x43ontinueGenerationRequest\"\x1c\n\x1a\x43ontinueGenerationResponse\"-\n\rMemoryRequest\x12\x0c\n\x04tags\x18\x01 \x03(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\"\x17\n\x15ReleaseMemoryResponse\"\x16\n\x14ResumeMemoryResponse2\xf5\x06\n\x05\x41\x64min\x12?\n\x06Status\x12\x19.kvbaton.v1.StatusRequest\x1a\x1a.kvbaton.v1.StatusResponse\x12K\n\nFlushCache\x12\x1d.kvbaton.v1.FlushCacheRequest\x1a\x1e.kvbaton.v1.FlushCacheResponse\x12<\n\x05\x44rain\x12\x18.kvbaton.v1.DrainRequest\x1a\x19.kvbaton.v1.DrainResponse\x12N\n\x0bLoadAdapter\x12\x1e.kvbaton.v1.LoadAdapterRequest\x1a\x1f.kvbaton.v1.LoadAdapterResponse\x12T\n\rUnloadAdapter\x12 .kvbaton.v1.UnloadAdapterRequest\x1a!.kvbaton.v1.UnloadAdapterResponse\x12V\n\rUpdateWeights\x12 .kvbaton.v1.UpdateWeightsRequest\x1a!.kvbaton.v1.UpdateWeightsResponse(\x01\x12\x45\n\nReadWeight\x12\x1d.kvbaton.v1.ReadWeightRequest\x1a\x16.kvbaton.v1.TensorPart0\x01\x12Z\n\x0fPauseGeneration\x12\".kvbaton.v1.PauseGenerationRequest\x1a#.kvbaton.v1.PauseGenerationResponse\x12\x63\n\x12\x43ontinueGeneration\x12%.kvbaton.v1.ContinueGenerationRequest\x1a&.kvbaton.v1.ContinueGenerationResponse\x12M\n\rReleaseMemory\x12\x19.kvbaton.v1.MemoryRequest\x1a!.kvbaton.v1.ReleaseMemoryResponse\x12K\n\x0cResumeMemory\x12\x19.kvbaton.v1.MemoryRequest\x1a .kvbaton.v1.ResumeMemoryResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x16kvbaton/v1/admin.proto\x12\nkvbaton.v1\"\x0f\n\rStatusRequest\"]\n\x0eStatusResponse\x12)\n\x07workers\x18\x01 \x03(\x0b\x32\x18.kvbaton.v1.WorkerStatus\x12\x0e\n\x06queued\x18\x02 \x01(\r\x12\x10\n\x08warnings\x18\x03 \x03(\t\"\xd4\x03\n\x0cWorkerStatus\x12\n\n\x02id\x18\x01 \x01(\t\x12\x0c\n\x04role\x18\x02 \x01(\t\x12\x0b\n\x03pid\x18\x03 \x01(\r\x12\r\n\x05state\x18\x04 \x01(\t\x12\x11\n\ttransport\x18\x05 \x01(\t\x12\x0f\n\x07running\x18\x06 \x01(\r\x12\x0f\n\x07waiting\x18\x07 \x01(\r\x12\r\n\x05pages\x18\x08 \x01(\x04\x12\x12\n\npages_held\x18\t \x01(\x04\x12\x14\n\x0cpages_cached\x18\n \x01(\x04\x12\x19\n\x11pages_quarantined\x18\x0b \x01(\x04\x12\x16\n\x0epages_received\x18\x0c \x01(\x04\x12\x13\n\x0bretractions\x18\r \x01(\x04\x12\x0f\n\x07\x61\x64\x64ress\x18\x0e \x01(\t\x12\x17\n\x0fmetrics_address\x18\x0f \x01(\t\x12>\n\x0b\x66ingerprint\x18\x10 \x03(\x0b\x32).kvbaton.v1.WorkerStatus.FingerprintEntry\x12\x16\n\x0eweight_version\x18\x11 \x01(\t\x12\x10\n\x08\x61\x64\x61pters\x18\x12 \x03(\t\x12\x10\n\x08released\x18\x13 \x03(\t\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x13\n\x11\x46lushCacheRequest\"#\n\x12\x46lushCacheResponse\x12\r\n\x05pages\x18\x01 \x01(\x04\"\x1e\n\x0c\x44rainRequest\x12\x0e\n\x06worker\x18\x01 \x01(\t\"\x0f\n\rDrainResponse\"2\n\x12LoadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06source\x18\x02 \x01(\t\"\x15\n\x13LoadAdapterResponse\"$\n\x14UnloadAdapterRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\"\x17\n\x15UnloadAdapterResponse\"\xd2\x01\n\x14UpdateWeightsRequest\x12\x0f\n\x07version\x18\x01 \x01(\t\x12\x10\n\x06\x66older\x18\x02 \x01(\tH\x00\x12&\n\x04part\x18\x03 \x01(\x0b\x32\x16.kvbaton.v1.TensorPartH\x00\x12*\n\tbroadcast\x18\x04 \x01(\x0b\x32\x15.kvbaton.v1.BroadcastH\x00\x12+\n\x06shared\x18\x05 \x01(\x0b\x32\x19.kvbaton.v1.SharedTensorsH\x00\x12\x0c\n\x04last\x18\x06 \x01(\x08\x42\x08\n\x06source\"(\n\x15UpdateWeightsResponse\x12\x0f\n\x07version\x18\x01 \x01(\t\"8\n\nTensorInfo\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\r\n\x05\x64type\x18\x02 \x01(\t\x12\r\n\x05shape\x18\x03 \x03(\x04\"@\n\nTensorPart\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.kvbaton.v1.TensorInfo\x12\x0c\n\x04\x64\x61ta\x18\x02 \x01(\x0c\"u\n\tBroadcast\x12\x0c\n\x04host\x18\x01 \x01(\t\x12\x0c\n\x04port\x18\x02 \x01(\r\x12\x0f\n\x07\x62\x61\x63kend\x18\x03 \x01(\t\x12\x12\n\nworld_size\x18\x04 \x01(\r\x12\'\n\x07tensors\x18\x05 \x03(\x0b\x32\x16.kvbaton.v1.TensorInfo\":\n\rSharedTensors\x12)\n\x07tensors\x18\x01 \x03(\x0b\x32\x18.kvbaton.v1.SharedTensor\"T\n\x0cSharedTensor\x12$\n\x04info\x18\x01 \x01(\x0b\x32\x16.kvbaton.v1.TensorInfo\x12\x0e\n\x06handle\x18\x02 \x01(\x0c\x12\x0e\n\x06offset\x18\x03 \x01(\x04\"1\n\x11ReadWeightRequest\x12\x0c\n\x04name\x18\x01 \x01(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\"\x18\n\x16PauseGenerationRequest\"\x19\n\x17PauseGenerationResponse\"\x1b\n\x19\x43ontinueGenerationRequest\"\x1c\n\x1a\x43ontinueGenerationResponse\"-\n\rMemoryRequest\x12\x0c\n\x04tags\x18\x01 \x03(\t\x12\x0e\n\x06worker\x18\x02 \x01(\t\"\x17\n\x15ReleaseMemoryResponse\"\x16\n\x14ResumeMemoryResponse2\xf5\x06\n\x05\x41\x64min\x12?\n\x06Status\x12\x19.kvbaton.v1.StatusRequest\x1a\x1a.kvbaton.v1.StatusResponse\x12K\n\nFlushCache\x12\x1d.kvbaton.v1.FlushCacheRequest\x1a\x1e.kvbaton.v1.FlushCacheResponse\x12<\n\x05\x44rain\x12\x18.kvbaton.v1.DrainRequest\x1a\x19.kvbaton.v1.DrainResponse\x12N\n\x0bLoadAdapter\x12\x1e.kvbaton.v1.LoadAdapterRequest\x1a\x1f.kvbaton.v1.LoadAdapterResponse\x12T\n\rUnloadAdapter\x12 .kvbaton.v1.UnloadAdapterRequest\x1a!.kvbaton.v1.UnloadAdapterResponse\x12V\n\rUpdateWeights\x12 .kvbaton.v1.UpdateWeightsRequest\x1a!.kvbaton.v1.UpdateWeightsResponse(\x01\x12\x45\n\nReadWeight\x12\x1d.kvbaton.v1.ReadWeightRequest\x1a\x16.kvbaton.v1.TensorPart0\x01\x12Z\n\x0fPauseGeneration\x12\".kvbaton.v1.PauseGenerationRequest\x1a#.kvbaton.v1.PauseGenerationResponse\x12\x63\n\x12\x43ontinueGeneration\x12%.kvbaton.v1.ContinueGenerationRequest\x1a&.kvbaton.v1.ContinueGenerationResponse\x12M\n\rReleaseMemory\x12\x19.kvbaton.v1.MemoryRequest\x1a!.kvbaton.v1.ReleaseMemoryResponse\x12K\n\x0cResumeMemory\x12\x19.kvbaton.v1.MemoryRequest\x1a .kvbaton.v1.ResumeMemoryResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -58,35 +58,35 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_UNLOADADAPTERRESPONSE']._serialized_start=841
   _globals['_UNLOADADAPTERRESPONSE']._serialized_end=864
   _globals['_UPDATEWEIGHTSREQUEST']._serialized_start=867
-  _globals['_UPDATEWEIGHTSREQUEST']._serialized_end=1063
-  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_start=1065
-  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_end=1105
-  _globals['_TENSORINFO']._serialized_start=1107
-  _globals['_TENSORINFO']._serialized_end=1163
-  _globals['_TENSORPART']._serialized_start=1165
-  _globals['_TENSORPART']._serialized_end=1229
-  _globals['_BROADCAST']._serialized_start=1231
-  _globals['_BROADCAST']._serialized_end=1348
-  _globals['_SHAREDTENSORS']._serialized_start=1350
-  _globals['_SHAREDTENSORS']._serialized_end=1408
-  _globals['_SHAREDTENSOR']._serialized_start=1410
-  _globals['_SHAREDTENSOR']._serialized_end=1494
-  _globals['_READWEIGHTREQUEST']._serialized_start=1496
-  _globals['_READWEIGHTREQUEST']._serialized_end=1545
-  _globals['_PAUSEGENERATIONREQUEST']._serialized_start=1547
-  _globals['_PAUSEGENERATIONREQUEST']._serialized_end=1571
-  _globals['_PAUSEGENERATIONRESPONSE']._serialized_start=1573
-  _globals['_PAUSEGENERATIONRESPONSE']._serialized_end=1598
-  _globals['_CONTINUEGENERATIONREQUEST']._serialized_start=1600
-  _globals['_CONTINUEGENERATIONREQUEST']._serialized_end=1627
-  _globals['_CONTINUEGENERATIONRESPONSE']._serialized_start=1629
-  _globals['_CONTINUEGENERATIONRESPONSE']._serialized_end=1657
-  _globals['_MEMORYREQUEST']._serialized_start=1659
-  _globals['_MEMORYREQUEST']._serialized_end=1704
-  _globals['_RELEASEMEMORYRESPONSE']._serialized_start=1706
-  _globals['_RELEASEMEMORYRESPONSE']._serialized_end=1729
-  _globals['_RESUMEMEMORYRESPONSE']._serialized_start=1731
-  _globals['_RESUMEMEMORYRESPONSE']._serialized_end=1753
-  _globals['_ADMIN']._serialized_start=1756
-  _globals['_ADMIN']._serialized_end=2641
+  _globals['_UPDATEWEIGHTSREQUEST']._serialized_end=1077
+  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_start=1079
+  _globals['_UPDATEWEIGHTSRESPONSE']._serialized_end=1119
+  _globals['_TENSORINFO']._serialized_start=1121
+  _globals['_TENSORINFO']._serialized_end=1177
+  _globals['_TENSORPART']._serialized_start=1179
+  _globals['_TENSORPART']._serialized_end=1243
+  _globals['_BROADCAST']._serialized_start=1245
+  _globals['_BROADCAST']._serialized_end=1362
+  _globals['_SHAREDTENSORS']._serialized_start=1364
+  _globals['_SHAREDTENSORS']._serialized_end=1422
+  _globals['_SHAREDTENSOR']._serialized_start=1424
+  _globals['_SHAREDTENSOR']._serialized_end=1508
+  _globals['_READWEIGHTREQUEST']._serialized_start=1510
+  _globals['_READWEIGHTREQUEST']._serialized_end=1559
+  _globals['_PAUSEGENERATIONREQUEST']._serialized_start=1561
+  _globals['_PAUSEGENERATIONREQUEST']._serialized_end=1585
+  _globals['_PAUSEGENERATIONRESPONSE']._serialized_start=1587
+  _globals['_PAUSEGENERATIONRESPONSE']._serialized_end=1612
+  _globals['_CONTINUEGENERATIONREQUEST']._serialized_start=1614
+  _globals['_CONTINUEGENERATIONREQUEST']._serialized_end=1641
+  _globals['_CONTINUEGENERATIONRESPONSE']._serialized_start=1643
+  _globals['_CONTINUEGENERATIONRESPONSE']._serialized_end=1671
+  _globals['_MEMORYREQUEST']._serialized_start=1673
+  _globals['_MEMORYREQUEST']._serialized_end=1718
+  _globals['_RELEASEMEMORYRESPONSE']._serialized_start=1720
+  _globals['_RELEASEMEMORYRESPONSE']._serialized_end=1743
+  _globals['_RESUMEMEMORYRESPONSE']._serialized_start=1745
+  _globals['_RESUMEMEMORYRESPONSE']._serialized_end=1767
+  _globals['_ADMIN']._serialized_start=1770
+  _globals['_ADMIN']._serialized_end=2655
 # @@protoc_insertion_point(module_scope)

@@ -112,18 +112,20 @@ class UnloadAdapterResponse(_message.Message):
     def __init__(self) -> None: ...
 
 class UpdateWeightsRequest(_message.Message):
-    __slots__ = ("version", "folder", "part", "broadcast", "shared")
+    __slots__ = ("version", "folder", "part", "broadcast", "shared", "last")
     VERSION_FIELD_NUMBER: _ClassVar[int]
     FOLDER_FIELD_NUMBER: _ClassVar[int]
     PART_FIELD_NUMBER: _ClassVar[int]
     BROADCAST_FIELD_NUMBER: _ClassVar[int]
     SHARED_FIELD_NUMBER: _ClassVar[int]
+    LAST_FIELD_NUMBER: _ClassVar[int]
     version: str
     folder: str
     part: TensorPart
     broadcast: Broadcast
     shared: SharedTensors
-    def __init__(self, version: _Optional[str] = ..., folder: _Optional[str] = ..., part: _Optional[_Union[TensorPart, _Mapping]] = ..., broadcast: _Optional[_Union[Broadcast, _Mapping]] = ..., shared: _Optional[_Union[SharedTensors, _Mapping]] = ...) -> None: ...
+    last: bool
+    def __init__(self, version: _Optional[str] = ..., folder: _Optional[str] = ..., part: _Optional[_Union[TensorPart, _Mapping]] = ..., broadcast: _Optional[_Union[Broadcast, _Mapping]] = ..., shared: _Optional[_Union[SharedTensors, _Mapping]] = ..., last: _Optional[bool] = ...) -> None: ...
 
 class UpdateWeightsResponse(_message.Message):
     __slots__ = ("version",)

@@ -59,7 +59,7 @@ class Order(_message.Message):
     def __init__(self, task: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., migrate: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., abort: _Optional[bool] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("request_id", "incarnation", "token_ids", "prompt_length", "max_length", "choice", "priority", "cache_salt", "lend", "receive", "max_uncached_tokens", "traceparent", "scoring", "adapter", "inlays", "second_text")
+    __slots__ = ("request_id", "incarnation", "token_ids", "prompt_length", "max_length", "choice", "priority", "cache_salt", "lend", "receive", "max_uncached_tokens", "traceparent", "scoring", "adapter", "inlays", "second_text", "fingerprint")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -76,6 +76,7 @@ class Start(_message.Message):
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     INLAYS_FIELD_NUMBER: _ClassVar[int]
     SECOND_TEXT_FIELD_NUMBER: _ClassVar[int]
+    FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     incarnation: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -92,7 +93,8 @@ class Start(_message.Message):
     adapter: str
     inlays: _containers.RepeatedCompositeFieldContainer[Inlay]
     second_text: int
-    def __init__(self, request_id: _Optional[str] = ..., incarnation: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., choice: _Optional[_Union[TokenChoice, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., lend: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., receive: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., max_uncached_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., adapter: _Optional[str] = ..., inlays: _Optional[_Iterable[_Union[Inlay, _Mapping]]] = ..., second_text: _Optional[int] = ...) -> None: ...
+    fingerprint: str
+    def __init__(self, request_id: _Optional[str] = ..., incarnation: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., choice: _Optional[_Union[TokenChoice, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., lend: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., receive: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., max_uncached_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., adapter: _Optional[str] = ..., inlays: _Optional[_Iterable[_Union[Inlay, _Mapping]]] = ..., second_text: _Optional[int] = ..., fingerprint: _Optional[str] = ...) -> None: ...
 
 class Inlay(_message.Message):
     __slots__ = ("start", "length", "digest", "embeddings", "pixels")
@@ -230,12 +232,14 @@ class ConnectRequest(_message.Message):
     def __init__(self, incarnation: _Optional[str] = ...) -> None: ...
 
 class ConnectResponse(_message.Message):
-    __slots__ = ("ucx", "grpc")
+    __slots__ = ("ucx", "grpc", "withdrawn")
     UCX_FIELD_NUMBER: _ClassVar[int]
     GRPC_FIELD_NUMBER: _ClassVar[int]
+    WITHDRAWN_FIELD_NUMBER: _ClassVar[int]
     ucx: UcxPool
     grpc: bool
-    def __init__(self, ucx: _Optional[_Union[UcxPool, _Mapping]] = ..., grpc: _Optional[bool] = ...) -> None: ...
+    withdrawn: bool
+    def __init__(self, ucx: _Optional[_Union[UcxPool, _Mapping]] = ..., grpc: _Optional[bool] = ..., withdrawn: _Optional[bool] = ...) -> None: ...
 
 class UcxPool(_message.Message):
     __slots__ = ("metadata", "base", "gpu", "machine", "processes")
@@ -322,10 +326,12 @@ class StageRequest(_message.Message):
     def __init__(self, update: _Optional[str] = ..., rank: _Optional[int] = ..., weights: _Optional[_Union[_admin_pb2.UpdateWeightsRequest, _Mapping]] = ..., last: _Optional[bool] = ...) -> None: ...
 
 class StageResponse(_message.Message):
-    __slots__ = ("identity",)
+    __slots__ = ("identity", "complete")
     IDENTITY_FIELD_NUMBER: _ClassVar[int]
+    COMPLETE_FIELD_NUMBER: _ClassVar[int]
     identity: str
-    def __init__(self, identity: _Optional[str] = ...) -> None: ...
+    complete: bool
+    def __init__(self, identity: _Optional[str] = ..., complete: _Optional[bool] = ...) -> None: ...
 
 class ReadWeightsRequest(_message.Message):
     __slots__ = ("name", "update")

@@ -1,13 +1,15 @@
 """Who is in the mesh: the workers whose heartbeats keep coming."""
 
+import random
 from dataclasses import dataclass, field
 
-from kvbaton.fingerprint import fingerprint_id
+from kvbaton.fingerprint import UPDATE, lineage_id, update_number
 from kvbaton.rpc import Outbox
 from kvbaton.v1.kvstore_pb2 import RegisterResponse, WatchResponse
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_DRAINING, Member
 
 NEIGHBOURS = 8  # peers that a worker probes ahead of need; it links to others on first use
+DONORS = 3  # peers that a worker may ask for weights
 
 
 @dataclass(eq=False)
@@ -18,7 +20,7 @@ class Registration:
     member: Member = field(default_factory=Member)
     group: str = ""
     seen: float = 0.0
-    told: list[str] | None = None  # the neighbours that it last heard of
+    told: tuple[list[str], frozenset[str]] | None = None  # the neighbours and donors that it last heard of
 
 
 class Members:
@@ -29,16 +31,12 @@ class Members:
 
     def beat(self, registration: Registration, member: Member, now: float) -> None:
         incarnation = member.peer.incarnation
-        news = (
-            self.registered.get(incarnation) is not registration or member.state != registration.member.state
-        )
-        changed = (
-            news
-            or member.load != registration.member.load
-            or member.transport != registration.member.transport
-        )
+        before = registration.member
+        news = self.registered.get(incarnation) is not registration or _standing(member) != _standing(before)
+        before.beat = member.beat
+        changed = news or member != before
         registration.member, registration.seen = member, now
-        registration.group = registration.group or fingerprint_id(member.fingerprint)
+        registration.group = registration.group or lineage_id(member.fingerprint)
         self.registered[incarnation] = registration
         if changed:
             for watcher in self._watchers:
@@ -71,15 +69,31 @@ class Members:
         self._watchers.discard(watcher)
 
     def _introduce(self, group: str) -> None:
-        """Tell each worker of a group about those that registered after it, round the ring."""
+        """Tell each worker of a lineage about those that registered after it, round the ring."""
         ring = [
             each
             for each in self.registered.values()
             if each.group == group and each.member.state != WORKER_STATE_DRAINING
         ]
+        newest = max((_update(each.member) for each in ring), key=update_number, default="")
+        donors = [each.member.peer for each in ring if _update(each.member) == newest]
+        names = frozenset(peer.incarnation for peer in donors)
         for index, registration in enumerate(ring):
-            steps = range(1, min(NEIGHBOURS + 1, len(ring)))
-            peers = [ring[(index + step) % len(ring)].member.peer for step in steps]
-            if (names := [peer.incarnation for peer in peers]) != registration.told:
-                registration.told = names
-                registration.outbox.draft.CopyFrom(RegisterResponse(peers=peers))
+            nearest = (ring[(index + step) % len(ring)] for step in range(1, min(NEIGHBOURS + 1, len(ring))))
+            peers = [each.member.peer for each in nearest if "kv_cache" not in each.member.released]
+            lags = _update(registration.member) != newest
+            if (
+                told := ([peer.incarnation for peer in peers], names if lags else frozenset())
+            ) != registration.told:
+                registration.told = told
+                updated = random.sample(donors, min(DONORS, len(donors))) if lags else []
+                registration.outbox.draft.CopyFrom(RegisterResponse(peers=peers, updated=updated))
+
+
+def _update(member: Member) -> str:
+    return member.fingerprint.get(UPDATE, "")
+
+
+def _standing(member: Member) -> tuple[object, ...]:
+    """What decides whom a worker is introduced to."""
+    return member.state, _update(member), list(member.released)

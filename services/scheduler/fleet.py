@@ -8,10 +8,17 @@ from itertools import islice
 from typing import NamedTuple
 
 from kvbaton.blocks import BLOCK_TOKENS
-from kvbaton.fingerprint import fingerprint_id
-from kvbaton.v1.mesh_pb2 import ROLE_PREFILL, WORKER_STATE_READY, Member
+from kvbaton.fingerprint import UPDATE, group_id
+from kvbaton.v1.mesh_pb2 import (
+    ROLE_PREFILL,
+    WORKER_STATE_PAUSED,
+    WORKER_STATE_READY,
+    WORKER_STATE_UPDATING,
+    Member,
+)
 
 HOLDERS = 4  # of a prefix that many workers have, so many are considered
+_RETURNING = (WORKER_STATE_PAUSED, WORKER_STATE_UPDATING)
 
 
 class Demand(NamedTuple):
@@ -89,6 +96,7 @@ class Pool:
     ready: list[Worker] = field(default_factory=list)
     holders: dict[int, list[Worker]] = field(default_factory=dict)  # by block
     paired: dict[str, Worker] = field(default_factory=dict)  # ready ones, by the name of their pair
+    returning: set[Worker] = field(default_factory=set)  # paused or updating: requests wait for them
 
     def set_ready(self, worker: Worker, ready: bool) -> None:
         (self.ready.append if ready else self.ready.remove)(worker)
@@ -122,34 +130,46 @@ class Fleet:
 
     def update(self, member: Member) -> None:
         worker = self.workers.get(member.peer.incarnation)
+        if worker and member.beat < worker.member.beat:  # another KV store replica was quicker
+            return
+        if worker and member.fingerprint.get(UPDATE) != worker.member.fingerprint.get(UPDATE):
+            self.remove(worker.incarnation)
+            worker = None
         if worker is None:
-            name = fingerprint_id(member.fingerprint)
+            name = group_id(member.fingerprint)
             group = self._groups.setdefault(name, Group(name, dict(member.fingerprint)))
             group.size += 1
             worker = Worker(member, group.prefill if member.role == ROLE_PREFILL else group.generating)
             self.workers[worker.incarnation], was_ready = worker, False
-        elif member.beat < worker.member.beat:  # another KV store replica was quicker
-            return
         else:
             was_ready = worker.member.state == WORKER_STATE_READY
         worker.report(member)
         if was_ready != (member.state == WORKER_STATE_READY):
             worker.pool.set_ready(worker, not was_ready)
+        (worker.pool.returning.add if member.state in _RETURNING else worker.pool.returning.discard)(worker)
 
     def remove(self, incarnation: str) -> None:
         worker = self.workers.pop(incarnation)
         worker.forget(keep=0)
         if worker.member.state == WORKER_STATE_READY:
             worker.pool.set_ready(worker, False)
-        group = self._groups[fingerprint_id(worker.member.fingerprint)]
+        worker.pool.returning.discard(worker)
+        group = self._groups[group_id(worker.member.fingerprint)]
         group.size -= 1
         if not group.size:
             del self._groups[group.id]
 
-    def groups(self, model: Mapping[str, str], pinned: str = "") -> list[Group]:
-        """Those that serve this model; with `pinned`, only the one of that id."""
+    def groups(self, model: Mapping[str, str], pinned: str = "", *, strictly: bool = False) -> list[Group]:
+        """Those that serve this model; with `pinned`, only the one of that id.
+
+        Once that has no ready worker, other versions of its weights will do, unless `strictly`.
+        """
+        own = self._groups.get(pinned)
+        if strictly or (own and (own.prefill.ready or own.generating.ready)):
+            return [own] if own else []
+        lineage = pinned.partition("/")[0]
         return [
             group
             for group in self._groups.values()
-            if pinned in ("", group.id) and model.items() <= group.fingerprint.items()
+            if group.id.startswith(lineage) and model.items() <= group.fingerprint.items()
         ]

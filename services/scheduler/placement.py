@@ -17,6 +17,7 @@ SAMPLE = 8  # of a larger pool, only so many are compared, with those that hold 
 UNCACHED_COST = 2
 REQUEST_COST = 256
 SUSPECT_COST = 1 << 40
+NEAR_GAIN = 1 << 30
 LEAST_ROOM = 16  # tokens; a worker with less room for a sequence is not worth its prefill
 
 
@@ -32,6 +33,8 @@ class Need:
     migration: bool = False
     needs_prefill: bool = False
     no_handoff: bool = False
+    near: frozenset[str] = frozenset()
+    adapter: str = ""
 
 
 class Miss(Enum):
@@ -75,6 +78,8 @@ class Placer:
         """`rooms` is False while there is no KV store, and so no handoff."""
         if need.migration and not rooms:
             return Miss.NO_WORKER
+        if not need.migration and _role_is_returning(groups):
+            return Miss.BUSY
         # A role that is wholly gone is stood in for by the other. One token needs no decode worker at all.
         jobs = [[(group, group.generating) for group in groups]]
         if not need.migration:
@@ -88,7 +93,7 @@ class Placer:
             for pools in jobs
             for _, pool in pools
             for worker in pool.ready
-            if worker.incarnation not in need.avoid
+            if _eligible(worker, need)
         ]
         if not lengths:
             return Miss.NO_WORKER
@@ -121,6 +126,7 @@ class Placer:
         """The cheapest worker that has room."""
         if len(pool.ready) > SAMPLE:
             few = [*self._rng.choices(pool.ready, k=SAMPLE), *pool.best_holders(need.blocks)]
+            few += [each for each in pool.ready if each.incarnation in need.near] if need.near else []
             if best := _cheapest(few, need, new_tokens):
                 return best
         return _cheapest(pool.ready, need, new_tokens)
@@ -143,8 +149,22 @@ class Placer:
         )
 
 
+def _role_is_returning(groups: list[Group]) -> bool:
+    """Its workers are paused or changing their weights, which is no reason for the other role to stand in."""
+    for pools in ([group.prefill for group in groups], [group.generating for group in groups]):
+        if any(pool.returning for pool in pools) and not any(pool.ready for pool in pools):
+            return True
+    return False
+
+
+def _eligible(worker: Worker, need: Need) -> bool:
+    return worker.incarnation not in need.avoid and (
+        not need.adapter or need.adapter in worker.member.adapters
+    )
+
+
 def _usable(worker: Worker, need: Need, new_tokens: int) -> bool:
-    return need.length + new_tokens <= worker.max_length and worker.incarnation not in need.avoid
+    return need.length + new_tokens <= worker.max_length and _eligible(worker, need)
 
 
 def _can_hold(pool: Pool, need: Need, new_tokens: int) -> bool:
@@ -166,6 +186,8 @@ def _cheapest(workers: list[Worker], need: Need, new_tokens: int) -> Candidate |
         cost = UNCACHED_COST * uncached + worker.prefill_tokens + REQUEST_COST * worker.requests
         if worker.incarnation in need.suspects:
             cost += SUSPECT_COST
+        elif worker.incarnation in need.near:
+            cost -= NEAR_GAIN
         if best is None or (cost, worker.last_placed) < best[:2]:
             best = Candidate(cost, worker.last_placed, worker, uncached)
     return best

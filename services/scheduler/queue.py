@@ -43,7 +43,7 @@ class Queue(Generic[T]):
         index = 0
         while index < len(self.tickets):
             ticket = self.tickets[index]
-            groups = self._fleet.groups(ticket.model, ticket.pinned)
+            groups = self._fleet.groups(ticket.model, ticket.pinned, strictly=ticket.need.migration)
             free = [group for group in groups if group.id not in full]
             result = self._placer.place(ticket.need, free, rooms=rooms)
             if result is Miss.BUSY or (isinstance(result, Miss) and len(free) < len(groups)):

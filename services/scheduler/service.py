@@ -12,11 +12,12 @@ import grpc
 from prometheus_client import Counter, Gauge, Histogram
 
 from kvbaton.advice import fleet_warnings
+from kvbaton.fingerprint import VERSION
 from kvbaton.rpc import Mesh, Outbox
 from kvbaton.settings import SchedulerSettings
 from kvbaton.telemetry import SECONDS, Stages
 from kvbaton.v1 import scheduler_pb2 as pb
-from kvbaton.v1.mesh_pb2 import Room
+from kvbaton.v1.mesh_pb2 import WORKER_STATE_RELEASED, WORKER_STATE_STALE, Room
 
 from .fleet import Fleet
 from .placement import Choice, Miss, Need, Placer
@@ -46,6 +47,7 @@ class Session:
     told: pb.Fleet | None = None
     queued: dict[int, "Ticket[Asker]"] = field(default_factory=dict)
     placed: dict[int, Choice] = field(default_factory=dict)
+    adapters: dict[int, str] = field(default_factory=dict)  # of the queued and placed asks that have one
 
 
 @dataclass(slots=True)
@@ -102,7 +104,10 @@ class Scheduler:
     async def ListMembers(self, request: pb.ListMembersRequest, context: Any) -> pb.ListMembersResponse:
         members = [worker.member for worker in self._fleet.workers.values()]
         lengths = [ticket.need.length for ticket in self._queue.tickets]
-        return pb.ListMembersResponse(members=members, queued=len(lengths), queued_tokens=sum(lengths))
+        adapters = {adapter for session in self._sessions for adapter in session.adapters.values()}
+        return pb.ListMembersResponse(
+            members=members, queued=len(lengths), queued_tokens=sum(lengths), adapters_in_use=adapters
+        )
 
     def _handle(self, session: Session, request: pb.PlaceRequest) -> None:
         if session.model is None:
@@ -127,12 +132,18 @@ class Scheduler:
             migration=ask.migration,
             needs_prefill=ask.needs_prefill,
             no_handoff=ask.no_handoff,
+            near=frozenset(ask.near),
+            adapter=ask.adapter,
         )
+        if ask.adapter:
+            session.adapters[ask.id] = ask.adapter
         ticket = Ticket(need, session.model or {}, ask.fingerprint, ask.priority, now - ask.age, asker)
         session.queued[ask.id] = ticket
         self._queue.add(ticket)
 
     def _release(self, session: Session, release: pb.Release) -> None:
+        if not release.prefill_only:
+            session.adapters.pop(release.id, None)
         if ticket := session.queued.pop(release.id, None):
             self._queue.tickets.remove(ticket)
             ticket.owner.stages.note({"kvbaton.aborted": True})
@@ -155,6 +166,7 @@ class Scheduler:
         placement = asker.session.outbox.draft.placements.add(id=asker.id)
         if isinstance(result, Miss):
             placement.refusal, placement.detail = REFUSALS[result]
+            asker.session.adapters.pop(asker.id, None)
             PLACEMENTS.labels("refused").inc()
             asker.stages.close(placement.detail)
             return
@@ -162,6 +174,7 @@ class Scheduler:
         placement.decode.CopyFrom(result.decode.member.peer)
         placement.max_length = result.decode.max_length
         placement.fingerprint = result.group.id
+        placement.weight_version = result.group.fingerprint.get(VERSION, "")
         placement.max_uncached_tokens = result.max_uncached_tokens
         if result.prefill:
             placement.prefill.CopyFrom(result.prefill.member.peer)
@@ -180,11 +193,19 @@ class Scheduler:
         if session.model is None or not self.stores.heard:
             return
         groups = self._fleet.groups(session.model)
-        ready = [worker for group in groups for worker in (*group.generating.ready, *group.prefill.ready)]
-        generating = [worker for group in groups for worker in group.generating.ready] or ready
+        generating = [
+            each for group in groups for each in (*group.generating.ready, *group.generating.returning)
+        ]
+        ready = generating + [
+            each for group in groups for each in (*group.prefill.ready, *group.prefill.returning)
+        ]
+        generating = generating or ready
+        members = [] if ready else [worker.member for worker in self._fleet.workers.values()]
         loads = [worker.member.load for worker in generating]
         fleet = pb.Fleet(
             workers=len(ready),
+            resting=sum(each.state in (WORKER_STATE_RELEASED, WORKER_STATE_STALE) for each in members),
+            stores=sorted(self.stores.up),
             max_length=max((worker.member.max_length for worker in generating), default=0),
             stand_in=bool(ready) and generating is ready,
             running=sum(load.running for load in loads),

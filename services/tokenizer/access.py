@@ -65,16 +65,18 @@ class GrpcGuard(grpc.aio.ServerInterceptor):
         return handler
 
     def _guard_admin(self, handler: Any, authorization: str) -> Any:
-        """The peer is known only inside a handler. Admin calls are all unary; any other kind would fail."""
+        """The peer is known only inside a handler. One that streams its responses must write them."""
+        sides = (handler.request_streaming, handler.response_streaming)
+        kind = "_".join("stream" if streams else "unary" for streams in sides)
 
         async def guarded(request: Any, context: grpc.aio.ServicerContext) -> Any:
             try:
                 self._access.check_admin(authorization, context.peer())
             except RequestError as error:
                 await context.abort(error.code, error.message)
-            return await handler.unary_unary(request, context)
+            return await getattr(handler, kind)(request, context)
 
-        return grpc.unary_unary_rpc_method_handler(
+        return getattr(grpc, f"{kind}_rpc_method_handler")(
             guarded, handler.request_deserializer, handler.response_serializer
         )
 

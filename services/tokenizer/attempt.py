@@ -38,6 +38,7 @@ class Attempt:
         self._prefilling = False
 
     def begin(self, placement: Placement, start: pb.Start) -> None:
+        start.fingerprint = placement.fingerprint
         self._home_placement, self._prefilling = placement.id, True
         start.max_length = min(start.max_length, placement.max_length)
         if placement.HasField("prefill"):
@@ -53,7 +54,7 @@ class Attempt:
 
     def move(self, placement: Placement, start: pb.Start) -> None:
         assert self.home is not None
-        self._target_placement = placement.id
+        self._target_placement, start.fingerprint = placement.id, placement.fingerprint
         start.receive.CopyFrom(placement.room)
         self.target = self._workers.to(placement.decode).start(start, self)
         self.home.migrate(placement.room)

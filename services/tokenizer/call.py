@@ -2,7 +2,8 @@
 
 import asyncio
 
-from .generation import Generation, Piece
+from .generation import Generation
+from .piece import Piece, joined
 
 
 class Call:
@@ -27,18 +28,10 @@ class Call:
         return piece
 
     async def whole(self) -> list[Piece]:
-        answers = [Piece(generation, "", [], None, 0) for generation in self.generations]
-        texts: list[list[str]] = [[] for _ in answers]
+        pieces: dict[Generation, list[Piece]] = {generation: [] for generation in self.generations}
         async for piece in self:
-            answer, text = answers[piece.generation.index], texts[piece.generation.index]
-            answer.token_ids += piece.token_ids
-            answer.logprobs += piece.logprobs
-            answer.prompt_logprobs += piece.prompt_logprobs
-            text.append(piece.text)
-            if piece.finish_reason:
-                answer.text = "".join(text)
-                answer.finish_reason, answer.completion_tokens = piece.finish_reason, piece.completion_tokens
-        return answers
+            pieces[piece.generation].append(piece)
+        return [joined(each) for each in pieces.values()]
 
     def close(self, error: BaseException | None) -> None:
         for reader in self._readers:

@@ -2,13 +2,12 @@
 
 from collections.abc import Sequence
 
-import grpc
-
-from kvbaton.errors import RequestError
+from kvbaton.settings import TokenizerSettings
 
 from . import limits
 from .model import Model
-from .request import Chat, Request, brief, invalid
+from .request import Chat, Embeddings, Pooled, Request, brief, check_token_ids, invalid
+from .sessions import check_session_options
 
 
 def check_batch_size(size: int, name: str) -> None:
@@ -21,10 +20,19 @@ def check_chat_length(messages: int, name: str) -> None:
         raise invalid(name, f"must have from 1 to {limits.MESSAGES} items, not {messages}")
 
 
-def check_model(asked: str, model: Model, name: str = "model") -> None:
-    if asked and asked != model.name:
-        message = f"{name} {brief(asked)} is not served here; this server has {model.name!r}"
-        raise RequestError(grpc.StatusCode.NOT_FOUND, message, field=name)
+def check_call(requests: Sequence[Request]) -> None:
+    """What must hold before a request is given its samples."""
+    for request in requests:
+        check_request_id(request.request_id, request.name("request_id"))
+        if not 1 <= request.options.n <= limits.SAMPLES:
+            raise request.invalid("n", f"must be from 1 to {limits.SAMPLES}, not {brief(request.options.n)}")
+    if (total := sum(request.options.n for request in requests)) > limits.BATCH_SIZE:
+        raise invalid("n", f"makes {total} answers for this batch; the limit is {limits.BATCH_SIZE}")
+
+
+def check_tokenizer(model: Model, name: str) -> None:
+    if not model.vocabulary.spells:
+        raise invalid(name, "needs a tokenizer, and this server has --skip-tokenizer")
 
 
 def check_request_id(request_id: str, name: str) -> None:
@@ -34,23 +42,45 @@ def check_request_id(request_id: str, name: str) -> None:
         raise invalid(name, f"must be at most {most} printable ASCII characters")
 
 
-def check_token_ids(token_ids: Sequence[int], vocab_size: int, name: str) -> None:
-    for token in (min(token_ids), max(token_ids)) if token_ids else ():
-        if not 0 <= token < vocab_size:
-            raise invalid(name, f"has the token id {brief(token)}; ids are from 0 to {vocab_size - 1}")
-
-
 def check_prompt(request: Request, model: Model) -> None:
     prompt, options = request.prompt, request.options
-    check_model(options.model, model, request.name("model"))
+    if isinstance(prompt.first if isinstance(prompt, Pooled) else prompt, str | Chat):
+        check_tokenizer(model, request.name("prompt"))
     if isinstance(prompt, Chat):
         check_chat_length(len(prompt.messages), request.name("prompt"))
         return
-    for name in ("add_generation_prompt", "continue_final_message", "chat_template_kwargs"):
+    for name in (
+        "add_generation_prompt",
+        "continue_final_message",
+        "chat_template_kwargs",
+        "separate_reasoning",
+    ):
         if getattr(options, name):
             raise request.invalid(name, "applies only to chat messages")
-    if isinstance(prompt, list) and options.add_special_tokens:
-        raise request.invalid("add_special_tokens", "does not apply to token ids")
+    if isinstance(prompt, list | Embeddings) and options.add_special_tokens:
+        raise request.invalid("add_special_tokens", "does not apply to token ids or embeddings")
+    if isinstance(prompt, Embeddings):
+        if len(prompt.data) % (4 * model.hidden_size):
+            problem = f"has {len(prompt.data)} bytes; each position takes {model.hidden_size} float32 numbers"
+            raise request.invalid("prompt", problem)
+        for name in ("prompt_logprobs_from", "session_id"):
+            if getattr(options, name) not in (None, ""):
+                raise request.invalid(name, "needs a prompt of tokens, and not of embeddings")
+
+
+def check_allowed(request: Request, model: Model, settings: TokenizerSettings) -> None:
+    """What this model or server does not do, and options that need another."""
+    options = request.options
+    if not (model.checkpoint.generates or isinstance(request.prompt, Pooled)):
+        raise request.invalid("model", f"{model.name!r} does not generate; it embeds or reranks")
+    if options.hidden_states_from is not None and not settings.hidden_states:
+        raise request.invalid("hidden_states_from", "needs a server with --hidden-states")
+    for name in ("stop", "logprob_text", options.constraint):
+        if name and (getattr(options, name) or name == options.constraint):
+            check_tokenizer(model, request.name(name))
+    check_session_options(request)
+    if options.session_id and options.continue_final_message:
+        raise request.invalid("continue_final_message", "cannot go with session_id")
 
 
 def check_options(request: Request, model: Model) -> None:

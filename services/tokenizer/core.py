@@ -2,25 +2,27 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import asynccontextmanager, suppress
+from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
+from contextlib import asynccontextmanager, contextmanager, suppress
+from dataclasses import replace
 
 import grpc
 from opentelemetry import trace
 
 from kvbaton import telemetry
 from kvbaton.errors import RequestError
+from kvbaton.settings import TokenizerSettings
 
 from . import checks, limits, metrics
 from .call import Call
-from .encoder import Encoder
 from .generation import Generation
 from .job import Backend, Job
-from .logprobs import scoring_for
 from .model import Model
 from .pacer import Pacer
-from .request import Chat, Request, invalid
-from .sampling import token_choice
+from .piece import Piece
+from .preparer import Draft, Preparer
+from .request import Chat, Request, check_token_ids, invalid
+from .sampling import of_sample
 
 log = logging.getLogger(__name__)
 
@@ -30,14 +32,15 @@ def _unavailable(message: str) -> RequestError:
 
 
 class Core:
-    def __init__(self, model: Model, backend: Backend, *, log_prompts: bool) -> None:
+    def __init__(self, settings: TokenizerSettings, model: Model, backend: Backend) -> None:
         self.model = model
         self.draining = False
+        self.sessions = backend.sessions
+        self.preparer = Preparer(settings, model, backend)
         self._backend = backend
-        self._log_prompts = log_prompts
-        self._encoder = Encoder(model.vocabulary, model.template, model.context_length)
+        self._log_prompts = settings.log_prompts
         self._pacer = Pacer()
-        self._by_id: dict[str, Generation] = {}
+        self._by_id: dict[str, list[Generation]] = {}  # the samples of each request
         self._calls: set[Call] = set()
         self._idle = asyncio.Event()
         self._fleet_length = 0
@@ -46,6 +49,11 @@ class Core:
     @property
     def ready(self) -> bool:
         return self._backend.fleet.max_length > 0 and not self.draining
+
+    @property
+    def needed(self) -> bool:
+        """Whether calls should reach it. Workers that are released or stale need admin calls to come back."""
+        return self.ready or (self._backend.fleet.resting > 0 and not self.draining)
 
     @property
     def max_length(self) -> int:
@@ -59,41 +67,45 @@ class Core:
     @asynccontextmanager
     async def generate(self, requests: Sequence[Request], headers: Mapping[str, str]) -> AsyncIterator[Call]:
         """Start all the requests or none. Leaving the block ends those that still run."""
-        for request in requests:
-            checks.check_request_id(request.request_id, request.name("request_id"))
+        checks.check_call(requests)
         parent = telemetry.parent_from(headers)
-        call = Call(
-            [Generation(each, index, self.model, parent, self._pacer) for index, each in enumerate(requests)]
-        )
+        families = [
+            Generation.samples(each, index, self.model, parent, self._pacer)
+            for index, each in enumerate(requests)
+        ]
+        call = Call([generation for samples in families for generation in samples])
         self._calls.add(call)
         failure = None
         try:
-            for generation, job in zip(call.generations, await self._prepare(call), strict=True):
-                generation.start(job, self._backend)
+            await self._start(families)
             yield call
         except BaseException as error:
             failure = error
             raise
         finally:
             call.close(failure)
-            self._forget(call)
+            self._forget(call, families)
+
+    async def pool(self, requests: Sequence[Request], headers: Mapping[str, str]) -> list[Piece]:
+        """Run requests for embeddings or scores. Each piece has one state."""
+        async with self.generate(requests, headers) as call:
+            pieces = await call.whole()
+        if not all(piece.states for piece in pieces):
+            raise RequestError(grpc.StatusCode.ABORTED, "the request was aborted")
+        return pieces
 
     def abort(self, request_id: str) -> bool:
-        generation = self._by_id.get(request_id)
-        if generation is None or generation.ended:
-            return False
-        generation.abort()
-        return True
-
-    async def tokenize(self, request: Request) -> list[int]:
-        checks.check_prompt(request, self.model)
-        return (await self._encoder.encode([request]))[0]
+        running = [generation for generation in self._by_id.get(request_id, ()) if not generation.ended]
+        for generation in running:
+            generation.abort()
+        return bool(running)
 
     async def detokenize(self, token_ids: list[int], name: str, *, skip_special_tokens: bool) -> str:
         vocabulary, most = self.model.vocabulary, max(limits.DETOKENIZE_TOKENS, self.model.context_length)
+        checks.check_tokenizer(self.model, name)
         if len(token_ids) > most:
             raise invalid(name, f"has {len(token_ids)} ids; the limit is {most}")
-        checks.check_token_ids(token_ids, max(self.model.vocab_size, vocabulary.size), name)
+        check_token_ids(token_ids, max(self.model.vocab_size, vocabulary.size), name)
         return await asyncio.to_thread(vocabulary.decode, token_ids, skip_special_tokens=skip_special_tokens)
 
     async def drain(self, timeout: float) -> None:
@@ -103,70 +115,83 @@ class Core:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._idle.wait(), timeout)
         failure = f"the server is shutting down, and the request outlasted its {timeout:g} s to finish"
-        for generation in self._by_id.values():
-            generation.abort(_unavailable(failure))
+        for call in self._calls:
+            for generation in call.generations:
+                generation.abort(_unavailable(failure))
 
-    async def _prepare(self, call: Call) -> list[Job]:
+    async def _start(self, families: list[list[Generation]]) -> None:
         if self.draining:
             raise _unavailable("the server is shutting down; try again")
-        model, choices = self.model, []
-        for generation in call.generations:
-            request = generation.request
-            checks.check_prompt(request, model)
-            checks.check_options(request, model)
-            choices.append(token_choice(request, model.defaults, model.end_token_ids, model.vocab_size))
-            self._claim_id(generation)
-            if self._log_prompts:
-                shown = request.prompt.messages if isinstance(request.prompt, Chat) else request.prompt
-                log.info("request %r: prompt %r", generation.request_id, shown)
-        jobs = []
-        for generation, prompt, choice in zip(
-            call.generations, await self._encode(call), choices, strict=True
-        ):
-            request, options = generation.request, generation.request.options
-            max_tokens = checks.tokens_to_generate(request, len(prompt), self.max_length)
-            checks.check_token_ids(prompt, model.vocab_size, request.name("prompt"))
-            traceparent = telemetry.traceparent_of(generation.span)
-            jobs.append(
-                Job(
-                    generation.request_id,
-                    prompt,
-                    max_tokens,
-                    choice,
-                    options.priority,
-                    options.cache_salt,
-                    traceparent,
-                    scoring_for(request, len(prompt), model.vocab_size),
-                )
+        firsts = [samples[0] for samples in families]
+        for samples in families:
+            self._claim_id(samples)
+        with _tokenizing(firsts):
+            drafts = [await self._draft(first) for first in firsts]
+            self.note_fleet()
+            embeds = not self.model.checkpoint.generates
+            jobs = await self.preparer.jobs(
+                drafts, self._fleet_length if embeds and self._fleet_length else self.max_length + embeds
             )
         if not self._fleet_length:
             raise _unavailable("no worker is ready yet; try again")
-        return jobs
+        # Last, so that a request which is refused replaces no turn.
+        for generation in (each for samples in families for each in samples):
+            if generation.turn:
+                await generation.turn.begin(generation.abort)
+        for samples, draft, job in zip(families, drafts, jobs, strict=True):
+            self._submit(samples, draft, job)
 
-    async def _encode(self, call: Call) -> list[list[int]]:
-        spans = [
-            telemetry.tracer.start_span("tokenize", trace.set_span_in_context(generation.span))
-            for generation in call.generations
-            if generation.span.is_recording()
-        ]
-        try:
-            return await self._encoder.encode([generation.request for generation in call.generations])
-        finally:
-            for span in spans:
-                span.end()
+    async def _draft(self, first: Generation) -> Draft:
+        request = first.request
+        draft = await self.preparer.draft(request)
+        if self._log_prompts:
+            shown = request.prompt.shown() if isinstance(request.prompt, Chat) else request.prompt
+            log.info("request %r: prompt %r", first.request_id, shown)
+        if request.options.session_id:
+            turn = await self.sessions.plan(request)
+            self.preparer.follow(draft, turn.messages, turn.tokens)
+            for generation in self._by_id[first.request_id]:
+                generation.turn = turn.sibling() if generation.sample else turn
+        return draft
 
-    def _claim_id(self, generation: Generation) -> None:
-        holder = self._by_id.get(generation.request_id)
-        if holder is not None and not holder.ended:
-            name = generation.request.name("request_id")
-            message = f"{name} {generation.request_id!r} belongs to a request that is still running"
+    def _submit(self, samples: list[Generation], draft: Draft, job: Job) -> None:
+        for generation in samples:
+            own = replace(
+                job,
+                request_id=generation.request_id,
+                choice=of_sample(job.choice, generation.sample),
+                traceparent=telemetry.traceparent_of(generation.span),
+            )
+            generation.start(
+                own, self._backend, self.preparer.parser(draft, job), draft.plan.kept_tokens, samples[0]
+            )
+
+    def _claim_id(self, samples: list[Generation]) -> None:
+        first = samples[0]
+        if any(not holder.ended for holder in self._by_id.get(first.request_id, ())):
+            name = first.request.name("request_id")
+            message = f"{name} {first.request_id!r} belongs to a request that is still running"
             raise RequestError(grpc.StatusCode.ALREADY_EXISTS, message, field=name)
-        self._by_id[generation.request_id] = generation
+        self._by_id[first.request_id] = samples
 
-    def _forget(self, call: Call) -> None:
-        for generation in call.generations:
-            if self._by_id.get(generation.request_id) is generation:
-                del self._by_id[generation.request_id]
+    def _forget(self, call: Call, families: list[list[Generation]]) -> None:
+        for samples in families:
+            if self._by_id.get(samples[0].request_id) is samples:
+                del self._by_id[samples[0].request_id]
         self._calls.remove(call)
         if not self._calls:
             self._idle.set()
+
+
+@contextmanager
+def _tokenizing(generations: list[Generation]) -> Iterator[None]:
+    spans = [
+        telemetry.tracer.start_span("tokenize", trace.set_span_in_context(generation.span))
+        for generation in generations
+        if generation.span.is_recording()
+    ]
+    try:
+        yield
+    finally:
+        for span in spans:
+            span.end()

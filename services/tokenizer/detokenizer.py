@@ -2,7 +2,7 @@
 
 import codecs
 from bisect import bisect_left
-from collections.abc import Collection
+from collections.abc import Collection, Set
 
 from .request import Options
 from .vocabulary import Vocabulary
@@ -11,14 +11,21 @@ from .vocabulary import Vocabulary
 class Detokenizer:
     """Works token by token, so that the result does not depend on how the tokens were batched."""
 
-    def __init__(self, vocabulary: Vocabulary, options: Options, stop_token_ids: Collection[int]) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        options: Options,
+        stop_token_ids: Collection[int],
+        kept: Set[int] = frozenset(),
+    ) -> None:
+        """`kept` are special tokens that the text must have in any case."""
         self.tokens = 0  # taken so far; none is taken after the one that completes a stop string
         self.stopped = False
         self._bytes_of = vocabulary.bytes_of
         self._stops = sorted(options.stop_strings)
         self._keep_stop = options.include_stop_str_in_output
         self._min_tokens = options.min_tokens
-        self._skipped = vocabulary.special_ids if options.skip_special_tokens else frozenset()
+        self._skipped = vocabulary.special_ids - kept if options.skip_special_tokens else frozenset()
         self._silent_stops = frozenset(() if self._keep_stop else stop_token_ids)
         self._partial = b""  # the start of a character
         self._held = ""  # text that may be the start of a stop string

@@ -4,9 +4,12 @@ import asyncio
 import time
 from collections.abc import Callable
 
+from kvbaton.catalog import Catalog
 from kvbaton.discovery import Replicas
 from kvbaton.errors import StartupError
+from kvbaton.fingerprint import fingerprint_id
 from kvbaton.lifecycle import before_crash, spawn
+from kvbaton.records import Records
 from kvbaton.rpc import Mesh
 from kvbaton.settings import TokenizerSettings
 from kvbaton.v1.scheduler_pb2 import Fleet
@@ -15,6 +18,7 @@ from .flight import Flight, Routes
 from .job import Job
 from .recorder import Recorder
 from .scheduler_link import SchedulerLink
+from .sessions import Sessions
 from .worker_links import WorkerLinks
 
 
@@ -38,10 +42,16 @@ class Dispatcher:
         if settings.record_dir:
             self._recorder = Recorder(settings.record_dir, always=settings.record == "always")
             before_crash.extend([self._dump, self._recorder.close])
-        self._linking = spawn(self.scheduler.run())
+        self._stores: list[str] = []
+        self._records = [
+            Records(mesh, lambda: self._stores, patience) for patience in (0, settings.outage_timeout)
+        ]
+        self.catalog = Catalog(self._records[0], identity)
+        self.sessions = Sessions(self._records[1], fingerprint_id(identity), settings.session_ttl)
+        self._background = [spawn(self.scheduler.run()), spawn(self.catalog.follow())]
 
-    def submit(self, job: Job) -> Flight:
-        flight = Flight(job, self._routes)
+    def submit(self, job: Job, leader: Flight | None = None) -> Flight:
+        flight = Flight(job, self._routes, leader)
         self._flights[flight] = time.time()
         spawn(flight.fly()).add_done_callback(lambda _: self._flights.pop(flight))
         if self._recorder:
@@ -52,7 +62,10 @@ class Dispatcher:
         for flight in self._flights:
             flight.close()
         await asyncio.sleep(0)  # lets them close their spans
-        self._linking.cancel()
+        for task in self._background:
+            task.cancel()
+        for records in self._records:
+            await records.close()
         self._workers.close()
         if self._recorder:
             self._recorder.close()
@@ -62,11 +75,13 @@ class Dispatcher:
             self._recorder.dump((arrival, flight.job) for flight, arrival in self._flights.items())
 
     def _on_fleet(self, fleet: Fleet | None) -> None:
+        if fleet is not None and fleet.stores:  # they outlive a scheduler
+            self._stores = list(fleet.stores)
         if self._giving_up:
             self._giving_up.cancel()
         if fleet is None:  # keep taking requests for a moment: another replica, or a restart, will place them
             self._giving_up = asyncio.get_running_loop().call_later(self._grace, self._on_fleet, Fleet())
-        elif fleet.workers >= self._min_workers:
+        elif fleet.workers >= self._min_workers or fleet.resting:
             self._min_workers = 0
             if fleet.stand_in:  # a request that is valid on other days must not be called bad input now
                 fleet.max_length = max(fleet.max_length, self._usual_length)

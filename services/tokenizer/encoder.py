@@ -54,8 +54,9 @@ class Encoder:
     def _measure(self, request: Request) -> int:
         prompt = request.prompt
         if isinstance(prompt, Chat):
-            texts = [text for message in prompt.messages for text in message.values()]
-            size = sum(map(len, texts)) + len(str(request.options.chat_template_kwargs))
+            options = request.options
+            values = [value for message in prompt.shown() for value in message.values()]
+            size = sum(len(str(value)) for value in (*values, options.chat_template_kwargs, options.tools))
         else:
             size = len(prompt) if isinstance(prompt, str) else 0
         if size > self._most_characters:
@@ -94,8 +95,10 @@ class Encoder:
             if isinstance(prompt, list):
                 prompts[index] = prompt
             elif isinstance(prompt, Chat):  # the template writes BOS itself
-                texts.setdefault(special is True, {})[index] = self._template.render(prompt, request)
+                text = self._template.render(prompt, request)
+                texts.setdefault(special is True, {})[index] = prompt.expand(text) if prompt.expand else text
             else:
+                assert isinstance(prompt, str)
                 texts.setdefault(special is not False, {})[index] = prompt
         for special, group in texts.items():
             encoded = self._vocabulary.encode(list(group.values()), add_special_tokens=special)

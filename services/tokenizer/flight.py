@@ -14,7 +14,7 @@ from kvbaton.telemetry import Stages
 from kvbaton.v1 import scheduler_pb2, worker_pb2
 
 from .attempt import Attempt
-from .job import FinishReason, Job
+from .job import FinishReason, Job, Rejected
 from .retries import GiveUp, Retries
 from .scheduler_link import SchedulerLink
 from .worker_links import WorkerLinks
@@ -38,10 +38,11 @@ class Routes:
 class Flight:
     """A TokenStream. Tokens come from several workers; their positions put them in order."""
 
-    def __init__(self, job: Job, routes: Routes) -> None:
+    def __init__(self, job: Job, routes: Routes, leader: "Flight | None" = None) -> None:
         self.finish_reason: FinishReason | None = None
         self.cached_tokens = 0
         self.retractions = 0
+        self.weight_version = ""
         self.scores: dict[int, worker_pb2.Score] = {}
         self.job = job
         self._routes = routes
@@ -51,20 +52,27 @@ class Flight:
         self._unscored = job.scoring.first_position if job.scoring else 0  # in the prompt
         self._stop_tokens = frozenset(job.choice.stop_token_ids)
         self._early: dict[int, int] = {}  # tokens that overtook an earlier one, by position
-        self._end: FinishReason | RequestError | None = None
-        self._fingerprint = ""
+        self._end: FinishReason | Exception | None = None
         self._retries = Retries(routes.max_attempts, routes.outage_timeout)
         self._arrival = time.monotonic()
         self._attempt: Attempt | None = None
         self._readable = Signal()
         self._signal = Signal()
+        # What the prefix cache tells apart, as far as placement needs to guess it.
+        self._salt = job.adapter + job.cache_salt + "".join(inlay.digest.hex() for inlay in job.inlays[:1])
+        self._placement = scheduler_pb2.Placement()
+        self._followers: list[Flight] = []  # other samples, which wait until this one's prompt is computed
+        self._following = leader is not None
+        self._near: list[str] = []
+        if leader:
+            leader._followers.append(self)
 
     async def next(self) -> list[int]:
         while self._returned == len(self._tokens) and self._end is None:
             self._readable.clear()
             await self._readable.wait()
         tokens, self._returned = self._tokens[self._returned :], len(self._tokens)
-        if not isinstance(self._end, RequestError):
+        if not isinstance(self._end, Exception):
             self.finish_reason = self._end
         elif not tokens:
             raise self._end
@@ -73,12 +81,22 @@ class Flight:
     def close(self) -> None:
         self._finish("abort")
 
-    def _finish(self, end: FinishReason | RequestError) -> None:
+    def _finish(self, end: FinishReason | Exception) -> None:
         self._end = self._end or end
         self._readable.set()
         self._signal.set()
 
+    def _let_followers_go(self) -> None:
+        for follower in self._followers:
+            follower._near = [self._placement.decode.incarnation, self._placement.prefill.incarnation]
+            follower._following = False
+            follower._signal.set()
+        self._followers.clear()
+
     def _on_token(self, position: int, token: int) -> None:
+        self.weight_version = self._placement.weight_version
+        if self._followers:
+            self._signal.set()
         if not self.job.max_tokens:
             self._finish("length")
         elif position > len(self._tokens):
@@ -98,6 +116,8 @@ class Flight:
     def _on_score(self, score: worker_pb2.Score) -> None:
         if score.position == self._unscored < len(self.job.prompt):
             self._unscored += 1
+            for follower in self._followers:
+                follower._on_score(score)
         elif score.position < len(self._tokens):  # a worker that took over has scored it again
             return
         self.scores[score.position] = score
@@ -109,11 +129,13 @@ class Flight:
 
     async def fly(self) -> None:
         try:
+            await self._signal.until(lambda: self._end or not self._following)
             while self._end is None:
                 if pause := await self._try_once():
                     await self._signal.until(lambda: self._end, pause)
         except GiveUp as error:
             self._finish(RequestError(StatusCode.UNAVAILABLE, str(error), retry_after=1.0))
+        self._let_followers_go()
 
     async def _try_once(self) -> float:
         """Place the sequence and run it. Returns the seconds to wait before the next try."""
@@ -128,6 +150,9 @@ class Flight:
             return retries.after_refusal(placement.detail, asked_at, time.monotonic())
         ending = await self._run_attempt(placement)
         if ending is None:
+            return 0.0
+        if ending.outcome == worker_pb2.OUTCOME_INVALID:
+            self._finish(Rejected(ending.field, ending.detail))
             return 0.0
         workers = {placement.decode.incarnation, placement.prefill.incarnation}
         pause = retries.after_attempt(ending, workers, len(self._tokens) - length, time.monotonic())
@@ -151,13 +176,15 @@ class Flight:
             length=len(self._tokens),
             max_new_tokens=self._max_length - len(self._tokens),
             priority=job.priority,
-            blocks=block_hashes(job.cache_salt, self._tokens),
-            fingerprint=self._fingerprint if leaving or len(self._tokens) > len(job.prompt) else "",
+            blocks=block_hashes(self._salt, self._tokens),
+            fingerprint=self._placement.fingerprint if leaving or len(self._tokens) > len(job.prompt) else "",
             avoid=self._routes.workers.to_avoid(),
             migration=leaving is not None,
             needs_prefill=self._retries.needs_prefill,
             no_handoff=self._retries.no_handoff,
             suspects=self._retries.suspects,
+            near=self._near,
+            adapter=job.adapter,
             age=time.monotonic() - self._arrival,
             traceparent=job.traceparent,
         )
@@ -185,7 +212,7 @@ class Flight:
         }
         stages = Stages(job.traceparent, workers | {"kvbaton.position": len(self._tokens)})
         stages.enter("dispatch")
-        self._fingerprint = placement.fingerprint
+        self._placement = placement
         self._early.clear()
         attempt = self._attempt = Attempt(
             routes.scheduler, routes.workers, self._signal, self._on_token, self._on_score, self._on_tally
@@ -195,7 +222,15 @@ class Flight:
         def over() -> bool:
             return self._end is not None or attempt.failure is not None
 
-        while await self._signal.until(lambda: over() or attempt.should_move) and not over():
+        def prompt_is_home() -> bool:
+            return bool(self._followers) and len(self._tokens) > len(job.prompt) and attempt.source is None
+
+        while (
+            await self._signal.until(lambda: over() or prompt_is_home() or attempt.should_move) and not over()
+        ):
+            if prompt_is_home():
+                self._let_followers_go()
+                continue
             target = await self._place(leaving=attempt)
             if target and not target.refusal:
                 attempt.move(target, self._start())
@@ -204,7 +239,7 @@ class Flight:
             await self._signal.until(lambda: over() or attempt.migrations > moves, MIGRATION_RETRY_SECONDS)  # noqa: B023
         failure = None if self._end else attempt.failure
         computed = failure is None and len(self._tokens) > len(job.prompt)
-        attempt.close(block_hashes(job.cache_salt, self._tokens) if computed else [])
+        attempt.close(block_hashes(self._salt, self._tokens) if computed else [])
         MIGRATIONS.inc(attempt.migrations)
         stages.close(failure.detail if failure else None)
         return failure
@@ -221,6 +256,9 @@ class Flight:
             cache_salt=job.cache_salt,
             traceparent=job.traceparent,
             scoring=job.scoring,
+            adapter=job.adapter,
+            inlays=job.inlays,
+            second_text=job.second_text,
         )
         if job.scoring:
             in_prompt = self._unscored < len(job.prompt)

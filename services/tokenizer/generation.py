@@ -4,7 +4,6 @@ import asyncio
 import logging
 import secrets
 import time
-from dataclasses import dataclass, field
 from itertools import takewhile
 
 import grpc
@@ -17,34 +16,47 @@ from kvbaton.v1.worker_pb2 import Score
 
 from . import metrics
 from .detokenizer import Detokenizer
-from .job import Backend, FinishReason, Job, TokenStream
+from .job import Backend, FinishReason, Job, Rejected, TokenStream
 from .logprobs import Scored, Speller
 from .model import Model
 from .pacer import Pacer
-from .request import Chat, Request
+from .piece import Piece, joined
+from .replies import ReplyParser
+from .request import Chat, Pooled, Request
+from .sessions import Turn
 
 log = logging.getLogger(__name__)
+_OPERATIONS = {Chat: "chat", Pooled: "embeddings"}
 _CALLERS_FAULT = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND, grpc.StatusCode.ALREADY_EXISTS)
 
 
-@dataclass(slots=True)
-class Piece:
-    """What is new in an answer, or all of it, with the counts as they stood then."""
-
-    generation: "Generation"
-    text: str
-    token_ids: list[int]
-    finish_reason: FinishReason | None
-    completion_tokens: int
-    logprobs: list[Scored] = field(default_factory=list)
-    prompt_logprobs: list[Scored] = field(default_factory=list)
-
-
 class Generation:
-    def __init__(self, request: Request, index: int, model: Model, parent: Context, pacer: Pacer) -> None:
+    @classmethod
+    def samples(
+        cls, request: Request, index: int, model: Model, parent: Context, pacer: Pacer
+    ) -> list["Generation"]:
+        request_id = request.request_id or secrets.token_hex(16)
+        return [
+            cls(request, request_id, index, sample, model, parent, pacer)
+            for sample in range(request.options.n)
+        ]
+
+    def __init__(
+        self,
+        request: Request,
+        request_id: str,
+        index: int,
+        sample: int,
+        model: Model,
+        parent: Context,
+        pacer: Pacer,
+    ) -> None:
         self.request = request
-        self.request_id = request.request_id or secrets.token_hex(16)
-        self.index = index  # in its batch
+        self.request_id = request_id
+        self.index = index  # of its request, in the batch
+        self.sample = sample
+        self.weight_version = ""
+        self.turn: Turn | None = None
         self.prompt: list[int] = []
         self.seed = self.completion_tokens = self.cached_tokens = self.retractions = 0
         self.ended = False
@@ -52,10 +64,13 @@ class Generation:
         self._model = model
         self._pacer = pacer
         self._tokens: TokenStream | None = None
+        self._parser: ReplyParser | None = None
+        self._said: list[Piece] = []  # for its turn
+        self._next_state: int | None = None  # the position whose score holds the next state to return
         self._aborted = False
         self._failure: RequestError | None = None
         self._arrival = self._last_token = time.perf_counter()
-        operation = "chat" if isinstance(request.prompt, Chat) else "text_completion"
+        operation = _OPERATIONS.get(type(request.prompt), "text_completion")
         attributes = {
             "gen_ai.operation.name": operation,
             "gen_ai.provider.name": "kvbaton",
@@ -65,9 +80,23 @@ class Generation:
         self.span = tracer.start_span(f"{operation} {model.name}", parent, trace.SpanKind.SERVER, attributes)
         metrics.OPEN_STREAMS.inc()
 
-    def start(self, job: Job, backend: Backend) -> None:
-        self.prompt, self.seed = job.prompt, job.choice.seed
-        self._text = Detokenizer(self._model.vocabulary, self.request.options, job.choice.stop_token_ids)
+    def start(
+        self,
+        job: Job,
+        backend: Backend,
+        parser: ReplyParser | None,
+        kept: frozenset[int],
+        first: "Generation",
+    ) -> None:
+        """`first` is the first sample of its request, which has started."""
+        self.prompt, self.seed, self._parser = job.prompt, job.choice.seed, parser
+        if isinstance(self.request.prompt, Pooled):
+            self._next_state = len(job.prompt)
+        elif (start := self.request.options.hidden_states_from) is not None:
+            self._next_state = start % len(job.prompt) + 1
+        self._text = Detokenizer(
+            self._model.vocabulary, self.request.options, job.choice.stop_token_ids, kept
+        )
         if self.span.is_recording():
             for name in ("temperature", "top_k", "top_p", "frequency_penalty", "presence_penalty"):
                 self.span.set_attribute(f"gen_ai.request.{name}", getattr(job.choice, name))
@@ -75,7 +104,7 @@ class Generation:
             # OTLP's integers are signed. As a request's seed, the negative number means the same.
             self.span.set_attribute("gen_ai.request.seed", (self.seed + 2**63) % 2**64 - 2**63)
         if not self._aborted:
-            self._tokens = backend.submit(job)
+            self._tokens = backend.submit(job, first._tokens)
 
     def prompt_text(self) -> str:
         if isinstance(self.request.prompt, str):
@@ -96,8 +125,14 @@ class Generation:
         token_ids: list[int] = []
         reason: FinishReason | None = "abort"
         if stream is not None:
-            token_ids = await stream.next()
-            reason = stream.finish_reason
+            try:
+                token_ids = await stream.next()
+            except Rejected as error:
+                option = (
+                    self.request.options.constraint or "tools" if error.option == "grammar" else error.option
+                )
+                raise self.request.invalid(option, error.problem) from None
+            reason, self.weight_version = stream.finish_reason, stream.weight_version
             self.cached_tokens, self.retractions = stream.cached_tokens, stream.retractions
         if reason == "abort" and self._failure:
             raise self._failure
@@ -105,16 +140,29 @@ class Generation:
         if self._text.stopped:
             token_ids, reason = token_ids[: self._text.tokens - self.completion_tokens], "stop"
         piece = Piece(self, text, token_ids, reason, self.completion_tokens + len(token_ids))
+        if self._next_state is not None and stream is not None:
+            self._take_states(piece, self._next_state, stream.scores)
         if self.speller and stream is not None:
             self._take_scores(piece, stream.scores)
+        if self._parser:
+            parsed = self._parser.feed(text, last=reason is not None)
+            piece.text, piece.reasoning, piece.calls = parsed.content, parsed.reasoning, parsed.calls
+            if reason == "stop" and self._parser.calls:
+                piece.finish_reason = "tool_calls"
         if token_ids:
             self._count(len(token_ids))
-        if reason:
-            self._end(reason)
+        if self.turn:
+            self._said.append(piece)
+            if reason:
+                await self._store(self.turn, joined(self._said))
+        if piece.finish_reason:
+            self._end(piece.finish_reason)
         return piece
 
     def close(self, error: BaseException | None) -> None:
         """The call is over. If the answer is not, record why."""
+        if self.turn:
+            self.turn.drop()
         if self.ended:
             return
         if isinstance(error, RequestError):
@@ -124,6 +172,22 @@ class Generation:
             self._end("internal", repr(error), logging.ERROR)
         else:
             self._end("cancelled", "the caller went away, or its deadline passed")
+
+    async def _store(self, turn: Turn, answer: Piece) -> None:
+        """Before the caller hears that the answer is over, so that its next turn finds this one."""
+        if self._tokens is not None:
+            self._tokens.close()
+        if isinstance(self.request.prompt, Chat):
+            await turn.finish(messages=[*self.request.prompt.messages, answer.as_message()])
+        else:
+            await turn.finish(tokens=self.prompt[len(turn.tokens) :] + answer.token_ids)
+
+    def _take_states(self, piece: Piece, position: int, scores: dict[int, Score]) -> None:
+        take = scores.__getitem__ if self.speller else scores.pop
+        while position < len(self.prompt) + max(1, piece.completion_tokens) and position in scores:
+            piece.states.append(take(position).state)
+            position += 1
+        self._next_state = position
 
     def _take_scores(self, piece: Piece, scores: dict[int, Score]) -> None:
         start = self.request.options.prompt_logprobs_from

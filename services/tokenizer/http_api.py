@@ -17,7 +17,7 @@ from aiohttp.typedefs import Handler
 
 from kvbaton.errors import RequestError
 
-from . import checks, limits, openai_requests
+from . import checks, limits, openai_pooling, openai_requests
 from .access import Access
 from .core import Core
 from .openai_requests import Order
@@ -47,6 +47,9 @@ class HttpApi:
                 web.post("/v1/completions", self._completions),
                 web.post("/v1/chat/completions", self._chat_completions),
                 web.post("/v1/embeddings", self._embeddings),
+                web.post("/v1/rerank", self._rerank),
+                web.post("/v1/sessions", self._open_session),
+                web.delete("/v1/sessions/{id}", self._close_session),
                 web.get("/v1/models", self._models),
                 web.get("/v1/models/{name:.+}", self._model),
                 web.post("/tokenize", self._tokenize),
@@ -85,7 +88,7 @@ class HttpApi:
         try:
             order = await _read(request, lambda body: parse(body, request_id))
             async with self._core.generate(order.requests, request.headers) as call:
-                reply = Reply(order, self._core.model.name, call.generations)
+                reply = Reply(order, self._core.model, call.generations)
                 if not order.stream:
                     return _json(reply.whole(await call.whole()), headers={_ID: request_id})
                 async for piece in call:
@@ -104,32 +107,48 @@ class HttpApi:
                 await stream.write_eof(event(error_body(failure)))
         return stream
 
-    async def _embeddings(self, _: web.Request) -> web.Response:
-        raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, "/v1/embeddings is not supported")
+    async def _embeddings(self, request: web.Request) -> web.Response:
+        body = await _read(request, openai_pooling.read_embeddings)
+        return _json(await openai_pooling.embeddings(self._core, body, request.headers))
+
+    async def _rerank(self, request: web.Request) -> web.Response:
+        body = await _read(request, openai_pooling.read_rerank)
+        return _json(await openai_pooling.rerank(self._core, body, request.headers))
+
+    async def _open_session(self, request: web.Request) -> web.Response:
+        body = await _read(request, openai_requests.session)
+        session_id, ttl = await self._core.sessions.open(body.ttl_seconds)
+        return _json({"id": session_id, "object": "session", "ttl_seconds": ttl})
+
+    async def _close_session(self, request: web.Request) -> web.Response:
+        await self._core.sessions.close(session_id := request.match_info["id"])
+        return _json({"id": session_id, "object": "session", "deleted": True})
 
     async def _models(self, _: web.Request) -> web.Response:
-        return _json({"object": "list", "data": [self._model_card()]})
+        names = [self._core.model.name, *self._core.preparer.adapters()]
+        return _json({"object": "list", "data": [self._model_card(name) for name in names]})
 
     async def _model(self, request: web.Request) -> web.Response:
-        checks.check_model(request.match_info["name"], self._core.model)
-        return _json(self._model_card())
+        await self._core.preparer.adapter_of(name := request.match_info["name"], "model")
+        return _json(self._model_card(name))
 
-    def _model_card(self) -> dict[str, Any]:
+    def _model_card(self, name: str) -> dict[str, Any]:
         return {
-            "id": self._core.model.name,
+            "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "kvbaton",
+            "parent": None if name == self._core.model.name else self._core.model.name,
             "max_model_len": self._core.max_length,
         }
 
     async def _tokenize(self, request: web.Request) -> web.Response:
-        tokens = await self._core.tokenize(await _read(request, openai_requests.tokenize))
+        tokens = await self._core.preparer.tokenize(await _read(request, openai_requests.tokenize))
         return _json({"tokens": tokens, "count": len(tokens), "max_model_len": self._core.max_length})
 
     async def _detokenize(self, request: web.Request) -> web.Response:
         body = await _read(request, openai_requests.detokenize)
-        checks.check_model(body.model, self._core.model)
+        await self._core.preparer.adapter_of(body.model, "model")
         text = await self._core.detokenize(
             body.tokens, "tokens", skip_special_tokens=body.skip_special_tokens
         )

@@ -1,10 +1,15 @@
 """The seam between the APIs, which deal in text, and dispatch, which deals in tokens and workers."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
+from kvbaton.catalog import Catalog
 from kvbaton.v1.scheduler_pb2 import Fleet
-from kvbaton.v1.worker_pb2 import Score, Scoring, TokenChoice
+from kvbaton.v1.worker_pb2 import Inlay, Score, Scoring, TokenChoice
+
+from .request import Options
+from .sessions import Sessions
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -21,6 +26,19 @@ class Job:
     cache_salt: str = ""
     traceparent: str = ""  # of the request's root span
     scoring: Scoring | None = None
+    adapter: str = ""  # its identity
+    inlays: Sequence[Inlay] = ()
+    second_text: int = 0  # in a pair of texts, the index of the second one's first token
+    options: Options | None = None  # as they were asked for, for dumps
+
+
+class Rejected(Exception):
+    """A worker has found an option to be at fault."""
+
+    def __init__(self, option: str, problem: str) -> None:
+        super().__init__(f"{option} {problem}")
+        self.option = option
+        self.problem = problem
 
 
 class TokenStream(Protocol):
@@ -31,13 +49,14 @@ class TokenStream(Protocol):
     finish_reason: FinishReason | None
     cached_tokens: int
     retractions: int
+    weight_version: str
     # By position. Those of the prompt and of the tokens that `next` returns are here by then, for the taking.
     scores: dict[int, Score]
 
     async def next(self) -> list[int]:
         """Wait for new tokens and return all that have come. Only the last list can be empty.
 
-        Raises RequestError if the job cannot be finished, after the tokens that did come.
+        Raises RequestError or Rejected if the job cannot be finished, after the tokens that did come.
         """
 
     def close(self) -> None:
@@ -46,5 +65,8 @@ class TokenStream(Protocol):
 
 class Backend(Protocol):
     fleet: Fleet  # replaced as news comes; max_length is 0 while no request can be served
+    catalog: Catalog
+    sessions: Sessions
 
-    def submit(self, job: Job) -> TokenStream: ...
+    def submit(self, job: Job, leader: Any = None) -> TokenStream:
+        """`leader` is the stream of another sample of the same prompt, whose pages this one will share."""

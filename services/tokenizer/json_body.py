@@ -71,7 +71,7 @@ def convert(fields: Mapping[str, Any], kind: type[S], neutral: Neutral, path: st
     except msgspec.ValidationError as error:
         problem, _, where = str(error).partition(" - at `$.")
         if missing := re.fullmatch("Object missing required field `(.*)`", problem):
-            raise invalid(path + missing[1], "is required") from None
+            raise invalid(path + where.replace("`", ".") + missing[1], "is required") from None
         raise invalid(path + where.rstrip("`"), f"is wrong: {problem[0].lower()}{problem[1:]}") from None
 
 

@@ -3,10 +3,10 @@
 from typing import Any, NamedTuple
 
 from kvbaton.v1 import inference_pb2
-from kvbaton.v1.worker_pb2 import Score, Scoring
+from kvbaton.v1.worker_pb2 import STATES_EACH, Score, Scoring
 
-from . import checks, limits
-from .request import Request, brief
+from . import limits
+from .request import Request, brief, check_token_ids
 from .vocabulary import Vocabulary
 
 _LEAST = -9999.0  # JSON has no infinity; this is what OpenAI sends
@@ -18,6 +18,21 @@ class Scored(NamedTuple):
 
 
 def scoring_for(request: Request, prompt_tokens: int, vocab_size: int) -> Scoring | None:
+    scoring, start = _logprobs_for(request, prompt_tokens, vocab_size), request.options.hidden_states_from
+    if start is None:
+        return scoring
+    if not -prompt_tokens <= start < prompt_tokens:
+        problem = f"must be from {-prompt_tokens} to {prompt_tokens - 1} for this prompt, not {brief(start)}"
+        raise request.invalid("hidden_states_from", problem)
+    scoring = scoring or Scoring(first_position=prompt_tokens, states_only=True)
+    scoring.first_position, scoring.states = (
+        min(scoring.first_position, start % prompt_tokens + 1),
+        STATES_EACH,
+    )
+    return scoring
+
+
+def _logprobs_for(request: Request, prompt_tokens: int, vocab_size: int) -> Scoring | None:
     options = request.options
     start, chosen = options.prompt_logprobs_from, options.logprob_token_ids
     if options.logprobs is None:
@@ -32,7 +47,7 @@ def scoring_for(request: Request, prompt_tokens: int, vocab_size: int) -> Scorin
         raise request.invalid(
             "logprob_token_ids", f"has {len(chosen)} ids; the limit is {limits.LOGPROB_TOKENS}"
         )
-    checks.check_token_ids(chosen, vocab_size, request.name("logprob_token_ids"))
+    check_token_ids(chosen, vocab_size, request.name("logprob_token_ids"))
     if start is not None and not 0 <= start <= prompt_tokens:
         problem = f"must be from 0 to the prompt's length, {prompt_tokens}, not {brief(start)}"
         raise request.invalid("prompt_logprobs_from", problem)
@@ -46,7 +61,7 @@ class Speller:
     def __init__(self, vocabulary: Vocabulary, request: Request) -> None:
         self._bytes_of = vocabulary.bytes_of
         self._chosen = request.options.logprob_token_ids
-        self._with_text = request.options.logprob_text is not False
+        self._with_text = request.options.logprob_text is not False and vocabulary.spells
         self._offset = 0
 
     def for_grpc(self, scored: list[Scored]) -> list[inference_pb2.TokenLogprobs]:

@@ -33,7 +33,7 @@ async def run(settings: TokenizerSettings) -> None:
 
     dispatcher = Dispatcher(settings, mesh, checkpoint.identity())
     try:
-        door = FrontDoor(settings, model, dispatcher, AdminService(dispatcher, mesh))
+        door = FrontDoor(settings, model, dispatcher, AdminService(settings, dispatcher, mesh))
         dispatcher.fleet_changed = door.fleet_changed
         terminated = lifecycle.on_sigterm()
         try:

@@ -9,7 +9,7 @@ from kvbaton.settings import TokenizerSettings
 
 from .sampling import sampling_defaults
 from .template import ChatTemplate
-from .vocabulary import Vocabulary, load_tokenizer
+from .vocabulary import NoVocabulary, Vocabulary, load_tokenizer
 
 
 @dataclass(frozen=True)
@@ -17,29 +17,46 @@ class Model:
     name: str
     context_length: int
     vocab_size: int  # rows of the embedding, which may be more or fewer than the tokenizer's tokens
+    hidden_size: int
     vocabulary: Vocabulary
     template: ChatTemplate
     end_token_ids: frozenset[int]
     defaults: dict[str, Any]  # of the sampling options
+    checkpoint: Checkpoint
 
 
 def load_model(settings: TokenizerSettings, checkpoint: Checkpoint) -> Model:
-    tokenizer = load_tokenizer(checkpoint, trust_remote_code=settings.trust_remote_code)
-    vocabulary = Vocabulary(tokenizer.backend_tokenizer)
+    config, template = checkpoint.text_config, settings.chat_template
+    if settings.skip_tokenizer and template:
+        raise StartupError("--chat-template needs a tokenizer, so it cannot go with --skip-tokenizer")
+    trust = settings.trust_remote_code
+    tokenizer = None if settings.skip_tokenizer else load_tokenizer(checkpoint, trust_remote_code=trust)
+    vocabulary = (
+        Vocabulary(tokenizer.backend_tokenizer) if tokenizer else NoVocabulary(_count(config, "vocab_size"))
+    )
+    if tokenizer and checkpoint.vision and (processors := checkpoint.folder / "chat_template.json").is_file():
+        template = template or str(processors)
     path = checkpoint.folder / "generation_config.json"
     generation = read_json(path) if path.is_file() else {}
-    vocab_size = checkpoint.config.get("vocab_size", vocabulary.size)
-    if not isinstance(vocab_size, int) or vocab_size < 1:
-        raise StartupError(f"the config's vocab_size must be a number of tokens, not {vocab_size!r}")
+    vocab_size = _count(config, "vocab_size", vocabulary.size)
     # Checkpoints often name the end of a turn in only one of the three.
-    named = generation.get("eos_token_id"), checkpoint.config.get("eos_token_id"), tokenizer.eos_token_id
+    named = generation.get("eos_token_id"), config.get("eos_token_id"), tokenizer and tokenizer.eos_token_id
     ends = [token for each in named for token in (each if isinstance(each, list) else [each])]
     return Model(
         name=settings.served_model_name or settings.model,
         context_length=checkpoint.context_length,
         vocab_size=vocab_size,
+        hidden_size=_count(config, "hidden_size"),
         vocabulary=vocabulary,
-        template=ChatTemplate(tokenizer, settings.chat_template),
+        template=ChatTemplate(tokenizer, template, parts=checkpoint.vision is not None),
         end_token_ids=frozenset(end for end in ends if isinstance(end, int) and 0 <= end < vocab_size),
         defaults=sampling_defaults(generation),
+        checkpoint=checkpoint,
     )
+
+
+def _count(config: dict[str, Any], name: str, default: int | None = None) -> int:
+    value = config.get(name, default)
+    if not isinstance(value, int) or value < 1:
+        raise StartupError(f"the config's {name} must be a positive whole number, not {value!r}")
+    return value

@@ -1,5 +1,6 @@
 """The bodies of the OpenAI-compatible API, and the core's requests that they stand for."""
 
+import base64
 from dataclasses import dataclass
 from typing import Any
 
@@ -7,22 +8,17 @@ import msgspec
 
 from . import checks, json_body
 from .json_body import Neutral, convert
-from .request import Chat, Options, PromptOptions, Request, brief, invalid
+from .openai_messages import chat
+from .request import Embeddings, Options, PromptOptions, Request, brief, invalid
 
-_NOT_YET: Neutral = {
-    "n": [1],
+_UNSUPPORTED: Neutral = {
     "best_of": [1],
     "top_logprobs": [0],
     "prompt_logprobs": [],
     "echo": [False],
     "suffix": [""],
-    "logit_bias": [{}],
-    "tools": [[]],
-    "tool_choice": ["none", "auto"],
-    "parallel_tool_calls": [True, False],
     "functions": [[]],
     "function_call": ["none", "auto"],
-    "response_format": [{}, {"type": "text"}],
     "modalities": [[], ["text"]],
     "audio": [],
     "prediction": [],
@@ -34,16 +30,6 @@ _NOT_YET: Neutral = {
     "use_beam_search": [False],
     "length_penalty": [1, 1.0],
     "truncate_prompt_tokens": [],
-}
-# Clients send an earlier answer back with the empty fields that it came with.
-_NOT_YET_IN_MESSAGES: Neutral = {
-    "tool_calls": [[]],
-    "tool_call_id": [""],
-    "function_call": [],
-    "refusal": [""],
-    "annotations": [[]],
-    "audio": [],
-    "reasoning_content": [""],
 }
 
 
@@ -58,6 +44,7 @@ class _Body(Options, kw_only=True):
     stream_options: dict[str, Any] = msgspec.field(default_factory=dict)
     return_token_ids: bool = False
     max_completion_tokens: int | None = None
+    response_format: dict[str, Any] = msgspec.field(default_factory=dict)
     # The caller's own labels, which ask for nothing.
     user: str = ""
     safety_identifier: str = ""
@@ -66,7 +53,8 @@ class _Body(Options, kw_only=True):
 
 
 class _CompletionBody(_Body, kw_only=True):
-    prompt: str | list[int | str | list[int]]
+    prompt: str | list[int | str | list[int]] | None = None
+    prompt_embeddings: str | None = None  # in base64
     echo: bool = False
 
 
@@ -75,15 +63,20 @@ class _ChatBody(_Body, kw_only=True):
     top_logprobs: int = 0
 
 
-class _Message(msgspec.Struct):
-    role: str
-    content: str | list[dict[str, Any]]
-    name: str = ""
-
-
-class _TextPart(msgspec.Struct):
+class _SchemaFormat(msgspec.Struct):
     type: str
-    text: str
+    json_schema: dict[str, Any]
+
+
+class _NamedSchema(msgspec.Struct):
+    schema: dict[str, Any]
+    strict: bool = True  # output always follows the schema, which false allows too
+    name: str = ""
+    description: str = ""
+
+
+class SessionBody(msgspec.Struct):
+    ttl_seconds: float | None = None
 
 
 class _TokenizeBody(PromptOptions, kw_only=True):
@@ -112,24 +105,38 @@ class Order:
 
 
 def completion(data: bytes, request_id: str) -> Order:
-    body = convert(json_body.parse(data), _CompletionBody, _NOT_YET)
+    body = convert(json_body.parse(data), _CompletionBody, _UNSUPPORTED)
     if isinstance(body.logprobs, bool):
         body.logprobs = 0 if body.logprobs else None
     if body.prompt_logprobs_from is not None and not body.echo:
         raise invalid("prompt_logprobs_from", "needs echo to be true")
     if body.echo and body.logprobs is not None:
         body.prompt_logprobs_from = body.prompt_logprobs_from or 0
-    prompt: Any = body.prompt
-    if isinstance(prompt, str) or all(type(item) is int for item in prompt):
-        return _order(body, {"prompt": prompt}, request_id)
-    checks.check_batch_size(len(prompt), "prompt")
-    if any(type(item) is int for item in prompt):
-        raise invalid("prompt", "must be a string, a list of token ids, or a list of either")
-    return _order(body, {f"prompt[{index}]": item for index, item in enumerate(prompt)}, request_id)
+    if body.prompt_embeddings is None:
+        if body.prompt is None:
+            raise invalid("prompt", "is required")
+        return _order(body, prompts_in(body.prompt, "prompt"), request_id)
+    if body.prompt or body.echo:
+        raise invalid("prompt_embeddings", f"cannot go with {'prompt' if body.prompt else 'echo'}")
+    try:
+        embeddings = Embeddings(base64.b64decode(body.prompt_embeddings, validate=True))
+    except ValueError:
+        raise invalid("prompt_embeddings", "is not valid base64") from None
+    return _order(body, {"prompt_embeddings": embeddings}, request_id)
+
+
+def prompts_in(value: Any, name: str) -> dict[str, str | list[int]]:
+    """One prompt or a batch, keyed by the name of their field."""
+    if isinstance(value, str) or all(type(item) is int for item in value):
+        return {name: value}
+    checks.check_batch_size(len(value), name)
+    if any(type(item) is int for item in value):
+        raise invalid(name, "must be a string, a list of token ids, or a list of either")
+    return {f"{name}[{index}]": item for index, item in enumerate(value)}
 
 
 def chat_completion(data: bytes, request_id: str) -> Order:
-    body = convert(json_body.parse(data), _ChatBody, _NOT_YET)
+    body = convert(json_body.parse(data), _ChatBody, _UNSUPPORTED)
     if not isinstance(body.logprobs, bool | None):
         raise invalid("logprobs", "must be true or false in a chat; top_logprobs takes the number")
     if body.top_logprobs and not body.logprobs:
@@ -137,17 +144,21 @@ def chat_completion(data: bytes, request_id: str) -> Order:
     if body.prompt_logprobs_from is not None:
         raise invalid("prompt_logprobs_from", "applies only to /v1/completions")
     body.logprobs = body.top_logprobs if body.logprobs else None
-    return _order(body, {"messages": _chat(body.messages)}, request_id)
+    return _order(body, {"messages": chat(body.messages)}, request_id)
 
 
 def tokenize(data: bytes) -> Request:
-    body = convert(json_body.parse(data), _TokenizeBody, {"tools": [[]], "return_token_strs": [False]})
+    body = convert(json_body.parse(data), _TokenizeBody, {"return_token_strs": [False]})
     options = Options(**{name: getattr(body, name) for name in PromptOptions.__struct_fields__})
     if body.messages is None and body.prompt is not None:
         return Request(body.prompt, options)
     if body.prompt is None and body.messages is not None:
-        return Request(_chat(body.messages), options, spellings={"prompt": "messages"})
+        return Request(chat(body.messages), options, spellings={"prompt": "messages"})
     raise invalid("prompt", "or messages is required, and not both")
+
+
+def session(data: bytes) -> SessionBody:
+    return convert(json_body.parse(data) if data.strip() else {}, SessionBody, {})
 
 
 def detokenize(data: bytes) -> DetokenizeBody:
@@ -163,6 +174,7 @@ def _order(body: _Body, prompts: dict[str, Any], request_id: str) -> Order:
         if body.max_tokens not in (None, body.max_completion_tokens):
             raise invalid("max_completion_tokens", "and max_tokens differ; send one of them")
         body.max_tokens, spellings["max_tokens"] = body.max_completion_tokens, "max_completion_tokens"
+    _constrain(body, spellings)
     usage = convert(body.stream_options, _StreamOptions, {"include_obfuscation": [False]}, "stream_options.")
     ids = [request_id] if len(prompts) == 1 else [f"{request_id}-{index}" for index in range(len(prompts))]
     return Order(
@@ -180,20 +192,22 @@ def _order(body: _Body, prompts: dict[str, Any], request_id: str) -> Order:
     )
 
 
-def _chat(messages: list[dict[str, Any]]) -> Chat:
-    checks.check_chat_length(len(messages), "messages")
-    return Chat([_turn(fields, f"messages[{index}].") for index, fields in enumerate(messages)])
-
-
-def _turn(fields: dict[str, Any], path: str) -> dict[str, str]:
-    message = convert(fields, _Message, _NOT_YET_IN_MESSAGES, path)
-    content = message.content
-    if not isinstance(content, str):
-        content = "\n".join(_text(part, f"{path}content[{index}].") for index, part in enumerate(content))
-    return {"role": message.role, "content": content} | ({"name": message.name} if message.name else {})
-
-
-def _text(part: dict[str, Any], path: str) -> str:
-    if (kind := part.get("type")) != "text":
-        raise invalid(f"{path}type", f"is {brief(kind)}, which is not supported; only 'text' is")
-    return convert(part, _TextPart, {}, path).text
+def _constrain(body: _Body, spellings: dict[str, str]) -> None:
+    """Turn response_format into the option that it stands for."""
+    form = body.response_format
+    if (kind := form.get("type", "text" if not form else None)) == "text":
+        return
+    if body.constraint:
+        raise invalid("response_format", f"cannot go with {body.constraint}")
+    if kind == "json_object":
+        body.json_schema, spellings["json_schema"] = {"type": "object"}, "response_format"
+    elif kind == "json_schema":
+        named = convert(form, _SchemaFormat, {}, "response_format.").json_schema
+        body.json_schema = convert(named, _NamedSchema, {}, "response_format.json_schema.").schema
+        spellings["json_schema"] = "response_format.json_schema.schema"
+    elif kind == "structural_tag":
+        body.structural_tag = {name: value for name, value in form.items() if name != "type"}
+        spellings["structural_tag"] = "response_format"
+    else:
+        problem = f"must be text, json_object, json_schema or structural_tag, not {brief(kind)}"
+        raise invalid("response_format.type", problem)

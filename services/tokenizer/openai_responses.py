@@ -6,16 +6,22 @@ from typing import Any
 
 import grpc
 import msgspec
+import numpy as np
 
 from kvbaton.errors import RequestError
 
-from .generation import Generation, Piece
+from .generation import Generation
 from .logprobs import Scored
+from .model import Model
 from .openai_requests import Order
+from .piece import Piece
+from .replies import CallPiece
 
 DONE = b"data: [DONE]\n\n"
 _STATUSES = {
     grpc.StatusCode.INVALID_ARGUMENT: 400,
+    grpc.StatusCode.FAILED_PRECONDITION: 409,
+    grpc.StatusCode.ABORTED: 409,
     grpc.StatusCode.UNAUTHENTICATED: 401,
     grpc.StatusCode.NOT_FOUND: 404,
     grpc.StatusCode.ALREADY_EXISTS: 409,
@@ -44,19 +50,25 @@ def event(body: dict[str, Any]) -> bytes:
 class Reply:
     """Renders the answers to one order, whole or as server-sent events."""
 
-    def __init__(self, order: Order, model: str, generations: list[Generation]) -> None:
+    def __init__(self, order: Order, model: Model, generations: list[Generation]) -> None:
         self._order = order
         self._generations = generations
-        self._begun: set[int] = set()
+        self._begun: set[Generation] = set()
+        self._token_ids = order.token_ids or not model.vocabulary.spells
+        name = order.requests[0].options.model or model.name
         chat_kind = "chat.completion.chunk" if order.stream else "chat.completion"
         kind = chat_kind if order.chat else "text_completion"
-        self._head = {"id": order.id, "object": kind, "created": int(time.time()), "model": model}
+        self._head = {"id": order.id, "object": kind, "created": int(time.time()), "model": name}
 
     def whole(self, answers: list[Piece]) -> dict[str, Any]:
-        return self._head | {"choices": [self._choice(answer) for answer in answers], "usage": self._total()}
+        choices, version = [self._choice(answer) for answer in answers], answers[-1].generation.weight_version
+        return self._head | {"choices": choices, "usage": self._total(), "weight_version": version}
 
     def piece(self, piece: Piece) -> bytes:
-        chunk = self._head | {"choices": [self._choice(piece)]}
+        chunk = self._head | {
+            "choices": [self._choice(piece)],
+            "weight_version": piece.generation.weight_version,
+        }
         if self._order.running_usage:
             chunk["usage"] = _usage([piece.generation], piece.completion_tokens)
         elif self._order.final_usage:
@@ -70,11 +82,18 @@ class Reply:
 
     def _choice(self, piece: Piece) -> dict[str, Any]:
         order, generation = self._order, piece.generation
-        first = generation.index not in self._begun
-        self._begun.add(generation.index)
-        choice: dict[str, Any] = {"index": generation.index}
+        first = generation not in self._begun
+        self._begun.add(generation)
+        choice: dict[str, Any] = {
+            "index": generation.index * generation.request.options.n + generation.sample
+        }
         if order.chat:
-            message = {"role": "assistant", "content": piece.text} if first else {"content": piece.text}
+            message: dict[str, Any] = {"role": "assistant"} if first else {}
+            message["content"] = piece.text or (None if piece.calls else "")
+            if piece.reasoning:
+                message["reasoning_content"] = piece.reasoning
+            if piece.calls:
+                message["tool_calls"] = [_tool_call(call, streamed=order.stream) for call in piece.calls]
             choice["delta" if order.stream else "message"] = message
         else:
             choice["text"] = generation.prompt_text() + piece.text if order.echo and first else piece.text
@@ -82,7 +101,11 @@ class Reply:
         choice["finish_reason"] = piece.finish_reason
         if piece.finish_reason:
             choice["seed"] = generation.seed
-        if order.token_ids:
+            if generation.turn:
+                choice["turn_id"] = generation.turn.id
+        if piece.states:
+            choice["hidden_states"] = [np.frombuffer(state, np.float32).tolist() for state in piece.states]
+        if self._token_ids:
             choice["token_ids"] = piece.token_ids
             if first:
                 choice["prompt_token_ids"] = generation.prompt
@@ -101,11 +124,25 @@ class Reply:
         return _usage(self._generations, sum(each.completion_tokens for each in self._generations))
 
 
+def _tool_call(call: CallPiece, *, streamed: bool) -> dict[str, Any]:
+    place = {"index": call.index} if streamed else {}
+    if not call.id:
+        return place | {"function": {"arguments": call.arguments}}
+    return place | {
+        "id": call.id,
+        "type": "function",
+        "function": {"name": call.name, "arguments": call.arguments},
+    }
+
+
 def _usage(generations: Iterable[Generation], completion_tokens: int) -> dict[str, Any]:
+    """The samples of one request count its prompt once."""
     prompt_tokens = cached_tokens = retractions = 0
+    index = None
     for generation in generations:
-        prompt_tokens += len(generation.prompt)
-        cached_tokens += generation.cached_tokens
+        if index != (index := generation.index):
+            prompt_tokens += len(generation.prompt)
+            cached_tokens += generation.cached_tokens
         retractions += generation.retractions
     return {
         "prompt_tokens": prompt_tokens,

@@ -6,15 +6,19 @@ import time
 from collections import deque
 from collections.abc import Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 from kvbaton import dump
 from kvbaton.errors import StartupError
+from kvbaton.v1.worker_pb2 import Inlay
 
 from .job import Job
+from .request import Options
 
 log = logging.getLogger(__name__)
 RECENT = 256  # requests in a crash dump, beside those still running
+_DEFAULTS = Options()
 
 
 class Recorder:
@@ -31,12 +35,14 @@ class Recorder:
         self._writer = ThreadPoolExecutor(1, "recorder")  # a slow disk must not hold up streams
 
     def note(self, arrival: float, job: Job) -> None:
+        if job.inlays:  # their content is not dumped, and is too large to keep
+            job = replace(job, inlays=[Inlay()])
         self._recent.append((arrival, job))
         if self._journal:
             self._writer.submit(_append, self._journal, [(arrival, job)])
 
     def dump(self, running: Iterable[tuple[float, Job]]) -> None:
-        jobs = {id(job): (arrival, job) for arrival, job in (*self._recent, *running)}
+        jobs = {id(job.choice): (arrival, job) for arrival, job in (*self._recent, *running)}
         path = self._new_path("crash")
         log.warning("dumping %d requests to %s", len(jobs), path)
         self._writer.submit(_append, path, sorted(jobs.values(), key=lambda pair: pair[0]))
@@ -60,13 +66,20 @@ def _append(path: Path, jobs: list[tuple[float, Job]]) -> None:
 
 
 def _entry(arrival: float, job: Job) -> dump.Entry:
-    choice = {
-        name: getattr(job.choice, name) for name in dump.Entry.__struct_fields__ if hasattr(job.choice, name)
-    }
-    choice["stop_token_ids"] = list(job.choice.stop_token_ids)
-    if scoring := job.scoring:
-        choice |= {"logprobs": scoring.top, "logprob_token_ids": list(scoring.token_ids)}
-        choice["prompt_logprobs_from"] = scoring.first_position
+    fields = {name: getattr(job.choice, name) for name in dump.SAMPLING}
+    fields["stop_token_ids"] = list(job.choice.stop_token_ids)
+    if (options := job.options) is None:
+        fields["left_out"] = "pooling" if job.scoring else ""
+    else:
+        fields["options"] = {
+            name: value
+            for name in dump.OPTIONS
+            if (value := getattr(options, name)) != getattr(_DEFAULTS, name)
+        }
+        if job.adapter:
+            fields["options"]["model"] = options.model
+        if job.inlays or (job.choice.grammar and not options.constraint):
+            fields["left_out"] = "images or embeddings" if job.inlays else "the grammar of its tools"
     return dump.Entry(
         time=arrival,
         request_id=job.request_id,
@@ -74,5 +87,5 @@ def _entry(arrival: float, job: Job) -> dump.Entry:
         max_tokens=job.max_tokens,
         priority=job.priority,
         cache_salt=job.cache_salt,
-        **choice,
+        **fields,
     )

@@ -1,7 +1,7 @@
 """A request as both APIs hand it to the core: typed, but not yet checked."""
 
 import reprlib
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -17,6 +17,12 @@ brief = _short.repr  # quotes a user's value in an error, whatever its size
 
 def invalid(name: str, problem: str) -> RequestError:
     return RequestError(grpc.StatusCode.INVALID_ARGUMENT, f"{name} {problem}", field=name)
+
+
+def check_token_ids(token_ids: Sequence[int], vocab_size: int, name: str) -> None:
+    for token in (min(token_ids), max(token_ids)) if token_ids else ():
+        if not 0 <= token < vocab_size:
+            raise invalid(name, f"has the token id {brief(token)}; ids are from 0 to {vocab_size - 1}")
 
 
 class PromptOptions(msgspec.Struct, kw_only=True):
@@ -76,6 +82,12 @@ class Options(PromptOptions, kw_only=True):
             return [self.stop] if self.stop else []
         return self.stop
 
+    @property
+    def constraint(self) -> str | None:
+        """The option that gives a grammar."""
+        names = ("json_schema", "regex", "ebnf", "structural_tag")
+        return next((name for name in names if getattr(self, name) is not None), None)
+
 
 @dataclass(frozen=True, slots=True)
 class Chat:
@@ -85,11 +97,45 @@ class Chat:
     """
 
     messages: list[dict[str, Any]]
+    expand: Callable[[str], str] | None = None  # gives each image of the rendered chat its tokens
+
+    def shown(self) -> list[dict[str, Any]]:
+        """The messages, with images only marked."""
+        return [
+            message
+            if isinstance(message["content"], str)
+            else message | {"content": [_without_image(part) for part in message["content"]]}
+            for message in self.messages
+        ]
+
+
+def _without_image(part: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "image"} if part["type"] == "image" else part
+
+
+def chat_message(role: str, content: str | list[dict[str, Any]], **optional: Any) -> dict[str, Any]:
+    if isinstance(content, list) and all(part["type"] == "text" for part in content):
+        content = "\n".join(part["text"] for part in content)
+    return {"role": role, "content": content} | {name: value for name, value in optional.items() if value}
+
+
+@dataclass(frozen=True, slots=True)
+class Embeddings:
+    data: bytes = field(repr=False)  # [positions, hidden] of float32
+
+
+@dataclass(frozen=True, slots=True)
+class Pooled:
+    """A text to embed, or a pair of texts to score."""
+
+    first: str | list[int]
+    second: str | None
+    truncate: bool
 
 
 @dataclass(frozen=True, slots=True)
 class Request:
-    prompt: str | Chat | list[int]
+    prompt: str | Chat | list[int] | Embeddings | Pooled
     options: Options
     request_id: str = ""
     # So that errors name a field as the caller wrote it: where the request is in its batch, and other names.

@@ -41,6 +41,9 @@ class Retries:
     def after_attempt(self, ending: pb.Ending, workers: set[str], new_tokens: int, now: float) -> float:
         if new_tokens >= HEALTHY_TOKENS:
             self.failures, self.no_handoff, self._lost_store = 0, False, False
+        if ending.outcome == pb.OUTCOME_PAUSED:  # the scheduler will hold it
+            self._stalled_since = None
+            return PAUSE_SECONDS
         if ending.outcome == pb.OUTCOME_REFUSED and not new_tokens:
             return self.after_refusal(ending.detail, now, now)
         self._stalled_since = None

@@ -1,5 +1,6 @@
 """Sampling options: their ranges, their defaults, and the TokenChoice that they come to."""
 
+import json
 import secrets
 from collections.abc import Mapping, Set
 from typing import Any, NamedTuple
@@ -7,7 +8,8 @@ from typing import Any, NamedTuple
 from kvbaton.errors import StartupError
 from kvbaton.v1.worker_pb2 import TokenChoice
 
-from .request import Request, brief
+from . import limits
+from .request import Request, brief, check_token_ids
 
 _TINY = 1e-37  # workers compute in float32, where less than this turns into 0
 _GREEDY_BELOW = 1e-5  # dividing logits by less could overflow, and would pick the same token
@@ -70,6 +72,43 @@ def token_choice(
     stops = {*options.stop_token_ids, *(() if options.ignore_eos else end_token_ids)}
     if options.min_tokens and len(stops) >= vocab_size:
         raise request.invalid("stop_token_ids", "leave no token to sample before min_tokens")
-    return TokenChoice(
+    choice = TokenChoice(
         **values, seed=seed % 2**64, stop_token_ids=sorted(stops), min_tokens=options.min_tokens
     )
+    if options.logit_bias:
+        choice.logit_bias.update(_logit_bias(request, vocab_size))
+    if options.logit_processor:
+        choice.logit_processor = options.logit_processor
+        choice.logit_processor_params = json.dumps(options.logit_processor_params)
+        for name in ("logit_processor", "logit_processor_params"):
+            if (size := len(getattr(choice, name))) > limits.PROCESSOR_CHARACTERS:
+                raise request.invalid(
+                    name, f"has {size} characters; the limit is {limits.PROCESSOR_CHARACTERS}"
+                )
+    elif options.logit_processor_params:
+        raise request.invalid("logit_processor_params", "need a logit_processor")
+    return choice
+
+
+def of_sample(choice: TokenChoice, sample: int) -> TokenChoice:
+    if not sample:
+        return choice
+    own = TokenChoice()
+    own.CopyFrom(choice)
+    own.seed = (choice.seed + sample) % 2**64
+    return own
+
+
+def _logit_bias(request: Request, vocab_size: int) -> dict[int, float]:
+    given = request.options.logit_bias
+    if len(given) > limits.BIASED_TOKENS:
+        raise request.invalid("logit_bias", f"has {len(given)} tokens; the limit is {limits.BIASED_TOKENS}")
+    biases = {}
+    for key, bias in given.items():
+        if not (key.isascii() and key.isdecimal() and len(key) < 12):
+            raise request.invalid("logit_bias", f"has the key {brief(key)}, which is no token id")
+        if not -100 <= bias <= 100:
+            raise request.invalid("logit_bias", f"must have values from -100 to 100, not {brief(bias)}")
+        biases[int(key)] = bias
+    check_token_ids(list(biases), vocab_size, request.name("logit_bias"))
+    return biases

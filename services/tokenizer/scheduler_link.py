@@ -52,6 +52,10 @@ class SchedulerLink:
     def stub(self) -> SchedulerStub | None:
         return stream.stub if (stream := self._chosen()) else None
 
+    @property
+    def all_stubs(self) -> list[SchedulerStub]:
+        return [stream.stub for stream in self._streams]
+
     def ask(self, ask: pb.Ask, answer: Answer) -> int:
         """`answer` is called once, unless the returned id is released first."""
         ask.id = next(self._ids)

@@ -36,7 +36,7 @@ _GRPC_OPTIONS = [
 class FrontDoor:
     def __init__(self, settings: TokenizerSettings, model: Model, backend: Backend, admin: object) -> None:
         self._settings = settings
-        self._core = Core(model, backend, log_prompts=settings.log_prompts)
+        self._core = Core(settings, model, backend)
         access = Access(settings)
         ageing = Ageing(settings.connection_age)
         self._grpc = rpc.Server([*_GRPC_OPTIONS, *ageing.grpc_options()], [GrpcGuard(access)])
@@ -52,7 +52,7 @@ class FrontDoor:
             access_log=None,
             shutdown_timeout=_LAST_WORDS,
         )
-        self._ready = False
+        self._health = (False, False)
 
     async def start(self) -> tuple[int, int]:
         """Return the HTTP port and the gRPC port."""
@@ -75,7 +75,7 @@ class FrontDoor:
 
     def fleet_changed(self) -> None:
         self._core.note_fleet()
-        if self._core.ready != self._ready:
+        if (self._core.ready, self._core.needed) != self._health:
             spawn(self._publish_health())
 
     async def drain(self) -> None:
@@ -88,8 +88,8 @@ class FrontDoor:
         await asyncio.gather(self._http.cleanup(), self._grpc.stop(_LAST_WORDS))
 
     async def _publish_health(self) -> None:
-        self._ready = self._core.ready
-        await self._grpc.set_ready(self._ready)
+        ready, needed = self._health = self._core.ready, self._core.needed
+        await self._grpc.set_ready(needed, but=None if ready else "Inference")
 
 
 def read_tls_pair(settings: TokenizerSettings) -> tuple[bytes, bytes] | None:

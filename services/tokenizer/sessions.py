@@ -44,7 +44,7 @@ def _check_id(session_id: str, name: str) -> None:
 
 
 class Turn:
-    """A running turn. `messages` or `tokens` is the history above it."""
+    """A new turn. `messages` or `tokens` is the history above it."""
 
     def __init__(self, session: SessionLink, request: Request, size: int) -> None:
         self.id = secrets.token_hex(12)
@@ -54,6 +54,7 @@ class Turn:
         self._request = request
         self._size = size
         self._parent = ROOT
+        self._replaces = bool(request.options.replace_turn)
         self._written = False  # the record has it as a running turn, or may have
 
     async def finish(
@@ -83,35 +84,47 @@ class Turn:
             self._written = False
             spawn(self._remove())
 
-    async def sibling(self, abort: Abort) -> "Turn":
-        """A turn for another sample of the same prompt."""
+    def sibling(self) -> "Turn":
+        """A turn for another sample of the same prompt. Begin it after this one."""
         other = Turn(self._session, self._request, self._size)
-        other.messages, other.tokens = self.messages, self.tokens
-        await other._enter(abort, self._parent)
+        other.messages, other.tokens, other._parent, other._replaces = (
+            self.messages,
+            self.tokens,
+            self._parent,
+            False,
+        )
         return other
 
-    async def _enter(self, abort: Abort, parent: str | None) -> None:
-        """With no parent, the request says where it goes, and its history is read."""
-        request, name = self._request, self._request.name("session_id")
-        kind: Kind = "chat" if isinstance(request.prompt, Chat) else "text"
+    async def plan(self) -> None:
+        """Find its place and read the history above it. Nothing is changed."""
+        name = self._request.name("session_id")
+        tree = await self._session.change(lambda _: None, name)
+        self._parent = tree.place(self._request)
+        self._add(tree)
+        self.messages, self.tokens = decode_history(await self._session.additions(tree.above(self.id), name))
+
+    async def begin(self, abort: Abort) -> None:
+        """`abort` is called if the turn is removed while it runs. End the turn with `finish` or `drop`."""
 
         def add(tree: Tree) -> dict[str, bytes] | None:
             if self.id in tree.turns:
                 return None
-            tree.add(request, self.id, parent or tree.place(request), kind, self._size, time.time())
+            if self._replaces:
+                tree.place(self._request)
+            self._add(tree)
             self._written = True
             return {}
 
         try:
-            tree = await self._session.change(add, name)
-            self._session.watch(self.id, abort, tree.ttl)
-            self._parent = tree.turns[self.id].parent
-            if parent is None:
-                additions = await self._session.additions(tree.above(self.id), name)
-                self.messages, self.tokens = decode_history(additions)
+            tree = await self._session.change(add, self._request.name("session_id"))
         except BaseException:
             self.drop()
             raise
+        self._session.watch(self.id, abort, tree.ttl)
+
+    def _add(self, tree: Tree) -> None:
+        kind: Kind = "chat" if isinstance(self._request.prompt, Chat) else "text"
+        tree.add(self._request, self.id, self._parent, kind, self._size, time.time())
 
     async def _remove(self) -> None:
         def remove(tree: Tree) -> dict[str, bytes] | None:
@@ -148,15 +161,14 @@ class Sessions:
         _check_id(session_id, "session_id")
         await self._session(session_id).delete()
 
-    async def begin(self, request: Request, abort: Abort) -> Turn:
-        """`abort` is called if the turn is removed while it runs. End the turn with `finish` or `drop`."""
+    async def plan(self, request: Request) -> Turn:
         check_session_options(request)
         prompt = request.prompt
         if not isinstance(prompt, Chat | str | list):
             raise request.invalid("session_id", "applies only to chat messages, texts and token ids")
         size = len(encode_addition(prompt.messages, []) if isinstance(prompt, Chat) else prompt)
         turn = Turn(self._session(request.options.session_id), request, size)
-        await turn._enter(abort, None)
+        await turn.plan()
         return turn
 
     def _session(self, session_id: str) -> SessionLink:

@@ -16,10 +16,14 @@ _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Any, override: str | None) -> None:
+    def __init__(self, tokenizer: Any, override: str | None, *, parts: bool = False) -> None:
+        """With `parts`, the template takes each message's content as a list. Without a tokenizer there is none."""
         self._tokenizer = tokenizer
-        own = tokenizer.chat_template
+        self._parts = parts
+        own = tokenizer and tokenizer.chat_template
         self.source: str | None = own.get("default") if isinstance(own, dict) else own
+        if tokenizer is None:
+            return
         # As template variables, these would be taken for arguments; one of them would replace the template.
         arguments = inspect.signature(tokenizer.apply_chat_template).parameters
         self._reserved = {*arguments, "self", "messages", "conversations"}
@@ -38,13 +42,14 @@ class ChatTemplate:
         if taken := sorted(self._reserved & options.chat_template_kwargs.keys()):
             raise request.invalid("chat_template_kwargs", f"cannot set {taken[0]!r}")
         messages = [
-            message | {"role": self._role(message["role"], f"messages[{index}].role", request)}
-            for index, message in enumerate(chat.messages)
+            self._shape(message) | {"role": self._role(message["role"], f"messages[{index}].role", request)}
+            for index, message in enumerate(chat.shown())
         ]
         try:
             return self._tokenizer.apply_chat_template(
                 messages,
                 chat_template=self.source,
+                tools=options.tools or None,
                 tokenize=False,
                 add_generation_prompt=options.add_generation_prompt is not False
                 and not options.continue_final_message,
@@ -54,6 +59,15 @@ class ChatTemplate:
         except Exception as error:  # a template is a program, and raises what it likes
             reason = str(error).partition("\n")[0][:200]
             raise request.invalid("prompt", f"were refused by the chat template: {reason!r}") from None
+
+    def _shape(self, message: dict[str, Any]) -> dict[str, Any]:
+        if self._parts and isinstance(message["content"], str):
+            message = message | {"content": [{"type": "text", "text": message["content"]}]}
+        if "tool_calls" in message:
+            message = message | {
+                "tool_calls": [_with_parsed_arguments(call) for call in message["tool_calls"]]
+            }
+        return message
 
     def _role(self, role: str, name: str, request: Request) -> str:
         if role and any(quote + role + quote in (self.source or "") for quote in "'\""):
@@ -71,6 +85,16 @@ class ChatTemplate:
             raise StartupError(f"--chat-template, line {error.lineno}: {error.message}") from None
         except Exception:  # it compiles, and may just want another kind of chat
             pass
+
+
+def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    """Templates write arguments as JSON themselves. Those that a model cut short stay text."""
+    try:
+        return call | {
+            "function": call["function"] | {"arguments": json.loads(call["function"]["arguments"] or "{}")}
+        }
+    except (ValueError, TypeError, RecursionError):
+        return call
 
 
 def _read(argument: str) -> str:

@@ -32,6 +32,8 @@ def load_tokenizer(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Any:
 
 
 class Vocabulary:
+    spells = True
+
     def __init__(self, tokenizer: Tokenizer) -> None:
         # Some checkpoints were saved with these on, which would cut or pad prompts.
         tokenizer.no_truncation()
@@ -46,6 +48,19 @@ class Vocabulary:
         self._lead = self.encode(["a"], add_special_tokens=False)[0]
         self._lead_length = len(self.decode(self._lead, skip_special_tokens=False))
         self._bytes: dict[int, bytes] = {}
+        self._cutter: Tokenizer | None = None
+
+    def as_json(self) -> str:
+        return self._tokenizer.to_str()
+
+    def encode_pair(self, texts: list[str], limit: int | None) -> tuple[list[int], int]:
+        """The tokens of one text or two, cut to `limit`, and where the second starts. For one thread only."""
+        tokenizer = self._tokenizer
+        if limit:
+            tokenizer = self._cutter = self._cutter or Tokenizer.from_str(self.as_json())
+            tokenizer.enable_truncation(limit)
+        (encoding,) = tokenizer.encode_batch_fast([texts[0] if len(texts) == 1 else tuple(texts)])
+        return encoding.ids, encoding.type_ids.index(1) if 1 in encoding.type_ids else 0
 
     def encode(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:
         """Releases the interpreter while it works."""
@@ -73,3 +88,18 @@ class Vocabulary:
             if all(character in _BYTE_OF for character in spelling):
                 return bytes(_BYTE_OF[character] for character in spelling)
         return text.encode()
+
+
+class NoVocabulary(Vocabulary):
+    """For --skip-tokenizer: no token has any text."""
+
+    spells = False
+
+    def __init__(self, size: int) -> None:
+        self.size, self.longest_token, self.special_ids = size, 1, frozenset()
+
+    def decode(self, token_ids: list[int], *, skip_special_tokens: bool) -> str:
+        return ""
+
+    def bytes_of(self, token: int) -> bytes:
+        return b""

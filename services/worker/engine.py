@@ -17,15 +17,16 @@ from kvbaton.lifecycle import Signal
 from . import metrics
 from .batching.planner import Planner
 from .batching.sequence import Sequence, State
-from .batching.step import Score, Step
+from .batching.step import Fault, Score, Step
 
 log = logging.getLogger(__name__)
-Result = tuple[list[int], list[list[Score]]]
+Result = tuple[list[int], list[list[Score]], list[Fault]]
 
 
 class Launched(Protocol):
     def wait(self) -> list[int]: ...
     def scores(self) -> list[list[Score]]: ...
+    def faults(self) -> list[Fault]: ...
 
 
 class Listener(Protocol):
@@ -34,6 +35,9 @@ class Listener(Protocol):
 
     def on_token(self) -> None:
         """The sequence has grown by one token."""
+
+    def on_fault(self, fault: Fault) -> None:
+        """The sequence cannot go on. Remove it."""
 
     def on_change(self) -> None:
         """Its state has changed, or while it is lent, its progress."""
@@ -94,11 +98,14 @@ class Engine:
         self.busy_since = self.busy_since or time.monotonic()
         metrics.COMPUTED_TOKENS.inc(len(step.tokens))
 
-    def _commit(self, tokens: list[int], scores: list[list[Score]]) -> None:
+    def _commit(self, tokens: list[int], scores: list[list[Score]], faults: list[Fault]) -> None:
         now = time.monotonic()
         metrics.STEP_SECONDS.observe(now - (self.busy_since or now))
         self.busy_since = now if self._results else None
         plan = self.planner.in_flight[0]
+        for fault in faults:
+            if (sequence := plan.sequences[fault.row]).state is State.RUNNING:
+                self._listeners[sequence].on_fault(fault)
         for scoring, scored in zip(plan.step.scorings, scores, strict=True):
             if (sequence := plan.sequences[scoring.row]).state is State.RUNNING:
                 self._listeners[sequence].on_scores(
@@ -117,4 +124,5 @@ class Engine:
 
 
 def _wait(launched: "Future[Launched]") -> Result:
-    return launched.result().wait(), launched.result().scores()
+    step = launched.result()
+    return step.wait(), step.scores(), step.faults()

@@ -57,9 +57,9 @@ def load_model(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadP
     """Call this on `thread`."""
     import torch
 
-    from .runner.runner import Runner
+    from .runner.runner import open_runner
 
-    runner = Runner(settings, checkpoint)
+    runner = open_runner(settings, checkpoint)
     pool, gpu, bus_id = runner.pool, None, None
     if runner.device.type == "cuda":
         gpu = torch.cuda.current_device() if runner.device.index is None else runner.device.index
@@ -71,12 +71,14 @@ def load_model(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadP
             torch.cuda.set_device(gpu)
             torch.cuda.synchronize()  # makes the device's context current on this thread
 
+    def locate() -> Memory:
+        return Memory(pool.tensor.data_ptr(), pool.tensor.nbytes, pool.page_bytes, gpu)
+
     ucx = None
     if settings.transport != "grpc":
         devices = net_devices(settings.advertise_host or settings.host, settings.rdma_device, bus_id)
-        memory = Memory(pool.tensor.data_ptr(), pool.tensor.nbytes, pool.page_bytes, gpu)
         try:
-            ucx = Ucx(secrets.token_hex(8), memory, devices, enter_device)
+            ucx = Ucx(secrets.token_hex(8), locate, devices, enter_device)
             log.info("UCX may use %s", devices)
         except TransportError as error:
             if settings.transport == "ucx" or settings.rdma_device:
@@ -92,6 +94,10 @@ def load_model(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadP
         host_pages=pool.host_pages,
         chunk_tokens=runner.chunk_tokens,
         context_length=checkpoint.context_length,
-        fingerprint=checkpoint.identity() | pool.layout() | {"weights": runner.weights_id},
+        identity=checkpoint.identity(),
+        fingerprint=pool.layout() | {"weights": runner.weights_id},
         ucx=ucx,
+        controls=runner.controls,
+        generates=checkpoint.generates,
+        encoder=checkpoint.encoder,
     )

@@ -4,17 +4,18 @@ import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 
 import grpc
 
 from kvbaton import gateway
 from kvbaton.discovery import Replicas
+from kvbaton.fingerprint import group_id
 from kvbaton.lifecycle import Signal, spawn
 from kvbaton.rpc import HEARTBEAT_SECONDS, Mesh, Outbox
-from kvbaton.v1.kvstore_pb2 import RegisterRequest
+from kvbaton.v1.kvstore_pb2 import RegisterRequest, RegisterResponse
 from kvbaton.v1.kvstore_pb2_grpc import KvStoreStub
-from kvbaton.v1.mesh_pb2 import Load, Member, Peer, WorkerState
+from kvbaton.v1.mesh_pb2 import Load, Member, WorkerState
 
 from . import metrics
 from .batching.admission import wanted_pages
@@ -51,22 +52,36 @@ def measure(planner: Planner) -> tuple[Load, Counter[State]]:
 
 
 class Report:
-    def __init__(self, member: Member, planner: Planner, exchange: Exchange, peers: Peers) -> None:
+    def __init__(
+        self, member: Member, fingerprint: dict[str, str], planner: Planner, exchange: Exchange, peers: Peers
+    ) -> None:
         self.member = member
-        self.flushes = 0
+        self.fingerprint = fingerprint  # after changing it, call `describe`
+        self.group = group_id(fingerprint)
+        self.stores: set[str] = set()  # the KV store replicas that it is registered with
+        self.changed = Signal()
+        self._flushes = 0
         self._planner = planner
         self._exchange = exchange
         self._peers = peers
         self._outboxes: set[Outbox[RegisterRequest]] = set()
-        self._urgent = Signal()
 
-    def set_state(self, state: WorkerState) -> None:
-        self.member.state = state
-        self._urgent.set()
+    def describe(self, state: WorkerState, adapters: Mapping[str, str], released: Iterable[str]) -> None:
+        self.member.ClearField("adapters")
+        self.member.adapters.update(adapters)
+        self.member.fingerprint.update(self.fingerprint)
+        self.member.released[:] = sorted(released)
+        self.member.state, self.group = state, group_id(self.fingerprint)
+        self.changed.set()
+
+    def flush(self) -> int:
+        """Empty the prefix cache, and let schedulers know. Returns the pages that became free."""
+        self._flushes += 1
+        return self._planner.cache.flush()
 
     def refresh(self) -> Member:
         load, queues = measure(self._planner)
-        load.pages_received, load.flushes = self._exchange.pages_received, self.flushes
+        load.pages_received, load.flushes = self._exchange.pages_received, self._flushes
         if load != self.member.load or not self.member.beat:
             self._set_gauges(load, queues)
         self.member.load.CopyFrom(load)
@@ -86,7 +101,7 @@ class Report:
         gateway.WAITING.set(load.waiting)
         gateway.KV_USAGE.set(load.pages_held / cache.total)
 
-    async def beat(self, mesh: Mesh, stores: Replicas, on_peers: Callable[[Iterable[Peer]], None]) -> None:
+    async def beat(self, mesh: Mesh, stores: Replicas, on_peers: Callable[[RegisterResponse], None]) -> None:
         """Keep this worker registered with every KV store replica. A change is sent sooner than a heartbeat."""
         registering = spawn(stores.for_each(lambda store: self._register(mesh, store, on_peers)))
         sent, sent_at = Member(), 0.0
@@ -98,11 +113,11 @@ class Report:
                     sent_at = time.monotonic()
                     for outbox in self._outboxes:
                         outbox.draft.member.CopyFrom(sent)
-                await self._urgent.until(lambda: self.member.state != sent.state, REFRESH_SECONDS)
+                await self.changed.until(lambda: self.member != sent, REFRESH_SECONDS)
         finally:
             registering.cancel()
 
-    async def _register(self, mesh: Mesh, store: str, on_peers: Callable[[Iterable[Peer]], None]) -> None:
+    async def _register(self, mesh: Mesh, store: str, on_peers: Callable[[RegisterResponse], None]) -> None:
         complaint = None
         async with mesh.channel(store) as channel:
             while True:
@@ -112,11 +127,13 @@ class Report:
                 try:
                     async for response in outbox.exchange(KvStoreStub(channel).Register, mesh):
                         complaint = None
-                        on_peers(response.peers)
+                        self.stores.add(store)
+                        on_peers(response)
                 except grpc.aio.AioRpcError as error:
                     if complaint != error.code():
                         log.warning("cannot register with the KV store at %s: %s", store, error.details())
                     complaint = error.code()
                 finally:
                     self._outboxes.discard(outbox)
+                    self.stores.discard(store)
                 await asyncio.sleep(0.2)

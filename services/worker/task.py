@@ -5,6 +5,9 @@ import logging
 import time
 from dataclasses import dataclass
 
+import numpy as np
+
+from kvbaton.errors import RequestError
 from kvbaton.lifecycle import Signal
 from kvbaton.rpc import Outbox
 from kvbaton.telemetry import Stages
@@ -13,11 +16,13 @@ from kvbaton.v1.kvstore_pb2 import CAUSE_WITHDRAWN, SIDE_OWNER, SIDE_READER
 from kvbaton.v1.mesh_pb2 import Room
 
 from . import metrics
-from .batching.sequence import Sequence, State
-from .batching.step import Logprobs, Sampling, Score
+from .adapters import Adapters
+from .batching.sequence import State
+from .batching.step import Fault, Score
 from .engine import Engine
 from .handoff.exchange import Exchange
 from .handoff.rooms import HandoffFailed, Party, Rooms
+from .orders import Guides, sequence_from
 
 log = logging.getLogger(__name__)
 
@@ -30,42 +35,14 @@ class Workshop:
     engine: Engine
     rooms: Rooms
     exchange: Exchange
-
-
-def sequence_from(start: pb.Start) -> Sequence:
-    choice, scoring = start.choice, start.scoring
-    sampling = Sampling(
-        temperature=choice.temperature,
-        top_k=choice.top_k,
-        top_p=choice.top_p,
-        min_p=choice.min_p,
-        seed=choice.seed,
-        repetition_penalty=choice.repetition_penalty,
-        frequency_penalty=choice.frequency_penalty,
-        presence_penalty=choice.presence_penalty,
-        stop_token_ids=frozenset(choice.stop_token_ids),
-        min_tokens=choice.min_tokens,
-    )
-    lends = start.HasField("lend")
-    return Sequence(
-        request_id=start.request_id,
-        tokens=list(start.token_ids),
-        prompt_length=start.prompt_length,
-        max_length=start.max_length,
-        sampling=sampling,
-        priority=start.priority,
-        salt=start.cache_salt,
-        receives=start.HasField("receive"),
-        lent=lends,
-        pause_at=len(start.token_ids) + 1 if lends else None,
-        logprobs=Logprobs(scoring.top, tuple(scoring.token_ids)) if start.HasField("scoring") else None,
-        unscored=scoring.first_position,
-    )
+    guides: Guides
+    adapters: Adapters
 
 
 class Task:
     def __init__(self, number: int, start: pb.Start, shop: Workshop, outbox: Outbox[pb.WorkResponse]) -> None:
-        self.sequence = sequence_from(start)
+        self.sequence = sequence_from(start, shop.engine.planner.cache.page_size, shop.adapters.places)
+        self.adapter = start.adapter
         self._number = number
         self._start = start
         self._shop = shop
@@ -75,6 +52,7 @@ class Task:
         self._queued_at: float | None = None
         self._retractions = 0
         self._stage = ""
+        self._state_sum: np.ndarray | None = None
         attributes = {"kvbaton.request_id": start.request_id, "kvbaton.worker": shop.worker_id}
         self._stages = Stages(start.traceparent, attributes)
 
@@ -84,7 +62,9 @@ class Task:
 
     async def run(self) -> None:
         ending = pb.Ending(task=self._number)
+        self._running = asyncio.current_task()
         try:
+            await self._shop.guides.add(self.sequence, self._start.choice)
             if self._start.HasField("lend"):
                 handed_off = await self._prefill()
             else:
@@ -95,6 +75,8 @@ class Task:
             ending.MergeFrom(pb.Ending(outcome=pb.OUTCOME_FAILED, cause=error.cause, detail=error.detail))
             if error.cause != CAUSE_WITHDRAWN:
                 log.warning("request %r: handoff failed: %s", self.sequence.request_id, error.detail)
+        except RequestError as error:
+            ending.MergeFrom(pb.Ending(outcome=pb.OUTCOME_INVALID, detail=error.message, field=error.field))
         except asyncio.CancelledError:
             self._stages.note({"kvbaton.aborted": True})
             raise
@@ -170,16 +152,33 @@ class Task:
             return await self._shop.exchange.lend(party, sequence)
 
     def on_scores(self, position: int, scores: list[Score]) -> None:
+        if self._start.scoring.states == pb.STATES_SUM:
+            part = np.frombuffer(scores[0].state, np.float32)
+            self._state_sum = part if self._state_sum is None else self._state_sum + part
+            return
         for at, score in enumerate(scores, position):
             self._outbox.draft.scores.add(task=self._number, position=at, **score._asdict())
 
     def on_token(self) -> None:
         message, tokens = self._outbox.draft, self.sequence.tokens
+        if self._state_sum is not None:
+            message.scores.add(task=self._number, position=len(tokens) - 1, state=self._state_sum.tobytes())
         message.tasks.append(self._number)
         message.positions.append(len(tokens) - 1)
         message.token_ids.append(tokens[-1])
         if self._stage == "prefill_forward":
             self._enter("prefill_transfer_kv_cache" if self._start.HasField("lend") else "decode_forward")
+
+    def on_fault(self, fault: Fault) -> None:
+        self._outbox.draft.endings.add(
+            task=self._number,
+            outcome=pb.OUTCOME_INVALID,
+            detail=f"failed: {fault.problem}",
+            field=fault.option,
+        )
+        self._shop.engine.remove(self.sequence)
+        if self._running:
+            self._running.cancel()
 
     def on_change(self) -> None:
         sequence = self.sequence

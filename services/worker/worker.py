@@ -5,35 +5,46 @@ import logging
 import os
 import secrets
 import socket
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
+from kvbaton.catalog import Catalog
 from kvbaton.discovery import Replicas
 from kvbaton.errors import StartupError
+from kvbaton.fingerprint import FIRST_WEIGHTS
 from kvbaton.lifecycle import Signal, spawn
-from kvbaton.rpc import Mesh, Outbox, join_address
+from kvbaton.records import Records
+from kvbaton.rpc import Mesh, Outbox, Server, join_address
 from kvbaton.settings import WorkerSettings
 from kvbaton.v1 import mesh_pb2, worker_pb2
+from kvbaton.v1.kvstore_pb2 import RegisterResponse
 from kvbaton.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 
 from . import metrics
+from .adapters import Adapters
 from .batching.planner import Limits, Planner
 from .batching.step import Step
 from .cache.prefix import PageCache
+from .controls import Controls
 from .engine import Engine, Launched
 from .handoff.exchange import Exchange
 from .handoff.peers import Peers, Unreachable
 from .handoff.rooms import IN_PROCESS, Rooms
 from .handoff.transport import Pool, TransportError
 from .handoff.ucx import Ucx
+from .orders import Guides
 from .report import Report
 from .service import WorkerService
+from .sessions import Sessions
+from .steward import Steward
 from .task import Task, Workshop
+from .updates import Updates
 from .watchdog import watch
 
 log = logging.getLogger(__name__)
 PROTOCOL = "1"  # of the handoff; raise it when workers of two releases can no longer exchange pages
+_UNREADY = (mesh_pb2.WORKER_STATE_STARTING, mesh_pb2.WORKER_STATE_STALE, mesh_pb2.WORKER_STATE_DRAINING)
 
 
 @dataclass(frozen=True)
@@ -47,8 +58,12 @@ class Model:
     host_pages: int
     chunk_tokens: int
     context_length: int
-    fingerprint: dict[str, str]
+    identity: dict[str, str]  # the fingerprint fields that tokenizers share
+    fingerprint: dict[str, str]  # the others
     ucx: Ucx | None
+    controls: Controls
+    generates: bool = True
+    encoder: bool = False
 
 
 class Worker:
@@ -64,31 +79,54 @@ class Worker:
             incarnation=secrets.token_hex(8),
             address=join_address(host, port),
         )
-        fingerprint = model.fingerprint | {"protocol": PROTOCOL, "checksums": str(settings.checksums).lower()}
+        fingerprint = model.identity | model.fingerprint | FIRST_WEIGHTS
+        fingerprint |= {"protocol": PROTOCOL, "checksums": str(settings.checksums).lower()}
+        self._generates = model.generates
+        keeps = settings.prefix_cache and not model.encoder
+        # An embedding ends with a token that nobody reads, and that needs no position.
+        longest = model.context_length + (not model.generates)
         member = mesh_pb2.Member(
             peer=me,
             role=f"ROLE_{settings.role.upper()}",
             state=mesh_pb2.WORKER_STATE_STARTING,
             fingerprint=fingerprint,
-            max_length=min(model.context_length, model.pages * settings.page_size),
+            max_length=min(longest, model.pages * settings.page_size),
             pages=model.pages,
             page_size=settings.page_size,
             max_running=settings.max_running,
             reserve_tokens=settings.reserve_tokens,
-            prefix_cache=settings.prefix_cache,
+            prefix_cache=keeps,
             pid=os.getpid(),
             metrics_address=join_address(host, metrics_port),
         )
         planner = Planner(
-            PageCache(model.pages, settings.page_size, keep=settings.prefix_cache),
-            Limits(settings.max_running, model.chunk_tokens, settings.reserve_tokens, model.host_pages),
+            PageCache(model.pages, settings.page_size, keep=keeps),
+            Limits(
+                settings.max_running,
+                model.chunk_tokens,
+                settings.reserve_tokens,
+                model.host_pages,
+                model.encoder,
+            ),
         )
         engine = Engine(planner, model.launch, model.thread, overlap=settings.overlap)
         self.peers = Peers(me, model.pool, self._mesh, model.ucx, settings.transport)
         exchange = Exchange(engine, model.pool, self.peers, checksums=settings.checksums)
-        self.shop = Workshop(me.id, engine, Rooms(self._mesh, me, fingerprint), exchange)
-        self.report = Report(member, planner, exchange, self.peers)
-        self._service = WorkerService(self.shop, self.report, self.peers, model.pool, self.leave)
+        controls, tensors = model.controls, asyncio.Lock()
+        adapters = Adapters(controls, settings.max_adapters, settings.load_roots, tensors)
+        rooms = Rooms(self._mesh, me, fingerprint)
+        self.shop = Workshop(me.id, engine, rooms, exchange, Guides(controls.compile_grammar), adapters)
+        report = self.report = Report(member, fingerprint, planner, exchange, self.peers)
+        sessions = self._sessions = Sessions(self.shop)
+        self._records = Records(self._mesh, lambda: report.stores, patience=0)
+        self._catalog = Catalog(self._records, model.identity)
+        updates = Updates(controls, self._mesh, settings.load_roots)
+        self._steward = Steward(
+            self._catalog, report, sessions, self.peers, adapters, updates, controls, model.thread, tensors
+        )
+        self._service = WorkerService(
+            self.shop, report, sessions, self.peers, model.pool, self._steward, updates, self.leave
+        )
         self._neighbours: list[mesh_pb2.Peer] | None = None  # None until a KV store has answered
         self._heard = Signal()
 
@@ -99,23 +137,27 @@ class Worker:
         engine, member = self.shop.engine, self.report.member
         background = [
             spawn(engine.run()),
-            spawn(self._service.sweep()),
+            spawn(self._sessions.sweep()),
             spawn(watch(engine, self._settings.step_timeout)),
         ]
         try:
             await self._mesh.listen(server, self._port)
             await self._warm_up()
             background.append(spawn(self.report.beat(self._mesh, self._stores, self._meet)))
+            await self._heard.until(lambda: self._neighbours is not None)
+            steward = self._steward
+            background += map(
+                spawn, (self._catalog.follow(), steward.tend_adapters(), steward.tend_weights())
+            )
             await self._prove_transport()
             on_ready()
-            self.report.set_state(mesh_pb2.WORKER_STATE_READY)
-            await server.set_ready(True)
+            await steward.start()
+            background.append(spawn(self._tell_health(server)))
             log.info(
                 "ready at %s with a pool of %d tokens", member.peer.address, member.pages * member.page_size
             )
             await self.leave.wait()
             log.info("draining")
-            await server.set_ready(False)
             if not await self._service.drain(self._settings.drain_timeout):
                 log.warning("requests are left after --drain-timeout; they resume elsewhere if they can")
             await server.stop(grace=0.2)  # lets the last tokens and confirmations leave
@@ -123,6 +165,14 @@ class Worker:
             for task in background:
                 task.cancel()
             await server.stop()
+            await self._records.close()
+
+    async def _tell_health(self, server: Server) -> None:
+        """A paused or released worker is as the operator wants it, and so holds up no rollout."""
+        member = self.report.member
+        while True:
+            await server.set_ready(ready := member.state not in _UNREADY)
+            await self.report.changed.until(lambda: ready != (member.state not in _UNREADY))
 
     async def _warm_up(self) -> None:
         """Take a sequence through prefill, a handoff to ourselves and decode."""
@@ -134,13 +184,14 @@ class Worker:
             request_id="warm-up",
             token_ids=[0] * length,
             prompt_length=length,
-            max_length=min(length + 3, member.max_length),
+            max_length=min(length + (3 if self._generates else 1), member.max_length),
             choice=choice,
         )
         starts = [start]
         # The smallest pools cannot hold both sides at once.
         if (
-            member.max_running > 1
+            self._generates
+            and member.max_running > 1
             and member.max_length > 3
             and member.pages >= 2 * (length // member.page_size + 4)
         ):
@@ -159,15 +210,14 @@ class Worker:
         self.shop.exchange.pages_received = 0
         metrics.forget_warm_up()
 
-    def _meet(self, peers: Iterable[mesh_pb2.Peer]) -> None:
-        self._neighbours = list(peers)
-        for peer in self._neighbours:
+    def _meet(self, response: RegisterResponse) -> None:
+        self._neighbours, self._steward.updated_peers = list(response.peers), list(response.updated)
+        for peer in () if self.peers.withdrawn else self._neighbours:
             self.peers.link(peer)
         self._heard.set()
 
     async def _prove_transport(self) -> None:
         """Return once a probe page has come from a peer, or there is no peer."""
-        await self._heard.until(lambda: self._neighbours is not None)
         strikes = 0
         while self._neighbours:
             errors = []

@@ -4,6 +4,7 @@ It starts in milliseconds, and a test can reach in to delay, damage or stop any 
 """
 
 import asyncio
+import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -14,7 +15,6 @@ from kvbaton.lifecycle import wait_for
 from kvbaton.rpc import Mesh, bind
 from kvbaton.scheduler import main as scheduler
 from kvbaton.settings import (
-    CommonSettings,
     KvStoreSettings,
     SchedulerSettings,
     TokenizerSettings,
@@ -72,6 +72,7 @@ class Rig:
         self.workers = {}
         self.dispatchers = []
         self.count = 0
+        self.identity = IDENTITY
 
     def _port(self):
         return self._ports.enter_context(bind("127.0.0.1", 0)).getsockname()[1]
@@ -81,8 +82,11 @@ class Rig:
         stores, schedulers = [self._port() for _ in range(replicas)], [self._port() for _ in range(replicas)]
         self.stores = ",".join(f"127.0.0.1:{port}" for port in stores)
         self.schedulers = ",".join(f"127.0.0.1:{port}" for port in schedulers)
+        store = {"records": self._ports.enter_context(tempfile.TemporaryDirectory()) + "/records"} | (
+            store or {}
+        )
         for index in range(replicas):
-            kept = KvStoreSettings(port=stores[index], mesh_token=TOKEN, **store or {})
+            kept = KvStoreSettings(port=stores[index], mesh_token=TOKEN, **store)
             self._starts[f"kvstore{index}"] = lambda kept=kept: kvstore.run(kept)
             asked = SchedulerSettings(
                 port=schedulers[index], kvstore=self.stores, mesh_token=TOKEN, **queue or {}
@@ -95,8 +99,12 @@ class Rig:
         return self
 
     async def add_tokenizer(self, **options):
-        settings = TokenizerSettings(model="toy", scheduler=self.schedulers, mesh_token=TOKEN, **options)
-        self.dispatchers.append(dispatcher := Dispatcher(settings, Mesh(settings), IDENTITY))
+        settings = TokenizerSettings(
+            scheduler=self.schedulers, mesh_token=TOKEN, **{"model": "toy"} | options
+        )
+        self.dispatchers.append(dispatcher := Dispatcher(settings, Mesh(settings), self.identity))
+        dispatcher.settings = settings
+        dispatcher.admin = AdminService(settings, dispatcher, Mesh(settings))
         await eventually(lambda: dispatcher.fleet.max_length)
         return dispatcher
 
@@ -119,8 +127,10 @@ class Rig:
             model="toy", kvstore=self.stores, role=role, id=name, page_size=page_size, **options
         )
         toy, thread = SlowModel(pages, page_size, delay), ThreadPoolExecutor(1)
-        fingerprint = IDENTITY | {"page_size": str(page_size)}
-        model = Model(toy.launch, thread, toy, pages, host_pages, chunk, context, fingerprint, None)
+        fingerprint, controls = {"page_size": str(page_size)}, SimpleNamespace(compile_grammar=None)
+        model = Model(
+            toy.launch, thread, toy, pages, host_pages, chunk, context, IDENTITY, fingerprint, None, controls
+        )
         port = port or self._port()
         worker = Worker(settings, model, port, 0)
         return SimpleNamespace(
@@ -142,7 +152,7 @@ class Rig:
         self._tasks[name] = asyncio.create_task(self.workers[name].worker.serve())
 
     async def status(self):
-        return await AdminService(self.dispatcher, Mesh(CommonSettings(mesh_token=TOKEN))).Status(None, None)
+        return await self.dispatcher.admin.Status(None, None)
 
     def restart(self, name):
         self._tasks[name] = asyncio.create_task(self._starts[name]())

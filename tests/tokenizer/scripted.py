@@ -5,16 +5,18 @@ import dataclasses
 import functools
 import json
 from contextlib import asynccontextmanager
+from types import SimpleNamespace
 
 import aiohttp
 import openai
 
+from kvbaton.catalog import Contents
 from kvbaton.checkpoint import open_checkpoint
 from kvbaton.client import AsyncClient
 from kvbaton.settings import TokenizerSettings
 from kvbaton.tokenizer.model import load_model
 from kvbaton.tokenizer.server import FrontDoor
-from kvbaton.v1 import admin_pb2
+from kvbaton.v1 import admin_pb2, admin_pb2_grpc
 from kvbaton.v1.scheduler_pb2 import Fleet
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -62,6 +64,7 @@ class Tokens:
         self.job = job
         self.finish_reason = None
         self.cached_tokens = self.retractions = 0
+        self.weight_version = "0"
         self.closed = False
         self.unread, self._count = [], 0
         self._ending = None
@@ -105,8 +108,10 @@ class Backend:
         self.fleet = Fleet(max_length=4096)
         self.script = [*ids(ANSWER), END]
         self.streams = []
+        self.catalog = SimpleNamespace(contents=Contents(), refresh=lambda: asyncio.sleep(0))
+        self.sessions = None
 
-    def submit(self, job):
+    def submit(self, job, leader=None):
         stream = Tokens(job)
         self.streams.append(stream)
         self._play(stream, iter(self.script))
@@ -129,7 +134,7 @@ class Backend:
         return self.streams[-1].job
 
 
-class Admin:
+class Admin(admin_pb2_grpc.AdminServicer):
     async def Status(self, request, context):
         return admin_pb2.StatusResponse(queued=7)
 

@@ -187,7 +187,7 @@ async def test_bad_endings_close_their_spans_with_the_cause(door, spans):
     await code_of(door.grpc.generate("Hi", top_p=2))
     door.backend.script = []
     await code_of(door.grpc.generate("Hi", timeout=0.3))
-    await until(lambda: len(spans()) == 5)
+    await until(lambda: len(spans()) == 6)
     roots = [span for span in spans() if span.parent is None]
     assert [root.attributes["error.type"] for root in roots] == [
         "unavailable",

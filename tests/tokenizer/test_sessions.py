@@ -85,7 +85,9 @@ class Talk:
 
     async def begin(self, prompt="Hi", label=None, **options):
         request = Request(prompt, Options(session_id=self.id, **options))
-        return await self.sessions.begin(request, lambda: self.aborted.append(label))
+        turn = await self.sessions.plan(request)
+        await turn.begin(lambda: self.aborted.append(label))
+        return turn
 
     async def say(self, *tokens, **options):
         turn = await self.begin(**options)
@@ -165,7 +167,7 @@ async def test_samples_are_siblings_and_the_last_to_finish_is_followed(talk):
     old = await talk.say(2)
     first = await talk.begin(replace_turn=old.id)
     await talk.say(9, parent_turn="root")
-    second = await first.sibling(lambda: None)
+    await (second := first.sibling()).begin(lambda: None)
     assert second.tokens == [1]
     await second.finish(tokens=[4])
     await first.finish(tokens=[3])
@@ -180,7 +182,7 @@ async def test_replacing_and_closing_abort_here_at_once_and_elsewhere_soon(talk,
     await talk.say(2, replace_turn=top.id)
     assert talk.aborted == ["below"]
     assert await wait_for(lambda: far.aborted, 2) and far.aborted == ["below"]
-    await refused(below.sibling(lambda: None), Code.FAILED_PRECONDITION, "session_id")
+    await refused(below.sibling().begin(lambda: None), Code.FAILED_PRECONDITION, "session_id")
     await far_below.finish(tokens=[3])
     assert await talk.history() == [2]
     await talk.sessions.close(talk.id)

@@ -21,6 +21,7 @@ class Limits:
     chunk_tokens: int
     reserve_tokens: int
     host_pages: int
+    whole: bool = False  # a prompt cannot be cut into chunks
 
 
 @dataclass(slots=True)
@@ -149,7 +150,9 @@ class Planner:
         if sequence in self.admitted:
             del self.admitted[sequence]
             valid = min(sequence.computed, len(sequence.tokens))
-            self.cache.release(sequence.salt, sequence.tokens, valid, sequence.pages, sequence.shared)
+            self.cache.release(
+                sequence.salt, sequence.tokens, valid, sequence.pages, sequence.shared, sequence.marks
+            )
             self._slots.append(sequence.slot)
             sequence.pages, sequence.shared, sequence.computed, sequence.planned = [], 0, 0, 0
         if sequence.state is State.REMOVED:
@@ -172,7 +175,7 @@ class Planner:
         """Give a sequence a slot, and pages for every token that it has."""
         if not self._slots:
             return False
-        path = self.cache.match(sequence.salt, sequence.reusable)
+        path = self.cache.match(sequence.salt, sequence.reusable, sequence.marks)
         if not may_admit(
             sequence, path, self.admitted, self.cache, self.limits.reserve_tokens, self.quarantined
         ):
@@ -229,6 +232,8 @@ class Planner:
             size = min(sequence.known - sequence.planned, budget)
             if not size or (size == 1 and plan.step.rows and plan.step.rows[-1].size > 1):
                 break
+            if self.limits.whole and size < sequence.known:
+                break
             if self._add_row(sequence, size, plan):
                 budget -= size
 
@@ -239,7 +244,13 @@ class Planner:
             return False
         if sequence.state is State.WAITING:
             step.seats.append(
-                Seat(sequence.slot, sequence.sampling, sequence.tokens[:], sequence.prompt_length)
+                Seat(
+                    sequence.slot,
+                    sequence.sampling,
+                    sequence.tokens[:],
+                    sequence.prompt_length,
+                    sequence.extras,
+                )
             )
             step.page_writes.append(PageWrite(sequence.slot, 0, sequence.pages[:]))
             self._move(sequence, State.RUNNING)
@@ -262,7 +273,7 @@ class Planner:
 
     def _publish(self, sequence: Sequence) -> None:
         sequence.shared = self.cache.publish(
-            sequence.salt, sequence.tokens, sequence.computed, sequence.pages, sequence.shared
+            sequence.salt, sequence.tokens, sequence.computed, sequence.pages, sequence.shared, sequence.marks
         )
 
     def _free_host_pages(self, sequence: Sequence) -> None:

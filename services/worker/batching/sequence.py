@@ -3,7 +3,8 @@
 from dataclasses import dataclass, field
 from enum import Enum
 
-from .step import Logprobs, Sampling
+from ..cache.prefix import Marks
+from .step import Extras, Logprobs, Sampling
 
 
 class State(Enum):
@@ -23,8 +24,10 @@ class Sequence:
     prompt_length: int
     max_length: int
     sampling: Sampling = field(default_factory=Sampling)
+    extras: Extras = field(default_factory=Extras)
     priority: int = 0
     salt: str = ""
+    marks: Marks = field(default_factory=dict)
     receives: bool = False  # its KV comes from a peer
     lent: bool = False  # a peer may be reading its pages, so it cannot be retracted
     pause_at: int | None = None  # stop at this many tokens, for a peer to go on from

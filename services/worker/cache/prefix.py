@@ -2,13 +2,17 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
+from types import MappingProxyType
 
 from .pages import PageAllocator
 
 # A page's parent (another page, or at a root the cache salt), and its tokens. Lookups compare
 # the tokens themselves, so no hash collision can return another prompt's KV.
 Edge = tuple[int | str, bytes]
+# By a page's index in its sequence: digests of the images and embeddings that its tokens only stand for.
+Marks = Mapping[int, bytes]
+NO_MARKS: Marks = MappingProxyType({})
 
 
 class PageCache:
@@ -37,10 +41,10 @@ class PageCache:
     def available(self) -> int:
         return self.allocator.free + len(self._idle)
 
-    def match(self, salt: str, tokens: list[int]) -> list[int]:
+    def match(self, salt: str, tokens: list[int], marks: Marks = NO_MARKS) -> list[int]:
         """The longest cached path. It leaves the last token out, which must be computed to get logits."""
         path: list[int] = []
-        for key in self._keys(tokens, 0, len(tokens) - 1):
+        for key in self._keys(tokens, marks, 0, len(tokens) - 1):
             page = self._child.get((path[-1] if path else salt, key))
             if page is None:
                 break
@@ -64,12 +68,14 @@ class PageCache:
         self.allocator.give_back(evicted)
         return self.allocator.take(count)
 
-    def publish(self, salt: str, tokens: list[int], valid: int, pages: list[int], shared: int) -> int:
+    def publish(
+        self, salt: str, tokens: list[int], valid: int, pages: list[int], shared: int, marks: Marks = NO_MARKS
+    ) -> int:
         """Move the private pages that `valid` tokens fill into the tree. Returns the path's new length.
 
         Stops at a page whose tokens the tree has in another page, since steps may still read this one.
         """
-        for key in self._keys(tokens, shared, valid):
+        for key in self._keys(tokens, marks, shared, valid):
             edge = self._next_edge(salt, pages, shared, key)
             if edge is None or edge in self._child:
                 break
@@ -77,10 +83,12 @@ class PageCache:
             shared += 1
         return shared
 
-    def release(self, salt: str, tokens: list[int], valid: int, pages: list[int], shared: int) -> None:
+    def release(
+        self, salt: str, tokens: list[int], valid: int, pages: list[int], shared: int, marks: Marks = NO_MARKS
+    ) -> None:
         """Take back all of a sequence's pages, and cache those that `valid` tokens fill."""
         path, spare = pages[:shared], []
-        for key in self._keys(tokens, shared, valid):
+        for key in self._keys(tokens, marks, shared, valid):
             edge = self._next_edge(salt, path, len(path), key)
             if edge is None:
                 break
@@ -112,10 +120,10 @@ class PageCache:
         self._edge.clear()
         return freed
 
-    def _keys(self, tokens: list[int], first_page: int, valid: int) -> Iterator[bytes]:
+    def _keys(self, tokens: list[int], marks: Marks, first_page: int, valid: int) -> Iterator[bytes]:
         size = self.page_size
         for start in range(first_page * size, valid - size + 1 if self._keep else 0, size):
-            yield array("i", tokens[start : start + size]).tobytes()
+            yield array("i", tokens[start : start + size]).tobytes() + marks.get(start // size, b"")
 
     def _next_edge(self, salt: str, path: list[int], length: int, key: bytes) -> Edge | None:
         """The edge below `path[:length]`; None if a flush has taken that path out of the tree."""

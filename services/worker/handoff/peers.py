@@ -3,11 +3,11 @@
 import asyncio
 import logging
 import random
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 
 import grpc
 
-from kvbaton.lifecycle import Signal, spawn
+from kvbaton.lifecycle import Signal, spawn, wait_for
 from kvbaton.rpc import Mesh
 from kvbaton.v1.mesh_pb2 import Peer
 from kvbaton.v1.worker_pb2 import ConnectRequest, ConnectResponse
@@ -20,6 +20,7 @@ from .ucx import Ucx
 
 log = logging.getLogger(__name__)
 PROBE_SECONDS = 10.0
+DETACH_SECONDS = 5.0
 
 
 class Unreachable(TransportError):
@@ -30,6 +31,8 @@ class Peers:
     def __init__(self, me: Peer, pool: Pool, mesh: Mesh, ucx: Ucx | None, wanted: str) -> None:
         self.offer = ConnectResponse(ucx=ucx.offer if ucx else None, grpc=wanted != "ucx")
         self.path = "none"  # of the latest link
+        self.withdrawn = False  # the pool is released, or about to be
+        self._guests = 0  # peers that hold a link to our pool
         self._me = me
         self._pool = pool
         self._mesh = mesh
@@ -62,6 +65,34 @@ class Peers:
         if pending := [link for link in self._links.values() if not link.done()]:
             await asyncio.wait(pending, timeout=timeout)
 
+    async def host(self, write: Callable[[ConnectResponse], Awaitable[None]]) -> None:
+        """Serve a peer's Connect call, until the peer ends it."""
+        self._guests += 1
+        try:
+            await write(self.offer)
+            await self._dropped.until(lambda: self.withdrawn)
+            await write(ConnectResponse(withdrawn=True))
+            await asyncio.Event().wait()
+        finally:
+            self._guests -= 1
+
+    async def withdraw(self) -> None:
+        """Before the pool is freed: peers detach, and then it is deregistered."""
+        async with self._probing:
+            self.withdrawn = True
+        self._links.clear()
+        self._dropped.set()
+        if not await wait_for(lambda: not self._guests, DETACH_SECONDS):
+            log.warning("%d peers have not let go of the pool", self._guests)
+        if self._ucx:
+            await self._ucx.deregister()
+
+    async def offer_again(self) -> None:
+        await asyncio.to_thread(self._pool.write, [PROBE_PAGE], self._pattern)
+        if self._ucx:
+            self.offer.ucx.CopyFrom(await self._ucx.register())
+        self.withdrawn = False
+
     async def _keep(self, peer: Peer, slot: "asyncio.Future[Link]") -> None:
         async with self._mesh.channel(peer.address) as channel:
             stub = WorkerStub(channel)
@@ -77,12 +108,11 @@ class Peers:
             slow = link.path in ("tcp", "grpc") and self._ucx is not None
             log.log(logging.WARNING if slow else logging.INFO, "pages from %s move by %s", peer.id, link.path)
             slot.set_result(link)
-            call.add_done_callback(lambda _: self.drop(peer, slot))  # it is silent until the peer goes
+            farewell = asyncio.ensure_future(call.read())  # it is silent until the peer or its pool goes
+            farewell.add_done_callback(lambda done: done.cancelled() or done.exception())
+            farewell.add_done_callback(lambda _: self.drop(peer, slot))
             with metrics.LINKS.labels(link.path).track_inprogress():
-                await self._dropped.until(
-                    lambda: call.done() or self._links.get(peer.incarnation) is not slot
-                )
-            self.drop(peer, slot)
+                await self._dropped.until(lambda: self._links.get(peer.incarnation) is not slot)
             link.close()
 
     async def _open(self, peer: Peer, stub: WorkerStub, offer: ConnectResponse) -> Link:
@@ -101,8 +131,10 @@ class Peers:
     async def _probe(self, link: Link) -> Link:
         """Read the peer's probe page. All hold the same bytes, so one that lands late does no harm."""
         async with self._probing:
-            await asyncio.to_thread(self._pool.write, [LANDING_PAGE], bytes(self._pool.page_bytes))
             try:
+                if self.withdrawn:
+                    raise Unreachable("this worker has released its pool")
+                await asyncio.to_thread(self._pool.write, [LANDING_PAGE], bytes(self._pool.page_bytes))
                 await _within(PROBE_SECONDS, link.read(0, [PROBE_PAGE], [LANDING_PAGE]))
                 if await asyncio.to_thread(self._pool.read, [LANDING_PAGE]) != self._pattern:
                     raise TransportError("the probe page arrived damaged")

@@ -34,10 +34,10 @@ class Ucx:
     """This worker's NIXL agent, with its pool registered. Every call into NIXL runs on one thread."""
 
     def __init__(
-        self, name: str, memory: Memory, net_devices: str, enter_device: Callable[[], object]
+        self, name: str, locate: Callable[[], Memory], net_devices: str, enter_device: Callable[[], object]
     ) -> None:
         """`name` must be new at each start. Raises TransportError if UCX cannot work here."""
-        self.memory = memory
+        self._locate = locate
         self.users: Counter[str] = Counter()  # links and reads, by remote agent
         self._paths: dict[tuple[bool, ...], str] = {}
         self._last_path = "ucx"
@@ -60,10 +60,22 @@ class Ucx:
         config.pthrDelay = 100_000  # µs that the thread may sleep; traffic wakes it sooner
         config.syncMode = self.nixl.NIXL_THREAD_SYNC_STRICT
         self.agent = self.nixl.nixlAgent(name, config)
-        backend = self.agent.createBackend("UCX", {})
-        memory = self.memory
+        self._backend = self.agent.createBackend("UCX", {})
+        return self._register()
+
+    async def register(self) -> UcxPool:
+        """Register the pool again, where it lies now."""
+        self.offer = await self.call(self._register)
+        return self.offer
+
+    async def deregister(self) -> None:
+        await self.call(lambda: self.agent.deregisterMem(self._regions, [self._backend]))
+
+    def _register(self) -> UcxPool:
+        memory = self.memory = self._locate()
         region = [(memory.base, memory.size, memory.gpu or 0, "")]
-        self.agent.registerMem(self.nixl.nixlRegDList(self.segment(memory.gpu), region), [backend])
+        self._regions = self.nixl.nixlRegDList(self.segment(memory.gpu), region)
+        self.agent.registerMem(self._regions, [self._backend])
         machine, processes = _whereabouts()
         return UcxPool(
             metadata=self.agent.getLocalMD(),

@@ -1,0 +1,97 @@
+"""The catalog: what every worker of a model should have. It is one durable record, which services poll."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+from typing import Literal, NoReturn
+
+import grpc
+import msgspec
+
+from .errors import RequestError
+from .fingerprint import fingerprint_id
+from .records import Records
+from .v1.records_pb2 import ReadRequest, WriteRequest
+
+log = logging.getLogger(__name__)
+FORMAT = 1
+POLL_SECONDS = 1.0
+
+
+class Adapter(msgspec.Struct):
+    identity: str
+    source: str
+    state: Literal["loading", "ready", "unloading"]  # requests may name it only while it is ready
+
+
+class Weights(msgspec.Struct):
+    """The latest update."""
+
+    update: str  # its number, a dash and a random word
+    version: str
+    previous: str  # the update whose weights it changes; empty for the checkpoint's own
+    source: str = ""  # set if it is a whole checkpoint, which a worker can read again
+    identity: str = ""  # of that checkpoint's files
+
+
+class Contents(msgspec.Struct):
+    format: int = FORMAT
+    adapters: dict[str, Adapter] = {}  # by name
+    # By the weights that a worker started with, so that an upgrade to another checkpoint starts afresh.
+    weights: dict[str, Weights] = {}
+    paused: bool = False
+
+
+class _Format(msgspec.Struct):
+    format: int
+
+
+class Catalog:
+    def __init__(self, records: Records, model: Mapping[str, str]) -> None:
+        self.contents = Contents()
+        self.known = False  # whether it has ever been read
+        self.on_change: Callable[[], object] = lambda: None
+        self._records = records
+        self._key = f"catalog/{fingerprint_id(model)}"
+        self._version = 0
+        self._reading = asyncio.Lock()  # so that an older answer never follows a newer one
+
+    async def refresh(self) -> Contents:
+        async with self._reading:
+            record = await self._records.read(ReadRequest(key=self._key, unless_version=self._version))
+            if record.version != self._version or not self.known:
+                self.contents = _decode(record.fields["contents"]) if record.version else Contents()
+                self._version, self.known = record.version, True
+                self.on_change()
+            return self.contents
+
+    async def change(self, edit: Callable[[Contents], object]) -> None:
+        """`edit` may be called more than once, and may then find its own change there."""
+        while True:
+            contents = _decode(msgspec.json.encode(await self.refresh()))
+            edit(contents)
+            put = {"contents": msgspec.json.encode(contents)}
+            if (
+                await self._records.write(WriteRequest(key=self._key, version=self._version, put=put))
+            ).written:
+                await self.refresh()
+                return
+
+    async def follow(self) -> NoReturn:
+        failures = 0
+        while True:
+            try:
+                await self.refresh()
+                failures = 0
+            except RequestError as error:
+                failures += 1
+                if failures == 10:
+                    log.warning("adapters, weight updates and pauses cannot be followed: %s", error.message)
+            await asyncio.sleep(POLL_SECONDS if self.known else POLL_SECONDS / 10)
+
+
+def _decode(data: bytes) -> Contents:
+    if (found := msgspec.json.decode(data, type=_Format).format) > FORMAT:
+        message = f"the catalog has format version {found}; this release reads up to {FORMAT}"
+        raise RequestError(grpc.StatusCode.FAILED_PRECONDITION, message)
+    return msgspec.json.decode(data, type=Contents)

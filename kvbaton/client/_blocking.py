@@ -1,0 +1,164 @@
+"""The blocking client."""
+
+from collections.abc import Generator, Iterable, Sequence
+from pathlib import Path
+from typing import Any, Self, Unpack
+
+import grpc
+
+from ..v1 import admin_pb2, inference_pb2
+from ..v1.inference_pb2 import GenerateBatchRequest, GenerateRequest, GenerateResponse
+from ._connection import Connection, own_errors, request_errors
+from ._messages import (
+    EmbedOptions,
+    Inputs,
+    Messages,
+    Options,
+    Prompt,
+    PromptOptions,
+    RerankOptions,
+    embed_request,
+    request,
+    tokenize_request,
+    with_last,
+)
+
+
+class Client(Connection):
+    """The blocking client; threads may share one. Each `timeout` is in seconds, for the whole call."""
+
+    _grpc = grpc
+
+    def generate(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> GenerateResponse:
+        return self._call("Generate", request(prompt, **options), timeout)
+
+    def stream(
+        self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
+    ) -> Generator[GenerateResponse, None, None]:
+        """The request starts with the iteration, and closing the generator cancels it."""
+        return self._pieces("GenerateStream", request(prompt, **options), timeout)
+
+    def generate_batch(
+        self, requests: Iterable[GenerateRequest], *, timeout: float | None = None
+    ) -> list[GenerateResponse]:
+        return list(self._call("GenerateBatch", GenerateBatchRequest(requests=requests), timeout).responses)
+
+    def stream_batch(
+        self, requests: Iterable[GenerateRequest], *, timeout: float | None = None
+    ) -> Generator[GenerateResponse, None, None]:
+        return self._pieces("GenerateBatchStream", GenerateBatchRequest(requests=requests), timeout)
+
+    def abort(self, request_id: str, *, timeout: float | None = None) -> bool:
+        """End a request, and return whether it was live."""
+        return self._call("Abort", inference_pb2.AbortRequest(request_id=request_id), timeout).found
+
+    def embed(
+        self, inputs: Inputs, *, timeout: float | None = None, **options: Unpack[EmbedOptions]
+    ) -> inference_pb2.EmbedResponse:
+        """`inputs` is a text, or a list of texts or of token id lists."""
+        return self._call("Embed", embed_request(inputs, options), timeout)
+
+    def rerank(
+        self,
+        query: str,
+        documents: Sequence[str],
+        *,
+        timeout: float | None = None,
+        **options: Unpack[RerankOptions],
+    ) -> inference_pb2.RerankResponse:
+        texts = [documents] if isinstance(documents, str) else documents
+        return self._call(
+            "Rerank", inference_pb2.RerankRequest(query=query, documents=texts, **options), timeout
+        )
+
+    def open_session(self, *, ttl_seconds: float | None = None, timeout: float | None = None) -> str:
+        return self._call(
+            "OpenSession", inference_pb2.OpenSessionRequest(ttl_seconds=ttl_seconds), timeout
+        ).session_id
+
+    def close_session(self, session_id: str, *, timeout: float | None = None) -> None:
+        self._call("CloseSession", inference_pb2.CloseSessionRequest(session_id=session_id), timeout)
+
+    def tokenize(
+        self, prompt: str | Messages, *, timeout: float | None = None, **options: Unpack[PromptOptions]
+    ) -> list[int]:
+        message = tokenize_request(prompt, options)
+        return list(self._call("Tokenize", message, timeout).token_ids)
+
+    def detokenize(
+        self, token_ids: Iterable[int], *, skip_special_tokens: bool = False, timeout: float | None = None
+    ) -> str:
+        message = inference_pb2.DetokenizeRequest(
+            token_ids=token_ids, skip_special_tokens=skip_special_tokens
+        )
+        return self._call("Detokenize", message, timeout).text
+
+    def model_info(self, *, timeout: float | None = None) -> inference_pb2.ModelInfoResponse:
+        return self._call("ModelInfo", inference_pb2.ModelInfoRequest(), timeout)
+
+    def status(self, *, timeout: float | None = None) -> admin_pb2.StatusResponse:
+        return self._call("Status", admin_pb2.StatusRequest(), timeout)
+
+    def flush_cache(self, *, timeout: float | None = None) -> admin_pb2.FlushCacheResponse:
+        return self._call("FlushCache", admin_pb2.FlushCacheRequest(), timeout)
+
+    def drain(self, worker: str, *, timeout: float | None = None) -> admin_pb2.DrainResponse:
+        return self._call("Drain", admin_pb2.DrainRequest(worker=worker), timeout)
+
+    def load_adapter(self, name: str, source: str | Path, *, timeout: float | None = None) -> None:
+        self._call("LoadAdapter", admin_pb2.LoadAdapterRequest(name=name, source=str(source)), timeout)
+
+    def unload_adapter(self, name: str, *, timeout: float | None = None) -> None:
+        self._call("UnloadAdapter", admin_pb2.UnloadAdapterRequest(name=name), timeout)
+
+    def load_weights(self, source: str | Path, *, version: str = "", timeout: float | None = None) -> str:
+        """Update the weights from a checkpoint, and return their version."""
+        message = admin_pb2.UpdateWeightsRequest(folder=str(source), version=version)
+        return self.update_weights([message], timeout=timeout)
+
+    def update_weights(
+        self, messages: Iterable[admin_pb2.UpdateWeightsRequest], *, timeout: float | None = None
+    ) -> str:
+        """Return the new version. `kvbaton.trainer` makes these messages from torch tensors."""
+        with own_errors(with_last(messages)) as watched:
+            return self._call("UpdateWeights", watched, timeout).version
+
+    def read_weight(
+        self, name: str, *, worker: str = "", timeout: float | None = None
+    ) -> Generator[admin_pb2.TensorPart, None, None]:
+        return self._pieces("ReadWeight", admin_pb2.ReadWeightRequest(name=name, worker=worker), timeout)
+
+    def pause_generation(self, *, timeout: float | None = None) -> None:
+        self._call("PauseGeneration", admin_pb2.PauseGenerationRequest(), timeout)
+
+    def continue_generation(self, *, timeout: float | None = None) -> None:
+        self._call("ContinueGeneration", admin_pb2.ContinueGenerationRequest(), timeout)
+
+    def release_memory(self, *tags: str, worker: str = "", timeout: float | None = None) -> None:
+        self._call("ReleaseMemory", admin_pb2.MemoryRequest(tags=tags, worker=worker), timeout)
+
+    def resume_memory(self, *tags: str, worker: str = "", timeout: float | None = None) -> None:
+        self._call("ResumeMemory", admin_pb2.MemoryRequest(tags=tags, worker=worker), timeout)
+
+    def close(self) -> None:
+        self._channel.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def _call(self, method: str, message: object, timeout: float | None) -> Any:
+        with request_errors():
+            return self._start(method, message, timeout)
+
+    def _pieces(self, method: str, message: object, timeout: float | None) -> Generator[Any, None, None]:
+        call = self._start(method, message, timeout)
+        try:
+            with request_errors():
+                yield from call
+        finally:
+            call.cancel()

@@ -1,0 +1,196 @@
+"""Turns checked requests into jobs: history, images, grammar and adapter, then tokens."""
+
+import hashlib
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from typing import Any
+
+import grpc
+import msgspec
+import numpy as np
+
+from kvbaton.errors import RequestError
+from kvbaton.settings import TokenizerSettings
+from kvbaton.v1.worker_pb2 import Inlay, TokenChoice
+
+from . import checks
+from .embedding import PoolingEncoder, pooling_scoring
+from .encoder import Encoder
+from .images import Images, Picture
+from .job import Backend, Job
+from .logprobs import scoring_for
+from .model import Model
+from .replies import ReplyParser, reply_parser
+from .request import Chat, Embeddings, Pooled, Request, brief, check_token_ids
+from .sampling import token_choice
+from .structured import Grammars
+from .tools import ToolPlan, detect_dialect, plan_tools
+
+INLAY_POSITIONS = 16  # embeddings are hashed in pieces, so that prompts which start alike share pages
+_TAIL_TOKENS = 8  # enough to see whether the template has opened a thought
+
+
+@dataclass(slots=True)
+class Draft:
+    """A request on its way to a job."""
+
+    asked: Request  # as the caller sent it
+    request: Request  # with its session's messages before its own
+    choice: TokenChoice
+    plan: ToolPlan
+    adapter: str = ""
+    history: list[int] = field(default_factory=list)  # its session's tokens
+    pictures: list[Picture] = field(default_factory=list)
+
+
+class Preparer:
+    def __init__(self, settings: TokenizerSettings, model: Model, backend: Backend) -> None:
+        self._settings = settings
+        self._model = model
+        self._backend = backend
+        self._encoder = Encoder(model.vocabulary, model.template, model.context_length)
+        self._pooling = PoolingEncoder(model)
+        self._images = Images(settings, model.checkpoint)
+        self._dialect = detect_dialect(model.template.source)
+        self._grammars = Grammars(
+            model.vocabulary, model.vocab_size, model.end_token_ids, settings.grammar_timeout
+        )
+
+    async def tokenize(self, request: Request) -> list[int]:
+        await self.adapter_of(request.options.model, request.name("model"))
+        checks.check_prompt(request, self._model)
+        plan_tools(request, self._dialect, self._model.vocabulary)
+        return (await self._encoder.encode([(await self._with_pictures(request))[0]]))[0]
+
+    async def draft(self, request: Request) -> Draft:
+        """All that can be checked before the prompt is tokens. It awaits only what the request uses."""
+        model = self._model
+        adapter = await self.adapter_of(request.options.model, request.name("model"))
+        checks.check_prompt(request, model)
+        checks.check_options(request, model)
+        checks.check_allowed(request, model, self._settings)
+        choice = token_choice(request, model.defaults, model.end_token_ids, model.vocab_size)
+        draft = Draft(request, request, choice, plan_tools(request, self._dialect, model.vocabulary), adapter)
+        if grammar := await self._grammars.compile(request, draft.plan.grammar):
+            choice.grammar, choice.end_token_ids[:] = grammar, sorted(model.end_token_ids)
+        return draft
+
+    @staticmethod
+    def follow(draft: Draft, messages: list[dict[str, Any]], tokens: list[int]) -> None:
+        """Put a session's history before the prompt."""
+        request = draft.asked
+        if isinstance(request.prompt, Chat):
+            draft.request = replace(request, prompt=Chat([*messages, *request.prompt.messages]))
+        elif tokens and request.options.add_special_tokens is None:
+            draft.request = replace(
+                request, options=msgspec.structs.replace(request.options, add_special_tokens=False)
+            )
+        draft.history = tokens
+
+    async def jobs(self, drafts: Sequence[Draft], max_length: int) -> list[Job]:
+        """They lack their request id and trace."""
+        if isinstance(drafts[0].request.prompt, Pooled):
+            return await self._pooling_jobs(drafts, max_length)
+        requests = []
+        for draft in drafts:
+            request, draft.pictures = await self._with_pictures(draft.request)
+            if isinstance(request.prompt, Embeddings):  # any token will do: the inlays replace it
+                request = replace(
+                    request, prompt=[0] * (len(request.prompt.data) // (4 * self._model.hidden_size))
+                )
+            requests.append(request)
+        prompts = await self._encoder.encode(requests)
+        return [
+            self._job(draft, draft.history + prompt if draft.history else prompt, max_length)
+            for draft, prompt in zip(drafts, prompts, strict=True)
+        ]
+
+    def parser(self, draft: Draft, job: Job) -> ReplyParser | None:
+        if not isinstance(draft.request.prompt, Chat):
+            return None
+        tail = b"".join(map(self._model.vocabulary.bytes_of, job.prompt[-_TAIL_TOKENS:])).decode(
+            errors="replace"
+        )
+        return reply_parser(draft.request, self._dialect, draft.plan, tail, bool(draft.choice.grammar))
+
+    async def adapter_of(self, asked: str, name: str) -> str:
+        """The identity of the adapter that a request's model names; empty for the model itself."""
+        if asked in ("", self._model.name):
+            return ""
+        if asked not in self.adapters():
+            with suppress(RequestError):  # it may have been loaded a moment ago
+                await self._backend.catalog.refresh()
+        if asked not in (adapters := self.adapters()):
+            known = ", ".join(map(repr, [self._model.name, *adapters]))
+            message = f"{name} {brief(asked)} is not served here; this server has {known}"
+            raise RequestError(grpc.StatusCode.NOT_FOUND, message, field=name)
+        return adapters[asked]
+
+    def adapters(self) -> dict[str, str]:
+        """Identities, by name."""
+        listed = self._backend.catalog.contents.adapters
+        return {name: each.identity for name, each in sorted(listed.items()) if each.state == "ready"}
+
+    async def _with_pictures(self, request: Request) -> tuple[Request, list[Picture]]:
+        if not isinstance(request.prompt, Chat):
+            return request, []
+        pictures = await self._images.prepare(request.prompt, request)
+        if self._model.checkpoint.vision:
+            expand: Callable[[str], str] = partial(self._images.expand, pictures=pictures, request=request)
+            request = replace(request, prompt=replace(request.prompt, expand=expand))
+        return request, pictures
+
+    def _job(self, draft: Draft, prompt: list[int], max_length: int) -> Job:
+        request, options, vocab_size = draft.request, draft.request.options, self._model.vocab_size
+        max_tokens = checks.tokens_to_generate(request, len(prompt), max_length)
+        check_token_ids(prompt, vocab_size, request.name("prompt"))
+        inlays = self._images.inlays(prompt, draft.pictures, request) if draft.pictures else []
+        if isinstance(request.prompt, Embeddings):
+            inlays = _embedding_inlays(request, request.prompt.data, self._model.hidden_size)
+        scoring = scoring_for(request, len(prompt), vocab_size)
+        return Job(
+            "",
+            prompt,
+            max_tokens,
+            draft.choice,
+            options.priority,
+            options.cache_salt,
+            scoring=scoring,
+            adapter=draft.adapter,
+            inlays=inlays,
+            options=options,
+        )
+
+    async def _pooling_jobs(self, drafts: Sequence[Draft], max_length: int) -> list[Job]:
+        limit = min(self._model.context_length, max_length - 1)
+        encoded = await self._pooling.encode([draft.request for draft in drafts], limit)
+        return [
+            Job(
+                "",
+                tokens,
+                0,
+                draft.choice,
+                draft.request.options.priority,
+                draft.request.options.cache_salt,
+                scoring=pooling_scoring(self._model, len(tokens)),
+                adapter=draft.adapter,
+                second_text=second_text,
+            )
+            for draft, (tokens, second_text) in zip(drafts, encoded, strict=True)
+        ]
+
+
+def _embedding_inlays(request: Request, data: bytes, hidden_size: int) -> list[Inlay]:
+    if not np.isfinite(np.frombuffer(data, np.float32)).all():
+        raise request.invalid("prompt", "must hold finite numbers")
+    row = 4 * hidden_size
+    pieces = (
+        (at // row, data[at : at + INLAY_POSITIONS * row])
+        for at in range(0, len(data), INLAY_POSITIONS * row)
+    )
+    return [
+        Inlay(start=start, length=len(piece) // row, digest=hashlib.sha256(piece).digest(), embeddings=piece)
+        for start, piece in pieces
+    ]

@@ -1,0 +1,216 @@
+"""Weight updates, pauses and released memory, across a fleet."""
+
+import asyncio
+import shutil
+
+import pytest
+import torch
+from grpc import StatusCode
+from safetensors.torch import load_file
+
+from benchmarks.oracle import greedy
+from kvbaton import trainer
+from kvbaton.client import Client
+from kvbaton.v1.admin_pb2 import TensorInfo, TensorPart, UpdateWeightsRequest
+from kvbaton.v1.mesh_pb2 import WORKER_STATE_STALE, WORKER_STATE_UPDATING
+from tests.mesh.rig import eventually
+from tests.mesh.test_requests import GREEDY, PROMPT, refusal
+
+NORM = "model.norm.weight"
+
+
+@pytest.fixture
+async def mesh(real, shelf, tmp_path):
+    await real.serve(shelf / "text", "p1", "d1", load_roots=f"{shelf},{tmp_path}")
+    real.old, real.new = (greedy(str(shelf / name), PROMPT, 8) for name in ("text", "retrained"))
+    real.tensors = load_file(shelf / "retrained" / "model.safetensors")
+    with Client(real.address) as client:
+        real.train = lambda call, *more, **options: asyncio.to_thread(call, client, *more, **options)
+        yield real
+
+
+async def ask(mesh):
+    answer = await mesh.client.generate(PROMPT, max_tokens=8, **GREEDY)
+    return list(answer.token_ids), answer.weight_version
+
+
+async def from_disk(mesh, shelf):
+    return await mesh.client.load_weights(shelf / "retrained", version="v2")
+
+
+async def from_tensors(mesh, shelf):
+    return await mesh.train(trainer.send_weights, mesh.tensors, version="v2")
+
+
+async def from_a_broadcast(mesh, shelf):
+    return await mesh.train(trainer.broadcast_weights, mesh.tensors, host="127.0.0.1", version="v2")
+
+
+@pytest.mark.parametrize("update", [from_disk, from_tensors, from_a_broadcast])
+async def test_an_update_reaches_every_worker_and_empties_the_caches(mesh, shelf, update):
+    assert await ask(mesh) == (mesh.old, "0")
+    assert await update(mesh, shelf) == "v2"
+    workers = (await mesh.client.status()).workers
+    assert {(each.state, each.weight_version, each.pages_cached) for each in workers} == {("ready", "v2", 0)}
+    received = mesh.workers["d1"].report().load.pages_received
+    assert await ask(mesh) == (mesh.new, "v2")
+    assert mesh.workers["d1"].report().load.pages_received == received + 10
+    for name in mesh.workers:
+        assert torch.equal(await mesh.train(trainer.read_weight, NORM, worker=name), mesh.tensors[NORM])
+
+
+async def test_a_running_stream_ends_on_its_own_weights_and_new_requests_wait(mesh, shelf):
+    decode = mesh.workers["d1"]
+    decode.model.gate.clear()
+    running = asyncio.ensure_future(ask(mesh))
+    await eventually(lambda: decode.planner.in_flight)
+    updating = asyncio.ensure_future(from_disk(mesh, shelf))
+    await eventually(lambda: decode.report().state == WORKER_STATE_UPDATING)
+    await eventually(lambda: mesh.workers["p1"].report().fingerprint["weight_version"] == "v2")
+    late = asyncio.ensure_future(ask(mesh))
+    await asyncio.sleep(0.5)
+    assert not (late.done() or updating.done())
+    decode.model.gate.set()
+    assert await asyncio.gather(running, late, updating) == [(mesh.old, "0"), (mesh.new, "v2"), "v2"]
+
+
+@pytest.mark.parametrize("updated", [False, True])
+async def test_a_paused_stream_outlasts_the_outage_timeout_and_goes_on_with_the_weights_of_then(
+    real, shelf, updated
+):
+    await real.serve(shelf / "text", "p1", "d1", load_roots=str(shelf), door={"outage_timeout": 0.5})
+    real.workers["d1"].model.delay, pieces = 0.05, []
+
+    async def read():
+        async for piece in real.client.stream(PROMPT, max_tokens=60, **GREEDY):
+            pieces.append(piece)
+
+    reading = asyncio.ensure_future(read())
+    await eventually(lambda: len(pieces) > 3)
+    await real.client.pause_generation()
+    assert await real.states() == {"p1": "paused", "d1": "paused"}
+    await real.client.release_memory()
+    before = [token for piece in pieces for token in piece.token_ids]
+    await asyncio.sleep(1)
+    await real.client.resume_memory("weights")
+    if updated:
+        assert await real.client.load_weights(shelf / "retrained") == "1"
+    await real.client.resume_memory()
+    assert sum(len(piece.token_ids) for piece in pieces) == len(before)
+    real.workers["d1"].model.delay = 0
+    await real.client.continue_generation()
+    await reading
+    rest = greedy(str(shelf / ("retrained" if updated else "text")), PROMPT + before, 60 - len(before))
+    assert [token for piece in pieces for token in piece.token_ids] == before + rest
+    assert (pieces[0].weight_version, pieces[-1].weight_version) == ("0", str(int(updated)))
+
+
+async def test_a_new_worker_copies_the_weights_from_a_peer_or_stays_unready(mesh, shelf):
+    await from_tensors(mesh, shelf)
+    await mesh.add("u1")
+    await mesh.kill("p1")
+    await mesh.kill("d1")
+    assert await ask(mesh) == (mesh.new, "v2")
+    await mesh.kill("u1")
+    alone = mesh.workers["u2"] = mesh.build("u2")
+    mesh.launch("u2")
+    await eventually(lambda: alone.report().state == WORKER_STATE_STALE and mesh.dispatcher.fleet.resting)
+    assert not mesh.dispatcher.fleet.max_length
+    partial = mesh.train(trainer.send_weights, {NORM: mesh.tensors[NORM]})
+    assert "must bring every weight" in (await refusal(partial)).message
+    assert await mesh.client.load_weights(shelf / "text") == "2"
+    assert await ask(mesh) == (mesh.old, "2")
+
+
+async def test_with_no_peer_a_worker_reads_the_checkpoint_again_unless_that_has_changed(
+    mesh, shelf, tmp_path
+):
+    shutil.copytree(shelf / "retrained", tmp_path / "latest")
+    await mesh.client.load_weights(tmp_path / "latest")
+    await mesh.kill("p1")
+    await mesh.kill("d1")
+    await mesh.add("u1")
+    assert await ask(mesh) == (mesh.new, "1")
+    await mesh.kill("u1")
+    shutil.copytree(shelf / "text", tmp_path / "latest", dirs_exist_ok=True)
+    late = mesh.workers["u2"] = mesh.build("u2")
+    mesh.launch("u2")
+    await eventually(lambda: late.report().state == WORKER_STATE_STALE)
+    await asyncio.sleep(1.2)
+    assert late.report().state == WORKER_STATE_STALE
+
+
+async def test_a_worker_whose_write_fails_serves_nothing_until_it_has_whole_weights(mesh, shelf, monkeypatch):
+    controls, states = mesh.workers["d1"].controls, []
+    apply = controls.apply
+
+    def fail_once(staged):
+        states.append(mesh.workers["d1"].report().state)
+        if len(states) == 1:
+            parts = controls.stage_parts()
+            parts.add(TensorPart(info=TensorInfo(name=NORM, dtype="float32", shape=[64]), data=bytes(256)))
+            apply(parts.finish())
+            raise OSError("the disk went away")
+        apply(staged)
+
+    monkeypatch.setattr(controls, "apply", fail_once)
+    assert (
+        "d1: writing the weights failed: the disk went away"
+        in (await refusal(from_tensors(mesh, shelf))).message
+    )
+    assert await ask(mesh) == (mesh.new, "v2")
+    await eventually(lambda: mesh.dispatcher.fleet.workers == 2 and len(states) == 2)
+    await mesh.kill("p1")
+    assert await ask(mesh) == (mesh.new, "v2")
+
+
+async def test_a_bad_update_is_named_and_changes_nothing(mesh, shelf, tmp_path):
+    good = {name: tensor for name, tensor in mesh.tensors.items() if name != NORM}
+
+    def cut_off():
+        yield UpdateWeightsRequest(
+            part=TensorPart(info=TensorInfo(name=NORM, dtype="float32", shape=[64]), data=bytes(256))
+        )
+        yield UpdateWeightsRequest(part=TensorPart())
+        raise KeyError("the trainer's own error")
+
+    for call, words in [
+        (mesh.train(trainer.send_weights, good | {NORM: torch.ones(65)}), NORM),
+        (mesh.train(trainer.send_weights, good | {"model.extra": torch.ones(3)}), "model.extra"),
+        (mesh.train(trainer.broadcast_weights, good | {NORM: torch.ones(2, 32)}, host="127.0.0.1"), NORM),
+        (mesh.train(trainer.send_weights, good, version="two words"), "version"),
+        (mesh.train(trainer.read_weight, "model.extra"), "model.extra"),
+        (mesh.client.load_weights(shelf / "vision"), "folder"),
+        (mesh.client.load_weights(tmp_path), "config.json"),
+        (mesh.client.load_weights(tmp_path.parent), "--load-roots"),
+        (mesh.client.update_weights([]), "source"),
+        (mesh.client.release_memory("everything"), "tags"),
+        (mesh.client.release_memory(worker="d9"), "d9"),
+    ]:
+        assert words in (await refusal(call)).message
+    with pytest.raises(KeyError):
+        await mesh.client.update_weights(cut_off())
+    assert await ask(mesh) == (mesh.old, "0")
+
+
+async def test_memory_is_released_only_when_idle_and_a_released_worker_gets_no_traffic(mesh):
+    decode = mesh.workers["d1"]
+    decode.model.gate.clear()
+    running = asyncio.ensure_future(ask(mesh))
+    await eventually(lambda: decode.planner.in_flight)
+    error = await refusal(mesh.client.release_memory())
+    assert (error.code, error.message) == (StatusCode.FAILED_PRECONDITION, "d1: requests are running")
+    assert await mesh.states() == {"p1": "ready", "d1": "ready"}
+    decode.model.gate.set()
+    await running
+
+    await mesh.client.release_memory(worker="d1")
+    assert await mesh.states() == {"p1": "ready", "d1": "released"}
+    decode.model.computed_tokens = 0
+    assert (await ask(mesh), decode.model.computed_tokens) == ((mesh.old, "0"), 0)
+    await mesh.client.release_memory("kv_cache")
+    await eventually(lambda: mesh.dispatcher.fleet.resting == 2)
+    await mesh.client.resume_memory()
+    await eventually(lambda: mesh.dispatcher.fleet.workers == 2)
+    assert await ask(mesh) == (mesh.old, "0")
+    assert decode.model.computed_tokens
