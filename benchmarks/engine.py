@@ -1,22 +1,27 @@
 """Times the runner alone, with no planner and no network, and lists the kernels that take the time.
 
 python -m benchmarks.engine --shape qwen3-8b --profile
+python -m benchmarks.engine --shape qwen3-8b --features
 """
 
 import argparse
+import json
 import logging
 import random
 import tempfile
 import time
 from collections import deque
+from dataclasses import replace
 from pathlib import Path
 
 import torch
+from llguidance import LLMatcher
+from safetensors.torch import save_file
 from torch.profiler import ProfilerActivity, profile
 
 from kvbaton.checkpoint import open_checkpoint
 from kvbaton.settings import WorkerSettings
-from kvbaton.worker.batching.step import PENDING, PageWrite, Row, Sampling, Seat, Step
+from kvbaton.worker.batching.step import PENDING, Extras, PageWrite, Row, Sampling, Seat, Step
 from kvbaton.worker.cache.pages import FIRST_PAGE, pages_for
 from kvbaton.worker.runner.launched import Launched
 from kvbaton.worker.runner.runner import Runner
@@ -42,24 +47,58 @@ CASES = {
     "prefill 8 x 1024": (8, 0, 1024, GREEDY),
 }
 PROFILED = ("decode 1 at 256", "decode 256 at 1152", "prefill 4096")
+ADAPTERS, RANK = 8, 16
+_RECORD = {
+    "name": {"type": "string", "maxLength": 40},
+    "age": {"type": "integer"},
+    "notes": {"type": "string"},
+}
+SCHEMA = {
+    "type": "array",
+    "minItems": 100,
+    "items": {"type": "object", "properties": _RECORD, "required": [*_RECORD]},
+}
 
 
-def open_runner(shape: str) -> Runner:
-    with tempfile.TemporaryDirectory() as folder:
-        write_model(Path(folder), shape)
-        settings = WorkerSettings(model=folder, kvstore="unused:1", random_weights=True, device="cuda")
-        runner = Runner(settings, open_checkpoint(settings, weights=False))
+def open_runner(folder: Path, shape: str, adapters: int) -> Runner:
+    write_model(folder, shape)
+    settings = WorkerSettings(
+        model=str(folder), kvstore="unused:1", random_weights=True, device="cuda", max_adapters=adapters
+    )
+    runner = Runner(settings, open_checkpoint(settings, weights=False))
     for pages in runner.pool.tensor.split(256):
         pages.normal_()  # zeros draw less power, and would run faster than real data
     return runner
 
 
-def seated_step(runner: Runner, rows: int, start: int, size: int, sampling: Sampling) -> Step:
+def write_adapter(folder: Path, runner: Runner) -> None:
+    """A random adapter on every projection."""
+    tensors = {
+        f"base_model.model.model.layers.{layer}.{name}.lora_{side}.weight": torch.randn(shape)
+        .mul_(0.01)
+        .bfloat16()
+        for layer in range(runner.config.layers)
+        for product in runner.config.products()
+        for name, outputs in product.outputs.items()
+        for side, shape in (("A", (RANK, product.inputs)), ("B", (outputs, RANK)))
+    }
+    save_file(tensors, folder / "adapter_model.safetensors")
+    (folder / "adapter_config.json").write_text(
+        json.dumps({"peft_type": "LORA", "r": RANK, "lora_alpha": RANK})
+    )
+
+
+def seated_step(
+    runner: Runner, rows: int, start: int, size: int, sampling: Sampling, adapters: int = 0
+) -> Step:
     """Seat the sequences, and return a step that can be launched again and again."""
     each = pages_for(start + size, runner.pool.page_size)
     pages = range(FIRST_PAGE, FIRST_PAGE + rows * each)
     step = Step(
-        seats=[Seat(slot, sampling, [0], 1) for slot in range(rows)],
+        seats=[
+            Seat(slot, replace(sampling, seed=slot), [0], 1, Extras(adapters and 1 + slot % adapters))
+            for slot in range(rows)
+        ],
         page_writes=[PageWrite(slot, 0, list(pages[slot * each :][:each])) for slot in range(rows)],
         rows=[Row(slot, start, size, True) for slot in range(rows)],
         tokens=random.choices(range(runner.config.vocabulary), k=rows * size),
@@ -120,10 +159,39 @@ def report(runner: Runner, with_kernels: bool) -> None:
             print_kernels(runner, seated_step(runner, rows, start, size, sampling))
 
 
+def report_features(runner: Runner, folder: Path, with_kernels: bool) -> None:
+    """Steps with adapters or a JSON schema, each beside the same step without."""
+    write_adapter(folder, runner)
+    for place in range(1, ADAPTERS + 1):
+        runner.controls.load_adapter(place, folder)
+    schema = LLMatcher.grammar_from_json_schema(SCHEMA)
+    bound = Sampling(1.0, grammar=runner.controls.compile_grammar(schema, [runner.config.vocabulary - 1]))
+    variants = {"plain": (Sampling(1.0), 0), "adapters": (Sampling(1.0), ADAPTERS), "JSON": (bound, 0)}
+    for name in ("decode 1 at 256", "decode 256 at 1152", "prefill 8 x 1024"):
+        (rows, start, size, _), totals = CASES[name], []
+        if rows * pages_for(start + size, runner.pool.page_size) > runner.pool.pages:
+            print(f"{name:40} does not fit in the pool")
+            continue
+        for variant, (sampling, adapters) in variants.items():
+            step = seated_step(runner, rows, start, size, sampling, adapters)
+            totals.append(time_steps(runner, step, *((60, 2) if size == 1 else (6, 2)))[0])
+            print(
+                f"{name + ', ' + variant:40} {totals[-1]:8.2f} ms a step {totals[0] / totals[-1]:6.1%} of plain"
+            )
+            if with_kernels and adapters:
+                print_kernels(runner, step)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-8b")
     parser.add_argument("--profile", action="store_true", help="list the top kernels of some steps")
+    parser.add_argument("--features", action="store_true", help="time adapters and a JSON schema instead")
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(relativeCreated)6d ms  %(message)s")
-    report(open_runner(arguments.shape), arguments.profile)
+    with tempfile.TemporaryDirectory() as scratch:
+        opened = open_runner(Path(scratch), arguments.shape, ADAPTERS * arguments.features)
+        if arguments.features:
+            report_features(opened, Path(scratch), arguments.profile)
+        else:
+            report(opened, arguments.profile)

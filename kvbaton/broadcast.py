@@ -41,4 +41,7 @@ def join_group(
     except BaseException:
         group.abort()
         raise
-    group.shutdown()
+    else:
+        group.shutdown()
+    finally:
+        group = None  # a traceback would keep it, and its peers would not see the connection close

@@ -86,13 +86,12 @@ def _change(
 ) -> tl.tensor:  # fmt: skip
     """low: points at this tile and part. columns: [1, outputs], point into the first row of its B."""
     directions = tl.arange(0, _RANK)
-    low += tl.arange(0, TOKENS)[:, None] * _RANK + directions[None, :]
+    lines = tl.arange(0, SPLITS)[:, None, None] * TOKENS + tl.arange(0, TOKENS)[None, :, None]
+    low += lines * _RANK + directions[None, None, :]
     sums = tl.zeros([TOKENS, columns.shape[1]], tl.float32)
     for start in range(0, rank, _RANK):
         weights = tl.load(columns + (start + directions)[:, None] * N, real, 0.0)
-        shrunk = tl.zeros([TOKENS, _RANK], tl.float32)
-        for split in tl.static_range(SPLITS):
-            shrunk += tl.load(low + (start // _RANK * SPLITS + split) * (TOKENS * _RANK))
+        shrunk = tl.sum(tl.load(low + start * (SPLITS * TOKENS)), 0)
         sums = tl.dot(shrunk.to(weights.dtype), weights, sums, input_precision="ieee")
     return sums
 

@@ -51,6 +51,8 @@ class Lora(NamedTuple):
 
 
 class LoraTiles(NamedTuple):
+    """All but `stages` are powers of two."""
+
     tokens: int
     splits: int  # of the inputs, while shrinking
     inputs: int  # at a time
@@ -59,7 +61,7 @@ class LoraTiles(NamedTuple):
     warps: int
 
 
-LORA_TILES = {"few": LoraTiles(32, 8, 128, 4, 128, 4), "many": LoraTiles(64, 2, 128, 3, 128, 4)}
+LORA_TILES = {"few": LoraTiles(32, 4, 256, 3, 256, 8), "many": LoraTiles(64, 2, 128, 3, 128, 4)}
 FEW_LORA_TOKENS = 1024
 
 

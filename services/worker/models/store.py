@@ -17,6 +17,7 @@ class Store:
         self.named: dict[str, Tensor] = {}
         self.tied: dict[str, str] = {}  # other names of some weights
         self.unused: dict[str, tuple[int, ...]] = {}  # the shapes of what the checkpoint has besides
+        self.on_device = True
         self.lock = threading.RLock()
         self._stacks: list[Tensor] = []
         self._parked: dict[int, Tensor] = {}  # host copies, by the id of their stack
@@ -43,6 +44,7 @@ class Store:
     def park(self) -> None:
         """Free the device's memory. Storages shrink in place, so every view is valid again after `fetch`."""
         with self.lock:
+            self.on_device = False
             for stack in self._stacks:
                 if id(stack) not in self._parked:
                     self._parked[id(stack)] = stack.to("cpu", copy=True)
@@ -55,6 +57,7 @@ class Store:
                 stack.untyped_storage().resize_(stack.nbytes)
             for stack in self._stacks:
                 stack.copy_(self._parked[id(stack)])
+            self.on_device = True
 
     def unpark(self) -> None:
         with self.lock:

@@ -39,7 +39,9 @@ class EncoderRunner:
         if settings.max_adapters:
             raise StartupError("--max-adapters is not supported for an encoder")
         self._second_texts = [0] * settings.max_running  # by slot
-        store = Store(device, choose_dtype(settings, parse_config(checkpoint.config).dtype, device))
+        self._store = store = Store(
+            device, choose_dtype(settings, parse_config(checkpoint.config).dtype, device)
+        )
         pages = settings.max_running * pages_for(longest + 1, settings.page_size)
         if settings.kv_tokens:
             pages = pages_for(settings.kv_tokens, settings.page_size)
@@ -55,6 +57,8 @@ class EncoderRunner:
         self.controls = ModelControls(settings, checkpoint, store, residency, None, None)
 
     def launch(self, step: Step) -> Launched:
+        if not self._store.on_device:
+            raise RuntimeError("a step cannot run while memory is released")
         for seat in step.seats:
             self._second_texts[seat.slot] = seat.extras.second_text
         firsts, scores = np.cumsum([0, *(row.size for row in step.rows)]), Scores(step.scorings)

@@ -1,5 +1,6 @@
 """CUDA graphs for the steps that are too short to hide the cost of launching their kernels."""
 
+import gc
 from bisect import bisect_left
 from collections.abc import Callable
 from contextlib import suppress
@@ -63,6 +64,7 @@ class Graphs:
     ) -> None:
         """`pad` fills a shape's inputs with padding; `run` is what its graph does."""
         memory, self._stream = torch.cuda.graph_pool_handle(), self._stream or torch.cuda.Stream()
+        gc.collect()  # freeing a graph or a handle in the middle of a capture would spoil it
         torch.cuda.synchronize()
         with torch.cuda.stream(self._stream):
             for shape in sorted(shapes, reverse=True):  # the smaller ones reuse the largest's memory

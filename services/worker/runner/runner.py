@@ -101,6 +101,8 @@ class Runner:
         return self._decoder.logits(self._states(self._prepare(step)))
 
     def _prepare(self, step: Step) -> _Prepared:
+        if not (self._store.on_device and self.pool.tensor.numel()):
+            raise RuntimeError("a step cannot run while memory is released")
         self.pool.swap_out(step.swap_out)
         self.pool.swap_in(step.swap_in)
         for seat in step.seats:

@@ -41,7 +41,7 @@ def operands(target, widths, inputs):
     return target.random(TOKENS, sum(widths)), target.random(TOKENS, inputs), a, b
 
 
-@pytest.mark.parametrize(("widths", "inputs"), [((136, 24, 24), 1100), ((256,), 128)])
+@pytest.mark.parametrize(("widths", "inputs"), [((272, 24, 24), 1100), ((256,), 128)])
 def test_adapted_product_matches_reference(target, tiles, widths, inputs):
     expected, x, a, b = operands(target, widths, inputs)
     got, on_target = target.put(expected), Lora(*map(target.put, (a, b, RANKS)), widths)

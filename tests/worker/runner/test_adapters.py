@@ -7,6 +7,7 @@ from safetensors.torch import load_file, save_file
 
 from kvbaton.errors import RequestError
 from kvbaton.worker.batching.step import Extras
+from kvbaton.worker.runner.graphs import graph_shapes
 from tests.tiny_models import save_tiny_adapter, save_tiny_model
 from tests.worker.runner.driving import DEVICES, logits_on_a_schedule, open_runner, random_tokens
 
@@ -63,6 +64,14 @@ def check(runner, expected):
 
 
 def test_adapters_that_share_a_batch_match_peft(runner, expected):
+    check(runner, expected)
+
+
+def test_adapters_match_in_steps_that_are_padded_as_for_graphs(root, expected):
+    runner = open_runner(root / "model", max_adapters=3, max_adapter_rank=20, chunk_tokens=1300)
+    for place, name in enumerate(ADAPTERS, 1):
+        runner.controls.load_adapter(place, root / name)
+    runner._graphs.shapes = graph_shapes(8, 1300)
     check(runner, expected)
 
 

@@ -61,6 +61,16 @@ def test_a_sequence_that_is_seated_again_goes_on_within_its_grammar(runner):
     assert continuation(driver, 0, PROMPT + whole[:10], sampling, 6, len(PROMPT))[0] == whole[10:]
 
 
+def test_end_tokens_that_do_not_stop_a_sequence_leave_its_grammar_whole(runner):
+    driver, sampling = (
+        Driver(runner),
+        bound(runner, "a+", stop_token_ids=frozenset(), logit_bias=((END, 100.0),)),
+    )
+    tokens, faults = continuation(driver, 0, PROMPT, sampling, 4)
+    assert (tokens[1:], any(faults)) == ([END] * 3, False)
+    assert continuation(driver, 0, PROMPT + tokens, sampling, 2, len(PROMPT)) == ([END] * 2, [[], []])
+
+
 def test_a_failure_stays_with_its_row(runner, tokenizer):
     def fails(prompt, output, logits):
         if len(output) == 2:

@@ -1,10 +1,14 @@
 """The whole runner on a GPU, at real widths with few layers."""
 
+import json
+
 import pytest
 import torch
+from llguidance import LLMatcher
+from safetensors.torch import save_file
 
-from kvbaton.worker.batching.step import PENDING, Sampling, Step
-from tests.tiny_models import save_tiny_model
+from kvbaton.worker.batching.step import PENDING, Extras, Sampling, Step
+from tests.tiny_models import save_tiny_model, save_tiny_tokenizer
 from tests.worker.runner.driving import Driver, logits_on_a_schedule, open_runner, random_tokens
 
 pytestmark = pytest.mark.gpu
@@ -67,20 +71,60 @@ def test_logits_are_as_close_to_float32_as_those_of_transformers(tmp_path, case)
     assert ours.mean() < 1.2 * theirs.mean() + 1e-4
 
 
+def test_adapters_in_bfloat16_match_merged_weights(tmp_path):
+    model = save_tiny_model(tmp_path, "qwen3", **widths(1024, 16, 8, 128, 3072)).cuda()
+    options = {"max_running": 70, "chunk_tokens": 3000, "kv_tokens": 16384, "max_adapters": 3}
+    runner = open_runner(tmp_path, device="cuda", dtype="bfloat16", **options)
+    sequences = [random_tokens(2200 if slot < 3 else 80, slot, 5003) for slot in range(70)]
+    merged = [{}]
+    torch.manual_seed(0)
+    for place, rank in enumerate((16, 5, 32), 1):
+        tensors = {}
+        merged.append({})
+        for name, weight in model.named_parameters():
+            if name.endswith("proj.weight"):
+                a = torch.randn(rank, weight.shape[1]) * weight.shape[1] ** -0.5
+                b = torch.randn(len(weight), rank) * 0.5 * rank**-0.5
+                stem = f"base_model.model.{name.removesuffix('.weight')}"
+                tensors |= {f"{stem}.lora_A.weight": a, f"{stem}.lora_B.weight": b}
+                merged[place][name] = weight.detach() + (b @ a).cuda()
+        save_file(tensors, tmp_path / "adapter_model.safetensors")
+        (tmp_path / "adapter_config.json").write_text(
+            json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": rank})
+        )
+        runner.controls.load_adapter(place, tmp_path)
+    extras = [Extras((slot + 1) % 4) for slot in range(70)]
+    with torch.no_grad():
+        exact = [
+            torch.func.functional_call(model, merged[each.adapter], torch.tensor([tokens]).cuda())
+            .logits[0]
+            .cpu()
+            for tokens, each in zip(sequences, extras, strict=True)
+        ]
+    for slot, at, logits in logits_on_a_schedule(runner, sequences, SCHEDULE, extras):
+        assert (logits - exact[slot][at]).norm() < 0.08 * exact[slot][at].norm()
+
+
 def test_serving_compiles_nothing_and_never_waits_for_the_device(tmp_path, monkeypatch):
     from triton import knobs
 
     save_tiny_model(tmp_path, "qwen3", **SMALL)
-    runner = open_runner(tmp_path, device="cuda", max_running=300, chunk_tokens=2500, kv_tokens=32768)
+    save_tiny_tokenizer(tmp_path)
+    options = {"max_running": 300, "chunk_tokens": 2500, "kv_tokens": 32768, "max_adapters": 2}
+    runner = open_runner(tmp_path, device="cuda", **options)
+    grammar = runner.controls.compile_grammar(LLMatcher.grammar_from_regex("[a-z]{99}"), [2])
     driver, compiled = Driver(runner), []
     monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
     samplings = [Sampling(), Sampling(0.7), Sampling(0.7, top_p=0.9), Sampling(repetition_penalty=1.2)]
     samplings += [Sampling(0.7, top_k=5, min_tokens=3, stop_token_ids=frozenset({2}))]
+    samplings += [Sampling(0.7, grammar=grammar), Sampling(logit_bias=((3, 1.0),), grammar=grammar)]
     torch.cuda.set_sync_debug_mode("error")
     try:
         for turn, rows in enumerate([1, 2, 3, 5, 16, 17, 33, 65, 129, 257, 299]):
             for slot in range(rows + 1):
-                driver.seat(slot, [5] * 7, samplings[turn % len(samplings)])
+                driver.seat(
+                    slot, [5] * 7, samplings[turn % len(samplings)], extras=Extras(turn % 2 * (slot % 3))
+                )
             runner.launch(driver.step({slot: [5] * 7 for slot in range(rows)}))
             decoding = {slot: [PENDING] for slot in range(rows)}
             runner.launch(driver.step(decoding))

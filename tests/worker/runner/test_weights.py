@@ -5,7 +5,7 @@ import socket
 import subprocess
 import sys
 import time
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from types import SimpleNamespace
 
 import pytest
@@ -14,6 +14,7 @@ import torch
 from kvbaton import tensor_parts, trainer
 from kvbaton.errors import RequestError
 from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors, TensorInfo, TensorPart
+from kvbaton.worker.batching.step import Step
 from kvbaton.worker.controls import TAGS
 from tests.tiny_models import save_tiny_model
 from tests.worker.runner.driving import DEVICES, logits_on_a_schedule, open_runner, random_tokens
@@ -121,10 +122,37 @@ def test_a_refused_or_absent_broadcast_fails_at_once(controls):
     assert time.monotonic() - began < 5
 
 
+def test_a_sender_that_fails_midway_frees_the_workers(controls):
+    class Unreadable(torch.Tensor):
+        def detach(self):
+            raise MemoryError
+
+    class Watched(Fleet):
+        def update_weights(self, messages):
+            try:
+                super().update_weights(messages)
+            except RequestError as error:
+                outcome.set_result(error.message)
+
+    outcome = Future()
+    tensors = {
+        NORM: torch.ones(64),
+        "model.layers.0.input_layernorm.weight": torch.ones(64).as_subclass(Unreadable),
+    }
+    with pytest.raises(MemoryError) as kept:  # its traceback holds the sender's frames
+        trainer.broadcast_weights(Watched(SimpleNamespace(controls=controls)), tensors, host="127.0.0.1")
+    assert "failed" in outcome.result(5), kept
+    assert not torch.equal(
+        trainer.read_weight(Fleet(SimpleNamespace(controls=controls)), NORM), tensors[NORM]
+    )
+
+
 def test_released_weights_are_updated_and_copied_to_a_peer(runner, root, new):
     peer = open_runner(root / "old")
     runner.controls.set_released(set(TAGS))
     staged = runner.controls.stage_folder(root / "new")
+    with pytest.raises(RuntimeError, match="released"):
+        runner.launch(Step())
     assert staged.complete
     assert staged.identity == open_runner(root / "new").weights_id != runner.weights_id
     runner.controls.apply(staged)
