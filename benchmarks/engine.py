@@ -16,7 +16,6 @@ from pathlib import Path
 
 import torch
 from llguidance import LLMatcher
-from safetensors.torch import save_file
 from torch.profiler import ProfilerActivity, profile
 
 from kvbaton.checkpoint import open_checkpoint
@@ -26,6 +25,7 @@ from kvbaton.worker.cache.pages import FIRST_PAGE, pages_for
 from kvbaton.worker.runner.launched import Launched
 from kvbaton.worker.runner.runner import Runner
 
+from .features import ADAPTERS, SCHEMA, write_adapter
 from .shapes import SHAPES, write_model
 
 GREEDY = Sampling()
@@ -47,17 +47,6 @@ CASES = {
     "prefill 8 x 1024": (8, 0, 1024, GREEDY),
 }
 PROFILED = ("decode 1 at 256", "decode 256 at 1152", "prefill 4096")
-ADAPTERS, RANK = 8, 16
-_RECORD = {
-    "name": {"type": "string", "maxLength": 40},
-    "age": {"type": "integer"},
-    "notes": {"type": "string"},
-}
-SCHEMA = {
-    "type": "array",
-    "minItems": 100,
-    "items": {"type": "object", "properties": _RECORD, "required": [*_RECORD]},
-}
 
 
 def open_runner(folder: Path, shape: str, adapters: int) -> Runner:
@@ -69,23 +58,6 @@ def open_runner(folder: Path, shape: str, adapters: int) -> Runner:
     for pages in runner.pool.tensor.split(256):
         pages.normal_()  # zeros draw less power, and would run faster than real data
     return runner
-
-
-def write_adapter(folder: Path, runner: Runner) -> None:
-    """A random adapter on every projection."""
-    tensors = {
-        f"base_model.model.model.layers.{layer}.{name}.lora_{side}.weight": torch.randn(shape)
-        .mul_(0.01)
-        .bfloat16()
-        for layer in range(runner.config.layers)
-        for product in runner.config.products()
-        for name, outputs in product.outputs.items()
-        for side, shape in (("A", (RANK, product.inputs)), ("B", (outputs, RANK)))
-    }
-    save_file(tensors, folder / "adapter_model.safetensors")
-    (folder / "adapter_config.json").write_text(
-        json.dumps({"peft_type": "LORA", "r": RANK, "lora_alpha": RANK})
-    )
 
 
 def seated_step(
@@ -161,7 +133,7 @@ def report(runner: Runner, with_kernels: bool) -> None:
 
 def report_features(runner: Runner, folder: Path, with_kernels: bool) -> None:
     """Steps with adapters or a JSON schema, each beside the same step without."""
-    write_adapter(folder, runner)
+    write_adapter(folder, json.loads((folder / "config.json").read_text()))
     for place in range(1, ADAPTERS + 1):
         runner.controls.load_adapter(place, folder)
     schema = LLMatcher.grammar_from_json_schema(SCHEMA)

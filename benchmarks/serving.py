@@ -22,6 +22,7 @@ import uvloop
 from kvbaton.client import AsyncClient
 from kvbaton.loadgen import Report, Spread, Workload, run_load
 
+from .features import ADAPTERS, compare, release, used_mib
 from .served import Served, wait_until
 from .shapes import SHAPES, write_model
 
@@ -110,6 +111,15 @@ def unchecked(serve: Serve, sizes: Sizes) -> Figures:
         return {"first_token_ms": first, "second_token_ms": second}
 
 
+def features(serve: Serve, sizes: Sizes) -> Figures:
+    unused = used_mib()
+    with serve("--unified", 1, "--max-adapters", ADAPTERS, "--load-roots", tempfile.gettempdir()) as mesh:
+        figures = uvloop.run(
+            compare(mesh, sizes.unified_requests, sizes.prompt, sizes.output, sizes.vocabulary)
+        )
+        return figures | release(mesh, unused) | {"start_s": mesh.start_seconds}
+
+
 def drain(serve: Serve, sizes: Sizes) -> Figures:
     with serve("--prefill", 0, "--decode", 2, "--peer-timeout", 2) as mesh:
         return uvloop.run(_drain(mesh, sizes))
@@ -160,7 +170,7 @@ async def _drain(mesh: Served, sizes: Sizes) -> Figures:
     }
 
 
-PARTS = {part.__name__: part for part in (split, unified, unchecked, drain)}
+PARTS = {part.__name__: part for part in (split, unified, unchecked, drain, features)}
 
 
 def summary(results: dict[str, Figures]) -> str:

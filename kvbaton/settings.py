@@ -258,6 +258,8 @@ class ServeSettings(
         None, "Prefill workers; 1 by default, or 0 beside `--unified` alone.", least=0
     )
     decode: int | None = option(None, "Decode workers; 1 by default, or 0 beside `--unified` alone.", least=0)
-    unified: int = option(0, "Workers that do both jobs.", least=0)
+    unified: int = option(
+        0, "Workers that do both jobs. An embedding model gets one, and no others.", least=0
+    )
     schedulers: int = option(1, "Scheduler replicas.", least=1)
     kvstores: int = option(1, "KV store replicas.", least=1)

@@ -42,6 +42,12 @@ def run(args: argparse.Namespace) -> int:
         checkpoint = open_checkpoint(settings, weights=not settings.random_weights)
         folder = ports.enter_context(tempfile.TemporaryDirectory(prefix="kvbaton-"))
         settings = dataclasses.replace(settings, records=settings.records or f"{folder}/records.sqlite")
+        if not checkpoint.generates and (settings.prefill, settings.decode, settings.unified) == (
+            None,
+            None,
+            0,
+        ):
+            settings = dataclasses.replace(settings, unified=1)  # there is nothing to decode
         # With the commit pinned, a service that restarts later still loads the same model.
         settings = dataclasses.replace(
             settings, revision=checkpoint.commit, mesh_token=settings.mesh_token or secrets.token_urlsafe()

@@ -180,7 +180,7 @@ async def test_a_bad_update_is_named_and_changes_nothing(mesh, shelf, tmp_path):
         (mesh.train(trainer.broadcast_weights, good | {NORM: torch.ones(2, 32)}, host="127.0.0.1"), NORM),
         (mesh.train(trainer.send_weights, good, version="two words"), "version"),
         (mesh.train(trainer.read_weight, "model.extra"), "model.extra"),
-        (mesh.client.load_weights(shelf / "vision"), "folder"),
+        (mesh.client.load_weights(shelf / "vision"), "idefics3"),
         (mesh.client.load_weights(tmp_path), "config.json"),
         (mesh.client.load_weights(tmp_path.parent), "--load-roots"),
         (mesh.client.update_weights([]), "source"),
