@@ -61,7 +61,7 @@ class ToyModel:
         for seat in step.seats:
             self._tables[seat.slot], self._seeds[seat.slot] = [], seat.sampling.seed
             self._last.pop(seat.slot, None)
-        for slot, first, pages in step.page_writes:
+        for slot, first, pages, _ in step.page_writes:
             self._tables[slot][first : first + len(pages)] = pages
         sizes = [row.size > 1 for row in step.rows]
         assert sizes == sorted(sizes), "rows of one token come first"

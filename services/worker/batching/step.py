@@ -58,11 +58,12 @@ class Seat(NamedTuple):
 
 
 class PageWrite(NamedTuple):
-    """`page_table[slot, first : first + len(pages)] = pages`"""
+    """`page_table[lane, slot, first : first + len(pages)] = pages`"""
 
     slot: int
     first: int
     pages: list[int]
+    lane: int = 0  # as in cache/footprint.py. A window lane is by block, from the sequence's start.
 
 
 class Row(NamedTuple):
@@ -112,12 +113,14 @@ class Fault(NamedTuple):
 
 @dataclass(slots=True)
 class Step:
-    """The runner does these in the order of the fields. A step may hold nothing but swaps."""
+    """The runner does these in the order of the fields. A step may hold nothing but swaps and restores."""
 
     swap_out: list[tuple[int, int]] = field(default_factory=list)  # (page, host page)
     swap_in: list[tuple[int, int]] = field(default_factory=list)  # (page, host page)
+    restores: list[tuple[int, int]] = field(default_factory=list)  # (from page, to page)
     seats: list[Seat] = field(default_factory=list)
     page_writes: list[PageWrite] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)  # rows of one token come first
     tokens: list[int] = field(default_factory=list)  # of all rows; PENDING only in a row of one token
     scorings: list[Scoring] = field(default_factory=list)
+    snapshots: list[tuple[int, int]] = field(default_factory=list)  # (from page, to page)

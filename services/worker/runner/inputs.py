@@ -61,7 +61,7 @@ class Inputs:
         width = self._table.shape[1]
         cells = {
             cell: page
-            for slot, first, pages in page_writes
+            for slot, first, pages, _ in page_writes
             for cell, page in enumerate(pages[: width - first], slot * width + first)
         }
         sections = _sections(shape, len(draws), len(cells))

@@ -240,11 +240,11 @@ def test_a_folder_with_another_network_is_refused(controls, tmp_path, family, co
 def test_a_full_release_gives_the_memory_back_to_the_driver(root, new):
     gc.collect()
     torch.cuda.empty_cache()
-    at_start = torch.cuda.mem_get_info()[0]
+    at_start = torch.cuda.memory_reserved()  # the driver's count would include other processes
     runner = open_runner(root / "old", device="cuda", kv_tokens=2**25, chunk_tokens=16, max_adapters=2)
-    taken = at_start - torch.cuda.mem_get_info()[0]
+    taken = torch.cuda.memory_reserved() - at_start
     runner.controls.set_released(set(TAGS))
-    assert at_start - torch.cuda.mem_get_info()[0] < 0.1 * taken
+    assert torch.cuda.memory_reserved() - at_start < 0.1 * taken
 
 
 SENDER = """
