@@ -3,15 +3,28 @@
 from collections.abc import Iterable
 
 from .fingerprint import differences, fingerprint_id
-from .v1.mesh_pb2 import ROLE_DECODE, ROLE_PREFILL, ROLE_UNIFIED, WORKER_STATE_READY, Member
+from .v1.mesh_pb2 import (
+    ROLE_DECODE,
+    ROLE_PREFILL,
+    ROLE_UNIFIED,
+    WORKER_STATE_READY,
+    WORKER_STATE_STALE,
+    Member,
+)
+
+STALE_HINT = "an update with every weight ends that, and so does `kvbaton update-weights original`"
 
 
 def fleet_warnings(members: Iterable[Member]) -> list[str]:
     groups: dict[str, list[Member]] = {}
+    warnings = []
     for member in sorted(members, key=lambda member: member.peer.id):
+        if member.state == WORKER_STATE_STALE:
+            warnings.append(
+                f"{member.peer.id} lacks the wanted weights; unless a peer has them, {STALE_HINT}"
+            )
         if member.state == WORKER_STATE_READY:
             groups.setdefault(fingerprint_id(member.fingerprint), []).append(member)
-    warnings = []
     firsts = [group[0] for group in groups.values()]
     for other in firsts[1:]:
         different = differences(firsts[0].fingerprint, other.fingerprint)

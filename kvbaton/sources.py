@@ -10,6 +10,7 @@ import grpc
 
 from .errors import RequestError
 
+ORIGINAL = "original"  # as a source of weights: the checkpoint that the workers started from
 ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 CONFIG_FILES = ["config.json"]
 CHECKPOINT_FILES = ["*.json", "model*.safetensors"]

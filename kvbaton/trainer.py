@@ -65,7 +65,7 @@ def broadcast_weights(
         raise ValueError(f"backend must be gloo or nccl, not {backend!r}")
     if backend == "nccl" and not torch.cuda.is_available():
         raise ValueError("backend nccl needs a GPU")
-    size = len(client.status().workers) + 1
+    size = 1 + sum(worker.state != "draining" for worker in client.status().workers)
     # Left alone, the store would listen on every interface.
     listener = socket.create_server((host, port), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
     address, port = listener.getsockname()[:2]

@@ -23,7 +23,9 @@ def add_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
     add(unload_adapter).add_argument("name", metavar="NAME")
     parser = add(update_weights)
     parser.add_argument(
-        "source", metavar="SOURCE", help=f"{_SOURCE}. Or a .safetensors file here, which is sent"
+        "source",
+        metavar="SOURCE",
+        help=f"{_SOURCE}. Or a .safetensors file here, which is sent; or `original`",
     )
     parser.add_argument("--version", default="", help="default: the number of updates so far")
     parser = add(read_weight)
@@ -125,4 +127,8 @@ def resume_memory(args: argparse.Namespace) -> int:
 
 
 def _located(source: str) -> str:
-    return source if source.startswith("hf://") else os.path.abspath(os.path.expanduser(source))
+    return (
+        source
+        if source == "original" or source.startswith("hf://")
+        else os.path.abspath(os.path.expanduser(source))
+    )

@@ -113,7 +113,7 @@ class Placement(_message.Message):
     def __init__(self, id: _Optional[int] = ..., refusal: _Optional[_Union[Refusal, str]] = ..., detail: _Optional[str] = ..., decode: _Optional[_Union[_mesh_pb2.Peer, _Mapping]] = ..., prefill: _Optional[_Union[_mesh_pb2.Peer, _Mapping]] = ..., room: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., fingerprint: _Optional[str] = ..., max_uncached_tokens: _Optional[int] = ..., max_length: _Optional[int] = ..., weight_version: _Optional[str] = ...) -> None: ...
 
 class Fleet(_message.Message):
-    __slots__ = ("max_length", "running", "waiting", "kv_usage", "workers", "stand_in", "resting", "stores")
+    __slots__ = ("max_length", "running", "waiting", "kv_usage", "workers", "stand_in", "resting", "stores", "weight_version")
     MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
@@ -122,6 +122,7 @@ class Fleet(_message.Message):
     STAND_IN_FIELD_NUMBER: _ClassVar[int]
     RESTING_FIELD_NUMBER: _ClassVar[int]
     STORES_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
     max_length: int
     running: int
     waiting: int
@@ -130,7 +131,8 @@ class Fleet(_message.Message):
     stand_in: bool
     resting: int
     stores: _containers.RepeatedScalarFieldContainer[str]
-    def __init__(self, max_length: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_usage: _Optional[float] = ..., workers: _Optional[int] = ..., stand_in: _Optional[bool] = ..., resting: _Optional[int] = ..., stores: _Optional[_Iterable[str]] = ...) -> None: ...
+    weight_version: str
+    def __init__(self, max_length: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_usage: _Optional[float] = ..., workers: _Optional[int] = ..., stand_in: _Optional[bool] = ..., resting: _Optional[int] = ..., stores: _Optional[_Iterable[str]] = ..., weight_version: _Optional[str] = ...) -> None: ...
 
 class ListMembersRequest(_message.Message):
     __slots__ = ()

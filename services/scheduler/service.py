@@ -12,7 +12,7 @@ import grpc
 from prometheus_client import Counter, Gauge, Histogram
 
 from kvbaton.advice import fleet_warnings
-from kvbaton.fingerprint import VERSION
+from kvbaton.fingerprint import UPDATE, VERSION, update_number
 from kvbaton.rpc import Mesh, Outbox
 from kvbaton.settings import SchedulerSettings
 from kvbaton.telemetry import SECONDS, Stages
@@ -202,7 +202,13 @@ class Scheduler:
         generating = generating or ready
         members = [] if ready else [worker.member for worker in self._fleet.workers.values()]
         loads = [worker.member.load for worker in generating]
+        newest = max(
+            (each.fingerprint for each in groups),
+            key=lambda each: update_number(each.get(UPDATE, "")),
+            default={},
+        )
         fleet = pb.Fleet(
+            weight_version=newest.get(VERSION, ""),
             workers=len(ready),
             resting=sum(each.state in (WORKER_STATE_RELEASED, WORKER_STATE_STALE) for each in members),
             stores=sorted(self.stores.up),

@@ -37,6 +37,9 @@ class AdapterAdmin:
 
         def enter(contents: Contents) -> None:
             old = contents.adapters.get(name)
+            if old and old.state == "unloading":
+                message = f"name {name!r} is being unloaded; call that again to wait for it"
+                raise RequestError(grpc.StatusCode.FAILED_PRECONDITION, message, field="name")
             if old and old.identity != identity and old.state != "loading":
                 message = f"name {name!r} belongs to another adapter; unload that first"
                 raise RequestError(grpc.StatusCode.ALREADY_EXISTS, message, field="name")
@@ -44,7 +47,8 @@ class AdapterAdmin:
                 contents.adapters[name] = Adapter(identity, found.source, "loading")
 
         def confirm(contents: Contents) -> None:
-            if name not in contents.adapters or contents.adapters[name].identity != identity:
+            entered = contents.adapters.get(name)
+            if not entered or entered.identity != identity or entered.state == "unloading":
                 raise RequestError(grpc.StatusCode.ABORTED, f"another call has changed the adapter {name!r}")
             contents.adapters[name] = Adapter(identity, found.source, "ready")
 

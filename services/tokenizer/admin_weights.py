@@ -42,8 +42,12 @@ class WeightAdmin:
         number = update_number(previous) + 1
         update = f"{number}-{secrets.token_hex(8)}"
 
+        def call_off() -> None:
+            spawn(self._fleet.try_all(members, "Sync", SyncRequest(discard=update)))
+
         def commit(contents: Contents) -> None:
             if _update_of(contents, base) not in (previous, update):
+                call_off()
                 raise RequestError(
                     grpc.StatusCode.ABORTED, "another update came first; nothing of this one is used"
                 )
@@ -63,7 +67,7 @@ class WeightAdmin:
                 message = "no worker has the current weights, so an update must bring every weight"
                 raise RequestError(grpc.StatusCode.FAILED_PRECONDITION, message)
         except BaseException:
-            spawn(self._fleet.try_all(members, "Sync", SyncRequest(discard=update)))
+            call_off()
             raise
         wanted = Weights(update, first.version or str(number), previous, first.folder, staged[0].identity)
         await to_the_end(self._catalog.change(commit))
@@ -81,7 +85,7 @@ class WeightAdmin:
             raise invalid(
                 "version", f"must be up to 128 ASCII characters without spaces, not {brief(first.version)}"
             )
-        if first.HasField("folder"):
+        if first.HasField("folder") and first.folder != sources.ORIGINAL:
             found = await asyncio.to_thread(
                 sources.find, first.folder, self._roots, sources.CONFIG_FILES, "folder"
             )

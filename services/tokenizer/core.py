@@ -43,7 +43,7 @@ class Core:
         self._by_id: dict[str, list[Generation]] = {}  # the samples of each request
         self._calls: set[Call] = set()
         self._idle = asyncio.Event()
-        self._fleet_length = 0
+        self._fleet_length = backend.fleet.max_length
         metrics.watch_fleet(backend)
 
     @property
@@ -133,11 +133,15 @@ class Core:
                 drafts, self._fleet_length if embeds and self._fleet_length else self.max_length + embeds
             )
         if not self._fleet_length:
-            raise _unavailable("no worker is ready yet; try again")
-        # Last, so that a request which is refused replaces no turn.
+            resting = self._backend.fleet.resting
+            raise _unavailable(
+                "every worker is stale or released" if resting else "no worker is ready yet; try again"
+            )
         for generation in (each for samples in families for each in samples):
             if generation.turn:
                 await generation.turn.begin(generation.abort)
+        for draft in drafts:
+            self.preparer.check_adapter(draft)
         for samples, draft, job in zip(families, drafts, jobs, strict=True):
             self._submit(samples, draft, job)
 

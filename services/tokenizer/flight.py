@@ -89,7 +89,7 @@ class Flight:
     def _let_followers_go(self) -> None:
         for follower in self._followers:
             follower._near = [self._placement.decode.incarnation, self._placement.prefill.incarnation]
-            follower._following = False
+            follower._following, follower._placement = False, self._placement
             follower._signal.set()
         self._followers.clear()
 
@@ -121,6 +121,12 @@ class Flight:
         elif score.position < len(self._tokens):  # a worker that took over has scored it again
             return
         self.scores[score.position] = score
+
+    def _forget_scores(self) -> None:
+        """The prompt's scores must all be of the weights that make the first token."""
+        for flight in (self, *self._followers):
+            flight.scores.clear()
+            flight._unscored = self.job.scoring.first_position if self.job.scoring else 0
 
     def _on_tally(self, tally: worker_pb2.Tally) -> None:
         self.retractions += tally.retractions
@@ -212,6 +218,8 @@ class Flight:
         }
         stages = Stages(job.traceparent, workers | {"kvbaton.position": len(self._tokens)})
         stages.enter("dispatch")
+        if placement.fingerprint != self._placement.fingerprint and len(self._tokens) == len(job.prompt):
+            self._forget_scores()
         self._placement = placement
         self._early.clear()
         attempt = self._attempt = Attempt(

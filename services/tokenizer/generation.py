@@ -89,6 +89,7 @@ class Generation:
         first: "Generation",
     ) -> None:
         """`first` is the first sample of its request, which has started."""
+        self.weight_version = backend.fleet.weight_version  # until a worker has had a hand in it
         self.prompt, self.seed, self._parser = job.prompt, job.choice.seed, parser
         if isinstance(self.request.prompt, Pooled):
             self._next_state = len(job.prompt)
@@ -107,7 +108,7 @@ class Generation:
             self._tokens = backend.submit(job, first._tokens)
 
     def prompt_text(self) -> str:
-        if isinstance(self.request.prompt, str):
+        if isinstance(self.request.prompt, str) and not (self.turn and self.turn.tokens):
             return self.request.prompt
         return self._model.vocabulary.decode(self.prompt, skip_special_tokens=False)
 
@@ -132,7 +133,7 @@ class Generation:
                     self.request.options.constraint or "tools" if error.option == "grammar" else error.option
                 )
                 raise self.request.invalid(option, error.problem) from None
-            reason, self.weight_version = stream.finish_reason, stream.weight_version
+            reason, self.weight_version = stream.finish_reason, stream.weight_version or self.weight_version
             self.cached_tokens, self.retractions = stream.cached_tokens, stream.retractions
         if reason == "abort" and self._failure:
             raise self._failure
@@ -152,6 +153,7 @@ class Generation:
         if token_ids:
             self._count(len(token_ids))
         if self.turn:
+            await self.turn.take_place()
             self._said.append(piece)
             if reason:
                 await self._store(self.turn, joined(self._said))

@@ -195,7 +195,12 @@ def _order(body: _Body, prompts: dict[str, Any], request_id: str) -> Order:
 def _constrain(body: _Body, spellings: dict[str, str]) -> None:
     """Turn response_format into the option that it stands for."""
     form = body.response_format
-    if (kind := form.get("type", "text" if not form else None)) == "text":
+    kind = form.get("type", "text" if not form else None)
+    if kind in ("text", "json_object") and (others := sorted(form.keys() - {"type"})):
+        raise invalid(
+            "response_format", f"of type {kind} takes no {brief(others[0])}; json_schema takes a schema"
+        )
+    if kind == "text":
         return
     if body.constraint:
         raise invalid("response_format", f"cannot go with {body.constraint}")

@@ -100,7 +100,7 @@ class Reply:
         choice["logprobs"] = self._logprobs(piece, first)
         choice["finish_reason"] = piece.finish_reason
         if piece.finish_reason:
-            choice["seed"] = generation.seed
+            choice["seed"], choice["weight_version"] = generation.seed, generation.weight_version
             if generation.turn:
                 choice["turn_id"] = generation.turn.id
         if piece.states:

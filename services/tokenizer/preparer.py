@@ -128,6 +128,12 @@ class Preparer:
             raise RequestError(grpc.StatusCode.NOT_FOUND, message, field=name)
         return adapters[asked]
 
+    def check_adapter(self, draft: Draft) -> None:
+        """An unload waits for the requests that have been submitted, and knows nothing of drafts."""
+        name, asked = draft.asked.name("model"), draft.asked.options.model
+        if draft.adapter and self.adapters().get(asked) != draft.adapter:
+            raise RequestError(grpc.StatusCode.NOT_FOUND, f"{name} {asked!r} has been unloaded", field=name)
+
     def adapters(self) -> dict[str, str]:
         """Identities, by name."""
         listed = self._backend.catalog.contents.adapters

@@ -9,13 +9,14 @@ import weakref
 from typing import Any
 
 import grpc
+import msgspec
 
 from kvbaton.errors import RequestError
 from kvbaton.lifecycle import spawn
 from kvbaton.records import Records
 
 from .request import Chat, Request, brief, invalid
-from .session_link import Abort, SessionLink
+from .session_link import Abort, Edit, SessionLink
 from .session_record import decode_history, encode_addition
 from .turns import ROOT, Kind, Tree
 
@@ -53,6 +54,7 @@ class Turn:
         self._session = session
         self._request = request
         self._size = size
+        self._kind: Kind = "chat" if isinstance(request.prompt, Chat) else "text"
         self._parent = ROOT
         self._replaces = bool(request.options.replace_turn)
         self._written = False  # the record has it as a running turn, or may have
@@ -70,11 +72,7 @@ class Turn:
             return {self.id: data}
 
         self._session.running.pop(self.id, None)
-        try:
-            await self._session.change(store, self._request.name("session_id"))
-        except RequestError as error:
-            if error.code != grpc.StatusCode.NOT_FOUND:
-                raise
+        await self._change_unless_closed(store)
         self._written = False
 
     def drop(self) -> None:
@@ -109,9 +107,13 @@ class Turn:
         def add(tree: Tree) -> dict[str, bytes] | None:
             if self.id in tree.turns:
                 return None
-            if self._replaces:
-                tree.place(self._request)
-            self._add(tree)
+            if self._replaces:  # the limits count what will be left
+                left = msgspec.structs.replace(tree)
+                left.place(self._request)
+                self._add(left)
+                tree.turns[self.id] = left.turns[self.id]
+            else:
+                self._add(tree)
             self._written = True
             return {}
 
@@ -122,9 +124,29 @@ class Turn:
             raise
         self._session.watch(self.id, abort, tree.ttl)
 
+    async def take_place(self) -> None:
+        """Remove the turn that it replaces. Call this once it has an answer, so that a refusal destroys nothing."""
+
+        def remove(tree: Tree) -> dict[str, bytes] | None:
+            if not tree.runs(self.id) or self._request.options.replace_turn not in tree.turns:
+                return None
+            tree.remove(self._request.options.replace_turn)
+            tree.kind = self._kind
+            return {}
+
+        if self._replaces:
+            await self._change_unless_closed(remove)
+            self._replaces = False
+
+    async def _change_unless_closed(self, edit: Edit) -> None:
+        try:
+            await self._session.change(edit, self._request.name("session_id"))
+        except RequestError as error:
+            if error.code != grpc.StatusCode.NOT_FOUND:
+                raise
+
     def _add(self, tree: Tree) -> None:
-        kind: Kind = "chat" if isinstance(self._request.prompt, Chat) else "text"
-        tree.add(self._request, self.id, self._parent, kind, self._size, time.time())
+        tree.add(self._request, self.id, self._parent, self._kind, self._size, time.time())
 
     async def _remove(self) -> None:
         def remove(tree: Tree) -> dict[str, bytes] | None:

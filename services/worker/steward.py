@@ -105,12 +105,18 @@ class Steward:
                 await self._signal.until(lambda: self._lacking != wanted, RETRY_SECONDS)
 
     async def read_weights(self, name: str, update: str) -> AsyncGenerator[TensorPart, None]:
-        async with self._tensors:
-            if self._update == _MIXED or update not in ("", self._update):
-                raise RequestError(grpc.StatusCode.FAILED_PRECONDITION, "it lacks the wanted weights")
-            parts = await asyncio.to_thread(self._controls.read_weights, name or None)
-            while (part := await asyncio.to_thread(next, parts, None)) is not None:
-                yield part
+        """A slow reader holds up no update. It fails instead."""
+        update, parts = update or self._update, self._controls.read_weights(name or None)
+        while True:
+            async with self._tensors:
+                if self._update == _MIXED or update != self._update:
+                    raise RequestError(
+                        grpc.StatusCode.ABORTED, "its weights are not those that were asked for"
+                    )
+                part = await asyncio.to_thread(next, parts, None)
+            if part is None:
+                return
+            yield part
 
     async def set_memory(self, tags: Iterable[str], *, release: bool) -> None:
         async with self._tensors:

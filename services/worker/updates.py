@@ -7,6 +7,7 @@ from collections.abc import AsyncIterable, Iterable
 import grpc
 
 from kvbaton import sources
+from kvbaton.advice import STALE_HINT
 from kvbaton.catalog import Weights
 from kvbaton.errors import RequestError
 from kvbaton.rpc import Mesh
@@ -72,10 +73,12 @@ class Updates:
                 reasons.append(error.message)
         if (complaint := f"{wanted.version!r} ({'; '.join(reasons) or 'no peer has it'})") != self._complaint:
             self._complaint = complaint
-            log.warning("taking no requests, for lack of weight version %s", complaint)
+            log.warning("taking no requests, for lack of weight version %s; %s", complaint, STALE_HINT)
         return None
 
     def _from_disk(self, source: str) -> Staged:
+        if source == sources.ORIGINAL:
+            return self._controls.stage_folder(None)
         found = sources.find(source, self._roots, sources.CHECKPOINT_FILES, "folder")
         return self._controls.stage_folder(found.folder)
 

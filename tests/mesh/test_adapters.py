@@ -55,6 +55,7 @@ async def test_unloading_waits_for_a_request_even_through_a_failover_to_a_new_wo
     await asyncio.sleep(2.5)
     assert not unloading.done()
     assert (await refusal(other.client.generate(PROMPT, model="a"))).code == StatusCode.NOT_FOUND
+    assert "being unloaded" in (await refusal(other.client.load_adapter("a", shelf / "a"))).message
     heir = await mesh.add("u1")
     await eventually(lambda: mesh.dispatcher.fleet.workers == 3)
     await mesh.kill("d1")

@@ -179,6 +179,7 @@ async def test_replacing_a_turn_aborts_what_runs_below_it_unless_the_request_is_
     assert (
         await refusal(other.generate(CHAT, max_tokens=9999, replace_turn=first.turn_id, **session))
     ).field == "max_tokens"
+    assert await refusal(other.generate(CHAT, logit_processor="typo", replace_turn=first.turn_id, **session))
     again = await other.generate(CHAT, max_tokens=3, replace_turn=first.turn_id, **session)
     assert again.prompt_tokens == first.prompt_tokens
     assert [piece async for piece in below][-1].finish_reason == "abort"

@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 from grpc import StatusCode
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 
 from benchmarks.oracle import greedy
 from kvbaton import trainer
@@ -59,14 +59,16 @@ async def test_an_update_reaches_every_worker_and_empties_the_caches(mesh, shelf
         assert torch.equal(await mesh.train(trainer.read_weight, NORM, worker=name), mesh.tensors[NORM])
 
 
-async def test_a_running_stream_ends_on_its_own_weights_and_new_requests_wait(mesh, shelf):
+async def test_a_running_stream_ends_on_its_own_weights_and_new_requests_wait(mesh, shelf, tmp_path):
     decode = mesh.workers["d1"]
     decode.model.gate.clear()
     running = asyncio.ensure_future(ask(mesh))
     await eventually(lambda: decode.planner.in_flight)
-    updating = asyncio.ensure_future(from_disk(mesh, shelf))
+    latest = shutil.copytree(shelf / "retrained", tmp_path / "latest")
+    updating = asyncio.ensure_future(mesh.client.load_weights(latest, version="v2"))
     await eventually(lambda: decode.report().state == WORKER_STATE_UPDATING)
     await eventually(lambda: mesh.workers["p1"].report().fingerprint["weight_version"] == "v2")
+    (latest / "model.safetensors").write_bytes(b"")  # the trainer has begun its next checkpoint
     late = asyncio.ensure_future(ask(mesh))
     await asyncio.sleep(0.5)
     assert not (late.done() or updating.done())
@@ -118,7 +120,8 @@ async def test_a_new_worker_copies_the_weights_from_a_peer_or_stays_unready(mesh
     assert not mesh.dispatcher.fleet.max_length
     partial = mesh.train(trainer.send_weights, {NORM: mesh.tensors[NORM]})
     assert "must bring every weight" in (await refusal(partial)).message
-    assert await mesh.client.load_weights(shelf / "text") == "2"
+    assert "update-weights original" in (await mesh.client.status()).warnings[0]
+    assert await mesh.client.load_weights("original") == "2"
     assert await ask(mesh) == (mesh.old, "2")
 
 
@@ -132,7 +135,8 @@ async def test_with_no_peer_a_worker_reads_the_checkpoint_again_unless_that_has_
     await mesh.add("u1")
     assert await ask(mesh) == (mesh.new, "1")
     await mesh.kill("u1")
-    shutil.copytree(shelf / "text", tmp_path / "latest", dirs_exist_ok=True)
+    mesh.tensors["model.embed_tokens.weight"][30, 7] += 1
+    save_file(mesh.tensors, tmp_path / "latest" / "model.safetensors", {"format": "pt"})
     late = mesh.workers["u2"] = mesh.build("u2")
     mesh.launch("u2")
     await eventually(lambda: late.report().state == WORKER_STATE_STALE)
@@ -214,3 +218,40 @@ async def test_memory_is_released_only_when_idle_and_a_released_worker_gets_no_t
     await eventually(lambda: mesh.dispatcher.fleet.workers == 2)
     assert await ask(mesh) == (mesh.old, "0")
     assert decode.model.computed_tokens
+
+
+async def test_a_prompt_is_scored_by_one_version_though_a_pause_and_an_update_cut_it_in_two(mesh, shelf):
+    def score():
+        return mesh.client.generate(PROMPT * 4, n=2, max_tokens=0, logprobs=0, prompt_logprobs_from=1)
+
+    mesh.workers["p1"].model.delay, mesh.workers["p1"].model.computed_tokens = 0.2, 0
+    scoring = asyncio.ensure_future(score())
+    await eventually(lambda: mesh.workers["p1"].model.computed_tokens >= 128)
+    await mesh.client.pause_generation()
+    await from_disk(mesh, shelf)
+    assert not scoring.done()
+    mesh.workers["p1"].model.delay = 0
+    await mesh.client.continue_generation()
+    first, expected = await scoring, [each.token.logprob for each in (await score()).prompt_logprobs]
+    for answer in (first, *first.more_samples):
+        assert answer.weight_version == "v2"
+        assert [each.token.logprob for each in answer.prompt_logprobs] == pytest.approx(expected, abs=1e-3)
+
+
+async def test_a_reader_that_stalls_holds_up_no_update_and_gets_no_mixed_weights(mesh, shelf):
+    parts = mesh.workers["d1"].worker._steward.read_weights("", "")
+    await anext(parts)
+    await asyncio.wait_for(from_disk(mesh, shelf), 20)
+    assert (await refusal(anext(parts))).code == StatusCode.ABORTED
+
+
+async def test_a_broadcast_leaves_out_a_worker_that_is_draining(mesh, shelf):
+    decode = mesh.workers["d1"]
+    decode.model.gate.clear()
+    running = asyncio.ensure_future(ask(mesh))
+    await eventually(lambda: decode.planner.in_flight)
+    decode.worker.leave.set()
+    await eventually(lambda: mesh.dispatcher.fleet.workers == 1)
+    assert await from_a_broadcast(mesh, shelf) == "v2"
+    decode.model.gate.set()
+    assert (await running, await ask(mesh)) == ((mesh.old, "0"), (mesh.new, "v2"))

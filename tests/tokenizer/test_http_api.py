@@ -141,6 +141,7 @@ BAD_FIELDS = [
     ({"max_tokens": 2**64}, "max_tokens", "2147483647"),
     ({"max_completion_tokens": 5000}, "max_completion_tokens", "4096"),
     ({"max_completion_tokens": 5, "max_tokens": 6}, "max_completion_tokens", "differ"),
+    ({"response_format": {"type": "json_object", "schema": {}}}, "response_format", "takes no 'schema'"),
     ({"n": 129}, "n", "128"),
     ({"logprobs": 129}, "logprobs", "from 0 to 128"),
     ({"logprob_token_ids": [1]}, "logprob_token_ids", "needs logprobs"),

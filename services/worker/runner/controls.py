@@ -45,8 +45,11 @@ class ModelControls:
             raise refusal("an encoder generates nothing, so it takes no grammar", "grammar")
         return self._grammars.compile(grammar, end_token_ids)
 
-    def stage_folder(self, folder: Path) -> Staged:
-        return sources.from_folder(self._store, self._checkpoint, self._settings.config_override, folder)
+    def stage_folder(self, folder: Path | None) -> Staged:
+        served = self._checkpoint
+        return sources.from_folder(
+            self._store, served, self._settings.config_override, folder or served.folder
+        )
 
     def stage_parts(self) -> GatheredParts:
         return GatheredParts(self._store)
@@ -77,6 +80,7 @@ class ModelControls:
                     target.copy_(tensor)
             if self._stream:  # the sender may change or free shared tensors once this returns
                 torch.cuda.synchronize(self._store.device)
+        staged.check_unchanged()
 
     def set_released(self, tags: Set[str]) -> None:
         self._residency.set_released(tags)

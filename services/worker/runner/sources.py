@@ -10,6 +10,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from grpc import StatusCode
+from safetensors import SafetensorError
+from safetensors.torch import load
+from xxhash import xxh3_128
 
 from kvbaton.broadcast import BACKENDS, TIMEOUT, join_group, ready_key
 from kvbaton.checkpoint import Checkpoint, read_model_config
@@ -20,7 +23,6 @@ from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors
 
 from ..models.config import network
 from ..models.store import Store
-from ..models.weights import StoredWeights
 from .staging import StagedWeights, check_all, check_tensor, refusal, stage
 
 _CONNECT_SECONDS = 5.0
@@ -35,13 +37,29 @@ def from_folder(store: Store, served: Checkpoint, override: str | None, folder: 
         for field, value in ours.items():
             if theirs[field] != value:
                 raise StartupError(f"{field} is {theirs[field]} in {folder}, and {value} in the served model")
-        weights = StoredWeights(replace(served, folder=folder))
-        tensors = {name: weights.mapped(name) for name in store.named}
+        tensors, identity = _read_whole(replace(served, folder=folder).weight_files())
+        if missing := sorted(store.named.keys() - tensors.keys()):
+            raise StartupError(f"the weights in {folder} lack {missing[0]}")
+        tensors = {name: tensors[name] for name in store.named}
     except StartupError as error:
         raise refusal(str(error), "folder") from None
     for name, tensor in tensors.items():
         check_tensor(store, name, dtype_name(tensor.dtype), tensor.shape)
-    return stage(store, tensors, weights.identity())
+    return stage(store, tensors, identity)
+
+
+def _read_whole(paths: list[Path]) -> tuple[dict[str, torch.Tensor], str]:
+    """Not mapped: a trainer may write the next checkpoint over these files while the update waits its turn."""
+    tensors: dict[str, torch.Tensor] = {}
+    total = xxh3_128()
+    for path in paths:
+        try:
+            data = path.read_bytes()
+            tensors |= load(data)
+        except (OSError, SafetensorError, KeyError) as error:
+            raise StartupError(f"cannot read {path}: {error}") from None
+        total.update(data)
+    return tensors, total.hexdigest()
 
 
 def from_broadcast(store: Store, broadcast: Broadcast, rank: int) -> StagedWeights:
@@ -110,7 +128,7 @@ def from_shared(store: Store, shared: SharedTensors) -> StagedWeights:
             tensors[name] = (
                 allocations[each.handle][each.offset : end].view(dtype).view(list(each.info.shape))
             )
-        return stage(store, tensors)
+        return stage(store, tensors).watched()
     finally:  # or a traceback would keep the handles open
         allocations.clear()
         tensors.clear()

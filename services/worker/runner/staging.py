@@ -20,6 +20,20 @@ class StagedWeights:
     tensors: dict[str, Tensor]  # by the store's names
     complete: bool
     identity: str = ""
+    sums: list[int] | None = None
+
+    def watched(self) -> "StagedWeights":
+        """For tensors that their sender can still change, as one does whose call has timed out."""
+        self.sums = self._sums()
+        return self
+
+    def check_unchanged(self) -> None:
+        if self.sums is not None and self.sums != self._sums():
+            raise RuntimeError("the sender has changed its shared tensors")
+
+    def _sums(self) -> list[int]:
+        sums = [tensor.sum(dtype=torch.float32) for tensor in self.tensors.values()]
+        return torch.stack(sums).view(torch.int32).tolist() if sums else []
 
 
 def refusal(message: str, field: str = "tensors") -> RequestError:

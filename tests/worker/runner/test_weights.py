@@ -30,7 +30,7 @@ class Fleet:
         self.controls = [runner.controls for runner in runners]
 
     def status(self):
-        return SimpleNamespace(workers=self.controls)
+        return SimpleNamespace(workers=[SimpleNamespace(state="ready") for _ in self.controls])
 
     def read_weight(self, name, worker=""):
         return self.controls[0].read_weights(name)
@@ -154,7 +154,11 @@ def test_released_weights_are_updated_and_copied_to_a_peer(runner, root, new):
     with pytest.raises(RuntimeError, match="released"):
         runner.launch(Step())
     assert staged.complete
-    assert staged.identity == open_runner(root / "new").weights_id != runner.weights_id
+    assert (
+        staged.identity
+        == peer.controls.stage_folder(root / "new").identity
+        != peer.controls.stage_folder(None).identity
+    )
     runner.controls.apply(staged)
     copy = gathered(peer.controls, runner.controls.read_weights(None))
     assert copy.complete
