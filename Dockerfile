@@ -41,7 +41,6 @@ RUN apt-get update \
     && setcap cap_ipc_lock=p /usr/local/bin/setpriv-ipc-lock
 RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf --mount=type=secret,id=ca.crt \
     pip install --constraint /lists/constraints.txt --requirement /lists/worker.txt
-COPY helm/with-ipc-lock /usr/local/bin/
 # GKE mounts the driver at /usr/local/nvidia, and leaves it to the image to look there.
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility PATH=$PATH:/usr/local/nvidia/bin LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 

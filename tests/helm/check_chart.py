@@ -215,3 +215,10 @@ def test_helm_test_waits_for_the_slower_role_and_keeps_its_log():
     test = render("--set=prefill.startupSeconds=5000")["Pod", "test"]
     assert test["spec"]["containers"][0]["command"][-1] == "5000"
     assert test["metadata"]["annotations"]["helm.sh/hook-delete-policy"] == "before-hook-creation"
+
+
+def test_an_rdma_worker_keeps_the_variables_that_setpriv_would_lose():
+    rendered = render("--set=worker.rdma.resource=rdma/ib,env[0].name=TMPDIR,env[1].name=HF_TOKEN")
+    (in_image,) = re.findall(r"LD_LIBRARY_PATH=\S+", (ROOT / "Dockerfile").read_text())
+    command = pod(rendered, "decode")["containers"][0]["command"]
+    assert command[command.index("env") + 1 : command.index("tini")] == [in_image, "TMPDIR=$(TMPDIR)"]

@@ -57,3 +57,17 @@ livenessProbe:
 {{- with .rdma.resource }}{{ $_ := set $limits . 1 }}{{ end -}}
 {{- toYaml (mergeOverwrite (deepCopy .resources) (dict "limits" $limits)) -}}
 {{- end -}}
+
+{{/*
+Takes `env`. setpriv must be the container's first program, or the capability is already lost. The C library takes
+some variables away from such a program, the image's LD_LIBRARY_PATH too, so they go past it as arguments.
+*/}}
+{{- define "kvbaton.withIpcLock" -}}
+{{- $command := list "setpriv-ipc-lock" "--inh-caps=+ipc_lock" "--ambient-caps=+ipc_lock" "env" "LD_LIBRARY_PATH=/usr/local/nvidia/lib64" -}}
+{{- range . -}}
+  {{- if regexMatch "^(LD_.*|MALLOC_.*|GCONV_PATH|GLIBC_TUNABLES|HOSTALIASES|LOCALDOMAIN|LOCPATH|NLSPATH|RES_OPTIONS|TMPDIR|TZDIR)$" .name -}}
+    {{- $command = append $command (printf "%s=$(%s)" .name .name) -}}
+  {{- end -}}
+{{- end -}}
+{{- concat $command (list "tini" "--" "kvbaton") | toJson -}}
+{{- end -}}

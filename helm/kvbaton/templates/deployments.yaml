@@ -84,7 +84,7 @@ spec:
         - name: {{ $name }}
           {{- include "kvbaton.image" (list $ ($isWorker | ternary "worker" "services")) | nindent 10 }}
           {{- if $rdma.resource }}
-          command: [with-ipc-lock, tini, --, kvbaton]
+          command: {{ include "kvbaton.withIpcLock" $.Values.env }}
           {{- end }}
           args: [{{ $component.command }}]
           env:
