@@ -27,8 +27,8 @@ lint-chart: install $(filter $(TOOLS)/%,$(HELMS)) ## Lint the chart, and validat
 	$(BIN)/python helm/schema.py --check
 	HELMS='$(HELMS)' $(CHECKS) --quiet tests/helm
 
-test-cluster: install $(TOOLS)/node/bin/kubelet $(TOOLS)/helm4/bin/helm ## As root: test the chart on a new local cluster, or on CONTEXT with REGISTRY
-	PATH="$(TOOLS)/node/bin:$(TOOLS)/helm4/bin:$$PATH" CLUSTER_CONTEXT='$(CONTEXT)' CLUSTER_REGISTRY='$(REGISTRY)' \
+test-cluster: install $(TOOLS)/node/bin/kubelet $(TOOLS)/helm4/bin/helm $(TOOLS)/valkey/bin/valkey-server ## As root: test the chart on a new local cluster, or on CONTEXT with REGISTRY
+	PATH="$(TOOLS)/node/bin:$(TOOLS)/helm4/bin:$$PATH:$(TOOLS)/valkey/bin" CLUSTER_CONTEXT='$(CONTEXT)' CLUSTER_REGISTRY='$(REGISTRY)' \
 		$(CHECKS) --exitfirst --verbose --capture=no --timeout=3600 --durations=0 tests/cluster $(ARGS)
 
 # Without micromamba, the tests of records use a valkey-server or redis-server on PATH.

@@ -56,9 +56,7 @@ class Cluster:
         self.kubectl("create", "--filename=-", stdin=json.dumps(manifest))
 
     def pods(self, component=None):
-        selector = (
-            f"app.kubernetes.io/component={component}" if component else "app.kubernetes.io/name=kvbaton"
-        )
+        selector = f"app.kubernetes.io/component={component}" if component else "app.kubernetes.io/component"
         return {pod["metadata"]["name"]: pod for pod in self.get("pods", f"--selector={selector}")["items"]}
 
     def settled(self):

@@ -1,4 +1,7 @@
-"""`make test-cluster` runs the check_*.py files here, which plain pytest does not collect."""
+"""`make test-cluster` runs the check_*.py files here, which plain pytest does not collect.
+
+They are the life of one release, in order: each check starts from where the last one ended.
+"""
 
 import os
 import secrets
@@ -10,6 +13,7 @@ import pytest
 
 from tests.cluster import images as builder
 from tests.cluster.cluster import Cluster
+from tests.cluster.restarts import Restarts
 
 CONTEXT, REGISTRY = os.environ.get("CLUSTER_CONTEXT"), os.environ.get("CLUSTER_REGISTRY")
 OUTPUT = Path(__file__).parents[2] / "build/cluster"
@@ -83,9 +87,22 @@ def release(cluster, images, revisions):
 
     for number, folder in enumerate(revisions):
         cluster.kubectl("create", "configmap", f"revision-{number}", f"--from-file={folder}")
-    release = Release(cluster, images, *clear_cases(revisions.values()))
+    release = Release(cluster, images, next(iter(revisions.values())), *clear_cases(revisions.values()))
     yield release
     release.uninstall()
+
+
+@pytest.fixture(scope="session")
+def restarts(cluster):
+    restarts = Restarts(cluster)
+    yield restarts
+    restarts.stop()
+
+
+@pytest.fixture(autouse=True)
+def no_restart(restarts):
+    yield
+    assert not restarts.take()
 
 
 @pytest.fixture(autouse=True)

@@ -61,7 +61,7 @@ def build(work, registry, tag):
     context = work / "tools"
     shutil.rmtree(context, ignore_errors=True)
     shutil.copytree(ROOT / "tests/cluster/tools", context)
-    for program in ("grpcurl", "jaeger-all-in-one", "catatonit"):
+    for program in ("grpcurl", "jaeger-all-in-one", "valkey-server", "catatonit"):
         shutil.copy(shutil.which(program), context)
     for target in ("tools", "pause"):
         arguments = [f"--build-arg=SERVICES={names['services']}", f"--target={target}"]

@@ -90,6 +90,30 @@ class LocalCluster(Cluster):
             resource, lambda: self.get("node/node")["status"]["allocatable"].get(resource) == str(count)
         )
 
+    def add_storage(self, volumes):
+        """A default StorageClass, with so many volumes for one node each."""
+        default = {"name": "local", "annotations": {"storageclass.kubernetes.io/is-default-class": "true"}}
+        kind = {"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass"}
+        self.create(kind | {"metadata": default, "provisioner": "kubernetes.io/no-provisioner"})
+        here = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": ["node"]}]}
+        for number in range(volumes):
+            (folder := self.state / f"volume-{number}").mkdir()
+            spec = {
+                "storageClassName": "local",
+                "accessModes": ["ReadWriteOnce"],
+                "capacity": {"storage": "1Gi"},
+                "local": {"path": str(folder)},
+                "nodeAffinity": {"required": {"nodeSelectorTerms": [here]}},
+            }
+            self.create(
+                {
+                    "apiVersion": "v1",
+                    "kind": "PersistentVolume",
+                    "metadata": {"name": folder.name},
+                    "spec": spec,
+                }
+            )
+
     def crash(self, program):
         """The node starts it again after a while."""
         self.inside("sh", "-c", 'kill -KILL "$0"', (self.state / f"{program}.pid").read_text())

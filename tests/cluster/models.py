@@ -11,7 +11,7 @@ PROMPT_TOKENS, ANSWER_TOKENS = 200, 800
 
 def save_revision(folder, number):
     # The configs differ, as a tokenizer tells models in folders apart by theirs.
-    model = save_tiny_model(folder, "llama", seed=number, max_position_embeddings=2048 + number)
+    model = save_tiny_model(folder, "llama", seed=number, max_position_embeddings=65536 + number)
     words = {f"▁w{token}": token for token in range(TINY["vocab_size"])}
     tokenizer = Tokenizer(models.WordLevel(words, unk_token="▁w0"))
     tokenizer.pre_tokenizer, tokenizer.decoder = pre_tokenizers.Metaspace(), decoders.Metaspace()
@@ -40,6 +40,13 @@ def clear_cases(revisions):
     clear = torch.stack(leads).amin(0) > 1e-4
     assert clear.sum() >= 5
     return prompts[clear].tolist(), [each[clear].tolist() for each in answers]
+
+
+@torch.no_grad()
+def wrong_tokens(model, prompt, answer):
+    """How many tokens of a greedy answer are not the best after those before them, near ties aside."""
+    logits = model(torch.tensor([prompt + answer])).logits[0, len(prompt) - 1 : -1]
+    return int((logits.amax(1) - logits[range(len(answer)), answer] > 1e-2).sum())
 
 
 def text_answer(model, prompt, tokens):

@@ -1,18 +1,50 @@
 """One Helm release on a cluster, and a pod that is its client."""
 
 import json
+import random
+import subprocess
 from contextlib import contextmanager
 
 from tests.cluster.cluster import CHART, eventually
-from tests.cluster.models import ANSWER_TOKENS
+from tests.cluster.models import ANSWER_TOKENS, wrong_tokens
 
 NAME = "kvbaton"
+CARD = "example.com/card"  # stands in for a GPU, so that the node can run out of them
+RECORDS = """
+import grpc, os, sys
+from kvbaton.v1 import records_pb2 as pb, records_pb2_grpc
+stub = records_pb2_grpc.RecordsStub(grpc.insecure_channel(sys.argv[1]))
+token = [("kvbaton-mesh-token", os.environ["KVBATON_MESH_TOKEN"])]
+if sys.argv[2:]:
+    assert stub.Write(pb.WriteRequest(key="test", put={"a": sys.argv[2].encode()}), metadata=token).written
+print(stub.Read(pb.ReadRequest(key="test"), metadata=token).fields["a"].decode(), end="")
+"""
+
+
+def revision(number):
+    return {"model": {"name": "tiny", "volume": {"configMap": {"name": f"revision-{number}"}}}}
+
+
+class HeldStream:
+    def __init__(self, process):
+        self._process = process
+
+    def tokens(self):
+        print(file=self._process.stdin, flush=True)
+        line = self._process.stdout.readline()
+        assert line.startswith("["), line
+        return json.loads(line)
+
+    def goes_on(self):
+        before = len(self.tokens())
+        eventually("the held stream to go on", lambda: len(self.tokens()) > before + 50)
 
 
 class Release:
-    def __init__(self, cluster, images, prompts, answers):
+    def __init__(self, cluster, images, model, prompts, answers):
         self.cluster = cluster
         self._images = images
+        self._model = model
         self._prompts = prompts
         self._answers = answers
         self._values = []
@@ -21,29 +53,29 @@ class Release:
         repository, _, tag = self._images["services"].rpartition(":")
         pull = "Never" if self.cluster.local else "IfNotPresent"
         image = {"registry": repository.rpartition("/")[0], "tag": tag, "pullPolicy": pull}
-        self._values = []
-        self._helm(
-            "install", {"image": image, "tracing": {"jaeger": {"image": self._images["tools"]}}}, values
-        )
+        tools = {"image": self._images["tools"]}
+        self._values = [{"image": image, "tracing": {"jaeger": tools}, "records": {"valkey": tools}}, values]
+        self._helm("install", self._values, wait=True)
         eventually("every pod", self.cluster.settled)
         self._start_client(pull)
 
-    def upgrade(self, values):
-        self._helm("upgrade", values)
+    def upgrade(self, values, *, keep=True, wait=True):
+        """Unless the values are kept, the next upgrade takes them back."""
+        self._helm("upgrade", [*self._values, values], wait)
+        self._values += [values] if keep else []
 
-    def _helm(self, verb, *more):
-        self._values += more
-        flags = [
-            f"--set-json={path}={json.dumps(value)}" for each in self._values for path, value in _leaves(each)
-        ]
+    def _helm(self, verb, layers, wait):
+        flags = [f"--set-json={path}={json.dumps(value)}" for each in layers for path, value in _leaves(each)]
         values = [
             f"--values={each}"
             for each in (CHART / "examples/cpu-trial.yaml", CHART.parents[1] / "tests/cluster/values.yaml")
         ]
-        self.cluster.helm(verb, NAME, CHART, *values, *flags, "--wait", "--timeout=10m")
+        self.cluster.helm(verb, NAME, CHART, *values, *flags, *(["--wait"] if wait else []), "--timeout=10m")
 
     def uninstall(self):
-        self.cluster.kubectl("delete", "pod/client", "--ignore-not-found", "--grace-period=1")
+        self.cluster.kubectl(
+            "delete", "pod/client", f"pod/{NAME}-test", "--ignore-not-found", "--grace-period=1"
+        )
         self.cluster.helm("uninstall", NAME, "--ignore-not-found", "--wait")
         eventually("the pods to go", lambda: not self.cluster.pods(), 90)
 
@@ -80,6 +112,17 @@ class Release:
         )
         return json.loads(status)["workers"]
 
+    def replicas(self, *roles):
+        return [self.cluster.get(f"deployment/{NAME}-{each}")["spec"]["replicas"] for each in roles]
+
+    def records(self, *new):
+        """A test record as a tokenizer reads it from each KV store, after the first has written `new`."""
+        python = ["exec", f"deployment/{NAME}-tokenizer", "--", "python", "-c", RECORDS]
+        return [
+            self.cluster.kubectl(*python, f"{pod['status']['podIP']}:50051", *(() if index else new))
+            for index, pod in enumerate(self.cluster.pods("kvstore").values())
+        ]
+
     def metric(self, pod, name):
         """The sum of a pod's samples of that name."""
         page = self.cluster.kubectl(
@@ -102,6 +145,23 @@ class Release:
     def await_more_streams(self, count=4):
         before = len(self.outcomes())
         eventually("more streams to end", lambda: len(self.outcomes()) >= before + count)
+
+    @contextmanager
+    def held_stream(self, host=NAME, prompt_tokens=8):
+        """A stream that lasts for the whole block. It may not fail, and `transformers` checks its every token."""
+        prompt = random.Random(0).choices(range(3, 300), k=prompt_tokens)
+        command = self.cluster.kubectl_command(
+            "exec", "--stdin", "client", "--", "python", "/tools/hold.py", host, json.dumps(prompt)
+        )
+        with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
+            stream = HeldStream(process)
+            stream.goes_on()
+            yield stream
+            stream.goes_on()
+            tokens = stream.tokens()
+        wrong = wrong_tokens(self._model, prompt, tokens)
+        print(f"a held stream of {len(tokens)} tokens: {wrong} wrong")
+        assert not wrong
 
     @contextmanager
     def under_load(self, streams, revisions=(0,)):

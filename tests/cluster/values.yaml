@@ -5,7 +5,7 @@ tokenizer:
   maxReplicas: 3
 worker:
   startupSeconds: 300
-  settings: {max-running: 4}
+  settings: {max-running: 4, kv-tokens: 65536}
   resources:
     requests: {cpu: 100m, memory: 512Mi}
 autoscaling:
