@@ -8,20 +8,12 @@ from pathlib import Path
 from typing import Any
 
 from .errors import StartupError
-from .json_files import parse_json, read_json, read_optional
+from .json_files import read_json, read_optional
+from .model_config import ARCHITECTURES, ENCODERS, full_rope, is_nested, read_model_config, text_part
 from .pooling import Pooling, has_modules, longest_input, read_pooling
 from .settings import ModelSettings
 
-_DECODERS = {"llama": "Llama", "qwen2": "Qwen2", "qwen3": "Qwen3"}
-_ENCODERS = {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
-ARCHITECTURES = {
-    **{kind: (f"{stem}ForCausalLM", f"{stem}Model") for kind, stem in _DECODERS.items()},
-    "idefics3": ("Idefics3ForConditionalGeneration",),
-    **{
-        kind: (f"{stem}Model", f"{stem}ForSequenceClassification", f"{stem}ForMaskedLM")
-        for kind, stem in _ENCODERS.items()
-    },
-}
+_VISION_DECODERS = ("llama", "qwen2", "qwen3")
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"]
 _WEIGHTS, _WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
@@ -49,16 +41,22 @@ class Checkpoint:
     generates: bool = True
     pooling: Pooling | None = None
     vision: Vision | None = None
+    native: bool = True  # False for a decoder that runs from its `transformers` class
+
+    @property
+    def nested(self) -> bool:
+        """Whether the language model is one part of a larger one."""
+        return is_nested(self.config)
 
     @property
     def text_config(self) -> dict[str, Any]:
         """The part of the config that describes the language model."""
-        return self.config["text_config"] if self.vision else self.config
+        return text_part(self.config)
 
     @property
     def encoder(self) -> bool:
         """Every token attends to all others, so a sequence is computed in one step and leaves no KV."""
-        return self.config.get("model_type") in _ENCODERS
+        return self.config.get("model_type") in ENCODERS
 
     def identity(self) -> dict[str, str]:
         """The fingerprint fields that a tokenizer and its workers must share."""
@@ -90,21 +88,6 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def read_model_config(folder: Path, override: str | None) -> dict[str, Any]:
-    config = read_json(folder / "config.json")
-    changes = parse_json(override, "--config-override") if override else {}
-    if config.get("model_type") in list(_ENCODERS):
-        return config | changes
-    if config.get("model_type") != "idefics3":
-        return _override(config, changes)
-    text, text_changes = config.get("text_config"), changes.get("text_config", {})
-    if not isinstance(text, dict) or not isinstance(text_changes, dict):
-        raise StartupError("the config's text_config must be a JSON object")
-    if misplaced := sorted(changes.keys() & (text.keys() | {"rope_scaling", "rope_theta"}) - config.keys()):
-        raise StartupError(f"--config-override must give this model's {misplaced[0]} inside text_config")
-    return config | changes | {"text_config": _override({"model_type": "llama"} | text, text_changes)}
-
-
 def image_settings(folder: Path) -> dict[str, Any]:
     """The image processor's config, which has two places."""
     nested = read_optional(folder / "processor_config.json").get("image_processor")
@@ -128,13 +111,16 @@ def open_checkpoint(settings: ModelSettings, *, weights: bool) -> Checkpoint:
     config = read_model_config(folder, settings.config_override)
     architecture = _architecture(settings.model, config)
     vision = _vision(folder, config) if config["model_type"] == "idefics3" else None
-    generates = architecture.endswith(("CausalLM", "Generation")) and not has_modules(folder)
-    pooling, limit = None, _position_limit(config["text_config"] if vision else config)
+    generates = architecture.endswith(("CausalLM", "Generation", "LMHeadModel")) and not has_modules(folder)
+    native, text = config["model_type"] in ARCHITECTURES, text_part(config)
+    if not native and settings.context_length:  # some configs have no limit
+        text = {"max_position_embeddings": settings.context_length} | text
+    pooling, limit = None, _position_limit(text)
     if settings.pooling or not generates:
         pooling = read_pooling(
             folder, config, settings.pooling, scores=architecture.endswith("Classification")
         )
-        if pooling.mode == "cls" and config["model_type"] not in _ENCODERS:
+        if pooling.mode == "cls" and config["model_type"] not in ENCODERS:
             raise StartupError("pooling mode cls is not supported for a decoder; supported: lasttoken, mean")
     if not generates:
         limit = min(limit, longest_input(folder) or limit)
@@ -143,7 +129,7 @@ def open_checkpoint(settings: ModelSettings, *, weights: bool) -> Checkpoint:
             f"--context-length {settings.context_length} is above the model's limit of {limit}"
         )
     checkpoint = Checkpoint(
-        folder, commit, config, settings.context_length or limit, generates, pooling, vision
+        folder, commit, config, settings.context_length or limit, generates, pooling, vision, native
     )
     if weights:
         if commit:
@@ -171,41 +157,27 @@ def _download(settings: ModelSettings, revision: str | None, patterns: list[str]
         ) from None
 
 
-def _override(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """Apply the override, and gather the rope settings, which have two spellings, in `rope_parameters`."""
-    merged = config | changes
-    rope: dict[str, Any] = {}
-    for source in (config, changes):
-        if source.keys() & {"rope_scaling", "rope_parameters"}:
-            scaling = source.get("rope_scaling") or source.get("rope_parameters") or {}
-            if not isinstance(scaling, dict):
-                raise StartupError(f"the rope scaling must be a JSON object, not {scaling!r}")
-            rope = {key: rope[key] for key in rope.keys() & {"rope_theta"}} | scaling
-        if "rope_theta" in source:
-            rope["rope_theta"] = source["rope_theta"]
-    rope.setdefault("rope_type", rope.pop("type", "default"))
-    merged.pop("rope_scaling", None)
-    merged.pop("rope_theta", None)
-    return merged | {"rope_parameters": rope}
-
-
 def _architecture(name: str, config: dict[str, Any]) -> str:
-    expected = ARCHITECTURES.get(str(config.get("model_type")), ())
+    kind = str(config.get("model_type"))
+    expected = ARCHITECTURES.get(kind, ())
     found = config.get("architectures") or expected[:1] or [config.get("model_type")]
-    if not (known := [each for each in expected if each in found]):
+    known = [each for each in expected if each in found]
+    if not expected and isinstance(config.get("model_type"), str):
+        known = [each for each in found if str(each).endswith(("ForCausalLM", "LMHeadModel"))]
+    if not known:
         supported = ", ".join(expected or [names[0] for names in ARCHITECTURES.values()])
         raise StartupError(f"model {name!r} is a {found[0]}, which is not supported; supported: {supported}")
     if config.get("quantization_config"):
         raise StartupError(f"model {name!r} is quantised, which is not supported")
-    if config["model_type"] in _DECODERS and config.get("is_causal") is False:
+    if kind not in ENCODERS and text_part(config).get("is_causal") is False:
         raise StartupError(f"model {name!r} is a decoder with is_causal set to false, which is not supported")
     return known[0]
 
 
 def _vision(folder: Path, config: dict[str, Any]) -> Vision:
-    if (kind := config["text_config"]["model_type"]) not in list(_DECODERS):
+    if (kind := config["text_config"]["model_type"]) not in _VISION_DECODERS:
         raise StartupError(
-            f"a language model of type {kind} is not supported; supported: {', '.join(_DECODERS)}"
+            f"a language model of type {kind} is not supported; supported: {', '.join(_VISION_DECODERS)}"
         )
     images, tower = image_settings(folder), config.get("vision_config") or {}
     normalises = images.get("do_normalize", True)
@@ -238,10 +210,10 @@ def _position_limit(config: dict[str, Any]) -> int:
     limit = config.get("max_position_embeddings")
     if not isinstance(limit, int) or limit < 2:
         raise StartupError(f"the config's max_position_embeddings must be a number of tokens, not {limit!r}")
-    if config["model_type"] in _ENCODERS:
+    if config.get("model_type") in ENCODERS:
         return limit - first_position(config)
-    rope = config["rope_parameters"]
-    if rope["rope_type"] not in ("linear", "yarn"):
+    rope = full_rope(config)
+    if rope.get("rope_type") not in ("linear", "yarn"):
         return limit
     # These two stretch the trained length. Some configs count that in their limit, and some do not.
     factor, trained = rope.get("factor") or 1, rope.get("original_max_position_embeddings", limit)

@@ -46,7 +46,7 @@ def random_model(auto_class, family, seed=0, **config):
 
 
 def save_tiny_model(folder, family, *, seed=0, max_shard_size="50GB", **config):
-    """Save a seeded model of "llama", "qwen2" or "qwen3", without a tokenizer, and return it in float32."""
+    """Save a seeded model of this model type, without a tokenizer, and return it in float32."""
     model = random_model(AutoModelForCausalLM, family, seed, **TINY | config)
     model.save_pretrained(folder, max_shard_size=max_shard_size)
     return model

@@ -1,34 +1,35 @@
 """The memory that holds KV pages: one allocation on the device, and host memory to swap to."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.choice import kernels_for
+from ..kernels.choice import kernels_for, pair_for
 from .pages import FIRST_PAGE, paired_runs
 
 _SLAB_BYTES = 64 << 20  # host memory is taken in pieces of this size, when first used
 
 
+class PageFormat(NamedTuple):
+    tokens: int
+    nbytes: int  # a multiple of 8
+    dtype: torch.dtype
+    contents: str  # differs whenever what the layers store does
+
+
 class PagePool:
-    def __init__(
-        self,
-        pages: int,
-        page_shape: tuple[int, ...],
-        dtype: torch.dtype,
-        device: torch.device,
-        swap_bytes: int = 0,
-    ) -> None:
-        """page_shape: (kv heads, layers, 2, tokens, dim)"""
-        self.pages = pages
-        self.page_size = page_shape[3]
-        self.page_bytes = math.prod(page_shape) * dtype.itemsize
+    """`tensor` is [page, elements]. Only the layers know what lies where in a page."""
+
+    def __init__(self, pages: int, page: PageFormat, device: torch.device, swap_bytes: int = 0) -> None:
+        self.pages, self.page_size, self.page_bytes = pages, page.tokens, page.nbytes
         self.host_pages = swap_bytes // self.page_bytes
-        self._shape, self._dtype, self._device = (FIRST_PAGE + pages, *page_shape), dtype, device
+        self._shape = FIRST_PAGE + pages, page.nbytes // page.dtype.itemsize
+        self._dtype, self._device, self._contents = page.dtype, device, page.contents
+        self._copy_pages = pair_for("copies", device.type).copy_pages
         self._checksums = kernels_for(device.type).checksums
         self._slab_pages = max(1, _SLAB_BYTES // self.page_bytes)
         self._slabs: dict[int, Tensor] = {}
@@ -48,15 +49,14 @@ class PagePool:
 
     def _hold(self, pages: int) -> None:
         self.tensor = torch.empty(pages, *self._shape[1:], dtype=self._dtype, device=self._device)
-        self._bytes = self.tensor.flatten(1).view(torch.uint8)
+        self._bytes = self.tensor.view(torch.uint8)
 
     def layout(self) -> dict[str, str]:
         """The fingerprint fields that two pools must share to exchange pages."""
-        _, kv_heads, layers, _, _, dim = self.tensor.shape
         return {
             "kv_dtype": str(self.tensor.dtype).removeprefix("torch."),
             "page_size": str(self.page_size),
-            "kv_shape": f"{kv_heads} heads x {layers} layers x {dim}",
+            "kv_shape": self._contents,
         }
 
     def checksums(self, pages: list[int]) -> list[int]:
@@ -83,6 +83,18 @@ class PagePool:
             for page, at, count in paired_runs(zip(pages, range(len(pages)), strict=True)):
                 self._bytes[page : page + count].copy_(staged[at : at + count], non_blocking=True)
 
+    def copy(self, pairs: list[tuple[int, int]]) -> None:
+        """Queue copies of (from page, to page), in order with the steps and with each other."""
+        if not pairs:
+            return
+        sources, targets = map(set, zip(*pairs, strict=True))
+        if len(pairs) > 1 and (len(targets) < len(pairs) or not sources.isdisjoint(targets)):
+            self.copy(pairs[: len(pairs) // 2])
+            self.copy(pairs[len(pairs) // 2 :])
+            return
+        index = self._index([page for pair in pairs for page in pair], pinned=True)
+        self._copy_pages(self._bytes.view(torch.int64), index.view(-1, 2))
+
     def swap_out(self, pairs: list[tuple[int, int]]) -> None:
         """Queue copies of (page, host page) to the host, in order with the steps."""
         for on_device, on_host in self._swap_runs(pairs):
@@ -103,13 +115,16 @@ class PagePool:
                 yield self._bytes[page : page + size], self._slabs[slab][at : at + size]
                 page, host_page, count = page + size, host_page + size, count - size
 
-    def _index(self, pages: list[int]) -> Tensor:
+    def _index(self, pages: list[int], *, pinned: bool = False) -> Tensor:
         # On a GPU, a page outside the pool would cost the process its CUDA context.
         if pages and not 0 <= min(pages) <= max(pages) < len(self.tensor):
             raise ValueError(
                 f"pages {min(pages)} to {max(pages)} are not all in a pool of {len(self.tensor)}"
             )
-        return torch.tensor(pages, dtype=torch.int64).to(self.tensor.device, non_blocking=True)
+        index = torch.tensor(pages, dtype=torch.int64)
+        if pinned and self.tensor.is_cuda:  # a large copy from pageable memory would wait for queued steps
+            index = index.pin_memory()
+        return index.to(self.tensor.device, non_blocking=True)
 
     @contextmanager
     def _beside_steps(self) -> Iterator[None]:

@@ -21,20 +21,27 @@ class Blocks(NamedTuple):
 
 # Measured on an H200 with 16-bit heads of 128. The modest blocks fit any card and number type.
 TUNED = {"decode": Blocks(16, 32, 2, 3), "split": Blocks(16, 32, 4, 3), "prefill": Blocks(128, 64, 4, 3)}
+# For 16-bit heads of 256: the largest that neither spill registers nor outgrow shared memory.
+WIDE = {"decode": Blocks(16, 32, 4, 3), "split": Blocks(16, 32, 4, 3), "prefill": Blocks(128, 64, 8, 3)}
 _MODEST = {"decode": Blocks(16, 32, 4, 2), "split": Blocks(16, 32, 4, 2), "prefill": Blocks(32, 32, 4, 2)}
 _BUSY_PROGRAMS = 1024  # decode splits each context until about this many programs share the card
 _MOST_SPLITS = 32
 
 
-def attend(queries: Tensor, pool: Tensor, layer: int, batch: Batch) -> Tensor:
+def attend(
+    queries: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float | None = None, window: int = 0
+) -> Tensor:
     tokens, heads, dim = queries.shape
     _, kv_heads, layers, _, page_size, _ = pool.shape
     blocks = TUNED if is_hopper(pool.device) and pool.itemsize * dim <= 256 else _MODEST
+    if is_hopper(pool.device) and pool.itemsize == 2 and 128 < dim <= 256:
+        blocks = WIDE
     out = queries.new_empty(tokens, heads * dim)
     width, early = max(16, triton.next_power_of_2(dim)), early_start(pool.device)
     shared = (
         queries, pool, batch.slots, batch.page_table, batch.page_table.shape[1], layer,
-        math.log2(math.e) / math.sqrt(dim), queries.stride(0), heads, kv_heads, layers, page_size, dim, width,
+        math.log2(math.e) * (dim**-0.5 if scale is None else scale), queries.stride(0), queries.stride(1),
+        heads, kv_heads, layers, page_size, dim, width, pool.stride(0), window,
     )  # fmt: skip
     if rows := len(batch.lengths):
         splits = max(1, min(_BUSY_PROGRAMS // (rows * kv_heads), _MOST_SPLITS))
@@ -65,6 +72,7 @@ def _scan(
     query: tl.tensor, own: tl.tensor, state: tl.tuple, keys: tl.tensor, pages: tl.tensor,
     first: tl.tensor, stop: tl.tensor, scale: float,
     PAGE_STRIDE: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
+    WINDOW: tl.constexpr = 0,
 ) -> tl.tuple:  # fmt: skip
     """Fold the positions from `first` to `stop` into a running softmax, in base 2.
 
@@ -83,6 +91,8 @@ def _scan(
         scores = tl.dot(query, tl.trans(_load_heads(where, dims, DIM)), input_precision="ieee")
         if MASKED:
             scores = tl.where(at[None, :] <= own, scores, -float("inf"))
+        if WINDOW > 0:
+            scores = tl.where(at[None, :] > own - WINDOW, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1) * scale)
         weights, fade = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
         values = _load_heads(where + PAGE * DIM, dims, DIM)
@@ -105,8 +115,9 @@ def _empty_state(QUERIES: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
 @triton.jit(do_not_specialize=["table_width", "layer"])
 def _decode(
     queries: tl.tensor, pool: tl.tensor, slots: tl.tensor, table: tl.tensor,
-    table_width: int, layer: int, scale: float, STRIDE: tl.constexpr, HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr, LAYERS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
+    table_width: int, layer: int, scale: float, STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, LAYERS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
+    WIDTH: tl.constexpr, PAGE_STRIDE: tl.constexpr, WINDOW: tl.constexpr,
     lengths: tl.tensor, parts: tl.tensor, weights: tl.tensor,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -117,17 +128,19 @@ def _decode(
     length = tl.load(lengths + row)
     pages = table + tl.load(slots + row) * table_width
     # The length is read here and not given at launch, so one graph serves every length.
-    share = tl.cdiv(length, splits * KEYS) * KEYS
-    first, stop = split * share, tl.minimum(split * share + share, length)
+    seen = tl.minimum(length, WINDOW) if WINDOW > 0 else length
+    share = tl.cdiv(seen, splits * KEYS) * KEYS
+    first = length - seen + split * share if WINDOW > 0 else split * share
+    stop = tl.minimum(first + share, length)
     members, dims = tl.arange(0, QUERIES), tl.arange(0, WIDTH)[None, :]
     head = kv_head * GROUP + members
     real = (members < GROUP)[:, None] & (dims < DIM)
     keys = pool + (kv_head * LAYERS + layer) * PLANE
     await_inputs(EARLY)
-    query = tl.load(queries + row * STRIDE + head[:, None] * DIM + dims, real, 0.0)
+    query = tl.load(queries + row * STRIDE + head[:, None] * HEAD_STRIDE + dims, real, 0.0)
     found, top, total = _scan(
         query, length - 1, _empty_state(QUERIES, WIDTH), keys, pages, first, stop, scale,
-        KV_HEADS * LAYERS * PLANE, PAGE, DIM, KEYS, True,
+        PAGE_STRIDE, PAGE, DIM, KEYS, True,
     )  # fmt: skip
     total = tl.maximum(total, 1e-30)  # a split beyond the sequence's end has found nothing
     part = (row * HEADS + head) * splits + split
@@ -155,14 +168,14 @@ def _merge(
 @triton.jit(do_not_specialize=["table_width", "layer"])
 def _prefill(
     queries: tl.tensor, pool: tl.tensor, slots: tl.tensor, table: tl.tensor,
-    table_width: int, layer: int, scale: float, STRIDE: tl.constexpr, HEADS: tl.constexpr,
-    KV_HEADS: tl.constexpr, LAYERS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
+    table_width: int, layer: int, scale: float, STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr, KV_HEADS: tl.constexpr, LAYERS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
+    WIDTH: tl.constexpr, PAGE_STRIDE: tl.constexpr, WINDOW: tl.constexpr,
     positions: tl.tensor, tiles: tl.tensor, out: tl.tensor,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: one head, for a run of tokens within one tile."""
     PLANE: tl.constexpr = 2 * PAGE * DIM
-    PAGE_STRIDE: tl.constexpr = KV_HEADS * LAYERS * PLANE
     head, tile, skipped = tl.program_id(0), tl.program_id(1), tl.program_id(2) * QUERIES
     token = tl.load(tiles + 2 * tile) + skipped
     count = tl.minimum(tl.load(tiles + 2 * tile + 1) - skipped, QUERIES)
@@ -173,11 +186,23 @@ def _prefill(
     pages = table + tl.load(slots + token) * table_width
     members, dims = tl.arange(0, QUERIES)[:, None], tl.arange(0, WIDTH)[None, :]
     tokens, real = (token + members).to(tl.int64), (members < count) & (dims < DIM)
-    query = tl.load(queries + tokens * STRIDE + head * DIM + dims, real, 0.0)
+    query = tl.load(queries + tokens * STRIDE + head * HEAD_STRIDE + dims, real, 0.0)
     keys = pool + (head // (HEADS // KV_HEADS) * LAYERS + layer) * PLANE
     own, past = start + members, start // KEYS * KEYS  # every query sees all before `past`, with no mask
     state = _empty_state(QUERIES, WIDTH)
-    state = _scan(query, own, state, keys, pages, 0, past, scale, PAGE_STRIDE, PAGE, DIM, KEYS, False)
+    if WINDOW > 0:
+        # A query may see nothing of the first keys, and -inf as its highest score would give NaN.
+        state = state[0], tl.full([QUERIES], -1e30, tl.float32), state[2]
+        lowest = tl.maximum(start - WINDOW + 1, 0)
+        edge = lowest + tl.cdiv(tl.maximum(start + count - WINDOW - lowest, 0), KEYS) * KEYS
+        past = edge + tl.maximum(start - edge, 0) // KEYS * KEYS
+        state = _scan(
+            query, own, state, keys, pages, lowest, tl.minimum(edge, start + count), scale,
+            PAGE_STRIDE, PAGE, DIM, KEYS, True, WINDOW,
+        )  # fmt: skip
+        state = _scan(query, own, state, keys, pages, edge, past, scale, PAGE_STRIDE, PAGE, DIM, KEYS, False)
+    else:
+        state = _scan(query, own, state, keys, pages, 0, past, scale, PAGE_STRIDE, PAGE, DIM, KEYS, False)
     state = _scan(
         query, own, state, keys, pages, past, start + count, scale, PAGE_STRIDE, PAGE, DIM, KEYS, True
     )

@@ -1,6 +1,5 @@
 """Causal attention over pages, in torch."""
 
-from functools import lru_cache
 from typing import NamedTuple
 
 import torch
@@ -16,37 +15,52 @@ class _Group(NamedTuple):
     """Sequences with as many queries each, which attend in one call."""
 
     tokens: Tensor  # [sequences * queries]
-    vectors: Tensor  # [2 * sequences * kv heads * positions], rows of pool.view(-1, dim) in layer 0
+    vectors: Tensor  # [2 * sequences * kv heads * positions], offsets in the pool for layer 0
     mask: Tensor  # [sequences, 1, queries, positions], added to the scores
 
 
-def attend(queries: Tensor, pool: Tensor, layer: int, batch: Batch) -> Tensor:
-    """Each token attends to its sequence up to itself. Nothing beyond that is read from the pool.
+class _Pool(NamedTuple):
+    kv_heads: int
+    page_size: int
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+
+def attend(
+    queries: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float | None = None, window: int = 0
+) -> Tensor:
+    """Each token attends to its sequence up to itself, or to the last `window` positions of that.
+
+    Nothing else is read from the pool.
 
     queries: [tokens, heads, dim]. pool: [page, kv head, layer, 2, token, dim].
     Returns [tokens, heads * dim].
     """
     _, kv_heads, _, _, page_size, dim = pool.shape
-    vectors = pool.view(-1, dim)[layer * 2 * page_size :]
+    skipped = layer * 2 * page_size * dim
+    span = (len(pool) - 1) * pool.stride(0) + kv_heads * pool.stride(1) - skipped
+    vectors = pool.as_strided((span - dim + 1, dim), (1, 1), pool.storage_offset() + skipped)
     out = queries.new_zeros(queries.shape)
-    for group in _groups(batch, pool.shape, pool.dtype):
+    for group in batch.shared(_groups, _Pool(kv_heads, page_size, pool.stride(), pool.dtype), window):
         sequences, _, count, positions = group.mask.shape
         keys, values = vectors.index_select(0, group.vectors).view(2, sequences, kv_heads, positions, dim)
         asking = queries.index_select(0, group.tokens)
         if count == 1:  # the heads that share a key stand in for a run of queries
             asking = asking.view(sequences, kv_heads, -1, dim)
-            found = F.scaled_dot_product_attention(asking, keys, values, group.mask).flatten(1, 2)
+            found = F.scaled_dot_product_attention(asking, keys, values, group.mask, scale=scale)
+            found = found.flatten(1, 2)
         else:
             asking = asking.transpose(0, 1)[None]
-            found = F.scaled_dot_product_attention(asking, keys, values, group.mask, enable_gqa=True)
+            found = F.scaled_dot_product_attention(
+                asking, keys, values, group.mask, scale=scale, enable_gqa=True
+            )
             found = found[0].transpose(0, 1)
         out.index_copy_(0, group.tokens, found)
     return out.flatten(1)
 
 
-@lru_cache(maxsize=1)  # every layer of a step asks for the same
-def _groups(batch: Batch, pool_shape: torch.Size, dtype: torch.dtype) -> list[_Group]:
-    lengths = [length for length in batch.lengths.tolist() if length]
+def _groups(batch: Batch, pool: _Pool, window: int) -> list[_Group]:
+    lengths = [min(length, window or length) for length in batch.lengths.tolist() if length]
     alike: list[list[int]] = []  # rows of one token, of lengths that waste little padding
     for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
         longest = lengths[alike[-1][0]] if alike else 0
@@ -56,18 +70,21 @@ def _groups(batch: Batch, pool_shape: torch.Size, dtype: torch.dtype) -> list[_G
             alike.append([row])
     members = [torch.tensor(rows)[:, None] for rows in alike]
     members += [torch.arange(first, first + count)[None] for first, count in batch.tiles.tolist() if count]
-    return [_group(tokens, batch, pool_shape, dtype) for tokens in members]
+    return [_group(tokens, batch, pool, window) for tokens in members]
 
 
-def _group(tokens: Tensor, batch: Batch, pool_shape: torch.Size, dtype: torch.dtype) -> _Group:
+def _group(tokens: Tensor, batch: Batch, pool: _Pool, window: int) -> _Group:
     """tokens: [sequences, queries]"""
-    _, kv_heads, layers, _, page_size, _ = pool_shape
     own = batch.positions[tokens].long()
-    positions = torch.arange(int(own.max()) + 1)
-    mask = torch.where(positions <= own[:, None, :, None], 0.0, -torch.inf).to(dtype)
+    lowest = (own[:, :1] - window + 1).clamp(min=0) if window else torch.zeros_like(own[:, :1])
+    positions = lowest + torch.arange(int((own - lowest).max()) + 1)
+    behind = own[:, None, :, None] - positions[:, None, None]
+    seen = (behind >= 0) & (behind < window) if window else behind >= 0
     # A mask does not hide a stale NaN, so padding repeats the sequence's last position.
     read = torch.minimum(positions, own[:, -1:])
-    pages = batch.page_table[batch.slots[tokens[:, :1]], read // page_size].long()
-    heads = pages[:, None] * kv_heads + torch.arange(kv_heads)[:, None]
-    keys = heads * (layers * 2 * page_size) + read[:, None] % page_size
-    return _Group(tokens.flatten(), torch.stack([keys, keys + page_size]).flatten(), mask)
+    pages = batch.page_table[batch.slots[tokens[:, :1]], read // pool.page_size].long()
+    of_page, of_head, _, of_plane, of_token, _ = pool.strides
+    places = pages * of_page + read % pool.page_size * of_token
+    keys = places[:, None] + torch.arange(pool.kv_heads)[:, None] * of_head
+    mask = torch.where(seen, 0.0, -torch.inf).to(pool.dtype)
+    return _Group(tokens.flatten(), torch.stack([keys, keys + of_plane]).flatten(), mask)

@@ -12,7 +12,7 @@ _TOKENS, _OUTPUTS, _INPUTS = 128, 128, 64  # of a tile; measured on an H200
 _BAND = 16  # tiles of tokens that go through the weight together, and stay in L2
 
 
-def gated_matmul(x: Tensor, weight: Tensor) -> Tensor:
+def gated_matmul(x: Tensor, weight: Tensor, gelu: bool = False) -> Tensor:
     """x: [tokens, inputs]. weight: [2 * outputs, inputs]. Returns [tokens, outputs].
 
     Inputs and outputs must be multiples of 16 bytes.
@@ -24,7 +24,7 @@ def gated_matmul(x: Tensor, weight: Tensor) -> Tensor:
         TensorDescriptor.from_tensor(x, [_TOKENS, _INPUTS]),
         TensorDescriptor.from_tensor(weight.view(2, outputs, inputs), [2, _OUTPUTS, _INPUTS]),
         TensorDescriptor.from_tensor(out, [_TOKENS, _OUTPUTS]),
-        tokens, outputs, inputs, _TOKENS, _OUTPUTS, _INPUTS, _BAND, num_warps=8, num_stages=3,
+        tokens, outputs, inputs, _TOKENS, _OUTPUTS, _INPUTS, _BAND, gelu, num_warps=8, num_stages=3,
     )  # fmt: skip
     return out
 
@@ -32,7 +32,7 @@ def gated_matmul(x: Tensor, weight: Tensor) -> Tensor:
 @triton.jit(do_not_specialize=["tokens"])
 def _gated_matmul(
     x: tl.tensor, weight: tl.tensor, out: tl.tensor, tokens: int, N: tl.constexpr, K: tl.constexpr,
-    TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, BAND: tl.constexpr,
+    TOKENS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, BAND: tl.constexpr, GELU: tl.constexpr,
 ) -> None:  # fmt: skip
     """Each program takes tiles in turn, so that the loads of one overlap the store of the last."""
     down, across = tl.cdiv(tokens, TOKENS), tl.cdiv(N, OUTPUTS)
@@ -45,4 +45,4 @@ def _gated_matmul(
             weights = tl.reshape(weight.load([0, column, start]), 2 * OUTPUTS, INPUTS)
             sums = tl.dot(x.load([row, start]), tl.trans(weights), sums)
         gate, up = tl.split(tl.permute(tl.reshape(sums, TOKENS, 2, OUTPUTS), 0, 2, 1))
-        out.store([row, column], gated(gate, up).to(out.dtype))
+        out.store([row, column], gated(gate, up, GELU).to(out.dtype))

@@ -20,21 +20,22 @@ def norm_linear(x: Tensor, norm: Norm, linear: Linear) -> Tensor:
     return norm_matvec(x, norm, linear) if len(x) == 1 else F.linear(rms_norm(x, norm), *linear)
 
 
-def norm_gated_linear(x: Tensor, norm: Norm, linear: Linear) -> Tensor:
+def norm_gated_linear(x: Tensor, norm: Norm, linear: Linear, activation: str = "silu") -> Tensor:
+    gelu = activation == "gelu_tanh"
     aligned = linear.bias is None and not any(size % 16 for size in linear.weight.shape)
     if len(x) >= FUSED_GATE_TOKENS and aligned and _has_tma(x):
-        return gated_matmul(rms_norm(x, norm), linear.weight)
+        return gated_matmul(rms_norm(x, norm), linear.weight, gelu)
     # For one token too: at this size, cuBLAS gains more over our matvec than two more launches cost.
-    return gate(F.linear(rms_norm(x, norm), *linear))
+    return gate(F.linear(rms_norm(x, norm), *linear), gelu)
 
 
-def add_linear(residual: Tensor, x: Tensor, linear: Linear) -> None:
+def add_linear(residual: Tensor, x: Tensor, linear: Linear, scale: float = 1.0) -> None:
     if len(x) == 1:
-        add_matvec(residual, x, linear)
+        add_matvec(residual, x, linear, scale)
         return
-    residual.addmm_(x, linear.weight.T)
+    residual.addmm_(x, linear.weight.T, alpha=scale)
     if linear.bias is not None:
-        residual += linear.bias
+        residual.add_(linear.bias, alpha=scale)
 
 
 def _has_tma(x: Tensor) -> bool:

@@ -15,7 +15,14 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     """x: [..., width]"""
     wide = x.float()
     scale = (wide * wide).mean(-1, keepdim=True).add_(norm.eps).rsqrt_()
+    if norm.offset:
+        return (wide * scale * (norm.weight.float() + norm.offset)).to(x.dtype)
     return (wide * scale).to(x.dtype).mul_(norm.weight)
+
+
+def add_norm(residual: Tensor, x: Tensor, norm: Norm, scale: float = 1.0) -> None:
+    """residual += scale * norm(x), both [tokens, width]"""
+    residual.add_(rms_norm(x, norm), alpha=scale)
 
 
 def norm_linear(x: Tensor, norm: Norm, linear: Linear) -> Tensor:
@@ -23,15 +30,15 @@ def norm_linear(x: Tensor, norm: Norm, linear: Linear) -> Tensor:
     return product(rms_norm(x, norm), linear)
 
 
-def norm_gated_linear(x: Tensor, norm: Norm, linear: Linear) -> Tensor:
+def norm_gated_linear(x: Tensor, norm: Norm, linear: Linear, activation: str = "silu") -> Tensor:
     """x: [tokens, inputs]. The first half of the outputs gates the second: [tokens, outputs / 2]."""
     gate, up = norm_linear(x, norm, linear).chunk(2, dim=1)
-    return F.silu(gate).mul_(up)
+    return (F.gelu(gate, approximate="tanh") if activation == "gelu_tanh" else F.silu(gate)).mul_(up)
 
 
-def add_linear(residual: Tensor, x: Tensor, linear: Linear) -> None:
-    """residual [tokens, outputs] += linear(x [tokens, inputs])"""
-    residual += product(x, linear)
+def add_linear(residual: Tensor, x: Tensor, linear: Linear, scale: float = 1.0) -> None:
+    """residual [tokens, outputs] += scale * linear(x [tokens, inputs])"""
+    residual.add_(product(x, linear), alpha=scale)
 
 
 def product(x: Tensor, linear: Linear) -> Tensor:

@@ -23,27 +23,30 @@ _NORMED, _ADDED = Strip(2, 4096), Strip(4, 1024)  # measured on an H200, in whol
 def norm_matvec(x: Tensor, norm: Norm, linear: Linear) -> Tensor:
     """x: [1, inputs]. Returns [1, outputs]."""
     out = x.new_empty(1, len(linear.weight))
-    _launch(x, norm, linear, out, False, _NORMED)
+    _launch(x, norm, linear, out, None, _NORMED)
     return out
 
 
-def add_matvec(residual: Tensor, x: Tensor, linear: Linear) -> None:
-    """residual [1, outputs] += linear(x [1, inputs])"""
-    _launch(x, None, linear, residual, True, _ADDED)
+def add_matvec(residual: Tensor, x: Tensor, linear: Linear, scale: float = 1.0) -> None:
+    """residual [1, outputs] += scale * linear(x [1, inputs])"""
+    _launch(x, None, linear, residual, scale, _ADDED)
 
 
-def _launch(x: Tensor, norm: Norm | None, linear: Linear, out: Tensor, add: bool, strip: Strip) -> None:
-    (outputs, inputs), (gain, eps) = linear.weight.shape, norm or (None, 0.0)
+def _launch(
+    x: Tensor, norm: Norm | None, linear: Linear, out: Tensor, added: float | None, strip: Strip
+) -> None:
+    (outputs, inputs), (gain, eps, offset) = linear.weight.shape, norm or (None, 0.0, 0.0)
     step = min(strip.step, max(8, triton.next_power_of_2(inputs)))
     _matvec[(triton.cdiv(outputs, strip.rows),)](
         x,
         gain,
         eps,
+        offset,
         *linear,
         out,
         outputs,
         inputs,
-        add,
+        added,
         strip.rows,
         step,
         num_stages=1,
@@ -53,9 +56,9 @@ def _launch(x: Tensor, norm: Norm | None, linear: Linear, out: Tensor, add: bool
 
 @triton.jit
 def _matvec(
-    x: tl.tensor, gain: tl.tensor, eps: float, weight: tl.tensor, bias: tl.tensor, out: tl.tensor,
-    N: tl.constexpr, K: tl.constexpr, ADD: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
-    EARLY: tl.constexpr,
+    x: tl.tensor, gain: tl.tensor, eps: float, OFFSET: tl.constexpr, weight: tl.tensor, bias: tl.tensor,
+    out: tl.tensor, N: tl.constexpr, K: tl.constexpr, ADDED: tl.constexpr, ROWS: tl.constexpr,
+    STEP: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, ks = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, STEP)[None, :]
     weights = weight + (rows % N).to(tl.int64)[:, None] * K  # rows beyond the last are not stored
@@ -70,13 +73,16 @@ def _matvec(
         part = tl.load(x + at, at < K, 0.0).to(tl.float32)
         if gain is not None:
             squares += part * part
-            part *= tl.load(gain + at, at < K, 0.0).to(tl.float32)
+            gains = tl.load(gain + at, at < K, 0.0).to(tl.float32)
+            part *= gains + OFFSET if OFFSET != 0 else gains
         sums += tl.sum(tl.reshape(tile.to(tl.float32) * part, ROWS, STEP // 8, 8), 2)
     total = tl.sum(sums, 1)
     if gain is not None:  # the norm's scale is one number, so it can come last
         total *= tl.rsqrt(tl.sum(squares) / K + eps)
     if bias is not None:
         total += tl.load(bias + rows, rows < N).to(tl.float32)
-    if ADD:
+    if ADDED is not None:
+        if ADDED != 1:
+            total *= ADDED
         total += tl.load(out + rows, rows < N).to(tl.float32)
     tl.store(out + rows, total, rows < N)

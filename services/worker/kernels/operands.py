@@ -1,12 +1,16 @@
 """What the kernels and their references take, besides plain tensors."""
 
-from dataclasses import dataclass
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+import torch
 from torch import Tensor
 
 TILE_TOKENS = 128  # most queries in one tile of prefill attention
+T = TypeVar("T")
 
 
 class Linear(NamedTuple):
@@ -17,12 +21,14 @@ class Linear(NamedTuple):
 class Norm(NamedTuple):
     weight: Tensor  # [width]
     eps: float
+    offset: float = 0.0  # added to the weight
 
 
 class Rope(NamedTuple):
-    rotations: Tensor  # [position, 2 (cos, sin), dim / 2], float32
+    rotations: Tensor | None  # [position, 2 (cos, sin), turned / 2], float32; a head's first dims are turned
     query_norm: Norm | None  # over each head, before the rotation
     key_norm: Norm | None
+    gated: bool = False  # each query is followed by a gate of its size, which is left alone
 
 
 @dataclass(frozen=True, eq=False)
@@ -35,7 +41,52 @@ class Batch:
     last: Tensor  # [rows], the index of each row's last token
     tiles: Tensor  # [tiles, 2]: index of the first token, and count, which is 0 in padding
     lengths: Tensor  # [singles], the context of each row of one token; 0 in padding
-    page_table: Tensor  # [slot, page of the sequence]
+    # Each [rows]. A padding row has the spare slot, and 0 in the others. Rows with a length above come
+    # first, and there row and token have the same index; the padding of `lengths` lies over other rows.
+    row_slots: Tensor
+    row_firsts: Tensor  # the index of the first token
+    row_starts: Tensor  # its position
+    row_sizes: Tensor
+    row_chunks: Tensor  # the size of a row that tiles cover; 0 for one with a length
+    page_table: Tensor  # [slot, page of the sequence]: the full lane, or that of `in_lane`
+    tables: Tensor  # [lane, slot, page]
+
+    def shared(self, function: Callable[..., T], *arguments: Hashable) -> T:
+        """`function(batch, *arguments)`, computed by the first layer of a step that asks for it."""
+        if (key := (function, *arguments)) not in self._shared:
+            self._shared[key] = function(self, *arguments)
+        return self._shared[key]
+
+    def in_lane(self, lane: int) -> "Batch":
+        return self.shared(_in_lane, lane) if lane else self
+
+    @cached_property
+    def _shared(self) -> dict[Hashable, Any]:
+        return {}
+
+
+def _in_lane(batch: Batch, lane: int) -> Batch:
+    return replace(batch, page_table=batch.tables[lane])
+
+
+class StateRows(NamedTuple):
+    """A layer's state. With `page, at = divmod(first + r, pool.shape[1])`, row r is `pool[table[slot, page], at]`."""
+
+    pool: Tensor  # [page, rows of a page, *shape of a row]; only the pages are strided
+    table: Tensor  # [slot, page of the state], int32
+    first: int  # differs by layer, so a kernel must not be specialised on it
+    rows: int
+
+    def read(self, slots: Tensor) -> Tensor:
+        """A copy, [slots, rows, *shape of a row]."""
+        return self.pool[self._where(slots)]
+
+    def write(self, slots: Tensor, values: Tensor) -> None:
+        self.pool[self._where(slots)] = values.to(self.pool.dtype)
+
+    def _where(self, slots: Tensor) -> tuple[Tensor, Tensor]:
+        rows = torch.arange(self.first, self.first + self.rows, device=slots.device)
+        return self.table[slots[:, None], rows // self.pool.shape[1]].long(), rows % self.pool.shape[1]
 
 
 RANK_BLOCK = 16  # ranks are padded with zeros to a multiple of this, the least that a dot takes

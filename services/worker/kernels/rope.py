@@ -12,16 +12,18 @@ _HEADS_AT_ONCE = 16
 
 def rotate_and_store(qkv: Tensor, rope: Rope, pool: Tensor, layer: int, batch: Batch) -> Tensor:
     _, kv_heads, layers, _, page_size, dim = pool.shape
-    all_heads = qkv.shape[1] // dim
-    heads = all_heads - 2 * kv_heads
-    (query_gain, eps), (key_gain, _) = rope.query_norm or (None, 0.0), rope.key_norm or (None, 0.0)
-    _rotate_and_store[(len(qkv), triton.cdiv(all_heads, _HEADS_AT_ONCE))](
+    step = 1 + rope.gated
+    heads = (qkv.shape[1] // dim - 2 * kv_heads) // step
+    absent = None, 0.0, 0.0
+    (query_gain, eps, offset), (key_gain, _, _) = rope.query_norm or absent, rope.key_norm or absent
+    pairs = 0 if rope.rotations is None else rope.rotations.shape[2]
+    _rotate_and_store[(len(qkv), triton.cdiv(heads + 2 * kv_heads, _HEADS_AT_ONCE))](
         qkv, rope.rotations, query_gain, key_gain, eps, pool,
         batch.positions, batch.slots, batch.page_table, batch.page_table.shape[1], layer,
         heads, kv_heads, layers, page_size, dim, triton.next_power_of_2(dim // 2), _HEADS_AT_ONCE,
-        **early_start(qkv.device),
+        pool.stride(0), pairs, offset, rope.gated, **early_start(qkv.device),
     )  # fmt: skip
-    return qkv.as_strided((len(qkv), heads, dim), (qkv.shape[1], dim, 1))
+    return qkv.as_strided((len(qkv), heads, dim), (qkv.shape[1], step * dim, 1))
 
 
 @triton.jit(do_not_specialize=["table_width", "layer"])
@@ -29,7 +31,8 @@ def _rotate_and_store(
     qkv: tl.tensor, rotations: tl.tensor, query_gain: tl.tensor, key_gain: tl.tensor, eps: float,
     pool: tl.tensor, positions: tl.tensor, slots: tl.tensor, table: tl.tensor, table_width: int, layer: int,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, LAYERS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
-    HALF_BLOCK: tl.constexpr, AT_ONCE: tl.constexpr, EARLY: tl.constexpr,
+    HALF_BLOCK: tl.constexpr, AT_ONCE: tl.constexpr, PAGE_STRIDE: tl.constexpr, PAIRS: tl.constexpr,
+    OFFSET: tl.constexpr, GATED: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     HALF: tl.constexpr = DIM // 2
     token = tl.program_id(0).to(tl.int64)
@@ -40,29 +43,44 @@ def _rotate_and_store(
 
     position = tl.load(positions + token)
     page = tl.load(table + tl.load(slots + token) * table_width + position // PAGE).to(tl.int64)
-    cos = tl.load(rotations + position * DIM + dims, dims < HALF)
-    sin = tl.load(rotations + position * DIM + HALF + dims, dims < HALF)
+    lows, highs = dims, dims + HALF
+    if PAIRS == HALF:
+        cos = tl.load(rotations + position * DIM + dims, dims < HALF)
+        sin = tl.load(rotations + position * DIM + HALF + dims, dims < HALF)
+    elif PAIRS > 0:  # the dims that are not turned make pairs too, with an angle of 0
+        lows, highs = tl.where(dims < PAIRS, dims, dims + PAIRS), tl.where(dims < PAIRS, dims + PAIRS, highs)
+        cos = tl.load(rotations + position * 2 * PAIRS + dims, dims < PAIRS, 1.0)
+        sin = tl.load(rotations + position * 2 * PAIRS + PAIRS + dims, dims < PAIRS, 0.0)
     if query_gain is not None:
-        low_gain = _gains(query_gain + dims, key_gain + dims, is_query, dims < HALF)
-        high_gain = _gains(query_gain + HALF + dims, key_gain + HALF + dims, is_query, dims < HALF)
+        low_gain = _gains(query_gain + lows, key_gain + lows, is_query, dims < HALF, OFFSET)
+        high_gain = _gains(query_gain + highs, key_gain + highs, is_query, dims < HALF, OFFSET)
     await_inputs(EARLY)
 
-    source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM + dims
-    low, high = tl.load(source, real, 0.0).to(tl.float32), tl.load(source + HALF, real, 0.0).to(tl.float32)
+    if GATED:
+        source = qkv + (token * (2 * HEADS + 2 * KV_HEADS) + head + tl.minimum(head, HEADS)) * DIM
+    else:
+        source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM
+    low = tl.load(source + lows, real, 0.0).to(tl.float32)
+    high = tl.load(source + highs, real, 0.0).to(tl.float32)
     a, b = low, high
     if query_gain is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
         a, b = low * scale * low_gain, high * scale * high_gain
-    low, high = tl.where(is_value, low, a * cos - b * sin), tl.where(is_value, high, b * cos + a * sin)
+    if PAIRS > 0:
+        a, b = a * cos - b * sin, b * cos + a * sin
+    low, high = tl.where(is_value, low, a), tl.where(is_value, high, b)
 
-    tl.store(source, low, real & is_query)
-    tl.store(source + HALF, high, real & is_query)
-    plane = ((page * KV_HEADS + (head - HEADS) % KV_HEADS) * LAYERS + layer) * 2 + is_value.to(tl.int64)
-    target = pool + (plane * PAGE + position % PAGE) * DIM + dims
-    tl.store(target, low, real & ~is_query)
-    tl.store(target + HALF, high, real & ~is_query)
+    tl.store(source + lows, low, real & is_query)
+    tl.store(source + highs, high, real & is_query)
+    plane = ((head - HEADS) % KV_HEADS * LAYERS + layer) * 2 + is_value.to(tl.int32)
+    target = pool + page * PAGE_STRIDE + (plane * PAGE + position % PAGE) * DIM
+    tl.store(target + lows, low, real & ~is_query)
+    tl.store(target + highs, high, real & ~is_query)
 
 
 @triton.jit
-def _gains(of_queries: tl.tensor, of_keys: tl.tensor, is_query: tl.tensor, real: tl.tensor) -> tl.tensor:
-    return tl.where(is_query, tl.load(of_queries, real), tl.load(of_keys, real)).to(tl.float32)
+def _gains(
+    of_queries: tl.tensor, of_keys: tl.tensor, is_query: tl.tensor, real: tl.tensor, OFFSET: tl.constexpr
+) -> tl.tensor:
+    gains = tl.where(is_query, tl.load(of_queries, real), tl.load(of_keys, real)).to(tl.float32)
+    return gains + OFFSET if OFFSET != 0 else gains

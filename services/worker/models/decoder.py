@@ -1,106 +1,116 @@
-"""One decoder for every family, driven by its config."""
+"""One decoder for every family: embeddings, the family's layers, and the head."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from ..kernels.choice import kernels_for
-from ..kernels.operands import Batch, Groups, Linear, Lora, Norm, Rope
-from .config import ModelConfig
-from .store import Loader
+from ..kernels.operands import Batch, Groups, Linear, Lora
+from .attention import Attention
+from .config import Adaptable
+from .layer import Layer
+from .mlp import GatedMlp
+from .parts import Parts
 
 
-class Layer(NamedTuple):
-    attention_norm: Norm
-    qkv: Linear
-    rope: Rope
-    out: Linear
-    mlp_norm: Norm
-    gate_up: Linear
-    down: Linear
+class Model(Protocol):
+    """What the runner needs of a decoder, which has claimed its room from `loader.storage` while loading."""
 
-
-class Decoder:
-    def __init__(self, config: ModelConfig, loader: Loader) -> None:
-        self._config = config
-        self._kernels = kernels_for(loader.store.device.type)
-        self._rotations = config.rotations().to(loader.store.device)
-        roots = "model.", "model.text_model.", ""
-        root = loader.stored(*(f"{each}embed_tokens" for each in roots)).removesuffix("embed_tokens")
-        self._embedding = loader.tensor(f"{root}embed_tokens.weight", config.vocabulary, config.hidden)
-        self._layers = [self._load_layer(loader, f"{root}layers.{index}.") for index in range(config.layers)]
-        self._norm = self._load_norm(loader, f"{root}norm", config.hidden)
-        if config.tied:
-            loader.store.tied["lm_head.weight"] = f"{root}embed_tokens.weight"
-            self._head = Linear(self._embedding, None)
-        elif config.generates:
-            self._head = loader.linear("", {"lm_head": config.vocabulary}, config.hidden)
+    capturable: bool  # whether `embed` and `forward` may run in a CUDA graph
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self._embedding.index_select(0, tokens)
+        """tokens: [tokens], int32. Returns [tokens, hidden]."""
 
-    def forward(self, x: Tensor, batch: Batch, pool: Tensor, *, every: bool = False) -> Tensor:
-        """Store the KV of inputs x [tokens, hidden] in the pool. This overwrites x.
+    def forward(self, x: Tensor, batch: Batch, *, every: bool = False) -> Tensor:
+        """Store what the layers keep of inputs x [tokens, hidden]. This may overwrite x.
 
         Returns each row's last state, [rows, hidden], or with `every` all states, [tokens, hidden].
         """
-        kernels = self._kernels
-        for index, layer in enumerate(self._layers):
-            qkv = kernels.norm_linear(x, layer.attention_norm, layer.qkv)
-            queries = kernels.rotate_and_store(qkv, layer.rope, pool, index, batch)
-            found = kernels.attend(queries, pool, index, batch)
-            if (
-                layer is self._layers[-1] and len(batch.tiles) and not every
-            ):  # the other tokens have left their KV
-                x, found = x.index_select(0, batch.last), found.index_select(0, batch.last)
-            kernels.add_linear(x, found, layer.out)
-            kernels.add_linear(x, kernels.norm_gated_linear(x, layer.mlp_norm, layer.gate_up), layer.down)
-        return x
 
-    def forward_adapted(
-        self, x: Tensor, batch: Batch, pool: Tensor, loras: list[list[Lora]], groups: Groups, *, every: bool
-    ) -> Tensor:
-        """`forward` with adapters. Each layer has one Lora for each of the config's `products`."""
-        kernels = self._kernels
-        for index, (layer, (of_qkv, of_out, of_gate_up, of_down)) in enumerate(
-            zip(self._layers, loras, strict=True)
-        ):
-            normed = kernels.rms_norm(x, layer.attention_norm)
-            qkv = kernels.product(normed, layer.qkv)
-            kernels.adapt(qkv, normed, of_qkv, groups)
-            queries = kernels.rotate_and_store(qkv, layer.rope, pool, index, batch)
-            found = kernels.attend(queries, pool, index, batch)
-            kernels.add_linear(x, found, layer.out)
-            kernels.adapt(x, found, of_out, groups)
-            normed = kernels.rms_norm(x, layer.mlp_norm)
-            gated = kernels.adapt_and_gate(kernels.product(normed, layer.gate_up), normed, of_gate_up, groups)
-            kernels.add_linear(x, gated, layer.down)
-            kernels.adapt(x, gated, of_down, groups)
-        return x.index_select(0, batch.last) if len(batch.tiles) and not every else x
+    def normed(self, states: Tensor) -> Tensor:
+        """What `transformers` calls the last hidden state."""
+
+    def logits(self, states: Tensor) -> Tensor:
+        """states: [rows, hidden], as `forward` gave them. Returns contiguous [rows, vocabulary]."""
+
+
+class Multipliers(NamedTuple):
+    embedding: float = 1.0  # of tokens' embeddings
+    inputs: float = 1.0  # of those, and of embeddings that a request gives
+    logits: float = 1.0
+
+
+_PLAIN = Multipliers()
+
+
+class Decoder:
+    capturable = True
+
+    def __init__(self, parts: Parts, layers: list[Layer], multipliers: Multipliers = _PLAIN) -> None:
+        loader, vocabulary = parts.loader, parts.count("vocab_size")
+        self.layers, self._kernels, self._multipliers = layers, parts.kernels, multipliers
+        self._embedding = loader.tensor(f"{parts.root}embed_tokens.weight", vocabulary, parts.hidden)
+        self._norm = parts.norm(f"{parts.root}norm")
+        head = "language_model.lm_head" if parts.root.startswith("language_model.") else "lm_head"
+        if parts.whole.tie_word_embeddings:
+            loader.store.tied[f"{head}.weight"] = f"{parts.root}embed_tokens.weight"
+            self._head = Linear(self._embedding, None)
+        elif parts.checkpoint.generates:
+            self._head = loader.linear("", {head: vocabulary}, parts.hidden)
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        return _times(self._embedding.index_select(0, tokens), self._multipliers.embedding)
+
+    def forward(self, x: Tensor, batch: Batch, *, every: bool = False) -> Tensor:
+        x = _times(x, self._multipliers.inputs)
+        for layer in self.layers:
+            found = layer.mixer.mix(x, layer.mixer_branch.before, batch)
+            if layer is self.layers[-1] and len(batch.tiles) and not every:  # the rest have left their KV
+                x, found = x.index_select(0, batch.last), found.index_select(0, batch.last)
+            layer.mixer_branch.join(self._kernels, x, found, layer.mixer.out)
+            layer.feed.add(x, layer.feed_branch)
+        return x
 
     def normed(self, states: Tensor) -> Tensor:
         return self._kernels.rms_norm(states, self._norm)
 
     def logits(self, states: Tensor) -> Tensor:
-        """states: [rows, hidden]. Returns [rows, vocabulary]."""
-        return self._kernels.norm_linear(states, self._norm, self._head)
+        return _times(self._kernels.norm_linear(states, self._norm, self._head), self._multipliers.logits)
 
-    def _load_layer(self, loader: Loader, name: str) -> Layer:
-        c = self._config
-        query_norm, key_norm = (
-            self._load_norm(loader, f"{name}self_attn.{part}", c.head_dim) if c.traits.qk_norm else None
-            for part in ("q_norm", "k_norm")
-        )
-        qkv, out, gate_up, down = c.products()
-        return Layer(
-            attention_norm=self._load_norm(loader, f"{name}input_layernorm", c.hidden),
-            qkv=loader.linear(name, *qkv),
-            rope=Rope(self._rotations, query_norm, key_norm),
-            out=loader.linear(name, *out),
-            mlp_norm=self._load_norm(loader, f"{name}post_attention_layernorm", c.hidden),
-            gate_up=loader.linear(name, *gate_up),
-            down=loader.linear(name, *down),
-        )
+    def adaptable(self) -> Adaptable | None:
+        """None unless every layer is Llama's, which is all that `forward_adapted` knows."""
+        products = []
+        for first, mixer, second, feed in self.layers:
+            if not (
+                isinstance(mixer, Attention) and isinstance(feed, GatedMlp) and feed.activation == "silu"
+            ):
+                return None
+            if any(branch.after or branch.scale != 1 for branch in (first, second)):
+                return None
+            products.append(mixer.products + feed.products)
+        alike = all(each == products[0] for each in products) and self._multipliers.inputs == 1
+        return Adaptable(len(products), products[0]) if alike else None
 
-    def _load_norm(self, loader: Loader, name: str, width: int) -> Norm:
-        return Norm(loader.tensor(f"{name}.weight", width), self._config.eps)
+    def forward_adapted(
+        self, x: Tensor, batch: Batch, loras: list[list[Lora]], groups: Groups, *, every: bool
+    ) -> Tensor:
+        """`forward` with adapters. Each layer has one Lora for each of the adaptable products."""
+        kernels = self._kernels
+        for (first, mixer, second, feed), (of_qkv, of_out, of_gate_up, of_down) in zip(
+            self.layers, loras, strict=True
+        ):
+            assert isinstance(mixer, Attention) and isinstance(feed, GatedMlp)
+            normed = kernels.rms_norm(x, first.before)
+            qkv = kernels.product(normed, mixer.qkv)
+            kernels.adapt(qkv, normed, of_qkv, groups)
+            found = mixer.mix_projected(qkv, batch)
+            kernels.add_linear(x, found, mixer.out)
+            kernels.adapt(x, found, of_out, groups)
+            normed = kernels.rms_norm(x, second.before)
+            gated = kernels.adapt_and_gate(kernels.product(normed, feed.gate_up), normed, of_gate_up, groups)
+            kernels.add_linear(x, gated, feed.down)
+            kernels.adapt(x, gated, of_down, groups)
+        return x.index_select(0, batch.last) if len(batch.tiles) and not every else x
+
+
+def _times(x: Tensor, multiplier: float) -> Tensor:
+    return x if multiplier == 1 else x.mul_(multiplier)

@@ -12,7 +12,7 @@ from torch import Tensor
 from kvbaton.errors import StartupError
 from kvbaton.json_files import read_json
 
-from .config import ModelConfig
+from .config import Adaptable
 
 _NAME = re.compile(
     r"base_model\.model\.(?P<module>(model\.(text_model\.)?)?layers\.(?P<layer>\d+)\.(?P<projection>\w+\.\w+))"
@@ -38,11 +38,11 @@ class AdapterError(Exception):
 
 
 def read_adapter(
-    folder: Path, model: ModelConfig, most_rank: int, dtype: torch.dtype
+    folder: Path, model: Adaptable, most_rank: int, dtype: torch.dtype
 ) -> dict[tuple[int, str], tuple[Tensor, Tensor]]:
     """By layer and projection: A [rank, inputs], and B [outputs, rank] times the adapter's scale."""
     options = _read_options(folder)
-    sizes = {name: (size, each.inputs) for each in model.products() for name, size in each.outputs.items()}
+    sizes = {name: (size, each.inputs) for each in model.products for name, size in each.outputs.items()}
     modules: dict[tuple[str, int, str], dict[str, Tensor]] = {}
     for name, tensor in _read_tensors(folder).items():
         if not (match := _NAME.fullmatch(name)) or match["projection"] not in sizes:

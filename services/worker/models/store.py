@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.operands import Linear
+from .storage import Storage
 from .weights import Weights
 
 
@@ -65,10 +66,10 @@ class Store:
 
 
 class Loader:
-    """Fills a store, and stacks the matrices that share an input."""
+    """Fills a store, and stacks the matrices that share an input. Layers claim room in the pool from `storage`."""
 
-    def __init__(self, weights: Weights, store: Store) -> None:
-        self.store = store
+    def __init__(self, weights: Weights, store: Store, page_size: int = 1) -> None:
+        self.store, self.storage = store, Storage(page_size, store.dtype)
         self._weights = weights
         store.unused = weights.shapes()
 
@@ -85,13 +86,18 @@ class Loader:
 
         return Linear(stack("weight", inputs), stack("bias") if bias else None)
 
-    def tensor(self, name: str, size: int, *rest: int) -> Tensor:
-        return self._stack({name: size}, *rest)
+    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self.fill(name, self.store.allocate(*shape, dtype=dtype))
+
+    def fill(self, name: str, target: Tensor) -> Tensor:
+        """Load a weight into `target`, a contiguous part of what `store.allocate` gave."""
+        self._weights.fill(name, target)
+        self.store.named[name] = target
+        self.store.unused.pop(name, None)
+        return target
 
     def _stack(self, parts: dict[str, int], *rest: int) -> Tensor:
         stack = self.store.allocate(sum(parts.values()), *rest)
         for name, target in zip(parts, stack.split(list(parts.values())), strict=True):
-            self._weights.fill(name, target)
-            self.store.named[name] = target
-            self.store.unused.pop(name, None)
+            self.fill(name, target)
         return stack

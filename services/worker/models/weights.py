@@ -75,5 +75,18 @@ class RandomWeights:
         return f"random-{self._generator.device.type}"  # each kind of device has its own generator
 
 
+class NoWeights:
+    """For a store on the meta device."""
+
+    def fill(self, name: str, target: Tensor) -> None:
+        pass
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {}
+
+    def identity(self) -> str:
+        return "none"
+
+
 def open_weights(checkpoint: Checkpoint, device: torch.device, *, random: bool) -> Weights:
     return RandomWeights(device) if random else StoredWeights(checkpoint)

@@ -10,7 +10,7 @@ from kvbaton.errors import RequestError
 
 from ..batching.step import Seat
 from ..kernels.operands import FEW_LORA_TOKENS, LORA_TILES, RANK_BLOCK, Groups, Lora, LoraTiles
-from ..models.config import ModelConfig
+from ..models.config import Adaptable
 from ..models.peft import AdapterError, read_adapter
 from ..models.store import Store
 from .device import staged
@@ -19,7 +19,7 @@ from .inputs import ALIGN, Rows, Shape
 
 class Adapters:
     def __init__(
-        self, places: int, most_rank: int, config: ModelConfig, store: Store, slots: int, most_tokens: int
+        self, places: int, most_rank: int, config: Adaptable, store: Store, slots: int, most_tokens: int
     ) -> None:
         self._places, self._most_rank, self._config, self._store = places, most_rank, config, store
         rank, each = most_rank + -most_rank % RANK_BLOCK, (places, config.layers)
@@ -30,7 +30,7 @@ class Adapters:
                 store.allocate(*each, ALIGN, dtype=torch.int32).zero_(),
                 tuple(outputs.values()),
             )
-            for outputs, inputs, _ in config.products()
+            for outputs, inputs, _ in config.products
         ]
         self.loras = [
             [Lora(a[:, layer], b[:, layer], ranks[:, layer], widths) for a, b, ranks, widths in self._stacks]
@@ -53,7 +53,7 @@ class Adapters:
             raise RequestError(
                 StatusCode.INVALID_ARGUMENT, f"the adapter cannot be used: {error}", field="source"
             ) from None
-        for product, stacks in zip(self._config.products(), self._stacks, strict=True):
+        for product, stacks in zip(self._config.products, self._stacks, strict=True):
             filled = a, b, ranks = [torch.zeros(stack.shape[1:], dtype=stack.dtype) for stack in stacks[:3]]
             for part, (projection, columns) in enumerate(
                 zip(product.outputs, b.split(stacks.widths, 2), strict=True)

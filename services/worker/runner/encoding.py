@@ -10,8 +10,9 @@ from kvbaton.errors import StartupError
 from kvbaton.settings import WorkerSettings
 
 from ..batching.step import Logprobs, Row, Scoring, Step
+from ..cache.footprint import Footprint
 from ..cache.pages import SPARE_PAGE, pages_for
-from ..cache.pool import PagePool
+from ..cache.pool import PageFormat, PagePool
 from ..models.config import parse_config
 from ..models.encoder import Encoder
 from ..models.store import Loader, Store
@@ -38,6 +39,7 @@ class EncoderRunner:
             )
         if settings.max_adapters:
             raise StartupError("--max-adapters is not supported for an encoder")
+        self.footprint = Footprint(settings.page_size)
         self._second_texts = [0] * settings.max_running  # by slot
         self._store = store = Store(
             device, choose_dtype(settings, parse_config(checkpoint.config).dtype, device)
@@ -49,7 +51,7 @@ class EncoderRunner:
             weights = open_weights(checkpoint, device, random=settings.random_weights)
             self._encoder = Encoder(checkpoint, Loader(weights, store))
             self.weights_id = weights.identity()
-            self.pool = PagePool(pages, (1, 1, 2, settings.page_size, 2), store.dtype, device)
+            self.pool = PagePool(pages, PageFormat(settings.page_size, 128, store.dtype, "nothing"), device)
             if device.type == "cuda":
                 self._get_ready()
                 self.pool.checksums([SPARE_PAGE])

@@ -46,10 +46,13 @@ class Rows:
 class Inputs:
     """The page table, and the buffer that every batch is a view of."""
 
-    def __init__(self, slots: int, pages_per_slot: int, most_tokens: int, device: torch.device) -> None:
+    def __init__(
+        self, slots: int, pages_per_slot: int, most_tokens: int, device: torch.device, lanes: int = 1
+    ) -> None:
         self.spare_slot = slots  # that of padding; all its pages are the spare page
         self._device = device
-        self._table = torch.full((slots + 1, pages_per_slot), SPARE_PAGE, dtype=torch.int32, device=device)
+        shape = lanes, slots + 1, pages_per_slot + -pages_per_slot % ALIGN
+        self._table = torch.full(shape, SPARE_PAGE, dtype=torch.int32, device=device)
         largest = Shape(most_tokens, most_tokens, most_tokens, most_tokens)
         words = _sections(largest, slots, self._table.numel())[-1].stop
         self._buffer = torch.zeros(words, dtype=torch.int32, device=device)
@@ -58,15 +61,17 @@ class Inputs:
         self, rows: Rows, tokens: list[int], page_writes: list[PageWrite], draws: np.ndarray, shape: Shape
     ) -> Tensor:
         """Fill `batch(shape)` and update the page table. Returns the draws, [rows, DRAW_WORDS]."""
-        width = self._table.shape[1]
+        _, height, width = self._table.shape
         cells = {
             cell: page
-            for slot, first, pages, _ in page_writes
-            for cell, page in enumerate(pages[: width - first], slot * width + first)
+            for slot, first, pages, lane in page_writes
+            for cell, page in enumerate(pages[: width - first], (lane * height + slot) * width + first)
         }
         sections = _sections(shape, len(draws), len(cells))
         words = np.zeros(sections[-1].stop, np.int32)
-        ids, positions, slots, last, tiles, lengths, drawn, where, pages = (words[part] for part in sections)
+        ids, positions, slots, last, tiles, lengths, *by_row, drawn, where, pages = (
+            words[part] for part in sections
+        )
         count = rows.shape.tokens
         ids[:count] = tokens
         positions[:count] = np.arange(count) + np.repeat(rows.starts + rows.sizes - rows.ends, rows.sizes)
@@ -75,6 +80,11 @@ class Inputs:
         last[: len(rows.ends)] = rows.ends - 1
         tiles[: 2 * len(rows.tiles)] = list(chain.from_iterable(rows.tiles))
         lengths[: rows.shape.singles] = rows.starts[: rows.shape.singles] + 1
+        row_slots, firsts, starts, sizes, chunks = by_row
+        real, singles = rows.shape.rows, rows.shape.singles
+        row_slots[:real], row_slots[real:] = rows.slots, self.spare_slot
+        firsts[:real], starts[:real], sizes[:real] = rows.ends - rows.sizes, rows.starts, rows.sizes
+        chunks[singles:real] = rows.sizes[singles:]
         drawn[:] = draws.view(np.int32)
         where[:], pages[:] = list(cells), list(cells.values())
         self._buffer[: len(words)].copy_(staged(words, self._device), non_blocking=True)
@@ -83,14 +93,14 @@ class Inputs:
         return self._buffer[sections[-3]].view(len(draws), DRAW_WORDS)
 
     def batch(self, shape: Shape) -> Batch:
-        *by_token, last, tiles, lengths = (self._buffer[part] for part in _sections(shape, 0, 0)[:6])
-        tokens, positions, slots = by_token
-        return Batch(tokens, positions, slots, last, tiles.view(shape.tiles, 2), lengths, self._table)
+        parts = [self._buffer[part] for part in _sections(shape, 0, 0)[:-3]]
+        parts[4] = parts[4].view(shape.tiles, 2)
+        return Batch(*[*parts, self._table[0], self._table])
 
 
 def _sections(shape: Shape, draws: int, cells: int) -> list[slice]:
     sections, start = [], 0
-    batch = (*[shape.tokens] * 3, shape.rows, 2 * shape.tiles, shape.singles)
+    batch = (*[shape.tokens] * 3, shape.rows, 2 * shape.tiles, shape.singles, *[shape.rows] * 5)
     for size in (*batch, draws * DRAW_WORDS, cells, cells):
         sections.append(slice(start, start + size))
         start += size + -size % ALIGN

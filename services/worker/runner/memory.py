@@ -10,11 +10,13 @@ import torch
 from kvbaton.errors import StartupError
 from kvbaton.settings import WorkerSettings
 
+from ..cache.footprint import Footprint
 from ..cache.pages import FIRST_PAGE, pages_for
 
 GIB = 1 << 30
 _HOST_POOL_LIMIT = 4 * GIB
 _HOST_POOL_SHARE = 0.4
+_FEW_REQUESTS = 4  # whose recurrent state comes with --kv-tokens
 # Torch's allocator does not count the CUDA context, loaded kernels or graphs, and the driver cannot
 # tell one worker's use from that of another which is starting on the same card.
 _UNCOUNTED_GPU_BYTES = GIB
@@ -61,11 +63,16 @@ def cgroup_room(root: Path) -> list[int]:
 
 
 def pool_pages(
-    settings: WorkerSettings, context_length: int, page_bytes: int, device: torch.device, free_at_start: int
+    settings: WorkerSettings,
+    footprint: Footprint,
+    context_length: int,
+    page_bytes: int,
+    device: torch.device,
+    free_at_start: int,
 ) -> int:
     """On a GPU, call this once the largest step has run."""
     if settings.kv_tokens:
-        pages = pages_for(settings.kv_tokens, settings.page_size)
+        pages = _pages_to_hold(footprint, settings.kv_tokens, min(settings.max_running, _FEW_REQUESTS))
         if (needed := pages * page_bytes) > (free := free_bytes(device)):
             raise StartupError(
                 f"--kv-tokens {settings.kv_tokens} needs {needed / GIB:.1f} GiB, "
@@ -75,12 +82,18 @@ def pool_pages(
     if device.type == "cuda":
         own = torch.cuda.max_memory_reserved(device) + _UNCOUNTED_GPU_BYTES
         return gpu_pool_pages(settings, page_bytes, free_at_start, own)
-    budget = settings.pool_share * min(_HOST_POOL_SHARE * free_bytes(device), _HOST_POOL_LIMIT)
+    share = settings.pool_share * _HOST_POOL_SHARE * free_bytes(device)
+    one_sequence = footprint.pages(context_length) * page_bytes
+    budget = min(share, max(settings.pool_share * _HOST_POOL_LIMIT, one_sequence))
     if budget < page_bytes:
         raise StartupError("no memory is left for KV pages after the weights")
-    return min(
-        int(budget // page_bytes), settings.max_running * pages_for(context_length, settings.page_size)
-    )
+    return min(int(budget // page_bytes), settings.max_running * _pages_to_hold(footprint, context_length, 1))
+
+
+def _pages_to_hold(footprint: Footprint, tokens: int, requests: int) -> int:
+    """This many tokens in every attention layer, and for each request its state and a snapshot of that."""
+    lanes = footprint.full + footprint.window_lanes
+    return lanes * pages_for(tokens, footprint.page_size) + 2 * requests * footprint.state_pages
 
 
 def gpu_pool_pages(settings: WorkerSettings, page_bytes: int, free_at_start: int, own_bytes: int) -> int:

@@ -1,7 +1,6 @@
 """Runs the planner's steps on the model."""
 
 import logging
-import math
 import time
 from functools import partial
 from typing import NamedTuple
@@ -19,6 +18,7 @@ from ..cache.pages import SPARE_PAGE, pages_for
 from ..cache.pool import PagePool
 from ..models.config import read_config
 from ..models.decoder import Decoder
+from ..models.loading import load_decoder, survey
 from ..models.store import Loader, Store
 from ..models.vision import VisionTower
 from ..models.weights import open_weights
@@ -65,7 +65,8 @@ class Runner:
         self._graphs = Graphs()
         free = free_bytes(self.device)
         with must_fit(self.device, self.chunk_tokens, free):
-            self._load(checkpoint, free)
+            self._survey(checkpoint, free)
+            self._load(checkpoint)
             self._allocate(free)
             if self.device.type == "cuda":
                 self._warm_up()
@@ -86,6 +87,7 @@ class Runner:
         elif step.rows:
             states = self._states(prepared)
             scores.add_states(states, None, self._decoder.normed)
+        self.pool.copy(step.snapshots)
         if not (self.config.generates and rows.samples.any()):
             return end_step(self.device, torch.zeros(len(step.rows), dtype=torch.int32), scores, [])
         logits, guided = self._decoder.logits(states), self._guides.of(rows)
@@ -98,13 +100,16 @@ class Runner:
 
     def logits(self, step: Step) -> Tensor:
         """Run a step without sampling. Returns the logits after each row, [rows, vocabulary]."""
-        return self._decoder.logits(self._states(self._prepare(step)))
+        states = self._states(self._prepare(step))
+        self.pool.copy(step.snapshots)
+        return self._decoder.logits(states)
 
     def _prepare(self, step: Step) -> _Prepared:
         if not (self._store.on_device and self.pool.tensor.numel()):
             raise RuntimeError("a step cannot run while memory is released")
         self.pool.swap_out(step.swap_out)
         self.pool.swap_in(step.swap_in)
+        self.pool.copy(step.restores)
         for seat in step.seats:
             for keeper in (self._sampler, self._guides, self._inlays, self._adapters):
                 if keeper:
@@ -127,58 +132,77 @@ class Runner:
     def _forward(
         self, shape: Shape, adapted: bool, pieces: list[Piece] | None = None, *, every: bool = False
     ) -> Tensor:
-        batch, pool = self._inputs.batch(shape), self.pool.tensor
+        batch = self._inputs.batch(shape)
         sampled = self._sampler.last_tokens.index_select(0, batch.slots)
         x = self._decoder.embed(torch.where(batch.tokens == PENDING, sampled, batch.tokens))
         if pieces:
             self._inlays.lay(pieces, x)
-        if adapted and self._adapters:
+        if adapted and self._adapters and isinstance(self._decoder, Decoder):
             loras, groups = self._adapters.loras, self._adapters.groups(shape)
-            return self._decoder.forward_adapted(x, batch, pool, loras, groups, every=every)
-        return self._decoder.forward(x, batch, pool, every=every)
+            return self._decoder.forward_adapted(x, batch, loras, groups, every=every)
+        return self._decoder.forward(x, batch, every=every)
 
-    def _load(self, checkpoint: Checkpoint, free: int) -> None:
-        config, began = self.config, time.monotonic()
-        if (needed := config.matrix_elements() * self._dtype.itemsize) > free:
+    def _survey(self, checkpoint: Checkpoint, free: int) -> None:
+        """Refuse what cannot work, before any weight is read."""
+        settings, self._adaptable = self._settings, None
+        if checkpoint.native:
+            decoder, loader = survey(checkpoint, settings.page_size, self._dtype)
+            self._adaptable = decoder.adaptable() if settings.max_adapters else None
+            if (needed := loader.store.nbytes) > free:
+                raise StartupError(
+                    f"the weights need {needed / GIB:.1f} GiB as {self._dtype}, "
+                    f"and {self.device} has {free / GIB:.1f} GiB free"
+                )
+        if settings.max_adapters and not self._adaptable:
             raise StartupError(
-                f"the weights need {needed / GIB:.1f} GiB as {self._dtype}, "
-                f"and {self.device} has {free / GIB:.1f} GiB free"
+                f"--max-adapters is not supported for a model of type {checkpoint.config['model_type']}"
             )
-        log.info("loading %.1f GiB of weights to %s as %s", needed / GIB, self.device, self._dtype)
+
+    def _load(self, checkpoint: Checkpoint) -> None:
+        began = time.monotonic()
+        log.info("loading the weights to %s as %s", self.device, self._dtype)
         weights = open_weights(checkpoint, self.device, random=self._settings.random_weights)
-        loader = Loader(weights, self._store)
-        self._decoder = Decoder(config, loader)
+        loader = Loader(weights, self._store, self._settings.page_size)
+        self._decoder, self.storage = load_decoder(checkpoint, loader), loader.storage
         self._inlays = Inlays(VisionTower(checkpoint, loader) if checkpoint.vision else None)
         self.weights_id = weights.identity()
         torch.cuda.empty_cache()  # or a small tensor could pin a large block when the weights are released
-        log.info("loaded the weights in %.1f s", time.monotonic() - began)
+        log.info("loaded %.1f GiB of weights in %.1f s", self._store.nbytes / GIB, time.monotonic() - began)
 
     def _allocate(self, free: int) -> None:
         settings, config, device = self._settings, self.config, self.device
         slots, pages_per_slot = settings.max_running, pages_for(config.context_length, settings.page_size)
         # Padding to a graph's shape less than doubles a step, above the smallest shape.
         most_tokens = 2 * self.chunk_tokens + 16
-        self._inputs = Inputs(slots, pages_per_slot, most_tokens, device)
+        self.footprint = footprint = self.storage.footprint
+        lanes = footprint.state_lane + bool(footprint.state_pages)
+        self._inputs = Inputs(slots, max(pages_per_slot, footprint.state_pages), most_tokens, device, lanes)
         self._sampler = Sampler(slots + 1, config.vocabulary, device)
         self._guides = Guides(self._grammars, config.vocabulary, device)
         self._adapters = None
-        if places := settings.max_adapters:
+        if self._adaptable:
             self._adapters = Adapters(
-                places, settings.max_adapter_rank, config, self._store, slots + 1, most_tokens
+                settings.max_adapters,
+                settings.max_adapter_rank,
+                self._adaptable,
+                self._store,
+                slots + 1,
+                most_tokens,
             )
-        page_shape = (config.kv_heads, config.layers, 2, settings.page_size, config.head_dim)
+        page = self.storage.format
         if device.type == "cuda":
             log.info("compiling kernels and measuring the largest step")
-            self.pool = PagePool(0, page_shape, self._dtype, device)
+            self.pool = self.storage.pool = PagePool(0, page, device)
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
             for step in warmup.largest_steps(self._bounds()):
                 self.launch(step).wait()
             torch.cuda.empty_cache()
-        page_bytes = math.prod(page_shape) * self._dtype.itemsize
-        pages = pool_pages(settings, config.context_length, page_bytes, device, free)
-        self.pool = PagePool(pages, page_shape, self._dtype, device, int(settings.swap_gib * GIB))
-        log.info("the pool holds %d tokens in %.1f GiB", pages * settings.page_size, pages * page_bytes / GIB)
+        pages = pool_pages(settings, footprint, config.context_length, page.nbytes, device, free)
+        self.pool = self.storage.pool = PagePool(pages, page, device, int(settings.swap_gib * GIB))
+        log.info(
+            "the pool holds %d pages of %d tokens in %.1f GiB", pages, page.tokens, pages * page.nbytes / GIB
+        )
 
     def _warm_up(self) -> None:
         began = time.monotonic()
@@ -187,12 +211,14 @@ class Runner:
             self.launch(step).wait()
         self._guides.warm_up(self._dtype)
         self.pool.checksums([SPARE_PAGE])
+        if self.footprint.has_tail:
+            self.pool.copy([(SPARE_PAGE, SPARE_PAGE)])
         self.pool.write([SPARE_PAGE], self.pool.read([SPARE_PAGE]))
         log.info("warmed up in %.1f s", time.monotonic() - began)
 
     def _get_ready(self) -> None:
         """On a GPU: capture the graphs, and take the memory of the largest step."""
-        if self._settings.cuda_graphs:
+        if self._settings.cuda_graphs and self._decoder.capturable:
             shapes, adapters = (
                 graph_shapes(self._settings.max_running, self.chunk_tokens),
                 bool(self._adapters),

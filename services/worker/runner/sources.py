@@ -15,9 +15,10 @@ from safetensors.torch import load
 from xxhash import xxh3_128
 
 from kvbaton.broadcast import BACKENDS, TIMEOUT, join_group, ready_key
-from kvbaton.checkpoint import Checkpoint, read_model_config
+from kvbaton.checkpoint import Checkpoint
 from kvbaton.cuda_ipc import DriverError, open_allocation
 from kvbaton.errors import RequestError, StartupError
+from kvbaton.model_config import read_model_config
 from kvbaton.tensor_parts import DTYPES, dtype_name
 from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors
 

@@ -4,13 +4,14 @@ import pytest
 import torch
 
 from kvbaton.worker.cache import pool as pool_module
-from kvbaton.worker.cache.pool import PagePool
+from kvbaton.worker.cache.pool import PageFormat, PagePool
 
-PAGE_SHAPE, PAGE_BYTES = (2, 3, 2, 4, 8), 768
+PAGE_BYTES = 768
+PAGE = PageFormat(4, PAGE_BYTES, torch.bfloat16, "")
 
 
 def filled_pool(device):
-    pool = PagePool(9, PAGE_SHAPE, torch.bfloat16, torch.device(device), swap_bytes=10 * PAGE_BYTES + 5)
+    pool = PagePool(9, PAGE, torch.device(device), swap_bytes=10 * PAGE_BYTES + 5)
     pool.write(list(range(12)), random.Random(0).randbytes(12 * PAGE_BYTES))
     return pool
 
@@ -48,6 +49,17 @@ def test_checksums_notice_flipped_bits_and_moved_words(pool):
     last_bit = page[:-1] + bytes([page[-1] ^ 1])
     pool.write([4, 5, 6], bytes(top_bits) + last_bit + page[8:16] + page[:8] + page[16:])
     assert len(set(pool.checksums([3, 4, 5, 6]))) == 4
+
+
+@pytest.mark.parametrize("pairs", [[(3, 7), (3, 8), (11, 4)], [(3, 4), (4, 5), (6, 3), (7, 5), (5, 8)]])
+def test_copies_take_effect_in_their_order(pool, pairs):
+    expected = [pool.read([page]) for page in range(12)]
+    for source, target in pairs:
+        expected[target] = expected[source]
+    pool.copy(pairs)
+    if pool.tensor.is_cuda:
+        torch.cuda.synchronize()
+    assert pool.read(list(range(12))) == b"".join(expected)
 
 
 def test_pages_come_back_from_host_memory(pool):

@@ -1,6 +1,7 @@
 """Drives a Runner the way the planner does."""
 
 import random
+from itertools import cycle
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from kvbaton.settings import WorkerSettings
 from kvbaton.worker.batching.step import PENDING, Extras, PageWrite, Row, Sampling, Seat, Step
 from kvbaton.worker.cache.pages import FIRST_PAGE, pages_for
 from kvbaton.worker.runner import runner as runners
+from kvbaton.worker.runner.graphs import graph_shapes
 
 GREEDY, PLAIN = Sampling(), Extras()
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -26,31 +28,127 @@ def random_tokens(length, seed=0, vocabulary=320):
 
 
 class Driver:
-    """Gives sequences scattered pages of a pool that is full of NaN."""
+    """Gives sequences scattered pages of a pool that is full of NaN. Pages that leave a window get NaN again."""
 
     def __init__(self, runner):
-        self.runner = runner
+        self.runner, self.footprint = runner, runner.footprint
         runner.pool.tensor[FIRST_PAGE:] = torch.nan
         self.free = random.Random(0).sample(range(FIRST_PAGE, len(runner.pool.tensor)), runner.pool.pages)
         self.pages, self.computed, self.seats = {}, {}, []
+        self.tails = {}  # by slot: {(lane, index): page}
+        self._writes, self._restores = [], []
 
     def seat(self, slot, tokens, sampling=GREEDY, prompt_length=None, extras=PLAIN):
         self.seats.append(Seat(slot, sampling, list(tokens), prompt_length or len(tokens), extras))
-        self.free += self.pages.get(slot, [])
-        self.pages[slot], self.computed[slot] = [], 0
+        self.free += [*self.pages.get(slot, []), *self.tails.get(slot, {}).values()]
+        self.pages[slot], self.tails[slot], self.computed[slot] = [], {}, 0
 
     def step(self, chunks, samples=True):
         """chunks: the next tokens of each slot, those with one token first."""
-        step, self.seats = Step(seats=self.seats), []
+        step = Step(seats=self.seats, page_writes=self._writes, restores=self._restores)
+        self.seats, self._writes, self._restores = [], [], []
         for slot, tokens in chunks.items():
-            step.rows.append(Row(slot, self.computed[slot], len(tokens), samples))
+            start, held, tail = self.computed[slot], self.pages[slot], self.tails[slot]
+            step.rows.append(Row(slot, start, len(tokens), samples))
             step.tokens += tokens
             self.computed[slot] += len(tokens)
-            held = self.pages[slot]
-            if missing := pages_for(self.computed[slot], self.runner.pool.page_size) - len(held):
+            if missing := self.footprint.full_pages(self.computed[slot]) - len(held):
                 step.page_writes.append(PageWrite(slot, len(held), [self.free.pop() for _ in range(missing)]))
                 held += step.page_writes[-1].pages
+            cells = self._cells(start, self.computed[slot])
+            for cell in tail.keys() - cells:
+                self.runner.pool.tensor[tail[cell]] = torch.nan
+                self.free.insert(0, tail.pop(cell))
+            for lane, index in (cell for cell in cells if cell not in tail):
+                tail[lane, index] = self.free.pop()
+                step.page_writes.append(PageWrite(slot, index, [tail[lane, index]], lane))
         return step
+
+    def snapshot(self, step, slot):
+        """Have `step`, which ends the slot's row on a page's end, leave what `restore` needs."""
+        computed = self.computed[slot]
+        assert computed % self.footprint.page_size == 0
+        tail = {cell: self.free.pop() for cell in self._cells(computed, computed)}
+        step.snapshots += [(self.tails[slot][cell], page) for cell, page in tail.items()]
+        return computed, list(self.pages[slot]), tail
+
+    def restore(self, slot, snapshot):
+        """Let a sequence that was just seated go on from a snapshot, as after a prefix hit."""
+        self.computed[slot], shared, tail = snapshot
+        self.pages[slot] = list(shared)
+        self._writes.append(PageWrite(slot, 0, shared))
+        for (lane, index), source in tail.items():
+            self.tails[slot][lane, index] = page = self.free.pop()
+            self._restores.append((source, page))
+            self._writes.append(PageWrite(slot, index, [page], lane))
+
+    def _cells(self, computed, planned):
+        footprint = self.footprint
+        blocks = range(footprint.first_block(computed), pages_for(planned, footprint.page_size))
+        windows = [(1 + lane, block) for lane in range(footprint.window_lanes) for block in blocks]
+        return windows + [(footprint.state_lane, index) for index in range(footprint.state_pages)]
+
+
+def pad_steps(runner):
+    """Pad the steps of a runner without graphs as graphs would."""
+    runner._graphs.shapes = graph_shapes(8, runner.chunk_tokens)
+
+
+def check_logits(runner, oracle, length=100, tolerance=1e-4):
+    """Compare with `oracle`, a `transformers` model or a function from tokens [1, n] to logits [1, n, vocabulary].
+
+    Whole, in odd chunks, token by token, in mixed batches, on a used slot, and twice from one snapshot.
+    """
+    page_size = runner.pool.page_size
+    cut = length * 2 // 3 // page_size * page_size
+    sequences = [random_tokens(length, seed, runner.config.vocabulary) for seed in range(5)]
+    for late in sequences[3:]:
+        late[:cut] = sequences[1][:cut]
+    with torch.no_grad():
+        expected = [getattr(out, "logits", out)[0] for out in (oracle(torch.tensor([s])) for s in sequences)]
+    driver, owners = Driver(runner), {}
+
+    def seat(slot, owner):
+        owners[slot] = owner
+        driver.seat(slot, sequences[owner])
+
+    def run(sizes, snapshot_of=None):
+        chunks = {
+            slot: sequences[owners[slot]][driver.computed[slot] :][:size] for slot, size in sizes.items()
+        }
+        chunks = {slot: chunks[slot] for slot in sorted(chunks, key=lambda s: len(chunks[s])) if chunks[slot]}
+        step = driver.step(chunks)
+        snapshot = None if snapshot_of is None else driver.snapshot(step, snapshot_of)
+        for slot, logits in zip(chunks, runner.logits(step), strict=True):
+            where = f"sequence {owners[slot]} at {driver.computed[slot] - 1}, in a step of {sizes}"
+            torch.testing.assert_close(
+                logits.float().cpu(),
+                expected[owners[slot]][driver.computed[slot] - 1],
+                atol=tolerance,
+                rtol=tolerance,
+                msg=lambda text, where=where: f"{where}: {text}",
+            )
+        return snapshot
+
+    for slot in range(3):
+        seat(slot, slot)
+    run({0: length})
+    seat(0, 0)
+    for size in cycle([2, 1, 3, 17, 1, 5, max(41, length // 3)]):
+        if driver.computed[1] + size >= cut:
+            break
+        run({0: 1, 1: size, 2: 7})
+    snapshot = run({0: 1, 1: cut - driver.computed[1]}, snapshot_of=1)
+    run({1: 9})
+    for slot in (3, 4):
+        seat(slot, slot)
+        driver.restore(slot, snapshot)
+    run({1: 1, 3: 1, 4: 11})
+    run({2: max(1, length - page_size - 4 - driver.computed[2])})
+    for _ in range(page_size + 4):
+        run({0: 1, 2: 1, 3: 1})
+    run({0: 1})
+    run(dict.fromkeys(range(5), length))
 
 
 def continuation(driver, slot, known, sampling, count, prompt_length=None, extras=PLAIN):

@@ -35,10 +35,8 @@ def override(**fields):
         (override(rope_scaling={"rope_type": "llama3", "factor": 2.0}), "low_freq_factor"),
         (override(rope_theta="high"), "rope_theta"),
         (override(hidden_act="gelu"), "gelu"),
-        (
-            override(use_sliding_window=True, sliding_window=8, layer_types=["sliding_attention"] * 2),
-            "window",
-        ),
+        (override(layer_types=["sliding_attention"] * 2), "sliding_window"),
+        (override(partial_rotary_factor=0.5), "partial_rotary_factor"),
         (override(hidden_size="wide"), "hidden_size"),
         (override(num_key_value_heads=0), "num_key_value_heads"),
         (override(num_key_value_heads=3), "no multiple"),

@@ -1,0 +1,43 @@
+"""The language model of Gemma 3: sliding and full layers with a rope each, and a norm after every block."""
+
+import torch
+
+from kvbaton.checkpoint import Checkpoint
+
+from ..attention import Attention
+from ..decoder import Decoder, Multipliers
+from ..layer import Branch, Layer
+from ..mlp import GatedMlp
+from ..parts import Parts
+from ..store import Loader
+
+MODEL_TYPES = ("gemma3_text",)
+
+
+def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
+    parts = Parts(checkpoint, loader, norm_offset=1.0)
+    parts.require("attn_logit_softcapping", None)
+    parts.require("final_logit_softcapping", None)
+    parts.require("use_bidirectional_attention", False, None)
+    config, layers = parts.config, []
+    for name, window, kind in zip(parts.layer_names(), parts.windows(), config.layer_types, strict=True):
+        attention = Attention(
+            parts,
+            name,
+            parts.rotations(rope=config.rope_parameters[kind]),
+            qkv_bias=config.attention_bias,
+            out_bias=config.attention_bias,
+            qk_norm=True,
+            scale=parts.count("query_pre_attn_scalar") ** -0.5,
+            window=window,
+        )
+        first, second = (
+            Branch(parts.norm(f"{name}{before}_layernorm"), after=parts.norm(f"{name}{after}_layernorm"))
+            for before, after in (("input", "post_attention"), ("pre_feedforward", "post_feedforward"))
+        )
+        layers.append(
+            Layer(first, attention, second, GatedMlp(parts, name, activation_field="hidden_activation"))
+        )
+    # Gemma was trained with this multiplier rounded to the type of its weights.
+    multiplier = torch.tensor(parts.hidden**0.5, dtype=loader.store.dtype).item()
+    return Decoder(parts, layers, Multipliers(embedding=multiplier))

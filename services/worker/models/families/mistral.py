@@ -1,0 +1,25 @@
+"""Mistral, in which every layer has the sliding window, if there is one."""
+
+from kvbaton.checkpoint import Checkpoint
+
+from ..attention import Attention
+from ..decoder import Decoder
+from ..layer import plain_layer
+from ..mlp import GatedMlp
+from ..parts import Parts
+from ..store import Loader
+
+MODEL_TYPES = ("mistral",)
+
+
+def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
+    parts = Parts(checkpoint, loader)
+    parts.require("layer_types", None)
+    window = 0 if parts.config.sliding_window is None else parts.count("sliding_window")
+    layers = [
+        plain_layer(
+            parts, name, Attention(parts, name, parts.rotations(), window=window), GatedMlp(parts, name)
+        )
+        for name in parts.layer_names()
+    ]
+    return Decoder(parts, layers)
