@@ -42,13 +42,19 @@ def random_model(auto_class, family, seed=0, **config):
                 parameter.normal_(0, 0.1)
             elif "norm" in name.lower():
                 parameter.uniform_(0.5, 1.5)
+        for name, buffer in model.named_buffers():
+            if name.endswith("correction_bias"):
+                buffer.normal_(0, 0.1)
     return model.eval()
 
 
-def save_tiny_model(folder, family, *, seed=0, max_shard_size="50GB", **config):
-    """Save a seeded model of this model type, without a tokenizer, and return it in float32."""
+def save_tiny_model(folder, family, *, seed=0, max_shard_size="50GB", fused=False, **config):
+    """Save a seeded model of this model type, without a tokenizer, and return it in float32.
+
+    With `fused`, weights have the names and shapes of `transformers`' modules, not the published ones.
+    """
     model = random_model(AutoModelForCausalLM, family, seed, **TINY | config)
-    model.save_pretrained(folder, max_shard_size=max_shard_size)
+    model.save_pretrained(folder, max_shard_size=max_shard_size, save_original_format=not fused)
     return model
 
 

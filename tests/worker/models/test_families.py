@@ -13,6 +13,7 @@ GEMMA = {
     "query_pre_attn_scalar": 24,
     "rope_scaling": {"rope_type": "linear", "factor": 2.0},
 }
+MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 MODELS = {
     "mistral": ("mistral", {"sliding_window": 21}),
     "mistral without a window": ("mistral", {"sliding_window": None}),
@@ -21,6 +22,8 @@ MODELS = {
         {"use_sliding_window": True, "sliding_window": 5, "max_window_layers": 1},
     ),
     "gemma3": ("gemma3_text", GEMMA),
+    "qwen3_moe": ("qwen3_moe", MOE | {"norm_topk_prob": True}),
+    "qwen3_moe fused, with a dense layer": ("qwen3_moe", MOE | {"mlp_only_layers": [0], "fused": True}),
 }
 
 
