@@ -19,6 +19,7 @@ from kvbaton.scheduler.fleet import Fleet
 from kvbaton.scheduler.placement import Choice, Need, Placer
 from kvbaton.scheduler.queue import Queue, Ticket
 from kvbaton.v1.mesh_pb2 import Member
+from kvbaton.worker.cache.footprint import Footprint
 from kvbaton.worker.cache.prefix import PageCache
 
 PAGE_SIZE = 64
@@ -66,7 +67,7 @@ def simulate(traffic: Traffic, *, round_robin: bool) -> dict[str, Any]:
     for member in members:
         fleet.update(member)
     queue = Queue(fleet, Placer(0, random.Random(0)), limit=1 << 30)
-    caches = {member.peer.id: PageCache(member.pages, PAGE_SIZE) for member in members}
+    caches = {member.peer.id: PageCache(member.pages, Footprint(PAGE_SIZE)) for member in members}
     (group,) = fleet.groups({})
     turns_of = [cycle(pool.ready) for pool in (group.prefill, group.generating)]
 

@@ -1,13 +1,16 @@
 """A model without tensors, whose every token depends on all the KV before it, read through the page table.
 
-Any page that is stale, misplaced or shared by mistake changes its output.
+Any page that is stale, misplaced or shared by mistake changes its output. With a footprint that has a
+window or a state, it keeps those too, and checks them against the tokens at every step.
 """
 
 import zlib
 from array import array
+from collections import defaultdict
 from types import SimpleNamespace
 
 from kvbaton.worker.batching.step import PENDING, Score
+from kvbaton.worker.cache.footprint import Footprint
 from kvbaton.worker.cache.pages import FIRST_PAGE
 
 VOCABULARY = 1000
@@ -45,11 +48,13 @@ def kv_of(tokens):
 class ToyModel:
     """Both a runner and a pool."""
 
-    def __init__(self, pages, page_size):
-        self.page_size = page_size
+    def __init__(self, pages, footprint):
+        self.footprint = footprint
+        page_size = self.page_size = footprint.page_size
         self.page_bytes = 8 * page_size
         self.memory = [[-1] * page_size for _ in range(FIRST_PAGE + pages)]
         self.computed_tokens = 0
+        self._kv = {}  # for a model without full layers, whose pages hold too little to sample from
         self._host, self._tables, self._seeds, self._last = {}, {}, {}, {}
 
     def run(self, step):
@@ -58,22 +63,33 @@ class ToyModel:
             self._host[host_page] = self.memory[page][:]
         for page, host_page in step.swap_in:
             self.memory[page] = self._host[host_page][:]
+        self._copy(step.restores)
         for seat in step.seats:
-            self._tables[seat.slot], self._seeds[seat.slot] = [], seat.sampling.seed
+            self._tables[seat.slot], self._seeds[seat.slot] = defaultdict(dict), seat.sampling.seed
+            self._kv[seat.slot] = None if self.footprint.full else kv_of(seat.tokens)
             self._last.pop(seat.slot, None)
-        for slot, first, pages, _ in step.page_writes:
-            self._tables[slot][first : first + len(pages)] = pages
+        for slot, first, pages, lane in step.page_writes:
+            self._tables[slot][lane].update(enumerate(pages, first))
         sizes = [row.size > 1 for row in step.rows]
         assert sizes == sorted(sizes), "rows of one token come first"
         tokens, sampled = iter(step.tokens), []
         scorings, self.scores = {scoring.row: scoring for scoring in step.scorings}, []
         for index, row in enumerate(step.rows):
             table = self._tables[row.slot]
-            kv = [self.memory[table[at // size]][at % size] for at in range(row.start)]
-            for at in range(row.start, row.start + row.size):
+            if self.footprint.full:
+                kv = [self.memory[table[0][at // size]][at % size] for at in range(row.start)]
+            else:
+                kv = self._kv[row.slot] = self._kv[row.slot][: row.start]
+            assert all(
+                self.memory[page][at] == value for page, at, value in self.tail_cells(table, kv, len(kv))
+            )
+            for _ in range(row.size):
                 token = next(tokens)
                 kv.append(_kv(self._last[row.slot] if token == PENDING else token, kv))
-                self.memory[table[at // size]][at % size] = kv[-1]
+            for at in range(row.start, len(kv)) if self.footprint.full else ():
+                self.memory[table[0][at // size]][at % size] = kv[at]
+            for page, at, value in self.tail_cells(table, kv, row.start):
+                self.memory[page][at] = value
             if row.samples:
                 self._last[row.slot] = _sample(kv, self._seeds[row.slot])
             sampled.append(self._last[row.slot] if row.samples else -7)
@@ -82,8 +98,22 @@ class ToyModel:
                     scoring.known + sampled[-1:] * scoring.sampled, row.start + scoring.offset + 1
                 )
                 self.scores.append([Score(logprob(kv[:at], token), [], [], []) for at, token in targets])
+        self._copy(step.snapshots)
         self.computed_tokens += len(step.tokens)
         return sampled
+
+    def tail_cells(self, table, kv, position):
+        """(page, index, value) of the state after `kv`, and of every token from the window of `position` on."""
+        footprint, size = self.footprint, self.page_size
+        for lane in range(1, footprint.state_lane):
+            for at in range(max(0, position - footprint.window + 1), len(kv)):
+                yield table[lane][at // size], at % size, kv[at] + lane
+        for index in range(footprint.state_pages) if kv else ():
+            yield table[footprint.state_lane][index], 0, kv[-1] - index
+
+    def _copy(self, pairs):
+        for source, target in pairs:
+            self.memory[target] = self.memory[source][:]
 
     def launch(self, step):
         sampled, scores = self.run(step), self.scores
@@ -99,3 +129,12 @@ class ToyModel:
 
     def checksums(self, pages):
         return [zlib.crc32(self.read([page])) for page in pages]
+
+
+def footprints(page_size):
+    return {
+        "full": Footprint(page_size),
+        "sliding": Footprint(page_size, full=False, window=7, window_lanes=1),
+        "mixed": Footprint(page_size, window=6, window_lanes=2),
+        "recurrent": Footprint(page_size, state_pages=3),
+    }

@@ -90,6 +90,7 @@ def load_model(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadP
         launch=runner.launch,
         thread=thread,
         pool=pool,
+        footprint=runner.footprint,
         pages=pool.pages,
         host_pages=pool.host_pages,
         chunk_tokens=runner.chunk_tokens,

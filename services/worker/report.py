@@ -36,7 +36,7 @@ def measure(planner: Planner) -> tuple[Load, Counter[State]]:
     live = [each for each in everyone if each.state in _QUEUES]
     queues = Counter(each.state for each in live)
     held = cache.total - cache.available
-    coming = sum(max(0, wanted_pages(each, reserve, cache.page_size) - len(each.pages)) for each in live)
+    coming = sum(max(0, wanted_pages(each, reserve, cache.footprint) - each.held) for each in live)
     uncomputed = [len(each.tokens) - max(each.computed, each.swapped) for each in live if not each.receives]
     load = Load(
         running=queues[State.RUNNING],

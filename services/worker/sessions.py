@@ -9,6 +9,7 @@ from kvbaton.v1 import worker_pb2 as pb
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_PAUSED, WORKER_STATE_READY, WORKER_STATE_UPDATING
 
 from .batching.admission import Obstacle
+from .batching.tails import find_hit
 from .report import Report
 from .task import Task, Workshop
 
@@ -96,8 +97,7 @@ class Session:
         if not start.max_uncached_tokens:
             return None
         sequence, cache = task.sequence, self._shop.engine.planner.cache
-        cached = len(cache.match(sequence.salt, sequence.reusable, sequence.marks)) * cache.page_size
-        if len(sequence.tokens) - cached > start.max_uncached_tokens:
+        if len(sequence.tokens) - find_hit(sequence, cache).tokens > start.max_uncached_tokens:
             return pb.Ending(outcome=pb.OUTCOME_NEEDS_PREFILL)
         return None
 

@@ -25,6 +25,7 @@ from . import metrics
 from .adapters import Adapters
 from .batching.planner import Limits, Planner
 from .batching.step import Step
+from .cache.footprint import Footprint
 from .cache.prefix import PageCache
 from .controls import Controls
 from .engine import Engine, Launched
@@ -54,6 +55,7 @@ class Model:
     launch: Callable[[Step], Launched]
     thread: ThreadPoolExecutor  # `launch` is called on this one only
     pool: Pool
+    footprint: Footprint
     pages: int
     host_pages: int
     chunk_tokens: int
@@ -90,7 +92,7 @@ class Worker:
             role=f"ROLE_{settings.role.upper()}",
             state=mesh_pb2.WORKER_STATE_STARTING,
             fingerprint=fingerprint,
-            max_length=min(longest, model.pages * settings.page_size),
+            max_length=model.footprint.longest(model.pages, min(longest, model.pages * settings.page_size)),
             pages=model.pages,
             page_size=settings.page_size,
             max_running=settings.max_running,
@@ -99,8 +101,12 @@ class Worker:
             pid=os.getpid(),
             metrics_address=join_address(host, metrics_port),
         )
+        if member.max_length < 2:
+            raise StartupError(
+                f"a pool of {model.pages} pages cannot hold one request's state; raise --kv-tokens"
+            )
         planner = Planner(
-            PageCache(model.pages, settings.page_size, keep=keeps),
+            PageCache(model.pages, model.footprint, keep=keeps),
             Limits(
                 settings.max_running,
                 model.chunk_tokens,
@@ -153,9 +159,7 @@ class Worker:
             on_ready()
             await steward.start()
             background.append(spawn(self._tell_health(server)))
-            log.info(
-                "ready at %s with a pool of %d tokens", member.peer.address, member.pages * member.page_size
-            )
+            log.info("ready at %s, for sequences of up to %d tokens", member.peer.address, member.max_length)
             await self.leave.wait()
             log.info("draining")
             if not await self._service.drain(self._settings.drain_timeout):
@@ -193,7 +197,7 @@ class Worker:
             self._generates
             and member.max_running > 1
             and member.max_length > 3
-            and member.pages >= 2 * (length // member.page_size + 4)
+            and member.pages >= 2 * planner.cache.footprint.pages(length + 4 * member.page_size)
         ):
             room = mesh_pb2.Room(bootstrap_host=IN_PROCESS, bootstrap_room=1)
             starts = [worker_pb2.Start(lend=room), worker_pb2.Start(receive=room)]

@@ -26,7 +26,7 @@ from kvbaton.tokenizer.job import Job
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_READY
 from kvbaton.v1.worker_pb2 import TokenChoice
 from kvbaton.worker.worker import Model, Worker
-from tests.toy_model import ToyModel, reference
+from tests.toy_model import ToyModel, footprints, reference
 
 IDENTITY = {"config": "toy"}
 TOKEN = "mesh secret"
@@ -39,8 +39,8 @@ async def eventually(condition, timeout=15):
 class SlowModel(ToyModel):
     """Steps take `delay` seconds and wait for `gate`. Pages from peers wait for `landing_gate`."""
 
-    def __init__(self, pages, page_size, delay):
-        super().__init__(pages, page_size)
+    def __init__(self, pages, footprint, delay):
+        super().__init__(pages, footprint)
         self.delay = delay
         self.gate, self.landing_gate = threading.Event(), threading.Event()
         self.gate.set()
@@ -119,6 +119,7 @@ class Rig:
         context=100_000,
         host_pages=0,
         port=None,
+        stores="full",
         **options,
     ):
         role = {"p": "prefill", "d": "decode", "u": "unified"}[name[0]]
@@ -126,10 +127,21 @@ class Rig:
         settings = WorkerSettings(
             model="toy", kvstore=self.stores, role=role, id=name, page_size=page_size, **options
         )
-        toy, thread = SlowModel(pages, page_size, delay), ThreadPoolExecutor(1)
+        toy, thread = SlowModel(pages, footprints(page_size)[stores], delay), ThreadPoolExecutor(1)
         fingerprint, controls = {"page_size": str(page_size)}, SimpleNamespace(compile_grammar=None)
         model = Model(
-            toy.launch, thread, toy, pages, host_pages, chunk, context, IDENTITY, fingerprint, None, controls
+            toy.launch,
+            thread,
+            toy,
+            toy.footprint,
+            pages,
+            host_pages,
+            chunk,
+            context,
+            IDENTITY,
+            fingerprint,
+            None,
+            controls,
         )
         port = port or self._port()
         worker = Worker(settings, model, port, 0)

@@ -3,44 +3,55 @@
 from collections.abc import Collection
 from enum import Enum
 
+from ..cache.footprint import Footprint
 from ..cache.pages import pages_for
 from ..cache.prefix import PageCache
 from .sequence import Sequence, State
+from .tails import Hit
 
 
-def wanted_pages(sequence: Sequence, reserve_tokens: int, page_size: int) -> int:
+def wanted_pages(sequence: Sequence, reserve_tokens: int, footprint: Footprint) -> int:
     """Pages for its tokens so far and its reserve."""
-    return pages_for(min(sequence.known + reserve_tokens, sequence.end - 1), page_size)
+    return footprint.pages(min(sequence.known + reserve_tokens, sequence.end - 1))
+
+
+def missing_pages(sequence: Sequence, tokens: int, footprint: Footprint) -> tuple[int, int]:
+    """What it lacks to compute up to this many tokens: full pages, and pages of its tail."""
+    blocks = pages_for(tokens, footprint.page_size)
+    tail = footprint.state_pages + footprint.window_lanes * (blocks - sequence.tail_from)
+    return max(0, blocks * footprint.full - len(sequence.pages)), max(0, tail - len(sequence.tail))
 
 
 def may_admit(
     new: Sequence,
-    path: list[int],
+    hit: Hit,
     admitted: Collection[Sequence],
     cache: PageCache,
     reserve_tokens: int,
     quarantined: int,
 ) -> bool:
-    """Whether `new`, which would share `path` from the prefix cache, can join those that hold pages."""
-    size = cache.page_size
+    """Whether `new`, which would take `hit` from the prefix cache, can join those that hold pages."""
+    footprint, path = cache.footprint, hit.path
     live = [each for each in admitted if each.resident or each.state is State.TRANSFER]
-    promised = sum(max(0, wanted_pages(each, reserve_tokens, size) - len(each.pages)) for each in live)
-    needed = wanted_pages(new, reserve_tokens, size) - len(path) + cache.idle_in(path)
+    promised = sum(max(0, wanted_pages(each, reserve_tokens, footprint) - each.held) for each in live)
+    needed = wanted_pages(new, reserve_tokens, footprint) - len(path) + cache.idle_in(path)
+    if hit.snapshot and not hit.snapshot.users:
+        needed += len(hit.snapshot.pages)
     if needed + promised > cache.available:
         return False
 
     # Each sequence that runs must be able to finish with all the others retracted. Only pinned pages are in its way.
     ends = [each.end for each in live if not each.pinned]
     pinned = [each.pages for each in admitted if each.pinned]
-    private = 0
+    private = sum(footprint.least_tail(each.known) for each in admitted if each.pinned)
     if new.receives or new.lent:
         pinned.append(path)
-        private = pages_for(len(new.tokens), size) - len(path)
+        private += footprint.pages(len(new.tokens)) - len(path)
     else:
         ends.append(new.end)
     if not ends:
         return True
-    room = cache.total - quarantined - private - pages_for(max(ends) - 1, size)
+    room = cache.total - quarantined - private - footprint.pages(max(ends) - 1)
     return sum(map(len, pinned)) <= room or len(set().union(*pinned)) <= room
 
 
@@ -54,14 +65,14 @@ class Obstacle(Enum):
 def find_obstacle(
     sequence: Sequence, admitted: Collection[Sequence], cache: PageCache, quarantined: int
 ) -> Obstacle | None:
-    size = cache.page_size
+    pages = cache.footprint.pages
     # One that runs goes on for as long as it can.
     tokens = min(sequence.known, sequence.end - 1) if sequence.resident else sequence.end - 1
-    if pages_for(tokens, size) > cache.total - quarantined:
+    if pages(tokens) > cache.total - quarantined:
         return Obstacle.QUARANTINE
     if sequence.receives and sequence.state is State.PREALLOC:
         longest = max((each.end for each in admitted if each.resident and not each.pinned), default=1)
-        if pages_for(longest - 1, size) + pages_for(len(sequence.tokens), size) > cache.total:
+        if pages(longest - 1) + pages(len(sequence.tokens)) > cache.total:
             return Obstacle.LONG_NEIGHBOUR
     return None
 
@@ -73,10 +84,15 @@ def rank(sequence: Sequence) -> tuple[int, int]:
 
 def choose_victim(admitted: Collection[Sequence], cache: PageCache) -> Sequence | None:
     """Whom to retract so that the next step gets its pages; None if it has them, or if retracting cannot help."""
-    if cache.available >= len(admitted):  # a step needs at most one new page for each sequence
+    footprint = cache.footprint
+    if cache.available >= len(admitted) * (1 + footprint.window_lanes):  # one more block for each
         return None
     resident = [each for each in admitted if each.resident]
-    growing = sum(each.end > each.known > len(each.pages) * cache.page_size for each in resident)
+    growing = sum(
+        sum(missing_pages(each, each.planned + 1, footprint))
+        for each in resident
+        if each.planned < each.known < each.end
+    )
     candidates = [each for each in resident if not each.pinned]
     # A lone candidate would only make room for itself. It waits: pinned pages come loose in bounded time.
     return min(candidates, key=rank) if growing > cache.available and len(candidates) > 1 else None

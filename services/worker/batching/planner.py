@@ -5,32 +5,16 @@ computed, and a step lets the second catch up with the first.
 """
 
 from collections import deque
-from dataclasses import dataclass, field
 from itertools import count
 
-from ..cache.pages import PageAllocator, pages_for
+from ..cache.pages import PageAllocator
 from ..cache.prefix import PageCache
+from ..cache.snapshots import Snapshot
+from . import tails
 from .admission import Obstacle, choose_victim, find_obstacle, may_admit, rank
+from .plan import Limits, Plan, fill
 from .sequence import Sequence, State
-from .step import PENDING, PageWrite, Row, Scoring, Seat, Step
-
-
-@dataclass(frozen=True)
-class Limits:
-    max_running: int
-    chunk_tokens: int
-    reserve_tokens: int
-    host_pages: int
-    whole: bool = False  # a prompt cannot be cut into chunks
-
-
-@dataclass(slots=True)
-class Plan:
-    """A step in flight, and whose it is."""
-
-    step: Step = field(default_factory=Step)
-    sequences: list[Sequence] = field(default_factory=list)  # one for each row
-    swapping: list[Sequence] = field(default_factory=list)
+from .step import Step
 
 
 class Planner:
@@ -48,6 +32,7 @@ class Planner:
         self.quarantined = 0  # pages that belong to no sequence, and that a read may still land in
         self._slots = list(reversed(range(limits.max_running)))
         self._arrivals = count()
+        self._restores: list[tuple[Sequence, Snapshot]] = []  # for the next step
 
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence whose `end` fits the pool."""
@@ -62,13 +47,13 @@ class Planner:
         sequence.state = State.REMOVED
         self._settle(sequence)
 
-    def extend(self, sequence: Sequence, pages: int) -> bool:
-        """Grow a sequence to at least this many pages, if they can be had."""
-        missing = pages - len(sequence.pages)
+    def extend(self, held: list[int], pages: int) -> bool:
+        """Grow a sequence's pages or tail to at least this many, if they can be had."""
+        missing = pages - len(held)
         if missing > self.cache.available:
             return False
         if missing > 0:
-            sequence.pages += self.cache.allocate(missing)
+            held += self.cache.allocate(missing)
         return True
 
     def take_over(self, sequence: Sequence, tokens: list[int]) -> None:
@@ -77,6 +62,7 @@ class Planner:
         sequence.receives = False
         sequence.unscored = len(tokens)
         sequence.computed = sequence.planned = len(tokens) - 1
+        sequence.tail_from = self.cache.footprint.first_block(sequence.computed)
         self._publish(sequence)
         self._move(sequence, State.WAITING)
 
@@ -84,6 +70,7 @@ class Planner:
         """Take pages from a sequence whose read is abandoned. They stay out of use until `lift`."""
         unsafe = set(pages)
         sequence.pages = [page for page in sequence.pages if page not in unsafe]
+        sequence.tail = [page for page in sequence.tail if page not in unsafe]
         self.quarantined += len(pages)
 
     def lift(self, pages: list[int]) -> None:
@@ -101,14 +88,17 @@ class Planner:
     def plan(self) -> Step | None:
         """The next step, or None if nothing can run until something changes."""
         plan = Plan()
-        while not plan.swapping and (victim := choose_victim(self.admitted, self.cache)):
+        while not (plan.swapping or self._restores) and (victim := choose_victim(self.admitted, self.cache)):
             if self.in_flight:
                 return None  # its pages are in use, and those steps may free others
             self._retract(victim, plan)
         if not plan.swapping:
             self._resume(plan)
             self._admit_new()
-            self._fill(plan)
+            self._restore(plan)
+            fill(plan, self.admitted, self.cache, self.limits)
+            for sequence in plan.seated:
+                self._move(sequence, State.RUNNING)
         if not (plan.sequences or plan.swapping):
             return None
         self.in_flight.append(plan)
@@ -117,6 +107,8 @@ class Planner:
     def commit(self, tokens: list[int]) -> list[Sequence]:
         """Take the result of the oldest step, one token for each row. Returns the sequences that grew."""
         plan = self.in_flight.popleft()
+        for snapshot in plan.snapshots:
+            self.cache.snapshots.let_go(snapshot)
         for sequence in plan.swapping:
             sequence.steps -= 1
             if sequence.resident:
@@ -134,6 +126,8 @@ class Planner:
                 continue
             if row.size > 1:
                 self._publish(sequence)
+            if sequence.tail:
+                tails.slide(sequence, self.cache)
             if sequence.lent:
                 self.changed[sequence] = None
             if row.samples:
@@ -153,7 +147,9 @@ class Planner:
             self.cache.release(
                 sequence.salt, sequence.tokens, valid, sequence.pages, sequence.shared, sequence.marks
             )
+            self.cache.allocator.give_back(sequence.tail)
             self._slots.append(sequence.slot)
+            sequence.tail, sequence.snapshots_at = [], []
             sequence.pages, sequence.shared, sequence.computed, sequence.planned = [], 0, 0, 0
         if sequence.state is State.REMOVED:
             self._free_host_pages(sequence)
@@ -175,15 +171,32 @@ class Planner:
         """Give a sequence a slot, and pages for every token that it has."""
         if not self._slots:
             return False
-        path = self.cache.match(sequence.salt, sequence.reusable, sequence.marks)
-        if not may_admit(
-            sequence, path, self.admitted, self.cache, self.limits.reserve_tokens, self.quarantined
-        ):
+        cache, footprint = self.cache, self.cache.footprint
+
+        def fits(hit: tails.Hit) -> bool:
+            return may_admit(
+                sequence, hit, self.admitted, cache, self.limits.reserve_tokens, self.quarantined
+            )
+
+        hit = tails.find_hit(sequence, cache)
+        if hit.snapshot and not self.admitted and not fits(hit):  # the pool is too small for it and its copy
+            hit = tails.Hit([], 0)
+        if not fits(hit):
             return False
-        self.cache.share(path)
-        sequence.pages, sequence.shared = path, len(path)
-        sequence.computed = sequence.planned = len(path) * self.cache.page_size
-        self.extend(sequence, pages_for(min(len(sequence.tokens), sequence.end - 1), self.cache.page_size))
+        cache.share(hit.path)
+        sequence.pages, sequence.shared = hit.path, len(hit.path)
+        sequence.computed = sequence.planned = hit.tokens
+        if hit.snapshot:
+            cache.snapshots.use(hit.snapshot)
+            self._restores.append((sequence, hit.snapshot))
+            sequence.steps += 1
+        tokens, start = min(len(sequence.tokens), sequence.end - 1), sequence.swapped or hit.tokens
+        self.extend(sequence.pages, footprint.full_pages(tokens))
+        if footprint.has_tail:
+            sequence.tail_from = footprint.first_block(start)
+            self.extend(sequence.tail, footprint.least_tail(tokens))
+            if not (sequence.receives or sequence.swapped):
+                tails.choose_snapshots(sequence, cache, self.limits.chunk_tokens)
         sequence.slot = self._slots.pop()
         self.admitted[sequence] = None
         self._move(sequence, State.TRANSFER if sequence.receives else State.WAITING)
@@ -196,10 +209,10 @@ class Planner:
                 sequence.cached_tokens = sequence.computed
 
     def _retract(self, sequence: Sequence, plan: Plan) -> None:
-        needed = pages_for(sequence.computed, self.cache.page_size)
-        if 0 < needed <= self.host.free:  # if not, it is computed again
-            sequence.host_pages, sequence.swapped = self.host.take(needed), sequence.computed
-            plan.step.swap_out += zip(sequence.pages, sequence.host_pages, strict=False)
+        pages = self._filled(sequence, sequence.computed)
+        if sequence.computed and len(pages) <= self.host.free:  # if not, it is computed again
+            sequence.host_pages, sequence.swapped = self.host.take(len(pages)), sequence.computed
+            plan.step.swap_out += zip(pages, sequence.host_pages, strict=True)
             plan.swapping.append(sequence)
             sequence.steps += 1
         sequence.retractions += 1
@@ -214,62 +227,28 @@ class Planner:
             if sequence.steps or not self._admit(sequence):
                 return
             del self.retracted[sequence]
-            if sequence.swapped > sequence.computed:
-                first = sequence.shared
-                plan.step.swap_in += zip(sequence.pages[first:], sequence.host_pages[first:], strict=False)
+            if sequence.swapped > sequence.computed or (sequence.swapped and sequence.tail):
+                pairs = zip(self._filled(sequence, sequence.swapped), sequence.host_pages, strict=True)
+                plan.step.swap_in += list(pairs)[sequence.shared :]
                 plan.swapping.append(sequence)
                 sequence.steps += 1
                 sequence.planned = sequence.swapped
             else:
                 self._free_host_pages(sequence)
 
-    def _fill(self, plan: Plan) -> None:
-        """Rows of one token go first, so that a long prompt delays running streams by one chunk at most."""
-        ready = [each for each in self.admitted if each.resident and each.planned < each.known < each.end]
-        ready.sort(key=lambda each: each.known - each.planned > 1)
-        budget = self.limits.chunk_tokens
-        for sequence in ready:
-            size = min(sequence.known - sequence.planned, budget)
-            if not size or (size == 1 and plan.step.rows and plan.step.rows[-1].size > 1):
-                break
-            if self.limits.whole and size < sequence.known:
-                break
-            if self._add_row(sequence, size, plan):
-                budget -= size
+    def _filled(self, sequence: Sequence, tokens: int) -> list[int]:
+        footprint = self.cache.footprint
+        return (
+            sequence.pages[: footprint.full_pages(tokens)]
+            + sequence.tail[: footprint.tail_pages(tokens, tokens)]
+        )
 
-    def _add_row(self, sequence: Sequence, size: int, plan: Plan) -> bool:
-        step, start, held = plan.step, sequence.planned, len(sequence.pages)
-        grows = start + size > held * self.cache.page_size
-        if grows and not self.extend(sequence, held + 1):
-            return False
-        if sequence.state is State.WAITING:
-            step.seats.append(
-                Seat(
-                    sequence.slot,
-                    sequence.sampling,
-                    sequence.tokens[:],
-                    sequence.prompt_length,
-                    sequence.extras,
-                )
-            )
-            step.page_writes.append(PageWrite(sequence.slot, 0, sequence.pages[:]))
-            self._move(sequence, State.RUNNING)
-        elif grows:
-            step.page_writes.append(PageWrite(sequence.slot, held, sequence.pages[held:]))
-        samples = start + size == sequence.known
-        if sequence.logprobs and sequence.unscored <= start + size:
-            first, sequence.unscored = sequence.unscored, start + size + 1
-            known = sequence.tokens[first : sequence.unscored - samples]
-            step.scorings.append(
-                Scoring(len(step.rows), first - 1 - start, known, samples, sequence.logprobs)
-            )
-        step.rows.append(Row(sequence.slot, start, size, samples))
-        step.tokens += sequence.tokens[start : start + size] or [PENDING]
-        plan.sequences.append(sequence)
-        sequence.planned += size
-        sequence.pending += samples
-        sequence.steps += 1
-        return True
+    def _restore(self, plan: Plan) -> None:
+        for sequence, snapshot in self._restores:
+            plan.step.restores += zip(snapshot.pages, sequence.tail, strict=False)
+            plan.swapping.append(sequence)
+            plan.snapshots.append(snapshot)
+        self._restores.clear()
 
     def _publish(self, sequence: Sequence) -> None:
         sequence.shared = self.cache.publish(

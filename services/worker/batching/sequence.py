@@ -40,6 +40,11 @@ class Sequence:
     slot: int = -1
     pages: list[int] = field(default_factory=list)
     shared: int = 0  # how many of them, from the first, are in the prefix tree
+    tail: list[int] = field(default_factory=list)  # the pages of its state, then its window's, block by block
+    tail_from: int = 0  # the first of those blocks
+    tail_listed: int = 0  # how many of those pages the page table has
+    digests: list[bytes] = field(default_factory=list)  # of its blocks, which snapshots are found by
+    snapshots_at: list[int] = field(default_factory=list)  # positions to take one at, the nearest last
     computed: int = 0  # tokens whose KV is in those pages now
     planned: int = 0  # the same, once the steps in flight have run
     pending: int = 0  # tokens that the steps in flight will sample
@@ -52,6 +57,10 @@ class Sequence:
     @property
     def known(self) -> int:
         return len(self.tokens) + self.pending
+
+    @property
+    def held(self) -> int:
+        return len(self.pages) + len(self.tail)
 
     @property
     def end(self) -> int:

@@ -3,9 +3,13 @@
 from array import array
 from collections import OrderedDict
 from collections.abc import Iterator, Mapping
+from hashlib import sha256
+from itertools import count
 from types import MappingProxyType
 
+from .footprint import Footprint
 from .pages import PageAllocator
+from .snapshots import Snapshots
 
 # A page's parent (another page, or at a root the cache salt), and its tokens. Lookups compare
 # the tokens themselves, so no hash collision can return another prompt's KV.
@@ -20,26 +24,31 @@ class PageCache:
 
     A sequence's pages are a path from a root of the tree, which it shares and counts as a user of,
     followed by private pages. Paths are let go from the leaf up, so the least recently used idle
-    page is always a leaf.
+    page is always a leaf. Snapshots of tails are kept and evicted beside the tree.
     """
 
-    def __init__(self, pages: int, page_size: int, *, keep: bool = True) -> None:
+    def __init__(self, pages: int, footprint: Footprint, *, keep: bool = True) -> None:
         self.total = pages
-        self.page_size = page_size
+        self.footprint = footprint
+        self.page_size = footprint.page_size
         self.allocator = PageAllocator(pages)
+        self._clock = count()
+        self.snapshots = Snapshots(self.allocator, pages // 2 if footprint.full else pages, self._clock)
         self._keep = keep
         self._child: dict[Edge, int] = {}
         self._edge: dict[int, Edge] = {}
         self._users: dict[int, int] = {}
-        self._idle: OrderedDict[int, None] = OrderedDict()  # in the tree with no user, oldest first
+        self._idle: OrderedDict[int, int] = (
+            OrderedDict()
+        )  # in the tree with no user and since when, oldest first
 
     @property
     def cached(self) -> int:
-        return len(self._idle)
+        return len(self._idle) + self.snapshots.idle_pages
 
     @property
     def available(self) -> int:
-        return self.allocator.free + len(self._idle)
+        return self.allocator.free + self.cached
 
     def match(self, salt: str, tokens: list[int], marks: Marks = NO_MARKS) -> list[int]:
         """The longest cached path. It leaves the last token out, which must be computed to get logits."""
@@ -50,6 +59,13 @@ class PageCache:
                 break
             path.append(page)
         return path
+
+    def extend_digests(self, digests: list[bytes], salt: str, tokens: list[int], marks: Marks) -> None:
+        """To one for each whole block before the last token. Each covers all before it."""
+        for key in self._blocks(tokens, marks, len(digests), len(tokens) - 1):
+            digests.append(
+                sha256((digests[-1] if digests else sha256(salt.encode()).digest()) + key).digest()
+            )
 
     def idle_in(self, path: list[int]) -> int:
         """By how much sharing this path would lower `available`."""
@@ -62,9 +78,14 @@ class PageCache:
 
     def allocate(self, count: int) -> list[int]:
         """Private pages, at most `available` of them."""
-        evicted = [self._idle.popitem(last=False)[0] for _ in range(count - self.allocator.free)]
-        for page in evicted:
-            del self._child[self._edge.pop(page)]
+        evicted: list[int] = []
+        while self.allocator.free + len(evicted) < count:
+            snapshot = next(iter(self.snapshots.idle), None)
+            if snapshot and snapshot.idle_since < next(iter(self._idle.values()), snapshot.idle_since + 1):
+                self.snapshots.evict()
+            else:
+                evicted.append(self._idle.popitem(last=False)[0])
+                del self._child[self._edge.pop(evicted[-1])]
         self.allocator.give_back(evicted)
         return self.allocator.take(count)
 
@@ -106,14 +127,15 @@ class PageCache:
             if not self._users[page]:
                 del self._users[page]
                 if page in self._edge:
-                    self._idle[page] = None
+                    self._idle[page] = next(self._clock)
                 else:
                     spare.append(page)
         self.allocator.give_back(spare)
 
     def flush(self) -> int:
         """Forget every prefix. Pages in use stay with their users, and are freed after them."""
-        freed = len(self._idle)
+        freed = self.cached
+        self.snapshots.flush()
         self.allocator.give_back(self._idle)
         self._idle.clear()
         self._child.clear()
@@ -121,6 +143,9 @@ class PageCache:
         return freed
 
     def _keys(self, tokens: list[int], marks: Marks, first_page: int, valid: int) -> Iterator[bytes]:
+        return self._blocks(tokens, marks, first_page, valid if self.footprint.full else 0)
+
+    def _blocks(self, tokens: list[int], marks: Marks, first_page: int, valid: int) -> Iterator[bytes]:
         size = self.page_size
         for start in range(first_page * size, valid - size + 1 if self._keep else 0, size):
             yield array("i", tokens[start : start + size]).tobytes() + marks.get(start // size, b"")

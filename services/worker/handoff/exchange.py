@@ -16,14 +16,14 @@ from kvbaton.v1.mesh_pb2 import Peer
 
 from .. import metrics
 from ..batching.sequence import Sequence, State
-from ..cache.pages import PROBE_PAGE, pages_for
+from ..cache.pages import PROBE_PAGE
 from ..engine import Engine
 from .peers import Peers
 from .rooms import HandoffFailed, Party
 from .transport import Pool, TransportError
 
 POST_BYTES = 1 << 30  # so that even over tcp, receipts come often enough to count as progress
-# A stream is paused while its tail moves. With more at once, that tail would queue behind the others' bulk.
+# A stream is paused while its last pages move. With more at once, they would queue behind the others' bulk.
 MIGRATIONS_AT_ONCE = 4
 
 
@@ -43,7 +43,7 @@ class Exchange:
         self._pool = pool
         self._peers = peers
         self._checksums = checksums
-        self._page_size = engine.planner.cache.page_size
+        self._footprint = engine.planner.cache.footprint
         self._reads: Counter[str] = Counter()  # finished, by peer
 
     async def lend(self, party: Party, sequence: Sequence) -> bool:
@@ -58,8 +58,12 @@ class Exchange:
             if not sequence.resident:
                 return False
             output = sequence.tokens[sequence.prompt_length :]
-            tail = sequence.pages[lease.posted : pages_for(sequence.computed, self._page_size)]
-            await self._post(party, lease, tail, pb.Baton(position=sequence.prompt_length, token_ids=output))
+            baton, computed = pb.Baton(position=sequence.prompt_length, token_ids=output), sequence.computed
+            rest = sequence.pages[lease.posted : self._footprint.full_pages(computed)]
+            tail = sequence.tail[: self._footprint.tail_pages(computed, computed)]
+            await self._post(party, lease, rest, None if tail else baton)
+            if tail:
+                await self._post(party, lease, tail, baton, tail=True)
             await party.until(lambda: party.receipts == lease.posts)
             party.confirmed = True
             party.say(confirm=pb.Confirm())
@@ -77,7 +81,7 @@ class Exchange:
     async def _post_until_paused(self, party: Party, sequence: Sequence, lease: Lease) -> None:
         def fresh() -> list[int]:
             """Full pages, which no step will write again, that have not been posted."""
-            return sequence.pages[lease.posted : sequence.computed // self._page_size]
+            return sequence.pages[lease.posted : sequence.computed // self._footprint.page_size]
 
         while sequence.resident and not sequence.paused:
             if sequence.pause_at is not None:
@@ -86,11 +90,17 @@ class Exchange:
             elif len(fresh()) > 1:
                 await self._post(party, lease, fresh())
                 await party.until(lambda: party.receipts == lease.posts)
-            else:  # the reader has caught up, and only the tail is left
+            else:  # the reader has caught up, and only the last pages are left
                 self._engine.planner.pause(sequence)
 
     async def _post(
-        self, party: Party, lease: Lease, pages: list[int], baton: pb.Baton | None = None
+        self,
+        party: Party,
+        lease: Lease,
+        pages: list[int],
+        baton: pb.Baton | None = None,
+        *,
+        tail: bool = False,
     ) -> None:
         most = max(1, POST_BYTES // self._pool.page_bytes)
         parts = [pages[at : at + most] for at in range(0, len(pages), most)] or ([[]] if baton else [])
@@ -99,34 +109,53 @@ class Exchange:
         lease.posts += len(parts)
         for part in parts:
             sums = await self._sums(part)
-            party.say(post=pb.Post(pages=part, checksums=sums, baton=baton if part is parts[-1] else None))
+            party.say(
+                post=pb.Post(
+                    pages=part, checksums=sums, tail=tail, baton=baton if part is parts[-1] else None
+                )
+            )
 
     async def receive(self, party: Party, sequence: Sequence) -> None:
         """Fill the pages of a sequence that is in transfer, and let it run."""
-        index = sequence.shared
-        party.say(reserve=pb.Reserve(first_page=index))
+        footprint, filled = (
+            self._footprint,
+            {False: sequence.shared, True: 0},
+        )  # by whether they are the tail's
+        most = {
+            False: footprint.full_pages(sequence.max_length),
+            True: footprint.least_tail(sequence.max_length),
+        }
+        party.say(reserve=pb.Reserve(first_page=sequence.shared))
         await party.until(lambda: party.peer)
         assert party.peer is not None
         self._peers.link(party.peer)  # connects while the owner computes
         while True:
             await party.until(lambda: party.posts)
             post = party.posts.popleft()
-            stop = index + len(post.pages)
-            if stop > pages_for(sequence.max_length, self._page_size):
+            held, index = sequence.tail if post.tail else sequence.pages, filled[post.tail]
+            stop = filled[post.tail] = index + len(post.pages)
+            if stop > most[post.tail]:
                 raise HandoffFailed(pb.CAUSE_PROTOCOL, "more pages were posted than the sequence can have")
-            if not self._engine.planner.extend(sequence, stop):
+            if not self._engine.planner.extend(held, stop):
                 raise HandoffFailed(
                     pb.CAUSE_TRANSFER, "the sequence outgrew the free pages while it was copied"
                 )
             if post.pages:
-                await self._read(party, party.peer, sequence, post, sequence.pages[index:stop])
-            index = stop
+                await self._read(party, party.peer, sequence, post, held[index:stop])
             party.say(receipt=pb.Receipt(transport=party.transport))
             if post.HasField("baton"):
                 break
         tokens = [*sequence.tokens[: post.baton.position], *post.baton.token_ids]
-        whole = index == pages_for(len(tokens) - 1, self._page_size) and len(tokens) < sequence.max_length
-        if not whole or tokens[: len(sequence.tokens)] != sequence.tokens:
+        computed = len(tokens) - 1
+        whole = filled == {
+            False: footprint.full_pages(computed),
+            True: footprint.tail_pages(computed, computed),
+        }
+        if (
+            not whole
+            or len(tokens) >= sequence.max_length
+            or tokens[: len(sequence.tokens)] != sequence.tokens
+        ):
             raise HandoffFailed(pb.CAUSE_PROTOCOL, "the baton does not fit the sequence")
         await party.until(lambda: party.confirmed)
         self._engine.planner.take_over(sequence, tokens)

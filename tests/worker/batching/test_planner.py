@@ -1,14 +1,15 @@
 from kvbaton.worker.batching.planner import Limits, Planner
 from kvbaton.worker.batching.sequence import Sequence, State
 from kvbaton.worker.batching.step import PENDING
+from kvbaton.worker.cache.footprint import Footprint
 from kvbaton.worker.cache.prefix import PageCache
 from tests.toy_model import ToyModel, reference
 
 
 class Bench:
     def __init__(self, pages, *, chunk=64, reserve=0, host=0):
-        self.planner = Planner(PageCache(pages, 4), Limits(8, chunk, reserve, host))
-        self.model = ToyModel(pages, 4)
+        self.planner = Planner(PageCache(pages, Footprint(4)), Limits(8, chunk, reserve, host))
+        self.model = ToyModel(pages, Footprint(4))
         self.count = 0
 
     def add(self, length, new_tokens, **fields):

@@ -8,24 +8,27 @@ import pytest
 from kvbaton.worker.batching.planner import Limits, Planner
 from kvbaton.worker.batching.sequence import Sequence, State
 from kvbaton.worker.batching.step import Sampling
-from kvbaton.worker.cache.pages import FIRST_PAGE, pages_for
+from kvbaton.worker.cache.pages import FIRST_PAGE
 from kvbaton.worker.cache.prefix import PageCache
-from tests.toy_model import ToyModel, kv_of, reference
+from tests.toy_model import ToyModel, footprints, kv_of, reference
 
 STOP = frozenset(range(15))
+TAIL = 10**6  # in place of a page's index in its sequence
 
 
 class World:
     """Plays the device, whose steps run some time after they are planned, and the peers."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, kind):
         self.rng = rng = random.Random(seed)
         self.size, self.pages = rng.choice([1, 2, 4]), rng.randint(6, 30)
+        self.footprint = footprint = footprints(self.size)[kind]
+        self.pages += footprint.least_tail(99) * rng.randint(footprint.full, 3)
         limits = Limits(
             rng.randint(1, 8), rng.choice([1, 3, 8, 64]), rng.choice([0, 0, 2, 50]), rng.choice([0, 5, 99])
         )
-        self.planner = Planner(PageCache(self.pages, self.size, keep=rng.random() < 0.8), limits)
-        self.model = ToyModel(self.pages, self.size)
+        self.planner = Planner(PageCache(self.pages, footprint, keep=rng.random() < 0.8), limits)
+        self.model = ToyModel(self.pages, footprint)
         self.depth = rng.choice([1, 2])
         self.launched, self.results = deque(), deque()
         self.live, self.reads = {}, []
@@ -33,7 +36,9 @@ class World:
         self.arrived = 0
 
     def arrive(self):
-        rng, capacity = self.rng, self.pages * self.size
+        rng, capacity = self.rng, self.footprint.longest(self.pages, self.pages * self.size)
+        if capacity < 4:
+            return
         length = rng.randint(1, capacity // 2)
         stem = rng.choice([[], [100] * 40, [100] * 5 + [200] * 35])
         prompt = (stem[: rng.randint(0, 40)] + [rng.randrange(20, 30) for _ in range(length)])[:length]
@@ -58,7 +63,7 @@ class World:
         assert sequence.tokens == self.live.pop(sequence)[: len(sequence.tokens)]
         self.endings[sequence.request_id] += 1
         if sequence in self.reading():
-            self.planner.quarantine(sequence, sequence.pages[sequence.shared :])
+            self.planner.quarantine(sequence, sequence.pages[sequence.shared :] + sequence.tail)
         self.planner.remove(sequence)
 
     def reading(self):
@@ -70,6 +75,8 @@ class World:
         kv = kv_of(tokens[:-1])
         for index, page in pages:
             self.model.memory[page] = (kv[index * self.size :] + [-5] * self.size)[: self.size]
+        for page, at, value in self.tail_cells([page for index, page in pages if index == TAIL], kv):
+            self.model.memory[page][at] = value
         if sequence.state is State.REMOVED:
             self.seen["late read"] += 1
             self.planner.lift([page for _, page in pages])
@@ -78,10 +85,19 @@ class World:
         else:
             self.planner.take_over(sequence, tokens)
 
+    def tail_cells(self, tail, kv):
+        """What a tail must hold when it is handed off."""
+        footprint, first = self.footprint, self.footprint.first_block(len(kv))
+        state, lanes = footprint.state_pages, footprint.window_lanes
+        table = {1 + lane: dict(enumerate(tail[state + lane :: lanes], first)) for lane in range(lanes)}
+        return self.model.tail_cells(table | {footprint.state_lane: tail}, kv, len(kv))
+
     def peers_act(self):
         for sequence in list(self.live):
             if sequence.state is State.TRANSFER and sequence not in self.reading():
-                pages = list(enumerate(sequence.pages))[sequence.shared :]
+                pages = list(enumerate(sequence.pages))[sequence.shared :] + [
+                    (TAIL, page) for page in sequence.tail
+                ]
                 self.reads.append((sequence, pages, self.live[sequence][: len(sequence.tokens) + 1]))
             elif sequence.state is State.FINISHED:
                 assert sequence.tokens == self.live[sequence]
@@ -89,7 +105,13 @@ class World:
                 self.end(sequence)
             elif sequence.paused:
                 held = [value for page in sequence.pages for value in self.model.memory[page]]
-                assert held[: sequence.computed] == kv_of(sequence.tokens[:-1])
+                kv = kv_of(sequence.tokens[:-1])
+                assert held[: sequence.computed] == kv * self.footprint.full
+                assert len(sequence.tail) <= self.footprint.least_tail(len(kv) + 1)
+                assert all(
+                    self.model.memory[page][at] == value
+                    for page, at, value in self.tail_cells(sequence.tail, kv)
+                )
                 if self.rng.random() < 0.2:  # the handoff fails, and it goes on here
                     sequence.lent, sequence.pause_at = False, None
                 else:
@@ -102,6 +124,7 @@ class World:
             assert len(step.tokens) <= self.planner.limits.chunk_tokens
             self.launched.append(step)
             self.seen["swap in"] += bool(step.swap_in)
+            self.seen["restore"] += bool(step.restores)
         if self.launched and rng.random() < 0.7:
             self.results.append(self.model.run(self.launched.popleft()))
         if self.results and rng.random() < 0.7:
@@ -123,14 +146,23 @@ class World:
 
     def check_ownership(self):
         cache, admitted = self.planner.cache, self.planner.admitted
-        private = [page for each in admitted for page in each.pages[each.shared :]]
+        private = [page for each in admitted for page in each.pages[each.shared :] + each.tail]
         shared = {page for each in admitted for page in each.pages[: each.shared]}
         late = [page for each, pages, _ in self.reads if each.state is State.REMOVED for _, page in pages]
-        everything = [*late, *private, *shared, *cache._idle, *cache.allocator.free_pages()]
+        kept = {*cache.snapshots.idle, *(each for _, each in self.planner._restores)}
+        kept.update(each for plan in self.planner.in_flight for each in plan.snapshots)
+        everything = [
+            *(page for each in kept for page in each.pages),
+            *late,
+            *private,
+            *shared,
+            *cache._idle,
+            *cache.allocator.free_pages(),
+        ]
         assert sorted(everything) == list(range(FIRST_PAGE, FIRST_PAGE + self.pages))
         assert len({each.slot for each in admitted}) == len(admitted)
         for each in admitted:
-            assert len(each.pages) >= pages_for(each.planned, self.size)
+            assert len(each.pages) >= self.footprint.full_pages(each.planned)
 
     def turn(self):
         self.engine_acts()
@@ -141,11 +173,11 @@ class World:
         self.check_ownership()
 
 
-@pytest.mark.parametrize("seeds", [range(start, start + 50) for start in range(0, 200, 50)], ids=str)
-def test_every_request_ends_once_with_the_right_tokens_and_nothing_leaks(seeds):
+@pytest.mark.parametrize("kind", footprints(1))
+def test_every_request_ends_once_with_the_right_tokens_and_nothing_leaks(kind):
     seen = Counter()
-    for seed in seeds:
-        world = World(seed)
+    for seed in range(150):
+        world = World(seed, kind)
         for _ in range(150):
             world.disturb()
             world.turn()
@@ -160,3 +192,4 @@ def test_every_request_ends_once_with_the_right_tokens_and_nothing_leaks(seeds):
     assert all(
         seen[event] > 5 for event in ("finished", "handed off", "late read", "swap in", "retractions")
     ), seen
+    assert (seen["restore"] > 5) == (kind != "full")

@@ -1,5 +1,6 @@
 import pytest
 
+from kvbaton.worker.cache.footprint import Footprint
 from kvbaton.worker.cache.pages import PageAllocator, paired_runs
 from kvbaton.worker.cache.prefix import PageCache
 
@@ -14,25 +15,25 @@ def cache_prompt(cache, tokens, salt=""):
 
 @pytest.mark.parametrize(("common", "pages"), [(3, 0), (7, 1), (8, 2), (9, 2)])
 def test_only_whole_equal_pages_match(common, pages):
-    cache = PageCache(8, 4)
+    cache = PageCache(8, Footprint(4))
     first = cache_prompt(cache, list(range(12)))
     assert cache.match("", [*range(common), 99, 99, 99, 99, 99]) == first[:pages]
 
 
 def test_the_last_token_is_never_served_from_the_cache():
-    cache = PageCache(8, 4)
+    cache = PageCache(8, Footprint(4))
     cache_prompt(cache, list(range(8)))
     assert len(cache.match("", list(range(8)))) == 1
 
 
 def test_a_salt_keeps_tenants_apart():
-    cache = PageCache(8, 4)
+    cache = PageCache(8, Footprint(4))
     cache_prompt(cache, [1] * 9, salt="a")
     assert [len(cache.match(salt, [1] * 9)) for salt in ("a", "b", "")] == [2, 0, 0]
 
 
 def test_the_least_recently_used_leaf_is_evicted_first():
-    cache = PageCache(4, 4)
+    cache = PageCache(4, Footprint(4))
     cache_prompt(cache, [1] * 8)
     cache_prompt(cache, [2] * 8)
     cache_prompt(cache, [1] * 8)
@@ -41,7 +42,7 @@ def test_the_least_recently_used_leaf_is_evicted_first():
 
 
 def test_a_flush_frees_idle_pages_now_and_used_ones_after_their_user():
-    cache = PageCache(6, 4)
+    cache = PageCache(6, Footprint(4))
     cache_prompt(cache, [1] * 8)
     cache_prompt(cache, [2] * 8)
     path = cache.match("", [1] * 12)
