@@ -1,6 +1,6 @@
 """Reads a model's config as `transformers` does."""
 
-import copy
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import SimpleNamespace
@@ -58,7 +58,10 @@ def read_config(checkpoint: Checkpoint) -> ModelConfig:
 
 def parse_config(config: dict[str, Any]) -> Any:
     """The `transformers` config, which knows the defaults of each family; without one, a plain namespace."""
-    fields = copy.deepcopy(config)
+    # A copy. JSON has no infinity, so `transformers` saves one as {"__float__": "Infinity"}.
+    fields = json.loads(
+        json.dumps(config), object_hook=lambda each: float(each["__float__"]) if "__float__" in each else each
+    )
     with refusals():
         if config.get("model_type") in CONFIG_MAPPING:
             return AutoConfig.for_model(**fields)
