@@ -1,0 +1,116 @@
+"""The causal convolution before a recurrence.
+
+One kernel runs along a step's tokens as if they were one sequence. A second then redoes the start of
+each row from its state, and renews that state; for decode rows, it is the only one.
+"""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .launch import await_inputs, early_start
+from .operands import Batch, StateRows
+from .recurrent_operands import UNIT_EPS, Recurrence
+from .recurrent_parts import columns_of, state_arguments, state_rows
+
+_TOKENS = 32  # of a program that runs along them
+_UNIT_EPS = tl.constexpr(UNIT_EPS)
+
+
+def convolve(projected: Tensor, layer: Recurrence, past: StateRows, batch: Batch) -> Tensor:
+    sizes, tokens, early = layer.sizes, len(projected), early_start(projected.device)
+    out = projected.new_empty(tokens, sizes.channels)
+    shared = (
+        projected, layer.columns.channels, layer.filters, layer.filter_bias, out, projected.stride(0),
+        sizes.channels, sizes.key_dim, sizes.taps, sizes.groups if sizes.delta else 0,
+    )  # fmt: skip
+    if len(batch.tiles):
+        _along[(sizes.channel_rows, triton.cdiv(tokens, _TOKENS))](*shared, tokens, _TOKENS, **early)
+    _row_starts[(sizes.channel_rows, len(batch.last))](
+        *shared, batch.row_firsts, batch.row_sizes, batch.row_slots, batch.row_starts,
+        *state_arguments(past), triton.next_power_of_2(sizes.taps - 1), num_warps=2, **early,
+    )  # fmt: skip
+    return out
+
+
+@triton.jit
+def _activated(
+    total: tl.tensor, bias: tl.tensor, channels: tl.tensor, CHANNELS: tl.constexpr, UNIT_HEADS: tl.constexpr
+) -> tl.tensor:
+    """total: [tokens, key dim], which in a delta net's first programs is one head of queries or keys."""
+    if bias is not None:
+        total += tl.load(bias + channels, channels < CHANNELS, 0.0).to(tl.float32)
+    total *= tl.sigmoid(total)
+    if UNIT_HEADS > 0:
+        head = tl.program_id(0)
+        squares = (tl.sum(total * total, 1)[:, None] + _UNIT_EPS) * tl.where(
+            head < UNIT_HEADS, total.shape[1], 1
+        )
+        total *= tl.where(head < 2 * UNIT_HEADS, tl.rsqrt(squares), 1.0)
+    return total
+
+
+@triton.jit(do_not_specialize=["tokens"])
+def _along(
+    projected: tl.tensor, columns: tl.tensor, filters: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr,
+    UNIT_HEADS: tl.constexpr, tokens: int, TOKENS: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    across = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    source, channels = projected + columns_of(columns, across, CHANNELS)[None, :], across[None, :]
+    token = (tl.program_id(1) * TOKENS + tl.arange(0, TOKENS)).to(tl.int64)[:, None]
+    real = (token < tokens) & (channels < CHANNELS)
+    await_inputs(EARLY)
+    total = tl.zeros([TOKENS, WIDTH], tl.float32)
+    for tap in tl.static_range(TAPS):
+        at = token + (tap + 1 - TAPS)
+        weights = tl.load(filters + channels * TAPS + tap, channels < CHANNELS, 0.0).to(tl.float32)
+        total += weights * tl.load(source + at * STRIDE, real & (at >= 0), 0.0).to(tl.float32)
+    tl.store(out + token * CHANNELS + channels, _activated(total, bias, channels, CHANNELS, UNIT_HEADS), real)
+
+
+@triton.jit(do_not_specialize=["table_width", "first_row"])
+def _row_starts(
+    projected: tl.tensor, columns: tl.tensor, filters: tl.tensor, bias: tl.tensor, out: tl.tensor,
+    STRIDE: tl.constexpr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr,
+    UNIT_HEADS: tl.constexpr, firsts: tl.tensor, counts: tl.tensor, slots: tl.tensor, starts: tl.tensor,
+    pool: tl.tensor, table: tl.tensor, table_width: int, first_row: int,
+    PAGE_STRIDE: tl.constexpr, PAGE_ROWS: tl.constexpr, TOKENS: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program: one row of the batch, for the channels of one row of the state."""
+    PAST: tl.constexpr = TAPS - 1
+    across = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
+    row = tl.program_id(1)
+    first, count = tl.load(firsts + row).to(tl.int64), tl.load(counts + row)
+    source = projected + first * STRIDE + columns_of(columns, across, CHANNELS)[None, :]
+    channels, token = across[None, :], tl.arange(0, TOKENS)[:, None]
+    pages = table + tl.load(slots + row) * table_width
+    resumes = tl.load(starts + row) > 0
+    rows = first_row + tl.program_id(0) + tl.minimum(tl.arange(0, TOKENS), PAST - 1) * tl.num_programs(0)
+    state = state_rows(pool, pages, rows, PAGE_STRIDE, PAGE_ROWS, WIDTH)
+    await_inputs(EARLY)
+    if count == 0:
+        return
+    kept = (token < PAST) & (channels < CHANNELS)
+    past = tl.load(state, kept & resumes, 0.0)
+    total = tl.zeros([TOKENS, WIDTH], tl.float32)
+    for tap in tl.static_range(TAPS):
+        weights = tl.load(filters + channels * TAPS + tap, channels < CHANNELS, 0.0).to(tl.float32)
+        total += weights * _inputs(source, past, token + (tap - PAST), kept & (token < count), STRIDE, PAST)
+    renewed = _inputs(source, past, token + (count - PAST), kept, STRIDE, PAST)
+    activated = _activated(total, bias, channels, CHANNELS, UNIT_HEADS)
+    tl.store(out + (first + token) * CHANNELS + channels, activated, kept & (token < count))
+    tl.debug_barrier()  # a small block is loaded by several warps, and stored by one
+    tl.store(state, renewed, token < PAST)
+
+
+@triton.jit
+def _inputs(
+    source: tl.tensor, past: tl.tensor, at: tl.tensor, real: tl.tensor, STRIDE: tl.constexpr, PAST: tl.constexpr
+) -> tl.tensor:  # fmt: skip
+    """A row's inputs at these offsets [tokens, 1] from its start. Those before it come from `past`."""
+    found = tl.load(source + at.to(tl.int64) * STRIDE, real & (at >= 0), 0.0).to(tl.float32)
+    index = tl.arange(0, past.shape[0])[:, None]
+    for each in tl.static_range(PAST):
+        found = tl.where(at == each - PAST, tl.sum(tl.where(index == each, past, 0.0), 0)[None, :], found)
+    return found

@@ -1,0 +1,59 @@
+"""What the Triton kernels of recurrent layers share."""
+
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from .operands import StateRows
+from .recurrent_operands import COLUMN_RUN
+
+_RUN = tl.constexpr(COLUMN_RUN)
+
+
+def state_arguments(state: StateRows) -> tuple[Tensor, Tensor, int, int, int, int]:
+    """A kernel's `pool, table, table_width, first_row, PAGE_STRIDE, PAGE_ROWS`."""
+    return (
+        state.pool,
+        state.table,
+        state.table.stride(0),
+        state.first,
+        state.pool.stride(0),
+        state.pool.shape[1],
+    )
+
+
+@triton.jit
+def state_rows(
+    pool: tl.tensor, pages: tl.tensor, rows: tl.tensor,
+    PAGE_STRIDE: tl.constexpr, PAGE_ROWS: tl.constexpr, WIDTH: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    """Pointers [rows, WIDTH] to these rows of the state whose line of the table is at `pages`."""
+    page = tl.load(pages + rows // PAGE_ROWS).to(tl.int64)
+    return pool + (page * PAGE_STRIDE + rows % PAGE_ROWS * WIDTH)[:, None] + tl.arange(0, WIDTH)[None, :]
+
+
+@triton.jit
+def columns_of(columns: tl.tensor, wanted: tl.tensor, COUNT: tl.constexpr) -> tl.tensor:
+    """Look up whole runs, so that the compiler sees neighbours and loads them together."""
+    starts = tl.load(columns + wanted // _RUN * _RUN, wanted < COUNT, 0)
+    return tl.max_contiguous(tl.multiple_of(starts + wanted % _RUN, _RUN), _RUN)
+
+
+@triton.jit
+def rate_and_fade(
+    inputs: tl.tensor, real: tl.tensor, head: tl.tensor,
+    step_columns: tl.tensor, rate_columns: tl.tensor, log_decay: tl.tensor, step_bias: tl.tensor,
+) -> tl.tuple:  # fmt: skip
+    """A head's rate and the logarithm of its decay, for the tokens whose projections are at `inputs`."""
+    step = tl.load(inputs + tl.load(step_columns + head), real, 0.0).to(tl.float32)
+    step += tl.load(step_bias + head).to(tl.float32)
+    small = tl.exp(-tl.abs(step))
+    # Slow heads live on tiny steps, whose digits 1 + small would round away.
+    step = tl.maximum(step, 0.0) + tl.where(
+        small < 0.01, small * (1 - small * (0.5 - small / 3)), tl.log(1 + small)
+    )
+    rate = step
+    if rate_columns is not None:
+        rate = tl.sigmoid(tl.load(inputs + tl.load(rate_columns + head), real, 0.0).to(tl.float32))
+    fade = -tl.exp(tl.load(log_decay + head).to(tl.float32)) * step
+    return tl.where(real, rate, 0.0), tl.where(real, fade, 0.0)
