@@ -24,15 +24,15 @@ def convolve(projected: Tensor, layer: Recurrence, past: StateRows, batch: Batch
     """
     sizes = layer.sizes
     inputs = projected.index_select(1, layer.columns.channels).float()
-    inputs = F.pad(inputs, (0, -sizes.channels % sizes.key_dim))
     filters = layer.filters[:, 0].T.float().contiguous()
     out = inputs.new_zeros(len(inputs), sizes.channels)
     for span in batch.shared(spans):
-        before = past.read(span.slot).view(sizes.taps - 1, -1)
+        before = past.read(span.slot).view(sizes.taps - 1, -1)[:, : sizes.channels]
         line = torch.cat([before if span.resumes else torch.zeros_like(before), inputs[span.tokens]])
-        past.write(span.slot, line[-len(before) :].view(1, -1, sizes.key_dim))
+        renewed = F.pad(line[-len(before) :], (0, -sizes.channels % sizes.key_dim))
+        past.write(span.slot, renewed.view(1, -1, sizes.key_dim))
         for tap, weights in enumerate(filters):
-            out[span.tokens].addcmul_(line[tap : tap + len(line) - len(before), : sizes.channels], weights)
+            out[span.tokens].addcmul_(line[tap : tap + len(line) - len(before)], weights)
     out = F.silu(out if layer.filter_bias is None else out + layer.filter_bias)
     if sizes.delta:
         heads = out[:, : sizes.starts[2]].unflatten(1, (2, sizes.groups, sizes.key_dim))
