@@ -12,6 +12,7 @@ import tempfile
 import time
 from collections import deque
 from dataclasses import replace
+from itertools import count, islice
 from pathlib import Path
 
 import torch
@@ -21,6 +22,7 @@ from torch.profiler import ProfilerActivity, profile
 from kvbaton.checkpoint import open_checkpoint
 from kvbaton.settings import WorkerSettings
 from kvbaton.worker.batching.step import PENDING, Extras, PageWrite, Row, Sampling, Seat, Step
+from kvbaton.worker.cache.footprint import FULL_LANE, Footprint
 from kvbaton.worker.cache.pages import FIRST_PAGE, pages_for
 from kvbaton.worker.runner.launched import Launched
 from kvbaton.worker.runner.runner import Runner
@@ -60,18 +62,36 @@ def open_runner(folder: Path, shape: str, adapters: int) -> Runner:
     return runner
 
 
+def _lanes(footprint: Footprint, start: int, size: int) -> list[tuple[int, int, int]]:
+    """What a row needs in each lane of the page table: the lane, its first entry and how many."""
+    first = footprint.first_block(start)
+    blocks = pages_for(start + size, footprint.page_size) - first
+    return [
+        (FULL_LANE, 0, footprint.full_pages(start + size)),
+        *[(1 + lane, first, blocks) for lane in range(footprint.window_lanes)],
+        (footprint.state_lane, 0, footprint.state_pages),
+    ]
+
+
+def row_pages(footprint: Footprint, start: int, size: int) -> int:
+    return sum(length for _, _, length in _lanes(footprint, start, size))
+
+
 def seated_step(
     runner: Runner, rows: int, start: int, size: int, sampling: Sampling, adapters: int = 0
 ) -> Step:
     """Seat the sequences, and return a step that can be launched again and again."""
-    each = pages_for(start + size, runner.pool.page_size)
-    pages = range(FIRST_PAGE, FIRST_PAGE + rows * each)
+    pages = count(FIRST_PAGE)
     step = Step(
         seats=[
             Seat(slot, replace(sampling, seed=slot), [0], 1, Extras(adapters and 1 + slot % adapters))
             for slot in range(rows)
         ],
-        page_writes=[PageWrite(slot, 0, list(pages[slot * each :][:each])) for slot in range(rows)],
+        page_writes=[
+            PageWrite(slot, first, list(islice(pages, length)), lane)
+            for slot in range(rows)
+            for lane, first, length in _lanes(runner.footprint, start, size)
+        ],
         rows=[Row(slot, start, size, True) for slot in range(rows)],
         tokens=random.choices(range(runner.config.vocabulary), k=rows * size),
     )
@@ -116,7 +136,7 @@ def print_memory(runner: Runner) -> None:
 
 def report(runner: Runner, with_kernels: bool) -> None:
     for name, (rows, start, size, sampling) in CASES.items():
-        if rows * pages_for(start + size, runner.pool.page_size) > runner.pool.pages:
+        if rows * row_pages(runner.footprint, start, size) > runner.pool.pages:
             print(f"{name:40} does not fit in the pool")
             continue
         step = seated_step(runner, rows, start, size, sampling)
@@ -126,7 +146,7 @@ def report(runner: Runner, with_kernels: bool) -> None:
     print_memory(runner)
     for name in PROFILED if with_kernels else ():
         rows, start, size, sampling = CASES[name]
-        if rows * pages_for(start + size, runner.pool.page_size) <= runner.pool.pages:
+        if rows * row_pages(runner.footprint, start, size) <= runner.pool.pages:
             print(name)
             print_kernels(runner, seated_step(runner, rows, start, size, sampling))
 
@@ -141,7 +161,7 @@ def report_features(runner: Runner, folder: Path, with_kernels: bool) -> None:
     variants = {"plain": (Sampling(1.0), 0), "adapters": (Sampling(1.0), ADAPTERS), "JSON": (bound, 0)}
     for name in ("decode 1 at 256", "decode 256 at 1152", "prefill 8 x 1024"):
         (rows, start, size, _), totals = CASES[name], []
-        if rows * pages_for(start + size, runner.pool.page_size) > runner.pool.pages:
+        if rows * row_pages(runner.footprint, start, size) > runner.pool.pages:
             print(f"{name:40} does not fit in the pool")
             continue
         for variant, (sampling, adapters) in variants.items():

@@ -28,6 +28,45 @@ SHAPES: dict[str, dict[str, Any]] = {
     "tiny": _QWEN3
     | {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 128}
     | {"num_key_value_heads": 2, "head_dim": 16, "vocab_size": 1024, "initializer_range": 0.1},
+    "qwen3-30b-a3b": _QWEN3
+    | {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "num_key_value_heads": 4}
+    | {"num_hidden_layers": 48, "hidden_size": 2048, "num_attention_heads": 32, "intermediate_size": 6144}
+    | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
+    "qwen3.5-9b": {
+        "architectures": ["Qwen3_5ForCausalLM"],
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": 32,
+        "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 8,
+        "hidden_size": 4096,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "intermediate_size": 12288,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "vocab_size": 248320,
+        "max_position_embeddings": 262144,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+        "rms_norm_eps": 1e-6,
+    },
+    "gemma-3-12b": {
+        "architectures": ["Gemma3ForCausalLM"],
+        "model_type": "gemma3_text",
+        "num_hidden_layers": 48,
+        "hidden_size": 3840,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 8,
+        "head_dim": 256,
+        "intermediate_size": 15360,
+        "sliding_window": 1024,
+        "vocab_size": 262208,
+        "max_position_embeddings": 131072,
+        "rope_scaling": {"rope_type": "linear", "factor": 8.0},
+        "tie_word_embeddings": True,
+    },
     "llama-3.1-8b": {
         "architectures": ["LlamaForCausalLM"],
         "model_type": "llama",
@@ -53,9 +92,7 @@ SHAPES: dict[str, dict[str, Any]] = {
 _CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 
-def write_model(folder: Path, shape: str) -> None:
-    """Write the config, and a tokenizer in which every id decodes to some ASCII text."""
-    folder = Path(folder)
+def write_config(folder: Path, shape: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     size = SHAPES[shape]["vocab_size"]
     # The end token is an ordinary word: a special one would decode to nothing.
@@ -67,7 +104,13 @@ def write_model(folder: Path, shape: str) -> None:
     }
     defaults["transformers_version"] = "5.0.0"  # without it, transformers warns of an old tokenizer bug
     (folder / "config.json").write_text(json.dumps(defaults | SHAPES[shape], indent=2))
-    _tokenizer(size).save(str(folder / "tokenizer.json"))
+
+
+def write_model(folder: Path, shape: str) -> None:
+    """Write the config, and a tokenizer in which every id decodes to some ASCII text."""
+    folder = Path(folder)
+    write_config(folder, shape)
+    _tokenizer(SHAPES[shape]["vocab_size"]).save(str(folder / "tokenizer.json"))
     options = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _CHAT_TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(options, indent=2))
 

@@ -42,6 +42,7 @@ class Checkpoint:
     pooling: Pooling | None = None
     vision: Vision | None = None
     native: bool = True  # False for a decoder that runs from its `transformers` class
+    keeps_all: bool = False  # whether sliding layers keep the tokens that have left their window
 
     @property
     def nested(self) -> bool:

@@ -21,7 +21,7 @@ class Blocks(NamedTuple):
 
 # Measured on an H200 with 16-bit heads of 128. The modest blocks fit any card and number type.
 TUNED = {"decode": Blocks(16, 32, 2, 3), "split": Blocks(16, 32, 4, 3), "prefill": Blocks(128, 64, 4, 3)}
-# For 16-bit heads of 256: the largest that neither spill registers nor outgrow shared memory.
+# For 16-bit heads of 256: prefill takes the largest tile that fits the registers and shared memory.
 WIDE = {"decode": Blocks(16, 32, 4, 3), "split": Blocks(16, 32, 4, 3), "prefill": Blocks(128, 64, 8, 3)}
 _MODEST = {"decode": Blocks(16, 32, 4, 2), "split": Blocks(16, 32, 4, 2), "prefill": Blocks(32, 32, 4, 2)}
 _BUSY_PROGRAMS = 1024  # decode splits each context until about this many programs share the card
@@ -44,7 +44,7 @@ def attend(
         heads, kv_heads, layers, page_size, dim, width, pool.stride(0), window,
     )  # fmt: skip
     if rows := len(batch.lengths):
-        splits = max(1, min(_BUSY_PROGRAMS // (rows * kv_heads), _MOST_SPLITS))
+        splits = split_count(rows * kv_heads, _BUSY_PROGRAMS)
         block = blocks["split" if splits > 1 else "decode"]
         parts, weights = out, None
         if splits > 1:
@@ -55,8 +55,8 @@ def attend(
             max(block.queries, triton.next_power_of_2(heads // kv_heads)), block.keys,
             num_warps=block.warps, num_stages=block.stages, **early,
         )  # fmt: skip
-        if splits > 1:
-            _merge[(rows * heads,)](parts, weights, out, splits, dim, width, _MOST_SPLITS, **early)
+        if weights is not None:
+            merge_splits(parts, weights, out)
     # Second, because the padding of the rows above may lie over the first tokens of these.
     if tiles := len(batch.tiles):
         block = blocks["prefill"]
@@ -65,6 +65,19 @@ def attend(
             num_warps=block.warps, num_stages=block.stages, **early,
         )  # fmt: skip
     return out
+
+
+def split_count(programs: int, busy: int) -> int:
+    return max(1, min(busy // programs, _MOST_SPLITS))
+
+
+def merge_splits(parts: Tensor, weights: Tensor, out: Tensor) -> None:
+    """parts: [rows, heads, splits, dim]. weights: [rows, heads, splits], logarithms. Fills out's first rows."""
+    rows, heads, splits, dim = parts.shape
+    width = max(16, triton.next_power_of_2(dim))
+    _merge[(rows * heads,)](
+        parts, weights, out, splits, dim, width, _MOST_SPLITS, num_warps=max(4, width // 64), **early_start(out.device)
+    )  # fmt: skip
 
 
 @triton.jit
@@ -88,26 +101,26 @@ def _scan(
         read = tl.minimum(at, stop - 1) if MASKED else at
         page = tl.load(pages + read // PAGE).to(tl.int64)
         where = keys + (page * PAGE_STRIDE + read % PAGE * DIM)[:, None] + dims
-        scores = tl.dot(query, tl.trans(_load_heads(where, dims, DIM)), input_precision="ieee")
+        scores = tl.dot(query, tl.trans(load_heads(where, dims, DIM)), input_precision="ieee")
         if MASKED:
             scores = tl.where(at[None, :] <= own, scores, -float("inf"))
         if WINDOW > 0:
             scores = tl.where(at[None, :] > own - WINDOW, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1) * scale)
         weights, fade = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
-        values = _load_heads(where + PAGE * DIM, dims, DIM)
+        values = load_heads(where + PAGE * DIM, dims, DIM)
         found = tl.dot(weights.to(values.dtype), values, found * fade[:, None], input_precision="ieee")
         top, total = new_top, total * fade + tl.sum(weights, 1)
     return found, top, total
 
 
 @triton.jit
-def _load_heads(where: tl.tensor, dims: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
+def load_heads(where: tl.tensor, dims: tl.tensor, DIM: tl.constexpr) -> tl.tensor:
     return tl.load(where) if dims.shape[1] == DIM else tl.load(where, dims < DIM, 0.0)
 
 
 @triton.jit
-def _empty_state(QUERIES: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
+def empty_state(QUERIES: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
     top = tl.full([QUERIES], -float("inf"), tl.float32)
     return tl.zeros([QUERIES, WIDTH], tl.float32), top, tl.zeros([QUERIES], tl.float32)
 
@@ -139,7 +152,7 @@ def _decode(
     await_inputs(EARLY)
     query = tl.load(queries + row * STRIDE + head[:, None] * HEAD_STRIDE + dims, real, 0.0)
     found, top, total = _scan(
-        query, length - 1, _empty_state(QUERIES, WIDTH), keys, pages, first, stop, scale,
+        query, length - 1, empty_state(QUERIES, WIDTH), keys, pages, first, stop, scale,
         PAGE_STRIDE, PAGE, DIM, KEYS, True,
     )  # fmt: skip
     total = tl.maximum(total, 1e-30)  # a split beyond the sequence's end has found nothing
@@ -189,7 +202,7 @@ def _prefill(
     query = tl.load(queries + tokens * STRIDE + head * HEAD_STRIDE + dims, real, 0.0)
     keys = pool + (head // (HEADS // KV_HEADS) * LAYERS + layer) * PLANE
     own, past = start + members, start // KEYS * KEYS  # every query sees all before `past`, with no mask
-    state = _empty_state(QUERIES, WIDTH)
+    state = empty_state(QUERIES, WIDTH)
     if WINDOW > 0:
         # A query may see nothing of the first keys, and -inf as its highest score would give NaN.
         state = state[0], tl.full([QUERIES], -1e30, tl.float32), state[2]

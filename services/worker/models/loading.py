@@ -17,7 +17,7 @@ def load_decoder(checkpoint: Checkpoint, loader: Loader) -> Model:
     """This also arranges `loader.storage`."""
     source = family_of(checkpoint) if checkpoint.native else import_module(".fallback", __package__)
     decoder = source.load(checkpoint, loader)
-    loader.storage.arrange()
+    loader.storage.arrange(keeps_all=checkpoint.keeps_all or not checkpoint.native)
     return decoder
 
 

@@ -97,8 +97,17 @@ class Storage:
         self.states.append(State(self, unit, dtype or self.dtype, rows=rows))
         return self.states[-1]
 
-    def arrange(self) -> None:
-        full, sliding = [kv for kv in self.kvs if not kv.window], [kv for kv in self.kvs if kv.window]
+    @property
+    def kind(self) -> str:
+        """What sets these layers apart from those that keep keys and values for every token."""
+        latent = any(kv.unit[1] == 1 for kv in self.kvs)
+        kinds = {"recurrent": self.states, "sparse": self.extras, "latent": latent}
+        kinds["window"] = any(kv.window for kv in self.kvs)
+        return next((kind for kind, present in kinds.items() if present), "full")
+
+    def arrange(self, *, keeps_all: bool = False) -> None:
+        sliding = [kv for kv in self.kvs if kv.window and not keeps_all]
+        full = [kv for kv in self.kvs if kv not in sliding]
         used = 0
         for group in _alike(full):
             _stack(group, len(group), FULL_LANE, used)
@@ -133,7 +142,7 @@ class Storage:
 
     def _describe(self) -> str:
         """Equal only for equal arrangements, of models with the same config."""
-        kinds = [f"window {kv.window}" if kv.window else "full" for kv in self.kvs]
+        kinds = [f"window {kv.window}" if kv.lane else "full" for kv in self.kvs]
         kinds += ["extra"] * len(self.extras) + [f"state {state.rows} x" for state in self.states]
         claims = [
             f"{kind} {list(claim.unit)} {str(claim.dtype).removeprefix('torch.')}"

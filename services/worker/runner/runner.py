@@ -53,7 +53,11 @@ class _Prepared(NamedTuple):
 class Runner:
     """Construct it and launch steps on one thread. Any thread may wait for them."""
 
-    def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint) -> None:
+    def __init__(
+        self, settings: WorkerSettings, checkpoint: Checkpoint, only: list[Shape] | None = None
+    ) -> None:
+        """With `only`, which needs --kv-tokens, a GPU captures these shapes and prepares for nothing else."""
+        self._only = only
         self.config = read_config(checkpoint)
         self.device = open_device(settings)
         on_a_cpu = 128 if checkpoint.vision else 512  # a tile takes as long as hundreds of tokens
@@ -68,7 +72,9 @@ class Runner:
             self._survey(checkpoint, free)
             self._load(checkpoint)
             self._allocate(free)
-            if self.device.type == "cuda":
+            if self.device.type == "cuda" and only:
+                self._graphs.capture(only, False, self._pad, self._forward)
+            elif self.device.type == "cuda":
                 self._warm_up()
         residency = Residency(self._store, self.pool, self._graphs.drop, self._get_ready)
         self.controls = ModelControls(
@@ -81,16 +87,16 @@ class Runner:
         rows = prepared.rows
         if any(scoring.known for scoring in step.scorings):  # graphs keep only each row's last state
             states, starts = self._states(prepared, every=True), (rows.ends - rows.sizes).tolist()
-            scores.add_known(states, starts, self._decoder.logits)
-            scores.add_states(states, starts, self._decoder.normed)
+            scores.add_known(states, starts, self.decoder.logits)
+            scores.add_states(states, starts, self.decoder.normed)
             states = states.index_select(0, self._inputs.batch(prepared.shape).last[: len(step.rows)])
         elif step.rows:
             states = self._states(prepared)
-            scores.add_states(states, None, self._decoder.normed)
+            scores.add_states(states, None, self.decoder.normed)
         self.pool.copy(step.snapshots)
         if not (self.config.generates and rows.samples.any()):
             return end_step(self.device, torch.zeros(len(step.rows), dtype=torch.int32), scores, [])
-        logits, guided = self._decoder.logits(states), self._guides.of(rows)
+        logits, guided = self.decoder.logits(states), self._guides.of(rows)
         steer = partial(self._guides.steer, guided) if guided else None
         tokens = self._sampler.sample(logits, prepared.draws, prepared.draws_on_device, steer)
         scores.add_sampled(logits, tokens)
@@ -102,7 +108,7 @@ class Runner:
         """Run a step without sampling. Returns the logits after each row, [rows, vocabulary]."""
         states = self._states(self._prepare(step))
         self.pool.copy(step.snapshots)
-        return self._decoder.logits(states)
+        return self.decoder.logits(states)
 
     def _prepare(self, step: Step) -> _Prepared:
         if not (self._store.on_device and self.pool.tensor.numel()):
@@ -134,13 +140,13 @@ class Runner:
     ) -> Tensor:
         batch = self._inputs.batch(shape)
         sampled = self._sampler.last_tokens.index_select(0, batch.slots)
-        x = self._decoder.embed(torch.where(batch.tokens == PENDING, sampled, batch.tokens))
+        x = self.decoder.embed(torch.where(batch.tokens == PENDING, sampled, batch.tokens))
         if pieces:
             self._inlays.lay(pieces, x)
-        if adapted and self._adapters and isinstance(self._decoder, Decoder):
+        if adapted and self._adapters and isinstance(self.decoder, Decoder):
             loras, groups = self._adapters.loras, self._adapters.groups(shape)
-            return self._decoder.forward_adapted(x, batch, loras, groups, every=every)
-        return self._decoder.forward(x, batch, every=every)
+            return self.decoder.forward_adapted(x, batch, loras, groups, every=every)
+        return self.decoder.forward(x, batch, every=every)
 
     def _survey(self, checkpoint: Checkpoint, free: int) -> None:
         """Refuse what cannot work, before any weight is read."""
@@ -163,7 +169,7 @@ class Runner:
         log.info("loading the weights to %s as %s", self.device, self._dtype)
         weights = open_weights(checkpoint, self.device, random=self._settings.random_weights)
         loader = Loader(weights, self._store, self._settings.page_size)
-        self._decoder, self.storage = load_decoder(checkpoint, loader), loader.storage
+        self.decoder, self.storage = load_decoder(checkpoint, loader), loader.storage
         self._inlays = Inlays(VisionTower(checkpoint, loader) if checkpoint.vision else None)
         self.weights_id = weights.identity()
         torch.cuda.empty_cache()  # or a small tensor could pin a large block when the weights are released
@@ -190,7 +196,7 @@ class Runner:
                 most_tokens,
             )
         page = self.storage.format
-        if device.type == "cuda":
+        if device.type == "cuda" and not self._only:
             log.info("compiling kernels and measuring the largest step")
             self.pool = self.storage.pool = PagePool(0, page, device)
             torch.cuda.empty_cache()
@@ -218,7 +224,7 @@ class Runner:
 
     def _get_ready(self) -> None:
         """On a GPU: capture the graphs, and take the memory of the largest step."""
-        if self._settings.cuda_graphs and self._decoder.capturable:
+        if self._settings.cuda_graphs and self.decoder.capturable:
             shapes, adapters = (
                 graph_shapes(self._settings.max_running, self.chunk_tokens),
                 bool(self._adapters),

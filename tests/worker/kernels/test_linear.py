@@ -2,7 +2,7 @@ import pytest
 
 pytest.importorskip("triton")
 
-from kvbaton.worker.kernels import gated_matmul, linear, linear_ref
+from kvbaton.worker.kernels import elementwise, gated_matmul, linear, linear_ref
 from kvbaton.worker.kernels.operands import Linear, Norm
 
 # Tokens, outputs, inputs and bias: for the matvec, for cuBLAS, and for the fused gate.
@@ -31,6 +31,23 @@ def test_normed_product_matches_reference(target, case, operation):
     arguments = target.random(tokens, inputs, scale=3), Norm(target.random(inputs), 0.5), layer
     got = getattr(linear, operation)(*map(target.put, arguments))
     target.check(got.flatten(), getattr(linear_ref, operation)(*arguments).flatten())
+
+
+@pytest.mark.parametrize("tokens", [1, 3, 20])
+def test_norm_offsets_gelu_and_scales_match_reference(target, monkeypatch, tokens):
+    monkeypatch.setattr(linear, "FUSED_GATE_TOKENS", 20)
+    x, norm = target.random(tokens, 64), Norm(target.random(64, scale=0.3), 0.5, 1.0)
+    layer = Linear(target.random(64, 64, scale=0.2), None)
+    for operation, rest in (("norm_linear", ()), ("norm_gated_linear", ("gelu_tanh",))):
+        got = getattr(linear, operation)(*map(target.put, (x, norm, layer)), *rest)
+        target.check(got.flatten(), getattr(linear_ref, operation)(x, norm, layer, *rest).flatten())
+    expected = target.random(tokens, 64)
+    got, layer = target.put(expected), layer._replace(bias=target.random(64))
+    linear.add_linear(got, target.put(x), target.put(layer), 0.3)
+    linear_ref.add_linear(expected, x, layer, 0.3)
+    elementwise.add_norm(got, target.put(x), target.put(norm), 0.7)
+    linear_ref.add_norm(expected, x, norm, 0.7)
+    target.check(got, expected)
 
 
 def test_product_is_added_to_the_residual(target, case):

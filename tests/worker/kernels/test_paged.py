@@ -1,41 +1,25 @@
 """The kernels that read and write the pool."""
 
-from dataclasses import replace
-
-import numpy as np
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
-from kvbaton.worker.batching.step import PageWrite, Row
-from kvbaton.worker.cache.pages import pages_for
-from kvbaton.worker.kernels import attention, attention_ref, checksum, checksum_ref, rope, rope_ref
-from kvbaton.worker.kernels.operands import DRAW, Norm, Rope
-from kvbaton.worker.runner.inputs import Inputs, Rows
+from kvbaton.worker.kernels import (
+    attention,
+    attention_ref,
+    checksum,
+    checksum_ref,
+    copies,
+    copies_ref,
+    rope,
+    rope_ref,
+)
+from kvbaton.worker.kernels.operands import Norm, Rope
+from tests.worker.kernels.scenes import CONTEXT, LAYER, scene, within_larger_pages
 
-LAYERS, LAYER, CONTEXT = 3, 1, 320
 # heads, KV heads, head size, page size
 SHAPES = [(8, 2, 128, 16), (3, 1, 64, 16), (7, 1, 24, 4), (2, 2, 8, 256)]
-
-
-def scene(target, spans, kv_heads, dim, page_size):
-    """A batch of (start, size) rows, and a pool of scattered pages that is NaN beyond each row's end."""
-    width = pages_for(CONTEXT, page_size)
-    tables = torch.randperm(len(spans) * width).view(len(spans), width)
-    pool = target.random(tables.numel(), kv_heads, LAYERS, 2, page_size, dim)
-    for pages, (start, size) in zip(tables, spans, strict=True):
-        stale = torch.arange(start + size, width * page_size)
-        pool[pages[stale // page_size], :, :, :, stale % page_size] = torch.nan
-    rows = Rows([Row(slot, start, size, True) for slot, (start, size) in enumerate(spans)])
-    writes = [PageWrite(slot, 0, pages) for slot, pages in enumerate(tables.tolist())]
-    shape = rows.shape
-    if shape.tiles:  # as in a graph: an empty tile, and empty rows that lie over the first chunk
-        shape = shape._replace(singles=shape.singles + 2, tiles=shape.tiles + 1)
-    inputs = Inputs(len(spans), width, shape.tokens, torch.device("cpu"))
-    inputs.upload(rows, [0] * shape.tokens, writes, np.zeros(0, DRAW), shape)
-    batch = inputs.batch(shape)
-    return pool, batch, replace(batch, **{name: target.put(value) for name, value in vars(batch).items()})
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
@@ -63,6 +47,40 @@ def test_rope_and_store_match_reference(target, shape, normed):
     got = rope.rotate_and_store(target.put(qkv), turning, got_pool, LAYER, on_target)
     target.check(got, rope_ref.rotate_and_store(qkv, Rope(rotations, *norms), pool, LAYER, batch))
     target.check(got_pool, pool)
+
+
+@pytest.mark.parametrize(("dim", "window"), [(256, 0), (256, 150), (24, 5)])
+def test_attention_keeps_to_its_window_scale_and_strides(target, monkeypatch, dim, window):
+    monkeypatch.setattr(attention, "_BUSY_PROGRAMS", 3 * 4)
+    pool, batch, on_target = scene(target, [(2, 1), (300, 1), (0, 7), (149, 70)], 1, dim, 16, window=window)
+    queries, rest = target.random(len(batch.tokens), 4, dim), (0.1, window)
+    got = attention.attend(
+        target.put(queries)[:, ::2], within_larger_pages(target.put(pool)), LAYER, on_target, *rest
+    )
+    target.check(got, attention_ref.attend(queries[:, ::2], pool, LAYER, batch, *rest))
+
+
+@pytest.mark.parametrize(("dim", "turned", "gated"), [(256, 64, True), (24, 6, False), (64, 0, False)])
+def test_rope_turns_part_of_a_head_and_leaves_gates_alone(target, dim, turned, gated):
+    pool, batch, on_target = scene(target, [(300, 1), (14, 5)], 2, dim, 16)
+    pool.nan_to_num_(7.0)
+    qkv = target.random(len(batch.tokens), (16 * (1 + gated) + 4) * dim)
+    norms = [Norm(target.random(dim), 0.1, 1.0) for _ in range(2)]
+    rotations = torch.randn(CONTEXT, 2, turned // 2) if turned else None
+    got_qkv, got_pool = target.put(qkv), within_larger_pages(target.put(pool))
+    turning = Rope(rotations.to(target.device) if turned else None, *map(target.put, norms), gated)
+    got = rope.rotate_and_store(got_qkv, turning, got_pool, LAYER, on_target)
+    target.check(got, rope_ref.rotate_and_store(qkv, Rope(rotations, *norms, gated), pool, LAYER, batch))
+    target.check(got_pool, pool)
+    target.check(got_qkv[:, : -4 * dim], qkv[:, : -4 * dim])
+
+
+def test_page_copies_equal_the_reference(target):
+    words, pairs = torch.randint(-(2**63), 2**63 - 1, (6, 5000)), torch.tensor([[4, 0], [4, 5], [1, 2]])
+    got = target.put(words)
+    copies.copy_pages(got, target.put(pairs))
+    copies_ref.copy_pages(words, pairs)
+    assert torch.equal(got.cpu(), words)
 
 
 def test_checksums_equal_the_reference(target):

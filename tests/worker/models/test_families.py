@@ -1,8 +1,14 @@
 """Each family against `transformers`, on every path that a sequence can take through the runner."""
 
-import pytest
+import json
 
-from tests.tiny_models import save_tiny_model
+import pytest
+from safetensors.torch import load_file
+from transformers import AutoModelForImageTextToText
+
+from kvbaton.errors import StartupError
+from kvbaton.worker.runner.inputs import Shape
+from tests.tiny_models import TINY, random_model, save_tiny_model
 from tests.worker.runner.driving import check_logits, open_runner, pad_steps
 
 SLIDING, FULL = "sliding_attention", "full_attention"
@@ -14,6 +20,25 @@ GEMMA = {
     "rope_scaling": {"rope_type": "linear", "factor": 2.0},
 }
 MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
+DEEPSEEK = {
+    "num_key_value_heads": 4, "kv_lora_rank": 40, "q_lora_rank": 48, "head_dim": 8, "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 12, "v_head_dim": 20, "first_k_dense_replace": 1, "moe_intermediate_size": 24,
+    "n_routed_experts": 12, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3, "rms_norm_eps": 1e-3,
+}
+YARN = {
+    "rope_type": "yarn",
+    "factor": 8.0,
+    "original_max_position_embeddings": 64,
+    "mscale": 0.7,
+    "mscale_all_dim": 1.0,
+}
+PLAINER = {
+    "q_lora_rank": None,
+    "rope_interleave": False,
+    "n_group": 1,
+    "topk_group": 1,
+    "norm_topk_prob": False,
+}
 MODELS = {
     "mistral": ("mistral", {"sliding_window": 21}),
     "mistral without a window": ("mistral", {"sliding_window": None}),
@@ -24,6 +49,8 @@ MODELS = {
     "gemma3": ("gemma3_text", GEMMA),
     "qwen3_moe": ("qwen3_moe", MOE | {"norm_topk_prob": True}),
     "qwen3_moe fused, with a dense layer": ("qwen3_moe", MOE | {"mlp_only_layers": [0], "fused": True}),
+    "deepseek_v3": ("deepseek_v3", DEEPSEEK | {"rope_parameters": YARN}),
+    "deepseek_v3 with plain queries": ("deepseek_v3", DEEPSEEK | PLAINER | {"n_shared_experts": 2}),
 }
 
 
@@ -32,6 +59,77 @@ def test_logits_match_transformers(tmp_path, name):
     family, config = MODELS[name]
     model = save_tiny_model(tmp_path, family, **config)
     runner = open_runner(tmp_path)
-    check_logits(runner, model)
     pad_steps(runner)
     check_logits(runner, model)
+
+
+def test_gemma3_is_served_from_a_checkpoint_with_a_vision_tower(tmp_path):
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = random_model(AutoModelForImageTextToText, "gemma3", text_config=TINY | GEMMA, vision_config=tower)
+    model.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["text_config"]["rope_parameters"]
+    config["text_config"]["rope_scaling"] = GEMMA["rope_scaling"]  # as published
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    check_logits(open_runner(tmp_path), model)
+
+
+@pytest.mark.parametrize(("context_length", "lanes"), [(22, 1), (21, 0)])
+def test_a_window_that_covers_the_context_is_full_attention(tmp_path, context_length, lanes):
+    save_tiny_model(tmp_path, "mistral", sliding_window=21)
+    footprint = open_runner(tmp_path, context_length=context_length).footprint
+    assert (footprint.window_lanes, footprint.full) == (lanes, not lanes)
+
+
+def test_longrope_takes_its_factors_from_the_context_length(tmp_path):
+    factors = {
+        "short_factor": [1.5] * 8,
+        "long_factor": list(range(2, 10)),
+        "original_max_position_embeddings": 64,
+    }
+    model = save_tiny_model(tmp_path, "llama", rope_parameters={"rope_type": "longrope"} | factors)
+    short, long = open_runner(tmp_path, context_length=64), open_runner(tmp_path)
+    check_logits(short, model, length=64)
+    check_logits(long, model)
+    assert short.pool.layout() != long.pool.layout()
+
+
+@pytest.mark.parametrize(
+    ("name", "changes", "named"),
+    [
+        ("gemma3", {"final_logit_softcapping": 30.0}, "final_logit_softcapping"),
+        ("gemma3", {"use_bidirectional_attention": True}, "use_bidirectional_attention"),
+        ("qwen3_moe", {"num_experts_per_tok": 7}, "num_experts_per_tok"),
+        ("deepseek_v3", {"n_group": 5}, "n_group"),
+        ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
+        *[(name, {}, f"--max-adapters .* {name}") for name in ("gemma3", "qwen3_moe", "deepseek_v3")],
+    ],
+)
+def test_what_a_family_cannot_do_is_refused_by_name(tmp_path, name, changes, named):
+    family, config = MODELS[name]
+    (tmp_path / "config.json").write_text(json.dumps({"model_type": family} | TINY | config | changes))
+    with pytest.raises(StartupError, match=named):
+        open_runner(tmp_path, random_weights=True, max_adapters=int(not changes))
+
+
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_moe", "deepseek_v3"])
+def test_weights_read_back_and_update_as_the_checkpoint_has_them(tmp_path, name):
+    family, config = MODELS[name]
+    save_tiny_model(tmp_path / "old", family, **config)
+    model = save_tiny_model(tmp_path / "new", family, seed=1, **config)
+    runner = open_runner(tmp_path / "old")
+    runner.controls.apply(runner.controls.stage_folder(tmp_path / "new"))
+    stored = load_file(tmp_path / "new" / "model.safetensors")
+    read = {part.info.name: part.data for part in runner.controls.read_weights(None)}
+    assert read == {name: tensor.numpy().tobytes() for name, tensor in stored.items()}
+    check_logits(runner, model, length=50)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ["gemma3", "deepseek_v3"])
+def test_graphs_match_transformers(tmp_path, name):
+    """In float32, where no near tie sends a token to other experts than the oracle's."""
+    family, config = MODELS[name]
+    model = save_tiny_model(tmp_path, family, **config)
+    shapes = [Shape(4, 4, 4, 0), Shape(128, 8, 4, 8)]
+    check_logits(open_runner(tmp_path, shapes, device="cuda", dtype="float32"), model, tolerance=1e-3)

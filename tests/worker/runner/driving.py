@@ -17,10 +17,12 @@ GREEDY, PLAIN = Sampling(), Extras()
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
-def open_runner(folder, **options):
+def open_runner(folder, only=None, **options):
+    """With `only`, a GPU captures just these shapes and skips its warm-up."""
     options = {"device": "cpu", "kv_tokens": 2048, "max_running": 8, "chunk_tokens": 512} | options
     settings = WorkerSettings(model=str(folder), kvstore="unused:1", **options)
-    return runners.open_runner(settings, open_checkpoint(settings, weights=not settings.random_weights))
+    checkpoint = open_checkpoint(settings, weights=not settings.random_weights)
+    return runners.Runner(settings, checkpoint, only) if only else runners.open_runner(settings, checkpoint)
 
 
 def random_tokens(length, seed=0, vocabulary=320):

@@ -1,0 +1,129 @@
+"""Times a decode step of each model shape, with random weights, beside the time to read what it touches.
+
+python -m benchmarks.families qwen3-30b-a3b qwen3.5-9b gemma-3-12b
+python -m benchmarks.families kernels
+"""
+
+import argparse
+import gc
+import random
+import tempfile
+import time
+from dataclasses import replace
+from pathlib import Path
+from unittest.mock import patch
+
+import torch
+from torch import Tensor
+
+from kvbaton.checkpoint import open_checkpoint
+from kvbaton.settings import WorkerSettings
+from kvbaton.worker.batching.step import Logprobs, Scoring, Step
+from kvbaton.worker.cache.pages import pages_for
+from kvbaton.worker.kernels.experts_ref import route
+from kvbaton.worker.models.experts import Experts
+from kvbaton.worker.models.loading import survey
+from kvbaton.worker.runner.inputs import Shape
+from kvbaton.worker.runner.runner import Runner
+
+from . import family_kernels
+from .engine import GREEDY, print_kernels, row_pages, seated_step, time_steps
+from .floors import read_bytes_per_ms
+from .shapes import SHAPES, write_config
+
+_LONG_REQUEST = 32768
+
+
+def open_runner(folder: Path, rows: int, context: int, device: str = "cuda") -> tuple[Runner, int]:
+    """A runner with one graph and just enough pages, and the bytes of weights that a step could touch."""
+    settings = WorkerSettings(
+        model=str(folder), kvstore="unused:1", random_weights=True, device=device, dtype="bfloat16"
+    )
+    checkpoint = open_checkpoint(settings, weights=False)
+    _, loader = survey(checkpoint, settings.page_size, torch.bfloat16)
+    footprint, store = loader.storage.footprint, loader.store
+    blocks = pages_for(rows * row_pages(footprint, context - 1, 1), footprint.full + footprint.window_lanes)
+    settings = replace(settings, kv_tokens=blocks * settings.page_size, max_running=rows, swap_gib=0)
+    runner = Runner(settings, checkpoint, [Shape(rows, rows, rows, 0)])
+    for pages in runner.pool.tensor.split(256):
+        pages.normal_()  # zeros draw less power, and would run faster than real data
+    embedding = next(each for name, each in store.named.items() if name.endswith("embed_tokens.weight"))
+    return runner, store.nbytes - (0 if store.tied else embedding.nbytes)
+
+
+def idle_expert_bytes(runner: Runner, step: Step) -> int:
+    """Of the experts that no token of this step chooses."""
+    idle, logits_of = [], Experts.logits
+
+    def counting(block: Experts, normed: Tensor) -> Tensor:
+        logits, (routing, gate_up, down, _) = logits_of(block, normed), block.mixture
+        chosen = route(logits[: len(step.rows)], routing)[1].unique()
+        idle.append((len(down) - len(chosen)) * (gate_up[0].nbytes + down[0].nbytes))
+        return logits
+
+    with patch.object(Experts, "logits", counting):  # a step that scores a known token uses no graph
+        runner.launch(replace(step, scorings=[Scoring(0, 0, [0], False, Logprobs())])).wait()
+    return sum(idle)
+
+
+def read_by_step(runner: Runner, step: Step, weights: int) -> dict[str, int]:
+    """In bytes. State is written as well, which is not counted."""
+    storage, lengths = runner.storage, [row.start + 1 for row in step.rows]
+    seen = sum(kv.unit_bytes * min(length, kv.window or length) for kv in storage.kvs for length in lengths)
+    return {
+        "weights": weights - idle_expert_bytes(runner, step),
+        "KV": seen // storage.page_size,
+        "state": len(lengths) * sum(state.rows * state.unit_bytes for state in storage.states),
+    }
+
+
+def decode_step(runner: Runner, rows: int, context: int) -> Step:
+    """With fixed tokens, so that the same experts are touched every time."""
+    tokens = random.Random(0).choices(range(runner.config.vocabulary), k=rows)
+    return replace(seated_step(runner, rows, context - 1, 1, GREEDY), tokens=tokens)
+
+
+def report(shape: str, rows: int, context: int, speed: float, with_kernels: bool) -> None:
+    began = time.monotonic()
+    with tempfile.TemporaryDirectory() as folder:
+        write_config(Path(folder), shape)
+        runner, weights = open_runner(Path(folder), rows, context)
+    step = decode_step(runner, rows, context)
+    time_steps(runner, step, 5, 2)
+    total, _ = time_steps(runner, step, 40, 2)
+    read = read_by_step(runner, step, weights)
+    floor = sum(read.values()) / speed
+    print(
+        f"{shape}, {rows} requests at {context}: {total:.2f} ms a step, floor {floor:.2f} ms, {floor / total:.1%}"
+    )
+    print("    reads " + ", ".join(f"{size / 1e9:.2f} GB of {name}" for name, size in read.items() if size))
+    if runner.footprint.window_lanes:
+        held = runner.footprint.pages(_LONG_REQUEST) * runner.pool.page_bytes
+        full = pages_for(_LONG_REQUEST, runner.pool.page_size) * sum(
+            kv.unit_bytes for kv in runner.storage.kvs
+        )
+        print(f"    {_LONG_REQUEST} tokens hold {held / 1e9:.2f} GB, {held / full:.1%} of full attention's")
+    print(f"    logits are finite: {bool(runner.logits(step).isfinite().all())}")
+    if with_kernels:
+        print_kernels(runner, step)
+    print(f"    took {time.monotonic() - began:.0f} s", flush=True)
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("shapes", nargs="+", choices=[*SHAPES, "kernels"])
+    parser.add_argument("--requests", type=int, default=32)
+    parser.add_argument("--context", type=int, default=1152, help="tokens of each request")
+    parser.add_argument("--profile", action="store_true", help="list the top kernels of the step")
+    arguments = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.exit(1, "this is measured on a GPU, and there is none\n")
+    bytes_per_ms = read_bytes_per_ms()
+    print(f"{torch.cuda.get_device_name()} reads {bytes_per_ms / 1e9:.2f} TB/s")
+    for each in arguments.shapes:
+        gc.collect()
+        torch.cuda.empty_cache()
+        if each == "kernels":
+            family_kernels.report(bytes_per_ms)
+        else:
+            report(each, arguments.requests, arguments.context, bytes_per_ms, arguments.profile)

@@ -1,0 +1,163 @@
+"""Times the kernels of sliding windows, experts and latent attention at real shapes, in bf16.
+
+The floor is the larger of two: bytes over the card's read rate, and operations over cuBLAS's rate.
+"""
+
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from kvbaton.worker.batching.step import PageWrite, Row
+from kvbaton.worker.cache.pages import pages_for
+from kvbaton.worker.kernels import attention, copies, elementwise, experts, experts_ref, latent, rope
+from kvbaton.worker.kernels.experts_ref import Mixture, Routing
+from kvbaton.worker.kernels.latent_ref import LatentRope
+from kvbaton.worker.kernels.operands import DRAW, Batch, Norm, Rope
+from kvbaton.worker.runner.inputs import Inputs, Rows
+
+from .floors import graph_ms
+
+DEVICE = torch.device("cuda")
+_PAGE = 16
+_LAYERS = 8  # a case runs once on each, so that it does not find its data in the L2 cache
+
+
+class Case(NamedTuple):
+    run: Callable[[int], object]  # takes the layer
+    nbytes: float
+    operations: float = 0
+
+
+def _random(*shape: int, deviation: float = 1.0) -> Tensor:
+    return torch.empty(shape, device=DEVICE, dtype=torch.bfloat16).normal_(0, deviation)
+
+
+def _scene(rows: int, start: int, size: int, heads: int, planes: int, dim: int) -> tuple[Tensor, Batch]:
+    width = pages_for(start + size, _PAGE)
+    tables = torch.randperm(rows * width).view(rows, width).tolist()
+    columns = Rows([Row(slot, start, size, True) for slot in range(rows)])
+    inputs = Inputs(rows, width, rows * size, DEVICE)
+    writes = [PageWrite(slot, 0, pages) for slot, pages in enumerate(tables)]
+    inputs.upload(columns, [0] * rows * size, writes, np.zeros(0, DRAW), columns.shape)
+    return _random(rows * width, heads, _LAYERS, planes, _PAGE, dim), inputs.batch(columns.shape)
+
+
+def _work(rows: int, start: int, size: int, window: int) -> tuple[int, int]:
+    """The positions that are read, and the pairs of a query and a key."""
+    seen = [min(length, window or length) for length in range(start + 1, start + size + 1)]
+    return rows * (seen[0] + size - 1), rows * sum(seen)
+
+
+def gemma_attention(rows: int, start: int, size: int, window: int) -> Case:
+    (pool, batch), queries = _scene(rows, start, size, 8, 2, 256), _random(rows * size, 16, 256)
+    read, pairs = _work(rows, start, size, window)
+    return Case(
+        lambda layer: attention.attend(queries, pool, layer, batch, None, window),
+        read * 8 * 2 * 256 * 2 + 2 * queries.nbytes,
+        pairs * 16 * 4 * 256,
+    )
+
+
+def latent_attention(rows: int, start: int, size: int, heads: int) -> Case:
+    pool, batch = _scene(rows, start, size, 1, 1, 576)
+    absorbed, rotary = _random(heads, rows * size, 512).transpose(0, 1), _random(rows * size, heads, 64)
+    read, pairs = _work(rows, start, size, 0)
+    return Case(
+        lambda layer: latent.attend(absorbed, rotary, pool, layer, batch, 0.04),
+        read * 576 * 2 + 2 * absorbed.nbytes + rotary.nbytes,
+        pairs * heads * 2 * (576 + 512),
+    )
+
+
+def latent_store(tokens: int) -> Case:
+    pool, batch = _scene(1, 0, tokens, 1, 1, 576)
+    rotary, compressed = _random(_LAYERS, tokens, 128, 192)[..., 128:], _random(tokens, 576)
+    turns = LatentRope(_random(tokens, 2, 32).float(), True, Norm(_random(512), 1e-6))
+    return Case(
+        lambda layer: latent.rotate_and_store(rotary[layer], compressed, turns, pool, layer, batch),
+        2 * (rotary[0].nbytes + compressed.nbytes),
+    )
+
+
+def partial_rope(tokens: int) -> Case:
+    (pool, batch), qkv = _scene(1, 0, tokens, 4, 2, 256), _random(_LAYERS, tokens, 40 * 256)
+    norm = Norm(_random(256), 1e-6, 1.0)
+    turns = Rope(_random(tokens, 2, 32).float(), norm, norm, True)
+    return Case(
+        lambda layer: rope.rotate_and_store(qkv[layer], turns, pool, layer, batch), tokens * 24 * 256 * 4
+    )
+
+
+def mixture(tokens: int, count: int, hidden: int, width: int, groups: int = 1) -> Case:
+    """Routing, both products and the sum, with every expert as likely as another."""
+    bias = torch.zeros(count, device=DEVICE)
+    routing = Routing(8, True, 2.5, bias, groups, groups // 2) if groups > 1 else Routing(8, True)
+    gate_up, down = (
+        _random(count, 2 * width, hidden, deviation=0.02),
+        _random(count, hidden, width, deviation=0.02),
+    )
+    x, residual, logits = _random(tokens, hidden), _random(tokens, hidden), _random(_LAYERS, tokens, count)
+    touched = sum(len(experts_ref.route(each, routing)[1].unique()) for each in logits) / _LAYERS
+    weights = Mixture(routing, gate_up, down, None)
+    return Case(
+        lambda layer: experts.add_experts(residual, x, logits[layer], weights, None, 1.0),
+        touched * 3 * width * hidden * 2 + 3 * x.nbytes,
+        tokens * 8 * 6 * width * hidden,
+    )
+
+
+def added_norm(tokens: int) -> Case:
+    (residual, x), norm = _random(2, _LAYERS, tokens, 3840), Norm(_random(3840), 1e-6, 1.0)
+    return Case(lambda layer: elementwise.add_norm(residual[layer], x[layer], norm), 3 * x[0].nbytes)
+
+
+def page_copies(count: int) -> Case:
+    words = _random(2 * count, 1 << 19).view(torch.int64)
+    pairs = torch.randperm(2 * count, device=DEVICE).view(count, 2)
+    return Case(lambda _: copies.copy_pages(words, pairs), words.nbytes)
+
+
+CASES: dict[str, Callable[[], Case]] = {
+    **{
+        f"Qwen3-30B-A3B's experts, {n} tokens": partial(mixture, n, 128, 2048, 768)
+        for n in (1, 32, 512, 8192)
+    },
+    "DeepSeek-V3's experts, 32 tokens": partial(mixture, 32, 256, 7168, 2048, 8),
+    "heads of 256, decode 32 at 4096": partial(gemma_attention, 32, 4095, 1, 0),
+    "heads of 256, decode 32 at 4096, window 1024": partial(gemma_attention, 32, 4095, 1, 1024),
+    "heads of 256, prefill 8192": partial(gemma_attention, 1, 0, 8192, 0),
+    "heads of 256, prefill 8192, window 1024": partial(gemma_attention, 1, 0, 8192, 1024),
+    "latent, 16 heads, decode 32 at 4096": partial(latent_attention, 32, 4095, 1, 16),
+    "latent, 128 heads, decode 32 at 4096": partial(latent_attention, 32, 4095, 1, 128),
+    "latent, 128 heads, prefill 2048": partial(latent_attention, 1, 0, 2048, 128),
+    "latent rope and store, 4096 tokens": partial(latent_store, 4096),
+    "partial rope and store, 8192 tokens": partial(partial_rope, 8192),
+    "norm added to the residual, 8192 tokens": partial(added_norm, 8192),
+    "copies of 325 pages of 1 MiB": partial(page_copies, 325),
+}
+
+
+def _all_layers(case: Case) -> None:
+    for layer in range(_LAYERS):
+        case.run(layer)
+
+
+def report(bytes_per_ms: float) -> None:
+    square = _random(8192, 8192)
+    operations_per_ms = 2 * 8192**3 / graph_ms(lambda: square @ square.T)
+    print(f"cuBLAS does {operations_per_ms / 1e9:.0f} TFLOP/s")
+    for name, make in CASES.items():
+        case = make()
+        taken = graph_ms(partial(_all_layers, case), 5) / _LAYERS
+        floor, bound = max(
+            (case.nbytes / bytes_per_ms, "bytes"), (case.operations / operations_per_ms, "operations")
+        )
+        print(
+            f"{name:46} {taken:8.3f} ms, floor {floor:7.3f} ms by {bound:10} {floor / taken:6.1%}", flush=True
+        )
+        del case
+        torch.cuda.empty_cache()

@@ -1,0 +1,60 @@
+"""Attention in which all heads share one latent vector and one rotary key for each token, in torch.
+
+The pool is [page, 1, layer, 1, token, rank + turned].
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .linear_ref import rms_norm
+from .operands import Batch, Norm
+from .rope_ref import token_places
+
+
+class LatentRope(NamedTuple):
+    rotations: Tensor  # [position, 2 (cos, sin), turned / 2], float32
+    interleaved: bool  # whether neighbouring dims make a pair, or else dims half the size apart
+    norm: Norm  # of the latent
+
+
+def rotate_and_store(
+    rotary: Tensor, compressed: Tensor, rope: LatentRope, pool: Tensor, layer: int, batch: Batch
+) -> None:
+    """Rotate the queries' `rotary` [tokens, heads, turned] in place, and store `compressed` [tokens, rank + turned].
+
+    Both may be strided.
+    """
+    rank = len(rope.norm.weight)
+    rotary.copy_(_turned(rotary, rope, batch))
+    key = _turned(compressed[:, None, rank:], rope, batch)[:, 0].to(pool.dtype)
+    pages, offsets = batch.shared(token_places, pool.shape[4])
+    pool[pages, 0, layer, 0, offsets] = torch.cat([rms_norm(compressed[:, :rank], rope.norm), key], 1)
+
+
+def attend(absorbed: Tensor, rotary: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float) -> Tensor:
+    """absorbed: [tokens, heads, rank], strided. Returns each head's weighted mean of latents, in that shape."""
+    rank, page_size = absorbed.shape[2], pool.shape[4]
+    queries, out = torch.cat([absorbed, rotary], 2), absorbed.new_zeros(absorbed.shape)
+    for slot, first, start, size in batch.shared(_runs):
+        positions = torch.arange(start + size)
+        keys = pool[batch.page_table[slot, positions // page_size], 0, layer, 0, positions % page_size]
+        scores = (queries[first : first + size] @ keys.T).float() * scale
+        scores.masked_fill_(positions > positions[start:, None, None], -torch.inf)
+        out[first : first + size] = scores.softmax(2).to(keys.dtype) @ keys[:, :rank]
+    return out
+
+
+def _runs(batch: Batch) -> list[tuple[int, int, int, int]]:
+    """The slot, first token, its position and the size of each row of one token, and of each tile."""
+    slots, positions = batch.slots.tolist(), batch.positions.tolist()
+    runs = [(row, 1) for row, length in enumerate(batch.lengths.tolist()) if length] + batch.tiles.tolist()
+    return [(slots[first], first, positions[first], size) for first, size in runs if size]
+
+
+def _turned(x: Tensor, rope: LatentRope, batch: Batch) -> Tensor:
+    cos, sin = rope.rotations[batch.positions].chunk(2, dim=1)
+    low, high = (x[..., 0::2], x[..., 1::2]) if rope.interleaved else x.chunk(2, dim=2)
+    pair = low * cos - high * sin, high * cos + low * sin
+    return torch.stack(pair, 3 if rope.interleaved else 2).flatten(2)

@@ -1,0 +1,47 @@
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from kvbaton.worker.kernels import latent, latent_ref
+from kvbaton.worker.kernels.latent_ref import LatentRope
+from kvbaton.worker.kernels.operands import Norm
+from tests.worker.kernels.scenes import CONTEXT, LAYER, scene, within_larger_pages
+
+
+@pytest.mark.parametrize(("heads", "rank", "turned"), [(40, 512, 64), (3, 40, 8)])
+def test_attention_matches_reference(target, monkeypatch, heads, rank, turned):
+    monkeypatch.setattr(latent, "_BUSY_PROGRAMS", 12)
+    spans = [(0, 1), (70, 1), (0, 2), (30, 4 if heads > 3 else 19)]
+    pool, batch, on_target = scene(target, spans, 1, rank + turned, 16, planes=1)
+    absorbed, rotary = (
+        target.random(heads, len(batch.tokens), rank),
+        target.random(len(batch.tokens), heads, 2 * turned),
+    )
+    got = latent.attend(
+        target.put(absorbed).transpose(0, 1),
+        target.put(rotary)[..., turned:],
+        within_larger_pages(target.put(pool)),
+        LAYER,
+        on_target,
+        0.07,
+    )
+    target.check(
+        got, latent_ref.attend(absorbed.transpose(0, 1), rotary[..., turned:], pool, LAYER, batch, 0.07)
+    )
+
+
+@pytest.mark.parametrize(("rank", "turned", "interleaved"), [(512, 64, True), (40, 12, False)])
+def test_rope_and_store_match_reference(target, rank, turned, interleaved):
+    pool, batch, on_target = scene(target, [(300, 1), (14, 5)], 1, rank + turned, 16, planes=1)
+    pool.nan_to_num_(7.0)
+    queries, both = target.random(6, 20, 16 + turned), target.random(6, 32 + rank + turned)
+    rope = LatentRope(torch.randn(CONTEXT, 2, turned // 2), interleaved, Norm(target.random(rank), 0.1))
+    got_queries, got_pool = target.put(queries), within_larger_pages(target.put(pool))
+    turning = LatentRope(rope.rotations.to(target.device), interleaved, target.put(rope.norm))
+    latent.rotate_and_store(
+        got_queries[..., 16:], target.put(both)[:, 32:], turning, got_pool, LAYER, on_target
+    )
+    latent_ref.rotate_and_store(queries[..., 16:], both[:, 32:], rope, pool, LAYER, batch)
+    target.check(got_queries, queries)
+    target.check(got_pool, pool)
