@@ -29,7 +29,7 @@ MODELS = {
     "granite-4.0-h-micro": (Sizes(delta=False, heads=64, groups=1, key_dim=128, value_dim=64, taps=4), 32768),
 }
 WORKLOADS = {"decode 32": [1] * 32, "prefill 4096": [4096]}
-_LAYERS = 4  # timed in turn, so that none finds its state or inputs in L2
+_LAYERS = 4  # timed in turn, so that none finds its matrices in L2
 
 
 class Timed(NamedTuple):
