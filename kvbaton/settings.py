@@ -161,6 +161,14 @@ class EngineSettings:
     overlap: bool = option(True, "Plan the next step while this one runs; `--no-overlap` is the plain loop.")
     cuda_graphs: bool = option(True, "On a GPU, replay decode steps from CUDA graphs.")
     threads: int | None = option(None, "CPU threads for the model; by default, the cores available.", least=1)
+    attention: Literal["auto", "triton", "torch", "transformers"] = option(
+        "auto",
+        "What computes the model. `auto` is ours for the device, or else the model's `transformers` class.",
+    )
+    cache: Literal["auto", "full", "window", "recurrent", "latent", "sparse"] = option(
+        "auto",
+        "What the pool keeps; `auto` is the model's own kind. `full` keeps all tokens of sliding layers too.",
+    )
     transport: Literal["auto", "ucx", "grpc"] = option(
         "auto", "What carries pages. `auto` takes UCX where it works."
     )

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -41,7 +42,10 @@ def status(args: argparse.Namespace) -> int:
     workers: list[dict[str, Any]] = [
         # Not protobuf's own JSON, which writes 64-bit numbers as strings.
         {field.name: getattr(worker, field.name) for field in worker.DESCRIPTOR.fields}
-        | {"fingerprint": dict(sorted(worker.fingerprint.items()))}
+        | {
+            name: dict(sorted(getattr(worker, name).items()))
+            for name in ("fingerprint", "requested", "effective")
+        }
         | {"adapters": list(worker.adapters), "released": list(worker.released)}
         for worker in response.workers
     ]
@@ -54,6 +58,14 @@ def status(args: argparse.Namespace) -> int:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    choices = (
+        ", ".join(
+            f"{name}: {value} (asked: {each['requested'][name]})" for name, value in each["effective"].items()
+        )
+        for each in workers
+    )
+    for line, count in Counter(choices).items():
+        print(f"{count} with {line}")
     if response.queued:
         print(f"{response.queued} requests wait in the scheduler")
     for warning in response.warnings:

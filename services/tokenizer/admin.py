@@ -192,4 +192,6 @@ def _status(member: Member, alive: bool) -> pb.WorkerStatus:
         weight_version=member.fingerprint.get(VERSION, ""),
         adapters=sorted(member.adapters.values()),
         released=member.released,
+        requested=member.requested,
+        effective=member.effective,
     )

@@ -3,10 +3,13 @@
 import asyncio
 import gc
 import logging
+import os
 import secrets
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from importlib.util import find_spec
 from typing import Any
 
 from kvbaton.checkpoint import Checkpoint, open_checkpoint
@@ -16,6 +19,7 @@ from kvbaton.rpc import Mesh, bind
 from kvbaton.settings import WorkerSettings
 from kvbaton.telemetry import start_metrics
 
+from .backends import Backend, Facts, resolve
 from .handoff.devices import net_devices
 from .handoff.transport import TransportError
 from .handoff.ucx import Memory, Ucx
@@ -49,8 +53,27 @@ def _check(settings: WorkerSettings) -> None:
         raise StartupError(
             f"--host {settings.host} needs --advertise-host, the address at which peers reach it"
         )
-    if settings.rdma_device and settings.transport == "grpc":
-        raise StartupError("--rdma-device needs UCX, and --transport is grpc")
+
+
+def _facts(settings: WorkerSettings, checkpoint: Checkpoint) -> Facts:
+    import torch
+
+    from .models.loading import survey
+    from .runner.device import open_device
+
+    layers = "none" if checkpoint.encoder else "full"
+    if checkpoint.native and not checkpoint.encoder:
+        layers = survey(checkpoint, settings.page_size, torch.float32)[1].storage.kind
+    return Facts(
+        architecture=(checkpoint.config.get("architectures") or [checkpoint.config["model_type"]])[0],
+        native=checkpoint.native,
+        layers=layers,
+        plain=checkpoint.generates and not checkpoint.nested,
+        gpu=open_device(settings).type == "cuda",
+        has_triton=find_spec("triton") is not None,
+        has_nixl=find_spec("nixl_cu13") is not None,
+        ucx_tls=os.environ.get("UCX_TLS", ""),
+    )
 
 
 def load_model(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadPoolExecutor) -> Model:
@@ -59,7 +82,16 @@ def load_model(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadP
 
     from .runner.runner import open_runner
 
-    runner = open_runner(settings, checkpoint)
+    backends = resolve(settings, _facts(settings, checkpoint))
+    log.info(
+        "%s",
+        "; ".join(f"{name}: {each.effective} (asked: {each.requested})" for name, each in backends.items()),
+    )
+    native, keeps_all = (
+        backends["attention"].effective != "transformers",
+        backends["cache"].effective == "full",
+    )
+    runner = open_runner(settings, replace(checkpoint, native=native, keeps_all=keeps_all))
     pool, gpu, bus_id = runner.pool, None, None
     if runner.device.type == "cuda":
         gpu = torch.cuda.current_device() if runner.device.index is None else runner.device.index
@@ -75,7 +107,7 @@ def load_model(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadP
         return Memory(pool.tensor.data_ptr(), pool.tensor.nbytes, pool.page_bytes, gpu)
 
     ucx = None
-    if settings.transport != "grpc":
+    if backends["transport"].effective == "ucx":
         devices = net_devices(settings.advertise_host or settings.host, settings.rdma_device, bus_id)
         try:
             ucx = Ucx(secrets.token_hex(8), locate, devices, enter_device)
@@ -86,6 +118,7 @@ def load_model(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadP
                     f"--transport ucx cannot work here ({error}); --transport grpc would"
                 ) from None
             log.warning("pages will move over gRPC, which is slow: %s", error)
+            backends["transport"] = Backend("auto", "grpc")
     return Model(
         launch=runner.launch,
         thread=thread,
@@ -98,6 +131,7 @@ def load_model(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadP
         identity=checkpoint.identity(),
         fingerprint=pool.layout() | {"weights": runner.weights_id},
         ucx=ucx,
+        backends=backends,
         controls=runner.controls,
         generates=checkpoint.generates,
         encoder=checkpoint.encoder,

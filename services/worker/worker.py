@@ -7,7 +7,7 @@ import secrets
 import socket
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from kvbaton.catalog import Catalog
 from kvbaton.discovery import Replicas
@@ -23,7 +23,9 @@ from kvbaton.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 
 from . import metrics
 from .adapters import Adapters
-from .batching.planner import Limits, Planner
+from .backends import Backend
+from .batching.plan import Limits
+from .batching.planner import Planner
 from .batching.step import Step
 from .cache.footprint import Footprint
 from .cache.prefix import PageCache
@@ -66,6 +68,7 @@ class Model:
     controls: Controls
     generates: bool = True
     encoder: bool = False
+    backends: dict[str, Backend] = field(default_factory=dict)
 
 
 class Worker:
@@ -98,6 +101,8 @@ class Worker:
             max_running=settings.max_running,
             reserve_tokens=settings.reserve_tokens,
             prefix_cache=keeps,
+            requested={name: each.requested for name, each in model.backends.items()},
+            effective={name: each.effective for name, each in model.backends.items()},
             pid=os.getpid(),
             metrics_address=join_address(host, metrics_port),
         )

@@ -1,0 +1,71 @@
+"""Chooses the attention back end, the kind of cache and the transport. Plain policy: the caller brings the facts."""
+
+from typing import NamedTuple
+
+from kvbaton.errors import StartupError
+from kvbaton.settings import WorkerSettings
+
+
+class Facts(NamedTuple):
+    """What is known after all overrides, and before any weight loads."""
+
+    architecture: str
+    native: bool  # whether it has a family here
+    layers: str  # what that family's layers keep: full, window, recurrent, latent, sparse, or none
+    plain: bool  # whether it is a text decoder that generates
+    gpu: bool
+    has_triton: bool
+    has_nixl: bool
+    ucx_tls: str  # the variable UCX_TLS, which limits what UCX may use
+
+
+class Backend(NamedTuple):
+    requested: str
+    effective: str
+
+
+def resolve(settings: WorkerSettings, facts: Facts) -> dict[str, Backend]:
+    """`auto` takes the first that can work. Any other choice is kept, or start-up ends."""
+    where = f"{facts.architecture} on a {'GPU' if facts.gpu else 'CPU'}"
+    if facts.gpu and not facts.has_triton:
+        raise StartupError("a GPU needs Triton, which is not installed; --device cpu would work")
+    attentions = ["triton" if facts.gpu else "torch"] * facts.native
+    if facts.plain and (not facts.native or facts.layers in ("full", "window")) and not settings.max_adapters:
+        attentions.append("transformers")
+    if not attentions:
+        raise StartupError(
+            f"{facts.architecture} has no family here, so it only generates, and with --max-adapters 0"
+        )
+    attention = _choose("attention", settings.attention, attentions, f"for {where}")
+    caches = (
+        ["full"]
+        if attention.effective == "transformers"
+        else [facts.layers, *["full"] * (facts.layers == "window")]
+    )
+    cache = _choose(
+        "cache", settings.cache, caches, f"for {facts.architecture} with {attention.effective} attention"
+    )
+    obstacle = _ucx_obstacle(facts)
+    if settings.rdma_device and (obstacle or settings.transport == "grpc"):
+        raise StartupError(f"--rdma-device needs UCX, and {obstacle or '--transport is grpc'}")
+    transport = _choose(
+        "transport", settings.transport, ["grpc"] if obstacle else ["ucx", "grpc"], f"here, as {obstacle}"
+    )
+    return {"attention": attention, "cache": cache, "transport": transport}
+
+
+def _choose(flag: str, requested: str, possible: list[str], where: str) -> Backend:
+    if requested != "auto" and requested not in possible:
+        others = " or ".join(f"--{flag} {each}" for each in possible if each != "none") or f"--{flag} auto"
+        raise StartupError(f"--{flag} {requested} cannot work {where}; {others} would")
+    return Backend(requested, possible[0] if requested == "auto" else requested)
+
+
+def _ucx_obstacle(facts: Facts) -> str | None:
+    if not facts.has_nixl:
+        return "NIXL is not installed"
+    names = {name.strip().lower() for name in facts.ucx_tls.removeprefix("^").split(",")} - {""}
+    named = bool(names & {"all", "cuda", "cuda_copy"})
+    if facts.gpu and names and named == facts.ucx_tls.startswith("^"):
+        return f"UCX_TLS={facts.ucx_tls} leaves UCX no way to reach GPU memory"
+    return None

@@ -1,0 +1,188 @@
+"""InfLLM-v2 sparse attention: compressing keys, and attending to the blocks that sparse_choice.py lists.
+
+In a prompt, neighbouring queries go through the union of their blocks together, each masked to its own. Alone,
+a query would use each key that it loads for only one group of heads.
+"""
+
+import math
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from . import sparse_choice
+from .attention import merge_splits
+from .launch import is_hopper
+from .operands import TILE_TOKENS, Batch
+from .sparse_choice import BIT_SHIFT, BLOCK_MASK, find_run, load_queries
+from .sparse_ref import Sparsity
+
+_BUSY_PROGRAMS = 512
+
+
+class Plan(NamedTuple):
+    run: int  # queries of a program
+    windows: int  # scored at a time
+    warps: int
+    stages: int
+
+
+PLANS = {"decode": Plan(1, 64, 4, 3), "prefill": Plan(8, 64, 8, 3), "modest": Plan(2, 32, 4, 2)}
+
+
+def compress(pool: Tensor, layer: int, batch: Batch, means: Tensor, sparsity: Sparsity) -> None:
+    _, kv_heads, layers, _, page_size, dim = pool.shape
+    _compress[(len(batch.positions), kv_heads)](
+        pool, means, batch.positions, batch.slots, batch.page_table, batch.page_table.shape[1], layer,
+        layers, page_size, dim, pool.stride(0), means.stride(0), *sparsity.slots(page_size), sparsity.stride,
+    )  # fmt: skip
+
+
+def attend(
+    queries: Tensor, pool: Tensor, layer: int, batch: Batch, means: Tensor, sparsity: Sparsity, scale: float
+) -> Tensor:
+    out = queries.new_empty(len(queries), queries.shape[1] * queries.shape[2])
+    tuned = is_hopper(pool.device) and pool.itemsize * pool.shape[-1] <= 256
+    operands = queries, pool, layer, batch, means, sparsity, scale, out
+    if len(batch.lengths):
+        _pass(*operands, PLANS["decode"] if tuned else PLANS["modest"]._replace(run=1))
+    if len(batch.tiles):  # second, because the padding of the rows above may lie over these tokens
+        _pass(*operands, PLANS["prefill" if tuned else "modest"])
+    return out
+
+
+def _pass(
+    queries: Tensor, pool: Tensor, layer: int, batch: Batch, means: Tensor, sparsity: Sparsity, scale: float,
+    out: Tensor, plan: Plan,
+) -> None:  # fmt: skip
+    (_, heads, dim), (_, kv_heads, layers, _, page_size, _) = queries.shape, pool.shape
+    if plan.run == 1:
+        spans, runs, tokens = batch.lengths, len(batch.lengths), len(batch.lengths)
+        splits = max(1, min(_BUSY_PROGRAMS // (runs * kv_heads), 32))
+    else:
+        spans, runs, tokens, splits = batch.tiles, len(batch.tiles) * TILE_TOKENS // plan.run, len(queries), 1
+    blocks = max(
+        16, triton.next_power_of_2(triton.cdiv(batch.page_table.shape[1] * page_size, sparsity.block))
+    )
+    sparse_from = max(sparsity.dense_below, sparsity.kept_blocks * sparsity.block + 1)
+    parts_of_total, group = 8 if plan.run == 1 else 1, heads // kv_heads
+    totals = out.new_empty(tokens, heads, parts_of_total, dtype=torch.float32)
+    shares = totals.new_empty(tokens, kv_heads, 2, blocks)
+    lists = spans.new_empty(tokens, kv_heads, 1 + blocks)
+    asking = (
+        queries, spans, batch.positions, batch.slots, batch.page_table, batch.page_table.shape[1],
+        math.log2(math.e) * scale, queries.stride(0), queries.stride(1), kv_heads, group, page_size, dim,
+        plan.run, max(16, triton.next_power_of_2(group)), TILE_TOKENS,
+    )  # fmt: skip
+    sizes, launch = (
+        (sparse_from, means.stride(0), means.shape[2]),
+        {"num_warps": plan.warps, "num_stages": plan.stages},
+    )
+    coarse = means[:, :, sparsity.slots(page_size)[0] :]
+    sparse_choice.weigh[(runs, kv_heads, parts_of_total)](
+        *asking, coarse, totals, *sizes, sparsity.block, plan.windows, **launch
+    )
+    sparse_choice.score[(runs, kv_heads, splits)](
+        *asking, means, totals, shares, *sizes, sparsity.stride, plan.windows, parts_of_total, blocks,
+        sparsity.local_blocks, **launch,
+    )  # fmt: skip
+    sparse_choice.select[(runs, kv_heads)](
+        spans, batch.positions, shares, lists, sparse_from, kv_heads, plan.run, TILE_TOKENS, sparsity.block, blocks,
+        sparsity.first_blocks, sparsity.local_blocks, sparsity.kept_blocks,
+        num_warps=min(16, max(1, plan.run * blocks // 1024)),
+    )  # fmt: skip
+    parts, weights = out, None
+    if splits > 1:
+        parts, weights = totals.new_empty(runs, heads, splits, dim), totals.new_empty(runs, heads, splits)
+    _attend[(runs, kv_heads, splits)](
+        *asking, pool, layer, lists, parts, weights, layers, pool.stride(0), sparsity.block, blocks, **launch
+    )
+    if weights is not None:
+        merge_splits(parts, weights, out)
+
+
+@triton.jit(do_not_specialize=["table_width", "layer"])
+def _compress(
+    pool: tl.tensor, means: tl.tensor, positions: tl.tensor, slots: tl.tensor, table: tl.tensor, table_width: int,
+    layer: int, LAYERS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+    MEANS_STRIDE: tl.constexpr, FINE_SLOTS: tl.constexpr, COARSE_SLOTS: tl.constexpr, STEP: tl.constexpr,
+) -> None:  # fmt: skip
+    token, kv_head, dims = tl.program_id(0), tl.program_id(1), tl.arange(0, DIM)
+    end = tl.load(positions + token)
+    if ((end + 1) % STEP != 0) | (end + 1 < 2 * STEP):
+        return
+    pages = table + tl.load(slots + token) * table_width
+    keys = pool + (kv_head * LAYERS + layer) * 2 * PAGE * DIM
+    means += (
+        tl.load(pages + end // PAGE).to(tl.int64) * MEANS_STRIDE + kv_head * (FINE_SLOTS + COARSE_SLOTS) * DIM
+    )
+    total = _sum_keys(keys, pages, end, PAGE_STRIDE, PAGE, DIM, 2 * STEP)
+    tl.store(means + end % PAGE // STEP * DIM + dims, total / (2 * STEP))
+    if ((end + 1) % (4 * STEP) == 0) & (end + 1 >= 8 * STEP):
+        for back in tl.static_range(1, 4):
+            total += _sum_keys(keys, pages, end - back * 2 * STEP, PAGE_STRIDE, PAGE, DIM, 2 * STEP)
+        tl.store(means + (FINE_SLOTS + end % PAGE // (4 * STEP)) * DIM + dims, total / (8 * STEP))
+
+
+@triton.jit
+def _sum_keys(
+    keys: tl.tensor, pages: tl.tensor, end: tl.tensor, PAGE_STRIDE: tl.constexpr, PAGE: tl.constexpr,
+    DIM: tl.constexpr, COUNT: tl.constexpr,
+) -> tl.tensor:  # fmt: skip
+    at = end - tl.arange(0, COUNT)
+    rows = tl.load(pages + at // PAGE).to(tl.int64) * PAGE_STRIDE + at % PAGE * DIM
+    return tl.sum(tl.load(keys + rows[:, None] + tl.arange(0, DIM)[None, :]).to(tl.float32), 0)
+
+
+@triton.jit(do_not_specialize=["table_width", "layer"])
+def _attend(
+    queries: tl.tensor, spans: tl.tensor, positions: tl.tensor, slots: tl.tensor, table: tl.tensor, table_width: int,
+    scale: float, STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
+    PAGE: tl.constexpr, DIM: tl.constexpr, RUN: tl.constexpr, MEMBERS: tl.constexpr, TILE: tl.constexpr,
+    pool: tl.tensor, layer: int, lists: tl.tensor, parts: tl.tensor, weights: tl.tensor,
+    LAYERS: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
+) -> None:  # fmt: skip
+    token, count, start = find_run(spans, positions, RUN, TILE)
+    if count <= 0:
+        return
+    asking, query, head, real = load_queries(
+        queries, token, count, STRIDE, HEAD_STRIDE, GROUP, DIM, RUN, MEMBERS
+    )
+    kv_head, split, splits, dims = (
+        tl.program_id(1),
+        tl.program_id(2),
+        tl.num_programs(2),
+        tl.arange(0, DIM)[None, :],
+    )
+    pages, keys = (
+        table + tl.load(slots + token) * table_width,
+        pool + (kv_head * LAYERS + layer) * 2 * PAGE * DIM,
+    )
+    lists += (token.to(tl.int64) * KV_HEADS + kv_head) * (1 + BLOCKS)
+    found, total = tl.zeros([RUN * MEMBERS, DIM], tl.float32), tl.zeros([RUN * MEMBERS], tl.float32)
+    top = tl.full([RUN * MEMBERS], -1e30, tl.float32)
+    own_bit = tl.full([RUN * MEMBERS], 1, tl.int32) << (query + BIT_SHIFT)
+    for index in range(split, tl.load(lists), splits):
+        entry = tl.load(lists + 1 + index)
+        at = (entry & BLOCK_MASK) * BLOCK + tl.arange(0, BLOCK)
+        read = tl.minimum(at, start + count - 1)  # stale bytes may be NaN, which a weight of 0 would not hide
+        where = (
+            keys
+            + (tl.load(pages + read // PAGE).to(tl.int64) * PAGE_STRIDE + read % PAGE * DIM)[:, None]
+            + dims
+        )
+        scores = tl.dot(asking, tl.trans(tl.load(where)), input_precision="ieee")
+        last = tl.where((entry & own_bit) != 0, start + query, -1)
+        scores = tl.where(at[None, :] <= last[:, None], scores, -float("inf"))
+        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
+        shares, fade = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
+        values = tl.load(where + PAGE * DIM)
+        found = tl.dot(shares.to(values.dtype), values, found * fade[:, None], input_precision="ieee")
+        top, total = new_top, total * fade + tl.sum(shares, 1)
+    total = tl.maximum(total, 1e-30)  # a split may have had no block
+    part = ((token + query).to(tl.int64) * KV_HEADS * GROUP + head) * splits + split
+    tl.store(parts + part[:, None] * DIM + dims, found / total[:, None], real[:, None])
+    if weights is not None:
+        tl.store(weights + part, top + tl.log2(total), real)

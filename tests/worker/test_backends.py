@@ -1,0 +1,76 @@
+from itertools import product
+
+import pytest
+
+from kvbaton.errors import StartupError
+from kvbaton.settings import WorkerSettings
+from kvbaton.worker.backends import Facts, resolve
+
+USUAL = Facts("Model", True, "full", True, gpu=False, has_triton=True, has_nixl=True, ucx_tls="")
+ATTENTIONS, CACHES = ["triton", "torch", "transformers"], ["full", "window", "recurrent", "latent", "sparse"]
+# Every pairing that works, the default first. "own" is triton on a GPU and torch on a CPU.
+WORKS = {
+    "full": (USUAL, [("own", "full"), ("transformers", "full")]),
+    "window": (
+        USUAL._replace(layers="window"),
+        [("own", "window"), ("own", "full"), ("transformers", "full")],
+    ),
+    **{kind: (USUAL._replace(layers=kind), [("own", kind)]) for kind in ("recurrent", "latent", "sparse")},
+    "vision": (USUAL._replace(plain=False), [("own", "full")]),
+    "encoder": (USUAL._replace(plain=False, layers="none"), [("own", "none")]),
+    "foreign": (USUAL._replace(native=False), [("transformers", "full")]),
+}
+
+
+def choose(facts, **flags):
+    return resolve(WorkerSettings(model="m", kvstore="k:1", **flags), facts)
+
+
+@pytest.mark.parametrize("gpu", [False, True])
+@pytest.mark.parametrize("model", WORKS)
+def test_every_pairing_of_attention_and_cache(model, gpu):
+    facts, works = WORKS[model][0]._replace(gpu=gpu), WORKS[model][1]
+    works = [(attention.replace("own", "triton" if gpu else "torch"), cache) for attention, cache in works]
+    for asked in product(["auto", *ATTENTIONS], ["auto", *CACHES]):
+        flags = dict(zip(("attention", "cache"), asked, strict=True))
+        if fitting := [
+            pair for pair in works if all(a in ("auto", b) for a, b in zip(asked, pair, strict=True))
+        ]:
+            chosen = choose(facts, **flags)
+            assert (chosen["attention"], chosen["cache"]) == tuple(zip(asked, fitting[0], strict=True))
+            continue
+        with pytest.raises(StartupError, match="cannot work") as caught:
+            choose(facts, **flags)
+        for advice in str(caught.value).partition("; ")[2].removesuffix(" would").split(" or "):
+            flag, value = advice.removeprefix("--").split()
+            assert choose(facts, **flags | {"cache": "auto", flag: value})
+
+
+@pytest.mark.parametrize(
+    ("changes", "ucx_works"),
+    [
+        ({}, True),
+        ({"has_nixl": False}, False),
+        ({"ucx_tls": "tcp"}, True),
+        *(({"gpu": True, "ucx_tls": tls}, True) for tls in ("", "all", "rc, CUDA_COPY", "^tcp")),
+        *(({"gpu": True, "ucx_tls": tls}, False) for tls in ("rc,tcp", "^cuda")),
+    ],
+)
+def test_every_transport(changes, ucx_works):
+    facts = USUAL._replace(**changes)
+    assert choose(facts)["transport"] == ("auto", "ucx" if ucx_works else "grpc")
+    assert choose(facts, transport="grpc")["transport"] == ("grpc", "grpc")
+    if ucx_works:
+        assert choose(facts, transport="ucx", rdma_device="mlx5_0")["transport"] == ("ucx", "ucx")
+        return
+    with pytest.raises(StartupError, match=r"(NIXL|UCX_TLS).*--transport grpc would"):
+        choose(facts, transport="ucx")
+    with pytest.raises(StartupError, match="--rdma-device needs UCX"):
+        choose(facts, rdma_device="mlx5_0")
+
+
+def test_what_no_back_end_can_do():
+    with pytest.raises(StartupError, match="--max-adapters 0"):
+        choose(USUAL._replace(native=False), max_adapters=1)
+    with pytest.raises(StartupError, match="--device cpu"):
+        choose(USUAL._replace(gpu=True, has_triton=False))
