@@ -12,7 +12,7 @@ from tests.worker.kernels.scenes import CONTEXT, LAYER, scene, within_larger_pag
 @pytest.mark.parametrize(("heads", "rank", "turned"), [(40, 512, 64), (3, 40, 8)])
 def test_attention_matches_reference(target, monkeypatch, heads, rank, turned):
     monkeypatch.setattr(latent, "_BUSY_PROGRAMS", 12)
-    spans = [(0, 1), (70, 1), (0, 2), (30, 4 if heads > 3 else 19)]
+    spans = [(0, 1), (40, 1), (0, 2), (30, 3 if heads > 3 else 19)]
     pool, batch, on_target = scene(target, spans, 1, rank + turned, 16, planes=1)
     absorbed, rotary = (
         target.random(heads, len(batch.tokens), rank),

@@ -21,9 +21,20 @@ GEMMA = {
 }
 MOE = {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 24}
 DEEPSEEK = {
-    "num_key_value_heads": 4, "kv_lora_rank": 40, "q_lora_rank": 48, "head_dim": 8, "qk_rope_head_dim": 8,
-    "qk_nope_head_dim": 12, "v_head_dim": 20, "first_k_dense_replace": 1, "moe_intermediate_size": 24,
-    "n_routed_experts": 12, "n_group": 3, "topk_group": 2, "num_experts_per_tok": 3, "rms_norm_eps": 1e-3,
+    "num_key_value_heads": 4,
+    "kv_lora_rank": 40,
+    "q_lora_rank": 48,
+    "head_dim": 8,
+    "qk_rope_head_dim": 8,
+    "qk_nope_head_dim": 12,
+    "v_head_dim": 20,
+    "first_k_dense_replace": 1,
+    "moe_intermediate_size": 24,
+    "n_routed_experts": 12,
+    "n_group": 3,
+    "topk_group": 2,
+    "num_experts_per_tok": 3,
+    "rms_norm_eps": 1e-3,
 }
 YARN = {
     "rope_type": "yarn",
@@ -60,7 +71,7 @@ def test_logits_match_transformers(tmp_path, name):
     model = save_tiny_model(tmp_path, family, **config)
     runner = open_runner(tmp_path)
     pad_steps(runner)
-    check_logits(runner, model)
+    check_logits(runner, model, length=75)
 
 
 def test_gemma3_is_served_from_a_checkpoint_with_a_vision_tower(tmp_path):
