@@ -19,7 +19,7 @@ import triton.language as tl
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from .shapes import SHAPES
+from .shapes import DENSE_SHAPES, SHAPES
 
 LONG_PROMPT = 4096  # of the first-token workload
 PROMPT, OUTPUT = 1024, 256  # of each request in the throughput workloads
@@ -158,7 +158,7 @@ def floors(shape: str) -> dict[str, Any]:
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("--shape", choices=SHAPES, default="qwen3-8b")
+    parser.add_argument("--shape", choices=DENSE_SHAPES, default="qwen3-8b")
     shape = parser.parse_args().shape
     if not torch.cuda.is_available():
         parser.exit(1, "floors are measured on a GPU, and there is none\n")

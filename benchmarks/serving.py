@@ -24,7 +24,7 @@ from kvbaton.loadgen import Report, Spread, Workload, run_load
 
 from .features import ADAPTERS, compare, release, used_mib
 from .served import Served, wait_until
-from .shapes import SHAPES, write_model
+from .shapes import DENSE_SHAPES, write_model
 
 Figures = dict[str, Any]
 Serve = Callable[..., Served]
@@ -188,7 +188,7 @@ def summary(results: dict[str, Figures]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags are passed to `kvbaton serve`.")
-    parser.add_argument("--shape", choices=SHAPES, default="qwen3-8b")
+    parser.add_argument("--shape", choices=DENSE_SHAPES, default="qwen3-8b")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=list(PARTS))
     parser.add_argument("--logs", type=Path, help="folder for the log of each part")
     args, flags = parser.parse_known_args()

@@ -89,6 +89,7 @@ SHAPES: dict[str, dict[str, Any]] = {
         "rms_norm_eps": 1e-5,
     },
 }
+DENSE_SHAPES = [name for name, config in SHAPES.items() if config["model_type"] in ("llama", "qwen3")]
 _CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
 
 

@@ -52,7 +52,7 @@ def start_up_error(model, *flags, **options):
         (["--context-length", 99999], "--context-length 99999 is above the model's limit of 40960"),
         (["--config-override", "{rope"], "--config-override is not valid JSON"),
         (
-            ["--config-override", '{"model_type": "gpt2", "architectures": ["GPT2LMHeadModel"]}'],
+            ["--config-override", '{"model_type": "t5", "architectures": ["T5Model"]}'],
             "supported: Llama",
         ),
         (["--revision", "main"], "is a folder"),
