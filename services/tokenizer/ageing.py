@@ -24,7 +24,9 @@ class Ageing:
     def watch(self, app: web.Application, draining: Callable[[], bool]) -> None:
         async def on_response(request: web.Request, response: web.StreamResponse) -> None:
             # On the same connection, the retry of a refused request would come back to us.
-            if draining() or self._is_old(request):
+            # A stream's headers leave first, and its connection may be old or draining by its end.
+            streamed = self._seconds is not None and not isinstance(response, web.Response)
+            if draining() or streamed or self._is_old(request):
                 response.force_close()
                 response.headers["Connection"] = "close"
 

@@ -35,3 +35,11 @@ async def test_a_draining_tokenizer_keeps_no_http_connection(door):
     assert not await closes(door)
     await door.server.drain()
     assert await closes(door)
+
+
+async def test_the_request_after_a_stream_does_not_come_on_its_connection():
+    async with serving(connection_age=60) as door:
+        door.backend.script = [*ids("one"), END]
+        async with door.http.post("/v1/completions", json={"prompt": "Hi", "stream": True}) as response:
+            assert "[DONE]" in await response.text()
+            assert response.headers.get("Connection") == "close"
