@@ -189,7 +189,7 @@ class Release:
         print(
             f"{len(outcomes)} streams of up to {longest:.0f} s: {len(failed)} failed, {given_by.count(None)} changed"
         )
-        assert not failed
+        assert not failed, failed
         assert set(given_by) == set(revisions)
 
 
