@@ -29,6 +29,7 @@ from kvbaton.worker.runner.runner import Runner
 from . import family_kernels
 from .engine import GREEDY, print_kernels, row_pages, seated_step, time_steps
 from .floors import read_bytes_per_ms
+from .planning import prefill
 from .shapes import SHAPES, write_config
 
 _LONG_REQUEST = 32768
@@ -103,6 +104,8 @@ def report(shape: str, rows: int, context: int, speed: float, with_kernels: bool
             kv.unit_bytes for kv in runner.storage.kvs
         )
         print(f"    {_LONG_REQUEST} tokens hold {held / 1e9:.2f} GB, {held / full:.1%} of full attention's")
+        peak = prefill(runner.footprint, 10**6, [_LONG_REQUEST]).most_held * runner.pool.page_bytes
+        print(f"    and at most {peak / full:.1%} while they are computed")
     print(f"    logits are finite: {bool(runner.logits(step).isfinite().all())}")
     if with_kernels:
         print_kernels(runner, step)

@@ -214,9 +214,9 @@ def _position_limit(config: dict[str, Any]) -> int:
     if config.get("model_type") in ENCODERS:
         return limit - first_position(config)
     rope = full_rope(config)
-    if rope.get("rope_type") not in ("linear", "yarn"):
+    if rope.get("rope_type") not in ("linear", "yarn") or config.get("model_type") == "gemma3_text":
         return limit
-    # These two stretch the trained length. Some configs count that in their limit, and some do not.
+    # These two stretch the trained length. Some configs count that in their limit, as Gemma 3's do, and some do not.
     factor, trained = rope.get("factor") or 1, rope.get("original_max_position_embeddings", limit)
     if not isinstance(factor, int | float) or not isinstance(trained, int):
         raise StartupError("the rope scaling's factor and original_max_position_embeddings must be numbers")

@@ -42,6 +42,7 @@ class Worker:
         self.max_length = member.max_length
         self.max_running = member.max_running
         self.reserve_tokens = member.reserve_tokens
+        self._tail = member.tail if member.tail.ByteSize() else None
         self.requests = self.prefill_tokens = self.kv_tokens = 0
         self.last_placed = 0
         self.blocks: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -61,6 +62,15 @@ class Worker:
         self.requests += sign * demand.requests
         self.prefill_tokens += sign * demand.prefill_tokens
         self.kv_tokens += sign * demand.kv_tokens
+
+    def room_for(self, length: int, uncached: int, new_tokens: int) -> int:
+        """What a sequence and its reserve take of `capacity`."""
+        reserve, tail = min(self.reserve_tokens, new_tokens - 1), self._tail
+        if tail is None:
+            return uncached + reserve
+        page = self.member.page_size
+        own = tail.window_lanes * min(length + reserve, tail.window + page) + tail.state_pages * page
+        return own if tail.only else own + uncached + reserve
 
     def cached_tokens(self, blocks: Sequence[int]) -> int:
         if not blocks or blocks[0] not in self.blocks:

@@ -134,9 +134,11 @@ class Placer:
     def _take(
         self, need: Need, group: Group, decode: Candidate, prefill: Candidate | None, limit: int
     ) -> Choice:
-        generating = Demand(1, 0, _kv_tokens(decode.worker, decode.uncached, need.max_new_tokens))
+        generating = Demand(1, 0, decode.worker.room_for(need.length, decode.uncached, need.max_new_tokens))
         if prefill:
-            prefilling = Demand(1, prefill.uncached, prefill.uncached)
+            prefilling = Demand(
+                1, prefill.uncached, prefill.worker.room_for(need.length, prefill.uncached, 1)
+            )
         else:
             prefilling = Demand(prefill_tokens=0 if need.migration else decode.uncached)
         decode.worker.charge(generating)
@@ -171,17 +173,16 @@ def _can_hold(pool: Pool, need: Need, new_tokens: int) -> bool:
     return any(_usable(worker, need, new_tokens) for worker in pool.ready)
 
 
-def _kv_tokens(worker: Worker, uncached: int, new_tokens: int) -> int:
-    return uncached + min(worker.reserve_tokens, new_tokens - 1)
-
-
 def _cheapest(workers: list[Worker], need: Need, new_tokens: int) -> Candidate | None:
     best = None
     for worker in workers:
         if worker.requests >= worker.max_running or not _usable(worker, need, new_tokens):
             continue
         uncached = need.length - worker.cached_tokens(need.blocks)
-        if worker.requests and worker.kv_tokens + _kv_tokens(worker, uncached, new_tokens) > worker.capacity:
+        if (
+            worker.requests
+            and worker.kv_tokens + worker.room_for(need.length, uncached, new_tokens) > worker.capacity
+        ):
             continue
         cost = UNCACHED_COST * uncached + worker.prefill_tokens + REQUEST_COST * worker.requests
         if worker.incarnation in need.suspects:

@@ -86,7 +86,7 @@ class Worker:
         )
         fingerprint = model.identity | model.fingerprint | FIRST_WEIGHTS
         fingerprint |= {"protocol": PROTOCOL, "checksums": str(settings.checksums).lower()}
-        self._generates = model.generates
+        self._generates, footprint = model.generates, model.footprint
         keeps = settings.prefix_cache and not model.encoder
         # An embedding ends with a token that nobody reads, and that needs no position.
         longest = model.context_length + (not model.generates)
@@ -103,6 +103,12 @@ class Worker:
             prefix_cache=keeps,
             requested={name: each.requested for name, each in model.backends.items()},
             effective={name: each.effective for name, each in model.backends.items()},
+            tail=mesh_pb2.Tail(
+                only=not footprint.full,
+                window=footprint.window,
+                window_lanes=footprint.window_lanes,
+                state_pages=footprint.state_pages,
+            ),
             pid=os.getpid(),
             metrics_address=join_address(host, metrics_port),
         )

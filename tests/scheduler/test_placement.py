@@ -175,3 +175,15 @@ def test_a_prompt_stays_in_its_pair_while_that_prefill_worker_has_room():
     bench = Bench("p0", mate, decode)
     bench.fleet.remove("p1")
     assert bench.place(need()) == ("p0", "d1")
+
+
+def test_a_sequence_is_charged_what_its_layers_keep():
+    for tail, fitting in (
+        ({}, 2),
+        ({"only": True, "window": 1984, "window_lanes": 1}, 8),
+        ({"state_pages": 100}, 1),
+    ):
+        worker = member("u1", max_running=99)
+        worker.MergeFrom(Member(tail=tail))
+        bench = Bench(worker)
+        assert sum(bench.place(need([at] * 7000)) is not Miss.BUSY for at in range(20)) == fitting

@@ -37,6 +37,8 @@ def may_admit(
     needed = wanted_pages(new, reserve_tokens, footprint) - len(path) + cache.idle_in(path)
     if hit.snapshot and not hit.snapshot.users:
         needed += len(hit.snapshot.pages)
+    if admitted and not new.receives:
+        needed += footprint.headroom(cache.total)
     if needed + promised > cache.available:
         return False
 

@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
+from ..cache.footprint import WINDOW_LEAD
 from ..cache.prefix import PageCache
 from ..cache.snapshots import Snapshot
 from . import tails
@@ -40,6 +41,8 @@ def fill(plan: Plan, admitted: Collection[Sequence], cache: PageCache, limits: L
         size = min(sequence.known - sequence.planned, budget)
         if not size or (limits.whole and size < sequence.known):
             break
+        if footprint.window_lanes:
+            size = min(size, max(0, WINDOW_LEAD - (sequence.planned - sequence.computed)))
         if sequence.snapshots_at:
             size = min(size, sequence.snapshots_at[-1] - sequence.planned)
         grows = footprint.has_tail or sequence.planned + size > len(sequence.pages) * footprint.page_size

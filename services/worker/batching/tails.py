@@ -33,9 +33,17 @@ def find_hit(sequence: Sequence, cache: PageCache) -> Hit:
 
 
 def choose_snapshots(sequence: Sequence, cache: PageCache, spacing: int) -> None:
-    """At the prompt's last block, where it parts from an earlier prompt, and every `spacing` tokens."""
+    """At the prompt's last block, where it parts from an earlier prompt, and every `spacing` tokens.
+
+    Those in between are further apart where they would take more than a quarter of what their tokens do.
+    """
     size, digests = cache.page_size, sequence.digests
-    stride = max(1, spacing // size)
+    footprint = cache.footprint
+    stride = max(
+        1,
+        spacing // size,
+        4 * footprint.least_tail(len(sequence.tokens)) // (footprint.full + footprint.window_lanes or 1),
+    )
     blocks = {len(digests), cache.snapshots.note(digests), *range(stride, len(digests), stride)}
     sequence.snapshots_at = sorted(
         (each * size for each in blocks if each * size > sequence.planned), reverse=True

@@ -10,6 +10,8 @@ from dataclasses import dataclass
 from .pages import pages_for
 
 FULL_LANE = 0  # of the page table; the window lanes follow, and then the state's
+# Until a step has run, its tokens need pages beside the window. This bounds them, over all steps in flight.
+WINDOW_LEAD = 4096
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,8 +51,13 @@ class Footprint:
         """With this many, a sequence can always reach that length."""
         return self.full_pages(tokens) + self.least_tail(tokens)
 
+    def headroom(self, pages: int) -> int:
+        """What a pool of this size keeps free, so that a prompt is not computed a few tokens at a time."""
+        return min(self.window_lanes * pages_for(WINDOW_LEAD, self.page_size), pages // 8)
+
     def longest(self, pages: int, most: int) -> int:
         """The most tokens, up to `most`, that a pool of this size can hold of one sequence."""
+        pages -= self.headroom(pages)
         blocks = range(pages_for(most, self.page_size), 0, -1)
         return min(
             most, self.page_size * next((n for n in blocks if self.pages(n * self.page_size) <= pages), 0)

@@ -4,12 +4,14 @@ A step's tokens go through the class as one sequence with their own positions. T
 is all that lets tokens see each other, so loading tries that out.
 """
 
+import inspect
 import logging
 import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 import transformers
 from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM
@@ -26,22 +28,40 @@ from .store import Loader
 
 log = logging.getLogger(__name__)
 _NAME = "kvbaton"
+_TRIAL_TOKENS = 4
 _UNSUPPORTED = {
     "softcap": "caps its attention scores",
     "s_aux": "has attention sinks",
     "position_bias": "biases attention",
+    "mask": "makes a mask of its own",
+    "both_ways": "is not causal",
 }
 _current = threading.local()  # `attend`: what this thread's model calls for attention
 
 
 def _attention(
-    _: Any, query: Tensor, key: Tensor, value: Tensor, *__: Any, **options: Any
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any = None, **options: Any
 ) -> tuple[Tensor, None]:
     """Each is [1, heads, tokens, dim]. Returns [1, tokens, heads, dim]."""
+    options["mask"] = (
+        attention_mask  # none is made for this implementation, so one that comes is the class's own
+    )
+    options["both_ways"] = (
+        not (options.get("is_causal", True) is not False and getattr(module, "is_causal", True)) or None
+    )
     return _current.attend(*(each[0].transpose(0, 1) for each in (query, key, value)), options)[None], None
 
 
 AttentionInterface.register(_NAME, _attention)
+
+
+def _plain_attention(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+    """Each is [tokens, heads, dim]. There is one query, or one for each key."""
+    query, key, value = (each.to(value.dtype).transpose(0, 1)[None] for each in (query, key, value))
+    found = F.scaled_dot_product_attention(
+        query, key, value, is_causal=query.shape[2] > 1, scale=options.get("scaling"), enable_gqa=True
+    )
+    return found[0].transpose(0, 1).contiguous()
 
 
 class _Given(torch.nn.Module):
@@ -98,27 +118,29 @@ class Fallback:
         return module(**{name: value[None] for name, value in inputs.items()}, use_cache=False)
 
     def _try_out(self, checkpoint: Checkpoint, loader: Loader) -> None:
-        """With tokens that attend only to themselves, the last of three must come out as it does alone."""
+        """A few tokens must come out as the class computes them itself, also when the last is computed apart."""
         calls: list[tuple[Tensor, Tensor, dict[str, Any]]] = []
+        model, positions = self._model, torch.arange(_TRIAL_TOKENS, device=loader.store.device)
 
-        def alone(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+        def first(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
             calls.append((key, value, options))
-            return value.repeat_interleave(query.shape[1] // value.shape[1], 1)
+            return _plain_attention(query, key, value, options)
 
-        tokens = torch.arange(1, 4, device=loader.store.device)
-        expected = self._run(self._model, alone, input_ids=tokens, position_ids=tokens).logits[0, -1]
-        first, keys = list(calls), torch.cat([key[-1].flatten() for key, _, _ in calls] or [tokens])
-        calls.clear()
-        self._claim(first, checkpoint, loader)
-        output = self._run(self._body, alone, inputs_embeds=self.embed(tokens[-1:]), position_ids=tokens[-1:])
-        setattr(self._model, self._model.base_model_prefix, _Given(type(output)))
-        found = torch.cat([key.flatten() for key, _, _ in calls]), self.logits(output.last_hidden_state[0])[0]
-        tolerance = 1e-3 if keys.dtype == torch.float32 else 0.1
-        for got, right in zip(found, (keys, expected), strict=True):
-            if not (got.float() - right.float()).norm() <= tolerance * right.float().norm():
-                raise _refusal(
-                    checkpoint, "it does not compute a token from its embedding and position alone"
-                )
+        def last(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
+            keys, values, _ = calls.pop(0)
+            return _plain_attention(query, torch.cat([keys, key]), torch.cat([values, value]), options)
+
+        x = self.embed(positions + 3)
+        self._run(self._body, first, inputs_embeds=x[:-1].clone(), position_ids=positions[:-1])
+        self._claim(calls, checkpoint, loader)
+        output = self._run(self._body, last, inputs_embeds=x[-1:], position_ids=positions[-1:])
+        model.config._attn_implementation = "eager"
+        expected = self._run(model, None, input_ids=positions + 3).logits[0, -1].float()
+        model.config._attn_implementation = _NAME
+        setattr(model, model.base_model_prefix, _Given(type(output)))
+        error = self.logits(output.last_hidden_state[0])[0].float() - expected
+        if not error.norm() <= (1e-3 if x.dtype == torch.float32 else 0.1) * expected.norm():
+            raise _refusal(checkpoint, "it gives other logits with our attention than with its own")
 
     def _claim(
         self, calls: list[tuple[Tensor, Tensor, dict[str, Any]]], checkpoint: Checkpoint, loader: Loader
@@ -130,9 +152,10 @@ class Fallback:
                 f"{len(calls)} of its {config.num_hidden_layers} layers use the attention interface",
             )
         kinds = getattr(config, "layer_types", None)
-        window = (
-            getattr(config, "sliding_window", None) if getattr(config, "use_sliding_window", True) else None
-        )
+        declared = (
+            "sliding_window" in inspect.signature(type(config)).parameters
+        )  # or the class takes no notice
+        window = config.sliding_window if declared and getattr(config, "use_sliding_window", True) else None
         for index, (key, value, options) in enumerate(calls):
             problems = [problem for name, problem in _UNSUPPORTED.items() if options.get(name) is not None]
             if key.shape != value.shape:
@@ -166,10 +189,14 @@ def _load_model(checkpoint: Checkpoint, loader: Loader) -> Any:
     """Its parameters end up in the store, under their names in the checkpoint where those can be told."""
     store, config = loader.store, parse_config(checkpoint.config)
     kind = getattr(transformers, _architecture(checkpoint), None)
-    if checkpoint.nested or not getattr(kind, "_supports_attention_backend", False):
+    if checkpoint.nested or kind is None or not hasattr(inspect.getmodule(kind), "ALL_ATTENTION_FUNCTIONS"):
         raise _refusal(
             checkpoint, "transformers has no plain decoder of that name with its attention interface"
         )
+    if getattr(
+        config, "attn_logit_softcapping", None
+    ):  # trying it out would tell too, but only after loading
+        raise _refusal(checkpoint, f"it {_UNSUPPORTED['softcap']}")
     rope = getattr(config, "rope_parameters", None) or {}
     trained = rope.get("original_max_position_embeddings", checkpoint.context_length)
     if rope.get("rope_type") == "longrope" and checkpoint.context_length > trained:

@@ -40,7 +40,12 @@ def from_folder(store: Store, served: Checkpoint, override: str | None, folder: 
                 raise StartupError(f"{field} is {theirs[field]} in {folder}, and {value} in the served model")
         tensors, identity = _read_whole(replace(served, folder=folder).weight_files())
         if missing := sorted(store.named.keys() - tensors.keys()):
-            raise StartupError(f"the weights in {folder} lack {missing[0]}")
+            hint = (
+                ""
+                if served.native
+                else "; if transformers renames them on loading, send them as tensors by that name"
+            )
+            raise StartupError(f"the weights in {folder} lack {missing[0]}{hint}")
         tensors = {name: tensors[name] for name in store.named}
     except StartupError as error:
         raise refusal(str(error), "folder") from None

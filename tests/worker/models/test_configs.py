@@ -31,7 +31,8 @@ def test_another_decoder_is_passed_on_with_its_sizes_under_the_usual_names(tmp_p
 
 
 def test_gemma3_gets_its_defaults_and_the_outer_end_tokens(tmp_path):
-    checkpoint = opened(tmp_path, {"model_type": "gemma3", "eos_token_id": [1, 106], "text_config": {}})
+    text = {"rope_scaling": {"rope_type": "linear", "factor": 8.0}}
+    checkpoint = opened(tmp_path, {"model_type": "gemma3", "eos_token_id": [1, 106], "text_config": text})
     assert (checkpoint.native, checkpoint.vision, checkpoint.context_length) == (True, None, 131072)
     assert (checkpoint.text_config["vocab_size"], checkpoint.text_config["eos_token_id"]) == (
         262208,

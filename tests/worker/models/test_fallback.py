@@ -27,7 +27,15 @@ def test_a_class_with_learned_positions_matches(tmp_path, device):
 @pytest.mark.parametrize(
     ("family", "config"),
     [
-        ("granite", {"logits_scaling": 4, "embedding_multiplier": 3, "attention_multiplier": 0.3}),
+        (
+            "granite",
+            {
+                "logits_scaling": 4,
+                "embedding_multiplier": 3,
+                "attention_multiplier": 0.3,
+                "sliding_window": 9,
+            },
+        ),
         ("phi3", {"sliding_window": 20}),
         (
             "gemma2",
@@ -38,6 +46,7 @@ def test_a_class_with_learned_positions_matches(tmp_path, device):
                 "head_dim": 16,
             },
         ),
+        ("stablelm", {}),
         ("gpt_neox", {}),
         ("mixtral", {}),
     ],
@@ -53,6 +62,9 @@ def test_other_classes_match(tmp_path, caplog, family, config):
     [
         ("bloom", {}, "BloomForCausalLM .* attention interface"),
         ("gemma2", {"head_dim": 16}, "caps its attention scores"),
+        ("doge", {}, "a mask of its own"),
+        ("camembert", {"is_decoder": True}, "other logits"),
+        ("electra", {}, "not causal"),
         ("lfm2", {"layer_types": ["conv", "full_attention"]}, "1 of its 2 layers"),
     ],
 )

@@ -74,6 +74,12 @@ def test_logits_match_transformers(tmp_path, name):
     check_logits(runner, model, length=75)
 
 
+def test_mistral_with_layer_types_is_ministral(tmp_path):
+    model = save_tiny_model(tmp_path, "ministral", sliding_window=21, layer_types=[FULL, SLIDING])
+    renamed = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
+    check_logits(open_runner(tmp_path, config_override=json.dumps(renamed)), model)
+
+
 def test_gemma3_is_served_from_a_checkpoint_with_a_vision_tower(tmp_path):
     tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = random_model(AutoModelForImageTextToText, "gemma3", text_config=TINY | GEMMA, vision_config=tower)

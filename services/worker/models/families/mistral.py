@@ -1,4 +1,4 @@
-"""Mistral, in which every layer has the sliding window, if there is one."""
+"""Mistral, in which every layer has the sliding window, if there is one and no `layer_types`."""
 
 from kvbaton.checkpoint import Checkpoint
 
@@ -14,12 +14,15 @@ MODEL_TYPES = ("mistral",)
 
 def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
     parts = Parts(checkpoint, loader)
-    parts.require("layer_types", None)
-    window = 0 if parts.config.sliding_window is None else parts.count("sliding_window")
+    names = parts.layer_names()
+    if getattr(parts.config, "layer_types", None):
+        windows = parts.windows()
+    else:
+        windows = [0 if parts.config.sliding_window is None else parts.count("sliding_window")] * len(names)
     layers = [
         plain_layer(
             parts, name, Attention(parts, name, parts.rotations(), window=window), GatedMlp(parts, name)
         )
-        for name in parts.layer_names()
+        for name, window in zip(names, windows, strict=True)
     ]
     return Decoder(parts, layers)
