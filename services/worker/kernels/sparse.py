@@ -29,7 +29,7 @@ class Plan(NamedTuple):
     stages: int
 
 
-PLANS = {"decode": Plan(1, 64, 4, 3), "prefill": Plan(8, 64, 8, 3), "modest": Plan(2, 32, 4, 2)}
+PLANS = {"decode": Plan(1, 64, 4, 3), "prefill": Plan(4, 64, 4, 3), "modest": Plan(2, 32, 4, 2)}
 
 
 def compress(pool: Tensor, layer: int, batch: Batch, means: Tensor, sparsity: Sparsity) -> None:
