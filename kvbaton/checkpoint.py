@@ -43,6 +43,7 @@ class Checkpoint:
     vision: Vision | None = None
     native: bool = True  # False for a decoder that runs from its `transformers` class
     keeps_all: bool = False  # whether sliding layers keep the tokens that have left their window
+    draft: "Checkpoint | None" = None
 
     @property
     def nested(self) -> bool:
@@ -105,7 +106,9 @@ def open_checkpoint(settings: ModelSettings, *, weights: bool) -> Checkpoint:
     folder = Path(settings.model).expanduser()
     commit = None
     if not folder.is_dir():
-        folder = _download(settings, settings.revision, _SMALL_FILES + ["*.py"] * settings.trust_remote_code)
+        folder = download(
+            settings.model, settings.revision, _SMALL_FILES + ["*.py"] * settings.trust_remote_code
+        )
         commit = folder.name
     elif settings.revision:
         raise StartupError(f"--revision applies to hub models, and {settings.model} is a folder")
@@ -134,15 +137,14 @@ def open_checkpoint(settings: ModelSettings, *, weights: bool) -> Checkpoint:
     )
     if weights:
         if commit:
-            _download(settings, commit, ["model*.safetensors"])
+            download(settings.model, commit, ["model*.safetensors"])
         checkpoint.weight_files()
     return checkpoint
 
 
-def _download(settings: ModelSettings, revision: str | None, patterns: list[str]) -> Path:
+def download(name: str, revision: str | None, patterns: list[str]) -> Path:
     from huggingface_hub import errors, snapshot_download
 
-    name = settings.model
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
         raise StartupError(f"model {name!r} is neither a folder nor a hub name")
     try:

@@ -29,6 +29,9 @@ class RequestError(Exception):
         self.field = field
         self.retry_after = retry_after  # seconds
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self), (self.code, self.message), vars(self)
+
     @classmethod
     def of_call(cls, error: Any) -> "RequestError":
         """What a failed gRPC call stands for."""

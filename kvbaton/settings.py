@@ -136,7 +136,10 @@ class RoomSettings:
 class EngineSettings:
     """Worker"""
 
-    device: str = option("auto", "`cpu`, `cuda` or `cuda:N`; `auto` takes a GPU if there is one.")
+    device: str = option(
+        "auto",
+        "`cpu`, `cuda` or `cuda:N`; `auto` takes a GPU if there is one. Further ranks take the GPUs after it.",
+    )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
         "auto",
         "Type of weights and KV. `auto` is float32 on a CPU and the checkpoint's 16-bit type on a GPU.",
@@ -181,6 +184,38 @@ class EngineSettings:
     )
     max_adapter_rank: int = option(32, "Highest rank of an adapter.", least=1, most=256)
     step_timeout: float = option(60.0, "Seconds after which a stuck step ends the worker.", least=0.1)
+    speculate: str | None = option(
+        None,
+        "Guess tokens ahead: `ngram` from the sequence itself, or by an EAGLE-3 draft, a hub name or a folder.",
+    )
+    speculate_tokens: int = option(3, "Most guesses for a request in one step.", least=1, most=15)
+    speculate_backoff: bool = option(True, "Stop guessing while plain steps are measured to be faster.")
+    layerwise_tokens: int = option(
+        0,
+        "Beside running streams, take prompts a few layers at a time, each turn as much work as a step "
+        "of this many tokens. 0 is off.",
+        least=0,
+    )
+
+
+def _size(help: str) -> int:
+    return option(1, help, least=1, most=64)
+
+
+_TP = "Tensor parallelism: ranks that divide each layer's heads and width"
+_PP = "Pipeline parallelism: stages that divide the layers"
+_DP = "Data-parallel attention: replicas with requests of their own, which divide the experts"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitSettings:
+    """`kvbaton serve` and `pair`"""
+
+    prefill_tp: int = _size(f"{_TP}, in a prefill worker.")
+    prefill_pp: int = _size(f"{_PP}, in a prefill worker.")
+    prefill_dp: int = _size(f"{_DP}, in a prefill worker.")
+    decode_tp: int = _size("As `--prefill-tp`, in a decode worker.")
+    decode_dp: int = _size("As `--prefill-dp`, in a decode worker.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -216,7 +251,7 @@ class KvStoreSettings(InnerSettings, RoomSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class PairSettings(StoreClientSettings, ModelSettings, EngineSettings):
+class ModelHostSettings(StoreClientSettings, ModelSettings, EngineSettings):
     """`kvbaton worker` and `pair`"""
 
     id: str | None = option(
@@ -228,9 +263,17 @@ class PairSettings(StoreClientSettings, ModelSettings, EngineSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class WorkerSettings(PairSettings):
+class PairSettings(ModelHostSettings, SplitSettings):
+    """`kvbaton pair`"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(ModelHostSettings):
     """`kvbaton worker`"""
 
+    tp: int = _size(f"{_TP}.")
+    pp: int = _size(f"{_PP}. For the prefill role only.")
+    dp: int = _size(f"{_DP}.")
     role: Literal["prefill", "decode", "unified"] = option("unified", "What the scheduler uses it for.")
     pool_share: float = option(
         1.0, "Its share of the memory that is left for pools on its device.", least=0.001, most=1
@@ -258,7 +301,13 @@ class ScalerSettings(InnerSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class ServeSettings(
-    CommonSettings, ModelSettings, FrontDoorSettings, QueueSettings, RoomSettings, EngineSettings
+    CommonSettings,
+    ModelSettings,
+    FrontDoorSettings,
+    QueueSettings,
+    RoomSettings,
+    EngineSettings,
+    SplitSettings,
 ):
     """`kvbaton serve`"""
 
@@ -269,5 +318,7 @@ class ServeSettings(
     unified: int = option(
         0, "Workers that do both jobs. An embedding model gets one, and no others.", least=0
     )
+    unified_tp: int = _size("As `--prefill-tp`, in a unified worker.")
+    unified_dp: int = _size("As `--prefill-dp`, in a unified worker.")
     schedulers: int = option(1, "Scheduler replicas.", least=1)
     kvstores: int = option(1, "KV store replicas.", least=1)

@@ -7,13 +7,15 @@ window or a state, it keeps those too, and checks them against the tokens at eve
 import zlib
 from array import array
 from collections import defaultdict
+from dataclasses import replace
 from types import SimpleNamespace
 
-from kvbaton.worker.batching.step import PENDING, Score
+from kvbaton.worker.batching.step import PENDING, REJECTED, Score
 from kvbaton.worker.cache.footprint import Footprint
 from kvbaton.worker.cache.pages import FIRST_PAGE
 
 VOCABULARY = 1000
+LAYERS = 3
 
 
 def _kv(token, before):
@@ -58,6 +60,11 @@ class ToyModel:
         self._host, self._tables, self._seeds, self._last = {}, {}, {}, {}
 
     def run(self, step):
+        if step.layers:  # a halted step computes nothing until its last turn, which is the worst case
+            if step.layers.start == 0:
+                self._halted = replace(step, layers=None)
+            self.scores = []
+            return self.run(self._halted) if step.layers.stop == LAYERS else []
         size = self.page_size
         for page, host_page in step.swap_out:
             self._host[host_page] = self.memory[page][:]
@@ -99,6 +106,12 @@ class ToyModel:
                 )
                 self.scores.append([Score(logprob(kv[:at], token), [], [], []) for at, token in targets])
         self._copy(step.snapshots)
+        for index in range(1, len(step.rows)) if step.guesses else ():
+            if (
+                step.rows[index].slot == step.rows[index - 1].slot
+                and step.tokens[index] != sampled[index - 1]
+            ):
+                sampled[index] = REJECTED
         self.computed_tokens += len(step.tokens)
         return sampled
 
@@ -119,15 +132,15 @@ class ToyModel:
         sampled, scores = self.run(step), self.scores
         return SimpleNamespace(wait=lambda: sampled, scores=lambda: scores, faults=list)
 
-    def read(self, pages):
+    def read(self, pages, spans=None):
         return b"".join(array("q", self.memory[page]).tobytes() for page in pages)
 
-    def write(self, pages, data):
+    def write(self, pages, data, spans=None):
         values = array("q", data).tolist()
         for index, page in enumerate(pages):
             self.memory[page] = values[index * self.page_size : (index + 1) * self.page_size]
 
-    def checksums(self, pages):
+    def checksums(self, pages, spans=None):
         return [zlib.crc32(self.read([page])) for page in pages]
 
 

@@ -4,13 +4,14 @@ import dataclasses
 import os
 import re
 import subprocess
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, NamedTuple
 
 from ..errors import StartupError
 from ..settings import CommonSettings, EngineSettings, ServeSettings
-from .service import SERVICES
+from ..sizes import Sizes
+from .service import SERVICES, S
 
 LOOPBACK = "127.0.0.1"
 # A prefill worker holds a prompt for a moment. The others hold it until the answer is whole.
@@ -30,6 +31,10 @@ def worker_roles(settings: ServeSettings) -> list[str]:
     roles = ["prefill"] * prefill + ["decode"] * decode + ["unified"] * settings.unified
     if not roles:
         raise StartupError("--prefill, --decode and --unified are all 0, so nothing could serve")
+    for role in POOL_WEIGHTS.keys() - roles:
+        for name, size in Sizes.of(settings, role)._asdict().items():
+            if size > 1:
+                raise StartupError(f"--{role}-{name} is {size}, and there is no {role} worker")
     return roles
 
 
@@ -52,25 +57,54 @@ def free_gpu_memory() -> list[int]:
 
 
 def share_devices(settings: EngineSettings, roles: list[str], gpus: list[int]) -> list[dict[str, Any]]:
-    """The settings that put each worker on a device, round robin, and divide that device between its workers."""
-    wanted = settings.device.strip().lower()
-    spread = bool(gpus) and wanted in ("auto", "cuda")
-    devices = [f"cuda:{index % len(gpus)}" if spread else wanted for index in range(len(roles))]
+    """The settings that put each worker on devices, round robin, and divide those between their workers."""
+    wanted, sizes = settings.device.strip().lower(), [Sizes.of(settings, role) for role in roles]
+    devices = [wanted] * len(roles)
+    if gpus and wanted in ("auto", "cuda"):
+        devices = [f"cuda:{first}" for first in _first_cards([each.ranks for each in sizes], len(gpus))]
+    cards = [_cards(device, each.ranks) for device, each in zip(devices, sizes, strict=True)]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     shares = []
-    for role, device in zip(roles, devices, strict=True):
-        together = [other for other, place in zip(roles, devices, strict=True) if place == device]
-        card = re.fullmatch(r"cuda:(\d+)", device)
+    for role, device, own, own_cards in zip(roles, devices, sizes, cards, strict=True):
+        together = [at for at, other in enumerate(cards) if not own_cards or set(own_cards) & set(other)]
+        if own_cards and not settings.kv_tokens and any(sizes[at] != own for at in together):
+            raise StartupError(
+                f"workers of different sizes would share a GPU, of {len(gpus)} in all; "
+                "give --kv-tokens, because neither can tell what the other needs"
+            )
+        known = own_cards and own_cards.stop <= len(gpus)
         shares.append(
             {
+                **own._asdict(),
                 "device": device,
                 "device_workers": len(together),
-                "pool_share": POOL_WEIGHTS[role] / sum(POOL_WEIGHTS[other] for other in together),
-                "device_memory_mib": gpus[int(card[1])] if card and int(card[1]) < len(gpus) else None,
-                "threads": settings.threads or max(1, cores // len(roles)),
+                "pool_share": POOL_WEIGHTS[role] / sum(POOL_WEIGHTS[roles[at]] for at in together),
+                "device_memory_mib": min(gpus[card] for card in own_cards) if known else None,
+                "threads": settings.threads or max(1, cores * own.ranks // sum(each.ranks for each in sizes)),
             }
         )
     return shares
+
+
+def _first_cards(ranks: list[int], count: int) -> Iterator[int]:
+    """A worker's ranks take neighbouring cards."""
+    first = 0
+    for needed in ranks:
+        if needed > count:
+            raise StartupError(f"a worker of {needed} ranks needs a GPU for each, and there are {count}")
+        first = first if first + needed <= count else 0
+        yield first
+        first += needed
+
+
+def _cards(device: str, ranks: int) -> range:
+    card = re.fullmatch(r"cuda:(\d+)", device)
+    return range(int(card[1]), int(card[1]) + ranks) if card else range(0)
+
+
+def inherit(kind: type[S], settings: CommonSettings, **own: Any) -> S:
+    names = {field.name for field in dataclasses.fields(kind)}
+    return kind(**{key: value for key, value in dataclasses.asdict(settings).items() if key in names} | own)
 
 
 def lay_out(settings: ServeSettings, reserve: Callable[[str, int], int], gpus: list[int]) -> list[Member]:
@@ -85,10 +119,7 @@ def lay_out(settings: ServeSettings, reserve: Callable[[str, int], int], gpus: l
             own["metrics_port"] = reserve(
                 own.get("host", settings.host), settings.metrics_port + len(members)
             )
-        kind = SERVICES[service]
-        names = {field.name for field in dataclasses.fields(kind)}
-        inherited = {key: value for key, value in dataclasses.asdict(settings).items() if key in names}
-        members.append(Member(name, service, kind(**inherited | own)))
+        members.append(Member(name, service, inherit(SERVICES[service], settings, **own)))
         return f"{LOOPBACK}:{own.get('port')}"
 
     stores = ",".join(add(f"kvstore-{index}", "kvstore") for index in range(settings.kvstores))

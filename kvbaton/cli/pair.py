@@ -5,7 +5,6 @@ must therefore be in the same one.
 """
 
 import asyncio
-import dataclasses
 import logging
 from collections.abc import Callable
 from enum import Enum
@@ -18,7 +17,7 @@ from ..errors import StartupError
 from ..lifecycle import on_sigterm, spawn
 from ..rpc import LIVENESS, Mesh, Server, bind, join_address
 from ..settings import PairSettings, WorkerSettings
-from .layout import Member, free_gpu_memory, share_devices
+from .layout import Member, free_gpu_memory, inherit, share_devices
 from .supervisor import Supervisor
 
 log = logging.getLogger(__name__)
@@ -56,7 +55,7 @@ def lay_out(settings: PairSettings, gpus: list[int]) -> list[Member]:
             "port": settings.port + offset,
             "metrics_port": settings.metrics_port and settings.metrics_port + offset,
         }
-        members.append(Member(role, "worker", WorkerSettings(**dataclasses.asdict(settings) | share | own)))
+        members.append(Member(role, "worker", inherit(WorkerSettings, settings, **share, **own)))
     return members
 
 

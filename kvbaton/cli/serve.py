@@ -11,6 +11,7 @@ import tempfile
 from contextlib import ExitStack
 
 from ..checkpoint import open_checkpoint
+from ..drafts import open_draft
 from ..errors import StartupError
 from ..settings import ServeSettings
 from .layout import LOOPBACK, free_gpu_memory, lay_out, worker_roles
@@ -40,6 +41,7 @@ def run(args: argparse.Namespace) -> int:
         reserve(settings.host, settings.http_port)
         reserve(settings.host, settings.grpc_port)
         checkpoint = open_checkpoint(settings, weights=not settings.random_weights)
+        open_draft(settings, checkpoint)
         folder = ports.enter_context(tempfile.TemporaryDirectory(prefix="kvbaton-"))
         settings = dataclasses.replace(settings, records=settings.records or f"{folder}/records.sqlite")
         if not checkpoint.generates and (settings.prefill, settings.decode, settings.unified) == (

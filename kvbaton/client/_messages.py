@@ -35,6 +35,7 @@ class Options(PromptOptions, total=False):
     request_id: str
     priority: int
     cache_salt: str
+    data_parallel_rank: int | None
     max_tokens: int | None
     min_tokens: int
     stop: str | Sequence[str]

@@ -118,16 +118,18 @@ class Reserve(_message.Message):
     def __init__(self, first_page: _Optional[int] = ...) -> None: ...
 
 class Post(_message.Message):
-    __slots__ = ("pages", "checksums", "baton", "tail")
+    __slots__ = ("pages", "checksums", "baton", "tail", "replica")
     PAGES_FIELD_NUMBER: _ClassVar[int]
     CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     BATON_FIELD_NUMBER: _ClassVar[int]
     TAIL_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
     pages: _containers.RepeatedScalarFieldContainer[int]
     checksums: _containers.RepeatedScalarFieldContainer[int]
     baton: Baton
     tail: bool
-    def __init__(self, pages: _Optional[_Iterable[int]] = ..., checksums: _Optional[_Iterable[int]] = ..., baton: _Optional[_Union[Baton, _Mapping]] = ..., tail: _Optional[bool] = ...) -> None: ...
+    replica: int
+    def __init__(self, pages: _Optional[_Iterable[int]] = ..., checksums: _Optional[_Iterable[int]] = ..., baton: _Optional[_Union[Baton, _Mapping]] = ..., tail: _Optional[bool] = ..., replica: _Optional[int] = ...) -> None: ...
 
 class Baton(_message.Message):
     __slots__ = ("position", "token_ids")

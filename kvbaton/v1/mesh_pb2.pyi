@@ -38,14 +38,18 @@ WORKER_STATE_RELEASED: WorkerState
 WORKER_STATE_STALE: WorkerState
 
 class Peer(_message.Message):
-    __slots__ = ("id", "incarnation", "address")
+    __slots__ = ("id", "incarnation", "address", "tp", "pp")
     ID_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     ADDRESS_FIELD_NUMBER: _ClassVar[int]
+    TP_FIELD_NUMBER: _ClassVar[int]
+    PP_FIELD_NUMBER: _ClassVar[int]
     id: str
     incarnation: str
     address: str
-    def __init__(self, id: _Optional[str] = ..., incarnation: _Optional[str] = ..., address: _Optional[str] = ...) -> None: ...
+    tp: int
+    pp: int
+    def __init__(self, id: _Optional[str] = ..., incarnation: _Optional[str] = ..., address: _Optional[str] = ..., tp: _Optional[int] = ..., pp: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
     __slots__ = ("running", "waiting", "prefill_tokens", "kv_tokens", "pages_held", "pages_cached", "pages_quarantined", "pages_received", "retractions", "flushes")

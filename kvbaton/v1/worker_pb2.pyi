@@ -59,7 +59,7 @@ class Order(_message.Message):
     def __init__(self, task: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., migrate: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., abort: _Optional[bool] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("request_id", "incarnation", "token_ids", "prompt_length", "max_length", "choice", "priority", "cache_salt", "lend", "receive", "max_uncached_tokens", "traceparent", "scoring", "adapter", "inlays", "second_text", "fingerprint")
+    __slots__ = ("request_id", "incarnation", "token_ids", "prompt_length", "max_length", "choice", "priority", "cache_salt", "lend", "receive", "max_uncached_tokens", "traceparent", "scoring", "adapter", "inlays", "second_text", "fingerprint", "replica")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -77,6 +77,7 @@ class Start(_message.Message):
     INLAYS_FIELD_NUMBER: _ClassVar[int]
     SECOND_TEXT_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
+    REPLICA_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     incarnation: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -94,7 +95,8 @@ class Start(_message.Message):
     inlays: _containers.RepeatedCompositeFieldContainer[Inlay]
     second_text: int
     fingerprint: str
-    def __init__(self, request_id: _Optional[str] = ..., incarnation: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., choice: _Optional[_Union[TokenChoice, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., lend: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., receive: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., max_uncached_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., adapter: _Optional[str] = ..., inlays: _Optional[_Iterable[_Union[Inlay, _Mapping]]] = ..., second_text: _Optional[int] = ..., fingerprint: _Optional[str] = ...) -> None: ...
+    replica: int
+    def __init__(self, request_id: _Optional[str] = ..., incarnation: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., choice: _Optional[_Union[TokenChoice, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., lend: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., receive: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., max_uncached_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., adapter: _Optional[str] = ..., inlays: _Optional[_Iterable[_Union[Inlay, _Mapping]]] = ..., second_text: _Optional[int] = ..., fingerprint: _Optional[str] = ..., replica: _Optional[int] = ...) -> None: ...
 
 class Inlay(_message.Message):
     __slots__ = ("start", "length", "digest", "embeddings", "pixels")
@@ -232,36 +234,78 @@ class ConnectRequest(_message.Message):
     def __init__(self, incarnation: _Optional[str] = ...) -> None: ...
 
 class ConnectResponse(_message.Message):
-    __slots__ = ("ucx", "grpc", "withdrawn")
+    __slots__ = ("ucx", "grpc", "withdrawn", "shards", "ranks")
     UCX_FIELD_NUMBER: _ClassVar[int]
     GRPC_FIELD_NUMBER: _ClassVar[int]
     WITHDRAWN_FIELD_NUMBER: _ClassVar[int]
-    ucx: UcxPool
+    SHARDS_FIELD_NUMBER: _ClassVar[int]
+    RANKS_FIELD_NUMBER: _ClassVar[int]
+    ucx: _containers.RepeatedCompositeFieldContainer[UcxPool]
     grpc: bool
     withdrawn: bool
-    def __init__(self, ucx: _Optional[_Union[UcxPool, _Mapping]] = ..., grpc: _Optional[bool] = ..., withdrawn: _Optional[bool] = ...) -> None: ...
+    shards: _containers.RepeatedCompositeFieldContainer[Shard]
+    ranks: int
+    def __init__(self, ucx: _Optional[_Iterable[_Union[UcxPool, _Mapping]]] = ..., grpc: _Optional[bool] = ..., withdrawn: _Optional[bool] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., ranks: _Optional[int] = ...) -> None: ...
+
+class Shard(_message.Message):
+    __slots__ = ("page_bytes", "strips")
+    PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    STRIPS_FIELD_NUMBER: _ClassVar[int]
+    page_bytes: int
+    strips: _containers.RepeatedCompositeFieldContainer[Strip]
+    def __init__(self, page_bytes: _Optional[int] = ..., strips: _Optional[_Iterable[_Union[Strip, _Mapping]]] = ...) -> None: ...
+
+class Strip(_message.Message):
+    __slots__ = ("kind", "name", "start", "length", "page", "offset")
+    KIND_FIELD_NUMBER: _ClassVar[int]
+    NAME_FIELD_NUMBER: _ClassVar[int]
+    START_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    PAGE_FIELD_NUMBER: _ClassVar[int]
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    kind: int
+    name: str
+    start: int
+    length: int
+    page: int
+    offset: int
+    def __init__(self, kind: _Optional[int] = ..., name: _Optional[str] = ..., start: _Optional[int] = ..., length: _Optional[int] = ..., page: _Optional[int] = ..., offset: _Optional[int] = ...) -> None: ...
 
 class UcxPool(_message.Message):
-    __slots__ = ("metadata", "base", "gpu", "machine", "processes")
+    __slots__ = ("metadata", "base", "gpu", "machine", "processes", "page_bytes")
     METADATA_FIELD_NUMBER: _ClassVar[int]
     BASE_FIELD_NUMBER: _ClassVar[int]
     GPU_FIELD_NUMBER: _ClassVar[int]
     MACHINE_FIELD_NUMBER: _ClassVar[int]
     PROCESSES_FIELD_NUMBER: _ClassVar[int]
+    PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
     metadata: bytes
     base: int
     gpu: int
     machine: str
     processes: str
-    def __init__(self, metadata: _Optional[bytes] = ..., base: _Optional[int] = ..., gpu: _Optional[int] = ..., machine: _Optional[str] = ..., processes: _Optional[str] = ...) -> None: ...
+    page_bytes: int
+    def __init__(self, metadata: _Optional[bytes] = ..., base: _Optional[int] = ..., gpu: _Optional[int] = ..., machine: _Optional[str] = ..., processes: _Optional[str] = ..., page_bytes: _Optional[int] = ...) -> None: ...
 
 class ReadPagesRequest(_message.Message):
-    __slots__ = ("room", "pages")
+    __slots__ = ("room", "pages", "rank", "spans")
     ROOM_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
+    RANK_FIELD_NUMBER: _ClassVar[int]
+    SPANS_FIELD_NUMBER: _ClassVar[int]
     room: int
     pages: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, room: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ...) -> None: ...
+    rank: int
+    spans: _containers.RepeatedCompositeFieldContainer[Span]
+    def __init__(self, room: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ..., rank: _Optional[int] = ..., spans: _Optional[_Iterable[_Union[Span, _Mapping]]] = ...) -> None: ...
+
+class Span(_message.Message):
+    __slots__ = ("offset", "length")
+    OFFSET_FIELD_NUMBER: _ClassVar[int]
+    LENGTH_FIELD_NUMBER: _ClassVar[int]
+    offset: int
+    length: int
+    def __init__(self, offset: _Optional[int] = ..., length: _Optional[int] = ...) -> None: ...
 
 class ReadPagesResponse(_message.Message):
     __slots__ = ("data",)

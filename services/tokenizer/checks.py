@@ -92,6 +92,7 @@ def check_options(request: Request, model: Model) -> None:
         ("max_tokens", 0, 2**31 - 1),
         ("min_tokens", 0, 2**31 - 1),
         ("priority", -limits.PRIORITY, limits.PRIORITY),
+        ("data_parallel_rank", 0, 2**31 - 1),
     ):
         value = getattr(options, name)
         if value is not None and not least <= value <= most:

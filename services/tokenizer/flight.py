@@ -267,6 +267,7 @@ class Flight:
             adapter=job.adapter,
             inlays=job.inlays,
             second_text=job.second_text,
+            replica=job.replica,
         )
         if job.scoring:
             in_prompt = self._unscored < len(job.prompt)

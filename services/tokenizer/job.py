@@ -29,6 +29,7 @@ class Job:
     adapter: str = ""  # its identity
     inlays: Sequence[Inlay] = ()
     second_text: int = 0  # in a pair of texts, the index of the second one's first token
+    replica: int | None = None
     options: Options | None = None  # as they were asked for, for dumps
 
 

@@ -166,6 +166,7 @@ class Preparer:
             scoring=scoring,
             adapter=draft.adapter,
             inlays=inlays,
+            replica=options.data_parallel_rank,
             options=options,
         )
 

@@ -41,6 +41,7 @@ class Options(PromptOptions, kw_only=True):
 
     priority: int = 0
     cache_salt: str = ""
+    data_parallel_rank: int | None = None
     max_tokens: int | None = None
     min_tokens: int = 0
     stop: str | list[str] = []

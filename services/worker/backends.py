@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+from kvbaton.drafts import looks_up
 from kvbaton.errors import StartupError
 from kvbaton.settings import WorkerSettings
+from kvbaton.sizes import Sizes
 
 
 class Facts(NamedTuple):
@@ -51,7 +53,33 @@ def resolve(settings: WorkerSettings, facts: Facts) -> dict[str, Backend]:
     transport = _choose(
         "transport", settings.transport, ["grpc"] if obstacle else ["ucx", "grpc"], f"here, as {obstacle}"
     )
-    return {"attention": attention, "cache": cache, "transport": transport}
+    chosen = {"attention": attention, "cache": cache, "transport": transport}
+    return chosen | _check_options(settings, facts, ours=attention.effective != "transformers")
+
+
+def _check_options(settings: WorkerSettings, facts: Facts, *, ours: bool) -> dict[str, Backend]:
+    """Returns those that are in use, for the log and `status`."""
+    sizes, used = Sizes.of(settings), {}
+    if sizes.ranks > 1:
+        used["ranks"] = ", ".join(f"{name} {size}" for name, size in sizes._asdict().items())
+    if settings.speculate:
+        used["speculation"] = "ngram" if looks_up(settings) else "eagle3"
+    needs = {
+        "several ranks": sizes.ranks > 1,
+        "a draft model": used.get("speculation") == "eagle3",
+        "--layerwise-tokens": settings.layerwise_tokens,
+    }
+    for what in (what for what, asked in needs.items() if asked):
+        if not ours or facts.layers == "none":
+            how = "an encoder" if ours else "run by transformers"
+            raise StartupError(f"{what} cannot work for {facts.architecture}, which is {how}")
+    if settings.speculate and facts.layers == "recurrent":
+        raise StartupError(
+            f"--speculate cannot work for {facts.architecture}: a recurrent state cannot take a wrong guess back"
+        )
+    if settings.layerwise_tokens and sizes.pp * sizes.dp > 1:
+        raise StartupError("--layerwise-tokens cannot work with a pp or dp size above 1; a tp size would")
+    return {name: Backend(value, value) for name, value in used.items()}
 
 
 def _choose(flag: str, requested: str, possible: list[str], where: str) -> Backend:

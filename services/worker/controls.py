@@ -32,6 +32,9 @@ class Controls(Protocol):
     def compile_grammar(self, grammar: str, end_token_ids: list[int]) -> Any:
         """A value for `Sampling.grammar`."""
 
+    def make_processor(self, name: str, parameters: dict[str, Any]) -> Any:
+        """A value for `Sampling.processor`, from one that is installed. This may raise anything."""
+
     def stage_folder(self, folder: Path | None) -> Staged:
         """With None, the checkpoint that the worker started from."""
 

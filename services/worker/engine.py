@@ -7,14 +7,15 @@ waits for them, which lets step n+1 be planned and launched while the GPU runs s
 import asyncio
 import logging
 import time
-from collections import deque
-from collections.abc import Callable
+from collections import Counter, deque
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Protocol
 
 from kvbaton.lifecycle import Signal
 
 from . import metrics
+from .batching.plan import Plan
 from .batching.planner import Planner
 from .batching.sequence import Sequence, State
 from .batching.step import Fault, Score, Step
@@ -33,8 +34,8 @@ class Listener(Protocol):
     def on_scores(self, position: int, scores: list[Score]) -> None:
         """Logprobs from this position on. They come before the token that they concern."""
 
-    def on_token(self) -> None:
-        """The sequence has grown by one token."""
+    def on_tokens(self, count: int) -> None:
+        """The sequence has grown."""
 
     def on_fault(self, fault: Fault) -> None:
         """The sequence cannot go on. Remove it."""
@@ -44,36 +45,43 @@ class Listener(Protocol):
 
 
 class Engine:
+    """Data-parallel replicas have a planner each, and take every step together."""
+
     def __init__(
         self,
-        planner: Planner,
-        launch: Callable[[Step], Launched],
+        planners: list[Planner],
+        launch: Callable[[list[Step]], Iterable[Launched]],
         launcher: ThreadPoolExecutor,
         *,
-        overlap: bool,
+        depth: int,
     ) -> None:
-        self.planner = planner
+        """`depth` is the most steps in flight."""
+        self.planners = planners
         self.busy_since: float | None = None  # when the oldest step in flight became the oldest
         self._launch = launch
         self._launcher = launcher
         self._waiter = ThreadPoolExecutor(1, "step-waiter")
-        self._depth = 2 if overlap else 1
-        self._results: deque[asyncio.Future[Result]] = deque()
+        self._depth = depth
+        # With the results, which planners have a part in the step.
+        self._results: deque[tuple[asyncio.Future[list[Result]], list[bool]]] = deque()
         self._listeners: dict[Sequence, Listener] = {}
         self._wake = Signal()
 
+    def planner_of(self, sequence: Sequence) -> Planner:
+        return self.planners[sequence.replica]
+
     def add(self, sequence: Sequence, listener: Listener) -> None:
         self._listeners[sequence] = listener
-        self.planner.add(sequence)
+        self.planner_of(sequence).add(sequence)
         self.poke()
 
     def remove(self, sequence: Sequence) -> None:
         if self._listeners.pop(sequence, None):
-            self.planner.remove(sequence)
+            self.planner_of(sequence).remove(sequence)
             self.poke()
 
     def poke(self) -> None:
-        """Call after changing the planner or one of its sequences."""
+        """Call after changing a planner or one of its sequences."""
         self._announce()
         self._wake.set()
 
@@ -81,48 +89,82 @@ class Engine:
         while True:
             await self._wake.wait()
             self._wake.clear()
-            while self._results and self._results[0].done():
-                self._commit(*self._results.popleft().result())
-            while len(self._results) < self._depth and (step := self.planner.plan()):
-                self._start(step)
+            while self._results and self._results[0][0].done():
+                self._end_step()
+            while self._may_plan() and any(steps := [planner.plan() for planner in self.planners]):
+                self._start(steps)
             self._announce()
-            if self.planner.idle and (leaks := self.planner.leaks()):
-                metrics.LEAKED.set(sum(leaks.values()))
-                log.critical("LEAK: no request is here, but these are neither free nor cached: %s", leaks)
+            for planner in self.planners:
+                if planner.idle and (leaks := planner.leaks()):
+                    metrics.LEAKED.set(sum(leaks.values()))
+                    log.critical("LEAK: no request is here, but these are neither free nor cached: %s", leaks)
 
-    def _start(self, step: Step) -> None:
-        launched = self._launcher.submit(self._launch, step)
+    def _may_plan(self) -> bool:
+        waits = any(planner.in_flight and planner.in_flight[-1].speculative for planner in self.planners)
+        return len(self._results) < self._depth and not waits
+
+    def _start(self, steps: list[Step | None]) -> None:
+        launched = self._launcher.submit(self._launch, [step or Step() for step in steps])
         result = asyncio.get_running_loop().run_in_executor(self._waiter, _wait, launched)
         result.add_done_callback(lambda _: self._wake.set())
-        self._results.append(result)
+        self._results.append((result, list(map(bool, steps))))
         self.busy_since = self.busy_since or time.monotonic()
-        metrics.COMPUTED_TOKENS.inc(len(step.tokens))
+        metrics.COMPUTED_TOKENS.inc(sum(len(step.tokens) for step in steps if step))
 
-    def _commit(self, tokens: list[int], scores: list[list[Score]], faults: list[Fault]) -> None:
-        now = time.monotonic()
-        metrics.STEP_SECONDS.observe(now - (self.busy_since or now))
+    def _end_step(self) -> None:
+        (results, planned), now = self._results.popleft(), time.monotonic()
+        metrics.STEP_SECONDS.observe(seconds := now - (self.busy_since or now))
         self.busy_since = now if self._results else None
-        plan = self.planner.in_flight[0]
+        for planner, result, has_part in zip(self.planners, results.result(), planned, strict=True):
+            if has_part:
+                self._commit(planner, *result, seconds)
+
+    def _commit(
+        self,
+        planner: Planner,
+        tokens: list[int],
+        scores: list[list[Score]],
+        faults: list[Fault],
+        seconds: float,
+    ) -> None:
+        plan = planner.in_flight[0]
         for fault in faults:
             if (sequence := plan.sequences[fault.row]).state is State.RUNNING:
                 self._listeners[sequence].on_fault(fault)
-        for scoring, scored in zip(plan.step.scorings, scores, strict=True):
-            if (sequence := plan.sequences[scoring.row]).state is State.RUNNING:
-                self._listeners[sequence].on_scores(
-                    plan.step.rows[scoring.row].start + scoring.offset + 1, scored
-                )
-        grown = self.planner.commit(tokens)
-        for sequence in grown:
-            self._listeners[sequence].on_token()
-        metrics.SAMPLED_TOKENS.inc(len(grown))
+        scored = [
+            (sequence, plan.step.rows[scoring.row].start + scoring.offset + 1, found)
+            for scoring, found in zip(plan.step.scorings, scores, strict=True)
+            if (sequence := plan.sequences[scoring.row]).state is State.RUNNING
+        ]
+        grown = Counter(planner.commit(tokens))
+        for sequence, position, found in scored:
+            if position < len(sequence.tokens):  # if not, it rests on a wrong guess, or lies beyond the end
+                self._listeners[sequence].on_scores(position, found)
+        for sequence, count in grown.items():
+            self._listeners[sequence].on_tokens(count)
+        metrics.SAMPLED_TOKENS.inc(grown.total())
+        if planner.speculation and grown and plan.step.rows[-1].size == 1:
+            planner.speculation.note(plan.speculative, len(grown), grown.total(), seconds)
+            _count_guesses(plan, grown)
 
     def _announce(self) -> None:
-        changed, self.planner.changed = self.planner.changed, {}
-        for sequence in changed:
-            if listener := self._listeners.get(sequence):
-                listener.on_change()
+        for planner in self.planners:
+            changed, planner.changed = planner.changed, {}
+            for sequence in changed:
+                if listener := self._listeners.get(sequence):
+                    listener.on_change()
 
 
-def _wait(launched: "Future[Launched]") -> Result:
-    step = launched.result()
+def result_of(step: Launched) -> Result:
     return step.wait(), step.scores(), step.faults()
+
+
+def _wait(launched: "Future[Iterable[Launched]]") -> list[Result]:
+    return list(map(result_of, launched.result()))
+
+
+def _count_guesses(plan: Plan, grown: Counter[Sequence]) -> None:
+    decoded = sum(len(sequence.tokens) - count > sequence.prompt_length for sequence, count in grown.items())
+    metrics.DECODE_TURNS.labels(str(plan.speculative).lower()).inc(decoded)
+    metrics.GUESSED_TOKENS.inc(plan.step.guesses)
+    metrics.ACCEPTED_TOKENS.inc(grown.total() - len(grown))

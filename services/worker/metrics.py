@@ -14,6 +14,14 @@ CACHED_TOKENS = Counter("kvbaton_prefix_hit_tokens", "Tokens that the prefix cac
 RETRACTIONS = Counter("kvbaton_retractions", "Sequences that gave up their pages for lack of memory")
 TASKS = Counter("kvbaton_tasks", "Tasks that ended", ["outcome"])
 
+DECODE_TURNS = Counter(
+    "kvbaton_speculation_turns",
+    "With --speculate: steps of a sequence, by whether they could guess",
+    ["guessing"],
+)
+GUESSED_TOKENS = Counter("kvbaton_guessed_tokens", "Guesses that were checked")
+ACCEPTED_TOKENS = Counter("kvbaton_accepted_tokens", "Guesses that were right, each of which saved a step")
+
 TRANSFER_SECONDS = Histogram(
     "kvbaton_transfer_seconds", "Time to read one post of pages", ["transport"], buckets=SECONDS
 )
@@ -31,7 +39,7 @@ LEAKED = Gauge("kvbaton_leaked", "Pages and slots that an idle worker could not 
 
 def forget_warm_up() -> None:
     """So that a counter above 0 means that requests have come."""
-    for counter in (COMPUTED_TOKENS, SAMPLED_TOKENS):
+    for counter in (COMPUTED_TOKENS, SAMPLED_TOKENS, GUESSED_TOKENS, ACCEPTED_TOKENS):
         counter.reset()
-    for labelled in (TASKS, TRANSFER_SECONDS, TRANSFER_BYTES):
+    for labelled in (TASKS, DECODE_TURNS, TRANSFER_SECONDS, TRANSFER_BYTES):
         labelled.clear()

@@ -6,18 +6,18 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
-from importlib.metadata import entry_points
 from typing import Any, Literal
 
 import grpc
 
-from kvbaton.errors import RequestError, StartupError
+from kvbaton.errors import RequestError
 from kvbaton.v1 import worker_pb2 as pb
 
+from . import processors
 from .batching.sequence import Sequence
-from .batching.step import Extras, Inlay, Logprobs, Processor, Sampling
+from .batching.step import Extras, Inlay, Logprobs, Sampling
+from .controls import Controls
 
-PROCESSORS = "kvbaton.logit_processors"  # the group of entry points
 PREPARE_SECONDS = 10.0
 _STATES: dict[int, Literal["", "each", "sum"]] = {
     pb.STATES_UNSPECIFIED: "",
@@ -81,28 +81,25 @@ def _marks(inlays: Iterable[pb.Inlay], page_size: int) -> dict[int, bytes]:
 class Guides:
     """Makes grammars and logit processors, on threads of their own and within a time limit."""
 
-    def __init__(self, compile_grammar: Callable[[str, list[int]], Any]) -> None:
-        self._compile_grammar = compile_grammar
+    def __init__(self, controls: Controls) -> None:
+        self._controls = controls
         self._threads = ThreadPoolExecutor(4, "guides")
-        self._factories: dict[str, Callable[..., Processor]] = {}
-        for entry in entry_points(group=PROCESSORS):
-            try:
-                self._factories[entry.name] = entry.load()
-            except Exception as error:  # the operator's code
-                raise StartupError(f"cannot load the logit processor {entry.name!r}: {error!r}") from None
+        processors.load()
 
     async def add(self, sequence: Sequence, choice: pb.TokenChoice) -> None:
         if choice.grammar:
             grammar = await self._make(
-                "grammar", self._compile_grammar, choice.grammar, list(choice.end_token_ids)
+                "grammar", self._controls.compile_grammar, choice.grammar, list(choice.end_token_ids)
             )
             sequence.sampling = replace(sequence.sampling, grammar=grammar)
         if name := choice.logit_processor:
-            if name not in self._factories:
-                known = ", ".join(sorted(self._factories)) or "none"
+            if name not in processors.installed():
+                known = ", ".join(sorted(processors.installed())) or "none"
                 raise _invalid("logit_processor", f"{name!r} is not installed; installed: {known}")
-            factory, parameters = self._factories[name], json.loads(choice.logit_processor_params or "{}")
-            processor = await self._make("logit_processor_params", lambda: factory(**parameters))
+            parameters = json.loads(choice.logit_processor_params or "{}")
+            processor = await self._make(
+                "logit_processor_params", self._controls.make_processor, name, parameters
+            )
             sequence.sampling = replace(sequence.sampling, processor=processor)
 
     async def _make(self, option: str, make: Callable[..., Any], *arguments: Any) -> Any:

@@ -20,7 +20,7 @@ from kvbaton.v1.mesh_pb2 import Load, Member, WorkerState
 from . import metrics
 from .batching.admission import wanted_pages
 from .batching.planner import Planner
-from .batching.sequence import State
+from .batching.sequence import Sequence, State
 from .handoff.exchange import Exchange
 from .handoff.peers import Peers
 
@@ -29,13 +29,15 @@ REFRESH_SECONDS = 0.1
 _QUEUES = (State.PREALLOC, State.TRANSFER, State.WAITING, State.RUNNING, State.RETRACTED)
 
 
-def measure(planner: Planner) -> tuple[Load, Counter[State]]:
-    """The load of a planner, and the length of each of its queues."""
-    cache, reserve = planner.cache, planner.limits.reserve_tokens
-    everyone = {**planner.admitted, **planner.prealloc, **planner.retracted}
+def measure(planners: list[Planner]) -> tuple[Load, Counter[State]]:
+    """The load of a worker's planners, and the length of each queue."""
+    cache, reserve = planners[0].cache, planners[0].limits.reserve_tokens
+    everyone: dict[Sequence, None] = {}
+    for planner in planners:
+        everyone |= planner.admitted | planner.prealloc | planner.retracted
     live = [each for each in everyone if each.state in _QUEUES]
     queues = Counter(each.state for each in live)
-    held = cache.total - cache.available
+    held = sum(each.cache.total - each.cache.available for each in planners)
     coming = sum(max(0, wanted_pages(each, reserve, cache.footprint) - each.held) for each in live)
     uncomputed = [len(each.tokens) - max(each.computed, each.swapped) for each in live if not each.receives]
     load = Load(
@@ -44,16 +46,21 @@ def measure(planner: Planner) -> tuple[Load, Counter[State]]:
         prefill_tokens=sum(tokens for tokens in uncomputed if tokens > 1),
         kv_tokens=(held + coming) * cache.page_size,
         pages_held=held,
-        pages_cached=cache.cached,
-        pages_quarantined=planner.quarantined,
-        retractions=planner.retractions,
+        pages_cached=sum(each.cache.cached for each in planners),
+        pages_quarantined=sum(each.quarantined for each in planners),
+        retractions=sum(each.retractions for each in planners),
     )
     return load, queues
 
 
 class Report:
     def __init__(
-        self, member: Member, fingerprint: dict[str, str], planner: Planner, exchange: Exchange, peers: Peers
+        self,
+        member: Member,
+        fingerprint: dict[str, str],
+        planners: list[Planner],
+        exchange: Exchange,
+        peers: Peers,
     ) -> None:
         self.member = member
         self.fingerprint = fingerprint  # after changing it, call `describe`
@@ -61,7 +68,7 @@ class Report:
         self.stores: set[str] = set()  # the KV store replicas that it is registered with
         self.changed = Signal()
         self._flushes = 0
-        self._planner = planner
+        self._planners = planners
         self._exchange = exchange
         self._peers = peers
         self._outboxes: set[Outbox[RegisterRequest]] = set()
@@ -77,10 +84,10 @@ class Report:
     def flush(self) -> int:
         """Empty the prefix cache, and let schedulers know. Returns the pages that became free."""
         self._flushes += 1
-        return self._planner.cache.flush()
+        return sum(each.cache.flush() for each in self._planners)
 
     def refresh(self) -> Member:
-        load, queues = measure(self._planner)
+        load, queues = measure(self._planners)
         load.pages_received, load.flushes = self._exchange.pages_received, self._flushes
         if load != self.member.load or not self.member.beat:
             self._set_gauges(load, queues)
@@ -89,17 +96,16 @@ class Report:
         return self.member
 
     def _set_gauges(self, load: Load, queues: Counter[State]) -> None:
-        cache, host = self._planner.cache, self._planner.host
         for state in _QUEUES:
             metrics.SEQUENCES.labels(state.value).set(queues[state])
-        metrics.PAGES.labels("free").set(cache.allocator.free)
+        metrics.PAGES.labels("free").set(sum(each.cache.allocator.free for each in self._planners))
         metrics.PAGES.labels("cached").set(load.pages_cached)
         metrics.PAGES.labels("held").set(load.pages_held)
         metrics.PAGES.labels("quarantined").set(load.pages_quarantined)
-        metrics.HOST_PAGES.set(host.total - host.free)
+        metrics.HOST_PAGES.set(sum(each.host.total - each.host.free for each in self._planners))
         gateway.RUNNING.set(load.running)
         gateway.WAITING.set(load.waiting)
-        gateway.KV_USAGE.set(load.pages_held / cache.total)
+        gateway.KV_USAGE.set(load.pages_held / self.member.pages)
 
     async def beat(self, mesh: Mesh, stores: Replicas, on_peers: Callable[[RegisterResponse], None]) -> None:
         """Keep this worker registered with every KV store replica. A change is sent sooner than a heartbeat."""

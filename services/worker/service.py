@@ -13,7 +13,7 @@ from kvbaton.v1 import worker_pb2 as pb
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_DRAINING
 
 from .handoff.peers import Peers
-from .handoff.transport import Pool, stream_pages
+from .handoff.transport import stream_pages
 from .report import Report
 from .sessions import Session, Sessions
 from .steward import Steward
@@ -30,7 +30,6 @@ class WorkerService:
         report: Report,
         sessions: Sessions,
         peers: Peers,
-        pool: Pool,
         steward: Steward,
         updates: Updates,
         leave: asyncio.Event,
@@ -39,7 +38,6 @@ class WorkerService:
         self._report = report
         self._sessions = sessions
         self._peers = peers
-        self._pool = pool
         self._steward = steward
         self._updates = updates
         self._leave = leave
@@ -52,7 +50,7 @@ class WorkerService:
         return await wait_for(lambda: not self._sessions.tasks, timeout)
 
     async def Work(self, _: Any, context: Context) -> None:
-        session = Session(self._shop, self._report)
+        session = Session(self._shop, self._report, self._sessions)
         self._sessions.open.add(session)
         session.outbox.draft.leaving = self._report.member.state == WORKER_STATE_DRAINING  # also a greeting
         try:
@@ -75,8 +73,15 @@ class WorkerService:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it has --transport ucx")
         if self._peers.withdrawn or not self._shop.exchange.may_read(request.room, request.pages):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "no lease covers these pages")
+        shelves, spans = self._peers.shelves, [(span.offset, span.length) for span in request.spans]
+        if request.rank >= len(shelves) or any(
+            sum(span) > shelves[request.rank].pool.page_bytes for span in spans
+        ):
+            await context.abort(
+                grpc.StatusCode.OUT_OF_RANGE, "it has no such rank, or no such bytes in a page"
+            )
         try:
-            async for message in stream_pages(self._pool, list(request.pages)):
+            async for message in stream_pages(shelves[request.rank].pool, list(request.pages), spans or None):
                 yield message
         except Exception as error:  # a pool that cannot be read will not get better
             crash(error)

@@ -9,6 +9,7 @@ from kvbaton.v1 import worker_pb2 as pb
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_PAUSED, WORKER_STATE_READY, WORKER_STATE_UPDATING
 
 from .batching.admission import Obstacle
+from .batching.replicas import choose_replica
 from .batching.tails import find_hit
 from .report import Report
 from .task import Task, Workshop
@@ -19,7 +20,8 @@ SWEEP_SECONDS = 0.5
 class Session:
     """The tasks of one tokenizer."""
 
-    def __init__(self, shop: Workshop, report: Report) -> None:
+    def __init__(self, shop: Workshop, report: Report, sessions: "Sessions") -> None:
+        self._sessions = sessions
         self.outbox = Outbox(pb.WorkResponse)
         self.tasks: dict[int, tuple[Task, asyncio.Task[None]]] = {}
         self._shop = shop
@@ -58,7 +60,8 @@ class Session:
 
     def _start(self, number: int, start: pb.Start) -> None:
         task = Task(number, start, self._shop, self.outbox)
-        if ending := self._refusal(task, start) or self._obstructed(task) or self._too_cold(task, start):
+        ending = self._refusal(task, start) or self._place(task, start)
+        if ending := ending or self._obstructed(task) or self._too_cold(task, start):
             ending.task = number
             self.outbox.draft.endings.append(ending)
             return
@@ -84,8 +87,22 @@ class Session:
             return None
         return pb.Ending(outcome=outcome, detail=f"{member.peer.id} {reason}")
 
+    def _place(self, task: Task, start: pb.Start) -> pb.Ending | None:
+        """A named rank binds the worker that begins the answer. Others follow it if they have such a rank."""
+        planners, sequence = self._shop.engine.planners, task.sequence
+        if start.HasField("replica") and start.replica < len(planners):
+            sequence.replica = start.replica
+        elif start.replica and not sequence.lent and len(sequence.tokens) == sequence.prompt_length:
+            problem = f"must be below {len(planners)}, the dp size of {self._shop.worker_id}"
+            return pb.Ending(outcome=pb.OUTCOME_INVALID, detail=problem, field="data_parallel_rank")
+        elif len(planners) > 1:
+            sequence.replica = choose_replica(
+                sequence, planners, [each.sequence for each in self._sessions.tasks]
+            )
+        return None
+
     def _obstructed(self, task: Task) -> pb.Ending | None:
-        planner = self._shop.engine.planner
+        planner = self._shop.engine.planner_of(task.sequence)
         if not (planner.quarantined or task.sequence.receives) or not (
             obstacle := planner.obstacle(task.sequence)
         ):
@@ -96,7 +113,7 @@ class Session:
     def _too_cold(self, task: Task, start: pb.Start) -> pb.Ending | None:
         if not start.max_uncached_tokens:
             return None
-        sequence, cache = task.sequence, self._shop.engine.planner.cache
+        sequence, cache = task.sequence, self._shop.engine.planner_of(task.sequence).cache
         if len(sequence.tokens) - find_hit(sequence, cache).tokens > start.max_uncached_tokens:
             return pb.Ending(outcome=pb.OUTCOME_NEEDS_PREFILL)
         return None
@@ -105,7 +122,7 @@ class Session:
 class Sessions:
     def __init__(self, shop: Workshop) -> None:
         self.open: set[Session] = set()
-        self.planner = shop.engine.planner
+        self.planners = shop.engine.planners
 
     @property
     def tasks(self) -> list[Task]:
@@ -113,10 +130,13 @@ class Sessions:
 
     @property
     def idle(self) -> bool:
-        return self.planner.idle and not any(session.tasks for session in self.open)
+        return all(each.idle for each in self.planners) and not any(session.tasks for session in self.open)
 
     def adapter_places(self) -> set[int]:
-        sequences = [*(task.sequence for task in self.tasks), *self.planner.admitted]
+        sequences = [
+            *(task.sequence for task in self.tasks),
+            *(each for planner in self.planners for each in planner.admitted),
+        ]
         return {sequence.extras.adapter for sequence in sequences}
 
     def interrupt(self) -> None:

@@ -80,7 +80,7 @@ class Steward:
         if error := self._adapters.errors.get(request.adapter):
             raise error
         if contents.paused:
-            await wait_for(lambda: not self._sessions.planner.in_flight, float("inf"))
+            await wait_for(lambda: not any(each.in_flight for each in self._sessions.planners), float("inf"))
         if update := request.update:
             await self._signal.until(
                 lambda: update in self._failures or self._draining or not (self._lacking or self._updating)

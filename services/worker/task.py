@@ -41,7 +41,7 @@ class Workshop:
 
 class Task:
     def __init__(self, number: int, start: pb.Start, shop: Workshop, outbox: Outbox[pb.WorkResponse]) -> None:
-        self.sequence = sequence_from(start, shop.engine.planner.cache.page_size, shop.adapters.places)
+        self.sequence = sequence_from(start, shop.engine.planners[0].cache.page_size, shop.adapters.places)
         self.adapter = start.adapter
         self._number = number
         self._start = start
@@ -159,13 +159,14 @@ class Task:
         for at, score in enumerate(scores, position):
             self._outbox.draft.scores.add(task=self._number, position=at, **score._asdict())
 
-    def on_token(self) -> None:
+    def on_tokens(self, count: int) -> None:
         message, tokens = self._outbox.draft, self.sequence.tokens
         if self._state_sum is not None:
             message.scores.add(task=self._number, position=len(tokens) - 1, state=self._state_sum.tobytes())
-        message.tasks.append(self._number)
-        message.positions.append(len(tokens) - 1)
-        message.token_ids.append(tokens[-1])
+        for position in range(len(tokens) - count, len(tokens)):
+            message.tasks.append(self._number)
+            message.positions.append(position)
+            message.token_ids.append(tokens[position])
         if self._stage == "prefill_forward":
             self._enter("prefill_transfer_kv_cache" if self._start.HasField("lend") else "decode_forward")
 

@@ -42,14 +42,14 @@ async def watch(engine: Engine, limit: float) -> None:
 
 def _die(engine: Engine, reason: str) -> None:
     try:
-        planner, cache = engine.planner, engine.planner.cache
         log.critical("%s; exiting", reason)
-        for plan in list(planner.in_flight):
+        for plan in [plan for planner in engine.planners for plan in list(planner.in_flight)]:
             rows = zip(plan.sequences, plan.step.rows, strict=True)
             batch = ", ".join(f"{each.request_id!r} {row.size} tokens from {row.start}" for each, row in rows)
             log.critical("batch in flight: %s", batch or "swaps only")
-        held = cache.total - cache.available
-        log.critical("pool: %d pages held, %d cached, %d free", held, cache.cached, cache.allocator.free)
+        for cache in (planner.cache for planner in engine.planners):
+            held = cache.total - cache.available
+            log.critical("pool: %d pages held, %d cached, %d free", held, cache.cached, cache.allocator.free)
         faulthandler.dump_traceback(all_threads=True)
     finally:
         os._exit(1)

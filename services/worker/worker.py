@@ -6,36 +6,33 @@ import os
 import secrets
 import socket
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
 
 from kvbaton.catalog import Catalog
 from kvbaton.discovery import Replicas
+from kvbaton.drafts import looks_up
 from kvbaton.errors import StartupError
 from kvbaton.fingerprint import FIRST_WEIGHTS
 from kvbaton.lifecycle import Signal, spawn
 from kvbaton.records import Records
 from kvbaton.rpc import Mesh, Outbox, Server, join_address
 from kvbaton.settings import WorkerSettings
+from kvbaton.sizes import Sizes
 from kvbaton.v1 import mesh_pb2, worker_pb2
 from kvbaton.v1.kvstore_pb2 import RegisterResponse
 from kvbaton.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 
 from . import metrics
 from .adapters import Adapters
-from .backends import Backend
 from .batching.plan import Limits
 from .batching.planner import Planner
-from .batching.step import Step
-from .cache.footprint import Footprint
+from .batching.speculation import Speculation
 from .cache.prefix import PageCache
-from .controls import Controls
-from .engine import Engine, Launched
+from .engine import Engine
 from .handoff.exchange import Exchange
 from .handoff.peers import Peers, Unreachable
 from .handoff.rooms import IN_PROCESS, Rooms
-from .handoff.transport import Pool, TransportError
-from .handoff.ucx import Ucx
+from .handoff.transport import TransportError
+from .model import Model, Traits
 from .orders import Guides
 from .report import Report
 from .service import WorkerService
@@ -50,59 +47,42 @@ PROTOCOL = "1"  # of the handoff; raise it when workers of two releases can no l
 _UNREADY = (mesh_pb2.WORKER_STATE_STARTING, mesh_pb2.WORKER_STATE_STALE, mesh_pb2.WORKER_STATE_DRAINING)
 
 
-@dataclass(frozen=True)
-class Model:
-    """A loaded model, as the rest of the worker sees it: with no tensor in sight."""
-
-    launch: Callable[[Step], Launched]
-    thread: ThreadPoolExecutor  # `launch` is called on this one only
-    pool: Pool
-    footprint: Footprint
-    pages: int
-    host_pages: int
-    chunk_tokens: int
-    context_length: int
-    identity: dict[str, str]  # the fingerprint fields that tokenizers share
-    fingerprint: dict[str, str]  # the others
-    ucx: Ucx | None
-    controls: Controls
-    generates: bool = True
-    encoder: bool = False
-    backends: dict[str, Backend] = field(default_factory=dict)
-
-
 class Worker:
     def __init__(self, settings: WorkerSettings, model: Model, port: int, metrics_port: int) -> None:
         self._settings = settings
         self._port = port
+        self._close_model = model.close
         self._mesh = Mesh(settings)
         self._stores = Replicas(settings.kvstore, "--kvstore")
         self.leave = asyncio.Event()
-        host = settings.advertise_host or settings.host
+        host, sizes, traits = settings.advertise_host or settings.host, Sizes.of(settings), model.traits
         me = mesh_pb2.Peer(
             id=settings.id or f"{settings.role}-{socket.gethostname()}-{port}",
             incarnation=secrets.token_hex(8),
             address=join_address(host, port),
+            tp=sizes.tp,
+            pp=sizes.pp,
         )
-        fingerprint = model.identity | model.fingerprint | FIRST_WEIGHTS
+        fingerprint = traits.identity | traits.fingerprint | FIRST_WEIGHTS
         fingerprint |= {"protocol": PROTOCOL, "checksums": str(settings.checksums).lower()}
-        self._generates, footprint = model.generates, model.footprint
-        keeps = settings.prefix_cache and not model.encoder
+        self._generates, footprint = traits.generates, traits.footprint
         # An embedding ends with a token that nobody reads, and that needs no position.
-        longest = model.context_length + (not model.generates)
+        longest = traits.context_length + (not traits.generates)
         member = mesh_pb2.Member(
             peer=me,
             role=f"ROLE_{settings.role.upper()}",
             state=mesh_pb2.WORKER_STATE_STARTING,
             fingerprint=fingerprint,
-            max_length=model.footprint.longest(model.pages, min(longest, model.pages * settings.page_size)),
-            pages=model.pages,
+            max_length=traits.footprint.longest(
+                traits.pages, min(longest, traits.pages * settings.page_size)
+            ),
+            pages=traits.pages * sizes.dp,
             page_size=settings.page_size,
-            max_running=settings.max_running,
+            max_running=settings.max_running * sizes.dp,
             reserve_tokens=settings.reserve_tokens,
-            prefix_cache=keeps,
-            requested={name: each.requested for name, each in model.backends.items()},
-            effective={name: each.effective for name, each in model.backends.items()},
+            prefix_cache=settings.prefix_cache and not traits.encoder,
+            requested={name: each.requested for name, each in traits.backends.items()},
+            effective={name: each.effective for name, each in traits.backends.items()},
             tail=mesh_pb2.Tail(
                 only=not footprint.full,
                 window=footprint.window,
@@ -114,35 +94,26 @@ class Worker:
         )
         if member.max_length < 2:
             raise StartupError(
-                f"a pool of {model.pages} pages cannot hold one request's state; raise --kv-tokens"
+                f"a pool of {traits.pages} pages cannot hold one request's state; raise --kv-tokens"
             )
-        planner = Planner(
-            PageCache(model.pages, model.footprint, keep=keeps),
-            Limits(
-                settings.max_running,
-                model.chunk_tokens,
-                settings.reserve_tokens,
-                model.host_pages,
-                model.encoder,
-            ),
-        )
-        engine = Engine(planner, model.launch, model.thread, overlap=settings.overlap)
-        self.peers = Peers(me, model.pool, self._mesh, model.ucx, settings.transport)
-        exchange = Exchange(engine, model.pool, self.peers, checksums=settings.checksums)
+        planners = [_planner(settings, traits) for _ in range(sizes.dp)]
+        engine = Engine(planners, model.launch, model.thread, depth=sizes.pp + 1 if settings.overlap else 1)
+        self.peers = Peers(me, model.shelves, self._mesh, settings.transport)
+        exchange = Exchange(engine, self.peers, checksums=settings.checksums)
         controls, tensors = model.controls, asyncio.Lock()
         adapters = Adapters(controls, settings.max_adapters, settings.load_roots, tensors)
         rooms = Rooms(self._mesh, me, fingerprint)
-        self.shop = Workshop(me.id, engine, rooms, exchange, Guides(controls.compile_grammar), adapters)
-        report = self.report = Report(member, fingerprint, planner, exchange, self.peers)
+        self.shop = Workshop(me.id, engine, rooms, exchange, Guides(controls), adapters)
+        report = self.report = Report(member, fingerprint, planners, exchange, self.peers)
         sessions = self._sessions = Sessions(self.shop)
         self._records = Records(self._mesh, lambda: report.stores, patience=0)
-        self._catalog = Catalog(self._records, model.identity)
+        self._catalog = Catalog(self._records, traits.identity)
         updates = Updates(controls, self._mesh, settings.load_roots)
         self._steward = Steward(
             self._catalog, report, sessions, self.peers, adapters, updates, controls, model.thread, tensors
         )
         self._service = WorkerService(
-            self.shop, report, sessions, self.peers, model.pool, self._steward, updates, self.leave
+            self.shop, report, sessions, self.peers, self._steward, updates, self.leave
         )
         self._neighbours: list[mesh_pb2.Peer] | None = None  # None until a KV store has answered
         self._heard = Signal()
@@ -181,6 +152,7 @@ class Worker:
                 task.cancel()
             await server.stop()
             await self._records.close()
+            self._close_model()
 
     async def _tell_health(self, server: Server) -> None:
         """A paused or released worker is as the operator wants it, and so holds up no rollout."""
@@ -192,7 +164,7 @@ class Worker:
     async def _warm_up(self) -> None:
         """Take a sequence through prefill, a handoff to ourselves and decode."""
         log.info("warming up")
-        member, planner = self.report.member, self.shop.engine.planner
+        member, planner = self.report.member, self.shop.engine.planners[0]
         length = max(1, min(member.page_size + 1, member.max_length - 3))
         choice = worker_pb2.TokenChoice(temperature=1, top_p=1, repetition_penalty=1)
         start = worker_pb2.Start(
@@ -206,9 +178,9 @@ class Worker:
         # The smallest pools cannot hold both sides at once.
         if (
             self._generates
-            and member.max_running > 1
+            and planner.limits.max_running > 1
             and member.max_length > 3
-            and member.pages >= 2 * planner.cache.footprint.pages(length + 4 * member.page_size)
+            and planner.cache.total >= 2 * planner.cache.footprint.pages(length + 4 * member.page_size)
         ):
             room = mesh_pb2.Room(bootstrap_host=IN_PROCESS, bootstrap_room=1)
             starts = [worker_pb2.Start(lend=room), worker_pb2.Start(receive=room)]
@@ -251,3 +223,26 @@ class Worker:
                         f"--transport {self._settings.transport} reaches no peer ({broken[0]}); {hint}"
                     )
             await asyncio.sleep(0.5)
+
+
+def _planner(settings: WorkerSettings, traits: Traits) -> Planner:
+    drafted, speculation = bool(settings.speculate) and not looks_up(settings), None
+    staged = settings.pp > 1  # the first stage does not have the token that the last has sampled
+    if settings.speculate and not staged:
+        speculation = Speculation(
+            settings.speculate_tokens, drafted=drafted, backs_off=settings.speculate_backoff
+        )
+    keeps = settings.prefix_cache and not traits.encoder
+    limits = Limits(
+        settings.max_running,
+        traits.chunk_tokens,
+        settings.reserve_tokens,
+        traits.host_pages,
+        whole=traits.encoder,
+        overlaps=not staged,
+        layers=traits.layers,
+        layerwise_tokens=settings.layerwise_tokens,
+    )
+    return Planner(
+        PageCache(traits.pages, traits.footprint, keep=keeps, lookahead=int(drafted)), limits, speculation
+    )

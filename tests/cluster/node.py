@@ -117,8 +117,10 @@ def programs(state):
             --requestheader-extra-headers-prefix=X-Remote-Extra-
             --proxy-client-cert-file={pki}/front-proxy-client.crt
             --proxy-client-key-file={pki}/front-proxy-client.key""",
+        # With the usual grace period, an API server outage can end with the only node taken out of every Service.
         f"""kube-controller-manager {config} --leader-elect=false --secure-port=0 --root-ca-file={pki}/ca.crt
-            --use-service-account-credentials --flex-volume-plugin-dir={state}/volume-plugins""",
+            --use-service-account-credentials --flex-volume-plugin-dir={state}/volume-plugins
+            --node-monitor-grace-period=10m""",
         f"kube-scheduler {config} --leader-elect=false --secure-port=0",
         f"kubelet {config} --config=kubelet.json --root-dir={state}/kubelet --node-ip={ADDRESS}",
         f"""kube-proxy {config} --proxy-mode=nftables --cluster-cidr={PODS} --oom-score-adj=0

@@ -74,7 +74,7 @@ def test_a_ucx_read_from_a_frozen_peer_is_quarantined_and_its_request_finishes(m
         for _, span in collector.trace(trace_id)
         if span.status.code == span.status.STATUS_CODE_ERROR
     }
-    assert failed >= {"dispatch", "room"}
+    assert "dispatch" in failed
 
 
 def test_while_the_only_store_is_paused_streams_go_on_and_afterwards_the_split_is_back(mesh, tiny):

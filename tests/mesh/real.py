@@ -1,5 +1,6 @@
 """The rig with real tensors in its workers, and the real front door before it."""
 
+import asyncio
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
@@ -27,18 +28,21 @@ class Pace:
         self.gate = self.landing_gate = threading.Event()
         self.gate.set()
         self._launch = launch
+        self.planner, self.most_in_flight, self.steps = None, 0, []
 
-    def launch(self, step):
+    def launch(self, steps):
         threading.Event().wait(self.delay)
         self.gate.wait(60)
-        self.computed_tokens += len(step.tokens)
-        return self._launch(step)
+        self.computed_tokens += sum(len(step.tokens) for step in steps)
+        self.most_in_flight = max(self.most_in_flight, len(self.planner.in_flight))
+        self.steps += steps
+        return self._launch(steps)
 
 
 class RealRig(Rig):
     def __init__(self):
         super().__init__()
-        self._doors = []
+        self._doors, self._loading = [], asyncio.Lock()
 
     async def serve(self, model, *workers, door=None, store=None, **options):
         """`client` and `http` call the first front door."""
@@ -72,20 +76,22 @@ class RealRig(Rig):
         self._doors.append(door)
         return door
 
-    def build(self, name, **options):
+    async def build(self, name, **options):
         role = {"p": "prefill", "d": "decode", "u": "unified"}[name[0]]
         settings = WorkerSettings(
             kvstore=self.stores, role=role, id=name, mesh_token=TOKEN, threads=1, **self._options | options
         )
         thread = ThreadPoolExecutor(1)
-        model = thread.submit(load_model, settings, self._checkpoint, thread).result()
+        async with self._loading:  # `transformers` cannot load on two threads at once
+            model = await asyncio.wrap_future(thread.submit(load_model, settings, self._checkpoint, thread))
         pace = Pace(model.launch)
         worker = Worker(settings, replace(model, launch=pace.launch), self._port(), 0)
+        pace.planner = worker.shop.engine.planners[0]
         return SimpleNamespace(
             worker=worker,
             model=pace,
             controls=model.controls,
-            planner=worker.shop.engine.planner,
+            planner=pace.planner,
             report=worker.report.refresh,
         )
 

@@ -25,8 +25,10 @@ from kvbaton.tokenizer.dispatch import Dispatcher
 from kvbaton.tokenizer.job import Job
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_READY
 from kvbaton.v1.worker_pb2 import TokenChoice
-from kvbaton.worker.worker import Model, Worker
-from tests.toy_model import ToyModel, footprints, reference
+from kvbaton.worker.handoff.transport import Shelf
+from kvbaton.worker.model import Model, Traits
+from kvbaton.worker.worker import Worker
+from tests.toy_model import LAYERS, ToyModel, footprints, reference
 
 IDENTITY = {"config": "toy"}
 TOKEN = "mesh secret"
@@ -53,7 +55,7 @@ class SlowModel(ToyModel):
         self.gate.wait(30)
         return super().launch(step)
 
-    def write(self, pages, data):
+    def write(self, pages, data, spans=None):
         if min(pages) > 2:  # not the probe
             self.landing += 1
             self.landing_gate.wait(30)
@@ -108,7 +110,7 @@ class Rig:
         await eventually(lambda: dispatcher.fleet.max_length)
         return dispatcher
 
-    def build(
+    async def build(
         self,
         name,
         *,
@@ -129,32 +131,20 @@ class Rig:
         )
         toy, thread = SlowModel(pages, footprints(page_size)[stores], delay), ThreadPoolExecutor(1)
         fingerprint, controls = {"page_size": str(page_size)}, SimpleNamespace(compile_grammar=None)
-        model = Model(
-            toy.launch,
-            thread,
-            toy,
-            toy.footprint,
-            pages,
-            host_pages,
-            chunk,
-            context,
-            IDENTITY,
-            fingerprint,
-            None,
-            controls,
-        )
+        traits = Traits(toy.footprint, pages, host_pages, chunk, context, IDENTITY, fingerprint, LAYERS)
+        model = Model(traits, lambda steps: [toy.launch(*steps)], thread, [Shelf(toy, [], None)], controls)
         port = port or self._port()
         worker = Worker(settings, model, port, 0)
         return SimpleNamespace(
             worker=worker,
             model=toy,
             port=port,
-            planner=worker.shop.engine.planner,
+            planner=worker.shop.engine.planners[0],
             report=worker.report.refresh,
         )
 
     async def add(self, name, **options):
-        parts = self.workers[name] = self.build(name, **options)
+        parts = self.workers[name] = await self.build(name, **options)
         self.launch(name)
         await eventually(lambda: parts.report().state == WORKER_STATE_READY)
         parts.model.computed_tokens = 0
@@ -207,8 +197,9 @@ class Rig:
 
     async def assert_clean(self):
         for parts in self.workers.values():
-            await eventually(lambda parts=parts: parts.planner.idle)
-            assert parts.planner.leaks() == {}
+            for planner in parts.worker.shop.engine.planners:
+                await eventually(lambda planner=planner: planner.idle)
+                assert planner.leaks() == {}
             await eventually(lambda parts=parts: not parts.worker.shop.exchange.leases)
         await eventually(lambda: not any(dispatcher._flights for dispatcher in self.dispatchers))
         await self.read(self.submit())

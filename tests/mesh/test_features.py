@@ -9,6 +9,7 @@ import pytest
 
 from kvbaton.client import request
 from kvbaton.tokenizer.flight import FAILOVERS, MIGRATIONS
+from kvbaton.worker.metrics import ACCEPTED_TOKENS
 from tests.mesh.features import SCHEMA, TOOLS, picture
 from tests.mesh.rig import eventually
 
@@ -89,6 +90,12 @@ class Run:
         await asyncio.wait_for(self._reading, 120)
         return self
 
+    def assert_equals(self, calm):
+        for key, answer in calm.answers.items():
+            assert (key, self.answers[key].exact, self.answers[key].text) == (key, answer.exact, answer.text)
+            assert self.answers[key].close == pytest.approx(answer.close, abs=1e-3), key
+        assert getattr(self, "embedding", []) == pytest.approx(getattr(calm, "embedding", []), abs=1e-4)
+
 
 async def prefix_hit(real, start):
     run = await start(salt="").end()
@@ -147,11 +154,17 @@ async def prefill_dies(real, start):
     return run
 
 
-@pytest.mark.parametrize("kind", FEATURES)
+EVENTS = [prefix_hit, retraction, retraction_without_swap, migration, decode_dies, prefill_dies]
+
+
 @pytest.mark.parametrize(
-    "event", [prefix_hit, retraction, retraction_without_swap, migration, decode_dies, prefill_dies]
+    ("kind", "event", "faster"),
+    [
+        *((kind, event, {}) for kind in FEATURES for event in EVENTS),
+        *(("text", event, {"speculate": "ngram"}) for event in (retraction, migration)),
+    ],
 )
-async def test_features_survive(real, shelf, kind, event):
+async def test_features_survive(real, shelf, kind, event, faster):
     options = {"reserve_tokens": 0, "swap_gib": 0 if event is retraction_without_swap else 0.1}
     if kind == "text":
         options |= {"max_adapters": 2, "load_roots": str(shelf), "pooling": "mean"}
@@ -168,11 +181,32 @@ async def test_features_survive(real, shelf, kind, event):
     assert {len(answer.exact) for answer in calm.answers.values()} == {LENGTH}
     assert len({tuple(answer.exact) for answer in calm.answers.values()}) >= calm.sequences - 3
     assert real.workers["d1"].report().load.pages_received
-    run = await event(real, start)
-    for key, answer in calm.answers.items():
-        assert (key, run.answers[key].exact, run.answers[key].text) == (key, answer.exact, answer.text)
-        assert run.answers[key].close == pytest.approx(answer.close, abs=1e-3), key
-    assert getattr(run, "embedding", []) == pytest.approx(getattr(calm, "embedding", []), abs=1e-4)
+    if faster:
+        real._options |= faster | {"speculate_backoff": False}
+        await real.kill("d1")
+        await real.add("d1")
+        await eventually(lambda: real.dispatcher.fleet.workers == 2)
+    (await event(real, start)).assert_equals(calm)
+    assert ACCEPTED_TOKENS._value.get() > 20 or not faster
     for parts in real.workers.values():
         await eventually(lambda parts=parts: parts.planner.idle)
         assert parts.planner.leaks() == {}
+
+
+@pytest.mark.parametrize("kind", FEATURES)
+async def test_layerwise_prefill_lets_a_stream_in_between_and_changes_no_feature(real, shelf, kind):
+    options = {"max_adapters": 2, "load_roots": str(shelf), "pooling": "mean"} if kind == "text" else {}
+    await real.serve(shelf / kind, "u1", door={"hidden_states": True}, **options)
+    session = {"session_id": await real.client.open_session()}
+    session["parent_turn"] = (await real.client.generate(PROMPT, max_tokens=5, **session)).turn_id
+    for name in "ab" if kind == "text" else "":
+        await real.client.load_adapter(name, shelf / name)
+    calm = await Run(real, kind, session, "").end()
+    await real.kill("u1")
+    worker = await real.add("u2", layerwise_tokens=2)
+    async for _ in (stream := real.client.stream(PROMPT, max_tokens=1900, **ENDLESS)):
+        break
+    (await Run(real, kind, session, "").end()).assert_equals(calm)
+    await stream.aclose()
+    turns = "".join(str(step.layers.start) if step.layers else "d" for step in worker.model.steps)
+    assert "0d1d" in turns and "01" not in turns

@@ -201,7 +201,7 @@ async def test_workers_with_different_page_sizes_exchange_nothing_and_the_operat
 async def test_a_required_transport_that_cannot_work_ends_start_up(rig):
     await rig.start("d1")
     with pytest.raises(StartupError, match=r"--transport ucx reaches no peer.*--transport grpc"):
-        await rig.build("p1", transport="ucx").worker.serve()
+        await (await rig.build("p1", transport="ucx")).worker.serve()
 
 
 async def test_pages_are_served_only_under_a_lease_and_with_the_mesh_token(rig):

@@ -20,7 +20,7 @@ async def health(parts):
 
 async def test_a_worker_that_is_slow_to_warm_up_is_alive_but_gets_no_request(rig):
     await rig.start("p1")
-    slow = rig.workers["d1"] = rig.build("d1")
+    slow = rig.workers["d1"] = await rig.build("d1")
     slow.model.gate.clear()
     rig.launch("d1")
     assert await health(slow) == (False, True)

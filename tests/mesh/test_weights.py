@@ -114,7 +114,7 @@ async def test_a_new_worker_copies_the_weights_from_a_peer_or_stays_unready(mesh
     await mesh.kill("d1")
     assert await ask(mesh) == (mesh.new, "v2")
     await mesh.kill("u1")
-    alone = mesh.workers["u2"] = mesh.build("u2")
+    alone = mesh.workers["u2"] = await mesh.build("u2")
     mesh.launch("u2")
     await eventually(lambda: alone.report().state == WORKER_STATE_STALE and mesh.dispatcher.fleet.resting)
     assert not mesh.dispatcher.fleet.max_length
@@ -137,7 +137,7 @@ async def test_with_no_peer_a_worker_reads_the_checkpoint_again_unless_that_has_
     await mesh.kill("u1")
     mesh.tensors["model.embed_tokens.weight"][30, 7] += 1
     save_file(mesh.tensors, tmp_path / "latest" / "model.safetensors", {"format": "pt"})
-    late = mesh.workers["u2"] = mesh.build("u2")
+    late = mesh.workers["u2"] = await mesh.build("u2")
     mesh.launch("u2")
     await eventually(lambda: late.report().state == WORKER_STATE_STALE)
     await asyncio.sleep(1.2)

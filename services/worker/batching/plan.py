@@ -4,11 +4,13 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from ..cache.footprint import WINDOW_LEAD
+from ..cache.pages import pages_for
 from ..cache.prefix import PageCache
 from ..cache.snapshots import Snapshot
 from . import tails
 from .admission import missing_pages
 from .sequence import Sequence, State
+from .speculation import MOST_ROWS, Speculation
 from .step import PENDING, PageWrite, Row, Scoring, Seat, Step
 
 
@@ -19,6 +21,9 @@ class Limits:
     reserve_tokens: int
     host_pages: int
     whole: bool = False  # a prompt cannot be cut into chunks
+    overlaps: bool = True  # whether a sequence can be in a step before its last token is known here
+    layers: int = 1
+    layerwise_tokens: int = 0
 
 
 @dataclass(slots=True)
@@ -30,12 +35,41 @@ class Plan:
     seated: list[Sequence] = field(default_factory=list)  # those of them whose first step it is
     swapping: list[Sequence] = field(default_factory=list)  # or being restored
     snapshots: list[Snapshot] = field(default_factory=list)  # that it copies to or from
+    speculative: bool = False  # no step is planned until its result is known
 
 
-def fill(plan: Plan, admitted: Collection[Sequence], cache: PageCache, limits: Limits) -> None:
+def ready_ones(admitted: Collection[Sequence], limits: Limits) -> list[Sequence]:
     """Rows of one token go first, so that a long prompt delays running streams by one chunk at most."""
     ready = [each for each in admitted if each.resident and each.planned < each.known < each.end]
     ready.sort(key=lambda each: each.known - each.planned > 1)
+    return ready if limits.overlaps else [each for each in ready if not each.pending]
+
+
+def room_for_guesses(ready: list[Sequence], most: int, cache: PageCache, limits: Limits) -> int:
+    """How many each may have. None while a prompt is computed, or where they could take the pages of a real token."""
+    if not ready or ready[-1].known - ready[-1].planned > 1:
+        return 0
+    most, footprint = min(most, min(MOST_ROWS, limits.chunk_tokens) // len(ready) - 1), cache.footprint
+    pages = len(ready) * (1 + footprint.window_lanes) * pages_for(most + 1, footprint.page_size)
+    return most if most > 0 and pages <= cache.available else 0
+
+
+def fill_with_guesses(
+    plan: Plan, ready: list[Sequence], most: int, source: Speculation, cache: PageCache
+) -> None:
+    plan.speculative = True
+    for sequence in ready:
+        _add_row(sequence, 1, True, plan, cache)
+        # A draft has its state only once it has seen an output token. A lent sequence must not hold more pages.
+        count = min(most, sequence.end - sequence.known)
+        if count and len(sequence.tokens) > sequence.prompt_length and not sequence.lent:
+            for token in source.guess(sequence, count):
+                _add_row(sequence, 1, True, plan, cache)
+                plan.step.tokens[-1] = token
+                plan.step.guesses += 1
+
+
+def fill(plan: Plan, ready: list[Sequence], cache: PageCache, limits: Limits) -> None:
     budget, footprint = limits.chunk_tokens, cache.footprint
     for sequence in ready:
         size = min(sequence.known - sequence.planned, budget)
@@ -82,7 +116,7 @@ def _give_pages(sequence: Sequence, tokens: int, plan: Plan, cache: PageCache) -
     full, tail = missing_pages(sequence, tokens, cache.footprint)
     sequence.pages += cache.allocate(full)
     sequence.tail += cache.allocate(tail)
-    if sequence.state is State.WAITING:
+    if sequence.state is State.WAITING and plan.seated[-1:] != [sequence]:
         known = sequence.tail_listed = 0
         seat = Seat(
             sequence.slot, sequence.sampling, sequence.tokens[:], sequence.prompt_length, sequence.extras

@@ -12,14 +12,17 @@ from ..cache.prefix import PageCache
 from ..cache.snapshots import Snapshot
 from . import tails
 from .admission import Obstacle, choose_victim, find_obstacle, may_admit, rank
-from .plan import Limits, Plan, fill
+from .plan import Limits, Plan, fill, fill_with_guesses, ready_ones, room_for_guesses
 from .sequence import Sequence, State
-from .step import Step
+from .speculation import Speculation
+from .step import REJECTED, Step
+from .turns import Turns
 
 
 class Planner:
-    def __init__(self, cache: PageCache, limits: Limits) -> None:
+    def __init__(self, cache: PageCache, limits: Limits, speculation: Speculation | None = None) -> None:
         self.cache = cache
+        self.speculation = speculation
         self.limits = limits
         self.host = PageAllocator(limits.host_pages, first=0)
         # Dicts serve as ordered sets.
@@ -33,6 +36,7 @@ class Planner:
         self._slots = list(reversed(range(limits.max_running)))
         self._arrivals = count()
         self._restores: list[tuple[Sequence, Snapshot]] = []  # for the next step
+        self._turns = Turns(limits)
 
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence whose `end` fits the pool."""
@@ -87,6 +91,10 @@ class Planner:
 
     def plan(self) -> Step | None:
         """The next step, or None if nothing can run until something changes."""
+        if self.in_flight and self.in_flight[-1].speculative:
+            return None
+        if step := self._take_turns():
+            return step
         plan = Plan()
         while not (plan.swapping or self._restores) and (victim := choose_victim(self.admitted, self.cache)):
             if self.in_flight:
@@ -96,16 +104,45 @@ class Planner:
             self._resume(plan)
             self._admit_new()
             self._restore(plan)
-            fill(plan, self.admitted, self.cache, self.limits)
+            self._fill(plan)
             for sequence in plan.seated:
                 self._move(sequence, State.RUNNING)
+        if self._turns.halted:
+            return self._take_turns()
         if not (plan.sequences or plan.swapping):
             return None
         self.in_flight.append(plan)
         return plan.step
 
+    def _fill(self, plan: Plan) -> None:
+        ready, source = ready_ones(self.admitted, self.limits), self.speculation
+        most = room_for_guesses(ready, source.most, self.cache, self.limits) if source else 0
+        if source and most and source.wanted(len(ready)):
+            if not self.in_flight:
+                fill_with_guesses(plan, ready, most, source, self.cache)
+            return
+        if not plan.swapping and self._turns.worth_it(ready):
+            fill(plan, [each for each in ready if each.known - each.planned > 1], self.cache, self.limits)
+            if plan.sequences:
+                self._turns.begin(plan)
+                return
+        fill(plan, ready, self.cache, self.limits)
+
+    def _take_turns(self) -> Step | None:
+        """While a step is halted, nothing else may move pages: only streams that have theirs go on."""
+        turns, plan = self._turns, Plan()
+        if turns.streams_next and not (self._restores or choose_victim(self.admitted, self.cache)):
+            fill(plan, turns.streams(ready_ones(self.admitted, self.limits)), self.cache, self.limits)
+        turns.streams_next, step = False, plan.step
+        if not plan.sequences:
+            if not turns.halted:
+                return None
+            plan, step = turns.next()
+        self.in_flight.append(plan)
+        return step
+
     def commit(self, tokens: list[int]) -> list[Sequence]:
-        """Take the result of the oldest step, one token for each row. Returns the sequences that grew."""
+        """Take the result of the oldest step, one token for each row. Returns the sequence of each new token."""
         plan = self.in_flight.popleft()
         for snapshot in plan.snapshots:
             self.cache.snapshots.let_go(snapshot)
@@ -120,6 +157,11 @@ class Planner:
         for sequence, row, token in zip(plan.sequences, plan.step.rows, tokens, strict=True):
             sequence.steps -= 1
             sequence.pending -= row.samples
+            if token == REJECTED and plan.step.guesses:
+                sequence.planned -= 1
+                sequence.unscored = min(sequence.unscored, sequence.planned + 1)
+                self._settle(sequence)
+                continue
             sequence.computed = row.start + row.size
             if sequence.state is not State.RUNNING:  # it ended while this step was in flight
                 self._settle(sequence)

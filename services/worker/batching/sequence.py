@@ -33,6 +33,7 @@ class Sequence:
     pause_at: int | None = None  # stop at this many tokens, for a peer to go on from
     logprobs: Logprobs | None = None
     unscored: int = 0  # with logprobs: the first position that no step has been planned to score
+    replica: int = 0  # whose planner has it
 
     # The planner's own from here on.
     state: State = State.PREALLOC
@@ -53,6 +54,7 @@ class Sequence:
     swapped: int = 0  # tokens whose KV is in those host pages
     cached_tokens: int = 0  # found in the prefix cache on admission
     retractions: int = 0
+    packed: bytearray = field(default_factory=bytearray)  # its tokens, for guesses to be looked up in
 
     @property
     def known(self) -> int:

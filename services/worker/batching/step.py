@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple
 # Stands for the token that this slot sampled last. The runner still has it on the device,
 # so a step can be planned before the result of the previous one is known.
 PENDING = -1
+REJECTED = -1  # the result of a row that rests on a wrong guess
 # Takes the prompt, the output so far and one row of float32 logits, which it changes in place.
 Processor = Callable[[list[int], list[int], Any], None]
 
@@ -124,3 +125,6 @@ class Step:
     tokens: list[int] = field(default_factory=list)  # of all rows; PENDING only in a row of one token
     scorings: list[Scoring] = field(default_factory=list)
     snapshots: list[tuple[int, int]] = field(default_factory=list)  # (from page, to page)
+    guesses: int = 0  # rows of one guessed token each, which follow their sequence's own row
+    # Run only these layers. From the first on, the step is the one above; otherwise it is the one that halted.
+    layers: range | None = None

@@ -7,6 +7,7 @@ SPARE_PAGE = 0  # padded rows of a CUDA graph write here
 PROBE_PAGE = 1  # holds a fixed pattern that peers read to test the transport
 LANDING_PAGE = 2  # where a peer's probe page is read to
 FIRST_PAGE = 3  # the first that sequences can have
+Spans = list[tuple[int, int]] | None  # the offsets and lengths of some bytes of a page; None is all
 
 
 def pages_for(tokens: int, page_size: int) -> int:

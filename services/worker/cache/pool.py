@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.choice import kernels_for, pair_for
-from .pages import FIRST_PAGE, paired_runs
+from .pages import FIRST_PAGE, Spans, paired_runs
 
 _SLAB_BYTES = 64 << 20  # host memory is taken in pieces of this size, when first used
 
@@ -59,21 +59,32 @@ class PagePool:
             "kv_shape": self._contents,
         }
 
-    def checksums(self, pages: list[int]) -> list[int]:
-        """One signed 64-bit sum for each whole page, the same on every kind of device."""
+    def checksums(self, pages: list[int], spans: Spans = None) -> list[int]:
+        """One signed 64-bit sum for each page, the same on every kind of device."""
         if not pages:
             return []
         with self._beside_steps():
-            return self._checksums(self._bytes.view(torch.int64), self._index(pages)).tolist()
+            words = [(offset // 8, length // 8) for offset, length in spans] if spans else None
+            return self._checksums(self._bytes.view(torch.int64), self._index(pages), words).tolist()
 
-    def read(self, pages: list[int]) -> bytes:
+    def read(self, pages: list[int], spans: Spans = None) -> bytes:
         with self._beside_steps():
-            return self._bytes.index_select(0, self._index(pages)).cpu().numpy().tobytes()
+            found = self._bytes.index_select(0, self._index(pages))
+            if spans:
+                found = torch.cat([found[:, at : at + length] for at, length in spans], 1)
+            return found.cpu().numpy().tobytes()
 
-    def write(self, pages: list[int], data: bytes) -> None:
-        if len(data) != len(pages) * self.page_bytes:
-            raise ValueError(f"{len(data)} bytes are not {len(pages)} pages of {self.page_bytes}")
-        source = np.frombuffer(data, np.uint8).reshape(len(pages), self.page_bytes)
+    def write(self, pages: list[int], data: bytes, spans: Spans = None) -> None:
+        width = sum(length for _, length in spans) if spans else self.page_bytes
+        if len(data) != len(pages) * width:
+            raise ValueError(f"{len(data)} bytes are not {len(pages)} pages of {width}")
+        source = np.frombuffer(data, np.uint8).reshape(len(pages), width)
+        if spans:
+            with self._beside_steps():
+                index, whole = self._index(pages), torch.from_numpy(source.copy()).to(self._device)
+                for (at, length), part in zip(spans, whole.split([n for _, n in spans], 1), strict=True):
+                    self._bytes[index, at : at + length] = part
+            return
         if self._stream is None:
             self._bytes.numpy()[pages] = source
             return

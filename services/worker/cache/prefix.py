@@ -27,14 +27,15 @@ class PageCache:
     page is always a leaf. Snapshots of tails are kept and evicted beside the tree.
     """
 
-    def __init__(self, pages: int, footprint: Footprint, *, keep: bool = True) -> None:
+    def __init__(self, pages: int, footprint: Footprint, *, keep: bool = True, lookahead: int = 0) -> None:
+        """With a `lookahead` of 1, a page also depends on the token after it, as a draft's KV does."""
         self.total = pages
         self.footprint = footprint
         self.page_size = footprint.page_size
         self.allocator = PageAllocator(pages)
         self._clock = count()
         self.snapshots = Snapshots(self.allocator, pages // 2 if footprint.full else pages, self._clock)
-        self._keep = keep
+        self._keep, self._lookahead = keep, lookahead
         self._child: dict[Edge, int] = {}
         self._edge: dict[int, Edge] = {}
         self._users: dict[int, int] = {}
@@ -146,9 +147,11 @@ class PageCache:
         return self._blocks(tokens, marks, first_page, valid if self.footprint.full else 0)
 
     def _blocks(self, tokens: list[int], marks: Marks, first_page: int, valid: int) -> Iterator[bytes]:
-        size = self.page_size
+        size, valid = self.page_size, min(valid, len(tokens) - self._lookahead)
         for start in range(first_page * size, valid - size + 1 if self._keep else 0, size):
-            yield array("i", tokens[start : start + size]).tobytes() + marks.get(start // size, b"")
+            yield array("i", tokens[start : start + size + self._lookahead]).tobytes() + marks.get(
+                start // size, b""
+            )
 
     def _next_edge(self, salt: str, path: list[int], length: int, key: bytes) -> Edge | None:
         """The edge below `path[:length]`; None if a flush has taken that path out of the tree."""

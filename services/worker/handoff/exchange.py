@@ -16,11 +16,12 @@ from kvbaton.v1.mesh_pb2 import Peer
 
 from .. import metrics
 from ..batching.sequence import Sequence, State
-from ..cache.pages import PROBE_PAGE
+from ..cache.pages import PROBE_PAGE, Spans
 from ..engine import Engine
 from .peers import Peers
 from .rooms import HandoffFailed, Party
-from .transport import Pool, TransportError
+from .shards import FULL, STATE, WINDOW, Plan, our_spans, their_spans
+from .transport import TransportError
 
 POST_BYTES = 1 << 30  # so that even over tcp, receipts come often enough to count as progress
 # A stream is paused while its last pages move. With more at once, they would queue behind the others' bulk.
@@ -30,28 +31,33 @@ MIGRATIONS_AT_ONCE = 4
 @dataclass
 class Lease:
     posted: int  # index of the sequence's next page to post
+    plan: Plan
+    replica: int
     posts: int = 0
     pages: set[int] = field(default_factory=set)
     migrating: bool = False
 
 
 class Exchange:
-    def __init__(self, engine: Engine, pool: Pool, peers: Peers, *, checksums: bool) -> None:
+    def __init__(self, engine: Engine, peers: Peers, *, checksums: bool) -> None:
         self.pages_received = 0
         self.leases: dict[int, Lease] = {}  # by room
         self._engine = engine
-        self._pool = pool
+        self._page_bytes = sum(shelf.pool.page_bytes for shelf in peers.shelves[: peers.alike.our_shards])
         self._peers = peers
         self._checksums = checksums
-        self._footprint = engine.planner.cache.footprint
+        self._footprint = footprint = engine.planners[0].cache.footprint
+        self._bundles = {FULL: 1, WINDOW: footprint.window_lanes, STATE: footprint.state_pages}
         self._reads: Counter[str] = Counter()  # finished, by peer
 
     async def lend(self, party: Party, sequence: Sequence) -> bool:
         """Hand a sequence to the reader, which has reserved. Returns False if it finished here first."""
-        lease = self.leases[party.room] = Lease(party.first_page or 0)
+        lease = self.leases[party.room] = Lease(party.first_page or 0, self._peers.alike, sequence.replica)
         running = sequence.pause_at is None  # a migration; a prefill has its pause set from the start
         sequence.lent = True
         try:
+            if self._checksums:
+                lease.plan = await self._lending_plan(party)
             await _own_turn(party, sequence, lambda: sequence.resident and not (running and self._crowded()))
             lease.migrating = running
             await self._post_until_paused(party, sequence, lease)
@@ -61,9 +67,11 @@ class Exchange:
             baton, computed = pb.Baton(position=sequence.prompt_length, token_ids=output), sequence.computed
             rest = sequence.pages[lease.posted : self._footprint.full_pages(computed)]
             tail = sequence.tail[: self._footprint.tail_pages(computed, computed)]
-            await self._post(party, lease, rest, None if tail else baton)
-            if tail:
-                await self._post(party, lease, tail, baton, tail=True)
+            state = self._footprint.state_pages
+            last = [each for each in ((FULL, rest), (STATE, tail[:state]), (WINDOW, tail[state:])) if each[1]]
+            for kind, pages in last[:-1]:
+                await self._post(party, lease, kind, pages)
+            await self._post(party, lease, *last[-1] if last else (FULL, []), baton)
             await party.until(lambda: party.receipts == lease.posts)
             party.confirmed = True
             party.say(confirm=pb.Confirm())
@@ -75,6 +83,17 @@ class Exchange:
         leased = self.leases[room].pages if room in self.leases else {PROBE_PAGE}
         return leased.issuperset(pages)
 
+    async def _lending_plan(self, party: Party) -> Plan:
+        """The reader checks the pieces that it reads, so the owner must know what those are."""
+        reader, me = party.peer, self._peers.me
+        assert reader
+        if (reader.tp, reader.pp) == (me.tp, me.pp):
+            return self._peers.alike
+        try:
+            return (await party.result(self._peers.link(reader))).lending
+        except TransportError as error:
+            raise HandoffFailed(pb.CAUSE_TRANSFER, f"cannot reach {reader.id}: {error}") from None
+
     def _crowded(self) -> bool:
         return sum(lease.migrating for lease in self.leases.values()) >= MIGRATIONS_AT_ONCE
 
@@ -85,33 +104,32 @@ class Exchange:
 
         while sequence.resident and not sequence.paused:
             if sequence.pause_at is not None:
-                await self._post(party, lease, fresh())
+                await self._post(party, lease, FULL, fresh())
                 await _own_turn(party, sequence, lambda: sequence.paused or bool(fresh()))
             elif len(fresh()) > 1:
-                await self._post(party, lease, fresh())
+                await self._post(party, lease, FULL, fresh())
                 await party.until(lambda: party.receipts == lease.posts)
             else:  # the reader has caught up, and only the last pages are left
-                self._engine.planner.pause(sequence)
+                self._engine.planner_of(sequence).pause(sequence)
 
     async def _post(
-        self,
-        party: Party,
-        lease: Lease,
-        pages: list[int],
-        baton: pb.Baton | None = None,
-        *,
-        tail: bool = False,
+        self, party: Party, lease: Lease, kind: int, pages: list[int], baton: pb.Baton | None = None
     ) -> None:
-        most = max(1, POST_BYTES // self._pool.page_bytes)
+        bundle = self._bundles[kind]
+        most = bundle * max(1, POST_BYTES // (bundle * self._page_bytes))
         parts = [pages[at : at + most] for at in range(0, len(pages), most)] or ([[]] if baton else [])
         lease.pages.update(pages)
         lease.posted += len(pages)
         lease.posts += len(parts)
         for part in parts:
-            sums = await self._sums(part)
+            copies = lease.plan.copies(kind, bundle, part, part, (lease.replica, 0)) if part else []
+            sums = await self._sums(
+                [(each.their_rank, each.theirs, their_spans(each.cuts)) for each in copies]
+            )
+            ending = baton if part is parts[-1] else None
             party.say(
                 post=pb.Post(
-                    pages=part, checksums=sums, tail=tail, baton=baton if part is parts[-1] else None
+                    pages=part, checksums=sums, tail=kind != FULL, replica=lease.replica, baton=ending
                 )
             )
 
@@ -134,14 +152,15 @@ class Exchange:
             post = party.posts.popleft()
             held, index = sequence.tail if post.tail else sequence.pages, filled[post.tail]
             stop = filled[post.tail] = index + len(post.pages)
-            if stop > most[post.tail]:
+            kind = FULL if not post.tail else STATE if index < footprint.state_pages else WINDOW
+            if stop > most[post.tail] or len(post.pages) % self._bundles[kind]:
                 raise HandoffFailed(pb.CAUSE_PROTOCOL, "more pages were posted than the sequence can have")
-            if not self._engine.planner.extend(held, stop):
+            if not self._engine.planner_of(sequence).extend(held, stop):
                 raise HandoffFailed(
                     pb.CAUSE_TRANSFER, "the sequence outgrew the free pages while it was copied"
                 )
             if post.pages:
-                await self._read(party, party.peer, sequence, post, held[index:stop])
+                await self._read(party, party.peer, sequence, post, kind, held[index:stop])
             party.say(receipt=pb.Receipt(transport=party.transport))
             if post.HasField("baton"):
                 break
@@ -158,11 +177,11 @@ class Exchange:
         ):
             raise HandoffFailed(pb.CAUSE_PROTOCOL, "the baton does not fit the sequence")
         await party.until(lambda: party.confirmed)
-        self._engine.planner.take_over(sequence, tokens)
+        self._engine.planner_of(sequence).take_over(sequence, tokens)
         self._engine.poke()
 
     async def _read(
-        self, party: Party, peer: Peer, sequence: Sequence, post: pb.Post, ours: list[int]
+        self, party: Party, peer: Peer, sequence: Sequence, post: pb.Post, kind: int, ours: list[int]
     ) -> None:
         seen = self._reads[peer.incarnation]
 
@@ -177,7 +196,9 @@ class Exchange:
         try:
             link = await party.result(slot)
             began = time.monotonic()
-            await self._land(party, sequence, ours, link.read(party.room, list(post.pages), ours))
+            replicas = post.replica, sequence.replica
+            copies = link.reading.copies(kind, self._bundles[kind], list(post.pages), ours, replicas)
+            await self._land(party, sequence, ours, link.read(party.room, copies))
         except TransportError as error:
             self._peers.drop(peer, slot)
             raise HandoffFailed(pb.CAUSE_TRANSFER, f"cannot read the pages of {peer.id}: {error}") from None
@@ -185,20 +206,20 @@ class Exchange:
         party.transport = link.path
         self._reads[peer.incarnation] += 1
         metrics.TRANSFER_SECONDS.labels(link.path).observe(time.monotonic() - began)
-        metrics.TRANSFER_BYTES.labels(link.path).inc(len(ours) * self._pool.page_bytes)
-        sums = await self._sums(ours)
+        metrics.TRANSFER_BYTES.labels(link.path).inc(len(ours) * self._page_bytes)
+        sums = await self._sums([(each.our_rank, each.ours, our_spans(each.cuts)) for each in copies])
         if sums != list(post.checksums):
             await party.until(
                 lambda: True
             )  # an owner that has withdrawn may reuse its pages: that is no damage
-            damaged = sum(a != b for a, b in zip_longest(sums, post.checksums))
+            damaged = min(len(ours), sum(a != b for a, b in zip_longest(sums, post.checksums)))
             metrics.CHECKSUM_MISMATCHES.inc(damaged)
             raise HandoffFailed(pb.CAUSE_CHECKSUM, f"{damaged} pages from {peer.id} arrived damaged")
         self.pages_received += len(ours)
 
     async def _land(self, party: Party, sequence: Sequence, pages: list[int], read: Awaitable[None]) -> None:
         """A read cannot be cancelled. If it is given up, its pages stay in quarantine until it ends."""
-        planner, reading = self._engine.planner, asyncio.ensure_future(read)
+        planner, reading = self._engine.planner_of(sequence), asyncio.ensure_future(read)
 
         def lift(_: object) -> None:
             planner.lift(pages)
@@ -211,8 +232,17 @@ class Exchange:
                 planner.quarantine(sequence, pages)
                 reading.add_done_callback(lift)
 
-    async def _sums(self, pages: list[int]) -> list[int]:
-        return await asyncio.to_thread(self._pool.checksums, pages) if self._checksums and pages else []
+    async def _sums(self, pieces: list[tuple[int, list[int], Spans]]) -> list[int]:
+        """For each page of each (rank, pages, spans), in order."""
+        if not self._checksums:
+            return []
+        shelves = self._peers.shelves
+        work = [
+            asyncio.to_thread(shelves[rank].pool.checksums, pages, spans) for rank, pages, spans in pieces
+        ]
+        if len(work) == 1:
+            return await work[0]
+        return [each for sums in await asyncio.gather(*work) for each in sums]
 
 
 async def _own_turn(party: Party, sequence: Sequence, condition: Callable[[], bool]) -> None:

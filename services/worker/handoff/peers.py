@@ -4,6 +4,7 @@ import asyncio
 import logging
 import random
 from collections.abc import Awaitable, Callable
+from operator import attrgetter
 
 import grpc
 
@@ -15,8 +16,9 @@ from kvbaton.v1.worker_pb2_grpc import WorkerStub
 
 from .. import metrics
 from ..cache.pages import LANDING_PAGE, PROBE_PAGE
-from .transport import GrpcLink, Link, Pool, SelfLink, TransportError
-from .ucx import Ucx
+from .bridge import Bridge
+from .shards import Cut, Plan, Strip
+from .transport import GrpcLink, Link, Pool, SelfLink, Shelf, TransportError
 
 log = logging.getLogger(__name__)
 PROBE_SECONDS = 10.0
@@ -28,33 +30,42 @@ class Unreachable(TransportError):
 
 
 class Peers:
-    def __init__(self, me: Peer, pool: Pool, mesh: Mesh, ucx: Ucx | None, wanted: str) -> None:
-        self.offer = ConnectResponse(ucx=ucx.offer if ucx else None, grpc=wanted != "ucx")
+    def __init__(self, me: Peer, shelves: list[Shelf], mesh: Mesh, wanted: str) -> None:
+        self.me, self.shelves, shards = me, shelves, shelves[: me.tp * me.pp]
+        self._layout = [shelf.strips for shelf in shards]
+        self.alike = Plan(self._layout, self._layout)  # for a peer of the same sizes
+        self._plans: dict[
+            tuple[bytes, ...], tuple[Plan, Plan]
+        ] = {}  # to read and to lend, by the peer's layout
+        self._agents = [shelf.ucx for shelf in shelves if shelf.ucx]
+        self.offer = ConnectResponse(
+            ucx=[agent.offer for agent in self._agents], grpc=wanted != "ucx", ranks=len(shelves)
+        )
+        for pool, strips, _ in shards:
+            self.offer.shards.add(page_bytes=pool.page_bytes, strips=[strip._asdict() for strip in strips])
         self.path = "none"  # of the latest link
         self.withdrawn = False  # the pool is released, or about to be
         self._guests = 0  # peers that hold a link to our pool
-        self._me = me
-        self._pool = pool
         self._mesh = mesh
-        self._ucx = ucx
-        self._links: dict[str, asyncio.Future[Link]] = {}
+        self._links: dict[str, asyncio.Future[Bridge]] = {}
         self._dropped = Signal()
         self._probing = asyncio.Lock()  # there is one landing page
-        self._pattern = random.Random(0).randbytes(pool.page_bytes)
-        pool.write([PROBE_PAGE], self._pattern)
+        self._pattern = random.Random(0).randbytes(max(shelf.pool.page_bytes for shelf in shelves))
+        self._write_probes()
 
-    def link(self, peer: Peer) -> "asyncio.Future[Link]":
+    def link(self, peer: Peer) -> "asyncio.Future[Bridge]":
         """The link to a peer, or a TransportError. Do not cancel it: others may wait for it too."""
         if peer.incarnation not in self._links:
             link = self._links[peer.incarnation] = asyncio.get_running_loop().create_future()
-            if peer.incarnation == self._me.incarnation:
-                link.set_result(SelfLink(self._pool))
+            if peer.incarnation == self.me.incarnation:
+                link.set_result(own := Bridge(self.alike, self.alike))
+                own.links = {(rank, rank): SelfLink(shelf.pool) for rank, shelf in enumerate(self.shelves)}
             else:
                 link.add_done_callback(lambda done: done.exception())  # logged in _keep
                 spawn(self._keep(peer, link))
         return self._links[peer.incarnation]
 
-    def drop(self, peer: Peer, link: "asyncio.Future[Link]") -> None:
+    def drop(self, peer: Peer, link: "asyncio.Future[Bridge]") -> None:
         """Give up a link that failed; the next use makes a new one."""
         if self._links.get(peer.incarnation) is link:
             del self._links[peer.incarnation]
@@ -84,16 +95,16 @@ class Peers:
         self._dropped.set()
         if not await wait_for(lambda: not self._guests, DETACH_SECONDS):
             log.warning("%d peers have not let go of the pool", self._guests)
-        if self._ucx:
-            await self._ucx.deregister()
+        for agent in self._agents:
+            await agent.deregister()
 
     async def offer_again(self) -> None:
-        await asyncio.to_thread(self._pool.write, [PROBE_PAGE], self._pattern)
-        if self._ucx:
-            self.offer.ucx.CopyFrom(await self._ucx.register())
+        await asyncio.to_thread(self._write_probes)
+        for offer, agent in zip(self.offer.ucx, self._agents, strict=True):
+            offer.CopyFrom(await agent.register())
         self.withdrawn = False
 
-    async def _keep(self, peer: Peer, slot: "asyncio.Future[Link]") -> None:
+    async def _keep(self, peer: Peer, slot: "asyncio.Future[Bridge]") -> None:
         async with self._mesh.channel(peer.address) as channel:
             stub = WorkerStub(channel)
             call = stub.Connect(ConnectRequest(incarnation=peer.incarnation), metadata=self._mesh.metadata)
@@ -105,7 +116,7 @@ class Peers:
                 slot.set_exception(error)
                 return
             self.path = link.path
-            slow = link.path in ("tcp", "grpc") and self._ucx is not None
+            slow = link.path in ("tcp", "grpc") and bool(self._agents)
             log.log(logging.WARNING if slow else logging.INFO, "pages from %s move by %s", peer.id, link.path)
             slot.set_result(link)
             farewell = asyncio.ensure_future(call.read())  # it is silent until the peer or its pool goes
@@ -115,33 +126,64 @@ class Peers:
                 await self._dropped.until(lambda: self._links.get(peer.incarnation) is not slot)
             link.close()
 
-    async def _open(self, peer: Peer, stub: WorkerStub, offer: ConnectResponse) -> Link:
+    async def _open(self, peer: Peer, stub: WorkerStub, offer: ConnectResponse) -> Bridge:
         grpc_allowed = self.offer.grpc and offer.grpc
-        if self._ucx and offer.HasField("ucx"):
+
+        async def by_ucx(theirs: int, ours: int) -> Link:
+            return await self._agents[ours].connect(offer.ucx[theirs])
+
+        async def by_grpc(theirs: int, ours: int) -> Link:
+            return GrpcLink(self.shelves[ours].pool, stub, theirs, self._mesh)
+
+        if self._agents and offer.ucx:
             try:
-                return await self._probe(await self._ucx.connect(offer.ucx))
+                return await self._build(offer, by_ucx)
             except TransportError as error:
                 if not grpc_allowed:
                     raise
                 log.warning("UCX does not reach %s, so gRPC is tried: %s", peer.id, error)
         elif not grpc_allowed:
             raise TransportError("one of the two has --transport ucx, and the other has no UCX")
-        return await self._probe(GrpcLink(self._pool, stub, self._mesh))
+        return await self._build(offer, by_grpc)
 
-    async def _probe(self, link: Link) -> Link:
-        """Read the peer's probe page. All hold the same bytes, so one that lands late does no harm."""
+    async def _build(self, offer: ConnectResponse, connect: Callable[[int, int], Awaitable[Link]]) -> Bridge:
+        if (key := tuple(shard.SerializeToString() for shard in offer.shards)) not in self._plans:
+            self._plans[key] = await asyncio.to_thread(self._plan, offer)
+        bridge = Bridge(*self._plans[key])
+        try:
+            for their, our in bridge.pairs(offer.ranks, len(self.shelves)):
+                link = bridge.links[their, our] = await connect(their, our)
+                await self._probe(
+                    link, self.shelves[our].pool, offer.shards[their % len(offer.shards)].page_bytes
+                )
+        except TransportError:
+            bridge.close()
+            raise
+        return bridge
+
+    def _plan(self, offer: ConnectResponse) -> tuple[Plan, Plan]:
+        fields = attrgetter(*Strip._fields)
+        theirs = [[Strip(*fields(strip)) for strip in shard.strips] for shard in offer.shards]
+        try:
+            return Plan(theirs, self._layout), Plan(self._layout, theirs)
+        except ValueError as error:
+            raise TransportError(f"its pages hold something else: {error}") from None
+
+    async def _probe(self, link: Link, pool: Pool, their_bytes: int) -> None:
+        """Read the peer's probe page. All start with the same bytes, so one that lands late does no harm."""
+        size = min(their_bytes, pool.page_bytes)
+        cuts = None if their_bytes == pool.page_bytes else (Cut(0, 0, size),)
         async with self._probing:
-            try:
-                if self.withdrawn:
-                    raise Unreachable("this worker has released its pool")
-                await asyncio.to_thread(self._pool.write, [LANDING_PAGE], bytes(self._pool.page_bytes))
-                await _within(PROBE_SECONDS, link.read(0, [PROBE_PAGE], [LANDING_PAGE]))
-                if await asyncio.to_thread(self._pool.read, [LANDING_PAGE]) != self._pattern:
-                    raise TransportError("the probe page arrived damaged")
-            except TransportError:
-                link.close()
-                raise
-        return link
+            if self.withdrawn:
+                raise Unreachable("this worker has released its pool")
+            await asyncio.to_thread(pool.write, [LANDING_PAGE], bytes(pool.page_bytes))
+            await _within(PROBE_SECONDS, link.read(0, [PROBE_PAGE], [LANDING_PAGE], cuts))
+            if (await asyncio.to_thread(pool.read, [LANDING_PAGE]))[:size] != self._pattern[:size]:
+                raise TransportError("the probe page arrived damaged")
+
+    def _write_probes(self) -> None:
+        for pool, _, _ in self.shelves:
+            pool.write([PROBE_PAGE], self._pattern[: pool.page_bytes])
 
 
 async def _first(call: grpc.aio.UnaryStreamCall) -> ConnectResponse:

@@ -2,13 +2,16 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import grpc
 
 from kvbaton.rpc import Mesh
-from kvbaton.v1.worker_pb2 import ReadPagesRequest, ReadPagesResponse
+from kvbaton.v1.worker_pb2 import ReadPagesRequest, ReadPagesResponse, Span, UcxPool
 from kvbaton.v1.worker_pb2_grpc import WorkerStub
+
+from ..cache.pages import Spans
+from .shards import Cuts, Strip, our_spans, their_spans
 
 MESSAGE_BYTES = 1 << 20  # larger messages are no faster, and hold the interpreter for longer
 
@@ -18,9 +21,9 @@ class Pool(Protocol):
 
     page_bytes: int
 
-    def checksums(self, pages: list[int]) -> list[int]: ...
-    def read(self, pages: list[int]) -> bytes: ...
-    def write(self, pages: list[int], data: bytes) -> None: ...
+    def checksums(self, pages: list[int], spans: Spans = None) -> list[int]: ...
+    def read(self, pages: list[int], spans: Spans = None) -> bytes: ...
+    def write(self, pages: list[int], data: bytes, spans: Spans = None) -> None: ...
 
 
 class TransportError(Exception):
@@ -28,34 +31,54 @@ class TransportError(Exception):
 
 
 class Link(Protocol):
-    """A way to read one peer's pool into ours."""
+    """A way to read the pool of one of a peer's ranks into that of one of ours."""
 
     path: str  # what really carries the bytes
 
-    async def read(self, room: int, theirs: list[int], ours: list[int]) -> None:
+    async def read(self, room: int, theirs: list[int], ours: list[int], cuts: Cuts = None) -> None:
         """Copy pages. Returns or raises only when no byte can land any more; never cancel it."""
 
     def close(self) -> None: ...
 
 
+class Agent(Protocol):
+    """A rank's UCX."""
+
+    offer: UcxPool
+
+    async def connect(self, peer: UcxPool) -> Link: ...
+    async def register(self) -> UcxPool: ...
+    async def deregister(self) -> None: ...
+
+
+class Shelf(NamedTuple):
+    """One rank's pages."""
+
+    pool: Pool
+    strips: list[Strip]
+    ucx: Agent | None
+
+
 class GrpcLink:
     path = "grpc"
 
-    def __init__(self, pool: Pool, peer: WorkerStub, mesh: Mesh) -> None:
+    def __init__(self, pool: Pool, peer: WorkerStub, rank: int, mesh: Mesh) -> None:
+        self._rank = rank
         self._pool = pool
         self._peer = peer
         self._mesh = mesh
 
-    async def read(self, room: int, theirs: list[int], ours: list[int]) -> None:
-        done = 0
+    async def read(self, room: int, theirs: list[int], ours: list[int], cuts: Cuts = None) -> None:
+        done, width = 0, _width(self._pool, our_spans(cuts))
+        spans = [Span(offset=offset, length=length) for offset, length in their_spans(cuts) or ()]
         try:
-            request = ReadPagesRequest(room=room, pages=theirs)
+            request = ReadPagesRequest(room=room, pages=theirs, rank=self._rank, spans=spans)
             async for message in self._peer.ReadPages(request, metadata=self._mesh.metadata):
                 data = message.data
-                count, rest = divmod(len(data), self._pool.page_bytes)
+                count, rest = divmod(len(data), width)
                 if rest or done + count > len(ours):
                     raise TransportError("the peer's pages have another size")
-                await asyncio.to_thread(self._pool.write, ours[done : done + count], data)
+                await asyncio.to_thread(self._pool.write, ours[done : done + count], data, our_spans(cuts))
                 done += count
         except grpc.aio.AioRpcError as error:
             raise TransportError(error.details()) from None
@@ -68,22 +91,26 @@ class GrpcLink:
         """The channel belongs to the caller."""
 
 
-async def stream_pages(pool: Pool, pages: list[int]) -> AsyncIterator[ReadPagesResponse]:
+async def stream_pages(pool: Pool, pages: list[int], spans: Spans) -> AsyncIterator[ReadPagesResponse]:
     """The owner's half of a GrpcLink."""
-    count = max(1, MESSAGE_BYTES // pool.page_bytes)
+    count = max(1, MESSAGE_BYTES // _width(pool, spans))
     for start in range(0, len(pages), count):
-        yield ReadPagesResponse(data=await asyncio.to_thread(pool.read, pages[start : start + count]))
+        yield ReadPagesResponse(data=await asyncio.to_thread(pool.read, pages[start : start + count], spans))
+
+
+def _width(pool: Pool, spans: Spans) -> int:
+    return max(1, sum(length for _, length in spans)) if spans else pool.page_bytes
 
 
 class SelfLink:
-    """Reads our own pool."""
+    """Reads whole pages of a rank's own pool."""
 
     path = "self"
 
     def __init__(self, pool: Pool) -> None:
         self._pool = pool
 
-    async def read(self, room: int, theirs: list[int], ours: list[int]) -> None:
+    async def read(self, room: int, theirs: list[int], ours: list[int], cuts: Cuts = None) -> None:
         await asyncio.to_thread(lambda: self._pool.write(ours, self._pool.read(theirs)))
 
     def close(self) -> None:

@@ -14,6 +14,7 @@ from typing import Any, TypeVar
 from kvbaton.v1.worker_pb2 import UcxPool
 
 from ..cache.pages import paired_runs
+from .shards import Cuts
 from .transport import TransportError
 from .ucx_log import UcxLog, read_path
 
@@ -80,6 +81,7 @@ class Ucx:
         return UcxPool(
             metadata=self.agent.getLocalMD(),
             base=memory.base,
+            page_bytes=memory.page_bytes,
             gpu=memory.gpu,
             machine=machine,
             processes=processes,
@@ -135,9 +137,9 @@ class UcxLink:
         self._agent = agent
         self._peer = peer
 
-    async def read(self, room: int, theirs: list[int], ours: list[int]) -> None:
+    async def read(self, room: int, theirs: list[int], ours: list[int], cuts: Cuts = None) -> None:
         ucx, began = self._ucx, monotonic()
-        handle = await ucx.call(lambda: self._prepare(theirs, ours))
+        handle = await ucx.call(lambda: self._prepare(theirs, ours, cuts))
         try:
             status = await ucx.call(lambda: self._poll(ucx.agent.postXferReq(handle, b""), handle))
             while status == ucx.nixl.NIXL_IN_PROG:
@@ -154,11 +156,17 @@ class UcxLink:
     def close(self) -> None:
         _forget(self._ucx.call(lambda: self._ucx.detach(self._agent)))
 
-    def _prepare(self, theirs: list[int], ours: list[int]) -> Any:
+    def _prepare(self, theirs: list[int], ours: list[int], cuts: Cuts) -> Any:
         ucx, peer, memory = self._ucx, self._peer, self._ucx.memory
-        size, runs = memory.page_bytes, list(paired_runs(zip(theirs, ours, strict=True)))
-        remote = [(peer.base + first * size, count * size, peer.gpu) for first, _, count in runs]
-        local = [(memory.base + first * size, count * size, memory.gpu or 0) for _, first, count in runs]
+        size, pairs = memory.page_bytes, zip(theirs, ours, strict=True)
+        if cuts:
+            pieces = [
+                (a * peer.page_bytes + i, b * size + j, length) for a, b in pairs for i, j, length in cuts
+            ]
+        else:
+            pieces = [(a * size, b * size, count * size) for a, b, count in paired_runs(pairs)]
+        remote = [(peer.base + offset, length, peer.gpu) for offset, _, length in pieces]
+        local = [(memory.base + offset, length, memory.gpu or 0) for _, offset, length in pieces]
         handle = ucx.agent.createXferReq(
             ucx.nixl.NIXL_READ,
             ucx.nixl.nixlXferDList(ucx.segment(memory.gpu), local),

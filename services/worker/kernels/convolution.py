@@ -92,7 +92,7 @@ def _row_starts(
     if count == 0:
         return
     kept = (token < PAST) & (channels < CHANNELS)
-    past = tl.load(state, kept & resumes, 0.0)
+    past = tl.where(resumes, tl.load(state, kept, 0.0), 0.0)
     total = tl.zeros([TOKENS, WIDTH], tl.float32)
     for tap in tl.static_range(TAPS):
         weights = tl.load(filters + channels * TAPS + tap, channels < CHANNELS, 0.0).to(tl.float32)

@@ -31,8 +31,16 @@ def add_experts(
 ) -> None:
     (tokens, hidden), top = x.shape, mixture.routing.top
     routes = route(x, logits, mixture)
-    inner = _grouped_product(x, mixture.gate_up, routes, top, first=True)
-    outputs = _grouped_product(inner, mixture.down, routes, top, first=False)
+    tile, own = choose_tile(x, tokens * top, logits.shape[1]), len(mixture.down)
+    outputs = x.new_empty(tokens * top, hidden)
+    if own < logits.shape[1]:
+        here = slice(mixture.first, mixture.first + own)
+        # Copies, because a slice's alignment varies with the tokens, and Triton would compile for each.
+        routes = routes._replace(counts=routes.counts[here].clone(), pairs=routes.pairs[here].clone())
+        outputs.zero_()
+    inner = x.new_empty(tokens * top, mixture.down.shape[2])
+    _grouped_product(x, mixture.gate_up, inner, routes, tile, first=True)
+    _grouped_product(inner, mixture.down, outputs, routes, tile, first=False)
     _add_weighted[(tokens, triton.cdiv(hidden, _SUM_BLOCK))](
         residual, outputs, shared, routes.weights, float(scale), top, hidden, _SUM_BLOCK,
         num_warps=2, **early_start(x.device),
@@ -45,11 +53,12 @@ def choose_tile(x: Tensor, pairs: int, experts: int) -> Tile:
     return next(tile for most, tile in TILES.items() if pairs <= most * experts)
 
 
-def _grouped_product(x: Tensor, weight: Tensor, routes: Routes, top: int, *, first: bool) -> Tensor:
-    """Returns a row for each pair. The first product takes a row for each token, and gates its output."""
+def _grouped_product(
+    x: Tensor, weight: Tensor, out: Tensor, routes: Routes, tile: Tile, *, first: bool
+) -> None:
+    """`out` has a row for each pair. The first product takes a row for each token, and gates its output."""
     (experts, rows, inputs), tokens = weight.shape, len(routes.weights)
-    pairs = tokens * top
-    tile, out = choose_tile(x, pairs, experts), x.new_empty(pairs, rows // 2 if first else rows)
+    pairs, top = len(out), len(out) // tokens
     busy = min(experts, pairs)
     most_tiles = busy + (pairs - busy) // tile.pairs
     _grouped[(most_tiles * triton.cdiv(rows, tile.outputs),)](
@@ -57,7 +66,6 @@ def _grouped_product(x: Tensor, weight: Tensor, routes: Routes, top: int, *, fir
         rows, inputs, top, first, tile.pairs, tile.outputs, tile.inputs,
         num_warps=tile.warps, num_stages=tile.stages, **early_start(x.device),
     )  # fmt: skip
-    return out
 
 
 @triton.jit(do_not_specialize=["tokens"])

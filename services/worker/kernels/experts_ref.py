@@ -23,6 +23,7 @@ class Mixture(NamedTuple):
     gate_up: Tensor  # [experts, 2 * width, hidden]
     down: Tensor  # [experts, hidden, width]
     shared_gate: Tensor | None  # [1, hidden]; the sigmoid of its product weighs the shared expert
+    first: int = 0  # the experts here are a run of all that the router knows; the others add nothing
 
 
 def add_experts(
@@ -34,7 +35,8 @@ def add_experts(
     """
     weights, chosen = route(logits, mixture.routing)
     total = torch.zeros_like(x, dtype=torch.float32)
-    for expert in chosen.unique().tolist():
+    chosen -= mixture.first
+    for expert in chosen[(chosen >= 0) & (chosen < len(mixture.down))].unique().tolist():
         tokens, ranks = torch.where(chosen == expert)
         gate, up = F.linear(x[tokens], mixture.gate_up[expert]).chunk(2, dim=1)
         total[tokens] += F.linear(F.silu(gate) * up, mixture.down[expert]) * weights[tokens, ranks, None]

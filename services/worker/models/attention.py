@@ -5,6 +5,7 @@ from torch import Tensor
 from kvbaton.errors import StartupError
 
 from ..kernels.operands import Batch, Norm, Rope
+from ..ranks.place import scaled
 from .config import Product
 from .parts import Parts
 
@@ -22,16 +23,25 @@ class Attention:
         gated: bool = False,
         scale: float | None = None,
         window: int = 0,
+        inputs: int | None = None,
+        whole_groups: bool = False,
+        label: str = "",
     ) -> None:
         """`name` is the layer's. `rotations` may cover only the start of a head; None is no rope.
 
         gated: `q_proj` gives each head's query and then its gate, whose sigmoid multiplies the output.
+        whole_groups: ranks that share a KV head each attend with all of its queries, and keep their own.
+        label: tells its KV from that of another model's layer of the same name.
         """
-        self.heads, self.kv_heads = parts.count("num_attention_heads"), parts.count("num_key_value_heads")
-        if self.heads % self.kv_heads:
+        heads, kv_heads = parts.count("num_attention_heads"), parts.count("num_key_value_heads")
+        if heads % kv_heads:
             raise StartupError(
-                f"the config's {self.heads} attention heads are no multiple of its {self.kv_heads} KV heads"
+                f"the config's {heads} attention heads are no multiple of its {kv_heads} KV heads"
             )
+        own = parts.ranks.heads(heads, "attention heads")
+        self.own_kv = parts.ranks.heads(kv_heads, "KV heads", shareable=True)
+        asking = scaled(self.own_kv, heads // kv_heads) if whole_groups else own
+        self.heads, self.kv_heads = len(asking), len(self.own_kv)
         self.kernels, self.dim = parts.kernels, parts.head_dim()
         self.scale = self.dim**-0.5 if scale is None else float(scale)
         query_norm, key_norm = (
@@ -39,15 +49,18 @@ class Attention:
             for part in ("q_norm", "k_norm")
         )
         self.rope = Rope(rotations, query_norm, key_norm, gated)
-        queries, keys = self.heads * self.dim, self.kv_heads * self.dim
+        queries, keys = heads * self.dim, kv_heads * self.dim
         qkv = {"self_attn.q_proj": queries * (1 + gated), "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+        runs = scaled(asking, self.dim * (1 + gated)), *[scaled(self.own_kv, self.dim)] * 2
+        rows: dict[str, tuple[range, ...]] = {part: (run,) for part, run in zip(qkv, runs, strict=True)}
         self.products = [
-            Product(qkv, parts.hidden, qkv_bias),
-            Product({"self_attn.o_proj": parts.hidden}, queries, out_bias),
+            Product(qkv, inputs or parts.hidden, qkv_bias, rows),
+            Product({"self_attn.o_proj": parts.hidden}, queries, out_bias, columns=scaled(own, self.dim)),
         ]
+        self._kept = None if asking == own else scaled(own, self.dim, -asking.start * self.dim)
         self.qkv, self.out = (parts.loader.linear(name, *product) for product in self.products)
         covers = window >= parts.checkpoint.context_length
-        self.kv = parts.storage.kv(self.kv_heads, self.dim, window=0 if covers else window)
+        self.kv = parts.storage.kv(label + name, self.own_kv, self.dim, window=0 if covers else window)
 
     def mix(self, x: Tensor, norm: Norm, batch: Batch) -> Tensor:
         return self.mix_projected(self.kernels.norm_linear(x, norm, self.qkv), batch)
@@ -57,7 +70,7 @@ class Attention:
         if self.rope.gated:
             gates = qkv.view(len(qkv), -1, self.dim)[:, 1 : 2 * self.heads : 2]
             found.view(gates.shape).mul_(gates.sigmoid())
-        return found
+        return found[:, self._kept.start : self._kept.stop].contiguous() if self._kept else found
 
     def attend(self, queries: Tensor, batch: Batch) -> Tensor:
         """queries: [tokens, heads, dim], strided. The step's KV is stored. Returns [tokens, heads * dim]."""

@@ -11,7 +11,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from kvbaton.errors import StartupError
 
 from ..kernels.operands import Linear
-from .store import Loader
+from .loader import Loader
 
 _TANH_GELU = partial(F.gelu, approximate="tanh")
 _ACTIVATIONS: dict[str, Callable[[Tensor], Tensor]] = {

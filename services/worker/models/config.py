@@ -31,6 +31,8 @@ class Product(NamedTuple):
     outputs: dict[str, int]
     inputs: int
     bias: bool
+    rows: dict[str, tuple[range, ...]] | None = None  # that this rank holds, as in `Loader.linear`
+    columns: range | None = None
 
 
 class Adaptable(NamedTuple):
@@ -38,6 +40,7 @@ class Adaptable(NamedTuple):
 
     layers: int
     products: list[Product]
+    own_layers: range
 
 
 class ModelConfig(NamedTuple):

@@ -7,9 +7,11 @@ from torch import Tensor
 from ..kernels.operands import Batch, Groups, Linear, Lora
 from .attention import Attention
 from .config import Adaptable
+from .eagle import Eagle
 from .layer import Layer
 from .mlp import GatedMlp
 from .parts import Parts
+from .vocabulary import Vocabulary
 
 
 class Model(Protocol):
@@ -42,42 +44,87 @@ class Multipliers(NamedTuple):
 _PLAIN = Multipliers()
 
 
+class Adapting(NamedTuple):
+    loras: list[list[Lora]]  # for each of this rank's layers, one for each of the adaptable products
+    groups: Groups
+
+
 class Decoder:
+    """A rank's layers. Only the first stage can `embed`, and only the last has `normed` and `logits`."""
+
     capturable = True
 
     def __init__(self, parts: Parts, layers: list[Layer], multipliers: Multipliers = _PLAIN) -> None:
-        loader, vocabulary = parts.loader, parts.count("vocab_size")
-        self.layers, self._kernels, self._multipliers = layers, parts.kernels, multipliers
-        self._embedding = loader.tensor(f"{parts.root}embed_tokens.weight", vocabulary, parts.hidden)
-        self._norm = parts.norm(f"{parts.root}norm")
-        head = "language_model.lm_head" if parts.root.startswith("language_model.") else "lm_head"
-        if parts.whole.tie_word_embeddings:
-            loader.store.tied[f"{head}.weight"] = f"{parts.root}embed_tokens.weight"
-            self._head = Linear(self._embedding, None)
-        elif parts.checkpoint.generates:
-            self._head = loader.linear("", {head: vocabulary}, parts.hidden)
+        self.parts, self.layers, self.hidden = parts, layers, parts.hidden
+        self.depth = parts.count("num_hidden_layers")
+        self.own_layers = parts.ranks.layers(self.depth)
+        self.draft: Eagle | None = None
+        self._kernels, self._ranks, self._multipliers = parts.kernels, parts.ranks, multipliers
+        self._vocabulary, tied, last = (
+            Vocabulary(parts),
+            parts.whole.tie_word_embeddings,
+            parts.ranks.last_stage,
+        )
+        embedding = f"{parts.root}embed_tokens.weight"
+        head = (
+            "language_model.lm_head.weight" if parts.root.startswith("language_model.") else "lm_head.weight"
+        )
+        if tied:
+            parts.loader.store.tied[head] = embedding
+        if parts.ranks.first_stage or (last and (tied or parts.checkpoint.draft)):
+            self._embedding = self._vocabulary.load(embedding)
+        if last:
+            self._norm = parts.norm(f"{parts.root}norm")
+        if last and (tied or parts.checkpoint.generates):
+            self._head = Linear(self._embedding if tied else self._vocabulary.load(head), None)
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return _times(self._embedding.index_select(0, tokens), self._multipliers.embedding)
+        return _times(self._vocabulary.look_up(self._embedding, tokens), self._multipliers.embedding)
 
-    def forward(self, x: Tensor, batch: Batch, *, every: bool = False) -> Tensor:
-        x = _times(x, self._multipliers.inputs)
-        for layer in self.layers:
+    def forward(
+        self,
+        x: Tensor,
+        batch: Batch,
+        *,
+        every: bool = False,
+        layers: range | None = None,
+        adapting: Adapting | None = None,
+        tapped: Tensor | None = None,
+    ) -> Tensor:
+        """As in `Model`. Where `layers`, by default this rank's, stop short of the last, all states come back.
+
+        tapped: [tokens, taps, hidden], which gets the inputs of the layers that the draft reads.
+        """
+        layers = layers or self.own_layers
+        narrows = layers.stop == self.depth and len(batch.tiles) > 0 and not every
+        # The last layer's other tokens have left their KV, and are needed no more. Replicas must keep as many.
+        early = narrows and not adapting and self._ranks.sizes.dp == 1
+        if layers.start == 0:
+            x = _times(x, self._multipliers.inputs)
+        for index in layers:
+            if self.draft and tapped is not None:
+                for at in (at for at, tap in enumerate(self.draft.taps) if tap == index):
+                    tapped[:, at] = x
+            layer = self.layers[own := index - self.own_layers.start]
+            if adapting:
+                self._add_adapted(layer, x, batch, adapting.loras[own], adapting.groups)
+                continue
             found = layer.mixer.mix(x, layer.mixer_branch.before, batch)
-            if layer is self.layers[-1] and len(batch.tiles) and not every:  # the rest have left their KV
+            if early and index == self.depth - 1:
                 x, found = x.index_select(0, batch.last), found.index_select(0, batch.last)
-            layer.mixer_branch.join(self._kernels, x, found, layer.mixer.out)
+            layer.mixer_branch.join(self._kernels, self._ranks, x, found, layer.mixer.out)
             layer.feed.add(x, layer.feed_branch)
-        return x
+        return x.index_select(0, batch.last) if narrows and not early else x
 
     def normed(self, states: Tensor) -> Tensor:
         return self._kernels.rms_norm(states, self._norm)
 
     def logits(self, states: Tensor) -> Tensor:
-        return _times(self._kernels.norm_linear(states, self._norm, self._head), self._multipliers.logits)
+        own = self._kernels.norm_linear(states, self._norm, self._head)
+        return _times(self._vocabulary.join(own), self._multipliers.logits)
 
     def adaptable(self) -> Adaptable | None:
-        """None unless every layer is Llama's, which is all that `forward_adapted` knows."""
+        """None unless every layer is Llama's, which is all that `_add_adapted` knows."""
         products = []
         for first, mixer, second, feed in self.layers:
             if not (
@@ -88,28 +135,26 @@ class Decoder:
                 return None
             products.append(mixer.products + feed.products)
         alike = all(each == products[0] for each in products) and self._multipliers.inputs == 1
-        return Adaptable(len(products), products[0]) if alike else None
+        return Adaptable(self.depth, products[0], self.own_layers) if alike else None
 
-    def forward_adapted(
-        self, x: Tensor, batch: Batch, loras: list[list[Lora]], groups: Groups, *, every: bool
-    ) -> Tensor:
-        """`forward` with adapters. Each layer has one Lora for each of the adaptable products."""
-        kernels = self._kernels
-        for (first, mixer, second, feed), (of_qkv, of_out, of_gate_up, of_down) in zip(
-            self.layers, loras, strict=True
-        ):
-            assert isinstance(mixer, Attention) and isinstance(feed, GatedMlp)
-            normed = kernels.rms_norm(x, first.before)
-            qkv = kernels.product(normed, mixer.qkv)
-            kernels.adapt(qkv, normed, of_qkv, groups)
-            found = mixer.mix_projected(qkv, batch)
-            kernels.add_linear(x, found, mixer.out)
-            kernels.adapt(x, found, of_out, groups)
-            normed = kernels.rms_norm(x, second.before)
-            gated = kernels.adapt_and_gate(kernels.product(normed, feed.gate_up), normed, of_gate_up, groups)
-            kernels.add_linear(x, gated, feed.down)
-            kernels.adapt(x, gated, of_down, groups)
-        return x.index_select(0, batch.last) if len(batch.tiles) and not every else x
+    def _add_adapted(self, layer: Layer, x: Tensor, batch: Batch, loras: list[Lora], groups: Groups) -> None:
+        (first, mixer, second, feed), (of_qkv, of_out, of_gate_up, of_down) = layer, loras
+        assert isinstance(mixer, Attention) and isinstance(feed, GatedMlp)
+        kernels, ranks = self._kernels, self._ranks
+
+        def join(inner: Tensor, last: Linear, lora: Lora) -> None:
+            ranks.count_once(x)
+            kernels.add_linear(x, inner, last)
+            kernels.adapt(x, inner, lora, groups)
+            ranks.sum(x)
+
+        normed = kernels.rms_norm(x, first.before)
+        qkv = kernels.product(normed, mixer.qkv)
+        kernels.adapt(qkv, normed, of_qkv, groups)
+        join(mixer.mix_projected(qkv, batch), mixer.out, of_out)
+        normed = kernels.rms_norm(x, second.before)
+        gated = kernels.adapt_and_gate(kernels.product(normed, feed.gate_up), normed, of_gate_up, groups)
+        join(gated, feed.down, of_down)
 
 
 def _times(x: Tensor, multiplier: float) -> Tensor:

@@ -9,7 +9,7 @@ from kvbaton.errors import StartupError
 
 from .bidirectional import Block, activation, layer_norm
 from .config import count, head_count, parse_config
-from .store import Loader
+from .loader import Loader
 
 
 class Encoder:

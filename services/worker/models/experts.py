@@ -10,6 +10,7 @@ from ..kernels.operands import Linear
 from .layer import Branch
 from .mlp import GatedMlp
 from .parts import Parts
+from .weights import Part
 
 _ROUTERS = "gate.weight", "router.weight", "router.layer.weight"
 _FUSED = {"experts.gate_up_proj": "experts.down_proj", "input_linear.weight": "output_linear.weight"}
@@ -36,25 +37,21 @@ class Experts:
         loader, hidden = parts.loader, parts.hidden
         self._kernels, self._add_experts = parts.kernels, parts.pair("experts").add_experts
         self._router = loader.tensor(loader.stored(*(name + each for each in _ROUTERS)), count, hidden)
+        self._ranks, own = parts.ranks, parts.ranks.experts(count)
         gate_up, down = (
-            loader.store.allocate(count, 2 * width, hidden),
-            loader.store.allocate(count, hidden, width),
+            loader.store.allocate(len(own), *each) for each in ((2 * width, hidden), (hidden, width))
         )
         spelling = loader.stored(*(name + each for each in (*_FUSED, "experts.0."))).removeprefix(name)
         if spelling in _FUSED:
-            loader.fill(name + spelling, gate_up)
-            loader.fill(name + _FUSED[spelling], down)
+            for ending, target in ((spelling, gate_up), (_FUSED[spelling], down)):
+                loader.fill(name + ending, target, Part((count, *target.shape[1:]), 0, (own,)))
         else:
-            for expert in range(count):
-                targets = {
-                    "gate": gate_up[expert, :width],
-                    "up": gate_up[expert, width:],
-                    "down": down[expert],
-                }
+            for at, expert in enumerate(own):
+                targets = {"gate": gate_up[at, :width], "up": gate_up[at, width:], "down": down[at]}
                 for part, target in targets.items():
                     loader.fill(f"{name}experts.{expert}.{part}_proj.weight", target)
         gate = loader.tensor(f"{name}{shared_gate}.weight", 1, hidden) if shared_gate else None
-        self.mixture, self._shared = Mixture(routing, gate_up, down, gate), shared
+        self.mixture, self._shared = Mixture(routing, gate_up, down, gate, own.start), shared
 
     def add(self, x: Tensor, branch: Branch) -> None:
         assert not branch.after
@@ -62,7 +59,20 @@ class Experts:
         if mlp := self._shared:
             shared = kernels.product(kernels.norm_gated_linear(x, branch.before, mlp.gate_up), mlp.down)
         normed = kernels.rms_norm(x, branch.before)
-        self._add_experts(x, normed, self.logits(normed), self.mixture, shared, branch.scale)
+        ranks, total = self._ranks, x
+        ranks.count_once(x)
+        if ranks.sizes.dp > 1:  # every replica has padded its step to as many tokens
+            normed, total = ranks.of_replicas(normed).flatten(0, 1), self._among_replicas(x)
+            shared = None if shared is None else self._among_replicas(shared)
+        self._add_experts(total, normed, self.logits(normed), self.mixture, shared, branch.scale)
+        ranks.sum_experts(total)
+        if total is not x:
+            x.copy_(total.unflatten(0, (ranks.sizes.dp, -1))[ranks.replica])
+
+    def _among_replicas(self, x: Tensor) -> Tensor:
+        """With zeros for the tokens of the others."""
+        before, after = self._ranks.replica, self._ranks.sizes.dp - self._ranks.replica - 1
+        return F.pad(x, (0, 0, before * len(x), after * len(x)))
 
     def logits(self, normed: Tensor) -> Tensor:
         if self.mixture.routing.bias is not None:  # such routers were trained in float32

@@ -23,8 +23,8 @@ from kvbaton.model_config import ARCHITECTURES
 from ..kernels.choice import kernels_for
 from ..kernels.operands import Batch, Rope
 from .config import parse_config
+from .loader import Loader
 from .storage import KV
-from .store import Loader
 
 log = logging.getLogger(__name__)
 _NAME = "kvbaton"
@@ -167,7 +167,12 @@ class Fallback:
             # Some classes leave their window to the mask, which is not made here.
             slides = window if not kinds or kinds[index] == "sliding_attention" else None
             self._layers.append(
-                loader.storage.kv(*key.shape[1:], window=options.get("sliding_window", slides) or 0)
+                loader.storage.kv(
+                    f"call {len(self._layers)}",
+                    range(key.shape[1]),
+                    key.shape[2],
+                    window=options.get("sliding_window", slides) or 0,
+                )
             )
         loader.storage.notes.add("computed by transformers")
 

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from ..kernels.choice import Kernels
 from ..kernels.operands import Batch, Linear, Norm
+from ..ranks.collectives import Ranks
 from .parts import Parts
 
 
@@ -16,12 +17,14 @@ class Branch(NamedTuple):
     scale: float = 1.0
     after: Norm | None = None
 
-    def join(self, kernels: Kernels, x: Tensor, inner: Tensor, last: Linear) -> None:
-        """Add a block's output to x, given the block's last product and the input of that."""
+    def join(self, kernels: Kernels, ranks: Ranks, x: Tensor, inner: Tensor, last: Linear) -> None:
+        """Add a block's output to x, given this rank's columns of the block's last product and the input of that."""
         if self.after:
-            kernels.add_norm(x, kernels.product(inner, last), self.after, self.scale)
+            kernels.add_norm(x, ranks.sum(kernels.product(inner, last)), self.after, self.scale)
         else:
+            ranks.count_once(x)
             kernels.add_linear(x, inner, last, self.scale)
+            ranks.sum(x)
 
 
 class Mixer(Protocol):

@@ -6,28 +6,42 @@ import torch
 
 from kvbaton.checkpoint import Checkpoint
 
+from ..cache.footprint import Footprint
+from ..ranks.collectives import Ranks
 from .config import refusals
 from .decoder import Decoder, Model
+from .eagle import Eagle
 from .families import family_of
-from .store import Loader, Store
-from .weights import NoWeights
+from .loader import Loader
+from .store import Store
+from .weights import NoWeights, Weights
 
 
-def load_decoder(checkpoint: Checkpoint, loader: Loader) -> Model:
-    """This also arranges `loader.storage`."""
+def load_decoder(
+    checkpoint: Checkpoint, loader: Loader, draft: Weights | None = None, whole: Footprint | None = None
+) -> Model:
+    """This also arranges `loader.storage`. One of several ranks needs the `whole` model's footprint."""
     source = family_of(checkpoint) if checkpoint.native else import_module(".fallback", __package__)
     decoder = source.load(checkpoint, loader)
-    loader.storage.arrange(keeps_all=checkpoint.keeps_all or not checkpoint.native)
+    if checkpoint.draft and draft:
+        decoder.draft = Eagle(checkpoint.draft, loader.beside(draft), decoder.parts)
+    loader.storage.arrange(keeps_all=checkpoint.keeps_all or not checkpoint.native, whole=whole)
     return decoder
 
 
-def survey(checkpoint: Checkpoint, page_size: int, dtype: torch.dtype) -> tuple[Decoder, Loader]:
+def survey(
+    checkpoint: Checkpoint,
+    page_size: int,
+    dtype: torch.dtype,
+    ranks: Ranks | None = None,
+    whole: Footprint | None = None,
+) -> tuple[Decoder, Loader]:
     """Build a native decoder without memory or weights, which checks its whole config.
 
     The loader's `store.nbytes` is the size of the weights, and its `storage` is what the layers keep.
     """
-    loader = Loader(NoWeights(), Store(torch.device("meta"), dtype), page_size)
+    loader = Loader(NoWeights(), Store(torch.device("meta"), dtype), page_size, ranks)
     with refusals():
-        decoder = load_decoder(checkpoint, loader)
+        decoder = load_decoder(checkpoint, loader, NoWeights(), whole)
     assert isinstance(decoder, Decoder)
     return decoder, loader

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from ..ranks.place import scaled
 from .config import Product
 from .layer import Branch
 from .parts import Parts
@@ -23,14 +24,16 @@ class GatedMlp:
     ) -> None:
         """`name` is the layer's. `inputs` names the gate and the up projection, or one matrix with both."""
         width = width or parts.count("intermediate_size")
-        self.kernels = parts.kernels
+        self.kernels, self._ranks = parts.kernels, parts.ranks
         self.activation = _ACTIVATIONS[parts.require(activation_field, *_ACTIVATIONS)]
+        own, halves = parts.ranks.width(width), 2 // len(inputs)
+        rows = dict.fromkeys(inputs, tuple(scaled(own, 1, half * width) for half in range(halves)))
         self.products = [
-            Product(dict.fromkeys(inputs, 2 * width // len(inputs)), parts.hidden, bias),
-            Product({output: parts.hidden}, width, bias),
+            Product(dict.fromkeys(inputs, halves * width), parts.hidden, bias, rows),
+            Product({output: parts.hidden}, width, bias, columns=own),
         ]
         self.gate_up, self.down = (parts.loader.linear(name, *product) for product in self.products)
 
     def add(self, x: Tensor, branch: Branch) -> None:
         inner = self.kernels.norm_gated_linear(x, branch.before, self.gate_up, self.activation)
-        branch.join(self.kernels, x, inner, self.down)
+        branch.join(self.kernels, self._ranks, x, inner, self.down)

@@ -11,8 +11,8 @@ from kvbaton.errors import StartupError
 from ..kernels.choice import kernels_for, pair_for
 from ..kernels.operands import Norm
 from .config import count, parse_config
+from .loader import Loader
 from .rotary import rotations, uses_long_factors
-from .store import Loader
 
 _ROOTS = "model.", "model.text_model.", "model.language_model.", "language_model.model.", ""
 
@@ -21,7 +21,7 @@ class Parts:
     def __init__(self, checkpoint: Checkpoint, loader: Loader, *, norm_offset: float = 0.0) -> None:
         """With a `norm_offset` of 1, norms multiply by `1 + weight`."""
         self.checkpoint, self.loader, self.storage = checkpoint, loader, loader.storage
-        self.device = loader.store.device
+        self.device, self.ranks = loader.store.device, loader.ranks
         self.kernels = kernels_for(self.device.type)
         self.whole = parse_config(checkpoint.config)
         self.config = self.whole.text_config if checkpoint.nested else self.whole
@@ -44,9 +44,12 @@ class Parts:
         """The module kernels/NAME.py on a GPU, and kernels/NAME_ref.py elsewhere."""
         return pair_for(name, self.device.type)
 
-    def layer_names(self) -> list[str]:
-        """Each ends with a dot, as every name of a parent does."""
-        return [f"{self.root}layers.{index}." for index in range(self.count("num_hidden_layers"))]
+    def layers(self) -> list[tuple[int, str]]:
+        """This rank's, with their names. Each ends with a dot, as every name of a parent does."""
+        return [
+            (index, f"{self.root}layers.{index}.")
+            for index in self.ranks.layers(self.count("num_hidden_layers"))
+        ]
 
     def norm(self, name: str, width: int | None = None) -> Norm:
         weight = self.loader.tensor(f"{name}.weight", width or self.hidden)

@@ -5,8 +5,9 @@ each claim's `view` shows its part of every page. A view is strided: take the pa
 """
 
 import math
-from collections.abc import Iterable
-from dataclasses import dataclass
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 from typing import TypeVar
 
 import torch
@@ -15,6 +16,7 @@ from torch import Tensor
 from ..cache.footprint import FULL_LANE, Footprint
 from ..cache.pages import pages_for
 from ..cache.pool import PageFormat, PagePool
+from ..handoff.shards import FULL, STATE, WINDOW, Strip
 from ..kernels.operands import Batch, StateRows
 
 _ALIGN = 128  # bytes
@@ -24,8 +26,10 @@ _STATE_PAGES = 16  # about as many to a request, where no attention layer sets t
 @dataclass(eq=False)
 class Claim:
     storage: "Storage"
+    name: str  # the same on every rank that holds a part of it
     unit: tuple[int, ...]  # the shape of what is never divided between pages
     dtype: torch.dtype
+    first_head: int = 0  # among the whole model's, of those along the unit's first dimension
     lane: int = FULL_LANE
     offset: int = 0  # of the view within a page, in bytes
     shape: tuple[int, ...] = ()  # of the view within a page
@@ -43,6 +47,16 @@ class Claim:
             (len(pages), *self.shape), (pages.stride(0), *strides), self.offset // self.dtype.itemsize
         )
 
+    def strips(self) -> Iterator[Strip]:
+        yield Strip(
+            FULL,
+            self.name,
+            self.first_head * self.unit_bytes // self.unit[0],
+            self.unit_bytes,
+            0,
+            self.offset,
+        )
+
 
 @dataclass(eq=False)
 class KV(Claim):
@@ -55,6 +69,13 @@ class KV(Claim):
         """The `pool, layer, batch` that the rope and attention kernels take."""
         return self.view, self.layer, batch.in_lane(self.lane)
 
+    def strips(self) -> Iterator[Strip]:
+        kind, page = (WINDOW, self.lane - 1) if self.lane else (FULL, 0)
+        size = self.unit_bytes // self.unit[0]
+        for head in range(self.unit[0]):
+            offset = self.offset + (head * self.shape[1] + self.layer) * size
+            yield Strip(kind, self.name, (self.first_head + head) * size, size, page, offset)
+
 
 @dataclass(eq=False)
 class State(Claim):
@@ -62,9 +83,22 @@ class State(Claim):
 
     rows: int = 0
     first: int = 0
+    runs: dict[int, tuple[range, ...]] = field(default_factory=dict)  # as in `Storage.state`
 
     def place(self, batch: Batch) -> StateRows:
         return StateRows(self.view, batch.tables[self.lane], self.first, self.rows)
+
+    def strips(self) -> Iterator[Strip]:
+        size, used = self.dtype.itemsize, self.shape[0] * self.unit_bytes
+        for first, runs in self.runs.items():
+            at = self.first * self.unit_bytes + first * size
+            for run in runs:
+                start, stop = run.start * size, run.stop * size
+                while start < stop:
+                    page, offset = divmod(at, used)
+                    length = min(stop - start, used - offset)
+                    yield Strip(STATE, self.name, start, length, page, offset)
+                    start, at = start + length, at + length
 
 
 C = TypeVar("C", bound=Claim)
@@ -82,19 +116,25 @@ class Storage:
         self.states: list[State] = []
         self.notes: set[str] = set()  # what else two workers must agree on to share pages
 
-    def kv(self, heads: int, dim: int, *, window: int = 0, planes: int = 2) -> KV:
+    def kv(self, name: str, heads: range, dim: int, *, window: int = 0, planes: int = 2) -> KV:
         """Room for each token: keys and values, or with one plane a latent."""
-        self.kvs.append(KV(self, (heads, planes, self.page_size, dim), self.dtype, window=window))
+        self.kvs.append(
+            KV(self, name, (len(heads), planes, self.page_size, dim), self.dtype, heads.start, window=window)
+        )
         return self.kvs[-1]
 
-    def per_page(self, *shape: int, dtype: torch.dtype | None = None) -> Claim:
-        """Room in each page of the full lane. It must depend only on the tokens up to that page's end."""
-        self.extras.append(Claim(self, shape, dtype or self.dtype, shape=shape))
+    def per_page(self, name: str, heads: range, *rest: int) -> Claim:
+        """Room in each page of the full lane, [heads, *rest]. It must depend only on what the page's KV does."""
+        shape = len(heads), *rest
+        self.extras.append(Claim(self, f"{name} of the page", shape, self.dtype, heads.start, shape=shape))
         return self.extras[-1]
 
-    def state(self, rows: int, *unit: int, dtype: torch.dtype | None = None) -> State:
-        """Room for each request, [rows, *unit]. Keep a row small: a page is at least as large."""
-        self.states.append(State(self, unit, dtype or self.dtype, rows=rows))
+    def state(self, name: str, rows: int, width: int, runs: dict[int, tuple[range, ...]]) -> State:
+        """Room for each request, [rows, width] of float32. Keep a row small: a page is at least as large.
+
+        runs: which of the whole model's elements lie one after another, by where the first is here.
+        """
+        self.states.append(State(self, name, (width,), torch.float32, rows=rows, runs=runs))
         return self.states[-1]
 
     @property
@@ -105,7 +145,11 @@ class Storage:
         kinds["window"] = any(kv.window for kv in self.kvs)
         return next((kind for kind, present in kinds.items() if present), "full")
 
-    def arrange(self, *, keeps_all: bool = False) -> None:
+    def strips(self) -> list[Strip]:
+        return [strip for claim in (*self.kvs, *self.extras, *self.states) for strip in claim.strips()]
+
+    def arrange(self, *, keeps_all: bool = False, whole: Footprint | None = None) -> None:
+        """One of several ranks takes the smallest pages that let it keep to the `whole` model's footprint."""
         sliding = [kv for kv in self.kvs if kv.window and not keeps_all]
         full = [kv for kv in self.kvs if kv not in sliding]
         used = 0
@@ -115,18 +159,22 @@ class Storage:
         for extra in self.extras:
             extra.offset = used
             used += _aligned(extra.unit_bytes)
-        wanted = used or sum(kv.unit_bytes for kv in sliding)
-        wanted = wanted or sum(state.rows * state.unit_bytes for state in self.states) // _STATE_PAGES
-        page_bytes = _aligned(max([wanted, 1, *(claim.unit_bytes for claim in (*sliding, *self.states))]))
-        lanes = 0
-        for group in _alike(sliding):
-            fit = min(page_bytes // group[0].unit_bytes, len(group))
-            for at in range(0, len(group), fit):
-                lanes += 1
-                _stack(group[at : at + fit], fit, lanes, 0)
-        window = max((kv.window for kv in sliding), default=0)
-        state_pages = self._arrange_states(page_bytes, 1 + lanes)
-        self.footprint = Footprint(self.page_size, bool(used), window, lanes, state_pages)
+        of_window = sum(kv.unit_bytes for kv in sliding)
+        of_states = sum(state.rows * state.unit_bytes for state in self.states)
+        least = _aligned(max([used, 1, *(claim.unit_bytes for claim in (*sliding, *self.states))]))
+        if whole:
+
+            def fits(size: int) -> bool:
+                lanes, state_pages = _arrange_window(sliding, size), self._arrange_states(size, 0)
+                return lanes <= whole.window_lanes and state_pages <= whole.state_pages
+
+            sizes = range(least, least + of_window + of_states + 2 * _ALIGN, _ALIGN)
+            page_bytes = sizes[bisect_left(sizes, True, key=fits)]
+        else:
+            page_bytes = max(least, _aligned(used or of_window or of_states // _STATE_PAGES))
+        lanes, window = _arrange_window(sliding, page_bytes), max((kv.window for kv in sliding), default=0)
+        state_pages = self._arrange_states(page_bytes, whole.state_lane if whole else 1 + lanes)
+        self.footprint = whole or Footprint(self.page_size, bool(used), window, lanes, state_pages)
         self.format = PageFormat(self.page_size, page_bytes, self.dtype, self._describe())
 
     def _arrange_states(self, page_bytes: int, lane: int) -> int:
@@ -150,6 +198,16 @@ class Storage:
         ]
         counted = [f"{claims.count(claim)} of {claim}" for claim in dict.fromkeys(claims)]
         return "; ".join(counted + sorted(self.notes))
+
+
+def _arrange_window(sliding: list[KV], page_bytes: int) -> int:
+    lanes = 0
+    for group in _alike(sliding):
+        fit = min(page_bytes // group[0].unit_bytes, len(group))
+        for at in range(0, len(group), fit):
+            lanes += 1
+            _stack(group[at : at + fit], fit, lanes, 0)
+    return lanes
 
 
 def _alike(claims: list[C]) -> Iterable[list[C]]:

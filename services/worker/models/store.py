@@ -7,17 +7,18 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
-from ..kernels.operands import Linear
-from .storage import Storage
-from .weights import Weights
+from .weights import Part
 
 
 class Store:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
         self.named: dict[str, Tensor] = {}
+        self.parts: dict[str, Part] = {}  # of those that this rank does not hold whole
         self.tied: dict[str, str] = {}  # other names of some weights
-        self.unused: dict[str, tuple[int, ...]] = {}  # the shapes of what the checkpoint has besides
+        self.unused: dict[
+            str, tuple[int, ...]
+        ] = {}  # the shapes of the checkpoint's others, and other ranks'
         self.on_device = True
         self.lock = threading.RLock()
         self._stacks: list[Tensor] = []
@@ -26,6 +27,19 @@ class Store:
     @property
     def nbytes(self) -> int:
         return sum(stack.nbytes for stack in self._stacks)
+
+    def whole_shape(self, name: str) -> tuple[int, ...] | None:
+        name = self.tied.get(name, name)
+        if name not in self.named:
+            return self.unused.get(name)
+        return self.parts[name].whole if name in self.parts else tuple(self.named[name].shape)
+
+    def own_part(self, name: str, whole: Tensor) -> Tensor | None:
+        """What this rank holds of a weight that has the right shape."""
+        name = self.tied.get(name, name)
+        if name not in self.named:
+            return None
+        return self.parts[name].of(whole) if name in self.parts else whole
 
     def allocate(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         self._stacks.append(torch.empty(shape, device=self.device, dtype=dtype or self.dtype))
@@ -63,41 +77,3 @@ class Store:
     def unpark(self) -> None:
         with self.lock:
             self._parked.clear()
-
-
-class Loader:
-    """Fills a store, and stacks the matrices that share an input. Layers claim room in the pool from `storage`."""
-
-    def __init__(self, weights: Weights, store: Store, page_size: int = 1) -> None:
-        self.store, self.storage = store, Storage(page_size, store.dtype)
-        self._weights = weights
-        store.unused = weights.shapes()
-
-    def stored(self, *spellings: str) -> str:
-        """The first of these that starts the name of a stored weight; failing that, the first."""
-        names = self.store.unused.keys() | self.store.named.keys()
-        return next(
-            (each for each in spellings if any(name.startswith(each) for name in names)), spellings[0]
-        )
-
-    def linear(self, parent: str, outputs: dict[str, int], inputs: int, bias: bool = False) -> Linear:
-        def stack(suffix: str, *rest: int) -> Tensor:
-            return self._stack({f"{parent}{name}.{suffix}": size for name, size in outputs.items()}, *rest)
-
-        return Linear(stack("weight", inputs), stack("bias") if bias else None)
-
-    def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self.fill(name, self.store.allocate(*shape, dtype=dtype))
-
-    def fill(self, name: str, target: Tensor) -> Tensor:
-        """Load a weight into `target`, a contiguous part of what `store.allocate` gave."""
-        self._weights.fill(name, target)
-        self.store.named[name] = target
-        self.store.unused.pop(name, None)
-        return target
-
-    def _stack(self, parts: dict[str, int], *rest: int) -> Tensor:
-        stack = self.store.allocate(sum(parts.values()), *rest)
-        for name, target in zip(parts, stack.split(list(parts.values())), strict=True):
-            self.fill(name, target)
-        return stack

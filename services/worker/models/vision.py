@@ -8,7 +8,7 @@ from kvbaton.checkpoint import Checkpoint
 
 from .bidirectional import Block, activation, layer_norm
 from .config import count, head_count, parse_config
-from .store import Loader
+from .loader import Loader
 
 _PATCHES_AT_ONCE = {"cuda": 16384, "cpu": 2048}
 

@@ -1,7 +1,8 @@
 """Where weights come from: safetensors files, or a seeded generator."""
 
 import json
-from typing import Any, Protocol
+import zlib
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -11,9 +12,29 @@ from kvbaton.checkpoint import Checkpoint, digest
 from kvbaton.errors import StartupError
 
 
+class Part(NamedTuple):
+    """What a rank holds of a weight: these runs along one dimension, one after another."""
+
+    whole: tuple[int, ...]
+    dim: int
+    runs: tuple[range, ...]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return (*self.whole[: self.dim], sum(map(len, self.runs)), *self.whole[self.dim + 1 :])
+
+    def of(self, whole: Tensor) -> Tensor:
+        """A copy."""
+        return torch.cat([whole.narrow(self.dim, run.start, len(run)) for run in self.runs], self.dim)
+
+    def into(self, whole: Tensor, own: Tensor) -> None:
+        for run, piece in zip(self.runs, own.split(list(map(len, self.runs)), self.dim), strict=True):
+            whole.narrow(self.dim, run.start, len(run)).copy_(piece)
+
+
 class Weights(Protocol):
-    def fill(self, name: str, target: Tensor) -> None:
-        """Write the named weight into `target`, which has the shape that the config implies."""
+    def fill(self, name: str, target: Tensor, part: Part | None = None) -> None:
+        """Write the named weight, or a part of it, into `target`, which has the shape that the config implies."""
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of all that is stored, by name."""
@@ -41,13 +62,13 @@ class StoredWeights:
             raise StartupError(f"the weights in {self._folder} lack {name}")
         return self._files[name].get_tensor(name)
 
-    def fill(self, name: str, target: Tensor) -> None:
-        stored = self.mapped(name)
-        if stored.shape != target.shape:
+    def fill(self, name: str, target: Tensor, part: Part | None = None) -> None:
+        stored, implied = self.mapped(name), list(part.whole if part else target.shape)
+        if list(stored.shape) != implied:
             raise StartupError(
-                f"weight {name} has shape {list(stored.shape)}, but the config implies {list(target.shape)}"
+                f"weight {name} has shape {list(stored.shape)}, but the config implies {implied}"
             )
-        target.copy_(stored.to(target.device))
+        target.copy_((part.of(stored) if part else stored).to(target.device))
 
     def identity(self) -> str:
         parts = []
@@ -61,12 +82,20 @@ class StoredWeights:
 
 
 class RandomWeights:
-    def __init__(self, device: torch.device) -> None:
-        self._generator = torch.Generator(device).manual_seed(0)
+    """A weight's values depend on its name alone, so they are the same however ranks divide the model."""
 
-    def fill(self, name: str, target: Tensor) -> None:
+    def __init__(self, device: torch.device) -> None:
+        self._generator = torch.Generator(device)
+
+    def fill(self, name: str, target: Tensor, part: Part | None = None) -> None:
+        if not target.is_floating_point():
+            target.zero_()
+            return
         gain = "norm" in name.lower() and name.endswith("weight")
-        target.normal_(1.0 if gain else 0.0, 0.02, generator=self._generator)
+        whole = target.new_empty(part.whole) if part else target
+        whole.normal_(float(gain), 0.02, generator=self._generator.manual_seed(zlib.crc32(name.encode())))
+        if part:
+            target.copy_(part.of(whole))
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {}
@@ -78,7 +107,7 @@ class RandomWeights:
 class NoWeights:
     """For a store on the meta device."""
 
-    def fill(self, name: str, target: Tensor) -> None:
+    def fill(self, name: str, target: Tensor, part: Part | None = None) -> None:
         pass
 
     def shapes(self) -> dict[str, tuple[int, ...]]:

@@ -5,14 +5,16 @@ from pathlib import Path
 import numpy as np
 import torch
 from grpc import StatusCode
+from torch import Tensor
 
 from kvbaton.errors import RequestError
 
 from ..batching.step import Seat
 from ..kernels.operands import FEW_LORA_TOKENS, LORA_TILES, RANK_BLOCK, Groups, Lora, LoraTiles
-from ..models.config import Adaptable
+from ..models.config import Adaptable, Product
 from ..models.peft import AdapterError, read_adapter
 from ..models.store import Store
+from ..models.weights import Part
 from .device import staged
 from .inputs import ALIGN, Rows, Shape
 
@@ -22,19 +24,19 @@ class Adapters:
         self, places: int, most_rank: int, config: Adaptable, store: Store, slots: int, most_tokens: int
     ) -> None:
         self._places, self._most_rank, self._config, self._store = places, most_rank, config, store
-        rank, each = most_rank + -most_rank % RANK_BLOCK, (places, config.layers)
+        rank, each = most_rank + -most_rank % RANK_BLOCK, (places, len(config.own_layers))
         self._stacks = [  # a place is one block of each, so that few copies fill it
             Lora(
-                store.allocate(*each, len(outputs), rank, inputs),
-                store.allocate(*each, rank, sum(outputs.values())),
+                store.allocate(*each, len(widths), rank, len(product.columns or range(product.inputs))),
+                store.allocate(*each, rank, sum(widths)),
                 store.allocate(*each, ALIGN, dtype=torch.int32).zero_(),
-                tuple(outputs.values()),
+                widths,
             )
-            for outputs, inputs, _ in config.products
+            for product, widths in zip(config.products, map(_widths, config.products), strict=True)
         ]
         self.loras = [
             [Lora(a[:, layer], b[:, layer], ranks[:, layer], widths) for a, b, ranks, widths in self._stacks]
-            for layer in range(config.layers)
+            for layer in range(len(config.own_layers))
         ]
         self._of_slot = np.zeros(slots, np.int32)
         sizes = [
@@ -58,8 +60,9 @@ class Adapters:
             for part, (projection, columns) in enumerate(
                 zip(product.outputs, b.split(stacks.widths, 2), strict=True)
             ):
-                for layer in range(self._config.layers):
-                    if pair := found.get((layer, projection)):
+                for layer, index in enumerate(self._config.own_layers):
+                    if pair := found.get((index, projection)):
+                        pair = _own_part(product, projection, *pair)
                         ranks[layer, part] = rank = len(pair[0])
                         a[layer, part, :rank], columns[layer, :rank] = pair[0], pair[1].T
             for stack, values in zip(stacks[:3], filled, strict=True):
@@ -94,6 +97,19 @@ class Adapters:
         count = shape.tokens // size + min(self._places, shape.rows) + 1  # each group may end in a part tile
         start = count + -count % ALIGN
         return slice(0, count), slice(start, start + count * size)
+
+
+def _widths(product: Product) -> tuple[int, ...]:
+    rows = product.rows or {}
+    return tuple(
+        sum(map(len, rows[name])) if name in rows else size for name, size in product.outputs.items()
+    )
+
+
+def _own_part(product: Product, projection: str, a: Tensor, b: Tensor) -> tuple[Tensor, Tensor]:
+    if product.columns:
+        a = Part(a.shape, 1, (product.columns,)).of(a)
+    return a, Part(b.shape, 0, product.rows[projection]).of(b) if product.rows else b
 
 
 def _tiles(shape: Shape) -> LoraTiles:

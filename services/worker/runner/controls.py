@@ -1,5 +1,6 @@
 """What a worker's admin calls do to its tensors."""
 
+import pickle
 from collections.abc import Iterator, Set
 from contextlib import nullcontext
 from pathlib import Path
@@ -14,13 +15,15 @@ from kvbaton.settings import WorkerSettings
 from kvbaton.tensor_parts import describe, part_bytes, part_starts
 from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors, TensorPart
 
+from ..batching.step import Processor
 from ..controls import Staged
 from ..models.store import Store
+from ..processors import installed
 from . import sources
 from .adapters import Adapters
 from .grammars import Grammars
 from .residency import Residency
-from .staging import GatheredParts, StagedWeights, refusal
+from .staging import GatheredParts, StagedWeights, own_parts, refusal, stage
 
 
 class ModelControls:
@@ -45,6 +48,9 @@ class ModelControls:
             raise refusal("an encoder generates nothing, so it takes no grammar", "grammar")
         return self._grammars.compile(grammar, end_token_ids)
 
+    def make_processor(self, name: str, parameters: dict[str, Any]) -> Processor:
+        return installed()[name](**parameters)
+
     def stage_folder(self, folder: Path | None) -> Staged:
         served = self._checkpoint
         return sources.from_folder(
@@ -55,7 +61,7 @@ class ModelControls:
         return GatheredParts(self._store)
 
     def stage_broadcast(self, broadcast: Broadcast, rank: int) -> Staged:
-        return sources.from_broadcast(self._store, broadcast, rank)
+        return stage(self._store, own_parts(self._store, sources.receive(self._store, broadcast, rank)))
 
     def stage_shared(self, shared: SharedTensors) -> Staged:
         return sources.from_shared(self._store, shared)
@@ -85,6 +91,31 @@ class ModelControls:
     def set_released(self, tags: Set[str]) -> None:
         self._residency.set_released(tags)
 
+    # The rest is for a worker of several ranks, whose leader passes the results from rank to rank.
+
+    def relay_broadcast(self, broadcast: Broadcast, rank: int) -> Iterator[TensorPart]:
+        tensors = sources.receive(self._store, broadcast, rank)
+        return (part for name in list(tensors) for part in _cut_up(name, tensors.pop(name)))
+
+    def weight_names(self) -> dict[str, str]:
+        """Of what this rank holds a part of: the name in the store, by each name that finds it."""
+        tied = {alias: name for alias, name in self._store.tied.items() if name in self._store.named}
+        return {name: name for name in self._store.named} | tied
+
+    def piece_of(self, name: str) -> bytes:
+        beside_steps = torch.cuda.stream(self._stream) if self._stream else nullcontext()
+        with self._store.reach(self._store.named[name]) as own, beside_steps:
+            return pickle.dumps((self._store.parts.get(name), own.to("cpu", copy=True)))
+
+    def join_pieces(self, name: str, pieces: list[bytes]) -> Iterator[TensorPart]:
+        parts = list(map(pickle.loads, pieces))
+        first, whole = parts[0]
+        if first:
+            whole = whole.new_empty(first.whole)
+            for part, own in parts:
+                part.into(whole, own)
+        return _cut_up(name, whole)
+
     def _parts(self, name: str) -> Iterator[TensorPart]:
         weight = self._store.named[self._store.tied.get(name, name)]
         for start in part_starts(weight):
@@ -92,3 +123,8 @@ class ModelControls:
             with self._store.reach(weight) as source, beside_steps:
                 data = part_bytes(source, start)
             yield TensorPart(info=None if start else describe(name, weight), data=data)
+
+
+def _cut_up(name: str, tensor: torch.Tensor) -> Iterator[TensorPart]:
+    for start in part_starts(tensor):
+        yield TensorPart(info=None if start else describe(name, tensor), data=part_bytes(tensor, start))

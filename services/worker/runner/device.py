@@ -9,15 +9,12 @@ from torch import Tensor
 
 from kvbaton.errors import StartupError
 from kvbaton.settings import WorkerSettings
+from kvbaton.sizes import Sizes
 
 
 def open_device(settings: WorkerSettings) -> torch.device:
     """Choose the device, and set up torch in the calling thread for it."""
-    name = settings.device
-    if name == "auto":
-        name = "cuda" if torch.cuda.is_available() else "cpu"
-    if not re.fullmatch(r"cpu|cuda(:\d+)?", name):
-        raise StartupError(f"--device must be auto, cpu, cuda or cuda:N, not {name!r}")
+    name = _device_name(settings)
     if settings.threads:
         torch.set_num_threads(settings.threads)
     if name == "cpu":
@@ -30,6 +27,29 @@ def open_device(settings: WorkerSettings) -> torch.device:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def device_of_rank(settings: WorkerSettings, rank: int) -> str:
+    if (name := _device_name(settings)) == "cpu":
+        return name
+    first, ranks, count = (
+        int(name.partition(":")[2] or 0),
+        Sizes.of(settings).ranks,
+        torch.cuda.device_count(),
+    )
+    if first + ranks > count:
+        raise StartupError(
+            f"{ranks} ranks need a GPU each, from cuda:{first} on, and torch sees {count} GPUs"
+        )
+    return f"cuda:{first + rank}"
+
+
+def _device_name(settings: WorkerSettings) -> str:
+    if settings.device == "auto":
+        return "cuda" if torch.cuda.is_available() else "cpu"
+    if not re.fullmatch(r"cpu|cuda(:\d+)?", settings.device):
+        raise StartupError(f"--device must be auto, cpu, cuda or cuda:N, not {settings.device!r}")
+    return settings.device
 
 
 def choose_dtype(settings: WorkerSettings, stored: torch.dtype | None, device: torch.device) -> torch.dtype:

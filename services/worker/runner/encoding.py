@@ -1,6 +1,6 @@
 """Runs steps on an encoder. Each row is a whole sequence, and leaves nothing in the pool."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 import torch
@@ -13,9 +13,11 @@ from ..batching.step import Logprobs, Row, Scoring, Step
 from ..cache.footprint import Footprint
 from ..cache.pages import SPARE_PAGE, pages_for
 from ..cache.pool import PageFormat, PagePool
+from ..handoff.shards import Strip
 from ..models.config import parse_config
 from ..models.encoder import Encoder
-from ..models.store import Loader, Store
+from ..models.loader import Loader
+from ..models.store import Store
 from ..models.weights import open_weights
 from .controls import ModelControls
 from .device import choose_dtype, open_device, upload
@@ -50,15 +52,17 @@ class EncoderRunner:
         with must_fit(device, self.chunk_tokens, free_bytes(device)):
             weights = open_weights(checkpoint, device, random=settings.random_weights)
             self._encoder = Encoder(checkpoint, Loader(weights, store))
-            self.weights_id = weights.identity()
+            self._weights_id = weights.identity()
             self.pool = PagePool(pages, PageFormat(settings.page_size, 128, store.dtype, "nothing"), device)
             if device.type == "cuda":
                 self._get_ready()
                 self.pool.checksums([SPARE_PAGE])
         residency = Residency(store, self.pool, lambda: None, self._get_ready)
+        self.fingerprint = self.pool.layout() | {"weights": self._weights_id}
+        self.strips, self.depth = list[Strip](), 1
         self.controls = ModelControls(settings, checkpoint, store, residency, None, None)
 
-    def launch(self, step: Step) -> Launched:
+    def launch(self, step: Step, beside: Sequence[list[int]] = ()) -> Launched:
         if not self._store.on_device:
             raise RuntimeError("a step cannot run while memory is released")
         for seat in step.seats:

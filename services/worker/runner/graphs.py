@@ -15,6 +15,7 @@ _DECODE_ROWS = [1, 2, 4, 8, *range(16, 257, 16), *range(288, 513, 32)]
 _MIXED_TOKENS = [16, 32, 64, 128, 192, 256, 320, 384, 512, 640, 768, 896, 1024]
 _MIXED_SINGLES = [0, 32, 256]
 _MIXED_CHUNKS = 8
+MOST_PADDED_TOKENS = _MIXED_TOKENS[-1]
 
 
 def graph_shapes(most_rows: int, most_tokens: int) -> list[Shape]:

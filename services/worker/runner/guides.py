@@ -16,7 +16,6 @@ from ..batching.step import Fault, Processor, Seat
 from ..kernels.choice import kernels_for
 from .device import upload
 from .grammars import Grammars, problem_of
-from .inputs import Rows
 from .launched import Launched
 
 
@@ -66,12 +65,16 @@ class Guides:
             replayed=len(seat.tokens) == length,
         )
 
-    def of(self, rows: Rows) -> Guided:
-        """The guides of the rows that sample."""
+    def of(self, slots: np.ndarray) -> Guided:
+        """slots: [rows], negative where a row does not sample."""
         if not (seated := self._seated):
             return []
-        slots = np.where(rows.samples, rows.slots, -1).tolist()
-        return [(row, seated[slot]) for row, slot in enumerate(slots) if slot in seated]
+        return [(row, seated[slot]) for row, slot in enumerate(slots.tolist()) if slot in seated]
+
+    @staticmethod
+    def any_follows(guided: Guided) -> bool:
+        """Whether any of them needs the token before."""
+        return bool(_followers(guided))
 
     def steer(self, guided: Guided, logits: Tensor, is_copy: bool) -> Tensor:
         """logits: [rows, vocabulary], float32 if they are a copy."""

@@ -23,6 +23,12 @@ class Shape(NamedTuple):
     singles: int
     tiles: int
 
+    @classmethod
+    def of(cls, sizes: list[int]) -> "Shape":
+        """Of rows with these sizes."""
+        tiles = sum(-(-size // TILE_TOKENS) for size in sizes if size > 1)
+        return cls(sum(sizes), len(sizes), sizes.count(1), tiles)
+
 
 class Rows:
     """A step's rows as columns, each [rows]."""
@@ -42,6 +48,13 @@ class Rows:
         self.tiles = [tile[1:] for tile in sorted(tiles, reverse=True)]
         self.shape = Shape(int(self.sizes.sum()), len(rows), singles, len(tiles))
 
+    def sampling_slots(self) -> np.ndarray:
+        return np.where(self.samples, self.slots, -1)
+
+    def guessed(self) -> np.ndarray:
+        """Which rows go on from the row before."""
+        return (self.slots == np.roll(self.slots, 1)) & (self.starts == np.roll(self.starts, 1) + 1)
+
 
 class Inputs:
     """The page table, and the buffer that every batch is a view of."""
@@ -50,7 +63,7 @@ class Inputs:
         self, slots: int, pages_per_slot: int, most_tokens: int, device: torch.device, lanes: int = 1
     ) -> None:
         self.spare_slot = slots  # that of padding; all its pages are the spare page
-        self._device = device
+        self.device = device
         shape = lanes, slots + 1, pages_per_slot + -pages_per_slot % ALIGN
         self._table = torch.full(shape, SPARE_PAGE, dtype=torch.int32, device=device)
         largest = Shape(most_tokens, most_tokens, most_tokens, most_tokens)
@@ -87,13 +100,15 @@ class Inputs:
         chunks[singles:real] = rows.sizes[singles:]
         drawn[:] = draws.view(np.int32)
         where[:], pages[:] = list(cells), list(cells.values())
-        self._buffer[: len(words)].copy_(staged(words, self._device), non_blocking=True)
+        self._buffer[: len(words)].copy_(staged(words, self.device), non_blocking=True)
         if cells:
             self._table.view(-1).index_put_((self._buffer[sections[-2]],), self._buffer[sections[-1]])
         return self._buffer[sections[-3]].view(len(draws), DRAW_WORDS)
 
-    def batch(self, shape: Shape) -> Batch:
-        parts = [self._buffer[part] for part in _sections(shape, 0, 0)[:-3]]
+    def batch(self, shape: Shape, *, copy: bool = False) -> Batch:
+        sections = _sections(shape, 0, 0)[:-3]
+        buffer = self._buffer[: sections[-1].stop].clone() if copy else self._buffer
+        parts = [buffer[part] for part in sections]
         parts[4] = parts[4].view(shape.tiles, 2)
         return Batch(*[*parts, self._table[0], self._table])
 

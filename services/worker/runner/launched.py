@@ -29,10 +29,18 @@ class Launched(NamedTuple):
         """A sequence that has failed has a fault in every step that samples for it."""
         return self.failures
 
+    def extended(self) -> "Launched":
+        """The same, which lasts until all that has been queued since has run too."""
+        return self._replace(done=_now()) if self.done else self
+
 
 def end_step(device: torch.device, tokens: Tensor, scores: Scores, faults: list[Fault]) -> Launched:
     if device.type == "cpu":
         return Launched(tokens, None, scores, faults)
-    launched = Launched(tokens.to("cpu", non_blocking=True), torch.cuda.Event(blocking=True), scores, faults)
-    torch.cuda.current_stream().record_event(launched.done)
-    return launched
+    return Launched(tokens.to("cpu", non_blocking=True), _now(), scores, faults)
+
+
+def _now() -> torch.cuda.Event:
+    event = torch.cuda.Event(blocking=True)
+    torch.cuda.current_stream().record_event(event)
+    return event

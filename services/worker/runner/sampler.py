@@ -51,7 +51,7 @@ class Sampler:
         if draws["temperature"].any():
             keys = _mix(_mix(self._seeds[rows.slots]) + positions.astype(np.uint64))
             draws["key"] = keys.view(np.uint32).reshape(-1, 2)
-        draws["slot"] = np.where(rows.samples, rows.slots, -1)
+        draws["slot"] = rows.sampling_slots()
         draws["bans_stops"] = positions < self._stops_from[rows.slots]
         draws["penalised"] = (draws["penalised"] | draws["bans_stops"]) & rows.samples
         return draws

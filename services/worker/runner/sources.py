@@ -24,7 +24,7 @@ from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors
 
 from ..models.config import network
 from ..models.store import Store
-from .staging import StagedWeights, check_all, check_tensor, refusal, stage
+from .staging import StagedWeights, check_all, check_tensor, own_parts, refusal, stage
 
 _CONNECT_SECONDS = 5.0
 
@@ -51,7 +51,7 @@ def from_folder(store: Store, served: Checkpoint, override: str | None, folder: 
         raise refusal(str(error), "folder") from None
     for name, tensor in tensors.items():
         check_tensor(store, name, dtype_name(tensor.dtype), tensor.shape)
-    return stage(store, tensors, identity)
+    return stage(store, own_parts(store, tensors), identity)
 
 
 def _read_whole(paths: list[Path]) -> tuple[dict[str, torch.Tensor], str]:
@@ -68,7 +68,8 @@ def _read_whole(paths: list[Path]) -> tuple[dict[str, torch.Tensor], str]:
     return tensors, total.hexdigest()
 
 
-def from_broadcast(store: Store, broadcast: Broadcast, rank: int) -> StagedWeights:
+def receive(store: Store, broadcast: Broadcast, rank: int) -> dict[str, torch.Tensor]:
+    """Whole tensors, on the host."""
     check_all(store, broadcast.tensors)
     if broadcast.backend not in BACKENDS:
         raise refusal(f"backend {broadcast.backend!r} is not supported; supported: gloo, nccl", "backend")
@@ -79,7 +80,7 @@ def from_broadcast(store: Store, broadcast: Broadcast, rank: int) -> StagedWeigh
     if not broadcast.host or not 0 < broadcast.port < 65536:
         raise refusal(f"{broadcast.host}:{broadcast.port} is not the address of a store", "broadcast")
     try:
-        return stage(store, _receive(broadcast, rank, store.device))
+        return _receive(broadcast, rank, store.device)
     except (OSError, RuntimeError, UnicodeError) as error:
         reason = next(iter(str(error).splitlines()), "")
         message = f"the broadcast from {broadcast.host}:{broadcast.port} failed: {reason}"
@@ -134,7 +135,7 @@ def from_shared(store: Store, shared: SharedTensors) -> StagedWeights:
             tensors[name] = (
                 allocations[each.handle][each.offset : end].view(dtype).view(list(each.info.shape))
             )
-        return stage(store, tensors).watched()
+        return stage(store, own_parts(store, tensors)).watched()
     finally:  # or a traceback would keep the handles open
         allocations.clear()
         tensors.clear()

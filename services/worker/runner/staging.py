@@ -41,9 +41,7 @@ def refusal(message: str, field: str = "tensors") -> RequestError:
 
 
 def check_tensor(store: Store, name: str, dtype: str, shape: Iterable[int]) -> None:
-    known = store.named.get(store.tied.get(name, name))
-    expected = store.unused.get(name) if known is None else known.shape
-    if expected is None:
+    if (expected := store.whole_shape(name)) is None:
         raise refusal(f"the model has no weight {name!r}")
     if dtype not in DTYPES:
         raise refusal(f"weight {name} has dtype {dtype!r}; supported: {', '.join(DTYPES)}")
@@ -62,8 +60,13 @@ def check_all(store: Store, infos: Iterable[TensorInfo]) -> None:
         raise refusal("the update has no tensors")
 
 
+def own_parts(store: Store, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """What this rank holds of weights that have been checked."""
+    return {name: own for name, whole in tensors.items() if (own := store.own_part(name, whole)) is not None}
+
+
 def stage(store: Store, tensors: dict[str, Tensor], identity: str = "") -> StagedWeights:
-    """`tensors` have been checked."""
+    """`tensors` are from `own_parts`."""
     used = {name: tensor for name, tensor in tensors.items() if name in store.named}
     for alias, name in store.tied.items():
         if alias in tensors and not _same(used.setdefault(name, tensors[alias]), tensors[alias]):
@@ -75,38 +78,40 @@ class GatheredParts:
     def __init__(self, store: Store) -> None:
         self._store = store
         self._tensors: dict[str, Tensor] = {}
-        self._name = ""
+        self._seen: set[str] = set()
+        self._name, self._whole = "", torch.empty(0)
         self._unfilled = np.empty(0, np.uint8)  # the rest of that tensor
 
     def add(self, part: TensorPart) -> None:
         if part.HasField("info"):
-            self._check_filled()
+            self._keep_own_part()
             info = part.info
             check_tensor(self._store, info.name, info.dtype, info.shape)
-            if info.name in self._tensors:
+            if info.name in self._seen:
                 raise refusal(f"weight {info.name} is given twice")
-            tensor = self._tensors[info.name] = torch.empty(list(info.shape), dtype=DTYPES[info.dtype])
-            self._name, self._unfilled = info.name, tensor.view(-1).view(torch.uint8).numpy()
+            self._seen.add(info.name)
+            self._whole = torch.empty(list(info.shape), dtype=DTYPES[info.dtype])
+            self._name, self._unfilled = info.name, self._whole.view(-1).view(torch.uint8).numpy()
         elif not self._name:
             raise refusal("the first part of a tensor must have its info")
         data = np.frombuffer(part.data, np.uint8)
         if len(data) > len(self._unfilled):
-            raise refusal(f"weight {self._name} has more than its {self._tensors[self._name].nbytes} bytes")
+            raise refusal(f"weight {self._name} has more than its {self._whole.nbytes} bytes")
         self._unfilled[: len(data)] = data
         self._unfilled = self._unfilled[len(data) :]
 
     def finish(self) -> StagedWeights:
-        self._check_filled()
-        if not self._tensors:
+        self._keep_own_part()
+        if not self._seen:
             raise refusal("the update has no tensors")
-        tensors, self._tensors, self._name = self._tensors, {}, ""
+        tensors, self._tensors, self._seen, self._name = self._tensors, {}, set(), ""
         return stage(self._store, tensors)
 
-    def _check_filled(self) -> None:
+    def _keep_own_part(self) -> None:
         if missing := len(self._unfilled):
-            raise refusal(
-                f"weight {self._name} lacks {missing} of its {self._tensors[self._name].nbytes} bytes"
-            )
+            raise refusal(f"weight {self._name} lacks {missing} of its {self._whole.nbytes} bytes")
+        if self._name:
+            self._tensors |= own_parts(self._store, {self._name: self._whole})
 
 
 def _same(one: Tensor, other: Tensor) -> bool:

@@ -2,6 +2,8 @@
 
 import random
 from collections import Counter, deque
+from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -10,7 +12,7 @@ from kvbaton.worker.batching.sequence import Sequence, State
 from kvbaton.worker.batching.step import Sampling
 from kvbaton.worker.cache.pages import FIRST_PAGE
 from kvbaton.worker.cache.prefix import PageCache
-from tests.toy_model import ToyModel, footprints, kv_of, reference
+from tests.toy_model import LAYERS, ToyModel, footprints, kv_of, reference
 
 STOP = frozenset(range(15))
 TAIL = 10**6  # in place of a page's index in its sequence
@@ -27,13 +29,27 @@ class World:
         limits = Limits(
             rng.randint(1, 8), rng.choice([1, 3, 8, 64]), rng.choice([0, 0, 2, 50]), rng.choice([0, 5, 99])
         )
-        self.planner = Planner(PageCache(self.pages, footprint, keep=rng.random() < 0.8), limits)
+        speculation = None
+        if seed % 2:
+            limits = replace(
+                limits, overlaps=rng.random() < 0.8, layers=LAYERS, layerwise_tokens=rng.choice([0, 1, 2])
+            )
+            if not footprint.state_pages:
+                speculation = SimpleNamespace(
+                    most=rng.randint(1, 5), wanted=lambda _: rng.random() < 0.7, guess=self.guess
+                )
+        cache = PageCache(self.pages, footprint, keep=rng.random() < 0.8, lookahead=int(seed % 4 == 1))
+        self.planner = Planner(cache, limits, speculation)
         self.model = ToyModel(self.pages, footprint)
-        self.depth = rng.choice([1, 2])
+        self.depth = rng.choice([1, 2, 3])
         self.launched, self.results = deque(), deque()
         self.live, self.reads = {}, []
         self.endings, self.seen = Counter(), Counter()
         self.arrived = 0
+
+    def guess(self, sequence, most):
+        right = self.live[sequence][len(sequence.tokens) :] + [50] * most
+        return [token + (self.rng.random() < 0.3) for token in right[: self.rng.randint(0, most)]]
 
     def arrive(self):
         rng, capacity = self.rng, self.footprint.longest(self.pages, self.pages * self.size)
@@ -125,6 +141,8 @@ class World:
             self.launched.append(step)
             self.seen["swap in"] += bool(step.swap_in)
             self.seen["restore"] += bool(step.restores)
+            self.seen["guesses"] += step.guesses
+            self.seen["turns"] += bool(step.layers)
         if self.launched and rng.random() < 0.7:
             self.results.append(self.model.run(self.launched.popleft()))
         if self.results and rng.random() < 0.7:
@@ -150,7 +168,8 @@ class World:
         shared = {page for each in admitted for page in each.pages[: each.shared]}
         late = [page for each, pages, _ in self.reads if each.state is State.REMOVED for _, page in pages]
         kept = {*cache.snapshots.idle, *(each for _, each in self.planner._restores)}
-        kept.update(each for plan in self.planner.in_flight for each in plan.snapshots)
+        plans = filter(None, [*self.planner.in_flight, self.planner._turns.halted])
+        kept.update(each for plan in plans for each in plan.snapshots)
         everything = [
             *(page for each in kept for page in each.pages),
             *late,
@@ -190,6 +209,8 @@ def test_every_request_ends_once_with_the_right_tokens_and_nothing_leaks(kind):
         assert world.planner.leaks() == {}
         seen += world.seen + Counter(retractions=world.planner.retractions)
     assert all(
-        seen[event] > 5 for event in ("finished", "handed off", "late read", "swap in", "retractions")
+        seen[event] > 5
+        for event in ("finished", "handed off", "late read", "swap in", "retractions", "turns")
     ), seen
     assert (seen["restore"] > 5) == (kind != "full")
+    assert (seen["guesses"] > 100) == (kind != "recurrent")

@@ -14,12 +14,12 @@ CPU = torch.device("cpu")
 def mixed_storage(window=9, extra=5, rows=7, latent=24):
     storage = Storage(4, torch.bfloat16)
     for index in range(7):
-        storage.kv(2, 8, window=window if index % 4 else 0)
-    storage.kv(1, latent, planes=1)
-    storage.per_page(extra, dtype=torch.float32)
+        storage.kv(f"kv {index}", range(2), 8, window=window if index % 4 else 0)
+    storage.kv("latent", range(1), latent, planes=1)
+    storage.per_page("extra", range(1), extra)
     for _ in range(2):
-        storage.state(rows, 3, 10, dtype=torch.float32)
-        storage.state(3, 50)
+        storage.state("matrices", rows, 30, {})
+        storage.state("past", 3, 50, {})
     storage.arrange()
     storage.pool = PagePool(storage.footprint.pages(4), storage.format, CPU)
     return storage
@@ -28,7 +28,7 @@ def mixed_storage(window=9, extra=5, rows=7, latent=24):
 def test_no_two_claims_share_a_byte():
     storage = mixed_storage()
     footprint, slot = storage.footprint, torch.tensor([0])
-    assert footprint == Footprint(4, True, 9, 2, 3)
+    assert footprint == Footprint(4, True, 9, 2, 4)
     table = footprint.state_lane + torch.arange(footprint.state_pages)[None]
     parts = [kv.view[kv.lane, :, kv.layer] for kv in storage.kvs] + [
         extra.view[0] for extra in storage.extras

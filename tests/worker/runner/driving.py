@@ -93,7 +93,7 @@ class Driver:
 
 def pad_steps(runner):
     """Pad the steps of a runner without graphs as graphs would."""
-    runner._graphs.shapes = graph_shapes(8, runner.chunk_tokens)
+    runner.steps.graphs.shapes = graph_shapes(8, runner.chunk_tokens)
 
 
 def check_logits(runner, oracle, length=100, tolerance=1e-4):

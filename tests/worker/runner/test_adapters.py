@@ -71,7 +71,7 @@ def test_adapters_match_in_steps_that_are_padded_as_for_graphs(root, expected):
     runner = open_runner(root / "model", max_adapters=3, max_adapter_rank=20, chunk_tokens=1300)
     for place, name in enumerate(ADAPTERS, 1):
         runner.controls.load_adapter(place, root / name)
-    runner._graphs.shapes = graph_shapes(8, 1300)
+    runner.steps.graphs.shapes = graph_shapes(8, 1300)
     check(runner, expected)
 
 

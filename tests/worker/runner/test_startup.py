@@ -63,7 +63,7 @@ def test_the_weights_id_depends_on_values_and_not_on_sharding(tmp_path, folder):
     save_tiny_model(tmp_path / "sharded", "qwen3", max_shard_size="50KB")
     save_tiny_model(tmp_path / "other", "qwen3", seed=1)
     whole, sharded, other = (
-        open_runner(p).weights_id for p in (folder, tmp_path / "sharded", tmp_path / "other")
+        open_runner(p).fingerprint["weights"] for p in (folder, tmp_path / "sharded", tmp_path / "other")
     )
     assert whole == sharded != other
 

@@ -2,12 +2,13 @@
 
 A family's file has `MODEL_TYPES`, those of its text configs, and `load(checkpoint, loader) -> Decoder`.
 `kvbaton/model_config.py` lists the architectures, because the tokenizer must know them without torch.
-`load` makes `Parts`, and from them a `Layer` of two blocks for each layer: a `Mixer` and a `Feed` (layer.py).
+`load` makes `Parts`, and from them a `Layer` of two blocks for each of `parts.layers()`: a `Mixer` and a `Feed`.
 
 Loading
 - `load` runs twice: first on the meta device, to check the config and add up the weights. So compute
   nothing from a weight's values there. Nor keep anything derived from them: weights are updated in place.
-- Take every weight from `parts.loader`, under its name and in its shape in the checkpoint.
+- Take every weight from `parts.loader`, under its name and in its shape in the checkpoint. A block asks
+  `parts.ranks` for its share of heads, width or experts, and loads only that.
 - Refuse what the config asks for and the code does not do, with `parts.require` or a `StartupError`.
 - A config without a `transformers` class is a plain namespace, with no defaults for missing fields.
 

@@ -9,9 +9,9 @@ from ..decoder import Decoder
 from ..experts import Experts
 from ..latent import LatentAttention
 from ..layer import Feed, plain_layer
+from ..loader import Loader
 from ..mlp import GatedMlp
 from ..parts import Parts
-from ..store import Loader
 
 MODEL_TYPES = ("deepseek_v3",)
 
@@ -22,7 +22,7 @@ def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
     parts.require("topk_method", "noaux_tc", None)
     parts.require("moe_layer_freq", 1, None)
     layers = []
-    for index, name in enumerate(parts.layer_names()):
+    for index, name in parts.layers():
         feed: Feed = (
             GatedMlp(parts, name) if index < parts.config.first_k_dense_replace else _experts(parts, name)
         )

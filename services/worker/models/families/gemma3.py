@@ -7,9 +7,9 @@ from kvbaton.checkpoint import Checkpoint
 from ..attention import Attention
 from ..decoder import Decoder, Multipliers
 from ..layer import Branch, Layer
+from ..loader import Loader
 from ..mlp import GatedMlp
 from ..parts import Parts
-from ..store import Loader
 
 MODEL_TYPES = ("gemma3_text",)
 
@@ -19,17 +19,17 @@ def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
     parts.require("attn_logit_softcapping", None)
     parts.require("final_logit_softcapping", None)
     parts.require("use_bidirectional_attention", False, None)
-    config, layers = parts.config, []
-    for name, window, kind in zip(parts.layer_names(), parts.windows(), config.layer_types, strict=True):
+    config, windows, layers = parts.config, parts.windows(), []
+    for index, name in parts.layers():
         attention = Attention(
             parts,
             name,
-            parts.rotations(rope=config.rope_parameters[kind]),
+            parts.rotations(rope=config.rope_parameters[config.layer_types[index]]),
             qkv_bias=config.attention_bias,
             out_bias=config.attention_bias,
             qk_norm=True,
             scale=parts.count("query_pre_attn_scalar") ** -0.5,
-            window=window,
+            window=windows[index],
         )
         first, second = (
             Branch(parts.norm(f"{name}{before}_layernorm"), after=parts.norm(f"{name}{after}_layernorm"))

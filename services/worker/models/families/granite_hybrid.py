@@ -8,10 +8,10 @@ from ..attention import Attention
 from ..decoder import Decoder, Multipliers
 from ..experts import Experts
 from ..layer import Feed, Mixer, plain_layer
+from ..loader import Loader
 from ..mlp import GatedMlp
 from ..parts import Parts
 from ..recurrent import mamba2
-from ..store import Loader
 
 MODEL_TYPES = ("granitemoehybrid",)
 
@@ -25,8 +25,8 @@ def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
         _factor(parts, "residual_multiplier"),
     )
     layers = [
-        plain_layer(parts, name, _mixer(parts, name, kind), _feed(parts, name), scale)
-        for name, kind in zip(parts.layer_names(), kinds, strict=True)
+        plain_layer(parts, name, _mixer(parts, name, kinds[index]), _feed(parts, name), scale)
+        for index, name in parts.layers()
     ]
     inputs, divisor = _factor(parts, "embedding_multiplier"), _factor(parts, "logits_scaling")
     return Decoder(parts, layers, Multipliers(inputs=inputs, logits=1 / divisor))

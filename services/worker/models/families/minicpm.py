@@ -13,9 +13,9 @@ from ...kernels.sparse_ref import COARSE, Sparsity
 from ..attention import Attention
 from ..decoder import Decoder, Multipliers
 from ..layer import plain_layer
+from ..loader import Loader
 from ..mlp import GatedMlp
 from ..parts import Parts
-from ..store import Loader
 
 MODEL_TYPES = ("minicpm",)
 _DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "attention_bias": False}
@@ -34,13 +34,13 @@ _MOST_BLOCKS = 4096  # one program ranks them all
 
 def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
     parts = Parts(checkpoint, loader)
-    config, names = parts.config, parts.layer_names()
+    config = parts.config
     vars(config).update(_DEFAULTS | vars(config))
     parts.require("num_experts", None, 0)
     sparsity = read_sparsity(getattr(config, "sparse_config", None), checkpoint.context_length)
     biases = dict.fromkeys(("qkv_bias", "out_bias"), config.attention_bias)
-    depth, layers = _number(config, "scale_depth") / math.sqrt(len(names)), []
-    for name in names:
+    depth, layers = _number(config, "scale_depth") / math.sqrt(parts.count("num_hidden_layers")), []
+    for _, name in parts.layers():
         attention = (
             SparseAttention(parts, name, sparsity, **biases)
             if sparsity
@@ -55,7 +55,7 @@ def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
 
 class SparseAttention(Attention):
     def __init__(self, parts: Parts, name: str, sparsity: Sparsity, **options: Any) -> None:
-        super().__init__(parts, name, parts.rotations(), **options)
+        super().__init__(parts, name, parts.rotations(), whole_groups=True, **options)
         if self.dim.bit_count() != 1 or not 16 <= self.dim <= 128 or self.heads > 16 * self.kv_heads:
             raise StartupError(
                 "sparse attention needs a head size of 16, 32, 64 or 128 and at most 16 heads to a KV head, "
@@ -63,7 +63,7 @@ class SparseAttention(Attention):
             )
         self._sparsity, self._sparse = sparsity, parts.pair("sparse")
         self._means = parts.storage.per_page(
-            self.kv_heads, sum(sparsity.slots(parts.storage.page_size)), self.dim
+            name, self.own_kv, sum(sparsity.slots(parts.storage.page_size)), self.dim
         )
 
     def attend(self, queries: Tensor, batch: Batch) -> Tensor:

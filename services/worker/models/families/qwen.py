@@ -5,9 +5,9 @@ from kvbaton.checkpoint import Checkpoint
 from ..attention import Attention
 from ..decoder import Decoder
 from ..layer import plain_layer
+from ..loader import Loader
 from ..mlp import GatedMlp
 from ..parts import Parts
-from ..store import Loader
 
 MODEL_TYPES = ("qwen2", "qwen3")
 
@@ -15,8 +15,8 @@ MODEL_TYPES = ("qwen2", "qwen3")
 def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
     parts = Parts(checkpoint, loader)
     third = parts.config.model_type == "qwen3"
-    bias, layers = third and parts.config.attention_bias, []
-    for name, window in zip(parts.layer_names(), parts.windows(), strict=True):
+    bias, windows, layers = third and parts.config.attention_bias, parts.windows(), []
+    for index, name in parts.layers():
         attention = Attention(
             parts,
             name,
@@ -24,7 +24,7 @@ def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
             qkv_bias=bias or not third,
             out_bias=bias,
             qk_norm=third,
-            window=window,
+            window=windows[index],
         )
         layers.append(plain_layer(parts, name, attention, GatedMlp(parts, name)))
     return Decoder(parts, layers)

@@ -7,9 +7,9 @@ from ..attention import Attention
 from ..decoder import Decoder
 from ..experts import Experts
 from ..layer import Feed, plain_layer
+from ..loader import Loader
 from ..mlp import GatedMlp
 from ..parts import Parts
-from ..store import Loader
 
 MODEL_TYPES = ("qwen3_moe",)
 
@@ -21,7 +21,7 @@ def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
         config.attention_bias,
         0 if config.sliding_window is None else parts.count("sliding_window"),
     )
-    for index, name in enumerate(parts.layer_names()):
+    for index, name in parts.layers():
         attention = Attention(
             parts, name, parts.rotations(), qkv_bias=bias, out_bias=bias, qk_norm=True, window=window
         )

@@ -7,10 +7,10 @@ from ..attention import Attention
 from ..decoder import Decoder
 from ..experts import Experts
 from ..layer import Feed, Mixer, plain_layer
+from ..loader import Loader
 from ..mlp import GatedMlp
 from ..parts import Parts
 from ..recurrent import delta_net
-from ..store import Loader
 
 MODEL_TYPES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 
@@ -26,8 +26,8 @@ def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
         parts.require("norm_topk_prob", True, None)
     kinds = parts.layer_types("linear_attention", "full_attention")
     layers = [
-        plain_layer(parts, name, _mixer(parts, name, kind), _feed(parts, name, index))
-        for index, (name, kind) in enumerate(zip(parts.layer_names(), kinds, strict=True))
+        plain_layer(parts, name, _mixer(parts, name, kinds[index]), _feed(parts, name, index))
+        for index, name in parts.layers()
     ]
     return Decoder(parts, layers)
 

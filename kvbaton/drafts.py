@@ -1,0 +1,38 @@
+"""Finds the draft model that `--speculate` names. Needs no torch."""
+
+from pathlib import Path
+
+from .checkpoint import Checkpoint, download
+from .errors import StartupError
+from .model_config import read_model_config
+from .settings import EngineSettings
+
+
+def looks_up(settings: EngineSettings) -> bool:
+    """Whether guesses come from the sequence itself."""
+    return (settings.speculate or "").strip().lower() == "ngram"
+
+
+def open_draft(settings: EngineSettings, target: Checkpoint) -> Checkpoint | None:
+    if not (name := settings.speculate):
+        return None
+    if not target.generates:
+        raise StartupError("--speculate needs a model that generates")
+    if looks_up(settings):
+        return None
+    folder, commit = Path(name).expanduser(), None
+    if not folder.is_dir():
+        folder = download(name, None, ["*.json"])
+        commit = folder.name
+    config = read_model_config(folder, None)
+    eagle3 = "draft_vocab_size" in config or "eagle3" in str(config.get("architectures")).lower()
+    if not eagle3 or config.get("model_type") != "llama" or config.get("num_hidden_layers") != 1:
+        raise StartupError(
+            f"--speculate takes ngram or an EAGLE-3 draft, which is one layer of type llama; {name!r} is neither"
+        )
+    draft = Checkpoint(folder, commit, config, target.context_length)
+    if not settings.random_weights:
+        if commit:
+            download(name, commit, ["model*.safetensors"])
+        draft.weight_files()
+    return draft

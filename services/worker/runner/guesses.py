@@ -1,0 +1,58 @@
+"""Checks guessed tokens. A guess is a row of one token that follows a row of the same slot.
+
+Every row is sampled with the noise of its own position, and a guess stands while it equals the sample
+before it. So the output is what it would be without guesses.
+"""
+
+from functools import partial
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..batching.step import REJECTED, Fault
+from .device import upload
+from .guides import Guides, faults_of
+from .inputs import Rows
+from .launched import end_step
+from .sampler import Sampler
+from .scores import Scores
+
+
+def kept_rows(rows: Rows, fed: Tensor, sampled: Tensor) -> Tensor:
+    """fed, sampled: each row's token, and the one after it. Returns whether no guess up to the row was wrong."""
+    runs = np.maximum.accumulate(np.where(rows.guessed(), 0, np.arange(len(fed))))
+    misses = (fed != sampled.roll(1)).cumsum(0)
+    return misses == misses.index_select(0, upload(runs, fed.device))
+
+
+def marked(tokens: Tensor, kept: Tensor | None) -> Tensor:
+    return tokens if kept is None else torch.where(kept, tokens, REJECTED)
+
+
+def sample_in_turn(
+    sampler: Sampler,
+    guides: Guides,
+    rows: Rows,
+    fed: Tensor,
+    logits: Tensor,
+    draws: np.ndarray,
+    on_device: Tensor,
+) -> tuple[Tensor, list[Fault]]:
+    """For penalties, grammars and processors, which must see each token that stands and no other.
+
+    The rows after a wrong guess are not sampled.
+    """
+    guessed, given = [*rows.guessed().tolist(), False], fed.tolist()
+    tokens, faults = torch.zeros_like(fed), list[Fault]()
+    turn = [row for row in range(len(given)) if not guessed[row]]
+    while turn:
+        index, guided = upload(np.array(turn), fed.device), guides.of(rows.sampling_slots()[turn])
+        steer = partial(guides.steer, guided) if guided else None
+        tokens[index] = drawn = sampler.sample(logits[index], draws[turn], on_device[index], steer)
+        faults += [fault._replace(row=turn[fault.row]) for fault in faults_of(guided)]
+        launched = end_step(fed.device, drawn, Scores([]), [])
+        guides.expect(guided, launched)
+        outcomes = zip(turn, launched.wait(), strict=True)
+        turn = [row + 1 for row, token in outcomes if guessed[row + 1] and given[row + 1] == token]
+    return tokens, faults

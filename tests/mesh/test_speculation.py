@@ -1,0 +1,163 @@
+"""Guesses change no output, and a draft's are those of its uncached reference wherever the request runs."""
+
+import asyncio
+import json
+import shutil
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from kvbaton.client import request
+from kvbaton.errors import StartupError
+from kvbaton.worker import metrics
+from kvbaton.worker.batching.plan import Plan
+from scripts.draft.texts import answer
+from scripts.draft.training import train
+from tests import tiny_hybrids
+from tests.mesh.rig import eventually
+from tests.mesh.test_families import FAMILIES, ask, check
+from tests.mesh.test_ranks import replace
+from tests.tiny_models import save_tiny_model
+from tests.worker.runner.driving import random_tokens
+
+GUESSES, LENGTH = 3, 40
+ALWAYS = {"door": {"skip_tokenizer": True}, "speculate_backoff": False, "chunk_tokens": 37}
+
+
+@pytest.fixture(scope="module")
+def pair(tmp_path_factory):
+    """A model of 8 layers, so that its three taps differ, and a briefly trained draft with a small vocabulary."""
+    folder = tmp_path_factory.mktemp("drafted")
+    model = save_tiny_model(folder / "model", "llama", num_hidden_layers=8, initializer_range=0.04)
+    model.requires_grad_(False)
+    texts = list(answer(model, [random_tokens(8, 100 + seed) for seed in range(128)], 40, (), 128))
+    (draft := train(model, texts, 200, 4)).save(folder / "draft")
+    return SimpleNamespace(folder=folder / "model", draft=str(folder / "draft"), model=model, reference=draft)
+
+
+@torch.no_grad()
+def reference_tally(pair, prompt, output):
+    """(steps, guesses, right ones) after the first token, by the draft's plain form."""
+    tokens = torch.tensor([[*prompt, *output]])
+    states = pair.model(tokens, output_hidden_states=True).hidden_states
+    found = pair.reference(torch.cat([states[2], states[4], states[5]], 2), tokens, GUESSES)
+    guesses = [pair.reference.known[(each[0] @ pair.reference.head.T).argmax(1)] for each in found]
+    known, tally = len(prompt) + 1, torch.zeros(3, dtype=torch.int64)
+    while known < tokens.shape[1]:
+        count = min(GUESSES, tokens.shape[1] - known - 1)
+        right = next((at for at in range(count) if guesses[at][known - 2] != tokens[0, known + at]), count)
+        tally += torch.tensor([1, count, right])
+        known += 1 + right
+    return tally.tolist()
+
+
+def tally():
+    counters = metrics.DECODE_TURNS.labels("true"), metrics.GUESSED_TOKENS, metrics.ACCEPTED_TOKENS
+    return torch.tensor([int(counter._value.get()) for counter in counters])
+
+
+async def test_a_draft_guesses_as_its_reference_after_chunks_a_hit_a_swap_and_a_handoff(real, pair):
+    await real.serve(pair.folder, "p1", "d1", speculate=pair.draft, reserve_tokens=0, **ALWAYS)
+    long = random_tokens(96)
+    prompts = [long[:1], long[:16], long[:64], long, long, [*long[:48], 7, 7], [*long[:48], 7]]
+
+    async def guessed_right(prompt):
+        before = tally()
+        (found,) = await real.client.generate_batch([ask(prompt, LENGTH)])
+        check(pair.model, prompt, found)
+        assert (tally() - before).tolist() == reference_tally(pair, prompt, found.token_ids), len(prompt)
+        return found
+
+    before = tally()
+    # A page is reused only if the token after it is the same too.
+    assert [(await guessed_right(each)).cached_tokens for each in prompts] == [0, 0, 0, 48, 80, 32, 48]
+    steps, guesses, right = (tally() - before).tolist()
+    assert 1.3 * steps < steps + right < steps + guesses
+
+    decode = real.workers["d1"]
+    decode.model.delay, decode.model.computed_tokens = 0.05, 0
+    swapped = asyncio.ensure_future(guessed_right(long[:70]))
+    await eventually(lambda: decode.model.computed_tokens > 8)
+    plan = decode.planner.plan
+
+    def retract_once():
+        if not decode.planner.in_flight:
+            decode.planner.plan, swap = plan, Plan()
+            decode.planner._retract(next(iter(decode.planner.admitted)), swap)
+            decode.planner.in_flight.append(swap)
+            return swap.step
+
+    decode.planner.plan, decode.model.delay = retract_once, 0
+    assert (await swapped).retractions == 1
+
+    await replace(real, "p1", "p2", pp=2)
+    await replace(real, "d1", "d2", tp=2)
+    await guessed_right(random_tokens(80, 1))
+    await real.drain("p2")
+    await eventually(lambda: real.dispatcher.fleet.workers == 1)
+    await guessed_right(random_tokens(80, 2))
+
+
+async def test_greedy_and_seeded_output_and_stops_are_the_same_with_a_draft(real, pair):
+    await real.serve(pair.folder, "p1", "d1", door={"skip_tokenizer": True})
+    requests = [
+        request(random_tokens(3 + 9 * seed, seed), max_tokens=LENGTH, ignore_eos=True, seed=seed, **options)
+        for seed in range(6)
+        for options in (
+            {"temperature": 0},
+            {"temperature": 0.1, "top_k": 5},
+            {"temperature": 0, "frequency_penalty": 0.02},
+        )
+    ]
+    for each, plain in zip(requests[::3], (await real.client.generate_batch(requests))[::3], strict=True):
+        each.stop_token_ids.append(plain.token_ids[-1])
+    expected = await real.client.generate_batch(requests)
+    options = {"speculate": pair.draft, "speculate_backoff": False, "max_running": 8}
+    for name in ("p", "d"):
+        await real.add(f"{name}2", **options)
+    for name in ("p", "d"):
+        await real.drain(f"{name}1")
+    await eventually(lambda: real.dispatcher.fleet.workers == 2)
+    before, found = tally(), await real.client.generate_batch(requests)
+    assert [(each.token_ids, each.finish_reason) for each in found] == [
+        (each.token_ids, each.finish_reason) for each in expected
+    ]
+    assert (tally() - before)[2] > 50 and real.workers["d2"].report().load.pages_received
+
+
+@pytest.mark.parametrize("family", ["gemma3", "mistral", "minicpm", "deepseek_v3", "gpt2"])
+async def test_looked_up_guesses_leave_no_trace_in_any_kind_of_cache(real, tmp_path, family):
+    model = FAMILIES[family][0](tmp_path)
+    await real.serve(tmp_path, "p1", "d1", speculate="NGram", speculate_tokens=5, **ALWAYS)
+    few = ask(prompt := random_tokens(75, vocabulary=3), 50)
+    few.logit_bias.update(dict.fromkeys(range(3), 50))  # with three tokens, some guesses are right
+    before, (found,) = tally(), await real.client.generate_batch([few])
+    check(model, prompt, found)
+    _, guesses, right = (tally() - before).tolist()
+    assert 0 < right < guesses
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"vocab_size": 400}, "draft is for a vocabulary of 400, and the model's is 320"),
+        ({"target_hidden_size": 96}, "hidden size of 96"),
+        ({"num_hidden_layers": 2}, "takes ngram or an EAGLE-3 draft"),
+        (
+            {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 3, 7]}},
+            r"layers \[1, 4, 8\], and the model has 8",
+        ),
+    ],
+)
+async def test_a_draft_that_does_not_fit_is_refused(real, pair, tmp_path, change, message):
+    config = shutil.copytree(pair.draft, tmp_path / "draft") / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | change))
+    with pytest.raises(StartupError, match=message):
+        await real.serve(pair.folder, "u1", speculate=str(config.parent))
+
+
+async def test_a_recurrent_model_is_refused(real, tmp_path):
+    tiny_hybrids.save_tiny(tmp_path, "qwen3_5")
+    with pytest.raises(StartupError, match="cannot take a wrong guess back"):
+        await real.serve(tmp_path, "u1", speculate="ngram")
