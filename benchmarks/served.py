@@ -8,9 +8,12 @@ import subprocess
 import sys
 import tempfile
 import time
+import urllib.request
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Self, TypeVar
+
+from prometheus_client.parser import text_string_to_metric_families
 
 from kvbaton.client import Client
 from kvbaton.v1.admin_pb2 import WorkerStatus
@@ -34,6 +37,17 @@ def wait_until(condition: Callable[[], T], timeout: float = 60) -> T:
             raise TimeoutError(f"the condition did not come true in {timeout} s")
         time.sleep(0.05)
     return result
+
+
+def metrics(address: str) -> dict[str, float]:
+    """Each sample's value by name, summed over its labels."""
+    with urllib.request.urlopen(f"http://{address.removeprefix('http://')}/metrics", timeout=10) as response:
+        families = text_string_to_metric_families(response.read().decode())
+    values: dict[str, float] = {}
+    for family in families:
+        for sample in family.samples:
+            values[sample.name] = values.get(sample.name, 0) + sample.value
+    return values
 
 
 class Served:

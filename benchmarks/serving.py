@@ -25,6 +25,7 @@ from kvbaton.loadgen import Report, Spread, Workload, run_load
 from .features import ADAPTERS, compare, release, used_mib
 from .served import Served, wait_until
 from .shapes import DENSE_SHAPES, write_model
+from .speculation import step_cost
 
 Figures = dict[str, Any]
 Serve = Callable[..., Served]
@@ -120,6 +121,10 @@ def features(serve: Serve, sizes: Sizes) -> Figures:
         return figures | release(mesh, unused) | {"start_s": mesh.start_seconds}
 
 
+def speculation(serve: Serve, sizes: Sizes) -> Figures:
+    return step_cost(serve, sizes.short_prompt, sizes.output)
+
+
 def drain(serve: Serve, sizes: Sizes) -> Figures:
     with serve("--prefill", 0, "--decode", 2, "--peer-timeout", 2) as mesh:
         return uvloop.run(_drain(mesh, sizes))
@@ -170,7 +175,7 @@ async def _drain(mesh: Served, sizes: Sizes) -> Figures:
     }
 
 
-PARTS = {part.__name__: part for part in (split, unified, unchecked, drain, features)}
+PARTS = {part.__name__: part for part in (split, unified, unchecked, drain, features, speculation)}
 
 
 def summary(results: dict[str, Figures]) -> str:

@@ -28,6 +28,10 @@ SHAPES: dict[str, dict[str, Any]] = {
     "tiny": _QWEN3
     | {"num_hidden_layers": 2, "hidden_size": 64, "num_attention_heads": 4, "intermediate_size": 128}
     | {"num_key_value_heads": 2, "head_dim": 16, "vocab_size": 1024, "initializer_range": 0.1},
+    # No real model either: deep and yet light enough for long prompts on a CPU.
+    "slim": _QWEN3
+    | {"num_hidden_layers": 16, "hidden_size": 128, "num_attention_heads": 2, "intermediate_size": 384}
+    | {"num_key_value_heads": 1, "head_dim": 32, "vocab_size": 1024},
     "qwen3-30b-a3b": _QWEN3
     | {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "num_key_value_heads": 4}
     | {"num_hidden_layers": 48, "hidden_size": 2048, "num_attention_heads": 32, "intermediate_size": 6144}
@@ -114,6 +118,17 @@ def write_model(folder: Path, shape: str) -> None:
     _tokenizer(SHAPES[shape]["vocab_size"]).save(str(folder / "tokenizer.json"))
     options = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _CHAT_TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(options, indent=2))
+
+
+def write_draft(folder: Path, model: Path) -> None:
+    """The config of an EAGLE-3 draft for this model, with the 32,000 tokens that published ones know."""
+    target = json.loads((model / "config.json").read_text())
+    kept = {
+        name: value for name, value in target.items() if name in _QWEN3 or name.endswith(("_size", "_heads"))
+    }
+    own = {"architectures": ["LlamaForCausalLMEagle3"], "model_type": "llama", "num_hidden_layers": 1}
+    own["draft_vocab_size"] = min(32000, target["vocab_size"])
+    (folder / "config.json").write_text(json.dumps(kept | own, indent=2))
 
 
 def _tokenizer(size: int) -> Tokenizer:

@@ -23,7 +23,16 @@ RESERVED = {
     *("http_port", "grpc_port", "served_model_name", "connection_age", "records"),
 }
 # Roles that differed in one of these could not be paired, or not for every adapter.
-FINGERPRINTED = {"dtype", "page_size", "checksums", "random_weights", "max_adapters", "max_adapter_rank"}
+FINGERPRINTED = {
+    "dtype",
+    "page_size",
+    "checksums",
+    "random_weights",
+    "max_adapters",
+    "max_adapter_rank",
+    "speculate",
+}
+
 
 TEXT: Schema = {"type": "string"}
 SWITCH: Schema = {"type": "boolean"}
@@ -77,7 +86,8 @@ def worker(without: set[str]) -> Schema:
     return pods(
         maxReplicas=whole(1),
         settings=flags(settings.EngineSettings, without),
-        gpu=block(resource=TEXT | {"minLength": 1}, count=whole(0, 2)),
+        gpu=block(resource=TEXT | {"minLength": 1}, count=whole(0, 128)),
+        ranks=block(tp=whole(1, 64), pp=whole(1, 64), dp=whole(1, 64)),
         rdma=block(resource=TEXT, networks=TEXT),
         sharedMemory=SIZE,
         startupSeconds=whole(10, 86400),

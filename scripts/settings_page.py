@@ -17,7 +17,7 @@ INTRO = """\
 Each flag can also be set by a variable: `--kv-tokens` is `KVBATON_KV_TOKENS`. The flag wins. Give keys and
 tokens by variable, since other users of a machine can see flags. A switch has a `--no-` form.
 
-`kvbaton serve` takes the flags of every section down to "Worker", and those of its own.
+`kvbaton serve` takes the flags of every section down to "Worker", and of those that name it.
 """
 
 

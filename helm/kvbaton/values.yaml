@@ -76,8 +76,10 @@ worker:
   settings: {}
   gpu:
     resource: nvidia.com/gpu
-    # For each pod: 1, or 0 to run on CPUs. A pair shares 1, or has one each with 2.
+    # For each pod: one for each rank, or 0 to run on CPUs. A pair of equal sizes can share one worker's GPUs.
     count: 1
+  # For a model larger than one GPU. A worker has tp × pp × dp ranks, all in its pod; pp is for prefill only.
+  ranks: {tp: 1, pp: 1, dp: 1}
   rdma:
     # The RDMA device plugin's resource, such as rdma/ib. Setting it also adds IPC_LOCK.
     resource: ""
@@ -95,7 +97,7 @@ worker:
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 
-# In the split layout, what differs from `worker` for one role.
+# In the split layout, what differs from `worker` for one role. In a pair, only `ranks` can.
 prefill: {}
 decode: {}
 

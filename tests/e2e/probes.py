@@ -1,13 +1,11 @@
 """Ways to look at a running mesh from outside."""
 
 import subprocess
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
 
 import grpc
 import psutil
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
-from prometheus_client.parser import text_string_to_metric_families
 
 from benchmarks.served import KVBATON
 
@@ -19,17 +17,6 @@ def kvbaton(*arguments, **options):
     return subprocess.run(
         [*KVBATON, *map(str, arguments)], capture_output=True, text=True, timeout=200, **options
     )
-
-
-def metrics(address):
-    """Each sample's value by name, summed over its labels."""
-    with urllib.request.urlopen(f"http://{address.removeprefix('http://')}/metrics", timeout=10) as response:
-        families = text_string_to_metric_families(response.read().decode())
-    values = {}
-    for family in families:
-        for sample in family.samples:
-            values[sample.name] = values.get(sample.name, 0) + sample.value
-    return values
 
 
 def alive(pid):

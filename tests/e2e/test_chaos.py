@@ -4,8 +4,8 @@ import signal
 import pytest
 
 from benchmarks import chaos, oracle, placement, serving
-from benchmarks.served import Served, wait_until
-from tests.e2e.probes import ON_CPU, kvbaton, metrics
+from benchmarks.served import Served, metrics, wait_until
+from tests.e2e.probes import ON_CPU, kvbaton
 
 
 @pytest.fixture(scope="module")

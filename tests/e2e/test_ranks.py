@@ -6,8 +6,8 @@ import psutil
 import pytest
 
 from benchmarks.oracle import greedy
-from benchmarks.served import Served, wait_until
-from tests.e2e.probes import ON_CPU, metrics
+from benchmarks.served import Served, metrics, wait_until
+from tests.e2e.probes import ON_CPU
 
 
 @pytest.fixture(scope="module")

@@ -4,9 +4,9 @@ import pytest
 from transformers import AutoTokenizer
 
 from benchmarks.oracle import greedy
-from benchmarks.served import Served, wait_until
+from benchmarks.served import Served, metrics, wait_until
 from kvbaton.client import request
-from tests.e2e.probes import ON_CPU, SMOLLM, metrics
+from tests.e2e.probes import ON_CPU, SMOLLM
 
 PAGE, CHUNK, NEW = 16, 48, 8
 LENGTHS = [1, 2, 15, 16, 17, 31, 32, 33, 47, 48, 49, 95, 96, 97, 145]

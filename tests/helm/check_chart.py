@@ -10,6 +10,7 @@ import pytest
 
 from kvbaton.scaler import rollouts
 from kvbaton.scaler.demand import SIGNALS
+from kvbaton.sizes import Sizes
 from tests.helm.rendering import CHART, HELMS, NEWEST, OLDEST, ROOT, each_helm, names, pod, render, settings
 
 EXAMPLES = [CHART / "values.yaml", *sorted(CHART.glob("examples/*.yaml"))]
@@ -77,6 +78,16 @@ def test_a_role_overrides_the_worker_block_even_with_false_and_zero():
     prefill, decode = settings(rendered, "prefill"), settings(rendered, "decode")
     assert (prefill.overlap, prefill.device, prefill.kv_tokens) == (False, "cpu", 2_000_000)
     assert (decode.overlap, decode.device) == (True, "cuda")
+
+
+@each_helm
+def test_ranks_are_set_by_role_and_share_a_pod(helm):
+    sizes = "--set=worker.ranks.tp=2,prefill.ranks.pp=3"
+    rendered = render(sizes, "--set=prefill.gpu.count=6,decode.gpu.count=2", helm=helm)
+    assert [Sizes.of(settings(rendered, role)) for role in ("prefill", "decode")] == [(2, 3, 1), (2, 1, 1)]
+    assert pod(rendered, "prefill")["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == 6
+    pair = settings(render(sizes, "--set=layout=pair,worker.gpu.count=8", helm=helm), "pair")
+    assert [Sizes.of(pair, role) for role in ("prefill", "decode")] == [(2, 3, 1), (2, 1, 1)]
 
 
 def test_text_stays_text():

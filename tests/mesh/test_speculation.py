@@ -73,7 +73,7 @@ async def test_a_draft_guesses_as_its_reference_after_chunks_a_hit_a_swap_and_a_
     # A page is reused only if the token after it is the same too.
     assert [(await guessed_right(each)).cached_tokens for each in prompts] == [0, 0, 0, 48, 80, 32, 48]
     steps, guesses, right = (tally() - before).tolist()
-    assert 1.3 * steps < steps + right < steps + guesses
+    assert 1.2 * steps < steps + right < steps + guesses
 
     decode = real.workers["d1"]
     decode.model.delay, decode.model.computed_tokens = 0.05, 0

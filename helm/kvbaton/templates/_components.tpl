@@ -3,6 +3,7 @@ The release's Deployments, as a map from component to:
   command  what `kvbaton` runs
   values   its block of the values
   ports    by name
+  ranks    the sizes of its workers, by role
   signals  demand signals that scale it, with their targets
 */}}
 {{- define "kvbaton.components" -}}
@@ -26,13 +27,18 @@ The release's Deployments, as a map from component to:
 {{- if eq .Values.layout "split" -}}
   {{- range $role, $signals := dict "prefill" $prefill "decode" $decode -}}
     {{- $values := mergeOverwrite (deepCopy $.Values.worker) (index $.Values $role) -}}
-    {{- $_ := set $all $role (dict "command" "worker" "values" $values "ports" $ports "signals" $signals) -}}
+    {{- $_ := set $all $role (dict "command" "worker" "values" $values "ports" $ports "signals" $signals "ranks" (dict $role $values.ranks)) -}}
   {{- end -}}
 {{- else if eq .Values.layout "pair" -}}
   {{- $own := dict "grpc-prefill" 50052 "grpc-health" 50053 "metrics-prefill" 9091 -}}
   {{- $_ := set $all "pair" (dict "command" "pair" "values" .Values.worker "ports" (merge $own $ports) "signals" $both) -}}
+  {{- $ranks := dict -}}
+  {{- range $role := list "prefill" "decode" -}}
+    {{- $_ := set $ranks $role (mergeOverwrite (deepCopy $.Values.worker.ranks) ((index $.Values $role).ranks | default dict)) -}}
+  {{- end -}}
+  {{- $_ := set $all.pair "ranks" $ranks -}}
 {{- else -}}
-  {{- $_ := set $all "unified" (dict "command" "worker" "values" .Values.worker "ports" $ports "signals" $both) -}}
+  {{- $_ := set $all "unified" (dict "command" "worker" "values" .Values.worker "ports" $ports "signals" $both "ranks" (dict "unified" .Values.worker.ranks)) -}}
 {{- end -}}
 {{- toJson $all -}}
 {{- end -}}

@@ -48,6 +48,11 @@
 {{- if $isWorker -}}
   {{- /* With `auto`, a pod whose GPU does not work would serve from its CPU. */ -}}
   {{- $_ := set $set "device" (ternary "cuda" "cpu" (gt (int $component.values.gpu.count) 0)) -}}
+  {{- range $role, $sizes := $component.ranks -}}
+    {{- range $size, $count := $sizes -}}
+      {{- if gt (int $count) 1 }}{{ $_ := set $set (eq $name "pair" | ternary (printf "%s-%s" $role $size) $size) $count }}{{ end -}}
+    {{- end -}}
+  {{- end -}}
 {{- end -}}
 {{- if $hasModel -}}
   {{- $_ := set $set "model" (empty $values.model.volume | ternary $values.model.name (clean (printf "/model/%s" $values.model.path))) -}}

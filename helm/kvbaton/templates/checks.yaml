@@ -1,7 +1,8 @@
 {{- /* Mistakes that span several values, which the schema could refuse but not explain. Renders nothing. */}}
 {{- $values := .Values }}
 {{- range $role := list "prefill" "decode" }}
-  {{- if and (index $values $role) (ne $values.layout "split") }}
+  {{- $own := index $values $role }}
+  {{- if and (eq $values.layout "pair" | ternary (omit $own "ranks") $own) (ne $values.layout "split") }}
     {{- fail (printf "%s applies to layout split, and layout is %s; set these values under worker" $role $values.layout) }}
   {{- end }}
 {{- end }}
@@ -14,8 +15,18 @@
     {{- end }}
   {{- end }}
   {{- if hasKey $own "gpu" }}
-    {{- if and (gt (int $own.gpu.count) 1) (ne $name "pair") }}
-      {{- fail (printf "%s has gpu.count 2, but a worker uses one GPU; only layout pair can use two" $name) }}
+    {{- $fits := list }}
+    {{- $total := 0 }}
+    {{- range $role, $sizes := $component.ranks }}
+      {{- if and (gt (int $sizes.pp) 1) (ne $role "prefill") }}
+        {{- fail (printf "%s has ranks.pp above 1, which is for prefill only; set prefill.ranks.pp" $role) }}
+      {{- end }}
+      {{- $total = add $total (mul $sizes.tp $sizes.pp $sizes.dp) }}
+    {{- end }}
+    {{- if and (eq $name "pair") (deepEqual $component.ranks.prefill $component.ranks.decode) }}{{ $fits = list (div $total 2 | int) }}{{ end }}
+    {{- $fits = append $fits (int $total) }}
+    {{- if and $own.gpu.count (not (has (int $own.gpu.count) $fits)) }}
+      {{- fail (printf "%s has gpu.count %d, and its ranks need %s" $name (int $own.gpu.count) (join " or " $fits)) }}
     {{- end }}
     {{- if and $own.rdma.resource (eq (toString $own.settings.transport) "grpc") }}
       {{- fail (printf "%s has rdma.resource, which its setting transport: grpc would leave unused" $name) }}

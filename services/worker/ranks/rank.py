@@ -38,7 +38,7 @@ from ..runner.device import device_of_rank, open_device
 from .calls import Answer, Call, Where, decode
 from .collectives import Ranks
 
-log = logging.getLogger(__name__)
+log = logging.getLogger(__package__)
 _PR_SET_PDEATHSIG = 1
 
 

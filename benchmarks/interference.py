@@ -1,0 +1,81 @@
+"""Measure what arriving long prompts do to the running streams of a unified worker, chunked and layer-wise.
+
+python -m benchmarks.interference --shape qwen3-8b    # other flags are passed to `kvbaton serve`
+"""
+
+import argparse
+import asyncio
+import json
+import random
+import statistics
+import tempfile
+import time
+from itertools import pairwise
+from pathlib import Path
+
+import uvloop
+
+from kvbaton.client import AsyncClient
+
+from .served import Served
+from .shapes import SHAPES, write_model
+
+
+async def disturb(mesh: Served, streams: int, prompt: int, prompts: int, interval: float) -> dict[str, float]:
+    rng, arrivals = random.Random(0), [list[float]() for _ in range(streams)]
+
+    async def stream(client: AsyncClient, times: list[float]) -> None:
+        async for piece in client.stream(rng.choices(range(1000), k=128), temperature=0, ignore_eos=True):
+            times += [time.perf_counter()] * len(piece.token_ids)
+
+    async def first_token(client: AsyncClient, delay: float) -> float:
+        await asyncio.sleep(delay)
+        tokens, began = rng.choices(range(1000), k=prompt), time.perf_counter()
+        await client.generate(tokens, max_tokens=1)
+        return time.perf_counter() - began
+
+    async with AsyncClient(mesh.address) as client:
+        running = [asyncio.create_task(stream(client, times)) for times in arrivals]
+        while not (all(arrivals) or any(each.done() for each in running)):
+            await asyncio.sleep(0.05)
+        began = time.perf_counter()
+        firsts = await asyncio.gather(*(first_token(client, (1 + at) * interval) for at in range(prompts)))
+        if any(each.done() for each in running):
+            raise RuntimeError("a stream ended before the last prompt had its token")
+        for each in running:
+            each.cancel()
+        await asyncio.wait(running)
+    gaps = [after - before for times in arrivals for before, after in pairwise(times) if before > began]
+    return {
+        "median_gap_ms": 1000 * statistics.median(gaps),
+        "p99_gap_ms": 1000 * statistics.quantiles(gaps, n=100)[-1],
+        "longest_gap_ms": 1000 * max(gaps),
+        "first_token_ms": 1000 * statistics.median(firsts),
+    }
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--shape", choices=SHAPES, default="qwen3-8b")
+    parser.add_argument("--streams", type=int, default=32)
+    parser.add_argument("--prompt", type=int, default=8192)
+    parser.add_argument("--prompts", type=int, default=8)
+    parser.add_argument("--interval", type=float, default=2.0, help="seconds between prompts")
+    parser.add_argument(
+        "--turns", type=int, nargs="+", default=[2048, 512], help="tokens of work between two steps"
+    )
+    args, flags = parser.parse_known_args()
+    with tempfile.TemporaryDirectory() as folder:
+        write_model(Path(folder), args.shape)
+        for turn in args.turns:
+            for name, (chunk, layerwise) in {"chunked": (turn, 0), "layer-wise": (args.prompt, turn)}.items():
+                ways = "--chunk-tokens", chunk, "--layerwise-tokens", layerwise
+                with Served(folder, "--random-weights", "--unified", 1, *ways, *flags) as mesh:
+                    figures = uvloop.run(
+                        disturb(mesh, args.streams, args.prompt, args.prompts, args.interval)
+                    )
+                print(name, turn, json.dumps(figures), flush=True)
+
+
+if __name__ == "__main__":
+    main()
