@@ -4,6 +4,7 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 HTTP_PORT ?= 8000
 GRPC_PORT ?= 50051
+JOBS ?= 2
 
 .PHONY: help install run test lint format stubs docs bench chaos
 
@@ -20,8 +21,8 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 run: install ## Start the mesh with MODEL, stream one answer, and go on serving (ARGS adds flags)
 	@exec $(BIN)/python scripts/first_run.py '$(MODEL)' $(HTTP_PORT) $(GRPC_PORT) $(ARGS)
 
-test: install ## Run the tests; those that need a GPU are skipped without one
-	$(BIN)/pytest $(ARGS)
+test: install ## Run the tests; those that need a GPU are skipped without one (JOBS at once)
+	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder $(ARGS)
 
 lint: install ## Check style, types, protos, and that stubs and the settings page are current
 	$(BIN)/ruff check .

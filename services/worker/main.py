@@ -16,6 +16,7 @@ from kvbaton.settings import WorkerSettings
 from kvbaton.sizes import Sizes
 from kvbaton.telemetry import start_metrics
 
+from .imports import quick_imports
 from .model import Model
 from .ranks.group import load_group
 from .worker import Worker
@@ -55,7 +56,8 @@ def load_model(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadP
     checkpoint = replace(checkpoint, draft=open_draft(settings, checkpoint))
     if Sizes.of(settings).ranks > 1:
         return load_group(settings, checkpoint, thread)
-    from .loading import load
+    with quick_imports():
+        from .loading import load
 
     traits, runner, shelf = load(settings, checkpoint)
     return Model(traits, lambda steps: [runner.launch(steps[0])], thread, [shelf], runner.controls)

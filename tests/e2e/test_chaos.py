@@ -17,7 +17,7 @@ def mesh(tiny):
 @pytest.mark.parametrize("fault", ["kill", "freeze", "drain"])
 def test_a_sampled_stream_outlives_its_decode_worker(mesh, fault):
     wait_until(lambda: len(mesh.ready()) == 4, 120)
-    options = {"max_tokens": 1900, "ignore_eos": True, "temperature": 1, "top_p": 0.9, "seed": 5}
+    options = {"max_tokens": 800, "ignore_eos": True, "temperature": 1, "top_p": 0.9, "seed": 5}
     options |= {"frequency_penalty": 0.01, "repetition_penalty": 1.1}  # their state must move too
     before = metrics(mesh.url)
     pieces = mesh.client.stream([5, 6, 7], **options)

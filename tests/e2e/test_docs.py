@@ -6,8 +6,6 @@ import re
 import runpy
 import shlex
 import shutil
-import subprocess
-import sys
 from contextlib import redirect_stdout
 from pathlib import Path
 
@@ -153,21 +151,12 @@ def test_lm_eval_scores_the_same_through_the_server_as_with_transformers(mesh, t
         (tmp_path / f"{name}.yaml").write_text(json.dumps(common | task | {"task": name}))
 
     def evaluate(backend, arguments):
-        command = [
-            sys.executable,
-            "-m",
-            "lm_eval",
-            "--model",
-            backend,
-            "--model_args",
-            arguments,
-            "--batch_size",
-            "4",
-        ]
-        command += ["--device", "cpu", "--tasks", ",".join(str(tmp_path / f"{name}.yaml") for name in tasks)]
-        run = subprocess.run([*command, "--output_path", tmp_path / backend], capture_output=True, text=True)
-        assert run.returncode == 0, run.stderr
-        results = json.loads(next((tmp_path / backend).rglob("results*.json")).read_text())["results"]
+        from lm_eval import simple_evaluate
+        from lm_eval.tasks import TaskManager
+
+        known = TaskManager(include_path=str(tmp_path), include_defaults=False)
+        options = {"batch_size": 4, "device": "cpu", "task_manager": known, "bootstrap_iters": 0}
+        results = simple_evaluate(backend, arguments, list(tasks), **options)["results"]
         metrics = {"choose": "acc,none", "score": "perplexity,none", "write": "exact_match,none"}
         return {name: results[name][metric] for name, metric in metrics.items()}
 

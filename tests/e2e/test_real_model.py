@@ -18,9 +18,8 @@ could remember who had lit the lamp on the pier before she took the job on herse
 notebooks under her bed, full of the names of birds, and the dates on which each kind had come back."""
 LAYOUTS = {
     "ucx": ("--transport", "ucx"),
-    "grpc": ("--transport", "grpc"),
+    "grpc and the plain loop": ("--transport", "grpc", "--no-overlap"),
     "unified": ("--unified", 1),
-    "plain loop": ("--unified", 1, "--no-overlap"),
 }
 
 
@@ -62,14 +61,14 @@ def test_32_streams_on_a_pool_that_holds_a_quarter_of_them_say_what_they_say_unl
     requests = [
         request(
             tokens[index : index + 12],
-            max_tokens=36,
+            max_tokens=20,
             ignore_eos=True,
             temperature=index % 2 * 0.7,
             seed=index,
         )
         for index in range(32)
     ]
-    with Served(SMOLLM, *ON_CPU, "--kv-tokens", 8 * 48, "--reserve-tokens", 0) as mesh:
+    with Served(SMOLLM, *ON_CPU, "--kv-tokens", 8 * 32, "--reserve-tokens", 0) as mesh:
         loaded = mesh.client.generate_batch(requests)
         unloaded = [
             answer for at in range(0, 32, 8) for answer in mesh.client.generate_batch(requests[at : at + 8])

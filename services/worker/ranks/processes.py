@@ -36,7 +36,7 @@ class Processes:
         self._gone: StartupError | None = None
         pairs, meeting = [socket.socketpair() for _ in self.everyone], os.memfd_create("ranks")
         given = [meeting, *(theirs.fileno() for _, theirs in pairs)]
-        command = [sys.executable, "-P", "-m", f"{__package__}.rank", *map(str, given)]
+        command = [sys.executable, "-P", "-m", str(__package__), *map(str, given)]
         self._first = subprocess.Popen(command, pass_fds=given, stdin=subprocess.DEVNULL)
         os.close(meeting)
         for rank, (ours, theirs) in enumerate(pairs):

@@ -1,16 +1,11 @@
-"""The process of a rank. It holds tensors and no policy, and does what its leader calls for.
-
-The leader starts the first, which forks the others once the slow imports are done.
-"""
+"""The process of a rank. It holds tensors and no policy, and does what its leader calls for."""
 
 import asyncio
-import ctypes
 import gc
 import inspect
 import logging
 import os
 import pickle
-import signal
 import sys
 import threading
 from collections.abc import Callable
@@ -20,7 +15,7 @@ from dataclasses import replace
 from functools import partial
 from multiprocessing.connection import Connection
 from operator import attrgetter
-from typing import Any, NoReturn
+from typing import Any
 
 import torch.distributed as dist
 
@@ -38,8 +33,7 @@ from ..runner.device import device_of_rank, open_device
 from .calls import Answer, Call, Where, decode
 from .collectives import Ranks
 
-log = logging.getLogger(__package__)
-_PR_SET_PDEATHSIG = 1
+log = logging.getLogger(__name__)
 
 
 class Rank:
@@ -127,28 +121,3 @@ async def _awaited(work: Callable[[], Any]) -> Any:
 
 def _step_result(launched: Future[Any]) -> Any:
     return result_of(launched.result())
-
-
-def _end_with_parent() -> None:
-    """Even a rank that is frozen, or stuck in a driver, must give its GPU back."""
-    ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-
-
-def main(meeting: int, lines: list[int]) -> NoReturn:
-    _end_with_parent()
-    for number in (signal.SIGINT, signal.SIGTERM):  # a signal to the whole group is the leader's to handle
-        signal.signal(number, signal.SIG_IGN)
-    rank = next((rank for rank in range(1, len(lines)) if not os.fork()), 0)
-    _end_with_parent()
-    for other in lines[:rank] + lines[rank + 1 :]:
-        os.close(other)
-    os.set_inheritable(lines[rank], False)
-    try:
-        Rank(rank, Connection(lines[rank]), meeting).serve()
-    except Exception:
-        log.critical("crashed", exc_info=True)
-    os._exit(1)
-
-
-if __name__ == "__main__":
-    main(int(sys.argv[1]), list(map(int, sys.argv[2:])))
