@@ -73,6 +73,28 @@ def test_workers_go_round_the_gpus_and_divide_a_shared_one_by_role():
     assert [each.name for each in members if each.settings.host != "127.0.0.1"] == ["tokenizer"]
 
 
+def test_ranks_take_neighbouring_gpus():
+    def workers(flags, gpus):
+        members = lay_out(parse("m", *flags.split()), lambda host, port: 1, gpus)
+        found = [each.settings for each in members if each.service == "worker"]
+        return [
+            (each.device, each.tp, each.pp, each.device_workers, each.device_memory_mib) for each in found
+        ]
+
+    assert workers("--prefill-pp 2 --decode-tp 4", [9, 8, 7, 6, 9, 9]) == [
+        ("cuda:0", 1, 2, 1, 8),
+        ("cuda:2", 4, 1, 1, 6),
+    ]
+    assert workers("--prefill-tp 2 --decode-tp 2", [9, 8, 7]) == [("cuda:0", 2, 1, 2, 8)] * 2
+    for flags, message in (
+        ("--decode-tp 4", "4 ranks needs a GPU for each, and there are 2"),
+        ("--decode-tp 2", "different sizes would share a GPU"),
+        ("--unified 1 --decode-tp 2", "--decode-tp is 2, and there is no decode worker"),
+    ):
+        with pytest.raises(StartupError, match=message):
+            workers(flags, [9, 9])
+
+
 def test_a_service_beyond_loopback_needs_the_mesh_token():
     with pytest.raises(StartupError, match="--mesh-token is required"):
         Mesh(KvStoreSettings(host="0.0.0.0")).server()

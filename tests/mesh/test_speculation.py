@@ -19,7 +19,7 @@ from tests.mesh.rig import eventually
 from tests.mesh.test_families import FAMILIES, ask, check
 from tests.mesh.test_ranks import replace
 from tests.tiny_models import save_tiny_model
-from tests.worker.runner.driving import random_tokens
+from tests.worker.runner.driving import DEVICES, imitate_graphs, random_tokens
 
 GUESSES, LENGTH = 3, 40
 ALWAYS = {"door": {"skip_tokenizer": True}, "speculate_backoff": False, "chunk_tokens": 37}
@@ -97,6 +97,25 @@ async def test_a_draft_guesses_as_its_reference_after_chunks_a_hit_a_swap_and_a_
     await real.drain("p2")
     await eventually(lambda: real.dispatcher.fleet.workers == 1)
     await guessed_right(random_tokens(80, 2))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+async def test_guesses_are_the_same_in_the_padded_steps_of_graphs(real, pair, device, monkeypatch):
+    if device == "cpu":
+        imitate_graphs(monkeypatch)
+    options = ALWAYS | {"device": device, "dtype": "float32", "max_running": 4}
+    await real.serve(pair.folder, "p1", "d1", speculate=pair.draft, **options)
+    prompts, before = [random_tokens(length, length) for length in (5, 48, 77)], tally()
+    expected = torch.zeros(3, dtype=torch.int64)
+    for prompt in prompts:
+        (found,) = await real.client.generate_batch([ask(prompt, LENGTH)])
+        check(pair.model, prompt, found)
+        expected += torch.tensor(reference_tally(pair, prompt, found.token_ids))
+    assert torch.equal(tally() - before, expected)
+    for prompt, found in zip(
+        prompts, await real.client.generate_batch(ask(each, LENGTH) for each in prompts), strict=True
+    ):
+        check(pair.model, prompt, found)
 
 
 async def test_greedy_and_seeded_output_and_stops_are_the_same_with_a_draft(real, pair):

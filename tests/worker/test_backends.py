@@ -1,3 +1,4 @@
+from contextlib import nullcontext
 from itertools import product
 
 import pytest
@@ -74,3 +75,20 @@ def test_what_no_back_end_can_do():
         choose(USUAL._replace(native=False), max_adapters=1)
     with pytest.raises(StartupError, match="--device cpu"):
         choose(USUAL._replace(gpu=True, has_triton=False))
+
+
+@pytest.mark.parametrize(
+    ("flags", "refused"),
+    [
+        ({"tp": 2}, {"encoder", "foreign"}),
+        ({"tp": 2, "attention": "transformers"}, set(WORKS)),
+        ({"speculate": "draft"}, {"encoder", "foreign", "recurrent"}),
+        ({"speculate": "ngram"}, {"recurrent"}),
+        ({"layerwise_tokens": 64, "tp": 2}, {"encoder", "foreign"}),
+        ({"layerwise_tokens": 64, "dp": 2}, set(WORKS)),
+    ],
+)
+def test_ranks_speculation_and_layerwise_prefill_are_refused_where_they_cannot_work(flags, refused):
+    for model, (facts, _) in WORKS.items():
+        with pytest.raises(StartupError, match="cannot work") if model in refused else nullcontext():
+            choose(facts, **flags)

@@ -55,6 +55,8 @@ def test_experts_match_reference(target, monkeypatch, most, tokens, shared):
         target.random(EXPERTS, HIDDEN, WIDTH, scale=0.1),
         target.random(1, HIDDEN, scale=0.1) if shared == "gated" else None,
     )
+    if shared == "plain":  # as on one of several ranks
+        mixture = mixture._replace(gate_up=mixture.gate_up[1:4], down=mixture.down[1:4], first=1)
     residual, x, extra = (target.random(tokens, HIDDEN) for _ in range(3))
     operands = x, logits, mixture, extra if shared else None, 0.7
     got = target.put(residual)

@@ -88,3 +88,10 @@ def test_checksums_equal_the_reference(target):
     pages = torch.tensor([4, 0, 2])
     got = checksum.checksums(target.put(words), target.put(pages))
     assert got.tolist() == checksum_ref.checksums(words, pages).tolist()
+    spans = [(8999, 1), (3, 5000), (7000, 77)]
+    joined = torch.cat([words[:, first : first + count] for first, count in spans], 1)
+    for kernel, put in ((checksum, target.put), (checksum_ref, torch.clone)):
+        assert (
+            kernel.checksums(put(words), put(pages), spans).tolist()
+            == checksum_ref.checksums(joined, pages).tolist()
+        )

@@ -19,7 +19,7 @@ from tests.tiny_minicpm import save_tiny_minicpm
 from tests.tiny_models import save_tiny_model
 from tests.worker.models.test_families import DEEPSEEK, GEMMA, MOE, PLAINER
 from tests.worker.ranks.together import Together
-from tests.worker.runner.driving import Driver, check_logits, random_tokens
+from tests.worker.runner.driving import Driver, check_logits, imitate_graphs, random_tokens
 
 BIASED = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "vocab_size": 321}
 FAMILIES = {
@@ -136,3 +136,9 @@ def test_sizes_that_do_not_divide_are_refused_with_those_that_do(tmp_path, famil
     loader = survey(open_checkpoint(ModelSettings(model=str(tmp_path)), weights=False), 16, torch.float32)[1]
     with pytest.raises(StartupError, match=message):
         loader.ranks.check(sizes)
+
+
+def test_ranks_warm_up_and_pad_their_steps_together(tmp_path, monkeypatch):
+    imitate_graphs(monkeypatch)
+    model = FAMILIES["qwen3_moe"](tmp_path)
+    check_logits(Together(tmp_path, Sizes(2, 2, 2), replica=1, chunk_tokens=192), model, length=40)

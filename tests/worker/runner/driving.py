@@ -1,7 +1,7 @@
 """Drives a Runner the way the planner does."""
 
 import random
-from itertools import cycle
+from itertools import cycle, product
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ from kvbaton.settings import WorkerSettings
 from kvbaton.worker.batching.step import PENDING, Extras, PageWrite, Row, Sampling, Seat, Step
 from kvbaton.worker.cache.pages import FIRST_PAGE, pages_for
 from kvbaton.worker.runner import runner as runners
-from kvbaton.worker.runner.graphs import graph_shapes
+from kvbaton.worker.runner.graphs import Graphs, graph_shapes
 
 GREEDY, PLAIN = Sampling(), Extras()
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -94,6 +94,24 @@ class Driver:
 def pad_steps(runner):
     """Pad the steps of a runner without graphs as graphs would."""
     runner.steps.graphs.shapes = graph_shapes(8, runner.chunk_tokens)
+
+
+def imitate_graphs(monkeypatch):
+    """Have runners on a CPU warm up as on a GPU. A replay calls what was captured, which gets nothing but its shape."""
+
+    def capture(self, shapes, adapters, pad, run):
+        self.shapes = shapes
+        for shape, adapted in product(shapes, (False, True)[: 1 + adapters]):
+            pad(shape)
+            run(shape, adapted)
+        self.replay = lambda shape, adapted: run(shape, adapted) if shape in shapes else None
+
+    def start(self, *arguments, start=runners.Runner.__init__, **options):
+        start(self, *arguments, **options)
+        self._warm_up()
+
+    monkeypatch.setattr(Graphs, "capture", capture)
+    monkeypatch.setattr(runners.Runner, "__init__", start)
 
 
 def check_logits(runner, oracle, length=100, tolerance=1e-4):
