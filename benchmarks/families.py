@@ -57,7 +57,7 @@ def idle_expert_bytes(runner: Runner, step: Step) -> int:
     idle, logits_of = [], Experts.logits
 
     def counting(block: Experts, normed: Tensor) -> Tensor:
-        logits, (routing, gate_up, down, _) = logits_of(block, normed), block.mixture
+        logits, (routing, gate_up, down, *_) = logits_of(block, normed), block.mixture
         chosen = route(logits[: len(step.rows)], routing)[1].unique()
         idle.append((len(down) - len(chosen)) * (gate_up[0].nbytes + down[0].nbytes))
         return logits

@@ -22,7 +22,10 @@ def open_draft(settings: EngineSettings, target: Checkpoint) -> Checkpoint | Non
         return None
     folder, commit = Path(name).expanduser(), None
     if not folder.is_dir():
-        folder = download(name, None, ["*.json"])
+        try:
+            folder = download(name, None, ["*.json"])
+        except StartupError as error:
+            raise StartupError(f"--speculate takes ngram or a draft, and the {error}") from None
         commit = folder.name
     config = read_model_config(folder, None)
     eagle3 = "draft_vocab_size" in config or "eagle3" in str(config.get("architectures")).lower()

@@ -91,13 +91,19 @@ class Engine:
             self._wake.clear()
             while self._results and self._results[0][0].done():
                 self._end_step()
-            while self._may_plan() and any(steps := [planner.plan() for planner in self.planners]):
+            while self._may_plan() and any(steps := self._plan()):
                 self._start(steps)
             self._announce()
             for planner in self.planners:
                 if planner.idle and (leaks := planner.leaks()):
                     metrics.LEAKED.set(sum(leaks.values()))
                     log.critical("LEAK: no request is here, but these are neither free nor cached: %s", leaks)
+
+    def _plan(self) -> list[Step | None]:
+        # Replicas pad their steps to the largest, and a draft would guess for all the padding of a prompt.
+        beside = len(self.planners) > 1 and self.planners[0].speculation
+        may_guess = not (beside and any(planner.has_prompts for planner in self.planners))
+        return [planner.plan(may_guess=may_guess) for planner in self.planners]
 
     def _may_plan(self) -> bool:
         waits = any(planner.in_flight and planner.in_flight[-1].speculative for planner in self.planners)

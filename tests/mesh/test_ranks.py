@@ -82,7 +82,16 @@ async def test_output_equals_one_ranks_for_every_pair_of_sizes(real, tmp_path):
 
 async def test_data_parallel_attention_with_an_idle_rank(real, tmp_path):
     model = FAMILIES["deepseek_v3"](tmp_path)
-    await real.serve(tmp_path, "p1", "d1", door={"skip_tokenizer": True}, transport="auto", dp=2)
+    await real.serve(
+        tmp_path,
+        "p1",
+        "d1",
+        door={"skip_tokenizer": True},
+        transport="auto",
+        dp=2,
+        speculate="ngram",
+        speculate_backoff=False,
+    )
     planners, prompt = real.workers["d1"].worker.shop.engine.planners, random_tokens(100)
     check(model, prompt, await real.client.generate(prompt, max_tokens=9, data_parallel_rank=1, **SCORED))
     await eventually(lambda: [bool(each.cache.cached) for each in planners] == [False, True])
@@ -94,6 +103,8 @@ async def test_data_parallel_attention_with_an_idle_rank(real, tmp_path):
     for prompt, answer in zip(prompts, answers, strict=True):
         check(model, prompt, answer)
     await eventually(lambda: all(each.idle and each.cache.cached and not each.leaks() for each in planners))
+    together = list(zip(*[iter(real.workers["d1"].model.steps)] * 2, strict=True))
+    assert any(not a.rows and b.rows for a, b in together) and any(a.rows and b.rows for a, b in together)
     error = await refusal(real.client.generate(prompt, data_parallel_rank=2))
     assert (error.code, error.message) == (
         StatusCode.INVALID_ARGUMENT,

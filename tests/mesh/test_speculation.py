@@ -81,7 +81,7 @@ async def test_a_draft_guesses_as_its_reference_after_chunks_a_hit_a_swap_and_a_
     await eventually(lambda: decode.model.computed_tokens > 8)
     plan = decode.planner.plan
 
-    def retract_once():
+    def retract_once(**_):
         if not decode.planner.in_flight:
             decode.planner.plan, swap = plan, Plan()
             decode.planner._retract(next(iter(decode.planner.admitted)), swap)
@@ -180,3 +180,10 @@ async def test_a_recurrent_model_is_refused(real, tmp_path):
     tiny_hybrids.save_tiny(tmp_path, "qwen3_5")
     with pytest.raises(StartupError, match="cannot take a wrong guess back"):
         await real.serve(tmp_path, "u1", speculate="ngram")
+
+
+async def test_a_misspelt_source_and_turns_that_could_never_come_are_refused(real, pair):
+    with pytest.raises(StartupError, match="--speculate takes ngram or a draft"):
+        await real.serve(pair.folder, "u1", speculate="./n gram")
+    with pytest.raises(StartupError, match="--layerwise-tokens 64 would never halt a step of at most 64"):
+        await real.add("u2", speculate=None, layerwise_tokens=64)

@@ -5,7 +5,7 @@ computed, and a step lets the second catch up with the first.
 """
 
 from collections import deque
-from itertools import count
+from itertools import chain, count
 
 from ..cache.pages import PageAllocator
 from ..cache.prefix import PageCache
@@ -89,7 +89,7 @@ class Planner:
         caught_up = sequence.planned == sequence.known - 1
         sequence.pause_at = sequence.known if caught_up else sequence.known + 1
 
-    def plan(self) -> Step | None:
+    def plan(self, *, may_guess: bool = True) -> Step | None:
         """The next step, or None if nothing can run until something changes."""
         if self.in_flight and self.in_flight[-1].speculative:
             return None
@@ -104,7 +104,7 @@ class Planner:
             self._resume(plan)
             self._admit_new()
             self._restore(plan)
-            self._fill(plan)
+            self._fill(plan, may_guess)
             for sequence in plan.seated:
                 self._move(sequence, State.RUNNING)
         if self._turns.halted:
@@ -114,15 +114,16 @@ class Planner:
         self.in_flight.append(plan)
         return plan.step
 
-    def _fill(self, plan: Plan) -> None:
-        ready, source = ready_ones(self.admitted, self.limits), self.speculation
+    def _fill(self, plan: Plan, may_guess: bool) -> None:
+        ready, source = ready_ones(self.admitted, self.limits), self.speculation if may_guess else None
         most = room_for_guesses(ready, source.most, self.cache, self.limits) if source else 0
         if source and most and source.wanted(len(ready)):
             if not self.in_flight:
                 fill_with_guesses(plan, ready, most, source, self.cache)
             return
         if not plan.swapping and self._turns.worth_it(ready):
-            fill(plan, [each for each in ready if each.known - each.planned > 1], self.cache, self.limits)
+            streams = set(self._turns.streams(ready))
+            fill(plan, [each for each in ready if each not in streams], self.cache, self.limits)
             if plan.sequences:
                 self._turns.begin(plan)
                 return
@@ -199,6 +200,14 @@ class Planner:
     @property
     def idle(self) -> bool:
         return not (self.prealloc or self.admitted or self.retracted or self.in_flight or self.quarantined)
+
+    @property
+    def has_prompts(self) -> bool:
+        """Whether its next step may hold a row of several tokens."""
+        everyone = chain(self.prealloc, self.retracted, self.admitted)
+        return any(
+            each.known - each.planned > 1 and not each.receives and each.known < each.end for each in everyone
+        )
 
     def leaks(self) -> dict[str, int]:
         """What an idle planner has lost track of."""

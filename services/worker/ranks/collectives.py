@@ -42,7 +42,7 @@ class Ranks(Place):
     def least(self, number: int) -> int:
         if not self._everyone:
             return number
-        numbers = torch.tensor([number])
+        numbers = torch.tensor([number], dtype=torch.int64)
         self._everyone.allreduce(numbers, dist.ReduceOp.MIN).wait()
         return int(numbers)
 

@@ -41,7 +41,6 @@ class _Parts:
 class GroupControls:
     def __init__(self, processes: Processes) -> None:
         self._processes = processes
-        self._released: frozenset[str] = frozenset()
 
     def compile_grammar(self, grammar: str, end_token_ids: list[int]) -> Any:
         return self._make("compile_grammar", grammar, end_token_ids)
@@ -80,12 +79,7 @@ class GroupControls:
         self._call(Where.LAUNCHER, "apply", staged.held)
 
     def set_released(self, tags: Set[str]) -> None:
-        try:
-            self._call(Where.LAUNCHER, "set_released", tags)
-        except RequestError:
-            self._call(Where.LAUNCHER, "set_released", self._released)  # on the ranks that did not refuse
-            raise
-        self._released = frozenset(tags)
+        self._call(Where.LAUNCHER, "set_released", tags)
 
     @cached_property
     def _names(self) -> list[dict[str, str]]:

@@ -19,6 +19,7 @@ from ..models.encoder import Encoder
 from ..models.loader import Loader
 from ..models.store import Store
 from ..models.weights import open_weights
+from ..ranks.collectives import Ranks
 from .controls import ModelControls
 from .device import choose_dtype, open_device, upload
 from .launched import Launched, end_step
@@ -57,7 +58,7 @@ class EncoderRunner:
             if device.type == "cuda":
                 self._get_ready()
                 self.pool.checksums([SPARE_PAGE])
-        residency = Residency(store, self.pool, lambda: None, self._get_ready)
+        residency = Residency(store, self.pool, lambda: None, self._get_ready, Ranks())
         self.fingerprint = self.pool.layout() | {"weights": self._weights_id}
         self.strips, self.depth = list[Strip](), 1
         self.controls = ModelControls(settings, checkpoint, store, residency, None, None)

@@ -9,6 +9,7 @@ import torch
 
 from kvbaton.errors import StartupError
 from kvbaton.settings import WorkerSettings
+from kvbaton.sizes import Sizes
 
 from ..cache.footprint import Footprint
 from ..cache.pages import FIRST_PAGE, pages_for
@@ -82,9 +83,10 @@ def pool_pages(
     if device.type == "cuda":
         own = torch.cuda.max_memory_reserved(device) + _UNCOUNTED_GPU_BYTES
         return gpu_pool_pages(settings, page_bytes, free_at_start, own)
-    share = settings.pool_share * _HOST_POOL_SHARE * free_bytes(device)
+    part = settings.pool_share / Sizes.of(settings).ranks
+    share = part * _HOST_POOL_SHARE * free_bytes(device)
     one_sequence = footprint.pages(context_length) * page_bytes
-    budget = min(share, max(settings.pool_share * _HOST_POOL_LIMIT, one_sequence))
+    budget = min(share, max(part * _HOST_POOL_LIMIT, one_sequence))
     if budget < page_bytes:
         raise StartupError("no memory is left for KV pages after the weights")
     return min(int(budget // page_bytes), settings.max_running * _pages_to_hold(footprint, context_length, 1))

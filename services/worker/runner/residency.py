@@ -7,18 +7,26 @@ import torch
 from grpc import StatusCode
 
 from kvbaton.errors import RequestError
+from kvbaton.lifecycle import crash
 
 from ..cache.pool import PagePool
 from ..controls import TAGS
 from ..models.store import Store
+from ..ranks.collectives import Ranks
 from .memory import GIB, free_bytes
 
 
 class Residency:
     def __init__(
-        self, store: Store, pool: PagePool, drop_graphs: Callable[[], None], get_ready: Callable[[], None]
+        self,
+        store: Store,
+        pool: PagePool,
+        drop_graphs: Callable[[], None],
+        get_ready: Callable[[], None],
+        ranks: Ranks,
     ) -> None:
-        """`get_ready` is called on a GPU, once all its memory is back."""
+        """`get_ready` is called on a GPU, once all its memory is back. Ranks refuse together or not at all."""
+        self._ranks = ranks
         self._store, self._pool, self._drop_graphs, self._get_ready = store, pool, drop_graphs, get_ready
         self._on_gpu = store.device.type == "cuda"
         self._released: frozenset[str] = frozenset()
@@ -36,15 +44,17 @@ class Residency:
                 return
             if not self._resume(wanted):
                 self._release(self._released)
+                free = self._ranks.least(free_bytes(self._store.device))
+                where = self._store.device if self._ranks.sizes.ranks == 1 else "one rank's device"
                 raise RequestError(
                     StatusCode.RESOURCE_EXHAUSTED,
-                    f"{', '.join(sorted(wanted))} cannot be resumed: {self._store.device} has only "
-                    f"{free_bytes(self._store.device) / GIB:.1f} GiB free",
+                    f"{', '.join(sorted(wanted))} cannot be resumed: {where} has only {free / GIB:.1f} GiB free",
                 )
             self._released = frozenset(tags)
 
     def _check_host_room(self) -> None:
-        needed, free = self._store.nbytes, free_bytes(torch.device("cpu"))
+        needed = -self._ranks.least(-self._store.nbytes) * self._ranks.sizes.ranks
+        free = self._ranks.least(free_bytes(torch.device("cpu")))
         if self._on_gpu and needed > free:
             raise RequestError(
                 StatusCode.RESOURCE_EXHAUSTED,
@@ -65,19 +75,31 @@ class Residency:
             torch.cuda.empty_cache()
 
     def _resume(self, tags: frozenset[str]) -> bool:
-        """Returns whether there was room."""
-        try:
+        """Returns whether there was room on every rank."""
+
+        def take_memory() -> None:
             if "kv_cache" in tags:  # first, so that nothing else shares the allocation that UCX registers
                 self._pool.allocate()
             if "weights" in tags:
                 self._store.fetch()
-            if self._on_gpu and tags == self._released:
-                self._get_ready()
-        except RuntimeError as error:  # only torch's GPU allocator has a type of its own for this
-            words = ("out of memory", "allocate memory", "ALLOC_FAILED")
-            if isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words):
-                return False
-            raise
+
+        if not self._ranks.least(_fits(take_memory)):
+            return False
+        if self._on_gpu and tags == self._released and not _fits(self._get_ready):
+            if self._ranks.sizes.ranks > 1:  # the others are waiting for it in a collective
+                crash(MemoryError(f"{self._store.device} has no room for a step"))
+            return False
         if "weights" in tags:
             self._store.unpark()
         return True
+
+
+def _fits(work: Callable[[], None]) -> bool:
+    try:
+        work()
+    except RuntimeError as error:  # only torch's GPU allocator has a type of its own for this
+        words = ("out of memory", "allocate memory", "ALLOC_FAILED")
+        if isinstance(error, torch.OutOfMemoryError) or any(word in str(error) for word in words):
+            return False
+        raise
+    return True

@@ -55,12 +55,17 @@ class Runner:
     ) -> None:
         """With `only`, which needs --kv-tokens, a GPU captures these shapes and prepares for nothing else."""
         self._only, self._ranks = only, ranks or Ranks()
-        self.config = read_config(checkpoint)
+        self.config, self._sees = read_config(checkpoint), bool(checkpoint.vision)
         self.device = open_device(settings)
         on_a_cpu = 128 if checkpoint.vision else 512  # a tile takes as long as hundreds of tokens
         usual = 8192 if self.device.type == "cuda" else on_a_cpu
         # Smaller chunks let a prompt of the usual size keep all stages busy.
         self.chunk_tokens = settings.chunk_tokens or max(64, usual // self._ranks.sizes.pp)
+        if settings.layerwise_tokens >= self.chunk_tokens:
+            raise StartupError(
+                f"--layerwise-tokens {settings.layerwise_tokens} would never halt a step of at most "
+                f"{self.chunk_tokens} tokens; lower it, or raise --chunk-tokens"
+            )
         self._settings = settings
         self._most_rows = max(settings.max_running, MOST_ROWS if settings.speculate else 0)
         self._dtype = choose_dtype(settings, self.config.stored_dtype, self.device)
@@ -80,7 +85,7 @@ class Runner:
         )
         self.strips = self.storage.strips()
         self.depth = self.decoder.depth if isinstance(self.decoder, Decoder) else 1
-        residency = Residency(self._store, self.pool, self.steps.drop_graphs, self._get_ready)
+        residency = Residency(self._store, self.pool, self.steps.drop_graphs, self._get_ready, self._ranks)
         self.controls = ModelControls(
             settings, checkpoint, self._store, residency, self._grammars, self.steps.adapters
         )
@@ -230,6 +235,7 @@ class Runner:
             generates=config.generates,
             adapters=bool(self.steps.adapters),
             inlays=self.steps.inlays.sample_tiles(min(tokens, config.context_length)),
+            sees=self._sees,
         )
 
 

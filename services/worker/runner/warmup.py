@@ -25,6 +25,7 @@ class Bounds(NamedTuple):
     generates: bool
     adapters: bool
     inlays: tuple[Inlay, ...]  # as many tiles as the vision tower takes at once
+    sees: bool  # stages after the first have no tower, and must take the same steps
 
 
 def largest_steps(bounds: Bounds) -> Iterator[Step]:
@@ -38,7 +39,7 @@ def largest_steps(bounds: Bounds) -> Iterator[Step]:
         yield replace(
             _step(slot, [size], Sampling()), scorings=[Scoring(0, 0, [0] * (size - 1), True, wanted)]
         )
-    if bounds.inlays:
+    if bounds.sees:
         seat = Seat(slot, Sampling(), [0], 1, Extras(inlays=bounds.inlays))
         yield replace(_step(slot, _chunks(tokens, context_length)[:rows], Sampling()), seats=[seat])
 

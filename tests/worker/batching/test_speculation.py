@@ -2,8 +2,13 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from kvbaton.worker.batching.plan import Limits
+from kvbaton.worker.batching.planner import Planner
 from kvbaton.worker.batching.sequence import Sequence
 from kvbaton.worker.batching.speculation import Speculation, look_up
+from kvbaton.worker.cache.footprint import Footprint
+from kvbaton.worker.cache.prefix import PageCache
+from tests.toy_model import LAYERS, ToyModel
 
 
 # The bytes of these tokens also match across the tokens' edges.
@@ -38,3 +43,16 @@ def test_it_backs_off_where_acceptance_or_the_batch_makes_a_loss_and_comes_back(
     assert share_with_guesses(policy, 1, gain=1.1, cost=1.3) < 0.1
     assert share_with_guesses(policy, 1, gain=2.0, cost=1.3) > 0.9
     assert share_with_guesses(Speculation(3, drafted=True, backs_off=False), 1, 1.0, 9) == pytest.approx(1)
+
+
+def test_layerwise_prefill_starves_no_sequence_that_comes_with_one_token_left():
+    limits = Limits(99, 64, 0, 0, layers=LAYERS, layerwise_tokens=8)
+    planner, model = Planner(PageCache(9999, Footprint(4)), limits), ToyModel(9999, Footprint(4))
+    short = [Sequence(name, [1], 1, 999) for name in ("running", "late")]
+    planner.add(short[0])
+    for turn in range(60):
+        planner.add(Sequence(str(turn), [turn] * 64, 64, 65))
+        if turn == 10:
+            planner.add(short[1])
+        planner.commit(model.run(planner.plan()))
+    assert all(len(each.tokens) > 15 for each in short)

@@ -8,15 +8,16 @@ import pytest
 import torch
 
 from kvbaton.checkpoint import open_checkpoint
-from kvbaton.errors import StartupError
+from kvbaton.errors import RequestError, StartupError
 from kvbaton.settings import ModelSettings
 from kvbaton.sizes import Sizes
 from kvbaton.worker.batching.step import Row, Step
 from kvbaton.worker.handoff.shards import FULL, STATE, WINDOW, Plan, our_spans, their_spans
 from kvbaton.worker.models.loading import survey
+from kvbaton.worker.runner.warmup import largest_steps
 from tests import tiny_hybrids
 from tests.tiny_minicpm import save_tiny_minicpm
-from tests.tiny_models import save_tiny_model
+from tests.tiny_models import save_tiny_model, save_tiny_vision_model
 from tests.worker.models.test_families import DEEPSEEK, GEMMA, MOE, PLAINER
 from tests.worker.ranks.together import Together
 from tests.worker.runner.driving import Driver, check_logits, imitate_graphs, random_tokens
@@ -142,3 +143,24 @@ def test_ranks_warm_up_and_pad_their_steps_together(tmp_path, monkeypatch):
     imitate_graphs(monkeypatch)
     model = FAMILIES["qwen3_moe"](tmp_path)
     check_logits(Together(tmp_path, Sizes(2, 2, 2), replica=1, chunk_tokens=192), model, length=40)
+
+
+def test_every_stage_of_a_vision_model_warms_up_with_the_same_steps(tmp_path):
+    save_tiny_vision_model(tmp_path)
+    steps = [list(largest_steps(each._bounds())) for each in Together(tmp_path, Sizes(pp=2)).runners]
+    assert [step.rows for step in steps[0]] == [step.rows for step in steps[1]]
+
+
+def test_all_ranks_refuse_to_resume_if_one_has_no_room(tmp_path, monkeypatch):
+    model, worker = FAMILIES["llama"](tmp_path), Together(tmp_path, Sizes(tp=2))
+
+    def refused(rank):
+        with pytest.raises(RequestError, match="one rank's device has only"):
+            worker.runners[rank].controls.set_released(set())
+
+    worker.on_all(lambda rank: worker.runners[rank].controls.set_released({"weights"}))
+    with monkeypatch.context() as patch:
+        patch.setattr(worker.runners[1]._store, "fetch", lambda: torch.empty(2**48))
+        worker.on_all(refused)
+    worker.on_all(lambda rank: worker.runners[rank].controls.set_released(set()))
+    check_logits(worker, model, length=40)
