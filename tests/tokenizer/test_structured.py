@@ -1,5 +1,6 @@
 import asyncio
 import json
+import os
 
 import jsonschema
 import psutil
@@ -171,8 +172,7 @@ async def test_a_slow_grammar_is_stopped_and_holds_up_no_other():
         await slow
     (idle,) = children() - before
     idle.kill()
-    while idle.status() != psutil.STATUS_ZOMBIE:
-        await asyncio.sleep(0.01)
+    os.waitid(os.P_PID, idle.pid, os.WEXITED | os.WNOWAIT)  # it shows as a zombie before its last thread ends
     assert await compiled(mine, regex="b+")
 
 

@@ -5,6 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .operands import Linear, Norm
+from .packed import packed
 
 # For a batch of decode rows, oneDNN is up to twice as fast as MKL, which torch would choose.
 _HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
@@ -38,10 +39,16 @@ def norm_gated_linear(x: Tensor, norm: Norm, linear: Linear, activation: str = "
 
 def add_linear(residual: Tensor, x: Tensor, linear: Linear, scale: float = 1.0) -> None:
     """residual [tokens, outputs] += scale * linear(x [tokens, inputs])"""
-    residual.add_(product(x, linear), alpha=scale)
+    if (copy := packed(linear.weight)) and linear.bias is None:
+        residual.add_(copy.times(x), alpha=scale * copy.scale)
+    else:
+        residual.add_(product(x, linear), alpha=scale)
 
 
 def product(x: Tensor, linear: Linear) -> Tensor:
+    if copy := packed(linear.weight):
+        out = copy.times(x).mul_(copy.factor)
+        return out if linear.bias is None else out.add_(linear.bias)
     if len(x) in _ONEDNN_TOKENS and x.dtype == torch.float32:
         return F.linear(x.to_mkldnn(), *linear).to_dense()
     return F.linear(x, *linear)

@@ -77,6 +77,7 @@ class Decoder:
             self._norm = parts.norm(f"{parts.root}norm")
         if last and (tied or parts.checkpoint.generates):
             self._head = Linear(self._embedding if tied else self._vocabulary.load(head), None)
+            parts.loader.store.matrices.append(self._head.weight)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return _times(self._vocabulary.look_up(self._embedding, tokens), self._multipliers.embedding)

@@ -68,7 +68,8 @@ class Loader:
         if bias and columns is not None and self.ranks.column:  # the ranks' results are summed
             self._read.update(f"{parent}{name}.bias" for name in outputs)
             bias = False
-        return Linear(stack("weight", inputs), stack("bias") if bias else None)
+        self.store.matrices.append(weight := stack("weight", inputs))
+        return Linear(weight, stack("bias") if bias else None)
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.fill(name, self.store.allocate(*shape, dtype=dtype))

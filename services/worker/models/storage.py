@@ -41,11 +41,7 @@ class Claim:
     @property
     def view(self) -> Tensor:
         """[page, *shape]. Ask again in every step: a view that is kept would hold a released pool."""
-        pages = self.storage.pool.tensor.view(self.dtype)
-        strides = [math.prod(self.shape[at + 1 :]) for at in range(len(self.shape))]
-        return pages.as_strided(
-            (len(pages), *self.shape), (pages.stride(0), *strides), self.offset // self.dtype.itemsize
-        )
+        return _view(None, self.storage, self.dtype, self.shape, self.offset)
 
     def strips(self) -> Iterator[Strip]:
         yield Strip(
@@ -67,7 +63,11 @@ class KV(Claim):
 
     def place(self, batch: Batch) -> tuple[Tensor, int, Batch]:
         """The `pool, layer, batch` that the rope and attention kernels take."""
-        return self.view, self.layer, batch.in_lane(self.lane)
+        return (
+            batch.shared(_view, self.storage, self.dtype, self.shape, self.offset),
+            self.layer,
+            batch.in_lane(self.lane),
+        )
 
     def strips(self) -> Iterator[Strip]:
         kind, page = (WINDOW, self.lane - 1) if self.lane else (FULL, 0)
@@ -198,6 +198,14 @@ class Storage:
         ]
         counted = [f"{claims.count(claim)} of {claim}" for claim in dict.fromkeys(claims)]
         return "; ".join(counted + sorted(self.notes))
+
+
+def _view(
+    _: Batch | None, storage: Storage, dtype: torch.dtype, shape: tuple[int, ...], offset: int
+) -> Tensor:
+    pages = storage.pool.tensor.view(dtype)
+    strides = [math.prod(shape[at + 1 :]) for at in range(len(shape))]
+    return pages.as_strided((len(pages), *shape), (pages.stride(0), *strides), offset // dtype.itemsize)
 
 
 def _arrange_window(sliding: list[KV], page_bytes: int) -> int:

@@ -2,11 +2,13 @@
 
 import threading
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
+from ..kernels import packed
 from .weights import Part
 
 
@@ -19,8 +21,10 @@ class Store:
         self.unused: dict[
             str, tuple[int, ...]
         ] = {}  # the shapes of the checkpoint's others, and other ranks'
+        self.matrices: list[Tensor] = []  # allocations that `product` multiplies by
         self.on_device = True
         self.lock = threading.RLock()
+        self._packing: list[Tensor] = []
         self._stacks: list[Tensor] = []
         self._parked: dict[int, Tensor] = {}  # host copies, by the id of their stack
 
@@ -56,10 +60,25 @@ class Store:
                 else parked.as_strided(view.shape, view.stride(), view.storage_offset())
             )
 
+    def pack(self) -> None:
+        """Call this once the weights are loaded, and after they have changed."""
+        if self._packing and self.on_device:
+            with ThreadPoolExecutor(torch.get_num_threads()) as threads:
+                list(threads.map(packed.pack, self._packing))
+
+    def start_packing(self, free_bytes: int) -> None:
+        """Of the matrices so far. The copies speed a CPU up, but are not worth the room that the pool needs."""
+        needed = sum(matrix.nbytes for matrix in self.matrices) // 2
+        suits = packed.AVAILABLE and self.device.type == "cpu" and self.dtype == torch.float32
+        self._packing = self.matrices[:] if suits and needed < free_bytes // 4 else []
+        self.pack()
+
     def park(self) -> None:
         """Free the device's memory. Storages shrink in place, so every view is valid again after `fetch`."""
         with self.lock:
             self.on_device = False
+            for matrix in self._packing:
+                packed.unpack(matrix)
             for stack in self._stacks:
                 if id(stack) not in self._parked:
                     self._parked[id(stack)] = stack.to("cpu", copy=True)
@@ -73,6 +92,7 @@ class Store:
             for stack in self._stacks:
                 stack.copy_(self._parked[id(stack)])
             self.on_device = True
+            self.pack()
 
     def unpark(self) -> None:
         with self.lock:

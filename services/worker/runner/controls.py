@@ -84,6 +84,7 @@ class ModelControls:
             for name, tensor in staged.tensors.items():
                 with self._store.reach(self._store.named[name]) as target:
                     target.copy_(tensor)
+            self._store.pack()
             if self._stream:  # the sender may change or free shared tensors once this returns
                 torch.cuda.synchronize(self._store.device)
         staged.check_unchanged()

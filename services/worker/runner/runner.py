@@ -138,6 +138,7 @@ class Runner:
                 self._store.unused = {name: tuple(each.shape) for name, each in whole.store.named.items()}
         self.decoder, self.storage = load_decoder(checkpoint, loader, draft, footprint), loader.storage
         self.footprint = self.storage.footprint
+        self._store.start_packing(free_bytes(torch.device("cpu")))
         tower = VisionTower(checkpoint, loader) if checkpoint.vision and self._ranks.first_stage else None
         self.fingerprint = {"weights": weights.identity()}
         if checkpoint.draft and draft:

@@ -10,12 +10,14 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from kvbaton import tensor_parts, trainer
 from kvbaton.errors import RequestError
 from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors, TensorInfo, TensorPart
 from kvbaton.worker.batching.step import Step
 from kvbaton.worker.controls import TAGS
+from kvbaton.worker.kernels import packed
 from tests.tiny_models import save_tiny_model
 from tests.worker.runner.driving import DEVICES, logits_on_a_schedule, open_runner, random_tokens
 
@@ -97,6 +99,29 @@ def test_tensors_are_sent_in_parts_and_read_back(runner, new, monkeypatch):
     trainer.send_weights(Fleet(runner), {name: changed})
     assert torch.equal(trainer.read_weight(Fleet(runner), name), changed.float())
     assert torch.equal(trainer.read_weight(Fleet(runner), "lm_head.weight"), new.lm_head.weight)
+
+
+@pytest.mark.skipif(not packed.AVAILABLE, reason="needs FBGEMM")
+def test_a_cpu_packs_16_bit_weights_with_no_loss_and_keeps_the_copies_current(tmp_path, new):
+    def share_packed():
+        return {packed.packed(matrix) is not None for matrix in runner._store.matrices}
+
+    old, other = (save_tiny_model(tmp_path, "qwen2", seed=seed, **TIED).bfloat16() for seed in (2, 3))
+    old.model.layers[0].mlp.down_proj.weight.data[0, :2] = torch.tensor([1e-9, 9.0])  # beyond float16's range
+    old.save_pretrained(tmp_path)
+    runner = open_runner(tmp_path)
+    assert share_packed() == {True}
+    assert_serves(runner, AutoModelForCausalLM.from_pretrained(tmp_path, dtype=torch.float32))
+    trainer.send_weights(Fleet(runner), new.state_dict())
+    assert share_packed() == {False}
+    assert_serves(runner, new)
+    runner.controls.set_released({"weights"})
+    trainer.send_weights(Fleet(runner), other.state_dict())
+    assert share_packed() == {False}
+    runner.controls.set_released(set())
+    assert share_packed() == {True}
+    other.save_pretrained(tmp_path / "other")
+    assert_serves(runner, AutoModelForCausalLM.from_pretrained(tmp_path / "other", dtype=torch.float32))
 
 
 def test_a_broadcast_reaches_every_worker(runner, root, new):
