@@ -65,7 +65,7 @@ def _step(
     await_inputs(EARLY)
     if length == 0:  # padding, which may lie over a chunk's tokens and so have a live slot
         return
-    state = tl.load(where, length > 1, 0.0, eviction_policy="evict_first")
+    state = tl.where(length > 1, tl.load(where, eviction_policy="evict_first"), 0.0)
     channels = mixed + token * CHANNELS
     shared = channels + head // (HEADS // GROUPS) * KEY_DIM + tl.arange(0, KEY_DIM)
     query, key = tl.load(shared + QUERIES_AT).to(tl.float32), tl.load(shared + KEYS_AT).to(tl.float32)

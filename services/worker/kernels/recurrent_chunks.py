@@ -138,7 +138,7 @@ def _across_chunks(
         if count > 0:
             pages = table + tl.load(slots + row) * table_width
             where = state_rows(pool, pages, first_row + own_rows, PAGE_STRIDE, PAGE_ROWS, KEY_DIM)
-            state = tl.load(where, tl.load(starts + row) > 0, 0.0)
+            state = tl.where(tl.load(starts + row) > 0, tl.load(where), 0.0)
             for start in range(0, count, CHUNK):
                 token, real = first + start + members, start + members < count
                 down, across = token[:, None], token[None, :]
