@@ -12,8 +12,11 @@ from collections.abc import Callable
 
 import psutil
 
+from kvbaton.checkpoint import open_checkpoint
 from kvbaton.client import request
+from kvbaton.settings import ModelSettings
 
+from . import llama_cpp
 from .served import Served
 
 PROMPT, OUTPUT, BATCHES, IDLE_SECONDS = 32, 128, (1, 16), 20
@@ -47,6 +50,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--repeats", type=int, default=3)
+    parser.add_argument("--llama-server", help="llama.cpp's program, to measure it too")
     args, flags = parser.parse_known_args()
     for name, layout in {"split": (), "unified": ("--unified", 1)}.items():
         with Served(args.model, "--device", "cpu", "--dtype", "float32", *layout, *flags) as mesh:
@@ -57,6 +61,11 @@ def main() -> None:
                 )
 
             print(name, json.dumps(rates(ours, args.repeats)), json.dumps(idle(mesh)), flush=True)
+
+    if args.llama_server:
+        checkpoint = open_checkpoint(ModelSettings(model=args.model), weights=True)
+        with llama_cpp.serving(args.llama_server, checkpoint, max(BATCHES), OUTPUT) as generate:
+            print("llama.cpp", json.dumps(rates(generate, args.repeats)), flush=True)
 
     import torch
     from transformers import AutoModelForCausalLM
