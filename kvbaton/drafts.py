@@ -15,6 +15,9 @@ def looks_up(settings: EngineSettings) -> bool:
 
 def open_draft(settings: EngineSettings, target: Checkpoint) -> Checkpoint | None:
     if not (name := settings.speculate):
+        for option in ("speculate_tokens", "speculate_backoff"):
+            if getattr(settings, option) != getattr(EngineSettings, option):
+                raise StartupError(f"--{option.replace('_', '-')} needs --speculate")
         return None
     if not target.generates:
         raise StartupError("--speculate needs a model that generates")

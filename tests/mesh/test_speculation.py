@@ -182,8 +182,10 @@ async def test_a_recurrent_model_is_refused(real, tmp_path):
         await real.serve(tmp_path, "u1", speculate="ngram")
 
 
-async def test_a_misspelt_source_and_turns_that_could_never_come_are_refused(real, pair):
+async def test_options_that_could_do_nothing_are_refused(real, pair):
     with pytest.raises(StartupError, match="--speculate takes ngram or a draft"):
         await real.serve(pair.folder, "u1", speculate="./n gram")
     with pytest.raises(StartupError, match="--layerwise-tokens 64 would never halt a step of at most 64"):
         await real.add("u2", speculate=None, layerwise_tokens=64)
+    with pytest.raises(StartupError, match="--speculate-tokens needs --speculate"):
+        await real.add("u3", speculate=None, speculate_tokens=5)
