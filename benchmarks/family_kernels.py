@@ -16,7 +16,7 @@ from kvbaton.worker.cache.pages import pages_for
 from kvbaton.worker.kernels import attention, copies, elementwise, experts, experts_ref, latent, rope
 from kvbaton.worker.kernels.experts_ref import Mixture, Routing
 from kvbaton.worker.kernels.latent_ref import LatentRope
-from kvbaton.worker.kernels.operands import DRAW, Batch, Norm, Rope
+from kvbaton.worker.kernels.operands import DRAW, Batch, Linear, Norm, Rope
 from kvbaton.worker.runner.inputs import Inputs, Rows
 
 from .floors import graph_ms
@@ -102,7 +102,7 @@ def mixture(tokens: int, count: int, hidden: int, width: int, groups: int = 1) -
     )
     x, residual, logits = _random(tokens, hidden), _random(tokens, hidden), _random(_LAYERS, tokens, count)
     touched = sum(len(experts_ref.route(each, routing)[1].unique()) for each in logits) / _LAYERS
-    weights = Mixture(routing, gate_up, down, None)
+    weights = Mixture(routing, Linear(gate_up, None), Linear(down, None), None)
     return Case(
         lambda layer: experts.add_experts(residual, x, logits[layer], weights, None, 1.0),
         touched * 3 * width * hidden * 2 + 3 * x.nbytes,

@@ -11,6 +11,7 @@ from .errors import StartupError
 from .json_files import read_json, read_optional
 from .model_config import ARCHITECTURES, ENCODERS, full_rope, is_nested, read_model_config, text_part
 from .pooling import Pooling, has_modules, longest_input, read_pooling
+from .quantisation import Fp8, read_fp8
 from .settings import ModelSettings
 
 _VISION_DECODERS = ("llama", "qwen2", "qwen3")
@@ -59,6 +60,10 @@ class Checkpoint:
     def encoder(self) -> bool:
         """Every token attends to all others, so a sequence is computed in one step and leaves no KV."""
         return self.config.get("model_type") in ENCODERS
+
+    @property
+    def fp8(self) -> Fp8 | None:
+        return read_fp8(self.config)
 
     def identity(self) -> dict[str, str]:
         """The fingerprint fields that a tokenizer and its workers must share."""
@@ -170,8 +175,7 @@ def _architecture(name: str, config: dict[str, Any]) -> str:
     if not known:
         supported = ", ".join(expected or [names[0] for names in ARCHITECTURES.values()])
         raise StartupError(f"model {name!r} is a {found[0]}, which is not supported; supported: {supported}")
-    if config.get("quantization_config"):
-        raise StartupError(f"model {name!r} is quantised, which is not supported")
+    read_fp8(config)
     if kind not in ENCODERS and text_part(config).get("is_causal") is False:
         raise StartupError(f"model {name!r} is a decoder with is_causal set to false, which is not supported")
     return known[0]

@@ -36,6 +36,8 @@ def open_draft(settings: EngineSettings, target: Checkpoint) -> Checkpoint | Non
         raise StartupError(
             f"--speculate takes ngram or an EAGLE-3 draft, which is one layer of type llama; {name!r} is neither"
         )
+    if config.get("quantization_config"):
+        raise StartupError(f"the draft {name!r} is quantised, which is not supported")
     draft = Checkpoint(folder, commit, config, target.context_length)
     if not settings.random_weights:
         if commit:

@@ -142,8 +142,12 @@ class EngineSettings:
     )
     dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
         "auto",
-        "Type of weights and KV. `auto` is float32 on a CPU and the checkpoint's 16-bit type on a GPU.",
+        "Type that the model computes in. `auto` is float32 on a CPU and the checkpoint's 16-bit type on a GPU.",
     )
+    weight_dtype: Literal["auto", "fp8"] = option(
+        "auto", "`fp8` quantises the layers' matrices while they load. `auto` keeps only stored FP8 as FP8."
+    )
+    kv_dtype: Literal["auto", "fp8"] = option("auto", "Type of keys and values; `auto` is `--dtype`.")
     random_weights: bool = option(False, "Use seeded random weights, for benchmarks.")
     kv_tokens: int | None = option(
         None,

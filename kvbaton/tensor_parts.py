@@ -5,7 +5,7 @@ from torch import Tensor
 
 from .v1.admin_pb2 import TensorInfo
 
-DTYPES = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
+DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float8_e4m3fn")}
 PART_BYTES = 3 << 20  # under gRPC's default limit on a message
 
 

@@ -19,6 +19,8 @@ class Facts(NamedTuple):
     has_triton: bool
     has_nixl: bool
     ucx_tls: str  # the variable UCX_TLS, which limits what UCX may use
+    stored_fp8: bool = False  # whether the checkpoint is
+    has_fp8: bool = True  # whether the device has that type
 
 
 class Backend(NamedTuple):
@@ -54,7 +56,8 @@ def resolve(settings: WorkerSettings, facts: Facts) -> dict[str, Backend]:
         "transport", settings.transport, ["grpc"] if obstacle else ["ucx", "grpc"], f"here, as {obstacle}"
     )
     chosen = {"attention": attention, "cache": cache, "transport": transport}
-    return chosen | _check_options(settings, facts, ours=attention.effective != "transformers")
+    ours = attention.effective != "transformers"
+    return chosen | _check_options(settings, facts, ours=ours) | _check_fp8(settings, facts)
 
 
 def _check_options(settings: WorkerSettings, facts: Facts, *, ours: bool) -> dict[str, Backend]:
@@ -68,6 +71,7 @@ def _check_options(settings: WorkerSettings, facts: Facts, *, ours: bool) -> dic
         "several ranks": sizes.ranks > 1,
         "a draft model": used.get("speculation") == "eagle3",
         "--layerwise-tokens": settings.layerwise_tokens,
+        "FP8": facts.stored_fp8 or "fp8" in (settings.weight_dtype, settings.kv_dtype),
     }
     for what in (what for what, asked in needs.items() if asked):
         if not ours or facts.layers == "none":
@@ -80,6 +84,18 @@ def _check_options(settings: WorkerSettings, facts: Facts, *, ours: bool) -> dic
     if settings.layerwise_tokens and sizes.pp * sizes.dp > 1:
         raise StartupError("--layerwise-tokens cannot work with a pp or dp size above 1; a tp size would")
     return {name: Backend(value, value) for name, value in used.items()}
+
+
+def _check_fp8(settings: WorkerSettings, facts: Facts) -> dict[str, Backend]:
+    used = {}
+    if facts.stored_fp8 or settings.weight_dtype == "fp8":
+        used["weight_dtype"] = Backend(settings.weight_dtype, "fp8")
+    if settings.kv_dtype == "fp8":
+        possible = ["auto"] if facts.layers in ("latent", "sparse") else ["fp8"]
+        used["kv_dtype"] = _choose("kv-dtype", "fp8", possible, f"for a {facts.layers} cache")
+    if used and not facts.has_fp8:
+        raise StartupError("FP8 cannot work on this GPU, whose compute capability is below 8.9")
+    return used
 
 
 def _choose(flag: str, requested: str, possible: list[str], where: str) -> Backend:

@@ -68,15 +68,18 @@ def _facts(settings: WorkerSettings, checkpoint: Checkpoint) -> Facts:
     layers = "none" if checkpoint.encoder else "full"
     if checkpoint.native and not checkpoint.encoder:
         layers = survey(replace(checkpoint, draft=None), settings.page_size, torch.float32)[1].storage.kind
+    device = open_device(settings)
     return Facts(
         architecture=(checkpoint.config.get("architectures") or [checkpoint.config["model_type"]])[0],
         native=checkpoint.native,
         layers=layers,
         plain=checkpoint.generates and not checkpoint.nested,
-        gpu=open_device(settings).type == "cuda",
+        gpu=device.type == "cuda",
         has_triton=find_spec("triton") is not None,
         has_nixl=find_spec("nixl_cu13") is not None,
         ucx_tls=os.environ.get("UCX_TLS", ""),
+        stored_fp8=bool(checkpoint.fp8),
+        has_fp8=device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9),
     )
 
 

@@ -18,6 +18,7 @@ from tests.mesh.rig import eventually
 from tests.mesh.test_families import check
 from tests.mesh.test_features import Run
 from tests.mesh.test_requests import GREEDY, PROMPT, refusal
+from tests.tiny_fp8 import save_fp8
 from tests.worker.ranks.test_division import FAMILIES
 from tests.worker.runner.driving import random_tokens
 
@@ -150,3 +151,25 @@ async def test_features_weights_and_memory_work_across_ranks(real, shelf, monkey
 async def test_a_ranks_refusal_ends_start_up(real, shelf):
     with pytest.raises(StartupError, match="sizes that do: 1, 2, 4"):
         await real.serve(shelf / "text", "u1", tp=3)
+
+
+async def test_fp8_weights_and_pages_cross_between_sizes(real, tmp_path):
+    FAMILIES["gemma3"](tmp_path / "wide")
+    folder, prompt = save_fp8(tmp_path / "wide", tmp_path / "fp8", "channels"), random_tokens(70)
+    await real.serve(folder, "u1", door={"skip_tokenizer": True}, transport="auto", kv_dtype="fp8")
+    expected = (await real.client.generate(prompt, max_tokens=12, **GREEDY)).token_ids
+    decode, _ = await real.add("d1"), await real.add("p1", tp=2)
+    await eventually(lambda: real.dispatcher.fleet.workers == 3)
+    await real.drain("u1")
+    await eventually(lambda: real.dispatcher.fleet.workers == 2)
+    assert (await real.client.generate(prompt, max_tokens=12, **GREEDY)).token_ids == expected
+    assert decode.report().load.pages_received and decode.model.computed_tokens == 11
+
+    name = "model.layers.1.mlp.down_proj.weight"
+    with Client(real.address) as client:
+        await asyncio.to_thread(trainer.send_weights, client, {name: torch.randn(64, 112)}, version="1")
+        for each in (name, f"{name}_scale"):
+            one, two = [
+                await asyncio.to_thread(trainer.read_weight, client, each, worker=at) for at in ("d1", "p1")
+            ]
+            assert torch.equal(one.float(), two.float())

@@ -70,6 +70,15 @@ def test_every_transport(changes, ucx_works):
         choose(facts, rdma_device="mlx5_0")
 
 
+def test_a_stored_fp8_is_shown_and_needs_a_card_that_has_it():
+    stored = USUAL._replace(stored_fp8=True)
+    assert choose(stored)["weight_dtype"] == ("auto", "fp8")
+    with pytest.raises(StartupError, match="compute capability"):
+        choose(stored._replace(gpu=True, has_fp8=False))
+    with pytest.raises(StartupError, match="FP8 cannot work"):
+        choose(stored._replace(native=False))
+
+
 def test_what_no_back_end_can_do():
     with pytest.raises(StartupError, match="--max-adapters 0"):
         choose(USUAL._replace(native=False), max_adapters=1)
@@ -86,9 +95,11 @@ def test_what_no_back_end_can_do():
         ({"speculate": "ngram"}, {"recurrent"}),
         ({"layerwise_tokens": 64, "tp": 2}, {"encoder", "foreign"}),
         ({"layerwise_tokens": 64, "dp": 2}, set(WORKS)),
+        ({"weight_dtype": "fp8"}, {"encoder", "foreign"}),
+        ({"kv_dtype": "fp8"}, {"encoder", "foreign", "latent", "sparse"}),
     ],
 )
-def test_ranks_speculation_and_layerwise_prefill_are_refused_where_they_cannot_work(flags, refused):
+def test_options_are_refused_where_they_cannot_work(flags, refused):
     for model, (facts, _) in WORKS.items():
         with pytest.raises(StartupError, match="cannot work") if model in refused else nullcontext():
             choose(facts, **flags)

@@ -33,8 +33,8 @@ def attend(
 ) -> Tensor:
     tokens, heads, dim = queries.shape
     _, kv_heads, layers, _, page_size, _ = pool.shape
-    blocks = TUNED if is_hopper(pool.device) and pool.itemsize * dim <= 256 else _MODEST
-    if is_hopper(pool.device) and pool.itemsize == 2 and 128 < dim <= 256:
+    blocks = TUNED if is_hopper(pool.device) and queries.itemsize * dim <= 256 else _MODEST
+    if is_hopper(pool.device) and queries.itemsize == 2 and 128 < dim <= 256:
         blocks = WIDE
     out = queries.new_empty(tokens, heads * dim)
     width, early = max(16, triton.next_power_of_2(dim)), early_start(pool.device)
@@ -95,20 +95,22 @@ def _scan(
     """
     found, top, total = state
     dims = tl.arange(0, query.shape[1])[None, :]
+    if keys.dtype.element_ty.is_fp8() and query.dtype.is_bf16():
+        query = query.to(tl.float16)  # which FP8 widens to in one instruction
     for start in range(first, stop, KEYS):
         at = start + tl.arange(0, KEYS)
         # Stale bytes may be NaN, which a weight of 0 would not hide: read the last position again.
         read = tl.minimum(at, stop - 1) if MASKED else at
         page = tl.load(pages + read // PAGE).to(tl.int64)
         where = keys + (page * PAGE_STRIDE + read % PAGE * DIM)[:, None] + dims
-        scores = tl.dot(query, tl.trans(load_heads(where, dims, DIM)), input_precision="ieee")
+        scores = tl.dot(query, tl.trans(load_heads(where, dims, DIM).to(query.dtype)), input_precision="ieee")
         if MASKED:
             scores = tl.where(at[None, :] <= own, scores, -float("inf"))
         if WINDOW > 0:
             scores = tl.where(at[None, :] > own - WINDOW, scores, -float("inf"))
         new_top = tl.maximum(top, tl.max(scores, 1) * scale)
         weights, fade = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
-        values = load_heads(where + PAGE * DIM, dims, DIM)
+        values = load_heads(where + PAGE * DIM, dims, DIM).to(query.dtype)
         found = tl.dot(weights.to(values.dtype), values, found * fade[:, None], input_precision="ieee")
         top, total = new_top, total * fade + tl.sum(weights, 1)
     return found, top, total

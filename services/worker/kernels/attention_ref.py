@@ -23,7 +23,7 @@ class _Pool(NamedTuple):
     kv_heads: int
     page_size: int
     strides: tuple[int, ...]
-    dtype: torch.dtype
+    dtype: torch.dtype  # of the queries
 
 
 def attend(
@@ -40,12 +40,13 @@ def attend(
     skipped = layer * 2 * page_size * dim
     span = (len(pool) - 1) * pool.stride(0) + kv_heads * pool.stride(1) - skipped
     vectors = pool.as_strided((span - dim + 1, dim), (1, 1), pool.storage_offset() + skipped)
-    groups = batch.shared(_groups, _Pool(kv_heads, page_size, pool.stride(), pool.dtype), window)
+    groups = batch.shared(_groups, _Pool(kv_heads, page_size, pool.stride(), queries.dtype), window)
     alone = len(groups) == 1 and len(queries) == 1  # a single request's step, in which every call counts
     out = queries if alone else queries.new_zeros(queries.shape)
     for group in groups:
         sequences, _, count, positions = group.mask.shape
-        keys, values = vectors.index_select(0, group.vectors).view(2, sequences, kv_heads, positions, dim)
+        both = vectors.index_select(0, group.vectors).to(queries.dtype)
+        keys, values = both.view(2, sequences, kv_heads, positions, dim)
         asking = queries if alone else queries.index_select(0, group.tokens)
         if count == 1:  # the heads that share a key stand in for a run of queries
             asking = asking.view(sequences, kv_heads, -1, dim)

@@ -8,7 +8,9 @@ from torch import Tensor
 
 from .elementwise import gated
 from .experts_ref import Mixture
+from .fp8_ref import group_width
 from .launch import await_inputs, early_start, is_hopper
+from .operands import Linear
 from .routing import Routes, route
 
 
@@ -31,14 +33,14 @@ def add_experts(
 ) -> None:
     (tokens, hidden), top = x.shape, mixture.routing.top
     routes = route(x, logits, mixture)
-    tile, own = choose_tile(x, tokens * top, logits.shape[1]), len(mixture.down)
+    tile, own = choose_tile(x, tokens * top, logits.shape[1]), len(mixture.down.weight)
     outputs = x.new_empty(tokens * top, hidden)
     if own < logits.shape[1]:
         here = slice(mixture.first, mixture.first + own)
         # Copies, because a slice's alignment varies with the tokens, and Triton would compile for each.
         routes = routes._replace(counts=routes.counts[here].clone(), pairs=routes.pairs[here].clone())
         outputs.zero_()
-    inner = x.new_empty(tokens * top, mixture.down.shape[2])
+    inner = x.new_empty(tokens * top, mixture.down.weight.shape[2])
     _grouped_product(x, mixture.gate_up, inner, routes, tile, first=True)
     _grouped_product(inner, mixture.down, outputs, routes, tile, first=False)
     _add_weighted[(tokens, triton.cdiv(hidden, _SUM_BLOCK))](
@@ -54,27 +56,30 @@ def choose_tile(x: Tensor, pairs: int, experts: int) -> Tile:
 
 
 def _grouped_product(
-    x: Tensor, weight: Tensor, out: Tensor, routes: Routes, tile: Tile, *, first: bool
+    x: Tensor, stack: Linear, out: Tensor, routes: Routes, tile: Tile, *, first: bool
 ) -> None:
     """`out` has a row for each pair. The first product takes a row for each token, and gates its output."""
-    (experts, rows, inputs), tokens = weight.shape, len(routes.weights)
+    (experts, rows, inputs), tokens = stack.weight.shape, len(routes.weights)
     pairs, top = len(out), len(out) // tokens
     busy = min(experts, pairs)
     most_tiles = busy + (pairs - busy) // tile.pairs
+    group = 0 if stack.scales is None else group_width(inputs, stack.scales.shape[2])
     _grouped[(most_tiles * triton.cdiv(rows, tile.outputs),)](
-        x, weight, out, routes.counts, routes.pairs, tokens, experts, triton.next_power_of_2(experts),
-        rows, inputs, top, first, tile.pairs, tile.outputs, tile.inputs,
+        x, stack.weight, stack.scales, group, out, routes.counts, routes.pairs, tokens, experts,
+        triton.next_power_of_2(experts), rows, inputs, top, first,
+        tile.pairs, tile.outputs, min(tile.inputs, group or tile.inputs),
         num_warps=tile.warps, num_stages=tile.stages, **early_start(x.device),
     )  # fmt: skip
 
 
 @triton.jit(do_not_specialize=["tokens"])
 def _grouped(
-    x: tl.tensor, weight: tl.tensor, out: tl.tensor, counts: tl.tensor, pairs: tl.tensor, tokens: int,
+    x: tl.tensor, weight: tl.tensor, scales: tl.tensor, GROUP: tl.constexpr,
+    out: tl.tensor, counts: tl.tensor, pairs: tl.tensor, tokens: int,
     EXPERTS: tl.constexpr, EXPERTS_BLOCK: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TOP: tl.constexpr,
     FIRST: tl.constexpr, PAIRS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program: some pairs of one expert, and some rows of its weight."""
+    """One program: some pairs of one expert, and some rows of its weight. FP8 is widened as it is read."""
     ACROSS: tl.constexpr = (N + OUTPUTS - 1) // OUTPUTS
     tile, strip = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS
     each = tl.arange(0, EXPERTS_BLOCK)
@@ -101,7 +106,13 @@ def _grouped(
         else:
             left = tl.load(lefts + start, ks[None, :] < K - start, 0.0)
             right = tl.load(rights + start, ks[:, None] < K - start, 0.0)
-        sums = tl.dot(left, right, sums, input_precision="ieee")
+        if GROUP > 0:
+            right = right.to(tl.float32) * tl.load(
+                scales + (expert * N + rows) * tl.cdiv(K, GROUP) + start // GROUP
+            )
+        sums = tl.dot(left, right.to(left.dtype), sums, input_precision="ieee")
+    if scales is not None and GROUP == 0:
+        sums *= tl.load(scales + expert * N + rows)
     WIDTH: tl.constexpr = N // 2 if FIRST else N
     if FIRST:
         gate, up = tl.split(tl.reshape(sums, PAIRS, OUTPUTS // 2, 2))

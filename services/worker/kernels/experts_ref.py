@@ -6,6 +6,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .fp8_ref import widen
+from .operands import Linear
+
 
 class Routing(NamedTuple):
     """Scores are a softmax over the experts; with a `bias`, they are sigmoids."""
@@ -20,8 +23,8 @@ class Routing(NamedTuple):
 
 class Mixture(NamedTuple):
     routing: Routing
-    gate_up: Tensor  # [experts, 2 * width, hidden]
-    down: Tensor  # [experts, hidden, width]
+    gate_up: Linear  # [experts, 2 * width, hidden], with no bias
+    down: Linear  # [experts, hidden, width]
     shared_gate: Tensor | None  # [1, hidden]; the sigmoid of its product weighs the shared expert
     first: int = 0  # the experts here are a run of all that the router knows; the others add nothing
 
@@ -36,15 +39,20 @@ def add_experts(
     weights, chosen = route(logits, mixture.routing)
     total = torch.zeros_like(x, dtype=torch.float32)
     chosen -= mixture.first
-    for expert in chosen[(chosen >= 0) & (chosen < len(mixture.down))].unique().tolist():
+    for expert in chosen[(chosen >= 0) & (chosen < len(mixture.down.weight))].unique().tolist():
         tokens, ranks = torch.where(chosen == expert)
-        gate, up = F.linear(x[tokens], mixture.gate_up[expert]).chunk(2, dim=1)
-        total[tokens] += F.linear(F.silu(gate) * up, mixture.down[expert]) * weights[tokens, ranks, None]
+        gate, up = _product(x[tokens], mixture.gate_up, expert).chunk(2, dim=1)
+        total[tokens] += _product(F.silu(gate) * up, mixture.down, expert) * weights[tokens, ranks, None]
     if shared is not None:
         total += (
             shared if mixture.shared_gate is None else shared * F.linear(x, mixture.shared_gate).sigmoid()
         )
     residual.add_(total, alpha=scale)
+
+
+def _product(x: Tensor, stack: Linear, expert: int) -> Tensor:
+    weight = stack.weight[expert]
+    return F.linear(x, weight if stack.scales is None else widen(weight, stack.scales[expert]).to(x.dtype))
 
 
 def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:

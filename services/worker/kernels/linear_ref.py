@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .fp8_ref import widen
 from .operands import Linear, Norm
 from .packed import packed
 
@@ -46,9 +47,11 @@ def add_linear(residual: Tensor, x: Tensor, linear: Linear, scale: float = 1.0) 
 
 
 def product(x: Tensor, linear: Linear) -> Tensor:
+    if linear.scales is not None:
+        return F.linear(x, widen(linear.weight, linear.scales).to(x.dtype), linear.bias)
     if copy := packed(linear.weight):
         out = copy.times(x).mul_(copy.factor)
         return out if linear.bias is None else out.add_(linear.bias)
     if len(x) in _ONEDNN_TOKENS and x.dtype == torch.float32:
-        return F.linear(x.to_mkldnn(), *linear).to_dense()
-    return F.linear(x, *linear)
+        return F.linear(x.to_mkldnn(), linear.weight, linear.bias).to_dense()
+    return F.linear(x, linear.weight, linear.bias)

@@ -6,6 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .fp8_ref import group_width
 from .launch import await_inputs, early_start
 from .operands import Linear, Norm
 
@@ -20,7 +21,7 @@ class Strip(NamedTuple):
 _NORMED, _ADDED = Strip(2, 4096), Strip(4, 1024)  # measured on an H200, in whole steps
 
 
-def norm_matvec(x: Tensor, norm: Norm, linear: Linear) -> Tensor:
+def norm_matvec(x: Tensor, norm: Norm | None, linear: Linear) -> Tensor:
     """x: [1, inputs]. Returns [1, outputs]."""
     out = x.new_empty(1, len(linear.weight))
     _launch(x, norm, linear, out, None, _NORMED)
@@ -37,7 +38,10 @@ def _launch(
 ) -> None:
     (outputs, inputs), (gain, eps, offset) = linear.weight.shape, norm or (None, 0.0, 0.0)
     step = min(strip.step, max(8, triton.next_power_of_2(inputs)))
-    _matvec[(triton.cdiv(outputs, strip.rows),)](
+    rows, group = strip.rows, 0
+    if linear.scales is not None:  # as many bytes in flight
+        rows, group = 2 * rows, group_width(inputs, linear.scales.shape[1])
+    _matvec[(triton.cdiv(outputs, rows),)](
         x,
         gain,
         eps,
@@ -47,7 +51,8 @@ def _launch(
         outputs,
         inputs,
         added,
-        strip.rows,
+        group,
+        rows,
         step,
         num_stages=1,
         **early_start(x.device),
@@ -57,8 +62,8 @@ def _launch(
 @triton.jit
 def _matvec(
     x: tl.tensor, gain: tl.tensor, eps: float, OFFSET: tl.constexpr, weight: tl.tensor, bias: tl.tensor,
-    out: tl.tensor, N: tl.constexpr, K: tl.constexpr, ADDED: tl.constexpr, ROWS: tl.constexpr,
-    STEP: tl.constexpr, EARLY: tl.constexpr,
+    scales: tl.tensor, out: tl.tensor, N: tl.constexpr, K: tl.constexpr, ADDED: tl.constexpr, GROUP: tl.constexpr,
+    ROWS: tl.constexpr, STEP: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     rows, ks = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, STEP)[None, :]
     weights = weight + (rows % N).to(tl.int64)[:, None] * K  # rows beyond the last are not stored
@@ -75,8 +80,16 @@ def _matvec(
             squares += part * part
             gains = tl.load(gain + at, at < K, 0.0).to(tl.float32)
             part *= gains + OFFSET if OFFSET != 0 else gains
-        sums += tl.sum(tl.reshape(tile.to(tl.float32) * part, ROWS, STEP // 8, 8), 2)
+        eights = tl.sum(tl.reshape(tile.to(tl.float32) * part, ROWS, STEP // 8, 8), 2)
+        if GROUP > 0:
+            firsts = start + 8 * tl.arange(0, STEP // 8)[None, :]
+            eights *= tl.load(
+                scales + (rows % N)[:, None] * tl.cdiv(K, GROUP) + firsts // GROUP, firsts < K, 0.0
+            )
+        sums += eights
     total = tl.sum(sums, 1)
+    if scales is not None and GROUP == 0:
+        total *= tl.load(scales + rows % N)
     if gain is not None:  # the norm's scale is one number, so it can come last
         total *= tl.rsqrt(tl.sum(squares) / K + eps)
     if bias is not None:

@@ -16,6 +16,7 @@ T = TypeVar("T")
 class Linear(NamedTuple):
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None  # [outputs]
+    scales: Tensor | None = None  # of an FP8 weight, as in fp8_ref.py
 
 
 class Norm(NamedTuple):

@@ -4,6 +4,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .fp8 import saturate
 from .launch import await_inputs, early_start
 from .operands import Batch, Rope
 
@@ -74,6 +75,8 @@ def _rotate_and_store(
     tl.store(source + highs, high, real & is_query)
     plane = ((head - HEADS) % KV_HEADS * LAYERS + layer) * 2 + is_value.to(tl.int32)
     target = pool + page * PAGE_STRIDE + (plane * PAGE + position % PAGE) * DIM
+    if pool.dtype.element_ty.is_fp8():
+        low, high = saturate(low), saturate(high)
     tl.store(target + lows, low, real & ~is_query)
     tl.store(target + highs, high, real & ~is_query)
 

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .fp8_ref import FP8, saturate
 from .linear_ref import rms_norm
 from .operands import Batch, Rope
 
@@ -11,7 +12,7 @@ def rotate_and_store(qkv: Tensor, rope: Rope, pool: Tensor, layer: int, batch: B
     """Norm and rotate queries and keys, and store keys and values in their pages.
 
     qkv: [tokens, (heads + 2 kv heads) * dim], or wider by the gates; it may be overwritten.
-    pool: [page, kv head, layer, 2, token, dim].
+    pool: [page, kv head, layer, 2, token, dim]. One of FP8 has no scales.
     Returns the queries, [tokens, heads, dim].
     """
     _, kv_heads, _, _, page_size, dim = pool.shape
@@ -27,7 +28,8 @@ def rotate_and_store(qkv: Tensor, rope: Rope, pool: Tensor, layer: int, batch: B
             turning = part[..., : cos.shape[2]]
             torch.add(turning * cos, turning.roll(cos.shape[2] // 2, -1) * sin, out=turning)
     pages, offsets = batch.shared(token_places, page_size)
-    pool[pages, :, layer, :, offsets] = heads[:, first_key:].unflatten(1, (2, kv_heads)).transpose(1, 2)
+    stored = heads[:, first_key:].unflatten(1, (2, kv_heads)).transpose(1, 2)
+    pool[pages, :, layer, :, offsets] = saturate(stored) if pool.dtype == FP8 else stored
     return queries
 
 

@@ -34,6 +34,10 @@ class LayerNorm(NamedTuple):
         return F.layer_norm(x, self.weight.shape, *self)
 
 
+def project(x: Tensor, linear: Linear) -> Tensor:
+    return F.linear(x, linear.weight, linear.bias)
+
+
 class Block(NamedTuple):
     heads: int
     activation: Callable[[Tensor], Tensor]
@@ -46,15 +50,13 @@ class Block(NamedTuple):
 
     def attend(self, x: Tensor, visible: Tensor | None = None) -> Tensor:
         """x: [sequences, tokens, hidden]. visible: [sequences, 1, 1, tokens], false in padding."""
-        queries, keys, values = (
-            F.linear(x, *self.qkv).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
-        )
+        queries, keys, values = project(x, self.qkv).unflatten(2, (3, self.heads, -1)).permute(2, 0, 3, 1, 4)
         with sdpa_kernel(_BACKENDS):
             found = F.scaled_dot_product_attention(queries, keys, values, visible)
-        return F.linear(found.transpose(1, 2).flatten(2), *self.out)
+        return project(found.transpose(1, 2).flatten(2), self.out)
 
     def mlp(self, x: Tensor) -> Tensor:
-        return F.linear(self.activation(F.linear(x, *self.up)), *self.down)
+        return project(self.activation(project(x, self.up)), self.down)
 
 
 def layer_norm(loader: Loader, name: str, width: int, eps: float) -> LayerNorm:

@@ -1,13 +1,12 @@
 """BERT and RoBERTa, with the pooling or the head that ends them."""
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from kvbaton.checkpoint import Checkpoint, first_position
 from kvbaton.errors import StartupError
 
-from .bidirectional import Block, activation, layer_norm
+from .bidirectional import Block, activation, layer_norm, project
 from .config import count, head_count, parse_config
 from .loader import Loader
 
@@ -80,5 +79,5 @@ class Encoder:
         if self._mode == "last":
             return x[torch.arange(len(x), device=x.device), lengths - 1].float()
         if self._mode == "score":
-            return F.linear(F.linear(x[:, 0], *self._head[0]).tanh(), *self._head[1]).float()
+            return project(project(x[:, 0], self._head[0]).tanh(), self._head[1]).float()
         return x[:, 0].float()

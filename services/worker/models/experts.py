@@ -8,6 +8,7 @@ from kvbaton.errors import StartupError
 from ..kernels.experts_ref import Mixture, Routing
 from ..kernels.operands import Linear
 from .layer import Branch
+from .loader import Loader
 from .mlp import GatedMlp
 from .parts import Parts
 from .weights import Part
@@ -38,18 +39,13 @@ class Experts:
         self._kernels, self._add_experts = parts.kernels, parts.pair("experts").add_experts
         self._router = loader.tensor(loader.stored(*(name + each for each in _ROUTERS)), count, hidden)
         self._ranks, own = parts.ranks, parts.ranks.experts(count)
-        gate_up, down = (
-            loader.store.allocate(len(own), *each) for each in ((2 * width, hidden), (hidden, width))
-        )
         spelling = loader.stored(*(name + each for each in (*_FUSED, "experts.0."))).removeprefix(name)
         if spelling in _FUSED:
-            for ending, target in ((spelling, gate_up), (_FUSED[spelling], down)):
-                loader.fill(name + ending, target, Part((count, *target.shape[1:]), 0, (own,)))
+            gate_up = loader.stack({name + spelling: Part((count, 2 * width, hidden), 0, (own,))})
+            down = loader.stack({name + _FUSED[spelling]: Part((count, hidden, width), 0, (own,))})
         else:
-            for at, expert in enumerate(own):
-                targets = {"gate": gate_up[at, :width], "up": gate_up[at, width:], "down": down[at]}
-                for part, target in targets.items():
-                    loader.fill(f"{name}experts.{expert}.{part}_proj.weight", target)
+            gate_up = _by_expert(loader, name, own, ("gate", "up"), width, hidden)
+            down = _by_expert(loader, name, own, ("down",), hidden, width)
         gate = loader.tensor(f"{name}{shared_gate}.weight", 1, hidden) if shared_gate else None
         self.mixture, self._shared = Mixture(routing, gate_up, down, gate, own.start), shared
 
@@ -78,6 +74,13 @@ class Experts:
         if self.mixture.routing.bias is not None:  # such routers were trained in float32
             return F.linear(normed.float(), self._router.float())
         return self._kernels.product(normed, Linear(self._router, None))
+
+
+def _by_expert(loader: Loader, name: str, own: range, kinds: tuple[str, ...], *shape: int) -> Linear:
+    names = (f"{name}experts.{expert}.{kind}_proj.weight" for expert in own for kind in kinds)
+    weight, _, scales = loader.stack(dict.fromkeys(names, Part(shape, 0, (range(shape[0]),))))
+    split = len(own), -1
+    return Linear(weight.unflatten(0, split), None, None if scales is None else scales.unflatten(0, split))
 
 
 def _check(routing: Routing, count: int) -> None:

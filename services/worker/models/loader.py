@@ -2,31 +2,62 @@
 
 import copy
 from collections.abc import Mapping
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
+from kvbaton.errors import StartupError
+from kvbaton.quantisation import Fp8
+
+from ..kernels.fp8_ref import FP8, quantise
 from ..kernels.operands import Linear
 from ..ranks.collectives import Ranks
+from .scaled import SCALE, scale_shape
 from .storage import Storage
 from .store import Store
 from .weights import Part, Weights
+
+
+class Narrowing(NamedTuple):
+    """What is held in FP8."""
+
+    stored: Fp8 | None = None  # the layers' matrices that the checkpoint has so
+    others: bool = False  # its others too
+    kv: bool = False
+
+
+WIDE = Narrowing()
 
 
 class Loader:
     """It stacks the matrices that share an input. Layers claim room in the pool from `storage`."""
 
     def __init__(
-        self, weights: Weights, store: Store, page_size: int = 1, ranks: Ranks | None = None
+        self,
+        weights: Weights,
+        store: Store,
+        page_size: int = 1,
+        ranks: Ranks | None = None,
+        narrowing: Narrowing = WIDE,
     ) -> None:
-        self.store, self.storage, self.ranks = store, Storage(page_size, store.dtype), ranks or Ranks()
+        self.store, self.ranks, self._narrowing = store, ranks or Ranks(), narrowing
+        self.storage = Storage(page_size, store.dtype, FP8 if narrowing.kv else None)
+        if narrowing.stored or narrowing.others:
+            store.group = (narrowing.stored or Fp8()).inputs
         self._read_from(weights, listed=True)
         store.unused = weights.shapes()
 
     def beside(self, weights: Weights) -> "Loader":
         """For a draft. Its weights are in the same store, and updates do not know them."""
-        other = copy.copy(self)
+        other = self.wide()
         other._read_from(weights, listed=False)
+        return other
+
+    def wide(self) -> "Loader":
+        """For a part of the model whose products cannot take FP8."""
+        other = copy.copy(self)
+        other._narrowing = WIDE
         return other
 
     def _read_from(self, weights: Weights, *, listed: bool) -> None:
@@ -62,14 +93,33 @@ class Loader:
                 return Part((outputs[name], *rest), 1, (columns,))
             return Part((outputs[name], *rest), 0, (rows or {}).get(name, (range(outputs[name]),)))
 
-        def stack(suffix: str, *rest: int) -> Tensor:
-            return self._stack({f"{parent}{name}.{suffix}": part(name, *rest) for name in outputs})
+        def parts(suffix: str, *rest: int) -> dict[str, Part]:
+            return {f"{parent}{name}.{suffix}": part(name, *rest) for name in outputs}
 
         if bias and columns is not None and self.ranks.column:  # the ranks' results are summed
             self._read.update(f"{parent}{name}.bias" for name in outputs)
             bias = False
-        self.store.matrices.append(weight := stack("weight", inputs))
-        return Linear(weight, stack("bias") if bias else None)
+        stack = self.stack(parts("weight", inputs))
+        if stack.scales is None:
+            self.store.matrices.append(stack.weight)
+        return stack._replace(bias=self.wide().stack(parts("bias")).weight if bias else None)
+
+    def stack(self, parts: dict[str, Part]) -> Linear:
+        """One weight of these, joined along their first dimension. It is FP8 only if all may be."""
+        heights = [part.shape[0] for part in parts.values()]
+        shape, narrowing = (sum(heights), *next(iter(parts.values())).shape[1:]), self._narrowing
+        if not (narrowing.others or (narrowing.stored and all(map(self._weights.is_fp8, parts)))):
+            stack = self.store.allocate(*shape)
+            for (name, part), target in zip(parts.items(), stack.split(heights), strict=True):
+                self.fill(name, target, part)
+            return Linear(stack, None)
+        values = self.store.allocate(*shape, dtype=FP8)
+        scales = self.store.allocate(*scale_shape(shape, self.store.group or 0), dtype=torch.float32)
+        for (name, part), *targets in zip(
+            parts.items(), values.split(heights), scales.split(heights), strict=True
+        ):
+            self._fill_scaled(name, part, *targets)
+        return Linear(values, None, scales)
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         return self.fill(name, self.store.allocate(*shape, dtype=dtype))
@@ -79,19 +129,43 @@ class Loader:
 
     def fill(self, name: str, target: Tensor, part: Part | None = None) -> Tensor:
         """Load a weight into `target`, a contiguous part of what `store.allocate` gave."""
-        part = part if part and part.shape != part.whole else None
-        self._weights.fill(name, target, part)
+        self._weights.fill(name, target, part if part and part.shape != part.whole else None)
+        return self._list(name, target, part)
+
+    def _fill_scaled(self, name: str, part: Part, values: Tensor, scales: Tensor) -> None:
+        group = self.store.group or 0
+        of_scales = _part_of_scales(name, part, group)
+        if not values.is_meta:
+            # Whole, because a row's scale must not depend on how ranks divide it.
+            found = self._weights.scaled(name, part.whole)
+            if not found:
+                self._weights.fill(name, whole := values.new_empty(part.whole, dtype=self.store.dtype))
+                found = quantise(whole, group)
+            values.copy_(part.of(found[0]))
+            scales.copy_(of_scales.of(found[1]))
+        self._list(name, values, part)
+        self._list(name + SCALE, scales, of_scales)
+
+    def _list(self, name: str, target: Tensor, part: Part | None) -> Tensor:
         self._read.add(name)
         if self._listed:
             self.store.named[name] = target
             self.store.unused.pop(name, None)
-            if part:
+            if part and part.shape != part.whole:
                 self.store.parts[name] = part
         return target
 
-    def _stack(self, parts: dict[str, Part]) -> Tensor:
-        heights = [part.shape[0] for part in parts.values()]
-        stack = self.store.allocate(sum(heights), *next(iter(parts.values())).shape[1:])
-        for (name, part), target in zip(parts.items(), stack.split(heights), strict=True):
-            self.fill(name, target, part)
-        return stack
+
+def _part_of_scales(name: str, part: Part, group: int) -> Part:
+    whole = scale_shape(part.whole, group)
+    if part.dim < len(whole) - 1:
+        return part._replace(whole=whole)
+    (run,) = part.runs
+    if whole[-1] == 1:
+        return Part(whole, part.dim, (range(1),))
+    if len(run) < part.whole[-1] and len(run) % group:
+        raise StartupError(
+            f"each rank would hold {len(run)} inputs of {name}, whose scales are for blocks of {group}; "
+            "a smaller tp size would work"
+        )
+    return Part(whole, part.dim, (range(run.start // group, -(-run.stop // group)),))

@@ -12,7 +12,7 @@ from .config import refusals
 from .decoder import Decoder, Model
 from .eagle import Eagle
 from .families import family_of
-from .loader import Loader
+from .loader import WIDE, Loader, Narrowing
 from .store import Store
 from .weights import NoWeights, Weights
 
@@ -35,12 +35,13 @@ def survey(
     dtype: torch.dtype,
     ranks: Ranks | None = None,
     whole: Footprint | None = None,
+    narrowing: Narrowing = WIDE,
 ) -> tuple[Decoder, Loader]:
     """Build a native decoder without memory or weights, which checks its whole config.
 
     The loader's `store.nbytes` is the size of the weights, and its `storage` is what the layers keep.
     """
-    loader = Loader(NoWeights(), Store(torch.device("meta"), dtype), page_size, ranks)
+    loader = Loader(NoWeights(), Store(torch.device("meta"), dtype), page_size, ranks, narrowing)
     with refusals():
         decoder = load_decoder(checkpoint, loader, NoWeights(), whole)
     assert isinstance(decoder, Decoder)

@@ -109,8 +109,8 @@ class Storage:
     format: PageFormat
     pool: PagePool  # set by the runner
 
-    def __init__(self, page_size: int, dtype: torch.dtype) -> None:
-        self.page_size, self.dtype = page_size, dtype
+    def __init__(self, page_size: int, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> None:
+        self.page_size, self.dtype, self.kv_dtype = page_size, dtype, kv_dtype or dtype
         self.kvs: list[KV] = []
         self.extras: list[Claim] = []
         self.states: list[State] = []
@@ -119,7 +119,14 @@ class Storage:
     def kv(self, name: str, heads: range, dim: int, *, window: int = 0, planes: int = 2) -> KV:
         """Room for each token: keys and values, or with one plane a latent."""
         self.kvs.append(
-            KV(self, name, (len(heads), planes, self.page_size, dim), self.dtype, heads.start, window=window)
+            KV(
+                self,
+                name,
+                (len(heads), planes, self.page_size, dim),
+                self.kv_dtype,
+                heads.start,
+                window=window,
+            )
         )
         return self.kvs[-1]
 
@@ -175,7 +182,7 @@ class Storage:
         lanes, window = _arrange_window(sliding, page_bytes), max((kv.window for kv in sliding), default=0)
         state_pages = self._arrange_states(page_bytes, whole.state_lane if whole else 1 + lanes)
         self.footprint = whole or Footprint(self.page_size, bool(used), window, lanes, state_pages)
-        self.format = PageFormat(self.page_size, page_bytes, self.dtype, self._describe())
+        self.format = PageFormat(self.page_size, page_bytes, self.kv_dtype, self._describe())
 
     def _arrange_states(self, page_bytes: int, lane: int) -> int:
         pages = 0

@@ -9,12 +9,15 @@ import torch
 from torch import Tensor
 
 from ..kernels import packed
+from ..kernels.fp8_ref import FP8, quantise
+from .scaled import SCALE, scale_shape
 from .weights import Part
 
 
 class Store:
     def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
         self.device, self.dtype = device, dtype
+        self.group: int | None = None  # inputs that share a scale, if any weights are FP8; 0 is a whole row
         self.named: dict[str, Tensor] = {}
         self.parts: dict[str, Part] = {}  # of those that this rank does not hold whole
         self.tied: dict[str, str] = {}  # other names of some weights
@@ -34,16 +37,23 @@ class Store:
 
     def whole_shape(self, name: str) -> tuple[int, ...] | None:
         name = self.tied.get(name, name)
+        if self.group is not None and (of := name.removesuffix(SCALE)) in self.unused and of != name:
+            return scale_shape(self.unused[of], self.group)
         if name not in self.named:
             return self.unused.get(name)
         return self.parts[name].whole if name in self.parts else tuple(self.named[name].shape)
 
-    def own_part(self, name: str, whole: Tensor) -> Tensor | None:
-        """What this rank holds of a weight that has the right shape."""
-        name = self.tied.get(name, name)
-        if name not in self.named:
-            return None
-        return self.parts[name].of(whole) if name in self.parts else whole
+    def is_fp8(self, name: str) -> bool:
+        return name in self.named and self.named[name].dtype == FP8
+
+    def own_parts(self, name: str, whole: Tensor) -> dict[str, Tensor]:
+        """What this rank holds of a weight that has the right shape: nothing, a part, or that and its scales."""
+        if self.is_fp8(name) and whole.dtype != FP8:
+            values, scales = quantise(whole, self.group or 0)
+            return self.own_parts(name, values) | self.own_parts(name + SCALE, scales)
+        if (own := self.tied.get(name, name)) not in self.named:
+            return {}
+        return {name: self.parts[own].of(whole) if own in self.parts else whole}
 
     def allocate(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
         self._stacks.append(torch.empty(shape, device=self.device, dtype=dtype or self.dtype))

@@ -11,6 +11,9 @@ from torch import Tensor
 from kvbaton.checkpoint import Checkpoint, digest
 from kvbaton.errors import StartupError
 
+from ..kernels.fp8_ref import FP8, widen
+from .scaled import is_scale, stored_scales
+
 
 class Part(NamedTuple):
     """What a rank holds of a weight: these runs along one dimension, one after another."""
@@ -36,8 +39,14 @@ class Weights(Protocol):
     def fill(self, name: str, target: Tensor, part: Part | None = None) -> None:
         """Write the named weight, or a part of it, into `target`, which has the shape that the config implies."""
 
+    def is_fp8(self, name: str) -> bool:
+        """Whether a matrix is stored so. With nothing stored, whether the checkpoint's would be."""
+
+    def scaled(self, name: str, shape: tuple[int, ...]) -> tuple[Tensor, Tensor] | None:
+        """The values and scales of a weight that is stored as FP8."""
+
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        """Of all that is stored, by name."""
+        """Of all that is stored, by name, but for scales."""
 
     def identity(self) -> str:
         """A cheap value that is equal in workers with equal weights."""
@@ -45,7 +54,7 @@ class Weights(Protocol):
 
 class StoredWeights:
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._folder = checkpoint.folder
+        self._folder, self._fp8 = checkpoint.folder, checkpoint.fp8
         self._files: dict[str, Any] = {}  # by tensor name
         for path in checkpoint.weight_files():
             try:
@@ -55,7 +64,8 @@ class StoredWeights:
             self._files |= dict.fromkeys(file.keys(), file)
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: tuple(file.get_slice(name).get_shape()) for name, file in self._files.items()}
+        names = (name for name in self._files if not (self._fp8 and is_scale(name)))
+        return {name: tuple(self._files[name].get_slice(name).get_shape()) for name in names}
 
     def mapped(self, name: str) -> Tensor:
         if name not in self._files:
@@ -63,12 +73,20 @@ class StoredWeights:
         return self._files[name].get_tensor(name)
 
     def fill(self, name: str, target: Tensor, part: Part | None = None) -> None:
-        stored, implied = self.mapped(name), list(part.whole if part else target.shape)
-        if list(stored.shape) != implied:
-            raise StartupError(
-                f"weight {name} has shape {list(stored.shape)}, but the config implies {implied}"
-            )
+        scaled = self.scaled(name, part.whole if part else tuple(target.shape))
+        stored = widen(*scaled) if scaled else self.mapped(name)
         target.copy_((part.of(stored) if part else stored).to(target.device))
+
+    def is_fp8(self, name: str) -> bool:
+        return self.mapped(name).dtype == FP8
+
+    def scaled(self, name: str, shape: tuple[int, ...]) -> tuple[Tensor, Tensor] | None:
+        if (stored := self.mapped(name)).shape != shape:
+            raise StartupError(
+                f"weight {name} has shape {list(stored.shape)}, but the config implies {list(shape)}"
+            )
+        scales = stored_scales(name, stored, self._fp8, self._files, self.mapped)
+        return None if scales is None else (stored, scales)
 
     def identity(self) -> str:
         parts = []
@@ -81,7 +99,26 @@ class StoredWeights:
         return digest(b"".join(parts))
 
 
-class RandomWeights:
+class NoWeights:
+    """For a store on the meta device."""
+
+    def fill(self, name: str, target: Tensor, part: Part | None = None) -> None:
+        pass
+
+    def is_fp8(self, name: str) -> bool:
+        return True
+
+    def scaled(self, name: str, shape: tuple[int, ...]) -> tuple[Tensor, Tensor] | None:
+        return None
+
+    def shapes(self) -> dict[str, tuple[int, ...]]:
+        return {}
+
+    def identity(self) -> str:
+        return "none"
+
+
+class RandomWeights(NoWeights):
     """A weight's values depend on its name alone, so they are the same however ranks divide the model."""
 
     def __init__(self, device: torch.device) -> None:
@@ -97,24 +134,8 @@ class RandomWeights:
         if part:
             target.copy_(part.of(whole))
 
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {}
-
     def identity(self) -> str:
         return f"random-{self._generator.device.type}"  # each kind of device has its own generator
-
-
-class NoWeights:
-    """For a store on the meta device."""
-
-    def fill(self, name: str, target: Tensor, part: Part | None = None) -> None:
-        pass
-
-    def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {}
-
-    def identity(self) -> str:
-        return "none"
 
 
 def open_weights(checkpoint: Checkpoint, device: torch.device, *, random: bool) -> Weights:

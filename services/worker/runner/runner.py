@@ -17,7 +17,7 @@ from ..cache.pages import SPARE_PAGE, pages_for
 from ..cache.pool import PagePool
 from ..models.config import Adaptable, read_config
 from ..models.decoder import Decoder
-from ..models.loader import Loader
+from ..models.loader import Loader, Narrowing
 from ..models.loading import load_decoder, survey
 from ..models.store import Store
 from ..models.vision import VisionTower
@@ -69,6 +69,9 @@ class Runner:
         self._settings = settings
         self._most_rows = max(settings.max_running, MOST_ROWS if settings.speculate else 0)
         self._dtype = choose_dtype(settings, self.config.stored_dtype, self.device)
+        self._narrowing = Narrowing(
+            checkpoint.fp8, settings.weight_dtype == "fp8", settings.kv_dtype == "fp8"
+        )
         self._store = Store(self.device, self._dtype)
         self._grammars = Grammars(checkpoint.folder, self.config.vocabulary, settings.trust_remote_code)
         free = free_bytes(self.device)
@@ -103,21 +106,29 @@ class Runner:
         if not (self._store.on_device and self.pool.tensor.numel()):
             raise RuntimeError("a step cannot run while memory is released")
 
+    def _held_as(self) -> object:
+        return "FP8" if self._narrowing.stored or self._narrowing.others else self._dtype
+
     def _survey(self, checkpoint: Checkpoint, free: int) -> tuple[Loader | None, Adaptable | None]:
         """Refuse what cannot work, before any weight is read. Returns the loader of the whole model."""
         settings, ranks, whole, adaptable = self._settings, self._ranks, None, None
         if checkpoint.native:
-            decoder, whole = survey(checkpoint, settings.page_size, self._dtype)
+            decoder, whole = survey(checkpoint, settings.page_size, self._dtype, narrowing=self._narrowing)
             whole.ranks.check(ranks.sizes)
             adaptable, own = decoder.adaptable(), whole
             if ranks.sizes.ranks > 1:
                 decoder, own = survey(
-                    checkpoint, settings.page_size, self._dtype, ranks, whole.storage.footprint
+                    checkpoint,
+                    settings.page_size,
+                    self._dtype,
+                    ranks,
+                    whole.storage.footprint,
+                    self._narrowing,
                 )
                 adaptable = adaptable and decoder.adaptable()
             if (needed := own.store.nbytes) > free:
                 raise StartupError(
-                    f"the weights need {needed / GIB:.1f} GiB as {self._dtype}, "
+                    f"the weights need {needed / GIB:.1f} GiB as {self._held_as()}, "
                     f"and {self.device} has {free / GIB:.1f} GiB free"
                 )
         if settings.max_adapters and not adaptable:
@@ -128,10 +139,11 @@ class Runner:
 
     def _load(self, checkpoint: Checkpoint, whole: Loader | None) -> VisionTower | None:
         began, random = time.monotonic(), self._settings.random_weights
-        log.info("loading the weights to %s as %s", self.device, self._dtype)
+        log.info("loading the weights to %s as %s", self.device, self._held_as())
         weights = open_weights(checkpoint, self.device, random=random)
         draft = open_weights(checkpoint.draft, self.device, random=random) if checkpoint.draft else None
-        loader, footprint = Loader(weights, self._store, self._settings.page_size, self._ranks), None
+        loader = Loader(weights, self._store, self._settings.page_size, self._ranks, self._narrowing)
+        footprint = None
         if whole and self._ranks.sizes.ranks > 1:
             footprint = whole.storage.footprint
             if random:
@@ -139,8 +151,12 @@ class Runner:
         self.decoder, self.storage = load_decoder(checkpoint, loader, draft, footprint), loader.storage
         self.footprint = self.storage.footprint
         self._store.start_packing(free_bytes(torch.device("cpu")))
-        tower = VisionTower(checkpoint, loader) if checkpoint.vision and self._ranks.first_stage else None
+        tower = (
+            VisionTower(checkpoint, loader.wide()) if checkpoint.vision and self._ranks.first_stage else None
+        )
         self.fingerprint = {"weights": weights.identity()}
+        if self._narrowing.others:
+            self.fingerprint["weight_dtype"] = "fp8"
         if checkpoint.draft and draft:
             self.fingerprint["draft"] = f"{checkpoint.draft.identity()['config']}-{draft.identity()}"
         torch.cuda.empty_cache()  # or a small tensor could pin a large block when the weights are released

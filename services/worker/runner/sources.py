@@ -3,6 +3,7 @@
 import math
 import os
 import socket
+from collections.abc import Iterator
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
@@ -19,10 +20,13 @@ from kvbaton.checkpoint import Checkpoint
 from kvbaton.cuda_ipc import DriverError, open_allocation
 from kvbaton.errors import RequestError, StartupError
 from kvbaton.model_config import read_model_config
+from kvbaton.quantisation import Fp8, read_fp8
 from kvbaton.tensor_parts import DTYPES, dtype_name
 from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors
 
+from ..kernels.fp8_ref import widen
 from ..models.config import network
+from ..models.scaled import SCALE, stored_scales
 from ..models.store import Store
 from .staging import StagedWeights, check_all, check_tensor, own_parts, refusal, stage
 
@@ -39,19 +43,35 @@ def from_folder(store: Store, served: Checkpoint, override: str | None, folder: 
             if theirs[field] != value:
                 raise StartupError(f"{field} is {theirs[field]} in {folder}, and {value} in the served model")
         tensors, identity = _read_whole(replace(served, folder=folder).weight_files())
-        if missing := sorted(store.named.keys() - tensors.keys()):
+        names = [
+            name for name in store.named if not (name.endswith(SCALE) and store.is_fp8(name[: -len(SCALE)]))
+        ]
+        if missing := sorted(names - tensors.keys()):
             hint = (
                 ""
                 if served.native
                 else "; if transformers renames them on loading, send them as tensors by that name"
             )
             raise StartupError(f"the weights in {folder} lack {missing[0]}{hint}")
-        tensors = {name: tensors[name] for name in store.named}
+        tensors = dict(_as_update(store, names, tensors, read_fp8(config)))
     except StartupError as error:
         raise refusal(str(error), "folder") from None
     for name, tensor in tensors.items():
         check_tensor(store, name, dtype_name(tensor.dtype), tensor.shape)
     return stage(store, own_parts(store, tensors), identity)
+
+
+def _as_update(
+    store: Store, names: list[str], stored: dict[str, torch.Tensor], fp8: Fp8 | None
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """FP8 stays as it is where the store holds it the same way."""
+    for name in names:
+        if (scales := stored_scales(name, stored[name], fp8, stored, stored.__getitem__)) is None:
+            yield name, stored[name]
+        elif fp8 and store.is_fp8(name) and fp8.inputs == store.group:
+            yield from ((name, stored[name]), (name + SCALE, scales))
+        else:
+            yield name, widen(stored[name], scales).to(store.dtype)
 
 
 def _read_whole(paths: list[Path]) -> tuple[dict[str, torch.Tensor], str]:

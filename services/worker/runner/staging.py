@@ -12,6 +12,8 @@ from kvbaton.errors import RequestError
 from kvbaton.tensor_parts import DTYPES
 from kvbaton.v1.admin_pb2 import TensorInfo, TensorPart
 
+from ..kernels.fp8_ref import FP8
+from ..models.scaled import SCALE
 from ..models.store import Store
 
 
@@ -45,6 +47,8 @@ def check_tensor(store: Store, name: str, dtype: str, shape: Iterable[int]) -> N
         raise refusal(f"the model has no weight {name!r}")
     if dtype not in DTYPES:
         raise refusal(f"weight {name} has dtype {dtype!r}; supported: {', '.join(DTYPES)}")
+    if DTYPES[dtype] == FP8 and store.tied.get(name, name) in store.named and not store.is_fp8(name):
+        raise refusal(f"weight {name} has dtype {dtype!r}, and the model's is not FP8")
     if list(shape) != list(expected):
         raise refusal(f"weight {name} has shape {list(shape)}, and the model's has {list(expected)}")
 
@@ -60,9 +64,17 @@ def check_all(store: Store, infos: Iterable[TensorInfo]) -> None:
         raise refusal("the update has no tensors")
 
 
-def own_parts(store: Store, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """What this rank holds of weights that have been checked."""
-    return {name: own for name, whole in tensors.items() if (own := store.own_part(name, whole)) is not None}
+def own_parts(
+    store: Store, tensors: dict[str, Tensor], earlier: dict[str, Tensor] | None = None
+) -> dict[str, Tensor]:
+    """What this rank holds of weights that have been checked, after those that came `earlier`."""
+    held = dict(earlier or {})
+    for name, whole in tensors.items():
+        own = store.own_parts(name, whole)
+        if twice := own.keys() & held.keys():
+            raise refusal(f"weight {min(twice)} goes with FP8 values only")
+        held |= own
+    return held
 
 
 def stage(store: Store, tensors: dict[str, Tensor], identity: str = "") -> StagedWeights:
@@ -71,6 +83,9 @@ def stage(store: Store, tensors: dict[str, Tensor], identity: str = "") -> Stage
     for alias, name in store.tied.items():
         if alias in tensors and not _same(used.setdefault(name, tensors[alias]), tensors[alias]):
             raise refusal(f"{alias} is tied to {name} in this model, and the two differ")
+    for name in filter(store.is_fp8, store.named):
+        if (name in used) != (name + SCALE in used):
+            raise refusal(f"FP8 values of {name} and {name}{SCALE} must come together")
     return StagedWeights(used, len(used) == len(store.named), identity)
 
 
@@ -111,7 +126,7 @@ class GatheredParts:
         if missing := len(self._unfilled):
             raise refusal(f"weight {self._name} lacks {missing} of its {self._whole.nbytes} bytes")
         if self._name:
-            self._tensors |= own_parts(self._store, {self._name: self._whole})
+            self._tensors = own_parts(self._store, {self._name: self._whole}, self._tensors)
 
 
 def _same(one: Tensor, other: Tensor) -> bool:

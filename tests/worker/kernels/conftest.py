@@ -1,8 +1,11 @@
 import warnings
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
+
+from kvbaton.worker.kernels.operands import Linear
 
 
 class Target(NamedTuple):
@@ -19,7 +22,11 @@ class Target(NamedTuple):
     def put(self, value):
         """A copy of a tensor, or of a named tuple with tensors, for the kernel."""
         if isinstance(value, torch.Tensor):
-            return value.to(self.device, self.dtype if value.is_floating_point() else None, copy=True)
+            wide = value.is_floating_point() and value.itemsize > 1
+            return value.to(self.device, self.dtype if wide else None, copy=True)
+        if isinstance(value, Linear):
+            scales = None if value.scales is None else value.scales.to(self.device)
+            return Linear(self.put(value.weight), self.put(value.bias), scales)
         return type(value)(*map(self.put, value)) if isinstance(value, tuple) else value
 
     def check(self, got, expected):
@@ -42,11 +49,25 @@ def target(request, monkeypatch):
     return request.param
 
 
+def _convert(data, source, target, _):
+    """The interpreter's own conversion rounds to FP8 wrongly, and knows no NaN there."""
+    types = {
+        "fp8e4nv": torch.float8_e4m3fn,
+        "fp16": torch.float16,
+        "bf16": torch.bfloat16,
+        "fp32": torch.float32,
+    }
+    flat = torch.from_numpy(np.frombuffer(data.tobytes(), np.uint8).copy()).view(types[source.name])
+    bits = flat.float().to(types[target.name]).view(torch.uint8).numpy()
+    return bits.view(f"uint{target.primitive_bitwidth}").reshape(data.shape)
+
+
 def _interpret(monkeypatch):
     """TRITON_INTERPRET would have to be set before Triton's first import, and would hold for all tests."""
     jit = pytest.importorskip("triton.runtime.jit")
     from triton.runtime.interpreter import InterpretedFunction
 
+    monkeypatch.setattr("triton.runtime.interpreter._convert_float", _convert)
     functions = {}
 
     def interpreted(kernel):

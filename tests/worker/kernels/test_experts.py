@@ -5,6 +5,8 @@ pytest.importorskip("triton")
 
 from kvbaton.worker.kernels import experts, experts_ref, routing
 from kvbaton.worker.kernels.experts_ref import Mixture, Routing
+from kvbaton.worker.kernels.fp8_ref import quantise
+from kvbaton.worker.kernels.operands import Linear
 
 HIDDEN, WIDTH, EXPERTS = 256, 80, 6
 ROUTINGS = {
@@ -40,23 +42,31 @@ def test_routes_match_reference_and_survive_padding(target, name):
 
 
 @pytest.mark.parametrize(
-    ("most", "tokens", "shared"), [(8, 20, "gated"), (64, 70, "plain"), (1 << 30, 140, None)]
+    ("most", "tokens", "shared", "group"),
+    [
+        (8, 20, "gated", None),
+        (64, 70, "plain", None),
+        (1 << 30, 140, None, None),
+        (64, 70, None, 0),
+        (8, 20, "plain", 64),
+    ],
 )
-def test_experts_match_reference(target, monkeypatch, most, tokens, shared):
+def test_experts_match_reference(target, monkeypatch, most, tokens, shared, group):
     monkeypatch.setattr(experts, "choose_tile", lambda *_: experts.TILES[most])
     if target.device == "cpu":  # the interpreter takes as long for a token as for a tile
         monkeypatch.setitem(experts.TILES, most, experts.TILES[most]._replace(pairs=16))
         tokens = 20
     logits = distinct_logits(tokens, EXPERTS)
     logits[:, 1], logits[:, 2] = -4, 1  # one expert has no token, and one has more than a tile
-    mixture = Mixture(
-        Routing(2, True),
-        target.random(EXPERTS, 2 * WIDTH, HIDDEN, scale=0.1),
-        target.random(EXPERTS, HIDDEN, WIDTH, scale=0.1),
-        target.random(1, HIDDEN, scale=0.1) if shared == "gated" else None,
-    )
-    if shared == "plain":  # as on one of several ranks
-        mixture = mixture._replace(gate_up=mixture.gate_up[1:4], down=mixture.down[1:4], first=1)
+    own = range(1, 4) if shared == "plain" else range(EXPERTS)  # as on one of several ranks
+
+    def stack(*shape):
+        weight = target.random(len(own), *shape, scale=0.1)
+        values, scales = (weight, None) if group is None else quantise(weight, group)
+        return Linear(values, None, scales)
+
+    gate = target.random(1, HIDDEN, scale=0.1) if shared == "gated" else None
+    mixture = Mixture(Routing(2, True), stack(2 * WIDTH, HIDDEN), stack(HIDDEN, WIDTH), gate, own.start)
     residual, x, extra = (target.random(tokens, HIDDEN) for _ in range(3))
     operands = x, logits, mixture, extra if shared else None, 0.7
     got = target.put(residual)
