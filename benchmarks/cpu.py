@@ -9,6 +9,7 @@ import random
 import statistics
 import time
 from collections.abc import Callable
+from pathlib import Path
 
 import psutil
 
@@ -17,9 +18,10 @@ from kvbaton.client import request
 from kvbaton.settings import ModelSettings
 
 from . import llama_cpp
+from .plot import draw
 from .served import Served
 
-PROMPT, OUTPUT, BATCHES, IDLE_SECONDS = 32, 128, (1, 16), 20
+PROMPT, OUTPUT, BATCHES, IDLE_SECONDS = 32, 128, (1, 4, 16), 20
 
 
 def rates(generate: Callable[[list[list[int]]], object], repeats: int) -> dict[int, float]:
@@ -51,7 +53,15 @@ def main() -> None:
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
     parser.add_argument("--repeats", type=int, default=3)
     parser.add_argument("--llama-server", help="llama.cpp's program, to measure it too")
+    parser.add_argument("--plot", type=Path, help="draw the rates to this file")
     args, flags = parser.parse_known_args()
+    curves = {}
+
+    def measure(name: str, generate: Callable[[list[list[int]]], object]) -> None:
+        found = rates(generate, args.repeats)
+        curves[name] = {count: (1000 * count / rate, rate) for count, rate in found.items()}
+        print(name, json.dumps(found), flush=True)
+
     for name, layout in {"split": (), "unified": ("--unified", 1)}.items():
         with Served(args.model, "--device", "cpu", "--dtype", "float32", *layout, *flags) as mesh:
 
@@ -60,12 +70,13 @@ def main() -> None:
                     request(each, max_tokens=OUTPUT, temperature=0, ignore_eos=True) for each in prompts
                 )
 
-            print(name, json.dumps(rates(ours, args.repeats)), json.dumps(idle(mesh)), flush=True)
+            measure(f"kvbaton, {name}", ours)
+            print("idle", json.dumps(idle(mesh)), flush=True)
 
     if args.llama_server:
         checkpoint = open_checkpoint(ModelSettings(model=args.model), weights=True)
         with llama_cpp.serving(args.llama_server, checkpoint, max(BATCHES), OUTPUT) as generate:
-            print("llama.cpp", json.dumps(rates(generate, args.repeats)), flush=True)
+            measure("llama.cpp", generate)
 
     import torch
     from transformers import AutoModelForCausalLM
@@ -76,7 +87,9 @@ def main() -> None:
         tokens, lengths = torch.tensor(prompts), {"min_new_tokens": OUTPUT, "max_new_tokens": OUTPUT}
         return model.generate(tokens, attention_mask=torch.ones_like(tokens), do_sample=False, **lengths)
 
-    print("transformers", json.dumps(rates(theirs, args.repeats)))
+    measure("transformers", theirs)
+    if args.plot:
+        draw(curves, f"{args.model}, float32, {torch.get_num_threads()} cores", args.plot)
 
 
 if __name__ == "__main__":

@@ -51,14 +51,16 @@ CASES = {
 PROFILED = ("decode 1 at 256", "decode 256 at 1152", "prefill 4096")
 
 
-def open_runner(folder: Path, shape: str, adapters: int) -> Runner:
+def open_runner(folder: Path, shape: str, adapters: int, fp8: bool = False) -> Runner:
     write_model(folder, shape)
     settings = WorkerSettings(
         model=str(folder), kvstore="unused:1", random_weights=True, device="cuda", max_adapters=adapters
     )
+    if fp8:
+        settings = replace(settings, weight_dtype="fp8", kv_dtype="fp8")
     runner = Runner(settings, open_checkpoint(settings, weights=False))
     for pages in runner.pool.tensor.split(256):
-        pages.normal_()  # zeros draw less power, and would run faster than real data
+        pages.copy_(torch.randn(pages.shape[1], device="cuda"))  # zeros draw less power, and would run faster
     return runner
 
 
@@ -179,10 +181,11 @@ if __name__ == "__main__":
     parser.add_argument("--shape", choices=SHAPES, default="qwen3-8b")
     parser.add_argument("--profile", action="store_true", help="list the top kernels of some steps")
     parser.add_argument("--features", action="store_true", help="time adapters and a JSON schema instead")
+    parser.add_argument("--fp8", action="store_true", help="with FP8 weights and KV")
     arguments = parser.parse_args()
     logging.basicConfig(level=logging.INFO, format="%(relativeCreated)6d ms  %(message)s")
     with tempfile.TemporaryDirectory() as scratch:
-        opened = open_runner(Path(scratch), arguments.shape, ADAPTERS * arguments.features)
+        opened = open_runner(Path(scratch), arguments.shape, ADAPTERS * arguments.features, arguments.fp8)
         if arguments.features:
             report_features(opened, Path(scratch), arguments.profile)
         else:

@@ -136,6 +136,10 @@ def floors(shape: str) -> dict[str, Any]:
     prefill = {length: prefill_attention_ms(config, length) for length in (PROMPT, LONG_PROMPT)}
     decode = {requests: decode_attention_ms(config, requests) for requests in REQUESTS}
 
+    embedding_bytes = (
+        0 if config.get("tie_word_embeddings") else 2 * config["vocab_size"] * config["hidden_size"]
+    )
+
     def throughput(requests: int) -> float:
         prompts = requests * PROMPT / LONG_PROMPT * (products[LONG_PROMPT] + prefill[PROMPT])
         return 1000 * requests * OUTPUT / (prompts + OUTPUT * (products[requests] + decode[requests]))
@@ -149,6 +153,12 @@ def floors(shape: str) -> dict[str, Any]:
         "parts": {
             "read_tb_per_s": speed / 1e9,
             "weight_bytes": weight_bytes,
+            "bytes_beside_weights": torch.cuda.mem_get_info()[1] - weight_bytes - embedding_bytes,
+            "page_bytes": 4
+            * _PAGE
+            * config["num_hidden_layers"]
+            * config["num_key_value_heads"]
+            * config["head_dim"],
             "products_ms_by_rows": products,
             "prefill_attention_ms_by_prompt_length": prefill,
             "decode_attention_ms_by_requests": decode,

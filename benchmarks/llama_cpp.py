@@ -1,4 +1,4 @@
-"""Runs llama.cpp's server on a Llama checkpoint in float32, as a baseline. It needs the `gguf` package."""
+"""Runs llama.cpp's server on a Llama checkpoint in float32, as a baseline."""
 
 import json
 import subprocess

@@ -86,7 +86,7 @@ def test_ranks_divide_whole_blocks_only(tmp_path):
         tmp_path, "blocks", lambda at: save_tiny_model(at, "llama", intermediate_size=192)
     )
     assert_computes(Together(folder, Sizes(tp=2)), model)
-    with pytest.raises(StartupError, match="16 inputs of .*o_proj.* blocks of 32"):
+    with pytest.raises(StartupError, match=r"16 inputs of .*o_proj.* blocks of 32"):
         Together(folder, Sizes(tp=4))
 
 
