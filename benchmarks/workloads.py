@@ -112,7 +112,7 @@ async def gpu_idle(mesh: Served, sizes: Sizes) -> float:
 
     async with AsyncClient(mesh.address) as client:
         streams = [asyncio.create_task(stream(client, index)) for index in range(sizes.unified_requests)]
-        samples = []
+        samples: list[float] = []
         while len(samples) < sizes.repeats:
             await asyncio.sleep(0.2)
             if any(each.done() for each in streams):

@@ -4,6 +4,7 @@ import gc
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 
 @contextmanager
@@ -15,8 +16,19 @@ def quick_imports() -> Iterator[None]:
     sys.modules["sklearn"] = None  # type: ignore[assignment]
     gc.disable()
     try:
+        _skip_docstrings()
         yield
     finally:
         gc.freeze()
         gc.enable()
         del sys.modules["sklearn"]
+
+
+def _skip_docstrings() -> None:
+    """To write a config class's docstring, `transformers` imports its whole machinery for generating."""
+    import transformers.utils
+
+    def undocumented(target: Any = None, **_: Any) -> Any:
+        return target or undocumented
+
+    transformers.utils.auto_docstring = undocumented

@@ -5,6 +5,7 @@ import pytest
 
 from benchmarks import chaos, oracle, placement, serving
 from benchmarks.served import Served, metrics, wait_until
+from benchmarks.workloads import Sizes
 from tests.e2e.probes import ON_CPU, kvbaton
 
 
@@ -61,9 +62,7 @@ def test_a_real_change_is_not_taken_for_a_tie(tiny, monkeypatch):
 
 
 def test_the_serving_benchmark_runs(tiny):
-    sizes = serving.Sizes(
-        8, 20, 40, 6, 4, 4, drained_streams=3, drained_length=40, repeats=1, vocabulary=1000
-    )
+    sizes = Sizes(8, 20, 40, 6, 4, 4, drained_streams=3, drained_length=40, repeats=1, vocabulary=1000)
 
     def serve(*layout):
         return Served(tiny, *ON_CPU, *layout)

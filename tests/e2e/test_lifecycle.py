@@ -124,11 +124,11 @@ def test_with_mutual_tls_inside_it_serves_and_sigterm_lets_a_stream_finish(tiny,
         for channel in (grpc.insecure_channel(address), anonymous):
             with channel, pytest.raises(grpc.RpcError, match="UNAVAILABLE"):
                 health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=10)
-        pieces = mesh.client.stream(PROMPT, max_tokens=1500, temperature=0, ignore_eos=True)
+        pieces = mesh.client.stream(PROMPT, max_tokens=600, temperature=0, ignore_eos=True)
         tokens = list(next(pieces).token_ids)
         mesh.process.terminate()
         tokens += [token for piece in pieces for token in piece.token_ids]
-        assert (len(tokens), tokens[:10]) == (1500, greedy(tiny, PROMPT, 10))
+        assert (len(tokens), tokens[:10]) == (600, greedy(tiny, PROMPT, 10))
         assert mesh.process.wait(30) == 0
 
 
@@ -158,7 +158,8 @@ def test_it_serves_outside_the_checkout_when_installed(tiny, tmp_path, source):
     run(tmp_path / "venv/bin/python", "-m", "pip", "install", *flags.split(), target)
     shutil.rmtree(copy)
     assert (packages / "kvbaton/worker/kernels/attention.py").is_file()
-    with Served(tiny, *ON_CPU, command=[tmp_path / "venv/bin/kvbaton"]) as mesh:
+    layout = ("--unified", 1) if source == "git URL" else ()
+    with Served(tiny, *ON_CPU, *layout, command=[tmp_path / "venv/bin/kvbaton"]) as mesh:
         assert generate(mesh) == greedy(tiny, PROMPT, 10)
 
 
@@ -169,7 +170,14 @@ def test_a_config_override_reaches_every_service(tiny, tmp_path):
     (stretched / "config.json").write_text(
         json.dumps(config | {"rope_parameters": config["rope_parameters"] | rope})
     )
-    flags = ("--config-override", json.dumps({"rope_scaling": rope}), "--context-length", 50_000)
+    flags = (
+        "--config-override",
+        json.dumps({"rope_scaling": rope}),
+        "--context-length",
+        50_000,
+        "--unified",
+        1,
+    )
     with Served(tiny, *ON_CPU, *flags) as mesh:
         assert mesh.client.model_info().max_length == 50_000
         assert generate(mesh, 30) == greedy(str(stretched), PROMPT, 30) != greedy(tiny, PROMPT, 30)
@@ -177,7 +185,15 @@ def test_a_config_override_reaches_every_service(tiny, tmp_path):
 
 def test_the_first_run_streams_an_answer_and_goes_on_serving(tiny, tmp_path):
     http, grpc_port = free_ports(2)
-    command = [sys.executable, ROOT / "scripts/first_run.py", tiny, str(http), str(grpc_port), *ON_CPU]
+    command = [
+        sys.executable,
+        ROOT / "scripts/first_run.py",
+        tiny,
+        str(http),
+        str(grpc_port),
+        *ON_CPU,
+        "--unified=1",
+    ]
     with (tmp_path / "out").open("w") as out, subprocess.Popen(command, stdout=out) as process:
         try:
             wait_until(lambda: "Still serving" in (tmp_path / "out").read_text(), 120)

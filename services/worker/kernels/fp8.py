@@ -25,7 +25,7 @@ class Tile(NamedTuple):
 TILES = {
     16: Tile(16, 64, 256, 4, 5),
     64: Tile(64, 64, 256, 4, 4),
-    256: Tile(128, 64, 128, 4, 4),
+    256: Tile(128, 64, 128, 8, 4),
     1 << 30: Tile(128, 256, 128, 8, 4),
 }
 _MODEST = Tile(32, 64, 64, 4, 3)
@@ -116,9 +116,9 @@ def _matmul(
     await_inputs(EARLY)
     for start in range(0, K, INPUTS):
         right = _load(x + token * K + ks + start, ks < K - start, K % INPUTS == 0)
-        sums = _add_product(sums, weight, scales, row, right, start, K, GROUP)
+        sums = _add_product(sums, weight, scales, row, right, start, K, GROUP, INPUTS)
         if ACTIVATION is not None:
-            ups = _add_product(ups, weight, scales, row + N, right, start, K, GROUP)
+            ups = _add_product(ups, weight, scales, row + N, right, start, K, GROUP, INPUTS)
     of_token = tl.load(of_tokens + token)
     result = _finish(sums, of_token, scales, bias, row, GROUP)
     if ACTIVATION is not None:
@@ -139,10 +139,10 @@ def _load(where: tl.tensor, real: tl.tensor, ALL: tl.constexpr) -> tl.tensor:
 @triton.jit
 def _add_product(
     sums: tl.tensor, weight: tl.tensor, scales: tl.tensor, row: tl.tensor, right: tl.tensor, start: int,
-    K: tl.constexpr, GROUP: tl.constexpr,
+    K: tl.constexpr, GROUP: tl.constexpr, INPUTS: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    ks = tl.arange(0, right.shape[0])[None, :]
-    left = _load(weight + row * K + ks + start, ks < K - start, K % right.shape[0] == 0)
+    ks = tl.arange(0, INPUTS)[None, :]
+    left = _load(weight + row * K + ks + start, ks < K - start, K % INPUTS == 0)
     if GROUP > 0:
         sums += tl.dot(left, right) * tl.load(scales + row * tl.cdiv(K, GROUP) + start // GROUP)
     else:

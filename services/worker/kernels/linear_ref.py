@@ -15,6 +15,8 @@ _ONEDNN_TOKENS = range(4, 129) if _HAS_BOTH else range(0)
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     """x: [..., width]"""
+    if x.dtype == torch.float32 and not norm.offset:
+        return torch.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
     wide = x.float()
     scale = (wide * wide).mean(-1, keepdim=True).add_(norm.eps).rsqrt_()
     if norm.offset:

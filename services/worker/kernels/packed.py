@@ -1,7 +1,8 @@
 """Float32 products on an x86 CPU that read half the bytes.
 
 A checkpoint of 16-bit weights fits in float16 once each matrix is scaled by a power of two. FBGEMM widens such
-weights as it reads them and computes in float32, so the result is float32's, up to the order of the sums.
+weights as it reads them and computes in float32, so the result is float32's, up to the order of the sums, and to
+2**-39 of the largest weight in the very smallest ones.
 """
 
 import math
@@ -13,7 +14,7 @@ from torch import Tensor
 AVAILABLE = torch.backends.quantized.engine in ("x86", "fbgemm")
 _ATTRIBUTE = "_packed"
 _TOP_EXPONENT = 15  # of float16
-_FINEST = 2.0**-24  # float16's least step, which is 2**-39 of a scaled matrix's largest weight
+_BEYOND_FLOAT16 = (1 << 13) - 1  # bits of a float32's mantissa
 
 
 class Packed(NamedTuple):
@@ -33,19 +34,14 @@ def packed(weight: Tensor) -> Packed | None:
 def pack(weight: Tensor) -> None:
     """Give a float32 matrix a packed copy, if its values allow. Call this again after it has changed."""
     unpack(weight)
-    largest = float(weight.abs().max()) if weight.numel() else 0.0
+    largest = float(torch.stack(weight.aminmax()).abs().max()) if weight.numel() else 0.0
     if not 1e-20 < largest < 1e20:
         return
     scale = 2.0 ** (math.frexp(largest)[1] - _TOP_EXPONENT)
-    # The first row shows at once that a checkpoint is float32 throughout.
-    if all(_fits(part / scale) for part in (weight[0], *weight.split(1024))):
+    if not any((part.view(torch.int32) & _BEYOND_FLOAT16).max() for part in weight.split(128)):
         weights = torch.ops.quantized.linear_prepack_fp16(weight / scale, None)
         setattr(weight, _ATTRIBUTE, Packed(weights, scale, torch.tensor(scale)))
 
 
 def unpack(weight: Tensor) -> None:
     setattr(weight, _ATTRIBUTE, None)
-
-
-def _fits(values: Tensor) -> bool:
-    return bool((values - values.half()).abs_().max() <= _FINEST)

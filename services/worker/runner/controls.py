@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from grpc import StatusCode
+from safetensors.torch import load, save
 
 from kvbaton.checkpoint import Checkpoint
 from kvbaton.errors import RequestError
@@ -106,10 +107,11 @@ class ModelControls:
     def piece_of(self, name: str) -> bytes:
         beside_steps = torch.cuda.stream(self._stream) if self._stream else nullcontext()
         with self._store.reach(self._store.named[name]) as own, beside_steps:
-            return pickle.dumps((self._store.parts.get(name), own.to("cpu", copy=True)))
+            data = save({"": own.to("cpu", copy=True)})  # pickle cannot take FP8
+        return pickle.dumps((self._store.parts.get(name), data))
 
     def join_pieces(self, name: str, pieces: list[bytes]) -> Iterator[TensorPart]:
-        parts = list(map(pickle.loads, pieces))
+        parts = [(part, load(data)[""]) for part, data in map(pickle.loads, pieces)]
         first, whole = parts[0]
         if first:
             whole = whole.new_empty(first.whole)

@@ -93,6 +93,7 @@ class Runner:
             settings, checkpoint, self._store, residency, self._grammars, self.steps.adapters
         )
 
+    @torch.inference_mode()  # which takes a fifth off the cost of each small operation
     def launch(self, step: Step, beside: Sequence[list[int]] = ()) -> Launched:
         """Queue a step. On a GPU this does not wait for it, and only a grammar or processor waits for the last."""
         self._check_memory()

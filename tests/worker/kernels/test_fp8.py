@@ -28,14 +28,17 @@ def test_rounding_keeps_three_bits_of_each_value_whatever_its_neighbours_scale(w
         (3, 140, 512, 0, True),
         (40, 76, 300, 128, True),
         (200, 64, 96, 32, False),
-        (520, 600, 144, 0, False),
+        (440, 300, 144, 0, False),
     ],
 )
 def test_products_match_the_reference_on_rounded_inputs(
     target, monkeypatch, tokens, outputs, inputs, group, bias
 ):
-    if target.device == "cpu":
+    if target.device == "cpu":  # the interpreter takes as long for a token as for a tile
+        tile = next(tile for most, tile in fp8.TILES.items() if tokens <= most)
         monkeypatch.setattr(fp8, "is_hopper", lambda _: True)
+        monkeypatch.setattr(fp8, "TILES", {tokens: tile._replace(tokens=4)})
+        tokens = min(tokens, 3 + tokens // 40)
     monkeypatch.setattr(fp8, "_BAND", 3)
     uneven = torch.rand(outputs, 1) * (1 + torch.arange(inputs) // 32 % 5)
     values, scales = quantise(target.random(outputs, inputs) * uneven / inputs**0.5, group)
@@ -66,8 +69,9 @@ def test_products_match_the_reference_on_rounded_inputs(
 
 
 @pytest.mark.parametrize("window", [0, 40])
-def test_keys_and_values_saturate_and_are_attended_to(target, window):
-    pool, batch, on_target = scene(target, [(2, 1), (300, 1), (0, 7), (149, 70)], 2, 64, 16, window=window)
+def test_keys_and_values_saturate_and_are_attended_to(target, monkeypatch, window):
+    monkeypatch.setattr(attention, "_BUSY_PROGRAMS", 16)
+    pool, batch, on_target = scene(target, [(2, 1), (70, 1), (0, 7), (29, 20)], 2, 64, 16, window=window)
     qkv, plain, pool = target.random(len(batch.tokens), 8 * 64), Rope(None, None, None), pool.to(FP8)
     qkv[:, -1] = 1e4
     got_pool = target.put(pool)

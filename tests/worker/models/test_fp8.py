@@ -125,7 +125,7 @@ def test_updates_are_quantised_or_taken_as_they_are(tmp_path):
     assert_computes(runner, model)
 
     folder, model = published(tmp_path, "channels", lambda at: save_tiny_model(at, "llama", seed=2))
-    controls.set_released(TAGS)
+    controls.set_released(set(TAGS))
     controls.apply(controls.stage_folder(folder))
     controls.set_released(set())
     assert_computes(runner, model)
