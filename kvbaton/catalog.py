@@ -77,7 +77,7 @@ class Catalog:
                 await self.refresh()
                 return
 
-    async def follow(self) -> NoReturn:
+    async def follow(self, interval: float = POLL_SECONDS) -> NoReturn:
         failures = 0
         while True:
             try:
@@ -87,7 +87,9 @@ class Catalog:
                 failures += 1
                 if failures == 10:
                     log.warning("adapters, weight updates and pauses cannot be followed: %s", error.message)
-            await asyncio.sleep(POLL_SECONDS if self.known else POLL_SECONDS / 10)
+            await asyncio.sleep(
+                POLL_SECONDS / 10 if not self.known else POLL_SECONDS if failures else interval
+            )
 
 
 def _decode(data: bytes) -> Contents:

@@ -24,7 +24,6 @@ log = logging.getLogger(__name__)
 M = TypeVar("M")
 Options = Sequence[tuple[str, Any]]
 LIVENESS = "liveness"  # the health service name that is SERVING for as long as the process answers
-HEARTBEAT_SECONDS = 0.5
 _TOKEN_HEADER = "kvbaton-mesh-token"
 
 

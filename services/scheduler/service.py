@@ -64,16 +64,15 @@ class Scheduler:
         self._placer = Placer(settings.local_prefill_tokens, random.Random())
         self._queue = Queue[Asker](self._fleet, self._placer, settings.max_queue)
         self._sessions: set[Session] = set()
-        self._changed = True
+        self._changed = asyncio.Event()
         self.stores = Stores(self._fleet, mesh, self._serve)
 
     async def tick(self) -> None:
         """The chores that cost by the size of the fleet."""
         while True:
+            await self._changed.wait()
             await asyncio.sleep(TICK_SECONDS)
-            if not self._changed:
-                continue
-            self._changed = False
+            self._changed.clear()
             for session in self._sessions:
                 self._tell(session)
             QUEUED.set(len(self._queue.tickets))
@@ -156,7 +155,7 @@ class Scheduler:
                 choice.decode.remember(list(release.blocks))
 
     def _serve(self) -> None:
-        self._changed = True
+        self._changed.set()
         for ticket, result in self._queue.serve(rooms=bool(self.stores.up)):
             del ticket.owner.session.queued[ticket.owner.id]
             self._answer(ticket, result)

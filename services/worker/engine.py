@@ -58,6 +58,7 @@ class Engine:
         """`depth` is the most steps in flight."""
         self.planners = planners
         self.busy_since: float | None = None  # when the oldest step in flight became the oldest
+        self.on_activity: Callable[[], object] = lambda: None
         self._launch = launch
         self._launcher = launcher
         self._waiter = ThreadPoolExecutor(1, "step-waiter")
@@ -94,6 +95,7 @@ class Engine:
             while self._may_plan() and any(steps := self._plan()):
                 self._start(steps)
             self._announce()
+            self.on_activity()
             for planner in self.planners:
                 if planner.idle and (leaks := planner.leaks()):
                     metrics.LEAKED.set(sum(leaks.values()))

@@ -12,7 +12,7 @@ from kvbaton import gateway
 from kvbaton.discovery import Replicas
 from kvbaton.fingerprint import group_id
 from kvbaton.lifecycle import Signal, spawn
-from kvbaton.rpc import HEARTBEAT_SECONDS, Mesh, Outbox
+from kvbaton.rpc import Mesh, Outbox
 from kvbaton.v1.kvstore_pb2 import RegisterRequest, RegisterResponse
 from kvbaton.v1.kvstore_pb2_grpc import KvStoreStub
 from kvbaton.v1.mesh_pb2 import Load, Member, WorkerState
@@ -26,6 +26,7 @@ from .handoff.peers import Peers
 
 log = logging.getLogger(__name__)
 REFRESH_SECONDS = 0.1
+HEARTBEAT_SECONDS = 1.0  # at most
 _QUEUES = (State.PREALLOC, State.TRANSFER, State.WAITING, State.RUNNING, State.RETRACTED)
 
 
@@ -68,6 +69,7 @@ class Report:
         self.stores: set[str] = set()  # the KV store replicas that it is registered with
         self.changed = Signal()
         self._flushes = 0
+        self._stirred = False
         self._planners = planners
         self._exchange = exchange
         self._peers = peers
@@ -84,7 +86,14 @@ class Report:
     def flush(self) -> int:
         """Empty the prefix cache, and let schedulers know. Returns the pages that became free."""
         self._flushes += 1
+        self.stir()
         return sum(each.cache.flush() for each in self._planners)
+
+    def stir(self) -> None:
+        """The load may have changed. Without this, it is measured only for each heartbeat."""
+        if not self._stirred:
+            self._stirred = True
+            self.changed.set()
 
     def refresh(self) -> Member:
         load, queues = measure(self._planners)
@@ -107,19 +116,27 @@ class Report:
         gateway.WAITING.set(load.waiting)
         gateway.KV_USAGE.set(load.pages_held / self.member.pages)
 
-    async def beat(self, mesh: Mesh, stores: Replicas, on_peers: Callable[[RegisterResponse], None]) -> None:
+    async def beat(
+        self, mesh: Mesh, stores: Replicas, on_peers: Callable[[RegisterResponse], None], peer_timeout: float
+    ) -> None:
         """Keep this worker registered with every KV store replica. A change is sent sooner than a heartbeat."""
         registering = spawn(stores.for_each(lambda store: self._register(mesh, store, on_peers)))
-        sent, sent_at = Member(), 0.0
+        sent, due = Member(), 0.0
         try:
             while True:
-                if self.refresh() != sent or time.monotonic() - sent_at > HEARTBEAT_SECONDS:
+                stirred, self._stirred = self._stirred, False
+                if self.refresh() != sent or time.monotonic() > due - REFRESH_SECONDS:
                     self.member.beat += 1
                     sent.CopyFrom(self.member)
-                    sent_at = time.monotonic()
+                    due = time.monotonic() + min(HEARTBEAT_SECONDS, peer_timeout / 4)
                     for outbox in self._outboxes:
                         outbox.draft.member.CopyFrom(sent)
-                await self.changed.until(lambda: self.member != sent, REFRESH_SECONDS)
+                if stirred:
+                    await self.changed.until(lambda: self.member != sent, REFRESH_SECONDS)
+                else:
+                    await self.changed.until(
+                        lambda: self._stirred or self.member != sent, due - time.monotonic()
+                    )
         finally:
             registering.cancel()
 

@@ -43,6 +43,7 @@ from .updates import Updates
 from .watchdog import watch
 
 log = logging.getLogger(__name__)
+CATALOG_SECONDS = 4.0  # only for a worker that has missed an admin call
 PROTOCOL = "1"  # of the handoff; raise it when workers of two releases can no longer exchange pages
 _UNREADY = (mesh_pb2.WORKER_STATE_STARTING, mesh_pb2.WORKER_STATE_STALE, mesh_pb2.WORKER_STATE_DRAINING)
 
@@ -105,6 +106,7 @@ class Worker:
         rooms = Rooms(self._mesh, me, fingerprint)
         self.shop = Workshop(me.id, engine, rooms, exchange, Guides(controls), adapters)
         report = self.report = Report(member, fingerprint, planners, exchange, self.peers)
+        engine.on_activity = report.stir
         sessions = self._sessions = Sessions(self.shop)
         self._records = Records(self._mesh, lambda: report.stores, patience=0)
         self._catalog = Catalog(self._records, traits.identity)
@@ -131,11 +133,14 @@ class Worker:
         try:
             await self._mesh.listen(server, self._port)
             await self._warm_up()
-            background.append(spawn(self.report.beat(self._mesh, self._stores, self._meet)))
+            background.append(
+                spawn(self.report.beat(self._mesh, self._stores, self._meet, self._settings.peer_timeout))
+            )
             await self._heard.until(lambda: self._neighbours is not None)
             steward = self._steward
             background += map(
-                spawn, (self._catalog.follow(), steward.tend_adapters(), steward.tend_weights())
+                spawn,
+                (self._catalog.follow(CATALOG_SECONDS), steward.tend_adapters(), steward.tend_weights()),
             )
             await self._prove_transport()
             on_ready()
