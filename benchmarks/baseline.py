@@ -9,7 +9,7 @@ import time
 from typing import Any
 
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig, AutoModelForCausalLM, StaticCache
 
 from .shapes import DENSE_SHAPES, SHAPES
 from .workloads import Sizes
@@ -19,10 +19,12 @@ def seconds(model: Any, requests: int, prompt: int, output: int) -> float:
     """Of the third run: the first compiles, and the second captures graphs."""
     tokens = torch.randint(model.config.vocab_size, (requests, prompt), device=model.device)
     options = {"attention_mask": torch.ones_like(tokens), "min_new_tokens": output, "max_new_tokens": output}
-    cache = {"cache_implementation": "static"} if output > 1 else {}
+    cache = StaticCache(model.config, prompt + output) if output > 1 else None
     for _ in range(3):
+        if cache is not None:
+            cache.reset()
         began = time.perf_counter()
-        model.generate(tokens, do_sample=False, **options, **cache).cpu()
+        model.generate(tokens, do_sample=False, past_key_values=cache, **options).cpu()
     return time.perf_counter() - began
 
 

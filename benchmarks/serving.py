@@ -5,8 +5,11 @@ import json
 import subprocess
 import sys
 import tempfile
+import traceback
 from collections.abc import Callable
 from functools import partial
+from importlib.util import find_spec
+from itertools import count
 from pathlib import Path
 
 import uvloop
@@ -83,40 +86,53 @@ USUAL = split, unified, disturbed, fp8
 PARTS = {part.__name__: part for part in (*USUAL, curves, unchecked, drain, features, speculation)}
 
 
+def apart(module: str, shape: str) -> Figures:
+    """In a process of its own, which gives the card back."""
+    return json.loads(
+        subprocess.check_output([sys.executable, "-m", f"benchmarks.{module}", "--shape", shape])
+    )
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, epilog="Other flags are passed to `kvbaton serve`.")
     parser.add_argument("--shape", choices=DENSE_SHAPES, default="qwen3-8b")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=[part.__name__ for part in USUAL])
     parser.add_argument("--transformers", action="store_true", help="measure it too, which takes minutes")
     parser.add_argument("--plot", type=Path, help="add the part `curves`, and draw it to this file")
-    parser.add_argument("--logs", type=Path, help="folder for the log of each part")
+    parser.add_argument("--logs", type=Path, help="folder for the log of each mesh")
     args, flags = parser.parse_known_args()
-    results: dict[str, Figures] = {}
-
-    def note(name: str, figures: Figures) -> None:
-        results[name] = figures
-        print(name, json.dumps(figures), flush=True)
-
-    def apart(module: str) -> Figures:
-        """In a process of its own, which gives the card back."""
-        return json.loads(
-            subprocess.check_output([sys.executable, "-m", f"benchmarks.{module}", "--shape", args.shape])
-        )
-
-    note("floors", apart("floors"))
+    if args.plot and not find_spec("matplotlib"):
+        parser.error("--plot needs matplotlib: pip install '.[bench]'")
+    if args.logs:
+        args.logs.mkdir(parents=True, exist_ok=True)
+    results, failed, meshes = {"floors": apart("floors", args.shape)}, [], count(1)
+    print("floors", json.dumps(results["floors"]), flush=True)
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder), args.shape)
-        for name in dict.fromkeys(args.parts + ["curves"] * bool(args.plot)):
-            log_path = args.logs and args.logs / f"{name}.log"
-            serve = partial(
-                Served, folder, "--random-weights", "--dtype", "bfloat16", *flags, log_path=log_path
+
+        def serve(*layout: object) -> Served:
+            log_path = args.logs and args.logs / f"{next(meshes)}.log"
+            return Served(
+                folder, "--random-weights", "--dtype", "bfloat16", *layout, *flags, log_path=log_path
             )
-            note(name, PARTS[name](serve, Sizes()))
-    if args.transformers:
-        note("transformers", apart("baseline"))
+
+        parts = {
+            name: partial(PARTS[name], serve, Sizes()) for name in args.parts + ["curves"] * bool(args.plot)
+        }
+        if args.transformers:
+            parts["transformers"] = partial(apart, "baseline", args.shape)
+        for name, measure in parts.items():
+            try:
+                results[name] = measure()
+                print(name, json.dumps(results[name]), flush=True)
+            except Exception:  # the other parts are still worth their minutes
+                traceback.print_exc()
+                failed.append(name)
     print(table(results))
-    if args.plot:
+    if args.plot and "curves" in results:
         draw(results["curves"], f"{args.shape} on {results['floors']['gpu']}", args.plot)
+    if failed:
+        sys.exit(f"these parts failed: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import Any
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
@@ -34,7 +35,8 @@ def join_group(
     group = kind(store, rank, size, options)
 
     def share(tensor: Tensor) -> None:
-        group.broadcast(tensor, 0).wait(TIMEOUT)
+        # gloo has no FP8. Other types stay as they are, for senders that do not use this code.
+        group.broadcast(tensor.view(torch.uint8) if tensor.itemsize == 1 else tensor, 0).wait(TIMEOUT)
 
     try:
         yield share

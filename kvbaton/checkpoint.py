@@ -81,14 +81,15 @@ class Checkpoint:
         }
 
     def weight_files(self) -> list[Path]:
-        if (self.folder / _WEIGHT_INDEX).is_file():
-            names = sorted(set(read_json(self.folder / _WEIGHT_INDEX).get("weight_map", {}).values()))
-        else:
-            names = [_WEIGHTS]
-        for name in names or [_WEIGHTS]:
+        for name in (names := weight_names(self.folder)):
             if not (self.folder / name).is_file():
                 raise StartupError(f"{self.folder} has no {name}; weights must be safetensors")
         return [self.folder / name for name in names]
+
+
+def weight_names(folder: Path) -> list[str]:
+    """The files that hold the weights. This needs only the folder's JSON files."""
+    return sorted(set(read_optional(folder / _WEIGHT_INDEX).get("weight_map", {}).values())) or [_WEIGHTS]
 
 
 def digest(data: bytes) -> str:
@@ -142,7 +143,7 @@ def open_checkpoint(settings: ModelSettings, *, weights: bool) -> Checkpoint:
     )
     if weights:
         if commit:
-            download(settings.model, commit, ["model*.safetensors"])
+            download(settings.model, commit, weight_names(folder))
         checkpoint.weight_files()
     return checkpoint
 

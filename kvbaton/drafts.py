@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from .checkpoint import Checkpoint, download
+from .checkpoint import Checkpoint, download, weight_names
 from .errors import StartupError
 from .model_config import read_model_config
 from .settings import EngineSettings
@@ -41,6 +41,6 @@ def open_draft(settings: EngineSettings, target: Checkpoint) -> Checkpoint | Non
     draft = Checkpoint(folder, commit, config, target.context_length)
     if not settings.random_weights:
         if commit:
-            download(name, commit, ["model*.safetensors"])
+            download(name, commit, weight_names(folder))
         draft.weight_files()
     return draft

@@ -8,12 +8,12 @@ from typing import NamedTuple
 
 import grpc
 
-from .errors import RequestError
+from .checkpoint import weight_names
+from .errors import RequestError, StartupError
 
 ORIGINAL = "original"  # as a source of weights: the checkpoint that the workers started from
 ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
 CONFIG_FILES = ["config.json"]
-CHECKPOINT_FILES = ["*.json", "model*.safetensors"]
 _HUB = re.compile(r"hf://(\w[\w.-]*)/(\w[\w.-]*)(?:@([\w./-]+))?")
 
 
@@ -48,6 +48,14 @@ def find(source: str, roots: str | None, files: list[str], field: str) -> Found:
     if not os.path.isdir(folder):
         raise RequestError(grpc.StatusCode.NOT_FOUND, f"{field} {source[:200]!r} is no folder", field=field)
     return Found(str(folder), folder)
+
+
+def find_checkpoint(source: str, roots: str | None, field: str) -> Found:
+    found = find(source, roots, ["*.json"], field)
+    try:
+        return find(found.source, roots, weight_names(found.folder), field)
+    except StartupError as error:
+        raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, str(error), field=field) from None
 
 
 def adapter_identity(name: str, folder: Path) -> str:

@@ -79,7 +79,7 @@ class Updates:
     def _from_disk(self, source: str) -> Staged:
         if source == sources.ORIGINAL:
             return self._controls.stage_folder(None)
-        found = sources.find(source, self._roots, sources.CHECKPOINT_FILES, "folder")
+        found = sources.find_checkpoint(source, self._roots, "folder")
         return self._controls.stage_folder(found.folder)
 
     async def _from_peer(self, peer: Peer, update: str) -> Staged:

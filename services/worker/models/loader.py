@@ -10,10 +10,10 @@ from torch import Tensor
 from kvbaton.errors import StartupError
 from kvbaton.quantisation import Fp8
 
-from ..kernels.fp8_ref import FP8, quantise
+from ..kernels.fp8_ref import FP8
 from ..kernels.operands import Linear
 from ..ranks.collectives import Ranks
-from .scaled import SCALE, scale_shape
+from .scaled import SCALE, quantise_weight, scale_shape
 from .storage import Storage
 from .store import Store
 from .weights import Part, Weights
@@ -136,15 +136,22 @@ class Loader:
         group = self.store.group or 0
         of_scales = _part_of_scales(name, part, group)
         if not values.is_meta:
-            # Whole, because a row's scale must not depend on how ranks divide it.
-            found = self._weights.scaled(name, part.whole)
-            if not found:
-                self._weights.fill(name, whole := values.new_empty(part.whole, dtype=self.store.dtype))
-                found = quantise(whole, group)
-            values.copy_(part.of(found[0]))
-            scales.copy_(of_scales.of(found[1]))
+            for target, own in zip((values, scales), self._own_scaled(name, part, of_scales), strict=True):
+                target.copy_(own)
         self._list(name, values, part)
         self._list(name + SCALE, scales, of_scales)
+
+    def _own_scaled(self, name: str, part: Part, of_scales: Part) -> tuple[Tensor, Tensor]:
+        store = self.store
+        if not (found := self._weights.scaled(name, part.whole)):
+            # Whole rows, because a row's scale must not depend on how ranks divide it.
+            rows = part if part.dim < len(part.whole) - 1 else None
+            wide = torch.empty(rows.shape if rows else part.whole, dtype=store.dtype, device=store.device)
+            self._weights.fill(name, wide, rows)
+            found = quantise_weight(wide, store.group or 0, store.device)
+            if rows:
+                return found
+        return part.of(found[0]), of_scales.of(found[1])
 
     def _list(self, name: str, target: Tensor, part: Part | None) -> Tensor:
         self._read.add(name)

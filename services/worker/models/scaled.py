@@ -5,15 +5,17 @@ A held scale is of one row, so rows can be stacked and divided between ranks lik
 
 from collections.abc import Callable, Container
 
+import torch
 from torch import Tensor
 
 from kvbaton.errors import StartupError
 from kvbaton.quantisation import Fp8
 
-from ..kernels.fp8_ref import FP8
+from ..kernels.fp8_ref import FP8, quantise
 
 SCALE = "_scale"
 _STORED_SCALES = SCALE, "_scale_inv"  # despite its name, the second multiplies too
+_AT_ONCE = 1 << 22
 
 
 def is_scale(name: str) -> bool:
@@ -23,6 +25,16 @@ def is_scale(name: str) -> bool:
 
 def scale_shape(shape: tuple[int, ...], group: int) -> tuple[int, ...]:
     return *shape[:-1], -(-shape[-1] // group) if group else 1
+
+
+def quantise_weight(weight: Tensor, group: int, device: torch.device) -> tuple[Tensor, Tensor]:
+    """Values and scales on `device`. A few rows at a time, because the work takes 13 bytes for each value."""
+    rows = weight.flatten(0, -2)
+    values = torch.empty(rows.shape, dtype=FP8, device=device)
+    scales = torch.empty(scale_shape(tuple(rows.shape), group), device=device)
+    for at in range(0, len(rows), step := max(1, _AT_ONCE // rows.shape[1])):
+        values[at : at + step], scales[at : at + step] = quantise(rows[at : at + step], group)
+    return values.view(weight.shape), scales.view(*weight.shape[:-1], -1)
 
 
 def stored_scales(

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from ..kernels import packed
-from ..kernels.fp8_ref import FP8, quantise
-from .scaled import SCALE, scale_shape
+from ..kernels.fp8_ref import FP8
+from .scaled import SCALE, quantise_weight, scale_shape
 from .weights import Part
 
 
@@ -35,6 +35,10 @@ class Store:
     def nbytes(self) -> int:
         return sum(stack.nbytes for stack in self._stacks)
 
+    @property
+    def fp8_bytes(self) -> int:
+        return sum(stack.nbytes for stack in self._stacks if stack.dtype == FP8)
+
     def whole_shape(self, name: str) -> tuple[int, ...] | None:
         name = self.tied.get(name, name)
         if self.group is not None and (of := name.removesuffix(SCALE)) in self.unused and of != name:
@@ -49,7 +53,8 @@ class Store:
     def own_parts(self, name: str, whole: Tensor) -> dict[str, Tensor]:
         """What this rank holds of a weight that has the right shape: nothing, a part, or that and its scales."""
         if self.is_fp8(name) and whole.dtype != FP8:
-            values, scales = quantise(whole, self.group or 0)
+            # On the host: the pool leaves no room for a second model.
+            values, scales = quantise_weight(whole, self.group or 0, torch.device("cpu"))
             return self.own_parts(name, values) | self.own_parts(name + SCALE, scales)
         if (own := self.tied.get(name, name)) not in self.named:
             return {}

@@ -162,6 +162,8 @@ class Runner:
             self.fingerprint["draft"] = f"{checkpoint.draft.identity()['config']}-{draft.identity()}"
         torch.cuda.empty_cache()  # or a small tensor could pin a large block when the weights are released
         log.info("loaded %.1f GiB of weights in %.1f s", self._store.nbytes / GIB, time.monotonic() - began)
+        if self._store.group is not None:
+            log.info("%.1f GiB of them are FP8", self._store.fp8_bytes / GIB)
         return tower
 
     def _make_steps(self, tower: VisionTower | None, adaptable: Adaptable | None) -> Steps:

@@ -13,7 +13,7 @@ from kvbaton.tensor_parts import DTYPES
 from kvbaton.v1.admin_pb2 import TensorInfo, TensorPart
 
 from ..kernels.fp8_ref import FP8
-from ..models.scaled import SCALE
+from ..models.scaled import SCALE, is_scale
 from ..models.store import Store
 
 
@@ -44,7 +44,8 @@ def refusal(message: str, field: str = "tensors") -> RequestError:
 
 def check_tensor(store: Store, name: str, dtype: str, shape: Iterable[int]) -> None:
     if (expected := store.whole_shape(name)) is None:
-        raise refusal(f"the model has no weight {name!r}")
+        hint = "; an FP8 checkpoint's own scales come only with its folder" if is_scale(name) else ""
+        raise refusal(f"the model has no weight {name!r}{hint}")
     if dtype not in DTYPES:
         raise refusal(f"weight {name} has dtype {dtype!r}; supported: {', '.join(DTYPES)}")
     if DTYPES[dtype] == FP8 and store.tied.get(name, name) in store.named and not store.is_fp8(name):
@@ -67,11 +68,11 @@ def check_all(store: Store, infos: Iterable[TensorInfo]) -> None:
 def own_parts(
     store: Store, tensors: dict[str, Tensor], earlier: dict[str, Tensor] | None = None
 ) -> dict[str, Tensor]:
-    """What this rank holds of weights that have been checked, after those that came `earlier`."""
-    held = dict(earlier or {})
+    """What this rank holds of weights that have been checked, added to those that came `earlier`."""
+    held = {} if earlier is None else earlier
     for name, whole in tensors.items():
         own = store.own_parts(name, whole)
-        if twice := own.keys() & held.keys():
+        if twice := [each for each in own if each in held]:
             raise refusal(f"weight {min(twice)} goes with FP8 values only")
         held |= own
     return held
@@ -126,7 +127,7 @@ class GatheredParts:
         if missing := len(self._unfilled):
             raise refusal(f"weight {self._name} lacks {missing} of its {self._whole.nbytes} bytes")
         if self._name:
-            self._tensors = own_parts(self._store, {self._name: self._whole}, self._tensors)
+            own_parts(self._store, {self._name: self._whole}, self._tensors)
 
 
 def _same(one: Tensor, other: Tensor) -> bool:

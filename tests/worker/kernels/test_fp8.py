@@ -26,6 +26,7 @@ def test_rounding_keeps_three_bits_of_each_value_whatever_its_neighbours_scale(w
         (1, 38, 4120, 0, True),
         (1, 20, 1200, 128, False),
         (3, 140, 512, 0, True),
+        (2, 16, 12288, 0, False),
         (40, 76, 300, 128, True),
         (200, 64, 96, 32, False),
         (440, 300, 144, 0, False),

@@ -73,7 +73,8 @@ def test_families_match_with_some_matrices_left_wide(tmp_path, family):
     assert held_in_fp8(runner) and not any(".0.self_attn.k_proj" in name for name in held_in_fp8(runner))
 
 
-def test_quantising_at_load_gives_the_same_weights_to_any_ranks(tmp_path):
+def test_quantising_at_load_gives_the_same_weights_to_any_ranks(tmp_path, monkeypatch):
+    monkeypatch.setattr("kvbaton.worker.models.scaled._AT_ONCE", 1500)
     model = emulate(FAMILIES["llama"](tmp_path), "weights")
     wide, narrow = open_runner(tmp_path), open_runner(tmp_path, weight_dtype="fp8")
     check_logits(narrow, model)
@@ -133,6 +134,12 @@ def test_updates_are_quantised_or_taken_as_they_are(tmp_path):
     staged = gathered(peer.controls, controls.read_weights(None))
     peer.controls.apply(staged)
     assert staged.complete and torch.equal(logits(peer), logits(runner))
+
+    held = {name: trainer.read_weight(Fleet(runner), name) for name in (DOWN, f"{DOWN}_scale")}
+    trainer.send_weights(Fleet(peer), {DOWN: torch.zeros(64, 112)}, version="2")
+    assert not torch.equal(logits(peer), logits(runner))
+    trainer.broadcast_weights(Fleet(peer), held, host="127.0.0.1", version="3")
+    assert torch.equal(logits(peer), logits(runner))
 
     wide = open_runner(tmp_path / "first")
     wide.controls.apply(wide.controls.stage_folder(folder))
