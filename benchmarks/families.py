@@ -59,7 +59,7 @@ def idle_expert_bytes(runner: Runner, step: Step) -> int:
     def counting(block: Experts, normed: Tensor) -> Tensor:
         logits, (routing, gate_up, down, *_) = logits_of(block, normed), block.mixture
         chosen = route(logits[: len(step.rows)], routing)[1].unique()
-        idle.append((len(down) - len(chosen)) * (gate_up[0].nbytes + down[0].nbytes))
+        idle.append((len(down.weight) - len(chosen)) * (gate_up.weight[0].nbytes + down.weight[0].nbytes))
         return logits
 
     with patch.object(Experts, "logits", counting):  # a step that scores a known token uses no graph

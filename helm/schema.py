@@ -25,6 +25,8 @@ RESERVED = {
 # Roles that differed in one of these could not be paired, or not for every adapter.
 FINGERPRINTED = {
     "dtype",
+    "weight_dtype",
+    "kv_dtype",
     "page_size",
     "checksums",
     "random_weights",

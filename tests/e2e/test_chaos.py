@@ -15,7 +15,8 @@ def mesh(tiny):
         yield mesh
 
 
-@pytest.mark.parametrize("fault", ["kill", "freeze", "drain"])
+# The drain is first: a worker that was frozen is avoided for longer than a fast machine needs to end the stream.
+@pytest.mark.parametrize("fault", ["drain", "kill", "freeze"])
 def test_a_sampled_stream_outlives_its_decode_worker(mesh, fault):
     wait_until(lambda: len(mesh.ready()) == 4, 120)
     options = {"max_tokens": 800, "ignore_eos": True, "temperature": 1, "top_p": 0.9, "seed": 5}

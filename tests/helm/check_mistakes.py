@@ -13,6 +13,8 @@ from tests.helm.rendering import CHART, each_helm, template
         ("worker.settings.kv_tokens=1", "kv_tokens"),
         ("worker.settings.dtype=int4", "dtype"),
         ("decode.settings.page-size=32", "page-size"),
+        ("decode.settings.kv-dtype=fp8", "kv-dtype"),
+        ("prefill.settings.weight-dtype=fp8", "weight-dtype"),
         ("tokenizer.settings.api-key=x", "api-key"),
         ("decode.replicas=0", "replicas"),
         ("decode.replicas=9", "maxReplicas"),

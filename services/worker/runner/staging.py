@@ -34,7 +34,8 @@ class StagedWeights:
             raise RuntimeError("the sender has changed its shared tensors")
 
     def _sums(self) -> list[int]:
-        sums = [tensor.sum(dtype=torch.float32) for tensor in self.tensors.values()]
+        """Those on the host are our own quantised copies."""
+        sums = [tensor.sum(dtype=torch.float32) for tensor in self.tensors.values() if not tensor.is_cpu]
         return torch.stack(sums).view(torch.int32).tolist() if sums else []
 
 

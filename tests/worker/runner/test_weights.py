@@ -300,6 +300,12 @@ def test_tensors_are_read_from_another_process_by_cuda_ipc(root, new, tmp_path):
         with ThreadPoolExecutor(1) as thread:
             runner.controls.apply(thread.submit(runner.controls.stage_shared, shared).result())
         assert_serves(runner, new)
+        narrow, expected = (
+            open_runner(folder, device="cuda", dtype="bfloat16", weight_dtype="fp8", chunk_tokens=16)
+            for folder in (root / "old", tmp_path)
+        )
+        narrow.controls.apply(narrow.controls.stage_shared(shared))
+        assert (logits_of(narrow) - logits_of(expected)).norm() < 0.1 * logits_of(expected).norm()
         shared.tensors[-1].offset = 2**40
         with pytest.raises(RequestError, match="cannot lie at offset"):
             runner.controls.stage_shared(shared)
