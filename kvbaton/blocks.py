@@ -8,6 +8,10 @@ from array import array
 from xxhash import xxh3_64_intdigest
 
 BLOCK_TOKENS = 64
+# Costs of a placement, between workers or replicas, are in prompt tokens that wait to be computed.
+# An uncached token delays this sequence and those behind it, so it counts twice.
+UNCACHED_COST = 2
+REQUEST_COST = 256
 
 
 def block_hashes(salt: str, tokens: list[int]) -> list[int]:

@@ -16,6 +16,7 @@ from .v1.records_pb2 import ReadRequest, WriteRequest
 log = logging.getLogger(__name__)
 FORMAT = 1
 POLL_SECONDS = 1.0
+MEMORY_TAGS = ("weights", "kv_cache", "cuda_graph")  # what a worker can release
 
 
 class Adapter(msgspec.Struct):

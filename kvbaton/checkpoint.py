@@ -8,29 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from .errors import StartupError
-from .json_files import read_json, read_optional
+from .json_files import read_optional
 from .model_config import ARCHITECTURES, ENCODERS, full_rope, is_nested, read_model_config, text_part
 from .pooling import Pooling, has_modules, longest_input, read_pooling
 from .quantisation import Fp8, read_fp8
 from .settings import ModelSettings
+from .vision import Vision, read_vision
 
-_VISION_DECODERS = ("llama", "qwen2", "qwen3")
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"]
 _WEIGHTS, _WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
-
-
-@dataclass(frozen=True)
-class Vision:
-    """How an Idefics3 model sees: square tiles, each of which fills a run of image tokens."""
-
-    tile_side: int
-    tile_tokens: int
-    image_token: int
-    # A pixel's value is (byte * rescale - mean) / deviation, by channel.
-    rescale: float = 1 / 255
-    mean: tuple[float, ...] = (0.5, 0.5, 0.5)
-    deviation: tuple[float, ...] = (0.5, 0.5, 0.5)
 
 
 @dataclass(frozen=True)
@@ -96,12 +83,6 @@ def digest(data: bytes) -> str:
     return hashlib.sha256(data).hexdigest()[:16]
 
 
-def image_settings(folder: Path) -> dict[str, Any]:
-    """The image processor's config, which has two places."""
-    nested = read_optional(folder / "processor_config.json").get("image_processor")
-    return nested if isinstance(nested, dict) else read_json(folder / "preprocessor_config.json")
-
-
 def first_position(config: dict[str, Any]) -> int:
     """The row of an encoder's position embeddings that its first token takes."""
     return 0 if config["model_type"] == "bert" else config.get("pad_token_id", 1) + 1
@@ -120,7 +101,7 @@ def open_checkpoint(settings: ModelSettings, *, weights: bool) -> Checkpoint:
         raise StartupError(f"--revision applies to hub models, and {settings.model} is a folder")
     config = read_model_config(folder, settings.config_override)
     architecture = _architecture(settings.model, config)
-    vision = _vision(folder, config) if config["model_type"] == "idefics3" else None
+    vision = read_vision(folder, config) if config["model_type"] == "idefics3" else None
     generates = architecture.endswith(("CausalLM", "Generation", "LMHeadModel")) and not has_modules(folder)
     native, text = config["model_type"] in ARCHITECTURES, text_part(config)
     if not native and settings.context_length:  # some configs have no limit
@@ -180,38 +161,6 @@ def _architecture(name: str, config: dict[str, Any]) -> str:
     if kind not in ENCODERS and text_part(config).get("is_causal") is False:
         raise StartupError(f"model {name!r} is a decoder with is_causal set to false, which is not supported")
     return known[0]
-
-
-def _vision(folder: Path, config: dict[str, Any]) -> Vision:
-    if (kind := config["text_config"]["model_type"]) not in _VISION_DECODERS:
-        raise StartupError(
-            f"a language model of type {kind} is not supported; supported: {', '.join(_VISION_DECODERS)}"
-        )
-    images, tower = image_settings(folder), config.get("vision_config") or {}
-    normalises = images.get("do_normalize", True)
-
-    def by_channel(name: str, neutral: float) -> tuple[float, ...]:
-        value = images.get(name, 0.5) if normalises else neutral
-        red, green, blue = value if isinstance(value, list) else [value] * 3
-        return float(red), float(green), float(blue)
-
-    try:
-        side = tower.get("image_size", 224)
-        cut = images.get("max_image_size", {}).get("longest_edge", 364)
-        across, rest = divmod(side // tower.get("patch_size", 32), config.get("scale_factor", 2))
-        rescale = float(images.get("rescale_factor", 1 / 255)) if images.get("do_rescale", True) else 1.0
-        colours = by_channel("image_mean", 0), by_channel("image_std", 1)
-    except (AttributeError, TypeError, ValueError, ZeroDivisionError) as error:
-        raise StartupError(
-            f"the vision or image processor config in {folder} is not valid: {error}"
-        ) from None
-    if cut != side:
-        raise StartupError(
-            f"the image processor's max_image_size is {cut}, and the model's image_size is {side}"
-        )
-    if rest or across < 1:
-        raise StartupError("the config's scale_factor does not divide the patches of a tile")
-    return Vision(side, across**2, config.get("image_token_id", 128257), rescale, *colours)
 
 
 def _position_limit(config: dict[str, Any]) -> int:

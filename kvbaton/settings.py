@@ -15,7 +15,8 @@ class CommonSettings:
     host: str = option("127.0.0.1", "Address to listen on. Under `serve`, only the tokenizer uses it.")
     metrics_port: int = option(
         0,
-        "Port for Prometheus metrics; 0 picks a free one. Under `serve`, the first of consecutive ports.",
+        "Port for Prometheus metrics; 0 picks a free one, or in a tokenizer leaves them to its HTTP port. "
+        "Under `serve`, the first of consecutive ports.",
         least=0,
         most=65535,
     )
@@ -151,7 +152,7 @@ class EngineSettings:
     random_weights: bool = option(False, "Use seeded random weights, for benchmarks.")
     kv_tokens: int | None = option(
         None,
-        "Tokens in each worker's pool, rounded up to pages; by default, sized from free memory.",
+        "Tokens in the pool of each worker or dp replica, rounded up to pages; by default, sized from free memory.",
         least=2,
     )
     memory_fraction: float = option(
@@ -159,14 +160,19 @@ class EngineSettings:
     )
     page_size: int = option(16, "Tokens in a page; a power of two.", least=1, most=256)
     chunk_tokens: int | None = option(
-        None, "Most tokens in one step; by default 8192 on a GPU and 512 on a CPU.", least=1
+        None,
+        "Most tokens in one step; by default 8192 on a GPU and 512 on a CPU (128 with a vision model), "
+        "divided among pipeline stages. An encoder takes whole texts.",
+        least=1,
     )
-    max_running: int = option(256, "Most requests that a worker admits at once.", least=1, most=4096)
+    max_running: int = option(
+        256, "Most requests that a worker or dp replica admits at once.", least=1, most=4096
+    )
     reserve_tokens: int = option(512, "Tokens of growth set aside for each admitted request.", least=0)
     swap_gib: float = option(4.0, "Host memory for the pages of retracted requests, in GiB.", least=0)
     prefix_cache: bool = option(True, "Keep finished requests' pages for prompts that start the same.")
     overlap: bool = option(True, "Plan the next step while this one runs; `--no-overlap` is the plain loop.")
-    cuda_graphs: bool = option(True, "On a GPU, replay decode steps from CUDA graphs.")
+    cuda_graphs: bool = option(True, "On a GPU, replay steps of up to 1,024 tokens from CUDA graphs.")
     threads: int | None = option(None, "CPU threads for the model; by default, the cores available.", least=1)
     attention: Literal["auto", "triton", "torch", "transformers"] = option(
         "auto",

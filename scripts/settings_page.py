@@ -26,7 +26,9 @@ def row(item: Option) -> str:
     if item.kind is bool:
         default = "on" if item.default else "off"
     choices = f" One of {', '.join(f'`{choice}`' for choice in item.choices)}." if item.choices else ""
-    return f"| `{item.flag}` | {default} | {item.help}{choices} |\n"
+    bounded = item.most is not None and not item.name.endswith("port")
+    bounds = f" From {item.least} to {item.most}." if bounded else ""
+    return f"| `{item.flag}` | {default} | {item.help}{choices}{bounds} |\n"
 
 
 def render() -> str:

@@ -1,4 +1,4 @@
-# Each `settings` map takes flags of docs/settings.md without their dashes: `kv-tokens: 65536`.
+# Each `settings` map takes flags of docs/settings.md without their leading dashes: `kv-tokens: 65536`.
 
 image:
   # Where `make push` put kvbaton-services and kvbaton-worker.

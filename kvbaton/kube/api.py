@@ -8,6 +8,7 @@ from kubernetes.aio import client, config
 from ..errors import StartupError
 
 NAMESPACE_FILE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")
+COMPONENT_LABEL = "app.kubernetes.io/component"
 CALL_SECONDS = 10.0
 # All that a call raises when the API server refuses, is away, or is cut off in mid-answer.
 FAILURES = (client.ApiException, aiohttp.ClientError, OSError, ValueError)

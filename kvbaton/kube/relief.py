@@ -18,7 +18,7 @@ from kubernetes.aio import client
 
 from . import api
 
-MODEL_LABEL, COMPONENT_LABEL = "kvbaton/model", "app.kubernetes.io/component"
+MODEL_LABEL = "kvbaton/model"
 POLL_SECONDS = 2.0
 # Longer than it takes for a draining pod to show as not ready, or for a freed GPU to be given to a pod.
 PATIENCE_SECONDS = 15.0
@@ -92,7 +92,7 @@ def _summary(pod: client.V1Pod) -> Pod | None:
     labels = metadata.labels or {}
     return Pod(
         name=metadata.name or "",
-        component=labels.get(COMPONENT_LABEL, ""),
+        component=labels.get(api.COMPONENT_LABEL, ""),
         model=labels.get(MODEL_LABEL, ""),
         ready=any(each.type == "Ready" and each.status == "True" for each in status.conditions or ()),
         leaving=metadata.deletion_timestamp is not None,

@@ -13,7 +13,8 @@ from prometheus_client import Counter, Gauge
 
 from kvbaton.errors import StartupError
 from kvbaton.lifecycle import on_sigterm, spawn, wait_for
-from kvbaton.rpc import Mesh, Outbox, join_address
+from kvbaton.outbox import Outbox
+from kvbaton.rpc import Mesh, join_address
 from kvbaton.settings import KvStoreSettings
 from kvbaton.telemetry import Stages, start_metrics
 from kvbaton.v1 import kvstore_pb2 as pb

@@ -4,7 +4,7 @@ import random
 from dataclasses import dataclass, field
 
 from kvbaton.fingerprint import UPDATE, lineage_id, update_number
-from kvbaton.rpc import Outbox
+from kvbaton.outbox import Outbox
 from kvbaton.v1.kvstore_pb2 import RegisterResponse, WatchResponse
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_DRAINING, Member
 

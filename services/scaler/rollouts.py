@@ -16,7 +16,6 @@ from kvbaton.kube import api
 
 log = logging.getLogger(__name__)
 RELEASE_LABEL = "kvbaton/workers-of"  # on worker pods, and on their Deployments if those have no spare GPU
-COMPONENT_LABEL = "app.kubernetes.io/component"
 MANAGER = "kvbaton-scaler"
 ROUND_SECONDS = 5.0
 USUAL = 1  # the chart's maxUnavailable
@@ -136,4 +135,4 @@ class Rollouts:
 
 
 def _component(resource: dict[str, Any]) -> str:
-    return resource["metadata"]["labels"].get(COMPONENT_LABEL, "")
+    return resource["metadata"]["labels"].get(api.COMPONENT_LABEL, "")

@@ -6,16 +6,12 @@ from enum import Enum
 from itertools import count
 from typing import NamedTuple
 
-from kvbaton.blocks import BLOCK_TOKENS
+from kvbaton.blocks import BLOCK_TOKENS, REQUEST_COST, UNCACHED_COST
 from kvbaton.v1.mesh_pb2 import ROLE_DECODE
 
 from .fleet import Demand, Group, Pool, Worker
 
 SAMPLE = 8  # of a larger pool, only so many are compared, with those that hold the prefix
-# Costs are in prompt tokens that wait to be computed. An uncached token delays this sequence
-# and those behind it, so it counts twice.
-UNCACHED_COST = 2
-REQUEST_COST = 256
 SUSPECT_COST = 1 << 40
 NEAR_GAIN = 1 << 30
 LEAST_ROOM = 16  # tokens; a worker with less room for a sequence is not worth its prefill

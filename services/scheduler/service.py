@@ -13,7 +13,8 @@ from prometheus_client import Counter, Gauge, Histogram
 
 from kvbaton.advice import fleet_warnings
 from kvbaton.fingerprint import UPDATE, VERSION, update_number
-from kvbaton.rpc import Mesh, Outbox
+from kvbaton.outbox import Outbox
+from kvbaton.rpc import Mesh
 from kvbaton.settings import SchedulerSettings
 from kvbaton.telemetry import SECONDS, Stages
 from kvbaton.v1 import scheduler_pb2 as pb
@@ -39,7 +40,7 @@ REFUSALS = {
 
 
 @dataclass(eq=False)
-class Session:
+class Caller:
     """One tokenizer's stream."""
 
     outbox: Outbox[pb.PlaceResponse] = field(default_factory=lambda: Outbox(pb.PlaceResponse))
@@ -52,7 +53,7 @@ class Session:
 
 @dataclass(slots=True)
 class Asker:
-    session: Session
+    caller: Caller
     id: int
     since: float
     stages: Stages
@@ -63,7 +64,7 @@ class Scheduler:
         self._fleet = Fleet()
         self._placer = Placer(settings.local_prefill_tokens, random.Random())
         self._queue = Queue[Asker](self._fleet, self._placer, settings.max_queue)
-        self._sessions: set[Session] = set()
+        self._callers: set[Caller] = set()
         self._changed = asyncio.Event()
         self.stores = Stores(self._fleet, mesh, self._serve)
 
@@ -73,8 +74,8 @@ class Scheduler:
             await self._changed.wait()
             await asyncio.sleep(TICK_SECONDS)
             self._changed.clear()
-            for session in self._sessions:
-                self._tell(session)
+            for caller in self._callers:
+                self._tell(caller)
             QUEUED.set(len(self._queue.tickets))
             QUEUED_TOKENS.set(sum(ticket.need.length for ticket in self._queue.tickets))
 
@@ -90,37 +91,37 @@ class Scheduler:
             before, logged = warnings, warnings & (before | logged)
 
     async def Place(self, _: Any, context: grpc.aio.ServicerContext) -> None:
-        session = Session()
-        self._sessions.add(session)
+        caller = Caller()
+        self._callers.add(caller)
         try:
-            await session.outbox.answer(context, lambda request: self._handle(session, request))
+            await caller.outbox.answer(context, lambda request: self._handle(caller, request))
         finally:
-            self._sessions.discard(session)
-            for number in [*session.queued, *session.placed]:
-                self._release(session, pb.Release(id=number))
+            self._callers.discard(caller)
+            for number in [*caller.queued, *caller.placed]:
+                self._release(caller, pb.Release(id=number))
             self._serve()
 
     async def ListMembers(self, request: pb.ListMembersRequest, context: Any) -> pb.ListMembersResponse:
         members = [worker.member for worker in self._fleet.workers.values()]
         lengths = [ticket.need.length for ticket in self._queue.tickets]
-        adapters = {adapter for session in self._sessions for adapter in session.adapters.values()}
+        adapters = {adapter for caller in self._callers for adapter in caller.adapters.values()}
         return pb.ListMembersResponse(
             members=members, queued=len(lengths), queued_tokens=sum(lengths), adapters_in_use=adapters
         )
 
-    def _handle(self, session: Session, request: pb.PlaceRequest) -> None:
-        if session.model is None:
-            session.model = dict(request.model)
-            self._tell(session)
+    def _handle(self, caller: Caller, request: pb.PlaceRequest) -> None:
+        if caller.model is None:
+            caller.model = dict(request.model)
+            self._tell(caller)
         for ask in request.asks:
-            self._ask(session, ask)
+            self._ask(caller, ask)
         for release in request.releases:
-            self._release(session, release)
+            self._release(caller, release)
         self._serve()
 
-    def _ask(self, session: Session, ask: pb.Ask) -> None:
+    def _ask(self, caller: Caller, ask: pb.Ask) -> None:
         now = time.monotonic()
-        asker = Asker(session, ask.id, now, Stages(ask.traceparent))
+        asker = Asker(caller, ask.id, now, Stages(ask.traceparent))
         asker.stages.enter("schedule")
         need = Need(
             length=ask.length,
@@ -135,21 +136,21 @@ class Scheduler:
             adapter=ask.adapter,
         )
         if ask.adapter:
-            session.adapters[ask.id] = ask.adapter
-        ticket = Ticket(need, session.model or {}, ask.fingerprint, ask.priority, now - ask.age, asker)
-        session.queued[ask.id] = ticket
+            caller.adapters[ask.id] = ask.adapter
+        ticket = Ticket(need, caller.model or {}, ask.fingerprint, ask.priority, now - ask.age, asker)
+        caller.queued[ask.id] = ticket
         self._queue.add(ticket)
 
-    def _release(self, session: Session, release: pb.Release) -> None:
+    def _release(self, caller: Caller, release: pb.Release) -> None:
         if not release.prefill_only:
-            session.adapters.pop(release.id, None)
-        if ticket := session.queued.pop(release.id, None):
+            caller.adapters.pop(release.id, None)
+        if ticket := caller.queued.pop(release.id, None):
             self._queue.tickets.remove(ticket)
             ticket.owner.stages.note({"kvbaton.aborted": True})
             ticket.owner.stages.close()
-        elif release.prefill_only and release.id in session.placed:
-            session.placed[release.id].end_prefill()
-        elif choice := session.placed.pop(release.id, None):
+        elif release.prefill_only and release.id in caller.placed:
+            caller.placed[release.id].end_prefill()
+        elif choice := caller.placed.pop(release.id, None):
             choice.end()
             if choice.decode.incarnation in self._fleet.workers:
                 choice.decode.remember(list(release.blocks))
@@ -157,19 +158,19 @@ class Scheduler:
     def _serve(self) -> None:
         self._changed.set()
         for ticket, result in self._queue.serve(rooms=bool(self.stores.up)):
-            del ticket.owner.session.queued[ticket.owner.id]
+            del ticket.owner.caller.queued[ticket.owner.id]
             self._answer(ticket, result)
 
     def _answer(self, ticket: Ticket[Asker], result: Choice | Miss) -> None:
         asker = ticket.owner
-        placement = asker.session.outbox.draft.placements.add(id=asker.id)
+        placement = asker.caller.outbox.draft.placements.add(id=asker.id)
         if isinstance(result, Miss):
             placement.refusal, placement.detail = REFUSALS[result]
-            asker.session.adapters.pop(asker.id, None)
+            asker.caller.adapters.pop(asker.id, None)
             PLACEMENTS.labels("refused").inc()
             asker.stages.close(placement.detail)
             return
-        asker.session.placed[asker.id] = result
+        asker.caller.placed[asker.id] = result
         placement.decode.CopyFrom(result.decode.member.peer)
         placement.max_length = result.decode.max_length
         placement.fingerprint = result.group.id
@@ -188,10 +189,10 @@ class Scheduler:
         asker.stages.note({"kvbaton.placement": kind, "kvbaton.priority": ticket.priority})
         asker.stages.close()
 
-    def _tell(self, session: Session) -> None:
-        if session.model is None or not self.stores.heard:
+    def _tell(self, caller: Caller) -> None:
+        if caller.model is None or not self.stores.heard:
             return
-        groups = self._fleet.groups(session.model)
+        groups = self._fleet.groups(caller.model)
         generating = [
             each for group in groups for each in (*group.generating.ready, *group.generating.returning)
         ]
@@ -218,7 +219,7 @@ class Scheduler:
             kv_usage=sum(load.pages_held for load in loads)
             / (sum(each.member.pages for each in generating) or 1),
         )
-        if fleet == session.told:
+        if fleet == caller.told:
             return
-        session.told = fleet
-        session.outbox.draft.fleet.CopyFrom(fleet)
+        caller.told = fleet
+        caller.outbox.draft.fleet.CopyFrom(fleet)

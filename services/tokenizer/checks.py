@@ -7,7 +7,7 @@ from kvbaton.settings import TokenizerSettings
 from . import limits
 from .model import Model
 from .request import Chat, Embeddings, Pooled, Request, brief, check_token_ids, invalid
-from .sessions import check_session_options
+from .sessions.keeper import check_session_options
 
 
 def check_batch_size(size: int, name: str) -> None:

@@ -20,7 +20,7 @@ from .job import Backend, Job
 from .model import Model
 from .pacer import Pacer
 from .piece import Piece
-from .preparer import Draft, Preparer
+from .preparer import Checked, Preparer
 from .request import Chat, Request, check_token_ids, invalid
 from .sampling import of_sample
 
@@ -126,11 +126,11 @@ class Core:
         for samples in families:
             self._claim_id(samples)
         with _tokenizing(firsts):
-            drafts = [await self._draft(first) for first in firsts]
+            batch = [await self._check(first) for first in firsts]
             self.note_fleet()
             embeds = not self.model.checkpoint.generates
             jobs = await self.preparer.jobs(
-                drafts, self._fleet_length if embeds and self._fleet_length else self.max_length + embeds
+                batch, self._fleet_length if embeds and self._fleet_length else self.max_length + embeds
             )
         if not self._fleet_length:
             resting = self._backend.fleet.resting
@@ -140,25 +140,25 @@ class Core:
         for generation in (each for samples in families for each in samples):
             if generation.turn:
                 await generation.turn.begin(generation.abort)
-        for draft in drafts:
-            self.preparer.check_adapter(draft)
-        for samples, draft, job in zip(families, drafts, jobs, strict=True):
-            self._submit(samples, draft, job)
+        for checked in batch:
+            self.preparer.check_adapter(checked)
+        for samples, checked, job in zip(families, batch, jobs, strict=True):
+            self._submit(samples, checked, job)
 
-    async def _draft(self, first: Generation) -> Draft:
+    async def _check(self, first: Generation) -> Checked:
         request = first.request
-        draft = await self.preparer.draft(request)
+        checked = await self.preparer.check(request)
         if self._log_prompts:
             shown = request.prompt.shown() if isinstance(request.prompt, Chat) else request.prompt
             log.info("request %r: prompt %r", first.request_id, shown)
         if request.options.session_id:
             turn = await self.sessions.plan(request)
-            self.preparer.follow(draft, turn.messages, turn.tokens)
+            self.preparer.follow(checked, turn.messages, turn.tokens)
             for generation in self._by_id[first.request_id]:
                 generation.turn = turn.sibling() if generation.sample else turn
-        return draft
+        return checked
 
-    def _submit(self, samples: list[Generation], draft: Draft, job: Job) -> None:
+    def _submit(self, samples: list[Generation], checked: Checked, job: Job) -> None:
         for generation in samples:
             own = replace(
                 job,
@@ -167,7 +167,7 @@ class Core:
                 traceparent=telemetry.traceparent_of(generation.span),
             )
             generation.start(
-                own, self._backend, self.preparer.parser(draft, job), draft.plan.kept_tokens, samples[0]
+                own, self._backend, self.preparer.parser(checked, job), checked.plan.kept_tokens, samples[0]
             )
 
     def _claim_id(self, samples: list[Generation]) -> None:

@@ -23,7 +23,7 @@ from .pacer import Pacer
 from .piece import Piece, joined
 from .replies import ReplyParser
 from .request import Chat, Pooled, Request
-from .sessions import Turn
+from .sessions.keeper import Turn
 
 log = logging.getLogger(__name__)
 _OPERATIONS = {Chat: "chat", Pooled: "embeddings"}

@@ -9,7 +9,7 @@ from kvbaton.v1.scheduler_pb2 import Fleet
 from kvbaton.v1.worker_pb2 import Inlay, Score, Scoring, TokenChoice
 
 from .request import Options
-from .sessions import Sessions
+from .sessions.keeper import Sessions
 
 FinishReason = Literal["stop", "length", "abort"]
 

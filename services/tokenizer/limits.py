@@ -1,4 +1,4 @@
-"""What a request may hold. docs/api.md lists the same numbers."""
+"""What any request may hold; grammars, tools, sessions and images have their own. docs/api.md has the numbers."""
 
 BODY_BYTES = 16 * 2**20  # an HTTP body or a gRPC message
 JSON_DEPTH = 32

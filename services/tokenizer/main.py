@@ -12,8 +12,8 @@ from kvbaton.checkpoint import open_checkpoint
 from kvbaton.errors import StartupError
 from kvbaton.settings import TokenizerSettings
 
-from .admin import AdminService
-from .dispatch import Dispatcher
+from .admin.service import AdminService
+from .dispatch.dispatcher import Dispatcher
 from .model import load_model
 from .server import FrontDoor, read_tls_pair
 

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from typing import Any
 
-from kvbaton.checkpoint import Checkpoint, read_json
+from kvbaton.checkpoint import Checkpoint
 from kvbaton.errors import StartupError
+from kvbaton.json_files import read_optional
 from kvbaton.settings import TokenizerSettings
 
 from .sampling import sampling_defaults
@@ -36,8 +37,7 @@ def load_model(settings: TokenizerSettings, checkpoint: Checkpoint) -> Model:
     )
     if tokenizer and checkpoint.vision and (processors := checkpoint.folder / "chat_template.json").is_file():
         template = template or str(processors)
-    path = checkpoint.folder / "generation_config.json"
-    generation = read_json(path) if path.is_file() else {}
+    generation = read_optional(checkpoint.folder / "generation_config.json")
     vocab_size = _count(config, "vocab_size", vocabulary.size)
     # Checkpoints often name the end of a turn in only one of the three.
     named = generation.get("eos_token_id"), config.get("eos_token_id"), tokenizer and tokenizer.eos_token_id

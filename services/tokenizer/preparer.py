@@ -18,22 +18,22 @@ from kvbaton.v1.worker_pb2 import Inlay, TokenChoice
 from . import checks
 from .embedding import PoolingEncoder, pooling_scoring
 from .encoder import Encoder
-from .images import Images, Picture
+from .grammars.structured import Grammars
+from .grammars.tools import ToolPlan, detect_dialect, plan_tools
+from .images.pictures import Images, Picture
 from .job import Backend, Job
 from .logprobs import scoring_for
 from .model import Model
 from .replies import ReplyParser, reply_parser
 from .request import Chat, Embeddings, Pooled, Request, brief, check_token_ids
 from .sampling import token_choice
-from .structured import Grammars
-from .tools import ToolPlan, detect_dialect, plan_tools
 
 INLAY_POSITIONS = 16  # embeddings are hashed in pieces, so that prompts which start alike share pages
 _TAIL_TOKENS = 8  # enough to see whether the template has opened a thought
 
 
 @dataclass(slots=True)
-class Draft:
+class Checked:
     """A request on its way to a job."""
 
     asked: Request  # as the caller sent it
@@ -64,7 +64,7 @@ class Preparer:
         plan_tools(request, self._dialect, self._model.vocabulary)
         return (await self._encoder.encode([(await self._with_pictures(request))[0]]))[0]
 
-    async def draft(self, request: Request) -> Draft:
+    async def check(self, request: Request) -> Checked:
         """All that can be checked before the prompt is tokens. It awaits only what the request uses."""
         model = self._model
         adapter = await self.adapter_of(request.options.model, request.name("model"))
@@ -72,30 +72,32 @@ class Preparer:
         checks.check_options(request, model)
         checks.check_allowed(request, model, self._settings)
         choice = token_choice(request, model.defaults, model.end_token_ids, model.vocab_size)
-        draft = Draft(request, request, choice, plan_tools(request, self._dialect, model.vocabulary), adapter)
-        if grammar := await self._grammars.compile(request, draft.plan.grammar):
+        checked = Checked(
+            request, request, choice, plan_tools(request, self._dialect, model.vocabulary), adapter
+        )
+        if grammar := await self._grammars.compile(request, checked.plan.grammar):
             choice.grammar, choice.end_token_ids[:] = grammar, sorted(model.end_token_ids)
-        return draft
+        return checked
 
     @staticmethod
-    def follow(draft: Draft, messages: list[dict[str, Any]], tokens: list[int]) -> None:
+    def follow(checked: Checked, messages: list[dict[str, Any]], tokens: list[int]) -> None:
         """Put a session's history before the prompt."""
-        request = draft.asked
+        request = checked.asked
         if isinstance(request.prompt, Chat):
-            draft.request = replace(request, prompt=Chat([*messages, *request.prompt.messages]))
+            checked.request = replace(request, prompt=Chat([*messages, *request.prompt.messages]))
         elif tokens and request.options.add_special_tokens is None:
-            draft.request = replace(
+            checked.request = replace(
                 request, options=msgspec.structs.replace(request.options, add_special_tokens=False)
             )
-        draft.history = tokens
+        checked.history = tokens
 
-    async def jobs(self, drafts: Sequence[Draft], max_length: int) -> list[Job]:
+    async def jobs(self, batch: Sequence[Checked], max_length: int) -> list[Job]:
         """They lack their request id and trace."""
-        if isinstance(drafts[0].request.prompt, Pooled):
-            return await self._pooling_jobs(drafts, max_length)
+        if isinstance(batch[0].request.prompt, Pooled):
+            return await self._pooling_jobs(batch, max_length)
         requests = []
-        for draft in drafts:
-            request, draft.pictures = await self._with_pictures(draft.request)
+        for checked in batch:
+            request, checked.pictures = await self._with_pictures(checked.request)
             if isinstance(request.prompt, Embeddings):  # any token will do: the inlays replace it
                 request = replace(
                     request, prompt=[0] * (len(request.prompt.data) // (4 * self._model.hidden_size))
@@ -103,17 +105,17 @@ class Preparer:
             requests.append(request)
         prompts = await self._encoder.encode(requests)
         return [
-            self._job(draft, draft.history + prompt if draft.history else prompt, max_length)
-            for draft, prompt in zip(drafts, prompts, strict=True)
+            self._job(checked, checked.history + prompt if checked.history else prompt, max_length)
+            for checked, prompt in zip(batch, prompts, strict=True)
         ]
 
-    def parser(self, draft: Draft, job: Job) -> ReplyParser | None:
-        if not isinstance(draft.request.prompt, Chat):
+    def parser(self, checked: Checked, job: Job) -> ReplyParser | None:
+        if not isinstance(checked.request.prompt, Chat):
             return None
         tail = b"".join(map(self._model.vocabulary.bytes_of, job.prompt[-_TAIL_TOKENS:])).decode(
             errors="replace"
         )
-        return reply_parser(draft.request, self._dialect, draft.plan, tail, bool(draft.choice.grammar))
+        return reply_parser(checked.request, self._dialect, checked.plan, tail, bool(checked.choice.grammar))
 
     async def adapter_of(self, asked: str, name: str) -> str:
         """The identity of the adapter that a request's model names; empty for the model itself."""
@@ -128,10 +130,10 @@ class Preparer:
             raise RequestError(grpc.StatusCode.NOT_FOUND, message, field=name)
         return adapters[asked]
 
-    def check_adapter(self, draft: Draft) -> None:
-        """An unload waits for the requests that have been submitted, and knows nothing of drafts."""
-        name, asked = draft.asked.name("model"), draft.asked.options.model
-        if draft.adapter and self.adapters().get(asked) != draft.adapter:
+    def check_adapter(self, checked: Checked) -> None:
+        """An unload waits for the requests that have been submitted, and knows nothing of the others."""
+        name, asked = checked.asked.name("model"), checked.asked.options.model
+        if checked.adapter and self.adapters().get(asked) != checked.adapter:
             raise RequestError(grpc.StatusCode.NOT_FOUND, f"{name} {asked!r} has been unloaded", field=name)
 
     def adapters(self) -> dict[str, str]:
@@ -148,11 +150,11 @@ class Preparer:
             request = replace(request, prompt=replace(request.prompt, expand=expand))
         return request, pictures
 
-    def _job(self, draft: Draft, prompt: list[int], max_length: int) -> Job:
-        request, options, vocab_size = draft.request, draft.request.options, self._model.vocab_size
+    def _job(self, checked: Checked, prompt: list[int], max_length: int) -> Job:
+        request, options, vocab_size = checked.request, checked.request.options, self._model.vocab_size
         max_tokens = checks.tokens_to_generate(request, len(prompt), max_length)
         check_token_ids(prompt, vocab_size, request.name("prompt"))
-        inlays = self._images.inlays(prompt, draft.pictures, request) if draft.pictures else []
+        inlays = self._images.inlays(prompt, checked.pictures, request) if checked.pictures else []
         if isinstance(request.prompt, Embeddings):
             inlays = _embedding_inlays(request, request.prompt.data, self._model.hidden_size)
         scoring = scoring_for(request, len(prompt), vocab_size)
@@ -160,32 +162,32 @@ class Preparer:
             "",
             prompt,
             max_tokens,
-            draft.choice,
+            checked.choice,
             options.priority,
             options.cache_salt,
             scoring=scoring,
-            adapter=draft.adapter,
+            adapter=checked.adapter,
             inlays=inlays,
             replica=options.data_parallel_rank,
             options=options,
         )
 
-    async def _pooling_jobs(self, drafts: Sequence[Draft], max_length: int) -> list[Job]:
+    async def _pooling_jobs(self, batch: Sequence[Checked], max_length: int) -> list[Job]:
         limit = min(self._model.context_length, max_length - 1)
-        encoded = await self._pooling.encode([draft.request for draft in drafts], limit)
+        encoded = await self._pooling.encode([checked.request for checked in batch], limit)
         return [
             Job(
                 "",
                 tokens,
                 0,
-                draft.choice,
-                draft.request.options.priority,
-                draft.request.options.cache_salt,
+                checked.choice,
+                checked.request.options.priority,
+                checked.request.options.cache_salt,
                 scoring=pooling_scoring(self._model, len(tokens)),
-                adapter=draft.adapter,
+                adapter=checked.adapter,
                 second_text=second_text,
             )
-            for draft, (tokens, second_text) in zip(drafts, encoded, strict=True)
+            for checked, (tokens, second_text) in zip(batch, encoded, strict=True)
         ]
 
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from .cursor import Cursor, Sink, Step
-from .request import Chat, Request
-from .tools import CALL_CLOSE, CALL_OPEN, PYTHON_TAG, THINK_CLOSE, THINK_OPEN, Dialect, ToolPlan
+from .grammars.tools import CALL_CLOSE, CALL_OPEN, PYTHON_TAG, THINK_CLOSE, THINK_OPEN, Dialect, ToolPlan
+from .request import Request
 
 _WHITESPACE = " \t\r\n"
 
@@ -206,10 +206,6 @@ def reply_parser(
 ) -> ReplyParser | None:
     """None if the answer is content and nothing else. `constrained` is whether it follows any grammar."""
     asked = request.options.separate_reasoning
-    if not isinstance(request.prompt, Chat):
-        if asked:
-            raise request.invalid("separate_reasoning", "applies only to chat messages")
-        return None
     thinks = (dialect.thinks or asked is True) and (plan.may_think or not constrained)
     separate = asked is not False
     if not plan.parses and not (thinks and separate):

@@ -17,9 +17,9 @@ from .access import Access, GrpcGuard
 from .ageing import Ageing
 from .core import Core
 from .grpc_api import InferenceService
-from .http_api import HttpApi
 from .job import Backend
 from .model import Model
+from .openai.api import HttpApi
 
 _LAST_WORDS = 1.0  # seconds for answers and errors that are already on their way
 _GRPC_OPTIONS = [

@@ -9,8 +9,6 @@ from typing import Any, Protocol
 
 from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors, TensorPart
 
-TAGS = ("weights", "kv_cache", "cuda_graph")
-
 
 class Staged(Protocol):
     """New weights, checked against the model and not yet in it. Dropping it frees what it holds."""
@@ -19,7 +17,7 @@ class Staged(Protocol):
     identity: str  # of a checkpoint's files; empty for other sources
 
 
-class Parts(Protocol):
+class Gatherer(Protocol):
     """Gathers tensors in host memory. Each is checked as soon as it is described."""
 
     def add(self, part: TensorPart) -> None: ...
@@ -38,7 +36,7 @@ class Controls(Protocol):
     def stage_folder(self, folder: Path | None) -> Staged:
         """With None, the checkpoint that the worker started from."""
 
-    def stage_parts(self) -> Parts: ...
+    def stage_parts(self) -> Gatherer: ...
     def stage_broadcast(self, broadcast: Broadcast, rank: int) -> Staged: ...
     def stage_shared(self, shared: SharedTensors) -> Staged: ...
 

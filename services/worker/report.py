@@ -12,7 +12,8 @@ from kvbaton import gateway
 from kvbaton.discovery import Replicas
 from kvbaton.fingerprint import group_id
 from kvbaton.lifecycle import Signal, spawn
-from kvbaton.rpc import Mesh, Outbox
+from kvbaton.outbox import Outbox
+from kvbaton.rpc import Mesh
 from kvbaton.v1.kvstore_pb2 import RegisterRequest, RegisterResponse
 from kvbaton.v1.kvstore_pb2_grpc import KvStoreStub
 from kvbaton.v1.mesh_pb2 import Load, Member, WorkerState

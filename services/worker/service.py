@@ -12,10 +12,10 @@ from kvbaton.rpc import refusing
 from kvbaton.v1 import worker_pb2 as pb
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_DRAINING
 
+from .callers import Caller, Callers
 from .handoff.peers import Peers
 from .handoff.transport import stream_pages
 from .report import Report
-from .sessions import Session, Sessions
 from .steward import Steward
 from .task import Workshop
 from .updates import Updates
@@ -28,7 +28,7 @@ class WorkerService:
         self,
         shop: Workshop,
         report: Report,
-        sessions: Sessions,
+        callers: Callers,
         peers: Peers,
         steward: Steward,
         updates: Updates,
@@ -36,7 +36,7 @@ class WorkerService:
     ) -> None:
         self._shop = shop
         self._report = report
-        self._sessions = sessions
+        self._callers = callers
         self._peers = peers
         self._steward = steward
         self._updates = updates
@@ -45,19 +45,19 @@ class WorkerService:
     async def drain(self, timeout: float) -> bool:
         """Take no new task, and ask tokenizers to move the others. Returns False if some are left in the end."""
         self._steward.drain()
-        for session in self._sessions.open:
-            session.outbox.draft.leaving = True
-        return await wait_for(lambda: not self._sessions.tasks, timeout)
+        for caller in self._callers.open:
+            caller.outbox.draft.leaving = True
+        return await wait_for(lambda: not self._callers.tasks, timeout)
 
     async def Work(self, _: Any, context: Context) -> None:
-        session = Session(self._shop, self._report, self._sessions)
-        self._sessions.open.add(session)
-        session.outbox.draft.leaving = self._report.member.state == WORKER_STATE_DRAINING  # also a greeting
+        caller = Caller(self._shop, self._report, self._callers)
+        self._callers.open.add(caller)
+        caller.outbox.draft.leaving = self._report.member.state == WORKER_STATE_DRAINING  # also a greeting
         try:
-            await session.outbox.answer(context, session.obey)
+            await caller.outbox.answer(context, caller.obey)
         finally:
-            session.abort_all()
-            self._sessions.open.discard(session)
+            caller.abort_all()
+            self._callers.open.discard(caller)
 
     async def Connect(self, request: pb.ConnectRequest, context: Context) -> None:
         if request.incarnation != self._report.member.peer.incarnation:
@@ -88,7 +88,7 @@ class WorkerService:
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
         await self._peers.probed(timeout=0.5)
-        in_use = {task.adapter for task in self._sessions.tasks if task.adapter}
+        in_use = {task.adapter for task in self._callers.tasks if task.adapter}
         return pb.DescribeResponse(member=self._report.refresh(), adapters_in_use=in_use)
 
     async def Flush(self, request: pb.FlushRequest, context: Context) -> pb.FlushResponse:

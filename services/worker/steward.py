@@ -17,10 +17,10 @@ from kvbaton.v1.admin_pb2 import TensorPart
 from kvbaton.v1.worker_pb2 import SyncRequest
 
 from .adapters import Adapters
+from .callers import Callers
 from .controls import Controls, Staged
 from .handoff.peers import Peers
 from .report import Report
-from .sessions import Sessions
 from .updates import Updates
 
 log = logging.getLogger(__name__)
@@ -35,7 +35,7 @@ class Steward:
         self,
         catalog: Catalog,
         report: Report,
-        sessions: Sessions,
+        callers: Callers,
         peers: Peers,
         adapters: Adapters,
         updates: Updates,
@@ -47,7 +47,7 @@ class Steward:
         self.updated_peers: list[mesh_pb2.Peer] = []
         self._catalog = catalog
         self._report = report
-        self._sessions = sessions
+        self._callers = callers
         self._peers = peers
         self._adapters = adapters
         self._updates = updates
@@ -80,7 +80,7 @@ class Steward:
         if error := self._adapters.errors.get(request.adapter):
             raise error
         if contents.paused:
-            await wait_for(lambda: not any(each.in_flight for each in self._sessions.planners), float("inf"))
+            await wait_for(lambda: not any(each.in_flight for each in self._callers.planners), float("inf"))
         if update := request.update:
             await self._signal.until(
                 lambda: update in self._failures or self._draining or not (self._lacking or self._updating)
@@ -122,7 +122,7 @@ class Steward:
         async with self._tensors:
             before = self._released
             after = before.union(tags) if release else before.difference(tags)
-            if release and not before and not await wait_for(lambda: self._sessions.idle, SETTLE_SECONDS):
+            if release and not before and not await wait_for(lambda: self._callers.idle, SETTLE_SECONDS):
                 raise RequestError(grpc.StatusCode.FAILED_PRECONDITION, "requests are running")
             if after == before:
                 return
@@ -158,7 +158,7 @@ class Steward:
             return False
         self._updating = True
         self._publish()
-        await wait_for(lambda: self._sessions.idle or not self._started, float("inf"))
+        await wait_for(lambda: self._callers.idle or not self._started, float("inf"))
         async with self._tensors:
             self._report.fingerprint[UPDATE] = _MIXED
             self._report.flush()
@@ -176,7 +176,7 @@ class Steward:
 
     async def _follow_adapters(self) -> None:
         async with self._following:
-            await self._adapters.follow(self._catalog.contents.adapters, self._sessions.adapter_places)
+            await self._adapters.follow(self._catalog.contents.adapters, self._callers.adapter_places)
         self._publish()
 
     async def _on_launcher(self, work: Callable[[], None]) -> None:
@@ -184,7 +184,7 @@ class Steward:
 
     def _publish(self) -> None:
         if self._catalog.contents.paused:
-            self._sessions.interrupt()
+            self._callers.interrupt()
         self._report.describe(self._state(), self._adapters.names, self._released)
         self._signal.set()
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from kvbaton.errors import RequestError
 from kvbaton.lifecycle import Signal
-from kvbaton.rpc import Outbox
+from kvbaton.outbox import Outbox
 from kvbaton.telemetry import Stages
 from kvbaton.v1 import worker_pb2 as pb
 from kvbaton.v1.kvstore_pb2 import CAUSE_WITHDRAWN, SIDE_OWNER, SIDE_READER
@@ -20,9 +20,10 @@ from .adapters import Adapters
 from .batching.sequence import State
 from .batching.step import Fault, Score
 from .engine import Engine
+from .guide_maker import GuideMaker
 from .handoff.exchange import Exchange
 from .handoff.rooms import HandoffFailed, Party, Rooms
-from .orders import Guides, sequence_from
+from .orders import sequence_from
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +36,7 @@ class Workshop:
     engine: Engine
     rooms: Rooms
     exchange: Exchange
-    guides: Guides
+    guides: GuideMaker
     adapters: Adapters
 
 

@@ -15,7 +15,7 @@ from kvbaton.v1.mesh_pb2 import Peer
 from kvbaton.v1.worker_pb2 import ReadWeightsRequest, StageRequest
 from kvbaton.v1.worker_pb2_grpc import WorkerStub
 
-from .controls import Controls, Parts, Staged
+from .controls import Controls, Gatherer, Staged
 
 log = logging.getLogger(__name__)
 STAGED_SECONDS = 600.0  # after which an update that was neither named nor called off is dropped
@@ -32,7 +32,7 @@ class Updates:
     async def stage(self, messages: AsyncIterable[StageRequest]) -> Staged:
         controls = self._controls
         staged: Staged | None = None
-        parts: Parts | None = None
+        parts: Gatherer | None = None
         async for message in messages:
             weights = message.weights
             match weights.WhichOneof("source"):

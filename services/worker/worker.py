@@ -13,8 +13,9 @@ from kvbaton.drafts import looks_up
 from kvbaton.errors import StartupError
 from kvbaton.fingerprint import FIRST_WEIGHTS
 from kvbaton.lifecycle import Signal, spawn
+from kvbaton.outbox import Outbox
 from kvbaton.records import Records
-from kvbaton.rpc import Mesh, Outbox, Server, join_address
+from kvbaton.rpc import Mesh, Server, join_address
 from kvbaton.settings import WorkerSettings
 from kvbaton.sizes import Sizes
 from kvbaton.v1 import mesh_pb2, worker_pb2
@@ -27,16 +28,16 @@ from .batching.plan import Limits
 from .batching.planner import Planner
 from .batching.speculation import Speculation
 from .cache.prefix import PageCache
+from .callers import Callers
 from .engine import Engine
+from .guide_maker import GuideMaker
 from .handoff.exchange import Exchange
 from .handoff.peers import Peers, Unreachable
 from .handoff.rooms import IN_PROCESS, Rooms
 from .handoff.transport import TransportError
 from .model import Model, Traits
-from .orders import Guides
 from .report import Report
 from .service import WorkerService
-from .sessions import Sessions
 from .steward import Steward
 from .task import Task, Workshop
 from .updates import Updates
@@ -104,18 +105,18 @@ class Worker:
         controls, tensors = model.controls, asyncio.Lock()
         adapters = Adapters(controls, settings.max_adapters, settings.load_roots, tensors)
         rooms = Rooms(self._mesh, me, fingerprint)
-        self.shop = Workshop(me.id, engine, rooms, exchange, Guides(controls), adapters)
+        self.shop = Workshop(me.id, engine, rooms, exchange, GuideMaker(controls), adapters)
         report = self.report = Report(member, fingerprint, planners, exchange, self.peers)
         engine.on_activity = report.stir
-        sessions = self._sessions = Sessions(self.shop)
+        callers = self._callers = Callers(self.shop)
         self._records = Records(self._mesh, lambda: report.stores, patience=0)
         self._catalog = Catalog(self._records, traits.identity)
         updates = Updates(controls, self._mesh, settings.load_roots)
         self._steward = Steward(
-            self._catalog, report, sessions, self.peers, adapters, updates, controls, model.thread, tensors
+            self._catalog, report, callers, self.peers, adapters, updates, controls, model.thread, tensors
         )
         self._service = WorkerService(
-            self.shop, report, sessions, self.peers, self._steward, updates, self.leave
+            self.shop, report, callers, self.peers, self._steward, updates, self.leave
         )
         self._neighbours: list[mesh_pb2.Peer] | None = None  # None until a KV store has answered
         self._heard = Signal()
@@ -127,7 +128,7 @@ class Worker:
         engine, member = self.shop.engine, self.report.member
         background = [
             spawn(engine.run()),
-            spawn(self._sessions.sweep()),
+            spawn(self._callers.sweep()),
             spawn(watch(engine, self._settings.step_timeout)),
         ]
         try:

@@ -20,8 +20,8 @@ from kvbaton.settings import (
     TokenizerSettings,
     WorkerSettings,
 )
-from kvbaton.tokenizer.admin import AdminService
-from kvbaton.tokenizer.dispatch import Dispatcher
+from kvbaton.tokenizer.admin.service import AdminService
+from kvbaton.tokenizer.dispatch.dispatcher import Dispatcher
 from kvbaton.tokenizer.job import Job
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_READY
 from kvbaton.v1.worker_pb2 import TokenChoice

@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvbaton.client import request
-from kvbaton.tokenizer.flight import FAILOVERS, MIGRATIONS
+from kvbaton.tokenizer.dispatch.flight import FAILOVERS, MIGRATIONS
 from kvbaton.worker.metrics import ACCEPTED_TOKENS
 from tests.mesh.features import SCHEMA, TOOLS, picture
 from tests.mesh.rig import eventually

@@ -6,7 +6,7 @@ import pytest
 from prometheus_client import REGISTRY
 
 from kvbaton.errors import RequestError, StartupError
-from kvbaton.rpc import Outbox
+from kvbaton.outbox import Outbox
 from kvbaton.v1 import worker_pb2
 from kvbaton.v1.worker_pb2_grpc import WorkerStub
 from kvbaton.worker.batching.sequence import State

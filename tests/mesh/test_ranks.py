@@ -13,7 +13,7 @@ from benchmarks.oracle import greedy
 from kvbaton import trainer
 from kvbaton.client import Client, request
 from kvbaton.errors import StartupError
-from kvbaton.tokenizer.flight import FAILOVERS, MIGRATIONS
+from kvbaton.tokenizer.dispatch.flight import FAILOVERS, MIGRATIONS
 from tests.mesh.rig import eventually
 from tests.mesh.test_families import check
 from tests.mesh.test_features import Run

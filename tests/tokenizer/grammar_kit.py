@@ -7,7 +7,7 @@ import llguidance
 import numpy as np
 from tokenizers import AddedToken, Tokenizer
 
-from kvbaton.tokenizer.structured import Grammars
+from kvbaton.tokenizer.grammars.structured import Grammars
 from kvbaton.tokenizer.vocabulary import Vocabulary
 from tests.tokenizer.scripted import END, checkpoint
 

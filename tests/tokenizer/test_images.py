@@ -13,11 +13,13 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 from PIL import Image, ImageOps
 
-from kvbaton.checkpoint import image_settings, open_checkpoint
+from kvbaton.checkpoint import open_checkpoint
 from kvbaton.errors import RequestError, StartupError
-from kvbaton.tokenizer import image_fetch, image_tiles
-from kvbaton.tokenizer.images import Images
+from kvbaton.tokenizer.images import fetch as image_fetch
+from kvbaton.tokenizer.images import tiles as image_tiles
+from kvbaton.tokenizer.images.pictures import Images
 from kvbaton.tokenizer.request import Chat, Options, Request
+from kvbaton.vision import image_settings
 from tests.tokenizer.scripted import checkpoint, settings_with
 
 SMOL_VLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

@@ -3,10 +3,9 @@ import time
 
 import pytest
 
-from kvbaton.errors import RequestError
+from kvbaton.tokenizer.grammars.tools import Dialect, plan_tools
 from kvbaton.tokenizer.replies import reply_parser
 from kvbaton.tokenizer.request import Chat, Options, Request
-from kvbaton.tokenizer.tools import Dialect, ToolPlan, plan_tools
 from tests.tokenizer.grammar_kit import hermes, llama, tool, vocabulary
 from tests.tokenizer.scripted import CHAT
 
@@ -171,6 +170,3 @@ def test_there_is_no_parser_without_anything_to_parse():
     assert parser(LLAMA, tools=[]) is None
     assert parser(tools=[], separate_reasoning=False) is None
     assert parser(tool_choice="none", constrained=True) is None
-    assert reply_parser(Request("Hi", Options()), HERMES, ToolPlan(), "<think>", False) is None
-    with pytest.raises(RequestError, match="separate_reasoning applies only to chat"):
-        reply_parser(Request("Hi", Options(separate_reasoning=True)), HERMES, ToolPlan(), "", False)

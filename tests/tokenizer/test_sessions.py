@@ -14,9 +14,10 @@ from kvbaton.lifecycle import wait_for
 from kvbaton.records import Records
 from kvbaton.rpc import Mesh
 from kvbaton.settings import KvStoreSettings
-from kvbaton.tokenizer import session_link, turns
 from kvbaton.tokenizer.request import Chat, Options, Request
-from kvbaton.tokenizer.sessions import Sessions, check_session_options
+from kvbaton.tokenizer.sessions import link as session_link
+from kvbaton.tokenizer.sessions import turns
+from kvbaton.tokenizer.sessions.keeper import Sessions, check_session_options
 from kvbaton.v1.records_pb2 import ReadRequest, WriteRequest
 from tests.kvstore.valkey_server import free_port, valkey_server
 

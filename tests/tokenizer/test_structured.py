@@ -10,8 +10,8 @@ from aiohttp.test_utils import RawTestServer
 from tokenizers import Tokenizer, models
 
 from kvbaton.errors import RequestError
-from kvbaton.tokenizer import structured
-from kvbaton.tokenizer.grammar_checker import Checker
+from kvbaton.tokenizer.grammars import structured
+from kvbaton.tokenizer.grammars.checker import Checker
 from kvbaton.tokenizer.request import Options, Request
 from kvbaton.tokenizer.vocabulary import Vocabulary
 from tests.tokenizer.grammar_kit import WEATHER, allows, babble, grammars, new_grammars

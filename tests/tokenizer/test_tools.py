@@ -4,9 +4,9 @@ import jsonschema
 import pytest
 
 from kvbaton.errors import RequestError
+from kvbaton.tokenizer.grammars.tools import Dialect, ToolPlan, detect_dialect, plan_tools
 from kvbaton.tokenizer.replies import reply_parser
 from kvbaton.tokenizer.request import Chat, Options, Request
-from kvbaton.tokenizer.tools import Dialect, ToolPlan, detect_dialect, plan_tools
 from tests.tokenizer.grammar_kit import (
     WEATHER,
     allows,

@@ -3,12 +3,12 @@
 The scheduler has to guess what a worker has cached. Here the caches themselves can be asked.
 """
 
+from kvbaton.blocks import REQUEST_COST, UNCACHED_COST
+
 from .admission import wanted_pages
 from .planner import Planner
 from .sequence import Sequence
 from .tails import find_hit
-
-_UNCACHED_COST, _REQUEST_COST = 2, 256  # in prompt tokens that wait, as between workers
 
 
 def choose_replica(sequence: Sequence, planners: list[Planner], placed: list[Sequence]) -> int:
@@ -23,6 +23,6 @@ def choose_replica(sequence: Sequence, planners: list[Planner], placed: list[Seq
         queued = sum(len(each.tokens) - each.computed for each in others if not each.receives)
         uncached = len(sequence.tokens) - find_hit(sequence, cache).tokens
         full = len(others) >= limits.max_running or pages > cache.total - planners[replica].quarantined
-        return full, _UNCACHED_COST * uncached + queued + _REQUEST_COST * len(others)
+        return full, UNCACHED_COST * uncached + queued + REQUEST_COST * len(others)
 
     return min(range(len(planners)), key=cost)

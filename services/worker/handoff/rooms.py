@@ -9,7 +9,8 @@ from typing import Any, TypeVar
 import grpc
 
 from kvbaton.lifecycle import Signal, spawn
-from kvbaton.rpc import Mesh, Outbox
+from kvbaton.outbox import Outbox
+from kvbaton.rpc import Mesh
 from kvbaton.v1 import kvstore_pb2 as pb
 from kvbaton.v1.kvstore_pb2_grpc import KvStoreStub
 from kvbaton.v1.mesh_pb2 import Peer, Room

@@ -6,11 +6,11 @@ from collections.abc import Callable, Set
 import torch
 from grpc import StatusCode
 
+from kvbaton.catalog import MEMORY_TAGS
 from kvbaton.errors import RequestError
 from kvbaton.lifecycle import crash
 
 from ..cache.pool import PagePool
-from ..controls import TAGS
 from ..models.store import Store
 from ..ranks.collectives import Ranks
 from .memory import GIB, free_bytes
@@ -32,8 +32,8 @@ class Residency:
         self._released: frozenset[str] = frozenset()
 
     def set_released(self, tags: Set[str]) -> None:
-        if unknown := sorted(tags - set(TAGS)):
-            message = f"there is no tag {unknown[0]!r}; there are {', '.join(TAGS)}"
+        if unknown := sorted(tags - set(MEMORY_TAGS)):
+            message = f"there is no tag {unknown[0]!r}; there are {', '.join(MEMORY_TAGS)}"
             raise RequestError(StatusCode.INVALID_ARGUMENT, message, field="tags")
         with self._store.lock:
             if "weights" in tags - self._released:

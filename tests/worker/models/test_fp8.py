@@ -9,10 +9,10 @@ from transformers import AutoModelForCausalLM, FineGrainedFP8Config
 
 from benchmarks.fp8_quality import emulate
 from kvbaton import trainer
+from kvbaton.catalog import MEMORY_TAGS
 from kvbaton.errors import RequestError, StartupError
 from kvbaton.quantisation import read_fp8
 from kvbaton.sizes import Sizes
-from kvbaton.worker.controls import TAGS
 from kvbaton.worker.runner.inputs import Shape
 from tests.tiny_fp8 import LAYOUTS, compressed, save_fp8
 from tests.tiny_models import save_tiny_model, save_tiny_vision_model
@@ -126,7 +126,7 @@ def test_updates_are_quantised_or_taken_as_they_are(tmp_path):
     assert_computes(runner, model)
 
     folder, model = published(tmp_path, "channels", lambda at: save_tiny_model(at, "llama", seed=2))
-    controls.set_released(set(TAGS))
+    controls.set_released(set(MEMORY_TAGS))
     controls.apply(controls.stage_folder(folder))
     controls.set_released(set())
     assert_computes(runner, model)

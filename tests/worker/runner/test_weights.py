@@ -13,10 +13,10 @@ import torch
 from transformers import AutoModelForCausalLM
 
 from kvbaton import tensor_parts, trainer
+from kvbaton.catalog import MEMORY_TAGS
 from kvbaton.errors import RequestError
 from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors, TensorInfo, TensorPart
 from kvbaton.worker.batching.step import Step
-from kvbaton.worker.controls import TAGS
 from kvbaton.worker.kernels import packed
 from tests.tiny_models import save_tiny_model
 from tests.worker.runner.driving import DEVICES, logits_on_a_schedule, open_runner, random_tokens
@@ -174,7 +174,7 @@ def test_a_sender_that_fails_midway_frees_the_workers(controls):
 
 def test_released_weights_are_updated_and_copied_to_a_peer(runner, root, new):
     peer = open_runner(root / "old")
-    runner.controls.set_released(set(TAGS))
+    runner.controls.set_released(set(MEMORY_TAGS))
     staged = runner.controls.stage_folder(root / "new")
     with pytest.raises(RuntimeError, match="released"):
         runner.launch(Step())
@@ -195,7 +195,12 @@ def test_released_weights_are_updated_and_copied_to_a_peer(runner, root, new):
 
 def test_output_is_the_same_after_any_release(runner):
     before, pool = logits_of(runner), runner.pool
-    for stages in [[{"cuda_graph"}], [{"kv_cache"}], [set(TAGS), {"kv_cache"}], [{"kv_cache"}, {"weights"}]]:
+    for stages in [
+        [{"cuda_graph"}],
+        [{"kv_cache"}],
+        [set(MEMORY_TAGS), {"kv_cache"}],
+        [{"kv_cache"}, {"weights"}],
+    ]:
         for tags in stages:
             runner.controls.set_released(tags)
             assert (pool.tensor.nbytes == 0) == ("kv_cache" in tags)
@@ -205,7 +210,7 @@ def test_output_is_the_same_after_any_release(runner):
 
 def test_a_resume_without_room_leaves_the_memory_released(runner, monkeypatch):
     before = logits_of(runner)
-    runner.controls.set_released(set(TAGS))
+    runner.controls.set_released(set(MEMORY_TAGS))
     with monkeypatch.context() as patch, pytest.raises(RequestError, match="cannot be resumed"):
         patch.setattr(type(runner._store), "fetch", lambda _: torch.empty(2**48, device=runner.device))
         runner.controls.set_released(set())
@@ -272,7 +277,7 @@ def test_a_full_release_gives_the_memory_back_to_the_driver(root, new):
     at_start = torch.cuda.memory_reserved()  # the driver's count would include other processes
     runner = open_runner(root / "old", device="cuda", kv_tokens=2**25, chunk_tokens=16, max_adapters=2)
     taken = torch.cuda.memory_reserved() - at_start
-    runner.controls.set_released(set(TAGS))
+    runner.controls.set_released(set(MEMORY_TAGS))
     assert torch.cuda.memory_reserved() - at_start < 0.1 * taken
 
 

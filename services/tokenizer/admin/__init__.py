@@ -1,0 +1,1 @@
+"""The admin API: status, draining, adapters, weights and memory, across the fleet."""

@@ -1,0 +1,104 @@
+"""Loading and unloading adapters across the fleet."""
+
+import asyncio
+import re
+import time
+
+import grpc
+
+from kvbaton import sources
+from kvbaton.catalog import POLL_SECONDS, Adapter, Catalog, Contents
+from kvbaton.errors import RequestError
+from kvbaton.v1.worker_pb2 import DescribeRequest, SyncRequest
+
+from ..request import brief, invalid
+from .fleet_calls import FleetCalls
+
+_NAME = re.compile(r"[A-Za-z0-9][\w.:/@-]{0,199}", re.ASCII)
+# By then every tokenizer has heard that an adapter is going, and no request is between two attempts.
+QUIET_SECONDS = 1.5 * POLL_SECONDS
+
+
+class AdapterAdmin:
+    def __init__(self, catalog: Catalog, fleet: FleetCalls, model: str, roots: str | None) -> None:
+        self._catalog = catalog
+        self._fleet = fleet
+        self._model = model
+        self._roots = roots
+
+    async def load(self, name: str, source: str) -> None:
+        if not _NAME.fullmatch(name):
+            raise invalid("name", f"must be up to 200 letters, digits and _.:/@- and not {brief(name)}")
+        if name == self._model:
+            raise invalid("name", f"{name!r} is the model's own")
+        found = await asyncio.to_thread(sources.find, source, self._roots, sources.ADAPTER_FILES, "source")
+        identity = await asyncio.to_thread(sources.adapter_identity, name, found.folder)
+        members = await self._fleet.ours()
+
+        def enter(contents: Contents) -> None:
+            old = contents.adapters.get(name)
+            if old and old.state == "unloading":
+                message = f"name {name!r} is being unloaded; call that again to wait for it"
+                raise RequestError(grpc.StatusCode.FAILED_PRECONDITION, message, field="name")
+            if old and old.identity != identity and old.state != "loading":
+                message = f"name {name!r} belongs to another adapter; unload that first"
+                raise RequestError(grpc.StatusCode.ALREADY_EXISTS, message, field="name")
+            if not old or old.identity != identity:
+                contents.adapters[name] = Adapter(identity, found.source, "loading")
+
+        def confirm(contents: Contents) -> None:
+            entered = contents.adapters.get(name)
+            if not entered or entered.identity != identity or entered.state == "unloading":
+                raise RequestError(grpc.StatusCode.ABORTED, f"another call has changed the adapter {name!r}")
+            contents.adapters[name] = Adapter(identity, found.source, "ready")
+
+        await self._catalog.change(enter)
+        try:
+            await self._fleet.call_all(members, "Sync", SyncRequest(adapter=identity), None)
+        except RequestError:
+            await self._remove(name, identity, "loading")
+            raise
+        await self._catalog.change(confirm)
+
+    async def unload(self, name: str) -> None:
+        adapters = (await self._catalog.refresh()).adapters
+        if name not in adapters:
+            message = f"no adapter is called {brief(name)}; loaded: {', '.join(sorted(adapters)) or 'none'}"
+            raise RequestError(grpc.StatusCode.NOT_FOUND, message, field="name")
+        identity = adapters[name].identity
+
+        def retire(contents: Contents) -> None:
+            if name in contents.adapters and contents.adapters[name].identity == identity:
+                contents.adapters[name].state = "unloading"
+
+        await self._catalog.change(retire)
+        last_used = time.monotonic()
+        while time.monotonic() - last_used < QUIET_SECONDS:
+            await asyncio.sleep(QUIET_SECONDS / 6)
+            if await self._in_use(identity):
+                last_used = time.monotonic()
+        await self._remove(name, identity, "unloading")
+
+    async def _in_use(self, identity: str) -> bool:
+        """Schedulers know what is queued. Workers know what runs, also after a scheduler's restart."""
+        try:
+            lists = await self._fleet.listed_by_all()
+        except RequestError:
+            return True
+        answers = await self._fleet.try_all(lists[0].members, "Describe", DescribeRequest())
+        return any(
+            identity in each.adapters_in_use
+            for each in (*lists, *answers)
+            if not isinstance(each, RequestError)
+        )
+
+    async def _remove(self, name: str, identity: str, state: str) -> None:
+        def remove(contents: Contents) -> None:
+            if (adapter := contents.adapters.get(name)) and (adapter.identity, adapter.state) == (
+                identity,
+                state,
+            ):
+                del contents.adapters[name]
+
+        await self._catalog.change(remove)
+        await self._fleet.try_all((await self._fleet.listed()).members, "Sync", SyncRequest())

@@ -1,0 +1,196 @@
+"""The Admin gRPC service. It asks the workers themselves, so that what it says is current."""
+
+from collections.abc import AsyncIterator
+from functools import partial
+
+import grpc
+
+from kvbaton.advice import fleet_warnings
+from kvbaton.catalog import MEMORY_TAGS, Contents
+from kvbaton.errors import RequestError
+from kvbaton.fingerprint import VERSION, differences
+from kvbaton.lifecycle import to_the_end
+from kvbaton.rpc import Mesh, refusing
+from kvbaton.settings import TokenizerSettings
+from kvbaton.v1 import admin_pb2 as pb
+from kvbaton.v1 import worker_pb2
+from kvbaton.v1.mesh_pb2 import WORKER_STATE_STALE, WORKER_STATE_STARTING, Member, Role, WorkerState
+from kvbaton.v1.worker_pb2_grpc import WorkerStub
+
+from ..dispatch.dispatcher import Dispatcher
+from ..request import brief, invalid
+from .adapters import AdapterAdmin
+from .fleet_calls import FleetCalls, error_of, named
+from .weights import WeightAdmin
+
+Context = grpc.aio.ServicerContext
+
+
+class AdminService:
+    def __init__(self, settings: TokenizerSettings, dispatcher: Dispatcher, mesh: Mesh) -> None:
+        self._dispatcher = dispatcher
+        self._fleet = FleetCalls(dispatcher, mesh)
+        name = settings.served_model_name or settings.model
+        self._adapters = AdapterAdmin(dispatcher.catalog, self._fleet, name, settings.load_roots)
+        self._weights = WeightAdmin(dispatcher.catalog, self._fleet, settings.load_roots)
+
+    @refusing
+    async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
+        listed = await self._fleet.listed()
+        members = sorted(listed.members, key=lambda member: member.peer.id)
+        answers = await self._fleet.try_all(members, "Describe", worker_pb2.DescribeRequest())
+        response = pb.StatusResponse(queued=listed.queued, warnings=fleet_warnings(members))
+        ours, adapters = self._dispatcher.identity, self._dispatcher.catalog.contents.adapters
+        for member, answer in zip(members, answers, strict=True):
+            alive = not isinstance(answer, RequestError) and answer.member.peer == member.peer
+            status = _status(answer.member if alive else member, alive)
+            response.workers.append(status)
+            lacking = [
+                name
+                for name, each in adapters.items()
+                if each.state == "ready" and name not in status.adapters
+            ]
+            if different := differences({name: member.fingerprint.get(name, "") for name in ours}, ours):
+                response.warnings.append(f"{status.id} and this tokenizer have different models: {different}")
+            elif lacking and status.state == "ready":
+                response.warnings.append(
+                    f"{status.id} lacks the adapters {', '.join(lacking)}; its log says why"
+                )
+        return response
+
+    @refusing
+    async def FlushCache(self, request: pb.FlushCacheRequest, context: Context) -> pb.FlushCacheResponse:
+        members = (await self._fleet.listed()).members
+        answers = await self._fleet.try_all(members, "Flush", worker_pb2.FlushRequest())
+        if missed := [
+            member.peer.id
+            for member, answer in zip(members, answers, strict=True)
+            if isinstance(answer, RequestError)
+        ]:
+            raise RequestError(
+                grpc.StatusCode.UNAVAILABLE, f"not flushed, for lack of an answer: {', '.join(missed)}"
+            )
+        return pb.FlushCacheResponse(pages=sum(answer.pages for answer in answers))
+
+    @refusing
+    async def Drain(self, request: pb.DrainRequest, context: Context) -> pb.DrainResponse:
+        members = named((await self._fleet.listed()).members, request.worker)
+        answers = await self._fleet.try_all(members, "Leave", worker_pb2.LeaveRequest())
+        if all(isinstance(answer, RequestError) for answer in answers):
+            raise RequestError(grpc.StatusCode.UNAVAILABLE, f"{request.worker} does not answer")
+        return pb.DrainResponse()
+
+    @refusing
+    async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: Context) -> pb.LoadAdapterResponse:
+        await to_the_end(self._adapters.load(request.name, request.source))
+        return pb.LoadAdapterResponse()
+
+    @refusing
+    async def UnloadAdapter(
+        self, request: pb.UnloadAdapterRequest, context: Context
+    ) -> pb.UnloadAdapterResponse:
+        await to_the_end(self._adapters.unload(request.name))
+        return pb.UnloadAdapterResponse()
+
+    @refusing
+    async def UpdateWeights(
+        self, messages: AsyncIterator[pb.UpdateWeightsRequest], context: Context
+    ) -> pb.UpdateWeightsResponse:
+        return pb.UpdateWeightsResponse(version=await self._weights.update(aiter(messages)))
+
+    @refusing
+    async def ReadWeight(self, request: pb.ReadWeightRequest, context: Context) -> None:
+        if not request.name:
+            raise invalid("name", "is required")
+        members, mesh = await self._fleet.ours(request.worker), self._fleet.mesh
+        member = min(members, key=lambda each: each.state in (WORKER_STATE_STALE, WORKER_STATE_STARTING))
+        async with mesh.channel(member.peer.address) as channel:
+            asked = worker_pb2.ReadWeightsRequest(name=request.name)
+            try:
+                async for part in WorkerStub(channel).ReadWeights(asked, metadata=mesh.metadata):
+                    await context.write(part)
+            except grpc.aio.AioRpcError as error:
+                raise error_of(member, error) from None
+
+    @refusing
+    async def PauseGeneration(
+        self, _: pb.PauseGenerationRequest, context: Context
+    ) -> pb.PauseGenerationResponse:
+        await self._set_paused(True)
+        return pb.PauseGenerationResponse()
+
+    @refusing
+    async def ContinueGeneration(
+        self, _: pb.ContinueGenerationRequest, context: Context
+    ) -> pb.ContinueGenerationResponse:
+        await self._set_paused(False)
+        return pb.ContinueGenerationResponse()
+
+    @refusing
+    async def ReleaseMemory(self, request: pb.MemoryRequest, context: Context) -> pb.ReleaseMemoryResponse:
+        await to_the_end(self._release(_tags(request), await self._fleet.ours(request.worker)))
+        return pb.ReleaseMemoryResponse()
+
+    @refusing
+    async def ResumeMemory(self, request: pb.MemoryRequest, context: Context) -> pb.ResumeMemoryResponse:
+        order = worker_pb2.SetMemoryRequest(tags=_tags(request))
+        await self._fleet.call_all(await self._fleet.ours(request.worker), "SetMemory", order, None)
+        return pb.ResumeMemoryResponse()
+
+    async def _set_paused(self, paused: bool) -> None:
+        members = await self._fleet.ours(draining=True)
+        await self._dispatcher.catalog.change(partial(_pause, paused))
+        # A worker that cannot be reached reads the catalog soon after its return.
+        await self._fleet.try_all(members, "Sync", worker_pb2.SyncRequest(), None)
+
+    async def _release(self, tags: list[str], members: list[Member]) -> None:
+        """All of them release, or none does."""
+        # With no tags this only asks, so that idle workers free nothing in vain while another is busy.
+        await self._fleet.call_all(members, "SetMemory", worker_pb2.SetMemoryRequest(release=True), None)
+        order = worker_pb2.SetMemoryRequest(tags=tags, release=True)
+        answers = await self._fleet.try_all(members, "SetMemory", order, None)
+        if errors := [answer for answer in answers if isinstance(answer, RequestError)]:
+            for member in members:
+                undo = worker_pb2.SetMemoryRequest(tags=set(tags).difference(member.released))
+                await self._fleet.try_all([member], "SetMemory", undo, None)
+            raise errors[0]
+
+
+def _pause(paused: bool, contents: Contents) -> None:
+    contents.paused = paused
+
+
+def _tags(request: pb.MemoryRequest) -> list[str]:
+    for tag in request.tags:
+        if tag not in MEMORY_TAGS:
+            raise invalid("tags", f"has {brief(tag)}; the tags are {', '.join(MEMORY_TAGS)}")
+    return list(request.tags or MEMORY_TAGS)
+
+
+def _status(member: Member, alive: bool) -> pb.WorkerStatus:
+    load = member.load
+    return pb.WorkerStatus(
+        id=member.peer.id,
+        role=Role.Name(member.role).removeprefix("ROLE_").lower(),
+        pid=member.pid,
+        state=WorkerState.Name(member.state).removeprefix("WORKER_STATE_").lower()
+        if alive
+        else "unreachable",
+        transport=member.transport,
+        running=load.running,
+        waiting=load.waiting,
+        pages=member.pages,
+        pages_held=load.pages_held,
+        pages_cached=load.pages_cached,
+        pages_quarantined=load.pages_quarantined,
+        pages_received=load.pages_received,
+        retractions=load.retractions,
+        address=member.peer.address,
+        metrics_address=member.metrics_address,
+        fingerprint=member.fingerprint,
+        weight_version=member.fingerprint.get(VERSION, ""),
+        adapters=sorted(member.adapters.values()),
+        released=member.released,
+        requested=member.requested,
+        effective=member.effective,
+    )

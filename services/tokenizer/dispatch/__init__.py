@@ -1,0 +1,1 @@
+"""Sees jobs through the mesh: placement, failover and migration."""

@@ -1,0 +1,90 @@
+"""The Backend that the APIs use: runs jobs on the mesh."""
+
+import asyncio
+import time
+from collections.abc import Callable
+
+from kvbaton.catalog import Catalog
+from kvbaton.discovery import Replicas
+from kvbaton.errors import StartupError
+from kvbaton.fingerprint import fingerprint_id
+from kvbaton.lifecycle import before_crash, spawn
+from kvbaton.records import Records
+from kvbaton.rpc import Mesh
+from kvbaton.settings import TokenizerSettings
+from kvbaton.v1.scheduler_pb2 import Fleet
+
+from ..job import Job
+from ..sessions.keeper import Sessions
+from .flight import Flight, Routes
+from .recorder import Recorder
+from .scheduler_link import SchedulerLink
+from .worker_links import WorkerLinks
+
+
+class Dispatcher:
+    def __init__(self, settings: TokenizerSettings, mesh: Mesh, identity: dict[str, str]) -> None:
+        if settings.record == "always" and not settings.record_dir:
+            raise StartupError("--record always needs --record-dir")
+        self.fleet = Fleet()
+        self.fleet_changed: Callable[[], None] = lambda: None
+        self.identity = identity
+        replicas = Replicas(settings.scheduler, "--scheduler")
+        self.scheduler = SchedulerLink(mesh, replicas, identity, self._on_fleet)
+        self._workers = WorkerLinks(mesh, lambda _: self._dump())
+        self._routes = Routes(self.scheduler, self._workers, settings.max_attempts, settings.outage_timeout)
+        self._min_workers = settings.min_workers
+        self._usual_length = 0
+        self._grace = settings.peer_timeout
+        self._giving_up: asyncio.TimerHandle | None = None
+        self._flights: dict[Flight, float] = {}  # with their times of arrival
+        self._recorder = None
+        if settings.record_dir:
+            self._recorder = Recorder(settings.record_dir, always=settings.record == "always")
+            before_crash.extend([self._dump, self._recorder.close])
+        self._stores: list[str] = []
+        self._records = [
+            Records(mesh, lambda: self._stores, patience) for patience in (0, settings.outage_timeout)
+        ]
+        self.catalog = Catalog(self._records[0], identity)
+        self.sessions = Sessions(self._records[1], fingerprint_id(identity), settings.session_ttl)
+        self._background = [spawn(self.scheduler.run()), spawn(self.catalog.follow())]
+
+    def submit(self, job: Job, leader: Flight | None = None) -> Flight:
+        flight = Flight(job, self._routes, leader)
+        self._flights[flight] = time.time()
+        spawn(flight.fly()).add_done_callback(lambda _: self._flights.pop(flight))
+        if self._recorder:
+            self._recorder.note(self._flights[flight], job)
+        return flight
+
+    async def close(self) -> None:
+        for flight in self._flights:
+            flight.close()
+        await asyncio.sleep(0)  # lets them close their spans
+        for task in self._background:
+            task.cancel()
+        for records in self._records:
+            await records.close()
+        self._workers.close()
+        if self._recorder:
+            self._recorder.close()
+
+    def _dump(self) -> None:
+        if self._recorder:
+            self._recorder.dump((arrival, flight.job) for flight, arrival in self._flights.items())
+
+    def _on_fleet(self, fleet: Fleet | None) -> None:
+        if fleet is not None and fleet.stores:  # they outlive a scheduler
+            self._stores = list(fleet.stores)
+        if self._giving_up:
+            self._giving_up.cancel()
+        if fleet is None:  # keep taking requests for a moment: another replica, or a restart, will place them
+            self._giving_up = asyncio.get_running_loop().call_later(self._grace, self._on_fleet, Fleet())
+        elif fleet.workers >= self._min_workers or fleet.resting:
+            self._min_workers = 0
+            if fleet.stand_in:  # a request that is valid on other days must not be called bad input now
+                fleet.max_length = max(fleet.max_length, self._usual_length)
+            self._usual_length = fleet.max_length or self._usual_length
+            self.fleet = fleet
+            self.fleet_changed()

@@ -1,0 +1,91 @@
+"""Dumps requests for `kvbaton replay`. It lives here because a worker that crashes cannot write anything."""
+
+import logging
+import os
+import time
+from collections import deque
+from collections.abc import Iterable
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from pathlib import Path
+
+from kvbaton import dump
+from kvbaton.errors import StartupError
+from kvbaton.v1.worker_pb2 import Inlay
+
+from ..job import Job
+from ..request import Options
+
+log = logging.getLogger(__name__)
+RECENT = 256  # requests in a crash dump, beside those still running
+_DEFAULTS = Options()
+
+
+class Recorder:
+    def __init__(self, folder: str, *, always: bool) -> None:
+        self._folder = Path(folder).expanduser()
+        try:
+            self._folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise StartupError(f"cannot make --record-dir {folder}: {error.strerror}") from None
+        if not os.access(self._folder, os.W_OK):
+            raise StartupError(f"cannot write to --record-dir {folder}")
+        self._journal = self._new_path("requests") if always else None
+        self._recent: deque[tuple[float, Job]] = deque(maxlen=RECENT)
+        self._writer = ThreadPoolExecutor(1, "recorder")  # a slow disk must not hold up streams
+
+    def note(self, arrival: float, job: Job) -> None:
+        if job.inlays:  # their content is not dumped, and is too large to keep
+            job = replace(job, inlays=[Inlay()])
+        self._recent.append((arrival, job))
+        if self._journal:
+            self._writer.submit(_append, self._journal, [(arrival, job)])
+
+    def dump(self, running: Iterable[tuple[float, Job]]) -> None:
+        jobs = {id(job.choice): (arrival, job) for arrival, job in (*self._recent, *running)}
+        path = self._new_path("crash")
+        log.warning("dumping %d requests to %s", len(jobs), path)
+        self._writer.submit(_append, path, sorted(jobs.values(), key=lambda pair: pair[0]))
+
+    def close(self) -> None:
+        self._writer.shutdown()
+
+    def _new_path(self, kind: str) -> Path:
+        return self._folder / f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}.jsonl"
+
+
+def _append(path: Path, jobs: list[tuple[float, Job]]) -> None:
+    try:
+        # Prompts are private, so only our own user may read them.
+        with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
+            if not file.tell():
+                file.write(dump.line(dump.Header(dump.FORMAT, dump.VERSION)))
+            file.writelines(dump.line(_entry(*pair)) for pair in jobs)
+    except OSError as error:
+        log.error("cannot write %s: %s", path, error.strerror)
+
+
+def _entry(arrival: float, job: Job) -> dump.Entry:
+    fields = {name: getattr(job.choice, name) for name in dump.SAMPLING}
+    fields["stop_token_ids"] = list(job.choice.stop_token_ids)
+    if (options := job.options) is None:
+        fields["left_out"] = "pooling" if job.scoring else ""
+    else:
+        fields["options"] = {
+            name: value
+            for name in dump.OPTIONS
+            if (value := getattr(options, name)) != getattr(_DEFAULTS, name)
+        }
+        if job.adapter:
+            fields["options"]["model"] = options.model
+        if job.inlays or (job.choice.grammar and not options.constraint):
+            fields["left_out"] = "images or embeddings" if job.inlays else "the grammar of its tools"
+    return dump.Entry(
+        time=arrival,
+        request_id=job.request_id,
+        token_ids=job.prompt,
+        max_tokens=job.max_tokens,
+        priority=job.priority,
+        cache_salt=job.cache_salt,
+        **fields,
+    )

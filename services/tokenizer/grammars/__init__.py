@@ -1,0 +1,1 @@
+"""From schemas, patterns and tools to grammars that are known to compile."""

@@ -1,0 +1,1 @@
+"""A chat's images, from their URLs to a worker's inlays."""

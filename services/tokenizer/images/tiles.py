@@ -1,0 +1,135 @@
+"""Decodes a picture, and cuts it into the tiles that Idefics3's image processor would."""
+
+import io
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from PIL import ExifTags, Image, UnidentifiedImageError
+
+from kvbaton.errors import StartupError
+
+from .fetch import BadImage
+
+FORMATS = ("PNG", "JPEG", "WEBP")  # the JPEG reader also opens a camera's MPO
+LONGEST_SIDE = 65535  # a resize takes memory in proportion, however thin the picture is
+_LONGEST_RESIZED = 4096  # the processor's own cap
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+Image.MAX_IMAGE_PIXELS = None  # --max-image-pixels takes its place
+
+Size = tuple[int, int]  # width and height
+
+
+def decode(data: bytes, most_pixels: int) -> Image.Image:
+    """The first frame, upright and in RGB."""
+    try:
+        image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
+        shown = f"is {image.width} by {image.height} pixels"
+        if image.width * image.height > most_pixels:
+            raise BadImage(f"{shown}; the limit is {most_pixels} pixels")
+        if max(image.size) > LONGEST_SIDE:
+            raise BadImage(f"{shown}; the limit for a side is {LONGEST_SIDE}")
+        image.load()
+        turn = _turn(image)
+        image = _in_rgb(image)
+    except BadImage:
+        raise
+    except UnidentifiedImageError:
+        raise BadImage("is not a PNG, JPEG or WebP image") from None
+    except Exception as error:  # Pillow's readers raise many kinds
+        raise BadImage(f"is a damaged image: {str(error)[:200]!r}") from None
+    return image if turn is None else image.transpose(turn)
+
+
+def _turn(image: Image.Image) -> Image.Transpose | None:
+    # ImageOps.exif_transpose also writes the tags back, and fails on odd ones that cameras leave.
+    try:
+        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # viewers show such a picture as it is stored
+        return None
+
+
+def _in_rgb(image: Image.Image) -> Image.Image:
+    if image.mode.startswith("I"):  # 16-bit grey, which `convert` would clip and not scale
+        levels = np.asarray(image)
+        grey = (levels >> 8).astype(np.uint8)
+        if "transparency" in image.info:
+            grey[levels == image.info["transparency"]] = 255
+        image = Image.fromarray(grey)
+    if image.has_transparency_data:
+        front = image if image.mode == "RGBA" else image.convert("RGBA")
+        image = Image.new("RGB", image.size, "white")
+        image.paste(front, mask=front)
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """Each resize and each rounding is the processor's: another order would give other pixels."""
+
+    side: int
+    resized: int | Size | None  # the longest edge, or both edges
+    splits: bool
+    resample: Image.Resampling
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any], side: int) -> "Tiling":
+        size = config.get("size") or {"longest_edge": 1456}
+        try:
+            resized = size.get("longest_edge") or (size["width"], size["height"])
+            edges = resized if isinstance(resized, tuple) else (resized,)
+            if not all(isinstance(edge, int) and edge > 0 for edge in edges):
+                raise ValueError(f"the size is {size}")
+            resample = Image.Resampling(config.get("resample", Image.Resampling.LANCZOS))
+        except (AttributeError, KeyError, ValueError) as error:
+            raise StartupError(f"the image processor's size or resample is not valid: {error}") from None
+        resizes, splits = config.get("do_resize", True), config.get("do_image_splitting", True)
+        return cls(side, resized if resizes else None, splits, resample)
+
+    def cut(self, image: Image.Image) -> tuple[list[bytes], int]:
+        """The tiles row by row and then the whole picture as one, and how many of them make a row."""
+        side, tiles = self.side, []
+        if self.resized is not None:
+            size = self.resized if isinstance(self.resized, tuple) else _scaled(image.size, self.resized)
+            image = image.resize(size, self.resample)
+        if self.splits:
+            image = image.resize(_in_whole_tiles(image.size, side), self.resample)
+            if image.size != (side, side):
+                tiles = [
+                    image.crop((left, top, left + side, top + side)).tobytes()
+                    for top in range(0, image.height, side)
+                    for left in range(0, image.width, side)
+                ]
+        whole = image.resize((side, side), self.resample).tobytes()
+        return [*tiles, whole], image.width // side if tiles else 0
+
+
+def _with_longest(size: Size, edge: int) -> Size:
+    ratio = size[0] / size[1]
+    return (edge, int(edge / ratio)) if size[0] >= size[1] else (int(edge * ratio), edge)
+
+
+def _scaled(size: Size, edge: int) -> Size:
+    width, height = _with_longest(size, edge)
+    if size[0] >= size[1]:
+        height += height % 2
+    else:
+        width += width % 2
+    width, height = max(width, 1), max(height, 1)
+    if max(width, height) > _LONGEST_RESIZED:
+        width, height = _with_longest((width, height), _LONGEST_RESIZED)
+    return max(width, 1), max(height, 1)
+
+
+def _in_whole_tiles(size: Size, side: int) -> Size:
+    width, height = _with_longest(size, math.ceil(max(size) / side) * side)
+    return max(math.ceil(width / side), 1) * side, max(math.ceil(height / side), 1) * side

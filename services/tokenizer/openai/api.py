@@ -1,0 +1,206 @@
+"""The OpenAI-compatible HTTP API, as a translation to and from the core."""
+
+import asyncio
+import logging
+import math
+import secrets
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, TypeVar
+
+import grpc
+import msgspec
+import prometheus_client
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from kvbaton.errors import RequestError
+
+from .. import checks, limits
+from ..access import Access
+from ..core import Core
+from ..request import brief, invalid
+from . import pooling as openai_pooling
+from . import requests as openai_requests
+from .requests import Order
+from .responses import Reply, error_body, event, status_of
+
+T = TypeVar("T")
+log = logging.getLogger(__name__)
+_ID = "X-Request-Id"
+_OPEN_PATHS = ("/health", "/metrics")
+_PARSE_IN_THREAD_BYTES = 2**17
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",  # or nginx collects the events before it passes them on
+}
+
+
+class HttpApi:
+    def __init__(self, core: Core, access: Access) -> None:
+        self._core = core
+        self._access = access
+        self._started = int(time.time())
+        self.app = web.Application(middlewares=[self._guard], client_max_size=limits.BODY_BYTES)
+        self.app.add_routes(
+            [
+                web.post("/v1/completions", self._completions),
+                web.post("/v1/chat/completions", self._chat_completions),
+                web.post("/v1/embeddings", self._embeddings),
+                web.post("/v1/rerank", self._rerank),
+                web.post("/v1/sessions", self._open_session),
+                web.delete("/v1/sessions/{id}", self._close_session),
+                web.get("/v1/models", self._models),
+                web.get("/v1/models/{name:.+}", self._model),
+                web.post("/tokenize", self._tokenize),
+                web.post("/detokenize", self._detokenize),
+                web.get("/health", self._health),
+                web.get("/metrics", self._metrics),
+            ]
+        )
+
+    @web.middleware
+    async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
+        """Check the key, and give every failure OpenAI's shape."""
+        try:
+            if request.path not in _OPEN_PATHS:
+                self._access.check_inference(request.headers.get("Authorization", ""))
+            return await handler(request)
+        except web.HTTPException as refusal:
+            return _routing_error(request, refusal)
+        except ConnectionError:
+            return web.Response(status=499)  # nobody is left to read it
+        except Exception as error:
+            return _error(_as_request_error(error))
+
+    async def _completions(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, openai_requests.completion, "cmpl")
+
+    async def _chat_completions(self, request: web.Request) -> web.StreamResponse:
+        return await self._generate(request, openai_requests.chat_completion, "chatcmpl")
+
+    async def _generate(
+        self, request: web.Request, parse: Callable[[bytes, str], Order], id_prefix: str
+    ) -> web.StreamResponse:
+        request_id = request.headers.get(_ID) or f"{id_prefix}-{secrets.token_hex(16)}"
+        checks.check_request_id(request_id, _ID)
+        stream = web.StreamResponse(headers=_STREAM_HEADERS | {_ID: request_id})
+        try:
+            order = await _read(request, lambda body: parse(body, request_id))
+            async with self._core.generate(order.requests, request.headers) as call:
+                reply = Reply(order, self._core.model, call.generations)
+                if not order.stream:
+                    return _json(reply.whole(await call.whole()), headers={_ID: request_id})
+                async for piece in call:
+                    if not stream.prepared:  # only now, so that an error until here has its own status
+                        await stream.prepare(request)
+                    await stream.write(reply.piece(piece))
+                await stream.write_eof(reply.ending())
+        except (ConnectionError, web.HTTPException):
+            if not stream.prepared:
+                raise
+        except Exception as error:
+            failure = _as_request_error(error)
+            if not stream.prepared:
+                return _error(failure, {_ID: request_id})
+            with suppress(ConnectionError):
+                await stream.write_eof(event(error_body(failure)))
+        return stream
+
+    async def _embeddings(self, request: web.Request) -> web.Response:
+        body = await _read(request, openai_pooling.read_embeddings)
+        return _json(await openai_pooling.embeddings(self._core, body, request.headers))
+
+    async def _rerank(self, request: web.Request) -> web.Response:
+        body = await _read(request, openai_pooling.read_rerank)
+        return _json(await openai_pooling.rerank(self._core, body, request.headers))
+
+    async def _open_session(self, request: web.Request) -> web.Response:
+        body = await _read(request, openai_requests.session)
+        session_id, ttl = await self._core.sessions.open(body.ttl_seconds)
+        return _json({"id": session_id, "object": "session", "ttl_seconds": ttl})
+
+    async def _close_session(self, request: web.Request) -> web.Response:
+        await self._core.sessions.close(session_id := request.match_info["id"])
+        return _json({"id": session_id, "object": "session", "deleted": True})
+
+    async def _models(self, _: web.Request) -> web.Response:
+        names = [self._core.model.name, *self._core.preparer.adapters()]
+        return _json({"object": "list", "data": [self._model_card(name) for name in names]})
+
+    async def _model(self, request: web.Request) -> web.Response:
+        await self._core.preparer.adapter_of(name := request.match_info["name"], "model")
+        return _json(self._model_card(name))
+
+    def _model_card(self, name: str) -> dict[str, Any]:
+        return {
+            "id": name,
+            "object": "model",
+            "created": self._started,
+            "owned_by": "kvbaton",
+            "parent": None if name == self._core.model.name else self._core.model.name,
+            "max_model_len": self._core.max_length,
+        }
+
+    async def _tokenize(self, request: web.Request) -> web.Response:
+        tokens = await self._core.preparer.tokenize(await _read(request, openai_requests.tokenize))
+        return _json({"tokens": tokens, "count": len(tokens), "max_model_len": self._core.max_length})
+
+    async def _detokenize(self, request: web.Request) -> web.Response:
+        body = await _read(request, openai_requests.detokenize)
+        await self._core.preparer.adapter_of(body.model, "model")
+        text = await self._core.detokenize(
+            body.tokens, "tokens", skip_special_tokens=body.skip_special_tokens
+        )
+        return _json({"prompt": text})
+
+    async def _health(self, _: web.Request) -> web.Response:
+        if self._core.ready:
+            return _json({"status": "ready"})
+        return _json({"status": "draining" if self._core.draining else "no worker is ready"}, 503)
+
+    async def _metrics(self, _: web.Request) -> web.Response:
+        headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
+        return web.Response(body=prometheus_client.generate_latest(), headers=headers)
+
+
+async def _read(request: web.Request, parse: Callable[[bytes], T]) -> T:
+    if (size := request.content_length or 0) > limits.BODY_BYTES:
+        raise web.HTTPRequestEntityTooLarge(limits.BODY_BYTES, size)
+    try:
+        body = await request.read()
+    except web.RequestPayloadError:
+        raise invalid("Content-Encoding", "or Transfer-Encoding does not match the body") from None
+    return parse(body) if len(body) < _PARSE_IN_THREAD_BYTES else await asyncio.to_thread(parse, body)
+
+
+def _json(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
+    data = msgspec.json.encode(body)
+    return web.Response(body=data, status=status, headers=headers, content_type="application/json")
+
+
+def _as_request_error(error: Exception) -> RequestError:
+    if isinstance(error, RequestError):
+        return error
+    log.error("a request failed unexpectedly", exc_info=error)
+    return RequestError(grpc.StatusCode.INTERNAL, "the server failed; its log has the cause")
+
+
+def _error(error: RequestError, headers: dict[str, str] | None = None) -> web.Response:
+    response = _json(error_body(error), status_of(error), headers)
+    if error.retry_after is not None:
+        response.headers["Retry-After"] = str(max(1, math.ceil(error.retry_after)))
+    if response.status == 401:
+        response.headers["WWW-Authenticate"] = "Bearer"
+    return response
+
+
+def _routing_error(request: web.Request, refusal: web.HTTPException) -> web.Response:
+    code = grpc.StatusCode.NOT_FOUND if refusal.status == 404 else grpc.StatusCode.INVALID_ARGUMENT
+    message = f"{request.method} {brief(request.path)}: {refusal.reason.lower()}"
+    if refusal.status == 413:
+        message = f"the body is too large; the limit is {limits.BODY_BYTES} bytes"
+    allowed = {"Allow": refusal.headers["Allow"]} if "Allow" in refusal.headers else None
+    return _json(error_body(RequestError(code, message)), refusal.status, allowed)

@@ -1,0 +1,98 @@
+"""/v1/embeddings as OpenAI has it, and /v1/rerank as Cohere and Jina have it."""
+
+import base64
+import secrets
+from collections.abc import Mapping
+from typing import Any, Literal
+
+import msgspec
+
+from .. import embedding
+from ..core import Core
+from ..piece import Piece
+from ..request import Options
+from . import json_body
+from .requests import prompts_in
+
+
+class EmbeddingsBody(msgspec.Struct, kw_only=True):
+    input: str | list[int | str | list[int]]
+    model: str = ""
+    encoding_format: Literal["float", "base64"] = "float"
+    dimensions: int | None = None
+    truncate: bool = False
+    prompt_name: str = ""
+    priority: int = 0
+    cache_salt: str = ""
+    user: str = ""  # the caller's own label
+
+
+class _Document(msgspec.Struct, forbid_unknown_fields=True):
+    text: str
+
+
+class RerankBody(msgspec.Struct, kw_only=True):
+    query: str
+    documents: list[str | _Document]
+    model: str = ""
+    top_n: int | None = None
+    return_documents: bool = True
+    truncate: bool = False
+    priority: int = 0
+
+
+def read_embeddings(data: bytes) -> EmbeddingsBody:
+    return json_body.convert(json_body.parse(data), EmbeddingsBody, {})
+
+
+def read_rerank(data: bytes) -> RerankBody:
+    return json_body.convert(json_body.parse(data), RerankBody, {})
+
+
+async def embeddings(core: Core, body: EmbeddingsBody, headers: Mapping[str, str]) -> dict[str, Any]:
+    requests = embedding.embed_requests(
+        core.model,
+        prompts_in(body.input, "input"),
+        Options(model=body.model, priority=body.priority, cache_salt=body.cache_salt),
+        dimensions=body.dimensions,
+        truncate=body.truncate,
+        prompt_name=body.prompt_name,
+    )
+    pieces, data = await core.pool(requests, headers), []
+    for index, piece in enumerate(pieces):
+        vector = embedding.vector_of(
+            core.model, piece.states[0], len(piece.generation.prompt), body.dimensions
+        )
+        written = (
+            vector.tolist()
+            if body.encoding_format == "float"
+            else base64.b64encode(vector.tobytes()).decode()
+        )
+        data.append({"object": "embedding", "index": index, "embedding": written})
+    return {"object": "list", "data": data} | _summary(body.model or core.model.name, pieces)
+
+
+async def rerank(core: Core, body: RerankBody, headers: Mapping[str, str]) -> dict[str, Any]:
+    texts = [each if isinstance(each, str) else each.text for each in body.documents]
+    options = Options(model=body.model, priority=body.priority)
+    requests = embedding.rerank_requests(
+        core.model, body.query, texts, options, top_n=body.top_n, truncate=body.truncate
+    )
+    pieces = await core.pool(requests, headers)
+    results = [
+        {"index": index, "relevance_score": score}
+        | ({"document": {"text": texts[index]}} if body.return_documents else {})
+        for index, score in embedding.ranking_of(
+            core.model, [piece.states[0] for piece in pieces], body.top_n
+        )
+    ]
+    return {"id": f"rerank-{secrets.token_hex(16)}", "results": results} | _summary(core.model.name, pieces)
+
+
+def _summary(model: str, pieces: list[Piece]) -> dict[str, Any]:
+    tokens = sum(len(piece.generation.prompt) for piece in pieces)
+    return {
+        "model": model,
+        "weight_version": pieces[-1].generation.weight_version,
+        "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
+    }

@@ -1,0 +1,1 @@
+"""Conversations that the mesh keeps, as trees of turns."""

@@ -1,0 +1,199 @@
+"""Sessions, kept in the KV store's records so that they outlive any process and are shared by all tokenizers."""
+
+import hashlib
+import logging
+import re
+import secrets
+import time
+import weakref
+from typing import Any
+
+import grpc
+import msgspec
+
+from kvbaton.errors import RequestError
+from kvbaton.lifecycle import spawn
+from kvbaton.records import Records
+
+from ..request import Chat, Request, brief, invalid
+from .link import Abort, Edit, SessionLink
+from .record import decode_history, encode_addition
+from .turns import ROOT, Kind, Tree
+
+log = logging.getLogger(__name__)
+_SESSION_ID = re.compile("[0-9a-f]{32}")
+_TURN_ID = re.compile("[0-9a-f]{24}")
+
+
+def check_session_options(request: Request) -> None:
+    """Call it for requests without a session too."""
+    options = request.options
+    if options.session_id:
+        _check_id(options.session_id, request.name("session_id"))
+    for name, turn in (("parent_turn", options.parent_turn), ("replace_turn", options.replace_turn)):
+        if turn and not options.session_id:
+            raise request.invalid(name, f"needs {request.name('session_id')}")
+        if turn and not _TURN_ID.fullmatch(turn) and (name, turn) != ("parent_turn", ROOT):
+            raise request.invalid(name, f"must be the turn_id of an answer, not {brief(turn)}")
+    if options.parent_turn and options.replace_turn:
+        raise request.invalid("replace_turn", f"cannot go with {request.name('parent_turn')}")
+
+
+def _check_id(session_id: str, name: str) -> None:
+    if not _SESSION_ID.fullmatch(session_id):
+        raise invalid(name, "must be the id that opening a session gave: 32 hexadecimal digits")
+
+
+class Turn:
+    """A new turn. `messages` or `tokens` is the history above it."""
+
+    def __init__(self, session: SessionLink, request: Request, size: int) -> None:
+        self.id = secrets.token_hex(12)
+        self.messages: list[dict[str, Any]] = []
+        self.tokens: list[int] = []
+        self._session = session
+        self._request = request
+        self._size = size
+        self._kind: Kind = "chat" if isinstance(request.prompt, Chat) else "text"
+        self._parent = ROOT
+        self._replaces = bool(request.options.replace_turn)
+        self._written = False  # the record has it as a running turn, or may have
+
+    async def finish(
+        self, *, messages: list[dict[str, Any]] | None = None, tokens: list[int] | None = None
+    ) -> None:
+        """Store the turn's own prompt and answer, unless it was removed meanwhile."""
+        data = encode_addition(messages or [], tokens or [])
+
+        def store(tree: Tree) -> dict[str, bytes] | None:
+            if not tree.runs(self.id):
+                return None
+            tree.finish(self.id, len(data))
+            return {self.id: data}
+
+        self._session.running.pop(self.id, None)
+        await self._change_unless_closed(store)
+        self._written = False
+
+    def drop(self) -> None:
+        """Remove the turn in the background, unless it has finished."""
+        self._session.running.pop(self.id, None)
+        if self._written:
+            self._written = False
+            spawn(self._remove())
+
+    def sibling(self) -> "Turn":
+        """A turn for another sample of the same prompt. Begin it after this one."""
+        other = Turn(self._session, self._request, self._size)
+        other.messages, other.tokens, other._parent, other._replaces = (
+            self.messages,
+            self.tokens,
+            self._parent,
+            False,
+        )
+        return other
+
+    async def plan(self) -> None:
+        """Find its place and read the history above it. Nothing is changed."""
+        name = self._request.name("session_id")
+        tree = await self._session.change(lambda _: None, name)
+        self._parent = tree.place(self._request)
+        self._add(tree)
+        self.messages, self.tokens = decode_history(await self._session.additions(tree.above(self.id), name))
+
+    async def begin(self, abort: Abort) -> None:
+        """`abort` is called if the turn is removed while it runs. End the turn with `finish` or `drop`."""
+
+        def add(tree: Tree) -> dict[str, bytes] | None:
+            if self.id in tree.turns:
+                return None
+            if self._replaces:  # the limits count what will be left
+                left = msgspec.structs.replace(tree)
+                left.place(self._request)
+                self._add(left)
+                tree.turns[self.id] = left.turns[self.id]
+            else:
+                self._add(tree)
+            self._written = True
+            return {}
+
+        try:
+            tree = await self._session.change(add, self._request.name("session_id"))
+        except BaseException:
+            self.drop()
+            raise
+        self._session.watch(self.id, abort, tree.ttl)
+
+    async def take_place(self) -> None:
+        """Remove the turn that it replaces. Call this once it has an answer, so that a refusal destroys nothing."""
+
+        def remove(tree: Tree) -> dict[str, bytes] | None:
+            if not tree.runs(self.id) or self._request.options.replace_turn not in tree.turns:
+                return None
+            tree.remove(self._request.options.replace_turn)
+            tree.kind = self._kind
+            return {}
+
+        if self._replaces:
+            await self._change_unless_closed(remove)
+            self._replaces = False
+
+    async def _change_unless_closed(self, edit: Edit) -> None:
+        try:
+            await self._session.change(edit, self._request.name("session_id"))
+        except RequestError as error:
+            if error.code != grpc.StatusCode.NOT_FOUND:
+                raise
+
+    def _add(self, tree: Tree) -> None:
+        tree.add(self._request, self.id, self._parent, self._kind, self._size, time.time())
+
+    async def _remove(self) -> None:
+        def remove(tree: Tree) -> dict[str, bytes] | None:
+            if not tree.runs(self.id):
+                return None
+            tree.remove(self.id)
+            return {}
+
+        try:
+            await self._session.change(remove)
+        except grpc.aio.UsageError:  # the process is shutting down; the turn is forgotten as an orphan
+            pass
+        except RequestError as error:
+            if error.code != grpc.StatusCode.NOT_FOUND:
+                log.warning("an unfinished turn stays in its session for now: %s", error.message)
+
+
+class Sessions:
+    def __init__(self, records: Records, scope: str, ttl: float) -> None:
+        self._records = records
+        self._scope = scope
+        self._ttl = ttl
+        self._in_use: weakref.WeakValueDictionary[str, SessionLink] = weakref.WeakValueDictionary()
+
+    async def open(self, ttl: float | None) -> tuple[str, float]:
+        ttl = self._ttl if ttl is None else ttl
+        if not 0 < ttl <= self._ttl:
+            raise invalid("ttl_seconds", f"must be above 0 and at most {self._ttl:g}, not {brief(ttl)}")
+        session_id = secrets.token_hex(16)
+        await self._session(session_id).create(ttl)
+        return session_id, ttl
+
+    async def close(self, session_id: str) -> None:
+        _check_id(session_id, "session_id")
+        await self._session(session_id).delete()
+
+    async def plan(self, request: Request) -> Turn:
+        check_session_options(request)
+        prompt = request.prompt
+        if not isinstance(prompt, Chat | str | list):
+            raise request.invalid("session_id", "applies only to chat messages, texts and token ids")
+        size = len(encode_addition(prompt.messages, []) if isinstance(prompt, Chat) else prompt)
+        turn = Turn(self._session(request.options.session_id), request, size)
+        await turn.plan()
+        return turn
+
+    def _session(self, session_id: str) -> SessionLink:
+        # Hashed, so that a key in a log or a listing is not enough to use the session.
+        key = "session:" + hashlib.sha256(f"{self._scope}\n{session_id}".encode()).hexdigest()
+        return self._in_use.setdefault(key, SessionLink(self._records, key))
