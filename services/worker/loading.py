@@ -20,7 +20,7 @@ from .handoff.ucx import Memory, Ucx
 from .model import Traits
 from .models.loading import survey
 from .ranks.collectives import Ranks
-from .runner.device import open_device
+from .runner.device import open_device, reserve_cores
 from .runner.encoding import EncoderRunner
 from .runner.runner import Runner, open_runner
 
@@ -45,6 +45,8 @@ def load(settings: WorkerSettings, checkpoint: Checkpoint, ranks: Ranks | None =
         backends["cache"].effective == "full",
     )
     runner = open_runner(settings, replace(checkpoint, native=native, keeps_all=keeps_all), ranks)
+    if runner.device.type == "cpu":
+        reserve_cores()
     ucx = _open_ucx(settings, runner) if backends["transport"].effective == "ucx" else None
     if not ucx:
         backends["transport"] = Backend(settings.transport, "grpc")

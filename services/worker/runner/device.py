@@ -2,6 +2,7 @@
 
 import os
 import re
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import torch
@@ -27,6 +28,17 @@ def open_device(settings: WorkerSettings) -> torch.device:
         torch._C._accelerator_setAllocatorSettings("expandable_segments:False")
     torch.cuda.set_device(index)
     return torch.device("cuda", index)
+
+
+def reserve_cores() -> None:
+    """Leave torch's parallel work to the calling thread. Threads that first use torch later get one core.
+
+    Each would start an OpenMP team of its own. With more members than cores, all teams sleep between
+    operations where they would spin, and every product of a step then waits for a wake-up.
+    """
+    torch.get_num_threads()  # which fixes this thread's count
+    with ThreadPoolExecutor(1) as other:
+        other.submit(torch.set_num_threads, 1).result()
 
 
 def device_of_rank(settings: WorkerSettings, rank: int) -> str:

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 
 import pytest
 
@@ -97,3 +99,16 @@ def test_steps_are_padded_to_the_smallest_graph_of_their_kind():
     assert padded(130, 2, 2) == (192, 8, 0, 9)
     assert padded(1, 5) == (16, 24, 16, 8)
     assert padded(*[9] * 40) == (360, 40, 0, 40)
+
+
+def test_only_the_launcher_keeps_its_cores():
+    program = """
+import threading, torch
+from kvbaton.worker.runner.device import reserve_cores
+torch.set_num_threads(3)
+reserve_cores()
+later = threading.Thread(target=lambda: print(torch.get_num_threads()))
+later.start(), later.join()
+print(torch.get_num_threads())
+"""
+    assert subprocess.check_output([sys.executable, "-c", program], text=True).split() == ["1", "3"]
