@@ -216,3 +216,16 @@ async def test_pages_are_served_only_under_a_lease_and_with_the_mesh_token(rig):
         ]
         codes = [(await call.code()).name for call in calls]
     assert codes == ["FAILED_PRECONDITION"] * 2 + ["UNAUTHENTICATED"] * 2
+
+
+async def test_a_worker_reports_the_path_of_a_peer_that_is_still_there(rig, monkeypatch):
+    await rig.start("p1", "d1")
+    decode = rig.workers["d1"]
+    await rig.read(rig.submit(20))
+    monkeypatch.setattr(GrpcLink, "path", "other")
+    await rig.add("p2")
+    peer, peers = rig.workers["p2"].report().peer, decode.worker.peers
+    await (link := peers.link(peer))
+    assert decode.report().transport == "other"
+    peers.drop(peer, link)
+    await eventually(lambda: decode.report().transport == "grpc")

@@ -43,7 +43,8 @@ class Peers:
         )
         for pool, strips, _ in shards:
             self.offer.shards.add(page_bytes=pool.page_bytes, strips=[strip._asdict() for strip in strips])
-        self.path = "none"  # of the latest link
+        self.path = "none"  # of the latest link that is open, or else of the last that was
+        self._paths: dict[Bridge, str] = {}  # of the open links, oldest first
         self.withdrawn = False  # the pool is released, or about to be
         self._guests = 0  # peers that hold a link to our pool
         self._mesh = mesh
@@ -115,7 +116,7 @@ class Peers:
                 self.drop(peer, slot)
                 slot.set_exception(error)
                 return
-            self.path = link.path
+            self.path = self._paths[link] = link.path
             slow = link.path in ("tcp", "grpc") and bool(self._agents)
             log.log(logging.WARNING if slow else logging.INFO, "pages from %s move by %s", peer.id, link.path)
             slot.set_result(link)
@@ -124,6 +125,8 @@ class Peers:
             farewell.add_done_callback(lambda _: self.drop(peer, slot))
             with metrics.LINKS.labels(link.path).track_inprogress():
                 await self._dropped.until(lambda: self._links.get(peer.incarnation) is not slot)
+            del self._paths[link]
+            self.path = next(reversed(self._paths.values()), self.path)
             link.close()
 
     async def _open(self, peer: Peer, stub: WorkerStub, offer: ConnectResponse) -> Bridge:
