@@ -18,12 +18,16 @@ from .workloads import Sizes
 def seconds(model: Any, requests: int, prompt: int, output: int) -> float:
     """Of the third run: the first compiles, and the second captures graphs."""
     tokens = torch.randint(model.config.vocab_size, (requests, prompt), device=model.device)
-    options = {"attention_mask": torch.ones_like(tokens), "min_new_tokens": output, "max_new_tokens": output}
     cache = StaticCache(model.config, prompt + output) if output > 1 else None
-    for _ in range(3):
+    for length in (min(output, 8), min(output, 8), output):
         if cache is not None:
             cache.reset()
         began = time.perf_counter()
+        options = {
+            "attention_mask": torch.ones_like(tokens),
+            "min_new_tokens": length,
+            "max_new_tokens": length,
+        }
         model.generate(tokens, do_sample=False, past_key_values=cache, **options).cpu()
     return time.perf_counter() - began
 

@@ -59,9 +59,14 @@ def open_runner(folder: Path, shape: str, adapters: int, fp8: bool = False) -> R
     if fp8:
         settings = replace(settings, weight_dtype="fp8", kv_dtype="fp8")
     runner = Runner(settings, open_checkpoint(settings, weights=False))
-    for pages in runner.pool.tensor.split(256):
-        pages.copy_(torch.randn(pages.shape[1], device="cuda"))  # zeros draw less power, and would run faster
+    fill_pool(runner)
     return runner
+
+
+def fill_pool(runner: Runner) -> None:
+    """Zeros draw less power, and would run faster."""
+    for pages in runner.pool.tensor.split(256):
+        pages.copy_(torch.randn(pages.shape[1], device="cuda"))
 
 
 def _lanes(footprint: Footprint, start: int, size: int) -> list[tuple[int, int, int]]:

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import traceback
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from importlib.util import find_spec
 from itertools import count
@@ -19,18 +20,23 @@ from .features import ADAPTERS, compare, release, used_mib
 from .interference import disturb
 from .plot import draw
 from .served import Served
-from .shapes import DENSE_SHAPES, write_model
+from .shapes import DENSE_SHAPES, write_model, write_weights
 from .speculation import step_cost
 from .table import table
-from .workloads import Figures, Sizes, curve, first_tokens, gpu_idle, standard
+from .workloads import Figures, Sizes, first_tokens, gpu_idle, standard
 
 Serve = Callable[..., Served]
 SPLIT, UNIFIED = ("--prefill", 1, "--decode", 1), ("--unified", 1)
 
 
+def _beside_long_prompts(mesh: Served, sizes: Sizes) -> Figures:
+    streams, prompt = sizes.disturbed_streams, sizes.disturbing_prompt
+    return uvloop.run(disturb(mesh, streams, prompt, prompts=5, interval=sizes.disturbing_seconds))
+
+
 def split(serve: Serve, sizes: Sizes) -> Figures:
     with serve(*SPLIT) as mesh:
-        return standard(mesh, sizes, sizes.split_requests)
+        return standard(mesh, sizes, sizes.split_requests) | {"disturbed": _beside_long_prompts(mesh, sizes)}
 
 
 def unified(serve: Serve, sizes: Sizes) -> Figures:
@@ -38,24 +44,26 @@ def unified(serve: Serve, sizes: Sizes) -> Figures:
         return standard(mesh, sizes, sizes.unified_requests) | {"gpu_idle": uvloop.run(gpu_idle(mesh, sizes))}
 
 
+def chunked(serve: Serve, sizes: Sizes) -> Figures:
+    with serve(*UNIFIED, "--chunk-tokens", sizes.disturbing_prompt // 4) as mesh:
+        return {"disturbed": _beside_long_prompts(mesh, sizes)}
+
+
 def fp8(serve: Serve, sizes: Sizes) -> Figures:
-    narrow = partial(serve, "--weight-dtype", "fp8", "--kv-dtype", "fp8")
-    return {"split": split(narrow, sizes), "unified": unified(narrow, sizes)}
-
-
-def disturbed(serve: Serve, sizes: Sizes) -> Figures:
-    figures, prompt = {}, sizes.disturbing_prompt
-    for name, layout in {"split": SPLIT, "unified": (*UNIFIED, "--chunk-tokens", prompt // 4)}.items():
-        with serve(*layout) as mesh:
-            figures[name] = uvloop.run(disturb(mesh, sizes.disturbed_streams, prompt, prompts=6, interval=2))
+    figures, sizes = {}, replace(sizes, curve=False)
+    for name, layout, requests in (
+        ("split", SPLIT, sizes.split_requests),
+        ("unified", UNIFIED, sizes.unified_requests),
+    ):
+        with serve(*layout, "--weight-dtype", "fp8", "--kv-dtype", "fp8") as mesh:
+            figures[name] = standard(mesh, sizes, requests)
     return figures
 
 
-def curves(serve: Serve, sizes: Sizes) -> Figures:
-    with serve(*SPLIT) as mesh:
-        figures = {"split": curve(mesh, sizes, sizes.split_requests)}
-    with serve(*UNIFIED) as mesh:
-        return figures | {"unified": curve(mesh, sizes, sizes.unified_requests)}
+def start(serve: Serve, _: Sizes) -> Figures:
+    """After a part that has compiled the kernels."""
+    with serve(*UNIFIED, stored=True) as mesh:
+        return {"start_s": mesh.start_seconds}
 
 
 def unchecked(serve: Serve, sizes: Sizes) -> Figures:
@@ -82,8 +90,8 @@ def drain(serve: Serve, sizes: Sizes) -> Figures:
         return uvloop.run(drain_one(mesh, sizes))
 
 
-USUAL = split, unified, disturbed, fp8
-PARTS = {part.__name__: part for part in (*USUAL, curves, unchecked, drain, features, speculation)}
+USUAL = split, unified, chunked, fp8, start
+PARTS = {part.__name__: part for part in (*USUAL, unchecked, drain, features, speculation)}
 
 
 def apart(module: str, shape: str) -> Figures:
@@ -98,11 +106,13 @@ def main() -> None:
     parser.add_argument("--shape", choices=DENSE_SHAPES, default="qwen3-8b")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=[part.__name__ for part in USUAL])
     parser.add_argument("--transformers", action="store_true", help="measure it too, which takes minutes")
-    parser.add_argument("--plot", type=Path, help="add the part `curves`, and draw it to this file")
+    parser.add_argument("--plot", type=Path, help="draw throughput against latency to this file")
     parser.add_argument("--logs", type=Path, help="folder for the log of each mesh")
     args, flags = parser.parse_known_args()
     if args.plot and not find_spec("matplotlib"):
         parser.error("--plot needs matplotlib: pip install '.[bench]'")
+    if args.plot and not {"split", "unified"} & {*args.parts}:
+        parser.error("--plot needs the part split or unified")
     if args.logs:
         args.logs.mkdir(parents=True, exist_ok=True)
     results, failed, meshes = {"floors": apart("floors", args.shape)}, [], count(1)
@@ -110,15 +120,14 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder), args.shape)
 
-        def serve(*layout: object) -> Served:
+        def serve(*layout: object, stored: bool = False) -> Served:
+            if stored:
+                write_weights(Path(folder))
             log_path = args.logs and args.logs / f"{next(meshes)}.log"
-            return Served(
-                folder, "--random-weights", "--dtype", "bfloat16", *layout, *flags, log_path=log_path
-            )
+            weights = ["--dtype", "bfloat16", *["--random-weights"] * (not stored)]
+            return Served(folder, *weights, *layout, *flags, log_path=log_path)
 
-        parts = {
-            name: partial(PARTS[name], serve, Sizes()) for name in args.parts + ["curves"] * bool(args.plot)
-        }
+        parts = {name: partial(PARTS[name], serve, Sizes(curve=bool(args.plot))) for name in args.parts}
         if args.transformers:
             parts["transformers"] = partial(apart, "baseline", args.shape)
         for name, measure in parts.items():
@@ -129,8 +138,8 @@ def main() -> None:
                 traceback.print_exc()
                 failed.append(name)
     print(table(results))
-    if args.plot and "curves" in results:
-        draw(results["curves"], f"{args.shape} on {results['floors']['gpu']}", args.plot)
+    if curves := {name: each["curve"] for name, each in results.items() if "curve" in each}:
+        draw(curves, f"{args.shape} on {results['floors']['gpu']}", args.plot)
     if failed:
         sys.exit(f"these parts failed: {', '.join(failed)}")
 

@@ -120,6 +120,33 @@ def write_model(folder: Path, shape: str) -> None:
     (folder / "tokenizer_config.json").write_text(json.dumps(options, indent=2))
 
 
+def write_weights(folder: Path) -> None:
+    """For the config there, a file for each layer. All matrices are cut from one run of random values."""
+    import torch
+    from safetensors.torch import save_file
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    with torch.device("meta"):
+        weights = dict(
+            AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).named_parameters()
+        )
+    values = (0.02 * torch.randn(1 << 20)).bfloat16()
+    files = {name: f"model-{''.join(filter(str.isdigit, name)) or 'rest'}.safetensors" for name in weights}
+
+    def filled(like: torch.Tensor) -> torch.Tensor:
+        return (
+            values.repeat(like.numel() // len(values) + 1)[: like.numel()]
+            .view(like.shape)
+            .add_(like.ndim == 1)
+        )
+
+    for file in set(files.values()):
+        save_file(
+            {name: filled(each) for name, each in weights.items() if files[name] == file}, folder / file
+        )
+    (folder / "model.safetensors.index.json").write_text(json.dumps({"weight_map": files}))
+
+
 def write_draft(folder: Path, model: Path) -> None:
     """The config of an EAGLE-3 draft for this model, with the 32,000 tokens that published ones know."""
     target = json.loads((model / "config.json").read_text())

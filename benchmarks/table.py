@@ -19,7 +19,7 @@ def _fp8(layout: str, figure: str) -> Callable[[Results], str]:
 
 
 def _disturbed(figure: str) -> Callable[[Results], str]:
-    return lambda r: _against(r["disturbed"]["split"][figure], r["disturbed"]["unified"][figure], "unified's")
+    return lambda r: _against(r["split"]["disturbed"][figure], r["chunked"]["disturbed"][figure], "unified's")
 
 
 def _baseline(figure: str) -> Callable[[Results], str]:
@@ -44,12 +44,12 @@ _ROWS: list[tuple[str, str, Callable[[Results], str]]] = [
     ("256 requests, unified, tokens/s", "unified", _floor("unified", "tokens_per_second", "throughput_256")),
     ("128 requests, split, tokens/s", "split", _floor("split", "tokens_per_second", "throughput_128")),
     ("GPU idle, 256 streams", "unified", lambda r: f"{r['unified']['gpu_idle']:.1%}"),
-    ("Beside long prompts, split: p99 gap, ms", "disturbed", _disturbed("p99_gap_ms")),
-    ("Beside long prompts, split: first token, ms", "disturbed", _disturbed("first_token_ms")),
+    ("Beside long prompts, split: p99 gap, ms", "split chunked", _disturbed("p99_gap_ms")),
+    ("Beside long prompts, split: first token, ms", "split chunked", _disturbed("first_token_ms")),
     ("FP8, one request, split, ms a token", "fp8 split", _fp8("split", "token_ms")),
     ("FP8, 256 requests, unified, tokens/s", "fp8 unified", _fp8("unified", "tokens_per_second")),
     ("KV pages, of the memory that the weights leave", "unified", _pool_share),
-    ("Start to ready, unified, s", "unified", lambda r: f"{r['unified']['start_s']:.0f}"),
+    ("Start to ready, unified, s", "start", lambda r: f"{r['start']['start_s']:.1f}"),
     ("transformers, one request, ms a token", "transformers split", _baseline("token_ms")),
     ("transformers, first token of 4,096, ms", "transformers split", _baseline("first_token_ms")),
     ("transformers, 128 requests, tokens/s", "transformers split", _baseline("tokens_per_second")),

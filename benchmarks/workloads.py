@@ -13,7 +13,6 @@ import uvloop
 from kvbaton.client import AsyncClient
 from kvbaton.loadgen import Report, Spread, Workload, run_load
 
-from .plot import Curve
 from .served import Served
 
 Figures = dict[str, Any]
@@ -31,8 +30,10 @@ class Sizes:
     drained_length: int = 2048
     disturbed_streams: int = 32
     disturbing_prompt: int = 8192
+    disturbing_seconds: float = 2.0
     repeats: int = 15
     vocabulary: int = 32000
+    curve: bool = False  # whether to measure throughput with fewer requests too
 
 
 def load(
@@ -79,6 +80,10 @@ def standard(mesh: Served, sizes: Sizes, requests: int) -> Figures:
     figures["repeated_first_token_ms"], _ = first_tokens(mesh, sizes, sizes.long_prompt, seed=1)
     report = load(mesh, sizes, requests, requests, sizes.prompt, sizes.output)
     figures["tokens_per_second"] = report.output_tokens_per_second
+    if sizes.curve:
+        counts = sorted({1, *(max(1, requests >> shift) for shift in range(1, 4))})
+        reports = {count: load(mesh, sizes, count, count, sizes.prompt, sizes.output) for count in counts}
+        figures["curve"] = {count: _point(each) for count, each in (reports | {requests: report}).items()}
     workers = mesh.workers().values()
     figures["transport"] = " ".join(sorted({worker.transport for worker in workers}))
     figures["pages"] = {worker.id: worker.pages for worker in workers}
@@ -86,13 +91,9 @@ def standard(mesh: Served, sizes: Sizes, requests: int) -> Figures:
     return figures
 
 
-def curve(mesh: Served, sizes: Sizes, most: int) -> Curve:
-    points = {}
-    for requests in sorted({1, *(max(1, most >> shift) for shift in range(5))}):
-        report = load(mesh, sizes, requests, requests, sizes.prompt, sizes.output)
-        assert report.inter_token_ms
-        points[requests] = report.inter_token_ms.mean, report.output_tokens_per_second
-    return points
+def _point(report: Report) -> tuple[float, float]:
+    assert report.inter_token_ms
+    return report.inter_token_ms.mean, report.output_tokens_per_second
 
 
 def gpu_busy() -> float:

@@ -289,6 +289,9 @@ class WorkerSettings(ModelHostSettings):
         1.0, "Its share of the memory that is left for pools on its device.", least=0.001, most=1
     )
     device_workers: int = option(1, "Workers on its device, itself included.", least=1)
+    beside_prefill: bool = option(
+        False, "A prefill worker shares its GPU: step less often while several prompts wait for that one."
+    )
     device_memory_mib: int | None = option(
         None,
         "GPU memory that was free before any of those workers started; by default, what is free now.",

@@ -70,6 +70,7 @@ def test_workers_go_round_the_gpus_and_divide_a_shared_one_by_role():
     workers = [each.settings for each in members if each.service == "worker"]
     shares = [(each.device, each.device_workers, each.pool_share, each.device_memory_mib) for each in workers]
     assert shares == [("cuda:0", 2, 0.2, 8000), ("cuda:1", 1, 1.0, 9000), ("cuda:0", 2, 0.8, 8000)]
+    assert [each.beside_prefill for each in workers] == [False, False, True]
     assert [each.name for each in members if each.settings.host != "127.0.0.1"] == ["tokenizer"]
 
 

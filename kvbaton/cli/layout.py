@@ -64,7 +64,7 @@ def share_devices(settings: EngineSettings, roles: list[str], gpus: list[int]) -
         devices = [f"cuda:{first}" for first in _first_cards([each.ranks for each in sizes], len(gpus))]
     cards = [_cards(device, each.ranks) for device, each in zip(devices, sizes, strict=True)]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    shares = []
+    shares, prefills = [], {at for at, role in enumerate(roles) if role == "prefill"}
     for role, device, own, own_cards in zip(roles, devices, sizes, cards, strict=True):
         together = [at for at, other in enumerate(cards) if not own_cards or set(own_cards) & set(other)]
         if own_cards and not settings.kv_tokens and any(sizes[at] != own for at in together):
@@ -78,6 +78,9 @@ def share_devices(settings: EngineSettings, roles: list[str], gpus: list[int]) -
                 **own._asdict(),
                 "device": device,
                 "device_workers": len(together),
+                "beside_prefill": bool(
+                    own_cards and role == "decode" and prefills and prefills <= {*together}
+                ),
                 "pool_share": POOL_WEIGHTS[role] / sum(POOL_WEIGHTS[roles[at]] for at in together),
                 "device_memory_mib": min(gpus[card] for card in own_cards) if known else None,
                 "threads": settings.threads or max(1, cores * own.ranks // sum(each.ranks for each in sizes)),

@@ -99,7 +99,10 @@ class Worker:
                 f"a pool of {traits.pages} pages cannot hold one request's state; raise --kv-tokens"
             )
         planners = [_planner(settings, traits) for _ in range(sizes.dp)]
-        engine = Engine(planners, model.launch, model.thread, depth=sizes.pp + 1 if settings.overlap else 1)
+        depth = sizes.pp + 1 if settings.overlap else 1
+        engine = Engine(
+            planners, model.launch, model.thread, depth=depth, beside_prefill=settings.beside_prefill
+        )
         self.peers = Peers(me, model.shelves, self._mesh, settings.transport)
         exchange = Exchange(engine, self.peers, checksums=settings.checksums)
         controls, tensors = model.controls, asyncio.Lock()

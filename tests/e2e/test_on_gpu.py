@@ -44,6 +44,23 @@ def test_the_split_on_a_gpu_equals_transformers_through_retractions_and_a_drain(
 
 
 @pytest.mark.gpu
+def test_layer_wise_prefill_beside_a_stream_in_graphs_equals_transformers(tiny):
+    prompts, options = (
+        [[5, 6, 7], list(range(300)), list(range(400, 500))],
+        {"temperature": 0, "ignore_eos": True},
+    )
+    flags = "--dtype", "float32", "--chunk-tokens", 256, "--layerwise-tokens", 32, "--kv-tokens", 4096
+    with Served(tiny, "--unified", 1, "--max-running", 4, *flags) as mesh:
+        stream = mesh.client.stream(prompts[0], max_tokens=600, **options)
+        first = next(stream)
+        later = mesh.client.generate_batch([request(each, max_tokens=20, **options) for each in prompts[1:]])
+        assert [token for piece in (first, *stream) for token in piece.token_ids] == greedy(
+            tiny, prompts[0], 600
+        )
+        assert [list(each.token_ids) for each in later] == [greedy(tiny, each, 20) for each in prompts[1:]]
+
+
+@pytest.mark.gpu
 def test_the_split_on_a_gpu_takes_shared_weights_while_its_memory_is_released(shelf):
     prompt, flags = list(range(10, 100)), ("--dtype", "float32", "--kv-tokens", 4096, "--chunk-tokens", 64)
     with Served(shelf / "text", "--max-running", 4, *flags) as mesh:

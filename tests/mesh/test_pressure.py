@@ -3,6 +3,7 @@ import asyncio
 import grpc
 import pytest
 
+from kvbaton.worker.batching import sharing
 from tests.mesh.rig import eventually
 
 
@@ -49,3 +50,27 @@ async def test_a_request_that_may_fill_the_pool_holds_up_no_other(rig):
     long = await rig.read(rig.submit(10, 1190), 3)
     await rig.read_all([rig.submit(6, 5) for _ in range(3)])
     assert len(long.got + await long.next()) < 900
+
+
+async def test_decode_gives_way_to_a_queue_of_prompts_on_its_card_and_then_goes_on(rig, monkeypatch):
+    await rig.start("p1", "d1", beside_prefill=True, delay=0.002)
+    monkeypatch.setattr(sharing, "_WEIGHT", 1e9)
+    monkeypatch.setattr(sharing, "LONGEST_PAUSE", 600)
+    decode, running = rig.workers["d1"], await rig.read(rig.submit(10, 1000), 3)
+    rig.workers["p1"].model.gate.clear()
+    later = [asyncio.ensure_future(rig.read(rig.submit()))]
+    await eventually(lambda: len(decode.planner.admitted) == 2)
+    before = decode.model.computed_tokens
+    await eventually(lambda: decode.model.computed_tokens > before + 10)  # one prompt is no queue
+    later.append(asyncio.ensure_future(rig.read(rig.submit())))
+    await eventually(lambda: len(decode.planner.admitted) == 3 and not decode.planner.in_flight)
+    before = decode.model.computed_tokens
+    await asyncio.sleep(0.1)
+    assert decode.model.computed_tokens == before
+    monkeypatch.setattr(sharing, "LONGEST_PAUSE", 0.01)
+    decode.worker.shop.engine.poke()
+    await eventually(lambda: decode.model.computed_tokens > before + 10)  # each pause ends by itself
+    rig.workers["p1"].model.gate.set()
+    await asyncio.gather(*later)
+    running.close()
+    await rig.assert_clean()

@@ -21,6 +21,11 @@ class Blocks(NamedTuple):
 
 # Measured on an H200 with 16-bit heads of 128. The modest blocks fit any card and number type.
 TUNED = {"decode": Blocks(16, 32, 2, 3), "split": Blocks(16, 32, 4, 3), "prefill": Blocks(128, 64, 4, 3)}
+NARROW = {
+    "decode": Blocks(16, 64, 2, 3),
+    "split": Blocks(16, 32, 4, 3),
+    "prefill": Blocks(128, 64, 8, 3),
+}  # FP8 pages
 # For 16-bit heads of 256: prefill takes the largest tile that fits the registers and shared memory.
 WIDE = {"decode": Blocks(16, 32, 4, 3), "split": Blocks(16, 32, 4, 3), "prefill": Blocks(128, 64, 8, 3)}
 _MODEST = {"decode": Blocks(16, 32, 4, 2), "split": Blocks(16, 32, 4, 2), "prefill": Blocks(32, 32, 4, 2)}
@@ -34,6 +39,8 @@ def attend(
     tokens, heads, dim = queries.shape
     _, kv_heads, layers, _, page_size, _ = pool.shape
     blocks = TUNED if is_hopper(pool.device) and queries.itemsize * dim <= 256 else _MODEST
+    if blocks is TUNED and pool.itemsize == 1:
+        blocks = NARROW
     if is_hopper(pool.device) and queries.itemsize == 2 and 128 < dim <= 256:
         blocks = WIDE
     out = queries.new_empty(tokens, heads * dim)

@@ -5,49 +5,102 @@ from torch import Tensor
 
 from . import fp8
 from .elementwise import gate, rms_norm
-from .gated_matmul import gated_matmul
-from .launch import is_hopper
-from .matvec import add_matvec, norm_matvec
-from .operands import Linear, Norm
+from .launch import is_hopper, multiprocessors
+from .matmul import Tile, matmul
+from .matmul_tma import TmaTile, matmul_tma, suits
+from .matvec import Strip, matvec
+from .operands import Ending, Linear, Norm
 
-FUSED_GATE_TOKENS = 512  # fewer leave part of the card without a tile
+Way = Strip | Tile | TmaTile | None  # None is cuBLAS
+ANY = 1 << 30
+# For a Hopper, by whether the weights are FP8 and how the product ends, then by the most tokens.
+# `python -m benchmarks.tiles` chose them on an H100.
+WAYS: dict[tuple[bool, str], dict[int, Way]] = {
+    (False, "plain"): {1: Strip(2, 4096), 16: None, 32: None, 64: None, 128: None, 256: None, ANY: None},
+    (False, "gated"): {
+        1: None,
+        16: None,
+        32: None,
+        64: None,
+        128: None,
+        256: None,
+        512: TmaTile(128, 256, 64, 8, 3),
+        ANY: TmaTile(128, 256, 64, 8, 3),
+    },
+    (False, "added"): {1: Strip(4, 1024), 16: None, 32: None, 64: None, 128: None, 256: None, ANY: None},
+    **{
+        (True, kind): {
+            1: Strip(4, 2048),
+            16: Tile(16, 64, 256, 4, 4),
+            32: Tile(32, 64, 256, 4, 4),
+            64: Tile(64, 64, 256, 4, 4),
+            128: Tile(64, 64, 256, 4, 4),
+            256: Tile(128, 64, 128, 4, 4),
+            512: TmaTile(128, 128, 128, 8, 4),
+            ANY: TmaTile(128, 256, 128, 8, 3),
+        }
+        for kind in ("plain", "gated", "added")
+    },
+}
+_MODEST_STRIP, _MODEST_TILE = Strip(4, 1024), Tile(32, 64, 64, 4, 3)  # fit any card and number type
+_WITHOUT_TMA = Tile(128, 128, 128, 8, 4)  # for FP8
 
 
 def product(x: Tensor, linear: Linear) -> Tensor:
-    if linear.scales is None:
-        return F.linear(x, linear.weight, linear.bias)
-    return norm_matvec(x, None, linear) if len(x) == 1 else fp8.product(x, linear)
+    return _multiply(x, None, linear, Ending())
 
 
 def norm_linear(x: Tensor, norm: Norm, linear: Linear) -> Tensor:
-    if len(x) == 1:
-        return norm_matvec(x, norm, linear)
-    return product(rms_norm(x, norm), linear) if linear.scales is None else fp8.product(x, linear, norm=norm)
+    return _multiply(x, norm, linear, Ending())
 
 
 def norm_gated_linear(x: Tensor, norm: Norm, linear: Linear, activation: str = "silu") -> Tensor:
-    gelu = activation == "gelu_tanh"
-    if linear.scales is not None:
-        if len(x) == 1:
-            return gate(norm_matvec(x, norm, linear), gelu)
-        return fp8.product(x, linear, norm=norm, activation=activation)
-    aligned = linear.bias is None and not any(size % 16 for size in linear.weight.shape)
-    if len(x) >= FUSED_GATE_TOKENS and aligned and _has_tma(x):
-        return gated_matmul(rms_norm(x, norm), linear.weight, gelu)
-    # For one token too: at this size, cuBLAS gains more over our matvec than two more launches cost.
-    return gate(product(rms_norm(x, norm), linear), gelu)
+    return _multiply(x, norm, linear, Ending(activation))
 
 
 def add_linear(residual: Tensor, x: Tensor, linear: Linear, scale: float = 1.0) -> None:
-    if len(x) == 1:
-        add_matvec(residual, x, linear, scale)
-    elif linear.scales is not None:
-        fp8.product(x, linear, onto=residual, scale=scale)
+    _multiply(x, None, linear, Ending(added=float(scale)), residual)
+
+
+def choose_way(x: Tensor, linear: Linear, ending: Ending) -> Way:
+    narrow, tokens = linear.scales is not None, len(x)
+    if not (is_hopper(x.device) and (narrow or x.itemsize == 2)):
+        return _MODEST_STRIP if tokens == 1 else _MODEST_TILE if narrow else None
+    way = next(way for most, way in WAYS[narrow, ending.kind].items() if tokens <= most)
+    if isinstance(way, TmaTile) and not (suits(linear) and x.itemsize == 2):
+        return _WITHOUT_TMA if narrow else None
+    if isinstance(way, Tile) and not narrow:
+        # cuBLAS can divide the inputs, where the rows are too few to fill the card.
+        programs = -(-tokens // way.tokens) * len(linear.weight) // way.rows
+        return way if 3 * programs > multiprocessors(x.device) else None
+    return way
+
+
+def _multiply(
+    x: Tensor, norm: Norm | None, linear: Linear, ending: Ending, out: Tensor | None = None
+) -> Tensor:
+    if (way := choose_way(x, linear, ending)) is None:
+        return _by_cublas(rms_norm(x, norm) if norm else x, linear, ending, out)
+    if out is None:
+        out = x.new_empty(len(x), len(linear.weight) // (2 if ending.activation else 1))
+    if isinstance(way, Strip):
+        matvec(x, norm, linear, out, ending, way)
+        return out
+    of_tokens = None
+    if linear.scales is not None:
+        x, of_tokens = fp8.quantise(x, norm)
+    elif norm:
+        x = rms_norm(x, norm)
+    if isinstance(way, TmaTile):
+        matmul_tma(x, of_tokens, linear, out, ending, way)
     else:
-        residual.addmm_(x, linear.weight.T, alpha=scale)
-        if linear.bias is not None:
-            residual.add_(linear.bias, alpha=scale)
+        matmul(x, of_tokens, linear, out, ending, way)
+    return out
 
 
-def _has_tma(x: Tensor) -> bool:
-    return is_hopper(x.device) and x.itemsize == 2
+def _by_cublas(x: Tensor, linear: Linear, ending: Ending, out: Tensor | None) -> Tensor:
+    if out is None or ending.added is None:
+        whole = F.linear(x, linear.weight, linear.bias)
+        return gate(whole, ending.activation == "gelu_tanh") if ending.activation else whole
+    out.addmm_(x, linear.weight.T, alpha=ending.added)
+    return out if linear.bias is None else out.add_(linear.bias, alpha=ending.added)

@@ -19,6 +19,17 @@ class Linear(NamedTuple):
     scales: Tensor | None = None  # of an FP8 weight, as in fp8_ref.py
 
 
+class Ending(NamedTuple):
+    """What becomes of a product."""
+
+    activation: str | None = None  # by which the first half of the outputs gates the second
+    added: float | None = None  # this many times it is added to what is there
+
+    @property
+    def kind(self) -> str:
+        return "gated" if self.activation else "plain" if self.added is None else "added"
+
+
 class Norm(NamedTuple):
     weight: Tensor  # [width]
     eps: float

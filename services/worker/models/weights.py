@@ -14,6 +14,8 @@ from kvbaton.errors import StartupError
 from ..kernels.fp8_ref import FP8, widen
 from .scaled import is_scale, stored_scales
 
+_PIECE_BYTES = 64 << 20
+
 
 class Part(NamedTuple):
     """What a rank holds of a weight: these runs along one dimension, one after another."""
@@ -75,7 +77,7 @@ class StoredWeights:
     def fill(self, name: str, target: Tensor, part: Part | None = None) -> None:
         scaled = self.scaled(name, part.whole if part else tuple(target.shape))
         stored = widen(*scaled) if scaled else self.mapped(name)
-        target.copy_((part.of(stored) if part else stored).to(target.device))
+        target.copy_(_upload(part.of(stored) if part else stored, target.device))
 
     def is_fp8(self, name: str) -> bool:
         return self.mapped(name).dtype == FP8
@@ -97,6 +99,16 @@ class StoredWeights:
             for start in range(0, len(flat), len(flat) // 4 + 1):
                 parts.append(flat[start : start + 256].view(torch.uint8).numpy().tobytes())
         return digest(b"".join(parts))
+
+
+def _upload(stored: Tensor, device: torch.device) -> Tensor:
+    """Through pinned pieces, which all cores fill while the card takes the last. The driver would use one core."""
+    if device.type != "cuda":
+        return stored.to(device)
+    out, size = torch.empty(stored.shape, dtype=stored.dtype, device=device), _PIECE_BYTES // stored.itemsize
+    for target, piece in zip(out.view(-1).split(size), stored.flatten().split(size), strict=True):
+        target.copy_(piece.pin_memory(), non_blocking=True)
+    return out
 
 
 class NoWeights:

@@ -35,10 +35,13 @@ class Target(NamedTuple):
         assert errors.max() < self.tolerance
 
 
+GPU = Target("cuda", torch.bfloat16, 1e-2)
+
+
 @pytest.fixture(
     params=[
         pytest.param(Target("cpu", torch.float32, 1e-5), id="interpreter"),
-        pytest.param(Target("cuda", torch.bfloat16, 1e-2), id="gpu", marks=pytest.mark.gpu),
+        pytest.param(GPU, id="gpu", marks=pytest.mark.gpu),
     ]
 )
 def target(request, monkeypatch):

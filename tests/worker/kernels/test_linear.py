@@ -1,59 +1,88 @@
+from itertools import product
+
 import pytest
+import torch
+import torch.nn.functional as F
 
 pytest.importorskip("triton")
 
-from kvbaton.worker.kernels import elementwise, gated_matmul, linear, linear_ref
+from kvbaton.worker.kernels import elementwise, linear, linear_ref, matmul
+from kvbaton.worker.kernels.fp8_ref import quantise, rounded, widen
+from kvbaton.worker.kernels.matmul import Tile
+from kvbaton.worker.kernels.matmul_tma import TmaTile
+from kvbaton.worker.kernels.matvec import Strip
 from kvbaton.worker.kernels.operands import Linear, Norm
+from tests.worker.kernels.conftest import GPU
 
-# Tokens, outputs, inputs and bias: for the matvec, for cuBLAS, and for the fused gate.
-CASES = [(1, 64, 2048, False), (1, 38, 4102, True), (3, 76, 2120, True), (3, 96, 64, False)]
-CASES.append((linear.FUSED_GATE_TOKENS + 40, 416, 208, False))
-
-
-@pytest.fixture(autouse=True)
-def fused_gate_on_small_inputs(target, monkeypatch):
-    if target.device == "cpu":
-        monkeypatch.setattr(linear, "_has_tma", lambda x: True)
-    monkeypatch.setattr(gated_matmul, "_BAND", 3)  # so that a few tiles make a whole band and a part
-
-
-@pytest.fixture(params=CASES, ids=str)
-def case(request, target):
-    tokens, outputs, inputs, bias = request.param
-    weight = target.random(outputs, inputs, scale=inputs**-0.5)
-    return tokens, Linear(weight, target.random(outputs) if bias else None)
-
-
-@pytest.mark.parametrize("operation", ["norm_linear", "norm_gated_linear"])
-def test_normed_product_matches_reference(target, case, operation):
-    tokens, layer = case
-    inputs = layer.weight.shape[1]
-    arguments = target.random(tokens, inputs, scale=3), Norm(target.random(inputs), 0.5), layer
-    got = getattr(linear, operation)(*map(target.put, arguments))
-    target.check(got.flatten(), getattr(linear_ref, operation)(*arguments).flatten())
+# The way, tokens, outputs, inputs, bias, and in FP8 the inputs that share a scale, where 0 is all.
+CASES = [
+    (None, 3, 76, 2120, True, None),
+    (Strip(2, 4096), 1, 64, 2048, False, None),
+    (Strip(4, 1024, 4, 4096, True), 1, 38, 4102, True, None),
+    (Strip(8, 2048, 8, 4096), 1, 38, 4128, True, 0),
+    (Strip(4, 1024), 1, 20, 1200, False, 128),
+    (Tile(16, 32, 128, 2, 3, 2048, True), 3, 76, 520, True, None),
+    (Tile(16, 64, 256, 4, 4, 2048, True), 3, 140, 512, True, 0),
+    (Tile(16, 64, 256, 4, 4), 2, 16, 12288, False, 0),
+    (Tile(16, 64, 256, 4, 4), 20, 76, 300, True, 128),
+    (Tile(16, 64, 128, 4, 3), 70, 144, 96, False, 32),
+    (TmaTile(64, 128, 64, 4, 3), 200, 416, 208, False, None),
+    (TmaTile(64, 128, 128, 4, 3), 70, 288, 144, False, 0),
+]
 
 
-@pytest.mark.parametrize("tokens", [1, 3, 20])
-def test_norm_offsets_gelu_and_scales_match_reference(target, monkeypatch, tokens):
-    monkeypatch.setattr(linear, "FUSED_GATE_TOKENS", 20)
-    x, norm = target.random(tokens, 64), Norm(target.random(64, scale=0.3), 0.5, 1.0)
-    layer = Linear(target.random(64, 64, scale=0.2), None)
-    for operation, rest in (("norm_linear", ()), ("norm_gated_linear", ("gelu_tanh",))):
-        got = getattr(linear, operation)(*map(target.put, (x, norm, layer)), *rest)
-        target.check(got.flatten(), getattr(linear_ref, operation)(x, norm, layer, *rest).flatten())
-    expected = target.random(tokens, 64)
-    got, layer = target.put(expected), layer._replace(bias=target.random(64))
-    linear.add_linear(got, target.put(x), target.put(layer), 0.3)
-    linear_ref.add_linear(expected, x, layer, 0.3)
+def check_all_endings(target, tokens, outputs, inputs, bias, group, device="cpu"):
+    """The references run on `device`."""
+    uneven = torch.rand(outputs, 1) * (1 + torch.arange(inputs) // 32 % 5)
+    weight = (target.random(outputs, inputs) * uneven / inputs**0.5).to(device, target.dtype).float()
+    shapes = (tokens, inputs), (inputs,), (tokens, outputs), (outputs,)
+    x, gain, residual, biases = (target.random(*shape).to(device) for shape in shapes)
+    values, scales = (weight, None) if group is None else quantise(weight, group)
+    layer, norm = Linear(values, biases if bias else None, scales), Norm(gain, 0.5, 1.0)
+    rounds = tokens > 1 and group is not None
+    plain, normed = (
+        F.linear(
+            rounded(each) if rounds else each, weight if group is None else widen(values, scales), layer.bias
+        )
+        for each in (x, linear_ref.rms_norm(x, norm))
+    )
+    gate, up = normed.chunk(2, 1)
+    expected = [
+        plain,
+        normed,
+        F.silu(gate) * up,
+        F.gelu(gate, approximate="tanh") * up,
+        residual + 0.3 * plain,
+    ]
+    x, norm, layer, residual = map(target.put, (x, norm, layer, residual))
+    linear.add_linear(residual, x, layer, 0.3)
+    gated = [linear.norm_gated_linear(x, norm, layer, each) for each in ("silu", "gelu_tanh")]
+    got = [linear.product(x, layer), linear.norm_linear(x, norm, layer), *gated, residual]
+    # An input that lies between two FP8 values may go either way.
+    target = target._replace(tolerance=max(target.tolerance, 1e-3 * rounds))
+    for ours, theirs in zip(got, expected, strict=True):
+        target.check(ours.flatten(), theirs.flatten().cpu())
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: f"{type(case[0]).__name__}{case[1:]}")
+def test_each_kernel_matches_the_reference(target, monkeypatch, case):
+    monkeypatch.setattr(linear, "choose_way", lambda *_: case[0])
+    monkeypatch.setattr(matmul, "BAND", 3)  # so that a few tiles make a whole band and a part
+    check_all_endings(target, *case[1:])
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("tokens", "group"), list(product([1, 5, 32, 50, 100, 250, 500, 1100], [None, 0, 128]))
+)
+def test_the_chosen_tiles_match_the_reference_at_a_real_width(tokens, group):
+    torch.manual_seed(0)
+    check_all_endings(GPU, tokens, 4096, 4096, False, group, "cuda")
+
+
+def test_a_normed_input_is_added_to_the_residual(target):
+    x, norm = target.random(3, 72), Norm(target.random(72, scale=0.3), 0.5, 1.0)
+    got = target.put(expected := target.random(3, 72))
     elementwise.add_norm(got, target.put(x), target.put(norm), 0.7)
     linear_ref.add_norm(expected, x, norm, 0.7)
-    target.check(got, expected)
-
-
-def test_product_is_added_to_the_residual(target, case):
-    tokens, layer = case
-    expected, x = (target.random(tokens, width) for width in layer.weight.shape)
-    got = target.put(expected)
-    linear.add_linear(got, target.put(x), target.put(layer))
-    linear_ref.add_linear(expected, x, layer)
     target.check(got, expected)

@@ -1,0 +1,169 @@
+"""Chooses the tiles of the products and of attention, one table entry at a time, by the time of whole steps.
+
+python -m benchmarks.tiles --fp8    # prints the entries for kernels/linear.py and kernels/attention.py
+"""
+
+import argparse
+import gc
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from collections.abc import Iterator
+from itertools import product
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from triton.runtime.errors import OutOfResources
+
+from kvbaton.checkpoint import open_checkpoint
+from kvbaton.settings import WorkerSettings
+from kvbaton.worker.kernels import attention, linear
+from kvbaton.worker.kernels.attention import Blocks
+from kvbaton.worker.kernels.matmul import Tile
+from kvbaton.worker.kernels.matmul_tma import TmaTile
+from kvbaton.worker.kernels.matvec import Strip
+from kvbaton.worker.runner.graphs import graph_shapes, padded_shape
+from kvbaton.worker.runner.inputs import Shape
+from kvbaton.worker.runner.runner import Runner
+
+from .engine import GREEDY, fill_pool, seated_step, time_steps
+from .shapes import DENSE_SHAPES, write_model
+
+_KINDS = "added", "gated", "plain"
+_GRAPHS = graph_shapes(256, 1024)
+
+
+class Entry(NamedTuple):
+    name: str
+    table: dict[Any, Any]
+    key: object
+    step: tuple[int, int, int]  # rows, tokens already computed in each, and new tokens in each
+    choices: list[Any]
+
+
+def ways(tokens: int, fp8: bool) -> list[Any]:
+    """The inputs at a time are as many bytes in either type."""
+    wide, cublas = 1 + fp8, [None] * (not fp8)
+    if tokens == 1:
+        sizes = [
+            (2, 4096, 4),
+            (4, 1024, 4),
+            (4, 2048, 4),
+            (4, 4096, 8),
+            (8, 1024, 4),
+            (8, 2048, 8),
+            (8, 4096, 8),
+        ]
+        sizes += [(4, 4096, 4), (8, 2048, 4), (16, 2048, 8)] if fp8 else [(2, 2048, 4), (8, 512, 4)]
+        fetches = (0, False), (4096, False), (8192, False), (8192, True)
+        return [*cublas, *(Strip(*size, *fetch) for size, fetch in product(sizes, fetches))]
+    many = [
+        (128, 256, 8, 3),
+        (128, 256, 8, 4),
+        (256, 128, 8, 3),
+        (128, 128, 8, 5),
+        (128, 128, 4, 5),
+        (128, 64, 4, 6),
+    ]
+    persistent = [TmaTile(down, rows, 64 * wide, *rest) for down, rows, *rest in many]
+    if tokens > 256:
+        return [*cublas, *persistent]
+    shapes = [(64, 128, 4, 4), (64, 128, 4, 6), (64, 64, 4, 5), (128, 64, 4, 4), (128, 64, 8, 5)]
+    shapes += [(32, 256, 2, 4), (32, 128, 2, 5)] * (tokens <= 32)
+    tiles = [
+        Tile(down, rows, inputs * wide, warps, stages, *fetch)
+        for down in sorted({min(tokens, 128), max(16, tokens // 2)})
+        for rows, inputs, warps, stages in shapes
+        for fetch in ((0, False), (2048, True))
+    ]
+    return [*cublas, *tiles, *persistent * (tokens >= 128)]
+
+
+def entries(fp8: bool) -> Iterator[Entry]:
+    for most, kind in product((1, 16, 32, 64, 128, 256, 512, linear.ANY), _KINDS):
+        if most in (table := linear.WAYS[fp8, kind]):
+            step = (most, 256, 1) if most <= 256 else (1, 0, min(most, 4096))
+            yield Entry(f"{kind} up to {most}", table, most, step, ways(most, fp8))
+    blocks = attention.NARROW if fp8 else attention.TUNED
+    singles = [Blocks(16, keys, *rest) for keys, *rest in product((32, 64, 128), (1, 2, 4), (2, 3))]
+    longer = [Blocks(*each) for each in product((64, 128), (64, 128), (4, 8), (2, 3))]
+    yield Entry("attention, decode", blocks, "decode", (256, 1152, 1), singles)
+    yield Entry("attention, split", blocks, "split", (16, 1152, 1), singles)
+    yield Entry("attention, prefill", blocks, "prefill", (1, 0, 4096), longer)
+
+
+def open_runner(folder: Path, shape: str, fp8: bool, layers: int) -> Runner:
+    write_model(folder, shape)
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
+    narrow: dict[str, Any] = {"weight_dtype": "fp8", "kv_dtype": "fp8"} if fp8 else {}
+    settings = WorkerSettings(
+        model=str(folder), kvstore="unused:1", random_weights=True, device="cuda", kv_tokens=310_000, **narrow
+    )
+    runner = Runner(settings, open_checkpoint(settings, weights=False), only=_GRAPHS[:1])
+    fill_pool(runner)
+    gc.freeze()  # every capture collects garbage
+    return runner
+
+
+def step_ms(runner: Runner, entry: Entry, choice: object, repeats: int) -> float:
+    entry.table[entry.key], (rows, _, size) = choice, entry.step
+    runner.steps.drop_graphs()
+    try:
+        if (shape := padded_shape(Shape.of([size] * rows), _GRAPHS)) in _GRAPHS:
+            runner.steps.capture([shape], False)
+        return time_steps(runner, seated_step(runner, *entry.step, GREEDY), repeats, 2)[0]
+    except OutOfResources:
+        return float("inf")
+
+
+def tune(runner: Runner, fp8: bool) -> None:
+    for entry in entries(fp8):
+        present, repeats = entry.table[entry.key], 3 if entry.step[2] > 512 else 8
+        times = {choice: step_ms(runner, entry, choice, repeats) for choice in [present, *entry.choices]}
+        best = sorted(times, key=times.__getitem__)[:3]
+        times |= {choice: step_ms(runner, entry, choice, 4 * repeats) for choice in {present, *best}}
+        best.sort(key=times.__getitem__)
+        entry.table[entry.key] = best[0]
+        found = ", ".join(
+            f"{choice and (type(choice).__name__, *choice)} {times[choice]:.3f}" for choice in best
+        )
+        print(f"{entry.name}: was {times[present]:.3f} ms; {found}", flush=True)
+
+
+def compile_share(runner: Runner, fp8: bool, share: int, shares: int) -> None:
+    """Fills Triton's cache, which would take minutes in one process."""
+    trials = [(entry, choice) for entry in entries(fp8) for choice in entry.choices]
+    for entry, choice in trials[share::shares]:
+        present = entry.table[entry.key]
+        step_ms(runner, entry, choice, 1)
+        entry.table[entry.key] = present
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("--shape", choices=DENSE_SHAPES, default="qwen3-8b")
+    parser.add_argument("--fp8", action="store_true", help="for FP8 weights and KV")
+    parser.add_argument("--layers", type=int, default=18, help="fewer than the model's save time")
+    parser.add_argument("--jobs", type=int, default=min(8, os.cpu_count() or 1), help="that compile first")
+    parser.add_argument("--share", type=int, help=argparse.SUPPRESS)
+    args = parser.parse_args()
+    if not torch.cuda.is_available():
+        parser.exit(1, "tiles are tuned on a GPU, and there is none\n")
+    with tempfile.TemporaryDirectory() as folder:
+        if args.share is not None:
+            compile_share(open_runner(Path(folder), args.shape, args.fp8, 2), args.fp8, args.share, args.jobs)
+            return
+        command = [sys.executable, "-m", "benchmarks.tiles", *sys.argv[1:], "--share"]
+        jobs = [subprocess.Popen([*command, str(share)]) for share in range(args.jobs)]
+        runner = open_runner(Path(folder), args.shape, args.fp8, args.layers)
+        if {job.wait() for job in jobs} - {0}:
+            sys.exit("compiling failed")
+        tune(runner, args.fp8)
+
+
+if __name__ == "__main__":
+    main()
