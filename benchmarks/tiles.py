@@ -48,38 +48,25 @@ def ways(tokens: int, fp8: bool) -> list[Any]:
     """The inputs at a time are as many bytes in either type."""
     wide, cublas = 1 + fp8, [None] * (not fp8)
     if tokens == 1:
-        sizes = [
-            (2, 4096, 4),
-            (4, 1024, 4),
-            (4, 2048, 4),
-            (4, 4096, 8),
-            (8, 1024, 4),
-            (8, 2048, 8),
-            (8, 4096, 8),
-        ]
-        sizes += [(4, 4096, 4), (8, 2048, 4), (16, 2048, 8)] if fp8 else [(2, 2048, 4), (8, 512, 4)]
-        fetches = (0, False), (4096, False), (8192, False), (8192, True)
-        return [*cublas, *(Strip(*size, *fetch) for size, fetch in product(sizes, fetches))]
-    many = [
-        (128, 256, 8, 3),
-        (128, 256, 8, 4),
-        (256, 128, 8, 3),
-        (128, 128, 8, 5),
-        (128, 128, 4, 5),
-        (128, 64, 4, 6),
-    ]
+        strips = (Strip(*each) for each in product((2, 4, 8, 16), (512, 1024, 2048, 4096), (2, 4, 8)))
+        return [*cublas, *(each for each in strips if 512 <= each.rows * each.step // each.warps <= 4096)]
+    many = [(128, 256, 8, 3), (128, 256, 8, 4), (256, 128, 8, 3), (128, 128, 8, 5), (128, 128, 4, 5)]
+    many += [(128, 64, 4, 6), (128, 64, 4, 8), (64, 64, 4, 8)]
     persistent = [TmaTile(down, rows, 64 * wide, *rest) for down, rows, *rest in many]
-    if tokens > 256:
-        return [*cublas, *persistent]
-    shapes = [(64, 128, 4, 4), (64, 128, 4, 6), (64, 64, 4, 5), (128, 64, 4, 4), (128, 64, 8, 5)]
-    shapes += [(32, 256, 2, 4), (32, 128, 2, 5)] * (tokens <= 32)
+    shapes = [
+        (64, 128, 4, 4),
+        (64, 128, 4, 6),
+        (64, 128, 4, 9),
+        (64, 256, 4, 5),
+        (64, 64, 4, 5),
+        (128, 64, 8, 5),
+    ]
     tiles = [
-        Tile(down, rows, inputs * wide, warps, stages, *fetch)
+        Tile(down, rows, inputs * wide, warps, stages)
         for down in sorted({min(tokens, 128), max(16, tokens // 2)})
         for rows, inputs, warps, stages in shapes
-        for fetch in ((0, False), (2048, True))
     ]
-    return [*cublas, *tiles, *persistent * (tokens >= 128)]
+    return [*cublas, *tiles * (tokens <= 256), *persistent * (tokens >= 64)]
 
 
 def entries(fp8: bool) -> Iterator[Entry]:

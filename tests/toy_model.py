@@ -79,6 +79,8 @@ class ToyModel:
             self._tables[slot][lane].update(enumerate(pages, first))
         sizes = [row.size > 1 for row in step.rows]
         assert sizes == sorted(sizes), "rows of one token come first"
+        if step.chained:
+            step = self._moved_back(step)
         tokens, sampled = iter(step.tokens), []
         scorings, self.scores = {scoring.row: scoring for scoring in step.scorings}, []
         for index, row in enumerate(step.rows):
@@ -112,8 +114,32 @@ class ToyModel:
                 and step.tokens[index] != sampled[index - 1]
             ):
                 sampled[index] = REJECTED
+        self._next = {
+            row.slot: (row.start + row.size, token)
+            for row, token in zip(step.rows, sampled, strict=True)
+            if token != REJECTED
+        }
         self.computed_tokens += len(step.tokens)
         return sampled
+
+    def _moved_back(self, step):
+        rows, tokens, lags = [], [], {}
+        for row, token in zip(step.rows, step.tokens, strict=True):
+            start, first = self._next[row.slot]
+            if row.slot not in lags:
+                lags[row.slot], token = row.start - start, first
+                kv = [self._read_kv(row.slot, at) for at in range(start)]
+            else:  # as a draft does, guess on the device: right two times in three
+                token = _sample(kv, self._seeds[row.slot]) + (kv[-1] % 3 == 0)
+            kv.append(_kv(token, kv))
+            rows.append(row._replace(start=row.start - lags[row.slot]))
+            tokens.append(token)
+        return replace(step, rows=rows, tokens=tokens)
+
+    def _read_kv(self, slot, at):
+        if not self.footprint.full:
+            return self._kv[slot][at]
+        return self.memory[self._tables[slot][0][at // self.page_size]][at % self.page_size]
 
     def tail_cells(self, table, kv, position):
         """(page, index, value) of the state after `kv`, and of every token from the window of `position` on."""

@@ -113,7 +113,8 @@ class Engine:
         return [planner.plan(may_guess=may_guess) for planner in self.planners]
 
     def _may_plan(self) -> bool:
-        waits = any(planner.in_flight and planner.in_flight[-1].speculative for planner in self.planners)
+        guessing = (planner.in_flight and planner.in_flight[-1].speculative for planner in self.planners)
+        waits = len(self.planners) > 1 and any(guessing)  # or those that cannot chain would sit a step out
         return (
             len(self._results) < self._depth and not waits and not (self._beside_prefill and self._pauses())
         )

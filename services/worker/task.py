@@ -3,6 +3,8 @@
 import asyncio
 import logging
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 import numpy as np
@@ -33,6 +35,7 @@ class Workshop:
     """What every task of a worker uses."""
 
     worker_id: str
+    max_length: int
     engine: Engine
     rooms: Rooms
     exchange: Exchange
@@ -48,6 +51,7 @@ class Task:
         self._start = start
         self._shop = shop
         self._outbox = outbox
+        self._held: pb.WorkResponse | None = None
         self._signal = Signal()
         self._migration: Room | None = None
         self._queued_at: float | None = None
@@ -99,9 +103,13 @@ class Task:
             self._start.lend, SIDE_OWNER, self._signal, self._start.traceparent
         ) as party:
             # Taking pages before the reader has its own could leave each pool full and waiting for the other.
-            await party.until(lambda: party.first_page is not None)
+            if not self._shop.engine.planner_of(self.sequence).can_spare(
+                self.sequence, self._shop.max_length
+            ):
+                await party.until(lambda: party.first_page is not None)
             self._enter("prefill_waiting")
             self._queue()
+            await party.until(lambda: party.first_page is not None)
             handed_off = await self._shop.exchange.lend(party, self.sequence)
             self._stages.note(self._transfer_attributes(party))
             return handed_off
@@ -120,9 +128,27 @@ class Task:
             party.busy = lambda: sequence.state is State.PREALLOC
             await party.until(lambda: sequence.state is State.TRANSFER)
             self._enter("decode_transferred")
-            await self._shop.exchange.receive(party, sequence)
+            with self._holding_output():
+                await self._shop.exchange.receive(party, sequence)
             self._stages.note(self._transfer_attributes(party))
         self._enter("decode_waiting")
+        if sequence.state in (State.RUNNING, State.FINISHED):
+            self._enter("decode_forward")
+
+    @contextmanager
+    def _holding_output(self) -> Iterator[None]:
+        """Until a handoff is confirmed, its owner may still go on. If it fails, what was held is dropped."""
+        held = self._held = pb.WorkResponse()
+        try:
+            yield
+        finally:
+            self._held = None
+        if held.ByteSize():
+            self._outbox.draft.MergeFrom(held)
+
+    @property
+    def _output(self) -> pb.WorkResponse:
+        return self._outbox.draft if self._held is None else self._held
 
     async def _generate(self) -> bool:
         """Run to the end, or until a peer has taken the sequence over."""
@@ -158,10 +184,10 @@ class Task:
             self._state_sum = part if self._state_sum is None else self._state_sum + part
             return
         for at, score in enumerate(scores, position):
-            self._outbox.draft.scores.add(task=self._number, position=at, **score._asdict())
+            self._output.scores.add(task=self._number, position=at, **score._asdict())
 
     def on_tokens(self, count: int) -> None:
-        message, tokens = self._outbox.draft, self.sequence.tokens
+        message, tokens = self._output, self.sequence.tokens
         if self._state_sum is not None:
             message.scores.add(task=self._number, position=len(tokens) - 1, state=self._state_sum.tobytes())
         for position in range(len(tokens) - count, len(tokens)):

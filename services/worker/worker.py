@@ -108,7 +108,9 @@ class Worker:
         controls, tensors = model.controls, asyncio.Lock()
         adapters = Adapters(controls, settings.max_adapters, settings.load_roots, tensors)
         rooms = Rooms(self._mesh, me, fingerprint)
-        self.shop = Workshop(me.id, engine, rooms, exchange, GuideMaker(controls), adapters)
+        self.shop = Workshop(
+            me.id, member.max_length, engine, rooms, exchange, GuideMaker(controls), adapters
+        )
         report = self.report = Report(member, fingerprint, planners, exchange, self.peers)
         engine.on_activity = report.stir
         callers = self._callers = Callers(self.shop)

@@ -63,7 +63,9 @@ def test_a_real_change_is_not_taken_for_a_tie(tiny, monkeypatch):
 
 
 def test_the_serving_benchmark_runs(tiny):
-    sizes = Sizes(8, 20, 40, 6, 4, 4, 3, 40, 2, 40, disturbing_seconds=0.05, repeats=1, vocabulary=1000, curve=True)
+    sizes = Sizes(
+        8, 20, 40, 6, 4, 4, 3, 40, 2, 40, disturbing_seconds=0.05, repeats=1, vocabulary=1000, curve=True
+    )
 
     def serve(*layout):
         return Served(tiny, *ON_CPU, *layout)

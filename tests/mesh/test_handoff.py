@@ -10,6 +10,7 @@ from kvbaton.outbox import Outbox
 from kvbaton.v1 import worker_pb2
 from kvbaton.v1.worker_pb2_grpc import WorkerStub
 from kvbaton.worker.batching.sequence import State
+from kvbaton.worker.handoff.rooms import Party
 from kvbaton.worker.handoff.transport import GrpcLink
 from tests.mesh.rig import TOKEN, eventually
 from tests.toy_model import reference
@@ -185,6 +186,38 @@ async def test_prefill_takes_no_page_before_decode_has_reserved(rig):
     decode.cache.allocator.give_back(blocked)
     rig.workers["d1"].worker.shop.engine.poke()
     await rig.read(stream)
+
+
+async def test_an_idle_prefill_with_room_for_any_other_prompt_starts_one_early(rig):
+    await rig.start("p1", "d1", pages=200, context=40)
+    decode = rig.workers["d1"].planner
+    blocked, decode.leaks = decode.cache.allocate(200), dict
+    early, late = await rig.read(rig.submit(10), 1), rig.submit(10)
+    await eventually(lambda: len(decode.prealloc) == 2)
+    await asyncio.sleep(0.2)
+    assert rig.workers["p1"].model.computed_tokens == 10
+    decode.cache.allocator.give_back(blocked)
+    rig.workers["d1"].worker.shop.engine.poke()
+    await rig.read_all([early, late])
+    await rig.assert_clean()
+
+
+@pytest.mark.parametrize("checksums", [True, False])
+async def test_nothing_of_the_reader_leaves_before_the_owner_confirms(rig, monkeypatch, checksums):
+    await rig.start("p1", "d1", checksums=checksums)
+    hear, late = Party.hear, []
+
+    def delayed(party, update):
+        late.append((party, update)) if update.HasField("confirm") else hear(party, update)
+
+    monkeypatch.setattr(Party, "hear", delayed)
+    stream, decode = await rig.read(rig.submit(10, 5), 1), rig.workers["d1"].model
+    await eventually(lambda: late and decode.computed_tokens == 4 * checksums)
+    rest = asyncio.ensure_future(rig.read(stream))
+    await asyncio.sleep(0.1)
+    assert (len(stream.got), decode.computed_tokens) == (1, 4 * checksums)
+    hear(*late[0])
+    await rest
 
 
 async def test_workers_with_different_page_sizes_exchange_nothing_and_the_operator_hears_why(rig, caplog):

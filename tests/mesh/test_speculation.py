@@ -12,6 +12,7 @@ from kvbaton.client import request
 from kvbaton.errors import StartupError
 from kvbaton.worker import metrics
 from kvbaton.worker.batching.plan import Plan
+from kvbaton.worker.runner.drafter import Drafter
 from scripts.draft.texts import answer
 from scripts.draft.training import train
 from tests import tiny_hybrids
@@ -118,7 +119,7 @@ async def test_guesses_are_the_same_in_the_padded_steps_of_graphs(real, pair, de
         check(pair.model, prompt, found)
 
 
-async def test_greedy_and_seeded_output_and_stops_are_the_same_with_a_draft(real, pair):
+async def test_greedy_and_seeded_output_and_stops_are_the_same_with_a_draft(real, pair, monkeypatch):
     await real.serve(pair.folder, "p1", "d1", door={"skip_tokenizer": True})
     requests = [
         request(random_tokens(3 + 9 * seed, seed), max_tokens=LENGTH, ignore_eos=True, seed=seed, **options)
@@ -143,6 +144,12 @@ async def test_greedy_and_seeded_output_and_stops_are_the_same_with_a_draft(real
         (each.token_ids, each.finish_reason) for each in expected
     ]
     assert (tally() - before)[2] > 50 and real.workers["d2"].report().load.pages_received
+
+    lags, catch_up = [], Drafter.catch_up  # with no penalty in the batch, steps are chained
+    monkeypatch.setattr(Drafter, "catch_up", lambda *given: lags.append(catch_up(*given)) or lags[-1])
+    found = await real.client.generate_batch(requests[1::3])
+    assert [each.token_ids for each in found] == [each.token_ids for each in expected[1::3]]
+    assert {0, 1, GUESSES} <= {*torch.cat(lags).tolist()}
 
 
 @pytest.mark.parametrize("family", ["gemma3", "mistral", "minicpm", "deepseek_v3", "gpt2"])

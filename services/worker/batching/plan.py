@@ -1,5 +1,6 @@
 """Fills a step with rows, and gives each the pages that it grows into."""
 
+from collections import Counter
 from collections.abc import Collection
 from dataclasses import dataclass, field
 
@@ -35,7 +36,8 @@ class Plan:
     seated: list[Sequence] = field(default_factory=list)  # those of them whose first step it is
     swapping: list[Sequence] = field(default_factory=list)  # or being restored
     snapshots: list[Snapshot] = field(default_factory=list)  # that it copies to or from
-    speculative: bool = False  # no step is planned until its result is known
+    speculative: bool = False  # until its result is known, only a chained step may follow
+    lags: Counter[Sequence] = field(default_factory=Counter)  # if chained: wrong guesses in the step before
 
 
 def ready_ones(admitted: Collection[Sequence], limits: Limits) -> list[Sequence]:
@@ -52,6 +54,17 @@ def room_for_guesses(ready: list[Sequence], most: int, cache: PageCache, limits:
     most, footprint = min(most, min(MOST_ROWS, limits.chunk_tokens) // len(ready) - 1), cache.footprint
     pages = len(ready) * (1 + footprint.window_lanes) * pages_for(most + 1, footprint.page_size)
     return most if most > 0 and pages <= cache.available else 0
+
+
+def may_chain(sequence: Sequence, guesses: int) -> bool:
+    """Whether the device can go on from guesses that the host has not seen checked."""
+    sampling, output = sequence.sampling, len(sequence.tokens) - sequence.prompt_length
+    penalties = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
+    followed = sampling.grammar or sampling.processor or sequence.logprobs or penalties != (1, 0, 0)
+    banning = sampling.stop_token_ids and output < sampling.min_tokens
+    return (
+        output > 0 and sequence.known + guesses < sequence.end and not (followed or banning or sequence.lent)
+    )
 
 
 def fill_with_guesses(

@@ -12,7 +12,7 @@ from ..cache.prefix import PageCache
 from ..cache.snapshots import Snapshot
 from . import tails
 from .admission import Obstacle, choose_victim, find_obstacle, may_admit, rank
-from .plan import Limits, Plan, fill, fill_with_guesses, ready_ones, room_for_guesses
+from .plan import Limits, Plan, fill, fill_with_guesses, may_chain, ready_ones, room_for_guesses
 from .sequence import Sequence, State
 from .speculation import Speculation
 from .step import REJECTED, Step
@@ -84,6 +84,12 @@ class Planner:
     def obstacle(self, sequence: Sequence) -> Obstacle | None:
         return find_obstacle(sequence, self.admitted, self.cache, self.quarantined)
 
+    def can_spare(self, sequence: Sequence, longest: int) -> bool:
+        """Whether this sequence could hold its pages for any time, and still leave room for any other."""
+        footprint, total = self.cache.footprint, self.cache.total
+        both = footprint.pages(sequence.end) + footprint.pages(longest) + footprint.headroom(total)
+        return self.idle and self.limits.max_running > 1 and both <= total
+
     def pause(self, sequence: Sequence) -> None:
         """Stop a resident sequence as soon as only its last token lacks KV."""
         caught_up = sequence.planned == sequence.known - 1
@@ -92,7 +98,7 @@ class Planner:
     def plan(self, *, may_guess: bool = True) -> Step | None:
         """The next step, or None if nothing can run until something changes."""
         if self.in_flight and self.in_flight[-1].speculative:
-            return None
+            return self._chain()
         if step := self._take_turns():
             return step
         plan = Plan()
@@ -129,6 +135,22 @@ class Planner:
                 return
         fill(plan, ready, self.cache, self.limits)
 
+    def _chain(self) -> Step | None:
+        """More guesses for the sequences of the step in flight, if there is nothing else to do."""
+        source, before = self.speculation, set(self.in_flight[-1].sequences)
+        if not (source and source.chains) or len(self.in_flight) > 1:
+            return None
+        self._admit_new()
+        ready = ready_ones(self.admitted, self.limits)
+        most = room_for_guesses(ready, source.most, self.cache, self.limits)
+        if self.retracted or self._restores or not (most and source.wanted(len(ready))):
+            return None
+        if not all(each in before and may_chain(each, most) for each in ready):
+            return None
+        self.in_flight.append(plan := Plan(Step(chained=True)))
+        fill_with_guesses(plan, ready, most, source, self.cache)
+        return plan.step
+
     def _take_turns(self) -> Step | None:
         """While a step is halted, nothing else may move pages: only streams that have theirs go on."""
         turns, plan = self._turns, Plan()
@@ -160,10 +182,12 @@ class Planner:
             sequence.pending -= row.samples
             if token == REJECTED and plan.step.guesses:
                 sequence.planned -= 1
+                for following in self.in_flight:
+                    following.lags[sequence] += 1
                 sequence.unscored = min(sequence.unscored, sequence.planned + 1)
                 self._settle(sequence)
                 continue
-            sequence.computed = row.start + row.size
+            sequence.computed = row.start + row.size - (plan.lags[sequence] if plan.lags else 0)
             if sequence.state is not State.RUNNING:  # it ended while this step was in flight
                 self._settle(sequence)
                 continue

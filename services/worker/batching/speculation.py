@@ -21,10 +21,13 @@ class _Record:
 
 
 class Speculation:
-    """A step with guesses takes longer, and cannot overlap the next. It pays if it gives enough tokens."""
+    """A step with guesses takes longer. It pays if it gives enough tokens."""
 
     def __init__(self, most: int, *, drafted: bool, backs_off: bool = True) -> None:
         self.most, self._drafted, self._backs_off = most, drafted, backs_off
+        self.chains = (
+            drafted  # a draft guesses on the device, and so need not wait for the last step's result
+        )
         self._records: dict[int, _Record] = defaultdict(_Record)
         self._gain = 2.0  # tokens that a sequence has lately got from a step with guesses
 

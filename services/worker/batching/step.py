@@ -126,5 +126,7 @@ class Step:
     scorings: list[Scoring] = field(default_factory=list)
     snapshots: list[tuple[int, int]] = field(default_factory=list)  # (from page, to page)
     guesses: int = 0  # rows of one guessed token each, which follow their sequence's own row
+    # The rows start as if every guess of the step before had stood. The runner knows better, and moves them back.
+    chained: bool = False
     # Run only these layers. From the first on, the step is the one above; otherwise it is the one that halted.
     layers: range | None = None

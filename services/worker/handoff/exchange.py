@@ -134,7 +134,7 @@ class Exchange:
             )
 
     async def receive(self, party: Party, sequence: Sequence) -> None:
-        """Fill the pages of a sequence that is in transfer, and let it run."""
+        """Fill the pages of a sequence that is in transfer, and let it run. Its output counts once this returns."""
         footprint, filled = (
             self._footprint,
             {False: sequence.shared, True: 0},
@@ -176,9 +176,11 @@ class Exchange:
             or tokens[: len(sequence.tokens)] != sequence.tokens
         ):
             raise HandoffFailed(pb.CAUSE_PROTOCOL, "the baton does not fit the sequence")
-        await party.until(lambda: party.confirmed)
+        # Checksums have shown that the lease held, so the first step can hide the wait for the owner's word.
+        await party.until(lambda: party.confirmed or self._checksums)
         self._engine.planner_of(sequence).take_over(sequence, tokens)
         self._engine.poke()
+        await party.until(lambda: party.confirmed)
 
     async def _read(
         self, party: Party, peer: Peer, sequence: Sequence, post: pb.Post, kind: int, ours: list[int]

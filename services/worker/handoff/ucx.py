@@ -179,8 +179,8 @@ class UcxLink:
         return handle
 
     def _poll(self, status: Any, handle: Any) -> Any:
-        """Watch closely for a millisecond, which is finer than the event loop's timers."""
-        deadline = monotonic() + 0.001
+        """Watch more closely than the event loop's timers can, for as long as a GPU takes over a post."""
+        deadline = monotonic() + 0.004
         while status == self._ucx.nixl.NIXL_IN_PROG and monotonic() < deadline:
             sleep(0.00002)
             status = self._ucx.agent.getXferStatus(handle)

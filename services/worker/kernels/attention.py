@@ -21,11 +21,8 @@ class Blocks(NamedTuple):
 
 # Measured on an H200 with 16-bit heads of 128. The modest blocks fit any card and number type.
 TUNED = {"decode": Blocks(16, 32, 2, 3), "split": Blocks(16, 32, 4, 3), "prefill": Blocks(128, 64, 4, 3)}
-NARROW = {
-    "decode": Blocks(16, 64, 2, 3),
-    "split": Blocks(16, 32, 4, 3),
-    "prefill": Blocks(128, 64, 8, 3),
-}  # FP8 pages
+# The same with FP8 pages, on an H100.
+NARROW = {"decode": Blocks(16, 64, 1, 2), "split": Blocks(16, 32, 1, 3), "prefill": Blocks(64, 128, 4, 2)}
 # For 16-bit heads of 256: prefill takes the largest tile that fits the registers and shared memory.
 WIDE = {"decode": Blocks(16, 32, 4, 3), "split": Blocks(16, 32, 4, 3), "prefill": Blocks(128, 64, 8, 3)}
 _MODEST = {"decode": Blocks(16, 32, 4, 2), "split": Blocks(16, 32, 4, 2), "prefill": Blocks(32, 32, 4, 2)}

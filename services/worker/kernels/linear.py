@@ -16,33 +16,58 @@ ANY = 1 << 30
 # For a Hopper, by whether the weights are FP8 and how the product ends, then by the most tokens.
 # `python -m benchmarks.tiles` chose them on an H100.
 WAYS: dict[tuple[bool, str], dict[int, Way]] = {
-    (False, "plain"): {1: Strip(2, 4096), 16: None, 32: None, 64: None, 128: None, 256: None, ANY: None},
+    (False, "plain"): {
+        1: Strip(4, 4096, 8),
+        16: Tile(16, 64, 128, 4, 4),
+        32: Tile(32, 64, 128, 4, 4),
+        64: Tile(64, 64, 128, 4, 4),
+        128: TmaTile(128, 64, 64, 4, 6),
+        ANY: None,
+    },
     (False, "gated"): {
-        1: None,
-        16: None,
-        32: None,
-        64: None,
-        128: None,
-        256: None,
-        512: TmaTile(128, 256, 64, 8, 3),
+        1: Strip(8, 1024, 4),
+        16: Tile(16, 64, 128, 4, 6),
+        32: Tile(32, 64, 128, 4, 6),
+        64: Tile(64, 64, 128, 4, 6),
+        128: TmaTile(128, 64, 64, 4, 6),
+        256: TmaTile(128, 128, 64, 8, 5),
         ANY: TmaTile(128, 256, 64, 8, 3),
     },
-    (False, "added"): {1: Strip(4, 1024), 16: None, 32: None, 64: None, 128: None, 256: None, ANY: None},
-    **{
-        (True, kind): {
-            1: Strip(4, 2048),
-            16: Tile(16, 64, 256, 4, 4),
-            32: Tile(32, 64, 256, 4, 4),
-            64: Tile(64, 64, 256, 4, 4),
-            128: Tile(64, 64, 256, 4, 4),
-            256: Tile(128, 64, 128, 4, 4),
-            512: TmaTile(128, 128, 128, 8, 4),
-            ANY: TmaTile(128, 256, 128, 8, 3),
-        }
-        for kind in ("plain", "gated", "added")
+    (False, "added"): {
+        1: Strip(4, 1024, 4),
+        16: Tile(16, 64, 128, 4, 6),
+        64: Tile(32, 64, 128, 4, 6),
+        ANY: None,
+    },
+    (True, "plain"): {
+        1: Strip(8, 4096, 8),
+        16: Tile(16, 64, 256, 4, 4),
+        32: Tile(32, 64, 256, 4, 4),
+        64: Tile(64, 64, 256, 4, 4),
+        128: Tile(128, 64, 256, 4, 4),
+        512: TmaTile(128, 128, 128, 4, 5),
+        ANY: TmaTile(128, 256, 128, 8, 4),
+    },
+    (True, "gated"): {
+        1: Strip(4, 4096, 4),
+        16: Tile(16, 64, 256, 4, 4),
+        32: Tile(32, 64, 256, 4, 4),
+        64: Tile(64, 64, 128, 4, 5),
+        128: TmaTile(128, 256, 128, 8, 3),
+        256: TmaTile(128, 128, 128, 4, 5),
+        ANY: TmaTile(128, 256, 128, 8, 4),
+    },
+    (True, "added"): {
+        1: Strip(8, 1024, 4),
+        16: Tile(16, 64, 256, 4, 6),
+        64: Tile(32, 64, 256, 4, 6),
+        128: Tile(64, 64, 256, 4, 6),
+        256: Tile(128, 64, 256, 4, 4),
+        512: TmaTile(128, 128, 128, 4, 5),
+        ANY: TmaTile(128, 256, 128, 8, 3),
     },
 }
-_MODEST_STRIP, _MODEST_TILE = Strip(4, 1024), Tile(32, 64, 64, 4, 3)  # fit any card and number type
+_MODEST_STRIP, _MODEST_TILE = Strip(4, 1024, 4), Tile(32, 64, 64, 4, 3)  # fit any card and number type
 _WITHOUT_TMA = Tile(128, 128, 128, 8, 4)  # for FP8
 
 
@@ -69,7 +94,7 @@ def choose_way(x: Tensor, linear: Linear, ending: Ending) -> Way:
     way = next(way for most, way in WAYS[narrow, ending.kind].items() if tokens <= most)
     if isinstance(way, TmaTile) and not (suits(linear) and x.itemsize == 2):
         return _WITHOUT_TMA if narrow else None
-    if isinstance(way, Tile) and not narrow:
+    if isinstance(way, Tile | TmaTile) and not narrow:
         # cuBLAS can divide the inputs, where the rows are too few to fill the card.
         programs = -(-tokens // way.tokens) * len(linear.weight) // way.rows
         return way if 3 * programs > multiprocessors(x.device) else None

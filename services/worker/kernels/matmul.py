@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .elementwise import gated
 from .fp8_ref import group_width
-from .launch import await_inputs, early_start, prefetch, prefetched_bytes, release_next
+from .launch import await_inputs, early_start
 from .operands import Ending, Linear
 
 BAND = 16  # tiles of tokens that go through the weight together, and stay in L2
@@ -20,8 +20,6 @@ class Tile(NamedTuple):
     inputs: int  # at a time
     warps: int
     stages: int
-    ahead: int = 0  # bytes of each row that are fetched to L2 before the input exists
-    late: bool = False  # the next kernel may start only when this has read its weights
 
 
 def matmul(
@@ -33,7 +31,6 @@ def matmul(
     _matmul[(triton.cdiv(tokens, tile.tokens) * triton.cdiv(len(linear.weight), tile.rows),)](
         x, x.stride(0), of_tokens, *linear, out, tokens, outputs, inputs, group, *ending,
         tile.tokens, tile.rows, min(tile.inputs, group or tile.inputs), BAND,
-        prefetched_bytes(linear.weight, tile.ahead), tile.late,
         num_warps=tile.warps, num_stages=tile.stages, **early_start(x.device),
     )  # fmt: skip
 
@@ -51,7 +48,7 @@ def _matmul(
     x: tl.tensor, STRIDE: tl.constexpr, of_tokens: tl.tensor, weight: tl.tensor, bias: tl.tensor, scales: tl.tensor,
     out: tl.tensor, tokens: int, N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, ACTIVATION: tl.constexpr,
     ADDED: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, INPUTS: tl.constexpr, BAND: tl.constexpr,
-    AHEAD: tl.constexpr, LATE: tl.constexpr, EARLY: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """The weight is the left operand, which must have 64 rows for a Hopper's fast instructions; tokens need only 16."""
     HALVES: tl.constexpr = 1 if ACTIVATION is None else 2
@@ -69,11 +66,8 @@ def _matmul(
     # Beyond the last token or row, the last is computed again and not stored.
     token = tl.minimum(own_tokens, tokens - 1).to(tl.int64)
     row = (tl.minimum(first + members, N - 1) + halves).to(tl.int64)[:, None]
-    for half in tl.static_range(HALVES):
-        wanted = tl.where(down == 0, tl.minimum(OWN, N - first), 0)
-        prefetch(weight + (first + half * N).to(tl.int64) * K, wanted, K, AHEAD)
     ks, sums = tl.arange(0, INPUTS), tl.zeros([ROWS, TOKENS], tl.float32)
-    await_inputs(EARLY, not LATE)
+    await_inputs(EARLY)
     for start in range(0, K, INPUTS):
         left = _load(weight + row * K + ks[None, :] + start, ks[None, :] < K - start, K % INPUTS == 0)
         right = _load(x + token * STRIDE + ks[:, None] + start, ks[:, None] < K - start, K % INPUTS == 0)
@@ -81,7 +75,6 @@ def _matmul(
             sums += tl.dot(left, right) * tl.load(scales + row * tl.cdiv(K, GROUP) + start // GROUP)
         else:
             sums = tl.dot(left, right, sums)
-    release_next(EARLY and LATE)
     if scales is not None:
         sums *= tl.load(of_tokens + token)
         if GROUP == 0:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .elementwise import gated
 from .fp8_ref import group_width
-from .launch import await_inputs, early_start, prefetch, prefetched_bytes, release_next
+from .launch import await_inputs, early_start
 from .operands import Ending, Linear, Norm
 
 
@@ -17,9 +17,7 @@ class Strip(NamedTuple):
 
     rows: int  # of both halves, if it is gated
     step: int  # inputs at a time
-    warps: int = 4
-    ahead: int = 0  # bytes of each row that are fetched to L2 before the input exists
-    late: bool = False  # the next kernel may start only when this has read its weights
+    warps: int
 
 
 def matvec(x: Tensor, norm: Norm | None, linear: Linear, out: Tensor, ending: Ending, strip: Strip) -> None:
@@ -29,7 +27,6 @@ def matvec(x: Tensor, norm: Norm | None, linear: Linear, out: Tensor, ending: En
     _matvec[(triton.cdiv(len(linear.weight), strip.rows),)](
         x, *(norm or (None, 0.0, 0.0)), *linear, out, outputs, inputs, group, *ending,
         strip.rows, min(strip.step, max(8, triton.next_power_of_2(inputs))),
-        prefetched_bytes(linear.weight, strip.ahead), strip.late,
         num_warps=strip.warps, num_stages=1, **early_start(x.device),
     )  # fmt: skip
 
@@ -38,8 +35,8 @@ def matvec(x: Tensor, norm: Norm | None, linear: Linear, out: Tensor, ending: En
 def _matvec(
     x: tl.tensor, gain: tl.tensor, eps: float, OFFSET: tl.constexpr, weight: tl.tensor, bias: tl.tensor,
     scales: tl.tensor, out: tl.tensor, N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr,
-    ACTIVATION: tl.constexpr, ADDED: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr,
-    LATE: tl.constexpr, EARLY: tl.constexpr,
+    ACTIVATION: tl.constexpr, ADDED: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     HALVES: tl.constexpr = 1 if ACTIVATION is None else 2
     OWN: tl.constexpr = ROWS // HALVES
@@ -49,9 +46,7 @@ def _matvec(
     weights = weight + rows.to(tl.int64)[:, None] * K
     # Weights are loaded one step ahead, and so the first are on their way before x exists.
     ahead = _load_eights(weights, ks, K)
-    for half in tl.static_range(HALVES):
-        prefetch(weight + (first + half * N).to(tl.int64) * K, tl.minimum(OWN, N - first), K, AHEAD)
-    await_inputs(EARLY, not LATE)
+    await_inputs(EARLY)
     sums, squares = tl.zeros([ROWS, STEP // 8], tl.float32), tl.zeros([1, STEP // 8], tl.float32)
     for start in range(0, K, STEP):
         at, tile = start + ks, ahead
@@ -66,7 +61,6 @@ def _matvec(
             firsts = start + 8 * tl.arange(0, STEP // 8)[None, :]
             eights *= tl.load(scales + rows[:, None] * tl.cdiv(K, GROUP) + firsts // GROUP, firsts < K, 0.0)
         sums += eights
-    release_next(EARLY and LATE)
     total = tl.sum(sums, 1)
     if scales is not None and GROUP == 0:
         total *= tl.load(scales + rows)

@@ -24,12 +24,14 @@ from .inputs import Inputs, Rows, Shape
 
 class Drafter:
     def __init__(self, target: Decoder, draft: Eagle, inputs: Inputs, guesses: int, most_tokens: int) -> None:
-        self._target, self._draft, self._inputs, self._guesses = target, draft, inputs, guesses
+        self._target, self._draft, self._inputs, self.guesses = target, draft, inputs, guesses
         self._ranks, storage = target.parts.ranks, target.parts.storage
         self._page_size, shape = storage.page_size, (most_tokens, len(draft.taps), target.hidden)
         self.tapped = torch.zeros(shape, dtype=storage.dtype, device=inputs.device)
         # By row: the token after its last, and whether the row is its sequence's latest.
         self._after, self._latest = torch.zeros(2, most_tokens, dtype=torch.int32, device=inputs.device)
+        # By slot: the position that its next step starts at, and the token there.
+        self._next = torch.zeros(2, inputs.spare_slot + 1, dtype=torch.int32, device=inputs.device)
         self._known: dict[int, list[int]] = {}  # by slot
         self._guessing, self._following = Graphs(), Graphs()
 
@@ -46,6 +48,16 @@ class Drafter:
     def drop_graphs(self) -> None:
         self._guessing.drop()
         self._following.drop()
+
+    def catch_up(self, rows: Rows, shape: Shape) -> Tensor:
+        """Move the rows of a chained step to where the step before has really ended. Returns how far, [rows]."""
+        batch, count = self._inputs.batch(shape), len(rows.slots)
+        starts, tokens = self._next.index_select(1, batch.slots[:count])
+        lags = upload(rows.starts[rows.run_firsts()], starts.device) - starts
+        for each in (batch.positions, batch.lengths, batch.row_starts):
+            each[:count].sub_(lags)
+        batch.tokens[:count] = tokens
+        return lags
 
     def guess(self, shape: Shape) -> None:
         if self._guessing.replay(shape, False) is None:
@@ -85,7 +97,7 @@ class Drafter:
         before = (batch.positions - 1).clamp(min=0) // self._page_size
         stored = draft.latest.view[batch.page_table[batch.slots, before], 0]
         outputs, tokens = stored, draft.predict(stored)
-        for _ in range(self._guesses - 1):
+        for _ in range(self.guesses - 1):
             found = draft.forward(outputs.clone(), self._embed(tokens), batch, every=True)
             outputs = torch.where(guessed[:, None], found.roll(1, 0), stored)
             tokens = draft.predict(outputs)
@@ -97,11 +109,13 @@ class Drafter:
         following = F.pad(batch.tokens[1:], (0, 2)).clamp_(min=0)  # padding rows write to the last
         following[torch.where(real, batch.last, len(batch.tokens))] = self._after[:count]
         outputs = draft.forward(draft.fuse(tapped), self._embed(following[: len(batch.tokens)]), batch)
-        blocks = (batch.row_starts + batch.row_sizes - 1).clamp(min=0) // self._page_size
-        pages = torch.where(
-            real & (self._latest[:count] > 0), batch.page_table[batch.row_slots, blocks], SPARE_PAGE
+        ends, latest = batch.row_starts + batch.row_sizes, real & (self._latest[:count] > 0)
+        blocks = (ends - 1).clamp(min=0) // self._page_size
+        draft.latest.view[torch.where(latest, batch.page_table[batch.row_slots, blocks], SPARE_PAGE), 0] = (
+            outputs
         )
-        draft.latest.view[pages, 0] = outputs
+        slots = torch.where(latest, batch.row_slots, self._inputs.spare_slot)
+        self._next[:, slots] = torch.stack([ends, self._after[:count]])
         return outputs
 
     def _embed(self, tokens: Tensor) -> Tensor:

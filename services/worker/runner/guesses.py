@@ -21,9 +21,8 @@ from .scores import Scores
 
 def kept_rows(rows: Rows, fed: Tensor, sampled: Tensor) -> Tensor:
     """fed, sampled: each row's token, and the one after it. Returns whether no guess up to the row was wrong."""
-    runs = np.maximum.accumulate(np.where(rows.guessed(), 0, np.arange(len(fed))))
     misses = (fed != sampled.roll(1)).cumsum(0)
-    return misses == misses.index_select(0, upload(runs, fed.device))
+    return misses == misses.index_select(0, upload(rows.run_firsts(), fed.device))
 
 
 def marked(tokens: Tensor, kept: Tensor | None) -> Tensor:

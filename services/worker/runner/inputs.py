@@ -55,6 +55,10 @@ class Rows:
         """Which rows go on from the row before."""
         return (self.slots == np.roll(self.slots, 1)) & (self.starts == np.roll(self.starts, 1) + 1)
 
+    def run_firsts(self) -> np.ndarray:
+        """For each row, the one that its run of guesses goes on from."""
+        return np.maximum.accumulate(np.where(self.guessed(), 0, np.arange(len(self.slots))))
+
 
 class Inputs:
     """The page table, and the buffer that every batch is a view of."""

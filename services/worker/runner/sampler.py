@@ -9,7 +9,7 @@ from torch import Tensor
 from ..batching.step import Seat
 from ..kernels.choice import kernels_for
 from ..kernels.operands import DRAW, IN_PROMPT, IS_STOP, ONE_OUTPUT
-from .device import staged
+from .device import staged, upload
 from .inputs import Rows
 
 _LEAST, _MOST = 1e-30, 1e30  # keeps divisors, and their inverses, within float32
@@ -49,12 +49,21 @@ class Sampler:
         draws = self._options.take(rows.slots)
         positions = rows.starts + rows.sizes
         if draws["temperature"].any():
-            keys = _mix(_mix(self._seeds[rows.slots]) + positions.astype(np.uint64))
-            draws["key"] = keys.view(np.uint32).reshape(-1, 2)
+            draws["key"] = self._keys(rows.slots, positions)
         draws["slot"] = rows.sampling_slots()
         draws["bans_stops"] = positions < self._stops_from[rows.slots]
         draws["penalised"] = (draws["penalised"] | draws["bans_stops"]) & rows.samples
         return draws
+
+    def move_back(self, rows: Rows, draws: np.ndarray, on_device: Tensor, lags: Tensor, most: int) -> None:
+        """Give each row the noise of a position that lies `lags` earlier, [rows] on the device, up to `most`."""
+        if draws["temperature"].any():
+            positions = (rows.starts + rows.sizes)[:, None] - np.arange(most + 1)
+            keys = upload(self._keys(rows.slots[:, None], positions).view(np.int32), lags.device)
+            on_device[:, :2] = keys[torch.arange(len(lags), device=lags.device), lags]
+
+    def _keys(self, slots: np.ndarray, positions: np.ndarray) -> np.ndarray:
+        return _mix(_mix(self._seeds[slots]) + positions.astype(np.uint64))[..., None].view(np.uint32)
 
     def sample(
         self,

@@ -107,6 +107,9 @@ class Steps:
         shape = padded_shape(shape, self.graphs.shapes) if shape.tokens else shape
         draws = self.sampler.draws(rows)
         on_device = self.inputs.upload(rows, step.tokens, step.page_writes, draws, shape)
+        if self.drafter and step.chained:
+            lags = self.drafter.catch_up(rows, shape)
+            self.sampler.move_back(rows, draws, on_device, lags, self.drafter.guesses)
         if self.adapters and (adapted := self.adapters.used_by(rows)):
             self.adapters.upload(rows, shape)
         pieces = self.inlays.take(step.rows)

@@ -36,7 +36,10 @@ class World:
             )
             if not footprint.state_pages:
                 speculation = SimpleNamespace(
-                    most=rng.randint(1, 5), wanted=lambda _: rng.random() < 0.7, guess=self.guess
+                    most=rng.randint(1, 5),
+                    chains=seed % 4 == 1,
+                    wanted=lambda _: rng.random() < 0.7,
+                    guess=self.guess,
                 )
         cache = PageCache(self.pages, footprint, keep=rng.random() < 0.8, lookahead=int(seed % 4 == 1))
         self.planner = Planner(cache, limits, speculation)
@@ -142,6 +145,7 @@ class World:
             self.seen["swap in"] += bool(step.swap_in)
             self.seen["restore"] += bool(step.restores)
             self.seen["guesses"] += step.guesses
+            self.seen["chained"] += step.chained
             self.seen["turns"] += bool(step.layers)
         if self.launched and rng.random() < 0.7:
             self.results.append(self.model.run(self.launched.popleft()))
@@ -213,4 +217,4 @@ def test_every_request_ends_once_with_the_right_tokens_and_nothing_leaks(kind):
         for event in ("finished", "handed off", "late read", "swap in", "retractions", "turns")
     ), seen
     assert (seen["restore"] > 5) == (kind != "full")
-    assert (seen["guesses"] > 100) == (kind != "recurrent")
+    assert (seen["guesses"] > 100) == (seen["chained"] > 20) == (kind != "recurrent")

@@ -17,12 +17,12 @@ from tests.worker.kernels.conftest import GPU
 # The way, tokens, outputs, inputs, bias, and in FP8 the inputs that share a scale, where 0 is all.
 CASES = [
     (None, 3, 76, 2120, True, None),
-    (Strip(2, 4096), 1, 64, 2048, False, None),
-    (Strip(4, 1024, 4, 4096, True), 1, 38, 4102, True, None),
-    (Strip(8, 2048, 8, 4096), 1, 38, 4128, True, 0),
-    (Strip(4, 1024), 1, 20, 1200, False, 128),
-    (Tile(16, 32, 128, 2, 3, 2048, True), 3, 76, 520, True, None),
-    (Tile(16, 64, 256, 4, 4, 2048, True), 3, 140, 512, True, 0),
+    (Strip(2, 4096, 4), 1, 64, 2048, False, None),
+    (Strip(4, 1024, 4), 1, 38, 4102, True, None),
+    (Strip(8, 2048, 8), 1, 38, 4128, True, 0),
+    (Strip(4, 1024, 4), 1, 20, 1200, False, 128),
+    (Tile(16, 32, 128, 2, 3), 3, 76, 520, True, None),
+    (Tile(16, 64, 256, 4, 4), 3, 140, 512, True, 0),
     (Tile(16, 64, 256, 4, 4), 2, 16, 12288, False, 0),
     (Tile(16, 64, 256, 4, 4), 20, 76, 300, True, 128),
     (Tile(16, 64, 128, 4, 3), 70, 144, 96, False, 32),
