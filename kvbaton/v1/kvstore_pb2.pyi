@@ -73,7 +73,7 @@ class MeetResponse(_message.Message):
     def __init__(self, updates: _Optional[_Iterable[_Union[RoomUpdate, _Mapping]]] = ...) -> None: ...
 
 class RoomUpdate(_message.Message):
-    __slots__ = ("room", "side", "join", "reserve", "post", "receipt", "confirm", "renew", "fail")
+    __slots__ = ("room", "side", "join", "reserve", "post", "receipt", "confirm", "renew", "fail", "checksums")
     ROOM_FIELD_NUMBER: _ClassVar[int]
     SIDE_FIELD_NUMBER: _ClassVar[int]
     JOIN_FIELD_NUMBER: _ClassVar[int]
@@ -83,6 +83,7 @@ class RoomUpdate(_message.Message):
     CONFIRM_FIELD_NUMBER: _ClassVar[int]
     RENEW_FIELD_NUMBER: _ClassVar[int]
     FAIL_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     room: int
     side: Side
     join: Join
@@ -92,7 +93,8 @@ class RoomUpdate(_message.Message):
     confirm: Confirm
     renew: Renew
     fail: Fail
-    def __init__(self, room: _Optional[int] = ..., side: _Optional[_Union[Side, str]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., post: _Optional[_Union[Post, _Mapping]] = ..., receipt: _Optional[_Union[Receipt, _Mapping]] = ..., confirm: _Optional[_Union[Confirm, _Mapping]] = ..., renew: _Optional[_Union[Renew, _Mapping]] = ..., fail: _Optional[_Union[Fail, _Mapping]] = ...) -> None: ...
+    checksums: Checksums
+    def __init__(self, room: _Optional[int] = ..., side: _Optional[_Union[Side, str]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., post: _Optional[_Union[Post, _Mapping]] = ..., receipt: _Optional[_Union[Receipt, _Mapping]] = ..., confirm: _Optional[_Union[Confirm, _Mapping]] = ..., renew: _Optional[_Union[Renew, _Mapping]] = ..., fail: _Optional[_Union[Fail, _Mapping]] = ..., checksums: _Optional[_Union[Checksums, _Mapping]] = ...) -> None: ...
 
 class Join(_message.Message):
     __slots__ = ("peer", "fingerprint", "traceparent")
@@ -118,18 +120,22 @@ class Reserve(_message.Message):
     def __init__(self, first_page: _Optional[int] = ...) -> None: ...
 
 class Post(_message.Message):
-    __slots__ = ("pages", "checksums", "baton", "tail", "replica")
+    __slots__ = ("pages", "baton", "tail", "replica")
     PAGES_FIELD_NUMBER: _ClassVar[int]
-    CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
     BATON_FIELD_NUMBER: _ClassVar[int]
     TAIL_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     pages: _containers.RepeatedScalarFieldContainer[int]
-    checksums: _containers.RepeatedScalarFieldContainer[int]
     baton: Baton
     tail: bool
     replica: int
-    def __init__(self, pages: _Optional[_Iterable[int]] = ..., checksums: _Optional[_Iterable[int]] = ..., baton: _Optional[_Union[Baton, _Mapping]] = ..., tail: _Optional[bool] = ..., replica: _Optional[int] = ...) -> None: ...
+    def __init__(self, pages: _Optional[_Iterable[int]] = ..., baton: _Optional[_Union[Baton, _Mapping]] = ..., tail: _Optional[bool] = ..., replica: _Optional[int] = ...) -> None: ...
+
+class Checksums(_message.Message):
+    __slots__ = ("sums",)
+    SUMS_FIELD_NUMBER: _ClassVar[int]
+    sums: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, sums: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Baton(_message.Message):
     __slots__ = ("position", "token_ids")

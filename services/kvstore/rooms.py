@@ -117,6 +117,8 @@ class Rooms(Generic[C]):
                 return update.side == READER and not room.reserved
             case "post":
                 return update.side == OWNER and room.state is not State.BOOTSTRAPPING and not room.has_baton
+            case "checksums":
+                return update.side == OWNER and room.unread > 0
             case "receipt":
                 return update.side == READER and room.unread > 0
             case "confirm":

@@ -11,6 +11,7 @@ SCRIPT = [
     (READER, {"join": {}}, State.BOOTSTRAPPING),
     (READER, {"reserve": {}}, State.WAITING_FOR_INPUT),
     (OWNER, {"post": {"pages": [3]}}, State.TRANSFERRING),
+    (OWNER, {"checksums": {"sums": [7]}}, State.TRANSFERRING),
     (OWNER, {"post": {"baton": {}}}, State.TRANSFERRING),
     (READER, {"receipt": {}}, State.TRANSFERRING),
     (READER, {"receipt": {}}, State.TRANSFERRING),
@@ -45,6 +46,7 @@ def test_a_handoff_goes_through_the_states_and_each_side_hears_the_other():
     assert [update.WhichOneof("move") for update in store.heard[READER]] == [
         "join",
         "post",
+        "checksums",
         "post",
         "confirm",
     ]
@@ -97,7 +99,7 @@ def test_workers_with_different_fingerprints_are_told_the_field_and_both_values(
 
 
 def test_the_lease_cannot_be_confirmed_before_every_receipt():
-    store = Store().play(SCRIPT[:6])
+    store = Store().play(SCRIPT[:-2])
     store.say(OWNER, {"confirm": {}})
     assert store.failures(READER)[0].cause == pb.CAUSE_PROTOCOL
     assert not any(update.HasField("confirm") for update in store.heard[READER])

@@ -122,16 +122,12 @@ class Exchange:
         lease.posted += len(pages)
         lease.posts += len(parts)
         for part in parts:
-            copies = lease.plan.copies(kind, bundle, part, part, (lease.replica, 0)) if part else []
-            sums = await self._sums(
-                [(each.their_rank, each.theirs, their_spans(each.cuts)) for each in copies]
-            )
             ending = baton if part is parts[-1] else None
-            party.say(
-                post=pb.Post(
-                    pages=part, checksums=sums, tail=kind != FULL, replica=lease.replica, baton=ending
-                )
-            )
+            party.say(post=pb.Post(pages=part, tail=kind != FULL, replica=lease.replica, baton=ending))
+            if part and self._checksums:
+                copies = lease.plan.copies(kind, bundle, part, part, (lease.replica, 0))
+                pieces = [(each.their_rank, each.theirs, their_spans(each.cuts)) for each in copies]
+                party.say(checksums=pb.Checksums(sums=await self._sums(pieces)))
 
     async def receive(self, party: Party, sequence: Sequence) -> None:
         """Fill the pages of a sequence that is in transfer, and let it run. Its output counts once this returns."""
@@ -209,14 +205,13 @@ class Exchange:
         self._reads[peer.incarnation] += 1
         metrics.TRANSFER_SECONDS.labels(link.path).observe(time.monotonic() - began)
         metrics.TRANSFER_BYTES.labels(link.path).inc(len(ours) * self._page_bytes)
-        sums = await self._sums([(each.our_rank, each.ours, our_spans(each.cuts)) for each in copies])
-        if sums != list(post.checksums):
-            await party.until(
-                lambda: True
-            )  # an owner that has withdrawn may reuse its pages: that is no damage
-            damaged = min(len(ours), sum(a != b for a, b in zip_longest(sums, post.checksums)))
-            metrics.CHECKSUM_MISMATCHES.inc(damaged)
-            raise HandoffFailed(pb.CAUSE_CHECKSUM, f"{damaged} pages from {peer.id} arrived damaged")
+        if self._checksums:
+            sums = await self._sums([(each.our_rank, each.ours, our_spans(each.cuts)) for each in copies])
+            # This raises if the owner has withdrawn. It may reuse its pages then, which is no damage.
+            await party.until(lambda: party.checksums)
+            if differing := sum(a != b for a, b in zip_longest(sums, party.checksums.popleft())):
+                metrics.CHECKSUM_MISMATCHES.inc(damaged := min(len(ours), differing))
+                raise HandoffFailed(pb.CAUSE_CHECKSUM, f"{damaged} pages from {peer.id} arrived damaged")
         self.pages_received += len(ours)
 
     async def _land(self, party: Party, sequence: Sequence, pages: list[int], read: Awaitable[None]) -> None:
@@ -236,8 +231,6 @@ class Exchange:
 
     async def _sums(self, pieces: list[tuple[int, list[int], Spans]]) -> list[int]:
         """For each page of each (rank, pages, spans), in order."""
-        if not self._checksums:
-            return []
         shelves = self._peers.shelves
         work = [
             asyncio.to_thread(shelves[rank].pool.checksums, pages, spans) for rank, pages, spans in pieces

@@ -38,6 +38,7 @@ class Party:
         self.peer: Peer | None = None
         self.first_page: int | None = None  # set once the reader has reserved
         self.posts: deque[pb.Post] = deque()
+        self.checksums: deque[list[int]] = deque()
         self.receipts = 0
         self.transport = ""
         self.confirmed = False
@@ -57,6 +58,8 @@ class Party:
                 self.first_page = update.reserve.first_page
             case "post":
                 self.posts.append(update.post)
+            case "checksums":
+                self.checksums.append(list(update.checksums.sums))
             case "receipt":
                 self.receipts += 1
                 self.transport = update.receipt.transport or self.transport

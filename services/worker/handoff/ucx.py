@@ -138,17 +138,28 @@ class UcxLink:
         self._peer = peer
 
     async def read(self, room: int, theirs: list[int], ours: list[int], cuts: Cuts = None) -> None:
-        ucx, began = self._ucx, monotonic()
-        handle = await ucx.call(lambda: self._prepare(theirs, ours, cuts))
+        ucx, began, handle = self._ucx, monotonic(), None
+
+        def start() -> Any:
+            nonlocal handle
+            handle = self._prepare(theirs, ours, cuts)
+            return self._poll(ucx.agent.postXferReq(handle, b""), handle)
+
+        def end() -> None:
+            if handle is not None:
+                try:
+                    ucx.agent.releaseXferReq(handle)
+                finally:
+                    ucx.detach(self._agent)  # the read's own hold on the agent
+
         try:
-            status = await ucx.call(lambda: self._poll(ucx.agent.postXferReq(handle, b""), handle))
+            status = await ucx.call(start)
             while status == ucx.nixl.NIXL_IN_PROG:
                 # A transfer cannot be cancelled. One from a frozen peer is watched until it thaws or dies.
                 await asyncio.sleep(min((monotonic() - began) / 20, 0.1))
                 status = await ucx.call(lambda: self._poll(ucx.nixl.NIXL_IN_PROG, handle))
         finally:
-            _forget(ucx.call(lambda: ucx.agent.releaseXferReq(handle)))
-            self.close()  # the read's own hold on the agent
+            _forget(ucx.call(end))
         if status != ucx.nixl.NIXL_SUCCESS:
             raise TransportError(f"UCX: {status}")
         self.path = self.path or await ucx.call(lambda: ucx.path_to(self._peer))

@@ -30,13 +30,13 @@ class Sampler:
         penalties = (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty)
         option = self._options[slot]
         option["slot"] = slot
-        option["temperature"] = np.clip(sampling.temperature, _LEAST, _MOST) if sampling.temperature else 0
+        option["temperature"] = _bounded(sampling.temperature) if sampling.temperature else 0
         filters = sampling.temperature > 0  # no filter removes the greedy token
         option["top_k"] = sampling.top_k if filters and 0 < sampling.top_k < self._history.shape[1] else 0
         option["top_p"] = sampling.top_p if filters else 1
         option["min_p"] = sampling.min_p if filters and sampling.min_p > _LEAST else 0
         option["penalised"] = penalties != (1, 0, 0)
-        option["repetition"] = np.clip(sampling.repetition_penalty, _LEAST, _MOST)
+        option["repetition"] = _bounded(sampling.repetition_penalty)
         option["frequency"], option["presence"] = penalties[1:]
         self._seeds[slot] = sampling.seed
         bans = sampling.stop_token_ids and prompt_length + sampling.min_tokens > len(tokens)
@@ -95,6 +95,10 @@ class Sampler:
         marks[np.array(seat.tokens[: seat.prompt_length], np.int64)[written]] |= IN_PROMPT
         marks[[token for token in seat.sampling.stop_token_ids if 0 <= token < len(marks)]] |= IS_STOP
         history.copy_(staged(marks, history.device), non_blocking=True)
+
+
+def _bounded(divisor: float) -> float:
+    return min(max(divisor, _LEAST), _MOST)
 
 
 def _mix(bits: np.ndarray) -> np.ndarray:
