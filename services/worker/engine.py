@@ -18,8 +18,8 @@ from . import metrics
 from .batching.plan import Plan
 from .batching.planner import Planner
 from .batching.sequence import Sequence, State
-from .batching.sharing import pause_between_steps
 from .batching.step import Fault, Score, Step
+from .sharing import Pacer
 
 log = logging.getLogger(__name__)
 Result = tuple[list[int], list[list[Score]], list[Fault]]
@@ -66,12 +66,11 @@ class Engine:
         self._waiter = ThreadPoolExecutor(1, "step-waiter")
         self._depth = depth
         self._beside_prefill = beside_prefill
-        self._started = self._step_seconds = 0.0  # of the latest step
-        self._pause: asyncio.TimerHandle | None = None
         # With the results, which planners have a part in the step.
         self._results: deque[tuple[asyncio.Future[list[Result]], list[bool]]] = deque()
         self._listeners: dict[Sequence, Listener] = {}
         self._wake = Signal()
+        self._pacer = Pacer(self._wake.set)
 
     def planner_of(self, sequence: Sequence) -> Planner:
         return self.planners[sequence.replica]
@@ -115,33 +114,23 @@ class Engine:
     def _may_plan(self) -> bool:
         guessing = (planner.in_flight and planner.in_flight[-1].speculative for planner in self.planners)
         waits = len(self.planners) > 1 and any(guessing)  # or those that cannot chain would sit a step out
-        return (
-            len(self._results) < self._depth and not waits and not (self._beside_prefill and self._pauses())
-        )
-
-    def _pauses(self) -> bool:
-        """Whether to leave the card to the prefill worker for now. If so, a timer wakes the loop."""
-        if self._pause:
-            self._pause.cancel()
-        admitted = [each for planner in self.planners for each in planner.admitted]
-        pause = pause_between_steps(admitted, self._step_seconds)
-        if not pause or (left := self._started + self._step_seconds + pause - time.monotonic()) <= 0:
+        if waits or len(self._results) >= self._depth:
             return False
-        self._pause = asyncio.get_running_loop().call_later(left, self._wake.set)
-        return True
+        admitted = (each for planner in self.planners for each in planner.admitted)
+        return not (self._beside_prefill and self._pacer.pauses(list(admitted)))
 
     def _start(self, steps: list[Step | None]) -> None:
         launched = self._launcher.submit(self._launch, [step or Step() for step in steps])
         result = asyncio.get_running_loop().run_in_executor(self._waiter, _wait, launched)
         result.add_done_callback(lambda _: self._wake.set())
         self._results.append((result, list(map(bool, steps))))
-        self._started = time.monotonic()
-        self.busy_since = self.busy_since or self._started
+        self._pacer.started = time.monotonic()
+        self.busy_since = self.busy_since or self._pacer.started
         metrics.COMPUTED_TOKENS.inc(sum(len(step.tokens) for step in steps if step))
 
     def _end_step(self) -> None:
         (results, planned), now = self._results.popleft(), time.monotonic()
-        seconds = self._step_seconds = now - (self.busy_since or now)
+        seconds = self._pacer.step_seconds = now - (self.busy_since or now)
         metrics.STEP_SECONDS.observe(seconds)
         self.busy_since = now if self._results else None
         for planner, result, has_part in zip(self.planners, results.result(), planned, strict=True):

@@ -57,6 +57,7 @@ class Task:
         self._queued_at: float | None = None
         self._retractions = 0
         self._stage = ""
+        self._running: asyncio.Task[None] | None = None
         self._state_sum: np.ndarray | None = None
         attributes = {"kvbaton.request_id": start.request_id, "kvbaton.worker": shop.worker_id}
         self._stages = Stages(start.traceparent, attributes)
@@ -102,10 +103,10 @@ class Task:
         with self._shop.rooms.join(
             self._start.lend, SIDE_OWNER, self._signal, self._start.traceparent
         ) as party:
-            # Taking pages before the reader has its own could leave each pool full and waiting for the other.
-            if not self._shop.engine.planner_of(self.sequence).can_spare(
-                self.sequence, self._shop.max_length
-            ):
+            # Taking pages before the reader has its own could leave each pool full and waiting for the other,
+            # so only a prompt that can block no other starts at once.
+            planner = self._shop.engine.planner_of(self.sequence)
+            if not planner.can_spare(self.sequence, self._shop.max_length):
                 await party.until(lambda: party.first_page is not None)
             self._enter("prefill_waiting")
             self._queue()

@@ -45,7 +45,7 @@ from .watchdog import watch
 
 log = logging.getLogger(__name__)
 CATALOG_SECONDS = 4.0  # only for a worker that has missed an admin call
-PROTOCOL = "1"  # of the handoff; raise it when workers of two releases can no longer exchange pages
+PROTOCOL = "2"  # of the handoff; raise it when workers of two releases can no longer exchange pages
 _UNREADY = (mesh_pb2.WORKER_STATE_STARTING, mesh_pb2.WORKER_STATE_STALE, mesh_pb2.WORKER_STATE_DRAINING)
 
 

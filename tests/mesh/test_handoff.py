@@ -8,6 +8,7 @@ from prometheus_client import REGISTRY
 from kvbaton.errors import RequestError, StartupError
 from kvbaton.outbox import Outbox
 from kvbaton.v1 import worker_pb2
+from kvbaton.v1.kvstore_pb2 import CAUSE_TRANSFER, Fail, RoomUpdate
 from kvbaton.v1.worker_pb2_grpc import WorkerStub
 from kvbaton.worker.batching.sequence import State
 from kvbaton.worker.handoff.rooms import Party
@@ -219,6 +220,22 @@ async def test_nothing_of_the_reader_leaves_before_the_owner_confirms(rig, monke
     assert (len(stream.got), decode.computed_tokens) == (1, 4 * checksums)
     hear(*late[0])
     await rest
+
+
+async def test_a_room_that_fails_after_the_reader_has_begun_changes_no_token(rig, monkeypatch):
+    await rig.start("p1", "d1")
+    hear, late = Party.hear, []
+
+    def lose_first_confirm(party, update):
+        late.append(party) if update.HasField("confirm") and not late else hear(party, update)
+
+    monkeypatch.setattr(Party, "hear", lose_first_confirm)
+    stream, decode = await rig.read(rig.submit(10, 8), 1), rig.workers["d1"].model
+    await eventually(lambda: late and decode.computed_tokens == 7)
+    hear(late[0], RoomUpdate(fail=Fail(cause=CAUSE_TRANSFER, detail="lost")))
+    await rig.read(stream)
+    assert decode.computed_tokens > 7  # what it had held was computed again
+    await rig.assert_clean()
 
 
 async def test_workers_with_different_page_sizes_exchange_nothing_and_the_operator_hears_why(rig, caplog):

@@ -3,7 +3,8 @@ import asyncio
 import grpc
 import pytest
 
-from kvbaton.worker.batching import sharing
+from kvbaton.worker import sharing
+from kvbaton.worker.batching.sequence import Sequence, State
 from tests.mesh.rig import eventually
 
 
@@ -74,3 +75,11 @@ async def test_decode_gives_way_to_a_queue_of_prompts_on_its_card_and_then_goes_
     await asyncio.gather(*later)
     running.close()
     await rig.assert_clean()
+
+
+def test_decode_does_not_give_way_to_migrations():
+    prompts, migrations = (
+        [Sequence("", [1, 2], prompt, 9, state=State.TRANSFER) for _ in range(32)] for prompt in (2, 1)
+    )
+    assert sharing.pause_between_steps(prompts, 0.006) == sharing.LONGEST_PAUSE
+    assert sharing.pause_between_steps(migrations, 0.006) == 0

@@ -59,8 +59,7 @@ def room_for_guesses(ready: list[Sequence], most: int, cache: PageCache, limits:
 def may_chain(sequence: Sequence, guesses: int) -> bool:
     """Whether the device can go on from guesses that the host has not seen checked."""
     sampling, output = sequence.sampling, len(sequence.tokens) - sequence.prompt_length
-    penalties = sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty
-    followed = sampling.grammar or sampling.processor or sequence.logprobs or penalties != (1, 0, 0)
+    followed = sampling.grammar or sampling.processor or sequence.logprobs or sampling.penalised
     banning = sampling.stop_token_ids and output < sampling.min_tokens
     return (
         output > 0 and sequence.known + guesses < sequence.end and not (followed or banning or sequence.lent)

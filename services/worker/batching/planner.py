@@ -87,7 +87,8 @@ class Planner:
     def can_spare(self, sequence: Sequence, longest: int) -> bool:
         """Whether this sequence could hold its pages for any time, and still leave room for any other."""
         footprint, total = self.cache.footprint, self.cache.total
-        both = footprint.pages(sequence.end) + footprint.pages(longest) + footprint.headroom(total)
+        other = footprint.pages(longest) + footprint.least_tail(longest)  # with a snapshot to start from
+        both = footprint.pages(sequence.end) + other + footprint.headroom(total)
         return self.idle and self.limits.max_running > 1 and both <= total
 
     def pause(self, sequence: Sequence) -> None:

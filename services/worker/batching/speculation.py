@@ -25,9 +25,7 @@ class Speculation:
 
     def __init__(self, most: int, *, drafted: bool, backs_off: bool = True) -> None:
         self.most, self._drafted, self._backs_off = most, drafted, backs_off
-        self.chains = (
-            drafted  # a draft guesses on the device, and so need not wait for the last step's result
-        )
+        self.chains = drafted  # a draft guesses on the device, without waiting for the last step's result
         self._records: dict[int, _Record] = defaultdict(_Record)
         self._gain = 2.0  # tokens that a sequence has lately got from a step with guesses
 

@@ -30,6 +30,10 @@ class Sampling:
     processor: Processor | None = None
     grammar: Any = None  # an llguidance matcher at the start of the output; copy it before use
 
+    @property
+    def penalised(self) -> bool:
+        return (self.repetition_penalty, self.frequency_penalty, self.presence_penalty) != (1, 0, 0)
+
 
 class Inlay(NamedTuple):
     """Positions of a prompt whose inputs are not their tokens' embeddings."""

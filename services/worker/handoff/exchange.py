@@ -1,7 +1,7 @@
 """The two halves of a handoff. Prefill to decode and live migration are the same exchange:
 
 the owner posts pages as they become final, pauses, and posts the rest with the baton; the reader
-reads and checks each post; the owner confirms that its lease held; the reader goes on.
+reads and checks each post, and goes on; its tokens count once the owner confirms that its lease held.
 """
 
 import asyncio

@@ -143,7 +143,7 @@ class UcxLink:
         def start() -> Any:
             nonlocal handle
             handle = self._prepare(theirs, ours, cuts)
-            return self._poll(ucx.agent.postXferReq(handle, b""), handle)
+            return self._watch(ucx.agent.postXferReq(handle, b""), handle)
 
         def end() -> None:
             if handle is not None:
@@ -157,7 +157,7 @@ class UcxLink:
             while status == ucx.nixl.NIXL_IN_PROG:
                 # A transfer cannot be cancelled. One from a frozen peer is watched until it thaws or dies.
                 await asyncio.sleep(min((monotonic() - began) / 20, 0.1))
-                status = await ucx.call(lambda: self._poll(ucx.nixl.NIXL_IN_PROG, handle))
+                status = await ucx.call(lambda: ucx.agent.getXferStatus(handle))
         finally:
             _forget(ucx.call(end))
         if status != ucx.nixl.NIXL_SUCCESS:
@@ -189,8 +189,11 @@ class UcxLink:
         ucx.users[self._agent] += 1
         return handle
 
-    def _poll(self, status: Any, handle: Any) -> Any:
-        """Watch more closely than the event loop's timers can, for as long as a GPU takes over a post."""
+    def _watch(self, status: Any, handle: Any) -> Any:
+        """More closely than the event loop's timers can, for as long as a GPU takes over a post.
+
+        Once for each read: this holds NIXL's thread, which stuck reads must leave to the others.
+        """
         deadline = monotonic() + 0.004
         while status == self._ucx.nixl.NIXL_IN_PROG and monotonic() < deadline:
             sleep(0.00002)

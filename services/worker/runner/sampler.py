@@ -27,7 +27,6 @@ class Sampler:
 
     def seat(self, seat: Seat) -> None:
         slot, sampling, tokens, prompt_length, _ = seat
-        penalties = (sampling.repetition_penalty, sampling.frequency_penalty, sampling.presence_penalty)
         option = self._options[slot]
         option["slot"] = slot
         option["temperature"] = _bounded(sampling.temperature) if sampling.temperature else 0
@@ -35,9 +34,9 @@ class Sampler:
         option["top_k"] = sampling.top_k if filters and 0 < sampling.top_k < self._history.shape[1] else 0
         option["top_p"] = sampling.top_p if filters else 1
         option["min_p"] = sampling.min_p if filters and sampling.min_p > _LEAST else 0
-        option["penalised"] = penalties != (1, 0, 0)
+        option["penalised"] = sampling.penalised
         option["repetition"] = _bounded(sampling.repetition_penalty)
-        option["frequency"], option["presence"] = penalties[1:]
+        option["frequency"], option["presence"] = sampling.frequency_penalty, sampling.presence_penalty
         self._seeds[slot] = sampling.seed
         bans = sampling.stop_token_ids and prompt_length + sampling.min_tokens > len(tokens)
         self._stops_from[slot] = prompt_length + sampling.min_tokens if bans else 0

@@ -117,3 +117,24 @@ def test_a_lost_page_is_reported():
     bench.planner.cache.allocate(2)
     assert bench.planner.idle
     assert bench.planner.leaks() == {"pages": 2}
+
+
+def test_a_prompt_that_starts_early_blocks_not_even_the_longest_with_a_snapshot():
+    footprint, spared = Footprint(4, state_pages=10), 0
+
+    def lent(tokens):
+        return Sequence("", list(tokens), len(tokens), len(tokens) + 2, lent=True, pause_at=len(tokens) + 1)
+
+    def compute(planner, sequence):
+        planner.add(sequence)
+        while step := planner.plan():
+            planner.commit([1] * len(step.rows))
+        return sequence
+
+    for total in range(40, 90):
+        planner = Planner(PageCache(total, footprint), Limits(8, 256, 0, 0))
+        planner.remove(compute(planner, lent(range(90))))
+        if planner.can_spare(early := lent(range(500, 508)), footprint.longest(total, 100)):
+            spared += 1
+            assert compute(planner, early).paused and compute(planner, lent(range(97))).paused, total
+    assert spared
