@@ -154,17 +154,20 @@ async def test_greedy_and_seeded_output_and_stops_are_the_same_with_a_draft(real
 
 async def test_streams_whose_steps_are_chained_migrate_unchanged(real, pair):
     await real.serve(pair.folder, "d1", speculate=pair.draft, **ALWAYS)
-    model, prompts = real.workers["d1"].model, [random_tokens(20 + seed, seed) for seed in range(3)]
+    requests = [
+        request(random_tokens(20 + seed, seed), max_tokens=100, ignore_eos=True, temperature=0)
+        for seed in range(3)
+    ]
+    expected, model = await real.client.generate_batch(requests), real.workers["d1"].model
     model.delay = 0.05
-    asked = asyncio.ensure_future(real.client.generate_batch([ask(each, 120) for each in prompts]))
+    asked = asyncio.ensure_future(real.client.generate_batch(requests))
     await eventually(lambda: any(plan.step.chained for plan in real.workers["d1"].planner.in_flight))
     model.gate.clear()
     await real.add("d2", speculate=pair.draft, speculate_backoff=False, chunk_tokens=37)
     await eventually(lambda: real.dispatcher.fleet.workers == 2)
     model.gate.set()
     await real.drain("d1")
-    for prompt, found in zip(prompts, await asked, strict=True):
-        check(pair.model, prompt, found)
+    assert [each.token_ids for each in await asked] == [each.token_ids for each in expected]
     assert real.workers["d2"].report().load.pages_received
 
 
