@@ -164,7 +164,7 @@ class Task:
             except HandoffFailed as error:  # nothing is lost: the sequence goes on here
                 if error.cause != CAUSE_WITHDRAWN:
                     log.warning("request %r: migration failed: %s", sequence.request_id, error.detail)
-                sequence.lent, sequence.pause_at = False, None
+                self._shop.engine.planner_of(sequence).take_back(sequence)
                 self._shop.engine.poke()
 
     async def _hand_over(self, room: Room) -> bool:

@@ -22,39 +22,50 @@ def missing_pages(sequence: Sequence, tokens: int, footprint: Footprint) -> tupl
     return max(0, blocks * footprint.full - len(sequence.pages)), max(0, tail - len(sequence.tail))
 
 
-def may_admit(
-    new: Sequence,
-    hit: Hit,
-    admitted: Collection[Sequence],
-    cache: PageCache,
-    reserve_tokens: int,
-    quarantined: int,
-) -> bool:
-    """Whether `new`, which would take `hit` from the prefix cache, can join those that hold pages."""
-    footprint, path = cache.footprint, hit.path
-    live = [each for each in admitted if each.resident or each.state is State.TRANSFER]
-    promised = sum(max(0, wanted_pages(each, reserve_tokens, footprint) - each.held) for each in live)
-    needed = wanted_pages(new, reserve_tokens, footprint) - len(path) + cache.idle_in(path)
-    if hit.snapshot and not hit.snapshot.users:
-        needed += len(hit.snapshot.pages)
-    if admitted and not new.receives:
-        needed += footprint.headroom(cache.total)
-    if needed + promised > cache.available:
-        return False
+class Claims:
+    """What the admitted sequences ask of a pool, summed once so that one more is judged without looking at each."""
 
-    # Each sequence that runs must be able to finish with all the others retracted. Only pinned pages are in its way.
-    ends = [each.end for each in live if not each.pinned]
-    pinned = [each.pages for each in admitted if each.pinned]
-    private = sum(footprint.least_tail(each.known) for each in admitted if each.pinned)
-    if new.receives or new.lent:
-        pinned.append(path)
-        private += footprint.pages(len(new.tokens)) - len(path)
-    else:
-        ends.append(new.end)
-    if not ends:
-        return True
-    room = cache.total - quarantined - private - footprint.pages(max(ends) - 1)
-    return sum(map(len, pinned)) <= room or len(set().union(*pinned)) <= room
+    def __init__(self, admitted: Collection[Sequence], cache: PageCache, reserve_tokens: int) -> None:
+        self._admitted, self._cache, self._reserve_tokens = admitted, cache, reserve_tokens
+        self._promised = 0  # pages that they want and do not hold yet
+        self._longest = 0  # the furthest end of those that can be retracted
+        self._pinned: list[int] = []  # the full pages of the others, some of them shared
+        self._pinned_tails = 0
+        for each in admitted:
+            self.add(each)
+
+    def add(self, sequence: Sequence) -> None:
+        footprint = self._cache.footprint
+        if sequence.pinned:
+            self._pinned += sequence.pages
+            self._pinned_tails += footprint.least_tail(sequence.known)
+        elif sequence.resident:
+            self._longest = max(self._longest, sequence.end)
+        if sequence.resident or sequence.state is State.TRANSFER:
+            self._promised += max(0, wanted_pages(sequence, self._reserve_tokens, footprint) - sequence.held)
+
+    def allow(self, new: Sequence, hit: Hit, quarantined: int) -> bool:
+        """Whether `new`, which would take `hit` from the prefix cache, can join those that hold pages."""
+        cache, footprint = self._cache, self._cache.footprint
+        needed = wanted_pages(new, self._reserve_tokens, footprint) - len(hit.path) + cache.idle_in(hit.path)
+        if hit.snapshot and not hit.snapshot.users:
+            needed += len(hit.snapshot.pages)
+        if self._admitted and not new.receives:
+            needed += footprint.headroom(cache.total)
+        if needed + self._promised > cache.available:
+            return False
+
+        # Each that runs must be able to finish with all the others retracted. Only pinned pages are in its way.
+        room, longest, pins = cache.total - quarantined - self._pinned_tails, self._longest, []
+        if new.receives or new.lent:
+            pins = hit.path
+            room -= footprint.pages(len(new.tokens)) - len(pins)
+        else:
+            longest = max(longest, new.end)
+        if not longest:
+            return True
+        room -= footprint.pages(longest - 1)
+        return len(self._pinned) + len(pins) <= room or len({*self._pinned, *pins}) <= room
 
 
 class Obstacle(Enum):

@@ -11,7 +11,7 @@ from ..cache.pages import PageAllocator
 from ..cache.prefix import PageCache
 from ..cache.snapshots import Snapshot
 from . import tails
-from .admission import Obstacle, choose_victim, find_obstacle, may_admit, rank
+from .admission import Claims, Obstacle, choose_victim, find_obstacle, rank
 from .plan import Limits, Plan, fill, fill_with_guesses, may_chain, ready_ones, room_for_guesses
 from .sequence import Sequence, State
 from .speculation import Speculation
@@ -37,6 +37,7 @@ class Planner:
         self._arrivals = count()
         self._restores: list[tuple[Sequence, Snapshot]] = []  # for the next step
         self._turns = Turns(limits)
+        self._claims: Claims | None = None  # kept for one step, which many arrivals share
 
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence whose `end` fits the pool."""
@@ -69,6 +70,17 @@ class Planner:
         sequence.tail_from = self.cache.footprint.first_block(sequence.computed)
         self._publish(sequence)
         self._move(sequence, State.WAITING)
+        self._claim(sequence)
+
+    def lend(self, sequence: Sequence) -> None:
+        if not sequence.lent:
+            sequence.lent = True
+            self._claim(sequence)
+
+    def take_back(self, sequence: Sequence) -> None:
+        """A lent sequence goes on here after all."""
+        sequence.lent, sequence.pause_at = False, None
+        self._claim(sequence)
 
     def quarantine(self, sequence: Sequence, pages: list[int]) -> None:
         """Take pages from a sequence whose read is abandoned. They stay out of use until `lift`."""
@@ -167,7 +179,7 @@ class Planner:
 
     def commit(self, tokens: list[int]) -> list[Sequence]:
         """Take the result of the oldest step, one token for each row. Returns the sequence of each new token."""
-        plan = self.in_flight.popleft()
+        plan, self._claims = self.in_flight.popleft(), None
         for snapshot in plan.snapshots:
             self.cache.snapshots.let_go(snapshot)
         for sequence in plan.swapping:
@@ -248,16 +260,10 @@ class Planner:
         if not self._slots:
             return False
         cache, footprint = self.cache, self.cache.footprint
-
-        def fits(hit: tails.Hit) -> bool:
-            return may_admit(
-                sequence, hit, self.admitted, cache, self.limits.reserve_tokens, self.quarantined
-            )
-
         hit = tails.find_hit(sequence, cache)
-        if hit.snapshot and not self.admitted and not fits(hit):  # the pool is too small for it and its copy
-            hit = tails.Hit([], 0)
-        if not fits(hit):
+        if hit.snapshot and not self.admitted and not self._fits(sequence, hit):
+            hit = tails.Hit([], 0)  # the pool is too small for it and its copy
+        if not self._fits(sequence, hit):
             return False
         cache.share(hit.path)
         sequence.pages, sequence.shared = hit.path, len(hit.path)
@@ -276,7 +282,19 @@ class Planner:
         sequence.slot = self._slots.pop()
         self.admitted[sequence] = None
         self._move(sequence, State.TRANSFER if sequence.receives else State.WAITING)
+        self._claim(sequence)
         return True
+
+    def _claim(self, sequence: Sequence) -> None:
+        if self._claims:
+            self._claims.add(sequence)
+
+    def _fits(self, sequence: Sequence, hit: tails.Hit) -> bool:
+        """Kept claims still hold what has been given up since, so only fresh ones may refuse."""
+        if self._claims and self._claims.allow(sequence, hit, self.quarantined):
+            return True
+        self._claims = Claims(self.admitted, self.cache, self.limits.reserve_tokens)
+        return self._claims.allow(sequence, hit, self.quarantined)
 
     def _admit_new(self) -> None:
         while self.prealloc and not self.retracted and self._admit(sequence := next(iter(self.prealloc))):

@@ -54,7 +54,7 @@ class Exchange:
         """Hand a sequence to the reader, which has reserved. Returns False if it finished here first."""
         lease = self.leases[party.room] = Lease(party.first_page or 0, self._peers.alike, sequence.replica)
         running = sequence.pause_at is None  # a migration; a prefill has its pause set from the start
-        sequence.lent = True
+        self._engine.planner_of(sequence).lend(sequence)
         try:
             if self._checksums:
                 lease.plan = await self._lending_plan(party)

@@ -1,3 +1,5 @@
+import pytest
+
 from kvbaton.worker.batching.planner import Limits, Planner
 from kvbaton.worker.batching.sequence import Sequence, State
 from kvbaton.worker.batching.step import PENDING
@@ -66,6 +68,30 @@ def test_a_transfer_is_not_admitted_if_a_running_request_could_then_not_finish()
     assert bench.add(8, 2, receives=True).state is State.TRANSFER
     assert bench.add(4, 2, receives=True).state is State.PREALLOC
     assert bench.planner.cache.available == 7
+
+
+@pytest.mark.parametrize("change", ["take_over", "take_back", "lend"])
+def test_admission_sees_a_change_of_hands_since_the_last_step(change):
+    bench = Bench(10)
+    if change == "take_over":
+        bench.planner.take_over(bench.add(4, 29, receives=True), [1] * 5)
+    elif change == "take_back":
+        bench.planner.take_back(bench.add(4, 29, lent=True, pause_at=5))
+    else:
+        bench.add(4, 29)
+        bench.planner.lend(bench.add(8, 2))
+    assert bench.add(4 if change == "lend" else 12, 2, receives=True).state is State.PREALLOC
+
+
+def test_a_burst_of_arrivals_looks_at_each_sequence_a_fixed_number_of_times(monkeypatch):
+    looks, resident = [], Sequence.resident.fget
+    monkeypatch.setattr(Sequence, "resident", property(lambda each: looks.append(each) or resident(each)))
+    planner = Planner(PageCache(1000, Footprint(4)), Limits(300, 64, 0, 0))
+    for index in range(300):
+        planner.add(sequence := Sequence("", [index] * 4, 4, 8, receives=True))
+        planner.take_over(sequence, [index] * 5)
+    assert len(planner.admitted) == 300
+    assert len(looks) < 10 * 300
 
 
 def test_the_lowest_priority_and_then_the_newest_is_retracted_first():

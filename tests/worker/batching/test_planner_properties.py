@@ -132,7 +132,7 @@ class World:
                     for page, at, value in self.tail_cells(sequence.tail, kv)
                 )
                 if self.rng.random() < 0.2:  # the handoff fails, and it goes on here
-                    sequence.lent, sequence.pause_at = False, None
+                    self.planner.take_back(sequence)
                 else:
                     self.seen["handed off"] += 1
                     self.end(sequence)
@@ -161,7 +161,7 @@ class World:
         if self.live and rng.random() < 0.04:
             sequence = rng.choice(list(self.live))
             if sequence.resident and not sequence.lent and rng.random() < 0.5:  # a migration
-                sequence.lent = True
+                self.planner.lend(sequence)
                 self.planner.pause(sequence)
             else:
                 self.end(sequence)
