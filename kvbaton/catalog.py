@@ -10,12 +10,14 @@ import msgspec
 
 from .errors import RequestError
 from .fingerprint import fingerprint_id
+from .lifecycle import Signal
 from .records import Records
 from .v1.records_pb2 import ReadRequest, WriteRequest
 
 log = logging.getLogger(__name__)
 FORMAT = 1
 POLL_SECONDS = 1.0
+CALM_SECONDS = 4.0  # between polls that matter only to a service that has missed an admin call
 MEMORY_TAGS = ("weights", "kv_cache", "cuda_graph")  # what a worker can release
 
 
@@ -55,6 +57,7 @@ class Catalog:
         self._records = records
         self._key = f"catalog/{fingerprint_id(model)}"
         self._version = 0
+        self._changed = Signal()
         self._reading = asyncio.Lock()  # so that an older answer never follows a newer one
 
     async def refresh(self) -> Contents:
@@ -63,6 +66,7 @@ class Catalog:
             if record.version != self._version or not self.known:
                 self.contents = _decode(record.fields["contents"]) if record.version else Contents()
                 self._version, self.known = record.version, True
+                self._changed.set()
                 self.on_change()
             return self.contents
 
@@ -78,7 +82,8 @@ class Catalog:
                 await self.refresh()
                 return
 
-    async def follow(self, interval: float = POLL_SECONDS) -> NoReturn:
+    async def follow(self, *, names_adapters: bool = False) -> NoReturn:
+        """A service that lets requests name adapters must learn of an unload within `POLL_SECONDS`."""
         failures = 0
         while True:
             try:
@@ -88,9 +93,11 @@ class Catalog:
                 failures += 1
                 if failures == 10:
                     log.warning("adapters, weight updates and pauses cannot be followed: %s", error.message)
-            await asyncio.sleep(
-                POLL_SECONDS / 10 if not self.known else POLL_SECONDS if failures else interval
-            )
+            await asyncio.sleep(POLL_SECONDS if self.known else POLL_SECONDS / 10)
+            if self.known and not failures:
+                await self._changed.until(
+                    lambda: names_adapters and self.contents.adapters, CALM_SECONDS - POLL_SECONDS
+                )
 
 
 def _decode(data: bytes) -> Contents:

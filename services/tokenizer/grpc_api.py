@@ -111,7 +111,7 @@ class InferenceService:
             end_token_ids=sorted(model.end_token_ids),
             has_chat_template=bool(model.template.source),
             hidden_size=model.hidden_size,
-            adapters=list(self._core.preparer.adapters()),
+            adapters=await self._core.preparer.adapter_names(),
         )
 
     async def _whole(self, requests: list[Request], context: Context) -> list[pb.GenerateResponse]:

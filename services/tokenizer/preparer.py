@@ -1,5 +1,6 @@
 """Turns checked requests into jobs: history, images, grammar and adapter, then tokens."""
 
+import asyncio
 import hashlib
 from collections.abc import Callable, Sequence
 from contextlib import suppress
@@ -29,6 +30,7 @@ from .request import Chat, Embeddings, Pooled, Request, brief, check_token_ids
 from .sampling import token_choice
 
 INLAY_POSITIONS = 16  # embeddings are hashed in pieces, so that prompts which start alike share pages
+_LISTING_SECONDS = 0.5
 _TAIL_TOKENS = 8  # enough to see whether the template has opened a thought
 
 
@@ -135,6 +137,12 @@ class Preparer:
         name, asked = checked.asked.name("model"), checked.asked.options.model
         if checked.adapter and self.adapters().get(asked) != checked.adapter:
             raise RequestError(grpc.StatusCode.NOT_FOUND, f"{name} {asked!r} has been unloaded", field=name)
+
+    async def adapter_names(self) -> list[str]:
+        """As of now, unless the KV store is slow to say."""
+        with suppress(RequestError, TimeoutError):
+            await asyncio.wait_for(self._backend.catalog.refresh(), _LISTING_SECONDS)
+        return list(self.adapters())
 
     def adapters(self) -> dict[str, str]:
         """Identities, by name."""

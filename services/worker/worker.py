@@ -44,7 +44,6 @@ from .updates import Updates
 from .watchdog import watch
 
 log = logging.getLogger(__name__)
-CATALOG_SECONDS = 4.0  # only for a worker that has missed an admin call
 PROTOCOL = "2"  # of the handoff; raise it when workers of two releases can no longer exchange pages
 _UNREADY = (mesh_pb2.WORKER_STATE_STARTING, mesh_pb2.WORKER_STATE_STALE, mesh_pb2.WORKER_STATE_DRAINING)
 
@@ -146,7 +145,7 @@ class Worker:
             steward = self._steward
             background += map(
                 spawn,
-                (self._catalog.follow(CATALOG_SECONDS), steward.tend_adapters(), steward.tend_weights()),
+                (self._catalog.follow(), steward.tend_adapters(), steward.tend_weights()),
             )
             await self._prove_transport()
             on_ready()

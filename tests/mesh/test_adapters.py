@@ -45,6 +45,14 @@ async def test_adapters_share_a_batch_and_no_cached_page(mesh, shelf):
     assert (list(answer.token_ids), answer.cached_tokens) == (expected[1], 0)
 
 
+async def test_another_tokenizer_lists_an_adapter_as_soon_as_it_is_loaded(mesh, shelf):
+    other = await mesh.add_door()
+    await mesh.client.load_adapter("a", shelf / "a")
+    assert [card.id async for card in other.http.models.list()] == ["tiny", "a"]
+    await mesh.client.load_adapter("b", shelf / "b")
+    assert list((await other.client.model_info()).adapters) == ["a", "b"]
+
+
 async def test_unloading_waits_for_a_request_even_through_a_failover_to_a_new_worker(mesh, shelf):
     await mesh.client.load_adapter("a", shelf / "a")
     other = await mesh.add_door()

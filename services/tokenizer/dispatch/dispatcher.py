@@ -48,7 +48,7 @@ class Dispatcher:
         ]
         self.catalog = Catalog(self._records[0], identity)
         self.sessions = Sessions(self._records[1], fingerprint_id(identity), settings.session_ttl)
-        self._background = [spawn(self.scheduler.run()), spawn(self.catalog.follow())]
+        self._background = [spawn(self.scheduler.run()), spawn(self.catalog.follow(names_adapters=True))]
 
     def submit(self, job: Job, leader: Flight | None = None) -> Flight:
         flight = Flight(job, self._routes, leader)

@@ -127,7 +127,7 @@ class HttpApi:
         return _json({"id": session_id, "object": "session", "deleted": True})
 
     async def _models(self, _: web.Request) -> web.Response:
-        names = [self._core.model.name, *self._core.preparer.adapters()]
+        names = [self._core.model.name, *await self._core.preparer.adapter_names()]
         return _json({"object": "list", "data": [self._model_card(name) for name in names]})
 
     async def _model(self, request: web.Request) -> web.Response:
