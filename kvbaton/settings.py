@@ -292,6 +292,11 @@ class WorkerSettings(ModelHostSettings):
     beside_prefill: bool = option(
         False, "A prefill worker shares its GPU: step less often while several prompts wait for that one."
     )
+    spare_threads: int = option(
+        0,
+        "A prefill worker shares its cores: do without so many threads while a prompt waits for that one.",
+        least=0,
+    )
     device_memory_mib: int | None = option(
         None,
         "GPU memory that was free before any of those workers started; by default, what is free now.",

@@ -74,6 +74,23 @@ def test_workers_go_round_the_gpus_and_divide_a_shared_one_by_role():
     assert [each.name for each in members if each.settings.host != "127.0.0.1"] == ["tokenizer"]
 
 
+@pytest.mark.parametrize(
+    ("flags", "gpus", "expected"),
+    [
+        ("", [], [(3, 0), (6, 3)]),
+        ("--prefill 2", [], [(2, 0), (2, 0), (6, 4)]),
+        ("--decode 2", [], [(2, 0)] * 3),
+        ("--threads 4", [], [(4, 0)] * 2),
+        ("", [9000], [(3, 0)] * 2),
+    ],
+)
+def test_a_lone_decode_worker_on_a_cpu_borrows_the_cores_of_prefill(flags, gpus, expected, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: set(range(6)))
+    members = lay_out(parse("m", *flags.split()), lambda host, port: 1, gpus)
+    workers = [each.settings for each in members if each.service == "worker"]
+    assert [(each.threads, each.spare_threads) for each in workers] == expected
+
+
 def test_ranks_take_neighbouring_gpus():
     def workers(flags, gpus):
         members = lay_out(parse("m", *flags.split()), lambda host, port: 1, gpus)

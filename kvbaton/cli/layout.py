@@ -72,6 +72,10 @@ def share_devices(settings: EngineSettings, roles: list[str], gpus: list[int]) -
                 f"workers of different sizes would share a GPU, of {len(gpus)} in all; "
                 "give --kv-tokens, because neither can tell what the other needs"
             )
+        threads = settings.threads or max(1, cores * own.ranks // sum(each.ranks for each in sizes))
+        # Where all the others are prefill workers, decode knows when their cores are free.
+        borrows = role == "decode" and len(prefills) == len(roles) - 1 and not (own_cards or settings.threads)
+        spare = cores - threads if borrows and own.ranks == 1 else 0
         known = own_cards and own_cards.stop <= len(gpus)
         shares.append(
             {
@@ -83,7 +87,8 @@ def share_devices(settings: EngineSettings, roles: list[str], gpus: list[int]) -
                 ),
                 "pool_share": POOL_WEIGHTS[role] / sum(POOL_WEIGHTS[roles[at]] for at in together),
                 "device_memory_mib": min(gpus[card] for card in own_cards) if known else None,
-                "threads": settings.threads or max(1, cores * own.ranks // sum(each.ranks for each in sizes)),
+                "threads": threads + spare,
+                "spare_threads": spare,
             }
         )
     return shares

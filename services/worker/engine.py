@@ -10,6 +10,7 @@ import time
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Protocol
 
 from kvbaton.lifecycle import Signal
@@ -19,7 +20,7 @@ from .batching.plan import Plan
 from .batching.planner import Planner
 from .batching.sequence import Sequence, State
 from .batching.step import Fault, Score, Step
-from .sharing import Pacer
+from .sharing import Pacer, awaits_prefill
 
 log = logging.getLogger(__name__)
 Result = tuple[list[int], list[list[Score]], list[Fault]]
@@ -56,6 +57,7 @@ class Engine:
         *,
         depth: int,
         beside_prefill: bool = False,
+        spares_threads: bool = False,
     ) -> None:
         """`depth` is the most steps in flight."""
         self.planners = planners
@@ -65,7 +67,7 @@ class Engine:
         self._launcher = launcher
         self._waiter = ThreadPoolExecutor(1, "step-waiter")
         self._depth = depth
-        self._beside_prefill = beside_prefill
+        self._beside_prefill, self._spares_threads = beside_prefill, spares_threads
         # With the results, which planners have a part in the step.
         self._results: deque[tuple[asyncio.Future[list[Result]], list[bool]]] = deque()
         self._listeners: dict[Sequence, Listener] = {}
@@ -120,7 +122,10 @@ class Engine:
         return not (self._beside_prefill and self._pacer.pauses(list(admitted)))
 
     def _start(self, steps: list[Step | None]) -> None:
-        launched = self._launcher.submit(self._launch, [step or Step() for step in steps])
+        whole = [step or Step() for step in steps]
+        if self._spares_threads and any(map(awaits_prefill, self._listeners)):
+            whole = [replace(step, spares_threads=True) for step in whole]
+        launched = self._launcher.submit(self._launch, whole)
         result = asyncio.get_running_loop().run_in_executor(self._waiter, _wait, launched)
         result.add_done_callback(lambda _: self._wake.set())
         self._results.append((result, list(map(bool, steps))))

@@ -1,6 +1,6 @@
-"""How often a decode worker steps while a prefill worker on the same card has a queue.
+"""How a decode worker gives way to a prefill worker on the same card or cores.
 
-The driver gives each process half of the card, however few requests it serves. A step reads all weights for
+A GPU's driver gives each process half of the card, however few requests it serves. A step reads all weights for
 any size of batch, so in a burst that half goes to a few streams while most requests wait for their prompt.
 """
 
@@ -14,14 +14,14 @@ _WEIGHT = 2  # of a request that queues, against one that runs
 LONGEST_PAUSE = 0.1  # seconds; about as long as a unified worker's streams wait for a chunk
 
 
-def _awaits_prefill(sequence: Sequence) -> bool:
+def awaits_prefill(sequence: Sequence) -> bool:
     """One that has output is being migrated."""
     return sequence.state is State.TRANSFER and len(sequence.tokens) == sequence.prompt_length
 
 
 def pause_between_steps(admitted: Collection[Sequence], step_seconds: float) -> float:
     """A lone prompt is no queue, and leaves the streams their even rate."""
-    queued = sum(map(_awaits_prefill, admitted)) - 1
+    queued = sum(map(awaits_prefill, admitted)) - 1
     if queued < 1:
         return 0.0
     running = max(1, sum(each.resident for each in admitted))

@@ -100,7 +100,12 @@ class Worker:
         planners = [_planner(settings, traits) for _ in range(sizes.dp)]
         depth = sizes.pp + 1 if settings.overlap else 1
         engine = Engine(
-            planners, model.launch, model.thread, depth=depth, beside_prefill=settings.beside_prefill
+            planners,
+            model.launch,
+            model.thread,
+            depth=depth,
+            beside_prefill=settings.beside_prefill,
+            spares_threads=bool(settings.spare_threads),
         )
         self.peers = Peers(me, model.shelves, self._mesh, settings.transport)
         exchange = Exchange(engine, self.peers, checksums=settings.checksums)

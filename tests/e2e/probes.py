@@ -10,7 +10,7 @@ from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_serv
 from benchmarks.served import KVBATON
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
-ON_CPU = ("--device", "cpu", "--dtype", "float32")
+ON_CPU = ("--device", "cpu", "--dtype", "float32", "--threads", "1")  # more would spin against other tests
 
 
 def kvbaton(*arguments, **options):

@@ -51,6 +51,7 @@ class SlowModel(ToyModel):
         self.damage = 0  # so many writes from now on are damaged
 
     def launch(self, step):
+        self.latest = step
         threading.Event().wait(self.delay)
         self.gate.wait(30)
         return super().launch(step)

@@ -132,5 +132,6 @@ class Step:
     guesses: int = 0  # rows of one guessed token each, which follow their sequence's own row
     # The rows start as if every guess of the step before had stood. The runner knows better, and moves them back.
     chained: bool = False
+    spares_threads: bool = False  # a prefill worker needs the cores that this one has borrowed
     # Run only these layers. From the first on, the step is the one above; otherwise it is the one that halted.
     layers: range | None = None

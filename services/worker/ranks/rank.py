@@ -58,7 +58,8 @@ class Rank:
         start_logging(f"{settings.id or settings.role} rank {self._rank}", settings.log_level)
         log.info("running as process %d", os.getpid())
         threads = max(1, (settings.threads or len(os.sched_getaffinity(0))) // sizes.ranks)
-        settings = replace(settings, device=device_of_rank(settings, self._rank), threads=threads)
+        device, spare = device_of_rank(settings, self._rank), settings.spare_threads // sizes.ranks
+        settings = replace(settings, device=device, threads=threads, spare_threads=spare)
         ranks = Ranks(sizes, self._rank)
         ranks.meet(dist.FileStore(f"/proc/self/fd/{self._meeting}", sizes.ranks), open_device(settings))
         processors.load()

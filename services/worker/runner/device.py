@@ -18,6 +18,8 @@ def open_device(settings: WorkerSettings) -> torch.device:
     name = _device_name(settings)
     if settings.threads:
         torch.set_num_threads(settings.threads)
+    if settings.spare_threads >= torch.get_num_threads():
+        raise StartupError(f"--spare-threads would leave none of the {torch.get_num_threads()} of --threads")
     if name == "cpu":
         return torch.device("cpu")
     index, count = int(name.partition(":")[2] or 0), torch.cuda.device_count()
@@ -39,6 +41,12 @@ def reserve_cores() -> None:
     torch.get_num_threads()  # which fixes this thread's count
     with ThreadPoolExecutor(1) as other:
         other.submit(torch.set_num_threads, 1).result()
+
+
+def use_threads(count: int) -> None:
+    if count != torch.get_num_threads():
+        torch.set_num_threads(count)
+        reserve_cores()
 
 
 def device_of_rank(settings: WorkerSettings, rank: int) -> str:

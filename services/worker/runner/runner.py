@@ -26,7 +26,7 @@ from ..ranks.collectives import Ranks
 from . import warmup
 from .adapters import Adapters
 from .controls import ModelControls
-from .device import choose_dtype, open_device
+from .device import choose_dtype, open_device, use_threads
 from .drafter import Drafter
 from .encoding import EncoderRunner
 from .grammars import Grammars
@@ -56,7 +56,7 @@ class Runner:
         """With `only`, which needs --kv-tokens, a GPU captures these shapes and prepares for nothing else."""
         self._only, self._ranks = only, ranks or Ranks()
         self.config, self._sees = read_config(checkpoint), bool(checkpoint.vision)
-        self.device = open_device(settings)
+        self.device, self._threads = open_device(settings), torch.get_num_threads()
         on_a_cpu = 128 if checkpoint.vision else 512  # a tile takes as long as hundreds of tokens
         usual = 8192 if self.device.type == "cuda" else on_a_cpu
         # Smaller chunks let a prompt of the usual size keep all stages busy.
@@ -97,6 +97,8 @@ class Runner:
     def launch(self, step: Step, beside: Sequence[list[int]] = ()) -> Launched:
         """Queue a step. On a GPU this does not wait for it, and only a grammar or processor waits for the last."""
         self._check_memory()
+        if spare := self._settings.spare_threads:
+            use_threads(self._threads - spare * step.spares_threads)
         return self.steps.launch(step, beside)
 
     def logits(self, step: Step, beside: Sequence[list[int]] = ()) -> Tensor | None:

@@ -1,8 +1,10 @@
 import json
 import subprocess
 import sys
+from dataclasses import replace
 
 import pytest
+import torch
 
 from kvbaton.errors import StartupError
 from kvbaton.settings import WorkerSettings
@@ -12,7 +14,7 @@ from kvbaton.worker.runner.graphs import graph_shapes, padded_shape
 from kvbaton.worker.runner.inputs import Rows
 from kvbaton.worker.runner.memory import GIB, cgroup_room, gpu_pool_pages
 from tests.tiny_models import save_tiny_model
-from tests.worker.runner.driving import open_runner
+from tests.worker.runner.driving import Driver, open_runner
 
 
 @pytest.fixture(scope="module")
@@ -31,6 +33,7 @@ def override(**fields):
     [
         ({"device": "gpu"}, "--device must be"),
         ({"device": "cuda:99"}, "cuda:99 is not available"),
+        ({"spare_threads": 4096}, "--spare-threads would leave none"),
         ({"page_size": 24}, "power of two"),
         ({"kv_tokens": 10**13}, "--kv-tokens"),
         (override(rope_scaling={"rope_type": "longrope"}), "longrope"),
@@ -99,6 +102,19 @@ def test_steps_are_padded_to_the_smallest_graph_of_their_kind():
     assert padded(130, 2, 2) == (192, 8, 0, 9)
     assert padded(1, 5) == (16, 24, 16, 8)
     assert padded(*[9] * 40) == (360, 40, 0, 40)
+
+
+def test_a_step_does_without_the_spare_threads_when_it_is_told_to(folder):
+    before, counts = torch.get_num_threads(), []
+    try:
+        driver = Driver(open_runner(folder, threads=3, spare_threads=2))
+        driver.seat(0, [5])
+        for spares in (False, True, False):
+            driver.runner.launch(replace(driver.step({0: [5]}), spares_threads=spares)).wait()
+            counts.append(torch.get_num_threads())
+    finally:
+        torch.set_num_threads(before)
+    assert counts == [3, 1, 3]
 
 
 def test_only_the_launcher_keeps_its_cores():
