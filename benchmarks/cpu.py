@@ -8,10 +8,17 @@ import json
 import random
 import statistics
 import time
+from collections import defaultdict
 from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from itertools import product
 from pathlib import Path
+from typing import Any
 
 import psutil
+import torch
+from transformers import AutoModelForCausalLM
 
 from kvbaton.checkpoint import open_checkpoint
 from kvbaton.client import request
@@ -22,19 +29,38 @@ from .plot import draw
 from .served import Served
 
 PROMPT, OUTPUT, BATCHES, IDLE_SECONDS = 32, 128, (1, 4, 16), 20
+Generate = Callable[[list[list[int]]], object]
 
 
-def rates(generate: Callable[[list[list[int]]], object], repeats: int) -> dict[int, float]:
-    """Output tokens a second, over the whole time, by the number of requests at once."""
+def rates(servers: dict[str, Generate], repeats: int) -> dict[str, dict[int, float]]:
+    """Output tokens a second over the whole time, by requests at once. Taking turns evens out a host's drift."""
     rng = random.Random(0)
 
-    def rate(count: int) -> float:
+    def rate(generate: Generate, count: int) -> float:
         prompts, began = [rng.choices(range(100, 30000), k=PROMPT) for _ in range(count)], time.perf_counter()
         generate(prompts)
         return count * OUTPUT / (time.perf_counter() - began)
 
-    rate(1)
-    return {count: round(statistics.median(rate(count) for _ in range(repeats)), 1) for count in BATCHES}
+    found = defaultdict(list)
+    for generate in servers.values():
+        rate(generate, 1)
+    for count, _, name in product(BATCHES, range(repeats), servers):
+        found[name, count].append(rate(servers[name], count))
+    return {
+        name: {count: round(statistics.median(found[name, count]), 1) for count in BATCHES}
+        for name in servers
+    }
+
+
+def ours(mesh: Served, prompts: list[list[int]]) -> object:
+    return mesh.client.generate_batch(
+        request(each, max_tokens=OUTPUT, temperature=0, ignore_eos=True) for each in prompts
+    )
+
+
+def theirs(model: Any, prompts: list[list[int]]) -> object:
+    tokens, lengths = torch.tensor(prompts), {"min_new_tokens": OUTPUT, "max_new_tokens": OUTPUT}
+    return model.generate(tokens, attention_mask=torch.ones_like(tokens), do_sample=False, **lengths)
 
 
 def idle(mesh: Served) -> dict[str, dict[str, float]]:
@@ -55,40 +81,30 @@ def main() -> None:
     parser.add_argument("--llama-server", help="llama.cpp's program, to measure it too")
     parser.add_argument("--plot", type=Path, help="draw the rates to this file")
     args, flags = parser.parse_known_args()
-    curves = {}
-
-    def measure(name: str, generate: Callable[[list[list[int]]], object]) -> None:
-        found = rates(generate, args.repeats)
-        curves[name] = {count: (1000 * count / rate, rate) for count, rate in found.items()}
-        print(name, json.dumps(found), flush=True)
-
-    for name, layout in {"split": (), "unified": ("--unified", 1)}.items():
-        with Served(args.model, "--device", "cpu", "--dtype", "float32", *layout, *flags) as mesh:
-
-            def ours(prompts: list[list[int]]) -> object:
-                return mesh.client.generate_batch(
-                    request(each, max_tokens=OUTPUT, temperature=0, ignore_eos=True) for each in prompts
-                )
-
-            measure(f"kvbaton, {name}", ours)
-            print("idle", json.dumps(idle(mesh)), flush=True)
-
-    if args.llama_server:
-        checkpoint = open_checkpoint(ModelSettings(model=args.model), weights=True)
-        with llama_cpp.serving(args.llama_server, checkpoint, max(BATCHES), OUTPUT) as generate:
-            measure("llama.cpp", generate)
-
-    import torch
-    from transformers import AutoModelForCausalLM
-
-    model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-
-    def theirs(prompts: list[list[int]]) -> object:
-        tokens, lengths = torch.tensor(prompts), {"min_new_tokens": OUTPUT, "max_new_tokens": OUTPUT}
-        return model.generate(tokens, attention_mask=torch.ones_like(tokens), do_sample=False, **lengths)
-
-    measure("transformers", theirs)
+    with ExitStack() as stack:
+        meshes = {
+            f"kvbaton, {name}": stack.enter_context(
+                Served(args.model, "--device", "cpu", "--dtype", "float32", *layout, *flags)
+            )
+            for name, layout in {"split": (), "unified": ("--unified", 1)}.items()
+        }
+        servers: dict[str, Generate] = {name: partial(ours, mesh) for name, mesh in meshes.items()}
+        if args.llama_server:
+            checkpoint = open_checkpoint(ModelSettings(model=args.model), weights=True)
+            servers["llama.cpp"] = stack.enter_context(
+                llama_cpp.serving(args.llama_server, checkpoint, max(BATCHES), OUTPUT)
+            )
+        model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
+        found = rates(servers | {"transformers": partial(theirs, model)}, args.repeats)
+        for name, figures in found.items():
+            print(name, json.dumps(figures), flush=True)
+        for name, mesh in meshes.items():
+            print(name, "idle", json.dumps(idle(mesh)), flush=True)
     if args.plot:
+        curves = {
+            name: {count: (1000 * count / rate, rate) for count, rate in figures.items()}
+            for name, figures in found.items()
+        }
         draw(curves, f"{args.model}, float32, {torch.get_num_threads()} cores", args.plot)
 
 
