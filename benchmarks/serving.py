@@ -29,6 +29,11 @@ Serve = Callable[..., Served]
 SPLIT, UNIFIED = ("--prefill", 1, "--decode", 1), ("--unified", 1)
 
 
+def apart(module: str, *arguments: object) -> Figures:
+    """In a process of its own, which gives the card back."""
+    return json.loads(subprocess.check_output([sys.executable, "-m", module, *map(str, arguments)]))
+
+
 def _beside_long_prompts(mesh: Served, sizes: Sizes) -> Figures:
     streams, prompt = sizes.disturbed_streams, sizes.disturbing_prompt
     return uvloop.run(disturb(mesh, streams, prompt, prompts=5, interval=sizes.disturbing_seconds))
@@ -66,6 +71,11 @@ def start(serve: Serve, _: Sizes) -> Figures:
         return {"start_s": mesh.start_seconds}
 
 
+def tokenizer(_: Serve, sizes: Sizes) -> Figures:
+    """Over a scripted backend, because one card's workers cannot keep it busy. Downloads a small vocabulary."""
+    return apart("tests.tokenizer.throughput", sizes.offered_tokens_per_second)
+
+
 def unchecked(serve: Serve, sizes: Sizes) -> Figures:
     with serve(*SPLIT, "--no-checksums") as mesh:
         first, second = first_tokens(mesh, sizes, sizes.long_prompt)
@@ -90,15 +100,8 @@ def drain(serve: Serve, sizes: Sizes) -> Figures:
         return uvloop.run(drain_one(mesh, sizes))
 
 
-USUAL = split, unified, chunked, fp8, start
+USUAL = split, unified, chunked, fp8, start, tokenizer
 PARTS = {part.__name__: part for part in (*USUAL, unchecked, drain, features, speculation)}
-
-
-def apart(module: str, shape: str) -> Figures:
-    """In a process of its own, which gives the card back."""
-    return json.loads(
-        subprocess.check_output([sys.executable, "-m", f"benchmarks.{module}", "--shape", shape])
-    )
 
 
 def main() -> None:
@@ -115,7 +118,7 @@ def main() -> None:
         parser.error("--plot needs the part split or unified")
     if args.logs:
         args.logs.mkdir(parents=True, exist_ok=True)
-    results, failed, meshes = {"floors": apart("floors", args.shape)}, [], count(1)
+    results, failed, meshes = {"floors": apart("benchmarks.floors", "--shape", args.shape)}, [], count(1)
     print("floors", json.dumps(results["floors"]), flush=True)
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder), args.shape)
@@ -129,7 +132,7 @@ def main() -> None:
 
         parts = {name: partial(PARTS[name], serve, Sizes(curve=bool(args.plot))) for name in args.parts}
         if args.transformers:
-            parts["transformers"] = partial(apart, "baseline", args.shape)
+            parts["transformers"] = partial(apart, "benchmarks.baseline", "--shape", args.shape)
         for name, measure in parts.items():
             try:
                 results[name] = measure()

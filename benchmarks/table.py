@@ -50,6 +50,8 @@ _ROWS: list[tuple[str, str, Callable[[Results], str]]] = [
     ("FP8, 256 requests, unified, tokens/s", "fp8 unified", _fp8("unified", "tokens_per_second")),
     ("KV pages, of the memory that the weights leave", "unified", _pool_share),
     ("Start to ready, unified, s", "start", lambda r: f"{r['start']['start_s']:.1f}"),
+    ("One tokenizer, gRPC, tokens/s", "tokenizer", lambda r: f"{r['tokenizer']['grpc']['delivered']:,.0f}"),
+    ("One tokenizer, HTTP, tokens/s", "tokenizer", lambda r: f"{r['tokenizer']['http']['delivered']:,.0f}"),
     ("transformers, one request, ms a token", "transformers split", _baseline("token_ms")),
     ("transformers, first token of 4,096, ms", "transformers split", _baseline("first_token_ms")),
     ("transformers, 128 requests, tokens/s", "transformers split", _baseline("tokens_per_second")),

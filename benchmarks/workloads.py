@@ -33,6 +33,7 @@ class Sizes:
     disturbing_seconds: float = 2.0
     repeats: int = 15
     vocabulary: int = 32000
+    offered_tokens_per_second: int = 60_000
     curve: bool = False  # whether to measure throughput with fewer requests too
 
 

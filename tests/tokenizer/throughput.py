@@ -1,10 +1,12 @@
-"""How many tokens one front door can stream: `python -m tests.tokenizer.throughput`.
+"""How many tokens one front door can stream: `python -m tests.tokenizer.throughput [TOKENS_A_SECOND ...]`.
 
 The server runs in a process of its own, over a backend that gives every stream one token each step.
 """
 
 import asyncio
+import json
 import multiprocessing
+import sys
 import time
 
 import psutil
@@ -54,20 +56,21 @@ async def over_http(url, address, length):
     return report.output_tokens_per_second, report.inter_chunk_ms.mean / report.inter_token_ms.mean
 
 
-def main():
+def measure(offered):
     context = multiprocessing.get_context("spawn")
-    print("API   offered/s  delivered/s  tokens a piece  server CPU")
-    for offered in (6_000, 30_000, 60_000):
-        ours, theirs = context.Pipe()
-        process = context.Process(target=server, args=(theirs, offered), daemon=True)
-        process.start()
-        where, usage = ours.recv(), psutil.Process(process.pid)
-        for name, load in (("gRPC", over_grpc), ("HTTP", over_http)):
-            usage.cpu_percent()
-            delivered, per_piece = uvloop.run(load(*where, offered * SECONDS // STREAMS))
-            print(f"{name}  {offered:9}  {delivered:11.0f}  {per_piece:14.1f}  {usage.cpu_percent():9.0f}%")
-        process.kill()
+    ours, theirs = context.Pipe()
+    process = context.Process(target=server, args=(theirs, offered), daemon=True)
+    process.start()
+    theirs.close()  # so that a server that fails to start ends the wait
+    where, usage, figures = ours.recv(), psutil.Process(process.pid), {"offered": offered}
+    for name, load in (("grpc", over_grpc), ("http", over_http)):
+        usage.cpu_percent()
+        rate, per_piece = uvloop.run(load(*where, offered * SECONDS // STREAMS))
+        figures[name] = {"delivered": rate, "tokens_a_piece": per_piece, "cpu_percent": usage.cpu_percent()}
+    process.kill()
+    return figures
 
 
 if __name__ == "__main__":
-    main()
+    for offered in map(int, sys.argv[1:] or (6_000, 30_000, 60_000)):
+        print(json.dumps(measure(offered)), flush=True)
