@@ -7,6 +7,7 @@ from typing import Any, Generic, TypeVar
 
 import grpc
 
+from .call_status import server_status
 from .lifecycle import spawn
 from .rpc import Mesh
 
@@ -54,8 +55,9 @@ class Outbox(Generic[M]):
         # raise CancelledError in place of the cause.
         writer = spawn(self._write(call))
         try:
-            async for response in call:
-                yield response
+            with server_status(call):
+                async for response in call:
+                    yield response
         finally:
             writer.cancel()
             call.cancel()

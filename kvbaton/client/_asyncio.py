@@ -6,6 +6,7 @@ from typing import Any, Self, Unpack
 
 import grpc
 
+from ..call_status import server_status
 from ..v1 import admin_pb2, inference_pb2
 from ..v1.inference_pb2 import GenerateBatchRequest, GenerateRequest, GenerateResponse
 from ._connection import Connection, own_errors, request_errors
@@ -125,8 +126,10 @@ class AsyncClient(Connection):
         self, messages: Iterable[admin_pb2.UpdateWeightsRequest], *, timeout: float | None = None
     ) -> str:
         """Return the new version. `kvbaton.trainer` makes these messages from torch tensors."""
-        with own_errors(with_last(messages)) as watched:
-            return (await self._call("UpdateWeights", watched, timeout)).version
+        with own_errors(with_last(messages)) as watched, request_errors():
+            call = self._start("UpdateWeights", watched, timeout)
+            with server_status(call):
+                return (await call).version
 
     def read_weight(
         self, name: str, *, worker: str = "", timeout: float | None = None

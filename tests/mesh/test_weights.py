@@ -2,6 +2,7 @@
 
 import asyncio
 import shutil
+from itertools import repeat
 
 import pytest
 import torch
@@ -195,6 +196,18 @@ async def test_a_bad_update_is_named_and_changes_nothing(mesh, shelf, tmp_path):
     with pytest.raises(KeyError):
         await mesh.client.update_weights(cut_off())
     assert await ask(mesh) == (mesh.old, "0")
+
+
+@pytest.mark.parametrize(("version", "words"), [("", "model.extra"), ("two words", "version")])
+async def test_a_refusal_that_crosses_a_write_keeps_its_cause(mesh, version, words):
+    """The workers refuse the first, and the tokenizer the second, while parts still flow."""
+    part = TensorPart(info=TensorInfo(name="model.extra", dtype="float32", shape=[1]), data=bytes(4))
+    for _ in range(60):
+        error = await refusal(
+            mesh.client.update_weights(repeat(UpdateWeightsRequest(part=part, version=version)))
+        )
+        assert error.code == StatusCode.INVALID_ARGUMENT, error
+        assert words in error.message
 
 
 async def test_memory_is_released_only_when_idle_and_a_released_worker_gets_no_traffic(mesh):

@@ -10,6 +10,7 @@ from typing import Any
 import grpc
 
 from kvbaton import sources
+from kvbaton.call_status import server_status
 from kvbaton.catalog import Catalog, Contents, Weights
 from kvbaton.errors import RequestError
 from kvbaton.fingerprint import UPDATE, update_number
@@ -106,16 +107,21 @@ class WeightAdmin:
 
             async def answer(member: Member, call: Any) -> StageResponse:
                 try:
-                    return await call
+                    with server_status(call):
+                        return await call
                 except grpc.aio.AioRpcError as error:
                     raise error_of(member, error) from None
 
+            answers = [asyncio.create_task(answer(*pair)) for pair in zip(members, calls, strict=True)]
+            for each in answers:
+                stack.callback(each.cancel)
+
             async def send(**fields: Any) -> None:
-                for rank, (member, call) in enumerate(zip(members, calls, strict=True), 1):
+                for rank, (call, answered) in enumerate(zip(calls, answers, strict=True), 1):
                     with suppress(grpc.RpcError, asyncio.InvalidStateError):
                         await call.write(StageRequest(update=update, rank=rank, **fields))
                         continue
-                    await answer(member, call)
+                    await answered
 
             message = first
             await send(weights=first)
@@ -130,12 +136,7 @@ class WeightAdmin:
             ):  # a stream that is cut off can look like a whole one
                 raise invalid("last", "must be set in the last message of an update by parts")
             await send(last=True)
-            answers = [asyncio.create_task(answer(*pair)) for pair in zip(members, calls, strict=True)]
-            try:
-                return await asyncio.gather(*answers)
-            finally:
-                for each in answers:
-                    each.cancel()
+            return await asyncio.gather(*answers)
 
 
 def _update_of(contents: Contents, base: str) -> str:
