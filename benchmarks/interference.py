@@ -21,8 +21,12 @@ from .served import Served
 from .shapes import SHAPES, write_model
 
 
-async def disturb(mesh: Served, streams: int, prompt: int, prompts: int, interval: float) -> dict[str, float]:
-    rng, arrivals = random.Random(0), [list[float]() for _ in range(streams)]
+async def disturb(
+    mesh: Served, streams: int, prompt: int, prompts: int, interval: float, output: int = 1
+) -> dict[str, float]:
+    """A prompt is handed off only if its `output` is more than one token."""
+    rng = random.Random(output)  # or a mesh's second run would find the prompts cached
+    arrivals = [list[float]() for _ in range(streams)]
 
     async def stream(client: AsyncClient, times: list[float]) -> None:
         async for piece in client.stream(rng.choices(range(1000), k=128), temperature=0, ignore_eos=True):
@@ -31,8 +35,8 @@ async def disturb(mesh: Served, streams: int, prompt: int, prompts: int, interva
     async def first_token(client: AsyncClient, delay: float) -> float:
         await asyncio.sleep(delay)
         tokens, began = rng.choices(range(1000), k=prompt), time.perf_counter()
-        await client.generate(tokens, max_tokens=1)
-        return time.perf_counter() - began
+        times = [time.perf_counter() async for _ in client.stream(tokens, max_tokens=output, ignore_eos=True)]
+        return times[0] - began
 
     async with AsyncClient(mesh.address) as client:
         running = [asyncio.create_task(stream(client, times)) for times in arrivals]

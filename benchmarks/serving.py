@@ -34,14 +34,19 @@ def apart(module: str, *arguments: object) -> Figures:
     return json.loads(subprocess.check_output([sys.executable, "-m", module, *map(str, arguments)]))
 
 
-def _beside_long_prompts(mesh: Served, sizes: Sizes) -> Figures:
+def _beside_long_prompts(mesh: Served, sizes: Sizes, output: int = 1) -> Figures:
     streams, prompt = sizes.disturbed_streams, sizes.disturbing_prompt
-    return uvloop.run(disturb(mesh, streams, prompt, prompts=5, interval=sizes.disturbing_seconds))
+    return uvloop.run(
+        disturb(mesh, streams, prompt, prompts=5, interval=sizes.disturbing_seconds, output=output)
+    )
 
 
 def split(serve: Serve, sizes: Sizes) -> Figures:
     with serve(*SPLIT) as mesh:
-        return standard(mesh, sizes, sizes.split_requests) | {"disturbed": _beside_long_prompts(mesh, sizes)}
+        return standard(mesh, sizes, sizes.split_requests) | {
+            "disturbed": _beside_long_prompts(mesh, sizes),
+            "handed_off": _beside_long_prompts(mesh, sizes, output=2),
+        }
 
 
 def unified(serve: Serve, sizes: Sizes) -> Figures:

@@ -18,8 +18,8 @@ def _fp8(layout: str, figure: str) -> Callable[[Results], str]:
     return lambda r: _against(r["fp8"][layout][figure], r[layout][figure], "bfloat16's")
 
 
-def _disturbed(figure: str) -> Callable[[Results], str]:
-    return lambda r: _against(r["split"]["disturbed"][figure], r["chunked"]["disturbed"][figure], "unified's")
+def _disturbed(figure: str, run: str = "disturbed") -> Callable[[Results], str]:
+    return lambda r: _against(r["split"][run][figure], r["chunked"]["disturbed"][figure], "unified's")
 
 
 def _baseline(figure: str) -> Callable[[Results], str]:
@@ -45,6 +45,7 @@ _ROWS: list[tuple[str, str, Callable[[Results], str]]] = [
     ("128 requests, split, tokens/s", "split", _floor("split", "tokens_per_second", "throughput_128")),
     ("GPU idle, 256 streams", "unified", lambda r: f"{r['unified']['gpu_idle']:.1%}"),
     ("Beside long prompts, split: p99 gap, ms", "split chunked", _disturbed("p99_gap_ms")),
+    ("The same with handoffs", "split chunked", _disturbed("p99_gap_ms", "handed_off")),
     ("Beside long prompts, split: first token, ms", "split chunked", _disturbed("first_token_ms")),
     ("FP8, one request, split, ms a token", "fp8 split", _fp8("split", "token_ms")),
     ("FP8, 256 requests, unified, tokens/s", "fp8 unified", _fp8("unified", "tokens_per_second")),
