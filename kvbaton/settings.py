@@ -294,7 +294,7 @@ class WorkerSettings(ModelHostSettings):
     )
     spare_threads: int = option(
         0,
-        "A prefill worker shares its cores: do without so many threads while a prompt waits for that one.",
+        "A prefill worker shares its cores: do without so many threads while that one has work.",
         least=0,
     )
     device_memory_mib: int | None = option(

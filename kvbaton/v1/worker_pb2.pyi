@@ -343,6 +343,16 @@ class LeaveResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class WatchStepsRequest(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class WatchStepsResponse(_message.Message):
+    __slots__ = ("busy",)
+    BUSY_FIELD_NUMBER: _ClassVar[int]
+    busy: bool
+    def __init__(self, busy: _Optional[bool] = ...) -> None: ...
+
 class SyncRequest(_message.Message):
     __slots__ = ("adapter", "update", "discard")
     ADAPTER_FIELD_NUMBER: _ClassVar[int]

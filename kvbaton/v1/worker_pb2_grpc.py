@@ -56,6 +56,11 @@ class WorkerStub:
                 request_serializer=kvbaton_dot_v1_dot_worker__pb2.DescribeRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_worker__pb2.DescribeResponse.FromString,
                 _registered_method=True)
+        self.WatchSteps = channel.unary_stream(
+                '/kvbaton.v1.Worker/WatchSteps',
+                request_serializer=kvbaton_dot_v1_dot_worker__pb2.WatchStepsRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_worker__pb2.WatchStepsResponse.FromString,
+                _registered_method=True)
         self.Flush = channel.unary_unary(
                 '/kvbaton.v1.Worker/Flush',
                 request_serializer=kvbaton_dot_v1_dot_worker__pb2.FlushRequest.SerializeToString,
@@ -115,6 +120,13 @@ class WorkerServicer:
 
     def Describe(self, request, context):
         """The worker as it is now.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def WatchSteps(self, request, context):
+        """Says when the worker starts and stops computing, for a peer that shares its cores.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -185,6 +197,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Describe,
                     request_deserializer=kvbaton_dot_v1_dot_worker__pb2.DescribeRequest.FromString,
                     response_serializer=kvbaton_dot_v1_dot_worker__pb2.DescribeResponse.SerializeToString,
+            ),
+            'WatchSteps': grpc.unary_stream_rpc_method_handler(
+                    servicer.WatchSteps,
+                    request_deserializer=kvbaton_dot_v1_dot_worker__pb2.WatchStepsRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_worker__pb2.WatchStepsResponse.SerializeToString,
             ),
             'Flush': grpc.unary_unary_rpc_method_handler(
                     servicer.Flush,
@@ -326,6 +343,33 @@ class Worker:
             '/kvbaton.v1.Worker/Describe',
             kvbaton_dot_v1_dot_worker__pb2.DescribeRequest.SerializeToString,
             kvbaton_dot_v1_dot_worker__pb2.DescribeResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def WatchSteps(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_stream(
+            request,
+            target,
+            '/kvbaton.v1.Worker/WatchSteps',
+            kvbaton_dot_v1_dot_worker__pb2.WatchStepsRequest.SerializeToString,
+            kvbaton_dot_v1_dot_worker__pb2.WatchStepsResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -20,7 +20,7 @@ from .batching.plan import Plan
 from .batching.planner import Planner
 from .batching.sequence import Sequence, State
 from .batching.step import Fault, Score, Step
-from .sharing import Pacer, awaits_prefill
+from .sharing import CoreOwners, Pacer
 
 log = logging.getLogger(__name__)
 Result = tuple[list[int], list[list[Score]], list[Fault]]
@@ -57,17 +57,18 @@ class Engine:
         *,
         depth: int,
         beside_prefill: bool = False,
-        spares_threads: bool = False,
+        core_owners: CoreOwners | None = None,
     ) -> None:
         """`depth` is the most steps in flight."""
         self.planners = planners
         self.busy_since: float | None = None  # when the oldest step in flight became the oldest
         self.on_activity: Callable[[], object] = lambda: None
+        self.turned = Signal()  # after each turn of the loop
         self._launch = launch
         self._launcher = launcher
         self._waiter = ThreadPoolExecutor(1, "step-waiter")
         self._depth = depth
-        self._beside_prefill, self._spares_threads = beside_prefill, spares_threads
+        self._beside_prefill, self._core_owners = beside_prefill, core_owners
         # With the results, which planners have a part in the step.
         self._results: deque[tuple[asyncio.Future[list[Result]], list[bool]]] = deque()
         self._listeners: dict[Sequence, Listener] = {}
@@ -102,6 +103,7 @@ class Engine:
                 self._start(steps)
             self._announce()
             self.on_activity()
+            self.turned.set()
             for planner in self.planners:
                 if planner.idle and (leaks := planner.leaks()):
                     metrics.LEAKED.set(sum(leaks.values()))
@@ -123,7 +125,7 @@ class Engine:
 
     def _start(self, steps: list[Step | None]) -> None:
         whole = [step or Step() for step in steps]
-        if self._spares_threads and any(map(awaits_prefill, self._listeners)):
+        if self._core_owners and self._core_owners.need_cores(self._listeners):
             whole = [replace(step, spares_threads=True) for step in whole]
         launched = self._launcher.submit(self._launch, whole)
         result = asyncio.get_running_loop().run_in_executor(self._waiter, _wait, launched)

@@ -16,6 +16,7 @@ from .callers import Caller, Callers
 from .handoff.peers import Peers
 from .handoff.transport import stream_pages
 from .report import Report
+from .sharing import LULL
 from .steward import Steward
 from .task import Workshop
 from .updates import Updates
@@ -90,6 +91,15 @@ class WorkerService:
         await self._peers.probed(timeout=0.5)
         in_use = {task.adapter for task in self._callers.tasks if task.adapter}
         return pb.DescribeResponse(member=self._report.refresh(), adapters_in_use=in_use)
+
+    async def WatchSteps(self, _: pb.WatchStepsRequest, context: Context) -> None:
+        engine = self._shop.engine
+        while True:
+            await engine.turned.until(lambda: engine.busy_since)
+            await context.write(pb.WatchStepsResponse(busy=True))
+            while await engine.turned.until(lambda: engine.busy_since, LULL):
+                await engine.turned.until(lambda: not engine.busy_since)
+            await context.write(pb.WatchStepsResponse(busy=False))
 
     async def Flush(self, request: pb.FlushRequest, context: Context) -> pb.FlushResponse:
         return pb.FlushResponse(pages=self._report.flush())

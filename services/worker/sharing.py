@@ -6,12 +6,22 @@ any size of batch, so in a burst that half goes to a few streams while most requ
 
 import asyncio
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
+
+import grpc
+
+from kvbaton.lifecycle import spawn
+from kvbaton.rpc import Mesh
+from kvbaton.v1.mesh_pb2 import Peer
+from kvbaton.v1.worker_pb2 import WatchStepsRequest
+from kvbaton.v1.worker_pb2_grpc import WorkerStub
 
 from .batching.sequence import Sequence, State
 
 _WEIGHT = 2  # of a request that queues, against one that runs
 LONGEST_PAUSE = 0.1  # seconds; about as long as a unified worker's streams wait for a chunk
+LULL = 0.05  # seconds without a step until a worker counts as idle; a client's next request takes a few ms
 
 
 def awaits_prefill(sequence: Sequence) -> bool:
@@ -43,3 +53,37 @@ class Pacer:
             return False
         self._timer = asyncio.get_running_loop().call_later(left, self._wake)
         return True
+
+
+class CoreOwners:
+    """The workers whose cores this one borrows. Threads that outnumber the cores make a step many times slower."""
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+        self._watches: dict[str, asyncio.Task[None]] = {}
+        self._busy: set[str] = set()
+
+    def need_cores(self, sequences: Iterable[Sequence]) -> bool:
+        """A prompt of ours gives notice early. One that needs a single token never comes here."""
+        return bool(self._busy) or any(map(awaits_prefill, sequences))
+
+    def follow(self, peers: Iterable[Peer]) -> None:
+        wanted = {peer.incarnation: peer for peer in peers}
+        for gone in self._watches.keys() - wanted.keys():
+            self._watches.pop(gone).cancel()
+        for new in wanted.keys() - self._watches.keys():
+            self._watches[new] = spawn(self._watch(wanted[new]))
+
+    async def _watch(self, peer: Peer) -> None:
+        async with self._mesh.channel(peer.address) as channel:
+            while True:
+                try:
+                    with suppress(grpc.aio.AioRpcError):
+                        call = WorkerStub(channel).WatchSteps(
+                            WatchStepsRequest(), metadata=self._mesh.metadata
+                        )
+                        async for change in call:
+                            (self._busy.add if change.busy else self._busy.discard)(peer.incarnation)
+                finally:
+                    self._busy.discard(peer.incarnation)
+                await asyncio.sleep(1)

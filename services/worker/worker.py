@@ -38,6 +38,7 @@ from .handoff.transport import TransportError
 from .model import Model, Traits
 from .report import Report
 from .service import WorkerService
+from .sharing import CoreOwners
 from .steward import Steward
 from .task import Task, Workshop
 from .updates import Updates
@@ -99,13 +100,14 @@ class Worker:
             )
         planners = [_planner(settings, traits) for _ in range(sizes.dp)]
         depth = sizes.pp + 1 if settings.overlap else 1
+        self._core_owners = CoreOwners(self._mesh) if settings.spare_threads else None
         engine = Engine(
             planners,
             model.launch,
             model.thread,
             depth=depth,
             beside_prefill=settings.beside_prefill,
-            spares_threads=bool(settings.spare_threads),
+            core_owners=self._core_owners,
         )
         self.peers = Peers(me, model.shelves, self._mesh, settings.transport)
         exchange = Exchange(engine, self.peers, checksums=settings.checksums)
@@ -165,6 +167,8 @@ class Worker:
         finally:
             for task in background:
                 task.cancel()
+            if self._core_owners:
+                self._core_owners.follow(())
             await server.stop()
             await self._records.close()
             self._close_model()
@@ -216,6 +220,8 @@ class Worker:
         self._neighbours, self._steward.updated_peers = list(response.peers), list(response.updated)
         for peer in () if self.peers.withdrawn else self._neighbours:
             self.peers.link(peer)
+        if self._core_owners:
+            self._core_owners.follow(self._neighbours)
         self._heard.set()
 
     async def _prove_transport(self) -> None:

@@ -77,12 +77,13 @@ async def test_decode_gives_way_to_a_queue_of_prompts_on_its_card_and_then_goes_
     await rig.assert_clean()
 
 
-async def test_decode_spares_threads_only_while_a_prompt_waits_for_prefill(rig):
+@pytest.mark.parametrize("tokens", [5, 1], ids=["handed off", "for prefill alone"])
+async def test_decode_spares_threads_only_while_prefill_has_work(rig, tokens):
     await rig.start("p1", "d1", spare_threads=1, delay=0.002)
     decode, running = rig.workers["d1"].model, await rig.read(rig.submit(10, 1000), 3)
-    assert not decode.latest.spares_threads
+    await eventually(lambda: not decode.latest.spares_threads)
     rig.workers["p1"].model.gate.clear()
-    later = asyncio.ensure_future(rig.read(rig.submit()))
+    later = asyncio.ensure_future(rig.read(rig.submit(10, tokens)))
     await eventually(lambda: decode.latest.spares_threads)
     rig.workers["p1"].model.gate.set()
     await later
