@@ -13,6 +13,7 @@ from kvbaton.errors import StartupError
 from kvbaton.worker import metrics
 from kvbaton.worker.batching.plan import Plan
 from kvbaton.worker.runner.drafter import Drafter
+from scripts.draft.network import Draft
 from scripts.draft.texts import answer
 from scripts.draft.training import train
 from tests import tiny_hybrids
@@ -181,6 +182,27 @@ async def test_looked_up_guesses_leave_no_trace_in_any_kind_of_cache(real, tmp_p
     check(model, prompt, found)
     _, guesses, right = (tally() - before).tolist()
     assert 0 < right < guesses
+
+
+@pytest.mark.parametrize(
+    ("family", "options"), [("mistral", {}), ("deepseek_v3", {}), ("deepseek_v3", {"dp": 2})]
+)
+async def test_drafted_guesses_leave_no_trace_in_a_window_or_a_latent_cache(real, tmp_path, family, options):
+    save, _ = FAMILIES[family]
+    model = save(tmp_path / "model", num_hidden_layers=8)
+    Draft(model, torch.arange(2), torch.ones(3 * model.config.hidden_size)).save(tmp_path / "draft")
+    await real.serve(tmp_path / "model", "p1", "d1", speculate=str(tmp_path / "draft"), **ALWAYS, **options)
+    prompts = [random_tokens(length, length) for length in (9, 75)]
+    requests = [request(each, max_tokens=60, temperature=0, ignore_eos=True) for each in prompts]
+    for each in requests:  # with two tokens, an untrained draft is sometimes right
+        each.logit_bias.update(dict.fromkeys(range(2), 50))
+    before, found = tally(), await real.client.generate_batch(requests)
+    for prompt, each in zip(prompts, found, strict=True):
+        logits = model(torch.tensor([[*prompt, *each.token_ids[:-1]]])).logits[0, len(prompt) - 1 :]
+        assert list(each.token_ids) == logits[:, :2].argmax(1).tolist()
+    _, guesses, right = (tally() - before).tolist()
+    assert 0 < right < guesses
+    assert any(step.chained for step in real.workers["d1"].model.steps) == ("dp" not in options)
 
 
 @pytest.mark.parametrize(
