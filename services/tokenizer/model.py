@@ -7,10 +7,11 @@ from kvbaton.checkpoint import Checkpoint
 from kvbaton.errors import StartupError
 from kvbaton.json_files import read_optional
 from kvbaton.settings import TokenizerSettings
+from kvbaton.tokenizer_loader import load_tokenizer
 
 from .sampling import sampling_defaults
 from .template import ChatTemplate
-from .vocabulary import NoVocabulary, Vocabulary, load_tokenizer
+from .vocabulary import NoVocabulary, Vocabulary
 
 
 @dataclass(frozen=True)

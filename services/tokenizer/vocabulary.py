@@ -1,12 +1,8 @@
 """The model's tokenizer: text to tokens, and tokens to bytes."""
 
 import re
-from typing import Any
 
 from tokenizers import Tokenizer
-
-from kvbaton.checkpoint import Checkpoint
-from kvbaton.errors import StartupError
 
 # Byte-level tokenizers spell a byte as itself if it is visible in Latin-1, and number the rest from U+0100.
 _VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
@@ -14,21 +10,6 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
     chr(0x100 + place): byte for place, byte in enumerate(sorted(set(range(256)) - set(_VISIBLE)))
 }
 _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")  # how sentencepiece spells one
-
-
-def load_tokenizer(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Any:
-    """The `transformers` tokenizer, which knows each family's special tokens and chat template."""
-    from transformers import AutoTokenizer
-
-    try:
-        tokenizer = AutoTokenizer.from_pretrained(checkpoint.folder, trust_remote_code=trust_remote_code)
-    except Exception as error:  # whatever its parsers raise
-        reason = " ".join(str(error).split())[:300]
-        raise StartupError(f"cannot load the tokenizer in {checkpoint.folder}: {reason}") from None
-    # Without its files, a tokenizer loads with special tokens only.
-    if not hasattr(tokenizer, "backend_tokenizer") or not tokenizer.encode("a", add_special_tokens=False):
-        raise StartupError(f"{checkpoint.folder} has no usable tokenizer; it needs a tokenizer.json")
-    return tokenizer
 
 
 class Vocabulary:

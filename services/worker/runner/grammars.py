@@ -2,20 +2,20 @@
 
 import threading
 from functools import lru_cache
-from pathlib import Path
 
 from grpc import StatusCode
 from llguidance import LLMatcher, LLTokenizer
-from tokenizers import Tokenizer
 
+from kvbaton.checkpoint import Checkpoint
 from kvbaton.errors import RequestError
+from kvbaton.tokenizer_loader import load_tokenizer
 
 _KEPT_GRAMMARS, _KEPT_TOKENIZERS = 128, 4
 
 
 class Grammars:
-    def __init__(self, folder: Path, vocabulary: int, trust_remote_code: bool) -> None:
-        self._folder, self._trust_remote_code = folder, trust_remote_code
+    def __init__(self, checkpoint: Checkpoint, vocabulary: int, trust_remote_code: bool) -> None:
+        self._checkpoint, self._trust_remote_code = checkpoint, trust_remote_code
         self._width = vocabulary  # or the tokenizer's size, once that is known to be larger
         self._building = threading.Lock()
         self._tokenizer = lru_cache(_KEPT_TOKENIZERS)(self._build_tokenizer)
@@ -44,7 +44,8 @@ class Grammars:
         if not ends:
             raise _refusal("a grammar needs an end token, and the model has none")
         try:
-            tokenizer = self._read_tokenizer()
+            loaded = load_tokenizer(self._checkpoint, trust_remote_code=self._trust_remote_code)
+            tokenizer = loaded.backend_tokenizer
             tokenizer.no_padding()
             tokenizer.no_truncation()
             self._width = max(self._width, tokenizer.get_vocab_size())
@@ -52,16 +53,6 @@ class Grammars:
         except Exception as error:  # the tokenizers library raises the base class
             reason = " ".join(str(error).split())[:300]
             raise _refusal(f"the model's tokenizer cannot serve a grammar: {reason}") from None
-
-    def _read_tokenizer(self) -> Tokenizer:
-        if (path := self._folder / "tokenizer.json").is_file():
-            return Tokenizer.from_str(path.read_text("utf-8-sig"))
-        from transformers import AutoTokenizer
-
-        converted = AutoTokenizer.from_pretrained(self._folder, trust_remote_code=self._trust_remote_code)
-        if not converted.encode("a", add_special_tokens=False):  # it loads even without its files
-            raise ValueError("there is no tokenizer.json")
-        return converted.backend_tokenizer
 
 
 def problem_of(matcher: LLMatcher) -> str:

@@ -73,7 +73,7 @@ class Runner:
             checkpoint.fp8, settings.weight_dtype == "fp8", settings.kv_dtype == "fp8"
         )
         self._store = Store(self.device, self._dtype)
-        self._grammars = Grammars(checkpoint.folder, self.config.vocabulary, settings.trust_remote_code)
+        self._grammars = Grammars(checkpoint, self.config.vocabulary, settings.trust_remote_code)
         free = free_bytes(self.device)
         with must_fit(self.device, self.chunk_tokens, free):
             whole, adaptable = self._survey(checkpoint, free)
