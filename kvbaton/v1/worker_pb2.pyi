@@ -24,7 +24,6 @@ class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     OUTCOME_REFUSED: _ClassVar[Outcome]
     OUTCOME_NEEDS_PREFILL: _ClassVar[Outcome]
     OUTCOME_FAILED: _ClassVar[Outcome]
-    OUTCOME_NO_HANDOFF: _ClassVar[Outcome]
     OUTCOME_INVALID: _ClassVar[Outcome]
     OUTCOME_PAUSED: _ClassVar[Outcome]
 STATES_UNSPECIFIED: States
@@ -36,7 +35,6 @@ OUTCOME_HANDED_OFF: Outcome
 OUTCOME_REFUSED: Outcome
 OUTCOME_NEEDS_PREFILL: Outcome
 OUTCOME_FAILED: Outcome
-OUTCOME_NO_HANDOFF: Outcome
 OUTCOME_INVALID: Outcome
 OUTCOME_PAUSED: Outcome
 

@@ -80,22 +80,17 @@ class Placer:
         jobs = [[(group, group.generating) for group in groups]]
         if not need.migration:
             jobs.insert(0 if need.max_new_tokens == 1 else 1, [(group, group.prefill) for group in groups])
+        anyone = False
         for pools in jobs:
             if able := [(group, pool) for group, pool in pools if _can_hold(pool, need, need.max_new_tokens)]:
                 return self._place_in(able, need, rooms)
-        # The workers that could hold all of it are away. A smaller one keeps the stream going meanwhile.
-        lengths = [
-            worker.max_length
-            for pools in jobs
-            for _, pool in pools
-            for worker in pool.ready
-            if _eligible(worker, need)
-        ]
-        if not lengths:
-            return Miss.NO_WORKER
-        if need.migration or max(lengths) - need.length < LEAST_ROOM:
-            return Miss.TOO_LONG
-        return self.place(replace(need, max_new_tokens=max(lengths) - need.length), groups, rooms=rooms)
+            # Few sequences grow as long as they may. One that outgrows its worker is placed again then.
+            lengths = [each.max_length for _, pool in pools for each in pool.ready if _eligible(each, need)]
+            room = max(lengths, default=0) - need.length
+            if room >= LEAST_ROOM and not need.migration:
+                return self.place(replace(need, max_new_tokens=room), groups, rooms=rooms)
+            anyone = anyone or bool(lengths)
+        return Miss.TOO_LONG if anyone else Miss.NO_WORKER
 
     def _place_in(self, pools: list[tuple[Group, Pool]], need: Need, rooms: bool) -> Choice | Miss:
         found = [

@@ -8,7 +8,6 @@ from kvbaton.outbox import Outbox
 from kvbaton.v1 import worker_pb2 as pb
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_PAUSED, WORKER_STATE_READY, WORKER_STATE_UPDATING
 
-from .batching.admission import Obstacle
 from .batching.replicas import choose_replica
 from .batching.tails import find_hit
 from .report import Report
@@ -103,12 +102,10 @@ class Caller:
 
     def _obstructed(self, task: Task) -> pb.Ending | None:
         planner = self._shop.engine.planner_of(task.sequence)
-        if not (planner.quarantined or task.sequence.receives) or not (
-            obstacle := planner.obstacle(task.sequence)
-        ):
+        if not (planner.quarantined and planner.blocked_by_quarantine(task.sequence)):
             return None
-        outcome = pb.OUTCOME_NO_HANDOFF if obstacle is Obstacle.LONG_NEIGHBOUR else pb.OUTCOME_REFUSED
-        return pb.Ending(outcome=outcome, detail=f"{self._shop.worker_id} {obstacle.value}")
+        detail = f"{self._shop.worker_id} has too many pages in quarantine"
+        return pb.Ending(outcome=pb.OUTCOME_REFUSED, detail=detail)
 
     def _too_cold(self, task: Task, start: pb.Start) -> pb.Ending | None:
         if not start.max_uncached_tokens:

@@ -46,11 +46,32 @@ async def test_a_higher_priority_is_served_first(rig):
     assert order == [9, 2, 1, 0, -1]
 
 
-async def test_a_request_that_may_fill_the_pool_holds_up_no_other(rig):
+async def test_a_request_that_may_fill_the_pool_holds_up_no_other_and_all_keep_the_split(rig):
     await rig.start("p1", "d1", pages=300, reserve_tokens=8, delay=0.005, door={"max_attempts": 1})
     long = await rig.read(rig.submit(10, 1190), 3)
-    await rig.read_all([rig.submit(6, 5) for _ in range(3)])
+    others = await rig.read_all([rig.submit(6, 1194) for _ in range(3)], 5)
     assert len(long.got + await long.next()) < 900
+    assert rig.workers["p1"].model.computed_tokens == 10 + 3 * 6
+    for stream in (long, *others):
+        stream.close()
+    await rig.assert_clean()
+
+
+async def test_requests_that_each_fill_the_pool_are_all_split_and_all_finish(rig):
+    await rig.start("p1", "d1", pages=30, reserve_tokens=4, door={"max_attempts": 1})
+    await rig.read_all([rig.submit(20, 100) for _ in range(12)])
+    assert rig.workers["d1"].report().load.pages_received == 12 * 5
+    await rig.assert_clean()
+
+
+async def test_a_page_in_quarantine_costs_no_request_its_split(rig):
+    await rig.start("p1", "d1", pages=30, reserve_tokens=4)
+    decode = rig.workers["d1"]
+    pages = decode.planner.cache.allocate(1)
+    decode.planner.quarantine(Sequence("", [], 0, 0), pages)
+    stream = await rig.read(rig.submit(20, 100), 5)
+    assert decode.report().load.pages_received == 5
+    await rig.read(stream)
 
 
 async def test_decode_gives_way_to_a_queue_of_prompts_on_its_card_and_then_goes_on(rig, monkeypatch):

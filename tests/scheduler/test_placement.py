@@ -187,3 +187,9 @@ def test_a_sequence_is_charged_what_its_layers_keep():
         worker.MergeFrom(Member(tail=tail))
         bench = Bench(worker)
         assert sum(bench.place(need([at] * 7000)) is not Miss.BUSY for at in range(20)) == fitting
+
+
+def test_a_request_that_may_outgrow_every_decode_worker_begins_on_one():
+    bench = Bench("p1", member("d1", pages_quarantined=1))
+    assert bench.place(need(new_tokens=15997), end=True) == ("p1", "d1")
+    assert bench.place(need([0] * 15980, 20)) == (None, "p1")

@@ -49,8 +49,6 @@ class Retries:
         self._stalled_since = None
         if ending.outcome == pb.OUTCOME_NEEDS_PREFILL:
             self.needs_prefill = True
-        elif ending.outcome == pb.OUTCOME_NO_HANDOFF:
-            self.no_handoff = True
         elif ending.cause == CAUSE_DISCONNECTED:  # try another KV store replica, and then do without
             self.no_handoff, self._lost_store = self.no_handoff or self._lost_store, True
         elif ending.outcome != pb.OUTCOME_REFUSED:

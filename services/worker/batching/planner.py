@@ -11,7 +11,7 @@ from ..cache.pages import PageAllocator
 from ..cache.prefix import PageCache
 from ..cache.snapshots import Snapshot
 from . import tails
-from .admission import Claims, Obstacle, choose_victim, find_obstacle, rank
+from .admission import Claims, choose_victim, rank, wanted_pages
 from .plan import Limits, Plan, fill, fill_with_guesses, may_chain, ready_ones, room_for_guesses
 from .sequence import Sequence, State
 from .speculation import Speculation
@@ -70,17 +70,14 @@ class Planner:
         sequence.tail_from = self.cache.footprint.first_block(sequence.computed)
         self._publish(sequence)
         self._move(sequence, State.WAITING)
-        self._claim(sequence)
 
     def lend(self, sequence: Sequence) -> None:
-        if not sequence.lent:
-            sequence.lent = True
-            self._claim(sequence)
+        sequence.lent = True
 
     def take_back(self, sequence: Sequence) -> None:
         """A lent sequence goes on here after all."""
         sequence.lent, sequence.pause_at = False, None
-        self._claim(sequence)
+        self._claims = None  # its reserve is no longer cut short by the pause
 
     def quarantine(self, sequence: Sequence, pages: list[int]) -> None:
         """Take pages from a sequence whose read is abandoned. They stay out of use until `lift`."""
@@ -93,8 +90,10 @@ class Planner:
         self.cache.allocator.give_back(pages)
         self.quarantined -= len(pages)
 
-    def obstacle(self, sequence: Sequence) -> Obstacle | None:
-        return find_obstacle(sequence, self.admitted, self.cache, self.quarantined)
+    def blocked_by_quarantine(self, sequence: Sequence) -> bool:
+        """Whether it cannot go on until a read ends, which may be never. One that runs needs no reserve."""
+        reserve = 0 if sequence.resident else self.limits.reserve_tokens
+        return wanted_pages(sequence, reserve, self.cache.footprint) > self.cache.total - self.quarantined
 
     def can_spare(self, sequence: Sequence, longest: int) -> bool:
         """Whether this sequence could hold its pages for any time, and still leave room for any other."""
@@ -282,19 +281,16 @@ class Planner:
         sequence.slot = self._slots.pop()
         self.admitted[sequence] = None
         self._move(sequence, State.TRANSFER if sequence.receives else State.WAITING)
-        self._claim(sequence)
-        return True
-
-    def _claim(self, sequence: Sequence) -> None:
         if self._claims:
             self._claims.add(sequence)
+        return True
 
     def _fits(self, sequence: Sequence, hit: tails.Hit) -> bool:
         """Kept claims still hold what has been given up since, so only fresh ones may refuse."""
-        if self._claims and self._claims.allow(sequence, hit, self.quarantined):
+        if self._claims and self._claims.allow(sequence, hit):
             return True
         self._claims = Claims(self.admitted, self.cache, self.limits.reserve_tokens)
-        return self._claims.allow(sequence, hit, self.quarantined)
+        return self._claims.allow(sequence, hit)
 
     def _admit_new(self) -> None:
         while self.prealloc and not self.retracted and self._admit(sequence := next(iter(self.prealloc))):

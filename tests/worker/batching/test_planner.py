@@ -1,5 +1,3 @@
-import pytest
-
 from kvbaton.worker.batching.planner import Limits, Planner
 from kvbaton.worker.batching.sequence import Sequence, State
 from kvbaton.worker.batching.step import PENDING
@@ -61,26 +59,17 @@ def test_admission_keeps_a_reserve_or_what_may_still_be_generated():
     assert [bench.add(4, 5).state for _ in range(6)] == [State.WAITING] * 5 + [State.PREALLOC]
 
 
-def test_a_transfer_is_not_admitted_if_a_running_request_could_then_not_finish():
+def test_a_transfer_is_admitted_beside_a_request_that_may_fill_the_pool():
     bench = Bench(10)
-    bench.add(4, 29)  # needs eight pages in the end
+    bench.add(4, 36)
     bench.step()
-    assert bench.add(8, 2, receives=True).state is State.TRANSFER
-    assert bench.add(4, 2, receives=True).state is State.PREALLOC
-    assert bench.planner.cache.available == 7
+    assert bench.add(8, 32, receives=True).state is State.TRANSFER
 
 
-@pytest.mark.parametrize("change", ["take_over", "take_back", "lend"])
-def test_admission_sees_a_change_of_hands_since_the_last_step(change):
-    bench = Bench(10)
-    if change == "take_over":
-        bench.planner.take_over(bench.add(4, 29, receives=True), [1] * 5)
-    elif change == "take_back":
-        bench.planner.take_back(bench.add(4, 29, lent=True, pause_at=5))
-    else:
-        bench.add(4, 29)
-        bench.planner.lend(bench.add(8, 2))
-    assert bench.add(4 if change == "lend" else 12, 2, receives=True).state is State.PREALLOC
+def test_admission_sees_the_reserve_of_a_sequence_that_was_taken_back_since_the_last_step():
+    bench = Bench(10, reserve=28)
+    bench.planner.take_back(bench.add(4, 29, lent=True, pause_at=5))
+    assert bench.add(12, 2, receives=True).state is State.PREALLOC
 
 
 def test_a_burst_of_arrivals_looks_at_each_sequence_a_fixed_number_of_times(monkeypatch):
@@ -129,12 +118,13 @@ def test_a_swapped_request_computes_nothing_twice_and_one_without_host_room_is_r
 def test_the_only_running_request_waits_for_pinned_pages_and_is_not_retracted():
     bench = Bench(6)
     incoming = bench.add(16, 2, receives=True)
-    alone = bench.add(4, 4)
-    alone.max_length = 20  # as if admission had misjudged
+    alone = bench.add(4, 16)
     bench.run_until(lambda: len(alone.tokens) == 9)
     assert bench.planner.plan() is None
+    newcomer = bench.add(20, 2, receives=True)
     bench.planner.remove(incoming)
-    bench.run_until(lambda: bench.planner.idle)
+    bench.run_until(lambda: alone.state is State.REMOVED)
+    assert newcomer.state is State.PREALLOC
     assert (len(alone.tokens), alone.retractions) == (20, 0)
 
 

@@ -66,7 +66,7 @@ class World:
             str(self.arrived),
             prompt[:],
             length,
-            rng.randint(length + 2, capacity),
+            rng.choice([rng.randint(length + 2, capacity), capacity]),  # as with no max_tokens
             Sampling(seed=self.arrived, stop_token_ids=STOP),
             priority=rng.randint(0, 2),
             salt=rng.choice("ab"),
@@ -112,6 +112,13 @@ class World:
         return self.model.tail_cells(table | {footprint.state_lane: tail}, kv, len(kv))
 
     def peers_act(self):
+        self.seen["transfer beside a pool filler"] += any(
+            self.footprint.pages(each.end - 1) + other.held > self.pages
+            for other in self.live
+            if other.state is State.TRANSFER
+            for each in self.live
+            if each.resident and not each.pinned
+        )
         for sequence in list(self.live):
             if sequence.state is State.TRANSFER and sequence not in self.reading():
                 pages = list(enumerate(sequence.pages))[sequence.shared :] + [
@@ -216,5 +223,6 @@ def test_every_request_ends_once_with_the_right_tokens_and_nothing_leaks(kind):
         seen[event] > 5
         for event in ("finished", "handed off", "late read", "swap in", "retractions", "turns")
     ), seen
+    assert seen["transfer beside a pool filler"] > 100 or kind == "sliding"
     assert (seen["restore"] > 5) == (kind != "full")
     assert (seen["guesses"] > 100) == (seen["chained"] > 20) == (kind != "recurrent")
