@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import cached_property
 
 import grpc
 import numpy as np
@@ -14,6 +15,7 @@ from kvbaton.v1.worker_pb2 import STATES_SUM, Scoring
 from . import checks, limits
 from .model import Model
 from .request import Options, Pooled, Request, brief, check_token_ids, invalid
+from .truncation import PairEncoder, TooSparse
 
 
 def embed_requests(
@@ -31,7 +33,7 @@ def embed_requests(
     if prompt_name and prompt_name not in pooling.prompts:
         known = ", ".join(sorted(pooling.prompts)) or "none"
         raise invalid("prompt_name", f"{brief(prompt_name)} is not one of this model's prompts: {known}")
-    lead = pooling.prompts.get(prompt_name or pooling.default_prompt or "", "")
+    lead = _lead(model, pooling, prompt_name)
     requests = []
     for name, item in inputs.items():
         if not item:
@@ -52,7 +54,7 @@ def rerank_requests(
         raise invalid("query", "must not be empty")
     if top_n is not None and top_n < 1:
         raise invalid("top_n", f"must be at least 1, not {brief(top_n)}")
-    query = pooling.prompts.get(pooling.default_prompt or "", "") + query
+    query = _lead(model, pooling, "") + query
     return [
         Request(Pooled(query, document, truncate), options, spellings={"prompt": f"documents[{index}]"})
         for index, document in enumerate(documents)
@@ -89,6 +91,10 @@ class PoolingEncoder:
         self._model = model
         self._thread = ThreadPoolExecutor(1, "tokenize-pooled")
 
+    @cached_property
+    def _pairs(self) -> PairEncoder:
+        return PairEncoder(self._model.vocabulary)
+
     async def encode(self, requests: Sequence[Request], limit: int) -> list[tuple[list[int], int]]:
         """For each request, its tokens and where its second text starts."""
         encoded: list[tuple[list[int], int]] = []
@@ -107,15 +113,16 @@ class PoolingEncoder:
             tokens = prompt.first
         else:
             texts = [text for text in (prompt.first, prompt.second) if text is not None]
-            if prompt.truncate:  # no more can fit, and the tokenizer would keep every piece of the rest
-                texts = [text[: 2 * limit * model.vocabulary.longest_token] for text in texts]
-            elif (size := sum(map(len, texts))) > limits.TEXT_CHARACTERS:
+            if not prompt.truncate and (size := sum(map(len, texts))) > limits.TEXT_CHARACTERS:
                 raise request.invalid(
                     "prompt", f"has {size} characters; the limit is {limits.TEXT_CHARACTERS}"
                 )
             if model.checkpoint.pooling.lower_case:
                 texts = [text.lower() for text in texts]
-            tokens, second = model.vocabulary.encode_pair(texts, limit if prompt.truncate else None)
+            try:
+                tokens, second = self._pairs.encode(texts, limit if prompt.truncate else None)
+            except TooSparse as error:
+                raise request.invalid("prompt", str(error)) from None
         if not 0 < len(tokens) <= limit:
             hint = "; truncate would cut it" if tokens and isinstance(prompt.first, str) else ""
             beside = " with the query" if prompt.second is not None else ""
@@ -137,6 +144,12 @@ def _pooling(model: Model, *, scores: bool) -> Pooling:
     else:
         problem = "gives no embeddings, unless the server has --pooling"
     raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, f"model {model.name!r} {problem}", field="model")
+
+
+def _lead(model: Model, pooling: Pooling, prompt_name: str) -> str:
+    """The checkpoint's own prompt. Unlike the text after it, it may have special tokens."""
+    lead = pooling.prompts.get(prompt_name or pooling.default_prompt or "", "")
+    return model.vocabulary.plain.trust(lead) if model.vocabulary.spells else lead
 
 
 def _check_dimensions(model: Model, pooling: Pooling, dimensions: int | None) -> None:

@@ -89,18 +89,21 @@ class Encoder:
 
     def _encode_all(self, requests: Sequence[Request]) -> list[list[int]]:
         prompts: dict[int, list[int]] = {}
-        texts: dict[bool, dict[int, str]] = {}  # by whether the tokenizer adds its special tokens
+        # By whether they are chats, and whether the tokenizer adds its special tokens.
+        texts: dict[tuple[bool, bool], dict[int, str]] = {}
         for index, request in enumerate(requests):
             prompt, special = request.prompt, request.options.add_special_tokens
             if isinstance(prompt, list):
                 prompts[index] = prompt
             elif isinstance(prompt, Chat):  # the template writes BOS itself
                 text = self._template.render(prompt, request)
-                texts.setdefault(special is True, {})[index] = prompt.expand(text) if prompt.expand else text
+                text = prompt.expand(text) if prompt.expand else text
+                texts.setdefault((True, special is True), {})[index] = text
             else:
                 assert isinstance(prompt, str)
-                texts.setdefault(special is not False, {})[index] = prompt
-        for special, group in texts.items():
-            encoded = self._vocabulary.encode(list(group.values()), add_special_tokens=special)
+                texts.setdefault((False, special is not False), {})[index] = prompt
+        for (chats, special), group in texts.items():
+            encode = self._vocabulary.encode_chats if chats else self._vocabulary.encode
+            encoded = encode(list(group.values()), add_special_tokens=special)
             prompts.update(zip(group, encoded, strict=True))
         return [prompts[index] for index in range(len(requests))]

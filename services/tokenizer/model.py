@@ -33,11 +33,14 @@ def load_model(settings: TokenizerSettings, checkpoint: Checkpoint) -> Model:
         raise StartupError("--chat-template needs a tokenizer, so it cannot go with --skip-tokenizer")
     trust = settings.trust_remote_code
     tokenizer = None if settings.skip_tokenizer else load_tokenizer(checkpoint, trust_remote_code=trust)
-    vocabulary = (
-        Vocabulary(tokenizer.backend_tokenizer) if tokenizer else NoVocabulary(_count(config, "vocab_size"))
-    )
     if tokenizer and checkpoint.vision and (processors := checkpoint.folder / "chat_template.json").is_file():
         template = template or str(processors)
+    chat_template = ChatTemplate(tokenizer, template, parts=checkpoint.vision is not None)
+    vocabulary = (
+        Vocabulary(tokenizer.backend_tokenizer, chat_template.source or "", tokenizer.truncation_side)
+        if tokenizer
+        else NoVocabulary(_count(config, "vocab_size"))
+    )
     generation = read_optional(checkpoint.folder / "generation_config.json")
     vocab_size = _count(config, "vocab_size", vocabulary.size)
     # Checkpoints often name the end of a turn in only one of the three.
@@ -49,7 +52,7 @@ def load_model(settings: TokenizerSettings, checkpoint: Checkpoint) -> Model:
         vocab_size=vocab_size,
         hidden_size=_count(config, "hidden_size"),
         vocabulary=vocabulary,
-        template=ChatTemplate(tokenizer, template, parts=checkpoint.vision is not None),
+        template=chat_template,
         end_token_ids=frozenset(end for end in ends if isinstance(end, int) and 0 <= end < vocab_size),
         defaults=sampling_defaults(generation),
         checkpoint=checkpoint,

@@ -3,6 +3,7 @@
 import inspect
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +11,12 @@ import jinja2
 
 from kvbaton.errors import StartupError
 
+from .escaping import Escaper, unescape
 from .request import Chat, Request, brief
+from .special_tokens import SpecialTokens
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
+_WORD = re.compile(r"[\w-]+")
 
 
 class ChatTemplate:
@@ -30,8 +34,11 @@ class ChatTemplate:
         if override is not None:
             self.source = _read(override)
             self._check_syntax()
+        source = self.source or ""
+        self._escaper = Escaper(SpecialTokens(tokenizer.backend_tokenizer, source), source)
 
     def render(self, chat: Chat, request: Request) -> str:
+        """The chat as `Vocabulary.encode_chats` takes it: special tokens that the request spells are escaped."""
         options = request.options
         if not self.source:
             raise request.invalid(
@@ -45,19 +52,20 @@ class ChatTemplate:
             self._shape(message) | {"role": self._role(message["role"], f"messages[{index}].role", request)}
             for index, message in enumerate(chat.shown())
         ]
+        escaper = self._escaper
         try:
             return self._tokenizer.apply_chat_template(
-                messages,
+                [escaper.message(message) for message in messages],
                 chat_template=self.source,
-                tools=options.tools or None,
+                tools=escaper.value(options.tools) or None,
                 tokenize=False,
                 add_generation_prompt=options.add_generation_prompt is not False
                 and not options.continue_final_message,
                 continue_final_message=options.continue_final_message,
-                **options.chat_template_kwargs,
+                **{name: escaper.value(value) for name, value in options.chat_template_kwargs.items()},
             )
         except Exception as error:  # a template is a program, and raises what it likes
-            reason = str(error).partition("\n")[0][:200]
+            reason = unescape(str(error)).partition("\n")[0][:200]
             raise request.invalid("prompt", f"were refused by the chat template: {reason!r}") from None
 
     def _shape(self, message: dict[str, Any]) -> dict[str, Any]:
@@ -70,7 +78,7 @@ class ChatTemplate:
         return message
 
     def _role(self, role: str, name: str, request: Request) -> str:
-        if role and any(quote + role + quote in (self.source or "") for quote in "'\""):
+        if _WORD.fullmatch(role) and any(quote + role + quote in (self.source or "") for quote in "'\""):
             return role
         if role not in _ROLES:  # many templates would drop the message without a word
             raise request.invalid(name, f"must be one of {', '.join(_ROLES)}, not {brief(role)}")

@@ -4,6 +4,9 @@ import re
 
 from tokenizers import Tokenizer
 
+from .escaping import MARK, unescape
+from .special_tokens import PlainTokenizer, SpecialTokens
+
 # Byte-level tokenizers spell a byte as itself if it is visible in Latin-1, and number the rest from U+0100.
 _VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
 _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
@@ -15,7 +18,9 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")  # how sentencepiece spells one
 class Vocabulary:
     spells = True
 
-    def __init__(self, tokenizer: Tokenizer) -> None:
+    def __init__(
+        self, tokenizer: Tokenizer, template_source: str = "", truncation_side: str = "right"
+    ) -> None:
         # Some checkpoints were saved with these on, which would cut or pad prompts.
         tokenizer.no_truncation()
         tokenizer.no_padding()
@@ -29,24 +34,45 @@ class Vocabulary:
         self._lead = self.encode(["a"], add_special_tokens=False)[0]
         self._lead_length = len(self.decode(self._lead, skip_special_tokens=False))
         self._bytes: dict[int, bytes] = {}
-        self._cutter: Tokenizer | None = None
+        self._special = SpecialTokens(tokenizer, template_source)
+        self._reserved_ids = frozenset(self._special.ids.values())
+        self.plain = PlainTokenizer(tokenizer, self._special)
+        self.truncation_side = truncation_side
 
     def as_json(self) -> str:
         return self._tokenizer.to_str()
-
-    def encode_pair(self, texts: list[str], limit: int | None) -> tuple[list[int], int]:
-        """The tokens of one text or two, cut to `limit`, and where the second starts. For one thread only."""
-        tokenizer = self._tokenizer
-        if limit:
-            tokenizer = self._cutter = self._cutter or Tokenizer.from_str(self.as_json())
-            tokenizer.enable_truncation(limit)
-        (encoding,) = tokenizer.encode_batch_fast([texts[0] if len(texts) == 1 else tuple(texts)])
-        return encoding.ids, encoding.type_ids.index(1) if 1 in encoding.type_ids else 0
 
     def encode(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:
         """Releases the interpreter while it works."""
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         return [encoding.ids for encoding in encodings]
+
+    def encode_chats(self, chats: list[str], *, add_special_tokens: bool) -> list[list[int]]:
+        """Rendered chats. Their only special tokens are those that the template wrote."""
+        added = self._tokenizer.num_special_tokens_to_add(False) if add_special_tokens else 0
+        written = [self._special.count(chat) for chat in chats]
+        usual = {
+            index: unescape(chat)
+            for index, chat in enumerate(chats)
+            if MARK not in chat or self._special.count(unescape(chat)) == written[index]
+        }
+        encoded = self.encode(list(usual.values()), add_special_tokens=add_special_tokens)
+        # A normaliser can make a spelling of other characters, which shows only in the tokens.
+        prompts = {
+            index: tokens
+            for index, tokens in zip(usual, encoded, strict=True)
+            if self._tokenizer.normalizer is None
+            or sum(map(self._reserved_ids.__contains__, tokens)) <= written[index] + added
+        }
+        return [
+            prompts[index] if index in prompts else self._encode_escaped(chat, add_special_tokens)
+            for index, chat in enumerate(chats)
+        ]
+
+    def _encode_escaped(self, chat: str, add_special_tokens: bool) -> list[int]:
+        text = unescape(self.plain.trust(chat))
+        (encoding,) = self.plain.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
+        return self.plain.ids(encoding)
 
     def decode(self, token_ids: list[int], *, skip_special_tokens: bool) -> str:
         # Unlike `decode`, the batch call releases the interpreter.

@@ -26,6 +26,11 @@ async def test_minilm_equals_sentence_transformers_with_no_decode_worker(real):
     cut = await real.client.embed([LONG] * 3, truncate=True)
     np.testing.assert_allclose([each.values for each in cut.embeddings], oracle.encode([LONG] * 3), atol=1e-5)
     assert cut.prompt_tokens == 3 * 256
+    sparse = " " * 20_000 + TEXTS[0]
+    (vector,) = (await real.client.embed(sparse, truncate=True)).embeddings
+    np.testing.assert_allclose(vector.values, oracle.encode(TEXTS[0]), atol=1e-5)
+    (vector,) = (await real.client.embed("a [SEP] b")).embeddings
+    np.testing.assert_allclose(vector.values, oracle.encode("a [ SEP ] b"), atol=1e-5)
     for call, field, words in [
         (real.client.embed(["a", LONG]), "inputs[1]", "from 1 to 256; truncate"),
         (real.client.embed([""]), "inputs[0]", "empty"),

@@ -225,8 +225,8 @@ async def test_places_and_images_must_agree(small):
     images, request, token = small(), asking(), vlm().vision.image_token
     pictures = await prepare(images, saved(noise()))
     for rendered, given, words in (
-        ("<image>", [], "as text"),
-        ("<image>" * 2, pictures, "as text"),
+        ("<image>", [], "for 1"),
+        ("<image>" * 2, pictures, "for 2"),
         ("", pictures, "for 0"),
     ):
         with pytest.raises(RequestError, match=words):

@@ -82,11 +82,7 @@ class Images:
         if self._vision is None:
             return rendered
         first, *others = rendered.split(IMAGE)
-        if len(others) > len(pictures):
-            raise request.invalid(
-                "prompt", f"must not contain {IMAGE} as text: it marks the place of an image"
-            )
-        if len(others) < len(pictures):
+        if len(others) != len(pictures):
             problem = f"have {len(pictures)} images, and the chat template made places for {len(others)}"
             raise request.invalid("prompt", problem)
         return first + "".join(picture.text + after for picture, after in zip(pictures, others, strict=True))

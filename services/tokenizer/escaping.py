@@ -1,0 +1,105 @@
+"""Keeps what a request supplies from spelling a special token in a rendered chat.
+
+A mark goes into each such spelling before the template sees it. Whatever spelling is whole afterwards is the
+template's own. The mark is made of digits, which `tojson`, `trim` and `upper` leave alone.
+"""
+
+import re
+import secrets
+from contextlib import suppress
+from typing import Any
+
+import jinja2
+
+from .special_tokens import SpecialTokens, any_of
+
+MARK = str(10**19 + secrets.randbelow(9 * 10**19))
+_THOUGHT_TAGS = ("<think>", "</think>")
+# Templates look these up or compare with them.
+_STRUCTURE = frozenset({"type", "text", "image", "function", "id", "name", "description", "arguments"})
+
+
+def unescape(text: str) -> str:
+    return text.replace(MARK, "")
+
+
+class Escaper:
+    def __init__(self, special: SpecialTokens, template_source: str) -> None:
+        self._spelling = special.pattern
+        self._longest = max(map(len, special.ids), default=1)
+        self._starts = {spelling[:end] for spelling in special.ids for end in range(1, len(spelling))}
+        self._opener = re.compile(any_of(spelling[0] for spelling in special.ids))
+        written, split_at, replaced = _literals(template_source)
+        # A template that writes `'<' ~ key ~ '>'` begins a spelling, and the request could go on with it.
+        self._begun = {start for text in written for start in self._starts_that_end(text.rstrip())}
+        thoughts = split_at | set(_THOUGHT_TAGS if "think>" in template_source else ())
+        self._thought_tag = re.compile(f"({any_of(thoughts & special.ids.keys())})")
+        cuts = any_of((split_at | replaced) - special.ids.keys())
+        self._cut = re.compile(cuts) if (split_at | replaced) - special.ids.keys() else None
+        self._cut_or_opener = re.compile(f"({cuts})|{self._opener.pattern}")
+
+    def message(self, message: dict[str, Any]) -> dict[str, Any]:
+        """An assistant's content keeps the tags of its reasoning, by which templates find that and drop it."""
+        text = self._answer if message["role"] == "assistant" else self._text
+        content = message["content"]
+        if isinstance(content, str):
+            content = text(content)
+        else:
+            content = [part | {"text": text(part["text"])} if "text" in part else part for part in content]
+        return {
+            key: content if key == "content" else value if key == "role" else self.value(value)
+            for key, value in message.items()
+        }
+
+    def value(self, value: Any) -> Any:
+        """Any JSON value, with its keys."""
+        if isinstance(value, str):
+            return value if value in _STRUCTURE else self._text(value)
+        if isinstance(value, dict):
+            return {self.value(key): self.value(item) for key, item in value.items()}
+        return [self.value(item) for item in value] if isinstance(value, list) else value
+
+    def _answer(self, text: str) -> str:
+        pieces = self._thought_tag.split(text)
+        pieces[::2] = map(self._text, pieces[::2])
+        return "".join(pieces)
+
+    def _text(self, text: str) -> str:
+        if self._begun:
+            body = text.lstrip()
+            head = body[: self._longest].rstrip()
+            if head and any(
+                start + head in self._starts or self._spelling.match(start + head) for start in self._begun
+            ):
+                text = text[: len(text) - len(body)] + MARK + body
+        if not self._opener.search(text):
+            return text
+        found = 1
+        while found:  # spellings may overlap
+            text, found = self._spelling.subn(lambda match: match[0][0] + MARK + match[0][1:], text)
+        if self._cut and self._cut.search(text):  # the template may join what lies on both sides of it
+            text = self._cut_or_opener.sub(lambda match: match[1] or match[0] + MARK, text)
+        body = text.rstrip()
+        return body + MARK + text[len(body) :] if self._starts_that_end(body) else text
+
+    def _starts_that_end(self, text: str) -> list[str]:
+        tail = text[-self._longest :]
+        return [start for at in self._opener.finditer(tail) if (start := tail[at.start() :]) in self._starts]
+
+
+def _literals(source: str) -> tuple[set[str], set[str], set[str]]:
+    """A template's fixed texts: all of them, those at which it splits a string, and those that it replaces."""
+    tokens = []
+    with suppress(jinja2.TemplateSyntaxError):  # rendering reports it
+        tokens = list(jinja2.Environment().lexer.tokenize(source))
+
+    def arguments(*functions: str) -> set[str]:
+        calls = zip(tokens, tokens[2:], strict=False)
+        return {
+            first.value
+            for name, first in calls
+            if name.type == "name" and name.value in functions and first.type == "string" and first.value
+        }
+
+    written = {token.value for token in tokens if token.type in ("string", "data")}
+    return written, arguments("split", "rsplit", "partition", "rpartition"), arguments("replace")
