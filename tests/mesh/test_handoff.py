@@ -11,6 +11,7 @@ from kvbaton.v1 import worker_pb2
 from kvbaton.v1.kvstore_pb2 import CAUSE_TRANSFER, Fail, RoomUpdate
 from kvbaton.v1.worker_pb2_grpc import WorkerStub
 from kvbaton.worker.batching.sequence import State
+from kvbaton.worker.handoff import transport
 from kvbaton.worker.handoff.rooms import Party
 from kvbaton.worker.handoff.transport import GrpcLink
 from tests.mesh.rig import TOKEN, eventually
@@ -280,3 +281,32 @@ async def test_a_worker_reports_the_path_of_a_peer_that_is_still_there(rig, monk
     assert decode.report().transport == "other"
     peers.drop(peer, link)
     await eventually(lambda: decode.report().transport == "grpc")
+
+
+@pytest.mark.parametrize("fault", ["withdrawn", "broken"])
+async def test_a_failed_read_harms_no_other_read_from_the_same_peer(rig, monkeypatch, fault):
+    await rig.start("p1", "d1", chunk=256)
+    decode, peer = rig.workers["d1"], rig.workers["p1"].report().peer
+    first = await decode.worker.peers.link(peer)
+    read, failed, go_on = GrpcLink.read, [], asyncio.Event()
+
+    async def faulty(link, room, theirs, *rest):
+        if len(theirs) == 25:
+            await go_on.wait()
+        elif len(theirs) == 2 and not failed:
+            failed.append(room)
+            if fault == "broken":
+                raise transport.TransportError("it broke")
+            room += 1  # which has no lease, like one whose owner has let go
+        await read(link, room, theirs, *rest)
+
+    monkeypatch.setattr(GrpcLink, "read", faulty)
+    bystander = rig.submit(100, dispatcher=await rig.add_tokenizer(max_attempts=1))
+    await rig.read(bystander, 1)
+    await rig.read(rig.submit(8))
+    assert failed
+    go_on.set()
+    await rig.read(bystander)
+    assert (await decode.worker.peers.link(peer) is first) == (fault == "withdrawn")
+    await eventually(lambda: rig.workers["p1"].worker.peers._guests == 1)
+    await rig.assert_clean()

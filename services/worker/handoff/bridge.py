@@ -11,6 +11,7 @@ class Bridge:
     def __init__(self, reading: Plan, lending: Plan) -> None:
         self.links: dict[tuple[int, int], Link] = {}  # by (their rank, our rank)
         self.reading, self.lending = reading, lending
+        self.reads: set[asyncio.Future[None]] = set()  # that have not ended
 
     def pairs(self, their_ranks: int, our_ranks: int) -> list[tuple[int, int]]:
         """The links that it needs: any of our replicas may read from any of theirs."""
@@ -24,8 +25,13 @@ class Bridge:
         paths = {link.path for link in self.links.values()}
         return "tcp" if "tcp" in paths else max(paths)
 
-    async def read(self, room: int, copies: list[Copy]) -> None:
+    def read(self, room: int, copies: list[Copy]) -> "asyncio.Future[None]":
         """As `Link.read`: it ends only once every rank's reads have, and fails if any has."""
+        self.reads.add(read := asyncio.ensure_future(self._read(room, copies)))
+        read.add_done_callback(self.reads.discard)
+        return read
+
+    async def _read(self, room: int, copies: list[Copy]) -> None:
         reads = [self.links[copy[:2]].read(room, *copy[2:]) for copy in copies]
         if len(reads) == 1:
             return await reads[0]

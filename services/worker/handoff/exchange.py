@@ -7,7 +7,7 @@ reads and checks each post, and goes on; its tokens count once the owner confirm
 import asyncio
 import time
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
@@ -21,7 +21,7 @@ from ..engine import Engine
 from .peers import Peers
 from .rooms import HandoffFailed, Party
 from .shards import FULL, STATE, WINDOW, Plan, our_spans, their_spans
-from .transport import TransportError
+from .transport import ReadRefused, TransportError
 
 POST_BYTES = 1 << 30  # so that even over tcp, receipts come often enough to count as progress
 # A stream is paused while its last pages move. With more at once, they would queue behind the others' bulk.
@@ -198,7 +198,8 @@ class Exchange:
             copies = link.reading.copies(kind, self._bundles[kind], list(post.pages), ours, replicas)
             await self._land(party, sequence, ours, link.read(party.room, copies))
         except TransportError as error:
-            self._peers.drop(peer, slot)
+            if not isinstance(error, ReadRefused):
+                self._peers.drop(peer, slot)
             raise HandoffFailed(pb.CAUSE_TRANSFER, f"cannot read the pages of {peer.id}: {error}") from None
         party.busy = lambda: False
         party.transport = link.path
@@ -214,9 +215,11 @@ class Exchange:
                 raise HandoffFailed(pb.CAUSE_CHECKSUM, f"{damaged} pages from {peer.id} arrived damaged")
         self.pages_received += len(ours)
 
-    async def _land(self, party: Party, sequence: Sequence, pages: list[int], read: Awaitable[None]) -> None:
+    async def _land(
+        self, party: Party, sequence: Sequence, pages: list[int], reading: "asyncio.Future[None]"
+    ) -> None:
         """A read cannot be cancelled. If it is given up, its pages stay in quarantine until it ends."""
-        planner, reading = self._engine.planner_of(sequence), asyncio.ensure_future(read)
+        planner = self._engine.planner_of(sequence)
 
         def lift(_: object) -> None:
             planner.lift(pages)

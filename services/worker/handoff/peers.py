@@ -67,7 +67,7 @@ class Peers:
         return self._links[peer.incarnation]
 
     def drop(self, peer: Peer, link: "asyncio.Future[Bridge]") -> None:
-        """Give up a link that failed; the next use makes a new one."""
+        """Give up a link that failed: the next use makes a new one. Reads that are on it may still finish."""
         if self._links.get(peer.incarnation) is link:
             del self._links[peer.incarnation]
             self._dropped.set()
@@ -125,6 +125,10 @@ class Peers:
             farewell.add_done_callback(lambda _: self.drop(peer, slot))
             with metrics.LINKS.labels(link.path).track_inprogress():
                 await self._dropped.until(lambda: self._links.get(peer.incarnation) is not slot)
+                farewell.add_done_callback(lambda _: self._dropped.set())
+                for read in link.reads:
+                    read.add_done_callback(lambda _: self._dropped.set())
+                await self._dropped.until(lambda: not link.reads or farewell.done() or self.withdrawn)
             del self._paths[link]
             self.path = next(reversed(self._paths.values()), self.path)
             link.close()

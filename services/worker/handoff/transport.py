@@ -30,6 +30,10 @@ class TransportError(Exception):
     """A read did not work. No byte of it can land any more."""
 
 
+class ReadRefused(TransportError):
+    """The peer would not serve these pages, which says nothing about the link."""
+
+
 class Link(Protocol):
     """A way to read the pool of one of a peer's ranks into that of one of ours."""
 
@@ -81,7 +85,8 @@ class GrpcLink:
                 await asyncio.to_thread(self._pool.write, ours[done : done + count], data, our_spans(cuts))
                 done += count
         except grpc.aio.AioRpcError as error:
-            raise TransportError(error.details()) from None
+            refused = error.code() is grpc.StatusCode.FAILED_PRECONDITION
+            raise (ReadRefused if refused else TransportError)(error.details()) from None
         except (grpc.aio.UsageError, asyncio.CancelledError):  # how gRPC reports a closed channel
             raise TransportError("the connection to the peer is closed") from None
         if done < len(ours):
