@@ -124,6 +124,9 @@ class Steward:
             after = before.union(tags) if release else before.difference(tags)
             if release and not before and not await wait_for(lambda: self._callers.idle, SETTLE_SECONDS):
                 raise RequestError(grpc.StatusCode.FAILED_PRECONDITION, "requests are running")
+            if "kv_cache" in after - before and not await wait_for(self._no_quarantine, SETTLE_SECONDS):
+                problem = "pages are in quarantine, because a read from a peer has not ended"
+                raise RequestError(grpc.StatusCode.FAILED_PRECONDITION, problem)
             if after == before:
                 return
             self._released = before | after
@@ -137,6 +140,9 @@ class Steward:
             self._released = after
             self._publish()
         log.info("released: %s", ", ".join(sorted(after)) or "nothing")
+
+    def _no_quarantine(self) -> bool:
+        return not any(each.quarantined for each in self._callers.planners)
 
     @property
     def _update(self) -> str:

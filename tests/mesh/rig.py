@@ -199,7 +199,7 @@ class Rig:
     async def assert_clean(self):
         for parts in self.workers.values():
             for planner in parts.worker.shop.engine.planners:
-                await eventually(lambda planner=planner: planner.idle)
+                await eventually(lambda planner=planner: planner.idle and not planner.quarantined)
                 assert planner.leaks() == {}
             await eventually(lambda parts=parts: not parts.worker.shop.exchange.leases)
         await eventually(lambda: not any(dispatcher._flights for dispatcher in self.dispatchers))

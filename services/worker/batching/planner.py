@@ -100,7 +100,7 @@ class Planner:
         footprint, total = self.cache.footprint, self.cache.total
         other = footprint.pages(longest) + footprint.least_tail(longest)  # with a snapshot to start from
         both = footprint.pages(sequence.end) + other + footprint.headroom(total)
-        return self.idle and self.limits.max_running > 1 and both <= total
+        return self.idle and self.limits.max_running > 1 and both <= total - self.quarantined
 
     def pause(self, sequence: Sequence) -> None:
         """Stop a resident sequence as soon as only its last token lacks KV."""
@@ -235,7 +235,8 @@ class Planner:
 
     @property
     def idle(self) -> bool:
-        return not (self.prealloc or self.admitted or self.retracted or self.in_flight or self.quarantined)
+        """Pages may still be in quarantine."""
+        return not (self.prealloc or self.admitted or self.retracted or self.in_flight)
 
     @property
     def has_prompts(self) -> bool:
@@ -248,7 +249,7 @@ class Planner:
     def leaks(self) -> dict[str, int]:
         """What an idle planner has lost track of."""
         missing = {
-            "pages": self.cache.total - self.cache.available,
+            "pages": self.cache.total - self.cache.available - self.quarantined,
             "slots": self.limits.max_running - len(self._slots),
             "host pages": self.host.total - self.host.free,
         }

@@ -212,12 +212,12 @@ def test_every_request_ends_once_with_the_right_tokens_and_nothing_leaks(kind):
             world.disturb()
             world.turn()
         for _ in range(20_000):
-            if world.planner.idle:
+            if world.planner.idle and not world.reads:
                 break
             world.turn()
         assert world.planner.idle, f"seed {seed} is deadlocked"
         assert world.endings == Counter(map(str, range(world.arrived)))
-        assert world.planner.leaks() == {}
+        assert (world.planner.leaks(), world.planner.quarantined) == ({}, 0)
         seen += world.seen + Counter(retractions=world.planner.retractions)
     assert all(
         seen[event] > 5
