@@ -1,7 +1,10 @@
 """Reads a LoRA adapter as PEFT saves it."""
 
+import logging
 import math
 import re
+from collections.abc import Iterable
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -14,17 +17,21 @@ from kvbaton.json_files import read_json
 
 from .config import Adaptable
 
+log = logging.getLogger(__name__)
 _NAME = re.compile(
     r"base_model\.model\.(?P<module>(model\.(text_model\.)?)?layers\.(?P<layer>\d+)\.(?P<projection>\w+\.\w+))"
     r"\.lora_(?P<side>[AB])\.weight"
 )
-_FOLLOWED = {"peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora"}
-# These concern training, or only say which tensors the file holds.
+_FOLLOWED = {
+    *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora"),
+    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
+}
+_USUAL_TARGETS = ["q_proj", "v_proj"]  # PEFT's, for every family that takes adapters
+# These concern training or saving.
 _HARMLESS = {
     *("auto_mapping", "base_model_name_or_path", "revision", "task_type", "peft_version", "inference_mode"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern", "ensure_weight_tying"),
     *("lora_dropout", "fan_in_fan_out", "megatron_core", "qalora_group_size", "runtime_config"),
-    *("eva_config", "corda_config", "lora_ga_config", "unsloth_fixed"),
+    *("eva_config", "corda_config", "lora_ga_config", "unsloth_fixed", "ensure_weight_tying"),
 }
 # Other ways to initialise change the base weights too.
 _PLAIN_VALUES: dict[str, list[Any]] = {
@@ -59,6 +66,17 @@ def read_adapter(
         )
     if not modules:
         raise AdapterError("it has no tensors")
+    if ignored := [key for key in modules if not _is_target(options, *key[:2])]:
+        if len(ignored) == len(modules):
+            raise AdapterError("its config targets none of the modules that its file holds")
+        log.warning(
+            "as PEFT does, leaving out %d modules of %s that its config does not target, such as %s",
+            *(len(ignored), folder, ignored[0][0]),
+        )
+        for key in ignored:
+            del modules[key]
+    if options.get("init_lora_weights") is False:
+        _check_complete(options, {module for module, _, _ in modules}, model.layers, sizes)
     found = {}
     for (module, layer, projection), sides in modules.items():
         rank, scale = _rank_and_scale(options, module)
@@ -100,6 +118,45 @@ def _read_tensors(folder: Path) -> dict[str, Tensor]:
             return {name: file.get_tensor(name) for name in list(file.keys())}
     except (SafetensorError, OSError) as error:
         raise AdapterError(f"cannot read {path}: {error}") from None
+
+
+def _is_target(options: dict[str, Any], module: str, layer: int) -> bool:
+    """Whether PEFT would adapt this module. It takes no notice of tensors for any other."""
+    targets = options.get("target_modules")
+    targets = _USUAL_TARGETS if targets is None else targets
+    layers, containers = options.get("layers_to_transform"), options.get("layers_pattern")
+    try:
+        if _names(options.get("exclude_modules") or [], module):
+            return False
+        if isinstance(targets, str):
+            return targets.lower() == "all-linear" or _names(targets, module)
+        if module in targets or layers in (None, []):
+            return _names(targets, module)
+        containers = [containers] if containers and isinstance(containers, str) else containers or ["layers"]
+        return (
+            _names(targets, module)
+            and layer in ([layers] if isinstance(layers, int) else layers)
+            and any(re.search(rf"(^|\.){each}\.{layer}\.", module) for each in containers)
+        )
+    except (re.error, TypeError) as error:
+        raise AdapterError(f"its choice of target modules is not valid: {error}") from None
+
+
+def _names(choice: str | list[str], module: str) -> bool:
+    """A string is a pattern for the whole name, and a list has ends of names."""
+    if isinstance(choice, str):
+        return bool(re.fullmatch(choice, module))
+    return any(f".{module}".endswith(f".{each}") for each in choice)
+
+
+def _check_complete(options: dict[str, Any], held: set[str], layers: int, projections: Iterable[str]) -> None:
+    """A target without tensors usually changes nothing. With this option, PEFT gives it random values."""
+    root = min(held).partition("layers.")[0]
+    for layer, projection in product(range(layers), projections):
+        if (module := f"{root}layers.{layer}.{projection}") not in held and _is_target(
+            options, module, layer
+        ):
+            raise AdapterError(f"it lacks {module}, which its config targets with init_lora_weights false")
 
 
 def _rank_and_scale(options: dict[str, Any], module: str) -> tuple[int, float]:

@@ -3,7 +3,9 @@ import shutil
 
 import pytest
 import torch
+from peft import PeftModel
 from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
 
 from kvbaton.errors import RequestError
 from kvbaton.worker.batching.step import Extras
@@ -92,6 +94,14 @@ def test_a_place_is_refilled_while_the_weights_are_released(runner, root, expect
         ({"init_lora_weights": "pissa"}, {}, "pissa"),
         ({"peft_type": "IA3"}, {}, "IA3"),
         ({"r": 21}, {}, "--max-adapter-rank 20"),
+        ({"target_modules": ["c_attn"]}, {}, "targets none"),
+        ({"target_modules": "("}, {}, "target modules is not valid"),
+        ({"exclude_modules": 3}, {}, "target modules is not valid"),
+        (
+            {"init_lora_weights": False},
+            {f"{Q_PROJ}.lora_{side}.weight": None for side in "AB"},
+            "lacks .*q_proj, which its config targets",
+        ),
         ({"r": "4"}, {}, "r of '4'"),
         ({"rank_pattern": {"(": 2}}, {}, "rank_pattern"),
         ({}, {"base_model.model.lm_head.lora_A.weight": torch.ones(4, 64)}, "lm_head"),
@@ -113,6 +123,35 @@ def test_an_adapter_that_cannot_be_served_is_refused_by_name(
     )
     with pytest.raises(RequestError, match=named):
         open_runner(root / "model", max_adapters=1, max_adapter_rank=20).controls.load_adapter(1, tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("source", "options"),
+    [
+        ("all", {"target_modules": ["q_proj", "mlp.down_proj", "proj"]}),
+        ("all", {"target_modules": r".*\.1\.self_attn\.[kv]_proj|up_proj"}),
+        ("all", {"target_modules": None}),
+        ("all", {"target_modules": "all-linear", "exclude_modules": ["o_proj", "0.mlp.up_proj"]}),
+        ("all", {"exclude_modules": ".*mlp.*"}),
+        ("all", {"layers_to_transform": 0}),
+        ("all", {"layers_to_transform": []}),
+        ("all", {"layers_to_transform": [1], "layers_pattern": ["h", "layers"]}),
+        ("all", {"layers_to_transform": [1], "target_modules": ["model.layers.0.mlp.up_proj", "v_proj"]}),
+        ("some", {"target_modules": "all-linear", "layers_to_transform": None}),
+    ],
+)
+@pytest.mark.filterwarnings("ignore:Found missing adapter keys", "ignore:Found unexpected adapter keys")
+def test_a_config_that_names_other_modules_than_the_file_holds_gives_what_peft_gives(
+    root, expected, tmp_path, source, options
+):
+    path = shutil.copytree(root / source, tmp_path / "adapter") / "adapter_config.json"
+    path.write_text(json.dumps(json.loads(path.read_text()) | options))
+    runner, tokens = open_runner(root / "model", max_adapters=1, max_adapter_rank=20), SEQUENCES[0][:12]
+    runner.controls.load_adapter(1, path.parent)
+    ((_, _, logits),) = logits_on_a_schedule(runner, [tokens], [{0: 12}], [Extras(1)])
+    oracle = PeftModel.from_pretrained(AutoModelForCausalLM.from_pretrained(root / "model"), path.parent)
+    with torch.no_grad():
+        torch.testing.assert_close(logits, oracle(torch.tensor([tokens])).logits[0, -1], atol=2e-4, rtol=1e-4)
 
 
 def test_a_refusal_leaves_the_place_as_it_was(runner, root, expected, tmp_path):
