@@ -8,16 +8,16 @@ from pathlib import Path
 from typing import Any
 
 from .errors import StartupError
-from .json_files import read_optional
+from .hub import HubError, download
 from .model_config import ARCHITECTURES, ENCODERS, full_rope, is_nested, read_model_config, text_part
 from .pooling import Pooling, has_modules, longest_input, read_pooling
-from .quantisation import Fp8, read_fp8
+from .quantisation import Fp8, check_modelopt, read_fp8
 from .settings import ModelSettings
 from .vision import Vision, read_vision
+from .weight_files import download_weights, weight_files
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
 _VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"]
-_WEIGHTS, _WEIGHT_INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
 @dataclass(frozen=True)
@@ -68,15 +68,7 @@ class Checkpoint:
         }
 
     def weight_files(self) -> list[Path]:
-        for name in (names := weight_names(self.folder)):
-            if not (self.folder / name).is_file():
-                raise StartupError(f"{self.folder} has no {name}; weights must be safetensors")
-        return [self.folder / name for name in names]
-
-
-def weight_names(folder: Path) -> list[str]:
-    """The files that hold the weights. This needs only the folder's JSON files."""
-    return sorted(set(read_optional(folder / _WEIGHT_INDEX).get("weight_map", {}).values())) or [_WEIGHTS]
+        return weight_files(self.folder, self.config)
 
 
 def digest(data: bytes) -> str:
@@ -93,7 +85,7 @@ def open_checkpoint(settings: ModelSettings, *, weights: bool) -> Checkpoint:
     folder = Path(settings.model).expanduser()
     commit = None
     if not folder.is_dir():
-        folder = download(
+        folder = download_model(
             settings.model, settings.revision, _SMALL_FILES + ["*.py"] * settings.trust_remote_code
         )
         commit = folder.name
@@ -101,6 +93,8 @@ def open_checkpoint(settings: ModelSettings, *, weights: bool) -> Checkpoint:
         raise StartupError(f"--revision applies to hub models, and {settings.model} is a folder")
     config = read_model_config(folder, settings.config_override)
     architecture = _architecture(settings.model, config)
+    if not config.get("quantization_config"):
+        check_modelopt(folder)
     vision = read_vision(folder, config) if config["model_type"] == "idefics3" else None
     generates = architecture.endswith(("CausalLM", "Generation", "LMHeadModel")) and not has_modules(folder)
     native, text = config["model_type"] in ARCHITECTURES, text_part(config)
@@ -124,27 +118,19 @@ def open_checkpoint(settings: ModelSettings, *, weights: bool) -> Checkpoint:
     )
     if weights:
         if commit:
-            download(settings.model, commit, weight_names(folder))
+            download_weights(settings.model, folder, config)
         checkpoint.weight_files()
     return checkpoint
 
 
-def download(name: str, revision: str | None, patterns: list[str]) -> Path:
-    from huggingface_hub import errors, snapshot_download
-
+def download_model(name: str, revision: str | None, patterns: list[str]) -> Path:
+    """For a name that is no folder."""
     if not re.fullmatch(r"\w[\w.-]*(/[\w.-]+)?", name):
-        raise StartupError(f"model {name!r} is neither a folder nor a hub name")
+        raise StartupError(f"the model {name!r} is neither a folder nor a hub name")
     try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=patterns))
-    except errors.RevisionNotFoundError:
-        raise StartupError(f"model {name!r} has no revision {revision!r}") from None
-    except errors.GatedRepoError:
-        raise StartupError(f"model {name!r} is gated: accept its terms on the hub and set HF_TOKEN") from None
-    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        raise StartupError(
-            f"model {name!r} is not a folder, and was not found on the hub: {reason}"
-        ) from None
+        return download(name, revision, patterns)
+    except HubError as error:
+        raise StartupError(f"the model is not a folder, and {error}") from None
 
 
 def _architecture(name: str, config: dict[str, Any]) -> str:
@@ -157,6 +143,10 @@ def _architecture(name: str, config: dict[str, Any]) -> str:
     if not known:
         supported = ", ".join(expected or [names[0] for names in ARCHITECTURES.values()])
         raise StartupError(f"model {name!r} is a {found[0]}, which is not supported; supported: {supported}")
+    if "draft_vocab_size" in config:
+        raise StartupError(
+            f"model {name!r} is an EAGLE-3 draft; give it to --speculate, beside its own model"
+        )
     read_fp8(config)
     if kind not in ENCODERS and text_part(config).get("is_causal") is False:
         raise StartupError(f"model {name!r} is a decoder with is_causal set to false, which is not supported")

@@ -2,10 +2,11 @@
 
 from pathlib import Path
 
-from .checkpoint import Checkpoint, download, weight_names
+from .checkpoint import Checkpoint, download_model
 from .errors import StartupError
 from .model_config import read_model_config
 from .settings import EngineSettings
+from .weight_files import download_weights
 
 
 def looks_up(settings: EngineSettings) -> bool:
@@ -26,9 +27,9 @@ def open_draft(settings: EngineSettings, target: Checkpoint) -> Checkpoint | Non
     folder, commit = Path(name).expanduser(), None
     if not folder.is_dir():
         try:
-            folder = download(name, None, ["*.json"])
+            folder = download_model(name, None, ["*.json"])
         except StartupError as error:
-            raise StartupError(f"--speculate takes ngram or a draft, and the {error}") from None
+            raise StartupError(f"--speculate takes ngram or a draft, and {error}") from None
         commit = folder.name
     config = read_model_config(folder, None)
     eagle3 = "draft_vocab_size" in config or "eagle3" in str(config.get("architectures")).lower()
@@ -41,6 +42,6 @@ def open_draft(settings: EngineSettings, target: Checkpoint) -> Checkpoint | Non
     draft = Checkpoint(folder, commit, config, target.context_length)
     if not settings.random_weights:
         if commit:
-            download(name, commit, weight_names(folder))
+            download_weights(name, folder, config)
         draft.weight_files()
     return draft

@@ -1,10 +1,13 @@
 """Reads how a checkpoint is quantised. Needs no torch."""
 
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from .errors import StartupError
+from .json_files import read_optional
 
 _SUPPORTED = "supported: FP8 by fp8, fbgemm_fp8 or compressed-tensors"
+_E4M3 = "e4m3", "float8_e4m3fn"
 _LEAST_BLOCK = 32  # inputs that one FP8 instruction of a GPU sums
 
 
@@ -23,12 +26,27 @@ def read_fp8(config: dict[str, Any]) -> Fp8 | None:
         method = given.get("quant_method")
         if method == "compressed-tensors":
             return _compressed(given)
-        if method in ("fp8", "fbgemm_fp8") and given.get("fmt", "e4m3") == "e4m3":
+        if method in ("fp8", "fbgemm_fp8") and given.get("fmt", "e4m3") in _E4M3:
             return _blocks(given.get("weight_block_size"))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise StartupError(f"the config's quantization_config is not valid: {error!r}") from None
+    if "quant_algo" in given:
+        raise _by_modelopt(given)
     how = f"{method} in {given['fmt']}" if "fmt" in given else method
     raise StartupError(f"the model is quantised by {how}, which is not supported; {_SUPPORTED}")
+
+
+def check_modelopt(folder: Path) -> None:
+    """ModelOpt may say how it has quantised a model in a file of its own, and leave config.json as it was."""
+    given = read_optional(folder / "hf_quant_config.json").get("quantization")
+    if isinstance(given, dict) and given.get("quant_algo"):
+        raise _by_modelopt(given)
+
+
+def _by_modelopt(given: dict[str, Any]) -> StartupError:
+    return StartupError(
+        f"the model is quantised to {given['quant_algo']} by modelopt, which is not supported; {_SUPPORTED}"
+    )
 
 
 def _compressed(given: dict[str, Any]) -> Fp8:

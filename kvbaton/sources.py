@@ -8,8 +8,10 @@ from typing import NamedTuple
 
 import grpc
 
-from .checkpoint import weight_names
 from .errors import RequestError, StartupError
+from .hub import HubError, download
+from .json_files import read_json
+from .weight_files import download_weights
 
 ORIGINAL = "original"  # as a source of weights: the checkpoint that the workers started from
 ADAPTER_FILES = ["adapter_config.json", "adapter_model.safetensors"]
@@ -36,7 +38,10 @@ def find(source: str, roots: str | None, files: list[str], field: str) -> Found:
             root.lower().rstrip("/") for root in allowed
         }:
             raise outside
-        folder = _download(f"{owner}/{name}", revision, files, field)
+        try:
+            folder = download(f"{owner}/{name}", revision, files)
+        except HubError as error:
+            raise _failure(error, field) from None
         return Found(f"hf://{owner}/{name}@{folder.name}", folder)
     if "\0" in source or not os.path.isabs(source):
         message = f"{field} must be an absolute path or hf://owner/name, not {source[:200]!r}"
@@ -52,10 +57,14 @@ def find(source: str, roots: str | None, files: list[str], field: str) -> Found:
 
 def find_checkpoint(source: str, roots: str | None, field: str) -> Found:
     found = find(source, roots, ["*.json"], field)
-    try:
-        return find(found.source, roots, weight_names(found.folder), field)
-    except StartupError as error:
-        raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, str(error), field=field) from None
+    if hub := _HUB.fullmatch(found.source):
+        try:
+            download_weights(f"{hub[1]}/{hub[2]}", found.folder, read_json(found.folder / "config.json"))
+        except HubError as error:
+            raise _failure(error, field) from None
+        except StartupError as error:
+            raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, str(error), field=field) from None
+    return found
 
 
 def adapter_identity(name: str, folder: Path) -> str:
@@ -70,12 +79,5 @@ def adapter_identity(name: str, folder: Path) -> str:
     return total.hexdigest()
 
 
-def _download(name: str, revision: str | None, files: list[str], field: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    try:
-        return Path(snapshot_download(name, revision=revision, allow_patterns=files))
-    except Exception as error:  # the hub's client raises its HTTP library's errors as well as its own
-        reason = next(iter(str(error).strip().splitlines()), type(error).__name__)
-        message = f"{field} {name!r} was not found on the hub: {reason}"
-        raise RequestError(grpc.StatusCode.NOT_FOUND, message, field=field) from None
+def _failure(error: HubError, field: str) -> RequestError:
+    return RequestError(error.code, f"{field} {error}", field=field)

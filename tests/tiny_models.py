@@ -5,6 +5,7 @@ import json
 from pathlib import Path
 
 import torch
+from safetensors.torch import load_file, save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForImageTextToText
 
@@ -22,6 +23,7 @@ TINY = {
     "eos_token_id": 2,
 }
 PROJECTIONS = ["q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj"]
+TIED_SAVES = ["embedding", "head", "both", "differing"]
 _SPECIAL_TOKENS = ["<pad>", "<|im_start|>", "<end_of_utterance>"]
 _IMAGE_TOKENS = ["<image>", "<fake_token_around_image>", "<global-img>"]
 _IMAGE_TOKENS += [f"<row_{row}_col_{column}>" for row in range(1, 7) for column in range(1, 7)]
@@ -56,6 +58,19 @@ def save_tiny_model(folder, family, *, seed=0, max_shard_size="50GB", fused=Fals
     model = random_model(AutoModelForCausalLM, family, seed, **TINY | config)
     model.save_pretrained(folder, max_shard_size=max_shard_size, save_original_format=not fused)
     return model
+
+
+def save_tied_model(folder, stored, seed=0):
+    """A Llama whose config ties its head, saved in one of the ways of `TIED_SAVES`."""
+    save_tiny_model(folder, "llama", seed=seed, tie_word_embeddings=True)
+    tensors = load_file(path := Path(folder) / "model.safetensors")
+    tensors = {name: each.clone() for name, each in tensors.items()}  # they map the file
+    embedding = tensors["model.embed_tokens.weight"]
+    if stored != "embedding":
+        tensors["lm_head.weight"] = embedding.roll(int(stored == "differing"), 0)
+    if stored == "head":
+        del tensors["model.embed_tokens.weight"]
+    save_file(tensors, path)
 
 
 def save_tiny_adapter(folder, model_folder, seed, **lora_config):

@@ -75,7 +75,7 @@ def test_a_missing_model_a_busy_port_and_a_misspelt_variable_end_start_up_with_o
     shutil.copy(Path(tiny) / "config.json", tmp_path)
     assert "has no model.safetensors" in start_up_error(tmp_path)
     offline = os.environ | {"HF_HUB_OFFLINE": "1"}
-    assert "was not found on the hub" in start_up_error("no-such/model", env=offline)
+    assert "HF_HUB_OFFLINE is set" in start_up_error("no-such/model", env=offline)
     assert "did you mean KVBATON_KV_TOKENS" in start_up_error(
         tiny, env=os.environ | {"KVBATON_KV_TOKEN": "5"}
     )

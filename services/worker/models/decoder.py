@@ -60,17 +60,12 @@ class Decoder:
         self.own_layers = parts.ranks.layers(self.depth)
         self.draft: Eagle | None = None
         self._kernels, self._ranks, self._multipliers = parts.kernels, parts.ranks, multipliers
-        self._vocabulary, tied, last = (
-            Vocabulary(parts),
-            parts.whole.tie_word_embeddings,
-            parts.ranks.last_stage,
-        )
+        self._vocabulary, last = Vocabulary(parts), parts.ranks.last_stage
         embedding = f"{parts.root}embed_tokens.weight"
         head = (
             "language_model.lm_head.weight" if parts.root.startswith("language_model.") else "lm_head.weight"
         )
-        if tied:
-            parts.loader.store.tied[head] = embedding
+        tied = parts.whole.tie_word_embeddings and parts.loader.tie(head, embedding)
         if parts.ranks.first_stage or (last and (tied or parts.checkpoint.draft)):
             self._embedding = self._vocabulary.load(embedding)
         if last:

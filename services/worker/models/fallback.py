@@ -210,6 +210,7 @@ def _load_model(checkpoint: Checkpoint, loader: Loader) -> Any:
         )
     options = {"dtype": store.dtype, "attn_implementation": _NAME}
     if stored := set(store.unused):
+        options["use_kernels"] = False  # or newer releases fetch kernels from the hub, and run them
         model, report = AutoModelForCausalLM.from_pretrained(
             checkpoint.folder, config=config, use_safetensors=True, output_loading_info=True, **options
         )

@@ -63,6 +63,9 @@ class Loader:
     def _read_from(self, weights: Weights, *, listed: bool) -> None:
         self._weights, self._listed, self._stored = weights, listed, set(weights.shapes())
         self._read: set[str] = set()
+        self._stored_as: dict[
+            str, str
+        ] = {}  # for weights that are stored under the name that is tied to them
         self.stores_weights = bool(self._stored)
 
     def has(self, name: str) -> bool:
@@ -76,6 +79,20 @@ class Loader:
         return next(
             (each for each in spellings if any(name.startswith(each) for name in self._stored)), spellings[0]
         )
+
+    def tie(self, alias: str, name: str) -> bool:
+        """For two weights that the config ties. Returns whether they are one, which is then loaded as `name`.
+
+        As in `transformers`, either may be the one that is stored, and two that are stored and differ stay two.
+        """
+        if self._weights.differ(name, alias):
+            self.store.untied[alias] = name
+            return False
+        self.store.tied[alias] = name
+        if self.has(alias) and not self.has(name):
+            self._stored_as[name] = alias
+            self.store.unused[name] = self.store.unused.pop(alias)
+        return True
 
     def linear(
         self,
@@ -129,7 +146,8 @@ class Loader:
 
     def fill(self, name: str, target: Tensor, part: Part | None = None) -> Tensor:
         """Load a weight into `target`, a contiguous part of what `store.allocate` gave."""
-        self._weights.fill(name, target, part if part and part.shape != part.whole else None)
+        stored = self._stored_as.get(name, name)
+        self._weights.fill(stored, target, part if part and part.shape != part.whole else None)
         return self._list(name, target, part)
 
     def _fill_scaled(self, name: str, part: Part, values: Tensor, scales: Tensor) -> None:

@@ -26,7 +26,8 @@ class Parts:
         self.whole = parse_config(checkpoint.config)
         self.config = self.whole.text_config if checkpoint.nested else self.whole
         self.hidden = self.count("hidden_size")
-        self.root = loader.stored(*(f"{each}embed_tokens" for each in _ROOTS)).removesuffix("embed_tokens")
+        # The embedding would not tell: where it is tied, it may be stored as the head.
+        self.root = loader.stored(*(f"{each}layers." for each in _ROOTS)).removesuffix("layers.")
         self._norm_offset = norm_offset
         self._rotations: dict[str, Tensor] = {}
 

@@ -21,6 +21,7 @@ class Store:
         self.named: dict[str, Tensor] = {}
         self.parts: dict[str, Part] = {}  # of those that this rank does not hold whole
         self.tied: dict[str, str] = {}  # other names of some weights
+        self.untied: dict[str, str] = {}  # pairs that the config ties, and the checkpoint does not
         self.unused: dict[
             str, tuple[int, ...]
         ] = {}  # the shapes of the checkpoint's others, and other ranks'

@@ -1,6 +1,5 @@
 """Where weights come from: safetensors files, or a seeded generator."""
 
-import json
 import zlib
 from typing import Any, NamedTuple, Protocol
 
@@ -8,7 +7,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from kvbaton.checkpoint import Checkpoint, digest
+from kvbaton.checkpoint import Checkpoint
 from kvbaton.errors import StartupError
 
 from ..kernels.fp8_ref import FP8, widen
@@ -50,8 +49,11 @@ class Weights(Protocol):
     def shapes(self) -> dict[str, tuple[int, ...]]:
         """Of all that is stored, by name, but for scales."""
 
+    def differ(self, one: str, other: str) -> bool:
+        """Whether both are stored, with other values."""
+
     def identity(self) -> str:
-        """A cheap value that is equal in workers with equal weights."""
+        """Where the values come from. For stored ones, the worker puts the digest of the files in its place."""
 
 
 class StoredWeights:
@@ -90,15 +92,17 @@ class StoredWeights:
         scales = stored_scales(name, stored, self._fp8, self._files, self.mapped)
         return None if scales is None else (stored, scales)
 
+    def differ(self, one: str, other: str) -> bool:
+        if one not in self._files or other not in self._files:
+            return False
+        return not same_values(self.mapped(one), self.mapped(other))
+
     def identity(self) -> str:
-        parts = []
-        for name, file in sorted(self._files.items()):
-            stored = file.get_tensor(name)  # mapped, so only the sample is read
-            flat = stored.flatten()
-            parts.append(json.dumps([name, str(stored.dtype), stored.shape]).encode())
-            for start in range(0, len(flat), len(flat) // 4 + 1):
-                parts.append(flat[start : start + 256].view(torch.uint8).numpy().tobytes())
-        return digest(b"".join(parts))
+        return "stored"
+
+
+def same_values(one: Tensor, other: Tensor) -> bool:
+    return one is other or torch.equal(one, other.to(one.dtype))
 
 
 def _upload(stored: Tensor, device: torch.device) -> Tensor:
@@ -125,6 +129,9 @@ class NoWeights:
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return {}
+
+    def differ(self, one: str, other: str) -> bool:
+        return False
 
     def identity(self) -> str:
         return "none"

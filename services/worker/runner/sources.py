@@ -5,7 +5,6 @@ import os
 import socket
 from collections.abc import Iterator
 from contextlib import nullcontext
-from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -23,6 +22,7 @@ from kvbaton.model_config import read_model_config
 from kvbaton.quantisation import Fp8, read_fp8
 from kvbaton.tensor_parts import DTYPES, dtype_name
 from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors
+from kvbaton.weight_files import weight_files
 
 from ..kernels.fp8_ref import widen
 from ..models.config import network
@@ -42,7 +42,8 @@ def from_folder(store: Store, served: Checkpoint, override: str | None, folder: 
         for field, value in ours.items():
             if theirs[field] != value:
                 raise StartupError(f"{field} is {theirs[field]} in {folder}, and {value} in the served model")
-        tensors, identity = _read_whole(replace(served, folder=folder).weight_files())
+        tensors, identity = _read_whole(weight_files(folder, config))
+        _fill_in_ties(store, tensors)
         names = [
             name for name in store.named if not (name.endswith(SCALE) and store.is_fp8(name[: -len(SCALE)]))
         ]
@@ -53,12 +54,23 @@ def from_folder(store: Store, served: Checkpoint, override: str | None, folder: 
                 else "; if transformers renames them on loading, send them as tensors by that name"
             )
             raise StartupError(f"the weights in {folder} lack {missing[0]}{hint}")
+        # So that `stage` refuses a head of its own for a model that has none.
+        names += [alias for alias, name in store.tied.items() if name in store.named and alias in tensors]
         tensors = dict(_as_update(store, names, tensors, read_fp8(config)))
     except StartupError as error:
         raise refusal(str(error), "folder") from None
     for name, tensor in tensors.items():
         check_tensor(store, name, dtype_name(tensor.dtype), tensor.shape)
     return stage(store, own_parts(store, tensors), identity)
+
+
+def _fill_in_ties(store: Store, tensors: dict[str, torch.Tensor]) -> None:
+    """Of two weights that the config ties, a checkpoint may store either."""
+    for alias, name in (store.tied | store.untied).items():
+        if alias in tensors:
+            tensors.setdefault(name, tensors[alias])
+        elif name in tensors and alias in store.untied:
+            tensors[alias] = tensors[name]
 
 
 def _as_update(

@@ -15,6 +15,7 @@ from kvbaton.v1.admin_pb2 import TensorInfo, TensorPart
 from ..kernels.fp8_ref import FP8
 from ..models.scaled import SCALE, is_scale
 from ..models.store import Store
+from ..models.weights import same_values
 
 
 @dataclass
@@ -83,7 +84,7 @@ def stage(store: Store, tensors: dict[str, Tensor], identity: str = "") -> Stage
     """`tensors` are from `own_parts`."""
     used = {name: tensor for name, tensor in tensors.items() if name in store.named}
     for alias, name in store.tied.items():
-        if alias in tensors and not _same(used.setdefault(name, tensors[alias]), tensors[alias]):
+        if alias in tensors and not same_values(used.setdefault(name, tensors[alias]), tensors[alias]):
             raise refusal(f"{alias} is tied to {name} in this model, and the two differ")
     for name in filter(store.is_fp8, store.named):
         if (name in used) != (name + SCALE in used):
@@ -129,7 +130,3 @@ class GatheredParts:
             raise refusal(f"weight {self._name} lacks {missing} of its {self._whole.nbytes} bytes")
         if self._name:
             own_parts(self._store, {self._name: self._whole}, self._tensors)
-
-
-def _same(one: Tensor, other: Tensor) -> bool:
-    return one is other or torch.equal(one, other.to(one.dtype))

@@ -6,6 +6,7 @@ from itertools import cycle
 
 import pytest
 import torch
+from transformers import AutoModelForCausalLM
 
 from kvbaton.checkpoint import open_checkpoint
 from kvbaton.errors import RequestError, StartupError
@@ -17,7 +18,7 @@ from kvbaton.worker.models.loading import survey
 from kvbaton.worker.runner.warmup import largest_steps
 from tests import tiny_hybrids
 from tests.tiny_minicpm import save_tiny_minicpm
-from tests.tiny_models import save_tiny_model, save_tiny_vision_model
+from tests.tiny_models import save_tied_model, save_tiny_model, save_tiny_vision_model
 from tests.worker.models.test_families import DEEPSEEK, GEMMA, MOE, PLAINER
 from tests.worker.ranks.together import Together
 from tests.worker.runner.driving import Driver, check_logits, imitate_graphs, random_tokens
@@ -95,6 +96,15 @@ def test_a_sequence_goes_on_from_any_layout_in_any_other(tmp_path, family):
 def test_chunks_batches_and_snapshots_across_columns_and_stages(tmp_path, family):
     model = FAMILIES[family](tmp_path)
     check_logits(Together(tmp_path, Sizes(tp=2, pp=2)), model, length=60, tolerance=2e-4)
+
+
+@pytest.mark.parametrize("stored", ["head", "differing"])
+def test_tied_weights_across_columns_and_stages(tmp_path, stored):
+    save_tied_model(tmp_path, stored)
+    (driver := Driver(Together(tmp_path, Sizes(tp=2, pp=2)))).seat(0, [1, 2, 3])
+    with torch.no_grad():
+        expected = AutoModelForCausalLM.from_pretrained(tmp_path)(torch.tensor([[1, 2, 3]])).logits[:, -1]
+    torch.testing.assert_close(driver.runner.logits(driver.step({0: [1, 2, 3]})), expected, atol=2e-4, rtol=0)
 
 
 def test_a_replica_is_unmoved_by_whatever_the_others_run(tmp_path):
