@@ -5,6 +5,7 @@ import gc
 import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 from dataclasses import replace
 
 from kvbaton.checkpoint import Checkpoint, open_checkpoint
@@ -16,6 +17,7 @@ from kvbaton.settings import WorkerSettings
 from kvbaton.sizes import Sizes
 from kvbaton.telemetry import start_metrics
 
+from .digest import hashing
 from .imports import quick_imports
 from .model import Model
 from .ranks.group import load_group
@@ -54,6 +56,21 @@ def _check(settings: WorkerSettings) -> None:
 def load_model(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadPoolExecutor) -> Model:
     """Call this on `thread`. A single rank runs in this process."""
     checkpoint = replace(checkpoint, draft=open_draft(settings, checkpoint))
+    if settings.random_weights:
+        return _load_ranks(settings, checkpoint, thread)
+    stored = {"weights": checkpoint} | ({"draft_weights": checkpoint.draft} if checkpoint.draft else {})
+    with ExitStack() as stack:
+        digests = {field: stack.enter_context(hashing(each.weight_files())) for field, each in stored.items()}
+        model = _load_ranks(settings, checkpoint, thread)
+        try:
+            fingerprint = model.traits.fingerprint | {field: result() for field, result in digests.items()}
+        except BaseException:
+            model.close()
+            raise
+    return replace(model, traits=replace(model.traits, fingerprint=fingerprint))
+
+
+def _load_ranks(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadPoolExecutor) -> Model:
     if Sizes.of(settings).ranks > 1:
         return load_group(settings, checkpoint, thread)
     with quick_imports():

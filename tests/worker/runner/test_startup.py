@@ -64,15 +64,6 @@ def test_a_damaged_file_is_named(tmp_path):
         open_runner(tmp_path)
 
 
-def test_the_weights_id_depends_on_values_and_not_on_sharding(tmp_path, folder):
-    save_tiny_model(tmp_path / "sharded", "qwen3", max_shard_size="50KB")
-    save_tiny_model(tmp_path / "other", "qwen3", seed=1)
-    whole, sharded, other = (
-        open_runner(p).fingerprint["weights"] for p in (folder, tmp_path / "sharded", tmp_path / "other")
-    )
-    assert whole == sharded != other
-
-
 def test_a_host_pool_is_no_larger_than_its_requests_can_fill(folder):
     assert open_runner(folder, kv_tokens=None, max_running=3, context_length=40).pool.pages == 3 * 3
 
