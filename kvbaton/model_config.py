@@ -50,6 +50,8 @@ def read_model_config(folder: Path, override: str | None) -> dict[str, Any]:
     changes = parse_json(override, "--config-override") if override else {}
     if config.get("architectures") == ["MiniCPMForCausalLM"]:
         config.setdefault("model_type", "minicpm")
+    if config.get("model_type") == "kimi_k2":  # DeepSeek-V3 by another name
+        config["model_type"] = "deepseek_v3"
     if (kind := str(config.get("model_type"))) not in NESTED:
         return _override(config, changes)
     text, text_changes = config.get("text_config"), changes.get("text_config", {})

@@ -1,3 +1,6 @@
+import os
+from pathlib import Path
+
 import pytest
 from hypothesis import settings
 
@@ -38,3 +41,11 @@ def shelf(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.syspath_prepend(folder)
         yield folder
+
+
+@pytest.fixture(scope="session")
+def test_data():
+    """The folder of published configs, chat templates and traces."""
+    if not (folder := os.environ.get("KVBATON_TEST_DATA")):
+        pytest.skip("needs KVBATON_TEST_DATA")
+    return Path(folder)
