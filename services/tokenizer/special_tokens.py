@@ -38,6 +38,8 @@ def _frames(spelling: str, template_source: str) -> bool:
 def any_of(words: Iterable[str]) -> str:
     """A regex for the longest of the words. It has the shape of a trie, so that thousands cost no more than ten."""
     ordered = sorted(set(words))
+    if len(ordered) == 1:
+        return re.escape(ordered[0])
     branches = [
         re.escape(first) + any_of(word[1:] for word in group)
         for first, group in groupby(filter(None, ordered), key=lambda word: word[0])

@@ -28,7 +28,7 @@ def tag(begin, end, trigger):
 
 
 def children():
-    return {each for each in psutil.Process().children() if "grammars/child.py" in " ".join(each.cmdline())}
+    return {each for each in psutil.Process().children() if "grammars.child" in " ".join(each.cmdline())}
 
 
 @pytest.fixture

@@ -7,11 +7,9 @@ import subprocess
 import sys
 import weakref
 from contextlib import suppress
-from pathlib import Path
 from typing import Any, Literal
 
-Syntax = Literal["regex", "ebnf", "llguidance"]
-_CHILD = Path(__file__).with_name("child.py")
+Syntax = Literal["regex", "ebnf", "json_schema", "lark"]
 _REASON_CHARACTERS = 300
 _QUOTED_SOURCE = re.compile(r"\s*(\d+ )?\|")  # lines of the generated grammar, which the caller never saw
 
@@ -29,7 +27,7 @@ class Checker:
         """Takes the arguments of an `LLTokenizer`."""
         try:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", str(_CHILD)],
+                [sys.executable, "-P", "-m", f"{__package__}.child"],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=subprocess.DEVNULL,

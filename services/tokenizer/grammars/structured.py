@@ -123,14 +123,14 @@ class Grammars:
         try:
             if option == "json_schema":
                 schema = lark.bounded(msgspec.json.decode(text, type=dict[str, Any]))
-                return "llguidance", json.dumps({"grammars": [{"json_schema": schema}]})
+                return "json_schema", json.dumps(schema)
             if option == "structural_tag":
-                return "llguidance", self._tagged(msgspec.json.decode(text, type=_StructuralTag))
+                return "lark", self._tagged(msgspec.json.decode(text, type=_StructuralTag))
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise BadGrammar(f"is not valid: {str(error)[:200]}") from None
         except ValueError as error:
             raise BadGrammar(str(error)) from None
-        return "regex" if option == "regex" else "ebnf" if option == "ebnf" else "llguidance", text
+        return "regex" if option == "regex" else "ebnf" if option == "ebnf" else "lark", text
 
     def _tagged(self, tag: _StructuralTag) -> str:
         structures: dict[str, list[tuple[str, str]]] = {trigger: [] for trigger in tag.triggers}
