@@ -19,17 +19,18 @@ from . import metrics
 from .batching.plan import Plan
 from .batching.planner import Planner
 from .batching.sequence import Sequence, State
-from .batching.step import Fault, Score, Step
+from .batching.step import Fault, Late, MaskAnswer, Notice, Score, Step
+from .failures import log_failure
 from .sharing import CoreOwners, Pacer
 
 log = logging.getLogger(__name__)
-Result = tuple[list[int], list[list[Score]], list[Fault]]
+Result = tuple[list[int], list[list[Score]], list[Notice]]
 
 
 class Launched(Protocol):
     def wait(self) -> list[int]: ...
     def scores(self) -> list[list[Score]]: ...
-    def faults(self) -> list[Fault]: ...
+    def faults(self) -> Iterable[Notice]: ...
 
 
 class Listener(Protocol):
@@ -41,6 +42,9 @@ class Listener(Protocol):
 
     def on_fault(self, fault: Fault) -> None:
         """The sequence cannot go on. Remove it."""
+
+    def on_rewind(self) -> None:
+        """The sequence is about to give up its pages, even if it is lent."""
 
     def on_change(self) -> None:
         """Its state has changed, or while it is lent, its progress."""
@@ -149,13 +153,12 @@ class Engine:
         planner: Planner,
         tokens: list[int],
         scores: list[list[Score]],
-        faults: list[Fault],
+        notices: list[Notice],
         seconds: float,
     ) -> None:
         plan = planner.in_flight[0]
-        for fault in faults:
-            if (sequence := plan.sequences[fault.row]).state is State.RUNNING:
-                self._listeners[sequence].on_fault(fault)
+        for notice in notices:
+            self._heed(planner, plan, notice)
         scored = [
             (sequence, plan.step.rows[scoring.row].start + scoring.offset + 1, found)
             for scoring, found in zip(plan.step.scorings, scores, strict=True)
@@ -164,13 +167,41 @@ class Engine:
         grown = Counter(planner.commit(tokens))
         for sequence, position, found in scored:
             if position < len(sequence.tokens):  # if not, it rests on a wrong guess, or lies beyond the end
-                self._listeners[sequence].on_scores(position, found)
+                self._tell_scores(sequence, position, found)
         for sequence, count in grown.items():
-            self._listeners[sequence].on_tokens(count)
+            if listener := self._listeners.get(sequence):  # unless its scores have failed
+                listener.on_tokens(count)
         metrics.SAMPLED_TOKENS.inc(grown.total())
         if planner.speculation and grown and plan.step.rows[-1].size == 1:
             planner.speculation.note(plan.speculative, len(grown), grown.total(), seconds)
             _count_guesses(plan, grown)
+
+    def _heed(self, planner: Planner, plan: Plan, notice: Notice) -> None:
+        if isinstance(notice, MaskAnswer):
+            sequence, length = plan.asked[notice.ask]
+            if sequence.resident and notice.problem:
+                self._listeners[sequence].on_fault(Fault(-1, "grammar", notice.problem))
+            elif sequence.resident:
+                planner.probation.note_mask(sequence, length, notice.seconds)
+            return
+        sequence = plan.sequences[notice.row]
+        if isinstance(notice, Fault) and not notice.option:
+            planner.distrust(sequence)
+        if sequence.state is not State.RUNNING:
+            return
+        if isinstance(notice, Late):
+            metrics.LATE_MASKS.inc()
+            self._listeners[sequence].on_rewind()
+            planner.rewind(sequence)
+        else:
+            self._listeners[sequence].on_fault(notice)
+
+    def _tell_scores(self, sequence: Sequence, position: int, scores: list[Score]) -> None:
+        if listener := self._listeners.get(sequence):
+            try:
+                listener.on_scores(position, scores)
+            except Exception as error:
+                listener.on_fault(Fault(-1, "", log_failure("reporting scores", error)))
 
     def _announce(self) -> None:
         for planner in self.planners:
@@ -181,7 +212,7 @@ class Engine:
 
 
 def result_of(step: Launched) -> Result:
-    return step.wait(), step.scores(), step.faults()
+    return step.wait(), step.scores(), list(step.faults())
 
 
 def _wait(launched: "Future[Iterable[Launched]]") -> list[Result]:

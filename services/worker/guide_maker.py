@@ -1,10 +1,9 @@
-"""Makes grammars and logit processors, on threads of their own and within a time limit."""
+"""Makes grammars and logit processors, on threads of their own."""
 
 import asyncio
 import json
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import grpc
@@ -16,52 +15,72 @@ from . import processors
 from .batching.sequence import Sequence
 from .controls import Controls
 
-PREPARE_SECONDS = 10.0
+PREPARE_SECONDS = 10.0  # for a processor. A grammar has already been compiled within --grammar-timeout.
+
+
+@dataclass
+class _Compilation:
+    work: "asyncio.Future[Any]"
+    waiting: int = 0
 
 
 class GuideMaker:
     def __init__(self, controls: Controls) -> None:
         self._controls = controls
-        self._threads = ThreadPoolExecutor(4, "guides")
+        self._grammar_threads = ThreadPoolExecutor(4, "grammars")
+        self._processor_threads = ThreadPoolExecutor(4, "processors")
+        self._compiling: dict[tuple[str, tuple[int, ...]], _Compilation] = {}
         processors.load()
 
     async def add(self, sequence: Sequence, choice: pb.TokenChoice) -> None:
         if choice.grammar:
-            grammar = await self._make(
-                "grammar", self._controls.compile_grammar, choice.grammar, list(choice.end_token_ids)
-            )
+            grammar = await self._grammar(choice.grammar, list(choice.end_token_ids))
             sequence.sampling = replace(sequence.sampling, grammar=grammar)
         if name := choice.logit_processor:
             if name not in processors.installed():
                 known = ", ".join(sorted(processors.installed())) or "none"
                 raise _invalid("logit_processor", f"{name!r} is not installed; installed: {known}")
-            parameters = json.loads(choice.logit_processor_params or "{}")
-            processor = await self._make(
-                "logit_processor_params", self._controls.make_processor, name, parameters
-            )
+            processor = await self._processor(name, choice.logit_processor_params or "{}")
             sequence.sampling = replace(sequence.sampling, processor=processor)
 
-    async def _make(self, option: str, make: Callable[..., Any], *arguments: Any) -> Any:
-        def timed() -> Any:
+    async def _grammar(self, text: str, ends: list[int]) -> Any:
+        """Sequences that arrive together wait for one compilation."""
+        if (key := (text, tuple(ends))) not in self._compiling:
+            work = self._grammar_threads.submit(self._controls.compile_grammar, text, ends)
+            self._compiling[key] = _Compilation(asyncio.wrap_future(work))
+        compilation = self._compiling[key]
+        compilation.waiting += 1
+        try:
+            return await asyncio.shield(compilation.work)
+        except RequestError as error:
+            raise _invalid("grammar", f"was refused: {error.message}") from None
+        finally:
+            compilation.waiting -= 1
+            if not compilation.waiting:
+                self._compiling.pop(key).work.cancel()
+
+    async def _processor(self, name: str, parameters: str) -> Any:
+        def make() -> Any:
             loop.call_soon_threadsafe(begin)
-            return make(*arguments)
+            try:
+                return self._controls.make_processor(name, json.loads(parameters))
+            except RequestError as error:
+                raise _invalid(option, f"was refused: {error.message}") from None
+            except BaseException as error:  # the operator's code may raise anything
+                raise _invalid(option, f"were refused: {error!r:.300}") from None
 
         def begin() -> None:
             """Time in the queue is the fault of other requests."""
             if not work.done():
                 limit.reschedule(loop.time() + PREPARE_SECONDS)
 
-        loop = asyncio.get_running_loop()
+        loop, option = asyncio.get_running_loop(), "logit_processor_params"
         try:
             async with asyncio.timeout(None) as limit:
-                work = loop.run_in_executor(self._threads, timed)
+                work = loop.run_in_executor(self._processor_threads, make)
                 return await work
         except TimeoutError:
             raise _invalid(option, f"took more than {PREPARE_SECONDS:g} s to prepare") from None
-        except RequestError as error:
-            raise _invalid(option, f"was refused: {error.message}") from None
-        except Exception as error:  # the operator's code
-            raise _invalid(option, f"were refused: {error!r:.300}") from None
 
 
 def _invalid(option: str, problem: str) -> RequestError:

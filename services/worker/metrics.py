@@ -12,6 +12,7 @@ COMPUTED_TOKENS = Counter("kvbaton_computed_tokens", "Tokens that went through t
 SAMPLED_TOKENS = Counter("kvbaton_sampled_tokens", "Tokens sampled")
 CACHED_TOKENS = Counter("kvbaton_prefix_hit_tokens", "Tokens that the prefix cache spared from computing")
 RETRACTIONS = Counter("kvbaton_retractions", "Sequences that gave up their pages for lack of memory")
+LATE_MASKS = Counter("kvbaton_late_masks", "Grammar masks that a step did not wait for")
 TASKS = Counter("kvbaton_tasks", "Tasks that ended", ["outcome"])
 
 DECODE_TURNS = Counter(

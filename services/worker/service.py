@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import AsyncIterable, AsyncIterator
 from contextlib import aclosing
-from typing import Any
+from typing import Any, cast
 
 import grpc
 
@@ -16,6 +16,7 @@ from .callers import Caller, Callers
 from .handoff.peers import Peers
 from .handoff.transport import stream_pages
 from .report import Report
+from .responses import InPortions
 from .sharing import LULL
 from .steward import Steward
 from .task import Workshop
@@ -55,7 +56,7 @@ class WorkerService:
         self._callers.open.add(caller)
         caller.outbox.draft.leaving = self._report.member.state == WORKER_STATE_DRAINING  # also a greeting
         try:
-            await caller.outbox.answer(context, caller.obey)
+            await caller.outbox.answer(cast(Context, InPortions(context)), caller.obey)
         finally:
             caller.abort_all()
             self._callers.open.discard(caller)

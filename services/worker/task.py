@@ -22,6 +22,7 @@ from .adapters import Adapters
 from .batching.sequence import State
 from .batching.step import Fault, Score
 from .engine import Engine
+from .failures import log_failure
 from .guide_maker import GuideMaker
 from .handoff.exchange import Exchange
 from .handoff.rooms import HandoffFailed, Party, Rooms
@@ -54,6 +55,8 @@ class Task:
         self._held: pb.WorkResponse | None = None
         self._signal = Signal()
         self._migration: Room | None = None
+        self._lending: Party | None = None
+        self._fault: pb.Ending | None = None
         self._queued_at: float | None = None
         self._retractions = 0
         self._stage = ""
@@ -84,11 +87,19 @@ class Task:
         except RequestError as error:
             ending.MergeFrom(pb.Ending(outcome=pb.OUTCOME_INVALID, detail=error.message, field=error.field))
         except asyncio.CancelledError:
-            self._stages.note({"kvbaton.aborted": True})
+            if self._fault:  # which has been sent
+                ending = self._fault
+            else:
+                self._stages.note({"kvbaton.aborted": True})
             raise
+        except (KeyboardInterrupt, SystemExit, GeneratorExit):
+            raise
+        except BaseException as error:  # a Rust panic is no Exception
+            problem = log_failure(f"request {self.sequence.request_id!r}", error)
+            ending.MergeFrom(pb.Ending(outcome=pb.OUTCOME_FAILED, detail=problem))
         finally:
             self._shop.engine.remove(self.sequence)
-            self._stages.close(ending.detail if ending.cause != CAUSE_WITHDRAWN else None)
+            self._stages.close(_span_error(ending))
             outcome = (
                 pb.Outcome.Name(ending.outcome).removeprefix("OUTCOME_") if ending.outcome else "aborted"
             )
@@ -111,7 +122,7 @@ class Task:
             self._enter("prefill_waiting")
             self._queue()
             await party.until(lambda: party.first_page is not None)
-            handed_off = await self._shop.exchange.lend(party, self.sequence)
+            handed_off = await self._lend(party)
             self._stages.note(self._transfer_attributes(party))
             return handed_off
 
@@ -177,7 +188,14 @@ class Task:
             )
             if party.first_page is None:
                 raise HandoffFailed(CAUSE_WITHDRAWN, "the sequence has finished, or has been sent elsewhere")
-            return await self._shop.exchange.lend(party, sequence)
+            return await self._lend(party)
+
+    async def _lend(self, party: Party) -> bool:
+        self._lending = party
+        try:
+            return await self._shop.exchange.lend(party, self.sequence)
+        finally:
+            self._lending = None
 
     def on_scores(self, position: int, scores: list[Score]) -> None:
         if self._start.scoring.states == pb.STATES_SUM:
@@ -198,13 +216,18 @@ class Task:
         if self._stage == "prefill_forward":
             self._enter("prefill_transfer_kv_cache" if self._start.HasField("lend") else "decode_forward")
 
+    def on_rewind(self) -> None:
+        if self._lending:
+            self._lending.withdraw("the sequence has given up its pages")
+
     def on_fault(self, fault: Fault) -> None:
-        self._outbox.draft.endings.add(
+        self._fault = pb.Ending(
             task=self._number,
-            outcome=pb.OUTCOME_INVALID,
-            detail=f"failed: {fault.problem}",
+            outcome=pb.OUTCOME_INVALID if fault.option else pb.OUTCOME_FAILED,
+            detail=f"failed: {fault.problem}" if fault.option else fault.problem,
             field=fault.option,
         )
+        self._outbox.draft.endings.append(self._fault)
         self._shop.engine.remove(self.sequence)
         if self._running:
             self._running.cancel()
@@ -240,3 +263,9 @@ class Task:
             "kvbaton.transport": party.transport or "none",
             "kvbaton.peer": party.peer.id if party.peer else "",
         }
+
+
+def _span_error(ending: pb.Ending) -> str | None:
+    if ending.outcome == pb.OUTCOME_INVALID:  # the detail may quote a grammar, a parameter or the output
+        return f"invalid {ending.field}"
+    return None if ending.cause == CAUSE_WITHDRAWN else ending.detail

@@ -1,7 +1,7 @@
 """Fills a step with rows, and gives each the pages that it grows into."""
 
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field
 
 from ..cache.footprint import WINDOW_LEAD
@@ -10,6 +10,7 @@ from ..cache.prefix import PageCache
 from ..cache.snapshots import Snapshot
 from . import tails
 from .admission import missing_pages
+from .allowance import Allowance
 from .sequence import Sequence, State
 from .speculation import MOST_ROWS, Speculation
 from .step import PENDING, PageWrite, Row, Scoring, Seat, Step
@@ -38,6 +39,16 @@ class Plan:
     snapshots: list[Snapshot] = field(default_factory=list)  # that it copies to or from
     speculative: bool = False  # until its result is known, only a chained step may follow
     lags: Counter[Sequence] = field(default_factory=Counter)  # if chained: wrong guesses in the step before
+    asked: list[tuple[Sequence, int]] = field(default_factory=list)  # for each mask ask, with the length then
+
+
+def unscore(sequence: Sequence, plans: Iterable[Plan]) -> None:
+    """What these steps score of it will be dropped, so later ones must score it again."""
+    for plan in plans:
+        for scoring in plan.step.scorings:
+            if plan.sequences[scoring.row] is sequence:
+                first = plan.step.rows[scoring.row].start + scoring.offset + 1
+                sequence.unscored = min(sequence.unscored, first)
 
 
 def ready_ones(admitted: Collection[Sequence], limits: Limits) -> list[Sequence]:
@@ -74,7 +85,11 @@ def fill_with_guesses(
         _add_row(sequence, 1, True, plan, cache)
         # A draft has its state only once it has seen an output token. A lent sequence must not hold more pages.
         count = min(most, sequence.end - sequence.known)
-        if count and len(sequence.tokens) > sequence.prompt_length and not sequence.lent:
+        if (
+            count
+            and len(sequence.tokens) > sequence.prompt_length
+            and not (sequence.lent or sequence.probation)
+        ):
             for token in source.guess(sequence, count):
                 _add_row(sequence, 1, True, plan, cache)
                 plan.step.tokens[-1] = token
@@ -83,6 +98,7 @@ def fill_with_guesses(
 
 def fill(plan: Plan, ready: list[Sequence], cache: PageCache, limits: Limits) -> None:
     budget, footprint = limits.chunk_tokens, cache.footprint
+    allowance = None
     for sequence in ready:
         size = min(sequence.known - sequence.planned, budget)
         if not size or (limits.whole and size < sequence.known):
@@ -98,6 +114,9 @@ def fill(plan: Plan, ready: list[Sequence], cache: PageCache, limits: Limits) ->
             and sum(missing_pages(sequence, sequence.planned + size, footprint)) > cache.available
         ):
             size //= 2
+        if sequence.planned < sequence.prompt_length and not limits.whole:
+            allowance = allowance or Allowance(limits.chunk_tokens)
+            size = allowance.take(sequence, size)
         if size > 1 or (size and not (plan.step.rows and plan.step.rows[-1].size > 1)):
             _add_row(sequence, size, grows, plan, cache)
             budget -= size

@@ -12,7 +12,8 @@ from ..cache.prefix import PageCache
 from ..cache.snapshots import Snapshot
 from . import tails
 from .admission import Claims, choose_victim, rank, wanted_pages
-from .plan import Limits, Plan, fill, fill_with_guesses, may_chain, ready_ones, room_for_guesses
+from .plan import Limits, Plan, fill, fill_with_guesses, may_chain, ready_ones, room_for_guesses, unscore
+from .probation import Probation, asks_for
 from .sequence import Sequence, State
 from .speculation import Speculation
 from .step import REJECTED, Step
@@ -31,6 +32,7 @@ class Planner:
         self.retracted: dict[Sequence, None] = {}
         self.in_flight: deque[Plan] = deque()
         self.changed: dict[Sequence, None] = {}  # news for the caller, who clears it
+        self.probation = Probation()
         self.retractions = 0
         self.quarantined = 0  # pages that belong to no sequence, and that a read may still land in
         self._slots = list(reversed(range(limits.max_running)))
@@ -70,6 +72,7 @@ class Planner:
         sequence.tail_from = self.cache.footprint.first_block(sequence.computed)
         self._publish(sequence)
         self._move(sequence, State.WAITING)
+        self.probation.note_arrival(sequence)
 
     def lend(self, sequence: Sequence) -> None:
         sequence.lent = True
@@ -107,8 +110,33 @@ class Planner:
         caught_up = sequence.planned == sequence.known - 1
         sequence.pause_at = sequence.known if caught_up else sequence.known + 1
 
+    def distrust(self, sequence: Sequence) -> None:
+        """A step in flight may have given it wrong KV, which no other sequence must get."""
+        sequence.cacheable = False
+        self.cache.snapshots.flush()
+
+    def rewind(self, sequence: Sequence) -> None:
+        """Its mask was late, so the steps in flight give it nothing. It resumes from the prefix cache."""
+        unscore(sequence, self.in_flight)
+        self.probation.note_late(sequence)
+        self.retracted[sequence] = None
+        self._move(sequence, State.RETRACTED)
+
     def plan(self, *, may_guess: bool = True) -> Step | None:
         """The next step, or None if nothing can run until something changes."""
+        step = self._plan(may_guess)
+        if self.probation.sequences and (unmasked := self.probation.unmasked()):
+            if not (step or self.in_flight):
+                self.in_flight.append(Plan(step := Step()))
+            if step:
+                self.in_flight[-1].asked, step.mask_asks = asks_for(unmasked)
+        return step
+
+    def _ready(self) -> list[Sequence]:
+        ready = ready_ones(self.admitted, self.limits)
+        return self.probation.cleared(ready) if self.probation.sequences else ready
+
+    def _plan(self, may_guess: bool) -> Step | None:
         if self.in_flight and self.in_flight[-1].speculative:
             return self._chain()
         if step := self._take_turns():
@@ -133,7 +161,7 @@ class Planner:
         return plan.step
 
     def _fill(self, plan: Plan, may_guess: bool) -> None:
-        ready, source = ready_ones(self.admitted, self.limits), self.speculation if may_guess else None
+        ready, source = self._ready(), self.speculation if may_guess else None
         most = room_for_guesses(ready, source.most, self.cache, self.limits) if source else 0
         if source and most and source.wanted(len(ready)):
             if not self.in_flight:
@@ -153,7 +181,7 @@ class Planner:
         if not (source and source.chains) or len(self.in_flight) > 1:
             return None
         self._admit_new()
-        ready = ready_ones(self.admitted, self.limits)
+        ready = self._ready()
         most = room_for_guesses(ready, source.most, self.cache, self.limits)
         if self.retracted or self._restores or not (most and source.wanted(len(ready))):
             return None
@@ -167,7 +195,7 @@ class Planner:
         """While a step is halted, nothing else may move pages: only streams that have theirs go on."""
         turns, plan = self._turns, Plan()
         if turns.streams_next and not (self._restores or choose_victim(self.admitted, self.cache)):
-            fill(plan, turns.streams(ready_ones(self.admitted, self.limits)), self.cache, self.limits)
+            fill(plan, turns.streams(self._ready()), self.cache, self.limits)
         turns.streams_next, step = False, plan.step
         if not plan.sequences:
             if not turns.halted:
@@ -222,7 +250,8 @@ class Planner:
             return
         if sequence in self.admitted:
             del self.admitted[sequence]
-            valid = min(sequence.computed, len(sequence.tokens))
+            self.probation.sequences.pop(sequence, None)
+            valid = min(sequence.computed, len(sequence.tokens)) if sequence.cacheable else 0
             self.cache.release(
                 sequence.salt, sequence.tokens, valid, sequence.pages, sequence.shared, sequence.marks
             )
@@ -282,6 +311,7 @@ class Planner:
         sequence.slot = self._slots.pop()
         self.admitted[sequence] = None
         self._move(sequence, State.TRANSFER if sequence.receives else State.WAITING)
+        self.probation.note_arrival(sequence)
         if self._claims:
             self._claims.add(sequence)
         return True

@@ -54,6 +54,11 @@ class Sequence:
     swapped: int = 0  # tokens whose KV is in those host pages
     cached_tokens: int = 0  # found in the prefix cache on admission
     retractions: int = 0
+    cacheable: bool = True  # whether its pages may go to the prefix cache in the end
+    late_masks: int = 0
+    probation: int = (
+        0  # quick masks that its grammar must give ahead of steps, before steps wait for it again
+    )
     packed: bytearray = field(default_factory=bytearray)  # its tokens, for guesses to be looked up in
 
     @property

@@ -28,7 +28,7 @@ class Sampling:
     min_tokens: int = 0  # no stop token is sampled while the output is shorter
     logit_bias: tuple[tuple[int, float], ...] = ()
     processor: Processor | None = None
-    grammar: Any = None  # an llguidance matcher at the start of the output; copy it before use
+    grammar: Any = None  # compiled; many sequences may share it
 
     @property
     def penalised(self) -> bool:
@@ -109,11 +109,35 @@ class Score(NamedTuple):
 
 
 class Fault(NamedTuple):
-    """A row's grammar or processor has failed. Its token means nothing; the other rows are unharmed."""
+    """A row has failed. Its token means nothing; the other rows are unharmed."""
 
     row: int
-    option: Literal["grammar", "logit_processor"]
-    problem: str
+    # The option at fault. With none, the failure is ours, and the row's KV may be wrong too.
+    option: Literal["grammar", "logit_processor", ""]
+    problem: str  # with an option it may quote the request, and must not be logged
+
+
+class Late(NamedTuple):
+    """A row's mask was not ready in time. Its token means nothing, nor do those of its slot until the next seat."""
+
+    row: int
+
+
+class MaskAsk(NamedTuple):
+    """Work out, beside the steps, the mask that a slot will need after this output."""
+
+    slot: int
+    grammar: Any
+    output: list[int]
+
+
+class MaskAnswer(NamedTuple):
+    ask: int  # its index in the step
+    seconds: float  # of CPU time
+    problem: str = ""  # if there can be no mask; as in a Fault
+
+
+Notice = Fault | Late | MaskAnswer
 
 
 @dataclass(slots=True)
@@ -135,3 +159,4 @@ class Step:
     spares_threads: bool = False  # a prefill worker needs the cores that this one has borrowed
     # Run only these layers. From the first on, the step is the one above; otherwise it is the one that halted.
     layers: range | None = None
+    mask_asks: list[MaskAsk] = field(default_factory=list)  # each is repeated until a step has answered it

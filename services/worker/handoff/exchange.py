@@ -11,6 +11,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from itertools import zip_longest
 
+from kvbaton.lifecycle import crash
 from kvbaton.v1 import kvstore_pb2 as pb
 from kvbaton.v1.mesh_pb2 import Peer
 
@@ -201,6 +202,8 @@ class Exchange:
             if not isinstance(error, ReadRefused):
                 self._peers.drop(peer, slot)
             raise HandoffFailed(pb.CAUSE_TRANSFER, f"cannot read the pages of {peer.id}: {error}") from None
+        except RuntimeError as error:  # torch's: a pool that cannot be written will not get better
+            crash(error)
         party.busy = lambda: False
         party.transport = link.path
         self._reads[peer.incarnation] += 1
@@ -238,9 +241,12 @@ class Exchange:
         work = [
             asyncio.to_thread(shelves[rank].pool.checksums, pages, spans) for rank, pages, spans in pieces
         ]
-        if len(work) == 1:
-            return await work[0]
-        return [each for sums in await asyncio.gather(*work) for each in sums]
+        try:
+            if len(work) == 1:
+                return await work[0]
+            return [each for sums in await asyncio.gather(*work) for each in sums]
+        except RuntimeError as error:  # torch's: a pool that cannot be read will not get better
+            crash(error)
 
 
 async def _own_turn(party: Party, sequence: Sequence, condition: Callable[[], bool]) -> None:

@@ -50,6 +50,13 @@ class Party:
     def say(self, **move: Any) -> None:
         self._send(pb.RoomUpdate(room=self.room, side=self.side, **move))
 
+    def withdraw(self, detail: str) -> None:
+        """Fail the room for both sides, from outside the coroutine that has joined it."""
+        if not (self.confirmed or self.failure):
+            fail = pb.Fail(cause=pb.CAUSE_WITHDRAWN, detail=detail)
+            self.say(fail=fail)
+            self.hear(pb.RoomUpdate(fail=fail))
+
     def hear(self, update: pb.RoomUpdate) -> None:
         match update.WhichOneof("move"):
             case "join":

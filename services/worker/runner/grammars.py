@@ -1,16 +1,48 @@
 """Compiles grammars for the model's vocabulary."""
 
 import threading
+import time
 from functools import lru_cache
 
 from grpc import StatusCode
-from llguidance import LLMatcher, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from kvbaton.checkpoint import Checkpoint
 from kvbaton.errors import RequestError
-from kvbaton.tokenizer_loader import load_tokenizer
+from kvbaton.tokenizer_loader import load_vocabulary
 
 _KEPT_GRAMMARS, _KEPT_TOKENIZERS = 128, 4
+_SLOW_SECONDS = 0.001  # of CPU time for a mask
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+
+class Grammar:
+    """A compiled grammar. Sequences copy `start`, and the copies share its lexer, which grows as they use it."""
+
+    def __init__(self, tokenizer: LLTokenizer, text: str) -> None:
+        self._tokenizer, self._text = tokenizer, text
+        self._replacing = threading.Lock()
+        self.last_turn = 0.0  # in the backlog of masks
+        self.inert = LLMatcher(tokenizer, "{", log_level=0, limits=_LIMITS)  # has failed, so it does nothing
+        self.start = self.build()
+        began = time.thread_time()
+        self.first_mask = self.start.compute_bitmask()
+        self.note_mask(time.thread_time() - began)
+
+    def build(self) -> LLMatcher:
+        return LLMatcher(self._tokenizer, self._text, log_level=0, limits=_LIMITS)
+
+    def note_mask(self, seconds: float) -> None:
+        self.slow = seconds > _SLOW_SECONDS
+
+    def replace_if_spoilt(self, start: LLMatcher) -> bool:
+        """A lexer that has met a limit, or has panicked, fails every copy from then on."""
+        probe = start.deep_copy()
+        probe.compute_bitmask()
+        with self._replacing:
+            if probe.is_error() and start is self.start:
+                self.start = self.build()
+        return probe.is_error()
 
 
 class Grammars:
@@ -19,33 +51,31 @@ class Grammars:
         self._width = vocabulary  # or the tokenizer's size, once that is known to be larger
         self._building = threading.Lock()
         self._tokenizer = lru_cache(_KEPT_TOKENIZERS)(self._build_tokenizer)
-        self._matcher = lru_cache(_KEPT_GRAMMARS)(self._build_matcher)
+        self._grammar = lru_cache(_KEPT_GRAMMARS)(self._build_grammar)
 
     @property
     def mask_words(self) -> int:
         return (self._width + 31) // 32
 
-    def compile(self, grammar: str, end_token_ids: list[int]) -> LLMatcher:
-        return self._matcher(grammar, tuple(sorted(set(end_token_ids))))
+    def compile(self, grammar: str, end_token_ids: list[int]) -> Grammar:
+        return self._grammar(grammar, tuple(sorted(set(end_token_ids))))
 
-    def _build_matcher(self, grammar: str, ends: tuple[int, ...]) -> LLMatcher:
+    def _build_grammar(self, text: str, ends: tuple[int, ...]) -> Grammar:
         with self._building:
             tokenizer = self._tokenizer(ends)
         try:
-            matcher = LLMatcher(tokenizer, grammar, log_level=0)
-        except ValueError as error:
+            grammar = Grammar(tokenizer, text)
+        except BaseException as error:  # a Rust panic is no Exception
             raise _refusal(f"the grammar is not valid: {error}") from None
-        matcher.compute_bitmask()  # the dearest mask: copies inherit the lexer states that it builds
-        if matcher.is_error():
-            raise _refusal(f"the grammar is not valid: {problem_of(matcher)}")
-        return matcher
+        if grammar.start.is_error():
+            raise _refusal(f"the grammar is not valid: {problem_of(grammar.start)}")
+        return grammar
 
     def _build_tokenizer(self, ends: tuple[int, ...]) -> LLTokenizer:
         if not ends:
             raise _refusal("a grammar needs an end token, and the model has none")
         try:
-            loaded = load_tokenizer(self._checkpoint, trust_remote_code=self._trust_remote_code)
-            tokenizer = loaded.backend_tokenizer
+            tokenizer = load_vocabulary(self._checkpoint, trust_remote_code=self._trust_remote_code)
             tokenizer.no_padding()
             tokenizer.no_truncation()
             self._width = max(self._width, tokenizer.get_vocab_size())
@@ -56,8 +86,8 @@ class Grammars:
 
 
 def problem_of(matcher: LLMatcher) -> str:
-    """Its error, without the dump of its state."""
-    return matcher.get_error().partition("<state>")[0].strip()[:1000]
+    """It may quote the grammar or the output, so it is for the client alone."""
+    return matcher.get_error().partition("<backtrace>")[0].replace("<non-verbose/>", "").strip()[:1000]
 
 
 def _refusal(message: str) -> RequestError:

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..batching.step import REJECTED, Fault
+from ..batching.step import REJECTED, Fault, Late
 from .device import upload
 from .guides import Guides, faults_of
 from .inputs import Rows
@@ -37,13 +37,13 @@ def sample_in_turn(
     logits: Tensor,
     draws: np.ndarray,
     on_device: Tensor,
-) -> tuple[Tensor, list[Fault]]:
+) -> tuple[Tensor, list[Fault | Late]]:
     """For penalties, grammars and processors, which must see each token that stands and no other.
 
     The rows after a wrong guess are not sampled.
     """
     guessed, given = [*rows.guessed().tolist(), False], fed.tolist()
-    tokens, faults = torch.zeros_like(fed), list[Fault]()
+    tokens, faults = torch.zeros_like(fed), list[Fault | Late]()
     turn = [row for row in range(len(given)) if not guessed[row]]
     while turn:
         index, guided = upload(np.array(turn), fed.device), guides.of(rows.sampling_slots()[turn])

@@ -5,37 +5,35 @@ the device is busy while the host works out the masks.
 """
 
 from dataclasses import dataclass
-from functools import cached_property
+from itertools import chain
 
 import numpy as np
 import torch
-from llguidance import LLExecutor, LLMatcher
 from torch import Tensor
 
-from ..batching.step import Fault, Processor, Seat
+from ..batching.step import Fault, Late, Processor, Seat
 from ..kernels.choice import kernels_for
 from .device import upload
-from .grammars import Grammars, problem_of
+from .grammars import Grammars
 from .launched import Launched
+from .masks import Masks
+from .matchers import Matcher
+
+Bias = tuple[np.ndarray, np.ndarray]  # token ids, and what is added to each
 
 
 @dataclass(eq=False, slots=True)
 class _Guide:
-    bias: tuple[np.ndarray, np.ndarray] | None  # token ids, and what is added to each
+    bias: Bias | None
     processor: Processor | None
-    matcher: LLMatcher | None
+    matcher: Matcher | None
     stops: frozenset[int]
     prompt: list[int]
     output: list[int]
-    replayed: bool  # whether the matcher has seen the output that the sequence came with
-    fault: Fault | None = None
+    fault: Fault | Late | None = None
 
-    def retire(self, fault: Fault | None = None) -> None:
+    def retire(self, fault: Fault | Late | None = None) -> None:
         self.processor, self.matcher, self.fault = None, None, fault
-
-    def check_matcher(self) -> None:
-        if self.matcher and self.matcher.is_error():
-            self.retire(Fault(-1, "grammar", problem_of(self.matcher)))
 
 
 Guided = list[tuple[int, _Guide]]  # by row
@@ -47,22 +45,22 @@ class Guides:
         self._mask = kernels_for(device.type).mask
         self._seated: dict[int, _Guide] = {}  # by slot
         self._unread: tuple[Launched, Guided] | None = None
+        self._last_bias: tuple[object, Bias | None] = (), None  # a batch's sequences come one after another
+        self.masks = Masks()
 
     def seat(self, seat: Seat) -> None:
         sampling, length = seat.sampling, seat.prompt_length
         if not (sampling.logit_bias or sampling.processor or sampling.grammar):
             self._seated.pop(seat.slot, None)
             return
-        # On a GPU, an index outside the logits would cost the process its CUDA context.
-        pairs = np.array([pair for pair in sampling.logit_bias if 0 <= pair[0] < self._vocabulary])
+        output = seat.tokens[length:]
         self._seated[seat.slot] = _Guide(
-            bias=(pairs[:, 0].astype(np.int64), pairs[:, 1].astype(np.float32)) if len(pairs) else None,
+            bias=self._bias(sampling.logit_bias),
             processor=sampling.processor,
-            matcher=sampling.grammar and sampling.grammar.deep_copy(),
+            matcher=sampling.grammar and self.masks.matcher(seat.slot, sampling.grammar, output),
             stops=sampling.stop_token_ids,
             prompt=seat.tokens[:length] if sampling.processor else [],
-            output=seat.tokens[length:],
-            replayed=len(seat.tokens) == length,
+            output=output,
         )
 
     def of(self, slots: np.ndarray) -> Guided:
@@ -103,45 +101,45 @@ class Guides:
         for kind in (dtype, torch.float32):
             self._mask(masks.new_zeros(1, self._vocabulary, dtype=kind), masks, masks.new_zeros(1))
 
-    @cached_property
-    def _executor(self) -> LLExecutor:
-        return LLExecutor()
+    def _bias(self, pairs: tuple[tuple[int, float], ...]) -> Bias | None:
+        if pairs != self._last_bias[0]:
+            ids, values = np.fromiter(chain.from_iterable(pairs), np.float64, 2 * len(pairs)).reshape(-1, 2).T
+            # On a GPU, an index outside the logits would cost the process its CUDA context.
+            inside = (ids >= 0) & (ids < self._vocabulary)
+            bias = ids[inside].astype(np.int64), values[inside].astype(np.float32)
+            self._last_bias = pairs, bias if inside.any() else None
+        return self._last_bias[1]
 
     def _catch_up(self) -> None:
         if not self._unread:
             return
         (launched, followers), self._unread = self._unread, None
-        tokens, moves = launched.wait(), []
+        tokens = launched.wait()
         for row, guide in followers:
             if (token := tokens[row]) in guide.stops:  # any later step only overshoots the end
                 guide.retire()
-                continue
-            guide.output.append(token)
-            if guide.matcher:
-                moves.append((guide.matcher, token))
-        if moves:
-            self._executor.consume_token_par(moves)  # a failure stays in its matcher
+            else:
+                guide.output.append(token)
 
     def _constrain(self, followers: Guided, logits: Tensor) -> Tensor:
         bound = [(row, guide, guide.matcher) for row, guide in followers if guide.matcher]
         if not bound:
             return logits
         for _, guide, matcher in bound:
-            if not guide.replayed:
-                guide.replayed = True
-                matcher.consume_tokens(guide.output)
+            matcher.extend(guide.output)
         words = self._grammars.mask_words
         masks = torch.empty(len(bound), words, dtype=torch.int32, pin_memory=logits.is_cuda)
-        targets = [(matcher, index) for index, (_, _, matcher) in enumerate(bound)]
-        self._executor.unsafe_compute_mask_ptr(targets, masks.data_ptr(), 4 * words, len(bound))
-        for _, guide, _ in bound:
-            guide.check_matcher()
+        good = self.masks.fill([matcher for _, _, matcher in bound], masks)
         which = np.full(len(logits), -1, np.int32)
-        which[[row for row, _, _ in bound]] = np.arange(len(bound))
+        for index, (row, guide, matcher) in enumerate(bound):
+            if index in good:
+                which[row] = index
+            else:
+                guide.retire(Fault(-1, "grammar", matcher.problem) if matcher.problem else Late(-1))
         return self._mask(logits, masks.to(self._device, non_blocking=True), upload(which, self._device))
 
 
-def faults_of(guided: Guided) -> list[Fault]:
+def faults_of(guided: Guided) -> list[Fault | Late]:
     return [guide.fault._replace(row=row) for row, guide in guided if guide.fault]
 
 
@@ -153,5 +151,5 @@ def _process(guide: _Guide, logits: Tensor) -> None:
     assert guide.processor
     try:
         guide.processor(guide.prompt, guide.output[:], logits)
-    except Exception as error:  # the operator's code may raise anything
+    except BaseException as error:  # the operator's code may raise anything
         guide.retire(Fault(-1, "logit_processor", f"{type(error).__name__}: {error}"))

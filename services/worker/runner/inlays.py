@@ -6,7 +6,8 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
-from ..batching.step import Inlay, Row, Seat
+from ..batching.step import Fault, Inlay, Row, Seat
+from ..failures import log_failure
 from ..models.vision import VisionTower
 from .device import upload
 
@@ -23,6 +24,7 @@ class Piece(NamedTuple):
     held: _Held
     within: slice  # of the inlay
     target: slice  # of the step's tokens
+    row: int
 
 
 class Inlays:
@@ -39,14 +41,14 @@ class Inlays:
     def take(self, rows: list[Row]) -> list[Piece]:
         """What these rows cover. Inlays that end within or before them are forgotten."""
         pieces, first = [], 0
-        for slot, start, size, _ in rows if self._ahead else ():
+        for row, (slot, start, size, _) in enumerate(rows if self._ahead else ()):
             if ahead := self._ahead.pop(slot, None):
                 for held in ahead:
                     at = held.inlay.start
                     low, high = max(start, at), min(start + size, at + held.inlay.length)
                     if low < high:
                         target = slice(first + low - start, first + high - start)
-                        pieces.append(Piece(held, slice(low - at, high - at), target))
+                        pieces.append(Piece(held, slice(low - at, high - at), target, row))
                 if left := [held for held in ahead if held.inlay.start + held.inlay.length > start + size]:
                     self._ahead[slot] = left
             first += size
@@ -56,7 +58,7 @@ class Inlays:
         """x: [tokens, hidden], the step's inputs."""
         unseen = []
         for piece in pieces:
-            held, within, target = piece
+            held, within, target, _ = piece
             if held.inlay.kind == "embeddings":
                 vectors = np.frombuffer(held.inlay.data, np.float32).reshape(-1, x.shape[1])
                 x[target] = upload(vectors[within].copy(), x.device)
@@ -66,6 +68,15 @@ class Inlays:
                 unseen.append(piece)
         if unseen:
             self._look(unseen, x)
+
+    def lay_or_blame(self, pieces: list[Piece], x: Tensor) -> list[Fault]:
+        try:
+            self.lay(pieces, x)
+        except Exception as error:
+            if len(pieces) == 1:
+                return [Fault(pieces[0].row, "", log_failure("reading an image or embeddings", error))]
+            return [fault for piece in pieces for fault in self.lay_or_blame([piece], x)]
+        return []
 
     def sample_tiles(self, tokens: int) -> tuple[Inlay, ...]:
         """Blank tiles for the warm-up: a batch for the tower, or as many as start within `tokens`."""
@@ -83,7 +94,7 @@ class Inlays:
         for batch in (pieces[at : at + most] for at in range(0, len(pieces), most)):
             tiles = np.stack([np.frombuffer(piece.held.inlay.data, np.uint8) for piece in batch])
             features = self._tower.forward(upload(tiles, x.device).view(-1, side, side, 3))
-            for (held, within, target), seen in zip(batch, features, strict=True):
+            for (held, within, target, _), seen in zip(batch, features, strict=True):
                 x[target] = seen[within]
                 if within.stop < len(seen):
                     held.seen = seen.clone()

@@ -1,11 +1,12 @@
 """A step that has been queued on the device."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..batching.step import Fault, Score
+from ..batching.step import Notice, Score
 from .scores import Scores
 
 
@@ -13,7 +14,7 @@ class Launched(NamedTuple):
     tokens: Tensor  # [rows], on the host
     done: torch.cuda.Event | None
     pending_scores: Scores
-    failures: list[Fault]
+    notices: Sequence[Notice]
 
     def wait(self) -> list[int]:
         """Sleep until the step has finished. Returns a token for each row."""
@@ -25,16 +26,19 @@ class Launched(NamedTuple):
         """After `wait`: the scores for each of the step's scorings."""
         return self.pending_scores.read()
 
-    def faults(self) -> list[Fault]:
+    def faults(self) -> Sequence[Notice]:
         """A sequence that has failed has a fault in every step that samples for it."""
-        return self.failures
+        return self.notices
+
+    def noting(self, notices: Sequence[Notice]) -> "Launched":
+        return self._replace(notices=[*notices, *self.notices])
 
     def extended(self) -> "Launched":
         """The same, which lasts until all that has been queued since has run too."""
         return self._replace(done=_now()) if self.done else self
 
 
-def end_step(device: torch.device, tokens: Tensor, scores: Scores, faults: list[Fault]) -> Launched:
+def end_step(device: torch.device, tokens: Tensor, scores: Scores, faults: Sequence[Notice]) -> Launched:
     if device.type == "cpu":
         return Launched(tokens, None, scores, faults)
     return Launched(tokens.to("cpu", non_blocking=True), _now(), scores, faults)

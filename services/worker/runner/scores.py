@@ -7,7 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..batching.step import Logprobs, Score, Scoring
+from ..batching.step import Fault, Logprobs, Score, Scoring
+from ..failures import log_failure
 from .device import upload
 
 BLOCK = 256  # prompt positions whose logits exist at once, however long the chunk
@@ -27,6 +28,7 @@ class Scores:
 
     def __init__(self, scorings: list[Scoring]) -> None:
         self._scorings = scorings
+        self.faults: dict[int, Fault] = {}  # by the index of the scoring
         self._blocks: list[_Block] = []
         self._states: list[tuple[list[int], Tensor]] = []  # owners as in a block, and [positions, width]
 
@@ -37,14 +39,14 @@ class Scores:
             for at in range(0, len(scoring.known) if _needs_logits(scoring.wanted) else 0, BLOCK):
                 tokens = scoring.known[at : at + BLOCK]
                 logits = logits_of(states[first + at : first + at + len(tokens)])
-                self._add([index] * len(tokens), logits, _on(states.device, tokens))
+                self._add_or_blame([index] * len(tokens), logits, _on(states.device, tokens))
 
     def add_sampled(self, logits: Tensor, tokens: Tensor) -> None:
         """logits: [rows, vocabulary]. tokens: [rows]."""
         scorings = enumerate(self._scorings)
         if owners := [index for index, each in scorings if each.sampled and _needs_logits(each.wanted)]:
             rows = _on(logits.device, [self._scorings[index].row for index in owners])
-            self._add(owners, logits.index_select(0, rows), tokens.index_select(0, rows).long())
+            self._add_or_blame(owners, logits.index_select(0, rows), tokens.index_select(0, rows).long())
 
     def add_states(self, states: Tensor, starts: list[int] | None, norm: Callable[[Tensor], Tensor]) -> None:
         """As in `add_known`; or with no `starts`, states are only the last of each row."""
@@ -85,10 +87,21 @@ class Scores:
             if not _needs_logits(scoring.wanted):
                 count = 1 if scoring.wanted.states == "sum" else _length(scoring)
                 found[index] = [Score(0.0, [], [], [])] * count
-            if index in states:
+            if index in states and index not in self.faults:
                 pairs = zip(found[index], states[index], strict=True)
                 found[index] = [score._replace(state=state) for score, state in pairs]
         return found
+
+    def _add_or_blame(self, owners: list[int], logits: Tensor, tokens: Tensor) -> None:
+        try:
+            self._add(owners, logits, tokens)
+        except Exception as error:
+            if owners[0] == owners[-1]:
+                row = self._scorings[owners[0]].row
+                self.faults[owners[0]] = Fault(row, "", log_failure("scoring", error))
+                return
+            for at, owner in enumerate(owners):
+                self._add_or_blame([owner], logits[at : at + 1], tokens[at : at + 1])
 
     def _add(self, owners: list[int], logits: Tensor, tokens: Tensor) -> None:
         wanted = [self._scorings[index].wanted for index in owners]

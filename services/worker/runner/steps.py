@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..batching.step import PENDING, Step
+from ..batching.step import PENDING, Fault, Step
+from ..failures import log_failure
 from ..kernels.operands import Batch
 from ..models.decoder import Adapting, Decoder, Model
 from ..models.storage import Storage
@@ -34,6 +35,7 @@ class _Prepared:
     draws_on_device: Tensor
     adapted: bool
     pieces: list[Piece]
+    faults: list[Fault]
 
     @property
     def every(self) -> bool:
@@ -70,10 +72,17 @@ class Steps:
 
     def launch(self, step: Step, beside: Sequence[list[int]]) -> Launched:
         """`beside` has the sizes of the rows in the other replicas' steps."""
+        masks = self.guides.masks
+        if (step.mask_asks or masks.asked) and self.ranks.last_stage:
+            masks.ask(step.mask_asks)
         if step.layers:
-            return self._launch_layers(step, step.layers)
-        prepared = self._prepare(step, beside)
-        return self._finish(prepared, self._states(prepared))
+            launched = self._launch_layers(step, step.layers)
+        else:
+            prepared = self._prepare(step, beside)
+            launched = self._finish(prepared, self._states(prepared))
+        if masks.asked:
+            return launched.noting(masks.answers(idle=not (step.rows or step.layers or any(beside))))
+        return launched
 
     def logits(self, step: Step, beside: Sequence[list[int]]) -> Tensor | None:
         """Run a step without sampling. The last stage returns the logits after each row, [rows, vocabulary]."""
@@ -98,10 +107,7 @@ class Steps:
         pool.swap_out(step.swap_out)
         pool.swap_in(step.swap_in)
         pool.copy(step.restores)
-        for seat in step.seats:
-            for keeper in (self.sampler, self.guides, self.inlays, self.adapters, self.drafter):
-                if keeper:
-                    keeper.seat(seat)
+        faults = self._seat(step) if step.seats else []
         rows, adapted = Rows(step.rows), False
         shape = Shape(*map(max, rows.shape, *map(Shape.of, beside))) if beside else rows.shape
         shape = padded_shape(shape, self.graphs.shapes) if shape.tokens else shape
@@ -113,9 +119,21 @@ class Steps:
         if self.adapters and (adapted := self.adapters.used_by(rows)):
             self.adapters.upload(rows, shape)
         pieces = self.inlays.take(step.rows)
-        return _Prepared(
-            step, rows, shape, draws, on_device, adapted, pieces if self.ranks.first_stage else []
-        )
+        pieces = pieces if self.ranks.first_stage else []
+        return _Prepared(step, rows, shape, draws, on_device, adapted, pieces, faults)
+
+    def _seat(self, step: Step) -> list[Fault]:
+        faults = []
+        for seat in step.seats:
+            for keeper in (self.sampler, self.guides, self.inlays, self.adapters, self.drafter):
+                try:
+                    if keeper:
+                        keeper.seat(seat)
+                except Exception as error:
+                    problem = log_failure("seating a sequence", error)
+                    rows = (index for index, row in enumerate(step.rows) if row.slot == seat.slot)
+                    faults += [Fault(row, "", problem) for row in rows]
+        return faults
 
     def _states(self, prepared: _Prepared) -> Tensor | None:
         shape, every, ranks = prepared.shape, prepared.every, self.ranks
@@ -129,16 +147,16 @@ class Steps:
                 ranks.take_over(each)
         states = None if every or prepared.pieces else self.graphs.replay(shape, prepared.adapted)
         if states is None:
-            states = self._forward(shape, prepared.adapted, prepared.pieces, every=every)
+            states = self._forward(shape, prepared.adapted, prepared, every=every)
         for each in () if ranks.last_stage else (states, *tapped):
             ranks.pass_on(each)
         return states
 
     def _forward(
-        self, shape: Shape, adapted: bool, pieces: list[Piece] | None = None, *, every: bool = False
+        self, shape: Shape, adapted: bool, prepared: _Prepared | None = None, *, every: bool = False
     ) -> Tensor:
         batch = self.inputs.batch(shape)
-        x = self._embed(batch, pieces) if self.arriving is None else self.arriving[: shape.tokens]
+        x = self._embed(batch, prepared) if self.arriving is None else self.arriving[: shape.tokens]
         if not isinstance(self.decoder, Decoder):
             return self.decoder.forward(x, batch, every=every)
         tapped = self.drafter.tapped[: shape.tokens] if self.drafter else None
@@ -146,11 +164,14 @@ class Steps:
             x, batch, every=every, adapting=self._adapting(shape, adapted), tapped=tapped
         )
 
-    def _embed(self, batch: Batch, pieces: list[Piece] | None) -> Tensor:
+    def _embed(self, batch: Batch, prepared: _Prepared | None) -> Tensor:
         sampled = self.sampler.last_tokens.index_select(0, batch.slots)
         x = self.decoder.embed(torch.where(batch.tokens == PENDING, sampled, batch.tokens))
-        if pieces:
-            self.inlays.lay(pieces, x)
+        if prepared and prepared.pieces:
+            if self.ranks.sizes.shards == 1:
+                prepared.faults += self.inlays.lay_or_blame(prepared.pieces, x)
+            else:  # only one rank's faults are heard, and another's must not pass for an answer
+                self.inlays.lay(prepared.pieces, x)
         return x
 
     def _adapting(self, shape: Shape, adapted: bool) -> Adapting | None:
@@ -169,7 +190,7 @@ class Steps:
                 groups = replace(groups, places=groups.places.clone(), order=groups.order.clone())
                 adapting = adapting._replace(groups=groups)
             tapped = torch.empty_like(self.drafter.tapped[: shape.tokens]) if self.drafter else None
-            self._halted = _Halted(prepared, self._embed(batch, prepared.pieces), batch, adapting, tapped)
+            self._halted = _Halted(prepared, self._embed(batch, prepared), batch, adapting, tapped)
         halted = self._halted
         assert halted
         halted.x = self.decoder.forward(
@@ -208,9 +229,13 @@ class Steps:
             self.drafter.follow(rows, prepared.shape, tokens, kept, own)
         self.storage.pool.copy(step.snapshots)
         if tokens is None:
-            return self._without_tokens(len(step.rows), scores)
-        # Pages are lent and freed once a step has ended, so it ends after all that writes them.
-        return launched.extended() if self.drafter or step.snapshots else launched
+            launched = self._without_tokens(len(step.rows), scores)
+        elif self.drafter or step.snapshots:
+            # Pages are lent and freed once a step has ended, so it ends after all that writes them.
+            launched = launched.extended()
+        if prepared.faults or scores.faults:
+            return launched.noting([*prepared.faults, *scores.faults.values()])
+        return launched
 
     def _sample(
         self, prepared: _Prepared, logits: Tensor, scores: Scores

@@ -1,6 +1,6 @@
 from kvbaton.worker.batching.planner import Limits, Planner
 from kvbaton.worker.batching.sequence import Sequence, State
-from kvbaton.worker.batching.step import PENDING
+from kvbaton.worker.batching.step import PENDING, Extras, Inlay, Logprobs, Sampling
 from kvbaton.worker.cache.footprint import Footprint
 from kvbaton.worker.cache.prefix import PageCache
 from tests.toy_model import ToyModel, reference
@@ -154,3 +154,36 @@ def test_a_prompt_that_starts_early_blocks_not_even_the_longest_with_a_snapshot(
             spared += 1
             assert compute(planner, early).paused and compute(planner, lent(range(97))).paused, total
     assert spared
+
+
+def test_a_step_scores_only_a_few_megabytes_of_prompts_and_every_position_once():
+    bench = Bench(600, chunk=8192)
+    for _ in range(2):
+        bench.add(1000, 1, logprobs=Logprobs(top=128, states="each"), unscored=500)
+    plain, counts = bench.add(300, 1), []
+    while not bench.planner.idle:
+        counts.append(sum(len(each.known) + each.sampled for each in bench.step().scorings))
+        assert plain.state is State.REMOVED
+    assert sum(counts) == 2 * 501
+    assert max(counts) * (4 * 4096 + 8 * 128) < 4 << 20
+
+
+def test_a_step_looks_at_few_tiles_however_few_of_their_tokens_it_computes():
+    bench = Bench(600, chunk=128)
+    tile = Extras(inlays=(Inlay(0, 65, "pixels", b""),))
+    bench.add(66, 1, extras=tile)
+    bench.step()
+    for _ in range(3):  # a prefix hit leaves each of them one token of the tile
+        bench.planner.add(Sequence("", [1] * 66, 66, 67, extras=tile))
+    assert [[row.size for row in bench.step().rows] for _ in range(3)] == [[2]] * 3
+
+
+def test_a_long_output_is_replayed_into_its_matcher_before_any_step_waits_for_it():
+    bench = Bench(30)
+    bench.planner.add(resumed := Sequence("", [1] * 40, 10, 50, Sampling(grammar="grammar")))
+    bench.add(3, 9)
+    for _ in range(2):
+        step = bench.step()
+        assert (len(step.rows), step.mask_asks) == (1, [(resumed.slot, "grammar", [1] * 30)])
+    bench.planner.probation.note_mask(resumed, 40, 0.0)
+    assert [(len(step.rows), step.mask_asks) for step in (bench.step(), bench.step())] == [(2, [])] * 2

@@ -67,7 +67,7 @@ class World:
             prompt[:],
             length,
             rng.choice([rng.randint(length + 2, capacity), capacity]),  # as with no max_tokens
-            Sampling(seed=self.arrived, stop_token_ids=STOP),
+            Sampling(seed=self.arrived, stop_token_ids=STOP, grammar=rng.random() < 0.2),
             priority=rng.randint(0, 2),
             salt=rng.choice("ab"),
             receives=kind == "receive",
@@ -157,7 +157,21 @@ class World:
         if self.launched and rng.random() < 0.7:
             self.results.append(self.model.run(self.launched.popleft()))
         if self.results and rng.random() < 0.7:
+            self.masks_come(self.planner.in_flight[0])
             self.planner.commit(self.results.popleft())
+
+    def masks_come(self, plan):
+        rng, planner = self.rng, self.planner
+        for sequence, length in plan.asked:
+            if sequence.resident and rng.random() < 0.5:
+                self.seen["masks ahead"] += 1
+                planner.probation.note_mask(sequence, length, rng.choice([0, 0, 0, 1]))
+        for sequence, row in zip(plan.sequences, plan.step.rows, strict=True):
+            waited_for = row.samples and sequence.sampling.grammar and not sequence.probation
+            if waited_for and sequence.state is State.RUNNING and rng.random() < 0.2:
+                self.seen["late mask"] += 1
+                planner.take_back(sequence)
+                planner.rewind(sequence)
 
     def disturb(self):
         rng = self.rng
@@ -216,6 +230,7 @@ def test_every_request_ends_once_with_the_right_tokens_and_nothing_leaks(kind):
                 break
             world.turn()
         assert world.planner.idle, f"seed {seed} is deadlocked"
+        assert not world.planner.probation.sequences
         assert world.endings == Counter(map(str, range(world.arrived)))
         assert (world.planner.leaks(), world.planner.quarantined) == ({}, 0)
         seen += world.seen + Counter(retractions=world.planner.retractions)
@@ -224,5 +239,6 @@ def test_every_request_ends_once_with_the_right_tokens_and_nothing_leaks(kind):
         for event in ("finished", "handed off", "late read", "swap in", "retractions", "turns")
     ), seen
     assert seen["transfer beside a pool filler"] > 100 or kind == "sliding"
+    assert seen["late mask"] > 20 and seen["masks ahead"] > 100
     assert (seen["restore"] > 5) == (kind != "full")
     assert (seen["guesses"] > 100) == (seen["chained"] > 20) == (kind != "recurrent")

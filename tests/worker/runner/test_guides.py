@@ -1,13 +1,16 @@
 import json
+import random
 import re
 from dataclasses import replace
 
 import pytest
 import torch
-from llguidance import LLMatcher
+from llguidance import LLMatcher, LLParserLimits
 
 from kvbaton.errors import RequestError
 from kvbaton.worker.batching.step import PENDING, Logprobs, Sampling, Scoring
+from kvbaton.worker.runner import grammars, masks
+from kvbaton.worker.runner.matchers import Matcher
 from tests.tiny_models import save_tiny_model, save_tiny_tokenizer
 from tests.worker.runner.driving import DEVICES, Driver, continuation, open_runner, random_tokens
 
@@ -31,6 +34,12 @@ def tokenizer(folder):
 @pytest.fixture(scope="module", params=DEVICES)
 def runner(request, folder, tokenizer):
     return open_runner(folder, device=request.param, dtype="float32")
+
+
+@pytest.fixture(autouse=True)
+def patient(monkeypatch):
+    """No planner is here to see to a late mask."""
+    monkeypatch.setattr(masks, "STEP_SECONDS", 60)
 
 
 def bound(runner, pattern=PATTERN, **options):
@@ -133,3 +142,19 @@ def test_a_grammar_needs_a_tokenizer(tmp_path):
     save_tiny_model(tmp_path, "llama")
     with pytest.raises(RequestError, match="tokenizer"):
         bound(open_runner(tmp_path))
+
+
+def test_a_sequence_that_wears_out_the_shared_lexer_fails_alone(runner, tokenizer, monkeypatch):
+    monkeypatch.setattr(grammars, "_LIMITS", LLParserLimits(max_lexer_states=400, verbose_errors=False))
+    grammar = bound(runner, "[ab]*a[ab]{14}").grammar
+
+    def follow(matcher, text):
+        for letter in text:
+            matcher.output += tokenizer.encode(letter, add_special_tokens=False).ids
+            while not matcher.settled:
+                matcher.work(1)
+        return matcher.problem
+
+    modest, greedy = Matcher(grammar, []), Matcher(grammar, [])
+    assert "states" in follow(greedy, random.Random(0).choices("ab", k=600))
+    assert follow(modest, "bbb") == follow(Matcher(grammar, []), "bbb") == ""
