@@ -74,7 +74,7 @@ class Served:
                 stdout=log,
                 stderr=log,
                 cwd=self._folder.name,
-                env={**os.environ, **(environment or {})},
+                env={**os.environ, "XDG_STATE_HOME": self._folder.name, **(environment or {})},
             )
 
     def __enter__(self) -> Self:

@@ -16,6 +16,7 @@ from .v1.records_pb2 import ReadRequest, WriteRequest
 
 log = logging.getLogger(__name__)
 FORMAT = 1
+KEY_PREFIX = "catalog/"
 POLL_SECONDS = 1.0
 CALM_SECONDS = 4.0  # between polls that matter only to a service that has missed an admin call
 MEMORY_TAGS = ("weights", "kv_cache", "cuda_graph")  # what a worker can release
@@ -55,7 +56,7 @@ class Catalog:
         self.known = False  # whether it has ever been read
         self.on_change: Callable[[], object] = lambda: None
         self._records = records
-        self._key = f"catalog/{fingerprint_id(model)}"
+        self._key = KEY_PREFIX + fingerprint_id(model)
         self._version = 0
         self._changed = Signal()
         self._reading = asyncio.Lock()  # so that an older answer never follows a newer one

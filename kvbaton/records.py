@@ -1,6 +1,7 @@
 """A client of the KV store's durable records. Any replica will do, since all use one database."""
 
 import asyncio
+import logging
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -11,12 +12,16 @@ from .rpc import Mesh
 from .v1.records_pb2 import ReadRequest, ReadResponse, WriteRequest, WriteResponse
 from .v1.records_pb2_grpc import RecordsStub
 
+log = logging.getLogger(__name__)
 CALL_SECONDS = 5.0
 RETRY_SECONDS = 0.1
 
 
 class Records:
-    """Calls wait for up to `patience` seconds while no replica answers, and then raise RequestError."""
+    """Calls wait for up to `patience` seconds while no replica answers, and then raise RequestError.
+
+    They do not wait if a replica says that waiting cannot help, as on a full disk. No error names a path or an address.
+    """
 
     def __init__(self, mesh: Mesh, addresses: Callable[[], Iterable[str]], patience: float) -> None:
         self._mesh = mesh
@@ -38,15 +43,22 @@ class Records:
         clock, reason = asyncio.get_running_loop().time, "no replica is known"
         deadline = clock() + self._patience
         while True:
+            refusal = None
             for address, channel in self._replicas():
                 try:
                     call = getattr(RecordsStub(channel), method)
                     response = await call(request, metadata=self._mesh.metadata, timeout=CALL_SECONDS)
                 except grpc.aio.AioRpcError as error:
-                    reason = error.details() or error.code().name
+                    log.debug("the KV store at %s: %s", address, error.details())
+                    reason = error.code().name
+                    if error.code() == grpc.StatusCode.FAILED_PRECONDITION:
+                        refusal = error.details()
                 else:
                     self._channels = {address: channel} | self._channels
                     return response
+            if refusal:
+                message = f"the KV store cannot {method.lower()} a record: {refusal}"
+                raise RequestError(grpc.StatusCode.UNAVAILABLE, message)
             if clock() >= deadline:
                 message = f"the KV store's records cannot be reached: {reason}"
                 raise RequestError(grpc.StatusCode.UNAVAILABLE, message, retry_after=1)

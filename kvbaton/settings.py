@@ -129,7 +129,8 @@ class RoomSettings:
     records: str | None = option(
         None,
         "Where sessions, adapters and the weight version are kept: an SQLite file, or a `valkey://` or `redis://` "
-        "URL. By default a file in `$XDG_STATE_HOME/kvbaton`; under `serve`, one that lasts as long as it does.",
+        "URL. By default a file in `$XDG_STATE_HOME/kvbaton`; `serve` then keeps only sessions there, and starts "
+        "with no adapter, weight update or pause.",
     )
 
 
@@ -258,6 +259,10 @@ class SchedulerSettings(StoreClientSettings, QueueSettings):
 @dataclass(frozen=True, kw_only=True)
 class KvStoreSettings(InnerSettings, RoomSettings):
     """`kvbaton kvstore`"""
+
+    catalog_records: str | None = option(
+        None, "Another place than `--records` for adapters, the weight version and a pause."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -115,7 +115,12 @@ def inherit(kind: type[S], settings: CommonSettings, **own: Any) -> S:
     return kind(**{key: value for key, value in dataclasses.asdict(settings).items() if key in names} | own)
 
 
-def lay_out(settings: ServeSettings, reserve: Callable[[str, int], int], gpus: list[int]) -> list[Member]:
+def lay_out(
+    settings: ServeSettings,
+    reserve: Callable[[str, int], int],
+    gpus: list[int],
+    catalog_records: str | None = None,
+) -> list[Member]:
     """`reserve(host, port)` holds a port, any if 0, and returns it. A restarted service gets the same one."""
     roles = worker_roles(settings)
     members: list[Member] = []
@@ -130,7 +135,10 @@ def lay_out(settings: ServeSettings, reserve: Callable[[str, int], int], gpus: l
         members.append(Member(name, service, inherit(SERVICES[service], settings, **own)))
         return f"{LOOPBACK}:{own.get('port')}"
 
-    stores = ",".join(add(f"kvstore-{index}", "kvstore") for index in range(settings.kvstores))
+    stores = ",".join(
+        add(f"kvstore-{index}", "kvstore", catalog_records=catalog_records)
+        for index in range(settings.kvstores)
+    )
     schedulers = ",".join(
         add(f"scheduler-{index}", "scheduler", kvstore=stores) for index in range(settings.schedulers)
     )

@@ -23,6 +23,7 @@ log = logging.getLogger(__name__)
 
 def run(args: argparse.Namespace) -> int:
     from ..rpc import Mesh, bind
+    from ..state import sessions_file
     from ..telemetry import check_otlp_endpoint, start_logging
 
     settings = load_settings(ServeSettings, args)
@@ -43,7 +44,9 @@ def run(args: argparse.Namespace) -> int:
         checkpoint = open_checkpoint(settings, weights=not settings.random_weights)
         open_draft(settings, checkpoint)
         folder = ports.enter_context(tempfile.TemporaryDirectory(prefix="kvbaton-"))
-        settings = dataclasses.replace(settings, records=settings.records or f"{folder}/records.sqlite")
+        # By default only sessions last. Another `serve` of the model must not follow this one's pause or weights.
+        catalog = None if settings.records else f"{folder}/catalog.sqlite"
+        settings = dataclasses.replace(settings, records=settings.records or str(sessions_file()))
         if not checkpoint.generates and (settings.prefill, settings.decode, settings.unified) == (
             None,
             None,
@@ -54,7 +57,7 @@ def run(args: argparse.Namespace) -> int:
         settings = dataclasses.replace(
             settings, revision=checkpoint.commit, mesh_token=settings.mesh_token or secrets.token_urlsafe()
         )
-        supervisor = Supervisor(lay_out(settings, reserve, free_gpu_memory()))
+        supervisor = Supervisor(lay_out(settings, reserve, free_gpu_memory(), catalog))
         return asyncio.run(_serve(settings, supervisor))
 
 

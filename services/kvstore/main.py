@@ -5,17 +5,18 @@ import logging
 import os
 import re
 import time
+from contextlib import AsyncExitStack
 from pathlib import Path
 from typing import Any
 
 import grpc
 from prometheus_client import Counter, Gauge
 
-from kvbaton.errors import StartupError
 from kvbaton.lifecycle import on_sigterm, spawn, wait_for
 from kvbaton.outbox import Outbox
 from kvbaton.rpc import Mesh, join_address
 from kvbaton.settings import KvStoreSettings
+from kvbaton.state import state_folder
 from kvbaton.telemetry import Stages, start_metrics
 from kvbaton.v1 import kvstore_pb2 as pb
 from kvbaton.v1.kvstore_pb2_grpc import add_KvStoreServicer_to_server
@@ -122,29 +123,28 @@ def database_at(place: str | None) -> Database:
         return ValkeyRecords(place)
     if place is not None:
         return SqliteRecords(Path(os.path.expanduser(place)).absolute())
-    state = Path(os.environ.get("XDG_STATE_HOME", ""))
-    folder = (state if state.is_absolute() else Path(os.path.expanduser("~/.local/state"))) / "kvbaton"
-    try:
-        folder.mkdir(0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise StartupError(f"cannot make {folder}: {error.strerror}; name a file with --records") from None
-    return SqliteRecords(folder / "records.sqlite")
+    return SqliteRecords(state_folder() / "records.sqlite")
 
 
 async def run(settings: KvStoreSettings) -> None:
-    database = database_at(settings.records)
-    await database.open()
-    try:
-        await _serve(settings, database)
-    finally:
-        await database.close()
+    async with AsyncExitStack() as opened:
+
+        async def open_at(place: str | None) -> Database:
+            database = database_at(place)
+            await database.open()
+            opened.push_async_callback(database.close)
+            return database
+
+        database = await open_at(settings.records)
+        catalogs = await open_at(settings.catalog_records) if settings.catalog_records else database
+        await _serve(settings, database, catalogs)
 
 
-async def _serve(settings: KvStoreSettings, database: Database) -> None:
+async def _serve(settings: KvStoreSettings, database: Database, catalogs: Database) -> None:
     mesh, store = Mesh(settings), KvStore(settings)
     server = mesh.server()
     server.add("KvStore", add_KvStoreServicer_to_server, store)
-    server.add("Records", add_RecordsServicer_to_server, RecordsService(database))
+    server.add("Records", add_RecordsServicer_to_server, RecordsService(database, catalogs))
     metrics_port = start_metrics(settings)
     port = await mesh.listen(server, settings.port)
     ticking = spawn(store.tick())

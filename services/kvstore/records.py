@@ -7,6 +7,7 @@ from typing import Protocol, TypeVar
 
 import grpc
 
+from kvbaton.catalog import KEY_PREFIX as CATALOG_PREFIX
 from kvbaton.v1.records_pb2 import ReadRequest, ReadResponse, WriteRequest, WriteResponse
 
 log = logging.getLogger(__name__)
@@ -14,10 +15,17 @@ T = TypeVar("T")
 FORMAT = 1
 WAIT_SECONDS = 3.0  # for the database; less than a caller waits, so that it learns the cause
 LONGEST_LIFETIME = 1e10  # seconds; Valkey refuses an expiry that overflows, and would not undo the write
+FULL = "its storage is full"
+BROKEN = "its database refuses; the KV store's log has the cause"
 
 
 class Unavailable(Exception):
     """The database cannot be used now. The message names it, and holds no secret."""
+
+    def __init__(self, message: str, lasting: str = "") -> None:
+        """`lasting` is the cause, in words for a client, if a short wait cannot cure it."""
+        super().__init__(message)
+        self.lasting = lasting
 
 
 class Database(Protocol):
@@ -43,32 +51,39 @@ def other_format(found: object) -> str:
 
 
 class RecordsService:
-    def __init__(self, database: Database) -> None:
+    def __init__(self, database: Database, catalogs: Database) -> None:
         self._database = database
-        self._failing = False
+        self._catalogs = catalogs
+        self._failing: set[str] = set()  # on a full disk, reading goes on while writing fails
 
     async def Read(self, request: ReadRequest, context: grpc.aio.ServicerContext) -> ReadResponse:
         if not request.key:
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "key must not be empty")
-        return await self._answer(self._database.read(request), context)
+        return await self._answer("reading", self._database_of(request.key).read(request), context)
 
     async def Write(self, request: WriteRequest, context: grpc.aio.ServicerContext) -> WriteResponse:
         if mistake := _mistake(request):
             await context.abort(grpc.StatusCode.INVALID_ARGUMENT, mistake)
         request.lifetime_seconds = min(request.lifetime_seconds, LONGEST_LIFETIME)
-        return await self._answer(self._database.write(request), context)
+        return await self._answer("writing", self._database_of(request.key).write(request), context)
 
-    async def _answer(self, work: Awaitable[T], context: grpc.aio.ServicerContext) -> T:
+    def _database_of(self, key: str) -> Database:
+        return self._catalogs if key.startswith(CATALOG_PREFIX) else self._database
+
+    async def _answer(self, action: str, work: Awaitable[T], context: grpc.aio.ServicerContext) -> T:
+        """Where the database is goes to the log only, since an error's text reaches the clients of the API."""
         try:
             response = await work
         except Unavailable as error:
-            if not self._failing:
-                log.warning("records are unavailable: %s", error)
-            self._failing = True
-            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
-        if self._failing:
-            log.info("records are available again")
-        self._failing = False
+            if action not in self._failing:
+                log.warning("records are unavailable for %s: %s", action, error)
+            self._failing.add(action)
+            if error.lasting:
+                await context.abort(grpc.StatusCode.FAILED_PRECONDITION, error.lasting)
+            await context.abort(grpc.StatusCode.UNAVAILABLE, "its database does not answer")
+        if action in self._failing:
+            log.info("records are available again for %s", action)
+        self._failing.discard(action)
         return response
 
 

@@ -15,7 +15,7 @@ from kvbaton.errors import StartupError
 from kvbaton.lifecycle import spawn
 from kvbaton.v1.records_pb2 import ReadRequest, ReadResponse, WriteRequest, WriteResponse
 
-from .records import FORMAT, WAIT_SECONDS, Unavailable, other_format
+from .records import BROKEN, FORMAT, FULL, WAIT_SECONDS, Unavailable, other_format
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -65,9 +65,9 @@ class SqliteRecords:
         try:
             return await asyncio.get_running_loop().run_in_executor(self._thread, work, *arguments)
         except sqlite3.Error as error:
-            raise Unavailable(f"{self.name}: {error}") from None
+            raise Unavailable(f"{self.name}: {error}", _lasting_cause(error)) from None
         except OSError as error:
-            raise Unavailable(f"{self.name}: {error.strerror}") from None
+            raise Unavailable(f"{self.name}: {error.strerror}", BROKEN) from None
 
     async def _sweep(self) -> None:
         while True:
@@ -184,3 +184,10 @@ class SqliteRecords:
         if deleted:
             self._db.execute("PRAGMA wal_checkpoint(TRUNCATE)")  # the journal holds their bytes too
         return deleted
+
+
+def _lasting_cause(error: sqlite3.Error) -> str:
+    name = getattr(error, "sqlite_errorname", "")
+    if name.startswith(("SQLITE_BUSY", "SQLITE_LOCKED", "SQLITE_PROTOCOL")):
+        return ""
+    return FULL if name == "SQLITE_FULL" else BROKEN

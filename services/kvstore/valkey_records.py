@@ -15,7 +15,7 @@ from kvbaton.errors import StartupError
 from kvbaton.rpc import join_address
 from kvbaton.v1.records_pb2 import ReadRequest, ReadResponse, WriteRequest, WriteResponse
 
-from .records import FORMAT, WAIT_SECONDS, Unavailable, other_format
+from .records import BROKEN, FORMAT, FULL, WAIT_SECONDS, Unavailable, other_format
 
 log = logging.getLogger(__name__)
 SCHEMES = {"valkey": False, "valkeys": True, "redis": False, "rediss": True}  # whether it means TLS
@@ -64,6 +64,9 @@ return {{1, version}}
 
 class Refused(Unavailable):
     """The server is there, and waiting will not change its answer."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(message, BROKEN)
 
 
 class ValkeyRecords:
@@ -120,8 +123,11 @@ class ValkeyRecords:
             return Refused(f"{self.name}: the user or password is wrong or missing")
         if reason.startswith("CROSSSLOT") or isinstance(error, exceptions.ClusterCrossSlotError):
             return Refused(f"{self.name}: cluster mode is not supported")
-        passing = isinstance(error, exceptions.ReadOnlyError | exceptions.OutOfMemoryError)
-        passing |= reason.startswith(("BUSY", "MASTERDOWN", "MISCONF", "NOREPLICAS"))
+        # MISCONF is its word for a disk that it cannot write to.
+        if isinstance(error, exceptions.OutOfMemoryError) or reason.startswith(("OOM", "MISCONF")):
+            return Unavailable(f"{self.name}: {reason}", FULL)
+        passing = isinstance(error, exceptions.ReadOnlyError)
+        passing |= reason.startswith(("BUSY", "MASTERDOWN", "NOREPLICAS"))
         refused = isinstance(error, exceptions.ResponseError | exceptions.InvalidResponse) and not passing
         refused |= "CERTIFICATE_VERIFY_FAILED" in reason
         if self._password:  # a server quotes the arguments of a command that it does not know

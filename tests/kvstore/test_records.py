@@ -190,7 +190,7 @@ async def test_bad_writes_are_named(store, request_, named):
         await store.write(**request_)
 
 
-async def test_a_newer_format_is_refused(place, store):
+async def test_a_newer_format_is_refused(place, store, caplog):
     if "://" in place:
         with Valkey.from_url(place) as client:
             assert client.hget(valkey_records.STORE, "format") == b"1"
@@ -200,8 +200,9 @@ async def test_a_newer_format_is_refused(place, store):
             assert db.execute("PRAGMA user_version").fetchone() == (1,)
             db.execute("PRAGMA user_version = 2")
     assert "have format 2, and this version of kvbaton reads format 1" in await refusal(place)
-    with pytest.raises(grpc.aio.AioRpcError, match="have format 2"):
+    with pytest.raises(grpc.aio.AioRpcError, match="FAILED_PRECONDITION"):
         await store.write()
+    assert "have format 2" in caplog.text
 
 
 @pytest.mark.parametrize("variable", ["XDG_STATE_HOME", "HOME"])
@@ -278,9 +279,9 @@ async def test_tls_verifies_the_server(tmp_path):
 
 async def test_without_valkey_only_records_are_unavailable(valkey, caplog, monkeypatch):
     async def only_records_fail():
-        with pytest.raises(grpc.aio.AioRpcError, match=f"(?s)UNAVAILABLE.*127.0.0.1:{valkey.port}") as caught:
+        with pytest.raises(grpc.aio.AioRpcError, match=r"(?s)UNAVAILABLE.*does not answer") as caught:
             await store.read()
-        assert PASSWORD[:6] not in str(caught.value)
+        assert f":{valkey.port}" not in caught.value.details()
         await KvStoreStub(store.channel).Watch(WatchRequest()).read()
 
     caplog.set_level(logging.DEBUG)
@@ -298,4 +299,4 @@ async def test_without_valkey_only_records_are_unavailable(valkey, caplog, monke
         await only_records_fail()
         valkey.start()
         assert await store.read() == (version, {"a": b"1"})
-    assert "records are unavailable" in caplog.text and PASSWORD[:6] not in caplog.text
+    assert f"127.0.0.1:{valkey.port}" in caplog.text and PASSWORD[:6] not in caplog.text
