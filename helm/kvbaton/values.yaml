@@ -34,7 +34,7 @@ mounts: []
 
 # Where the KV store keeps sessions, adapters and the weight version. By default, in SQLite on a claim.
 records:
-  # Made with the release, and deleted with it. Without a class, the cluster must have a default one.
+  # Made with the release, and kept when it is uninstalled. Without a class, the cluster must have a default one.
   claim: {storageClass: "", size: 1Gi}
   # A volume of your own in its place, such as `persistentVolumeClaim: {claimName: records}`. Not NFS, for SQLite.
   volume: {}

@@ -101,8 +101,8 @@ def test_an_upgrade_to_another_model_with_no_spare_gpu_loses_no_stream(cluster, 
     cluster.helm("test", NAME)
 
 
-def test_uninstalling_leaves_nothing(cluster, release):
-    release.uninstall()
+def test_uninstalling_leaves_only_the_records(cluster, release):
+    assert release.uninstall() == [f"{NAME}-records"]
     kinds = "all,secrets,roles,rolebindings,serviceaccounts,networkpolicies,poddisruptionbudgets"
     kinds += ",clusterroles,clusterrolebindings,apiservices,persistentvolumeclaims"
     assert (

@@ -73,11 +73,16 @@ class Release:
         self.cluster.helm(verb, NAME, CHART, *values, *flags, *(["--wait"] if wait else []), "--timeout=10m")
 
     def uninstall(self):
+        """Also deletes the claim, so that the next release starts with no records. Returns those that were kept."""
         self.cluster.kubectl(
             "delete", "pod/client", f"pod/{NAME}-test", "--ignore-not-found", "--grace-period=1"
         )
         self.cluster.helm("uninstall", NAME, "--ignore-not-found", "--wait")
         eventually("the pods to go", lambda: not self.cluster.pods(), 90)
+        claims = "persistentvolumeclaims", f"--selector=app.kubernetes.io/instance={NAME}"
+        kept = [each["metadata"] for each in self.cluster.get(*claims)["items"]]
+        self.cluster.kubectl("delete", *claims)
+        return [each["name"] for each in kept if "deletionTimestamp" not in each]
 
     def _start_client(self, pull):
         key = {"secretKeyRef": {"name": f"{NAME}-keys", "key": "api-key"}}

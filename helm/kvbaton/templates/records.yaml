@@ -2,7 +2,18 @@
 {{- $release := include "kvbaton.name" . }}
 {{- if not (or $records.urlSecret $records.volume) }}
 {{- $kept := lookup "v1" "PersistentVolumeClaim" .Release.Namespace (printf "%s-records" $release) }}
-{{- if not (or $kept $records.claim.storageClass) }}
+{{- $class := $records.claim.storageClass }}
+{{- $size := $records.claim.size }}
+{{- if $kept }}
+  {{- /* A claim can neither change its class nor shrink, so values that were left at their defaults follow it. */}}
+  {{- $keptClass := $kept.spec.storageClassName | default "" }}
+  {{- if and $class $keptClass (ne $class $keptClass) }}
+    {{- fail (printf "records.claim.storageClass is %s, and the claim %s-records already exists with the class %s. Use that class, or delete the claim and lose its records." $class $release $keptClass) }}
+  {{- end }}
+  {{- /* Not a class that the cluster chose: a rollback to a revision without it could not take it out again. */}}
+  {{- $class = $class | default (dig "metadata" "annotations" "kvbaton/storage-class" "" $kept) }}
+  {{- if eq $size "1Gi" }}{{ $size = $kept.spec.resources.requests.storage }}{{ end }}
+{{- else if not $class }}
   {{- /* Empty only where there is no cluster to ask. */}}
   {{- with lookup "storage.k8s.io/v1" "StorageClass" "" "" }}
     {{- $found := false }}
@@ -20,13 +31,19 @@ apiVersion: v1
 kind: PersistentVolumeClaim
 metadata:
   {{- include "kvbaton.metadata" (list . "records") | nindent 2 }}
+  annotations: {{- /* The records outlive the release, and the next one of its name takes them over. */}}
+    helm.sh/resource-policy: keep
+    argocd.argoproj.io/sync-options: Delete=false,Prune=false
+    {{- with $class }}
+    kvbaton/storage-class: {{ quote . }}
+    {{- end }}
 spec:
   accessModes: [ReadWriteOnce]
-  {{- with $records.claim.storageClass }}
+  {{- with $class }}
   storageClassName: {{ quote . }}
   {{- end }}
   resources:
-    requests: {storage: {{ quote $records.claim.size }}}
+    requests: {storage: {{ quote $size }}}
 {{- end }}
 {{- if $records.valkey.enabled }}
 ---
