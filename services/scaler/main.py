@@ -18,6 +18,7 @@ from kvbaton.telemetry import start_metrics
 from .costs import keep_costs
 from .demand import Demand, deletion_costs
 from .metrics_api import MetricsApi
+from .registration import keep_registered
 from .rollouts import Rollouts
 from .sources import POLL_SECONDS, Sources
 
@@ -43,10 +44,12 @@ async def run(settings: ScalerSettings) -> None:
     async with AsyncExitStack() as stack:
         connection = await stack.enter_async_context(client.ApiClient(configuration))
         if settings.metrics_api_certs:
-            metrics_api = MetricsApi(demand, connection, namespace, Path(settings.metrics_api_certs))
+            certs = Path(settings.metrics_api_certs)
+            metrics_api = MetricsApi(demand, connection, namespace, certs)
             await metrics_api.start(settings.host, settings.metrics_api_port)
             stack.push_async_callback(metrics_api.stop)
             stack.callback(spawn(metrics_api.refresh()).cancel)
+            stack.callback(spawn(keep_registered(connection, certs)).cancel)
         for work in (
             schedulers.for_each(sources.follow_scheduler),
             tokenizers.for_each(sources.follow_tokenizer),

@@ -54,7 +54,7 @@ def test_the_default_is_split_with_three_hpas():
         "decode",
         "scaler",
     }
-    assert names(rendered, "APIService") and not CUSTOM & {kind for kind, _ in rendered}
+    assert not CUSTOM & {kind for kind, _ in rendered}
     used = set()
     for name in names(rendered, "HorizontalPodAutoscaler"):
         assert (
@@ -162,8 +162,7 @@ def test_records_are_open_to_the_services_and_to_no_stranger():
 
 def test_the_metrics_api_is_on_the_kubelet_s_port():
     rendered = render()
-    (service,) = (rendered["APIService", name]["spec"]["service"] for name in names(rendered, "APIService"))
-    assert service["port"] == settings(rendered, "scaler").metrics_api_port == 10250
+    assert settings(rendered, "scaler").metrics_api_port == 10250
     assert admits(rendered, None, "scaler", 10250)
 
 

@@ -22,8 +22,10 @@
   {{- $_ := set $all "shm" (dict "path" "/dev/shm" "volume" (dict "emptyDir" $memory) "writable" true) -}}
 {{- end -}}
 {{- if $component.ports.https -}}
-  {{- $secret := dict "secretName" (printf "%s-scaler" (include "kvbaton.name" $root)) -}}
-  {{- $_ := set $all "certs" (dict "path" "/certs" "volume" (dict "secret" $secret)) -}}
+  {{- $scaler := printf "%s-scaler" (include "kvbaton.name" $root) -}}
+  {{- /* The ConfigMap is there only if the scaler is to make the APIService. */ -}}
+  {{- $sources := list (dict "secret" (dict "name" $scaler)) (dict "configMap" (dict "name" $scaler "optional" true)) -}}
+  {{- $_ := set $all "certs" (dict "path" "/certs" "volume" (dict "projected" (dict "sources" $sources))) -}}
 {{- end -}}
 {{- if and (eq $name "kvstore") $values.records.urlSecret -}}
   {{- $_ := set $all "certs" (dict "path" "/certs" "volume" (dict "secret" (dict "secretName" $values.records.urlSecret))) -}}

@@ -2,6 +2,9 @@
 {{- $scaler := printf "%s-scaler" (include "kvbaton.name" .) }}
 {{- $namespace := .Release.Namespace }}
 {{- $api := "v1beta1.external.metrics.k8s.io" }}
+{{- $unique := printf "%s:%s" $namespace $scaler }}
+{{- /* Every cluster has this APIService. Under `helm template` and Argo CD, `lookup` finds nothing at all. */}}
+{{- $seesCluster := lookup "apiregistration.k8s.io/v1" "APIService" "" "v1." }}
 
 {{- with lookup "apiregistration.k8s.io/v1" "APIService" "" $api }}
 {{- $owner := printf "%s/%s" (dig "spec" "service" "namespace" "" .) (dig "spec" "service" "name" "" .) }}
@@ -23,7 +26,10 @@ metadata:
 type: kubernetes.io/tls
 data:
   {{- toYaml $certs | nindent 2 }}
+{{- $service := dict "namespace" $namespace "name" $scaler "port" 10250 }}
+{{- $spec := dict "group" "external.metrics.k8s.io" "version" "v1beta1" "groupPriorityMinimum" 100 "versionPriority" 100 "service" $service }}
 ---
+{{- if $seesCluster }}
 apiVersion: apiregistration.k8s.io/v1
 kind: APIService
 metadata:
@@ -31,14 +37,19 @@ metadata:
   labels:
     {{- include "kvbaton.labels" . | nindent 4 }}
 spec:
-  group: external.metrics.k8s.io
-  version: v1beta1
-  groupPriorityMinimum: 100
-  versionPriority: 100
-  caBundle: {{ get $certs "ca.crt" }}
-  service: {namespace: {{ quote $namespace }}, name: {{ $scaler }}, port: 10250}
+  {{- set $spec "caBundle" (get $certs "ca.crt") | toYaml | nindent 2 }}
+{{- else }}
+{{- /* The APIService may be another's, and applying ours would replace it. The scaler makes it, if it is free. */}}
+{{- $role := dict "apiVersion" "rbac.authorization.k8s.io/v1" "kind" "ClusterRole" "name" $unique }}
+{{- $metadata := dict "name" $api "ownerReferences" (list $role) }}
+apiVersion: v1
+kind: ConfigMap
+metadata:
+  {{- include "kvbaton.metadata" (list . "scaler") | nindent 2 }}
+data:
+  apiservice.json: {{ dict "apiVersion" "apiregistration.k8s.io/v1" "kind" "APIService" "metadata" $metadata "spec" $spec | toJson | quote }}
+{{- end }}
 {{- /* The scaler reads how to recognise the API server, and asks it what each caller may do. */}}
-{{- $unique := printf "%s:%s" $namespace $scaler }}
 {{- $subjects := list (dict "kind" "ServiceAccount" "name" $scaler "namespace" $namespace) | toJson }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
@@ -59,6 +70,10 @@ metadata:
     {{- include "kvbaton.labels" . | nindent 4 }}
 rules:
   - {apiGroups: [authorization.k8s.io], resources: [subjectaccessreviews], verbs: [create]}
+  {{- if not $seesCluster }}
+  - {apiGroups: [apiregistration.k8s.io], resources: [apiservices], resourceNames: [{{ $api }}], verbs: [get, create, patch]}
+  - {apiGroups: [rbac.authorization.k8s.io], resources: [clusterroles], resourceNames: [{{ quote $unique }}], verbs: [get]}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: ClusterRoleBinding
