@@ -1,12 +1,16 @@
 import functools
+from dataclasses import replace
 
 import pytest
 from tokenizers import Tokenizer
 from transformers import AutoTokenizer
 
+from kvbaton.checkpoint import Pooling
+from kvbaton.tokenizer.embedding import PoolingEncoder, embed_requests
+from kvbaton.tokenizer.request import Options
 from kvbaton.tokenizer.truncation import PairEncoder, TooSparse
 from kvbaton.tokenizer.vocabulary import Vocabulary
-from tests.tokenizer.scripted import MODEL
+from tests.tokenizer.scripted import MODEL, smol
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
 WORDS = " ".join(f"river {number}" for number in range(600))
@@ -55,3 +59,12 @@ def test_special_tokens_in_a_text_are_text(name, limit):
     pair = ["a [SEP] <|im_end|>", "[CLS][UNK] \u2603 b"]
     expected = oracle(*pair, truncation=bool(limit), max_length=limit, split_special_tokens=True).input_ids
     assert encoder.encode(pair, limit)[0] == expected != oracle(*pair, split_special_tokens=False).input_ids
+
+
+async def test_a_checkpoints_own_prompt_keeps_its_special_tokens():
+    pooling = Pooling("last", prompts={"query": "<|im_start|>"})
+    model = replace(smol(), checkpoint=replace(smol().checkpoint, pooling=pooling))
+    options = {"dimensions": None, "truncate": False, "prompt_name": "query"}
+    requests = embed_requests(model, {"input": "<|im_start|>"}, Options(), **options)
+    ((tokens, _),) = await PoolingEncoder(model).encode(requests, 32)
+    assert tokens == [1, *load(MODEL, "right")[1].encode("<|im_start|>", split_special_tokens=True)]
