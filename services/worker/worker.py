@@ -24,7 +24,7 @@ from kvbaton.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 
 from . import metrics
 from .adapters import Adapters
-from .batching.plan import Limits
+from .batching.plan import CPU_CHUNK, Limits
 from .batching.planner import Planner
 from .batching.speculation import Speculation
 from .cache.prefix import PageCache
@@ -263,6 +263,7 @@ def _planner(settings: WorkerSettings, traits: Traits) -> Planner:
         overlaps=not staged,
         layers=traits.layers,
         layerwise_tokens=settings.layerwise_tokens,
+        beside_streams=0 if settings.chunk_tokens or traits.chunk_tokens > CPU_CHUNK else CPU_CHUNK // 4,
     )
     return Planner(
         PageCache(traits.pages, traits.footprint, keep=keeps, lookahead=int(drafted)), limits, speculation

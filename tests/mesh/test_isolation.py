@@ -180,3 +180,16 @@ async def test_scores_leave_a_worker_in_small_responses_and_before_their_tokens(
     stream = await rig.read(rig.submit(500, 1, scoring=pb.Scoring(first_position=1)))
     assert sorted(stream.scores) == list(range(1, 501))
     assert max(sizes) < 1000
+
+
+async def test_on_a_cpu_a_long_prompt_takes_smaller_chunks_beside_a_stream(real, shelf):
+    await real.serve(shelf / "text", "u1", chunk_tokens=0)
+    worker, options = real.workers["u1"].model, GREEDY | {"max_tokens": 1}
+    await real.client.generate([5] * 600, **options)
+    assert max(len(step.tokens) for step in worker.steps) == 512
+    async for _ in (stream := real.client.stream([6], **GREEDY, max_tokens=1900)):
+        break
+    worker.steps.clear()
+    await real.client.generate([7] * 600, **options)
+    assert max(len(step.tokens) for step in worker.steps) == 1 + 128
+    await stream.aclose()

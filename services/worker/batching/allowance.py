@@ -1,4 +1,4 @@
-"""What a step may spend on prompts beside their tokens: scores, and tiles for the vision tower."""
+"""What a step may spend on prompts: tokens, scores, and tiles for the vision tower."""
 
 from .sequence import Sequence, State
 from .step import Logprobs
@@ -11,7 +11,8 @@ _TOKENS_PER_TILE = 128  # a step looks at one tile for so many of --chunk-tokens
 class Allowance:
     """The first sequence to ask always gets some."""
 
-    def __init__(self, chunk_tokens: int) -> None:
+    def __init__(self, chunk_tokens: int, prompt_tokens: int) -> None:
+        self._tokens = prompt_tokens
         self._bytes = _SCORE_BYTES
         self._tiles = max(1, chunk_tokens // _TOKENS_PER_TILE)
 
@@ -19,6 +20,7 @@ class Allowance:
         """How many of its next `size` tokens the step can afford."""
         start, cost = sequence.planned, min(_score_bytes(sequence.logprobs), _SCORE_BYTES)
         unscored = max(0, sequence.unscored - 1 - start)  # tokens before the first that predicts a score
+        size = min(size, self._tokens)
         if cost:
             size = min(size, unscored + self._bytes // cost)
         for inlay in sequence.extras.inlays:
@@ -30,6 +32,7 @@ class Allowance:
                 else:
                     size = max(0, inlay.start - start)
         self._bytes -= cost * max(0, size - unscored)
+        self._tokens -= size
         return size
 
 

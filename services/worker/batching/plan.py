@@ -15,6 +15,9 @@ from .sequence import Sequence, State
 from .speculation import MOST_ROWS, Speculation
 from .step import PENDING, PageWrite, Row, Scoring, Seat, Step
 
+# The default of --chunk-tokens on a CPU. It takes even a small model a second, which running streams must not wait.
+CPU_CHUNK = 512
+
 
 @dataclass(frozen=True)
 class Limits:
@@ -26,6 +29,7 @@ class Limits:
     overlaps: bool = True  # whether a sequence can be in a step before its last token is known here
     layers: int = 1
     layerwise_tokens: int = 0
+    beside_streams: int = 0  # if not 0, the most tokens of prompts in a step that also decodes
 
 
 @dataclass(slots=True)
@@ -114,8 +118,10 @@ def fill(plan: Plan, ready: list[Sequence], cache: PageCache, limits: Limits) ->
             and sum(missing_pages(sequence, sequence.planned + size, footprint)) > cache.available
         ):
             size //= 2
-        if sequence.planned < sequence.prompt_length and not limits.whole:
-            allowance = allowance or Allowance(limits.chunk_tokens)
+        if (size > 1 or sequence.planned < sequence.prompt_length) and not limits.whole:
+            if not allowance:
+                tokens = limits.beside_streams if plan.step.rows else 0
+                allowance = Allowance(limits.chunk_tokens, tokens or budget)
             size = allowance.take(sequence, size)
         if size > 1 or (size and not (plan.step.rows and plan.step.rows[-1].size > 1)):
             _add_row(sequence, size, grows, plan, cache)

@@ -11,6 +11,7 @@ from kvbaton.checkpoint import Checkpoint
 from kvbaton.errors import StartupError
 from kvbaton.settings import WorkerSettings
 
+from ..batching.plan import CPU_CHUNK
 from ..batching.speculation import MOST_ROWS
 from ..batching.step import Step
 from ..cache.pages import SPARE_PAGE, pages_for
@@ -57,7 +58,7 @@ class Runner:
         self._only, self._ranks = only, ranks or Ranks()
         self.config, self._sees = read_config(checkpoint), bool(checkpoint.vision)
         self.device, self._threads = open_device(settings), torch.get_num_threads()
-        on_a_cpu = 128 if checkpoint.vision else 512  # a tile takes as long as hundreds of tokens
+        on_a_cpu = 128 if checkpoint.vision else CPU_CHUNK  # a tile takes as long as hundreds of tokens
         usual = 8192 if self.device.type == "cuda" else on_a_cpu
         # Smaller chunks let a prompt of the usual size keep all stages busy.
         self.chunk_tokens = settings.chunk_tokens or max(64, usual // self._ranks.sizes.pp)
