@@ -87,12 +87,22 @@ async def test_a_busy_machine_fails_no_grammar_and_a_late_mask_spoils_no_migrati
     await real.add("d2")
     await eventually(lambda: real.dispatcher.fleet.workers == 3)
     draining = asyncio.ensure_future(real.drain("d1"))
-    await eventually(lambda: old.worker.shop.exchange.leases)
+    leases = old.worker.shop.exchange.leases
+    await eventually(lambda: leases)
+    (lease,), rewind, kept = leases.values(), old.planner.rewind, []
+
+    def watched(rewound):
+        """Its pages are free from here on, so the reader must not be told that it got them whole."""
+        rewind(rewound)
+        asyncio.get_running_loop().call_later(0.05, lambda: kept.append(lease in leases.values()))
+
+    monkeypatch.setattr(old.planner, "rewind", watched)
     monkeypatch.setattr(masks, "wait", lambda *_: None)  # as if no helper ever got a core in time
     monkeypatch.setattr(masks, "fill_masks", lambda *_: [])
     old.model.gate.set()
     assert_same(await answer, calm)
     await draining
+    assert kept and not any(kept)
     assert LATE_MASKS._value.get() > late and MIGRATIONS._value.get() == moved + 1
 
 
