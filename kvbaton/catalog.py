@@ -19,6 +19,7 @@ FORMAT = 1
 KEY_PREFIX = "catalog/"
 POLL_SECONDS = 1.0
 CALM_SECONDS = 4.0  # between polls that matter only to a service that has missed an admin call
+SAMPLE = "weights_sample"  # the fingerprint field by which the first release keyed updates
 MEMORY_TAGS = ("weights", "kv_cache", "cuda_graph")  # what a worker can release
 
 
@@ -44,6 +45,12 @@ class Contents(msgspec.Struct):
     # By the weights that a worker started with, so that an upgrade to another checkpoint starts afresh.
     weights: dict[str, Weights] = {}
     paused: bool = False
+
+    def update_for(self, fingerprint: Mapping[str, str]) -> Weights | None:
+        """The latest update of the weights that such a worker started with."""
+        return self.weights.get(fingerprint.get("weights", "")) or self.weights.get(
+            fingerprint.get(SAMPLE, "?")
+        )
 
 
 class _Format(msgspec.Struct):

@@ -6,6 +6,7 @@ Since it is of the files, it is the same on any device and for any number of ran
 
 import json
 import logging
+import math
 import mmap
 import os
 import threading
@@ -18,11 +19,15 @@ from typing import NamedTuple
 
 from xxhash import xxh3_128, xxh3_128_digest
 
+from kvbaton.checkpoint import digest
 from kvbaton.errors import StartupError
 
 log = logging.getLogger(__name__)
 _PIECE_BYTES = 16 << 20  # a thread waits up to 10 ms for the interpreter between pieces
 _MOST_THREADS = 8
+_TORCH_TYPES = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "U8": "uint8", "BOOL": "bool"} | {
+    f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("float", "int") for bits in (8, 16, 32, 64)
+}
 
 
 class _Piece(NamedTuple):
@@ -63,6 +68,20 @@ def hashing(paths: list[Path]) -> Iterator[Callable[[], str]]:
             yield result
         finally:
             stop.set()  # a start that has failed does not wait for the rest
+
+
+def sampled_digest(paths: list[Path]) -> str:
+    """Of four runs of 256 values in each tensor. Catalogs of the first release keep a weight update under it."""
+    tensors, parts = {name: tensor for path in paths for name, tensor in _read_header(path).items()}, []
+    for name, (dtype, shape, pieces) in sorted(tensors.items()):
+        parts.append(json.dumps([name, f"torch.{_TORCH_TYPES.get(dtype)}", shape]).encode())
+        if pieces and (count := math.prod(shape)):
+            size = sum(piece.size for piece in pieces) // count
+            with _reading(path := pieces[0].path), path.open("rb", buffering=0) as file:
+                for start in range(0, count, count // 4 + 1):
+                    file.seek(pieces[0].start + start * size)
+                    parts.append(file.read(min(256, count - start) * size))
+    return digest(b"".join(parts))
 
 
 def _hash(pieces: list[_Piece], stop: threading.Event) -> dict[_Piece, bytes]:

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 
+from kvbaton.catalog import SAMPLE
 from kvbaton.checkpoint import Checkpoint, open_checkpoint
 from kvbaton.discovery import Replicas
 from kvbaton.drafts import open_draft
@@ -17,7 +18,7 @@ from kvbaton.settings import WorkerSettings
 from kvbaton.sizes import Sizes
 from kvbaton.telemetry import start_metrics
 
-from .digest import hashing
+from .digest import hashing, sampled_digest
 from .imports import quick_imports
 from .model import Model
 from .ranks.group import load_group
@@ -64,6 +65,7 @@ def load_model(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadP
         model = _load_ranks(settings, checkpoint, thread)
         try:
             fingerprint = model.traits.fingerprint | {field: result() for field, result in digests.items()}
+            fingerprint[SAMPLE] = sampled_digest(checkpoint.weight_files())
         except BaseException:
             model.close()
             raise

@@ -150,7 +150,7 @@ class Steward:
 
     @property
     def _lacking(self) -> Weights | None:
-        wanted = self._catalog.contents.weights.get(self._report.fingerprint.get("weights", ""))
+        wanted = self._catalog.contents.update_for(self._report.fingerprint)
         return wanted if wanted and wanted.update != self._update else None
 
     def _staged_for(self, wanted: Weights) -> Staged | None:

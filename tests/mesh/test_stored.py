@@ -6,19 +6,28 @@ import shutil
 import subprocess
 from pathlib import Path
 
+import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
+from benchmarks.oracle import greedy
 from benchmarks.served import KVBATON
-from kvbaton.catalog import Catalog
+from kvbaton.catalog import Catalog, Weights
 from kvbaton.checkpoint import open_checkpoint
 from kvbaton.dump import read_dump
+from kvbaton.fingerprint import VERSION
 from kvbaton.settings import ModelSettings
+from kvbaton.v1.admin_pb2 import UpdateWeightsRequest
+from tests.mesh.rig import eventually
+from tests.tiny_models import save_tiny_model
 from tests.tokenizer.test_sessions import store
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
 CHAT_SESSION, FIRST_TURN = "2c3caaedb357a5fee323df1351c184e2", "3746c76b04d1260e493e1c91"
 TOKEN_SESSION, TOKENS = "c0f64e0abc37f66fb3e5b235a42a5731", [100, 101, 315, 281, 4]
 HISTORY = [("user", "Grüße"), ("assistant", "Hello"), ("user", "More"), ("assistant", "Bye")]
+# What that release computes for the two checkpoints of `save_formula_model`.
+BASE_KEY, TUNED_IDENTITY = "fb6d794116299424", "31344be4c72efb77ed9119029fcd581e"
 
 
 async def test_the_catalog_is_found_by_its_model(tmp_path):
@@ -27,6 +36,32 @@ async def test_the_catalog_is_found_by_its_model(tmp_path):
         contents = await Catalog(records, model.identity()).refresh()
     assert contents.paused and contents.adapters["a"].state == "ready"
     assert [weights.version for weights in contents.weights.values()] == ["step-1"]
+
+
+def save_formula_model(folder, step):
+    """Its weights follow a formula, so that their digests are the same with any version of torch."""
+    save_tiny_model(folder, "llama")
+    tensors = {
+        name: ((torch.arange(each.numel()) * step % 61 - 30) / 256).view(each.shape).to(torch.bfloat16)
+        for name, each in load_file(folder / "model.safetensors").items()
+    }
+    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
+    return str(folder)
+
+
+async def test_a_weight_update_that_the_first_release_recorded_is_still_served(real, tmp_path):
+    base, tuned = save_formula_model(tmp_path / "base", 7), save_formula_model(tmp_path / "tuned", 11)
+    options = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
+    await real.serve(base, "p1", "d1", door={"skip_tokenizer": True}, load_roots=str(tmp_path))
+    recorded = Weights("1-a", "old", "", tuned, TUNED_IDENTITY)
+    await real.dispatcher.catalog.change(lambda contents: contents.weights.update({BASE_KEY: recorded}))
+    await eventually(
+        lambda: all(each.report().fingerprint[VERSION] == "old" for each in real.workers.values())
+    )
+    answer = await real.client.generate([5, 6, 7], **options)
+    assert list(answer.token_ids) == greedy(tuned, [5, 6, 7], 6) != greedy(base, [5, 6, 7], 6)
+    assert await real.client.update_weights([UpdateWeightsRequest(folder="original")]) == "2"
+    assert list((await real.client.generate([5, 6, 7], **options)).token_ids) == greedy(base, [5, 6, 7], 6)
 
 
 async def test_sessions_go_on_and_the_dump_is_replayed(real, shelf, tmp_path):

@@ -39,7 +39,7 @@ class WeightAdmin:
         if first.HasField("broadcast") and first.broadcast.world_size != len(members) + 1:
             problem = f"is {first.broadcast.world_size}; the caller and the workers make {len(members) + 1}"
             raise invalid("broadcast.world_size", problem)
-        previous = _update_of(await self._catalog.refresh(), base)
+        previous = _update_of(await self._catalog.refresh(), members[0])
         number = update_number(previous) + 1
         update = f"{number}-{secrets.token_hex(8)}"
 
@@ -47,7 +47,7 @@ class WeightAdmin:
             spawn(self._fleet.try_all(members, "Sync", SyncRequest(discard=update)))
 
         def commit(contents: Contents) -> None:
-            if _update_of(contents, base) not in (previous, update):
+            if _update_of(contents, members[0]) not in (previous, update):
                 call_off()
                 raise RequestError(
                     grpc.StatusCode.ABORTED, "another update came first; nothing of this one is used"
@@ -139,8 +139,9 @@ class WeightAdmin:
             return await asyncio.gather(*answers)
 
 
-def _update_of(contents: Contents, base: str) -> str:
-    return contents.weights[base].update if base in contents.weights else ""
+def _update_of(contents: Contents, member: Member) -> str:
+    latest = contents.update_for(member.fingerprint)
+    return latest.update if latest else ""
 
 
 def _common_base(members: Sequence[Member]) -> str:
