@@ -4,20 +4,25 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
-from tokenizers import Tokenizer
 
 from .checkpoint import Checkpoint
 from .errors import StartupError
-from .json_files import read_json
+from .json_files import read_json, read_optional
+
+_ADDED_TOKEN = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
 
 
 class _Saved(msgspec.Struct):
     """Of a tokenizer.json. Decoding skips the rest, which is megabytes."""
 
     pre_tokenizer: dict[str, Any] | None = None
+
+
+class _Model(msgspec.Struct):
+    vocab: dict[str, int] | list[msgspec.Raw]
 
 
 def load_tokenizer(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Any:
@@ -37,17 +42,46 @@ def load_tokenizer(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Any:
     return tokenizer
 
 
-def load_vocabulary(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Tokenizer:
+class SavedVocabulary(NamedTuple):
+    json: str  # as in a tokenizer.json
+    size: int
+    end_token_id: int | None
+
+
+def load_vocabulary(checkpoint: Checkpoint, *, trust_remote_code: bool) -> SavedVocabulary:
     """The tokens of `load_tokenizer`, for a process that has torch and encodes no prompt.
 
-    There, importing `AutoTokenizer` takes seconds, and the class that it chooses changes no token's id.
+    There, `AutoTokenizer` takes seconds, and the class that it chooses changes no token's id.
     """
-    from transformers import TokenizersBackend
+    folder = checkpoint.folder
+    if trust_remote_code or not (folder / "tokenizer.json").is_file():
+        text = load_tokenizer(checkpoint, trust_remote_code=trust_remote_code).backend_tokenizer.to_str()
+    else:
+        text = (folder / "tokenizer.json").read_text("utf-8-sig")
+    config = read_optional(folder / "tokenizer_config.json")
+    with _refusals(folder):
+        parts = msgspec.json.decode(text, type=dict[str, msgspec.Raw])
+        added = {each["id"]: each for each in msgspec.json.decode(parts.get("added_tokens", b"[]"))}
+        for token, fields in config.get("added_tokens_decoder", {}).items():
+            added[int(token)] = _ADDED_TOKEN | fields | {"id": int(token)}
+        changes = {
+            "added_tokens": [added[token] for token in sorted(added)],
+            "padding": None,
+            "truncation": None,
+        }
+        size = max(len(msgspec.json.decode(parts["model"], type=_Model).vocab), max(added, default=-1) + 1)
+        end = config.get("eos_token")
+        end = end["content"] if isinstance(end, dict) else end
+        end_id = next((token for token, fields in added.items() if fields["content"] == end), None)
+    return SavedVocabulary(msgspec.json.encode(parts | changes).decode(), size, end_id)
 
-    if trust_remote_code or not (checkpoint.folder / "tokenizer.json").is_file():
-        return load_tokenizer(checkpoint, trust_remote_code=trust_remote_code).backend_tokenizer
-    with _refusals(checkpoint.folder):
-        return TokenizersBackend.from_pretrained(checkpoint.folder).backend_tokenizer
+
+def end_token_ids(checkpoint: Checkpoint, of_tokenizer: int | None, vocab_size: int) -> frozenset[int]:
+    """Checkpoints often name the end of a turn in only one of three places."""
+    generation = read_optional(checkpoint.folder / "generation_config.json")
+    named = generation.get("eos_token_id"), checkpoint.text_config.get("eos_token_id"), of_tokenizer
+    ends = [token for each in named for token in (each if isinstance(each, list) else [each])]
+    return frozenset(end for end in ends if isinstance(end, int) and 0 <= end < vocab_size)
 
 
 @contextmanager

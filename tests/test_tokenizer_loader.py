@@ -39,7 +39,9 @@ def load(folder):
     """Also checks that a worker has the same tokens, and among them one that only the tokenizer's config adds."""
     checkpoint = Checkpoint(folder, None, {}, 64)
     loaded = load_tokenizer(checkpoint, trust_remote_code=False)
-    workers = load_vocabulary(checkpoint, trust_remote_code=False).get_vocab()
+    saved = load_vocabulary(checkpoint, trust_remote_code=False)
+    workers = Tokenizer.from_str(saved.json).get_vocab()
+    assert saved.size == len(workers)
     assert "<tool>" in workers and workers.items() <= loaded.get_vocab().items()
     return loaded
 

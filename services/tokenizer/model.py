@@ -7,7 +7,7 @@ from kvbaton.checkpoint import Checkpoint
 from kvbaton.errors import StartupError
 from kvbaton.json_files import read_optional
 from kvbaton.settings import TokenizerSettings
-from kvbaton.tokenizer_loader import load_tokenizer
+from kvbaton.tokenizer_loader import end_token_ids, load_tokenizer
 
 from .sampling import sampling_defaults
 from .template import ChatTemplate
@@ -43,9 +43,6 @@ def load_model(settings: TokenizerSettings, checkpoint: Checkpoint) -> Model:
     )
     generation = read_optional(checkpoint.folder / "generation_config.json")
     vocab_size = _count(config, "vocab_size", vocabulary.size)
-    # Checkpoints often name the end of a turn in only one of the three.
-    named = generation.get("eos_token_id"), config.get("eos_token_id"), tokenizer and tokenizer.eos_token_id
-    ends = [token for each in named for token in (each if isinstance(each, list) else [each])]
     return Model(
         name=settings.served_model_name or settings.model,
         context_length=checkpoint.context_length,
@@ -53,7 +50,7 @@ def load_model(settings: TokenizerSettings, checkpoint: Checkpoint) -> Model:
         hidden_size=_count(config, "hidden_size"),
         vocabulary=vocabulary,
         template=chat_template,
-        end_token_ids=frozenset(end for end in ends if isinstance(end, int) and 0 <= end < vocab_size),
+        end_token_ids=end_token_ids(checkpoint, tokenizer and tokenizer.eos_token_id, vocab_size),
         defaults=sampling_defaults(generation),
         checkpoint=checkpoint,
     )

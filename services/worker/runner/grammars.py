@@ -2,14 +2,15 @@
 
 import threading
 import time
+from contextlib import suppress
 from functools import lru_cache
 
 from grpc import StatusCode
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from kvbaton.checkpoint import Checkpoint
-from kvbaton.errors import RequestError
-from kvbaton.tokenizer_loader import load_vocabulary
+from kvbaton.errors import RequestError, StartupError
+from kvbaton.tokenizer_loader import end_token_ids, load_vocabulary
 
 _KEPT_GRAMMARS, _KEPT_TOKENIZERS = 128, 4
 _SLOW_SECONDS = 0.001  # of CPU time for a mask
@@ -57,6 +58,19 @@ class Grammars:
     def mask_words(self) -> int:
         return (self._width + 31) // 32
 
+    def prepare(self) -> None:
+        """Build llguidance's tokenizer beside the start. It holds the interpreter for up to a second, which would
+        pause every stream at the first grammar. If it fails, that grammar will say why.
+        """
+
+        def build() -> None:
+            with self._building, suppress(RequestError, StartupError, OSError, ValueError):
+                end = load_vocabulary(self._checkpoint, trust_remote_code=False).end_token_id
+                self._tokenizer(tuple(sorted(end_token_ids(self._checkpoint, end, self._width))))
+
+        if (self._checkpoint.folder / "tokenizer.json").is_file() and not self._trust_remote_code:
+            threading.Thread(target=build, name="grammar-tokenizer").start()
+
     def compile(self, grammar: str, end_token_ids: list[int]) -> Grammar:
         return self._grammar(grammar, tuple(sorted(set(end_token_ids))))
 
@@ -75,12 +89,10 @@ class Grammars:
         if not ends:
             raise _refusal("a grammar needs an end token, and the model has none")
         try:
-            tokenizer = load_vocabulary(self._checkpoint, trust_remote_code=self._trust_remote_code)
-            tokenizer.no_padding()
-            tokenizer.no_truncation()
-            self._width = max(self._width, tokenizer.get_vocab_size())
-            return LLTokenizer(tokenizer.to_str(), n_vocab=self._width, eos_token=list(ends))
-        except Exception as error:  # the tokenizers library raises the base class
+            saved = load_vocabulary(self._checkpoint, trust_remote_code=self._trust_remote_code)
+            self._width = max(self._width, saved.size)
+            return LLTokenizer(saved.json, n_vocab=self._width, eos_token=list(ends))
+        except Exception as error:  # whatever its files make the libraries raise
             reason = " ".join(str(error).split())[:300]
             raise _refusal(f"the model's tokenizer cannot serve a grammar: {reason}") from None
 
