@@ -17,7 +17,8 @@ from typing import Any
 from kvbaton.blocks import block_hashes
 from kvbaton.scheduler.fleet import Fleet
 from kvbaton.scheduler.placement import Choice, Need, Placer
-from kvbaton.scheduler.queue import Queue, Ticket
+from kvbaton.scheduler.queue import Queue
+from kvbaton.scheduler.ticket import Ticket
 from kvbaton.v1.mesh_pb2 import Member
 from kvbaton.worker.cache.footprint import Footprint
 from kvbaton.worker.cache.prefix import PageCache

@@ -4,6 +4,7 @@ They only steer placement. Workers compare the tokens themselves.
 """
 
 from array import array
+from collections.abc import Sequence
 
 from xxhash import xxh3_64_intdigest
 
@@ -12,12 +13,16 @@ BLOCK_TOKENS = 64
 # An uncached token delays this sequence and those behind it, so it counts twice.
 UNCACHED_COST = 2
 REQUEST_COST = 256
+WIDE_CALL = 8  # a call with more sequences takes turns with other calls, so many sequences at a time
 
 
-def block_hashes(salt: str, tokens: list[int]) -> list[int]:
-    """One hash for each whole block before the last token. Each covers the salt and all tokens up to its end."""
+def block_hashes(salt: str, tokens: list[int], earlier: Sequence[int] = ()) -> list[int]:
+    """One hash for each whole block before the last token. Each covers the salt and all tokens up to its end.
+
+    `earlier` are the hashes of the blocks before these tokens, and start the result.
+    """
     data = memoryview(array("i", tokens))
-    hashes, last = [], xxh3_64_intdigest(salt.encode())
+    hashes, last = list(earlier), earlier[-1] if earlier else xxh3_64_intdigest(salt.encode())
     for start in range(0, len(tokens) - BLOCK_TOKENS, BLOCK_TOKENS):
         last = xxh3_64_intdigest(data[start : start + BLOCK_TOKENS], last)
         hashes.append(last)

@@ -1,61 +1,95 @@
 """The queue of sequences that wait for room. Plain policy: the caller brings the time."""
 
 from bisect import insort
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
-from typing import Generic, TypeVar
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Generic
 
 from .fleet import Fleet
-from .placement import Choice, Miss, Need, Placer
-
-T = TypeVar("T")
-# Each level of priority is worth this much waiting, so a low priority is delayed and never starved.
-SECONDS_PER_PRIORITY = 10.0
-
-
-@dataclass(eq=False, slots=True)
-class Ticket(Generic[T]):
-    need: Need
-    model: Mapping[str, str]
-    pinned: str  # the fingerprint that its stream began on, if it has begun
-    priority: int
-    arrival: float
-    owner: T
-
-    @property
-    def due(self) -> float:
-        return self.arrival - self.priority * SECONDS_PER_PRIORITY
+from .isolation import Isolation
+from .placement import Choice, Miss, Placer
+from .ticket import T, Ticket
+from .wide_calls import WideCalls
 
 
 class Queue(Generic[T]):
     def __init__(self, fleet: Fleet, placer: Placer, limit: int) -> None:
-        self.tickets: list[Ticket[T]] = []
+        self._line: list[Ticket[T]] = []  # the earliest due first
+        self._wide = WideCalls[T]()
+        self._isolation = Isolation[T](fleet, placer)
         self._fleet = fleet
         self._placer = placer
         self._limit = limit
+        self._latest = 0.0  # arrival
+
+    def __len__(self) -> int:
+        return len(self._line) + self._wide.waiting + len(self._isolation.waiting)
+
+    def __iter__(self) -> Iterator[Ticket[T]]:
+        return iter([*self._isolation.waiting, *self._line, *self._wide.backlog()])
 
     def add(self, ticket: Ticket[T]) -> None:
-        insort(self.tickets, ticket, key=lambda each: each.due)
+        self._latest = max(self._latest, ticket.arrival)
+        if ticket.isolated:
+            self._isolation.add(ticket)
+        elif self._wide.add(ticket):
+            insort(self._line, ticket, key=lambda each: each.due)
+
+    def remove(self, ticket: Ticket[T]) -> None:
+        """Withdraw a ticket that waits."""
+        if ticket.isolated:
+            self._isolation.waiting.remove(ticket)
+        elif not self._wide.withdraw(ticket):
+            self._pop(self._line.index(ticket))
+
+    def end(self, ticket: Ticket[T], choice: Choice) -> None:
+        """Free the room of a ticket that was placed."""
+        choice.end()
+        if ticket.isolated:
+            del self._isolation.running[ticket]
+        elif ticket.call:
+            self._wide.count(choice, -1)
 
     def serve(self, *, rooms: bool) -> Iterator[tuple[Ticket[T], Choice | Miss]]:
         """Place all that can be placed, in order. BUSY here means that the ticket is pushed out of a full queue."""
+        yield from self._isolation.serve()
+        yield from self._serve_line(rooms)
+        # The widest call goes first, and then the last in line. A stream that has begun is never pushed out.
+        while len(self) > self._limit and (ticket := self._wide.shed()):
+            yield ticket, Miss.BUSY
+        for index in reversed(range(len(self._line))):
+            if len(self) <= self._limit:
+                break
+            if not self._line[index].pinned:
+                yield self._pop(index), Miss.BUSY
+
+    def _serve_line(self, rooms: bool) -> Iterator[tuple[Ticket[T], Choice | Miss]]:
+        reserved, suspended = self._isolation.reserved, self._isolation.calls()
         full: set[str] = set()  # groups in which an earlier ticket waits: nobody may overtake it
         index = 0
-        while index < len(self.tickets):
-            ticket = self.tickets[index]
+        while index < len(self._line):
+            ticket = self._line[index]
             groups = self._fleet.groups(ticket.model, ticket.pinned, strictly=ticket.need.migration)
-            free = [group for group in groups if group.id not in full]
-            result = self._placer.place(ticket.need, free, rooms=rooms)
-            if result is Miss.BUSY or (isinstance(result, Miss) and len(free) < len(groups)):
-                full.update(group.id for group in groups)
+            allowed = self._wide.allowed(ticket, groups)
+            if ticket.call in suspended or (groups and not allowed):
+                index += 1
+                continue
+            free = [group for group in allowed if group.id not in full]
+            need = replace(ticket.need, avoid=ticket.need.avoid | reserved) if reserved else ticket.need
+            result = self._placer.place(need, free, rooms=rooms)
+            if result is Miss.BUSY or (isinstance(result, Miss) and (reserved or len(free) < len(groups))):
+                full.update(group.id for group in allowed)
                 index += 1
                 if len(full) == len(self._fleet.groups({})):
                     break
             else:
-                yield self.tickets.pop(index), result
-        # The last in line go first. A stream that has begun is never pushed out.
-        for index in reversed(range(len(self.tickets))):
-            if len(self.tickets) <= self._limit:
-                break
-            if not self.tickets[index].pinned:
-                yield self.tickets.pop(index), Miss.BUSY
+                if ticket.call and isinstance(result, Choice):
+                    self._wide.count(result, 1)
+                yield self._pop(index), result
+
+    def _pop(self, index: int) -> Ticket[T]:
+        ticket = self._line.pop(index)
+        if successor := self._wide.successor(ticket):
+            successor.arrival = self._latest  # it joins behind all who wait now
+            insort(self._line, successor, lo=index, key=lambda each: each.due)
+        return ticket

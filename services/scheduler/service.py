@@ -22,8 +22,9 @@ from kvbaton.v1.mesh_pb2 import WORKER_STATE_RELEASED, WORKER_STATE_STALE, Room
 
 from .fleet import Fleet
 from .placement import Choice, Miss, Need, Placer
-from .queue import Queue, Ticket
+from .queue import Queue
 from .stores import Stores
+from .ticket import Ticket
 
 log = logging.getLogger(__name__)
 TICK_SECONDS = 0.1
@@ -47,7 +48,7 @@ class Caller:
     model: dict[str, str] | None = None
     told: pb.Fleet | None = None
     queued: dict[int, "Ticket[Asker]"] = field(default_factory=dict)
-    placed: dict[int, Choice] = field(default_factory=dict)
+    placed: dict[int, tuple["Ticket[Asker]", Choice]] = field(default_factory=dict)
     adapters: dict[int, str] = field(default_factory=dict)  # of the queued and placed asks that have one
 
 
@@ -76,8 +77,8 @@ class Scheduler:
             self._changed.clear()
             for caller in self._callers:
                 self._tell(caller)
-            QUEUED.set(len(self._queue.tickets))
-            QUEUED_TOKENS.set(sum(ticket.need.length for ticket in self._queue.tickets))
+            QUEUED.set(len(self._queue))
+            QUEUED_TOKENS.set(sum(ticket.need.length for ticket in self._queue))
 
     async def advise(self) -> None:
         """Log each warning about the fleet once, if it lasts: at start-up, one role is always first."""
@@ -103,7 +104,7 @@ class Scheduler:
 
     async def ListMembers(self, request: pb.ListMembersRequest, context: Any) -> pb.ListMembersResponse:
         members = [worker.member for worker in self._fleet.workers.values()]
-        lengths = [ticket.need.length for ticket in self._queue.tickets]
+        lengths = [ticket.need.length for ticket in self._queue]
         adapters = {adapter for caller in self._callers for adapter in caller.adapters.values()}
         return pb.ListMembersResponse(
             members=members, queued=len(lengths), queued_tokens=sum(lengths), adapters_in_use=adapters
@@ -138,6 +139,7 @@ class Scheduler:
         if ask.adapter:
             caller.adapters[ask.id] = ask.adapter
         ticket = Ticket(need, caller.model or {}, ask.fingerprint, ask.priority, now - ask.age, asker)
+        ticket.call, ticket.isolated = ask.call and (caller, ask.call), ask.isolated
         caller.queued[ask.id] = ticket
         self._queue.add(ticket)
 
@@ -145,13 +147,14 @@ class Scheduler:
         if not release.prefill_only:
             caller.adapters.pop(release.id, None)
         if ticket := caller.queued.pop(release.id, None):
-            self._queue.tickets.remove(ticket)
+            self._queue.remove(ticket)
             ticket.owner.stages.note({"kvbaton.aborted": True})
             ticket.owner.stages.close()
         elif release.prefill_only and release.id in caller.placed:
-            caller.placed[release.id].end_prefill()
-        elif choice := caller.placed.pop(release.id, None):
-            choice.end()
+            caller.placed[release.id][1].end_prefill()
+        elif release.id in caller.placed:
+            ticket, choice = caller.placed.pop(release.id)
+            self._queue.end(ticket, choice)
             if choice.decode.incarnation in self._fleet.workers:
                 choice.decode.remember(list(release.blocks))
 
@@ -170,7 +173,7 @@ class Scheduler:
             PLACEMENTS.labels("refused").inc()
             asker.stages.close(placement.detail)
             return
-        asker.caller.placed[asker.id] = result
+        asker.caller.placed[asker.id] = ticket, result
         placement.decode.CopyFrom(result.decode.member.peer)
         placement.max_length = result.decode.max_length
         placement.fingerprint = result.group.id
@@ -215,7 +218,7 @@ class Scheduler:
             max_length=max((worker.member.max_length for worker in generating), default=0),
             stand_in=bool(ready) and generating is ready,
             running=sum(load.running for load in loads),
-            waiting=sum(load.waiting for load in loads) + len(self._queue.tickets),
+            waiting=sum(load.waiting for load in loads) + len(self._queue),
             kv_usage=sum(load.pages_held for load in loads)
             / (sum(each.member.pages for each in generating) or 1),
         )

@@ -3,7 +3,8 @@ import random
 from kvbaton.blocks import block_hashes
 from kvbaton.scheduler.fleet import Fleet
 from kvbaton.scheduler.placement import Choice, Miss, Need, Placer
-from kvbaton.scheduler.queue import SECONDS_PER_PRIORITY, Queue, Ticket
+from kvbaton.scheduler.queue import Queue
+from kvbaton.scheduler.ticket import SECONDS_PER_PRIORITY, Ticket
 from kvbaton.v1.mesh_pb2 import Member
 
 
