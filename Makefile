@@ -6,7 +6,7 @@ HTTP_PORT ?= 8000
 GRPC_PORT ?= 50051
 JOBS ?= 2
 
-.PHONY: help install run test lint format stubs docs bench chaos
+.PHONY: help install run test lint format stubs docs bench chaos neighbours
 
 help: ## List the tasks
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | awk -F ':.*## ' '{printf "  %-14s %s\n", $$1, $$2}'
@@ -47,5 +47,8 @@ bench: install ## Measure the whole mesh on a GPU, beside that card's floors
 
 chaos: install ## Kill, freeze and terminate services under load, and compare every stream
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
+
+neighbours: install ## Send the heaviest legal requests, each beside streams that must not notice
+	$(BIN)/python -m benchmarks.neighbours $(ARGS)
 
 include cluster.mk
