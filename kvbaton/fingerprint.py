@@ -7,6 +7,8 @@ from collections.abc import Mapping
 # A weight update changes these two. Workers that agree in all other fields are of one lineage.
 UPDATE, VERSION = "weight_update", "weight_version"
 FIRST_WEIGHTS = {UPDATE: "", VERSION: "0"}
+# Raise it when a worker of the last release could not take our orders or exchange pages with ours.
+PROTOCOL = {"protocol": "3"}
 
 
 def fingerprint_id(fingerprint: Mapping[str, str]) -> str:

@@ -1,7 +1,8 @@
 """Long-lived streams, whose messages gather while the one before is sent."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable
+from collections import deque
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -23,6 +24,7 @@ class Outbox(Generic[M]):
     def __init__(self, new: Callable[[], M]) -> None:
         self._new = new
         self._draft: M | None = None
+        self._ahead: deque[Iterable[M]] = deque()  # of the draft
         self._closed = False
         self._wake = asyncio.Event()
 
@@ -34,14 +36,25 @@ class Outbox(Generic[M]):
             self._wake.set()
         return self._draft
 
+    def send_lazily(self, messages: Iterable[M]) -> None:
+        """Send these after all that has been added, and make each only when its turn comes."""
+        if self._draft is not None:
+            self._ahead.append([self._draft])
+        self._ahead.append(messages)
+        self._draft = None
+        self._wake.set()
+
     def close(self) -> None:
         """End the stream after what has been added."""
         self._closed = True
         self._wake.set()
 
     async def __aiter__(self) -> AsyncIterator[M]:
-        while self._draft is not None or not self._closed:
-            if self._draft is None:
+        while self._ahead or self._draft is not None or not self._closed:
+            if self._ahead:
+                for message in self._ahead.popleft():
+                    yield message
+            elif self._draft is None:
                 self._wake.clear()
                 await self._wake.wait()
             else:

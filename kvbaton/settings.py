@@ -83,6 +83,11 @@ class FrontDoorSettings:
         "Seconds after which a client is told to connect anew, so that it finds other replicas. Open streams go on.",
         least=1,
     )
+    request_memory_mib: int = option(
+        512,
+        "Memory for open requests and their answers, in MiB. Images and prompt logprobs get half as much again.",
+        least=16,
+    )
     log_prompts: bool = option(False, "Write the text of prompts to the log.")
     max_attempts: int = option(
         3, "Failed attempts in a row after which a request ends with an error.", least=1
@@ -101,7 +106,7 @@ class FrontDoorSettings:
     max_image_pixels: int = option(64_000_000, "Most pixels in an image.", least=1)
     image_threads: int = option(2, "Images that are decoded and resized at once.", least=1)
     image_timeout: float = option(
-        20.0, "Seconds that fetching and preparing a request's images may take.", least=0.001
+        20.0, "Seconds that a request's images may take to fetch, and as many to decode.", least=0.001
     )
     image_hosts: str | None = option(
         None, "Hosts that image URLs may name: `host` or `host:port`, with commas between. By default, none."
@@ -163,7 +168,8 @@ class EngineSettings:
     chunk_tokens: int | None = option(
         None,
         "Most tokens in one step; by default 8192 on a GPU and 512 on a CPU (128 with a vision model), "
-        "divided among pipeline stages. An encoder takes whole texts.",
+        "divided among pipeline stages. On a CPU, prompts then get 128 of a step that also decodes. "
+        "An encoder takes whole texts.",
         least=1,
     )
     max_running: int = option(

@@ -39,10 +39,26 @@ OUTCOME_INVALID: Outcome
 OUTCOME_PAUSED: Outcome
 
 class WorkRequest(_message.Message):
-    __slots__ = ("orders",)
+    __slots__ = ("orders", "parts", "forget")
     ORDERS_FIELD_NUMBER: _ClassVar[int]
+    PARTS_FIELD_NUMBER: _ClassVar[int]
+    FORGET_FIELD_NUMBER: _ClassVar[int]
     orders: _containers.RepeatedCompositeFieldContainer[Order]
-    def __init__(self, orders: _Optional[_Iterable[_Union[Order, _Mapping]]] = ...) -> None: ...
+    parts: _containers.RepeatedCompositeFieldContainer[Part]
+    forget: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, orders: _Optional[_Iterable[_Union[Order, _Mapping]]] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., forget: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class Part(_message.Message):
+    __slots__ = ("key", "token_ids", "inlays", "choice")
+    KEY_FIELD_NUMBER: _ClassVar[int]
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    INLAYS_FIELD_NUMBER: _ClassVar[int]
+    CHOICE_FIELD_NUMBER: _ClassVar[int]
+    key: int
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    inlays: _containers.RepeatedCompositeFieldContainer[Inlay]
+    choice: TokenChoice
+    def __init__(self, key: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., inlays: _Optional[_Iterable[_Union[Inlay, _Mapping]]] = ..., choice: _Optional[_Union[TokenChoice, _Mapping]] = ...) -> None: ...
 
 class Order(_message.Message):
     __slots__ = ("task", "start", "migrate", "abort")
@@ -57,7 +73,7 @@ class Order(_message.Message):
     def __init__(self, task: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., migrate: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., abort: _Optional[bool] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("request_id", "incarnation", "token_ids", "prompt_length", "max_length", "choice", "priority", "cache_salt", "lend", "receive", "max_uncached_tokens", "traceparent", "scoring", "adapter", "inlays", "second_text", "fingerprint", "replica")
+    __slots__ = ("request_id", "incarnation", "token_ids", "prompt_length", "max_length", "choice", "priority", "cache_salt", "lend", "receive", "max_uncached_tokens", "traceparent", "scoring", "adapter", "inlays", "second_text", "fingerprint", "replica", "prompt_key", "choice_key", "isolated", "wide")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -76,6 +92,10 @@ class Start(_message.Message):
     SECOND_TEXT_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
+    PROMPT_KEY_FIELD_NUMBER: _ClassVar[int]
+    CHOICE_KEY_FIELD_NUMBER: _ClassVar[int]
+    ISOLATED_FIELD_NUMBER: _ClassVar[int]
+    WIDE_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     incarnation: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -94,7 +114,11 @@ class Start(_message.Message):
     second_text: int
     fingerprint: str
     replica: int
-    def __init__(self, request_id: _Optional[str] = ..., incarnation: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., choice: _Optional[_Union[TokenChoice, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., lend: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., receive: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., max_uncached_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., adapter: _Optional[str] = ..., inlays: _Optional[_Iterable[_Union[Inlay, _Mapping]]] = ..., second_text: _Optional[int] = ..., fingerprint: _Optional[str] = ..., replica: _Optional[int] = ...) -> None: ...
+    prompt_key: int
+    choice_key: int
+    isolated: bool
+    wide: bool
+    def __init__(self, request_id: _Optional[str] = ..., incarnation: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., choice: _Optional[_Union[TokenChoice, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., lend: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., receive: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., max_uncached_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., adapter: _Optional[str] = ..., inlays: _Optional[_Iterable[_Union[Inlay, _Mapping]]] = ..., second_text: _Optional[int] = ..., fingerprint: _Optional[str] = ..., replica: _Optional[int] = ..., prompt_key: _Optional[int] = ..., choice_key: _Optional[int] = ..., isolated: _Optional[bool] = ..., wide: _Optional[bool] = ...) -> None: ...
 
 class Inlay(_message.Message):
     __slots__ = ("start", "length", "digest", "embeddings", "pixels")

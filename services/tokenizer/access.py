@@ -1,13 +1,23 @@
 """Who may call what: the API key, the admin key, and loopback."""
 
+import inspect
+from collections import defaultdict
+from collections.abc import AsyncIterator
 from typing import Any
 from urllib.parse import unquote
 
 import grpc
+from google.protobuf.message import DecodeError
 
 from kvbaton.errors import RequestError, StartupError
 from kvbaton.rpc import is_loopback, same_secret
 from kvbaton.settings import FrontDoorSettings
+
+from . import limits
+from .admission.uploads import Uploads
+from .grpc_exchange import Context, receive, receive_only
+
+_OTHER_UPLOADS = 4  # messages that are read at once for each service but Inference
 
 
 class Access:
@@ -45,40 +55,61 @@ def _check_bearer(authorization: str, key: str, name: str) -> None:
 
 
 class GrpcGuard(grpc.aio.ServerInterceptor):
-    """Leaves health and reflection open."""
+    """Checks a call's key before its message is read. Health and reflection need none."""
 
     def __init__(self, access: Access) -> None:
         self._access = access
+        # By service, so that stalled calls to one hold up no other.
+        self._uploads = defaultdict[str, Uploads](lambda: Uploads(_OTHER_UPLOADS * limits.BODY_BYTES))
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        method = handler_call_details.method
+        service = handler_call_details.method.rpartition("/")[0].lstrip("/")
         authorization = dict(handler_call_details.invocation_metadata).get("authorization", "")
         handler = await continuation(handler_call_details)
-        if handler is None or not method.startswith("/kvbaton."):
-            return handler
-        if method.startswith("/kvbaton.v1.Admin/"):
-            return self._guard_admin(handler, authorization)
+        if handler is None:
+            return None
+        if service != "kvbaton.v1.Inference":
+            return self._guarded(handler, service, authorization)
         try:
             self._access.check_inference(authorization)
         except RequestError as error:
             return _refusal(error)
         return handler
 
-    def _guard_admin(self, handler: Any, authorization: str) -> Any:
-        """The peer is known only inside a handler. One that streams its responses must write them."""
+    def _guarded(self, handler: Any, service: str, authorization: str) -> Any:
+        """Served as a stream, because gRPC reads a lone message before its handler runs and knows the peer."""
         sides = (handler.request_streaming, handler.response_streaming)
-        kind = "_".join("stream" if streams else "unary" for streams in sides)
+        serve = getattr(handler, "_".join("stream" if streams else "unary" for streams in sides))
+        uploads, parse, admin = (
+            self._uploads[service],
+            handler.request_deserializer,
+            service == "kvbaton.v1.Admin",
+        )
 
-        async def guarded(request: Any, context: grpc.aio.ServicerContext) -> Any:
+        async def messages(context: Context) -> AsyncIterator[Any]:
+            while (data := await receive(context, uploads)) is not None:
+                yield parse(data)
+
+        async def guarded(stream: AsyncIterator[bytes], context: Context) -> None:
             try:
-                self._access.check_admin(authorization, context.peer())
+                if admin:
+                    self._access.check_admin(authorization, context.peer())
+                if not handler.request_streaming:
+                    request = parse(await receive_only(context, uploads))
+                else:  # an operator's stream of weights may pause for long
+                    request = (parse(data) async for data in stream) if admin else messages(context)
+                answer = serve(request, context)
+                if inspect.isasyncgen(answer):
+                    async for message in answer:
+                        await context.write(message)
+                elif (message := await answer) is not None:
+                    await context.write(message)
             except RequestError as error:
                 await context.abort(error.code, error.message)
-            return await getattr(handler, kind)(request, context)
+            except DecodeError:
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the message is not valid")
 
-        return getattr(grpc, f"{kind}_rpc_method_handler")(
-            guarded, handler.request_deserializer, handler.response_serializer
-        )
+        return grpc.stream_stream_rpc_method_handler(guarded, None, handler.response_serializer)
 
 
 def _refusal(error: RequestError) -> Any:

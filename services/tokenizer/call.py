@@ -2,45 +2,55 @@
 
 import asyncio
 
+from .admission.budget import Account
+from .admission.cost import SCORE_BYTES
 from .generation import Generation
-from .piece import Piece, joined
+from .piece import Answer, Piece
 
 
 class Call:
     """Iterate for the pieces of all answers as they come, or await `whole`. One failure fails the call."""
 
-    def __init__(self, generations: list[Generation]) -> None:
-        self.generations = generations
-        self._unfinished = len(generations)
-        # Bounded, so that a caller who stops reading leaves tokens in their streams, where they are cheap.
-        self._ready: asyncio.Queue[Piece | Exception] = asyncio.Queue(len(generations))
+    def __init__(self, account: Account) -> None:
+        self.generations: list[Generation] = []
+        self._account = account
+        self._finished = 0
         self._readers: list[asyncio.Task[None]] = []
 
     def __aiter__(self) -> "Call":
         return self
 
     async def __anext__(self) -> Piece:
-        if not self._unfinished:
+        if self._finished == len(self.generations):
             raise StopAsyncIteration
-        piece = await (self.generations[0].next() if len(self.generations) == 1 else self._next_of_any())
-        if piece.finish_reason:
-            self._unfinished -= 1
+        piece = await self._next()
+        if scores := piece.logprobs or piece.states[len(piece.states) - len(piece.token_ids) :]:
+            self._account.grow(-sum(map(len, scores)) - SCORE_BYTES * len(scores))  # a stream keeps none
         return piece
 
     async def whole(self) -> list[Piece]:
-        pieces: dict[Generation, list[Piece]] = {generation: [] for generation in self.generations}
-        async for piece in self:
-            pieces[piece.generation].append(piece)
-        return [joined(each) for each in pieces.values()]
+        answers = {generation: Answer(generation) for generation in self.generations}
+        while self._finished < len(self.generations):
+            piece = await self._next()
+            answers[piece.generation].add(piece)
+        return [answer.whole() for answer in answers.values()]
 
     def close(self, error: BaseException | None) -> None:
-        for reader in self._readers:
-            reader.cancel()
+        while self._readers:
+            self._readers.pop().cancel()
         for generation in self.generations:
             generation.close(error)
 
+    async def _next(self) -> Piece:
+        alone = len(self.generations) == 1
+        piece = await (self.generations[0].next(self._account) if alone else self._next_of_any())
+        self._finished += piece.finish_reason is not None
+        return piece
+
     async def _next_of_any(self) -> Piece:
         if not self._readers:
+            # Bounded, so that a caller who stops reading leaves tokens in their streams, where they are cheap.
+            self._ready = asyncio.Queue[Piece | Exception](len(self.generations))
             self._readers = [asyncio.create_task(self._read(each)) for each in self.generations]
         piece = await self._ready.get()
         if isinstance(piece, Exception):
@@ -50,6 +60,6 @@ class Call:
     async def _read(self, generation: Generation) -> None:
         try:
             while not generation.ended:
-                await self._ready.put(await generation.next())
+                await self._ready.put(await generation.next(self._account))
         except Exception as error:
             await self._ready.put(error)

@@ -86,8 +86,6 @@ def check_allowed(request: Request, model: Model, settings: TokenizerSettings) -
 def check_options(request: Request, model: Model) -> None:
     """All but the sampling options, and what depends on the prompt's length."""
     options = request.options
-    if not request.prompt:
-        raise request.invalid("prompt", "must not be empty")
     for name, least, most in (
         ("max_tokens", 0, 2**31 - 1),
         ("min_tokens", 0, 2**31 - 1),
@@ -109,6 +107,20 @@ def check_options(request: Request, model: Model) -> None:
             most = limits.STOP_STRING_CHARACTERS
             raise request.invalid("stop", f"strings must have from 1 to {most} characters, not {len(stop)}")
     check_token_ids(options.stop_token_ids, model.vocab_size, request.name("stop_token_ids"))
+
+
+def check_known_length(request: Request, max_length: int) -> None:
+    """What shows before the prompt is tokenised."""
+    prompt = request.prompt
+    if not prompt:
+        raise request.invalid("prompt", "must not be empty")
+    if isinstance(prompt, list):
+        tokens_to_generate(request, len(prompt), max_length)
+    for name in ("max_tokens", "min_tokens"):
+        if (asked := getattr(request.options, name) or 0) >= max_length:
+            raise request.invalid(
+                name, f"is {asked}, but at most {max_length - 1} fit: the limit is {max_length}"
+            )
 
 
 def tokens_to_generate(request: Request, prompt_tokens: int, max_length: int) -> int:

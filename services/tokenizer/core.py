@@ -5,16 +5,21 @@ import logging
 from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from dataclasses import replace
+from itertools import count
 
 import grpc
 from opentelemetry import trace
 
 from kvbaton import telemetry
+from kvbaton.blocks import WIDE_CALL
 from kvbaton.errors import RequestError
 from kvbaton.settings import TokenizerSettings
 
 from . import checks, limits, metrics
+from .admission.budget import Account, Budget
+from .admission.cost import SEQUENCE_BYTES
 from .call import Call
+from .detokenizer import Detokenizer
 from .generation import Generation
 from .job import Backend, Job
 from .model import Model
@@ -22,7 +27,6 @@ from .pacer import Pacer
 from .piece import Piece
 from .preparer import Checked, Preparer
 from .request import Chat, Request, check_token_ids, invalid
-from .sampling import of_sample
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +41,9 @@ class Core:
         self.draining = False
         self.sessions = backend.sessions
         self.preparer = Preparer(settings, model, backend)
+        self.budget = Budget(settings.request_memory_mib * 2**20)
         self._backend = backend
+        self._call_numbers = count(1)
         self._log_prompts = settings.log_prompts
         self._pacer = Pacer()
         self._by_id: dict[str, list[Generation]] = {}  # the samples of each request
@@ -65,30 +71,37 @@ class Core:
         self._fleet_length = self._backend.fleet.max_length or self._fleet_length
 
     @asynccontextmanager
-    async def generate(self, requests: Sequence[Request], headers: Mapping[str, str]) -> AsyncIterator[Call]:
+    async def generate(
+        self, requests: Sequence[Request], headers: Mapping[str, str], account: Account
+    ) -> AsyncIterator[Call]:
         """Start all the requests or none. Leaving the block ends those that still run."""
         checks.check_call(requests)
         parent = telemetry.parent_from(headers)
-        families = [
-            Generation.samples(each, index, self.model, parent, self._pacer)
-            for index, each in enumerate(requests)
-        ]
-        call = Call([generation for samples in families for generation in samples])
-        self._calls.add(call)
+        account.take(SEQUENCE_BYTES * sum(request.options.n for request in requests))
+        families: list[list[Generation]] = []
+        self._calls.add(call := Call(account))
         failure = None
         try:
-            await self._start(families)
+            for index, request in enumerate(requests):
+                samples = await account.step(
+                    Generation.samples, request, index, self.model, parent, self._pacer
+                )
+                families.append(samples)
+                call.generations += samples
+            await self._start(families, account)
             yield call
         except BaseException as error:
-            failure = error
+            failure = account.eviction or error
             raise
         finally:
             call.close(failure)
             self._forget(call, families)
 
-    async def pool(self, requests: Sequence[Request], headers: Mapping[str, str]) -> list[Piece]:
+    async def pool(
+        self, requests: Sequence[Request], headers: Mapping[str, str], account: Account
+    ) -> list[Piece]:
         """Run requests for embeddings or scores. Each piece has one state."""
-        async with self.generate(requests, headers) as call:
+        async with self.generate(requests, headers, account) as call:
             pieces = await call.whole()
         if not all(piece.states for piece in pieces):
             raise RequestError(grpc.StatusCode.ABORTED, "the request was aborted")
@@ -100,13 +113,13 @@ class Core:
             generation.abort()
         return bool(running)
 
-    async def detokenize(self, token_ids: list[int], name: str, *, skip_special_tokens: bool) -> str:
-        vocabulary, most = self.model.vocabulary, max(limits.DETOKENIZE_TOKENS, self.model.context_length)
+    async def detokenize(self, token_ids: Sequence[int], name: str, *, skip_special_tokens: bool) -> str:
+        vocabulary, most = self.model.vocabulary, max(limits.TEXT_TOKENS, self.model.context_length)
         checks.check_tokenizer(self.model, name)
         if len(token_ids) > most:
             raise invalid(name, f"has {len(token_ids)} ids; the limit is {most}")
-        check_token_ids(token_ids, max(self.model.vocab_size, vocabulary.size), name)
-        return await asyncio.to_thread(vocabulary.decode, token_ids, skip_special_tokens=skip_special_tokens)
+        check_token_ids(tokens := list(token_ids), max(self.model.vocab_size, vocabulary.size), name)
+        return await asyncio.to_thread(vocabulary.decode, tokens, skip_special_tokens=skip_special_tokens)
 
     async def drain(self, timeout: float) -> None:
         """Wait for the open calls, and fail those that outlast the timeout. Set `draining` first."""
@@ -119,19 +132,17 @@ class Core:
             for generation in call.generations:
                 generation.abort(_unavailable(failure))
 
-    async def _start(self, families: list[list[Generation]]) -> None:
+    async def _start(self, families: list[list[Generation]], account: Account) -> None:
         if self.draining:
             raise _unavailable("the server is shutting down; try again")
         firsts = [samples[0] for samples in families]
         for samples in families:
             self._claim_id(samples)
         with _tokenizing(firsts):
-            batch = [await self._check(first) for first in firsts]
-            self.note_fleet()
-            embeds = not self.model.checkpoint.generates
-            jobs = await self.preparer.jobs(
-                batch, self._fleet_length if embeds and self._fleet_length else self.max_length + embeds
-            )
+            batch = await self.preparer.check([first.request for first in firsts], self._longest(), account)
+            for samples, checked in zip(families, batch, strict=True):
+                await self._note_prompt(samples, checked, account)
+            jobs = await self.preparer.jobs(batch, self._longest(), account)
         if not self._fleet_length:
             resting = self._backend.fleet.resting
             raise _unavailable(
@@ -140,35 +151,48 @@ class Core:
         for generation in (each for samples in families for each in samples):
             if generation.turn:
                 await generation.turn.begin(generation.abort)
-        for checked in batch:
-            self.preparer.check_adapter(checked)
+        wide_call = next(self._call_numbers) if sum(map(len, families)) > WIDE_CALL else 0
         for samples, checked, job in zip(families, batch, jobs, strict=True):
-            self._submit(samples, checked, job)
+            await account.step(self._submit, samples, checked, job, wide_call, account)
 
-    async def _check(self, first: Generation) -> Checked:
-        request = first.request
-        checked = await self.preparer.check(request)
+    def _longest(self) -> int:
+        """The most tokens of a sequence. An embedding ends with one that nobody reads."""
+        longest, embeds = self.max_length, not self.model.checkpoint.generates
+        return self._fleet_length if embeds and self._fleet_length else longest + embeds
+
+    async def _note_prompt(self, samples: list[Generation], checked: Checked, account: Account) -> None:
+        """Log it if the operator wants that, and find its place in its session."""
+        request = checked.asked
         if self._log_prompts:
             shown = request.prompt.shown() if isinstance(request.prompt, Chat) else request.prompt
-            log.info("request %r: prompt %r", first.request_id, shown)
+            await account.offload(log.info, "request %r: prompt %r", samples[0].request_id, shown)
         if request.options.session_id:
-            turn = await self.sessions.plan(request)
-            self.preparer.follow(checked, turn.messages, turn.tokens)
-            for generation in self._by_id[first.request_id]:
+            turn = await self.sessions.plan(request, account.admit_input)
+            await self.preparer.follow(checked, turn.messages, turn.tokens, account)
+            for generation in samples:
                 generation.turn = turn.sibling() if generation.sample else turn
-        return checked
 
-    def _submit(self, samples: list[Generation], checked: Checked, job: Job) -> None:
+    def _submit(
+        self, samples: list[Generation], checked: Checked, job: Job, wide_call: int, account: Account
+    ) -> None:
+        self.preparer.check_adapter(checked)
+        sampling = checked.sampling
         for generation in samples:
             own = replace(
                 job,
                 request_id=generation.request_id,
-                choice=of_sample(job.choice, generation.sample),
+                seed=(job.seed + generation.sample) % 2**64,
                 traceparent=telemetry.traceparent_of(generation.span),
+                wide_call=wide_call,
+                meter=account.grow,
             )
-            generation.start(
-                own, self._backend, self.preparer.parser(checked, job), checked.plan.kept_tokens, samples[0]
+            text = Detokenizer(
+                self.model.vocabulary,
+                checked.request.options,
+                sampling.stop_tokens,
+                sampling.plan.kept_tokens,
             )
+            generation.start(own, self._backend, text, self.preparer.parser(checked), samples[0])
 
     def _claim_id(self, samples: list[Generation]) -> None:
         first = samples[0]

@@ -25,18 +25,25 @@ class Detokenizer:
         self._stops = sorted(options.stop_strings)
         self._keep_stop = options.include_stop_str_in_output
         self._min_tokens = options.min_tokens
-        self._skipped = vocabulary.special_ids - kept if options.skip_special_tokens else frozenset()
+        special = vocabulary.special_ids - kept if kept else vocabulary.special_ids
+        self._skipped = special if options.skip_special_tokens else frozenset()
         self._silent_stops = frozenset(() if self._keep_stop else stop_token_ids)
         self._partial = b""  # the start of a character
         self._held = ""  # text that may be the start of a stop string
+        self._characters = 0  # decoded so far
+        self._offsets: list[int] | None = None if options.logprobs is None else []
 
     def add(self, token_ids: list[int], *, last: bool) -> str:
         """Return the text that has become final."""
         text = ""
         for token in token_ids:
             self.tokens += 1
-            if token not in self._skipped and token not in self._silent_stops:
-                text += self._release(self._decode(self._bytes_of(token), last=False))
+            silent = token in self._skipped or token in self._silent_stops
+            data = b"" if silent else self._bytes_of(token)
+            if self._offsets is not None:
+                self._offsets.append(self._offset_of(data))
+            if not silent:
+                text += self._release(self._decode(data, last=False))
                 if self.stopped:
                     return text
         if last:
@@ -44,10 +51,21 @@ class Detokenizer:
             text += self._held
         return text
 
+    def take_offsets(self) -> list[int]:
+        """With logprobs: where each new token starts in the text, as it is before a stop string cuts it."""
+        offsets, self._offsets = self._offsets or [], []
+        return offsets
+
+    def _offset_of(self, data: bytes) -> int:
+        """A token that goes on with a character starts at that character. Any other ends it as U+FFFD."""
+        broken = self._partial and data and data[0] & 0xC0 != 0x80
+        return self._characters + (len(self._partial.decode(errors="replace")) if broken else 0)
+
     def _decode(self, data: bytes, *, last: bool) -> str:
         data = self._partial + data
         text, used = codecs.utf_8_decode(data, "replace", last)
         self._partial = data[used:]
+        self._characters += len(text)
         return text
 
     def _release(self, new: str) -> str:

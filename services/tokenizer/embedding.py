@@ -1,7 +1,7 @@
 """Embeddings and reranking: the requests that they come to, their tokens, and the vectors that come back."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
@@ -12,9 +12,12 @@ from kvbaton.checkpoint import Pooling
 from kvbaton.errors import RequestError
 from kvbaton.v1.worker_pb2 import STATES_SUM, Scoring
 
-from . import checks, limits
+from . import checks
+from .encoder import BATCH_CHARACTERS, refuse_if_far_too_long
 from .model import Model
+from .piece import Piece
 from .request import Options, Pooled, Request, brief, check_token_ids, invalid
+from .scores import state_of
 from .truncation import PairEncoder, TooSparse
 
 
@@ -66,20 +69,18 @@ def pooling_scoring(model: Model, length: int) -> Scoring:
     return Scoring(first_position=length if last else 1, states=STATES_SUM, states_only=True)
 
 
-def vector_of(model: Model, state: bytes, length: int, dimensions: int | None) -> np.ndarray:
-    """`state` is what a worker has summed over `length` tokens."""
-    pooling = _pooling(model, scores=False)
-    vector = np.frombuffer(state, np.float32)[:dimensions] / np.float32(
-        length if pooling.mode == "mean" else 1
-    )
+def vector_of(model: Model, piece: Piece, dimensions: int | None) -> np.ndarray:
+    """The piece's state is what a worker has summed over the prompt."""
+    pooling, length = _pooling(model, scores=False), len(piece.generation.prompt)
+    vector = state_of(piece.states[0])[:dimensions] / np.float32(length if pooling.mode == "mean" else 1)
     if pooling.normalise or dimensions:
         return vector / max(np.linalg.norm(vector), np.float32(1e-12))
     return vector
 
 
-def ranking_of(model: Model, states: Sequence[bytes], top_n: int | None) -> list[tuple[int, float]]:
+def ranking_of(model: Model, pieces: Sequence[Piece], top_n: int | None) -> list[tuple[int, float]]:
     """(index, score), the best first."""
-    logits = np.array([np.frombuffer(state, np.float32)[0] for state in states])
+    logits = np.array([state_of(piece.states[0])[0] for piece in pieces])
     scores = np.exp(-np.logaddexp(0, -logits)) if _pooling(model, scores=True).sigmoid else logits
     return [(int(index), float(scores[index])) for index in np.argsort(-logits, kind="stable")[:top_n]]
 
@@ -95,16 +96,21 @@ class PoolingEncoder:
     def _pairs(self) -> PairEncoder:
         return PairEncoder(self._model.vocabulary)
 
-    async def encode(self, requests: Sequence[Request], limit: int) -> list[tuple[list[int], int]]:
-        """For each request, its tokens and where its second text starts."""
-        encoded: list[tuple[list[int], int]] = []
-        for at in range(0, len(requests), 32):  # long calls take turns
-            encoded += await asyncio.get_running_loop().run_in_executor(
-                self._thread,
-                lambda some: [self._encode(each, limit) for each in some],
-                requests[at : at + 32],
-            )
-        return encoded
+    async def encode(
+        self, requests: Sequence[Request], sizes: Sequence[int], limit: int
+    ) -> AsyncIterator[tuple[list[int], int]]:
+        """For each request, its tokens and where its second text starts. Long calls take turns."""
+        loop, some, characters = asyncio.get_running_loop(), [], 0
+        for index, (request, size) in enumerate(zip(requests, sizes, strict=True), 1):
+            some.append(request)
+            characters += size
+            if characters >= BATCH_CHARACTERS or len(some) == 32 or index == len(requests):
+                for pair in await loop.run_in_executor(self._thread, self._encode_some, some, limit):
+                    yield pair
+                some, characters = [], 0
+
+    def _encode_some(self, requests: list[Request], limit: int) -> list[tuple[list[int], int]]:
+        return [self._encode(request, limit) for request in requests]
 
     def _encode(self, request: Request, limit: int) -> tuple[list[int], int]:
         model, prompt, second = self._model, request.prompt, 0
@@ -113,10 +119,8 @@ class PoolingEncoder:
             tokens = prompt.first
         else:
             texts = [text for text in (prompt.first, prompt.second) if text is not None]
-            if not prompt.truncate and (size := sum(map(len, texts))) > limits.TEXT_CHARACTERS:
-                raise request.invalid(
-                    "prompt", f"has {size} characters; the limit is {limits.TEXT_CHARACTERS}"
-                )
+            for text in () if prompt.truncate else texts:
+                refuse_if_far_too_long(request, text, limit, lambda part: self._pairs.encode([part], None)[0])
             if model.checkpoint.pooling.lower_case:
                 texts = [text.lower() for text in texts]
             try:

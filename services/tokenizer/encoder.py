@@ -2,73 +2,92 @@
 
 import asyncio
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import AsyncIterator, Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 from kvbaton.lifecycle import spawn
 
 from . import limits
-from .request import Chat, Request
+from .request import Chat, Pooled, Request
 from .template import ChatTemplate
 from .vocabulary import Vocabulary
 
 _LONG = 2**16  # characters; a call with more takes tens of milliseconds, and must not hold up short ones
-_BATCH = 2**16  # characters after which a batch is closed, so that the first of a burst can start
+BATCH_CHARACTERS = 2**16  # after which a batch is closed, so that the first of a burst can start
+_SHORT_CALL = 256  # prompts
+_MESSAGE_CHARACTERS = 32  # about what a template adds to each message
+_WINDOW = 2**16  # characters
+_CUT_TOKENS = 64  # a cut through a text adds fewer than this
+
+
+def refuse_if_far_too_long(
+    request: Request, text: str, limit: int, encode: Callable[[str], list[int]]
+) -> None:
+    """A tokenizer takes hundreds of bytes for each token. So count a suspicious text's a window at a time."""
+    if len(text) <= _WINDOW or len(text.encode()) <= min(6 * limit, 12 * _WINDOW):
+        return
+    tokens = 0
+    for at in range(0, len(text), _WINDOW):
+        if (tokens := tokens + len(encode(text[at : at + _WINDOW])) - _CUT_TOKENS) > limit:
+            raise request.invalid("prompt", f"has more than {tokens} tokens; the limit is {limit}")
 
 
 class Encoder:
     def __init__(self, vocabulary: Vocabulary, template: ChatTemplate, context_length: int) -> None:
         self._vocabulary = vocabulary
         self._template = template
-        # No longer text can fit, and tokenising it to find that out would take seconds.
-        self._most_characters = max(limits.TEXT_CHARACTERS, context_length * vocabulary.longest_token)
+        self._most_characters = max(limits.TEXT_CHARACTERS, context_length * limits.CHARACTERS_PER_TOKEN)
         self._short_lane = ThreadPoolExecutor(1, "tokenize")
         self._long_lane = ThreadPoolExecutor(2, "tokenize-long")
         self._waiting: deque[tuple[Request, int, asyncio.Future[list[int] | Exception]]] = deque()
         self._working = False
 
-    async def encode(self, requests: Sequence[Request]) -> list[list[int]]:
-        """The prompts of one call, as tokens. Raises the error of the first one that is bad."""
-        sizes = [self._measure(request) for request in requests]
+    async def encode(
+        self, requests: Sequence[Request], sizes: Sequence[int], limit: int
+    ) -> AsyncIterator[list[int]]:
+        """The prompts of one call, as tokens. One that is far beyond `limit` is refused before it is tokenised."""
         loop = asyncio.get_running_loop()
-        if all(isinstance(request.prompt, list) for request in requests):
-            results = self._encode_batch(requests)
-        elif sum(sizes) > _LONG:
-            results = []
-            for request in requests:  # one at a time: long calls take turns, and a cancelled one stops
-                results += await loop.run_in_executor(self._long_lane, self._encode_batch, [request])
-        else:
-            futures = [loop.create_future() for _ in requests]
-            self._waiting.extend(zip(requests, sizes, futures, strict=True))
-            if not self._working:
-                self._working = True
-                spawn(self._work())
-            results = [await future for future in futures]
-        prompts = []
-        for result in results:
-            if isinstance(result, Exception):
+        if sum(sizes) > _LONG or len(requests) > _SHORT_CALL or not any(sizes):
+            for request in requests:  # one at a time: long calls take turns, and a refused one stops
+                if isinstance(request.prompt, list):
+                    yield request.prompt
+                else:
+                    yield (await loop.run_in_executor(self._long_lane, self._encode_all, [request], limit))[0]
+            return
+        futures = [loop.create_future() for _ in requests]
+        self._waiting.extend(zip(requests, sizes, futures, strict=True))
+        if not self._working:
+            self._working = True
+            spawn(self._work())
+        for future in futures:
+            if isinstance(result := await future, Exception):
                 raise result
-            prompts.append(result)
-        return prompts
+            yield result
 
-    def _measure(self, request: Request) -> int:
-        prompt = request.prompt
+    def measure(self, request: Request) -> int:
+        """The characters of its prompt. Refuses too many."""
+        prompt, options, extra = request.prompt, request.options, 0
         if isinstance(prompt, Chat):
-            options = request.options
             values = [value for message in prompt.shown() for value in message.values()]
             size = sum(len(str(value)) for value in (*values, options.chat_template_kwargs, options.tools))
+            extra = _MESSAGE_CHARACTERS * len(prompt.messages)
+        elif isinstance(prompt, Pooled):
+            size = sum(len(text) for text in (prompt.first, prompt.second) if isinstance(text, str))
+            if prompt.truncate:
+                return size
         else:
             size = len(prompt) if isinstance(prompt, str) else 0
         if size > self._most_characters:
             raise request.invalid("prompt", f"has {size} characters; the limit is {self._most_characters}")
-        return size
+        return size + extra
 
     async def _work(self) -> None:
         """Whatever arrives while one batch is tokenised makes the next, so a lone prompt never waits."""
         loop = asyncio.get_running_loop()
         while self._waiting:
             batch, futures, characters = [], [], 0
-            while self._waiting and characters < _BATCH:
+            while self._waiting and characters < BATCH_CHARACTERS:
                 request, size, future = self._waiting.popleft()
                 batch.append(request)
                 futures.append(future)
@@ -87,7 +106,7 @@ class Encoder:
                 return [error]
         return [self._encode_batch([request])[0] for request in requests]  # only the bad one may fail
 
-    def _encode_all(self, requests: Sequence[Request]) -> list[list[int]]:
+    def _encode_all(self, requests: Sequence[Request], limit: int | None = None) -> list[list[int]]:
         prompts: dict[int, list[int]] = {}
         # By whether they are chats, and whether the tokenizer adds its special tokens.
         texts: dict[tuple[bool, bool], dict[int, str]] = {}
@@ -104,6 +123,14 @@ class Encoder:
                 texts.setdefault((False, special is not False), {})[index] = prompt
         for (chats, special), group in texts.items():
             encode = self._vocabulary.encode_chats if chats else self._vocabulary.encode
+            if limit:
+                count = partial(_encode_one, encode)
+                for index, text in group.items():
+                    refuse_if_far_too_long(requests[index], text, limit, count)
             encoded = encode(list(group.values()), add_special_tokens=special)
             prompts.update(zip(group, encoded, strict=True))
         return [prompts[index] for index in range(len(requests))]
+
+
+def _encode_one(encode: Callable[..., list[list[int]]], text: str) -> list[int]:
+    return encode([text], add_special_tokens=False)[0]

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 import time
-from itertools import takewhile
+from functools import partial
 
 import grpc
 from opentelemetry import trace
@@ -12,20 +12,22 @@ from opentelemetry.context import Context
 
 from kvbaton.errors import RequestError
 from kvbaton.telemetry import tracer
-from kvbaton.v1.worker_pb2 import Score
 
 from . import metrics
+from .admission.budget import Account
 from .detokenizer import Detokenizer
 from .job import Backend, FinishReason, Job, Rejected, TokenStream
-from .logprobs import Scored, Speller
+from .logprobs import Speller
 from .model import Model
 from .pacer import Pacer
-from .piece import Piece, joined
+from .piece import Answer, Piece
 from .replies import ReplyParser
 from .request import Chat, Pooled, Request
+from .scores import Scores
 from .sessions.keeper import Turn
 
 log = logging.getLogger(__name__)
+_STEP_TOKENS = 256
 _OPERATIONS = {Chat: "chat", Pooled: "embeddings"}
 _CALLERS_FAULT = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND, grpc.StatusCode.ALREADY_EXISTS)
 
@@ -65,8 +67,8 @@ class Generation:
         self._pacer = pacer
         self._tokens: TokenStream | None = None
         self._parser: ReplyParser | None = None
-        self._said: list[Piece] = []  # for its turn
-        self._next_state: int | None = None  # the position whose score holds the next state to return
+        self._said: Answer | None = None  # for its turn
+        self._first_state: int | None = None  # the position whose score holds the first state to return
         self._aborted = False
         self._failure: RequestError | None = None
         self._arrival = self._last_token = time.perf_counter()
@@ -84,20 +86,17 @@ class Generation:
         self,
         job: Job,
         backend: Backend,
+        text: Detokenizer,
         parser: ReplyParser | None,
-        kept: frozenset[int],
         first: "Generation",
     ) -> None:
         """`first` is the first sample of its request, which has started."""
         self.weight_version = backend.fleet.weight_version  # until a worker has had a hand in it
-        self.prompt, self.seed, self._parser = job.prompt, job.choice.seed, parser
+        self.prompt, self.seed, self._text, self._parser = job.prompt, job.seed, text, parser
         if isinstance(self.request.prompt, Pooled):
-            self._next_state = len(job.prompt)
+            self._first_state = len(job.prompt)
         elif (start := self.request.options.hidden_states_from) is not None:
-            self._next_state = start % len(job.prompt) + 1
-        self._text = Detokenizer(
-            self._model.vocabulary, self.request.options, job.choice.stop_token_ids, kept
-        )
+            self._first_state = start % len(job.prompt) + 1
         if self.span.is_recording():
             for name in ("temperature", "top_k", "top_p", "frequency_penalty", "presence_penalty"):
                 self.span.set_attribute(f"gen_ai.request.{name}", getattr(job.choice, name))
@@ -118,7 +117,7 @@ class Generation:
         if self._tokens is not None:
             self._tokens.close()
 
-    async def next(self) -> Piece:
+    async def next(self, account: Account) -> Piece:
         """Wait for the next piece. Call it until one has a finish reason."""
         stream = self._tokens
         if self.completion_tokens and (pause := self._pacer.pause()):
@@ -137,13 +136,16 @@ class Generation:
             self.cached_tokens, self.retractions = stream.cached_tokens, stream.retractions
         if reason == "abort" and self._failure:
             raise self._failure
-        text = self._text.add(token_ids, last=reason is not None)
+        text, rest = "", token_ids
+        while len(rest) > _STEP_TOKENS and not self._text.stopped:  # a caller has fallen behind
+            text += await account.step(partial(self._text.add, rest[:_STEP_TOKENS], last=False))
+            rest = rest[_STEP_TOKENS:]
+        if not self._text.stopped:
+            text += self._text.add(rest, last=reason is not None)
         if self._text.stopped:
             token_ids, reason = token_ids[: self._text.tokens - self.completion_tokens], "stop"
         piece = Piece(self, text, token_ids, reason, self.completion_tokens + len(token_ids))
-        if self._next_state is not None and stream is not None:
-            self._take_states(piece, self._next_state, stream.scores)
-        if self.speller and stream is not None:
+        if (self.speller or self._first_state is not None) and stream is not None:
             self._take_scores(piece, stream.scores)
         if self._parser:
             parsed = self._parser.feed(text, last=reason is not None)
@@ -154,9 +156,10 @@ class Generation:
             self._count(len(token_ids))
         if self.turn:
             await self.turn.take_place()
-            self._said.append(piece)
+            self._said = self._said or Answer(self)
+            self._said.add(piece)
             if reason:
-                await self._store(self.turn, joined(self._said))
+                await self._store(self.turn, self._said.whole())
         if piece.finish_reason:
             self._end(piece.finish_reason)
         return piece
@@ -165,11 +168,14 @@ class Generation:
         """The call is over. If the answer is not, record why."""
         if self.turn:
             self.turn.drop()
+            self._said = None
         if self.ended:
             return
-        if isinstance(error, RequestError):
-            level = logging.INFO if error.code in _CALLERS_FAULT else logging.WARNING
-            self._end(error.code.name.lower(), error.message, level)
+        if isinstance(error, RequestError) and error.code in _CALLERS_FAULT:
+            # The message may quote the request, so only the caller gets it.
+            self._end(error.code.name.lower(), f"{error.field or 'the request'} was refused")
+        elif isinstance(error, RequestError):
+            self._end(error.code.name.lower(), error.message, logging.WARNING)
         elif isinstance(error, Exception) and not isinstance(error, ConnectionError):
             self._end("internal", repr(error), logging.ERROR)
         else:
@@ -182,24 +188,19 @@ class Generation:
         if isinstance(self.request.prompt, Chat):
             await turn.finish(messages=[*self.request.prompt.messages, answer.as_message()])
         else:
-            await turn.finish(tokens=self.prompt[len(turn.tokens) :] + answer.token_ids)
+            await turn.finish(tokens=self.prompt[len(turn.tokens) :] + list(answer.token_ids))
 
-    def _take_states(self, piece: Piece, position: int, scores: dict[int, Score]) -> None:
-        take = scores.__getitem__ if self.speller else scores.pop
-        while position < len(self.prompt) + max(1, piece.completion_tokens) and position in scores:
-            piece.states.append(take(position).state)
-            position += 1
-        self._next_state = position
-
-    def _take_scores(self, piece: Piece, scores: dict[int, Score]) -> None:
-        start = self.request.options.prompt_logprobs_from
-        if start is not None and not self.completion_tokens:
-            wanted = range(start, len(self.prompt))
-            # An abort can come before the prompt's end.
-            scored = takewhile(lambda position: not position or position in scores, wanted)
-            piece.prompt_logprobs = [Scored(self.prompt[at], scores.pop(at, None)) for at in scored]
-        positions = enumerate(piece.token_ids, len(self.prompt) + self.completion_tokens)
-        piece.logprobs = [Scored(token, scores.pop(position)) for position, token in positions]
+    def _take_scores(self, piece: Piece, scores: Scores) -> None:
+        first = not self.completion_tokens
+        # The state of the prompt's last token comes with the first token's score, even if that token is not wanted.
+        own = scores.take(len(self.prompt) + self.completion_tokens, len(piece.token_ids) or int(first))
+        if self._first_state is not None:
+            piece.states = scores.of_prompt(self._first_state) + own if first else own
+        if self.speller:
+            count = len(piece.token_ids)
+            piece.logprobs, piece.offsets = own[:count], self._text.take_offsets()
+            if first and (start := self.request.options.prompt_logprobs_from) is not None:
+                piece.prompt_logprobs = [b""] * (start == 0) + scores.of_prompt(max(1, start))
 
     def _count(self, tokens: int) -> None:
         now = time.perf_counter()

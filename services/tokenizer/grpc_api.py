@@ -1,5 +1,6 @@
 """kvbaton.v1.Inference, as a translation to and from the core."""
 
+from itertools import chain
 from typing import Any
 
 import grpc
@@ -7,134 +8,187 @@ import grpc
 from kvbaton.rpc import refusing
 from kvbaton.v1 import inference_pb2 as pb
 
-from . import embedding
+from . import embedding, limits
+from .admission.shape import Shape
+from .admission.uploads import Uploads
 from .core import Core
-from .grpc_messages import inputs_of, refuse_unknown_fields, request_of, requests_of, response_of
+from .grpc_exchange import Context, Exchange
+from .grpc_messages import (
+    inputs_of,
+    refuse_unknown_fields,
+    request_of,
+    requests_of,
+    response_of,
+    response_parts,
+)
 from .request import Options, Request
 
-Context = grpc.aio.ServicerContext
+_SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
+_UPLOADS = 16  # messages that are read at once
 
 
 class InferenceService:
     def __init__(self, core: Core) -> None:
         self._core = core
+        self._uploads = Uploads(_UPLOADS * limits.BODY_BYTES)
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        """Every method is served as a stream of bytes, so that it decides when its message is read and parsed."""
+        handlers: dict[str, Any] = {
+            method.name: grpc.stream_stream_rpc_method_handler(self._handler(method.name))
+            for method in _SERVICE.methods
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)])
+
+    def _handler(self, name: str) -> Any:
+        async def handle(_: Any, context: Context) -> None:
+            await self._serve(name, context)
+
+        return handle
 
     @refusing
-    async def Generate(self, message: pb.GenerateRequest, context: Context) -> pb.GenerateResponse:
-        return (await self._whole([request_of(message)], context))[0]
+    async def _serve(self, name: str, context: Context) -> None:
+        async with self._core.budget.account() as account:
+            await getattr(self, name)(Exchange(context, self._uploads, account))
 
-    @refusing
-    async def GenerateStream(self, message: pb.GenerateRequest, context: Context) -> None:
-        await self._stream([request_of(message)], context)
+    async def Generate(self, exchange: Exchange) -> None:
+        await self._whole([await exchange.read(pb.GenerateRequest, request_of)], exchange, batch=False)
 
-    @refusing
-    async def GenerateBatch(
-        self, batch: pb.GenerateBatchRequest, context: Context
-    ) -> pb.GenerateBatchResponse:
-        return pb.GenerateBatchResponse(responses=await self._whole(requests_of(batch), context))
+    async def GenerateStream(self, exchange: Exchange) -> None:
+        await self._stream([await exchange.read(pb.GenerateRequest, request_of)], exchange)
 
-    @refusing
-    async def GenerateBatchStream(self, batch: pb.GenerateBatchRequest, context: Context) -> None:
-        await self._stream(requests_of(batch), context)
+    async def GenerateBatch(self, exchange: Exchange) -> None:
+        await self._whole(await exchange.read(pb.GenerateBatchRequest, requests_of), exchange, batch=True)
 
-    @refusing
-    async def Abort(self, message: pb.AbortRequest, _: Context) -> pb.AbortResponse:
-        return pb.AbortResponse(found=self._core.abort(message.request_id))
+    async def GenerateBatchStream(self, exchange: Exchange) -> None:
+        await self._stream(await exchange.read(pb.GenerateBatchRequest, requests_of), exchange)
 
-    @refusing
-    async def Embed(self, message: pb.EmbedRequest, context: Context) -> pb.EmbedResponse:
-        model, dimensions = self._core.model, _optional(message, "dimensions")
-        requests = embedding.embed_requests(
-            model,
-            inputs_of(message),
-            Options(model=message.model, priority=message.priority, cache_salt=message.cache_salt),
-            dimensions=dimensions,
-            truncate=message.truncate,
-            prompt_name=message.prompt_name,
-        )
-        response = pb.EmbedResponse()
-        for piece in await self._core.pool(requests, _headers(context)):
-            length = len(piece.generation.prompt)
-            response.embeddings.add(
-                values=embedding.vector_of(model, piece.states[0], length, dimensions).tolist()
+    async def Abort(self, exchange: Exchange) -> None:
+        message = await exchange.read(pb.AbortRequest, _as_it_is)
+        await exchange.send(pb.AbortResponse(found=self._core.abort(message.request_id)))
+
+    async def Embed(self, exchange: Exchange) -> None:
+        model = self._core.model
+
+        def convert(message: pb.EmbedRequest, _: Shape) -> tuple[list[Request], int | None]:
+            dimensions = _optional(message, "dimensions")
+            options = Options(model=message.model, priority=message.priority, cache_salt=message.cache_salt)
+            requests = embedding.embed_requests(
+                model,
+                inputs_of(message),
+                options,
+                dimensions=dimensions,
+                truncate=message.truncate,
+                prompt_name=message.prompt_name,
             )
-            response.prompt_tokens += length
-            response.weight_version = piece.generation.weight_version
-        return response
+            return requests, dimensions
 
-    @refusing
-    async def Rerank(self, message: pb.RerankRequest, context: Context) -> pb.RerankResponse:
-        refuse_unknown_fields(message, "request")
-        model, top_n = self._core.model, _optional(message, "top_n")
-        options = Options(model=message.model, priority=message.priority)
-        requests = embedding.rerank_requests(
-            model, message.query, message.documents, options, top_n=top_n, truncate=message.truncate
-        )
-        pieces = await self._core.pool(requests, _headers(context))
-        ranking = embedding.ranking_of(model, [piece.states[0] for piece in pieces], top_n)
-        return pb.RerankResponse(
-            results=[pb.Ranked(index=index, relevance_score=score) for index, score in ranking],
+        requests, dimensions = await exchange.read(pb.EmbedRequest, convert)
+        pieces = await self._core.pool(requests, exchange.headers, exchange.account)
+        summary = pb.EmbedResponse(
             prompt_tokens=sum(len(piece.generation.prompt) for piece in pieces),
             weight_version=pieces[-1].generation.weight_version,
         )
+        vectors = (
+            pb.Vector(values=embedding.vector_of(model, piece, dimensions).tolist()) for piece in pieces
+        )
+        parts = chain([summary], (pb.EmbedResponse(embeddings=[vector]) for vector in vectors))
+        await exchange.send_rendered(await exchange.render(part.SerializeToString() for part in parts))
 
-    @refusing
-    async def OpenSession(self, message: pb.OpenSessionRequest, _: Context) -> pb.OpenSessionResponse:
+    async def Rerank(self, exchange: Exchange) -> None:
+        model = self._core.model
+
+        def convert(message: pb.RerankRequest, _: Shape) -> tuple[list[Request], int | None]:
+            refuse_unknown_fields(message, "request")
+            top_n, options = (
+                _optional(message, "top_n"),
+                Options(model=message.model, priority=message.priority),
+            )
+            requests = embedding.rerank_requests(
+                model, message.query, message.documents, options, top_n=top_n, truncate=message.truncate
+            )
+            return requests, top_n
+
+        requests, top_n = await exchange.read(pb.RerankRequest, convert)
+        pieces = await self._core.pool(requests, exchange.headers, exchange.account)
+        ranking = embedding.ranking_of(model, pieces, top_n)
+        await exchange.send(
+            pb.RerankResponse(
+                results=[pb.Ranked(index=index, relevance_score=score) for index, score in ranking],
+                prompt_tokens=sum(len(piece.generation.prompt) for piece in pieces),
+                weight_version=pieces[-1].generation.weight_version,
+            )
+        )
+
+    async def OpenSession(self, exchange: Exchange) -> None:
+        message = await exchange.read(pb.OpenSessionRequest, _as_it_is)
         refuse_unknown_fields(message, "request")
         session_id, ttl = await self._core.sessions.open(_optional(message, "ttl_seconds"))
-        return pb.OpenSessionResponse(session_id=session_id, ttl_seconds=ttl)
+        await exchange.send(pb.OpenSessionResponse(session_id=session_id, ttl_seconds=ttl))
 
-    @refusing
-    async def CloseSession(self, message: pb.CloseSessionRequest, _: Context) -> pb.CloseSessionResponse:
+    async def CloseSession(self, exchange: Exchange) -> None:
+        message = await exchange.read(pb.CloseSessionRequest, _as_it_is)
         await self._core.sessions.close(message.session_id)
-        return pb.CloseSessionResponse()
+        await exchange.send(pb.CloseSessionResponse())
 
-    @refusing
-    async def Tokenize(self, message: pb.TokenizeRequest, _: Context) -> pb.TokenizeResponse:
-        return pb.TokenizeResponse(token_ids=await self._core.preparer.tokenize(request_of(message)))
+    async def Tokenize(self, exchange: Exchange) -> None:
+        request = await exchange.read(pb.TokenizeRequest, request_of)
+        tokens = await self._core.preparer.tokenize(request, exchange.account)
+        await exchange.send(pb.TokenizeResponse(token_ids=tokens))
 
-    @refusing
-    async def Detokenize(self, message: pb.DetokenizeRequest, _: Context) -> pb.DetokenizeResponse:
+    async def Detokenize(self, exchange: Exchange) -> None:
+        message = await exchange.read(pb.DetokenizeRequest, _as_it_is)
         await self._core.preparer.adapter_of(message.model, "model")
         text = await self._core.detokenize(
-            list(message.token_ids), "token_ids", skip_special_tokens=message.skip_special_tokens
+            message.token_ids, "token_ids", skip_special_tokens=message.skip_special_tokens
         )
-        return pb.DetokenizeResponse(text=text)
+        await exchange.send(pb.DetokenizeResponse(text=text))
 
-    @refusing
-    async def ModelInfo(self, message: pb.ModelInfoRequest, _: Context) -> pb.ModelInfoResponse:
+    async def ModelInfo(self, exchange: Exchange) -> None:
+        await exchange.read(pb.ModelInfoRequest, _as_it_is)
         model = self._core.model
-        return pb.ModelInfoResponse(
-            model=model.name,
-            max_length=self._core.max_length,
-            vocab_size=model.vocab_size,
-            end_token_ids=sorted(model.end_token_ids),
-            has_chat_template=bool(model.template.source),
-            hidden_size=model.hidden_size,
-            adapters=await self._core.preparer.adapter_names(),
+        await exchange.send(
+            pb.ModelInfoResponse(
+                model=model.name,
+                max_length=self._core.max_length,
+                vocab_size=model.vocab_size,
+                end_token_ids=sorted(model.end_token_ids),
+                has_chat_template=bool(model.template.source),
+                hidden_size=model.hidden_size,
+                adapters=await self._core.preparer.adapter_names(),
+            )
         )
 
-    async def _whole(self, requests: list[Request], context: Context) -> list[pb.GenerateResponse]:
-        async with self._core.generate(requests, _headers(context)) as call:
+    async def _whole(self, requests: list[Request], exchange: Exchange, *, batch: bool) -> None:
+        async with self._core.generate(requests, exchange.headers, exchange.account) as call:
             answers = await call.whole()
-        responses: list[pb.GenerateResponse] = []
+        responses: list[list[bytes]] = []
         for answer in answers:
-            (responses[-1].more_samples if answer.generation.sample else responses).append(
-                response_of(answer)
-            )
-        return responses
+            rendered = await exchange.render(response_parts(answer))
+            if answer.generation.sample:
+                responses[-1] += await exchange.nested(
+                    pb.GenerateResponse.MORE_SAMPLES_FIELD_NUMBER, rendered
+                )
+            else:
+                responses.append(rendered)
+        message: list[bytes] = []
+        for rendered in responses:
+            field = pb.GenerateBatchResponse.RESPONSES_FIELD_NUMBER
+            message += await exchange.nested(field, rendered) if batch else rendered
+            rendered.clear()
+        await exchange.send_rendered(message)
 
-    async def _stream(self, requests: list[Request], context: Context) -> None:
-        async with self._core.generate(requests, _headers(context)) as call:
+    async def _stream(self, requests: list[Request], exchange: Exchange) -> None:
+        async with self._core.generate(requests, exchange.headers, exchange.account) as call:
             async for piece in call:
-                try:
-                    await context.write(response_of(piece))
-                except grpc.aio.InternalError as error:  # a write can fail before the cancellation is heard
-                    raise ConnectionResetError from error
+                if piece.has_scores:
+                    await exchange.send_rendered(await exchange.render(response_parts(piece)))
+                else:
+                    await exchange.send(response_of(piece))
 
 
-def _headers(context: Context) -> dict[str, Any]:
-    return dict(tuple(context.invocation_metadata() or ()))
+def _as_it_is(message: Any, _: Shape) -> Any:
+    return message
 
 
 def _optional(message: Any, name: str) -> Any:

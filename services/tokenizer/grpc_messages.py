@@ -1,28 +1,32 @@
 """The messages of kvbaton.v1.Inference, to and from the core's requests and pieces."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
-import numpy as np
 from google.protobuf.struct_pb2 import ListValue, Struct
 from google.protobuf.unknown_fields import UnknownFieldSet
 
 from kvbaton.v1 import inference_pb2 as pb
+from kvbaton.v1.worker_pb2 import Score
 
 from . import checks, limits
+from .admission.shape import Shape
+from .logprobs import Speller
 from .piece import Piece
 from .request import Chat, Embeddings, Options, Request, chat_message, invalid
+from .scores import state_of
 
 _PROMPTS = ("text", "messages", "token_ids", "prompt_embeddings")
 
 
-def requests_of(batch: pb.GenerateBatchRequest) -> list[Request]:
+def requests_of(batch: pb.GenerateBatchRequest, shape: Shape) -> list[Request]:
     refuse_unknown_fields(batch, "request")
     checks.check_batch_size(len(batch.requests), "requests")
-    return [request_of(message, f"requests[{index}].") for index, message in enumerate(batch.requests)]
+    return [request_of(message, shape, f"requests[{index}].") for index, message in enumerate(batch.requests)]
 
 
-def request_of(message: pb.GenerateRequest | pb.TokenizeRequest, path: str = "") -> Request:
+def request_of(message: pb.GenerateRequest | pb.TokenizeRequest, shape: Shape, path: str = "") -> Request:
     refuse_unknown_fields(message, path.rstrip(".") or "request")
     fields = {field.name: value for field, value in message.ListFields()}
     given = [name for name in _PROMPTS if name in fields] or ["text"]
@@ -45,7 +49,7 @@ def request_of(message: pb.GenerateRequest | pb.TokenizeRequest, path: str = "")
             case "logit_bias":
                 fields[name] = {str(token): bias for token, bias in value.items()}
             case "tools":
-                fields[name] = [_tool(each, f"{path}tools[{at}]") for at, each in enumerate(value)]
+                fields[name] = [_tool(each, shape, f"{path}tools[{at}]") for at, each in enumerate(value)]
             case "tool_name":
                 if "tool_choice" in fields:
                     raise invalid(path + name, "cannot go with tool_choice")
@@ -68,7 +72,8 @@ def inputs_of(message: pb.EmbedRequest) -> dict[str, str | list[int]]:
 
 
 def response_of(piece: Piece) -> pb.GenerateResponse:
-    generation, speller = piece.generation, piece.generation.speller
+    """Without its logprobs and states."""
+    generation = piece.generation
     response = pb.GenerateResponse(
         text=piece.text,
         token_ids=piece.token_ids,
@@ -84,16 +89,44 @@ def response_of(piece: Piece) -> pb.GenerateResponse:
         weight_version=generation.weight_version,
         reasoning_content=piece.reasoning,
     )
-    if speller:
-        response.logprobs.extend(speller.for_grpc(piece.logprobs))
-        response.prompt_logprobs.extend(speller.for_grpc(piece.prompt_logprobs))
     if generation.turn:
         response.turn_id = generation.turn.id
-    for state in piece.states:
-        response.hidden_states.add(values=np.frombuffer(state, np.float32).tolist())
     for call in piece.calls:
         response.tool_calls.add(index=call.index, id=call.id, name=call.name, arguments=call.arguments)
     return response
+
+
+def response_parts(piece: Piece) -> Iterator[bytes]:
+    """The whole response, serialized a position at a time. Joined, the parts parse as one message."""
+    generation = piece.generation
+    yield response_of(piece).SerializeToString()
+    if speller := generation.speller:
+        start = generation.request.options.prompt_logprobs_from or 0
+        for at, score in enumerate(piece.prompt_logprobs, start):
+            position = _token_logprobs(speller, generation.prompt[at], score)
+            yield pb.GenerateResponse(prompt_logprobs=[position]).SerializeToString()
+        for token, score in zip(piece.token_ids, piece.logprobs, strict=True):
+            yield pb.GenerateResponse(logprobs=[_token_logprobs(speller, token, score)]).SerializeToString()
+    for score in piece.states:
+        yield pb.GenerateResponse(
+            hidden_states=[pb.Vector(values=state_of(score).tolist())]
+        ).SerializeToString()
+
+
+def _token_logprobs(speller: Speller, token: int, data: bytes) -> pb.TokenLogprobs:
+    def entry(token: int, logprob: float | None) -> pb.Logprob:
+        return pb.Logprob(
+            token_id=token, logprob=logprob, text=speller.text(token) if speller.with_text else ""
+        )
+
+    if not data:
+        return pb.TokenLogprobs(token=entry(token, None))
+    score = Score.FromString(data)
+    return pb.TokenLogprobs(
+        token=entry(token, score.logprob),
+        top=map(entry, score.top_ids, score.top_logprobs),
+        chosen=map(entry, speller.chosen, score.chosen_logprobs),
+    )
 
 
 def refuse_unknown_fields(message: Any, name: str) -> None:
@@ -131,12 +164,13 @@ def _part(part: pb.ContentPart, name: str) -> dict[str, Any]:
     )
 
 
-def _tool(tool: pb.Tool, name: str) -> dict[str, Any]:
+def _tool(tool: pb.Tool, shape: Shape, name: str) -> dict[str, Any]:
     refuse_unknown_fields(tool, name)
     function: dict[str, Any] = {"name": tool.name} | (
         {"description": tool.description} if tool.description else {}
     )
     if tool.parameters:
+        shape.add_json(tool.parameters.encode())
         try:
             function["parameters"] = msgspec.json.decode(tool.parameters)
         except (ValueError, RecursionError) as error:

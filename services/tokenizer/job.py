@@ -1,14 +1,15 @@
 """The seam between the APIs, which deal in text, and dispatch, which deals in tokens and workers."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, Protocol
 
 from kvbaton.catalog import Catalog
 from kvbaton.v1.scheduler_pb2 import Fleet
-from kvbaton.v1.worker_pb2 import Inlay, Score, Scoring, TokenChoice
+from kvbaton.v1.worker_pb2 import Inlay, Scoring, TokenChoice
 
 from .request import Options
+from .scores import Scores
 from .sessions.keeper import Sessions
 
 FinishReason = Literal["stop", "length", "abort"]
@@ -21,7 +22,8 @@ class Job:
     request_id: str
     prompt: list[int]
     max_tokens: int  # it fits; with 0, the prompt is computed and no token is returned
-    choice: TokenChoice
+    choice: TokenChoice  # without a seed, so that the sequences of a call can share it
+    seed: int = 0
     priority: int = 0
     cache_salt: str = ""
     traceparent: str = ""  # of the request's root span
@@ -31,6 +33,8 @@ class Job:
     second_text: int = 0  # in a pair of texts, the index of the second one's first token
     replica: int | None = None
     options: Options | None = None  # as they were asked for, for dumps
+    wide_call: int = 0  # the number of its call, if that has many sequences
+    meter: Callable[[int], None] = lambda size: None  # is told the bytes of output as they arrive
 
 
 class Rejected(Exception):
@@ -51,8 +55,7 @@ class TokenStream(Protocol):
     cached_tokens: int
     retractions: int
     weight_version: str
-    # By position. Those of the prompt and of the tokens that `next` returns are here by then, for the taking.
-    scores: dict[int, Score]
+    scores: Scores  # has those of the prompt, and of the tokens that `next` returns, by then
 
     async def next(self) -> list[int]:
         """Wait for new tokens and return all that have come. Only the last list can be empty.

@@ -1,5 +1,6 @@
 """The tokenizer service's entry point."""
 
+import ctypes
 import gc
 import logging
 import os
@@ -18,6 +19,7 @@ from .model import load_model
 from .server import FrontDoor, read_tls_pair
 
 log = logging.getLogger(__name__)
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
 
 
 async def run(settings: TokenizerSettings) -> None:
@@ -27,6 +29,7 @@ async def run(settings: TokenizerSettings) -> None:
     if settings.metrics_port:
         telemetry.start_metrics(settings)
     _keep_torch_out()
+    _return_freed_memory()
     checkpoint = open_checkpoint(settings, weights=False)
     model = load_model(settings, checkpoint)
     gc.freeze()  # a full collection would walk all of transformers, and pause every stream
@@ -62,3 +65,11 @@ def _keep_torch_out() -> None:
     """transformers imports torch if it can, which costs seconds and hundreds of megabytes."""
     sys.modules.setdefault("torch", None)  # type: ignore[arg-type]
     os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it says that torch is missing
+
+
+def _return_freed_memory() -> None:
+    """glibc would keep freed bodies and images in each thread's own heap, where the budget counts them as free."""
+    libc = ctypes.CDLL(None)
+    libc.mallopt(_M_MMAP_THRESHOLD, 2**19)
+    libc.mallopt(_M_TRIM_THRESHOLD, 2**22)
+    libc.mallopt(_M_ARENA_MAX, 2)

@@ -1,10 +1,11 @@
 """What is new in an answer, or all of it."""
 
+from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
 from .job import FinishReason
-from .logprobs import Scored
 from .replies import CallPiece
 
 if TYPE_CHECKING:
@@ -13,18 +14,23 @@ if TYPE_CHECKING:
 
 @dataclass(slots=True)
 class Piece:
-    """Its counts are as they stood when it was made."""
+    """Its counts are as they stood when it was made. Logprobs and states are serialized Scores."""
 
     generation: "Generation"
     text: str
-    token_ids: list[int]
+    token_ids: Sequence[int]
     finish_reason: FinishReason | Literal["tool_calls"] | None
     completion_tokens: int
-    logprobs: list[Scored] = field(default_factory=list)
-    prompt_logprobs: list[Scored] = field(default_factory=list)
-    states: list[bytes] = field(default_factory=list)  # each of float32
+    logprobs: list[bytes] = field(default_factory=list)  # one for each token
+    offsets: Sequence[int] = ()  # with logprobs: where each token starts in the answer's text
+    prompt_logprobs: list[bytes] = field(default_factory=list)  # empty bytes for the prompt's first token
+    states: list[bytes] = field(default_factory=list)
     reasoning: str = ""
     calls: list[CallPiece] = field(default_factory=list)
+
+    @property
+    def has_scores(self) -> bool:
+        return bool(self.logprobs or self.prompt_logprobs or self.states)
 
     def as_message(self) -> dict[str, Any]:
         """A whole answer, as a chat template takes it."""
@@ -43,24 +49,33 @@ class Piece:
         return message
 
 
-def joined(pieces: list[Piece]) -> Piece:
-    """All pieces of one answer, as one."""
-    last = pieces[-1]
-    calls: dict[int, list[CallPiece]] = {}
-    for call in (call for piece in pieces for call in piece.calls):
-        calls.setdefault(call.index, []).append(call)
-    return Piece(
-        last.generation,
-        "".join(piece.text for piece in pieces),
-        [token for piece in pieces for token in piece.token_ids],
-        last.finish_reason,
-        last.completion_tokens,
-        [scored for piece in pieces for scored in piece.logprobs],
-        [scored for piece in pieces for scored in piece.prompt_logprobs],
-        [state for piece in pieces for state in piece.states],
-        "".join(piece.reasoning for piece in pieces),
-        [
-            CallPiece(index, parts[0].id, parts[0].name, "".join(part.arguments for part in parts))
-            for index, parts in calls.items()
-        ],
-    )
+class Answer:
+    """Gathers the pieces of one answer, in a few bytes for each token."""
+
+    def __init__(self, generation: "Generation") -> None:
+        self._token_ids, self._offsets = array("i"), array("i")
+        self._whole = Piece(generation, "", self._token_ids, None, 0, offsets=self._offsets)
+        self._text, self._reasoning = bytearray(), bytearray()
+        self._calls: dict[int, tuple[CallPiece, bytearray]] = {}  # each with all its arguments
+
+    def add(self, piece: Piece) -> None:
+        whole = self._whole
+        whole.finish_reason, whole.completion_tokens = piece.finish_reason, piece.completion_tokens
+        whole.logprobs += piece.logprobs
+        whole.prompt_logprobs += piece.prompt_logprobs
+        whole.states += piece.states
+        self._token_ids.extend(piece.token_ids)
+        self._offsets.extend(piece.offsets)
+        self._text += piece.text.encode()
+        self._reasoning += piece.reasoning.encode()
+        for call in piece.calls:
+            self._calls.setdefault(call.index, (call, bytearray()))[1].extend(call.arguments.encode())
+
+    def whole(self) -> Piece:
+        whole = self._whole
+        whole.text, whole.reasoning = self._text.decode(), self._reasoning.decode()
+        whole.calls = [
+            CallPiece(call.index, call.id, call.name, arguments.decode())
+            for call, arguments in self._calls.values()
+        ]
+        return whole

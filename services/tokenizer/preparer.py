@@ -1,8 +1,8 @@
-"""Turns checked requests into jobs: history, images, grammar and adapter, then tokens."""
+"""Turns a call's requests into jobs. Cheap steps come first, so that a refusal follows no costly work."""
 
 import asyncio
 import hashlib
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncIterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,24 +14,37 @@ import numpy as np
 
 from kvbaton.errors import RequestError
 from kvbaton.settings import TokenizerSettings
-from kvbaton.v1.worker_pb2 import Inlay, TokenChoice
+from kvbaton.v1.worker_pb2 import Inlay, Scoring, TokenChoice
 
-from . import checks
+from . import checks, limits
+from .admission import cost
+from .admission.budget import Account
+from .admission.shape import VALUE_BYTES
 from .embedding import PoolingEncoder, pooling_scoring
 from .encoder import Encoder
-from .grammars.structured import Grammars
+from .grammars.structured import Grammars, source_of
 from .grammars.tools import ToolPlan, detect_dialect, plan_tools
 from .images.pictures import Images, Picture
 from .job import Backend, Job
-from .logprobs import scoring_for
+from .logprobs import check_logprobs, scoring_for
 from .model import Model
 from .replies import ReplyParser, reply_parser
 from .request import Chat, Embeddings, Pooled, Request, brief, check_token_ids
-from .sampling import token_choice
+from .sampling import seed_of, token_choice
 
 INLAY_POSITIONS = 16  # embeddings are hashed in pieces, so that prompts which start alike share pages
 _LISTING_SECONDS = 0.5
 _TAIL_TOKENS = 8  # enough to see whether the template has opened a thought
+
+
+@dataclass(eq=False, slots=True)
+class Sampling:
+    """How tokens are chosen. The requests of a batch that ask for the same share one."""
+
+    choice: TokenChoice
+    plan: ToolPlan
+    grammar: tuple[str, str] | None  # its source
+    stop_tokens: frozenset[int]
 
 
 @dataclass(slots=True)
@@ -40,11 +53,17 @@ class Checked:
 
     asked: Request  # as the caller sent it
     request: Request  # with its session's messages before its own
-    choice: TokenChoice
-    plan: ToolPlan
-    adapter: str = ""
+    sampling: Sampling
+    adapter: str
+    seed: int
+    characters: int  # of its prompt
     history: list[int] = field(default_factory=list)  # its session's tokens
     pictures: list[Picture] = field(default_factory=list)
+    # Once its prompt is tokens.
+    prompt: list[int] = field(default_factory=list)
+    second_text: int = 0
+    max_tokens: int = 0
+    scoring: Scoring | None = None
 
 
 class Preparer:
@@ -59,65 +78,77 @@ class Preparer:
         self._grammars = Grammars(
             model.vocabulary, model.vocab_size, model.end_token_ids, settings.grammar_timeout
         )
+        # Prompts point into this, and so take 8 bytes for a token in place of 40.
+        self._token_objects = list(range(model.vocab_size))
 
-    async def tokenize(self, request: Request) -> list[int]:
+    async def tokenize(self, request: Request, account: Account) -> list[int]:
+        def check() -> int:
+            checks.check_prompt(request, self._model)
+            plan_tools(request, self._dialect, self._model.vocabulary)
+            return self._encoder.measure(request)
+
         await self.adapter_of(request.options.model, request.name("model"))
-        checks.check_prompt(request, self._model)
-        plan_tools(request, self._dialect, self._model.vocabulary)
-        return (await self._encoder.encode([(await self._with_pictures(request))[0]]))[0]
+        characters, most = await account.offload(check), max(limits.TEXT_TOKENS, self._model.context_length)
+        request, _ = await self._with_pictures(request, account)
+        (tokens,) = [each async for each in self._encoder.encode([request], [characters], most)]
+        if len(tokens) > most:
+            raise request.invalid("prompt", f"has {len(tokens)} tokens; the limit is {most}")
+        return tokens
 
-    async def check(self, request: Request) -> Checked:
-        """All that can be checked before the prompt is tokens. It awaits only what the request uses."""
-        model = self._model
-        adapter = await self.adapter_of(request.options.model, request.name("model"))
-        checks.check_prompt(request, model)
-        checks.check_options(request, model)
-        checks.check_allowed(request, model, self._settings)
-        choice = token_choice(request, model.defaults, model.end_token_ids, model.vocab_size)
-        checked = Checked(
-            request, request, choice, plan_tools(request, self._dialect, model.vocabulary), adapter
-        )
-        if grammar := await self._grammars.compile(request, checked.plan.grammar):
-            choice.grammar, choice.end_token_ids[:] = grammar, sorted(model.end_token_ids)
-        return checked
+    async def check(self, requests: Sequence[Request], max_length: int, account: Account) -> list[Checked]:
+        """All that can be checked before the prompts are tokens."""
+        adapters: dict[str, str] = {}
+        for request in requests:
+            if (name := request.options.model) not in adapters:
+                adapters[name] = await self.adapter_of(name, request.name("model"))
+        shared: dict[object, Sampling] = {}
+        batch = []
+        for request in requests:
+            batch.append(await account.offload(self._check, request, adapters, shared, max_length))
+        if (characters := sum(checked.characters for checked in batch)) > limits.CALL_CHARACTERS:
+            raise cost.too_large(
+                f"its prompts have {characters} characters; the limit is {limits.CALL_CHARACTERS}"
+            )
+        self._check_cost(batch, account)
+        return batch
 
-    @staticmethod
-    def follow(checked: Checked, messages: list[dict[str, Any]], tokens: list[int]) -> None:
+    async def follow(
+        self, checked: Checked, messages: list[dict[str, Any]], tokens: list[int], account: Account
+    ) -> None:
         """Put a session's history before the prompt."""
         request = checked.asked
         if isinstance(request.prompt, Chat):
             checked.request = replace(request, prompt=Chat([*messages, *request.prompt.messages]))
+            checked.characters = await account.offload(self._encoder.measure, checked.request)
         elif tokens and request.options.add_special_tokens is None:
             checked.request = replace(
                 request, options=msgspec.structs.replace(request.options, add_special_tokens=False)
             )
         checked.history = tokens
 
-    async def jobs(self, batch: Sequence[Checked], max_length: int) -> list[Job]:
+    async def jobs(self, batch: Sequence[Checked], max_length: int, account: Account) -> list[Job]:
         """They lack their request id and trace."""
-        if isinstance(batch[0].request.prompt, Pooled):
-            return await self._pooling_jobs(batch, max_length)
-        requests = []
+        total, waiting = 0, iter(batch)
+        async for tokens, second_text in self._encode(batch, max_length, account):
+            checked = next(waiting)
+            await account.step(self._take_prompt, checked, tokens, max_length, account)
+            checked.second_text = second_text
+            if (total := total + len(checked.prompt)) > cost.most_prompt_tokens(self._model):
+                raise cost.too_many_tokens(self._model)
+        bulk_bytes = self._check_cost(batch, account).bulk_bytes
         for checked in batch:
-            request, checked.pictures = await self._with_pictures(checked.request)
-            if isinstance(request.prompt, Embeddings):  # any token will do: the inlays replace it
-                request = replace(
-                    request, prompt=[0] * (len(request.prompt.data) // (4 * self._model.hidden_size))
-                )
-            requests.append(request)
-        prompts = await self._encoder.encode(requests)
-        return [
-            self._job(checked, checked.history + prompt if checked.history else prompt, max_length)
-            for checked, prompt in zip(batch, prompts, strict=True)
-        ]
+            await self._add_grammar(checked, account)
+        await account.wait_for_bulk(bulk_bytes)
+        for checked in batch:
+            await self._images.cut(checked.pictures)
+        return [await account.offload(self._job, checked) for checked in batch]
 
-    def parser(self, checked: Checked, job: Job) -> ReplyParser | None:
+    def parser(self, checked: Checked) -> ReplyParser | None:
         if not isinstance(checked.request.prompt, Chat):
             return None
-        tail = b"".join(map(self._model.vocabulary.bytes_of, job.prompt[-_TAIL_TOKENS:])).decode(
-            errors="replace"
-        )
-        return reply_parser(checked.request, self._dialect, checked.plan, tail, bool(checked.choice.grammar))
+        tail = b"".join(map(self._model.vocabulary.bytes_of, checked.prompt[-_TAIL_TOKENS:]))
+        plan, bound = checked.sampling.plan, bool(checked.sampling.grammar)
+        return reply_parser(checked.request, self._dialect, plan, tail.decode(errors="replace"), bound)
 
     async def adapter_of(self, asked: str, name: str) -> str:
         """The identity of the adapter that a request's model names; empty for the model itself."""
@@ -149,54 +180,110 @@ class Preparer:
         listed = self._backend.catalog.contents.adapters
         return {name: each.identity for name, each in sorted(listed.items()) if each.state == "ready"}
 
-    async def _with_pictures(self, request: Request) -> tuple[Request, list[Picture]]:
+    def _check(
+        self, request: Request, adapters: dict[str, str], shared: dict[object, Sampling], max_length: int
+    ) -> Checked:
+        checks.check_prompt(request, self._model)
+        # The requests of an HTTP batch hold the same options. Those of a gRPC batch may hold equal ones.
+        if (sampling := shared.get(id(request.options))) is None:
+            sampling = self._sampling(request)
+            choice = sampling.choice.SerializeToString(deterministic=True)
+            sampling = shared.setdefault((choice, sampling.plan, sampling.grammar), sampling)
+            shared[id(request.options)] = sampling
+        checks.check_known_length(request, max_length)
+        adapter, characters = adapters[request.options.model], self._encoder.measure(request)
+        return Checked(request, request, sampling, adapter, seed_of(request), characters)
+
+    def _sampling(self, request: Request) -> Sampling:
+        model = self._model
+        checks.check_options(request, model)
+        checks.check_allowed(request, model, self._settings)
+        check_logprobs(request, model.vocab_size)
+        choice = token_choice(request, model.defaults, model.end_token_ids, model.vocab_size)
+        plan = plan_tools(request, self._dialect, model.vocabulary)
+        return Sampling(choice, plan, source_of(request, plan.grammar), frozenset(choice.stop_token_ids))
+
+    def _check_cost(self, batch: Sequence[Checked], account: Account) -> cost.Cost:
+        """A text that is no tokens yet counts as empty."""
+        costs = []
+        for checked in batch:
+            request, tile_bytes = checked.request, sum(picture.tile_bytes for picture in checked.pictures)
+            tokens = checked.prompt or (request.prompt if isinstance(request.prompt, list) else ())
+            costs.append(cost.cost_of(request, len(tokens), tile_bytes, self._model.hidden_size))
+        return cost.check_cost(costs, self._model, account.budget)
+
+    async def _encode(
+        self, batch: Sequence[Checked], max_length: int, account: Account
+    ) -> AsyncIterator[tuple[list[int], int]]:
+        """For each request, its tokens and where its second text starts."""
+        requests, sizes = [checked.request for checked in batch], [checked.characters for checked in batch]
+        if isinstance(requests[0].prompt, Pooled):
+            async for pair in self._pooling.encode(
+                requests, sizes, min(self._model.context_length, max_length - 1)
+            ):
+                yield pair
+            return
+        for index, checked in enumerate(batch):
+            request, checked.pictures = await self._with_pictures(checked.request, account)
+            if isinstance(request.prompt, Embeddings):  # any token will do: the inlays replace it
+                positions = len(request.prompt.data) // (4 * self._model.hidden_size)
+                request = replace(request, prompt=[0] * positions)
+            requests[index] = request
+        async for tokens in self._encoder.encode(requests, sizes, max_length):
+            yield tokens, 0
+
+    async def _with_pictures(self, request: Request, account: Account) -> tuple[Request, list[Picture]]:
         if not isinstance(request.prompt, Chat):
             return request, []
-        pictures = await self._images.prepare(request.prompt, request)
+        pictures = await self._images.open(request.prompt, request, account.take)
         if self._model.checkpoint.vision:
-            expand: Callable[[str], str] = partial(self._images.expand, pictures=pictures, request=request)
+            expand = partial(self._images.expand, pictures=pictures, request=request)
             request = replace(request, prompt=replace(request.prompt, expand=expand))
         return request, pictures
 
-    def _job(self, checked: Checked, prompt: list[int], max_length: int) -> Job:
-        request, options, vocab_size = checked.request, checked.request.options, self._model.vocab_size
-        max_tokens = checks.tokens_to_generate(request, len(prompt), max_length)
-        check_token_ids(prompt, vocab_size, request.name("prompt"))
-        inlays = self._images.inlays(prompt, checked.pictures, request) if checked.pictures else []
+    def _take_prompt(self, checked: Checked, tokens: list[int], max_length: int, account: Account) -> None:
+        request, length = checked.request, len(checked.history) + len(tokens)
+        if isinstance(request.prompt, Pooled):
+            checked.scoring = pooling_scoring(self._model, length)
+        else:
+            checked.max_tokens = checks.tokens_to_generate(request, length, max_length)
+            checked.scoring = scoring_for(request, length)
+        prompt = checked.prompt = checked.history + tokens if checked.history else tokens
+        check_token_ids(prompt, self._model.vocab_size, request.name("prompt"))
+        prompt[:] = map(self._token_objects.__getitem__, prompt)
+        if prompt is request.prompt:  # its numbers were counted as they were parsed
+            account.grow((cost.PROMPT_TOKEN_BYTES - VALUE_BYTES) * length)
+        else:
+            account.take(cost.PROMPT_TOKEN_BYTES * length)
+
+    async def _add_grammar(self, checked: Checked, account: Account) -> None:
+        sampling = checked.sampling
+        if sampling.grammar and not sampling.choice.grammar:
+            grammar = await self._grammars.compile(checked.request, sampling.plan.grammar)
+            account.take(len(grammar))
+            sampling.choice.grammar = grammar
+            sampling.choice.end_token_ids[:] = sorted(self._model.end_token_ids)
+
+    def _job(self, checked: Checked) -> Job:
+        request, options = checked.request, checked.request.options
+        inlays = self._images.inlays(checked.prompt, checked.pictures, request)
         if isinstance(request.prompt, Embeddings):
             inlays = _embedding_inlays(request, request.prompt.data, self._model.hidden_size)
-        scoring = scoring_for(request, len(prompt), vocab_size)
         return Job(
             "",
-            prompt,
-            max_tokens,
-            checked.choice,
+            checked.prompt,
+            checked.max_tokens,
+            checked.sampling.choice,
+            checked.seed,
             options.priority,
             options.cache_salt,
-            scoring=scoring,
+            scoring=checked.scoring,
             adapter=checked.adapter,
             inlays=inlays,
+            second_text=checked.second_text,
             replica=options.data_parallel_rank,
-            options=options,
+            options=None if isinstance(request.prompt, Pooled) else options,
         )
-
-    async def _pooling_jobs(self, batch: Sequence[Checked], max_length: int) -> list[Job]:
-        limit = min(self._model.context_length, max_length - 1)
-        encoded = await self._pooling.encode([checked.request for checked in batch], limit)
-        return [
-            Job(
-                "",
-                tokens,
-                0,
-                checked.choice,
-                checked.request.options.priority,
-                checked.request.options.cache_salt,
-                scoring=pooling_scoring(self._model, len(tokens)),
-                adapter=checked.adapter,
-                second_text=second_text,
-            )
-            for checked, (tokens, second_text) in zip(batch, encoded, strict=True)
-        ]
 
 
 def _embedding_inlays(request: Request, data: bytes, hidden_size: int) -> list[Inlay]:

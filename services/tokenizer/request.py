@@ -142,6 +142,7 @@ class Request:
     # So that errors name a field as the caller wrote it: where the request is in its batch, and other names.
     path: str = ""
     spellings: Mapping[str, str] = field(default_factory=dict)
+    repeats_prompt: bool = False  # each of its answers has the prompt's text or tokens
 
     def name(self, option: str) -> str:
         return self.path + self.spellings.get(option, option)

@@ -66,15 +66,10 @@ def token_choice(
     if values["temperature"] < _GREEDY_BELOW:
         values["temperature"] = 0
     values["top_k"] = int(values["top_k"]) if 0 < values["top_k"] < vocab_size else 0
-    seed = secrets.randbits(64) if options.seed is None else options.seed
-    if not -(2**63) <= seed < 2**64:
-        raise request.invalid("seed", f"must fit in 64 bits, and {brief(seed)} does not")
     stops = {*options.stop_token_ids, *(() if options.ignore_eos else end_token_ids)}
     if options.min_tokens and len(stops) >= vocab_size:
         raise request.invalid("stop_token_ids", "leave no token to sample before min_tokens")
-    choice = TokenChoice(
-        **values, seed=seed % 2**64, stop_token_ids=sorted(stops), min_tokens=options.min_tokens
-    )
+    choice = TokenChoice(**values, stop_token_ids=sorted(stops), min_tokens=options.min_tokens)
     if options.logit_bias:
         choice.logit_bias.update(_logit_bias(request, vocab_size))
     if options.logit_processor:
@@ -90,13 +85,11 @@ def token_choice(
     return choice
 
 
-def of_sample(choice: TokenChoice, sample: int) -> TokenChoice:
-    if not sample:
-        return choice
-    own = TokenChoice()
-    own.CopyFrom(choice)
-    own.seed = (choice.seed + sample) % 2**64
-    return own
+def seed_of(request: Request) -> int:
+    seed = secrets.randbits(64) if request.options.seed is None else request.options.seed
+    if not -(2**63) <= seed < 2**64:
+        raise request.invalid("seed", f"must fit in 64 bits, and {brief(seed)} does not")
+    return seed % 2**64
 
 
 def _logit_bias(request: Request, vocab_size: int) -> dict[int, float]:

@@ -10,7 +10,7 @@ from kvbaton import rpc
 from kvbaton.errors import StartupError
 from kvbaton.lifecycle import spawn
 from kvbaton.settings import TokenizerSettings
-from kvbaton.v1 import admin_pb2_grpc, inference_pb2_grpc
+from kvbaton.v1 import admin_pb2_grpc
 
 from . import limits
 from .access import Access, GrpcGuard
@@ -24,6 +24,8 @@ from .openai.api import HttpApi
 _LAST_WORDS = 1.0  # seconds for answers and errors that are already on their way
 _GRPC_OPTIONS = [
     ("grpc.max_receive_message_length", limits.BODY_BYTES),
+    # A message that no handler has asked for yet stays with its sender, but for a small window.
+    ("grpc.http2.bdp_probe", 0),
     # Pings find callers that vanished without closing their connection, and callers may ping as they like.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.http2.max_ping_strikes", 0),
@@ -40,9 +42,7 @@ class FrontDoor:
         access = Access(settings)
         ageing = Ageing(settings.connection_age)
         self._grpc = rpc.Server([*_GRPC_OPTIONS, *ageing.grpc_options()], [GrpcGuard(access)])
-        self._grpc.add(
-            "Inference", inference_pb2_grpc.add_InferenceServicer_to_server, InferenceService(self._core)
-        )
+        self._grpc.add("Inference", InferenceService.add_to, InferenceService(self._core))
         self._grpc.add("Admin", admin_pb2_grpc.add_AdminServicer_to_server, admin)
         app = HttpApi(self._core, access).app
         ageing.watch(app, lambda: self._core.draining)
@@ -50,6 +50,8 @@ class FrontDoor:
             app,
             handler_cancellation=True,  # so that a disconnect ends a request that is writing nothing
             access_log=None,
+            auto_decompress=False,  # it would inflate bodies before their key is checked
+            read_bufsize=2**16,
             shutdown_timeout=_LAST_WORDS,
         )
         self._health = (False, False)

@@ -10,6 +10,7 @@ from kvbaton.v1.mesh_pb2 import WORKER_STATE_PAUSED, WORKER_STATE_READY, WORKER_
 
 from .batching.replicas import choose_replica
 from .batching.tails import find_hit
+from .orders import Parts
 from .report import Report
 from .task import Task, Workshop
 
@@ -23,10 +24,13 @@ class Caller:
         self._callers = callers
         self.outbox = Outbox(pb.WorkResponse)
         self.tasks: dict[int, tuple[Task, asyncio.Task[None]]] = {}
+        self.parts = Parts()
         self._shop = shop
         self._report = report
 
     def obey(self, request: pb.WorkRequest) -> None:
+        for part in request.parts:
+            self.parts.add(part)
         for order in request.orders:
             if order.HasField("start"):
                 self._start(order.task, order.start)
@@ -36,6 +40,8 @@ class Caller:
                     running.cancel()
                 else:
                     task.migrate(order.migrate)
+        for key in request.forget:
+            self.parts.forget(key)
 
     def abort_all(self) -> None:
         for _, running in self.tasks.values():
@@ -58,7 +64,7 @@ class Caller:
                 self.outbox.draft.endings.append(ending)
 
     def _start(self, number: int, start: pb.Start) -> None:
-        task = Task(number, start, self._shop, self.outbox)
+        task = Task(number, start, self._shop, self.outbox, self.parts)
         ending = self._refusal(task, start) or self._place(task, start)
         if ending := ending or self._obstructed(task) or self._too_cold(task, start):
             ending.task = number
@@ -78,6 +84,8 @@ class Caller:
             reason = "is not taking requests"
         elif start.fingerprint not in ("", self._report.group):
             outcome, reason = pb.OUTCOME_PAUSED, "has new weights"
+        elif self._callers.clashes_with(task):
+            reason = "cannot run an isolated request beside another"
         elif start.adapter and not sequence.extras.adapter:
             reason = "lacks the adapter"
         elif not 0 < len(sequence.tokens) < sequence.end <= member.max_length:
@@ -128,6 +136,17 @@ class Callers:
     @property
     def idle(self) -> bool:
         return all(each.idle for each in self.planners) and not any(caller.tasks for caller in self.open)
+
+    def clashes_with(self, task: Task) -> bool:
+        """A scheduler keeps an isolated task alone, but knows only its own replica's placements."""
+        others = (
+            other
+            for caller in self.open
+            for other, running in caller.tasks.values()
+            if not running.cancelling()
+        )
+        first = next(others, None)  # an isolated one would be the only one
+        return first is not None and (task.isolated or first.isolated)
 
     def adapter_places(self) -> set[int]:
         sequences = [

@@ -1,7 +1,8 @@
 """Turns a tokenizer's order into the planner's sequence."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from kvbaton.v1 import worker_pb2 as pb
@@ -16,10 +17,86 @@ _STATES: dict[int, Literal["", "each", "sum"]] = {
 }
 
 
-def sequence_from(start: pb.Start, page_size: int, adapter_places: Mapping[str, int]) -> Sequence:
+class Parts:
+    """Prompts and sampling options that one tokenizer's tasks share, by key. Each is decoded once."""
+
+    def __init__(self) -> None:
+        self._prompts: dict[int, _Prompt] = {}
+        self._choices: dict[int, tuple[pb.TokenChoice, Sampling]] = {}
+
+    def __len__(self) -> int:
+        return len(self._prompts) + len(self._choices)
+
+    def add(self, part: pb.Part) -> None:
+        if part.HasField("choice"):
+            choice = pb.TokenChoice()
+            choice.CopyFrom(part.choice)  # or it would keep the whole request in memory
+            self._choices[part.key] = choice, _sampling(choice)
+        else:
+            self._prompts.setdefault(part.key, _Prompt()).extend(part)
+
+    def forget(self, key: int) -> None:
+        self._prompts.pop(key, None)
+        self._choices.pop(key, None)
+
+    def prompt_of(self, start: pb.Start) -> "_Prompt":
+        """With the output so far."""
+        prompt = _Prompt()
+        if start.prompt_key:
+            shared = self._prompts[start.prompt_key]
+            prompt = _Prompt(shared.tokens[:], shared.inlays[:], shared.digests[:])
+        prompt.extend(start)
+        return prompt
+
+    def choice_of(self, start: pb.Start) -> pb.TokenChoice:
+        return self._choices[start.choice_key][0] if start.choice_key else start.choice
+
+    def sampling_of(self, start: pb.Start) -> Sampling:
+        if start.choice_key:
+            return replace(self._choices[start.choice_key][1], seed=start.choice.seed)
+        return _sampling(start.choice)
+
+
+@dataclass(slots=True)
+class _Prompt:
+    tokens: list[int] = field(default_factory=list)
+    inlays: list[Inlay] = field(default_factory=list)
+    digests: list[bytes] = field(default_factory=list)  # one for each inlay
+
+    def extend(self, message: pb.Part | pb.Start) -> None:
+        self.tokens += message.token_ids
+        self.inlays += map(_inlay, message.inlays)
+        self.digests += (inlay.digest for inlay in message.inlays)
+
+
+def sequence_from(
+    start: pb.Start, parts: Parts, page_size: int, adapter_places: Mapping[str, int]
+) -> Sequence:
     """It lacks its grammar and processor, which `GuideMaker` adds."""
-    choice, scoring = start.choice, start.scoring
-    sampling = Sampling(
+    prompt, scoring = parts.prompt_of(start), start.scoring
+    wanted = Logprobs(scoring.top, tuple(scoring.token_ids), _STATES[scoring.states], scoring.states_only)
+    lends = start.HasField("lend")
+    return Sequence(
+        request_id=start.request_id,
+        tokens=prompt.tokens,
+        prompt_length=start.prompt_length,
+        max_length=start.max_length,
+        sampling=parts.sampling_of(start),
+        extras=Extras(adapter_places.get(start.adapter, 0), tuple(prompt.inlays), start.second_text),
+        priority=start.priority,
+        wide=start.wide,
+        salt=f"{start.adapter}:{start.cache_salt}",
+        marks=_marks(prompt, page_size),
+        receives=start.HasField("receive"),
+        lent=lends,
+        pause_at=len(prompt.tokens) + 1 if lends else None,
+        logprobs=wanted if start.HasField("scoring") else None,
+        unscored=scoring.first_position,
+    )
+
+
+def _sampling(choice: pb.TokenChoice) -> Sampling:
+    return Sampling(
         temperature=choice.temperature,
         top_k=choice.top_k,
         top_p=choice.top_p,
@@ -32,26 +109,6 @@ def sequence_from(start: pb.Start, page_size: int, adapter_places: Mapping[str, 
         min_tokens=choice.min_tokens,
         logit_bias=tuple(choice.logit_bias.items()),
     )
-    wanted = Logprobs(scoring.top, tuple(scoring.token_ids), _STATES[scoring.states], scoring.states_only)
-    lends = start.HasField("lend")
-    return Sequence(
-        request_id=start.request_id,
-        tokens=list(start.token_ids),
-        prompt_length=start.prompt_length,
-        max_length=start.max_length,
-        sampling=sampling,
-        extras=Extras(
-            adapter_places.get(start.adapter, 0), tuple(map(_inlay, start.inlays)), start.second_text
-        ),
-        priority=start.priority,
-        salt=f"{start.adapter}:{start.cache_salt}",
-        marks=_marks(start.inlays, page_size),
-        receives=start.HasField("receive"),
-        lent=lends,
-        pause_at=len(start.token_ids) + 1 if lends else None,
-        logprobs=wanted if start.HasField("scoring") else None,
-        unscored=scoring.first_position,
-    )
 
 
 def _inlay(inlay: pb.Inlay) -> Inlay:
@@ -60,9 +117,9 @@ def _inlay(inlay: pb.Inlay) -> Inlay:
     return Inlay(inlay.start, inlay.length, "embeddings", inlay.embeddings)
 
 
-def _marks(inlays: Iterable[pb.Inlay], page_size: int) -> dict[int, bytes]:
+def _marks(prompt: _Prompt, page_size: int) -> dict[int, bytes]:
     marks: dict[int, bytes] = defaultdict(bytes)
-    for inlay in inlays:
+    for inlay, digest in zip(prompt.inlays, prompt.digests, strict=True):
         for page in range(inlay.start // page_size, (inlay.start + inlay.length - 1) // page_size + 1):
-            marks[page] += inlay.digest + inlay.start.to_bytes(4)
+            marks[page] += digest + inlay.start.to_bytes(4)
     return dict(marks)

@@ -26,7 +26,7 @@ from .failures import log_failure
 from .guide_maker import GuideMaker
 from .handoff.exchange import Exchange
 from .handoff.rooms import HandoffFailed, Party, Rooms
-from .orders import sequence_from
+from .orders import Parts, sequence_from
 
 log = logging.getLogger(__name__)
 
@@ -45,9 +45,15 @@ class Workshop:
 
 
 class Task:
-    def __init__(self, number: int, start: pb.Start, shop: Workshop, outbox: Outbox[pb.WorkResponse]) -> None:
-        self.sequence = sequence_from(start, shop.engine.planners[0].cache.page_size, shop.adapters.places)
+    def __init__(
+        self, number: int, start: pb.Start, shop: Workshop, outbox: Outbox[pb.WorkResponse], parts: Parts
+    ) -> None:
+        self.sequence = sequence_from(
+            start, parts, shop.engine.planners[0].cache.page_size, shop.adapters.places
+        )
         self.adapter = start.adapter
+        self.isolated = start.isolated
+        self._choice = parts.choice_of(start)
         self._number = number
         self._start = start
         self._shop = shop
@@ -73,7 +79,7 @@ class Task:
         ending = pb.Ending(task=self._number)
         self._running = asyncio.current_task()
         try:
-            await self._shop.guides.add(self.sequence, self._start.choice)
+            await self._shop.guides.add(self.sequence, self._choice)
             if self._start.HasField("lend"):
                 handed_off = await self._prefill()
             else:

@@ -11,7 +11,7 @@ from kvbaton.catalog import Catalog
 from kvbaton.discovery import Replicas
 from kvbaton.drafts import looks_up
 from kvbaton.errors import StartupError
-from kvbaton.fingerprint import FIRST_WEIGHTS
+from kvbaton.fingerprint import FIRST_WEIGHTS, PROTOCOL
 from kvbaton.lifecycle import Signal, spawn
 from kvbaton.outbox import Outbox
 from kvbaton.records import Records
@@ -36,6 +36,7 @@ from .handoff.peers import Peers, Unreachable
 from .handoff.rooms import IN_PROCESS, Rooms
 from .handoff.transport import TransportError
 from .model import Model, Traits
+from .orders import Parts
 from .report import Report
 from .service import WorkerService
 from .sharing import CoreOwners
@@ -45,7 +46,6 @@ from .updates import Updates
 from .watchdog import watch
 
 log = logging.getLogger(__name__)
-PROTOCOL = "2"  # of the handoff; raise it when workers of two releases can no longer exchange pages
 _UNREADY = (mesh_pb2.WORKER_STATE_STARTING, mesh_pb2.WORKER_STATE_STALE, mesh_pb2.WORKER_STATE_DRAINING)
 
 
@@ -66,7 +66,7 @@ class Worker:
             pp=sizes.pp,
         )
         fingerprint = traits.identity | traits.fingerprint | FIRST_WEIGHTS
-        fingerprint |= {"protocol": PROTOCOL, "checksums": str(settings.checksums).lower()}
+        fingerprint |= PROTOCOL | {"checksums": str(settings.checksums).lower()}
         self._generates, footprint = traits.generates, traits.footprint
         # An embedding ends with a token that nobody reads, and that needs no position.
         longest = traits.context_length + (not traits.generates)
@@ -207,7 +207,7 @@ class Worker:
                 side.MergeFrom(start)
         outbox = Outbox(worker_pb2.WorkResponse)
         await asyncio.gather(
-            *(Task(number, each, self.shop, outbox).run() for number, each in enumerate(starts))
+            *(Task(number, each, self.shop, outbox, Parts()).run() for number, each in enumerate(starts))
         )
         for ending in outbox.draft.endings:
             if ending.outcome == worker_pb2.OUTCOME_FAILED:

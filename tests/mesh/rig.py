@@ -178,9 +178,9 @@ class Rig:
         self.count += 1
         if not isinstance(prompt, list):
             prompt = [self.count % 1000, self.count // 1000, *range(prompt or 10)][: prompt or 10]
-        choice = TokenChoice(seed=self.count, stop_token_ids=stop)
+        choice = TokenChoice(stop_token_ids=stop)
         stream = (dispatcher or self.dispatcher).submit(
-            Job(f"r{self.count}", prompt, max_tokens, choice, **fields)
+            Job(f"r{self.count}", prompt, max_tokens, choice, self.count, **fields)
         )
         stream.expected, stream.got = reference(prompt, max_tokens, self.count, stop), []
         return stream

@@ -77,7 +77,7 @@ async def test_a_request_that_kills_workers_gets_a_bounded_number(rig, tmp_path)
     for _ in range(3):
         await eventually(lambda: busy(rig, "u"))
         await rig.kill(busy(rig, "u"))
-    with pytest.raises(RequestError, match="3 attempts failed; the last: lost u"):
+    with pytest.raises(RequestError, match="even alone: 3 attempts failed; the last: lost u"):
         await poison.next()
     assert not busy(rig, "u")
     await rig.dispatcher.close()

@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from kvbaton.v1.worker_pb2 import Scoring
+from kvbaton.v1.worker_pb2 import Score, Scoring
 from tests.mesh.rig import eventually
 from tests.toy_model import kv_of, logprob
 
@@ -44,6 +44,11 @@ async def prefill_dies(rig, submit):
     return [await rig.read(stream)]
 
 
+def logprobs_of(stream):
+    scores = map(Score.FromString, [*stream.scores.prompt, *stream.scores.output.values()])
+    return {score.position: score.logprob for score in scores}
+
+
 async def decode_dies(rig, submit):
     stream = await rig.read(submit(), 10)
     await rig.kill("d1")
@@ -64,14 +69,14 @@ async def test_scores_survive(rig, event, first):
         tokens = PROMPT + stream.got
         kv = kv_of(tokens)
         expected = {at: logprob(kv[:at], tokens[at]) for at in range(first, len(tokens))}
-        assert {at: score.logprob for at, score in stream.scores.items()} == expected
+        assert logprobs_of(stream) == expected
 
 
 async def test_max_tokens_0_scores_the_prompt_and_warms_the_cache_without_a_decode_worker(rig):
     await rig.start("p1", "d1")
     stream = await rig.read(rig.submit(PROMPT, 0, scoring=Scoring(first_position=1)))
     assert (stream.got, stream.finish_reason) == ([], "length")
-    assert set(stream.scores) >= set(range(1, len(PROMPT)))
+    assert set(logprobs_of(stream)) >= set(range(1, len(PROMPT)))
     assert rig.workers["d1"].model.computed_tokens == rig.workers["d1"].report().load.pages_received == 0
     await eventually(lambda: rig.workers["p1"].planner.idle)
     assert (await rig.read(rig.submit(PROMPT))).cached_tokens == 68

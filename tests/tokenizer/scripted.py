@@ -14,10 +14,13 @@ from kvbaton.catalog import Contents
 from kvbaton.checkpoint import open_checkpoint
 from kvbaton.client import AsyncClient
 from kvbaton.settings import TokenizerSettings
+from kvbaton.tokenizer.admission.cost import OUTPUT_TOKEN_BYTES, SCORE_BYTES
 from kvbaton.tokenizer.model import load_model
+from kvbaton.tokenizer.scores import Scores
 from kvbaton.tokenizer.server import FrontDoor
 from kvbaton.v1 import admin_pb2, admin_pb2_grpc
 from kvbaton.v1.scheduler_pb2 import Fleet
+from kvbaton.v1.worker_pb2 import Score
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 END = 2  # its end token
@@ -69,11 +72,31 @@ class Tokens:
         self.unread, self._count = [], 0
         self._ending = None
         self._wake = asyncio.Event()
+        self.scores = Scores(job.scoring.first_position if job.scoring else 0)
+        if job.scoring:
+            self.scores.prompt = [
+                self._score(at) for at in range(job.scoring.first_position, len(job.prompt))
+            ]
+
+    def _score(self, position):
+        """The logprob is minus the position, and the likeliest tokens are 100, 101 and so on."""
+        top = range(self.job.scoring.top)
+        return Score(
+            position=position,
+            logprob=-position,
+            top_ids=[100 + rank for rank in top],
+            top_logprobs=[-rank / 4 for rank in top],
+        ).SerializeToString()
 
     def feed(self, token_ids):
         for token in token_ids:
             if self._ending is None:
                 self.unread.append(token)
+                self.job.meter(OUTPUT_TOKEN_BYTES)
+                if self.job.scoring:
+                    position = len(self.job.prompt) + self._count
+                    score = self.scores.output[position] = self._score(position)
+                    self.job.meter(SCORE_BYTES + len(score))
                 self._count += 1
                 if token in self.job.choice.stop_token_ids:
                     self._ending = "stop"

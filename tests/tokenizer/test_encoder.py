@@ -10,8 +10,6 @@ from tests.tokenizer.scripted import ids, smol
 class Watched:
     """The real vocabulary, noting its batches and holding long texts until told."""
 
-    longest_token = 80
-
     def __init__(self):
         self.batches = []
         self.go_on = threading.Event()
@@ -25,7 +23,10 @@ class Watched:
 
 
 def encode(encoder, prompt):
-    return asyncio.create_task(encoder.encode([Request(prompt, Options())]))
+    async def tokens(request):
+        return [each async for each in encoder.encode([request], [encoder.measure(request)], 10**6)]
+
+    return asyncio.create_task(tokens(Request(prompt, Options())))
 
 
 async def test_concurrent_prompts_share_a_batch():

@@ -27,7 +27,7 @@ async def test_whole_and_streamed_answers_agree(door):
     for last in (whole, pieces[-1]):
         assert (last.prompt_tokens, last.completion_tokens) == (2, len(whole.token_ids))
     assert whole.request_id != pieces[0].request_id and len(whole.request_id) == 32
-    assert whole.seed != pieces[0].seed == door.backend.job.choice.seed
+    assert whole.seed != pieces[0].seed == door.backend.job.seed
 
 
 async def test_each_kind_of_prompt_reaches_the_backend_as_the_oracle_tokenises_it(door):
@@ -42,18 +42,25 @@ async def test_each_kind_of_prompt_reaches_the_backend_as_the_oracle_tokenises_i
 
 async def test_options_reach_the_job(door):
     sampling = {"temperature": 0.5, "top_k": 7, "top_p": 0.25, "min_p": 0.125, "repetition_penalty": 1.5}
-    sampling |= {"frequency_penalty": -1, "presence_penalty": 2, "seed": 2**64 - 1, "min_tokens": 2}
+    sampling |= {"frequency_penalty": -1, "presence_penalty": 2, "min_tokens": 2}
     answer = await door.grpc.generate(
-        "Hi", request_id="mine", max_tokens=3, priority=-5, cache_salt="s", stop_token_ids=[9], **sampling
+        "Hi",
+        request_id="mine",
+        max_tokens=3,
+        priority=-5,
+        cache_salt="s",
+        stop_token_ids=[9],
+        seed=2**64 - 1,
+        **sampling,
     )
     job = door.backend.job
     assert {name: getattr(job.choice, name) for name in sampling} == sampling
     assert (job.request_id, job.max_tokens, job.priority, job.cache_salt) == ("mine", 3, -5, "s")
-    assert job.choice.stop_token_ids == [END, 9]
+    assert (job.choice.stop_token_ids, job.seed) == ([END, 9], 2**64 - 1)
     assert (answer.finish_reason, answer.request_id, answer.seed) == ("length", "mine", 2**64 - 1)
     await door.grpc.generate("Hi", max_tokens=1, ignore_eos=True, temperature=0, top_k=-1, seed=0)
     choice = door.backend.job.choice
-    assert (choice.stop_token_ids, choice.temperature, choice.top_k, choice.seed) == ([], 0, 0, 0)
+    assert (choice.stop_token_ids, choice.temperature, choice.top_k, door.backend.job.seed) == ([], 0, 0, 0)
 
 
 @pytest.mark.parametrize(("pool", "limit"), [(100, 100), (10**6, 8192)])

@@ -111,7 +111,7 @@ async def test_a_body_saved_on_windows_is_read(door, encoding):
 
 
 async def test_brackets_in_strings_are_not_counted_as_arrays(door):
-    assert (await door.post("/tokenize", {"prompt": '"[{' * limits.JSON_CONTAINERS}))[0] == 200
+    assert (await door.post("/tokenize", {"prompt": '"[{' * limits.CONTAINERS}))[0] == 200
 
 
 def message(**fields):

@@ -77,7 +77,10 @@ def asking(*sources, text="What is it?"):
 
 async def prepare(images, *sources):
     request = asking(*sources)
-    return await images.prepare(request.prompt, request)
+    pictures = await images.open(request.prompt, request, lambda size: None)
+    await images.cut(pictures)
+    assert all(each.tile_bytes == sum(len(tile.pixels) for tile in each.tiles) for each in pictures)
+    return pictures
 
 
 async def pixels(images, source):
@@ -96,7 +99,7 @@ async def refusal(images, *sources):
 async def test_tokens_and_pixels_are_those_of_transformers(sizes):
     originals, images = [noise(*size) for size in sizes], Images(settings_with(), vlm())
     request = asking(*map(saved, originals))
-    pictures = await images.prepare(request.prompt, request)
+    pictures = await prepare(images, *map(saved, originals))
     rendered = processor().tokenizer.apply_chat_template(
         request.prompt.messages, chat_template=processor().chat_template, tokenize=False
     )
@@ -217,7 +220,7 @@ async def test_errors_count_from_the_messages_of_the_request(small):
     good, bad = asking(saved(noise())), asking(b"")
     for before, request, field in ((good, bad, "messages[1].content[1]"), (bad, good, "session_id")):
         with pytest.raises(RequestError) as caught:
-            await small().prepare(Chat(before.prompt.messages + request.prompt.messages), request)
+            await small().open(Chat(before.prompt.messages + request.prompt.messages), request, int)
         assert caught.value.field == field
 
 
@@ -242,9 +245,7 @@ async def test_decoding_is_bounded_in_threads_and_time(small, monkeypatch):
         image_tiles, "decode", lambda *given: started.append(1) or (go_on.wait(10) and decode(*given))
     )
     images, data = small(image_threads=2, image_timeout=0.3), saved(noise())
-    with pytest.raises(
-        RequestError, match=r"content\[1\] was not fetched and prepared within the limit of 0.3 s"
-    ):
+    with pytest.raises(RequestError, match=r"content\[1\] was not decoded within the limit of 0.3 s"):
         await prepare(images, *[data] * 5)
     await asyncio.sleep(0.01)
     go_on.set()

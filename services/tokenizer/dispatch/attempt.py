@@ -5,10 +5,11 @@ from collections.abc import Callable
 from kvbaton.lifecycle import Signal
 from kvbaton.v1 import worker_pb2 as pb
 from kvbaton.v1.kvstore_pb2 import CAUSE_WITHDRAWN
+from kvbaton.v1.mesh_pb2 import Peer
 from kvbaton.v1.scheduler_pb2 import Placement, Release
 
 from .scheduler_link import SchedulerLink
-from .worker_links import RemoteTask, WorkerLinks
+from .worker_links import RemoteTask, WorkerLink, WorkerLinks
 
 
 class Attempt:
@@ -22,7 +23,9 @@ class Attempt:
         on_token: Callable[[int, int], None],
         on_score: Callable[[pb.Score], None],
         on_tally: Callable[[pb.Tally], None],
+        complete: Callable[[pb.Start, WorkerLink], pb.Start],
     ) -> None:
+        """`complete` adds the sequence's tokens and options to an order for one worker."""
         self.failure: pb.Ending | None = None
         self.home: RemoteTask | None = None
         self.source: RemoteTask | None = None
@@ -34,6 +37,7 @@ class Attempt:
         self._scheduler = scheduler
         self._workers = workers
         self._signal = signal
+        self._complete = complete
         self._home_placement = self._target_placement = 0
         self._prefilling = False
 
@@ -43,10 +47,10 @@ class Attempt:
         start.max_length = min(start.max_length, placement.max_length)
         if placement.HasField("prefill"):
             start.lend.CopyFrom(placement.room)
-            self.source = self._workers.to(placement.prefill).start(start, self)
+            self.source = self._start(placement.prefill, start)
             start.receive.CopyFrom(placement.room)
         start.max_uncached_tokens = placement.max_uncached_tokens
-        self.home = self._workers.to(placement.decode).start(start, self)
+        self.home = self._start(placement.decode, start)
 
     @property
     def should_move(self) -> bool:
@@ -56,8 +60,12 @@ class Attempt:
         assert self.home is not None
         self._target_placement, start.fingerprint = placement.id, placement.fingerprint
         start.receive.CopyFrom(placement.room)
-        self.target = self._workers.to(placement.decode).start(start, self)
+        self.target = self._start(placement.decode, start)
         self.home.migrate(placement.room)
+
+    def _start(self, peer: Peer, start: pb.Start) -> RemoteTask:
+        link = self._workers.to(peer)
+        return link.start(self._complete(start, link), self)
 
     def prefill_done(self) -> None:
         if self._prefilling and self.source is None:

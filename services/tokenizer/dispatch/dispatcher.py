@@ -7,7 +7,7 @@ from collections.abc import Callable
 from kvbaton.catalog import Catalog
 from kvbaton.discovery import Replicas
 from kvbaton.errors import StartupError
-from kvbaton.fingerprint import fingerprint_id
+from kvbaton.fingerprint import PROTOCOL, fingerprint_id
 from kvbaton.lifecycle import before_crash, spawn
 from kvbaton.records import Records
 from kvbaton.rpc import Mesh
@@ -30,7 +30,7 @@ class Dispatcher:
         self.fleet_changed: Callable[[], None] = lambda: None
         self.identity = identity
         replicas = Replicas(settings.scheduler, "--scheduler")
-        self.scheduler = SchedulerLink(mesh, replicas, identity, self._on_fleet)
+        self.scheduler = SchedulerLink(mesh, replicas, identity | PROTOCOL, self._on_fleet)
         self._workers = WorkerLinks(mesh, lambda _: self._dump())
         self._routes = Routes(self.scheduler, self._workers, settings.max_attempts, settings.outage_timeout)
         self._min_workers = settings.min_workers

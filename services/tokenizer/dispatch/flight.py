@@ -2,25 +2,29 @@
 
 import logging
 import time
-from dataclasses import dataclass
+from array import array
+from dataclasses import dataclass, field
 
 from grpc import StatusCode
 from prometheus_client import Counter
 
-from kvbaton.blocks import block_hashes
 from kvbaton.errors import RequestError
 from kvbaton.lifecycle import Signal
 from kvbaton.telemetry import Stages
 from kvbaton.v1 import scheduler_pb2, worker_pb2
 
+from ..admission.cost import OUTPUT_TOKEN_BYTES, SCORE_BYTES
 from ..job import FinishReason, Job, Rejected
+from ..scores import Scores
 from .attempt import Attempt
-from .retries import GiveUp, Retries
+from .retries import HEALTHY_TOKENS, Deadly, GiveUp, Retries
 from .scheduler_link import SchedulerLink
+from .shared import Parts, Payload
 from .worker_links import WorkerLinks
 
 log = logging.getLogger(__name__)
 MIGRATION_RETRY_SECONDS = 1.0
+WAVE_TOKENS = 2**18  # samples start in waves of so many prompt tokens, since a worker looks each prompt up
 FAILOVERS = Counter("kvbaton_failovers", "Attempts that failed and were followed by another")
 MIGRATIONS = Counter("kvbaton_migrations", "Running sequences that moved to another worker with their pages")
 
@@ -33,6 +37,7 @@ class Routes:
     workers: WorkerLinks
     max_attempts: int
     outage_timeout: float
+    parts: Parts = field(default_factory=dict)
 
 
 class Flight:
@@ -43,23 +48,22 @@ class Flight:
         self.cached_tokens = 0
         self.retractions = 0
         self.weight_version = ""
-        self.scores: dict[int, worker_pb2.Score] = {}
+        self.scores = Scores(job.scoring.first_position if job.scoring else 0)
         self.job = job
         self._routes = routes
-        self._tokens = list(job.prompt)
-        self._returned = len(job.prompt)
+        self._payload = Payload(job, routes.parts)
+        self._output = array("i")
+        self._length = len(job.prompt)  # with the output
+        self._returned = 0  # of the output
         self._max_length = len(job.prompt) + max(1, job.max_tokens)  # workers always sample
-        self._unscored = job.scoring.first_position if job.scoring else 0  # in the prompt
-        self._stop_tokens = frozenset(job.choice.stop_token_ids)
         self._early: dict[int, int] = {}  # tokens that overtook an earlier one, by position
         self._end: FinishReason | Exception | None = None
-        self._retries = Retries(routes.max_attempts, routes.outage_timeout)
+        self._retries = Retries(routes.max_attempts, routes.outage_timeout, routes.workers.dead)
+        self._isolated = False  # in this attempt
         self._arrival = time.monotonic()
         self._attempt: Attempt | None = None
         self._readable = Signal()
         self._signal = Signal()
-        # What the prefix cache tells apart, as far as placement needs to guess it.
-        self._salt = job.adapter + job.cache_salt + "".join(inlay.digest.hex() for inlay in job.inlays[:1])
         self._placement = scheduler_pb2.Placement()
         self._followers: list[Flight] = []  # other samples, which wait until this one's prompt is computed
         self._following = leader is not None
@@ -68,10 +72,10 @@ class Flight:
             leader._followers.append(self)
 
     async def next(self) -> list[int]:
-        while self._returned == len(self._tokens) and self._end is None:
+        while self._returned == len(self._output) and self._end is None:
             self._readable.clear()
             await self._readable.wait()
-        tokens, self._returned = self._tokens[self._returned :], len(self._tokens)
+        tokens, self._returned = self._output[self._returned :].tolist(), len(self._output)
         if not isinstance(self._end, Exception):
             self.finish_reason = self._end
         elif not tokens:
@@ -87,11 +91,16 @@ class Flight:
         self._signal.set()
 
     def _let_followers_go(self) -> None:
-        for follower in self._followers:
+        """One wave of them. Its first member leads the rest."""
+        waiting, self._followers = [each for each in self._followers if each._end is None], []
+        count = max(1, WAVE_TOKENS // len(self.job.prompt))
+        for follower in waiting[:count]:
             follower._near = [self._placement.decode.incarnation, self._placement.prefill.incarnation]
             follower._following, follower._placement = False, self._placement
+            follower.scores.prompt = self.scores.prompt[:]
             follower._signal.set()
-        self._followers.clear()
+        if waiting:
+            waiting[0]._followers = waiting[count:]
 
     def _on_token(self, position: int, token: int) -> None:
         self.weight_version = self._placement.weight_version
@@ -99,14 +108,16 @@ class Flight:
             self._signal.set()
         if not self.job.max_tokens:
             self._finish("length")
-        elif position > len(self._tokens):
+        elif position > self._length:
             self._early[position] = token
-        while position == len(self._tokens) and self._end is None:
-            self._tokens.append(token)
+        while position == self._length and self._end is None:
+            self._output.append(token)
+            self._length += 1
+            self.job.meter(OUTPUT_TOKEN_BYTES)
             self._readable.set()
-            if token in self._stop_tokens:
+            if token in self._payload.stop_tokens:
                 self._finish("stop")
-            elif len(self._tokens) == self._max_length:
+            elif self._length == self._max_length:
                 self._finish("length")
             elif position + 1 in self._early:
                 position, token = position + 1, self._early.pop(position + 1)
@@ -114,23 +125,16 @@ class Flight:
             self._attempt.prefill_done()
 
     def _on_score(self, score: worker_pb2.Score) -> None:
-        if score.position == self._unscored < len(self.job.prompt):
-            self._unscored += 1
-            for follower in self._followers:
-                follower._on_score(score)
-        elif score.position < len(self._tokens):  # a worker that took over has scored it again
-            return
-        self.scores[score.position] = score
-
-    def _forget_scores(self) -> None:
-        """The prompt's scores must all be of the weights that make the first token."""
-        for flight in (self, *self._followers):
-            flight.scores.clear()
-            flight._unscored = self.job.scoring.first_position if self.job.scoring else 0
+        scores = self.scores
+        if score.position == scores.next_in_prompt < len(self.job.prompt):
+            scores.prompt.append(score.SerializeToString())
+        elif score.position >= self._length:  # if not, a worker that took over has scored it again
+            data = scores.output[score.position] = score.SerializeToString()
+            self.job.meter(SCORE_BYTES + len(data))
 
     def _on_tally(self, tally: worker_pb2.Tally) -> None:
         self.retractions += tally.retractions
-        if tally.cached_tokens and len(self._tokens) == len(self.job.prompt):
+        if tally.cached_tokens and not self._output:
             self.cached_tokens = tally.cached_tokens
 
     async def fly(self) -> None:
@@ -139,13 +143,18 @@ class Flight:
             while self._end is None:
                 if pause := await self._try_once():
                     await self._signal.until(lambda: self._end, pause)
+        except Deadly as error:  # not UNAVAILABLE, which clients would send again
+            message = f"workers die when they run this request, even alone: {error}"
+            self._finish(RequestError(StatusCode.INVALID_ARGUMENT, message))
         except GiveUp as error:
             self._finish(RequestError(StatusCode.UNAVAILABLE, str(error), retry_after=1.0))
         self._let_followers_go()
+        self._payload.close()
 
     async def _try_once(self) -> float:
         """Place the sequence and run it. Returns the seconds to wait before the next try."""
-        retries, length, asked_at = self._retries, len(self._tokens), time.monotonic()
+        retries, length, asked_at = self._retries, self._length, time.monotonic()
+        self._isolated = retries.isolated
         placement = await self._place()
         if placement is None:
             return 0.0
@@ -161,11 +170,11 @@ class Flight:
             self._finish(Rejected(ending.field, ending.detail))
             return 0.0
         workers = {placement.decode.incarnation, placement.prefill.incarnation}
-        pause = retries.after_attempt(ending, workers, len(self._tokens) - length, time.monotonic())
+        pause = retries.after_attempt(ending, workers, self._length - length, time.monotonic())
         if ending.outcome == worker_pb2.OUTCOME_FAILED:
             FAILOVERS.inc()
             log.warning(
-                "request %r resumes at token %d: %s", self.job.request_id, len(self._tokens), ending.detail
+                "request %r resumes at token %d: %s", self.job.request_id, self._length, ending.detail
             )
         return pause
 
@@ -179,15 +188,17 @@ class Flight:
             self._signal.set()
 
         ask = scheduler_pb2.Ask(
-            length=len(self._tokens),
-            max_new_tokens=self._max_length - len(self._tokens),
+            length=self._length,
+            max_new_tokens=self._attempt_length() - self._length,
             priority=job.priority,
-            blocks=block_hashes(self._salt, self._tokens),
-            fingerprint=self._placement.fingerprint if leaving or len(self._tokens) > len(job.prompt) else "",
+            blocks=self._payload.blocks(self._output),
+            fingerprint=self._placement.fingerprint if leaving or self._output else "",
             avoid=self._routes.workers.to_avoid(),
             migration=leaving is not None,
             needs_prefill=self._retries.needs_prefill,
             no_handoff=self._retries.no_handoff,
+            isolated=self._isolated,
+            call=job.wide_call,
             suspects=self._retries.suspects,
             near=self._near,
             adapter=job.adapter,
@@ -216,26 +227,34 @@ class Flight:
             "kvbaton.decode_worker": placement.decode.id,
             "kvbaton.prefill_worker": placement.prefill.id,
         }
-        stages = Stages(job.traceparent, workers | {"kvbaton.position": len(self._tokens)})
+        stages = Stages(job.traceparent, workers | {"kvbaton.position": self._length})
         stages.enter("dispatch")
-        if placement.fingerprint != self._placement.fingerprint and len(self._tokens) == len(job.prompt):
-            self._forget_scores()
+        if placement.fingerprint != self._placement.fingerprint and not self._output:
+            # The prompt's scores must all be of the weights that make the first token.
+            self.scores = Scores(self.scores.first_position)
         self._placement = placement
         self._early.clear()
         attempt = self._attempt = Attempt(
-            routes.scheduler, routes.workers, self._signal, self._on_token, self._on_score, self._on_tally
+            routes.scheduler,
+            routes.workers,
+            self._signal,
+            self._on_token,
+            self._on_score,
+            self._on_tally,
+            lambda start, link: self._payload.complete(start, self._output, link),
         )
         attempt.begin(placement, self._start())
 
         def over() -> bool:
             return self._end is not None or attempt.failure is not None
 
-        def prompt_is_home() -> bool:
-            return bool(self._followers) and len(self._tokens) > len(job.prompt) and attempt.source is None
+        def should_move() -> bool:
+            return attempt.should_move and not self._isolated
 
-        while (
-            await self._signal.until(lambda: over() or prompt_is_home() or attempt.should_move) and not over()
-        ):
+        def prompt_is_home() -> bool:
+            return bool(self._followers and self._output) and attempt.source is None
+
+        while await self._signal.until(lambda: over() or prompt_is_home() or should_move()) and not over():
             if prompt_is_home():
                 self._let_followers_go()
                 continue
@@ -246,30 +265,37 @@ class Flight:
             moves = attempt.migrations
             await self._signal.until(lambda: over() or attempt.migrations > moves, MIGRATION_RETRY_SECONDS)  # noqa: B023
         failure = None if self._end else attempt.failure
-        computed = failure is None and len(self._tokens) > len(job.prompt)
-        attempt.close(block_hashes(self._salt, self._tokens) if computed else [])
+        computed = failure is None and self._output
+        attempt.close(self._payload.blocks(self._output) if computed else [])
+        self._attempt = None  # it refers to us, and a cycle would keep the job in memory
         MIGRATIONS.inc(attempt.migrations)
-        stages.close(failure.detail if failure else None)
+        cause = failure.detail if failure else None
+        if failure and failure.outcome == worker_pb2.OUTCOME_INVALID:  # its detail may quote the request
+            cause = f"invalid {failure.field}"
+        stages.close(cause)
         return failure
 
     def _start(self) -> worker_pb2.Start:
         job = self.job
         start = worker_pb2.Start(
             request_id=job.request_id,
-            token_ids=self._tokens,
             prompt_length=len(job.prompt),
-            max_length=self._max_length,
-            choice=job.choice,
+            max_length=self._attempt_length(),
             priority=job.priority,
             cache_salt=job.cache_salt,
             traceparent=job.traceparent,
             scoring=job.scoring,
             adapter=job.adapter,
-            inlays=job.inlays,
             second_text=job.second_text,
             replica=job.replica,
+            isolated=self._isolated,
+            wide=bool(job.wide_call),
         )
         if job.scoring:
-            in_prompt = self._unscored < len(job.prompt)
-            start.scoring.first_position = self._unscored if in_prompt else len(self._tokens)
+            unscored = self.scores.next_in_prompt
+            start.scoring.first_position = unscored if unscored < len(job.prompt) else self._length
         return start
+
+    def _attempt_length(self) -> int:
+        """In isolation it has a worker to itself, so it stays only until it has proved harmless."""
+        return min(self._max_length, self._length + HEALTHY_TOKENS) if self._isolated else self._max_length

@@ -42,7 +42,9 @@ class Recorder:
             self._writer.submit(_append, self._journal, [(arrival, job)])
 
     def dump(self, running: Iterable[tuple[float, Job]]) -> None:
-        jobs = {id(job.choice): (arrival, job) for arrival, job in (*self._recent, *running)}
+        jobs = {
+            (job.request_id, job.seed, arrival): (arrival, job) for arrival, job in (*self._recent, *running)
+        }
         path = self._new_path("crash")
         log.warning("dumping %d requests to %s", len(jobs), path)
         self._writer.submit(_append, path, sorted(jobs.values(), key=lambda pair: pair[0]))
@@ -67,7 +69,7 @@ def _append(path: Path, jobs: list[tuple[float, Job]]) -> None:
 
 def _entry(arrival: float, job: Job) -> dump.Entry:
     fields = {name: getattr(job.choice, name) for name in dump.SAMPLING}
-    fields["stop_token_ids"] = list(job.choice.stop_token_ids)
+    fields |= {"seed": job.seed, "stop_token_ids": list(job.choice.stop_token_ids)}
     if (options := job.options) is None:
         fields["left_out"] = "pooling" if job.scoring else ""
     else:

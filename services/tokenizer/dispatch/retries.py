@@ -1,5 +1,6 @@
 """What a sequence does after a setback. Plain policy: the caller brings the time."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, field
 
 from kvbaton.v1 import worker_pb2 as pb
@@ -10,10 +11,16 @@ PAUSE_SECONDS = 0.1
 HEALTHY_TOKENS = 16
 # An ask that went unanswered for this long stood in a working queue, which ends any outage before it.
 QUEUED_SECONDS = 1.0
+# After a worker has died in so many attempts in a row, a sequence runs alone until it proves harmless.
+DEATHS_BEFORE_ISOLATION = 2
 
 
 class GiveUp(Exception):
     pass
+
+
+class Deadly(GiveUp):
+    """The sequence killed a worker that ran nothing else."""
 
 
 @dataclass
@@ -22,6 +29,7 @@ class Retries:
 
     max_attempts: int
     outage_timeout: float
+    dead: Collection[str] = ()  # incarnations of workers that have died; kept current by the caller
     failures: int = 0
     # What the next ask should say.
     suspects: set[str] = field(default_factory=set)
@@ -29,6 +37,11 @@ class Retries:
     no_handoff: bool = False
     _lost_store: bool = False
     _stalled_since: float | None = None
+    _failed_on: list[set[str]] = field(default_factory=list)  # the workers of each failed attempt
+
+    @property
+    def isolated(self) -> bool:
+        return self._deaths() >= DEATHS_BEFORE_ISOLATION
 
     def after_refusal(self, detail: str, asked_at: float, now: float) -> float:
         """Nothing ran, which says nothing about the request: only time limits this."""
@@ -39,8 +52,11 @@ class Retries:
         return PAUSE_SECONDS
 
     def after_attempt(self, ending: pb.Ending, workers: set[str], new_tokens: int, now: float) -> float:
+        isolated = self.isolated
         if new_tokens >= HEALTHY_TOKENS:
-            self.failures, self.no_handoff, self._lost_store = 0, False, False
+            self.failures, self.no_handoff, self._lost_store, self._failed_on = 0, False, False, []
+            if isolated:  # that is all that it was given to do
+                return 0.0
         if ending.outcome == pb.OUTCOME_PAUSED:  # the scheduler will hold it
             self._stalled_since = None
             return PAUSE_SECONDS
@@ -53,9 +69,19 @@ class Retries:
             self.no_handoff, self._lost_store = self.no_handoff or self._lost_store, True
         elif ending.outcome != pb.OUTCOME_REFUSED:
             self.failures += 1
+            self._failed_on.append(workers)
             if self.failures == self.max_attempts:
-                raise GiveUp(f"{self.failures} attempts failed; the last: {ending.detail}")
+                kind = Deadly if isolated and self._lost_any(workers) else GiveUp
+                raise kind(f"{self.failures} attempts failed; the last: {ending.detail}")
             if ending.cause:  # a handoff failed, and either side may be to blame
                 self.suspects |= workers
                 self.no_handoff = self.no_handoff or self.failures == self.max_attempts - 1
+                if self._deaths():  # if a peer has died again, that news may come a moment later
+                    return PAUSE_SECONDS
         return 0.0
+
+    def _deaths(self) -> int:
+        return sum(map(self._lost_any, self._failed_on))
+
+    def _lost_any(self, workers: set[str]) -> bool:
+        return any(worker in self.dead for worker in workers)

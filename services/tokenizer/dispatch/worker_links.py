@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
 from itertools import count
 from typing import Protocol
@@ -93,6 +94,7 @@ class WorkerLinks:
         self._on_lost = on_lost
         self._links: dict[str, tuple[WorkerLink, asyncio.Task[None]]] = {}  # by incarnation
         self._shunned: dict[str, float] = {}  # until when
+        self.dead: deque[str] = deque(maxlen=1024)  # the incarnations that were last lost without a drain
 
     def to(self, peer: Peer) -> WorkerLink:
         if peer.incarnation not in self._links:
@@ -123,6 +125,8 @@ class WorkerLinks:
                 reason = error.details() or error.code().name
             del self._links[link.peer.incarnation]
             self.shun(link.peer)
+            if link.greeted and not link.leaving:
+                self.dead.append(link.peer.incarnation)
             if link.tasks and link.greeted:
                 log.warning("lost %s with %d tasks: %s", link.peer.id, len(link.tasks), reason)
                 self._on_lost(link)

@@ -81,7 +81,7 @@ class Grammars:
 
     async def compile(self, request: Request, tool_grammar: str = "") -> str:
         """The grammar that the answer must follow, or "" if it is free."""
-        source = _source_of(request, tool_grammar)
+        source = source_of(request, tool_grammar)
         if source is None:
             return ""
         try:
@@ -147,7 +147,7 @@ class Grammars:
         return lark.triggered(structures, self._vocabulary)
 
 
-def _source_of(request: Request, tool_grammar: str) -> _Source | None:
+def source_of(request: Request, tool_grammar: str) -> _Source | None:
     options = request.options
     given = [(name, value) for name in OPTIONS if (value := getattr(options, name)) is not None]
     if tool_grammar:

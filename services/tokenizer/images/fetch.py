@@ -2,6 +2,7 @@
 
 import base64
 import binascii
+from collections.abc import Callable
 from urllib.parse import unquote_to_bytes
 
 import aiohttp
@@ -31,7 +32,7 @@ def read_data_url(url: str) -> bytes:
         raise BadImage("must be a data: URL in base64, as in data:image/png;base64,...")
     try:
         # Encoders break lines, and some leave the padding out.
-        digits = b"".join(unquote_to_bytes(data).split()).rstrip(b"=")
+        digits = unquote_to_bytes(data).translate(None, b" \t\n\r\v\f").rstrip(b"=")
         return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
     except (binascii.Error, UnicodeError):
         raise BadImage("is a data: URL whose base64 is not valid") from None
@@ -41,7 +42,7 @@ class Fetcher:
     def __init__(self, hosts: str | None) -> None:
         self._allowed = {_host_and_port(entry.strip()) for entry in (hosts or "").split(",") if entry.strip()}
 
-    async def fetch(self, address: str) -> bytes:
+    async def fetch(self, address: str, admit: Callable[[int], None]) -> bytes:
         """Has no time limit of its own. Errors show no more of a URL than its host, since it may be signed."""
         url = self._checked(address, None)
         # A session of its own carries no cookie or connection from one caller to the next.
@@ -53,7 +54,7 @@ class Fetcher:
                     async with session.get(url, allow_redirects=False) as response:
                         location = response.headers.get("Location")
                         if response.status not in _REDIRECTING or location is None:
-                            return await _body(response)
+                            return await _body(response, admit)
                 except (aiohttp.ClientError, OSError, ValueError) as error:
                     raise BadImage(
                         f"could not be fetched from {url.raw_host}: {type(error).__name__}"
@@ -80,11 +81,12 @@ class Fetcher:
         return url
 
 
-async def _body(response: aiohttp.ClientResponse) -> bytes:
+async def _body(response: aiohttp.ClientResponse, admit: Callable[[int], None]) -> bytes:
     if response.status != 200:
         raise BadImage(f"could not be fetched from {response.url.raw_host}: status {response.status}")
     data = bytearray()
     async for chunk in response.content.iter_any():
+        admit(len(chunk))
         data += chunk
         if max(len(data), response.content_length or 0) > FETCHED_BYTES:
             raise BadImage(f"has more bytes than the limit of {FETCHED_BYTES}")

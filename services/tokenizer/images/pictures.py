@@ -2,8 +2,11 @@
 
 import asyncio
 import hashlib
+from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from kvbaton.checkpoint import Checkpoint
 from kvbaton.errors import RequestError
@@ -11,23 +14,29 @@ from kvbaton.settings import TokenizerSettings
 from kvbaton.v1.worker_pb2 import Inlay
 from kvbaton.vision import image_settings
 
+from ..admission.semaphore import WeightedSemaphore
 from ..request import Chat, Request
 from .fetch import BadImage, Fetcher, is_data_url, read_data_url
 
+if TYPE_CHECKING:
+    from .tiles import Header
+
+T = TypeVar("T")
+Refusal = Callable[[str], RequestError]  # names one image
 IMAGE = "<image>"
 _FENCE, _WHOLE = "<fake_token_around_image>", "<global-img>"
 
 
-@dataclass(frozen=True, slots=True)
-class Tile:
-    pixels: bytes = field(repr=False)  # [side, side, 3] of uint8
-    digest: bytes
-
-
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Picture:
+    """Its header gives its text and its cost. Only `Images.cut` gives it tiles."""
+
+    data: bytes = field(repr=False)
+    header: "Header"
     text: str  # takes the place of its image token
-    tiles: list[Tile]
+    tile_bytes: int
+    refusal: Refusal
+    tiles: list[Inlay] = field(default_factory=list, repr=False)  # without their places
 
 
 class Images:
@@ -36,13 +45,20 @@ class Images:
         self._vision = checkpoint.vision
         self._fetcher = Fetcher(settings.image_hosts)
         self._threads = ThreadPoolExecutor(settings.image_threads, "image")
+        self._header_thread = ThreadPoolExecutor(1, "image-header")
+        self._decoding = WeightedSemaphore(
+            settings.max_image_pixels
+        )  # two of the largest would take a gigabyte
         if self._vision:
             from .tiles import Tiling  # a text model's server never loads Pillow
 
             self._tiling = Tiling.from_config(image_settings(checkpoint.folder), self._vision.tile_side)
 
-    async def prepare(self, chat: Chat, request: Request) -> list[Picture]:
-        """One picture for each image, in order. The chat may have a session's turns before the request's own."""
+    async def open(self, chat: Chat, request: Request, admit: Callable[[int], None]) -> list[Picture]:
+        """One picture for each image, in order. The chat may have a session's turns before the request's own.
+
+        `admit` is told the size of each file as it comes, and may refuse it.
+        """
         parts = [
             (index, place, part["image"])
             for index, message in enumerate(chat.messages)
@@ -60,23 +76,18 @@ class Images:
                 return request.invalid("session_id", f"has an image in an earlier turn that {problem}")
             return request.invalid(f"messages[{index - earlier}].content[{place}]", problem)
 
-        most, seconds = self._settings.max_images, self._settings.image_timeout
+        most = self._settings.max_images
         if self._vision is None:
             raise refusal(0, "is an image, and this model takes only text")
         if len(parts) > most:
             raise refusal(most, f"is image {most + 1} of {len(parts)}; the limit is {most}")
-        tasks = [asyncio.create_task(self._picture(source)) for *_, source in parts]
-        try:
-            await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_EXCEPTION)
-        finally:
-            late = [number for number, task in enumerate(tasks) if task.cancel()]
-            errors = [task.exception() if task.done() else None for task in tasks]
-        for number, error in enumerate(errors):
-            if error is not None:
-                raise refusal(number, str(error)) if isinstance(error, BadImage) else error
-        if late:
-            raise refusal(late[0], f"was not fetched and prepared within the limit of {seconds:g} s")
-        return [task.result() for task in tasks]
+        refusals = [partial(refusal, number) for number in range(len(parts))]
+        work = [self._open(source, each, admit) for (*_, source), each in zip(parts, refusals, strict=True)]
+        return await self._all(work, refusals, "fetched")
+
+    async def cut(self, pictures: list[Picture]) -> None:
+        if pictures:
+            await self._all(list(map(self._cut, pictures)), [each.refusal for each in pictures], "decoded")
 
     def expand(self, rendered: str, pictures: list[Picture], request: Request) -> str:
         if self._vision is None:
@@ -99,26 +110,55 @@ class Images:
         ]:
             problem = f"have {len(places)} image tokens, and their images need {len(tiles)} runs of {length}"
             raise request.invalid("prompt", problem)
-        return [
-            Inlay(start=start, length=length, digest=tile.digest, pixels=tile.pixels)
-            for start, tile in zip(starts, tiles, strict=True)
-        ]
+        for start, tile in zip(starts, tiles, strict=True):
+            tile.start, tile.length = start, length
+        return tiles
 
-    async def _picture(self, source: bytes | str) -> Picture:
+    async def _all(
+        self, work: list[Coroutine[Any, Any, T]], refusals: Sequence[Refusal], verb: str
+    ) -> list[T]:
+        tasks, seconds = list(map(asyncio.create_task, work)), self._settings.image_timeout
+        try:
+            await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_EXCEPTION)
+        finally:
+            late = [number for number, task in enumerate(tasks) if task.cancel()]
+            errors = [task.exception() if task.done() else None for task in tasks]
+        for refusal, error in zip(refusals, errors, strict=True):
+            if error is not None:
+                raise refusal(str(error)) if isinstance(error, BadImage) else error
+        if late:
+            raise refusals[late[0]](f"was not {verb} within the limit of {seconds:g} s")
+        return [task.result() for task in tasks]
+
+    async def _open(self, source: bytes | str, refusal: Refusal, admit: Callable[[int], None]) -> Picture:
         if isinstance(source, str) and not is_data_url(source):
-            source = await self._fetcher.fetch(source)
-        return await asyncio.get_running_loop().run_in_executor(self._threads, self._cut, source)
+            source = await self._fetcher.fetch(source, admit)
+        return await asyncio.get_running_loop().run_in_executor(
+            self._header_thread, self._read, source, refusal
+        )
 
-    def _cut(self, source: bytes | str) -> Picture:
-        from .tiles import decode
+    def _read(self, source: bytes | str, refusal: Refusal) -> Picture:
+        from .tiles import read_header
 
         assert self._vision
         data = read_data_url(source) if isinstance(source, str) else source
-        tiles, columns = self._tiling.cut(decode(data, self._settings.max_image_pixels))
-        run, text = IMAGE * self._vision.tile_tokens, ""
-        if columns:
-            for row in range(1, len(tiles[:-1]) // columns + 1):
-                text += "".join(f"{_FENCE}<row_{row}_col_{at + 1}>{run}" for at in range(columns)) + "\n"
-            text += "\n"
-        text += f"{_FENCE}{_WHOLE}{run}{_FENCE}"
-        return Picture(text, [Tile(pixels, hashlib.sha256(pixels).digest()) for pixels in tiles])
+        header = read_header(data, self._settings.max_image_pixels)
+        (columns, rows), run, text = self._tiling.grid(header.size), IMAGE * self._vision.tile_tokens, ""
+        for row in range(1, rows + 1):
+            text += "".join(f"{_FENCE}<row_{row}_col_{at + 1}>{run}" for at in range(columns)) + "\n"
+        text += "\n" * bool(rows) + f"{_FENCE}{_WHOLE}{run}{_FENCE}"
+        return Picture(data, header, text, (columns * rows + 1) * 3 * self._vision.tile_side**2, refusal)
+
+    async def _cut(self, picture: Picture) -> None:
+        loop, weight = asyncio.get_running_loop(), picture.header.weight
+        await self._decoding.acquire(weight)
+        work = self._threads.submit(self._tiles_of, picture)
+        # A thread cannot be stopped, so the memory is free only once it has ended.
+        work.add_done_callback(lambda _: loop.call_soon_threadsafe(self._decoding.release, weight))
+        picture.tiles = await asyncio.wrap_future(work)
+
+    def _tiles_of(self, picture: Picture) -> list[Inlay]:
+        from .tiles import decode
+
+        tiles = self._tiling.cut(decode(picture.data, picture.header))
+        return [Inlay(digest=hashlib.sha256(pixels).digest(), pixels=pixels) for pixels in tiles]

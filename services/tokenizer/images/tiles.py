@@ -2,8 +2,10 @@
 
 import io
 import math
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
@@ -24,36 +26,72 @@ _UPRIGHT = {
     7: Image.Transpose.TRANSVERSE,
     8: Image.Transpose.ROTATE_90,
 }
+_SIDEWAYS = [_UPRIGHT[orientation] for orientation in (5, 6, 7, 8)]
 Image.MAX_IMAGE_PIXELS = None  # --max-image-pixels takes its place
 
 Size = tuple[int, int]  # width and height
 
 
-def decode(data: bytes, most_pixels: int) -> Image.Image:
-    """The first frame, upright and in RGB."""
-    try:
-        image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
-        shown = f"is {image.width} by {image.height} pixels"
-        if image.width * image.height > most_pixels:
-            raise BadImage(f"{shown}; the limit is {most_pixels} pixels")
-        if max(image.size) > LONGEST_SIDE:
+class Header(NamedTuple):
+    size: Size  # when upright
+    turn: Image.Transpose | None  # makes it so
+    weight: int  # its pixels, or twice that for a format whose decoder takes twice the memory
+
+
+def read_header(data: bytes, most_pixels: int) -> Header:
+    """Decodes no pixel."""
+    with _reading():
+        image = Image.open(io.BytesIO(_tags_first(data)), formats=FORMATS)
+        (width, height), factor = image.size, 2 if image.format == "WEBP" else 1
+        shown = f"is {width} by {height} pixels"
+        if width * height * factor > most_pixels:
+            raise BadImage(f"{shown}; the limit is {most_pixels // factor} pixels")
+        if max(width, height) > LONGEST_SIDE:
             raise BadImage(f"{shown}; the limit for a side is {LONGEST_SIDE}")
+    turn = _turn(image)
+    return Header((height, width) if turn in _SIDEWAYS else (width, height), turn, width * height * factor)
+
+
+def decode(data: bytes, header: Header) -> Image.Image:
+    """The first frame, upright and in RGB."""
+    with _reading():
+        image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
         image.load()
-        turn = _turn(image)
         image = _in_rgb(image)
+    return image if header.turn is None else image.transpose(header.turn)
+
+
+@contextmanager
+def _reading() -> Iterator[None]:
+    try:
+        yield
     except BadImage:
         raise
     except UnidentifiedImageError:
         raise BadImage("is not a PNG, JPEG or WebP image") from None
     except Exception as error:  # Pillow's readers raise many kinds
         raise BadImage(f"is a damaged image: {str(error)[:200]!r}") from None
-    return image if turn is None else image.transpose(turn)
+
+
+def _tags_first(data: bytes) -> bytes:
+    """A PNG may have its tags behind its pixels, where Pillow finds them only by decoding those."""
+    if not data.startswith(b"\x89PNG"):
+        return data
+    at, pixels_at, late = 8, 0, bytearray()
+    while at + 8 <= len(data):
+        end, kind = at + 12 + int.from_bytes(data[at : at + 4]), data[at + 4 : at + 8]
+        if kind == b"IDAT":
+            pixels_at = pixels_at or at
+        elif pixels_at and kind in (b"eXIf", b"tEXt", b"zTXt", b"iTXt") and end <= len(data):
+            late += data[at:end]
+        at = end
+    return data[:pixels_at] + late + data[pixels_at:] if late else data
 
 
 def _turn(image: Image.Image) -> Image.Transpose | None:
     # ImageOps.exif_transpose also writes the tags back, and fails on odd ones that cameras leave.
-    try:
-        return _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    try:  # a PNG's own getexif would decode it
+        return _UPRIGHT.get(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
     except Exception:  # viewers show such a picture as it is stored
         return None
 
@@ -95,22 +133,28 @@ class Tiling:
         resizes, splits = config.get("do_resize", True), config.get("do_image_splitting", True)
         return cls(side, resized if resizes else None, splits, resample)
 
-    def cut(self, image: Image.Image) -> tuple[list[bytes], int]:
-        """The tiles row by row and then the whole picture as one, and how many of them make a row."""
-        side, tiles = self.side, []
+    def grid(self, size: Size) -> Size:
+        """The columns and rows that a picture is cut into; none if it makes only one tile."""
+        width, height = _in_whole_tiles(self._resized(size), self.side)
+        columns, rows = width // self.side, height // self.side
+        return (columns, rows) if self.splits and columns * rows > 1 else (0, 0)
+
+    def cut(self, image: Image.Image) -> Iterator[bytes]:
+        """The tiles row by row, and then the whole picture as one."""
+        side, (columns, rows) = self.side, self.grid(image.size)
         if self.resized is not None:
-            size = self.resized if isinstance(self.resized, tuple) else _scaled(image.size, self.resized)
-            image = image.resize(size, self.resample)
+            image = image.resize(self._resized(image.size), self.resample)
         if self.splits:
             image = image.resize(_in_whole_tiles(image.size, side), self.resample)
-            if image.size != (side, side):
-                tiles = [
-                    image.crop((left, top, left + side, top + side)).tobytes()
-                    for top in range(0, image.height, side)
-                    for left in range(0, image.width, side)
-                ]
-        whole = image.resize((side, side), self.resample).tobytes()
-        return [*tiles, whole], image.width // side if tiles else 0
+        for top in range(0, rows * side, side):
+            for left in range(0, columns * side, side):
+                yield image.crop((left, top, left + side, top + side)).tobytes()
+        yield image.resize((side, side), self.resample).tobytes()
+
+    def _resized(self, size: Size) -> Size:
+        if self.resized is None:
+            return size
+        return self.resized if isinstance(self.resized, tuple) else _scaled(size, self.resized)
 
 
 def _with_longest(size: Size, edge: int) -> Size:

@@ -1,13 +1,12 @@
 """The OpenAI-compatible HTTP API, as a translation to and from the core."""
 
-import asyncio
 import logging
 import math
 import secrets
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any
 
 import grpc
 import msgspec
@@ -19,23 +18,20 @@ from kvbaton.errors import RequestError
 
 from .. import checks, limits
 from ..access import Access
+from ..admission.uploads import Uploads, UploadStalled
 from ..core import Core
-from ..request import brief, invalid
+from ..request import brief
 from . import pooling as openai_pooling
 from . import requests as openai_requests
+from .exchange import Exchange, event
 from .requests import Order
-from .responses import Reply, error_body, event, status_of
+from .responses import Reply, error_body, status_of
 
-T = TypeVar("T")
 log = logging.getLogger(__name__)
+Endpoint = Callable[[Exchange], Awaitable[web.StreamResponse]]
 _ID = "X-Request-Id"
 _OPEN_PATHS = ("/health", "/metrics")
-_PARSE_IN_THREAD_BYTES = 2**17
-_STREAM_HEADERS = {
-    "Content-Type": "text/event-stream; charset=utf-8",
-    "Cache-Control": "no-cache",
-    "X-Accel-Buffering": "no",  # or nginx collects the events before it passes them on
-}
+_UPLOAD_BYTES = 8 * limits.BODY_BYTES
 
 
 class HttpApi:
@@ -43,19 +39,20 @@ class HttpApi:
         self._core = core
         self._access = access
         self._started = int(time.time())
-        self.app = web.Application(middlewares=[self._guard], client_max_size=limits.BODY_BYTES)
+        self._uploads = Uploads(_UPLOAD_BYTES)
+        self.app = web.Application(middlewares=[self._guard])
         self.app.add_routes(
             [
-                web.post("/v1/completions", self._completions),
-                web.post("/v1/chat/completions", self._chat_completions),
-                web.post("/v1/embeddings", self._embeddings),
-                web.post("/v1/rerank", self._rerank),
-                web.post("/v1/sessions", self._open_session),
+                web.post("/v1/completions", self._served(self._completions)),
+                web.post("/v1/chat/completions", self._served(self._chat_completions)),
+                web.post("/v1/embeddings", self._served(self._embeddings)),
+                web.post("/v1/rerank", self._served(self._rerank)),
+                web.post("/v1/sessions", self._served(self._open_session)),
                 web.delete("/v1/sessions/{id}", self._close_session),
                 web.get("/v1/models", self._models),
                 web.get("/v1/models/{name:.+}", self._model),
-                web.post("/tokenize", self._tokenize),
-                web.post("/detokenize", self._detokenize),
+                web.post("/tokenize", self._served(self._tokenize)),
+                web.post("/detokenize", self._served(self._detokenize)),
                 web.get("/health", self._health),
                 web.get("/metrics", self._metrics),
             ]
@@ -70,55 +67,69 @@ class HttpApi:
             return await handler(request)
         except web.HTTPException as refusal:
             return _routing_error(request, refusal)
-        except ConnectionError:
-            return web.Response(status=499)  # nobody is left to read it
         except Exception as error:
             return _error(_as_request_error(error))
 
-    async def _completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, openai_requests.completion, "cmpl")
+    def _served(self, endpoint: Endpoint) -> Handler:
+        """The handler of an endpoint that reads a body."""
 
-    async def _chat_completions(self, request: web.Request) -> web.StreamResponse:
-        return await self._generate(request, openai_requests.chat_completion, "chatcmpl")
+        async def handle(request: web.Request) -> web.StreamResponse:
+            exchange = Exchange(request, self._uploads)
+            try:
+                async with self._core.budget.account() as exchange.account:
+                    return await endpoint(exchange)
+            except web.HTTPException:
+                raise
+            except ConnectionError:  # nobody is left to read an answer
+                return web.Response(status=499) if exchange.response is None else exchange.response
+            except Exception as error:
+                failure = _as_request_error(error)
+            if exchange.response is None:
+                return _error(failure, exchange.headers)
+            if exchange.torn and request.transport:
+                request.transport.abort()
+            else:
+                with suppress(ConnectionError):
+                    await exchange.response.write_eof(event(error_body(failure)))
+            return exchange.response
+
+        return handle
+
+    async def _completions(self, exchange: Exchange) -> web.StreamResponse:
+        return await self._generate(exchange, openai_requests.completion, "cmpl")
+
+    async def _chat_completions(self, exchange: Exchange) -> web.StreamResponse:
+        return await self._generate(exchange, openai_requests.chat_completion, "chatcmpl")
 
     async def _generate(
-        self, request: web.Request, parse: Callable[[bytes, str], Order], id_prefix: str
+        self, exchange: Exchange, parse: Callable[[bytes, str], Order], id_prefix: str
     ) -> web.StreamResponse:
-        request_id = request.headers.get(_ID) or f"{id_prefix}-{secrets.token_hex(16)}"
+        headers = exchange.request.headers
+        request_id = headers.get(_ID) or f"{id_prefix}-{secrets.token_hex(16)}"
         checks.check_request_id(request_id, _ID)
-        stream = web.StreamResponse(headers=_STREAM_HEADERS | {_ID: request_id})
-        try:
-            order = await _read(request, lambda body: parse(body, request_id))
-            async with self._core.generate(order.requests, request.headers) as call:
-                reply = Reply(order, self._core.model, call.generations)
-                if not order.stream:
-                    return _json(reply.whole(await call.whole()), headers={_ID: request_id})
-                async for piece in call:
-                    if not stream.prepared:  # only now, so that an error until here has its own status
-                        await stream.prepare(request)
-                    await stream.write(reply.piece(piece))
-                await stream.write_eof(reply.ending())
-        except (ConnectionError, web.HTTPException):
-            if not stream.prepared:
-                raise
-        except Exception as error:
-            failure = _as_request_error(error)
-            if not stream.prepared:
-                return _error(failure, {_ID: request_id})
-            with suppress(ConnectionError):
-                await stream.write_eof(event(error_body(failure)))
-        return stream
+        exchange.headers[_ID] = request_id
+        order = await exchange.read(lambda body: parse(body, request_id))
+        async with self._core.generate(order.requests, headers, exchange.account) as call:
+            reply = Reply(order, self._core.model, call.generations)
+            if not order.stream:
+                return await exchange.send(reply.whole(await call.whole()))
+            async for piece in call:
+                if reply.is_large(piece):
+                    await exchange.send_large_event(await exchange.account.step(reply.piece, piece))
+                else:
+                    await exchange.send_event(reply.piece(piece))
+            assert exchange.response is not None
+            await exchange.response.write_eof(reply.ending())
+            return exchange.response
 
-    async def _embeddings(self, request: web.Request) -> web.Response:
-        body = await _read(request, openai_pooling.read_embeddings)
-        return _json(await openai_pooling.embeddings(self._core, body, request.headers))
+    async def _embeddings(self, exchange: Exchange) -> web.StreamResponse:
+        return await exchange.send(await openai_pooling.embeddings(self._core, exchange))
 
-    async def _rerank(self, request: web.Request) -> web.Response:
-        body = await _read(request, openai_pooling.read_rerank)
-        return _json(await openai_pooling.rerank(self._core, body, request.headers))
+    async def _rerank(self, exchange: Exchange) -> web.StreamResponse:
+        return await exchange.send(await openai_pooling.rerank(self._core, exchange))
 
-    async def _open_session(self, request: web.Request) -> web.Response:
-        body = await _read(request, openai_requests.session)
+    async def _open_session(self, exchange: Exchange) -> web.Response:
+        body = await exchange.read(openai_requests.session)
         session_id, ttl = await self._core.sessions.open(body.ttl_seconds)
         return _json({"id": session_id, "object": "session", "ttl_seconds": ttl})
 
@@ -144,17 +155,20 @@ class HttpApi:
             "max_model_len": self._core.max_length,
         }
 
-    async def _tokenize(self, request: web.Request) -> web.Response:
-        tokens = await self._core.preparer.tokenize(await _read(request, openai_requests.tokenize))
-        return _json({"tokens": tokens, "count": len(tokens), "max_model_len": self._core.max_length})
+    async def _tokenize(self, exchange: Exchange) -> web.StreamResponse:
+        request = await exchange.read(openai_requests.tokenize)
+        tokens = await self._core.preparer.tokenize(request, exchange.account)
+        return await exchange.send(
+            {"tokens": tokens, "count": len(tokens), "max_model_len": self._core.max_length}
+        )
 
-    async def _detokenize(self, request: web.Request) -> web.Response:
-        body = await _read(request, openai_requests.detokenize)
+    async def _detokenize(self, exchange: Exchange) -> web.StreamResponse:
+        body = await exchange.read(openai_requests.detokenize)
         await self._core.preparer.adapter_of(body.model, "model")
         text = await self._core.detokenize(
             body.tokens, "tokens", skip_special_tokens=body.skip_special_tokens
         )
-        return _json({"prompt": text})
+        return await exchange.send({"prompt": text})
 
     async def _health(self, _: web.Request) -> web.Response:
         if self._core.ready:
@@ -164,16 +178,6 @@ class HttpApi:
     async def _metrics(self, _: web.Request) -> web.Response:
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
         return web.Response(body=prometheus_client.generate_latest(), headers=headers)
-
-
-async def _read(request: web.Request, parse: Callable[[bytes], T]) -> T:
-    if (size := request.content_length or 0) > limits.BODY_BYTES:
-        raise web.HTTPRequestEntityTooLarge(limits.BODY_BYTES, size)
-    try:
-        body = await request.read()
-    except web.RequestPayloadError:
-        raise invalid("Content-Encoding", "or Transfer-Encoding does not match the body") from None
-    return parse(body) if len(body) < _PARSE_IN_THREAD_BYTES else await asyncio.to_thread(parse, body)
 
 
 def _json(body: Any, status: int = 200, headers: dict[str, str] | None = None) -> web.Response:
@@ -190,6 +194,8 @@ def _as_request_error(error: Exception) -> RequestError:
 
 def _error(error: RequestError, headers: dict[str, str] | None = None) -> web.Response:
     response = _json(error_body(error), status_of(error), headers)
+    if isinstance(error, UploadStalled):
+        response.force_close()
     if error.retry_after is not None:
         response.headers["Retry-After"] = str(max(1, math.ceil(error.retry_after)))
     if response.status == 401:

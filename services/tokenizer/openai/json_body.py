@@ -12,6 +12,7 @@ import msgspec
 from kvbaton.errors import RequestError
 
 from .. import limits
+from ..admission.shape import Shape
 from ..request import brief, invalid
 
 S = TypeVar("S", bound=msgspec.Struct)
@@ -20,13 +21,19 @@ Neutral = Mapping[str, Collection[Any]]
 _TOO_DEEP = f"is nested too deeply; the limit is {limits.JSON_DEPTH} levels"
 
 
+def measure(body: bytes) -> tuple[bytes, int]:
+    """The body as plain UTF-8, and the memory that parsing it will take. Refuses one that holds too much."""
+    if (encoding := json.detect_encoding(body)) != "utf-8":  # as editors on Windows save it
+        try:
+            body = body.decode(encoding).encode()
+        except UnicodeError as error:
+            raise _bad_body(f"is not valid JSON: {error}") from None
+    shape = Shape("the body")
+    shape.add_json(body)
+    return body, shape.parsed_bytes
+
+
 def parse(body: bytes) -> dict[str, Any]:
-    # Parsing holds the interpreter, and millions of empty arrays would pause every stream for seconds.
-    if (
-        _brackets(body) > limits.JSON_CONTAINERS
-        and _brackets(_without_strings(body)) > limits.JSON_CONTAINERS
-    ):
-        raise _bad_body(f"has too many arrays and objects; the limit is {limits.JSON_CONTAINERS}")
     try:
         try:
             fields = msgspec.json.decode(body)
@@ -76,26 +83,18 @@ def convert(fields: Mapping[str, Any], kind: type[S], neutral: Neutral, path: st
 
 
 def _parse_leniently(body: bytes) -> Any:
-    """The slower standard parser takes a BOM and UTF-16, and leaves NaN to a check that names its field."""
+    """The slower standard parser leaves NaN to a check that names its field."""
     try:
-        fields = json.loads(body)
+        # Calls into Python let other threads have the interpreter.
+        fields = json.loads(body, parse_int=lambda text: int(text), parse_float=lambda text: float(text))
     except ValueError as error:
         raise _bad_body(f"is not valid JSON: {error}") from None
     for name, value in fields.items() if isinstance(fields, dict) else ():
         try:
-            json.dumps([name, value], ensure_ascii=False).encode()
+            msgspec.json.encode([name, value])
         except UnicodeEncodeError:
             raise invalid(_printable(name), "has a lone surrogate, which is half of a character") from None
     return fields
-
-
-def _brackets(body: bytes) -> int:
-    return body.count(b"[") + body.count(b"{")
-
-
-def _without_strings(body: bytes) -> bytes:
-    unescaped = body.replace(b"\\\\", b"").replace(b'\\"', b"")
-    return b"".join(unescaped.split(b'"')[::2])
 
 
 def _printable(name: str) -> str:

@@ -2,7 +2,6 @@
 
 import base64
 import secrets
-from collections.abc import Mapping
 from typing import Any, Literal
 
 import msgspec
@@ -10,8 +9,9 @@ import msgspec
 from .. import embedding
 from ..core import Core
 from ..piece import Piece
-from ..request import Options
+from ..request import Options, Request
 from . import json_body
+from .exchange import Exchange
 from .requests import prompts_in
 
 
@@ -41,50 +41,50 @@ class RerankBody(msgspec.Struct, kw_only=True):
     priority: int = 0
 
 
-def read_embeddings(data: bytes) -> EmbeddingsBody:
-    return json_body.convert(json_body.parse(data), EmbeddingsBody, {})
-
-
-def read_rerank(data: bytes) -> RerankBody:
-    return json_body.convert(json_body.parse(data), RerankBody, {})
-
-
-async def embeddings(core: Core, body: EmbeddingsBody, headers: Mapping[str, str]) -> dict[str, Any]:
-    requests = embedding.embed_requests(
-        core.model,
-        prompts_in(body.input, "input"),
-        Options(model=body.model, priority=body.priority, cache_salt=body.cache_salt),
-        dimensions=body.dimensions,
-        truncate=body.truncate,
-        prompt_name=body.prompt_name,
-    )
-    pieces, data = await core.pool(requests, headers), []
-    for index, piece in enumerate(pieces):
-        vector = embedding.vector_of(
-            core.model, piece.states[0], len(piece.generation.prompt), body.dimensions
+async def embeddings(core: Core, exchange: Exchange) -> dict[str, Any]:
+    def read(data: bytes) -> tuple[EmbeddingsBody, list[Request]]:
+        body = json_body.convert(json_body.parse(data), EmbeddingsBody, {})
+        return body, embedding.embed_requests(
+            core.model,
+            prompts_in(body.input, "input"),
+            Options(model=body.model, priority=body.priority, cache_salt=body.cache_salt),
+            dimensions=body.dimensions,
+            truncate=body.truncate,
+            prompt_name=body.prompt_name,
         )
-        written = (
+
+    def written(piece: Piece) -> list[float] | str:
+        vector = embedding.vector_of(core.model, piece, body.dimensions)
+        return (
             vector.tolist()
             if body.encoding_format == "float"
             else base64.b64encode(vector.tobytes()).decode()
         )
-        data.append({"object": "embedding", "index": index, "embedding": written})
+
+    body, requests = await exchange.read(read)
+    pieces = await core.pool(requests, exchange.request.headers, exchange.account)
+    data = (
+        {"object": "embedding", "index": at, "embedding": written(piece)} for at, piece in enumerate(pieces)
+    )
     return {"object": "list", "data": data} | _summary(body.model or core.model.name, pieces)
 
 
-async def rerank(core: Core, body: RerankBody, headers: Mapping[str, str]) -> dict[str, Any]:
-    texts = [each if isinstance(each, str) else each.text for each in body.documents]
-    options = Options(model=body.model, priority=body.priority)
-    requests = embedding.rerank_requests(
-        core.model, body.query, texts, options, top_n=body.top_n, truncate=body.truncate
-    )
-    pieces = await core.pool(requests, headers)
+async def rerank(core: Core, exchange: Exchange) -> dict[str, Any]:
+    def read(data: bytes) -> tuple[RerankBody, list[str], list[Request]]:
+        body = json_body.convert(json_body.parse(data), RerankBody, {})
+        texts = [each if isinstance(each, str) else each.text for each in body.documents]
+        options = Options(model=body.model, priority=body.priority)
+        requests = embedding.rerank_requests(
+            core.model, body.query, texts, options, top_n=body.top_n, truncate=body.truncate
+        )
+        return body, texts, requests
+
+    body, texts, requests = await exchange.read(read)
+    pieces = await core.pool(requests, exchange.request.headers, exchange.account)
     results = [
         {"index": index, "relevance_score": score}
         | ({"document": {"text": texts[index]}} if body.return_documents else {})
-        for index, score in embedding.ranking_of(
-            core.model, [piece.states[0] for piece in pieces], body.top_n
-        )
+        for index, score in embedding.ranking_of(core.model, pieces, body.top_n)
     ]
     return {"id": f"rerank-{secrets.token_hex(16)}", "results": results} | _summary(core.model.name, pieces)
 

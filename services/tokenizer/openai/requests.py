@@ -178,10 +178,11 @@ def _order(body: _Body, prompts: dict[str, Any], request_id: str) -> Order:
     _constrain(body, spellings)
     usage = convert(body.stream_options, _StreamOptions, {"include_obfuscation": [False]}, "stream_options.")
     ids = [request_id] if len(prompts) == 1 else [f"{request_id}-{index}" for index in range(len(prompts))]
+    echo = isinstance(body, _CompletionBody) and body.echo
     return Order(
         id=request_id,
         requests=[
-            Request(prompt, body, each_id, spellings=spellings | {"prompt": name})
+            Request(prompt, body, each_id, "", spellings | {"prompt": name}, echo or body.return_token_ids)
             for each_id, (name, prompt) in zip(ids, prompts.items(), strict=True)
         ],
         chat=isinstance(body, _ChatBody),
@@ -189,7 +190,7 @@ def _order(body: _Body, prompts: dict[str, Any], request_id: str) -> Order:
         final_usage=usage.include_usage,
         running_usage=usage.continuous_usage_stats,
         token_ids=body.return_token_ids,
-        echo=isinstance(body, _CompletionBody) and body.echo,
+        echo=echo,
     )
 
 

@@ -5,16 +5,18 @@ from collections.abc import Iterable
 from typing import Any
 
 import grpc
-import msgspec
-import numpy as np
 
 from kvbaton.errors import RequestError
 
+from ..admission.uploads import UploadStalled
 from ..generation import Generation
-from ..logprobs import Scored
+from ..logprobs import Speller
 from ..model import Model
 from ..piece import Piece
 from ..replies import CallPiece
+from ..scores import state_of
+from .exchange import event
+from .logprobs import CompletionLogprobs, chat_logprobs
 from .requests import Order
 
 DONE = b"data: [DONE]\n\n"
@@ -33,6 +35,8 @@ _ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
 
 
 def status_of(error: RequestError) -> int:
+    if isinstance(error, UploadStalled):
+        return 408
     return _STATUSES.get(error.code, 500)
 
 
@@ -43,17 +47,14 @@ def error_body(error: RequestError) -> dict[str, Any]:
     return {"error": {"message": error.message, "type": kind, "param": error.field, "code": code}}
 
 
-def event(body: dict[str, Any]) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(body)
-
-
 class Reply:
-    """Renders the answers to one order, whole or as server-sent events."""
+    """Renders the answers to one order, whole or as server-sent events. Large arrays are generators."""
 
     def __init__(self, order: Order, model: Model, generations: list[Generation]) -> None:
         self._order = order
         self._generations = generations
         self._begun: set[Generation] = set()
+        self._logprobs: dict[Generation, CompletionLogprobs] = {}
         self._token_ids = order.token_ids or not model.vocabulary.spells
         name = order.requests[0].options.model or model.name
         chat_kind = "chat.completion.chunk" if order.stream else "chat.completion"
@@ -61,10 +62,16 @@ class Reply:
         self._head = {"id": order.id, "object": kind, "created": int(time.time()), "model": name}
 
     def whole(self, answers: list[Piece]) -> dict[str, Any]:
-        choices, version = [self._choice(answer) for answer in answers], answers[-1].generation.weight_version
+        choices, version = (self._choice(answer) for answer in answers), answers[-1].generation.weight_version
         return self._head | {"choices": choices, "usage": self._total(), "weight_version": version}
 
-    def piece(self, piece: Piece) -> bytes:
+    def is_large(self, piece: Piece) -> bool:
+        """Whether its event may take long to render."""
+        return piece.has_scores or (
+            piece.generation.request.repeats_prompt and piece.generation not in self._begun
+        )
+
+    def piece(self, piece: Piece) -> dict[str, Any]:
         chunk = self._head | {
             "choices": [self._choice(piece)],
             "weight_version": piece.generation.weight_version,
@@ -73,7 +80,7 @@ class Reply:
             chunk["usage"] = _usage([piece.generation], piece.completion_tokens)
         elif self._order.final_usage:
             chunk["usage"] = None
-        return event(chunk)
+        return chunk
 
     def ending(self) -> bytes:
         if not self._order.final_usage:
@@ -84,6 +91,7 @@ class Reply:
         order, generation = self._order, piece.generation
         first = generation not in self._begun
         self._begun.add(generation)
+        echo = generation.prompt_text() if order.echo and first else None
         choice: dict[str, Any] = {
             "index": generation.index * generation.request.options.n + generation.sample
         }
@@ -96,29 +104,27 @@ class Reply:
                 message["tool_calls"] = [_tool_call(call, streamed=order.stream) for call in piece.calls]
             choice["delta" if order.stream else "message"] = message
         else:
-            choice["text"] = generation.prompt_text() + piece.text if order.echo and first else piece.text
-        choice["logprobs"] = self._logprobs(piece, first)
+            choice["text"] = echo + piece.text if echo else piece.text
+        choice["logprobs"] = generation.speller and self._logprobs_of(piece, generation.speller, echo)
         choice["finish_reason"] = piece.finish_reason
         if piece.finish_reason:
             choice["seed"], choice["weight_version"] = generation.seed, generation.weight_version
             if generation.turn:
                 choice["turn_id"] = generation.turn.id
         if piece.states:
-            choice["hidden_states"] = [np.frombuffer(state, np.float32).tolist() for state in piece.states]
+            choice["hidden_states"] = (state_of(score).tolist() for score in piece.states)
         if self._token_ids:
-            choice["token_ids"] = piece.token_ids
+            choice["token_ids"] = list(piece.token_ids)
             if first:
                 choice["prompt_token_ids"] = generation.prompt
         return choice
 
-    def _logprobs(self, piece: Piece, first: bool) -> dict[str, Any] | None:
-        speller, prompt = piece.generation.speller, piece.generation.prompt
-        if speller is None or self._order.chat:
-            return speller.for_chat(piece.logprobs) if speller else None
-        echoed = [Scored(token, None) for token in prompt] if self._order.echo and first else []
-        start = piece.generation.request.options.prompt_logprobs_from or 0
-        echoed[start : start + len(piece.prompt_logprobs)] = piece.prompt_logprobs
-        return speller.for_completion(echoed + piece.logprobs)
+    def _logprobs_of(self, piece: Piece, speller: Speller, echo: str | None) -> dict[str, Any]:
+        if self._order.chat:
+            return chat_logprobs(speller, piece)
+        if piece.generation not in self._logprobs:
+            self._logprobs[piece.generation] = CompletionLogprobs(speller)
+        return self._logprobs[piece.generation].of(piece, echo)
 
     def _total(self) -> dict[str, Any]:
         return _usage(self._generations, sum(each.completion_tokens for each in self._generations))

@@ -6,6 +6,7 @@ import re
 import secrets
 import time
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import grpc
@@ -23,6 +24,7 @@ from .turns import ROOT, Kind, Tree
 log = logging.getLogger(__name__)
 _SESSION_ID = re.compile("[0-9a-f]{32}")
 _TURN_ID = re.compile("[0-9a-f]{24}")
+Admit = Callable[[int], None]  # is told the bytes of a history before they are read, and may refuse them
 
 
 def check_session_options(request: Request) -> None:
@@ -93,13 +95,15 @@ class Turn:
         )
         return other
 
-    async def plan(self) -> None:
+    async def plan(self, admit: Admit) -> None:
         """Find its place and read the history above it. Nothing is changed."""
         name = self._request.name("session_id")
         tree = await self._session.change(lambda _: None, name)
         self._parent = tree.place(self._request)
         self._add(tree)
-        self.messages, self.tokens = decode_history(await self._session.additions(tree.above(self.id), name))
+        above = tree.above(self.id)
+        admit(sum(tree.turns[turn].size for turn in above))
+        self.messages, self.tokens = decode_history(await self._session.additions(above, name))
 
     async def begin(self, abort: Abort) -> None:
         """`abort` is called if the turn is removed while it runs. End the turn with `finish` or `drop`."""
@@ -183,14 +187,14 @@ class Sessions:
         _check_id(session_id, "session_id")
         await self._session(session_id).delete()
 
-    async def plan(self, request: Request) -> Turn:
+    async def plan(self, request: Request, admit: Admit = lambda size: None) -> Turn:
         check_session_options(request)
         prompt = request.prompt
         if not isinstance(prompt, Chat | str | list):
             raise request.invalid("session_id", "applies only to chat messages, texts and token ids")
         size = len(encode_addition(prompt.messages, []) if isinstance(prompt, Chat) else prompt)
         turn = Turn(self._session(request.options.session_id), request, size)
-        await turn.plan()
+        await turn.plan(admit)
         return turn
 
     def _session(self, session_id: str) -> SessionLink:

@@ -55,10 +55,13 @@ def unscore(sequence: Sequence, plans: Iterable[Plan]) -> None:
                 sequence.unscored = min(sequence.unscored, first)
 
 
-def ready_ones(admitted: Collection[Sequence], limits: Limits) -> list[Sequence]:
-    """Rows of one token go first, so that a long prompt delays running streams by one chunk at most."""
+def ready_ones(admitted: Collection[Sequence], limits: Limits, wide_first: bool) -> list[Sequence]:
+    """Rows of one token go first, so that a long prompt delays running streams by one chunk at most.
+
+    The prompts of wide calls go before or after all others. Alternate that, and neither kind starves.
+    """
     ready = [each for each in admitted if each.resident and each.planned < each.known < each.end]
-    ready.sort(key=lambda each: each.known - each.planned > 1)
+    ready.sort(key=lambda each: each.known - each.planned > 1 and 1 + (each.wide != wide_first))
     return ready if limits.overlaps else [each for each in ready if not each.pending]
 
 

@@ -37,6 +37,7 @@ class Planner:
         self.quarantined = 0  # pages that belong to no sequence, and that a read may still land in
         self._slots = list(reversed(range(limits.max_running)))
         self._arrivals = count()
+        self._wide_first = False
         self._restores: list[tuple[Sequence, Snapshot]] = []  # for the next step
         self._turns = Turns(limits)
         self._claims: Claims | None = None  # kept for one step, which many arrivals share
@@ -133,7 +134,7 @@ class Planner:
         return step
 
     def _ready(self) -> list[Sequence]:
-        ready = ready_ones(self.admitted, self.limits)
+        ready = ready_ones(self.admitted, self.limits, self._wide_first)
         return self.probation.cleared(ready) if self.probation.sequences else ready
 
     def _plan(self, may_guess: bool) -> Step | None:
@@ -157,6 +158,7 @@ class Planner:
             return self._take_turns()
         if not (plan.sequences or plan.swapping):
             return None
+        self._wide_first = not self._wide_first
         self.in_flight.append(plan)
         return plan.step
 

@@ -39,6 +39,14 @@ def test_a_long_prompt_is_chunked_behind_running_streams():
     assert [[row.size for row in bench.step().rows] for _ in range(4)] == [[1, 7], [1, 7], [1, 6], [1, 1]]
 
 
+def test_the_prompts_of_wide_calls_take_turns_with_others():
+    bench = Bench(100, chunk=8)
+    wide, small = [bench.add(24, 1, wide=True) for _ in range(4)], [bench.add(8, 1) for _ in range(3)]
+    for _ in range(6):
+        bench.step()
+    assert [len(each.tokens) - each.prompt_length for each in (*wide, *small)] == [1, 0, 0, 0, 1, 1, 1]
+
+
 def test_the_next_step_is_planned_before_the_last_token_is_known():
     bench = Bench(8)
     bench.add(3, 2)

@@ -69,6 +69,7 @@ class World:
             rng.choice([rng.randint(length + 2, capacity), capacity]),  # as with no max_tokens
             Sampling(seed=self.arrived, stop_token_ids=STOP, grammar=rng.random() < 0.2),
             priority=rng.randint(0, 2),
+            wide=self.arrived % 3 == 0,
             salt=rng.choice("ab"),
             receives=kind == "receive",
             lent=kind == "lend",

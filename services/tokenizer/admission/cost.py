@@ -1,0 +1,83 @@
+"""What a call will cost, worked out before any worker sees it, and the limits on that."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import grpc
+
+from kvbaton.errors import RequestError
+
+from .. import limits
+from ..model import Model
+from ..request import Pooled, Request
+from .budget import Budget, mebibytes
+
+# In an answer, roughly as JSON has them.
+POSITION_BYTES = 128  # a scored token
+LOGPROB_BYTES = 32  # each token that is listed beside it
+NUMBER_BYTES = 16  # a number of a vector, or a token of a prompt that is repeated
+# In memory.
+SEQUENCE_BYTES = 12 * 2**10
+PROMPT_TOKEN_BYTES = 8
+OUTPUT_TOKEN_BYTES = 16
+SCORE_BYTES = 56  # beside what a score holds
+
+
+class Cost(NamedTuple):
+    prompt_tokens: int  # with those of images
+    answer_bytes: int  # of logprobs, vectors and repeated prompts
+    bulk_bytes: int  # that are held until the call ends: image tiles, and the prompts' scores
+
+
+def cost_of(request: Request, prompt_tokens: int, tile_bytes: int, hidden_size: int) -> Cost:
+    """Without `max_tokens`, the length of the output is unknown. The budget meters it as it comes."""
+    options, answer, bulk = request.options, 0, tile_bytes
+    output = options.max_tokens or options.min_tokens
+    if options.logprobs is not None:
+        start, listed = options.prompt_logprobs_from, options.logprobs + len(options.logprob_token_ids)
+        scored = 0 if start is None else max(0, prompt_tokens - start)
+        answer += (scored + output) * (POSITION_BYTES + LOGPROB_BYTES * listed)
+        bulk += scored * (SCORE_BYTES + 8 * listed)
+    if (start := options.hidden_states_from) is not None:
+        states = min(prompt_tokens, -start) if start < 0 else max(0, prompt_tokens - start)
+        answer += (states + output) * hidden_size * NUMBER_BYTES
+        bulk += states * (SCORE_BYTES + 4 * hidden_size)
+    if isinstance(request.prompt, Pooled) and request.prompt.second is None:
+        answer += hidden_size * NUMBER_BYTES
+    if request.repeats_prompt:
+        answer += prompt_tokens * NUMBER_BYTES
+    return Cost(prompt_tokens, options.n * answer, bulk)
+
+
+def most_prompt_tokens(model: Model) -> int:
+    return max(limits.CALL_TOKENS, model.context_length)
+
+
+def check_cost(costs: Sequence[Cost], model: Model, budget: Budget) -> Cost:
+    """Returns the sum."""
+    total = Cost(*map(sum, zip(*costs, strict=True)))
+    if total.prompt_tokens > most_prompt_tokens(model):
+        raise too_many_tokens(model)
+    for what, size, most, remedy in (
+        (
+            "the answer would be about",
+            total.answer_bytes,
+            budget.answer_limit,
+            "fewer logprobs, tokens or samples",
+        ),
+        ("its images and scores would take", total.bulk_bytes, budget.bulk_limit, "fewer of them"),
+    ):
+        if size > most:
+            raise too_large(
+                f"{what} {mebibytes(size)}; the limit is {mebibytes(most)}, "
+                f"which follows --request-memory-mib. Ask for {remedy} in one call"
+            )
+    return total
+
+
+def too_many_tokens(model: Model) -> RequestError:
+    return too_large(f"its prompts together have more tokens than the limit of {most_prompt_tokens(model)}")
+
+
+def too_large(problem: str) -> RequestError:
+    return RequestError(grpc.StatusCode.INVALID_ARGUMENT, f"the call is too large: {problem}")

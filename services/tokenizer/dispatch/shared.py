@@ -1,0 +1,92 @@
+"""What the sequences of a call have in common goes to each worker once: the prompt, and the sampling options."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from itertools import accumulate, count
+
+from kvbaton.blocks import BLOCK_TOKENS, block_hashes
+from kvbaton.v1 import worker_pb2 as pb
+
+from ..job import Job
+from .worker_links import WorkerLink
+
+_keys = count(1)
+_INLINE_BYTES = 2**16  # larger images and embeddings travel in messages of their own
+
+
+@dataclass(eq=False)
+class _Part:
+    key: int = field(default_factory=lambda: next(_keys))
+    users: int = 0
+    holders: set[WorkerLink] = field(default_factory=set)
+    # Worked out once, for all users.
+    blocks: list[int] | None = None
+    stop_tokens: frozenset[int] | None = None
+
+
+Parts = dict[int, _Part]  # by the identity of a job's prompt or choice
+
+
+class Payload:
+    """The large fields of a job. Jobs that hold the same prompt or choice object share it on the workers too."""
+
+    def __init__(self, job: Job, parts: Parts) -> None:
+        self._job, self._parts = job, parts
+        self._prompt, self._choice = (
+            parts.setdefault(id(each), _Part()) for each in (job.prompt, job.choice)
+        )
+        self._prompt.users += 1
+        self._choice.users += 1
+        if self._choice.stop_tokens is None:
+            self._choice.stop_tokens = frozenset(job.choice.stop_token_ids)
+        self.stop_tokens = self._choice.stop_tokens
+
+    def blocks(self, output: Sequence[int]) -> list[int]:
+        """The hashes of the prompt and this output, from which the scheduler estimates who has them cached."""
+        job, part = self._job, self._prompt
+        salt = job.adapter + job.cache_salt + "".join(inlay.digest.hex() for inlay in job.inlays[:1])
+        if part.blocks is None:
+            part.blocks = block_hashes(salt, job.prompt)
+        if not output:
+            return part.blocks
+        return block_hashes(salt, job.prompt[len(part.blocks) * BLOCK_TOKENS :] + list(output), part.blocks)
+
+    def complete(self, start: pb.Start, output: Sequence[int], link: WorkerLink) -> pb.Start:
+        """A copy of `start` with the tokens and options, or with the keys under which the worker has them."""
+        job, whole = self._job, pb.Start()
+        whole.CopyFrom(start)
+        sizes = accumulate(inlay.ByteSize() for inlay in job.inlays)
+        if (
+            link in self._prompt.holders
+            or self._prompt.users > 1
+            or any(size > _INLINE_BYTES for size in sizes)
+        ):
+            whole.prompt_key = self._prompt.key
+            if link not in self._prompt.holders:
+                self._prompt.holders.add(link)
+                link.outbox.draft.parts.add(key=whole.prompt_key, token_ids=job.prompt)
+                if job.inlays:
+                    parts = (pb.Part(key=self._prompt.key, inlays=[inlay]) for inlay in job.inlays)
+                    link.outbox.send_lazily(pb.WorkRequest(parts=[part]) for part in parts)
+        else:
+            whole.token_ids.extend(job.prompt)
+            whole.inlays.extend(job.inlays)
+        whole.token_ids.extend(output)
+        if link in self._choice.holders or self._choice.users > 1:
+            whole.choice_key = self._choice.key
+            if link not in self._choice.holders:
+                self._choice.holders.add(link)
+                link.outbox.draft.parts.add(key=whole.choice_key, choice=job.choice)
+        else:
+            whole.choice.CopyFrom(job.choice)
+        whole.choice.seed = job.seed
+        return whole
+
+    def close(self) -> None:
+        for value in (self._job.prompt, self._job.choice):
+            part = self._parts[id(value)]
+            part.users -= 1
+            if not part.users:
+                del self._parts[id(value)]
+                for link in part.holders:
+                    link.outbox.draft.forget.append(part.key)

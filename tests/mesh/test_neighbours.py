@@ -1,0 +1,195 @@
+"""One call beside others: wide ones take turns, share what they send, and deadly ones are isolated."""
+
+import asyncio
+import gc
+import threading
+import tracemalloc
+from contextlib import suppress
+from functools import partial
+
+import pytest
+from grpc import StatusCode
+
+from benchmarks.neighbours.sender import Sender
+from kvbaton.client import request
+from kvbaton.errors import RequestError
+from kvbaton.tokenizer.dispatch import flight
+from kvbaton.v1.inference_pb2 import GenerateRequest
+from kvbaton.worker.callers import Caller
+from tests.mesh.features import SCHEMA, picture
+from tests.mesh.rig import eventually
+
+POISON = [6, 6, 6]
+
+
+def tasks_of(parts):
+    return parts.worker._callers.tasks
+
+
+async def kill_whoever_runs_the_poison(rig, victims):
+    """Notes the prompts that each victim had."""
+    while True:
+        await asyncio.sleep(0.002)
+        for name, parts in list(rig.workers.items()):
+            prompts = [each.sequence.tokens[: each.sequence.prompt_length] for each in tasks_of(parts)]
+            if POISON in prompts and not all(each.sequence.receives for each in tasks_of(parts)):
+                victims.append(prompts)
+                await rig.kill(name)
+                await rig.add(f"{name}-{len(victims)}", delay=0.02)
+
+
+@pytest.mark.parametrize("workers", [["u1"], ["u1", "u2", "u3"], ["p1", "d1"]])
+async def test_a_request_that_kills_workers_meets_the_third_alone_and_no_other_is_lost(rig, workers):
+    await rig.start(*workers, delay=0.02)
+    others, victims = await rig.read_all([rig.submit(10, 60) for _ in range(4)], 2), []
+    killer = asyncio.create_task(kill_whoever_runs_the_poison(rig, victims))
+    with pytest.raises(RequestError, match="even alone") as caught:
+        await rig.read(rig.submit(POISON, 50))
+    assert caught.value.code == StatusCode.INVALID_ARGUMENT  # so that clients do not send it again
+    await rig.read_all(others)
+    killer.cancel()
+    assert len(victims) == 3 and victims[2] == [POISON]
+    await rig.assert_clean()
+
+
+async def test_streams_that_lose_two_workers_in_a_row_are_tried_alone_and_then_go_on_together(rig):
+    await rig.start("u1", delay=0.002)
+    streams = await rig.read_all([rig.submit(10, 200) for _ in range(3)], 2)
+    await rig.kill("u1")
+    second = await rig.add("u2")
+    second.model.gate.clear()
+    await eventually(lambda: len(tasks_of(second)) == 3)
+    await rig.kill("u2")
+    third, seen = await rig.add("u3", delay=0.005), set()
+    reading = asyncio.ensure_future(rig.read_all(streams))
+    while not reading.done():
+        seen.add(tuple(task.isolated for task in tasks_of(third)))
+        await asyncio.sleep(0.002)
+    await reading
+    assert {(True,), (False,) * 3} <= seen and all(len(each) == 1 for each in seen if any(each))
+    await rig.assert_clean()
+
+
+async def test_a_small_request_passes_wide_calls_that_fill_the_fleet(real, shelf):
+    await real.serve(shelf / "text", "p1", "d1", max_running=32, kv_tokens=2**16)
+    real.workers["d1"].model.delay = 0.01
+    wide = [
+        asyncio.create_task(real.client.generate("Hi", n=64, max_tokens=2000, ignore_eos=True))
+        for _ in range(4)
+    ]
+    await eventually(lambda: len(tasks_of(real.workers["d1"])) >= 30)
+    assert (await real.client.generate("Hi", max_tokens=2, ignore_eos=True)).completion_tokens == 2
+    assert max(len(task.sequence.tokens) for task in tasks_of(real.workers["d1"])) < 1000
+    for call in wide:
+        call.cancel()
+    await eventually(lambda: not real.dispatcher._flights)
+
+
+@pytest.fixture
+def orders(monkeypatch):
+    """Every message that a worker has been sent."""
+    messages, obey = [], Caller.obey
+    monkeypatch.setattr(Caller, "obey", lambda self, message: messages.append(message) or obey(self, message))
+    return messages
+
+
+async def assert_forgotten(rig):
+    callers = [caller for parts in rig.workers.values() for caller in parts.worker._callers.open]
+    await eventually(lambda: not any(len(caller.parts) for caller in callers))
+    assert not rig.dispatcher._routes.parts
+
+
+async def test_a_batch_sends_its_schema_and_bias_once_to_each_worker(real, shelf, orders):
+    await real.serve(shelf / "text", "p1", "d1")
+    options = {"json_schema": SCHEMA, "logit_bias": {70: 3}, "max_tokens": 12}
+    alone = [await real.client.generate(f"{number}", seed=number, **options) for number in range(12)]
+    orders.clear()
+    batch = await real.client.generate_batch([request(f"{each}", seed=each, **options) for each in range(12)])
+    assert [answer.text for answer in batch] == [answer.text for answer in alone]
+    choices = [
+        each.choice for message in orders for each in (*message.parts, *(o.start for o in message.orders))
+    ]
+    assert sum(bool(each.grammar) for each in choices) == sum(bool(each.logit_bias) for each in choices) == 2
+    await assert_forgotten(real)
+
+
+async def test_samples_send_their_prompt_and_images_once_to_each_worker(real, shelf, orders):
+    await real.serve(shelf / "vision", "p1", "d1")
+    chat = [{"role": "user", "content": [{"type": "image", "image": picture(1)}]}]
+    alone = await real.client.generate(chat, seed=9, max_tokens=6)
+    tiles = sum(len(order.start.inlays) for message in orders for order in message.orders)
+    orders.clear()
+    first = await real.client.generate(chat, seed=0, n=10, max_tokens=6)
+    assert first.more_samples[-1].token_ids == alone.token_ids
+    carriers = [each for message in orders for each in (*message.parts, *(o.start for o in message.orders))]
+    assert sum(len(each.inlays) for each in carriers) == tiles > 2
+    assert sum(len(each.token_ids) for each in carriers) == 2 * first.prompt_tokens
+    await assert_forgotten(real)
+
+
+async def test_workers_are_ready_for_grammars_before_the_first_one_comes(real, shelf, monkeypatch):
+    await real.serve(shelf / "text", "p1", "d1")
+    await eventually(lambda: "grammar-tokenizer" not in [each.name for each in threading.enumerate()])
+    monkeypatch.setattr("kvbaton.worker.runner.grammars.LLTokenizer", None)
+    assert (await real.client.generate("Hi", regex="yes")).text == "yes"
+
+
+async def test_samples_of_a_long_prompt_start_in_waves(real, shelf, orders, monkeypatch):
+    await real.serve(shelf / "text", "p1", "d1")
+    ask = partial(
+        real.client.generate, [5] * 100, seed=0, n=9, max_tokens=4, logprobs=0, prompt_logprobs_from=90
+    )
+    at_once = await ask()
+    monkeypatch.setattr(flight, "WAVE_TOKENS", 300)
+    orders.clear()
+    in_waves = await ask()
+    assert max(sum(order.HasField("start") for order in message.orders) for message in orders) == 3
+    assert [each.token_ids for each in in_waves.more_samples] == [
+        each.token_ids for each in at_once.more_samples
+    ]
+    assert all(each.prompt_logprobs == in_waves.prompt_logprobs for each in in_waves.more_samples)
+
+
+async def test_a_call_that_has_ended_holds_no_memory_until_the_next_collection(real, shelf):
+    """The budget counts it as free at once, so no cycle of references may keep it."""
+    await real.serve(shelf / "text", "p1", "d1")
+    sender, label = Sender(real.url, real.address), "a" * 2**22
+    chat = [{"role": "user", "content": "Hi", "reasoning_content": ""}]
+
+    def message(**fields):
+        return GenerateRequest(
+            messages=chat, chat_template_kwargs={"a": label[: 2**19]}, max_tokens=4, **fields
+        )
+
+    async def given_up(call):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(call, 0.3)
+
+    sends = {
+        "served": lambda: sender.complete("Hi", user=label),
+        "streamed": lambda: sender.complete("Hi", user=label, n=2, stream=True, logprobs=1),
+        "unknown field": lambda: sender.complete("Hi", other=label),
+        "refused late": lambda: sender.complete("a" * 3000, user=label),
+        "bad grammar": lambda: sender.complete("Hi", user=label, regex="("),
+        "too large": lambda: sender.complete("Hi", user=label * 5),
+        "cancelled": lambda: given_up(
+            sender.complete("Hi", user=label, n=2, max_tokens=2000, ignore_eos=True)
+        ),
+        "stalled": lambda: sender.stall("http", 2**22, 0.2),
+        "gRPC": lambda: sender.call("Generate", message(n=2)),
+        "gRPC refused": lambda: sender.call("Generate", message(top_p=7)),
+    }
+    await sender.complete("Hi", regex="a")
+    gc.disable()
+    tracemalloc.start()
+    try:
+        for name, send in sends.items():
+            await send()
+            await asyncio.sleep(0.05)
+            await eventually(lambda: not real.dispatcher._flights)
+            large = [each for each in tracemalloc.take_snapshot().traces if each.size >= 2**16]
+            assert not large, name
+    finally:
+        tracemalloc.stop()
+        gc.enable()
+        await sender.close()
