@@ -90,7 +90,7 @@ def test_adapters_in_bfloat16_match_merged_weights(tmp_path):
                 merged[place][name] = weight.detach() + (b @ a).cuda()
         save_file(tensors, tmp_path / "adapter_model.safetensors")
         (tmp_path / "adapter_config.json").write_text(
-            json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": rank})
+            json.dumps({"peft_type": "LORA", "r": rank, "lora_alpha": rank, "target_modules": ".*proj"})
         )
         runner.controls.load_adapter(place, tmp_path)
     extras = [Extras((slot + 1) % 4) for slot in range(70)]
