@@ -142,9 +142,9 @@ async def test_what_a_request_raises_fails_it_alone_and_is_quoted_nowhere(real, 
     real.workers["d1"].model.delay = 0.05
     bystander = asyncio.ensure_future(real.client.generate("a", **fine))
 
-    def job(scoring=None, tokens=(5, 6, 7), **choice):
+    def job(scoring=None, tokens=(5, 6, 7), seed=0, **choice):
         choice = pb.TokenChoice(top_p=1, repetition_penalty=1, end_token_ids=[2], **choice)
-        return Job("bad", list(tokens), 20, choice, scoring=scoring, traceparent=TRACED)
+        return Job("bad", list(tokens), 20, choice, seed, scoring=scoring, traceparent=TRACED)
 
     for bad, error in [
         (job(seed=1), "raised Panic"),
@@ -162,7 +162,7 @@ async def test_what_a_request_raises_fails_it_alone_and_is_quoted_nowhere(real, 
                 await stream.next()
     real.workers["d1"].model.delay = 0
     assert_same(await bystander, calm)
-    spans = [span for span in exporter.get_finished_spans() if "kvbaton.worker" in span.attributes]
+    spans = exporter.get_finished_spans()
     assert "invalid grammar" in {span.status.description for span in spans}
     assert "raised Panic" in caplog.text
     assert SECRET not in caplog.text + "".join(span.to_json() for span in spans)
@@ -188,7 +188,7 @@ async def test_scores_leave_a_worker_in_small_responses_and_before_their_tokens(
     monkeypatch.setattr(responses, "RESPONSE_BYTES", 1000)
     monkeypatch.setattr(WorkerLink, "hear", lambda link, got: sizes.append(got.ByteSize()) or hear(link, got))
     stream = await rig.read(rig.submit(500, 1, scoring=pb.Scoring(first_position=1)))
-    assert sorted(stream.scores) == list(range(1, 501))
+    assert (len(stream.scores.prompt), list(stream.scores.output)) == (499, [500])
     assert max(sizes) < 1000
 
 

@@ -155,7 +155,7 @@ async def test_bad_requests_are_refused_by_field_before_the_backend(door):
     assert (await refusal(door.grpc.generate("a", model="other"))).code == StatusCode.NOT_FOUND
     for size in (0, limits.BATCH_SIZE + 1):
         assert (await refusal(door.grpc.generate_batch([request("a")] * size))).field == "requests"
-    for tokens in ([-1], [5] * (limits.DETOKENIZE_TOKENS + 1)):
+    for tokens in ([-1], [5] * (limits.TEXT_TOKENS + 1)):
         assert (await refusal(door.grpc.detokenize(tokens))).field == "token_ids"
     assert str(limits.BODY_BYTES) in (await refusal(door.grpc.generate("a" * limits.BODY_BYTES))).message
     assert door.backend.streams == []

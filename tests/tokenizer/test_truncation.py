@@ -66,5 +66,5 @@ async def test_a_checkpoints_own_prompt_keeps_its_special_tokens():
     model = replace(smol(), checkpoint=replace(smol().checkpoint, pooling=pooling))
     options = {"dimensions": None, "truncate": False, "prompt_name": "query"}
     requests = embed_requests(model, {"input": "<|im_start|>"}, Options(), **options)
-    ((tokens, _),) = await PoolingEncoder(model).encode(requests, 32)
+    ((tokens, _),) = [each async for each in PoolingEncoder(model).encode(requests, [12], 32)]
     assert tokens == [1, *load(MODEL, "right")[1].encode("<|im_start|>", split_special_tokens=True)]

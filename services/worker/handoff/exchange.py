@@ -202,7 +202,9 @@ class Exchange:
             if not isinstance(error, ReadRefused):
                 self._peers.drop(peer, slot)
             raise HandoffFailed(pb.CAUSE_TRANSFER, f"cannot read the pages of {peer.id}: {error}") from None
-        except RuntimeError as error:  # torch's: a pool that cannot be written will not get better
+        except HandoffFailed:
+            raise
+        except Exception as error:  # a pool that cannot be written will not get better
             crash(error)
         party.busy = lambda: False
         party.transport = link.path
@@ -245,7 +247,7 @@ class Exchange:
             if len(work) == 1:
                 return await work[0]
             return [each for sums in await asyncio.gather(*work) for each in sums]
-        except RuntimeError as error:  # torch's: a pool that cannot be read will not get better
+        except Exception as error:  # a pool that cannot be read will not get better
             crash(error)
 
 
