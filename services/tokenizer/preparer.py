@@ -78,7 +78,7 @@ class Preparer:
         self._grammars = Grammars(
             model.vocabulary, model.vocab_size, model.end_token_ids, settings.grammar_timeout
         )
-        # Prompts point into this, and so take 8 bytes for a token in place of 40.
+        # When memory counts, prompts point into this and need no numbers of their own. That costs 0.1 ms for 1,000.
         self._token_objects = list(range(model.vocab_size))
 
     async def tokenize(self, request: Request, account: Account) -> list[int]:
@@ -250,11 +250,11 @@ class Preparer:
             checked.scoring = scoring_for(request, length)
         prompt = checked.prompt = checked.history + tokens if checked.history else tokens
         check_token_ids(prompt, self._model.vocab_size, request.name("prompt"))
-        prompt[:] = map(self._token_objects.__getitem__, prompt)
-        if prompt is request.prompt:  # its numbers were counted as they were parsed
+        if prompt is not request.prompt:  # whose numbers were counted as they were parsed
+            account.take(VALUE_BYTES * length)
+        if account.budget.is_busy:
+            prompt[:] = map(self._token_objects.__getitem__, prompt)
             account.grow((cost.PROMPT_TOKEN_BYTES - VALUE_BYTES) * length)
-        else:
-            account.take(cost.PROMPT_TOKEN_BYTES * length)
 
     async def _add_grammar(self, checked: Checked, account: Account) -> None:
         sampling = checked.sampling

@@ -56,6 +56,10 @@ class Budget:
         self.threads = ThreadPoolExecutor(1, "parse"), ThreadPoolExecutor(1, "parse-large")
         self.accounts: set[Account] = set()
 
+    @property
+    def is_busy(self) -> bool:
+        return self.used > self.capacity // 8
+
     def account(self) -> "Account":
         return Account(self)
 

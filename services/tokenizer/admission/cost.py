@@ -18,7 +18,7 @@ LOGPROB_BYTES = 32  # each token that is listed beside it
 NUMBER_BYTES = 16  # a number of a vector, or a token of a prompt that is repeated
 # In memory.
 SEQUENCE_BYTES = 12 * 2**10
-PROMPT_TOKEN_BYTES = 8
+PROMPT_TOKEN_BYTES = 12
 OUTPUT_TOKEN_BYTES = 16
 SCORE_BYTES = 56  # beside what a score holds
 

@@ -35,6 +35,7 @@ class Payload:
         self._prompt, self._choice = (
             parts.setdefault(id(each), _Part()) for each in (job.prompt, job.choice)
         )
+        self._tokens: pb.Start | None = None
         self._prompt.users += 1
         self._choice.users += 1
         if self._choice.stop_tokens is None:
@@ -69,7 +70,10 @@ class Payload:
                     parts = (pb.Part(key=self._prompt.key, inlays=[inlay]) for inlay in job.inlays)
                     link.outbox.send_lazily(pb.WorkRequest(parts=[part]) for part in parts)
         else:
-            whole.token_ids.extend(job.prompt)
+            self._tokens = self._tokens or pb.Start(
+                token_ids=job.prompt
+            )  # merging is quicker than converting again
+            whole.MergeFrom(self._tokens)
             whole.inlays.extend(job.inlays)
         whole.token_ids.extend(output)
         if link in self._choice.holders or self._choice.users > 1:
