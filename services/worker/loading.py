@@ -3,6 +3,7 @@
 import logging
 import os
 import secrets
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import Any, NamedTuple
@@ -47,7 +48,9 @@ def load(settings: WorkerSettings, checkpoint: Checkpoint, ranks: Ranks | None =
     runner = open_runner(settings, replace(checkpoint, native=native, keeps_all=keeps_all), ranks)
     if runner.device.type == "cpu":
         reserve_cores()
-    ucx = _open_ucx(settings, runner) if backends["transport"].effective == "ucx" else None
+    with ThreadPoolExecutor(1) as beside:  # registering a GPU's pool leaves the interpreter free for a second
+        beside.submit(runner.controls.prepare_grammars)
+        ucx = _open_ucx(settings, runner) if backends["transport"].effective == "ucx" else None
     if not ucx:
         backends["transport"] = Backend(settings.transport, "grpc")
     traits = Traits(

@@ -2,7 +2,6 @@
 
 import asyncio
 import gc
-import threading
 import tracemalloc
 from contextlib import suppress
 from functools import partial
@@ -129,7 +128,6 @@ async def test_samples_send_their_prompt_and_images_once_to_each_worker(real, sh
 
 async def test_workers_are_ready_for_grammars_before_the_first_one_comes(real, shelf, monkeypatch):
     await real.serve(shelf / "text", "p1", "d1")
-    await eventually(lambda: "grammar-tokenizer" not in [each.name for each in threading.enumerate()])
     monkeypatch.setattr("kvbaton.worker.runner.grammars.LLTokenizer", None)
     assert (await real.client.generate("Hi", regex="yes")).text == "yes"
 

@@ -44,6 +44,10 @@ class ModelControls:
         # Reads on a stream of their own do not wait for queued steps.
         self._stream = torch.cuda.Stream(store.device) if store.device.type == "cuda" else None
 
+    def prepare_grammars(self) -> None:
+        if self._grammars:
+            self._grammars.prepare()
+
     def compile_grammar(self, grammar: str, end_token_ids: list[int]) -> Any:
         if not self._grammars:
             raise refusal("an encoder generates nothing, so it takes no grammar", "grammar")

@@ -59,17 +59,13 @@ class Grammars:
         return (self._width + 31) // 32
 
     def prepare(self) -> None:
-        """Build llguidance's tokenizer beside the start. It holds the interpreter for up to a second, which would
-        pause every stream at the first grammar. If it fails, that grammar will say why.
+        """Build llguidance's tokenizer now. That holds the interpreter for up to a second, which would pause every
+        stream at the first grammar. If it fails, that grammar will say why.
         """
-
-        def build() -> None:
+        if (self._checkpoint.folder / "tokenizer.json").is_file() and not self._trust_remote_code:
             with self._building, suppress(RequestError, StartupError, OSError, ValueError):
                 end = load_vocabulary(self._checkpoint, trust_remote_code=False).end_token_id
                 self._tokenizer(tuple(sorted(end_token_ids(self._checkpoint, end, self._width))))
-
-        if (self._checkpoint.folder / "tokenizer.json").is_file() and not self._trust_remote_code:
-            threading.Thread(target=build, name="grammar-tokenizer").start()
 
     def compile(self, grammar: str, end_token_ids: list[int]) -> Grammar:
         return self._grammar(grammar, tuple(sorted(set(end_token_ids))))

@@ -75,7 +75,6 @@ class Runner:
         )
         self._store = Store(self.device, self._dtype)
         self._grammars = Grammars(checkpoint, self.config.vocabulary, settings.trust_remote_code)
-        self._grammars.prepare()
         free = free_bytes(self.device)
         with must_fit(self.device, self.chunk_tokens, free):
             whole, adaptable = self._survey(checkpoint, free)
