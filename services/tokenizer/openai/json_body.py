@@ -43,6 +43,8 @@ def parse(body: bytes) -> dict[str, Any]:
         raise _bad_body(_TOO_DEEP) from None
     if not isinstance(fields, dict):
         raise _bad_body("must be a JSON object")
+    if body.count(b"[") + body.count(b"{") <= limits.JSON_DEPTH:  # spares a prompt of ids the walk
+        return fields
     for name, value in fields.items():
         level = [value]
         for _ in range(limits.JSON_DEPTH):

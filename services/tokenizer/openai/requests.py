@@ -128,7 +128,7 @@ def completion(data: bytes, request_id: str) -> Order:
 
 def prompts_in(value: Any, name: str) -> dict[str, str | list[int]]:
     """One prompt or a batch, keyed by the name of their field."""
-    if isinstance(value, str) or all(type(item) is int for item in value):
+    if isinstance(value, str) or set(map(type, value)) <= {int}:
         return {name: value}
     checks.check_batch_size(len(value), name)
     if any(type(item) is int for item in value):
