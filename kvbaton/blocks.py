@@ -13,7 +13,6 @@ BLOCK_TOKENS = 64
 # An uncached token delays this sequence and those behind it, so it counts twice.
 UNCACHED_COST = 2
 REQUEST_COST = 256
-WIDE_CALL = 8  # a call with more sequences takes turns with other calls, so many sequences at a time
 
 
 def block_hashes(salt: str, tokens: list[int], earlier: Sequence[int] = ()) -> list[int]:

@@ -85,7 +85,8 @@ class FrontDoorSettings:
     )
     request_memory_mib: int = option(
         512,
-        "Memory for open requests and their answers, in MiB. Images and prompt logprobs get half as much again.",
+        "Memory for open requests and their answers, in MiB. "
+        "Images and prompt logprobs have a further pool of half that size.",
         least=16,
     )
     log_prompts: bool = option(False, "Write the text of prompts to the log.")

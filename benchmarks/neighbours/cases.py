@@ -102,11 +102,16 @@ KNOWN = [
         lambda s: s.post("/health", gzip.compress(bytes(16 * MIB)) * 64, "GET", Content_Encoding="gzip"),
     ),
     Case("60 HTTP uploads that never finish", "any", lambda s: many(60, lambda: s.stall("http", BODY, 10))),
-    Case("60 gRPC uploads that never finish", "any", lambda s: many(60, lambda: s.stall("grpc", BODY, 10))),
+    Case("60 gRPC uploads that never finish", "any", lambda s: many(60, lambda: s.stall("grpc", BODY, 15))),
     Case(
         "16 requests of n 128",
         "served",
         lambda s: many(16, lambda: s.complete("a", n=128, max_tokens=16, ignore_eos=True)),
+    ),
+    Case(
+        "256 requests of n 8",
+        "served",
+        lambda s: many(256, lambda: s.complete("a", n=8, max_tokens=16, ignore_eos=True)),
     ),
     Case("a million emoji", "refused", lambda s: s.complete("\U0001f30d" * 10**6)),
     Case(

@@ -66,13 +66,18 @@ class Queue(Generic[T]):
     def _serve_line(self, rooms: bool) -> Iterator[tuple[Ticket[T], Choice | Miss]]:
         reserved, suspended = self._isolation.reserved, self._isolation.calls()
         full: set[str] = set()  # groups in which an earlier ticket waits: nobody may overtake it
+        no_share: set[int] = set()  # callers, by their model, whose wide calls must leave the rest to others
         index = 0
         while index < len(self._line):
             ticket = self._line[index]
-            groups = self._fleet.groups(ticket.model, ticket.pinned, strictly=ticket.need.migration)
-            allowed = self._wide.allowed(ticket, groups)
-            if ticket.call in suspended or (groups and not allowed):
+            if ticket.call and (
+                ticket.call in suspended or (id(ticket.model) in no_share and not ticket.pinned)
+            ):
                 index += 1
+                continue
+            groups = self._fleet.groups(ticket.model, ticket.pinned, strictly=ticket.need.migration)
+            if not (allowed := self._wide.allowed(ticket, groups)) and groups:
+                no_share.add(id(ticket.model))
                 continue
             free = [group for group in allowed if group.id not in full]
             need = replace(ticket.need, avoid=ticket.need.avoid | reserved) if reserved else ticket.need

@@ -19,7 +19,7 @@ class Ticket(Generic[T]):
     priority: int
     arrival: float
     owner: T
-    call: Hashable = None  # names its call, if that has many sequences
+    call: Hashable = None  # names its call, if that has several sequences
     isolated: bool = False  # it must run alone on a worker
 
     @property

@@ -1,16 +1,15 @@
-"""Keeps calls of many sequences from starving other calls. Plain policy."""
+"""Keeps wide calls, which are those of several sequences, from starving other calls. Plain policy."""
 
 from bisect import insort
 from collections import Counter
 from collections.abc import Hashable, Iterator
 from typing import Generic
 
-from kvbaton.blocks import WIDE_CALL
-
 from .fleet import Group
 from .placement import Choice
 from .ticket import T, Ticket
 
+TURN = 8  # tickets of one call in the line
 HEADROOM = 16  # wide calls leave one part in this many of a fleet's slots and KV to other calls
 
 
@@ -35,7 +34,7 @@ class WideCalls(Generic[T]):
         """Returns whether it may join the line now."""
         if not ticket.call or ticket.pinned:
             return True
-        if self._in_line[ticket.call] < WIDE_CALL:
+        if self._in_line[ticket.call] < TURN:
             self._in_line[ticket.call] += 1
             return True
         insort(self._backlogs.setdefault(ticket.call, []), ticket, key=lambda each: each.due)

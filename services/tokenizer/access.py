@@ -13,11 +13,10 @@ from kvbaton.errors import RequestError, StartupError
 from kvbaton.rpc import is_loopback, same_secret
 from kvbaton.settings import FrontDoorSettings
 
-from . import limits
-from .admission.uploads import Uploads
-from .grpc_exchange import Context, receive, receive_only
+from .admission.uploads import Room
+from .grpc_exchange import Context, receive, receive_only, room_for
 
-_OTHER_UPLOADS = 4  # messages that are read at once for each service but Inference
+_OTHER_UPLOADS = 8  # messages that are read at once for each service but Inference
 
 
 class Access:
@@ -60,7 +59,7 @@ class GrpcGuard(grpc.aio.ServerInterceptor):
     def __init__(self, access: Access) -> None:
         self._access = access
         # By service, so that stalled calls to one hold up no other.
-        self._uploads = defaultdict[str, Uploads](lambda: Uploads(_OTHER_UPLOADS * limits.BODY_BYTES))
+        self._rooms = defaultdict[str, Room](lambda: room_for(_OTHER_UPLOADS))
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         service = handler_call_details.method.rpartition("/")[0].lstrip("/")
@@ -80,14 +79,14 @@ class GrpcGuard(grpc.aio.ServerInterceptor):
         """Served as a stream, because gRPC reads a lone message before its handler runs and knows the peer."""
         sides = (handler.request_streaming, handler.response_streaming)
         serve = getattr(handler, "_".join("stream" if streams else "unary" for streams in sides))
-        uploads, parse, admin = (
-            self._uploads[service],
+        room, parse, admin = (
+            self._rooms[service],
             handler.request_deserializer,
             service == "kvbaton.v1.Admin",
         )
 
         async def messages(context: Context) -> AsyncIterator[Any]:
-            while (data := await receive(context, uploads)) is not None:
+            while (data := await receive(context, room)) is not None:
                 yield parse(data)
 
         async def guarded(stream: AsyncIterator[bytes], context: Context) -> None:
@@ -95,7 +94,7 @@ class GrpcGuard(grpc.aio.ServerInterceptor):
                 if admin:
                     self._access.check_admin(authorization, context.peer())
                 if not handler.request_streaming:
-                    request = parse(await receive_only(context, uploads))
+                    request = parse(await receive_only(context, room))
                 else:  # an operator's stream of weights may pause for long
                     request = (parse(data) async for data in stream) if admin else messages(context)
                 answer = serve(request, context)

@@ -11,7 +11,6 @@ import grpc
 from opentelemetry import trace
 
 from kvbaton import telemetry
-from kvbaton.blocks import WIDE_CALL
 from kvbaton.errors import RequestError
 from kvbaton.settings import TokenizerSettings
 
@@ -151,7 +150,7 @@ class Core:
         for generation in (each for samples in families for each in samples):
             if generation.turn:
                 await generation.turn.begin(generation.abort)
-        wide_call = next(self._call_numbers) if sum(map(len, families)) > WIDE_CALL else 0
+        wide_call = next(self._call_numbers) if sum(map(len, families)) > 1 else 0
         for samples, checked, job in zip(families, batch, jobs, strict=True):
             await account.step(self._submit, samples, checked, job, wide_call, account)
 
@@ -176,7 +175,16 @@ class Core:
         self, samples: list[Generation], checked: Checked, job: Job, wide_call: int, account: Account
     ) -> None:
         self.preparer.check_adapter(checked)
-        sampling = checked.sampling
+        sampling, cost, inlays, running = checked.sampling, checked.cost, job.inlays, len(samples)
+
+        def on_end() -> None:
+            nonlocal running
+            if not (
+                running := running - 1
+            ):  # its caller may be slow to read, and others wait for this memory
+                inlays.clear()
+                account.return_bulk(cost.bulk_bytes, kept=cost.score_bytes)
+
         for generation in samples:
             own = replace(
                 job,
@@ -185,6 +193,7 @@ class Core:
                 traceparent=telemetry.traceparent_of(generation.span),
                 wide_call=wide_call,
                 meter=account.grow,
+                on_end=on_end,
             )
             text = Detokenizer(
                 self.model.vocabulary,

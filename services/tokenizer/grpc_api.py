@@ -8,11 +8,10 @@ import grpc
 from kvbaton.rpc import refusing
 from kvbaton.v1 import inference_pb2 as pb
 
-from . import embedding, limits
+from . import embedding
 from .admission.shape import Shape
-from .admission.uploads import Uploads
 from .core import Core
-from .grpc_exchange import Context, Exchange
+from .grpc_exchange import Context, Exchange, room_for
 from .grpc_messages import (
     inputs_of,
     refuse_unknown_fields,
@@ -30,7 +29,7 @@ _UPLOADS = 16  # messages that are read at once
 class InferenceService:
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._uploads = Uploads(_UPLOADS * limits.BODY_BYTES)
+        self._room = room_for(_UPLOADS)
 
     def add_to(self, server: grpc.aio.Server) -> None:
         """Every method is served as a stream of bytes, so that it decides when its message is read and parsed."""
@@ -49,7 +48,7 @@ class InferenceService:
     @refusing
     async def _serve(self, name: str, context: Context) -> None:
         async with self._core.budget.account() as account:
-            await getattr(self, name)(Exchange(context, self._uploads, account))
+            await getattr(self, name)(Exchange(context, self._room, account))
 
     async def Generate(self, exchange: Exchange) -> None:
         await self._whole([await exchange.read(pb.GenerateRequest, request_of)], exchange, batch=False)

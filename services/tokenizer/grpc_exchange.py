@@ -12,39 +12,45 @@ from kvbaton.errors import RequestError
 from . import limits
 from .admission.budget import Account, blocks
 from .admission.shape import Shape
-from .admission.uploads import Uploads
+from .admission.uploads import Room, uploading
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
 Context = grpc.aio.ServicerContext
+STALL_SECONDS = 10.0
 _INLINE_BLOCKS = 64
 
 
-async def receive(context: Context, uploads: Uploads) -> bytes | None:
-    """The call's next message, or None after its last. gRPC tells nothing of one until it has all of it."""
-    async with uploads.open() as upload:
-        await upload.reserve(limits.BODY_BYTES)
+def room_for(messages: int) -> Room:
+    """gRPC tells nothing of a message until it has all of it. So each counts as the largest, and gets long to come."""
+    return Room(messages * limits.BODY_BYTES, STALL_SECONDS)
+
+
+async def receive(context: Context, room: Room) -> bytes | None:
+    """The call's next message, or None after its last."""
+    async with uploading() as upload:
+        await upload.reserve(room, limits.BODY_BYTES)
         data = await context.read()
     return None if data is grpc.aio.EOF else data
 
 
-async def receive_only(context: Context, uploads: Uploads) -> bytes:
-    if (data := await receive(context, uploads)) is None:
+async def receive_only(context: Context, room: Room) -> bytes:
+    if (data := await receive(context, room)) is None:
         raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, "the call has no message")
     return data
 
 
 class Exchange:
-    def __init__(self, context: Context, uploads: Uploads, account: Account) -> None:
+    def __init__(self, context: Context, room: Room, account: Account) -> None:
         self.account = account
         self.headers: dict[str, Any] = dict(tuple(context.invocation_metadata() or ()))
         self._context = context
-        self._uploads = uploads
+        self._room = room
 
     async def read(self, kind: type[M], convert: Callable[[M, Shape], T]) -> T:
         """`convert` counts any JSON that it parses into the shape."""
         account, shape = self.account, Shape("the message")
-        data = await receive_only(self._context, self._uploads)
+        data = await receive_only(self._context, self._room)
         account.admit_input(len(data))
 
         def parse() -> T:

@@ -1,7 +1,7 @@
 """The seam between the APIs, which deal in text, and dispatch, which deals in tokens and workers."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from kvbaton.catalog import Catalog
@@ -29,12 +29,13 @@ class Job:
     traceparent: str = ""  # of the request's root span
     scoring: Scoring | None = None
     adapter: str = ""  # its identity
-    inlays: Sequence[Inlay] = ()
+    inlays: list[Inlay] = field(default_factory=list)
     second_text: int = 0  # in a pair of texts, the index of the second one's first token
     replica: int | None = None
     options: Options | None = None  # as they were asked for, for dumps
-    wide_call: int = 0  # the number of its call, if that has many sequences
+    wide_call: int = 0  # the number of its call, if that has several sequences
     meter: Callable[[int], None] = lambda size: None  # is told the bytes of output as they arrive
+    on_end: Callable[[], None] = lambda: None  # no worker will need it again
 
 
 class Rejected(Exception):

@@ -19,6 +19,7 @@ from kvbaton.v1.worker_pb2 import Inlay, Scoring, TokenChoice
 from . import checks, limits
 from .admission import cost
 from .admission.budget import Account
+from .admission.cost import Cost
 from .admission.shape import VALUE_BYTES
 from .embedding import PoolingEncoder, pooling_scoring
 from .encoder import Encoder
@@ -64,6 +65,7 @@ class Checked:
     second_text: int = 0
     max_tokens: int = 0
     scoring: Scoring | None = None
+    cost: Cost = field(default=Cost(0, 0, 0, 0))
 
 
 class Preparer:
@@ -203,14 +205,13 @@ class Preparer:
         plan = plan_tools(request, self._dialect, model.vocabulary)
         return Sampling(choice, plan, source_of(request, plan.grammar), frozenset(choice.stop_token_ids))
 
-    def _check_cost(self, batch: Sequence[Checked], account: Account) -> cost.Cost:
+    def _check_cost(self, batch: Sequence[Checked], account: Account) -> Cost:
         """A text that is no tokens yet counts as empty."""
-        costs = []
         for checked in batch:
             request, tile_bytes = checked.request, sum(picture.tile_bytes for picture in checked.pictures)
             tokens = checked.prompt or (request.prompt if isinstance(request.prompt, list) else ())
-            costs.append(cost.cost_of(request, len(tokens), tile_bytes, self._model.hidden_size))
-        return cost.check_cost(costs, self._model, account.budget)
+            checked.cost = cost.cost_of(request, len(tokens), tile_bytes, self._model.hidden_size)
+        return cost.check_cost([checked.cost for checked in batch], self._model, account.budget)
 
     async def _encode(
         self, batch: Sequence[Checked], max_length: int, account: Account

@@ -13,6 +13,7 @@ from benchmarks.neighbours.sender import Sender
 from kvbaton.client import request
 from kvbaton.errors import RequestError
 from kvbaton.tokenizer.dispatch import flight
+from kvbaton.tokenizer.request import Chat, Options, Request
 from kvbaton.v1.inference_pb2 import GenerateRequest
 from kvbaton.worker.callers import Caller
 from tests.mesh.features import SCHEMA, picture
@@ -124,6 +125,22 @@ async def test_samples_send_their_prompt_and_images_once_to_each_worker(real, sh
     assert sum(len(each.inlays) for each in carriers) == tiles > 2
     assert sum(len(each.token_ids) for each in carriers) == 2 * first.prompt_tokens
     await assert_forgotten(real)
+
+
+async def test_a_caller_who_does_not_read_keeps_no_images_in_memory(real, shelf, monkeypatch):
+    monkeypatch.setattr("kvbaton.tokenizer.admission.budget._SMALL_BULK_BYTES", 0)
+    await real.serve(shelf / "vision", "p1", "d1")
+    core, chat = (
+        real._doors[0].server._core,
+        [{"role": "user", "content": [{"type": "image", "image": picture(1)}]}],
+    )
+    unread = Request(Chat(chat), Options(n=2, max_tokens=5))
+    async with core.budget.account() as account, core.generate([unread], {}, account) as call:
+        whole = core.budget.capacity // 2
+        assert core.budget.bulk.free < whole
+        await eventually(lambda: core.budget.bulk.free == whole)
+        assert not call.generations[0]._tokens.job.inlays
+        assert all(answer.token_ids for answer in await call.whole())
 
 
 async def test_workers_are_ready_for_grammars_before_the_first_one_comes(real, shelf, monkeypatch):

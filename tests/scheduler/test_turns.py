@@ -5,9 +5,9 @@ from collections import Counter
 
 import pytest
 
-from kvbaton.blocks import WIDE_CALL
 from kvbaton.scheduler.placement import Choice, Miss
 from kvbaton.scheduler.ticket import Ticket
+from kvbaton.scheduler.wide_calls import TURN
 from tests.scheduler.test_placement import Bench, member, need
 
 
@@ -31,9 +31,18 @@ def test_wide_calls_leave_slots_for_a_small_one_however_long_they_have_waited():
     for call in range(1, 17):
         add(bench, call, 128, call=call)
     held = owners(serve(bench))
-    assert held.total() == 240 and len(held) == 16 and max(held.values()) <= 2 * WIDE_CALL
+    assert held.total() == 240 and len(held) == 16 and max(held.values()) <= 2 * TURN
     add(bench, "small", 16, arrival=1000.0)
     assert owners(serve(bench)) == {"small": 16}
+
+
+def test_many_calls_of_a_few_samples_leave_those_slots_too():
+    bench = Bench(member("u1", max_running=256, pages=10**5), limit=4096)
+    for call in range(1, 257):
+        add(bench, call, 8, call=call)
+    assert owners(serve(bench)) == dict.fromkeys(range(1, 31), 8)
+    add(bench, "small", arrival=1000.0)
+    assert owners(serve(bench)) == {"small": 1}
 
 
 def test_wide_calls_leave_kv_for_a_small_one():
@@ -53,7 +62,7 @@ def test_calls_take_turns_when_there_is_no_headroom():
     while served := serve(bench):
         order.append(served[0][0].owner)
         bench.queue.end(*served[0])
-    assert order[: 3 * WIDE_CALL + 1] == [*"a" * WIDE_CALL, *"b" * WIDE_CALL, "small", *"a" * WIDE_CALL]
+    assert order[: 3 * TURN + 1] == [*"a" * TURN, *"b" * TURN, "small", *"a" * TURN]
     assert Counter(order) == {"a": 100, "b": 100, "small": 1}
 
 

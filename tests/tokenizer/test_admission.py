@@ -13,12 +13,13 @@ from grpc import StatusCode
 
 from benchmarks.neighbours.sender import Sender
 from kvbaton.client import RequestError, request
-from kvbaton.tokenizer import limits
-from kvbaton.tokenizer.admission import uploads
+from kvbaton.tokenizer import grpc_exchange, limits
+from kvbaton.tokenizer.admission import budget
 from kvbaton.tokenizer.admission.budget import Budget
 from kvbaton.tokenizer.admission.semaphore import WeightedSemaphore
 from kvbaton.tokenizer.admission.shape import Shape
 from kvbaton.tokenizer.grammars.structured import Grammars
+from kvbaton.tokenizer.openai import exchange
 from kvbaton.tokenizer.vocabulary import Vocabulary
 from kvbaton.v1 import inference_pb2 as pb
 from tests.tokenizer.scripted import ANSWER, END, serving, until
@@ -39,8 +40,8 @@ def budget_of(door):
 
 
 async def assert_all_given_back(door):
-    budget = budget_of(door)
-    await until(lambda: (budget.used, budget.bulk.free) == (0, budget.capacity // 2))
+    whole = budget_of(door)
+    await until(lambda: (whole.used, whole.bulk.free) == (0, whole.capacity // 2))
 
 
 @pytest.mark.parametrize("seed", range(10))
@@ -123,12 +124,16 @@ async def test_a_body_is_inflated_only_behind_the_key_and_only_up_to_the_limit(m
         packed["Authorization"] = "Bearer key"
         for data, status in (
             (body, 200),
+            (gzip.compress(b'{"pro') + gzip.compress(b'mpt": "Hi"}'), 200),
             (body[:-9], 400),
             (b"{}", 400),
             (gzip.compress(bytes(17 * MIB)), 413),
         ):
             assert (await door.post(COMPLETIONS, data, headers=packed))[0] == status
         assert (await door.post(COMPLETIONS, body, headers=packed | {"Content-Encoding": "br"}))[0] == 400
+        assert (
+            await door.post(COMPLETIONS, {"prompt": "Hi"}, headers=packed | {"Content-Encoding": "UTF-8"})
+        )[0] == 200
 
 
 @pytest.mark.parametrize("method", ["Inference/Generate", "Admin/Status"])
@@ -141,8 +146,39 @@ async def test_a_grpc_key_is_checked_before_the_message_has_come(method):
         assert await call.code() == StatusCode.UNAUTHENTICATED
 
 
-async def test_stalled_uploads_give_their_room_to_others(door, sender, monkeypatch):
-    monkeypatch.setattr(uploads, "STALL_SECONDS", 0.2)
+@pytest.fixture
+def impatient(monkeypatch):
+    for module in (exchange, grpc_exchange):
+        monkeypatch.setattr(module, "STALL_SECONDS", 0.5)
+
+
+async def test_slow_uploads_that_keep_coming_are_all_served(impatient, door):
+    data = json.dumps({"prompt": "Hi", "user": "a" * 300_000}).encode()
+
+    async def chunks():
+        yield data[:140_000]
+        for at in range(140_000, len(data), 16_000):
+            await asyncio.sleep(0.1)
+            yield data[at : at + 16_000]
+
+    async def upload():
+        async with door.http.post(COMPLETIONS, data=chunks()) as response:
+            return response.status
+
+    assert set(await asyncio.gather(*(upload() for _ in range(40)))) == {200}
+
+
+async def test_a_slow_grpc_message_is_awaited_while_others_get_through(impatient, door, sender):
+    slow = [sender._grpc.stream_unary("/kvbaton.v1.Inference/Tokenize")() for _ in range(15)]
+    for _ in range(10):
+        await asyncio.gather(*(door.grpc.tokenize("Hi") for _ in range(20)))
+        await asyncio.sleep(0.1)
+    for call in slow:
+        await call.write(pb.TokenizeRequest(text="Hi").SerializeToString())
+        assert await call.code() == StatusCode.OK
+
+
+async def test_stalled_uploads_give_their_room_to_others(impatient, door, sender):
     head = b"POST /v1/completions HTTP/1.1\r\nHost: here\r\nContent-Length: %d\r\n\r\n" % limits.BODY_BYTES
     connections = [
         await asyncio.open_connection(*door.url.removeprefix("http://").split(":")) for _ in range(12)
@@ -168,7 +204,7 @@ async def test_calls_past_a_limit_are_refused_before_any_costly_work(door, sende
     scored = {"echo": True, "logprobs": 128, "n": 128}
     for prompt, fields, words in (
         ([5] * 2000, scored, "the limit is 256 MiB"),
-        ("Hi", scored | {"max_tokens": 1000}, "the limit is 256 MiB"),
+        ("Hi", scored | {"max_tokens": 1000, "min_tokens": 1000, "regex": None}, "the limit is 256 MiB"),
         ([[5] * 1030] * 2048, {}, "2097152"),
         (["Hi"] * 2047 + [""], {}, "prompt[2047]"),
         (["Hi", "a" * (MIB + 1)], {}, "1048576"),
@@ -182,6 +218,12 @@ async def test_calls_past_a_limit_are_refused_before_any_costly_work(door, sende
         )
     assert door.backend.streams == []
     await assert_all_given_back(door)
+
+
+async def test_output_that_may_never_come_is_not_held_against_a_call(door, sender):
+    door.backend.script = [END]
+    assert await sender.complete(["Hi"] * 64, n=8, max_tokens=4000, logprobs=1) == "200"
+    assert await sender.complete(["Hi"] * 64, n=8, max_tokens=4000, logprobs=1, ignore_eos=True) == "400"
 
 
 async def test_a_text_far_beyond_the_context_is_not_tokenised_whole(door, sender, monkeypatch):
@@ -273,7 +315,7 @@ async def test_a_stream_that_is_read_holds_no_logprobs():
         await pieces.aclose()
 
 
-async def test_calls_wait_for_memory_for_their_prompts_scores():
+async def test_calls_wait_for_memory_for_their_prompts_scores(monkeypatch):
     async with serving(request_memory_mib=16) as door:
         door.backend.script = []
         options = {"logprobs": 128, "prompt_logprobs_from": 0, "max_tokens": 1, "logprob_text": False}
@@ -282,6 +324,9 @@ async def test_calls_wait_for_memory_for_their_prompts_scores():
         assert len(door.backend.streams) == 4
         door.backend.streams[0].feed([200])
         await door.backend.stream(4)
+        monkeypatch.setattr(budget, "BULK_SECONDS", 0.01)
+        with pytest.raises(RequestError, match="try again"):
+            await door.grpc.generate([5] * 1900, **options)
         for call in calls:
             call.cancel()
         await assert_all_given_back(door)

@@ -14,6 +14,7 @@ from .semaphore import WeightedSemaphore
 
 T = TypeVar("T")
 SLICE_SECONDS = 0.005
+BULK_SECONDS = 60.0  # that a call may wait for bulk memory
 INLINE_BYTES = 2**16  # work on a smaller input takes a few milliseconds at most, and stays on the event loop
 _LARGE_BYTES = 2**21
 _SMALL_BULK_BYTES = 2**18
@@ -41,8 +42,8 @@ def blocks(parts: Iterable[bytes]) -> Iterator[bytes]:
 class Budget:
     """`capacity` covers requests and the answers that they have so far.
 
-    Bulk data has half as much again. That is image tiles and prompt logprobs, whose size is known before they are
-    made, so a call can wait for them at no cost.
+    Image tiles and prompt logprobs are bulk data, with a pool of half that size. Their size is known before they
+    are made, so a call can wait for them at no cost.
     """
 
     def __init__(self, capacity: int) -> None:
@@ -124,8 +125,21 @@ class Account:
         if size <= _SMALL_BULK_BYTES:
             self.take(size)
         else:
-            await self.budget.bulk.acquire(size)
-            self._bulk = size
+            try:
+                async with asyncio.timeout(BULK_SECONDS):
+                    await self.budget.bulk.acquire(size)
+                    self._bulk = size
+            except TimeoutError:
+                raise _full(
+                    "other requests' images and scores fill this server's memory; try again"
+                ) from None
+
+    def return_bulk(self, size: int, kept: int) -> None:
+        """The workers are done with a request. What is kept for a caller who has yet to read it is metered."""
+        if size := min(size, self._bulk):
+            self._bulk -= size
+            self.budget.bulk.release(size)
+            self.grow(kept)
 
     async def offload(self, work: Callable[..., T], *arguments: Any) -> T:
         """Run work whose time grows with the request's size: on a thread, unless the request is small."""

@@ -26,27 +26,32 @@ SCORE_BYTES = 56  # beside what a score holds
 class Cost(NamedTuple):
     prompt_tokens: int  # with those of images
     answer_bytes: int  # of logprobs, vectors and repeated prompts
-    bulk_bytes: int  # that are held until the call ends: image tiles, and the prompts' scores
+    tile_bytes: int  # held until the workers are done
+    score_bytes: int  # of the prompts; held until they have been read
+
+    @property
+    def bulk_bytes(self) -> int:
+        return self.tile_bytes + self.score_bytes
 
 
 def cost_of(request: Request, prompt_tokens: int, tile_bytes: int, hidden_size: int) -> Cost:
-    """Without `max_tokens`, the length of the output is unknown. The budget meters it as it comes."""
-    options, answer, bulk = request.options, 0, tile_bytes
-    output = options.max_tokens or options.min_tokens
+    """Only output that is certain counts. Most answers end long before `max_tokens`, and are metered as they come."""
+    options, answer, scores = request.options, 0, 0
+    output = (options.ignore_eos and options.max_tokens) or options.min_tokens
     if options.logprobs is not None:
         start, listed = options.prompt_logprobs_from, options.logprobs + len(options.logprob_token_ids)
         scored = 0 if start is None else max(0, prompt_tokens - start)
         answer += (scored + output) * (POSITION_BYTES + LOGPROB_BYTES * listed)
-        bulk += scored * (SCORE_BYTES + 8 * listed)
+        scores += scored * (SCORE_BYTES + 8 * listed)
     if (start := options.hidden_states_from) is not None:
         states = min(prompt_tokens, -start) if start < 0 else max(0, prompt_tokens - start)
         answer += (states + output) * hidden_size * NUMBER_BYTES
-        bulk += states * (SCORE_BYTES + 4 * hidden_size)
+        scores += states * (SCORE_BYTES + 4 * hidden_size)
     if isinstance(request.prompt, Pooled) and request.prompt.second is None:
         answer += hidden_size * NUMBER_BYTES
     if request.repeats_prompt:
         answer += prompt_tokens * NUMBER_BYTES
-    return Cost(prompt_tokens, options.n * answer, bulk)
+    return Cost(prompt_tokens, options.n * answer, tile_bytes, scores)
 
 
 def most_prompt_tokens(model: Model) -> int:

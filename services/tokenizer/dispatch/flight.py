@@ -150,6 +150,7 @@ class Flight:
             self._finish(RequestError(StatusCode.UNAVAILABLE, str(error), retry_after=1.0))
         self._let_followers_go()
         self._payload.close()
+        self.job.on_end()
 
     async def _try_once(self) -> float:
         """Place the sequence and run it. Returns the seconds to wait before the next try."""

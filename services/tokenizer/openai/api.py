@@ -18,12 +18,12 @@ from kvbaton.errors import RequestError
 
 from .. import checks, limits
 from ..access import Access
-from ..admission.uploads import Uploads, UploadStalled
+from ..admission.uploads import UploadStalled
 from ..core import Core
 from ..request import brief
 from . import pooling as openai_pooling
 from . import requests as openai_requests
-from .exchange import Exchange, event
+from .exchange import Exchange, Rooms, event
 from .requests import Order
 from .responses import Reply, error_body, status_of
 
@@ -31,7 +31,6 @@ log = logging.getLogger(__name__)
 Endpoint = Callable[[Exchange], Awaitable[web.StreamResponse]]
 _ID = "X-Request-Id"
 _OPEN_PATHS = ("/health", "/metrics")
-_UPLOAD_BYTES = 8 * limits.BODY_BYTES
 
 
 class HttpApi:
@@ -39,7 +38,7 @@ class HttpApi:
         self._core = core
         self._access = access
         self._started = int(time.time())
-        self._uploads = Uploads(_UPLOAD_BYTES)
+        self._rooms = Rooms()
         self.app = web.Application(middlewares=[self._guard])
         self.app.add_routes(
             [
@@ -74,7 +73,7 @@ class HttpApi:
         """The handler of an endpoint that reads a body."""
 
         async def handle(request: web.Request) -> web.StreamResponse:
-            exchange = Exchange(request, self._uploads)
+            exchange = Exchange(request, self._rooms)
             try:
                 async with self._core.budget.account() as exchange.account:
                     return await endpoint(exchange)

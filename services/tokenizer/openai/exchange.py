@@ -1,6 +1,8 @@
 """One HTTP request on the wire: reading its body, and writing its answer, within the server's budget."""
 
 import asyncio
+import gzip
+import io
 import zlib
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from types import GeneratorType
@@ -11,12 +13,14 @@ from aiohttp import web
 
 from .. import limits
 from ..admission.budget import Account, blocks
-from ..admission.uploads import Uploads
-from ..request import brief, invalid
+from ..admission.uploads import Room, uploading
+from ..request import invalid
 from . import json_body
 
 T = TypeVar("T")
 _FREE_BYTES = 2**17  # no more than a connection's buffer holds anyway
+_USUAL_BYTES = 2**21
+STALL_SECONDS = 2.0
 _STREAM_HEADERS = {
     "Content-Type": "text/event-stream; charset=utf-8",
     "Cache-Control": "no-cache",
@@ -24,14 +28,23 @@ _STREAM_HEADERS = {
 }
 
 
+class Rooms:
+    """For the bodies that are arriving. The largest have their own, so that they hold up no agent's history."""
+
+    def __init__(self) -> None:
+        self.usual = Room(32 * _USUAL_BYTES, STALL_SECONDS)
+        self.large = Room(8 * limits.BODY_BYTES, STALL_SECONDS)
+        self.inflating = asyncio.Semaphore(2)
+
+
 class Exchange:
-    def __init__(self, request: web.Request, uploads: Uploads) -> None:
+    def __init__(self, request: web.Request, rooms: Rooms) -> None:
         self.request = request
         self.account: Account  # is set once the key has been checked
         self.headers: dict[str, str] = {}  # for the answer, or the error
         self.response: web.StreamResponse | None = None  # set once its headers have left
         self.torn = False  # a write was cut short, so no error can follow it
-        self._uploads = uploads
+        self._rooms = rooms
 
     async def read(self, parse: Callable[[bytes], T]) -> T:
         account, body = self.account, await self._receive()
@@ -77,33 +90,31 @@ class Exchange:
         self.torn = False
 
     async def _receive(self) -> bytes:
-        request, account = self.request, self.account
+        request, account, rooms = self.request, self.account, self._rooms
         if (request.content_length or 0) > limits.BODY_BYTES:
             raise _too_large()
-        encoding = request.headers.get("Content-Encoding", "identity").lower()
-        if encoding not in ("identity", "gzip", "deflate"):
-            raise invalid("Content-Encoding", f"must be gzip or deflate, not {brief(encoding)}")
-        most = request.content_length if encoding == "identity" else None
+        if (encoding := request.headers.get("Content-Encoding", "").lower()) in ("br", "zstd"):
+            raise invalid("Content-Encoding", f"must be gzip or deflate, not {encoding}")
         chunks, size = [], 0
-        async with self._uploads.open() as upload:
+        async with uploading() as upload:
             try:
                 async for chunk in request.content.iter_any():
                     chunks.append(chunk)
                     upload.received(len(chunk))
                     if (size := size + len(chunk)) > limits.BODY_BYTES:
                         raise _too_large()
-                    if size > _FREE_BYTES and not upload.reserved:
-                        await upload.reserve(most or limits.BODY_BYTES)
+                    if size > max(_FREE_BYTES, upload.reserved):
+                        guess = _USUAL_BYTES if size <= _USUAL_BYTES else limits.BODY_BYTES
+                        most = request.content_length or guess
+                        await upload.reserve(rooms.usual if most <= _USUAL_BYTES else rooms.large, most)
             except web.RequestPayloadError:
                 raise invalid("Transfer-Encoding", "does not match the body") from None
-            upload.arrived()
+            upload.stop_watching()
             account.admit_input(size)
             body, chunks = await account.offload(b"".join, chunks), []
-            if encoding != "identity":
-                if not upload.reserved:
-                    await upload.reserve(limits.BODY_BYTES)
-                upload.arrived()
-                body = await asyncio.to_thread(_inflate, body)
+        if encoding in ("gzip", "deflate"):
+            async with rooms.inflating:
+                body = await asyncio.to_thread(_inflate, body, encoding)
                 account.admit_input(len(body))
         return body
 
@@ -135,16 +146,16 @@ def _json_parts(value: Any) -> Iterator[bytes]:
     yield b"}" if keyed else b"]"
 
 
-def _inflate(data: bytes) -> bytes:
-    inflater = zlib.decompressobj(zlib.MAX_WBITS | 32)  # with the header of gzip or of zlib
+def _inflate(data: bytes, encoding: str) -> bytes:
     try:
-        body = inflater.decompress(data, limits.BODY_BYTES + 1)
-    except zlib.error:
-        body = b""
+        if encoding == "gzip":
+            body = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limits.BODY_BYTES + 1)
+        else:
+            body = zlib.decompressobj().decompress(data, limits.BODY_BYTES + 1)
+    except (OSError, EOFError, zlib.error):
+        raise invalid("Content-Encoding", "does not match the body") from None
     if len(body) > limits.BODY_BYTES:
         raise _too_large()
-    if not inflater.eof or inflater.unused_data:
-        raise invalid("Content-Encoding", "does not match the body")
     return body
 
 

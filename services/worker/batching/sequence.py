@@ -26,7 +26,7 @@ class Sequence:
     sampling: Sampling = field(default_factory=Sampling)
     extras: Extras = field(default_factory=Extras)
     priority: int = 0
-    wide: bool = False  # it is one of many sequences of a call
+    wide: bool = False  # it is one of several sequences of a call
     salt: str = ""
     marks: Marks = field(default_factory=dict)
     receives: bool = False  # its KV comes from a peer
