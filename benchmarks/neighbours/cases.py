@@ -193,11 +193,11 @@ LARGEST = [
         "answer: the same, streamed", "served", lambda s: s.complete(ids(2000), n=31, stream=True, **_SCORED)
     ),
     Case(
-        "answer: the same over gRPC",
+        "answer: 128 MiB of logprobs over gRPC",
         "served",
         lambda s: s.call(
             "Generate",
-            pb.GenerateRequest(token_ids=ids(2000), max_tokens=4, n=31, logprobs=128, prompt_logprobs_from=0),
+            pb.GenerateRequest(token_ids=ids(2000), max_tokens=4, n=15, logprobs=128, prompt_logprobs_from=0),
         ),
     ),
     Case(

@@ -1,5 +1,6 @@
 """kvbaton.v1.Inference, as a translation to and from the core."""
 
+from contextlib import AbstractAsyncContextManager
 from itertools import chain
 from typing import Any
 
@@ -10,6 +11,7 @@ from kvbaton.v1 import inference_pb2 as pb
 
 from . import embedding
 from .admission.shape import Shape
+from .call import Call
 from .core import Core
 from .grpc_exchange import Context, Exchange, room_for
 from .grpc_messages import (
@@ -158,8 +160,12 @@ class InferenceService:
             )
         )
 
+    def _generate(self, requests: list[Request], exchange: Exchange) -> AbstractAsyncContextManager[Call]:
+        exchange.account.answer_limit //= 2  # gRPC copies a message in one go, on the event loop
+        return self._core.generate(requests, exchange.headers, exchange.account)
+
     async def _whole(self, requests: list[Request], exchange: Exchange, *, batch: bool) -> None:
-        async with self._core.generate(requests, exchange.headers, exchange.account) as call:
+        async with self._generate(requests, exchange) as call:
             answers = await call.whole()
         responses: list[list[bytes]] = []
         for answer in answers:
@@ -178,7 +184,7 @@ class InferenceService:
         await exchange.send_rendered(message)
 
     async def _stream(self, requests: list[Request], exchange: Exchange) -> None:
-        async with self._core.generate(requests, exchange.headers, exchange.account) as call:
+        async with self._generate(requests, exchange) as call:
             async for piece in call:
                 if piece.has_scores:
                     await exchange.send_rendered(await exchange.render(response_parts(piece)))

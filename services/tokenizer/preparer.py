@@ -211,7 +211,7 @@ class Preparer:
             request, tile_bytes = checked.request, sum(picture.tile_bytes for picture in checked.pictures)
             tokens = checked.prompt or (request.prompt if isinstance(request.prompt, list) else ())
             checked.cost = cost.cost_of(request, len(tokens), tile_bytes, self._model.hidden_size)
-        return cost.check_cost([checked.cost for checked in batch], self._model, account.budget)
+        return cost.check_cost([checked.cost for checked in batch], self._model, account)
 
     async def _encode(
         self, batch: Sequence[Checked], max_length: int, account: Account

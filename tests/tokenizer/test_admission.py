@@ -316,14 +316,14 @@ async def test_a_stream_that_is_read_holds_no_logprobs():
 
 
 async def test_calls_wait_for_memory_for_their_prompts_scores(monkeypatch):
-    async with serving(request_memory_mib=16) as door:
+    async with serving(request_memory_mib=32) as door:
         door.backend.script = []
         options = {"logprobs": 128, "prompt_logprobs_from": 0, "max_tokens": 1, "logprob_text": False}
-        calls = [asyncio.create_task(door.grpc.generate([5] * 1900, **options)) for _ in range(5)]
+        calls = [asyncio.create_task(door.grpc.generate([5] * 1900, **options)) for _ in range(9)]
         await until(lambda: budget_of(door).bulk.contended)
-        assert len(door.backend.streams) == 4
+        assert len(door.backend.streams) == 8
         door.backend.streams[0].feed([200])
-        await door.backend.stream(4)
+        await door.backend.stream(8)
         monkeypatch.setattr(budget, "BULK_SECONDS", 0.01)
         with pytest.raises(RequestError, match="try again"):
             await door.grpc.generate([5] * 1900, **options)

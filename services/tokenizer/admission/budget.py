@@ -49,7 +49,6 @@ class Budget:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.used = 0
-        self.answer_limit = capacity // 2
         self.bulk_limit = capacity // 4  # of one call
         self.bulk = WeightedSemaphore(capacity // 2)
         self.turn = asyncio.Lock()  # lets one long job have a slice in each turn of the event loop
@@ -71,6 +70,7 @@ class Account:
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
         self.used = 0
+        self.answer_limit = budget.capacity // 2
         self.input_bytes = 0  # of the request as it came
         self.eviction: RequestError | None = None
         self._deadline = asyncio.timeout(None)

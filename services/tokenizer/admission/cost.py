@@ -10,7 +10,7 @@ from kvbaton.errors import RequestError
 from .. import limits
 from ..model import Model
 from ..request import Pooled, Request
-from .budget import Budget, mebibytes
+from .budget import Account, mebibytes
 
 # In an answer, roughly as JSON has them.
 POSITION_BYTES = 128  # a scored token
@@ -58,7 +58,7 @@ def most_prompt_tokens(model: Model) -> int:
     return max(limits.CALL_TOKENS, model.context_length)
 
 
-def check_cost(costs: Sequence[Cost], model: Model, budget: Budget) -> Cost:
+def check_cost(costs: Sequence[Cost], model: Model, account: Account) -> Cost:
     """Returns the sum."""
     total = Cost(*map(sum, zip(*costs, strict=True)))
     if total.prompt_tokens > most_prompt_tokens(model):
@@ -67,10 +67,10 @@ def check_cost(costs: Sequence[Cost], model: Model, budget: Budget) -> Cost:
         (
             "the answer would be about",
             total.answer_bytes,
-            budget.answer_limit,
+            account.answer_limit,
             "fewer logprobs, tokens or samples",
         ),
-        ("its images and scores would take", total.bulk_bytes, budget.bulk_limit, "fewer of them"),
+        ("its images and scores would take", total.bulk_bytes, account.budget.bulk_limit, "fewer of them"),
     ):
         if size > most:
             raise too_large(

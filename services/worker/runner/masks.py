@@ -95,12 +95,17 @@ def _is_slow(target: tuple[Matcher, int]) -> bool:
     return target[0].grammar.slow
 
 
+def _give_way() -> None:
+    """On Linux a priority is one thread's. Steps get the cores first."""
+    os.nice(5)
+
+
 class _Backlog:
     """Threads that work on matchers outside the steps. Grammars take turns, and slow ones leave a thread free."""
 
     def __init__(self, threads: int) -> None:
         self.lock = threading.Condition()
-        self._size, self._threads = threads, ThreadPoolExecutor(threads, "mask-backlog")
+        self._size, self._threads = threads, ThreadPoolExecutor(threads, "mask-backlog", _give_way)
         self._queue: list[Matcher] = []
         self._until = 0.0
         self._working: dict[Grammar, bool] = {}  # and whether it was slow; its matchers share a lock
