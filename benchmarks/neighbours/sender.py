@@ -19,7 +19,7 @@ class Sender:
         self.last_error = ""
         self._url, self._address = url, address
         connector = aiohttp.TCPConnector(limit=0)
-        self._http = aiohttp.ClientSession(url, connector=connector, timeout=aiohttp.ClientTimeout(600))
+        self._http = aiohttp.ClientSession(url, connector=connector, timeout=aiohttp.ClientTimeout(1800))
         self._grpc = grpc.aio.insecure_channel(address, [("grpc.max_receive_message_length", -1)])
 
     async def close(self) -> None:
