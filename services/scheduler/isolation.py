@@ -5,8 +5,8 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import Generic
 
-from .fleet import Fleet, Group, Worker
-from .placement import Choice, Miss, Need, Placer
+from .fleet import Fleet, Group
+from .placement import Choice, Miss, Need, Placer, can_run
 from .ticket import T, Ticket
 
 
@@ -47,7 +47,7 @@ class Isolation(Generic[T]):
 
     def _place(self, need: Need, groups: list[Group]) -> Choice | Miss:
         workers = [each for group in groups for each in (*group.prefill.ready, *group.generating.ready)]
-        able = [each for each in workers if _can_run(each, need)]
+        able = [each for each in workers if can_run(each, need, need.max_new_tokens)]
         free = [each for each in able if each.incarnation not in self.reserved]
         chosen = min(free, key=lambda each: each.requests, default=None)
         if chosen:
@@ -56,11 +56,3 @@ class Isolation(Generic[T]):
             return Miss.BUSY
         others = frozenset(each.incarnation for each in workers if each is not chosen)
         return self._placer.place(replace(need, avoid=others), groups, rooms=False)
-
-
-def _can_run(worker: Worker, need: Need) -> bool:
-    return (
-        need.length + need.max_new_tokens <= worker.max_length
-        and worker.incarnation not in need.avoid
-        and (not need.adapter or need.adapter in worker.member.adapters)
-    )

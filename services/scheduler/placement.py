@@ -156,18 +156,18 @@ def _eligible(worker: Worker, need: Need) -> bool:
     )
 
 
-def _usable(worker: Worker, need: Need, new_tokens: int) -> bool:
+def can_run(worker: Worker, need: Need, new_tokens: int) -> bool:
     return need.length + new_tokens <= worker.max_length and _eligible(worker, need)
 
 
 def _can_hold(pool: Pool, need: Need, new_tokens: int) -> bool:
-    return any(_usable(worker, need, new_tokens) for worker in pool.ready)
+    return any(can_run(worker, need, new_tokens) for worker in pool.ready)
 
 
 def _cheapest(workers: list[Worker], need: Need, new_tokens: int) -> Candidate | None:
     best = None
     for worker in workers:
-        if worker.requests >= worker.max_running or not _usable(worker, need, new_tokens):
+        if worker.requests >= worker.max_running or not can_run(worker, need, new_tokens):
             continue
         uncached = need.length - worker.cached_tokens(need.blocks)
         if (

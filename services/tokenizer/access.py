@@ -13,8 +13,8 @@ from kvbaton.errors import RequestError, StartupError
 from kvbaton.rpc import is_loopback, same_secret
 from kvbaton.settings import FrontDoorSettings
 
-from .admission.uploads import Room
-from .grpc_exchange import Context, receive, receive_only, room_for
+from .admission.uploads import UploadPool
+from .grpc_exchange import Context, receive, receive_only, upload_pool
 
 _OTHER_UPLOADS = 8  # messages that are read at once for each service but Inference
 
@@ -59,7 +59,7 @@ class GrpcGuard(grpc.aio.ServerInterceptor):
     def __init__(self, access: Access) -> None:
         self._access = access
         # By service, so that stalled calls to one hold up no other.
-        self._rooms = defaultdict[str, Room](lambda: room_for(_OTHER_UPLOADS))
+        self._pools = defaultdict[str, UploadPool](lambda: upload_pool(_OTHER_UPLOADS))
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
         service = handler_call_details.method.rpartition("/")[0].lstrip("/")
@@ -79,14 +79,14 @@ class GrpcGuard(grpc.aio.ServerInterceptor):
         """Served as a stream, because gRPC reads a lone message before its handler runs and knows the peer."""
         sides = (handler.request_streaming, handler.response_streaming)
         serve = getattr(handler, "_".join("stream" if streams else "unary" for streams in sides))
-        room, parse, admin = (
-            self._rooms[service],
+        pool, parse, admin = (
+            self._pools[service],
             handler.request_deserializer,
             service == "kvbaton.v1.Admin",
         )
 
         async def messages(context: Context) -> AsyncIterator[Any]:
-            while (data := await receive(context, room)) is not None:
+            while (data := await receive(context, pool)) is not None:
                 yield parse(data)
 
         async def guarded(stream: AsyncIterator[bytes], context: Context) -> None:
@@ -94,7 +94,7 @@ class GrpcGuard(grpc.aio.ServerInterceptor):
                 if admin:
                     self._access.check_admin(authorization, context.peer())
                 if not handler.request_streaming:
-                    request = parse(await receive_only(context, room))
+                    request = parse(await receive_only(context, pool))
                 else:  # an operator's stream of weights may pause for long
                     request = (parse(data) async for data in stream) if admin else messages(context)
                 answer = serve(request, context)

@@ -179,9 +179,8 @@ class Core:
 
         def on_end() -> None:
             nonlocal running
-            if not (
-                running := running - 1
-            ):  # its caller may be slow to read, and others wait for this memory
+            running -= 1
+            if not running:  # its caller may be slow to read, and others wait for this memory
                 inlays.clear()
                 account.return_bulk(cost.bulk_bytes, kept=cost.score_bytes)
 

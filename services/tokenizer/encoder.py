@@ -24,7 +24,7 @@ _CUT_TOKENS = 64  # a cut through a text adds fewer than this
 def refuse_if_far_too_long(
     request: Request, text: str, limit: int, encode: Callable[[str], list[int]]
 ) -> None:
-    """A tokenizer takes hundreds of bytes for each token. So count a suspicious text's a window at a time."""
+    """A tokenizer takes hundreds of bytes for each token. So count those of a very long text in windows."""
     if len(text) <= _WINDOW or len(text.encode()) <= min(6 * limit, 12 * _WINDOW):
         return
     tokens = 0

@@ -13,7 +13,7 @@ from . import embedding
 from .admission.shape import Shape
 from .call import Call
 from .core import Core
-from .grpc_exchange import Context, Exchange, room_for
+from .grpc_exchange import Context, Exchange, upload_pool
 from .grpc_messages import (
     inputs_of,
     refuse_unknown_fields,
@@ -31,7 +31,7 @@ _UPLOADS = 16  # messages that are read at once
 class InferenceService:
     def __init__(self, core: Core) -> None:
         self._core = core
-        self._room = room_for(_UPLOADS)
+        self._pool = upload_pool(_UPLOADS)
 
     def add_to(self, server: grpc.aio.Server) -> None:
         """Every method is served as a stream of bytes, so that it decides when its message is read and parsed."""
@@ -50,7 +50,7 @@ class InferenceService:
     @refusing
     async def _serve(self, name: str, context: Context) -> None:
         async with self._core.budget.account() as account:
-            await getattr(self, name)(Exchange(context, self._room, account))
+            await getattr(self, name)(Exchange(context, self._pool, account))
 
     async def Generate(self, exchange: Exchange) -> None:
         await self._whole([await exchange.read(pb.GenerateRequest, request_of)], exchange, batch=False)

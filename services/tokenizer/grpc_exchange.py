@@ -12,7 +12,7 @@ from kvbaton.errors import RequestError
 from . import limits
 from .admission.budget import Account, blocks
 from .admission.shape import Shape
-from .admission.uploads import Room, uploading
+from .admission.uploads import UploadPool, uploading
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
@@ -21,36 +21,36 @@ STALL_SECONDS = 10.0
 _INLINE_BLOCKS = 64
 
 
-def room_for(messages: int) -> Room:
+def upload_pool(messages: int) -> UploadPool:
     """gRPC tells nothing of a message until it has all of it. So each counts as the largest, and gets long to come."""
-    return Room(messages * limits.BODY_BYTES, STALL_SECONDS)
+    return UploadPool(messages * limits.BODY_BYTES, STALL_SECONDS)
 
 
-async def receive(context: Context, room: Room) -> bytes | None:
+async def receive(context: Context, pool: UploadPool) -> bytes | None:
     """The call's next message, or None after its last."""
     async with uploading() as upload:
-        await upload.reserve(room, limits.BODY_BYTES)
+        await upload.reserve(pool, limits.BODY_BYTES)
         data = await context.read()
     return None if data is grpc.aio.EOF else data
 
 
-async def receive_only(context: Context, room: Room) -> bytes:
-    if (data := await receive(context, room)) is None:
+async def receive_only(context: Context, pool: UploadPool) -> bytes:
+    if (data := await receive(context, pool)) is None:
         raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, "the call has no message")
     return data
 
 
 class Exchange:
-    def __init__(self, context: Context, room: Room, account: Account) -> None:
+    def __init__(self, context: Context, pool: UploadPool, account: Account) -> None:
         self.account = account
         self.headers: dict[str, Any] = dict(tuple(context.invocation_metadata() or ()))
         self._context = context
-        self._room = room
+        self._pool = pool
 
     async def read(self, kind: type[M], convert: Callable[[M, Shape], T]) -> T:
         """`convert` counts any JSON that it parses into the shape."""
         account, shape = self.account, Shape("the message")
-        data = await receive_only(self._context, self._room)
+        data = await receive_only(self._context, self._pool)
         account.admit_input(len(data))
 
         def parse() -> T:

@@ -80,7 +80,7 @@ class Preparer:
         self._grammars = Grammars(
             model.vocabulary, model.vocab_size, model.end_token_ids, settings.grammar_timeout
         )
-        # When memory counts, prompts point into this and need no numbers of their own. That costs 0.1 ms for 1,000.
+        # While memory is short, prompts share these int objects. At other times that is not worth the delay.
         self._token_objects = list(range(model.vocab_size))
 
     async def tokenize(self, request: Request, account: Account) -> list[int]:

@@ -27,7 +27,6 @@ class Vocabulary:
         self._tokenizer = tokenizer
         tokens = tokenizer.get_vocab()
         self.size = max(tokens.values()) + 1
-        self.longest_token = max(map(len, tokens))
         self.special_ids = frozenset(
             token for token, added in tokenizer.get_added_tokens_decoder().items() if added.special
         )
@@ -103,7 +102,7 @@ class NoVocabulary(Vocabulary):
     spells = False
 
     def __init__(self, size: int) -> None:
-        self.size, self.longest_token, self.special_ids = size, 1, frozenset()
+        self.size, self.special_ids = size, frozenset()
 
     def decode(self, token_ids: list[int], *, skip_special_tokens: bool) -> str:
         return ""

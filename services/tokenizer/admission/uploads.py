@@ -12,15 +12,15 @@ from kvbaton.errors import RequestError
 from .semaphore import WeightedSemaphore
 
 _CHECK_SECONDS = 0.25
-_PROGRESS_SHARE = 256  # an upload makes progress with each such part of its room that it fills
+_PROGRESS_SHARE = 256  # an upload makes progress with each such part of its reservation that it fills
 
 
 class UploadStalled(RequestError):
     pass
 
 
-class Room:
-    """An upload that finds no room waits, and flow control holds its bytes back at the client.
+class UploadPool:
+    """An upload that finds no space waits, and flow control holds its bytes back at the client.
 
     If others wait and none has arrived for `stall_seconds`, those that made no progress meanwhile are refused.
     """
@@ -39,8 +39,8 @@ async def uploading() -> AsyncIterator["Upload"]:
             upload = Upload(deadline)
             try:
                 yield upload
-                if upload.room:
-                    upload.room.last_arrival = time.monotonic()
+                if upload.pool:
+                    upload.pool.last_arrival = time.monotonic()
             finally:
                 upload.leave()
     except TimeoutError:
@@ -50,20 +50,20 @@ async def uploading() -> AsyncIterator["Upload"]:
 
 class Upload:
     def __init__(self, deadline: asyncio.Timeout) -> None:
-        self.room: Room | None = None
+        self.pool: UploadPool | None = None
         self.reserved = 0
         self._deadline = deadline
         self._timer: asyncio.TimerHandle | None = None
         self._fresh_bytes = 0
         self._progressed = 0.0
 
-    async def reserve(self, room: Room, size: int) -> None:
-        """Wait for room for the most that may come. It takes the place of any smaller room."""
+    async def reserve(self, pool: UploadPool, size: int) -> None:
+        """Wait for space for the most that may come. It takes the place of any smaller reservation."""
         self.stop_watching()
-        await room.space.acquire(size)
+        await pool.space.acquire(size)
         self.leave()
-        self.room, self.reserved, self._progressed = room, size, time.monotonic()
-        self._watch(room)
+        self.pool, self.reserved, self._progressed = pool, size, time.monotonic()
+        self._watch(pool)
 
     def received(self, size: int) -> None:
         self._fresh_bytes += size
@@ -71,18 +71,18 @@ class Upload:
             self._fresh_bytes, self._progressed = 0, time.monotonic()
 
     def stop_watching(self) -> None:
-        """It keeps its room, and cannot count as stalled."""
+        """It keeps its space, and cannot count as stalled."""
         if self._timer:
             self._timer.cancel()
 
     def leave(self) -> None:
         self.stop_watching()
-        if self.room:
-            self.room.space.release(self.reserved)
+        if self.pool:
+            self.pool.space.release(self.reserved)
 
-    def _watch(self, room: Room) -> None:
-        quiet = time.monotonic() - max(self._progressed, room.last_arrival)
-        if room.space.contended and quiet > room.stall_seconds:
+    def _watch(self, pool: UploadPool) -> None:
+        quiet = time.monotonic() - max(self._progressed, pool.last_arrival)
+        if pool.space.contended and quiet > pool.stall_seconds:
             self._deadline.reschedule(0)
         else:
-            self._timer = asyncio.get_running_loop().call_later(_CHECK_SECONDS, self._watch, room)
+            self._timer = asyncio.get_running_loop().call_later(_CHECK_SECONDS, self._watch, pool)

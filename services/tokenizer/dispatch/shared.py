@@ -70,9 +70,8 @@ class Payload:
                     parts = (pb.Part(key=self._prompt.key, inlays=[inlay]) for inlay in job.inlays)
                     link.outbox.send_lazily(pb.WorkRequest(parts=[part]) for part in parts)
         else:
-            self._tokens = self._tokens or pb.Start(
-                token_ids=job.prompt
-            )  # merging is quicker than converting again
+            # The second worker's order merges the same message, which is quicker than converting the list again.
+            self._tokens = self._tokens or pb.Start(token_ids=job.prompt)
             whole.MergeFrom(self._tokens)
             whole.inlays.extend(job.inlays)
         whole.token_ids.extend(output)

@@ -23,7 +23,7 @@ from ..core import Core
 from ..request import brief
 from . import pooling as openai_pooling
 from . import requests as openai_requests
-from .exchange import Exchange, Rooms, event
+from .exchange import Exchange, UploadPools, event
 from .requests import Order
 from .responses import Reply, error_body, status_of
 
@@ -38,7 +38,7 @@ class HttpApi:
         self._core = core
         self._access = access
         self._started = int(time.time())
-        self._rooms = Rooms()
+        self._pools = UploadPools()
         self.app = web.Application(middlewares=[self._guard])
         self.app.add_routes(
             [
@@ -73,7 +73,7 @@ class HttpApi:
         """The handler of an endpoint that reads a body."""
 
         async def handle(request: web.Request) -> web.StreamResponse:
-            exchange = Exchange(request, self._rooms)
+            exchange = Exchange(request, self._pools)
             try:
                 async with self._core.budget.account() as exchange.account:
                     return await endpoint(exchange)

@@ -13,7 +13,7 @@ from aiohttp import web
 
 from .. import limits
 from ..admission.budget import Account, blocks
-from ..admission.uploads import Room, uploading
+from ..admission.uploads import UploadPool, uploading
 from ..request import invalid
 from . import json_body
 
@@ -28,23 +28,23 @@ _STREAM_HEADERS = {
 }
 
 
-class Rooms:
+class UploadPools:
     """For the bodies that are arriving. The largest have their own, so that they hold up no agent's history."""
 
     def __init__(self) -> None:
-        self.usual = Room(32 * _USUAL_BYTES, STALL_SECONDS)
-        self.large = Room(8 * limits.BODY_BYTES, STALL_SECONDS)
+        self.usual = UploadPool(32 * _USUAL_BYTES, STALL_SECONDS)
+        self.large = UploadPool(8 * limits.BODY_BYTES, STALL_SECONDS)
         self.inflating = asyncio.Semaphore(2)
 
 
 class Exchange:
-    def __init__(self, request: web.Request, rooms: Rooms) -> None:
+    def __init__(self, request: web.Request, pools: UploadPools) -> None:
         self.request = request
         self.account: Account  # is set once the key has been checked
         self.headers: dict[str, str] = {}  # for the answer, or the error
         self.response: web.StreamResponse | None = None  # set once its headers have left
         self.torn = False  # a write was cut short, so no error can follow it
-        self._rooms = rooms
+        self._pools = pools
 
     async def read(self, parse: Callable[[bytes], T]) -> T:
         account, body = self.account, await self._receive()
@@ -90,7 +90,7 @@ class Exchange:
         self.torn = False
 
     async def _receive(self) -> bytes:
-        request, account, rooms = self.request, self.account, self._rooms
+        request, account, pools = self.request, self.account, self._pools
         if (request.content_length or 0) > limits.BODY_BYTES:
             raise _too_large()
         if (encoding := request.headers.get("Content-Encoding", "").lower()) in ("br", "zstd"):
@@ -106,14 +106,14 @@ class Exchange:
                     if size > max(_FREE_BYTES, upload.reserved):
                         guess = _USUAL_BYTES if size <= _USUAL_BYTES else limits.BODY_BYTES
                         most = request.content_length or guess
-                        await upload.reserve(rooms.usual if most <= _USUAL_BYTES else rooms.large, most)
+                        await upload.reserve(pools.usual if most <= _USUAL_BYTES else pools.large, most)
             except web.RequestPayloadError:
                 raise invalid("Transfer-Encoding", "does not match the body") from None
             upload.stop_watching()
             account.admit_input(size)
             body, chunks = await account.offload(b"".join, chunks), []
         if encoding in ("gzip", "deflate"):
-            async with rooms.inflating:
+            async with pools.inflating:
                 body = await asyncio.to_thread(_inflate, body, encoding)
                 account.admit_input(len(body))
         return body
