@@ -194,7 +194,8 @@ async def test_an_idle_prefill_with_room_for_any_other_prompt_starts_one_early(r
     await rig.start("p1", "d1", pages=200, context=40)
     decode = rig.workers["d1"].planner
     blocked, decode.leaks = decode.cache.allocate(200), dict
-    early, late = rig.submit(10), rig.submit(10)
+    # The scheduler may take arrivals that are microseconds apart in either order.
+    early, late = rig.submit(10, priority=1), rig.submit(10)
     await rig.read(early, 1)
     await eventually(lambda: len(decode.prealloc) == 2)
     await asyncio.sleep(0.2)
