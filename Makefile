@@ -24,10 +24,11 @@ run: install ## Start the mesh with MODEL, stream one answer, and go on serving 
 test: install ## Run the tests; those that need a GPU are skipped without one (JOBS at once)
 	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder $(ARGS)
 
-lint: install ## Check style, types, protos, and that stubs and the settings page are current
+lint: install ## Check style, types, imports, protos, and that stubs and the settings page are current
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/lint-imports --no-cache --no-logo
 	$(BIN)/buf lint protos
 	$(BIN)/python scripts/stubs.py --check
 	$(BIN)/python scripts/settings_page.py --check
@@ -39,7 +40,7 @@ format: install ## Format the code
 stubs: install ## Generate kvbaton/v1 from protos/
 	$(BIN)/python scripts/stubs.py
 
-docs: install ## Generate docs/settings.md from kvbaton/settings.py
+docs: install ## Generate docs/settings.md from kvbaton/config/settings.py
 	$(BIN)/python scripts/settings_page.py
 
 bench: install ## Measure the whole mesh on a GPU, beside that card's floors

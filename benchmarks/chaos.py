@@ -17,9 +17,8 @@ from pathlib import Path
 from typing import Any
 
 from kvbaton.client import AsyncClient, RequestError
-
-from .oracle import differ_at_a_tie, write_tiny_model
-from .served import Served, wait_until
+from testing.oracle import differ_at_a_tie, write_tiny_model
+from testing.served import Served, wait_until
 
 PEER_TIMEOUT = 3
 KINDS = ("decode", "prefill", "kvstore", "scheduler", "tokenizer")

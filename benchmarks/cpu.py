@@ -20,13 +20,13 @@ import psutil
 import torch
 from transformers import AutoModelForCausalLM
 
-from kvbaton.checkpoint import open_checkpoint
+from kvbaton.checkpoint.checkpoint import open_checkpoint
 from kvbaton.client import request
-from kvbaton.settings import ModelSettings
+from kvbaton.config.settings import ModelSettings
+from testing.served import Served
 
 from . import llama_cpp
 from .plot import draw
-from .served import Served
 
 PROMPT, OUTPUT, BATCHES, IDLE_SECONDS = 32, 128, (1, 4, 16), 20
 Generate = Callable[[list[list[int]]], object]

@@ -10,8 +10,8 @@ from collections.abc import Callable
 from itertools import pairwise
 
 from kvbaton.client import AsyncClient
+from testing.served import Served, wait_until
 
-from .served import Served, wait_until
 from .workloads import Figures, Sizes
 
 

@@ -19,13 +19,21 @@ import torch
 from llguidance import LLMatcher
 from torch.profiler import ProfilerActivity, profile
 
-from kvbaton.checkpoint import open_checkpoint
-from kvbaton.settings import WorkerSettings
-from kvbaton.worker.batching.step import PENDING, Extras, PageWrite, Row, Sampling, Seat, Step
-from kvbaton.worker.cache.footprint import FULL_LANE, Footprint
-from kvbaton.worker.cache.pages import FIRST_PAGE, pages_for
-from kvbaton.worker.runner.launched import Launched
-from kvbaton.worker.runner.runner import Runner
+from kvbaton.checkpoint.checkpoint import open_checkpoint
+from kvbaton.config.settings import WorkerSettings
+from kvbaton.worker.kvcache.allocator import FIRST_PAGE, pages_for
+from kvbaton.worker.kvcache.spec import FULL_GROUP, KVCacheSpec
+from kvbaton.worker.protocol.scheduler_output import (
+    PENDING,
+    Extras,
+    NewRequestData,
+    PageWrite,
+    Row,
+    Sampling,
+    SchedulerOutput,
+)
+from kvbaton.worker.sampling.output import SamplerOutput
+from kvbaton.worker.startup.builder import DecoderRunner
 
 from .features import ADAPTERS, SCHEMA, write_adapter
 from .shapes import SHAPES, write_model
@@ -51,64 +59,68 @@ CASES = {
 PROFILED = ("decode 1 at 256", "decode 256 at 1152", "prefill 4096")
 
 
-def open_runner(folder: Path, shape: str, adapters: int, fp8: bool = False) -> Runner:
+def open_runner(folder: Path, shape: str, adapters: int, fp8: bool = False) -> DecoderRunner:
     write_model(folder, shape)
     settings = WorkerSettings(
         model=str(folder), kvstore="unused:1", random_weights=True, device="cuda", max_adapters=adapters
     )
     if fp8:
         settings = replace(settings, weight_dtype="fp8", kv_dtype="fp8")
-    runner = Runner(settings, open_checkpoint(settings, weights=False))
+    runner = DecoderRunner(settings, open_checkpoint(settings, weights=False))
     fill_pool(runner)
     return runner
 
 
-def fill_pool(runner: Runner) -> None:
+def fill_pool(runner: DecoderRunner) -> None:
     """Zeros draw less power, and would run faster."""
     for pages in runner.pool.tensor.split(256):
         pages.copy_(torch.randn(pages.shape[1], device="cuda"))
 
 
-def _lanes(footprint: Footprint, start: int, size: int) -> list[tuple[int, int, int]]:
+def _groups(kv_spec: KVCacheSpec, start: int, size: int) -> list[tuple[int, int, int]]:
     """What a row needs in each lane of the page table: the lane, its first entry and how many."""
-    first = footprint.first_block(start)
-    blocks = pages_for(start + size, footprint.page_size) - first
+    first = kv_spec.first_block(start)
+    blocks = pages_for(start + size, kv_spec.page_size) - first
     return [
-        (FULL_LANE, 0, footprint.full_pages(start + size)),
-        *[(1 + lane, first, blocks) for lane in range(footprint.window_lanes)],
-        (footprint.state_lane, 0, footprint.state_pages),
+        (FULL_GROUP, 0, kv_spec.full_pages(start + size)),
+        *[(1 + group, first, blocks) for group in range(kv_spec.window_groups)],
+        (kv_spec.state_group, 0, kv_spec.state_pages),
     ]
 
 
-def row_pages(footprint: Footprint, start: int, size: int) -> int:
-    return sum(length for _, _, length in _lanes(footprint, start, size))
+def row_pages(kv_spec: KVCacheSpec, start: int, size: int) -> int:
+    return sum(length for _, _, length in _groups(kv_spec, start, size))
 
 
 def seated_step(
-    runner: Runner, rows: int, start: int, size: int, sampling: Sampling, adapters: int = 0
-) -> Step:
+    runner: DecoderRunner, rows: int, start: int, size: int, sampling: Sampling, adapters: int = 0
+) -> SchedulerOutput:
     """Seat the sequences, and return a step that can be launched again and again."""
     pages = count(FIRST_PAGE)
-    step = Step(
-        seats=[
-            Seat(slot, replace(sampling, seed=slot), [0], 1, Extras(adapters and 1 + slot % adapters))
+    step = SchedulerOutput(
+        new_requests=[
+            NewRequestData(
+                slot, replace(sampling, seed=slot), [0], 1, Extras(adapters and 1 + slot % adapters)
+            )
             for slot in range(rows)
         ],
         page_writes=[
-            PageWrite(slot, first, list(islice(pages, length)), lane)
+            PageWrite(slot, first, list(islice(pages, length)), group)
             for slot in range(rows)
-            for lane, first, length in _lanes(runner.footprint, start, size)
+            for group, first, length in _groups(runner.kv_spec, start, size)
         ],
         rows=[Row(slot, start, size, True) for slot in range(rows)],
         tokens=random.choices(range(runner.config.vocabulary), k=rows * size),
     )
     runner.launch(step).wait()
-    return Step(rows=step.rows, tokens=[PENDING] * rows if size == 1 else step.tokens)
+    return SchedulerOutput(rows=step.rows, tokens=[PENDING] * rows if size == 1 else step.tokens)
 
 
-def time_steps(runner: Runner, step: Step, repeats: int, in_flight: int) -> tuple[float, float]:
+def time_steps(
+    runner: DecoderRunner, step: SchedulerOutput, repeats: int, in_flight: int
+) -> tuple[float, float]:
     """Milliseconds a step, and how many of them the host spent launching it."""
-    queued: deque[Launched] = deque()
+    queued: deque[SamplerOutput] = deque()
     began, launching = time.perf_counter(), 0.0
     for _ in range(repeats):
         before = time.perf_counter()
@@ -121,7 +133,7 @@ def time_steps(runner: Runner, step: Step, repeats: int, in_flight: int) -> tupl
     return (time.perf_counter() - began) * 1000 / repeats, launching * 1000 / repeats
 
 
-def print_kernels(runner: Runner, step: Step) -> None:
+def print_kernels(runner: DecoderRunner, step: SchedulerOutput) -> None:
     """A kernel that starts early counts its wait for the one before, so the times can overlap."""
     with profile(activities=[ProfilerActivity.CUDA]) as profiler:
         runner.launch(step).wait()
@@ -129,7 +141,7 @@ def print_kernels(runner: Runner, step: Step) -> None:
         print(f"    {kernel.device_time_total / 1000:8.3f} ms {kernel.count:4} x {kernel.key[:70]}")
 
 
-def print_memory(runner: Runner) -> None:
+def print_memory(runner: DecoderRunner) -> None:
     free, total = torch.cuda.mem_get_info()
     pool, reserved = runner.pool.tensor.nbytes, torch.cuda.memory_reserved()
     parts = {
@@ -141,9 +153,9 @@ def print_memory(runner: Runner) -> None:
     print(", ".join(f"{name} {size / 2**30:.2f} GiB" for name, size in parts.items()))
 
 
-def report(runner: Runner, with_kernels: bool) -> None:
+def report(runner: DecoderRunner, with_kernels: bool) -> None:
     for name, (rows, start, size, sampling) in CASES.items():
-        if rows * row_pages(runner.footprint, start, size) > runner.pool.pages:
+        if rows * row_pages(runner.kv_spec, start, size) > runner.pool.pages:
             print(f"{name:40} does not fit in the pool")
             continue
         step = seated_step(runner, rows, start, size, sampling)
@@ -153,12 +165,12 @@ def report(runner: Runner, with_kernels: bool) -> None:
     print_memory(runner)
     for name in PROFILED if with_kernels else ():
         rows, start, size, sampling = CASES[name]
-        if rows * row_pages(runner.footprint, start, size) <= runner.pool.pages:
+        if rows * row_pages(runner.kv_spec, start, size) <= runner.pool.pages:
             print(name)
             print_kernels(runner, seated_step(runner, rows, start, size, sampling))
 
 
-def report_features(runner: Runner, folder: Path, with_kernels: bool) -> None:
+def report_features(runner: DecoderRunner, folder: Path, with_kernels: bool) -> None:
     """Steps with adapters or a JSON schema, each beside the same step without."""
     write_adapter(folder, json.loads((folder / "config.json").read_text()))
     for place in range(1, ADAPTERS + 1):
@@ -168,7 +180,7 @@ def report_features(runner: Runner, folder: Path, with_kernels: bool) -> None:
     variants = {"plain": (Sampling(1.0), 0), "adapters": (Sampling(1.0), ADAPTERS), "JSON": (bound, 0)}
     for name in ("decode 1 at 256", "decode 256 at 1152", "prefill 8 x 1024"):
         (rows, start, size, _), totals = CASES[name], []
-        if rows * row_pages(runner.footprint, start, size) > runner.pool.pages:
+        if rows * row_pages(runner.kv_spec, start, size) > runner.pool.pages:
             print(f"{name:40} does not fit in the pool")
             continue
         for variant, (sampling, adapters) in variants.items():

@@ -16,15 +16,15 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from kvbaton.checkpoint import open_checkpoint
-from kvbaton.settings import WorkerSettings
-from kvbaton.worker.batching.step import Logprobs, Scoring, Step
-from kvbaton.worker.cache.pages import pages_for
+from kvbaton.checkpoint.checkpoint import open_checkpoint
+from kvbaton.config.settings import WorkerSettings
+from kvbaton.worker.forward.input_batch import BatchShape
 from kvbaton.worker.kernels.experts_ref import route
-from kvbaton.worker.models.experts import Experts
-from kvbaton.worker.models.loading import survey
-from kvbaton.worker.runner.inputs import Shape
-from kvbaton.worker.runner.runner import Runner
+from kvbaton.worker.kvcache.allocator import pages_for
+from kvbaton.worker.layers.moe import Experts
+from kvbaton.worker.models.build import survey
+from kvbaton.worker.protocol.scheduler_output import LogprobsParams, ScheduledLogprobs, SchedulerOutput
+from kvbaton.worker.startup.builder import DecoderRunner
 
 from . import family_kernels
 from .engine import GREEDY, print_kernels, row_pages, seated_step, time_steps
@@ -35,24 +35,24 @@ from .shapes import SHAPES, write_config
 _LONG_REQUEST = 32768
 
 
-def open_runner(folder: Path, rows: int, context: int, device: str = "cuda") -> tuple[Runner, int]:
+def open_runner(folder: Path, rows: int, context: int, device: str = "cuda") -> tuple[DecoderRunner, int]:
     """A runner with one graph and just enough pages, and the bytes of weights that a step could touch."""
     settings = WorkerSettings(
         model=str(folder), kvstore="unused:1", random_weights=True, device=device, dtype="bfloat16"
     )
     checkpoint = open_checkpoint(settings, weights=False)
     _, loader = survey(checkpoint, settings.page_size, torch.bfloat16)
-    footprint, store = loader.storage.footprint, loader.store
-    blocks = pages_for(rows * row_pages(footprint, context - 1, 1), footprint.full + footprint.window_lanes)
+    kv_spec, store = loader.storage.kv_spec, loader.store
+    blocks = pages_for(rows * row_pages(kv_spec, context - 1, 1), kv_spec.full + kv_spec.window_groups)
     settings = replace(settings, kv_tokens=blocks * settings.page_size, max_running=rows, swap_gib=0)
-    runner = Runner(settings, checkpoint, [Shape(rows, rows, rows, 0)])
+    runner = DecoderRunner(settings, checkpoint, [BatchShape(rows, rows, rows, 0)])
     for pages in runner.pool.tensor.split(256):
         pages.normal_()  # zeros draw less power, and would run faster than real data
     embedding = next(each for name, each in store.named.items() if name.endswith("embed_tokens.weight"))
     return runner, store.nbytes - (0 if store.tied else embedding.nbytes)
 
 
-def idle_expert_bytes(runner: Runner, step: Step) -> int:
+def idle_expert_bytes(runner: DecoderRunner, step: SchedulerOutput) -> int:
     """Of the experts that no token of this step chooses."""
     idle, logits_of = [], Experts.logits
 
@@ -63,11 +63,11 @@ def idle_expert_bytes(runner: Runner, step: Step) -> int:
         return logits
 
     with patch.object(Experts, "logits", counting):  # a step that scores a known token uses no graph
-        runner.launch(replace(step, scorings=[Scoring(0, 0, [0], False, Logprobs())])).wait()
+        runner.launch(replace(step, scorings=[ScheduledLogprobs(0, 0, [0], False, LogprobsParams())])).wait()
     return sum(idle)
 
 
-def read_by_step(runner: Runner, step: Step, weights: int) -> dict[str, int]:
+def read_by_step(runner: DecoderRunner, step: SchedulerOutput, weights: int) -> dict[str, int]:
     """In bytes. State is written as well, which is not counted."""
     storage, lengths = runner.storage, [row.start + 1 for row in step.rows]
     seen = sum(kv.unit_bytes * min(length, kv.window or length) for kv in storage.kvs for length in lengths)
@@ -78,7 +78,7 @@ def read_by_step(runner: Runner, step: Step, weights: int) -> dict[str, int]:
     }
 
 
-def decode_step(runner: Runner, rows: int, context: int) -> Step:
+def decode_step(runner: DecoderRunner, rows: int, context: int) -> SchedulerOutput:
     """With fixed tokens, so that the same experts are touched every time."""
     tokens = random.Random(0).choices(range(runner.config.vocabulary), k=rows)
     return replace(seated_step(runner, rows, context - 1, 1, GREEDY), tokens=tokens)
@@ -98,13 +98,13 @@ def report(shape: str, rows: int, context: int, speed: float, with_kernels: bool
         f"{shape}, {rows} requests at {context}: {total:.2f} ms a step, floor {floor:.2f} ms, {floor / total:.1%}"
     )
     print("    reads " + ", ".join(f"{size / 1e9:.2f} GB of {name}" for name, size in read.items() if size))
-    if runner.footprint.window_lanes:
-        held = runner.footprint.pages(_LONG_REQUEST) * runner.pool.page_bytes
+    if runner.kv_spec.window_groups:
+        held = runner.kv_spec.pages(_LONG_REQUEST) * runner.pool.page_bytes
         full = pages_for(_LONG_REQUEST, runner.pool.page_size) * sum(
             kv.unit_bytes for kv in runner.storage.kvs
         )
         print(f"    {_LONG_REQUEST} tokens hold {held / 1e9:.2f} GB, {held / full:.1%} of full attention's")
-        peak = prefill(runner.footprint, 10**6, [_LONG_REQUEST]).most_held * runner.pool.page_bytes
+        peak = prefill(runner.kv_spec, 10**6, [_LONG_REQUEST]).most_held * runner.pool.page_bytes
         print(f"    and at most {peak / full:.1%} while they are computed")
     print(f"    logits are finite: {bool(runner.logits(step).isfinite().all())}")
     if with_kernels:

@@ -11,13 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.worker.batching.step import PageWrite, Row
-from kvbaton.worker.cache.pages import pages_for
+from kvbaton.worker.forward.input_batch import Inputs, Rows
 from kvbaton.worker.kernels import attention, copies, elementwise, experts, experts_ref, latent, rope
 from kvbaton.worker.kernels.experts_ref import Mixture, Routing
 from kvbaton.worker.kernels.latent_ref import LatentRope
 from kvbaton.worker.kernels.operands import DRAW, Batch, Linear, Norm, Rope
-from kvbaton.worker.runner.inputs import Inputs, Rows
+from kvbaton.worker.kvcache.allocator import pages_for
+from kvbaton.worker.protocol.scheduler_output import PageWrite, Row
 
 from .floors import graph_ms
 

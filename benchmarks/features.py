@@ -12,8 +12,7 @@ import numpy as np
 from safetensors.numpy import save_file
 
 from kvbaton.client import AsyncClient
-
-from .served import Served
+from testing.served import Served
 
 ADAPTERS, RANK = 8, 16
 _PERSON = {

@@ -16,8 +16,8 @@ from pathlib import Path
 import uvloop
 
 from kvbaton.client import AsyncClient
+from testing.served import Served
 
-from .served import Served
 from .shapes import SHAPES, write_model
 
 

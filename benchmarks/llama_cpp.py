@@ -9,9 +9,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from kvbaton.checkpoint import Checkpoint
-
-from .served import free_ports, wait_until
+from kvbaton.checkpoint.checkpoint import Checkpoint
+from testing.served import free_ports, wait_until
 
 
 def convert(checkpoint: Checkpoint, path: Path) -> None:

@@ -14,14 +14,14 @@ from dataclasses import dataclass
 from itertools import count, cycle
 from typing import Any
 
-from kvbaton.blocks import block_hashes
-from kvbaton.scheduler.fleet import Fleet
-from kvbaton.scheduler.placement import Choice, Need, Placer
-from kvbaton.scheduler.queue import Queue
-from kvbaton.scheduler.ticket import Ticket
+from kvbaton.cluster.prefix_hash import block_hashes
+from kvbaton.scheduler.queueing.queue import Queue
+from kvbaton.scheduler.queueing.ticket import Ticket
+from kvbaton.scheduler.routing.fleet import Fleet
+from kvbaton.scheduler.routing.placement import Choice, Need, Placer
 from kvbaton.v1.mesh_pb2 import Member
-from kvbaton.worker.cache.footprint import Footprint
-from kvbaton.worker.cache.prefix import PageCache
+from kvbaton.worker.kvcache.radix_cache import RadixCache
+from kvbaton.worker.kvcache.spec import KVCacheSpec
 
 PAGE_SIZE = 64
 PREFILL_TOKENS_PER_SECOND, DECODE_TOKENS_PER_SECOND = 40_000, 100  # the second is for each stream
@@ -53,7 +53,7 @@ def make_fleet(traffic: Traffic) -> list[Member]:
     ]
 
 
-def use_cache(cache: PageCache, tokens: list[int], then: list[int]) -> int:
+def use_cache(cache: RadixCache, tokens: list[int], then: list[int]) -> int:
     """Serve a prompt, leave it in the cache with what followed, and return the tokens that were cached."""
     path, whole = cache.match("", tokens), tokens + then
     cache.share(path)
@@ -68,7 +68,7 @@ def simulate(traffic: Traffic, *, round_robin: bool) -> dict[str, Any]:
     for member in members:
         fleet.update(member)
     queue = Queue(fleet, Placer(0, random.Random(0)), limit=1 << 30)
-    caches = {member.peer.id: PageCache(member.pages, Footprint(PAGE_SIZE)) for member in members}
+    caches = {member.peer.id: RadixCache(member.pages, KVCacheSpec(PAGE_SIZE)) for member in members}
     (group,) = fleet.groups({})
     turns_of = [cycle(pool.ready) for pool in (group.prefill, group.generating)]
 

@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-from kvbaton.worker.batching.plan import Limits
-from kvbaton.worker.batching.planner import Planner
-from kvbaton.worker.batching.sequence import Sequence
-from kvbaton.worker.cache.footprint import Footprint
-from kvbaton.worker.cache.prefix import PageCache
+from kvbaton.worker.batching.batch_builder import Limits
+from kvbaton.worker.batching.scheduler import Scheduler
+from kvbaton.worker.kvcache.radix_cache import RadixCache
+from kvbaton.worker.kvcache.spec import KVCacheSpec
+from kvbaton.worker.protocol.sequence import Sequence
 
 
 class Counts(NamedTuple):
@@ -15,15 +15,19 @@ class Counts(NamedTuple):
     cached: int  # pages, at the end
 
 
-def prefill(footprint: Footprint, pages: int, lengths: list[int], chunk_tokens: int = 8192) -> Counts:
+def prefill(kv_spec: KVCacheSpec, pages: int, lengths: list[int], chunk_tokens: int = 8192) -> Counts:
     """With two steps in flight, as in the engine."""
-    planner, steps, most_held = Planner(PageCache(pages, footprint), Limits(256, chunk_tokens, 512, 0)), 0, 0
+    scheduler, steps, most_held = (
+        Scheduler(RadixCache(pages, kv_spec), Limits(256, chunk_tokens, 512, 0)),
+        0,
+        0,
+    )
     for index, length in enumerate(lengths):
-        planner.add(Sequence(str(index), [index] * length, length, length + 1))
-    while not planner.idle:
-        while len(planner.in_flight) < 2 and planner.plan():
+        scheduler.add(Sequence(str(index), [index] * length, length, length + 1))
+    while not scheduler.idle:
+        while len(scheduler.in_flight) < 2 and scheduler.plan():
             steps += 1
-        most_held = max(most_held, sum(each.held for each in planner.admitted))
-        for sequence in planner.commit([0] * len(planner.in_flight[0].sequences)):
-            planner.remove(sequence)
-    return Counts(steps, most_held, planner.cache.cached)
+        most_held = max(most_held, sum(each.held for each in scheduler.admitted))
+        for sequence in scheduler.commit([0] * len(scheduler.in_flight[0].sequences)):
+            scheduler.remove(sequence)
+    return Counts(steps, most_held, scheduler.cache.cached)

@@ -15,11 +15,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.worker.batching.step import PageWrite, Row
+from kvbaton.worker.forward.input_batch import Inputs, Rows
 from kvbaton.worker.kernels import convolution, recurrent
 from kvbaton.worker.kernels.operands import DRAW, Batch, Norm, StateRows
 from kvbaton.worker.kernels.recurrent_operands import Columns, Recurrence, Sizes
-from kvbaton.worker.runner.inputs import Inputs, Rows
+from kvbaton.worker.protocol.scheduler_output import PageWrite, Row
 
 from .floors import graph_ms, read_bytes_per_ms
 

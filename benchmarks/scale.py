@@ -14,8 +14,8 @@ from typing import Any
 import uvloop
 
 from kvbaton.loadgen import Workload, run_load
+from testing.served import Served
 
-from .served import Served
 from .shapes import SHAPES, write_model
 
 Run = tuple[str, dict[str, Any]]

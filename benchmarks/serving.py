@@ -15,11 +15,12 @@ from pathlib import Path
 
 import uvloop
 
+from testing.served import Served
+
 from .drain import drain_one
 from .features import ADAPTERS, compare, release, used_mib
 from .interference import disturb
 from .plot import draw
-from .served import Served
 from .shapes import DENSE_SHAPES, write_model, write_weights
 from .speculation import step_cost
 from .table import table

@@ -14,11 +14,11 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.profiler import ProfilerActivity, profile
 
-from kvbaton.worker.batching.step import PageWrite, Row
+from kvbaton.worker.forward.input_batch import Inputs, Rows
 from kvbaton.worker.kernels import sparse
 from kvbaton.worker.kernels.operands import DRAW, Batch
 from kvbaton.worker.kernels.sparse_ref import Sparsity
-from kvbaton.worker.runner.inputs import Inputs, Rows
+from kvbaton.worker.protocol.scheduler_output import PageWrite, Row
 
 from .floors import graph_ms, read_bytes_per_ms
 

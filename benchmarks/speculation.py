@@ -11,7 +11,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from .served import Served, metrics
+from testing.served import Served, metrics
+
 from .shapes import write_draft
 
 # None has a template or a topic of scripts/draft/prompts.py.

@@ -18,16 +18,16 @@ from typing import Any, NamedTuple
 import torch
 from triton.runtime.errors import OutOfResources
 
-from kvbaton.checkpoint import open_checkpoint
-from kvbaton.settings import WorkerSettings
+from kvbaton.checkpoint.checkpoint import open_checkpoint
+from kvbaton.config.settings import WorkerSettings
+from kvbaton.worker.forward.cuda_graphs import graph_shapes, padded_shape
+from kvbaton.worker.forward.input_batch import BatchShape
 from kvbaton.worker.kernels import attention, linear
 from kvbaton.worker.kernels.attention import Blocks
 from kvbaton.worker.kernels.matmul import Tile
 from kvbaton.worker.kernels.matmul_tma import TmaTile
 from kvbaton.worker.kernels.matvec import Strip
-from kvbaton.worker.runner.graphs import graph_shapes, padded_shape
-from kvbaton.worker.runner.inputs import Shape
-from kvbaton.worker.runner.runner import Runner
+from kvbaton.worker.startup.builder import DecoderRunner
 
 from .engine import GREEDY, fill_pool, seated_step, time_steps
 from .shapes import DENSE_SHAPES, write_model
@@ -48,8 +48,8 @@ def ways(tokens: int, fp8: bool) -> list[Any]:
     """The inputs at a time are as many bytes in either type."""
     wide, cublas = 1 + fp8, [None] * (not fp8)
     if tokens == 1:
-        strips = (Strip(*each) for each in product((2, 4, 8, 16), (512, 1024, 2048, 4096), (2, 4, 8)))
-        return [*cublas, *(each for each in strips if 512 <= each.rows * each.step // each.warps <= 4096)]
+        slices = (Strip(*each) for each in product((2, 4, 8, 16), (512, 1024, 2048, 4096), (2, 4, 8)))
+        return [*cublas, *(each for each in slices if 512 <= each.rows * each.step // each.warps <= 4096)]
     many = [(128, 256, 8, 3), (128, 256, 8, 4), (256, 128, 8, 3), (128, 128, 8, 5), (128, 128, 4, 5)]
     many += [(128, 64, 4, 6), (128, 64, 4, 8), (64, 64, 4, 8)]
     persistent = [TmaTile(down, rows, 64 * wide, *rest) for down, rows, *rest in many]
@@ -82,7 +82,7 @@ def entries(fp8: bool) -> Iterator[Entry]:
     yield Entry("attention, prefill", blocks, "prefill", (1, 0, 4096), longer)
 
 
-def open_runner(folder: Path, shape: str, fp8: bool, layers: int) -> Runner:
+def open_runner(folder: Path, shape: str, fp8: bool, layers: int) -> DecoderRunner:
     write_model(folder, shape)
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
@@ -90,24 +90,24 @@ def open_runner(folder: Path, shape: str, fp8: bool, layers: int) -> Runner:
     settings = WorkerSettings(
         model=str(folder), kvstore="unused:1", random_weights=True, device="cuda", kv_tokens=310_000, **narrow
     )
-    runner = Runner(settings, open_checkpoint(settings, weights=False), only=_GRAPHS[:1])
+    runner = DecoderRunner(settings, open_checkpoint(settings, weights=False), only=_GRAPHS[:1])
     fill_pool(runner)
     gc.freeze()  # every capture collects garbage
     return runner
 
 
-def step_ms(runner: Runner, entry: Entry, choice: object, repeats: int) -> float:
+def step_ms(runner: DecoderRunner, entry: Entry, choice: object, repeats: int) -> float:
     entry.table[entry.key], (rows, _, size) = choice, entry.step
     runner.steps.drop_graphs()
     try:
-        if (shape := padded_shape(Shape.of([size] * rows), _GRAPHS)) in _GRAPHS:
+        if (shape := padded_shape(BatchShape.of([size] * rows), _GRAPHS)) in _GRAPHS:
             runner.steps.capture([shape], False)
         return time_steps(runner, seated_step(runner, *entry.step, GREEDY), repeats, 2)[0]
     except OutOfResources:
         return float("inf")
 
 
-def tune(runner: Runner, fp8: bool) -> None:
+def tune(runner: DecoderRunner, fp8: bool) -> None:
     for entry in entries(fp8):
         present, repeats = entry.table[entry.key], 3 if entry.step[2] > 512 else 8
         times = {choice: step_ms(runner, entry, choice, repeats) for choice in [present, *entry.choices]}
@@ -121,7 +121,7 @@ def tune(runner: Runner, fp8: bool) -> None:
         print(f"{entry.name}: was {times[present]:.3f} ms; {found}", flush=True)
 
 
-def compile_share(runner: Runner, fp8: bool, share: int, shares: int) -> None:
+def compile_share(runner: DecoderRunner, fp8: bool, share: int, shares: int) -> None:
     """Fills Triton's cache, which would take minutes in one process."""
     trials = [(entry, choice) for entry in entries(fp8) for choice in entry.choices]
     for entry, choice in trials[share::shares]:

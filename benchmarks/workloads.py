@@ -12,8 +12,7 @@ import uvloop
 
 from kvbaton.client import AsyncClient
 from kvbaton.loadgen import Report, Spread, Workload, run_load
-
-from .served import Served
+from testing.served import Served
 
 Figures = dict[str, Any]
 

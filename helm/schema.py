@@ -1,6 +1,6 @@
 """Generate kvbaton/values.schema.json, or with --check, fail if it is stale.
 
-The `settings` maps come from kvbaton/settings.py, so that `helm install` refuses what a pod would.
+The `settings` maps come from kvbaton/config/settings.py, so that `helm install` refuses what a pod would.
 """
 
 import argparse
@@ -11,8 +11,8 @@ from typing import Any
 
 import yaml
 
-from kvbaton import settings
-from kvbaton.options import options_of
+from kvbaton.config import settings
+from kvbaton.config.flags import options_of
 
 Schema = dict[str, Any]
 FILE = Path(__file__).resolve().parent / "kvbaton" / "values.schema.json"
@@ -136,7 +136,7 @@ def values() -> Schema:
         worker=worker(RESERVED),
         prefill=worker(RESERVED | FINGERPRINTED),
         decode=worker(RESERVED | FINGERPRINTED),
-        tokenizer=pods(maxReplicas=whole(1), settings=flags(settings.FrontDoorSettings)),
+        tokenizer=pods(maxReplicas=whole(1), settings=flags(settings.ApiServerSettings)),
         scheduler=pods(settings=flags(settings.QueueSettings)),
         kvstore=pods(settings=flags(settings.RoomSettings)),
         scaler=pods(),

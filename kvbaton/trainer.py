@@ -12,10 +12,10 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .broadcast import BACKENDS, TIMEOUT, join_group, ready_key
-from .cuda_ipc import DriverError, share_allocation
-from .tensor_parts import DTYPES, describe, part_bytes, part_starts
 from .v1.admin_pb2 import Broadcast, SharedTensor, SharedTensors, TensorPart, UpdateWeightsRequest
+from .weight_sync.broadcast import BACKENDS, TIMEOUT, join_group, ready_key
+from .weight_sync.cuda_ipc import DriverError, share_allocation
+from .weight_sync.tensor_parts import DTYPES, describe, part_bytes, part_starts
 
 _POLL_SECONDS = 0.02
 

@@ -1,18 +1,18 @@
-"""Generate docs/settings.md from kvbaton/settings.py, or with --check, fail if it is stale."""
+"""Generate docs/settings.md from kvbaton/config/settings.py, or with --check, fail if it is stale."""
 
 import argparse
 import dataclasses
 import sys
 from pathlib import Path
 
-from kvbaton import settings
-from kvbaton.options import Option, options_of
+from kvbaton.config import settings
+from kvbaton.config.flags import Option, options_of
 
 PAGE = Path(__file__).resolve().parent.parent / "docs" / "settings.md"
 INTRO = """\
 # Settings
 
-<!-- Generated from kvbaton/settings.py by `make docs`. -->
+<!-- Generated from kvbaton/config/settings.py by `make docs`. -->
 
 Each flag can also be set by a variable: `--kv-tokens` is `KVBATON_KV_TOKENS`. The flag wins. Give keys and
 tokens by variable, since other users of a machine can see flags. A switch has a `--no-` form.

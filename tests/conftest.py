@@ -18,7 +18,7 @@ def pytest_runtest_setup(item):
 
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
-    from benchmarks.oracle import write_tiny_model
+    from testing.oracle import write_tiny_model
 
     folder = tmp_path_factory.mktemp("tiny model")
     write_tiny_model(folder)
@@ -26,12 +26,12 @@ def tiny(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def shelf(tmp_path_factory):
+def checkpoints(tmp_path_factory):
     """A folder with the checkpoints `text`, `retrained` and `vision`, and the adapters `a` and `b` of `text`."""
     from tests.mesh.features import install_processors, save_talker
     from tests.tiny_models import save_tiny_adapter, save_tiny_vision_model
 
-    folder = tmp_path_factory.mktemp("shelf")
+    folder = tmp_path_factory.mktemp("checkpoints")
     save_talker(folder / "text")
     save_talker(folder / "retrained", seed=1)
     save_tiny_vision_model(folder / "vision")

@@ -10,9 +10,9 @@ from collections import defaultdict
 from dataclasses import replace
 from types import SimpleNamespace
 
-from kvbaton.worker.batching.step import PENDING, REJECTED, Score
-from kvbaton.worker.cache.footprint import Footprint
-from kvbaton.worker.cache.pages import FIRST_PAGE
+from kvbaton.worker.kvcache.allocator import FIRST_PAGE
+from kvbaton.worker.kvcache.spec import KVCacheSpec
+from kvbaton.worker.protocol.scheduler_output import PENDING, REJECTED, PositionLogprobs
 
 VOCABULARY = 1000
 LAYERS = 3
@@ -50,9 +50,9 @@ def kv_of(tokens):
 class ToyModel:
     """Both a runner and a pool."""
 
-    def __init__(self, pages, footprint):
-        self.footprint = footprint
-        page_size = self.page_size = footprint.page_size
+    def __init__(self, pages, kv_spec):
+        self.kv_spec = kv_spec
+        page_size = self.page_size = kv_spec.page_size
         self.page_bytes = 8 * page_size
         self.memory = [[-1] * page_size for _ in range(FIRST_PAGE + pages)]
         self.computed_tokens = 0
@@ -71,12 +71,15 @@ class ToyModel:
         for page, host_page in step.swap_in:
             self.memory[page] = self._host[host_page][:]
         self._copy(step.restores)
-        for seat in step.seats:
-            self._tables[seat.slot], self._seeds[seat.slot] = defaultdict(dict), seat.sampling.seed
-            self._kv[seat.slot] = None if self.footprint.full else kv_of(seat.tokens)
-            self._last.pop(seat.slot, None)
-        for slot, first, pages, lane in step.page_writes:
-            self._tables[slot][lane].update(enumerate(pages, first))
+        for new_request in step.new_requests:
+            self._tables[new_request.slot], self._seeds[new_request.slot] = (
+                defaultdict(dict),
+                new_request.sampling.seed,
+            )
+            self._kv[new_request.slot] = None if self.kv_spec.full else kv_of(new_request.tokens)
+            self._last.pop(new_request.slot, None)
+        for slot, first, pages, group in step.page_writes:
+            self._tables[slot][group].update(enumerate(pages, first))
         sizes = [row.size > 1 for row in step.rows]
         assert sizes == sorted(sizes), "rows of one token come first"
         if step.chained:
@@ -85,7 +88,7 @@ class ToyModel:
         scorings, self.scores = {scoring.row: scoring for scoring in step.scorings}, []
         for index, row in enumerate(step.rows):
             table = self._tables[row.slot]
-            if self.footprint.full:
+            if self.kv_spec.full:
                 kv = [self.memory[table[0][at // size]][at % size] for at in range(row.start)]
             else:
                 kv = self._kv[row.slot] = self._kv[row.slot][: row.start]
@@ -95,7 +98,7 @@ class ToyModel:
             for _ in range(row.size):
                 token = next(tokens)
                 kv.append(_kv(self._last[row.slot] if token == PENDING else token, kv))
-            for at in range(row.start, len(kv)) if self.footprint.full else ():
+            for at in range(row.start, len(kv)) if self.kv_spec.full else ():
                 self.memory[table[0][at // size]][at % size] = kv[at]
             for page, at, value in self.tail_cells(table, kv, row.start):
                 self.memory[page][at] = value
@@ -106,7 +109,9 @@ class ToyModel:
                 targets = enumerate(
                     scoring.known + sampled[-1:] * scoring.sampled, row.start + scoring.offset + 1
                 )
-                self.scores.append([Score(logprob(kv[:at], token), [], [], []) for at, token in targets])
+                self.scores.append(
+                    [PositionLogprobs(logprob(kv[:at], token), [], [], []) for at, token in targets]
+                )
         self._copy(step.snapshots)
         for index in range(1, len(step.rows)) if step.guesses else ():
             if (
@@ -137,18 +142,18 @@ class ToyModel:
         return replace(step, rows=rows, tokens=tokens)
 
     def _read_kv(self, slot, at):
-        if not self.footprint.full:
+        if not self.kv_spec.full:
             return self._kv[slot][at]
         return self.memory[self._tables[slot][0][at // self.page_size]][at % self.page_size]
 
     def tail_cells(self, table, kv, position):
         """(page, index, value) of the state after `kv`, and of every token from the window of `position` on."""
-        footprint, size = self.footprint, self.page_size
-        for lane in range(1, footprint.state_lane):
-            for at in range(max(0, position - footprint.window + 1), len(kv)):
-                yield table[lane][at // size], at % size, kv[at] + lane
-        for index in range(footprint.state_pages) if kv else ():
-            yield table[footprint.state_lane][index], 0, kv[-1] - index
+        kv_spec, size = self.kv_spec, self.page_size
+        for group in range(1, kv_spec.state_group):
+            for at in range(max(0, position - kv_spec.window + 1), len(kv)):
+                yield table[group][at // size], at % size, kv[at] + group
+        for index in range(kv_spec.state_pages) if kv else ():
+            yield table[kv_spec.state_group][index], 0, kv[-1] - index
 
     def _copy(self, pairs):
         for source, target in pairs:
@@ -170,10 +175,10 @@ class ToyModel:
         return [zlib.crc32(self.read([page])) for page in pages]
 
 
-def footprints(page_size):
+def kv_specs(page_size):
     return {
-        "full": Footprint(page_size),
-        "sliding": Footprint(page_size, full=False, window=7, window_lanes=1),
-        "mixed": Footprint(page_size, window=6, window_lanes=2),
-        "recurrent": Footprint(page_size, state_pages=3),
+        "full": KVCacheSpec(page_size),
+        "sliding": KVCacheSpec(page_size, full=False, window=7, window_groups=1),
+        "mixed": KVCacheSpec(page_size, window=6, window_groups=2),
+        "recurrent": KVCacheSpec(page_size, state_pages=3),
     }

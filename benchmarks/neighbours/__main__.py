@@ -12,7 +12,8 @@ from pathlib import Path
 
 import psutil
 
-from ..served import Served
+from testing.served import Served
+
 from .cases import CASES, MIB, Case
 from .models import TEXT, VISION, write_shrunk
 from .probe import Probe

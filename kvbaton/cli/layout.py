@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any, NamedTuple
 
+from kvbaton.config.parallel import ParallelSizes
+from kvbaton.config.settings import CommonSettings, EngineSettings, ServeSettings
+
 from ..errors import StartupError
-from ..settings import CommonSettings, EngineSettings, ServeSettings
-from ..sizes import Sizes
 from .service import SERVICES, S
 
 LOOPBACK = "127.0.0.1"
@@ -32,7 +33,7 @@ def worker_roles(settings: ServeSettings) -> list[str]:
     if not roles:
         raise StartupError("--prefill, --decode and --unified are all 0, so nothing could serve")
     for role in POOL_WEIGHTS.keys() - roles:
-        for name, size in Sizes.of(settings, role)._asdict().items():
+        for name, size in ParallelSizes.of(settings, role)._asdict().items():
             if size > 1:
                 raise StartupError(f"--{role}-{name} is {size}, and there is no {role} worker")
     return roles
@@ -58,7 +59,7 @@ def free_gpu_memory() -> list[int]:
 
 def share_devices(settings: EngineSettings, roles: list[str], gpus: list[int]) -> list[dict[str, Any]]:
     """The settings that put each worker on devices, round robin, and divide those between their workers."""
-    wanted, sizes = settings.device.strip().lower(), [Sizes.of(settings, role) for role in roles]
+    wanted, sizes = settings.device.strip().lower(), [ParallelSizes.of(settings, role) for role in roles]
     devices = [wanted] * len(roles)
     if gpus and wanted in ("auto", "cuda"):
         devices = [f"cuda:{first}" for first in _first_cards([each.ranks for each in sizes], len(gpus))]

@@ -8,9 +8,10 @@ from functools import partial
 from importlib.metadata import version
 from typing import NoReturn
 
+from kvbaton.config.flags import add_flags
+from kvbaton.config.settings import ServeSettings
+
 from ..errors import StartupError
-from ..options import add_flags
-from ..settings import ServeSettings
 from . import admin, bench, chat, live, replay, serve, service
 
 

@@ -13,10 +13,11 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from kvbaton.config.settings import PairSettings, WorkerSettings
+from kvbaton.rpc.lifecycle import on_sigterm, spawn
+from kvbaton.rpc.server import LIVENESS, Mesh, Server, bind, join_address
+
 from ..errors import StartupError
-from ..lifecycle import on_sigterm, spawn
-from ..rpc import LIVENESS, Mesh, Server, bind, join_address
-from ..settings import PairSettings, WorkerSettings
 from .layout import Member, free_gpu_memory, inherit, share_devices
 from .supervisor import Supervisor
 

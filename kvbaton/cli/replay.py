@@ -11,8 +11,9 @@ from ..errors import RequestError, StartupError
 from .connect import add_connection_flags, connect
 
 if TYPE_CHECKING:
+    from kvbaton.observability.request_dump import Entry
+
     from ..client import Client
-    from ..dump import Entry
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..dump import read_dump
+    from kvbaton.observability.request_dump import read_dump
 
     if args.concurrency < 1:
         raise StartupError("--concurrency must be at least 1")

@@ -10,10 +10,11 @@ import ssl
 import tempfile
 from contextlib import ExitStack
 
-from ..checkpoint import open_checkpoint
-from ..drafts import open_draft
+from kvbaton.checkpoint.checkpoint import open_checkpoint
+from kvbaton.checkpoint.draft import open_draft
+from kvbaton.config.settings import ServeSettings
+
 from ..errors import StartupError
-from ..settings import ServeSettings
 from .layout import LOOPBACK, free_gpu_memory, lay_out, worker_roles
 from .service import load_settings
 from .supervisor import Supervisor
@@ -22,9 +23,9 @@ log = logging.getLogger(__name__)
 
 
 def run(args: argparse.Namespace) -> int:
-    from ..rpc import Mesh, bind
-    from ..state import sessions_file
-    from ..telemetry import check_otlp_endpoint, start_logging
+    from kvbaton.config.state_dir import sessions_file
+    from kvbaton.observability.telemetry import check_otlp_endpoint, start_logging
+    from kvbaton.rpc.server import Mesh, bind
 
     settings = load_settings(ServeSettings, args)
     start_logging("serve", settings.log_level)
@@ -45,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
         open_draft(settings, checkpoint)
         folder = ports.enter_context(tempfile.TemporaryDirectory(prefix="kvbaton-"))
         # By default only sessions last. Another `serve` of the model must not follow this one's pause or weights.
-        catalog = None if settings.records else f"{folder}/catalog.sqlite"
+        desired_state = None if settings.records else f"{folder}/catalog.sqlite"
         settings = dataclasses.replace(settings, records=settings.records or str(sessions_file()))
         if not checkpoint.generates and (settings.prefill, settings.decode, settings.unified) == (
             None,
@@ -57,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
         settings = dataclasses.replace(
             settings, revision=checkpoint.commit, mesh_token=settings.mesh_token or secrets.token_urlsafe()
         )
-        supervisor = Supervisor(lay_out(settings, reserve, free_gpu_memory(), catalog))
+        supervisor = Supervisor(lay_out(settings, reserve, free_gpu_memory(), desired_state))
         return asyncio.run(_serve(settings, supervisor))
 
 
@@ -86,7 +87,7 @@ async def _serve(settings: ServeSettings, supervisor: Supervisor) -> int:
 
 
 async def _announce(settings: ServeSettings, supervisor: Supervisor) -> None:
-    from ..rpc import join_address
+    from kvbaton.rpc.server import join_address
 
     host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(settings.host, settings.host)
     tls = None

@@ -10,9 +10,8 @@ import threading
 from importlib.metadata import entry_points
 from typing import NoReturn, TypeVar
 
-from ..errors import StartupError
-from ..options import load, misspelt_variables
-from ..settings import (
+from kvbaton.config.flags import load, misspelt_variables
+from kvbaton.config.settings import (
     CommonSettings,
     KvStoreSettings,
     PairSettings,
@@ -22,6 +21,8 @@ from ..settings import (
     TokenizerSettings,
     WorkerSettings,
 )
+
+from ..errors import StartupError
 
 S = TypeVar("S", bound=CommonSettings)
 SERVICES: dict[str, type[CommonSettings]] = {
@@ -48,7 +49,7 @@ def run(name: str, args: argparse.Namespace) -> NoReturn:
     os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # the only forks here are compilers, which exec
     import uvloop
 
-    from ..telemetry import start_logging, start_tracing, stop_tracing
+    from kvbaton.observability.telemetry import start_logging, start_tracing, stop_tracing
 
     lifeline, code = _lifeline(), 0
     try:

@@ -10,9 +10,10 @@ import sys
 import time
 from contextlib import suppress
 
+from kvbaton.config.flags import to_environment
+from kvbaton.config.settings import TokenizerSettings
+
 from ..errors import StartupError
-from ..options import to_environment
-from ..settings import TokenizerSettings
 from .layout import Member
 from .service import LIFELINE_VARIABLE
 

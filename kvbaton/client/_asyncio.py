@@ -6,7 +6,8 @@ from typing import Any, Self, Unpack
 
 import grpc
 
-from ..call_status import server_status
+from kvbaton.rpc.call_status import server_status
+
 from ..v1 import admin_pb2, inference_pb2
 from ..v1.inference_pb2 import GenerateBatchRequest, GenerateRequest, GenerateResponse
 from ._connection import Connection, own_errors, request_errors

@@ -11,8 +11,8 @@ DESCRIPTOR: _descriptor.FileDescriptor
 class Side(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     SIDE_UNSPECIFIED: _ClassVar[Side]
-    SIDE_OWNER: _ClassVar[Side]
-    SIDE_READER: _ClassVar[Side]
+    SIDE_SENDER: _ClassVar[Side]
+    SIDE_RECEIVER: _ClassVar[Side]
 
 class Cause(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
@@ -24,8 +24,8 @@ class Cause(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     CAUSE_CHECKSUM: _ClassVar[Cause]
     CAUSE_PROTOCOL: _ClassVar[Cause]
 SIDE_UNSPECIFIED: Side
-SIDE_OWNER: Side
-SIDE_READER: Side
+SIDE_SENDER: Side
+SIDE_RECEIVER: Side
 CAUSE_UNSPECIFIED: Cause
 CAUSE_WITHDRAWN: Cause
 CAUSE_DISCONNECTED: Cause
@@ -73,13 +73,13 @@ class MeetResponse(_message.Message):
     def __init__(self, updates: _Optional[_Iterable[_Union[RoomUpdate, _Mapping]]] = ...) -> None: ...
 
 class RoomUpdate(_message.Message):
-    __slots__ = ("room", "side", "join", "reserve", "post", "receipt", "confirm", "renew", "fail", "checksums")
+    __slots__ = ("room", "side", "join", "reserve", "chunk", "ack", "confirm", "renew", "fail", "checksums")
     ROOM_FIELD_NUMBER: _ClassVar[int]
     SIDE_FIELD_NUMBER: _ClassVar[int]
     JOIN_FIELD_NUMBER: _ClassVar[int]
     RESERVE_FIELD_NUMBER: _ClassVar[int]
-    POST_FIELD_NUMBER: _ClassVar[int]
-    RECEIPT_FIELD_NUMBER: _ClassVar[int]
+    CHUNK_FIELD_NUMBER: _ClassVar[int]
+    ACK_FIELD_NUMBER: _ClassVar[int]
     CONFIRM_FIELD_NUMBER: _ClassVar[int]
     RENEW_FIELD_NUMBER: _ClassVar[int]
     FAIL_FIELD_NUMBER: _ClassVar[int]
@@ -88,13 +88,13 @@ class RoomUpdate(_message.Message):
     side: Side
     join: Join
     reserve: Reserve
-    post: Post
-    receipt: Receipt
+    chunk: Chunk
+    ack: Ack
     confirm: Confirm
     renew: Renew
     fail: Fail
     checksums: Checksums
-    def __init__(self, room: _Optional[int] = ..., side: _Optional[_Union[Side, str]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., post: _Optional[_Union[Post, _Mapping]] = ..., receipt: _Optional[_Union[Receipt, _Mapping]] = ..., confirm: _Optional[_Union[Confirm, _Mapping]] = ..., renew: _Optional[_Union[Renew, _Mapping]] = ..., fail: _Optional[_Union[Fail, _Mapping]] = ..., checksums: _Optional[_Union[Checksums, _Mapping]] = ...) -> None: ...
+    def __init__(self, room: _Optional[int] = ..., side: _Optional[_Union[Side, str]] = ..., join: _Optional[_Union[Join, _Mapping]] = ..., reserve: _Optional[_Union[Reserve, _Mapping]] = ..., chunk: _Optional[_Union[Chunk, _Mapping]] = ..., ack: _Optional[_Union[Ack, _Mapping]] = ..., confirm: _Optional[_Union[Confirm, _Mapping]] = ..., renew: _Optional[_Union[Renew, _Mapping]] = ..., fail: _Optional[_Union[Fail, _Mapping]] = ..., checksums: _Optional[_Union[Checksums, _Mapping]] = ...) -> None: ...
 
 class Join(_message.Message):
     __slots__ = ("peer", "fingerprint", "traceparent")
@@ -119,17 +119,17 @@ class Reserve(_message.Message):
     first_page: int
     def __init__(self, first_page: _Optional[int] = ...) -> None: ...
 
-class Post(_message.Message):
-    __slots__ = ("pages", "baton", "tail", "replica")
+class Chunk(_message.Message):
+    __slots__ = ("pages", "handoff_state", "tail", "replica")
     PAGES_FIELD_NUMBER: _ClassVar[int]
-    BATON_FIELD_NUMBER: _ClassVar[int]
+    HANDOFF_STATE_FIELD_NUMBER: _ClassVar[int]
     TAIL_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     pages: _containers.RepeatedScalarFieldContainer[int]
-    baton: Baton
+    handoff_state: HandoffState
     tail: bool
     replica: int
-    def __init__(self, pages: _Optional[_Iterable[int]] = ..., baton: _Optional[_Union[Baton, _Mapping]] = ..., tail: _Optional[bool] = ..., replica: _Optional[int] = ...) -> None: ...
+    def __init__(self, pages: _Optional[_Iterable[int]] = ..., handoff_state: _Optional[_Union[HandoffState, _Mapping]] = ..., tail: _Optional[bool] = ..., replica: _Optional[int] = ...) -> None: ...
 
 class Checksums(_message.Message):
     __slots__ = ("sums",)
@@ -137,7 +137,7 @@ class Checksums(_message.Message):
     sums: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, sums: _Optional[_Iterable[int]] = ...) -> None: ...
 
-class Baton(_message.Message):
+class HandoffState(_message.Message):
     __slots__ = ("position", "token_ids")
     POSITION_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -145,7 +145,7 @@ class Baton(_message.Message):
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     def __init__(self, position: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ...) -> None: ...
 
-class Receipt(_message.Message):
+class Ack(_message.Message):
     __slots__ = ("transport",)
     TRANSPORT_FIELD_NUMBER: _ClassVar[int]
     transport: str

@@ -148,16 +148,16 @@ class Member(_message.Message):
     def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., role: _Optional[_Union[Role, str]] = ..., state: _Optional[_Union[WorkerState, str]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_length: _Optional[int] = ..., pages: _Optional[int] = ..., page_size: _Optional[int] = ..., max_running: _Optional[int] = ..., reserve_tokens: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., transport: _Optional[str] = ..., pid: _Optional[int] = ..., metrics_address: _Optional[str] = ..., beat: _Optional[int] = ..., prefix_cache: _Optional[bool] = ..., adapters: _Optional[_Mapping[str, str]] = ..., released: _Optional[_Iterable[str]] = ..., requested: _Optional[_Mapping[str, str]] = ..., effective: _Optional[_Mapping[str, str]] = ..., tail: _Optional[_Union[Tail, _Mapping]] = ...) -> None: ...
 
 class Tail(_message.Message):
-    __slots__ = ("only", "window", "window_lanes", "state_pages")
+    __slots__ = ("only", "window", "window_groups", "state_pages")
     ONLY_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FIELD_NUMBER: _ClassVar[int]
-    WINDOW_LANES_FIELD_NUMBER: _ClassVar[int]
+    WINDOW_GROUPS_FIELD_NUMBER: _ClassVar[int]
     STATE_PAGES_FIELD_NUMBER: _ClassVar[int]
     only: bool
     window: int
-    window_lanes: int
+    window_groups: int
     state_pages: int
-    def __init__(self, only: _Optional[bool] = ..., window: _Optional[int] = ..., window_lanes: _Optional[int] = ..., state_pages: _Optional[int] = ...) -> None: ...
+    def __init__(self, only: _Optional[bool] = ..., window: _Optional[int] = ..., window_groups: _Optional[int] = ..., state_pages: _Optional[int] = ...) -> None: ...
 
 class Room(_message.Message):
     __slots__ = ("bootstrap_host", "bootstrap_room")

@@ -20,7 +20,7 @@ REFUSAL_NO_WORKER: Refusal
 REFUSAL_TOO_LONG: Refusal
 
 class PlaceRequest(_message.Message):
-    __slots__ = ("model", "asks", "releases")
+    __slots__ = ("model", "routes", "releases")
     class ModelEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -29,14 +29,14 @@ class PlaceRequest(_message.Message):
         value: str
         def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
     MODEL_FIELD_NUMBER: _ClassVar[int]
-    ASKS_FIELD_NUMBER: _ClassVar[int]
+    ROUTES_FIELD_NUMBER: _ClassVar[int]
     RELEASES_FIELD_NUMBER: _ClassVar[int]
     model: _containers.ScalarMap[str, str]
-    asks: _containers.RepeatedCompositeFieldContainer[Ask]
+    routes: _containers.RepeatedCompositeFieldContainer[RouteRequest]
     releases: _containers.RepeatedCompositeFieldContainer[Release]
-    def __init__(self, model: _Optional[_Mapping[str, str]] = ..., asks: _Optional[_Iterable[_Union[Ask, _Mapping]]] = ..., releases: _Optional[_Iterable[_Union[Release, _Mapping]]] = ...) -> None: ...
+    def __init__(self, model: _Optional[_Mapping[str, str]] = ..., routes: _Optional[_Iterable[_Union[RouteRequest, _Mapping]]] = ..., releases: _Optional[_Iterable[_Union[Release, _Mapping]]] = ...) -> None: ...
 
-class Ask(_message.Message):
+class RouteRequest(_message.Message):
     __slots__ = ("id", "length", "max_new_tokens", "priority", "blocks", "fingerprint", "avoid", "migration", "needs_prefill", "age", "traceparent", "suspects", "no_handoff", "near", "adapter", "call", "isolated")
     ID_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]

@@ -39,28 +39,28 @@ OUTCOME_INVALID: Outcome
 OUTCOME_PAUSED: Outcome
 
 class WorkRequest(_message.Message):
-    __slots__ = ("orders", "parts", "forget")
-    ORDERS_FIELD_NUMBER: _ClassVar[int]
+    __slots__ = ("commands", "parts", "forget")
+    COMMANDS_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
     FORGET_FIELD_NUMBER: _ClassVar[int]
-    orders: _containers.RepeatedCompositeFieldContainer[Order]
+    commands: _containers.RepeatedCompositeFieldContainer[Command]
     parts: _containers.RepeatedCompositeFieldContainer[Part]
     forget: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, orders: _Optional[_Iterable[_Union[Order, _Mapping]]] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., forget: _Optional[_Iterable[int]] = ...) -> None: ...
+    def __init__(self, commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., forget: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class Part(_message.Message):
-    __slots__ = ("key", "token_ids", "inlays", "choice")
+    __slots__ = ("key", "token_ids", "mm_inputs", "choice")
     KEY_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
-    INLAYS_FIELD_NUMBER: _ClassVar[int]
+    MM_INPUTS_FIELD_NUMBER: _ClassVar[int]
     CHOICE_FIELD_NUMBER: _ClassVar[int]
     key: int
     token_ids: _containers.RepeatedScalarFieldContainer[int]
-    inlays: _containers.RepeatedCompositeFieldContainer[Inlay]
+    mm_inputs: _containers.RepeatedCompositeFieldContainer[MultimodalInput]
     choice: TokenChoice
-    def __init__(self, key: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., inlays: _Optional[_Iterable[_Union[Inlay, _Mapping]]] = ..., choice: _Optional[_Union[TokenChoice, _Mapping]] = ...) -> None: ...
+    def __init__(self, key: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., mm_inputs: _Optional[_Iterable[_Union[MultimodalInput, _Mapping]]] = ..., choice: _Optional[_Union[TokenChoice, _Mapping]] = ...) -> None: ...
 
-class Order(_message.Message):
+class Command(_message.Message):
     __slots__ = ("task", "start", "migrate", "abort")
     TASK_FIELD_NUMBER: _ClassVar[int]
     START_FIELD_NUMBER: _ClassVar[int]
@@ -73,7 +73,7 @@ class Order(_message.Message):
     def __init__(self, task: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., migrate: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., abort: _Optional[bool] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("request_id", "incarnation", "token_ids", "prompt_length", "max_length", "choice", "priority", "cache_salt", "lend", "receive", "max_uncached_tokens", "traceparent", "scoring", "adapter", "inlays", "second_text", "fingerprint", "replica", "prompt_key", "choice_key", "isolated", "wide")
+    __slots__ = ("request_id", "incarnation", "token_ids", "prompt_length", "max_length", "choice", "priority", "cache_salt", "send", "receive", "max_uncached_tokens", "traceparent", "scoring", "adapter", "mm_inputs", "second_text", "fingerprint", "replica", "prompt_key", "choice_key", "isolated", "multi_sequence")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -82,20 +82,20 @@ class Start(_message.Message):
     CHOICE_FIELD_NUMBER: _ClassVar[int]
     PRIORITY_FIELD_NUMBER: _ClassVar[int]
     CACHE_SALT_FIELD_NUMBER: _ClassVar[int]
-    LEND_FIELD_NUMBER: _ClassVar[int]
+    SEND_FIELD_NUMBER: _ClassVar[int]
     RECEIVE_FIELD_NUMBER: _ClassVar[int]
     MAX_UNCACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
     SCORING_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
-    INLAYS_FIELD_NUMBER: _ClassVar[int]
+    MM_INPUTS_FIELD_NUMBER: _ClassVar[int]
     SECOND_TEXT_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
     REPLICA_FIELD_NUMBER: _ClassVar[int]
     PROMPT_KEY_FIELD_NUMBER: _ClassVar[int]
     CHOICE_KEY_FIELD_NUMBER: _ClassVar[int]
     ISOLATED_FIELD_NUMBER: _ClassVar[int]
-    WIDE_FIELD_NUMBER: _ClassVar[int]
+    MULTI_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     incarnation: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -104,23 +104,23 @@ class Start(_message.Message):
     choice: TokenChoice
     priority: int
     cache_salt: str
-    lend: _mesh_pb2.Room
+    send: _mesh_pb2.Room
     receive: _mesh_pb2.Room
     max_uncached_tokens: int
     traceparent: str
-    scoring: Scoring
+    scoring: LogprobsParams
     adapter: str
-    inlays: _containers.RepeatedCompositeFieldContainer[Inlay]
+    mm_inputs: _containers.RepeatedCompositeFieldContainer[MultimodalInput]
     second_text: int
     fingerprint: str
     replica: int
     prompt_key: int
     choice_key: int
     isolated: bool
-    wide: bool
-    def __init__(self, request_id: _Optional[str] = ..., incarnation: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., choice: _Optional[_Union[TokenChoice, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., lend: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., receive: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., max_uncached_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., scoring: _Optional[_Union[Scoring, _Mapping]] = ..., adapter: _Optional[str] = ..., inlays: _Optional[_Iterable[_Union[Inlay, _Mapping]]] = ..., second_text: _Optional[int] = ..., fingerprint: _Optional[str] = ..., replica: _Optional[int] = ..., prompt_key: _Optional[int] = ..., choice_key: _Optional[int] = ..., isolated: _Optional[bool] = ..., wide: _Optional[bool] = ...) -> None: ...
+    multi_sequence: bool
+    def __init__(self, request_id: _Optional[str] = ..., incarnation: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., choice: _Optional[_Union[TokenChoice, _Mapping]] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., send: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., receive: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., max_uncached_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., scoring: _Optional[_Union[LogprobsParams, _Mapping]] = ..., adapter: _Optional[str] = ..., mm_inputs: _Optional[_Iterable[_Union[MultimodalInput, _Mapping]]] = ..., second_text: _Optional[int] = ..., fingerprint: _Optional[str] = ..., replica: _Optional[int] = ..., prompt_key: _Optional[int] = ..., choice_key: _Optional[int] = ..., isolated: _Optional[bool] = ..., multi_sequence: _Optional[bool] = ...) -> None: ...
 
-class Inlay(_message.Message):
+class MultimodalInput(_message.Message):
     __slots__ = ("start", "length", "digest", "embeddings", "pixels")
     START_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
@@ -134,7 +134,7 @@ class Inlay(_message.Message):
     pixels: bytes
     def __init__(self, start: _Optional[int] = ..., length: _Optional[int] = ..., digest: _Optional[bytes] = ..., embeddings: _Optional[bytes] = ..., pixels: _Optional[bytes] = ...) -> None: ...
 
-class Scoring(_message.Message):
+class LogprobsParams(_message.Message):
     __slots__ = ("first_position", "top", "token_ids", "states", "states_only")
     FIRST_POSITION_FIELD_NUMBER: _ClassVar[int]
     TOP_FIELD_NUMBER: _ClassVar[int]
@@ -148,7 +148,7 @@ class Scoring(_message.Message):
     states_only: bool
     def __init__(self, first_position: _Optional[int] = ..., top: _Optional[int] = ..., token_ids: _Optional[_Iterable[int]] = ..., states: _Optional[_Union[States, str]] = ..., states_only: _Optional[bool] = ...) -> None: ...
 
-class Score(_message.Message):
+class PositionLogprobs(_message.Message):
     __slots__ = ("task", "position", "logprob", "top_ids", "top_logprobs", "chosen_logprobs", "state")
     TASK_FIELD_NUMBER: _ClassVar[int]
     POSITION_FIELD_NUMBER: _ClassVar[int]
@@ -208,24 +208,24 @@ class TokenChoice(_message.Message):
     def __init__(self, temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., seed: _Optional[int] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., min_tokens: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., grammar: _Optional[str] = ..., end_token_ids: _Optional[_Iterable[int]] = ..., logit_processor: _Optional[str] = ..., logit_processor_params: _Optional[str] = ...) -> None: ...
 
 class WorkResponse(_message.Message):
-    __slots__ = ("tasks", "positions", "token_ids", "tallies", "endings", "leaving", "scores")
+    __slots__ = ("tasks", "positions", "token_ids", "usages", "finishes", "leaving", "scores")
     TASKS_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
-    TALLIES_FIELD_NUMBER: _ClassVar[int]
-    ENDINGS_FIELD_NUMBER: _ClassVar[int]
+    USAGES_FIELD_NUMBER: _ClassVar[int]
+    FINISHES_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
     SCORES_FIELD_NUMBER: _ClassVar[int]
     tasks: _containers.RepeatedScalarFieldContainer[int]
     positions: _containers.RepeatedScalarFieldContainer[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
-    tallies: _containers.RepeatedCompositeFieldContainer[Tally]
-    endings: _containers.RepeatedCompositeFieldContainer[Ending]
+    usages: _containers.RepeatedCompositeFieldContainer[Usage]
+    finishes: _containers.RepeatedCompositeFieldContainer[Finish]
     leaving: bool
-    scores: _containers.RepeatedCompositeFieldContainer[Score]
-    def __init__(self, tasks: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., tallies: _Optional[_Iterable[_Union[Tally, _Mapping]]] = ..., endings: _Optional[_Iterable[_Union[Ending, _Mapping]]] = ..., leaving: _Optional[bool] = ..., scores: _Optional[_Iterable[_Union[Score, _Mapping]]] = ...) -> None: ...
+    scores: _containers.RepeatedCompositeFieldContainer[PositionLogprobs]
+    def __init__(self, tasks: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., usages: _Optional[_Iterable[_Union[Usage, _Mapping]]] = ..., finishes: _Optional[_Iterable[_Union[Finish, _Mapping]]] = ..., leaving: _Optional[bool] = ..., scores: _Optional[_Iterable[_Union[PositionLogprobs, _Mapping]]] = ...) -> None: ...
 
-class Tally(_message.Message):
+class Usage(_message.Message):
     __slots__ = ("task", "cached_tokens", "retractions")
     TASK_FIELD_NUMBER: _ClassVar[int]
     CACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -235,7 +235,7 @@ class Tally(_message.Message):
     retractions: int
     def __init__(self, task: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., retractions: _Optional[int] = ...) -> None: ...
 
-class Ending(_message.Message):
+class Finish(_message.Message):
     __slots__ = ("task", "outcome", "cause", "detail", "field")
     TASK_FIELD_NUMBER: _ClassVar[int]
     OUTCOME_FIELD_NUMBER: _ClassVar[int]
@@ -270,14 +270,14 @@ class ConnectResponse(_message.Message):
     def __init__(self, ucx: _Optional[_Iterable[_Union[UcxPool, _Mapping]]] = ..., grpc: _Optional[bool] = ..., withdrawn: _Optional[bool] = ..., shards: _Optional[_Iterable[_Union[Shard, _Mapping]]] = ..., ranks: _Optional[int] = ...) -> None: ...
 
 class Shard(_message.Message):
-    __slots__ = ("page_bytes", "strips")
+    __slots__ = ("page_bytes", "slices")
     PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
-    STRIPS_FIELD_NUMBER: _ClassVar[int]
+    SLICES_FIELD_NUMBER: _ClassVar[int]
     page_bytes: int
-    strips: _containers.RepeatedCompositeFieldContainer[Strip]
-    def __init__(self, page_bytes: _Optional[int] = ..., strips: _Optional[_Iterable[_Union[Strip, _Mapping]]] = ...) -> None: ...
+    slices: _containers.RepeatedCompositeFieldContainer[ShardSlice]
+    def __init__(self, page_bytes: _Optional[int] = ..., slices: _Optional[_Iterable[_Union[ShardSlice, _Mapping]]] = ...) -> None: ...
 
-class Strip(_message.Message):
+class ShardSlice(_message.Message):
     __slots__ = ("kind", "name", "start", "length", "page", "offset")
     KIND_FIELD_NUMBER: _ClassVar[int]
     NAME_FIELD_NUMBER: _ClassVar[int]

@@ -12,20 +12,20 @@ from typing import Any
 import grpc
 from prometheus_client import Counter, Gauge
 
-from kvbaton.lifecycle import on_sigterm, spawn, wait_for
-from kvbaton.outbox import Outbox
-from kvbaton.rpc import Mesh, join_address
-from kvbaton.settings import KvStoreSettings
-from kvbaton.state import state_folder
-from kvbaton.telemetry import Stages, start_metrics
+from kvbaton.config.settings import KvStoreSettings
+from kvbaton.config.state_dir import state_folder
+from kvbaton.observability.telemetry import Stages, start_metrics
+from kvbaton.rpc.lifecycle import on_sigterm, spawn, wait_for
+from kvbaton.rpc.outbox import Outbox
+from kvbaton.rpc.server import Mesh, join_address
 from kvbaton.v1 import kvstore_pb2 as pb
 from kvbaton.v1.kvstore_pb2_grpc import add_KvStoreServicer_to_server
 from kvbaton.v1.records_pb2_grpc import add_RecordsServicer_to_server
 
 from .members import Members, Registration
-from .records import Database, RecordsService
-from .rooms import Room, Rooms, State
-from .sqlite_records import SqliteRecords
+from .records.service import Database, RecordsService
+from .records.sqlite import SqliteRecords
+from .rooms import Room, Rooms, RoomState
 
 log = logging.getLogger(__name__)
 TICK_SECONDS = 0.25
@@ -53,7 +53,7 @@ class KvStore:
             self.rooms.expire(self._now)
             self.members.expire(self._now)
             counts = self.rooms.counts()
-            for state in (State.BOOTSTRAPPING, State.WAITING_FOR_INPUT, State.TRANSFERRING):
+            for state in (RoomState.BOOTSTRAPPING, RoomState.WAITING_FOR_INPUT, RoomState.TRANSFERRING):
                 ROOMS.labels(state.value).set(counts[state])
             MEMBERS.set(len(self.members.registered))
 
@@ -96,7 +96,7 @@ class KvStore:
             self.rooms.disconnect(connection, self._now)
 
     def _on_state(self, room: Room[Connection]) -> None:
-        if room.state is State.BOOTSTRAPPING:
+        if room.state is RoomState.BOOTSTRAPPING:
             traceparent = room.first.traceparent if room.first else ""
             self._spans[room.id] = Stages(traceparent, {"kvbaton.bootstrap_room": f"{room.id:x}"})
             self._spans[room.id].enter("room")
@@ -118,7 +118,7 @@ def _send(connection: Connection, update: pb.RoomUpdate) -> None:
 def database_at(place: str | None) -> Database:
     # Whatever looks like a URL is taken for one, so that a mistyped one is not printed as a path.
     if place is not None and re.match(r"\s*[\w+.-]*:", place):
-        from .valkey_records import ValkeyRecords
+        from .records.valkey import ValkeyRecords
 
         return ValkeyRecords(place)
     if place is not None:
@@ -136,15 +136,15 @@ async def run(settings: KvStoreSettings) -> None:
             return database
 
         database = await open_at(settings.records)
-        catalogs = await open_at(settings.catalog_records) if settings.catalog_records else database
-        await _serve(settings, database, catalogs)
+        desired_states = await open_at(settings.catalog_records) if settings.catalog_records else database
+        await _serve(settings, database, desired_states)
 
 
-async def _serve(settings: KvStoreSettings, database: Database, catalogs: Database) -> None:
+async def _serve(settings: KvStoreSettings, database: Database, desired_states: Database) -> None:
     mesh, store = Mesh(settings), KvStore(settings)
     server = mesh.server()
     server.add("KvStore", add_KvStoreServicer_to_server, store)
-    server.add("Records", add_RecordsServicer_to_server, RecordsService(database, catalogs))
+    server.add("Records", add_RecordsServicer_to_server, RecordsService(database, desired_states))
     metrics_port = start_metrics(settings)
     port = await mesh.listen(server, settings.port)
     ticking = spawn(store.tick())

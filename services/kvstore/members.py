@@ -3,8 +3,8 @@
 import random
 from dataclasses import dataclass, field
 
-from kvbaton.fingerprint import UPDATE, lineage_id, update_number
-from kvbaton.outbox import Outbox
+from kvbaton.cluster.fingerprint import UPDATE, lineage_id, update_number
+from kvbaton.rpc.outbox import Outbox
 from kvbaton.v1.kvstore_pb2 import RegisterResponse, WatchResponse
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_DRAINING, Member
 

@@ -8,18 +8,18 @@ from pathlib import Path
 from kubernetes.aio import client
 from prometheus_client import REGISTRY
 
-from kvbaton.discovery import Replicas
+from kvbaton.config.settings import ScalerSettings
 from kvbaton.kube import api
-from kvbaton.lifecycle import on_sigterm, spawn
-from kvbaton.rpc import Mesh
-from kvbaton.settings import ScalerSettings
-from kvbaton.telemetry import start_metrics
+from kvbaton.observability.telemetry import start_metrics
+from kvbaton.rpc.discovery import Replicas
+from kvbaton.rpc.lifecycle import on_sigterm, spawn
+from kvbaton.rpc.server import Mesh
 
-from .costs import keep_costs
 from .demand import Demand, deletion_costs
-from .metrics_api import MetricsApi
-from .registration import keep_registered
-from .rollouts import Rollouts
+from .metrics_api.registration import keep_registered
+from .metrics_api.server import MetricsApi
+from .pods.deletion_cost import keep_costs
+from .pods.rollouts import Rollouts
 from .sources import POLL_SECONDS, Sources
 
 log = logging.getLogger(__name__)

@@ -9,7 +9,7 @@ import aiohttp
 import grpc
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvbaton.rpc import Mesh
+from kvbaton.rpc.server import Mesh
 from kvbaton.v1.mesh_pb2 import Member
 from kvbaton.v1.scheduler_pb2 import ListMembersRequest, ListMembersResponse
 from kvbaton.v1.scheduler_pb2_grpc import SchedulerStub

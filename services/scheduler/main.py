@@ -2,14 +2,14 @@
 
 import logging
 
-from kvbaton.discovery import Replicas
-from kvbaton.lifecycle import on_sigterm, spawn, wait_for
-from kvbaton.rpc import Mesh, join_address
-from kvbaton.settings import SchedulerSettings
-from kvbaton.telemetry import start_metrics
+from kvbaton.config.settings import SchedulerSettings
+from kvbaton.observability.telemetry import start_metrics
+from kvbaton.rpc.discovery import Replicas
+from kvbaton.rpc.lifecycle import on_sigterm, spawn, wait_for
+from kvbaton.rpc.server import Mesh, join_address
 from kvbaton.v1.scheduler_pb2_grpc import add_SchedulerServicer_to_server
 
-from .service import Scheduler
+from .service import SchedulerService
 
 log = logging.getLogger(__name__)
 
@@ -17,7 +17,7 @@ log = logging.getLogger(__name__)
 async def run(settings: SchedulerSettings) -> None:
     stores = Replicas(settings.kvstore, "--kvstore")
     mesh = Mesh(settings)
-    scheduler, server = Scheduler(settings, mesh), mesh.server()
+    scheduler, server = SchedulerService(settings, mesh), mesh.server()
     server.add("Scheduler", add_SchedulerServicer_to_server, scheduler)
     metrics_port = start_metrics(settings)
     port = await mesh.listen(server, settings.port)

@@ -11,20 +11,20 @@ from typing import Any
 import grpc
 from prometheus_client import Counter, Gauge, Histogram
 
-from kvbaton.advice import fleet_warnings
-from kvbaton.fingerprint import UPDATE, VERSION, update_number
-from kvbaton.outbox import Outbox
-from kvbaton.rpc import Mesh
-from kvbaton.settings import SchedulerSettings
-from kvbaton.telemetry import SECONDS, Stages
+from kvbaton.cluster.fingerprint import UPDATE, VERSION, update_number
+from kvbaton.cluster.fleet_warnings import fleet_warnings
+from kvbaton.config.settings import SchedulerSettings
+from kvbaton.observability.telemetry import SECONDS, Stages
+from kvbaton.rpc.outbox import Outbox
+from kvbaton.rpc.server import Mesh
 from kvbaton.v1 import scheduler_pb2 as pb
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_RELEASED, WORKER_STATE_STALE, Room
 
-from .fleet import Fleet
-from .placement import Choice, Miss, Need, Placer
-from .queue import Queue
+from .queueing.queue import Queue
+from .queueing.ticket import Ticket
+from .routing.fleet import Fleet
+from .routing.placement import Choice, Miss, Need, Placer
 from .stores import Stores
-from .ticket import Ticket
 
 log = logging.getLogger(__name__)
 TICK_SECONDS = 0.1
@@ -60,7 +60,7 @@ class Asker:
     stages: Stages
 
 
-class Scheduler:
+class SchedulerService:
     def __init__(self, settings: SchedulerSettings, mesh: Mesh) -> None:
         self._fleet = Fleet()
         self._placer = Placer(settings.local_prefill_tokens, random.Random())
@@ -114,13 +114,13 @@ class Scheduler:
         if caller.model is None:
             caller.model = dict(request.model)
             self._tell(caller)
-        for ask in request.asks:
+        for ask in request.routes:
             self._ask(caller, ask)
         for release in request.releases:
             self._release(caller, release)
         self._serve()
 
-    def _ask(self, caller: Caller, ask: pb.Ask) -> None:
+    def _ask(self, caller: Caller, ask: pb.RouteRequest) -> None:
         now = time.monotonic()
         asker = Asker(caller, ask.id, now, Stages(ask.traceparent))
         asker.stages.enter("schedule")

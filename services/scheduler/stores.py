@@ -7,14 +7,14 @@ from collections.abc import Callable
 
 import grpc
 
-from kvbaton.rpc import Mesh
+from kvbaton.rpc.server import Mesh
 from kvbaton.v1.kvstore_pb2 import WatchRequest, WatchResponse
 from kvbaton.v1.kvstore_pb2_grpc import KvStoreStub
 from kvbaton.v1.mesh_pb2 import Peer
 from kvbaton.v1.worker_pb2 import DescribeRequest
 from kvbaton.v1.worker_pb2_grpc import WorkerStub
 
-from .fleet import Fleet
+from .routing.fleet import Fleet
 
 log = logging.getLogger(__name__)
 SETTLE_SECONDS = 2.0  # workers register again with a restarted store within this time

@@ -8,15 +8,16 @@ import sys
 
 from prometheus_client import disable_created_metrics
 
-from kvbaton import lifecycle, rpc, telemetry
-from kvbaton.checkpoint import open_checkpoint
+from kvbaton.checkpoint.checkpoint import open_checkpoint
+from kvbaton.config.settings import TokenizerSettings
 from kvbaton.errors import StartupError
-from kvbaton.settings import TokenizerSettings
+from kvbaton.observability import telemetry
+from kvbaton.rpc import lifecycle, server
 
 from .admin.service import AdminService
 from .dispatch.dispatcher import Dispatcher
-from .model import load_model
-from .server import FrontDoor, read_tls_pair
+from .model_info import load_model
+from .server import ApiServer, read_tls_pair
 
 log = logging.getLogger(__name__)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
@@ -24,7 +25,7 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
 
 async def run(settings: TokenizerSettings) -> None:
     _check_before_loading(settings)
-    mesh = rpc.Mesh(settings)
+    mesh = server.Mesh(settings)
     disable_created_metrics()
     if settings.metrics_port:
         telemetry.start_metrics(settings)
@@ -36,18 +37,18 @@ async def run(settings: TokenizerSettings) -> None:
 
     dispatcher = Dispatcher(settings, mesh, checkpoint.identity())
     try:
-        door = FrontDoor(settings, model, dispatcher, AdminService(settings, dispatcher, mesh))
-        dispatcher.fleet_changed = door.fleet_changed
+        api_server = ApiServer(settings, model, dispatcher, AdminService(settings, dispatcher, mesh))
+        dispatcher.fleet_changed = api_server.fleet_changed
         terminated = lifecycle.on_sigterm()
         try:
-            http, grpc = (rpc.join_address(settings.host, port) for port in await door.start())
+            http, grpc = (server.join_address(settings.host, port) for port in await api_server.start())
             scheme = "https" if settings.tls_cert else "http"
             log.info("listening for %s: OpenAI API at %s://%s/v1, gRPC at %s", model.name, scheme, http, grpc)
             await terminated.wait()
             log.info("draining")
-            await door.drain()
+            await api_server.drain()
         finally:
-            await door.stop()
+            await api_server.stop()
     finally:
         await dispatcher.close()
 
@@ -57,7 +58,7 @@ def _check_before_loading(settings: TokenizerSettings) -> None:
     if settings.http_port == settings.grpc_port:
         raise StartupError(f"--http-port and --grpc-port are both {settings.http_port}")
     for port in (settings.http_port, settings.grpc_port):
-        rpc.bind(settings.host, port).close()
+        server.bind(settings.host, port).close()
     read_tls_pair(settings)
 
 

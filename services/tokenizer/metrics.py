@@ -2,10 +2,10 @@
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from kvbaton import gateway
-from kvbaton.telemetry import SECONDS
+from kvbaton.observability import gateway_metrics
+from kvbaton.observability.telemetry import SECONDS
 
-from .job import Backend
+from .protocol.engine_request import EngineClient
 
 FIRST_TOKEN = Histogram(
     "kvbaton_first_token_seconds", "From a request's arrival to its first token.", buckets=SECONDS
@@ -26,7 +26,7 @@ REQUESTS = Counter(
 OPEN_STREAMS = Gauge("kvbaton_open_streams", "Requests that have arrived and not ended, streaming or not.")
 
 
-def watch_fleet(backend: Backend) -> None:
-    gateway.WAITING.set_function(lambda: backend.fleet.waiting)
-    gateway.RUNNING.set_function(lambda: backend.fleet.running)
-    gateway.KV_USAGE.set_function(lambda: backend.fleet.kv_usage)
+def watch_fleet(backend: EngineClient) -> None:
+    gateway_metrics.WAITING.set_function(lambda: backend.fleet.waiting)
+    gateway_metrics.RUNNING.set_function(lambda: backend.fleet.running)
+    gateway_metrics.KV_USAGE.set_function(lambda: backend.fleet.kv_usage)

@@ -6,20 +6,20 @@ import ssl
 import grpc
 from aiohttp import web
 
-from kvbaton import rpc
+from kvbaton.config.settings import TokenizerSettings
 from kvbaton.errors import StartupError
-from kvbaton.lifecycle import spawn
-from kvbaton.settings import TokenizerSettings
+from kvbaton.rpc import server
+from kvbaton.rpc.lifecycle import spawn
 from kvbaton.v1 import admin_pb2_grpc
 
-from . import limits
-from .access import Access, GrpcGuard
-from .ageing import Ageing
-from .core import Core
-from .grpc_api import InferenceService
-from .job import Backend
-from .model import Model
-from .openai.api import HttpApi
+from .api.auth import Access, GrpcGuard
+from .api.connection_age import ConnectionAge
+from .api.grpc.service import InferenceService
+from .api.openai.routes import HttpApi
+from .frontend import Frontend
+from .model_info import ModelInfo
+from .protocol import limits
+from .protocol.engine_request import EngineClient
 
 _LAST_WORDS = 1.0  # seconds for answers and errors that are already on their way
 _GRPC_OPTIONS = [
@@ -35,13 +35,15 @@ _GRPC_OPTIONS = [
 ]
 
 
-class FrontDoor:
-    def __init__(self, settings: TokenizerSettings, model: Model, backend: Backend, admin: object) -> None:
+class ApiServer:
+    def __init__(
+        self, settings: TokenizerSettings, model: ModelInfo, backend: EngineClient, admin: object
+    ) -> None:
         self._settings = settings
-        self._core = Core(settings, model, backend)
+        self._core = Frontend(settings, model, backend)
         access = Access(settings)
-        ageing = Ageing(settings.connection_age)
-        self._grpc = rpc.Server([*_GRPC_OPTIONS, *ageing.grpc_options()], [GrpcGuard(access)])
+        ageing = ConnectionAge(settings.connection_age)
+        self._grpc = server.Server([*_GRPC_OPTIONS, *ageing.grpc_options()], [GrpcGuard(access)])
         self._grpc.add("Inference", InferenceService.add_to, InferenceService(self._core))
         self._grpc.add("Admin", admin_pb2_grpc.add_AdminServicer_to_server, admin)
         app = HttpApi(self._core, access).app
@@ -64,12 +66,12 @@ class FrontDoor:
             context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
             context.load_cert_chain(str(settings.tls_cert), settings.tls_key)
         await self._http.setup()
-        listener = rpc.bind(settings.host, settings.http_port)
+        listener = server.bind(settings.host, settings.http_port)
         http_port = listener.getsockname()[1]
         try:
             await web.SockSite(self._http, listener, ssl_context=context, backlog=4096).start()
         except OSError as error:
-            where = rpc.join_address(settings.host, http_port)
+            where = server.join_address(settings.host, http_port)
             raise StartupError(f"cannot listen on {where}: {error.strerror}") from None
         grpc_port = await self._grpc.start(settings.host, settings.grpc_port, credentials)
         await self._publish_health()
@@ -95,4 +97,4 @@ class FrontDoor:
 
 
 def read_tls_pair(settings: TokenizerSettings) -> tuple[bytes, bytes] | None:
-    return rpc.read_key_pair(settings.tls_cert, settings.tls_key, "--tls-cert and --tls-key")
+    return server.read_key_pair(settings.tls_cert, settings.tls_key, "--tls-cert and --tls-key")

@@ -2,13 +2,13 @@
 
 from typing import NamedTuple
 
-from kvbaton.drafts import looks_up
+from kvbaton.checkpoint.draft import looks_up
+from kvbaton.config.parallel import ParallelSizes
+from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import StartupError
-from kvbaton.settings import WorkerSettings
-from kvbaton.sizes import Sizes
 
 
-class Facts(NamedTuple):
+class Platform(NamedTuple):
     """What is known after all overrides, and before any weight loads."""
 
     architecture: str
@@ -28,28 +28,32 @@ class Backend(NamedTuple):
     effective: str
 
 
-def resolve(settings: WorkerSettings, facts: Facts) -> dict[str, Backend]:
+def resolve(settings: WorkerSettings, platform: Platform) -> dict[str, Backend]:
     """`auto` takes the first that can work. Any other choice is kept, or start-up ends."""
-    where = f"{facts.architecture} on a {'GPU' if facts.gpu else 'CPU'}"
-    if facts.gpu and not facts.has_triton:
+    where = f"{platform.architecture} on a {'GPU' if platform.gpu else 'CPU'}"
+    if platform.gpu and not platform.has_triton:
         raise StartupError("a GPU needs Triton, which is not installed; --device cpu would work")
-    attentions = ["triton" if facts.gpu else "torch"] * facts.native
-    if facts.plain and (not facts.native or facts.layers in ("full", "window")) and not settings.max_adapters:
+    attentions = ["triton" if platform.gpu else "torch"] * platform.native
+    if (
+        platform.plain
+        and (not platform.native or platform.layers in ("full", "window"))
+        and not settings.max_adapters
+    ):
         attentions.append("transformers")
     if not attentions:
         raise StartupError(
-            f"{facts.architecture} has no family here, so it only generates, and with --max-adapters 0"
+            f"{platform.architecture} has no family here, so it only generates, and with --max-adapters 0"
         )
     attention = _choose("attention", settings.attention, attentions, f"for {where}")
     caches = (
         ["full"]
         if attention.effective == "transformers"
-        else [facts.layers, *["full"] * (facts.layers == "window")]
+        else [platform.layers, *["full"] * (platform.layers == "window")]
     )
     cache = _choose(
-        "cache", settings.cache, caches, f"for {facts.architecture} with {attention.effective} attention"
+        "cache", settings.cache, caches, f"for {platform.architecture} with {attention.effective} attention"
     )
-    obstacle = _ucx_obstacle(facts)
+    obstacle = _ucx_obstacle(platform)
     if settings.rdma_device and (obstacle or settings.transport == "grpc"):
         raise StartupError(f"--rdma-device needs UCX, and {obstacle or '--transport is grpc'}")
     transport = _choose(
@@ -57,12 +61,12 @@ def resolve(settings: WorkerSettings, facts: Facts) -> dict[str, Backend]:
     )
     chosen = {"attention": attention, "cache": cache, "transport": transport}
     ours = attention.effective != "transformers"
-    return chosen | _check_options(settings, facts, ours=ours) | _check_fp8(settings, facts)
+    return chosen | _check_options(settings, platform, ours=ours) | _check_fp8(settings, platform)
 
 
-def _check_options(settings: WorkerSettings, facts: Facts, *, ours: bool) -> dict[str, Backend]:
+def _check_options(settings: WorkerSettings, platform: Platform, *, ours: bool) -> dict[str, Backend]:
     """Returns those that are in use, for the log and `status`."""
-    sizes, used = Sizes.of(settings), {}
+    sizes, used = ParallelSizes.of(settings), {}
     if sizes.ranks > 1:
         used["ranks"] = ", ".join(f"{name} {size}" for name, size in sizes._asdict().items())
     if settings.speculate:
@@ -71,29 +75,29 @@ def _check_options(settings: WorkerSettings, facts: Facts, *, ours: bool) -> dic
         "several ranks": sizes.ranks > 1,
         "a draft model": used.get("speculation") == "eagle3",
         "--layerwise-tokens": settings.layerwise_tokens,
-        "FP8": facts.stored_fp8 or "fp8" in (settings.weight_dtype, settings.kv_dtype),
+        "FP8": platform.stored_fp8 or "fp8" in (settings.weight_dtype, settings.kv_dtype),
     }
     for what in (what for what, asked in needs.items() if asked):
-        if not ours or facts.layers == "none":
+        if not ours or platform.layers == "none":
             how = "an encoder" if ours else "run by transformers"
-            raise StartupError(f"{what} cannot work for {facts.architecture}, which is {how}")
-    if settings.speculate and facts.layers == "recurrent":
+            raise StartupError(f"{what} cannot work for {platform.architecture}, which is {how}")
+    if settings.speculate and platform.layers == "recurrent":
         raise StartupError(
-            f"--speculate cannot work for {facts.architecture}: a recurrent state cannot take a wrong guess back"
+            f"--speculate cannot work for {platform.architecture}: a recurrent state cannot take a wrong guess back"
         )
     if settings.layerwise_tokens and sizes.pp * sizes.dp > 1:
         raise StartupError("--layerwise-tokens cannot work with a pp or dp size above 1; a tp size would")
     return {name: Backend(value, value) for name, value in used.items()}
 
 
-def _check_fp8(settings: WorkerSettings, facts: Facts) -> dict[str, Backend]:
+def _check_fp8(settings: WorkerSettings, platform: Platform) -> dict[str, Backend]:
     used = {}
-    if facts.stored_fp8 or settings.weight_dtype == "fp8":
+    if platform.stored_fp8 or settings.weight_dtype == "fp8":
         used["weight_dtype"] = Backend(settings.weight_dtype, "fp8")
     if settings.kv_dtype == "fp8":
-        possible = ["auto"] if facts.layers in ("latent", "sparse") else ["fp8"]
-        used["kv_dtype"] = _choose("kv-dtype", "fp8", possible, f"for a {facts.layers} cache")
-    if used and not facts.has_fp8:
+        possible = ["auto"] if platform.layers in ("latent", "sparse") else ["fp8"]
+        used["kv_dtype"] = _choose("kv-dtype", "fp8", possible, f"for a {platform.layers} cache")
+    if used and not platform.has_fp8:
         raise StartupError("FP8 cannot work on this GPU, whose compute capability is below 8.9")
     return used
 
@@ -105,11 +109,11 @@ def _choose(flag: str, requested: str, possible: list[str], where: str) -> Backe
     return Backend(requested, possible[0] if requested == "auto" else requested)
 
 
-def _ucx_obstacle(facts: Facts) -> str | None:
-    if not facts.has_nixl:
+def _ucx_obstacle(platform: Platform) -> str | None:
+    if not platform.has_nixl:
         return "NIXL is not installed"
-    names = {name.strip().lower() for name in facts.ucx_tls.removeprefix("^").split(",")} - {""}
+    names = {name.strip().lower() for name in platform.ucx_tls.removeprefix("^").split(",")} - {""}
     named = bool(names & {"all", "cuda", "cuda_copy"})
-    if facts.gpu and names and named == facts.ucx_tls.startswith("^"):
-        return f"UCX_TLS={facts.ucx_tls} leaves UCX no way to reach GPU memory"
+    if platform.gpu and names and named == platform.ucx_tls.startswith("^"):
+        return f"UCX_TLS={platform.ucx_tls} leaves UCX no way to reach GPU memory"
     return None

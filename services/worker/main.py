@@ -8,20 +8,20 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 
-from kvbaton.catalog import SAMPLE
-from kvbaton.checkpoint import Checkpoint, open_checkpoint
-from kvbaton.discovery import Replicas
-from kvbaton.drafts import open_draft
+from kvbaton.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from kvbaton.checkpoint.draft import open_draft
+from kvbaton.cluster.desired_state import SAMPLE
+from kvbaton.config.parallel import ParallelSizes
+from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import StartupError
-from kvbaton.rpc import Mesh, bind
-from kvbaton.settings import WorkerSettings
-from kvbaton.sizes import Sizes
-from kvbaton.telemetry import start_metrics
+from kvbaton.observability.telemetry import start_metrics
+from kvbaton.rpc.discovery import Replicas
+from kvbaton.rpc.server import Mesh, bind
 
-from .digest import hashing, sampled_digest
-from .imports import quick_imports
-from .model import Model
-from .ranks.group import load_group
+from .engine.loaded_model import LoadedModel
+from .executor.multiprocess import load_group
+from .model_loader.digest import hashing, sampled_digest
+from .startup.imports import quick_imports
 from .worker import Worker
 
 
@@ -54,7 +54,7 @@ def _check(settings: WorkerSettings) -> None:
         raise StartupError("--pp is for --role prefill: a decode step would wait for every stage in turn")
 
 
-def load_model(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadPoolExecutor) -> Model:
+def load_model(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadPoolExecutor) -> LoadedModel:
     """Call this on `thread`. A single rank runs in this process."""
     checkpoint = replace(checkpoint, draft=open_draft(settings, checkpoint))
     if settings.random_weights:
@@ -64,19 +64,23 @@ def load_model(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadP
         digests = {field: stack.enter_context(hashing(each.weight_files())) for field, each in stored.items()}
         model = _load_ranks(settings, checkpoint, thread)
         try:
-            fingerprint = model.traits.fingerprint | {field: result() for field, result in digests.items()}
+            fingerprint = model.model_info.fingerprint | {
+                field: result() for field, result in digests.items()
+            }
             fingerprint[SAMPLE] = sampled_digest(checkpoint.weight_files())
         except BaseException:
             model.close()
             raise
-    return replace(model, traits=replace(model.traits, fingerprint=fingerprint))
+    return replace(model, model_info=replace(model.model_info, fingerprint=fingerprint))
 
 
-def _load_ranks(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadPoolExecutor) -> Model:
-    if Sizes.of(settings).ranks > 1:
+def _load_ranks(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadPoolExecutor) -> LoadedModel:
+    if ParallelSizes.of(settings).ranks > 1:
         return load_group(settings, checkpoint, thread)
     with quick_imports():
-        from .loading import load
+        from .startup.load import load
 
-    traits, runner, shelf = load(settings, checkpoint)
-    return Model(traits, lambda steps: [runner.launch(steps[0])], thread, [shelf], runner.controls)
+    model_info, runner, rank_pool = load(settings, checkpoint)
+    return LoadedModel(
+        model_info, lambda steps: [runner.launch(steps[0])], thread, [rank_pool], runner.controls
+    )

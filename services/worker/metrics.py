@@ -2,7 +2,7 @@
 
 from prometheus_client import Counter, Gauge, Histogram
 
-from kvbaton.telemetry import SECONDS
+from kvbaton.observability.telemetry import SECONDS
 
 STEP_SECONDS = Histogram("kvbaton_step_seconds", "Time of one engine step", buckets=SECONDS)
 QUEUE_SECONDS = Histogram(

@@ -7,20 +7,20 @@ from typing import Any, cast
 
 import grpc
 
-from kvbaton.lifecycle import crash, to_the_end, wait_for
-from kvbaton.rpc import refusing
+from kvbaton.rpc.lifecycle import crash, to_the_end, wait_for
+from kvbaton.rpc.server import refusing
 from kvbaton.v1 import worker_pb2 as pb
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_DRAINING
 
-from .callers import Caller, Callers
-from .handoff.peers import Peers
-from .handoff.transport import stream_pages
-from .report import Report
-from .responses import InPortions
-from .sharing import LULL
-from .steward import Steward
-from .task import Workshop
-from .updates import Updates
+from .admin.reconciler import Reconciler
+from .admin.weight_update import Updates
+from .engine.colocation import LULL
+from .kv_transfer.peers import Peers
+from .kv_transfer.transport import stream_pages
+from .server.connections import Caller, Callers
+from .server.heartbeat import Heartbeat
+from .server.request_handler import Workshop
+from .server.responses import InPortions
 
 Context = grpc.aio.ServicerContext
 
@@ -29,10 +29,10 @@ class WorkerService:
     def __init__(
         self,
         shop: Workshop,
-        report: Report,
+        report: Heartbeat,
         callers: Callers,
         peers: Peers,
-        steward: Steward,
+        reconciler: Reconciler,
         updates: Updates,
         leave: asyncio.Event,
     ) -> None:
@@ -40,13 +40,13 @@ class WorkerService:
         self._report = report
         self._callers = callers
         self._peers = peers
-        self._steward = steward
+        self._reconciler = reconciler
         self._updates = updates
         self._leave = leave
 
     async def drain(self, timeout: float) -> bool:
         """Take no new task, and ask tokenizers to move the others. Returns False if some are left in the end."""
-        self._steward.drain()
+        self._reconciler.drain()
         for caller in self._callers.open:
             caller.outbox.draft.leaving = True
         return await wait_for(lambda: not self._callers.tasks, timeout)
@@ -75,15 +75,17 @@ class WorkerService:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it has --transport ucx")
         if self._peers.withdrawn or not self._shop.exchange.may_read(request.room, request.pages):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "no lease covers these pages")
-        shelves, spans = self._peers.shelves, [(span.offset, span.length) for span in request.spans]
-        if request.rank >= len(shelves) or any(
-            sum(span) > shelves[request.rank].pool.page_bytes for span in spans
+        rank_pools, spans = self._peers.rank_pools, [(span.offset, span.length) for span in request.spans]
+        if request.rank >= len(rank_pools) or any(
+            sum(span) > rank_pools[request.rank].pool.page_bytes for span in spans
         ):
             await context.abort(
                 grpc.StatusCode.OUT_OF_RANGE, "it has no such rank, or no such bytes in a page"
             )
         try:
-            async for message in stream_pages(shelves[request.rank].pool, list(request.pages), spans or None):
+            async for message in stream_pages(
+                rank_pools[request.rank].pool, list(request.pages), spans or None
+            ):
                 yield message
         except Exception as error:  # a pool that cannot be read will not get better
             crash(error)
@@ -111,7 +113,7 @@ class WorkerService:
 
     @refusing
     async def Sync(self, request: pb.SyncRequest, context: Context) -> pb.SyncResponse:
-        await to_the_end(self._steward.sync(request))
+        await to_the_end(self._reconciler.sync(request))
         return pb.SyncResponse()
 
     @refusing
@@ -121,11 +123,11 @@ class WorkerService:
 
     @refusing
     async def ReadWeights(self, request: pb.ReadWeightsRequest, context: Context) -> None:
-        async with aclosing(self._steward.read_weights(request.name, request.update)) as parts:
+        async with aclosing(self._reconciler.read_weights(request.name, request.update)) as parts:
             async for part in parts:
                 await context.write(part)
 
     @refusing
     async def SetMemory(self, request: pb.SetMemoryRequest, context: Context) -> pb.SetMemoryResponse:
-        await to_the_end(self._steward.set_memory(request.tags, release=request.release))
+        await to_the_end(self._reconciler.set_memory(request.tags, release=request.release))
         return pb.SetMemoryResponse()

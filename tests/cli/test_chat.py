@@ -10,10 +10,10 @@ from kvbaton.errors import RequestError, StartupError
 from tests.tokenizer.scripted import ANSWER, END, ids, oracle, serving
 
 
-async def run(door, *words):
+async def run(api_server, *words):
     parser = argparse.ArgumentParser()
     chat.add_arguments(parser)
-    return await asyncio.to_thread(chat.run, parser.parse_args(["--address", door.address, *words]))
+    return await asyncio.to_thread(chat.run, parser.parse_args(["--address", api_server.address, *words]))
 
 
 def prompt(*turns):
@@ -22,19 +22,19 @@ def prompt(*turns):
 
 
 async def test_one_prompt_is_answered(capsys):
-    async with serving() as door:
-        assert await run(door, "--temperature", "0", "--seed", "4", "Say", "h\udcffi") == 0
+    async with serving() as api_server:
+        assert await run(api_server, "--temperature", "0", "--seed", "4", "Say", "h\udcffi") == 0
     assert capsys.readouterr().out == ANSWER + "\n"
-    job = door.backend.job
+    job = api_server.backend.job
     assert (job.prompt, job.choice.temperature, job.seed) == (prompt(("user", "Say h\ufffdi")), 0, 4)
 
 
 async def test_the_history_is_kept_until_it_is_cleared(monkeypatch):
     monkeypatch.setattr("sys.stdin", io.StringIO("one\r\n\ntwo\n/clear\nthree\n/exit\nfour\n"))
-    async with serving() as door:
-        assert await run(door, "--system", "Be brief") == 0
+    async with serving() as api_server:
+        assert await run(api_server, "--system", "Be brief") == 0
     system = ("system", "Be brief")
-    assert [stream.job.prompt for stream in door.backend.streams] == [
+    assert [stream.job.prompt for stream in api_server.backend.streams] == [
         prompt(system, ("user", "one")),
         prompt(system, ("user", "one"), ("assistant", ANSWER), ("user", "two")),
         prompt(system, ("user", "three")),
@@ -47,15 +47,15 @@ async def test_at_a_terminal_a_failed_turn_is_forgotten(monkeypatch, capsys):
             return True
 
     monkeypatch.setattr("sys.stdin", Terminal("word " * 5000 + "\nshort\n"))
-    async with serving() as door:
-        door.backend.script = [*ids("Yes"), END]
-        assert await run(door) == 0
+    async with serving() as api_server:
+        api_server.backend.script = [*ids("Yes"), END]
+        assert await run(api_server) == 0
     assert "the limit is 4096" in capsys.readouterr().err
-    assert door.backend.job.prompt == prompt(("user", "short"))
+    assert api_server.backend.job.prompt == prompt(("user", "short"))
 
 
 async def test_a_failure_is_one_line():
-    async with serving() as door:
-        door.backend.script = [RequestError(StatusCode.UNAVAILABLE, "no worker is left")]
+    async with serving() as api_server:
+        api_server.backend.script = [RequestError(StatusCode.UNAVAILABLE, "no worker is left")]
         with pytest.raises(StartupError, match="no worker is left"):
-            await run(door, "Hi")
+            await run(api_server, "Hi")

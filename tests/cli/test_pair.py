@@ -8,9 +8,9 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from kvbaton.cli import pair
 from kvbaton.cli.pair import lay_out
+from kvbaton.config.settings import PairSettings
 from kvbaton.errors import StartupError
-from kvbaton.rpc import LIVENESS, Server, bind
-from kvbaton.settings import PairSettings
+from kvbaton.rpc.server import LIVENESS, Server, bind
 
 
 def workers(gpus, **changes):

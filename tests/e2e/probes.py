@@ -7,7 +7,7 @@ import grpc
 import psutil
 from opentelemetry.proto.collector.trace.v1 import trace_service_pb2, trace_service_pb2_grpc
 
-from benchmarks.served import KVBATON
+from testing.served import KVBATON
 
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ON_CPU = ("--device", "cpu", "--dtype", "float32", "--threads", "1")  # more would spin against other tests

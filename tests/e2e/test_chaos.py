@@ -3,9 +3,10 @@ import signal
 
 import pytest
 
-from benchmarks import chaos, oracle, placement, serving
-from benchmarks.served import Served, metrics, wait_until
+from benchmarks import chaos, placement, serving
 from benchmarks.workloads import Sizes
+from testing import oracle
+from testing.served import Served, metrics, wait_until
 from tests.e2e.probes import ON_CPU, kvbaton
 
 

@@ -16,9 +16,9 @@ from PIL import Image
 from transformers import AutoModelForImageTextToText, AutoTokenizer, Idefics3Processor
 from transformers.models.idefics3.image_processing_pil_idefics3 import Idefics3ImageProcessorPil
 
-from benchmarks.served import Served
-from kvbaton.checkpoint import open_checkpoint
-from kvbaton.settings import ModelSettings
+from kvbaton.checkpoint.checkpoint import open_checkpoint
+from kvbaton.config.settings import ModelSettings
+from testing.served import Served
 from tests.e2e.probes import ON_CPU, SMOLLM, kvbaton
 
 DOCS = Path(__file__).parents[2] / "docs"
@@ -45,7 +45,7 @@ def examples_by_server():
 SERVERS = examples_by_server()
 
 
-def stand_in(model, shelf, folder):
+def stand_in(model, checkpoints, folder):
     """Tiny models for those that only name a kind of model, and SmolVLM with one tile for a picture."""
     if model == SMOLVLM:
         copy = shutil.copytree(
@@ -57,12 +57,12 @@ def stand_in(model, shelf, folder):
         (copy / "preprocessor_config.json").write_text(json.dumps(settings))
         return copy
     for name, source in (("poet", "a"), ("step-100", "retrained")):
-        shutil.copytree(shelf / source, folder / "models" / name)
-    return shelf / "text" if model in ("Qwen/Qwen3-0.6B", "/models/base") else model
+        shutil.copytree(checkpoints / source, folder / "models" / name)
+    return checkpoints / "text" if model in ("Qwen/Qwen3-0.6B", "/models/base") else model
 
 
 @pytest.fixture(scope="module")
-def mesh(request, shelf, tmp_path_factory):
+def mesh(request, checkpoints, tmp_path_factory):
     folder, (flags, examples) = tmp_path_factory.mktemp("examples"), SERVERS[request.param]
     (processors,) = (code for _, code in SERVERS[SMOLLM][1] if code.startswith("# processors.py"))
     (folder / "processors.py").write_text(processors)
@@ -71,7 +71,7 @@ def mesh(request, shelf, tmp_path_factory):
     (info / "entry_points.txt").write_text("[kvbaton.logit_processors]\nno_echo = processors:no_echo\n")
     shutil.copy(PHOTOS[0], folder / "photo.jpg")
     flags = [flag.replace("/models", f"{folder}/models") for flag in flags]
-    model = stand_in(request.param, shelf, folder)
+    model = stand_in(request.param, checkpoints, folder)
     with Served(
         model, "--served-model-name", request.param, *flags, *ON_CPU, environment={"PYTHONPATH": str(folder)}
     ) as mesh:

@@ -8,10 +8,10 @@ from contextlib import contextmanager
 import grpc
 import pytest
 
-from benchmarks.oracle import greedy
-from benchmarks.served import Served, wait_until
 from kvbaton.client import request
 from kvbaton.v1.inference_pb2_grpc import InferenceStub
+from testing.oracle import greedy
+from testing.served import Served, wait_until
 from tests.e2e.probes import ON_CPU
 
 GREEDY = {"temperature": 0, "ignore_eos": True}

@@ -15,8 +15,8 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from benchmarks.oracle import greedy
-from benchmarks.served import Served, free_ports, wait_until
+from testing.oracle import greedy
+from testing.served import Served, free_ports, wait_until
 from tests.e2e.probes import ON_CPU, alive, kvbaton
 
 ROOT = Path(__file__).parents[2]

@@ -4,9 +4,9 @@ import openai
 import pytest
 import torch
 
-from benchmarks.oracle import load
-from benchmarks.served import Served
 from kvbaton.client import request
+from testing.oracle import load
+from testing.served import Served
 
 PROMPT = list(range(100, 700))  # several chunks, each with several blocks of scores
 CLOSE = {"abs": 1e-3}

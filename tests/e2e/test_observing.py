@@ -12,10 +12,10 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha.proto_reflection_descriptor_database import ProtoReflectionDescriptorDatabase
 
-from benchmarks.oracle import greedy
-from benchmarks.served import Served, metrics, wait_until
 from kvbaton.client import RequestError, request
 from kvbaton.v1.inference_pb2_grpc import InferenceStub
+from testing.oracle import greedy
+from testing.served import Served, metrics, wait_until
 from tests.e2e.probes import ON_CPU, attributes, kvbaton
 
 STAGES = {

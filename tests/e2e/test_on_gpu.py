@@ -1,10 +1,10 @@
 import pytest
 from safetensors.torch import load_file
 
-from benchmarks.oracle import greedy
-from benchmarks.served import Served, wait_until
 from kvbaton import trainer
 from kvbaton.client import request
+from testing.oracle import greedy
+from testing.served import Served, wait_until
 
 
 @pytest.mark.gpu
@@ -61,16 +61,18 @@ def test_layer_wise_prefill_beside_a_stream_in_graphs_equals_transformers(tiny):
 
 
 @pytest.mark.gpu
-def test_the_split_on_a_gpu_takes_shared_weights_while_its_memory_is_released(shelf):
+def test_the_split_on_a_gpu_takes_shared_weights_while_its_memory_is_released(checkpoints):
     prompt, flags = list(range(10, 100)), ("--dtype", "float32", "--kv-tokens", 4096, "--chunk-tokens", 64)
-    with Served(shelf / "text", "--max-running", 4, *flags) as mesh:
+    with Served(checkpoints / "text", "--max-running", 4, *flags) as mesh:
         for name in ("retrained", "text"):
             mesh.client.release_memory()
-            trainer.share_weights(mesh.client, load_file(shelf / name / "model.safetensors", device="cuda"))
+            trainer.share_weights(
+                mesh.client, load_file(checkpoints / name / "model.safetensors", device="cuda")
+            )
             mesh.client.resume_memory()
             wait_until(lambda: mesh.client.generate([5], max_tokens=2).token_ids and len(mesh.ready()) == 2)
             before = mesh.workers()["decode-0"].pages_received
             answer = mesh.client.generate(prompt, max_tokens=20, temperature=0, ignore_eos=True)
-            assert list(answer.token_ids) == greedy(str(shelf / name), prompt, 20)
+            assert list(answer.token_ids) == greedy(str(checkpoints / name), prompt, 20)
             assert mesh.workers()["decode-0"].pages_received > before
         assert mesh.workers()["decode-0"].transport == "cuda_ipc"

@@ -5,8 +5,8 @@ import signal
 import psutil
 import pytest
 
-from benchmarks.oracle import greedy
-from benchmarks.served import Served, metrics, wait_until
+from testing.oracle import greedy
+from testing.served import Served, metrics, wait_until
 from tests.e2e.probes import ON_CPU
 
 

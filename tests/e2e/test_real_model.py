@@ -3,9 +3,9 @@
 import pytest
 from transformers import AutoTokenizer
 
-from benchmarks.oracle import greedy
-from benchmarks.served import Served, metrics, wait_until
 from kvbaton.client import request
+from testing.oracle import greedy
+from testing.served import Served, metrics, wait_until
 from tests.e2e.probes import ON_CPU, SMOLLM
 
 PAGE, CHUNK, NEW = 16, 48, 8

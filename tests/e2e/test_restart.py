@@ -1,4 +1,4 @@
-from benchmarks.served import Served
+from testing.served import Served
 from tests.e2e.probes import ON_CPU
 
 

@@ -8,9 +8,9 @@ import tomllib
 import kubernetes_validate
 import pytest
 
-from kvbaton.scaler import rollouts
+from kvbaton.config.parallel import ParallelSizes
 from kvbaton.scaler.demand import SIGNALS
-from kvbaton.sizes import Sizes
+from kvbaton.scaler.pods import rollouts
 from tests.helm.rendering import CHART, HELMS, NEWEST, OLDEST, ROOT, each_helm, names, pod, render, settings
 
 EXAMPLES = [CHART / "values.yaml", *sorted(CHART.glob("examples/*.yaml"))]
@@ -84,10 +84,13 @@ def test_a_role_overrides_the_worker_block_even_with_false_and_zero():
 def test_ranks_are_set_by_role_and_share_a_pod(helm):
     sizes = "--set=worker.ranks.tp=2,prefill.ranks.pp=3"
     rendered = render(sizes, "--set=prefill.gpu.count=6,decode.gpu.count=2", helm=helm)
-    assert [Sizes.of(settings(rendered, role)) for role in ("prefill", "decode")] == [(2, 3, 1), (2, 1, 1)]
+    assert [ParallelSizes.of(settings(rendered, role)) for role in ("prefill", "decode")] == [
+        (2, 3, 1),
+        (2, 1, 1),
+    ]
     assert pod(rendered, "prefill")["containers"][0]["resources"]["limits"]["nvidia.com/gpu"] == 6
     pair = settings(render(sizes, "--set=layout=pair,worker.gpu.count=8", helm=helm), "pair")
-    assert [Sizes.of(pair, role) for role in ("prefill", "decode")] == [(2, 3, 1), (2, 1, 1)]
+    assert [ParallelSizes.of(pair, role) for role in ("prefill", "decode")] == [(2, 3, 1), (2, 1, 1)]
 
 
 def test_text_stays_text():

@@ -8,7 +8,7 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import kubernetes_validate
 import pytest
 
-from kvbaton.scaler.registration import MANIFEST
+from kvbaton.scaler.metrics_api.registration import MANIFEST
 from tests.helm.rendering import NEWEST, each_helm, names, pod, render, settings, template
 
 METRICS_API, APIS = "v1beta1.external.metrics.k8s.io", "/apis/apiregistration.k8s.io/v1/apiservices"

@@ -9,7 +9,7 @@ import pytest
 import yaml
 
 from kvbaton.cli.service import SERVICES
-from kvbaton.options import load, options_of
+from kvbaton.config.flags import load, options_of
 
 ROOT = Path(__file__).parents[2]
 CHART = ROOT / "helm/kvbaton"

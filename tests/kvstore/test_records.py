@@ -13,10 +13,12 @@ import grpc
 import pytest
 from valkey import Valkey
 
+from kvbaton.config.settings import KvStoreSettings
 from kvbaton.errors import StartupError
-from kvbaton.kvstore import main, sqlite_records, valkey_records
-from kvbaton.lifecycle import wait_for
-from kvbaton.settings import KvStoreSettings
+from kvbaton.kvstore import main
+from kvbaton.kvstore.records import sqlite
+from kvbaton.kvstore.records import valkey as valkey_records
+from kvbaton.rpc.lifecycle import wait_for
 from kvbaton.v1.kvstore_pb2 import WatchRequest
 from kvbaton.v1.kvstore_pb2_grpc import KvStoreStub
 from kvbaton.v1.records_pb2 import ReadRequest, WriteRequest
@@ -150,7 +152,7 @@ async def test_expired_records_are_deleted_unasked(place, tmp_path, monkeypatch)
         with Valkey.from_url(place) as client:
             return client.dbsize() > 1
 
-    monkeypatch.setattr(sqlite_records, "SWEEP_SECONDS", 0.1)
+    monkeypatch.setattr(sqlite, "SWEEP_SECONDS", 0.1)
     async with serving(place) as store:
         await store.write(put={"a": b"private"}, lifetime_seconds=1)
         assert held()

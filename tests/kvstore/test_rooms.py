@@ -3,19 +3,19 @@ from collections import defaultdict
 
 import pytest
 
-from kvbaton.kvstore.rooms import OWNER, READER, Rooms, State
+from kvbaton.kvstore.rooms import OWNER, READER, Rooms, RoomState
 from kvbaton.v1 import kvstore_pb2 as pb
 
 SCRIPT = [
-    (OWNER, {"join": {}}, State.BOOTSTRAPPING),
-    (READER, {"join": {}}, State.BOOTSTRAPPING),
-    (READER, {"reserve": {}}, State.WAITING_FOR_INPUT),
-    (OWNER, {"post": {"pages": [3]}}, State.TRANSFERRING),
-    (OWNER, {"checksums": {"sums": [7]}}, State.TRANSFERRING),
-    (OWNER, {"post": {"baton": {}}}, State.TRANSFERRING),
-    (READER, {"receipt": {}}, State.TRANSFERRING),
-    (READER, {"receipt": {}}, State.TRANSFERRING),
-    (OWNER, {"confirm": {}}, State.SUCCESS),
+    (OWNER, {"join": {}}, RoomState.BOOTSTRAPPING),
+    (READER, {"join": {}}, RoomState.BOOTSTRAPPING),
+    (READER, {"reserve": {}}, RoomState.WAITING_FOR_INPUT),
+    (OWNER, {"chunk": {"pages": [3]}}, RoomState.TRANSFERRING),
+    (OWNER, {"checksums": {"sums": [7]}}, RoomState.TRANSFERRING),
+    (OWNER, {"chunk": {"handoff_state": {}}}, RoomState.TRANSFERRING),
+    (READER, {"ack": {}}, RoomState.TRANSFERRING),
+    (READER, {"ack": {}}, RoomState.TRANSFERRING),
+    (OWNER, {"confirm": {}}, RoomState.SUCCESS),
 ]
 
 
@@ -37,24 +37,24 @@ class Store:
             assert self.rooms.rooms[1].state is state
         return self
 
-    def failures(self, party):
-        return [update.fail for update in self.heard[party] if update.HasField("fail")]
+    def failures(self, session):
+        return [update.fail for update in self.heard[session] if update.HasField("fail")]
 
 
 def test_a_handoff_goes_through_the_states_and_each_side_hears_the_other():
     store = Store().play(SCRIPT)
     assert [update.WhichOneof("move") for update in store.heard[READER]] == [
         "join",
-        "post",
+        "chunk",
         "checksums",
-        "post",
+        "chunk",
         "confirm",
     ]
     assert [update.WhichOneof("move") for update in store.heard[OWNER]] == [
         "join",
         "reserve",
-        "receipt",
-        "receipt",
+        "ack",
+        "ack",
     ]
 
 
@@ -64,7 +64,7 @@ def test_a_side_that_comes_late_hears_what_was_said():
     store.say(READER, {"reserve": {"first_page": 4}})
     store.say(OWNER, {"join": {}})
     assert store.heard[OWNER][1].reserve.first_page == 4
-    assert store.rooms.rooms[1].state is State.WAITING_FOR_INPUT
+    assert store.rooms.rooms[1].state is RoomState.WAITING_FOR_INPUT
 
 
 @pytest.mark.parametrize("played", range(2, len(SCRIPT)))
@@ -98,7 +98,7 @@ def test_workers_with_different_fingerprints_are_told_the_field_and_both_values(
         assert store.failures(side)[0].detail.endswith("cannot be paired: page_size is 16 and 32")
 
 
-def test_the_lease_cannot_be_confirmed_before_every_receipt():
+def test_the_lease_cannot_be_confirmed_before_every_ack():
     store = Store().play(SCRIPT[:-2])
     store.say(OWNER, {"confirm": {}})
     assert store.failures(READER)[0].cause == pb.CAUSE_PROTOCOL
@@ -128,12 +128,12 @@ def test_under_random_faults_every_side_hears_one_end_and_every_room_is_forgotte
     store.rooms.expire(now + 10)
     store.rooms.expire(now + 20)
     assert not store.rooms.rooms
-    order = list(State)
+    order = list(RoomState)
     for room, states in store.states.items():
         assert states == sorted(set(states), key=order.index)
-        assert (State.SUCCESS in states) != (State.FAILED in states)
-        for side, party in room.parties.items():
-            ends = [each for each in store.heard[party] if each.WhichOneof("move") in ("fail", "confirm")]
-            silent = party in quit_rooms or (side == OWNER and room.state is State.SUCCESS)
+        assert (RoomState.SUCCESS in states) != (RoomState.FAILED in states)
+        for side, session in room.sessions.items():
+            ends = [each for each in store.heard[session] if each.WhichOneof("move") in ("fail", "confirm")]
+            silent = session in quit_rooms or (side == OWNER and room.state is RoomState.SUCCESS)
             assert len(ends) == 1 or (silent and not ends)
-    assert 100 < sum(room.state is State.SUCCESS for room in store.states) < 550
+    assert 100 < sum(room.state is RoomState.SUCCESS for room in store.states) < 550

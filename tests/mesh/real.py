@@ -8,11 +8,11 @@ from types import SimpleNamespace
 
 import openai
 
-from kvbaton.checkpoint import open_checkpoint
+from kvbaton.checkpoint.checkpoint import open_checkpoint
 from kvbaton.client import AsyncClient
-from kvbaton.settings import ModelSettings, WorkerSettings
-from kvbaton.tokenizer.model import load_model as load_front
-from kvbaton.tokenizer.server import FrontDoor
+from kvbaton.config.settings import ModelSettings, WorkerSettings
+from kvbaton.tokenizer.model_info import load_model as load_front
+from kvbaton.tokenizer.server import ApiServer
 from kvbaton.worker.main import load_model
 from kvbaton.worker.worker import Worker
 from tests.mesh.rig import TOKEN, Rig
@@ -28,13 +28,13 @@ class Pace:
         self.gate = self.landing_gate = threading.Event()
         self.gate.set()
         self._launch = launch
-        self.planner, self.most_in_flight, self.steps = None, 0, []
+        self.scheduler, self.most_in_flight, self.steps = None, 0, []
 
     def launch(self, steps):
         threading.Event().wait(self.delay)
         self.gate.wait(60)
         self.computed_tokens += sum(len(step.tokens) for step in steps)
-        self.most_in_flight = max(self.most_in_flight, len(self.planner.in_flight))
+        self.most_in_flight = max(self.most_in_flight, len(self.scheduler.in_flight))
         self.steps += steps
         return self._launch(steps)
 
@@ -42,9 +42,9 @@ class Pace:
 class RealRig(Rig):
     def __init__(self):
         super().__init__()
-        self._doors, self._loading = [], asyncio.Lock()
+        self._api_servers, self._loading = [], asyncio.Lock()
 
-    async def serve(self, model, *workers, door=None, store=None, **options):
+    async def serve(self, model, *workers, api_server=None, store=None, **options):
         """`client` and `http` call the first front door."""
         self._options = ENGINE | {"model": str(model)} | options
         shared = {
@@ -54,27 +54,29 @@ class RealRig(Rig):
         }
         self._checkpoint = open_checkpoint(ModelSettings(**shared), weights=True)
         self.identity = self._checkpoint.identity()
-        self._door = shared | {"http_port": 0, "grpc_port": 0, "served_model_name": "tiny"} | (door or {})
-        await self.start(*workers, door=self._door, store=store)
+        self._api_server = (
+            shared | {"http_port": 0, "grpc_port": 0, "served_model_name": "tiny"} | (api_server or {})
+        )
+        await self.start(*workers, api_server=self._api_server, store=store)
         first = await self._open(self.dispatcher)
         self.client, self.http, self.url, self.address = first.client, first.http, first.url, first.address
         return self
 
-    async def add_door(self):
-        return await self._open(await self.add_tokenizer(**self._door))
+    async def add_api_server(self):
+        return await self._open(await self.add_tokenizer(**self._api_server))
 
     async def _open(self, dispatcher):
         settings = dispatcher.settings
-        server = FrontDoor(settings, load_front(settings, self._checkpoint), dispatcher, dispatcher.admin)
+        server = ApiServer(settings, load_front(settings, self._checkpoint), dispatcher, dispatcher.admin)
         dispatcher.fleet_changed = server.fleet_changed
         http_port, grpc_port = await server.start()
-        door = SimpleNamespace(
+        api_server = SimpleNamespace(
             server=server, url=f"http://127.0.0.1:{http_port}", address=f"127.0.0.1:{grpc_port}"
         )
-        door.client = AsyncClient(door.address)
-        door.http = openai.AsyncOpenAI(base_url=f"{door.url}/v1", api_key="unused", max_retries=0)
-        self._doors.append(door)
-        return door
+        api_server.client = AsyncClient(api_server.address)
+        api_server.http = openai.AsyncOpenAI(base_url=f"{api_server.url}/v1", api_key="unused", max_retries=0)
+        self._api_servers.append(api_server)
+        return api_server
 
     async def build(self, name, **options):
         role = {"p": "prefill", "d": "decode", "u": "unified"}[name[0]]
@@ -86,12 +88,12 @@ class RealRig(Rig):
             model = await asyncio.wrap_future(thread.submit(load_model, settings, self._checkpoint, thread))
         pace = Pace(model.launch)
         worker = Worker(settings, replace(model, launch=pace.launch), self._port(), 0)
-        pace.planner = worker.shop.engine.planners[0]
+        pace.scheduler = worker.shop.engine.schedulers[0]
         return SimpleNamespace(
             worker=worker,
             model=pace,
             controls=model.controls,
-            planner=pace.planner,
+            scheduler=pace.scheduler,
             report=worker.report.refresh,
         )
 
@@ -99,8 +101,8 @@ class RealRig(Rig):
         return {worker.id: worker.state for worker in (await self.client.status()).workers}
 
     async def close(self):
-        for door in self._doors:
-            await door.client.close()
-            await door.http.close()
-            await door.server.stop()
+        for api_server in self._api_servers:
+            await api_server.client.close()
+            await api_server.http.close()
+            await api_server.server.stop()
         await super().close()

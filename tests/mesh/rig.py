@@ -10,25 +10,20 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from types import SimpleNamespace
 
+from kvbaton.config.settings import KvStoreSettings, SchedulerSettings, TokenizerSettings, WorkerSettings
 from kvbaton.kvstore import main as kvstore
-from kvbaton.lifecycle import wait_for
-from kvbaton.rpc import Mesh, bind
-from kvbaton.scheduler import main as scheduler
-from kvbaton.settings import (
-    KvStoreSettings,
-    SchedulerSettings,
-    TokenizerSettings,
-    WorkerSettings,
-)
+from kvbaton.rpc.lifecycle import wait_for
+from kvbaton.rpc.server import Mesh, bind
+from kvbaton.scheduler import main as scheduler_main
 from kvbaton.tokenizer.admin.service import AdminService
 from kvbaton.tokenizer.dispatch.dispatcher import Dispatcher
-from kvbaton.tokenizer.job import Job
+from kvbaton.tokenizer.protocol.engine_request import EngineRequest
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_READY
 from kvbaton.v1.worker_pb2 import TokenChoice
-from kvbaton.worker.handoff.transport import Shelf
-from kvbaton.worker.model import Model, Traits
+from kvbaton.worker.engine.loaded_model import LoadedModel, ModelInfo
+from kvbaton.worker.kv_transfer.transport import RankPool
 from kvbaton.worker.worker import Worker
-from tests.toy_model import LAYERS, ToyModel, footprints, reference
+from tests.toy_model import LAYERS, ToyModel, kv_specs, reference
 
 IDENTITY = {"config": "toy"}
 TOKEN = "mesh secret"
@@ -41,8 +36,8 @@ async def eventually(condition, timeout=15):
 class SlowModel(ToyModel):
     """Steps take `delay` seconds and wait for `gate`. Pages from peers wait for `landing_gate`."""
 
-    def __init__(self, pages, footprint, delay):
-        super().__init__(pages, footprint)
+    def __init__(self, pages, kv_spec, delay):
+        super().__init__(pages, kv_spec)
         self.delay = delay
         self.gate, self.landing_gate = threading.Event(), threading.Event()
         self.gate.set()
@@ -80,7 +75,7 @@ class Rig:
     def _port(self):
         return self._ports.enter_context(bind("127.0.0.1", 0)).getsockname()[1]
 
-    async def start(self, *workers, replicas=1, store=None, queue=None, door=None, **options):
+    async def start(self, *workers, replicas=1, store=None, queue=None, api_server=None, **options):
         """Workers are named for their role: p1, d1, u1."""
         stores, schedulers = [self._port() for _ in range(replicas)], [self._port() for _ in range(replicas)]
         self.stores = ",".join(f"127.0.0.1:{port}" for port in stores)
@@ -94,11 +89,11 @@ class Rig:
             asked = SchedulerSettings(
                 port=schedulers[index], kvstore=self.stores, mesh_token=TOKEN, **queue or {}
             )
-            self._starts[f"scheduler{index}"] = lambda asked=asked: scheduler.run(asked)
+            self._starts[f"scheduler{index}"] = lambda asked=asked: scheduler_main.run(asked)
         for name in self._starts:
             self.restart(name)
         await asyncio.gather(*(self.add(name, **options) for name in workers))
-        self.dispatcher = await self.add_tokenizer(min_workers=len(workers), **door or {})
+        self.dispatcher = await self.add_tokenizer(min_workers=len(workers), **api_server or {})
         return self
 
     async def add_tokenizer(self, **options):
@@ -130,17 +125,19 @@ class Rig:
         settings = WorkerSettings(
             model="toy", kvstore=self.stores, role=role, id=name, page_size=page_size, **options
         )
-        toy, thread = SlowModel(pages, footprints(page_size)[stores], delay), ThreadPoolExecutor(1)
+        toy, thread = SlowModel(pages, kv_specs(page_size)[stores], delay), ThreadPoolExecutor(1)
         fingerprint, controls = {"page_size": str(page_size)}, SimpleNamespace(compile_grammar=None)
-        traits = Traits(toy.footprint, pages, host_pages, chunk, context, IDENTITY, fingerprint, LAYERS)
-        model = Model(traits, lambda steps: [toy.launch(*steps)], thread, [Shelf(toy, [], None)], controls)
+        model_info = ModelInfo(toy.kv_spec, pages, host_pages, chunk, context, IDENTITY, fingerprint, LAYERS)
+        model = LoadedModel(
+            model_info, lambda steps: [toy.launch(*steps)], thread, [RankPool(toy, [], None)], controls
+        )
         port = port or self._port()
         worker = Worker(settings, model, port, 0)
         return SimpleNamespace(
             worker=worker,
             model=toy,
             port=port,
-            planner=worker.shop.engine.planners[0],
+            scheduler=worker.shop.engine.schedulers[0],
             report=worker.report.refresh,
         )
 
@@ -180,7 +177,7 @@ class Rig:
             prompt = [self.count % 1000, self.count // 1000, *range(prompt or 10)][: prompt or 10]
         choice = TokenChoice(stop_token_ids=stop)
         stream = (dispatcher or self.dispatcher).submit(
-            Job(f"r{self.count}", prompt, max_tokens, choice, self.count, **fields)
+            EngineRequest(f"r{self.count}", prompt, max_tokens, choice, self.count, **fields)
         )
         stream.expected, stream.got = reference(prompt, max_tokens, self.count, stop), []
         return stream
@@ -198,11 +195,11 @@ class Rig:
 
     async def assert_clean(self):
         for parts in self.workers.values():
-            for planner in parts.worker.shop.engine.planners:
-                await eventually(lambda planner=planner: planner.idle and not planner.quarantined)
-                assert planner.leaks() == {}
+            for scheduler in parts.worker.shop.engine.schedulers:
+                await eventually(lambda scheduler=scheduler: scheduler.idle and not scheduler.quarantined)
+                assert scheduler.leaks() == {}
             await eventually(lambda parts=parts: not parts.worker.shop.exchange.leases)
-        await eventually(lambda: not any(dispatcher._flights for dispatcher in self.dispatchers))
+        await eventually(lambda: not any(dispatcher._request_streams for dispatcher in self.dispatchers))
         await self.read(self.submit())
 
     async def close(self):

@@ -10,7 +10,7 @@ import grpc
 import pytest
 from google.protobuf import json_format
 
-from kvbaton.tokenizer.request import Options
+from kvbaton.tokenizer.protocol.request import Options
 from kvbaton.v1 import inference_pb2 as pb
 from tests.mesh.features import SCHEMA, TOOLS
 from tests.mesh.rig import eventually
@@ -117,12 +117,19 @@ def damaged(data, chance):
 
 
 @pytest.fixture
-async def mesh(real, shelf):
+async def mesh(real, checkpoints):
     await real.serve(
-        shelf / "text", "p1", "d1", door={"hidden_states": True}, pooling="mean", context_length=256
+        checkpoints / "text",
+        "p1",
+        "d1",
+        api_server={"hidden_states": True},
+        pooling="mean",
+        context_length=256,
     )
     yield real
-    await eventually(lambda: not real.dispatcher._flights and not real._doors[0].server._core.budget.used)
+    await eventually(
+        lambda: not real.dispatcher._request_streams and not real._api_servers[0].server._core.budget.used
+    )
     assert await real.states() == {"p1": "ready", "d1": "ready"}
 
 

@@ -2,13 +2,15 @@ import asyncio
 
 import pytest
 
-from kvbaton.worker.batching.sequence import State
+from kvbaton.worker.protocol.sequence import SequenceState
 from tests.mesh.rig import eventually
 
 
 def holds(parts, state):
-    planner = parts.planner
-    return any(each.state is state for each in (*planner.admitted, *planner.prealloc, *planner.retracted))
+    scheduler = parts.scheduler
+    return any(
+        each.state is state for each in (*scheduler.admitted, *scheduler.prealloc, *scheduler.retracted)
+    )
 
 
 @pytest.mark.parametrize("stage", ["submitted", "queued", "prefill", "transfer", "decode"])
@@ -21,7 +23,9 @@ async def test_cancelling_at_any_stage_stops_both_workers(rig, stage):
         await eventually(lambda: rig.dispatcher.fleet.waiting)
     elif stage == "prefill":
         prefill.model.gate.clear()
-        await eventually(lambda: holds(prefill, State.RUNNING) and holds(decode, State.TRANSFER))
+        await eventually(
+            lambda: holds(prefill, SequenceState.RUNNING) and holds(decode, SequenceState.TRANSFER)
+        )
     elif stage == "transfer":
         decode.model.landing_gate.clear()
         await eventually(lambda: decode.model.landing)
@@ -64,7 +68,7 @@ async def test_reads_that_complete_after_a_cancel_give_every_page_back_once(rig)
         stream.close()
         await eventually(lambda: decode.report().load.pages_quarantined)
         decode.model.landing_gate.set()
-        await eventually(lambda: decode.planner.idle)
+        await eventually(lambda: decode.scheduler.idle)
     await rig.assert_clean()
 
 
@@ -80,7 +84,7 @@ async def test_throughput_returns_after_a_wave_of_timeouts(rig):
 
 async def test_cancelling_retracted_requests_frees_their_host_memory(rig):
     await rig.start("p1", "d1", pages=30, reserve_tokens=0, host_pages=40, delay=0.002)
-    decode = rig.workers["d1"].planner
+    decode = rig.workers["d1"].scheduler
     for _ in range(4):
         streams = [rig.submit(8, 70) for _ in range(4)]
         await eventually(lambda: decode.host.free < 40)
@@ -96,5 +100,5 @@ async def test_workers_cancel_the_requests_of_a_tokenizer_that_is_gone(rig):
     other = await rig.add_tokenizer()
     await rig.read(rig.submit(10, 5000, dispatcher=other), 3)
     other._workers.close()
-    await eventually(lambda: rig.workers["d1"].planner.idle)
+    await eventually(lambda: rig.workers["d1"].scheduler.idle)
     assert rig.workers["d1"].model.computed_tokens < 2000

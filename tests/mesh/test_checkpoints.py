@@ -9,10 +9,10 @@ from peft import PeftModel
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
-from benchmarks.oracle import greedy
-from kvbaton.checkpoint import open_checkpoint
-from kvbaton.fingerprint import differences
-from kvbaton.settings import ModelSettings
+from kvbaton.checkpoint.checkpoint import open_checkpoint
+from kvbaton.cluster.fingerprint import differences
+from kvbaton.config.settings import ModelSettings
+from testing.oracle import greedy
 from tests.mesh.test_requests import GREEDY
 from tests.tiny_models import save_tied_model, save_tiny_adapter, save_tiny_model, save_tiny_tokenizer
 from tests.worker.runner.driving import random_tokens
@@ -57,7 +57,7 @@ async def test_pages_move_only_between_equal_weights(real, tmp_path, tuned):
         save_file(tensors, other / "model.safetensors")
     else:
         save_tiny_model(other, "llama", max_shard_size="50KB")
-    await real.serve(one, "p1", door={"skip_tokenizer": True})
+    await real.serve(one, "p1", api_server={"skip_tokenizer": True})
     real._checkpoint = open_checkpoint(ModelSettings(model=str(other)), weights=True)
     await real.add("d1")
     prefill, decode = (real.workers[name].report for name in ("p1", "d1"))

@@ -9,7 +9,7 @@ import pytest
 import torch
 from sentence_transformers import CrossEncoder, SentenceTransformer
 
-from benchmarks.oracle import load
+from testing.oracle import load
 from tests.mesh.test_requests import refusal
 
 MINILM, RERANKER = "sentence-transformers/all-MiniLM-L6-v2", "cross-encoder/ms-marco-MiniLM-L6-v2"
@@ -65,14 +65,14 @@ async def test_a_cross_encoder_equals_sentence_transformers(real):
 
 
 @pytest.mark.parametrize("pooling", ["last", "mean"])
-async def test_a_decoder_pools_over_chunks_and_keeps_matryoshka_sizes(real, shelf, tmp_path, pooling):
-    folder = shutil.copytree(shelf / "text", tmp_path / "model")
+async def test_a_decoder_pools_over_chunks_and_keeps_matryoshka_sizes(real, checkpoints, tmp_path, pooling):
+    folder = shutil.copytree(checkpoints / "text", tmp_path / "model")
     config = json.loads((folder / "config.json").read_text()) | {"matryoshka_dimensions": [16, 64]}
     (folder / "config.json").write_text(json.dumps(config))
     await real.serve(folder, "p1", "d1", pooling=pooling)
     tokens = list(range(10, 210))
     with torch.no_grad():
-        states = load(str(shelf / "text")).model(torch.tensor([tokens])).last_hidden_state[0]
+        states = load(str(checkpoints / "text")).model(torch.tensor([tokens])).last_hidden_state[0]
     pooled = states[-1] if pooling == "last" else states.mean(0)
     for dimensions in (None, 16, 64):
         (vector,) = (await real.client.embed([tokens], dimensions=dimensions)).embeddings

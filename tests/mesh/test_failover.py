@@ -2,14 +2,14 @@ import asyncio
 
 import pytest
 
-from kvbaton.dump import read_dump
 from kvbaton.errors import RequestError
+from kvbaton.observability.request_dump import read_dump
 from tests.mesh.rig import eventually
 
 
 def busy(rig, role):
     return next(
-        (name for name, parts in rig.workers.items() if name[0] == role and not parts.planner.idle), None
+        (name for name, parts in rig.workers.items() if name[0] == role and not parts.scheduler.idle), None
     )
 
 
@@ -63,14 +63,14 @@ async def test_a_new_process_at_the_same_address_is_a_new_peer(rig, name):
 
 
 async def test_a_dead_worker_that_is_still_listed_costs_no_attempt(rig):
-    await rig.start("u1", "u2", door={"max_attempts": 1})
+    await rig.start("u1", "u2", api_server={"max_attempts": 1})
     await rig.kill("kvstore0")  # so that nobody strikes it off
     await rig.kill("u1")
     await rig.read_all([rig.submit() for _ in range(6)])
 
 
 async def test_a_request_that_kills_workers_gets_a_bounded_number(rig, tmp_path):
-    await rig.start("u1", "u2", "u3", "u4", "u5", door={"record_dir": str(tmp_path)})
+    await rig.start("u1", "u2", "u3", "u4", "u5", api_server={"record_dir": str(tmp_path)})
     for parts in rig.workers.values():
         parts.model.gate.clear()
     poison = rig.submit([6, 6, 6])
@@ -87,7 +87,7 @@ async def test_a_request_that_kills_workers_gets_a_bounded_number(rig, tmp_path)
 
 
 async def test_a_stream_waits_for_a_replacement_and_fails_clearly_if_none_comes(rig):
-    await rig.start("u1", delay=0.003, door={"outage_timeout": 1.5})
+    await rig.start("u1", delay=0.003, api_server={"outage_timeout": 1.5})
     stream = await rig.read(rig.submit(10, 500), 20)
     await rig.kill("u1")
     await rig.add("u2", delay=0.003)
@@ -100,7 +100,7 @@ async def test_a_stream_waits_for_a_replacement_and_fails_clearly_if_none_comes(
 
 
 async def test_a_stream_stays_on_its_fingerprint(rig):
-    await rig.start("u1", delay=0.003, door={"outage_timeout": 0.5})
+    await rig.start("u1", delay=0.003, api_server={"outage_timeout": 0.5})
     stream = await rig.read(rig.submit(10, 500), 5)
     await rig.add("u2", page_size=8)
     await rig.kill("u1")
@@ -111,7 +111,7 @@ async def test_a_stream_stays_on_its_fingerprint(rig):
 
 @pytest.mark.parametrize("service", ["kvstore0", "scheduler0"])
 async def test_a_restart_of_the_store_or_the_scheduler_stops_nothing(rig, service):
-    await rig.start("p1", "d1", delay=0.005, max_running=4, door={"max_attempts": 1})
+    await rig.start("p1", "d1", delay=0.005, max_running=4, api_server={"max_attempts": 1})
     streams = [rig.submit(40, 100) for _ in range(8)]  # running, in their handoff, and queued
     await rig.read(streams[0], 2)
     await rig.kill(service)
@@ -126,7 +126,7 @@ async def test_a_restart_of_the_store_or_the_scheduler_stops_nothing(rig, servic
 
 
 async def test_with_replicas_handoffs_go_on_while_any_one_is_down(rig):
-    await rig.start("p1", "d1", replicas=2, door={"max_attempts": 1})
+    await rig.start("p1", "d1", replicas=2, api_server={"max_attempts": 1})
     for service in ("kvstore0", "scheduler0", "kvstore1", "scheduler1"):
         await rig.kill(service)
         before = rig.workers["d1"].report().load.pages_received
@@ -165,7 +165,7 @@ async def test_a_smaller_stand_in_carries_a_long_stream_until_decode_is_back(rig
 
 
 async def test_time_in_a_working_queue_is_no_outage(rig):
-    await rig.start("u1", max_running=1, door={"outage_timeout": 2})
+    await rig.start("u1", max_running=1, api_server={"outage_timeout": 2})
     rig.workers["u1"].model.gate.clear()
     streams = [rig.submit(), rig.submit()]
     for _ in range(2):
@@ -204,7 +204,7 @@ async def test_tokenizers_spread_over_scheduler_replicas_and_take_up_a_new_one(r
 
 
 async def test_a_rollout_to_another_kv_layout_under_load_changes_no_stream(rig):
-    await rig.start("p1", "d1", delay=0.003, door={"max_attempts": 1})
+    await rig.start("p1", "d1", delay=0.003, api_server={"max_attempts": 1})
     streams = []
 
     async def traffic():

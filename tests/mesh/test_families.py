@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import torch
 
-from benchmarks.oracle import greedy
 from kvbaton.client import request
+from testing.oracle import greedy
 from tests import tiny_hybrids
 from tests.mesh.rig import eventually
 from tests.tiny_minicpm import save_tiny_minicpm
@@ -51,7 +51,13 @@ async def test_logits_match_whole_chunked_and_after_a_hit_a_retraction_and_a_mig
     save, kind = FAMILIES[family]
     model = save(tmp_path)
     await real.serve(
-        tmp_path, "p1", "d1", door={"skip_tokenizer": True}, chunk_tokens=37, kv_tokens=256, reserve_tokens=0
+        tmp_path,
+        "p1",
+        "d1",
+        api_server={"skip_tokenizer": True},
+        chunk_tokens=37,
+        kv_tokens=256,
+        reserve_tokens=0,
     )
     decode, short, long = real.workers["d1"], random_tokens(11), random_tokens(90, seed=1)
     for prompt, cached in ((short, 0), (long, 0), (long, 80)):
@@ -71,10 +77,14 @@ async def test_logits_match_whole_chunked_and_after_a_hit_a_retraction_and_a_mig
 
     growing = short if family == "mistral" else long[:62]  # a full window needs no more pages
     answering = await disturbed(growing)
-    hoard = decode.planner.cache.allocate(decode.planner.cache.available)  # as if other requests had grown
+    hoard = decode.scheduler.cache.allocate(
+        decode.scheduler.cache.available
+    )  # as if other requests had grown
     decode.model.delay = 0
-    await eventually(lambda: decode.planner.retractions or answering.done() or not decode.planner.in_flight)
-    decode.planner.cache.allocator.give_back(hoard)
+    await eventually(
+        lambda: decode.scheduler.retractions or answering.done() or not decode.scheduler.in_flight
+    )
+    decode.scheduler.cache.allocator.give_back(hoard)
     decode.worker.shop.engine.poke()
     assert any(answer.retractions for answer in await answering)
     for answer in await answering:
@@ -90,12 +100,12 @@ async def test_logits_match_whole_chunked_and_after_a_hit_a_retraction_and_a_mig
     for answer in await answering:
         check(model, long, answer)
     assert 0 < heir.model.computed_tokens < 80
-    await eventually(lambda: heir.planner.idle and not heir.planner.leaks())
+    await eventually(lambda: heir.scheduler.idle and not heir.scheduler.leaks())
 
 
 async def test_a_full_cache_lets_a_sliding_model_hit_anywhere(real, tmp_path):
     model = FAMILIES["gemma3"][0](tmp_path)
-    await real.serve(tmp_path, "p1", "d1", door={"skip_tokenizer": True}, cache="full")
+    await real.serve(tmp_path, "p1", "d1", api_server={"skip_tokenizer": True}, cache="full")
     for prompt, cached in ((random_tokens(90), 0), ([*random_tokens(50), 1, 2], 48)):
         (answer,) = await real.client.generate_batch([ask(prompt, 8)])
         assert answer.cached_tokens == cached

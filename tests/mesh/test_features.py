@@ -8,7 +8,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvbaton.client import request
-from kvbaton.tokenizer.dispatch.flight import FAILOVERS, MIGRATIONS
+from kvbaton.tokenizer.dispatch.request_stream import FAILOVERS, MIGRATIONS
 from kvbaton.worker.metrics import ACCEPTED_TOKENS
 from tests.mesh.features import SCHEMA, TOOLS, picture
 from tests.mesh.rig import eventually
@@ -147,7 +147,7 @@ async def prefill_dies(real, start):
     prefill, before = real.workers["p1"], FAILOVERS._value.get()
     prefill.model.delay, prefill.model.computed_tokens = 0.3, 0
     run = start()
-    await eventually(lambda: prefill.model.computed_tokens >= 64 and prefill.planner.admitted)
+    await eventually(lambda: prefill.model.computed_tokens >= 64 and prefill.scheduler.admitted)
     await real.kill("p1")
     await run.end()
     assert FAILOVERS._value.get() > before
@@ -164,15 +164,15 @@ EVENTS = [prefix_hit, retraction, retraction_without_swap, migration, decode_die
         *(("text", event, {"speculate": "ngram"}) for event in (retraction, migration)),
     ],
 )
-async def test_features_survive(real, shelf, kind, event, faster):
+async def test_features_survive(real, checkpoints, kind, event, faster):
     options = {"reserve_tokens": 0, "swap_gib": 0 if event is retraction_without_swap else 0.1}
     if kind == "text":
-        options |= {"max_adapters": 2, "load_roots": str(shelf), "pooling": "mean"}
-    await real.serve(shelf / kind, "p1", "d1", door={"hidden_states": True}, **options)
+        options |= {"max_adapters": 2, "load_roots": str(checkpoints), "pooling": "mean"}
+    await real.serve(checkpoints / kind, "p1", "d1", api_server={"hidden_states": True}, **options)
     session = {"session_id": await real.client.open_session()}
     session["parent_turn"] = (await real.client.generate(PROMPT, max_tokens=5, **session)).turn_id
     for name in "ab" if kind == "text" else "":
-        await real.client.load_adapter(name, shelf / name)
+        await real.client.load_adapter(name, checkpoints / name)
 
     def start(salt="again"):
         return Run(real, kind, session, salt)
@@ -189,18 +189,18 @@ async def test_features_survive(real, shelf, kind, event, faster):
     (await event(real, start)).assert_equals(calm)
     assert ACCEPTED_TOKENS._value.get() > 20 or not faster
     for parts in real.workers.values():
-        await eventually(lambda parts=parts: parts.planner.idle)
-        assert parts.planner.leaks() == {}
+        await eventually(lambda parts=parts: parts.scheduler.idle)
+        assert parts.scheduler.leaks() == {}
 
 
 @pytest.mark.parametrize("kind", FEATURES)
-async def test_layerwise_prefill_lets_a_stream_in_between_and_changes_no_feature(real, shelf, kind):
-    options = {"max_adapters": 2, "load_roots": str(shelf), "pooling": "mean"} if kind == "text" else {}
-    await real.serve(shelf / kind, "u1", door={"hidden_states": True}, **options)
+async def test_layerwise_prefill_lets_a_stream_in_between_and_changes_no_feature(real, checkpoints, kind):
+    options = {"max_adapters": 2, "load_roots": str(checkpoints), "pooling": "mean"} if kind == "text" else {}
+    await real.serve(checkpoints / kind, "u1", api_server={"hidden_states": True}, **options)
     session = {"session_id": await real.client.open_session()}
     session["parent_turn"] = (await real.client.generate(PROMPT, max_tokens=5, **session)).turn_id
     for name in "ab" if kind == "text" else "":
-        await real.client.load_adapter(name, shelf / name)
+        await real.client.load_adapter(name, checkpoints / name)
     calm = await Run(real, kind, session, "").end()
     await real.kill("u1")
     worker = await real.add("u2", layerwise_tokens=2)

@@ -6,14 +6,14 @@ import pytest
 from prometheus_client import REGISTRY
 
 from kvbaton.errors import RequestError, StartupError
-from kvbaton.outbox import Outbox
+from kvbaton.rpc.outbox import Outbox
 from kvbaton.v1 import worker_pb2
 from kvbaton.v1.kvstore_pb2 import CAUSE_TRANSFER, Fail, RoomUpdate
 from kvbaton.v1.worker_pb2_grpc import WorkerStub
-from kvbaton.worker.batching.sequence import State
-from kvbaton.worker.handoff import transport
-from kvbaton.worker.handoff.rooms import Party
-from kvbaton.worker.handoff.transport import GrpcLink
+from kvbaton.worker.kv_transfer import transport
+from kvbaton.worker.kv_transfer.bootstrap import TransferSession
+from kvbaton.worker.kv_transfer.transport import GrpcLink
+from kvbaton.worker.protocol.sequence import SequenceState
 from tests.mesh.rig import TOKEN, eventually
 from tests.toy_model import reference
 
@@ -43,7 +43,7 @@ async def test_a_prefix_is_neither_computed_nor_moved_twice(rig, common):
     await rig.read(rig.submit(list(range(20))))
     await rig.assert_clean()
     prefill, decode = rig.workers["p1"], rig.workers["d1"]
-    await eventually(lambda: decode.planner.idle)
+    await eventually(lambda: decode.scheduler.idle)
     computed, received = prefill.model.computed_tokens, decode.report().load.pages_received
     stream = await rig.read(rig.submit([*range(common), *[99] * (20 - common)]))
     assert stream.cached_tokens == common // 4 * 4
@@ -56,12 +56,12 @@ async def test_decode_computes_a_short_tail_itself_and_sends_a_long_one_to_prefi
     await rig.start("p1", "d1", queue={"local_prefill_tokens": 16})
     prefill, decode = rig.workers["p1"], rig.workers["d1"]
     first = await rig.read(rig.submit(100, 30))
-    await eventually(lambda: decode.planner.idle)
+    await eventually(lambda: decode.scheduler.idle)
     turn = [*first.job.prompt, *first.got, 5, 6, 7]
     assert (await rig.read(rig.submit(turn))).cached_tokens == 128
     assert prefill.model.computed_tokens == 100
-    await eventually(lambda: decode.planner.idle)
-    decode.planner.cache.flush()  # behind the scheduler's back
+    await eventually(lambda: decode.scheduler.idle)
+    decode.scheduler.cache.flush()  # behind the scheduler's back
     await rig.read(rig.submit(turn))
     assert prefill.model.computed_tokens == len(turn)
 
@@ -85,7 +85,7 @@ async def test_hundreds_of_prompts_share_two_slots_while_messages_are_delayed(ri
             yield message
 
     monkeypatch.setattr(Outbox, "__aiter__", delayed)
-    await rig.start("p1", "d1", pages=30, max_running=2, door={"max_attempts": 1})
+    await rig.start("p1", "d1", pages=30, max_running=2, api_server={"max_attempts": 1})
     fixed = [7] * 21  # comes back after every page has been reused
     await rig.read_all(
         [rig.submit(fixed if index % 20 == 0 else rng.randint(1, 40), 3) for index in range(200)]
@@ -150,20 +150,20 @@ async def test_a_stuck_transfer_meets_its_deadline_and_blocks_only_the_pages_bei
 
 @pytest.mark.parametrize("queue", ["prefill", "decode"])
 async def test_waiting_in_a_queue_uses_up_no_attempt(rig, queue):
-    await rig.start("p1", "d1", store={"room_timeout": 1}, door={"max_attempts": 1}, pages=20)
+    await rig.start("p1", "d1", store={"room_timeout": 1}, api_server={"max_attempts": 1}, pages=20)
     prefill, decode = rig.workers["p1"], rig.workers["d1"]
     prefill.model.gate.clear()
-    taken = decode.planner.cache.allocate(20 * (queue == "decode"))
+    taken = decode.scheduler.cache.allocate(20 * (queue == "decode"))
     stream = rig.submit(10)
     await asyncio.sleep(2)
     prefill.model.gate.set()
-    decode.planner.cache.allocator.give_back(taken)
+    decode.scheduler.cache.allocator.give_back(taken)
     decode.worker.shop.engine.poke()
     await rig.read(stream)
 
 
 async def test_a_read_that_queues_behind_others_on_a_slow_link_does_not_time_out(rig, monkeypatch):
-    await rig.start("p1", "d1", store={"room_timeout": 1}, door={"max_attempts": 1}, chunk=256)
+    await rig.start("p1", "d1", store={"room_timeout": 1}, api_server={"max_attempts": 1}, chunk=256)
     wire, read = asyncio.Lock(), GrpcLink.read
 
     async def slow(*arguments):
@@ -177,14 +177,14 @@ async def test_a_read_that_queues_behind_others_on_a_slow_link_does_not_time_out
 
 async def test_prefill_takes_no_page_before_decode_has_reserved(rig):
     await rig.start("p1", "d1", pages=20)
-    decode = rig.workers["d1"].planner
+    decode = rig.workers["d1"].scheduler
     blocked = decode.cache.allocate(20)
     decode.leaks = dict  # that was on purpose
     stream = rig.submit(10)
     await eventually(lambda: decode.prealloc)
     await asyncio.sleep(0.2)
-    assert next(iter(decode.prealloc)).state is State.PREALLOC
-    assert rig.workers["p1"].planner.idle
+    assert next(iter(decode.prealloc)).state is SequenceState.PREALLOC
+    assert rig.workers["p1"].scheduler.idle
     decode.cache.allocator.give_back(blocked)
     rig.workers["d1"].worker.shop.engine.poke()
     await rig.read(stream)
@@ -192,7 +192,7 @@ async def test_prefill_takes_no_page_before_decode_has_reserved(rig):
 
 async def test_an_idle_prefill_with_room_for_any_other_prompt_starts_one_early(rig):
     await rig.start("p1", "d1", pages=200, context=40)
-    decode = rig.workers["d1"].planner
+    decode = rig.workers["d1"].scheduler
     blocked, decode.leaks = decode.cache.allocate(200), dict
     # The scheduler may take arrivals that are microseconds apart in either order.
     early, late = rig.submit(10, priority=1), rig.submit(10)
@@ -209,12 +209,12 @@ async def test_an_idle_prefill_with_room_for_any_other_prompt_starts_one_early(r
 @pytest.mark.parametrize("checksums", [True, False])
 async def test_nothing_of_the_reader_leaves_before_the_owner_confirms(rig, monkeypatch, checksums):
     await rig.start("p1", "d1", checksums=checksums)
-    hear, late = Party.hear, []
+    hear, late = TransferSession.hear, []
 
-    def delayed(party, update):
-        late.append((party, update)) if update.HasField("confirm") else hear(party, update)
+    def delayed(session, update):
+        late.append((session, update)) if update.HasField("confirm") else hear(session, update)
 
-    monkeypatch.setattr(Party, "hear", delayed)
+    monkeypatch.setattr(TransferSession, "hear", delayed)
     stream, decode = await rig.read(rig.submit(10, 5), 1), rig.workers["d1"].model
     await eventually(lambda: late and decode.computed_tokens == 4 * checksums)
     rest = asyncio.ensure_future(rig.read(stream))
@@ -226,12 +226,12 @@ async def test_nothing_of_the_reader_leaves_before_the_owner_confirms(rig, monke
 
 async def test_a_room_that_fails_after_the_reader_has_begun_changes_no_token(rig, monkeypatch):
     await rig.start("p1", "d1")
-    hear, late = Party.hear, []
+    hear, late = TransferSession.hear, []
 
-    def lose_first_confirm(party, update):
-        late.append(party) if update.HasField("confirm") and not late else hear(party, update)
+    def lose_first_confirm(session, update):
+        late.append(session) if update.HasField("confirm") and not late else hear(session, update)
 
-    monkeypatch.setattr(Party, "hear", lose_first_confirm)
+    monkeypatch.setattr(TransferSession, "hear", lose_first_confirm)
     stream, decode = await rig.read(rig.submit(10, 8), 1), rig.workers["d1"].model
     await eventually(lambda: late and decode.computed_tokens == 7)
     hear(late[0], RoomUpdate(fail=Fail(cause=CAUSE_TRANSFER, detail="lost")))

@@ -5,7 +5,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
-from kvbaton.rpc import LIVENESS
+from kvbaton.rpc.server import LIVENESS
 from tests.mesh.rig import eventually
 
 
@@ -36,7 +36,11 @@ async def test_a_worker_that_is_slow_to_warm_up_is_alive_but_gets_no_request(rig
 async def test_a_worker_that_is_busy_for_longer_than_every_timeout_is_not_dead(rig):
     options = {"peer_timeout": 2}
     await rig.start(
-        "p1", "d1", store=options | {"room_timeout": 1}, door=options | {"max_attempts": 1}, step_timeout=2
+        "p1",
+        "d1",
+        store=options | {"room_timeout": 1},
+        api_server=options | {"max_attempts": 1},
+        step_timeout=2,
     )
     rig.workers["p1"].model.delay = 0.4
     streams = [rig.submit(48, 2) for _ in range(3)]
@@ -49,8 +53,8 @@ async def test_a_worker_that_is_busy_for_longer_than_every_timeout_is_not_dead(r
 
 async def test_after_a_silence_longer_than_every_timeout_the_split_works_at_once(rig):
     options = {"peer_timeout": 2}
-    store, door = options | {"room_timeout": 1}, options | {"max_attempts": 1}
-    await rig.start("p1", "d1", store=store, queue=options, door=door, **options)
+    store, api_server = options | {"room_timeout": 1}, options | {"max_attempts": 1}
+    await rig.start("p1", "d1", store=store, queue=options, api_server=api_server, **options)
     await rig.read(rig.submit(8))
     await asyncio.sleep(4)
     await rig.read(rig.submit(8))
@@ -67,7 +71,7 @@ async def test_the_shortest_contexts_warm_up_and_serve(rig, context):
 async def test_under_random_arrivals_aborts_and_faults_each_request_ends_once_and_right(rig, seed):
     rng = random.Random(seed)
     options = {"pages": 40, "reserve_tokens": 0, "host_pages": 20, "delay": 0.002, "max_running": 6}
-    await rig.start("p1", "p2", "d1", "d2", door={"max_attempts": 10}, **options)
+    await rig.start("p1", "p2", "d1", "d2", api_server={"max_attempts": 10}, **options)
 
     async def user():
         for _ in range(12):

@@ -8,19 +8,19 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from kvbaton import telemetry
 from kvbaton.errors import RequestError
-from kvbaton.tokenizer.dispatch.flight import MIGRATIONS
-from kvbaton.tokenizer.dispatch.worker_links import WorkerLink
-from kvbaton.tokenizer.job import Job, Rejected
+from kvbaton.observability import telemetry
+from kvbaton.tokenizer.dispatch.request_stream import MIGRATIONS
+from kvbaton.tokenizer.dispatch.worker_client import WorkerClient
+from kvbaton.tokenizer.protocol.engine_request import EngineRequest, Rejected
 from kvbaton.v1 import worker_pb2 as pb
-from kvbaton.worker import responses
 from kvbaton.worker.metrics import LATE_MASKS
-from kvbaton.worker.runner import masks, matchers
-from kvbaton.worker.runner.grammars import Grammars
-from kvbaton.worker.runner.sampler import Sampler
-from kvbaton.worker.runner.scores import Scores
-from kvbaton.worker.task import Task
+from kvbaton.worker.sampling.logprobs import PendingLogprobs
+from kvbaton.worker.sampling.sampler import Sampler
+from kvbaton.worker.server import responses
+from kvbaton.worker.server.request_handler import Task
+from kvbaton.worker.structured_output import masks, matcher
+from kvbaton.worker.structured_output.grammar import Grammars
 from tests.mesh.features import SCHEMA, picture
 from tests.mesh.rig import eventually
 from tests.mesh.test_requests import GREEDY, refusal
@@ -38,14 +38,14 @@ class Panic(BaseException):
 @pytest.fixture
 def stuck(monkeypatch):
     """While this is clear, SLOW's matchers hang at their sixth token."""
-    free, consume = threading.Event(), matchers._consume
+    free, consume = threading.Event(), matcher._consume
 
     def hanging(batch):
         if any("slow" in each.grammar._text and each._consumed == 5 for each in batch):
             free.wait(60)
         consume(batch)
 
-    monkeypatch.setattr(matchers, "_consume", hanging)
+    monkeypatch.setattr(matcher, "_consume", hanging)
     free.set()
     yield free
     free.set()
@@ -59,44 +59,48 @@ def assert_same(answer, calm):
 
 
 @pytest.mark.parametrize("options", [{}, {"speculate": "ngram", "speculate_backoff": False}])
-async def test_a_grammar_that_hangs_delays_only_itself_and_changes_no_answer(real, shelf, stuck, options):
-    await real.serve(shelf / "text", "p1", "d1", **options)
+async def test_a_grammar_that_hangs_delays_only_itself_and_changes_no_answer(
+    real, checkpoints, stuck, options
+):
+    await real.serve(checkpoints / "text", "p1", "d1", **options)
     requests = [SLOW | {"n": 8}, ORDINARY, GREEDY | {"max_tokens": 40}]
     calm = [await real.client.generate("a b a b", **each) for each in requests]
     stuck.clear()
     slow, *others = (asyncio.ensure_future(real.client.generate("a b a b", **each)) for each in requests)
-    await eventually(lambda: any(each.late_masks for each in real.workers["d1"].planner.admitted))
+    await eventually(lambda: any(each.late_masks for each in real.workers["d1"].scheduler.admitted))
     later = [real.client.generate("a b a b", **each) for each in requests[1:]]
     answers = await asyncio.wait_for(asyncio.gather(*others, *later), 30)
     assert not slow.done()
     stuck.set()
     for answer, expected in zip((await slow, *answers), calm + calm[1:], strict=True):
         assert_same(answer, expected)
-    await eventually(lambda: real.workers["d1"].planner.idle)
-    assert real.workers["d1"].planner.leaks() == {}
+    await eventually(lambda: real.workers["d1"].scheduler.idle)
+    assert real.workers["d1"].scheduler.leaks() == {}
 
 
-async def test_a_busy_machine_fails_no_grammar_and_a_late_mask_spoils_no_migration(real, shelf, monkeypatch):
-    await real.serve(shelf / "text", "p1", "d1", checksums=False)
+async def test_a_busy_machine_fails_no_grammar_and_a_late_mask_spoils_no_migration(
+    real, checkpoints, monkeypatch
+):
+    await real.serve(checkpoints / "text", "p1", "d1", checksums=False)
     prompt, request = list(range(10, 160)), SLOW | {"max_tokens": 100}
     calm, old = await real.client.generate(prompt, **request), real.workers["d1"]
     late, moved, old.model.delay = LATE_MASKS._value.get(), MIGRATIONS._value.get(), 0.1
     answer = asyncio.ensure_future(real.client.generate(prompt, cache_salt="again", **request))
-    await eventually(lambda: any(each.steps for each in old.planner.admitted))
+    await eventually(lambda: any(each.steps for each in old.scheduler.admitted))
     old.model.gate.clear()
     await real.add("d2")
     await eventually(lambda: real.dispatcher.fleet.workers == 3)
     draining = asyncio.ensure_future(real.drain("d1"))
     leases = old.worker.shop.exchange.leases
     await eventually(lambda: leases)
-    (lease,), rewind, kept = leases.values(), old.planner.rewind, []
+    (lease,), rewind, kept = leases.values(), old.scheduler.rewind, []
 
     def watched(rewound):
         """Its pages are free from here on, so the reader must not be told that it got them whole."""
         rewind(rewound)
         asyncio.get_running_loop().call_later(0.05, lambda: kept.append(lease in leases.values()))
 
-    monkeypatch.setattr(old.planner, "rewind", watched)
+    monkeypatch.setattr(old.scheduler, "rewind", watched)
     monkeypatch.setattr(masks, "wait", lambda *_: None)  # as if no helper ever got a core in time
     monkeypatch.setattr(masks, "fill_masks", lambda *_: [])
     old.model.gate.set()
@@ -106,8 +110,8 @@ async def test_a_busy_machine_fails_no_grammar_and_a_late_mask_spoils_no_migrati
     assert LATE_MASKS._value.get() > late and MIGRATIONS._value.get() == moved + 1
 
 
-async def test_sequences_that_arrive_together_share_one_compilation(real, shelf, monkeypatch):
-    await real.serve(shelf / "text", "u1")
+async def test_sequences_that_arrive_together_share_one_compilation(real, checkpoints, monkeypatch):
+    await real.serve(checkpoints / "text", "u1")
     calls, compile_, go_on = [], Grammars.compile, threading.Event()
     monkeypatch.setattr(Grammars, "compile", lambda *given: calls.append(go_on.wait(30)) or compile_(*given))
     answers = asyncio.gather(*(real.client.generate("a", regex="a{3}", max_tokens=5) for _ in range(10)))
@@ -116,11 +120,13 @@ async def test_sequences_that_arrive_together_share_one_compilation(real, shelf,
     assert ({each.text for each in await answers}, len(calls)) == ({"aaa"}, 1)
 
 
-async def test_what_a_request_raises_fails_it_alone_and_is_quoted_nowhere(real, shelf, monkeypatch, caplog):
+async def test_what_a_request_raises_fails_it_alone_and_is_quoted_nowhere(
+    real, checkpoints, monkeypatch, caplog
+):
     exporter, provider = InMemorySpanExporter(), TracerProvider()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
     monkeypatch.setattr(telemetry, "tracer", provider.get_tracer("test"))
-    await real.serve(shelf / "text", "p1", "d1")
+    await real.serve(checkpoints / "text", "p1", "d1")
 
     def poison(owner, name, applies, error=ValueError):
         original = getattr(owner, name)
@@ -134,9 +140,13 @@ async def test_what_a_request_raises_fails_it_alone_and_is_quoted_nowhere(real, 
 
     poison(Task, "_queue", lambda task: task.sequence.sampling.seed == 1, Panic)
     poison(Task, "on_scores", lambda task, *_: task.sequence.sampling.seed == 2)
-    poison(Sampler, "seat", lambda _, seat: seat.sampling.seed == 3)
-    poison(Scores, "_add", lambda scores, owners, *_: any(scores._scorings[at].wanted.top for at in owners))
-    poison(matchers, "_consume", lambda batch: any("panic" in each.grammar._text for each in batch), Panic)
+    poison(Sampler, "new_request", lambda _, new_request: new_request.sampling.seed == 3)
+    poison(
+        PendingLogprobs,
+        "_add",
+        lambda scores, owners, *_: any(scores._scorings[at].wanted.top for at in owners),
+    )
+    poison(matcher, "_consume", lambda batch: any("panic" in each.grammar._text for each in batch), Panic)
     fine = {"logprobs": 0, "max_tokens": 200, "regex": "[a-z]{999}", "temperature": 0}
     calm = await real.client.generate("a", **fine)
     real.workers["d1"].model.delay = 0.05
@@ -144,13 +154,13 @@ async def test_what_a_request_raises_fails_it_alone_and_is_quoted_nowhere(real, 
 
     def job(scoring=None, tokens=(5, 6, 7), seed=0, **choice):
         choice = pb.TokenChoice(top_p=1, repetition_penalty=1, end_token_ids=[2], **choice)
-        return Job("bad", list(tokens), 20, choice, seed, scoring=scoring, traceparent=TRACED)
+        return EngineRequest("bad", list(tokens), 20, choice, seed, scoring=scoring, traceparent=TRACED)
 
     for bad, error in [
         (job(seed=1), "raised Panic"),
-        (job(pb.Scoring(first_position=1), seed=2), "reporting scores raised ValueError"),
+        (job(pb.LogprobsParams(first_position=1), seed=2), "reporting scores raised ValueError"),
         (job(seed=3), "seating a sequence raised ValueError"),
-        (job(pb.Scoring(first_position=3, top=1)), "scoring raised ValueError"),
+        (job(pb.LogprobsParams(first_position=3, top=1)), "scoring raised ValueError"),
         (job(grammar='start: "panic" /[a-z]{99}/'), "the parser raised Panic"),
         (job(grammar=f"start: {SECRET}"), SECRET),
         (job(logit_processor="no_echo", logit_processor_params=f'{{"window": "{SECRET}"}}'), "TypeError"),
@@ -167,33 +177,35 @@ async def test_what_a_request_raises_fails_it_alone_and_is_quoted_nowhere(real, 
     assert "raised Panic" in caplog.text
     assert SECRET not in caplog.text + "".join(span.to_json() for span in spans)
     for parts in real.workers.values():
-        await eventually(lambda parts=parts: parts.planner.idle)
-        assert parts.planner.leaks() == {}
+        await eventually(lambda parts=parts: parts.scheduler.idle)
+        assert parts.scheduler.leaks() == {}
 
 
-async def test_an_image_that_the_tower_fails_on_leaves_nothing_in_the_cache(real, shelf, monkeypatch):
-    await real.serve(shelf / "vision", "p1", "d1")
+async def test_an_image_that_the_tower_fails_on_leaves_nothing_in_the_cache(real, checkpoints, monkeypatch):
+    await real.serve(checkpoints / "vision", "p1", "d1")
     chat = [{"role": "user", "content": [{"type": "image", "image": picture(1)}]}]
     options = GREEDY | {"max_tokens": 5, "logprobs": 0}
     calm = await real.client.generate(chat, cache_salt="calm", **options)
     with monkeypatch.context() as patch:
-        patch.setattr("kvbaton.worker.models.vision.VisionTower.forward", lambda *_: 1 / 0)
+        patch.setattr("kvbaton.worker.multimodal.idefics3.VisionTower.forward", lambda *_: 1 / 0)
         assert "raised ZeroDivisionError" in (await refusal(real.client.generate(chat, **options))).message
     assert_same(await real.client.generate(chat, **options), calm)
 
 
 async def test_scores_leave_a_worker_in_small_responses_and_before_their_tokens(rig, monkeypatch):
     await rig.start("p1", "d1", chunk=512)
-    sizes, hear = [], WorkerLink.hear
+    sizes, hear = [], WorkerClient.hear
     monkeypatch.setattr(responses, "RESPONSE_BYTES", 1000)
-    monkeypatch.setattr(WorkerLink, "hear", lambda link, got: sizes.append(got.ByteSize()) or hear(link, got))
-    stream = await rig.read(rig.submit(500, 1, scoring=pb.Scoring(first_position=1)))
+    monkeypatch.setattr(
+        WorkerClient, "hear", lambda link, got: sizes.append(got.ByteSize()) or hear(link, got)
+    )
+    stream = await rig.read(rig.submit(500, 1, scoring=pb.LogprobsParams(first_position=1)))
     assert (len(stream.scores.prompt), list(stream.scores.output)) == (499, [500])
     assert max(sizes) < 1000
 
 
-async def test_on_a_cpu_a_long_prompt_takes_smaller_chunks_beside_a_stream(real, shelf):
-    await real.serve(shelf / "text", "u1", chunk_tokens=0)
+async def test_on_a_cpu_a_long_prompt_takes_smaller_chunks_beside_a_stream(real, checkpoints):
+    await real.serve(checkpoints / "text", "u1", chunk_tokens=0)
     worker, options = real.workers["u1"].model, GREEDY | {"max_tokens": 1}
     await real.client.generate([5] * 600, **options)
     assert max(len(step.tokens) for step in worker.steps) == 512

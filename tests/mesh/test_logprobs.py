@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from kvbaton.v1.worker_pb2 import Score, Scoring
+from kvbaton.v1.worker_pb2 import LogprobsParams, PositionLogprobs
 from tests.mesh.rig import eventually
 from tests.toy_model import kv_of, logprob
 
@@ -45,7 +45,7 @@ async def prefill_dies(rig, submit):
 
 
 def logprobs_of(stream):
-    scores = map(Score.FromString, [*stream.scores.prompt, *stream.scores.output.values()])
+    scores = map(PositionLogprobs.FromString, [*stream.scores.prompt, *stream.scores.output.values()])
     return {score.position: score.logprob for score in scores}
 
 
@@ -63,7 +63,7 @@ async def test_scores_survive(rig, event, first):
     )
 
     def submit(**fields):
-        return rig.submit(PROMPT, 150, scoring=Scoring(first_position=first), **fields)
+        return rig.submit(PROMPT, 150, scoring=LogprobsParams(first_position=first), **fields)
 
     for stream in await event(rig, submit):
         tokens = PROMPT + stream.got
@@ -74,9 +74,9 @@ async def test_scores_survive(rig, event, first):
 
 async def test_max_tokens_0_scores_the_prompt_and_warms_the_cache_without_a_decode_worker(rig):
     await rig.start("p1", "d1")
-    stream = await rig.read(rig.submit(PROMPT, 0, scoring=Scoring(first_position=1)))
+    stream = await rig.read(rig.submit(PROMPT, 0, scoring=LogprobsParams(first_position=1)))
     assert (stream.got, stream.finish_reason) == ([], "length")
     assert set(logprobs_of(stream)) >= set(range(1, len(PROMPT)))
     assert rig.workers["d1"].model.computed_tokens == rig.workers["d1"].report().load.pages_received == 0
-    await eventually(lambda: rig.workers["p1"].planner.idle)
+    await eventually(lambda: rig.workers["p1"].scheduler.idle)
     assert (await rig.read(rig.submit(PROMPT))).cached_tokens == 68

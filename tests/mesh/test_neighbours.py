@@ -12,10 +12,10 @@ from grpc import StatusCode
 from benchmarks.neighbours.sender import Sender
 from kvbaton.client import request
 from kvbaton.errors import RequestError
-from kvbaton.tokenizer.dispatch import flight
-from kvbaton.tokenizer.request import Chat, Options, Request
+from kvbaton.tokenizer.dispatch import request_stream
+from kvbaton.tokenizer.protocol.request import Chat, Options, Request
 from kvbaton.v1.inference_pb2 import GenerateRequest
-from kvbaton.worker.callers import Caller
+from kvbaton.worker.server.connections import Caller
 from tests.mesh.features import SCHEMA, picture
 from tests.mesh.rig import eventually
 
@@ -70,8 +70,8 @@ async def test_streams_that_lose_two_workers_in_a_row_are_tried_alone_and_then_g
     await rig.assert_clean()
 
 
-async def test_a_small_request_passes_wide_calls_that_fill_the_fleet(real, shelf):
-    await real.serve(shelf / "text", "p1", "d1", max_running=32, kv_tokens=2**16)
+async def test_a_small_request_passes_wide_calls_that_fill_the_fleet(real, checkpoints):
+    await real.serve(checkpoints / "text", "p1", "d1", max_running=32, kv_tokens=2**16)
     real.workers["d1"].model.delay = 0.01
     wide = [
         asyncio.create_task(real.client.generate("Hi", n=64, max_tokens=2000, ignore_eos=True))
@@ -82,11 +82,11 @@ async def test_a_small_request_passes_wide_calls_that_fill_the_fleet(real, shelf
     assert max(len(task.sequence.tokens) for task in tasks_of(real.workers["d1"])) < 1000
     for call in wide:
         call.cancel()
-    await eventually(lambda: not real.dispatcher._flights)
+    await eventually(lambda: not real.dispatcher._request_streams)
 
 
 @pytest.fixture
-def orders(monkeypatch):
+def commands(monkeypatch):
     """Every message that a worker has been sent."""
     messages, obey = [], Caller.obey
     monkeypatch.setattr(Caller, "obey", lambda self, message: messages.append(message) or obey(self, message))
@@ -99,39 +99,41 @@ async def assert_forgotten(rig):
     assert not rig.dispatcher._routes.parts
 
 
-async def test_a_batch_sends_its_schema_and_bias_once_to_each_worker(real, shelf, orders):
-    await real.serve(shelf / "text", "p1", "d1")
+async def test_a_batch_sends_its_schema_and_bias_once_to_each_worker(real, checkpoints, commands):
+    await real.serve(checkpoints / "text", "p1", "d1")
     options = {"json_schema": SCHEMA, "logit_bias": {70: 3}, "max_tokens": 12}
     alone = [await real.client.generate(f"{number}", seed=number, **options) for number in range(12)]
-    orders.clear()
+    commands.clear()
     batch = await real.client.generate_batch([request(f"{each}", seed=each, **options) for each in range(12)])
     assert [answer.text for answer in batch] == [answer.text for answer in alone]
     choices = [
-        each.choice for message in orders for each in (*message.parts, *(o.start for o in message.orders))
+        each.choice for message in commands for each in (*message.parts, *(o.start for o in message.commands))
     ]
     assert sum(bool(each.grammar) for each in choices) == sum(bool(each.logit_bias) for each in choices) == 2
     await assert_forgotten(real)
 
 
-async def test_samples_send_their_prompt_and_images_once_to_each_worker(real, shelf, orders):
-    await real.serve(shelf / "vision", "p1", "d1")
+async def test_samples_send_their_prompt_and_images_once_to_each_worker(real, checkpoints, commands):
+    await real.serve(checkpoints / "vision", "p1", "d1")
     chat = [{"role": "user", "content": [{"type": "image", "image": picture(1)}]}]
     alone = await real.client.generate(chat, seed=9, max_tokens=6)
-    tiles = sum(len(order.start.inlays) for message in orders for order in message.orders)
-    orders.clear()
+    tiles = sum(len(order.start.mm_inputs) for message in commands for order in message.commands)
+    commands.clear()
     first = await real.client.generate(chat, seed=0, n=10, max_tokens=6)
     assert first.more_samples[-1].token_ids == alone.token_ids
-    carriers = [each for message in orders for each in (*message.parts, *(o.start for o in message.orders))]
-    assert sum(len(each.inlays) for each in carriers) == tiles > 2
+    carriers = [
+        each for message in commands for each in (*message.parts, *(o.start for o in message.commands))
+    ]
+    assert sum(len(each.mm_inputs) for each in carriers) == tiles > 2
     assert sum(len(each.token_ids) for each in carriers) == 2 * first.prompt_tokens
     await assert_forgotten(real)
 
 
-async def test_a_caller_who_does_not_read_keeps_no_images_in_memory(real, shelf, monkeypatch):
+async def test_a_caller_who_does_not_read_keeps_no_images_in_memory(real, checkpoints, monkeypatch):
     monkeypatch.setattr("kvbaton.tokenizer.admission.budget._SMALL_BULK_BYTES", 0)
-    await real.serve(shelf / "vision", "p1", "d1")
+    await real.serve(checkpoints / "vision", "p1", "d1")
     core, chat = (
-        real._doors[0].server._core,
+        real._api_servers[0].server._core,
         [{"role": "user", "content": [{"type": "image", "image": picture(1)}]}],
     )
     unread = Request(Chat(chat), Options(n=2, max_tokens=5))
@@ -139,35 +141,35 @@ async def test_a_caller_who_does_not_read_keeps_no_images_in_memory(real, shelf,
         whole = core.budget.capacity // 2
         assert core.budget.bulk.free < whole
         await eventually(lambda: core.budget.bulk.free == whole)
-        assert not call.generations[0]._tokens.job.inlays
+        assert not call.generations[0]._tokens.job.mm_inputs
         assert all(answer.token_ids for answer in await call.whole())
 
 
-async def test_workers_are_ready_for_grammars_before_the_first_one_comes(real, shelf, monkeypatch):
-    await real.serve(shelf / "text", "p1", "d1")
-    monkeypatch.setattr("kvbaton.worker.runner.grammars.LLTokenizer", None)
+async def test_workers_are_ready_for_grammars_before_the_first_one_comes(real, checkpoints, monkeypatch):
+    await real.serve(checkpoints / "text", "p1", "d1")
+    monkeypatch.setattr("kvbaton.worker.structured_output.grammar.LLTokenizer", None)
     assert (await real.client.generate("Hi", regex="yes")).text == "yes"
 
 
-async def test_samples_of_a_long_prompt_start_in_waves(real, shelf, orders, monkeypatch):
-    await real.serve(shelf / "text", "p1", "d1")
+async def test_samples_of_a_long_prompt_start_in_waves(real, checkpoints, commands, monkeypatch):
+    await real.serve(checkpoints / "text", "p1", "d1")
     ask = partial(
         real.client.generate, [5] * 100, seed=0, n=9, max_tokens=4, logprobs=0, prompt_logprobs_from=90
     )
     at_once = await ask()
-    monkeypatch.setattr(flight, "WAVE_TOKENS", 300)
-    orders.clear()
+    monkeypatch.setattr(request_stream, "WAVE_TOKENS", 300)
+    commands.clear()
     in_waves = await ask()
-    assert max(sum(order.HasField("start") for order in message.orders) for message in orders) == 3
+    assert max(sum(order.HasField("start") for order in message.commands) for message in commands) == 3
     assert [each.token_ids for each in in_waves.more_samples] == [
         each.token_ids for each in at_once.more_samples
     ]
     assert all(each.prompt_logprobs == in_waves.prompt_logprobs for each in in_waves.more_samples)
 
 
-async def test_a_call_that_has_ended_holds_no_memory_until_the_next_collection(real, shelf):
+async def test_a_call_that_has_ended_holds_no_memory_until_the_next_collection(real, checkpoints):
     """The budget counts it as free at once, so no cycle of references may keep it."""
-    await real.serve(shelf / "text", "p1", "d1")
+    await real.serve(checkpoints / "text", "p1", "d1")
     sender, label = Sender(real.url, real.address), "a" * 2**22
     chat = [{"role": "user", "content": "Hi", "reasoning_content": ""}]
 
@@ -201,7 +203,7 @@ async def test_a_call_that_has_ended_holds_no_memory_until_the_next_collection(r
         for name, send in sends.items():
             await send()
             await asyncio.sleep(0.05)
-            await eventually(lambda: not real.dispatcher._flights)
+            await eventually(lambda: not real.dispatcher._request_streams)
             large = [each for each in tracemalloc.take_snapshot().traces if each.size >= 2**16]
             assert not large, name
     finally:

@@ -3,8 +3,8 @@ import asyncio
 import grpc
 import pytest
 
-from kvbaton.worker import sharing
-from kvbaton.worker.batching.sequence import Sequence, State
+from kvbaton.worker.engine import colocation
+from kvbaton.worker.protocol.sequence import Sequence, SequenceState
 from tests.mesh.rig import eventually
 
 
@@ -47,7 +47,7 @@ async def test_a_higher_priority_is_served_first(rig):
 
 
 async def test_a_request_that_may_fill_the_pool_holds_up_no_other_and_all_keep_the_split(rig):
-    await rig.start("p1", "d1", pages=300, reserve_tokens=8, delay=0.005, door={"max_attempts": 1})
+    await rig.start("p1", "d1", pages=300, reserve_tokens=8, delay=0.005, api_server={"max_attempts": 1})
     long = await rig.read(rig.submit(10, 1190), 3)
     others = await rig.read_all([rig.submit(6, 1194) for _ in range(3)], 5)
     assert len(long.got + await long.next()) < 900
@@ -58,7 +58,7 @@ async def test_a_request_that_may_fill_the_pool_holds_up_no_other_and_all_keep_t
 
 
 async def test_requests_that_each_fill_the_pool_are_all_split_and_all_finish(rig):
-    await rig.start("p1", "d1", pages=30, reserve_tokens=4, door={"max_attempts": 1})
+    await rig.start("p1", "d1", pages=30, reserve_tokens=4, api_server={"max_attempts": 1})
     await rig.read_all([rig.submit(20, 100) for _ in range(12)])
     assert rig.workers["d1"].report().load.pages_received == 12 * 5
     await rig.assert_clean()
@@ -67,8 +67,8 @@ async def test_requests_that_each_fill_the_pool_are_all_split_and_all_finish(rig
 async def test_a_page_in_quarantine_costs_no_request_its_split(rig):
     await rig.start("p1", "d1", pages=30, reserve_tokens=4)
     decode = rig.workers["d1"]
-    pages = decode.planner.cache.allocate(1)
-    decode.planner.quarantine(Sequence("", [], 0, 0), pages)
+    pages = decode.scheduler.cache.allocate(1)
+    decode.scheduler.quarantine(Sequence("", [], 0, 0), pages)
     stream = await rig.read(rig.submit(20, 100), 5)
     assert decode.report().load.pages_received == 5
     await rig.read(stream)
@@ -76,20 +76,20 @@ async def test_a_page_in_quarantine_costs_no_request_its_split(rig):
 
 async def test_decode_gives_way_to_a_queue_of_prompts_on_its_card_and_then_goes_on(rig, monkeypatch):
     await rig.start("p1", "d1", beside_prefill=True, delay=0.002)
-    monkeypatch.setattr(sharing, "_WEIGHT", 1e9)
-    monkeypatch.setattr(sharing, "LONGEST_PAUSE", 600)
+    monkeypatch.setattr(colocation, "_WEIGHT", 1e9)
+    monkeypatch.setattr(colocation, "LONGEST_PAUSE", 600)
     decode, running = rig.workers["d1"], await rig.read(rig.submit(10, 1000), 3)
     rig.workers["p1"].model.gate.clear()
     later = [asyncio.ensure_future(rig.read(rig.submit()))]
-    await eventually(lambda: len(decode.planner.admitted) == 2)
+    await eventually(lambda: len(decode.scheduler.admitted) == 2)
     before = decode.model.computed_tokens
     await eventually(lambda: decode.model.computed_tokens > before + 10)  # one prompt is no queue
     later.append(asyncio.ensure_future(rig.read(rig.submit())))
-    await eventually(lambda: len(decode.planner.admitted) == 3 and not decode.planner.in_flight)
+    await eventually(lambda: len(decode.scheduler.admitted) == 3 and not decode.scheduler.in_flight)
     before = decode.model.computed_tokens
     await asyncio.sleep(0.1)
     assert decode.model.computed_tokens == before
-    monkeypatch.setattr(sharing, "LONGEST_PAUSE", 0.01)
+    monkeypatch.setattr(colocation, "LONGEST_PAUSE", 0.01)
     decode.worker.shop.engine.poke()
     await eventually(lambda: decode.model.computed_tokens > before + 10)  # each pause ends by itself
     rig.workers["p1"].model.gate.set()
@@ -115,7 +115,8 @@ async def test_decode_spares_threads_only_while_prefill_has_work(rig, tokens):
 
 def test_decode_does_not_give_way_to_migrations():
     prompts, migrations = (
-        [Sequence("", [1, 2], prompt, 9, state=State.TRANSFER) for _ in range(32)] for prompt in (2, 1)
+        [Sequence("", [1, 2], prompt, 9, state=SequenceState.TRANSFER) for _ in range(32)]
+        for prompt in (2, 1)
     )
-    assert sharing.pause_between_steps(prompts, 0.006) == sharing.LONGEST_PAUSE
-    assert sharing.pause_between_steps(migrations, 0.006) == 0
+    assert colocation.pause_between_steps(prompts, 0.006) == colocation.LONGEST_PAUSE
+    assert colocation.pause_between_steps(migrations, 0.006) == 0

@@ -9,17 +9,17 @@ import torch
 from grpc import StatusCode
 from safetensors.torch import load_file
 
-from benchmarks.oracle import greedy
 from kvbaton import trainer
 from kvbaton.client import Client, request
 from kvbaton.errors import StartupError
-from kvbaton.tokenizer.dispatch.flight import FAILOVERS, MIGRATIONS
+from kvbaton.tokenizer.dispatch.request_stream import FAILOVERS, MIGRATIONS
+from testing.oracle import greedy
 from tests.mesh.rig import eventually
 from tests.mesh.test_families import check
 from tests.mesh.test_features import Run
 from tests.mesh.test_requests import GREEDY, PROMPT, refusal
 from tests.tiny_fp8 import save_fp8
-from tests.worker.ranks.test_division import FAMILIES
+from tests.worker.distributed.test_partition import FAMILIES
 from tests.worker.runner.driving import random_tokens
 
 SCORED = {"logprobs": 0, "logprob_token_ids": range(0, 320, 5)} | GREEDY
@@ -34,7 +34,9 @@ async def replace(real, old, new, **options):
 
 async def test_output_equals_one_ranks_for_every_pair_of_sizes(real, tmp_path):
     model, failovers = FAMILIES["gemma3"](tmp_path), FAILOVERS._value.get()
-    await real.serve(tmp_path, "p1", "d1", door={"skip_tokenizer": True}, transport="auto", chunk_tokens=37)
+    await real.serve(
+        tmp_path, "p1", "d1", api_server={"skip_tokenizer": True}, transport="auto", chunk_tokens=37
+    )
     prompts = [random_tokens(length, length) for length in (1, 16, 45, 150)]
 
     async def answers(decode):
@@ -56,7 +58,7 @@ async def test_output_equals_one_ranks_for_every_pair_of_sizes(real, tmp_path):
     real.workers["d1"].model.gate.clear()
     migrations, moving = MIGRATIONS._value.get(), real.client.generate(prompts[3], max_tokens=40, **SCORED)
     moving = asyncio.ensure_future(moving)
-    await eventually(lambda: real.workers["d1"].planner.in_flight)
+    await eventually(lambda: real.workers["d1"].scheduler.in_flight)
     decode = await real.add("d2", tp=2)
     await eventually(lambda: real.dispatcher.fleet.workers == 3)
     real.workers["d1"].model.delay = 0.1
@@ -87,23 +89,23 @@ async def test_data_parallel_attention_with_an_idle_rank(real, tmp_path):
         tmp_path,
         "p1",
         "d1",
-        door={"skip_tokenizer": True},
+        api_server={"skip_tokenizer": True},
         transport="auto",
         dp=2,
         speculate="ngram",
         speculate_backoff=False,
     )
-    planners, prompt = real.workers["d1"].worker.shop.engine.planners, random_tokens(100)
+    schedulers, prompt = real.workers["d1"].worker.shop.engine.schedulers, random_tokens(100)
     check(model, prompt, await real.client.generate(prompt, max_tokens=9, data_parallel_rank=1, **SCORED))
-    await eventually(lambda: [bool(each.cache.cached) for each in planners] == [False, True])
+    await eventually(lambda: [bool(each.cache.cached) for each in schedulers] == [False, True])
     again = await real.client.generate(prompt, max_tokens=9, **SCORED)  # it is placed where its prefix is
-    assert again.cached_tokens == 96 and not planners[0].cache.cached
+    assert again.cached_tokens == 96 and not schedulers[0].cache.cached
 
     prompts = [random_tokens(5 + 30 * index, index + 1) for index in range(6)]
     answers = await real.client.generate_batch(request(each, max_tokens=20, **SCORED) for each in prompts)
     for prompt, answer in zip(prompts, answers, strict=True):
         check(model, prompt, answer)
-    await eventually(lambda: all(each.idle and each.cache.cached and not each.leaks() for each in planners))
+    await eventually(lambda: all(each.idle and each.cache.cached and not each.leaks() for each in schedulers))
     together = list(zip(*[iter(real.workers["d1"].model.steps)] * 2, strict=True))
     assert any(not a.rows and b.rows for a, b in together) and any(a.rows and b.rows for a, b in together)
     error = await refusal(real.client.generate(prompt, data_parallel_rank=2))
@@ -113,14 +115,14 @@ async def test_data_parallel_attention_with_an_idle_rank(real, tmp_path):
     )
 
 
-async def test_features_weights_and_memory_work_across_ranks(real, shelf, monkeypatch):
+async def test_features_weights_and_memory_work_across_ranks(real, checkpoints, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))  # for the installed processors
-    options = {"max_adapters": 2, "load_roots": str(shelf), "pooling": "mean", "transport": "auto"}
-    await real.serve(shelf / "text", "p1", "d1", door={"hidden_states": True}, **options)
+    options = {"max_adapters": 2, "load_roots": str(checkpoints), "pooling": "mean", "transport": "auto"}
+    await real.serve(checkpoints / "text", "p1", "d1", api_server={"hidden_states": True}, **options)
     session = {"session_id": await real.client.open_session()}
     session["parent_turn"] = (await real.client.generate(PROMPT, max_tokens=5, **session)).turn_id
     for name in "ab":
-        await real.client.load_adapter(name, shelf / name)
+        await real.client.load_adapter(name, checkpoints / name)
     calm = await Run(real, "text", session, "").end()
     await replace(real, "p1", "p2", tp=2, pp=2)
     await replace(real, "d1", "d2", tp=2)
@@ -129,10 +131,10 @@ async def test_features_weights_and_memory_work_across_ranks(real, shelf, monkey
     async def says_as(name):
         before = real.workers["d2"].report().load.pages_received
         answer = await real.client.generate(PROMPT, max_tokens=8, **GREEDY)
-        assert list(answer.token_ids) == greedy(str(shelf / name), PROMPT, 8)
+        assert list(answer.token_ids) == greedy(str(checkpoints / name), PROMPT, 8)
         assert real.workers["d2"].report().load.pages_received > before
 
-    tensors = load_file(shelf / "retrained" / "model.safetensors")
+    tensors = load_file(checkpoints / "retrained" / "model.safetensors")
     with Client(real.address) as client:
         await asyncio.to_thread(trainer.broadcast_weights, client, tensors, host="127.0.0.1", version="1")
         await says_as("retrained")
@@ -143,20 +145,20 @@ async def test_features_weights_and_memory_work_across_ranks(real, shelf, monkey
     await replace(real, "p2", "p3")  # it has no other source of those weights than the ranks of its peers
     await says_as("retrained")
     await real.client.release_memory()
-    await real.client.load_weights(shelf / "text", version="2")
+    await real.client.load_weights(checkpoints / "text", version="2")
     await real.client.resume_memory()
     await says_as("text")
 
 
-async def test_a_ranks_refusal_ends_start_up(real, shelf):
+async def test_a_ranks_refusal_ends_start_up(real, checkpoints):
     with pytest.raises(StartupError, match="sizes that do: 1, 2, 4"):
-        await real.serve(shelf / "text", "u1", tp=3)
+        await real.serve(checkpoints / "text", "u1", tp=3)
 
 
 async def test_fp8_weights_and_pages_cross_between_sizes(real, tmp_path):
     FAMILIES["gemma3"](tmp_path / "wide")
     folder, prompt = save_fp8(tmp_path / "wide", tmp_path / "fp8", "channels"), random_tokens(70)
-    await real.serve(folder, "u1", door={"skip_tokenizer": True}, transport="auto", kv_dtype="fp8")
+    await real.serve(folder, "u1", api_server={"skip_tokenizer": True}, transport="auto", kv_dtype="fp8")
     expected = (await real.client.generate(prompt, max_tokens=12, **GREEDY)).token_ids
     decode, _ = await real.add("d1"), await real.add("p1", tp=2)
     await eventually(lambda: real.dispatcher.fleet.workers == 3)

@@ -13,8 +13,8 @@ import pytest
 import torch
 from grpc import StatusCode
 
-from benchmarks.oracle import greedy, load
 from kvbaton.client import RequestError
+from testing.oracle import greedy, load
 from tests.mesh.features import SCHEMA, TOOLS, picture
 from tests.mesh.rig import eventually
 
@@ -24,8 +24,8 @@ CHAT = [{"role": "user", "content": "Paint it."}]
 
 
 @pytest.fixture
-async def mesh(real, shelf):
-    return await real.serve(shelf / "text", "p1", "d1", door={"hidden_states": True})
+async def mesh(real, checkpoints):
+    return await real.serve(checkpoints / "text", "p1", "d1", api_server={"hidden_states": True})
 
 
 async def refusal(call):
@@ -34,8 +34,8 @@ async def refusal(call):
     return caught.value
 
 
-async def test_samples_compute_the_prompt_once_and_each_has_its_seed(real, shelf):
-    await real.serve(shelf / "text", "p1", "p2", "d1", "d2")
+async def test_samples_compute_the_prompt_once_and_each_has_its_seed(real, checkpoints):
+    await real.serve(checkpoints / "text", "p1", "p2", "d1", "d2")
     options = {"max_tokens": 8, "temperature": 1, "ignore_eos": True}
     first = await real.client.generate(PROMPT, n=6, seed=40, **options)
     samples = [first, *first.more_samples]
@@ -62,11 +62,11 @@ async def test_an_abort_ends_every_sample(mesh):
 
 
 @pytest.mark.parametrize(("start", "max_tokens"), [(0, 4), (-1, 4), (100, 0)])
-async def test_hidden_states_equal_transformers(mesh, shelf, start, max_tokens):
+async def test_hidden_states_equal_transformers(mesh, checkpoints, start, max_tokens):
     answer = await mesh.client.generate(PROMPT, hidden_states_from=start, max_tokens=max_tokens, **GREEDY)
     with torch.no_grad():
         tokens = torch.tensor([PROMPT + answer.token_ids[:-1]])
-        expected = load(str(shelf / "text")).model(tokens).last_hidden_state[0, start % len(PROMPT) :]
+        expected = load(str(checkpoints / "text")).model(tokens).last_hidden_state[0, start % len(PROMPT) :]
     np.testing.assert_allclose([each.values for each in answer.hidden_states], expected, atol=1e-4)
     more = GREEDY | {"hidden_states_from": start}
     other = await mesh.http.completions.create(
@@ -75,13 +75,13 @@ async def test_hidden_states_equal_transformers(mesh, shelf, start, max_tokens):
     np.testing.assert_allclose(other.choices[0].hidden_states, expected, atol=1e-4)
 
 
-async def test_embeddings_stand_for_their_tokens_and_are_told_apart_in_the_cache(mesh, shelf):
-    table = load(str(shelf / "text")).get_input_embeddings().weight.detach()
+async def test_embeddings_stand_for_their_tokens_and_are_told_apart_in_the_cache(mesh, checkpoints):
+    table = load(str(checkpoints / "text")).get_input_embeddings().weight.detach()
     changed = [*PROMPT[:70], 5, *PROMPT[71:]]
     for prompt, cached in ((PROMPT, 0), (changed, 64), (PROMPT, 144)):
         answer = await mesh.client.generate(table[prompt], max_tokens=8, **GREEDY)
         assert (list(answer.token_ids), answer.cached_tokens) == (
-            greedy(str(shelf / "text"), prompt, 8),
+            greedy(str(checkpoints / "text"), prompt, 8),
             cached,
         )
     assert (await mesh.client.generate([0] * len(PROMPT), max_tokens=1)).cached_tokens == 0
@@ -149,20 +149,23 @@ async def test_a_tool_call_is_the_same_streamed_and_whole_and_can_be_answered(me
     assert await mesh.client.tokenize(history, tools=TOOLS) == prompt
 
 
-async def test_a_session_continues_from_cached_pages_after_every_service_has_restarted(mesh, shelf):
+async def test_a_session_continues_from_cached_pages_after_every_service_has_restarted(mesh, checkpoints):
     options = GREEDY | {"max_tokens": 8, "session_id": await mesh.client.open_session()}
     first = await mesh.client.generate(PROMPT, **options)
     second = await mesh.client.generate([7, 8], **options)
     history = [*PROMPT, *first.token_ids, 7, 8]
-    assert (list(second.token_ids), second.cached_tokens) == (greedy(str(shelf / "text"), history, 8), 144)
+    assert (list(second.token_ids), second.cached_tokens) == (
+        greedy(str(checkpoints / "text"), history, 8),
+        144,
+    )
     for name in ("kvstore0", "scheduler0", "p1", "d1"):
         await mesh.kill(name)
     mesh.restart("kvstore0")
     mesh.restart("scheduler0")
     await mesh.add("u1")
-    client = (await mesh.add_door()).client
+    client = (await mesh.add_api_server()).client
     third = await client.generate([9], **options)
-    assert list(third.token_ids) == greedy(str(shelf / "text"), [*history, *second.token_ids, 9], 8)
+    assert list(third.token_ids) == greedy(str(checkpoints / "text"), [*history, *second.token_ids, 9], 8)
     branch = await client.generate([7, 8], parent_turn=first.turn_id, **options)
     assert branch.token_ids == second.token_ids
     await client.close_session(options["session_id"])
@@ -175,7 +178,7 @@ async def test_replacing_a_turn_aborts_what_runs_below_it_unless_the_request_is_
     mesh.workers["d1"].model.delay = 0.02
     below = mesh.client.stream(CHAT, **GREEDY, **session)
     assert (await anext(below)).prompt_tokens > 2 * len(CHAT[0]["content"]) + first.completion_tokens
-    other = (await mesh.add_door()).client
+    other = (await mesh.add_api_server()).client
     assert (
         await refusal(other.generate(CHAT, max_tokens=9999, replace_turn=first.turn_id, **session))
     ).field == "max_tokens"
@@ -185,13 +188,13 @@ async def test_replacing_a_turn_aborts_what_runs_below_it_unless_the_request_is_
     assert [piece async for piece in below][-1].finish_reason == "abort"
 
 
-async def test_a_server_without_a_tokenizer_takes_and_gives_ids(real, shelf, tmp_path):
-    shutil.copytree(shelf / "text", tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
-    await real.serve(tmp_path / "bare", "p1", "d1", door={"skip_tokenizer": True})
+async def test_a_server_without_a_tokenizer_takes_and_gives_ids(real, checkpoints, tmp_path):
+    shutil.copytree(checkpoints / "text", tmp_path / "bare", ignore=shutil.ignore_patterns("tokenizer*"))
+    await real.serve(tmp_path / "bare", "p1", "d1", api_server={"skip_tokenizer": True})
     answer = await real.http.completions.create(
         model="tiny", prompt=PROMPT, max_tokens=5, logprobs=0, extra_body=GREEDY
     )
-    expected = greedy(str(shelf / "text"), PROMPT, 5)
+    expected = greedy(str(checkpoints / "text"), PROMPT, 5)
     assert (answer.choices[0].token_ids, answer.choices[0].text) == (expected, "")
     assert answer.choices[0].logprobs.tokens == [f"token_id:{token}" for token in expected]
     calls = [
@@ -203,8 +206,8 @@ async def test_a_server_without_a_tokenizer_takes_and_gives_ids(real, shelf, tmp
         assert "--skip-tokenizer" in (await refusal(call)).message
 
 
-async def test_images_are_part_of_the_cache_key(real, shelf):
-    await real.serve(shelf / "vision", "p1", "d1")
+async def test_images_are_part_of_the_cache_key(real, checkpoints):
+    await real.serve(checkpoints / "vision", "p1", "d1")
 
     async def ask(seed):
         url = "data:image/png;base64," + base64.b64encode(picture(seed)).decode()
@@ -247,7 +250,7 @@ BAD = [
 ]
 
 
-async def test_each_bad_value_is_named_while_another_stream_goes_on(mesh, shelf):
+async def test_each_bad_value_is_named_while_another_stream_goes_on(mesh, checkpoints):
     mesh.workers["d1"].model.delay = 0.05
     bystander = asyncio.ensure_future(mesh.client.generate(PROMPT, max_tokens=400, **GREEDY))
     for prompt, options, field in BAD:
@@ -262,5 +265,5 @@ async def test_each_bad_value_is_named_while_another_stream_goes_on(mesh, shelf)
     assert "--pooling" in (await refusal(mesh.client.embed("a"))).message
     assert not bystander.done()
     mesh.workers["d1"].model.delay = 0
-    assert list((await bystander).token_ids) == greedy(str(shelf / "text"), PROMPT, 400)
-    await eventually(lambda: all(each.planner.idle for each in mesh.workers.values()))
+    assert list((await bystander).token_ids) == greedy(str(checkpoints / "text"), PROMPT, 400)
+    await eventually(lambda: all(each.scheduler.idle for each in mesh.workers.values()))

@@ -11,8 +11,8 @@ import torch
 from kvbaton.client import request
 from kvbaton.errors import StartupError
 from kvbaton.worker import metrics
-from kvbaton.worker.batching.plan import Plan
-from kvbaton.worker.runner.drafter import Drafter
+from kvbaton.worker.batching.batch_builder import Plan
+from kvbaton.worker.speculative.eagle_proposer import EagleProposer
 from scripts.draft.network import Draft
 from scripts.draft.texts import answer
 from scripts.draft.training import train
@@ -24,7 +24,7 @@ from tests.tiny_models import save_tiny_model
 from tests.worker.runner.driving import DEVICES, imitate_graphs, random_tokens
 
 GUESSES, LENGTH = 3, 40
-ALWAYS = {"door": {"skip_tokenizer": True}, "speculate_backoff": False, "chunk_tokens": 37}
+ALWAYS = {"api_server": {"skip_tokenizer": True}, "speculate_backoff": False, "chunk_tokens": 37}
 
 
 @pytest.fixture(scope="module")
@@ -39,22 +39,22 @@ def pair(tmp_path_factory):
 
 
 @torch.no_grad()
-def reference_tally(pair, prompt, output):
+def reference_usage(pair, prompt, output):
     """(steps, guesses, right ones) after the first token, by the draft's plain form."""
     tokens = torch.tensor([[*prompt, *output]])
     states = pair.model(tokens, output_hidden_states=True).hidden_states
     found = pair.reference(torch.cat([states[2], states[4], states[5]], 2), tokens, GUESSES)
     guesses = [pair.reference.known[(each[0] @ pair.reference.head.T).argmax(1)] for each in found]
-    known, tally = len(prompt) + 1, torch.zeros(3, dtype=torch.int64)
+    known, usage = len(prompt) + 1, torch.zeros(3, dtype=torch.int64)
     while known < tokens.shape[1]:
         count = min(GUESSES, tokens.shape[1] - known - 1)
         right = next((at for at in range(count) if guesses[at][known - 2] != tokens[0, known + at]), count)
-        tally += torch.tensor([1, count, right])
+        usage += torch.tensor([1, count, right])
         known += 1 + right
-    return tally.tolist()
+    return usage.tolist()
 
 
-def tally():
+def usage():
     counters = metrics.DECODE_TURNS.labels("true"), metrics.GUESSED_TOKENS, metrics.ACCEPTED_TOKENS
     return torch.tensor([int(counter._value.get()) for counter in counters])
 
@@ -65,32 +65,32 @@ async def test_a_draft_guesses_as_its_reference_after_chunks_a_hit_a_swap_and_a_
     prompts = [long[:1], long[:16], long[:64], long, long, [*long[:48], 7, 7], [*long[:48], 7]]
 
     async def guessed_right(prompt):
-        before = tally()
+        before = usage()
         (found,) = await real.client.generate_batch([ask(prompt, LENGTH)])
         check(pair.model, prompt, found)
-        assert (tally() - before).tolist() == reference_tally(pair, prompt, found.token_ids), len(prompt)
+        assert (usage() - before).tolist() == reference_usage(pair, prompt, found.token_ids), len(prompt)
         return found
 
-    before = tally()
+    before = usage()
     # A page is reused only if the token after it is the same too.
     assert [(await guessed_right(each)).cached_tokens for each in prompts] == [0, 0, 0, 48, 80, 32, 48]
-    steps, guesses, right = (tally() - before).tolist()
+    steps, guesses, right = (usage() - before).tolist()
     assert 1.2 * steps < steps + right < steps + guesses
 
     decode = real.workers["d1"]
     decode.model.delay, decode.model.computed_tokens = 0.05, 0
     swapped = asyncio.ensure_future(guessed_right(long[:70]))
     await eventually(lambda: decode.model.computed_tokens > 8)
-    plan = decode.planner.plan
+    plan = decode.scheduler.plan
 
     def retract_once(**_):
-        if not decode.planner.in_flight:
-            decode.planner.plan, swap = plan, Plan()
-            decode.planner._retract(next(iter(decode.planner.admitted)), swap)
-            decode.planner.in_flight.append(swap)
+        if not decode.scheduler.in_flight:
+            decode.scheduler.plan, swap = plan, Plan()
+            decode.scheduler._retract(next(iter(decode.scheduler.admitted)), swap)
+            decode.scheduler.in_flight.append(swap)
             return swap.step
 
-    decode.planner.plan, decode.model.delay = retract_once, 0
+    decode.scheduler.plan, decode.model.delay = retract_once, 0
     assert (await swapped).retractions == 1
 
     await replace(real, "p1", "p2", pp=2)
@@ -107,13 +107,13 @@ async def test_guesses_are_the_same_in_the_padded_steps_of_graphs(real, pair, de
         imitate_graphs(monkeypatch)
     options = ALWAYS | {"device": device, "dtype": "float32", "max_running": 4}
     await real.serve(pair.folder, "p1", "d1", speculate=pair.draft, **options)
-    prompts, before = [random_tokens(length, length) for length in (5, 48, 77)], tally()
+    prompts, before = [random_tokens(length, length) for length in (5, 48, 77)], usage()
     expected = torch.zeros(3, dtype=torch.int64)
     for prompt in prompts:
         (found,) = await real.client.generate_batch([ask(prompt, LENGTH)])
         check(pair.model, prompt, found)
-        expected += torch.tensor(reference_tally(pair, prompt, found.token_ids))
-    assert torch.equal(tally() - before, expected)
+        expected += torch.tensor(reference_usage(pair, prompt, found.token_ids))
+    assert torch.equal(usage() - before, expected)
     for prompt, found in zip(
         prompts, await real.client.generate_batch(ask(each, LENGTH) for each in prompts), strict=True
     ):
@@ -121,7 +121,7 @@ async def test_guesses_are_the_same_in_the_padded_steps_of_graphs(real, pair, de
 
 
 async def test_greedy_and_seeded_output_and_stops_are_the_same_with_a_draft(real, pair, monkeypatch):
-    await real.serve(pair.folder, "p1", "d1", door={"skip_tokenizer": True})
+    await real.serve(pair.folder, "p1", "d1", api_server={"skip_tokenizer": True})
     requests = [
         request(random_tokens(3 + 9 * seed, seed), max_tokens=LENGTH, ignore_eos=True, seed=seed, **options)
         for seed in range(6)
@@ -140,14 +140,14 @@ async def test_greedy_and_seeded_output_and_stops_are_the_same_with_a_draft(real
     for name in ("p", "d"):
         await real.drain(f"{name}1")
     await eventually(lambda: real.dispatcher.fleet.workers == 2)
-    before, found = tally(), await real.client.generate_batch(requests)
+    before, found = usage(), await real.client.generate_batch(requests)
     assert [(each.token_ids, each.finish_reason) for each in found] == [
         (each.token_ids, each.finish_reason) for each in expected
     ]
-    assert (tally() - before)[2] > 50 and real.workers["d2"].report().load.pages_received
+    assert (usage() - before)[2] > 50 and real.workers["d2"].report().load.pages_received
 
-    lags, catch_up = [], Drafter.catch_up  # with no penalty in the batch, steps are chained
-    monkeypatch.setattr(Drafter, "catch_up", lambda *given: lags.append(catch_up(*given)) or lags[-1])
+    lags, catch_up = [], EagleProposer.catch_up  # with no penalty in the batch, steps are chained
+    monkeypatch.setattr(EagleProposer, "catch_up", lambda *given: lags.append(catch_up(*given)) or lags[-1])
     found = await real.client.generate_batch(requests[1::3])
     assert [each.token_ids for each in found] == [each.token_ids for each in expected[1::3]]
     assert {0, 1, GUESSES} <= {*torch.cat(lags).tolist()}
@@ -162,7 +162,7 @@ async def test_streams_whose_steps_are_chained_migrate_unchanged(real, pair):
     expected, model = await real.client.generate_batch(requests), real.workers["d1"].model
     model.delay = 0.05
     asked = asyncio.ensure_future(real.client.generate_batch(requests))
-    await eventually(lambda: any(plan.step.chained for plan in real.workers["d1"].planner.in_flight))
+    await eventually(lambda: any(plan.step.chained for plan in real.workers["d1"].scheduler.in_flight))
     model.gate.clear()
     await real.add("d2", speculate=pair.draft, speculate_backoff=False, chunk_tokens=37)
     await eventually(lambda: real.dispatcher.fleet.workers == 2)
@@ -178,9 +178,9 @@ async def test_looked_up_guesses_leave_no_trace_in_any_kind_of_cache(real, tmp_p
     await real.serve(tmp_path, "p1", "d1", speculate="NGram", speculate_tokens=5, **ALWAYS)
     few = ask(prompt := random_tokens(75, vocabulary=3), 50)
     few.logit_bias.update(dict.fromkeys(range(3), 50))  # with three tokens, some guesses are right
-    before, (found,) = tally(), await real.client.generate_batch([few])
+    before, (found,) = usage(), await real.client.generate_batch([few])
     check(model, prompt, found)
-    _, guesses, right = (tally() - before).tolist()
+    _, guesses, right = (usage() - before).tolist()
     assert 0 < right < guesses
 
 
@@ -196,11 +196,11 @@ async def test_drafted_guesses_leave_no_trace_in_a_window_or_a_latent_cache(real
     requests = [request(each, max_tokens=60, temperature=0, ignore_eos=True) for each in prompts]
     for each in requests:  # with two tokens, an untrained draft is sometimes right
         each.logit_bias.update(dict.fromkeys(range(2), 50))
-    before, found = tally(), await real.client.generate_batch(requests)
+    before, found = usage(), await real.client.generate_batch(requests)
     for prompt, each in zip(prompts, found, strict=True):
         logits = model(torch.tensor([[*prompt, *each.token_ids[:-1]]])).logits[0, len(prompt) - 1 :]
         assert list(each.token_ids) == logits[:, :2].argmax(1).tolist()
-    _, guesses, right = (tally() - before).tolist()
+    _, guesses, right = (usage() - before).tolist()
     assert 0 < right < guesses
     assert any(step.chained for step in real.workers["d1"].model.steps) == ("dp" not in options)
 

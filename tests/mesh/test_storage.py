@@ -10,11 +10,11 @@ import pytest
 from valkey import Valkey
 
 from kvbaton.errors import RequestError
-from kvbaton.kvstore.sqlite_records import SqliteRecords
+from kvbaton.kvstore.records.sqlite import SqliteRecords
 from kvbaton.v1.records_pb2 import ReadRequest, WriteRequest
 from tests.kvstore.test_records import KVSTORE
 from tests.kvstore.valkey_server import free_port, valkey_server
-from tests.tokenizer.test_sessions import Watched, store
+from tests.tokenizer.sessions.test_sessions import Watched, store
 
 LARGE = {"a": bytes(2**20)}
 
@@ -58,11 +58,11 @@ async def test_an_outage_names_no_address():
 
 
 async def test_on_a_full_disk_session_calls_fail_at_once_and_others_go_on(
-    real, shelf, tmp_path, monkeypatch, caplog
+    real, checkpoints, tmp_path, monkeypatch, caplog
 ):
     opened, open_ = [], SqliteRecords.open
     monkeypatch.setattr(SqliteRecords, "open", lambda self: opened.append(self) or open_(self))
-    await real.serve(shelf / "text", "p1", "d1", store={"records": str(tmp_path / "db")})
+    await real.serve(checkpoints / "text", "p1", "d1", store={"records": str(tmp_path / "db")})
     session = await real.client.open_session()
     # SQLite's own limit gives the error of a full disk.
     await opened[0]._run(lambda: opened[0]._db.execute("PRAGMA max_page_count = 1"))

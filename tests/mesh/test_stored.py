@@ -10,17 +10,17 @@ import torch
 from safetensors.torch import load_file, save_file
 from transformers import AutoTokenizer
 
-from benchmarks.oracle import greedy
-from benchmarks.served import KVBATON
-from kvbaton.catalog import Catalog, Weights
-from kvbaton.checkpoint import open_checkpoint
-from kvbaton.dump import read_dump
-from kvbaton.fingerprint import VERSION
-from kvbaton.settings import ModelSettings
+from kvbaton.checkpoint.checkpoint import open_checkpoint
+from kvbaton.cluster.desired_state import DesiredStateClient, WeightUpdate
+from kvbaton.cluster.fingerprint import VERSION
+from kvbaton.config.settings import ModelSettings
+from kvbaton.observability.request_dump import read_dump
 from kvbaton.v1.admin_pb2 import UpdateWeightsRequest
+from testing.oracle import greedy
+from testing.served import KVBATON
 from tests.mesh.rig import eventually
 from tests.tiny_models import save_tiny_model
-from tests.tokenizer.test_sessions import store
+from tests.tokenizer.sessions.test_sessions import store
 
 STORED = Path(__file__).parents[1] / "stored" / "format-1"
 CHAT_SESSION, FIRST_TURN = "2c3caaedb357a5fee323df1351c184e2", "3746c76b04d1260e493e1c91"
@@ -30,10 +30,10 @@ HISTORY = [("user", "Grüße"), ("assistant", "Hello"), ("user", "More"), ("assi
 BASE_KEY, TUNED_IDENTITY = "fb6d794116299424", "31344be4c72efb77ed9119029fcd581e"
 
 
-async def test_the_catalog_is_found_by_its_model(tmp_path):
+async def test_the_desired_state_is_found_by_its_model(tmp_path):
     model = open_checkpoint(ModelSettings(model=str(STORED / "model")), weights=False)
     async with store(shutil.copy(STORED / "records.sqlite", tmp_path)) as records:
-        contents = await Catalog(records, model.identity()).refresh()
+        contents = await DesiredStateClient(records, model.identity()).refresh()
     assert contents.paused and contents.adapters["a"].state == "ready"
     assert [weights.version for weights in contents.weights.values()] == ["step-1"]
 
@@ -52,9 +52,9 @@ def save_formula_model(folder, step):
 async def test_a_weight_update_that_the_first_release_recorded_is_still_served(real, tmp_path):
     base, tuned = save_formula_model(tmp_path / "base", 7), save_formula_model(tmp_path / "tuned", 11)
     options = {"max_tokens": 6, "temperature": 0, "ignore_eos": True}
-    await real.serve(base, "p1", "d1", door={"skip_tokenizer": True}, load_roots=str(tmp_path))
-    recorded = Weights("1-a", "old", "", tuned, TUNED_IDENTITY)
-    await real.dispatcher.catalog.change(lambda contents: contents.weights.update({BASE_KEY: recorded}))
+    await real.serve(base, "p1", "d1", api_server={"skip_tokenizer": True}, load_roots=str(tmp_path))
+    recorded = WeightUpdate("1-a", "old", "", tuned, TUNED_IDENTITY)
+    await real.dispatcher.desired_state.change(lambda contents: contents.weights.update({BASE_KEY: recorded}))
     await eventually(
         lambda: all(each.report().fingerprint[VERSION] == "old" for each in real.workers.values())
     )
@@ -64,14 +64,14 @@ async def test_a_weight_update_that_the_first_release_recorded_is_still_served(r
     assert list((await real.client.generate([5, 6, 7], **options)).token_ids) == greedy(base, [5, 6, 7], 6)
 
 
-async def test_sessions_go_on_and_the_dump_is_replayed(real, shelf, tmp_path):
+async def test_sessions_go_on_and_the_dump_is_replayed(real, checkpoints, tmp_path):
     # The stored catalog is set aside, since its adapter's files are gone.
     places = {
         "records": shutil.copy(STORED / "records.sqlite", tmp_path),
         "catalog_records": f"{tmp_path}/new",
     }
     model = shutil.copytree(STORED / "model", tmp_path / "model")
-    shutil.copy(shelf / "text" / "model.safetensors", model)
+    shutil.copy(checkpoints / "text" / "model.safetensors", model)
     await real.serve(model, "p1", "d1", store=places)
     oracle, turn = AutoTokenizer.from_pretrained(STORED / "model"), [{"role": "user", "content": "Again"}]
     scored = {"max_tokens": 1, "logprobs": 0, "prompt_logprobs_from": 0}

@@ -17,9 +17,9 @@ def insist(tokens):
     return process
 
 
-async def test_a_session_and_an_image_keep_typed_special_tokens_as_text(real, shelf):
-    await real.serve(shelf / "vision", "p1", "d1")
-    tokenizer = AutoTokenizer.from_pretrained(shelf / "vision")
+async def test_a_session_and_an_image_keep_typed_special_tokens_as_text(real, checkpoints):
+    await real.serve(checkpoints / "vision", "p1", "d1")
+    tokenizer = AutoTokenizer.from_pretrained(checkpoints / "vision")
     typed = "<image><end_of_utterance>"
     counts = []
     for text in (typed, "x" * len(tokenizer.encode(typed, split_special_tokens=True))):
@@ -32,13 +32,13 @@ async def test_a_session_and_an_image_keep_typed_special_tokens_as_text(real, sh
 
 
 async def test_an_escape_that_the_model_wants_is_not_bent_and_a_date_exists(
-    real, shelf, tmp_path, monkeypatch
+    real, checkpoints, tmp_path, monkeypatch
 ):
     (info := tmp_path / "insist-1.dist-info").mkdir()
     (info / "METADATA").write_text("Name: insist\nVersion: 1\n")
     (info / "entry_points.txt").write_text(f"[kvbaton.logit_processors]\ninsist = {__name__}:insist\n")
     monkeypatch.syspath_prepend(tmp_path)
-    await real.serve(shelf / "text", "p1", "d1")
+    await real.serve(checkpoints / "text", "p1", "d1")
 
     async def answer(wanted, schema):
         insisting = {

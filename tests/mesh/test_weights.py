@@ -9,11 +9,11 @@ import torch
 from grpc import StatusCode
 from safetensors.torch import load_file, save_file
 
-from benchmarks.oracle import greedy
 from kvbaton import trainer
 from kvbaton.client import Client
 from kvbaton.v1.admin_pb2 import TensorInfo, TensorPart, UpdateWeightsRequest
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_STALE, WORKER_STATE_UPDATING
+from testing.oracle import greedy
 from tests.mesh.rig import eventually
 from tests.mesh.test_requests import GREEDY, PROMPT, refusal
 
@@ -21,10 +21,10 @@ NORM = "model.norm.weight"
 
 
 @pytest.fixture
-async def mesh(real, shelf, tmp_path):
-    await real.serve(shelf / "text", "p1", "d1", load_roots=f"{shelf},{tmp_path}")
-    real.old, real.new = (greedy(str(shelf / name), PROMPT, 8) for name in ("text", "retrained"))
-    real.tensors = load_file(shelf / "retrained" / "model.safetensors")
+async def mesh(real, checkpoints, tmp_path):
+    await real.serve(checkpoints / "text", "p1", "d1", load_roots=f"{checkpoints},{tmp_path}")
+    real.old, real.new = (greedy(str(checkpoints / name), PROMPT, 8) for name in ("text", "retrained"))
+    real.tensors = load_file(checkpoints / "retrained" / "model.safetensors")
     with Client(real.address) as client:
         real.train = lambda call, *more, **options: asyncio.to_thread(call, client, *more, **options)
         yield real
@@ -35,22 +35,22 @@ async def ask(mesh):
     return list(answer.token_ids), answer.weight_version
 
 
-async def from_disk(mesh, shelf):
-    return await mesh.client.load_weights(shelf / "retrained", version="v2")
+async def from_disk(mesh, checkpoints):
+    return await mesh.client.load_weights(checkpoints / "retrained", version="v2")
 
 
-async def from_tensors(mesh, shelf):
+async def from_tensors(mesh, checkpoints):
     return await mesh.train(trainer.send_weights, mesh.tensors, version="v2")
 
 
-async def from_a_broadcast(mesh, shelf):
+async def from_a_broadcast(mesh, checkpoints):
     return await mesh.train(trainer.broadcast_weights, mesh.tensors, host="127.0.0.1", version="v2")
 
 
 @pytest.mark.parametrize("update", [from_disk, from_tensors, from_a_broadcast])
-async def test_an_update_reaches_every_worker_and_empties_the_caches(mesh, shelf, update):
+async def test_an_update_reaches_every_worker_and_empties_the_caches(mesh, checkpoints, update):
     assert await ask(mesh) == (mesh.old, "0")
-    assert await update(mesh, shelf) == "v2"
+    assert await update(mesh, checkpoints) == "v2"
     workers = (await mesh.client.status()).workers
     assert {(each.state, each.weight_version, each.pages_cached) for each in workers} == {("ready", "v2", 0)}
     received = mesh.workers["d1"].report().load.pages_received
@@ -60,12 +60,12 @@ async def test_an_update_reaches_every_worker_and_empties_the_caches(mesh, shelf
         assert torch.equal(await mesh.train(trainer.read_weight, NORM, worker=name), mesh.tensors[NORM])
 
 
-async def test_a_running_stream_ends_on_its_own_weights_and_new_requests_wait(mesh, shelf, tmp_path):
+async def test_a_running_stream_ends_on_its_own_weights_and_new_requests_wait(mesh, checkpoints, tmp_path):
     decode = mesh.workers["d1"]
     decode.model.gate.clear()
     running = asyncio.ensure_future(ask(mesh))
-    await eventually(lambda: decode.planner.in_flight)
-    latest = shutil.copytree(shelf / "retrained", tmp_path / "latest")
+    await eventually(lambda: decode.scheduler.in_flight)
+    latest = shutil.copytree(checkpoints / "retrained", tmp_path / "latest")
     updating = asyncio.ensure_future(mesh.client.load_weights(latest, version="v2"))
     await eventually(lambda: decode.report().state == WORKER_STATE_UPDATING)
     await eventually(lambda: mesh.workers["p1"].report().fingerprint["weight_version"] == "v2")
@@ -79,9 +79,11 @@ async def test_a_running_stream_ends_on_its_own_weights_and_new_requests_wait(me
 
 @pytest.mark.parametrize("updated", [False, True])
 async def test_a_paused_stream_outlasts_the_outage_timeout_and_goes_on_with_the_weights_of_then(
-    real, shelf, updated
+    real, checkpoints, updated
 ):
-    await real.serve(shelf / "text", "p1", "d1", load_roots=str(shelf), door={"outage_timeout": 0.5})
+    await real.serve(
+        checkpoints / "text", "p1", "d1", load_roots=str(checkpoints), api_server={"outage_timeout": 0.5}
+    )
     real.workers["d1"].model.delay, pieces = 0.05, []
 
     async def read():
@@ -97,19 +99,19 @@ async def test_a_paused_stream_outlasts_the_outage_timeout_and_goes_on_with_the_
     await asyncio.sleep(1)
     await real.client.resume_memory("weights")
     if updated:
-        assert await real.client.load_weights(shelf / "retrained") == "1"
+        assert await real.client.load_weights(checkpoints / "retrained") == "1"
     await real.client.resume_memory()
     assert sum(len(piece.token_ids) for piece in pieces) == len(before)
     real.workers["d1"].model.delay = 0
     await real.client.continue_generation()
     await reading
-    rest = greedy(str(shelf / ("retrained" if updated else "text")), PROMPT + before, 60 - len(before))
+    rest = greedy(str(checkpoints / ("retrained" if updated else "text")), PROMPT + before, 60 - len(before))
     assert [token for piece in pieces for token in piece.token_ids] == before + rest
     assert (pieces[0].weight_version, pieces[-1].weight_version) == ("0", str(int(updated)))
 
 
-async def test_a_new_worker_copies_the_weights_from_a_peer_or_stays_unready(mesh, shelf):
-    await from_tensors(mesh, shelf)
+async def test_a_new_worker_copies_the_weights_from_a_peer_or_stays_unready(mesh, checkpoints):
+    await from_tensors(mesh, checkpoints)
     await mesh.add("u1")
     await mesh.kill("p1")
     await mesh.kill("d1")
@@ -127,9 +129,9 @@ async def test_a_new_worker_copies_the_weights_from_a_peer_or_stays_unready(mesh
 
 
 async def test_with_no_peer_a_worker_reads_the_checkpoint_again_unless_that_has_changed(
-    mesh, shelf, tmp_path
+    mesh, checkpoints, tmp_path
 ):
-    shutil.copytree(shelf / "retrained", tmp_path / "latest")
+    shutil.copytree(checkpoints / "retrained", tmp_path / "latest")
     await mesh.client.load_weights(tmp_path / "latest")
     await mesh.kill("p1")
     await mesh.kill("d1")
@@ -145,7 +147,9 @@ async def test_with_no_peer_a_worker_reads_the_checkpoint_again_unless_that_has_
     assert late.report().state == WORKER_STATE_STALE
 
 
-async def test_a_worker_whose_write_fails_serves_nothing_until_it_has_whole_weights(mesh, shelf, monkeypatch):
+async def test_a_worker_whose_write_fails_serves_nothing_until_it_has_whole_weights(
+    mesh, checkpoints, monkeypatch
+):
     controls, states = mesh.workers["d1"].controls, []
     apply = controls.apply
 
@@ -161,7 +165,7 @@ async def test_a_worker_whose_write_fails_serves_nothing_until_it_has_whole_weig
     monkeypatch.setattr(controls, "apply", fail_once)
     assert (
         "d1: writing the weights failed: the disk went away"
-        in (await refusal(from_tensors(mesh, shelf))).message
+        in (await refusal(from_tensors(mesh, checkpoints))).message
     )
     assert await ask(mesh) == (mesh.new, "v2")
     await eventually(lambda: mesh.dispatcher.fleet.workers == 2 and len(states) == 2)
@@ -169,7 +173,7 @@ async def test_a_worker_whose_write_fails_serves_nothing_until_it_has_whole_weig
     assert await ask(mesh) == (mesh.new, "v2")
 
 
-async def test_a_bad_update_is_named_and_changes_nothing(mesh, shelf, tmp_path):
+async def test_a_bad_update_is_named_and_changes_nothing(mesh, checkpoints, tmp_path):
     good = {name: tensor for name, tensor in mesh.tensors.items() if name != NORM}
 
     def cut_off():
@@ -185,7 +189,7 @@ async def test_a_bad_update_is_named_and_changes_nothing(mesh, shelf, tmp_path):
         (mesh.train(trainer.broadcast_weights, good | {NORM: torch.ones(2, 32)}, host="127.0.0.1"), NORM),
         (mesh.train(trainer.send_weights, good, version="two words"), "version"),
         (mesh.train(trainer.read_weight, "model.extra"), "model.extra"),
-        (mesh.client.load_weights(shelf / "vision"), "idefics3"),
+        (mesh.client.load_weights(checkpoints / "vision"), "idefics3"),
         (mesh.client.load_weights(tmp_path), "config.json"),
         (mesh.client.load_weights(tmp_path.parent), "--load-roots"),
         (mesh.client.update_weights([]), "source"),
@@ -214,7 +218,7 @@ async def test_memory_is_released_only_when_idle_and_a_released_worker_gets_no_t
     decode = mesh.workers["d1"]
     decode.model.gate.clear()
     running = asyncio.ensure_future(ask(mesh))
-    await eventually(lambda: decode.planner.in_flight)
+    await eventually(lambda: decode.scheduler.in_flight)
     error = await refusal(mesh.client.release_memory())
     assert (error.code, error.message) == (StatusCode.FAILED_PRECONDITION, "d1: requests are running")
     assert await mesh.states() == {"p1": "ready", "d1": "ready"}
@@ -233,7 +237,9 @@ async def test_memory_is_released_only_when_idle_and_a_released_worker_gets_no_t
     assert decode.model.computed_tokens
 
 
-async def test_a_prompt_is_scored_by_one_version_though_a_pause_and_an_update_cut_it_in_two(mesh, shelf):
+async def test_a_prompt_is_scored_by_one_version_though_a_pause_and_an_update_cut_it_in_two(
+    mesh, checkpoints
+):
     def score():
         return mesh.client.generate(PROMPT * 4, n=2, max_tokens=0, logprobs=0, prompt_logprobs_from=1)
 
@@ -241,7 +247,7 @@ async def test_a_prompt_is_scored_by_one_version_though_a_pause_and_an_update_cu
     scoring = asyncio.ensure_future(score())
     await eventually(lambda: mesh.workers["p1"].model.computed_tokens >= 128)
     await mesh.client.pause_generation()
-    await from_disk(mesh, shelf)
+    await from_disk(mesh, checkpoints)
     assert not scoring.done()
     mesh.workers["p1"].model.delay = 0
     await mesh.client.continue_generation()
@@ -251,20 +257,20 @@ async def test_a_prompt_is_scored_by_one_version_though_a_pause_and_an_update_cu
         assert [each.token.logprob for each in answer.prompt_logprobs] == pytest.approx(expected, abs=1e-3)
 
 
-async def test_a_reader_that_stalls_holds_up_no_update_and_gets_no_mixed_weights(mesh, shelf):
-    parts = mesh.workers["d1"].worker._steward.read_weights("", "")
+async def test_a_reader_that_stalls_holds_up_no_update_and_gets_no_mixed_weights(mesh, checkpoints):
+    parts = mesh.workers["d1"].worker._reconciler.read_weights("", "")
     await anext(parts)
-    await asyncio.wait_for(from_disk(mesh, shelf), 20)
+    await asyncio.wait_for(from_disk(mesh, checkpoints), 20)
     assert (await refusal(anext(parts))).code == StatusCode.ABORTED
 
 
-async def test_a_broadcast_leaves_out_a_worker_that_is_draining(mesh, shelf):
+async def test_a_broadcast_leaves_out_a_worker_that_is_draining(mesh, checkpoints):
     decode = mesh.workers["d1"]
     decode.model.gate.clear()
     running = asyncio.ensure_future(ask(mesh))
-    await eventually(lambda: decode.planner.in_flight)
+    await eventually(lambda: decode.scheduler.in_flight)
     decode.worker.leave.set()
     await eventually(lambda: mesh.dispatcher.fleet.workers == 1)
-    assert await from_a_broadcast(mesh, shelf) == "v2"
+    assert await from_a_broadcast(mesh, checkpoints) == "v2"
     decode.model.gate.set()
     assert (await running, await ask(mesh)) == ((mesh.old, "0"), (mesh.new, "v2"))

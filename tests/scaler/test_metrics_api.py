@@ -11,7 +11,7 @@ from aiohttp.test_utils import TestServer, unused_port
 from kubernetes.aio import client
 
 from kvbaton.scaler.demand import KV_PERCENT, OPEN_STREAMS, Demand
-from kvbaton.scaler.metrics_api import MetricsApi
+from kvbaton.scaler.metrics_api.server import MetricsApi
 
 pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make certificates")
 HPA = {"X-Remote-User": "hpa"}

@@ -7,7 +7,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 from kubernetes.aio import client
 
-from kvbaton.scaler.registration import MANIFEST, register
+from kvbaton.scaler.metrics_api.registration import MANIFEST, register
 
 NAME = "v1beta1.external.metrics.k8s.io"
 OWNER = {"apiVersion": "rbac.authorization.k8s.io/v1", "kind": "ClusterRole", "name": "role"}

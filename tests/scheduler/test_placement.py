@@ -1,10 +1,10 @@
 import random
 
-from kvbaton.blocks import block_hashes
-from kvbaton.scheduler.fleet import Fleet
-from kvbaton.scheduler.placement import Choice, Miss, Need, Placer
-from kvbaton.scheduler.queue import Queue
-from kvbaton.scheduler.ticket import SECONDS_PER_PRIORITY, Ticket
+from kvbaton.cluster.prefix_hash import block_hashes
+from kvbaton.scheduler.queueing.queue import Queue
+from kvbaton.scheduler.queueing.ticket import SECONDS_PER_PRIORITY, Ticket
+from kvbaton.scheduler.routing.fleet import Fleet
+from kvbaton.scheduler.routing.placement import Choice, Miss, Need, Placer
 from kvbaton.v1.mesh_pb2 import Member
 
 
@@ -181,7 +181,7 @@ def test_a_prompt_stays_in_its_pair_while_that_prefill_worker_has_room():
 def test_a_sequence_is_charged_what_its_layers_keep():
     for tail, fitting in (
         ({}, 2),
-        ({"only": True, "window": 1984, "window_lanes": 1}, 8),
+        ({"only": True, "window": 1984, "window_groups": 1}, 8),
         ({"state_pages": 100}, 1),
     ):
         worker = member("u1", max_running=99)

@@ -4,6 +4,6 @@ from tests.tokenizer.scripted import serving
 
 
 @pytest.fixture
-async def door():
-    async with serving() as door:
-        yield door
+async def api_server():
+    async with serving() as api_server:
+        yield api_server

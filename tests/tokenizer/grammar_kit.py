@@ -7,8 +7,8 @@ import llguidance
 import numpy as np
 from tokenizers import AddedToken, Tokenizer
 
-from kvbaton.tokenizer.grammars.structured import Grammars
-from kvbaton.tokenizer.vocabulary import Vocabulary
+from kvbaton.tokenizer.structured_output.compiler import GrammarCompiler
+from kvbaton.tokenizer.tokenization.tokenizer import Vocabulary
 from tests.tokenizer.scripted import END, checkpoint
 
 QWEN_TAGS = ("<tool_call>", "</tool_call>", "<think>", "</think>")
@@ -24,7 +24,7 @@ def vocabulary(tags=True, special=False):
 
 
 def new_grammars(timeout=20, tags=True):
-    return Grammars(vocabulary(tags), vocabulary(tags).size + 11, frozenset({END}), timeout)
+    return GrammarCompiler(vocabulary(tags), vocabulary(tags).size + 11, frozenset({END}), timeout)
 
 
 grammars = functools.cache(new_grammars)

@@ -10,17 +10,17 @@ from types import SimpleNamespace
 import aiohttp
 import openai
 
-from kvbaton.catalog import Contents
-from kvbaton.checkpoint import open_checkpoint
+from kvbaton.checkpoint.checkpoint import open_checkpoint
 from kvbaton.client import AsyncClient
-from kvbaton.settings import TokenizerSettings
+from kvbaton.cluster.desired_state import DesiredState
+from kvbaton.config.settings import TokenizerSettings
 from kvbaton.tokenizer.admission.cost import OUTPUT_TOKEN_BYTES, SCORE_BYTES
-from kvbaton.tokenizer.model import load_model
-from kvbaton.tokenizer.scores import Scores
-from kvbaton.tokenizer.server import FrontDoor
+from kvbaton.tokenizer.model_info import load_model
+from kvbaton.tokenizer.protocol.logprobs import Scores
+from kvbaton.tokenizer.server import ApiServer
 from kvbaton.v1 import admin_pb2, admin_pb2_grpc
 from kvbaton.v1.scheduler_pb2 import Fleet
-from kvbaton.v1.worker_pb2 import Score
+from kvbaton.v1.worker_pb2 import PositionLogprobs
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 END = 2  # its end token
@@ -81,7 +81,7 @@ class Tokens:
     def _score(self, position):
         """The logprob is minus the position, and the likeliest tokens are 100, 101 and so on."""
         top = range(self.job.scoring.top)
-        return Score(
+        return PositionLogprobs(
             position=position,
             logprob=-position,
             top_ids=[100 + rank for rank in top],
@@ -131,7 +131,7 @@ class Backend:
         self.fleet = Fleet(max_length=4096)
         self.script = [*ids(ANSWER), END]
         self.streams = []
-        self.catalog = SimpleNamespace(contents=Contents(), refresh=lambda: asyncio.sleep(0))
+        self.desired_state = SimpleNamespace(contents=DesiredState(), refresh=lambda: asyncio.sleep(0))
         self.sessions = None
 
     def submit(self, job, leader=None):
@@ -170,8 +170,8 @@ class Admin(admin_pb2_grpc.AdminServicer):
 
 
 @dataclasses.dataclass
-class Door:
-    server: FrontDoor
+class Serving:
+    server: ApiServer
     backend: Backend
     admin: Admin
     url: str
@@ -192,14 +192,14 @@ class Door:
 @asynccontextmanager
 async def serving(model=None, **changes):
     backend, admin = Backend(), Admin()
-    server = FrontDoor(settings_with(**changes), model or smol(), backend, admin)
+    server = ApiServer(settings_with(**changes), model or smol(), backend, admin)
     http_port, grpc_port = await server.start()
     url, address = f"http://127.0.0.1:{http_port}", f"127.0.0.1:{grpc_port}"
     try:
         async with AsyncClient(address) as client, aiohttp.ClientSession(url) as http:
-            door = Door(server, backend, admin, url, address, client, http)
-            yield door
-            if "openai" in vars(door):
-                await door.openai.close()
+            api_server = Serving(server, backend, admin, url, address, client, http)
+            yield api_server
+            if "openai" in vars(api_server):
+                await api_server.openai.close()
     finally:
         await server.stop()

@@ -18,12 +18,12 @@ from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanE
 from opentelemetry.trace import SpanKind
 from prometheus_client.parser import text_string_to_metric_families
 
-from kvbaton import telemetry
 from kvbaton.client import AsyncClient, RequestError, request
 from kvbaton.errors import StartupError
-from kvbaton.tokenizer import generation
-from kvbaton.tokenizer.access import Access
+from kvbaton.observability import telemetry
+from kvbaton.tokenizer.api.auth import Access
 from kvbaton.tokenizer.main import run
+from kvbaton.tokenizer.outputs import processor
 from kvbaton.v1.inference_pb2 import GenerateBatchRequest
 from kvbaton.v1.inference_pb2_grpc import InferenceStub
 from kvbaton.v1.scheduler_pb2 import Fleet
@@ -38,70 +38,73 @@ async def code_of(call):
     return caught.value.code
 
 
-async def health(door):
-    async with grpc.aio.insecure_channel(door.address) as channel, door.http.get("/health") as response:
+async def health(api_server):
+    async with (
+        grpc.aio.insecure_channel(api_server.address) as channel,
+        api_server.http.get("/health") as response,
+    ):
         answer = await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
         return response.status, answer.status == answer.SERVING
 
 
-async def test_health_follows_the_fleet(door):
+async def test_health_follows_the_fleet(api_server):
     for length, expected in ((0, (503, False)), (64, (200, True)), (0, (503, False))):
-        door.backend.fleet = Fleet(max_length=length)
-        door.server.fleet_changed()
-        assert await health(door) == expected
-    await door.grpc.generate("Hi")  # in an outage, the backend decides how long it waits
-    assert door.backend.job.max_tokens == 63
+        api_server.backend.fleet = Fleet(max_length=length)
+        api_server.server.fleet_changed()
+        assert await health(api_server) == expected
+    await api_server.grpc.generate("Hi")  # in an outage, the backend decides how long it waits
+    assert api_server.backend.job.max_tokens == 63
 
 
-async def test_a_drain_finishes_open_streams_and_turns_late_arrivals_away(door):
-    door.backend.script = ids("one")
-    pieces = door.grpc.stream("Hi")
+async def test_a_drain_finishes_open_streams_and_turns_late_arrivals_away(api_server):
+    api_server.backend.script = ids("one")
+    pieces = api_server.grpc.stream("Hi")
     await anext(pieces)
-    drain = asyncio.create_task(door.server.drain())
-    assert await health(door) == (503, False)
-    assert await code_of(door.grpc.generate("Hi")) == StatusCode.UNAVAILABLE
-    async with door.http.post(COMPLETIONS, json={"prompt": "Hi"}) as response:
+    drain = asyncio.create_task(api_server.server.drain())
+    assert await health(api_server) == (503, False)
+    assert await code_of(api_server.grpc.generate("Hi")) == StatusCode.UNAVAILABLE
+    async with api_server.http.post(COMPLETIONS, json={"prompt": "Hi"}) as response:
         assert (response.status, response.headers["Retry-After"]) == (503, "1")
     assert not drain.done()
-    door.backend.streams[0].feed([*ids(" two"), END])
+    api_server.backend.streams[0].feed([*ids(" two"), END])
     await asyncio.wait_for(drain, 5)
     assert [(piece.text, piece.finish_reason) async for piece in pieces] == [(" two", "stop")]
 
 
 async def test_requests_that_outlast_the_drain_get_an_error():
-    async with serving(drain_timeout=0.05) as door:
-        door.backend.script = ids("one")
-        chunks = await door.openai.chat.completions.create(model=MODEL, messages=CHAT, stream=True)
-        whole = asyncio.create_task(door.grpc.generate("Hi"))
-        await door.backend.stream(1)
-        await door.server.drain()
-        await door.server.stop()
+    async with serving(drain_timeout=0.05) as api_server:
+        api_server.backend.script = ids("one")
+        chunks = await api_server.openai.chat.completions.create(model=MODEL, messages=CHAT, stream=True)
+        whole = asyncio.create_task(api_server.grpc.generate("Hi"))
+        await api_server.backend.stream(1)
+        await api_server.server.drain()
+        await api_server.server.stop()
         assert await code_of(whole) == StatusCode.UNAVAILABLE and "outlasted" in str(whole.exception())
         with pytest.raises(openai.APIError, match="outlasted"):
             [chunk async for chunk in chunks]
 
 
 @pytest.mark.parametrize("api", ["http", "grpc"])
-async def test_a_client_that_stops_reading_is_not_buffered_for_and_slows_nobody(door, api):
+async def test_a_client_that_stops_reading_is_not_buffered_for_and_slows_nobody(api_server, api):
     """16 MB of answers overfill the socket's buffers, so the server must stop taking tokens."""
-    door.backend.script, door.backend.fleet = [], Fleet(max_length=8192)
+    api_server.backend.script, api_server.backend.fleet = [], Fleet(max_length=8192)
     prompts, longest = [[5]] * 32, ids("-" * 64)[:1]
-    async with grpc.aio.insecure_channel(door.address, [("grpc.http2.bdp_probe", 0)]) as channel:
+    async with grpc.aio.insecure_channel(api_server.address, [("grpc.http2.bdp_probe", 0)]) as channel:
         if api == "http":
             body = {"prompt": prompts, "stream": True}
-            asking = asyncio.ensure_future(door.http.post(COMPLETIONS, json=body))
+            asking = asyncio.ensure_future(api_server.http.post(COMPLETIONS, json=body))
         else:
             call = InferenceStub(channel).GenerateBatchStream(
                 GenerateBatchRequest(requests=map(request, prompts))
             )
-        await door.backend.stream(31)
-        stalled = list(door.backend.streams)
+        await api_server.backend.stream(31)
+        stalled = list(api_server.backend.streams)
         for _ in range(400):
             for stream in stalled:
                 stream.feed(longest * 20)
             await asyncio.sleep(0.002)
-        door.backend.script = [*ids(ANSWER), END]
-        assert (await door.grpc.generate("Hi", timeout=5)).text == ANSWER
+        api_server.backend.script = [*ids(ANSWER), END]
+        assert (await api_server.grpc.generate("Hi", timeout=5)).text == ANSWER
         await asyncio.sleep(0.2)
         assert all(stream.unread for stream in stalled)
         if api == "http":
@@ -112,15 +115,15 @@ async def test_a_client_that_stops_reading_is_not_buffered_for_and_slows_nobody(
 
 
 async def test_each_key_opens_only_its_own_calls():
-    async with serving(api_key="user\n", admin_key="root") as door:
-        assert await health(door) == (200, True)
-        assert (await door.http.get("/metrics")).status == 200
+    async with serving(api_key="user\n", admin_key="root") as api_server:
+        assert await health(api_server) == (200, True)
+        assert (await api_server.http.get("/metrics")).status == 200
         for key, status in ((None, 401), ("root", 401), ("usér", 401), ("user", 200)):
             headers = {"Authorization": f"Bearer {key}"} if key else {}
             for path in (COMPLETIONS, "/tokenize"):
-                assert (await door.post(path, {"prompt": "Hi"}, headers=headers))[0] == status
-        async with AsyncClient(door.address, api_key="root", admin_key="user") as swapped:
-            for client in (door.grpc, swapped):
+                assert (await api_server.post(path, {"prompt": "Hi"}, headers=headers))[0] == status
+        async with AsyncClient(api_server.address, api_key="root", admin_key="user") as swapped:
+            for client in (api_server.grpc, swapped):
                 for call in (
                     client.generate("Hi"),
                     anext(client.stream("Hi")),
@@ -128,8 +131,8 @@ async def test_each_key_opens_only_its_own_calls():
                     client.status(),
                 ):
                     assert await code_of(call) == StatusCode.UNAUTHENTICATED
-        assert len(door.backend.streams) == 1
-        async with AsyncClient(door.address, api_key="user", admin_key="root") as client:
+        assert len(api_server.backend.streams) == 1
+        async with AsyncClient(api_server.address, api_key="user", admin_key="root") as client:
             assert ((await client.generate("Hi")).text, (await client.status()).queued) == (ANSWER, 7)
 
 
@@ -147,46 +150,49 @@ async def test_both_apis_speak_tls(tmp_path):
     cert, key = str(tmp_path / "cert.pem"), str(tmp_path / "key.pem")
     make = "openssl req -x509 -newkey rsa:2048 -nodes -subj /CN=test -addext subjectAltName=IP:127.0.0.1"
     subprocess.run([*make.split(), "-out", cert, "-keyout", key], check=True, capture_output=True)
-    async with serving(tls_cert=cert, tls_key=key) as door, AsyncClient(door.address, ca_file=cert) as client:
+    async with (
+        serving(tls_cert=cert, tls_key=key) as api_server,
+        AsyncClient(api_server.address, ca_file=cert) as client,
+    ):
         assert (await client.generate("Hi")).text == ANSWER
-        assert await code_of(door.grpc.generate("Hi")) == StatusCode.UNAVAILABLE
-        url, context = door.url.replace("http", "https"), ssl.create_default_context(cafile=cert)
-        assert (await door.post(url + COMPLETIONS, {"prompt": "Hi"}, ssl=context))[0] == 200
+        assert await code_of(api_server.grpc.generate("Hi")) == StatusCode.UNAVAILABLE
+        url, context = api_server.url.replace("http", "https"), ssl.create_default_context(cafile=cert)
+        assert (await api_server.post(url + COMPLETIONS, {"prompt": "Hi"}, ssl=context))[0] == 200
 
 
 @pytest.fixture
 def spans(monkeypatch):
     exporter, provider = InMemorySpanExporter(), TracerProvider()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
-    for module in (telemetry, generation):
+    for module in (telemetry, processor):
         monkeypatch.setattr(module, "tracer", provider.get_tracer("test"))
     return exporter.get_finished_spans
 
 
 @pytest.mark.parametrize("api", ["http", "grpc"])
-async def test_a_request_is_one_span_below_its_caller(door, spans, api):
+async def test_a_request_is_one_span_below_its_caller(api_server, spans, api):
     headers = {"traceparent": f"00-{7:032x}-{9:016x}-01"}
     if api == "http":
-        await door.post(COMPLETIONS, {"prompt": "Hi", "max_tokens": 2}, headers=headers)
+        await api_server.post(COMPLETIONS, {"prompt": "Hi", "max_tokens": 2}, headers=headers)
     else:
-        async with grpc.aio.insecure_channel(door.address) as channel:
+        async with grpc.aio.insecure_channel(api_server.address) as channel:
             await InferenceStub(channel).Generate(
                 request("Hi", max_tokens=2), metadata=tuple(headers.items())
             )
     tokenize, root = spans()
     assert (root.kind, root.context.trace_id, root.parent.span_id) == (SpanKind.SERVER, 7, 9)
     assert (tokenize.name, tokenize.parent.span_id) == ("tokenize", root.context.span_id)
-    assert door.backend.job.traceparent == f"00-{7:032x}-{root.context.span_id:016x}-01"
+    assert api_server.backend.job.traceparent == f"00-{7:032x}-{root.context.span_id:016x}-01"
     assert root.attributes["gen_ai.usage.output_tokens"] == 2
     assert root.attributes["gen_ai.response.finish_reasons"] == ("length",)
 
 
-async def test_bad_endings_close_their_spans_with_the_cause(door, spans):
-    door.backend.script = [RequestError(StatusCode.UNAVAILABLE, "no worker is left")]
-    await code_of(door.grpc.generate("Hi"))
-    await code_of(door.grpc.generate("Hi", top_p=2))
-    door.backend.script = []
-    await code_of(door.grpc.generate("Hi", timeout=0.3))
+async def test_bad_endings_close_their_spans_with_the_cause(api_server, spans):
+    api_server.backend.script = [RequestError(StatusCode.UNAVAILABLE, "no worker is left")]
+    await code_of(api_server.grpc.generate("Hi"))
+    await code_of(api_server.grpc.generate("Hi", top_p=2))
+    api_server.backend.script = []
+    await code_of(api_server.grpc.generate("Hi", timeout=0.3))
     await until(lambda: len(spans()) == 6)
     roots = [span for span in spans() if span.parent is None]
     assert [root.attributes["error.type"] for root in roots] == [
@@ -197,16 +203,16 @@ async def test_bad_endings_close_their_spans_with_the_cause(door, spans):
     assert roots[0].status.description == "no worker is left"
 
 
-async def test_metrics_count_requests_and_show_the_fleet(door):
+async def test_metrics_count_requests_and_show_the_fleet(api_server):
     async def scrape():
-        families = text_string_to_metric_families(await (await door.http.get("/metrics")).text())
+        families = text_string_to_metric_families(await (await api_server.http.get("/metrics")).text())
         return {
             (each.name, *each.labels.values()): each.value for family in families for each in family.samples
         }
 
-    door.backend.fleet = Fleet(max_length=64, running=3, waiting=4, kv_usage=0.5)
+    api_server.backend.fleet = Fleet(max_length=64, running=3, waiting=4, kv_usage=0.5)
     before = await scrape()
-    await door.grpc.generate([1, 2, 3], max_tokens=5)
+    await api_server.grpc.generate([1, 2, 3], max_tokens=5)
     after = await scrape()
     for key, change in (
         (("kvbaton_prompt_tokens_total",), 3),
@@ -223,8 +229,8 @@ async def test_metrics_count_requests_and_show_the_fleet(door):
 @pytest.mark.parametrize("log_prompts", [False, True])
 async def test_prompts_are_logged_only_on_request_and_on_one_line(caplog, log_prompts):
     caplog.set_level(logging.DEBUG, "kvbaton")
-    async with serving(log_prompts=log_prompts) as door:
-        await door.grpc.generate("secret\nforged", request_id="mine")
+    async with serving(log_prompts=log_prompts) as api_server:
+        await api_server.grpc.generate("secret\nforged", request_id="mine")
     assert "'mine'" in caplog.text and "\nforged" not in caplog.text
     assert ("secret" in caplog.text) == log_prompts
 

@@ -21,18 +21,20 @@ STREAMS, SECONDS = 256, 8
 
 async def serve(pipe, tokens_per_second):
     words, step = ids(ANSWER), 0
-    async with serving() as door:
-        door.backend.script = []
-        pipe.send((door.url, door.address))
+    async with serving() as api_server:
+        api_server.backend.script = []
+        pipe.send((api_server.url, api_server.address))
         due = time.perf_counter()
         while True:
             # As from a worker's stream: steps that are late come one at each turn of the loop.
             due += STREAMS / tokens_per_second
             await asyncio.sleep(max(0, due - time.perf_counter()))
             step += 1
-            for stream in door.backend.streams:
+            for stream in api_server.backend.streams:
                 stream.feed([words[step % len(words)]])
-            door.backend.streams = [stream for stream in door.backend.streams if not stream.closed]
+            api_server.backend.streams = [
+                stream for stream in api_server.backend.streams if not stream.closed
+            ]
 
 
 def server(*arguments):

@@ -3,11 +3,11 @@ from itertools import product
 
 import pytest
 
+from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import StartupError
-from kvbaton.settings import WorkerSettings
-from kvbaton.worker.backends import Facts, resolve
+from kvbaton.worker.backends import Platform, resolve
 
-USUAL = Facts("Model", True, "full", True, gpu=False, has_triton=True, has_nixl=True, ucx_tls="")
+USUAL = Platform("Model", True, "full", True, gpu=False, has_triton=True, has_nixl=True, ucx_tls="")
 ATTENTIONS, CACHES = ["triton", "torch", "transformers"], ["full", "window", "recurrent", "latent", "sparse"]
 # Every pairing that works, the default first. "own" is triton on a GPU and torch on a CPU.
 WORKS = {
@@ -23,28 +23,28 @@ WORKS = {
 }
 
 
-def choose(facts, **flags):
-    return resolve(WorkerSettings(model="m", kvstore="k:1", **flags), facts)
+def choose(platform, **flags):
+    return resolve(WorkerSettings(model="m", kvstore="k:1", **flags), platform)
 
 
 @pytest.mark.parametrize("gpu", [False, True])
 @pytest.mark.parametrize("model", WORKS)
 def test_every_pairing_of_attention_and_cache(model, gpu):
-    facts, works = WORKS[model][0]._replace(gpu=gpu), WORKS[model][1]
+    platform, works = WORKS[model][0]._replace(gpu=gpu), WORKS[model][1]
     works = [(attention.replace("own", "triton" if gpu else "torch"), cache) for attention, cache in works]
     for asked in product(["auto", *ATTENTIONS], ["auto", *CACHES]):
         flags = dict(zip(("attention", "cache"), asked, strict=True))
         if fitting := [
             pair for pair in works if all(a in ("auto", b) for a, b in zip(asked, pair, strict=True))
         ]:
-            chosen = choose(facts, **flags)
+            chosen = choose(platform, **flags)
             assert (chosen["attention"], chosen["cache"]) == tuple(zip(asked, fitting[0], strict=True))
             continue
         with pytest.raises(StartupError, match="cannot work") as caught:
-            choose(facts, **flags)
+            choose(platform, **flags)
         for advice in str(caught.value).partition("; ")[2].removesuffix(" would").split(" or "):
             flag, value = advice.removeprefix("--").split()
-            assert choose(facts, **flags | {"cache": "auto", flag: value})
+            assert choose(platform, **flags | {"cache": "auto", flag: value})
 
 
 @pytest.mark.parametrize(
@@ -58,16 +58,16 @@ def test_every_pairing_of_attention_and_cache(model, gpu):
     ],
 )
 def test_every_transport(changes, ucx_works):
-    facts = USUAL._replace(**changes)
-    assert choose(facts)["transport"] == ("auto", "ucx" if ucx_works else "grpc")
-    assert choose(facts, transport="grpc")["transport"] == ("grpc", "grpc")
+    platform = USUAL._replace(**changes)
+    assert choose(platform)["transport"] == ("auto", "ucx" if ucx_works else "grpc")
+    assert choose(platform, transport="grpc")["transport"] == ("grpc", "grpc")
     if ucx_works:
-        assert choose(facts, transport="ucx", rdma_device="mlx5_0")["transport"] == ("ucx", "ucx")
+        assert choose(platform, transport="ucx", rdma_device="mlx5_0")["transport"] == ("ucx", "ucx")
         return
     with pytest.raises(StartupError, match=r"(NIXL|UCX_TLS).*--transport grpc would"):
-        choose(facts, transport="ucx")
+        choose(platform, transport="ucx")
     with pytest.raises(StartupError, match="--rdma-device needs UCX"):
-        choose(facts, rdma_device="mlx5_0")
+        choose(platform, rdma_device="mlx5_0")
 
 
 def test_a_stored_fp8_is_shown_and_needs_a_card_that_has_it():
@@ -100,6 +100,6 @@ def test_what_no_back_end_can_do():
     ],
 )
 def test_options_are_refused_where_they_cannot_work(flags, refused):
-    for model, (facts, _) in WORKS.items():
+    for model, (platform, _) in WORKS.items():
         with pytest.raises(StartupError, match="cannot work") if model in refused else nullcontext():
-            choose(facts, **flags)
+            choose(platform, **flags)

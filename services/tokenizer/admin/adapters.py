@@ -6,12 +6,12 @@ import time
 
 import grpc
 
-from kvbaton import sources
-from kvbaton.catalog import POLL_SECONDS, Adapter, Catalog, Contents
+from kvbaton.checkpoint import load_roots
+from kvbaton.cluster.desired_state import POLL_SECONDS, Adapter, DesiredState, DesiredStateClient
 from kvbaton.errors import RequestError
 from kvbaton.v1.worker_pb2 import DescribeRequest, SyncRequest
 
-from ..request import brief, invalid
+from ..protocol.request import brief, invalid
 from .fleet_calls import FleetCalls
 
 _NAME = re.compile(r"[A-Za-z0-9][\w.:/@-]{0,199}", re.ASCII)
@@ -20,8 +20,10 @@ QUIET_SECONDS = 1.5 * POLL_SECONDS
 
 
 class AdapterAdmin:
-    def __init__(self, catalog: Catalog, fleet: FleetCalls, model: str, roots: str | None) -> None:
-        self._catalog = catalog
+    def __init__(
+        self, desired_state: DesiredStateClient, fleet: FleetCalls, model: str, roots: str | None
+    ) -> None:
+        self._desired_state = desired_state
         self._fleet = fleet
         self._model = model
         self._roots = roots
@@ -31,11 +33,13 @@ class AdapterAdmin:
             raise invalid("name", f"must be up to 200 letters, digits and _.:/@- and not {brief(name)}")
         if name == self._model:
             raise invalid("name", f"{name!r} is the model's own")
-        found = await asyncio.to_thread(sources.find, source, self._roots, sources.ADAPTER_FILES, "source")
-        identity = await asyncio.to_thread(sources.adapter_identity, name, found.folder)
+        found = await asyncio.to_thread(
+            load_roots.find, source, self._roots, load_roots.ADAPTER_FILES, "source"
+        )
+        identity = await asyncio.to_thread(load_roots.adapter_identity, name, found.folder)
         members = await self._fleet.ours()
 
-        def enter(contents: Contents) -> None:
+        def enter(contents: DesiredState) -> None:
             old = contents.adapters.get(name)
             if old and old.state == "unloading":
                 message = f"name {name!r} is being unloaded; call that again to wait for it"
@@ -46,32 +50,32 @@ class AdapterAdmin:
             if not old or old.identity != identity:
                 contents.adapters[name] = Adapter(identity, found.source, "loading")
 
-        def confirm(contents: Contents) -> None:
+        def confirm(contents: DesiredState) -> None:
             entered = contents.adapters.get(name)
             if not entered or entered.identity != identity or entered.state == "unloading":
                 raise RequestError(grpc.StatusCode.ABORTED, f"another call has changed the adapter {name!r}")
             contents.adapters[name] = Adapter(identity, found.source, "ready")
 
-        await self._catalog.change(enter)
+        await self._desired_state.change(enter)
         try:
             await self._fleet.call_all(members, "Sync", SyncRequest(adapter=identity), None)
         except RequestError:
             await self._remove(name, identity, "loading")
             raise
-        await self._catalog.change(confirm)
+        await self._desired_state.change(confirm)
 
     async def unload(self, name: str) -> None:
-        adapters = (await self._catalog.refresh()).adapters
+        adapters = (await self._desired_state.refresh()).adapters
         if name not in adapters:
             message = f"no adapter is called {brief(name)}; loaded: {', '.join(sorted(adapters)) or 'none'}"
             raise RequestError(grpc.StatusCode.NOT_FOUND, message, field="name")
         identity = adapters[name].identity
 
-        def retire(contents: Contents) -> None:
+        def retire(contents: DesiredState) -> None:
             if name in contents.adapters and contents.adapters[name].identity == identity:
                 contents.adapters[name].state = "unloading"
 
-        await self._catalog.change(retire)
+        await self._desired_state.change(retire)
         last_used = time.monotonic()
         while time.monotonic() - last_used < QUIET_SECONDS:
             await asyncio.sleep(QUIET_SECONDS / 6)
@@ -93,12 +97,12 @@ class AdapterAdmin:
         )
 
     async def _remove(self, name: str, identity: str, state: str) -> None:
-        def remove(contents: Contents) -> None:
+        def remove(contents: DesiredState) -> None:
             if (adapter := contents.adapters.get(name)) and (adapter.identity, adapter.state) == (
                 identity,
                 state,
             ):
                 del contents.adapters[name]
 
-        await self._catalog.change(remove)
+        await self._desired_state.change(remove)
         await self._fleet.try_all((await self._fleet.listed()).members, "Sync", SyncRequest())

@@ -7,14 +7,14 @@ from typing import Any
 import grpc
 
 from kvbaton.errors import RequestError
-from kvbaton.rpc import Mesh
+from kvbaton.rpc.server import Mesh
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_DRAINING, Member
 from kvbaton.v1.scheduler_pb2 import ListMembersRequest, ListMembersResponse
 from kvbaton.v1.worker_pb2 import DescribeRequest
 from kvbaton.v1.worker_pb2_grpc import WorkerStub
 
 from ..dispatch.dispatcher import Dispatcher
-from ..request import brief
+from ..protocol.request import brief
 
 CALL_SECONDS = 2.0
 

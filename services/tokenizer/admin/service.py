@@ -5,20 +5,20 @@ from functools import partial
 
 import grpc
 
-from kvbaton.advice import fleet_warnings
-from kvbaton.catalog import MEMORY_TAGS, Contents
+from kvbaton.cluster.desired_state import MEMORY_TAGS, DesiredState
+from kvbaton.cluster.fingerprint import VERSION, differences
+from kvbaton.cluster.fleet_warnings import fleet_warnings
+from kvbaton.config.settings import TokenizerSettings
 from kvbaton.errors import RequestError
-from kvbaton.fingerprint import VERSION, differences
-from kvbaton.lifecycle import to_the_end
-from kvbaton.rpc import Mesh, refusing
-from kvbaton.settings import TokenizerSettings
+from kvbaton.rpc.lifecycle import to_the_end
+from kvbaton.rpc.server import Mesh, refusing
 from kvbaton.v1 import admin_pb2 as pb
 from kvbaton.v1 import worker_pb2
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_STALE, WORKER_STATE_STARTING, Member, Role, WorkerState
 from kvbaton.v1.worker_pb2_grpc import WorkerStub
 
 from ..dispatch.dispatcher import Dispatcher
-from ..request import brief, invalid
+from ..protocol.request import brief, invalid
 from .adapters import AdapterAdmin
 from .fleet_calls import FleetCalls, error_of, named
 from .weights import WeightAdmin
@@ -31,8 +31,8 @@ class AdminService:
         self._dispatcher = dispatcher
         self._fleet = FleetCalls(dispatcher, mesh)
         name = settings.served_model_name or settings.model
-        self._adapters = AdapterAdmin(dispatcher.catalog, self._fleet, name, settings.load_roots)
-        self._weights = WeightAdmin(dispatcher.catalog, self._fleet, settings.load_roots)
+        self._adapters = AdapterAdmin(dispatcher.desired_state, self._fleet, name, settings.load_roots)
+        self._weights = WeightAdmin(dispatcher.desired_state, self._fleet, settings.load_roots)
 
     @refusing
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
@@ -40,7 +40,7 @@ class AdminService:
         members = sorted(listed.members, key=lambda member: member.peer.id)
         answers = await self._fleet.try_all(members, "Describe", worker_pb2.DescribeRequest())
         response = pb.StatusResponse(queued=listed.queued, warnings=fleet_warnings(members))
-        ours, adapters = self._dispatcher.identity, self._dispatcher.catalog.contents.adapters
+        ours, adapters = self._dispatcher.identity, self._dispatcher.desired_state.contents.adapters
         for member, answer in zip(members, answers, strict=True):
             alive = not isinstance(answer, RequestError) and answer.member.peer == member.peer
             status = _status(answer.member if alive else member, alive)
@@ -139,7 +139,7 @@ class AdminService:
 
     async def _set_paused(self, paused: bool) -> None:
         members = await self._fleet.ours(draining=True)
-        await self._dispatcher.catalog.change(partial(_pause, paused))
+        await self._dispatcher.desired_state.change(partial(_pause, paused))
         # A worker that cannot be reached reads the catalog soon after its return.
         await self._fleet.try_all(members, "Sync", worker_pb2.SyncRequest(), None)
 
@@ -156,7 +156,7 @@ class AdminService:
             raise errors[0]
 
 
-def _pause(paused: bool, contents: Contents) -> None:
+def _pause(paused: bool, contents: DesiredState) -> None:
     contents.paused = paused
 
 

@@ -9,26 +9,26 @@ from typing import Any
 
 import grpc
 
-from kvbaton import sources
-from kvbaton.call_status import server_status
-from kvbaton.catalog import Catalog, Contents, Weights
+from kvbaton.checkpoint import load_roots
+from kvbaton.cluster.desired_state import DesiredState, DesiredStateClient, WeightUpdate
+from kvbaton.cluster.fingerprint import UPDATE, update_number
 from kvbaton.errors import RequestError
-from kvbaton.fingerprint import UPDATE, update_number
-from kvbaton.lifecycle import spawn, to_the_end
+from kvbaton.rpc.call_status import server_status
+from kvbaton.rpc.lifecycle import spawn, to_the_end
 from kvbaton.v1.admin_pb2 import UpdateWeightsRequest
 from kvbaton.v1.mesh_pb2 import Member
 from kvbaton.v1.worker_pb2 import StageRequest, StageResponse, SyncRequest
 from kvbaton.v1.worker_pb2_grpc import WorkerStub
 
-from ..request import brief, invalid
+from ..protocol.request import brief, invalid
 from .fleet_calls import FleetCalls, error_of
 
 _VERSION = re.compile(r"[!-~]{0,128}")
 
 
 class WeightAdmin:
-    def __init__(self, catalog: Catalog, fleet: FleetCalls, roots: str | None) -> None:
-        self._catalog = catalog
+    def __init__(self, desired_state: DesiredStateClient, fleet: FleetCalls, roots: str | None) -> None:
+        self._desired_state = desired_state
         self._fleet = fleet
         self._roots = roots
 
@@ -39,14 +39,14 @@ class WeightAdmin:
         if first.HasField("broadcast") and first.broadcast.world_size != len(members) + 1:
             problem = f"is {first.broadcast.world_size}; the caller and the workers make {len(members) + 1}"
             raise invalid("broadcast.world_size", problem)
-        previous = _update_of(await self._catalog.refresh(), members[0])
+        previous = _update_of(await self._desired_state.refresh(), members[0])
         number = update_number(previous) + 1
         update = f"{number}-{secrets.token_hex(8)}"
 
         def call_off() -> None:
             spawn(self._fleet.try_all(members, "Sync", SyncRequest(discard=update)))
 
-        def commit(contents: Contents) -> None:
+        def commit(contents: DesiredState) -> None:
             if _update_of(contents, members[0]) not in (previous, update):
                 call_off()
                 raise RequestError(
@@ -70,8 +70,10 @@ class WeightAdmin:
         except BaseException:
             call_off()
             raise
-        wanted = Weights(update, first.version or str(number), previous, first.folder, staged[0].identity)
-        await to_the_end(self._catalog.change(commit))
+        wanted = WeightUpdate(
+            update, first.version or str(number), previous, first.folder, staged[0].identity
+        )
+        await to_the_end(self._desired_state.change(commit))
         try:
             await self._fleet.call_all(able, "Sync", SyncRequest(update=update), None)
         except RequestError as error:
@@ -86,9 +88,9 @@ class WeightAdmin:
             raise invalid(
                 "version", f"must be up to 128 ASCII characters without spaces, not {brief(first.version)}"
             )
-        if first.HasField("folder") and first.folder != sources.ORIGINAL:
+        if first.HasField("folder") and first.folder != load_roots.ORIGINAL:
             found = await asyncio.to_thread(
-                sources.find, first.folder, self._roots, sources.CONFIG_FILES, "folder"
+                load_roots.find, first.folder, self._roots, load_roots.CONFIG_FILES, "folder"
             )
             first.folder = found.source
         return first
@@ -139,7 +141,7 @@ class WeightAdmin:
             return await asyncio.gather(*answers)
 
 
-def _update_of(contents: Contents, member: Member) -> str:
+def _update_of(contents: DesiredState, member: Member) -> str:
     latest = contents.update_for(member.fingerprint)
     return latest.update if latest else ""
 

@@ -7,9 +7,9 @@ import grpc
 
 from kvbaton.errors import RequestError
 
-from .. import limits
-from ..model import Model
-from ..request import Pooled, Request
+from ..model_info import ModelInfo
+from ..protocol import limits
+from ..protocol.request import Pooled, Request
 from .budget import Account, mebibytes
 
 # In an answer, roughly as JSON has them.
@@ -54,11 +54,11 @@ def cost_of(request: Request, prompt_tokens: int, tile_bytes: int, hidden_size: 
     return Cost(prompt_tokens, options.n * answer, tile_bytes, scores)
 
 
-def most_prompt_tokens(model: Model) -> int:
+def most_prompt_tokens(model: ModelInfo) -> int:
     return max(limits.CALL_TOKENS, model.context_length)
 
 
-def check_cost(costs: Sequence[Cost], model: Model, account: Account) -> Cost:
+def check_cost(costs: Sequence[Cost], model: ModelInfo, account: Account) -> Cost:
     """Returns the sum."""
     total = Cost(*map(sum, zip(*costs, strict=True)))
     if total.prompt_tokens > most_prompt_tokens(model):
@@ -80,7 +80,7 @@ def check_cost(costs: Sequence[Cost], model: Model, account: Account) -> Cost:
     return total
 
 
-def too_many_tokens(model: Model) -> RequestError:
+def too_many_tokens(model: ModelInfo) -> RequestError:
     return too_large(f"its prompts together have more tokens than the limit of {most_prompt_tokens(model)}")
 
 

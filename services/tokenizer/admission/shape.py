@@ -11,7 +11,7 @@ from google.protobuf.descriptor import Descriptor, FieldDescriptor
 
 from kvbaton.errors import RequestError
 
-from .. import limits
+from ..protocol import limits
 from .budget import INLINE_BYTES
 
 VALUE_BYTES = 48  # a number or a short string, with its place in a list

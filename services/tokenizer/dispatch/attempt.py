@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from kvbaton.lifecycle import Signal
+from kvbaton.rpc.lifecycle import Signal
 from kvbaton.v1 import worker_pb2 as pb
 from kvbaton.v1.kvstore_pb2 import CAUSE_WITHDRAWN
 from kvbaton.v1.mesh_pb2 import Peer
 from kvbaton.v1.scheduler_pb2 import Placement, Release
 
-from .scheduler_link import SchedulerLink
-from .worker_links import RemoteTask, WorkerLink, WorkerLinks
+from .scheduler_client import SchedulerClient
+from .worker_client import RemoteTask, WorkerClient, WorkerClients
 
 
 class Attempt:
@@ -17,23 +17,23 @@ class Attempt:
 
     def __init__(
         self,
-        scheduler: SchedulerLink,
-        workers: WorkerLinks,
+        scheduler: SchedulerClient,
+        workers: WorkerClients,
         signal: Signal,
         on_token: Callable[[int, int], None],
-        on_score: Callable[[pb.Score], None],
-        on_tally: Callable[[pb.Tally], None],
-        complete: Callable[[pb.Start, WorkerLink], pb.Start],
+        on_score: Callable[[pb.PositionLogprobs], None],
+        on_usage: Callable[[pb.Usage], None],
+        complete: Callable[[pb.Start, WorkerClient], pb.Start],
     ) -> None:
         """`complete` adds the sequence's tokens and options to an order for one worker."""
-        self.failure: pb.Ending | None = None
+        self.failure: pb.Finish | None = None
         self.home: RemoteTask | None = None
         self.source: RemoteTask | None = None
         self.target: RemoteTask | None = None
         self.migrations = 0
         self.on_token = on_token
         self.on_score = on_score
-        self.on_tally = on_tally
+        self.on_usage = on_usage
         self._scheduler = scheduler
         self._workers = workers
         self._signal = signal
@@ -46,7 +46,7 @@ class Attempt:
         self._home_placement, self._prefilling = placement.id, True
         start.max_length = min(start.max_length, placement.max_length)
         if placement.HasField("prefill"):
-            start.lend.CopyFrom(placement.room)
+            start.send.CopyFrom(placement.room)
             self.source = self._start(placement.prefill, start)
             start.receive.CopyFrom(placement.room)
         start.max_uncached_tokens = placement.max_uncached_tokens
@@ -83,10 +83,10 @@ class Attempt:
     def on_leaving(self) -> None:
         self._signal.set()
 
-    def on_ending(self, task: RemoteTask, ending: pb.Ending) -> None:
-        if ending.outcome == pb.OUTCOME_REFUSED:
+    def on_finish(self, task: RemoteTask, finish: pb.Finish) -> None:
+        if finish.outcome == pb.OUTCOME_REFUSED:
             self._workers.shun(task.link.peer)
-        handed_off = ending.outcome == pb.OUTCOME_HANDED_OFF
+        handed_off = finish.outcome == pb.OUTCOME_HANDED_OFF
         if task is self.target:  # the sequence stays where it is
             self.target = None
             self._scheduler.release(Release(id=self._target_placement))
@@ -97,15 +97,15 @@ class Attempt:
             self._scheduler.release(Release(id=self._home_placement))
             self.home, self.target, self._home_placement = self.target, None, self._target_placement
             self.migrations += 1
-        elif ending.cause == CAUSE_WITHDRAWN and self.source and self.home:
+        elif finish.cause == CAUSE_WITHDRAWN and self.source and self.home:
             # The other side knows why: it has failed, or has sampled the last token. Wait for its word.
             self.source, self.home = (None, self.home) if task is self.source else (self.source, None)
-        elif ending.outcome == pb.OUTCOME_FINISHED and self.source:
+        elif finish.outcome == pb.OUTCOME_FINISHED and self.source:
             self.home = None  # the first token, from the source, has yet to come
         else:
-            self.failure = self.failure or ending
+            self.failure = self.failure or finish
         if not (self.home or self.source):
-            self.failure = self.failure or ending
+            self.failure = self.failure or finish
         if self.failure and not self.failure.detail:  # it ended well, and yet the sequence is not whole
             self.failure.detail = f"{task.link.peer.id} could take the sequence no further"
         self._signal.set()

@@ -4,22 +4,22 @@ import asyncio
 import time
 from collections.abc import Callable
 
-from kvbaton.catalog import Catalog
-from kvbaton.discovery import Replicas
+from kvbaton.cluster.desired_state import DesiredStateClient
+from kvbaton.cluster.fingerprint import PROTOCOL, fingerprint_id
+from kvbaton.cluster.records_client import Records
+from kvbaton.config.settings import TokenizerSettings
 from kvbaton.errors import StartupError
-from kvbaton.fingerprint import PROTOCOL, fingerprint_id
-from kvbaton.lifecycle import before_crash, spawn
-from kvbaton.records import Records
-from kvbaton.rpc import Mesh
-from kvbaton.settings import TokenizerSettings
+from kvbaton.rpc.discovery import Replicas
+from kvbaton.rpc.lifecycle import before_crash, spawn
+from kvbaton.rpc.server import Mesh
 from kvbaton.v1.scheduler_pb2 import Fleet
 
-from ..job import Job
+from ..protocol.engine_request import EngineRequest
 from ..sessions.keeper import Sessions
-from .flight import Flight, Routes
 from .recorder import Recorder
-from .scheduler_link import SchedulerLink
-from .worker_links import WorkerLinks
+from .request_stream import RequestStream, Routes
+from .scheduler_client import SchedulerClient
+from .worker_client import WorkerClients
 
 
 class Dispatcher:
@@ -30,14 +30,14 @@ class Dispatcher:
         self.fleet_changed: Callable[[], None] = lambda: None
         self.identity = identity
         replicas = Replicas(settings.scheduler, "--scheduler")
-        self.scheduler = SchedulerLink(mesh, replicas, identity | PROTOCOL, self._on_fleet)
-        self._workers = WorkerLinks(mesh, lambda _: self._dump())
+        self.scheduler = SchedulerClient(mesh, replicas, identity | PROTOCOL, self._on_fleet)
+        self._workers = WorkerClients(mesh, lambda _: self._dump())
         self._routes = Routes(self.scheduler, self._workers, settings.max_attempts, settings.outage_timeout)
         self._min_workers = settings.min_workers
         self._usual_length = 0
         self._grace = settings.peer_timeout
         self._giving_up: asyncio.TimerHandle | None = None
-        self._flights: dict[Flight, float] = {}  # with their times of arrival
+        self._request_streams: dict[RequestStream, float] = {}  # with their times of arrival
         self._recorder = None
         if settings.record_dir:
             self._recorder = Recorder(settings.record_dir, always=settings.record == "always")
@@ -46,21 +46,24 @@ class Dispatcher:
         self._records = [
             Records(mesh, lambda: self._stores, patience) for patience in (0, settings.outage_timeout)
         ]
-        self.catalog = Catalog(self._records[0], identity)
+        self.desired_state = DesiredStateClient(self._records[0], identity)
         self.sessions = Sessions(self._records[1], fingerprint_id(identity), settings.session_ttl)
-        self._background = [spawn(self.scheduler.run()), spawn(self.catalog.follow(names_adapters=True))]
+        self._background = [
+            spawn(self.scheduler.run()),
+            spawn(self.desired_state.follow(names_adapters=True)),
+        ]
 
-    def submit(self, job: Job, leader: Flight | None = None) -> Flight:
-        flight = Flight(job, self._routes, leader)
-        self._flights[flight] = time.time()
-        spawn(flight.fly()).add_done_callback(lambda _: self._flights.pop(flight))
+    def submit(self, job: EngineRequest, leader: RequestStream | None = None) -> RequestStream:
+        request_stream = RequestStream(job, self._routes, leader)
+        self._request_streams[request_stream] = time.time()
+        spawn(request_stream.fly()).add_done_callback(lambda _: self._request_streams.pop(request_stream))
         if self._recorder:
-            self._recorder.note(self._flights[flight], job)
-        return flight
+            self._recorder.note(self._request_streams[request_stream], job)
+        return request_stream
 
     async def close(self) -> None:
-        for flight in self._flights:
-            flight.close()
+        for request_stream in self._request_streams:
+            request_stream.close()
         await asyncio.sleep(0)  # lets them close their spans
         for task in self._background:
             task.cancel()
@@ -72,7 +75,9 @@ class Dispatcher:
 
     def _dump(self) -> None:
         if self._recorder:
-            self._recorder.dump((arrival, flight.job) for flight, arrival in self._flights.items())
+            self._recorder.dump(
+                (arrival, request_stream.job) for request_stream, arrival in self._request_streams.items()
+            )
 
     def _on_fleet(self, fleet: Fleet | None) -> None:
         if fleet is not None and fleet.stores:  # they outlive a scheduler

@@ -9,12 +9,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from kvbaton import dump
 from kvbaton.errors import StartupError
-from kvbaton.v1.worker_pb2 import Inlay
+from kvbaton.observability import request_dump as dump
+from kvbaton.v1.worker_pb2 import MultimodalInput
 
-from ..job import Job
-from ..request import Options
+from ..protocol.engine_request import EngineRequest
+from ..protocol.request import Options
 
 log = logging.getLogger(__name__)
 RECENT = 256  # requests in a crash dump, beside those still running
@@ -31,17 +31,17 @@ class Recorder:
         if not os.access(self._folder, os.W_OK):
             raise StartupError(f"cannot write to --record-dir {folder}")
         self._journal = self._new_path("requests") if always else None
-        self._recent: deque[tuple[float, Job]] = deque(maxlen=RECENT)
+        self._recent: deque[tuple[float, EngineRequest]] = deque(maxlen=RECENT)
         self._writer = ThreadPoolExecutor(1, "recorder")  # a slow disk must not hold up streams
 
-    def note(self, arrival: float, job: Job) -> None:
-        if job.inlays:  # their content is not dumped, and is too large to keep
-            job = replace(job, inlays=[Inlay()])
+    def note(self, arrival: float, job: EngineRequest) -> None:
+        if job.mm_inputs:  # their content is not dumped, and is too large to keep
+            job = replace(job, mm_inputs=[MultimodalInput()])
         self._recent.append((arrival, job))
         if self._journal:
             self._writer.submit(_append, self._journal, [(arrival, job)])
 
-    def dump(self, running: Iterable[tuple[float, Job]]) -> None:
+    def dump(self, running: Iterable[tuple[float, EngineRequest]]) -> None:
         jobs = {
             (job.request_id, job.seed, arrival): (arrival, job) for arrival, job in (*self._recent, *running)
         }
@@ -56,7 +56,7 @@ class Recorder:
         return self._folder / f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}.jsonl"
 
 
-def _append(path: Path, jobs: list[tuple[float, Job]]) -> None:
+def _append(path: Path, jobs: list[tuple[float, EngineRequest]]) -> None:
     try:
         # Prompts are private, so only our own user may read them.
         with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
@@ -67,7 +67,7 @@ def _append(path: Path, jobs: list[tuple[float, Job]]) -> None:
         log.error("cannot write %s: %s", path, error.strerror)
 
 
-def _entry(arrival: float, job: Job) -> dump.Entry:
+def _entry(arrival: float, job: EngineRequest) -> dump.Entry:
     fields = {name: getattr(job.choice, name) for name in dump.SAMPLING}
     fields |= {"seed": job.seed, "stop_token_ids": list(job.choice.stop_token_ids)}
     if (options := job.options) is None:
@@ -80,8 +80,8 @@ def _entry(arrival: float, job: Job) -> dump.Entry:
         }
         if job.adapter:
             fields["options"]["model"] = options.model
-        if job.inlays or (job.choice.grammar and not options.constraint):
-            fields["left_out"] = "images or embeddings" if job.inlays else "the grammar of its tools"
+        if job.mm_inputs or (job.choice.grammar and not options.constraint):
+            fields["left_out"] = "images or embeddings" if job.mm_inputs else "the grammar of its tools"
     return dump.Entry(
         time=arrival,
         request_id=job.request_id,

@@ -51,29 +51,29 @@ class Retries:
             raise GiveUp(detail)
         return PAUSE_SECONDS
 
-    def after_attempt(self, ending: pb.Ending, workers: set[str], new_tokens: int, now: float) -> float:
+    def after_attempt(self, finish: pb.Finish, workers: set[str], new_tokens: int, now: float) -> float:
         isolated = self.isolated
         if new_tokens >= HEALTHY_TOKENS:
             self.failures, self.no_handoff, self._lost_store, self._failed_on = 0, False, False, []
             if isolated:  # that is all that it was given to do
                 return 0.0
-        if ending.outcome == pb.OUTCOME_PAUSED:  # the scheduler will hold it
+        if finish.outcome == pb.OUTCOME_PAUSED:  # the scheduler will hold it
             self._stalled_since = None
             return PAUSE_SECONDS
-        if ending.outcome == pb.OUTCOME_REFUSED and not new_tokens:
-            return self.after_refusal(ending.detail, now, now)
+        if finish.outcome == pb.OUTCOME_REFUSED and not new_tokens:
+            return self.after_refusal(finish.detail, now, now)
         self._stalled_since = None
-        if ending.outcome == pb.OUTCOME_NEEDS_PREFILL:
+        if finish.outcome == pb.OUTCOME_NEEDS_PREFILL:
             self.needs_prefill = True
-        elif ending.cause == CAUSE_DISCONNECTED:  # try another KV store replica, and then do without
+        elif finish.cause == CAUSE_DISCONNECTED:  # try another KV store replica, and then do without
             self.no_handoff, self._lost_store = self.no_handoff or self._lost_store, True
-        elif ending.outcome != pb.OUTCOME_REFUSED:
+        elif finish.outcome != pb.OUTCOME_REFUSED:
             self.failures += 1
             self._failed_on.append(workers)
             if self.failures == self.max_attempts:
                 kind = Deadly if isolated and self._lost_any(workers) else GiveUp
-                raise kind(f"{self.failures} attempts failed; the last: {ending.detail}")
-            if ending.cause:  # a handoff failed, and either side may be to blame
+                raise kind(f"{self.failures} attempts failed; the last: {finish.detail}")
+            if finish.cause:  # a handoff failed, and either side may be to blame
                 self.suspects |= workers
                 self.no_handoff = self.no_handoff or self.failures == self.max_attempts - 1
                 if self._deaths():  # if a peer has died again, that news may come a moment later

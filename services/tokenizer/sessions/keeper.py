@@ -12,11 +12,11 @@ from typing import Any
 import grpc
 import msgspec
 
+from kvbaton.cluster.records_client import Records
 from kvbaton.errors import RequestError
-from kvbaton.lifecycle import spawn
-from kvbaton.records import Records
+from kvbaton.rpc.lifecycle import spawn
 
-from ..request import Chat, Request, brief, invalid
+from ..protocol.request import Chat, Request, brief, invalid
 from .link import Abort, Edit, SessionLink
 from .record import decode_history, encode_addition
 from .turns import ROOT, Kind, Tree

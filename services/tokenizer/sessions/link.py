@@ -8,9 +8,9 @@ from contextlib import asynccontextmanager, suppress
 
 import grpc
 
+from kvbaton.cluster.records_client import Records
 from kvbaton.errors import RequestError
-from kvbaton.lifecycle import spawn
-from kvbaton.records import Records
+from kvbaton.rpc.lifecycle import spawn
 from kvbaton.v1.records_pb2 import ReadRequest, WriteRequest
 
 from .record import TREE, decode_tree, encode_tree

@@ -7,7 +7,7 @@ import msgspec
 
 from kvbaton.errors import RequestError
 
-from ..request import Request
+from ..protocol.request import Request
 
 FORMAT = 1
 ROOT = "root"

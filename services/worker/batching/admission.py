@@ -2,23 +2,23 @@
 
 from collections.abc import Collection
 
-from ..cache.footprint import Footprint
-from ..cache.pages import pages_for
-from ..cache.prefix import PageCache
-from .sequence import Sequence, State
-from .tails import Hit
+from ..kvcache.allocator import pages_for
+from ..kvcache.hybrid import Hit
+from ..kvcache.radix_cache import RadixCache
+from ..kvcache.spec import KVCacheSpec
+from ..protocol.sequence import Sequence, SequenceState
 
 
-def wanted_pages(sequence: Sequence, reserve_tokens: int, footprint: Footprint) -> int:
+def wanted_pages(sequence: Sequence, reserve_tokens: int, kv_spec: KVCacheSpec) -> int:
     """Pages for its tokens so far and its reserve."""
-    return footprint.pages(min(sequence.known + reserve_tokens, sequence.end - 1))
+    return kv_spec.pages(min(sequence.known + reserve_tokens, sequence.end - 1))
 
 
-def missing_pages(sequence: Sequence, tokens: int, footprint: Footprint) -> tuple[int, int]:
+def missing_pages(sequence: Sequence, tokens: int, kv_spec: KVCacheSpec) -> tuple[int, int]:
     """What it lacks to compute up to this many tokens: full pages, and pages of its tail."""
-    blocks = pages_for(tokens, footprint.page_size)
-    tail = footprint.state_pages + footprint.window_lanes * (blocks - sequence.tail_from)
-    return max(0, blocks * footprint.full - len(sequence.pages)), max(0, tail - len(sequence.tail))
+    blocks = pages_for(tokens, kv_spec.page_size)
+    tail = kv_spec.state_pages + kv_spec.window_groups * (blocks - sequence.tail_from)
+    return max(0, blocks * kv_spec.full - len(sequence.pages)), max(0, tail - len(sequence.tail))
 
 
 class Claims:
@@ -28,25 +28,25 @@ class Claims:
     retracted, and pinned pages come loose without any more being needed.
     """
 
-    def __init__(self, admitted: Collection[Sequence], cache: PageCache, reserve_tokens: int) -> None:
+    def __init__(self, admitted: Collection[Sequence], cache: RadixCache, reserve_tokens: int) -> None:
         self._admitted, self._cache, self._reserve_tokens = admitted, cache, reserve_tokens
         self._promised = 0  # pages that they want and do not hold yet
         for each in admitted:
             self.add(each)
 
     def add(self, sequence: Sequence) -> None:
-        if sequence.resident or sequence.state is State.TRANSFER:
-            wanted = wanted_pages(sequence, self._reserve_tokens, self._cache.footprint)
+        if sequence.resident or sequence.state is SequenceState.TRANSFER:
+            wanted = wanted_pages(sequence, self._reserve_tokens, self._cache.kv_spec)
             self._promised += max(0, wanted - sequence.held)
 
     def allow(self, new: Sequence, hit: Hit) -> bool:
         """Whether `new`, which would take `hit` from the prefix cache, can join those that hold pages."""
-        cache, footprint = self._cache, self._cache.footprint
-        needed = wanted_pages(new, self._reserve_tokens, footprint) - len(hit.path) + cache.idle_in(hit.path)
+        cache, kv_spec = self._cache, self._cache.kv_spec
+        needed = wanted_pages(new, self._reserve_tokens, kv_spec) - len(hit.path) + cache.idle_in(hit.path)
         if hit.snapshot and not hit.snapshot.users:
             needed += len(hit.snapshot.pages)
         if self._admitted and not new.receives:
-            needed += footprint.headroom(cache.total)
+            needed += kv_spec.headroom(cache.total)
         return needed + self._promised <= cache.available
 
 
@@ -55,14 +55,14 @@ def rank(sequence: Sequence) -> tuple[int, int]:
     return sequence.priority, -sequence.arrival
 
 
-def choose_victim(admitted: Collection[Sequence], cache: PageCache) -> Sequence | None:
+def choose_victim(admitted: Collection[Sequence], cache: RadixCache) -> Sequence | None:
     """Whom to retract so that the next step gets its pages; None if it has them, or if retracting cannot help."""
-    footprint = cache.footprint
-    if cache.available >= len(admitted) * (1 + footprint.window_lanes):  # one more block for each
+    kv_spec = cache.kv_spec
+    if cache.available >= len(admitted) * (1 + kv_spec.window_groups):  # one more block for each
         return None
     resident = [each for each in admitted if each.resident]
     growing = sum(
-        sum(missing_pages(each, each.planned + 1, footprint))
+        sum(missing_pages(each, each.planned + 1, kv_spec))
         for each in resident
         if each.planned < each.known < each.end
     )

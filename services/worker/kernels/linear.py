@@ -9,7 +9,7 @@ from .launch import is_hopper, multiprocessors
 from .matmul import Tile, matmul
 from .matmul_tma import TmaTile, matmul_tma, suits
 from .matvec import Strip, matvec
-from .operands import Ending, Linear, Norm
+from .operands import Epilogue, Linear, Norm
 
 Way = Strip | Tile | TmaTile | None  # None is cuBLAS
 ANY = 1 << 30
@@ -72,26 +72,26 @@ _WITHOUT_TMA = Tile(128, 128, 128, 8, 4)  # for FP8
 
 
 def product(x: Tensor, linear: Linear) -> Tensor:
-    return _multiply(x, None, linear, Ending())
+    return _multiply(x, None, linear, Epilogue())
 
 
 def norm_linear(x: Tensor, norm: Norm, linear: Linear) -> Tensor:
-    return _multiply(x, norm, linear, Ending())
+    return _multiply(x, norm, linear, Epilogue())
 
 
 def norm_gated_linear(x: Tensor, norm: Norm, linear: Linear, activation: str = "silu") -> Tensor:
-    return _multiply(x, norm, linear, Ending(activation))
+    return _multiply(x, norm, linear, Epilogue(activation))
 
 
 def add_linear(residual: Tensor, x: Tensor, linear: Linear, scale: float = 1.0) -> None:
-    _multiply(x, None, linear, Ending(added=float(scale)), residual)
+    _multiply(x, None, linear, Epilogue(added=float(scale)), residual)
 
 
-def choose_way(x: Tensor, linear: Linear, ending: Ending) -> Way:
+def choose_way(x: Tensor, linear: Linear, epilogue: Epilogue) -> Way:
     narrow, tokens = linear.scales is not None, len(x)
     if not (is_hopper(x.device) and (narrow or x.itemsize == 2)):
         return _MODEST_STRIP if tokens == 1 else _MODEST_TILE if narrow else None
-    way = next(way for most, way in WAYS[narrow, ending.kind].items() if tokens <= most)
+    way = next(way for most, way in WAYS[narrow, epilogue.kind].items() if tokens <= most)
     if isinstance(way, TmaTile) and not (suits(linear) and x.itemsize == 2):
         return _WITHOUT_TMA if narrow else None
     if isinstance(way, Tile | TmaTile) and not narrow:
@@ -102,14 +102,14 @@ def choose_way(x: Tensor, linear: Linear, ending: Ending) -> Way:
 
 
 def _multiply(
-    x: Tensor, norm: Norm | None, linear: Linear, ending: Ending, out: Tensor | None = None
+    x: Tensor, norm: Norm | None, linear: Linear, epilogue: Epilogue, out: Tensor | None = None
 ) -> Tensor:
-    if (way := choose_way(x, linear, ending)) is None:
-        return _by_cublas(rms_norm(x, norm) if norm else x, linear, ending, out)
+    if (way := choose_way(x, linear, epilogue)) is None:
+        return _by_cublas(rms_norm(x, norm) if norm else x, linear, epilogue, out)
     if out is None:
-        out = x.new_empty(len(x), len(linear.weight) // (2 if ending.activation else 1))
+        out = x.new_empty(len(x), len(linear.weight) // (2 if epilogue.activation else 1))
     if isinstance(way, Strip):
-        matvec(x, norm, linear, out, ending, way)
+        matvec(x, norm, linear, out, epilogue, way)
         return out
     of_tokens = None
     if linear.scales is not None:
@@ -117,15 +117,15 @@ def _multiply(
     elif norm:
         x = rms_norm(x, norm)
     if isinstance(way, TmaTile):
-        matmul_tma(x, of_tokens, linear, out, ending, way)
+        matmul_tma(x, of_tokens, linear, out, epilogue, way)
     else:
-        matmul(x, of_tokens, linear, out, ending, way)
+        matmul(x, of_tokens, linear, out, epilogue, way)
     return out
 
 
-def _by_cublas(x: Tensor, linear: Linear, ending: Ending, out: Tensor | None) -> Tensor:
-    if out is None or ending.added is None:
+def _by_cublas(x: Tensor, linear: Linear, epilogue: Epilogue, out: Tensor | None) -> Tensor:
+    if out is None or epilogue.added is None:
         whole = F.linear(x, linear.weight, linear.bias)
-        return gate(whole, ending.activation == "gelu_tanh") if ending.activation else whole
-    out.addmm_(x, linear.weight.T, alpha=ending.added)
-    return out if linear.bias is None else out.add_(linear.bias, alpha=ending.added)
+        return gate(whole, epilogue.activation == "gelu_tanh") if epilogue.activation else whole
+    out.addmm_(x, linear.weight.T, alpha=epilogue.added)
+    return out if linear.bias is None else out.add_(linear.bias, alpha=epilogue.added)

@@ -62,8 +62,8 @@ def _shrink(
     EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     block, split, tile = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    lanes, directions = tl.arange(0, TOKENS), tl.arange(0, _RANK)
-    place, tokens = tl.load(places + tile), tl.load(order + tile * TOKENS + lanes)[:, None]
+    groups, directions = tl.arange(0, TOKENS), tl.arange(0, _RANK)
+    place, tokens = tl.load(places + tile), tl.load(order + tile * TOKENS + groups)[:, None]
     rank = _rank_of(ranks, place, block // BLOCKS, RANKS_STRIDE)
     await_inputs(EARLY)
     if block % BLOCKS * _RANK < rank:
@@ -76,7 +76,7 @@ def _shrink(
             weights = tl.load(matrix + at[:, None], (at < K)[:, None], 0.0)
             sums = tl.dot(part, weights, sums, input_precision="ieee")
         first = ((tile.to(tl.int64) * PARTS * BLOCKS + block) * SPLITS + split) * TOKENS
-        tl.store(low + (first + lanes)[:, None] * _RANK + directions[None, :], sums)
+        tl.store(low + (first + groups)[:, None] * _RANK + directions[None, :], sums)
 
 
 @triton.jit

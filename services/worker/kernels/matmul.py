@@ -9,7 +9,7 @@ from torch import Tensor
 from .elementwise import gated
 from .fp8_ref import group_width
 from .launch import await_inputs, early_start
-from .operands import Ending, Linear
+from .operands import Epilogue, Linear
 
 BAND = 16  # tiles of tokens that go through the weight together, and stay in L2
 
@@ -23,13 +23,13 @@ class Tile(NamedTuple):
 
 
 def matmul(
-    x: Tensor, of_tokens: Tensor | None, linear: Linear, out: Tensor, ending: Ending, tile: Tile
+    x: Tensor, of_tokens: Tensor | None, linear: Linear, out: Tensor, epilogue: Epilogue, tile: Tile
 ) -> None:
     """x: [tokens, inputs], of the weight's type, and in FP8 with a scale for each token. out: [tokens, outputs]."""
     (tokens, inputs), outputs = x.shape, out.shape[1]
     group = 0 if linear.scales is None else group_width(inputs, linear.scales.shape[1])
     _matmul[(triton.cdiv(tokens, tile.tokens) * triton.cdiv(len(linear.weight), tile.rows),)](
-        x, x.stride(0), of_tokens, *linear, out, tokens, outputs, inputs, group, *ending,
+        x, x.stride(0), of_tokens, *linear, out, tokens, outputs, inputs, group, *epilogue,
         tile.tokens, tile.rows, min(tile.inputs, group or tile.inputs), BAND,
         num_warps=tile.warps, num_stages=tile.stages, **early_start(x.device),
     )  # fmt: skip

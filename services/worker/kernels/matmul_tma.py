@@ -11,7 +11,7 @@ from . import matmul
 from .elementwise import gated
 from .launch import await_inputs, early_start, multiprocessors
 from .matmul import place_of
-from .operands import Ending, Linear
+from .operands import Epilogue, Linear
 
 
 class TmaTile(NamedTuple):
@@ -28,18 +28,18 @@ def suits(linear: Linear) -> bool:
 
 
 def matmul_tma(
-    x: Tensor, of_tokens: Tensor | None, linear: Linear, out: Tensor, ending: Ending, tile: TmaTile
+    x: Tensor, of_tokens: Tensor | None, linear: Linear, out: Tensor, epilogue: Epilogue, tile: TmaTile
 ) -> None:
     """As `matmul`, for a weight that `suits`."""
     (tokens, inputs), outputs, half = x.shape, out.shape[1], tile.rows // 2
-    if ending.activation:
+    if epilogue.activation:
         weight = TensorDescriptor.from_tensor(linear.weight.view(2, outputs, inputs), [2, half, tile.inputs])
     else:
         weight = TensorDescriptor.from_tensor(linear.weight, [tile.rows, tile.inputs])
     tiles = triton.cdiv(tokens, tile.tokens) * triton.cdiv(len(linear.weight), tile.rows)
     _matmul_tma[(min(tiles, multiprocessors(x.device)),)](
         TensorDescriptor.from_tensor(x, [tile.tokens, tile.inputs]), of_tokens, weight, linear.scales,
-        TensorDescriptor.from_tensor(out, [tile.tokens, half]), tokens, outputs, inputs, *ending,
+        TensorDescriptor.from_tensor(out, [tile.tokens, half]), tokens, outputs, inputs, *epilogue,
         tile.tokens, half, tile.inputs, matmul.BAND,
         num_warps=tile.warps, num_stages=tile.stages, **early_start(x.device),
     )  # fmt: skip

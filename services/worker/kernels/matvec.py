@@ -9,7 +9,7 @@ from torch import Tensor
 from .elementwise import gated
 from .fp8_ref import group_width
 from .launch import await_inputs, early_start
-from .operands import Ending, Linear, Norm
+from .operands import Epilogue, Linear, Norm
 
 
 class Strip(NamedTuple):
@@ -20,12 +20,14 @@ class Strip(NamedTuple):
     warps: int
 
 
-def matvec(x: Tensor, norm: Norm | None, linear: Linear, out: Tensor, ending: Ending, strip: Strip) -> None:
+def matvec(
+    x: Tensor, norm: Norm | None, linear: Linear, out: Tensor, epilogue: Epilogue, strip: Strip
+) -> None:
     """x: [1, inputs]. out: [1, outputs]."""
     outputs, inputs = out.shape[1], x.shape[1]
     group = 0 if linear.scales is None else group_width(inputs, linear.scales.shape[1])
     _matvec[(triton.cdiv(len(linear.weight), strip.rows),)](
-        x, *(norm or (None, 0.0, 0.0)), *linear, out, outputs, inputs, group, *ending,
+        x, *(norm or (None, 0.0, 0.0)), *linear, out, outputs, inputs, group, *epilogue,
         strip.rows, min(strip.step, max(8, triton.next_power_of_2(inputs))),
         num_warps=strip.warps, num_stages=1, **early_start(x.device),
     )  # fmt: skip

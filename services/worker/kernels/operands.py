@@ -19,7 +19,7 @@ class Linear(NamedTuple):
     scales: Tensor | None = None  # of an FP8 weight, as in fp8_ref.py
 
 
-class Ending(NamedTuple):
+class Epilogue(NamedTuple):
     """What becomes of a product."""
 
     activation: str | None = None  # by which the first half of the outputs gates the second
@@ -69,16 +69,16 @@ class Batch:
             self._shared[key] = function(self, *arguments)
         return self._shared[key]
 
-    def in_lane(self, lane: int) -> "Batch":
-        return self.shared(_in_lane, lane) if lane else self
+    def in_group(self, group: int) -> "Batch":
+        return self.shared(_in_group, group) if group else self
 
     @cached_property
     def _shared(self) -> dict[Hashable, Any]:
         return {}
 
 
-def _in_lane(batch: Batch, lane: int) -> Batch:
-    return replace(batch, page_table=batch.tables[lane])
+def _in_group(batch: Batch, group: int) -> Batch:
+    return replace(batch, page_table=batch.tables[group])
 
 
 class StateRows(NamedTuple):

@@ -37,9 +37,9 @@ def compress(pool: Tensor, layer: int, batch: Batch, means: Tensor, sparsity: Sp
     page_size = pool.shape[4]
     for stride, first_slot in ((sparsity.stride, 0), (sparsity.block, sparsity.slots(page_size)[0])):
         seen = batch.positions.long() + 1
-        ending = torch.where((seen % stride == 0) & (seen >= 2 * stride))[0]
-        positions = seen[ending, None] - 2 * stride + torch.arange(2 * stride)
-        pages = batch.page_table[batch.slots[ending, None], positions // page_size].long()
+        epilogue = torch.where((seen % stride == 0) & (seen >= 2 * stride))[0]
+        positions = seen[epilogue, None] - 2 * stride + torch.arange(2 * stride)
+        pages = batch.page_table[batch.slots[epilogue, None], positions // page_size].long()
         keys = pool[pages, :, layer, 0, positions % page_size]
         slots = first_slot + positions[:, -1] % page_size // stride
         means[pages[:, -1], :, slots] = keys.float().mean(1).to(means.dtype)

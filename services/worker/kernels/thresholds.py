@@ -63,7 +63,7 @@ def _thresholds(
     logits: tl.tensor, draws: tl.tensor, aside: tl.tensor, out: tl.tensor,
     VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
-    row, lanes = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
+    row, groups = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     logits += row * VOCABULARY
     aside += row * VOCABULARY
     top_k, top_p, min_p = word(draws, row, TOP_K), number(draws, row, TOP_P), number(draws, row, MIN_P)
@@ -75,7 +75,7 @@ def _thresholds(
 
     peaks = tl.full([BLOCK], -float("inf"), tl.float32)
     for start in range(0, VOCABULARY, BLOCK):
-        peaks = tl.maximum(peaks, load_logits(logits, start + lanes, VOCABULARY))
+        peaks = tl.maximum(peaks, load_logits(logits, start + groups, VOCABULARY))
     top = tl.max(peaks)
 
     if (top_k > 0) | (top_p < 1):
@@ -93,8 +93,8 @@ def _thresholds(
 
         count = tl.full([], 0, tl.int32)
         for start in range(0, VOCABULARY, BLOCK):
-            x = load_logits(logits, start + lanes, VOCABULARY)
-            kept = ((x >= least) & (start + lanes < VOCABULARY)).to(tl.int32)
+            x = load_logits(logits, start + groups, VOCABULARY)
+            kept = ((x >= least) & (start + groups < VOCABULARY)).to(tl.int32)
             tl.store(aside + count + tl.cumsum(kept, 0) - 1, x, kept != 0)
             count += tl.sum(kept)
         tl.debug_barrier()

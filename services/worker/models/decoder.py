@@ -5,13 +5,13 @@ from typing import NamedTuple, Protocol
 from torch import Tensor
 
 from ..kernels.operands import Batch, Groups, Linear, Lora
-from .attention import Attention
-from .config import Adaptable
+from ..layers.attention import Attention
+from ..layers.block import Layer
+from ..layers.build_context import BuildContext
+from ..layers.embedding import VocabParallelEmbedding
+from ..layers.mlp import GatedMlp
+from ..model_loader.config import Adaptable
 from .eagle import Eagle
-from .layer import Layer
-from .mlp import GatedMlp
-from .parts import Parts
-from .vocabulary import Vocabulary
 
 
 class Model(Protocol):
@@ -54,13 +54,13 @@ class Decoder:
 
     capturable = True
 
-    def __init__(self, parts: Parts, layers: list[Layer], multipliers: Multipliers = _PLAIN) -> None:
+    def __init__(self, parts: BuildContext, layers: list[Layer], multipliers: Multipliers = _PLAIN) -> None:
         self.parts, self.layers, self.hidden = parts, layers, parts.hidden
         self.depth = parts.count("num_hidden_layers")
         self.own_layers = parts.ranks.layers(self.depth)
         self.draft: Eagle | None = None
         self._kernels, self._ranks, self._multipliers = parts.kernels, parts.ranks, multipliers
-        self._vocabulary, last = Vocabulary(parts), parts.ranks.last_stage
+        self._vocabulary, last = VocabParallelEmbedding(parts), parts.ranks.last_stage
         embedding = f"{parts.root}embed_tokens.weight"
         head = (
             "language_model.lm_head.weight" if parts.root.startswith("language_model.") else "lm_head.weight"

@@ -3,15 +3,15 @@
 import torch
 from torch import Tensor
 
-from kvbaton.checkpoint import Checkpoint
+from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.errors import StartupError
 
 from ..kernels.operands import Batch
-from .attention import Attention
-from .layer import Branch
-from .loader import Loader
-from .mlp import GatedMlp
-from .parts import Parts
+from ..layers.attention import Attention
+from ..layers.block import Branch
+from ..layers.build_context import BuildContext
+from ..layers.mlp import GatedMlp
+from ..model_loader.sharded_loader import Loader
 
 _UNNEEDED = {"t2d"}
 
@@ -19,8 +19,8 @@ _UNNEEDED = {"t2d"}
 class Eagle:
     """Slot i of its KV is of the target's states at position i, and of token i + 1."""
 
-    def __init__(self, checkpoint: Checkpoint, loader: Loader, target: Parts) -> None:
-        parts = Parts(checkpoint, loader)
+    def __init__(self, checkpoint: Checkpoint, loader: Loader, target: BuildContext) -> None:
+        parts = BuildContext(checkpoint, loader)
         self.taps, self._ranks, self._kernels = tapped_layers(checkpoint, target), parts.ranks, parts.kernels
         _check(parts, target)
         if not parts.ranks.last_stage:
@@ -73,7 +73,7 @@ class Eagle:
         return best.clamp(0, self._vocabulary - 1).int()
 
 
-def tapped_layers(draft: Checkpoint, target: Parts) -> list[int]:
+def tapped_layers(draft: Checkpoint, target: BuildContext) -> list[int]:
     """The target's layers whose inputs the draft reads. A config names them by the layers before."""
     depth = target.count("num_hidden_layers")
     named = (draft.config.get("eagle_config") or draft.config).get("eagle_aux_hidden_state_layer_ids")
@@ -87,7 +87,7 @@ def tapped_layers(draft: Checkpoint, target: Parts) -> list[int]:
     return taps
 
 
-def _check(draft: Parts, target: Parts) -> None:
+def _check(draft: BuildContext, target: BuildContext) -> None:
     expected = getattr(draft.config, "target_hidden_size", None) or draft.hidden
     borrows = not draft.loader.has("embed_tokens.weight") and draft.loader.stores_weights
     for what, theirs, ours in (

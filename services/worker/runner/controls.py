@@ -10,21 +10,21 @@ import torch
 from grpc import StatusCode
 from safetensors.torch import load, save
 
-from kvbaton.checkpoint import Checkpoint
+from kvbaton.checkpoint.checkpoint import Checkpoint
+from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import RequestError
-from kvbaton.settings import WorkerSettings
-from kvbaton.tensor_parts import describe, part_bytes, part_starts
 from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors, TensorPart
+from kvbaton.weight_sync.tensor_parts import describe, part_bytes, part_starts
 
-from ..batching.step import Processor
-from ..controls import Staged
-from ..models.store import Store
-from ..processors import installed
-from . import sources
-from .adapters import Adapters
-from .grammars import Grammars
-from .residency import Residency
-from .staging import GatheredParts, StagedWeights, own_parts, refusal, stage
+from ..lora.slots import LoraSlots
+from ..model_loader.parameters import Parameters
+from ..protocol.controls import Staged
+from ..protocol.scheduler_output import Processor
+from ..sampling.plugins import installed
+from ..structured_output.grammar import Grammars
+from ..weights import sources
+from ..weights.sleep import SleepMode
+from ..weights.staging import GatheredParts, StagedWeights, own_parts, refusal, stage
 
 
 class ModelControls:
@@ -34,13 +34,13 @@ class ModelControls:
         self,
         settings: WorkerSettings,
         checkpoint: Checkpoint,
-        store: Store,
-        residency: Residency,
+        store: Parameters,
+        sleep_mode: SleepMode,
         grammars: Grammars | None,
-        adapters: Adapters | None,
+        adapters: LoraSlots | None,
     ) -> None:
         self._settings, self._checkpoint, self._store = settings, checkpoint, store
-        self._residency, self._grammars, self._adapters = residency, grammars, adapters
+        self._sleep_mode, self._grammars, self._adapters = sleep_mode, grammars, adapters
         # Reads on a stream of their own do not wait for queued steps.
         self._stream = torch.cuda.Stream(store.device) if store.device.type == "cuda" else None
 
@@ -95,7 +95,7 @@ class ModelControls:
         staged.check_unchanged()
 
     def set_released(self, tags: Set[str]) -> None:
-        self._residency.set_released(tags)
+        self._sleep_mode.set_released(tags)
 
     # The rest is for a worker of several ranks, whose leader passes the results from rank to rank.
 

@@ -1,9 +1,9 @@
 """The real planner on the footprints of real sliding models."""
 
 from benchmarks.planning import prefill
-from kvbaton.worker.cache.footprint import Footprint
+from kvbaton.worker.kvcache.spec import KVCacheSpec
 
-GEMMA3_12B, MISTRAL_7B = Footprint(16, True, 1024, 5), Footprint(16, False, 4096, 1)
+GEMMA3_12B, MISTRAL_7B = KVCacheSpec(16, True, 1024, 5), KVCacheSpec(16, False, 4096, 1)
 
 
 def test_a_long_gemma_request_holds_under_a_third_of_full_attention_even_in_prefill():

@@ -5,10 +5,10 @@ from dataclasses import fields
 import numpy as np
 import torch
 
-from kvbaton.worker.batching.step import PageWrite, Row
-from kvbaton.worker.cache.pages import pages_for
+from kvbaton.worker.forward.input_batch import Inputs, Rows
 from kvbaton.worker.kernels.operands import DRAW, Batch
-from kvbaton.worker.runner.inputs import Inputs, Rows
+from kvbaton.worker.kvcache.allocator import pages_for
+from kvbaton.worker.protocol.scheduler_output import PageWrite, Row
 
 LAYERS, LAYER, CONTEXT = 3, 1, 320
 

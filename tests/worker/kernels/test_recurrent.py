@@ -2,12 +2,12 @@ import numpy as np
 import pytest
 import torch
 
-from kvbaton.worker.batching.step import PageWrite, Row
-from kvbaton.worker.cache.pages import FIRST_PAGE
+from kvbaton.worker.forward.input_batch import BatchShape, Inputs, Rows
 from kvbaton.worker.kernels import convolution_ref, recurrent_ref
 from kvbaton.worker.kernels.operands import DRAW, Norm, StateRows
 from kvbaton.worker.kernels.recurrent_operands import COLUMN_RUN, Columns, Recurrence, Sizes
-from kvbaton.worker.runner.inputs import Inputs, Rows, Shape
+from kvbaton.worker.kvcache.allocator import FIRST_PAGE
+from kvbaton.worker.protocol.scheduler_output import PageWrite, Row
 
 pytest.importorskip("triton")
 from kvbaton.worker.kernels import convolution, recurrent
@@ -38,7 +38,7 @@ def random_layer(sizes, target):
 def batch_of(rows, table, padding, device):
     """rows: (start, size) of each slot. Padding is as a graph's: its rows lie over the chunks' tokens."""
     step = Rows([Row(slot, start, size, False) for slot, (start, size) in enumerate(rows)])
-    shape = Shape(*(size + padding if size else 0 for size in step.shape))
+    shape = BatchShape(*(size + padding if size else 0 for size in step.shape))
     inputs = Inputs(*table.shape, shape.tokens, torch.device(device))
     writes = [PageWrite(slot, 0, pages) for slot, pages in enumerate(table.tolist())]
     inputs.upload(step, [0] * step.shape.tokens, writes, np.zeros(0, DRAW), shape)

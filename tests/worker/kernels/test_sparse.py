@@ -6,12 +6,12 @@ import torch
 
 pytest.importorskip("triton")
 
-from kvbaton.worker.batching.step import PageWrite, Row
-from kvbaton.worker.cache.pages import pages_for
+from kvbaton.worker.forward.input_batch import Inputs, Rows
 from kvbaton.worker.kernels import sparse, sparse_ref
 from kvbaton.worker.kernels.operands import DRAW
 from kvbaton.worker.kernels.sparse_ref import Sparsity
-from kvbaton.worker.runner.inputs import Inputs, Rows
+from kvbaton.worker.kvcache.allocator import pages_for
+from kvbaton.worker.protocol.scheduler_output import PageWrite, Row
 
 KV_HEADS, LAYER = 2, 1
 

@@ -4,9 +4,9 @@ import json
 
 import pytest
 
-from kvbaton.checkpoint import open_checkpoint
+from kvbaton.checkpoint.checkpoint import open_checkpoint
+from kvbaton.config.settings import ModelSettings
 from kvbaton.errors import StartupError
-from kvbaton.settings import ModelSettings
 
 LINEAR = {"rope_type": "linear", "factor": 8.0}
 

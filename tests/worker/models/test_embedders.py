@@ -6,10 +6,10 @@ import pytest
 import torch
 from transformers import AutoModel, AutoModelForSequenceClassification
 
-from kvbaton.checkpoint import Pooling, open_checkpoint
+from kvbaton.checkpoint.checkpoint import Pooling, open_checkpoint
+from kvbaton.config.settings import ModelSettings
 from kvbaton.errors import StartupError
-from kvbaton.settings import ModelSettings
-from kvbaton.worker.batching.step import Extras, Logprobs, Scoring
+from kvbaton.worker.protocol.scheduler_output import Extras, LogprobsParams, ScheduledLogprobs
 from tests.tiny_models import TINY, random_model
 from tests.worker.runner.driving import DEVICES, Driver, open_runner, random_tokens
 
@@ -30,10 +30,12 @@ SCORER = BERT | {"architectures": ["BertForSequenceClassification"], "id2label":
 def pooled(runner, sequences, second_texts=None, last=False):
     driver = Driver(runner)
     for slot, tokens in enumerate(sequences):
-        driver.seat(slot, tokens, extras=Extras(second_text=second_texts[slot] if second_texts else 0))
-    wanted = Logprobs(states="sum", states_only=True)
+        driver.new_request(slot, tokens, extras=Extras(second_text=second_texts[slot] if second_texts else 0))
+    wanted = LogprobsParams(states="sum", states_only=True)
     scorings = [
-        Scoring(row, len(tokens) - 1, [], True, wanted) if last else Scoring(row, 0, tokens[1:], True, wanted)
+        ScheduledLogprobs(row, len(tokens) - 1, [], True, wanted)
+        if last
+        else ScheduledLogprobs(row, 0, tokens[1:], True, wanted)
         for row, tokens in enumerate(sequences)
     ]
     launched = runner.launch(replace(driver.step(dict(enumerate(sequences))), scorings=scorings))
@@ -108,7 +110,7 @@ def test_pooled_states_match_transformers(tmp_path, family, mode, device):
     got = pooled(runner, sequences, last=mode == "lasttoken")
     torch.testing.assert_close(got, torch.stack([pool[mode](each) for each in outputs]), atol=2e-4, rtol=1e-4)
     driver = Driver(runner)
-    driver.seat(0, [0, 0])
+    driver.new_request(0, [0, 0])
     assert runner.launch(driver.step({0: [0, 0]})).wait() == [0]
 
 

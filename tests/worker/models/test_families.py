@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText
 
 from kvbaton.errors import StartupError
-from kvbaton.worker.runner.inputs import Shape
+from kvbaton.worker.forward.input_batch import BatchShape
 from tests.tiny_models import TINY, random_model, save_tiny_model
 from tests.worker.runner.driving import check_logits, open_runner, pad_steps
 
@@ -91,11 +91,11 @@ def test_gemma3_is_served_from_a_checkpoint_with_a_vision_tower(tmp_path):
     check_logits(open_runner(tmp_path), model)
 
 
-@pytest.mark.parametrize(("context_length", "lanes"), [(22, 1), (21, 0)])
-def test_a_window_that_covers_the_context_is_full_attention(tmp_path, context_length, lanes):
+@pytest.mark.parametrize(("context_length", "groups"), [(22, 1), (21, 0)])
+def test_a_window_that_covers_the_context_is_full_attention(tmp_path, context_length, groups):
     save_tiny_model(tmp_path, "mistral", sliding_window=21)
-    footprint = open_runner(tmp_path, context_length=context_length).footprint
-    assert (footprint.window_lanes, footprint.full) == (lanes, not lanes)
+    kv_spec = open_runner(tmp_path, context_length=context_length).kv_spec
+    assert (kv_spec.window_groups, kv_spec.full) == (groups, not groups)
 
 
 def test_longrope_takes_its_factors_from_the_context_length(tmp_path):
@@ -148,5 +148,5 @@ def test_graphs_match_transformers(tmp_path, name):
     """In float32, where no near tie sends a token to other experts than the oracle's."""
     family, config = MODELS[name]
     model = save_tiny_model(tmp_path, family, **config)
-    shapes = [Shape(4, 4, 4, 0), Shape(128, 8, 4, 8)]
+    shapes = [BatchShape(4, 4, 4, 0), BatchShape(128, 8, 4, 8)]
     check_logits(open_runner(tmp_path, shapes, device="cuda", dtype="float32"), model, tolerance=1e-3)

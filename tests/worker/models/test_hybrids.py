@@ -44,7 +44,7 @@ def test_the_tiny_models_remember(saved, family):
     runner, tokens = open_runner(saved[family][0]), random_tokens(100)
     driver = Driver(runner)
     for slot in range(2):
-        driver.seat(slot, tokens)
+        driver.new_request(slot, tokens)
     runner.logits(driver.step({0: tokens[:50], 1: tokens[:50]}))
     runner.pool.tensor[list(driver.tails[1].values())] = 0
     kept, lost = runner.logits(driver.step({0: tokens[50:], 1: tokens[50:]}))
@@ -60,7 +60,7 @@ def test_qwen3_5_loads_with_fused_experts(saved, tmp_path):
     (tmp_path / "config.json").write_bytes((folder / "config.json").read_bytes())
     runner, tokens = open_runner(tmp_path), random_tokens(20)
     driver = Driver(runner)
-    driver.seat(0, tokens)
+    driver.new_request(0, tokens)
     expected = model(torch.tensor([tokens])).logits[:, -1]
     torch.testing.assert_close(runner.logits(driver.step({0: tokens})), expected, atol=1e-4, rtol=1e-4)
 

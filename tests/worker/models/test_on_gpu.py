@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from kvbaton.worker.runner.inputs import Shape
+from kvbaton.worker.forward.input_batch import BatchShape
 from tests.tiny_hybrids import save_tiny
 from tests.tiny_minicpm import save_tiny_minicpm
 from tests.worker.runner.driving import GREEDY, Driver, check_logits, continuation, open_runner, random_tokens
@@ -15,7 +15,7 @@ pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("family", SAVERS)]
 
 
 def test_graphs_match_the_oracle(tmp_path, family):
-    model, shapes = SAVERS[family](tmp_path), [Shape(4, 4, 4, 0), Shape(128, 8, 4, 8)]
+    model, shapes = SAVERS[family](tmp_path), [BatchShape(4, 4, 4, 0), BatchShape(128, 8, 4, 8)]
     check_logits(open_runner(tmp_path, shapes, device="cuda", dtype="float32"), model, tolerance=2e-3)
 
 

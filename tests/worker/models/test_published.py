@@ -10,10 +10,10 @@ import pytest
 import torch
 from transformers import DeepseekV3ForCausalLM
 
-from kvbaton.checkpoint import open_checkpoint
+from kvbaton.checkpoint.checkpoint import open_checkpoint
+from kvbaton.config.settings import TokenizerSettings, WorkerSettings
 from kvbaton.errors import StartupError
-from kvbaton.settings import TokenizerSettings, WorkerSettings
-from kvbaton.tokenizer.model import load_model as load_front
+from kvbaton.tokenizer.model_info import load_model as load_front
 from kvbaton.worker.main import load_model
 from tests.tiny_models import save_tiny_tokenizer
 from tests.worker.runner.driving import check_logits, open_runner
@@ -92,7 +92,7 @@ def test_a_published_config_starts_or_is_refused_with_its_reason(test_data, tmp_
     front, model = start(tmp_path)
     (tokens,) = front.vocabulary.encode(["Hello there"], add_special_tokens=False)
     assert front.vocabulary.decode(tokens, skip_special_tokens=True) == "Hello there"
-    assert model.traits.identity == front.checkpoint.identity()
+    assert model.model_info.identity == front.checkpoint.identity()
 
 
 def test_kimi_k2_gives_the_logits_of_the_class_that_it_names(test_data, tmp_path):

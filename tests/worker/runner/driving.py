@@ -6,15 +6,23 @@ from itertools import cycle, product
 import pytest
 import torch
 
-from kvbaton.checkpoint import open_checkpoint
-from kvbaton.settings import WorkerSettings
-from kvbaton.worker.batching.step import PENDING, Extras, PageWrite, Row, Sampling, Seat, Step
-from kvbaton.worker.cache.pages import FIRST_PAGE, pages_for
-from kvbaton.worker.runner import runner as runners
-from kvbaton.worker.runner.graphs import Graphs, graph_shapes
+from kvbaton.checkpoint.checkpoint import open_checkpoint
+from kvbaton.config.settings import WorkerSettings
+from kvbaton.worker.forward.cuda_graphs import CudaGraphs, graph_shapes
+from kvbaton.worker.kvcache.allocator import FIRST_PAGE, pages_for
+from kvbaton.worker.protocol.scheduler_output import (
+    PENDING,
+    Extras,
+    NewRequestData,
+    PageWrite,
+    Row,
+    Sampling,
+    SchedulerOutput,
+)
+from kvbaton.worker.startup import builder as runners
 
 GREEDY, PLAIN = Sampling(), Extras()
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+DEVICES = ["cpu", pytest.param("cuda", mm_hashes=pytest.mark.gpu)]
 
 
 def open_runner(folder, only=None, **options):
@@ -22,7 +30,11 @@ def open_runner(folder, only=None, **options):
     options = {"device": "cpu", "kv_tokens": 2048, "max_running": 8, "chunk_tokens": 512} | options
     settings = WorkerSettings(model=str(folder), kvstore="unused:1", **options)
     checkpoint = open_checkpoint(settings, weights=not settings.random_weights)
-    return runners.Runner(settings, checkpoint, only) if only else runners.open_runner(settings, checkpoint)
+    return (
+        runners.DecoderRunner(settings, checkpoint, only)
+        if only
+        else runners.open_runner(settings, checkpoint)
+    )
 
 
 def random_tokens(length, seed=0, vocabulary=320):
@@ -33,43 +45,47 @@ class Driver:
     """Gives sequences scattered pages of a pool that is full of NaN. Pages that leave a window get NaN again."""
 
     def __init__(self, runner):
-        self.runner, self.footprint = runner, runner.footprint
+        self.runner, self.kv_spec = runner, runner.kv_spec
         runner.pool.tensor[FIRST_PAGE:] = torch.nan
         self.free = random.Random(0).sample(range(FIRST_PAGE, len(runner.pool.tensor)), runner.pool.pages)
-        self.pages, self.computed, self.seats = {}, {}, []
+        self.pages, self.computed, self.new_requests = {}, {}, []
         self.tails = {}  # by slot: {(lane, index): page}
         self._writes, self._restores = [], []
 
-    def seat(self, slot, tokens, sampling=GREEDY, prompt_length=None, extras=PLAIN):
-        self.seats.append(Seat(slot, sampling, list(tokens), prompt_length or len(tokens), extras))
+    def new_request(self, slot, tokens, sampling=GREEDY, prompt_length=None, extras=PLAIN):
+        self.new_requests.append(
+            NewRequestData(slot, sampling, list(tokens), prompt_length or len(tokens), extras)
+        )
         self.free += [*self.pages.get(slot, []), *self.tails.get(slot, {}).values()]
         self.pages[slot], self.tails[slot], self.computed[slot] = [], {}, 0
 
     def step(self, chunks, samples=True):
         """chunks: the next tokens of each slot, those with one token first."""
-        step = Step(seats=self.seats, page_writes=self._writes, restores=self._restores)
-        self.seats, self._writes, self._restores = [], [], []
+        step = SchedulerOutput(
+            new_requests=self.new_requests, page_writes=self._writes, restores=self._restores
+        )
+        self.new_requests, self._writes, self._restores = [], [], []
         for slot, tokens in chunks.items():
             start, held, tail = self.computed[slot], self.pages[slot], self.tails[slot]
             step.rows.append(Row(slot, start, len(tokens), samples))
             step.tokens += tokens
             self.computed[slot] += len(tokens)
-            if missing := self.footprint.full_pages(self.computed[slot]) - len(held):
+            if missing := self.kv_spec.full_pages(self.computed[slot]) - len(held):
                 step.page_writes.append(PageWrite(slot, len(held), [self.free.pop() for _ in range(missing)]))
                 held += step.page_writes[-1].pages
             cells = self._cells(start, self.computed[slot])
             for cell in tail.keys() - cells:
                 self.runner.pool.tensor[tail[cell]] = torch.nan
                 self.free.insert(0, tail.pop(cell))
-            for lane, index in (cell for cell in cells if cell not in tail):
-                tail[lane, index] = self.free.pop()
-                step.page_writes.append(PageWrite(slot, index, [tail[lane, index]], lane))
+            for group, index in (cell for cell in cells if cell not in tail):
+                tail[group, index] = self.free.pop()
+                step.page_writes.append(PageWrite(slot, index, [tail[group, index]], group))
         return step
 
     def snapshot(self, step, slot):
         """Have `step`, which ends the slot's row on a page's end, leave what `restore` needs."""
         computed = self.computed[slot]
-        assert computed % self.footprint.page_size == 0
+        assert computed % self.kv_spec.page_size == 0
         tail = {cell: self.free.pop() for cell in self._cells(computed, computed)}
         step.snapshots += [(self.tails[slot][cell], page) for cell, page in tail.items()]
         return computed, list(self.pages[slot]), tail
@@ -79,16 +95,16 @@ class Driver:
         self.computed[slot], shared, tail = snapshot
         self.pages[slot] = list(shared)
         self._writes.append(PageWrite(slot, 0, shared))
-        for (lane, index), source in tail.items():
-            self.tails[slot][lane, index] = page = self.free.pop()
+        for (group, index), source in tail.items():
+            self.tails[slot][group, index] = page = self.free.pop()
             self._restores.append((source, page))
-            self._writes.append(PageWrite(slot, index, [page], lane))
+            self._writes.append(PageWrite(slot, index, [page], group))
 
     def _cells(self, computed, planned):
-        footprint = self.footprint
-        blocks = range(footprint.first_block(computed), pages_for(planned, footprint.page_size))
-        windows = [(1 + lane, block) for lane in range(footprint.window_lanes) for block in blocks]
-        return windows + [(footprint.state_lane, index) for index in range(footprint.state_pages)]
+        kv_spec = self.kv_spec
+        blocks = range(kv_spec.first_block(computed), pages_for(planned, kv_spec.page_size))
+        windows = [(1 + group, block) for group in range(kv_spec.window_groups) for block in blocks]
+        return windows + [(kv_spec.state_group, index) for index in range(kv_spec.state_pages)]
 
 
 def pad_steps(runner):
@@ -106,12 +122,12 @@ def imitate_graphs(monkeypatch):
             run(shape, adapted)
         self.replay = lambda shape, adapted: run(shape, adapted) if shape in shapes else None
 
-    def start(self, *arguments, start=runners.Runner.__init__, **options):
+    def start(self, *arguments, start=runners.DecoderRunner.__init__, **options):
         start(self, *arguments, **options)
         self._warm_up()
 
-    monkeypatch.setattr(Graphs, "capture", capture)
-    monkeypatch.setattr(runners.Runner, "__init__", start)
+    monkeypatch.setattr(CudaGraphs, "capture", capture)
+    monkeypatch.setattr(runners.DecoderRunner, "__init__", start)
 
 
 def check_logits(runner, oracle, length=100, tolerance=1e-4):
@@ -128,9 +144,9 @@ def check_logits(runner, oracle, length=100, tolerance=1e-4):
         expected = [getattr(out, "logits", out)[0] for out in (oracle(torch.tensor([s])) for s in sequences)]
     driver, owners = Driver(runner), {}
 
-    def seat(slot, owner):
+    def new_request(slot, owner):
         owners[slot] = owner
-        driver.seat(slot, sequences[owner])
+        driver.new_request(slot, sequences[owner])
 
     def run(sizes, snapshot_of=None):
         chunks = {
@@ -151,9 +167,9 @@ def check_logits(runner, oracle, length=100, tolerance=1e-4):
         return snapshot
 
     for slot in range(3):
-        seat(slot, slot)
+        new_request(slot, slot)
     run({0: length})
-    seat(0, 0)
+    new_request(0, 0)
     for size in cycle([2, 1, 3, 17, 1, 5, max(41, length // 3)]):
         if driver.computed[1] + size >= cut:
             break
@@ -161,7 +177,7 @@ def check_logits(runner, oracle, length=100, tolerance=1e-4):
     snapshot = run({0: 1, 1: cut - driver.computed[1]}, snapshot_of=1)
     run({1: 9})
     for slot in (3, 4):
-        seat(slot, slot)
+        new_request(slot, slot)
         driver.restore(slot, snapshot)
     run({1: 1, 3: 1, 4: 11})
     run({2: max(1, length - page_size - 4 - driver.computed[2])})
@@ -173,7 +189,7 @@ def check_logits(runner, oracle, length=100, tolerance=1e-4):
 
 def continuation(driver, slot, known, sampling, count, prompt_length=None, extras=PLAIN):
     """Sample `count` tokens with two steps in flight. Returns them, and the faults of each step."""
-    driver.seat(slot, known, sampling, prompt_length, extras)
+    driver.new_request(slot, known, sampling, prompt_length, extras)
     launch = driver.runner.launch
     launch(driver.step({slot: known[:2]}, samples=False))
     steps = [launch(driver.step({slot: known[2:]}))]
@@ -185,7 +201,7 @@ def logits_on_a_schedule(runner, sequences, schedule, extras=None):
     """Yield (slot, position, logits) for each row. A schedule's step is {slot: number of tokens}."""
     driver = Driver(runner)
     for slot, tokens in enumerate(sequences):
-        driver.seat(slot, tokens, extras=extras[slot] if extras else PLAIN)
+        driver.new_request(slot, tokens, extras=extras[slot] if extras else PLAIN)
     for sizes in schedule:
         chunks = {slot: sequences[slot][driver.computed[slot] :][:size] for slot, size in sizes.items()}
         for slot, logits in zip(chunks, runner.logits(driver.step(chunks)), strict=True):

@@ -7,7 +7,7 @@ import torch
 from llguidance import LLMatcher
 from safetensors.torch import save_file
 
-from kvbaton.worker.batching.step import PENDING, Extras, Sampling, Step
+from kvbaton.worker.protocol.scheduler_output import PENDING, Extras, Sampling, SchedulerOutput
 from tests.tiny_models import save_tiny_model, save_tiny_tokenizer
 from tests.worker.runner.driving import Driver, logits_on_a_schedule, open_runner, random_tokens
 
@@ -122,14 +122,14 @@ def test_serving_compiles_nothing_and_never_waits_for_the_device(tmp_path, monke
     try:
         for turn, rows in enumerate([1, 2, 3, 5, 16, 17, 33, 65, 129, 257, 299]):
             for slot in range(rows + 1):
-                driver.seat(
+                driver.new_request(
                     slot, [5] * 7, samplings[turn % len(samplings)], extras=Extras(turn % 2 * (slot % 3))
                 )
             runner.launch(driver.step({slot: [5] * 7 for slot in range(rows)}))
             decoding = {slot: [PENDING] for slot in range(rows)}
             runner.launch(driver.step(decoding))
             runner.launch(driver.step(decoding | {rows: [5] * (2 + 200 * turn)}))
-            runner.launch(Step(swap_out=[(5, turn)], swap_in=[(5, turn)]))
+            runner.launch(SchedulerOutput(swap_out=[(5, turn)], swap_in=[(5, turn)]))
     finally:
         torch.cuda.set_sync_debug_mode("default")
     runner.pool.checksums([3, 4, 9])
@@ -141,7 +141,7 @@ def test_the_pool_answers_while_steps_are_queued(tmp_path):
     runner = open_runner(tmp_path, device="cuda")
     pool, data = runner.pool, bytes(range(256)) * (runner.pool.page_bytes // 256)
     torch.cuda._sleep(4 * 10**9)  # about two seconds on the steps' stream
-    queued = runner.launch(Step())
+    queued = runner.launch(SchedulerOutput())
     pool.write([7], data)
     assert pool.read([7]) == data
     assert pool.checksums([7]) != pool.checksums([0])

@@ -3,7 +3,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from kvbaton.worker.batching.step import PENDING, PageWrite, Sampling, Step
+from kvbaton.worker.protocol.scheduler_output import PENDING, PageWrite, Sampling, SchedulerOutput
 from tests.tiny_models import save_tiny_model
 from tests.worker.runner.driving import Driver, open_runner, random_tokens
 
@@ -21,7 +21,7 @@ def model(folder):
     return save_tiny_model(folder, "qwen3")
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", mm_hashes=pytest.mark.gpu)])
 def runner(request, folder, model):
     return open_runner(folder, device=request.param, dtype="float32")
 
@@ -37,7 +37,7 @@ def decode(driver, slot, count):
 
 def generate(driver, slot, sampling, count, output=()):
     known = [*PROMPT, *output]
-    driver.seat(slot, known, sampling, len(PROMPT))
+    driver.new_request(slot, known, sampling, len(PROMPT))
     driver.runner.launch(driver.step({slot: known[:9]}, samples=False)).wait()
     return driver.runner.launch(driver.step({slot: known[9:]})).wait() + decode(driver, slot, count - 1)
 
@@ -71,9 +71,9 @@ def test_a_sequence_goes_on_after_a_swap_to_other_pages(runner):
     expected = generate(driver, 0, VARIED, 20)
     output = generate(driver, 1, VARIED, 10)
     old = driver.pages[1]
-    assert runner.launch(Step(swap_out=[(page, at) for at, page in enumerate(old)])).wait() == []
+    assert runner.launch(SchedulerOutput(swap_out=[(page, at) for at, page in enumerate(old)])).wait() == []
     runner.pool.tensor[old] = torch.nan
-    driver.seat(2, PROMPT + output, VARIED, len(PROMPT))
+    driver.new_request(2, PROMPT + output, VARIED, len(PROMPT))
     driver.pages[2], driver.computed[2] = [driver.free.pop() for _ in old], driver.computed[1]
     step = driver.step({2: output[-1:]})
     step.swap_in = [(page, at) for at, page in enumerate(driver.pages[2])]

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvbaton.worker.batching.step import Logprobs, Scoring
+from kvbaton.worker.protocol.scheduler_output import LogprobsParams, ScheduledLogprobs
 from tests.tiny_models import save_tiny_model
 from tests.worker.runner.driving import DEVICES, Driver, open_runner, random_tokens
 
@@ -22,14 +22,21 @@ def test_states_are_the_last_hidden_states_of_transformers(tmp_path, device):
         output = model(torch.tensor([TOKENS]), output_hidden_states=True)
     states, logprobs = output.hidden_states[-1][0], output.logits[0].log_softmax(1)
     driver = Driver(open_runner(tmp_path, device=device, dtype="float32"))
-    wishes = [Logprobs(states="sum"), Logprobs(), Logprobs(1, states="each"), Logprobs(1, (), "each", True)]
+    wishes = [
+        LogprobsParams(states="sum"),
+        LogprobsParams(),
+        LogprobsParams(1, states="each"),
+        LogprobsParams(1, (), "each", True),
+    ]
     for slot in range(4):
-        driver.seat(slot, TOKENS)
+        driver.new_request(slot, TOKENS)
 
     def scores(start, stop, offset, samples):
         step = driver.step(dict.fromkeys(range(4), TOKENS[start:stop]), samples)
         known = TOKENS[start + offset + 1 : stop + 1 - samples]
-        scorings = [Scoring(row, offset, known, samples, wanted) for row, wanted in enumerate(wishes)]
+        scorings = [
+            ScheduledLogprobs(row, offset, known, samples, wanted) for row, wanted in enumerate(wishes)
+        ]
         launched = driver.runner.launch(replace(step, scorings=scorings))
         launched.wait()
         return launched.scores()

@@ -1,7 +1,7 @@
 """One file for each family of decoders. `llama.py` is the shortest example.
 
 A family's file has `MODEL_TYPES`, those of its text configs, and `load(checkpoint, loader) -> Decoder`.
-`kvbaton/model_config.py` lists the architectures, because the tokenizer must know them without torch.
+`kvbaton/checkpoint/hf_config.py` lists the architectures, because the tokenizer must know them without torch.
 `load` makes `Parts`, and from them a `Layer` of two blocks for each of `parts.layers()`: a `Mixer` and a `Feed`.
 
 Loading
@@ -36,7 +36,7 @@ import pkgutil
 from importlib import import_module
 from types import ModuleType
 
-from kvbaton.checkpoint import Checkpoint
+from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.errors import StartupError
 
 

@@ -2,22 +2,22 @@
 
 import torch
 
-from kvbaton.checkpoint import Checkpoint
+from kvbaton.checkpoint.checkpoint import Checkpoint
 
 from ...kernels.experts_ref import Routing
+from ...layers.block import Feed, plain_layer
+from ...layers.build_context import BuildContext
+from ...layers.mla import LatentAttention
+from ...layers.mlp import GatedMlp
+from ...layers.moe import Experts
+from ...model_loader.sharded_loader import Loader
 from ..decoder import Decoder
-from ..experts import Experts
-from ..latent import LatentAttention
-from ..layer import Feed, plain_layer
-from ..loader import Loader
-from ..mlp import GatedMlp
-from ..parts import Parts
 
 MODEL_TYPES = ("deepseek_v3",)
 
 
 def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
-    parts = Parts(checkpoint, loader)
+    parts = BuildContext(checkpoint, loader)
     parts.require("scoring_func", "sigmoid", None)
     parts.require("topk_method", "noaux_tc", None)
     parts.require("moe_layer_freq", 1, None)
@@ -30,7 +30,7 @@ def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
     return Decoder(parts, layers)
 
 
-def _experts(parts: Parts, layer: str) -> Experts:
+def _experts(parts: BuildContext, layer: str) -> Experts:
     config, name = parts.config, f"{layer}mlp."
     count, width = parts.count("n_routed_experts"), parts.count("moe_intermediate_size")
     routing = Routing(

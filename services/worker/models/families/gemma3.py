@@ -2,20 +2,20 @@
 
 import torch
 
-from kvbaton.checkpoint import Checkpoint
+from kvbaton.checkpoint.checkpoint import Checkpoint
 
-from ..attention import Attention
+from ...layers.attention import Attention
+from ...layers.block import Branch, Layer
+from ...layers.build_context import BuildContext
+from ...layers.mlp import GatedMlp
+from ...model_loader.sharded_loader import Loader
 from ..decoder import Decoder, Multipliers
-from ..layer import Branch, Layer
-from ..loader import Loader
-from ..mlp import GatedMlp
-from ..parts import Parts
 
 MODEL_TYPES = ("gemma3_text",)
 
 
 def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
-    parts = Parts(checkpoint, loader, norm_offset=1.0)
+    parts = BuildContext(checkpoint, loader, norm_offset=1.0)
     parts.require("attn_logit_softcapping", None)
     parts.require("final_logit_softcapping", None)
     parts.require("use_bidirectional_attention", False, None)

@@ -1,23 +1,23 @@
 """Granite 4: Mamba2 and attention layers, each with a shared MLP, and in some models experts beside it."""
 
-from kvbaton.checkpoint import Checkpoint
+from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.errors import StartupError
 
 from ...kernels.experts_ref import Routing
-from ..attention import Attention
+from ...layers.attention import Attention
+from ...layers.block import Feed, Mixer, plain_layer
+from ...layers.build_context import BuildContext
+from ...layers.linear_attention import mamba2
+from ...layers.mlp import GatedMlp
+from ...layers.moe import Experts
+from ...model_loader.sharded_loader import Loader
 from ..decoder import Decoder, Multipliers
-from ..experts import Experts
-from ..layer import Feed, Mixer, plain_layer
-from ..loader import Loader
-from ..mlp import GatedMlp
-from ..parts import Parts
-from ..recurrent import mamba2
 
 MODEL_TYPES = ("granitemoehybrid",)
 
 
 def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
-    parts = Parts(checkpoint, loader)
+    parts = BuildContext(checkpoint, loader)
     parts.require("normalization_function", "rmsnorm", None)
     parts.require("position_embedding_type", "rope", "nope", None)
     kinds, scale = (
@@ -32,7 +32,7 @@ def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
     return Decoder(parts, layers, Multipliers(inputs=inputs, logits=1 / divisor))
 
 
-def _mixer(parts: Parts, name: str, kind: str) -> Mixer:
+def _mixer(parts: BuildContext, name: str, kind: str) -> Mixer:
     if kind == "linear_attention":
         return mamba2(parts, name)
     rotations = parts.rotations() if parts.config.position_embedding_type == "rope" else None
@@ -40,7 +40,7 @@ def _mixer(parts: Parts, name: str, kind: str) -> Mixer:
     return Attention(parts, name, rotations, qkv_bias=bias, out_bias=bias, scale=scale)
 
 
-def _feed(parts: Parts, name: str) -> Feed:
+def _feed(parts: BuildContext, name: str) -> Feed:
     width = parts.count("shared_intermediate_size")
     shared = GatedMlp(parts, f"{name}shared_mlp.", width, inputs=("input_linear",), output="output_linear")
     if not parts.config.num_local_experts:
@@ -51,7 +51,7 @@ def _feed(parts: Parts, name: str) -> Feed:
     )
 
 
-def _factor(parts: Parts, field: str) -> float:
+def _factor(parts: BuildContext, field: str) -> float:
     if (value := getattr(parts.config, field)) is None or value <= 0:
         raise StartupError(f"the config's {field} must be a positive number, not {value!r}")
     return float(value)

@@ -1,19 +1,19 @@
 """Llama."""
 
-from kvbaton.checkpoint import Checkpoint
+from kvbaton.checkpoint.checkpoint import Checkpoint
 
-from ..attention import Attention
+from ...layers.attention import Attention
+from ...layers.block import plain_layer
+from ...layers.build_context import BuildContext
+from ...layers.mlp import GatedMlp
+from ...model_loader.sharded_loader import Loader
 from ..decoder import Decoder
-from ..layer import plain_layer
-from ..loader import Loader
-from ..mlp import GatedMlp
-from ..parts import Parts
 
 MODEL_TYPES = ("llama",)
 
 
 def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
-    parts = Parts(checkpoint, loader)
+    parts = BuildContext(checkpoint, loader)
     bias, layers = parts.config.attention_bias, []
     for _, name in parts.layers():
         attention = Attention(parts, name, parts.rotations(), qkv_bias=bias, out_bias=bias)

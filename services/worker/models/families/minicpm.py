@@ -5,17 +5,17 @@ from typing import Any
 
 from torch import Tensor
 
-from kvbaton.checkpoint import Checkpoint
+from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.errors import StartupError
 
 from ...kernels.operands import Batch
 from ...kernels.sparse_ref import COARSE, Sparsity
-from ..attention import Attention
+from ...layers.attention import Attention
+from ...layers.block import plain_layer
+from ...layers.build_context import BuildContext
+from ...layers.mlp import GatedMlp
+from ...model_loader.sharded_loader import Loader
 from ..decoder import Decoder, Multipliers
-from ..layer import plain_layer
-from ..loader import Loader
-from ..mlp import GatedMlp
-from ..parts import Parts
 
 MODEL_TYPES = ("minicpm",)
 _DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "attention_bias": False}
@@ -33,7 +33,7 @@ _MOST_BLOCKS = 4096  # one program ranks them all
 
 
 def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
-    parts = Parts(checkpoint, loader)
+    parts = BuildContext(checkpoint, loader)
     config = parts.config
     vars(config).update(_DEFAULTS | vars(config))
     parts.require("num_experts", None, 0)
@@ -54,7 +54,7 @@ def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
 
 
 class SparseAttention(Attention):
-    def __init__(self, parts: Parts, name: str, sparsity: Sparsity, **options: Any) -> None:
+    def __init__(self, parts: BuildContext, name: str, sparsity: Sparsity, **options: Any) -> None:
         super().__init__(parts, name, parts.rotations(), whole_groups=True, **options)
         if self.dim.bit_count() != 1 or not 16 <= self.dim <= 128 or self.heads > 16 * self.kv_heads:
             raise StartupError(

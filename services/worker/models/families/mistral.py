@@ -1,19 +1,19 @@
 """Mistral, in which every layer has the sliding window, if there is one and no `layer_types`."""
 
-from kvbaton.checkpoint import Checkpoint
+from kvbaton.checkpoint.checkpoint import Checkpoint
 
-from ..attention import Attention
+from ...layers.attention import Attention
+from ...layers.block import plain_layer
+from ...layers.build_context import BuildContext
+from ...layers.mlp import GatedMlp
+from ...model_loader.sharded_loader import Loader
 from ..decoder import Decoder
-from ..layer import plain_layer
-from ..loader import Loader
-from ..mlp import GatedMlp
-from ..parts import Parts
 
 MODEL_TYPES = ("mistral",)
 
 
 def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
-    parts = Parts(checkpoint, loader)
+    parts = BuildContext(checkpoint, loader)
     depth = parts.count("num_hidden_layers")
     if getattr(parts.config, "layer_types", None):
         windows = parts.windows()

@@ -1,19 +1,19 @@
 """Qwen2 and Qwen3, whose later layers may have a sliding window."""
 
-from kvbaton.checkpoint import Checkpoint
+from kvbaton.checkpoint.checkpoint import Checkpoint
 
-from ..attention import Attention
+from ...layers.attention import Attention
+from ...layers.block import plain_layer
+from ...layers.build_context import BuildContext
+from ...layers.mlp import GatedMlp
+from ...model_loader.sharded_loader import Loader
 from ..decoder import Decoder
-from ..layer import plain_layer
-from ..loader import Loader
-from ..mlp import GatedMlp
-from ..parts import Parts
 
 MODEL_TYPES = ("qwen2", "qwen3")
 
 
 def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
-    parts = Parts(checkpoint, loader)
+    parts = BuildContext(checkpoint, loader)
     third = parts.config.model_type == "qwen3"
     bias, windows, layers = third and parts.config.attention_bias, parts.windows(), []
     for index, name in parts.layers():

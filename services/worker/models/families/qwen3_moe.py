@@ -1,21 +1,21 @@
 """Qwen3-MoE: Qwen3's attention, and experts in most layers or all."""
 
-from kvbaton.checkpoint import Checkpoint
+from kvbaton.checkpoint.checkpoint import Checkpoint
 
 from ...kernels.experts_ref import Routing
-from ..attention import Attention
+from ...layers.attention import Attention
+from ...layers.block import Feed, plain_layer
+from ...layers.build_context import BuildContext
+from ...layers.mlp import GatedMlp
+from ...layers.moe import Experts
+from ...model_loader.sharded_loader import Loader
 from ..decoder import Decoder
-from ..experts import Experts
-from ..layer import Feed, plain_layer
-from ..loader import Loader
-from ..mlp import GatedMlp
-from ..parts import Parts
 
 MODEL_TYPES = ("qwen3_moe",)
 
 
 def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
-    parts = Parts(checkpoint, loader)
+    parts = BuildContext(checkpoint, loader)
     config, layers = parts.config, []
     bias, window = (
         config.attention_bias,
@@ -29,7 +29,7 @@ def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
     return Decoder(parts, layers)
 
 
-def _feed(parts: Parts, name: str, index: int) -> Feed:
+def _feed(parts: BuildContext, name: str, index: int) -> Feed:
     config = parts.config
     if (
         index in config.mlp_only_layers

@@ -1,22 +1,22 @@
 """Qwen3-Next and the language model of Qwen3.5: gated delta nets, with gated attention in some layers."""
 
-from kvbaton.checkpoint import Checkpoint
+from kvbaton.checkpoint.checkpoint import Checkpoint
 
 from ...kernels.experts_ref import Routing
-from ..attention import Attention
+from ...layers.attention import Attention
+from ...layers.block import Feed, Mixer, plain_layer
+from ...layers.build_context import BuildContext
+from ...layers.linear_attention import delta_net
+from ...layers.mlp import GatedMlp
+from ...layers.moe import Experts
+from ...model_loader.sharded_loader import Loader
 from ..decoder import Decoder
-from ..experts import Experts
-from ..layer import Feed, Mixer, plain_layer
-from ..loader import Loader
-from ..mlp import GatedMlp
-from ..parts import Parts
-from ..recurrent import delta_net
 
 MODEL_TYPES = ("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text")
 
 
 def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
-    parts = Parts(checkpoint, loader, norm_offset=1.0)
+    parts = BuildContext(checkpoint, loader, norm_offset=1.0)
     parts.require("attn_output_gate", True, None)
     parts.require("output_gate_type", "silu", "swish", None)
     parts.require("mamba_ssm_dtype", "float32", None)
@@ -32,7 +32,7 @@ def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
     return Decoder(parts, layers)
 
 
-def _mixer(parts: Parts, name: str, kind: str) -> Mixer:
+def _mixer(parts: BuildContext, name: str, kind: str) -> Mixer:
     if kind == "linear_attention":
         return delta_net(parts, name, by_key_head=parts.config.model_type == "qwen3_next")
     # Qwen3.5 gives a token three positions (mrope_section), which in text are equal.
@@ -40,7 +40,7 @@ def _mixer(parts: Parts, name: str, kind: str) -> Mixer:
     return Attention(parts, name, rotations, qkv_bias=bias, out_bias=bias, qk_norm=True, gated=True)
 
 
-def _feed(parts: Parts, name: str, index: int) -> Feed:
+def _feed(parts: BuildContext, name: str, index: int) -> Feed:
     config = parts.config
     if config.model_type == "qwen3_next":
         listed = index in config.mlp_only_layers

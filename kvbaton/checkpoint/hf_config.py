@@ -1,0 +1,115 @@
+"""Reads config.json, and gives each setting one spelling. Needs no torch."""
+
+from pathlib import Path
+from typing import Any
+
+from kvbaton.errors import StartupError
+
+from .json_files import parse_json, read_json
+
+DECODERS = {
+    "llama": "Llama",
+    "qwen2": "Qwen2",
+    "qwen3": "Qwen3",
+    "mistral": "Mistral",
+    "gemma3_text": "Gemma3",
+    "qwen3_moe": "Qwen3Moe",
+    "deepseek_v3": "DeepseekV3",
+    "qwen3_next": "Qwen3Next",
+    "qwen3_5_text": "Qwen3_5",
+    "qwen3_5_moe_text": "Qwen3_5Moe",
+    "granitemoehybrid": "GraniteMoeHybrid",
+    "minicpm": "MiniCPM",
+}
+ENCODERS = {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
+# Models with a language model inside: their stem, and that model's type where the config gives none.
+NESTED = {
+    "idefics3": ("Idefics3", "llama"),
+    "gemma3": ("Gemma3", "gemma3_text"),
+    "qwen3_5": ("Qwen3_5", "qwen3_5_text"),
+    "qwen3_5_moe": ("Qwen3_5Moe", "qwen3_5_moe_text"),
+}
+ARCHITECTURES = {
+    **{kind: (f"{stem}ForCausalLM", f"{stem}Model") for kind, stem in DECODERS.items()},
+    **{kind: (f"{stem}ForConditionalGeneration",) for kind, (stem, _) in NESTED.items()},
+    **{
+        kind: (f"{stem}Model", f"{stem}ForSequenceClassification", f"{stem}ForMaskedLM")
+        for kind, stem in ENCODERS.items()
+    },
+}
+# Published Gemma 3 configs leave out what equals the defaults of their class.
+_DEFAULTS = {"gemma3_text": {"vocab_size": 262208, "hidden_size": 2304, "max_position_embeddings": 131072}}
+_SPELLINGS = {
+    "hidden_size": ("n_embd", "d_model", "n_embed"),
+    "max_position_embeddings": ("n_positions", "max_seq_len", "seq_length"),
+}
+_ROPE_FIELDS = {"rope_scaling", "rope_parameters", "rope_theta"}
+
+
+def read_model_config(folder: Path, override: str | None) -> dict[str, Any]:
+    config = read_json(folder / "config.json")
+    changes = parse_json(override, "--config-override") if override else {}
+    if config.get("architectures") == ["MiniCPMForCausalLM"]:
+        config.setdefault("model_type", "minicpm")
+    if config.get("model_type") == "kimi_k2":  # DeepSeek-V3 by another name
+        config["model_type"] = "deepseek_v3"
+    if (kind := str(config.get("model_type"))) not in NESTED:
+        return _override(config, changes)
+    text, text_changes = config.get("text_config"), changes.get("text_config", {})
+    if not isinstance(text, dict) or not isinstance(text_changes, dict):
+        raise StartupError("the config's text_config must be a JSON object")
+    text = _override({"model_type": NESTED[kind][1]} | text, text_changes)
+    if misplaced := sorted(changes.keys() & (text.keys() | _ROPE_FIELDS) - config.keys()):
+        raise StartupError(f"--config-override must give this model's {misplaced[0]} inside text_config")
+    return config | changes | {"text_config": text}
+
+
+def is_nested(config: dict[str, Any]) -> bool:
+    return isinstance(config.get("text_config"), dict)
+
+
+def text_part(config: dict[str, Any]) -> dict[str, Any]:
+    """What describes the language model, with its sizes under their usual names."""
+    text = config["text_config"] if is_nested(config) else config
+    usual = {name: text[other] for name, others in _SPELLINGS.items() for other in others if other in text}
+    if text.get("eos_token_id") is None and "eos_token_id" in config:
+        text = text | {"eos_token_id": config["eos_token_id"]}
+    return usual | text
+
+
+def full_rope(config: dict[str, Any]) -> dict[str, Any]:
+    """The rope settings of the layers that see everything."""
+    rope = config.get("rope_parameters") or {}
+    return rope.get("full_attention") or rope
+
+
+def _override(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """Apply the override, and gather the rope settings, which have several spellings, in `rope_parameters`."""
+    merged = config | changes
+    kind = str(merged.get("model_type"))
+    if kind not in DECODERS and not changes.keys() & _ROPE_FIELDS:
+        return merged
+    rope: dict[str, Any] = {}
+    by_type: dict[str, Any] = {}
+    for source in (config, changes):
+        if source.keys() & {"rope_scaling", "rope_parameters"}:
+            scaling = source.get("rope_scaling") or source.get("rope_parameters") or {}
+            if not isinstance(scaling, dict):
+                raise StartupError(f"the rope scaling must be a JSON object, not {scaling!r}")
+            if scaling and all(isinstance(each, dict) for each in scaling.values()):
+                by_type |= scaling
+                scaling = scaling.get("full_attention", rope)
+            rope = {key: rope[key] for key in rope.keys() & {"rope_theta", "partial_rotary_factor"}} | scaling
+        if "rope_theta" in source:
+            rope["rope_theta"] = source["rope_theta"]
+        if kind == "gemma3_text":
+            sliding = by_type.setdefault("sliding_attention", {})
+            if "rope_local_base_freq" in source:
+                by_type["sliding_attention"] = sliding | {"rope_theta": source["rope_local_base_freq"]}
+    ropes = {name: _typed(each) for name, each in (by_type | {"full_attention": rope}).items()}
+    kept = {name: value for name, value in merged.items() if name not in _ROPE_FIELDS}
+    return _DEFAULTS.get(kind, {}) | kept | {"rope_parameters": ropes if by_type else ropes["full_attention"]}
+
+
+def _typed(rope: dict[str, Any]) -> dict[str, Any]:
+    return {"rope_type": rope.get("type", "default")} | {name: rope[name] for name in rope if name != "type"}

@@ -1,0 +1,1 @@
+"""What services must agree on: the desired state, fingerprints and prefix hashes."""

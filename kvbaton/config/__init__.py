@@ -1,0 +1,1 @@
+"""Settings, and the flags and environment variables that they become."""

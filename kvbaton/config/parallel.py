@@ -1,0 +1,23 @@
+"""How many ranks a worker has, and how they divide the model."""
+
+from typing import Any, NamedTuple
+
+
+class ParallelSizes(NamedTuple):
+    tp: int = 1
+    pp: int = 1
+    dp: int = 1
+
+    @property
+    def shards(self) -> int:
+        """The ranks that hold one copy of the attention layers, and the pages of the same requests."""
+        return self.tp * self.pp
+
+    @property
+    def ranks(self) -> int:
+        return self.shards * self.dp
+
+    @classmethod
+    def of(cls, settings: Any, role: str = "") -> "ParallelSizes":
+        """From a worker's settings, or for a role from those of `serve` or `pair`."""
+        return cls(*(getattr(settings, f"{role}_{size}" if role else size, 1) for size in cls._fields))

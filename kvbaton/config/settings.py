@@ -1,0 +1,354 @@
+"""Every setting, declared once. Each gives a flag, a KVBATON_* variable and a row in docs/settings.md."""
+
+from dataclasses import MISSING, dataclass
+from typing import Literal
+
+from .flags import option
+
+_REPLICAS = "each `host:port`, with commas between, or `k8s://service:port` in a pod"
+
+
+@dataclass(frozen=True, kw_only=True)
+class CommonSettings:
+    """Every service"""
+
+    host: str = option("127.0.0.1", "Address to listen on. Under `serve`, only the tokenizer uses it.")
+    metrics_port: int = option(
+        0,
+        "Port for Prometheus metrics; 0 picks a free one, or in a tokenizer leaves them to its HTTP port. "
+        "Under `serve`, the first of consecutive ports.",
+        least=0,
+        most=65535,
+    )
+    log_level: Literal["debug", "info", "warning", "error"] = option(
+        "info", "Least severe log line to print."
+    )
+    otlp_endpoint: str | None = option(None, "Collector for traces, by OTLP over gRPC: `http://host:4317`.")
+    trace_ratio: float = option(
+        1.0, "Share of requests to trace. A caller's `traceparent` decides for itself.", least=0, most=1
+    )
+    mesh_token: str | None = option(
+        None, "Secret that services show each other. Required beyond loopback; `serve` makes one up."
+    )
+    mesh_cert: str | None = option(None, "PEM certificate for mutual TLS between services.")
+    mesh_key: str | None = option(None, "PEM private key of `--mesh-cert`.")
+    mesh_ca: str | None = option(None, "PEM certificate of the authority that signs every `--mesh-cert`.")
+    peer_timeout: float = option(
+        5.0, "Seconds of silence after which another service counts as dead.", least=2
+    )
+    drain_timeout: float = option(
+        120.0, "Seconds that requests get to finish or move after SIGTERM.", least=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelSettings:
+    """The model (tokenizer and worker)"""
+
+    model: str = option(MISSING, "A Hugging Face hub name, or a folder.", positional=True)
+    revision: str | None = option(None, "Branch, tag or commit of a hub model.")
+    config_override: str | None = option(None, "JSON object whose fields replace those of `config.json`.")
+    context_length: int | None = option(
+        None,
+        "Most tokens of prompt plus output; at most the model's own limit, which is the default.",
+        least=2,
+    )
+    trust_remote_code: bool = option(False, "Run the config and tokenizer code that comes with the model.")
+    pooling: Literal["last", "mean"] | None = option(
+        None, "Also serve embeddings of a generating model, from its last token or the mean of all."
+    )
+    load_roots: str | None = option(
+        None,
+        "Where admin calls may load adapters and weights from: folders, `hf://owner` or `hf://owner/name`, "
+        "with commas between.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ApiServerSettings:
+    """Tokenizer"""
+
+    http_port: int = option(8000, "Port of the OpenAI-compatible API.", least=1, most=65535)
+    grpc_port: int = option(50051, "Port of the gRPC API.", least=1, most=65535)
+    served_model_name: str | None = option(None, "The name that clients ask for; MODEL by default.")
+    chat_template: str | None = option(None, "Jinja template, as a file or as text, in place of the model's.")
+    api_key: str | None = option(None, "Bearer token that inference calls must carry.")
+    admin_key: str | None = option(
+        None, "Bearer token that admin calls must carry. Without one, they are taken from loopback only."
+    )
+    tls_cert: str | None = option(None, "PEM certificate chain: serve both APIs over TLS.")
+    tls_key: str | None = option(None, "PEM private key of `--tls-cert`.")
+    connection_age: float | None = option(
+        None,
+        "Seconds after which a client is told to connect anew, so that it finds other replicas. Open streams go on.",
+        least=1,
+    )
+    request_memory_mib: int = option(
+        512,
+        "Memory for open requests and their answers, in MiB. "
+        "Images and prompt logprobs have a further pool of half that size.",
+        least=16,
+    )
+    log_prompts: bool = option(False, "Write the text of prompts to the log.")
+    max_attempts: int = option(
+        3, "Failed attempts in a row after which a request ends with an error.", least=1
+    )
+    record_dir: str | None = option(None, "Folder for dumps of requests, which `kvbaton replay` sends again.")
+    record: Literal["crash", "always"] = option(
+        "crash", "With `--record-dir`: dump recent requests when a worker is lost, or write every request."
+    )
+    skip_tokenizer: bool = option(False, "Take and give token ids only; the model needs no tokenizer.")
+    hidden_states: bool = option(False, "Let requests ask for hidden states.")
+    grammar_timeout: float = option(5.0, "Seconds that a grammar may take to compile.", least=0.001)
+    session_ttl: float = option(
+        3600.0, "Seconds after which an unused session expires, and the most that one may ask for.", least=1
+    )
+    max_images: int = option(8, "Most images in a request.", least=0)
+    max_image_pixels: int = option(64_000_000, "Most pixels in an image.", least=1)
+    image_threads: int = option(2, "Images that are decoded and resized at once.", least=1)
+    image_timeout: float = option(
+        20.0, "Seconds that a request's images may take to fetch, and as many to decode.", least=0.001
+    )
+    image_hosts: str | None = option(
+        None, "Hosts that image URLs may name: `host` or `host:port`, with commas between. By default, none."
+    )
+    outage_timeout: float = option(
+        30.0, "Seconds that an accepted request waits when no worker or scheduler is left.", least=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class QueueSettings:
+    """Scheduler"""
+
+    max_queue: int = option(4096, "Requests that may wait for room; more are refused.", least=0)
+    local_prefill_tokens: int = option(
+        0, "A decode worker computes an uncached tail of up to this many tokens itself.", least=0
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoomSettings:
+    """KV store"""
+
+    room_timeout: float = option(15.0, "Seconds that a room may go without progress.", least=1)
+    records: str | None = option(
+        None,
+        "Where sessions, adapters and the weight version are kept: an SQLite file, or a `valkey://` or `redis://` "
+        "URL. By default a file in `$XDG_STATE_HOME/kvbaton`; `serve` then keeps only sessions there, and starts "
+        "with no adapter, weight update or pause.",
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings:
+    """Worker"""
+
+    device: str = option(
+        "auto",
+        "`cpu`, `cuda` or `cuda:N`; `auto` takes a GPU if there is one. Further ranks take the GPUs after it.",
+    )
+    dtype: Literal["auto", "float32", "bfloat16", "float16"] = option(
+        "auto",
+        "Type that the model computes in. `auto` is float32 on a CPU and the checkpoint's 16-bit type on a GPU.",
+    )
+    weight_dtype: Literal["auto", "fp8"] = option(
+        "auto", "`fp8` quantises the layers' matrices while they load. `auto` keeps only stored FP8 as FP8."
+    )
+    kv_dtype: Literal["auto", "fp8"] = option("auto", "Type of keys and values; `auto` is `--dtype`.")
+    random_weights: bool = option(False, "Use seeded random weights, for benchmarks.")
+    kv_tokens: int | None = option(
+        None,
+        "Tokens in the pool of each worker or dp replica, rounded up to pages; by default, sized from free memory.",
+        least=2,
+    )
+    memory_fraction: float = option(
+        0.95, "Share of a GPU's free memory that its workers may take.", least=0.05, most=1
+    )
+    page_size: int = option(16, "Tokens in a page; a power of two.", least=1, most=256)
+    chunk_tokens: int | None = option(
+        None,
+        "Most tokens in one step; by default 8192 on a GPU and 512 on a CPU (128 with a vision model), "
+        "divided among pipeline stages. On a CPU, prompts then get 128 of a step that also decodes. "
+        "An encoder takes whole texts.",
+        least=1,
+    )
+    max_running: int = option(
+        256, "Most requests that a worker or dp replica admits at once.", least=1, most=4096
+    )
+    reserve_tokens: int = option(512, "Tokens of growth set aside for each admitted request.", least=0)
+    swap_gib: float = option(4.0, "Host memory for the pages of retracted requests, in GiB.", least=0)
+    prefix_cache: bool = option(True, "Keep finished requests' pages for prompts that start the same.")
+    overlap: bool = option(True, "Plan the next step while this one runs; `--no-overlap` is the plain loop.")
+    cuda_graphs: bool = option(True, "On a GPU, replay steps of up to 1,024 tokens from CUDA graphs.")
+    threads: int | None = option(None, "CPU threads for the model; by default, the cores available.", least=1)
+    attention: Literal["auto", "triton", "torch", "transformers"] = option(
+        "auto",
+        "What computes the model. `auto` is ours for the device, or else the model's `transformers` class.",
+    )
+    cache: Literal["auto", "full", "window", "recurrent", "latent", "sparse"] = option(
+        "auto",
+        "What the pool keeps; `auto` is the model's own kind. `full` keeps all tokens of sliding layers too.",
+    )
+    transport: Literal["auto", "ucx", "grpc"] = option(
+        "auto", "What carries pages. `auto` takes UCX where it works."
+    )
+    rdma_device: str | None = option(
+        None, "RDMA device, such as `mlx5_0`; by default the one nearest the GPU."
+    )
+    checksums: bool = option(True, "Check each page at both ends of a handoff.")
+    max_adapters: int = option(
+        0, "LoRA adapters that can be loaded at once; memory is set aside for them.", least=0, most=256
+    )
+    max_adapter_rank: int = option(32, "Highest rank of an adapter.", least=1, most=256)
+    step_timeout: float = option(60.0, "Seconds after which a stuck step ends the worker.", least=0.1)
+    speculate: str | None = option(
+        None,
+        "Guess tokens ahead: `ngram` from the sequence itself, or by an EAGLE-3 draft, a hub name or a folder.",
+    )
+    speculate_tokens: int = option(3, "Most guesses for a request in one step.", least=1, most=15)
+    speculate_backoff: bool = option(True, "Stop guessing while plain steps are measured to be faster.")
+    layerwise_tokens: int = option(
+        0,
+        "Beside running streams, take prompts a few layers at a time, each turn as much work as a step "
+        "of this many tokens. 0 is off.",
+        least=0,
+    )
+
+
+def _size(help: str) -> int:
+    return option(1, help, least=1, most=64)
+
+
+_TP = "Tensor parallelism: ranks that divide each layer's heads and width"
+_PP = "Pipeline parallelism: stages that divide the layers"
+_DP = "Data-parallel attention: replicas with requests of their own, which divide the experts"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SplitSettings:
+    """`kvbaton serve` and `pair`"""
+
+    prefill_tp: int = _size(f"{_TP}, in a prefill worker.")
+    prefill_pp: int = _size(f"{_PP}, in a prefill worker.")
+    prefill_dp: int = _size(f"{_DP}, in a prefill worker.")
+    decode_tp: int = _size("As `--prefill-tp`, in a decode worker.")
+    decode_dp: int = _size("As `--prefill-dp`, in a decode worker.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class InnerSettings(CommonSettings):
+    """`kvbaton scheduler`, `kvstore`, `worker`, `pair` and `scaler`"""
+
+    port: int = option(0, "Port of the service's gRPC server; 0 picks a free one.", least=0, most=65535)
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoreClientSettings(InnerSettings):
+    """`kvbaton scheduler`, `worker` and `pair`"""
+
+    kvstore: str = option(MISSING, f"The KV store's replicas: {_REPLICAS}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class TokenizerSettings(CommonSettings, ModelSettings, ApiServerSettings):
+    """`kvbaton tokenizer`"""
+
+    scheduler: str = option(MISSING, f"The scheduler's replicas: {_REPLICAS}.")
+    min_workers: int = option(1, "Workers that must have been ready at once before it first serves.", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class SchedulerSettings(StoreClientSettings, QueueSettings):
+    """`kvbaton scheduler`"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class KvStoreSettings(InnerSettings, RoomSettings):
+    """`kvbaton kvstore`"""
+
+    catalog_records: str | None = option(
+        None, "Another place than `--records` for adapters, the weight version and a pause."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ModelHostSettings(StoreClientSettings, ModelSettings, EngineSettings):
+    """`kvbaton worker` and `pair`"""
+
+    id: str | None = option(
+        None, "Its name in `status`; by default role, host name and port. `pair` adds a slash and the role."
+    )
+    advertise_host: str | None = option(
+        None, "Address at which other services reach it; needed when `--host` is a wildcard."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class PairSettings(ModelHostSettings, SplitSettings):
+    """`kvbaton pair`"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class WorkerSettings(ModelHostSettings):
+    """`kvbaton worker`"""
+
+    tp: int = _size(f"{_TP}.")
+    pp: int = _size(f"{_PP}. For the prefill role only.")
+    dp: int = _size(f"{_DP}.")
+    role: Literal["prefill", "decode", "unified"] = option("unified", "What the scheduler uses it for.")
+    pool_share: float = option(
+        1.0, "Its share of the memory that is left for pools on its device.", least=0.001, most=1
+    )
+    device_workers: int = option(1, "Workers on its device, itself included.", least=1)
+    beside_prefill: bool = option(
+        False, "A prefill worker shares its GPU: step less often while several prompts wait for that one."
+    )
+    spare_threads: int = option(
+        0,
+        "A prefill worker shares its cores: do without so many threads while that one has work.",
+        least=0,
+    )
+    device_memory_mib: int | None = option(
+        None,
+        "GPU memory that was free before any of those workers started; by default, what is free now.",
+        least=1,
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ScalerSettings(InnerSettings):
+    """`kvbaton scaler`, which runs in Kubernetes only"""
+
+    scheduler: str = option(MISSING, f"The scheduler's replicas: {_REPLICAS}.")
+    tokenizer_metrics: str = option(MISSING, f"The tokenizers' metrics ports: {_REPLICAS}.")
+    release: str = option(MISSING, "Value of the `release` label by which autoscalers select its metrics.")
+    metrics_api_port: int = option(8443, "Port of the external metrics API.", least=1, most=65535)
+    metrics_api_certs: str | None = option(
+        None, "Folder with `tls.crt` and `tls.key`. With it, the external metrics API is served."
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServeSettings(
+    CommonSettings,
+    ModelSettings,
+    ApiServerSettings,
+    QueueSettings,
+    RoomSettings,
+    EngineSettings,
+    SplitSettings,
+):
+    """`kvbaton serve`"""
+
+    prefill: int | None = option(
+        None, "Prefill workers; 1 by default, or 0 beside `--unified` alone.", least=0
+    )
+    decode: int | None = option(None, "Decode workers; 1 by default, or 0 beside `--unified` alone.", least=0)
+    unified: int = option(
+        0, "Workers that do both jobs. An embedding model gets one, and no others.", least=0
+    )
+    unified_tp: int = _size("As `--prefill-tp`, in a unified worker.")
+    unified_dp: int = _size("As `--prefill-dp`, in a unified worker.")
+    schedulers: int = option(1, "Scheduler replicas.", least=1)
+    kvstores: int = option(1, "KV store replicas.", least=1)

@@ -1,0 +1,1 @@
+"""gRPC servers, channels, streams and service discovery."""

@@ -1,0 +1,1 @@
+"""The ways in which tensors get from a trainer to a worker."""

@@ -1,0 +1,1 @@
+"""The metadata store: durable records on SQLite or Valkey."""

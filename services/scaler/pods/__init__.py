@@ -1,0 +1,1 @@
+"""What the scaler changes on worker pods."""

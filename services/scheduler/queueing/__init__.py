@@ -1,0 +1,1 @@
+"""Which waiting request is routed next."""

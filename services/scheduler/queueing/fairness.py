@@ -1,0 +1,93 @@
+"""Keeps wide calls, which are those of several sequences, from starving other calls. Plain policy."""
+
+from bisect import insort
+from collections import Counter
+from collections.abc import Hashable, Iterator
+from typing import Generic
+
+from ..routing.fleet import Group
+from ..routing.placement import Choice
+from .ticket import T, Ticket
+
+TURN = 8  # tickets of one call in the line
+HEADROOM = 16  # wide calls leave one part in this many of a fleet's slots and KV to other calls
+
+
+class Fairness(Generic[T]):
+    """A wide call has only a few tickets in the line at once. The others wait in its backlog.
+
+    A stream that has begun is exempt: it goes straight to the line, and may use the headroom.
+    """
+
+    def __init__(self) -> None:
+        self.waiting = 0  # in all backlogs
+        self._in_line = Counter[Hashable]()
+        self._backlogs: dict[Hashable, list[Ticket[T]]] = {}
+        # What their placed sequences hold, by group.
+        self._slots = Counter[str]()
+        self._kv_tokens = Counter[str]()
+
+    def backlog(self) -> Iterator[Ticket[T]]:
+        return (ticket for backlog in self._backlogs.values() for ticket in backlog)
+
+    def add(self, ticket: Ticket[T]) -> bool:
+        """Returns whether it may join the line now."""
+        if not ticket.call or ticket.pinned:
+            return True
+        if self._in_line[ticket.call] < TURN:
+            self._in_line[ticket.call] += 1
+            return True
+        insort(self._backlogs.setdefault(ticket.call, []), ticket, key=lambda each: each.due)
+        self.waiting += 1
+        return False
+
+    def successor(self, ticket: Ticket[T]) -> Ticket[T] | None:
+        """The ticket that takes the turn of one that has left the line."""
+        if not ticket.call or ticket.pinned:
+            return None
+        if ticket.call in self._backlogs:
+            return self._take(ticket.call, 0)
+        self._in_line -= {ticket.call: 1}  # this form drops a count of zero
+        return None
+
+    def withdraw(self, ticket: Ticket[T]) -> bool:
+        """Returns False if it is in no backlog."""
+        backlog = self._backlogs.get(ticket.call, [])
+        return ticket in backlog and bool(self._take(ticket.call, backlog.index(ticket)))
+
+    def shed(self) -> Ticket[T] | None:
+        """Give up the last ticket of the longest backlog."""
+        if not self._backlogs:
+            return None
+        return self._take(max(self._backlogs, key=lambda call: len(self._backlogs[call])), -1)
+
+    def count(self, choice: Choice, sign: int) -> None:
+        self._slots[choice.group.id] += sign
+        self._kv_tokens[choice.group.id] += sign * choice.generating.kv_tokens
+
+    def allowed(self, ticket: Ticket[T], groups: list[Group]) -> list[Group]:
+        """Those of the groups in which it would leave the headroom free."""
+        if not ticket.call or ticket.pinned:
+            return groups
+        return [group for group in groups if not self._slots[group.id] or self._has_share(ticket, group)]
+
+    def _has_share(self, ticket: Ticket[T], group: Group) -> bool:
+        need = ticket.need
+        by_prefill = need.max_new_tokens == 1 and group.prefill.ready
+        if not (workers := by_prefill or group.generating.ready or group.prefill.ready):
+            return True
+        slots, capacity = sum(each.max_running for each in workers), sum(each.capacity for each in workers)
+        uncached = 0 if need.near else need.length  # a sample shares the pages of the first one's prompt
+        kv_tokens = self._kv_tokens[group.id] + workers[0].room_for(
+            need.length, uncached, need.max_new_tokens
+        )
+        return (
+            self._slots[group.id] < slots - slots // HEADROOM and kv_tokens <= capacity - capacity // HEADROOM
+        )
+
+    def _take(self, call: Hashable, index: int) -> Ticket[T]:
+        ticket = self._backlogs[call].pop(index)
+        self.waiting -= 1
+        if not self._backlogs[call]:
+            del self._backlogs[call]
+        return ticket

@@ -1,0 +1,100 @@
+"""The queue of sequences that wait for room. Plain policy: the caller brings the time."""
+
+from bisect import insort
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import Generic
+
+from ..routing.fleet import Fleet
+from ..routing.placement import Choice, Miss, Placer
+from .fairness import Fairness
+from .isolation import Isolation
+from .ticket import T, Ticket
+
+
+class Queue(Generic[T]):
+    def __init__(self, fleet: Fleet, placer: Placer, limit: int) -> None:
+        self._line: list[Ticket[T]] = []  # the earliest due first
+        self._wide = Fairness[T]()
+        self._isolation = Isolation[T](fleet, placer)
+        self._fleet = fleet
+        self._placer = placer
+        self._limit = limit
+        self._latest = 0.0  # arrival
+
+    def __len__(self) -> int:
+        return len(self._line) + self._wide.waiting + len(self._isolation.waiting)
+
+    def __iter__(self) -> Iterator[Ticket[T]]:
+        return iter([*self._isolation.waiting, *self._line, *self._wide.backlog()])
+
+    def add(self, ticket: Ticket[T]) -> None:
+        self._latest = max(self._latest, ticket.arrival)
+        if ticket.isolated:
+            self._isolation.add(ticket)
+        elif self._wide.add(ticket):
+            insort(self._line, ticket, key=lambda each: each.due)
+
+    def remove(self, ticket: Ticket[T]) -> None:
+        """Withdraw a ticket that waits."""
+        if ticket.isolated:
+            self._isolation.waiting.remove(ticket)
+        elif not self._wide.withdraw(ticket):
+            self._pop(self._line.index(ticket))
+
+    def end(self, ticket: Ticket[T], choice: Choice) -> None:
+        """Free the room of a ticket that was placed."""
+        choice.end()
+        if ticket.isolated:
+            del self._isolation.running[ticket]
+        elif ticket.call:
+            self._wide.count(choice, -1)
+
+    def serve(self, *, rooms: bool) -> Iterator[tuple[Ticket[T], Choice | Miss]]:
+        """Place all that can be placed, in order. BUSY here means that the ticket is pushed out of a full queue."""
+        yield from self._isolation.serve()
+        yield from self._serve_line(rooms)
+        # The widest call goes first, and then the last in line. A stream that has begun is never pushed out.
+        while len(self) > self._limit and (ticket := self._wide.shed()):
+            yield ticket, Miss.BUSY
+        for index in reversed(range(len(self._line))):
+            if len(self) <= self._limit:
+                break
+            if not self._line[index].pinned:
+                yield self._pop(index), Miss.BUSY
+
+    def _serve_line(self, rooms: bool) -> Iterator[tuple[Ticket[T], Choice | Miss]]:
+        reserved, suspended = self._isolation.reserved, self._isolation.calls()
+        full: set[str] = set()  # groups in which an earlier ticket waits: nobody may overtake it
+        no_share: set[int] = set()  # callers, by their model, whose wide calls must leave the rest to others
+        index = 0
+        while index < len(self._line):
+            ticket = self._line[index]
+            if ticket.call and (
+                ticket.call in suspended or (id(ticket.model) in no_share and not ticket.pinned)
+            ):
+                index += 1
+                continue
+            groups = self._fleet.groups(ticket.model, ticket.pinned, strictly=ticket.need.migration)
+            if not (allowed := self._wide.allowed(ticket, groups)) and groups:
+                no_share.add(id(ticket.model))
+                continue
+            free = [group for group in allowed if group.id not in full]
+            need = replace(ticket.need, avoid=ticket.need.avoid | reserved) if reserved else ticket.need
+            result = self._placer.place(need, free, rooms=rooms)
+            if result is Miss.BUSY or (isinstance(result, Miss) and (reserved or len(free) < len(groups))):
+                full.update(group.id for group in allowed)
+                index += 1
+                if len(full) == len(self._fleet.groups({})):
+                    break
+            else:
+                if ticket.call and isinstance(result, Choice):
+                    self._wide.count(result, 1)
+                yield self._pop(index), result
+
+    def _pop(self, index: int) -> Ticket[T]:
+        ticket = self._line.pop(index)
+        if successor := self._wide.successor(ticket):
+            successor.arrival = self._latest  # it joins behind all who wait now
+            insort(self._line, successor, lo=index, key=lambda each: each.due)
+        return ticket

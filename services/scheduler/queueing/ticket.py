@@ -1,0 +1,27 @@
+"""A sequence's place in the queue."""
+
+from collections.abc import Hashable, Mapping
+from dataclasses import dataclass
+from typing import Generic, TypeVar
+
+from ..routing.placement import Need
+
+T = TypeVar("T")
+# Each level of priority is worth this much waiting, so a low priority is delayed and never starved.
+SECONDS_PER_PRIORITY = 10.0
+
+
+@dataclass(eq=False, slots=True)
+class Ticket(Generic[T]):
+    need: Need
+    model: Mapping[str, str]
+    pinned: str  # the fingerprint that its stream began on, if it has begun
+    priority: int
+    arrival: float
+    owner: T
+    call: Hashable = None  # names its call, if that has several sequences
+    isolated: bool = False  # it must run alone on a worker
+
+    @property
+    def due(self) -> float:
+        return self.arrival - self.priority * SECONDS_PER_PRIORITY

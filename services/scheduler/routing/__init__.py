@@ -1,0 +1,1 @@
+"""Which workers a request runs on."""

@@ -1,0 +1,1 @@
+"""The public APIs. Each translates to and from the frontend."""

@@ -1,0 +1,118 @@
+"""Who may call what: the API key, the admin key, and loopback."""
+
+import inspect
+from collections import defaultdict
+from collections.abc import AsyncIterator
+from typing import Any
+from urllib.parse import unquote
+
+import grpc
+from google.protobuf.message import DecodeError
+
+from kvbaton.config.settings import ApiServerSettings
+from kvbaton.errors import RequestError, StartupError
+from kvbaton.rpc.server import is_loopback, same_secret
+
+from ..admission.uploads import UploadPool
+from .grpc.exchange import Context, receive, receive_only, upload_pool
+
+_OTHER_UPLOADS = 8  # messages that are read at once for each service but Inference
+
+
+class Access:
+    def __init__(self, settings: ApiServerSettings) -> None:
+        self._api_key = _clean(settings.api_key, "--api-key")
+        self._admin_key = _clean(settings.admin_key, "--admin-key")
+
+    def check_inference(self, authorization: str) -> None:
+        if self._api_key is not None:
+            _check_bearer(authorization, self._api_key, "API key")
+
+    def check_admin(self, authorization: str, peer: str) -> None:
+        """`peer` is as gRPC gives it: `ipv4:127.0.0.1:5000`, or `ipv6:%5B::1%5D:5000`."""
+        if self._admin_key is not None:
+            _check_bearer(authorization, self._admin_key, "admin key")
+        elif not is_loopback(unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")):
+            message = "admin calls are taken from loopback only, unless the server has an --admin-key"
+            raise RequestError(grpc.StatusCode.PERMISSION_DENIED, message)
+
+
+def _clean(key: str | None, flag: str) -> str | None:
+    if key is None:
+        return None
+    key = key.strip()  # a secret that was read from a file ends in a newline
+    if not (key and key.isascii() and key.isprintable()):
+        raise StartupError(f"{flag} must be printable ASCII")
+    return key
+
+
+def _check_bearer(authorization: str, key: str, name: str) -> None:
+    scheme, _, given = authorization.partition(" ")
+    if not (scheme.lower() == "bearer" and given.isascii() and same_secret(given.strip(), key)):
+        message = f"wrong or missing {name}; send it as `authorization: Bearer KEY`"
+        raise RequestError(grpc.StatusCode.UNAUTHENTICATED, message)
+
+
+class GrpcGuard(grpc.aio.ServerInterceptor):
+    """Checks a call's key before its message is read. Health and reflection need none."""
+
+    def __init__(self, access: Access) -> None:
+        self._access = access
+        # By service, so that stalled calls to one hold up no other.
+        self._pools = defaultdict[str, UploadPool](lambda: upload_pool(_OTHER_UPLOADS))
+
+    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
+        service = handler_call_details.method.rpartition("/")[0].lstrip("/")
+        authorization = dict(handler_call_details.invocation_metadata).get("authorization", "")
+        handler = await continuation(handler_call_details)
+        if handler is None:
+            return None
+        if service != "kvbaton.v1.Inference":
+            return self._guarded(handler, service, authorization)
+        try:
+            self._access.check_inference(authorization)
+        except RequestError as error:
+            return _refusal(error)
+        return handler
+
+    def _guarded(self, handler: Any, service: str, authorization: str) -> Any:
+        """Served as a stream, because gRPC reads a lone message before its handler runs and knows the peer."""
+        sides = (handler.request_streaming, handler.response_streaming)
+        serve = getattr(handler, "_".join("stream" if streams else "unary" for streams in sides))
+        pool, parse, admin = (
+            self._pools[service],
+            handler.request_deserializer,
+            service == "kvbaton.v1.Admin",
+        )
+
+        async def messages(context: Context) -> AsyncIterator[Any]:
+            while (data := await receive(context, pool)) is not None:
+                yield parse(data)
+
+        async def guarded(stream: AsyncIterator[bytes], context: Context) -> None:
+            try:
+                if admin:
+                    self._access.check_admin(authorization, context.peer())
+                if not handler.request_streaming:
+                    request = parse(await receive_only(context, pool))
+                else:  # an operator's stream of weights may pause for long
+                    request = (parse(data) async for data in stream) if admin else messages(context)
+                answer = serve(request, context)
+                if inspect.isasyncgen(answer):
+                    async for message in answer:
+                        await context.write(message)
+                elif (message := await answer) is not None:
+                    await context.write(message)
+            except RequestError as error:
+                await context.abort(error.code, error.message)
+            except DecodeError:
+                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the message is not valid")
+
+        return grpc.stream_stream_rpc_method_handler(guarded, None, handler.response_serializer)
+
+
+def _refusal(error: RequestError) -> Any:
+    async def refuse(_: Any, context: grpc.aio.ServicerContext) -> None:
+        await context.abort(error.code, error.message)
+
+    return grpc.stream_stream_rpc_method_handler(refuse)

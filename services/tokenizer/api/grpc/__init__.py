@@ -1,0 +1,1 @@
+"""The gRPC API, kvbaton.v1.Inference."""

@@ -1,0 +1,193 @@
+"""The messages of kvbaton.v1.Inference, to and from the core's requests and pieces."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+from google.protobuf.struct_pb2 import ListValue, Struct
+from google.protobuf.unknown_fields import UnknownFieldSet
+
+from kvbaton.v1 import inference_pb2 as pb
+from kvbaton.v1.worker_pb2 import PositionLogprobs
+
+from ...admission.shape import Shape
+from ...inputs import validation
+from ...outputs.delta import Delta
+from ...outputs.logprobs import LogprobFormatter
+from ...protocol import limits
+from ...protocol.logprobs import state_of
+from ...protocol.request import Chat, Embeddings, Options, Request, chat_message, invalid
+
+_PROMPTS = ("text", "messages", "token_ids", "prompt_embeddings")
+
+
+def requests_of(batch: pb.GenerateBatchRequest, shape: Shape) -> list[Request]:
+    refuse_unknown_fields(batch, "request")
+    validation.check_batch_size(len(batch.requests), "requests")
+    return [request_of(message, shape, f"requests[{index}].") for index, message in enumerate(batch.requests)]
+
+
+def request_of(message: pb.GenerateRequest | pb.TokenizeRequest, shape: Shape, path: str = "") -> Request:
+    refuse_unknown_fields(message, path.rstrip(".") or "request")
+    fields = {field.name: value for field, value in message.ListFields()}
+    given = [name for name in _PROMPTS if name in fields] or ["text"]
+    if len(given) > 1:
+        raise invalid(path + given[1], f"cannot go with {given[0]}; set one of {', '.join(_PROMPTS)}")
+    spellings = {"prompt": given[0]}
+    for name, value in list(fields.items()):
+        match name:
+            case "token_ids" | "stop" | "stop_token_ids" | "logprob_token_ids":
+                fields[name] = list(value)
+            case "messages":
+                validation.check_chat_length(len(value), path + name)
+                fields[name] = Chat(
+                    [_message(each, f"{path}messages[{at}]") for at, each in enumerate(value)]
+                )
+            case "prompt_embeddings":
+                fields[name] = Embeddings(value)
+            case "chat_template_kwargs" | "logit_processor_params":
+                fields[name] = _plain(value, path + name)
+            case "logit_bias":
+                fields[name] = {str(token): bias for token, bias in value.items()}
+            case "tools":
+                fields[name] = [_tool(each, shape, f"{path}tools[{at}]") for at, each in enumerate(value)]
+            case "tool_name":
+                if "tool_choice" in fields:
+                    raise invalid(path + name, "cannot go with tool_choice")
+                fields["tool_choice"] = {"type": "function", "function": {"name": fields.pop(name)}}
+                spellings["tool_choice"] = name
+    prompt, request_id = fields.pop(given[0], ""), fields.pop("request_id", "")
+    return Request(prompt, Options(**fields), request_id, path, spellings)
+
+
+def inputs_of(message: pb.EmbedRequest) -> dict[str, str | list[int]]:
+    refuse_unknown_fields(message, "request")
+    validation.check_batch_size(len(message.inputs), "inputs")
+    inputs: dict[str, str | list[int]] = {}
+    for index, item in enumerate(message.inputs):
+        refuse_unknown_fields(item, name := f"inputs[{index}]")
+        if item.text and item.token_ids:
+            raise invalid(name, "must have text or token_ids, and not both")
+        inputs[name] = item.text or list(item.token_ids)
+    return inputs
+
+
+def response_of(piece: Delta) -> pb.GenerateResponse:
+    """Without its logprobs and states."""
+    generation = piece.generation
+    response = pb.GenerateResponse(
+        text=piece.text,
+        token_ids=piece.token_ids,
+        finish_reason=piece.finish_reason,
+        request_id=generation.request_id,
+        index=generation.index,
+        sample=generation.sample,
+        prompt_tokens=len(generation.prompt),
+        completion_tokens=piece.completion_tokens,
+        cached_tokens=generation.cached_tokens,
+        retractions=generation.retractions,
+        seed=generation.seed,
+        weight_version=generation.weight_version,
+        reasoning_content=piece.reasoning,
+    )
+    if generation.turn:
+        response.turn_id = generation.turn.id
+    for call in piece.calls:
+        response.tool_calls.add(index=call.index, id=call.id, name=call.name, arguments=call.arguments)
+    return response
+
+
+def response_parts(piece: Delta) -> Iterator[bytes]:
+    """The whole response, serialized a position at a time. Joined, the parts parse as one message."""
+    generation = piece.generation
+    yield response_of(piece).SerializeToString()
+    if formatter := generation.formatter:
+        start = generation.request.options.prompt_logprobs_from or 0
+        for at, score in enumerate(piece.prompt_logprobs, start):
+            position = _token_logprobs(formatter, generation.prompt[at], score)
+            yield pb.GenerateResponse(prompt_logprobs=[position]).SerializeToString()
+        for token, score in zip(piece.token_ids, piece.logprobs, strict=True):
+            yield pb.GenerateResponse(logprobs=[_token_logprobs(formatter, token, score)]).SerializeToString()
+    for score in piece.states:
+        yield pb.GenerateResponse(
+            hidden_states=[pb.Vector(values=state_of(score).tolist())]
+        ).SerializeToString()
+
+
+def _token_logprobs(formatter: LogprobFormatter, token: int, data: bytes) -> pb.TokenLogprobs:
+    def entry(token: int, logprob: float | None) -> pb.Logprob:
+        return pb.Logprob(
+            token_id=token, logprob=logprob, text=formatter.text(token) if formatter.with_text else ""
+        )
+
+    if not data:
+        return pb.TokenLogprobs(token=entry(token, None))
+    score = PositionLogprobs.FromString(data)
+    return pb.TokenLogprobs(
+        token=entry(token, score.logprob),
+        top=map(entry, score.top_ids, score.top_logprobs),
+        chosen=map(entry, formatter.chosen, score.chosen_logprobs),
+    )
+
+
+def refuse_unknown_fields(message: Any, name: str) -> None:
+    """A newer client's option must not be ignored."""
+    if len(unknown := UnknownFieldSet(message)):
+        raise invalid(name, f"has field number {unknown[0].field_number}, which this server does not know")
+
+
+def _message(message: pb.ChatMessage, name: str) -> dict[str, Any]:
+    refuse_unknown_fields(message, name)
+    if message.content and message.parts:
+        raise invalid(name, "must have content or parts, and not both")
+    return chat_message(
+        message.role,
+        [_part(part, f"{name}.parts[{index}]") for index, part in enumerate(message.parts)]
+        or message.content,
+        name=message.name,
+        tool_calls=[
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in message.tool_calls
+        ],
+        tool_call_id=message.tool_call_id,
+        reasoning_content=message.reasoning_content,
+    )
+
+
+def _part(part: pb.ContentPart, name: str) -> dict[str, Any]:
+    refuse_unknown_fields(part, name)
+    if (kind := part.WhichOneof("kind")) is None:
+        raise invalid(name, "must have text, image or image_url")
+    return (
+        {"type": "text", "text": part.text}
+        if kind == "text"
+        else {"type": "image", "image": getattr(part, kind)}
+    )
+
+
+def _tool(tool: pb.Tool, shape: Shape, name: str) -> dict[str, Any]:
+    refuse_unknown_fields(tool, name)
+    function: dict[str, Any] = {"name": tool.name} | (
+        {"description": tool.description} if tool.description else {}
+    )
+    if tool.parameters:
+        shape.add_json(tool.parameters.encode())
+        try:
+            function["parameters"] = msgspec.json.decode(tool.parameters)
+        except (ValueError, RecursionError) as error:
+            raise invalid(f"{name}.parameters", f"is not valid JSON: {error}") from None
+    return {"type": "function", "function": function | ({"strict": True} if tool.strict else {})}
+
+
+def _plain(value: Any, name: str, depth: int = 1) -> Any:
+    """A Struct as JSON would give it. It holds only doubles, and a template should print 3 and not 3.0."""
+    if isinstance(value, Struct | ListValue) and depth >= limits.JSON_DEPTH:
+        raise invalid(name, f"is nested too deeply; the limit is {limits.JSON_DEPTH} levels")
+    try:
+        if isinstance(value, Struct):
+            return {key: _plain(item, name, depth + 1) for key, item in value.items()}
+        if isinstance(value, ListValue):
+            return [_plain(item, name, depth + 1) for item in value.items()]
+    except ValueError:
+        raise invalid(name, "has a Value with no kind set") from None
+    return int(value) if isinstance(value, float) and value.is_integer() else value

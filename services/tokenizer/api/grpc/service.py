@@ -1,0 +1,191 @@
+"""kvbaton.v1.Inference, as a translation to and from the core."""
+
+from contextlib import AbstractAsyncContextManager
+from itertools import chain
+from typing import Any
+
+import grpc
+
+from kvbaton.rpc.server import refusing
+from kvbaton.v1 import inference_pb2 as pb
+
+from ...admission.shape import Shape
+from ...frontend import Frontend
+from ...inputs import pooling
+from ...outputs.merge import Call
+from ...protocol.request import Options, Request
+from .convert import inputs_of, refuse_unknown_fields, request_of, requests_of, response_of, response_parts
+from .exchange import Context, GrpcExchange, upload_pool
+
+_SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
+_UPLOADS = 16  # messages that are read at once
+
+
+class InferenceService:
+    def __init__(self, core: Frontend) -> None:
+        self._core = core
+        self._pool = upload_pool(_UPLOADS)
+
+    def add_to(self, server: grpc.aio.Server) -> None:
+        """Every method is served as a stream of bytes, so that it decides when its message is read and parsed."""
+        handlers: dict[str, Any] = {
+            method.name: grpc.stream_stream_rpc_method_handler(self._handler(method.name))
+            for method in _SERVICE.methods
+        }
+        server.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(_SERVICE.full_name, handlers)])
+
+    def _handler(self, name: str) -> Any:
+        async def handle(_: Any, context: Context) -> None:
+            await self._serve(name, context)
+
+        return handle
+
+    @refusing
+    async def _serve(self, name: str, context: Context) -> None:
+        async with self._core.budget.account() as account:
+            await getattr(self, name)(GrpcExchange(context, self._pool, account))
+
+    async def Generate(self, exchange: GrpcExchange) -> None:
+        await self._whole([await exchange.read(pb.GenerateRequest, request_of)], exchange, batch=False)
+
+    async def GenerateStream(self, exchange: GrpcExchange) -> None:
+        await self._stream([await exchange.read(pb.GenerateRequest, request_of)], exchange)
+
+    async def GenerateBatch(self, exchange: GrpcExchange) -> None:
+        await self._whole(await exchange.read(pb.GenerateBatchRequest, requests_of), exchange, batch=True)
+
+    async def GenerateBatchStream(self, exchange: GrpcExchange) -> None:
+        await self._stream(await exchange.read(pb.GenerateBatchRequest, requests_of), exchange)
+
+    async def Abort(self, exchange: GrpcExchange) -> None:
+        message = await exchange.read(pb.AbortRequest, _as_it_is)
+        await exchange.send(pb.AbortResponse(found=self._core.abort(message.request_id)))
+
+    async def Embed(self, exchange: GrpcExchange) -> None:
+        model = self._core.model
+
+        def convert(message: pb.EmbedRequest, _: Shape) -> tuple[list[Request], int | None]:
+            dimensions = _optional(message, "dimensions")
+            options = Options(model=message.model, priority=message.priority, cache_salt=message.cache_salt)
+            requests = pooling.embed_requests(
+                model,
+                inputs_of(message),
+                options,
+                dimensions=dimensions,
+                truncate=message.truncate,
+                prompt_name=message.prompt_name,
+            )
+            return requests, dimensions
+
+        requests, dimensions = await exchange.read(pb.EmbedRequest, convert)
+        pieces = await self._core.pool(requests, exchange.headers, exchange.account)
+        summary = pb.EmbedResponse(
+            prompt_tokens=sum(len(piece.generation.prompt) for piece in pieces),
+            weight_version=pieces[-1].generation.weight_version,
+        )
+        vectors = (pb.Vector(values=pooling.vector_of(model, piece, dimensions).tolist()) for piece in pieces)
+        parts = chain([summary], (pb.EmbedResponse(embeddings=[vector]) for vector in vectors))
+        await exchange.send_rendered(await exchange.render(part.SerializeToString() for part in parts))
+
+    async def Rerank(self, exchange: GrpcExchange) -> None:
+        model = self._core.model
+
+        def convert(message: pb.RerankRequest, _: Shape) -> tuple[list[Request], int | None]:
+            refuse_unknown_fields(message, "request")
+            top_n, options = (
+                _optional(message, "top_n"),
+                Options(model=message.model, priority=message.priority),
+            )
+            requests = pooling.rerank_requests(
+                model, message.query, message.documents, options, top_n=top_n, truncate=message.truncate
+            )
+            return requests, top_n
+
+        requests, top_n = await exchange.read(pb.RerankRequest, convert)
+        pieces = await self._core.pool(requests, exchange.headers, exchange.account)
+        ranking = pooling.ranking_of(model, pieces, top_n)
+        await exchange.send(
+            pb.RerankResponse(
+                results=[pb.Ranked(index=index, relevance_score=score) for index, score in ranking],
+                prompt_tokens=sum(len(piece.generation.prompt) for piece in pieces),
+                weight_version=pieces[-1].generation.weight_version,
+            )
+        )
+
+    async def OpenSession(self, exchange: GrpcExchange) -> None:
+        message = await exchange.read(pb.OpenSessionRequest, _as_it_is)
+        refuse_unknown_fields(message, "request")
+        session_id, ttl = await self._core.sessions.open(_optional(message, "ttl_seconds"))
+        await exchange.send(pb.OpenSessionResponse(session_id=session_id, ttl_seconds=ttl))
+
+    async def CloseSession(self, exchange: GrpcExchange) -> None:
+        message = await exchange.read(pb.CloseSessionRequest, _as_it_is)
+        await self._core.sessions.close(message.session_id)
+        await exchange.send(pb.CloseSessionResponse())
+
+    async def Tokenize(self, exchange: GrpcExchange) -> None:
+        request = await exchange.read(pb.TokenizeRequest, request_of)
+        tokens = await self._core.input_processor.tokenize(request, exchange.account)
+        await exchange.send(pb.TokenizeResponse(token_ids=tokens))
+
+    async def Detokenize(self, exchange: GrpcExchange) -> None:
+        message = await exchange.read(pb.DetokenizeRequest, _as_it_is)
+        await self._core.input_processor.adapter_of(message.model, "model")
+        text = await self._core.detokenize(
+            message.token_ids, "token_ids", skip_special_tokens=message.skip_special_tokens
+        )
+        await exchange.send(pb.DetokenizeResponse(text=text))
+
+    async def ModelInfo(self, exchange: GrpcExchange) -> None:
+        await exchange.read(pb.ModelInfoRequest, _as_it_is)
+        model = self._core.model
+        await exchange.send(
+            pb.ModelInfoResponse(
+                model=model.name,
+                max_length=self._core.max_length,
+                vocab_size=model.vocab_size,
+                end_token_ids=sorted(model.end_token_ids),
+                has_chat_template=bool(model.template.source),
+                hidden_size=model.hidden_size,
+                adapters=await self._core.input_processor.adapter_names(),
+            )
+        )
+
+    def _generate(self, requests: list[Request], exchange: GrpcExchange) -> AbstractAsyncContextManager[Call]:
+        exchange.account.answer_limit //= 2  # gRPC copies a message in one go, on the event loop
+        return self._core.generate(requests, exchange.headers, exchange.account)
+
+    async def _whole(self, requests: list[Request], exchange: GrpcExchange, *, batch: bool) -> None:
+        async with self._generate(requests, exchange) as call:
+            answers = await call.whole()
+        responses: list[list[bytes]] = []
+        for answer in answers:
+            rendered = await exchange.render(response_parts(answer))
+            if answer.generation.sample:
+                responses[-1] += await exchange.nested(
+                    pb.GenerateResponse.MORE_SAMPLES_FIELD_NUMBER, rendered
+                )
+            else:
+                responses.append(rendered)
+        message: list[bytes] = []
+        for rendered in responses:
+            field = pb.GenerateBatchResponse.RESPONSES_FIELD_NUMBER
+            message += await exchange.nested(field, rendered) if batch else rendered
+            rendered.clear()
+        await exchange.send_rendered(message)
+
+    async def _stream(self, requests: list[Request], exchange: GrpcExchange) -> None:
+        async with self._generate(requests, exchange) as call:
+            async for piece in call:
+                if piece.has_scores:
+                    await exchange.send_rendered(await exchange.render(response_parts(piece)))
+                else:
+                    await exchange.send(response_of(piece))
+
+
+def _as_it_is(message: Any, _: Shape) -> Any:
+    return message
+
+
+def _optional(message: Any, name: str) -> Any:
+    return getattr(message, name) if message.HasField(name) else None

@@ -1,0 +1,163 @@
+"""One HTTP request on the wire: reading its body, and writing its answer, within the server's budget."""
+
+import asyncio
+import gzip
+import io
+import zlib
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from types import GeneratorType
+from typing import Any, TypeVar
+
+import msgspec
+from aiohttp import web
+
+from ...admission.budget import Account, blocks
+from ...admission.uploads import UploadPool, uploading
+from ...protocol import limits
+from ...protocol.request import invalid
+from . import json_body
+
+T = TypeVar("T")
+_FREE_BYTES = 2**17  # no more than a connection's buffer holds anyway
+_USUAL_BYTES = 2**21
+STALL_SECONDS = 2.0
+_STREAM_HEADERS = {
+    "Content-Type": "text/event-stream; charset=utf-8",
+    "Cache-Control": "no-cache",
+    "X-Accel-Buffering": "no",  # or nginx collects the events before it passes them on
+}
+
+
+class UploadPools:
+    """For the bodies that are arriving. The largest have their own, so that they hold up no agent's history."""
+
+    def __init__(self) -> None:
+        self.usual = UploadPool(32 * _USUAL_BYTES, STALL_SECONDS)
+        self.large = UploadPool(8 * limits.BODY_BYTES, STALL_SECONDS)
+        self.inflating = asyncio.Semaphore(2)
+
+
+class HttpExchange:
+    def __init__(self, request: web.Request, pools: UploadPools) -> None:
+        self.request = request
+        self.account: Account  # is set once the key has been checked
+        self.headers: dict[str, str] = {}  # for the answer, or the error
+        self.response: web.StreamResponse | None = None  # set once its headers have left
+        self.torn = False  # a write was cut short, so no error can follow it
+        self._pools = pools
+
+    async def read(self, parse: Callable[[bytes], T]) -> T:
+        account, body = self.account, await self._receive()
+        body, parsed_bytes = await account.offload(json_body.measure, body)
+        account.take(parsed_bytes)
+        return await account.offload(parse, body)
+
+    async def send(self, body: dict[str, Any]) -> web.StreamResponse:
+        """Generators in the body become arrays. A large answer is written while it is rendered."""
+        parts = self.account.sliced(blocks(_json_parts(body)))
+        first, second = await anext(parts), await anext(parts, b"")
+        if not second and len(first) <= _FREE_BYTES:
+            return web.Response(body=first, headers=self.headers, content_type="application/json")
+        response = await self._begin({"Content-Type": "application/json"})
+        await self._write(response, parts, first + second)
+        await response.write_eof()
+        return response
+
+    async def send_event(self, body: dict[str, Any]) -> None:
+        """The headers leave only with the first event, so that an error until then has its own status."""
+        response = await self._begin(_STREAM_HEADERS) if self.response is None else self.response
+        self.torn = True
+        await response.write(event(body))
+        self.torn = False
+
+    async def send_large_event(self, body: dict[str, Any]) -> None:
+        response = await self._begin(_STREAM_HEADERS) if self.response is None else self.response
+        await self._write(response, self.account.sliced(blocks(_event_parts(body))))
+
+    async def _begin(self, headers: dict[str, str]) -> web.StreamResponse:
+        response = self.response = web.StreamResponse(headers=headers | self.headers)
+        await response.prepare(self.request)
+        return response
+
+    async def _write(
+        self, response: web.StreamResponse, parts: AsyncIterator[bytes], first: bytes = b""
+    ) -> None:
+        self.torn = True
+        if first:
+            await response.write(first)
+        async for part in parts:
+            await response.write(part)
+        self.torn = False
+
+    async def _receive(self) -> bytes:
+        request, account, pools = self.request, self.account, self._pools
+        if (request.content_length or 0) > limits.BODY_BYTES:
+            raise _too_large()
+        if (encoding := request.headers.get("Content-Encoding", "").lower()) in ("br", "zstd"):
+            raise invalid("Content-Encoding", f"must be gzip or deflate, not {encoding}")
+        chunks, size = [], 0
+        async with uploading() as upload:
+            try:
+                async for chunk in request.content.iter_any():
+                    chunks.append(chunk)
+                    upload.received(len(chunk))
+                    if (size := size + len(chunk)) > limits.BODY_BYTES:
+                        raise _too_large()
+                    if size > max(_FREE_BYTES, upload.reserved):
+                        guess = _USUAL_BYTES if size <= _USUAL_BYTES else limits.BODY_BYTES
+                        most = request.content_length or guess
+                        await upload.reserve(pools.usual if most <= _USUAL_BYTES else pools.large, most)
+            except web.RequestPayloadError:
+                raise invalid("Transfer-Encoding", "does not match the body") from None
+            upload.stop_watching()
+            account.admit_input(size)
+            body, chunks = await account.offload(b"".join, chunks), []
+        if encoding in ("gzip", "deflate"):
+            async with pools.inflating:
+                body = await asyncio.to_thread(_inflate, body, encoding)
+                account.admit_input(len(body))
+        return body
+
+
+def event(body: dict[str, Any]) -> bytes:
+    return b"data: %b\n\n" % msgspec.json.encode(body, enc_hook=list)
+
+
+def _event_parts(body: dict[str, Any]) -> Iterator[bytes]:
+    yield b"data: "
+    yield from _json_parts(body)
+    yield b"\n\n"
+
+
+def _json_parts(value: Any) -> Iterator[bytes]:
+    if not isinstance(value, GeneratorType):
+        try:
+            yield msgspec.json.encode(value)
+            return
+        except TypeError:  # it holds a generator
+            if not isinstance(value, dict | list):
+                raise
+    keyed = isinstance(value, dict)
+    items: Iterable[Any] = value
+    yield b"{" if keyed else b"["
+    for index, item in enumerate(items):
+        yield b"," * bool(index) + (msgspec.json.encode(item) + b":" if keyed else b"")
+        yield from _json_parts(value[item] if keyed else item)
+    yield b"}" if keyed else b"]"
+
+
+def _inflate(data: bytes, encoding: str) -> bytes:
+    try:
+        if encoding == "gzip":
+            body = gzip.GzipFile(fileobj=io.BytesIO(data)).read(limits.BODY_BYTES + 1)
+        else:
+            body = zlib.decompressobj().decompress(data, limits.BODY_BYTES + 1)
+    except (OSError, EOFError, zlib.error):
+        raise invalid("Content-Encoding", "does not match the body") from None
+    if len(body) > limits.BODY_BYTES:
+        raise _too_large()
+    return body
+
+
+def _too_large() -> web.HTTPException:
+    return web.HTTPRequestEntityTooLarge(limits.BODY_BYTES, 0)

@@ -1,1 +1,0 @@
-"""From schemas, patterns and tools to grammars that are known to compile."""

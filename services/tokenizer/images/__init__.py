@@ -1,1 +1,0 @@
-"""A chat's images, from their URLs to a worker's inlays."""

@@ -1,0 +1,1 @@
+"""Validates requests and turns them into engine requests."""

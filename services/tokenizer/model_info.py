@@ -1,0 +1,63 @@
+"""All that the front door knows about the served model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from kvbaton.checkpoint.checkpoint import Checkpoint
+from kvbaton.checkpoint.json_files import read_optional
+from kvbaton.checkpoint.tokenizer_loader import end_token_ids, load_tokenizer
+from kvbaton.config.settings import TokenizerSettings
+from kvbaton.errors import StartupError
+
+from .inputs.sampling_params import sampling_defaults
+from .tokenization.chat_template import ChatTemplate
+from .tokenization.tokenizer import NoVocabulary, Vocabulary
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    name: str
+    context_length: int
+    vocab_size: int  # rows of the embedding, which may be more or fewer than the tokenizer's tokens
+    hidden_size: int
+    vocabulary: Vocabulary
+    template: ChatTemplate
+    end_token_ids: frozenset[int]
+    defaults: dict[str, Any]  # of the sampling options
+    checkpoint: Checkpoint
+
+
+def load_model(settings: TokenizerSettings, checkpoint: Checkpoint) -> ModelInfo:
+    config, template = checkpoint.text_config, settings.chat_template
+    if settings.skip_tokenizer and template:
+        raise StartupError("--chat-template needs a tokenizer, so it cannot go with --skip-tokenizer")
+    trust = settings.trust_remote_code
+    tokenizer = None if settings.skip_tokenizer else load_tokenizer(checkpoint, trust_remote_code=trust)
+    if tokenizer and checkpoint.vision and (processors := checkpoint.folder / "chat_template.json").is_file():
+        template = template or str(processors)
+    chat_template = ChatTemplate(tokenizer, template, parts=checkpoint.vision is not None)
+    vocabulary = (
+        Vocabulary(tokenizer.backend_tokenizer, chat_template.source or "", tokenizer.truncation_side)
+        if tokenizer
+        else NoVocabulary(_count(config, "vocab_size"))
+    )
+    generation = read_optional(checkpoint.folder / "generation_config.json")
+    vocab_size = _count(config, "vocab_size", vocabulary.size)
+    return ModelInfo(
+        name=settings.served_model_name or settings.model,
+        context_length=checkpoint.context_length,
+        vocab_size=vocab_size,
+        hidden_size=_count(config, "hidden_size"),
+        vocabulary=vocabulary,
+        template=chat_template,
+        end_token_ids=end_token_ids(checkpoint, tokenizer and tokenizer.eos_token_id, vocab_size),
+        defaults=sampling_defaults(generation),
+        checkpoint=checkpoint,
+    )
+
+
+def _count(config: dict[str, Any], name: str, default: int | None = None) -> int:
+    value = config.get(name, default)
+    if not isinstance(value, int) or value < 1:
+        raise StartupError(f"the config's {name} must be a positive whole number, not {value!r}")
+    return value

@@ -1,0 +1,1 @@
+"""From a chat's images to the multimodal inputs that workers get."""

@@ -1,0 +1,166 @@
+"""A chat's images: from bytes or URLs to tiles, to their text in the prompt, and to inlays for a worker."""
+
+import asyncio
+import hashlib
+from collections.abc import Callable, Coroutine, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from kvbaton.checkpoint.checkpoint import Checkpoint
+from kvbaton.checkpoint.vision import image_settings
+from kvbaton.config.settings import TokenizerSettings
+from kvbaton.errors import RequestError
+from kvbaton.v1.worker_pb2 import MultimodalInput
+
+from ..admission.semaphore import WeightedSemaphore
+from ..protocol.request import Chat, Request
+from .fetch import BadImage, Fetcher, is_data_url, read_data_url
+
+if TYPE_CHECKING:
+    from .idefics3 import Header
+
+T = TypeVar("T")
+Refusal = Callable[[str], RequestError]  # names one image
+IMAGE = "<image>"
+_FENCE, _WHOLE = "<fake_token_around_image>", "<global-img>"
+
+
+@dataclass(slots=True)
+class Picture:
+    """Its header gives its text and its cost. Only `Images.cut` gives it tiles."""
+
+    data: bytes = field(repr=False)
+    header: "Header"
+    text: str  # takes the place of its image token
+    tile_bytes: int
+    refusal: Refusal
+    tiles: list[MultimodalInput] = field(default_factory=list, repr=False)  # without their places
+
+
+class Images:
+    def __init__(self, settings: TokenizerSettings, checkpoint: Checkpoint) -> None:
+        self._settings = settings
+        self._vision = checkpoint.vision
+        self._fetcher = Fetcher(settings.image_hosts)
+        self._threads = ThreadPoolExecutor(settings.image_threads, "image")
+        self._header_thread = ThreadPoolExecutor(1, "image-header")
+        self._decoding = WeightedSemaphore(
+            settings.max_image_pixels
+        )  # two of the largest would take a gigabyte
+        if self._vision:
+            from .idefics3 import Tiling  # a text model's server never loads Pillow
+
+            self._tiling = Tiling.from_config(image_settings(checkpoint.folder), self._vision.tile_side)
+
+    async def open(self, chat: Chat, request: Request, admit: Callable[[int], None]) -> list[Picture]:
+        """One picture for each image, in order. The chat may have a session's turns before the request's own.
+
+        `admit` is told the size of each file as it comes, and may refuse it.
+        """
+        parts = [
+            (index, place, part["image"])
+            for index, message in enumerate(chat.messages)
+            if isinstance(message.get("content"), list)
+            for place, part in enumerate(message["content"])
+            if part["type"] == "image"
+        ]
+        if not parts:
+            return []
+        earlier = len(chat.messages) - len(request.prompt.messages) if isinstance(request.prompt, Chat) else 0
+
+        def refusal(number: int, problem: str) -> RequestError:
+            index, place, _ = parts[number]
+            if index < earlier:
+                return request.invalid("session_id", f"has an image in an earlier turn that {problem}")
+            return request.invalid(f"messages[{index - earlier}].content[{place}]", problem)
+
+        most = self._settings.max_images
+        if self._vision is None:
+            raise refusal(0, "is an image, and this model takes only text")
+        if len(parts) > most:
+            raise refusal(most, f"is image {most + 1} of {len(parts)}; the limit is {most}")
+        refusals = [partial(refusal, number) for number in range(len(parts))]
+        work = [self._open(source, each, admit) for (*_, source), each in zip(parts, refusals, strict=True)]
+        return await self._all(work, refusals, "fetched")
+
+    async def cut(self, pictures: list[Picture]) -> None:
+        if pictures:
+            await self._all(list(map(self._cut, pictures)), [each.refusal for each in pictures], "decoded")
+
+    def expand(self, rendered: str, pictures: list[Picture], request: Request) -> str:
+        if self._vision is None:
+            return rendered
+        first, *others = rendered.split(IMAGE)
+        if len(others) != len(pictures):
+            problem = f"have {len(pictures)} images, and the chat template made places for {len(others)}"
+            raise request.invalid("prompt", problem)
+        return first + "".join(picture.text + after for picture, after in zip(pictures, others, strict=True))
+
+    def mm_inputs(
+        self, prompt: list[int], pictures: list[Picture], request: Request
+    ) -> list[MultimodalInput]:
+        if not pictures:
+            return []
+        assert self._vision
+        tiles, length = [tile for picture in pictures for tile in picture.tiles], self._vision.tile_tokens
+        places = [at for at, token in enumerate(prompt) if token == self._vision.image_token]
+        starts = places[::length]
+        if len(starts) != len(tiles) or places != [
+            start + step for start in starts for step in range(length)
+        ]:
+            problem = f"have {len(places)} image tokens, and their images need {len(tiles)} runs of {length}"
+            raise request.invalid("prompt", problem)
+        for start, tile in zip(starts, tiles, strict=True):
+            tile.start, tile.length = start, length
+        return tiles
+
+    async def _all(
+        self, work: list[Coroutine[Any, Any, T]], refusals: Sequence[Refusal], verb: str
+    ) -> list[T]:
+        tasks, seconds = list(map(asyncio.create_task, work)), self._settings.image_timeout
+        try:
+            await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_EXCEPTION)
+        finally:
+            late = [number for number, task in enumerate(tasks) if task.cancel()]
+            errors = [task.exception() if task.done() else None for task in tasks]
+        for refusal, error in zip(refusals, errors, strict=True):
+            if error is not None:
+                raise refusal(str(error)) if isinstance(error, BadImage) else error
+        if late:
+            raise refusals[late[0]](f"was not {verb} within the limit of {seconds:g} s")
+        return [task.result() for task in tasks]
+
+    async def _open(self, source: bytes | str, refusal: Refusal, admit: Callable[[int], None]) -> Picture:
+        if isinstance(source, str) and not is_data_url(source):
+            source = await self._fetcher.fetch(source, admit)
+        return await asyncio.get_running_loop().run_in_executor(
+            self._header_thread, self._read, source, refusal
+        )
+
+    def _read(self, source: bytes | str, refusal: Refusal) -> Picture:
+        from .idefics3 import read_header
+
+        assert self._vision
+        data = read_data_url(source) if isinstance(source, str) else source
+        header = read_header(data, self._settings.max_image_pixels)
+        (columns, rows), run, text = self._tiling.grid(header.size), IMAGE * self._vision.tile_tokens, ""
+        for row in range(1, rows + 1):
+            text += "".join(f"{_FENCE}<row_{row}_col_{at + 1}>{run}" for at in range(columns)) + "\n"
+        text += "\n" * bool(rows) + f"{_FENCE}{_WHOLE}{run}{_FENCE}"
+        return Picture(data, header, text, (columns * rows + 1) * 3 * self._vision.tile_side**2, refusal)
+
+    async def _cut(self, picture: Picture) -> None:
+        loop, weight = asyncio.get_running_loop(), picture.header.weight
+        await self._decoding.acquire(weight)
+        work = self._threads.submit(self._tiles_of, picture)
+        # A thread cannot be stopped, so the memory is free only once it has ended.
+        work.add_done_callback(lambda _: loop.call_soon_threadsafe(self._decoding.release, weight))
+        picture.tiles = await asyncio.wrap_future(work)
+
+    def _tiles_of(self, picture: Picture) -> list[MultimodalInput]:
+        from .idefics3 import decode
+
+        tiles = self._tiling.cut(decode(picture.data, picture.header))
+        return [MultimodalInput(digest=hashlib.sha256(pixels).digest(), pixels=pixels) for pixels in tiles]

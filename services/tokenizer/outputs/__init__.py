@@ -1,0 +1,1 @@
+"""From generated tokens to the deltas that the APIs send."""

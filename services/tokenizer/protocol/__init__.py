@@ -1,0 +1,1 @@
+"""The plain data that the API server's parts exchange."""

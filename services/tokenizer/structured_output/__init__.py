@@ -1,0 +1,1 @@
+"""From schemas and patterns to grammars that are known to compile."""

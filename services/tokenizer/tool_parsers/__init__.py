@@ -1,0 +1,1 @@
+"""Tool calls and reasoning, in each model family's format."""

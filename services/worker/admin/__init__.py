@@ -1,0 +1,1 @@
+"""Keeps a worker in the desired state: adapters, weights, pauses and memory."""

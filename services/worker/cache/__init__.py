@@ -1,1 +1,0 @@
-"""Pages: the pool, who holds them, and the prefix tree."""

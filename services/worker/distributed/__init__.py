@@ -1,0 +1,1 @@
+"""Tensor, pipeline, expert and data parallelism."""

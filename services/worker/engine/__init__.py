@@ -1,0 +1,1 @@
+"""The engine loop: schedule a step, launch it, take its output."""

@@ -1,0 +1,37 @@
+"""A loaded model, as the rest of the worker sees it: with no tensor in sight, and as one however many ranks it has."""
+
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+
+from ..backends import Backend
+from ..kv_transfer.transport import RankPool
+from ..kvcache.spec import KVCacheSpec
+from ..protocol.controls import Controls
+from ..protocol.scheduler_output import SchedulerOutput
+from .engine import Launched
+
+
+@dataclass(frozen=True)
+class ModelInfo:
+    kv_spec: KVCacheSpec
+    pages: int  # of each replica, as is the next
+    host_pages: int
+    chunk_tokens: int
+    context_length: int
+    identity: dict[str, str]  # the fingerprint fields that tokenizers share
+    fingerprint: dict[str, str]  # the others
+    layers: int = 1
+    generates: bool = True
+    encoder: bool = False
+    backends: dict[str, Backend] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class LoadedModel:
+    model_info: ModelInfo
+    launch: Callable[[list[SchedulerOutput]], Sequence[Launched]]  # one step for each replica
+    thread: ThreadPoolExecutor  # `launch` is called on this one only
+    rank_pools: list[RankPool]  # by rank
+    controls: Controls
+    close: Callable[[], object] = lambda: None

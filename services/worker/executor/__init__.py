@@ -1,0 +1,1 @@
+"""Runs a model on several processes, and shows them to the engine as one."""

@@ -1,1 +1,0 @@
-"""Moving a sequence's pages and state between workers."""

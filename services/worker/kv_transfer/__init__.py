@@ -1,0 +1,1 @@
+"""Moves a sequence's KV pages between workers."""

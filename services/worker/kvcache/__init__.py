@@ -1,0 +1,1 @@
+"""The paged KV cache: its layout, pool, allocator and radix cache."""

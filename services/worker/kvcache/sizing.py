@@ -1,0 +1,110 @@
+"""How many pages the pool gets."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import psutil
+import torch
+
+from kvbaton.config.parallel import ParallelSizes
+from kvbaton.config.settings import WorkerSettings
+from kvbaton.errors import StartupError
+
+from .allocator import FIRST_PAGE, pages_for
+from .spec import KVCacheSpec
+
+GIB = 1 << 30
+_HOST_POOL_LIMIT = 4 * GIB
+_HOST_POOL_SHARE = 0.4
+_FEW_REQUESTS = 4  # whose recurrent state comes with --kv-tokens
+# Torch's allocator does not count the CUDA context, loaded kernels or graphs, and the driver cannot
+# tell one worker's use from that of another which is starting on the same card.
+_UNCOUNTED_GPU_BYTES = GIB
+_CGROUP_FILES = [
+    ("memory.max", "memory.current", "memory.stat", "inactive_file"),
+    (
+        "memory/memory.limit_in_bytes",
+        "memory/memory.usage_in_bytes",
+        "memory/memory.stat",
+        "total_inactive_file",
+    ),
+]
+
+
+def free_bytes(device: torch.device) -> int:
+    if device.type == "cuda":
+        return torch.cuda.mem_get_info(device)[0]
+    return min([psutil.virtual_memory().available, *cgroup_room(Path("/sys/fs/cgroup"))])
+
+
+@contextmanager
+def must_fit(device: torch.device, chunk_tokens: int, free: int) -> Iterator[None]:
+    try:
+        yield
+    except torch.OutOfMemoryError:
+        raise StartupError(
+            f"the weights, the pool and a step of {chunk_tokens} tokens do not fit in the "
+            f"{free / GIB:.1f} GiB free on {device}; "
+            "lower --kv-tokens, --memory-fraction, --chunk-tokens or --max-adapters"
+        ) from None
+
+
+def cgroup_room(root: Path) -> list[int]:
+    """Bytes left under the container's limit, by each version of cgroups that sets one."""
+    room = []
+    for limit, usage, stat, reclaimable in _CGROUP_FILES:
+        try:
+            counts = dict(line.split() for line in (root / stat).read_text().splitlines())
+            used = int((root / usage).read_text()) - int(counts.get(reclaimable, 0))
+            room.append(int((root / limit).read_text()) - used)
+        except (OSError, ValueError):  # the other version, or a limit of "max"
+            continue
+    return room
+
+
+def pool_pages(
+    settings: WorkerSettings,
+    kv_spec: KVCacheSpec,
+    context_length: int,
+    page_bytes: int,
+    device: torch.device,
+    free_at_start: int,
+) -> int:
+    """On a GPU, call this once the largest step has run."""
+    if settings.kv_tokens:
+        pages = _pages_to_hold(kv_spec, settings.kv_tokens, min(settings.max_running, _FEW_REQUESTS))
+        if (needed := pages * page_bytes) > (free := free_bytes(device)):
+            raise StartupError(
+                f"--kv-tokens {settings.kv_tokens} needs {needed / GIB:.1f} GiB, "
+                f"and {device} has {free / GIB:.1f} GiB free"
+            )
+        return pages
+    if device.type == "cuda":
+        own = torch.cuda.max_memory_reserved(device) + _UNCOUNTED_GPU_BYTES
+        return gpu_pool_pages(settings, page_bytes, free_at_start, own)
+    part = settings.pool_share / ParallelSizes.of(settings).ranks
+    share = part * _HOST_POOL_SHARE * free_bytes(device)
+    one_sequence = kv_spec.pages(context_length) * page_bytes
+    budget = min(share, max(part * _HOST_POOL_LIMIT, one_sequence))
+    if budget < page_bytes:
+        raise StartupError("no memory is left for KV pages after the weights")
+    return min(int(budget // page_bytes), settings.max_running * _pages_to_hold(kv_spec, context_length, 1))
+
+
+def _pages_to_hold(kv_spec: KVCacheSpec, tokens: int, requests: int) -> int:
+    """This many tokens in every attention layer, and for each request its state and a snapshot of that."""
+    groups = kv_spec.full + kv_spec.window_groups
+    return groups * pages_for(tokens, kv_spec.page_size) + 2 * requests * kv_spec.state_pages
+
+
+def gpu_pool_pages(settings: WorkerSettings, page_bytes: int, free_at_start: int, own_bytes: int) -> int:
+    free = settings.device_memory_mib << 20 if settings.device_memory_mib else free_at_start
+    left = settings.memory_fraction * free - settings.device_workers * own_bytes
+    pages = int(settings.pool_share * left // page_bytes) - FIRST_PAGE
+    if pages < 1:
+        raise StartupError(
+            f"no GPU memory is left for KV pages: {settings.device_workers} x {own_bytes / GIB:.1f} GiB for "
+            f"weights and steps, of the {settings.memory_fraction * free / GIB:.1f} GiB that workers may take"
+        )
+    return pages

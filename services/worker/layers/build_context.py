@@ -1,0 +1,94 @@
+"""What a family and its blocks are built with."""
+
+import json
+from typing import Any
+
+from torch import Tensor
+
+from kvbaton.checkpoint.checkpoint import Checkpoint
+from kvbaton.errors import StartupError
+
+from ..kernels.dispatch import kernels_for, pair_for
+from ..kernels.operands import Norm
+from ..model_loader.config import count, parse_config
+from ..model_loader.sharded_loader import Loader
+from .rotary import rotations, uses_long_factors
+
+_ROOTS = "model.", "model.text_model.", "model.language_model.", "language_model.model.", ""
+
+
+class BuildContext:
+    def __init__(self, checkpoint: Checkpoint, loader: Loader, *, norm_offset: float = 0.0) -> None:
+        """With a `norm_offset` of 1, norms multiply by `1 + weight`."""
+        self.checkpoint, self.loader, self.storage = checkpoint, loader, loader.storage
+        self.device, self.ranks = loader.store.device, loader.ranks
+        self.kernels = kernels_for(self.device.type)
+        self.whole = parse_config(checkpoint.config)
+        self.config = self.whole.text_config if checkpoint.nested else self.whole
+        self.hidden = self.count("hidden_size")
+        # The embedding would not tell: where it is tied, it may be stored as the head.
+        self.root = loader.stored(*(f"{each}layers." for each in _ROOTS)).removesuffix("layers.")
+        self._norm_offset = norm_offset
+        self._rotations: dict[str, Tensor] = {}
+
+    def count(self, field: str) -> int:
+        return count(self.config, field)
+
+    def require(self, field: str, *supported: Any) -> Any:
+        """The config's value, which is None where it has none. Any other than these is refused."""
+        if (value := getattr(self.config, field, None)) not in supported:
+            names = ", ".join(json.dumps(each) for each in supported)
+            raise StartupError(f"the config's {field} of {value!r} is not supported; supported: {names}")
+        return value
+
+    def pair(self, name: str) -> Any:
+        """The module kernels/NAME.py on a GPU, and kernels/NAME_ref.py elsewhere."""
+        return pair_for(name, self.device.type)
+
+    def layers(self) -> list[tuple[int, str]]:
+        """This rank's, with their names. Each ends with a dot, as every name of a parent does."""
+        return [
+            (index, f"{self.root}layers.{index}.")
+            for index in self.ranks.layers(self.count("num_hidden_layers"))
+        ]
+
+    def norm(self, name: str, width: int | None = None) -> Norm:
+        weight = self.loader.tensor(f"{name}.weight", width or self.hidden)
+        return Norm(weight, float(self.config.rms_norm_eps), self._norm_offset)
+
+    def head_dim(self) -> int:
+        given = getattr(self.config, "head_dim", None) is not None
+        dim = self.count("head_dim") if given else self.hidden // self.count("num_attention_heads")
+        if dim % 2 or not dim:
+            raise StartupError(f"the config's head size must be even, not {dim}")
+        return dim
+
+    def rotations(
+        self, dim: int | None = None, rope: dict[str, Any] | None = None, *, partial: bool = False
+    ) -> Tensor:
+        """For heads of size `dim` and these rope parameters, by default the config's. Layers share equal tables."""
+        rope = rope or self.config.rope_parameters
+        if (share := rope.get("partial_rotary_factor", 1)) != 1 and not (partial and 0 < share < 1):
+            raise StartupError(f"a partial_rotary_factor of {share} is not supported for this model")
+        turned = int((dim or self.head_dim()) * share)
+        if (key := json.dumps([turned, rope], sort_keys=True)) not in self._rotations:
+            lengths = self.count("max_position_embeddings"), self.checkpoint.context_length
+            self._rotations[key] = rotations(rope, turned, *lengths, self.device)
+            if uses_long_factors(rope, *lengths):
+                self.storage.notes.add("keys turned by long_factor")
+        return self._rotations[key]
+
+    def windows(self) -> list[int]:
+        """Of each layer, by `layer_types` and `sliding_window`; 0 is full attention."""
+        kinds = self.layer_types("full_attention", "sliding_attention")
+        return [self.count("sliding_window") if kind == "sliding_attention" else 0 for kind in kinds]
+
+    def layer_types(self, *supported: str) -> list[str]:
+        kinds, layers = list(self.config.layer_types), self.count("num_hidden_layers")
+        if len(kinds) != layers:
+            raise StartupError(f"the config has {len(kinds)} layer_types for {layers} layers")
+        if unknown := sorted(set(kinds) - set(supported)):
+            raise StartupError(
+                f"the config's layer type {unknown[0]!r} is not supported; supported: {', '.join(supported)}"
+            )
+        return kinds

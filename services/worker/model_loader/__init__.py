@@ -1,0 +1,1 @@
+"""Reads a checkpoint's config and weights into a rank's parameters."""

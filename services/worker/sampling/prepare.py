@@ -1,0 +1,88 @@
+"""Makes grammars and logit processors, on threads of their own."""
+
+import asyncio
+import json
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from typing import Any
+
+import grpc
+
+from kvbaton.errors import RequestError
+from kvbaton.v1 import worker_pb2 as pb
+
+from ..protocol.controls import Controls
+from ..protocol.sequence import Sequence
+from . import plugins
+
+PREPARE_SECONDS = 10.0  # for a processor. A grammar has already been compiled within --grammar-timeout.
+
+
+@dataclass
+class _Compilation:
+    work: "asyncio.Future[Any]"
+    waiting: int = 0
+
+
+class GuideMaker:
+    def __init__(self, controls: Controls) -> None:
+        self._controls = controls
+        self._grammar_threads = ThreadPoolExecutor(4, "grammars")
+        self._processor_threads = ThreadPoolExecutor(4, "processors")
+        self._compiling: dict[tuple[str, tuple[int, ...]], _Compilation] = {}
+        plugins.load()
+
+    async def add(self, sequence: Sequence, choice: pb.TokenChoice) -> None:
+        if choice.grammar:
+            grammar = await self._grammar(choice.grammar, list(choice.end_token_ids))
+            sequence.sampling = replace(sequence.sampling, grammar=grammar)
+        if name := choice.logit_processor:
+            if name not in plugins.installed():
+                known = ", ".join(sorted(plugins.installed())) or "none"
+                raise _invalid("logit_processor", f"{name!r} is not installed; installed: {known}")
+            processor = await self._processor(name, choice.logit_processor_params or "{}")
+            sequence.sampling = replace(sequence.sampling, processor=processor)
+
+    async def _grammar(self, text: str, ends: list[int]) -> Any:
+        """Sequences that arrive together wait for one compilation."""
+        if (key := (text, tuple(ends))) not in self._compiling:
+            work = self._grammar_threads.submit(self._controls.compile_grammar, text, ends)
+            self._compiling[key] = _Compilation(asyncio.wrap_future(work))
+        compilation = self._compiling[key]
+        compilation.waiting += 1
+        try:
+            return await asyncio.shield(compilation.work)
+        except RequestError as error:
+            raise _invalid("grammar", f"was refused: {error.message}") from None
+        finally:
+            compilation.waiting -= 1
+            if not compilation.waiting:
+                self._compiling.pop(key).work.cancel()
+
+    async def _processor(self, name: str, parameters: str) -> Any:
+        def make() -> Any:
+            loop.call_soon_threadsafe(begin)
+            try:
+                return self._controls.make_processor(name, json.loads(parameters))
+            except RequestError as error:
+                raise _invalid(option, f"was refused: {error.message}") from None
+            except BaseException as error:  # the operator's code may raise anything
+                raise _invalid(option, f"were refused: {error!r:.300}") from None
+
+        def begin() -> None:
+            """Time in the queue is the fault of other requests."""
+            if not work.done():
+                limit.reschedule(loop.time() + PREPARE_SECONDS)
+
+        loop, option = asyncio.get_running_loop(), "logit_processor_params"
+        try:
+            async with asyncio.timeout(None) as limit:
+                work = loop.run_in_executor(self._processor_threads, make)
+                return await work
+        except TimeoutError:
+            raise _invalid(option, f"took more than {PREPARE_SECONDS:g} s to prepare") from None
+
+
+def _invalid(option: str, problem: str) -> RequestError:
+    """The front door puts the option's name before the problem, as the caller spelt it."""
+    return RequestError(grpc.StatusCode.INVALID_ARGUMENT, problem, field=option)

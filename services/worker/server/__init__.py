@@ -1,0 +1,1 @@
+"""The requests that API servers send, and the worker's heartbeat."""

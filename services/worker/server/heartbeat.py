@@ -1,0 +1,169 @@
+"""What a worker says about itself: its load in heartbeats, status and gauges."""
+
+import asyncio
+import logging
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping
+
+import grpc
+
+from kvbaton.cluster.fingerprint import group_id
+from kvbaton.observability import gateway_metrics
+from kvbaton.rpc.discovery import Replicas
+from kvbaton.rpc.lifecycle import Signal, spawn
+from kvbaton.rpc.outbox import Outbox
+from kvbaton.rpc.server import Mesh
+from kvbaton.v1.kvstore_pb2 import RegisterRequest, RegisterResponse
+from kvbaton.v1.kvstore_pb2_grpc import KvStoreStub
+from kvbaton.v1.mesh_pb2 import Load, Member, WorkerState
+
+from .. import metrics
+from ..batching.admission import wanted_pages
+from ..batching.scheduler import Scheduler
+from ..kv_transfer.exchange import Exchange
+from ..kv_transfer.peers import Peers
+from ..protocol.sequence import Sequence, SequenceState
+
+log = logging.getLogger(__name__)
+REFRESH_SECONDS = 0.1
+HEARTBEAT_SECONDS = 1.0  # at most
+_QUEUES = (
+    SequenceState.PREALLOC,
+    SequenceState.TRANSFER,
+    SequenceState.WAITING,
+    SequenceState.RUNNING,
+    SequenceState.RETRACTED,
+)
+
+
+def measure(schedulers: list[Scheduler]) -> tuple[Load, Counter[SequenceState]]:
+    """The load of a worker's planners, and the length of each queue."""
+    cache, reserve = schedulers[0].cache, schedulers[0].limits.reserve_tokens
+    everyone: dict[Sequence, None] = {}
+    for scheduler in schedulers:
+        everyone |= scheduler.admitted | scheduler.prealloc | scheduler.retracted
+    live = [each for each in everyone if each.state in _QUEUES]
+    queues = Counter(each.state for each in live)
+    held = sum(each.cache.total - each.cache.available for each in schedulers)
+    coming = sum(max(0, wanted_pages(each, reserve, cache.kv_spec) - each.held) for each in live)
+    uncomputed = [len(each.tokens) - max(each.computed, each.swapped) for each in live if not each.receives]
+    load = Load(
+        running=queues[SequenceState.RUNNING],
+        waiting=len(live) - queues[SequenceState.RUNNING],
+        prefill_tokens=sum(tokens for tokens in uncomputed if tokens > 1),
+        kv_tokens=(held + coming) * cache.page_size,
+        pages_held=held,
+        pages_cached=sum(each.cache.cached for each in schedulers),
+        pages_quarantined=sum(each.quarantined for each in schedulers),
+        retractions=sum(each.retractions for each in schedulers),
+    )
+    return load, queues
+
+
+class Heartbeat:
+    def __init__(
+        self,
+        member: Member,
+        fingerprint: dict[str, str],
+        schedulers: list[Scheduler],
+        exchange: Exchange,
+        peers: Peers,
+    ) -> None:
+        self.member = member
+        self.fingerprint = fingerprint  # after changing it, call `describe`
+        self.group = group_id(fingerprint)
+        self.stores: set[str] = set()  # the KV store replicas that it is registered with
+        self.changed = Signal()
+        self._flushes = 0
+        self._stirred = False
+        self._schedulers = schedulers
+        self._exchange = exchange
+        self._peers = peers
+        self._outboxes: set[Outbox[RegisterRequest]] = set()
+
+    def describe(self, state: WorkerState, adapters: Mapping[str, str], released: Iterable[str]) -> None:
+        self.member.ClearField("adapters")
+        self.member.adapters.update(adapters)
+        self.member.fingerprint.update(self.fingerprint)
+        self.member.released[:] = sorted(released)
+        self.member.state, self.group = state, group_id(self.fingerprint)
+        self.changed.set()
+
+    def flush(self) -> int:
+        """Empty the prefix cache, and let schedulers know. Returns the pages that became free."""
+        self._flushes += 1
+        self.stir()
+        return sum(each.cache.flush() for each in self._schedulers)
+
+    def stir(self) -> None:
+        """The load may have changed. Without this, it is measured only for each heartbeat."""
+        if not self._stirred:
+            self._stirred = True
+            self.changed.set()
+
+    def refresh(self) -> Member:
+        load, queues = measure(self._schedulers)
+        load.pages_received, load.flushes = self._exchange.pages_received, self._flushes
+        if load != self.member.load or not self.member.beat:
+            self._set_gauges(load, queues)
+        self.member.load.CopyFrom(load)
+        self.member.transport = self._peers.path
+        return self.member
+
+    def _set_gauges(self, load: Load, queues: Counter[SequenceState]) -> None:
+        for state in _QUEUES:
+            metrics.SEQUENCES.labels(state.value).set(queues[state])
+        metrics.PAGES.labels("free").set(sum(each.cache.allocator.free for each in self._schedulers))
+        metrics.PAGES.labels("cached").set(load.pages_cached)
+        metrics.PAGES.labels("held").set(load.pages_held)
+        metrics.PAGES.labels("quarantined").set(load.pages_quarantined)
+        metrics.HOST_PAGES.set(sum(each.host.total - each.host.free for each in self._schedulers))
+        gateway_metrics.RUNNING.set(load.running)
+        gateway_metrics.WAITING.set(load.waiting)
+        gateway_metrics.KV_USAGE.set(load.pages_held / self.member.pages)
+
+    async def beat(
+        self, mesh: Mesh, stores: Replicas, on_peers: Callable[[RegisterResponse], None], peer_timeout: float
+    ) -> None:
+        """Keep this worker registered with every KV store replica. A change is sent sooner than a heartbeat."""
+        registering = spawn(stores.for_each(lambda store: self._register(mesh, store, on_peers)))
+        sent, due = Member(), 0.0
+        try:
+            while True:
+                stirred, self._stirred = self._stirred, False
+                if self.refresh() != sent or time.monotonic() > due - REFRESH_SECONDS:
+                    self.member.beat += 1
+                    sent.CopyFrom(self.member)
+                    due = time.monotonic() + min(HEARTBEAT_SECONDS, peer_timeout / 4)
+                    for outbox in self._outboxes:
+                        outbox.draft.member.CopyFrom(sent)
+                if stirred:
+                    await self.changed.until(lambda: self.member != sent, REFRESH_SECONDS)
+                else:
+                    await self.changed.until(
+                        lambda: self._stirred or self.member != sent, due - time.monotonic()
+                    )
+        finally:
+            registering.cancel()
+
+    async def _register(self, mesh: Mesh, store: str, on_peers: Callable[[RegisterResponse], None]) -> None:
+        complaint = None
+        async with mesh.channel(store) as channel:
+            while True:
+                outbox = Outbox(RegisterRequest)
+                outbox.draft.member.CopyFrom(self.member)
+                self._outboxes.add(outbox)
+                try:
+                    async for response in outbox.exchange(KvStoreStub(channel).Register, mesh):
+                        complaint = None
+                        self.stores.add(store)
+                        on_peers(response)
+                except grpc.aio.AioRpcError as error:
+                    if complaint != error.code():
+                        log.warning("cannot register with the KV store at %s: %s", store, error.details())
+                    complaint = error.code()
+                finally:
+                    self._outboxes.discard(outbox)
+                    self.stores.discard(store)
+                await asyncio.sleep(0.2)

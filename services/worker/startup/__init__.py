@@ -1,0 +1,1 @@
+"""Loads a rank: its model, KV pool, CUDA graphs and warm-up."""

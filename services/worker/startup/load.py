@@ -1,0 +1,117 @@
+"""Loads one rank: chooses its back ends, and gives it a runner and a UCX agent. This is where torch comes in."""
+
+import logging
+import os
+import secrets
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+
+from kvbaton.checkpoint.checkpoint import Checkpoint
+from kvbaton.config.settings import WorkerSettings
+from kvbaton.errors import StartupError
+
+from ..backends import Backend, Platform, resolve
+from ..distributed.collectives import Ranks
+from ..engine.loaded_model import ModelInfo
+from ..kernels.device import open_device, reserve_cores
+from ..kv_transfer.rdma_devices import net_devices
+from ..kv_transfer.transport import RankPool, TransportError
+from ..kv_transfer.ucx import Memory, Ucx
+from ..models.build import survey
+from ..runner.pooling_runner import EncoderRunner
+from .builder import DecoderRunner, open_runner
+
+log = logging.getLogger(__name__)
+
+
+class Loaded(NamedTuple):
+    model_info: ModelInfo
+    runner: DecoderRunner | EncoderRunner
+    rank_pool: RankPool
+
+
+def load(settings: WorkerSettings, checkpoint: Checkpoint, ranks: Ranks | None = None) -> Loaded:
+    """Call this on the thread that will launch steps."""
+    backends = resolve(settings, _platform(settings, checkpoint))
+    log.info(
+        "%s",
+        "; ".join(f"{name}: {each.effective} (asked: {each.requested})" for name, each in backends.items()),
+    )
+    native, keeps_all = (
+        backends["attention"].effective != "transformers",
+        backends["cache"].effective == "full",
+    )
+    runner = open_runner(settings, replace(checkpoint, native=native, keeps_all=keeps_all), ranks)
+    if runner.device.type == "cpu":
+        reserve_cores()
+    with ThreadPoolExecutor(1) as beside:  # registering a GPU's pool leaves the interpreter free for a second
+        beside.submit(runner.controls.prepare_grammars)
+        ucx = _open_ucx(settings, runner) if backends["transport"].effective == "ucx" else None
+    if not ucx:
+        backends["transport"] = Backend(settings.transport, "grpc")
+    model_info = ModelInfo(
+        kv_spec=runner.kv_spec,
+        pages=runner.pool.pages,
+        host_pages=runner.pool.host_pages,
+        chunk_tokens=runner.chunk_tokens,
+        context_length=checkpoint.context_length,
+        identity=checkpoint.identity(),
+        fingerprint=runner.fingerprint,
+        layers=runner.depth,
+        generates=checkpoint.generates,
+        encoder=checkpoint.encoder,
+        backends=backends,
+    )
+    return Loaded(model_info, runner, RankPool(runner.pool, runner.slices, ucx))
+
+
+def _platform(settings: WorkerSettings, checkpoint: Checkpoint) -> Platform:
+    layers = "none" if checkpoint.encoder else "full"
+    if checkpoint.native and not checkpoint.encoder:
+        layers = survey(replace(checkpoint, draft=None), settings.page_size, torch.float32)[1].storage.kind
+    device = open_device(settings)
+    return Platform(
+        architecture=(checkpoint.config.get("architectures") or [checkpoint.config["model_type"]])[0],
+        native=checkpoint.native,
+        layers=layers,
+        plain=checkpoint.generates and not checkpoint.nested,
+        gpu=device.type == "cuda",
+        has_triton=find_spec("triton") is not None,
+        has_nixl=find_spec("nixl_cu13") is not None,
+        ucx_tls=os.environ.get("UCX_TLS", ""),
+        stored_fp8=bool(checkpoint.fp8),
+        has_fp8=device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9),
+    )
+
+
+def _open_ucx(settings: WorkerSettings, runner: DecoderRunner | EncoderRunner) -> Ucx | None:
+    pool, gpu, bus_id = runner.pool, None, None
+    if runner.device.type == "cuda":
+        gpu = torch.cuda.current_device() if runner.device.index is None else runner.device.index
+        card: Any = torch.cuda.get_device_properties(gpu)
+        bus_id = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+
+    def enter_device() -> None:
+        if gpu is not None:
+            torch.cuda.set_device(gpu)
+            torch.cuda.synchronize()  # makes the device's context current on this thread
+
+    def locate() -> Memory:
+        return Memory(pool.tensor.data_ptr(), pool.tensor.nbytes, pool.page_bytes, gpu)
+
+    devices = net_devices(settings.advertise_host or settings.host, settings.rdma_device, bus_id)
+    try:
+        ucx = Ucx(secrets.token_hex(8), locate, devices, enter_device)
+    except TransportError as error:
+        if settings.transport == "ucx" or settings.rdma_device:
+            raise StartupError(
+                f"--transport ucx cannot work here ({error}); --transport grpc would"
+            ) from None
+        log.warning("pages will move over gRPC, which is slow: %s", error)
+        return None
+    log.info("UCX may use %s", devices)
+    return ucx

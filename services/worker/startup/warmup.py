@@ -1,0 +1,87 @@
+"""Steps that make a GPU compile and load all that serving can need, and reach its peak memory."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from typing import NamedTuple
+
+from ..kvcache.allocator import SPARE_PAGE
+from ..protocol.scheduler_output import (
+    Extras,
+    LogprobsParams,
+    MultimodalInput,
+    NewRequestData,
+    PageWrite,
+    Row,
+    Sampling,
+    ScheduledLogprobs,
+    SchedulerOutput,
+)
+
+_FILTERED = Sampling(temperature=1.0, top_k=2, top_p=0.5)
+_SAMPLINGS = [
+    replace(_FILTERED, presence_penalty=1.0),
+    Sampling(presence_penalty=1.0),
+    _FILTERED,
+    Sampling(logit_bias=((0, 1.0),)),
+    Sampling(),
+]
+
+
+class Bounds(NamedTuple):
+    slot: int  # one that has only spare pages
+    rows: int
+    tokens: int
+    context_length: int
+    generates: bool
+    adapters: bool
+    mm_inputs: tuple[MultimodalInput, ...]  # as many tiles as the vision tower takes at once
+    sees: bool  # stages after the first have no tower, and must take the same steps
+
+
+def largest_steps(bounds: Bounds) -> Iterator[SchedulerOutput]:
+    """The most tokens, rows, scores and tiles."""
+    slot, rows, tokens, context_length = bounds[:4]
+    rows, size = min(rows, tokens), min(tokens, context_length)
+    for adapter in range(1 + bounds.adapters):
+        yield _step(slot, _chunks(tokens, context_length)[:rows], Sampling(), adapter)
+    yield _step(slot, [1] * (rows - 1) + _chunks(tokens - rows + 1, context_length)[:1], _SAMPLINGS[0])
+    for wanted in (LogprobsParams(2, (0,), "each", not bounds.generates), LogprobsParams(states="sum")):
+        yield replace(
+            _step(slot, [size], Sampling()),
+            scorings=[ScheduledLogprobs(0, 0, [0] * (size - 1), True, wanted)],
+        )
+    if bounds.sees:
+        new_request = NewRequestData(slot, Sampling(), [0], 1, Extras(mm_inputs=bounds.mm_inputs))
+        yield replace(
+            _step(slot, _chunks(tokens, context_length)[:rows], Sampling()), new_requests=[new_request]
+        )
+
+
+def varied_steps(bounds: Bounds) -> Iterator[SchedulerOutput]:
+    """Every variant of our kernels, and sizes across the range for cuBLAS, which loads its own lazily."""
+    slot, rows, tokens, context_length = bounds[:4]
+    for sampling in _SAMPLINGS:
+        yield _step(slot, [1], sampling)
+    for adapter in range(1 + bounds.adapters):
+        for size in _ladder(min(rows, tokens)):
+            yield _step(slot, [1] * size, Sampling(), adapter)
+        for size in _ladder(tokens):
+            yield _step(slot, _chunks(size, context_length)[:rows], Sampling(), adapter)
+
+
+def _ladder(most: int) -> list[int]:
+    rungs = {step << power >> 1 for power in range(most.bit_length()) for step in (2, 3)}
+    return sorted({min(rung, most) for rung in rungs}, reverse=True)
+
+
+def _chunks(tokens: int, longest: int) -> list[int]:
+    return [min(longest, tokens - at) for at in range(0, tokens, longest)]
+
+
+def _step(slot: int, sizes: list[int], sampling: Sampling, adapter: int = 0) -> SchedulerOutput:
+    return SchedulerOutput(
+        new_requests=[NewRequestData(slot, sampling, [0], 1, Extras(adapter))],
+        page_writes=[PageWrite(slot, 0, [SPARE_PAGE])],
+        rows=[Row(slot, 0, size, True) for size in sizes],
+        tokens=[0] * sum(sizes),
+    )

@@ -1,0 +1,102 @@
+"""Compiles grammars for the model's vocabulary."""
+
+import threading
+import time
+from contextlib import suppress
+from functools import lru_cache
+
+from grpc import StatusCode
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+
+from kvbaton.checkpoint.checkpoint import Checkpoint
+from kvbaton.checkpoint.tokenizer_loader import end_token_ids, load_vocabulary
+from kvbaton.errors import RequestError, StartupError
+
+_KEPT_GRAMMARS, _KEPT_TOKENIZERS = 128, 4
+_SLOW_SECONDS = 0.001  # of CPU time for a mask
+_LIMITS = LLParserLimits(verbose_errors=False)
+
+
+class Grammar:
+    """A compiled grammar. Sequences copy `start`, and the copies share its lexer, which grows as they use it."""
+
+    def __init__(self, tokenizer: LLTokenizer, text: str) -> None:
+        self._tokenizer, self._text = tokenizer, text
+        self._replacing = threading.Lock()
+        self.last_turn = 0.0  # in the backlog of masks
+        self.inert = LLMatcher(tokenizer, "{", log_level=0, limits=_LIMITS)  # has failed, so it does nothing
+        self.start = self.build()
+        began = time.thread_time()
+        self.first_mask = self.start.compute_bitmask()
+        self.note_mask(time.thread_time() - began)
+
+    def build(self) -> LLMatcher:
+        return LLMatcher(self._tokenizer, self._text, log_level=0, limits=_LIMITS)
+
+    def note_mask(self, seconds: float) -> None:
+        self.slow = seconds > _SLOW_SECONDS
+
+    def replace_if_spoilt(self, start: LLMatcher) -> bool:
+        """A lexer that has met a limit, or has panicked, fails every copy from then on."""
+        probe = start.deep_copy()
+        probe.compute_bitmask()
+        with self._replacing:
+            if probe.is_error() and start is self.start:
+                self.start = self.build()
+        return probe.is_error()
+
+
+class Grammars:
+    def __init__(self, checkpoint: Checkpoint, vocabulary: int, trust_remote_code: bool) -> None:
+        self._checkpoint, self._trust_remote_code = checkpoint, trust_remote_code
+        self._width = vocabulary  # or the tokenizer's size, once that is known to be larger
+        self._building = threading.Lock()
+        self._tokenizer = lru_cache(_KEPT_TOKENIZERS)(self._build_tokenizer)
+        self._grammar = lru_cache(_KEPT_GRAMMARS)(self._build_grammar)
+
+    @property
+    def mask_words(self) -> int:
+        return (self._width + 31) // 32
+
+    def prepare(self) -> None:
+        """Build llguidance's tokenizer now. That holds the interpreter for up to a second, which would pause every
+        stream at the first grammar. If it fails, that grammar will say why.
+        """
+        if (self._checkpoint.folder / "tokenizer.json").is_file() and not self._trust_remote_code:
+            with self._building, suppress(RequestError, StartupError, OSError, ValueError):
+                end = load_vocabulary(self._checkpoint, trust_remote_code=False).end_token_id
+                self._tokenizer(tuple(sorted(end_token_ids(self._checkpoint, end, self._width))))
+
+    def compile(self, grammar: str, end_token_ids: list[int]) -> Grammar:
+        return self._grammar(grammar, tuple(sorted(set(end_token_ids))))
+
+    def _build_grammar(self, text: str, ends: tuple[int, ...]) -> Grammar:
+        with self._building:
+            tokenizer = self._tokenizer(ends)
+        try:
+            grammar = Grammar(tokenizer, text)
+        except BaseException as error:  # a Rust panic is no Exception
+            raise _refusal(f"the grammar is not valid: {error}") from None
+        if grammar.start.is_error():
+            raise _refusal(f"the grammar is not valid: {problem_of(grammar.start)}")
+        return grammar
+
+    def _build_tokenizer(self, ends: tuple[int, ...]) -> LLTokenizer:
+        if not ends:
+            raise _refusal("a grammar needs an end token, and the model has none")
+        try:
+            saved = load_vocabulary(self._checkpoint, trust_remote_code=self._trust_remote_code)
+            self._width = max(self._width, saved.size)
+            return LLTokenizer(saved.json, n_vocab=self._width, eos_token=list(ends))
+        except Exception as error:  # whatever its files make the libraries raise
+            reason = " ".join(str(error).split())[:300]
+            raise _refusal(f"the model's tokenizer cannot serve a grammar: {reason}") from None
+
+
+def problem_of(matcher: LLMatcher) -> str:
+    """It may quote the grammar or the output, so it is for the client alone."""
+    return matcher.get_error().partition("<backtrace>")[0].replace("<non-verbose/>", "").strip()[:1000]
+
+
+def _refusal(message: str) -> RequestError:
+    return RequestError(StatusCode.INVALID_ARGUMENT, message, field="grammar")

@@ -1,0 +1,1 @@
+"""Weight updates and sleep mode, on the side of the tensors."""

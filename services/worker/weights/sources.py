@@ -1,0 +1,173 @@
+"""Stages weights from a folder, a broadcast, or another process's GPU memory."""
+
+import math
+import os
+import socket
+from collections.abc import Iterator
+from contextlib import nullcontext
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+from grpc import StatusCode
+from safetensors import SafetensorError
+from safetensors.torch import load
+from xxhash import xxh3_128
+
+from kvbaton.checkpoint.checkpoint import Checkpoint
+from kvbaton.checkpoint.hf_config import read_model_config
+from kvbaton.checkpoint.quant_config import Fp8, read_fp8
+from kvbaton.checkpoint.weight_files import weight_files
+from kvbaton.errors import RequestError, StartupError
+from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors
+from kvbaton.weight_sync.broadcast import BACKENDS, TIMEOUT, join_group, ready_key
+from kvbaton.weight_sync.cuda_ipc import DriverError, open_allocation
+from kvbaton.weight_sync.tensor_parts import DTYPES, dtype_name
+
+from ..kernels.fp8_ref import widen
+from ..model_loader.config import network
+from ..model_loader.parameters import Parameters
+from ..quantization.fp8 import SCALE, stored_scales
+from .staging import StagedWeights, check_all, check_tensor, own_parts, refusal, stage
+
+_CONNECT_SECONDS = 5.0
+
+
+def from_folder(store: Parameters, served: Checkpoint, override: str | None, folder: Path) -> StagedWeights:
+    try:
+        config = read_model_config(folder, override)
+        if (kind := config.get("model_type")) != served.config["model_type"]:
+            raise StartupError(f"{folder} holds a model of type {kind}, not {served.config['model_type']}")
+        ours, theirs = network(served.config), network(config)
+        for field, value in ours.items():
+            if theirs[field] != value:
+                raise StartupError(f"{field} is {theirs[field]} in {folder}, and {value} in the served model")
+        tensors, identity = _read_whole(weight_files(folder, config))
+        _fill_in_ties(store, tensors)
+        names = [
+            name for name in store.named if not (name.endswith(SCALE) and store.is_fp8(name[: -len(SCALE)]))
+        ]
+        if missing := sorted(names - tensors.keys()):
+            hint = (
+                ""
+                if served.native
+                else "; if transformers renames them on loading, send them as tensors by that name"
+            )
+            raise StartupError(f"the weights in {folder} lack {missing[0]}{hint}")
+        # So that `stage` refuses a head of its own for a model that has none.
+        names += [alias for alias, name in store.tied.items() if name in store.named and alias in tensors]
+        tensors = dict(_as_update(store, names, tensors, read_fp8(config)))
+    except StartupError as error:
+        raise refusal(str(error), "folder") from None
+    for name, tensor in tensors.items():
+        check_tensor(store, name, dtype_name(tensor.dtype), tensor.shape)
+    return stage(store, own_parts(store, tensors), identity)
+
+
+def _fill_in_ties(store: Parameters, tensors: dict[str, torch.Tensor]) -> None:
+    """Of two weights that the config ties, a checkpoint may store either."""
+    for alias, name in (store.tied | store.untied).items():
+        if alias in tensors:
+            tensors.setdefault(name, tensors[alias])
+        elif name in tensors and alias in store.untied:
+            tensors[alias] = tensors[name]
+
+
+def _as_update(
+    store: Parameters, names: list[str], stored: dict[str, torch.Tensor], fp8: Fp8 | None
+) -> Iterator[tuple[str, torch.Tensor]]:
+    """FP8 stays as it is where the store holds it the same way."""
+    for name in names:
+        if (scales := stored_scales(name, stored[name], fp8, stored, stored.__getitem__)) is None:
+            yield name, stored[name]
+        elif fp8 and store.is_fp8(name) and fp8.inputs == store.group:
+            yield from ((name, stored[name]), (name + SCALE, scales))
+        else:
+            yield name, widen(stored[name], scales).to(store.dtype)
+
+
+def _read_whole(paths: list[Path]) -> tuple[dict[str, torch.Tensor], str]:
+    """Not mapped: a trainer may write the next checkpoint over these files while the update waits its turn."""
+    tensors: dict[str, torch.Tensor] = {}
+    total = xxh3_128()
+    for path in paths:
+        try:
+            data = path.read_bytes()
+            tensors |= load(data)
+        except (OSError, SafetensorError, KeyError) as error:
+            raise StartupError(f"cannot read {path}: {error}") from None
+        total.update(data)
+    return tensors, total.hexdigest()
+
+
+def receive(store: Parameters, broadcast: Broadcast, rank: int) -> dict[str, torch.Tensor]:
+    """Whole tensors, on the host."""
+    check_all(store, broadcast.tensors)
+    if broadcast.backend not in BACKENDS:
+        raise refusal(f"backend {broadcast.backend!r} is not supported; supported: gloo, nccl", "backend")
+    if broadcast.backend == "nccl" and store.device.type != "cuda":
+        raise refusal("backend nccl needs a GPU, and this worker has none", "backend")
+    if not 0 < rank < broadcast.world_size:
+        raise refusal(f"world_size {broadcast.world_size} has no room for rank {rank}", "world_size")
+    if not broadcast.host or not 0 < broadcast.port < 65536:
+        raise refusal(f"{broadcast.host}:{broadcast.port} is not the address of a store", "broadcast")
+    try:
+        return _receive(broadcast, rank, store.device)
+    except (OSError, RuntimeError, UnicodeError) as error:
+        reason = next(iter(str(error).splitlines()), "")
+        message = f"the broadcast from {broadcast.host}:{broadcast.port} failed: {reason}"
+    raise RequestError(StatusCode.ABORTED, message, field="broadcast")
+
+
+def _receive(broadcast: Broadcast, rank: int, device: torch.device) -> dict[str, torch.Tensor]:
+    # A TCPStore would retry a closed port until its timeout.
+    with socket.create_connection((broadcast.host, broadcast.port), _CONNECT_SECONDS) as probe:
+        own_address = probe.getsockname()[0]
+    meeting = dist.TCPStore(broadcast.host, broadcast.port, is_master=False, timeout=TIMEOUT)
+    meeting.set(ready_key(rank), "")
+    stream = None
+    if broadcast.backend == "nccl":
+        os.environ["TORCH_NCCL_ASYNC_ERROR_HANDLING"] = "2"  # by default, a timeout ends the process
+        torch.cuda.set_device(device)
+        stream = torch.cuda.Stream(device)  # steps must not queue behind the sender
+    tensors = {}
+    with join_group(meeting, broadcast.backend, rank, broadcast.world_size, own_address) as share:
+        for info in broadcast.tensors:
+            with torch.cuda.stream(stream) if stream else nullcontext():
+                tensor = torch.empty(
+                    list(info.shape), dtype=DTYPES[info.dtype], device=device if stream else "cpu"
+                )
+                share(tensor)
+                tensors[info.name] = tensor.cpu()  # the pool leaves no room for a second model
+    return tensors
+
+
+def from_shared(store: Parameters, shared: SharedTensors) -> StagedWeights:
+    check_all(store, [each.info for each in shared.tensors])
+    if store.device.type != "cuda":
+        raise refusal("CUDA IPC needs a GPU, and this worker has none", "shared")
+    allocations: dict[bytes, torch.Tensor] = {}
+    tensors: dict[str, torch.Tensor] = {}
+    try:
+        for each in shared.tensors:
+            name, dtype = each.info.name, DTYPES[each.info.dtype]
+            if each.handle not in allocations:
+                try:
+                    allocations[each.handle] = open_allocation(each.handle, store.device)
+                except DriverError as error:
+                    raise refusal(
+                        f"the handle of weight {name} cannot be opened: {error}", "shared"
+                    ) from None
+            end, size = (
+                each.offset + math.prod(each.info.shape) * dtype.itemsize,
+                len(allocations[each.handle]),
+            )
+            if end > size or each.offset % dtype.itemsize:
+                raise refusal(f"weight {name} cannot lie at offset {each.offset} of {size} bytes", "shared")
+            tensors[name] = (
+                allocations[each.handle][each.offset : end].view(dtype).view(list(each.info.shape))
+            )
+        return stage(store, own_parts(store, tensors)).watched()
+    finally:  # or a traceback would keep the handles open
+        allocations.clear()
+        tensors.clear()

@@ -1,0 +1,198 @@
+import asyncio
+import json
+import os
+
+import jsonschema
+import psutil
+import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
+from tokenizers import Tokenizer, models
+
+from kvbaton.errors import RequestError
+from kvbaton.tokenizer.protocol.request import Options, Request
+from kvbaton.tokenizer.structured_output import compiler
+from kvbaton.tokenizer.structured_output.checker import Checker
+from kvbaton.tokenizer.tokenization.tokenizer import Vocabulary
+from tests.tokenizer.grammar_kit import WEATHER, allows, babble, grammars, new_grammars
+
+DRAFT_7 = "http://json-schema.org/draft-07/schema#"
+
+
+async def compiled(using=None, tool_grammar="", **options):
+    return await (using or grammars()).compile(Request("Hi", Options(**options)), tool_grammar)
+
+
+def tag(begin, end, trigger):
+    return {"structures": [{"begin": begin, "schema": WEATHER, "end": end}], "triggers": [trigger]}
+
+
+def children():
+    return {each for each in psutil.Process().children() if "grammars.child" in " ".join(each.cmdline())}
+
+
+@pytest.fixture
+def checks(monkeypatch):
+    seen, check = [], Checker.check
+    monkeypatch.setattr(Checker, "check", lambda *given: seen.append(given[2]) or check(*given))
+    return seen
+
+
+async def test_a_free_request_touches_nothing():
+    assert await compiled(compiler.GrammarCompiler(None, 0, frozenset(), 1), ignore_eos=True) == ""
+
+
+@pytest.mark.parametrize("schema", [WEATHER, json.dumps(WEATHER), {"$schema": DRAFT_7} | WEATHER])
+async def test_a_schema_binds_the_answer(schema):
+    grammar = await compiled(json_schema=schema)
+    assert allows(grammar, json.dumps({"city": "Köln", "days": 2}, indent=4, ensure_ascii=False))
+    for wrong in ('{"days": 2}', '{"city": "Rome", "days": 4}', 'Sure: {"city": "Rome"}', '{"city": "Rome"'):
+        assert not allows(grammar, wrong)
+    for seed in range(3):
+        jsonschema.validate(json.loads(babble(grammar, seed)), WEATHER)
+
+
+async def test_whitespace_is_bounded():
+    for options, frame in (
+        ({"json_schema": WEATHER}, "%s"),
+        ({"structural_tag": tag("<f>", "</f>", "<f>")}, "<f>%s</f>"),
+    ):
+        grammar = await compiled(**options)
+        assert allows(grammar, frame % ('{"city": "Rome"' + " \n" * 16 + "}"))
+        assert not allows(grammar, frame % ('{"city": "Rome"' + " \n" * 17 + "}"))
+
+
+@pytest.mark.parametrize(
+    ("options", "right", "wrong"),
+    [
+        ({"regex": r"\d{3}/[a-c]+"}, "123/abc", "123/abd"),
+        ({"regex": r"^(yes|no)$"}, "yes", "yes!"),
+        ({"regex": ""}, "", "a"),
+        ({"json_schema": {}}, "[1, null]", "[1,]"),
+        ({"ebnf": 'root ::= "(" root ")" | [0-9]+'}, "((42))", "((42)"),
+        ({"ebnf": 'start: "(" start ")" | /[0-9]+/'}, "((42))", "((42)"),
+    ],
+)
+async def test_each_syntax(options, right, wrong):
+    grammar = await compiled(**options)
+    assert allows(grammar, right) and not allows(grammar, wrong)
+
+
+@pytest.mark.parametrize(
+    ("begin", "end", "trigger"),
+    [
+        ("<function=weather>", "</function>", "<function="),
+        ("<city>", "</city>", "<city>"),
+        ("<tool_call>\n", "\n</tool_call>", "<tool_call>"),
+        ("<tool_call>", "</tool_call>", "<tool"),
+        ('🌍 "at":', "", "🌍"),
+    ],
+)
+async def test_a_trigger_starts_a_structure_in_free_text(begin, end, trigger):
+    grammar = await compiled(structural_tag=tag(begin, end, trigger))
+    good, bad = begin + '{"city": "Rome"}' + end, begin + '{"town": "Rome"}' + end
+    assert allows(grammar, "Just < text.")
+    assert allows(grammar, f"First\n{good} and {good}")
+    assert not allows(grammar, f"First\n{good} and {bad}")
+    assert not allows(grammar, bad[:3], bad[3:])
+
+
+@pytest.mark.parametrize(
+    ("options", "field", "words"),
+    [
+        ({"json_schema": "{"}, "json_schema", "not valid"),
+        ({"json_schema": "[]"}, "json_schema", "object"),
+        ({"json_schema": '{"a":' * 20000}, "json_schema", "not valid"),
+        ({"json_schema": {"type": "text"}}, "json_schema", "text"),
+        ({"json_schema": {"type": "array", "uniqueItems": True}}, "json_schema", "uniqueItems"),
+        ({"json_schema": {"properties": {"a": {"not": {"const": 1}}}}}, "json_schema", '"not"'),
+        ({"json_schema": {"$schema": DRAFT_7, "dependentRequired": {}}}, "json_schema", "dependentRequired"),
+        ({"json_schema": {"$schema": DRAFT_7, "dependencies": {"a": ["b"]}}}, "json_schema", "dependencies"),
+        ({"json_schema": {"type": "string", "format": "colour"}}, "json_schema", "colour"),
+        ({"json_schema": {"x-guidance": {"lenient": True}}}, "json_schema", "x-guidance"),
+        ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "json_schema", "minimum"),
+        ({"regex": "a" * 999 + "("}, "regex", "unclosed group"),
+        ({"regex": "(?=a)b"}, "regex", "look-around"),
+        ({"regex": "\ud800"}, "regex", "surrogate"),
+        ({"regex": "a" * 2**18 + "a"}, "regex", "the limit is 262144"),
+        ({"ebnf": ""}, "ebnf", "root"),
+        ({"ebnf": "root ::= missing"}, "ebnf", "missing"),
+        ({"ebnf": "start: <|no_such_token|>"}, "ebnf", "no_such_token"),
+        ({"ebnf": "start: a\na[temperature=0.1]: /a+/"}, "ebnf", "temperature"),
+        ({"structural_tag": {"structures": []}}, "structural_tag", "structures"),
+        ({"structural_tag": tag("<a>", "", "<b")}, "structural_tag", "'<a>'"),
+        ({"structural_tag": tag("<a>", "", "") | {"triggers": ["<a", "<b"]}}, "structural_tag", "'<b'"),
+        ({"regex": "a", "ebnf": "start: /a/"}, "regex", "ebnf"),
+        ({"ebnf": "start: /a/", "tool_grammar": "start: /a/"}, "ebnf", "tools"),
+        ({"tool_grammar": 'start: %json {"contains": {}}'}, "tools", "contains"),
+        ({"regex": "a", "ignore_eos": True}, "ignore_eos", "regex"),
+        ({"json_schema": {}, "min_tokens": 1}, "min_tokens", "json_schema"),
+    ],
+)
+async def test_refusals(options, field, words):
+    with pytest.raises(RequestError) as caught:
+        await compiled(**options)
+    assert caught.value.field == field and words in caught.value.message
+    assert len(caught.value.message) < 400 and "\n" not in caught.value.message
+
+
+async def test_a_reference_reads_no_file_and_no_url(tmp_path):
+    (tmp_path / "schema.json").write_text("{}")
+    asked = []
+
+    async def answer(request):
+        asked.append(request.path)
+        return web.json_response({})
+
+    async with RawTestServer(answer) as server:
+        for url in ((tmp_path / "schema.json").as_uri(), str(server.make_url("/schema.json"))):
+            with pytest.raises(RequestError, match="json_schema cannot be compiled"):
+                await compiled(json_schema={"$ref": url})
+    assert not asked
+
+
+def chain(length):
+    links = {str(at): {"properties": {"a": {"$ref": f"#/$defs/{at + 1}"}}} for at in range(length)}
+    return {"$ref": "#/$defs/0", "$defs": links | {str(length): {}}}
+
+
+async def test_a_grammar_that_overflows_the_compiler_fails_alone():
+    with pytest.raises(RequestError, match="json_schema is too deep"):
+        await compiled(json_schema=chain(4000))
+    assert await compiled(json_schema=chain(40))
+
+
+async def test_a_slow_grammar_is_stopped_and_holds_up_no_other():
+    mine, before = new_grammars(timeout=0.5), children()
+    rules = "".join(f"a{at} ::= a{at + 1}\n" for at in range(12000))
+    slow = asyncio.create_task(compiled(mine, ebnf=f'root ::= a0\n{rules}a12000 ::= "a"'))
+    await asyncio.sleep(0)
+    assert await compiled(mine, regex="a+")
+    with pytest.raises(RequestError, match=r"ebnf took longer .* 0\.5 s"):
+        await slow
+    (idle,) = children() - before
+    idle.kill()
+    os.waitid(os.P_PID, idle.pid, os.WEXITED | os.WNOWAIT)  # it shows as a zombie before its last thread ends
+    assert await compiled(mine, regex="b+")
+
+
+async def test_the_cache_keeps_what_was_used_last(checks, monkeypatch):
+    monkeypatch.setattr(compiler, "CACHED_GRAMMARS", 2)
+    for regex in "xyxzxy":
+        await compiled(regex=regex)
+    assert checks == list("xyzy")
+    monkeypatch.setattr(compiler, "CACHED_CHARACTERS", 10)
+    for regex in "ww":
+        await compiled(regex=regex)
+    assert checks == list("xyzyww")
+
+
+async def test_a_burst_compiles_once_on_each_compiler(checks):
+    assert len(set(await asyncio.gather(*(compiled(regex="burst") for _ in range(20))))) == 1
+    assert len(checks) <= compiler.COMPILERS
+
+
+async def test_a_tokenizer_without_bytes_is_refused():
+    words = Vocabulary(Tokenizer(models.WordLevel({"a": 0, "?": 1}, unk_token="?")))
+    with pytest.raises(RequestError, match="regex cannot be used with this model's tokenizer"):
+        await compiled(compiler.GrammarCompiler(words, 2, frozenset({1}), 5), regex="a")
