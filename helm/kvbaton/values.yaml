@@ -1,4 +1,5 @@
 # Each `settings` map takes flags of docs/settings.md without their leading dashes: `kv-tokens: 65536`.
+# `tokenizer` is the API server, and `scheduler` routes requests to workers.
 
 image:
   # Where `make push` put kvbaton-services and kvbaton-worker.
@@ -12,44 +13,46 @@ image:
 model:
   # The hub name. With `volume`, only the name that clients ask for.
   name: HuggingFaceTB/SmolLM2-135M-Instruct
-  # Give a commit: on a branch, pods that start later may get a model that the others cannot pair with.
+  # Use a commit. With a branch, a pod that starts later may get a newer model, and cannot pair with the others.
   revision: ""
   # A Secret whose key `token` is the hub's token.
   tokenSecret: ""
-  # A volume that holds the model, which all tokenizers and workers mount at once, such as
+  # A volume that holds the model, which all API servers and workers mount at the same time, such as
   # `persistentVolumeClaim: {claimName: models, readOnly: true}`.
   volume: {}
   # The model's folder in that volume.
   path: ""
-  # For tokenizers and workers alike: context-length, config-override, trust-remote-code, pooling, load-roots.
+  # For both API servers and workers: context-length, config-override, trust-remote-code, pooling, load-roots.
   settings: {}
 
-# A volume for downloaded weights and compiled kernels, which all tokenizers and workers mount at once.
+# A volume for downloaded weights and compiled kernels, which all API servers and workers mount at the same time.
 # Without one, each new pod downloads and compiles again.
 cache: {}
 
-# More volumes for all tokenizers and workers, such as the folders of load-roots. Each is read-only unless it has
+# More volumes for all API servers and workers, such as the folders of load-roots. Each is read-only unless it has
 # `writable: true`: `- {path: /adapters, volume: {persistentVolumeClaim: {claimName: adapters}}}`.
 mounts: []
 
-# Where the KV store keeps sessions, adapters and the weight version. By default, in SQLite on a claim.
+# The metadata store, which holds sessions, the list of LoRA adapters and the weight version.
+# By default it is SQLite on a claim.
 records:
-  # Made with the release, and kept when it is uninstalled. Without a class, the cluster must have a default one.
+  # The chart creates this claim, and keeps it on uninstall. Without a class, the cluster must have a default one.
   claim: {storageClass: "", size: 1Gi}
-  # A volume of your own in its place, such as `persistentVolumeClaim: {claimName: records}`. Not NFS, for SQLite.
+  # Your own volume instead, such as `persistentVolumeClaim: {claimName: records}`. SQLite cannot use NFS.
   volume: {}
-  # Several KV store replicas need one of these two. A Secret whose key `url` names your Valkey or Redis:
+  # Several KV store replicas need `urlSecret` or `valkey`.
+  # A Secret whose key `url` points to your Valkey or Redis.
   urlSecret: ""
-  # Or one Valkey pod of the release's own, on the claim or volume. It is placed as the KV store is.
+  # A bundled Valkey pod on the claim or volume. It is scheduled by the same rules as the KV store's pod.
   valkey:
     enabled: false
     image: valkey/valkey:9.1
     resources:
       requests: {cpu: 100m, memory: 256Mi}
 
-# split:   prefill pods and decode pods. Pages between pods need RDMA to be fast.
-# pair:    both workers in one pod, where pages move by cuda_ipc.
-# unified: each worker does both jobs, and no page moves.
+# split:   disaggregated, with prefill pods and decode pods. KV transfer between pods needs RDMA to be fast.
+# pair:    disaggregated, with both workers in one pod. KV transfer uses cuda_ipc.
+# unified: colocated. Each worker runs both prefill and decode, with no KV transfer.
 layout: split
 
 keys:
@@ -57,7 +60,7 @@ keys:
   # digits. Without one, they are generated and kept across upgrades.
   existingSecret: ""
 
-# Time that requests get to finish or move when their pod is stopped. Grace periods follow from it.
+# Time that requests get to finish or migrate when their pod is stopped. The pods' grace periods are derived from it.
 drainSeconds: 120
 # For every service: log-level, peer-timeout, trace-ratio.
 settings: {}
@@ -69,14 +72,14 @@ spreadOver: [kubernetes.io/hostname]
 # Worker pods of any layout. This block and those of the services below also take
 # nodeSelector, tolerations, affinity and podAnnotations.
 worker:
-  # The autoscaler's least and most. Keep the most within the GPUs that you can get: `helm upgrade --wait`
+  # The autoscaler's minimum and maximum. Keep the maximum within the GPUs that you can get: `helm upgrade --wait`
   # times out on pods that stay pending.
   replicas: 1
   maxReplicas: 4
   settings: {}
   gpu:
     resource: nvidia.com/gpu
-    # For each pod: one for each rank, or 0 to run on CPUs. A pair of equal sizes can share one worker's GPUs.
+    # GPUs per pod: one per rank, or 0 to run on CPUs. A pair's two workers can share GPUs if their sizes are equal.
     count: 1
   # For a model larger than one GPU. A worker has tp × pp × dp ranks, all in its pod; pp is for prefill only.
   ranks: {tp: 1, pp: 1, dp: 1}
@@ -88,16 +91,16 @@ worker:
   resources:
     requests: {cpu: 2, memory: 8Gi}
   sharedMemory: 1Gi
-  # The longest that a worker may take to download, load and compile. The last worker of a model waits as long
-  # for its replacement.
+  # The time that a worker may take to download, load and compile. In an upgrade, the last worker of a model
+  # waits this long for its replacement.
   startupSeconds: 1200
-  # true: an upgrade stops no worker before its replacement is ready, and so needs a free GPU.
+  # If true, an upgrade stops no worker before its replacement is ready. That needs a free GPU.
   spareGpu: false
   runtimeClassName: ""
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
 
-# In the split layout, what differs from `worker` for one role. In a pair, only `ranks` can.
+# Overrides of `worker` for one role in the split layout. In the pair layout, only `ranks` can be overridden.
 prefill: {}
 decode: {}
 
@@ -115,13 +118,13 @@ scheduler:
     requests: {cpu: 250m, memory: 256Mi}
 
 kvstore:
-  # See `records` for more than one.
+  # More than one replica needs Valkey or Redis: see `records`.
   replicas: 1
   settings: {}
   resources:
     requests: {cpu: 250m, memory: 128Mi}
 
-# Measures demand, keeps the workers' pod deletion cost, and takes upgrades past pending pods.
+# Measures demand, sets the workers' pod deletion cost, and keeps upgrades moving while pods are pending.
 # It is left out when autoscaling.mode is none.
 scaler:
   replicas: 1
@@ -132,16 +135,16 @@ autoscaling:
   # builtin: HPAs, fed by the scaler as the cluster's external metrics API. A cluster has only one of those.
   # adapter: HPAs, fed by your prometheus-adapter with examples/prometheus-adapter/rules.yaml.
   # keda:    ScaledObjects, fed by the Prometheus at prometheusUrl.
-  # none:    `replicas` of everything.
+  # none:    every service runs its fixed `replicas`.
   mode: builtin
   prometheusUrl: ""
-  # What one pod should carry.
+  # The target load for one pod.
   targets:
     promptTokens: 8192 # prefill
     kvPercent: 80 # decode
     waitingRequests: 16 # decode
-    openStreams: 256 # tokenizer
-  # How long demand must stay low before pods go.
+    openStreams: 256 # API server
+  # How long demand must stay low before pods are removed.
   scaleDownSeconds: 300
 
 service:
@@ -150,7 +153,7 @@ service:
 
 # For the HTTP API.
 ingress:
-  # Setting it makes the Ingress.
+  # The chart creates an Ingress if this is set.
   host: ""
   className: ""
   tlsSecret: ""
@@ -165,7 +168,7 @@ networkPolicy:
 tracing:
   # Your collector, by OTLP over gRPC: http://host:4317.
   otlpEndpoint: ""
-  # Or a Jaeger of the release's own, which keeps traces in memory.
+  # Or a bundled Jaeger, which keeps traces in memory.
   jaeger:
     enabled: false
     image: jaegertracing/jaeger:2.21.0
@@ -179,5 +182,5 @@ monitoring:
   alerts: false
   # A ConfigMap for Grafana's dashboard sidecar.
   dashboard: false
-  # Labels by which your Prometheus selects the first two.
+  # Labels by which your Prometheus selects the ServiceMonitor and the alert rules.
   labels: {}
