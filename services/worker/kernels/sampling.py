@@ -72,14 +72,14 @@ def _penalise(
     row, ids = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(logits + row * VOCABULARY + ids, ids < VOCABULARY).to(tl.float32)
     if word(draws, row, PENALISED) != 0:
-        mm_hashes = tl.load(
+        history_row = tl.load(
             history + word(draws, row, SLOT).to(tl.int64) * VOCABULARY + ids, ids < VOCABULARY, 0
         )
-        said, repetition = (mm_hashes // _ONE_OUTPUT).to(tl.float32), number(draws, row, REPETITION)
-        seen = (said > 0) | (mm_hashes & _IN_PROMPT != 0)
+        said, repetition = (history_row // _ONE_OUTPUT).to(tl.float32), number(draws, row, REPETITION)
+        seen = (said > 0) | (history_row & _IN_PROMPT != 0)
         x = tl.where(seen, tl.where(x < 0, x * repetition, x / repetition), x)
         x = x - said * number(draws, row, FREQUENCY) - tl.where(said > 0, number(draws, row, PRESENCE), 0.0)
-        x = tl.where((mm_hashes & _IS_STOP != 0) & (word(draws, row, BANS_STOPS) != 0), -float("inf"), x)
+        x = tl.where((history_row & _IS_STOP != 0) & (word(draws, row, BANS_STOPS) != 0), -float("inf"), x)
     tl.store(out + row * VOCABULARY + ids, x, ids < VOCABULARY)
 
 

@@ -17,15 +17,15 @@ def penalise(logits: Tensor, draws: Tensor, history: Tensor) -> Tensor:
     for row, draw in zip(out.numpy(), _records(draws), strict=True):
         if not draw["penalised"]:
             continue
-        mm_hashes = history[draw["slot"]].numpy()
-        counts = mm_hashes // ONE_OUTPUT
-        seen = np.flatnonzero(counts | (mm_hashes & IN_PROMPT))
+        history_row = history[draw["slot"]].numpy()
+        counts = history_row // ONE_OUTPUT
+        seen = np.flatnonzero(counts | (history_row & IN_PROMPT))
         with np.errstate(all="ignore"):
             x = np.where(row[seen] < 0, row[seen] * draw["repetition"], row[seen] / draw["repetition"])
         said = counts[seen].astype(np.float32)
         row[seen] = x - said * draw["frequency"] - (said > 0) * draw["presence"]
         if draw["bans_stops"]:
-            row[mm_hashes & IS_STOP != 0] = -np.inf
+            row[history_row & IS_STOP != 0] = -np.inf
     return out
 
 

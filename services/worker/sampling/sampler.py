@@ -86,16 +86,18 @@ class Sampler:
 
     def _rebuild_history(self, new_request: NewRequestData) -> None:
         history = self._history[new_request.slot]
-        mm_hashes = np.zeros(len(history), np.int32)
-        np.add.at(mm_hashes, np.array(new_request.tokens[new_request.prompt_length :], np.int64), ONE_OUTPUT)
+        history_row = np.zeros(len(history), np.int32)
+        np.add.at(
+            history_row, np.array(new_request.tokens[new_request.prompt_length :], np.int64), ONE_OUTPUT
+        )
         written = np.ones(new_request.prompt_length, bool)
         for mm_input in new_request.extras.mm_inputs:
             written[mm_input.start : mm_input.start + mm_input.length] = False
-        mm_hashes[np.array(new_request.tokens[: new_request.prompt_length], np.int64)[written]] |= IN_PROMPT
-        mm_hashes[
-            [token for token in new_request.sampling.stop_token_ids if 0 <= token < len(mm_hashes)]
+        history_row[np.array(new_request.tokens[: new_request.prompt_length], np.int64)[written]] |= IN_PROMPT
+        history_row[
+            [token for token in new_request.sampling.stop_token_ids if 0 <= token < len(history_row)]
         ] |= IS_STOP
-        history.copy_(staged(mm_hashes, history.device), non_blocking=True)
+        history.copy_(staged(history_row, history.device), non_blocking=True)
 
 
 def _bounded(divisor: float) -> float:

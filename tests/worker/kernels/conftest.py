@@ -41,7 +41,7 @@ GPU = Target("cuda", torch.bfloat16, 1e-2)
 @pytest.fixture(
     params=[
         pytest.param(Target("cpu", torch.float32, 1e-5), id="interpreter"),
-        pytest.param(GPU, id="gpu", mm_hashes=pytest.mark.gpu),
+        pytest.param(GPU, id="gpu", marks=pytest.mark.gpu),
     ]
 )
 def target(request, monkeypatch):

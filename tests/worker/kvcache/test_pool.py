@@ -16,7 +16,7 @@ def filled_pool(device):
     return pool
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", mm_hashes=pytest.mark.gpu)])
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def pool(request, monkeypatch):
     monkeypatch.setattr(pool_module, "_SLAB_BYTES", 3 * PAGE_BYTES)
     return filled_pool(request.param)

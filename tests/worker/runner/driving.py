@@ -22,7 +22,7 @@ from kvbaton.worker.protocol.scheduler_output import (
 from kvbaton.worker.startup import builder as runners
 
 GREEDY, PLAIN = Sampling(), Extras()
-DEVICES = ["cpu", pytest.param("cuda", mm_hashes=pytest.mark.gpu)]
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 
 
 def open_runner(folder, only=None, **options):

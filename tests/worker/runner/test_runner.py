@@ -21,7 +21,7 @@ def model(folder):
     return save_tiny_model(folder, "qwen3")
 
 
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", mm_hashes=pytest.mark.gpu)])
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def runner(request, folder, model):
     return open_runner(folder, device=request.param, dtype="float32")
 
