@@ -143,7 +143,7 @@ class UcxLink:
         def start() -> Any:
             nonlocal handle
             handle = self._prepare(theirs, ours, cuts)
-            return self._watch(ucx.agent.chunkXferReq(handle, b""), handle)
+            return self._watch(ucx.agent.postXferReq(handle, b""), handle)
 
         def end() -> None:
             if handle is not None:
