@@ -15,7 +15,7 @@ from kvbaton.tokenizer.model_info import load_model as load_front
 from kvbaton.tokenizer.server import ApiServer
 from kvbaton.worker.main import load_model
 from kvbaton.worker.worker import Worker
-from tests.mesh.rig import TOKEN, Rig
+from tests.mesh.rig import TOKEN, Rig, RigWorker
 
 ENGINE = {"device": "cpu", "transport": "grpc", "kv_tokens": 4096, "chunk_tokens": 64, "max_running": 128}
 
@@ -87,15 +87,11 @@ class RealRig(Rig):
         async with self._loading:  # `transformers` cannot load on two threads at once
             model = await asyncio.wrap_future(thread.submit(load_model, settings, self._checkpoint, thread))
         pace = Pace(model.launch)
-        worker = Worker(settings, replace(model, launch=pace.launch), self._port(), 0)
-        pace.scheduler = worker.shop.engine.schedulers[0]
-        return SimpleNamespace(
-            worker=worker,
-            model=pace,
-            controls=model.controls,
-            scheduler=pace.scheduler,
-            report=worker.report.refresh,
-        )
+        port = self._port()
+        worker = Worker(settings, replace(model, launch=pace.launch), port, 0)
+        parts = RigWorker(worker, pace, model.controls, port)
+        pace.scheduler = parts.scheduler
+        return parts
 
     async def states(self):
         return {worker.id: worker.state for worker in (await self.client.status()).workers}

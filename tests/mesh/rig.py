@@ -7,8 +7,9 @@ import asyncio
 import tempfile
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from types import SimpleNamespace
+from unittest.mock import patch
 
 from kvbaton.config.settings import KvStoreSettings, SchedulerSettings, TokenizerSettings, WorkerSettings
 from kvbaton.kvstore import main as kvstore
@@ -22,6 +23,7 @@ from kvbaton.v1.mesh_pb2 import WORKER_STATE_READY
 from kvbaton.v1.worker_pb2 import TokenChoice
 from kvbaton.worker.engine.loaded_model import LoadedModel, ModelInfo
 from kvbaton.worker.kv_transfer.transport import RankPool
+from kvbaton.worker.protocol.sequence import Sequence
 from kvbaton.worker.worker import Worker
 from tests.toy_model import LAYERS, ToyModel, kv_specs, reference
 
@@ -60,6 +62,45 @@ class SlowModel(ToyModel):
                 self.damage -= 1
                 data = bytes([data[0] ^ 1]) + data[1:]
         super().write(pages, data)
+
+
+class RigWorker:
+    """A worker of the rig. Tests look inside it through this class, and not by the worker's own layout."""
+
+    def __init__(self, worker, model, controls, port):
+        self.worker, self.model, self.controls, self.port = worker, model, controls, port
+        self.schedulers = worker.shop.engine.schedulers
+        self.scheduler = self.schedulers[0]
+        self.caches = [scheduler.cache for scheduler in self.schedulers]
+        self.leases = worker.shop.exchange.leases
+        self.connections = worker._callers
+        self.reconciler = worker._reconciler
+        self.report = worker.report.refresh
+
+    @property
+    def clean(self):
+        """Whether it has no request, and holds nothing for one."""
+        return not self.leases and all(
+            each.idle and not each.quarantined and not each.leaks() for each in self.schedulers
+        )
+
+    def wake(self):
+        self.worker.shop.engine.poke()
+
+    @contextmanager
+    def pages_taken(self, count=None):
+        """Keep `count` pages, or all that are available, from every request."""
+        cache = self.caches[0]
+        pages = cache.allocate(cache.available if count is None else count)
+        with patch.object(self.scheduler, "leaks", dict):
+            yield
+        cache.allocator.give_back(pages)
+        self.wake()
+
+    def quarantine(self, count):
+        """Put pages in quarantine, as an abandoned read does. Returns a function that ends the read."""
+        self.scheduler.quarantine(Sequence("", [], 0, 0), pages := self.caches[0].allocate(count))
+        return lambda: self.scheduler.lift(pages)
 
 
 class Rig:
@@ -133,13 +174,7 @@ class Rig:
         )
         port = port or self._port()
         worker = Worker(settings, model, port, 0)
-        return SimpleNamespace(
-            worker=worker,
-            model=toy,
-            port=port,
-            scheduler=worker.shop.engine.schedulers[0],
-            report=worker.report.refresh,
-        )
+        return RigWorker(worker, toy, controls, port)
 
     async def add(self, name, **options):
         parts = self.workers[name] = await self.build(name, **options)
@@ -195,10 +230,7 @@ class Rig:
 
     async def assert_clean(self):
         for parts in self.workers.values():
-            for scheduler in parts.worker.shop.engine.schedulers:
-                await eventually(lambda scheduler=scheduler: scheduler.idle and not scheduler.quarantined)
-                assert scheduler.leaks() == {}
-            await eventually(lambda parts=parts: not parts.worker.shop.exchange.leases)
+            await eventually(lambda parts=parts: parts.clean)
         await eventually(lambda: not any(dispatcher._request_streams for dispatcher in self.dispatchers))
         await self.read(self.submit())
 

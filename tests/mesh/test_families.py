@@ -77,15 +77,11 @@ async def test_logits_match_whole_chunked_and_after_a_hit_a_retraction_and_a_mig
 
     growing = short if family == "mistral" else long[:62]  # a full window needs no more pages
     answering = await disturbed(growing)
-    hoard = decode.scheduler.cache.allocate(
-        decode.scheduler.cache.available
-    )  # as if other requests had grown
-    decode.model.delay = 0
-    await eventually(
-        lambda: decode.scheduler.retractions or answering.done() or not decode.scheduler.in_flight
-    )
-    decode.scheduler.cache.allocator.give_back(hoard)
-    decode.worker.shop.engine.poke()
+    with decode.pages_taken():  # as if other requests had grown
+        decode.model.delay = 0
+        await eventually(
+            lambda: decode.report().load.retractions or answering.done() or not decode.scheduler.in_flight
+        )
     assert any(answer.retractions for answer in await answering)
     for answer in await answering:
         check(model, growing, answer)

@@ -61,7 +61,7 @@ async def test_decode_computes_a_short_tail_itself_and_sends_a_long_one_to_prefi
     assert (await rig.read(rig.submit(turn))).cached_tokens == 128
     assert prefill.model.computed_tokens == 100
     await eventually(lambda: decode.scheduler.idle)
-    decode.scheduler.cache.flush()  # behind the scheduler's back
+    decode.caches[0].flush()  # behind the scheduler's back
     await rig.read(rig.submit(turn))
     assert prefill.model.computed_tokens == len(turn)
 
@@ -153,12 +153,10 @@ async def test_waiting_in_a_queue_uses_up_no_attempt(rig, queue):
     await rig.start("p1", "d1", store={"room_timeout": 1}, api_server={"max_attempts": 1}, pages=20)
     prefill, decode = rig.workers["p1"], rig.workers["d1"]
     prefill.model.gate.clear()
-    taken = decode.scheduler.cache.allocate(20 * (queue == "decode"))
-    stream = rig.submit(10)
-    await asyncio.sleep(2)
-    prefill.model.gate.set()
-    decode.scheduler.cache.allocator.give_back(taken)
-    decode.worker.shop.engine.poke()
+    with decode.pages_taken(20 * (queue == "decode")):
+        stream = rig.submit(10)
+        await asyncio.sleep(2)
+        prefill.model.gate.set()
     await rig.read(stream)
 
 
@@ -178,30 +176,25 @@ async def test_a_read_that_queues_behind_others_on_a_slow_link_does_not_time_out
 async def test_prefill_takes_no_page_before_decode_has_reserved(rig):
     await rig.start("p1", "d1", pages=20)
     decode = rig.workers["d1"].scheduler
-    blocked = decode.cache.allocate(20)
-    decode.leaks = dict  # that was on purpose
-    stream = rig.submit(10)
-    await eventually(lambda: decode.prealloc)
-    await asyncio.sleep(0.2)
-    assert next(iter(decode.prealloc)).state is SequenceState.PREALLOC
-    assert rig.workers["p1"].scheduler.idle
-    decode.cache.allocator.give_back(blocked)
-    rig.workers["d1"].worker.shop.engine.poke()
+    with rig.workers["d1"].pages_taken():
+        stream = rig.submit(10)
+        await eventually(lambda: decode.prealloc)
+        await asyncio.sleep(0.2)
+        assert next(iter(decode.prealloc)).state is SequenceState.PREALLOC
+        assert rig.workers["p1"].scheduler.idle
     await rig.read(stream)
 
 
 async def test_an_idle_prefill_with_room_for_any_other_prompt_starts_one_early(rig):
     await rig.start("p1", "d1", pages=200, context=40)
     decode = rig.workers["d1"].scheduler
-    blocked, decode.leaks = decode.cache.allocate(200), dict
-    # The scheduler may take arrivals that are microseconds apart in either order.
-    early, late = rig.submit(10, priority=1), rig.submit(10)
-    await rig.read(early, 1)
-    await eventually(lambda: len(decode.prealloc) == 2)
-    await asyncio.sleep(0.2)
-    assert rig.workers["p1"].model.computed_tokens == 10
-    decode.cache.allocator.give_back(blocked)
-    rig.workers["d1"].worker.shop.engine.poke()
+    with rig.workers["d1"].pages_taken():
+        # The scheduler may take arrivals that are microseconds apart in either order.
+        early, late = rig.submit(10, priority=1), rig.submit(10)
+        await rig.read(early, 1)
+        await eventually(lambda: len(decode.prealloc) == 2)
+        await asyncio.sleep(0.2)
+        assert rig.workers["p1"].model.computed_tokens == 10
     await rig.read_all([early, late])
     await rig.assert_clean()
 

@@ -67,8 +67,7 @@ async def test_requests_that_each_fill_the_pool_are_all_split_and_all_finish(rig
 async def test_a_page_in_quarantine_costs_no_request_its_split(rig):
     await rig.start("p1", "d1", pages=30, reserve_tokens=4)
     decode = rig.workers["d1"]
-    pages = decode.scheduler.cache.allocate(1)
-    decode.scheduler.quarantine(Sequence("", [], 0, 0), pages)
+    decode.quarantine(1)
     stream = await rig.read(rig.submit(20, 100), 5)
     assert decode.report().load.pages_received == 5
     await rig.read(stream)
@@ -90,7 +89,7 @@ async def test_decode_gives_way_to_a_queue_of_prompts_on_its_card_and_then_goes_
     await asyncio.sleep(0.1)
     assert decode.model.computed_tokens == before
     monkeypatch.setattr(colocation, "LONGEST_PAUSE", 0.01)
-    decode.worker.shop.engine.poke()
+    decode.wake()
     await eventually(lambda: decode.model.computed_tokens > before + 10)  # each pause ends by itself
     rig.workers["p1"].model.gate.set()
     await asyncio.gather(*later)

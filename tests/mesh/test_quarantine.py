@@ -6,7 +6,6 @@ import pytest
 
 from kvbaton.errors import RequestError
 from kvbaton.worker.admin import reconciler
-from kvbaton.worker.protocol.sequence import Sequence
 from testing.oracle import greedy
 from tests.mesh.test_requests import GREEDY, PROMPT
 
@@ -16,8 +15,7 @@ async def test_quarantined_pages_hold_up_no_weight_update_and_keep_only_the_pool
 ):
     monkeypatch.setattr(reconciler, "SETTLE_SECONDS", 0.2)
     await real.serve(checkpoints / "text", "p1", "d1", load_roots=str(checkpoints))
-    scheduler, keeper = real.workers["d1"].scheduler, real.workers["d1"].worker._reconciler
-    scheduler.quarantine(Sequence("", [], 0, 0), pages := scheduler.cache.allocate(3))
+    keeper, end_read = real.workers["d1"].reconciler, real.workers["d1"].quarantine(3)
     await asyncio.wait_for(real.client.load_weights(checkpoints / "retrained", version="v2"), 15)
     await keeper.set_memory(["weights"], release=True)
     with pytest.raises(RequestError, match="quarantine"):
@@ -25,5 +23,5 @@ async def test_quarantined_pages_hold_up_no_weight_update_and_keep_only_the_pool
     await keeper.set_memory(["weights"], release=False)
     answer = await real.client.generate(PROMPT, max_tokens=8, **GREEDY)
     assert list(answer.token_ids) == greedy(str(checkpoints / "retrained"), PROMPT, 8)
-    scheduler.lift(pages)
+    end_read()
     await keeper.set_memory(["kv_cache"], release=True)

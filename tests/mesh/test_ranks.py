@@ -95,17 +95,17 @@ async def test_data_parallel_attention_with_an_idle_rank(real, tmp_path):
         speculate="ngram",
         speculate_backoff=False,
     )
-    schedulers, prompt = real.workers["d1"].worker.shop.engine.schedulers, random_tokens(100)
+    decode, prompt = real.workers["d1"], random_tokens(100)
     check(model, prompt, await real.client.generate(prompt, max_tokens=9, data_parallel_rank=1, **SCORED))
-    await eventually(lambda: [bool(each.cache.cached) for each in schedulers] == [False, True])
+    await eventually(lambda: [bool(each.cached) for each in decode.caches] == [False, True])
     again = await real.client.generate(prompt, max_tokens=9, **SCORED)  # it is placed where its prefix is
-    assert again.cached_tokens == 96 and not schedulers[0].cache.cached
+    assert again.cached_tokens == 96 and not decode.caches[0].cached
 
     prompts = [random_tokens(5 + 30 * index, index + 1) for index in range(6)]
     answers = await real.client.generate_batch(request(each, max_tokens=20, **SCORED) for each in prompts)
     for prompt, answer in zip(prompts, answers, strict=True):
         check(model, prompt, answer)
-    await eventually(lambda: all(each.idle and each.cache.cached and not each.leaks() for each in schedulers))
+    await eventually(lambda: decode.clean and all(each.cached for each in decode.caches))
     together = list(zip(*[iter(real.workers["d1"].model.steps)] * 2, strict=True))
     assert any(not a.rows and b.rows for a, b in together) and any(a.rows and b.rows for a, b in together)
     error = await refusal(real.client.generate(prompt, data_parallel_rank=2))
