@@ -15,6 +15,7 @@ from dataclasses import replace
 from itertools import count, islice
 from pathlib import Path
 
+import msgspec
 import torch
 from llguidance import LLMatcher
 from torch.profiler import ProfilerActivity, profile
@@ -100,7 +101,11 @@ def seated_step(
     step = SchedulerOutput(
         new_requests=[
             NewRequestData(
-                slot, replace(sampling, seed=slot), [0], 1, Extras(adapters and 1 + slot % adapters)
+                slot,
+                msgspec.structs.replace(sampling, seed=slot),
+                [0],
+                1,
+                Extras(adapters and 1 + slot % adapters),
             )
             for slot in range(rows)
         ],

@@ -1,8 +1,13 @@
-"""The two kinds of error that reach people."""
+"""The errors that reach people."""
 
+import reprlib
 from typing import Any
 
 import grpc
+
+_short = reprlib.Repr()
+_short.maxstring = 80
+brief = _short.repr  # quotes a user's value in an error, whatever its size
 
 
 class StartupError(Exception):
@@ -10,6 +15,15 @@ class StartupError(Exception):
 
     def line(self) -> str:
         return "kvbaton: error: " + " ".join(str(self).splitlines())
+
+
+class InvalidOption(Exception):
+    """An option of a request is at fault. The API server puts its name, as the caller wrote it, before the problem."""
+
+    def __init__(self, option: str, problem: str) -> None:
+        super().__init__(f"{option} {problem}")
+        self.option = option
+        self.problem = problem
 
 
 class RequestError(Exception):

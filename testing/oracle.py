@@ -52,7 +52,7 @@ def differ_at_a_tie(
     tokens = prompt + one[:at]
     logits = load(model)(torch.tensor([tokens])).logits[:, -1]
     sampler = Sampler(1, logits.shape[1], torch.device("cpu"))
-    sampler.new_request(
+    sampler.add_request(
         NewRequestData(
             0, Sampling(temperature=options["temperature"], seed=options.get("seed", 0)), tokens, len(prompt)
         )

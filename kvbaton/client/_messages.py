@@ -58,6 +58,8 @@ class Options(PromptOptions, total=False):
     hidden_states_from: int | None
     n: int
     logit_bias: Mapping[int, float]
+    allowed_token_ids: Sequence[int] | None
+    bad_words: str | Sequence[str]
     logit_processor: str
     logit_processor_params: dict[str, Any]
     json_schema: Mapping[str, Any] | str
@@ -126,8 +128,13 @@ def with_last(messages: Iterable[UpdateWeightsRequest]) -> Iterable[UpdateWeight
 
 def _fields(prompt: Prompt, options: Mapping[str, Any]) -> dict[str, Any]:
     fields = dict(options)
-    if isinstance(fields.get("stop"), str):
-        fields["stop"] = [fields["stop"]]  # protobuf would take each character for a stop string
+    for name in ("stop", "bad_words"):
+        if isinstance(fields.get(name), str):
+            fields[name] = [fields[name]]  # protobuf would take each character for an item
+    if (allowed := fields.get("allowed_token_ids")) is not None and not len(allowed):
+        # On the wire an empty list is the same as none, which would allow every token.
+        message = "allowed_token_ids must not be empty; leave it out to allow every token"
+        raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, message, field="allowed_token_ids")
     for name in fields.keys() & {"json_schema", "structural_tag"}:
         fields[name] = fields[name] if fields[name] is None else _as_json(fields[name])
     if fields.get("logit_bias"):

@@ -7,16 +7,9 @@ from typing import Any
 import msgspec
 
 from kvbaton.errors import StartupError
+from kvbaton.sampling_params import SamplingOptions, SamplingParams
 
 FORMAT, VERSION = "kvbaton-requests", 1
-SAMPLING = (
-    *("temperature", "top_k", "top_p", "min_p", "seed", "min_tokens"),
-    *("repetition_penalty", "frequency_penalty", "presence_penalty"),
-)
-OPTIONS = (
-    *("logprobs", "logprob_token_ids", "prompt_logprobs_from", "hidden_states_from", "logit_bias"),
-    *("logit_processor", "logit_processor_params", "json_schema", "regex", "ebnf", "structural_tag"),
-)
 
 
 class Header(msgspec.Struct):
@@ -45,6 +38,20 @@ class Entry(msgspec.Struct, forbid_unknown_fields=True):
     cache_salt: str
     options: dict[str, Any] = {}  # those of OPTIONS that were set, and `model` if it is an adapter
     left_out: str = ""  # what the entry lacks, without which it cannot be sent again
+
+
+# The sampling parameters that an entry holds with their defaults filled in.
+RESOLVED = tuple(name for name in SamplingParams.__struct_fields__ if name in Entry.__struct_fields__)
+# The options that it holds as they were sent. Its stop tokens already reflect ignore_eos.
+OPTIONS = (
+    *(
+        name
+        for name in SamplingOptions.__struct_fields__
+        if name not in (*Entry.__struct_fields__, "ignore_eos")
+    ),
+    *("logprobs", "logprob_token_ids", "prompt_logprobs_from", "hidden_states_from"),
+    *("json_schema", "regex", "ebnf", "structural_tag"),
+)
 
 
 def line(item: Header | Entry) -> bytes:

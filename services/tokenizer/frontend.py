@@ -206,7 +206,7 @@ class Frontend:
             text = Detokenizer(
                 self.model.vocabulary,
                 checked.request.options,
-                sampling.stop_tokens,
+                sampling.params.stop_token_ids,
                 sampling.plan.kept_tokens,
             )
             generation.start(own, self._backend, text, self.input_processor.parser(checked), samples[0])

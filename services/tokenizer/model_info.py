@@ -8,8 +8,8 @@ from kvbaton.checkpoint.json_files import read_optional
 from kvbaton.checkpoint.tokenizer_loader import end_token_ids, load_tokenizer
 from kvbaton.config.settings import TokenizerSettings
 from kvbaton.errors import StartupError
+from kvbaton.sampling_params import sampling_defaults
 
-from .inputs.sampling_params import sampling_defaults
 from .tokenization.chat_template import ChatTemplate
 from .tokenization.tokenizer import NoVocabulary, Vocabulary
 

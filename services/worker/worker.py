@@ -18,6 +18,7 @@ from kvbaton.rpc.discovery import Replicas
 from kvbaton.rpc.lifecycle import Signal, spawn
 from kvbaton.rpc.outbox import Outbox
 from kvbaton.rpc.server import Mesh, Server, join_address
+from kvbaton.sampling_params import SamplingParams
 from kvbaton.v1 import mesh_pb2, worker_pb2
 from kvbaton.v1.kvstore_pb2 import RegisterResponse
 from kvbaton.v1.worker_pb2_grpc import add_WorkerServicer_to_server
@@ -36,7 +37,7 @@ from .kv_transfer.peers import Peers, Unreachable
 from .kv_transfer.transport import TransportError
 from .kvcache.radix_cache import RadixCache
 from .lora.registry import LoraRegistry
-from .sampling.prepare import GuideMaker
+from .sampling.prepare import SamplingPreparer
 from .server.connections import Callers
 from .server.convert import SharedInputs
 from .server.heartbeat import Heartbeat
@@ -119,7 +120,7 @@ class Worker:
         adapters = LoraRegistry(controls, settings.max_adapters, settings.load_roots, tensors)
         rooms = BootstrapClient(self._mesh, me, fingerprint)
         self.shop = Workshop(
-            me.id, member.max_length, engine, rooms, exchange, GuideMaker(controls), adapters
+            me.id, member.max_length, engine, rooms, exchange, SamplingPreparer(controls), adapters
         )
         report = self.report = Heartbeat(member, fingerprint, schedulers, exchange, self.peers)
         engine.on_activity = report.stir
@@ -197,13 +198,12 @@ class Worker:
         log.info("warming up")
         member, scheduler = self.report.member, self.shop.engine.schedulers[0]
         length = max(1, min(member.page_size + 1, member.max_length - 3))
-        choice = worker_pb2.TokenChoice(temperature=1, top_p=1, repetition_penalty=1)
         start = worker_pb2.Start(
             request_id="warm-up",
             token_ids=[0] * length,
             prompt_length=length,
             max_length=min(length + (3 if self._generates else 1), member.max_length),
-            choice=choice,
+            sampling_params=SamplingParams(temperature=1.0).encode(),
         )
         starts = [start]
         # The smallest pools cannot hold both sides at once.

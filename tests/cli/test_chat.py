@@ -26,7 +26,7 @@ async def test_one_prompt_is_answered(capsys):
         assert await run(api_server, "--temperature", "0", "--seed", "4", "Say", "h\udcffi") == 0
     assert capsys.readouterr().out == ANSWER + "\n"
     job = api_server.backend.job
-    assert (job.prompt, job.choice.temperature, job.seed) == (prompt(("user", "Say h\ufffdi")), 0, 4)
+    assert (job.prompt, job.sampling.temperature, job.seed) == (prompt(("user", "Say h\ufffdi")), 0, 4)
 
 
 async def test_the_history_is_kept_until_it_is_cleared(monkeypatch):

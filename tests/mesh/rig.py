@@ -15,12 +15,12 @@ from kvbaton.config.settings import KvStoreSettings, SchedulerSettings, Tokenize
 from kvbaton.kvstore import main as kvstore
 from kvbaton.rpc.lifecycle import wait_for
 from kvbaton.rpc.server import Mesh, bind
+from kvbaton.sampling_params import SamplingParams
 from kvbaton.scheduler import main as scheduler_main
 from kvbaton.tokenizer.admin.service import AdminService
 from kvbaton.tokenizer.dispatch.dispatcher import Dispatcher
 from kvbaton.tokenizer.protocol.engine_request import EngineRequest
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_READY
-from kvbaton.v1.worker_pb2 import TokenChoice
 from kvbaton.worker.engine.loaded_model import LoadedModel, ModelInfo
 from kvbaton.worker.kv_transfer.transport import RankPool
 from kvbaton.worker.protocol.sequence import Sequence
@@ -210,9 +210,9 @@ class Rig:
         self.count += 1
         if not isinstance(prompt, list):
             prompt = [self.count % 1000, self.count // 1000, *range(prompt or 10)][: prompt or 10]
-        choice = TokenChoice(stop_token_ids=stop)
+        sampling = SamplingParams(stop_token_ids=frozenset(stop))
         stream = (dispatcher or self.dispatcher).submit(
-            EngineRequest(f"r{self.count}", prompt, max_tokens, choice, self.count, **fields)
+            EngineRequest(f"r{self.count}", prompt, max_tokens, sampling, self.count, **fields)
         )
         stream.expected, stream.got = reference(prompt, max_tokens, self.count, stop), []
         return stream

@@ -31,6 +31,10 @@ FEATURES = {
         "samples": (PROMPT, ENDLESS | {"n": 2, "logprobs": 0, "prompt_logprobs_from": 35}),
         "penalties": (PROMPT, {"min_tokens": LENGTH, "repetition_penalty": 1.5, "frequency_penalty": 0.5}),
         "logit bias": (PROMPT, ENDLESS | {"logit_bias": {70: 4, 71: 3}}),
+        "allowed tokens and bad words": (
+            PROMPT,
+            {"allowed_token_ids": list(range(67, 71)), "bad_words": ["ab", "cc", "dab", "dd"]},
+        ),
         "processor": (
             PROMPT,
             ENDLESS | {"logit_processor": "no_echo", "logit_processor_params": {"window": 50}},

@@ -8,11 +8,12 @@ from opentelemetry.sdk.trace import TracerProvider
 from opentelemetry.sdk.trace.export import SimpleSpanProcessor
 from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
 
-from kvbaton.errors import RequestError
+from kvbaton.errors import InvalidOption, RequestError
 from kvbaton.observability import telemetry
+from kvbaton.sampling_params import SamplingParams
 from kvbaton.tokenizer.dispatch.request_stream import MIGRATIONS
 from kvbaton.tokenizer.dispatch.worker_client import WorkerClient
-from kvbaton.tokenizer.protocol.engine_request import EngineRequest, Rejected
+from kvbaton.tokenizer.protocol.engine_request import EngineRequest
 from kvbaton.v1 import worker_pb2 as pb
 from kvbaton.worker.metrics import LATE_MASKS
 from kvbaton.worker.sampling.logprobs import PendingLogprobs
@@ -140,7 +141,7 @@ async def test_what_a_request_raises_fails_it_alone_and_is_quoted_nowhere(
 
     poison(Task, "_queue", lambda task: task.sequence.sampling.seed == 1, Panic)
     poison(Task, "on_scores", lambda task, *_: task.sequence.sampling.seed == 2)
-    poison(Sampler, "new_request", lambda _, new_request: new_request.sampling.seed == 3)
+    poison(Sampler, "add_request", lambda _, new_request: new_request.sampling.seed == 3)
     poison(
         PendingLogprobs,
         "_add",
@@ -152,22 +153,22 @@ async def test_what_a_request_raises_fails_it_alone_and_is_quoted_nowhere(
     real.workers["d1"].model.delay = 0.05
     bystander = asyncio.ensure_future(real.client.generate("a", **fine))
 
-    def job(scoring=None, tokens=(5, 6, 7), seed=0, **choice):
-        choice = pb.TokenChoice(top_p=1, repetition_penalty=1, end_token_ids=[2], **choice)
-        return EngineRequest("bad", list(tokens), 20, choice, seed, scoring=scoring, traceparent=TRACED)
+    def job(scoring=None, tokens=(5, 6, 7), seed=0, **options):
+        sampling = SamplingParams(end_token_ids=(2,), **options)
+        return EngineRequest("bad", list(tokens), 20, sampling, seed, scoring=scoring, traceparent=TRACED)
 
     for bad, error in [
         (job(seed=1), "raised Panic"),
         (job(pb.LogprobsParams(first_position=1), seed=2), "reporting scores raised ValueError"),
         (job(seed=3), "seating a sequence raised ValueError"),
         (job(pb.LogprobsParams(first_position=3, top=1)), "scoring raised ValueError"),
-        (job(grammar='start: "panic" /[a-z]{99}/'), "the parser raised Panic"),
-        (job(grammar=f"start: {SECRET}"), SECRET),
+        (job(grammar_source='start: "panic" /[a-z]{99}/'), "the parser raised Panic"),
+        (job(grammar_source=f"start: {SECRET}"), SECRET),
         (job(logit_processor="no_echo", logit_processor_params=f'{{"window": "{SECRET}"}}'), "TypeError"),
         (job(logit_processor="no_echo", logit_processor_params=f'{{"{SECRET}": 1}}'), SECRET),
     ]:
         stream = real.dispatcher.submit(bad)
-        with pytest.raises((RequestError, Rejected), match=error):
+        with pytest.raises((RequestError, InvalidOption), match=error):
             while not stream.finish_reason:
                 await stream.next()
     real.workers["d1"].model.delay = 0

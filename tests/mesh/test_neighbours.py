@@ -12,6 +12,7 @@ from grpc import StatusCode
 from benchmarks.neighbours.sender import Sender
 from kvbaton.client import request
 from kvbaton.errors import RequestError
+from kvbaton.sampling_params import SamplingParams
 from kvbaton.tokenizer.dispatch import request_stream
 from kvbaton.tokenizer.protocol.request import Chat, Options, Request
 from kvbaton.v1.inference_pb2 import GenerateRequest
@@ -107,9 +108,15 @@ async def test_a_batch_sends_its_schema_and_bias_once_to_each_worker(real, check
     batch = await real.client.generate_batch([request(f"{each}", seed=each, **options) for each in range(12)])
     assert [answer.text for answer in batch] == [answer.text for answer in alone]
     choices = [
-        each.choice for message in commands for each in (*message.parts, *(o.start for o in message.commands))
+        SamplingParams.decode(each.sampling_params)
+        for message in commands
+        for each in (*message.parts, *(o.start for o in message.commands))
     ]
-    assert sum(bool(each.grammar) for each in choices) == sum(bool(each.logit_bias) for each in choices) == 2
+    assert (
+        sum(bool(each.grammar_source) for each in choices)
+        == sum(bool(each.logit_bias) for each in choices)
+        == 2
+    )
     await assert_forgotten(real)
 
 

@@ -98,7 +98,7 @@ class Tokens:
                     score = self.scores.output[position] = self._score(position)
                     self.job.meter(SCORE_BYTES + len(score))
                 self._count += 1
-                if token in self.job.choice.stop_token_ids:
+                if token in self.job.sampling.stop_token_ids:
                     self._ending = "stop"
                 elif self._count == self.job.max_tokens:
                     self._ending = "length"

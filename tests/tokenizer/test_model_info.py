@@ -44,7 +44,11 @@ async def test_a_checkpoint_brings_its_own_bos_end_tokens_and_defaults(tmp_path)
         )
         job = api_server.backend.job
         assert job.prompt == [1, *ids("Hello3")]
-        assert (job.choice.stop_token_ids, job.choice.temperature, job.choice.top_k) == ([2, 5, 6, 7], 0.5, 0)
+        assert (job.sampling.stop_token_ids, job.sampling.temperature, job.sampling.top_k) == (
+            {2, 5, 6, 7},
+            0.5,
+            0,
+        )
         assert await api_server.grpc.tokenize("a b c") == [1, *ids("a b c")]
         assert await api_server.grpc.tokenize("a b c", add_special_tokens=False) == ids("a b c")
         with pytest.raises(RequestError, match="39999"):  # a token that the model has no row for

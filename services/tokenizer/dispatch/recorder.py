@@ -68,8 +68,8 @@ def _append(path: Path, jobs: list[tuple[float, EngineRequest]]) -> None:
 
 
 def _entry(arrival: float, job: EngineRequest) -> dump.Entry:
-    fields = {name: getattr(job.choice, name) for name in dump.SAMPLING}
-    fields |= {"seed": job.seed, "stop_token_ids": list(job.choice.stop_token_ids)}
+    fields = {name: getattr(job.sampling, name) for name in dump.RESOLVED}
+    fields |= {"seed": job.seed, "stop_token_ids": sorted(job.sampling.stop_token_ids)}
     if (options := job.options) is None:
         fields["left_out"] = "pooling" if job.scoring else ""
     else:
@@ -80,7 +80,7 @@ def _entry(arrival: float, job: EngineRequest) -> dump.Entry:
         }
         if job.adapter:
             fields["options"]["model"] = options.model
-        if job.mm_inputs or (job.choice.grammar and not options.constraint):
+        if job.mm_inputs or (job.sampling.grammar_source and not options.constraint):
             fields["left_out"] = "images or embeddings" if job.mm_inputs else "the grammar of its tools"
     return dump.Entry(
         time=arrival,

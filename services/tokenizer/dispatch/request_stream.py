@@ -8,13 +8,13 @@ from dataclasses import dataclass, field
 from grpc import StatusCode
 from prometheus_client import Counter
 
-from kvbaton.errors import RequestError
+from kvbaton.errors import InvalidOption, RequestError
 from kvbaton.observability.telemetry import Stages
 from kvbaton.rpc.lifecycle import Signal
 from kvbaton.v1 import scheduler_pb2, worker_pb2
 
 from ..admission.cost import OUTPUT_TOKEN_BYTES, SCORE_BYTES
-from ..protocol.engine_request import EngineRequest, FinishReason, Rejected
+from ..protocol.engine_request import EngineRequest, FinishReason
 from ..protocol.logprobs import Scores
 from .attempt import Attempt
 from .retries import HEALTHY_TOKENS, Deadly, GiveUp, Retries
@@ -170,7 +170,7 @@ class RequestStream:
         if finish is None:
             return 0.0
         if finish.outcome == worker_pb2.OUTCOME_INVALID:
-            self._finish(Rejected(finish.field, finish.detail))
+            self._finish(InvalidOption(finish.field, finish.detail))
             return 0.0
         workers = {placement.decode.incarnation, placement.prefill.incarnation}
         pause = retries.after_attempt(finish, workers, self._length - length, time.monotonic())

@@ -21,26 +21,24 @@ class _Part:
     holders: set[WorkerClient] = field(default_factory=set)
     # Worked out once, for all users.
     blocks: list[int] | None = None
-    stop_tokens: frozenset[int] | None = None
+    encoded: bytes | None = None
 
 
-Parts = dict[int, _Part]  # by the identity of a job's prompt or choice
+Parts = dict[int, _Part]  # by the identity of a job's prompt or sampling parameters
 
 
 class Payload:
-    """The large fields of a job. Jobs that hold the same prompt or choice object share it on the workers too."""
+    """The large fields of a job. Jobs that hold the same object for one of them share it on the workers too."""
 
     def __init__(self, job: EngineRequest, parts: Parts) -> None:
         self._job, self._parts = job, parts
-        self._prompt, self._choice = (
-            parts.setdefault(id(each), _Part()) for each in (job.prompt, job.choice)
+        self._prompt, self._sampling = (
+            parts.setdefault(id(each), _Part()) for each in (job.prompt, job.sampling)
         )
         self._tokens: pb.Start | None = None
         self._prompt.users += 1
-        self._choice.users += 1
-        if self._choice.stop_tokens is None:
-            self._choice.stop_tokens = frozenset(job.choice.stop_token_ids)
-        self.stop_tokens = self._choice.stop_tokens
+        self._sampling.users += 1
+        self.stop_tokens = job.sampling.stop_token_ids
 
     def blocks(self, output: Sequence[int]) -> list[int]:
         """The hashes of the prompt and this output, from which the scheduler estimates who has them cached."""
@@ -77,18 +75,19 @@ class Payload:
             whole.MergeFrom(self._tokens)
             whole.mm_inputs.extend(job.mm_inputs)
         whole.token_ids.extend(output)
-        if link in self._choice.holders or self._choice.users > 1:
-            whole.choice_key = self._choice.key
-            if link not in self._choice.holders:
-                self._choice.holders.add(link)
-                link.outbox.draft.parts.add(key=whole.choice_key, choice=job.choice)
+        params = self._sampling.encoded = self._sampling.encoded or job.sampling.encode()
+        if link in self._sampling.holders or self._sampling.users > 1:
+            whole.sampling_key = self._sampling.key
+            if link not in self._sampling.holders:
+                self._sampling.holders.add(link)
+                link.outbox.draft.parts.add(key=whole.sampling_key, sampling_params=params)
         else:
-            whole.choice.CopyFrom(job.choice)
-        whole.choice.seed = job.seed
+            whole.sampling_params = params
+        whole.seed = job.seed
         return whole
 
     def close(self) -> None:
-        for value in (self._job.prompt, self._job.choice):
+        for value in (self._job.prompt, self._job.sampling):
             part = self._parts[id(value)]
             part.users -= 1
             if not part.users:

@@ -13,8 +13,9 @@ import msgspec
 import numpy as np
 
 from kvbaton.config.settings import TokenizerSettings
-from kvbaton.errors import RequestError
-from kvbaton.v1.worker_pb2 import LogprobsParams, MultimodalInput, TokenChoice
+from kvbaton.errors import InvalidOption, RequestError
+from kvbaton.sampling_params import SamplingContext, SamplingParams, resolve, seed_of
+from kvbaton.v1.worker_pb2 import LogprobsParams, MultimodalInput
 
 from ..admission import cost
 from ..admission.budget import Account
@@ -32,7 +33,6 @@ from ..tool_parsers.parser import ReplyParser, reply_parser
 from ..tool_parsers.tools import ToolPlan, detect_dialect, plan_tools
 from . import validation
 from .pooling import PoolingEncoder, pooling_scoring
-from .sampling_params import seed_of, token_choice
 
 MM_INPUT_POSITIONS = 16  # embeddings are hashed in pieces, so that prompts which start alike share pages
 _LISTING_SECONDS = 0.5
@@ -43,10 +43,9 @@ _TAIL_TOKENS = 8  # enough to see whether the template has opened a thought
 class Sampling:
     """How tokens are chosen. The requests of a batch that ask for the same share one."""
 
-    choice: TokenChoice
+    params: SamplingParams  # gets the grammar once that is compiled
     plan: ToolPlan
     grammar: tuple[str, str] | None  # its source
-    stop_tokens: frozenset[int]
 
 
 @dataclass(slots=True)
@@ -81,6 +80,13 @@ class InputProcessor:
         self._grammars = GrammarCompiler(
             model.vocabulary, model.vocab_size, model.end_token_ids, settings.grammar_timeout
         )
+        tokenize = partial(model.vocabulary.encode, add_special_tokens=False)
+        self._sampling_context = SamplingContext(
+            model.defaults,
+            model.end_token_ids,
+            model.vocab_size,
+            tokenize if model.vocabulary.spells else None,
+        )
         # While memory is short, prompts share these int objects. At other times that is not worth the delay.
         self._token_objects = list(range(model.vocab_size))
 
@@ -107,7 +113,10 @@ class InputProcessor:
         shared: dict[object, Sampling] = {}
         batch = []
         for request in requests:
-            batch.append(await account.offload(self._check, request, adapters, shared, max_length))
+            try:
+                batch.append(await account.offload(self._check, request, adapters, shared, max_length))
+            except InvalidOption as error:
+                raise request.invalid(error.option, error.problem) from None
         if (characters := sum(checked.characters for checked in batch)) > limits.CALL_CHARACTERS:
             raise cost.too_large(
                 f"its prompts have {characters} characters; the limit is {limits.CALL_CHARACTERS}"
@@ -190,21 +199,20 @@ class InputProcessor:
         # The requests of an HTTP batch hold the same options. Those of a gRPC batch may hold equal ones.
         if (sampling := shared.get(id(request.options))) is None:
             sampling = self._sampling(request)
-            choice = sampling.choice.SerializeToString(deterministic=True)
-            sampling = shared.setdefault((choice, sampling.plan, sampling.grammar), sampling)
+            sampling = shared.setdefault((sampling.params, sampling.plan, sampling.grammar), sampling)
             shared[id(request.options)] = sampling
         validation.check_known_length(request, max_length)
         adapter, characters = adapters[request.options.model], self._encoder.measure(request)
-        return Checked(request, request, sampling, adapter, seed_of(request), characters)
+        return Checked(request, request, sampling, adapter, seed_of(request.options), characters)
 
     def _sampling(self, request: Request) -> Sampling:
         model = self._model
         validation.check_options(request, model)
         validation.check_allowed(request, model, self._settings)
         check_logprobs(request, model.vocab_size)
-        choice = token_choice(request, model.defaults, model.end_token_ids, model.vocab_size)
+        params = resolve(request.options, self._sampling_context)
         plan = plan_tools(request, self._dialect, model.vocabulary)
-        return Sampling(choice, plan, source_of(request, plan.grammar), frozenset(choice.stop_token_ids))
+        return Sampling(params, plan, source_of(request, plan.grammar))
 
     def _check_cost(self, batch: Sequence[Checked], account: Account) -> Cost:
         """A text that is no tokens yet counts as empty."""
@@ -260,11 +268,13 @@ class InputProcessor:
 
     async def _add_grammar(self, checked: Checked, account: Account) -> None:
         sampling = checked.sampling
-        if sampling.grammar and not sampling.choice.grammar:
+        if sampling.grammar and not sampling.params.grammar_source:
             grammar = await self._grammars.compile(checked.request, sampling.plan.grammar)
             account.take(len(grammar))
-            sampling.choice.grammar = grammar
-            sampling.choice.end_token_ids[:] = sorted(self._model.end_token_ids)
+            ends = tuple(sorted(self._model.end_token_ids))
+            sampling.params = msgspec.structs.replace(
+                sampling.params, grammar_source=grammar, end_token_ids=ends
+            )
 
     def _job(self, checked: Checked) -> EngineRequest:
         request, options = checked.request, checked.request.options
@@ -275,7 +285,7 @@ class InputProcessor:
             "",
             checked.prompt,
             checked.max_tokens,
-            checked.sampling.choice,
+            checked.sampling.params,
             checked.seed,
             options.priority,
             options.cache_salt,

@@ -10,13 +10,13 @@ import grpc
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from kvbaton.errors import RequestError
+from kvbaton.errors import InvalidOption, RequestError
 from kvbaton.observability.telemetry import tracer
 
 from .. import metrics
 from ..admission.budget import Account
 from ..model_info import ModelInfo
-from ..protocol.engine_request import EngineClient, EngineRequest, FinishReason, Rejected, TokenStream
+from ..protocol.engine_request import EngineClient, EngineRequest, FinishReason, TokenStream
 from ..protocol.logprobs import Scores
 from ..protocol.request import Chat, Pooled, Request
 from ..sessions.keeper import Turn
@@ -101,7 +101,7 @@ class OutputProcessor:
             self._first_state = start % len(job.prompt) + 1
         if self.span.is_recording():
             for name in ("temperature", "top_k", "top_p", "frequency_penalty", "presence_penalty"):
-                self.span.set_attribute(f"gen_ai.request.{name}", getattr(job.choice, name))
+                self.span.set_attribute(f"gen_ai.request.{name}", getattr(job.sampling, name))
             self.span.set_attribute("gen_ai.request.max_tokens", job.max_tokens)
             # OTLP's integers are signed. As a request's seed, the negative number means the same.
             self.span.set_attribute("gen_ai.request.seed", (self.seed + 2**63) % 2**64 - 2**63)
@@ -129,7 +129,7 @@ class OutputProcessor:
         if stream is not None:
             try:
                 token_ids = await stream.next()
-            except Rejected as error:
+            except InvalidOption as error:
                 option = (
                     self.request.options.constraint or "tools" if error.option == "grammar" else error.option
                 )

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 from typing import Any, Literal, Protocol
 
 from kvbaton.cluster.desired_state import DesiredStateClient
+from kvbaton.sampling_params import SamplingParams
 from kvbaton.v1.scheduler_pb2 import Fleet
-from kvbaton.v1.worker_pb2 import LogprobsParams, MultimodalInput, TokenChoice
+from kvbaton.v1.worker_pb2 import LogprobsParams, MultimodalInput
 
 from ..sessions.keeper import Sessions
 from .logprobs import Scores
@@ -22,7 +23,7 @@ class EngineRequest:
     request_id: str
     prompt: list[int]
     max_tokens: int  # it fits; with 0, the prompt is computed and no token is returned
-    choice: TokenChoice  # without a seed, so that the sequences of a call can share it
+    sampling: SamplingParams
     seed: int = 0
     priority: int = 0
     cache_salt: str = ""
@@ -36,15 +37,6 @@ class EngineRequest:
     wide_call: int = 0  # the number of its call, if that has several sequences
     meter: Callable[[int], None] = lambda size: None  # is told the bytes of output as they arrive
     on_end: Callable[[], None] = lambda: None  # no worker will need it again
-
-
-class Rejected(Exception):
-    """A worker has found an option to be at fault."""
-
-    def __init__(self, option: str, problem: str) -> None:
-        super().__init__(f"{option} {problem}")
-        self.option = option
-        self.problem = problem
 
 
 class TokenStream(Protocol):
@@ -61,7 +53,7 @@ class TokenStream(Protocol):
     async def next(self) -> list[int]:
         """Wait for new tokens and return all that have come. Only the last list can be empty.
 
-        Raises RequestError or Rejected if the job cannot be finished, after the tokens that did come.
+        Raises RequestError or InvalidOption if the job cannot be finished, after the tokens that did come.
         """
 
     def close(self) -> None:

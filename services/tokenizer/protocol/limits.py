@@ -1,4 +1,4 @@
-"""What any request may hold; grammars, tools, sessions and images have their own. docs/api.md has the numbers."""
+"""What any request may hold. Sampling options, grammars, tools, sessions and images have limits of their own."""
 
 # An HTTP body or a gRPC message.
 BODY_BYTES = 16 * 2**20
@@ -19,8 +19,6 @@ REQUEST_ID_CHARACTERS = 256
 CACHE_SALT_CHARACTERS = 1024
 TOP_LOGPROBS = 128
 LOGPROB_TOKENS = 128
-BIASED_TOKENS = 4096
-PROCESSOR_CHARACTERS = 2**16
 PRIORITY = 1000
 # These grow if the context could hold more.
 CALL_TOKENS = 2**21  # in the prompts of a call

@@ -1,6 +1,5 @@
 """A request as both APIs hand it to the core: typed, but not yet checked."""
 
-import reprlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,11 +7,11 @@ from typing import Any
 import grpc
 import msgspec
 
-from kvbaton.errors import RequestError
-
-_short = reprlib.Repr()
-_short.maxstring = 80
-brief = _short.repr  # quotes a user's value in an error, whatever its size
+from kvbaton import sampling_params
+from kvbaton.errors import InvalidOption, RequestError
+from kvbaton.errors import brief as brief
+from kvbaton.sampling_params import SamplingOptions
+from kvbaton.v1.inference_pb2 import TokenizeRequest
 
 
 def invalid(name: str, problem: str) -> RequestError:
@@ -20,52 +19,36 @@ def invalid(name: str, problem: str) -> RequestError:
 
 
 def check_token_ids(token_ids: Sequence[int], vocab_size: int, name: str) -> None:
-    for token in (min(token_ids), max(token_ids)) if token_ids else ():
-        if not 0 <= token < vocab_size:
-            raise invalid(name, f"has the token id {brief(token)}; ids are from 0 to {vocab_size - 1}")
+    try:
+        sampling_params.check_token_ids(token_ids, vocab_size, name)
+    except InvalidOption as error:
+        raise invalid(name, error.problem) from None
 
 
-class PromptOptions(msgspec.Struct, kw_only=True):
-    """How a prompt becomes tokens. Fields have the same names here, in inference.proto and over HTTP."""
+class Options(SamplingOptions, kw_only=True):
+    """All options of a request, named as in inference.proto and over HTTP. None asks for the default."""
 
+    # How the prompt becomes tokens.
     model: str = ""
     add_special_tokens: bool | None = None
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
-    chat_template_kwargs: dict[str, Any] = {}
-    tools: list[dict[str, Any]] = []  # in OpenAI's shape
-
-
-class Options(PromptOptions, kw_only=True):
-    """How it is continued. None asks for the default."""
-
+    chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+    tools: list[dict[str, Any]] = msgspec.field(default_factory=list)  # in OpenAI's shape
+    # How it is continued.
     priority: int = 0
     cache_salt: str = ""
     data_parallel_rank: int | None = None
     max_tokens: int | None = None
-    min_tokens: int = 0
-    stop: str | list[str] = []
-    stop_token_ids: list[int] = []
-    ignore_eos: bool = False
-    temperature: float | None = None
-    top_k: int | None = None
-    top_p: float | None = None
-    min_p: float | None = None
-    repetition_penalty: float | None = None
-    frequency_penalty: float | None = None
-    presence_penalty: float | None = None
-    seed: int | None = None
+    stop: str | list[str] = msgspec.field(default_factory=list)
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     logprobs: int | None = None
-    logprob_token_ids: list[int] = []
+    logprob_token_ids: list[int] = msgspec.field(default_factory=list)
     prompt_logprobs_from: int | None = None
     logprob_text: bool | None = None
     hidden_states_from: int | None = None
     n: int = 1
-    logit_bias: dict[str, float] = {}  # JSON has only strings for keys
-    logit_processor: str = ""
-    logit_processor_params: dict[str, Any] = {}
     json_schema: dict[str, Any] | str | None = None  # a string is JSON text
     regex: str | None = None
     ebnf: str | None = None
@@ -88,6 +71,18 @@ class Options(PromptOptions, kw_only=True):
         """The option that gives a grammar."""
         names = ("json_schema", "regex", "ebnf", "structural_tag")
         return next((name for name in names if getattr(self, name) is not None), None)
+
+
+# The options that a request to tokenize takes: the fields that it has in inference.proto.
+PromptOptions: Any = msgspec.defstruct(
+    "PromptOptions",
+    [
+        (each.name, each.type, getattr(Options(), each.name))
+        for each in msgspec.structs.fields(Options)
+        if each.name in TokenizeRequest.DESCRIPTOR.fields_by_name
+    ],
+    kw_only=True,
+)
 
 
 @dataclass(frozen=True, slots=True)

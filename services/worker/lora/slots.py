@@ -70,7 +70,7 @@ class LoraSlots:
                 with self._store.reach(stack) as target:
                     target[place - 1].copy_(values)
 
-    def new_request(self, new_request: NewRequestData) -> None:
+    def add_request(self, new_request: NewRequestData) -> None:
         self._of_slot[new_request.slot] = new_request.extras.adapter
 
     def used_by(self, rows: Rows) -> bool:

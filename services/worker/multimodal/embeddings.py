@@ -32,7 +32,7 @@ class MultimodalEmbeddings:
         self._tower = tower
         self._ahead: dict[int, list[_Held]] = {}  # by slot: those that no step has finished
 
-    def new_request(self, new_request: NewRequestData) -> None:
+    def add_request(self, new_request: NewRequestData) -> None:
         if new_request.extras.mm_inputs:
             self._ahead[new_request.slot] = [_Held(mm_input) for mm_input in new_request.extras.mm_inputs]
         else:

@@ -4,6 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple
 
+from kvbaton.sampling_params import SamplingParams
+
 # Stands for the token that this slot sampled last. The runner still has it on the device,
 # so a step can be planned before the result of the previous one is known.
 PENDING = -1
@@ -12,21 +14,10 @@ REJECTED = -1  # the result of a row that rests on a wrong guess
 Processor = Callable[[list[int], list[int], Any], None]
 
 
-@dataclass(frozen=True, slots=True)
-class Sampling:
-    """Applied in this order: penalties, min_tokens, bias, processor, grammar, temperature, top-k, top-p, min-p."""
+class Sampling(SamplingParams, frozen=True):
+    """One sequence's sampling parameters, with its seed and what the worker has built from them."""
 
-    temperature: float = 0.0  # 0 is greedy
-    top_k: int = 0  # 0 is off
-    top_p: float = 1.0
-    min_p: float = 0.0
     seed: int = 0  # 64 bits, unsigned
-    repetition_penalty: float = 1.0  # on tokens of the prompt and the output
-    frequency_penalty: float = 0.0  # on tokens of the output
-    presence_penalty: float = 0.0  # on tokens of the output
-    stop_token_ids: frozenset[int] = frozenset()
-    min_tokens: int = 0  # no stop token is sampled while the output is shorter
-    logit_bias: tuple[tuple[int, float], ...] = ()
     processor: Processor | None = None
     grammar: Any = None  # compiled; many sequences may share it
 
@@ -113,7 +104,7 @@ class Fault(NamedTuple):
 
     row: int
     # The option at fault. With none, the failure is ours, and the row's KV may be wrong too.
-    option: Literal["grammar", "logit_processor", ""]
+    option: str
     problem: str  # with an option it may quote the request, and must not be logged
 
 

@@ -18,9 +18,9 @@ from ..models.decoder import Adapting, Decoder, Model
 from ..multimodal.embeddings import MultimodalEmbeddings, Placeholder
 from ..protocol.failures import log_failure
 from ..protocol.scheduler_output import PENDING, Fault, SchedulerOutput
-from ..sampling.logits_processors import Guides, faults_of
 from ..sampling.logprobs import PendingLogprobs
 from ..sampling.output import SamplerOutput, end_step
+from ..sampling.pipeline import LogitsPipeline, faults_of, reading_output
 from ..sampling.sampler import Sampler
 from ..speculative import verify
 from ..speculative.eagle_proposer import EagleProposer
@@ -61,7 +61,7 @@ class ModelRunner:
     ranks: Ranks
     inputs: Inputs
     sampler: Sampler
-    guides: Guides
+    logits_pipeline: LogitsPipeline
     mm_inputs: MultimodalEmbeddings
     adapters: LoraSlots | None
     proposer: EagleProposer | None
@@ -72,7 +72,7 @@ class ModelRunner:
 
     def launch(self, step: SchedulerOutput, beside: Sequence[list[int]]) -> SamplerOutput:
         """`beside` has the sizes of the rows in the other replicas' steps."""
-        masks = self.guides.masks
+        masks = self.logits_pipeline.grammar_masks
         if (step.mask_asks or masks.asked) and self.ranks.last_stage:
             masks.ask(step.mask_asks)
         if step.layers:
@@ -125,10 +125,10 @@ class ModelRunner:
     def _new_request(self, step: SchedulerOutput) -> list[Fault]:
         faults = []
         for new_request in step.new_requests:
-            for keeper in (self.sampler, self.guides, self.mm_inputs, self.adapters, self.proposer):
+            for keeper in (self.sampler, self.logits_pipeline, self.mm_inputs, self.adapters, self.proposer):
                 try:
                     if keeper:
-                        keeper.new_request(new_request)
+                        keeper.add_request(new_request)
                 except Exception as error:
                     problem = log_failure("seating a sequence", error)
                     rows = (index for index, row in enumerate(step.rows) if row.slot == new_request.slot)
@@ -244,15 +244,15 @@ class ModelRunner:
     ) -> tuple[SamplerOutput, Tensor, Tensor | None]:
         """Also returns each row's token, and after guesses, whether the row counts. Both are on the device."""
         rows, draws, on_device = prepared.rows, prepared.draws, prepared.draws_on_device
-        guided = self.guides.of(rows.sampling_slots())
+        guided = self.logits_pipeline.rows_of(rows.sampling_slots())
         fed = self.inputs.batch(prepared.shape).tokens[: len(logits)] if prepared.step.guesses else None
-        in_turn = fed is not None and bool(draws["penalised"].any() or self.guides.any_follows(guided))
+        in_turn = fed is not None and bool(draws["penalised"].any() or reading_output(guided))
         if fed is not None and in_turn:
             tokens, faults = verify.sample_in_turn(
-                self.sampler, self.guides, rows, fed, logits, draws, on_device
+                self.sampler, self.logits_pipeline, rows, fed, logits, draws, on_device
             )
         else:
-            steer = partial(self.guides.steer, guided) if guided else None
+            steer = partial(self.logits_pipeline.apply, guided) if guided else None
             tokens, faults = self.sampler.sample(logits, draws, on_device, steer), faults_of(guided)
         if guided:  # an operator's processor need not give the same on every rank
             self.ranks.follow_first_column(tokens)
@@ -261,7 +261,7 @@ class ModelRunner:
         kept = None if fed is None else verify.kept_rows(rows, fed, tokens)
         launched = end_step(logits.device, verify.marked(tokens, kept), scores, faults)
         if not in_turn:
-            self.guides.expect(guided, launched)
+            self.logits_pipeline.note_output(guided, launched)
         return launched, tokens, kept
 
     def _without_tokens(self, rows: int, scores: PendingLogprobs) -> SamplerOutput:

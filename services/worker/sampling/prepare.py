@@ -1,18 +1,18 @@
-"""Makes grammars and logit processors, on threads of their own."""
+"""Builds the slow parts of a request's sampling, its grammar and its plug-in, before it is scheduled."""
 
 import asyncio
 import json
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import grpc
+from msgspec.structs import replace
 
 from kvbaton.errors import RequestError
-from kvbaton.v1 import worker_pb2 as pb
 
 from ..protocol.controls import Controls
-from ..protocol.sequence import Sequence
+from ..protocol.scheduler_output import Sampling
 from . import plugins
 
 PREPARE_SECONDS = 10.0  # for a processor. A grammar has already been compiled within --grammar-timeout.
@@ -24,7 +24,9 @@ class _Compilation:
     waiting: int = 0
 
 
-class GuideMaker:
+class SamplingPreparer:
+    """Compiles grammars and constructs plug-ins on threads of their own, so that neither holds up a step."""
+
     def __init__(self, controls: Controls) -> None:
         self._controls = controls
         self._grammar_threads = ThreadPoolExecutor(4, "grammars")
@@ -32,16 +34,19 @@ class GuideMaker:
         self._compiling: dict[tuple[str, tuple[int, ...]], _Compilation] = {}
         plugins.load()
 
-    async def add(self, sequence: Sequence, choice: pb.TokenChoice) -> None:
-        if choice.grammar:
-            grammar = await self._grammar(choice.grammar, list(choice.end_token_ids))
-            sequence.sampling = replace(sequence.sampling, grammar=grammar)
-        if name := choice.logit_processor:
+    async def prepare(self, sampling: Sampling) -> Sampling:
+        """The same parameters, with their compiled grammar and their plug-in. Raises RequestError."""
+        if sampling.grammar_source:
+            grammar = await self._grammar(sampling.grammar_source, list(sampling.end_token_ids))
+            sampling = replace(sampling, grammar=grammar)
+        if name := sampling.logit_processor:
             if name not in plugins.installed():
                 known = ", ".join(sorted(plugins.installed())) or "none"
                 raise _invalid("logit_processor", f"{name!r} is not installed; installed: {known}")
-            processor = await self._processor(name, choice.logit_processor_params or "{}")
-            sequence.sampling = replace(sequence.sampling, processor=processor)
+            sampling = replace(
+                sampling, processor=await self._processor(name, sampling.logit_processor_params)
+            )
+        return sampling
 
     async def _grammar(self, text: str, ends: list[int]) -> Any:
         """Sequences that arrive together wait for one compilation."""
@@ -84,5 +89,5 @@ class GuideMaker:
 
 
 def _invalid(option: str, problem: str) -> RequestError:
-    """The front door puts the option's name before the problem, as the caller spelt it."""
+    """The API server puts the option's name before the problem, as the caller spelt it."""
     return RequestError(grpc.StatusCode.INVALID_ARGUMENT, problem, field=option)

@@ -25,7 +25,7 @@ class Sampler:
         self._seeds = np.zeros(slots, np.uint64)
         self._stops_from = np.zeros(slots, np.int64)  # the first position that may hold a stop token
 
-    def new_request(self, new_request: NewRequestData) -> None:
+    def add_request(self, new_request: NewRequestData) -> None:
         slot, sampling, tokens, prompt_length, _ = new_request
         option = self._options[slot]
         option["slot"] = slot

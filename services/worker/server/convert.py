@@ -2,9 +2,13 @@
 
 from collections import defaultdict
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
-from typing import Literal
+from dataclasses import dataclass, field
+from functools import lru_cache
+from typing import Any, Literal
 
+import msgspec
+
+from kvbaton.sampling_params import SamplingParams
 from kvbaton.v1 import worker_pb2 as pb
 
 from ..protocol.scheduler_output import Extras, LogprobsParams, MultimodalInput, Sampling
@@ -22,22 +26,20 @@ class SharedInputs:
 
     def __init__(self) -> None:
         self._prompts: dict[int, _Prompt] = {}
-        self._choices: dict[int, tuple[pb.TokenChoice, Sampling]] = {}
+        self._encoded: dict[int, bytes] = {}  # sampling parameters
 
     def __len__(self) -> int:
-        return len(self._prompts) + len(self._choices)
+        return len(self._prompts) + len(self._encoded)
 
     def add(self, part: pb.Part) -> None:
-        if part.HasField("choice"):
-            choice = pb.TokenChoice()
-            choice.CopyFrom(part.choice)  # or it would keep the whole request in memory
-            self._choices[part.key] = choice, _sampling(choice)
+        if part.sampling_params:
+            self._encoded[part.key] = part.sampling_params
         else:
             self._prompts.setdefault(part.key, _Prompt()).extend(part)
 
     def forget(self, key: int) -> None:
         self._prompts.pop(key, None)
-        self._choices.pop(key, None)
+        self._encoded.pop(key, None)
 
     def prompt_of(self, start: pb.Start) -> "_Prompt":
         """With the output so far."""
@@ -48,13 +50,9 @@ class SharedInputs:
         prompt.extend(start)
         return prompt
 
-    def choice_of(self, start: pb.Start) -> pb.TokenChoice:
-        return self._choices[start.choice_key][0] if start.choice_key else start.choice
-
     def sampling_of(self, start: pb.Start) -> Sampling:
-        if start.choice_key:
-            return replace(self._choices[start.choice_key][1], seed=start.choice.seed)
-        return _sampling(start.choice)
+        encoded = self._encoded[start.sampling_key] if start.sampling_key else start.sampling_params
+        return Sampling(**_decode(encoded), seed=start.seed)
 
 
 @dataclass(slots=True)
@@ -72,7 +70,7 @@ class _Prompt:
 def sequence_from(
     start: pb.Start, parts: SharedInputs, page_size: int, adapter_places: Mapping[str, int]
 ) -> Sequence:
-    """It lacks its grammar and processor, which `GuideMaker` adds."""
+    """It lacks its grammar and processor, which `SamplingPreparer` adds."""
     prompt, scoring = parts.prompt_of(start), start.scoring
     wanted = LogprobsParams(
         scoring.top, tuple(scoring.token_ids), _STATES[scoring.states], scoring.states_only
@@ -97,20 +95,9 @@ def sequence_from(
     )
 
 
-def _sampling(choice: pb.TokenChoice) -> Sampling:
-    return Sampling(
-        temperature=choice.temperature,
-        top_k=choice.top_k,
-        top_p=choice.top_p,
-        min_p=choice.min_p,
-        seed=choice.seed,
-        repetition_penalty=choice.repetition_penalty,
-        frequency_penalty=choice.frequency_penalty,
-        presence_penalty=choice.presence_penalty,
-        stop_token_ids=frozenset(choice.stop_token_ids),
-        min_tokens=choice.min_tokens,
-        logit_bias=tuple(choice.logit_bias.items()),
-    )
+@lru_cache(maxsize=16)  # the sequences of a call share the decoded values, which can be large
+def _decode(encoded: bytes) -> dict[str, Any]:
+    return msgspec.structs.asdict(SamplingParams.decode(encoded))
 
 
 def _mm_input(mm_input: pb.MultimodalInput) -> MultimodalInput:

@@ -25,7 +25,7 @@ from ..lora.registry import LoraRegistry
 from ..protocol.failures import log_failure
 from ..protocol.scheduler_output import Fault, PositionLogprobs
 from ..protocol.sequence import SequenceState
-from ..sampling.prepare import GuideMaker
+from ..sampling.prepare import SamplingPreparer
 from .convert import SharedInputs, sequence_from
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ class Workshop:
     engine: Engine
     rooms: BootstrapClient
     exchange: Exchange
-    guides: GuideMaker
+    guides: SamplingPreparer
     adapters: LoraRegistry
 
 
@@ -58,7 +58,6 @@ class Task:
         )
         self.adapter = start.adapter
         self.isolated = start.isolated
-        self._choice = parts.choice_of(start)
         self._number = number
         self._start = start
         self._shop = shop
@@ -84,7 +83,7 @@ class Task:
         finish = pb.Finish(task=self._number)
         self._running = asyncio.current_task()
         try:
-            await self._shop.guides.add(self.sequence, self._choice)
+            self.sequence.sampling = await self._shop.guides.prepare(self.sequence.sampling)
             if self._start.HasField("send"):
                 handed_off = await self._prefill()
             else:

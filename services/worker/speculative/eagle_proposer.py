@@ -35,7 +35,7 @@ class EagleProposer:
         self._known: dict[int, list[int]] = {}  # by slot
         self._guessing, self._following = CudaGraphs(), CudaGraphs()
 
-    def new_request(self, new_request: NewRequestData) -> None:
+    def add_request(self, new_request: NewRequestData) -> None:
         self._known[new_request.slot] = new_request.tokens
 
     def capture(self, shapes: list[BatchShape], pad: Callable[[BatchShape], None]) -> None:

@@ -13,9 +13,9 @@ from torch import Tensor
 from ..forward.input_batch import Rows
 from ..kernels.device import upload
 from ..protocol.scheduler_output import REJECTED, Fault, LateMask
-from ..sampling.logits_processors import Guides, faults_of
 from ..sampling.logprobs import PendingLogprobs
 from ..sampling.output import end_step
+from ..sampling.pipeline import LogitsPipeline, faults_of
 from ..sampling.sampler import Sampler
 
 
@@ -31,7 +31,7 @@ def marked(tokens: Tensor, kept: Tensor | None) -> Tensor:
 
 def sample_in_turn(
     sampler: Sampler,
-    guides: Guides,
+    guides: LogitsPipeline,
     rows: Rows,
     fed: Tensor,
     logits: Tensor,
@@ -46,12 +46,12 @@ def sample_in_turn(
     tokens, faults = torch.zeros_like(fed), list[Fault | LateMask]()
     turn = [row for row in range(len(given)) if not guessed[row]]
     while turn:
-        index, guided = upload(np.array(turn), fed.device), guides.of(rows.sampling_slots()[turn])
-        steer = partial(guides.steer, guided) if guided else None
+        index, guided = upload(np.array(turn), fed.device), guides.rows_of(rows.sampling_slots()[turn])
+        steer = partial(guides.apply, guided) if guided else None
         tokens[index] = drawn = sampler.sample(logits[index], draws[turn], on_device[index], steer)
         faults += [fault._replace(row=turn[fault.row]) for fault in faults_of(guided)]
         launched = end_step(fed.device, drawn, PendingLogprobs([]), [])
-        guides.expect(guided, launched)
+        guides.note_output(guided, launched)
         outcomes = zip(turn, launched.wait(), strict=True)
         turn = [row + 1 for row, token in outcomes if guessed[row + 1] and given[row + 1] == token]
     return tokens, faults

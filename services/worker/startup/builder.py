@@ -32,8 +32,8 @@ from ..protocol.scheduler_output import SchedulerOutput
 from ..runner.controls import ModelControls
 from ..runner.model_runner import ModelRunner
 from ..runner.pooling_runner import EncoderRunner
-from ..sampling.logits_processors import Guides
 from ..sampling.output import SamplerOutput
+from ..sampling.pipeline import LogitsPipeline
 from ..sampling.sampler import Sampler
 from ..speculative.eagle_proposer import EagleProposer
 from ..speculative.policy import MOST_ROWS
@@ -202,7 +202,7 @@ class DecoderRunner:
             self._ranks,
             inputs,
             Sampler(slots + 1, config.vocabulary, device),
-            Guides(self._grammars, config.vocabulary, device),
+            LogitsPipeline(config.vocabulary, device),
             MultimodalEmbeddings(tower),
             adapters,
             proposer,
@@ -234,7 +234,7 @@ class DecoderRunner:
         self._get_ready()
         for step in warmup.varied_steps(self._bounds()):
             self.launch(step).wait()
-        self.steps.guides.warm_up(self._dtype)
+        self.steps.logits_pipeline.warm_up(self._dtype)
         for spans in (None, [(0, 8)]):
             self.pool.checksums([SPARE_PAGE], spans)
         if self.kv_spec.has_tail:

@@ -17,11 +17,10 @@ from ..protocol.scheduler_output import (
     SchedulerOutput,
 )
 
-_FILTERED = Sampling(temperature=1.0, top_k=2, top_p=0.5)
 _SAMPLINGS = [
-    replace(_FILTERED, presence_penalty=1.0),
+    Sampling(temperature=1.0, top_k=2, top_p=0.5, presence_penalty=1.0),
     Sampling(presence_penalty=1.0),
-    _FILTERED,
+    Sampling(temperature=1.0, top_k=2, top_p=0.5),
     Sampling(logit_bias=((0, 1.0),)),
     Sampling(),
 ]

@@ -54,10 +54,6 @@ class Grammars:
         self._tokenizer = lru_cache(_KEPT_TOKENIZERS)(self._build_tokenizer)
         self._grammar = lru_cache(_KEPT_GRAMMARS)(self._build_grammar)
 
-    @property
-    def mask_words(self) -> int:
-        return (self._width + 31) // 32
-
     def prepare(self) -> None:
         """Build llguidance's tokenizer now. That holds the interpreter for up to a second, which would pause every
         stream at the first grammar. If it fails, that grammar will say why.

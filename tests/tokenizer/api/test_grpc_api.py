@@ -54,14 +54,14 @@ async def test_options_reach_the_job(api_server):
         **sampling,
     )
     job = api_server.backend.job
-    assert {name: getattr(job.choice, name) for name in sampling} == sampling
+    assert {name: getattr(job.sampling, name) for name in sampling} == sampling
     assert (job.request_id, job.max_tokens, job.priority, job.cache_salt) == ("mine", 3, -5, "s")
-    assert (job.choice.stop_token_ids, job.seed) == ([END, 9], 2**64 - 1)
+    assert (job.sampling.stop_token_ids, job.seed) == ({END, 9}, 2**64 - 1)
     assert (answer.finish_reason, answer.request_id, answer.seed) == ("length", "mine", 2**64 - 1)
     await api_server.grpc.generate("Hi", max_tokens=1, ignore_eos=True, temperature=0, top_k=-1, seed=0)
-    choice = api_server.backend.job.choice
+    choice = api_server.backend.job.sampling
     assert (choice.stop_token_ids, choice.temperature, choice.top_k, api_server.backend.job.seed) == (
-        [],
+        set(),
         0,
         0,
         0,

@@ -33,7 +33,7 @@ async def test_a_completion_has_text_usage_and_extras(api_server):
     assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (2, 3, 5)
     assert (usage.prompt_tokens_details.cached_tokens, usage.retractions) == (1, 4)
     assert answer.id == answer._request_id == job.request_id == "mine"
-    assert (job.priority, job.cache_salt, job.choice.top_k) == (3, "tenant", 5)
+    assert (job.priority, job.cache_salt, job.sampling.top_k) == (3, "tenant", 5)
 
 
 @pytest.mark.parametrize(

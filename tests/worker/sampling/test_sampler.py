@@ -13,7 +13,7 @@ DRAWS = 4000
 def sample(new_requests, rows, logits):
     sampler = Sampler(len(new_requests), len(logits), torch.device("cpu"))
     for new_request in new_requests:
-        sampler.new_request(new_request)
+        sampler.add_request(new_request)
     draws = sampler.draws(Rows(rows))
     words = torch.from_numpy(draws.view("int32").reshape(len(rows), -1))
     return sampler.sample(logits.expand(len(rows), -1), draws, words)

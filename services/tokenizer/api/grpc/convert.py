@@ -36,8 +36,6 @@ def request_of(message: pb.GenerateRequest | pb.TokenizeRequest, shape: Shape, p
     spellings = {"prompt": given[0]}
     for name, value in list(fields.items()):
         match name:
-            case "token_ids" | "stop" | "stop_token_ids" | "logprob_token_ids":
-                fields[name] = list(value)
             case "messages":
                 validation.check_chat_length(len(value), path + name)
                 fields[name] = Chat(
@@ -56,6 +54,8 @@ def request_of(message: pb.GenerateRequest | pb.TokenizeRequest, shape: Shape, p
                     raise invalid(path + name, "cannot go with tool_choice")
                 fields["tool_choice"] = {"type": "function", "function": {"name": fields.pop(name)}}
                 spellings["tool_choice"] = name
+            case _ if message.DESCRIPTOR.fields_by_name[name].is_repeated:
+                fields[name] = list(value)
     prompt, request_id = fields.pop(given[0], ""), fields.pop("request_id", "")
     return Request(prompt, Options(**fields), request_id, path, spellings)
 

@@ -80,7 +80,7 @@ class SessionBody(msgspec.Struct):
     ttl_seconds: float | None = None
 
 
-class _TokenizeBody(PromptOptions, kw_only=True):
+class _TokenizeBody(PromptOptions):
     prompt: str | None = None
     messages: list[dict[str, Any]] | None = None
 
