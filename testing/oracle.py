@@ -10,7 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM
 from benchmarks.shapes import write_model
 from kvbaton.worker.forward.input_batch import Rows
 from kvbaton.worker.protocol.scheduler_output import NewRequestData, Row, Sampling
-from kvbaton.worker.sampling.sampler import Sampler
+from kvbaton.worker.sampling.sampler import Sampler, SamplingMetadata
 
 ROUNDING = 1e-4  # of a float32 logit
 
@@ -57,13 +57,12 @@ def differ_at_a_tie(
             0, Sampling(temperature=options["temperature"], seed=options.get("seed", 0)), tokens, len(prompt)
         )
     )
-    draws = sampler.draws(Rows([Row(0, len(tokens) - 1, 1, True)]))
+    host = sampler.metadata_of(Rows([Row(0, len(tokens) - 1, 1, True)]))
+    metadata = SamplingMetadata(host, torch.from_numpy(host.view("int32").reshape(1, -1)))
 
     def wins_with_a_nudge(token: int) -> bool:
         nudged = logits.clone()
         nudged[0, token] += ROUNDING
-        return bool(
-            sampler.sample(nudged, draws, torch.from_numpy(draws.view("int32").reshape(1, -1))) == token
-        )
+        return bool(sampler.sample(nudged, metadata).tokens == token)
 
     return wins_with_a_nudge(one[at]) and wins_with_a_nudge(other[at])

@@ -145,7 +145,7 @@ async def test_what_a_request_raises_fails_it_alone_and_is_quoted_nowhere(
     poison(
         PendingLogprobs,
         "_add",
-        lambda scores, owners, *_: any(scores._scorings[at].wanted.top for at in owners),
+        lambda scores, owners, *_: any(scores._scheduled[at].wanted.top for at in owners),
     )
     poison(matcher, "_consume", lambda batch: any("panic" in each.grammar._text for each in batch), Panic)
     fine = {"logprobs": 0, "max_tokens": 200, "regex": "[a-z]{999}", "temperature": 0}
@@ -160,8 +160,8 @@ async def test_what_a_request_raises_fails_it_alone_and_is_quoted_nowhere(
     for bad, error in [
         (job(seed=1), "raised Panic"),
         (job(pb.LogprobsParams(first_position=1), seed=2), "reporting scores raised ValueError"),
-        (job(seed=3), "seating a sequence raised ValueError"),
-        (job(pb.LogprobsParams(first_position=3, top=1)), "scoring raised ValueError"),
+        (job(seed=3), "adding a request raised ValueError"),
+        (job(pb.LogprobsParams(first_position=3, top=1)), "computing logprobs raised ValueError"),
         (job(grammar_source='start: "panic" /[a-z]{99}/'), "the parser raised Panic"),
         (job(grammar_source=f"start: {SECRET}"), SECRET),
         (job(logit_processor="no_echo", logit_processor_params=f'{{"window": "{SECRET}"}}'), "TypeError"),

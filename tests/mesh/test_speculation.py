@@ -146,8 +146,8 @@ async def test_greedy_and_seeded_output_and_stops_are_the_same_with_a_draft(real
     ]
     assert (usage() - before)[2] > 50 and real.workers["d2"].report().load.pages_received
 
-    lags, catch_up = [], EagleProposer.catch_up  # with no penalty in the batch, steps are chained
-    monkeypatch.setattr(EagleProposer, "catch_up", lambda *given: lags.append(catch_up(*given)) or lags[-1])
+    lags, move_back = [], EagleProposer.move_back  # with no penalty in the batch, steps are chained
+    monkeypatch.setattr(EagleProposer, "move_back", lambda *given: lags.append(move_back(*given)) or lags[-1])
     found = await real.client.generate_batch(requests[1::3])
     assert [each.token_ids for each in found] == [each.token_ids for each in expected[1::3]]
     assert {0, 1, GUESSES} <= {*torch.cat(lags).tolist()}

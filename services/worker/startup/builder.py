@@ -30,13 +30,14 @@ from ..multimodal.embeddings import MultimodalEmbeddings
 from ..multimodal.idefics3 import VisionTower
 from ..protocol.scheduler_output import SchedulerOutput
 from ..runner.controls import ModelControls
+from ..runner.layerwise import LayerwiseModelRunner
 from ..runner.model_runner import ModelRunner
 from ..runner.pooling_runner import EncoderRunner
 from ..sampling.output import SamplerOutput
-from ..sampling.pipeline import LogitsPipeline
 from ..sampling.sampler import Sampler
 from ..speculative.eagle_proposer import EagleProposer
 from ..speculative.policy import MOST_ROWS
+from ..speculative.proposer import Proposer
 from ..structured_output.grammar import Grammars
 from ..weights.sleep import SleepMode
 from . import warmup
@@ -178,7 +179,8 @@ class DecoderRunner:
         most_tokens = 2 * self.chunk_tokens + 16
         groups = kv_spec.state_group + bool(kv_spec.state_pages)
         inputs = Inputs(slots, max(pages_per_slot, kv_spec.state_pages), most_tokens, device, groups)
-        adapters = proposer = arriving = None
+        sampler = Sampler(slots + 1, config.vocabulary, device, self._ranks)
+        proposer, adapters, stage_input = Proposer(inputs, sampler), None, None
         if adaptable:
             adapters = LoraSlots(
                 settings.max_adapters,
@@ -192,22 +194,21 @@ class DecoderRunner:
             most_tokens = min(most_tokens, max(self.chunk_tokens, MOST_PADDED_TOKENS))
             if decoder.draft:
                 proposer = EagleProposer(
-                    decoder, decoder.draft, inputs, settings.speculate_tokens, most_tokens
+                    inputs, sampler, decoder, decoder.draft, settings.speculate_tokens, most_tokens
                 )
             if not self._ranks.first_stage:
-                arriving = torch.zeros(most_tokens, decoder.hidden, dtype=self._dtype, device=device)
-        return ModelRunner(
+                stage_input = torch.zeros(most_tokens, decoder.hidden, dtype=self._dtype, device=device)
+        return (LayerwiseModelRunner if settings.layerwise_tokens else ModelRunner)(
             self.decoder,
             self.storage,
             self._ranks,
             inputs,
-            Sampler(slots + 1, config.vocabulary, device),
-            LogitsPipeline(config.vocabulary, device),
+            sampler,
             MultimodalEmbeddings(tower),
             adapters,
             proposer,
             CudaGraphs(),
-            arriving,
+            stage_input,
             config.generates,
         )
 
@@ -234,7 +235,7 @@ class DecoderRunner:
         self._get_ready()
         for step in warmup.varied_steps(self._bounds()):
             self.launch(step).wait()
-        self.steps.logits_pipeline.warm_up(self._dtype)
+        self.steps.sampler.processors.warm_up(self._dtype)
         for spans in (None, [(0, 8)]):
             self.pool.checksums([SPARE_PAGE], spans)
         if self.kv_spec.has_tail:

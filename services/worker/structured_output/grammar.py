@@ -23,7 +23,7 @@ class Grammar:
     def __init__(self, tokenizer: LLTokenizer, text: str) -> None:
         self._tokenizer, self._text = tokenizer, text
         self._replacing = threading.Lock()
-        self.last_turn = 0.0  # in the backlog of masks
+        self.last_served = 0.0  # by a background thread
         self.inert = LLMatcher(tokenizer, "{", log_level=0, limits=_LIMITS)  # has failed, so it does nothing
         self.start = self.build()
         began = time.thread_time()
@@ -36,7 +36,7 @@ class Grammar:
     def note_mask(self, seconds: float) -> None:
         self.slow = seconds > _SLOW_SECONDS
 
-    def replace_if_spoilt(self, start: LLMatcher) -> bool:
+    def replace_if_failed(self, start: LLMatcher) -> bool:
         """A lexer that has met a limit, or has panicked, fails every copy from then on."""
         probe = start.deep_copy()
         probe.compute_bitmask()
@@ -47,15 +47,17 @@ class Grammar:
 
 
 class Grammars:
+    """Compiles grammars and keeps the recent ones."""
+
     def __init__(self, checkpoint: Checkpoint, vocabulary: int, trust_remote_code: bool) -> None:
         self._checkpoint, self._trust_remote_code = checkpoint, trust_remote_code
-        self._width = vocabulary  # or the tokenizer's size, once that is known to be larger
+        self._width = vocabulary  # grows to the tokenizer's size if that is larger
         self._building = threading.Lock()
         self._tokenizer = lru_cache(_KEPT_TOKENIZERS)(self._build_tokenizer)
         self._grammar = lru_cache(_KEPT_GRAMMARS)(self._build_grammar)
 
     def prepare(self) -> None:
-        """Build llguidance's tokenizer now. That holds the interpreter for up to a second, which would pause every
+        """Build llguidance's tokenizer now. That holds the GIL for up to a second, which would pause every
         stream at the first grammar. If it fails, that grammar will say why.
         """
         if (self._checkpoint.folder / "tokenizer.json").is_file() and not self._trust_remote_code:

@@ -1,4 +1,4 @@
-"""Follows one sequence's output through its grammar. Nothing here holds the interpreter while it parses."""
+"""Follows one sequence's output through its grammar. Nothing here holds the GIL while it parses."""
 
 import threading
 import time
@@ -11,7 +11,7 @@ _executors = threading.local()
 
 
 class Matcher:
-    """Its state follows from its grammar and output alone, so one can always be made anew.
+    """One sequence's parser. Its state depends only on its grammar and output, so it can always be rebuilt.
 
     One thread at a time may work on it. Another may only extend `output`.
     """
@@ -19,7 +19,7 @@ class Matcher:
     def __init__(self, grammar: Grammar, output: list[int]) -> None:
         self.grammar, self.output = grammar, output[:]
         self.problem = ""  # why it cannot go on
-        self.busy = False  # a thread that no step waits for is working on it
+        self.busy = False  # a background thread is working on it
         self.mask_seconds = 0.0  # the CPU time of `mask`
         self._mask = 0, grammar.first_mask  # with the number of tokens that it comes after
         self._origin: LLMatcher | None = grammar.start  # whose lexer it shares
@@ -27,7 +27,7 @@ class Matcher:
 
     @property
     def mask(self) -> bytes | None:
-        """For the token after `output`, if that has been worked out ahead of a step."""
+        """For the token after `output`, if it has been computed ahead of a step."""
         length, mask = self._mask
         return mask if length == len(self.output) else None
 
@@ -42,7 +42,7 @@ class Matcher:
         self.output += output[len(self.output) :]
 
     def work(self, seconds: float) -> None:
-        """Get nearer to the mask, for about this long. One token or mask can take much longer."""
+        """Work towards the mask for about this long. One token or mask can take much longer."""
         deadline = time.monotonic() + seconds
         try:
             while self._consumed < len(self.output) and not self._parser.is_error():
@@ -58,10 +58,10 @@ class Matcher:
             self.problem = f"the parser raised {type(error).__name__}"
 
     def _check(self) -> bool:
-        """Whether its last mask holds."""
+        """Whether its last mask is valid."""
         if not self._parser.is_error():
             return True
-        if self._origin and self.grammar.replace_if_spoilt(self._origin):
+        if self._origin and self.grammar.replace_if_failed(self._origin):
             # Any sequence that shares the lexer may be to blame, so each starts over with its own.
             self._origin, self._parser, self._consumed = None, self.grammar.build(), 0
         else:
@@ -70,7 +70,7 @@ class Matcher:
 
 
 def fill_masks(targets: list[tuple[Matcher, int]], address: int, mask_bytes: int, count: int) -> list[bool]:
-    """Write each one's next mask at its index among `count` masks at `address`. Returns whether each holds."""
+    """Write each one's next mask at its index among `count` masks at `address`. Returns whether each is valid."""
     behind = [matcher for matcher, _ in targets]
     while behind := [each for each in behind if each._consumed < len(each.output)]:
         _consume(behind)
@@ -82,7 +82,7 @@ def fill_masks(targets: list[tuple[Matcher, int]], address: int, mask_bytes: int
 def _consume(matchers: list[Matcher]) -> None:
     """One token each. A failure stays in its parser."""
     moves = [(each._parser, each.output[each._consumed]) for each in matchers]
-    if len(moves) == 1:  # llguidance lets go of the interpreter only for several
+    if len(moves) == 1:  # llguidance releases the GIL only for a batch of several
         moves.append((matchers[0].grammar.inert.deep_copy(), 0))
     _executor().consume_token_par(moves)
     for each in matchers:

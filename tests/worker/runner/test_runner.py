@@ -1,5 +1,4 @@
-from dataclasses import replace
-
+import msgspec
 import pytest
 import torch
 
@@ -56,7 +55,7 @@ def test_a_resumed_sequence_samples_the_same(runner):
     whole = generate(driver, 0, VARIED, 40)
     assert generate(driver, 5, VARIED, 15, whole[:25]) == whole[25:]
     assert generate(driver, 0, VARIED, 40) == whole
-    assert generate(driver, 0, replace(VARIED, seed=1), 40) != whole
+    assert generate(driver, 0, msgspec.structs.replace(VARIED, seed=1), 40) != whole
 
 
 def test_stop_tokens_wait_for_min_tokens(runner):

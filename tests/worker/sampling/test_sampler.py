@@ -4,7 +4,7 @@ from transformers import MinPLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
 
 from kvbaton.worker.forward.input_batch import Rows
 from kvbaton.worker.protocol.scheduler_output import NewRequestData, Row, Sampling
-from kvbaton.worker.sampling.sampler import Sampler
+from kvbaton.worker.sampling.sampler import Sampler, SamplingMetadata
 
 LOGITS = torch.randn(40, generator=torch.Generator().manual_seed(0)) * 1.5
 DRAWS = 4000
@@ -14,9 +14,9 @@ def sample(new_requests, rows, logits):
     sampler = Sampler(len(new_requests), len(logits), torch.device("cpu"))
     for new_request in new_requests:
         sampler.add_request(new_request)
-    draws = sampler.draws(Rows(rows))
-    words = torch.from_numpy(draws.view("int32").reshape(len(rows), -1))
-    return sampler.sample(logits.expand(len(rows), -1), draws, words)
+    host = sampler.metadata_of(Rows(rows))
+    words = torch.from_numpy(host.view("int32").reshape(len(rows), -1))
+    return sampler.sample(logits.expand(len(rows), -1), SamplingMetadata(host, words)).tokens
 
 
 def assert_drawn_from(tokens, logits):

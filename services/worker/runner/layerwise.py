@@ -1,0 +1,61 @@
+"""Layer-wise prefill on the device: a step that runs a few layers at a time, with other steps in between."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import torch
+from torch import Tensor
+
+from ..kernels.operands import Batch
+from ..models.decoder import Adapting, Decoder
+from ..protocol.scheduler_output import SchedulerOutput
+from ..sampling.logprobs import PendingLogprobs
+from ..sampling.output import SamplerOutput
+from .model_runner import ModelRunner, PreparedStep
+
+
+@dataclass(slots=True)
+class _Paused:
+    """A step between two layers. Other steps overwrite the shared buffers meanwhile, so it has copies."""
+
+    prepared: PreparedStep
+    x: Tensor
+    batch: Batch
+    adapting: Adapting | None
+    aux: Tensor | None
+
+
+class LayerwiseModelRunner(ModelRunner):
+    """A model runner that also takes steps which name a range of layers."""
+
+    _paused: _Paused | None = None
+
+    def _execute(self, step: SchedulerOutput, beside: Sequence[list[int]]) -> SamplerOutput:
+        if not (layers := step.layers):
+            return super()._execute(step, beside)
+        paused = self._begin(step) if layers.start == 0 else self._paused
+        assert paused and isinstance(self.decoder, Decoder)
+        paused.x = self.decoder.forward(
+            paused.x,
+            paused.batch,
+            every=paused.prepared.all_positions,
+            layers=layers,
+            adapting=paused.adapting,
+            tapped=paused.aux,
+        )
+        self._paused = paused if layers.stop < self.decoder.depth else None
+        if self._paused:
+            return self._without_tokens(0, PendingLogprobs([]))
+        return self._finish(paused.prepared, paused.x, (paused.batch, paused.aux))
+
+    def _begin(self, step: SchedulerOutput) -> _Paused:
+        prepared = self._prepare(step, [])
+        prepared.metadata = prepared.metadata._replace(device=prepared.metadata.device.clone())
+        batch = self.inputs.batch(prepared.shape, copy=True)
+        if adapting := self._adapting(prepared.shape, prepared.uses_lora):
+            groups = adapting.groups
+            groups = replace(groups, places=groups.places.clone(), order=groups.order.clone())
+            adapting = adapting._replace(groups=groups)
+        aux = self.proposer.aux_hidden_states(prepared.shape.tokens)
+        aux = None if aux is None else torch.empty_like(aux)
+        return _Paused(prepared, self._embed(batch, prepared), batch, adapting, aux)
