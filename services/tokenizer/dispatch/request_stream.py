@@ -124,9 +124,9 @@ class RequestStream:
             elif position + 1 in self._early:
                 position, token = position + 1, self._early.pop(position + 1)
         if self._attempt:
-            self._attempt.prefill_done()
+            self._attempt.release_prefill()
 
-    def _on_score(self, score: worker_pb2.PositionLogprobs) -> None:
+    def _on_logprobs(self, score: worker_pb2.PositionLogprobs) -> None:
         scores = self.scores
         if score.position == scores.next_in_prompt < len(self.job.prompt):
             scores.prompt.append(score.SerializeToString())
@@ -208,14 +208,12 @@ class RequestStream:
             age=time.monotonic() - self._arrival,
             traceparent=job.traceparent,
         )
-        if leaving and leaving.home:
-            ask.avoid.append(leaving.home.link.peer.incarnation)
+        if leaving and leaving.decode:
+            ask.avoid.append(leaving.decode.worker.peer.incarnation)
         number = scheduler.ask(ask, answer)
 
         def moot() -> bool:
-            return self._end is not None or (
-                leaving is not None and (bool(leaving.failure) or not leaving.home)
-            )
+            return self._end is not None or (leaving is not None and not leaving.can_migrate)
 
         await self._signal.until(lambda: answers or moot())
         if moot():
@@ -242,7 +240,7 @@ class RequestStream:
             routes.workers,
             self._signal,
             self._on_token,
-            self._on_score,
+            self._on_logprobs,
             self._on_usage,
             lambda start, link: self._payload.complete(start, self._output, link),
         )
@@ -251,19 +249,19 @@ class RequestStream:
         def over() -> bool:
             return self._end is not None or attempt.failure is not None
 
-        def should_move() -> bool:
-            return attempt.should_move and not self._isolated
+        def should_migrate() -> bool:
+            return attempt.should_migrate and not self._isolated
 
         def prompt_is_home() -> bool:
-            return bool(self._followers and self._output) and attempt.source is None
+            return bool(self._followers and self._output) and attempt.prefill is None
 
-        while await self._signal.until(lambda: over() or prompt_is_home() or should_move()) and not over():
+        while await self._signal.until(lambda: over() or prompt_is_home() or should_migrate()) and not over():
             if prompt_is_home():
                 self._let_followers_go()
                 continue
             target = await self._place(leaving=attempt)
             if target and not target.refusal:
-                attempt.move(target, self._start())
+                attempt.migrate(target, self._start())
                 stages.event("migration")
             moves = attempt.migrations
             await self._signal.until(lambda: over() or attempt.migrations > moves, MIGRATION_RETRY_SECONDS)  # noqa: B023

@@ -1,4 +1,4 @@
-"""The tokenizer's streams to workers: one to each that is in use."""
+"""The API server's gRPC streams to workers: one for each worker in use."""
 
 import asyncio
 import logging
@@ -18,58 +18,60 @@ from kvbaton.v1.mesh_pb2 import Peer, Room
 from kvbaton.v1.worker_pb2_grpc import WorkerStub
 
 log = logging.getLogger(__name__)
-AVOID_SECONDS = 3.0  # a worker that has just failed us may be listed for a little longer
+AVOID_SECONDS = 3.0  # the scheduler may list a worker for a moment after it has failed
 
 
-class Follower(Protocol):
-    """Whoever wants to hear about a task."""
+class TaskListener(Protocol):
+    """Receives a task's output and its finish."""
 
     def on_token(self, position: int, token: int) -> None: ...
-    def on_score(self, score: worker_pb2.PositionLogprobs) -> None: ...
+    def on_logprobs(self, logprobs: worker_pb2.PositionLogprobs) -> None: ...
     def on_usage(self, usage: worker_pb2.Usage) -> None: ...
     def on_finish(self, task: "RemoteTask", finish: worker_pb2.Finish) -> None: ...
-    def on_leaving(self) -> None: ...
+    def on_draining(self) -> None: ...
 
 
 class RemoteTask:
-    """A task on a worker. Once it has ended or been aborted, nothing more is heard of it."""
+    """A task on a worker. Its listener gets no calls after it has finished or been aborted."""
 
-    def __init__(self, link: "WorkerClient", number: int) -> None:
-        self.link = link
+    def __init__(self, worker: "WorkerClient", number: int) -> None:
+        self.worker = worker
         self._number = number
 
     def migrate(self, room: Room) -> None:
-        self.link.outbox.draft.commands.add(task=self._number, migrate=room)
+        self.worker.outbox.draft.commands.add(task=self._number, migrate=room)
 
     def abort(self) -> None:
-        if self.link.tasks.pop(self._number, None):
-            self.link.outbox.draft.commands.add(task=self._number, abort=True)
+        if self.worker.tasks.pop(self._number, None):
+            self.worker.outbox.draft.commands.add(task=self._number, abort=True)
 
 
 class WorkerClient:
+    """The stream to one worker, and the tasks that run there."""
+
     def __init__(self, peer: Peer) -> None:
         self.peer = peer
         self.outbox = Outbox(worker_pb2.WorkRequest)
-        self.tasks: dict[int, tuple[RemoteTask, Follower]] = {}
-        self.greeted = False
-        self.leaving = False
+        self.tasks: dict[int, tuple[RemoteTask, TaskListener]] = {}
+        self.responded = False
+        self.draining = False
         self._numbers = count(1)
 
-    def start(self, start: worker_pb2.Start, follower: Follower) -> RemoteTask:
+    def start(self, start: worker_pb2.Start, listener: TaskListener) -> RemoteTask:
         number = next(self._numbers)
         self.outbox.draft.commands.add(task=number, start=start).start.incarnation = self.peer.incarnation
         task = RemoteTask(self, number)
-        self.tasks[number] = (task, follower)
+        self.tasks[number] = (task, listener)
         return task
 
     def hear(self, response: worker_pb2.WorkResponse) -> None:
-        self.greeted, tasks = True, self.tasks
+        self.responded, tasks = True, self.tasks
         for usage in response.usages:
             if usage.task in tasks:
                 tasks[usage.task][1].on_usage(usage)
-        for score in response.scores:
-            if score.task in tasks:
-                tasks[score.task][1].on_score(score)
+        for logprobs in response.scores:
+            if logprobs.task in tasks:
+                tasks[logprobs.task][1].on_logprobs(logprobs)
         for number, position, token in zip(
             response.tasks, response.positions, response.token_ids, strict=True
         ):
@@ -78,9 +80,9 @@ class WorkerClient:
         for finish in response.finishes:
             self.end(finish)
         if response.leaving:
-            self.leaving = True
-            for _, follower in list(tasks.values()):
-                follower.on_leaving()
+            self.draining = True
+            for _, listener in list(tasks.values()):
+                listener.on_draining()
 
     def end(self, finish: worker_pb2.Finish) -> None:
         if entry := self.tasks.pop(finish.task, None):
@@ -88,51 +90,53 @@ class WorkerClient:
 
 
 class WorkerClients:
+    """Opens a stream to a worker on first use, and fails its tasks when the stream breaks."""
+
     def __init__(self, mesh: Mesh, on_lost: Callable[[WorkerClient], None]) -> None:
-        """`on_lost` is called when a worker dies with tasks of ours, before they hear of it."""
+        """`on_lost` is called when a worker dies with running tasks, before their listeners are told."""
         self._mesh = mesh
         self._on_lost = on_lost
         self._links: dict[str, tuple[WorkerClient, asyncio.Task[None]]] = {}  # by incarnation
-        self._shunned: dict[str, float] = {}  # until when
-        self.dead: deque[str] = deque(maxlen=1024)  # the incarnations that were last lost without a drain
+        self._avoided: dict[str, float] = {}  # until when
+        self.dead: deque[str] = deque(maxlen=1024)  # incarnations recently lost without a drain
 
     def to(self, peer: Peer) -> WorkerClient:
         if peer.incarnation not in self._links:
-            link = WorkerClient(peer)
-            self._links[peer.incarnation] = (link, spawn(self._keep(link)))
+            worker = WorkerClient(peer)
+            self._links[peer.incarnation] = (worker, spawn(self._keep(worker)))
         return self._links[peer.incarnation][0]
 
-    def shun(self, peer: Peer) -> None:
-        self._shunned[peer.incarnation] = time.monotonic() + AVOID_SECONDS
+    def avoid(self, peer: Peer) -> None:
+        self._avoided[peer.incarnation] = time.monotonic() + AVOID_SECONDS
 
     def to_avoid(self) -> list[str]:
-        self._shunned = {name: until for name, until in self._shunned.items() if until > time.monotonic()}
-        return list(self._shunned)
+        self._avoided = {name: until for name, until in self._avoided.items() if until > time.monotonic()}
+        return list(self._avoided)
 
     def close(self) -> None:
         for _, keeping in self._links.values():
             keeping.cancel()
 
-    async def _keep(self, link: WorkerClient) -> None:
+    async def _keep(self, worker: WorkerClient) -> None:
         reason = "it closed the stream"
-        async with self._mesh.channel(link.peer.address) as channel:
+        async with self._mesh.channel(worker.peer.address) as channel:
             try:
-                async for response in link.outbox.exchange(WorkerStub(channel).Work, self._mesh):
+                async for response in worker.outbox.exchange(WorkerStub(channel).Work, self._mesh):
                     if response.leaving:
-                        self.shun(link.peer)
-                    link.hear(response)
+                        self.avoid(worker.peer)
+                    worker.hear(response)
             except grpc.aio.AioRpcError as error:
                 reason = error.details() or error.code().name
-            del self._links[link.peer.incarnation]
-            self.shun(link.peer)
-            if link.greeted and not link.leaving:
-                self.dead.append(link.peer.incarnation)
-            if link.tasks and link.greeted:
-                log.warning("lost %s with %d tasks: %s", link.peer.id, len(link.tasks), reason)
-                self._on_lost(link)
-            # A worker that never answered was dead before we came, which is no fault of these requests.
-            outcome = worker_pb2.OUTCOME_FAILED if link.greeted else worker_pb2.OUTCOME_REFUSED
-            for number in list(link.tasks):
-                link.end(
-                    worker_pb2.Finish(task=number, outcome=outcome, detail=f"lost {link.peer.id}: {reason}")
+            del self._links[worker.peer.incarnation]
+            self.avoid(worker.peer)
+            if worker.responded and not worker.draining:
+                self.dead.append(worker.peer.incarnation)
+            if worker.tasks and worker.responded:
+                log.warning("lost %s with %d tasks: %s", worker.peer.id, len(worker.tasks), reason)
+                self._on_lost(worker)
+            # A worker that never responded was already dead, so this does not count against its requests.
+            outcome = worker_pb2.OUTCOME_FAILED if worker.responded else worker_pb2.OUTCOME_REFUSED
+            for number in list(worker.tasks):
+                worker.end(
+                    worker_pb2.Finish(task=number, outcome=outcome, detail=f"lost {worker.peer.id}: {reason}")
                 )
