@@ -72,6 +72,10 @@ class ApiServerSettings:
     grpc_port: int = option(50051, "Port of the gRPC API.", least=1, most=65535)
     served_model_name: str | None = option(None, "The name that clients ask for; MODEL by default.")
     chat_template: str | None = option(None, "Jinja template, as a file or as text, in place of the model's.")
+    tool_call_parser: str = option(
+        "auto",
+        "The format of the model's tool calls, such as `hermes`; `auto` reads it from the chat template.",
+    )
     api_key: str | None = option(None, "Bearer token that inference calls must carry.")
     admin_key: str | None = option(
         None, "Bearer token that admin calls must carry. Without one, they are taken from loopback only."

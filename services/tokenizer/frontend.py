@@ -20,6 +20,7 @@ from .admission.cost import SEQUENCE_BYTES
 from .inputs import validation
 from .inputs.processor import Checked, InputProcessor
 from .model_info import ModelInfo
+from .outputs.chat_parser import chat_parser
 from .outputs.coalesce import Coalescer
 from .outputs.delta import Delta
 from .outputs.detokenizer import Detokenizer
@@ -207,9 +208,12 @@ class Frontend:
                 self.model.vocabulary,
                 checked.request.options,
                 sampling.params.stop_token_ids,
-                sampling.plan.kept_tokens,
+                checked.tools.kept_tokens,
             )
-            generation.start(own, self._backend, text, self.input_processor.parser(checked), samples[0])
+            parser = chat_parser(
+                self.model, checked.request, checked.tools, checked.prompt, constrained=bool(sampling.grammar)
+            )
+            generation.start(own, self._backend, text, parser, samples[0])
 
     def _claim_id(self, samples: list[OutputProcessor]) -> None:
         first = samples[0]

@@ -18,6 +18,8 @@ from .admin.service import AdminService
 from .dispatch.dispatcher import Dispatcher
 from .model_info import load_model
 from .server import ApiServer, read_tls_pair
+from .structured_output.checker import configure_subprocesses
+from .tool_parsers.registry import check_tool_parser_name
 
 log = logging.getLogger(__name__)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
@@ -30,6 +32,7 @@ async def run(settings: TokenizerSettings) -> None:
     if settings.metrics_port:
         telemetry.start_metrics(settings)
     _keep_torch_out()
+    configure_subprocesses()
     _return_freed_memory()
     checkpoint = open_checkpoint(settings, weights=False)
     model = load_model(settings, checkpoint)
@@ -55,6 +58,7 @@ async def run(settings: TokenizerSettings) -> None:
 
 def _check_before_loading(settings: TokenizerSettings) -> None:
     """Loading may mean a download, so what can fail without the model fails first."""
+    check_tool_parser_name(settings.tool_call_parser)
     if settings.http_port == settings.grpc_port:
         raise StartupError(f"--http-port and --grpc-port are both {settings.http_port}")
     for port in (settings.http_port, settings.grpc_port):

@@ -10,8 +10,12 @@ from kvbaton.config.settings import TokenizerSettings
 from kvbaton.errors import StartupError
 from kvbaton.sampling_params import sampling_defaults
 
+from .reasoning_parsers.base import ReasoningParser
+from .reasoning_parsers.registry import detect_reasoning_parser
 from .tokenization.chat_template import ChatTemplate
 from .tokenization.tokenizer import NoVocabulary, Vocabulary
+from .tool_parsers.base import ToolParser
+from .tool_parsers.registry import select_tool_parser
 
 
 @dataclass(frozen=True)
@@ -22,6 +26,8 @@ class ModelInfo:
     hidden_size: int
     vocabulary: Vocabulary
     template: ChatTemplate
+    tool_parser: ToolParser | None
+    reasoning_parser: ReasoningParser | None
     end_token_ids: frozenset[int]
     defaults: dict[str, Any]  # of the sampling options
     checkpoint: Checkpoint
@@ -36,8 +42,9 @@ def load_model(settings: TokenizerSettings, checkpoint: Checkpoint) -> ModelInfo
     if tokenizer and checkpoint.vision and (processors := checkpoint.folder / "chat_template.json").is_file():
         template = template or str(processors)
     chat_template = ChatTemplate(tokenizer, template, parts=checkpoint.vision is not None)
+    source = chat_template.source or ""
     vocabulary = (
-        Vocabulary(tokenizer.backend_tokenizer, chat_template.source or "", tokenizer.truncation_side)
+        Vocabulary(tokenizer.backend_tokenizer, source, tokenizer.truncation_side)
         if tokenizer
         else NoVocabulary(_count(config, "vocab_size"))
     )
@@ -50,6 +57,8 @@ def load_model(settings: TokenizerSettings, checkpoint: Checkpoint) -> ModelInfo
         hidden_size=_count(config, "hidden_size"),
         vocabulary=vocabulary,
         template=chat_template,
+        tool_parser=select_tool_parser(settings.tool_call_parser, source),
+        reasoning_parser=detect_reasoning_parser(source),
         end_token_ids=end_token_ids(checkpoint, tokenizer and tokenizer.eos_token_id, vocab_size),
         defaults=sampling_defaults(generation),
         checkpoint=checkpoint,

@@ -1,5 +1,6 @@
 """A real vocabulary with the added tokens of Qwen and Llama, and a real matcher over it."""
 
+import dataclasses
 import functools
 import json
 
@@ -7,9 +8,11 @@ import llguidance
 import numpy as np
 from tokenizers import AddedToken, Tokenizer
 
-from kvbaton.tokenizer.structured_output.compiler import GrammarCompiler
+from kvbaton.tokenizer.reasoning_parsers.registry import REASONING_PARSERS
+from kvbaton.tokenizer.structured_output.compiler import GrammarCompiler, source_of
 from kvbaton.tokenizer.tokenization.tokenizer import Vocabulary
-from tests.tokenizer.scripted import END, checkpoint
+from kvbaton.tokenizer.tool_parsers.registry import TOOL_PARSERS
+from tests.tokenizer.scripted import END, checkpoint, smol
 
 QWEN_TAGS = ("<tool_call>", "</tool_call>", "<think>", "</think>")
 
@@ -28,6 +31,22 @@ def new_grammars(timeout=20, tags=True):
 
 
 grammars = functools.cache(new_grammars)
+HERMES, LLAMA = "hermes", "llama3_json"
+
+
+@functools.cache
+def model_with(tool_format, tags=True, special=False):
+    """A model with this vocabulary. Like Qwen3, the Hermes one also reasons."""
+    return dataclasses.replace(
+        smol(),
+        vocabulary=vocabulary(tags, special),
+        tool_parser=TOOL_PARSERS.get(tool_format),
+        reasoning_parser=REASONING_PARSERS["think_tags"] if tool_format == HERMES else None,
+    )
+
+
+async def compile_request(request, tool_grammar="", using=None):
+    return await (using or grammars()).compile(source_of(request, tool_grammar), request)
 
 
 @functools.cache

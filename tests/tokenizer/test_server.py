@@ -247,7 +247,7 @@ async def test_the_service_runs_without_torch_refuses_until_ready_and_ends_on_si
         scheduler.bind(("127.0.0.1", 0))  # it never listens
         program = f"""
 import asyncio, logging, sys
-from kvbaton.settings import TokenizerSettings
+from kvbaton.config.settings import TokenizerSettings
 from kvbaton.tokenizer.main import run
 logging.basicConfig(level="INFO", stream=sys.stdout)
 asyncio.run(run(TokenizerSettings(

@@ -27,16 +27,14 @@ from ..outputs.logprobs import check_logprobs, scoring_for
 from ..protocol import limits
 from ..protocol.engine_request import EngineClient, EngineRequest
 from ..protocol.request import Chat, Embeddings, Pooled, Request, brief, check_token_ids
-from ..structured_output.compiler import GrammarCompiler, source_of
+from ..structured_output.compiler import GrammarCompiler, GrammarSource, source_of
 from ..tokenization.batch_encoder import BatchEncoder
-from ..tool_parsers.parser import ReplyParser, reply_parser
-from ..tool_parsers.tools import ToolPlan, detect_dialect, plan_tools
 from . import validation
 from .pooling import PoolingEncoder, pooling_scoring
+from .tools import ToolPlan, plan_tools
 
 MM_INPUT_POSITIONS = 16  # embeddings are hashed in pieces, so that prompts which start alike share pages
 _LISTING_SECONDS = 0.5
-_TAIL_TOKENS = 8  # enough to see whether the template has opened a thought
 
 
 @dataclass(eq=False, slots=True)
@@ -44,8 +42,15 @@ class Sampling:
     """How tokens are chosen. The requests of a batch that ask for the same share one."""
 
     params: SamplingParams  # gets the grammar once that is compiled
-    plan: ToolPlan
-    grammar: tuple[str, str] | None  # its source
+    grammar: GrammarSource | None
+
+
+@dataclass(slots=True)
+class _Shared:
+    """What a batch resolves only once. HTTP requests hold the same options, and gRPC requests may hold equal ones."""
+
+    by_options: dict[int, tuple[Sampling, ToolPlan]] = field(default_factory=dict)  # by the object's id
+    by_value: dict[tuple[SamplingParams, GrammarSource | None], Sampling] = field(default_factory=dict)
 
 
 @dataclass(slots=True)
@@ -55,6 +60,7 @@ class Checked:
     asked: Request  # as the caller sent it
     request: Request  # with its session's messages before its own
     sampling: Sampling
+    tools: ToolPlan
     adapter: str
     seed: int
     characters: int  # of its prompt
@@ -76,7 +82,6 @@ class InputProcessor:
         self._encoder = BatchEncoder(model.vocabulary, model.template, model.context_length)
         self._pooling = PoolingEncoder(model)
         self._images = Images(settings, model.checkpoint)
-        self._dialect = detect_dialect(model.template.source)
         self._grammars = GrammarCompiler(
             model.vocabulary, model.vocab_size, model.end_token_ids, settings.grammar_timeout
         )
@@ -93,7 +98,7 @@ class InputProcessor:
     async def tokenize(self, request: Request, account: Account) -> list[int]:
         def check() -> int:
             validation.check_prompt(request, self._model)
-            plan_tools(request, self._dialect, self._model.vocabulary)
+            plan_tools(request, self._model)
             return self._encoder.measure(request)
 
         await self.adapter_of(request.options.model, request.name("model"))
@@ -110,7 +115,7 @@ class InputProcessor:
         for request in requests:
             if (name := request.options.model) not in adapters:
                 adapters[name] = await self.adapter_of(name, request.name("model"))
-        shared: dict[object, Sampling] = {}
+        shared = _Shared()
         batch = []
         for request in requests:
             try:
@@ -155,13 +160,6 @@ class InputProcessor:
             await self._images.cut(checked.pictures)
         return [await account.offload(self._job, checked) for checked in batch]
 
-    def parser(self, checked: Checked) -> ReplyParser | None:
-        if not isinstance(checked.request.prompt, Chat):
-            return None
-        tail = b"".join(map(self._model.vocabulary.bytes_of, checked.prompt[-_TAIL_TOKENS:]))
-        plan, bound = checked.sampling.plan, bool(checked.sampling.grammar)
-        return reply_parser(checked.request, self._dialect, plan, tail.decode(errors="replace"), bound)
-
     async def adapter_of(self, asked: str, name: str) -> str:
         """The identity of the adapter that a request's model names; empty for the model itself."""
         if asked in ("", self._model.name):
@@ -192,27 +190,23 @@ class InputProcessor:
         listed = self._backend.desired_state.contents.adapters
         return {name: each.identity for name, each in sorted(listed.items()) if each.state == "ready"}
 
-    def _check(
-        self, request: Request, adapters: dict[str, str], shared: dict[object, Sampling], max_length: int
-    ) -> Checked:
+    def _check(self, request: Request, adapters: dict[str, str], shared: _Shared, max_length: int) -> Checked:
         validation.check_prompt(request, self._model)
-        # The requests of an HTTP batch hold the same options. Those of a gRPC batch may hold equal ones.
-        if (sampling := shared.get(id(request.options))) is None:
-            sampling = self._sampling(request)
-            sampling = shared.setdefault((sampling.params, sampling.plan, sampling.grammar), sampling)
-            shared[id(request.options)] = sampling
+        if id(request.options) not in shared.by_options:
+            params, plan = self._resolve_options(request)
+            key = params, source_of(request, plan.grammar)
+            shared.by_options[id(request.options)] = shared.by_value.setdefault(key, Sampling(*key)), plan
+        sampling, plan = shared.by_options[id(request.options)]
         validation.check_known_length(request, max_length)
         adapter, characters = adapters[request.options.model], self._encoder.measure(request)
-        return Checked(request, request, sampling, adapter, seed_of(request.options), characters)
+        return Checked(request, request, sampling, plan, adapter, seed_of(request.options), characters)
 
-    def _sampling(self, request: Request) -> Sampling:
+    def _resolve_options(self, request: Request) -> tuple[SamplingParams, ToolPlan]:
         model = self._model
         validation.check_options(request, model)
         validation.check_allowed(request, model, self._settings)
         check_logprobs(request, model.vocab_size)
-        params = resolve(request.options, self._sampling_context)
-        plan = plan_tools(request, self._dialect, model.vocabulary)
-        return Sampling(params, plan, source_of(request, plan.grammar))
+        return resolve(request.options, self._sampling_context), plan_tools(request, model)
 
     def _check_cost(self, batch: Sequence[Checked], account: Account) -> Cost:
         """A text that is no tokens yet counts as empty."""
@@ -269,7 +263,7 @@ class InputProcessor:
     async def _add_grammar(self, checked: Checked, account: Account) -> None:
         sampling = checked.sampling
         if sampling.grammar and not sampling.params.grammar_source:
-            grammar = await self._grammars.compile(checked.request, sampling.plan.grammar)
+            grammar = await self._grammars.compile(sampling.grammar, checked.request)
             account.take(len(grammar))
             ends = tuple(sorted(self._model.end_token_ids))
             sampling.params = msgspec.structs.replace(

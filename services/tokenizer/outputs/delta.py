@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, Literal
 
+from ..parsing.message import ToolCallDelta
 from ..protocol.engine_request import FinishReason
-from ..tool_parsers.parser import ToolCallDelta
 
 if TYPE_CHECKING:
     from .processor import OutputProcessor

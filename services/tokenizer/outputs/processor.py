@@ -20,7 +20,7 @@ from ..protocol.engine_request import EngineClient, EngineRequest, FinishReason,
 from ..protocol.logprobs import Scores
 from ..protocol.request import Chat, Pooled, Request
 from ..sessions.keeper import Turn
-from ..tool_parsers.parser import ReplyParser
+from .chat_parser import ChatParser
 from .coalesce import Coalescer
 from .delta import Answer, Delta
 from .detokenizer import Detokenizer
@@ -68,7 +68,7 @@ class OutputProcessor:
         self._model = model
         self._pacer = pacer
         self._tokens: TokenStream | None = None
-        self._parser: ReplyParser | None = None
+        self._parser: ChatParser | None = None
         self._said: Answer | None = None  # for its turn
         self._first_state: int | None = None  # the position whose score holds the first state to return
         self._aborted = False
@@ -89,7 +89,7 @@ class OutputProcessor:
         job: EngineRequest,
         backend: EngineClient,
         text: Detokenizer,
-        parser: ReplyParser | None,
+        parser: ChatParser | None,
         first: "OutputProcessor",
     ) -> None:
         """`first` is the first sample of its request, which has started."""
@@ -151,8 +151,8 @@ class OutputProcessor:
             self._take_scores(piece, stream.scores)
         if self._parser:
             parsed = self._parser.feed(text, last=reason is not None)
-            piece.text, piece.reasoning, piece.calls = parsed.content, parsed.reasoning, parsed.calls
-            if reason == "stop" and self._parser.calls:
+            piece.text, piece.reasoning, piece.calls = parsed.content, parsed.reasoning, parsed.tool_calls
+            if reason == "stop" and self._parser.num_calls:
                 piece.finish_reason = "tool_calls"
         if token_ids:
             self._count(len(token_ids))

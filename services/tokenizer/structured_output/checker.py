@@ -1,78 +1,112 @@
-"""Drives one process of child.py. Every call blocks."""
+"""Compiles grammars in a subprocess, where a crash or a timeout harms no other request."""
 
-import json
+import multiprocessing
+import os
 import re
 import signal
-import subprocess
-import sys
 import weakref
-from contextlib import suppress
-from typing import Any, Literal
+from collections.abc import Callable
+from concurrent.futures import wait
+from concurrent.futures.process import BrokenProcessPool
+from typing import Any, Literal, TypeVar
 
+from pebble import ProcessExpired, ProcessPool
+
+from . import child
+
+T = TypeVar("T")
 Syntax = Literal["regex", "ebnf", "json_schema", "lark"]
 _REASON_CHARACTERS = 300
 _QUOTED_SOURCE = re.compile(r"\s*(\d+ )?\|")  # lines of the generated grammar, which the caller never saw
 
 
 class BadGrammar(Exception):
-    """The message completes a sentence that starts with the option's name."""
+    """The grammar is at fault. The message completes a sentence that starts with the option's name."""
 
 
 class CheckerLost(Exception):
-    """The process did not start, or was ended from outside. It says nothing about the grammar."""
+    """The subprocess did not start, or was killed from outside. The grammar may be fine."""
+
+
+def configure_subprocesses() -> None:
+    """Set the environment that `multiprocessing`'s children inherit. Call it once at start-up."""
+    os.environ["PYTHONSAFEPATH"] = "1"  # import nothing from the working directory
+    # A service ends with os._exit. The resource tracker then frees the pools' semaphores, and would warn of a leak.
+    filters = (os.environ.get("PYTHONWARNINGS"), "ignore:resource_tracker")
+    os.environ["PYTHONWARNINGS"] = ",".join(filter(None, filters))
 
 
 class Checker:
-    def __init__(self, tokenizer: dict[str, Any]) -> None:
-        """Takes the arguments of an `LLTokenizer`."""
-        try:
-            self._process = subprocess.Popen(
-                [sys.executable, "-P", "-m", f"{__package__}.child"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.DEVNULL,
-                start_new_session=True,  # it ends when its input does, not on the terminal's Ctrl-C
-            )
-        except OSError as error:
-            raise CheckerLost(str(error)) from None
-        self.close = weakref.finalize(self, _end, self._process)
-        answer = self._ask(tokenizer)
-        if answer is None:
-            raise CheckerLost(f"it exited with status {self._process.returncode}")
-        if "error" in answer:
-            raise BadGrammar(f"cannot be used with this model's tokenizer: {_reason(answer['error'])}")
+    """One subprocess, started on first use, for one thread at a time. Every call blocks.
 
-    @property
-    def alive(self) -> bool:
-        return self._process.poll() is None
+    It has a pool to itself, because a pool's processes share a lock that a killed one could take with it.
+    """
+
+    def __init__(self, tokenizer: Callable[[], dict[str, Any]]) -> None:
+        """`tokenizer` returns the arguments of an `LLTokenizer`."""
+        self._tokenizer = tokenizer
+        self._pool: ProcessPool | None = None
+        self._has_tokenizer = False
 
     def check(self, syntax: Syntax, text: str, seconds: float) -> str:
-        """The grammar as `LLMatcher` takes it."""
-        answer = self._ask({"syntax": syntax, "text": text, "seconds": seconds})
-        if answer is None:
-            if -self._process.returncode == signal.SIGALRM:
-                raise BadGrammar(f"took longer to compile than the limit of {seconds:g} s")
-            if -self._process.returncode in (signal.SIGKILL, signal.SIGTERM):
-                raise CheckerLost("it was killed")
-            raise BadGrammar("is too deep or too large to compile")
-        if "error" in answer:
-            raise BadGrammar(f"cannot be compiled: {_reason(answer['error'])}")
-        return answer["grammar"]
+        """Return the grammar as `LLMatcher` takes it."""
+        try:
+            return self._check(syntax, text, seconds)
+        except BrokenProcessPool:  # the process died while it was idle
+            pass
+        try:
+            return self._check(syntax, text, seconds)
+        except BrokenProcessPool:
+            raise CheckerLost("its process does not start") from None
 
-    def _ask(self, message: dict[str, Any]) -> dict[str, str] | None:
-        assert self._process.stdin and self._process.stdout
-        with suppress(BrokenPipeError):
-            self._process.stdin.write(json.dumps(message).encode() + b"\n")
-            self._process.stdin.flush()
-            if (line := self._process.stdout.readline()).endswith(b"\n"):
-                return json.loads(line)
-        self._process.wait()
-        return None
+    def _check(self, syntax: Syntax, text: str, seconds: float) -> str:
+        if not self._has_tokenizer:
+            self._load_tokenizer()
+        try:
+            return self._call(child.check, syntax, text, seconds)
+        except ValueError as error:
+            raise BadGrammar(f"cannot be compiled: {_reason(str(error))}") from None
+        except ProcessExpired as error:
+            self._has_tokenizer = False  # the pool starts a new process
+            if -error.exitcode == signal.SIGALRM:
+                raise BadGrammar(f"took longer to compile than the limit of {seconds:g} s") from None
+            if -error.exitcode in (signal.SIGKILL, signal.SIGTERM):
+                raise CheckerLost("it was killed") from None
+            raise BadGrammar("is too deep or too large to compile") from None
+
+    def _load_tokenizer(self) -> None:
+        try:
+            self._call(child.load_tokenizer, self._tokenizer())
+        except ValueError as error:
+            raise BadGrammar(f"cannot be used with this model's tokenizer: {_reason(str(error))}") from None
+        except ProcessExpired as error:
+            raise CheckerLost(f"it exited with status {error.exitcode}") from None
+        self._has_tokenizer = True
+
+    def _call(self, function: Callable[..., T], *arguments: Any) -> T:
+        if self._pool is None:
+            # "spawn", because a process that has gRPC threads must not fork.
+            self._pool = ProcessPool(
+                1, initializer=child.confine, context=multiprocessing.get_context("spawn")
+            )
+            self._stop_pool = weakref.finalize(self, _stop, self._pool)
+        try:
+            future = self._pool.schedule(function, arguments)
+            while not wait([future], 1).done:  # a pool that breaks as it gets a task never resolves it
+                if not self._pool.active:
+                    raise BrokenProcessPool
+            return future.result()
+        except ProcessExpired:
+            raise
+        except (RuntimeError, OSError):
+            self._stop_pool()
+            self._pool, self._has_tokenizer = None, False
+            raise BrokenProcessPool from None
 
 
-def _end(process: subprocess.Popen[bytes]) -> None:
-    with suppress(BrokenPipeError), process:
-        process.kill()
+def _stop(pool: ProcessPool) -> None:
+    pool.stop()
+    pool.join()
 
 
 def _reason(error: str) -> str:

@@ -1,17 +1,18 @@
-"""The program in which a grammar is tried out. Each line in and out is JSON; the first line in is the vocabulary.
+"""What runs in the subprocess that test-compiles grammars.
 
 llguidance cannot be interrupted, and a long chain of rules or `$ref`s overflows its stack. Here that costs
 one small process and no other request.
 """
 
 import json
+import os
 import re
 import resource
 import signal
-import sys
 import threading
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import llguidance
@@ -20,13 +21,14 @@ from llguidance.gbnf_to_lark import any_to_lark
 from .schemas import to_lark
 
 MEMORY_BYTES = 2**30
-# Half of the least that a worker's threads have, so what compiles here cannot overflow a stack there.
+# Half of the smallest stack that a worker's threads have, so what compiles here cannot overflow a stack there.
 STACK_BYTES = 2**20
 # A matcher would ignore these, or need to take tokens back.
 _RULE_OPTION = re.compile(r"(?m)^[ \t]*[?!]?[\w-]+[ \t]*\[[^\]\n]*\b(temperature|max_tokens|stop)[ \t]*=")
 # Lark's strings, comments and regexes may hold anything.
 _SCHEMA_OR_SKIPPED = re.compile(r'(?P<schema>%json\s*(?=\{))|"(?:\\.|[^"\\])*"|(?:#|//).*|/(?:\\.|[^/\\])+/')
 _WHITESPACE = r"[\x20\x0A\x0D\x09]+"
+_tokenizer: llguidance.LLTokenizer  # set by `load_tokenizer`
 
 
 def _convert(syntax: str, text: str) -> str:
@@ -44,62 +46,77 @@ def _with_all_spellings(syntax: str, text: str) -> str:
     """The grammar, with each schema in it written out as Lark."""
     if syntax == "json_schema":
         return _written_out(json.loads(text))
-    text, pieces, done, at = any_to_lark(text) if syntax == "ebnf" else text, [], 0, 0
+    text, parts, done, at = any_to_lark(text) if syntax == "ebnf" else text, [], 0, 0
     while match := _SCHEMA_OR_SKIPPED.search(text, at):
         at = match.end()
         if match["schema"]:
             schema, at = json.JSONDecoder().raw_decode(text, at)
             # A caller's own Lark may set compiler options, which only llguidance can follow.
             if schema.get("x-guidance", {}).keys() <= {"whitespace_pattern"}:
-                pieces += [text[done : match.start()], "%lark {\n", _written_out(schema), "\n}"]
+                parts += [text[done : match.start()], "%lark {\n", _written_out(schema), "\n}"]
                 done = at
-    return "".join([*pieces, text[done:]])
+    return "".join([*parts, text[done:]])
 
 
 def _written_out(schema: dict[str, Any]) -> str:
     return to_lark(schema, schema.pop("x-guidance", {}).get("whitespace_pattern", _WHITESPACE))
 
 
-def _try(tokenizer: llguidance.LLTokenizer, syntax: str, text: str) -> dict[str, str]:
+def compile_grammar(tokenizer: llguidance.LLTokenizer, syntax: str, text: str) -> str:
+    """Return the grammar as `LLMatcher` takes it, or raise ValueError."""
     try:
         grammar = _convert(syntax, text)
     except Exception as error:  # the GBNF parser raises plain Exceptions
-        return {"error": str(error)}
-    # llguidance judges the schemas as they were given, so that a refusal is in their terms.
-    problem = _problem(tokenizer, grammar)
-    if not problem and (syntax == "json_schema" or (syntax != "regex" and "%json" in text)):
+        raise ValueError(str(error)) from None
+    # llguidance first checks the schemas as they were given, so that an error is in their terms.
+    _validate(tokenizer, grammar)
+    if syntax == "json_schema" or (syntax != "regex" and "%json" in text):
         grammar = llguidance.LLMatcher.grammar_from_lark(_with_all_spellings(syntax, text))
-        problem = _problem(tokenizer, grammar)
-    return {"error": problem} if problem else {"grammar": grammar}
+        _validate(tokenizer, grammar)
+    return grammar
 
 
-def _problem(tokenizer: llguidance.LLTokenizer, grammar: str) -> str:
+def _validate(tokenizer: llguidance.LLTokenizer, grammar: str) -> None:
     limits = llguidance.LLParserLimits(verbose_errors=False)
     matcher = llguidance.LLMatcher(tokenizer, grammar, log_level=0, limits=limits)
     matcher.compute_bitmask()  # some limits are met only here
-    return matcher.get_error()
+    if problem := matcher.get_error():
+        raise ValueError(problem)
 
 
-def main() -> None:
+def confine() -> None:
+    """Limit this process's memory and stack, and keep what a crash prints out of the server's log."""
     for limit, most in ((resource.RLIMIT_CORE, 0), (resource.RLIMIT_DATA, MEMORY_BYTES)):
         with suppress(ValueError, OSError):  # the hard limit is lower already
             resource.setrlimit(limit, (most, most))
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    for number in (signal.SIGALRM, signal.SIGTERM):  # a Python handler would wait for llguidance to return
+        signal.signal(number, signal.SIG_DFL)
     threading.stack_size(STACK_BYTES)
+    os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
+
+
+def load_tokenizer(arguments: dict[str, Any]) -> None:
+    global _tokenizer
+    with _exit_on_crash():
+        _tokenizer = llguidance.LLTokenizer(**arguments)
+
+
+def check(syntax: str, text: str, seconds: float) -> str:
+    """The timer is this process's own and not the pool's, so it also fires if the API server has been killed."""
+    signal.setitimer(signal.ITIMER_REAL, seconds)
     try:
-        tokenizer = llguidance.LLTokenizer(**json.loads(sys.stdin.readline()))
+        with _exit_on_crash(), ThreadPoolExecutor(1) as small_stack:
+            return small_stack.submit(compile_grammar, _tokenizer, syntax, text).result()
+    finally:
+        signal.setitimer(signal.ITIMER_REAL, 0)
+
+
+@contextmanager
+def _exit_on_crash() -> Iterator[None]:
+    """Treat MemoryError, RecursionError and a Rust panic as crashes, so that the next grammar gets a new process."""
+    try:
+        yield
     except ValueError as error:
-        print(json.dumps({"error": str(error)}), flush=True)
-        return
-    print("{}", flush=True)
-    with ThreadPoolExecutor(1) as small_stack:
-        for line in sys.stdin:
-            order = json.loads(line)
-            signal.setitimer(signal.ITIMER_REAL, order["seconds"])
-            answer = small_stack.submit(_try, tokenizer, order["syntax"], order["text"]).result()
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            print(json.dumps(answer), flush=True)
-
-
-if __name__ == "__main__":
-    main()
+        raise ValueError(str(error)) from None  # a subclass may not survive pickling
+    except BaseException:
+        os._exit(1)

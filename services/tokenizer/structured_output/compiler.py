@@ -4,13 +4,14 @@ import asyncio
 import json
 import queue
 import threading
-from collections import OrderedDict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from typing import Annotated, Any, Literal
+from functools import partial
+from typing import Annotated, Any, Literal, NamedTuple
 
 import grpc
 import msgspec
+from cachetools import LRUCache
 
 from kvbaton.errors import RequestError
 
@@ -27,97 +28,73 @@ COMPILERS = 2
 CACHED_GRAMMARS = 1024
 CACHED_CHARACTERS = 2**23
 
-_Source = tuple[str, str]  # an option and its text
-_Mark = Annotated[str, msgspec.Meta(min_length=1, max_length=TAG_CHARACTERS)]
+_Tag = Annotated[str, msgspec.Meta(min_length=1, max_length=TAG_CHARACTERS)]
+
+
+class GrammarSource(NamedTuple):
+    """The option that constrains a request's output, and its value as text."""
+
+    option: str
+    text: str
 
 
 class _Structure(msgspec.Struct, forbid_unknown_fields=True):
-    begin: _Mark
+    begin: _Tag
     schema: dict[str, Any]
     end: Annotated[str, msgspec.Meta(max_length=TAG_CHARACTERS)]
 
 
 class _StructuralTag(msgspec.Struct, forbid_unknown_fields=True):
     structures: Annotated[list[_Structure], msgspec.Meta(min_length=1, max_length=STRUCTURES)]
-    triggers: Annotated[list[_Mark], msgspec.Meta(min_length=1, max_length=STRUCTURES)]
+    triggers: Annotated[list[_Tag], msgspec.Meta(min_length=1, max_length=STRUCTURES)]
     type: Literal["structural_tag"] = "structural_tag"
 
 
-class _Cache:
-    """The most recently used grammars. The event loop and the compiling threads share it."""
-
-    def __init__(self) -> None:
-        self._grammars: OrderedDict[_Source, str] = OrderedDict()
-        self._characters = 0
-        self._lock = threading.Lock()
-
-    def get(self, source: _Source) -> str | None:
-        with self._lock:
-            if source in self._grammars:
-                self._grammars.move_to_end(source)
-            return self._grammars.get(source)
-
-    def put(self, source: _Source, grammar: str) -> None:
-        with self._lock:
-            if source not in self._grammars:
-                self._grammars[source] = grammar
-                self._characters += len(source[1]) + len(grammar)
-            while len(self._grammars) > CACHED_GRAMMARS or self._characters > CACHED_CHARACTERS:
-                (_, text), oldest = self._grammars.popitem(last=False)
-                self._characters -= len(text) + len(oldest)
-
-
 class GrammarCompiler:
+    """Compiles grammars off the event loop, and caches the most recently used."""
+
     def __init__(
         self, vocabulary: Vocabulary, vocab_size: int, end_token_ids: frozenset[int], timeout: float
     ) -> None:
         self._vocabulary = vocabulary
-        self._vocab_size = vocab_size
-        self._end_token_ids = end_token_ids
         self._timeout = timeout
-        self._cache = _Cache()
+        # Each value is a grammar and its size in characters. The least size bounds the number of entries.
+        self._cache = LRUCache[GrammarSource, tuple[str, int]](
+            CACHED_CHARACTERS, getsizeof=lambda entry: max(entry[1], CACHED_CHARACTERS // CACHED_GRAMMARS)
+        )
+        self._cache_lock = threading.Lock()
         self._threads = ThreadPoolExecutor(COMPILERS, "grammar")
-        self._idle: queue.SimpleQueue[Checker] = queue.SimpleQueue()
+        self._idle = queue.LifoQueue[Checker]()  # so that a second process starts only under concurrent load
+        for _ in range(COMPILERS):
+            self._idle.put(Checker(partial(_tokenizer_arguments, vocabulary, vocab_size, end_token_ids)))
 
-    async def compile(self, request: Request, tool_grammar: str = "") -> str:
-        """The grammar that the answer must follow, or "" if it is free."""
-        source = source_of(request, tool_grammar)
-        if source is None:
-            return ""
+    async def compile(self, source: GrammarSource, request: Request) -> str:
+        """Return the grammar as workers take it. Errors name the option as `request` spells it."""
         try:
             loop = asyncio.get_running_loop()
-            return self._cache.get(source) or await loop.run_in_executor(self._threads, self._compile, source)
+            return self._cached(source) or await loop.run_in_executor(self._threads, self._compile, source)
         except BadGrammar as error:
-            raise request.invalid(source[0], str(error)) from None
+            raise request.invalid(source.option, str(error)) from None
         except CheckerLost as error:
             message = f"the grammar compiler is not running: {error}"
             raise RequestError(grpc.StatusCode.UNAVAILABLE, message, retry_after=1) from None
 
-    def _compile(self, source: _Source) -> str:
-        if grammar := self._cache.get(source):  # it was compiled while this one waited
+    def _cached(self, source: GrammarSource) -> str:
+        with self._cache_lock:
+            return self._cache.get(source, ("", 0))[0]
+
+    def _compile(self, source: GrammarSource) -> str:
+        if grammar := self._cached(source):  # it was compiled while this call waited for a thread
             return grammar
         syntax, text = self._translate(*source)
-        checker = self._checker()
+        checker = self._idle.get()
         try:
             grammar = checker.check(syntax, text, self._timeout)
         finally:
             self._idle.put(checker)
-        self._cache.put(source, grammar)
+        with self._cache_lock, suppress(ValueError):  # it is larger than the whole cache
+            self._cache[source] = grammar, len(source.text) + len(grammar)
         return grammar
-
-    def _checker(self) -> Checker:
-        with suppress(queue.Empty):
-            while not (checker := self._idle.get_nowait()).alive:
-                checker.close()
-            return checker
-        size = self._vocabulary.size
-        return Checker(
-            {
-                "tokenizer": self._vocabulary.as_json(),
-                "n_vocab": max(self._vocab_size, size),
-                "eos_token": sorted(token for token in self._end_token_ids if token < size) or None,
-            }
-        )
 
     def _translate(self, option: str, text: str) -> tuple[Syntax, str]:
         try:
@@ -147,7 +124,18 @@ class GrammarCompiler:
         return lark.triggered(structures, self._vocabulary)
 
 
-def source_of(request: Request, tool_grammar: str) -> _Source | None:
+def _tokenizer_arguments(
+    vocabulary: Vocabulary, vocab_size: int, end_token_ids: frozenset[int]
+) -> dict[str, Any]:
+    return {
+        "tokenizer": vocabulary.as_json(),
+        "n_vocab": max(vocab_size, vocabulary.size),
+        "eos_token": sorted(token for token in end_token_ids if token < vocabulary.size) or None,
+    }
+
+
+def source_of(request: Request, tool_grammar: str) -> GrammarSource | None:
+    """None if the output is unconstrained."""
     options = request.options
     given = [(name, value) for name in OPTIONS if (value := getattr(options, name)) is not None]
     if tool_grammar:
@@ -169,4 +157,4 @@ def source_of(request: Request, tool_grammar: str) -> _Source | None:
     text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
     if len(text) > GRAMMAR_CHARACTERS:
         raise request.invalid(option, f"has {len(text)} characters; the limit is {GRAMMAR_CHARACTERS}")
-    return option, text
+    return GrammarSource(option, text)

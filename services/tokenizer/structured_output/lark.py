@@ -1,4 +1,4 @@
-"""Writes the pieces of llguidance's Lark grammars that structural tags and tool calls share."""
+"""Writes the parts of llguidance's Lark grammars that structural tags and tool calls share."""
 
 import json
 import re
@@ -26,7 +26,7 @@ def json_rule(schema: dict[str, Any]) -> str:
 
 
 def token_of(tag: str, vocabulary: Vocabulary) -> int | None:
-    """The added token that spells a tag such as `<tool_call>`, if there is one."""
+    """The added token for a tag such as `<tool_call>`, if there is one."""
     token = vocabulary.encode([tag], add_special_tokens=False)[0][-1:]
     return token[0] if token and vocabulary.bytes_of(token[0]).strip() == tag.encode() else None
 
@@ -49,16 +49,16 @@ def triggered(
     vocabulary: Vocabulary,
     *,
     several: bool = True,
-    asides: Iterable[str] = (),
+    free_tags: Iterable[str] = (),
 ) -> str:
     """Free text, in which each trigger starts one of its structures.
 
     A structure is its opening text, which starts with the trigger, and the terms that follow that.
-    `asides` are tags that free text may hold even if they are added tokens.
+    `free_tags` are tags that free text may hold even if they are added tokens.
     """
     rules, starts = [r"TEXT: /(?s:.*)/"], []
     for number, (trigger, choices) in enumerate(structures.items()):
-        # The model may also spell an added token out, and must be bound then too.
+        # The model may also write an added token's text in ordinary tokens, and the grammar must apply then too.
         rules.append(f"spelled_{number}[lazy]: TEXT {_quote(trigger)}")
         for place, (opening, terms) in enumerate(choices):
             rest = f"rest_{number}_{place}"
@@ -68,7 +68,7 @@ def triggered(
             if tag and token_of(tag[0], vocabulary) is not None:
                 starts.append(f"TEXT {literal(opening, vocabulary)} {rest}")
     rules.append("structure: " + " | ".join(starts))
-    tokens = [f"TEXT <[{token}]>" for tag in asides if (token := token_of(tag, vocabulary)) is not None]
+    tokens = [f"TEXT <[{token}]>" for tag in free_tags if (token := token_of(tag, vocabulary)) is not None]
     repeated = " | ".join(tokens + ["structure"] * several)
     start = (f"({repeated})* " if repeated else "") + ("TEXT" if several else "(TEXT | structure)")
     return "\n".join([f"start: {start}", *rules])

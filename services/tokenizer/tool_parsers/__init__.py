@@ -1,1 +1,1 @@
-"""Tool calls and reasoning, in each model family's format."""
+"""One parser for each format in which models write tool calls."""

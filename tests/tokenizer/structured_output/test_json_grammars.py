@@ -16,11 +16,11 @@ import numpy as np
 import pytest
 from llguidance import LLMatcher, LLTokenizer
 
+from kvbaton.tokenizer.inputs.tools import plan_tools
 from kvbaton.tokenizer.protocol.request import Chat, Options, Request
 from kvbaton.tokenizer.structured_output import lark
-from kvbaton.tokenizer.structured_output.child import _try
-from kvbaton.tokenizer.tool_parsers.tools import Dialect, plan_tools
-from tests.tokenizer.grammar_kit import allows, grammars, tool, vocabulary
+from kvbaton.tokenizer.structured_output.child import compile_grammar
+from tests.tokenizer.grammar_kit import HERMES, LLAMA, allows, compile_request, model_with, tool
 
 BYTES = LLTokenizer("byte")
 TEXT = 'Zü/世🌍"\\\n\x7f\x00<'
@@ -29,9 +29,12 @@ SHORT = {'"': r"\"", "\\": r"\\", "/": r"\/", "\n": r"\n", "\t": r"\t"}
 
 class Grammar:
     def __init__(self, schema):
-        answer = _try(BYTES, "json_schema", json.dumps(lark.bounded(schema)))
-        self.error = answer.get("error")
-        self._matcher = None if self.error else LLMatcher(BYTES, answer["grammar"], log_level=0)
+        try:
+            grammar = compile_grammar(BYTES, "json_schema", json.dumps(lark.bounded(schema)))
+        except ValueError as error:
+            self.error = str(error)
+        else:
+            self.error, self._matcher = None, LLMatcher(BYTES, grammar, log_level=0)
 
     def allows(self, text):
         matcher, tokens = self._matcher.deep_copy(), list(text.encode())
@@ -115,11 +118,11 @@ async def test_tags_tools_and_lark_take_every_spelling_in_a_real_vocabulary():
         ({"json_schema": schema}, None, "@"),
         ({"structural_tag": tag}, None, "So %json {@/"),
         ({"ebnf": f'start: /"/ %json {json.dumps(schema)} // or %json {{'}, None, '"@'),
-        (tools, "hermes", '<tool_call>\n{"name": "f", "arguments": @}\n</tool_call>'),
-        (tools, "llama", '{"name": "f", "parameters": @}'),
+        (tools, HERMES, '<tool_call>\n{"name": "f", "arguments": @}\n</tool_call>'),
+        (tools, LLAMA, '{"name": "f", "parameters": @}'),
     ]:
         request = Request(Chat([]), Options(**options))
-        grammar = await grammars().compile(request, plan_tools(request, Dialect(calls), vocabulary()).grammar)
+        grammar = await compile_request(request, plan_tools(request, model_with(calls)).grammar)
         assert allows(grammar, frame.replace("@", text)), options
         assert not allows(grammar, frame.replace("@", text.replace("2}", "0}")))
 

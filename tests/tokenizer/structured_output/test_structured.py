@@ -1,6 +1,8 @@
 import asyncio
 import json
-import os
+import subprocess
+import sys
+from contextlib import suppress
 
 import jsonschema
 import psutil
@@ -10,17 +12,19 @@ from aiohttp.test_utils import RawTestServer
 from tokenizers import Tokenizer, models
 
 from kvbaton.errors import RequestError
+from kvbaton.rpc.lifecycle import wait_for
 from kvbaton.tokenizer.protocol.request import Options, Request
 from kvbaton.tokenizer.structured_output import compiler
 from kvbaton.tokenizer.structured_output.checker import Checker
+from kvbaton.tokenizer.structured_output.child import MEMORY_BYTES
 from kvbaton.tokenizer.tokenization.tokenizer import Vocabulary
-from tests.tokenizer.grammar_kit import WEATHER, allows, babble, grammars, new_grammars
+from tests.tokenizer.grammar_kit import WEATHER, allows, babble, compile_request, new_grammars
 
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"
 
 
 async def compiled(using=None, tool_grammar="", **options):
-    return await (using or grammars()).compile(Request("Hi", Options(**options)), tool_grammar)
+    return await compile_request(Request("Hi", Options(**options)), tool_grammar, using)
 
 
 def tag(begin, end, trigger):
@@ -28,7 +32,7 @@ def tag(begin, end, trigger):
 
 
 def children():
-    return {each for each in psutil.Process().children() if "grammars.child" in " ".join(each.cmdline())}
+    return {each for each in psutil.Process().children() if "spawn_main" in " ".join(each.cmdline())}
 
 
 @pytest.fixture
@@ -38,8 +42,8 @@ def checks(monkeypatch):
     return seen
 
 
-async def test_a_free_request_touches_nothing():
-    assert await compiled(compiler.GrammarCompiler(None, 0, frozenset(), 1), ignore_eos=True) == ""
+def test_an_unconstrained_request_has_no_grammar():
+    assert compiler.source_of(Request("Hi", Options(ignore_eos=True)), "") is None
 
 
 @pytest.mark.parametrize("schema", [WEATHER, json.dumps(WEATHER), {"$schema": DRAFT_7} | WEATHER])
@@ -162,28 +166,73 @@ async def test_a_grammar_that_overflows_the_compiler_fails_alone():
     assert await compiled(json_schema=chain(40))
 
 
+SLOW = "root ::= a0\n" + "".join(f"a{at} ::= a{at + 1}\n" for at in range(12000)) + 'a12000 ::= "a"'
+
+
 async def test_a_slow_grammar_is_stopped_and_holds_up_no_other():
-    mine, before = new_grammars(timeout=0.5), children()
-    rules = "".join(f"a{at} ::= a{at + 1}\n" for at in range(12000))
-    slow = asyncio.create_task(compiled(mine, ebnf=f'root ::= a0\n{rules}a12000 ::= "a"'))
+    mine = new_grammars(timeout=0.5)
+    slow = asyncio.create_task(compiled(mine, ebnf=SLOW))
     await asyncio.sleep(0)
     assert await compiled(mine, regex="a+")
     with pytest.raises(RequestError, match=r"ebnf took longer .* 0\.5 s"):
         await slow
-    (idle,) = children() - before
-    idle.kill()
-    os.waitid(os.P_PID, idle.pid, os.WEXITED | os.WNOWAIT)  # it shows as a zombie before its last thread ends
     assert await compiled(mine, regex="b+")
+
+
+async def test_a_compiler_has_a_memory_limit_and_is_replaced_if_it_dies_while_idle():
+    mine, before = new_grammars(), children()
+    assert await compiled(mine, regex="a+")
+    (idle,) = children() - before
+    assert idle.rlimit(psutil.RLIMIT_DATA) == (MEMORY_BYTES, MEMORY_BYTES)
+    idle.kill()
+    assert await wait_for(lambda: has_ended(idle), 5)
+    assert await compiled(mine, regex="b+")
+
+
+def has_ended(process):
+    with suppress(psutil.NoSuchProcess):
+        return process.status() == psutil.STATUS_ZOMBIE
+    return True
+
+
+@pytest.mark.parametrize("busy", [False, True])
+async def test_a_killed_server_leaves_no_process_and_no_warning(busy, tmp_path):
+    program = f"""
+import sys
+from kvbaton.tokenizer.structured_output.checker import Checker, configure_subprocesses
+configure_subprocesses()
+checker, slow = Checker(lambda: {{"tokenizer": "byte"}}), sys.stdin.read()
+checker.check("regex", "a", 5)
+print(flush=True)
+checker.check("ebnf", slow, 1) if {busy} else __import__("signal").pause()
+"""
+    (tmp_path / "pickle.py").write_text("raise SystemExit('imported from the working directory')")
+    pipes = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.PIPE)
+    server = await asyncio.create_subprocess_exec(sys.executable, "-P", "-c", program, cwd=tmp_path, **pipes)
+    try:
+        server.stdin.write(SLOW.encode())
+        server.stdin.close()
+        assert await server.stdout.readline(), await server.stderr.read()
+        family = psutil.Process(server.pid).children()
+        assert family and await wait_for(
+            lambda: not busy or any(each.num_threads() > 1 for each in family), 5
+        )
+    finally:
+        server.kill()
+    assert await wait_for(lambda: all(map(has_ended, family)), 10)
+    assert await server.communicate() == (b"", b"")
 
 
 async def test_the_cache_keeps_what_was_used_last(checks, monkeypatch):
     monkeypatch.setattr(compiler, "CACHED_GRAMMARS", 2)
+    mine = new_grammars()
     for regex in "xyxzxy":
-        await compiled(regex=regex)
+        await compiled(mine, regex=regex)
     assert checks == list("xyzy")
     monkeypatch.setattr(compiler, "CACHED_CHARACTERS", 10)
+    mine = new_grammars()
     for regex in "ww":
-        await compiled(regex=regex)
+        await compiled(mine, regex=regex)
     assert checks == list("xyzyww")
 
 

@@ -13,8 +13,8 @@ from ...model_info import ModelInfo
 from ...outputs.delta import Delta
 from ...outputs.logprobs import LogprobFormatter
 from ...outputs.processor import OutputProcessor
+from ...parsing.message import ToolCallDelta
 from ...protocol.logprobs import state_of
-from ...tool_parsers.parser import ToolCallDelta
 from ..http.exchange import event
 from .logprobs import CompletionLogprobs, chat_logprobs
 from .protocol import Order

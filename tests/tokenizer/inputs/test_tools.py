@@ -4,23 +4,25 @@ import jsonschema
 import pytest
 
 from kvbaton.errors import RequestError
+from kvbaton.tokenizer.inputs.tools import ToolPlan, plan_tools
+from kvbaton.tokenizer.outputs.chat_parser import chat_parser
 from kvbaton.tokenizer.protocol.request import Chat, Options, Request
-from kvbaton.tokenizer.tool_parsers.parser import reply_parser
-from kvbaton.tokenizer.tool_parsers.tools import Dialect, ToolPlan, detect_dialect, plan_tools
 from tests.tokenizer.grammar_kit import (
+    HERMES,
+    LLAMA,
     WEATHER,
     allows,
     babble,
+    compile_request,
     encode,
     grammars,
     hermes,
     llama,
+    model_with,
     tool,
-    vocabulary,
 )
-from tests.tokenizer.scripted import CHAT, oracle, smol
+from tests.tokenizer.scripted import CHAT, oracle
 
-HERMES, LLAMA = Dialect("hermes", thinks=True), Dialect("llama")
 TOOLS = [tool("weather", WEATHER), tool("weather_now")]
 STRICT = [tool("weather", WEATHER, strict=True), tool("loose", WEATHER)]
 ROME = {"city": "Rome", "days": 2}
@@ -40,42 +42,40 @@ def named(name):
     return {"type": "function", "function": {"name": name}}
 
 
-async def grammar_for(dialect, tags=True, **options):
+async def grammar_for(tool_format, tags=True, **options):
     request = chat(**options)
-    return await grammars(tags=tags).compile(request, plan_tools(request, dialect, vocabulary(tags)).grammar)
-
-
-def test_dialects():
-    for dialect, template in TEMPLATES.items():
-        assert detect_dialect(template) == dialect
-    assert detect_dialect(None) == detect_dialect(smol().template.source) == Dialect()
-    assert detect_dialect("<|start_header_id|>{{ m.role }}") == Dialect()
-    assert detect_dialect("<tool_call>\n<function={{ c.name }}>") == Dialect()
-    assert detect_dialect("{{ m.content.split('</think>')[-1] }}") == Dialect(thinks=True)
+    return await compile_request(
+        request, plan_tools(request, model_with(tool_format, tags)).grammar, grammars(tags=tags)
+    )
 
 
 def test_only_a_call_that_is_forced_or_strict_has_a_grammar():
-    assert plan_tools(chat(tool_choice="auto"), Dialect(), None) == ToolPlan()
-    assert plan_tools(chat(tools=STRICT, tool_choice="none", regex="a"), HERMES, None) == ToolPlan()
-    plan = plan_tools(chat(tools=TOOLS), HERMES, vocabulary())
-    assert (plan.grammar, plan.parses, plan.kept_tokens) == ("", True, frozenset())
-    plan = plan_tools(chat(tools=TOOLS), HERMES, vocabulary(special=True))
+    assert plan_tools(chat(tool_choice="auto"), model_with(None)) == ToolPlan()
+    assert plan_tools(chat(tools=STRICT, tool_choice="none", regex="a"), model_with(HERMES)) == ToolPlan()
+    plan = plan_tools(chat(tools=TOOLS), model_with(HERMES))
+    assert (plan.grammar, list(plan.choice.tools), plan.kept_tokens) == (
+        "",
+        ["weather", "weather_now"],
+        frozenset(),
+    )
+    plan = plan_tools(chat(tools=TOOLS), model_with(HERMES, special=True))
     assert plan.kept_tokens == set(encode("<tool_call></tool_call>"))
 
 
-@pytest.mark.parametrize("dialect", TEMPLATES)
-async def test_a_forced_call_is_what_the_template_writes_and_the_parser_reads(dialect):
+@pytest.mark.parametrize("tool_format", TEMPLATES)
+async def test_a_forced_call_is_what_the_template_writes_and_the_parser_reads(tool_format):
     request = chat(tools=TOOLS, tool_choice="required")
-    plan = plan_tools(request, dialect, vocabulary())
-    grammar = await grammars().compile(request, plan.grammar)
+    plan = plan_tools(request, model_with(tool_format))
+    grammar = await compile_request(request, plan.grammar)
     turn = {"role": "assistant", "content": "", "tool_calls": [{"name": "weather", "arguments": ROME}]}
     assert allows(
-        grammar, oracle().apply_chat_template([turn], chat_template=TEMPLATES[dialect], tokenize=False)
+        grammar, oracle().apply_chat_template([turn], chat_template=TEMPLATES[tool_format], tokenize=False)
     )
     called = set()
     for seed in range(20):
-        parsed = reply_parser(request, dialect, plan, "", True).feed(babble(grammar, seed), last=True)
-        (call,) = parsed.calls
+        parser = chat_parser(model_with(tool_format), request, plan, [], constrained=True)
+        parsed = parser.feed(babble(grammar, seed), last=True)
+        (call,) = parsed.tool_calls
         assert not parsed.content
         jsonschema.validate(json.loads(call.arguments), WEATHER if call.name == "weather" else {"const": {}})
         called.add(call.name)
@@ -153,8 +153,8 @@ async def test_refusals(options, field, words):
     assert caught.value.field == field and words in caught.value.message
 
 
-def test_tools_need_a_chat_and_a_dialect():
+def test_tools_need_a_chat_and_a_tool_format():
     with pytest.raises(RequestError, match="tools apply only to chat"):
-        plan_tools(Request("Hi", Options(tools=TOOLS)), HERMES, None)
+        plan_tools(Request("Hi", Options(tools=TOOLS)), model_with(HERMES))
     with pytest.raises(RequestError, match="tools need a chat template"):
-        plan_tools(chat(tools=TOOLS), Dialect(), None)
+        plan_tools(chat(tools=TOOLS), model_with(None))

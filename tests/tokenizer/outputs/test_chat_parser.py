@@ -3,22 +3,24 @@ import time
 
 import pytest
 
+from kvbaton.tokenizer.inputs.tools import plan_tools
+from kvbaton.tokenizer.outputs.chat_parser import chat_parser
 from kvbaton.tokenizer.protocol.request import Chat, Options, Request
-from kvbaton.tokenizer.tool_parsers.parser import reply_parser
-from kvbaton.tokenizer.tool_parsers.tools import Dialect, plan_tools
-from tests.tokenizer.grammar_kit import hermes, llama, tool, vocabulary
+from tests.tokenizer.grammar_kit import HERMES, LLAMA, encode, hermes, llama, model_with, tool
 from tests.tokenizer.scripted import CHAT
 
-HERMES, LLAMA = Dialect("hermes", thinks=True), Dialect("llama")
 TOOLS = [tool("f"), tool("g")]
 F, G = hermes("f", {"a": 1}), hermes("g", {})
 CALL_F, CALL_G = ("f", '{"a": 1}'), ("g", "{}")
 TRICKY = r'{"a": "}\"</tool_call>\\", "b": {"c": [{}]}}'
 
 
-def parser(dialect=HERMES, tail="", constrained=False, tools=TOOLS, **options):
+def parser(tool_format=HERMES, prompt_end="", constrained=False, tools=TOOLS, **options):
     request = Request(Chat(CHAT), Options(tools=tools, **options))
-    return reply_parser(request, dialect, plan_tools(request, dialect, vocabulary()), tail, constrained)
+    model = model_with(tool_format)
+    return chat_parser(
+        model, request, plan_tools(request, model), encode(prompt_end), constrained=constrained
+    )
 
 
 def read(pieces, **how):
@@ -27,13 +29,13 @@ def read(pieces, **how):
         parsed = reader.feed(piece, last=place == len(pieces))
         content.append(parsed.content)
         reasoning.append(parsed.reasoning)
-        for call in parsed.calls:
+        for call in parsed.tool_calls:
             assert bool(call.id) == bool(call.name) == (call.index == len(calls))
             if call.id:
                 calls.append((call.name, []))
                 ids.add(call.id)
             calls[call.index][1].append(call.arguments)
-    assert reader.calls == len(calls) == len(ids)
+    assert reader.num_calls == len(calls) == len(ids)
     return "".join(content), "".join(reasoning), [(name, "".join(parts)) for name, parts in calls]
 
 
@@ -41,14 +43,14 @@ def read(pieces, **how):
     ("text", "how", "content", "reasoning", "calls"),
     [
         ("\n<think>\nA\n\nB\n</think>\n\nC\n", {}, "C\n", "A\n\nB", []),
-        ("A\n</think>\n\nC", {"tail": "assistant\n<think>\n"}, "C", "A", []),
-        ("C", {"tail": "<think>\n\n</think>\n\n"}, "C", "", []),
-        ("C", {"tail": "<think><|im_end|>\n<|im_start|>assistant\n"}, "C", "", []),
+        ("A\n</think>\n\nC", {"prompt_end": "assistant\n<think>\n"}, "C", "A", []),
+        ("C", {"prompt_end": "<think>\n\n</think>\n\n"}, "C", "", []),
+        ("C", {"prompt_end": "<think><|im_end|>\n<|im_start|>assistant\n"}, "C", "", []),
         ("<think>cut off </thi", {}, "", "cut off </thi", []),
-        ("<think>A</think>C", {"dialect": LLAMA, "separate_reasoning": True}, "C", "A", []),
+        ("<think>A</think>C", {"tool_format": LLAMA, "separate_reasoning": True}, "C", "A", []),
         (f"<think>{F}</think>{G}", {}, "", F, [CALL_G]),
         (f"<think>{F}</think>\n{G}", {"separate_reasoning": False}, f"<think>{F}</think>", "", [CALL_G]),
-        (F, {"tail": "<think>", "constrained": True, "tool_choice": "required"}, "", "", [CALL_F]),
+        (F, {"prompt_end": "<think>", "constrained": True, "tool_choice": "required"}, "", "", [CALL_F]),
         (f"<think>A</think>{F}", {"constrained": True, "tools": [tool("f", strict=True)]}, "", "A", [CALL_F]),
         (f"Look:\n{F}\n{G}\n", {}, "Look:", "", [CALL_F, CALL_G]),
         (f"A {F} B", {}, "A B", "", [CALL_F]),
@@ -66,17 +68,17 @@ def read(pieces, **how):
             [("f", '{"a": 1'), CALL_G],
         ),
         ('<tool_call>{"name": "f", "arguments": {"a', {}, "", "", [("f", '{"a')]),
-        (llama("f", {"a": 1}), {"dialect": LLAMA}, "", "", [CALL_F]),
+        (llama("f", {"a": 1}), {"tool_format": LLAMA}, "", "", [CALL_F]),
         (
             f"<|python_tag|>{llama('f', {'a': 1})}; {llama('g', {})}",
-            {"dialect": LLAMA},
+            {"tool_format": LLAMA},
             "",
             "",
             [CALL_F, CALL_G],
         ),
         (
             '{"type": "function", "name": "g", "parameters": {}} Done',
-            {"dialect": LLAMA},
+            {"tool_format": LLAMA},
             " Done",
             "",
             [CALL_G],
@@ -87,7 +89,7 @@ def test_answers(text, how, content, reasoning, calls):
     assert read([text], **how) == read([*text, ""], **how) == (content, reasoning, calls)
 
 
-@pytest.mark.parametrize("dialect", [HERMES, LLAMA])
+@pytest.mark.parametrize("tool_format", [HERMES, LLAMA])
 @pytest.mark.parametrize(
     "text",
     [
@@ -105,16 +107,18 @@ def test_answers(text, how, content, reasoning, calls):
         "<|python_tag|>print(1)",
     ],
 )
-def test_what_only_looks_like_a_call_is_content(dialect, text):
-    assert read([text], dialect=dialect) == read(list(text), dialect=dialect) == (text, "", [])
+def test_what_only_looks_like_a_call_is_content(tool_format, text):
+    assert (
+        read([text], tool_format=tool_format) == read(list(text), tool_format=tool_format) == (text, "", [])
+    )
 
 
 def test_text_and_arguments_are_passed_on_as_they_come():
     reader = parser()
     assert reader.feed("<think>Hm", last=False).reasoning == "Hm"
     assert reader.feed("</think>So <", last=False).content == "So"
-    (first,) = reader.feed('tool_call>{"name": "f", "arguments": {"a": "x', last=False).calls
-    (second,) = reader.feed("yz", last=False).calls
+    (first,) = reader.feed('tool_call>{"name": "f", "arguments": {"a": "x', last=False).tool_calls
+    (second,) = reader.feed("yz", last=False).tool_calls
     assert (first.name, first.arguments, second.arguments) == ("f", '{"a": "x', "yz")
 
 
@@ -138,8 +142,8 @@ def test_results_do_not_depend_on_the_cuts():
         )
         cuts = sorted(chance.choices(range(len(text) + 1), k=chance.randrange(1, 40)))
         how = {
-            "dialect": chance.choice([HERMES, LLAMA]),
-            "tail": chance.choice(["", "", "<think>"]),
+            "tool_format": chance.choice([HERMES, LLAMA]),
+            "prompt_end": chance.choice(["", "", "<think>"]),
             "separate_reasoning": chance.choice([None, False, True]),
             "parallel_tool_calls": chance.random() < 0.8,
         }

@@ -1,4 +1,4 @@
-"""Reads a text that arrives in pieces. Each reading step is a generator that yields when it needs more."""
+"""Reads a text that arrives in chunks. Each reading step is a generator that yields when it needs more text."""
 
 import re
 from collections.abc import Callable, Generator
@@ -13,8 +13,12 @@ _IN_STRING = re.compile(r'[^"\\]*')
 _BETWEEN_STRINGS = re.compile(r'[^"{}<]*')
 
 
+def discard(text: str) -> None:
+    """The sink for markup that no part of the message keeps."""
+
+
 class Cursor:
-    """Steps pass all that they read to a sink, and never go back, so the time is linear."""
+    """A position in streamed text. Steps pass what they read to a sink and never backtrack, so time is linear."""
 
     def __init__(self) -> None:
         self._text = ""

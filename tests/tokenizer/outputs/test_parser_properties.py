@@ -6,10 +6,11 @@ from itertools import pairwise
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvbaton.tokenizer.tool_parsers.cursor import Cursor
+from kvbaton.tokenizer.parsing.cursor import Cursor
+from tests.tokenizer.grammar_kit import HERMES, LLAMA
+from tests.tokenizer.outputs.test_chat_parser import read
 from tests.tokenizer.outputs.test_detokenizer import batch_sizes, run
 from tests.tokenizer.scripted import END, ids, oracle
-from tests.tokenizer.tool_parsers.test_parser import HERMES, LLAMA, read
 
 FRAGMENTS = [
     *(
@@ -45,8 +46,8 @@ values = st.recursive(
 objects = st.dictionaries(st.sampled_from(["a", "name", "arguments", '}"']), values, max_size=3)
 ways = st.fixed_dictionaries(
     {
-        "dialect": st.sampled_from([HERMES, LLAMA]),
-        "tail": st.sampled_from(["", "<think>"]),
+        "tool_format": st.sampled_from([HERMES, LLAMA]),
+        "prompt_end": st.sampled_from(["", "<think>"]),
         "separate_reasoning": st.sampled_from([None, False, True]),
         "parallel_tool_calls": st.booleans(),
     }
@@ -67,7 +68,7 @@ def test_any_reply_has_one_reading(text, places, how):
     if len(text) < 200:
         assert read([*text, ""], **how) == whole
     json.dumps(whole, ensure_ascii=False).encode()  # a response can carry it
-    if not (calls or how["tail"] or "<think>" in text):
+    if not (calls or how["prompt_end"] or "<think>" in text):
         assert (content, reasoning) == (text, "")
 
 
@@ -84,7 +85,7 @@ def test_calls_come_back_as_json_reads_them(arguments, hermes, name_first, inden
     text = (
         "\n".join(f"<tool_call>\n{each}\n</tool_call>" for each in written) if hermes else "; ".join(written)
     )
-    content, _, found = read(cut(text, places), dialect=HERMES if hermes else LLAMA)
+    content, _, found = read(cut(text, places), tool_format=HERMES if hermes else LLAMA)
     assert (content, [json.loads(each) for _, each in found]) == ("", arguments)
 
 
