@@ -1,23 +1,36 @@
-"""Serve language models with prefill and decode on separate GPUs."""
+"""Serve language models with prefill and decode disaggregated."""
 
 import argparse
 import os
+import re
 import sys
 from collections.abc import Callable
 from functools import partial
 from importlib.metadata import version
-from typing import NoReturn
+from typing import Any, NoReturn
 
 from kvbaton.config.flags import add_flags
 from kvbaton.config.settings import ServeSettings
 
 from ..errors import StartupError
 from . import admin, bench, chat, live, replay, serve, service
+from .unknown_flags import explain
 
 
 class Parser(argparse.ArgumentParser):
+    """Reports errors without the usage text, and says what to use in place of each unknown flag."""
+
     def error(self, message: str) -> NoReturn:
-        self.exit(2, f"{self.prog}: error: {message}\n")
+        self.exit(2, "".join(f"{self.prog}: error: {line}\n" for line in message.splitlines()))
+
+    def parse_known_args(self, args: Any = None, namespace: Any = None) -> Any:
+        """argparse calls this on the parser of the chosen command, which alone knows that command's flags."""
+        parsed, rest = super().parse_known_args(args, namespace)
+        # Values are left out, because one may be a key.
+        if flags := [match[0] for each in rest if (match := re.match(r"--?[A-Za-z][\w-]*(?=$|[=.])", each))]:
+            known = [name for each in self._actions for name in each.option_strings or [str(each.metavar)]]
+            self.error("\n".join(explain(flag, known) for flag in dict.fromkeys(flags)))
+        return parsed, rest
 
 
 def build_parser() -> argparse.ArgumentParser:

@@ -61,7 +61,7 @@ def start_up_error(model, *flags, **options):
         (["--transport", "pigeon"], "--transport must be one of auto, ucx, grpc"),
         (["--otlp-endpoint", "jaeger"], "--otlp-endpoint must look like"),
         (["--mesh-ca", "ca.pem"], "go together"),
-        (["--pre", 2], "unrecognized arguments"),
+        (["--pre", 2], "did you mean --prefill?"),
         (["--rdma-device", "mlx5_99", "--transport", "grpc"], "--rdma-device needs UCX"),  # from both workers
     ],
 )
