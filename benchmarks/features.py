@@ -3,16 +3,18 @@
 import asyncio
 import json
 import random
-import subprocess
 import time
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pynvml
 from safetensors.numpy import save_file
 
 from kvbaton.client import AsyncClient
 from testing.served import Served
+
+from .workloads import nvml_gpus
 
 ADAPTERS, RANK = 8, 16
 _PERSON = {
@@ -108,5 +110,4 @@ def release(mesh: Served, unused_mib: int) -> dict[str, Any]:
 
 
 def used_mib() -> int:
-    query = ["nvidia-smi", "--query-gpu=memory.used", "--format=csv,noheader,nounits"]
-    return sum(map(int, subprocess.check_output(query, text=True).split()))
+    return sum(pynvml.nvmlDeviceGetMemoryInfo(gpu).used for gpu in nvml_gpus()) >> 20

@@ -3,11 +3,12 @@
 import asyncio
 import random
 import statistics
-import subprocess
 import time
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
+import pynvml
 import uvloop
 
 from kvbaton.client import AsyncClient
@@ -96,10 +97,15 @@ def _point(report: Report) -> tuple[float, float]:
     return report.inter_token_ms.mean, report.output_tokens_per_second
 
 
+@cache
+def nvml_gpus() -> list[Any]:
+    pynvml.nvmlInit()
+    return [pynvml.nvmlDeviceGetHandleByIndex(index) for index in range(pynvml.nvmlDeviceGetCount())]
+
+
 def gpu_busy() -> float:
     """The share of the driver's last sampling period in which a kernel ran."""
-    query = ["nvidia-smi", "--query-gpu=utilization.gpu", "--format=csv,noheader,nounits"]
-    return max(map(int, subprocess.check_output(query, text=True).split())) / 100
+    return max(pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu for gpu in nvml_gpus()) / 100
 
 
 async def gpu_idle(mesh: Served, sizes: Sizes) -> float:

@@ -1,11 +1,11 @@
 """Works out the processes of `kvbaton serve`: their ports, devices and shares of memory."""
 
 import dataclasses
+import logging
 import os
 import re
-import subprocess
 from collections.abc import Callable, Iterator
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import version
 from typing import Any, NamedTuple
 
 from kvbaton.config.parallel import ParallelSizes
@@ -14,6 +14,7 @@ from kvbaton.config.settings import CommonSettings, EngineSettings, ServeSetting
 from ..errors import StartupError
 from .service import SERVICES, S
 
+log = logging.getLogger(__name__)
 LOOPBACK = "127.0.0.1"
 # A prefill worker holds a prompt for a moment. The others hold it until the answer is whole.
 POOL_WEIGHTS = {"prefill": 1, "decode": 4, "unified": 4}
@@ -41,20 +42,26 @@ def worker_roles(settings: ServeSettings) -> list[str]:
 
 def free_gpu_memory() -> list[int]:
     """Free MiB of each GPU that torch will see, in its order. Importing torch to ask would take seconds."""
-    query = ["nvidia-smi", "--query-gpu=index,uuid,memory.free", "--format=csv,noheader,nounits"]
+    import pynvml
+
+    if version("torch").endswith("+cpu"):
+        return []
     try:
-        if version("torch").endswith("+cpu"):
-            return []
-        rows = subprocess.run(
-            query, capture_output=True, text=True, check=True, timeout=30
-        ).stdout.splitlines()
-        cards = [(index, uuid, int(free)) for index, uuid, free in (row.split(", ") for row in rows)]
-    except (OSError, ValueError, subprocess.SubprocessError, PackageNotFoundError):
+        pynvml.nvmlInit()
+        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
+        gpus = [
+            (str(index), pynvml.nvmlDeviceGetUUID(each), pynvml.nvmlDeviceGetMemoryInfo(each).free >> 20)
+            for index, each in enumerate(handles)
+        ]
+        pynvml.nvmlShutdown()
+    except pynvml.NVMLError as error:
+        if error.value not in (pynvml.NVML_ERROR_LIBRARY_NOT_FOUND, pynvml.NVML_ERROR_DRIVER_NOT_LOADED):
+            log.warning("NVML cannot list the GPUs (%s), so workers are not spread over them", error)
         return []
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return [free for _, _, free in cards]
+        return [free for _, _, free in gpus]
     names = [name.strip() for name in visible.split(",") if name.strip()]
-    return [free for name in names for index, uuid, free in cards if name == index or uuid.startswith(name)]
+    return [free for name in names for index, uuid, free in gpus if name == index or uuid.startswith(name)]
 
 
 def share_devices(settings: EngineSettings, roles: list[str], gpus: list[int]) -> list[dict[str, Any]]:

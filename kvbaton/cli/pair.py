@@ -45,9 +45,9 @@ def lay_out(settings: PairSettings, gpus: list[int]) -> list[Member]:
         raise StartupError("`pair` needs a --port, and takes two ports after it and one after --metrics-port")
     device = settings.device.strip().lower()
     if not gpus and device == "cuda":
-        raise StartupError("`pair` finds its cards by nvidia-smi, which is not on PATH or lists none")
+        raise StartupError("`pair` finds its GPUs through NVML, which is missing or lists none")
     if not gpus and device == "auto":
-        log.warning("nvidia-smi is not on PATH or lists no card, so both workers share one device")
+        log.warning("NVML is missing or lists no GPU, so both workers share one device")
     members = []
     for offset, (role, share) in enumerate(zip(ROLES, share_devices(settings, ROLES, gpus), strict=True)):
         own: dict[str, Any] = {

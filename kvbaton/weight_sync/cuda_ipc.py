@@ -1,99 +1,77 @@
-"""Plain CUDA IPC handles, through the driver. Torch's own way to share a tensor would unpickle."""
+"""Plain CUDA IPC handles, through the driver API. Torch's own way to share a tensor would unpickle."""
 
 import ctypes
 import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
-from ctypes import byref, c_char_p, c_int, c_size_t, c_uint, c_uint64, c_void_p
 from functools import cache
 from typing import Any
 
 import torch
 from torch import Tensor
 
-_LAZY_PEER_ACCESS = 1
+_HANDLE_BYTES = 64  # the bindings give a handle's address, but not its bytes
 
 
 class DriverError(RuntimeError):
-    pass
-
-
-class _Handle(ctypes.Structure):
-    _fields_ = [("reserved", ctypes.c_ubyte * 64)]
+    """A call to the CUDA driver has failed."""
 
 
 def share_allocation(tensor: Tensor) -> tuple[bytes, int]:
     """The handle of the allocation that a tensor lies in, and the tensor's offset there."""
-    handle = _Handle()
-    with _context(tensor.device):
-        base, _ = _extent(tensor.data_ptr())
-        _call("cuIpcGetMemHandle", byref(handle), c_uint64(base))
-    return bytes(handle), tensor.data_ptr() - base
+    with _driver_on(tensor.device) as driver:
+        base, _ = _checked(driver.cuMemGetAddressRange, tensor.data_ptr())
+        (handle,) = _checked(driver.cuIpcGetMemHandle, base)
+    return ctypes.string_at(handle.getPtr(), _HANDLE_BYTES), tensor.data_ptr() - int(base)
 
 
 def open_allocation(handle: bytes, device: torch.device) -> Tensor:
     """Another process's allocation, as uint8. The handle is closed with the last view of it."""
-    if len(handle) != ctypes.sizeof(_Handle):
-        raise DriverError(f"it has {len(handle)} bytes, not {ctypes.sizeof(_Handle)}")
+    if len(handle) != _HANDLE_BYTES:
+        raise DriverError(f"it has {len(handle)} bytes, not {_HANDLE_BYTES}")
     return torch.as_tensor(_Mapping(handle, device), device=device)
 
 
 class _Mapping:
-    def __init__(self, handle: bytes, device: torch.device) -> None:
-        pointer = c_uint64()
-        with _context(device):
-            _call(
-                "cuIpcOpenMemHandle_v2",
-                byref(pointer),
-                _Handle.from_buffer_copy(handle),
-                c_uint(_LAZY_PEER_ACCESS),
-            )
-            weakref.finalize(self, _close, pointer.value, device).atexit = False
-            base, size = _extent(pointer.value)
+    def __init__(self, data: bytes, device: torch.device) -> None:
+        with _driver_on(device) as driver:
+            handle, flags = driver.CUipcMemHandle(), driver.CUipcMem_flags.CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS
+            ctypes.memmove(handle.getPtr(), data, _HANDLE_BYTES)
+            pointer = int(*_checked(driver.cuIpcOpenMemHandle, handle, flags.value))
+            weakref.finalize(self, _close, pointer, device).atexit = False
+            base, size = _checked(driver.cuMemGetAddressRange, pointer)
         self.__cuda_array_interface__ = {
-            "shape": (base + size - pointer.value,),
+            "shape": (int(base) + size - pointer,),
             "typestr": "|u1",
-            "data": (pointer.value, False),
+            "data": (pointer, False),
             "version": 2,
         }
 
 
 def _close(pointer: int, device: torch.device) -> None:
-    with _context(device):
-        _call("cuIpcCloseMemHandle", c_uint64(pointer))
-
-
-def _extent(pointer: int) -> tuple[int, int]:
-    base, size = c_uint64(), c_size_t()
-    _call("cuMemGetAddressRange_v2", byref(base), byref(size), c_uint64(pointer))
-    return base.value, size.value
+    with _driver_on(device) as driver:
+        _checked(driver.cuIpcCloseMemHandle, pointer)
 
 
 @contextmanager
-def _context(device: torch.device) -> Iterator[None]:
-    """Make torch's context current, which it need not be on this thread."""
-    _call("cuCtxPushCurrent_v2", _primary_context(device.index))
+def _driver_on(device: torch.device) -> Iterator[Any]:
+    """The driver API, with torch's context current on this thread."""
+    from cuda.bindings import driver  # installed only on Linux
+
+    _checked(driver.cuCtxPushCurrent, _primary_context(driver, device.index))
     try:
-        yield
+        yield driver
     finally:
-        _call("cuCtxPopCurrent_v2", byref(c_void_p()))
+        _checked(driver.cuCtxPopCurrent)
 
 
 @cache
-def _primary_context(index: int) -> c_void_p:
-    card, context = c_int(), c_void_p()
-    _call("cuDeviceGet", byref(card), c_int(index))
-    _call("cuDevicePrimaryCtxRetain", byref(context), card)
-    return context
+def _primary_context(driver: Any, index: int) -> Any:
+    return _checked(driver.cuDevicePrimaryCtxRetain, *_checked(driver.cuDeviceGet, index))[0]
 
 
-@cache
-def _driver() -> ctypes.CDLL:
-    return ctypes.CDLL("libcuda.so.1")
-
-
-def _call(function: str, *arguments: Any) -> None:
-    if code := getattr(_driver(), function)(*arguments):
-        name = c_char_p()
-        _driver().cuGetErrorName(code, byref(name))
-        raise DriverError(f"{function} gave {name.value.decode() if name.value else code}")
+def _checked(function: Any, *arguments: Any) -> list[Any]:
+    status, *results = function(*arguments)
+    if status.value:
+        raise DriverError(f"{function.__name__} gave {status.name}")
+    return results

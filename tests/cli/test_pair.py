@@ -7,6 +7,7 @@ import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
 from kvbaton.cli import pair
+from kvbaton.cli.layout import free_gpu_memory
 from kvbaton.cli.pair import lay_out
 from kvbaton.config.settings import PairSettings
 from kvbaton.errors import StartupError
@@ -45,7 +46,7 @@ def test_it_needs_a_port():
 
 
 def test_cards_that_cannot_be_counted_are_not_taken_for_one(caplog):
-    with pytest.raises(StartupError, match="nvidia-smi"):
+    with pytest.raises(StartupError, match="NVML"):
         workers([])
     workers([], device="cpu")
     assert not caplog.text
@@ -100,3 +101,12 @@ async def test_its_health_is_that_of_both_workers(troubled, monkeypatch):
         reporting.cancel()
         await asyncio.wait([reporting])
         await asyncio.gather(sound.stop(), other.stop())
+
+
+@pytest.mark.gpu
+def test_nvml_sees_the_gpus_that_torch_does():
+    import torch
+
+    free = free_gpu_memory()
+    assert len(free) == torch.cuda.device_count()
+    assert 0 < free[0] <= torch.cuda.mem_get_info(0)[1] >> 20
