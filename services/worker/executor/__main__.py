@@ -5,27 +5,30 @@ import logging
 import os
 import signal
 import sys
+from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
 from ..startup.imports import quick_imports
+from .rank_server import RankServer
+from .rank_worker import RankWorker
 
 _PR_SET_PDEATHSIG = 1
 
 
-def main(meeting: int, lines: list[int]) -> NoReturn:
+def main(store_fd: int, sockets: list[int]) -> NoReturn:
     _end_with_parent()
     for number in (signal.SIGINT, signal.SIGTERM):  # a signal to the whole group is the leader's to handle
         signal.signal(number, signal.SIG_IGN)
     with quick_imports():
-        from .rank import Rank
-    rank = next((rank for rank in range(1, len(lines)) if not os.fork()), 0)
+        import_module("..startup.load", __package__)
+    rank = next((rank for rank in range(1, len(sockets)) if not os.fork()), 0)
     _end_with_parent()
-    for other in lines[:rank] + lines[rank + 1 :]:
+    for other in sockets[:rank] + sockets[rank + 1 :]:
         os.close(other)
-    os.set_inheritable(lines[rank], False)
+    os.set_inheritable(sockets[rank], False)
     try:
-        Rank(rank, Connection(lines[rank]), meeting).serve()
+        RankServer(RankWorker(rank, store_fd), Connection(sockets[rank])).serve()
     except Exception:
         logging.getLogger(__package__).critical("crashed", exc_info=True)
     os._exit(1)

@@ -1,7 +1,6 @@
-"""The `Controls` of a worker of several ranks. Each rank keeps its own part of whatever it is given."""
+"""The `Controls` of a worker with several ranks. Each rank keeps its own shard of whatever it is given."""
 
-from collections.abc import Iterable, Iterator, Set
-from concurrent.futures import wait
+from collections.abc import Iterator, Set
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,107 +11,100 @@ from kvbaton.errors import RequestError
 from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors, TensorPart
 
 from ..protocol.controls import Staged
-from .calls import Held, Where
-from .processes import Processes, results
+from .messages import Handle
+from .processes import RankProcesses
+from .rank_worker import RankWorker, StagedInfo
 
 
 class _Staged:
-    def __init__(self, processes: Processes, held: Held) -> None:
-        def take(name: str) -> list[Any]:
-            return processes.call(processes.everyone, Where.AT_ONCE, None, "take", held, name)
-
-        self.held, self.complete, identities = held, all(take("complete")), set(take("identity"))
-        if len(identities) > 1:
+    def __init__(self, handle: Handle, infos: list[StagedInfo]) -> None:
+        if len({each.identity for each in infos}) > 1:
             raise RequestError(StatusCode.ABORTED, "the files changed while they were read", field="folder")
-        self.identity: str = identities.pop()
+        self.handle, self.complete, self.identity = (
+            handle,
+            all(each.complete for each in infos),
+            infos[0].identity,
+        )
 
 
 class _Parts:
-    def __init__(self, processes: Processes) -> None:
-        self._processes, self._held = processes, _make(processes, None, "runner.controls.stage_parts")
+    def __init__(self, ranks: RankProcesses) -> None:
+        self._ranks, self._handle = ranks, ranks.new_handle()
+        ranks.collective_rpc(RankWorker.begin_parts, self._handle)
 
     def add(self, part: TensorPart) -> None:
-        self._processes.call(self._processes.everyone, Where.BESIDE, self._held, "add", part)
+        self._ranks.collective_rpc(RankWorker.add_part, self._handle, part)
 
     def finish(self) -> Staged:
-        return _Staged(self._processes, _make(self._processes, self._held, "finish"))
+        handle = self._ranks.new_handle()
+        return _Staged(handle, self._ranks.collective_rpc(RankWorker.finish_parts, handle, self._handle))
 
 
-class GroupControls:
-    def __init__(self, processes: Processes) -> None:
-        self._processes = processes
+class MultiprocessControls:
+    """Passes each call to all ranks. Grammars and plug-ins stay there, and the caller gets a handle."""
+
+    def __init__(self, ranks: RankProcesses) -> None:
+        self._ranks = ranks
 
     def compile_grammar(self, grammar: str, end_token_ids: list[int]) -> Any:
-        return self._make("compile_grammar", grammar, end_token_ids)
+        handle = self._ranks.new_handle()
+        self._ranks.collective_rpc(RankWorker.compile_grammar, handle, grammar, end_token_ids)
+        return handle
 
     def make_processor(self, name: str, parameters: dict[str, Any]) -> Any:
-        return self._make("make_processor", name, parameters)
+        handle = self._ranks.new_handle()
+        self._ranks.collective_rpc(RankWorker.make_processor, handle, name, parameters)
+        return handle
 
     def stage_folder(self, folder: Path | None) -> Staged:
-        return _Staged(self._processes, self._make("stage_folder", folder))
-
-    def stage_parts(self) -> _Parts:
-        return _Parts(self._processes)
-
-    def stage_broadcast(self, broadcast: Broadcast, rank: int) -> Staged:
-        """To a trainer, a worker is one rank."""
-        parts = self.stage_parts()
-        for part in self._from_first_rank("relay_broadcast", broadcast, rank):
-            parts.add(part)
-        return parts.finish()
+        handle = self._ranks.new_handle()
+        return _Staged(handle, self._ranks.collective_rpc(RankWorker.stage_folder, handle, folder))
 
     def stage_shared(self, shared: SharedTensors) -> Staged:
-        return _Staged(self._processes, self._make("stage_shared", shared))
+        handle = self._ranks.new_handle()
+        return _Staged(handle, self._ranks.collective_rpc(RankWorker.stage_shared, handle, shared))
+
+    def stage_parts(self) -> _Parts:
+        return _Parts(self._ranks)
+
+    def stage_broadcast(self, broadcast: Broadcast, rank: int) -> Staged:
+        """To a trainer, a worker is one rank: our first receives the tensors, and we pass them to all."""
+        parts, handle = self.stage_parts(), self._ranks.new_handle()
+        self._ranks.submit(0, RankWorker.receive_broadcast, handle, broadcast, rank).result()
+        for part in self._read_parts(handle):
+            parts.add(part)
+        return parts.finish()
 
     def read_weights(self, name: str | None) -> Iterator[TensorPart]:
         known = {alias: stored for names in self._names for alias, stored in names.items()}
         if name is not None and name not in known:
             raise RequestError(StatusCode.NOT_FOUND, f"the model has no weight {name!r}", field="name")
         wanted = dict.fromkeys(known.values()) if name is None else [name]
-        return (part for each in wanted for part in self._whole(each, known[each]))
+        return (part for each in wanted for part in self._unsharded(each, known[each]))
 
-    def load_adapter(self, place: int, folder: Path) -> None:
-        self._call(Where.BESIDE, "load_adapter", place, folder)
+    def load_adapter(self, slot: int, folder: Path) -> None:
+        self._ranks.collective_rpc(RankWorker.load_adapter, slot, folder)
 
     def apply(self, staged: Staged) -> None:
         assert isinstance(staged, _Staged)
-        self._call(Where.LAUNCHER, "apply", staged.held)
+        self._ranks.collective_rpc(RankWorker.apply, staged.handle)
 
     def set_released(self, tags: Set[str]) -> None:
-        self._call(Where.LAUNCHER, "set_released", tags)
+        self._ranks.collective_rpc(RankWorker.set_released, tags)
 
     @cached_property
     def _names(self) -> list[dict[str, str]]:
-        return self._call(Where.BESIDE, "weight_names")
+        return self._ranks.collective_rpc(RankWorker.weight_names)
 
-    def _whole(self, name: str, stored: str) -> Iterator[TensorPart]:
+    def _unsharded(self, name: str, stored: str) -> Iterator[TensorPart]:
         holders = [rank for rank, names in enumerate(self._names) if stored in names]
-        pieces = self._processes.call(holders, Where.BESIDE, None, "runner.controls.piece_of", stored)
-        return self._from_first_rank("join_pieces", name, pieces)
+        shards = [self._ranks.submit(rank, RankWorker.weight_shard, stored) for rank in holders]
+        handle = self._ranks.new_handle()
+        self._ranks.submit(
+            0, RankWorker.join_shards, handle, name, [each.result() for each in shards]
+        ).result()
+        return self._read_parts(handle)
 
-    def _from_first_rank(self, method: str, *arguments: Any) -> Iterator[TensorPart]:
-        parts = _make(self._processes, None, f"runner.controls.{method}", *arguments, ranks=[0])
-        while (part := self._processes.call([0], Where.BESIDE, None, "take", parts)[0]) is not None:
+    def _read_parts(self, handle: Handle) -> Iterator[TensorPart]:
+        while (part := self._ranks.submit(0, RankWorker.next_part, handle).result()) is not None:
             yield part
-
-    def _call(self, where: Where, method: str, *arguments: Any) -> list[Any]:
-        futures = self._processes.send(
-            self._processes.everyone, where, None, f"runner.controls.{method}", *arguments
-        )
-        wait(futures)  # no rank may still be at it when the caller goes on
-        return results(futures)
-
-    def _make(self, method: str, *arguments: Any) -> Held:
-        return _make(self._processes, None, f"runner.controls.{method}", *arguments)
-
-
-def _make(
-    processes: Processes,
-    target: Held | None,
-    method: str,
-    *arguments: Any,
-    ranks: Iterable[int] | None = None,
-) -> Held:
-    held, futures = processes.make(ranks or processes.everyone, Where.BESIDE, target, method, *arguments)
-    results(futures)
-    return held

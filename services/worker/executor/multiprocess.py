@@ -1,9 +1,10 @@
 """Shows the ranks of a worker to its leader as one model. The leader does not import torch."""
 
 import asyncio
+from collections.abc import Awaitable, Coroutine
 from concurrent.futures import Future, ThreadPoolExecutor
-from dataclasses import replace
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.config.parallel import ParallelSizes
@@ -15,43 +16,48 @@ from ..kv_transfer.transport import Link, RankPool
 from ..kvcache.allocator import Spans
 from ..kvcache.reshard import Cuts
 from ..protocol.scheduler_output import Fault, PositionLogprobs, SchedulerOutput
-from .calls import Held, Where
-from .controls import GroupControls
-from .processes import Processes, results
+from .controls import MultiprocessControls
+from .messages import Handle
+from .processes import R, RankProcesses, results
+from .rank_worker import RankWorker
 
 
 def load_group(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadPoolExecutor) -> LoadedModel:
-    """The ranks last no longer than the calling thread."""
+    """Start the ranks and load the model. They are killed when the calling thread ends."""
     sizes = ParallelSizes.of(settings)
-    processes = Processes(sizes.ranks)
+    ranks = RankProcesses(sizes.ranks)
     try:
-        loaded = processes.call(processes.everyone, Where.LAUNCHER, None, "load", settings, checkpoint)
-        processes.watch(settings.peer_timeout)
+        infos = results(ranks.submit_all(ranks.everyone, RankWorker.load, settings, checkpoint))
+        ranks.watch(settings.peer_timeout)
     except BaseException:
-        processes.close()
+        ranks.close()
         raise
-    ranks = [_Rank(processes, rank) for rank in processes.everyone]
-    all_have_ucx = all(offer for *_, offer in loaded)
+    all_have_ucx = all(info.ucx for info in infos)
     rank_pools = [
-        RankPool(_Pool(rank, page_bytes), slices, _Ucx(rank, offer) if all_have_ucx else None)
-        for rank, (_, page_bytes, slices, offer) in zip(ranks, loaded, strict=True)
+        RankPool(
+            _Pool(ranks, rank, info.page_bytes),
+            info.slices,
+            _Ucx(ranks, rank, info.ucx) if all_have_ucx and info.ucx else None,
+        )
+        for rank, info in enumerate(infos)
     ]
-    model_info = next((each[0] for each in loaded if not each[3]), loaded[0][0])
-    model_info = replace(model_info, host_pages=min(each[0].host_pages for each in loaded))
+    # If one rank has fallen back to gRPC, all have, and its report says so.
+    model_info = next((info for info in infos if not info.ucx), infos[0]).model_info
+    model_info = replace(model_info, host_pages=min(info.model_info.host_pages for info in infos))
 
     def launch(steps: list[SchedulerOutput]) -> list[_Launched]:
         rows, launched = [[row.size for row in step.rows] for step in steps] if sizes.dp > 1 else [], []
-        for replica, step in enumerate(steps):
-            own = range(replica * sizes.shards, (replica + 1) * sizes.shards)
-            launched.append(processes.send(own, Where.STEP, None, "runner.launch", step, rows))
+        for dp_rank, step in enumerate(steps):
+            own = range(dp_rank * sizes.shards, (dp_rank + 1) * sizes.shards)
+            launched.append(ranks.submit_all(own, RankWorker.execute, step, rows))
         everyone = [future for futures in launched for future in futures]
         return [_Launched(everyone, futures[-sizes.tp]) for futures in launched]
 
-    return LoadedModel(model_info, launch, thread, rank_pools, GroupControls(processes), processes.close)
+    return LoadedModel(model_info, launch, thread, rank_pools, MultiprocessControls(ranks), ranks.close)
 
 
 class _Launched:
-    """A step has ended when it has on every rank. The first column of the last stage has its result."""
+    """A step has ended when it has on every rank. The first TP rank of the last stage has its result."""
 
     def __init__(self, everyone: list[Future[Any]], sampler: Future[Any]) -> None:
         self._everyone, self._sampler = everyone, sampler
@@ -67,62 +73,59 @@ class _Launched:
         return self._sampler.result()[2]
 
 
-class _Rank:
-    def __init__(self, processes: Processes, rank: int) -> None:
-        self._processes, self._rank = processes, [rank]
-
-    def call(self, method: str, *arguments: Any) -> Any:
-        return self._processes.call(self._rank, Where.BESIDE, None, method, *arguments)[0]
-
-    def on_loop(self, target: Held | None, method: str, *arguments: Any) -> Future[Any]:
-        return self._processes.send(self._rank, Where.LOOP, target, method, *arguments)[0]
-
-    async def make(self, method: str, *arguments: Any) -> Held:
-        held, (done,) = self._processes.make(self._rank, Where.LOOP, None, method, *arguments)
-        await asyncio.wrap_future(done)
-        return held
-
-
+@dataclass(eq=False)
 class _Pool:
-    def __init__(self, rank: _Rank, page_bytes: int) -> None:
-        self._rank, self.page_bytes = rank, page_bytes
+    ranks: RankProcesses
+    rank: int
+    page_bytes: int
 
     def checksums(self, pages: list[int], spans: Spans = None) -> list[int]:
-        return self._rank.call("rank_pool.pool.checksums", pages, spans)
+        return self.ranks.submit(self.rank, RankWorker.checksums, pages, spans).result()
 
     def read(self, pages: list[int], spans: Spans = None) -> bytes:
-        return self._rank.call("rank_pool.pool.read", pages, spans)
+        return self.ranks.submit(self.rank, RankWorker.read_pages, pages, spans).result()
 
     def write(self, pages: list[int], data: bytes, spans: Spans = None) -> None:
-        self._rank.call("rank_pool.pool.write", pages, data, spans)
+        self.ranks.submit(self.rank, RankWorker.write_pages, pages, data, spans).result()
 
 
+@dataclass(eq=False)
 class _Ucx:
-    """No byte of a page passes through the leader."""
+    """A rank's UCX agent. No byte of a page passes through the leader."""
 
-    def __init__(self, rank: _Rank, offer: UcxPool) -> None:
-        self._rank, self.offer = rank, offer
+    ranks: RankProcesses
+    rank: int
+    offer: UcxPool
 
     async def register(self) -> UcxPool:
-        self.offer = await asyncio.wrap_future(self._rank.on_loop(None, "rank_pool.ucx.register"))
+        self.offer = await _result(self.ranks.submit(self.rank, RankWorker.register_pool))
         return self.offer
 
     async def deregister(self) -> None:
-        await asyncio.wrap_future(self._rank.on_loop(None, "rank_pool.ucx.deregister"))
+        await _result(self.ranks.submit(self.rank, RankWorker.deregister_pool))
 
     async def connect(self, peer: UcxPool) -> Link:
-        return _Link(self._rank, await self._rank.make("rank_pool.ucx.connect", peer))
+        handle = self.ranks.new_handle()
+        await _result(self.ranks.submit(self.rank, RankWorker.connect, handle, peer))
+        return _Link(self.ranks, self.rank, handle)
 
 
+@dataclass(eq=False)
 class _Link:
-    def __init__(self, rank: _Rank, link: Held) -> None:
-        self._rank, self._link, self.path = rank, link, ""
+    ranks: RankProcesses
+    rank: int
+    handle: Handle
+    path: str = ""
 
     async def read(self, room: int, theirs: list[int], ours: list[int], cuts: Cuts = None) -> None:
-        await asyncio.wrap_future(self._rank.on_loop(self._link, "read", room, theirs, ours, cuts))
-        self.path = self.path or await asyncio.wrap_future(
-            self._rank.on_loop(None, "take", self._link, "path")
+        self.path = await _result(
+            self.ranks.submit(self.rank, RankWorker.read_from_peer, self.handle, room, theirs, ours, cuts)
         )
 
     def close(self) -> None:
-        self._rank.on_loop(self._link, "close")
+        self.ranks.submit(self.rank, RankWorker.disconnect, self.handle)
+
+
+def _result(future: Future[Coroutine[Any, Any, R]]) -> Awaitable[R]:
+    """The rank has awaited the coroutine, so the future holds its result."""
+    return asyncio.wrap_future(cast(Future[R], future))

@@ -1,4 +1,4 @@
-"""The leader's hold on its ranks: starts them, calls them, and ends the worker when one is dead or silent."""
+"""Starts a worker's rank processes, calls them, and ends the worker when one is dead or silent."""
 
 import logging
 import os
@@ -8,68 +8,92 @@ import subprocess
 import sys
 import threading
 import weakref
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import suppress
 from itertools import count
 from multiprocessing.connection import Connection
 from queue import SimpleQueue
-from typing import Any
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from kvbaton.errors import StartupError
 
-from .calls import Answer, Call, Held, Where, encode
+from .messages import Call, Handle, Reply
+from .rank_worker import RankWorker
 
 log = logging.getLogger(__name__)
 _PING_SECONDS = 0.5
+P = ParamSpec("P")
+R = TypeVar("R")
 
 
-class Processes:
-    """Any thread may call the ranks. Calls reach each in the order in which they were made."""
+class RankProcesses:
+    """The leader's side of its ranks. Any thread may call them. Calls reach each rank in order."""
 
     def __init__(self, size: int) -> None:
         self.everyone = range(size)
         self._numbers = count()
         self._outboxes: list[SimpleQueue[bytes | None]] = [SimpleQueue() for _ in self.everyone]
-        self._waiting: list[dict[int, Future[Any]]] = [{} for _ in self.everyone]
+        self._waiting: list[dict[int, tuple[Future[Any], Call]]] = [{} for _ in self.everyone]
         self._watched, self._closed = False, threading.Event()
         self._gone: StartupError | None = None
-        pairs, meeting = [socket.socketpair() for _ in self.everyone], os.memfd_create("ranks")
-        given = [meeting, *(theirs.fileno() for _, theirs in pairs)]
+        pairs, store_fd = [socket.socketpair() for _ in self.everyone], os.memfd_create("ranks")
+        given = [store_fd, *(theirs.fileno() for _, theirs in pairs)]
         command = [sys.executable, "-P", "-m", str(__package__), *map(str, given)]
         self._first = subprocess.Popen(command, pass_fds=given, stdin=subprocess.DEVNULL)
-        os.close(meeting)
+        os.close(store_fd)
         for rank, (ours, theirs) in enumerate(pairs):
             theirs.close()
-            line = Connection(ours.detach())
+            connection = Connection(ours.detach())
             for work in (self._write, self._read):
-                threading.Thread(target=work, args=(rank, line), name=f"rank-{rank}", daemon=True).start()
+                threading.Thread(
+                    target=work, args=(rank, connection), name=f"rank-{rank}", daemon=True
+                ).start()
 
-    def send(
-        self, ranks: Iterable[int], where: Where, target: Held | None, method: str, *arguments: Any
-    ) -> list[Future[Any]]:
-        return self._send(ranks, Call(next(self._numbers), where, target, method, arguments, False))
+    def collective_rpc(
+        self, method: Callable[Concatenate[RankWorker, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> list[R]:
+        """Call a method on every rank. It returns or raises only once all have finished."""
+        futures = self.submit_all(self.everyone, method, *args, **kwargs)
+        wait(futures)
+        return [future.result() for future in futures]
 
-    def call(
-        self, ranks: Iterable[int], where: Where, target: Held | None, method: str, *arguments: Any
-    ) -> list[Any]:
-        return results(self.send(ranks, where, target, method, *arguments))
+    def submit(
+        self, rank: int, method: Callable[Concatenate[RankWorker, P], R], *args: P.args, **kwargs: P.kwargs
+    ) -> Future[R]:
+        return self.submit_all([rank], method, *args, **kwargs)[0]
 
-    def make(
-        self, ranks: Iterable[int], where: Where, target: Held | None, method: str, *arguments: Any
-    ) -> tuple[Held, list[Future[Any]]]:
-        """The ranks keep what the call returns. The Held is of use once the futures are done."""
-        held, ranks = Held(next(self._numbers)), list(ranks)
-        futures = self._send(ranks, Call(held.number, where, target, method, arguments, True))
-        weakref.finalize(held, self.send, ranks, Where.AT_ONCE, None, "forget", held.number).atexit = False
-        return held, futures
+    def submit_all(
+        self,
+        ranks: Iterable[int],
+        method: Callable[Concatenate[RankWorker, P], R],
+        *args: P.args,
+        **kwargs: P.kwargs,
+    ) -> list[Future[R]]:
+        """This takes no lock, because the garbage collector may call it at any point."""
+        call = Call(next(self._numbers), method, args, kwargs)
+        data, futures = pickle.dumps(call, pickle.HIGHEST_PROTOCOL), []
+        for rank in ranks:
+            futures.append(future := Future[R]())
+            future.set_running_or_notify_cancel()
+            self._waiting[rank][call.number] = future, call  # so that its handles last until it is answered
+            self._outboxes[rank].put(data)
+            if self._gone:
+                self._fail(rank)
+        return futures
 
-    def watch(self, patience: float) -> None:
-        """From now on a lost rank ends this process. Until now, it has failed the calls."""
+    def new_handle(self) -> Handle:
+        """The ranks drop what they keep under it when it is garbage collected here."""
+        handle = Handle(name := str(next(self._numbers)))
+        weakref.finalize(handle, self.submit_all, self.everyone, RankWorker.drop, name).atexit = False
+        return handle
+
+    def watch(self, timeout: float) -> None:
+        """From now on, a lost rank ends this process. Before this call, it only fails the calls to it."""
         self._watched = True
         if self._gone:
             raise self._gone
-        threading.Thread(target=self._ping, args=(patience,), name="rank-pings", daemon=True).start()
+        threading.Thread(target=self._ping, args=(timeout,), name="rank-pings", daemon=True).start()
 
     def close(self) -> None:
         self._closed.set()
@@ -78,48 +102,37 @@ class Processes:
         for outbox in self._outboxes:
             outbox.put(None)
 
-    def _send(self, ranks: Iterable[int], call: Call) -> list[Future[Any]]:
-        """This takes no lock, because the garbage collector may call it at any point."""
-        data, futures = encode(call), []
-        for rank in ranks:
-            futures.append(future := Future[Any]())
-            future.set_running_or_notify_cancel()
-            self._waiting[rank][call.number] = future
-            self._outboxes[rank].put(data)
-            if self._gone:
-                self._fail(rank)
-        return futures
-
-    def _write(self, rank: int, line: Connection) -> None:
+    def _write(self, rank: int, connection: Connection) -> None:
         with suppress(OSError):  # the reader sees it too
             while (data := self._outboxes[rank].get()) is not None:
-                line.send_bytes(data)
+                connection.send_bytes(data)
 
-    def _read(self, rank: int, line: Connection) -> None:
+    def _read(self, rank: int, connection: Connection) -> None:
         with suppress(EOFError, OSError):
             while True:
-                self._settle(rank, pickle.loads(line.recv_bytes()))
+                self._settle(rank, pickle.loads(connection.recv_bytes()))
         self._lose(f"rank {rank} has ended")
         self._fail(rank)
 
-    def _settle(self, rank: int, answer: Answer) -> None:
-        if future := self._waiting[rank].pop(answer.number, None):
-            future.set_exception(answer.error) if answer.error else future.set_result(answer.value)
+    def _settle(self, rank: int, reply: Reply) -> None:
+        if waiting := self._waiting[rank].pop(reply.number, None):
+            future, _ = waiting
+            future.set_exception(reply.error) if reply.error else future.set_result(reply.value)
 
     def _fail(self, rank: int) -> None:
         for number in list(self._waiting[rank]):
-            self._settle(rank, Answer(number, error=self._gone))
+            self._settle(rank, Reply(number, error=self._gone))
 
-    def _ping(self, patience: float) -> None:
+    def _ping(self, timeout: float) -> None:
         # Counting checks, not seconds, spares a worker that was frozen whole and has been thawed.
         pings, missed = list[Future[Any]](), 0
         while not self._closed.wait(_PING_SECONDS):
             if silent := [rank for rank, ping in enumerate(pings) if not ping.done()]:
                 missed += 1
-                if missed * _PING_SECONDS >= patience:
-                    self._lose(f"rank {silent[0]} has been silent for {patience:g} s (--peer-timeout)")
+                if missed * _PING_SECONDS >= timeout:
+                    self._lose(f"rank {silent[0]} has been silent for {timeout:g} s (--peer-timeout)")
             else:
-                pings, missed = self.send(self.everyone, Where.AT_ONCE, None, "ping"), 0
+                pings, missed = self.submit_all(self.everyone, RankWorker.ping), 0
 
     def _lose(self, reason: str) -> None:
         self._gone = self._gone or StartupError(reason)
@@ -129,8 +142,8 @@ class Processes:
             os._exit(1)
 
 
-def results(futures: list[Future[Any]]) -> list[Any]:
-    """The first failure is raised at once: the other ranks may be waiting for the one that has failed."""
+def results(futures: list[Future[R]]) -> list[R]:
+    """For calls that run collectives. It raises the first failure at once, since the other ranks may wait for ever."""
     for future in wait(futures, return_when=FIRST_EXCEPTION).done:
         future.result()
     return [future.result() for future in futures]

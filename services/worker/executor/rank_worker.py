@@ -1,0 +1,187 @@
+"""All that a leader can ask of a rank. A rank holds tensors and no policy.
+
+The leader imports this module to name the methods, so it must not import torch until `load`.
+"""
+
+import gc
+import logging
+import os
+import sys
+from collections.abc import Set
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import msgspec
+
+from kvbaton.checkpoint.checkpoint import Checkpoint
+from kvbaton.config.parallel import ParallelSizes
+from kvbaton.config.settings import WorkerSettings
+from kvbaton.observability.telemetry import start_logging
+from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors, TensorPart
+from kvbaton.v1.worker_pb2 import UcxPool
+
+from ..engine.loaded_model import ModelInfo
+from ..kv_transfer.transport import Agent
+from ..kvcache.allocator import Spans
+from ..kvcache.reshard import Cuts, ShardSlice
+from ..protocol.controls import Staged
+from ..protocol.scheduler_output import SchedulerOutput
+from ..sampling import plugins
+from .messages import Handle
+
+log = logging.getLogger(__name__)
+
+
+class RankInfo(NamedTuple):
+    """What a rank has loaded."""
+
+    model_info: ModelInfo
+    page_bytes: int
+    slices: list[ShardSlice]
+    ucx: UcxPool | None
+
+
+class StagedInfo(NamedTuple):
+    """What a rank has staged."""
+
+    complete: bool
+    identity: str
+
+
+class RankWorker:
+    """One rank's runner and KV pool. `rank_server.py` says which thread runs each method."""
+
+    def __init__(self, rank: int, store_fd: int) -> None:
+        self._rank, self._store_fd = rank, store_fd
+        self._kept: dict[Handle, Any] = {}
+
+    def load(self, settings: WorkerSettings, checkpoint: Checkpoint) -> RankInfo:
+        from torch.distributed import FileStore
+
+        from ..distributed.collectives import Ranks
+        from ..kernels.device import device_of_rank, open_device
+        from ..startup.load import load
+
+        sizes = ParallelSizes.of(settings)
+        start_logging(f"{settings.id or settings.role} rank {self._rank}", settings.log_level)
+        log.info("running as process %d", os.getpid())
+        threads = max(1, (settings.threads or len(os.sched_getaffinity(0))) // sizes.ranks)
+        device, spare = device_of_rank(settings, self._rank), settings.spare_threads // sizes.ranks
+        settings = replace(settings, device=device, threads=threads, spare_threads=spare)
+        ranks = Ranks(sizes, self._rank)
+        ranks.meet(FileStore(f"/proc/self/fd/{self._store_fd}", sizes.ranks), open_device(settings))
+        plugins.load()
+        model_info, self._runner, (self._pool, slices, self._agent) = load(settings, checkpoint, ranks)
+        self._controls = self._runner.controls
+        gc.freeze()
+        sys.setswitchinterval(0.0005)
+        return RankInfo(model_info, self._pool.page_bytes, slices, self._agent.offer if self._agent else None)
+
+    def execute(self, step: SchedulerOutput, beside: list[list[int]]) -> Any:
+        """Launch a step, whose grammars and plug-ins are handles. The leader gets its result once it has run."""
+        for index, request in enumerate(step.new_requests):
+            held = {
+                name: self._kept[each]
+                for name in ("grammar", "processor")
+                if (each := getattr(request.sampling, name))
+            }
+            step.new_requests[index] = request._replace(
+                sampling=msgspec.structs.replace(request.sampling, **held)
+            )
+        step.mask_asks = [each._replace(grammar=self._kept[each.grammar]) for each in step.mask_asks]
+        return self._runner.launch(step, beside)
+
+    def ping(self) -> None:
+        """Shows that the process is alive."""
+
+    def drop(self, name: str) -> None:
+        self._kept.pop(Handle(name), None)
+
+    # Sampling and admin calls, as in protocol/controls.py.
+
+    def compile_grammar(self, handle: Handle, grammar: str, end_token_ids: list[int]) -> None:
+        self._kept[handle] = self._controls.compile_grammar(grammar, end_token_ids)
+
+    def make_processor(self, handle: Handle, name: str, parameters: dict[str, Any]) -> None:
+        self._kept[handle] = self._controls.make_processor(name, parameters)
+
+    def load_adapter(self, slot: int, folder: Path) -> None:
+        self._controls.load_adapter(slot, folder)
+
+    def set_released(self, tags: Set[str]) -> None:
+        self._controls.set_released(tags)
+
+    def stage_folder(self, handle: Handle, folder: Path | None) -> StagedInfo:
+        return self._keep_staged(handle, self._controls.stage_folder(folder))
+
+    def stage_shared(self, handle: Handle, shared: SharedTensors) -> StagedInfo:
+        return self._keep_staged(handle, self._controls.stage_shared(shared))
+
+    def begin_parts(self, handle: Handle) -> None:
+        self._kept[handle] = self._controls.stage_parts()
+
+    def add_part(self, handle: Handle, part: TensorPart) -> None:
+        self._kept[handle].add(part)
+
+    def finish_parts(self, handle: Handle, parts: Handle) -> StagedInfo:
+        return self._keep_staged(handle, self._kept[parts].finish())
+
+    def apply(self, staged: Handle) -> None:
+        self._controls.apply(self._kept[staged])
+
+    def weight_names(self) -> dict[str, str]:
+        return self._controls.weight_names()
+
+    def weight_shard(self, name: str) -> bytes:
+        return self._controls.piece_of(name)
+
+    def join_shards(self, handle: Handle, name: str, shards: list[bytes]) -> None:
+        """Read the whole tensor with `next_part`."""
+        self._kept[handle] = self._controls.join_pieces(name, shards)
+
+    def receive_broadcast(self, handle: Handle, broadcast: Broadcast, rank: int) -> None:
+        """Read the tensors with `next_part`."""
+        self._kept[handle] = self._controls.relay_broadcast(broadcast, rank)
+
+    def next_part(self, handle: Handle) -> TensorPart | None:
+        return next(self._kept[handle], None)
+
+    def _keep_staged(self, handle: Handle, staged: Staged) -> StagedInfo:
+        self._kept[handle] = staged
+        return StagedInfo(staged.complete, staged.identity)
+
+    # KV transfer, as in kv_transfer/transport.py.
+
+    def checksums(self, pages: list[int], spans: Spans) -> list[int]:
+        return self._pool.checksums(pages, spans)
+
+    def read_pages(self, pages: list[int], spans: Spans) -> bytes:
+        return self._pool.read(pages, spans)
+
+    def write_pages(self, pages: list[int], data: bytes, spans: Spans) -> None:
+        self._pool.write(pages, data, spans)
+
+    async def register_pool(self) -> UcxPool:
+        return await self._ucx.register()
+
+    async def deregister_pool(self) -> None:
+        await self._ucx.deregister()
+
+    async def connect(self, link: Handle, peer: UcxPool) -> None:
+        self._kept[link] = await self._ucx.connect(peer)
+
+    async def read_from_peer(
+        self, link: Handle, room: int, theirs: list[int], ours: list[int], cuts: Cuts
+    ) -> str:
+        """Returns the path that carried the bytes."""
+        await self._kept[link].read(room, theirs, ours, cuts)
+        return self._kept[link].path
+
+    async def disconnect(self, link: Handle) -> None:
+        self._kept[link].close()
+
+    @property
+    def _ucx(self) -> Agent:
+        assert self._agent
+        return self._agent
