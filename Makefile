@@ -5,8 +5,9 @@ BIN := $(VENV)/bin
 HTTP_PORT ?= 8000
 GRPC_PORT ?= 50051
 JOBS ?= 2
+PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder
 
-.PHONY: help install run test lint format stubs docs bench chaos neighbours
+.PHONY: help install run test test-slow test-gpu lint format stubs docs bench chaos neighbours
 
 help: ## List the tasks
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | awk -F ':.*## ' '{printf "  %-14s %s\n", $$1, $$2}'
@@ -21,8 +22,16 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 run: install ## Start the mesh with MODEL, stream one answer, and go on serving (ARGS adds flags)
 	@exec $(BIN)/python scripts/first_run.py '$(MODEL)' $(HTTP_PORT) $(GRPC_PORT) $(ARGS)
 
-test: install ## Run the tests; those that need a GPU are skipped without one (JOBS at once)
-	OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder $(ARGS)
+test: install ## Run the quick tests (JOBS at once; ARGS adds pytest's flags)
+	$(PYTEST) -m 'not slow and not gpu' $(ARGS)
+
+test-slow: install ## Run the long cases, as before a release: real models, every fault, the last release's client
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[eval]'
+	$(PYTEST) -m 'slow and not gpu' $(ARGS)
+
+test-gpu: install ## Run the tests that need a CUDA device
+	$(BIN)/python -c 'import sys, torch; sys.exit(None if torch.cuda.is_available() else "torch sees no CUDA device")'
+	$(PYTEST) -m gpu $(ARGS)
 
 lint: install ## Check style, types, imports, protos, and that stubs and the settings page are current
 	$(BIN)/ruff check .

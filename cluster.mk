@@ -32,7 +32,7 @@ test-cluster: install $(TOOLS)/node/bin/kubelet $(TOOLS)/helm4/bin/helm $(TOOLS)
 		$(CHECKS) --exitfirst --verbose --capture=no --timeout=3600 --durations=0 tests/cluster $(ARGS)
 
 # Without micromamba, the tests of records use a valkey-server or redis-server on PATH.
-test: $(if $(shell command -v micromamba),$(TOOLS)/valkey/bin/valkey-server)
+test test-slow: $(if $(shell command -v micromamba),$(TOOLS)/valkey/bin/valkey-server)
 
 $(TOOLS)/valkey/bin/valkey-server: | install
 	$(CONDA) $(TOOLS)/valkey valkey-server

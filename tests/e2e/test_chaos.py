@@ -46,6 +46,7 @@ def test_draining_an_unknown_worker_names_the_known_ones(mesh):
     assert "no worker is called 'decode-9'; known: decode-" in result.stderr
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(600)
 async def test_every_fault_on_every_kind_of_service_loses_and_changes_nothing(mesh):
     tally = await chaos.Chaos(mesh, seed=1).run(requests=100, faults=1, concurrency=6)
@@ -63,6 +64,7 @@ def test_a_real_change_is_not_taken_for_a_tie(tiny, monkeypatch):
     assert oracle.differ_at_a_tie(tiny, [1, 2, 3], right, wrong, {"temperature": 0})
 
 
+@pytest.mark.slow
 def test_the_serving_benchmark_runs(tiny):
     sizes = Sizes(
         8, 20, 40, 6, 4, 4, 3, 40, 2, 40, disturbing_seconds=0.05, repeats=1, vocabulary=1000, curve=True

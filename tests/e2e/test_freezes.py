@@ -50,6 +50,7 @@ def splits(mesh):
     return mesh.workers()["decode-0"].pages_received > before
 
 
+@pytest.mark.slow
 def test_a_ucx_read_from_a_frozen_peer_is_quarantined_and_its_request_finishes(mesh, tiny, collector):
     prompt, trace_id = [index % 900 for index in range(12_000)], secrets.token_hex(16)
     with grpc.insecure_channel(mesh.address) as channel:

@@ -30,7 +30,9 @@ def cases():
     return [(prompt, greedy(SMOLLM, prompt, NEW)) for prompt in prompts]
 
 
-@pytest.mark.parametrize("layout", LAYOUTS)
+@pytest.mark.parametrize(
+    "layout", ["ucx", *(pytest.param(each, marks=pytest.mark.slow) for each in list(LAYOUTS)[1:])]
+)
 def test_greedy_output_equals_transformers_alone_and_sixteen_at_once(layout, cases):
     options = {"max_tokens": NEW, "temperature": 0, "ignore_eos": True}
     with Served(SMOLLM, *ON_CPU, "--chunk-tokens", CHUNK, "--page-size", PAGE, *LAYOUTS[layout]) as mesh:
@@ -56,6 +58,7 @@ def test_greedy_output_equals_transformers_alone_and_sixteen_at_once(layout, cas
         assert (again.cached_tokens, list(again.token_ids)) == (144, cases[-2][1])
 
 
+@pytest.mark.slow
 def test_32_streams_on_a_pool_that_holds_a_quarter_of_them_say_what_they_say_unloaded():
     tokens = AutoTokenizer.from_pretrained(SMOLLM).encode(TEXT)
     requests = [

@@ -32,6 +32,7 @@ async def replace(real, old, new, **options):
     await eventually(lambda: real.dispatcher.fleet.workers == 2)
 
 
+@pytest.mark.slow
 async def test_output_equals_one_ranks_for_every_pair_of_sizes(real, tmp_path):
     model, failovers = FAMILIES["gemma3"](tmp_path), FAILOVERS._value.get()
     await real.serve(
