@@ -52,7 +52,7 @@ stubs: install ## Generate kvbaton/v1 from protos/
 docs: install ## Generate docs/settings.md from kvbaton/config/settings.py
 	$(BIN)/python scripts/settings_page.py
 
-bench: install ## Measure the whole mesh on a GPU, beside that card's floors
+bench: install ## Measure the whole mesh on a GPU, beside that GPU's roofline
 	$(BIN)/python -m benchmarks.serving $(ARGS)
 
 chaos: install ## Kill, freeze and terminate services under load, and compare every stream

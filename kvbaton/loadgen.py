@@ -26,6 +26,8 @@ most know
 
 @dataclass(frozen=True, kw_only=True)
 class Workload:
+    """What to send, and where."""
+
     url: str = "http://127.0.0.1:8000"  # `/v1` is added if it has no path
     model: str | None = None  # by default, the first that the endpoint lists
     api_key: str | None = None
@@ -38,7 +40,7 @@ class Workload:
     vocab_size: int = 32000  # random token ids are below this
     temperature: float = 0.0
     extensions: bool = True  # send `ignore_eos` and `continuous_usage_stats`, which OpenAI itself lacks
-    seed: int | None = None  # by default new prompts each run, so that a prefix cache cannot flatter it
+    seed: int | None = None  # by default new prompts each run, so that none is in a prefix cache
     timeout: float = 600.0  # seconds for one request
 
 
@@ -75,7 +77,9 @@ class Report:
     requests_per_second: float
     output_tokens_per_second: float
     first_token_ms: Spread | None  # from sending the request
-    second_token_ms: Spread | None  # also from sending it: in a split server, this includes the handoff
+    second_token_ms: (
+        Spread | None
+    )  # also from sending it: in a disaggregated server, this includes the handoff
     inter_token_ms: Spread | None  # over all tokens; those of one chunk share the wait for it equally
     inter_chunk_ms: Spread | None  # the waits themselves, which show a stall at full length
 

@@ -58,7 +58,7 @@ def broadcast_weights(
 ) -> str:
     """Broadcast the tensors to all workers, which must reach this process at `host`. Returns the new version.
 
-    With nccl, this process's current GPU and each worker's must all be different cards.
+    With nccl, this process's current GPU and each worker's must all be different GPUs.
     """
     _check(tensors)
     if backend not in BACKENDS:

@@ -16,11 +16,13 @@ from .service import SERVICES, S
 
 log = logging.getLogger(__name__)
 LOOPBACK = "127.0.0.1"
-# A prefill worker holds a prompt for a moment. The others hold it until the answer is whole.
+# Relative KV pool sizes on a shared GPU. A prefill worker holds a prompt only until its handoff.
 POOL_WEIGHTS = {"prefill": 1, "decode": 4, "unified": 4}
 
 
 class Member(NamedTuple):
+    """One process that `serve` or `pair` starts."""
+
     name: str
     service: str
     settings: CommonSettings
@@ -69,32 +71,32 @@ def share_devices(settings: EngineSettings, roles: list[str], gpus: list[int]) -
     wanted, sizes = settings.device.strip().lower(), [ParallelSizes.of(settings, role) for role in roles]
     devices = [wanted] * len(roles)
     if gpus and wanted in ("auto", "cuda"):
-        devices = [f"cuda:{first}" for first in _first_cards([each.ranks for each in sizes], len(gpus))]
-    cards = [_cards(device, each.ranks) for device, each in zip(devices, sizes, strict=True)]
+        devices = [f"cuda:{first}" for first in _first_gpus([each.ranks for each in sizes], len(gpus))]
+    assigned = [_gpus_of(device, each.ranks) for device, each in zip(devices, sizes, strict=True)]
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
     shares, prefills = [], {at for at, role in enumerate(roles) if role == "prefill"}
-    for role, device, own, own_cards in zip(roles, devices, sizes, cards, strict=True):
-        together = [at for at, other in enumerate(cards) if not own_cards or set(own_cards) & set(other)]
-        if own_cards and not settings.kv_tokens and any(sizes[at] != own for at in together):
+    for role, device, own, own_gpus in zip(roles, devices, sizes, assigned, strict=True):
+        together = [at for at, other in enumerate(assigned) if not own_gpus or set(own_gpus) & set(other)]
+        if own_gpus and not settings.kv_tokens and any(sizes[at] != own for at in together):
             raise StartupError(
                 f"workers of different sizes would share a GPU, of {len(gpus)} in all; "
                 "give --kv-tokens, because neither can tell what the other needs"
             )
         threads = settings.threads or max(1, cores * own.ranks // sum(each.ranks for each in sizes))
-        # Where all the others are prefill workers, decode knows when their cores are free.
-        borrows = role == "decode" and len(prefills) == len(roles) - 1 and not (own_cards or settings.threads)
+        # A decode worker can borrow cores only if all others are prefill workers, whose idle time it watches.
+        borrows = role == "decode" and len(prefills) == len(roles) - 1 and not (own_gpus or settings.threads)
         spare = cores - threads if borrows and own.ranks == 1 else 0
-        known = own_cards and own_cards.stop <= len(gpus)
+        known = own_gpus and own_gpus.stop <= len(gpus)
         shares.append(
             {
                 **own._asdict(),
                 "device": device,
                 "device_workers": len(together),
                 "beside_prefill": bool(
-                    own_cards and role == "decode" and prefills and prefills <= {*together}
+                    own_gpus and role == "decode" and prefills and prefills <= {*together}
                 ),
                 "pool_share": POOL_WEIGHTS[role] / sum(POOL_WEIGHTS[roles[at]] for at in together),
-                "device_memory_mib": min(gpus[card] for card in own_cards) if known else None,
+                "device_memory_mib": min(gpus[index] for index in own_gpus) if known else None,
                 "threads": threads + spare,
                 "spare_threads": spare,
             }
@@ -102,8 +104,8 @@ def share_devices(settings: EngineSettings, roles: list[str], gpus: list[int]) -
     return shares
 
 
-def _first_cards(ranks: list[int], count: int) -> Iterator[int]:
-    """A worker's ranks take neighbouring cards."""
+def _first_gpus(ranks: list[int], count: int) -> Iterator[int]:
+    """A worker's ranks take neighbouring GPUs."""
     first = 0
     for needed in ranks:
         if needed > count:
@@ -113,9 +115,9 @@ def _first_cards(ranks: list[int], count: int) -> Iterator[int]:
         first += needed
 
 
-def _cards(device: str, ranks: int) -> range:
-    card = re.fullmatch(r"cuda:(\d+)", device)
-    return range(int(card[1]), int(card[1]) + ranks) if card else range(0)
+def _gpus_of(device: str, ranks: int) -> range:
+    match = re.fullmatch(r"cuda:(\d+)", device)
+    return range(int(match[1]), int(match[1]) + ranks) if match else range(0)
 
 
 def inherit(kind: type[S], settings: CommonSettings, **own: Any) -> S:

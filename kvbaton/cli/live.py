@@ -103,7 +103,7 @@ def pause_generation(args: argparse.Namespace) -> int:
 
 
 def continue_generation(args: argparse.Namespace) -> int:
-    """Go on after a pause."""
+    """Resume generation after a pause."""
     with connect(args) as client:
         client.continue_generation()
     print("generation goes on")
@@ -111,7 +111,7 @@ def continue_generation(args: argparse.Namespace) -> int:
 
 
 def release_memory(args: argparse.Namespace) -> int:
-    """Free the workers' device memory."""
+    """Free the workers' GPU memory (sleep)."""
     with connect(args) as client:
         client.release_memory(*map(str.lower, args.tags), worker=args.worker)
     print("the memory is released")
@@ -119,7 +119,7 @@ def release_memory(args: argparse.Namespace) -> int:
 
 
 def resume_memory(args: argparse.Namespace) -> int:
-    """Take released memory back."""
+    """Take released memory back (wake)."""
     with connect(args) as client:
         client.resume_memory(*map(str.lower, args.tags), worker=args.worker)
     print("the memory is resumed")

@@ -1,6 +1,6 @@
 """A prefill and a decode worker under one process.
 
-Kubernetes gives a GPU to one container. Workers that share a card, or copy between two by `cuda_ipc`,
+Kubernetes gives a GPU to one container. Workers that share a GPU, or copy between two by `cuda_ipc`,
 must therefore be in the same one.
 """
 
@@ -28,6 +28,8 @@ ANSWER_SECONDS = 10.0
 
 
 class Health(Enum):
+    """What a health check says of one worker."""
+
     READY = "ready"
     UNREADY = "unready"
     ABSENT = "absent"  # it is loading, or about to be started again
@@ -35,6 +37,8 @@ class Health(Enum):
 
 
 class HealthServer(Server):
+    """A server that answers only health checks."""
+
     async def set_alive(self, alive: bool) -> None:
         statuses = health_pb2.HealthCheckResponse
         await self._health.set(LIVENESS, statuses.SERVING if alive else statuses.NOT_SERVING)

@@ -52,7 +52,7 @@ def _send(client: "Client", entry: "Entry") -> dict[str, Any]:
         return {"error": f"it cannot be sent again: a dump does not hold {entry.left_out}"}
     skipped = ("time", "request_id", "token_ids", "options", "left_out")
     options = {name: value for name, value in asdict(entry).items() if name not in skipped} | entry.options
-    # The entry's stop tokens include the model's end tokens, unless the request ignored them. A grammar cannot.
+    # The entry's stop tokens include the model's end tokens, unless the request ignored them. A grammar needs them.
     options["ignore_eos"] = not entry.options.keys() & {"json_schema", "regex", "ebnf", "structural_tag"}
     try:
         response = client.generate(entry.token_ids, **options)

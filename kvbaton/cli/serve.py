@@ -45,7 +45,7 @@ def run(args: argparse.Namespace) -> int:
         checkpoint = open_checkpoint(settings, weights=not settings.random_weights)
         open_draft(settings, checkpoint)
         folder = ports.enter_context(tempfile.TemporaryDirectory(prefix="kvbaton-"))
-        # By default only sessions last. Another `serve` of the model must not follow this one's pause or weights.
+        # By default only sessions persist, so another `serve` of the model does not inherit a pause or weights.
         desired_state = None if settings.records else f"{folder}/catalog.sqlite"
         settings = dataclasses.replace(settings, records=settings.records or str(sessions_file()))
         if not checkpoint.generates and (settings.prefill, settings.decode, settings.unified) == (

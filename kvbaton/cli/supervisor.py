@@ -22,8 +22,10 @@ STEADY_SECONDS = 30.0  # a process that ends sooner waits longer each time befor
 
 
 class Supervisor:
+    """Starts the processes, and restarts those that end."""
+
     def __init__(self, members: list[Member]) -> None:
-        self.serving = False  # until then, a process that ends takes all with it
+        self.serving = False  # during start-up, a process that ends stops all the others
         self._members = members
         self._processes: dict[str, asyncio.subprocess.Process] = {}
         self._retired: set[str] = set()

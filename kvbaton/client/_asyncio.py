@@ -39,7 +39,7 @@ class AsyncClient(Connection):
     def stream(
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> AsyncGenerator[GenerateResponse, None]:
-        return self._pieces("GenerateStream", request(prompt, **options), timeout)
+        return self._chunks("GenerateStream", request(prompt, **options), timeout)
 
     async def generate_batch(
         self, requests: Iterable[GenerateRequest], *, timeout: float | None = None
@@ -50,7 +50,7 @@ class AsyncClient(Connection):
     def stream_batch(
         self, requests: Iterable[GenerateRequest], *, timeout: float | None = None
     ) -> AsyncGenerator[GenerateResponse, None]:
-        return self._pieces("GenerateBatchStream", GenerateBatchRequest(requests=requests), timeout)
+        return self._chunks("GenerateBatchStream", GenerateBatchRequest(requests=requests), timeout)
 
     async def abort(self, request_id: str, *, timeout: float | None = None) -> bool:
         return (await self._call("Abort", inference_pb2.AbortRequest(request_id=request_id), timeout)).found
@@ -135,7 +135,7 @@ class AsyncClient(Connection):
     def read_weight(
         self, name: str, *, worker: str = "", timeout: float | None = None
     ) -> AsyncGenerator[admin_pb2.TensorPart, None]:
-        return self._pieces("ReadWeight", admin_pb2.ReadWeightRequest(name=name, worker=worker), timeout)
+        return self._chunks("ReadWeight", admin_pb2.ReadWeightRequest(name=name, worker=worker), timeout)
 
     async def pause_generation(self, *, timeout: float | None = None) -> None:
         await self._call("PauseGeneration", admin_pb2.PauseGenerationRequest(), timeout)
@@ -162,7 +162,7 @@ class AsyncClient(Connection):
         with request_errors():
             return await self._start(method, message, timeout)
 
-    async def _pieces(self, method: str, message: object, timeout: float | None) -> AsyncGenerator[Any, None]:
+    async def _chunks(self, method: str, message: object, timeout: float | None) -> AsyncGenerator[Any, None]:
         call = self._start(method, message, timeout)
         try:
             with request_errors():

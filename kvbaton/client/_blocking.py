@@ -38,7 +38,7 @@ class Client(Connection):
         self, prompt: Prompt, *, timeout: float | None = None, **options: Unpack[Options]
     ) -> Generator[GenerateResponse, None, None]:
         """The request starts with the iteration, and closing the generator cancels it."""
-        return self._pieces("GenerateStream", request(prompt, **options), timeout)
+        return self._chunks("GenerateStream", request(prompt, **options), timeout)
 
     def generate_batch(
         self, requests: Iterable[GenerateRequest], *, timeout: float | None = None
@@ -48,7 +48,7 @@ class Client(Connection):
     def stream_batch(
         self, requests: Iterable[GenerateRequest], *, timeout: float | None = None
     ) -> Generator[GenerateResponse, None, None]:
-        return self._pieces("GenerateBatchStream", GenerateBatchRequest(requests=requests), timeout)
+        return self._chunks("GenerateBatchStream", GenerateBatchRequest(requests=requests), timeout)
 
     def abort(self, request_id: str, *, timeout: float | None = None) -> bool:
         """End a request, and return whether it was live."""
@@ -128,7 +128,7 @@ class Client(Connection):
     def read_weight(
         self, name: str, *, worker: str = "", timeout: float | None = None
     ) -> Generator[admin_pb2.TensorPart, None, None]:
-        return self._pieces("ReadWeight", admin_pb2.ReadWeightRequest(name=name, worker=worker), timeout)
+        return self._chunks("ReadWeight", admin_pb2.ReadWeightRequest(name=name, worker=worker), timeout)
 
     def pause_generation(self, *, timeout: float | None = None) -> None:
         self._call("PauseGeneration", admin_pb2.PauseGenerationRequest(), timeout)
@@ -155,7 +155,7 @@ class Client(Connection):
         with request_errors():
             return self._start(method, message, timeout)
 
-    def _pieces(self, method: str, message: object, timeout: float | None) -> Generator[Any, None, None]:
+    def _chunks(self, method: str, message: object, timeout: float | None) -> Generator[Any, None, None]:
         call = self._start(method, message, timeout)
         try:
             with request_errors():

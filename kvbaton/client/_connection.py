@@ -47,6 +47,8 @@ def own_errors(messages: Iterable[Any]) -> Iterator[Iterator[Any]]:
 
 
 class Connection:
+    """A channel to an API server, with the keys for its calls."""
+
     _grpc: Any  # the module that makes channels
 
     def __init__(

@@ -1,4 +1,7 @@
-"""The catalog: what every worker of a model should have. It is one durable record, which services poll."""
+"""The desired state: the adapters, weights and pause that every worker of a model should have.
+
+It is one durable record, which services poll. Flags and the stored format call it the catalog.
+"""
 
 import asyncio
 import logging
@@ -19,12 +22,14 @@ log = logging.getLogger(__name__)
 FORMAT = 1
 KEY_PREFIX = "catalog/"
 POLL_SECONDS = 1.0
-CALM_SECONDS = 4.0  # between polls that matter only to a service that has missed an admin call
+CALM_SECONDS = 4.0  # between polls; admin calls notify workers at once, so these only repair a missed call
 SAMPLE = "weights_sample"  # the fingerprint field by which the first release keyed updates
 MEMORY_TAGS = ("weights", "kv_cache", "cuda_graph")  # what a worker can release
 
 
 class Adapter(msgspec.Struct):
+    """A LoRA adapter that workers should load."""
+
     identity: str
     source: str
     state: Literal["loading", "ready", "unloading"]  # requests may name it only while it is ready
@@ -41,6 +46,8 @@ class WeightUpdate(msgspec.Struct):
 
 
 class DesiredState(msgspec.Struct):
+    """The stored record."""
+
     format: int = FORMAT
     adapters: dict[str, Adapter] = {}  # by name
     # By the weights that a worker started with, so that an upgrade to another checkpoint starts afresh.
@@ -59,6 +66,8 @@ class _Format(msgspec.Struct):
 
 
 class DesiredStateClient:
+    """Reads, polls and changes the desired state of one model."""
+
     def __init__(self, records: Records, model: Mapping[str, str]) -> None:
         self.contents = DesiredState()
         self.known = False  # whether it has ever been read

@@ -1,4 +1,4 @@
-"""A fingerprint is all that must be equal for two workers to exchange pages."""
+"""A fingerprint is the set of fields in which two workers must agree to exchange KV pages."""
 
 import hashlib
 import json
@@ -7,7 +7,7 @@ from collections.abc import Mapping
 # A weight update changes these two. Workers that agree in all other fields are of one lineage.
 UPDATE, VERSION = "weight_update", "weight_version"
 FIRST_WEIGHTS = {UPDATE: "", VERSION: "0"}
-# Raise it when a worker of the last release could not take our orders or exchange pages with ours.
+# Raise it when a worker of the last release could not take our commands or exchange pages with ours.
 PROTOCOL = {"protocol": "3"}
 
 

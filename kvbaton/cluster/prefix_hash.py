@@ -1,6 +1,6 @@
-"""Hashes of a prompt's leading blocks, from which the scheduler guesses who has it cached.
+"""Hashes of a prompt's leading blocks, from which the scheduler estimates who has it cached.
 
-They only steer placement. Workers compare the tokens themselves.
+They only guide placement. Workers compare the tokens themselves.
 """
 
 from array import array
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from xxhash import xxh3_64_intdigest
 
 BLOCK_TOKENS = 64
-# Costs of a placement, between workers or replicas, are in prompt tokens that wait to be computed.
+# Costs of a placement, between workers or DP ranks, are in prompt tokens that wait to be computed.
 # An uncached token delays this sequence and those behind it, so it counts twice.
 UNCACHED_COST = 2
 REQUEST_COST = 256

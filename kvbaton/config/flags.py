@@ -34,6 +34,8 @@ def option(
 
 @dataclass(frozen=True)
 class Option:
+    """One setting: its flag, variable, type and limits."""
+
     name: str
     kind: type
     choices: tuple[str, ...]

@@ -4,6 +4,8 @@ from typing import Any, NamedTuple
 
 
 class ParallelSizes(NamedTuple):
+    """The tensor-, pipeline- and data-parallel sizes of one worker."""
+
     tp: int = 1
     pp: int = 1
     dp: int = 1

@@ -1,4 +1,4 @@
-"""A worker pod's preStop hook: the last worker of a model goes on serving until it is relieved.
+"""A worker pod's preStop hook: the last worker of a model keeps serving until a replacement is ready.
 
 With no spare GPU, an upgrade stops old workers before it can start new ones, and each Deployment rolls on its
 own. This keeps one old worker for as long as old tokenizers need it, while a new one loads on another's GPU.
@@ -25,6 +25,8 @@ PATIENCE_SECONDS = 15.0
 
 
 class Pod(NamedTuple):
+    """What the hook knows about one pod of the release."""
+
     name: str
     component: str
     model: str
@@ -38,6 +40,8 @@ class Pod(NamedTuple):
 
 
 class Verdict(Enum):
+    """Whether a worker may leave now."""
+
     GO = "go"
     GO_IF_IT_LASTS = "go if it lasts"
     STAY = "stay"
@@ -53,7 +57,7 @@ def judge(name: str, pods: list[Pod]) -> Verdict:
     needed = any(pod.component == "tokenizer" and pod.model == me.model for pod in pods)
     if not needed or any(not pod.leaving for pod in peers):
         return Verdict.GO
-    # With no other worker on any node, relief is waiting for our own GPU.
+    # With no other worker on any node, the replacement is waiting for our own GPU.
     if not workers or any(pod.rank > me.rank for pod in peers):
         return Verdict.GO_IF_IT_LASTS
     return Verdict.STAY

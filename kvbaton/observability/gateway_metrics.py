@@ -1,4 +1,4 @@
-"""The gauges that the Kubernetes inference gateway reads by name. A tokenizer reports its fleet; a worker, itself."""
+"""The gauges that the Kubernetes inference gateway reads by name. API servers and workers both export them."""
 
 from prometheus_client import Gauge
 

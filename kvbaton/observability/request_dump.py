@@ -13,6 +13,8 @@ FORMAT, VERSION = "kvbaton-requests", 1
 
 
 class Header(msgspec.Struct):
+    """The first line of a dump."""
+
     format: str
     version: int
 

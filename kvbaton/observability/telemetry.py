@@ -65,7 +65,7 @@ def start_tracing(service: str, settings: CommonSettings) -> None:
         shutdown_on_exit=False,
     )
     exporter = OTLPSpanExporter(settings.otlp_endpoint)
-    # Small batches: encoding one holds the interpreter that the engine loop needs.
+    # Small batches: encoding one holds the GIL, which the engine loop needs.
     provider.add_span_processor(
         BatchSpanProcessor(exporter, max_queue_size=8192, schedule_delay_millis=500, max_export_batch_size=64)
     )

@@ -1,4 +1,4 @@
-"""Keeps a server's refusal when it crosses a write of the client's.
+"""Keeps the status with which a server ended a call while the client was still writing to it.
 
 gRPC's asyncio client replaces the status of such a call with one of its own: https://github.com/grpc/grpc/issues/36066
 """

@@ -1,4 +1,4 @@
-"""How a service process starts, is told to stop, and keeps its background work in sight."""
+"""How a service process starts, is told to stop, and supervises its background tasks."""
 
 import asyncio
 import logging
@@ -29,7 +29,7 @@ def _reap(task: asyncio.Task[Any]) -> None:
 
 
 async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
-    """Await work that must not stop half way. If the caller is cancelled, it goes on unseen."""
+    """Await work that must not stop half way. If the caller is cancelled, it continues in the background."""
     task = asyncio.create_task(work)
     _background.add(task)
     task.add_done_callback(_background.discard)

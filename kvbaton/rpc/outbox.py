@@ -1,4 +1,4 @@
-"""Long-lived streams, whose messages gather while the one before is sent."""
+"""Long-lived streams, which batch all that is added while the previous message is being sent."""
 
 import asyncio
 from collections import deque
@@ -24,7 +24,7 @@ class Outbox(Generic[M]):
     def __init__(self, new: Callable[[], M]) -> None:
         self._new = new
         self._draft: M | None = None
-        self._ahead: deque[Iterable[M]] = deque()  # of the draft
+        self._ahead: deque[Iterable[M]] = deque()  # to send before the draft
         self._closed = False
         self._wake = asyncio.Event()
 

@@ -1,4 +1,4 @@
-"""gRPC plumbing that every service shares: servers, channels between services, and batched streams."""
+"""gRPC plumbing that every service shares: servers, and channels between services."""
 
 import functools
 import hmac

@@ -115,7 +115,7 @@ class InferenceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GenerateStream(self, request, context):
-        """Answers piece by piece. The last piece has a finish reason.
+        """Streams the answer in chunks. The last chunk has a finish reason.
         buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
@@ -130,7 +130,7 @@ class InferenceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def GenerateBatchStream(self, request, context):
-        """The same, with the pieces of all answers interleaved.
+        """The same, with the chunks of all answers interleaved.
         buf:lint:ignore RPC_RESPONSE_STANDARD_NAME
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)

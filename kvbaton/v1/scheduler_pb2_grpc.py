@@ -52,7 +52,7 @@ class SchedulerServicer:
     """
 
     def Place(self, request_iterator, context):
-        """Carries all placements of one tokenizer. When it ends, they are released.
+        """Carries all placements of one API server. When it ends, they are released.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

@@ -37,6 +37,8 @@ Connection = Outbox[pb.MeetResponse]
 
 
 class KvStore:
+    """The KvStore gRPC service: membership and bootstrap rooms."""
+
     def __init__(self, settings: KvStoreSettings) -> None:
         self.members = Members(settings.peer_timeout)
         self.rooms = Rooms[Connection](settings.room_timeout, _send, self._on_state)

@@ -24,6 +24,8 @@ class Registration:
 
 
 class Members:
+    """The registered workers, and the schedulers that watch them."""
+
     def __init__(self, timeout: float) -> None:
         self.registered: dict[str, Registration] = {}  # by incarnation
         self._timeout = timeout
@@ -69,7 +71,7 @@ class Members:
         self._watchers.discard(watcher)
 
     def _introduce(self, group: str) -> None:
-        """Tell each worker of a lineage about those that registered after it, round the ring."""
+        """Tell each worker about the compatible workers that registered after it, wrapping around to the first."""
         ring = [
             each
             for each in self.registered.values()
@@ -95,5 +97,5 @@ def _update(member: Member) -> str:
 
 
 def _standing(member: Member) -> tuple[object, ...]:
-    """What decides whom a worker is introduced to."""
+    """The fields of a heartbeat that decide which peers a worker is told about."""
     return member.state, _update(member), list(member.released)

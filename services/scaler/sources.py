@@ -23,6 +23,8 @@ CALL_SECONDS = 5.0
 
 
 class Sources:
+    """Polls the schedulers for their workers, and the API servers for their metrics."""
+
     def __init__(self, mesh: Mesh) -> None:
         self._mesh = mesh
         self._fleets: dict[str, ListMembersResponse] = {}

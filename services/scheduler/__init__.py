@@ -1,1 +1,1 @@
-"""Queue and placement."""
+"""The scheduler service: a router that queues requests and places them on workers."""

@@ -1,4 +1,4 @@
-"""The scheduler process."""
+"""The scheduler process: the router that queues requests and picks their workers."""
 
 import logging
 
@@ -25,7 +25,7 @@ async def run(settings: SchedulerSettings) -> None:
         spawn(work)
         for work in (
             scheduler.tick(),
-            scheduler.advise(),
+            scheduler.log_warnings(),
             scheduler.stores.tend(),
             stores.for_each(scheduler.stores.watch),
         )
@@ -35,7 +35,7 @@ async def run(settings: SchedulerSettings) -> None:
             log.warning("no KV store has answered at %s", settings.kvstore)
         await server.set_ready(True)
         log.info("ready at %s, metrics on port %d", join_address(settings.host, port), metrics_port)
-        # There is nothing to drain: tokenizers ask another replica for what was queued, with its age.
+        # There is nothing to drain: API servers send what was queued to another replica, with its age.
         await on_sigterm().wait()
     finally:
         for task in background:

@@ -1,4 +1,4 @@
-"""The Scheduler gRPC service: the queue and placement, joined to tokenizers' streams."""
+"""The Scheduler gRPC service: the queue and placement, joined to the API servers' streams."""
 
 import asyncio
 import logging
@@ -28,11 +28,11 @@ from .stores import Stores
 
 log = logging.getLogger(__name__)
 TICK_SECONDS = 0.1
-ADVICE_SECONDS = 1.0
-QUEUED = Gauge("kvbaton_queued_requests", "Sequences that wait in the scheduler for room")
+WARNING_SECONDS = 1.0
+QUEUED = Gauge("kvbaton_queued_requests", "Sequences that wait in the scheduler for capacity")
 QUEUED_TOKENS = Gauge("kvbaton_queued_tokens", "Prompt tokens of those sequences")
-QUEUE_SECONDS = Histogram("kvbaton_queue_seconds", "Time from ask to placement", buckets=SECONDS)
-PLACEMENTS = Counter("kvbaton_placements", "Answers to asks", ["kind"])
+QUEUE_SECONDS = Histogram("kvbaton_queue_seconds", "Time from arrival to placement", buckets=SECONDS)
+PLACEMENTS = Counter("kvbaton_placements", "Requests that were placed or refused", ["kind"])
 REFUSALS = {
     Miss.BUSY: (pb.REFUSAL_QUEUE_FULL, "the fleet is full, and so is its queue (--max-queue)"),
     Miss.NO_WORKER: (pb.REFUSAL_NO_WORKER, "no worker is ready"),
@@ -41,119 +41,123 @@ REFUSALS = {
 
 
 @dataclass(eq=False)
-class Caller:
-    """One tokenizer's stream."""
+class ApiServerStream:
+    """One API server's stream, and the requests that it has queued or placed."""
 
     outbox: Outbox[pb.PlaceResponse] = field(default_factory=lambda: Outbox(pb.PlaceResponse))
     model: dict[str, str] | None = None
-    told: pb.Fleet | None = None
-    queued: dict[int, "Ticket[Asker]"] = field(default_factory=dict)
-    placed: dict[int, tuple["Ticket[Asker]", Choice]] = field(default_factory=dict)
-    adapters: dict[int, str] = field(default_factory=dict)  # of the queued and placed asks that have one
+    last_fleet: pb.Fleet | None = None
+    queued: dict[int, "Ticket[PendingRoute]"] = field(default_factory=dict)
+    placed: dict[int, tuple["Ticket[PendingRoute]", Choice]] = field(default_factory=dict)
+    adapters: dict[int, str] = field(default_factory=dict)  # of the queued and placed requests that have one
 
 
 @dataclass(slots=True)
-class Asker:
-    caller: Caller
+class PendingRoute:
+    """Who waits for a placement, and since when."""
+
+    stream: ApiServerStream
     id: int
     since: float
     stages: Stages
 
 
 class SchedulerService:
+    """Queues route requests, and answers each with workers and a bootstrap room."""
+
     def __init__(self, settings: SchedulerSettings, mesh: Mesh) -> None:
         self._fleet = Fleet()
         self._placer = Placer(settings.local_prefill_tokens, random.Random())
-        self._queue = Queue[Asker](self._fleet, self._placer, settings.max_queue)
-        self._callers: set[Caller] = set()
+        self._queue = Queue[PendingRoute](self._fleet, self._placer, settings.max_queue)
+        self._streams: set[ApiServerStream] = set()
         self._changed = asyncio.Event()
         self.stores = Stores(self._fleet, mesh, self._serve)
 
     async def tick(self) -> None:
-        """The chores that cost by the size of the fleet."""
+        """Send fleet summaries and set gauges at most once a tick, since their cost grows with the fleet."""
         while True:
             await self._changed.wait()
             await asyncio.sleep(TICK_SECONDS)
             self._changed.clear()
-            for caller in self._callers:
-                self._tell(caller)
+            for stream in self._streams:
+                self._send_fleet(stream)
             QUEUED.set(len(self._queue))
             QUEUED_TOKENS.set(sum(ticket.need.length for ticket in self._queue))
 
-    async def advise(self) -> None:
-        """Log each warning about the fleet once, if it lasts: at start-up, one role is always first."""
+    async def log_warnings(self) -> None:
+        """Log each warning about the fleet once. It must last two rounds, since one role always starts first."""
         before: set[str] = set()
         logged: set[str] = set()
         while True:
-            await asyncio.sleep(ADVICE_SECONDS)
+            await asyncio.sleep(WARNING_SECONDS)
             warnings = set(fleet_warnings(worker.member for worker in self._fleet.workers.values()))
             for warning in sorted(warnings & before - logged):
                 log.warning("%s", warning)
             before, logged = warnings, warnings & (before | logged)
 
     async def Place(self, _: Any, context: grpc.aio.ServicerContext) -> None:
-        caller = Caller()
-        self._callers.add(caller)
+        stream = ApiServerStream()
+        self._streams.add(stream)
         try:
-            await caller.outbox.answer(context, lambda request: self._handle(caller, request))
+            await stream.outbox.answer(context, lambda request: self._handle(stream, request))
         finally:
-            self._callers.discard(caller)
-            for number in [*caller.queued, *caller.placed]:
-                self._release(caller, pb.Release(id=number))
+            self._streams.discard(stream)
+            for number in [*stream.queued, *stream.placed]:
+                self._release(stream, pb.Release(id=number))
             self._serve()
 
     async def ListMembers(self, request: pb.ListMembersRequest, context: Any) -> pb.ListMembersResponse:
         members = [worker.member for worker in self._fleet.workers.values()]
         lengths = [ticket.need.length for ticket in self._queue]
-        adapters = {adapter for caller in self._callers for adapter in caller.adapters.values()}
+        adapters = {adapter for stream in self._streams for adapter in stream.adapters.values()}
         return pb.ListMembersResponse(
             members=members, queued=len(lengths), queued_tokens=sum(lengths), adapters_in_use=adapters
         )
 
-    def _handle(self, caller: Caller, request: pb.PlaceRequest) -> None:
-        if caller.model is None:
-            caller.model = dict(request.model)
-            self._tell(caller)
-        for ask in request.routes:
-            self._ask(caller, ask)
+    def _handle(self, stream: ApiServerStream, request: pb.PlaceRequest) -> None:
+        if stream.model is None:
+            stream.model = dict(request.model)
+            self._send_fleet(stream)
+        for route in request.routes:
+            self._enqueue(stream, route)
         for release in request.releases:
-            self._release(caller, release)
+            self._release(stream, release)
         self._serve()
 
-    def _ask(self, caller: Caller, ask: pb.RouteRequest) -> None:
+    def _enqueue(self, stream: ApiServerStream, route: pb.RouteRequest) -> None:
         now = time.monotonic()
-        asker = Asker(caller, ask.id, now, Stages(ask.traceparent))
-        asker.stages.enter("schedule")
+        pending = PendingRoute(stream, route.id, now, Stages(route.traceparent))
+        pending.stages.enter("schedule")
         need = Need(
-            length=ask.length,
-            max_new_tokens=ask.max_new_tokens,
-            blocks=list(ask.blocks),
-            avoid=frozenset(ask.avoid),
-            suspects=frozenset(ask.suspects),
-            migration=ask.migration,
-            needs_prefill=ask.needs_prefill,
-            no_handoff=ask.no_handoff,
-            near=frozenset(ask.near),
-            adapter=ask.adapter,
+            length=route.length,
+            max_new_tokens=route.max_new_tokens,
+            blocks=list(route.blocks),
+            avoid=frozenset(route.avoid),
+            suspects=frozenset(route.suspects),
+            migration=route.migration,
+            needs_prefill=route.needs_prefill,
+            no_handoff=route.no_handoff,
+            near=frozenset(route.near),
+            adapter=route.adapter,
         )
-        if ask.adapter:
-            caller.adapters[ask.id] = ask.adapter
-        ticket = Ticket(need, caller.model or {}, ask.fingerprint, ask.priority, now - ask.age, asker)
-        ticket.call, ticket.isolated = ask.call and (caller, ask.call), ask.isolated
-        caller.queued[ask.id] = ticket
+        if route.adapter:
+            stream.adapters[route.id] = route.adapter
+        ticket = Ticket(need, stream.model or {}, route.fingerprint, route.priority, now - route.age, pending)
+        ticket.call, ticket.isolated = route.call and (stream, route.call), route.isolated
+        stream.queued[route.id] = ticket
         self._queue.add(ticket)
 
-    def _release(self, caller: Caller, release: pb.Release) -> None:
+    def _release(self, stream: ApiServerStream, release: pb.Release) -> None:
         if not release.prefill_only:
-            caller.adapters.pop(release.id, None)
-        if ticket := caller.queued.pop(release.id, None):
+            stream.adapters.pop(release.id, None)
+        if ticket := stream.queued.pop(release.id, None):
             self._queue.remove(ticket)
             ticket.owner.stages.note({"kvbaton.aborted": True})
             ticket.owner.stages.close()
-        elif release.prefill_only and release.id in caller.placed:
-            caller.placed[release.id][1].end_prefill()
-        elif release.id in caller.placed:
-            ticket, choice = caller.placed.pop(release.id)
+        elif release.prefill_only and release.id in stream.placed:
+            stream.placed[release.id][1].end_prefill()
+        elif release.id in stream.placed:
+            ticket, choice = stream.placed.pop(release.id)
             self._queue.end(ticket, choice)
             if choice.decode.incarnation in self._fleet.workers:
                 choice.decode.remember(list(release.blocks))
@@ -161,19 +165,19 @@ class SchedulerService:
     def _serve(self) -> None:
         self._changed.set()
         for ticket, result in self._queue.serve(rooms=bool(self.stores.up)):
-            del ticket.owner.caller.queued[ticket.owner.id]
+            del ticket.owner.stream.queued[ticket.owner.id]
             self._answer(ticket, result)
 
-    def _answer(self, ticket: Ticket[Asker], result: Choice | Miss) -> None:
-        asker = ticket.owner
-        placement = asker.caller.outbox.draft.placements.add(id=asker.id)
+    def _answer(self, ticket: Ticket[PendingRoute], result: Choice | Miss) -> None:
+        pending = ticket.owner
+        placement = pending.stream.outbox.draft.placements.add(id=pending.id)
         if isinstance(result, Miss):
             placement.refusal, placement.detail = REFUSALS[result]
-            asker.caller.adapters.pop(asker.id, None)
+            pending.stream.adapters.pop(pending.id, None)
             PLACEMENTS.labels("refused").inc()
-            asker.stages.close(placement.detail)
+            pending.stages.close(placement.detail)
             return
-        asker.caller.placed[asker.id] = ticket, result
+        pending.stream.placed[pending.id] = ticket, result
         placement.decode.CopyFrom(result.decode.member.peer)
         placement.max_length = result.decode.max_length
         placement.fingerprint = result.group.id
@@ -188,14 +192,14 @@ class SchedulerService:
             placement.room.CopyFrom(room)
         kind = "migration" if ticket.need.migration else "split" if result.prefill else "single"
         PLACEMENTS.labels(kind).inc()
-        QUEUE_SECONDS.observe(time.monotonic() - asker.since)
-        asker.stages.note({"kvbaton.placement": kind, "kvbaton.priority": ticket.priority})
-        asker.stages.close()
+        QUEUE_SECONDS.observe(time.monotonic() - pending.since)
+        pending.stages.note({"kvbaton.placement": kind, "kvbaton.priority": ticket.priority})
+        pending.stages.close()
 
-    def _tell(self, caller: Caller) -> None:
-        if caller.model is None or not self.stores.heard:
+    def _send_fleet(self, stream: ApiServerStream) -> None:
+        if stream.model is None or not self.stores.heard:
             return
-        groups = self._fleet.groups(caller.model)
+        groups = self._fleet.groups(stream.model)
         generating = [
             each for group in groups for each in (*group.generating.ready, *group.generating.returning)
         ]
@@ -222,7 +226,7 @@ class SchedulerService:
             kv_usage=sum(load.pages_held for load in loads)
             / (sum(each.member.pages for each in generating) or 1),
         )
-        if fleet == caller.told:
+        if fleet == stream.last_fleet:
             return
-        caller.told = fleet
-        caller.outbox.draft.fleet.CopyFrom(fleet)
+        stream.last_fleet = fleet
+        stream.outbox.draft.fleet.CopyFrom(fleet)

@@ -57,18 +57,18 @@ class Stores:
                 await asyncio.sleep(0.2)
 
     async def tend(self) -> None:
-        """Make up for what no replica was there to report."""
+        """Notice workers that left while no KV store replica was up to report it."""
         while True:
             await asyncio.sleep(1)
             if not self._listed:
                 await asyncio.gather(
-                    *(self._ask(each.member.peer) for each in list(self._fleet.workers.values()))
+                    *(self._poll(each.member.peer) for each in list(self._fleet.workers.values()))
                 )
                 self._on_change()
             elif any(time.monotonic() - since > SETTLE_SECONDS for since in self._up_since.values()):
                 self._drop_unlisted(list(self._fleet.workers))
 
-    async def _ask(self, peer: Peer) -> None:
+    async def _poll(self, peer: Peer) -> None:
         async with self._mesh.channel(peer.address) as channel:
             try:
                 member = (

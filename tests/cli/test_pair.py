@@ -19,7 +19,7 @@ def workers(gpus, **changes):
     return [member.settings for member in lay_out(PairSettings(**usual | changes), gpus)]
 
 
-def test_one_card_is_divided_by_role():
+def test_one_gpu_is_divided_by_role():
     decode, prefill = workers([80_000])
     assert (decode.id, decode.port, decode.metrics_port, decode.pool_share) == ("pod/decode", 50, 90, 0.8)
     assert (prefill.id, prefill.port, prefill.metrics_port, prefill.pool_share) == (
@@ -33,7 +33,7 @@ def test_one_card_is_divided_by_role():
     }
 
 
-def test_two_cards_give_one_each():
+def test_two_gpus_give_one_each():
     assert [(each.device, each.pool_share) for each in workers([80_000, 80_000])] == [
         ("cuda:0", 1),
         ("cuda:1", 1),
@@ -45,7 +45,7 @@ def test_it_needs_a_port():
         workers([], port=0)
 
 
-def test_cards_that_cannot_be_counted_are_not_taken_for_one(caplog):
+def test_gpus_that_cannot_be_counted_are_not_taken_for_one(caplog):
     with pytest.raises(StartupError, match="NVML"):
         workers([])
     workers([], device="cpu")

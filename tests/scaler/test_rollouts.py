@@ -7,7 +7,7 @@ DONE = Role("prefill", wanted=1, rolling=False, ready=1)
 
 
 def test_a_stalled_role_may_stop_one_old_pod():
-    assert Pace().prefill_budgets([STALLED, DONE]) == {"decode": 3, "prefill": 1}
+    assert Pace().max_unavailable([STALLED, DONE]) == {"decode": 3, "prefill": 1}
 
 
 @pytest.mark.parametrize(
@@ -21,22 +21,22 @@ def test_a_stalled_role_may_stop_one_old_pod():
     ],
 )
 def test_others_keep_the_usual_pace(roles):
-    assert set(Pace().prefill_budgets(roles).values()) == {1}
+    assert set(Pace().max_unavailable(roles).values()) == {1}
 
 
 def test_no_second_pod_goes_until_the_first_one_s_gpu_serves_again():
     pace = Pace()
-    pace.prefill_budgets([STALLED._replace(rolling=False), DONE])
+    pace.max_unavailable([STALLED._replace(rolling=False), DONE])
     short = STALLED._replace(ready=1)
-    assert pace.prefill_budgets([short, DONE])["decode"] == 1
-    assert pace.prefill_budgets([short, DONE._replace(ready=2)])["decode"] == 4
+    assert pace.max_unavailable([short, DONE])["decode"] == 1
+    assert pace.max_unavailable([short, DONE._replace(ready=2)])["decode"] == 4
 
 
 def test_a_fleet_that_shrank_between_rollouts_is_not_waited_for():
     pace = Pace()
-    pace.prefill_budgets([DONE._replace(ready=9)])
-    pace.prefill_budgets([DONE])
-    assert pace.prefill_budgets([STALLED, DONE])["decode"] == 3
+    pace.max_unavailable([DONE._replace(ready=9)])
+    pace.max_unavailable([DONE])
+    assert pace.max_unavailable([STALLED, DONE])["decode"] == 3
 
 
 def test_pods_are_counted_by_what_they_do():

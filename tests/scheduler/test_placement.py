@@ -168,12 +168,12 @@ def test_a_full_queue_pushes_out_the_last_in_line_but_no_running_stream():
     ]
 
 
-def test_a_prompt_stays_in_its_pair_while_that_prefill_worker_has_room():
-    mate, decode = member("p1", prefill_tokens=9000, max_running=1), member("d1")
-    mate.peer.id, decode.peer.id = "pod/prefill", "pod/decode"
-    bench = Bench("p0", mate, decode)
+def test_a_prompt_stays_in_its_pair_while_that_prefill_worker_has_capacity():
+    partner, decode = member("p1", prefill_tokens=9000, max_running=1), member("d1")
+    partner.peer.id, decode.peer.id = "pod/prefill", "pod/decode"
+    bench = Bench("p0", partner, decode)
     assert [bench.place(need())[0] for _ in range(2)] == ["p1", "p0"]
-    bench = Bench("p0", mate, decode)
+    bench = Bench("p0", partner, decode)
     bench.fleet.remove("p1")
     assert bench.place(need()) == ("p0", "d1")
 

@@ -5,7 +5,7 @@ from collections import Counter
 
 import pytest
 
-from kvbaton.scheduler.queueing.fairness import TURN
+from kvbaton.scheduler.queueing.fairness import IN_LINE
 from kvbaton.scheduler.queueing.ticket import Ticket
 from kvbaton.scheduler.routing.placement import Choice, Miss
 from tests.scheduler.test_placement import Bench, member, need
@@ -26,12 +26,12 @@ def owners(served):
     return Counter(ticket.owner for ticket, _ in served)
 
 
-def test_wide_calls_leave_slots_for_a_small_one_however_long_they_have_waited():
+def test_multi_sequence_calls_leave_slots_for_a_small_one_however_long_they_have_waited():
     bench = Bench(member("u1", max_running=256, pages=10**5), limit=4096)
     for call in range(1, 17):
         add(bench, call, 128, call=call)
     held = owners(serve(bench))
-    assert held.total() == 240 and len(held) == 16 and max(held.values()) <= 2 * TURN
+    assert held.total() == 240 and len(held) == 16 and max(held.values()) <= 2 * IN_LINE
     add(bench, "small", 16, arrival=1000.0)
     assert owners(serve(bench)) == {"small": 16}
 
@@ -45,7 +45,7 @@ def test_many_calls_of_a_few_samples_leave_those_slots_too():
     assert owners(serve(bench)) == {"small": 1}
 
 
-def test_wide_calls_leave_kv_for_a_small_one():
+def test_multi_sequence_calls_leave_kv_for_a_small_one():
     bench = Bench(member("u1", max_running=256, pages=1000))
     for first in range(50):  # 1,000 tokens each, with its reserve
         add(bench, "wide", wanted=need(range(first, first + 951)), call=1)
@@ -62,7 +62,7 @@ def test_calls_take_turns_when_there_is_no_headroom():
     while served := serve(bench):
         order.append(served[0][0].owner)
         bench.queue.end(*served[0])
-    assert order[: 3 * TURN + 1] == [*"a" * TURN, *"b" * TURN, "small", *"a" * TURN]
+    assert order[: 3 * IN_LINE + 1] == [*"a" * IN_LINE, *"b" * IN_LINE, "small", *"a" * IN_LINE]
     assert Counter(order) == {"a": 100, "b": 100, "small": 1}
 
 

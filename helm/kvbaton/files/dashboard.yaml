@@ -100,5 +100,5 @@ panels:
         legendFormat: migrations
         expr: 'sum(rate(kvbaton_migrations_total{OURS}[2m]))'
       - refId: C
-        legendFormat: retractions
+        legendFormat: preemptions
         expr: 'sum(rate(kvbaton_retractions_total{OURS}[2m]))'

@@ -31,7 +31,7 @@ class Unavailable(Exception):
 class Database(Protocol):
     """A new version is the clock in microseconds, or one more than the last if that is higher.
 
-    So none comes back, even after the database was lost or restored.
+    So no version is ever reused, even after the database was lost or restored.
     """
 
     name: str
@@ -51,6 +51,8 @@ def other_format(found: object) -> str:
 
 
 class RecordsService:
+    """Versioned records with compare-and-swap writes."""
+
     def __init__(self, database: Database, desired_states: Database) -> None:
         self._database = database
         self._desired_states = desired_states

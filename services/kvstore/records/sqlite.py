@@ -36,6 +36,8 @@ SCHEMA = [
 
 
 class SqliteRecords:
+    """A `Database` in an SQLite file."""
+
     _db: sqlite3.Connection  # used on `_thread` only
 
     def __init__(self, path: Path) -> None:

@@ -70,6 +70,8 @@ class Refused(Unavailable):
 
 
 class ValkeyRecords:
+    """A `Database` on a Valkey or Redis server."""
+
     def __init__(self, url: str) -> None:
         self.name, options = _parse(url)
         self._password = options["password"]

@@ -24,6 +24,8 @@ REFRESH_SECONDS = 60.0
 
 
 class MetricsApi:
+    """An HTTPS server for the Kubernetes aggregation layer."""
+
     def __init__(self, demand: Demand, connection: client.ApiClient, namespace: str, certs: Path) -> None:
         self._demand = demand
         self._connection = connection

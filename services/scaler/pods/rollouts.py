@@ -33,10 +33,12 @@ class Role(NamedTuple):
 
 
 class Pace:
+    """Decides how many pods of each role may be unavailable. Plain policy."""
+
     def __init__(self) -> None:
         self._workers = 0
 
-    def prefill_budgets(self, roles: Sequence[Role]) -> dict[str, int]:
+    def max_unavailable(self, roles: Sequence[Role]) -> dict[str, int]:
         """The `maxUnavailable` of each role, for this round."""
         ready = sum(role.ready for role in roles)
         # Every GPU that was given up must be at work again, or pods that can never run would cost all the old ones.
@@ -70,6 +72,8 @@ def _state(pod: dict[str, Any]) -> str:
 
 
 class Rollouts:
+    """Watches the release's Deployments, and applies what `Pace` decides."""
+
     def __init__(self, connection: client.ApiClient, namespace: str, release: str) -> None:
         self._apps, self._core = client.AppsV1Api(connection), client.CoreV1Api(connection)
         self._where: dict[str, Any] = {"namespace": namespace, "_request_timeout": api.CALL_SECONDS}
@@ -99,18 +103,16 @@ class Rollouts:
                 summarise(each, [])._replace(ready=each["status"].get("readyReplicas", 0))
                 for each in deployments
             ]
-        for deployment, prefill_budget in zip(
-            deployments, self._pace.prefill_budgets(roles).values(), strict=True
-        ):
-            await self._allow(deployment, prefill_budget)
+        for deployment, limit in zip(deployments, self._pace.max_unavailable(roles).values(), strict=True):
+            await self._allow(deployment, limit)
 
     async def _list(self, call: Any) -> list[dict[str, Any]]:
         listed = await call(label_selector=self._selector, **self._where)
         return self._apps.api_client.sanitize_for_serialization(listed.items)
 
-    async def _allow(self, deployment: dict[str, Any], prefill_budget: int) -> None:
-        if deployment["spec"]["strategy"].get("rollingUpdate", {}).get("maxUnavailable") != prefill_budget:
-            if prefill_budget != USUAL:
+    async def _allow(self, deployment: dict[str, Any], limit: int) -> None:
+        if deployment["spec"]["strategy"].get("rollingUpdate", {}).get("maxUnavailable") != limit:
+            if limit != USUAL:
                 log.info(
                     "%s has pods that wait for room; an old one makes way", deployment["metadata"]["name"]
                 )
@@ -120,7 +122,7 @@ class Rollouts:
                 {
                     "op": "replace",
                     "path": "/spec/strategy/rollingUpdate/maxUnavailable",
-                    "value": prefill_budget,
+                    "value": limit,
                 },
             )
         # Helm 4 refuses to change a field that another manager owns, which would block a rollback.

@@ -1,4 +1,4 @@
-"""Keeps wide calls, which are those of several sequences, from starving other calls. Plain policy."""
+"""Keeps a call with many sequences (a batch, or n above 1) from starving other calls. Plain policy."""
 
 from bisect import insort
 from collections import Counter
@@ -9,12 +9,12 @@ from ..routing.fleet import Group
 from ..routing.placement import Choice
 from .ticket import T, Ticket
 
-TURN = 8  # tickets of one call in the line
-HEADROOM = 16  # wide calls leave one part in this many of a fleet's slots and KV to other calls
+IN_LINE = 8  # the most tickets of one call in the main queue
+HEADROOM = 16  # multi-sequence calls leave 1/HEADROOM of the slots and KV cache to other calls
 
 
 class Fairness(Generic[T]):
-    """A wide call has only a few tickets in the line at once. The others wait in its backlog.
+    """A multi-sequence call has only a few tickets in the line at once. The others wait in its backlog.
 
     A stream that has begun is exempt: it goes straight to the line, and may use the headroom.
     """
@@ -34,7 +34,7 @@ class Fairness(Generic[T]):
         """Returns whether it may join the line now."""
         if not ticket.call or ticket.pinned:
             return True
-        if self._in_line[ticket.call] < TURN:
+        if self._in_line[ticket.call] < IN_LINE:
             self._in_line[ticket.call] += 1
             return True
         insort(self._backlogs.setdefault(ticket.call, []), ticket, key=lambda each: each.due)
@@ -42,7 +42,7 @@ class Fairness(Generic[T]):
         return False
 
     def successor(self, ticket: Ticket[T]) -> Ticket[T] | None:
-        """The ticket that takes the turn of one that has left the line."""
+        """The ticket of the same call that joins the line in place of one that has left it."""
         if not ticket.call or ticket.pinned:
             return None
         if ticket.call in self._backlogs:
@@ -56,7 +56,7 @@ class Fairness(Generic[T]):
         return ticket in backlog and bool(self._take(ticket.call, backlog.index(ticket)))
 
     def shed(self) -> Ticket[T] | None:
-        """Give up the last ticket of the longest backlog."""
+        """Drop the last ticket of the longest backlog."""
         if not self._backlogs:
             return None
         return self._take(max(self._backlogs, key=lambda call: len(self._backlogs[call])), -1)
@@ -66,7 +66,7 @@ class Fairness(Generic[T]):
         self._kv_tokens[choice.group.id] += sign * choice.generating.kv_tokens
 
     def allowed(self, ticket: Ticket[T], groups: list[Group]) -> list[Group]:
-        """Those of the groups in which it would leave the headroom free."""
+        """The groups in which placing it would leave the headroom free."""
         if not ticket.call or ticket.pinned:
             return groups
         return [group for group in groups if not self._slots[group.id] or self._has_share(ticket, group)]
@@ -78,7 +78,7 @@ class Fairness(Generic[T]):
             return True
         slots, capacity = sum(each.max_running for each in workers), sum(each.capacity for each in workers)
         uncached = 0 if need.near else need.length  # a sample shares the pages of the first one's prompt
-        kv_tokens = self._kv_tokens[group.id] + workers[0].room_for(
+        kv_tokens = self._kv_tokens[group.id] + workers[0].kv_tokens_for(
             need.length, uncached, need.max_new_tokens
         )
         return (

@@ -28,7 +28,7 @@ class Isolation(Generic[T]):
         insort(self.waiting, ticket, key=lambda each: each.due)
 
     def calls(self) -> set[Hashable]:
-        """The wide calls that are under suspicion. Their other sequences may be as deadly, so they wait."""
+        """The multi-sequence calls with an isolated sequence. Their others may kill workers too, so they wait."""
         return {ticket.call for ticket in (*self.waiting, *self.running) if ticket.call}
 
     def serve(self) -> Iterator[tuple[Ticket[T], Choice | Miss]]:

@@ -1,4 +1,4 @@
-"""The queue of sequences that wait for room. Plain policy: the caller brings the time."""
+"""The queue of sequences that wait for capacity. Plain policy: the caller passes the time in."""
 
 from bisect import insort
 from collections.abc import Iterator
@@ -13,9 +13,11 @@ from .ticket import T, Ticket
 
 
 class Queue(Generic[T]):
+    """Serves tickets by arrival time, adjusted for priority. None overtakes one that waits for the same workers."""
+
     def __init__(self, fleet: Fleet, placer: Placer, limit: int) -> None:
         self._line: list[Ticket[T]] = []  # the earliest due first
-        self._wide = Fairness[T]()
+        self._fairness = Fairness[T]()
         self._isolation = Isolation[T](fleet, placer)
         self._fleet = fleet
         self._placer = placer
@@ -23,39 +25,39 @@ class Queue(Generic[T]):
         self._latest = 0.0  # arrival
 
     def __len__(self) -> int:
-        return len(self._line) + self._wide.waiting + len(self._isolation.waiting)
+        return len(self._line) + self._fairness.waiting + len(self._isolation.waiting)
 
     def __iter__(self) -> Iterator[Ticket[T]]:
-        return iter([*self._isolation.waiting, *self._line, *self._wide.backlog()])
+        return iter([*self._isolation.waiting, *self._line, *self._fairness.backlog()])
 
     def add(self, ticket: Ticket[T]) -> None:
         self._latest = max(self._latest, ticket.arrival)
         if ticket.isolated:
             self._isolation.add(ticket)
-        elif self._wide.add(ticket):
+        elif self._fairness.add(ticket):
             insort(self._line, ticket, key=lambda each: each.due)
 
     def remove(self, ticket: Ticket[T]) -> None:
         """Withdraw a ticket that waits."""
         if ticket.isolated:
             self._isolation.waiting.remove(ticket)
-        elif not self._wide.withdraw(ticket):
+        elif not self._fairness.withdraw(ticket):
             self._pop(self._line.index(ticket))
 
     def end(self, ticket: Ticket[T], choice: Choice) -> None:
-        """Free the room of a ticket that was placed."""
+        """Free the capacity of a ticket that was placed."""
         choice.end()
         if ticket.isolated:
             del self._isolation.running[ticket]
         elif ticket.call:
-            self._wide.count(choice, -1)
+            self._fairness.count(choice, -1)
 
     def serve(self, *, rooms: bool) -> Iterator[tuple[Ticket[T], Choice | Miss]]:
         """Place all that can be placed, in order. BUSY here means that the ticket is pushed out of a full queue."""
         yield from self._isolation.serve()
         yield from self._serve_line(rooms)
-        # The widest call goes first, and then the last in line. A stream that has begun is never pushed out.
-        while len(self) > self._limit and (ticket := self._wide.shed()):
+        # Drop from the largest backlog first, then from the end of the line. Never drop a stream that has begun.
+        while len(self) > self._limit and (ticket := self._fairness.shed()):
             yield ticket, Miss.BUSY
         for index in reversed(range(len(self._line))):
             if len(self) <= self._limit:
@@ -66,7 +68,7 @@ class Queue(Generic[T]):
     def _serve_line(self, rooms: bool) -> Iterator[tuple[Ticket[T], Choice | Miss]]:
         reserved, suspended = self._isolation.reserved, self._isolation.calls()
         full: set[str] = set()  # groups in which an earlier ticket waits: nobody may overtake it
-        no_share: set[int] = set()  # callers, by their model, whose wide calls must leave the rest to others
+        no_share: set[int] = set()  # API servers whose multi-sequence calls have reached the headroom
         index = 0
         while index < len(self._line):
             ticket = self._line[index]
@@ -76,7 +78,7 @@ class Queue(Generic[T]):
                 index += 1
                 continue
             groups = self._fleet.groups(ticket.model, ticket.pinned, strictly=ticket.need.migration)
-            if not (allowed := self._wide.allowed(ticket, groups)) and groups:
+            if not (allowed := self._fairness.allowed(ticket, groups)) and groups:
                 no_share.add(id(ticket.model))
                 continue
             free = [group for group in allowed if group.id not in full]
@@ -89,12 +91,12 @@ class Queue(Generic[T]):
                     break
             else:
                 if ticket.call and isinstance(result, Choice):
-                    self._wide.count(result, 1)
+                    self._fairness.count(result, 1)
                 yield self._pop(index), result
 
     def _pop(self, index: int) -> Ticket[T]:
         ticket = self._line.pop(index)
-        if successor := self._wide.successor(ticket):
+        if successor := self._fairness.successor(ticket):
             successor.arrival = self._latest  # it joins behind all who wait now
             insort(self._line, successor, lo=index, key=lambda each: each.due)
         return ticket

@@ -13,6 +13,8 @@ SECONDS_PER_PRIORITY = 10.0
 
 @dataclass(eq=False, slots=True)
 class Ticket(Generic[T]):
+    """A sequence that waits to be placed."""
+
     need: Need
     model: Mapping[str, str]
     pinned: str  # the fingerprint that its stream began on, if it has begun

@@ -1,4 +1,4 @@
-"""The scheduler's picture of the workers: how busy each is, and which prefixes it probably has."""
+"""The scheduler's view of the workers: how busy each is, and which prefixes it probably has."""
 
 from bisect import bisect_left
 from collections import OrderedDict
@@ -17,20 +17,22 @@ from kvbaton.v1.mesh_pb2 import (
     Member,
 )
 
-HOLDERS = 4  # of a prefix that many workers have, so many are considered
+HOLDERS = 4  # the most workers that are considered for having one prefix cached
 _RETURNING = (WORKER_STATE_PAUSED, WORKER_STATE_UPDATING)
 
 
 class RequestLoad(NamedTuple):
+    """What one placement adds to a worker."""
+
     requests: int = 0
     prefill_tokens: int = 0
     kv_tokens: int = 0
 
 
 class WorkerView:
-    """Its load is what this scheduler has placed on it, plus whatever more its last heartbeat showed.
+    """One worker. Its load is what this scheduler has placed on it, or what its last heartbeat showed if more.
 
-    The first part is exact at once. The second covers other scheduler replicas, and sequences that grew.
+    The first is exact at once. The second covers other scheduler replicas, and sequences that grew.
     """
 
     def __init__(self, member: Member, pool: "WorkerPool") -> None:
@@ -63,8 +65,8 @@ class WorkerView:
         self.prefill_tokens += sign * demand.prefill_tokens
         self.kv_tokens += sign * demand.kv_tokens
 
-    def room_for(self, length: int, uncached: int, new_tokens: int) -> int:
-        """What a sequence and its reserve take of `capacity`."""
+    def kv_tokens_for(self, length: int, uncached: int, new_tokens: int) -> int:
+        """How much of `capacity` a sequence takes, with the tokens reserved for its growth."""
         reserve, tail = min(self.reserve_tokens, new_tokens - 1), self._tail
         if tail is None:
             return uncached + reserve
@@ -134,6 +136,8 @@ class Group:
 
 
 class Fleet:
+    """All known workers, grouped by fingerprint."""
+
     def __init__(self) -> None:
         self.workers: dict[str, WorkerView] = {}  # by incarnation
         self._groups: dict[str, Group] = {}
@@ -170,9 +174,9 @@ class Fleet:
             del self._groups[group.id]
 
     def groups(self, model: Mapping[str, str], pinned: str = "", *, strictly: bool = False) -> list[Group]:
-        """Those that serve this model; with `pinned`, only the one of that id.
+        """The groups that serve this model; with `pinned`, only the group with that id.
 
-        Once that has no ready worker, other versions of its weights will do, unless `strictly`.
+        If that group has no ready worker, groups with other versions of its weights count too, unless `strictly`.
         """
         own = self._groups.get(pinned)
         if strictly or (own and (own.prefill.ready or own.generating.ready)):

@@ -11,15 +11,15 @@ from kvbaton.v1.mesh_pb2 import ROLE_DECODE
 
 from .fleet import Group, RequestLoad, WorkerPool, WorkerView
 
-SAMPLE = 8  # of a larger pool, only so many are compared, with those that hold the prefix
+SAMPLE = 8  # in a larger pool, this many random workers are compared with those that cache the prefix
 SUSPECT_COST = 1 << 40
 NEAR_GAIN = 1 << 30
-LEAST_ROOM = 16  # tokens; a worker with less room for a sequence is not worth its prefill
+LEAST_NEW_TOKENS = 16  # a worker that could generate fewer is not worth the prefill
 
 
 @dataclass(frozen=True, slots=True)
 class Need:
-    """What placement needs to know of an ask."""
+    """What placement needs to know about a sequence. The fields are those of RouteRequest."""
 
     length: int
     max_new_tokens: int
@@ -34,12 +34,16 @@ class Need:
 
 
 class Miss(Enum):
-    BUSY = "busy"  # wait: room will come
+    """Why a sequence was not placed."""
+
+    BUSY = "busy"  # wait, since capacity will come free
     NO_WORKER = "no worker"
     TOO_LONG = "too long"
 
 
 class Candidate(NamedTuple):
+    """A worker with capacity, and the cost of placing a sequence on it."""
+
     cost: int
     last_placed: int  # breaks ties round robin
     worker: WorkerView
@@ -48,6 +52,8 @@ class Candidate(NamedTuple):
 
 @dataclass(slots=True)
 class Choice:
+    """A placement, and the load that it has added to its workers."""
+
     group: Group
     decode: WorkerView
     prefill: WorkerView | None
@@ -65,10 +71,12 @@ class Choice:
 
 
 class Placer:
+    """Picks the cheapest workers by uncached tokens and load."""
+
     def __init__(self, local_prefill_tokens: int, rng: random.Random) -> None:
         self._local_prefill_tokens = local_prefill_tokens
         self._rng = rng
-        self._turn = count(1)
+        self._counter = count(1)
 
     def place(self, need: Need, groups: list[Group], *, rooms: bool) -> Choice | Miss:
         """`rooms` is False while there is no KV store, and so no handoff."""
@@ -76,7 +84,7 @@ class Placer:
             return Miss.NO_WORKER
         if not need.migration and _role_is_returning(groups):
             return Miss.BUSY
-        # A role that is wholly gone is stood in for by the other. One token needs no decode worker at all.
+        # If a role has no worker, the other role does both jobs. A single token needs no decode worker.
         jobs = [[(group, group.generating) for group in groups]]
         if not need.migration:
             jobs.insert(0 if need.max_new_tokens == 1 else 1, [(group, group.prefill) for group in groups])
@@ -86,9 +94,9 @@ class Placer:
                 return self._place_in(able, need, rooms)
             # Few sequences grow as long as they may. One that outgrows its worker is placed again then.
             lengths = [each.max_length for _, pool in pools for each in pool.ready if _eligible(each, need)]
-            room = max(lengths, default=0) - need.length
-            if room >= LEAST_ROOM and not need.migration:
-                return self.place(replace(need, max_new_tokens=room), groups, rooms=rooms)
+            fits = max(lengths, default=0) - need.length
+            if fits >= LEAST_NEW_TOKENS and not need.migration:
+                return self.place(replace(need, max_new_tokens=fits), groups, rooms=rooms)
             anyone = anyone or bool(lengths)
         return Miss.TOO_LONG if anyone else Miss.NO_WORKER
 
@@ -97,24 +105,24 @@ class Placer:
             (best, group) for group, pool in pools if (best := self._best(pool, need, need.max_new_tokens))
         ]
         for best, group in sorted(found, key=lambda pair: pair[0][:2]):
-            splits = (
+            disaggregates = (
                 rooms and not (need.migration or need.no_handoff) and best.worker.member.role == ROLE_DECODE
             )
-            if not (splits and _can_hold(group.prefill, need, 1)):
+            if not (disaggregates and _can_hold(group.prefill, need, 1)):
                 return self._take(need, group, best, None, 0)
-            # Blocks are coarser than pages, so hope for the best: the worker checks.
+            # Blocks are coarser than pages, so assume the longest possible hit. The worker checks.
             limit = self._local_prefill_tokens
             hoped = best.uncached - (BLOCK_TOKENS - 1 if best.uncached < need.length else 0)
             if limit and hoped <= limit and not need.needs_prefill:
                 return self._take(need, group, best, None, limit)
-            # Within a pair, pages move by cuda_ipc. From any other worker they would crawl over tcp.
-            mate = group.prefill.paired.get(best.worker.pair)
-            if prefill := (mate and _cheapest([mate], need, 1)) or self._best(group.prefill, need, 1):
+            # Within a pair, pages move by cuda_ipc. From any other worker they would move slowly over tcp.
+            partner = group.prefill.paired.get(best.worker.pair)
+            if prefill := (partner and _cheapest([partner], need, 1)) or self._best(group.prefill, need, 1):
                 return self._take(need, group, best, prefill, 0)
         return Miss.BUSY
 
     def _best(self, pool: WorkerPool, need: Need, new_tokens: int) -> Candidate | None:
-        """The cheapest worker that has room."""
+        """The cheapest worker that has capacity."""
         if len(pool.ready) > SAMPLE:
             few = [*self._rng.choices(pool.ready, k=SAMPLE), *pool.best_holders(need.blocks)]
             few += [each for each in pool.ready if each.incarnation in need.near] if need.near else []
@@ -126,18 +134,18 @@ class Placer:
         self, need: Need, group: Group, decode: Candidate, prefill: Candidate | None, limit: int
     ) -> Choice:
         generating = RequestLoad(
-            1, 0, decode.worker.room_for(need.length, decode.uncached, need.max_new_tokens)
+            1, 0, decode.worker.kv_tokens_for(need.length, decode.uncached, need.max_new_tokens)
         )
         if prefill:
             prefilling = RequestLoad(
-                1, prefill.uncached, prefill.worker.room_for(need.length, prefill.uncached, 1)
+                1, prefill.uncached, prefill.worker.kv_tokens_for(need.length, prefill.uncached, 1)
             )
         else:
             prefilling = RequestLoad(prefill_tokens=0 if need.migration else decode.uncached)
         decode.worker.charge(generating)
         (prefill or decode).worker.charge(prefilling)
         for chosen in filter(None, (decode, prefill)):
-            chosen.worker.last_placed = next(self._turn)
+            chosen.worker.last_placed = next(self._counter)
             chosen.worker.remember(need.blocks)
         return Choice(
             group, decode.worker, prefill.worker if prefill else None, limit, generating, prefilling
@@ -145,7 +153,7 @@ class Placer:
 
 
 def _role_is_returning(groups: list[Group]) -> bool:
-    """Its workers are paused or changing their weights, which is no reason for the other role to stand in."""
+    """Whether all workers of a role are paused or updating. Requests then wait, and do not go to the other role."""
     for pools in ([group.prefill for group in groups], [group.generating for group in groups]):
         if any(pool.returning for pool in pools) and not any(pool.ready for pool in pools):
             return True
@@ -174,7 +182,7 @@ def _cheapest(workers: list[WorkerView], need: Need, new_tokens: int) -> Candida
         uncached = need.length - worker.cached_tokens(need.blocks)
         if (
             worker.requests
-            and worker.kv_tokens + worker.room_for(need.length, uncached, new_tokens) > worker.capacity
+            and worker.kv_tokens + worker.kv_tokens_for(need.length, uncached, new_tokens) > worker.capacity
         ):
             continue
         cost = UNCACHED_COST * uncached + worker.prefill_tokens + REQUEST_COST * worker.requests
