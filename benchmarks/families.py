@@ -18,11 +18,12 @@ from torch import Tensor
 
 from kvbaton.checkpoint.checkpoint import open_checkpoint
 from kvbaton.config.settings import WorkerSettings
-from kvbaton.worker.forward.input_batch import BatchShape
-from kvbaton.worker.kernels.experts_ref import route
+from kvbaton.worker.kernels.experts_ref import Routes
+from kvbaton.worker.kernels.operands import BatchShape
 from kvbaton.worker.kvcache.allocator import pages_for
-from kvbaton.worker.layers.moe import Experts
-from kvbaton.worker.models.build import survey
+from kvbaton.worker.layers.linear import ExpertLinear
+from kvbaton.worker.model_loader.sharded_loader import LoadOptions
+from kvbaton.worker.models.build import dry_run
 from kvbaton.worker.protocol.scheduler_output import LogprobsParams, ScheduledLogprobs, SchedulerOutput
 from kvbaton.worker.startup.builder import DecoderRunner
 
@@ -41,40 +42,38 @@ def open_runner(folder: Path, rows: int, context: int, device: str = "cuda") -> 
         model=str(folder), kvstore="unused:1", random_weights=True, device=device, dtype="bfloat16"
     )
     checkpoint = open_checkpoint(settings, weights=False)
-    _, loader = survey(checkpoint, settings.page_size, torch.bfloat16)
-    kv_spec, store = loader.storage.kv_spec, loader.store
+    loader = dry_run(checkpoint, torch.bfloat16, LoadOptions(settings.page_size)).ctx.loader
+    kv_spec, params = loader.kv_layout.kv_spec, loader.params
     blocks = pages_for(rows * row_pages(kv_spec, context - 1, 1), kv_spec.full + kv_spec.window_groups)
     settings = replace(settings, kv_tokens=blocks * settings.page_size, max_running=rows, swap_gib=0)
     runner = DecoderRunner(settings, checkpoint, [BatchShape(rows, rows, rows, 0)])
     for pages in runner.pool.tensor.split(256):
         pages.normal_()  # zeros draw less power, and would run faster than real data
-    embedding = next(each for name, each in store.named.items() if name.endswith("embed_tokens.weight"))
-    return runner, store.nbytes - (0 if store.tied else embedding.nbytes)
+    embedding = next(each for name, each in params.named.items() if name.endswith("embed_tokens.weight"))
+    return runner, params.nbytes - (0 if params.tied else embedding.nbytes)
 
 
 def idle_expert_bytes(runner: DecoderRunner, step: SchedulerOutput) -> int:
     """Of the experts that no token of this step chooses."""
-    idle, logits_of = [], Experts.logits
+    idle, project = [], ExpertLinear.__call__
 
-    def counting(block: Experts, normed: Tensor) -> Tensor:
-        logits, (routing, gate_up, down, *_) = logits_of(block, normed), block.mixture
-        chosen = route(logits[: len(step.rows)], routing)[1].unique()
-        idle.append((len(down.weight) - len(chosen)) * (gate_up.weight[0].nbytes + down.weight[0].nbytes))
-        return logits
+    def counting(linear: ExpertLinear, x: Tensor, routes: Routes, lora: None) -> Tensor:
+        idle.append(int((routes.counts == 0).sum()) * linear.weights.weight[0].nbytes)
+        return project(linear, x, routes, lora)
 
-    with patch.object(Experts, "logits", counting):  # a step that scores a known token uses no graph
+    with patch.object(ExpertLinear, "__call__", counting):  # a step with prompt logprobs uses no graph
         runner.launch(replace(step, scorings=[ScheduledLogprobs(0, 0, [0], False, LogprobsParams())])).wait()
     return sum(idle)
 
 
 def read_by_step(runner: DecoderRunner, step: SchedulerOutput, weights: int) -> dict[str, int]:
     """In bytes. State is written as well, which is not counted."""
-    storage, lengths = runner.storage, [row.start + 1 for row in step.rows]
-    seen = sum(kv.unit_bytes * min(length, kv.window or length) for kv in storage.kvs for length in lengths)
+    kv_layout, lengths = runner.kv_layout, [row.start + 1 for row in step.rows]
+    seen = sum(kv.unit_bytes * min(length, kv.window or length) for kv in kv_layout.kvs for length in lengths)
     return {
         "weights": weights - idle_expert_bytes(runner, step),
-        "KV": seen // storage.page_size,
-        "state": len(lengths) * sum(state.rows * state.unit_bytes for state in storage.states),
+        "KV": seen // kv_layout.page_size,
+        "state": len(lengths) * sum(state.rows * state.unit_bytes for state in kv_layout.states),
     }
 
 
@@ -101,7 +100,7 @@ def report(shape: str, rows: int, context: int, speed: float, with_kernels: bool
     if runner.kv_spec.window_groups:
         held = runner.kv_spec.pages(_LONG_REQUEST) * runner.pool.page_bytes
         full = pages_for(_LONG_REQUEST, runner.pool.page_size) * sum(
-            kv.unit_bytes for kv in runner.storage.kvs
+            kv.unit_bytes for kv in runner.kv_layout.kvs
         )
         print(f"    {_LONG_REQUEST} tokens hold {held / 1e9:.2f} GB, {held / full:.1%} of full attention's")
         peak = prefill(runner.kv_spec, 10**6, [_LONG_REQUEST]).most_held * runner.pool.page_bytes

@@ -1,6 +1,6 @@
-"""Times the kernels of sliding windows, experts and latent attention at real shapes, in bf16.
+"""Times the kernels of sliding windows, experts and MLA at real shapes, in bf16.
 
-The floor is the larger of two: bytes over the card's read rate, and operations over cuBLAS's rate.
+The floor is the larger of two: bytes over the GPU's read rate, and operations over cuBLAS's rate.
 """
 
 from collections.abc import Callable
@@ -12,10 +12,10 @@ import torch
 from torch import Tensor
 
 from kvbaton.worker.forward.input_batch import Inputs, Rows
-from kvbaton.worker.kernels import attention, copies, elementwise, experts, experts_ref, latent, rope
-from kvbaton.worker.kernels.experts_ref import Mixture, Routing
-from kvbaton.worker.kernels.latent_ref import LatentRope
-from kvbaton.worker.kernels.operands import DRAW, Batch, Linear, Norm, Rope
+from kvbaton.worker.kernels import attention, copies, elementwise, experts, experts_ref, mla, rope
+from kvbaton.worker.kernels.experts_ref import Routing
+from kvbaton.worker.kernels.mla_ref import LatentRope
+from kvbaton.worker.kernels.operands import DRAW, Batch, Matrix, Norm, Rope
 from kvbaton.worker.kvcache.allocator import pages_for
 from kvbaton.worker.protocol.scheduler_output import PageWrite, Row
 
@@ -67,7 +67,7 @@ def latent_attention(rows: int, start: int, size: int, heads: int) -> Case:
     absorbed, rotary = _random(heads, rows * size, 512).transpose(0, 1), _random(rows * size, heads, 64)
     read, pairs = _work(rows, start, size, 0)
     return Case(
-        lambda layer: latent.attend(absorbed, rotary, pool, layer, batch, 0.04),
+        lambda layer: mla.attend(absorbed, rotary, pool, layer, batch, 0.04),
         read * 576 * 2 + 2 * absorbed.nbytes + rotary.nbytes,
         pairs * heads * 2 * (576 + 512),
     )
@@ -78,7 +78,7 @@ def latent_store(tokens: int) -> Case:
     rotary, compressed = _random(_LAYERS, tokens, 128, 192)[..., 128:], _random(tokens, 576)
     turns = LatentRope(_random(tokens, 2, 32).float(), True, Norm(_random(512), 1e-6))
     return Case(
-        lambda layer: latent.rotate_and_store(rotary[layer], compressed, turns, pool, layer, batch),
+        lambda layer: mla.rotate_and_store(rotary[layer], compressed, turns, pool, layer, batch),
         2 * (rotary[0].nbytes + compressed.nbytes),
     )
 
@@ -93,7 +93,7 @@ def partial_rope(tokens: int) -> Case:
 
 
 def mixture(tokens: int, count: int, hidden: int, width: int, groups: int = 1) -> Case:
-    """Routing, both products and the sum, with every expert as likely as another."""
+    """Routing, both matmuls and the sum, with every expert as likely as another."""
     bias = torch.zeros(count, device=DEVICE)
     routing = Routing(8, True, 2.5, bias, groups, groups // 2) if groups > 1 else Routing(8, True)
     gate_up, down = (
@@ -101,10 +101,16 @@ def mixture(tokens: int, count: int, hidden: int, width: int, groups: int = 1) -
         _random(count, hidden, width, deviation=0.02),
     )
     x, residual, logits = _random(tokens, hidden), _random(tokens, hidden), _random(_LAYERS, tokens, count)
-    touched = sum(len(experts_ref.route(each, routing)[1].unique()) for each in logits) / _LAYERS
-    weights = Mixture(routing, Linear(gate_up, None), Linear(down, None), None)
+    touched = sum(len(experts_ref.top_experts(each, routing)[1].unique()) for each in logits) / _LAYERS
+
+    def run(layer: int) -> None:
+        routes = experts.route(x, logits[layer], routing, None, range(count), False)
+        inner = experts.grouped_matmul(x, Matrix(gate_up, None), routes, True, True)
+        outputs = experts.grouped_matmul(inner, Matrix(down, None), routes, False, False)
+        experts.add_weighted(residual, outputs, routes, None, 1.0)
+
     return Case(
-        lambda layer: experts.add_experts(residual, x, logits[layer], weights, None, 1.0),
+        run,
         touched * 3 * width * hidden * 2 + 3 * x.nbytes,
         tokens * 8 * 6 * width * hidden,
     )

@@ -14,9 +14,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
-from kvbaton.worker.kernels.fp8_ref import quantise, rounded, saturate, widen
+from kvbaton.worker.kernels.fp8_ref import dequantize, fake_quantize, quantize, saturate
 
-WAYS = {
+CONFIGS = {
     "float32": (),
     "weights": ("weights",),
     "weights and inputs": ("weights", "inputs"),
@@ -30,9 +30,9 @@ def emulate(model: Any, *what: str) -> Any:
     for module in model.model.layers.modules():
         if isinstance(module, torch.nn.Linear):
             if "weights" in what:
-                module.weight.data = widen(*quantise(module.weight.data))
+                module.weight.data = dequantize(*quantize(module.weight.data))
             if "inputs" in what:
-                module.register_forward_pre_hook(lambda _, inputs: rounded(inputs[0]))
+                module.register_forward_pre_hook(lambda _, inputs: fake_quantize(inputs[0]))
     if "kv" in what:
         AttentionInterface.register("fp8_kv", _attend)
         model.set_attn_implementation("fp8_kv")
@@ -72,7 +72,7 @@ def main() -> None:
     passages = torch.stack([each[: args.length] for each in tokens.tensor_split(args.passages)])
     perplexity, expected = score(AutoModelForCausalLM.from_pretrained(args.model, dtype="bfloat16"), passages)
     print("bfloat16", json.dumps({"perplexity": perplexity}), flush=True)
-    for name, what in WAYS.items():
+    for name, what in CONFIGS.items():
         model = emulate(AutoModelForCausalLM.from_pretrained(args.model, dtype="float32"), *what)
         perplexity, choices = score(model, passages)
         figures = {"perplexity": perplexity, "top_1_agreement": float((choices == expected).float().mean())}

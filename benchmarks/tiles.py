@@ -1,4 +1,4 @@
-"""Chooses the tiles of the products and of attention, one table entry at a time, by the time of whole steps.
+"""Chooses the kernel configs of the matmuls and of attention, one table entry at a time, by the time of whole steps.
 
 python -m benchmarks.tiles --fp8    # prints the entries for kernels/linear.py and kernels/attention.py
 """
@@ -21,12 +21,12 @@ from triton.runtime.errors import OutOfResources
 from kvbaton.checkpoint.checkpoint import open_checkpoint
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.worker.forward.cuda_graphs import graph_shapes, padded_shape
-from kvbaton.worker.forward.input_batch import BatchShape
 from kvbaton.worker.kernels import attention, linear
 from kvbaton.worker.kernels.attention import Blocks
-from kvbaton.worker.kernels.matmul import Tile
-from kvbaton.worker.kernels.matmul_tma import TmaTile
-from kvbaton.worker.kernels.matvec import Strip
+from kvbaton.worker.kernels.matmul import MatmulConfig
+from kvbaton.worker.kernels.matmul_tma import TmaConfig
+from kvbaton.worker.kernels.matvec import MatvecConfig
+from kvbaton.worker.kernels.operands import BatchShape
 from kvbaton.worker.startup.builder import DecoderRunner
 
 from .engine import GREEDY, fill_pool, seated_step, time_steps
@@ -44,15 +44,15 @@ class Entry(NamedTuple):
     choices: list[Any]
 
 
-def ways(tokens: int, fp8: bool) -> list[Any]:
+def candidates(tokens: int, fp8: bool) -> list[Any]:
     """The inputs at a time are as many bytes in either type."""
-    wide, cublas = 1 + fp8, [None] * (not fp8)
+    factor, cublas = 1 + fp8, [None] * (not fp8)
     if tokens == 1:
-        slices = (Strip(*each) for each in product((2, 4, 8, 16), (512, 1024, 2048, 4096), (2, 4, 8)))
-        return [*cublas, *(each for each in slices if 512 <= each.rows * each.step // each.warps <= 4096)]
+        configs = (MatvecConfig(*each) for each in product((2, 4, 8, 16), (512, 1024, 2048, 4096), (2, 4, 8)))
+        return [*cublas, *(each for each in configs if 512 <= each.rows * each.step // each.warps <= 4096)]
     many = [(128, 256, 8, 3), (128, 256, 8, 4), (256, 128, 8, 3), (128, 128, 8, 5), (128, 128, 4, 5)]
     many += [(128, 64, 4, 6), (128, 64, 4, 8), (64, 64, 4, 8)]
-    persistent = [TmaTile(down, rows, 64 * wide, *rest) for down, rows, *rest in many]
+    persistent = [TmaConfig(down, rows, 64 * factor, *rest) for down, rows, *rest in many]
     shapes = [
         (64, 128, 4, 4),
         (64, 128, 4, 6),
@@ -62,7 +62,7 @@ def ways(tokens: int, fp8: bool) -> list[Any]:
         (128, 64, 8, 5),
     ]
     tiles = [
-        Tile(down, rows, inputs * wide, warps, stages)
+        MatmulConfig(down, rows, inputs * factor, warps, stages)
         for down in sorted({min(tokens, 128), max(16, tokens // 2)})
         for rows, inputs, warps, stages in shapes
     ]
@@ -71,14 +71,14 @@ def ways(tokens: int, fp8: bool) -> list[Any]:
 
 def entries(fp8: bool) -> Iterator[Entry]:
     for most, kind in product((1, 16, 32, 64, 128, 256, 512, linear.ANY), _KINDS):
-        if most in (table := linear.WAYS[fp8, kind]):
+        if most in (table := linear.CONFIGS[fp8, kind]):
             step = (most, 256, 1) if most <= 256 else (1, 0, min(most, 4096))
-            yield Entry(f"{kind} up to {most}", table, most, step, ways(most, fp8))
-    blocks = attention.NARROW if fp8 else attention.TUNED
-    singles = [Blocks(16, keys, *rest) for keys, *rest in product((32, 64, 128), (1, 2, 4), (2, 3))]
+            yield Entry(f"{kind} up to {most}", table, most, step, candidates(most, fp8))
+    blocks = attention.FP8_KV if fp8 else attention.TUNED
+    decodes = [Blocks(16, keys, *rest) for keys, *rest in product((32, 64, 128), (1, 2, 4), (2, 3))]
     longer = [Blocks(*each) for each in product((64, 128), (64, 128), (4, 8), (2, 3))]
-    yield Entry("attention, decode", blocks, "decode", (256, 1152, 1), singles)
-    yield Entry("attention, split", blocks, "split", (16, 1152, 1), singles)
+    yield Entry("attention, decode", blocks, "decode", (256, 1152, 1), decodes)
+    yield Entry("attention, split", blocks, "split", (16, 1152, 1), decodes)
     yield Entry("attention, prefill", blocks, "prefill", (1, 0, 4096), longer)
 
 
@@ -86,9 +86,9 @@ def open_runner(folder: Path, shape: str, fp8: bool, layers: int) -> DecoderRunn
     write_model(folder, shape)
     config = json.loads((folder / "config.json").read_text())
     (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
-    narrow: dict[str, Any] = {"weight_dtype": "fp8", "kv_dtype": "fp8"} if fp8 else {}
+    dtypes: dict[str, Any] = {"weight_dtype": "fp8", "kv_dtype": "fp8"} if fp8 else {}
     settings = WorkerSettings(
-        model=str(folder), kvstore="unused:1", random_weights=True, device="cuda", kv_tokens=310_000, **narrow
+        model=str(folder), kvstore="unused:1", random_weights=True, device="cuda", kv_tokens=310_000, **dtypes
     )
     runner = DecoderRunner(settings, open_checkpoint(settings, weights=False), only=_GRAPHS[:1])
     fill_pool(runner)

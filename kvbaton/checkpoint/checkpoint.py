@@ -13,7 +13,7 @@ from kvbaton.errors import StartupError
 from .hf_config import ARCHITECTURES, ENCODERS, full_rope, is_nested, read_model_config, text_part
 from .hub import HubError, download
 from .pooling import Pooling, has_modules, longest_input, read_pooling
-from .quant_config import Fp8, check_modelopt, read_fp8
+from .quant_config import QuantConfig, check_modelopt, read_quant_config
 from .vision import Vision, read_vision
 from .weight_files import download_weights, weight_files
 
@@ -23,6 +23,8 @@ _VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "merges.
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A model's folder and config, and what follows from them."""
+
     folder: Path
     commit: str | None  # None for a local folder
     config: dict[str, Any]  # config.json after --config-override
@@ -50,11 +52,11 @@ class Checkpoint:
         return self.config.get("model_type") in ENCODERS
 
     @property
-    def fp8(self) -> Fp8 | None:
-        return read_fp8(self.config)
+    def quant_config(self) -> QuantConfig:
+        return read_quant_config(self.config)
 
     def identity(self) -> dict[str, str]:
-        """The fingerprint fields that a tokenizer and its workers must share."""
+        """The fingerprint fields that an API server and its workers must share."""
         vocabulary = [path for name in _VOCABULARY_FILES if (path := self.folder / name).is_file()]
         parts = {"pooling": self.pooling, "vision": self.vision}
         return {
@@ -148,7 +150,7 @@ def _architecture(name: str, config: dict[str, Any]) -> str:
         raise StartupError(
             f"model {name!r} is an EAGLE-3 draft; give it to --speculate, beside its own model"
         )
-    read_fp8(config)
+    read_quant_config(config)
     if kind not in ENCODERS and text_part(config).get("is_causal") is False:
         raise StartupError(f"model {name!r} is a decoder with is_causal set to false, which is not supported")
     return known[0]

@@ -1,25 +1,33 @@
 """Reads config.json, and gives each setting one spelling. Needs no torch."""
 
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from kvbaton.errors import StartupError
 
 from .json_files import parse_json, read_json
 
+
+class DecoderType(NamedTuple):
+    """A model type that has a family here."""
+
+    stem: str  # of its architectures, as in LlamaForCausalLM
+    family: str  # its file in the worker's models/families/
+
+
 DECODERS = {
-    "llama": "Llama",
-    "qwen2": "Qwen2",
-    "qwen3": "Qwen3",
-    "mistral": "Mistral",
-    "gemma3_text": "Gemma3",
-    "qwen3_moe": "Qwen3Moe",
-    "deepseek_v3": "DeepseekV3",
-    "qwen3_next": "Qwen3Next",
-    "qwen3_5_text": "Qwen3_5",
-    "qwen3_5_moe_text": "Qwen3_5Moe",
-    "granitemoehybrid": "GraniteMoeHybrid",
-    "minicpm": "MiniCPM",
+    "llama": DecoderType("Llama", "llama"),
+    "qwen2": DecoderType("Qwen2", "qwen"),
+    "qwen3": DecoderType("Qwen3", "qwen"),
+    "mistral": DecoderType("Mistral", "mistral"),
+    "gemma3_text": DecoderType("Gemma3", "gemma3"),
+    "qwen3_moe": DecoderType("Qwen3Moe", "qwen3_moe"),
+    "deepseek_v3": DecoderType("DeepseekV3", "deepseek_v3"),
+    "qwen3_next": DecoderType("Qwen3Next", "qwen3_next"),
+    "qwen3_5_text": DecoderType("Qwen3_5", "qwen3_next"),
+    "qwen3_5_moe_text": DecoderType("Qwen3_5Moe", "qwen3_next"),
+    "granitemoehybrid": DecoderType("GraniteMoeHybrid", "granite_hybrid"),
+    "minicpm": DecoderType("MiniCPM", "minicpm"),
 }
 ENCODERS = {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
 # Models with a language model inside: their stem, and that model's type where the config gives none.
@@ -30,7 +38,7 @@ NESTED = {
     "qwen3_5_moe": ("Qwen3_5Moe", "qwen3_5_moe_text"),
 }
 ARCHITECTURES = {
-    **{kind: (f"{stem}ForCausalLM", f"{stem}Model") for kind, stem in DECODERS.items()},
+    **{kind: (f"{stem}ForCausalLM", f"{stem}Model") for kind, (stem, _) in DECODERS.items()},
     **{kind: (f"{stem}ForConditionalGeneration",) for kind, (stem, _) in NESTED.items()},
     **{
         kind: (f"{stem}Model", f"{stem}ForSequenceClassification", f"{stem}ForMaskedLM")
@@ -78,7 +86,7 @@ def text_part(config: dict[str, Any]) -> dict[str, Any]:
 
 
 def full_rope(config: dict[str, Any]) -> dict[str, Any]:
-    """The rope settings of the layers that see everything."""
+    """The rope settings of the full-attention layers."""
     rope = config.get("rope_parameters") or {}
     return rope.get("full_attention") or rope
 

@@ -1,4 +1,4 @@
-"""Reads how a checkpoint is quantised. Needs no torch."""
+"""Reads how a checkpoint is quantized. Needs no torch."""
 
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -12,23 +12,27 @@ _E4M3 = "e4m3", "float8_e4m3fn"
 _LEAST_BLOCK = 32  # inputs that one FP8 instruction of a GPU sums
 
 
-class Fp8(NamedTuple):
-    """The outputs and inputs that share a scale. With neither, a scale is of a row or of a whole matrix."""
+class QuantConfig(NamedTuple):
+    """A weight format, and which weights share a scale. With neither size, a row or a whole matrix does."""
 
-    outputs: int = 0
-    inputs: int = 0
+    method: str  # a key of the worker's `LINEAR_METHODS`
+    block_rows: int = 0  # outputs
+    group_size: int = 0  # inputs
 
 
-def read_fp8(config: dict[str, Any]) -> Fp8 | None:
-    """None for a checkpoint that is not quantised."""
+UNQUANTIZED = QuantConfig("none")
+
+
+def read_quant_config(config: dict[str, Any]) -> QuantConfig:
+    """Refuses, by name, a format that no worker could load."""
     if not (given := config.get("quantization_config")):
-        return None
+        return UNQUANTIZED
     try:
         method = given.get("quant_method")
         if method == "compressed-tensors":
             return _compressed(given)
         if method in ("fp8", "fbgemm_fp8") and given.get("fmt", "e4m3") in _E4M3:
-            return _blocks(given.get("weight_block_size"))
+            return _fp8(given.get("weight_block_size"))
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise StartupError(f"the config's quantization_config is not valid: {error!r}") from None
     if "quant_algo" in given:
@@ -38,7 +42,7 @@ def read_fp8(config: dict[str, Any]) -> Fp8 | None:
 
 
 def check_modelopt(folder: Path) -> None:
-    """ModelOpt may say how it has quantised a model in a file of its own, and leave config.json as it was."""
+    """ModelOpt may say how it has quantized a model in a file of its own, and leave config.json as it was."""
     given = read_optional(folder / "hf_quant_config.json").get("quantization")
     if isinstance(given, dict) and given.get("quant_algo"):
         raise _by_modelopt(given)
@@ -50,7 +54,7 @@ def _by_modelopt(given: dict[str, Any]) -> StartupError:
     )
 
 
-def _compressed(given: dict[str, Any]) -> Fp8:
+def _compressed(given: dict[str, Any]) -> QuantConfig:
     if (
         given.get("transform_config")
         or (given.get("sparsity_config") or {}).get("format", "dense") != "dense"
@@ -69,18 +73,18 @@ def _compressed(given: dict[str, Any]) -> Fp8:
             raise StartupError(
                 f"the model's scales are by {strategy}, which is not supported; supported: tensor, channel, block"
             )
-        found.add(_blocks(weights["block_structure"] if strategy == "block" else None))
+        found.add(_fp8(weights["block_structure"] if strategy == "block" else None))
     if len(found) != 1:
         raise StartupError(f"the model's scales are of {len(found)} kinds, and exactly one is supported")
     return found.pop()
 
 
-def _blocks(size: Any) -> Fp8:
+def _fp8(size: Any) -> QuantConfig:
     if size is None:
-        return Fp8()
+        return QuantConfig("fp8")
     outputs, inputs = size
     if outputs < 1 or inputs < _LEAST_BLOCK or inputs.bit_count() != 1:
         raise StartupError(
             f"the model's scales are of blocks of {size}; a block's width must be a power of two from {_LEAST_BLOCK}"
         )
-    return Fp8(outputs, inputs)
+    return QuantConfig("fp8", outputs, inputs)

@@ -205,6 +205,13 @@ class EngineSettings:
         0, "LoRA adapters that can be loaded at once; memory is set aside for them.", least=0, most=256
     )
     max_adapter_rank: int = option(32, "Highest rank of an adapter.", least=1, most=256)
+    max_expert_adapter_rank: int | None = option(
+        None,
+        "Highest rank of an adapter on routed experts; 0 refuses such adapters. By default `--max-adapter-rank`, "
+        "lowered until the experts' LoRA slots fit in 1/16 of the weights' size or in 256 MiB.",
+        least=0,
+        most=256,
+    )
     step_timeout: float = option(60.0, "Seconds after which a stuck step ends the worker.", least=0.1)
     speculate: str | None = option(
         None,

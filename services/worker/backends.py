@@ -1,29 +1,33 @@
-"""Chooses the attention back end, the kind of cache and the transport. Plain policy: the caller brings the facts."""
+"""Chooses the attention back end, the kind of cache and the transport. It does no I/O, and needs no torch."""
 
 from typing import NamedTuple
 
 from kvbaton.checkpoint.draft import looks_up
+from kvbaton.checkpoint.quant_config import UNQUANTIZED
 from kvbaton.config.parallel import ParallelSizes
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import StartupError
 
 
 class Platform(NamedTuple):
-    """What is known after all overrides, and before any weight loads."""
+    """What is known of the model and the machine after all overrides, and before any weight loads."""
 
     architecture: str
     native: bool  # whether it has a family here
-    layers: str  # what that family's layers keep: full, window, recurrent, latent, sparse, or none
+    layers: str  # what that family's layers cache: full, window, recurrent, latent, sparse, or none
     plain: bool  # whether it is a text decoder that generates
     gpu: bool
+    attention_backends: tuple[str, ...]  # those that run on the device, the default first
     has_triton: bool
     has_nixl: bool
     ucx_tls: str  # the variable UCX_TLS, which limits what UCX may use
-    stored_fp8: bool = False  # whether the checkpoint is
-    has_fp8: bool = True  # whether the device has that type
+    stored_format: str = UNQUANTIZED.method  # of the checkpoint's weights
+    has_fp8: bool = True  # whether the device has an FP8 dtype
 
 
 class Backend(NamedTuple):
+    """What a flag asked for, and what that resolved to."""
+
     requested: str
     effective: str
 
@@ -33,7 +37,7 @@ def resolve(settings: WorkerSettings, platform: Platform) -> dict[str, Backend]:
     where = f"{platform.architecture} on a {'GPU' if platform.gpu else 'CPU'}"
     if platform.gpu and not platform.has_triton:
         raise StartupError("a GPU needs Triton, which is not installed; --device cpu would work")
-    attentions = ["triton" if platform.gpu else "torch"] * platform.native
+    attentions = list(platform.attention_backends) * platform.native
     if (
         platform.plain
         and (not platform.native or platform.layers in ("full", "window"))
@@ -61,7 +65,7 @@ def resolve(settings: WorkerSettings, platform: Platform) -> dict[str, Backend]:
     )
     chosen = {"attention": attention, "cache": cache, "transport": transport}
     ours = attention.effective != "transformers"
-    return chosen | _check_options(settings, platform, ours=ours) | _check_fp8(settings, platform)
+    return chosen | _check_options(settings, platform, ours=ours) | _check_dtypes(settings, platform)
 
 
 def _check_options(settings: WorkerSettings, platform: Platform, *, ours: bool) -> dict[str, Backend]:
@@ -75,8 +79,10 @@ def _check_options(settings: WorkerSettings, platform: Platform, *, ours: bool) 
         "several ranks": sizes.ranks > 1,
         "a draft model": used.get("speculation") == "eagle3",
         "--layerwise-tokens": settings.layerwise_tokens,
-        "FP8": platform.stored_fp8 or "fp8" in (settings.weight_dtype, settings.kv_dtype),
+        "FP8": settings.kv_dtype == "fp8",
     }
+    if weights := _weight_format(settings, platform):
+        needs[weights.upper()] = True
     for what in (what for what, asked in needs.items() if asked):
         if not ours or platform.layers == "none":
             how = "an encoder" if ours else "run by transformers"
@@ -90,14 +96,21 @@ def _check_options(settings: WorkerSettings, platform: Platform, *, ours: bool) 
     return {name: Backend(value, value) for name, value in used.items()}
 
 
-def _check_fp8(settings: WorkerSettings, platform: Platform) -> dict[str, Backend]:
+def _weight_format(settings: WorkerSettings, platform: Platform) -> str | None:
+    """None if the weights are unquantized."""
+    if platform.stored_format != UNQUANTIZED.method:
+        return platform.stored_format
+    return None if settings.weight_dtype == "auto" else settings.weight_dtype
+
+
+def _check_dtypes(settings: WorkerSettings, platform: Platform) -> dict[str, Backend]:
     used = {}
-    if platform.stored_fp8 or settings.weight_dtype == "fp8":
-        used["weight_dtype"] = Backend(settings.weight_dtype, "fp8")
+    if weights := _weight_format(settings, platform):
+        used["weight_dtype"] = Backend(settings.weight_dtype, weights)
     if settings.kv_dtype == "fp8":
         possible = ["auto"] if platform.layers in ("latent", "sparse") else ["fp8"]
         used["kv_dtype"] = _choose("kv-dtype", "fp8", possible, f"for a {platform.layers} cache")
-    if used and not platform.has_fp8:
+    if not platform.has_fp8 and any(each.effective == "fp8" for each in used.values()):
         raise StartupError("FP8 cannot work on this GPU, whose compute capability is below 8.9")
     return used
 

@@ -7,7 +7,17 @@ from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import StartupError
 from kvbaton.worker.backends import Platform, resolve
 
-USUAL = Platform("Model", True, "full", True, gpu=False, has_triton=True, has_nixl=True, ucx_tls="")
+USUAL = Platform(
+    "Model",
+    True,
+    "full",
+    True,
+    gpu=False,
+    attention_backends=("torch",),
+    has_triton=True,
+    has_nixl=True,
+    ucx_tls="",
+)
 ATTENTIONS, CACHES = ["triton", "torch", "transformers"], ["full", "window", "recurrent", "latent", "sparse"]
 # Every pairing that works, the default first. "own" is triton on a GPU and torch on a CPU.
 WORKS = {
@@ -30,7 +40,10 @@ def choose(platform, **flags):
 @pytest.mark.parametrize("gpu", [False, True])
 @pytest.mark.parametrize("model", WORKS)
 def test_every_pairing_of_attention_and_cache(model, gpu):
-    platform, works = WORKS[model][0]._replace(gpu=gpu), WORKS[model][1]
+    platform, works = (
+        WORKS[model][0]._replace(gpu=gpu, attention_backends=("triton" if gpu else "torch",)),
+        WORKS[model][1],
+    )
     works = [(attention.replace("own", "triton" if gpu else "torch"), cache) for attention, cache in works]
     for asked in product(["auto", *ATTENTIONS], ["auto", *CACHES]):
         flags = dict(zip(("attention", "cache"), asked, strict=True))
@@ -71,7 +84,7 @@ def test_every_transport(changes, ucx_works):
 
 
 def test_a_stored_fp8_is_shown_and_needs_a_card_that_has_it():
-    stored = USUAL._replace(stored_fp8=True)
+    stored = USUAL._replace(stored_format="fp8")
     assert choose(stored)["weight_dtype"] == ("auto", "fp8")
     with pytest.raises(StartupError, match="compute capability"):
         choose(stored._replace(gpu=True, has_fp8=False))

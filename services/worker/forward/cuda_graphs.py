@@ -8,37 +8,38 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from ..kernels.operands import TILE_TOKENS
-from .input_batch import BatchShape
+from ..kernels.operands import BatchShape
 
 _DECODE_ROWS = [1, 2, 4, 8, *range(16, 257, 16), *range(288, 513, 32)]
 _MIXED_TOKENS = [16, 32, 64, 128, 192, 256, 320, 384, 512, 640, 768, 896, 1024]
-_MIXED_SINGLES = [0, 32, 256]
-_MIXED_CHUNKS = 8
+_MIXED_DECODES = [0, 32, 256]
+_MIXED_PREFILLS = 8
+_TOKENS_PER_EXTRA_PREFILL = 128  # in a larger graph, more prefill rows may stand in for decode rows
 MOST_PADDED_TOKENS = _MIXED_TOKENS[-1]
 
 
 def graph_shapes(most_rows: int, most_tokens: int) -> list[BatchShape]:
-    """Shapes for decode rows alone, then for a few short chunks beside them; the cheapest first."""
+    """Shapes for decode rows alone, then for a few short prefill rows beside them; the cheapest first."""
     most_rows = min(most_rows, most_tokens)
     decode = [BatchShape(rows, rows, rows, 0) for rows in _reaching(_DECODE_ROWS, most_rows)]
-    mixed = [
-        BatchShape(tokens, singles + _MIXED_CHUNKS, singles, tokens // TILE_TOKENS + _MIXED_CHUNKS)
-        for tokens in _reaching(_MIXED_TOKENS, most_tokens)
-        for singles in sorted({min(size, tokens) for size in _reaching(_MIXED_SINGLES, most_rows - 1)})
-    ]
+    mixed = []
+    for tokens in _reaching(_MIXED_TOKENS, most_tokens):
+        for decodes in sorted({min(size, tokens) for size in _reaching(_MIXED_DECODES, most_rows - 1)}):
+            rows = decodes + _MIXED_PREFILLS
+            prefills = min(rows, _MIXED_PREFILLS + tokens // _TOKENS_PER_EXTRA_PREFILL)
+            mixed.append(BatchShape(tokens, rows, decodes, prefills))
     return decode + mixed
 
 
 def padded_shape(shape: BatchShape, shapes: list[BatchShape]) -> BatchShape:
     """The first of `shapes` that can hold a step, or else the step's own shape."""
-    tokens, rows, singles, tiles = shape
+    tokens, rows, decodes, prefills = shape
     for other in shapes:
         if (
             tokens <= other.tokens
             and rows <= other.rows
-            and singles <= other.singles
-            and tiles <= other.tiles
+            and decodes <= other.decodes
+            and prefills <= other.prefills
         ):
             return other
     return shape
@@ -49,7 +50,7 @@ def _reaching(sizes: list[int], most: int) -> list[int]:
 
 
 class CudaGraphs:
-    """One for each shape, and where adapters are on, a second that applies them."""
+    """One graph for each shape, and with LoRA on, a second that applies adapters."""
 
     def __init__(self) -> None:
         self.shapes: list[BatchShape] = []
@@ -70,29 +71,29 @@ class CudaGraphs:
         with torch.cuda.stream(self._stream):
             for shape in sorted(shapes, reverse=True):  # the smaller ones reuse the largest's memory
                 pad(shape)
-                for adapted in (True, False) if adapters else (False,):
-                    run(shape, adapted)  # nothing may be compiled or loaded during a capture
+                for uses_lora in (True, False) if adapters else (False,):
+                    run(shape, uses_lora)  # nothing may be compiled or loaded during a capture
                     graph = torch.cuda.CUDAGraph()
                     graph.capture_begin(memory, capture_error_mode="thread_local")
                     try:
-                        out = run(shape, adapted)
+                        out = run(shape, uses_lora)
                     except BaseException:
                         with suppress(RuntimeError):  # or the stream would stay in capture for good
                             graph.capture_end()
                         raise
                     graph.capture_end()
                     graph.replay()  # the first replay uploads the graph
-                    self._graphs[shape, adapted] = graph, out
+                    self._graphs[shape, uses_lora] = graph, out
         torch.cuda.synchronize()
         self.shapes = shapes
 
     def drop(self) -> None:
         self.shapes, self._graphs = [], {}
 
-    def replay(self, shape: BatchShape, adapted: bool) -> Tensor | None:
+    def replay(self, shape: BatchShape, uses_lora: bool) -> Tensor | None:
         """The output, valid until the next replay of any shape; None if this shape has no graph."""
-        if (shape, adapted) not in self._graphs:
+        if (shape, uses_lora) not in self._graphs:
             return None
-        graph, out = self._graphs[shape, adapted]
+        graph, out = self._graphs[shape, uses_lora]
         graph.replay()
         return out

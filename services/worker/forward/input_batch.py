@@ -1,62 +1,43 @@
 """Turns a step into tensors, with one copy to the device."""
 
 from itertools import chain
-from typing import NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..attention.base import AttentionBackend
+from ..attention.registry import attention_backend
 from ..kernels.device import staged
-from ..kernels.operands import DRAW_WORDS, TILE_TOKENS, Batch
+from ..kernels.lora_operands import LoraBatch
+from ..kernels.operands import DRAW_WORDS, Batch, BatchShape
 from ..kvcache.allocator import SPARE_PAGE
 from ..protocol.scheduler_output import PageWrite, Row
 
 ALIGN = 4  # words; Triton compiles a kernel again for a pointer that is not aligned to 16 bytes
 
 
-class BatchShape(NamedTuple):
-    """The sizes of a batch, padding included. Batches of one shape lie at the same addresses."""
-
-    tokens: int
-    rows: int
-    singles: int
-    tiles: int
-
-    @classmethod
-    def of(cls, sizes: list[int]) -> "BatchShape":
-        """Of rows with these sizes."""
-        tiles = sum(-(-size // TILE_TOKENS) for size in sizes if size > 1)
-        return cls(sum(sizes), len(sizes), sizes.count(1), tiles)
-
-
 class Rows:
-    """A step's rows as columns, each [rows]."""
+    """A step's rows as arrays on the host, each [rows]."""
 
     def __init__(self, rows: list[Row]) -> None:
         table = np.fromiter(chain.from_iterable(rows), np.int32, 4 * len(rows)).reshape(-1, 4)
         self.slots, self.starts, self.sizes, self.samples = table.T
         self.ends = np.cumsum(self.sizes)
         longer = np.flatnonzero(self.sizes > 1)
-        singles = int(longer[0]) if len(longer) else len(rows)
-        tiles = [
-            (row.start + at, end - row.size + at, min(TILE_TOKENS, row.size - at))
-            for row, end in zip(rows[singles:], self.ends[singles:].tolist(), strict=True)
-            for at in range(0, row.size, TILE_TOKENS)
-        ]
-        # The tiles with the longest context go first, so that the short ones fill the gaps at the end.
-        self.tiles = [tile[1:] for tile in sorted(tiles, reverse=True)]
-        self.shape = BatchShape(int(self.sizes.sum()), len(rows), singles, len(tiles))
+        decodes = int(longer[0]) if len(longer) else len(rows)
+        self.shape = BatchShape(int(self.sizes.sum()), len(rows), decodes, len(rows) - decodes)
 
     def sampling_slots(self) -> np.ndarray:
         return np.where(self.samples, self.slots, -1)
 
     def guessed(self) -> np.ndarray:
-        """Which rows go on from the row before."""
+        """Which rows hold a draft token: those that continue the row before."""
         return (self.slots == np.roll(self.slots, 1)) & (self.starts == np.roll(self.starts, 1) + 1)
 
     def run_firsts(self) -> np.ndarray:
-        """For each row, the one that its run of guesses goes on from."""
+        """For each row, the first row of its sequence, which its draft tokens continue."""
         return np.maximum.accumulate(np.where(self.guessed(), 0, np.arange(len(self.slots))))
 
 
@@ -64,14 +45,20 @@ class Inputs:
     """The page table, and the buffer that every batch is a view of."""
 
     def __init__(
-        self, slots: int, pages_per_slot: int, most_tokens: int, device: torch.device, groups: int = 1
+        self,
+        slots: int,
+        pages_per_slot: int,
+        most_tokens: int,
+        device: torch.device,
+        groups: int = 1,
+        attention: AttentionBackend | None = None,
     ) -> None:
         self.spare_slot = slots  # that of padding; all its pages are the spare page
-        self.device = device
+        self.device, self._attention = device, attention or attention_backend("auto", device)
         shape = groups, slots + 1, pages_per_slot + -pages_per_slot % ALIGN
         self._table = torch.full(shape, SPARE_PAGE, dtype=torch.int32, device=device)
         largest = BatchShape(most_tokens, most_tokens, most_tokens, most_tokens)
-        words = _sections(largest, slots, self._table.numel())[-1].stop
+        words = self._sections(largest, slots, self._table.numel())[-1].stop
         self._buffer = torch.zeros(words, dtype=torch.int32, device=device)
 
     def upload(
@@ -89,9 +76,9 @@ class Inputs:
             for slot, first, pages, group in page_writes
             for cell, page in enumerate(pages[: width - first], (group * height + slot) * width + first)
         }
-        sections = _sections(shape, len(draws), len(cells))
+        sections = self._sections(shape, len(draws), len(cells))
         words = np.zeros(sections[-1].stop, np.int32)
-        ids, positions, slots, last, tiles, lengths, *by_row, drawn, where, pages = (
+        ids, positions, slots, last, lengths, *by_row, metadata, drawn, where, pages = (
             words[part] for part in sections
         )
         count = rows.shape.tokens
@@ -100,13 +87,13 @@ class Inputs:
         slots[:count] = np.repeat(rows.slots, rows.sizes)
         slots[count:] = self.spare_slot
         last[: len(rows.ends)] = rows.ends - 1
-        tiles[: 2 * len(rows.tiles)] = list(chain.from_iterable(rows.tiles))
-        lengths[: rows.shape.singles] = rows.starts[: rows.shape.singles] + 1
+        lengths[: rows.shape.decodes] = rows.starts[: rows.shape.decodes] + 1
         row_slots, firsts, starts, sizes, chunks = by_row
-        real, singles = rows.shape.rows, rows.shape.singles
+        real, decodes = rows.shape.rows, rows.shape.decodes
         row_slots[:real], row_slots[real:] = rows.slots, self.spare_slot
         firsts[:real], starts[:real], sizes[:real] = rows.ends - rows.sizes, rows.starts, rows.sizes
-        chunks[singles:real] = rows.sizes[singles:]
+        chunks[decodes:real] = rows.sizes[decodes:]
+        self._attention.prepare(rows.starts, rows.sizes, shape, metadata)
         drawn[:] = draws.view(np.int32)
         where[:], pages[:] = list(cells), list(cells.values())
         self._buffer[: len(words)].copy_(staged(words, self.device), non_blocking=True)
@@ -114,18 +101,25 @@ class Inputs:
             self._table.view(-1).index_put_((self._buffer[sections[-2]],), self._buffer[sections[-1]])
         return self._buffer[sections[-3]].view(len(draws), DRAW_WORDS)
 
-    def batch(self, shape: BatchShape, *, copy: bool = False) -> Batch:
-        sections = _sections(shape, 0, 0)[:-3]
+    def batch(self, shape: BatchShape, lora: LoraBatch | None = None, *, copy: bool = False) -> Batch:
+        """Views of the buffer, which the next step overwrites, or a `copy`."""
+        sections = self._sections(shape, 0, 0)[:-3]
         buffer = self._buffer[: sections[-1].stop].clone() if copy else self._buffer
-        parts = [buffer[part] for part in sections]
-        parts[4] = parts[4].view(shape.tiles, 2)
-        return Batch(*[*parts, self._table[0], self._table])
+        views: list[Any] = [buffer[section] for section in sections]
+        metadata = self._attention.metadata(views.pop(), shape)
+        views += self._table[0], self._table, shape.prefills > 0, metadata, lora
+        return Batch(*views)
 
-
-def _sections(shape: BatchShape, draws: int, cells: int) -> list[slice]:
-    sections, start = [], 0
-    batch = (*[shape.tokens] * 3, shape.rows, 2 * shape.tiles, shape.singles, *[shape.rows] * 5)
-    for size in (*batch, draws * DRAW_WORDS, cells, cells):
-        sections.append(slice(start, start + size))
-        start += size + -size % ALIGN
-    return sections
+    def _sections(self, shape: BatchShape, draws: int, cells: int) -> list[slice]:
+        sections, start = [], 0
+        batch = (
+            *[shape.tokens] * 3,
+            shape.rows,
+            shape.decodes,
+            *[shape.rows] * 5,
+            self._attention.metadata_size(shape),
+        )
+        for size in (*batch, draws * DRAW_WORDS, cells, cells):
+            sections.append(slice(start, start + size))
+            start += size + -size % ALIGN
+        return sections

@@ -9,7 +9,8 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import await_inputs, early_start, is_hopper
-from .operands import TILE_TOKENS, Batch
+from .operands import Batch
+from .tiles import TILE_TOKENS
 
 
 class Blocks(NamedTuple):
@@ -22,10 +23,10 @@ class Blocks(NamedTuple):
 # Measured on an H200 with 16-bit heads of 128. The modest blocks fit any card and number type.
 TUNED = {"decode": Blocks(16, 32, 2, 3), "split": Blocks(16, 32, 4, 3), "prefill": Blocks(128, 64, 4, 3)}
 # The same with FP8 pages, on an H100.
-NARROW = {"decode": Blocks(16, 64, 1, 2), "split": Blocks(16, 32, 1, 3), "prefill": Blocks(64, 128, 4, 2)}
+FP8_KV = {"decode": Blocks(16, 64, 1, 2), "split": Blocks(16, 32, 1, 3), "prefill": Blocks(64, 128, 4, 2)}
 # For 16-bit heads of 256: prefill takes the largest tile that fits the registers and shared memory.
-WIDE = {"decode": Blocks(16, 32, 4, 3), "split": Blocks(16, 32, 4, 3), "prefill": Blocks(128, 64, 8, 3)}
-_MODEST = {"decode": Blocks(16, 32, 4, 2), "split": Blocks(16, 32, 4, 2), "prefill": Blocks(32, 32, 4, 2)}
+HEAD_256 = {"decode": Blocks(16, 32, 4, 3), "split": Blocks(16, 32, 4, 3), "prefill": Blocks(128, 64, 8, 3)}
+_FALLBACK = {"decode": Blocks(16, 32, 4, 2), "split": Blocks(16, 32, 4, 2), "prefill": Blocks(32, 32, 4, 2)}
 _BUSY_PROGRAMS = 1024  # decode splits each context until about this many programs share the card
 _MOST_SPLITS = 32
 
@@ -35,11 +36,11 @@ def attend(
 ) -> Tensor:
     tokens, heads, dim = queries.shape
     _, kv_heads, layers, _, page_size, _ = pool.shape
-    blocks = TUNED if is_hopper(pool.device) and queries.itemsize * dim <= 256 else _MODEST
+    blocks = TUNED if is_hopper(pool.device) and queries.itemsize * dim <= 256 else _FALLBACK
     if blocks is TUNED and pool.itemsize == 1:
-        blocks = NARROW
+        blocks = FP8_KV
     if is_hopper(pool.device) and queries.itemsize == 2 and 128 < dim <= 256:
-        blocks = WIDE
+        blocks = HEAD_256
     out = queries.new_empty(tokens, heads * dim)
     width, early = max(16, triton.next_power_of_2(dim)), early_start(pool.device)
     shared = (
@@ -50,22 +51,22 @@ def attend(
     if rows := len(batch.lengths):
         splits = split_count(rows * kv_heads, _BUSY_PROGRAMS)
         block = blocks["split" if splits > 1 else "decode"]
-        parts, weights = out, None
+        partials, weights = out, None
         if splits > 1:
-            parts = out.new_empty(rows, heads, splits, dim, dtype=torch.float32)
-            weights = parts.new_empty(rows, heads, splits)
+            partials = out.new_empty(rows, heads, splits, dim, dtype=torch.float32)
+            weights = partials.new_empty(rows, heads, splits)
         _decode[(kv_heads, rows, splits)](
-            *shared, batch.lengths, parts, weights,
+            *shared, batch.lengths, partials, weights,
             max(block.queries, triton.next_power_of_2(heads // kv_heads)), block.keys,
             num_warps=block.warps, num_stages=block.stages, **early,
         )  # fmt: skip
         if weights is not None:
-            merge_splits(parts, weights, out)
+            merge_splits(partials, weights, out)
     # Second, because the padding of the rows above may lie over the first tokens of these.
-    if tiles := len(batch.tiles):
+    if tiles := len(batch.metadata.tiles):
         block = blocks["prefill"]
         _prefill[(heads, tiles, TILE_TOKENS // block.queries)](
-            *shared, batch.positions, batch.tiles, out, block.queries, block.keys,
+            *shared, batch.positions, batch.metadata.tiles, out, block.queries, block.keys,
             num_warps=block.warps, num_stages=block.stages, **early,
         )  # fmt: skip
     return out
@@ -75,12 +76,13 @@ def split_count(programs: int, busy: int) -> int:
     return max(1, min(busy // programs, _MOST_SPLITS))
 
 
-def merge_splits(parts: Tensor, weights: Tensor, out: Tensor) -> None:
+def merge_splits(partials: Tensor, weights: Tensor, out: Tensor) -> None:
     """parts: [rows, heads, splits, dim]. weights: [rows, heads, splits], logarithms. Fills out's first rows."""
-    rows, heads, splits, dim = parts.shape
+    rows, heads, splits, dim = partials.shape
     width = max(16, triton.next_power_of_2(dim))
     _merge[(rows * heads,)](
-        parts, weights, out, splits, dim, width, _MOST_SPLITS, num_warps=max(4, width // 64), **early_start(out.device)
+        partials, weights, out, splits, dim, width, _MOST_SPLITS,
+        num_warps=max(4, width // 64), **early_start(out.device),
     )  # fmt: skip
 
 
@@ -97,7 +99,7 @@ def _scan(
     state: the weighted values [queries, width], the highest score and the sum of weights [queries].
     keys: points at this head and layer in page 0. pages: points at the sequence's row of the table.
     """
-    found, top, total = state
+    acc, row_max, total = state
     dims = tl.arange(0, query.shape[1])[None, :]
     if keys.dtype.element_ty.is_fp8() and query.dtype.is_bf16():
         query = query.to(tl.float16)  # which FP8 widens to in one instruction
@@ -112,12 +114,12 @@ def _scan(
             scores = tl.where(at[None, :] <= own, scores, -float("inf"))
         if WINDOW > 0:
             scores = tl.where(at[None, :] > own - WINDOW, scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-        weights, fade = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+        weights, rescale = tl.exp2(scores * scale - new_max[:, None]), tl.exp2(row_max - new_max)
         values = load_heads(where + PAGE * DIM, dims, DIM).to(query.dtype)
-        found = tl.dot(weights.to(values.dtype), values, found * fade[:, None], input_precision="ieee")
-        top, total = new_top, total * fade + tl.sum(weights, 1)
-    return found, top, total
+        acc = tl.dot(weights.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
+        row_max, total = new_max, total * rescale + tl.sum(weights, 1)
+    return acc, row_max, total
 
 
 @triton.jit
@@ -127,8 +129,8 @@ def load_heads(where: tl.tensor, dims: tl.tensor, DIM: tl.constexpr) -> tl.tenso
 
 @triton.jit
 def empty_state(QUERIES: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
-    top = tl.full([QUERIES], -float("inf"), tl.float32)
-    return tl.zeros([QUERIES, WIDTH], tl.float32), top, tl.zeros([QUERIES], tl.float32)
+    row_max = tl.full([QUERIES], -float("inf"), tl.float32)
+    return tl.zeros([QUERIES, WIDTH], tl.float32), row_max, tl.zeros([QUERIES], tl.float32)
 
 
 @triton.jit(do_not_specialize=["table_width", "layer"])
@@ -137,7 +139,7 @@ def _decode(
     table_width: int, layer: int, scale: float, STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, LAYERS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
     WIDTH: tl.constexpr, PAGE_STRIDE: tl.constexpr, WINDOW: tl.constexpr,
-    lengths: tl.tensor, parts: tl.tensor, weights: tl.tensor,
+    lengths: tl.tensor, partials: tl.tensor, weights: tl.tensor,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: the heads that share a key, over one split of one row's context."""
@@ -157,31 +159,31 @@ def _decode(
     keys = pool + (kv_head * LAYERS + layer) * PLANE
     await_inputs(EARLY)
     query = tl.load(queries + row * STRIDE + head[:, None] * HEAD_STRIDE + dims, real, 0.0)
-    found, top, total = _scan(
+    acc, row_max, total = _scan(
         query, length - 1, empty_state(QUERIES, WIDTH), keys, pages, first, stop, scale,
         PAGE_STRIDE, PAGE, DIM, KEYS, True,
     )  # fmt: skip
     total = tl.maximum(total, 1e-30)  # a split beyond the sequence's end has found nothing
     part = (row * HEADS + head) * splits + split
-    tl.store(parts + part[:, None] * DIM + dims, found / total[:, None], real)
+    tl.store(partials + part[:, None] * DIM + dims, acc / total[:, None], real)
     if weights is not None:
-        tl.store(weights + part, top + tl.log2(total), members < GROUP)
+        tl.store(weights + part, row_max + tl.log2(total), members < GROUP)
 
 
 @triton.jit(do_not_specialize=["splits"])
 def _merge(
-    parts: tl.tensor, weights: tl.tensor, out: tl.tensor, splits: int,
+    partials: tl.tensor, weights: tl.tensor, out: tl.tensor, splits: int,
     DIM: tl.constexpr, WIDTH: tl.constexpr, MOST_SPLITS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """Average one head's splits, whose weights are logarithms."""
     head, split, dims = tl.program_id(0), tl.arange(0, MOST_SPLITS)[:, None], tl.arange(0, WIDTH)
     await_inputs(EARLY)
     logs = tl.load(weights + head * splits + split, split < splits, -float("inf"))
-    found = tl.load(
-        parts + (head * splits + split) * DIM + dims[None, :], (split < splits) & (dims < DIM), 0.0
+    acc = tl.load(
+        partials + (head * splits + split) * DIM + dims[None, :], (split < splits) & (dims < DIM), 0.0
     )
     shares = tl.exp2(logs - tl.max(logs))
-    tl.store(out + head * DIM + dims, tl.sum(found * shares, 0) / tl.sum(shares), dims < DIM)
+    tl.store(out + head * DIM + dims, tl.sum(acc * shares, 0) / tl.sum(shares), dims < DIM)
 
 
 @triton.jit(do_not_specialize=["table_width", "layer"])
@@ -225,5 +227,5 @@ def _prefill(
     state = _scan(
         query, own, state, keys, pages, past, start + count, scale, PAGE_STRIDE, PAGE, DIM, KEYS, True
     )
-    found, _, total = state
-    tl.store(out + (tokens * HEADS + head) * DIM + dims, found / total[:, None], real)
+    acc, _, total = state
+    tl.store(out + (tokens * HEADS + head) * DIM + dims, acc / total[:, None], real)

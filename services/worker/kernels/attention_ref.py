@@ -47,16 +47,14 @@ def attend(
         sequences, _, count, positions = group.mask.shape
         both = vectors.index_select(0, group.vectors).to(queries.dtype)
         keys, values = both.view(2, sequences, kv_heads, positions, dim)
-        asking = queries if alone else queries.index_select(0, group.tokens)
+        q = queries if alone else queries.index_select(0, group.tokens)
         if count == 1:  # the heads that share a key stand in for a run of queries
-            asking = asking.view(sequences, kv_heads, -1, dim)
-            found = F.scaled_dot_product_attention(asking, keys, values, group.mask, scale=scale)
+            q = q.view(sequences, kv_heads, -1, dim)
+            found = F.scaled_dot_product_attention(q, keys, values, group.mask, scale=scale)
             found = found.flatten(1, 2)
         else:
-            asking = asking.transpose(0, 1)[None]
-            found = F.scaled_dot_product_attention(
-                asking, keys, values, group.mask, scale=scale, enable_gqa=True
-            )
+            q = q.transpose(0, 1)[None]
+            found = F.scaled_dot_product_attention(q, keys, values, group.mask, scale=scale, enable_gqa=True)
             found = found[0].transpose(0, 1)
         out = found if alone else out.index_copy_(0, group.tokens, found)
     return out.flatten(1)
@@ -72,7 +70,9 @@ def _groups(batch: Batch, pool: _Pool, window: int) -> list[_Group]:
         else:
             alike.append([row])
     members = [torch.tensor(rows)[:, None] for rows in alike]
-    members += [torch.arange(first, first + count)[None] for first, count in batch.tiles.tolist() if count]
+    members += [
+        torch.arange(first, first + count)[None] for first, count in batch.metadata.tiles.tolist() if count
+    ]
     return [_group(tokens, batch, pool, window) for tokens in members]
 
 
@@ -87,7 +87,7 @@ def _group(tokens: Tensor, batch: Batch, pool: _Pool, window: int) -> _Group:
     read = torch.minimum(positions, own[:, -1:])
     pages = batch.page_table[batch.slots[tokens[:, :1]], read // pool.page_size].long()
     of_page, of_head, _, of_plane, of_token, _ = pool.strides
-    places = pages * of_page + read % pool.page_size * of_token
-    keys = places[:, None] + torch.arange(pool.kv_heads)[:, None] * of_head
+    offsets = pages * of_page + read % pool.page_size * of_token
+    keys = offsets[:, None] + torch.arange(pool.kv_heads)[:, None] * of_head
     mask = torch.where(seen, 0.0, -torch.inf).to(pool.dtype)
     return _Group(tokens.flatten(), torch.stack([keys, keys + of_plane]).flatten(), mask)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from .launch import await_inputs, early_start
 from .operands import Batch, StateRows
+from .recurrent_common import columns_of, state_arguments, state_rows
 from .recurrent_operands import UNIT_EPS, Recurrence
-from .recurrent_parts import columns_of, state_arguments, state_rows
 
 _TOKENS = 32  # of a program that runs along them
 _UNIT_EPS = tl.constexpr(UNIT_EPS)
@@ -24,7 +24,7 @@ def convolve(projected: Tensor, layer: Recurrence, past: StateRows, batch: Batch
         projected, layer.columns.channels, layer.filters, layer.filter_bias, out, projected.stride(0),
         sizes.channels, sizes.key_dim, sizes.taps, sizes.groups if sizes.delta else 0,
     )  # fmt: skip
-    if len(batch.tiles):
+    if batch.has_prefill:
         _along[(sizes.channel_rows, triton.cdiv(tokens, _TOKENS))](*shared, tokens, _TOKENS, **early)
     _row_starts[(sizes.channel_rows, len(batch.last))](
         *shared, batch.row_firsts, batch.row_sizes, batch.row_slots, batch.row_starts,

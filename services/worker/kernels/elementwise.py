@@ -1,4 +1,4 @@
-"""The norm and the gate on their own, for products that do not fuse them."""
+"""The norm and the gate on their own, for matmuls that do not fuse them."""
 
 import torch
 import triton
@@ -26,10 +26,10 @@ def _launch_norm(x: Tensor, norm: Norm, out: Tensor, added: float | None) -> Non
     _rms_norm[(len(x),)](x, *norm, out, added, x.shape[1], block, num_warps=warps, **early_start(x.device))
 
 
-def gate(both: Tensor, gelu: bool = False) -> Tensor:
+def gate(both: Tensor, activation: str = "silu") -> Tensor:
     """both: [tokens, 2 * width]. Returns silu(first half) * second half, or the same with GELU's tanh form."""
     tokens, width, block = len(both), both.shape[1] // 2, 2048
-    out = both.new_empty(tokens, width)
+    out, gelu = both.new_empty(tokens, width), activation == "gelu_tanh"
     _gate[(tokens * triton.cdiv(width, block),)](both, out, width, block, gelu, **early_start(both.device))
     return out
 

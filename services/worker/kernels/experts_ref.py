@@ -1,4 +1,4 @@
-"""A mixture of experts, in torch."""
+"""A mixture of experts, in torch: routing, a grouped matmul, and the weighted sum."""
 
 from typing import NamedTuple
 
@@ -6,67 +6,88 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .fp8_ref import widen
-from .operands import Linear
+from .fp8_ref import dequantize
+from .linear_ref import gate
+from .operands import Matrix
 
 
 class Routing(NamedTuple):
-    """Scores are a softmax over the experts; with a `bias`, they are sigmoids."""
+    """How a router chooses experts. Scores are a softmax over the experts; with a `bias`, they are sigmoids."""
 
     top: int
-    normalised: bool  # whether the chosen scores are made to add up to 1
+    normalized: bool  # whether the chosen scores are made to add up to 1
     scale: float = 1.0
     bias: Tensor | None = None  # [experts], float32; it changes the choice, and not the weights
     groups: int = 1  # of neighbouring experts; a group scores the sum of its best two
     top_groups: int = 1
 
 
-class Mixture(NamedTuple):
-    routing: Routing
-    gate_up: Linear  # [experts, 2 * width, hidden], with no bias
-    down: Linear  # [experts, hidden, width]
-    shared_gate: Tensor | None  # [1, hidden]; the sigmoid of its product weighs the shared expert
-    first: int = 0  # the experts here are a run of all that the router knows; the others add nothing
+class Routes(NamedTuple):
+    """The router's choices for a step. A *pair* is a token and its k-th expert, and has the number token * top + k."""
+
+    weights: Tensor  # [tokens, top + 1], float32; the last is the shared expert's
+    counts: Tensor  # [local experts], int32
+    pairs: Tensor  # [local experts, tokens], int32; the first `counts` of each, in any order
+    experts: Tensor | None  # [pairs], int32, among all experts; only if it was asked for
+    top: int
+    local: range  # the experts that this rank holds
+    total: int  # the experts that the router knows
 
 
-def add_experts(
-    residual: Tensor, x: Tensor, logits: Tensor, mixture: Mixture, shared: Tensor | None, scale: float
-) -> None:
-    """residual += scale * (the weighted outputs of the experts that `logits` choose for x, and `shared`)
+def route(
+    x: Tensor, logits: Tensor, routing: Routing, shared_gate: Tensor | None, local: range, list_experts: bool
+) -> Routes:
+    """logits: [tokens, experts]. The shared expert's weight is 1, or the sigmoid of x times `shared_gate`."""
+    (tokens, total), (weights, chosen) = logits.shape, top_experts(logits, routing)
+    shared = torch.ones(tokens, 1) if shared_gate is None else F.linear(x, shared_gate).float().sigmoid()
+    experts, order = chosen.flatten().sort(stable=True)
+    counts, pairs = experts.bincount(minlength=total), torch.empty(total, tokens, dtype=torch.int32)
+    pairs[experts, torch.arange(len(order)) - (counts.cumsum(0) - counts)[experts]] = order.int()
+    here, listed = slice(local.start, local.stop), chosen.flatten().int() if list_experts else None
+    return Routes(
+        torch.cat([weights, shared], 1), counts[here].int(), pairs[here], listed, routing.top, local, total
+    )
 
-    logits: [tokens, experts]. The other tensors are [tokens, hidden].
+
+def grouped_matmul(x: Tensor, stack: Matrix, routes: Routes, per_token: bool, gated: bool) -> Tensor:
+    """Multiply each pair's input by its expert's matrix in `stack`, [local experts, outputs, inputs].
+
+    x has a row for each token if `per_token`, and else for each pair. Returns [pairs, outputs], or with `gated`,
+    SiLU of the first half times the second. The rows of other ranks' pairs are undefined if `per_token`, else zero.
     """
-    weights, chosen = route(logits, mixture.routing)
-    total = torch.zeros_like(x, dtype=torch.float32)
-    chosen -= mixture.first
-    for expert in chosen[(chosen >= 0) & (chosen < len(mixture.down.weight))].unique().tolist():
-        tokens, ranks = torch.where(chosen == expert)
-        gate, up = _product(x[tokens], mixture.gate_up, expert).chunk(2, dim=1)
-        total[tokens] += _product(F.silu(gate) * up, mixture.down, expert) * weights[tokens, ranks, None]
+    out = x.new_zeros(len(routes.weights) * routes.top, stack.weight.shape[1] // (1 + gated))
+    for expert, count in enumerate(routes.counts.tolist()):
+        if count:
+            pairs, weight = routes.pairs[expert, :count].long(), stack.weight[expert]
+            if stack.scales is not None:
+                weight = dequantize(weight, stack.scales[expert]).to(x.dtype)
+            result = F.linear(x.index_select(0, pairs // routes.top if per_token else pairs), weight)
+            out.index_copy_(0, pairs, gate(result) if gated else result)
+    return out
+
+
+def add_weighted(
+    residual: Tensor, outputs: Tensor, routes: Routes, shared: Tensor | None, scale: float
+) -> None:
+    """residual [tokens, hidden] += scale * the weighted sum of outputs [pairs, hidden] and shared [tokens, hidden]"""
+    total = (outputs.unflatten(0, (-1, routes.top)) * routes.weights[:, :-1, None]).sum(1)
     if shared is not None:
-        total += (
-            shared if mixture.shared_gate is None else shared * F.linear(x, mixture.shared_gate).sigmoid()
-        )
+        total += shared * routes.weights[:, -1:]
     residual.add_(total, alpha=scale)
 
 
-def _product(x: Tensor, stack: Linear, expert: int) -> Tensor:
-    weight = stack.weight[expert]
-    return F.linear(x, weight if stack.scales is None else widen(weight, stack.scales[expert]).to(x.dtype))
-
-
-def route(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
+def top_experts(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     """The weights and the indices of each token's experts, both [tokens, top]."""
     scores = logits.float().softmax(1) if routing.bias is None else logits.float().sigmoid()
-    merits = scores if routing.bias is None else scores + routing.bias
+    biased = scores if routing.bias is None else scores + routing.bias
     if routing.top_groups < routing.groups:
-        grouped = merits.unflatten(1, (routing.groups, -1))
+        grouped = biased.unflatten(1, (routing.groups, -1))
         losers = (
             grouped.topk(2).values.sum(2).topk(routing.groups - routing.top_groups, largest=False).indices
         )
-        merits = grouped.scatter(1, losers[..., None].expand(-1, -1, grouped.shape[2]), -torch.inf).flatten(1)
-    chosen = merits.topk(routing.top).indices
+        biased = grouped.scatter(1, losers[..., None].expand(-1, -1, grouped.shape[2]), -torch.inf).flatten(1)
+    chosen = biased.topk(routing.top).indices
     weights = scores.gather(1, chosen)
-    if routing.normalised:
+    if routing.normalized:
         weights /= weights.sum(1, keepdim=True) + 1e-20
     return weights * routing.scale, chosen

@@ -12,12 +12,12 @@ from .operands import Norm
 _LARGEST, _LEAST_SCALE = tl.constexpr(LARGEST), tl.constexpr(LEAST_SCALE)
 
 
-def quantise(x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
+def quantize(x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
     """x: [tokens, inputs], which is normed first if there is a norm. Returns the values, and scales [tokens]."""
     tokens, inputs = x.shape
     values, scales = x.new_empty(tokens, inputs, dtype=FP8), x.new_empty(tokens, dtype=torch.float32)
     block = triton.next_power_of_2(inputs)
-    _quantise[(tokens,)](
+    _quantize[(tokens,)](
         x, x.stride(0), *(norm or (None, 0.0, 0.0)), values, scales, inputs, block,
         num_warps=min(max(block // 1024, 1), 16), **early_start(x.device),
     )  # fmt: skip
@@ -30,7 +30,7 @@ def saturate(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _quantise(
+def _quantize(
     x: tl.tensor, STRIDE: tl.constexpr, gain: tl.tensor, eps: float, OFFSET: tl.constexpr,
     values: tl.tensor, scales: tl.tensor, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip

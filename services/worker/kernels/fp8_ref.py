@@ -21,7 +21,7 @@ def saturate(x: Tensor) -> Tensor:
     return x.clamp(-LARGEST, LARGEST).to(FP8)
 
 
-def quantise(x: Tensor, group: int = 0) -> tuple[Tensor, Tensor]:
+def quantize(x: Tensor, group: int = 0) -> tuple[Tensor, Tensor]:
     """The values and the scales. A group of 0 is a whole row."""
     width, group = x.shape[-1], group or x.shape[-1]
     runs = F.pad(x.float(), (0, -width % group)).unflatten(-1, (-1, group))
@@ -29,13 +29,13 @@ def quantise(x: Tensor, group: int = 0) -> tuple[Tensor, Tensor]:
     return saturate((runs / scales[..., None]).flatten(-2)[..., :width]).contiguous(), scales
 
 
-def widen(values: Tensor, scales: Tensor) -> Tensor:
+def dequantize(values: Tensor, scales: Tensor) -> Tensor:
     """To float32."""
     if group := group_width(values.shape[-1], scales.shape[-1]):
         scales = scales.repeat_interleave(group, -1)[..., : values.shape[-1]]
     return values.float().mul_(scales)
 
 
-def rounded(x: Tensor) -> Tensor:
+def fake_quantize(x: Tensor) -> Tensor:
     """What is left of each row in FP8. On a GPU, that is the input of a product of several tokens."""
-    return widen(*quantise(x)).to(x.dtype)
+    return dequantize(*quantize(x)).to(x.dtype)

@@ -1,11 +1,11 @@
-"""Matrix products with the norm, activation or residual around them, in torch."""
+"""Matmuls with the norm before them and the gate or the residual after them, in torch."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .fp8_ref import widen
-from .operands import Linear, Norm
+from .fp8_ref import dequantize
+from .operands import PLAIN, Epilogue, Matrix, Norm
 from .packed import packed
 
 # For a batch of decode rows, oneDNN is up to twice as fast as MKL, which torch would choose.
@@ -17,11 +17,11 @@ def rms_norm(x: Tensor, norm: Norm) -> Tensor:
     """x: [..., width]"""
     if x.dtype == torch.float32 and not norm.offset:
         return torch.rms_norm(x, norm.weight.shape, norm.weight, norm.eps)
-    wide = x.float()
-    scale = (wide * wide).mean(-1, keepdim=True).add_(norm.eps).rsqrt_()
+    as_float = x.float()
+    scale = (as_float * as_float).mean(-1, keepdim=True).add_(norm.eps).rsqrt_()
     if norm.offset:
-        return (wide * scale * (norm.weight.float() + norm.offset)).to(x.dtype)
-    return (wide * scale).to(x.dtype).mul_(norm.weight)
+        return (as_float * scale * (norm.weight.float() + norm.offset)).to(x.dtype)
+    return (as_float * scale).to(x.dtype).mul_(norm.weight)
 
 
 def add_norm(residual: Tensor, x: Tensor, norm: Norm, scale: float = 1.0) -> None:
@@ -29,31 +29,35 @@ def add_norm(residual: Tensor, x: Tensor, norm: Norm, scale: float = 1.0) -> Non
     residual.add_(rms_norm(x, norm), alpha=scale)
 
 
-def norm_linear(x: Tensor, norm: Norm, linear: Linear) -> Tensor:
-    """x: [tokens, inputs]. Returns [tokens, outputs]."""
-    return product(rms_norm(x, norm), linear)
+def gate(both: Tensor, activation: str = "silu") -> Tensor:
+    """both: [tokens, 2 * width]. Returns activation(first half) * second half."""
+    first, second = both.chunk(2, dim=1)
+    return (F.gelu(first, approximate="tanh") if activation == "gelu_tanh" else F.silu(first)).mul_(second)
 
 
-def norm_gated_linear(x: Tensor, norm: Norm, linear: Linear, activation: str = "silu") -> Tensor:
-    """x: [tokens, inputs]. The first half of the outputs gates the second: [tokens, outputs / 2]."""
-    gate, up = norm_linear(x, norm, linear).chunk(2, dim=1)
-    return (F.gelu(gate, approximate="tanh") if activation == "gelu_tanh" else F.silu(gate)).mul_(up)
+def linear(
+    x: Tensor, matrix: Matrix, norm: Norm | None = None, epilogue: Epilogue = PLAIN, out: Tensor | None = None
+) -> Tensor:
+    """Multiply x [tokens, inputs], after its RMSNorm if there is one, and apply the epilogue.
+
+    Returns [tokens, outputs], or half as many outputs if the epilogue gates. One that adds does so to `out`.
+    """
+    if norm:
+        x = rms_norm(x, norm)
+    if out is None or epilogue.added is None:
+        result = _matmul(x, matrix)
+        return gate(result, epilogue.activation) if epilogue.activation else result
+    if (copy := packed(matrix.weight)) and matrix.bias is None:
+        return out.add_(copy.times(x), alpha=epilogue.added * copy.scale)
+    return out.add_(_matmul(x, matrix), alpha=epilogue.added)
 
 
-def add_linear(residual: Tensor, x: Tensor, linear: Linear, scale: float = 1.0) -> None:
-    """residual [tokens, outputs] += scale * linear(x [tokens, inputs])"""
-    if (copy := packed(linear.weight)) and linear.bias is None:
-        residual.add_(copy.times(x), alpha=scale * copy.scale)
-    else:
-        residual.add_(product(x, linear), alpha=scale)
-
-
-def product(x: Tensor, linear: Linear) -> Tensor:
-    if linear.scales is not None:
-        return F.linear(x, widen(linear.weight, linear.scales).to(x.dtype), linear.bias)
-    if copy := packed(linear.weight):
+def _matmul(x: Tensor, matrix: Matrix) -> Tensor:
+    if matrix.scales is not None:
+        return F.linear(x, dequantize(matrix.weight, matrix.scales).to(x.dtype), matrix.bias)
+    if copy := packed(matrix.weight):
         out = copy.times(x).mul_(copy.factor)
-        return out if linear.bias is None else out.add_(linear.bias)
+        return out if matrix.bias is None else out.add_(matrix.bias)
     if len(x) in _ONEDNN_TOKENS and x.dtype == torch.float32:
-        return F.linear(x.to_mkldnn(), linear.weight, linear.bias).to_dense()
-    return F.linear(x, linear.weight, linear.bias)
+        return F.linear(x.to_mkldnn(), matrix.weight, matrix.bias).to_dense()
+    return F.linear(x, matrix.weight, matrix.bias)

@@ -1,35 +1,54 @@
-"""Low-rank adapters, several in one batch, in torch."""
+"""LoRA with several adapters in one batch, in torch."""
 
 from functools import lru_cache
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .operands import Groups, Lora
+from .experts_ref import Routes
+from .linear_ref import gate
+from .lora_operands import LoraBatch, LoraWeights
 
 
-def adapt(out: Tensor, x: Tensor, lora: Lora, groups: Groups) -> None:
-    """out [tokens, outputs] += B A x [tokens, inputs], by each token's own adapter"""
-    for adapter, tokens in _members(groups):
+def add_lora(out: Tensor, x: Tensor, lora: LoraWeights, batch: LoraBatch, scale: float = 1.0) -> None:
+    """out [tokens, outputs] += scale * B A x [tokens, inputs], by each token's own adapter"""
+    for index, tokens in _tokens_by_adapter(batch):
         own, start = x.index_select(0, tokens), 0
-        for part, (width, rank) in enumerate(zip(lora.widths, lora.ranks[adapter].tolist(), strict=False)):
+        for module, (width, rank) in enumerate(zip(lora.widths, lora.ranks[index].tolist(), strict=False)):
             if rank:
-                low = F.linear(own, lora.a[adapter, part, :rank])
-                out[:, start : start + width].index_add_(
-                    0, tokens, low @ lora.b[adapter, :rank, start : start + width]
+                delta = (
+                    F.linear(own, lora.a[index, module, :rank]) @ lora.b[index, :rank, start : start + width]
                 )
+                out[:, start : start + width].index_add_(0, tokens, delta.to(out.dtype), alpha=scale)
             start += width
 
 
-def adapt_and_gate(both: Tensor, x: Tensor, lora: Lora, groups: Groups) -> Tensor:
-    """Adapt `both`, which may be overwritten. Its first half then gates the second: [tokens, outputs / 2]."""
-    adapt(both, x, lora, groups)
-    gate, up = both.chunk(2, dim=1)
-    return F.silu(gate).mul_(up)
+def add_lora_and_gate(
+    both: Tensor, x: Tensor, lora: LoraWeights, batch: LoraBatch, activation: str = "silu"
+) -> Tensor:
+    """`add_lora` on `both`, which may be overwritten. Its first half then gates the second: [tokens, outputs / 2]."""
+    add_lora(both, x, lora, batch)
+    return gate(both, activation)
 
 
-@lru_cache(maxsize=1)  # every product of a step asks for the same
-def _members(groups: Groups) -> list[tuple[int, Tensor]]:
-    """The tokens of each adapter, by its index in a Lora."""
-    tiles = {place: groups.order[groups.places == place] for place in groups.places.unique().tolist()}
-    return [(place - 1, tokens[tokens >= 0].long()) for place, tokens in tiles.items() if place > 0]
+def add_expert_lora(
+    out: Tensor, x: Tensor, lora: LoraWeights, batch: LoraBatch, routes: Routes, per_token: bool
+) -> None:
+    """Add B A x to the ungated result of `grouped_matmul`, by each pair's own adapter and expert."""
+    assert routes.experts is not None
+    pair_slots, experts = batch.token_slots.repeat_interleave(routes.top), routes.experts - routes.local.start
+    for index, _ in _tokens_by_adapter(batch):
+        if rank := int(lora.ranks[index, 0]):
+            wanted = (pair_slots == index + 1) & (experts >= 0) & (experts < len(routes.local))
+            for expert in experts[wanted].unique().tolist():
+                (pairs,) = torch.where(wanted & (experts == expert))
+                low = F.linear(x[pairs // routes.top if per_token else pairs], lora.a[index, expert, :rank])
+                out.index_add_(0, pairs, low @ lora.b[index, expert, :rank])
+
+
+@lru_cache(maxsize=1)  # every layer of a step asks for the same
+def _tokens_by_adapter(batch: LoraBatch) -> list[tuple[int, Tensor]]:
+    """Each adapter's index in a `LoraWeights`, and its tokens."""
+    slots = batch.token_slots
+    return [(slot - 1, torch.where(slots == slot)[0]) for slot in slots.unique().tolist() if slot]

@@ -9,12 +9,12 @@ from torch import Tensor
 from .elementwise import gated
 from .fp8_ref import group_width
 from .launch import await_inputs, early_start
-from .operands import Epilogue, Linear
+from .operands import Epilogue, Matrix
 
 BAND = 16  # tiles of tokens that go through the weight together, and stay in L2
 
 
-class Tile(NamedTuple):
+class MatmulConfig(NamedTuple):
     tokens: int
     rows: int  # of the weight; of both halves, if it is gated
     inputs: int  # at a time
@@ -23,20 +23,25 @@ class Tile(NamedTuple):
 
 
 def matmul(
-    x: Tensor, of_tokens: Tensor | None, linear: Linear, out: Tensor, epilogue: Epilogue, tile: Tile
+    x: Tensor,
+    token_scales: Tensor | None,
+    matrix: Matrix,
+    out: Tensor,
+    epilogue: Epilogue,
+    tile: MatmulConfig,
 ) -> None:
     """x: [tokens, inputs], of the weight's type, and in FP8 with a scale for each token. out: [tokens, outputs]."""
     (tokens, inputs), outputs = x.shape, out.shape[1]
-    group = 0 if linear.scales is None else group_width(inputs, linear.scales.shape[1])
-    _matmul[(triton.cdiv(tokens, tile.tokens) * triton.cdiv(len(linear.weight), tile.rows),)](
-        x, x.stride(0), of_tokens, *linear, out, tokens, outputs, inputs, group, *epilogue,
+    group = 0 if matrix.scales is None else group_width(inputs, matrix.scales.shape[1])
+    _matmul[(triton.cdiv(tokens, tile.tokens) * triton.cdiv(len(matrix.weight), tile.rows),)](
+        x, x.stride(0), token_scales, *matrix, out, tokens, outputs, inputs, group, *epilogue,
         tile.tokens, tile.rows, min(tile.inputs, group or tile.inputs), BAND,
         num_warps=tile.warps, num_stages=tile.stages, **early_start(x.device),
     )  # fmt: skip
 
 
 @triton.jit
-def place_of(tile: tl.tensor, down: tl.tensor, ACROSS: tl.constexpr, BAND: tl.constexpr) -> tl.tuple:
+def tile_position(tile: tl.tensor, down: tl.tensor, ACROSS: tl.constexpr, BAND: tl.constexpr) -> tl.tuple:
     """Which tile of tokens and which of the weight's rows, of `down` and ACROSS."""
     band, within = tile // (BAND * ACROSS) * BAND, tile % (BAND * ACROSS)
     height = tl.minimum(down - band, BAND)
@@ -45,7 +50,7 @@ def place_of(tile: tl.tensor, down: tl.tensor, ACROSS: tl.constexpr, BAND: tl.co
 
 @triton.jit(do_not_specialize=["tokens"])
 def _matmul(
-    x: tl.tensor, STRIDE: tl.constexpr, of_tokens: tl.tensor, weight: tl.tensor, bias: tl.tensor, scales: tl.tensor,
+    x: tl.tensor, STRIDE: tl.constexpr, token_scales: tl.tensor, weight: tl.tensor, bias: tl.tensor, scales: tl.tensor,
     out: tl.tensor, tokens: int, N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr, ACTIVATION: tl.constexpr,
     ADDED: tl.constexpr, TOKENS: tl.constexpr, ROWS: tl.constexpr, INPUTS: tl.constexpr, BAND: tl.constexpr,
     EARLY: tl.constexpr,
@@ -53,7 +58,7 @@ def _matmul(
     """The weight is the left operand, which must have 64 rows for a Hopper's fast instructions; tokens need only 16."""
     HALVES: tl.constexpr = 1 if ACTIVATION is None else 2
     OWN: tl.constexpr = ROWS // HALVES
-    down, across = place_of(tl.program_id(0), tl.cdiv(tokens, TOKENS), (N + OWN - 1) // OWN, BAND)
+    down, across = tile_position(tl.program_id(0), tl.cdiv(tokens, TOKENS), (N + OWN - 1) // OWN, BAND)
     first, members, own_tokens = (
         across * OWN,
         tl.arange(0, ROWS),
@@ -76,7 +81,7 @@ def _matmul(
         else:
             sums = tl.dot(left, right, sums)
     if scales is not None:
-        sums *= tl.load(of_tokens + token)
+        sums *= tl.load(token_scales + token)
         if GROUP == 0:
             sums *= tl.load(scales + row)
     if bias is not None:

@@ -10,11 +10,11 @@ from triton.tools.tensor_descriptor import TensorDescriptor
 from . import matmul
 from .elementwise import gated
 from .launch import await_inputs, early_start, multiprocessors
-from .matmul import place_of
-from .operands import Epilogue, Linear
+from .matmul import tile_position
+from .operands import Epilogue, Matrix
 
 
-class TmaTile(NamedTuple):
+class TmaConfig(NamedTuple):
     tokens: int
     rows: int  # of the weight; of both halves, if it is gated
     inputs: int  # at a time
@@ -22,23 +22,23 @@ class TmaTile(NamedTuple):
     stages: int
 
 
-def suits(linear: Linear) -> bool:
-    plain = linear.bias is None and (linear.scales is None or linear.scales.shape[1] == 1)
-    return plain and not any(size % 16 for size in (*linear.weight.shape, linear.weight.data_ptr()))
+def suits(matrix: Matrix) -> bool:
+    plain = matrix.bias is None and (matrix.scales is None or matrix.scales.shape[1] == 1)
+    return plain and not any(size % 16 for size in (*matrix.weight.shape, matrix.weight.data_ptr()))
 
 
 def matmul_tma(
-    x: Tensor, of_tokens: Tensor | None, linear: Linear, out: Tensor, epilogue: Epilogue, tile: TmaTile
+    x: Tensor, token_scales: Tensor | None, matrix: Matrix, out: Tensor, epilogue: Epilogue, tile: TmaConfig
 ) -> None:
     """As `matmul`, for a weight that `suits`."""
     (tokens, inputs), outputs, half = x.shape, out.shape[1], tile.rows // 2
     if epilogue.activation:
-        weight = TensorDescriptor.from_tensor(linear.weight.view(2, outputs, inputs), [2, half, tile.inputs])
+        weight = TensorDescriptor.from_tensor(matrix.weight.view(2, outputs, inputs), [2, half, tile.inputs])
     else:
-        weight = TensorDescriptor.from_tensor(linear.weight, [tile.rows, tile.inputs])
-    tiles = triton.cdiv(tokens, tile.tokens) * triton.cdiv(len(linear.weight), tile.rows)
+        weight = TensorDescriptor.from_tensor(matrix.weight, [tile.rows, tile.inputs])
+    tiles = triton.cdiv(tokens, tile.tokens) * triton.cdiv(len(matrix.weight), tile.rows)
     _matmul_tma[(min(tiles, multiprocessors(x.device)),)](
-        TensorDescriptor.from_tensor(x, [tile.tokens, tile.inputs]), of_tokens, weight, linear.scales,
+        TensorDescriptor.from_tensor(x, [tile.tokens, tile.inputs]), token_scales, weight, matrix.scales,
         TensorDescriptor.from_tensor(out, [tile.tokens, half]), tokens, outputs, inputs, *epilogue,
         tile.tokens, half, tile.inputs, matmul.BAND,
         num_warps=tile.warps, num_stages=tile.stages, **early_start(x.device),
@@ -47,7 +47,7 @@ def matmul_tma(
 
 @triton.jit(do_not_specialize=["tokens"])
 def _matmul_tma(
-    x: tl.tensor, of_tokens: tl.tensor, weight: tl.tensor, scales: tl.tensor, out: tl.tensor, tokens: int,
+    x: tl.tensor, token_scales: tl.tensor, weight: tl.tensor, scales: tl.tensor, out: tl.tensor, tokens: int,
     N: tl.constexpr, K: tl.constexpr, ACTIVATION: tl.constexpr, ADDED: tl.constexpr,
     TOKENS: tl.constexpr, HALF: tl.constexpr, INPUTS: tl.constexpr, BAND: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -57,7 +57,7 @@ def _matmul_tma(
     height = tl.cdiv(tokens, TOKENS)
     await_inputs(EARLY)
     for tile in tl.range(tl.program_id(0), height * ACROSS, tl.num_programs(0), flatten=True):
-        down, across = place_of(tile, height, ACROSS, BAND)
+        down, across = tile_position(tile, height, ACROSS, BAND)
         row, column = down * TOKENS, across * OWN
         sums = tl.zeros([TOKENS, 2 * HALF], tl.float32)
         for start in range(0, K, INPUTS):
@@ -68,7 +68,7 @@ def _matmul_tma(
             sums = tl.dot(x.load([row, start]), tl.trans(weights), sums)
         left, right = tl.split(tl.permute(tl.reshape(sums, TOKENS, 2, HALF), 0, 2, 1))
         if scales is not None:
-            of_token = tl.load(of_tokens + tl.minimum(row + tl.arange(0, TOKENS), tokens - 1))[:, None]
+            of_token = tl.load(token_scales + tl.minimum(row + tl.arange(0, TOKENS), tokens - 1))[:, None]
             columns = column + tl.arange(0, HALF)
             others = columns + HALF if ACTIVATION is None else columns + N
             LAST: tl.constexpr = N - 1 if ACTIVATION is None else 2 * N - 1

@@ -9,10 +9,10 @@ from torch import Tensor
 from .elementwise import gated
 from .fp8_ref import group_width
 from .launch import await_inputs, early_start
-from .operands import Epilogue, Linear, Norm
+from .operands import Epilogue, Matrix, Norm
 
 
-class Strip(NamedTuple):
+class MatvecConfig(NamedTuple):
     """One program's share of the weight."""
 
     rows: int  # of both halves, if it is gated
@@ -21,15 +21,15 @@ class Strip(NamedTuple):
 
 
 def matvec(
-    x: Tensor, norm: Norm | None, linear: Linear, out: Tensor, epilogue: Epilogue, strip: Strip
+    x: Tensor, norm: Norm | None, matrix: Matrix, out: Tensor, epilogue: Epilogue, config: MatvecConfig
 ) -> None:
     """x: [1, inputs]. out: [1, outputs]."""
     outputs, inputs = out.shape[1], x.shape[1]
-    group = 0 if linear.scales is None else group_width(inputs, linear.scales.shape[1])
-    _matvec[(triton.cdiv(len(linear.weight), strip.rows),)](
-        x, *(norm or (None, 0.0, 0.0)), *linear, out, outputs, inputs, group, *epilogue,
-        strip.rows, min(strip.step, max(8, triton.next_power_of_2(inputs))),
-        num_warps=strip.warps, num_stages=1, **early_start(x.device),
+    group = 0 if matrix.scales is None else group_width(inputs, matrix.scales.shape[1])
+    _matvec[(triton.cdiv(len(matrix.weight), config.rows),)](
+        x, *(norm or (None, 0.0, 0.0)), *matrix, out, outputs, inputs, group, *epilogue,
+        config.rows, min(config.step, max(8, triton.next_power_of_2(inputs))),
+        num_warps=config.warps, num_stages=1, **early_start(x.device),
     )  # fmt: skip
 
 

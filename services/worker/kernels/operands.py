@@ -9,59 +9,90 @@ import numpy as np
 import torch
 from torch import Tensor
 
-TILE_TOKENS = 128  # most queries in one tile of prefill attention
+from .lora_operands import LoraBatch
+
 T = TypeVar("T")
 
 
-class Linear(NamedTuple):
+class Matrix(NamedTuple):
+    """A linear layer's weights as the kernels for unquantized and FP8 weights take them."""
+
     weight: Tensor  # [outputs, inputs]
     bias: Tensor | None  # [outputs]
     scales: Tensor | None = None  # of an FP8 weight, as in fp8_ref.py
 
 
 class Epilogue(NamedTuple):
-    """What becomes of a product."""
+    """What is fused after a matmul."""
 
-    activation: str | None = None  # by which the first half of the outputs gates the second
-    added: float | None = None  # this many times it is added to what is there
+    activation: str | None = None  # with which the first half of the outputs gates the second
+    added: float | None = None  # the result, times this, is added to the residual
 
     @property
     def kind(self) -> str:
         return "gated" if self.activation else "plain" if self.added is None else "added"
 
 
+PLAIN = Epilogue()
+
+
 class Norm(NamedTuple):
+    """An RMSNorm."""
+
     weight: Tensor  # [width]
     eps: float
     offset: float = 0.0  # added to the weight
 
 
 class Rope(NamedTuple):
-    rotations: Tensor | None  # [position, 2 (cos, sin), turned / 2], float32; a head's first dims are turned
+    """What happens to queries and keys before attention."""
+
+    rotations: Tensor | None  # [position, 2 (cos, sin), rope dim / 2], float32; for a head's first dims
     query_norm: Norm | None  # over each head, before the rotation
     key_norm: Norm | None
     gated: bool = False  # each query is followed by a gate of its size, which is left alone
 
 
+class BatchShape(NamedTuple):
+    """The sizes of a batch, padding included. Batches of one shape lie at the same addresses."""
+
+    tokens: int
+    rows: int
+    decodes: int  # the leading rows of one token
+    prefills: int  # the other rows
+
+    @classmethod
+    def of(cls, sizes: list[int]) -> "BatchShape":
+        """The shape of rows with these numbers of tokens."""
+        decodes = next((row for row, size in enumerate(sizes) if size > 1), len(sizes))
+        return cls(sum(sizes), len(sizes), decodes, len(sizes) - decodes)
+
+
 @dataclass(frozen=True, eq=False)
 class Batch:
-    """A step's rows on the device, all int32. Rows of one token come first, and tiles cover the rest."""
+    """A step's inputs on the device, all int32. A *row* is one sequence's tokens in the step.
+
+    Decode rows have one token and come first, so such a row and its token have the same index. Prefill rows follow.
+    """
 
     tokens: Tensor  # [tokens]; PENDING where the slot's last sampled token is meant
     positions: Tensor  # [tokens]
     slots: Tensor  # [tokens]
     last: Tensor  # [rows], the index of each row's last token
-    tiles: Tensor  # [tiles, 2]: index of the first token, and count, which is 0 in padding
-    lengths: Tensor  # [singles], the context of each row of one token; 0 in padding
-    # Each [rows]. A padding row has the spare slot, and 0 in the others. Rows with a length above come
-    # first, and there row and token have the same index; the padding of `lengths` lies over other rows.
+    lengths: (
+        Tensor  # [decodes], each decode row's context length; 0 in padding, which may overlap prefill rows
+    )
+    # Each [rows]. A padding row has the spare slot, and 0 in the others.
     row_slots: Tensor
     row_firsts: Tensor  # the index of the first token
     row_starts: Tensor  # its position
     row_sizes: Tensor
-    row_chunks: Tensor  # the size of a row that tiles cover; 0 for one with a length
-    page_table: Tensor  # [slot, page of the sequence]: the full lane, or that of `in_lane`
-    tables: Tensor  # [lane, slot, page]
+    row_chunks: Tensor  # the size of a prefill row; 0 for a decode row
+    page_table: Tensor  # [slot, page of the sequence], of the full-attention group or that of `in_group`
+    tables: Tensor  # [KV cache group, slot, page]
+    has_prefill: bool  # whether the shape has prefill rows, if only as padding
+    metadata: Any  # the attention back end's own
+    lora: LoraBatch | None = None
 
     def shared(self, function: Callable[..., T], *arguments: Hashable) -> T:
         """`function(batch, *arguments)`, computed by the first layer of a step that asks for it."""
@@ -99,42 +130,6 @@ class StateRows(NamedTuple):
     def _where(self, slots: Tensor) -> tuple[Tensor, Tensor]:
         rows = torch.arange(self.first, self.first + self.rows, device=slots.device)
         return self.table[slots[:, None], rows // self.pool.shape[1]].long(), rows % self.pool.shape[1]
-
-
-RANK_BLOCK = 16  # ranks are padded with zeros to a multiple of this, the least that a dot takes
-
-
-class Lora(NamedTuple):
-    """Every adapter's change to one stacked product. The adapter in place p has index p - 1."""
-
-    a: Tensor  # [adapters, parts, rank, inputs]
-    b: Tensor  # [adapters, rank, outputs], scaled
-    ranks: Tensor  # [adapters, at least parts], int32; 0 where a part is not adapted
-    widths: tuple[int, ...]  # the outputs of each part; all but the first are equal
-
-
-class LoraTiles(NamedTuple):
-    """All but `stages` are powers of two."""
-
-    tokens: int
-    splits: int  # of the inputs, while shrinking
-    inputs: int  # at a time
-    stages: int
-    outputs: int  # of a program, while expanding
-    warps: int
-
-
-LORA_TILES = {"few": LoraTiles(32, 4, 256, 3, 256, 8), "many": LoraTiles(64, 2, 128, 3, 128, 4)}
-FEW_LORA_TOKENS = 1024
-
-
-@dataclass(frozen=True, eq=False)
-class Groups:
-    """All of a batch's tokens, in tiles of one adapter each. Both tensors are int32, and -1 in padding."""
-
-    places: Tensor  # [tiles]; 0 is no adapter
-    order: Tensor  # [tiles, tiles.tokens], indices of tokens
-    tiles: LoraTiles
 
 
 # How one row is sampled. Kernels get an array of these as int32 [rows, DRAW_WORDS].

@@ -10,8 +10,8 @@ from torch import Tensor
 from .launch import await_inputs, early_start
 from .operands import Batch, Norm, StateRows
 from .recurrent_chunks import recur_chunks
+from .recurrent_common import columns_of, rate_and_fade, state_arguments, state_rows
 from .recurrent_operands import Recurrence
-from .recurrent_parts import columns_of, rate_and_fade, state_arguments, state_rows
 
 _STEP_ROWS = 32  # of a head's matrix, in one program
 _NORM_VALUES = 1024  # a program takes as many runs as fit
@@ -20,16 +20,16 @@ _NORM_VALUES = 1024  # a program takes as many runs as fit
 def recur(mixed: Tensor, projected: Tensor, layer: Recurrence, matrices: StateRows, batch: Batch) -> Tensor:
     sizes, columns = layer.sizes, layer.columns
     out = mixed.new_empty(len(mixed), sizes.values)
-    if singles := len(batch.lengths):
+    if decodes := len(batch.lengths):
         rows = math.gcd(sizes.value_dim, _STEP_ROWS)
-        _step[(sizes.values // rows, singles)](
+        _step[(sizes.values // rows, decodes)](
             mixed, projected, out, columns.steps, columns.rates, layer.log_decay, layer.step_bias, layer.skip,
             batch.lengths, batch.slots, *state_arguments(matrices),
             projected.stride(0), sizes.channels, *sizes.starts,
             sizes.heads, sizes.groups, sizes.key_dim, sizes.value_dim, rows,
             **early_start(mixed.device),
         )  # fmt: skip
-    if len(batch.tiles):
+    if batch.has_prefill:
         recur_chunks(mixed, projected, layer, matrices, batch, out)
     return out
 

@@ -12,9 +12,10 @@ import triton.language as tl
 from torch import Tensor
 
 from .launch import await_inputs, early_start, is_hopper
-from .operands import TILE_TOKENS, Batch, StateRows
+from .operands import Batch, StateRows
+from .recurrent_common import rate_and_fade, state_arguments, state_rows
 from .recurrent_operands import Recurrence
-from .recurrent_parts import rate_and_fade, state_arguments, state_rows
+from .tiles import TILE_TOKENS
 
 _ROWS = 32  # of a head's matrix, in one program
 _ROWS_OF_BATCH = 8  # side by side; a program for every row that might be a chunk would mostly be idle
@@ -35,12 +36,12 @@ def recur_chunks(
         mixed, reads, solved, decays, tokens,
         sizes.channels, *sizes.starts[:2], sizes.heads, sizes.groups, sizes.key_dim, chunk,
     )  # fmt: skip
-    _within_chunks[(sizes.heads, len(batch.tiles), TILE_TOKENS // chunk)](
-        *shared, batch.tiles, projected, columns.steps, columns.rates, layer.log_decay, layer.step_bias,
+    _within_chunks[(sizes.heads, len(batch.metadata.tiles), TILE_TOKENS // chunk)](
+        *shared, batch.metadata.tiles, projected, columns.steps, columns.rates, layer.log_decay, layer.step_bias,
         projected.stride(0), num_stages=1, **early,
     )  # fmt: skip
     rows = math.gcd(sizes.value_dim, _ROWS)
-    _across_chunks[(sizes.values // rows, min(len(batch.tiles), len(batch.last), _ROWS_OF_BATCH))](
+    _across_chunks[(sizes.values // rows, min(len(batch.metadata.tiles), len(batch.last), _ROWS_OF_BATCH))](
         *shared, out, layer.skip, batch.row_firsts, batch.row_chunks, batch.row_slots, batch.row_starts,
         len(batch.last), *state_arguments(matrices), sizes.starts[2], sizes.value_dim, rows,
         num_warps=8, num_stages=3 if is_hopper(mixed.device) else 2, **early,

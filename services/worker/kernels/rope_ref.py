@@ -23,22 +23,22 @@ def rotate_and_store(qkv: Tensor, rope: Rope, pool: Tensor, layer: int, batch: B
         queries.copy_(rms_norm(queries, rope.query_norm))
         keys.copy_(rms_norm(keys, rope.key_norm))
     if rope.rotations is not None:
-        cos, sin = batch.shared(_turns, rope.rotations)
+        cos, sin = batch.shared(_cos_sin, rope.rotations)
         for part in (queries, keys) if rope.gated else (heads[:, :first_value],):
-            turning = part[..., : cos.shape[2]]
-            torch.add(turning * cos, turning.roll(cos.shape[2] // 2, -1) * sin, out=turning)
-    pages, offsets = batch.shared(token_places, page_size)
+            rotating = part[..., : cos.shape[2]]
+            torch.add(rotating * cos, rotating.roll(cos.shape[2] // 2, -1) * sin, out=rotating)
+    pages, offsets = batch.shared(token_locations, page_size)
     stored = heads[:, first_key:].unflatten(1, (2, kv_heads)).transpose(1, 2)
     pool[pages, :, layer, :, offsets] = saturate(stored) if pool.dtype == FP8 else stored
     return queries
 
 
-def token_places(batch: Batch, page_size: int) -> tuple[Tensor, Tensor]:
+def token_locations(batch: Batch, page_size: int) -> tuple[Tensor, Tensor]:
     """Each token's page, and its place in that."""
     positions = batch.positions.long()
     return batch.page_table[batch.slots, positions // page_size].long(), positions % page_size
 
 
-def _turns(batch: Batch, rotations: Tensor) -> tuple[Tensor, Tensor]:
+def _cos_sin(batch: Batch, rotations: Tensor) -> tuple[Tensor, Tensor]:
     cos, sin = rotations[batch.positions].chunk(2, dim=1)
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)

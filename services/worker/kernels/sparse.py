@@ -15,21 +15,26 @@ from torch import Tensor
 from . import sparse_choice
 from .attention import merge_splits
 from .launch import is_hopper
-from .operands import TILE_TOKENS, Batch
+from .operands import Batch
 from .sparse_choice import BIT_SHIFT, BLOCK_MASK, find_run, load_queries
 from .sparse_ref import Sparsity
+from .tiles import TILE_TOKENS
 
 _BUSY_PROGRAMS = 512
 
 
-class Plan(NamedTuple):
+class SparseConfig(NamedTuple):
     run: int  # queries of a program
     windows: int  # scored at a time
     warps: int
     stages: int
 
 
-PLANS = {"decode": Plan(1, 64, 4, 3), "prefill": Plan(4, 64, 4, 3), "modest": Plan(2, 32, 4, 2)}
+CONFIGS = {
+    "decode": SparseConfig(1, 64, 4, 3),
+    "prefill": SparseConfig(4, 64, 4, 3),
+    "modest": SparseConfig(2, 32, 4, 2),
+}
 
 
 def compress(pool: Tensor, layer: int, batch: Batch, means: Tensor, sparsity: Sparsity) -> None:
@@ -47,60 +52,65 @@ def attend(
     tuned = is_hopper(pool.device) and pool.itemsize * pool.shape[-1] <= 256
     operands = queries, pool, layer, batch, means, sparsity, scale, out
     if len(batch.lengths):
-        _pass(*operands, PLANS["decode"] if tuned else PLANS["modest"]._replace(run=1))
-    if len(batch.tiles):  # second, because the padding of the rows above may lie over these tokens
-        _pass(*operands, PLANS["prefill" if tuned else "modest"])
+        _pass(*operands, CONFIGS["decode"] if tuned else CONFIGS["modest"]._replace(run=1))
+    if batch.has_prefill:  # second, because the padding of the rows above may lie over these tokens
+        _pass(*operands, CONFIGS["prefill" if tuned else "modest"])
     return out
 
 
 def _pass(
     queries: Tensor, pool: Tensor, layer: int, batch: Batch, means: Tensor, sparsity: Sparsity, scale: float,
-    out: Tensor, plan: Plan,
+    out: Tensor, config: SparseConfig,
 ) -> None:  # fmt: skip
     (_, heads, dim), (_, kv_heads, layers, _, page_size, _) = queries.shape, pool.shape
-    if plan.run == 1:
+    if config.run == 1:
         spans, runs, tokens = batch.lengths, len(batch.lengths), len(batch.lengths)
         splits = max(1, min(_BUSY_PROGRAMS // (runs * kv_heads), 32))
     else:
-        spans, runs, tokens, splits = batch.tiles, len(batch.tiles) * TILE_TOKENS // plan.run, len(queries), 1
+        spans, runs, tokens, splits = (
+            batch.metadata.tiles,
+            len(batch.metadata.tiles) * TILE_TOKENS // config.run,
+            len(queries),
+            1,
+        )
     blocks = max(
         16, triton.next_power_of_2(triton.cdiv(batch.page_table.shape[1] * page_size, sparsity.block))
     )
     sparse_from = max(sparsity.dense_below, sparsity.kept_blocks * sparsity.block + 1)
-    parts_of_total, group = 8 if plan.run == 1 else 1, heads // kv_heads
-    totals = out.new_empty(tokens, heads, parts_of_total, dtype=torch.float32)
+    total_splits, group = 8 if config.run == 1 else 1, heads // kv_heads
+    totals = out.new_empty(tokens, heads, total_splits, dtype=torch.float32)
     shares = totals.new_empty(tokens, kv_heads, 2, blocks)
     lists = spans.new_empty(tokens, kv_heads, 1 + blocks)
-    asking = (
+    q = (
         queries, spans, batch.positions, batch.slots, batch.page_table, batch.page_table.shape[1],
         math.log2(math.e) * scale, queries.stride(0), queries.stride(1), kv_heads, group, page_size, dim,
-        plan.run, max(16, triton.next_power_of_2(group)), TILE_TOKENS,
+        config.run, max(16, triton.next_power_of_2(group)), TILE_TOKENS,
     )  # fmt: skip
     sizes, launch = (
         (sparse_from, means.stride(0), means.shape[2]),
-        {"num_warps": plan.warps, "num_stages": plan.stages},
+        {"num_warps": config.warps, "num_stages": config.stages},
     )
     coarse = means[:, :, sparsity.slots(page_size)[0] :]
-    sparse_choice.weigh[(runs, kv_heads, parts_of_total)](
-        *asking, coarse, totals, *sizes, sparsity.block, plan.windows, **launch
+    sparse_choice.weigh[(runs, kv_heads, total_splits)](
+        *q, coarse, totals, *sizes, sparsity.block, config.windows, **launch
     )
     sparse_choice.score[(runs, kv_heads, splits)](
-        *asking, means, totals, shares, *sizes, sparsity.stride, plan.windows, parts_of_total, blocks,
+        *q, means, totals, shares, *sizes, sparsity.stride, config.windows, total_splits, blocks,
         sparsity.local_blocks, **launch,
     )  # fmt: skip
     sparse_choice.select[(runs, kv_heads)](
-        spans, batch.positions, shares, lists, sparse_from, kv_heads, plan.run, TILE_TOKENS, sparsity.block, blocks,
+        spans, batch.positions, shares, lists, sparse_from, kv_heads, config.run, TILE_TOKENS, sparsity.block, blocks,
         sparsity.first_blocks, sparsity.local_blocks, sparsity.kept_blocks,
-        num_warps=min(16, max(1, plan.run * blocks // 1024)),
+        num_warps=min(16, max(1, config.run * blocks // 1024)),
     )  # fmt: skip
-    parts, weights = out, None
+    partials, weights = out, None
     if splits > 1:
-        parts, weights = totals.new_empty(runs, heads, splits, dim), totals.new_empty(runs, heads, splits)
+        partials, weights = totals.new_empty(runs, heads, splits, dim), totals.new_empty(runs, heads, splits)
     _attend[(runs, kv_heads, splits)](
-        *asking, pool, layer, lists, parts, weights, layers, pool.stride(0), sparsity.block, blocks, **launch
+        *q, pool, layer, lists, partials, weights, layers, pool.stride(0), sparsity.block, blocks, **launch
     )
     if weights is not None:
-        merge_splits(parts, weights, out)
+        merge_splits(partials, weights, out)
 
 
 @triton.jit(do_not_specialize=["table_width", "layer"])
@@ -141,15 +151,13 @@ def _attend(
     queries: tl.tensor, spans: tl.tensor, positions: tl.tensor, slots: tl.tensor, table: tl.tensor, table_width: int,
     scale: float, STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     PAGE: tl.constexpr, DIM: tl.constexpr, RUN: tl.constexpr, MEMBERS: tl.constexpr, TILE: tl.constexpr,
-    pool: tl.tensor, layer: int, lists: tl.tensor, parts: tl.tensor, weights: tl.tensor,
+    pool: tl.tensor, layer: int, lists: tl.tensor, partials: tl.tensor, weights: tl.tensor,
     LAYERS: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
 ) -> None:  # fmt: skip
     token, count, start = find_run(spans, positions, RUN, TILE)
     if count <= 0:
         return
-    asking, query, head, real = load_queries(
-        queries, token, count, STRIDE, HEAD_STRIDE, GROUP, DIM, RUN, MEMBERS
-    )
+    q, query, head, real = load_queries(queries, token, count, STRIDE, HEAD_STRIDE, GROUP, DIM, RUN, MEMBERS)
     kv_head, split, splits, dims = (
         tl.program_id(1),
         tl.program_id(2),
@@ -161,8 +169,8 @@ def _attend(
         pool + (kv_head * LAYERS + layer) * 2 * PAGE * DIM,
     )
     lists += (token.to(tl.int64) * KV_HEADS + kv_head) * (1 + BLOCKS)
-    found, total = tl.zeros([RUN * MEMBERS, DIM], tl.float32), tl.zeros([RUN * MEMBERS], tl.float32)
-    top = tl.full([RUN * MEMBERS], -1e30, tl.float32)
+    acc, total = tl.zeros([RUN * MEMBERS, DIM], tl.float32), tl.zeros([RUN * MEMBERS], tl.float32)
+    row_max = tl.full([RUN * MEMBERS], -1e30, tl.float32)
     own_bit = tl.full([RUN * MEMBERS], 1, tl.int32) << (query + BIT_SHIFT)
     for index in range(split, tl.load(lists), splits):
         entry = tl.load(lists + 1 + index)
@@ -173,16 +181,16 @@ def _attend(
             + (tl.load(pages + read // PAGE).to(tl.int64) * PAGE_STRIDE + read % PAGE * DIM)[:, None]
             + dims
         )
-        scores = tl.dot(asking, tl.trans(tl.load(where)), input_precision="ieee")
+        scores = tl.dot(q, tl.trans(tl.load(where)), input_precision="ieee")
         last = tl.where((entry & own_bit) != 0, start + query, -1)
         scores = tl.where(at[None, :] <= last[:, None], scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1) * scale)
-        shares, fade = tl.exp2(scores * scale - new_top[:, None]), tl.exp2(top - new_top)
+        new_max = tl.maximum(row_max, tl.max(scores, 1) * scale)
+        shares, rescale = tl.exp2(scores * scale - new_max[:, None]), tl.exp2(row_max - new_max)
         values = tl.load(where + PAGE * DIM)
-        found = tl.dot(shares.to(values.dtype), values, found * fade[:, None], input_precision="ieee")
-        top, total = new_top, total * fade + tl.sum(shares, 1)
+        acc = tl.dot(shares.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
+        row_max, total = new_max, total * rescale + tl.sum(shares, 1)
     total = tl.maximum(total, 1e-30)  # a split may have had no block
     part = ((token + query).to(tl.int64) * KV_HEADS * GROUP + head) * splits + split
-    tl.store(parts + part[:, None] * DIM + dims, found / total[:, None], real[:, None])
+    tl.store(partials + part[:, None] * DIM + dims, acc / total[:, None], real[:, None])
     if weights is not None:
-        tl.store(weights + part, top + tl.log2(total), real)
+        tl.store(weights + part, row_max + tl.log2(total), real)

@@ -66,23 +66,24 @@ def weigh(
     token, count, start = find_run(spans, positions, RUN, TILE)
     if (count <= 0) | (start + count < sparse_from):
         return
-    asking, query, head, real = load_queries(
-        queries, token, count, STRIDE, HEAD_STRIDE, GROUP, DIM, RUN, MEMBERS
-    )
+    q, query, head, real = load_queries(queries, token, count, STRIDE, HEAD_STRIDE, GROUP, DIM, RUN, MEMBERS)
     pages, coarse = table + tl.load(slots + token) * table_width, coarse + tl.program_id(1) * SLOTS * DIM
     split, splits, windows = tl.program_id(2), tl.num_programs(2), (start + count) // STEP - 1
-    top, total = tl.full([RUN * MEMBERS], -1e30, tl.float32), tl.zeros([RUN * MEMBERS], tl.float32)
+    row_max, total = tl.full([RUN * MEMBERS], -1e30, tl.float32), tl.zeros([RUN * MEMBERS], tl.float32)
     for first in range(split * WINDOWS, windows, splits * WINDOWS):
         ends = (first + tl.arange(0, WINDOWS) + 2) * STEP - 1
         keys = _load_windows(
             coarse, pages, tl.minimum(ends, (windows + 1) * STEP - 1), MEANS_STRIDE, PAGE, DIM, STEP
         )
-        scores = tl.dot(asking, tl.trans(keys), input_precision="ieee") * scale
+        scores = tl.dot(q, tl.trans(keys), input_precision="ieee") * scale
         scores = tl.where(ends[None, :] <= (start + query)[:, None], scores, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        top, total = new_top, total * tl.exp2(top - new_top) + tl.sum(tl.exp2(scores - new_top[:, None]), 1)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        row_max, total = (
+            new_max,
+            total * tl.exp2(row_max - new_max) + tl.sum(tl.exp2(scores - new_max[:, None]), 1),
+        )
     at = ((token + query) * KV_HEADS * GROUP + head) * splits + split
-    tl.store(totals + at, top + tl.log2(tl.maximum(total, 1e-30)), real)
+    tl.store(totals + at, row_max + tl.log2(tl.maximum(total, 1e-30)), real)
 
 
 @triton.jit(do_not_specialize=["table_width"])
@@ -98,9 +99,7 @@ def score(
     token, count, start = find_run(spans, positions, RUN, TILE)
     if (count <= 0) | (start + count < sparse_from):
         return
-    asking, query, head, real = load_queries(
-        queries, token, count, STRIDE, HEAD_STRIDE, GROUP, DIM, RUN, MEMBERS
-    )
+    q, query, head, real = load_queries(queries, token, count, STRIDE, HEAD_STRIDE, GROUP, DIM, RUN, MEMBERS)
     at = (((token + query) * KV_HEADS * GROUP + head) * PARTS)[:, None] + tl.arange(0, PARTS)[None, :]
     parts = tl.load(totals + at, real[:, None], 1e30)
     total = tl.max(parts, 1) + tl.log2(tl.sum(tl.exp2(parts - tl.max(parts, 1)[:, None]), 1))
@@ -113,7 +112,7 @@ def score(
         ends = (first + tl.arange(0, WINDOWS) + 2) * STEP - 1
         keys = _load_windows(fine, pages, tl.minimum(ends, last_end), MEANS_STRIDE, PAGE, DIM, STEP)
         # Windows go down and heads across, where a thread holds what it must add up.
-        logs = tl.dot(keys, tl.trans(asking), input_precision="ieee") * scale - total[None, :]
+        logs = tl.dot(keys, tl.trans(q), input_precision="ieee") * scale - total[None, :]
         sums = tl.sum(tl.reshape(tl.exp2(tl.minimum(logs, 100.0)), WINDOWS, RUN, MEMBERS), 2)
         if LOCAL == 0:  # the last window of the block before its own may still be open
             sums = tl.where(ends[:, None] <= start + members, sums, 0.0)
@@ -148,11 +147,11 @@ def select(
         for _ in range(31):
             trial, bit = least | bit, bit >> 1
             least = tl.where(tl.sum((bits >= trial).to(tl.int32), 1, keep_dims=True) >= FREE, trial, least)
-        room = FREE - tl.sum((bits > least).to(tl.int32), 1, keep_dims=True)
-        tied = (bits == least) & (tl.cumsum((bits == least).to(tl.int32), 1) <= room)
+        spare = FREE - tl.sum((bits > least).to(tl.int32), 1, keep_dims=True)
+        tied = (bits == least) & (tl.cumsum((bits == least).to(tl.int32), 1) <= spare)
         kept = tl.where(open_, (bits > least) | tied, kept)
-    askers = tl.sum(kept.to(tl.int32) << members, 0)
-    places = tl.cumsum((askers != 0).to(tl.int32), 0)
+    query_bits = tl.sum(kept.to(tl.int32) << members, 0)
+    offsets = tl.cumsum((query_bits != 0).to(tl.int32), 0)
     lists += (token.to(tl.int64) * KV_HEADS + tl.program_id(1)) * (1 + BLOCKS)
-    tl.store(lists + places, tl.arange(0, BLOCKS) | (askers << BIT_SHIFT), askers != 0)
-    tl.store(lists, tl.max(places))
+    tl.store(lists + offsets, tl.arange(0, BLOCKS) | (query_bits << BIT_SHIFT), query_bits != 0)
+    tl.store(lists, tl.max(offsets))

@@ -37,9 +37,9 @@ def compress(pool: Tensor, layer: int, batch: Batch, means: Tensor, sparsity: Sp
     page_size = pool.shape[4]
     for stride, first_slot in ((sparsity.stride, 0), (sparsity.block, sparsity.slots(page_size)[0])):
         seen = batch.positions.long() + 1
-        epilogue = torch.where((seen % stride == 0) & (seen >= 2 * stride))[0]
-        positions = seen[epilogue, None] - 2 * stride + torch.arange(2 * stride)
-        pages = batch.page_table[batch.slots[epilogue, None], positions // page_size].long()
+        window_ends = torch.where((seen % stride == 0) & (seen >= 2 * stride))[0]
+        positions = seen[window_ends, None] - 2 * stride + torch.arange(2 * stride)
+        pages = batch.page_table[batch.slots[window_ends, None], positions // page_size].long()
         keys = pool[pages, :, layer, 0, positions % page_size]
         slots = first_slot + positions[:, -1] % page_size // stride
         means[pages[:, -1], :, slots] = keys.float().mean(1).to(means.dtype)
@@ -51,27 +51,27 @@ def attend(
     """queries: [tokens, heads, dim]. Returns [tokens, heads * dim]."""
     page_size, out = pool.shape[4], queries.new_zeros(queries.shape)
     runs = [(row, 1) for row, length in enumerate(batch.lengths.tolist()) if length]
-    for first, count in runs + [tile for tile in batch.tiles.tolist() if tile[1]]:
+    for first, count in runs + [tile for tile in batch.metadata.tiles.tolist() if tile[1]]:
         own, table = (
             batch.positions[first : first + count].long(),
             batch.page_table[batch.slots[first]].long(),
         )
-        asking, positions = queries[first : first + count].transpose(0, 1), torch.arange(int(own[-1]) + 1)
-        kept = choose(asking, own, table, means, sparsity, scale, page_size)
+        q, positions = queries[first : first + count].transpose(0, 1), torch.arange(int(own[-1]) + 1)
+        kept = choose(q, own, table, means, sparsity, scale, page_size)
         mask = kept[:, :, positions // sparsity.block] & (positions <= own[:, None])
         keys, values = pool[table[positions // page_size], :, layer, :, positions % page_size].permute(
             2, 1, 0, 3
         )
-        mask = mask.repeat_interleave(len(asking) // len(keys), 0)
+        mask = mask.repeat_interleave(len(q) // len(keys), 0)
         found = F.scaled_dot_product_attention(
-            asking[None], keys[None], values[None], mask, scale=scale, enable_gqa=True
+            q[None], keys[None], values[None], mask, scale=scale, enable_gqa=True
         )
         out[first : first + count] = found[0].transpose(0, 1)
     return out.flatten(1)
 
 
 def choose(
-    asking: Tensor,
+    q: Tensor,
     own: Tensor,
     table: Tensor,
     means: Tensor,
@@ -89,8 +89,8 @@ def choose(
     def scores(stride: int, first_slot: int) -> Tensor:
         ends = torch.arange(2 * stride - 1, seen, stride)
         windows = means[table[ends // page_size], :, first_slot + ends % page_size // stride].float()
-        products = torch.einsum("kgqd,wkd->kgqw", asking.float().unflatten(0, (kv_heads, -1)), windows)
-        return (products * scale).masked_fill(ends > own[:, None], -torch.inf)
+        dots = torch.einsum("kgqd,wkd->kgqw", q.float().unflatten(0, (kv_heads, -1)), windows)
+        return (dots * scale).masked_fill(ends > own[:, None], -torch.inf)
 
     coarse = scores(sparsity.block, sparsity.slots(page_size)[0]).logsumexp(-1, keepdim=True)
     shares = (scores(sparsity.stride, 0) - coarse).logsumexp(1).nan_to_num(-torch.inf)
@@ -99,5 +99,5 @@ def choose(
     best = shares.unfold(-1, COARSE + 1, COARSE).amax(-1)
     forced = (blocks < sparsity.first_blocks) | (blocks >= current - sparsity.local_blocks)
     best = best.masked_fill(forced, torch.inf).masked_fill(blocks > current, -torch.inf)
-    places = best.argsort(dim=-1, descending=True, stable=True).argsort(-1)
-    return (dense | (places < sparsity.kept_blocks)) & (blocks <= current)
+    offsets = best.argsort(dim=-1, descending=True, stable=True).argsort(-1)
+    return (dense | (offsets < sparsity.kept_blocks)) & (blocks <= current)

@@ -25,7 +25,7 @@ _STATE_PAGES = 16  # about as many to a request, where no attention layer sets t
 
 @dataclass(eq=False)
 class LayerSpec:
-    storage: "KVLayout"
+    kv_layout: "KVLayout"
     name: str  # the same on every rank that holds a part of it
     unit: tuple[int, ...]  # the shape of what is never divided between pages
     dtype: torch.dtype
@@ -41,7 +41,7 @@ class LayerSpec:
     @property
     def view(self) -> Tensor:
         """[page, *shape]. Ask again in every step: a view that is kept would hold a released pool."""
-        return _view(None, self.storage, self.dtype, self.shape, self.offset)
+        return _view(None, self.kv_layout, self.dtype, self.shape, self.offset)
 
     def slices(self) -> Iterator[ShardSlice]:
         yield ShardSlice(
@@ -61,10 +61,10 @@ class KV(LayerSpec):
     window: int = 0
     layer: int = 0
 
-    def place(self, batch: Batch) -> tuple[Tensor, int, Batch]:
+    def operands(self, batch: Batch) -> tuple[Tensor, int, Batch]:
         """The `pool, layer, batch` that the rope and attention kernels take."""
         return (
-            batch.shared(_view, self.storage, self.dtype, self.shape, self.offset),
+            batch.shared(_view, self.kv_layout, self.dtype, self.shape, self.offset),
             self.layer,
             batch.in_group(self.group),
         )
@@ -85,7 +85,7 @@ class RecurrentState(LayerSpec):
     first: int = 0
     runs: dict[int, tuple[range, ...]] = field(default_factory=dict)  # as in `KVLayout.state`
 
-    def place(self, batch: Batch) -> StateRows:
+    def operands(self, batch: Batch) -> StateRows:
         return StateRows(self.view, batch.tables[self.group], self.first, self.rows)
 
     def slices(self) -> Iterator[ShardSlice]:
@@ -155,7 +155,7 @@ class KVLayout:
         return next((kind for kind, present in kinds.items() if present), "full")
 
     def slices(self) -> list[ShardSlice]:
-        return [strip for claim in (*self.kvs, *self.extras, *self.states) for strip in claim.slices()]
+        return [each for spec in (*self.kvs, *self.extras, *self.states) for each in spec.slices()]
 
     def arrange(self, *, keeps_all: bool = False, whole: KVCacheSpec | None = None) -> None:
         """One of several ranks takes the smallest pages that let it keep to the `whole` model's kv_spec."""
@@ -170,7 +170,7 @@ class KVLayout:
             used += _aligned(extra.unit_bytes)
         of_window = sum(kv.unit_bytes for kv in sliding)
         of_states = sum(state.rows * state.unit_bytes for state in self.states)
-        least = _aligned(max([used, 1, *(claim.unit_bytes for claim in (*sliding, *self.states))]))
+        least = _aligned(max([used, 1, *(spec.unit_bytes for spec in (*sliding, *self.states))]))
         if whole:
 
             def fits(size: int) -> bool:
@@ -204,18 +204,18 @@ class KVLayout:
         """Equal only for equal arrangements, of models with the same config."""
         kinds = [f"window {kv.window}" if kv.group else "full" for kv in self.kvs]
         kinds += ["extra"] * len(self.extras) + [f"state {state.rows} x" for state in self.states]
-        claims = [
-            f"{kind} {list(claim.unit)} {str(claim.dtype).removeprefix('torch.')}"
-            for kind, claim in zip(kinds, (*self.kvs, *self.extras, *self.states), strict=True)
+        specs = [
+            f"{kind} {list(spec.unit)} {str(spec.dtype).removeprefix('torch.')}"
+            for kind, spec in zip(kinds, (*self.kvs, *self.extras, *self.states), strict=True)
         ]
-        counted = [f"{claims.count(claim)} of {claim}" for claim in dict.fromkeys(claims)]
+        counted = [f"{specs.count(spec)} of {spec}" for spec in dict.fromkeys(specs)]
         return "; ".join(counted + sorted(self.notes))
 
 
 def _view(
-    _: Batch | None, storage: KVLayout, dtype: torch.dtype, shape: tuple[int, ...], offset: int
+    _: Batch | None, kv_layout: KVLayout, dtype: torch.dtype, shape: tuple[int, ...], offset: int
 ) -> Tensor:
-    pages = storage.pool.tensor.view(dtype)
+    pages = kv_layout.pool.tensor.view(dtype)
     strides = [math.prod(shape[at + 1 :]) for at in range(len(shape))]
     return pages.as_strided((len(pages), *shape), (pages.stride(0), *strides), offset // dtype.itemsize)
 
@@ -230,10 +230,10 @@ def _arrange_window(sliding: list[KV], page_bytes: int) -> int:
     return kv_groups
 
 
-def _alike(claims: list[C]) -> Iterable[list[C]]:
+def _alike(specs: list[C]) -> Iterable[list[C]]:
     groups: dict[tuple[tuple[int, ...], torch.dtype], list[C]] = {}
-    for claim in claims:
-        groups.setdefault((claim.unit, claim.dtype), []).append(claim)
+    for spec in specs:
+        groups.setdefault((spec.unit, spec.dtype), []).append(spec)
     return groups.values()
 
 

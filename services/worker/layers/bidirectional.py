@@ -1,4 +1,4 @@
-"""The parts of a layer in which every token attends to all others: BERT's, and a vision tower's."""
+"""A transformer layer in which every token attends to all others: BERT's, and a vision tower's."""
 
 from collections.abc import Callable
 from functools import partial
@@ -10,7 +10,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from kvbaton.errors import StartupError
 
-from ..kernels.operands import Linear
+from ..kernels.operands import Matrix
 from ..model_loader.sharded_loader import Loader
 
 _TANH_GELU = partial(F.gelu, approximate="tanh")
@@ -26,6 +26,8 @@ _BACKENDS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBack
 
 
 class LayerNorm(NamedTuple):
+    """A LayerNorm with its weights."""
+
     weight: Tensor
     bias: Tensor
     eps: float
@@ -34,18 +36,20 @@ class LayerNorm(NamedTuple):
         return F.layer_norm(x, self.weight.shape, *self)
 
 
-def project(x: Tensor, linear: Linear) -> Tensor:
-    return F.linear(x, linear.weight, linear.bias)
+def project(x: Tensor, matrix: Matrix) -> Tensor:
+    return F.linear(x, matrix.weight, matrix.bias)
 
 
 class Block(NamedTuple):
+    """One layer's attention and MLP. The model applies the norms, before or after them."""
+
     heads: int
     activation: Callable[[Tensor], Tensor]
-    qkv: Linear
-    out: Linear
+    qkv: Matrix
+    out: Matrix
     attention_norm: LayerNorm
-    up: Linear
-    down: Linear
+    up: Matrix
+    down: Matrix
     mlp_norm: LayerNorm
 
     def attend(self, x: Tensor, visible: Tensor | None = None) -> Tensor:

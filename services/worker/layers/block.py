@@ -1,56 +1,61 @@
-"""A layer is a mixer and a feed-forward block, each on a branch off the residual stream."""
+"""A decoder layer: an attention block and an MLP block, each with a residual connection."""
 
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from ..distributed.collectives import Ranks
-from ..kernels.dispatch import Kernels
-from ..kernels.operands import Batch, Linear, Norm
+from ..kernels.lora_operands import LoraBatch
+from ..kernels.operands import Batch, Epilogue, Norm
 from .build_context import BuildContext
+from .linear import Linear
 
 
-class Branch(NamedTuple):
-    """x += scale * after(block(before(x)))"""
+class Residual(NamedTuple):
+    """The norms and the scale around a block: x += scale * after(block(before(x)))."""
 
     before: Norm
     scale: float = 1.0
     after: Norm | None = None
 
-    def join(self, kernels: Kernels, ranks: Ranks, x: Tensor, inner: Tensor, last: Linear) -> None:
-        """Add a block's output to x, given this rank's columns of the block's last product and the input of that."""
+    def add(self, ctx: BuildContext, x: Tensor, inner: Tensor, last: Linear, lora: LoraBatch | None) -> None:
+        """Apply a block's last, row-parallel projection to `inner`, all-reduce it, and add it to x."""
+        ranks = ctx.ranks
         if self.after:
-            kernels.add_norm(x, ranks.sum(kernels.product(inner, last)), self.after, self.scale)
+            ctx.kernels.add_norm(x, ranks.sum(last(inner, lora)), self.after, self.scale)
         else:
             ranks.count_once(x)
-            kernels.add_linear(x, inner, last, self.scale)
+            last(inner, lora, None, Epilogue(None, float(self.scale)), x)
             ranks.sum(x)
 
 
-class Mixer(Protocol):
-    """Lets a token see those before it."""
+class AttentionBlock(Protocol):
+    """Lets a token see those before it: attention, MLA, Mamba or linear attention."""
 
     out: Linear
 
-    def mix(self, x: Tensor, norm: Norm, batch: Batch) -> Tensor:
-        """From x [tokens, hidden], which is not normed yet and must stay as it is, the contiguous input of `out`."""
+    def forward(self, x: Tensor, norm: Norm, batch: Batch) -> Tensor:
+        """Returns the contiguous input of `out`. x [tokens, hidden] is not normed yet, and must not change."""
 
 
-class Feed(Protocol):
-    """Works on each token alone. The last layer's gets only the last token of each row."""
+class MlpBlock(Protocol):
+    """An MLP or a mixture of experts. In the last layer it may get only the last token of each row."""
 
-    def add(self, x: Tensor, branch: Branch) -> None:
-        """Add the branch's output to x [tokens, hidden]."""
+    def add(self, x: Tensor, residual: Residual, lora: LoraBatch | None) -> None:
+        """Add the block's output to x [tokens, hidden]."""
 
 
 class Layer(NamedTuple):
-    mixer_branch: Branch
-    mixer: Mixer
-    feed_branch: Branch
-    feed: Feed
+    """One decoder layer."""
+
+    attention_residual: Residual
+    attention: AttentionBlock
+    mlp_residual: Residual
+    mlp: MlpBlock
 
 
-def plain_layer(parts: BuildContext, name: str, mixer: Mixer, feed: Feed, scale: float = 1.0) -> Layer:
-    """With a norm before each block, under Llama's names."""
-    first, second = (parts.norm(name + each) for each in ("input_layernorm", "post_attention_layernorm"))
-    return Layer(Branch(first, scale), mixer, Branch(second, scale), feed)
+def pre_norm_layer(
+    ctx: BuildContext, name: str, attention: AttentionBlock, mlp: MlpBlock, scale: float = 1.0
+) -> Layer:
+    """A layer with a norm before each block, under Llama's names."""
+    first, second = (ctx.norm(name + each) for each in ("input_layernorm", "post_attention_layernorm"))
+    return Layer(Residual(first, scale), attention, Residual(second, scale), mlp)

@@ -1,6 +1,7 @@
-"""What a family and its blocks are built with."""
+"""What a model family and its blocks are built from."""
 
 import json
+from collections.abc import Mapping
 from typing import Any
 
 from torch import Tensor
@@ -11,22 +12,27 @@ from kvbaton.errors import StartupError
 from ..kernels.dispatch import kernels_for, pair_for
 from ..kernels.operands import Norm
 from ..model_loader.config import count, parse_config
-from ..model_loader.sharded_loader import Loader
+from ..model_loader.sharded_loader import Loader, module_shards, weight_shards
+from .linear import ExpertLinear, Linear
 from .rotary import rotations, uses_long_factors
 
 _ROOTS = "model.", "model.text_model.", "model.language_model.", "language_model.model.", ""
 
 
 class BuildContext:
+    """The config, the loader, the ranks and the back ends of a model that is being built."""
+
     def __init__(self, checkpoint: Checkpoint, loader: Loader, *, norm_offset: float = 0.0) -> None:
         """With a `norm_offset` of 1, norms multiply by `1 + weight`."""
-        self.checkpoint, self.loader, self.storage = checkpoint, loader, loader.storage
-        self.device, self.ranks = loader.store.device, loader.ranks
+        self.checkpoint, self.loader, self.kv_layout = checkpoint, loader, loader.kv_layout
+        self.device, self.ranks = loader.params.device, loader.ranks
+        self.attention = loader.attention
+        self.linears: list[Linear | ExpertLinear] = []  # those that a LoRA adapter may target
         self.kernels = kernels_for(self.device.type)
         self.whole = parse_config(checkpoint.config)
         self.config = self.whole.text_config if checkpoint.nested else self.whole
         self.hidden = self.count("hidden_size")
-        # The embedding would not tell: where it is tied, it may be stored as the head.
+        # The prefix of the weights' names. A tied embedding would not show it, as it may be stored as the head.
         self.root = loader.stored(*(f"{each}layers." for each in _ROOTS)).removesuffix("layers.")
         self._norm_offset = norm_offset
         self._rotations: dict[str, Tensor] = {}
@@ -46,11 +52,37 @@ class BuildContext:
         return pair_for(name, self.device.type)
 
     def layers(self) -> list[tuple[int, str]]:
-        """This rank's, with their names. Each ends with a dot, as every name of a parent does."""
+        """The index and name of each layer of this pipeline stage. Like every prefix here, a name ends in a dot."""
         return [
             (index, f"{self.root}layers.{index}.")
             for index in self.ranks.layers(self.count("num_hidden_layers"))
         ]
+
+    def linear(
+        self,
+        parent: str,
+        outputs: dict[str, int],
+        inputs: int,
+        bias: bool = False,
+        rows: Mapping[str, tuple[range, ...]] | None = None,
+        columns: range | None = None,
+    ) -> Linear:
+        """Load the modules that `outputs` names as one layer, in the model's weight format. See `module_shards`."""
+        loader, modules = self.loader, module_shards(parent, outputs, inputs, rows, columns)
+        method, weights = loader.stack(weight_shards(modules), loader.bias(modules) if bias else None)
+        if method is loader.unquantized:
+            loader.params.packable.append(weights.weight)
+        self.linears.append(linear := Linear(method, weights, modules))
+        return linear
+
+    def unquantized_linear(self, name: str, outputs: int, inputs: int, rows: range | None = None) -> Linear:
+        """For a module whose block reads `weights.weight` itself. It has no bias."""
+        modules = module_shards("", {name: outputs}, inputs, {name: (rows or range(outputs),)})
+        method = self.loader.unquantized
+        self.linears.append(
+            linear := Linear(method, method.load(self.loader, weight_shards(modules), None), modules)
+        )
+        return linear
 
     def norm(self, name: str, width: int | None = None) -> Norm:
         weight = self.loader.tensor(f"{name}.weight", width or self.hidden)
@@ -66,20 +98,20 @@ class BuildContext:
     def rotations(
         self, dim: int | None = None, rope: dict[str, Any] | None = None, *, partial: bool = False
     ) -> Tensor:
-        """For heads of size `dim` and these rope parameters, by default the config's. Layers share equal tables."""
+        """The RoPE table for heads of size `dim` and these rope parameters, by default the config's. It is cached."""
         rope = rope or self.config.rope_parameters
-        if (share := rope.get("partial_rotary_factor", 1)) != 1 and not (partial and 0 < share < 1):
-            raise StartupError(f"a partial_rotary_factor of {share} is not supported for this model")
-        turned = int((dim or self.head_dim()) * share)
-        if (key := json.dumps([turned, rope], sort_keys=True)) not in self._rotations:
+        if (fraction := rope.get("partial_rotary_factor", 1)) != 1 and not (partial and 0 < fraction < 1):
+            raise StartupError(f"a partial_rotary_factor of {fraction} is not supported for this model")
+        rope_dim = int((dim or self.head_dim()) * fraction)
+        if (key := json.dumps([rope_dim, rope], sort_keys=True)) not in self._rotations:
             lengths = self.count("max_position_embeddings"), self.checkpoint.context_length
-            self._rotations[key] = rotations(rope, turned, *lengths, self.device)
+            self._rotations[key] = rotations(rope, rope_dim, *lengths, self.device)
             if uses_long_factors(rope, *lengths):
-                self.storage.notes.add("keys turned by long_factor")
+                self.kv_layout.notes.add("keys turned by long_factor")
         return self._rotations[key]
 
     def windows(self) -> list[int]:
-        """Of each layer, by `layer_types` and `sliding_window`; 0 is full attention."""
+        """Each layer's sliding window, by `layer_types` and `sliding_window`; 0 is full attention."""
         kinds = self.layer_types("full_attention", "sliding_attention")
         return [self.count("sliding_window") if kind == "sliding_attention" else 0 for kind in kinds]
 

@@ -1,24 +1,24 @@
-"""The embedding and the head, whose rows the columns of a stage divide between them."""
+"""The embedding and the LM head, whose rows are sharded over the TP ranks."""
 
 import torch
 from torch import Tensor
 
-from ..model_loader.safetensors_reader import Part
+from ..distributed.weight_shard import WeightShard
 from .build_context import BuildContext
 
 
 class VocabParallelEmbedding:
-    """All columns hold as many rows. Where that does not come out even, the last overlaps the one before."""
+    """Every TP rank holds equally many rows. If they do not divide evenly, the last shard overlaps the one before."""
 
-    def __init__(self, parts: BuildContext) -> None:
-        self._parts, self._ranks, self._size = parts, parts.ranks, parts.count("vocab_size")
+    def __init__(self, ctx: BuildContext) -> None:
+        self._ctx, self._ranks, self._size = ctx, ctx.ranks, ctx.count("vocab_size")
         self._each = -(-self._size // self._ranks.sizes.tp)
-        self._first = self._ranks.column * self._each  # that it answers for
+        self._first = self._ranks.column * self._each  # the first token that this rank looks up
         start = min(self._first, self._size - self._each)
         self._rows = range(start, start + self._each)
 
     def load(self, name: str) -> Tensor:
-        return self._parts.loader.part(name, Part((self._size, self._parts.hidden), 0, (self._rows,)))
+        return self._ctx.loader.shard(name, WeightShard((self._size, self._ctx.hidden), 0, (self._rows,)))
 
     def look_up(self, table: Tensor, tokens: Tensor) -> Tensor:
         if self._each == self._size:
@@ -27,8 +27,8 @@ class VocabParallelEmbedding:
         rows = table.index_select(0, torch.where(own, tokens - self._rows.start, 0))
         return self._ranks.sum(rows.mul_(own[:, None]))
 
-    def join(self, logits: Tensor) -> Tensor:
-        """[rows, the column's own] to [rows, vocabulary]"""
+    def gather(self, logits: Tensor) -> Tensor:
+        """All-gather [rows, this rank's tokens] to [rows, vocabulary]."""
         if self._each == self._size:
             return logits
         *others, last = self._ranks.of_columns(logits)

@@ -1,4 +1,4 @@
-"""Mixers that keep a state of fixed size in place of keys and values: the gated delta net and Mamba2."""
+"""Blocks that keep a state of fixed size in place of keys and values: the gated delta net and Mamba2."""
 
 import math
 from typing import NamedTuple
@@ -10,10 +10,11 @@ from torch import Tensor
 from kvbaton.errors import StartupError
 
 from ..distributed.partition import scaled
-from ..kernels.operands import Batch, Linear, Norm
+from ..distributed.weight_shard import WeightShard
+from ..kernels.operands import Batch, Norm
 from ..kernels.recurrent_operands import COLUMN_RUN, Columns, Recurrence, Sizes
-from ..model_loader.safetensors_reader import Part
 from .build_context import BuildContext
+from .linear import Linear
 
 _LARGEST_KEY = 256  # a program holds whole rows of a matrix in its registers
 # The config's fields, in the order of `Sizes`.
@@ -24,7 +25,7 @@ _DELTA_FIELDS = (
 _MAMBA_FIELDS = ("mamba_n_heads", "mamba_n_groups", "mamba_d_state", "mamba_d_head", "mamba_d_conv")
 
 
-class Share(NamedTuple):
+class LocalHeads(NamedTuple):
     """The heads of a layer that this rank holds."""
 
     whole: Sizes
@@ -40,7 +41,7 @@ class Share(NamedTuple):
         return scaled(self.heads, self.whole.value_dim)
 
     def channels(self, offset: int = 0) -> tuple[range, ...]:
-        """Its runs of the queries, keys and values, in the order of the whole layer's."""
+        """Its ranges of the whole layer's query, key and value channels, in order."""
         whole = self.whole
         runs = [scaled(self.groups, whole.key_dim, offset + start) for start in whole.starts[:2]]
         return tuple(
@@ -48,29 +49,32 @@ class Share(NamedTuple):
         )
 
 
-class Recurrent:
+class LinearAttention:
+    """A Mamba2 or gated delta net block: a projection, a convolution, a recurrence, a gated norm and `out`."""
+
     def __init__(
         self,
-        parts: BuildContext,
+        ctx: BuildContext,
         name: str,
-        share: Share,
+        local: LocalHeads,
         inputs: Linear,
         columns: Columns,
         *,
         filter_bias: bool = False,
+        out_bias: bool = False,
     ) -> None:
-        """`name` is the mixer's. `columns` describes the outputs of `inputs`."""
-        loader, whole, sizes = parts.loader, share.whole, share.sizes
+        """`name` is the block's. `columns` describes the outputs of `inputs`."""
+        loader, whole, sizes = ctx.loader, local.whole, local.sizes
 
         def by_head(weight: str) -> Tensor:
-            return loader.part(name + weight, Part((whole.heads,), 0, (share.heads,)), torch.float32)
+            return loader.shard(name + weight, WeightShard((whole.heads,), 0, (local.heads,)), torch.float32)
 
         def by_channel(weight: str, *rest: int) -> Tensor:
-            return loader.part(name + weight, Part((whole.channels, *rest), 0, share.channels()))
+            return loader.shard(name + weight, WeightShard((whole.channels, *rest), 0, local.channels()))
 
-        parts.require("hidden_act", "silu", "swish")
-        self._kernels, self._ranks, self._inputs = parts.kernels, parts.ranks, inputs
-        self._convolution, self._recurrent = parts.pair("convolution"), parts.pair("recurrent")
+        ctx.require("hidden_act", "silu", "swish")
+        self._backend, self._ranks, self._inputs = ctx.attention, ctx.ranks, inputs
+        self._gated_norm = ctx.pair("recurrent").gated_norm
         self._layer = Recurrence(
             sizes,
             columns,
@@ -82,43 +86,44 @@ class Recurrent:
         )
         # Granite norms all heads together, however many groups it has.
         width, run = (
-            (whole.value_dim, range(whole.value_dim)) if sizes.delta else (whole.values, share.values)
+            (whole.value_dim, range(whole.value_dim)) if sizes.delta else (whole.values, local.values)
         )
         self._norm = Norm(
-            loader.part(f"{name}norm.weight", Part((width,), 0, (run,))), float(parts.config.rms_norm_eps)
+            loader.shard(f"{name}norm.weight", WeightShard((width,), 0, (run,))),
+            float(ctx.config.rms_norm_eps),
         )
-        self.out = loader.linear(
-            name, {"out_proj": parts.hidden}, whole.values, inputs.bias is not None, columns=share.values
-        )
-        self._matrices = parts.storage.state(
-            f"{name}matrices", sizes.values, sizes.key_dim, {0: (scaled(share.values, sizes.key_dim),)}
+        self.out = ctx.linear(name, {"out_proj": ctx.hidden}, whole.values, out_bias, columns=local.values)
+        self._ssm_state = ctx.kv_layout.state(
+            f"{name}matrices", sizes.values, sizes.key_dim, {0: (scaled(local.values, sizes.key_dim),)}
         )
         line, taps = sizes.channel_rows * sizes.key_dim, range(sizes.taps - 1)
-        past = {tap * line: share.channels(tap * whole.channels) for tap in taps}
-        self._past = parts.storage.state(f"{name}past", len(taps) * sizes.channel_rows, sizes.key_dim, past)
+        past = {tap * line: local.channels(tap * whole.channels) for tap in taps}
+        self._conv_state = ctx.kv_layout.state(
+            f"{name}past", len(taps) * sizes.channel_rows, sizes.key_dim, past
+        )
 
-    def mix(self, x: Tensor, norm: Norm, batch: Batch) -> Tensor:
-        layer, projected = self._layer, self._kernels.norm_linear(x, norm, self._inputs)
-        mixed = self._convolution.convolve(projected, layer, self._past.place(batch), batch)
-        found = self._recurrent.recur(mixed, projected, layer, self._matrices.place(batch), batch)
+    def forward(self, x: Tensor, norm: Norm, batch: Batch) -> Tensor:
+        layer, projected = self._layer, self._inputs(x, batch.lora, norm)
+        states = self._conv_state.operands(batch), self._ssm_state.operands(batch)
+        out = self._backend.attend_linear(projected, layer, *states, batch)
         if layer.sizes.delta or self._ranks.sizes.tp == 1:
-            return self._recurrent.gated_norm(found, projected, layer, self._norm)
-        gated = found.float() * F.silu(projected.index_select(1, layer.columns.gates).float())
+            return self._gated_norm(out, projected, layer, self._norm)
+        gated = out.float() * F.silu(projected.index_select(1, layer.columns.gates).float())
         squares = self._ranks.sum(gated.square().mean(1, keepdim=True)) / self._ranks.sizes.tp
-        return (gated * (squares + self._norm.eps).rsqrt() * self._norm.weight).to(found.dtype)
+        return (gated * (squares + self._norm.eps).rsqrt() * self._norm.weight).to(out.dtype)
 
 
-def delta_net(parts: BuildContext, name: str, *, by_key_head: bool) -> Recurrent:
+def delta_net(ctx: BuildContext, name: str, *, by_key_head: bool) -> LinearAttention:
     """`name` is the layer's. With `by_key_head`, two matrices hold all projections, one key head after another."""
-    name, share = f"{name}linear_attn.", _share(parts, True, _DELTA_FIELDS)
-    whole, sizes = share.whole, share.sizes
-    wide, heads = sizes.channels + sizes.values, sizes.heads
-    order = torch.arange(wide + 2 * heads)
+    name, local = f"{name}linear_attn.", _local_heads(ctx, True, _DELTA_FIELDS)
+    whole, sizes = local.whole, local.sizes
+    vector_width, heads = sizes.channels + sizes.values, sizes.heads
+    order = torch.arange(vector_width + 2 * heads)
     if by_key_head:
         outputs = {"in_proj_qkvz": whole.channels + whole.values, "in_proj_ba": 2 * whole.heads}
-        runs = [_by_key_head(share, 2 * whole.key_dim, whole.value_dim), _by_key_head(share, 0, 1)]
+        runs = [_by_key_head(local, 2 * whole.key_dim, whole.value_dim), _by_key_head(local, 0, 1)]
         widths = [sizes.key_dim] * 2 + [sizes.values // sizes.groups] * 2
-        vectors, scalars = (each.view(sizes.groups, -1) for each in order.split([wide, 2 * heads]))
+        vectors, scalars = (each.view(sizes.groups, -1) for each in order.split([vector_width, 2 * heads]))
         order = torch.cat([each.flatten() for each in (*vectors.split(widths, 1), *scalars.chunk(2, 1))])
     else:
         outputs = {
@@ -127,47 +132,55 @@ def delta_net(parts: BuildContext, name: str, *, by_key_head: bool) -> Recurrent
             "in_proj_b": whole.heads,
             "in_proj_a": whole.heads,
         }
-        runs = [share.channels(), (share.values,), (share.heads,), (share.heads,)]
-    channels, gates, rates, steps = _split(parts, order, sizes.channels, sizes.values, heads, heads)
-    inputs = parts.loader.linear(name, outputs, parts.hidden, rows=dict(zip(outputs, runs, strict=True)))
-    return Recurrent(parts, name, share, inputs, Columns(channels, gates, steps, rates))
+        runs = [local.channels(), (local.values,), (local.heads,), (local.heads,)]
+    channels, gates, rates, steps = _split(ctx, order, sizes.channels, sizes.values, heads, heads)
+    inputs = ctx.linear(name, outputs, ctx.hidden, rows=dict(zip(outputs, runs, strict=True)))
+    return LinearAttention(ctx, name, local, inputs, Columns(channels, gates, steps, rates))
 
 
-def _by_key_head(share: Share, common: int, of_head: int) -> tuple[range, ...]:
-    """Of a matrix in which each key head has `common` rows, then two stretches of `of_head` for each value head."""
-    members = share.whole.heads // share.whole.groups
+def _by_key_head(local: LocalHeads, common: int, of_head: int) -> tuple[range, ...]:
+    """This rank's rows, where each key head has `common` rows, then twice `of_head` for each of its value heads."""
+    members = local.whole.heads // local.whole.groups
     height = common + 2 * members * of_head
-    if len(share.heads) >= members:
-        return (scaled(share.groups, height),)
-    start, first = share.groups.start * height, share.heads.start % members
-    own = range(first, first + len(share.heads))
+    if len(local.heads) >= members:
+        return (scaled(local.groups, height),)
+    start, first = local.groups.start * height, local.heads.start % members
+    own = range(first, first + len(local.heads))
     stretches = (scaled(own, of_head, start + common + half * members * of_head) for half in range(2))
     return range(start, start + common), *stretches
 
 
-def mamba2(parts: BuildContext, name: str) -> Recurrent:
+def mamba2(ctx: BuildContext, name: str) -> LinearAttention:
     """`name` is the layer's."""
-    name, share, config = f"{name}mamba.", _share(parts, False, _MAMBA_FIELDS), parts.config
+    name, local, config = f"{name}mamba.", _local_heads(ctx, False, _MAMBA_FIELDS), ctx.config
     # `transformers` applies any other limit in prefill only, so results would depend on the chunks.
-    parts.require("time_step_limit", (0.0, math.inf), None)
-    whole, sizes = share.whole, share.sizes
+    ctx.require("time_step_limit", (0.0, math.inf), None)
+    whole, sizes = local.whole, local.sizes
     widths, before_steps = (sizes.values, sizes.channels, sizes.heads), whole.values + whole.channels
-    gates, channels, steps = _split(parts, torch.arange(sum(widths)), *widths)
-    rows = {"in_proj": (share.values, *share.channels(whole.values), scaled(share.heads, 1, before_steps))}
-    inputs = parts.loader.linear(
-        name, {"in_proj": before_steps + whole.heads}, parts.hidden, bool(config.mamba_proj_bias), rows
+    gates, channels, steps = _split(ctx, torch.arange(sum(widths)), *widths)
+    rows = {"in_proj": (local.values, *local.channels(whole.values), scaled(local.heads, 1, before_steps))}
+    inputs = ctx.linear(
+        name, {"in_proj": before_steps + whole.heads}, ctx.hidden, bool(config.mamba_proj_bias), rows
     )
     columns = Columns(channels, gates, steps, None)
-    return Recurrent(parts, name, share, inputs, columns, filter_bias=bool(config.mamba_conv_bias))
+    return LinearAttention(
+        ctx,
+        name,
+        local,
+        inputs,
+        columns,
+        filter_bias=bool(config.mamba_conv_bias),
+        out_bias=bool(config.mamba_proj_bias),
+    )
 
 
-def _split(parts: BuildContext, order: Tensor, *widths: int) -> list[Tensor]:
-    return [each.to(parts.device, torch.int32) for each in order.split(widths)]
+def _split(ctx: BuildContext, order: Tensor, *widths: int) -> list[Tensor]:
+    return [each.to(ctx.device, torch.int32) for each in order.split(widths)]
 
 
-def _share(parts: BuildContext, delta: bool, fields: tuple[str, ...]) -> Share:
+def _local_heads(ctx: BuildContext, delta: bool, fields: tuple[str, ...]) -> LocalHeads:
     heads, groups, key_dim, value_dim, taps = fields
-    sizes = Sizes(delta, *map(parts.count, fields))
+    sizes = Sizes(delta, *map(ctx.count, fields))
     keys_fit = sizes.key_dim.bit_count() == 1 and COLUMN_RUN <= sizes.key_dim <= _LARGEST_KEY
     for field, holds, rule in (
         (heads, sizes.heads % sizes.groups == 0, f"a multiple of its {groups}"),
@@ -176,6 +189,6 @@ def _share(parts: BuildContext, delta: bool, fields: tuple[str, ...]) -> Share:
         (taps, sizes.taps > 1, "at least 2"),
     ):
         if not holds:
-            raise StartupError(f"the config's {field} must be {rule}, not {parts.count(field)}")
-    own = parts.ranks.heads(sizes.heads, "recurrent heads")
-    return Share(sizes, own, parts.ranks.heads(sizes.groups, "recurrent key heads", shareable=True))
+            raise StartupError(f"the config's {field} must be {rule}, not {ctx.count(field)}")
+    own = ctx.ranks.heads(sizes.heads, "recurrent heads")
+    return LocalHeads(sizes, own, ctx.ranks.heads(sizes.groups, "recurrent key heads", shareable=True))

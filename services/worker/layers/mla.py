@@ -1,68 +1,76 @@
-"""DeepSeek's latent attention. Keys and values are never expanded: their matrices go onto the queries and outputs."""
+"""DeepSeek's multi-head latent attention (MLA)."""
 
 import math
 
 from torch import Tensor
 
 from ..distributed.partition import scaled
-from ..kernels.latent_ref import LatentRope
+from ..kernels import lora_absorbed
+from ..kernels.mla_ref import LatentRope
 from ..kernels.operands import Batch, Norm
-from ..model_loader.safetensors_reader import Part
 from .build_context import BuildContext
 
 _INNER_EPS = 1e-6  # of the norms within the block, whatever the config's is
 
 
-class LatentAttention:
-    def __init__(self, parts: BuildContext, name: str) -> None:
+class MLAttention:
+    """MLA in its absorbed form: `kv_b_proj` multiplies the queries and the outputs, never the cached latents."""
+
+    def __init__(self, ctx: BuildContext, name: str) -> None:
         """`name` is the layer's."""
-        parts.require("attention_bias", False)
-        config, loader, name = parts.config, parts.loader, f"{name}self_attn."
-        self._kernels, self._latent = parts.kernels, parts.pair("latent")
-        heads = parts.count("num_attention_heads")
-        self.heads = len(own := parts.ranks.heads(heads, "attention heads"))
-        parts.require("num_key_value_heads", heads)
-        rank, turned, plain, values = map(
-            parts.count, ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")
+        ctx.require("attention_bias", False)
+        config, loader, name = ctx.config, ctx.loader, f"{name}self_attn."
+        self._backend, self._rotate_and_store = ctx.attention, ctx.pair("mla").rotate_and_store
+        heads = ctx.count("num_attention_heads")
+        self.heads = len(own := ctx.ranks.heads(heads, "attention heads"))
+        ctx.require("num_key_value_heads", heads)
+        rank, rope_dim, nope, values = map(
+            ctx.count, ("kv_lora_rank", "qk_rope_head_dim", "qk_nope_head_dim", "v_head_dim")
         )
 
         def inner_norm(part: str, width: int) -> Norm:
             return Norm(loader.tensor(f"{name}{part}.weight", width), _INNER_EPS)
 
-        first, self._query_up = {"q_proj": heads * (plain + turned)}, None
-        rows = dict.fromkeys(("q_proj", "q_b_proj"), (scaled(own, plain + turned),))
-        query_rank = self.heads * (plain + turned)
+        first, self._query_up = {"q_proj": heads * (nope + rope_dim)}, None
+        rows = dict.fromkeys(("q_proj", "q_b_proj"), (scaled(own, nope + rope_dim),))
+        query_rank = self.heads * (nope + rope_dim)
         if config.q_lora_rank is not None:
-            first = {"q_a_proj": (query_rank := parts.count("q_lora_rank"))}
-            up = loader.linear(name, {"q_b_proj": heads * (plain + turned)}, query_rank, rows=rows)
+            first = {"q_a_proj": (query_rank := ctx.count("q_lora_rank"))}
+            up = ctx.linear(name, {"q_b_proj": heads * (nope + rope_dim)}, query_rank, rows=rows)
             self._query_up = inner_norm("q_a_layernorm", query_rank), up
-        self._widths = [query_rank, rank + turned]
-        self._down = loader.linear(
-            name, first | {"kv_a_proj_with_mqa": rank + turned}, parts.hidden, rows=rows
-        )
+        self._widths = [query_rank, rank + rope_dim]
+        self._down = ctx.linear(name, first | {"kv_a_proj_with_mqa": rank + rope_dim}, ctx.hidden, rows=rows)
         self._rope = LatentRope(
-            parts.rotations(turned), bool(config.rope_interleave), inner_norm("kv_a_layernorm", rank)
+            ctx.rotations(rope_dim), bool(config.rope_interleave), inner_norm("kv_a_layernorm", rank)
         )
-        both = loader.part(
-            f"{name}kv_b_proj.weight",
-            Part((heads * (plain + values), rank), 0, (scaled(own, plain + values),)),
+        self._kv_up = ctx.unquantized_linear(
+            f"{name}kv_b_proj", heads * (nope + values), rank, scaled(own, nope + values)
         )
-        self._of_keys, self._of_values = both.view(self.heads, -1, rank).split([plain, values], 1)
-        self.out = loader.linear(name, {"o_proj": parts.hidden}, heads * values, columns=scaled(own, values))
-        self._scale, rope = (plain + turned) ** -0.5, config.rope_parameters
+        by_head = self._kv_up.weights.weight.view(self.heads, -1, rank)
+        self._key_up, self._value_up = by_head.split([nope, values], 1)
+        self.out = ctx.linear(name, {"o_proj": ctx.hidden}, heads * values, columns=scaled(own, values))
+        self._scale, rope = (nope + rope_dim) ** -0.5, config.rope_parameters
         if rope["rope_type"] != "default" and rope.get("mscale_all_dim") and rope["factor"] > 1:
             self._scale *= (0.1 * rope["mscale_all_dim"] * math.log(rope["factor"]) + 1) ** 2
-        self.kv = parts.storage.kv(name, range(1), rank + turned, planes=1)
+        self.kv = ctx.kv_layout.kv(name, range(1), rank + rope_dim, planes=1)
 
-    def mix(self, x: Tensor, norm: Norm, batch: Batch) -> Tensor:
-        queries, compressed = self._kernels.norm_linear(x, norm, self._down).split(self._widths, 1)
+    def forward(self, x: Tensor, norm: Norm, batch: Batch) -> Tensor:
+        lora, kv_lora = batch.lora, self._kv_up.lora
+        queries, compressed = self._down(x, lora, norm).split(self._widths, 1)
         if self._query_up:
-            queries = self._kernels.norm_linear(queries.contiguous(), *self._query_up)
-        queries, place = queries.unflatten(1, (self.heads, -1)), self.kv.place(batch)
-        plain, rotary = queries.tensor_split([self._of_keys.shape[1]], 2)
-        self._latent.rotate_and_store(rotary, compressed, self._rope, *place)
-        found = self._latent.attend(_by_head(plain, self._of_keys), rotary, *place, self._scale)
-        return _by_head(found, self._of_values.mT).contiguous().flatten(1)
+            query_norm, query_up = self._query_up
+            queries = query_up(queries.contiguous(), lora, query_norm)
+        queries, cache = queries.unflatten(1, (self.heads, -1)), self.kv.operands(batch)
+        nope, rotary = queries.tensor_split([self._key_up.shape[1]], 2)
+        self._rotate_and_store(rotary, compressed, self._rope, *cache)
+        absorbed = _by_head(nope, self._key_up)
+        if lora and kv_lora:
+            lora_absorbed.add_to_queries(absorbed, nope, kv_lora, lora)
+        latents = self._backend.attend_mla(absorbed, rotary, *cache, self._scale)
+        values = _by_head(latents, self._value_up.mT).contiguous()
+        if lora and kv_lora:
+            lora_absorbed.add_to_values(values, latents, kv_lora, lora)
+        return values.flatten(1)
 
 
 def _by_head(x: Tensor, matrices: Tensor) -> Tensor:

@@ -1,19 +1,22 @@
-"""The gated feed-forward block."""
+"""The gated MLP."""
 
 from torch import Tensor
 
 from ..distributed.partition import scaled
-from ..model_loader.config import Product
-from .block import Branch
+from ..kernels.lora_operands import LoraBatch
+from ..kernels.operands import Epilogue, Norm
+from .block import Residual
 from .build_context import BuildContext
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "gelu_pytorch_tanh": "gelu_tanh", "gelu_new": "gelu_tanh"}
 
 
 class GatedMlp:
+    """down(activation(gate(x)) * up(x)), with the intermediate width sharded over the TP ranks."""
+
     def __init__(
         self,
-        parts: BuildContext,
+        ctx: BuildContext,
         name: str,
         width: int | None = None,
         *,
@@ -23,17 +26,16 @@ class GatedMlp:
         output: str = "mlp.down_proj",
     ) -> None:
         """`name` is the layer's. `inputs` names the gate and the up projection, or one matrix with both."""
-        width = width or parts.count("intermediate_size")
-        self.kernels, self._ranks = parts.kernels, parts.ranks
-        self.activation = _ACTIVATIONS[parts.require(activation_field, *_ACTIVATIONS)]
-        own, halves = parts.ranks.width(width), 2 // len(inputs)
+        width = width or ctx.count("intermediate_size")
+        self._ctx, self._gate = ctx, Epilogue(_ACTIVATIONS[ctx.require(activation_field, *_ACTIVATIONS)])
+        own, halves = ctx.ranks.width(width), 2 // len(inputs)
         rows = dict.fromkeys(inputs, tuple(scaled(own, 1, half * width) for half in range(halves)))
-        self.products = [
-            Product(dict.fromkeys(inputs, halves * width), parts.hidden, bias, rows),
-            Product({output: parts.hidden}, width, bias, columns=own),
-        ]
-        self.gate_up, self.down = (parts.loader.linear(name, *product) for product in self.products)
+        self._gate_up = ctx.linear(name, dict.fromkeys(inputs, halves * width), ctx.hidden, bias, rows)
+        self._down = ctx.linear(name, {output: ctx.hidden}, width, bias, columns=own)
 
-    def add(self, x: Tensor, branch: Branch) -> None:
-        inner = self.kernels.norm_gated_linear(x, branch.before, self.gate_up, self.activation)
-        branch.join(self.kernels, self._ranks, x, inner, self.down)
+    def add(self, x: Tensor, residual: Residual, lora: LoraBatch | None) -> None:
+        residual.add(self._ctx, x, self._gate_up(x, lora, residual.before, self._gate), self._down, lora)
+
+    def partial_output(self, x: Tensor, norm: Norm, lora: LoraBatch | None) -> Tensor:
+        """This TP rank's term of the output, for a shared expert."""
+        return self._down(self._gate_up(x, lora, norm, self._gate), lora)

@@ -1,26 +1,43 @@
-"""The feed-forward block that sends each token to a few of many experts."""
+"""The mixture-of-experts block."""
 
 import torch.nn.functional as F
 from torch import Tensor
 
 from kvbaton.errors import StartupError
 
-from ..kernels.experts_ref import Mixture, Routing
-from ..kernels.operands import Linear
-from ..model_loader.safetensors_reader import Part
-from ..model_loader.sharded_loader import Loader
-from .block import Branch
+from ..distributed.weight_shard import WeightShard
+from ..kernels.experts_ref import Routing
+from ..kernels.lora_operands import LoraBatch
+from ..kernels.operands import Epilogue, Matrix, Norm
+from ..quantization.unquantized import UnquantizedMethod
+from .block import Residual
 from .build_context import BuildContext
+from .linear import ExpertLinear
 from .mlp import GatedMlp
 
 _ROUTERS = "gate.weight", "router.weight", "router.layer.weight"
-_FUSED = {"experts.gate_up_proj": "experts.down_proj", "input_linear.weight": "output_linear.weight"}
+# The names under which checkpoints store all experts' matrices as one tensor.
+_FUSED = {
+    "gate_up_proj": ("experts.gate_up_proj", "input_linear.weight"),
+    "down_proj": ("experts.down_proj", "output_linear.weight"),
+}
 
 
-class Experts:
+class _Float32Method(UnquantizedMethod):
+    """For a router that was trained in float32."""
+
+    def apply(
+        self, x: Tensor, weights: Matrix, norm: Norm | None, epilogue: Epilogue, out: Tensor | None
+    ) -> Tensor:
+        return F.linear(x.float(), weights.weight.float())
+
+
+class MoE:
+    """Sends each token to a few of many experts, which are divided among the TP and DP ranks."""
+
     def __init__(
         self,
-        parts: BuildContext,
+        ctx: BuildContext,
         name: str,
         count: int,
         width: int,
@@ -29,58 +46,66 @@ class Experts:
         shared: GatedMlp | None = None,
         shared_gate: str | None = None,
     ) -> None:
-        """`name` is the block's, as in "model.layers.0.mlp.". Every token also goes through `shared`.
+        """`name` is the block's, as in "model.layers.0.mlp.". Every token also goes through the `shared` expert.
 
-        shared_gate: as in "shared_expert_gate", within the block.
+        shared_gate: the module within the block whose sigmoid weighs the shared expert.
         """
-        parts.require("hidden_act", "silu", "swish")
+        ctx.require("hidden_act", "silu", "swish")
         _check(routing, count)
-        loader, hidden = parts.loader, parts.hidden
-        self._kernels, self._add_experts = parts.kernels, parts.pair("experts").add_experts
-        self._router = loader.tensor(loader.stored(*(name + each for each in _ROUTERS)), count, hidden)
-        self._ranks, own = parts.ranks, parts.ranks.experts(count)
-        spelling = loader.stored(*(name + each for each in (*_FUSED, "experts.0."))).removeprefix(name)
-        if spelling in _FUSED:
-            gate_up = loader.stack({name + spelling: Part((count, 2 * width, hidden), 0, (own,))})
-            down = loader.stack({name + _FUSED[spelling]: Part((count, hidden, width), 0, (own,))})
-        else:
-            gate_up = _by_expert(loader, name, own, ("gate", "up"), width, hidden)
-            down = _by_expert(loader, name, own, ("down",), hidden, width)
-        gate = loader.tensor(f"{name}{shared_gate}.weight", 1, hidden) if shared_gate else None
-        self.mixture, self._shared = Mixture(routing, gate_up, down, gate, own.start), shared
+        hidden, router = ctx.hidden, ctx.loader.stored(*(name + each for each in _ROUTERS))
+        self._kernels, self._moe_kernels = ctx.kernels, ctx.pair("experts")
+        self._ranks, self._local, self.routing = ctx.ranks, ctx.ranks.experts(count), routing
+        self.router = ctx.unquantized_linear(router.removesuffix(".weight"), count, hidden)
+        if routing.bias is not None:
+            self.router.method = _Float32Method(self.router.method.config, ctx.device)
+        self.gate_up = _load(
+            ctx, name, "gate_up_proj", WeightShard((count, 2 * width, hidden), 0, (self._local,))
+        )
+        self.down = _load(ctx, name, "down_proj", WeightShard((count, hidden, width), 0, (self._local,)))
+        self._shared = shared
+        self._shared_gate = ctx.unquantized_linear(name + shared_gate, 1, hidden) if shared_gate else None
 
-    def add(self, x: Tensor, branch: Branch) -> None:
-        assert not branch.after
-        kernels, shared = self._kernels, None
-        if mlp := self._shared:
-            shared = kernels.product(kernels.norm_gated_linear(x, branch.before, mlp.gate_up), mlp.down)
-        normed = kernels.rms_norm(x, branch.before)
+    def add(self, x: Tensor, residual: Residual, lora: LoraBatch | None) -> None:
+        assert not residual.after
+        shared = self._shared.partial_output(x, residual.before, lora) if self._shared else None
+        normed, fused_gate = self._kernels.rms_norm(x, residual.before), None
+        if self._shared_gate and shared is not None:
+            if lora:
+                shared.mul_(self._shared_gate(normed, lora).sigmoid_())
+            else:
+                fused_gate = self._shared_gate.weights.weight
         ranks, total = self._ranks, x
         ranks.count_once(x)
-        if ranks.sizes.dp > 1:  # every replica has padded its step to as many tokens
-            normed, total = ranks.of_replicas(normed).flatten(0, 1), self._among_replicas(x)
-            shared = None if shared is None else self._among_replicas(shared)
-        self._add_experts(total, normed, self.logits(normed), self.mixture, shared, branch.scale)
+        if ranks.sizes.dp > 1:  # every DP rank has padded its step to the same number of tokens
+            normed, total = ranks.of_replicas(normed).flatten(0, 1), self._pad_to_all_ranks(x)
+            shared = None if shared is None else self._pad_to_all_ranks(shared)
+            lora = None  # it covers only this rank's tokens, so adapters on the router or experts are refused
+        logits, adapted = self.router(normed, lora), bool(lora and self.down.lora)
+        routes = self._moe_kernels.route(normed, logits, self.routing, fused_gate, self._local, adapted)
+        outputs = self.down(self.gate_up(normed, routes, lora), routes, lora)
+        self._moe_kernels.add_weighted(total, outputs, routes, shared, residual.scale)
         ranks.sum_experts(total)
         if total is not x:
             x.copy_(total.unflatten(0, (ranks.sizes.dp, -1))[ranks.replica])
 
-    def _among_replicas(self, x: Tensor) -> Tensor:
-        """With zeros for the tokens of the others."""
+    def _pad_to_all_ranks(self, x: Tensor) -> Tensor:
+        """With zeros for the tokens of the other DP ranks."""
         before, after = self._ranks.replica, self._ranks.sizes.dp - self._ranks.replica - 1
         return F.pad(x, (0, 0, before * len(x), after * len(x)))
 
-    def logits(self, normed: Tensor) -> Tensor:
-        if self.mixture.routing.bias is not None:  # such routers were trained in float32
-            return F.linear(normed.float(), self._router.float())
-        return self._kernels.product(normed, Linear(self._router, None))
 
-
-def _by_expert(loader: Loader, name: str, own: range, kinds: tuple[str, ...], *shape: int) -> Linear:
-    names = (f"{name}experts.{expert}.{kind}_proj.weight" for expert in own for kind in kinds)
-    weight, _, scales = loader.stack(dict.fromkeys(names, Part(shape, 0, (range(shape[0]),))))
-    split = len(own), -1
-    return Linear(weight.unflatten(0, split), None, None if scales is None else scales.unflatten(0, split))
+def _load(ctx: BuildContext, block: str, projection: str, shard: WeightShard) -> ExpertLinear:
+    """From one fused tensor, or from a module for each expert."""
+    (_, outputs, inputs), (local,) = shard.whole, shard.runs
+    stored = ctx.loader.stored(*(block + each for each in (*_FUSED[projection], "experts.0.")))
+    shards = {stored: shard}
+    if stored.endswith("experts.0."):
+        kinds = projection.removesuffix("_proj").split("_")
+        whole = WeightShard((outputs // len(kinds), inputs), 0, (range(outputs // len(kinds)),))
+        shards = {f"{block}experts.{expert}.{kind}_proj.weight": whole for expert in local for kind in kinds}
+    method, weights = ctx.loader.stack(shards, experts=len(local))
+    ctx.linears.append(linear := ExpertLinear(method, weights, f"{block}experts.{projection}", shard))
+    return linear
 
 
 def _check(routing: Routing, count: int) -> None:

@@ -1,112 +1,88 @@
-"""Reads a LoRA adapter as PEFT saves it."""
+"""Reads a LoRA adapter as PEFT saves it, and checks it against the model.
+
+Adapters for routed experts come in two forms. Those trained on `transformers` 4 have a module for each expert, as in
+"experts.7.up_proj". Those with `target_parameters` have one pair of matrices for all experts of a fused parameter.
+Both are read into the second form.
+"""
 
 import logging
-import math
 import re
-from collections.abc import Iterable
-from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple
 
 import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
-from kvbaton.checkpoint.json_files import read_json
-from kvbaton.errors import StartupError
-
-from ..model_loader.config import Adaptable
+from .peft_config import AdapterError, PeftConfig
+from .targets import LoraTargets, stacked_projections, target_key
 
 log = logging.getLogger(__name__)
-_NAME = re.compile(
-    r"base_model\.model\.(?P<module>(model\.(text_model\.)?)?layers\.(?P<layer>\d+)\.(?P<projection>\w+\.\w+))"
-    r"\.lora_(?P<side>[AB])\.weight"
+_TENSOR = re.compile(
+    r"base_model\.model\.(?P<module>(model\.(text_model\.|language_model\.)?|language_model\.model\.)?"
+    r"layers\.(?P<layer>\d+)\.[\w.]+)\.lora_(?P<side>[AB])\.weight"
 )
-_FOLLOWED = {
-    *("peft_type", "r", "lora_alpha", "rank_pattern", "alpha_pattern", "use_rslora"),
-    *("target_modules", "exclude_modules", "layers_to_transform", "layers_pattern"),
-}
-_USUAL_TARGETS = ["q_proj", "v_proj"]  # PEFT's, for every family that takes adapters
-# These concern training or saving.
-_HARMLESS = {
-    *("auto_mapping", "base_model_name_or_path", "revision", "task_type", "peft_version", "inference_mode"),
-    *("lora_dropout", "fan_in_fan_out", "megatron_core", "qalora_group_size", "runtime_config"),
-    *("eva_config", "corda_config", "lora_ga_config", "unsloth_fixed", "ensure_weight_tying"),
-}
-# Other ways to initialise change the base weights too.
-_PLAIN_VALUES: dict[str, list[Any]] = {
-    "bias": ["none"],
-    "init_lora_weights": [True, "gaussian", "eva", "orthogonal"],
-}
+_ONE_EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<expert>\d+)\.(?P<projection>gate|up|down)_proj")
+_ALL_EXPERTS = re.compile(r"(?P<experts>.*\.experts)(?P<inner>\.base_layer)?")
+_FUSED = "gate_up_proj", "down_proj"  # in the order in which PEFT wraps them
+
+Matrices = tuple[
+    Tensor, Tensor
+]  # A [rank, inputs] and B [outputs, rank], each after [experts] if it has them
 
 
-class AdapterError(Exception):
-    pass
+class _Target(NamedTuple):
+    """What the tensors under one module name in the file are for."""
+
+    key: str  # in `LoraTargets`
+    name: str  # that the config's patterns are matched against
+    targeted: bool  # by the config
+    expert: int | None = None  # if they are of one projection of one expert
 
 
-def read_adapter(
-    folder: Path, model: Adaptable, most_rank: int, dtype: torch.dtype
-) -> dict[tuple[int, str], tuple[Tensor, Tensor]]:
-    """By layer and projection: A [rank, inputs], and B [outputs, rank] times the adapter's scale."""
-    options = _read_options(folder)
-    sizes = {name: (size, each.inputs) for each in model.products for name, size in each.outputs.items()}
-    modules: dict[tuple[str, int, str], dict[str, Tensor]] = {}
+def read_adapter(folder: Path, model: LoraTargets, dtype: torch.dtype) -> dict[str, Matrices]:
+    """The matrices by their keys in `model`. B includes the adapter's scale."""
+    config = PeftConfig(folder)
+    sides: dict[str, dict[str, Tensor]] = {}
+    targets: dict[str, _Target] = {}
     for name, tensor in _read_tensors(folder).items():
-        if not (match := _NAME.fullmatch(name)) or match["projection"] not in sizes:
-            supported = ", ".join(each.partition(".")[2] for each in sizes)
+        match = _TENSOR.fullmatch(name)
+        if match and int(match["layer"]) >= model.layers:
+            raise AdapterError(f"it has {name}, and the model has {model.layers} layers")
+        if not match or not (target := _resolve(match["module"], int(match["layer"]), config, model)):
+            supported = ", ".join(
+                dict.fromkeys(key.split(".", 3)[3] for key in [*model.modules, *model.experts])
+            )
             raise AdapterError(
                 f"its tensor {name} is not supported; supported: LoRA on the decoder's {supported}"
             )
-        if int(match["layer"]) >= model.layers:
-            raise AdapterError(f"it has {name}, and the model has {model.layers} layers")
         if not tensor.is_floating_point():
             raise AdapterError(f"its tensor {name} is of type {tensor.dtype}")
-        modules.setdefault((match["module"], int(match["layer"]), match["projection"]), {})[match["side"]] = (
-            tensor
-        )
-    if not modules:
+        targets[match["module"]] = target
+        sides.setdefault(match["module"], {})[match["side"]] = tensor
+    if not targets:
         raise AdapterError("it has no tensors")
-    if ignored := [key for key in modules if not _is_target(options, *key[:2])]:
-        if len(ignored) == len(modules):
+    if untargeted := [module for module, target in targets.items() if not target.targeted]:
+        if len(untargeted) == len(targets):
             raise AdapterError("its config targets none of the modules that its file holds")
         log.warning(
             "as PEFT does, leaving out %d modules of %s that its config does not target, such as %s",
-            *(len(ignored), folder, ignored[0][0]),
+            *(len(untargeted), folder, untargeted[0]),
         )
-        for key in ignored:
-            del modules[key]
-    if options.get("init_lora_weights") is False:
-        _check_complete(options, {module for module, _, _ in modules}, model.layers, sizes)
-    found = {}
-    for (module, layer, projection), sides in modules.items():
-        rank, scale = _rank_and_scale(options, module)
-        if rank > most_rank:
-            raise AdapterError(f"its rank of {rank} in {module} is above --max-adapter-rank {most_rank}")
-        outputs, inputs = sizes[projection]
-        for side, shape in {"A": [rank, inputs], "B": [outputs, rank]}.items():
-            if side not in sides:
-                raise AdapterError(f"it lacks {module}.lora_{side}")
-            if list(sides[side].shape) != shape:
-                raise AdapterError(
-                    f"its {module}.lora_{side} has shape {list(sides[side].shape)}, not {shape}"
-                )
-        found[layer, projection] = pair = sides["A"].to(dtype), (sides["B"].float() * scale).to(dtype)
-        if not all(side.isfinite().all() for side in pair):
-            raise AdapterError(f"its {module} has values that are not finite as {dtype}")
-    return found
-
-
-def _read_options(folder: Path) -> dict[str, Any]:
-    try:
-        options = read_json(folder / "adapter_config.json")
-    except StartupError as error:
-        raise AdapterError(str(error)) from None
-    if options.get("peft_type") != "LORA":
-        raise AdapterError(f"its peft_type {options.get('peft_type')} is not supported; supported: LORA")
-    for name, value in options.items():
-        if value and name not in _FOLLOWED | _HARMLESS and value not in _PLAIN_VALUES.get(name, ()):
-            raise AdapterError(f"its option {name} = {value!r} is not supported")
-    return options
+        targets = {module: target for module, target in targets.items() if target.targeted}
+    if config.random_init:
+        _check_complete(config, model, targets)
+    adapter: dict[str, Matrices] = {}
+    by_expert: dict[str, dict[tuple[int, str], Matrices]] = {}
+    for module, target in targets.items():
+        matrices = _checked(module, target, sides[module], config, model, dtype)
+        if target.expert is None:
+            _add_once(adapter, target.key, matrices)
+        else:
+            by_expert.setdefault(target.key, {})[target.expert, module.rpartition(".")[2]] = matrices
+    for key, modules in by_expert.items():
+        _add_once(adapter, key, _fuse(modules, stacked_projections(key), model.experts[key]))
+    return adapter
 
 
 def _read_tensors(folder: Path) -> dict[str, Tensor]:
@@ -120,56 +96,94 @@ def _read_tensors(folder: Path) -> dict[str, Tensor]:
         raise AdapterError(f"cannot read {path}: {error}") from None
 
 
-def _is_target(options: dict[str, Any], module: str, layer: int) -> bool:
-    """Whether PEFT would adapt this module. It takes no notice of tensors for any other."""
-    targets = options.get("target_modules")
-    targets = _USUAL_TARGETS if targets is None else targets
-    layers, containers = options.get("layers_to_transform"), options.get("layers_pattern")
-    try:
-        if _names(options.get("exclude_modules") or [], module):
-            return False
-        if isinstance(targets, str):
-            return targets.lower() == "all-linear" or _names(targets, module)
-        if module in targets or layers in (None, []):
-            return _names(targets, module)
-        containers = [containers] if containers and isinstance(containers, str) else containers or ["layers"]
-        return (
-            _names(targets, module)
-            and layer in ([layers] if isinstance(layers, int) else layers)
-            and any(re.search(rf"(^|\.){each}\.{layer}\.", module) for each in containers)
-        )
-    except (re.error, TypeError) as error:
-        raise AdapterError(f"its choice of target modules is not valid: {error}") from None
+def _resolve(module: str, layer: int, config: PeftConfig, model: LoraTargets) -> _Target | None:
+    """None for a module that the model does not have."""
+    if (key := target_key(module)) in model.modules:
+        if config.targets_parameter(parameter := f"{module}.weight"):
+            return _Target(key, parameter, True)
+        return _Target(key, module, config.targets_module(module, layer))
+    if match := _ONE_EXPERT.fullmatch(module):
+        parameter = f"{match['experts']}.{_FUSED[match['projection'] == 'down']}"
+        if (key := target_key(parameter)) in model.experts and int(match["expert"]) < model.experts[key][0]:
+            targeted = config.targets_module(module, layer) or config.targets_parameter(parameter)
+            return _Target(key, module, targeted, int(match["expert"]))
+    if (match := _ALL_EXPERTS.fullmatch(module)) and target_key(
+        f"{match['experts']}.down_proj"
+    ) in model.experts:
+        # The file does not name the parameter. PEFT nests a wrapper for each one that the config targets.
+        wrapped = [name for each in _FUSED if config.targets_parameter(name := f"{match['experts']}.{each}")]
+        if len(wrapped) <= (depth := bool(match["inner"])):
+            raise AdapterError(
+                f"its target_parameters do not say which of the experts' weights {module} is for"
+            )
+        return _Target(target_key(wrapped[-1 - depth]), wrapped[-1 - depth], True)
+    return None
 
 
-def _names(choice: str | list[str], module: str) -> bool:
-    """A string is a pattern for the whole name, and a list has ends of names."""
-    if isinstance(choice, str):
-        return bool(re.fullmatch(choice, module))
-    return any(f".{module}".endswith(f".{each}") for each in choice)
+def _check_complete(config: PeftConfig, model: LoraTargets, targets: dict[str, _Target]) -> None:
+    root, held = min(targets).partition("layers.")[0], {target.key for target in targets.values()}
+    for key in sorted((model.modules | model.experts).keys() - held):
+        name, layer = root + key, int(key.split(".")[1])
+        if key in model.modules:
+            targeted = config.targets_module(name, layer) or config.targets_parameter(f"{name}.weight")
+        else:
+            targeted = config.targets_parameter(name)
+        if targeted:
+            raise AdapterError(f"it lacks {name}, which its config targets with init_lora_weights false")
 
 
-def _check_complete(options: dict[str, Any], held: set[str], layers: int, projections: Iterable[str]) -> None:
-    """A target without tensors usually changes nothing. With this option, PEFT gives it random values."""
-    root = min(held).partition("layers.")[0]
-    for layer, projection in product(range(layers), projections):
-        if (module := f"{root}layers.{layer}.{projection}") not in held and _is_target(
-            options, module, layer
-        ):
-            raise AdapterError(f"it lacks {module}, which its config targets with init_lora_weights false")
+def _checked(
+    module: str,
+    target: _Target,
+    sides: dict[str, Tensor],
+    config: PeftConfig,
+    model: LoraTargets,
+    dtype: torch.dtype,
+) -> Matrices:
+    rank, scale = config.rank_and_scale(target.name)
+    if model.data_parallel and (target.key in model.experts or target.key.endswith(".gate")):
+        raise AdapterError(f"its {module} cannot be adapted with a dp size above 1; a tp size would work")
+    if target.key in model.modules:
+        experts, (outputs, inputs) = 1, model.modules[target.key]
+        flag, limit, needed = "--max-adapter-rank", model.max_rank, rank
+    else:
+        (experts, outputs, inputs), stacked = model.experts[target.key], len(stacked_projections(target.key))
+        flag, limit, needed = "--max-expert-adapter-rank", model.max_expert_rank, rank
+        if target.expert is None:  # PEFT doubles the rank where it fuses the gate and the up projection
+            needed = -(-rank // stacked)
+        else:
+            experts, outputs = 1, outputs // stacked
+    if needed > limit:
+        raise AdapterError(f"its rank of {needed} in {module} is above {flag} {limit}")
+    for side, shape in {"A": [experts * rank, inputs], "B": [outputs, rank * experts]}.items():
+        if side not in sides:
+            raise AdapterError(f"it lacks {module}.lora_{side}")
+        if list(sides[side].shape) != shape:
+            raise AdapterError(f"its {module}.lora_{side} has shape {list(sides[side].shape)}, not {shape}")
+    a, b = sides["A"].to(dtype), (sides["B"].float() * scale).to(dtype)
+    if not (a.isfinite().all() and b.isfinite().all()):
+        raise AdapterError(f"its {module} has values that are not finite as {dtype}")
+    if target.key in model.experts and target.expert is None:
+        return a.view(experts, rank, inputs), b.view(outputs, rank, experts).permute(2, 0, 1)
+    return a, b
 
 
-def _rank_and_scale(options: dict[str, Any], module: str) -> tuple[int, float]:
-    rank = _for_module(options, "rank_pattern", module, options.get("r", 8))
-    alpha = _for_module(options, "alpha_pattern", module, options.get("lora_alpha", 8))
-    if not isinstance(rank, int) or rank < 1 or not isinstance(alpha, int | float):
-        raise AdapterError(f"its r of {rank!r} or its lora_alpha of {alpha!r} is not valid")
-    return rank, alpha / (math.sqrt(rank) if options.get("use_rslora") else rank)
+def _fuse(
+    modules: dict[tuple[int, str], Matrices], projections: tuple[str, ...], shape: tuple[int, ...]
+) -> Matrices:
+    """Stack the experts. Within one, the projections' A are concatenated, and their B are block-diagonal."""
+    (experts, outputs, inputs), first = shape, next(iter(modules.values()))[0]
+    rank, width = max(len(a) for a, _ in modules.values()), outputs // len(projections)
+    all_a = first.new_zeros(experts, len(projections) * rank, inputs)
+    all_b = first.new_zeros(experts, outputs, len(projections) * rank)
+    for (expert, projection), (a, b) in modules.items():
+        index = projections.index(projection)
+        directions = slice(index * rank, index * rank + len(a))
+        all_a[expert, directions], all_b[expert, index * width : (index + 1) * width, directions] = a, b
+    return all_a, all_b
 
 
-def _for_module(options: dict[str, Any], field: str, module: str, default: Any) -> Any:
-    try:
-        patterns = (options.get(field) or {}).items()
-        return next((value for key, value in patterns if re.fullmatch(rf"(.*\.)?({key})", module)), default)
-    except (re.error, AttributeError) as error:
-        raise AdapterError(f"its {field} is not valid: {error}") from None
+def _add_once(adapter: dict[str, Matrices], key: str, matrices: Matrices) -> None:
+    if key in adapter:
+        raise AdapterError(f"it has two sets of tensors for {key}")
+    adapter[key] = matrices

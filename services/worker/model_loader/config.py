@@ -25,24 +25,6 @@ _NETWORK_FIELDS = (
 )
 
 
-class Product(NamedTuple):
-    """Projections of a layer that share an input, and are stacked."""
-
-    outputs: dict[str, int]
-    inputs: int
-    bias: bool
-    rows: dict[str, tuple[range, ...]] | None = None  # that this rank holds, as in `Loader.linear`
-    columns: range | None = None
-
-
-class Adaptable(NamedTuple):
-    """What adapters can change: the same products in every layer."""
-
-    layers: int
-    products: list[Product]
-    own_layers: range
-
-
 class ModelConfig(NamedTuple):
     """What the runner knows of any decoder."""
 

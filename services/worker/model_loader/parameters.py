@@ -1,4 +1,4 @@
-"""Holds a model's tensors: by their names in the checkpoint, on the device or parked on the host."""
+"""Holds a model's tensors under their checkpoint names, on the device or offloaded to the host."""
 
 import threading
 from collections.abc import Iterator
@@ -8,108 +8,110 @@ from contextlib import contextmanager
 import torch
 from torch import Tensor
 
+from kvbaton.checkpoint.quant_config import UNQUANTIZED, QuantConfig
+
+from ..distributed.weight_shard import WeightShard
 from ..kernels import packed
-from ..kernels.fp8_ref import FP8
-from ..quantization.fp8 import SCALE, quantise_weight, scale_shape
-from .safetensors_reader import Part
+from ..quantization.registry import linear_method
 
 
 class Parameters:
-    def __init__(self, device: torch.device, dtype: torch.dtype) -> None:
+    """One rank's weights. They are updated and offloaded in place, so views of them stay valid."""
+
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, quant_config: QuantConfig = UNQUANTIZED
+    ) -> None:
         self.device, self.dtype = device, dtype
-        self.group: int | None = None  # inputs that share a scale, if any weights are FP8; 0 is a whole row
+        self.method = linear_method(quant_config, device)
+        self.quantized: dict[str, tuple[int, ...]] = {}  # the whole shapes of the weights that `method` holds
         self.named: dict[str, Tensor] = {}
-        self.parts: dict[str, Part] = {}  # of those that this rank does not hold whole
-        self.tied: dict[str, str] = {}  # other names of some weights
+        self.shards: dict[str, WeightShard] = {}  # of the tensors that this rank does not hold whole
+        self.tied: dict[str, str] = {}  # from an alias to the name of its weight
         self.untied: dict[str, str] = {}  # pairs that the config ties, and the checkpoint does not
-        self.unused: dict[
-            str, tuple[int, ...]
-        ] = {}  # the shapes of the checkpoint's others, and other ranks'
-        self.matrices: list[Tensor] = []  # allocations that `product` multiplies by
+        # The shapes of the checkpoint's weights that this rank does not hold.
+        self.unused: dict[str, tuple[int, ...]] = {}
+        self.packable: list[Tensor] = []  # matrices that a CPU multiplies faster from a packed copy
         self.on_device = True
         self.lock = threading.RLock()
-        self._packing: list[Tensor] = []
-        self._stacks: list[Tensor] = []
-        self._parked: dict[int, Tensor] = {}  # host copies, by the id of their stack
+        self._packed: list[Tensor] = []
+        self._allocations: list[Tensor] = []
+        self._host_copies: dict[int, Tensor] = {}  # by the id of their allocation
 
     @property
     def nbytes(self) -> int:
-        return sum(stack.nbytes for stack in self._stacks)
+        return sum(each.nbytes for each in self._allocations)
 
     @property
-    def fp8_bytes(self) -> int:
-        return sum(stack.nbytes for stack in self._stacks if stack.dtype == FP8)
+    def quantized_bytes(self) -> int:
+        return sum(self.named[held].nbytes for name in self.quantized for held in self.held_names(name))
+
+    def held_names(self, name: str) -> list[str]:
+        """The tensors that hold a quantized weight."""
+        return list(self.method.held_shapes(name, self.quantized[name]))
 
     def whole_shape(self, name: str) -> tuple[int, ...] | None:
+        """The unsharded shape of a tensor that an update may bring, whichever rank holds it."""
         name = self.tied.get(name, name)
-        if self.group is not None and (of := name.removesuffix(SCALE)) in self.unused and of != name:
-            return scale_shape(self.unused[of], self.group)
-        if name not in self.named:
-            return self.unused.get(name)
-        return self.parts[name].whole if name in self.parts else tuple(self.named[name].shape)
+        if name in self.named:
+            return self.shards[name].whole if name in self.shards else tuple(self.named[name].shape)
+        if (weight := self.method.weight_of(name)) and weight in self.unused:
+            return self.method.held_shapes(weight, self.unused[weight]).get(name)
+        return self.quantized.get(name) or self.unused.get(name)
 
-    def is_fp8(self, name: str) -> bool:
-        return name in self.named and self.named[name].dtype == FP8
-
-    def own_parts(self, name: str, whole: Tensor) -> dict[str, Tensor]:
-        """What this rank holds of a weight that has the right shape: nothing, a part, or that and its scales."""
-        if self.is_fp8(name) and whole.dtype != FP8:
-            # On the host: the pool leaves no room for a second model.
-            values, scales = quantise_weight(whole, self.group or 0, torch.device("cpu"))
-            return self.own_parts(name, values) | self.own_parts(name + SCALE, scales)
-        if (own := self.tied.get(name, name)) not in self.named:
-            return {}
-        return {name: self.parts[own].of(whole) if own in self.parts else whole}
+    def local_tensors(self, name: str, whole: Tensor) -> dict[str, Tensor]:
+        """What this rank keeps of an update's tensor: nothing, a shard, or a shard of each held tensor."""
+        tensors = self.method.from_update(name, whole) if name in self.quantized else {name: whole}
+        return {
+            each: self.shards[own].of(tensor) if own in self.shards else tensor
+            for each, tensor in tensors.items()
+            if (own := self.tied.get(each, each)) in self.named
+        }
 
     def allocate(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        self._stacks.append(torch.empty(shape, device=self.device, dtype=dtype or self.dtype))
-        return self._stacks[-1]
+        self._allocations.append(torch.empty(shape, device=self.device, dtype=dtype or self.dtype))
+        return self._allocations[-1]
 
     @contextmanager
-    def reach(self, view: Tensor) -> Iterator[Tensor]:
-        """A view of an allocation, or the same part of its host copy while it is parked."""
+    def access(self, view: Tensor) -> Iterator[Tensor]:
+        """Lock a view of an allocation. While the weights are offloaded, this yields its host copy."""
         with self.lock:
-            parked = self._parked.get(id(view if view._base is None else view._base))
-            yield (
-                view
-                if parked is None
-                else parked.as_strided(view.shape, view.stride(), view.storage_offset())
-            )
+            copy = self._host_copies.get(id(view if view._base is None else view._base))
+            yield view if copy is None else copy.as_strided(view.shape, view.stride(), view.storage_offset())
 
     def pack(self) -> None:
-        """Call this once the weights are loaded, and after they have changed."""
-        if self._packing and self.on_device:
+        """Renew the packed copies. Call this after the weights have changed."""
+        if self._packed and self.on_device:
             with ThreadPoolExecutor(torch.get_num_threads()) as threads:
-                list(threads.map(packed.pack, self._packing))
+                list(threads.map(packed.pack, self._packed))
 
     def start_packing(self, free_bytes: int) -> None:
-        """Of the matrices so far. The copies speed a CPU up, but are not worth the room that the pool needs."""
-        needed = sum(matrix.nbytes for matrix in self.matrices) // 2
+        """Keep packed copies from now on, unless they would take memory that the KV pool needs."""
+        needed = sum(matrix.nbytes for matrix in self.packable) // 2
         suits = packed.AVAILABLE and self.device.type == "cpu" and self.dtype == torch.float32
-        self._packing = self.matrices[:] if suits and needed < free_bytes // 4 else []
+        self._packed = self.packable[:] if suits and needed < free_bytes // 4 else []
         self.pack()
 
-    def park(self) -> None:
-        """Free the device's memory. Storages shrink in place, so every view is valid again after `fetch`."""
+    def offload(self) -> None:
+        """Move the weights to the host. Storages shrink in place, so every view is valid again after `reload`."""
         with self.lock:
             self.on_device = False
-            for matrix in self._packing:
+            for matrix in self._packed:
                 packed.unpack(matrix)
-            for stack in self._stacks:
-                if id(stack) not in self._parked:
-                    self._parked[id(stack)] = stack.to("cpu", copy=True)
-                stack.untyped_storage().resize_(0)
+            for each in self._allocations:
+                if id(each) not in self._host_copies:
+                    self._host_copies[id(each)] = each.to("cpu", copy=True)
+                each.untyped_storage().resize_(0)
 
-    def fetch(self) -> None:
-        """Undo `park`. The host copies stay in force until `unpark`, so that parking again costs nothing."""
+    def reload(self) -> None:
+        """Undo `offload`. The host copies stay until `drop_host_copies`, so a failed wake-up is undone for free."""
         with self.lock:
-            for stack in self._stacks:
-                stack.untyped_storage().resize_(stack.nbytes)
-            for stack in self._stacks:
-                stack.copy_(self._parked[id(stack)])
+            for each in self._allocations:
+                each.untyped_storage().resize_(each.nbytes)
+            for each in self._allocations:
+                each.copy_(self._host_copies[id(each)])
             self.on_device = True
             self.pack()
 
-    def unpark(self) -> None:
+    def drop_host_copies(self) -> None:
         with self.lock:
-            self._parked.clear()
+            self._host_copies.clear()

@@ -1,72 +1,68 @@
-"""Fills a store with a rank's part of the weights."""
+"""Loads one rank's shards of the weights into its `Parameters`."""
 
 import copy
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvbaton.checkpoint.quant_config import Fp8
-from kvbaton.errors import StartupError
+from kvbaton.checkpoint.quant_config import UNQUANTIZED
 
+from ..attention.registry import attention_backend
 from ..distributed.collectives import Ranks
-from ..kernels.fp8_ref import FP8
-from ..kernels.operands import Linear
+from ..distributed.weight_shard import WeightShard
+from ..kernels.operands import Matrix
 from ..kvcache.layout import KVLayout
-from ..quantization.fp8 import SCALE, quantise_weight, scale_shape
+from ..quantization.base import LinearMethod
+from ..quantization.unquantized import UnquantizedMethod
 from .parameters import Parameters
-from .safetensors_reader import Part, Weights
+from .safetensors_reader import Weights
 
 
-class QuantConfig(NamedTuple):
-    """What is held in FP8."""
+class LoadOptions(NamedTuple):
+    """The settings that a model's layers are built for."""
 
-    stored: Fp8 | None = None  # the layers' matrices that the checkpoint has so
-    others: bool = False  # its others too
-    kv: bool = False
+    page_size: int = 1
+    kv_dtype: torch.dtype | None = None  # by default the model's
+    quantize_all: bool = False  # also quantize the linear layers that the checkpoint has unquantized
+    attention: str = "auto"
 
 
-WIDE = QuantConfig()
+_DEFAULTS = LoadOptions()
 
 
 class Loader:
-    """It stacks the matrices that share an input. Layers claim room in the pool from `storage`."""
+    """Gives a model's layers their weights, their entries in the KV layout, and the attention back end."""
 
     def __init__(
         self,
         weights: Weights,
-        store: Parameters,
-        page_size: int = 1,
+        params: Parameters,
+        options: LoadOptions = _DEFAULTS,
         ranks: Ranks | None = None,
-        quant_config: QuantConfig = WIDE,
     ) -> None:
-        self.store, self.ranks, self._quant_config = store, ranks or Ranks(), quant_config
-        self.storage = KVLayout(page_size, store.dtype, FP8 if quant_config.kv else None)
-        if quant_config.stored or quant_config.others:
-            store.group = (quant_config.stored or Fp8()).inputs
-        self._read_from(weights, listed=True)
-        store.unused = weights.shapes()
+        self.params, self.ranks, self._quantize_all = params, ranks or Ranks(), options.quantize_all
+        self.kv_layout = KVLayout(options.page_size, params.dtype, options.kv_dtype)
+        self.attention = attention_backend(options.attention, params.device)
+        self.unquantized = UnquantizedMethod(UNQUANTIZED, params.device)
+        self._read_from(weights, is_draft=False)
+        params.unused = weights.shapes()
 
-    def beside(self, weights: Weights) -> "Loader":
-        """For a draft. Its weights are in the same store, and updates do not know them."""
-        other = self.wide()
-        other._read_from(weights, listed=False)
-        return other
-
-    def wide(self) -> "Loader":
-        """For a part of the model whose products cannot take FP8."""
+    def for_draft(self, weights: Weights) -> "Loader":
+        """A draft shares the target's memory and KV layout. It is never quantized, and updates do not reach it."""
         other = copy.copy(self)
-        other._quant_config = WIDE
+        other._read_from(weights, is_draft=True)
         return other
 
-    def _read_from(self, weights: Weights, *, listed: bool) -> None:
-        self._weights, self._listed, self._stored = weights, listed, set(weights.shapes())
+    def _read_from(self, weights: Weights, *, is_draft: bool) -> None:
+        self._weights, self._is_draft, self._stored = weights, is_draft, set(weights.shapes())
         self._read: set[str] = set()
-        self._stored_as: dict[
-            str, str
-        ] = {}  # for weights that are stored under the name that is tied to them
-        self.stores_weights = bool(self._stored)
+        self._stored_as: dict[str, str] = {}  # for weights that are stored under the name of their alias
+
+    @property
+    def stored_tensors(self) -> Mapping[str, Tensor]:
+        return self._weights.tensors
 
     def has(self, name: str) -> bool:
         return name in self._stored
@@ -86,111 +82,91 @@ class Loader:
         As in `transformers`, either may be the one that is stored, and two that are stored and differ stay two.
         """
         if self._weights.differ(name, alias):
-            self.store.untied[alias] = name
+            self.params.untied[alias] = name
             return False
-        self.store.tied[alias] = name
+        self.params.tied[alias] = name
         if self.has(alias) and not self.has(name):
             self._stored_as[name] = alias
-            self.store.unused[name] = self.store.unused.pop(alias)
+            self.params.unused[name] = self.params.unused.pop(alias)
         return True
 
-    def linear(
-        self,
-        parent: str,
-        outputs: dict[str, int],
-        inputs: int,
-        bias: bool = False,
-        rows: Mapping[str, tuple[range, ...]] | None = None,
-        columns: range | None = None,
-    ) -> Linear:
-        """Sizes are the whole model's. This rank holds `rows` of some outputs, or `columns` of the inputs."""
+    def stack(
+        self, shards: dict[str, WeightShard], bias: Tensor | None = None, experts: int = 0
+    ) -> tuple[LinearMethod[Any], Any]:
+        """Load weights as one, as `LinearMethod.load` does. It is quantized only if all of them may be."""
+        method, stored = self.params.method, self.stored_tensors
+        # Without files, a quantized checkpoint is taken to have every linear layer quantized.
+        quantized = self._quantize_all or not stored or all(method.is_stored(name, stored) for name in shards)
+        if self._is_draft or method.config == UNQUANTIZED or not quantized:
+            return self.unquantized, self.unquantized.load(self, shards, bias, experts)
+        self.params.quantized |= {name: shard.whole for name, shard in shards.items()}
+        return method, method.load(self, shards, bias, experts)
 
-        def part(name: str, *rest: int) -> Part:
-            if columns is not None and rest:
-                return Part((outputs[name], *rest), 1, (columns,))
-            return Part((outputs[name], *rest), 0, (rows or {}).get(name, (range(outputs[name]),)))
+    def bias(self, modules: dict[str, WeightShard]) -> Tensor | None:
+        """The stacked bias of these modules. Of a row-parallel layer only one rank has it, as results are summed."""
+        shards = {
+            f"{module}.bias": WeightShard(whole[:1], 0, (range(whole[0]),) if dim else runs)
+            for module, (whole, dim, runs) in modules.items()
+        }
+        if self.ranks.column and any(shard.dim for shard in modules.values()):
+            self._read.update(shards)
+            return None
+        return self.unquantized.load(self, shards, None).weight
 
-        def parts(suffix: str, *rest: int) -> dict[str, Part]:
-            return {f"{parent}{name}.{suffix}": part(name, *rest) for name in outputs}
-
-        if bias and columns is not None and self.ranks.column:  # the ranks' results are summed
-            self._read.update(f"{parent}{name}.bias" for name in outputs)
-            bias = False
-        stack = self.stack(parts("weight", inputs))
-        if stack.scales is None:
-            self.store.matrices.append(stack.weight)
-        return stack._replace(bias=self.wide().stack(parts("bias")).weight if bias else None)
-
-    def stack(self, parts: dict[str, Part]) -> Linear:
-        """One weight of these, joined along their first dimension. It is FP8 only if all may be."""
-        heights = [part.shape[0] for part in parts.values()]
-        shape, quant_config = (sum(heights), *next(iter(parts.values())).shape[1:]), self._quant_config
-        if not (quant_config.others or (quant_config.stored and all(map(self._weights.is_fp8, parts)))):
-            stack = self.store.allocate(*shape)
-            for (name, part), target in zip(parts.items(), stack.split(heights), strict=True):
-                self.fill(name, target, part)
-            return Linear(stack, None)
-        values = self.store.allocate(*shape, dtype=FP8)
-        scales = self.store.allocate(*scale_shape(shape, self.store.group or 0), dtype=torch.float32)
-        for (name, part), *targets in zip(
-            parts.items(), values.split(heights), scales.split(heights), strict=True
-        ):
-            self._fill_scaled(name, part, *targets)
-        return Linear(values, None, scales)
+    def matrix(self, parent: str, outputs: dict[str, int], inputs: int) -> Matrix:
+        """Whole, unquantized modules with biases, stacked, for a model that calls torch's matmul itself."""
+        modules = module_shards(parent, outputs, inputs)
+        return self.unquantized.load(self, weight_shards(modules), self.bias(modules))
 
     def tensor(self, name: str, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
-        return self.fill(name, self.store.allocate(*shape, dtype=dtype))
+        return self.fill(name, self.allocate(*shape, dtype=dtype))
 
-    def part(self, name: str, part: Part, dtype: torch.dtype | None = None) -> Tensor:
-        return self.fill(name, self.store.allocate(*part.shape, dtype=dtype), part)
+    def shard(self, name: str, shard: WeightShard, dtype: torch.dtype | None = None) -> Tensor:
+        return self.fill(name, self.allocate(*shard.shape, dtype=dtype), shard)
 
-    def fill(self, name: str, target: Tensor, part: Part | None = None) -> Tensor:
-        """Load a weight into `target`, a contiguous part of what `store.allocate` gave."""
+    # The rest is the `WeightLoader` protocol.
+
+    def allocate(self, *shape: int, dtype: torch.dtype | None = None) -> Tensor:
+        return self.params.allocate(*shape, dtype=dtype)
+
+    def read(self, name: str, shape: tuple[int, ...], shard: WeightShard | None) -> Tensor:
+        out = torch.empty(shard.shape if shard else shape, dtype=self.params.dtype, device=self.params.device)
+        self._weights.fill(name, out, shard)
+        return out
+
+    def fill(self, name: str, target: Tensor, shard: WeightShard | None = None) -> Tensor:
         stored = self._stored_as.get(name, name)
-        self._weights.fill(stored, target, part if part and part.shape != part.whole else None)
-        return self._list(name, target, part)
+        self._weights.fill(stored, target, shard if shard and shard.shape != shard.whole else None)
+        return self.register(name, target, shard)
 
-    def _fill_scaled(self, name: str, part: Part, values: Tensor, scales: Tensor) -> None:
-        group = self.store.group or 0
-        of_scales = _part_of_scales(name, part, group)
-        if not values.is_meta:
-            for target, own in zip((values, scales), self._own_scaled(name, part, of_scales), strict=True):
-                target.copy_(own)
-        self._list(name, values, part)
-        self._list(name + SCALE, scales, of_scales)
-
-    def _own_scaled(self, name: str, part: Part, of_scales: Part) -> tuple[Tensor, Tensor]:
-        store = self.store
-        if not (found := self._weights.scaled(name, part.whole)):
-            # Whole rows, because a row's scale must not depend on how ranks divide it.
-            rows = part if part.dim < len(part.whole) - 1 else None
-            wide = torch.empty(rows.shape if rows else part.whole, dtype=store.dtype, device=store.device)
-            self._weights.fill(name, wide, rows)
-            found = quantise_weight(wide, store.group or 0, store.device)
-            if rows:
-                return found
-        return part.of(found[0]), of_scales.of(found[1])
-
-    def _list(self, name: str, target: Tensor, part: Part | None) -> Tensor:
+    def register(self, name: str, target: Tensor, shard: WeightShard | None) -> Tensor:
         self._read.add(name)
-        if self._listed:
-            self.store.named[name] = target
-            self.store.unused.pop(name, None)
-            if part and part.shape != part.whole:
-                self.store.parts[name] = part
+        if not self._is_draft:
+            self.params.named[name] = target
+            self.params.unused.pop(name, None)
+            if shard and shard.shape != shard.whole:
+                self.params.shards[name] = shard
         return target
 
 
-def _part_of_scales(name: str, part: Part, group: int) -> Part:
-    whole = scale_shape(part.whole, group)
-    if part.dim < len(whole) - 1:
-        return part._replace(whole=whole)
-    (run,) = part.runs
-    if whole[-1] == 1:
-        return Part(whole, part.dim, (range(1),))
-    if len(run) < part.whole[-1] and len(run) % group:
-        raise StartupError(
-            f"each rank would hold {len(run)} inputs of {name}, whose scales are for blocks of {group}; "
-            "a smaller tp size would work"
-        )
-    return Part(whole, part.dim, (range(run.start // group, -(-run.stop // group)),))
+def module_shards(
+    parent: str,
+    outputs: dict[str, int],
+    inputs: int,
+    rows: Mapping[str, tuple[range, ...]] | None = None,
+    columns: range | None = None,
+) -> dict[str, WeightShard]:
+    """This rank's shard of each module's weight, by the module's full name. Sizes are the whole model's.
+
+    A column-parallel layer holds `rows` of each weight, and a row-parallel layer `columns` of the inputs.
+    """
+    if columns is not None:
+        return {parent + name: WeightShard((size, inputs), 1, (columns,)) for name, size in outputs.items()}
+    return {
+        parent + name: WeightShard((size, inputs), 0, (rows or {}).get(name, (range(size),)))
+        for name, size in outputs.items()
+    }
+
+
+def weight_shards(modules: dict[str, WeightShard]) -> dict[str, WeightShard]:
+    return {f"{module}.weight": shard for module, shard in modules.items()}

@@ -42,11 +42,11 @@ class Encoder:
             Block(
                 heads=head_count(config),
                 activation=activation(config.hidden_act),
-                qkv=loader.linear(f"{layer}attention.self.", qkv, hidden, True),
-                out=loader.linear(layer, {"attention.output.dense": hidden}, hidden, True),
+                qkv=loader.matrix(f"{layer}attention.self.", qkv, hidden),
+                out=loader.matrix(layer, {"attention.output.dense": hidden}, hidden),
                 attention_norm=layer_norm(loader, f"{layer}attention.output.LayerNorm", hidden, eps),
-                up=loader.linear(layer, {"intermediate.dense": mlp}, hidden, True),
-                down=loader.linear(layer, {"output.dense": hidden}, mlp, True),
+                up=loader.matrix(layer, {"intermediate.dense": mlp}, hidden),
+                down=loader.matrix(layer, {"output.dense": hidden}, mlp),
                 mlp_norm=layer_norm(loader, f"{layer}output.LayerNorm", hidden, eps),
             )
             for layer in (f"{root}encoder.layer.{at}." for at in range(count(config, "num_hidden_layers")))
@@ -56,7 +56,7 @@ class Encoder:
             dense, last = (
                 (f"{root}pooler.dense", "classifier") if bert else ("classifier.dense", "classifier.out_proj")
             )
-            self._head = [loader.linear("", part, hidden, True) for part in ({dense: hidden}, {last: 1})]
+            self._head = [loader.matrix("", part, hidden) for part in ({dense: hidden}, {last: 1})]
 
     def forward(self, tokens: Tensor, lengths: Tensor, second_texts: Tensor) -> Tensor:
         """tokens: [sequences, longest]; the others: [sequences].

@@ -5,44 +5,50 @@ from importlib import import_module
 import torch
 
 from kvbaton.checkpoint.checkpoint import Checkpoint
+from kvbaton.checkpoint.hf_config import DECODERS
+from kvbaton.checkpoint.quant_config import UNQUANTIZED, QuantConfig
+from kvbaton.errors import StartupError
 
 from ..distributed.collectives import Ranks
 from ..kvcache.spec import KVCacheSpec
 from ..model_loader.config import refusals
 from ..model_loader.parameters import Parameters
 from ..model_loader.safetensors_reader import NoWeights, Weights
-from ..model_loader.sharded_loader import WIDE, Loader, QuantConfig
+from ..model_loader.sharded_loader import Loader, LoadOptions
 from .decoder import Decoder, Model
 from .eagle import Eagle
-from .families import family_of
 
 
 def load_decoder(
     checkpoint: Checkpoint, loader: Loader, draft: Weights | None = None, whole: KVCacheSpec | None = None
 ) -> Model:
-    """This also arranges `loader.storage`. One of several ranks needs the `whole` model's footprint."""
-    source = family_of(checkpoint) if checkpoint.native else import_module(".fallback", __package__)
-    decoder = source.load(checkpoint, loader)
+    """This also arranges `loader.kv_layout`. One of several ranks needs the `whole` model's KV cache spec."""
+    module = ".transformers_backend"
+    if checkpoint.native:
+        if (kind := checkpoint.text_config["model_type"]) not in DECODERS:
+            raise StartupError(f"no family has the model type {kind}")
+        module = f".families.{DECODERS[kind].family}"
+    decoder = import_module(module, __package__).load(checkpoint, loader)
     if checkpoint.draft and draft:
-        decoder.draft = Eagle(checkpoint.draft, loader.beside(draft), decoder.parts)
-    loader.storage.arrange(keeps_all=checkpoint.keeps_all or not checkpoint.native, whole=whole)
+        decoder.draft = Eagle(checkpoint.draft, loader.for_draft(draft), decoder.ctx)
+    loader.kv_layout.arrange(keeps_all=checkpoint.keeps_all or not checkpoint.native, whole=whole)
     return decoder
 
 
-def survey(
+def dry_run(
     checkpoint: Checkpoint,
-    page_size: int,
     dtype: torch.dtype,
+    options: LoadOptions,
+    quant_config: QuantConfig = UNQUANTIZED,
     ranks: Ranks | None = None,
     whole: KVCacheSpec | None = None,
-    quant_config: QuantConfig = WIDE,
-) -> tuple[Decoder, Loader]:
-    """Build a native decoder without memory or weights, which checks its whole config.
+) -> Decoder:
+    """Build a native decoder on the meta device, which checks its whole config and reads no weights.
 
-    The loader's `store.nbytes` is the size of the weights, and its `storage` is what the layers keep.
+    Its `ctx.loader.params.nbytes` is the size of the weights, and its `ctx.kv_layout` is what the layers cache.
     """
-    loader = Loader(NoWeights(), Parameters(torch.device("meta"), dtype), page_size, ranks, quant_config)
+    loader = Loader(NoWeights(), Parameters(torch.device("meta"), dtype, quant_config), options, ranks)
     with refusals():
         decoder = load_decoder(checkpoint, loader, NoWeights(), whole)
     assert isinstance(decoder, Decoder)
-    return decoder, loader
+    return decoder

@@ -1,7 +1,7 @@
 """Runs a decoder that has no family here from its `transformers` class, with our attention on our pages.
 
 A step's tokens go through the class as one sequence with their own positions. That is right only if attention
-is all that lets tokens see each other, so loading tries that out.
+is all that lets tokens see each other, so loading verifies that.
 """
 
 import inspect
@@ -34,7 +34,7 @@ _UNSUPPORTED = {
     "s_aux": "has attention sinks",
     "position_bias": "biases attention",
     "mask": "makes a mask of its own",
-    "both_ways": "is not causal",
+    "bidirectional": "is not causal",
 }
 _current = threading.local()  # `attend`: what this thread's model calls for attention
 
@@ -46,7 +46,7 @@ def _attention(
     options["mask"] = (
         attention_mask  # none is made for this implementation, so one that comes is the class's own
     )
-    options["both_ways"] = (
+    options["bidirectional"] = (
         not (options.get("is_causal", True) is not False and getattr(module, "is_causal", True)) or None
     )
     return _current.attend(*(each[0].transpose(0, 1) for each in (query, key, value)), options)[None], None
@@ -78,13 +78,16 @@ class _Given(torch.nn.Module):
 
 
 class TransformersDecoder:
+    """A `Model` made of a `transformers` class."""
+
     capturable = False
 
     def __init__(self, checkpoint: Checkpoint, loader: Loader) -> None:
-        self._kernels, self._layers = kernels_for(loader.store.device.type), list[KV]()
+        self._kernels, self._layers = kernels_for(loader.params.device.type), list[KV]()
+        self._backend = loader.attention
         self._model = _load_model(checkpoint, loader)
         self._body, self._embedding = self._model.base_model, self._model.get_input_embeddings()
-        self._try_out(checkpoint, loader)
+        self._verify(checkpoint, loader)
 
     @torch.no_grad()
     def embed(self, tokens: Tensor) -> Tensor:
@@ -95,15 +98,15 @@ class TransformersDecoder:
 
         def attend(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
             kv, qkv = next(layers), torch.cat([query, key, value], 1).to(x.dtype).flatten(1)
-            queries = self._kernels.rotate_and_store(qkv, Rope(None, None, None), *kv.place(batch))
-            return self._kernels.attend(queries, *kv.place(batch), options.get("scaling"), kv.window).view(
+            queries = self._kernels.rotate_and_store(qkv, Rope(None, None, None), *kv.operands(batch))
+            return self._backend.attend(queries, *kv.operands(batch), options.get("scaling"), kv.window).view(
                 query.shape
             )
 
         states = self._run(
             self._body, attend, inputs_embeds=x, position_ids=batch.positions.long()
         ).last_hidden_state[0]
-        return states if every or not len(batch.tiles) else states.index_select(0, batch.last)
+        return states if every or not batch.has_prefill else states.index_select(0, batch.last)
 
     def normed(self, states: Tensor) -> Tensor:
         return states
@@ -117,10 +120,10 @@ class TransformersDecoder:
         _current.attend = attend
         return module(**{name: value[None] for name, value in inputs.items()}, use_cache=False)
 
-    def _try_out(self, checkpoint: Checkpoint, loader: Loader) -> None:
+    def _verify(self, checkpoint: Checkpoint, loader: Loader) -> None:
         """A few tokens must come out as the class computes them itself, also when the last is computed apart."""
         calls: list[tuple[Tensor, Tensor, dict[str, Any]]] = []
-        model, positions = self._model, torch.arange(_TRIAL_TOKENS, device=loader.store.device)
+        model, positions = self._model, torch.arange(_TRIAL_TOKENS, device=loader.params.device)
 
         def first(query: Tensor, key: Tensor, value: Tensor, options: dict[str, Any]) -> Tensor:
             calls.append((key, value, options))
@@ -132,7 +135,7 @@ class TransformersDecoder:
 
         x = self.embed(positions + 3)
         self._run(self._body, first, inputs_embeds=x[:-1].clone(), position_ids=positions[:-1])
-        self._claim(calls, checkpoint, loader)
+        self._add_kv_specs(calls, checkpoint, loader)
         output = self._run(self._body, last, inputs_embeds=x[-1:], position_ids=positions[-1:])
         model.config._attn_implementation = "eager"
         expected = self._run(model, None, input_ids=positions + 3).logits[0, -1].float()
@@ -142,7 +145,7 @@ class TransformersDecoder:
         if not error.norm() <= (1e-3 if x.dtype == torch.float32 else 0.1) * expected.norm():
             raise _refusal(checkpoint, "it gives other logits with our attention than with its own")
 
-    def _claim(
+    def _add_kv_specs(
         self, calls: list[tuple[Tensor, Tensor, dict[str, Any]]], checkpoint: Checkpoint, loader: Loader
     ) -> None:
         config = self._model.config
@@ -167,14 +170,14 @@ class TransformersDecoder:
             # Some classes leave their window to the mask, which is not made here.
             slides = window if not kinds or kinds[index] == "sliding_attention" else None
             self._layers.append(
-                loader.storage.kv(
+                loader.kv_layout.kv(
                     f"call {len(self._layers)}",
                     range(key.shape[1]),
                     key.shape[2],
                     window=options.get("sliding_window", slides) or 0,
                 )
             )
-        loader.storage.notes.add("computed by transformers")
+        loader.kv_layout.notes.add("computed by transformers")
 
 
 def load(checkpoint: Checkpoint, loader: Loader) -> TransformersDecoder:
@@ -191,8 +194,8 @@ def load(checkpoint: Checkpoint, loader: Loader) -> TransformersDecoder:
 
 
 def _load_model(checkpoint: Checkpoint, loader: Loader) -> Any:
-    """Its parameters end up in the store, under their names in the checkpoint where those can be told."""
-    store, config = loader.store, parse_config(checkpoint.config)
+    """Its parameters end up in `loader.params`, under their names in the checkpoint where those can be told."""
+    params, config = loader.params, parse_config(checkpoint.config)
     kind = getattr(transformers, _architecture(checkpoint), None)
     if checkpoint.nested or kind is None or not hasattr(inspect.getmodule(kind), "ALL_ATTENTION_FUNCTIONS"):
         raise _refusal(
@@ -200,7 +203,7 @@ def _load_model(checkpoint: Checkpoint, loader: Loader) -> Any:
         )
     if getattr(
         config, "attn_logit_softcapping", None
-    ):  # trying it out would tell too, but only after loading
+    ):  # `_verify` would find this too, but only after loading
         raise _refusal(checkpoint, f"it {_UNSUPPORTED['softcap']}")
     rope = getattr(config, "rope_parameters", None) or {}
     trained = rope.get("original_max_position_embeddings", checkpoint.context_length)
@@ -208,8 +211,8 @@ def _load_model(checkpoint: Checkpoint, loader: Loader) -> Any:
         raise _refusal(
             checkpoint, f"its rope changes beyond {trained} tokens; --context-length {trained} would work"
         )
-    options = {"dtype": store.dtype, "attn_implementation": _NAME}
-    if stored := set(store.unused):
+    options = {"dtype": params.dtype, "attn_implementation": _NAME}
+    if stored := set(params.unused):
         options["use_kernels"] = False  # or newer releases fetch kernels from the hub, and run them
         model, report = AutoModelForCausalLM.from_pretrained(
             checkpoint.folder, config=config, use_safetensors=True, output_loading_info=True, **options
@@ -224,12 +227,14 @@ def _load_model(checkpoint: Checkpoint, loader: Loader) -> Any:
     for name, parameter in model.named_parameters(remove_duplicate=False):
         short = name.removeprefix(f"{model.base_model_prefix}.")
         if (first := names.setdefault(id(parameter), name := short if short in stored else name)) != name:
-            store.tied[name] = first
+            params.tied[name] = first
             continue
-        store.named[name] = store.allocate(*parameter.shape, dtype=parameter.dtype).copy_(parameter.detach())
-        parameter.requires_grad_(False).data = store.named[name]
-        store.unused.pop(name, None)
-    return model.to(store.device).eval()
+        params.named[name] = params.allocate(*parameter.shape, dtype=parameter.dtype).copy_(
+            parameter.detach()
+        )
+        parameter.requires_grad_(False).data = params.named[name]
+        params.unused.pop(name, None)
+    return model.to(params.device).eval()
 
 
 def _architecture(checkpoint: Checkpoint) -> str:

@@ -1,4 +1,4 @@
-"""Puts given embeddings, and what the vision tower sees in tiles, in place of tokens' embeddings."""
+"""Replaces the embeddings of placeholder tokens with prompt embeddings or with the vision tower's output."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -13,71 +13,78 @@ from .idefics3 import VisionTower
 
 
 @dataclass(slots=True)
-class _Held:
+class _Pending:
     mm_input: MultimodalInput
-    seen: Tensor | None = None  # of a tile that the end of a step has cut
+    features: Tensor | None = None  # kept for an image tile whose tokens span two steps
 
 
 class Placeholder(NamedTuple):
-    """The positions of an inlay that one step covers."""
+    """The positions of a multimodal input that one step covers."""
 
-    held: _Held
-    within: slice  # of the inlay
+    pending: _Pending
+    within: slice  # of the input
     target: slice  # of the step's tokens
     row: int
 
 
 class MultimodalEmbeddings:
+    """Keeps each request's multimodal inputs until prefill has passed them."""
+
     def __init__(self, tower: VisionTower | None) -> None:
         self._tower = tower
-        self._ahead: dict[int, list[_Held]] = {}  # by slot: those that no step has finished
+        self._pending: dict[int, list[_Pending]] = {}  # by slot: those that no step has finished
 
     def add_request(self, new_request: NewRequestData) -> None:
         if new_request.extras.mm_inputs:
-            self._ahead[new_request.slot] = [_Held(mm_input) for mm_input in new_request.extras.mm_inputs]
+            self._pending[new_request.slot] = [
+                _Pending(mm_input) for mm_input in new_request.extras.mm_inputs
+            ]
         else:
-            self._ahead.pop(new_request.slot, None)
+            self._pending.pop(new_request.slot, None)
 
     def take(self, rows: list[Row]) -> list[Placeholder]:
-        """What these rows cover. Inlays that end within or before them are forgotten."""
-        pieces, first = [], 0
-        for row, (slot, start, size, _) in enumerate(rows if self._ahead else ()):
-            if ahead := self._ahead.pop(slot, None):
-                for held in ahead:
-                    at = held.mm_input.start
-                    low, high = max(start, at), min(start + size, at + held.mm_input.length)
+        """The placeholders in these rows. Inputs that end within or before the rows are dropped."""
+        placeholders, first = [], 0
+        for row, (slot, start, size, _) in enumerate(rows if self._pending else ()):
+            if waiting := self._pending.pop(slot, None):
+                for pending in waiting:
+                    at = pending.mm_input.start
+                    low, high = max(start, at), min(start + size, at + pending.mm_input.length)
                     if low < high:
                         target = slice(first + low - start, first + high - start)
-                        pieces.append(Placeholder(held, slice(low - at, high - at), target, row))
+                        placeholders.append(Placeholder(pending, slice(low - at, high - at), target, row))
                 if left := [
-                    held for held in ahead if held.mm_input.start + held.mm_input.length > start + size
+                    pending
+                    for pending in waiting
+                    if pending.mm_input.start + pending.mm_input.length > start + size
                 ]:
-                    self._ahead[slot] = left
+                    self._pending[slot] = left
             first += size
-        return pieces
+        return placeholders
 
-    def lay(self, pieces: list[Placeholder], x: Tensor) -> None:
+    def merge(self, placeholders: list[Placeholder], x: Tensor) -> None:
         """x: [tokens, hidden], the step's inputs."""
-        unseen = []
-        for piece in pieces:
-            held, within, target, _ = piece
-            if held.mm_input.kind == "embeddings":
-                vectors = np.frombuffer(held.mm_input.data, np.float32).reshape(-1, x.shape[1])
+        to_encode = []
+        for placeholder in placeholders:
+            pending, within, target, _ = placeholder
+            if pending.mm_input.kind == "embeddings":
+                vectors = np.frombuffer(pending.mm_input.data, np.float32).reshape(-1, x.shape[1])
                 x[target] = upload(vectors[within].copy(), x.device)
-            elif held.seen is not None:
-                x[target] = held.seen[within]
+            elif pending.features is not None:
+                x[target] = pending.features[within]
             else:
-                unseen.append(piece)
-        if unseen:
-            self._look(unseen, x)
+                to_encode.append(placeholder)
+        if to_encode:
+            self._encode(to_encode, x)
 
-    def lay_or_blame(self, pieces: list[Placeholder], x: Tensor) -> list[Fault]:
+    def merge_or_fail(self, placeholders: list[Placeholder], x: Tensor) -> list[Fault]:
+        """As `merge`, but an error fails only the requests whose inputs cause it."""
         try:
-            self.lay(pieces, x)
+            self.merge(placeholders, x)
         except Exception as error:
-            if len(pieces) == 1:
-                return [Fault(pieces[0].row, "", log_failure("reading an image or embeddings", error))]
-            return [fault for piece in pieces for fault in self.lay_or_blame([piece], x)]
+            if len(placeholders) == 1:
+                return [Fault(placeholders[0].row, "", log_failure("reading an image or embeddings", error))]
+            return [fault for placeholder in placeholders for fault in self.merge_or_fail([placeholder], x)]
         return []
 
     def sample_tiles(self, tokens: int) -> tuple[MultimodalInput, ...]:
@@ -91,13 +98,15 @@ class MultimodalEmbeddings:
             for at in range(min(self._tower.tiles_at_once, tokens))
         )
 
-    def _look(self, pieces: list[Placeholder], x: Tensor) -> None:
+    def _encode(self, placeholders: list[Placeholder], x: Tensor) -> None:
         assert self._tower
         side, most = self._tower.vision.tile_side, self._tower.tiles_at_once
-        for batch in (pieces[at : at + most] for at in range(0, len(pieces), most)):
-            tiles = np.stack([np.frombuffer(piece.held.mm_input.data, np.uint8) for piece in batch])
-            features = self._tower.forward(upload(tiles, x.device).view(-1, side, side, 3))
-            for (held, within, target, _), seen in zip(batch, features, strict=True):
-                x[target] = seen[within]
-                if within.stop < len(seen):
-                    held.seen = seen.clone()
+        for batch in (placeholders[at : at + most] for at in range(0, len(placeholders), most)):
+            tiles = np.stack(
+                [np.frombuffer(placeholder.pending.mm_input.data, np.uint8) for placeholder in batch]
+            )
+            encoded = self._tower.forward(upload(tiles, x.device).view(-1, side, side, 3))
+            for (pending, within, target, _), features in zip(batch, encoded, strict=True):
+                x[target] = features[within]
+                if within.stop < len(features):
+                    pending.features = features.clone()

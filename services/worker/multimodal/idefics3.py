@@ -16,7 +16,7 @@ _PATCHES_AT_ONCE = {"cuda": 16384, "cpu": 2048}
 class VisionTower:
     def __init__(self, checkpoint: Checkpoint, loader: Loader) -> None:
         assert checkpoint.vision
-        whole, device = parse_config(checkpoint.config), loader.store.device
+        whole, device = parse_config(checkpoint.config), loader.params.device
         config, root = whole.vision_config, "model.vision_model."
         hidden, mlp, eps = (
             count(config, "hidden_size"),
@@ -39,11 +39,11 @@ class VisionTower:
             Block(
                 heads=head_count(config),
                 activation=activation(config.hidden_act),
-                qkv=loader.linear(f"{layer}self_attn.", qkv, hidden, True),
-                out=loader.linear(layer, {"self_attn.out_proj": hidden}, hidden, True),
+                qkv=loader.matrix(f"{layer}self_attn.", qkv, hidden),
+                out=loader.matrix(layer, {"self_attn.out_proj": hidden}, hidden),
                 attention_norm=layer_norm(loader, f"{layer}layer_norm1", hidden, eps),
-                up=loader.linear(layer, {"mlp.fc1": mlp}, hidden, True),
-                down=loader.linear(layer, {"mlp.fc2": hidden}, mlp, True),
+                up=loader.matrix(layer, {"mlp.fc1": mlp}, hidden),
+                down=loader.matrix(layer, {"mlp.fc2": hidden}, mlp),
                 mlp_norm=layer_norm(loader, f"{layer}layer_norm2", hidden, eps),
             )
             for layer in (f"{root}encoder.layers.{at}." for at in range(count(config, "num_hidden_layers")))

@@ -19,12 +19,13 @@ from kvbaton.weight_sync.tensor_parts import describe, part_bytes, part_starts
 from ..lora.slots import LoraSlots
 from ..model_loader.parameters import Parameters
 from ..protocol.controls import Staged
+from ..protocol.refusals import invalid
 from ..protocol.scheduler_output import Processor
 from ..sampling.plugins import installed
 from ..structured_output.grammar import Grammars
 from ..weights import sources
 from ..weights.sleep import SleepMode
-from ..weights.staging import GatheredParts, StagedWeights, own_parts, refusal, stage
+from ..weights.staging import GatheredParts, StagedWeights, local_shards, stage
 
 
 class ModelControls:
@@ -34,15 +35,15 @@ class ModelControls:
         self,
         settings: WorkerSettings,
         checkpoint: Checkpoint,
-        store: Parameters,
+        params: Parameters,
         sleep_mode: SleepMode,
         grammars: Grammars | None,
         adapters: LoraSlots | None,
     ) -> None:
-        self._settings, self._checkpoint, self._store = settings, checkpoint, store
+        self._settings, self._checkpoint, self._params = settings, checkpoint, params
         self._sleep_mode, self._grammars, self._adapters = sleep_mode, grammars, adapters
         # Reads on a stream of their own do not wait for queued steps.
-        self._stream = torch.cuda.Stream(store.device) if store.device.type == "cuda" else None
+        self._stream = torch.cuda.Stream(params.device) if params.device.type == "cuda" else None
 
     def prepare_grammars(self) -> None:
         if self._grammars:
@@ -50,7 +51,7 @@ class ModelControls:
 
     def compile_grammar(self, grammar: str, end_token_ids: list[int]) -> Any:
         if not self._grammars:
-            raise refusal("an encoder generates nothing, so it takes no grammar", "grammar")
+            raise invalid("an encoder generates nothing, so it takes no grammar", "grammar")
         return self._grammars.compile(grammar, end_token_ids)
 
     def make_processor(self, name: str, parameters: dict[str, Any]) -> Processor:
@@ -59,23 +60,23 @@ class ModelControls:
     def stage_folder(self, folder: Path | None) -> Staged:
         served = self._checkpoint
         return sources.from_folder(
-            self._store, served, self._settings.config_override, folder or served.folder
+            self._params, served, self._settings.config_override, folder or served.folder
         )
 
     def stage_parts(self) -> GatheredParts:
-        return GatheredParts(self._store)
+        return GatheredParts(self._params)
 
     def stage_broadcast(self, broadcast: Broadcast, rank: int) -> Staged:
-        return stage(self._store, own_parts(self._store, sources.receive(self._store, broadcast, rank)))
+        return stage(self._params, local_shards(self._params, sources.receive(self._params, broadcast, rank)))
 
     def stage_shared(self, shared: SharedTensors) -> Staged:
-        return sources.from_shared(self._store, shared)
+        return sources.from_shared(self._params, shared)
 
     def read_weights(self, name: str | None) -> Iterator[TensorPart]:
-        if name is not None and self._store.tied.get(name, name) not in self._store.named:
+        if name is not None and self._params.tied.get(name, name) not in self._params.named:
             raise RequestError(StatusCode.NOT_FOUND, f"the model has no weight {name!r}", field="name")
         return (
-            part for each in (self._store.named if name is None else [name]) for part in self._parts(each)
+            part for each in (self._params.named if name is None else [name]) for part in self._parts(each)
         )
 
     def load_adapter(self, place: int, folder: Path) -> None:
@@ -85,13 +86,13 @@ class ModelControls:
 
     def apply(self, staged: Staged) -> None:
         assert isinstance(staged, StagedWeights)
-        with self._store.lock:
+        with self._params.lock:
             for name, tensor in staged.tensors.items():
-                with self._store.reach(self._store.named[name]) as target:
+                with self._params.access(self._params.named[name]) as target:
                     target.copy_(tensor)
-            self._store.pack()
+            self._params.pack()
             if self._stream:  # the sender may change or free shared tensors once this returns
-                torch.cuda.synchronize(self._store.device)
+                torch.cuda.synchronize(self._params.device)
         staged.check_unchanged()
 
     def set_released(self, tags: Set[str]) -> None:
@@ -100,19 +101,19 @@ class ModelControls:
     # The rest is for a worker of several ranks, whose leader passes the results from rank to rank.
 
     def relay_broadcast(self, broadcast: Broadcast, rank: int) -> Iterator[TensorPart]:
-        tensors = sources.receive(self._store, broadcast, rank)
+        tensors = sources.receive(self._params, broadcast, rank)
         return (part for name in list(tensors) for part in _cut_up(name, tensors.pop(name)))
 
     def weight_names(self) -> dict[str, str]:
         """Of what this rank holds a part of: the name in the store, by each name that finds it."""
-        tied = {alias: name for alias, name in self._store.tied.items() if name in self._store.named}
-        return {name: name for name in self._store.named} | tied
+        tied = {alias: name for alias, name in self._params.tied.items() if name in self._params.named}
+        return {name: name for name in self._params.named} | tied
 
     def piece_of(self, name: str) -> bytes:
         beside_steps = torch.cuda.stream(self._stream) if self._stream else nullcontext()
-        with self._store.reach(self._store.named[name]) as own, beside_steps:
+        with self._params.access(self._params.named[name]) as own, beside_steps:
             data = save({"": own.to("cpu", copy=True)})  # pickle cannot take FP8
-        return pickle.dumps((self._store.parts.get(name), data))
+        return pickle.dumps((self._params.shards.get(name), data))
 
     def join_pieces(self, name: str, pieces: list[bytes]) -> Iterator[TensorPart]:
         parts = [(part, load(data)[""]) for part, data in map(pickle.loads, pieces)]
@@ -124,10 +125,10 @@ class ModelControls:
         return _cut_up(name, whole)
 
     def _parts(self, name: str) -> Iterator[TensorPart]:
-        weight = self._store.named[self._store.tied.get(name, name)]
+        weight = self._params.named[self._params.tied.get(name, name)]
         for start in part_starts(weight):
             beside_steps = torch.cuda.stream(self._stream) if self._stream else nullcontext()
-            with self._store.reach(weight) as source, beside_steps:
+            with self._params.access(weight) as source, beside_steps:
                 data = part_bytes(source, start)
             yield TensorPart(info=None if start else describe(name, weight), data=data)
 

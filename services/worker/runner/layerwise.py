@@ -1,13 +1,13 @@
 """Layer-wise prefill on the device: a step that runs a few layers at a time, with other steps in between."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from ..kernels.operands import Batch
-from ..models.decoder import Adapting, Decoder
+from ..models.decoder import Decoder
 from ..protocol.scheduler_output import SchedulerOutput
 from ..sampling.logprobs import PendingLogprobs
 from ..sampling.output import SamplerOutput
@@ -21,7 +21,6 @@ class _Paused:
     prepared: PreparedStep
     x: Tensor
     batch: Batch
-    adapting: Adapting | None
     aux: Tensor | None
 
 
@@ -40,8 +39,7 @@ class LayerwiseModelRunner(ModelRunner):
             paused.batch,
             every=paused.prepared.all_positions,
             layers=layers,
-            adapting=paused.adapting,
-            tapped=paused.aux,
+            aux_states=paused.aux,
         )
         self._paused = paused if layers.stop < self.decoder.depth else None
         if self._paused:
@@ -51,11 +49,7 @@ class LayerwiseModelRunner(ModelRunner):
     def _begin(self, step: SchedulerOutput) -> _Paused:
         prepared = self._prepare(step, [])
         prepared.metadata = prepared.metadata._replace(device=prepared.metadata.device.clone())
-        batch = self.inputs.batch(prepared.shape, copy=True)
-        if adapting := self._adapting(prepared.shape, prepared.uses_lora):
-            groups = adapting.groups
-            groups = replace(groups, places=groups.places.clone(), order=groups.order.clone())
-            adapting = adapting._replace(groups=groups)
+        batch = self._batch(prepared.shape, prepared.uses_lora, copy=True)
         aux = self.proposer.aux_hidden_states(prepared.shape.tokens)
         aux = None if aux is None else torch.empty_like(aux)
-        return _Paused(prepared, self._embed(batch, prepared), batch, adapting, aux)
+        return _Paused(prepared, self._embed(batch, prepared), batch, aux)

@@ -8,11 +8,11 @@ from torch import Tensor
 
 from ..distributed.collectives import Ranks
 from ..forward.cuda_graphs import CudaGraphs, padded_shape
-from ..forward.input_batch import BatchShape, Inputs, Rows
-from ..kernels.operands import Batch
+from ..forward.input_batch import Inputs, Rows
+from ..kernels.operands import Batch, BatchShape
 from ..kvcache.layout import KVLayout
 from ..lora.slots import LoraSlots
-from ..models.decoder import Adapting, Decoder, Model
+from ..models.decoder import Decoder, Model
 from ..multimodal.embeddings import MultimodalEmbeddings, Placeholder
 from ..protocol.failures import log_failure
 from ..protocol.scheduler_output import PENDING, Fault, SchedulerOutput
@@ -45,7 +45,7 @@ class ModelRunner:
     """Queues steps on the device, and returns without waiting for them."""
 
     decoder: Model
-    storage: KVLayout
+    kv_layout: KVLayout
     ranks: Ranks
     inputs: Inputs
     sampler: Sampler
@@ -69,7 +69,7 @@ class ModelRunner:
     def logits(self, step: SchedulerOutput, beside: Sequence[list[int]]) -> Tensor | None:
         """Run a step without sampling. The last stage returns the logits after each row, [rows, vocabulary]."""
         states = self._hidden_states(self._prepare(step, beside))
-        self.storage.pool.copy(step.snapshots)
+        self.kv_layout.pool.copy(step.snapshots)
         if states is None or not (step.rows and self.ranks.last_stage):
             return None
         return self.decoder.logits(states[: len(step.rows)])
@@ -87,7 +87,7 @@ class ModelRunner:
         return self._finish(prepared, self._hidden_states(prepared))
 
     def _prepare(self, step: SchedulerOutput, beside: Sequence[list[int]]) -> PreparedStep:
-        pool = self.storage.pool
+        pool = self.kv_layout.pool
         pool.swap_out(step.swap_out)
         pool.swap_in(step.swap_in)
         pool.copy(step.restores)
@@ -143,31 +143,26 @@ class ModelRunner:
 
     def _forward(self, shape: BatchShape, uses_lora: bool, prepared: PreparedStep | None = None) -> Tensor:
         """`prepared` is None while a graph is captured."""
-        batch, every = self.inputs.batch(shape), bool(prepared and prepared.all_positions)
+        batch, every = self._batch(shape, uses_lora), bool(prepared and prepared.all_positions)
         x = self._embed(batch, prepared) if self.stage_input is None else self.stage_input[: shape.tokens]
         if not isinstance(self.decoder, Decoder):
             return self.decoder.forward(x, batch, every=every)
         aux = self.proposer.aux_hidden_states(shape.tokens)
-        return self.decoder.forward(
-            x, batch, every=every, adapting=self._adapting(shape, uses_lora), tapped=aux
-        )
+        return self.decoder.forward(x, batch, every=every, aux_states=aux)
 
     def _embed(self, batch: Batch, prepared: PreparedStep | None) -> Tensor:
         sampled = self.sampler.last_tokens.index_select(0, batch.slots)
         x = self.decoder.embed(torch.where(batch.tokens == PENDING, sampled, batch.tokens))
         if prepared and prepared.placeholders:
             if self.ranks.sizes.shards == 1:
-                prepared.faults += self.mm_inputs.lay_or_blame(prepared.placeholders, x)
+                prepared.faults += self.mm_inputs.merge_or_fail(prepared.placeholders, x)
             else:  # only one rank reports faults, so an error on another must end the worker to be noticed
-                self.mm_inputs.lay(prepared.placeholders, x)
+                self.mm_inputs.merge(prepared.placeholders, x)
         return x
 
-    def _adapting(self, shape: BatchShape, uses_lora: bool) -> Adapting | None:
-        return (
-            Adapting(self.adapters.loras, self.adapters.groups(shape))
-            if uses_lora and self.adapters
-            else None
-        )
+    def _batch(self, shape: BatchShape, uses_lora: bool, *, copy: bool = False) -> Batch:
+        lora = self.adapters.batch(shape, copy=copy) if uses_lora and self.adapters else None
+        return self.inputs.batch(shape, lora, copy=copy)
 
     def _finish(
         self, prepared: PreparedStep, states: Tensor | None, own: tuple[Batch, Tensor | None] | None = None
@@ -175,7 +170,7 @@ class ModelRunner:
         """All that follows the last layer. `own` has the batch and aux hidden states, if not in the shared buffers."""
         step, rows = prepared.step, prepared.rows
         if states is None or not (step.rows and self.ranks.last_stage):
-            self.storage.pool.copy(step.snapshots)
+            self.kv_layout.pool.copy(step.snapshots)
             return self._without_tokens(0, PendingLogprobs([]))
         logprobs = PendingLogprobs(step.scorings)
         if prepared.all_positions:
@@ -191,7 +186,7 @@ class ModelRunner:
         if self.generates and rows.samples.any():
             sampled, output = self._sample(prepared, self.decoder.logits(states), logprobs)
         self.proposer.after_sampling(rows, prepared.shape, sampled, own)
-        self.storage.pool.copy(step.snapshots)
+        self.kv_layout.pool.copy(step.snapshots)
         if output is None:
             output = self._without_tokens(len(step.rows), logprobs)
         elif self.proposer.writes_pages or step.snapshots:

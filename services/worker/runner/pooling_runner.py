@@ -44,7 +44,7 @@ class EncoderRunner:
             raise StartupError("--max-adapters is not supported for an encoder")
         self.kv_spec = KVCacheSpec(settings.page_size)
         self._second_texts = [0] * settings.max_running  # by slot
-        self._store = store = Parameters(
+        self._params = params = Parameters(
             device, choose_dtype(settings, parse_config(checkpoint.config).dtype, device)
         )
         pages = settings.max_running * pages_for(longest + 1, settings.page_size)
@@ -52,19 +52,19 @@ class EncoderRunner:
             pages = pages_for(settings.kv_tokens, settings.page_size)
         with must_fit(device, self.chunk_tokens, free_bytes(device)):
             weights = open_weights(checkpoint, device, random=settings.random_weights)
-            self._encoder = Encoder(checkpoint, Loader(weights, store))
+            self._encoder = Encoder(checkpoint, Loader(weights, params))
             self._weights_id = weights.identity()
-            self.pool = PagePool(pages, PageFormat(settings.page_size, 128, store.dtype, "nothing"), device)
+            self.pool = PagePool(pages, PageFormat(settings.page_size, 128, params.dtype, "nothing"), device)
             if device.type == "cuda":
                 self._get_ready()
                 self.pool.checksums([SPARE_PAGE])
-        sleep_mode = SleepMode(store, self.pool, lambda: None, self._get_ready, Ranks())
+        sleep_mode = SleepMode(params, self.pool, lambda: None, self._get_ready, Ranks())
         self.fingerprint = self.pool.layout() | {"weights": self._weights_id}
         self.slices, self.depth = list[ShardSlice](), 1
-        self.controls = ModelControls(settings, checkpoint, store, sleep_mode, None, None)
+        self.controls = ModelControls(settings, checkpoint, params, sleep_mode, None, None)
 
     def launch(self, step: SchedulerOutput, beside: Sequence[list[int]] = ()) -> SamplerOutput:
-        if not self._store.on_device:
+        if not self._params.on_device:
             raise RuntimeError("a step cannot run while memory is released")
         for new_request in step.new_requests:
             self._second_texts[new_request.slot] = new_request.extras.second_text

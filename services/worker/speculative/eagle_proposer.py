@@ -12,9 +12,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from ..forward.cuda_graphs import CudaGraphs
-from ..forward.input_batch import BatchShape, Inputs, Rows
+from ..forward.input_batch import Inputs, Rows
 from ..kernels.device import staged, upload
-from ..kernels.operands import Batch
+from ..kernels.operands import Batch, BatchShape
 from ..kvcache.allocator import SPARE_PAGE
 from ..models.decoder import Decoder
 from ..models.eagle import Eagle
@@ -40,9 +40,9 @@ class EagleProposer(Proposer):
     ) -> None:
         super().__init__(inputs, sampler)
         self._target, self._draft, self._draft_length = target, draft, draft_length
-        self._ranks, storage = target.parts.ranks, target.parts.storage
-        self._page_size, shape = storage.page_size, (most_tokens, len(draft.taps), target.hidden)
-        self._aux = torch.zeros(shape, dtype=storage.dtype, device=inputs.device)
+        self._ranks, kv_layout = target.ctx.ranks, target.ctx.kv_layout
+        self._page_size, shape = kv_layout.page_size, (most_tokens, len(draft.aux_layers), target.hidden)
+        self._aux = torch.zeros(shape, dtype=kv_layout.dtype, device=inputs.device)
         # By row: the token after its last, and whether it is the last accepted row of its sequence.
         self._after, self._latest = torch.zeros(2, most_tokens, dtype=torch.int32, device=inputs.device)
         # By slot: the position at which its next step starts, and the token there.
@@ -55,7 +55,7 @@ class EagleProposer(Proposer):
 
     def capture(self, shapes: list[BatchShape], pad: Callable[[BatchShape], None]) -> None:
         if self._ranks.sizes.pp == 1:
-            short = [shape for shape in shapes if not shape.tiles and 1 < shape.rows <= MOST_ROWS]
+            short = [shape for shape in shapes if not shape.prefills and 1 < shape.rows <= MOST_ROWS]
             self._propose_graphs.capture(short, False, pad, lambda shape, _: self._propose(shape))
         if self._ranks.last_stage:
             self._extend_graphs.capture(shapes, False, pad, lambda shape, _: self._extend_shared(shape))

@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..forward.input_batch import BatchShape, Inputs, Rows
+from ..forward.input_batch import Inputs, Rows
 from ..kernels.device import upload
-from ..kernels.operands import Batch
+from ..kernels.operands import Batch, BatchShape
 from ..protocol.scheduler_output import Fault, LateMask, NewRequestData, SchedulerOutput
 from ..sampling.logprobs import PendingLogprobs
 from ..sampling.output import end_step

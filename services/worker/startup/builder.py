@@ -1,30 +1,35 @@
-"""Loads a rank's part of a decoder, gives it a pool, and gets it ready for the planner's steps."""
+"""Loads a rank's part of a decoder, allocates its KV pool, and warms it up."""
 
 import logging
 import time
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 from torch import Tensor
 
 from kvbaton.checkpoint.checkpoint import Checkpoint
+from kvbaton.checkpoint.quant_config import UNQUANTIZED, QuantConfig
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import StartupError
 
 from ..batching.batch_builder import CPU_CHUNK
 from ..distributed.collectives import Ranks
 from ..forward.cuda_graphs import MOST_PADDED_TOKENS, CudaGraphs, graph_shapes
-from ..forward.input_batch import BatchShape, Inputs
+from ..forward.input_batch import Inputs
 from ..kernels.device import choose_dtype, open_device, use_threads
+from ..kernels.fp8_ref import FP8
+from ..kernels.operands import BatchShape
 from ..kvcache.allocator import SPARE_PAGE, pages_for
 from ..kvcache.pool import PagePool
 from ..kvcache.sizing import GIB, free_bytes, must_fit, pool_pages
 from ..lora.slots import LoraSlots
-from ..model_loader.config import Adaptable, read_config
+from ..lora.targets import find_targets
+from ..model_loader.config import read_config
 from ..model_loader.parameters import Parameters
 from ..model_loader.safetensors_reader import open_weights
-from ..model_loader.sharded_loader import Loader, QuantConfig
-from ..models.build import load_decoder, survey
+from ..model_loader.sharded_loader import Loader, LoadOptions
+from ..models.build import dry_run, load_decoder
 from ..models.decoder import Decoder
 from ..multimodal.embeddings import MultimodalEmbeddings
 from ..multimodal.idefics3 import VisionTower
@@ -32,7 +37,6 @@ from ..protocol.scheduler_output import SchedulerOutput
 from ..runner.controls import ModelControls
 from ..runner.layerwise import LayerwiseModelRunner
 from ..runner.model_runner import ModelRunner
-from ..runner.pooling_runner import EncoderRunner
 from ..sampling.output import SamplerOutput
 from ..sampling.sampler import Sampler
 from ..speculative.eagle_proposer import EagleProposer
@@ -46,7 +50,7 @@ log = logging.getLogger(__name__)
 
 
 class DecoderRunner:
-    """Construct it and launch steps on one thread. Any thread may wait for them."""
+    """One rank of a decoder, ready for steps. Construct it and launch steps on one thread; any thread may wait."""
 
     def __init__(
         self,
@@ -57,42 +61,50 @@ class DecoderRunner:
     ) -> None:
         """With `only`, which needs --kv-tokens, a GPU captures these shapes and prepares for nothing else."""
         self._only, self._ranks = only, ranks or Ranks()
-        self.config, self._sees = read_config(checkpoint), bool(checkpoint.vision)
+        self.config, self._has_vision = read_config(checkpoint), bool(checkpoint.vision)
         self.device, self._threads = open_device(settings), torch.get_num_threads()
-        on_a_cpu = 128 if checkpoint.vision else CPU_CHUNK  # a tile takes as long as hundreds of tokens
+        on_a_cpu = (
+            128 if checkpoint.vision else CPU_CHUNK
+        )  # an image tile takes as long as hundreds of tokens
         usual = 8192 if self.device.type == "cuda" else on_a_cpu
         # Smaller chunks let a prompt of the usual size keep all stages busy.
         self.chunk_tokens = settings.chunk_tokens or max(64, usual // self._ranks.sizes.pp)
         if settings.layerwise_tokens >= self.chunk_tokens:
             raise StartupError(
-                f"--layerwise-tokens {settings.layerwise_tokens} would never halt a step of at most "
+                f"--layerwise-tokens {settings.layerwise_tokens} would never pause a step of at most "
                 f"{self.chunk_tokens} tokens; lower it, or raise --chunk-tokens"
             )
         self._settings = settings
         self._most_rows = max(settings.max_running, MOST_ROWS if settings.speculate else 0)
         self._dtype = choose_dtype(settings, self.config.stored_dtype, self.device)
-        self._quant_config = QuantConfig(
-            checkpoint.fp8, settings.weight_dtype == "fp8", settings.kv_dtype == "fp8"
+        self._quant_config = checkpoint.quant_config
+        if self._quant_config == UNQUANTIZED and settings.weight_dtype != "auto":
+            self._quant_config = QuantConfig(settings.weight_dtype)
+        self._options = LoadOptions(
+            settings.page_size,
+            FP8 if settings.kv_dtype == "fp8" else None,
+            quantize_all=settings.weight_dtype != "auto",
+            attention=settings.attention,
         )
-        self._store = Parameters(self.device, self._dtype)
+        self._params = Parameters(self.device, self._dtype, self._quant_config)
         self._grammars = Grammars(checkpoint, self.config.vocabulary, settings.trust_remote_code)
         free = free_bytes(self.device)
         with must_fit(self.device, self.chunk_tokens, free):
-            whole, adaptable = self._survey(checkpoint, free)
-            self.steps = self._make_steps(self._load(checkpoint, whole), adaptable)
+            whole = self._dry_run(checkpoint, free)
+            self.steps = self._make_steps(self._load(checkpoint, whole), whole)
             self._allocate(free)
             if self.device.type == "cuda" and only:
                 self.steps.capture(only, False)
             elif self.device.type == "cuda":
                 self._warm_up()
         self.fingerprint |= self.pool.layout() | (
-            {"kv_shape": whole.storage.format.contents} if whole else {}
+            {"kv_shape": whole.ctx.kv_layout.format.contents} if whole else {}
         )
-        self.slices = self.storage.slices()
+        self.slices = self.kv_layout.slices()
         self.depth = self.decoder.depth if isinstance(self.decoder, Decoder) else 1
-        sleep_mode = SleepMode(self._store, self.pool, self.steps.drop_graphs, self._get_ready, self._ranks)
+        sleep_mode = SleepMode(self._params, self.pool, self.steps.drop_graphs, self._get_ready, self._ranks)
         self.controls = ModelControls(
-            settings, checkpoint, self._store, sleep_mode, self._grammars, self.steps.adapters
+            settings, checkpoint, self._params, sleep_mode, self._grammars, self.steps.adapters
         )
 
     @torch.inference_mode()  # which takes a fifth off the cost of each small operation
@@ -108,88 +120,71 @@ class DecoderRunner:
         return self.steps.logits(step, beside)
 
     def _check_memory(self) -> None:
-        if not (self._store.on_device and self.pool.tensor.numel()):
+        if not (self._params.on_device and self.pool.tensor.numel()):
             raise RuntimeError("a step cannot run while memory is released")
 
     def _held_as(self) -> object:
-        return "FP8" if self._quant_config.stored or self._quant_config.others else self._dtype
+        return self._dtype if self._quant_config == UNQUANTIZED else self._params.method.label
 
-    def _survey(self, checkpoint: Checkpoint, free: int) -> tuple[Loader | None, Adaptable | None]:
-        """Refuse what cannot work, before any weight is read. Returns the loader of the whole model."""
-        settings, ranks, whole, adaptable = self._settings, self._ranks, None, None
-        if checkpoint.native:
-            decoder, whole = survey(
-                checkpoint, settings.page_size, self._dtype, quant_config=self._quant_config
-            )
-            whole.ranks.check(ranks.sizes)
-            adaptable, own = decoder.adaptable(), whole
-            if ranks.sizes.ranks > 1:
-                decoder, own = survey(
-                    checkpoint,
-                    settings.page_size,
-                    self._dtype,
-                    ranks,
-                    whole.storage.kv_spec,
-                    self._quant_config,
-                )
-                adaptable = adaptable and decoder.adaptable()
-            if (needed := own.store.nbytes) > free:
-                raise StartupError(
-                    f"the weights need {needed / GIB:.1f} GiB as {self._held_as()}, "
-                    f"and {self.device} has {free / GIB:.1f} GiB free"
-                )
-        if settings.max_adapters and not adaptable:
+    def _dry_run(self, checkpoint: Checkpoint, free: int) -> Decoder | None:
+        """Refuse what cannot work, before any weight is read. Returns the whole model, on the meta device."""
+        if not checkpoint.native:
+            if self._settings.max_adapters:
+                kind = checkpoint.config["model_type"]
+                raise StartupError(f"--max-adapters is not supported for a model of type {kind}")
+            return None
+        build = partial(dry_run, checkpoint, self._dtype, self._options, self._quant_config)
+        whole = own = build()
+        whole.ctx.ranks.check(self._ranks.sizes)
+        if self._ranks.sizes.ranks > 1:
+            own = build(self._ranks, whole.ctx.kv_layout.kv_spec)
+        if (needed := own.ctx.loader.params.nbytes) > free:
             raise StartupError(
-                f"--max-adapters is not supported for a model of type {checkpoint.config['model_type']}"
+                f"the weights need {needed / GIB:.1f} GiB as {self._held_as()}, "
+                f"and {self.device} has {free / GIB:.1f} GiB free"
             )
-        return whole, adaptable if settings.max_adapters else None
+        return whole
 
-    def _load(self, checkpoint: Checkpoint, whole: Loader | None) -> VisionTower | None:
+    def _load(self, checkpoint: Checkpoint, whole: Decoder | None) -> VisionTower | None:
         began, random = time.monotonic(), self._settings.random_weights
         log.info("loading the weights to %s as %s", self.device, self._held_as())
         weights = open_weights(checkpoint, self.device, random=random)
         draft = open_weights(checkpoint.draft, self.device, random=random) if checkpoint.draft else None
-        loader = Loader(weights, self._store, self._settings.page_size, self._ranks, self._quant_config)
-        kv_spec = None
+        loader, kv_spec = Loader(weights, self._params, self._options, self._ranks), None
         if whole and self._ranks.sizes.ranks > 1:
-            kv_spec = whole.storage.kv_spec
+            kv_spec = whole.ctx.kv_layout.kv_spec
             if random:
-                self._store.unused = {name: tuple(each.shape) for name, each in whole.store.named.items()}
-        self.decoder, self.storage = load_decoder(checkpoint, loader, draft, kv_spec), loader.storage
-        self.kv_spec = self.storage.kv_spec
-        self._store.start_packing(free_bytes(torch.device("cpu")))
-        tower = (
-            VisionTower(checkpoint, loader.wide()) if checkpoint.vision and self._ranks.first_stage else None
-        )
+                named = whole.ctx.loader.params.named
+                self._params.unused = {name: tuple(each.shape) for name, each in named.items()}
+        self.decoder = load_decoder(checkpoint, loader, draft, kv_spec)
+        self.kv_layout, self._attention = loader.kv_layout, loader.attention
+        self.kv_spec = self.kv_layout.kv_spec
+        self._params.start_packing(free_bytes(torch.device("cpu")))
+        tower = VisionTower(checkpoint, loader) if checkpoint.vision and self._ranks.first_stage else None
         self.fingerprint = {"weights": weights.identity()}
-        if self._quant_config.others:
-            self.fingerprint["weight_dtype"] = "fp8"
+        if self._options.quantize_all:
+            self.fingerprint["weight_dtype"] = self._settings.weight_dtype
         if checkpoint.draft and draft:
             self.fingerprint["draft"] = f"{checkpoint.draft.identity()['config']}-{draft.identity()}"
         torch.cuda.empty_cache()  # or a small tensor could pin a large block when the weights are released
-        log.info("loaded %.1f GiB of weights in %.1f s", self._store.nbytes / GIB, time.monotonic() - began)
-        if self._store.group is not None:
-            log.info("%.1f GiB of them are FP8", self._store.fp8_bytes / GIB)
+        log.info("loaded %.1f GiB of weights in %.1f s", self._params.nbytes / GIB, time.monotonic() - began)
+        if self._params.quantized:
+            log.info("%.1f GiB of them are %s", self._params.quantized_bytes / GIB, self._held_as())
         return tower
 
-    def _make_steps(self, tower: VisionTower | None, adaptable: Adaptable | None) -> ModelRunner:
+    def _make_steps(self, tower: VisionTower | None, whole: Decoder | None) -> ModelRunner:
         settings, config, device, kv_spec = self._settings, self.config, self.device, self.kv_spec
         slots, pages_per_slot = settings.max_running, pages_for(config.context_length, settings.page_size)
         # Padding to a graph's shape less than doubles a step, above the smallest shape.
         most_tokens = 2 * self.chunk_tokens + 16
         groups = kv_spec.state_group + bool(kv_spec.state_pages)
-        inputs = Inputs(slots, max(pages_per_slot, kv_spec.state_pages), most_tokens, device, groups)
+        inputs = Inputs(
+            slots, max(pages_per_slot, kv_spec.state_pages), most_tokens, device, groups, self._attention
+        )
         sampler = Sampler(slots + 1, config.vocabulary, device, self._ranks)
         proposer, adapters, stage_input = Proposer(inputs, sampler), None, None
-        if adaptable:
-            adapters = LoraSlots(
-                settings.max_adapters,
-                settings.max_adapter_rank,
-                adaptable,
-                self._store,
-                slots + 1,
-                most_tokens,
-            )
+        if settings.max_adapters:
+            adapters = self._make_lora_slots(whole, slots + 1, most_tokens)
         if isinstance(decoder := self.decoder, Decoder):
             most_tokens = min(most_tokens, max(self.chunk_tokens, MOST_PADDED_TOKENS))
             if decoder.draft:
@@ -200,7 +195,7 @@ class DecoderRunner:
                 stage_input = torch.zeros(most_tokens, decoder.hidden, dtype=self._dtype, device=device)
         return (LayerwiseModelRunner if settings.layerwise_tokens else ModelRunner)(
             self.decoder,
-            self.storage,
+            self.kv_layout,
             self._ranks,
             inputs,
             sampler,
@@ -212,11 +207,24 @@ class DecoderRunner:
             config.generates,
         )
 
+    def _make_lora_slots(self, whole: Decoder | None, sequences: int, most_tokens: int) -> LoraSlots:
+        assert whole and isinstance(self.decoder, Decoder)
+        count, targets = (
+            self._settings.max_adapters,
+            find_targets(whole, self._settings, self._ranks.sizes.dp),
+        )
+        slots = LoraSlots(count, targets, self.decoder.ctx.linears, self._params, sequences, most_tokens)
+        experts = f", and {targets.max_expert_rank} on routed experts," if targets.experts else ""
+        log.info(
+            "%d LoRA slots of rank %d%s take %.2f GiB", count, targets.max_rank, experts, slots.nbytes / GIB
+        )
+        return slots
+
     def _allocate(self, free: int) -> None:
-        settings, device, page = self._settings, self.device, self.storage.format
+        settings, device, page = self._settings, self.device, self.kv_layout.format
         if device.type == "cuda" and not self._only:
             log.info("compiling kernels and measuring the largest step")
-            self.pool = self.storage.pool = PagePool(0, page, device)
+            self.pool = self.kv_layout.pool = PagePool(0, page, device)
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
             for step in warmup.largest_steps(self._bounds()):
@@ -225,7 +233,7 @@ class DecoderRunner:
         pages = pool_pages(settings, self.kv_spec, self.config.context_length, page.nbytes, device, free)
         pages = self._ranks.least(pages)  # a page has the same number on every rank
         swap_bytes = int(settings.swap_gib * GIB) // self._ranks.sizes.ranks
-        self.pool = self.storage.pool = PagePool(pages, page, device, swap_bytes)
+        self.pool = self.kv_layout.pool = PagePool(pages, page, device, swap_bytes)
         log.info(
             "the pool holds %d pages of %d tokens in %.1f GiB", pages, page.tokens, pages * page.nbytes / GIB
         )
@@ -263,17 +271,5 @@ class DecoderRunner:
             generates=config.generates,
             adapters=bool(self.steps.adapters),
             mm_inputs=self.steps.mm_inputs.sample_tiles(min(tokens, config.context_length)),
-            sees=self._sees,
+            has_vision=self._has_vision,
         )
-
-
-def open_runner(
-    settings: WorkerSettings, checkpoint: Checkpoint, ranks: Ranks | None = None
-) -> DecoderRunner | EncoderRunner:
-    if settings.page_size.bit_count() != 1:
-        raise StartupError(f"--page-size must be a power of two, not {settings.page_size}")
-    return (
-        EncoderRunner(settings, checkpoint)
-        if checkpoint.encoder
-        else DecoderRunner(settings, checkpoint, ranks=ranks)
-    )

@@ -14,6 +14,7 @@ from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import StartupError
 
+from ..attention.registry import backends_for
 from ..backends import Backend, Platform, resolve
 from ..distributed.collectives import Ranks
 from ..engine.loaded_model import ModelInfo
@@ -21,16 +22,18 @@ from ..kernels.device import open_device, reserve_cores
 from ..kv_transfer.rdma_devices import net_devices
 from ..kv_transfer.transport import RankPool, TransportError
 from ..kv_transfer.ucx import Memory, Ucx
-from ..models.build import survey
-from ..runner.pooling_runner import EncoderRunner
-from .builder import DecoderRunner, open_runner
+from ..model_loader.sharded_loader import LoadOptions
+from ..models.build import dry_run
+from .runners import Runner, open_runner
 
 log = logging.getLogger(__name__)
 
 
 class Loaded(NamedTuple):
+    """One rank, loaded."""
+
     model_info: ModelInfo
-    runner: DecoderRunner | EncoderRunner
+    runner: Runner
     rank_pool: RankPool
 
 
@@ -72,7 +75,8 @@ def load(settings: WorkerSettings, checkpoint: Checkpoint, ranks: Ranks | None =
 def _platform(settings: WorkerSettings, checkpoint: Checkpoint) -> Platform:
     layers = "none" if checkpoint.encoder else "full"
     if checkpoint.native and not checkpoint.encoder:
-        layers = survey(replace(checkpoint, draft=None), settings.page_size, torch.float32)[1].storage.kind
+        decoder = dry_run(replace(checkpoint, draft=None), torch.float32, LoadOptions(settings.page_size))
+        layers = decoder.ctx.kv_layout.kind
     device = open_device(settings)
     return Platform(
         architecture=(checkpoint.config.get("architectures") or [checkpoint.config["model_type"]])[0],
@@ -80,20 +84,23 @@ def _platform(settings: WorkerSettings, checkpoint: Checkpoint) -> Platform:
         layers=layers,
         plain=checkpoint.generates and not checkpoint.nested,
         gpu=device.type == "cuda",
+        attention_backends=backends_for(device),
         has_triton=find_spec("triton") is not None,
         has_nixl=find_spec("nixl_cu13") is not None,
         ucx_tls=os.environ.get("UCX_TLS", ""),
-        stored_fp8=bool(checkpoint.fp8),
+        stored_format=checkpoint.quant_config.method,
         has_fp8=device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9),
     )
 
 
-def _open_ucx(settings: WorkerSettings, runner: DecoderRunner | EncoderRunner) -> Ucx | None:
+def _open_ucx(settings: WorkerSettings, runner: Runner) -> Ucx | None:
     pool, gpu, bus_id = runner.pool, None, None
     if runner.device.type == "cuda":
         gpu = torch.cuda.current_device() if runner.device.index is None else runner.device.index
-        card: Any = torch.cuda.get_device_properties(gpu)
-        bus_id = f"{card.pci_domain_id:04x}:{card.pci_bus_id:02x}:{card.pci_device_id:02x}.0"
+        properties: Any = torch.cuda.get_device_properties(gpu)
+        bus_id = (
+            f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}.0"
+        )
 
     def enter_device() -> None:
         if gpu is not None:

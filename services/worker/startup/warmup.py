@@ -27,6 +27,8 @@ _SAMPLINGS = [
 
 
 class Bounds(NamedTuple):
+    """The limits of the steps that a worker may get."""
+
     slot: int  # one that has only spare pages
     rows: int
     tokens: int
@@ -34,11 +36,11 @@ class Bounds(NamedTuple):
     generates: bool
     adapters: bool
     mm_inputs: tuple[MultimodalInput, ...]  # as many tiles as the vision tower takes at once
-    sees: bool  # stages after the first have no tower, and must take the same steps
+    has_vision: bool  # later pipeline stages have no vision tower, and must take the same steps
 
 
 def largest_steps(bounds: Bounds) -> Iterator[SchedulerOutput]:
-    """The most tokens, rows, scores and tiles."""
+    """The steps with the most tokens, rows, logprobs and image tiles."""
     slot, rows, tokens, context_length = bounds[:4]
     rows, size = min(rows, tokens), min(tokens, context_length)
     for adapter in range(1 + bounds.adapters):
@@ -49,7 +51,7 @@ def largest_steps(bounds: Bounds) -> Iterator[SchedulerOutput]:
             _step(slot, [size], Sampling()),
             scorings=[ScheduledLogprobs(0, 0, [0] * (size - 1), True, wanted)],
         )
-    if bounds.sees:
+    if bounds.has_vision:
         new_request = NewRequestData(slot, Sampling(), [0], 1, Extras(mm_inputs=bounds.mm_inputs))
         yield replace(
             _step(slot, _chunks(tokens, context_length)[:rows], Sampling()), new_requests=[new_request]

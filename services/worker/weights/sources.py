@@ -6,34 +6,35 @@ import socket
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
-from grpc import StatusCode
 from safetensors import SafetensorError
 from safetensors.torch import load
 from xxhash import xxh3_128
 
 from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.checkpoint.hf_config import read_model_config
-from kvbaton.checkpoint.quant_config import Fp8, read_fp8
+from kvbaton.checkpoint.quant_config import read_quant_config
 from kvbaton.checkpoint.weight_files import weight_files
-from kvbaton.errors import RequestError, StartupError
+from kvbaton.errors import StartupError
 from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors
 from kvbaton.weight_sync.broadcast import BACKENDS, TIMEOUT, join_group, ready_key
 from kvbaton.weight_sync.cuda_ipc import DriverError, open_allocation
 from kvbaton.weight_sync.tensor_parts import DTYPES, dtype_name
 
-from ..kernels.fp8_ref import widen
 from ..model_loader.config import network
 from ..model_loader.parameters import Parameters
-from ..quantization.fp8 import SCALE, stored_scales
-from .staging import StagedWeights, check_all, check_tensor, own_parts, refusal, stage
+from ..protocol.refusals import aborted, invalid
+from ..quantization.base import LinearMethod
+from ..quantization.registry import linear_method
+from .staging import StagedWeights, check_all, check_tensor, local_shards, stage
 
 _CONNECT_SECONDS = 5.0
 
 
-def from_folder(store: Parameters, served: Checkpoint, override: str | None, folder: Path) -> StagedWeights:
+def from_folder(params: Parameters, served: Checkpoint, override: str | None, folder: Path) -> StagedWeights:
     try:
         config = read_model_config(folder, override)
         if (kind := config.get("model_type")) != served.config["model_type"]:
@@ -43,10 +44,10 @@ def from_folder(store: Parameters, served: Checkpoint, override: str | None, fol
             if theirs[field] != value:
                 raise StartupError(f"{field} is {theirs[field]} in {folder}, and {value} in the served model")
         tensors, identity = _read_whole(weight_files(folder, config))
-        _fill_in_ties(store, tensors)
-        names = [
-            name for name in store.named if not (name.endswith(SCALE) and store.is_fp8(name[: -len(SCALE)]))
-        ]
+        _fill_in_ties(params, tensors)
+        held = {each for name in params.quantized for each in params.held_names(name)}
+        names = [*params.quantized, *(name for name in params.named if name not in held)]
+        stored_format = linear_method(read_quant_config(config), torch.device("cpu"))
         if missing := sorted(names - tensors.keys()):
             hint = (
                 ""
@@ -55,39 +56,41 @@ def from_folder(store: Parameters, served: Checkpoint, override: str | None, fol
             )
             raise StartupError(f"the weights in {folder} lack {missing[0]}{hint}")
         # So that `stage` refuses a head of its own for a model that has none.
-        names += [alias for alias, name in store.tied.items() if name in store.named and alias in tensors]
-        tensors = dict(_as_update(store, names, tensors, read_fp8(config)))
+        names += [alias for alias, name in params.tied.items() if name in params.named and alias in tensors]
+        tensors = dict(_as_update(params, names, tensors, stored_format))
     except StartupError as error:
-        raise refusal(str(error), "folder") from None
+        raise invalid(str(error), "folder") from None
     for name, tensor in tensors.items():
-        check_tensor(store, name, dtype_name(tensor.dtype), tensor.shape)
-    return stage(store, own_parts(store, tensors), identity)
+        check_tensor(params, name, dtype_name(tensor.dtype), tensor.shape)
+    return stage(params, local_shards(params, tensors), identity)
 
 
-def _fill_in_ties(store: Parameters, tensors: dict[str, torch.Tensor]) -> None:
+def _fill_in_ties(params: Parameters, tensors: dict[str, torch.Tensor]) -> None:
     """Of two weights that the config ties, a checkpoint may store either."""
-    for alias, name in (store.tied | store.untied).items():
+    for alias, name in (params.tied | params.untied).items():
         if alias in tensors:
             tensors.setdefault(name, tensors[alias])
-        elif name in tensors and alias in store.untied:
+        elif name in tensors and alias in params.untied:
             tensors[alias] = tensors[name]
 
 
 def _as_update(
-    store: Parameters, names: list[str], stored: dict[str, torch.Tensor], fp8: Fp8 | None
+    params: Parameters, names: list[str], stored: dict[str, torch.Tensor], stored_format: LinearMethod[Any]
 ) -> Iterator[tuple[str, torch.Tensor]]:
-    """FP8 stays as it is where the store holds it the same way."""
+    """A quantized weight stays as it is if the model holds it in the same format. Otherwise it is dequantized."""
+    ours, theirs = params.method.config, stored_format.config
+    alike = (ours.method, ours.group_size) == (theirs.method, theirs.group_size)
     for name in names:
-        if (scales := stored_scales(name, stored[name], fp8, stored, stored.__getitem__)) is None:
-            yield name, stored[name]
-        elif fp8 and store.is_fp8(name) and fp8.inputs == store.group:
-            yield from ((name, stored[name]), (name + SCALE, scales))
+        if not stored_format.is_stored(name, stored):
+            yield name, stored_format.dequantize(name, stored)
+        elif alike and name in params.quantized:
+            yield from stored_format.from_checkpoint(name, stored).items()
         else:
-            yield name, widen(stored[name], scales).to(store.dtype)
+            yield name, stored_format.dequantize(name, stored).to(params.dtype)
 
 
 def _read_whole(paths: list[Path]) -> tuple[dict[str, torch.Tensor], str]:
-    """Not mapped: a trainer may write the next checkpoint over these files while the update waits its turn."""
+    """Read and not memory-mapped, since a trainer may overwrite these files while the update is queued."""
     tensors: dict[str, torch.Tensor] = {}
     total = xxh3_128()
     for path in paths:
@@ -100,23 +103,23 @@ def _read_whole(paths: list[Path]) -> tuple[dict[str, torch.Tensor], str]:
     return tensors, total.hexdigest()
 
 
-def receive(store: Parameters, broadcast: Broadcast, rank: int) -> dict[str, torch.Tensor]:
-    """Whole tensors, on the host."""
-    check_all(store, broadcast.tensors)
+def receive(params: Parameters, broadcast: Broadcast, rank: int) -> dict[str, torch.Tensor]:
+    """Join a trainer's broadcast. Returns whole tensors, on the host."""
+    check_all(params, broadcast.tensors)
     if broadcast.backend not in BACKENDS:
-        raise refusal(f"backend {broadcast.backend!r} is not supported; supported: gloo, nccl", "backend")
-    if broadcast.backend == "nccl" and store.device.type != "cuda":
-        raise refusal("backend nccl needs a GPU, and this worker has none", "backend")
+        raise invalid(f"backend {broadcast.backend!r} is not supported; supported: gloo, nccl", "backend")
+    if broadcast.backend == "nccl" and params.device.type != "cuda":
+        raise invalid("backend nccl needs a GPU, and this worker has none", "backend")
     if not 0 < rank < broadcast.world_size:
-        raise refusal(f"world_size {broadcast.world_size} has no room for rank {rank}", "world_size")
+        raise invalid(f"world_size {broadcast.world_size} has no room for rank {rank}", "world_size")
     if not broadcast.host or not 0 < broadcast.port < 65536:
-        raise refusal(f"{broadcast.host}:{broadcast.port} is not the address of a store", "broadcast")
+        raise invalid(f"{broadcast.host}:{broadcast.port} is not the address of a store", "broadcast")
     try:
-        return _receive(broadcast, rank, store.device)
+        return _receive(broadcast, rank, params.device)
     except (OSError, RuntimeError, UnicodeError) as error:
         reason = next(iter(str(error).splitlines()), "")
         message = f"the broadcast from {broadcast.host}:{broadcast.port} failed: {reason}"
-    raise RequestError(StatusCode.ABORTED, message, field="broadcast")
+    raise aborted(message, "broadcast")
 
 
 def _receive(broadcast: Broadcast, rank: int, device: torch.device) -> dict[str, torch.Tensor]:
@@ -138,14 +141,14 @@ def _receive(broadcast: Broadcast, rank: int, device: torch.device) -> dict[str,
                     list(info.shape), dtype=DTYPES[info.dtype], device=device if stream else "cpu"
                 )
                 share(tensor)
-                tensors[info.name] = tensor.cpu()  # the pool leaves no room for a second model
+                tensors[info.name] = tensor.cpu()  # the KV pool leaves no GPU memory for a second model
     return tensors
 
 
-def from_shared(store: Parameters, shared: SharedTensors) -> StagedWeights:
-    check_all(store, [each.info for each in shared.tensors])
-    if store.device.type != "cuda":
-        raise refusal("CUDA IPC needs a GPU, and this worker has none", "shared")
+def from_shared(params: Parameters, shared: SharedTensors) -> StagedWeights:
+    check_all(params, [each.info for each in shared.tensors])
+    if params.device.type != "cuda":
+        raise invalid("CUDA IPC needs a GPU, and this worker has none", "shared")
     allocations: dict[bytes, torch.Tensor] = {}
     tensors: dict[str, torch.Tensor] = {}
     try:
@@ -153,9 +156,9 @@ def from_shared(store: Parameters, shared: SharedTensors) -> StagedWeights:
             name, dtype = each.info.name, DTYPES[each.info.dtype]
             if each.handle not in allocations:
                 try:
-                    allocations[each.handle] = open_allocation(each.handle, store.device)
+                    allocations[each.handle] = open_allocation(each.handle, params.device)
                 except DriverError as error:
-                    raise refusal(
+                    raise invalid(
                         f"the handle of weight {name} cannot be opened: {error}", "shared"
                     ) from None
             end, size = (
@@ -163,11 +166,11 @@ def from_shared(store: Parameters, shared: SharedTensors) -> StagedWeights:
                 len(allocations[each.handle]),
             )
             if end > size or each.offset % dtype.itemsize:
-                raise refusal(f"weight {name} cannot lie at offset {each.offset} of {size} bytes", "shared")
+                raise invalid(f"weight {name} cannot lie at offset {each.offset} of {size} bytes", "shared")
             tensors[name] = (
                 allocations[each.handle][each.offset : end].view(dtype).view(list(each.info.shape))
             )
-        return stage(store, own_parts(store, tensors)).watched()
+        return stage(params, local_shards(params, tensors)).watched()
     finally:  # or a traceback would keep the handles open
         allocations.clear()
         tensors.clear()

@@ -1,32 +1,31 @@
-"""New weights on their way into the model: checked, and held where they do no harm."""
+"""Checks the tensors of a weight update, and holds them apart from the model until the update is applied."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from grpc import StatusCode
 from torch import Tensor
 
-from kvbaton.errors import RequestError
 from kvbaton.v1.admin_pb2 import TensorInfo, TensorPart
 from kvbaton.weight_sync.tensor_parts import DTYPES
 
-from ..kernels.fp8_ref import FP8
 from ..model_loader.parameters import Parameters
 from ..model_loader.safetensors_reader import same_values
-from ..quantization.fp8 import SCALE, is_scale
+from ..protocol.refusals import invalid
 
 
 @dataclass
 class StagedWeights:
-    tensors: dict[str, Tensor]  # by the store's names
+    """This rank's shards of an update, ready to be copied into the model."""
+
+    tensors: dict[str, Tensor]  # by their names in `Parameters.named`
     complete: bool
     identity: str = ""
     sums: list[int] | None = None
 
     def watched(self) -> "StagedWeights":
-        """For tensors that their sender can still change, as one does whose call has timed out."""
+        """Remember checksums of tensors that the sender can still change, as it may after its call times out."""
         self.sums = self._sums()
         return self
 
@@ -35,66 +34,73 @@ class StagedWeights:
             raise RuntimeError("the sender has changed its shared tensors")
 
     def _sums(self) -> list[int]:
-        """Those on the host are our own quantised copies."""
+        """Tensors on the host are skipped: they are our own quantized copies."""
         sums = [tensor.sum(dtype=torch.float32) for tensor in self.tensors.values() if not tensor.is_cpu]
         return torch.stack(sums).view(torch.int32).tolist() if sums else []
 
 
-def refusal(message: str, field: str = "tensors") -> RequestError:
-    return RequestError(StatusCode.INVALID_ARGUMENT, message, field=field)
-
-
-def check_tensor(store: Parameters, name: str, dtype: str, shape: Iterable[int]) -> None:
-    if (expected := store.whole_shape(name)) is None:
-        hint = "; an FP8 checkpoint's own scales come only with its folder" if is_scale(name) else ""
-        raise refusal(f"the model has no weight {name!r}{hint}")
+def check_tensor(params: Parameters, name: str, dtype: str, shape: Iterable[int]) -> None:
+    if (expected := params.whole_shape(name)) is None:
+        hint = (
+            "; a checkpoint's own scales come only with its folder" if params.method.weight_of(name) else ""
+        )
+        raise invalid(f"the model has no weight {name!r}{hint}", "tensors")
     if dtype not in DTYPES:
-        raise refusal(f"weight {name} has dtype {dtype!r}; supported: {', '.join(DTYPES)}")
-    if DTYPES[dtype] == FP8 and store.tied.get(name, name) in store.named and not store.is_fp8(name):
-        raise refusal(f"weight {name} has dtype {dtype!r}, and the model's is not FP8")
+        raise invalid(f"weight {name} has dtype {dtype!r}; supported: {', '.join(DTYPES)}", "tensors")
+    held = params.named.get(params.tied.get(name, name))
+    if DTYPES[dtype].itemsize == 1 and held is not None and held.dtype != DTYPES[dtype]:
+        raise invalid(
+            f"weight {name} has dtype {dtype!r}, and the model's is not quantized to that", "tensors"
+        )
     if list(shape) != list(expected):
-        raise refusal(f"weight {name} has shape {list(shape)}, and the model's has {list(expected)}")
+        raise invalid(
+            f"weight {name} has shape {list(shape)}, and the model's has {list(expected)}", "tensors"
+        )
 
 
-def check_all(store: Parameters, infos: Iterable[TensorInfo]) -> None:
+def check_all(params: Parameters, infos: Iterable[TensorInfo]) -> None:
     seen = set()
     for info in infos:
-        check_tensor(store, info.name, info.dtype, info.shape)
+        check_tensor(params, info.name, info.dtype, info.shape)
         if info.name in seen:
-            raise refusal(f"weight {info.name} is given twice")
+            raise invalid(f"weight {info.name} is given twice", "tensors")
         seen.add(info.name)
     if not seen:
-        raise refusal("the update has no tensors")
+        raise invalid("the update has no tensors", "tensors")
 
 
-def own_parts(
-    store: Parameters, tensors: dict[str, Tensor], earlier: dict[str, Tensor] | None = None
+def local_shards(
+    params: Parameters, tensors: dict[str, Tensor], earlier: dict[str, Tensor] | None = None
 ) -> dict[str, Tensor]:
-    """What this rank holds of weights that have been checked, added to those that came `earlier`."""
+    """This rank's shards of checked tensors, added to those that came `earlier`."""
     held = {} if earlier is None else earlier
     for name, whole in tensors.items():
-        own = store.own_parts(name, whole)
+        own = params.local_tensors(name, whole)
         if twice := [each for each in own if each in held]:
-            raise refusal(f"weight {min(twice)} goes with FP8 values only")
+            raise invalid(f"weight {min(twice)} goes with {params.method.label} values only", "tensors")
         held |= own
     return held
 
 
-def stage(store: Parameters, tensors: dict[str, Tensor], identity: str = "") -> StagedWeights:
-    """`tensors` are from `own_parts`."""
-    used = {name: tensor for name, tensor in tensors.items() if name in store.named}
-    for alias, name in store.tied.items():
+def stage(params: Parameters, tensors: dict[str, Tensor], identity: str = "") -> StagedWeights:
+    """`tensors` are from `local_shards`."""
+    used = {name: tensor for name, tensor in tensors.items() if name in params.named}
+    for alias, name in params.tied.items():
         if alias in tensors and not same_values(used.setdefault(name, tensors[alias]), tensors[alias]):
-            raise refusal(f"{alias} is tied to {name} in this model, and the two differ")
-    for name in filter(store.is_fp8, store.named):
-        if (name in used) != (name + SCALE in used):
-            raise refusal(f"FP8 values of {name} and {name}{SCALE} must come together")
-    return StagedWeights(used, len(used) == len(store.named), identity)
+            raise invalid(f"{alias} is tied to {name} in this model, and the two differ", "tensors")
+    for names in map(params.held_names, params.quantized):
+        if len({name in used for name in names}) > 1:
+            raise invalid(
+                f"{params.method.label} values of {' and '.join(names)} must come together", "tensors"
+            )
+    return StagedWeights(used, len(used) == len(params.named), identity)
 
 
 class GatheredParts:
-    def __init__(self, store: Parameters) -> None:
-        self._store = store
+    """Assembles an update that is streamed as `TensorPart` messages."""
+
+    def __init__(self, params: Parameters) -> None:
+        self._params = params
         self._tensors: dict[str, Tensor] = {}
         self._seen: set[str] = set()
         self._name, self._whole = "", torch.empty(0)
@@ -102,31 +108,31 @@ class GatheredParts:
 
     def add(self, part: TensorPart) -> None:
         if part.HasField("info"):
-            self._keep_own_part()
+            self._keep_local_shard()
             info = part.info
-            check_tensor(self._store, info.name, info.dtype, info.shape)
+            check_tensor(self._params, info.name, info.dtype, info.shape)
             if info.name in self._seen:
-                raise refusal(f"weight {info.name} is given twice")
+                raise invalid(f"weight {info.name} is given twice", "tensors")
             self._seen.add(info.name)
             self._whole = torch.empty(list(info.shape), dtype=DTYPES[info.dtype])
             self._name, self._unfilled = info.name, self._whole.view(-1).view(torch.uint8).numpy()
         elif not self._name:
-            raise refusal("the first part of a tensor must have its info")
+            raise invalid("the first part of a tensor must have its info", "tensors")
         data = np.frombuffer(part.data, np.uint8)
         if len(data) > len(self._unfilled):
-            raise refusal(f"weight {self._name} has more than its {self._whole.nbytes} bytes")
+            raise invalid(f"weight {self._name} has more than its {self._whole.nbytes} bytes", "tensors")
         self._unfilled[: len(data)] = data
         self._unfilled = self._unfilled[len(data) :]
 
     def finish(self) -> StagedWeights:
-        self._keep_own_part()
+        self._keep_local_shard()
         if not self._seen:
-            raise refusal("the update has no tensors")
+            raise invalid("the update has no tensors", "tensors")
         tensors, self._tensors, self._seen, self._name = self._tensors, {}, set(), ""
-        return stage(self._store, tensors)
+        return stage(self._params, tensors)
 
-    def _keep_own_part(self) -> None:
+    def _keep_local_shard(self) -> None:
         if missing := len(self._unfilled):
-            raise refusal(f"weight {self._name} lacks {missing} of its {self._whole.nbytes} bytes")
+            raise invalid(f"weight {self._name} lacks {missing} of its {self._whole.nbytes} bytes", "tensors")
         if self._name:
-            own_parts(self._store, {self._name: self._whole}, self._tensors)
+            local_shards(self._params, {self._name: self._whole}, self._tensors)

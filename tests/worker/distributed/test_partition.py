@@ -13,7 +13,8 @@ from kvbaton.config.parallel import ParallelSizes
 from kvbaton.config.settings import ModelSettings
 from kvbaton.errors import RequestError, StartupError
 from kvbaton.worker.kvcache.reshard import FULL, STATE, WINDOW, ReshardPlan, our_spans, their_spans
-from kvbaton.worker.models.build import survey
+from kvbaton.worker.model_loader.sharded_loader import LoadOptions
+from kvbaton.worker.models.build import dry_run
 from kvbaton.worker.protocol.scheduler_output import Row, SchedulerOutput
 from kvbaton.worker.startup.warmup import largest_steps
 from tests import tiny_hybrids
@@ -94,7 +95,7 @@ def test_a_sequence_goes_on_from_any_layout_in_any_other(tmp_path, family):
     for owner, reader in zip(workers, workers[1:] + workers[:1], strict=True):
         found = torch.stack(list(hand_off(owner, reader, tokens)))
         assert (found - expected).abs().max() < 2e-4, (owner.sizes, reader.sizes)
-    whole, quarter = (each.runners[0]._store.nbytes for each in workers[:2])
+    whole, quarter = (each.runners[0]._params.nbytes for each in workers[:2])
     assert quarter < 0.5 * whole
 
 
@@ -150,9 +151,10 @@ def test_random_weights_are_the_same_however_they_are_divided(tmp_path):
 )
 def test_sizes_that_do_not_divide_are_refused_with_those_that_do(tmp_path, family, sizes, message):
     FAMILIES[family](tmp_path)
-    loader = survey(open_checkpoint(ModelSettings(model=str(tmp_path)), weights=False), 16, torch.float32)[1]
+    checkpoint = open_checkpoint(ModelSettings(model=str(tmp_path)), weights=False)
+    decoder = dry_run(checkpoint, torch.float32, LoadOptions(16))
     with pytest.raises(StartupError, match=message):
-        loader.ranks.check(sizes)
+        decoder.ctx.ranks.check(sizes)
 
 
 def test_ranks_warm_up_and_pad_their_steps_together(tmp_path, monkeypatch):
@@ -176,7 +178,7 @@ def test_all_ranks_refuse_to_resume_if_one_has_no_room(tmp_path, monkeypatch):
 
     worker.on_all(lambda rank: worker.runners[rank].controls.set_released({"weights"}))
     with monkeypatch.context() as patch:
-        patch.setattr(worker.runners[1]._store, "fetch", lambda: torch.empty(2**48))
+        patch.setattr(worker.runners[1]._params, "reload", lambda: torch.empty(2**48))
         worker.on_all(refused)
     worker.on_all(lambda rank: worker.runners[rank].controls.set_released(set()))
     check_logits(worker, model, length=40)

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 import torch
 
-from kvbaton.worker.kernels.operands import Linear
+from kvbaton.worker.kernels.operands import Matrix
 
 
 class Target(NamedTuple):
@@ -22,11 +22,11 @@ class Target(NamedTuple):
     def put(self, value):
         """A copy of a tensor, or of a named tuple with tensors, for the kernel."""
         if isinstance(value, torch.Tensor):
-            wide = value.is_floating_point() and value.itemsize > 1
-            return value.to(self.device, self.dtype if wide else None, copy=True)
-        if isinstance(value, Linear):
+            is_float = value.is_floating_point() and value.itemsize > 1
+            return value.to(self.device, self.dtype if is_float else None, copy=True)
+        if isinstance(value, Matrix):
             scales = None if value.scales is None else value.scales.to(self.device)
-            return Linear(self.put(value.weight), self.put(value.bias), scales)
+            return Matrix(self.put(value.weight), self.put(value.bias), scales)
         return type(value)(*map(self.put, value)) if isinstance(value, tuple) else value
 
     def check(self, got, expected):

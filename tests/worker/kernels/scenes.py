@@ -25,8 +25,10 @@ def scene(target, spans, kv_heads, dim, page_size, *, planes=2, window=0):
     rows = Rows([Row(slot, start, size, True) for slot, (start, size) in enumerate(spans)])
     writes = [PageWrite(slot, 0, pages) for slot, pages in enumerate(tables.tolist())]
     shape = rows.shape
-    if shape.tiles:  # as in a graph: an empty tile, and empty rows that lie over the first chunk
-        shape = shape._replace(singles=shape.singles + 2, tiles=shape.tiles + 1)
+    if (
+        shape.prefills
+    ):  # as in a graph: an empty prefill row, and empty decode rows that overlap the first prefill row
+        shape = shape._replace(decodes=shape.decodes + 2, prefills=shape.prefills + 1)
     inputs = Inputs(len(spans), width, shape.tokens, torch.device("cpu"))
     inputs.upload(rows, [0] * shape.tokens, writes, np.zeros(0, DRAW), shape)
     batch = inputs.batch(shape)

@@ -3,10 +3,10 @@ import torch
 
 pytest.importorskip("triton")
 
-from kvbaton.worker.kernels import experts, experts_ref, routing
-from kvbaton.worker.kernels.experts_ref import Mixture, Routing
-from kvbaton.worker.kernels.fp8_ref import quantise
-from kvbaton.worker.kernels.operands import Linear
+from kvbaton.worker.kernels import experts, experts_ref
+from kvbaton.worker.kernels.experts_ref import Routing
+from kvbaton.worker.kernels.fp8_ref import quantize
+from kvbaton.worker.kernels.operands import Matrix
 
 HIDDEN, WIDTH, EXPERTS = 256, 80, 6
 ROUTINGS = {
@@ -26,8 +26,8 @@ def test_routes_match_reference_and_survive_padding(target, name):
     rule, logits = ROUTINGS[name], distinct_logits(7, 30)
     logits[5], logits[6, ::2] = torch.nan, torch.inf
     on_target = rule if rule.bias is None else rule._replace(bias=rule.bias.to(target.device))
-    routes = routing.route(
-        target.put(torch.zeros(7, 8)), target.put(logits), Mixture(on_target, None, None, None)
+    routes = experts.route(
+        target.put(torch.zeros(7, 8)), target.put(logits), on_target, None, range(30), True
     )
     listed = [
         pairs[:count].tolist()
@@ -35,8 +35,9 @@ def test_routes_match_reference_and_survive_padding(target, name):
     ]
     owners = {pair: expert for expert, pairs in enumerate(listed) for pair in pairs}
     chosen = [[owners[token * rule.top + rank] for rank in range(rule.top)] for token in range(7)]
-    weights, expected = experts_ref.route(logits[:5], rule)
+    weights, expected = experts_ref.top_experts(logits[:5], rule)
     assert chosen[:5] == expected.tolist()
+    assert routes.experts.view(7, -1).tolist() == chosen
     assert all(len(set(each)) == rule.top for each in chosen)
     target.check(routes.weights[:5, :-1], weights)
 
@@ -52,9 +53,9 @@ def test_routes_match_reference_and_survive_padding(target, name):
     ],
 )
 def test_experts_match_reference(target, monkeypatch, most, tokens, shared, group):
-    monkeypatch.setattr(experts, "choose_tile", lambda *_: experts.TILES[most])
+    monkeypatch.setattr(experts, "choose_config", lambda *_: experts.CONFIGS[most])
     if target.device == "cpu":  # the interpreter takes as long for a token as for a tile
-        monkeypatch.setitem(experts.TILES, most, experts.TILES[most]._replace(pairs=16))
+        monkeypatch.setitem(experts.CONFIGS, most, experts.CONFIGS[most]._replace(pairs=16))
         tokens = 20
     logits = distinct_logits(tokens, EXPERTS)
     logits[:, 1], logits[:, 2] = -4, 1  # one expert has no token, and one has more than a tile
@@ -62,14 +63,20 @@ def test_experts_match_reference(target, monkeypatch, most, tokens, shared, grou
 
     def stack(*shape):
         weight = target.random(len(own), *shape, scale=0.1)
-        values, scales = (weight, None) if group is None else quantise(weight, group)
-        return Linear(values, None, scales)
+        values, scales = (weight, None) if group is None else quantize(weight, group)
+        return Matrix(values, None, scales)
 
     gate = target.random(1, HIDDEN, scale=0.1) if shared == "gated" else None
-    mixture = Mixture(Routing(2, True), stack(2 * WIDTH, HIDDEN), stack(HIDDEN, WIDTH), gate, own.start)
+    gate_up, down = stack(2 * WIDTH, HIDDEN), stack(HIDDEN, WIDTH)
     residual, x, extra = (target.random(tokens, HIDDEN) for _ in range(3))
-    operands = x, logits, mixture, extra if shared else None, 0.7
-    got = target.put(residual)
-    experts.add_experts(got, *map(target.put, operands))
-    experts_ref.add_experts(residual, *operands)
-    target.check(got, residual)
+
+    def run(kernels, put):
+        routes = kernels.route(put(x), put(logits), Routing(2, True), put(gate), own, False)
+        inner = kernels.grouped_matmul(put(x), put(gate_up), routes, True, True)
+        outputs = kernels.grouped_matmul(inner, put(down), routes, False, False)
+        kernels.add_weighted(
+            total := put(residual.clone()), outputs, routes, put(extra if shared else None), 0.7
+        )
+        return total
+
+    target.check(run(experts, target.put), run(experts_ref, lambda value: value))

@@ -4,7 +4,7 @@ import torch
 pytest.importorskip("triton")
 
 from kvbaton.worker.kernels import attention, attention_ref, rope, rope_ref
-from kvbaton.worker.kernels.fp8_ref import FP8, quantise, widen
+from kvbaton.worker.kernels.fp8_ref import FP8, dequantize, quantize
 from kvbaton.worker.kernels.operands import Rope
 from tests.worker.kernels.scenes import LAYER, scene
 
@@ -16,7 +16,7 @@ def test_rounding_keeps_three_bits_of_each_value_whatever_its_neighbours_scale(w
     ]
     x *= 1e6 ** (torch.arange(width) // (group or width) % 2)
     x[2] = 0
-    assert ((widen(*quantise(x, group)) - x).abs() <= x / 16).all()
+    assert ((dequantize(*quantize(x, group)) - x).abs() <= x / 16).all()
 
 
 @pytest.mark.parametrize("window", [0, 40])

@@ -43,8 +43,8 @@ def test_rope_and_store_match_reference(target, shape, normed):
     qkv = target.random(len(batch.tokens), (heads + 2 * kv_heads) * dim)
     norms = [Norm(target.random(dim), 0.1) if normed else None for _ in range(2)]
     rotations, got_pool = torch.randn(CONTEXT, 2, dim // 2), target.put(pool)
-    turning = Rope(rotations.to(target.device), *map(target.put, norms))
-    got = rope.rotate_and_store(target.put(qkv), turning, got_pool, LAYER, on_target)
+    rotating = Rope(rotations.to(target.device), *map(target.put, norms))
+    got = rope.rotate_and_store(target.put(qkv), rotating, got_pool, LAYER, on_target)
     target.check(got, rope_ref.rotate_and_store(qkv, Rope(rotations, *norms), pool, LAYER, batch))
     target.check(got_pool, pool)
 
@@ -60,16 +60,16 @@ def test_attention_keeps_to_its_window_scale_and_strides(target, monkeypatch, di
     target.check(got, attention_ref.attend(queries[:, ::2], pool, LAYER, batch, *rest))
 
 
-@pytest.mark.parametrize(("dim", "turned", "gated"), [(256, 64, True), (24, 6, False), (64, 0, False)])
-def test_rope_turns_part_of_a_head_and_leaves_gates_alone(target, dim, turned, gated):
+@pytest.mark.parametrize(("dim", "rope_dim", "gated"), [(256, 64, True), (24, 6, False), (64, 0, False)])
+def test_rope_turns_part_of_a_head_and_leaves_gates_alone(target, dim, rope_dim, gated):
     pool, batch, on_target = scene(target, [(300, 1), (14, 5)], 2, dim, 16)
     pool.nan_to_num_(7.0)
     qkv = target.random(len(batch.tokens), (16 * (1 + gated) + 4) * dim)
     norms = [Norm(target.random(dim), 0.1, 1.0) for _ in range(2)]
-    rotations = torch.randn(CONTEXT, 2, turned // 2) if turned else None
+    rotations = torch.randn(CONTEXT, 2, rope_dim // 2) if rope_dim else None
     got_qkv, got_pool = target.put(qkv), within_larger_pages(target.put(pool))
-    turning = Rope(rotations.to(target.device) if turned else None, *map(target.put, norms), gated)
-    got = rope.rotate_and_store(got_qkv, turning, got_pool, LAYER, on_target)
+    rotating = Rope(rotations.to(target.device) if rope_dim else None, *map(target.put, norms), gated)
+    got = rope.rotate_and_store(got_qkv, rotating, got_pool, LAYER, on_target)
     target.check(got, rope_ref.rotate_and_store(qkv, Rope(rotations, *norms, gated), pool, LAYER, batch))
     target.check(got_pool, pool)
     target.check(got_qkv[:, : -4 * dim], qkv[:, : -4 * dim])

@@ -2,9 +2,9 @@ import numpy as np
 import pytest
 import torch
 
-from kvbaton.worker.forward.input_batch import BatchShape, Inputs, Rows
+from kvbaton.worker.forward.input_batch import Inputs, Rows
 from kvbaton.worker.kernels import convolution_ref, recurrent_ref
-from kvbaton.worker.kernels.operands import DRAW, Norm, StateRows
+from kvbaton.worker.kernels.operands import DRAW, BatchShape, Norm, StateRows
 from kvbaton.worker.kernels.recurrent_operands import COLUMN_RUN, Columns, Recurrence, Sizes
 from kvbaton.worker.kvcache.allocator import FIRST_PAGE
 from kvbaton.worker.protocol.scheduler_output import PageWrite, Row

@@ -18,7 +18,9 @@ KV_HEADS, LAYER = 2, 1
 
 def batch_of(spans, tables, padded=False):
     rows = Rows([Row(slot, start, size, True) for slot, (start, size) in enumerate(spans)])
-    shape = rows.shape._replace(singles=rows.shape.singles + 2 * padded, tiles=rows.shape.tiles + padded)
+    shape = rows.shape._replace(
+        decodes=rows.shape.decodes + 2 * padded, prefills=rows.shape.prefills + padded
+    )
     inputs = Inputs(len(spans), tables.shape[1], shape.tokens, torch.device("cpu"))
     writes = [PageWrite(slot, 0, pages) for slot, pages in enumerate(tables.tolist())]
     inputs.upload(rows, [0] * shape.tokens, writes, np.zeros(0, DRAW), shape)
@@ -92,7 +94,7 @@ def test_kernels_match_the_reference(target, monkeypatch, local):
     ]
     if not on_gpu:
         monkeypatch.setattr(sparse, "_BUSY_PROGRAMS", 24)
-        monkeypatch.setitem(sparse.PLANS, "modest", sparse.PLANS["prefill"])
+        monkeypatch.setitem(sparse.CONFIGS, "modest", sparse.CONFIGS["prefill"])
     tables, pool, means = scene([sum(span) for span in spans], sparsity, page_size, dim, target.random)
     sparse_ref.compress(
         pool, LAYER, batch_of([(0, max(2, start)) for start, _ in spans], tables), means, sparsity

@@ -29,7 +29,7 @@ def test_tied_weights(tmp_path, stored, attention):
     save_tied_model(tmp_path, stored)
     runner = open_runner(tmp_path, attention=attention)
     check(runner, tmp_path)
-    assert bool(runner._store.tied) == (stored != "differing")  # or the head would take memory twice
+    assert bool(runner._params.tied) == (stored != "differing")  # or the head would take memory twice
 
 
 @pytest.mark.parametrize("served", ["head", "differing"])

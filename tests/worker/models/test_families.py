@@ -7,7 +7,7 @@ from safetensors.torch import load_file
 from transformers import AutoModelForImageTextToText
 
 from kvbaton.errors import StartupError
-from kvbaton.worker.forward.input_batch import BatchShape
+from kvbaton.worker.kernels.operands import BatchShape
 from tests.tiny_models import TINY, random_model, save_tiny_model
 from tests.worker.runner.driving import check_logits, open_runner, pad_steps
 
@@ -119,14 +119,13 @@ def test_longrope_takes_its_factors_from_the_context_length(tmp_path):
         ("qwen3_moe", {"num_experts_per_tok": 7}, "num_experts_per_tok"),
         ("deepseek_v3", {"n_group": 5}, "n_group"),
         ("deepseek_v3", {"scoring_func": "softmax"}, "scoring_func"),
-        *[(name, {}, f"--max-adapters .* {name}") for name in ("gemma3", "qwen3_moe", "deepseek_v3")],
     ],
 )
 def test_what_a_family_cannot_do_is_refused_by_name(tmp_path, name, changes, named):
     family, config = MODELS[name]
     (tmp_path / "config.json").write_text(json.dumps({"model_type": family} | TINY | config | changes))
     with pytest.raises(StartupError, match=named):
-        open_runner(tmp_path, random_weights=True, max_adapters=int(not changes))
+        open_runner(tmp_path, random_weights=True)
 
 
 @pytest.mark.parametrize("name", ["gemma3", "qwen3_moe", "deepseek_v3"])

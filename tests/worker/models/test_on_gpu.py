@@ -4,7 +4,7 @@ from functools import partial
 
 import pytest
 
-from kvbaton.worker.forward.input_batch import BatchShape
+from kvbaton.worker.kernels.operands import BatchShape
 from tests.tiny_hybrids import save_tiny
 from tests.tiny_minicpm import save_tiny_minicpm
 from tests.worker.runner.driving import GREEDY, Driver, check_logits, continuation, open_runner, random_tokens

@@ -9,11 +9,11 @@ from transformers import AutoModelForCausalLM, FineGrainedFP8Config
 
 from benchmarks.fp8_quality import emulate
 from kvbaton import trainer
-from kvbaton.checkpoint.quant_config import read_fp8
+from kvbaton.checkpoint.quant_config import read_quant_config
 from kvbaton.cluster.desired_state import MEMORY_TAGS
 from kvbaton.config.parallel import ParallelSizes
 from kvbaton.errors import RequestError, StartupError
-from kvbaton.worker.forward.input_batch import BatchShape
+from kvbaton.worker.kernels.operands import BatchShape
 from tests.tiny_fp8 import LAYOUTS, compressed, save_fp8
 from tests.tiny_models import save_tiny_model, save_tiny_vision_model
 from tests.worker.distributed.test_partition import FAMILIES
@@ -26,9 +26,9 @@ DOWN, TOKENS = "model.layers.1.mlp.down_proj.weight", random_tokens(12)
 
 def published(folder, layout, save=FAMILIES["llama"], skip="^$"):
     """An FP8 checkpoint, and the model that it stands for."""
-    save(folder / "wide")
-    narrow = save_fp8(folder / "wide", folder / "fp8", layout, skip)
-    return narrow, AutoModelForCausalLM.from_pretrained(folder / "wide")
+    save(folder / "float")
+    quantized = save_fp8(folder / "float", folder / "fp8", layout, skip)
+    return quantized, AutoModelForCausalLM.from_pretrained(folder / "float")
 
 
 def logits(runner):
@@ -44,7 +44,7 @@ def assert_computes(runner, model):
 
 
 def held_in_fp8(runner):
-    return {name for name in runner._store.named if runner._store.is_fp8(name)}
+    return {name for name, held in runner._params.named.items() if held.dtype == torch.float8_e4m3fn}
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -57,29 +57,32 @@ def test_published_layouts_stay_fp8_and_match(tmp_path, layout):
 def test_block_scales_mean_what_transformers_takes_them_to(tmp_path):
     sizes = {"hidden_size": 96, "intermediate_size": 192, "head_dim": 24}
     folder, _ = published(tmp_path, "blocks", lambda at: save_tiny_model(at, "qwen3", **sizes))
-    widening = FineGrainedFP8Config(weight_block_size=(24, 32), dequantize=True)
+    dequantizing = FineGrainedFP8Config(weight_block_size=(24, 32), dequantize=True)
     assert_computes(
         open_runner(folder),
-        AutoModelForCausalLM.from_pretrained(folder, dtype="float32", quantization_config=widening),
+        AutoModelForCausalLM.from_pretrained(folder, dtype="float32", quantization_config=dequantizing),
     )
 
 
 @pytest.mark.parametrize(
     "family", ["gemma3", "qwen3_5", "qwen3_moe", "fused experts", "deepseek_v3", "granite"]
 )
-def test_families_match_with_some_matrices_left_wide(tmp_path, family):
+def test_families_match_with_some_matrices_left_unquantized(tmp_path, family):
     folder, model = published(tmp_path, "blocks", FAMILIES[family], skip=r"in_proj_a|\.0\.self_attn\.k_proj")
     check_logits(runner := open_runner(folder), model, length=50)
     assert held_in_fp8(runner) and not any(".0.self_attn.k_proj" in name for name in held_in_fp8(runner))
 
 
-def test_quantising_at_load_gives_the_same_weights_to_any_ranks(tmp_path, monkeypatch):
+def test_quantizing_at_load_gives_the_same_weights_to_any_ranks(tmp_path, monkeypatch):
     monkeypatch.setattr("kvbaton.worker.quantization.fp8._AT_ONCE", 1500)
     model = emulate(FAMILIES["llama"](tmp_path), "weights")
-    wide, narrow = open_runner(tmp_path), open_runner(tmp_path, weight_dtype="fp8")
-    check_logits(narrow, model)
+    unquantized, quantized = open_runner(tmp_path), open_runner(tmp_path, weight_dtype="fp8")
+    check_logits(quantized, model)
     assert_computes(Together(tmp_path, ParallelSizes(tp=2, pp=2), weight_dtype="fp8"), model)
-    assert wide.fingerprint != narrow.fingerprint and narrow._store.nbytes < 0.5 * wide._store.nbytes
+    assert (
+        unquantized.fingerprint != quantized.fingerprint
+        and quantized._params.nbytes < 0.5 * unquantized._params.nbytes
+    )
 
 
 def test_ranks_divide_whole_blocks_only(tmp_path):
@@ -91,7 +94,7 @@ def test_ranks_divide_whole_blocks_only(tmp_path):
         Together(folder, ParallelSizes(tp=4))
 
 
-def test_a_vision_tower_stays_wide(tmp_path):
+def test_a_vision_tower_stays_unquantized(tmp_path):
     save_tiny_vision_model(tmp_path)
     names = held_in_fp8(open_runner(tmp_path, weight_dtype="fp8"))
     assert len(names) == 14 and all("text_model" in name for name in names)
@@ -99,12 +102,12 @@ def test_a_vision_tower_stays_wide(tmp_path):
 
 def test_fp8_kv_takes_a_byte_a_value_and_matches(tmp_path):
     model = FAMILIES["llama"](tmp_path)
-    wide, narrow = (open_runner(tmp_path, kv_dtype=each) for each in ("auto", "fp8"))
-    assert narrow.pool.page_bytes * 4 == wide.pool.page_bytes
-    assert narrow.fingerprint["kv_dtype"] == "float8_e4m3fn"
-    assert (logits(wide) - logits(narrow)).abs().max() > 0.02
+    unquantized, quantized = (open_runner(tmp_path, kv_dtype=each) for each in ("auto", "fp8"))
+    assert quantized.pool.page_bytes * 4 == unquantized.pool.page_bytes
+    assert quantized.fingerprint["kv_dtype"] == "float8_e4m3fn"
+    assert (logits(unquantized) - logits(quantized)).abs().max() > 0.02
     # A key that lies between two FP8 values may go either way.
-    check_logits(narrow, emulate(model, "kv"), tolerance=0.02)
+    check_logits(quantized, emulate(model, "kv"), tolerance=0.02)
 
 
 @pytest.mark.gpu
@@ -115,7 +118,7 @@ def test_fp8_in_graphs_stays_near_the_model(tmp_path, layout):
     check_logits(open_runner(folder, shapes, device="cuda", kv_dtype="fp8"), model, tolerance=0.5)
 
 
-def test_updates_are_quantised_or_taken_as_they_are(tmp_path):
+def test_updates_are_quantized_or_taken_as_they_are(tmp_path):
     save_tiny_model(tmp_path / "first", "llama")
     runner, peer = (open_runner(tmp_path / "first", weight_dtype="fp8") for _ in range(2))
     controls, model = (
@@ -141,9 +144,9 @@ def test_updates_are_quantised_or_taken_as_they_are(tmp_path):
     trainer.broadcast_weights(Fleet(peer), held, host="127.0.0.1", version="3")
     assert torch.equal(logits(peer), logits(runner))
 
-    wide = open_runner(tmp_path / "first")
-    wide.controls.apply(wide.controls.stage_folder(folder))
-    assert_computes(wide, model)
+    unquantized = open_runner(tmp_path / "first")
+    unquantized.controls.apply(unquantized.controls.stage_folder(folder))
+    assert_computes(unquantized, model)
 
 
 @pytest.mark.parametrize(
@@ -153,7 +156,7 @@ def test_updates_are_quantised_or_taken_as_they_are(tmp_path):
         ({f"{DOWN}_scale": torch.ones(64, 1)}, "must come together"),
         ({DOWN: torch.zeros(64, 112), f"{DOWN}_scale": torch.ones(64, 1)}, "with FP8 values only"),
         ({f"{DOWN}_scale_inv": torch.ones(1, 1)}, "has no weight"),
-        ({"model.norm.weight": torch.zeros(64).to(torch.float8_e4m3fn)}, "is not FP8"),
+        ({"model.norm.weight": torch.zeros(64).to(torch.float8_e4m3fn)}, "is not quantized"),
     ],
 )
 def test_an_update_that_parts_values_from_scales_is_refused(tmp_path, tensors, message):
@@ -174,9 +177,9 @@ def test_an_update_that_parts_values_from_scales_is_refused(tmp_path, tensors, m
         ("fp8", "not valid"),
     ],
 )
-def test_other_quantisations_are_refused_by_name(config, message):
+def test_other_quantizations_are_refused_by_name(config, message):
     with pytest.raises(StartupError, match=message):
-        read_fp8({"quantization_config": config})
+        read_quant_config({"quantization_config": config})
 
 
 def test_a_checkpoint_that_contradicts_its_config_is_refused(tmp_path):

@@ -20,6 +20,7 @@ from kvbaton.worker.protocol.scheduler_output import (
     SchedulerOutput,
 )
 from kvbaton.worker.startup import builder as runners
+from kvbaton.worker.startup.runners import open_runner as open_any_runner
 
 GREEDY, PLAIN = Sampling(), Extras()
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -31,9 +32,7 @@ def open_runner(folder, only=None, **options):
     settings = WorkerSettings(model=str(folder), kvstore="unused:1", **options)
     checkpoint = open_checkpoint(settings, weights=not settings.random_weights)
     return (
-        runners.DecoderRunner(settings, checkpoint, only)
-        if only
-        else runners.open_runner(settings, checkpoint)
+        runners.DecoderRunner(settings, checkpoint, only) if only else open_any_runner(settings, checkpoint)
     )
 
 

@@ -90,7 +90,7 @@ def test_steps_are_padded_to_the_smallest_graph_of_their_kind():
 
     assert padded(1, 1, 1) == (4, 4, 4, 0)
     assert padded(*[1] * 20) == (32, 32, 32, 0)
-    assert padded(130, 2, 2) == (192, 8, 0, 9)
+    assert padded(130, 2, 2) == (192, 8, 0, 8)
     assert padded(1, 5) == (16, 24, 16, 8)
     assert padded(*[9] * 40) == (360, 40, 0, 40)
 
@@ -111,7 +111,7 @@ def test_a_step_does_without_the_spare_threads_when_it_is_told_to(folder):
 def test_only_the_launcher_keeps_its_cores():
     program = """
 import threading, torch
-from kvbaton.worker.runner.device import reserve_cores
+from kvbaton.worker.kernels.device import reserve_cores
 torch.set_num_threads(3)
 reserve_cores()
 later = threading.Thread(target=lambda: print(torch.get_num_threads()))

@@ -105,7 +105,7 @@ def test_tensors_are_sent_in_parts_and_read_back(runner, new, monkeypatch):
 @pytest.mark.skipif(not packed.AVAILABLE, reason="needs FBGEMM")
 def test_a_cpu_packs_16_bit_weights_with_no_loss_and_keeps_the_copies_current(tmp_path, new):
     def share_packed():
-        return {packed.packed(matrix) is not None for matrix in runner._store.matrices}
+        return {packed.packed(matrix) is not None for matrix in runner._params.packable}
 
     old, other = (save_tiny_model(tmp_path, "qwen2", seed=seed, **TIED).bfloat16() for seed in (2, 3))
     old.model.layers[0].mlp.down_proj.weight.data[0, :2] = torch.tensor([1e-9, 9.0])  # beyond float16's range
@@ -213,7 +213,7 @@ def test_a_resume_without_room_leaves_the_memory_released(runner, monkeypatch):
     before = logits_of(runner)
     runner.controls.set_released(set(MEMORY_TAGS))
     with monkeypatch.context() as patch, pytest.raises(RequestError, match="cannot be resumed"):
-        patch.setattr(type(runner._store), "fetch", lambda _: torch.empty(2**48, device=runner.device))
+        patch.setattr(type(runner._params), "reload", lambda _: torch.empty(2**48, device=runner.device))
         runner.controls.set_released(set())
     assert runner.pool.tensor.nbytes == 0
     runner.controls.set_released(set())
@@ -306,12 +306,12 @@ def test_tensors_are_read_from_another_process_by_cuda_ipc(root, new, tmp_path):
         with ThreadPoolExecutor(1) as thread:
             runner.controls.apply(thread.submit(runner.controls.stage_shared, shared).result())
         assert_serves(runner, new)
-        narrow, expected = (
+        quantized, expected = (
             open_runner(folder, device="cuda", dtype="bfloat16", weight_dtype="fp8", chunk_tokens=16)
             for folder in (root / "old", tmp_path)
         )
-        narrow.controls.apply(narrow.controls.stage_shared(shared))
-        assert (logits_of(narrow) - logits_of(expected)).norm() < 0.1 * logits_of(expected).norm()
+        quantized.controls.apply(quantized.controls.stage_shared(shared))
+        assert (logits_of(quantized) - logits_of(expected)).norm() < 0.1 * logits_of(expected).norm()
         shared.tensors[-1].offset = 2**40
         with pytest.raises(RequestError, match="cannot lie at offset"):
             runner.controls.stage_shared(shared)

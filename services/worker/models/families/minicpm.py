@@ -11,13 +11,12 @@ from kvbaton.errors import StartupError
 from ...kernels.operands import Batch
 from ...kernels.sparse_ref import COARSE, Sparsity
 from ...layers.attention import Attention
-from ...layers.block import plain_layer
+from ...layers.block import pre_norm_layer
 from ...layers.build_context import BuildContext
 from ...layers.mlp import GatedMlp
 from ...model_loader.sharded_loader import Loader
 from ..decoder import Decoder, Multipliers
 
-MODEL_TYPES = ("minicpm",)
 _DEFAULTS = {"hidden_act": "silu", "rms_norm_eps": 1e-6, "attention_bias": False}
 _SPARSE_DEFAULTS = {
     "kernel_size": 32,
@@ -33,43 +32,45 @@ _MOST_BLOCKS = 4096  # one program ranks them all
 
 
 def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
-    parts = BuildContext(checkpoint, loader)
-    config = parts.config
+    ctx = BuildContext(checkpoint, loader)
+    config = ctx.config
     vars(config).update(_DEFAULTS | vars(config))
-    parts.require("num_experts", None, 0)
+    ctx.require("num_experts", None, 0)
     sparsity = read_sparsity(getattr(config, "sparse_config", None), checkpoint.context_length)
     biases = dict.fromkeys(("qkv_bias", "out_bias"), config.attention_bias)
-    depth, layers = _number(config, "scale_depth") / math.sqrt(parts.count("num_hidden_layers")), []
-    for _, name in parts.layers():
+    depth, layers = _number(config, "scale_depth") / math.sqrt(ctx.count("num_hidden_layers")), []
+    for _, name in ctx.layers():
         attention = (
-            SparseAttention(parts, name, sparsity, **biases)
+            SparseAttention(ctx, name, sparsity, **biases)
             if sparsity
-            else Attention(parts, name, parts.rotations(), **biases)
+            else Attention(ctx, name, ctx.rotations(), **biases)
         )
-        layers.append(plain_layer(parts, name, attention, GatedMlp(parts, name), depth))
+        layers.append(pre_norm_layer(ctx, name, attention, GatedMlp(ctx, name), depth))
     multipliers = Multipliers(
-        _number(config, "scale_emb"), logits=_number(config, "dim_model_base") / parts.hidden
+        _number(config, "scale_emb"), logits=_number(config, "dim_model_base") / ctx.hidden
     )
-    return Decoder(parts, layers, multipliers)
+    return Decoder(ctx, layers, multipliers)
 
 
 class SparseAttention(Attention):
-    def __init__(self, parts: BuildContext, name: str, sparsity: Sparsity, **options: Any) -> None:
-        super().__init__(parts, name, parts.rotations(), whole_groups=True, **options)
+    """InfLLM-v2: a query attends to the blocks of keys that score best against it."""
+
+    def __init__(self, ctx: BuildContext, name: str, sparsity: Sparsity, **options: Any) -> None:
+        super().__init__(ctx, name, ctx.rotations(), whole_groups=True, **options)
         if self.dim.bit_count() != 1 or not 16 <= self.dim <= 128 or self.heads > 16 * self.kv_heads:
             raise StartupError(
                 "sparse attention needs a head size of 16, 32, 64 or 128 and at most 16 heads to a KV head, "
                 f"not {self.dim} and {self.heads // self.kv_heads}"
             )
-        self._sparsity, self._sparse = sparsity, parts.pair("sparse")
-        self._means = parts.storage.per_page(
-            name, self.own_kv, sum(sparsity.slots(parts.storage.page_size)), self.dim
+        self._sparsity = sparsity
+        self._means = ctx.kv_layout.per_page(
+            name, self.own_kv, sum(sparsity.slots(ctx.kv_layout.page_size)), self.dim
         )
 
     def attend(self, queries: Tensor, batch: Batch) -> Tensor:
-        operands = *self.kv.place(batch), self._means.view, self._sparsity
-        self._sparse.compress(*operands)
-        return self._sparse.attend(queries, *operands, self.scale)
+        return self.backend.attend_sparse(
+            queries, *self.kv.operands(batch), self._means.view, self._sparsity, self.scale
+        )
 
 
 def read_sparsity(given: Any, context_length: int) -> Sparsity | None:

@@ -3,29 +3,27 @@
 from kvbaton.checkpoint.checkpoint import Checkpoint
 
 from ...layers.attention import Attention
-from ...layers.block import plain_layer
+from ...layers.block import pre_norm_layer
 from ...layers.build_context import BuildContext
 from ...layers.mlp import GatedMlp
 from ...model_loader.sharded_loader import Loader
 from ..decoder import Decoder
 
-MODEL_TYPES = ("mistral",)
-
 
 def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
-    parts = BuildContext(checkpoint, loader)
-    depth = parts.count("num_hidden_layers")
-    if getattr(parts.config, "layer_types", None):
-        windows = parts.windows()
+    ctx = BuildContext(checkpoint, loader)
+    depth = ctx.count("num_hidden_layers")
+    if getattr(ctx.config, "layer_types", None):
+        windows = ctx.windows()
     else:
-        windows = [0 if parts.config.sliding_window is None else parts.count("sliding_window")] * depth
+        windows = [0 if ctx.config.sliding_window is None else ctx.count("sliding_window")] * depth
     layers = [
-        plain_layer(
-            parts,
+        pre_norm_layer(
+            ctx,
             name,
-            Attention(parts, name, parts.rotations(), window=windows[index]),
-            GatedMlp(parts, name),
+            Attention(ctx, name, ctx.rotations(), window=windows[index]),
+            GatedMlp(ctx, name),
         )
-        for index, name in parts.layers()
+        for index, name in ctx.layers()
     ]
-    return Decoder(parts, layers)
+    return Decoder(ctx, layers)

@@ -3,28 +3,26 @@
 from kvbaton.checkpoint.checkpoint import Checkpoint
 
 from ...layers.attention import Attention
-from ...layers.block import plain_layer
+from ...layers.block import pre_norm_layer
 from ...layers.build_context import BuildContext
 from ...layers.mlp import GatedMlp
 from ...model_loader.sharded_loader import Loader
 from ..decoder import Decoder
 
-MODEL_TYPES = ("qwen2", "qwen3")
-
 
 def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
-    parts = BuildContext(checkpoint, loader)
-    third = parts.config.model_type == "qwen3"
-    bias, windows, layers = third and parts.config.attention_bias, parts.windows(), []
-    for index, name in parts.layers():
+    ctx = BuildContext(checkpoint, loader)
+    third = ctx.config.model_type == "qwen3"
+    bias, windows, layers = third and ctx.config.attention_bias, ctx.windows(), []
+    for index, name in ctx.layers():
         attention = Attention(
-            parts,
+            ctx,
             name,
-            parts.rotations(),
+            ctx.rotations(),
             qkv_bias=bias or not third,
             out_bias=bias,
             qk_norm=third,
             window=windows[index],
         )
-        layers.append(plain_layer(parts, name, attention, GatedMlp(parts, name)))
-    return Decoder(parts, layers)
+        layers.append(pre_norm_layer(ctx, name, attention, GatedMlp(ctx, name)))
+    return Decoder(ctx, layers)

@@ -4,40 +4,36 @@ from kvbaton.checkpoint.checkpoint import Checkpoint
 
 from ...kernels.experts_ref import Routing
 from ...layers.attention import Attention
-from ...layers.block import Feed, plain_layer
+from ...layers.block import MlpBlock, pre_norm_layer
 from ...layers.build_context import BuildContext
 from ...layers.mlp import GatedMlp
-from ...layers.moe import Experts
+from ...layers.moe import MoE
 from ...model_loader.sharded_loader import Loader
 from ..decoder import Decoder
 
-MODEL_TYPES = ("qwen3_moe",)
-
 
 def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
-    parts = BuildContext(checkpoint, loader)
-    config, layers = parts.config, []
+    ctx = BuildContext(checkpoint, loader)
+    config, layers = ctx.config, []
     bias, window = (
         config.attention_bias,
-        0 if config.sliding_window is None else parts.count("sliding_window"),
+        0 if config.sliding_window is None else ctx.count("sliding_window"),
     )
-    for index, name in parts.layers():
+    for index, name in ctx.layers():
         attention = Attention(
-            parts, name, parts.rotations(), qkv_bias=bias, out_bias=bias, qk_norm=True, window=window
+            ctx, name, ctx.rotations(), qkv_bias=bias, out_bias=bias, qk_norm=True, window=window
         )
-        layers.append(plain_layer(parts, name, attention, _feed(parts, name, index)))
-    return Decoder(parts, layers)
+        layers.append(pre_norm_layer(ctx, name, attention, _mlp(ctx, name, index)))
+    return Decoder(ctx, layers)
 
 
-def _feed(parts: BuildContext, name: str, index: int) -> Feed:
-    config = parts.config
+def _mlp(ctx: BuildContext, name: str, index: int) -> MlpBlock:
+    config = ctx.config
     if (
         index in config.mlp_only_layers
         or not config.num_experts
-        or (index + 1) % parts.count("decoder_sparse_step")
+        or (index + 1) % ctx.count("decoder_sparse_step")
     ):
-        return GatedMlp(parts, name)
-    routing = Routing(parts.count("num_experts_per_tok"), config.norm_topk_prob)
-    return Experts(
-        parts, f"{name}mlp.", parts.count("num_experts"), parts.count("moe_intermediate_size"), routing
-    )
+        return GatedMlp(ctx, name)
+    routing = Routing(ctx.count("num_experts_per_tok"), config.norm_topk_prob)
+    return MoE(ctx, f"{name}mlp.", ctx.count("num_experts"), ctx.count("moe_intermediate_size"), routing)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .linear_ref import rms_norm
 from .operands import Batch, Norm
-from .rope_ref import token_places
+from .rope_ref import token_locations
 
 
 class LatentRope(NamedTuple):
@@ -27,9 +27,9 @@ def rotate_and_store(
     Both may be strided.
     """
     rank = len(rope.norm.weight)
-    rotary.copy_(_turned(rotary, rope, batch))
-    key = _turned(compressed[:, None, rank:], rope, batch)[:, 0].to(pool.dtype)
-    pages, offsets = batch.shared(token_places, pool.shape[4])
+    rotary.copy_(_rotated(rotary, rope, batch))
+    key = _rotated(compressed[:, None, rank:], rope, batch)[:, 0].to(pool.dtype)
+    pages, offsets = batch.shared(token_locations, pool.shape[4])
     pool[pages, 0, layer, 0, offsets] = torch.cat([rms_norm(compressed[:, :rank], rope.norm), key], 1)
 
 
@@ -49,11 +49,13 @@ def attend(absorbed: Tensor, rotary: Tensor, pool: Tensor, layer: int, batch: Ba
 def _runs(batch: Batch) -> list[tuple[int, int, int, int]]:
     """The slot, first token, its position and the size of each row of one token, and of each tile."""
     slots, positions = batch.slots.tolist(), batch.positions.tolist()
-    runs = [(row, 1) for row, length in enumerate(batch.lengths.tolist()) if length] + batch.tiles.tolist()
+    runs = [
+        (row, 1) for row, length in enumerate(batch.lengths.tolist()) if length
+    ] + batch.metadata.tiles.tolist()
     return [(slots[first], first, positions[first], size) for first, size in runs if size]
 
 
-def _turned(x: Tensor, rope: LatentRope, batch: Batch) -> Tensor:
+def _rotated(x: Tensor, rope: LatentRope, batch: Batch) -> Tensor:
     cos, sin = rope.rotations[batch.positions].chunk(2, dim=1)
     low, high = (x[..., 0::2], x[..., 1::2]) if rope.interleaved else x.chunk(2, dim=2)
     pair = low * cos - high * sin, high * cos + low * sin

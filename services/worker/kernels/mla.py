@@ -8,13 +8,14 @@ import triton.language as tl
 from torch import Tensor
 
 from .attention import Blocks, empty_state, load_heads, merge_splits, split_count
-from .latent_ref import LatentRope
 from .launch import await_inputs, early_start, is_hopper
-from .operands import TILE_TOKENS, Batch
+from .mla_ref import LatentRope
+from .operands import Batch
+from .tiles import TILE_TOKENS
 
 # For a 16-bit latent of 512: the largest that neither spill registers nor outgrow shared memory.
 BLOCKS = {"few heads": Blocks(16, 32, 4, 5), "many": Blocks(64, 32, 8, 3)}
-_MODEST = Blocks(16, 16, 4, 1)
+_FALLBACK = Blocks(16, 16, 4, 1)
 _BUSY_PROGRAMS = 264  # few of these fit a multiprocessor, and each split writes a whole latent for every head
 _HEADS_AT_ONCE = 16
 
@@ -22,43 +23,43 @@ _HEADS_AT_ONCE = 16
 def rotate_and_store(
     rotary: Tensor, compressed: Tensor, rope: LatentRope, pool: Tensor, layer: int, batch: Batch
 ) -> None:
-    (tokens, heads, turned), rank = rotary.shape, len(rope.norm.weight)
+    (tokens, heads, rope_dim), rank = rotary.shape, len(rope.norm.weight)
     _rotate_and_store[(tokens, triton.cdiv(heads, _HEADS_AT_ONCE) + 1)](
         rotary, compressed, rope.rotations, rope.norm.weight, rope.norm.eps, pool,
         batch.positions, batch.slots, batch.page_table, batch.page_table.shape[1], layer,
         *rotary.stride()[:2], compressed.stride(0), pool.stride(0), pool.shape[4], heads, _HEADS_AT_ONCE,
-        rank, _width(rank), turned, triton.next_power_of_2(turned // 2), rope.interleaved,
+        rank, _width(rank), rope_dim, triton.next_power_of_2(rope_dim // 2), rope.interleaved,
         **early_start(pool.device),
     )  # fmt: skip
 
 
 def attend(absorbed: Tensor, rotary: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float) -> Tensor:
-    (_, heads, rank), turned = absorbed.shape, rotary.shape[2]
+    (_, heads, rank), rope_dim = absorbed.shape, rotary.shape[2]
     out = absorbed.new_empty(absorbed.shape)
 
     def launch(grid: tuple[int, ...], block: Blocks, *rest: Tensor | None) -> None:
         _attend[grid](
             absorbed, rotary, pool, batch.slots, batch.positions, batch.page_table, batch.page_table.shape[1],
             layer, math.log2(math.e) * scale, *absorbed.stride()[:2], *rotary.stride()[:2], *rest,
-            heads, rank, _width(rank), turned, _width(turned), pool.shape[4], pool.stride(0),
+            heads, rank, _width(rank), rope_dim, _width(rope_dim), pool.shape[4], pool.stride(0),
             block.queries, block.keys, num_warps=block.warps, num_stages=block.stages, **early_start(pool.device),
         )  # fmt: skip
 
-    tuned = is_hopper(pool.device) and pool.itemsize == 2 and rank <= 512 and turned <= 64
+    tuned = is_hopper(pool.device) and pool.itemsize == 2 and rank <= 512 and rope_dim <= 64
     if rows := len(batch.lengths):
-        block = BLOCKS["few heads" if heads <= 32 else "many"] if tuned else _MODEST
+        block = BLOCKS["few heads" if heads <= 32 else "many"] if tuned else _FALLBACK
         across = triton.cdiv(heads, block.queries)
         splits = max(
             2, split_count(rows * across, _BUSY_PROGRAMS)
         )  # never 1, which would be one more variant
-        parts = out.new_empty(rows, heads, splits, rank, dtype=torch.float32)
-        weights = parts.new_empty(rows, heads, splits)
-        launch((across * rows, splits), block, batch.lengths, None, parts, weights)
-        merge_splits(parts, weights, out)
+        partials = out.new_empty(rows, heads, splits, rank, dtype=torch.float32)
+        weights = partials.new_empty(rows, heads, splits)
+        launch((across * rows, splits), block, batch.lengths, None, partials, weights)
+        merge_splits(partials, weights, out)
     # Second, because the padding of the rows above may lie over the first tokens of these.
-    if tiles := len(batch.tiles):
-        block = BLOCKS["many"] if tuned else _MODEST
-        launch((TILE_TOKENS * heads // block.queries, tiles), block, None, batch.tiles, out, None)
+    if tiles := len(batch.metadata.tiles):
+        block = BLOCKS["many"] if tuned else _FALLBACK
+        launch((TILE_TOKENS * heads // block.queries, tiles), block, None, batch.metadata.tiles, out, None)
     return out
 
 
@@ -72,32 +73,32 @@ def _rotate_and_store(
     positions: tl.tensor, slots: tl.tensor, table: tl.tensor, table_width: int, layer: int,
     STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, COMPRESSED_STRIDE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
     PAGE: tl.constexpr, HEADS: tl.constexpr, AT_ONCE: tl.constexpr, RANK: tl.constexpr, RANK_BLOCK: tl.constexpr,
-    TURNED: tl.constexpr, HALF_BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr, EARLY: tl.constexpr,
+    ROPE_DIM: tl.constexpr, HALF_BLOCK: tl.constexpr, INTERLEAVED: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """A token's first program stores it, and the others rotate its queries."""
-    HALF: tl.constexpr = TURNED // 2
+    HALF: tl.constexpr = ROPE_DIM // 2
     APART: tl.constexpr = 1 if INTERLEAVED else HALF
     token, pairs = tl.program_id(0).to(tl.int64), tl.arange(0, HALF_BLOCK)[None, :]
     position, lows = tl.load(positions + token), 2 * pairs if INTERLEAVED else pairs
-    cos = tl.load(rotations + position * TURNED + pairs, pairs < HALF)
-    sin = tl.load(rotations + position * TURNED + HALF + pairs, pairs < HALF)
+    cos = tl.load(rotations + position * ROPE_DIM + pairs, pairs < HALF)
+    sin = tl.load(rotations + position * ROPE_DIM + HALF + pairs, pairs < HALF)
     await_inputs(EARLY)
     if tl.program_id(1) == 0:
         page = tl.load(table + tl.load(slots + token) * table_width + position // PAGE).to(tl.int64)
         source, dims = compressed + token * COMPRESSED_STRIDE, tl.arange(0, RANK_BLOCK)
-        target = pool + page * PAGE_STRIDE + (layer * PAGE + position % PAGE) * (RANK + TURNED)
+        target = pool + page * PAGE_STRIDE + (layer * PAGE + position % PAGE) * (RANK + ROPE_DIM)
         latent = tl.load(source + dims, dims < RANK, 0.0).to(tl.float32)
         latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + eps)
         tl.store(target + dims, latent * tl.load(gain + dims, dims < RANK).to(tl.float32), dims < RANK)
-        _turn(source + RANK + lows, target + RANK + lows, pairs < HALF, cos, sin, APART)
+        _rotate(source + RANK + lows, target + RANK + lows, pairs < HALF, cos, sin, APART)
     else:
         head = ((tl.program_id(1) - 1) * AT_ONCE + tl.arange(0, AT_ONCE))[:, None]
         queries = rotary + token * STRIDE + head * HEAD_STRIDE + lows
-        _turn(queries, queries, (head < HEADS) & (pairs < HALF), cos, sin, APART)
+        _rotate(queries, queries, (head < HEADS) & (pairs < HALF), cos, sin, APART)
 
 
 @triton.jit
-def _turn(
+def _rotate(
     source: tl.tensor, target: tl.tensor, real: tl.tensor, cos: tl.tensor, sin: tl.tensor, APART: tl.constexpr
 ) -> None:
     low, high = tl.load(source, real).to(tl.float32), tl.load(source + APART, real).to(tl.float32)
@@ -112,12 +113,12 @@ def _attend(
     table: tl.tensor, table_width: int, layer: int, scale: float,
     token_stride: int, head_stride: int, ROTARY_STRIDE: tl.constexpr, ROTARY_HEAD_STRIDE: tl.constexpr,
     lengths: tl.tensor, tiles: tl.tensor, out: tl.tensor, weights: tl.tensor,
-    HEADS: tl.constexpr, RANK: tl.constexpr, RANK_BLOCK: tl.constexpr, TURNED: tl.constexpr,
-    TURNED_BLOCK: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr, RANK: tl.constexpr, RANK_BLOCK: tl.constexpr, ROPE_DIM: tl.constexpr,
+    ROPE_BLOCK: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: some heads of a row of one token over one split, or some (token, head) pairs of a tile."""
-    DIM: tl.constexpr = RANK + TURNED
+    DIM: tl.constexpr = RANK + ROPE_DIM
     if lengths is not None:
         ACROSS: tl.constexpr = (HEADS + QUERIES - 1) // QUERIES
         token, skipped, count = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * QUERIES, 1
@@ -136,14 +137,14 @@ def _attend(
     members = skipped + tl.arange(0, QUERIES)
     real, own = (members < count * HEADS)[:, None], (start + members // HEADS)[:, None]
     tokens, head = (token + members // HEADS).to(tl.int64), (members % HEADS).to(tl.int64)
-    dims, turned = tl.arange(0, RANK_BLOCK)[None, :], tl.arange(0, TURNED_BLOCK)[None, :]
+    dims, rope_dim = tl.arange(0, RANK_BLOCK)[None, :], tl.arange(0, ROPE_BLOCK)[None, :]
     plain = absorbed + (tokens * token_stride + head * head_stride)[:, None] + dims
-    rotated = rotary + (tokens * ROTARY_STRIDE + head * ROTARY_HEAD_STRIDE)[:, None] + turned
+    rotated = rotary + (tokens * ROTARY_STRIDE + head * ROTARY_HEAD_STRIDE)[:, None] + rope_dim
     plain, rotated = (
         tl.load(plain, real & (dims < RANK), 0.0),
-        tl.load(rotated, real & (turned < TURNED), 0.0),
+        tl.load(rotated, real & (rope_dim < ROPE_DIM), 0.0),
     )
-    found, top, total = empty_state(QUERIES, RANK_BLOCK)
+    acc, row_max, total = empty_state(QUERIES, RANK_BLOCK)
     for begin in range(first, stop, KEYS):
         at = begin + tl.arange(0, KEYS)
         read = tl.minimum(at, stop - 1)  # stale bytes may be NaN, which a weight of 0 would not hide
@@ -151,17 +152,17 @@ def _attend(
         where = pool + (page * PAGE_STRIDE + (layer * PAGE + read % PAGE) * DIM)[:, None]
         latents, keys = (
             load_heads(where + dims, dims, RANK),
-            load_heads(where + RANK + turned, turned, TURNED),
+            load_heads(where + RANK + rope_dim, rope_dim, ROPE_DIM),
         )
         scores = tl.dot(rotated, tl.trans(keys), input_precision="ieee")
         scores = tl.dot(plain, tl.trans(latents), scores, input_precision="ieee")
         scores = tl.where(at[None, :] <= own, scores * scale, -float("inf"))
-        new_top = tl.maximum(top, tl.max(scores, 1))
-        shares, fade = tl.exp2(scores - new_top[:, None]), tl.exp2(top - new_top)
-        found = tl.dot(shares.to(latents.dtype), latents, found * fade[:, None], input_precision="ieee")
-        top, total = new_top, total * fade + tl.sum(shares, 1)
+        new_max = tl.maximum(row_max, tl.max(scores, 1))
+        shares, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
+        acc = tl.dot(shares.to(latents.dtype), latents, acc * rescale[:, None], input_precision="ieee")
+        row_max, total = new_max, total * rescale + tl.sum(shares, 1)
     total = tl.maximum(total, 1e-30)  # a split beyond the sequence's end has found nothing
     part = (tokens * HEADS + head) * splits + split
-    tl.store(out + part[:, None] * RANK + dims, found / total[:, None], real & (dims < RANK))
+    tl.store(out + part[:, None] * RANK + dims, acc / total[:, None], real & (dims < RANK))
     if weights is not None:
-        tl.store(weights + part, top + tl.log2(total), members < HEADS)
+        tl.store(weights + part, row_max + tl.log2(total), members < HEADS)

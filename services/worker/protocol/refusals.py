@@ -1,0 +1,17 @@
+"""The errors with which tensor code refuses an admin call, so that it need not name gRPC status codes."""
+
+from grpc import StatusCode
+
+from kvbaton.errors import RequestError
+
+
+def invalid(message: str, field: str | None = None) -> RequestError:
+    return RequestError(StatusCode.INVALID_ARGUMENT, message, field=field)
+
+
+def out_of_memory(message: str) -> RequestError:
+    return RequestError(StatusCode.RESOURCE_EXHAUSTED, message)
+
+
+def aborted(message: str, field: str) -> RequestError:
+    return RequestError(StatusCode.ABORTED, message, field=field)
