@@ -24,11 +24,11 @@ LAYOUTS = {
 
 def save_fp8(source, folder, layout, skip="^$"):
     """Write `folder` in FP8, and leave in `source` the float32 weights that it stands for."""
-    config, ending, block = LAYOUTS[layout]
-    wide, narrow = load_file(source / "model.safetensors"), {}
-    for name, weight in wide.items():
+    config, suffix, block = LAYOUTS[layout]
+    floats, quantized = load_file(source / "model.safetensors"), {}
+    for name, weight in floats.items():
         if weight.ndim < 2 or "proj" not in name or re.search(skip, name):
-            narrow[name] = weight
+            quantized[name] = weight
             continue
         rows, columns = (each or size for each, size in zip(block, weight.shape[-2:], strict=True))
         values = torch.empty_like(weight, dtype=torch.float8_e4m3fn)
@@ -40,12 +40,12 @@ def save_fp8(source, folder, layout, skip="^$"):
             scale = weight[at].abs().amax((-2, -1), keepdim=True) / 448
             scales[..., down, across], values[at] = scale[..., 0, 0], (weight[at] / scale).clamp(-448, 448)
             weight[at] = values[at].float() * scale
-        narrow |= {name: values, name + ending: scales.squeeze() if layout == "tensors" else scales}
+        quantized |= {name: values, name + suffix: scales.squeeze() if layout == "tensors" else scales}
         if layout == "tensors":
-            narrow[name.replace("weight", "input_scale")] = torch.tensor(0.5)
+            quantized[name.replace("weight", "input_scale")] = torch.tensor(0.5)
     folder.mkdir()
-    save_file(narrow, folder / "model.safetensors")
-    save_file(wide, source / "rounded")
+    save_file(quantized, folder / "model.safetensors")
+    save_file(floats, source / "rounded")
     (source / "rounded").replace(source / "model.safetensors")
     fields = json.loads((source / "config.json").read_text()) | {"quantization_config": config}
     (folder / "config.json").write_text(json.dumps(fields))

@@ -81,8 +81,8 @@ def save_tiny(folder, family, *, seed=0, **changes):
     # Decays are slow and writes large, or a lost state would soon go unnoticed.
     ranges = {"A_log": (-6, -1), "conv1d.weight": (-1, 1), ".D": (0.5, 1.5)}
     for name, parameter in model.named_parameters():
-        for ending in filter(name.endswith, ranges):
-            parameter.data.uniform_(*ranges[ending], generator=generator)
+        for suffix in filter(name.endswith, ranges):
+            parameter.data.uniform_(*ranges[suffix], generator=generator)
     model.save_pretrained(folder)
     if family.startswith("qwen"):  # `transformers` drops the head that predicts further tokens
         path = Path(folder) / "model.safetensors"

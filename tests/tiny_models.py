@@ -73,13 +73,19 @@ def save_tied_model(folder, stored, seed=0):
     save_file(tensors, path)
 
 
-def save_tiny_adapter(folder, model_folder, seed, **lora_config):
-    """Save a seeded LoRA adapter, by default of rank 4 on every projection. Returns the `peft` model."""
+def save_tiny_adapter(folder, base, seed, **lora_config):
+    """Save a seeded LoRA adapter, by default of rank 4 on every projection. Returns the `peft` model.
+
+    `base` is a model's folder, or a model, which stays as it is.
+    """
     from peft import LoraConfig, get_peft_model
 
-    config = AutoConfig.from_pretrained(model_folder)
-    auto_class = AutoModelForImageTextToText if config.model_type == "idefics3" else AutoModelForCausalLM
-    base = auto_class.from_pretrained(model_folder, dtype=torch.float32)
+    if isinstance(base, torch.nn.Module):
+        base = copy.deepcopy(base)
+    else:
+        has_vision = AutoConfig.from_pretrained(base).model_type == "idefics3"
+        auto_class = AutoModelForImageTextToText if has_vision else AutoModelForCausalLM
+        base = auto_class.from_pretrained(base, dtype=torch.float32)
     options = {"r": 4, "lora_alpha": 8, "target_modules": PROJECTIONS} | lora_config
     with torch.random.fork_rng(devices=[]), torch.no_grad():
         torch.manual_seed(seed)
@@ -87,7 +93,7 @@ def save_tiny_adapter(folder, model_folder, seed, **lora_config):
         for name, parameter in model.named_parameters():
             if "lora_B" in name:  # it starts as zeros, which is no adapter at all
                 parameter.normal_(0, 0.1)
-    model.save_pretrained(folder)
+    model.save_pretrained(folder, save_embedding_layers=False)
     return model.eval()
 
 

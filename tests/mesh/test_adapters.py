@@ -11,7 +11,8 @@ from kvbaton.client import request
 from testing.oracle import greedy
 from tests.mesh.rig import eventually
 from tests.mesh.test_requests import GREEDY, PROMPT, refusal
-from tests.tiny_models import save_tiny_adapter
+from tests.tiny_models import save_tiny_adapter, save_tiny_model, save_tiny_tokenizer
+from tests.worker.models.test_families import MODELS
 
 
 @pytest.fixture
@@ -54,6 +55,27 @@ async def test_adapters_share_a_batch_and_no_cached_page(mesh, checkpoints):
     await mesh.client.load_adapter("a", checkpoints / "b")
     answer = await mesh.client.generate(PROMPT, model="a", max_tokens=12, **GREEDY)
     assert (list(answer.token_ids), answer.cached_tokens) == (expected[1], 0)
+
+
+@pytest.mark.parametrize("family", ["gemma3", "qwen3_moe"])
+async def test_an_all_linear_adapter_matches_peft_through_disaggregation(real, tmp_path, family):
+    model = save_tiny_model(tmp_path / "model", MODELS[family][0], **MODELS[family][1])
+    save_tiny_tokenizer(tmp_path / "model")
+    adapted = save_tiny_adapter(tmp_path / "a", model, 1, target_modules="all-linear")
+    mesh = await real.serve(tmp_path / "model", "p1", "d1", max_adapters=1, load_roots=str(tmp_path))
+    await mesh.client.load_adapter("a", tmp_path / "a")
+    options = {"max_tokens": 8, "temperature": 0, "ignore_eos": True, "logprobs": 0}
+    answers = await mesh.client.generate_batch(request(PROMPT, model=name, **options) for name in ("a", ""))
+    for oracle, answer in zip((adapted, model), answers, strict=True):
+        with torch.no_grad():
+            logits = oracle(torch.tensor([[*PROMPT, *answer.token_ids[:-1]]])).logits[0, len(PROMPT) - 1 :]
+        best = logits.log_softmax(1).max(1)
+        assert list(answer.token_ids) == best.indices.tolist()
+        assert [each.token.logprob for each in answer.logprobs] == pytest.approx(
+            best.values.tolist(), abs=1e-3
+        )
+    assert mesh.workers["p1"].model.computed_tokens == 2 * len(PROMPT)
+    assert 0 < mesh.workers["d1"].model.computed_tokens < len(PROMPT)
 
 
 async def test_another_tokenizer_lists_an_adapter_as_soon_as_it_is_loaded(mesh, checkpoints):

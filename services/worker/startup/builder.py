@@ -94,7 +94,7 @@ class DecoderRunner:
             self.steps = self._make_steps(self._load(checkpoint, whole), whole)
             self._allocate(free)
             if self.device.type == "cuda" and only:
-                self.steps.capture(only, False)
+                self.steps.capture(only, bool(self.steps.adapters))
             elif self.device.type == "cuda":
                 self._warm_up()
         self.fingerprint |= self.pool.layout() | (

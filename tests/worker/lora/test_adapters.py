@@ -24,7 +24,7 @@ ADAPTERS = {
     "patterns": {"rank_pattern": {"k_proj": 17, "0.mlp.down_proj": 1}, "alpha_pattern": {"o_proj": 3}},
 }
 SEQUENCES = [random_tokens(400, seed) for seed in range(5)]
-PLACES = [1, 0, 3, 2, 1]
+LORA_SLOTS = [1, 0, 3, 2, 1]
 SCHEDULE = [
     dict.fromkeys(range(5), 260),
     {1: 9},
@@ -42,7 +42,7 @@ def root(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def expected(root):
-    """By place: the logits of every sequence."""
+    """By LoRA slot: the logits of every sequence."""
     models = [save_tiny_model(root / "model", "qwen2")]
     for seed, (name, config) in enumerate(ADAPTERS.items()):
         models.append(save_tiny_adapter(root / name, root / "model", seed, **config))
@@ -54,15 +54,15 @@ def expected(root):
 def runner(request, root, expected):
     options = {"max_adapters": 3, "max_adapter_rank": 20, "chunk_tokens": 1300, "dtype": "float32"}
     runner = open_runner(root / "model", device=request.param, **options)
-    for place, name in enumerate(ADAPTERS, 1):
-        runner.controls.load_adapter(place, root / name)
+    for lora_slot, name in enumerate(ADAPTERS, 1):
+        runner.controls.load_adapter(lora_slot, root / name)
     return runner
 
 
 def check(runner, expected):
-    extras = [Extras(place) for place in PLACES]
+    extras = [Extras(lora_slot) for lora_slot in LORA_SLOTS]
     for slot, position, logits in logits_on_a_schedule(runner, SEQUENCES, SCHEDULE, extras):
-        torch.testing.assert_close(logits, expected[PLACES[slot]][slot, position], atol=2e-4, rtol=1e-4)
+        torch.testing.assert_close(logits, expected[LORA_SLOTS[slot]][slot, position], atol=2e-4, rtol=1e-4)
 
 
 def test_adapters_that_share_a_batch_match_peft(runner, expected):
@@ -71,17 +71,17 @@ def test_adapters_that_share_a_batch_match_peft(runner, expected):
 
 def test_adapters_match_in_steps_that_are_padded_as_for_graphs(root, expected):
     runner = open_runner(root / "model", max_adapters=3, max_adapter_rank=20, chunk_tokens=1300)
-    for place, name in enumerate(ADAPTERS, 1):
-        runner.controls.load_adapter(place, root / name)
+    for lora_slot, name in enumerate(ADAPTERS, 1):
+        runner.controls.load_adapter(lora_slot, root / name)
     runner.steps.graphs.shapes = graph_shapes(8, 1300)
     check(runner, expected)
 
 
-def test_a_place_is_refilled_while_the_weights_are_released(runner, root, expected):
+def test_a_slot_is_refilled_while_the_weights_are_released(runner, root, expected):
     runner.controls.set_released({"weights"})
     runner.controls.load_adapter(1, root / "some")
     runner.controls.set_released(set())
-    check(runner, [expected[place] for place in (0, 2, 2, 3)])
+    check(runner, [expected[lora_slot] for lora_slot in (0, 2, 2, 3)])
     runner.controls.load_adapter(1, root / "all")
 
 
@@ -154,7 +154,7 @@ def test_a_config_that_names_other_modules_than_the_file_holds_gives_what_peft_g
         torch.testing.assert_close(logits, oracle(torch.tensor([tokens])).logits[0, -1], atol=2e-4, rtol=1e-4)
 
 
-def test_a_refusal_leaves_the_place_as_it_was(runner, root, expected, tmp_path):
+def test_a_refusal_leaves_the_slot_as_it_was(runner, root, expected, tmp_path):
     shutil.copy(root / "all/adapter_config.json", tmp_path)
     with pytest.raises(RequestError, match=r"adapter_model\.safetensors"):
         runner.controls.load_adapter(1, tmp_path)
