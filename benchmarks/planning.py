@@ -1,14 +1,16 @@
 """Runs the batch scheduler without a model: `python -m benchmarks.planning` prints its CPU time for a step."""
 
 import time
+from collections.abc import Iterable
 from typing import NamedTuple
 
-from kvbaton.worker.batching.batch_builder import Limits
-from kvbaton.worker.batching.scheduler import Scheduler
+from kvbaton.worker.batching.batch_builder import BatchBuilder, Limits
+from kvbaton.worker.batching.scheduler import ModelRunnerOutput, Scheduler
+from kvbaton.worker.kvcache.manager import KVCacheManager
 from kvbaton.worker.kvcache.radix_cache import RadixCache
 from kvbaton.worker.kvcache.spec import KVCacheSpec
-from kvbaton.worker.protocol.sequence import Sequence
-from kvbaton.worker.speculative.policy import Speculation
+from kvbaton.worker.protocol.sequence import Request, Sequence
+from kvbaton.worker.speculative.policy import SpeculativeBuilder, propose_on_device
 
 
 class Counts(NamedTuple):
@@ -17,35 +19,47 @@ class Counts(NamedTuple):
     cached: int  # pages, at the end
 
 
-def prefill(kv_spec: KVCacheSpec, pages: int, lengths: list[int], chunk_tokens: int = 8192) -> Counts:
-    """With two steps in flight, as in the engine."""
-    scheduler, steps, most_held = (
-        Scheduler(RadixCache(pages, kv_spec), Limits(256, chunk_tokens, 512, 0)),
-        0,
-        0,
+def _scheduler(
+    kv_spec: KVCacheSpec, pages: int, lengths: list[int], new_tokens: int, chunk: int, drafts: int = 0
+) -> Scheduler:
+    kv = KVCacheManager(
+        RadixCache(pages, kv_spec), [], num_slots=256, reserve_tokens=512, snapshot_spacing=chunk
     )
+    builder = BatchBuilder(kv, Limits(chunk))
+    if drafts:
+        builder = SpeculativeBuilder(builder, propose_on_device, drafts, None, chains=True)
+    scheduler = Scheduler(kv, builder)
     for index, length in enumerate(lengths):
-        scheduler.add(Sequence(str(index), [index] * length, length, length + 1))
+        scheduler.add(Sequence(Request(str(index), length, length + new_tokens), [index] * length))
+    return scheduler
+
+
+def _finish_step(scheduler: Scheduler) -> Iterable[Sequence]:
+    output = ModelRunnerOutput([0] * len(scheduler.in_flight[0].sequences), [], [])
+    return scheduler.update_from_output(output).new_tokens
+
+
+def prefill(kv_spec: KVCacheSpec, pages: int, lengths: list[int], chunk_tokens: int = 8192) -> Counts:
+    """The steps and pages that these prompts take, with two steps in flight as in the engine."""
+    scheduler, steps, most_held = _scheduler(kv_spec, pages, lengths, 1, chunk_tokens), 0, 0
     while not scheduler.idle:
-        while len(scheduler.in_flight) < 2 and scheduler.plan():
+        while len(scheduler.in_flight) < 2 and scheduler.schedule():
             steps += 1
-        most_held = max(most_held, sum(each.held for each in scheduler.admitted))
-        for sequence in scheduler.commit([0] * len(scheduler.in_flight[0].sequences)):
+        most_held = max(most_held, sum(each.num_pages for each in scheduler.admitted))
+        for sequence in _finish_step(scheduler):
             scheduler.remove(sequence)
-    return Counts(steps, most_held, scheduler.cache.cached)
+    return Counts(steps, most_held, scheduler.kv.cache.cached)
 
 
 def decode(kv_spec: KVCacheSpec, batch_size: int, drafts: int = 0, steps: int = 400) -> float:
     """The CPU seconds that it takes to schedule one decode step and to take its output."""
-    speculation = Speculation(drafts, drafted=True, backs_off=False) if drafts else None
-    scheduler = Scheduler(RadixCache(200_000, kv_spec), Limits(256, 8192, 512, 0), speculation)
-    for index in range(batch_size):
-        scheduler.add(Sequence(str(index), [index] * (20 + index % 16), 20 + index % 16, 10**6))
+    lengths = [20 + index % 16 for index in range(batch_size)]
+    scheduler = _scheduler(kv_spec, 200_000, lengths, 10**6, 8192, drafts)
     began = time.process_time()
     for _ in range(steps):
-        while len(scheduler.in_flight) < 2 and scheduler.plan():
+        while len(scheduler.in_flight) < 2 and scheduler.schedule():
             pass
-        scheduler.commit([0] * len(scheduler.in_flight[0].sequences))
+        _finish_step(scheduler)
     return (time.process_time() - began) / steps
 
 

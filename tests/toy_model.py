@@ -1,6 +1,6 @@
 """A model without tensors, whose every token depends on all the KV before it, read through the page table.
 
-Any page that is stale, misplaced or shared by mistake changes its output. With a footprint that has a
+Any page that is stale, misplaced or shared by mistake changes its output. With a KV cache spec that has a
 window or a state, it keeps those too, and checks them against the tokens at every step.
 """
 
@@ -57,19 +57,19 @@ class ToyModel:
         self.memory = [[-1] * page_size for _ in range(FIRST_PAGE + pages)]
         self.computed_tokens = 0
         self._kv = {}  # for a model without full layers, whose pages hold too little to sample from
-        self._host, self._tables, self._seeds, self._last = {}, {}, {}, {}
+        self.host, self._tables, self._seeds, self._last = {}, {}, {}, {}
 
     def run(self, step):
-        if step.layers:  # a halted step computes nothing until its last turn, which is the worst case
+        if step.layers:  # a sliced step computes nothing until its last slice, which is the worst case
             if step.layers.start == 0:
-                self._halted = replace(step, layers=None)
-            self.scores = []
-            return self.run(self._halted) if step.layers.stop == LAYERS else []
+                self._sliced = replace(step, layers=None)
+            self.logprobs = []
+            return self.run(self._sliced) if step.layers.stop == LAYERS else []
         size = self.page_size
         for page, host_page in step.swap_out:
-            self._host[host_page] = self.memory[page][:]
+            self.host[host_page] = self.memory[page][:]
         for page, host_page in step.swap_in:
-            self.memory[page] = self._host[host_page][:]
+            self.memory[page] = self.host[host_page][:]
         self._copy(step.restores)
         for new_request in step.new_requests:
             self._tables[new_request.slot], self._seeds[new_request.slot] = (
@@ -85,7 +85,7 @@ class ToyModel:
         if step.chained:
             step = self._moved_back(step)
         tokens, sampled = iter(step.tokens), []
-        scorings, self.scores = {scoring.row: scoring for scoring in step.scorings}, []
+        by_row, self.logprobs = {wanted.row: wanted for wanted in step.scorings}, []
         for index, row in enumerate(step.rows):
             table = self._tables[row.slot]
             if self.kv_spec.full:
@@ -93,23 +93,23 @@ class ToyModel:
             else:
                 kv = self._kv[row.slot] = self._kv[row.slot][: row.start]
             assert all(
-                self.memory[page][at] == value for page, at, value in self.tail_cells(table, kv, len(kv))
+                self.memory[page][at] == value for page, at, value in self.hybrid_cells(table, kv, len(kv))
             )
             for _ in range(row.size):
                 token = next(tokens)
                 kv.append(_kv(self._last[row.slot] if token == PENDING else token, kv))
             for at in range(row.start, len(kv)) if self.kv_spec.full else ():
                 self.memory[table[0][at // size]][at % size] = kv[at]
-            for page, at, value in self.tail_cells(table, kv, row.start):
+            for page, at, value in self.hybrid_cells(table, kv, row.start):
                 self.memory[page][at] = value
             if row.samples:
                 self._last[row.slot] = _sample(kv, self._seeds[row.slot])
             sampled.append(self._last[row.slot] if row.samples else -7)
-            if scoring := scorings.get(index):
+            if wanted := by_row.get(index):
                 targets = enumerate(
-                    scoring.known + sampled[-1:] * scoring.sampled, row.start + scoring.offset + 1
+                    wanted.known + sampled[-1:] * wanted.sampled, row.start + wanted.offset + 1
                 )
-                self.scores.append(
+                self.logprobs.append(
                     [PositionLogprobs(logprob(kv[:at], token), [], [], []) for at, token in targets]
                 )
         self._copy(step.snapshots)
@@ -134,7 +134,7 @@ class ToyModel:
             if row.slot not in lags:
                 lags[row.slot], token = row.start - start, first
                 kv = [self._read_kv(row.slot, at) for at in range(start)]
-            else:  # as a draft does, guess on the device: right two times in three
+            else:  # as a draft model does, propose on the device: right two times in three
                 token = _sample(kv, self._seeds[row.slot]) + (kv[-1] % 3 == 0)
             kv.append(_kv(token, kv))
             rows.append(row._replace(start=row.start - lags[row.slot]))
@@ -146,7 +146,7 @@ class ToyModel:
             return self._kv[slot][at]
         return self.memory[self._tables[slot][0][at // self.page_size]][at % self.page_size]
 
-    def tail_cells(self, table, kv, position):
+    def hybrid_cells(self, table, kv, position):
         """(page, index, value) of the state after `kv`, and of every token from the window of `position` on."""
         kv_spec, size = self.kv_spec, self.page_size
         for group in range(1, kv_spec.state_group):
@@ -160,7 +160,7 @@ class ToyModel:
             self.memory[target] = self.memory[source][:]
 
     def launch(self, step):
-        sampled, scores = self.run(step), self.scores
+        sampled, scores = self.run(step), self.logprobs
         return SimpleNamespace(wait=lambda: sampled, scores=lambda: scores, faults=list)
 
     def read(self, pages, spans=None):

@@ -11,20 +11,24 @@ QUEUE_SECONDS = Histogram(
 COMPUTED_TOKENS = Counter("kvbaton_computed_tokens", "Tokens that went through the model")
 SAMPLED_TOKENS = Counter("kvbaton_sampled_tokens", "Tokens sampled")
 CACHED_TOKENS = Counter("kvbaton_prefix_hit_tokens", "Tokens that the prefix cache spared from computing")
-RETRACTIONS = Counter("kvbaton_retractions", "Sequences that gave up their pages for lack of memory")
+PREEMPTIONS = Counter(
+    "kvbaton_retractions", "Preemptions: sequences that gave up their pages for lack of memory"
+)
 LATE_MASKS = Counter("kvbaton_late_masks", "Grammar masks that a step did not wait for")
 TASKS = Counter("kvbaton_tasks", "Tasks that ended", ["outcome"])
 
-DECODE_TURNS = Counter(
+DECODE_STEPS = Counter(
     "kvbaton_speculation_turns",
-    "With --speculate: steps of a sequence, by whether they could guess",
+    "With --speculate: decode steps of a sequence, by whether they could carry draft tokens",
     ["guessing"],
 )
-GUESSED_TOKENS = Counter("kvbaton_guessed_tokens", "Guesses that were checked")
-ACCEPTED_TOKENS = Counter("kvbaton_accepted_tokens", "Guesses that were right, each of which saved a step")
+DRAFT_TOKENS = Counter("kvbaton_guessed_tokens", "Draft tokens that were verified")
+ACCEPTED_TOKENS = Counter(
+    "kvbaton_accepted_tokens", "Draft tokens that were accepted, each of which saved a step"
+)
 
 TRANSFER_SECONDS = Histogram(
-    "kvbaton_transfer_seconds", "Time to read one post of pages", ["transport"], buckets=SECONDS
+    "kvbaton_transfer_seconds", "Time to read one chunk of pages", ["transport"], buckets=SECONDS
 )
 TRANSFER_BYTES = Counter("kvbaton_transfer_bytes", "Bytes of pages read from peers", ["transport"])
 CHECKSUM_MISMATCHES = Counter("kvbaton_checksum_mismatches", "Pages that arrived damaged")
@@ -34,13 +38,13 @@ SEQUENCES = Gauge("kvbaton_sequences", "Sequences in each queue", ["queue"])
 PAGES = Gauge(
     "kvbaton_pages", "Pages of the pool: free, cached or held; quarantined is part of held", ["state"]
 )
-HOST_PAGES = Gauge("kvbaton_host_pages", "Pages of retracted sequences in host memory")
+HOST_PAGES = Gauge("kvbaton_host_pages", "Pages of preempted sequences in host memory")
 LEAKED = Gauge("kvbaton_leaked", "Pages and slots that an idle worker could not account for")
 
 
 def forget_warm_up() -> None:
-    """So that a counter above 0 means that requests have come."""
-    for counter in (COMPUTED_TOKENS, SAMPLED_TOKENS, GUESSED_TOKENS, ACCEPTED_TOKENS):
+    """Reset the counters, so that a value above 0 means that requests have come."""
+    for counter in (COMPUTED_TOKENS, SAMPLED_TOKENS, DRAFT_TOKENS, ACCEPTED_TOKENS):
         counter.reset()
-    for labelled in (TASKS, DECODE_TURNS, TRANSFER_SECONDS, TRANSFER_BYTES):
+    for labelled in (TASKS, DECODE_STEPS, TRANSFER_SECONDS, TRANSFER_BYTES):
         labelled.clear()

@@ -7,73 +7,69 @@ from typing import Any, cast
 
 import grpc
 
-from kvbaton.rpc.lifecycle import crash, to_the_end, wait_for
+from kvbaton.rpc.lifecycle import crash, to_the_end
 from kvbaton.rpc.server import refusing
 from kvbaton.v1 import worker_pb2 as pb
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_DRAINING
 
 from .admin.reconciler import Reconciler
 from .admin.weight_update import Updates
-from .engine.colocation import LULL
+from .engine.colocation import IDLE_SECONDS
+from .engine.engine import Engine
 from .kv_transfer.peers import Peers
+from .kv_transfer.sender import KVSender
 from .kv_transfer.transport import stream_pages
-from .server.connections import Caller, Callers
+from .server.connections import Connections
 from .server.heartbeat import Heartbeat
-from .server.request_handler import Workshop
-from .server.responses import InPortions
+from .server.responses import SplittingContext
 
 Context = grpc.aio.ServicerContext
 
 
 class WorkerService:
+    """Answers the calls of API servers and of other workers."""
+
     def __init__(
         self,
-        shop: Workshop,
-        report: Heartbeat,
-        callers: Callers,
+        engine: Engine,
+        connections: Connections,
+        heartbeat: Heartbeat,
         peers: Peers,
+        sender: KVSender,
         reconciler: Reconciler,
         updates: Updates,
         leave: asyncio.Event,
     ) -> None:
-        self._shop = shop
-        self._report = report
-        self._callers = callers
-        self._peers = peers
-        self._reconciler = reconciler
-        self._updates = updates
-        self._leave = leave
+        self._engine, self._connections, self._heartbeat = engine, connections, heartbeat
+        self._peers, self._sender = peers, sender
+        self._reconciler, self._updates, self._leave = reconciler, updates, leave
 
     async def drain(self, timeout: float) -> bool:
-        """Take no new task, and ask tokenizers to move the others. Returns False if some are left in the end."""
+        """Take no new task, and ask API servers to migrate the others. Returns False if some are left in the end."""
         self._reconciler.drain()
-        for caller in self._callers.open:
-            caller.outbox.draft.leaving = True
-        return await wait_for(lambda: not self._callers.tasks, timeout)
+        for connection in self._connections.open:
+            connection.outbox.draft.leaving = True
+        return await self._connections.changed.until(lambda: not self._connections.tasks, timeout)
 
     async def Work(self, _: Any, context: Context) -> None:
-        caller = Caller(self._shop, self._report, self._callers)
-        self._callers.open.add(caller)
-        caller.outbox.draft.leaving = self._report.member.state == WORKER_STATE_DRAINING  # also a greeting
-        try:
-            await caller.outbox.answer(cast(Context, InPortions(context)), caller.obey)
-        finally:
-            caller.abort_all()
-            self._callers.open.discard(caller)
+        with self._connections.connect() as connection:
+            # This also sends a first response, which tells the API server that the stream is open.
+            connection.outbox.draft.leaving = self._heartbeat.member.state == WORKER_STATE_DRAINING
+            await connection.outbox.answer(cast(Context, SplittingContext(context)), connection.handle)
 
     async def Connect(self, request: pb.ConnectRequest, context: Context) -> None:
-        if request.incarnation != self._report.member.peer.incarnation:
+        if request.incarnation != self._heartbeat.member.peer.incarnation:
             await context.abort(grpc.StatusCode.NOT_FOUND, "it has restarted")
         if self._peers.withdrawn:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it has released its pool")
-        await self._peers.host(context.write)
+        await self._peers.serve_link(context.write)
 
     async def ReadPages(
         self, request: pb.ReadPagesRequest, context: Context
     ) -> AsyncIterator[pb.ReadPagesResponse]:
         if not self._peers.offer.grpc:
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "it has --transport ucx")
-        if self._peers.withdrawn or not self._shop.exchange.may_read(request.room, request.pages):
+        if self._peers.withdrawn or not self._sender.may_read(request.room, request.pages):
             await context.abort(grpc.StatusCode.FAILED_PRECONDITION, "no lease covers these pages")
         rank_pools, spans = self._peers.rank_pools, [(span.offset, span.length) for span in request.spans]
         if request.rank >= len(rank_pools) or any(
@@ -87,25 +83,25 @@ class WorkerService:
                 rank_pools[request.rank].pool, list(request.pages), spans or None
             ):
                 yield message
-        except Exception as error:  # a pool that cannot be read will not get better
+        except Exception as error:  # a pool that cannot be read will not recover
             crash(error)
 
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
         await self._peers.probed(timeout=0.5)
-        in_use = {task.adapter for task in self._callers.tasks if task.adapter}
-        return pb.DescribeResponse(member=self._report.refresh(), adapters_in_use=in_use)
+        in_use = {task.start.adapter for task in self._connections.tasks if task.start.adapter}
+        return pb.DescribeResponse(member=self._heartbeat.refresh(), adapters_in_use=in_use)
 
     async def WatchSteps(self, _: pb.WatchStepsRequest, context: Context) -> None:
-        engine = self._shop.engine
+        engine, changed = self._engine, self._connections.changed
         while True:
-            await engine.turned.until(lambda: engine.busy_since)
+            await changed.until(lambda: engine.busy_since)
             await context.write(pb.WatchStepsResponse(busy=True))
-            while await engine.turned.until(lambda: engine.busy_since, LULL):
-                await engine.turned.until(lambda: not engine.busy_since)
+            while await changed.until(lambda: engine.busy_since, IDLE_SECONDS):
+                await changed.until(lambda: not engine.busy_since)
             await context.write(pb.WatchStepsResponse(busy=False))
 
     async def Flush(self, request: pb.FlushRequest, context: Context) -> pb.FlushResponse:
-        return pb.FlushResponse(pages=self._report.flush())
+        return pb.FlushResponse(pages=self._heartbeat.flush())
 
     async def Leave(self, request: pb.LeaveRequest, context: Context) -> pb.LeaveResponse:
         self._leave.set()

@@ -23,7 +23,7 @@ from kvbaton.tokenizer.protocol.engine_request import EngineRequest
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_READY
 from kvbaton.worker.engine.loaded_model import LoadedModel, ModelInfo
 from kvbaton.worker.kv_transfer.transport import RankPool
-from kvbaton.worker.protocol.sequence import Sequence
+from kvbaton.worker.protocol.sequence import Request, Sequence
 from kvbaton.worker.worker import Worker
 from tests.toy_model import LAYERS, ToyModel, kv_specs, reference
 
@@ -69,38 +69,39 @@ class RigWorker:
 
     def __init__(self, worker, model, controls, port):
         self.worker, self.model, self.controls, self.port = worker, model, controls, port
-        self.schedulers = worker.shop.engine.schedulers
+        self.schedulers = worker.engine.schedulers
         self.scheduler = self.schedulers[0]
-        self.caches = [scheduler.cache for scheduler in self.schedulers]
-        self.leases = worker.shop.exchange.leases
-        self.connections = worker._callers
-        self.reconciler = worker._reconciler
-        self.report = worker.report.refresh
+        self.caches = [scheduler.kv.cache for scheduler in self.schedulers]
+        self.leases = worker.sender.leases
+        self.connections = worker.connections
+        self.reconciler = worker.reconciler
+        self.report = worker.heartbeat.refresh
 
     @property
     def clean(self):
         """Whether it has no request, and holds nothing for one."""
         return not self.leases and all(
-            each.idle and not each.quarantined and not each.leaks() for each in self.schedulers
+            each.idle and not each.kv.reservations.quarantined and not each.kv.leaks()
+            for each in self.schedulers
         )
 
     def wake(self):
-        self.worker.shop.engine.poke()
+        self.worker.engine.wake()
 
     @contextmanager
     def pages_taken(self, count=None):
         """Keep `count` pages, or all that are available, from every request."""
         cache = self.caches[0]
         pages = cache.allocate(cache.available if count is None else count)
-        with patch.object(self.scheduler, "leaks", dict):
+        with patch.object(self.scheduler.kv, "leaks", dict):
             yield
         cache.allocator.give_back(pages)
         self.wake()
 
     def quarantine(self, count):
         """Put pages in quarantine, as an abandoned read does. Returns a function that ends the read."""
-        self.scheduler.quarantine(Sequence("", [], 0, 0), pages := self.caches[0].allocate(count))
-        return lambda: self.scheduler.lift(pages)
+        self.scheduler.kv.quarantine(Sequence(Request("", 0, 0), []), pages := self.caches[0].allocate(count))
+        return lambda: self.scheduler.lift_quarantine(pages)
 
 
 class Rig:

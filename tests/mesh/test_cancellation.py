@@ -9,7 +9,7 @@ from tests.mesh.rig import eventually
 def holds(parts, state):
     scheduler = parts.scheduler
     return any(
-        each.state is state for each in (*scheduler.admitted, *scheduler.prealloc, *scheduler.retracted)
+        each.state is state for each in (*scheduler.admitted, *scheduler.prealloc, *scheduler.preempted)
     )
 
 
@@ -82,16 +82,16 @@ async def test_throughput_returns_after_a_wave_of_timeouts(rig):
     assert rig.workers["p1"].model.computed_tokens < 40 * 100
 
 
-async def test_cancelling_retracted_requests_frees_their_host_memory(rig):
+async def test_cancelling_preempted_requests_frees_their_host_memory(rig):
     await rig.start("p1", "d1", pages=30, reserve_tokens=0, host_pages=40, delay=0.002)
     decode = rig.workers["d1"].scheduler
     for _ in range(4):
         streams = [rig.submit(8, 70) for _ in range(4)]
-        await eventually(lambda: decode.host.free < 40)
+        await eventually(lambda: "host pages" in decode.kv.leaks())
         for stream in streams:
             stream.close()
         await eventually(lambda: decode.idle)
-        assert decode.host.free == 40
+        assert decode.kv.leaks() == {}
     await rig.assert_clean()
 
 

@@ -96,7 +96,7 @@ async def test_logits_match_whole_chunked_and_after_a_hit_a_retraction_and_a_mig
     for answer in await answering:
         check(model, long, answer)
     assert 0 < heir.model.computed_tokens < 80
-    await eventually(lambda: heir.scheduler.idle and not heir.scheduler.leaks())
+    await eventually(lambda: heir.clean)
 
 
 async def test_a_full_cache_lets_a_sliding_model_hit_anywhere(real, tmp_path):

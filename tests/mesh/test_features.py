@@ -193,8 +193,7 @@ async def test_features_survive(real, checkpoints, kind, event, faster):
     (await event(real, start)).assert_equals(calm)
     assert ACCEPTED_TOKENS._value.get() > 20 or not faster
     for parts in real.workers.values():
-        await eventually(lambda parts=parts: parts.scheduler.idle)
-        assert parts.scheduler.leaks() == {}
+        await eventually(lambda parts=parts: parts.clean)
 
 
 @pytest.mark.parametrize("kind", FEATURES)

@@ -202,32 +202,32 @@ async def test_an_idle_prefill_with_room_for_any_other_prompt_starts_one_early(r
 @pytest.mark.parametrize("checksums", [True, False])
 async def test_nothing_of_the_reader_leaves_before_the_owner_confirms(rig, monkeypatch, checksums):
     await rig.start("p1", "d1", checksums=checksums)
-    hear, late = TransferSession.hear, []
+    on_update, late = TransferSession.on_update, []
 
     def delayed(session, update):
-        late.append((session, update)) if update.HasField("confirm") else hear(session, update)
+        late.append((session, update)) if update.HasField("confirm") else on_update(session, update)
 
-    monkeypatch.setattr(TransferSession, "hear", delayed)
+    monkeypatch.setattr(TransferSession, "on_update", delayed)
     stream, decode = await rig.read(rig.submit(10, 5), 1), rig.workers["d1"].model
     await eventually(lambda: late and decode.computed_tokens == 4 * checksums)
     rest = asyncio.ensure_future(rig.read(stream))
     await asyncio.sleep(0.1)
     assert (len(stream.got), decode.computed_tokens) == (1, 4 * checksums)
-    hear(*late[0])
+    on_update(*late[0])
     await rest
 
 
 async def test_a_room_that_fails_after_the_reader_has_begun_changes_no_token(rig, monkeypatch):
     await rig.start("p1", "d1")
-    hear, late = TransferSession.hear, []
+    on_update, late = TransferSession.on_update, []
 
     def lose_first_confirm(session, update):
-        late.append(session) if update.HasField("confirm") and not late else hear(session, update)
+        late.append(session) if update.HasField("confirm") and not late else on_update(session, update)
 
-    monkeypatch.setattr(TransferSession, "hear", lose_first_confirm)
+    monkeypatch.setattr(TransferSession, "on_update", lose_first_confirm)
     stream, decode = await rig.read(rig.submit(10, 8), 1), rig.workers["d1"].model
     await eventually(lambda: late and decode.computed_tokens == 7)
-    hear(late[0], RoomUpdate(fail=Fail(cause=CAUSE_TRANSFER, detail="lost")))
+    on_update(late[0], RoomUpdate(fail=Fail(cause=CAUSE_TRANSFER, detail="lost")))
     await rig.read(stream)
     assert decode.computed_tokens > 7  # what it had held was computed again
     await rig.assert_clean()
@@ -302,5 +302,5 @@ async def test_a_failed_read_harms_no_other_read_from_the_same_peer(rig, monkeyp
     go_on.set()
     await rig.read(bystander)
     assert (await decode.worker.peers.link(peer) is first) == (fault == "withdrawn")
-    await eventually(lambda: rig.workers["p1"].worker.peers._guests == 1)
+    await eventually(lambda: rig.workers["p1"].worker.peers._attached == 1)
     await rig.assert_clean()

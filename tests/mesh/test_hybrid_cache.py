@@ -56,4 +56,4 @@ async def test_a_migration_moves_the_tail_and_a_damaged_one_is_never_used(rig, s
     await rig.read_all(streams)
     assert heir.model.computed_tokens and not heir.model.damage
     assert gone.model.computed_tokens + heir.model.computed_tokens == 52 + 2 * 399
-    await eventually(lambda: heir.scheduler.idle and not heir.scheduler.leaks())
+    await eventually(lambda: heir.clean)

@@ -19,7 +19,7 @@ from kvbaton.worker.metrics import LATE_MASKS
 from kvbaton.worker.sampling.logprobs import PendingLogprobs
 from kvbaton.worker.sampling.sampler import Sampler
 from kvbaton.worker.server import responses
-from kvbaton.worker.server.request_handler import Task
+from kvbaton.worker.server.task import Task
 from kvbaton.worker.structured_output import masks, matcher
 from kvbaton.worker.structured_output.grammar import Grammars
 from tests.mesh.features import SCHEMA, picture
@@ -68,15 +68,14 @@ async def test_a_grammar_that_hangs_delays_only_itself_and_changes_no_answer(
     calm = [await real.client.generate("a b a b", **each) for each in requests]
     stuck.clear()
     slow, *others = (asyncio.ensure_future(real.client.generate("a b a b", **each)) for each in requests)
-    await eventually(lambda: any(each.late_masks for each in real.workers["d1"].scheduler.admitted))
+    await eventually(lambda: any(each.masks.num_late for each in real.workers["d1"].scheduler.admitted))
     later = [real.client.generate("a b a b", **each) for each in requests[1:]]
     answers = await asyncio.wait_for(asyncio.gather(*others, *later), 30)
     assert not slow.done()
     stuck.set()
     for answer, expected in zip((await slow, *answers), calm + calm[1:], strict=True):
         assert_same(answer, expected)
-    await eventually(lambda: real.workers["d1"].scheduler.idle)
-    assert real.workers["d1"].scheduler.leaks() == {}
+    await eventually(lambda: real.workers["d1"].clean)
 
 
 async def test_a_busy_machine_fails_no_grammar_and_a_late_mask_spoils_no_migration(
@@ -87,12 +86,12 @@ async def test_a_busy_machine_fails_no_grammar_and_a_late_mask_spoils_no_migrati
     calm, old = await real.client.generate(prompt, **request), real.workers["d1"]
     late, moved, old.model.delay = LATE_MASKS._value.get(), MIGRATIONS._value.get(), 0.1
     answer = asyncio.ensure_future(real.client.generate(prompt, cache_salt="again", **request))
-    await eventually(lambda: any(each.steps for each in old.scheduler.admitted))
+    await eventually(lambda: any(each.num_steps_in_flight for each in old.scheduler.admitted))
     old.model.gate.clear()
     await real.add("d2")
     await eventually(lambda: real.dispatcher.fleet.workers == 3)
     draining = asyncio.ensure_future(real.drain("d1"))
-    leases = old.worker.shop.exchange.leases
+    leases = old.leases
     await eventually(lambda: leases)
     (lease,), rewind, kept = leases.values(), old.scheduler.rewind, []
 
@@ -116,7 +115,7 @@ async def test_sequences_that_arrive_together_share_one_compilation(real, checkp
     calls, compile_, go_on = [], Grammars.compile, threading.Event()
     monkeypatch.setattr(Grammars, "compile", lambda *given: calls.append(go_on.wait(30)) or compile_(*given))
     answers = asyncio.gather(*(real.client.generate("a", regex="a{3}", max_tokens=5) for _ in range(10)))
-    await eventually(lambda: len(real.workers["u1"].worker._callers.tasks) == 10)
+    await eventually(lambda: len(real.workers["u1"].connections.tasks) == 10)
     go_on.set()
     assert ({each.text for each in await answers}, len(calls)) == ({"aaa"}, 1)
 
@@ -139,8 +138,8 @@ async def test_what_a_request_raises_fails_it_alone_and_is_quoted_nowhere(
 
         monkeypatch.setattr(owner, name, poisoned)
 
-    poison(Task, "_queue", lambda task: task.sequence.sampling.seed == 1, Panic)
-    poison(Task, "on_scores", lambda task, *_: task.sequence.sampling.seed == 2)
+    poison(Task, "_queue", lambda task: task.sequence.request.sampling.seed == 1, Panic)
+    poison(Task, "on_logprobs", lambda task, *_: task.sequence.request.sampling.seed == 2)
     poison(Sampler, "add_request", lambda _, new_request: new_request.sampling.seed == 3)
     poison(
         PendingLogprobs,
@@ -159,7 +158,7 @@ async def test_what_a_request_raises_fails_it_alone_and_is_quoted_nowhere(
 
     for bad, error in [
         (job(seed=1), "raised Panic"),
-        (job(pb.LogprobsParams(first_position=1), seed=2), "reporting scores raised ValueError"),
+        (job(pb.LogprobsParams(first_position=1), seed=2), "reporting logprobs raised ValueError"),
         (job(seed=3), "adding a request raised ValueError"),
         (job(pb.LogprobsParams(first_position=3, top=1)), "computing logprobs raised ValueError"),
         (job(grammar_source='start: "panic" /[a-z]{99}/'), "the parser raised Panic"),
@@ -178,8 +177,7 @@ async def test_what_a_request_raises_fails_it_alone_and_is_quoted_nowhere(
     assert "raised Panic" in caplog.text
     assert SECRET not in caplog.text + "".join(span.to_json() for span in spans)
     for parts in real.workers.values():
-        await eventually(lambda parts=parts: parts.scheduler.idle)
-        assert parts.scheduler.leaks() == {}
+        await eventually(lambda parts=parts: parts.clean)
 
 
 async def test_an_image_that_the_tower_fails_on_leaves_nothing_in_the_cache(real, checkpoints, monkeypatch):

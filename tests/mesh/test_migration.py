@@ -49,7 +49,7 @@ async def test_with_no_peer_that_stays_a_draining_worker_finishes_its_streams(ri
 async def test_queued_and_retracted_requests_move_too_and_nothing_new_is_taken(rig):
     await rig.start("p1", "d1", delay=0.005, pages=60, reserve_tokens=0, host_pages=100)
     streams = [rig.submit(20, 120) for _ in range(10)]
-    await eventually(lambda: rig.workers["d1"].scheduler.retracted)
+    await eventually(lambda: rig.workers["d1"].scheduler.preempted)
     await with_peer(rig, "d2", pages=1000)
     draining = asyncio.create_task(rig.drain("d1"))
     streams += [rig.submit(20, 120) for _ in range(4)]

@@ -16,7 +16,7 @@ from kvbaton.sampling_params import SamplingParams
 from kvbaton.tokenizer.dispatch import request_stream
 from kvbaton.tokenizer.protocol.request import Chat, Options, Request
 from kvbaton.v1.inference_pb2 import GenerateRequest
-from kvbaton.worker.server.connections import Caller
+from kvbaton.worker.server.connections import Connection
 from tests.mesh.features import SCHEMA, picture
 from tests.mesh.rig import eventually
 
@@ -24,7 +24,7 @@ POISON = [6, 6, 6]
 
 
 def tasks_of(parts):
-    return parts.worker._callers.tasks
+    return parts.connections.tasks
 
 
 async def kill_whoever_runs_the_poison(rig, victims):
@@ -89,14 +89,16 @@ async def test_a_small_request_passes_wide_calls_that_fill_the_fleet(real, check
 @pytest.fixture
 def commands(monkeypatch):
     """Every message that a worker has been sent."""
-    messages, obey = [], Caller.obey
-    monkeypatch.setattr(Caller, "obey", lambda self, message: messages.append(message) or obey(self, message))
+    messages, handle = [], Connection.handle
+    monkeypatch.setattr(
+        Connection, "handle", lambda self, message: messages.append(message) or handle(self, message)
+    )
     return messages
 
 
 async def assert_forgotten(rig):
-    callers = [caller for parts in rig.workers.values() for caller in parts.worker._callers.open]
-    await eventually(lambda: not any(len(caller.parts) for caller in callers))
+    connections = [each for parts in rig.workers.values() for each in parts.connections.open]
+    await eventually(lambda: not any(len(each.shared_inputs) for each in connections))
     assert not rig.dispatcher._routes.parts
 
 

@@ -4,7 +4,7 @@ import grpc
 import pytest
 
 from kvbaton.worker.engine import colocation
-from kvbaton.worker.protocol.sequence import Sequence, SequenceState
+from kvbaton.worker.protocol.sequence import Request, Sequence, SequenceState
 from tests.mesh.rig import eventually
 
 
@@ -114,7 +114,7 @@ async def test_decode_spares_threads_only_while_prefill_has_work(rig, tokens):
 
 def test_decode_does_not_give_way_to_migrations():
     prompts, migrations = (
-        [Sequence("", [1, 2], prompt, 9, state=SequenceState.TRANSFER) for _ in range(32)]
+        [Sequence(Request("", prompt, 9), [1, 2], state=SequenceState.TRANSFER) for _ in range(32)]
         for prompt in (2, 1)
     )
     assert colocation.pause_between_steps(prompts, 0.006) == colocation.LONGEST_PAUSE

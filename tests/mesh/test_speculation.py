@@ -11,7 +11,6 @@ import torch
 from kvbaton.client import request
 from kvbaton.errors import StartupError
 from kvbaton.worker import metrics
-from kvbaton.worker.batching.batch_builder import Plan
 from kvbaton.worker.speculative.eagle_proposer import EagleProposer
 from scripts.draft.network import Draft
 from scripts.draft.texts import answer
@@ -55,7 +54,7 @@ def reference_usage(pair, prompt, output):
 
 
 def usage():
-    counters = metrics.DECODE_TURNS.labels("true"), metrics.GUESSED_TOKENS, metrics.ACCEPTED_TOKENS
+    counters = metrics.DECODE_STEPS.labels("true"), metrics.DRAFT_TOKENS, metrics.ACCEPTED_TOKENS
     return torch.tensor([int(counter._value.get()) for counter in counters])
 
 
@@ -81,16 +80,14 @@ async def test_a_draft_guesses_as_its_reference_after_chunks_a_hit_a_swap_and_a_
     decode.model.delay, decode.model.computed_tokens = 0.05, 0
     swapped = asyncio.ensure_future(guessed_right(long[:70]))
     await eventually(lambda: decode.model.computed_tokens > 8)
-    plan = decode.scheduler.plan
+    scheduler = decode.scheduler
 
-    def retract_once(**_):
-        if not decode.scheduler.in_flight:
-            decode.scheduler.plan, swap = plan, Plan()
-            decode.scheduler._retract(next(iter(decode.scheduler.admitted)), swap)
-            decode.scheduler.in_flight.append(swap)
-            return swap.step
+    def pick_once():
+        if not scheduler.in_flight:
+            del scheduler.choose_victim
+        return next(iter(scheduler.admitted))
 
-    decode.scheduler.plan, decode.model.delay = retract_once, 0
+    scheduler.choose_victim, decode.model.delay = pick_once, 0
     assert (await swapped).retractions == 1
 
     await replace(real, "p1", "p2", pp=2)
@@ -162,7 +159,7 @@ async def test_streams_whose_steps_are_chained_migrate_unchanged(real, pair):
     expected, model = await real.client.generate_batch(requests), real.workers["d1"].model
     model.delay = 0.05
     asked = asyncio.ensure_future(real.client.generate_batch(requests))
-    await eventually(lambda: any(plan.step.chained for plan in real.workers["d1"].scheduler.in_flight))
+    await eventually(lambda: any(batch.step.chained for batch in real.workers["d1"].scheduler.in_flight))
     model.gate.clear()
     await real.add("d2", speculate=pair.draft, speculate_backoff=False, chunk_tokens=37)
     await eventually(lambda: real.dispatcher.fleet.workers == 2)

@@ -11,7 +11,7 @@ import grpc
 from kvbaton.cluster.desired_state import DesiredStateClient, WeightUpdate
 from kvbaton.cluster.fingerprint import UPDATE, VERSION
 from kvbaton.errors import RequestError
-from kvbaton.rpc.lifecycle import Signal, wait_for
+from kvbaton.rpc.lifecycle import Signal
 from kvbaton.v1 import mesh_pb2
 from kvbaton.v1.admin_pb2 import TensorPart
 from kvbaton.v1.worker_pb2 import SyncRequest
@@ -19,7 +19,7 @@ from kvbaton.v1.worker_pb2 import SyncRequest
 from ..kv_transfer.peers import Peers
 from ..lora.registry import LoraRegistry
 from ..protocol.controls import Controls, Staged
-from ..server.connections import Callers
+from ..server.connections import Connections
 from ..server.heartbeat import Heartbeat
 from .weight_update import Updates
 
@@ -35,7 +35,7 @@ class Reconciler:
         self,
         desired_state: DesiredStateClient,
         report: Heartbeat,
-        callers: Callers,
+        connections: Connections,
         peers: Peers,
         adapters: LoraRegistry,
         updates: Updates,
@@ -47,7 +47,7 @@ class Reconciler:
         self.updated_peers: list[mesh_pb2.Peer] = []
         self._desired_state = desired_state
         self._report = report
-        self._callers = callers
+        self._connections = connections
         self._peers = peers
         self._adapters = adapters
         self._updates = updates
@@ -80,7 +80,9 @@ class Reconciler:
         if error := self._adapters.errors.get(request.adapter):
             raise error
         if contents.paused:
-            await wait_for(lambda: not any(each.in_flight for each in self._callers.schedulers), float("inf"))
+            await self._connections.changed.until(
+                lambda: not any(each.in_flight for each in self._connections.schedulers)
+            )
         if update := request.update:
             await self._signal.until(
                 lambda: update in self._failures or self._draining or not (self._lacking or self._updating)
@@ -122,9 +124,15 @@ class Reconciler:
         async with self._tensors:
             before = self._released
             after = before.union(tags) if release else before.difference(tags)
-            if release and not before and not await wait_for(lambda: self._callers.idle, SETTLE_SECONDS):
+            if (
+                release
+                and not before
+                and not await self._connections.changed.until(lambda: self._connections.idle, SETTLE_SECONDS)
+            ):
                 raise RequestError(grpc.StatusCode.FAILED_PRECONDITION, "requests are running")
-            if "kv_cache" in after - before and not await wait_for(self._no_quarantine, SETTLE_SECONDS):
+            if "kv_cache" in after - before and not await self._connections.changed.until(
+                self._no_quarantine, SETTLE_SECONDS
+            ):
                 problem = "pages are in quarantine, because a read from a peer has not ended"
                 raise RequestError(grpc.StatusCode.FAILED_PRECONDITION, problem)
             if after == before:
@@ -142,7 +150,7 @@ class Reconciler:
         log.info("released: %s", ", ".join(sorted(after)) or "nothing")
 
     def _no_quarantine(self) -> bool:
-        return not any(each.quarantined for each in self._callers.schedulers)
+        return not any(each.kv.reservations.quarantined for each in self._connections.schedulers)
 
     @property
     def _update(self) -> str:
@@ -164,7 +172,7 @@ class Reconciler:
             return False
         self._updating = True
         self._publish()
-        await wait_for(lambda: self._callers.idle or not self._started, float("inf"))
+        await self._connections.changed.until(lambda: self._connections.idle or not self._started)
         async with self._tensors:
             self._report.fingerprint[UPDATE] = _MIXED
             self._report.flush()
@@ -182,7 +190,9 @@ class Reconciler:
 
     async def _follow_adapters(self) -> None:
         async with self._following:
-            await self._adapters.follow(self._desired_state.contents.adapters, self._callers.adapter_places)
+            await self._adapters.follow(
+                self._desired_state.contents.adapters, self._connections.lora_slots_in_use
+            )
         self._publish()
 
     async def _on_launcher(self, work: Callable[[], None]) -> None:
@@ -190,7 +200,7 @@ class Reconciler:
 
     def _publish(self) -> None:
         if self._desired_state.contents.paused:
-            self._callers.interrupt()
+            self._connections.interrupt()
         self._report.describe(self._state(), self._adapters.names, self._released)
         self._signal.set()
 

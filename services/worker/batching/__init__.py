@@ -1,1 +1,1 @@
-"""Who runs in which step. Plain policy: no I/O, clock or torch."""
+"""The batch scheduler: which sequences each step computes. Plain policy: no I/O, clock or torch."""

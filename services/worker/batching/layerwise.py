@@ -1,48 +1,62 @@
-"""Layer-wise prefill: a step of prompts runs a few layers at a time, and running streams get a step in between."""
+"""Layer-wise prefill: a step of prompts runs a few layers at a time, with a decode step between the slices."""
 
 from collections import deque
 from dataclasses import replace
 from itertools import pairwise
 
-from ..kvcache.allocator import pages_for
+from ..kvcache.manager import KVCacheManager
 from ..protocol.scheduler_output import SchedulerOutput
 from ..protocol.sequence import Sequence, SequenceState
-from .batch_builder import Limits, Plan
+from .batch_builder import Batch, BatchBuilder, Limits, Queues
 
 
-class LayerwisePrefill:
-    def __init__(self, limits: Limits) -> None:
-        self.halted: Plan | None = None
-        self.streams_next = False
-        self._limits = limits
-        self._left: deque[range] = deque()
+class LayerwiseBuilder(BatchBuilder):
+    """Cuts a step of prompts into slices of layers, each about as costly as `slice_tokens` through all layers."""
 
-    def streams(self, ready: list[Sequence]) -> list[Sequence]:
-        """Those that decode."""
-        prompts = self.halted.sequences if self.halted else ()
-        decoding = (
-            each for each in ready if each.state is SequenceState.RUNNING and each.known - each.planned == 1
-        )
-        return [each for each in decoding if each not in prompts]
+    def __init__(self, kv: KVCacheManager, limits: Limits, num_layers: int, slice_tokens: int) -> None:
+        super().__init__(kv, limits)
+        self.sliced: Batch | None = None  # the prompts whose last slice has not been launched
+        self._num_layers, self._slice_tokens = num_layers, slice_tokens
+        self._slices: deque[range] = deque()
+        self._decode_next = False
 
-    def worth_it(self, ready: list[Sequence]) -> bool:
-        if not self._limits.layerwise_tokens or not self.streams(ready):
-            return False
-        waiting = sum(each.known - each.planned for each in ready if each.known - each.planned > 1)
-        return min(waiting, self._limits.chunk_tokens) > self._limits.layerwise_tokens
+    def follow_up(self, queues: Queues) -> Batch | None:
+        """Between slices nothing may move pages, so only the decodes that have theirs continue."""
+        decode, self._decode_next = self._decode_next, False
+        if decode and not (queues.must_copy or queues.choose_victim()):
+            super().fill(batch := Batch(), self._decoding(queues.ready()), queues)
+            if batch.sequences:
+                return batch
+        return Batch() if self.sliced else None  # `dispatch` makes the next slice of an empty batch
 
-    def begin(self, plan: Plan) -> None:
-        depth = self._limits.layers
-        count = min(depth, pages_for(len(plan.step.tokens), self._limits.layerwise_tokens))
-        self.halted = plan
-        self._left += (range(*pair) for pair in pairwise(depth * at // count for at in range(count + 1)))
+    def fill(self, batch: Batch, ready: list[Sequence], queues: Queues) -> None:
+        prompt_tokens = sum(size for each in ready if (size := each.num_unscheduled_tokens) > 1)
+        is_long = min(prompt_tokens, self.limits.chunk_tokens) > self._slice_tokens
+        if is_long and not batch.copying and (decoding := set(self._decoding(ready))):
+            super().fill(batch, [each for each in ready if each not in decoding], queues)
+            if batch.sequences:
+                layers = self._num_layers
+                count = min(layers, -(-len(batch.step.tokens) // self._slice_tokens))
+                self._slices += (
+                    range(*pair) for pair in pairwise(layers * at // count for at in range(count + 1))
+                )
+                self.sliced = batch
+                return
+        super().fill(batch, ready, queues)
 
-    def next(self) -> tuple[Plan, SchedulerOutput]:
-        """The prompts' next turn, and what to commit when it ends. Only the last has a result."""
-        assert self.halted
-        plan, layers, self.streams_next = self.halted, self._left.popleft(), True
-        step = replace(plan.step, layers=layers) if layers.start == 0 else SchedulerOutput(layers=layers)
-        if self._left:
-            return Plan(), step
-        self.halted = None
-        return plan, step
+    def dispatch(self, batch: Batch) -> tuple[Batch, SchedulerOutput]:
+        """The first slice carries the step's inputs, and the last one has its output."""
+        sliced = self.sliced
+        if not sliced or (batch.sequences and batch is not sliced):
+            return batch, batch.step
+        layers, self._decode_next = self._slices.popleft(), True
+        step = replace(sliced.step, layers=layers) if layers.start == 0 else SchedulerOutput(layers=layers)
+        if self._slices:
+            return Batch(), step
+        self.sliced = None
+        return sliced, step
+
+    def _decoding(self, ready: list[Sequence]) -> list[Sequence]:
+        prompts = self.sliced.sequences if self.sliced else ()
+        running = (each for each in ready if each.state is SequenceState.RUNNING)
+        return [each for each in running if each.num_unscheduled_tokens == 1 and each not in prompts]

@@ -1,13 +1,10 @@
-"""How a decode worker gives way to a prefill worker on the same card or cores.
-
-A GPU's driver gives each process half of the card, however few requests it serves. A step reads all weights for
-any size of batch, so in a burst that half goes to a few streams while most requests wait for their prompt.
-"""
+"""How a decode worker yields to a prefill worker on the same GPU or cores. Both ways wrap a part of the engine."""
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Collection, Iterable
 from contextlib import suppress
+from dataclasses import replace
 
 import grpc
 
@@ -17,20 +14,23 @@ from kvbaton.v1.mesh_pb2 import Peer
 from kvbaton.v1.worker_pb2 import WatchStepsRequest
 from kvbaton.v1.worker_pb2_grpc import WorkerStub
 
+from ..batching.scheduler import Scheduler
+from ..protocol.scheduler_output import SchedulerOutput
 from ..protocol.sequence import Sequence, SequenceState
+from .engine import Engine, Launch, Launched, Schedule
 
-_WEIGHT = 2  # of a request that queues, against one that runs
-LONGEST_PAUSE = 0.1  # seconds; about as long as a unified worker's streams wait for a chunk
-LULL = 0.05  # seconds without a step until a worker counts as idle; a client's next request takes a few ms
+_WEIGHT = 2  # of a queued request, against a running one
+LONGEST_PAUSE = 0.1  # seconds; about as long as a colocated worker's streams wait for a chunk
+IDLE_SECONDS = 0.05  # without a step until a worker counts as idle; a client's next request takes a few ms
 
 
 def awaits_prefill(sequence: Sequence) -> bool:
-    """One that has output is being migrated."""
-    return sequence.state is SequenceState.TRANSFER and len(sequence.tokens) == sequence.prompt_length
+    """A sequence in transfer that has output is being migrated instead."""
+    return sequence.state is SequenceState.TRANSFER and not sequence.num_output_tokens
 
 
 def pause_between_steps(admitted: Collection[Sequence], step_seconds: float) -> float:
-    """A lone prompt is no queue, and leaves the streams their even rate."""
+    """There is no pause for a single waiting prompt, so that a light load keeps an even ITL."""
     queued = sum(map(awaits_prefill, admitted)) - 1
     if queued < 1:
         return 0.0
@@ -39,35 +39,49 @@ def pause_between_steps(admitted: Collection[Sequence], step_seconds: float) -> 
 
 
 class DecodeThrottle:
-    def __init__(self, wake: Callable[[], object]) -> None:
-        self.started = self.step_seconds = 0.0  # of the latest step
-        self._wake = wake
+    """Wraps `schedule`, to sleep between decode steps while several prompts wait for prefill on the same GPU.
+
+    The driver gives each process half of the GPU, however few requests it serves. A step reads all weights at any
+    batch size, so in a burst that half would go to a few streams while most requests wait for their first token.
+    """
+
+    def __init__(self, engine: Engine, schedule: Schedule) -> None:
+        self._engine, self._schedule = engine, schedule
+        self._last_start = 0.0
         self._timer: asyncio.TimerHandle | None = None
 
-    def pauses(self, admitted: Collection[Sequence]) -> bool:
-        """Whether to leave the card to the prefill worker for now. If so, `wake` is called afterwards."""
+    def __call__(self) -> list[SchedulerOutput | None]:
+        engine = self._engine
         if self._timer:
             self._timer.cancel()
-        pause = pause_between_steps(admitted, self.step_seconds)
-        if not pause or (left := self.started + self.step_seconds + pause - time.monotonic()) <= 0:
-            return False
-        self._timer = asyncio.get_running_loop().call_later(left, self._wake)
-        return True
+        pause = pause_between_steps(_admitted(engine.schedulers), engine.step_seconds)
+        if pause and (left := self._last_start + engine.step_seconds + pause - time.monotonic()) > 0:
+            self._timer = asyncio.get_running_loop().call_later(left, engine.wake)
+            return []
+        if any(steps := self._schedule()):
+            self._last_start = time.monotonic()
+        return steps
 
 
-class CoreOwners:
-    """The workers whose cores this one borrows. Threads that outnumber the cores make a step many times slower."""
+class CoreSharing:
+    """Wraps `launch`, to give up --spare-threads while a prefill worker needs those cores.
 
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh = mesh
+    More threads than cores make a step many times slower.
+    """
+
+    def __init__(self, schedulers: list[Scheduler], launch: Launch, mesh: Mesh) -> None:
+        self._schedulers, self._launch, self._mesh = schedulers, launch, mesh
         self._watches: dict[str, asyncio.Task[None]] = {}
-        self._busy: set[str] = set()
+        self._busy: set[str] = set()  # the incarnations of the peers that are running steps
 
-    def need_cores(self, sequences: Iterable[Sequence]) -> bool:
-        """A prompt of ours gives notice early. One that needs a single token never comes here."""
-        return bool(self._busy) or any(map(awaits_prefill, sequences))
+    def __call__(self, steps: list[SchedulerOutput]) -> Iterable[Launched]:
+        # A prompt that we wait for gives the earliest notice, but one that needs a single token never comes here.
+        if self._busy or any(map(awaits_prefill, _admitted(self._schedulers))):
+            steps = [replace(step, spares_threads=True) for step in steps]
+        return self._launch(steps)
 
     def follow(self, peers: Iterable[Peer]) -> None:
+        """Watch the steps of these workers, and of no others."""
         wanted = {peer.incarnation: peer for peer in peers}
         for gone in self._watches.keys() - wanted.keys():
             self._watches.pop(gone).cancel()
@@ -87,3 +101,8 @@ class CoreOwners:
                 finally:
                     self._busy.discard(peer.incarnation)
                 await asyncio.sleep(1)
+
+
+def _admitted(schedulers: list[Scheduler]) -> list[Sequence]:
+    """Safe on the launcher's thread too, since a dict is copied in one atomic operation."""
+    return [each for scheduler in schedulers for each in scheduler.admitted.copy()]

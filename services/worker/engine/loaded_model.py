@@ -1,4 +1,4 @@
-"""A loaded model, as the rest of the worker sees it: with no tensor in sight, and as one however many ranks it has."""
+"""A loaded model, as the rest of the worker sees it: without tensors, and as one object however many ranks it has."""
 
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -14,12 +14,14 @@ from .engine import Launched
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """What scheduling and registration need to know about a loaded model."""
+
     kv_spec: KVCacheSpec
-    pages: int  # of each replica, as is the next
+    pages: int  # of each DP rank, as is the next
     host_pages: int
     chunk_tokens: int
     context_length: int
-    identity: dict[str, str]  # the fingerprint fields that tokenizers share
+    identity: dict[str, str]  # the fingerprint fields that API servers share
     fingerprint: dict[str, str]  # the others
     layers: int = 1
     generates: bool = True
@@ -29,8 +31,10 @@ class ModelInfo:
 
 @dataclass(frozen=True)
 class LoadedModel:
+    """The handles through which a worker uses its ranks."""
+
     model_info: ModelInfo
-    launch: Callable[[list[SchedulerOutput]], Sequence[Launched]]  # one step for each replica
+    launch: Callable[[list[SchedulerOutput]], Sequence[Launched]]  # one step for each DP rank
     thread: ThreadPoolExecutor  # `launch` is called on this one only
     rank_pools: list[RankPool]  # by rank
     controls: Controls

@@ -21,6 +21,8 @@ IN_PROCESS = "in-process"  # a bootstrap host that needs no store: both sides ar
 
 
 class HandoffFailed(Exception):
+    """A bootstrap room has failed, for a cause that both sides are told."""
+
     def __init__(self, cause: pb.Cause, detail: str) -> None:
         super().__init__(detail)
         self.cause = cause
@@ -28,15 +30,15 @@ class HandoffFailed(Exception):
 
 
 class TransferSession:
-    """One side of one room: what the other side has said so far, and a way to answer."""
+    """One side of one room: the updates that the other side has sent so far, and a way to answer."""
 
     def __init__(
-        self, room: int, side: pb.Side, send: Callable[[pb.RoomUpdate], None], signal: Signal
+        self, room: int, side: pb.Side, write: Callable[[pb.RoomUpdate], None], signal: Signal
     ) -> None:
         self.room = room
         self.side = side
         self.peer: Peer | None = None
-        self.first_page: int | None = None  # set once the reader has reserved
+        self.first_page: int | None = None  # set once the receiver has reserved
         self.chunks: deque[pb.Chunk] = deque()
         self.checksums: deque[list[int]] = deque()
         self.acks = 0
@@ -44,20 +46,24 @@ class TransferSession:
         self.confirmed = False
         self.failure: HandoffFailed | None = None
         self.busy: Callable[[], bool] = lambda: False  # while true, the room's deadline is renewed
-        self._send = send
+        self._write = write
         self._signal = signal
 
-    def say(self, **move: Any) -> None:
-        self._send(pb.RoomUpdate(room=self.room, side=self.side, **move))
+    @property
+    def reserved(self) -> bool:
+        return self.first_page is not None
+
+    def send(self, **update: Any) -> None:
+        self._write(pb.RoomUpdate(room=self.room, side=self.side, **update))
 
     def withdraw(self, detail: str) -> None:
         """Fail the room for both sides, from outside the coroutine that has joined it."""
         if not (self.confirmed or self.failure):
             fail = pb.Fail(cause=pb.CAUSE_WITHDRAWN, detail=detail)
-            self.say(fail=fail)
-            self.hear(pb.RoomUpdate(fail=fail))
+            self.send(fail=fail)
+            self.on_update(pb.RoomUpdate(fail=fail))
 
-    def hear(self, update: pb.RoomUpdate) -> None:
+    def on_update(self, update: pb.RoomUpdate) -> None:
         match update.WhichOneof("move"):
             case "join":
                 self.peer = update.join.peer
@@ -108,20 +114,22 @@ class _Store:
     def deliver(self, update: pb.RoomUpdate) -> None:
         to = pb.SIDE_RECEIVER if update.side == pb.SIDE_SENDER else pb.SIDE_SENDER
         if session := self.sessions.get((update.room, to)):
-            session.hear(update)
+            session.on_update(update)
 
     async def renew(self) -> None:
         while True:
             await asyncio.sleep(RENEW_SECONDS)
             for session in self.sessions.values():
                 if session.busy():
-                    session.say(renew=pb.Renew())
+                    session.send(renew=pb.Renew())
 
 
 class BootstrapClient:
+    """Joins rooms on any KV store replica."""
+
     def __init__(self, mesh: Mesh, me: Peer, fingerprint: dict[str, str]) -> None:
         self._mesh = mesh
-        self._me = me
+        self.me = me
         self._fingerprint = fingerprint
         self._stores: dict[str, _Store] = {}
 
@@ -133,17 +141,17 @@ class BootstrapClient:
         if key in store.sessions:
             raise HandoffFailed(pb.CAUSE_PROTOCOL, f"room {room.bootstrap_room:x} is in use")
         session = store.sessions[key] = TransferSession(room.bootstrap_room, side, store.send, signal)
-        session.say(join=pb.Join(peer=self._me, fingerprint=self._fingerprint, traceparent=traceparent))
-        farewell = pb.Fail(cause=pb.CAUSE_WITHDRAWN, detail=f"{self._me.id} no longer needs the handoff")
+        session.send(join=pb.Join(peer=self.me, fingerprint=self._fingerprint, traceparent=traceparent))
+        failure = pb.Fail(cause=pb.CAUSE_WITHDRAWN, detail=f"{self.me.id} no longer needs the handoff")
         try:
             yield session
         except HandoffFailed as error:
-            farewell = pb.Fail(cause=error.cause, detail=error.detail)
+            failure = pb.Fail(cause=error.cause, detail=error.detail)
             raise
         finally:
             del store.sessions[key]
             if not (session.confirmed or session.failure):
-                session.say(fail=farewell)
+                session.send(fail=failure)
 
     def _connect(self, host: str) -> _Store:
         store = self._stores[host] = _Store()
@@ -164,7 +172,7 @@ class BootstrapClient:
             del self._stores[host]
             fail = pb.Fail(cause=pb.CAUSE_DISCONNECTED, detail=f"lost the KV store at {host}: {detail}")
             for session in store.sessions.values():
-                session.hear(pb.RoomUpdate(fail=fail))
+                session.on_update(pb.RoomUpdate(fail=fail))
 
     @staticmethod
     async def _reflect(store: _Store) -> None:

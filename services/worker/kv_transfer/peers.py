@@ -1,4 +1,4 @@
-"""Links to other workers' pools: made on first use, proved by a probe page, dropped with the peer."""
+"""Links to other workers' pools: made on first use, tested with a probe page, dropped with the peer."""
 
 import asyncio
 import logging
@@ -8,14 +8,14 @@ from operator import attrgetter
 
 import grpc
 
-from kvbaton.rpc.lifecycle import Signal, spawn, wait_for
+from kvbaton.rpc.lifecycle import Signal, crash, spawn
 from kvbaton.rpc.server import Mesh
 from kvbaton.v1.mesh_pb2 import Peer
 from kvbaton.v1.worker_pb2 import ConnectRequest, ConnectResponse
 from kvbaton.v1.worker_pb2_grpc import WorkerStub
 
 from .. import metrics
-from ..kvcache.allocator import LANDING_PAGE, PROBE_PAGE
+from ..kvcache.allocator import LANDING_PAGE, PROBE_PAGE, Spans
 from ..kvcache.reshard import Cut, ReshardPlan, ShardSlice
 from .rank_links import RankLinks
 from .transport import GrpcLink, Link, Pool, RankPool, SelfLink, TransportError
@@ -30,26 +30,28 @@ class Unreachable(TransportError):
 
 
 class Peers:
+    """This worker's links to other pools, and its side of their links to its own."""
+
     def __init__(self, me: Peer, rank_pools: list[RankPool], mesh: Mesh, wanted: str) -> None:
         self.me, self.rank_pools, shards = me, rank_pools, rank_pools[: me.tp * me.pp]
         self._layout = [rank_pool.slices for rank_pool in shards]
-        self.alike = ReshardPlan(self._layout, self._layout)  # for a peer of the same sizes
-        self._plans: dict[
-            tuple[bytes, ...], tuple[ReshardPlan, ReshardPlan]
-        ] = {}  # to read and to lend, by the peer's layout
+        self.same_layout = ReshardPlan(self._layout, self._layout)  # for a peer of the same sizes
+        self.page_bytes = sum(rank_pool.pool.page_bytes for rank_pool in shards)  # over all TP and PP ranks
+        # To receive and to send, by the peer's layout.
+        self._plans: dict[tuple[bytes, ...], tuple[ReshardPlan, ReshardPlan]] = {}
         self._agents = [rank_pool.ucx for rank_pool in rank_pools if rank_pool.ucx]
         self.offer = ConnectResponse(
             ucx=[agent.offer for agent in self._agents], grpc=wanted != "ucx", ranks=len(rank_pools)
         )
         for pool, slices, _ in shards:
-            self.offer.shards.add(page_bytes=pool.page_bytes, slices=[strip._asdict() for strip in slices])
+            self.offer.shards.add(page_bytes=pool.page_bytes, slices=[each._asdict() for each in slices])
         self.path = "none"  # of the latest link that is open, or else of the last that was
         self._paths: dict[RankLinks, str] = {}  # of the open links, oldest first
         self.withdrawn = False  # the pool is released, or about to be
-        self._guests = 0  # peers that hold a link to our pool
+        self._attached = 0  # peers that hold a link to our pool
         self._mesh = mesh
         self._links: dict[str, asyncio.Future[RankLinks]] = {}
-        self._dropped = Signal()
+        self._changed = Signal()
         self._probing = asyncio.Lock()  # there is one landing page
         self._pattern = random.Random(0).randbytes(max(rank_pool.pool.page_bytes for rank_pool in rank_pools))
         self._write_probes()
@@ -59,7 +61,7 @@ class Peers:
         if peer.incarnation not in self._links:
             link = self._links[peer.incarnation] = asyncio.get_running_loop().create_future()
             if peer.incarnation == self.me.incarnation:
-                link.set_result(own := RankLinks(self.alike, self.alike))
+                link.set_result(own := RankLinks(self.same_layout, self.same_layout))
                 own.links = {
                     (rank, rank): SelfLink(rank_pool.pool) for rank, rank_pool in enumerate(self.rank_pools)
                 }
@@ -72,32 +74,44 @@ class Peers:
         """Give up a link that failed: the next use makes a new one. Reads that are on it may still finish."""
         if self._links.get(peer.incarnation) is link:
             del self._links[peer.incarnation]
-            self._dropped.set()
+            self._changed.set()
 
     async def probed(self, timeout: float) -> None:
         """Give the links that are being made a moment to finish."""
         if pending := [link for link in self._links.values() if not link.done()]:
             await asyncio.wait(pending, timeout=timeout)
 
-    async def host(self, write: Callable[[ConnectResponse], Awaitable[None]]) -> None:
+    async def serve_link(self, write: Callable[[ConnectResponse], Awaitable[None]]) -> None:
         """Serve a peer's Connect call, until the peer ends it."""
-        self._guests += 1
+        self._attached += 1
         try:
             await write(self.offer)
-            await self._dropped.until(lambda: self.withdrawn)
+            await self._changed.until(lambda: self.withdrawn)
             await write(ConnectResponse(withdrawn=True))
             await asyncio.Event().wait()
         finally:
-            self._guests -= 1
+            self._attached -= 1
+            self._changed.set()
+
+    async def checksums(self, slices: list[tuple[int, list[int], Spans]]) -> list[int]:
+        """Of our own pages: one for each page of each (rank, pages, spans), in order."""
+        pools = [rank_pool.pool for rank_pool in self.rank_pools]
+        work = [asyncio.to_thread(pools[rank].checksums, pages, spans) for rank, pages, spans in slices]
+        try:
+            if len(work) == 1:
+                return await work[0]
+            return [each for sums in await asyncio.gather(*work) for each in sums]
+        except Exception as error:  # a pool that cannot be read will not recover
+            crash(error)
 
     async def withdraw(self) -> None:
         """Before the pool is freed: peers detach, and then it is deregistered."""
         async with self._probing:
             self.withdrawn = True
         self._links.clear()
-        self._dropped.set()
-        if not await wait_for(lambda: not self._guests, DETACH_SECONDS):
-            log.warning("%d peers have not let go of the pool", self._guests)
+        self._changed.set()
+        if not await self._changed.until(lambda: not self._attached, DETACH_SECONDS):
+            log.warning("%d peers have not detached from the pool", self._attached)
         for agent in self._agents:
             await agent.deregister()
 
@@ -107,7 +121,7 @@ class Peers:
             offer.CopyFrom(await agent.register())
         self.withdrawn = False
 
-    async def _keep(self, peer: Peer, slot: "asyncio.Future[RankLinks]") -> None:
+    async def _keep(self, peer: Peer, future: "asyncio.Future[RankLinks]") -> None:
         async with self._mesh.channel(peer.address) as channel:
             stub = WorkerStub(channel)
             call = stub.Connect(ConnectRequest(incarnation=peer.incarnation), metadata=self._mesh.metadata)
@@ -115,22 +129,22 @@ class Peers:
                 link = await self._open(peer, stub, await _first(call))
             except TransportError as error:
                 log.warning("cannot read the pages of %s: %s", peer.id, error)
-                self.drop(peer, slot)
-                slot.set_exception(error)
+                self.drop(peer, future)
+                future.set_exception(error)
                 return
             self.path = self._paths[link] = link.path
             slow = link.path in ("tcp", "grpc") and bool(self._agents)
             log.log(logging.WARNING if slow else logging.INFO, "pages from %s move by %s", peer.id, link.path)
-            slot.set_result(link)
-            farewell = asyncio.ensure_future(call.read())  # it is silent until the peer or its pool goes
-            farewell.add_done_callback(lambda done: done.cancelled() or done.exception())
-            farewell.add_done_callback(lambda _: self.drop(peer, slot))
+            future.set_result(link)
+            closing = asyncio.ensure_future(call.read())  # it is silent until the peer or its pool goes
+            closing.add_done_callback(lambda done: done.cancelled() or done.exception())
+            closing.add_done_callback(lambda _: self.drop(peer, future))
             with metrics.LINKS.labels(link.path).track_inprogress():
-                await self._dropped.until(lambda: self._links.get(peer.incarnation) is not slot)
-                farewell.add_done_callback(lambda _: self._dropped.set())
+                await self._changed.until(lambda: self._links.get(peer.incarnation) is not future)
+                closing.add_done_callback(lambda _: self._changed.set())
                 for read in link.reads:
-                    read.add_done_callback(lambda _: self._dropped.set())
-                await self._dropped.until(lambda: not link.reads or farewell.done() or self.withdrawn)
+                    read.add_done_callback(lambda _: self._changed.set())
+                await self._changed.until(lambda: not link.reads or closing.done() or self.withdrawn)
             del self._paths[link]
             self.path = next(reversed(self._paths.values()), self.path)
             link.close()
@@ -160,21 +174,21 @@ class Peers:
     ) -> RankLinks:
         if (key := tuple(shard.SerializeToString() for shard in offer.shards)) not in self._plans:
             self._plans[key] = await asyncio.to_thread(self._plan, offer)
-        bridge = RankLinks(*self._plans[key])
+        links = RankLinks(*self._plans[key])
         try:
-            for their, our in bridge.pairs(offer.ranks, len(self.rank_pools)):
-                link = bridge.links[their, our] = await connect(their, our)
+            for their, our in links.pairs(offer.ranks, len(self.rank_pools)):
+                link = links.links[their, our] = await connect(their, our)
                 await self._probe(
                     link, self.rank_pools[our].pool, offer.shards[their % len(offer.shards)].page_bytes
                 )
         except TransportError:
-            bridge.close()
+            links.close()
             raise
-        return bridge
+        return links
 
     def _plan(self, offer: ConnectResponse) -> tuple[ReshardPlan, ReshardPlan]:
         fields = attrgetter(*ShardSlice._fields)
-        theirs = [[ShardSlice(*fields(strip)) for strip in shard.slices] for shard in offer.shards]
+        theirs = [[ShardSlice(*fields(each)) for each in shard.slices] for shard in offer.shards]
         try:
             return ReshardPlan(theirs, self._layout), ReshardPlan(self._layout, theirs)
         except ValueError as error:

@@ -8,14 +8,16 @@ from .transport import Link
 
 
 class RankLinks:
-    def __init__(self, reading: ReshardPlan, lending: ReshardPlan) -> None:
+    """The links to one peer, with the plans that map its pages to ours and ours to its."""
+
+    def __init__(self, receive_plan: ReshardPlan, send_plan: ReshardPlan) -> None:
         self.links: dict[tuple[int, int], Link] = {}  # by (their rank, our rank)
-        self.reading, self.lending = reading, lending
+        self.receive_plan, self.send_plan = receive_plan, send_plan
         self.reads: set[asyncio.Future[None]] = set()  # that have not ended
 
     def pairs(self, their_ranks: int, our_ranks: int) -> list[tuple[int, int]]:
-        """The links that it needs: any of our replicas may read from any of theirs."""
-        plan = self.reading
+        """The links that it needs: any of our DP ranks may read from any of theirs."""
+        plan = self.receive_plan
         firsts = product(range(0, their_ranks, plan.their_shards), range(0, our_ranks, plan.our_shards))
         return [(their + a, our + b) for their, our in firsts for a, b in plan.pairs()]
 

@@ -62,7 +62,7 @@ def net_devices(host: str, named: str | None, gpu_bus_id: str | None) -> str:
         ours = {info[4][0] for info in socket.getaddrinfo(host, None)}
     except OSError as error:
         raise StartupError(f"cannot resolve this worker's address {host}: {error.strerror}") from None
-    cards = psutil.net_if_addrs()
-    # UCX needs tcp beside RDMA. Behind NAT no card has our address, and any may be the way out.
-    tcp = [name for name, addresses in cards.items() if any(each.address in ours for each in addresses)]
-    return ",".join(filter(None, [choose_rdma_port(named, gpu_bus_id), *(tcp or cards)]))
+    interfaces = psutil.net_if_addrs()
+    # UCX needs tcp beside RDMA. Behind NAT no interface has our address, and any may be the way out.
+    tcp = [name for name, addresses in interfaces.items() if any(each.address in ours for each in addresses)]
+    return ",".join(filter(None, [choose_rdma_port(named, gpu_bus_id), *(tcp or interfaces)]))

@@ -46,7 +46,7 @@ class Link(Protocol):
 
 
 class Agent(Protocol):
-    """A rank's UCX."""
+    """A rank's NIXL agent."""
 
     offer: UcxPool
 
@@ -56,7 +56,7 @@ class Agent(Protocol):
 
 
 class RankPool(NamedTuple):
-    """One rank's pages."""
+    """One rank's KV pool, what its pages hold, and its agent if it has UCX."""
 
     pool: Pool
     slices: list[ShardSlice]
@@ -64,6 +64,8 @@ class RankPool(NamedTuple):
 
 
 class GrpcLink:
+    """Reads pages through the peer's ReadPages call."""
+
     path = "grpc"
 
     def __init__(self, pool: Pool, peer: WorkerStub, rank: int, mesh: Mesh) -> None:
@@ -97,7 +99,7 @@ class GrpcLink:
 
 
 async def stream_pages(pool: Pool, pages: list[int], spans: Spans) -> AsyncIterator[ReadPagesResponse]:
-    """The owner's half of a GrpcLink."""
+    """The sender's half of a GrpcLink."""
     count = max(1, MESSAGE_BYTES // _width(pool, spans))
     for start in range(0, len(pages), count):
         yield ReadPagesResponse(data=await asyncio.to_thread(pool.read, pages[start : start + count], spans))

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 @dataclass(frozen=True)
 class Memory:
-    """Where a pool lies."""
+    """Where a pool is in memory."""
 
     base: int
     size: int
@@ -57,7 +57,7 @@ class Ucx:
 
     def _start(self, name: str) -> UcxPool:
         config = self.nixl.nixlAgentConfig()
-        config.useProgThread = True  # peers' first reads, and all over tcp, need the owner to make progress
+        config.useProgThread = True  # peers' first reads, and all over tcp, need the sender to make progress
         config.pthrDelay = 100_000  # µs that the thread may sleep; traffic wakes it sooner
         config.syncMode = self.nixl.NIXL_THREAD_SYNC_STRICT
         self.agent = self.nixl.nixlAgent(name, config)
@@ -65,7 +65,7 @@ class Ucx:
         return self._register()
 
     async def register(self) -> UcxPool:
-        """Register the pool again, where it lies now."""
+        """Register the pool again, at its current address."""
         self.offer = await self.call(self._register)
         return self.offer
 
@@ -109,7 +109,7 @@ class Ucx:
         return UcxLink(self, await self.call(attach), peer)
 
     def detach(self, name: str) -> None:
-        """On NIXL's thread: one user of a remote agent is done. The last lets go of the peer's memory."""
+        """On NIXL's thread: one user of a remote agent is done. The last unmaps the peer's memory."""
         self.users[name] -= 1
         if not self.users[name]:
             del self.users[name]
@@ -131,6 +131,8 @@ class Ucx:
 
 
 class UcxLink:
+    """Reads the pool of one of a peer's ranks, with no work for that peer's Python."""
+
     def __init__(self, ucx: Ucx, agent: str, peer: UcxPool) -> None:
         self.path = ""
         self._ucx = ucx
@@ -155,7 +157,7 @@ class UcxLink:
         try:
             status = await ucx.call(start)
             while status == ucx.nixl.NIXL_IN_PROG:
-                # A transfer cannot be cancelled. One from a frozen peer is watched until it thaws or dies.
+                # A transfer cannot be cancelled. One from a frozen peer is watched until that resumes or dies.
                 await asyncio.sleep(min((monotonic() - began) / 20, 0.1))
                 status = await ucx.call(lambda: ucx.agent.getXferStatus(handle))
         finally:
@@ -190,9 +192,9 @@ class UcxLink:
         return handle
 
     def _watch(self, status: Any, handle: Any) -> Any:
-        """More closely than the event loop's timers can, for as long as a GPU takes over a post.
+        """Poll more often than the event loop's timers can, for about as long as a GPU needs for a chunk.
 
-        Once for each read: this holds NIXL's thread, which stuck reads must leave to the others.
+        This is done once for each read, because it occupies NIXL's thread, which other reads need too.
         """
         deadline = monotonic() + 0.004
         while status == self._ucx.nixl.NIXL_IN_PROG and monotonic() < deadline:

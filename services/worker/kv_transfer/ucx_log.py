@@ -18,14 +18,14 @@ def read_path(lines: list[str], memory: str) -> str | None:
         if len(cells) == 1:  # a heading
             inside = "remote memory read" in cells[0] and f"into {memory}" in cells[0]
         elif inside and len(cells) == 3 and cells[0].endswith("inf"):
-            groups = [group for group in re.findall(r"(\w+)/", cells[2]) if group != "cuda_copy"]
-            if groups:
-                path = "rdma" if _RDMA.match(groups[0]) else groups[0]
+            lanes = [lane for lane in re.findall(r"(\w+)/", cells[2]) if lane != "cuda_copy"]
+            if lanes:
+                path = "rdma" if _RDMA.match(lanes[0]) else lanes[0]
     return path
 
 
 class UcxLog:
-    """Create this before UCX is loaded, which is when it reads its logging variables."""
+    """UCX's log, in a private file. Create this before UCX is loaded, which is when it reads its logging variables."""
 
     def __init__(self) -> None:
         if os.environ.get("UCX_LOG_FILE"):

@@ -1,1 +1,1 @@
-"""The paged KV cache: its layout, pool, allocator and radix cache."""
+"""The paged KV cache: its manager, layout, pool, allocator and radix cache."""

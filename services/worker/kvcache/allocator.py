@@ -29,7 +29,7 @@ def paired_runs(pairs: Iterable[tuple[int, int]]) -> Iterator[tuple[int, int, in
 
 
 class PageAllocator:
-    """Free pages as sorted runs. A transfer costs by the piece, and neighbouring pages make one piece."""
+    """Free pages as sorted runs. Adjacent pages are transferred as one piece, which is cheaper."""
 
     def __init__(self, count: int, first: int = FIRST_PAGE) -> None:
         self.total = count

@@ -1,98 +1,108 @@
-"""The planner's work for models with sliding or recurrent layers: hits by snapshot, and tails that move."""
-
-from typing import NamedTuple
+"""The pages of sliding-window and Mamba layers, which slide, and which prefix hits restore from snapshots."""
 
 from ..protocol.scheduler_output import PageWrite, SchedulerOutput
 from ..protocol.sequence import Sequence
 from .allocator import pages_for
 from .radix_cache import RadixCache
 from .snapshots import Snapshot
-from .spec import KVCacheSpec
+from .spec import WINDOW_LOOKAHEAD
 
 
-class Hit(NamedTuple):
-    path: list[int]  # pages to share
-    tokens: int  # that need not be computed or read
-    snapshot: Snapshot | None = None  # to copy the tail from
+class HybridManager:
+    """Writes `Sequence.hybrid` for the KV cache manager. A model of full attention only has no such pages."""
 
+    def __init__(self, cache: RadixCache, snapshot_spacing: int) -> None:
+        self._cache, self._spec, self._snapshot_spacing = cache, cache.kv_spec, snapshot_spacing
 
-def find_hit(sequence: Sequence, cache: RadixCache) -> Hit:
-    size, reusable = cache.page_size, sequence.reusable
-    path = cache.match(sequence.salt, reusable, sequence.mm_hashes)
-    if not cache.kv_spec.has_tail or sequence.receives:  # a peer always sends the tail
-        return Hit(path, len(path) * size)
-    if sequence.swapped:
-        del path[sequence.swapped // size :]
-        return Hit(path, len(path) * size)
-    cache.extend_digests(sequence.digests, sequence.salt, sequence.tokens, sequence.mm_hashes)
-    most = len(path) if cache.kv_spec.full else min((len(reusable) - 1) // size, len(sequence.digests))
-    for blocks in range(most, 0, -1):
-        if snapshot := cache.snapshots.get(sequence.digests[blocks - 1]):
-            return Hit(path[:blocks], blocks * size, snapshot)
-    return Hit([], 0)
+    def find_snapshot(self, sequence: Sequence, num_blocks: int) -> tuple[int, Snapshot | None]:
+        """The latest snapshot within a sequence's first `num_blocks`, and how many blocks it follows."""
+        hashes, request = sequence.hybrid.block_hashes, sequence.request
+        self._cache.extend_block_hashes(hashes, request.salt, sequence.tokens, request.mm_hashes)
+        for blocks in range(min(num_blocks, len(hashes)), 0, -1):
+            if snapshot := self._cache.snapshots.get(hashes[blocks - 1]):
+                return blocks, snapshot
+        return 0, None
 
+    def start_window(self, sequence: Sequence, position: int) -> None:
+        """Its pages will hold the window of this position."""
+        sequence.hybrid.first_block = self._spec.first_block(position)
 
-def choose_snapshots(sequence: Sequence, cache: RadixCache, spacing: int) -> None:
-    """At the prompt's last block, where it parts from an earlier prompt, and every `spacing` tokens.
+    def grow(self, sequence: Sequence, count: int) -> None:
+        sequence.hybrid.pages += self._cache.allocate(count)
 
-    Those in between are further apart where they would take more than a quarter of what their tokens do.
-    """
-    size, digests = cache.page_size, sequence.digests
-    kv_spec = cache.kv_spec
-    stride = max(
-        1,
-        spacing // size,
-        4 * kv_spec.least_tail(len(sequence.tokens)) // (kv_spec.full + kv_spec.window_groups or 1),
-    )
-    blocks = {len(digests), cache.snapshots.note(digests), *range(stride, len(digests), stride)}
-    sequence.snapshots_at = sorted(
-        (each * size for each in blocks if each * size > sequence.planned), reverse=True
-    )
+    def disown(self, sequence: Sequence, pages: set[int]) -> None:
+        sequence.hybrid.pages = [page for page in sequence.hybrid.pages if page not in pages]
 
+    def free(self, sequence: Sequence) -> None:
+        self._cache.allocator.give_back(sequence.hybrid.pages)
+        sequence.hybrid.pages, sequence.hybrid.snapshots_at = [], []
 
-def take_snapshot(sequence: Sequence, cache: RadixCache, step: SchedulerOutput) -> Snapshot | None:
-    """After the step, in which the sequence reaches the next of its `snapshots_at`. Only if there is room."""
-    kv_spec, position = cache.kv_spec, sequence.snapshots_at.pop()
-    digest, count = (
-        sequence.digests[position // cache.page_size - 1],
-        kv_spec.tail_pages(position, position),
-    )
-    if cache.snapshots.get(digest) or count > min(cache.available, cache.snapshots.budget):
-        return None
-    skipped = (kv_spec.first_block(position) - sequence.tail_from) * kv_spec.window_groups
-    sources = sequence.tail[: kv_spec.state_pages] + sequence.tail[kv_spec.state_pages + skipped :]
-    snapshot = cache.snapshots.add(digest, cache.allocate(count))
-    step.snapshots += zip(sources, snapshot.pages, strict=False)
-    return snapshot
+    def num_missing_pages(self, sequence: Sequence, num_tokens: int) -> int:
+        spec, own = self._spec, sequence.hybrid
+        blocks = pages_for(num_tokens, spec.page_size) - own.first_block
+        return max(0, spec.state_pages + spec.window_groups * blocks - len(own.pages))
 
+    def limit_chunk(self, sequence: Sequence, size: int) -> int:
+        """A chunk ends at the next snapshot, and does not run too far ahead of the window."""
+        start, snapshots_at = sequence.num_scheduled_tokens, sequence.hybrid.snapshots_at
+        if self._spec.window_groups:
+            size = min(size, max(0, WINDOW_LOOKAHEAD - (start - sequence.num_computed_tokens)))
+        return min(size, snapshots_at[-1] - start) if snapshots_at else size
 
-def slide(sequence: Sequence, cache: RadixCache) -> None:
-    """Take the pages that have left the window for the blocks ahead, and free those that a chunk needed besides.
+    def choose_snapshots(self, sequence: Sequence, start: int) -> None:
+        """After `start`: at the prompt's last block, where it diverges from an earlier prompt, and at intervals.
 
-    So a sequence can always compute the tokens that it has. One that is lent must: it cannot be retracted.
-    """
-    kv_spec, tail = cache.kv_spec, sequence.tail
-    if (blocks := kv_spec.first_block(sequence.computed) - sequence.tail_from) > 0:
-        behind = slice(kv_spec.state_pages, kv_spec.state_pages + blocks * kv_spec.window_groups)
-        loose = tail[behind]
-        del tail[behind]
-        kept = max(0, kv_spec.least_tail(sequence.known) - len(tail))
-        tail += loose[:kept]
-        cache.allocator.give_back(loose[kept:])
-        sequence.tail_from += blocks
-        sequence.tail_listed -= len(loose)
+        The intervals grow until their snapshots take at most a quarter of what full attention would.
+        """
+        spec, hashes = self._spec, sequence.hybrid.block_hashes
+        size, pages_per_block = spec.page_size, spec.full + spec.window_groups or 1
+        cheap = 4 * spec.hybrid_pages_to_reach(len(sequence.tokens)) // pages_per_block
+        stride = max(1, self._snapshot_spacing // size, cheap)
+        blocks = {
+            len(hashes),
+            self._cache.snapshots.record_prompt(hashes),
+            *range(stride, len(hashes), stride),
+        }
+        positions = (each * size for each in blocks if each * size > start)
+        sequence.hybrid.snapshots_at = sorted(positions, reverse=True)
 
+    def take_snapshot(self, sequence: Sequence, step: SchedulerOutput) -> Snapshot | None:
+        """Have `step`, which ends at the next of `snapshots_at`, copy the pages, if there is space for them."""
+        cache, spec, own = self._cache, self._spec, sequence.hybrid
+        position = own.snapshots_at.pop()
+        block_hash, count = own.block_hashes[position // spec.page_size - 1], spec.hybrid_pages_at(position)
+        if cache.snapshots.get(block_hash) or count > min(cache.available, cache.snapshots.budget):
+            return None
+        skipped = (spec.first_block(position) - own.first_block) * spec.window_groups
+        sources = own.pages[: spec.state_pages] + own.pages[spec.state_pages + skipped :]
+        snapshot = cache.snapshots.add(block_hash, cache.allocate(count))
+        step.snapshots += zip(sources, snapshot.pages, strict=False)
+        return snapshot
 
-def list_tail(sequence: Sequence, kv_spec: KVCacheSpec, tokens: int) -> list[PageWrite]:
-    """What the page table lacks of the tail, to compute up to this many tokens."""
-    state, groups, listed = kv_spec.state_pages, kv_spec.window_groups, sequence.tail_listed
-    sequence.tail_listed = state + groups * (pages_for(tokens, kv_spec.page_size) - sequence.tail_from)
-    writes = (
-        [PageWrite(sequence.slot, 0, sequence.tail[:state], kv_spec.state_group)] if listed < state else []
-    )
-    if fresh := sequence.tail[max(listed, state) : sequence.tail_listed]:
-        block = sequence.tail_from + max(0, listed - state) // groups
-        writes += [
-            PageWrite(sequence.slot, block, fresh[group::groups], 1 + group) for group in range(groups)
-        ]
-    return writes
+    def slide(self, sequence: Sequence) -> None:
+        """Reuse the pages that have left the window for the blocks ahead, and free those that are not needed.
+
+        So a sequence can always compute the tokens that it has. One that is being sent relies on that, since
+        preemption cannot help it.
+        """
+        spec, own = self._spec, sequence.hybrid
+        if (blocks := spec.first_block(sequence.num_computed_tokens) - own.first_block) > 0:
+            behind = slice(spec.state_pages, spec.state_pages + blocks * spec.window_groups)
+            loose = own.pages[behind]
+            del own.pages[behind]
+            kept = max(0, spec.hybrid_pages_to_reach(sequence.num_tokens) - len(own.pages))
+            own.pages += loose[:kept]
+            self._cache.allocator.give_back(loose[kept:])
+            own.first_block += blocks
+            own.num_mapped -= len(loose)
+
+    def map_pages(self, sequence: Sequence, num_tokens: int, new_slot: bool) -> list[PageWrite]:
+        """The entries that the runner's page table lacks, to compute up to this many tokens."""
+        spec, own, slot = self._spec, sequence.hybrid, sequence.kv.slot
+        state, groups, mapped = spec.state_pages, spec.window_groups, 0 if new_slot else own.num_mapped
+        own.num_mapped = state + groups * (pages_for(num_tokens, spec.page_size) - own.first_block)
+        writes = [PageWrite(slot, 0, own.pages[:state], spec.state_group)] if mapped < state else []
+        if fresh := own.pages[max(mapped, state) : own.num_mapped]:
+            block = own.first_block + max(0, mapped - state) // groups
+            writes += [PageWrite(slot, block, fresh[group::groups], 1 + group) for group in range(groups)]
+        return writes

@@ -15,6 +15,8 @@ _SLAB_BYTES = 64 << 20  # host memory is taken in pieces of this size, when firs
 
 
 class PageFormat(NamedTuple):
+    """The size and contents of a page."""
+
     tokens: int
     nbytes: int  # a multiple of 8
     dtype: torch.dtype
@@ -22,7 +24,7 @@ class PageFormat(NamedTuple):
 
 
 class PagePool:
-    """`tensor` is [page, elements]. Only the layers know what lies where in a page."""
+    """One rank's KV memory. `tensor` is [page, elements], and only the layers know the layout of a page."""
 
     def __init__(self, pages: int, page: PageFormat, device: torch.device, swap_bytes: int = 0) -> None:
         self.pages, self.page_size, self.page_bytes = pages, page.tokens, page.nbytes

@@ -2,11 +2,12 @@
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from hashlib import sha256
 from itertools import count
 from types import MappingProxyType
 
+from ..protocol.sequence import MultimodalHashes
 from .allocator import PageAllocator
 from .snapshots import Snapshots
 from .spec import KVCacheSpec
@@ -14,21 +15,19 @@ from .spec import KVCacheSpec
 # A page's parent (another page, or at a root the cache salt), and its tokens. Lookups compare
 # the tokens themselves, so no hash collision can return another prompt's KV.
 Edge = tuple[int | str, bytes]
-# By a page's index in its sequence: digests of the images and embeddings that its tokens only stand for.
-MultimodalHashes = Mapping[int, bytes]
 NO_MM_HASHES: MultimodalHashes = MappingProxyType({})
 
 
 class RadixCache:
-    """Hands out pages, and keeps the full ones that come back until their room is needed.
+    """Hands out pages, and keeps the full ones that come back until their space is needed.
 
     A sequence's pages are a path from a root of the tree, which it shares and counts as a user of,
-    followed by private pages. Paths are let go from the leaf up, so the least recently used idle
-    page is always a leaf. Snapshots of tails are kept and evicted beside the tree.
+    followed by private pages. Paths are released from the leaf up, so the least recently used idle
+    page is always a leaf. Snapshots of hybrid pages are kept and evicted beside the tree.
     """
 
     def __init__(self, pages: int, kv_spec: KVCacheSpec, *, keep: bool = True, lookahead: int = 0) -> None:
-        """With a `lookahead` of 1, a page also depends on the token after it, as a draft's KV does."""
+        """With a `lookahead` of 1, a page also depends on the token after it, as a draft model's KV does."""
         self.total = pages
         self.kv_spec = kv_spec
         self.page_size = kv_spec.page_size
@@ -39,9 +38,8 @@ class RadixCache:
         self._child: dict[Edge, int] = {}
         self._edge: dict[int, Edge] = {}
         self._users: dict[int, int] = {}
-        self._idle: OrderedDict[int, int] = (
-            OrderedDict()
-        )  # in the tree with no user and since when, oldest first
+        # Pages in the tree that have no user, with the time since when; the oldest first.
+        self._idle: OrderedDict[int, int] = OrderedDict()
 
     @property
     def cached(self) -> int:
@@ -61,14 +59,12 @@ class RadixCache:
             path.append(page)
         return path
 
-    def extend_digests(
-        self, digests: list[bytes], salt: str, tokens: list[int], mm_hashes: MultimodalHashes
+    def extend_block_hashes(
+        self, hashes: list[bytes], salt: str, tokens: list[int], mm_hashes: MultimodalHashes
     ) -> None:
-        """To one for each whole block before the last token. Each covers all before it."""
-        for key in self._blocks(tokens, mm_hashes, len(digests), len(tokens) - 1):
-            digests.append(
-                sha256((digests[-1] if digests else sha256(salt.encode()).digest()) + key).digest()
-            )
+        """Extend `hashes` to one for each full block before the last token. Each also covers all earlier blocks."""
+        for key in self._blocks(tokens, mm_hashes, len(hashes), len(tokens) - 1):
+            hashes.append(sha256((hashes[-1] if hashes else sha256(salt.encode()).digest()) + key).digest())
 
     def idle_in(self, path: list[int]) -> int:
         """By how much sharing this path would lower `available`."""

@@ -1,8 +1,8 @@
 """Plans a handoff between workers that divide the model differently. Plain policy: no I/O and no torch.
 
 Every layout takes the same number of pages for a sequence, and a rank keeps its share of them. The pages
-come in *bundles* of three kinds: one for a block of the full lane, one of each window lane for a block of
-the window, and all pages of the state. A rank describes a bundle as strips of the whole model's bytes.
+come in *bundles* of three kinds: one for a block of full attention, one of each window group for a block of
+the window, and all pages of the state. A rank describes a bundle as slices of the whole model's bytes.
 """
 
 from collections import defaultdict
@@ -10,8 +10,14 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from .allocator import Spans
+from .spec import KVCacheSpec
 
 FULL, WINDOW, STATE = range(3)
+
+
+def bundle_size(spec: KVCacheSpec, kind: int) -> int:
+    """The number of pages in a bundle of this kind."""
+    return (1, spec.window_groups, spec.state_pages)[kind]
 
 
 class ShardSlice(NamedTuple):
@@ -47,6 +53,8 @@ class Route(NamedTuple):
 
 
 class Copy(NamedTuple):
+    """One read between two ranks."""
+
     their_rank: int
     our_rank: int
     theirs: list[int]
@@ -58,7 +66,7 @@ Layout = Sequence[Sequence[ShardSlice]]  # by shard
 
 
 class ReshardPlan:
-    """It is made from the reader's side. Each byte that a reader's shard keeps comes from one holder."""
+    """Which bytes each of the receiver's shards reads from which of the sender's. "Ours" is the receiver's."""
 
     def __init__(self, theirs: Layout, ours: Layout) -> None:
         self.alike = list(map(list, theirs)) == list(map(list, ours))
@@ -71,14 +79,14 @@ class ReshardPlan:
         return sorted({route[:2] for routes in self.routes.values() for route in routes})
 
     def copies(
-        self, kind: int, bundle: int, theirs: list[int], ours: list[int], replicas: tuple[int, int]
+        self, kind: int, bundle: int, theirs: list[int], ours: list[int], dp_ranks: tuple[int, int]
     ) -> list[Copy]:
-        """For whole bundles of `bundle` pages each, between (their replica, our replica)."""
+        """For whole bundles of `bundle` pages each, between (their DP rank, our DP rank)."""
         step = 1 if self.alike else bundle
         return [
             Copy(
-                replicas[0] * self.their_shards + route.their_shard,
-                replicas[1] * self.our_shards + route.our_shard,
+                dp_ranks[0] * self.their_shards + route.their_shard,
+                dp_ranks[1] * self.our_shards + route.our_shard,
                 theirs[route.their_page :: step],
                 ours[route.our_page :: step],
                 route.cuts,
@@ -98,8 +106,8 @@ def our_spans(cuts: Cuts) -> Spans:
 def _routes(theirs: Layout, ours: Layout) -> dict[int, list[Route]]:
     holders: dict[tuple[int, str], list[tuple[int, ShardSlice]]] = defaultdict(list)
     for shard, slices in enumerate(theirs):
-        for strip in slices:
-            holders[strip.kind, strip.name].append((shard, strip))
+        for each in slices:
+            holders[each.kind, each.name].append((shard, each))
     cuts: dict[tuple[int, int, int, int, int], list[Cut]] = defaultdict(list)
     for our_shard, slices in enumerate(ours):
         for wanted in slices:
@@ -112,21 +120,21 @@ def _routes(theirs: Layout, ours: Layout) -> dict[int, list[Route]]:
 
 
 def _cover(
-    wanted: ShardSlice, holders: list[tuple[int, ShardSlice]], turn: int
+    wanted: ShardSlice, holders: list[tuple[int, ShardSlice]], receiver: int
 ) -> Iterator[tuple[int, int, Cut]]:
-    """Where several hold the same bytes, readers take turns between them."""
+    """Where several shards hold the same bytes, the receiving shards are spread over them."""
     at, stop = wanted.start, wanted.start + wanted.length
     while at < stop:
         if not (able := [each for each in holders if 0 <= at - each[1].start < each[1].length]):
             raise ValueError(f"no shard holds byte {at} of {wanted.name}")
-        shard, held = able[turn % len(able)]
+        shard, held = able[receiver % len(able)]
         length = min(stop, held.start + held.length) - at
         yield shard, held.page, Cut(held.offset + at - held.start, wanted.offset + at - wanted.start, length)
         at += length
 
 
 def _merged(cuts: list[Cut]) -> tuple[Cut, ...]:
-    """A transfer costs by the piece."""
+    """Join adjacent cuts, since each contiguous piece adds to the cost of a transfer."""
     merged: list[Cut] = []
     for cut in sorted(cuts):
         last = merged[-1] if merged else None

@@ -1,95 +1,149 @@
-"""All that a worker knows about one sequence."""
+"""All that a worker knows about one sequence. Each part says which file writes it; any file may read it."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
-from ..kvcache.radix_cache import MultimodalHashes
 from .scheduler_output import Extras, LogprobsParams, Sampling
+
+# By a page's index in its sequence: hashes of the images and prompt embeddings behind its placeholder tokens.
+MultimodalHashes = Mapping[int, bytes]
 
 
 class SequenceState(Enum):
-    PREALLOC = "prealloc"  # queues for pages
-    TRANSFER = "transfer"  # has pages, which are being read from a peer
+    """Where a sequence is in the batch scheduler. The values are the `queue` labels of `kvbaton_sequences`."""
+
+    PREALLOC = "prealloc"  # queued for pages
+    TRANSFER = "transfer"  # has pages, which a KV connector is filling in the background
     WAITING = "waiting"  # can run, and has not been in a step since it got its pages
     RUNNING = "running"
-    RETRACTED = "retracted"  # gave its pages up, and queues for new ones
+    PREEMPTED = "retracted"  # gave up its pages, and is queued for new ones
     FINISHED = "finished"  # has its last token
     REMOVED = "removed"  # keeps its pages only until the steps that touch them end
 
 
-@dataclass(eq=False, slots=True)
-class Sequence:
-    request_id: str
-    tokens: list[int]  # the prompt, then the output so far
+_RESIDENT = (SequenceState.RUNNING, SequenceState.WAITING)
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    """What the API server asked for."""
+
+    id: str
     prompt_length: int
-    max_length: int
+    max_length: int  # of the prompt and the output together
     sampling: Sampling = field(default_factory=Sampling)
     extras: Extras = field(default_factory=Extras)
     priority: int = 0
-    wide: bool = False  # it is one of several sequences of a call
-    salt: str = ""
+    multi_sequence: bool = False  # it is one of a batch of prompts, or of n > 1 samples
+    salt: str = ""  # only requests with the same salt share cached pages
     mm_hashes: MultimodalHashes = field(default_factory=dict)
-    receives: bool = False  # its KV comes from a peer
-    lent: bool = False  # a peer may be reading its pages, so it cannot be retracted
-    pause_at: int | None = None  # stop at this many tokens, for a peer to go on from
     logprobs: LogprobsParams | None = None
-    unscored: int = 0  # with logprobs: the first position that no step has been planned to score
-    replica: int = 0  # whose planner has it
+    first_logprob: int = 0  # the position from which `logprobs` are wanted
 
-    # The planner's own from here on.
-    state: SequenceState = SequenceState.PREALLOC
-    arrival: int = 0
+
+@dataclass(slots=True)
+class KVPages:
+    """A sequence's slot and its pages of full attention. Written by kvcache/manager.py."""
+
     slot: int = -1
     pages: list[int] = field(default_factory=list)
-    shared: int = 0  # how many of them, from the first, are in the prefix tree
-    tail: list[int] = field(default_factory=list)  # the pages of its state, then its window's, block by block
-    tail_from: int = 0  # the first of those blocks
-    tail_listed: int = 0  # how many of those pages the page table has
-    digests: list[bytes] = field(default_factory=list)  # of its blocks, which snapshots are found by
-    snapshots_at: list[int] = field(default_factory=list)  # positions to take one at, the nearest last
-    computed: int = 0  # tokens whose KV is in those pages now
-    planned: int = 0  # the same, once the steps in flight have run
-    pending: int = 0  # tokens that the steps in flight will sample
-    steps: int = 0  # steps in flight that touch its pages
-    host_pages: list[int] = field(default_factory=list)
-    swapped: int = 0  # tokens whose KV is in those host pages
-    cached_tokens: int = 0  # found in the prefix cache on admission
-    retractions: int = 0
-    cacheable: bool = True  # whether its pages may go to the prefix cache in the end
-    late_masks: int = 0
-    probation: int = (
-        0  # quick masks that its grammar must give ahead of steps, before steps wait for it again
-    )
-    packed: bytearray = field(default_factory=bytearray)  # its tokens, for guesses to be looked up in
+    num_shared: int = 0  # this many of the first pages are in the radix cache
+    cacheable: bool = True  # False if the KV may be wrong, and so must not enter the radix cache
+
+
+@dataclass(slots=True)
+class HybridPages:
+    """A sequence's pages of sliding-window and Mamba layers. Written by kvcache/hybrid.py."""
+
+    pages: list[int] = field(default_factory=list)  # the Mamba state's, then the window's, block by block
+    first_block: int = 0  # the first block of the window that has pages
+    num_mapped: int = 0  # this many of the first pages are in the runner's page table
+    block_hashes: list[bytes] = field(default_factory=list)  # the keys of snapshots
+    snapshots_at: list[int] = field(default_factory=list)  # positions to take a snapshot at, the nearest last
+
+
+@dataclass(slots=True)
+class Transfer:
+    """A sequence's part in a handoff. Written by kv_transfer/peer_connector.py."""
+
+    receiving: bool = False  # its KV is still to come from a peer
+    sending: bool = False  # a peer may be reading its pages, so it cannot be preempted
+
+
+@dataclass(slots=True)
+class MaskHistory:
+    """How slow a sequence's grammar has been. Written by batching/mask_wait.py."""
+
+    num_late: int = 0  # masks that a step gave up waiting for
+    num_quick_needed: int = 0  # quick masks in a row until steps will wait for its masks again
+
+
+@dataclass(slots=True)
+class SpecState:
+    """What the n-gram proposer keeps for a sequence. Written by speculative/ngram_proposer.py."""
+
+    packed_tokens: bytearray = field(default_factory=bytearray)
+
+
+@dataclass(eq=False, slots=True)
+class Sequence:
+    """One request's tokens and progress. Once it is added, batching/scheduler.py writes all but its parts."""
+
+    request: Request
+    tokens: list[int]  # the prompt, then the output so far
+    transfer: Transfer = field(default_factory=Transfer)
+    dp_rank: int = 0  # whose scheduler has it
+    kv: KVPages = field(default_factory=KVPages)
+    hybrid: HybridPages = field(default_factory=HybridPages)
+    masks: MaskHistory = field(default_factory=MaskHistory)
+    spec: SpecState = field(default_factory=SpecState)
+
+    state: SequenceState = SequenceState.PREALLOC
+    arrival: int = 0
+    num_tokens: int = field(init=False)  # `tokens`, and those that the steps in flight will sample
+    num_computed_tokens: int = 0  # whose KV is in its pages now
+    num_scheduled_tokens: int = 0  # whose KV will be there once the steps in flight have run
+    num_steps_in_flight: int = 0  # that touch its pages, counted once for each row and each copy
+    num_cached_tokens: int = 0  # found in the prefix cache on admission
+    num_preemptions: int = 0
+    next_logprob: int = field(init=False)  # the first position whose logprobs no step has been asked for
+    pause_at: int | None = field(init=False)  # stop at this many tokens, so that a peer can continue
+
+    def __post_init__(self) -> None:
+        self.num_tokens, self.next_logprob = len(self.tokens), self.request.first_logprob
+        self.pause_at = self.num_tokens + 1 if self.transfer.sending else None  # a prefill samples one token
 
     @property
-    def known(self) -> int:
-        return len(self.tokens) + self.pending
+    def num_output_tokens(self) -> int:
+        return len(self.tokens) - self.request.prompt_length
 
     @property
-    def held(self) -> int:
-        return len(self.pages) + len(self.tail)
+    def num_output_placeholders(self) -> int:
+        """Tokens that the steps in flight will sample."""
+        return self.num_tokens - len(self.tokens)
+
+    @property
+    def num_unscheduled_tokens(self) -> int:
+        """1 while it decodes, and more while it has a prompt to compute."""
+        return self.num_tokens - self.num_scheduled_tokens
+
+    @property
+    def num_pages(self) -> int:
+        return len(self.kv.pages) + len(self.hybrid.pages)
 
     @property
     def end(self) -> int:
-        """The length at which it stops here. Its last token needs no KV."""
-        return self.pause_at or self.max_length
-
-    @property
-    def reusable(self) -> list[int]:
-        """The tokens to look up in the prefix cache. A score needs logits, which no page holds."""
-        return self.tokens[: self.unscored] if self.logprobs and not self.receives else self.tokens
+        """The length at which it stops on this worker. Its last token needs no KV."""
+        return self.pause_at or self.request.max_length
 
     @property
     def resident(self) -> bool:
-        return self.state is SequenceState.RUNNING or self.state is SequenceState.WAITING
-
-    @property
-    def pinned(self) -> bool:
-        """Retraction cannot free its pages."""
-        return self.lent or self.state is SequenceState.TRANSFER
+        """Whether it has pages and may be in a step."""
+        return self.state in _RESIDENT
 
     @property
     def paused(self) -> bool:
-        """It has reached `pause_at`, and no step will change its pages."""
-        return self.resident and len(self.tokens) == self.pause_at == self.computed + 1 and not self.steps
+        """Whether it has reached `pause_at`, and no step will change its pages."""
+        arrived = len(self.tokens) == self.pause_at == self.num_computed_tokens + 1
+        return arrived and self.resident and not self.num_steps_in_flight

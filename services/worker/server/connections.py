@@ -1,166 +1,186 @@
-"""The tasks of each tokenizer: which orders become tasks, and ending tasks from outside."""
+"""The connections of API servers: which start commands become tasks, and how tasks are ended from outside."""
 
 import asyncio
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NoReturn
 
-from kvbaton.rpc.lifecycle import spawn
+from kvbaton.rpc.lifecycle import Signal, spawn
 from kvbaton.rpc.outbox import Outbox
 from kvbaton.v1 import worker_pb2 as pb
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_PAUSED, WORKER_STATE_READY, WORKER_STATE_UPDATING
 
-from ..batching.dp_balance import choose_replica
-from ..kvcache.hybrid import find_hit
+from .. import metrics
+from ..batching.data_parallel import choose_dp_rank
+from ..batching.scheduler import Scheduler
+from ..protocol.failures import log_failure
 from .convert import SharedInputs
 from .heartbeat import Heartbeat
-from .request_handler import Task, Workshop
+from .responses import TaskOutput
+from .task import Task
 
 SWEEP_SECONDS = 0.5
+NewTask = Callable[[pb.Start, SharedInputs, TaskOutput], Task]
 
 
-class Caller:
-    """The tasks of one tokenizer."""
+class Connection:
+    """The tasks of one API server."""
 
-    def __init__(self, shop: Workshop, report: Heartbeat, callers: "Callers") -> None:
-        self._callers = callers
+    def __init__(
+        self, new_task: NewTask, accept: Callable[[Task], pb.Finish | None], on_task_end: Callable[[], object]
+    ) -> None:
+        """`accept` returns the finish of a task that may not run."""
         self.outbox = Outbox(pb.WorkResponse)
-        self.tasks: dict[int, tuple[Task, asyncio.Task[None]]] = {}
-        self.parts = SharedInputs()
-        self._shop = shop
-        self._report = report
+        self.tasks: dict[int, tuple[Task, asyncio.Task[None]]] = {}  # by the API server's number for each
+        self.shared_inputs = SharedInputs()
+        self._new_task, self._accept, self._on_task_end = new_task, accept, on_task_end
 
-    def obey(self, request: pb.WorkRequest) -> None:
+    def handle(self, request: pb.WorkRequest) -> None:
         for part in request.parts:
-            self.parts.add(part)
+            self.shared_inputs.add(part)
         for command in request.commands:
             if command.HasField("start"):
                 self._start(command.task, command.start)
-            elif command.task in self.tasks:  # if not, its ending is on the way
+            elif command.task in self.tasks:  # if not, its finish is on the way
                 task, running = self.tasks[command.task]
                 if command.abort:
                     running.cancel()
                 else:
                     task.migrate(command.migrate)
         for key in request.forget:
-            self.parts.forget(key)
+            self.shared_inputs.forget(key)
 
-    def abort_all(self) -> None:
-        for _, running in self.tasks.values():
-            running.cancel()
-
-    def interrupt(self) -> None:
-        """Give every task back. What it has computed stays in the prefix cache."""
-        for number, (_, running) in self.tasks.items():
-            if not running.cancelling() and running.cancel():
-                self.outbox.draft.finishes.add(
-                    task=number, outcome=pb.OUTCOME_PAUSED, detail="generation is paused"
-                )
-
-    def turn_away_the_stuck(self) -> None:
-        """Give back tasks that could wait here for ever, and with them the queue behind them."""
+    def give_back(self, reason: Callable[[Task], pb.Finish | None]) -> None:
+        """End each task for which `reason` has a finish. What it has computed stays in the prefix cache."""
         for number, (task, running) in self.tasks.items():
-            if not running.cancelling() and (finish := self._obstructed(task)):
-                running.cancel()
-                finish.task = number
-                self.outbox.draft.finishes.append(finish)
+            if not running.cancelling() and (finish := reason(task)) and running.cancel():
+                TaskOutput(self.outbox, number).finish(finish)
 
     def _start(self, number: int, start: pb.Start) -> None:
-        task = Task(number, start, self._shop, self.outbox, self.parts)
-        finish = self._refusal(task, start) or self._place(task, start)
-        if finish := finish or self._obstructed(task) or self._too_cold(task, start):
-            finish.task = number
-            self.outbox.draft.finishes.append(finish)
+        output = TaskOutput(self.outbox, number)
+        try:
+            finish = self._accept(task := self._new_task(start, self.shared_inputs, output))
+        except Exception as error:  # one bad command must not end the stream that all other requests share
+            problem = log_failure(f"starting request {start.request_id!r}", error)
+            finish = pb.Finish(outcome=pb.OUTCOME_FAILED, detail=problem)
+            metrics.TASKS.labels("failed").inc()
+        if finish:
+            output.finish(finish)
             return
         running = spawn(task.run())
         self.tasks[number] = (task, running)
-        running.add_done_callback(lambda _: self.tasks.pop(number))
+        running.add_done_callback(lambda _: self._forget(number))
 
-    def _refusal(self, task: Task, start: pb.Start) -> pb.Finish | None:
-        member, sequence, outcome = self._report.member, task.sequence, pb.OUTCOME_REFUSED
+    def _forget(self, number: int) -> None:
+        del self.tasks[number]
+        self._on_task_end()
+
+
+class Connections:
+    """All of a worker's tasks, and the rules for accepting one more."""
+
+    def __init__(self, schedulers: list[Scheduler], heartbeat: Heartbeat, new_task: NewTask) -> None:
+        self.open: set[Connection] = set()
+        self.schedulers = schedulers
+        self.changed = Signal()  # a task has ended, or the engine loop has run
+        self._heartbeat, self._worker_id, self._new_task = heartbeat, heartbeat.member.peer.id, new_task
+
+    @contextmanager
+    def connect(self) -> Iterator[Connection]:
+        """When the connection ends, its tasks are aborted."""
+        self.open.add(connection := Connection(self._new_task, self._accept, self.changed.set))
+        try:
+            yield connection
+        finally:
+            for _, running in connection.tasks.values():
+                running.cancel()
+            self.open.discard(connection)
+
+    @property
+    def tasks(self) -> list[Task]:
+        return [task for connection in self.open for task, _ in connection.tasks.values()]
+
+    @property
+    def idle(self) -> bool:
+        return all(each.idle for each in self.schedulers) and not any(each.tasks for each in self.open)
+
+    def lora_slots_in_use(self) -> set[int]:
+        admitted = (each for scheduler in self.schedulers for each in scheduler.admitted)
+        return {each.request.extras.adapter for each in (*(task.sequence for task in self.tasks), *admitted)}
+
+    def interrupt(self) -> None:
+        """Give every task back to its API server."""
+        for connection in self.open:
+            connection.give_back(
+                lambda _: pb.Finish(outcome=pb.OUTCOME_PAUSED, detail="generation is paused")
+            )
+
+    async def sweep(self) -> NoReturn:
+        """Give back the tasks that a quarantine could block for ever, and with them the queue behind them."""
+        while True:
+            await asyncio.sleep(SWEEP_SECONDS)
+            for connection in self.open:
+                connection.give_back(self._blocked)
+
+    def _accept(self, task: Task) -> pb.Finish | None:
+        return self._refusal(task) or self._place(task) or self._blocked(task) or self._needs_prefill(task)
+
+    def _refusal(self, task: Task) -> pb.Finish | None:
+        member, start, sequence, outcome = (
+            self._heartbeat.member,
+            task.start,
+            task.sequence,
+            pb.OUTCOME_REFUSED,
+        )
         if start.incarnation != member.peer.incarnation:
             reason = "has restarted"
         elif member.state in (WORKER_STATE_PAUSED, WORKER_STATE_UPDATING):
             outcome, reason = pb.OUTCOME_PAUSED, "is paused"
         elif member.state != WORKER_STATE_READY:
             reason = "is not taking requests"
-        elif start.fingerprint not in ("", self._report.group):
+        elif start.fingerprint not in ("", self._heartbeat.group):
             outcome, reason = pb.OUTCOME_PAUSED, "has new weights"
-        elif self._callers.clashes_with(task):
+        elif self._breaks_isolation(task):
             reason = "cannot run an isolated request beside another"
-        elif start.adapter and not sequence.extras.adapter:
+        elif start.adapter and not sequence.request.extras.adapter:
             reason = "lacks the adapter"
         elif not 0 < len(sequence.tokens) < sequence.end <= member.max_length:
             reason = f"holds sequences of up to {member.max_length} tokens, not {sequence.end}"
         else:
             return None
-        return pb.Finish(outcome=outcome, detail=f"{member.peer.id} {reason}")
+        return pb.Finish(outcome=outcome, detail=f"{self._worker_id} {reason}")
 
-    def _place(self, task: Task, start: pb.Start) -> pb.Finish | None:
-        """A named rank binds the worker that begins the answer. Others follow it if they have such a rank."""
-        schedulers, sequence = self._shop.engine.schedulers, task.sequence
-        if start.HasField("replica") and start.replica < len(schedulers):
-            sequence.replica = start.replica
-        elif start.replica and not sequence.lent and len(sequence.tokens) == sequence.prompt_length:
-            problem = f"must be below {len(schedulers)}, the dp size of {self._shop.worker_id}"
-            return pb.Finish(outcome=pb.OUTCOME_INVALID, detail=problem, field="data_parallel_rank")
-        elif len(schedulers) > 1:
-            sequence.replica = choose_replica(
-                sequence, schedulers, [each.sequence for each in self._callers.tasks]
-            )
-        return None
-
-    def _obstructed(self, task: Task) -> pb.Finish | None:
-        scheduler = self._shop.engine.scheduler_of(task.sequence)
-        if not (scheduler.quarantined and scheduler.blocked_by_quarantine(task.sequence)):
-            return None
-        detail = f"{self._shop.worker_id} has too many pages in quarantine"
-        return pb.Finish(outcome=pb.OUTCOME_REFUSED, detail=detail)
-
-    def _too_cold(self, task: Task, start: pb.Start) -> pb.Finish | None:
-        if not start.max_uncached_tokens:
-            return None
-        sequence, cache = task.sequence, self._shop.engine.scheduler_of(task.sequence).cache
-        if len(sequence.tokens) - find_hit(sequence, cache).tokens > start.max_uncached_tokens:
-            return pb.Finish(outcome=pb.OUTCOME_NEEDS_PREFILL)
-        return None
-
-
-class Callers:
-    def __init__(self, shop: Workshop) -> None:
-        self.open: set[Caller] = set()
-        self.schedulers = shop.engine.schedulers
-
-    @property
-    def tasks(self) -> list[Task]:
-        return [task for caller in self.open for task, _ in caller.tasks.values()]
-
-    @property
-    def idle(self) -> bool:
-        return all(each.idle for each in self.schedulers) and not any(caller.tasks for caller in self.open)
-
-    def clashes_with(self, task: Task) -> bool:
-        """A scheduler keeps an isolated task alone, but knows only its own replica's placements."""
+    def _breaks_isolation(self, task: Task) -> bool:
+        """The scheduler service keeps an isolated task alone, but each replica of it knows only its own placements."""
         others = (
-            other
-            for caller in self.open
-            for other, running in caller.tasks.values()
-            if not running.cancelling()
+            other for each in self.open for other, running in each.tasks.values() if not running.cancelling()
         )
         first = next(others, None)  # an isolated one would be the only one
-        return first is not None and (task.isolated or first.isolated)
+        return first is not None and (task.start.isolated or first.start.isolated)
 
-    def adapter_places(self) -> set[int]:
-        sequences = [
-            *(task.sequence for task in self.tasks),
-            *(each for scheduler in self.schedulers for each in scheduler.admitted),
-        ]
-        return {sequence.extras.adapter for sequence in sequences}
+    def _place(self, task: Task) -> pb.Finish | None:
+        """A named DP rank binds the worker that begins the answer. Other workers use it if they have such a rank."""
+        schedulers, start, sequence = self.schedulers, task.start, task.sequence
+        if start.HasField("replica") and start.replica < len(schedulers):
+            sequence.dp_rank = start.replica
+        elif start.replica and not sequence.transfer.sending and not sequence.num_output_tokens:
+            problem = f"must be below {len(schedulers)}, the dp size of {self._worker_id}"
+            return pb.Finish(outcome=pb.OUTCOME_INVALID, detail=problem, field="data_parallel_rank")
+        elif len(schedulers) > 1:
+            sequence.dp_rank = choose_dp_rank(sequence, schedulers, [each.sequence for each in self.tasks])
+        return None
 
-    def interrupt(self) -> None:
-        for caller in self.open:
-            caller.interrupt()
+    def _blocked(self, task: Task) -> pb.Finish | None:
+        reservations = self.schedulers[task.sequence.dp_rank].kv.reservations
+        if not (reservations.quarantined and reservations.blocked_by_quarantine(task.sequence)):
+            return None
+        return pb.Finish(
+            outcome=pb.OUTCOME_REFUSED, detail=f"{self._worker_id} has too many pages in quarantine"
+        )
 
-    async def sweep(self) -> NoReturn:
-        while True:
-            await asyncio.sleep(SWEEP_SECONDS)
-            for caller in self.open:
-                caller.turn_away_the_stuck()
+    def _needs_prefill(self, task: Task) -> pb.Finish | None:
+        sequence, most = task.sequence, task.start.max_uncached_tokens
+        kv = self.schedulers[sequence.dp_rank].kv
+        if most and len(sequence.tokens) - kv.find_hit(sequence).num_tokens > most:
+            return pb.Finish(outcome=pb.OUTCOME_NEEDS_PREFILL)
+        return None

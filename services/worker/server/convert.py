@@ -1,4 +1,4 @@
-"""Turns a tokenizer's order into the planner's sequence."""
+"""Turns an API server's start command into a sequence for the batch scheduler."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -12,7 +12,7 @@ from kvbaton.sampling_params import SamplingParams
 from kvbaton.v1 import worker_pb2 as pb
 
 from ..protocol.scheduler_output import Extras, LogprobsParams, MultimodalInput, Sampling
-from ..protocol.sequence import Sequence
+from ..protocol.sequence import Request, Sequence, Transfer
 
 _STATES: dict[int, Literal["", "each", "sum"]] = {
     pb.STATES_UNSPECIFIED: "",
@@ -22,7 +22,7 @@ _STATES: dict[int, Literal["", "each", "sum"]] = {
 
 
 class SharedInputs:
-    """Prompts and sampling options that one tokenizer's tasks share, by key. Each is decoded once."""
+    """Prompts and sampling options that one API server's tasks share, by key. Each is decoded once."""
 
     def __init__(self) -> None:
         self._prompts: dict[int, _Prompt] = {}
@@ -42,7 +42,7 @@ class SharedInputs:
         self._encoded.pop(key, None)
 
     def prompt_of(self, start: pb.Start) -> "_Prompt":
-        """With the output so far."""
+        """A copy of the prompt, followed by the output so far."""
         prompt = _Prompt()
         if start.prompt_key:
             shared = self._prompts[start.prompt_key]
@@ -59,7 +59,7 @@ class SharedInputs:
 class _Prompt:
     tokens: list[int] = field(default_factory=list)
     mm_inputs: list[MultimodalInput] = field(default_factory=list)
-    digests: list[bytes] = field(default_factory=list)  # one for each inlay
+    digests: list[bytes] = field(default_factory=list)  # one for each multimodal input
 
     def extend(self, message: pb.Part | pb.Start) -> None:
         self.tokens += message.token_ids
@@ -68,34 +68,28 @@ class _Prompt:
 
 
 def sequence_from(
-    start: pb.Start, parts: SharedInputs, page_size: int, adapter_places: Mapping[str, int]
+    start: pb.Start, shared_inputs: SharedInputs, page_size: int, lora_slots: Mapping[str, int]
 ) -> Sequence:
-    """It lacks its grammar and processor, which `SamplingPreparer` adds."""
-    prompt, scoring = parts.prompt_of(start), start.scoring
-    wanted = LogprobsParams(
-        scoring.top, tuple(scoring.token_ids), _STATES[scoring.states], scoring.states_only
-    )
-    lends = start.HasField("send")
-    return Sequence(
-        request_id=start.request_id,
-        tokens=prompt.tokens,
+    """It lacks its compiled grammar and its plug-in, which `SamplingPreparer` adds."""
+    prompt, wanted = shared_inputs.prompt_of(start), start.scoring
+    logprobs = LogprobsParams(wanted.top, tuple(wanted.token_ids), _STATES[wanted.states], wanted.states_only)
+    request = Request(
+        id=start.request_id,
         prompt_length=start.prompt_length,
         max_length=start.max_length,
-        sampling=parts.sampling_of(start),
-        extras=Extras(adapter_places.get(start.adapter, 0), tuple(prompt.mm_inputs), start.second_text),
+        sampling=shared_inputs.sampling_of(start),
+        extras=Extras(lora_slots.get(start.adapter, 0), tuple(prompt.mm_inputs), start.second_text),
         priority=start.priority,
-        wide=start.multi_sequence,
+        multi_sequence=start.multi_sequence,
         salt=f"{start.adapter}:{start.cache_salt}",
         mm_hashes=_mm_hashes(prompt, page_size),
-        receives=start.HasField("receive"),
-        lent=lends,
-        pause_at=len(prompt.tokens) + 1 if lends else None,
-        logprobs=wanted if start.HasField("scoring") else None,
-        unscored=scoring.first_position,
+        logprobs=logprobs if start.HasField("scoring") else None,
+        first_logprob=wanted.first_position,
     )
+    return Sequence(request, prompt.tokens, Transfer(start.HasField("receive"), start.HasField("send")))
 
 
-@lru_cache(maxsize=16)  # the sequences of a call share the decoded values, which can be large
+@lru_cache(maxsize=16)  # the sequences of a request share the decoded values, which can be large
 def _decode(encoded: bytes) -> dict[str, Any]:
     return msgspec.structs.asdict(SamplingParams.decode(encoded))
 

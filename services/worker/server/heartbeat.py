@@ -19,11 +19,10 @@ from kvbaton.v1.kvstore_pb2_grpc import KvStoreStub
 from kvbaton.v1.mesh_pb2 import Load, Member, WorkerState
 
 from .. import metrics
-from ..batching.admission import wanted_pages
 from ..batching.scheduler import Scheduler
-from ..kv_transfer.exchange import Exchange
 from ..kv_transfer.peers import Peers
-from ..protocol.sequence import Sequence, SequenceState
+from ..kv_transfer.receiver import KVReceiver
+from ..protocol.sequence import SequenceState
 
 log = logging.getLogger(__name__)
 REFRESH_SECONDS = 0.1
@@ -33,41 +32,43 @@ _QUEUES = (
     SequenceState.TRANSFER,
     SequenceState.WAITING,
     SequenceState.RUNNING,
-    SequenceState.RETRACTED,
+    SequenceState.PREEMPTED,
 )
 
 
 def measure(schedulers: list[Scheduler]) -> tuple[Load, Counter[SequenceState]]:
-    """The load of a worker's planners, and the length of each queue."""
-    cache, reserve = schedulers[0].cache, schedulers[0].limits.reserve_tokens
-    everyone: dict[Sequence, None] = {}
+    """The load of a worker's batch schedulers, and the length of each queue."""
+    load, queues = Load(), Counter[SequenceState]()
     for scheduler in schedulers:
-        everyone |= scheduler.admitted | scheduler.prealloc | scheduler.retracted
-    live = [each for each in everyone if each.state in _QUEUES]
-    queues = Counter(each.state for each in live)
-    held = sum(each.cache.total - each.cache.available for each in schedulers)
-    coming = sum(max(0, wanted_pages(each, reserve, cache.kv_spec) - each.held) for each in live)
-    uncomputed = [len(each.tokens) - max(each.computed, each.swapped) for each in live if not each.receives]
-    load = Load(
-        running=queues[SequenceState.RUNNING],
-        waiting=len(live) - queues[SequenceState.RUNNING],
-        prefill_tokens=sum(tokens for tokens in uncomputed if tokens > 1),
-        kv_tokens=(held + coming) * cache.page_size,
-        pages_held=held,
-        pages_cached=sum(each.cache.cached for each in schedulers),
-        pages_quarantined=sum(each.quarantined for each in schedulers),
-        retractions=sum(each.retractions for each in schedulers),
-    )
+        kv, everyone = scheduler.kv, scheduler.admitted | scheduler.prealloc | scheduler.preempted
+        live = [each for each in everyone if each.state in _QUEUES]
+        queues.update(each.state for each in live)
+        held = kv.cache.total - kv.cache.available
+        # A decode has one token to compute, and a connector supplies the others of a sequence that it holds.
+        behind = (each for each in live if len(each.tokens) - each.num_computed_tokens > 1)
+        uncomputed = (
+            len(each.tokens) - max(each.num_computed_tokens, kv.num_external_tokens(each)) for each in behind
+        )
+        load.prefill_tokens += sum(tokens for tokens in uncomputed if tokens > 1)
+        load.kv_tokens += (held + sum(map(kv.reservations.unallocated, live))) * kv.spec.page_size
+        load.pages_held += held
+        load.pages_cached += kv.cache.cached
+        load.pages_quarantined += kv.reservations.quarantined
+        load.retractions += scheduler.num_preemptions
+    load.running = queues[SequenceState.RUNNING]
+    load.waiting = queues.total() - load.running
     return load, queues
 
 
 class Heartbeat:
+    """Keeps this worker's `Member` up to date, in the KV store and in the gauges."""
+
     def __init__(
         self,
         member: Member,
         fingerprint: dict[str, str],
         schedulers: list[Scheduler],
-        exchange: Exchange,
+        receiver: KVReceiver,
         peers: Peers,
     ) -> None:
         self.member = member
@@ -76,10 +77,8 @@ class Heartbeat:
         self.stores: set[str] = set()  # the KV store replicas that it is registered with
         self.changed = Signal()
         self._flushes = 0
-        self._stirred = False
-        self._schedulers = schedulers
-        self._exchange = exchange
-        self._peers = peers
+        self._stale = False
+        self._schedulers, self._receiver, self._peers = schedulers, receiver, peers
         self._outboxes: set[Outbox[RegisterRequest]] = set()
 
     def describe(self, state: WorkerState, adapters: Mapping[str, str], released: Iterable[str]) -> None:
@@ -91,20 +90,20 @@ class Heartbeat:
         self.changed.set()
 
     def flush(self) -> int:
-        """Empty the prefix cache, and let schedulers know. Returns the pages that became free."""
+        """Empty the prefix cache, and let the scheduler service know. Returns the pages that became free."""
         self._flushes += 1
-        self.stir()
-        return sum(each.cache.flush() for each in self._schedulers)
+        self.mark_stale()
+        return sum(each.kv.cache.flush() for each in self._schedulers)
 
-    def stir(self) -> None:
+    def mark_stale(self) -> None:
         """The load may have changed. Without this, it is measured only for each heartbeat."""
-        if not self._stirred:
-            self._stirred = True
+        if not self._stale:
+            self._stale = True
             self.changed.set()
 
     def refresh(self) -> Member:
         load, queues = measure(self._schedulers)
-        load.pages_received, load.flushes = self._exchange.pages_received, self._flushes
+        load.pages_received, load.flushes = self._receiver.pages_received, self._flushes
         if load != self.member.load or not self.member.beat:
             self._set_gauges(load, queues)
         self.member.load.CopyFrom(load)
@@ -114,16 +113,15 @@ class Heartbeat:
     def _set_gauges(self, load: Load, queues: Counter[SequenceState]) -> None:
         for state in _QUEUES:
             metrics.SEQUENCES.labels(state.value).set(queues[state])
-        metrics.PAGES.labels("free").set(sum(each.cache.allocator.free for each in self._schedulers))
+        metrics.PAGES.labels("free").set(sum(each.kv.cache.allocator.free for each in self._schedulers))
         metrics.PAGES.labels("cached").set(load.pages_cached)
         metrics.PAGES.labels("held").set(load.pages_held)
         metrics.PAGES.labels("quarantined").set(load.pages_quarantined)
-        metrics.HOST_PAGES.set(sum(each.host.total - each.host.free for each in self._schedulers))
         gateway_metrics.RUNNING.set(load.running)
         gateway_metrics.WAITING.set(load.waiting)
         gateway_metrics.KV_USAGE.set(load.pages_held / self.member.pages)
 
-    async def beat(
+    async def run(
         self, mesh: Mesh, stores: Replicas, on_peers: Callable[[RegisterResponse], None], peer_timeout: float
     ) -> None:
         """Keep this worker registered with every KV store replica. A change is sent sooner than a heartbeat."""
@@ -131,18 +129,18 @@ class Heartbeat:
         sent, due = Member(), 0.0
         try:
             while True:
-                stirred, self._stirred = self._stirred, False
+                stale, self._stale = self._stale, False
                 if self.refresh() != sent or time.monotonic() > due - REFRESH_SECONDS:
                     self.member.beat += 1
                     sent.CopyFrom(self.member)
                     due = time.monotonic() + min(HEARTBEAT_SECONDS, peer_timeout / 4)
                     for outbox in self._outboxes:
                         outbox.draft.member.CopyFrom(sent)
-                if stirred:
+                if stale:
                     await self.changed.until(lambda: self.member != sent, REFRESH_SECONDS)
                 else:
                     await self.changed.until(
-                        lambda: self._stirred or self.member != sent, due - time.monotonic()
+                        lambda: self._stale or self.member != sent, due - time.monotonic()
                     )
         finally:
             registering.cancel()

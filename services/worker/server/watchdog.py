@@ -19,7 +19,7 @@ async def watch(engine: Engine, limit: float) -> None:
     stopped = threading.Event()
 
     def check() -> None:
-        # Counting checks, not seconds, spares a process that was frozen whole and has been thawed.
+        # Count checks, not seconds, so that a process that was suspended and resumed is not killed.
         last: list[float | None] = [None, None]
         stalled = [0, 0]
         while not stopped.wait(interval):
@@ -43,11 +43,11 @@ async def watch(engine: Engine, limit: float) -> None:
 def _die(engine: Engine, reason: str) -> None:
     try:
         log.critical("%s; exiting", reason)
-        for plan in [plan for scheduler in engine.schedulers for plan in list(scheduler.in_flight)]:
-            rows = zip(plan.sequences, plan.step.rows, strict=True)
-            batch = ", ".join(f"{each.request_id!r} {row.size} tokens from {row.start}" for each, row in rows)
-            log.critical("batch in flight: %s", batch or "swaps only")
-        for cache in (scheduler.cache for scheduler in engine.schedulers):
+        for batch in [batch for scheduler in engine.schedulers for batch in list(scheduler.in_flight)]:
+            rows = zip(batch.sequences, batch.step.rows, strict=True)
+            text = ", ".join(f"{each.request.id!r} {row.size} tokens from {row.start}" for each, row in rows)
+            log.critical("batch in flight: %s", text or "swaps only")
+        for cache in (scheduler.kv.cache for scheduler in engine.schedulers):
             held = cache.total - cache.available
             log.critical("pool: %d pages held, %d cached, %d free", held, cache.cached, cache.allocator.free)
         faulthandler.dump_traceback(all_threads=True)

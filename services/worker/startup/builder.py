@@ -246,7 +246,7 @@ class DecoderRunner:
         self.steps.sampler.processors.warm_up(self._dtype)
         for spans in (None, [(0, 8)]):
             self.pool.checksums([SPARE_PAGE], spans)
-        if self.kv_spec.has_tail:
+        if self.kv_spec.is_hybrid:
             self.pool.copy([(SPARE_PAGE, SPARE_PAGE)])
         self.pool.write([SPARE_PAGE], self.pool.read([SPARE_PAGE]))
         log.info("warmed up in %.1f s", time.monotonic() - began)

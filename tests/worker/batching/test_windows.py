@@ -1,4 +1,4 @@
-"""The real planner on the footprints of real sliding models."""
+"""The batch scheduler on the KV cache specs of real sliding-window models."""
 
 from benchmarks.planning import prefill
 from kvbaton.worker.kvcache.spec import KVCacheSpec

@@ -1,0 +1,60 @@
+"""Puts the batch schedulers together from the settings. KV connectors and batch builders are registered here."""
+
+from functools import partial
+
+from kvbaton.checkpoint.draft import looks_up
+from kvbaton.config.settings import WorkerSettings
+
+from ..batching.batch_builder import CPU_CHUNK, BatchBuilder, Limits
+from ..batching.layerwise import LayerwiseBuilder
+from ..batching.scheduler import Scheduler
+from ..kv_transfer.host_connector import HostConnector
+from ..kv_transfer.peer_connector import PeerConnector
+from ..kvcache.manager import KVCacheManager
+from ..kvcache.radix_cache import RadixCache
+from ..speculative.backoff import Backoff
+from ..speculative.ngram_proposer import propose_ngram
+from ..speculative.policy import SpeculativeBuilder, propose_on_device, schedule_in_lockstep
+from .colocation import DecodeThrottle
+from .engine import Engine, Schedule
+from .loaded_model import ModelInfo
+
+
+def make_scheduler(
+    settings: WorkerSettings, model_info: ModelInfo, peer_connector: PeerConnector
+) -> Scheduler:
+    """For one DP rank."""
+    draft_model = bool(settings.speculate) and not looks_up(settings)
+    caches = settings.prefix_cache and not model_info.encoder
+    kv = KVCacheManager(
+        RadixCache(model_info.pages, model_info.kv_spec, keep=caches, lookahead=int(draft_model)),
+        [peer_connector, HostConnector(model_info.host_pages)],
+        num_slots=settings.max_running,
+        reserve_tokens=settings.reserve_tokens,
+        snapshot_spacing=model_info.chunk_tokens,
+    )
+    cpu_default = not settings.chunk_tokens and model_info.chunk_tokens <= CPU_CHUNK
+    pipelined = settings.pp > 1  # the first stage does not have the token that the last has sampled
+    limits = Limits(
+        model_info.chunk_tokens,
+        chunked_prefill=not model_info.encoder,
+        overlaps=not pipelined,
+        prefill_tokens_beside_decode=CPU_CHUNK // 4 if cpu_default else 0,
+    )
+    builder = BatchBuilder(kv, limits)
+    if settings.layerwise_tokens:
+        builder = LayerwiseBuilder(kv, limits, model_info.layers, settings.layerwise_tokens)
+    if settings.speculate and not pipelined:
+        propose = propose_on_device if draft_model else propose_ngram
+        backoff = Backoff() if settings.speculate_backoff else None
+        builder = SpeculativeBuilder(builder, propose, settings.speculate_tokens, backoff, chains=draft_model)
+    return Scheduler(kv, builder)
+
+
+def make_schedule(settings: WorkerSettings, engine: Engine) -> Schedule:
+    """The function that gives the engine its next step for every DP rank."""
+    schedulers = engine.schedulers
+    schedule: Schedule = lambda: [each.schedule() for each in schedulers]  # noqa: E731
+    if len(schedulers) > 1 and isinstance(schedulers[0].builder, SpeculativeBuilder):
+        schedule = partial(schedule_in_lockstep, schedulers)
+    return DecodeThrottle(engine, schedule) if settings.beside_prefill else schedule
