@@ -4,6 +4,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from transformers import LlamaConfig
+from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from kvbaton.errors import StartupError
 
@@ -44,10 +46,6 @@ def _frequencies(rope: dict[str, Any], dim: int, trained: int, context_length: i
     for field in ("short_factor", "long_factor") if kind == "longrope" else ():
         if not isinstance(rope.get(field), list) or len(rope[field]) != dim // 2:
             raise StartupError(f"the config's rope setting {field} must be a list of {dim // 2} numbers")
-    # Imported here, because it takes a second.
-    from transformers import LlamaConfig
-    from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
-
     one_head = LlamaConfig(
         hidden_size=dim,
         num_attention_heads=1,
