@@ -1,4 +1,4 @@
-"""Times the runner alone, with no planner and no network, and lists the kernels that take the time.
+"""Times the runner alone, with no batch scheduler and no network, and lists the kernels that take the time.
 
 python -m benchmarks.engine --shape qwen3-8b --profile
 python -m benchmarks.engine --shape qwen3-8b --features
@@ -79,7 +79,7 @@ def fill_pool(runner: DecoderRunner) -> None:
 
 
 def _groups(kv_spec: KVCacheSpec, start: int, size: int) -> list[tuple[int, int, int]]:
-    """What a row needs in each lane of the page table: the lane, its first entry and how many."""
+    """What a row needs in each KV cache group of the page table: the group, its first entry and how many."""
     first = kv_spec.first_block(start)
     blocks = pages_for(start + size, kv_spec.page_size) - first
     return [
@@ -93,10 +93,10 @@ def row_pages(kv_spec: KVCacheSpec, start: int, size: int) -> int:
     return sum(length for _, _, length in _groups(kv_spec, start, size))
 
 
-def seated_step(
+def repeatable_step(
     runner: DecoderRunner, rows: int, start: int, size: int, sampling: Sampling, adapters: int = 0
 ) -> SchedulerOutput:
-    """Seat the sequences, and return a step that can be launched again and again."""
+    """Add the requests, and return a step that can be launched again and again."""
     pages = count(FIRST_PAGE)
     step = SchedulerOutput(
         new_requests=[
@@ -163,7 +163,7 @@ def report(runner: DecoderRunner, with_kernels: bool) -> None:
         if rows * row_pages(runner.kv_spec, start, size) > runner.pool.pages:
             print(f"{name:40} does not fit in the pool")
             continue
-        step = seated_step(runner, rows, start, size, sampling)
+        step = repeatable_step(runner, rows, start, size, sampling)
         # Decode steps overlap, as in the engine. A prompt's time is that of its first token.
         total, host = time_steps(runner, step, *((30, 2) if size == 1 else (6, 1)))
         print(f"{name:40} {total:8.2f} ms a step {host:6.2f} ms to launch")
@@ -172,14 +172,14 @@ def report(runner: DecoderRunner, with_kernels: bool) -> None:
         rows, start, size, sampling = CASES[name]
         if rows * row_pages(runner.kv_spec, start, size) <= runner.pool.pages:
             print(name)
-            print_kernels(runner, seated_step(runner, rows, start, size, sampling))
+            print_kernels(runner, repeatable_step(runner, rows, start, size, sampling))
 
 
 def report_features(runner: DecoderRunner, folder: Path, with_kernels: bool) -> None:
     """Steps with adapters or a JSON schema, each beside the same step without."""
     write_adapter(folder, json.loads((folder / "config.json").read_text()))
-    for place in range(1, ADAPTERS + 1):
-        runner.controls.load_adapter(place, folder)
+    for lora_slot in range(1, ADAPTERS + 1):
+        runner.controls.load_adapter(lora_slot, folder)
     schema = LLMatcher.grammar_from_json_schema(SCHEMA)
     bound = Sampling(1.0, grammar=runner.controls.compile_grammar(schema, [runner.config.vocabulary - 1]))
     variants = {"plain": (Sampling(1.0), 0), "adapters": (Sampling(1.0), ADAPTERS), "JSON": (bound, 0)}
@@ -189,7 +189,7 @@ def report_features(runner: DecoderRunner, folder: Path, with_kernels: bool) -> 
             print(f"{name:40} does not fit in the pool")
             continue
         for variant, (sampling, adapters) in variants.items():
-            step = seated_step(runner, rows, start, size, sampling, adapters)
+            step = repeatable_step(runner, rows, start, size, sampling, adapters)
             totals.append(time_steps(runner, step, *((60, 2) if size == 1 else (6, 2)))[0])
             print(
                 f"{name + ', ' + variant:40} {totals[-1]:8.2f} ms a step {totals[0] / totals[-1]:6.1%} of plain"

@@ -28,7 +28,7 @@ from kvbaton.worker.protocol.scheduler_output import LogprobsParams, ScheduledLo
 from kvbaton.worker.startup.builder import DecoderRunner
 
 from . import family_kernels
-from .engine import GREEDY, print_kernels, row_pages, seated_step, time_steps
+from .engine import GREEDY, print_kernels, repeatable_step, row_pages, time_steps
 from .floors import read_bytes_per_ms
 from .planning import prefill
 from .shapes import SHAPES, write_config
@@ -80,7 +80,7 @@ def read_by_step(runner: DecoderRunner, step: SchedulerOutput, weights: int) -> 
 def decode_step(runner: DecoderRunner, rows: int, context: int) -> SchedulerOutput:
     """With fixed tokens, so that the same experts are touched every time."""
     tokens = random.Random(0).choices(range(runner.config.vocabulary), k=rows)
-    return replace(seated_step(runner, rows, context - 1, 1, GREEDY), tokens=tokens)
+    return replace(repeatable_step(runner, rows, context - 1, 1, GREEDY), tokens=tokens)
 
 
 def report(shape: str, rows: int, context: int, speed: float, with_kernels: bool) -> None:

@@ -76,9 +76,9 @@ def latent_attention(rows: int, start: int, size: int, heads: int) -> Case:
 def latent_store(tokens: int) -> Case:
     pool, batch = _scene(1, 0, tokens, 1, 1, 576)
     rotary, compressed = _random(_LAYERS, tokens, 128, 192)[..., 128:], _random(tokens, 576)
-    turns = LatentRope(_random(tokens, 2, 32).float(), True, Norm(_random(512), 1e-6))
+    rotation = LatentRope(_random(tokens, 2, 32).float(), True, Norm(_random(512), 1e-6))
     return Case(
-        lambda layer: mla.rotate_and_store(rotary[layer], compressed, turns, pool, layer, batch),
+        lambda layer: mla.rotate_and_store(rotary[layer], compressed, rotation, pool, layer, batch),
         2 * (rotary[0].nbytes + compressed.nbytes),
     )
 
@@ -86,9 +86,9 @@ def latent_store(tokens: int) -> Case:
 def partial_rope(tokens: int) -> Case:
     (pool, batch), qkv = _scene(1, 0, tokens, 4, 2, 256), _random(_LAYERS, tokens, 40 * 256)
     norm = Norm(_random(256), 1e-6, 1.0)
-    turns = Rope(_random(tokens, 2, 32).float(), norm, norm, True)
+    rotation = Rope(_random(tokens, 2, 32).float(), norm, norm, True)
     return Case(
-        lambda layer: rope.rotate_and_store(qkv[layer], turns, pool, layer, batch), tokens * 24 * 256 * 4
+        lambda layer: rope.rotate_and_store(qkv[layer], rotation, pool, layer, batch), tokens * 24 * 256 * 4
     )
 
 

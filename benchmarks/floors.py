@@ -1,6 +1,6 @@
 """What this GPU allows for a model shape in bf16: the floors that the benchmarks compare with.
 
-A floor is the sum of a workload's matrix products and attention, each timed alone, with nothing
+A floor is the sum of a workload's matmuls and attention, each timed alone, with nothing
 else counted. It uses none of the engine's code.
 
     python -m benchmarks.floors --shape qwen3-8b
@@ -59,8 +59,8 @@ def read_bytes_per_ms() -> float:
     return source.nbytes / graph_ms(lambda: _read_all[(len(out),)](source, out, 8192, num_warps=8))
 
 
-def products_ms(config: dict[str, Any]) -> tuple[int, dict[int, float]]:
-    """The bytes of weights that a step reads, and cuBLAS's time for all its products by number of rows."""
+def matmuls_ms(config: dict[str, Any]) -> tuple[int, dict[int, float]]:
+    """The bytes of weights that a step reads, and cuBLAS's time for all its matmuls by number of rows."""
     hidden, mlp, dim = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim
     layer = [(queries + 2 * keys, hidden), (hidden, queries), (2 * mlp, hidden), (hidden, mlp)]
@@ -132,7 +132,7 @@ def decode_attention_ms(config: dict[str, Any], requests: int) -> float:
 def floors(shape: str) -> dict[str, Any]:
     config = SHAPES[shape]
     speed = read_bytes_per_ms()
-    weight_bytes, products = products_ms(config)
+    weight_bytes, matmuls = matmuls_ms(config)
     prefill = {length: prefill_attention_ms(config, length) for length in (PROMPT, LONG_PROMPT)}
     decode = {requests: decode_attention_ms(config, requests) for requests in REQUESTS}
 
@@ -141,14 +141,14 @@ def floors(shape: str) -> dict[str, Any]:
     )
 
     def throughput(requests: int) -> float:
-        prompts = requests * PROMPT / LONG_PROMPT * (products[LONG_PROMPT] + prefill[PROMPT])
-        return 1000 * requests * OUTPUT / (prompts + OUTPUT * (products[requests] + decode[requests]))
+        prompts = requests * PROMPT / LONG_PROMPT * (matmuls[LONG_PROMPT] + prefill[PROMPT])
+        return 1000 * requests * OUTPUT / (prompts + OUTPUT * (matmuls[requests] + decode[requests]))
 
     return {
         "shape": shape,
         "gpu": torch.cuda.get_device_name(),
         "latency_ms": weight_bytes / speed,
-        "first_token_ms": products[LONG_PROMPT] + prefill[LONG_PROMPT],
+        "first_token_ms": matmuls[LONG_PROMPT] + prefill[LONG_PROMPT],
         **{f"throughput_{requests}": throughput(requests) for requests in REQUESTS},
         "parts": {
             "read_tb_per_s": speed / 1e9,
@@ -159,7 +159,7 @@ def floors(shape: str) -> dict[str, Any]:
             * config["num_hidden_layers"]
             * config["num_key_value_heads"]
             * config["head_dim"],
-            "products_ms_by_rows": products,
+            "products_ms_by_rows": matmuls,
             "prefill_attention_ms_by_prompt_length": prefill,
             "decode_attention_ms_by_requests": decode,
         },

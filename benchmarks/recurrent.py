@@ -1,6 +1,6 @@
 """The kernels of one recurrent layer in bf16, each beside its floor.
 
-A floor is the longer of two times: the bytes that must be read and written over the card's read
+A floor is the longer of two times: the bytes that must be read and written over the GPU's read
 bandwidth, and the recurrence's operations over cuBLAS's rate.
 
     python -m benchmarks.recurrent
@@ -102,13 +102,13 @@ def kernels(sizes: Sizes, page_words: int, rows: list[int], device: str) -> Iter
 
 
 def _microseconds(timed: Timed) -> float:
-    turns = list(range(_LAYERS)) * 4
+    layers = list(range(_LAYERS)) * 4
 
     def work() -> None:
-        for layer in turns:
+        for layer in layers:
             timed.run(layer)
 
-    return 1000 * graph_ms(work) / len(turns)
+    return 1000 * graph_ms(work) / len(layers)
 
 
 def measure() -> Iterator[dict[str, Any]]:

@@ -29,7 +29,7 @@ from kvbaton.worker.kernels.matvec import MatvecConfig
 from kvbaton.worker.kernels.operands import BatchShape
 from kvbaton.worker.startup.builder import DecoderRunner
 
-from .engine import GREEDY, fill_pool, seated_step, time_steps
+from .engine import GREEDY, fill_pool, repeatable_step, time_steps
 from .shapes import DENSE_SHAPES, write_model
 
 _KINDS = "added", "gated", "plain"
@@ -102,7 +102,7 @@ def step_ms(runner: DecoderRunner, entry: Entry, choice: object, repeats: int) -
     try:
         if (shape := padded_shape(BatchShape.of([size] * rows), _GRAPHS)) in _GRAPHS:
             runner.steps.capture([shape], False)
-        return time_steps(runner, seated_step(runner, *entry.step, GREEDY), repeats, 2)[0]
+        return time_steps(runner, repeatable_step(runner, *entry.step, GREEDY), repeats, 2)[0]
     except OutOfResources:
         return float("inf")
 

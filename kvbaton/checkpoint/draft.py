@@ -10,8 +10,8 @@ from .hf_config import read_model_config
 from .weight_files import download_weights
 
 
-def looks_up(settings: EngineSettings) -> bool:
-    """Whether guesses come from the sequence itself."""
+def uses_ngram(settings: EngineSettings) -> bool:
+    """Whether draft tokens come from n-gram lookup in the sequence itself."""
     return (settings.speculate or "").strip().lower() == "ngram"
 
 
@@ -23,7 +23,7 @@ def open_draft(settings: EngineSettings, target: Checkpoint) -> Checkpoint | Non
         return None
     if not target.generates:
         raise StartupError("--speculate needs a model that generates")
-    if looks_up(settings):
+    if uses_ngram(settings):
         return None
     folder, commit = Path(name).expanduser(), None
     if not folder.is_dir():
@@ -39,7 +39,7 @@ def open_draft(settings: EngineSettings, target: Checkpoint) -> Checkpoint | Non
             f"--speculate takes ngram or an EAGLE-3 draft, which is one layer of type llama; {name!r} is neither"
         )
     if config.get("quantization_config"):
-        raise StartupError(f"the draft {name!r} is quantised, which is not supported")
+        raise StartupError(f"the draft {name!r} is quantized, which is not supported")
     draft = Checkpoint(folder, commit, config, target.context_length)
     if not settings.random_weights:
         if commit:

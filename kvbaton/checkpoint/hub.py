@@ -1,4 +1,4 @@
-"""Downloads from the Hugging Face hub into its cache, and says why when that fails. The calls block."""
+"""Downloads from the Hugging Face hub into its cache, and says why when that fails. These functions block."""
 
 import errno
 import os
@@ -10,10 +10,12 @@ from grpc import StatusCode
 
 from kvbaton.errors import StartupError
 
-_NO_ROOM = errno.ENOSPC, errno.EDQUOT
+_DISK_FULL = errno.ENOSPC, errno.EDQUOT
 
 
 class HubError(StartupError):
+    """A download has failed."""
+
     def __init__(self, message: str, code: StatusCode = StatusCode.UNAVAILABLE) -> None:
         super().__init__(message)
         self.code = code  # for an admin call
@@ -55,7 +57,7 @@ def _diagnose(error: Exception, revision: str | None) -> tuple[str, StatusCode]:
     causes = list(_causes(error))
     for cause in causes:
         # The Xet client reports a system error by its text alone.
-        if any(os.strerror(number) in str(cause) for number in _NO_ROOM):
+        if any(os.strerror(number) in str(cause) for number in _DISK_FULL):
             problem = f"does not fit on the disk of {HF_HUB_CACHE}; free some space, or set HF_HOME"
             return problem, StatusCode.RESOURCE_EXHAUSTED
         if isinstance(cause, errors.RevisionNotFoundError):

@@ -1,4 +1,4 @@
-"""Finds the adapters and weights that admin calls name, within --load-roots. The calls block."""
+"""Finds the adapters and weights that admin calls name, within --load-roots. These functions block."""
 
 import hashlib
 import os
@@ -21,6 +21,8 @@ _HUB = re.compile(r"hf://(\w[\w.-]*)/(\w[\w.-]*)(?:@([\w./-]+))?")
 
 
 class Found(NamedTuple):
+    """A source that --load-roots allows, and its files."""
+
     source: str  # a name that gives the same files later
     folder: Path
 

@@ -38,7 +38,7 @@ def read_quant_config(config: dict[str, Any]) -> QuantConfig:
     if "quant_algo" in given:
         raise _by_modelopt(given)
     how = f"{method} in {given['fmt']}" if "fmt" in given else method
-    raise StartupError(f"the model is quantised by {how}, which is not supported; {_SUPPORTED}")
+    raise StartupError(f"the model is quantized by {how}, which is not supported; {_SUPPORTED}")
 
 
 def check_modelopt(folder: Path) -> None:
@@ -50,7 +50,7 @@ def check_modelopt(folder: Path) -> None:
 
 def _by_modelopt(given: dict[str, Any]) -> StartupError:
     return StartupError(
-        f"the model is quantised to {given['quant_algo']} by modelopt, which is not supported; {_SUPPORTED}"
+        f"the model is quantized to {given['quant_algo']} by modelopt, which is not supported; {_SUPPORTED}"
     )
 
 
@@ -59,7 +59,7 @@ def _compressed(given: dict[str, Any]) -> QuantConfig:
         given.get("transform_config")
         or (given.get("sparsity_config") or {}).get("format", "dense") != "dense"
     ):
-        raise StartupError("the model is quantised with transforms or sparsity, which is not supported")
+        raise StartupError("the model is quantized with transforms or sparsity, which is not supported")
     found = set()
     for group in given["config_groups"].values():
         weights = group["weights"]
@@ -67,7 +67,7 @@ def _compressed(given: dict[str, Any]) -> QuantConfig:
         if kind != "float8" or not weights.get("symmetric", True):
             sign = "" if weights.get("symmetric", True) else "asymmetric "
             raise StartupError(
-                f"the model is quantised to {sign}{kind}, which is not supported; {_SUPPORTED}"
+                f"the model is quantized to {sign}{kind}, which is not supported; {_SUPPORTED}"
             )
         if strategy not in ("tensor", "channel", "block"):
             raise StartupError(

@@ -44,6 +44,8 @@ def load_tokenizer(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Any:
 
 
 class SavedVocabulary(NamedTuple):
+    """A tokenizer's tokens, without the code that encodes a prompt."""
+
     json: str  # as in a tokenizer.json
     size: int
     end_token_id: int | None
@@ -52,7 +54,7 @@ class SavedVocabulary(NamedTuple):
 def load_vocabulary(checkpoint: Checkpoint, *, trust_remote_code: bool) -> SavedVocabulary:
     """The tokens of `load_tokenizer`, for a process that has torch and encodes no prompt.
 
-    There, `AutoTokenizer` takes seconds, and the class that it chooses changes no token's id.
+    With torch installed, `AutoTokenizer` takes seconds to import, and its choice of class changes no token's id.
     """
     folder = checkpoint.folder
     if trust_remote_code or not (folder / "tokenizer.json").is_file():

@@ -1,4 +1,4 @@
-"""Reads how a vision model sees from its config and that of its image processor."""
+"""Reads a vision model's image settings from its config and that of its image processor."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,7 +13,7 @@ _DECODERS = ("llama", "qwen2", "qwen3")
 
 @dataclass(frozen=True)
 class Vision:
-    """How an Idefics3 model sees: square tiles, each of which fills a run of image tokens."""
+    """An Idefics3 model's image input: square tiles, each of which fills a run of placeholder tokens."""
 
     tile_side: int
     tile_tokens: int
@@ -25,7 +25,7 @@ class Vision:
 
 
 def image_settings(folder: Path) -> dict[str, Any]:
-    """The image processor's config, which has two places."""
+    """The image processor's config, which may be in either of two files."""
     nested = read_optional(folder / "processor_config.json").get("image_processor")
     return nested if isinstance(nested, dict) else read_json(folder / "preprocessor_config.json")
 
@@ -36,10 +36,10 @@ def read_vision(folder: Path, config: dict[str, Any]) -> Vision:
             f"a language model of type {kind} is not supported; supported: {', '.join(_DECODERS)}"
         )
     images, tower = image_settings(folder), config.get("vision_config") or {}
-    normalises = images.get("do_normalize", True)
+    normalizes = images.get("do_normalize", True)
 
     def by_channel(name: str, neutral: float) -> tuple[float, ...]:
-        value = images.get(name, 0.5) if normalises else neutral
+        value = images.get(name, 0.5) if normalizes else neutral
         red, green, blue = value if isinstance(value, list) else [value] * 3
         return float(red), float(green), float(blue)
 

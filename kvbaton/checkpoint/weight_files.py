@@ -12,12 +12,12 @@ _SINGLE, _INDEX, _ADAPTER = "model.safetensors", "model.safetensors.index.json",
 
 
 def weight_files(folder: Path, config: dict[str, Any]) -> list[Path]:
-    """Those that `transformers` loads. A folder in which they may be left over from another save is refused."""
+    """The files that `transformers` would load. A folder that mixes the files of two saves is refused."""
     names = _names(folder, config)
     for name in names:
         if not (folder / name).is_file():
             raise StartupError(f"{folder} has no {name}; weights must be safetensors")
-    # Nobody can tidy a commit of the hub, and there `transformers` loads what its publisher has tried.
+    # A hub commit cannot be tidied, and its publisher has tested what `transformers` loads from it.
     if not is_snapshot(folder):
         _check_one_save(folder, config)
     return [folder / name for name in names]

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kvbaton.checkpoint.draft import looks_up
+from kvbaton.checkpoint.draft import uses_ngram
 from kvbaton.checkpoint.quant_config import UNQUANTIZED
 from kvbaton.config.parallel import ParallelSizes
 from kvbaton.config.settings import WorkerSettings
@@ -74,7 +74,7 @@ def _check_options(settings: WorkerSettings, platform: Platform, *, ours: bool) 
     if sizes.ranks > 1:
         used["ranks"] = ", ".join(f"{name} {size}" for name, size in sizes._asdict().items())
     if settings.speculate:
-        used["speculation"] = "ngram" if looks_up(settings) else "eagle3"
+        used["speculation"] = "ngram" if uses_ngram(settings) else "eagle3"
     needs = {
         "several ranks": sizes.ranks > 1,
         "a draft model": used.get("speculation") == "eagle3",
@@ -89,7 +89,7 @@ def _check_options(settings: WorkerSettings, platform: Platform, *, ours: bool) 
             raise StartupError(f"{what} cannot work for {platform.architecture}, which is {how}")
     if settings.speculate and platform.layers == "recurrent":
         raise StartupError(
-            f"--speculate cannot work for {platform.architecture}: a recurrent state cannot take a wrong guess back"
+            f"--speculate cannot work for {platform.architecture}: a recurrent state cannot be rolled back"
         )
     if settings.layerwise_tokens and sizes.pp * sizes.dp > 1:
         raise StartupError("--layerwise-tokens cannot work with a pp or dp size above 1; a tp size would")

@@ -112,7 +112,7 @@ class Worker:
         page_size = self._model.model_info.kv_spec.page_size
         return Task(
             start,
-            sequence_from(start, shared_inputs, page_size, self._adapters.places),
+            sequence_from(start, shared_inputs, page_size, self._adapters.slots),
             output,
             engine=self.engine,
             bootstrap=self._bootstrap,

@@ -223,7 +223,7 @@ async def test_a_draft_that_does_not_fit_is_refused(real, pair, tmp_path, change
 
 async def test_a_recurrent_model_is_refused(real, tmp_path):
     tiny_hybrids.save_tiny(tmp_path, "qwen3_5")
-    with pytest.raises(StartupError, match="cannot take a wrong guess back"):
+    with pytest.raises(StartupError, match="cannot be rolled back"):
         await real.serve(tmp_path, "u1", speculate="ngram")
 
 

@@ -83,7 +83,7 @@ def test_every_transport(changes, ucx_works):
         choose(platform, rdma_device="mlx5_0")
 
 
-def test_a_stored_fp8_is_shown_and_needs_a_card_that_has_it():
+def test_a_stored_fp8_is_shown_and_needs_a_gpu_that_has_it():
     stored = USUAL._replace(stored_format="fp8")
     assert choose(stored)["weight_dtype"] == ("auto", "fp8")
     with pytest.raises(StartupError, match="compute capability"):

@@ -32,17 +32,17 @@ class Rows:
     def sampling_slots(self) -> np.ndarray:
         return np.where(self.samples, self.slots, -1)
 
-    def guessed(self) -> np.ndarray:
+    def is_draft(self) -> np.ndarray:
         """Which rows hold a draft token: those that continue the row before."""
         return (self.slots == np.roll(self.slots, 1)) & (self.starts == np.roll(self.starts, 1) + 1)
 
-    def run_firsts(self) -> np.ndarray:
+    def sequence_firsts(self) -> np.ndarray:
         """For each row, the first row of its sequence, which its draft tokens continue."""
-        return np.maximum.accumulate(np.where(self.guessed(), 0, np.arange(len(self.slots))))
+        return np.maximum.accumulate(np.where(self.is_draft(), 0, np.arange(len(self.slots))))
 
 
 class Inputs:
-    """The page table, and the buffer that every batch is a view of."""
+    """The page table, and the device buffer that every `Batch` is a view of."""
 
     def __init__(
         self,
@@ -53,7 +53,7 @@ class Inputs:
         groups: int = 1,
         attention: AttentionBackend | None = None,
     ) -> None:
-        self.spare_slot = slots  # that of padding; all its pages are the spare page
+        self.spare_slot = slots  # padding uses it; all its pages are the spare page
         self.device, self._attention = device, attention or attention_backend("auto", device)
         shape = groups, slots + 1, pages_per_slot + -pages_per_slot % ALIGN
         self._table = torch.full(shape, SPARE_PAGE, dtype=torch.int32, device=device)
@@ -66,19 +66,19 @@ class Inputs:
         rows: Rows,
         tokens: list[int],
         page_writes: list[PageWrite],
-        draws: np.ndarray,
+        sampling: np.ndarray,
         shape: BatchShape,
     ) -> Tensor:
-        """Fill `batch(shape)` and update the page table. Returns the draws, [rows, DRAW_WORDS]."""
+        """Fill `batch(shape)` and update the page table. Returns the sampling metadata, [rows, DRAW_WORDS]."""
         _, height, width = self._table.shape
         cells = {
             cell: page
             for slot, first, pages, group in page_writes
             for cell, page in enumerate(pages[: width - first], (group * height + slot) * width + first)
         }
-        sections = self._sections(shape, len(draws), len(cells))
+        sections = self._sections(shape, len(sampling), len(cells))
         words = np.zeros(sections[-1].stop, np.int32)
-        ids, positions, slots, last, lengths, *by_row, metadata, drawn, where, pages = (
+        ids, positions, slots, last, lengths, *per_row, metadata, sampling_words, cell_indices, pages = (
             words[part] for part in sections
         )
         count = rows.shape.tokens
@@ -88,18 +88,18 @@ class Inputs:
         slots[count:] = self.spare_slot
         last[: len(rows.ends)] = rows.ends - 1
         lengths[: rows.shape.decodes] = rows.starts[: rows.shape.decodes] + 1
-        row_slots, firsts, starts, sizes, chunks = by_row
+        row_slots, firsts, starts, sizes, chunks = per_row
         real, decodes = rows.shape.rows, rows.shape.decodes
         row_slots[:real], row_slots[real:] = rows.slots, self.spare_slot
         firsts[:real], starts[:real], sizes[:real] = rows.ends - rows.sizes, rows.starts, rows.sizes
         chunks[decodes:real] = rows.sizes[decodes:]
         self._attention.prepare(rows.starts, rows.sizes, shape, metadata)
-        drawn[:] = draws.view(np.int32)
-        where[:], pages[:] = list(cells), list(cells.values())
+        sampling_words[:] = sampling.view(np.int32)
+        cell_indices[:], pages[:] = list(cells), list(cells.values())
         self._buffer[: len(words)].copy_(staged(words, self.device), non_blocking=True)
         if cells:
             self._table.view(-1).index_put_((self._buffer[sections[-2]],), self._buffer[sections[-1]])
-        return self._buffer[sections[-3]].view(len(draws), DRAW_WORDS)
+        return self._buffer[sections[-3]].view(len(sampling), DRAW_WORDS)
 
     def batch(self, shape: BatchShape, lora: LoraBatch | None = None, *, copy: bool = False) -> Batch:
         """Views of the buffer, which the next step overwrites, or a `copy`."""
@@ -110,7 +110,7 @@ class Inputs:
         views += self._table[0], self._table, shape.prefills > 0, metadata, lora
         return Batch(*views)
 
-    def _sections(self, shape: BatchShape, draws: int, cells: int) -> list[slice]:
+    def _sections(self, shape: BatchShape, sampling: int, cells: int) -> list[slice]:
         sections, start = [], 0
         batch = (
             *[shape.tokens] * 3,
@@ -119,7 +119,7 @@ class Inputs:
             *[shape.rows] * 5,
             self._attention.metadata_size(shape),
         )
-        for size in (*batch, draws * DRAW_WORDS, cells, cells):
+        for size in (*batch, sampling * DRAW_WORDS, cells, cells):
             sections.append(slice(start, start + size))
             start += size + -size % ALIGN
         return sections

@@ -1,4 +1,4 @@
-"""Causal attention over pages: one kernel for rows of one token, and one for tiles of longer rows."""
+"""Causal attention over the paged KV cache: one kernel for decode rows, and one for prefill tiles (see tiles.py)."""
 
 import math
 from typing import NamedTuple
@@ -14,20 +14,22 @@ from .tiles import TILE_TOKENS
 
 
 class Blocks(NamedTuple):
+    """A config of an attention kernel: the queries and keys of a program's block."""
+
     queries: int  # at least
     keys: int
     warps: int
     stages: int
 
 
-# Measured on an H200 with 16-bit heads of 128. The modest blocks fit any card and number type.
+# Measured on an H200 with 16-bit heads of 128. The fallback fits any GPU and dtype.
 TUNED = {"decode": Blocks(16, 32, 2, 3), "split": Blocks(16, 32, 4, 3), "prefill": Blocks(128, 64, 4, 3)}
 # The same with FP8 pages, on an H100.
 FP8_KV = {"decode": Blocks(16, 64, 1, 2), "split": Blocks(16, 32, 1, 3), "prefill": Blocks(64, 128, 4, 2)}
 # For 16-bit heads of 256: prefill takes the largest tile that fits the registers and shared memory.
 HEAD_256 = {"decode": Blocks(16, 32, 4, 3), "split": Blocks(16, 32, 4, 3), "prefill": Blocks(128, 64, 8, 3)}
 _FALLBACK = {"decode": Blocks(16, 32, 4, 2), "split": Blocks(16, 32, 4, 2), "prefill": Blocks(32, 32, 4, 2)}
-_BUSY_PROGRAMS = 1024  # decode splits each context until about this many programs share the card
+_BUSY_PROGRAMS = 1024  # decode splits each context until about this many programs share the GPU
 _MOST_SPLITS = 32
 
 
@@ -62,7 +64,7 @@ def attend(
         )  # fmt: skip
         if weights is not None:
             merge_splits(partials, weights, out)
-    # Second, because the padding of the rows above may lie over the first tokens of these.
+    # Prefill runs second, because padded decode rows may write over its first tokens.
     if tiles := len(batch.metadata.tiles):
         block = blocks["prefill"]
         _prefill[(heads, tiles, TILE_TOKENS // block.queries)](
@@ -77,7 +79,7 @@ def split_count(programs: int, busy: int) -> int:
 
 
 def merge_splits(partials: Tensor, weights: Tensor, out: Tensor) -> None:
-    """parts: [rows, heads, splits, dim]. weights: [rows, heads, splits], logarithms. Fills out's first rows."""
+    """Combine partials [rows, heads, splits, dim] by their log-weights [rows, heads, splits] into out's first rows."""
     rows, heads, splits, dim = partials.shape
     width = max(16, triton.next_power_of_2(dim))
     _merge[(rows * heads,)](
@@ -93,7 +95,7 @@ def _scan(
     PAGE_STRIDE: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr, KEYS: tl.constexpr, MASKED: tl.constexpr,
     WINDOW: tl.constexpr = 0,
 ) -> tl.tuple:  # fmt: skip
-    """Fold the positions from `first` to `stop` into a running softmax, in base 2.
+    """Fold the positions from `first` to `stop` into an online softmax, in base 2.
 
     query: [queries, width], at positions `own`, which broadcasts to [queries, 1].
     state: the weighted values [queries, width], the highest score and the sum of weights [queries].
@@ -102,7 +104,7 @@ def _scan(
     acc, row_max, total = state
     dims = tl.arange(0, query.shape[1])[None, :]
     if keys.dtype.element_ty.is_fp8() and query.dtype.is_bf16():
-        query = query.to(tl.float16)  # which FP8 widens to in one instruction
+        query = query.to(tl.float16)  # FP8 converts to this in one instruction
     for start in range(first, stop, KEYS):
         at = start + tl.arange(0, KEYS)
         # Stale bytes may be NaN, which a weight of 0 would not hide: read the last position again.
@@ -142,7 +144,7 @@ def _decode(
     lengths: tl.tensor, partials: tl.tensor, weights: tl.tensor,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program: the heads that share a key, over one split of one row's context."""
+    """One program: the query heads of one KV head, over one split of one row's context."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     PLANE: tl.constexpr = 2 * PAGE * DIM
     kv_head, row, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
@@ -163,7 +165,7 @@ def _decode(
         query, length - 1, empty_state(QUERIES, WIDTH), keys, pages, first, stop, scale,
         PAGE_STRIDE, PAGE, DIM, KEYS, True,
     )  # fmt: skip
-    total = tl.maximum(total, 1e-30)  # a split beyond the sequence's end has found nothing
+    total = tl.maximum(total, 1e-30)  # a split beyond the sequence's end has no keys
     part = (row * HEADS + head) * splits + split
     tl.store(partials + part[:, None] * DIM + dims, acc / total[:, None], real)
     if weights is not None:

@@ -1,4 +1,4 @@
-"""Causal attention over pages, in torch."""
+"""Causal attention over the paged KV cache, in torch."""
 
 from typing import NamedTuple
 
@@ -41,14 +41,14 @@ def attend(
     span = (len(pool) - 1) * pool.stride(0) + kv_heads * pool.stride(1) - skipped
     vectors = pool.as_strided((span - dim + 1, dim), (1, 1), pool.storage_offset() + skipped)
     groups = batch.shared(_groups, _Pool(kv_heads, page_size, pool.stride(), queries.dtype), window)
-    alone = len(groups) == 1 and len(queries) == 1  # a single request's step, in which every call counts
+    alone = len(groups) == 1 and len(queries) == 1  # one decode row, where each torch call's overhead shows
     out = queries if alone else queries.new_zeros(queries.shape)
     for group in groups:
         sequences, _, count, positions = group.mask.shape
         both = vectors.index_select(0, group.vectors).to(queries.dtype)
         keys, values = both.view(2, sequences, kv_heads, positions, dim)
         q = queries if alone else queries.index_select(0, group.tokens)
-        if count == 1:  # the heads that share a key stand in for a run of queries
+        if count == 1:  # the query heads of a KV head are treated as its queries
             q = q.view(sequences, kv_heads, -1, dim)
             found = F.scaled_dot_product_attention(q, keys, values, group.mask, scale=scale)
             found = found.flatten(1, 2)
@@ -62,7 +62,7 @@ def attend(
 
 def _groups(batch: Batch, pool: _Pool, window: int) -> list[_Group]:
     lengths = [min(length, window or length) for length in batch.lengths.tolist() if length]
-    alike: list[list[int]] = []  # rows of one token, of lengths that waste little padding
+    alike: list[list[int]] = []  # groups of decode rows whose lengths waste little padding
     for row in sorted(range(len(lengths)), key=lambda row: -lengths[row]):
         longest = lengths[alike[-1][0]] if alike else 0
         if alike and longest <= 2 * lengths[row] + 64 and longest * len(alike[-1]) < _GROUP_POSITIONS:

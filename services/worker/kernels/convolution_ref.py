@@ -11,6 +11,8 @@ from .recurrent_operands import UNIT_EPS, Recurrence
 
 
 class Span(NamedTuple):
+    """One row's tokens, and whether it resumes from a saved state."""
+
     tokens: slice
     slot: Tensor  # [1]
     resumes: bool

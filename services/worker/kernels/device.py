@@ -1,4 +1,4 @@
-"""Turns the settings into a device and a number type, and moves small arrays to that device."""
+"""Turns the settings into a device and a dtype, and moves small arrays to that device."""
 
 import os
 import re
@@ -36,7 +36,7 @@ def reserve_cores() -> None:
     """Leave torch's parallel work to the calling thread. Threads that first use torch later get one core.
 
     Each would start an OpenMP team of its own. With more members than cores, all teams sleep between
-    operations where they would spin, and every product of a step then waits for a wake-up.
+    operations where they would spin, and every matmul of a step then waits for a wake-up.
     """
     torch.get_num_threads()  # which fixes this thread's count
     with ThreadPoolExecutor(1) as other:

@@ -1,4 +1,4 @@
-"""Rounds the input of a product to FP8, with a scale for each token."""
+"""Quantizes the input of a matmul to FP8, with a scale for each token."""
 
 import torch
 import triton

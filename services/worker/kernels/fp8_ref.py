@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 FP8, LARGEST = torch.float8_e4m3fn, 448.0
-LEAST_SCALE = 1e-20  # of a row of zeros
+LEAST_SCALE = 1e-20  # for a row of zeros
 
 
 def group_width(width: int, groups: int) -> int:
-    """0 where a scale is of a whole row."""
+    """The inputs that share a scale, or 0 for a whole row."""
     return 0 if groups == 1 else 1 << (-(-width // groups) - 1).bit_length()
 
 
@@ -37,5 +37,5 @@ def dequantize(values: Tensor, scales: Tensor) -> Tensor:
 
 
 def fake_quantize(x: Tensor) -> Tensor:
-    """What is left of each row in FP8. On a GPU, that is the input of a product of several tokens."""
+    """Quantize each row and dequantize it, as a GPU does to the input of an FP8 matmul of several tokens."""
     return dequantize(*quantize(x)).to(x.dtype)

@@ -1,7 +1,7 @@
 """Lets a kernel start while the one before it ends (programmatic dependent launch).
 
 A decode step is hundreds of short kernels. Started early, each hides its launch and fetches its
-first weights behind the tail of the last.
+first weights while the previous kernel finishes.
 """
 
 from functools import cache
@@ -14,7 +14,7 @@ from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
 @cache
 def is_hopper(device: torch.device) -> bool:
-    """Whether this is the kind of card that tile sizes were tuned on. Others get modest ones."""
+    """Whether this is the kind of GPU that the kernel configs were tuned on. Others get fallback configs."""
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 

@@ -1,4 +1,4 @@
-"""The product for a few tokens, and for FP8 weights of any shape and scales."""
+"""The matmul for a few tokens, and for FP8 weights of any shape and scales."""
 
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ BAND = 16  # tiles of tokens that go through the weight together, and stay in L2
 
 
 class MatmulConfig(NamedTuple):
+    """A program's tile of the matmul."""
+
     tokens: int
     rows: int  # of the weight; of both halves, if it is gated
     inputs: int  # at a time

@@ -1,4 +1,4 @@
-"""The product for many tokens, gated or added before it leaves the registers. Needs Hopper's TMA."""
+"""The matmul for many tokens, with its epilogue applied in registers. Needs Hopper's TMA."""
 
 from typing import NamedTuple
 
@@ -15,6 +15,8 @@ from .operands import Epilogue, Matrix
 
 
 class TmaConfig(NamedTuple):
+    """A program's tile of the TMA matmul."""
+
     tokens: int
     rows: int  # of the weight; of both halves, if it is gated
     inputs: int  # at a time

@@ -1,4 +1,4 @@
-"""The product for one token, with the norm before it and the gate or the residual after it fused in."""
+"""The matmul for one token, with the norm before it and the gate or the residual after it fused in."""
 
 from typing import NamedTuple
 
@@ -46,7 +46,7 @@ def _matvec(
     # Each gate lies beside its up. Beyond the last row, others are computed again and not stored.
     rows = (first + members // HALVES) % N + members % HALVES * N
     weights = weight + rows.to(tl.int64)[:, None] * K
-    # Weights are loaded one step ahead, and so the first are on their way before x exists.
+    # Weights are prefetched one step ahead, so the first load is issued before the previous kernel has written x.
     ahead = _load_eights(weights, ks, K)
     await_inputs(EARLY)
     sums, squares = tl.zeros([ROWS, STEP // 8], tl.float32), tl.zeros([1, STEP // 8], tl.float32)

@@ -1,4 +1,4 @@
-"""Absorbed latent attention. The heads share their keys, so they stand in for a run of queries."""
+"""MLA in its absorbed form. All heads share the cached latent, so a block of queries is made of heads."""
 
 import math
 
@@ -51,12 +51,12 @@ def attend(absorbed: Tensor, rotary: Tensor, pool: Tensor, layer: int, batch: Ba
         across = triton.cdiv(heads, block.queries)
         splits = max(
             2, split_count(rows * across, _BUSY_PROGRAMS)
-        )  # never 1, which would be one more variant
+        )  # never 1, which would compile one more variant
         partials = out.new_empty(rows, heads, splits, rank, dtype=torch.float32)
         weights = partials.new_empty(rows, heads, splits)
         launch((across * rows, splits), block, batch.lengths, None, partials, weights)
         merge_splits(partials, weights, out)
-    # Second, because the padding of the rows above may lie over the first tokens of these.
+    # Prefill runs second, because padded decode rows may write over its first tokens.
     if tiles := len(batch.metadata.tiles):
         block = BLOCKS["many"] if tuned else _FALLBACK
         launch((TILE_TOKENS * heads // block.queries, tiles), block, None, batch.metadata.tiles, out, None)
@@ -117,7 +117,7 @@ def _attend(
     ROPE_BLOCK: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program: some heads of a row of one token over one split, or some (token, head) pairs of a tile."""
+    """One program: some heads of a decode row over one split, or some (token, head) pairs of a tile."""
     DIM: tl.constexpr = RANK + ROPE_DIM
     if lengths is not None:
         ACROSS: tl.constexpr = (HEADS + QUERIES - 1) // QUERIES
@@ -161,7 +161,7 @@ def _attend(
         shares, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
         acc = tl.dot(shares.to(latents.dtype), latents, acc * rescale[:, None], input_precision="ieee")
         row_max, total = new_max, total * rescale + tl.sum(shares, 1)
-    total = tl.maximum(total, 1e-30)  # a split beyond the sequence's end has found nothing
+    total = tl.maximum(total, 1e-30)  # a split beyond the sequence's end has no keys
     part = (tokens * HEADS + head) * splits + split
     tl.store(out + part[:, None] * RANK + dims, acc / total[:, None], real & (dims < RANK))
     if weights is not None:

@@ -1,6 +1,6 @@
-"""Attention in which all heads share one latent vector and one rotary key for each token, in torch.
+"""MLA in torch: all heads share one latent vector and one rotary key for each token.
 
-The pool is [page, 1, layer, 1, token, rank + turned].
+The pool is [page, 1, layer, 1, token, rank + rope dim].
 """
 
 from typing import NamedTuple
@@ -14,7 +14,9 @@ from .rope_ref import token_locations
 
 
 class LatentRope(NamedTuple):
-    rotations: Tensor  # [position, 2 (cos, sin), turned / 2], float32
+    """What happens to MLA's rotary dims and latent before they are stored."""
+
+    rotations: Tensor  # [position, 2 (cos, sin), rope dim / 2], float32
     interleaved: bool  # whether neighbouring dims make a pair, or else dims half the size apart
     norm: Norm  # of the latent
 
@@ -22,9 +24,9 @@ class LatentRope(NamedTuple):
 def rotate_and_store(
     rotary: Tensor, compressed: Tensor, rope: LatentRope, pool: Tensor, layer: int, batch: Batch
 ) -> None:
-    """Rotate the queries' `rotary` [tokens, heads, turned] in place, and store `compressed` [tokens, rank + turned].
+    """Rotate the queries' `rotary` [tokens, heads, rope dim] in place, and store `compressed`.
 
-    Both may be strided.
+    compressed: [tokens, rank + rope dim]. Both may be strided.
     """
     rank = len(rope.norm.weight)
     rotary.copy_(_rotated(rotary, rope, batch))
@@ -47,7 +49,7 @@ def attend(absorbed: Tensor, rotary: Tensor, pool: Tensor, layer: int, batch: Ba
 
 
 def _runs(batch: Batch) -> list[tuple[int, int, int, int]]:
-    """The slot, first token, its position and the size of each row of one token, and of each tile."""
+    """The slot, first token, first position and size of each decode row and of each prefill tile."""
     slots, positions = batch.slots.tolist(), batch.positions.tolist()
     runs = [
         (row, 1) for row, length in enumerate(batch.lengths.tolist()) if length

@@ -1,6 +1,6 @@
-"""Float32 products on an x86 CPU that read half the bytes.
+"""Float32 matmuls on an x86 CPU that read half the bytes.
 
-A checkpoint of 16-bit weights fits in float16 once each matrix is scaled by a power of two. FBGEMM widens such
+A checkpoint of 16-bit weights fits in float16 once each matrix is scaled by a power of two. FBGEMM converts such
 weights as it reads them and computes in float32, so the result is float32's, up to the order of the sums, and to
 2**-39 of the largest weight in the very smallest ones.
 """
@@ -18,12 +18,14 @@ _BEYOND_FLOAT16 = (1 << 13) - 1  # bits of a float32's mantissa
 
 
 class Packed(NamedTuple):
+    """A matrix's float16 copy in FBGEMM's layout, and the factor that restores its values."""
+
     weights: Any
     scale: float
-    factor: Tensor  # the same, which spares each product the making of a tensor
+    factor: Tensor  # `scale` as a tensor, so that each matmul need not make one
 
     def times(self, x: Tensor) -> Tensor:
-        """The product, yet to be scaled."""
+        """The matmul, yet to be scaled."""
         return torch.ops.quantized.linear_dynamic_fp16(x, self.weights)
 
 

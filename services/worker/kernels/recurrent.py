@@ -10,7 +10,7 @@ from torch import Tensor
 from .launch import await_inputs, early_start
 from .operands import Batch, Norm, StateRows
 from .recurrent_chunks import recur_chunks
-from .recurrent_common import columns_of, rate_and_fade, state_arguments, state_rows
+from .recurrent_common import columns_of, rate_and_log_decay, state_arguments, state_rows
 from .recurrent_operands import Recurrence
 
 _STEP_ROWS = 32  # of a head's matrix, in one program
@@ -63,17 +63,17 @@ def _step(
     pages = table + tl.load(slots + token) * table_width
     where = state_rows(pool, pages, first_row + rows, PAGE_STRIDE, PAGE_ROWS, KEY_DIM)
     await_inputs(EARLY)
-    if length == 0:  # padding, which may lie over a chunk's tokens and so have a live slot
+    if length == 0:  # padding, which may overlap a prefill row's tokens and so have a live slot
         return
     state = tl.where(length > 1, tl.load(where, eviction_policy="evict_first"), 0.0)
     channels = mixed + token * CHANNELS
     shared = channels + head // (HEADS // GROUPS) * KEY_DIM + tl.arange(0, KEY_DIM)
     query, key = tl.load(shared + QUERIES_AT).to(tl.float32), tl.load(shared + KEYS_AT).to(tl.float32)
     value = tl.load(channels + VALUES_AT + rows).to(tl.float32)
-    rate, fade = rate_and_fade(
+    rate, log_step_decay = rate_and_log_decay(
         projected + token * STRIDE, length > 0, head, step_columns, rate_columns, log_decay, step_bias
     )
-    state *= tl.exp(fade)
+    state *= tl.exp(log_step_decay)
     write = value
     if rate_columns is not None:
         write -= tl.sum(state * key[None, :], 1)

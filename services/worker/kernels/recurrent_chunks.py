@@ -1,4 +1,4 @@
-"""A recurrence over rows of many tokens, as matrix products over chunks of them.
+"""A recurrence over rows of many tokens, as matmuls over chunks of them.
 
 What does not depend on the state is computed for all chunks at once. A second kernel then carries
 each state through its row's chunks, in registers.
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .launch import await_inputs, early_start, is_hopper
 from .operands import Batch, StateRows
-from .recurrent_common import rate_and_fade, state_arguments, state_rows
+from .recurrent_common import rate_and_log_decay, state_arguments, state_rows
 from .recurrent_operands import Recurrence
 from .tiles import TILE_TOKENS
 
@@ -71,12 +71,14 @@ def _within_chunks(
     if count <= 0:
         return
     real, down, across = members < count, members[:, None], members[None, :]
-    rate, fade = rate_and_fade(
+    rate, log_step_decay = rate_and_log_decay(
         projected + token * STRIDE, real, head, step_columns, rate_columns, log_decay, step_bias
     )
-    faded = tl.cumsum(fade, 0)
-    between = tl.exp(tl.where(across <= down, faded[:, None] - faded[None, :], -float("inf")))
-    onward = tl.exp(tl.sum(tl.where(members == CHUNK - 1, faded, 0.0)) - faded)
+    log_cumulative = tl.cumsum(log_step_decay, 0)
+    between = tl.exp(
+        tl.where(across <= down, log_cumulative[:, None] - log_cumulative[None, :], -float("inf"))
+    )
+    onward = tl.exp(tl.sum(tl.where(members == CHUNK - 1, log_cumulative, 0.0)) - log_cumulative)
     group = head // (HEADS // GROUPS)
     shared = mixed + token[:, None] * CHANNELS + group * KEY_DIM + tl.arange(0, KEY_DIM)[None, :]
     queries, keys = (
@@ -88,7 +90,7 @@ def _within_chunks(
     if solved is None:
         read, onward = read * rate[None, :], onward * rate
     tl.store(reads + square, read, down < count)
-    tl.store(decays + 2 * head * tokens + token, tl.exp(faded), real)
+    tl.store(decays + 2 * head * tokens + token, tl.exp(log_cumulative), real)
     tl.store(decays + (2 * head + 1) * tokens + token, onward, real)
     if solved is not None:
         overlaps = tl.dot(keys, tl.trans(keys), input_precision="ieee") * between * rate[:, None]
@@ -100,7 +102,7 @@ def _within_chunks(
 def _invert(lower: tl.tensor, SIZE: tl.constexpr) -> tl.tensor:
     """The inverse of the identity plus what is below the diagonal, by blocks that double.
 
-    A power series would take as many products, but its terms explode when keys repeat.
+    A power series would take as many matmuls, but its terms explode when keys repeat.
     """
     down, across = tl.arange(0, SIZE)[:, None], tl.arange(0, SIZE)[None, :]
     apart = tl.where(across < down, down ^ across, 0)
@@ -126,7 +128,7 @@ def _across_chunks(
     PAGE_STRIDE: tl.constexpr, PAGE_ROWS: tl.constexpr, VALUES_AT: tl.constexpr, VALUE_DIM: tl.constexpr,
     ROWS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program: some rows of one head's matrix. Tokens run along the columns of every product."""
+    """One program: some rows of one head's matrix. Tokens run along the columns of every matmul."""
     head = tl.program_id(0) // (VALUE_DIM // ROWS)
     own_rows, members = tl.program_id(0) * ROWS + tl.arange(0, ROWS), tl.arange(0, CHUNK)
     rows = own_rows[:, None]

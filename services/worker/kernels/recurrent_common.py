@@ -1,4 +1,4 @@
-"""What the Triton kernels of recurrent layers share."""
+"""What the Triton kernels of Mamba and linear attention layers share."""
 
 import triton
 import triton.language as tl
@@ -40,7 +40,7 @@ def columns_of(columns: tl.tensor, wanted: tl.tensor, COUNT: tl.constexpr) -> tl
 
 
 @triton.jit
-def rate_and_fade(
+def rate_and_log_decay(
     inputs: tl.tensor, real: tl.tensor, head: tl.tensor,
     step_columns: tl.tensor, rate_columns: tl.tensor, log_decay: tl.tensor, step_bias: tl.tensor,
 ) -> tl.tuple:  # fmt: skip
@@ -55,5 +55,5 @@ def rate_and_fade(
     rate = step
     if rate_columns is not None:
         rate = tl.sigmoid(tl.load(inputs + tl.load(rate_columns + head), real, 0.0).to(tl.float32))
-    fade = -tl.exp(tl.load(log_decay + head).to(tl.float32)) * step
-    return tl.where(real, rate, 0.0), tl.where(real, fade, 0.0)
+    log_step_decay = -tl.exp(tl.load(log_decay + head).to(tl.float32)) * step
+    return tl.where(real, rate, 0.0), tl.where(real, log_step_decay, 0.0)

@@ -1,4 +1,4 @@
-"""What the kernels of recurrent layers take.
+"""What the kernels of Mamba and linear attention layers take.
 
 A gated delta net and Mamba2 are one computation. Each head has a matrix S [value dim, key dim], and
 for each token S = decay * S + outer(u, key), then out = S query. In a delta net, u is
@@ -15,6 +15,8 @@ UNIT_EPS = 1e-6  # of a delta net's unit queries and keys
 
 
 class Sizes(NamedTuple):
+    """The sizes of a gated delta net or, without `delta`, of a Mamba2 block."""
+
     delta: bool
     heads: int
     groups: int  # of neighbouring heads, which share a query and a key
@@ -52,6 +54,8 @@ class Columns(NamedTuple):
 
 
 class Recurrence(NamedTuple):
+    """A block's sizes, and its weights besides the projections."""
+
     sizes: Sizes
     columns: Columns
     filters: Tensor  # [channels, 1, taps]

@@ -25,8 +25,8 @@ def recur(mixed: Tensor, projected: Tensor, layer: Recurrence, matrices: StateRo
     values = mixed[:, sizes.starts[2] :][:, : sizes.values].float().unflatten(1, by_head)
     steps = F.softplus(projected.index_select(1, columns.steps).float() + layer.step_bias)
     rates = steps if columns.rates is None else projected.index_select(1, columns.rates).float().sigmoid()
-    fades = -layer.log_decay.float().exp() * steps
-    by_token = (queries, keys, values, rates.unflatten(1, by_head), fades.unflatten(1, by_head))
+    log_decays = -layer.log_decay.float().exp() * steps
+    by_token = (queries, keys, values, rates.unflatten(1, by_head), log_decays.unflatten(1, by_head))
     out = torch.zeros_like(values)
     for span in batch.shared(spans):
         state = matrices.read(span.slot)[0].unflatten(0, by_head)
@@ -55,14 +55,20 @@ def gated_norm(found: Tensor, projected: Tensor, layer: Recurrence, norm: Norm) 
 
 
 def _advance(
-    state: Tensor, delta: bool, queries: Tensor, keys: Tensor, values: Tensor, rates: Tensor, fades: Tensor
+    state: Tensor,
+    delta: bool,
+    queries: Tensor,
+    keys: Tensor,
+    values: Tensor,
+    rates: Tensor,
+    log_decays: Tensor,
 ) -> Tensor:
     """Move `state` over a chunk, and return the outputs.
 
     All are [group, head or 1, token, dim or 1], but for the state. `fades` are logarithms of decays.
     """
-    faded = fades.cumsum(2)
-    kept, between = faded.exp(), (faded - faded.mT).tril().exp().tril()
+    log_cumulative = log_decays.cumsum(2)
+    kept, between = log_cumulative.exp(), (log_cumulative - log_cumulative.mT).tril().exp().tril()
     if delta:
         # Each token's write depends on those before it in the chunk: a triangular system.
         overlaps = rates * (keys @ keys.mT) * between

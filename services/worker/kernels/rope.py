@@ -48,7 +48,7 @@ def _rotate_and_store(
     if PAIRS == HALF:
         cos = tl.load(rotations + position * DIM + dims, dims < HALF)
         sin = tl.load(rotations + position * DIM + HALF + dims, dims < HALF)
-    elif PAIRS > 0:  # the dims that are not turned make pairs too, with an angle of 0
+    elif PAIRS > 0:  # the dims that are not rotated make pairs too, with an angle of 0
         lows, highs = tl.where(dims < PAIRS, dims, dims + PAIRS), tl.where(dims < PAIRS, dims + PAIRS, highs)
         cos = tl.load(rotations + position * 2 * PAIRS + dims, dims < PAIRS, 1.0)
         sin = tl.load(rotations + position * 2 * PAIRS + PAIRS + dims, dims < PAIRS, 0.0)

@@ -34,7 +34,7 @@ def rotate_and_store(qkv: Tensor, rope: Rope, pool: Tensor, layer: int, batch: B
 
 
 def token_locations(batch: Batch, page_size: int) -> tuple[Tensor, Tensor]:
-    """Each token's page, and its place in that."""
+    """Each token's page, and its offset in that."""
     positions = batch.positions.long()
     return batch.page_table[batch.slots, positions // page_size].long(), positions % page_size
 

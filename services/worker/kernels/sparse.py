@@ -24,6 +24,8 @@ _BUSY_PROGRAMS = 512
 
 
 class SparseConfig(NamedTuple):
+    """A config of the sparse attention kernels."""
+
     run: int  # queries of a program
     windows: int  # scored at a time
     warps: int
@@ -33,7 +35,7 @@ class SparseConfig(NamedTuple):
 CONFIGS = {
     "decode": SparseConfig(1, 64, 4, 3),
     "prefill": SparseConfig(4, 64, 4, 3),
-    "modest": SparseConfig(2, 32, 4, 2),
+    "fallback": SparseConfig(2, 32, 4, 2),
 }
 
 
@@ -52,9 +54,9 @@ def attend(
     tuned = is_hopper(pool.device) and pool.itemsize * pool.shape[-1] <= 256
     operands = queries, pool, layer, batch, means, sparsity, scale, out
     if len(batch.lengths):
-        _pass(*operands, CONFIGS["decode"] if tuned else CONFIGS["modest"]._replace(run=1))
-    if batch.has_prefill:  # second, because the padding of the rows above may lie over these tokens
-        _pass(*operands, CONFIGS["prefill" if tuned else "modest"])
+        _pass(*operands, CONFIGS["decode"] if tuned else CONFIGS["fallback"]._replace(run=1))
+    if batch.has_prefill:  # second, because padded decode rows may write over its first tokens
+        _pass(*operands, CONFIGS["prefill" if tuned else "fallback"])
     return out
 
 

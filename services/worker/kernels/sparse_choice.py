@@ -14,7 +14,7 @@ BIT_SHIFT, BLOCK_MASK = tl.constexpr(16), tl.constexpr(0xFFFF)
 def find_run(spans: tl.tensor, positions: tl.tensor, RUN: tl.constexpr, TILE: tl.constexpr) -> tl.tuple:
     """Its first token, its count, which is not positive in padding, and its first position.
 
-    spans: the batch's lengths if runs have one query, and else its tiles.
+    spans: `Batch.lengths` for decode rows, whose runs have one query, and else the prefill tiles.
     """
     index = tl.program_id(0)
     if RUN == 1:
@@ -92,7 +92,7 @@ def score(
     scale: float, STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr, KV_HEADS: tl.constexpr, GROUP: tl.constexpr,
     PAGE: tl.constexpr, DIM: tl.constexpr, RUN: tl.constexpr, MEMBERS: tl.constexpr, TILE: tl.constexpr,
     fine: tl.tensor, totals: tl.tensor, shares: tl.tensor, sparse_from: int, MEANS_STRIDE: tl.constexpr,
-    SLOTS: tl.constexpr, STEP: tl.constexpr, WINDOWS: tl.constexpr, PARTS: tl.constexpr, BLOCKS: tl.constexpr,
+    SLOTS: tl.constexpr, STEP: tl.constexpr, WINDOWS: tl.constexpr, SPLITS: tl.constexpr, BLOCKS: tl.constexpr,
     LOCAL: tl.constexpr,
 ) -> None:  # fmt: skip
     """shares [token, kv head, 2, block]: of the best fine window that starts in a block, and of the last one."""
@@ -100,9 +100,9 @@ def score(
     if (count <= 0) | (start + count < sparse_from):
         return
     q, query, head, real = load_queries(queries, token, count, STRIDE, HEAD_STRIDE, GROUP, DIM, RUN, MEMBERS)
-    at = (((token + query) * KV_HEADS * GROUP + head) * PARTS)[:, None] + tl.arange(0, PARTS)[None, :]
-    parts = tl.load(totals + at, real[:, None], 1e30)
-    total = tl.max(parts, 1) + tl.log2(tl.sum(tl.exp2(parts - tl.max(parts, 1)[:, None]), 1))
+    at = (((token + query) * KV_HEADS * GROUP + head) * SPLITS)[:, None] + tl.arange(0, SPLITS)[None, :]
+    partials = tl.load(totals + at, real[:, None], 1e30)
+    total = tl.max(partials, 1) + tl.log2(tl.sum(tl.exp2(partials - tl.max(partials, 1)[:, None]), 1))
     pages, fine = table + tl.load(slots + token) * table_width, fine + tl.program_id(1) * SLOTS * DIM
     # Only blocks before the local ones compete, so every query sees all the windows that matter to it.
     windows, last_end = 4 * ((start + count - 1) // (4 * STEP) - LOCAL), (start + count) // STEP * STEP - 1

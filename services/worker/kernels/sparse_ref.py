@@ -1,4 +1,4 @@
-"""InfLLM-v2: each query attends to the blocks whose compressed keys it likes best. In torch.
+"""InfLLM-v2: each query attends to the blocks whose compressed keys score highest. In torch.
 
 A fine window is the mean of `2 * stride` keys, and a coarse one of `8 * stride`. Both overlap by half, and each
 lies in the page of its last token, so it depends only on that page's prefix and is shared and moved with it.
@@ -17,6 +17,8 @@ COARSE = 4  # times the fine windows' size and stride; also the fine windows tha
 
 
 class Sparsity(NamedTuple):
+    """InfLLM-v2's settings."""
+
     stride: int  # of fine windows
     first_blocks: int  # always kept
     local_blocks: int  # kept before the query's own

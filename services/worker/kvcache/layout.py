@@ -1,7 +1,7 @@
-"""What layers keep in the pool, and where in its pages that lies.
+"""What each layer caches, and where in a page of the KV pool that lies.
 
-A block claims room while it loads. Once all have, `KVLayout.arrange` places the claims, and from then on
-each claim's `view` shows its part of every page. A view is strided: take the page stride from the tensor.
+A block adds a spec while it loads. Once all have, `KVLayout.arrange` lays the specs out, and from then on each
+spec's `view` shows its part of every page. A view is strided: take the page stride from the tensor.
 """
 
 import math
@@ -25,11 +25,13 @@ _STATE_PAGES = 16  # about as many to a request, where no attention layer sets t
 
 @dataclass(eq=False)
 class LayerSpec:
+    """Something that a layer keeps in the pool, and its position in a page."""
+
     kv_layout: "KVLayout"
     name: str  # the same on every rank that holds a part of it
-    unit: tuple[int, ...]  # the shape of what is never divided between pages
+    unit: tuple[int, ...]  # the shape of the smallest part, which never spans two pages
     dtype: torch.dtype
-    first_head: int = 0  # among the whole model's, of those along the unit's first dimension
+    first_head: int = 0  # the first of the whole model's heads that this rank holds
     group: int = FULL_GROUP
     offset: int = 0  # of the view within a page, in bytes
     shape: tuple[int, ...] = ()  # of the view within a page
@@ -56,7 +58,7 @@ class LayerSpec:
 
 @dataclass(eq=False)
 class KV(LayerSpec):
-    """`view` is [page, kv head, layer, plane, token, dim], and this claim is one `layer` of it."""
+    """A layer's KV. `view` is [page, kv head, layer, plane, token, dim], and this spec is one `layer` of it."""
 
     window: int = 0
     layer: int = 0
@@ -79,7 +81,7 @@ class KV(LayerSpec):
 
 @dataclass(eq=False)
 class RecurrentState(LayerSpec):
-    """`view` is [page, rows of a page, *unit]."""
+    """A Mamba or linear attention state. `view` is [page, rows of a page, *unit]."""
 
     rows: int = 0
     first: int = 0
@@ -105,7 +107,9 @@ C = TypeVar("C", bound=LayerSpec)
 
 
 class KVLayout:
-    kv_spec: KVCacheSpec  # these two after `arrange`
+    """Collects the layers' specs, and packs them into pages of one size."""
+
+    kv_spec: KVCacheSpec  # this and `format` are set by `arrange`
     format: PageFormat
     pool: PagePool  # set by the runner
 
@@ -117,7 +121,7 @@ class KVLayout:
         self.notes: set[str] = set()  # what else two workers must agree on to share pages
 
     def kv(self, name: str, heads: range, dim: int, *, window: int = 0, planes: int = 2) -> KV:
-        """Room for each token: keys and values, or with one plane a latent."""
+        """Add a cache for each token: keys and values, or with one plane MLA's latent."""
         self.kvs.append(
             KV(
                 self,
@@ -131,7 +135,7 @@ class KVLayout:
         return self.kvs[-1]
 
     def per_page(self, name: str, heads: range, *rest: int) -> LayerSpec:
-        """Room in each page of the full kv_group, [heads, *rest]. It must depend only on what the page's KV does."""
+        """Add [heads, *rest] to each full-attention page. It may depend only on the tokens up to the page's end."""
         shape = len(heads), *rest
         self.extras.append(
             LayerSpec(self, f"{name} of the page", shape, self.dtype, heads.start, shape=shape)
@@ -139,16 +143,16 @@ class KVLayout:
         return self.extras[-1]
 
     def state(self, name: str, rows: int, width: int, runs: dict[int, tuple[range, ...]]) -> RecurrentState:
-        """Room for each request, [rows, width] of float32. Keep a row small: a page is at least as large.
+        """Add a state for each request, [rows, width] of float32. Keep a row small: a page is at least as large.
 
-        runs: which of the whole model's elements lie one after another, by where the first is here.
+        runs: from an element's offset on this rank to the ranges of the unsharded state that lie there, in order.
         """
         self.states.append(RecurrentState(self, name, (width,), torch.float32, rows=rows, runs=runs))
         return self.states[-1]
 
     @property
     def kind(self) -> str:
-        """What sets these layers apart from those that keep keys and values for every token."""
+        """The value of `--cache` that describes these layers."""
         latent = any(kv.unit[1] == 1 for kv in self.kvs)
         kinds = {"recurrent": self.states, "sparse": self.extras, "latent": latent}
         kinds["window"] = any(kv.window for kv in self.kvs)
@@ -158,7 +162,7 @@ class KVLayout:
         return [each for spec in (*self.kvs, *self.extras, *self.states) for each in spec.slices()]
 
     def arrange(self, *, keeps_all: bool = False, whole: KVCacheSpec | None = None) -> None:
-        """One of several ranks takes the smallest pages that let it keep to the `whole` model's kv_spec."""
+        """Assign offsets and KV cache groups. One of several ranks takes the smallest pages that fit `whole`."""
         sliding = [kv for kv in self.kvs if kv.window and not keeps_all]
         full = [kv for kv in self.kvs if kv not in sliding]
         used = 0
@@ -201,7 +205,7 @@ class KVLayout:
         return pages
 
     def _describe(self) -> str:
-        """Equal only for equal arrangements, of models with the same config."""
+        """A text for the fingerprint, which differs whenever two layouts of one model do."""
         kinds = [f"window {kv.window}" if kv.group else "full" for kv in self.kvs]
         kinds += ["extra"] * len(self.extras) + [f"state {state.rows} x" for state in self.states]
         specs = [

@@ -1,4 +1,4 @@
-"""How many pages the pool gets."""
+"""Decides how many pages the KV pool gets."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -17,9 +17,9 @@ from .spec import KVCacheSpec
 GIB = 1 << 30
 _HOST_POOL_LIMIT = 4 * GIB
 _HOST_POOL_SHARE = 0.4
-_FEW_REQUESTS = 4  # whose recurrent state comes with --kv-tokens
+_FEW_REQUESTS = 4  # --kv-tokens also reserves Mamba state for this many
 # Torch's allocator does not count the CUDA context, loaded kernels or graphs, and the driver cannot
-# tell one worker's use from that of another which is starting on the same card.
+# tell one worker's use from that of another which is starting on the same GPU.
 _UNCOUNTED_GPU_BYTES = GIB
 _CGROUP_FILES = [
     ("memory.max", "memory.current", "memory.stat", "inactive_file"),
@@ -35,7 +35,7 @@ _CGROUP_FILES = [
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    return min([psutil.virtual_memory().available, *cgroup_room(Path("/sys/fs/cgroup"))])
+    return min([psutil.virtual_memory().available, *cgroup_headroom(Path("/sys/fs/cgroup"))])
 
 
 @contextmanager
@@ -50,17 +50,17 @@ def must_fit(device: torch.device, chunk_tokens: int, free: int) -> Iterator[Non
         ) from None
 
 
-def cgroup_room(root: Path) -> list[int]:
+def cgroup_headroom(root: Path) -> list[int]:
     """Bytes left under the container's limit, by each version of cgroups that sets one."""
-    room = []
+    headroom = []
     for limit, usage, stat, reclaimable in _CGROUP_FILES:
         try:
             counts = dict(line.split() for line in (root / stat).read_text().splitlines())
             used = int((root / usage).read_text()) - int(counts.get(reclaimable, 0))
-            room.append(int((root / limit).read_text()) - used)
+            headroom.append(int((root / limit).read_text()) - used)
         except (OSError, ValueError):  # the other version, or a limit of "max"
             continue
-    return room
+    return headroom
 
 
 def pool_pages(

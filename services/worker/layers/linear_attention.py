@@ -26,7 +26,7 @@ _MAMBA_FIELDS = ("mamba_n_heads", "mamba_n_groups", "mamba_d_state", "mamba_d_he
 
 
 class LocalHeads(NamedTuple):
-    """The heads of a layer that this rank holds."""
+    """The heads of a block that this TP rank holds."""
 
     whole: Sizes
     heads: range

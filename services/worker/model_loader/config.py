@@ -12,7 +12,7 @@ from transformers import CONFIG_MAPPING, AutoConfig
 from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.errors import StartupError
 
-# What the weights' shapes do not show, and still changes what they compute.
+# The fields that change what a model computes without changing the shapes of its weights.
 _NETWORK_FIELDS = (
     *("model_type", "num_hidden_layers", "num_attention_heads", "num_key_value_heads", "head_dim"),
     *("hidden_act", "hidden_activation", "activation_function", "rms_norm_eps", "layer_norm_eps"),
@@ -55,12 +55,12 @@ def parse_config(config: dict[str, Any]) -> Any:
 
 
 def network(config: dict[str, Any]) -> dict[str, Any]:
-    """The settings in which two checkpoints must agree for one's weights to serve in the other's place."""
+    """The settings in which a weight update's checkpoint must agree with the served one."""
     whole = parse_config(config)
-    parts = {"": whole} | {f"{name}.": getattr(whole, name) for name in whole.sub_configs}
+    configs = {"": whole} | {f"{name}.": getattr(whole, name) for name in whole.sub_configs}
     return {
-        prefix + field: getattr(part, field, None)
-        for prefix, part in parts.items()
+        prefix + field: getattr(each, field, None)
+        for prefix, each in configs.items()
         for field in _NETWORK_FIELDS
     } | {"position_embedding_type": getattr(whole, "position_embedding_type", None) or "absolute"}
 
@@ -83,7 +83,7 @@ def count(config: Any, field: str) -> int:
 
 
 def head_count(config: Any) -> int:
-    """Of a model whose heads divide its width."""
+    """The attention heads of a model whose heads must divide its hidden size."""
     heads, hidden = count(config, "num_attention_heads"), count(config, "hidden_size")
     if hidden % heads:
         raise StartupError(

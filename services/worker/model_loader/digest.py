@@ -1,7 +1,7 @@
 """The digest of a checkpoint's weights: of every tensor's name, type, shape and bytes, however they are sharded.
 
-Threads read and hash the files while the worker imports torch, loads and warms up. Both release the interpreter.
-Since it is of the files, it is the same on any device and for any number of ranks. Needs no torch.
+Threads read and hash the files while the worker imports torch, loads and warms up. Reads and hashes release the GIL.
+It is computed from the files, so it is the same on any device and for any number of ranks. Needs no torch.
 """
 
 import json
@@ -23,14 +23,14 @@ from kvbaton.checkpoint.checkpoint import digest
 from kvbaton.errors import StartupError
 
 log = logging.getLogger(__name__)
-_PIECE_BYTES = 16 << 20  # a thread waits up to 10 ms for the interpreter between pieces
+_CHUNK_BYTES = 16 << 20  # a thread waits up to 10 ms for the GIL between chunks
 _MOST_THREADS = 8
 _TORCH_TYPES = {"BF16": "bfloat16", "F8_E4M3": "float8_e4m3fn", "U8": "uint8", "BOOL": "bool"} | {
     f"{kind[0].upper()}{bits}": f"{kind}{bits}" for kind in ("float", "int") for bits in (8, 16, 32, 64)
 }
 
 
-class _Piece(NamedTuple):
+class _Chunk(NamedTuple):
     path: Path
     start: int
     size: int
@@ -39,7 +39,7 @@ class _Piece(NamedTuple):
 class _Tensor(NamedTuple):
     dtype: str
     shape: list[int]
-    pieces: list[_Piece]
+    chunks: list[_Chunk]
 
 
 @contextmanager
@@ -47,23 +47,23 @@ def hashing(paths: list[Path]) -> Iterator[Callable[[], str]]:
     """Yields a function that waits for the digest. Call it once the weights are loaded from these files."""
     stamps = list(map(_stamp, paths))
     tensors = {name: tensor for path in paths for name, tensor in _read_header(path).items()}
-    pieces = [piece for tensor in tensors.values() for piece in tensor.pieces]
+    chunks = [chunk for tensor in tensors.values() for chunk in tensor.chunks]
     count, stop = min(_MOST_THREADS, len(os.sched_getaffinity(0))), threading.Event()
 
     def result() -> str:
         began = time.monotonic()
-        hashes = {piece: value for share in shares for piece, value in share.result().items()}
+        hashes = {chunk: value for future in futures for chunk, value in future.result().items()}
         for path, stamp in zip(paths, stamps, strict=True):
             if _stamp(path) != stamp:
                 raise StartupError(f"{path} changed while it was loaded")
         total = xxh3_128()
         for name, (dtype, shape, own) in sorted(tensors.items()):
-            total.update(json.dumps([name, dtype, shape]).encode() + b"".join(hashes[piece] for piece in own))
+            total.update(json.dumps([name, dtype, shape]).encode() + b"".join(hashes[chunk] for chunk in own))
         log.info("waited %.2f s for the digest of %s", time.monotonic() - began, paths[0].parent)
         return total.hexdigest()
 
     with ThreadPoolExecutor(count, "digest") as threads:
-        shares = [threads.submit(_hash, pieces[first::count], stop) for first in range(count)]
+        futures = [threads.submit(_hash, chunks[first::count], stop) for first in range(count)]
         try:
             yield result
         finally:
@@ -71,28 +71,28 @@ def hashing(paths: list[Path]) -> Iterator[Callable[[], str]]:
 
 
 def sampled_digest(paths: list[Path]) -> str:
-    """Of four runs of 256 values in each tensor. Catalogs of the first release keep a weight update under it."""
-    tensors, parts = {name: tensor for path in paths for name, tensor in _read_header(path).items()}, []
-    for name, (dtype, shape, pieces) in sorted(tensors.items()):
-        parts.append(json.dumps([name, f"torch.{_TORCH_TYPES.get(dtype)}", shape]).encode())
-        if pieces and (count := math.prod(shape)):
-            size = sum(piece.size for piece in pieces) // count
-            with _reading(path := pieces[0].path), path.open("rb", buffering=0) as file:
+    """A digest of 4 x 256 values of each tensor. A desired state in stored format 1 keys a weight update by it."""
+    tensors, samples = {name: tensor for path in paths for name, tensor in _read_header(path).items()}, []
+    for name, (dtype, shape, chunks) in sorted(tensors.items()):
+        samples.append(json.dumps([name, f"torch.{_TORCH_TYPES.get(dtype)}", shape]).encode())
+        if chunks and (count := math.prod(shape)):
+            size = sum(chunk.size for chunk in chunks) // count
+            with _reading(path := chunks[0].path), path.open("rb", buffering=0) as file:
                 for start in range(0, count, count // 4 + 1):
-                    file.seek(pieces[0].start + start * size)
-                    parts.append(file.read(min(256, count - start) * size))
-    return digest(b"".join(parts))
+                    file.seek(chunks[0].start + start * size)
+                    samples.append(file.read(min(256, count - start) * size))
+    return digest(b"".join(samples))
 
 
-def _hash(pieces: list[_Piece], stop: threading.Event) -> dict[_Piece, bytes]:
-    hashes, buffer = {}, memoryview(mmap.mmap(-1, _PIECE_BYTES))
-    for piece in pieces:
+def _hash(chunks: list[_Chunk], stop: threading.Event) -> dict[_Chunk, bytes]:
+    hashes, buffer = {}, memoryview(mmap.mmap(-1, _CHUNK_BYTES))
+    for chunk in chunks:
         if stop.is_set():
             break
-        with _reading(piece.path), piece.path.open("rb") as file:
-            file.seek(piece.start)
-            size = file.readinto(buffer[: piece.size])
-        hashes[piece] = xxh3_128_digest(buffer[:size])
+        with _reading(chunk.path), chunk.path.open("rb") as file:
+            file.seek(chunk.start)
+            size = file.readinto(buffer[: chunk.size])
+        hashes[chunk] = xxh3_128_digest(buffer[:size])
     return hashes
 
 
@@ -109,8 +109,8 @@ def _read_header(path: Path) -> dict[str, _Tensor]:
             first, end = (8 + length + offset for offset in entry["data_offsets"])
             if not 0 <= first <= end <= size:
                 raise ValueError(f"it is cut short of {name}")
-            pieces = [_Piece(path, at, min(_PIECE_BYTES, end - at)) for at in range(first, end, _PIECE_BYTES)]
-            tensors[name] = _Tensor(entry["dtype"], entry["shape"], pieces)
+            chunks = [_Chunk(path, at, min(_CHUNK_BYTES, end - at)) for at in range(first, end, _CHUNK_BYTES)]
+            tensors[name] = _Tensor(entry["dtype"], entry["shape"], chunks)
     return tensors
 
 

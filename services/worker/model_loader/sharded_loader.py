@@ -72,8 +72,9 @@ class Loader:
 
     def stored(self, *spellings: str) -> str:
         """The first of these that starts the name of a stored weight; failing that, the first."""
+        names = self.stored_tensors
         return next(
-            (each for each in spellings if any(name.startswith(each) for name in self._stored)), spellings[0]
+            (each for each in spellings if any(name.startswith(each) for name in names)), spellings[0]
         )
 
     def tie(self, alias: str, name: str) -> bool:

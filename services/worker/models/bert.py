@@ -12,6 +12,8 @@ from ..model_loader.sharded_loader import Loader
 
 
 class Encoder:
+    """An embedding or reranking model that computes each sequence in one pass."""
+
     def __init__(self, checkpoint: Checkpoint, loader: Loader) -> None:
         assert checkpoint.pooling
         config = parse_config(checkpoint.config)

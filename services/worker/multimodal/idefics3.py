@@ -14,6 +14,8 @@ _PATCHES_AT_ONCE = {"cuda": 16384, "cpu": 2048}
 
 
 class VisionTower:
+    """Encodes image tiles into embeddings for the decoder."""
+
     def __init__(self, checkpoint: Checkpoint, loader: Loader) -> None:
         assert checkpoint.vision
         whole, device = parse_config(checkpoint.config), loader.params.device

@@ -9,6 +9,10 @@ def invalid(message: str, field: str | None = None) -> RequestError:
     return RequestError(StatusCode.INVALID_ARGUMENT, message, field=field)
 
 
+def failed_precondition(message: str, field: str | None = None) -> RequestError:
+    return RequestError(StatusCode.FAILED_PRECONDITION, message, field=field)
+
+
 def out_of_memory(message: str) -> RequestError:
     return RequestError(StatusCode.RESOURCE_EXHAUSTED, message)
 

@@ -82,7 +82,7 @@ class EagleProposer(Proposer):
         """
         batch, count = self._inputs.batch(shape), len(rows.slots)
         starts, tokens = self._next.index_select(1, batch.slots[:count])
-        lags = upload(rows.starts[rows.run_firsts()], starts.device) - starts
+        lags = upload(rows.starts[rows.sequence_firsts()], starts.device) - starts
         for each in (batch.positions, batch.lengths, batch.row_starts):
             each[:count].sub_(lags)
         batch.tokens[:count] = tokens
@@ -101,7 +101,7 @@ class EagleProposer(Proposer):
         if not sampled or (accepted := sampled.accepted) is None:
             latest.fill_(1)
         else:
-            latest.copy_(staged(np.roll(rows.guessed(), -1).astype(np.int32), device), non_blocking=True)
+            latest.copy_(staged(np.roll(rows.is_draft(), -1).astype(np.int32), device), non_blocking=True)
             latest.copy_(accepted & ~(latest.bool() & accepted.roll(-1)))
         if own and own[1] is not None:
             self._extend(own[0], own[1])

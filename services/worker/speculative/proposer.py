@@ -55,7 +55,7 @@ class Proposer:
             sampled = self._sampler.sample(logits, metadata)
         misses = (given != sampled.tokens.roll(1)).cumsum(0)
         return sampled._replace(
-            accepted=misses == misses.index_select(0, upload(rows.run_firsts(), given.device))
+            accepted=misses == misses.index_select(0, upload(rows.sequence_firsts(), given.device))
         )
 
     def after_sampling(
@@ -70,7 +70,7 @@ class Proposer:
 
         Each round samples one position of every sequence. The rows after a rejected draft token are not sampled.
         """
-        is_draft, given_ids = [*rows.guessed().tolist(), False], given.tolist()
+        is_draft, given_ids = [*rows.is_draft().tolist(), False], given.tolist()
         tokens, faults = torch.zeros_like(given), list[Fault | LateMask]()
         active = [row for row in range(len(given_ids)) if not is_draft[row]]
         while active:

@@ -109,7 +109,7 @@ class DecoderRunner:
 
     @torch.inference_mode()  # which takes a fifth off the cost of each small operation
     def launch(self, step: SchedulerOutput, beside: Sequence[list[int]] = ()) -> SamplerOutput:
-        """Queue a step. On a GPU this does not wait for it, and only a grammar or processor waits for the last."""
+        """Queue a step. On a GPU this waits for the previous step only if a grammar or plug-in needs its tokens."""
         self._check_memory()
         if spare := self._settings.spare_threads:
             use_threads(self._threads - spare * step.spares_threads)

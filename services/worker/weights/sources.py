@@ -48,7 +48,7 @@ def from_folder(params: Parameters, served: Checkpoint, override: str | None, fo
         held = {each for name in params.quantized for each in params.held_names(name)}
         names = [*params.quantized, *(name for name in params.named if name not in held)]
         stored_format = linear_method(read_quant_config(config), torch.device("cpu"))
-        if missing := sorted(names - tensors.keys()):
+        if missing := sorted(set(names) - {*tensors, *map(stored_format.weight_of, tensors)}):
             hint = (
                 ""
                 if served.native
@@ -58,6 +58,8 @@ def from_folder(params: Parameters, served: Checkpoint, override: str | None, fo
         # So that `stage` refuses a head of its own for a model that has none.
         names += [alias for alias, name in params.tied.items() if name in params.named and alias in tensors]
         tensors = dict(_as_update(params, names, tensors, stored_format))
+    except KeyError as error:  # one of a quantized weight's tensors
+        raise invalid(f"the weights in {folder} lack {error.args[0]}", "folder") from None
     except StartupError as error:
         raise invalid(str(error), "folder") from None
     for name, tensor in tensors.items():
@@ -111,7 +113,7 @@ def receive(params: Parameters, broadcast: Broadcast, rank: int) -> dict[str, to
     if broadcast.backend == "nccl" and params.device.type != "cuda":
         raise invalid("backend nccl needs a GPU, and this worker has none", "backend")
     if not 0 < rank < broadcast.world_size:
-        raise invalid(f"world_size {broadcast.world_size} has no room for rank {rank}", "world_size")
+        raise invalid(f"world_size {broadcast.world_size} is too small for rank {rank}", "world_size")
     if not broadcast.host or not 0 < broadcast.port < 65536:
         raise invalid(f"{broadcast.host}:{broadcast.port} is not the address of a store", "broadcast")
     try:

@@ -11,13 +11,13 @@ from kvbaton.worker.kernels.operands import Matrix
 HIDDEN, WIDTH, EXPERTS = 256, 80, 6
 ROUTINGS = {
     "softmax": Routing(3, False),
-    "normalised": Routing(8, True),
+    "normalized": Routing(8, True),
     "grouped": Routing(5, True, 2.5, torch.linspace(-0.2, 0.2, 30).roll(7), groups=5, top_groups=2),
 }
 
 
 def distinct_logits(tokens, count):
-    """Without ties, and exact in any number type."""
+    """Without ties, and exact in any dtype."""
     return (torch.rand(tokens, count).argsort(1) - count // 2) / 8
 
 

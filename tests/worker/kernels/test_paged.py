@@ -61,7 +61,7 @@ def test_attention_keeps_to_its_window_scale_and_strides(target, monkeypatch, di
 
 
 @pytest.mark.parametrize(("dim", "rope_dim", "gated"), [(256, 64, True), (24, 6, False), (64, 0, False)])
-def test_rope_turns_part_of_a_head_and_leaves_gates_alone(target, dim, rope_dim, gated):
+def test_rope_rotates_part_of_a_head_and_leaves_gates_alone(target, dim, rope_dim, gated):
     pool, batch, on_target = scene(target, [(300, 1), (14, 5)], 2, dim, 16)
     pool.nan_to_num_(7.0)
     qkv = target.random(len(batch.tokens), (16 * (1 + gated) + 4) * dim)

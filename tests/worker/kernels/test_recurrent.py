@@ -20,10 +20,10 @@ FIRST_ROW = 5
 
 
 def random_layer(sizes, target):
-    wide = sizes.channels + sizes.values
-    runs = torch.randperm(wide // COLUMN_RUN)[:, None] * COLUMN_RUN + torch.arange(COLUMN_RUN)
+    vectors = sizes.channels + sizes.values
+    runs = torch.randperm(vectors // COLUMN_RUN)[:, None] * COLUMN_RUN + torch.arange(COLUMN_RUN)
     channels, gates = runs.flatten().int().split([sizes.channels, sizes.values])
-    scalars = (wide + torch.randperm(sizes.heads * (1 + sizes.delta))).int()
+    scalars = (vectors + torch.randperm(sizes.heads * (1 + sizes.delta))).int()
     return Recurrence(
         sizes,
         Columns(channels, gates, scalars[: sizes.heads], scalars[sizes.heads :] if sizes.delta else None),
@@ -73,8 +73,8 @@ def compare(target, kind, rows, padding, *, repeated=False):
         states_in(words, batch, sizes),
         states_in(own_words, own_batch, sizes),
     )
-    wide = {name: getattr(layer, name) for name in ("log_decay", "step_bias", "skip")}
-    own = target.put(layer)._replace(**{k: v.to(target.device) for k, v in wide.items() if v is not None})
+    floats = {name: getattr(layer, name) for name in ("log_decay", "step_bias", "skip")}
+    own = target.put(layer)._replace(**{k: v.to(target.device) for k, v in floats.items() if v is not None})
     own_projected = target.put(projected)
 
     mixed = convolution.convolve(own_projected, own, own_past, own_batch)

@@ -94,7 +94,7 @@ def test_kernels_match_the_reference(target, monkeypatch, local):
     ]
     if not on_gpu:
         monkeypatch.setattr(sparse, "_BUSY_PROGRAMS", 24)
-        monkeypatch.setitem(sparse.CONFIGS, "modest", sparse.CONFIGS["prefill"])
+        monkeypatch.setitem(sparse.CONFIGS, "fallback", sparse.CONFIGS["prefill"])
     tables, pool, means = scene([sum(span) for span in spans], sparsity, page_size, dim, target.random)
     sparse_ref.compress(
         pool, LAYER, batch_of([(0, max(2, start)) for start, _ in spans], tables), means, sparsity

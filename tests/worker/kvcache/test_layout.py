@@ -11,40 +11,38 @@ from kvbaton.worker.kvcache.spec import KVCacheSpec
 CPU = torch.device("cpu")
 
 
-def mixed_storage(window=9, extra=5, rows=7, latent=24):
-    storage = KVLayout(4, torch.bfloat16)
+def mixed_layout(window=9, extra=5, rows=7, latent=24):
+    layout = KVLayout(4, torch.bfloat16)
     for index in range(7):
-        storage.kv(f"kv {index}", range(2), 8, window=window if index % 4 else 0)
-    storage.kv("latent", range(1), latent, planes=1)
-    storage.per_page("extra", range(1), extra)
+        layout.kv(f"kv {index}", range(2), 8, window=window if index % 4 else 0)
+    layout.kv("latent", range(1), latent, planes=1)
+    layout.per_page("extra", range(1), extra)
     for _ in range(2):
-        storage.state("matrices", rows, 30, {})
-        storage.state("past", 3, 50, {})
-    storage.arrange()
-    storage.pool = PagePool(storage.kv_spec.pages(4), storage.format, CPU)
-    return storage
+        layout.state("matrices", rows, 30, {})
+        layout.state("past", 3, 50, {})
+    layout.arrange()
+    layout.pool = PagePool(layout.kv_spec.pages(4), layout.format, CPU)
+    return layout
 
 
 def test_no_two_claims_share_a_byte():
-    storage = mixed_storage()
-    kv_spec, slot = storage.kv_spec, torch.tensor([0])
+    layout = mixed_layout()
+    kv_spec, slot = layout.kv_spec, torch.tensor([0])
     assert kv_spec == KVCacheSpec(4, True, 9, 2, 4)
     table = kv_spec.state_group + torch.arange(kv_spec.state_pages)[None]
-    parts = [kv.view[kv.group, :, kv.layer] for kv in storage.kvs] + [
-        extra.view[0] for extra in storage.extras
-    ]
-    states = [StateRows(state.view, table, state.first, state.rows) for state in storage.states]
-    for mark, part in enumerate(parts):
-        part.fill_(mark)
-    for mark, state in enumerate(states, len(parts)):
+    views = [kv.view[kv.group, :, kv.layer] for kv in layout.kvs] + [extra.view[0] for extra in layout.extras]
+    states = [StateRows(state.view, table, state.first, state.rows) for state in layout.states]
+    for mark, view in enumerate(views):
+        view.fill_(mark)
+    for mark, state in enumerate(states, len(views)):
         state.write(slot, torch.tensor(mark))
-    found = parts + [state.read(slot) for state in states]
+    found = views + [state.read(slot) for state in states]
     assert [each.unique().tolist() for each in found] == [[mark] for mark in range(len(found))]
 
 
 def test_layouts_differ_where_the_storage_does():
     changes = [{}, {"window": 10}, {"extra": 6}, {"rows": 6}, {"latent": 20}]
-    assert len({str(mixed_storage(**each).pool.layout()) for each in changes}) == len(changes)
+    assert len({str(mixed_layout(**each).pool.layout()) for each in changes}) == len(changes)
 
 
 @pytest.mark.parametrize(("kv_tokens", "pages"), [(64, 3 * 4 + 2 * 2 * 5), (None, 100 + 2 * 3 + 5)])

@@ -17,7 +17,7 @@ TENSORS = {
 
 @pytest.fixture
 def digest_of(tmp_path, monkeypatch):
-    monkeypatch.setattr(digest, "_PIECE_BYTES", 64)
+    monkeypatch.setattr(digest, "_CHUNK_BYTES", 64)
 
     def digest_of(*shards, metadata=None):
         paths = [tmp_path / f"{index}.safetensors" for index in range(len(shards))]
@@ -31,11 +31,11 @@ def digest_of(tmp_path, monkeypatch):
 
 def test_one_bit_counts_wherever_it_lies_in_a_piece(digest_of):
     found = {digest_of(TENSORS)}
-    for at in (places := [0, 1, 63, 64, 65, 100, 127, 128, 149]):
+    for at in (offsets := [0, 1, 63, 64, 65, 100, 127, 128, 149]):
         changed = TENSORS["b"].copy()
         changed.flat[at] ^= 1
         found.add(digest_of(TENSORS | {"b": changed}))
-    assert len(found) == 1 + len(places)
+    assert len(found) == 1 + len(offsets)
 
 
 def test_names_types_and_shapes_count(digest_of):

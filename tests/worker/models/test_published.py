@@ -22,7 +22,7 @@ DATA = os.environ.get("KVBATON_TEST_DATA")
 NAMES = sorted(path.name for path in Path(DATA).glob("configs/*")) if DATA else []
 REFUSED = {
     "MiniMaxAI--MiniMax-M2.5": "FP8 cannot work for MiniMaxM2ForCausalLM",
-    "Qwen--Qwen3-32B-FP8-Static-PerTensor": "quantised to FP8 by modelopt",
+    "Qwen--Qwen3-32B-FP8-Static-PerTensor": "quantized to FP8 by modelopt",
     "Qwen--Qwen3-VL-30B-A3B-Instruct": "Qwen3VLMoeForConditionalGeneration, which is not supported",
     "Qwen--Qwen3-VL-8B-Instruct": "Qwen3VLForConditionalGeneration, which is not supported",
     "deepseek-ai--DeepSeek-V3.2": "FP8 cannot work for DeepseekV32ForCausalLM",
@@ -30,11 +30,11 @@ REFUSED = {
     "google--gemma-4-26B-A4B": "Gemma4ForConditionalGeneration, which is not supported",
     "moonshotai--Kimi-K2.5": "KimiK25ForConditionalGeneration, which is not supported",
     "nvidia--Gemma-4-31B-IT-NVFP4": "Gemma4ForConditionalGeneration, which is not supported",
-    "nvidia--Llama-3.1-70B-Instruct-FP8": "quantised to FP8 by modelopt",
+    "nvidia--Llama-3.1-70B-Instruct-FP8": "quantized to FP8 by modelopt",
     "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "NemotronHForCausalLM cannot run .* layers use the attention",
-    "nvidia--Qwen3-235B-A22B-NVFP4": "quantised to NVFP4 by modelopt",
-    "openai--gpt-oss-120b": "quantised by mxfp4",
-    "openai--gpt-oss-20b": "quantised by mxfp4",
+    "nvidia--Qwen3-235B-A22B-NVFP4": "quantized to NVFP4 by modelopt",
+    "openai--gpt-oss-120b": "quantized by mxfp4",
+    "openai--gpt-oss-20b": "quantized by mxfp4",
     "zai-org--GLM-5-FP8": "FP8 cannot work for GlmMoeDsaForCausalLM",
 }
 # The most that each size may be. A head keeps its size, which the rope settings depend on.

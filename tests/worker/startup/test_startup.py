@@ -11,7 +11,7 @@ from kvbaton.errors import StartupError
 from kvbaton.worker.forward.cuda_graphs import graph_shapes, padded_shape
 from kvbaton.worker.forward.input_batch import Rows
 from kvbaton.worker.kvcache.allocator import FIRST_PAGE
-from kvbaton.worker.kvcache.sizing import GIB, cgroup_room, gpu_pool_pages
+from kvbaton.worker.kvcache.sizing import GIB, cgroup_headroom, gpu_pool_pages
 from kvbaton.worker.protocol.scheduler_output import Row
 from tests.tiny_models import save_tiny_model
 from tests.worker.runner.driving import Driver, open_runner
@@ -68,7 +68,7 @@ def test_a_host_pool_is_no_larger_than_its_requests_can_fill(folder):
     assert open_runner(folder, kv_tokens=None, max_running=3, context_length=40).pool.pages == 3 * 3
 
 
-def test_workers_on_one_card_divide_what_all_of_them_leave():
+def test_workers_on_one_gpu_divide_what_all_of_them_leave():
     shared = {"memory_fraction": 0.5, "device_workers": 2, "device_memory_mib": 80 * 1024, "pool_share": 0.25}
     settings = WorkerSettings(model="unused", kvstore="unused:1", **shared)
     assert gpu_pool_pages(settings, 2**20, free_at_start=GIB, own_bytes=16 * GIB) == 2048 - FIRST_PAGE
@@ -76,12 +76,12 @@ def test_workers_on_one_card_divide_what_all_of_them_leave():
         gpu_pool_pages(settings, 2**20, free_at_start=80 * GIB, own_bytes=20 * GIB)
 
 
-@pytest.mark.parametrize(("limit", "room"), [("1000", [500]), ("max", [])])
-def test_a_cgroup_limit_counts_file_cache_as_free(tmp_path, limit, room):
+@pytest.mark.parametrize(("limit", "headroom"), [("1000", [500]), ("max", [])])
+def test_a_cgroup_limit_counts_file_cache_as_free(tmp_path, limit, headroom):
     files = {"memory.max": limit, "memory.current": "700", "memory.stat": "anon 500\ninactive_file 200"}
     for name, text in files.items():
         (tmp_path / name).write_text(text + "\n")
-    assert cgroup_room(tmp_path) == room
+    assert cgroup_headroom(tmp_path) == headroom
 
 
 def test_steps_are_padded_to_the_smallest_graph_of_their_kind():

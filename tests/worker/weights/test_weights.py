@@ -209,7 +209,7 @@ def test_output_is_the_same_after_any_release(runner):
         assert torch.equal(logits_of(runner), before)
 
 
-def test_a_resume_without_room_leaves_the_memory_released(runner, monkeypatch):
+def test_a_resume_without_memory_leaves_the_memory_released(runner, monkeypatch):
     before = logits_of(runner)
     runner.controls.set_released(set(MEMORY_TAGS))
     with monkeypatch.context() as patch, pytest.raises(RequestError, match="cannot be resumed"):
