@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -6,6 +7,10 @@ from hypothesis import settings
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_unconfigure():
+    gc.unfreeze()  # loading a worker freezes what is imported, which Triton would report as leaks at exit
 
 
 def pytest_runtest_setup(item):
