@@ -62,7 +62,7 @@ def idle_expert_bytes(runner: DecoderRunner, step: SchedulerOutput) -> int:
         return project(linear, x, routes, lora)
 
     with patch.object(ExpertLinear, "__call__", counting):  # a step with prompt logprobs uses no graph
-        runner.launch(replace(step, scorings=[ScheduledLogprobs(0, 0, [0], False, LogprobsParams())])).wait()
+        runner.launch(replace(step, logprobs=[ScheduledLogprobs(0, 0, [0], False, LogprobsParams())])).wait()
     return sum(idle)
 
 

@@ -14,6 +14,8 @@ from kvbaton.worker.speculative.policy import SpeculativeBuilder, propose_on_dev
 
 
 class Counts(NamedTuple):
+    """What computing some prompts took."""
+
     steps: int
     most_held: int  # pages, by all sequences at once
     cached: int  # pages, at the end

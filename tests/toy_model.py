@@ -85,7 +85,7 @@ class ToyModel:
         if step.chained:
             step = self._moved_back(step)
         tokens, sampled = iter(step.tokens), []
-        by_row, self.logprobs = {wanted.row: wanted for wanted in step.scorings}, []
+        by_row, self.logprobs = {wanted.row: wanted for wanted in step.logprobs}, []
         for index, row in enumerate(step.rows):
             table = self._tables[row.slot]
             if self.kv_spec.full:
@@ -113,7 +113,7 @@ class ToyModel:
                     [PositionLogprobs(logprob(kv[:at], token), [], [], []) for at, token in targets]
                 )
         self._copy(step.snapshots)
-        for index in range(1, len(step.rows)) if step.guesses else ():
+        for index in range(1, len(step.rows)) if step.num_draft_tokens else ():
             if (
                 step.rows[index].slot == step.rows[index - 1].slot
                 and step.tokens[index] != sampled[index - 1]
@@ -160,8 +160,8 @@ class ToyModel:
             self.memory[target] = self.memory[source][:]
 
     def launch(self, step):
-        sampled, scores = self.run(step), self.logprobs
-        return SimpleNamespace(wait=lambda: sampled, scores=lambda: scores, faults=list)
+        sampled, logprobs = self.run(step), self.logprobs
+        return SimpleNamespace(wait=lambda: sampled, logprobs=lambda: logprobs, faults=list)
 
     def read(self, pages, spans=None):
         return b"".join(array("q", self.memory[page]).tobytes() for page in pages)

@@ -120,16 +120,16 @@ class Reserve(_message.Message):
     def __init__(self, first_page: _Optional[int] = ...) -> None: ...
 
 class Chunk(_message.Message):
-    __slots__ = ("pages", "handoff_state", "tail", "replica")
+    __slots__ = ("pages", "handoff_state", "hybrid", "dp_rank")
     PAGES_FIELD_NUMBER: _ClassVar[int]
     HANDOFF_STATE_FIELD_NUMBER: _ClassVar[int]
-    TAIL_FIELD_NUMBER: _ClassVar[int]
-    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    HYBRID_FIELD_NUMBER: _ClassVar[int]
+    DP_RANK_FIELD_NUMBER: _ClassVar[int]
     pages: _containers.RepeatedScalarFieldContainer[int]
     handoff_state: HandoffState
-    tail: bool
-    replica: int
-    def __init__(self, pages: _Optional[_Iterable[int]] = ..., handoff_state: _Optional[_Union[HandoffState, _Mapping]] = ..., tail: _Optional[bool] = ..., replica: _Optional[int] = ...) -> None: ...
+    hybrid: bool
+    dp_rank: int
+    def __init__(self, pages: _Optional[_Iterable[int]] = ..., handoff_state: _Optional[_Union[HandoffState, _Mapping]] = ..., hybrid: _Optional[bool] = ..., dp_rank: _Optional[int] = ...) -> None: ...
 
 class Checksums(_message.Message):
     __slots__ = ("sums",)

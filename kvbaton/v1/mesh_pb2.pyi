@@ -76,7 +76,7 @@ class Load(_message.Message):
     def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., pages_held: _Optional[int] = ..., pages_cached: _Optional[int] = ..., pages_quarantined: _Optional[int] = ..., pages_received: _Optional[int] = ..., retractions: _Optional[int] = ..., flushes: _Optional[int] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("peer", "role", "state", "fingerprint", "max_length", "pages", "page_size", "max_running", "reserve_tokens", "load", "transport", "pid", "metrics_address", "beat", "prefix_cache", "adapters", "released", "requested", "effective", "tail")
+    __slots__ = ("peer", "role", "state", "fingerprint", "max_length", "pages", "page_size", "max_running", "reserve_tokens", "load", "transport", "pid", "metrics_address", "beat", "prefix_cache", "adapters", "released", "requested", "effective", "hybrid")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -124,7 +124,7 @@ class Member(_message.Message):
     RELEASED_FIELD_NUMBER: _ClassVar[int]
     REQUESTED_FIELD_NUMBER: _ClassVar[int]
     EFFECTIVE_FIELD_NUMBER: _ClassVar[int]
-    TAIL_FIELD_NUMBER: _ClassVar[int]
+    HYBRID_FIELD_NUMBER: _ClassVar[int]
     peer: Peer
     role: Role
     state: WorkerState
@@ -144,10 +144,10 @@ class Member(_message.Message):
     released: _containers.RepeatedScalarFieldContainer[str]
     requested: _containers.ScalarMap[str, str]
     effective: _containers.ScalarMap[str, str]
-    tail: Tail
-    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., role: _Optional[_Union[Role, str]] = ..., state: _Optional[_Union[WorkerState, str]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_length: _Optional[int] = ..., pages: _Optional[int] = ..., page_size: _Optional[int] = ..., max_running: _Optional[int] = ..., reserve_tokens: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., transport: _Optional[str] = ..., pid: _Optional[int] = ..., metrics_address: _Optional[str] = ..., beat: _Optional[int] = ..., prefix_cache: _Optional[bool] = ..., adapters: _Optional[_Mapping[str, str]] = ..., released: _Optional[_Iterable[str]] = ..., requested: _Optional[_Mapping[str, str]] = ..., effective: _Optional[_Mapping[str, str]] = ..., tail: _Optional[_Union[Tail, _Mapping]] = ...) -> None: ...
+    hybrid: HybridSpec
+    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., role: _Optional[_Union[Role, str]] = ..., state: _Optional[_Union[WorkerState, str]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_length: _Optional[int] = ..., pages: _Optional[int] = ..., page_size: _Optional[int] = ..., max_running: _Optional[int] = ..., reserve_tokens: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., transport: _Optional[str] = ..., pid: _Optional[int] = ..., metrics_address: _Optional[str] = ..., beat: _Optional[int] = ..., prefix_cache: _Optional[bool] = ..., adapters: _Optional[_Mapping[str, str]] = ..., released: _Optional[_Iterable[str]] = ..., requested: _Optional[_Mapping[str, str]] = ..., effective: _Optional[_Mapping[str, str]] = ..., hybrid: _Optional[_Union[HybridSpec, _Mapping]] = ...) -> None: ...
 
-class Tail(_message.Message):
+class HybridSpec(_message.Message):
     __slots__ = ("only", "window", "window_groups", "state_pages")
     ONLY_FIELD_NUMBER: _ClassVar[int]
     WINDOW_FIELD_NUMBER: _ClassVar[int]

@@ -98,7 +98,7 @@ class WorkerServicer:
     """
 
     def Work(self, request_iterator, context):
-        """Carries all tasks of one tokenizer, with one response for each engine step. When it ends, they are aborted.
+        """Carries all tasks of one API server, with one response for each engine step. When it ends, they are aborted.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -147,14 +147,14 @@ class WorkerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Sync(self, request, context):
-        """Reads the catalog now, and returns when the worker is as the catalog wants it.
+        """Reads the desired state now, and returns when the worker has reached it.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
     def Stage(self, request_iterator, context):
-        """Takes in and checks new weights. They are used once the catalog names the update.
+        """Takes in and checks new weights. They are used once the desired state names the update.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')

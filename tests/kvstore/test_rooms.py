@@ -3,19 +3,19 @@ from collections import defaultdict
 
 import pytest
 
-from kvbaton.kvstore.rooms import OWNER, READER, Rooms, RoomState
+from kvbaton.kvstore.rooms import RECEIVER, SENDER, Rooms, RoomState
 from kvbaton.v1 import kvstore_pb2 as pb
 
 SCRIPT = [
-    (OWNER, {"join": {}}, RoomState.BOOTSTRAPPING),
-    (READER, {"join": {}}, RoomState.BOOTSTRAPPING),
-    (READER, {"reserve": {}}, RoomState.WAITING_FOR_INPUT),
-    (OWNER, {"chunk": {"pages": [3]}}, RoomState.TRANSFERRING),
-    (OWNER, {"checksums": {"sums": [7]}}, RoomState.TRANSFERRING),
-    (OWNER, {"chunk": {"handoff_state": {}}}, RoomState.TRANSFERRING),
-    (READER, {"ack": {}}, RoomState.TRANSFERRING),
-    (READER, {"ack": {}}, RoomState.TRANSFERRING),
-    (OWNER, {"confirm": {}}, RoomState.SUCCESS),
+    (SENDER, {"join": {}}, RoomState.BOOTSTRAPPING),
+    (RECEIVER, {"join": {}}, RoomState.BOOTSTRAPPING),
+    (RECEIVER, {"reserve": {}}, RoomState.WAITING_FOR_INPUT),
+    (SENDER, {"chunk": {"pages": [3]}}, RoomState.TRANSFERRING),
+    (SENDER, {"checksums": {"sums": [7]}}, RoomState.TRANSFERRING),
+    (SENDER, {"chunk": {"handoff_state": {}}}, RoomState.TRANSFERRING),
+    (RECEIVER, {"ack": {}}, RoomState.TRANSFERRING),
+    (RECEIVER, {"ack": {}}, RoomState.TRANSFERRING),
+    (SENDER, {"confirm": {}}, RoomState.SUCCESS),
 ]
 
 
@@ -28,12 +28,12 @@ class Store:
             lambda room: self.states[room].append(room.state),
         )
 
-    def say(self, side, move, now=0, room=1, sender=None):
-        self.rooms.apply(sender or side, pb.RoomUpdate(room=room, side=side, **move), now)
+    def say(self, side, kind, now=0, room=1, connection=None):
+        self.rooms.apply(connection or side, pb.RoomUpdate(room=room, side=side, **kind), now)
 
     def play(self, moves):
-        for side, move, state in moves:
-            self.say(side, move)
+        for side, kind, state in moves:
+            self.say(side, kind)
             assert self.rooms.rooms[1].state is state
         return self
 
@@ -43,14 +43,14 @@ class Store:
 
 def test_a_handoff_goes_through_the_states_and_each_side_hears_the_other():
     store = Store().play(SCRIPT)
-    assert [update.WhichOneof("move") for update in store.heard[READER]] == [
+    assert [update.WhichOneof("kind") for update in store.heard[RECEIVER]] == [
         "join",
         "chunk",
         "checksums",
         "chunk",
         "confirm",
     ]
-    assert [update.WhichOneof("move") for update in store.heard[OWNER]] == [
+    assert [update.WhichOneof("kind") for update in store.heard[SENDER]] == [
         "join",
         "reserve",
         "ack",
@@ -60,21 +60,21 @@ def test_a_handoff_goes_through_the_states_and_each_side_hears_the_other():
 
 def test_a_side_that_comes_late_hears_what_was_said():
     store = Store()
-    store.say(READER, {"join": {}})
-    store.say(READER, {"reserve": {"first_page": 4}})
-    store.say(OWNER, {"join": {}})
-    assert store.heard[OWNER][1].reserve.first_page == 4
+    store.say(RECEIVER, {"join": {}})
+    store.say(RECEIVER, {"reserve": {"first_page": 4}})
+    store.say(SENDER, {"join": {}})
+    assert store.heard[SENDER][1].reserve.first_page == 4
     assert store.rooms.rooms[1].state is RoomState.WAITING_FOR_INPUT
 
 
 @pytest.mark.parametrize("played", range(2, len(SCRIPT)))
 def test_every_state_has_a_deadline_that_progress_renews(played):
     store = Store().play(SCRIPT[:played])
-    store.say(OWNER, {"renew": {}}, now=9)
+    store.say(SENDER, {"renew": {}}, now=9)
     store.rooms.expire(18)
-    assert not store.failures(READER)
+    assert not store.failures(RECEIVER)
     store.rooms.expire(19)
-    assert [fail.cause for side in (OWNER, READER) for fail in store.failures(side)] == [
+    assert [fail.cause for side in (SENDER, RECEIVER) for fail in store.failures(side)] == [
         pb.CAUSE_DEADLINE
     ] * 2
     store.rooms.expire(29)
@@ -83,8 +83,8 @@ def test_every_state_has_a_deadline_that_progress_renews(played):
 
 def test_a_newcomer_to_a_live_room_is_refused_and_the_handoff_goes_on():
     store = Store().play(SCRIPT[:4])
-    store.say(READER, {"join": {}}, sender="newcomer")
-    store.say(READER, {"fail": {}}, sender="newcomer")
+    store.say(RECEIVER, {"join": {}}, connection="newcomer")
+    store.say(RECEIVER, {"fail": {}}, connection="newcomer")
     store.rooms.disconnect("newcomer", 0)
     store.play(SCRIPT[4:])
     assert "in use" in store.failures("newcomer")[0].detail
@@ -92,17 +92,17 @@ def test_a_newcomer_to_a_live_room_is_refused_and_the_handoff_goes_on():
 
 def test_workers_with_different_fingerprints_are_told_the_field_and_both_values():
     store = Store()
-    store.say(OWNER, {"join": {"fingerprint": {"page_size": "16", "config": "a"}}})
-    store.say(READER, {"join": {"fingerprint": {"page_size": "32", "config": "a"}}})
-    for side in (OWNER, READER):
+    store.say(SENDER, {"join": {"fingerprint": {"page_size": "16", "config": "a"}}})
+    store.say(RECEIVER, {"join": {"fingerprint": {"page_size": "32", "config": "a"}}})
+    for side in (SENDER, RECEIVER):
         assert store.failures(side)[0].detail.endswith("cannot be paired: page_size is 16 and 32")
 
 
 def test_the_lease_cannot_be_confirmed_before_every_ack():
     store = Store().play(SCRIPT[:-2])
-    store.say(OWNER, {"confirm": {}})
-    assert store.failures(READER)[0].cause == pb.CAUSE_PROTOCOL
-    assert not any(update.HasField("confirm") for update in store.heard[READER])
+    store.say(SENDER, {"confirm": {}})
+    assert store.failures(RECEIVER)[0].cause == pb.CAUSE_PROTOCOL
+    assert not any(update.HasField("confirm") for update in store.heard[RECEIVER])
 
 
 def test_under_random_faults_every_side_hears_one_end_and_every_room_is_forgotten():
@@ -110,18 +110,18 @@ def test_under_random_faults_every_side_hears_one_end_and_every_room_is_forgotte
     progress, quit_rooms = dict.fromkeys(range(1, 600), 0), set()
     while progress:
         room, luck = rng.choice(list(progress)[:4]), rng.random()
-        side, move, _ = SCRIPT[progress[room]]
+        side, kind, _ = SCRIPT[progress[room]]
         if luck < 0.03:
-            side, move, _ = rng.choice(SCRIPT[2:])  # out of turn
+            side, kind, _ = rng.choice(SCRIPT[2:])  # out of order
         elif luck < 0.06 and progress[room] > 1:
-            move = {"fail": {"cause": pb.CAUSE_WITHDRAWN}}
+            kind = {"fail": {"cause": pb.CAUSE_WITHDRAWN}}
             quit_rooms.add((room, side))
         elif luck < 0.08 and progress[room] > 1:
             store.rooms.disconnect((room, side), now)
             quit_rooms.add((room, side))
         now += 11 if luck > 0.995 else 0.01
         store.rooms.expire(now)
-        store.say(side, move, now, room, sender=(room, side))
+        store.say(side, kind, now, room, connection=(room, side))
         progress[room] += 1
         if progress[room] == len(SCRIPT):
             del progress[room]
@@ -132,8 +132,8 @@ def test_under_random_faults_every_side_hears_one_end_and_every_room_is_forgotte
     for room, states in store.states.items():
         assert states == sorted(set(states), key=order.index)
         assert (RoomState.SUCCESS in states) != (RoomState.FAILED in states)
-        for side, session in room.sessions.items():
-            ends = [each for each in store.heard[session] if each.WhichOneof("move") in ("fail", "confirm")]
-            silent = session in quit_rooms or (side == OWNER and room.state is RoomState.SUCCESS)
+        for side, session in room.connections.items():
+            ends = [each for each in store.heard[session] if each.WhichOneof("kind") in ("fail", "confirm")]
+            silent = session in quit_rooms or (side == SENDER and room.state is RoomState.SUCCESS)
             assert len(ends) == 1 or (silent and not ends)
     assert 100 < sum(room.state is RoomState.SUCCESS for room in store.states) < 550

@@ -1,4 +1,4 @@
-"""The rig with real tensors in its workers, and the real front door before it."""
+"""The rig with real tensors in its workers, and the real API server in front."""
 
 import asyncio
 import threading
@@ -11,7 +11,7 @@ import openai
 from kvbaton.checkpoint.checkpoint import open_checkpoint
 from kvbaton.client import AsyncClient
 from kvbaton.config.settings import ModelSettings, WorkerSettings
-from kvbaton.tokenizer.model_info import load_model as load_front
+from kvbaton.tokenizer.model_info import load_model as load_model_info
 from kvbaton.tokenizer.server import ApiServer
 from kvbaton.worker.main import load_model
 from kvbaton.worker.worker import Worker
@@ -45,7 +45,7 @@ class RealRig(Rig):
         self._api_servers, self._loading = [], asyncio.Lock()
 
     async def serve(self, model, *workers, api_server=None, store=None, **options):
-        """`client` and `http` call the first front door."""
+        """`client` and `http` call the first API server."""
         self._options = ENGINE | {"model": str(model)} | options
         shared = {
             each.name: self._options[each.name]
@@ -67,7 +67,9 @@ class RealRig(Rig):
 
     async def _open(self, dispatcher):
         settings = dispatcher.settings
-        server = ApiServer(settings, load_front(settings, self._checkpoint), dispatcher, dispatcher.admin)
+        server = ApiServer(
+            settings, load_model_info(settings, self._checkpoint), dispatcher, dispatcher.admin
+        )
         dispatcher.fleet_changed = server.fleet_changed
         http_port, grpc_port = await server.start()
         api_server = SimpleNamespace(

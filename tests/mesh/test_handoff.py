@@ -52,7 +52,7 @@ async def test_a_prefix_is_neither_computed_nor_moved_twice(rig, common):
     assert (await rig.read(rig.submit(list(range(20)), cache_salt="other"))).cached_tokens == 0
 
 
-async def test_decode_computes_a_short_tail_itself_and_sends_a_long_one_to_prefill(rig):
+async def test_decode_computes_a_short_suffix_itself_and_sends_a_long_one_to_prefill(rig):
     await rig.start("p1", "d1", queue={"local_prefill_tokens": 16})
     prefill, decode = rig.workers["p1"], rig.workers["d1"]
     first = await rig.read(rig.submit(100, 30))
@@ -185,7 +185,7 @@ async def test_prefill_takes_no_page_before_decode_has_reserved(rig):
     await rig.read(stream)
 
 
-async def test_an_idle_prefill_with_room_for_any_other_prompt_starts_one_early(rig):
+async def test_an_idle_prefill_with_space_for_any_other_prompt_starts_one_early(rig):
     await rig.start("p1", "d1", pages=200, context=40)
     decode = rig.workers["d1"].scheduler
     with rig.workers["d1"].pages_taken():
@@ -200,7 +200,7 @@ async def test_an_idle_prefill_with_room_for_any_other_prompt_starts_one_early(r
 
 
 @pytest.mark.parametrize("checksums", [True, False])
-async def test_nothing_of_the_reader_leaves_before_the_owner_confirms(rig, monkeypatch, checksums):
+async def test_nothing_of_the_receiver_leaves_before_the_sender_confirms(rig, monkeypatch, checksums):
     await rig.start("p1", "d1", checksums=checksums)
     on_update, late = TransferSession.on_update, []
 
@@ -217,7 +217,7 @@ async def test_nothing_of_the_reader_leaves_before_the_owner_confirms(rig, monke
     await rest
 
 
-async def test_a_room_that_fails_after_the_reader_has_begun_changes_no_token(rig, monkeypatch):
+async def test_a_room_that_fails_after_the_receiver_has_begun_changes_no_token(rig, monkeypatch):
     await rig.start("p1", "d1")
     on_update, late = TransferSession.on_update, []
 
@@ -291,7 +291,7 @@ async def test_a_failed_read_harms_no_other_read_from_the_same_peer(rig, monkeyp
             failed.append(room)
             if fault == "broken":
                 raise transport.TransportError("it broke")
-            room += 1  # which has no lease, like one whose owner has let go
+            room += 1  # which has no lease, like one whose sender has withdrawn
         await read(link, room, theirs, *rest)
 
     monkeypatch.setattr(GrpcLink, "read", faulty)

@@ -9,17 +9,19 @@ TAILED = pytest.mark.parametrize("stores", ["sliding", "mixed", "recurrent"])
 
 
 @pytest.mark.parametrize(
-    ("stores", "full", "tail"), [("sliding", 0, 2), ("mixed", 50, 4), ("recurrent", 50, 3)]
+    ("stores", "full", "hybrid"), [("sliding", 0, 2), ("mixed", 50, 4), ("recurrent", 50, 3)]
 )
-async def test_only_the_window_is_held_and_moved_and_the_tail_is_sent_again_on_a_hit(rig, stores, full, tail):
+async def test_only_the_window_is_held_and_moved_and_the_hybrid_pages_are_sent_again_on_a_hit(
+    rig, stores, full, hybrid
+):
     await rig.start("p1", "d1", stores=stores, delay=0.002)
     prompt, decode = list(range(200)), rig.workers["d1"]
     stream = await rig.read(rig.submit(prompt, 100), 50)
-    assert decode.report().load.pages_received == full + tail
-    assert decode.report().load.pages_held <= full * 1.5 + 2 * tail
+    assert decode.report().load.pages_received == full + hybrid
+    assert decode.report().load.pages_held <= full * 1.5 + 2 * hybrid
     await rig.read(stream)
     assert (await rig.read(rig.submit(prompt))).cached_tokens == 196
-    assert decode.report().load.pages_received == full + tail + bool(full) + tail
+    assert decode.report().load.pages_received == full + hybrid + bool(full) + hybrid
     await rig.assert_clean()
 
 
@@ -32,7 +34,7 @@ async def test_a_hit_stops_at_a_snapshot_and_one_is_taken_where_prompts_part(rig
 
 @TAILED
 @pytest.mark.parametrize("host_pages", [0, 200])
-async def test_streams_survive_retraction(rig, stores, host_pages):
+async def test_streams_survive_preemption(rig, stores, host_pages):
     await rig.start(
         "p1",
         "d1",

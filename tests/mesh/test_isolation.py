@@ -110,6 +110,20 @@ async def test_a_busy_machine_fails_no_grammar_and_a_late_mask_spoils_no_migrati
     assert LATE_MASKS._value.get() > late and MIGRATIONS._value.get() == moved + 1
 
 
+async def test_a_request_that_a_worker_cannot_decode_fails_alone(rig):
+    class NewerParams(SamplingParams, frozen=True):
+        newer_option: bool = False
+
+    await rig.start("p1", "d1", delay=0.002, api_server={"max_attempts": 1})
+    bystander = await rig.read(rig.submit(10, 200), 3)
+    connections = [set(each.connections.open) for each in rig.workers.values()]
+    with pytest.raises(RequestError, match="raised ValidationError"):
+        await rig.dispatcher.submit(EngineRequest("new", [1, 2], 5, NewerParams(newer_option=True), 0)).next()
+    await rig.read(bystander)
+    assert connections == [each.connections.open for each in rig.workers.values()]
+    await rig.assert_clean()
+
+
 async def test_sequences_that_arrive_together_share_one_compilation(real, checkpoints, monkeypatch):
     await real.serve(checkpoints / "text", "u1")
     calls, compile_, go_on = [], Grammars.compile, threading.Event()

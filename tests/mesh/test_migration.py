@@ -12,14 +12,14 @@ async def with_peer(rig, name, **options):
     return parts
 
 
-@pytest.mark.parametrize("workers", [("p1", "d1"), ("u1",)], ids=["split", "unified"])
+@pytest.mark.parametrize("workers", [("p1", "d1"), ("u1",)], ids=["disaggregated", "colocated"])
 async def test_a_draining_worker_moves_its_streams_without_computing_anything_twice(rig, workers):
     await rig.start(*workers, delay=0.005, pages=1000)
     streams = await rig.read_all([rig.submit(50, 300) for _ in range(8)], 5)
-    heir = await with_peer(rig, workers[-1][0] + "2", pages=1000)
+    receiver = await with_peer(rig, workers[-1][0] + "2", pages=1000)
     gone = await rig.drain(workers[-1])
     await rig.read_all(streams)
-    assert heir.model.computed_tokens > 8 * 50
+    assert receiver.model.computed_tokens > 8 * 50
     assert sum(parts.model.computed_tokens for parts in (gone, *rig.workers.values())) == 8 * (50 + 299)
     await rig.assert_clean()
 
@@ -27,15 +27,15 @@ async def test_a_draining_worker_moves_its_streams_without_computing_anything_tw
 async def test_a_stream_goes_on_while_its_full_pages_are_copied(rig):
     await rig.start("d1", delay=0.005)
     stream = await rig.read(rig.submit(100, 600), 5)
-    heir = await with_peer(rig, "d2")
-    heir.model.landing_gate.clear()
+    receiver = await with_peer(rig, "d2")
+    receiver.model.landing_gate.clear()
     draining = asyncio.create_task(rig.drain("d1"))
-    await eventually(lambda: heir.model.landing)
+    await eventually(lambda: receiver.model.landing)
     await rig.read(stream, len(stream.got) + 40)
-    heir.model.landing_gate.set()
+    receiver.model.landing_gate.set()
     await draining
     await rig.read(stream)
-    assert heir.model.computed_tokens > 0
+    assert receiver.model.computed_tokens > 0
 
 
 async def test_with_no_peer_that_stays_a_draining_worker_finishes_its_streams(rig):
@@ -46,7 +46,7 @@ async def test_with_no_peer_that_stays_a_draining_worker_finishes_its_streams(ri
     assert sum(parts.model.computed_tokens for parts in gone) == 4 * 99
 
 
-async def test_queued_and_retracted_requests_move_too_and_nothing_new_is_taken(rig):
+async def test_queued_and_preempted_requests_move_too_and_nothing_new_is_taken(rig):
     await rig.start("p1", "d1", delay=0.005, pages=60, reserve_tokens=0, host_pages=100)
     streams = [rig.submit(20, 120) for _ in range(10)]
     await eventually(lambda: rig.workers["d1"].scheduler.preempted)
@@ -58,19 +58,19 @@ async def test_queued_and_retracted_requests_move_too_and_nothing_new_is_taken(r
     await rig.assert_clean()
 
 
-@pytest.mark.parametrize("fault", ["the heir dies", "a page is damaged", "the owner dies"])
+@pytest.mark.parametrize("fault", ["the receiver dies", "a page is damaged", "the sender dies"])
 async def test_a_migration_that_fails_loses_nothing(rig, fault):
     await rig.start("d1", delay=0.005)
     stream = await rig.read(rig.submit(100, 400), 5)
-    heir = await with_peer(rig, "d2")
-    heir.model.landing_gate.clear()
+    receiver = await with_peer(rig, "d2")
+    receiver.model.landing_gate.clear()
     rig.workers["d1"].worker.leave.set()
-    await eventually(lambda: heir.model.landing)
+    await eventually(lambda: receiver.model.landing)
     if fault == "a page is damaged":
-        heir.model.damage = 1
+        receiver.model.damage = 1
     else:
-        await rig.kill("d2" if fault == "the heir dies" else "d1")
-    heir.model.landing_gate.set()
+        await rig.kill("d2" if fault == "the receiver dies" else "d1")
+    receiver.model.landing_gate.set()
     await rig.read(stream)
 
 
@@ -111,10 +111,10 @@ async def test_what_is_left_at_the_drain_deadline_resumes_elsewhere(rig):
 async def test_a_migration_goes_ahead_of_the_queue_of_a_full_fleet(rig):
     await rig.start("d1", delay=0.005, max_running=1, pages=1000)
     long = await rig.read(rig.submit(10, 3000), 3)
-    heir = await with_peer(rig, "d2", delay=0.005, max_running=1, pages=1000)
+    receiver = await with_peer(rig, "d2", delay=0.005, max_running=1, pages=1000)
     queued = [rig.submit(10, 30) for _ in range(100)]
     await rig.read(queued[0])
     await asyncio.wait_for(rig.drain("d1"), 5)
-    assert heir.report().load.pages_received
-    heir.model.delay = 0
+    assert receiver.report().load.pages_received
+    receiver.model.delay = 0
     await rig.read(long, len(long.got) + 500)

@@ -9,7 +9,7 @@ from tests.mesh.rig import eventually
 
 
 @pytest.mark.parametrize("host_pages", [0, 20, 1000], ids=["recompute", "both", "swap"])
-@pytest.mark.parametrize("workers", [("p1", "d1"), ("u1",)], ids=["split", "unified"])
+@pytest.mark.parametrize("workers", [("p1", "d1"), ("u1",)], ids=["disaggregated", "colocated"])
 async def test_streams_that_outgrow_the_pool_all_finish_unchanged(rig, workers, host_pages):
     await rig.start(*workers, pages=80, reserve_tokens=0, host_pages=host_pages, delay=0.001)
     streams = await rig.read_all([rig.submit(12, 68) for _ in range(16)])
@@ -46,7 +46,7 @@ async def test_a_higher_priority_is_served_first(rig):
     assert order == [9, 2, 1, 0, -1]
 
 
-async def test_a_request_that_may_fill_the_pool_holds_up_no_other_and_all_keep_the_split(rig):
+async def test_a_request_that_may_fill_the_pool_holds_up_no_other_and_all_stay_disaggregated(rig):
     await rig.start("p1", "d1", pages=300, reserve_tokens=8, delay=0.005, api_server={"max_attempts": 1})
     long = await rig.read(rig.submit(10, 1190), 3)
     others = await rig.read_all([rig.submit(6, 1194) for _ in range(3)], 5)
@@ -57,14 +57,14 @@ async def test_a_request_that_may_fill_the_pool_holds_up_no_other_and_all_keep_t
     await rig.assert_clean()
 
 
-async def test_requests_that_each_fill_the_pool_are_all_split_and_all_finish(rig):
+async def test_requests_that_each_fill_the_pool_are_all_disaggregated_and_all_finish(rig):
     await rig.start("p1", "d1", pages=30, reserve_tokens=4, api_server={"max_attempts": 1})
     await rig.read_all([rig.submit(20, 100) for _ in range(12)])
     assert rig.workers["d1"].report().load.pages_received == 12 * 5
     await rig.assert_clean()
 
 
-async def test_a_page_in_quarantine_costs_no_request_its_split(rig):
+async def test_a_page_in_quarantine_costs_no_request_its_handoff(rig):
     await rig.start("p1", "d1", pages=30, reserve_tokens=4)
     decode = rig.workers["d1"]
     decode.quarantine(1)
@@ -73,7 +73,7 @@ async def test_a_page_in_quarantine_costs_no_request_its_split(rig):
     await rig.read(stream)
 
 
-async def test_decode_gives_way_to_a_queue_of_prompts_on_its_card_and_then_goes_on(rig, monkeypatch):
+async def test_decode_yields_to_a_queue_of_prompts_on_its_gpu_and_then_continues(rig, monkeypatch):
     await rig.start("p1", "d1", beside_prefill=True, delay=0.002)
     monkeypatch.setattr(colocation, "_WEIGHT", 1e9)
     monkeypatch.setattr(colocation, "LONGEST_PAUSE", 600)
@@ -82,7 +82,7 @@ async def test_decode_gives_way_to_a_queue_of_prompts_on_its_card_and_then_goes_
     later = [asyncio.ensure_future(rig.read(rig.submit()))]
     await eventually(lambda: len(decode.scheduler.admitted) == 2)
     before = decode.model.computed_tokens
-    await eventually(lambda: decode.model.computed_tokens > before + 10)  # one prompt is no queue
+    await eventually(lambda: decode.model.computed_tokens > before + 10)  # no pause for one prompt
     later.append(asyncio.ensure_future(rig.read(rig.submit())))
     await eventually(lambda: len(decode.scheduler.admitted) == 3 and not decode.scheduler.in_flight)
     before = decode.model.computed_tokens
@@ -112,7 +112,7 @@ async def test_decode_spares_threads_only_while_prefill_has_work(rig, tokens):
     await rig.assert_clean()
 
 
-def test_decode_does_not_give_way_to_migrations():
+def test_decode_does_not_yield_to_migrations():
     prompts, migrations = (
         [Sequence(Request("", prompt, 9), [1, 2], state=SequenceState.TRANSFER) for _ in range(32)]
         for prompt in (2, 1)

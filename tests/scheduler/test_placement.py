@@ -179,13 +179,13 @@ def test_a_prompt_stays_in_its_pair_while_that_prefill_worker_has_capacity():
 
 
 def test_a_sequence_is_charged_what_its_layers_keep():
-    for tail, fitting in (
+    for hybrid, fitting in (
         ({}, 2),
         ({"only": True, "window": 1984, "window_groups": 1}, 8),
         ({"state_pages": 100}, 1),
     ):
         worker = member("u1", max_running=99)
-        worker.MergeFrom(Member(tail=tail))
+        worker.MergeFrom(Member(hybrid=hybrid))
         bench = Bench(worker)
         assert sum(bench.place(need([at] * 7000)) is not Miss.BUSY for at in range(20)) == fitting
 

@@ -44,7 +44,7 @@ class WorkerView:
         self.max_length = member.max_length
         self.max_running = member.max_running
         self.reserve_tokens = member.reserve_tokens
-        self._tail = member.tail if member.tail.ByteSize() else None
+        self._hybrid = member.hybrid if member.hybrid.ByteSize() else None
         self.requests = self.prefill_tokens = self.kv_tokens = 0
         self.last_placed = 0
         self.blocks: OrderedDict[int, None] = OrderedDict()  # least recently used first
@@ -67,12 +67,12 @@ class WorkerView:
 
     def kv_tokens_for(self, length: int, uncached: int, new_tokens: int) -> int:
         """How much of `capacity` a sequence takes, with the tokens reserved for its growth."""
-        reserve, tail = min(self.reserve_tokens, new_tokens - 1), self._tail
-        if tail is None:
+        reserve, hybrid = min(self.reserve_tokens, new_tokens - 1), self._hybrid
+        if hybrid is None:
             return uncached + reserve
         page = self.member.page_size
-        own = tail.window_groups * min(length + reserve, tail.window + page) + tail.state_pages * page
-        return own if tail.only else own + uncached + reserve
+        own = hybrid.window_groups * min(length + reserve, hybrid.window + page) + hybrid.state_pages * page
+        return own if hybrid.only else own + uncached + reserve
 
     def cached_tokens(self, blocks: Sequence[int]) -> int:
         if not blocks or blocks[0] not in self.blocks:

@@ -38,7 +38,7 @@ class Batch(KVStep):
         """For each request for logprobs in the step: whose it is, and the first position that it covers."""
         rows = self.step.rows
         return [
-            (self.sequences[each.row], rows[each.row].start + each.offset + 1) for each in self.step.scorings
+            (self.sequences[each.row], rows[each.row].start + each.offset + 1) for each in self.step.logprobs
         ]
 
 
@@ -100,7 +100,7 @@ class BatchBuilder:
         if request.logprobs and sequence.next_logprob <= stop:
             first = max(sequence.next_logprob, start + 1)
             known = sequence.tokens[first : stop + 1 - samples]
-            step.scorings.append(
+            step.logprobs.append(
                 ScheduledLogprobs(len(step.rows), first - 1 - start, known, samples, request.logprobs)
             )
         step.rows.append(Row(slot, start, size, samples))

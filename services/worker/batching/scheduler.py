@@ -123,7 +123,7 @@ class Scheduler:
             if not self.in_flight:
                 self.in_flight.append(Batch(step := SchedulerOutput()))
             if step:
-                self.in_flight[-1].mask_requests, step.mask_asks = self.mask_wait.requests_for(unmasked)
+                self.in_flight[-1].mask_requests, step.mask_requests = self.mask_wait.requests_for(unmasked)
         return step
 
     def _next_batch(self) -> Batch | None:
@@ -210,7 +210,7 @@ class Scheduler:
             sequence.num_steps_in_flight += 1
             if sequence.state is WAITING:
                 self._move(sequence, RUNNING)
-        for wanted in batch.step.scorings:
+        for wanted in batch.step.logprobs:
             batch.sequences[wanted.row].next_logprob = rows[wanted.row].start + rows[wanted.row].size + 1
 
     # Outputs
@@ -266,7 +266,7 @@ class Scheduler:
     def _take_notice(self, notice: Notice) -> tuple[Sequence, Fault] | None:
         batch = self.in_flight[0]
         if isinstance(notice, MaskResult):
-            sequence, length = batch.mask_requests[notice.ask]
+            sequence, length = batch.mask_requests[notice.request]
             if not sequence.resident:
                 return None
             if not notice.problem:

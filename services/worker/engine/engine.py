@@ -27,7 +27,7 @@ class Launched(Protocol):
     """A step that the runner has queued. `wait` blocks until it has ended."""
 
     def wait(self) -> list[int]: ...
-    def scores(self) -> list[list[PositionLogprobs]]: ...
+    def logprobs(self) -> list[list[PositionLogprobs]]: ...
     def faults(self) -> Iterable[Notice]: ...
 
 
@@ -140,7 +140,7 @@ class Engine:
 
 
 def result_of(step: Launched) -> ModelRunnerOutput:
-    return ModelRunnerOutput(step.wait(), step.scores(), list(step.faults()))
+    return ModelRunnerOutput(step.wait(), step.logprobs(), list(step.faults()))
 
 
 def _wait(launched: "Future[Iterable[Launched]]") -> list[ModelRunnerOutput]:

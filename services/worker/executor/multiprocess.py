@@ -66,7 +66,7 @@ class _Launched:
         results(self._everyone)
         return self._sampler.result()[0]
 
-    def scores(self) -> list[list[PositionLogprobs]]:
+    def logprobs(self) -> list[list[PositionLogprobs]]:
         return self._sampler.result()[1]
 
     def faults(self) -> list[Fault]:

@@ -89,7 +89,7 @@ class RankWorker:
             step.new_requests[index] = request._replace(
                 sampling=msgspec.structs.replace(request.sampling, **held)
             )
-        step.mask_asks = [each._replace(grammar=self._kept[each.grammar]) for each in step.mask_asks]
+        step.mask_requests = [each._replace(grammar=self._kept[each.grammar]) for each in step.mask_requests]
         return self._runner.launch(step, beside)
 
     def ping(self) -> None:

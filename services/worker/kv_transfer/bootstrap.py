@@ -64,7 +64,7 @@ class TransferSession:
             self.on_update(pb.RoomUpdate(fail=fail))
 
     def on_update(self, update: pb.RoomUpdate) -> None:
-        match update.WhichOneof("move"):
+        match update.WhichOneof("kind"):
             case "join":
                 self.peer = update.join.peer
             case "reserve":

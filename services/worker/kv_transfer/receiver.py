@@ -54,7 +54,7 @@ class KVReceiver:
         while True:
             await session.until(lambda: session.chunks)
             chunk = session.chunks.popleft()
-            hybrid, first = chunk.tail, filled[chunk.tail]
+            hybrid, first = chunk.hybrid, filled[chunk.hybrid]
             stop = filled[hybrid] = first + len(chunk.pages)
             kind = FULL if not hybrid else STATE if first < spec.state_pages else WINDOW
             if stop > most[hybrid] or len(chunk.pages) % bundle_size(spec, kind):
@@ -99,7 +99,7 @@ class KVReceiver:
         connecting = self._peers.link(peer)
         try:
             link = await session.result(connecting)
-            began, dp_ranks = time.monotonic(), (chunk.replica, sequence.dp_rank)
+            began, dp_ranks = time.monotonic(), (chunk.dp_rank, sequence.dp_rank)
             copies = link.receive_plan.copies(
                 kind, bundle_size(self._spec, kind), list(chunk.pages), ours, dp_ranks
             )

@@ -167,7 +167,7 @@ class KVSender:
         for chunk in chunks:
             state = handoff_state if chunk is chunks[-1] else None
             session.send(
-                chunk=pb.Chunk(pages=chunk, tail=kind != FULL, replica=lease.dp_rank, handoff_state=state)
+                chunk=pb.Chunk(pages=chunk, hybrid=kind != FULL, dp_rank=lease.dp_rank, handoff_state=state)
             )
             if chunk and self._checksums:
                 copies = lease.plan.copies(kind, bundle, chunk, chunk, (lease.dp_rank, 0))

@@ -25,6 +25,8 @@ class Gatherer(Protocol):
 
 
 class Controls(Protocol):
+    """All that a worker asks of its ranks, other than steps and page transfers."""
+
     # These may run on any thread, beside steps.
 
     def compile_grammar(self, grammar: str, end_token_ids: list[int]) -> Any:
@@ -44,7 +46,7 @@ class Controls(Protocol):
         """One weight or all, in parts of a few MiB. It works while they are released too."""
 
     def load_adapter(self, place: int, folder: Path) -> None:
-        """`place` is from 1, and no sequence is using it. It works while the weights are released too."""
+        """`place` is an unused LoRA slot, from 1. It works while the weights are released too."""
 
     # These run on the launcher's thread, with no step in flight.
 
@@ -52,4 +54,4 @@ class Controls(Protocol):
         """Works while the weights are released too. If it raises, the weights may be mixed."""
 
     def set_released(self, tags: Set[str]) -> None:
-        """Free the memory of these tags, and have that of the others. The pool keeps its size, and may move."""
+        """Free the memory of these tags, and allocate that of the others. The pool keeps its size, and may move."""

@@ -1,4 +1,4 @@
-"""The seam between the planner and the runner: one engine step, as plain data."""
+"""The seam between the batch scheduler and the model runner: one engine step, as plain data."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -7,9 +7,9 @@ from typing import Any, Literal, NamedTuple
 from kvbaton.sampling_params import SamplingParams
 
 # Stands for the token that this slot sampled last. The runner still has it on the device,
-# so a step can be planned before the result of the previous one is known.
+# so a step can be scheduled before the output of the previous one is known.
 PENDING = -1
-REJECTED = -1  # the result of a row that rests on a wrong guess
+REJECTED = -1  # the output of a row whose draft token, or an earlier one, was rejected
 # Takes the prompt, the output so far and one row of float32 logits, which it changes in place.
 Processor = Callable[[list[int], list[int], Any], None]
 
@@ -38,7 +38,7 @@ class MultimodalInput(NamedTuple):
 class Extras(NamedTuple):
     """What the model computes a sequence from, beside its tokens."""
 
-    adapter: int = 0  # its place among the loaded adapters, from 1; 0 is none
+    adapter: int = 0  # its LoRA slot, from 1; 0 is none
     mm_inputs: tuple[MultimodalInput, ...] = ()  # in order
     second_text: int = 0  # in a pair of texts, the index of the second one's first token
 
@@ -48,18 +48,18 @@ class NewRequestData(NamedTuple):
 
     slot: int
     sampling: Sampling
-    tokens: list[int]  # all that are known: the prompt, then any output
+    tokens: list[int]  # the prompt, then any output
     prompt_length: int
     extras: Extras = Extras()
 
 
 class PageWrite(NamedTuple):
-    """`page_table[lane, slot, first : first + len(pages)] = pages`"""
+    """`page_table[group, slot, first : first + len(pages)] = pages`"""
 
     slot: int
     first: int
     pages: list[int]
-    group: int = 0  # as in kvcache/spec.py. A window lane is by block, from the sequence's start.
+    group: int = 0  # as in kvcache/spec.py. A window group is indexed by block, from the sequence's start.
 
 
 class Row(NamedTuple):
@@ -72,17 +72,17 @@ class Row(NamedTuple):
 
 
 class LogprobsParams(NamedTuple):
-    """What a sequence wants to know at each scored position, beside the logprob of its own token."""
+    """What to report at each position, beside the logprob of the token that stands there."""
 
     top: int = 0
     token_ids: tuple[int, ...] = ()
-    # The last layer's normed state that predicts each position. With "sum", a scoring gives one score.
+    # The normed last hidden state that predicts each position. With "sum", a row gives one entry: their sum.
     states: Literal["", "each", "sum"] = ""
     states_only: bool = False  # no logprob is wanted, not even that of its own token
 
 
 class ScheduledLogprobs(NamedTuple):
-    """Score what a row's tokens predict, from the token at `offset` in the row to its end."""
+    """Asks for the logprobs that a row's tokens predict, from the token at `offset` in the row to its end."""
 
     row: int
     offset: int
@@ -92,6 +92,8 @@ class ScheduledLogprobs(NamedTuple):
 
 
 class PositionLogprobs(NamedTuple):
+    """The logprobs at one position, and the hidden state that predicts it if that was asked for."""
+
     logprob: float
     top_ids: list[int]
     top_logprobs: list[float]
@@ -109,13 +111,13 @@ class Fault(NamedTuple):
 
 
 class LateMask(NamedTuple):
-    """A row's mask was not ready in time. Its token means nothing, nor do those of its slot until the next seat."""
+    """A row's mask was not ready in time. Its token means nothing, nor do those of its slot until it is added again."""
 
     row: int
 
 
 class MaskRequest(NamedTuple):
-    """Work out, beside the steps, the mask that a slot will need after this output."""
+    """Asks the runner to compute, in the background, the grammar mask that a slot will need after this output."""
 
     slot: int
     grammar: Any
@@ -123,7 +125,9 @@ class MaskRequest(NamedTuple):
 
 
 class MaskResult(NamedTuple):
-    ask: int  # its index in the step
+    """The answer to a MaskRequest."""
+
+    request: int  # its index in the step
     seconds: float  # of CPU time
     problem: str = ""  # if there can be no mask; as in a Fault
 
@@ -133,7 +137,7 @@ Notice = Fault | LateMask | MaskResult
 
 @dataclass(slots=True)
 class SchedulerOutput:
-    """The runner does these in the order of the fields. A step may hold nothing but swaps and restores."""
+    """One step. The runner acts on the fields in their order, and there may be nothing but copies."""
 
     swap_out: list[tuple[int, int]] = field(default_factory=list)  # (page, host page)
     swap_in: list[tuple[int, int]] = field(default_factory=list)  # (page, host page)
@@ -142,14 +146,13 @@ class SchedulerOutput:
     page_writes: list[PageWrite] = field(default_factory=list)
     rows: list[Row] = field(default_factory=list)  # rows of one token come first
     tokens: list[int] = field(default_factory=list)  # of all rows; PENDING only in a row of one token
-    scorings: list[ScheduledLogprobs] = field(default_factory=list)
+    logprobs: list[ScheduledLogprobs] = field(default_factory=list)
     snapshots: list[tuple[int, int]] = field(default_factory=list)  # (from page, to page)
-    guesses: int = 0  # rows of one guessed token each, which follow their sequence's own row
-    # The rows start as if every guess of the step before had stood. The runner knows better, and moves them back.
+    num_draft_tokens: int = 0  # each has a row of its own, after its sequence's row
+    # The rows start as if all draft tokens of the step before were accepted. The runner moves them back if not.
     chained: bool = False
     spares_threads: bool = False  # a prefill worker needs the cores that this one has borrowed
-    # Run only these layers. From the first on, the step is the one above; otherwise it is the one that halted.
+    # Layer-wise prefill: run only these layers. A slice from layer 0 has the fields above; a later one continues it.
     layers: range | None = None
-    mask_asks: list[MaskRequest] = field(
-        default_factory=list
-    )  # each is repeated until a step has answered it
+    # Each is repeated in every step until one has answered it.
+    mask_requests: list[MaskRequest] = field(default_factory=list)

@@ -37,7 +37,7 @@ class PreparedStep:
     @property
     def all_positions(self) -> bool:
         """Whether it needs the hidden states of all tokens. CUDA graphs keep only each row's last."""
-        return any(scoring.known for scoring in self.step.scorings)
+        return any(each.known for each in self.step.logprobs)
 
 
 @dataclass
@@ -59,8 +59,8 @@ class ModelRunner:
     def launch(self, step: SchedulerOutput, beside: Sequence[list[int]]) -> SamplerOutput:
         """`beside` has the sizes of the rows in the other DP ranks' steps."""
         masks = self.sampler.processors.grammar_masks
-        if (step.mask_asks or masks.requested) and self.ranks.last_stage:
-            masks.request(step.mask_asks)
+        if (step.mask_requests or masks.requested) and self.ranks.last_stage:
+            masks.request(step.mask_requests)
         output = self._execute(step, beside)
         if masks.requested:
             return output.noting(masks.results(idle=not (step.rows or step.layers or any(beside))))
@@ -172,7 +172,7 @@ class ModelRunner:
         if states is None or not (step.rows and self.ranks.last_stage):
             self.kv_layout.pool.copy(step.snapshots)
             return self._without_tokens(0, PendingLogprobs([]))
-        logprobs = PendingLogprobs(step.scorings)
+        logprobs = PendingLogprobs(step.logprobs)
         if prepared.all_positions:
             starts = (rows.ends - rows.sizes).tolist()
             logprobs.add_prompts(states, starts, self.decoder.logits)
@@ -199,7 +199,7 @@ class ModelRunner:
     def _sample(
         self, prepared: PreparedStep, logits: Tensor, logprobs: PendingLogprobs
     ) -> tuple[Sampled, SamplerOutput]:
-        if prepared.step.guesses:
+        if prepared.step.num_draft_tokens:
             sampled = self.proposer.verify(prepared.rows, prepared.shape, logits, prepared.metadata)
         else:
             sampled = self.sampler.sample(logits, prepared.metadata)

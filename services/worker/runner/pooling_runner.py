@@ -68,12 +68,12 @@ class EncoderRunner:
             raise RuntimeError("a step cannot run while memory is released")
         for new_request in step.new_requests:
             self._second_texts[new_request.slot] = new_request.extras.second_text
-        firsts, scores = np.cumsum([0, *(row.size for row in step.rows)]), PendingLogprobs(step.scorings)
-        sizes = [step.rows[scoring.row].size for scoring in step.scorings]
+        firsts, scores = np.cumsum([0, *(row.size for row in step.rows)]), PendingLogprobs(step.logprobs)
+        sizes = [step.rows[each.row].size for each in step.logprobs]
         for owners in _alike(sizes, _PADDING[self.device.type]):
             table = np.zeros((len(owners), 2 + sizes[owners[0]]), np.int64)
             for line, index in zip(table, owners, strict=True):
-                at = step.scorings[index].row
+                at = step.logprobs[index].row
                 slot, start, size, samples = step.rows[at]
                 assert samples and not start, "an encoder's row must be its whole sequence"
                 line[: 2 + size] = size, self._second_texts[slot], *step.tokens[firsts[at] : firsts[at + 1]]
@@ -85,9 +85,11 @@ class EncoderRunner:
         """Take the memory of the largest step."""
         count = int(_PADDING[self.device.type] * self.chunk_tokens) // self._longest
         rows = [Row(0, 0, self._longest, True)] * count
-        scorings = [ScheduledLogprobs(row, 0, [], True, LogprobsParams(states="sum")) for row in range(count)]
+        scheduled = [
+            ScheduledLogprobs(row, 0, [], True, LogprobsParams(states="sum")) for row in range(count)
+        ]
         self.launch(
-            SchedulerOutput(rows=rows, tokens=[0] * (count * self._longest), scorings=scorings)
+            SchedulerOutput(rows=rows, tokens=[0] * (count * self._longest), logprobs=scheduled)
         ).wait()
 
 

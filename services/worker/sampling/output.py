@@ -22,8 +22,8 @@ class SamplerOutput(NamedTuple):
             self.done.synchronize()
         return self.tokens.tolist()
 
-    def scores(self) -> list[list[PositionLogprobs]]:
-        """After `wait`: the scores for each of the step's scorings."""
+    def logprobs(self) -> list[list[PositionLogprobs]]:
+        """After `wait`: one list for each of the step's `logprobs`."""
         return self.pending_scores.read()
 
     def faults(self) -> Sequence[Notice]:

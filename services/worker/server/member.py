@@ -44,7 +44,7 @@ def describe_member(settings: WorkerSettings, model: ModelInfo, port: int, metri
         prefix_cache=settings.prefix_cache and not model.encoder,
         requested={name: each.requested for name, each in model.backends.items()},
         effective={name: each.effective for name, each in model.backends.items()},
-        tail=pb.Tail(
+        hybrid=pb.HybridSpec(
             only=not spec.full,
             window=spec.window,
             window_groups=spec.window_groups,

@@ -72,7 +72,7 @@ class EagleProposer(Proposer):
     ) -> None:
         if step.chained:
             self._sampler.shift_noise(rows, metadata, self.move_back(rows, shape), self._draft_length)
-        if step.guesses and self._propose_graphs.replay(shape, False) is None:
+        if step.num_draft_tokens and self._propose_graphs.replay(shape, False) is None:
             self._propose(shape)
 
     def move_back(self, rows: Rows, shape: BatchShape) -> Tensor:

@@ -75,13 +75,13 @@ class SpeculativeBuilder(BatchBuilder):
                 for position, token in enumerate(self._propose(sequence, count), sequence.num_tokens):
                     self.add_row(batch, sequence, position, 1)
                     step.tokens[-1] = token
-                    step.guesses += 1
+                    step.num_draft_tokens += 1
 
     def dispatch(self, batch: Batch) -> tuple[Batch, SchedulerOutput]:
         return self.plain.dispatch(batch)
 
     def split_output(self, batch: Batch, tokens: list[int]) -> tuple[Iterable[RowOutput], Iterable[Sequence]]:
-        if not batch.step.guesses:
+        if not batch.step.num_draft_tokens:
             return self.plain.split_output(batch, tokens)
         rows = list(zip(batch.sequences, batch.step.rows, tokens, strict=True))
         return [row for row in rows if row[2] != REJECTED], [row[0] for row in rows if row[2] == REJECTED]
@@ -94,7 +94,7 @@ class SpeculativeBuilder(BatchBuilder):
             self._backoff.observe(batch.exclusive, len(new_tokens), total, seconds)
         decoded = sum(sequence.num_output_tokens > count for sequence, count in new_tokens.items())
         metrics.DECODE_STEPS.labels(str(batch.exclusive).lower()).inc(decoded)
-        metrics.DRAFT_TOKENS.inc(batch.step.guesses)
+        metrics.DRAFT_TOKENS.inc(batch.step.num_draft_tokens)
         metrics.ACCEPTED_TOKENS.inc(total - len(new_tokens))
 
 

@@ -49,7 +49,7 @@ def largest_steps(bounds: Bounds) -> Iterator[SchedulerOutput]:
     for wanted in (LogprobsParams(2, (0,), "each", not bounds.generates), LogprobsParams(states="sum")):
         yield replace(
             _step(slot, [size], Sampling()),
-            scorings=[ScheduledLogprobs(0, 0, [0] * (size - 1), True, wanted)],
+            logprobs=[ScheduledLogprobs(0, 0, [0] * (size - 1), True, wanted)],
         )
     if bounds.has_vision:
         new_request = NewRequestData(slot, Sampling(), [0], 1, Extras(mm_inputs=bounds.mm_inputs))

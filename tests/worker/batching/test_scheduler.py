@@ -153,7 +153,7 @@ def test_a_step_has_only_a_few_megabytes_of_prompt_logprobs_and_every_position_o
         bench.add(1000, 1, logprobs=LogprobsParams(top=128, states="each"), first_logprob=500)
     plain, counts = bench.add(300, 1), []
     while not bench.scheduler.idle:
-        counts.append(sum(len(each.known) + each.sampled for each in bench.step().scorings))
+        counts.append(sum(len(each.known) + each.sampled for each in bench.step().logprobs))
         assert plain.state is SequenceState.REMOVED
     assert sum(counts) == 2 * 501
     assert max(counts) * (4 * 4096 + 8 * 128) < 4 << 20
@@ -175,6 +175,6 @@ def test_a_long_output_is_replayed_into_its_matcher_before_any_step_waits_for_it
     bench.add(3, 9)
     for _ in range(2):
         step = bench.step()
-        assert (len(step.rows), step.mask_asks) == (1, [(resumed.kv.slot, "grammar", [1] * 30)])
+        assert (len(step.rows), step.mask_requests) == (1, [(resumed.kv.slot, "grammar", [1] * 30)])
     bench.scheduler.mask_wait.on_mask(resumed, 40, 0.0)
-    assert [(len(step.rows), step.mask_asks) for step in (bench.step(), bench.step())] == [(2, [])] * 2
+    assert [(len(step.rows), step.mask_requests) for step in (bench.step(), bench.step())] == [(2, [])] * 2

@@ -151,7 +151,7 @@ class World:
             self.launched.append(step)
             self.seen["swap in"] += bool(step.swap_in)
             self.seen["restore"] += bool(step.restores)
-            self.seen["drafts"] += step.guesses
+            self.seen["drafts"] += step.num_draft_tokens
             self.seen["chained"] += step.chained
             self.seen["slices"] += bool(step.layers)
         if self.launched and rng.random() < 0.7:

@@ -13,12 +13,12 @@ from kvbaton.worker.kvcache.reshard import FULL, STATE, WINDOW, ReshardPlan
 KINDS = st.sampled_from(["full", "window", "latent", "sparse", "state"])
 
 
-def arranged(layers, kv_heads, place, whole=None):
+def arranged(layers, kv_heads, partition, whole=None):
     storage = KVLayout(2, torch.float32)
-    for index in place.layers(len(layers)):
-        kind, name, own = layers[index], str(index), place.heads(kv_heads, "heads", shareable=True)
+    for index in partition.layers(len(layers)):
+        kind, name, own = layers[index], str(index), partition.heads(kv_heads, "heads", shareable=True)
         if kind == "state":
-            heads = place.heads(24, "heads")
+            heads = partition.heads(24, "heads")
             storage.state(f"{name} matrices", 3 * len(heads), 4, {0: (scaled(heads, 12),)})
             line = -(-2 * (len(heads) + len(own)) // 4)
             taps = {
@@ -39,11 +39,11 @@ def arranged(layers, kv_heads, place, whole=None):
 def labelled(storage, kind, pages, names):
     """A bundle in which each byte holds its address in the whole model, and unused ones -1."""
     bundle = np.full((pages, storage.format.nbytes), -1)
-    for strip in (each for each in storage.slices() if each.kind == kind):
-        place = bundle[strip.page, strip.offset : strip.offset + strip.length]
-        assert (place == -1).all() and len(place) == strip.length
-        place[:] = names.setdefault(strip.name, len(names)) * 10**6 + np.arange(
-            strip.start, strip.start + strip.length
+    for shard_slice in (each for each in storage.slices() if each.kind == kind):
+        cells = bundle[shard_slice.page, shard_slice.offset : shard_slice.offset + shard_slice.length]
+        assert (cells == -1).all() and len(cells) == shard_slice.length
+        cells[:] = names.setdefault(shard_slice.name, len(names)) * 10**6 + np.arange(
+            shard_slice.start, shard_slice.start + shard_slice.length
         )
     return bundle
 

@@ -32,15 +32,17 @@ def pooled(runner, sequences, second_texts=None, last=False):
     for slot, tokens in enumerate(sequences):
         driver.new_request(slot, tokens, extras=Extras(second_text=second_texts[slot] if second_texts else 0))
     wanted = LogprobsParams(states="sum", states_only=True)
-    scorings = [
+    scheduled = [
         ScheduledLogprobs(row, len(tokens) - 1, [], True, wanted)
         if last
         else ScheduledLogprobs(row, 0, tokens[1:], True, wanted)
         for row, tokens in enumerate(sequences)
     ]
-    launched = runner.launch(replace(driver.step(dict(enumerate(sequences))), scorings=scorings))
+    launched = runner.launch(replace(driver.step(dict(enumerate(sequences))), logprobs=scheduled))
     assert launched.wait() == [0] * len(sequences)
-    return torch.tensor(np.stack([np.frombuffer(score.state, np.float32) for (score,) in launched.scores()]))
+    return torch.tensor(
+        np.stack([np.frombuffer(score.state, np.float32) for (score,) in launched.logprobs()])
+    )
 
 
 def checkpoint_of(folder, files, **settings):

@@ -34,12 +34,12 @@ def test_states_are_the_last_hidden_states_of_transformers(tmp_path, device):
     def scores(start, stop, offset, samples):
         step = driver.step(dict.fromkeys(range(4), TOKENS[start:stop]), samples)
         known = TOKENS[start + offset + 1 : stop + 1 - samples]
-        scorings = [
+        scheduled = [
             ScheduledLogprobs(row, offset, known, samples, wanted) for row, wanted in enumerate(wishes)
         ]
-        launched = driver.runner.launch(replace(step, scorings=scorings))
+        launched = driver.runner.launch(replace(step, logprobs=scheduled))
         launched.wait()
-        return launched.scores()
+        return launched.logprobs()
 
     for start, stop, offset, samples in [
         (0, 20, 3, False),

@@ -116,13 +116,13 @@ def test_a_bias_changes_the_token_of_its_own_row_and_no_logprob(runner):
     for slot, sampling in enumerate([Sampling(), Sampling(logit_bias=((7, 100.0),)), bound(runner, "a")]):
         driver.new_request(slot, PROMPT, sampling)
     step = driver.step(dict.fromkeys(range(3), PROMPT))
-    scorings = [
+    scheduled = [
         ScheduledLogprobs(row, len(PROMPT) - 1, [], True, LogprobsParams(token_ids=(7,))) for row in range(3)
     ]
-    launched = runner.launch(replace(step, scorings=scorings))
+    launched = runner.launch(replace(step, logprobs=scheduled))
     assert [token == 7 for token in launched.wait()] == [False, True, False]
-    chosen = [scores[0].chosen_logprobs[0] for scores in launched.scores()]
-    assert chosen == pytest.approx([launched.scores()[1][0].logprob] * 3, abs=1e-4)
+    chosen = [scores[0].chosen_logprobs[0] for scores in launched.logprobs()]
+    assert chosen == pytest.approx([launched.logprobs()[1][0].logprob] * 3, abs=1e-4)
     assert continuation(driver, 1, PROMPT, Sampling(), 1)[0] == launched.wait()[:1]
 
 

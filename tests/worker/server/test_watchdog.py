@@ -21,7 +21,7 @@ async def main():
         prefill, decode = await rig.add("p1"), await rig.add("d1")
         await rig.kill("u1")
         await asyncio.sleep(0.5)
-        setattr(*{"lending": (prefill.model, "read"), "landing": (decode.model, "write")}[sys.argv[1]], None)
+        setattr(*{"sending": (prefill.model, "read"), "receiving": (decode.model, "write")}[sys.argv[1]], None)
         await rig.read(rig.submit())
 
 logging.basicConfig()
@@ -42,8 +42,8 @@ asyncio.run(main())
             ],
         ),
         ("loop", ["the event loop has been stuck", "in main"]),
-        ("lending", ["background work failed; exiting", "TypeError"]),
-        ("landing", ["background work failed; exiting", "TypeError"]),
+        ("sending", ["background work failed; exiting", "TypeError"]),
+        ("receiving", ["background work failed; exiting", "TypeError"]),
     ],
 )
 def test_a_stuck_engine_or_a_broken_transfer_loop_says_where_and_ends_its_process(stuck, words):

@@ -20,7 +20,7 @@ def speculating():
 def test_without_backoff_every_decode_step_has_drafts_and_wrong_ones_change_nothing():
     bench = speculating()
     sequence = bench.add(5, 30)
-    assert [bench.step().guesses for _ in range(30)] == [0, *[3] * 26, 2, 1, 0]
+    assert [bench.step().num_draft_tokens for _ in range(30)] == [0, *[3] * 26, 2, 1, 0]
     assert sequence.tokens[5:] == reference([1] * 5, 30)
 
 
@@ -38,7 +38,7 @@ def test_a_step_is_chained_only_if_sampling_needs_no_output_from_the_host(option
     bench = speculating()
     bench.add(5, 30, sampling=Sampling(**options))
     bench.step()
-    assert bench.scheduler.schedule().guesses == 3
+    assert bench.scheduler.schedule().num_draft_tokens == 3
     assert bool(bench.scheduler.schedule()) == chains
 
 
