@@ -1,7 +1,7 @@
 """Random arrivals, aborts, handoffs and flushes against the real scheduler, builders and KV cache manager."""
 
 import random
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from types import SimpleNamespace
 
 import pytest
@@ -11,10 +11,10 @@ from kvbaton.worker.batching.layerwise import LayerwiseBuilder
 from kvbaton.worker.batching.scheduler import ModelRunnerOutput, Scheduler
 from kvbaton.worker.kvcache.allocator import FIRST_PAGE
 from kvbaton.worker.kvcache.radix_cache import RadixCache
-from kvbaton.worker.protocol.scheduler_output import LateMask, MaskResult, Sampling
+from kvbaton.worker.protocol.scheduler_output import LateMask, LogprobsParams, MaskResult, Sampling
 from kvbaton.worker.protocol.sequence import SequenceState
 from kvbaton.worker.speculative.policy import SpeculativeBuilder
-from tests.toy_model import LAYERS, ToyModel, kv_of, kv_specs, reference
+from tests.toy_model import LAYERS, ToyModel, kv_of, kv_specs, logprob, reference
 from tests.worker.batching.scheduling import new_manager, new_sequence, take_back
 
 STOP = frozenset(range(15))
@@ -47,6 +47,7 @@ class World:
         self.launched, self.results = deque(), deque()
         self.live, self.reads = {}, []
         self.finishes, self.seen = Counter(), Counter()
+        self.logprobs, self.received = defaultdict(list), {}
         self.arrived = 0
 
     def propose(self, sequence, most):
@@ -69,6 +70,8 @@ class World:
             priority=rng.randint(0, 2),
             multi_sequence=self.arrived % 3 == 0,
             salt=rng.choice("ab"),
+            logprobs=LogprobsParams() if self.arrived % 4 == 1 else None,
+            first_logprob=1 + self.arrived % length,
             receiving=kind == "receive",
             sending=kind == "send",
         )
@@ -102,6 +105,7 @@ class World:
         elif tokens[-1] in STOP:
             self.end(sequence)
         else:
+            self.received[sequence] = len(tokens)
             self.scheduler.finish_load(sequence, tokens)
 
     def hybrid_cells(self, pages, kv):
@@ -127,6 +131,7 @@ class World:
                 self.reads.append((sequence, pages, self.live[sequence][: len(sequence.tokens) + 1]))
             elif sequence.state is SequenceState.FINISHED:
                 assert sequence.tokens == self.live[sequence]
+                self.check_logprobs(sequence)
                 self.seen["finished"] += 1
                 self.end(sequence)
             elif sequence.paused:
@@ -144,6 +149,14 @@ class World:
                     self.seen["handed off"] += 1
                     self.end(sequence)
 
+    def check_logprobs(self, sequence):
+        """Each position that was computed here is reported once, in order."""
+        if sequence.request.logprobs:
+            tokens, kv = sequence.tokens, kv_of(sequence.tokens)
+            positions = range(self.received.get(sequence, sequence.request.first_logprob), len(tokens))
+            assert self.logprobs[sequence] == [(at, logprob(kv[:at], tokens[at])) for at in positions]
+            self.seen["logprobs"] += 1
+
     def engine_acts(self):
         rng = self.rng
         if len(self.scheduler.in_flight) < self.depth and (step := self.scheduler.schedule()):
@@ -155,10 +168,12 @@ class World:
             self.seen["chained"] += step.chained
             self.seen["slices"] += bool(step.layers)
         if self.launched and rng.random() < 0.7:
-            self.results.append(self.model.run(self.launched.popleft()))
+            self.results.append((self.model.run(self.launched.popleft()), self.model.logprobs))
         if self.results and rng.random() < 0.7:
             notices = list(self.mask_notices(self.scheduler.in_flight[0]))
-            self.scheduler.update_from_output(ModelRunnerOutput(self.results.popleft(), [], notices))
+            result = self.scheduler.update_from_output(ModelRunnerOutput(*self.results.popleft(), notices))
+            for sequence, position, found in result.logprobs:
+                self.logprobs[sequence] += enumerate((each.logprob for each in found), position)
 
     def mask_notices(self, batch):
         rng = self.rng
@@ -241,7 +256,7 @@ def test_every_request_ends_once_with_the_right_tokens_and_nothing_leaks(kind):
         seen += world.seen + Counter(preemptions=world.scheduler.num_preemptions)
     assert all(
         seen[event] > 5
-        for event in ("finished", "handed off", "late read", "swap in", "preemptions", "slices")
+        for event in ("finished", "handed off", "late read", "swap in", "preemptions", "slices", "logprobs")
     ), seen
     assert seen["transfer beside a pool filler"] > 100 or kind == "sliding"
     assert seen["late mask"] > 20 and seen["masks ahead"] > 100
