@@ -1,1 +1,1 @@
-"""The front door: both APIs, text in and out, and dispatch to workers."""
+"""The API server: the HTTP and gRPC APIs, tokenization and detokenization, and dispatch to workers."""

@@ -1,14 +1,15 @@
-"""What both APIs do with a request. They only translate to and from this."""
+"""What every API does with a request. The APIs only translate to and from this."""
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator, Iterator, Mapping, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
+import secrets
+from collections.abc import AsyncIterator, Mapping, Sequence
+from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
 from itertools import count
 
 import grpc
-from opentelemetry import trace
+from opentelemetry.context import Context
 
 from kvbaton.config.settings import TokenizerSettings
 from kvbaton.errors import RequestError
@@ -17,19 +18,24 @@ from kvbaton.observability import telemetry
 from . import metrics
 from .admission.budget import Account, Budget
 from .admission.cost import SEQUENCE_BYTES
+from .dispatch.engine_client import EngineClient
 from .inputs import validation
-from .inputs.processor import Checked, InputProcessor
+from .inputs.lora import LoraResolver
+from .inputs.processor import InputProcessor, PreparedRequest
 from .model_info import ModelInfo
 from .outputs.chat_parser import chat_parser
 from .outputs.coalesce import Coalescer
-from .outputs.delta import Delta
+from .outputs.delta import Delta, SequenceState
 from .outputs.detokenizer import Detokenizer
-from .outputs.merge import Call
+from .outputs.logprobs import LogprobFormatter
+from .outputs.merge import CallOutputs
 from .outputs.processor import OutputProcessor
+from .outputs.telemetry import SequenceTelemetry, tokenize_spans
 from .protocol import limits
-from .protocol.engine_request import EngineClient, EngineRequest
+from .protocol.engine_request import EngineRequest
 from .protocol.request import Chat, Request, check_token_ids, invalid
 
+Samples = list[OutputProcessor]  # the `n` sequences of one request
 log = logging.getLogger(__name__)
 
 
@@ -38,30 +44,33 @@ def _unavailable(message: str) -> RequestError:
 
 
 class Frontend:
-    def __init__(self, settings: TokenizerSettings, model: ModelInfo, backend: EngineClient) -> None:
+    """Takes requests through input processing, dispatch and output processing, like vLLM's `AsyncLLM`."""
+
+    def __init__(self, settings: TokenizerSettings, model: ModelInfo, engine: EngineClient) -> None:
         self.model = model
         self.draining = False
-        self.sessions = backend.sessions
-        self.input_processor = InputProcessor(settings, model, backend)
+        self.sessions = engine.sessions
+        self.loras = LoraResolver(model.name, engine.desired_state)
+        self.input_processor = InputProcessor(settings, model, self.loras)
         self.budget = Budget(settings.request_memory_mib * 2**20)
-        self._backend = backend
-        self._call_numbers = count(1)
+        self._engine = engine
+        self._call_ids = count(1)
         self._log_prompts = settings.log_prompts
-        self._pacer = Coalescer()
-        self._by_id: dict[str, list[OutputProcessor]] = {}  # the samples of each request
-        self._calls: set[Call] = set()
+        self._coalescer = Coalescer()
+        self._by_id: dict[str, Samples] = {}
+        self._calls: set[CallOutputs] = set()
         self._idle = asyncio.Event()
-        self._fleet_length = backend.fleet.max_length
-        metrics.watch_fleet(backend)
+        self._fleet_length = engine.fleet.max_length
+        metrics.watch_fleet(lambda: engine.fleet)
 
     @property
     def ready(self) -> bool:
-        return self._backend.fleet.max_length > 0 and not self.draining
+        return self._engine.fleet.max_length > 0 and not self.draining
 
     @property
     def needed(self) -> bool:
-        """Whether calls should reach it. Workers that are released or stale need admin calls to come back."""
-        return self.ready or (self._backend.fleet.resting > 0 and not self.draining)
+        """Whether a load balancer should send calls here. Sleeping or stale workers need admin calls to come back."""
+        return self.ready or (self._engine.fleet.resting > 0 and not self.draining)
 
     @property
     def max_length(self) -> int:
@@ -69,50 +78,48 @@ class Frontend:
         return min(self.model.context_length, self._fleet_length or self.model.context_length)
 
     def note_fleet(self) -> None:
-        """Keep the last length that could be served: in an outage, dispatch decides how long to wait."""
-        self._fleet_length = self._backend.fleet.max_length or self._fleet_length
+        """Remember the fleet's last length limit, so that requests in an outage reach dispatch and wait there."""
+        self._fleet_length = self._engine.fleet.max_length or self._fleet_length
 
     @asynccontextmanager
     async def generate(
         self, requests: Sequence[Request], headers: Mapping[str, str], account: Account
-    ) -> AsyncIterator[Call]:
+    ) -> AsyncIterator[CallOutputs]:
         """Start all the requests or none. Leaving the block ends those that still run."""
         validation.check_call(requests)
         parent = telemetry.parent_from(headers)
         account.take(SEQUENCE_BYTES * sum(request.options.n for request in requests))
-        families: list[list[OutputProcessor]] = []
-        self._calls.add(call := Call(account))
+        groups: list[Samples] = []
+        self._calls.add(call := CallOutputs(account))
         failure = None
         try:
             for index, request in enumerate(requests):
-                samples = await account.step(
-                    OutputProcessor.samples, request, index, self.model, parent, self._pacer
-                )
-                families.append(samples)
-                call.generations += samples
-            await self._start(families, account)
+                samples = await account.step(self._new_samples, request, index, parent)
+                groups.append(samples)
+                call.processors += samples
+            await self._start(requests, groups, account)
             yield call
         except BaseException as error:
             failure = account.eviction or error
             raise
         finally:
             call.close(failure)
-            self._forget(call, families)
+            self._forget(call, groups)
 
     async def pool(
         self, requests: Sequence[Request], headers: Mapping[str, str], account: Account
     ) -> list[Delta]:
-        """Run requests for embeddings or scores. Each piece has one state."""
+        """Run embedding or reranking requests. Each output has one hidden state."""
         async with self.generate(requests, headers, account) as call:
-            pieces = await call.whole()
-        if not all(piece.states for piece in pieces):
+            outputs = await call.collect()
+        if not all(output.hidden_states for output in outputs):
             raise RequestError(grpc.StatusCode.ABORTED, "the request was aborted")
-        return pieces
+        return outputs
 
     def abort(self, request_id: str) -> bool:
-        running = [generation for generation in self._by_id.get(request_id, ()) if not generation.ended]
-        for generation in running:
-            generation.abort()
+        running = [processor for processor in self._by_id.get(request_id, ()) if not processor.ended]
+        for processor in running:
+            processor.abort()
         return bool(running)
 
     async def detokenize(self, token_ids: Sequence[int], name: str, *, skip_special_tokens: bool) -> str:
@@ -131,116 +138,114 @@ class Frontend:
                 await asyncio.wait_for(self._idle.wait(), timeout)
         failure = f"the server is shutting down, and the request outlasted its {timeout:g} s to finish"
         for call in self._calls:
-            for generation in call.generations:
-                generation.abort(_unavailable(failure))
+            for processor in call.processors:
+                processor.abort(_unavailable(failure))
 
-    async def _start(self, families: list[list[OutputProcessor]], account: Account) -> None:
+    def _new_samples(self, request: Request, index: int, parent: Context) -> Samples:
+        model, request_id, samples = self.model, request.request_id or secrets.token_hex(16), []
+        formatter = None if request.options.logprobs is None else LogprobFormatter(model.vocabulary, request)
+        for sample in range(request.options.n):
+            sequence = SequenceState(request, request_id, index, sample, formatter)
+            observer = SequenceTelemetry(sequence, model.name, parent)
+            samples.append(OutputProcessor(sequence, observer, self._coalescer))
+        return samples
+
+    async def _start(self, requests: Sequence[Request], groups: list[Samples], account: Account) -> None:
         if self.draining:
             raise _unavailable("the server is shutting down; try again")
-        firsts = [samples[0] for samples in families]
-        for samples in families:
-            self._claim_id(samples)
-        with _tokenizing(firsts):
-            batch = await self.input_processor.check(
-                [first.request for first in firsts], self._longest(), account
-            )
-            for samples, checked in zip(families, batch, strict=True):
-                await self._note_prompt(samples, checked, account)
-            jobs = await self.input_processor.jobs(batch, self._longest(), account)
+        for samples in groups:
+            self._register_id(samples)
+        with tokenize_spans(samples[0].telemetry for samples in groups):
+            batch = await self.input_processor.check(requests, self._max_sequence_length(), account)
+            for samples, prepared in zip(groups, batch, strict=True):
+                await self._log_prompt(samples[0].sequence, account)
+                await self._join_session(samples, prepared, account)
+            built = await self.input_processor.engine_requests(batch, self._max_sequence_length(), account)
         if not self._fleet_length:
-            resting = self._backend.fleet.resting
+            resting = self._engine.fleet.resting
             raise _unavailable(
                 "every worker is stale or released" if resting else "no worker is ready yet; try again"
             )
-        for generation in (each for samples in families for each in samples):
-            if generation.turn:
-                await generation.turn.begin(generation.abort)
-        wide_call = next(self._call_numbers) if sum(map(len, families)) > 1 else 0
-        for samples, checked, job in zip(families, batch, jobs, strict=True):
-            await account.step(self._submit, samples, checked, job, wide_call, account)
+        for processor in (each for samples in groups for each in samples):
+            if processor.session:
+                await processor.session.turn.begin(processor.abort)
+        call_id = next(self._call_ids) if sum(map(len, groups)) > 1 else 0
+        for samples, prepared, engine_request in zip(groups, batch, built, strict=True):
+            await account.step(self._submit, samples, prepared, engine_request, call_id, account)
 
-    def _longest(self) -> int:
-        """The most tokens of a sequence. An embedding ends with one that nobody reads."""
-        longest, embeds = self.max_length, not self.model.checkpoint.generates
-        return self._fleet_length if embeds and self._fleet_length else longest + embeds
+    def _max_sequence_length(self) -> int:
+        """A pooling request needs one more position, for an output token that is discarded."""
+        longest, pools = self.max_length, not self.model.checkpoint.generates
+        return self._fleet_length if pools and self._fleet_length else longest + pools
 
-    async def _note_prompt(self, samples: list[OutputProcessor], checked: Checked, account: Account) -> None:
-        """Log it if the operator wants that, and find its place in its session."""
-        request = checked.asked
+    async def _log_prompt(self, sequence: SequenceState, account: Account) -> None:
         if self._log_prompts:
-            shown = request.prompt.shown() if isinstance(request.prompt, Chat) else request.prompt
-            await account.offload(log.info, "request %r: prompt %r", samples[0].request_id, shown)
-        if request.options.session_id:
-            turn = await self.sessions.plan(request, account.admit_input)
-            await self.input_processor.follow(checked, turn.messages, turn.tokens, account)
-            for generation in samples:
-                generation.turn = turn.sibling() if generation.sample else turn
+            prompt = sequence.request.prompt
+            shown = prompt.without_image_data() if isinstance(prompt, Chat) else prompt
+            await account.offload(log.info, "request %r: prompt %r", sequence.request_id, shown)
+
+    async def _join_session(self, samples: Samples, prepared: PreparedRequest, account: Account) -> None:
+        if prepared.original.options.session_id:
+            turn = await self.sessions.plan(prepared.original, account.admit_input)
+            await self.input_processor.prepend_history(prepared, turn.messages, turn.tokens, account)
+            for processor in samples:
+                processor.join_session(turn.sibling() if processor.sequence.sample else turn)
 
     def _submit(
         self,
-        samples: list[OutputProcessor],
-        checked: Checked,
-        job: EngineRequest,
-        wide_call: int,
+        samples: Samples,
+        prepared: PreparedRequest,
+        shared: EngineRequest,
+        call_id: int,
         account: Account,
     ) -> None:
-        self.input_processor.check_adapter(checked)
-        sampling, cost, mm_inputs, running = checked.sampling, checked.cost, job.mm_inputs, len(samples)
+        self.loras.check_still_loaded(prepared.original, prepared.adapter)
+        cost, mm_inputs, running = prepared.cost, shared.mm_inputs, len(samples)
 
         def on_end() -> None:
             nonlocal running
             running -= 1
-            if not running:  # its caller may be slow to read, and others wait for this memory
+            if not running:  # the client may be slow to read, and other calls wait for this memory
                 mm_inputs.clear()
-                account.return_bulk(cost.bulk_bytes, kept=cost.score_bytes)
+                account.return_bulk(cost.bulk_bytes, kept=cost.logprob_bytes)
 
-        for generation in samples:
-            own = replace(
-                job,
-                request_id=generation.request_id,
-                seed=(job.seed + generation.sample) % 2**64,
-                traceparent=telemetry.traceparent_of(generation.span),
-                wide_call=wide_call,
+        requests = {
+            processor: replace(
+                shared,
+                request_id=processor.sequence.request_id,
+                seed=(shared.seed + processor.sequence.sample) % 2**64,
+                traceparent=telemetry.traceparent_of(processor.telemetry.span),
+                call_id=call_id,
                 meter=account.grow,
                 on_end=on_end,
             )
-            text = Detokenizer(
-                self.model.vocabulary,
-                checked.request.options,
-                sampling.params.stop_token_ids,
-                checked.tools.kept_tokens,
+            for processor in samples
+        }
+        streams = iter(self._engine.submit_samples([requests[each] for each in samples if not each.aborted]))
+        model, request, tools = self.model, prepared.request, prepared.tools
+        for processor, own in requests.items():
+            processor.start(
+                own,
+                None if processor.aborted else next(streams),
+                Detokenizer(
+                    model.vocabulary, request.options, own.sampling.stop_token_ids, tools.kept_tokens
+                ),
+                chat_parser(model, request, tools, own.prompt, constrained=bool(prepared.sampling.grammar)),
+                self._engine.fleet.weight_version,
             )
-            parser = chat_parser(
-                self.model, checked.request, checked.tools, checked.prompt, constrained=bool(sampling.grammar)
-            )
-            generation.start(own, self._backend, text, parser, samples[0])
 
-    def _claim_id(self, samples: list[OutputProcessor]) -> None:
-        first = samples[0]
+    def _register_id(self, samples: Samples) -> None:
+        first = samples[0].sequence
         if any(not holder.ended for holder in self._by_id.get(first.request_id, ())):
             name = first.request.name("request_id")
             message = f"{name} {first.request_id!r} belongs to a request that is still running"
             raise RequestError(grpc.StatusCode.ALREADY_EXISTS, message, field=name)
         self._by_id[first.request_id] = samples
 
-    def _forget(self, call: Call, families: list[list[OutputProcessor]]) -> None:
-        for samples in families:
-            if self._by_id.get(samples[0].request_id) is samples:
-                del self._by_id[samples[0].request_id]
+    def _forget(self, call: CallOutputs, groups: list[Samples]) -> None:
+        for samples in groups:
+            if self._by_id.get(request_id := samples[0].sequence.request_id) is samples:
+                del self._by_id[request_id]
         self._calls.remove(call)
         if not self._calls:
             self._idle.set()
-
-
-@contextmanager
-def _tokenizing(generations: list[OutputProcessor]) -> Iterator[None]:
-    spans = [
-        telemetry.tracer.start_span("tokenize", trace.set_span_in_context(generation.span))
-        for generation in generations
-        if generation.span.is_recording()
-    ]
-    try:
-        yield
-    finally:
-        for span in spans:
-            span.end()

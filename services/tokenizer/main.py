@@ -1,4 +1,4 @@
-"""The tokenizer service's entry point."""
+"""The entry point of the API server, which is the service named `tokenizer`."""
 
 import ctypes
 import gc

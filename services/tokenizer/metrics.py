@@ -1,18 +1,19 @@
-"""The front door's Prometheus metrics."""
+"""The API server's Prometheus metrics."""
+
+from collections.abc import Callable
 
 from prometheus_client import Counter, Gauge, Histogram
 
 from kvbaton.observability import gateway_metrics
 from kvbaton.observability.telemetry import SECONDS
-
-from .protocol.engine_request import EngineClient
+from kvbaton.v1.scheduler_pb2 import Fleet
 
 FIRST_TOKEN = Histogram(
     "kvbaton_first_token_seconds", "From a request's arrival to its first token.", buckets=SECONDS
 )
 INTER_TOKEN = Histogram(
     "kvbaton_inter_token_seconds",
-    "From one piece of an answer to the next, divided by its tokens.",
+    "From one delta of a stream to the next, divided by its tokens.",
     buckets=SECONDS,
 )
 PROMPT_TOKENS = Counter("kvbaton_prompt_tokens", "Prompt tokens of requests that got a first token.")
@@ -26,7 +27,7 @@ REQUESTS = Counter(
 OPEN_STREAMS = Gauge("kvbaton_open_streams", "Requests that have arrived and not ended, streaming or not.")
 
 
-def watch_fleet(backend: EngineClient) -> None:
-    gateway_metrics.WAITING.set_function(lambda: backend.fleet.waiting)
-    gateway_metrics.RUNNING.set_function(lambda: backend.fleet.running)
-    gateway_metrics.KV_USAGE.set_function(lambda: backend.fleet.kv_usage)
+def watch_fleet(fleet: Callable[[], Fleet]) -> None:
+    gateway_metrics.WAITING.set_function(lambda: fleet().waiting)
+    gateway_metrics.RUNNING.set_function(lambda: fleet().running)
+    gateway_metrics.KV_USAGE.set_function(lambda: fleet().kv_usage)

@@ -1,4 +1,4 @@
-"""All that the front door knows about the served model."""
+"""What the API server knows about the served model."""
 
 from dataclasses import dataclass
 from typing import Any
@@ -20,6 +20,8 @@ from .tool_parsers.registry import select_tool_parser
 
 @dataclass(frozen=True)
 class ModelInfo:
+    """The served model's tokenizer, chat template, parsers and limits."""
+
     name: str
     context_length: int
     vocab_size: int  # rows of the embedding, which may be more or fewer than the tokenizer's tokens

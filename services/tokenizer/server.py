@@ -1,7 +1,8 @@
-"""The two public servers over one core: starting them, their health, and draining them."""
+"""The HTTP and gRPC servers over one frontend: starting them, their health, and draining them."""
 
 import asyncio
 import ssl
+from collections.abc import Callable
 
 import grpc
 from aiohttp import web
@@ -15,13 +16,18 @@ from kvbaton.v1 import admin_pb2_grpc
 from .api.auth import Access, GrpcGuard
 from .api.connection_age import ConnectionAge
 from .api.grpc.service import InferenceService
-from .api.openai.routes import HttpApi
+from .api.http.adapter import ApiAdapter
+from .api.http.app import HttpApp
+from .api.openai.adapter import OpenAIAdapter
+from .dispatch.engine_client import EngineClient
 from .frontend import Frontend
 from .model_info import ModelInfo
 from .protocol import limits
-from .protocol.engine_request import EngineClient
 
-_LAST_WORDS = 1.0  # seconds for answers and errors that are already on their way
+HTTP_APIS: list[Callable[[Frontend], ApiAdapter]] = [
+    OpenAIAdapter,
+]
+_STOP_GRACE_SECONDS = 1.0  # for responses and errors that are already being sent
 _GRPC_OPTIONS = [
     ("grpc.max_receive_message_length", limits.BODY_BYTES),
     # A message that no handler has asked for yet stays with its sender, but for a small window.
@@ -29,32 +35,34 @@ _GRPC_OPTIONS = [
     # Pings find callers that vanished without closing their connection, and callers may ping as they like.
     ("grpc.keepalive_time_ms", 60_000),
     ("grpc.http2.max_ping_strikes", 0),
-    # By default gRPC cancels calls once 1,000 wait for Python to take them. Overload is the scheduler's call.
+    # By default gRPC cancels calls once 1,000 wait for Python to take them. The scheduler handles overload.
     ("grpc.server.max_pending_requests", 16_384),
     ("grpc.server.max_pending_requests_hard_limit", 16_384),
 ]
 
 
 class ApiServer:
+    """Owns the public listeners."""
+
     def __init__(
-        self, settings: TokenizerSettings, model: ModelInfo, backend: EngineClient, admin: object
+        self, settings: TokenizerSettings, model: ModelInfo, engine: EngineClient, admin: object
     ) -> None:
         self._settings = settings
-        self._core = Frontend(settings, model, backend)
+        self._frontend = Frontend(settings, model, engine)
         access = Access(settings)
-        ageing = ConnectionAge(settings.connection_age)
-        self._grpc = server.Server([*_GRPC_OPTIONS, *ageing.grpc_options()], [GrpcGuard(access)])
-        self._grpc.add("Inference", InferenceService.add_to, InferenceService(self._core))
+        connection_age = ConnectionAge(settings.connection_age)
+        self._grpc = server.Server([*_GRPC_OPTIONS, *connection_age.grpc_options()], [GrpcGuard(access)])
+        self._grpc.add("Inference", InferenceService.add_to, InferenceService(self._frontend))
         self._grpc.add("Admin", admin_pb2_grpc.add_AdminServicer_to_server, admin)
-        app = HttpApi(self._core, access).app
-        ageing.watch(app, lambda: self._core.draining)
+        app = HttpApp(self._frontend, access, [api(self._frontend) for api in HTTP_APIS]).app
+        connection_age.watch(app, lambda: self._frontend.draining)
         self._http = web.AppRunner(
             app,
             handler_cancellation=True,  # so that a disconnect ends a request that is writing nothing
             access_log=None,
             auto_decompress=False,  # it would inflate bodies before their key is checked
             read_bufsize=2**16,
-            shutdown_timeout=_LAST_WORDS,
+            shutdown_timeout=_STOP_GRACE_SECONDS,
         )
         self._health = (False, False)
 
@@ -78,21 +86,21 @@ class ApiServer:
         return http_port, grpc_port
 
     def fleet_changed(self) -> None:
-        self._core.note_fleet()
-        if (self._core.ready, self._core.needed) != self._health:
+        self._frontend.note_fleet()
+        if (self._frontend.ready, self._frontend.needed) != self._health:
             spawn(self._publish_health())
 
     async def drain(self) -> None:
         """Both servers go on listening meanwhile, so that late arrivals are told to try elsewhere."""
-        self._core.draining = True
+        self._frontend.draining = True
         await self._publish_health()
-        await self._core.drain(self._settings.drain_timeout)
+        await self._frontend.drain(self._settings.drain_timeout)
 
     async def stop(self) -> None:
-        await asyncio.gather(self._http.cleanup(), self._grpc.stop(_LAST_WORDS))
+        await asyncio.gather(self._http.cleanup(), self._grpc.stop(_STOP_GRACE_SECONDS))
 
     async def _publish_health(self) -> None:
-        ready, needed = self._health = self._core.ready, self._core.needed
+        ready, needed = self._health = self._frontend.ready, self._frontend.needed
         await self._grpc.set_ready(needed, but=None if ready else "Inference")
 
 

@@ -48,11 +48,11 @@ def chunk(text, tokens=None, finish_reason=None):
 @pytest.mark.parametrize("prompts", ["tokens", "text", "chat"])
 async def test_distinct_prompts_are_sent_and_counted_from_usage(capsys, prompts):
     async with serving(api_key="key") as api_server:
-        api_server.backend.script = [60000] * 9  # tokens that have no text
+        api_server.engine.script = [60000] * 9  # tokens that have no text
         flags = f"--url {api_server.url}/v1/ --api-key key --requests 6 --input-tokens 20 --output-tokens 9 --json"
         assert await run(*flags.split(), "--prompts", prompts, "--rate", "500") == 0
     report = json.loads(capsys.readouterr().out)
-    sent = {tuple(stream.job.prompt) for stream in api_server.backend.streams}
+    sent = {tuple(stream.request.prompt) for stream in api_server.engine.streams}
     assert (report["model"], report["completed"], report["output_tokens"], len(sent)) == (MODEL, 6, 54, 6)
     assert report["input_tokens"] == sum(map(len, sent))
     assert prompts == "chat" or report["input_tokens"] == 120
@@ -61,15 +61,15 @@ async def test_distinct_prompts_are_sent_and_counted_from_usage(capsys, prompts)
 
 async def test_concurrency_is_a_limit():
     async with serving() as api_server:
-        api_server.backend.script = []
+        api_server.engine.script = []
         load = asyncio.create_task(
             run_load(Workload(url=api_server.url, requests=3, concurrency=2, output_tokens=1))
         )
-        await api_server.backend.stream(1)
+        await api_server.engine.stream(1)
         await asyncio.sleep(0.1)
-        assert len(api_server.backend.streams) == 2
+        assert len(api_server.engine.streams) == 2
         for index in range(3):
-            (await api_server.backend.stream(index)).feed([100])
+            (await api_server.engine.stream(index)).feed([100])
         assert (await load).completed == 3
 
 
@@ -102,7 +102,7 @@ async def test_the_command_prints_a_table_and_fails_if_requests_do(capsys):
     async with serving() as api_server:
         assert await run("--url", api_server.url, "--requests", "2", "--output-tokens", "3") == 0
         assert "second token" in capsys.readouterr().out
-        api_server.backend.script = [RequestError(StatusCode.RESOURCE_EXHAUSTED, "full")]
+        api_server.engine.script = [RequestError(StatusCode.RESOURCE_EXHAUSTED, "full")]
         with pytest.raises(StartupError, match=r"2 of 2 .* HTTP 429: full"):
             await run("--url", api_server.url, "--requests", "2")
         with pytest.raises(StartupError, match="cannot list the models"):

@@ -25,8 +25,12 @@ async def test_one_prompt_is_answered(capsys):
     async with serving() as api_server:
         assert await run(api_server, "--temperature", "0", "--seed", "4", "Say", "h\udcffi") == 0
     assert capsys.readouterr().out == ANSWER + "\n"
-    job = api_server.backend.job
-    assert (job.prompt, job.sampling.temperature, job.seed) == (prompt(("user", "Say h\ufffdi")), 0, 4)
+    engine_request = api_server.engine.request
+    assert (engine_request.prompt, engine_request.sampling.temperature, engine_request.seed) == (
+        prompt(("user", "Say h\ufffdi")),
+        0,
+        4,
+    )
 
 
 async def test_the_history_is_kept_until_it_is_cleared(monkeypatch):
@@ -34,7 +38,7 @@ async def test_the_history_is_kept_until_it_is_cleared(monkeypatch):
     async with serving() as api_server:
         assert await run(api_server, "--system", "Be brief") == 0
     system = ("system", "Be brief")
-    assert [stream.job.prompt for stream in api_server.backend.streams] == [
+    assert [stream.request.prompt for stream in api_server.engine.streams] == [
         prompt(system, ("user", "one")),
         prompt(system, ("user", "one"), ("assistant", ANSWER), ("user", "two")),
         prompt(system, ("user", "three")),
@@ -48,14 +52,14 @@ async def test_at_a_terminal_a_failed_turn_is_forgotten(monkeypatch, capsys):
 
     monkeypatch.setattr("sys.stdin", Terminal("word " * 5000 + "\nshort\n"))
     async with serving() as api_server:
-        api_server.backend.script = [*ids("Yes"), END]
+        api_server.engine.script = [*ids("Yes"), END]
         assert await run(api_server) == 0
     assert "the limit is 4096" in capsys.readouterr().err
-    assert api_server.backend.job.prompt == prompt(("user", "short"))
+    assert api_server.engine.request.prompt == prompt(("user", "short"))
 
 
 async def test_a_failure_is_one_line():
     async with serving() as api_server:
-        api_server.backend.script = [RequestError(StatusCode.UNAVAILABLE, "no worker is left")]
+        api_server.engine.script = [RequestError(StatusCode.UNAVAILABLE, "no worker is left")]
         with pytest.raises(StartupError, match="no worker is left"):
             await run(api_server, "Hi")

@@ -55,12 +55,12 @@ async def test_the_blocking_client():
         with pytest.raises(RequestError) as caught:
             next(client.stream("Hi", top_p=2))
         assert (caught.value.code, caught.value.field) == (StatusCode.INVALID_ARGUMENT, "top_p")
-        api_server.backend.script = ids("one")
+        api_server.engine.script = ids("one")
         for _ in client.stream("Hi"):
             break
 
     async with serving() as api_server:
         with Client(api_server.address) as client:
             await asyncio.to_thread(use, client)
-            await until(lambda: api_server.backend.streams[-1].closed)
+            await until(lambda: api_server.engine.streams[-1].closed)
         assert api_server.admin.drained == "decode-0"

@@ -128,7 +128,7 @@ async def mesh(real, checkpoints):
     )
     yield real
     await eventually(
-        lambda: not real.dispatcher._request_streams and not real._api_servers[0].server._core.budget.used
+        lambda: not real.dispatcher._request_streams and not real._api_servers[0].server._frontend.budget.used
     )
     assert await real.states() == {"p1": "ready", "d1": "ready"}
 

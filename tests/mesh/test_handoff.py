@@ -57,7 +57,7 @@ async def test_decode_computes_a_short_suffix_itself_and_sends_a_long_one_to_pre
     prefill, decode = rig.workers["p1"], rig.workers["d1"]
     first = await rig.read(rig.submit(100, 30))
     await eventually(lambda: decode.scheduler.idle)
-    turn = [*first.job.prompt, *first.got, 5, 6, 7]
+    turn = [*first.request.prompt, *first.got, 5, 6, 7]
     assert (await rig.read(rig.submit(turn))).cached_tokens == 128
     assert prefill.model.computed_tokens == 100
     await eventually(lambda: decode.scheduler.idle)

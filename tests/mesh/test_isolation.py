@@ -166,19 +166,22 @@ async def test_what_a_request_raises_fails_it_alone_and_is_quoted_nowhere(
     real.workers["d1"].model.delay = 0.05
     bystander = asyncio.ensure_future(real.client.generate("a", **fine))
 
-    def job(scoring=None, tokens=(5, 6, 7), seed=0, **options):
+    def engine_request(logprobs=None, tokens=(5, 6, 7), seed=0, **options):
         sampling = SamplingParams(end_token_ids=(2,), **options)
-        return EngineRequest("bad", list(tokens), 20, sampling, seed, scoring=scoring, traceparent=TRACED)
+        return EngineRequest("bad", list(tokens), 20, sampling, seed, logprobs=logprobs, traceparent=TRACED)
 
     for bad, error in [
-        (job(seed=1), "raised Panic"),
-        (job(pb.LogprobsParams(first_position=1), seed=2), "reporting logprobs raised ValueError"),
-        (job(seed=3), "adding a request raised ValueError"),
-        (job(pb.LogprobsParams(first_position=3, top=1)), "computing logprobs raised ValueError"),
-        (job(grammar_source='start: "panic" /[a-z]{99}/'), "the parser raised Panic"),
-        (job(grammar_source=f"start: {SECRET}"), SECRET),
-        (job(logit_processor="no_echo", logit_processor_params=f'{{"window": "{SECRET}"}}'), "TypeError"),
-        (job(logit_processor="no_echo", logit_processor_params=f'{{"{SECRET}": 1}}'), SECRET),
+        (engine_request(seed=1), "raised Panic"),
+        (engine_request(pb.LogprobsParams(first_position=1), seed=2), "reporting logprobs raised ValueError"),
+        (engine_request(seed=3), "adding a request raised ValueError"),
+        (engine_request(pb.LogprobsParams(first_position=3, top=1)), "computing logprobs raised ValueError"),
+        (engine_request(grammar_source='start: "panic" /[a-z]{99}/'), "the parser raised Panic"),
+        (engine_request(grammar_source=f"start: {SECRET}"), SECRET),
+        (
+            engine_request(logit_processor="no_echo", logit_processor_params=f'{{"window": "{SECRET}"}}'),
+            "TypeError",
+        ),
+        (engine_request(logit_processor="no_echo", logit_processor_params=f'{{"{SECRET}": 1}}'), SECRET),
     ]:
         stream = real.dispatcher.submit(bad)
         with pytest.raises((RequestError, InvalidOption), match=error):
@@ -207,13 +210,13 @@ async def test_an_image_that_the_tower_fails_on_leaves_nothing_in_the_cache(real
 
 async def test_scores_leave_a_worker_in_small_responses_and_before_their_tokens(rig, monkeypatch):
     await rig.start("p1", "d1", chunk=512)
-    sizes, hear = [], WorkerClient.hear
+    sizes, on_response = [], WorkerClient.on_response
     monkeypatch.setattr(responses, "RESPONSE_BYTES", 1000)
     monkeypatch.setattr(
-        WorkerClient, "hear", lambda link, got: sizes.append(got.ByteSize()) or hear(link, got)
+        WorkerClient, "on_response", lambda link, got: sizes.append(got.ByteSize()) or on_response(link, got)
     )
-    stream = await rig.read(rig.submit(500, 1, scoring=pb.LogprobsParams(first_position=1)))
-    assert (len(stream.scores.prompt), list(stream.scores.output)) == (499, [500])
+    stream = await rig.read(rig.submit(500, 1, logprobs=pb.LogprobsParams(first_position=1)))
+    assert (len(stream.logprobs.prompt), list(stream.logprobs.output)) == (499, [500])
     assert max(sizes) < 1000
 
 

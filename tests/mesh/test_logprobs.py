@@ -15,7 +15,7 @@ async def prefix_hit(rig, submit):
     await rig.read(rig.submit(PROMPT))
     await rig.assert_clean()
     (stream,) = await rig.read_all([submit()])
-    assert stream.cached_tokens == (stream.job.scoring.first_position - 1) // 4 * 4
+    assert stream.cached_tokens == (stream.request.logprobs.first_position - 1) // 4 * 4
     return [stream]
 
 
@@ -45,7 +45,7 @@ async def prefill_dies(rig, submit):
 
 
 def logprobs_of(stream):
-    scores = map(PositionLogprobs.FromString, [*stream.scores.prompt, *stream.scores.output.values()])
+    scores = map(PositionLogprobs.FromString, [*stream.logprobs.prompt, *stream.logprobs.output.values()])
     return {score.position: score.logprob for score in scores}
 
 
@@ -63,7 +63,7 @@ async def test_scores_survive(rig, event, first):
     )
 
     def submit(**fields):
-        return rig.submit(PROMPT, 150, scoring=LogprobsParams(first_position=first), **fields)
+        return rig.submit(PROMPT, 150, logprobs=LogprobsParams(first_position=first), **fields)
 
     for stream in await event(rig, submit):
         tokens = PROMPT + stream.got
@@ -74,7 +74,7 @@ async def test_scores_survive(rig, event, first):
 
 async def test_max_tokens_0_scores_the_prompt_and_warms_the_cache_without_a_decode_worker(rig):
     await rig.start("p1", "d1")
-    stream = await rig.read(rig.submit(PROMPT, 0, scoring=LogprobsParams(first_position=1)))
+    stream = await rig.read(rig.submit(PROMPT, 0, logprobs=LogprobsParams(first_position=1)))
     assert (stream.got, stream.finish_reason) == ([], "length")
     assert set(logprobs_of(stream)) >= set(range(1, len(PROMPT)))
     assert rig.workers["d1"].model.computed_tokens == rig.workers["d1"].report().load.pages_received == 0

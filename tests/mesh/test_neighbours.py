@@ -13,7 +13,7 @@ from benchmarks.neighbours.sender import Sender
 from kvbaton.client import request
 from kvbaton.errors import RequestError
 from kvbaton.sampling_params import SamplingParams
-from kvbaton.tokenizer.dispatch import request_stream
+from kvbaton.tokenizer.dispatch import sample_group
 from kvbaton.tokenizer.protocol.request import Chat, Options, Request
 from kvbaton.v1.inference_pb2 import GenerateRequest
 from kvbaton.worker.server.connections import Connection
@@ -99,7 +99,7 @@ def commands(monkeypatch):
 async def assert_forgotten(rig):
     connections = [each for parts in rig.workers.values() for each in parts.connections.open]
     await eventually(lambda: not any(len(each.shared_inputs) for each in connections))
-    assert not rig.dispatcher._routes.parts
+    assert not rig.dispatcher._context.parts
 
 
 async def test_a_batch_sends_its_schema_and_bias_once_to_each_worker(real, checkpoints, commands):
@@ -141,17 +141,17 @@ async def test_samples_send_their_prompt_and_images_once_to_each_worker(real, ch
 async def test_a_caller_who_does_not_read_keeps_no_images_in_memory(real, checkpoints, monkeypatch):
     monkeypatch.setattr("kvbaton.tokenizer.admission.budget._SMALL_BULK_BYTES", 0)
     await real.serve(checkpoints / "vision", "p1", "d1")
-    core, chat = (
-        real._api_servers[0].server._core,
+    frontend, chat = (
+        real._api_servers[0].server._frontend,
         [{"role": "user", "content": [{"type": "image", "image": picture(1)}]}],
     )
     unread = Request(Chat(chat), Options(n=2, max_tokens=5))
-    async with core.budget.account() as account, core.generate([unread], {}, account) as call:
-        whole = core.budget.capacity // 2
-        assert core.budget.bulk.free < whole
-        await eventually(lambda: core.budget.bulk.free == whole)
-        assert not call.generations[0]._tokens.job.mm_inputs
-        assert all(answer.token_ids for answer in await call.whole())
+    async with frontend.budget.account() as account, frontend.generate([unread], {}, account) as call:
+        whole = frontend.budget.capacity // 2
+        assert frontend.budget.bulk.free < whole
+        await eventually(lambda: frontend.budget.bulk.free == whole)
+        assert not call.processors[0]._stream.request.mm_inputs
+        assert all(answer.token_ids for answer in await call.collect())
 
 
 async def test_workers_are_ready_for_grammars_before_the_first_one_comes(real, checkpoints, monkeypatch):
@@ -166,7 +166,7 @@ async def test_samples_of_a_long_prompt_start_in_waves(real, checkpoints, comman
         real.client.generate, [5] * 100, seed=0, n=9, max_tokens=4, logprobs=0, prompt_logprobs_from=90
     )
     at_once = await ask()
-    monkeypatch.setattr(request_stream, "WAVE_TOKENS", 300)
+    monkeypatch.setattr(sample_group, "WAVE_TOKENS", 300)
     commands.clear()
     in_waves = await ask()
     assert max(sum(order.HasField("start") for order in message.commands) for message in commands) == 3

@@ -54,15 +54,15 @@ def _tokenizer(tags):
     return llguidance.LLTokenizer(vocabulary(tags).as_json(), eos_token=END)
 
 
-def encode(*pieces, tags=True):
-    """Each piece is tokenised alone, so a tag that is cut in two is spelled out."""
-    return [token for ids in vocabulary(tags).encode(list(pieces), add_special_tokens=False) for token in ids]
+def encode(*chunks, tags=True):
+    """Each chunk is tokenized alone, so a tag that is cut in two is spelled out."""
+    return [token for ids in vocabulary(tags).encode(list(chunks), add_special_tokens=False) for token in ids]
 
 
-def allows(grammar, *pieces, tags=True):
+def allows(grammar, *chunks, tags=True):
     """Whether the masks let a model write this text in its usual tokens, and then end."""
     matcher = llguidance.LLMatcher(_tokenizer(tags), grammar, log_level=0)
-    for token in [*encode(*pieces, tags=tags), END]:
+    for token in [*encode(*chunks, tags=tags), END]:
         mask = matcher.compute_logit_bias()
         assert not matcher.is_error(), matcher.get_error()
         if not mask[token]:

@@ -1,4 +1,4 @@
-"""The real front door on loopback, over a backend whose tokens the test writes."""
+"""The real API server on loopback, over an engine whose tokens the test writes."""
 
 import asyncio
 import dataclasses
@@ -14,9 +14,9 @@ from kvbaton.checkpoint.checkpoint import open_checkpoint
 from kvbaton.client import AsyncClient
 from kvbaton.cluster.desired_state import DesiredState
 from kvbaton.config.settings import TokenizerSettings
-from kvbaton.tokenizer.admission.cost import OUTPUT_TOKEN_BYTES, SCORE_BYTES
+from kvbaton.tokenizer.admission.cost import OUTPUT_TOKEN_BYTES, POSITION_OVERHEAD_BYTES
 from kvbaton.tokenizer.model_info import load_model
-from kvbaton.tokenizer.protocol.logprobs import Scores
+from kvbaton.tokenizer.protocol.logprobs import SequenceLogprobs
 from kvbaton.tokenizer.server import ApiServer
 from kvbaton.v1 import admin_pb2, admin_pb2_grpc
 from kvbaton.v1.scheduler_pb2 import Fleet
@@ -60,27 +60,30 @@ async def until(condition):
             await asyncio.sleep(0.002)
 
 
-class Tokens:
-    """A TokenStream that ends where a worker would: at a stop token, or at the job's length."""
+class ScriptedStream:
+    """A TokenStream that ends where a worker would: at a stop token, or at the request's length."""
 
-    def __init__(self, job):
-        self.job = job
+    def __init__(self, engine_request):
+        self.request = engine_request
         self.finish_reason = None
         self.cached_tokens = self.retractions = 0
         self.weight_version = "0"
         self.closed = False
         self.unread, self._count = [], 0
-        self._ending = None
+        self._finish = None
         self._wake = asyncio.Event()
-        self.scores = Scores(job.scoring.first_position if job.scoring else 0)
-        if job.scoring:
-            self.scores.prompt = [
-                self._score(at) for at in range(job.scoring.first_position, len(job.prompt))
+        self.logprobs = SequenceLogprobs(
+            engine_request.logprobs.first_position if engine_request.logprobs else 0
+        )
+        if engine_request.logprobs:
+            self.logprobs.prompt = [
+                self._logprobs_at(at)
+                for at in range(engine_request.logprobs.first_position, len(engine_request.prompt))
             ]
 
-    def _score(self, position):
+    def _logprobs_at(self, position):
         """The logprob is minus the position, and the likeliest tokens are 100, 101 and so on."""
-        top = range(self.job.scoring.top)
+        top = range(self.request.logprobs.top)
         return PositionLogprobs(
             position=position,
             logprob=-position,
@@ -90,22 +93,22 @@ class Tokens:
 
     def feed(self, token_ids):
         for token in token_ids:
-            if self._ending is None:
+            if self._finish is None:
                 self.unread.append(token)
-                self.job.meter(OUTPUT_TOKEN_BYTES)
-                if self.job.scoring:
-                    position = len(self.job.prompt) + self._count
-                    score = self.scores.output[position] = self._score(position)
-                    self.job.meter(SCORE_BYTES + len(score))
+                self.request.meter(OUTPUT_TOKEN_BYTES)
+                if self.request.logprobs:
+                    position = len(self.request.prompt) + self._count
+                    data = self.logprobs.output[position] = self._logprobs_at(position)
+                    self.request.meter(POSITION_OVERHEAD_BYTES + len(data))
                 self._count += 1
-                if token in self.job.sampling.stop_token_ids:
-                    self._ending = "stop"
-                elif self._count == self.job.max_tokens:
-                    self._ending = "length"
+                if token in self.request.sampling.stop_token_ids:
+                    self._finish = "stop"
+                elif self._count == self.request.max_tokens:
+                    self._finish = "length"
         self._wake.set()
 
-    def end(self, ending):
-        self._ending = self._ending or ending
+    def end(self, finish):
+        self._finish = self._finish or finish
         self._wake.set()
 
     def close(self):
@@ -113,19 +116,19 @@ class Tokens:
         self.end("abort")
 
     async def next(self):
-        while not self.unread and self._ending is None:
+        while not self.unread and self._finish is None:
             self._wake.clear()
             await self._wake.wait()
         tokens, self.unread = self.unread, []
-        if not isinstance(self._ending, Exception):
-            self.finish_reason = self._ending
+        if not isinstance(self._finish, Exception):
+            self.finish_reason = self._finish
         elif not tokens:
-            raise self._ending
+            raise self._finish
         return tokens
 
 
-class Backend:
-    """Gives every job `script`, one token at each turn of the loop. After that, the test feeds it."""
+class ScriptedEngine:
+    """An EngineClient that plays `script` to each request, a token per loop iteration. Then the test feeds it."""
 
     def __init__(self):
         self.fleet = Fleet(max_length=4096)
@@ -134,11 +137,12 @@ class Backend:
         self.desired_state = SimpleNamespace(contents=DesiredState(), refresh=lambda: asyncio.sleep(0))
         self.sessions = None
 
-    def submit(self, job, leader=None):
-        stream = Tokens(job)
-        self.streams.append(stream)
-        self._play(stream, iter(self.script))
-        return stream
+    def submit_samples(self, samples):
+        streams = [ScriptedStream(sample) for sample in samples]
+        self.streams += streams
+        for stream in streams:
+            self._play(stream, iter(self.script))
+        return streams
 
     def _play(self, stream, script):
         step = next(script, None)
@@ -153,8 +157,8 @@ class Backend:
         return self.streams[index]
 
     @property
-    def job(self):
-        return self.streams[-1].job
+    def request(self):
+        return self.streams[-1].request
 
 
 class Admin(admin_pb2_grpc.AdminServicer):
@@ -172,7 +176,7 @@ class Admin(admin_pb2_grpc.AdminServicer):
 @dataclasses.dataclass
 class Serving:
     server: ApiServer
-    backend: Backend
+    engine: ScriptedEngine
     admin: Admin
     url: str
     address: str
@@ -191,13 +195,13 @@ class Serving:
 
 @asynccontextmanager
 async def serving(model=None, **changes):
-    backend, admin = Backend(), Admin()
-    server = ApiServer(settings_with(**changes), model or smol(), backend, admin)
+    engine, admin = ScriptedEngine(), Admin()
+    server = ApiServer(settings_with(**changes), model or smol(), engine, admin)
     http_port, grpc_port = await server.start()
     url, address = f"http://127.0.0.1:{http_port}", f"127.0.0.1:{grpc_port}"
     try:
         async with AsyncClient(address) as client, aiohttp.ClientSession(url) as http:
-            api_server = Serving(server, backend, admin, url, address, client, http)
+            api_server = Serving(server, engine, admin, url, address, client, http)
             yield api_server
             if "openai" in vars(api_server):
                 await api_server.openai.close()

@@ -6,7 +6,7 @@ from tokenizers import Tokenizer, processors
 
 from kvbaton.checkpoint.checkpoint import open_checkpoint
 from kvbaton.errors import RequestError, StartupError
-from kvbaton.tokenizer.inputs.sampling_params import sampling_defaults
+from kvbaton.sampling_params import sampling_defaults
 from kvbaton.tokenizer.model_info import load_model
 from kvbaton.tokenizer.protocol.request import Chat, Options, Request
 from kvbaton.tokenizer.tokenization.chat_template import ChatTemplate
@@ -42,9 +42,13 @@ async def test_a_checkpoint_brings_its_own_bos_end_tokens_and_defaults(tmp_path)
         await api_server.grpc.generate(
             CHAT, model="mine", max_tokens=1, top_k=0, chat_template_kwargs={"n": 3}
         )
-        job = api_server.backend.job
-        assert job.prompt == [1, *ids("Hello3")]
-        assert (job.sampling.stop_token_ids, job.sampling.temperature, job.sampling.top_k) == (
+        engine_request = api_server.engine.request
+        assert engine_request.prompt == [1, *ids("Hello3")]
+        assert (
+            engine_request.sampling.stop_token_ids,
+            engine_request.sampling.temperature,
+            engine_request.sampling.top_k,
+        ) == (
             {2, 5, 6, 7},
             0.5,
             0,

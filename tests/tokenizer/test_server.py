@@ -23,7 +23,6 @@ from kvbaton.errors import StartupError
 from kvbaton.observability import telemetry
 from kvbaton.tokenizer.api.auth import Access
 from kvbaton.tokenizer.main import run
-from kvbaton.tokenizer.outputs import processor
 from kvbaton.v1.inference_pb2 import GenerateBatchRequest
 from kvbaton.v1.inference_pb2_grpc import InferenceStub
 from kvbaton.v1.scheduler_pb2 import Fleet
@@ -49,34 +48,34 @@ async def health(api_server):
 
 async def test_health_follows_the_fleet(api_server):
     for length, expected in ((0, (503, False)), (64, (200, True)), (0, (503, False))):
-        api_server.backend.fleet = Fleet(max_length=length)
+        api_server.engine.fleet = Fleet(max_length=length)
         api_server.server.fleet_changed()
         assert await health(api_server) == expected
-    await api_server.grpc.generate("Hi")  # in an outage, the backend decides how long it waits
-    assert api_server.backend.job.max_tokens == 63
+    await api_server.grpc.generate("Hi")  # in an outage, dispatch decides how long it waits
+    assert api_server.engine.request.max_tokens == 63
 
 
 async def test_a_drain_finishes_open_streams_and_turns_late_arrivals_away(api_server):
-    api_server.backend.script = ids("one")
-    pieces = api_server.grpc.stream("Hi")
-    await anext(pieces)
+    api_server.engine.script = ids("one")
+    deltas = api_server.grpc.stream("Hi")
+    await anext(deltas)
     drain = asyncio.create_task(api_server.server.drain())
     assert await health(api_server) == (503, False)
     assert await code_of(api_server.grpc.generate("Hi")) == StatusCode.UNAVAILABLE
     async with api_server.http.post(COMPLETIONS, json={"prompt": "Hi"}) as response:
         assert (response.status, response.headers["Retry-After"]) == (503, "1")
     assert not drain.done()
-    api_server.backend.streams[0].feed([*ids(" two"), END])
+    api_server.engine.streams[0].feed([*ids(" two"), END])
     await asyncio.wait_for(drain, 5)
-    assert [(piece.text, piece.finish_reason) async for piece in pieces] == [(" two", "stop")]
+    assert [(delta.text, delta.finish_reason) async for delta in deltas] == [(" two", "stop")]
 
 
 async def test_requests_that_outlast_the_drain_get_an_error():
     async with serving(drain_timeout=0.05) as api_server:
-        api_server.backend.script = ids("one")
+        api_server.engine.script = ids("one")
         chunks = await api_server.openai.chat.completions.create(model=MODEL, messages=CHAT, stream=True)
         whole = asyncio.create_task(api_server.grpc.generate("Hi"))
-        await api_server.backend.stream(1)
+        await api_server.engine.stream(1)
         await api_server.server.drain()
         await api_server.server.stop()
         assert await code_of(whole) == StatusCode.UNAVAILABLE and "outlasted" in str(whole.exception())
@@ -87,7 +86,7 @@ async def test_requests_that_outlast_the_drain_get_an_error():
 @pytest.mark.parametrize("api", ["http", "grpc"])
 async def test_a_client_that_stops_reading_is_not_buffered_for_and_slows_nobody(api_server, api):
     """16 MB of answers overfill the socket's buffers, so the server must stop taking tokens."""
-    api_server.backend.script, api_server.backend.fleet = [], Fleet(max_length=8192)
+    api_server.engine.script, api_server.engine.fleet = [], Fleet(max_length=8192)
     prompts, longest = [[5]] * 32, ids("-" * 64)[:1]
     async with grpc.aio.insecure_channel(api_server.address, [("grpc.http2.bdp_probe", 0)]) as channel:
         if api == "http":
@@ -97,13 +96,13 @@ async def test_a_client_that_stops_reading_is_not_buffered_for_and_slows_nobody(
             call = InferenceStub(channel).GenerateBatchStream(
                 GenerateBatchRequest(requests=map(request, prompts))
             )
-        await api_server.backend.stream(31)
-        stalled = list(api_server.backend.streams)
+        await api_server.engine.stream(31)
+        stalled = list(api_server.engine.streams)
         for _ in range(400):
             for stream in stalled:
                 stream.feed(longest * 20)
             await asyncio.sleep(0.002)
-        api_server.backend.script = [*ids(ANSWER), END]
+        api_server.engine.script = [*ids(ANSWER), END]
         assert (await api_server.grpc.generate("Hi", timeout=5)).text == ANSWER
         await asyncio.sleep(0.2)
         assert all(stream.unread for stream in stalled)
@@ -131,7 +130,7 @@ async def test_each_key_opens_only_its_own_calls():
                     client.status(),
                 ):
                     assert await code_of(call) == StatusCode.UNAUTHENTICATED
-        assert len(api_server.backend.streams) == 1
+        assert len(api_server.engine.streams) == 1
         async with AsyncClient(api_server.address, api_key="user", admin_key="root") as client:
             assert ((await client.generate("Hi")).text, (await client.status()).queued) == (ANSWER, 7)
 
@@ -164,8 +163,7 @@ async def test_both_apis_speak_tls(tmp_path):
 def spans(monkeypatch):
     exporter, provider = InMemorySpanExporter(), TracerProvider()
     provider.add_span_processor(SimpleSpanProcessor(exporter))
-    for module in (telemetry, processor):
-        monkeypatch.setattr(module, "tracer", provider.get_tracer("test"))
+    monkeypatch.setattr(telemetry, "tracer", provider.get_tracer("test"))
     return exporter.get_finished_spans
 
 
@@ -182,16 +180,16 @@ async def test_a_request_is_one_span_below_its_caller(api_server, spans, api):
     tokenize, root = spans()
     assert (root.kind, root.context.trace_id, root.parent.span_id) == (SpanKind.SERVER, 7, 9)
     assert (tokenize.name, tokenize.parent.span_id) == ("tokenize", root.context.span_id)
-    assert api_server.backend.job.traceparent == f"00-{7:032x}-{root.context.span_id:016x}-01"
+    assert api_server.engine.request.traceparent == f"00-{7:032x}-{root.context.span_id:016x}-01"
     assert root.attributes["gen_ai.usage.output_tokens"] == 2
     assert root.attributes["gen_ai.response.finish_reasons"] == ("length",)
 
 
-async def test_bad_endings_close_their_spans_with_the_cause(api_server, spans):
-    api_server.backend.script = [RequestError(StatusCode.UNAVAILABLE, "no worker is left")]
+async def test_failures_close_their_spans_with_the_cause(api_server, spans):
+    api_server.engine.script = [RequestError(StatusCode.UNAVAILABLE, "no worker is left")]
     await code_of(api_server.grpc.generate("Hi"))
     await code_of(api_server.grpc.generate("Hi", top_p=2))
-    api_server.backend.script = []
+    api_server.engine.script = []
     await code_of(api_server.grpc.generate("Hi", timeout=0.3))
     await until(lambda: len(spans()) == 6)
     roots = [span for span in spans() if span.parent is None]
@@ -210,7 +208,7 @@ async def test_metrics_count_requests_and_show_the_fleet(api_server):
             (each.name, *each.labels.values()): each.value for family in families for each in family.samples
         }
 
-    api_server.backend.fleet = Fleet(max_length=64, running=3, waiting=4, kv_usage=0.5)
+    api_server.engine.fleet = Fleet(max_length=64, running=3, waiting=4, kv_usage=0.5)
     before = await scrape()
     await api_server.grpc.generate([1, 2, 3], max_tokens=5)
     after = await scrape()

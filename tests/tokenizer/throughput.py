@@ -1,6 +1,6 @@
-"""How many tokens one front door can stream: `python -m tests.tokenizer.throughput [TOKENS_A_SECOND ...]`.
+"""How many tokens one API server can stream: `python -m tests.tokenizer.throughput [TOKENS_A_SECOND ...]`.
 
-The server runs in a process of its own, over a backend that gives every stream one token each step.
+The server runs in a process of its own, over an engine that gives every stream one token each step.
 """
 
 import asyncio
@@ -22,19 +22,17 @@ STREAMS, SECONDS = 256, 8
 async def serve(pipe, tokens_per_second):
     words, step = ids(ANSWER), 0
     async with serving() as api_server:
-        api_server.backend.script = []
+        api_server.engine.script = []
         pipe.send((api_server.url, api_server.address))
         due = time.perf_counter()
         while True:
-            # As from a worker's stream: steps that are late come one at each turn of the loop.
+            # As from a worker's stream: steps that are late come one in each loop iteration.
             due += STREAMS / tokens_per_second
             await asyncio.sleep(max(0, due - time.perf_counter()))
             step += 1
-            for stream in api_server.backend.streams:
+            for stream in api_server.engine.streams:
                 stream.feed([words[step % len(words)]])
-            api_server.backend.streams = [
-                stream for stream in api_server.backend.streams if not stream.closed
-            ]
+            api_server.engine.streams = [stream for stream in api_server.engine.streams if not stream.closed]
 
 
 def server(*arguments):
@@ -43,7 +41,7 @@ def server(*arguments):
 
 async def over_grpc(url, address, length):
     async def one(client):
-        return [len(piece.token_ids) async for piece in client.stream([5] * 128, max_tokens=length)]
+        return [len(delta.token_ids) async for delta in client.stream([5] * 128, max_tokens=length)]
 
     async with AsyncClient(address) as client:
         start = time.perf_counter()
@@ -67,8 +65,8 @@ def measure(offered):
     where, usage, figures = ours.recv(), psutil.Process(process.pid), {"offered": offered}
     for name, load in (("grpc", over_grpc), ("http", over_http)):
         usage.cpu_percent()
-        rate, per_piece = uvloop.run(load(*where, offered * SECONDS // STREAMS))
-        figures[name] = {"delivered": rate, "tokens_a_piece": per_piece, "cpu_percent": usage.cpu_percent()}
+        rate, per_delta = uvloop.run(load(*where, offered * SECONDS // STREAMS))
+        figures[name] = {"delivered": rate, "tokens_per_delta": per_delta, "cpu_percent": usage.cpu_percent()}
     process.kill()
     return figures
 

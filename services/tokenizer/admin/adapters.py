@@ -1,4 +1,4 @@
-"""Loading and unloading adapters across the fleet."""
+"""Loading and unloading LoRA adapters across the fleet."""
 
 import asyncio
 import re
@@ -15,11 +15,13 @@ from ..protocol.request import brief, invalid
 from .fleet_calls import FleetCalls
 
 _NAME = re.compile(r"[A-Za-z0-9][\w.:/@-]{0,199}", re.ASCII)
-# By then every tokenizer has heard that an adapter is going, and no request is between two attempts.
+# By then every API server knows that an adapter is being unloaded, and no request is between two attempts.
 QUIET_SECONDS = 1.5 * POLL_SECONDS
 
 
 class AdapterAdmin:
+    """Changes the LoRA adapters in the desired state, and waits until workers have followed."""
+
     def __init__(
         self, desired_state: DesiredStateClient, fleet: FleetCalls, model: str, roots: str | None
     ) -> None:
@@ -89,10 +91,10 @@ class AdapterAdmin:
             lists = await self._fleet.listed_by_all()
         except RequestError:
             return True
-        answers = await self._fleet.try_all(lists[0].members, "Describe", DescribeRequest())
+        responses = await self._fleet.try_all(lists[0].members, "Describe", DescribeRequest())
         return any(
             identity in each.adapters_in_use
-            for each in (*lists, *answers)
+            for each in (*lists, *responses)
             if not isinstance(each, RequestError)
         )
 

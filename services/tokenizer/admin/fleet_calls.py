@@ -20,6 +20,8 @@ CALL_SECONDS = 2.0
 
 
 class FleetCalls:
+    """Lists the workers, and calls an RPC on many of them concurrently."""
+
     def __init__(self, dispatcher: Dispatcher, mesh: Mesh) -> None:
         self.mesh = mesh
         self._dispatcher = dispatcher
@@ -41,18 +43,18 @@ class FleetCalls:
         ]
 
     async def ours(self, worker: str = "", *, draining: bool = False) -> list[Member]:
-        """The workers of this tokenizer's model as they describe themselves now, or only the one named."""
+        """The workers of this API server's model as they describe themselves now, or only the one named."""
         model = self._dispatcher.identity.items()
         members = [each for each in (await self.listed()).members if model <= dict(each.fingerprint).items()]
         members = named(members, worker) if worker else members
         members = [each for each in members if draining or each.state != WORKER_STATE_DRAINING]
         if not members:
             raise RequestError(grpc.StatusCode.UNAVAILABLE, "no worker is there", retry_after=1)
-        answers = await self.try_all(members, "Describe", DescribeRequest())
+        responses = await self.try_all(members, "Describe", DescribeRequest())
         return sorted(
             (
-                listed if isinstance(answer, RequestError) else answer.member
-                for listed, answer in zip(members, answers, strict=True)
+                listed if isinstance(reply, RequestError) else reply.member
+                for listed, reply in zip(members, responses, strict=True)
             ),
             key=lambda member: member.peer.id,
         )
@@ -60,16 +62,16 @@ class FleetCalls:
     async def call_all(
         self, members: Sequence[Member], method: str, request: Any, timeout: float | None = CALL_SECONDS
     ) -> list[Any]:
-        """One answer for each member. Once all have answered, raises the first error."""
-        answers = await self.try_all(members, method, request, timeout)
-        if errors := [answer for answer in answers if isinstance(answer, RequestError)]:
+        """One response for each member. Once all have responded, raises the first error."""
+        responses = await self.try_all(members, method, request, timeout)
+        if errors := [reply for reply in responses if isinstance(reply, RequestError)]:
             raise errors[0]
-        return answers
+        return responses
 
     async def try_all(
         self, members: Sequence[Member], method: str, request: Any, timeout: float | None = CALL_SECONDS
     ) -> list[Any]:
-        """For each member, its answer or a RequestError."""
+        """For each member, its response or a RequestError."""
         limit = asyncio.Semaphore(64 if timeout else len(members) + 1)
 
         async def call(member: Member) -> Any:

@@ -1,4 +1,4 @@
-"""The Admin gRPC service. It asks the workers themselves, so that what it says is current."""
+"""The Admin gRPC service. It queries the workers directly, so its responses are current."""
 
 from collections.abc import AsyncIterator
 from functools import partial
@@ -27,6 +27,8 @@ Context = grpc.aio.ServicerContext
 
 
 class AdminService:
+    """Serves kvbaton.v1.Admin."""
+
     def __init__(self, settings: TokenizerSettings, dispatcher: Dispatcher, mesh: Mesh) -> None:
         self._dispatcher = dispatcher
         self._fleet = FleetCalls(dispatcher, mesh)
@@ -38,12 +40,12 @@ class AdminService:
     async def Status(self, request: pb.StatusRequest, context: Context) -> pb.StatusResponse:
         listed = await self._fleet.listed()
         members = sorted(listed.members, key=lambda member: member.peer.id)
-        answers = await self._fleet.try_all(members, "Describe", worker_pb2.DescribeRequest())
+        responses = await self._fleet.try_all(members, "Describe", worker_pb2.DescribeRequest())
         response = pb.StatusResponse(queued=listed.queued, warnings=fleet_warnings(members))
         ours, adapters = self._dispatcher.identity, self._dispatcher.desired_state.contents.adapters
-        for member, answer in zip(members, answers, strict=True):
-            alive = not isinstance(answer, RequestError) and answer.member.peer == member.peer
-            status = _status(answer.member if alive else member, alive)
+        for member, reply in zip(members, responses, strict=True):
+            alive = not isinstance(reply, RequestError) and reply.member.peer == member.peer
+            status = _status(reply.member if alive else member, alive)
             response.workers.append(status)
             lacking = [
                 name
@@ -61,22 +63,22 @@ class AdminService:
     @refusing
     async def FlushCache(self, request: pb.FlushCacheRequest, context: Context) -> pb.FlushCacheResponse:
         members = (await self._fleet.listed()).members
-        answers = await self._fleet.try_all(members, "Flush", worker_pb2.FlushRequest())
+        responses = await self._fleet.try_all(members, "Flush", worker_pb2.FlushRequest())
         if missed := [
             member.peer.id
-            for member, answer in zip(members, answers, strict=True)
-            if isinstance(answer, RequestError)
+            for member, reply in zip(members, responses, strict=True)
+            if isinstance(reply, RequestError)
         ]:
             raise RequestError(
                 grpc.StatusCode.UNAVAILABLE, f"not flushed, for lack of an answer: {', '.join(missed)}"
             )
-        return pb.FlushCacheResponse(pages=sum(answer.pages for answer in answers))
+        return pb.FlushCacheResponse(pages=sum(reply.pages for reply in responses))
 
     @refusing
     async def Drain(self, request: pb.DrainRequest, context: Context) -> pb.DrainResponse:
         members = named((await self._fleet.listed()).members, request.worker)
-        answers = await self._fleet.try_all(members, "Leave", worker_pb2.LeaveRequest())
-        if all(isinstance(answer, RequestError) for answer in answers):
+        responses = await self._fleet.try_all(members, "Leave", worker_pb2.LeaveRequest())
+        if all(isinstance(reply, RequestError) for reply in responses):
             raise RequestError(grpc.StatusCode.UNAVAILABLE, f"{request.worker} does not answer")
         return pb.DrainResponse()
 
@@ -105,9 +107,9 @@ class AdminService:
         members, mesh = await self._fleet.ours(request.worker), self._fleet.mesh
         member = min(members, key=lambda each: each.state in (WORKER_STATE_STALE, WORKER_STATE_STARTING))
         async with mesh.channel(member.peer.address) as channel:
-            asked = worker_pb2.ReadWeightsRequest(name=request.name)
+            read = worker_pb2.ReadWeightsRequest(name=request.name)
             try:
-                async for part in WorkerStub(channel).ReadWeights(asked, metadata=mesh.metadata):
+                async for part in WorkerStub(channel).ReadWeights(read, metadata=mesh.metadata):
                     await context.write(part)
             except grpc.aio.AioRpcError as error:
                 raise error_of(member, error) from None
@@ -133,23 +135,23 @@ class AdminService:
 
     @refusing
     async def ResumeMemory(self, request: pb.MemoryRequest, context: Context) -> pb.ResumeMemoryResponse:
-        order = worker_pb2.SetMemoryRequest(tags=_tags(request))
-        await self._fleet.call_all(await self._fleet.ours(request.worker), "SetMemory", order, None)
+        command = worker_pb2.SetMemoryRequest(tags=_tags(request))
+        await self._fleet.call_all(await self._fleet.ours(request.worker), "SetMemory", command, None)
         return pb.ResumeMemoryResponse()
 
     async def _set_paused(self, paused: bool) -> None:
         members = await self._fleet.ours(draining=True)
         await self._dispatcher.desired_state.change(partial(_pause, paused))
-        # A worker that cannot be reached reads the catalog soon after its return.
+        # A worker that cannot be reached reads the desired state soon after it is back.
         await self._fleet.try_all(members, "Sync", worker_pb2.SyncRequest(), None)
 
     async def _release(self, tags: list[str], members: list[Member]) -> None:
         """All of them release, or none does."""
-        # With no tags this only asks, so that idle workers free nothing in vain while another is busy.
+        # With no tags this is a dry run, so that idle workers free nothing in vain while another is busy.
         await self._fleet.call_all(members, "SetMemory", worker_pb2.SetMemoryRequest(release=True), None)
-        order = worker_pb2.SetMemoryRequest(tags=tags, release=True)
-        answers = await self._fleet.try_all(members, "SetMemory", order, None)
-        if errors := [answer for answer in answers if isinstance(answer, RequestError)]:
+        command = worker_pb2.SetMemoryRequest(tags=tags, release=True)
+        responses = await self._fleet.try_all(members, "SetMemory", command, None)
+        if errors := [reply for reply in responses if isinstance(reply, RequestError)]:
             for member in members:
                 undo = worker_pb2.SetMemoryRequest(tags=set(tags).difference(member.released))
                 await self._fleet.try_all([member], "SetMemory", undo, None)

@@ -1,4 +1,4 @@
-"""Updates the fleet's weights in two phases: every worker stages them, and then the catalog names them."""
+"""Updates the fleet's weights in two phases: every worker stages them, and then the desired state commits them."""
 
 import asyncio
 import re
@@ -27,6 +27,8 @@ _VERSION = re.compile(r"[!-~]{0,128}")
 
 
 class WeightAdmin:
+    """Coordinates a weight update across all workers."""
+
     def __init__(self, desired_state: DesiredStateClient, fleet: FleetCalls, roots: str | None) -> None:
         self._desired_state = desired_state
         self._fleet = fleet
@@ -43,12 +45,12 @@ class WeightAdmin:
         number = update_number(previous) + 1
         update = f"{number}-{secrets.token_hex(8)}"
 
-        def call_off() -> None:
+        def discard_staged() -> None:
             spawn(self._fleet.try_all(members, "Sync", SyncRequest(discard=update)))
 
         def commit(contents: DesiredState) -> None:
             if _update_of(contents, members[0]) not in (previous, update):
-                call_off()
+                discard_staged()
                 raise RequestError(
                     grpc.StatusCode.ABORTED, "another update came first; nothing of this one is used"
                 )
@@ -59,23 +61,23 @@ class WeightAdmin:
             if len({each.identity for each in staged}) > 1:
                 raise invalid("folder", "does not hold the same weights for every worker")
             # The others are stale, and will copy the result.
-            able = [
+            updatable = [
                 member
                 for member, each in zip(members, staged, strict=True)
                 if each.complete or member.fingerprint[UPDATE] == previous
             ]
-            if not able:
+            if not updatable:
                 message = "no worker has the current weights, so an update must bring every weight"
                 raise RequestError(grpc.StatusCode.FAILED_PRECONDITION, message)
         except BaseException:
-            call_off()
+            discard_staged()
             raise
         wanted = WeightUpdate(
             update, first.version or str(number), previous, first.folder, staged[0].identity
         )
         await to_the_end(self._desired_state.change(commit))
         try:
-            await self._fleet.call_all(able, "Sync", SyncRequest(update=update), None)
+            await self._fleet.call_all(updatable, "Sync", SyncRequest(update=update), None)
         except RequestError as error:
             message = f"version {wanted.version!r} is set, and workers that lack it take no requests: {error.message}"
             raise RequestError(error.code, message) from None
@@ -107,23 +109,23 @@ class WeightAdmin:
             channels = [await stack.enter_async_context(mesh.channel(each.peer.address)) for each in members]
             calls = [WorkerStub(channel).Stage(metadata=mesh.metadata) for channel in channels]
 
-            async def answer(member: Member, call: Any) -> StageResponse:
+            async def reply(member: Member, call: Any) -> StageResponse:
                 try:
                     with server_status(call):
                         return await call
                 except grpc.aio.AioRpcError as error:
                     raise error_of(member, error) from None
 
-            answers = [asyncio.create_task(answer(*pair)) for pair in zip(members, calls, strict=True)]
-            for each in answers:
+            responses = [asyncio.create_task(reply(*pair)) for pair in zip(members, calls, strict=True)]
+            for each in responses:
                 stack.callback(each.cancel)
 
             async def send(**fields: Any) -> None:
-                for rank, (call, answered) in enumerate(zip(calls, answers, strict=True), 1):
+                for rank, (call, reply_task) in enumerate(zip(calls, responses, strict=True), 1):
                     with suppress(grpc.RpcError, asyncio.InvalidStateError):
                         await call.write(StageRequest(update=update, rank=rank, **fields))
                         continue
-                    await answered
+                    await reply_task
 
             message = first
             await send(weights=first)
@@ -133,12 +135,11 @@ class WeightAdmin:
                 if message.version not in ("", first.version):
                     raise invalid("version", "belongs in the first message")
                 await send(weights=message)
-            if (
-                first.HasField("part") and not message.last
-            ):  # a stream that is cut off can look like a whole one
+            # A stream that is cut off can look like a complete one.
+            if first.HasField("part") and not message.last:
                 raise invalid("last", "must be set in the last message of an update by parts")
             await send(last=True)
-            return await asyncio.gather(*answers)
+            return await asyncio.gather(*responses)
 
 
 def _update_of(contents: DesiredState, member: Member) -> str:

@@ -20,7 +20,7 @@ _LARGE_BYTES = 2**21
 _SMALL_BULK_BYTES = 2**18
 _BLOCK_BYTES = 2**16
 _SPARED_SHARE = 64  # a call that holds less than one part in this many is never evicted
-_GROWTH_SHARE = 8  # new calls leave one part in this many for running answers to grow into
+_GROWTH_SHARE = 8  # new calls leave one part in this many for running outputs to grow into
 
 
 def mebibytes(size: int) -> str:
@@ -40,7 +40,7 @@ def blocks(parts: Iterable[bytes]) -> Iterator[bytes]:
 
 
 class Budget:
-    """`capacity` covers requests and the answers that they have so far.
+    """The API server's memory limit. `capacity` covers open requests and their outputs so far.
 
     Image tiles and prompt logprobs are bulk data, with a pool of half that size. Their size is known before they
     are made, so a call can wait for them at no cost.
@@ -51,8 +51,8 @@ class Budget:
         self.used = 0
         self.bulk_limit = capacity // 4  # of one call
         self.bulk = WeightedSemaphore(capacity // 2)
-        self.turn = asyncio.Lock()  # lets one long job have a slice in each turn of the event loop
-        # Only two, because each takes the interpreter from the event loop. Large inputs do not hold up others.
+        self.slice_lock = asyncio.Lock()  # only one long call gets a time slice in each event loop iteration
+        # Only two, because each takes the GIL from the event loop. Large inputs do not hold up others.
         self.threads = ThreadPoolExecutor(1, "parse"), ThreadPoolExecutor(1, "parse-large")
         self.accounts: set[Account] = set()
 
@@ -70,12 +70,12 @@ class Account:
     def __init__(self, budget: Budget) -> None:
         self.budget = budget
         self.used = 0
-        self.answer_limit = budget.capacity // 2
+        self.response_limit = budget.capacity // 2
         self.input_bytes = 0  # of the request as it came
         self.eviction: RequestError | None = None
         self._deadline = asyncio.timeout(None)
         self._bulk = 0
-        self._busy_seconds = 0.0  # on the event loop, since it last gave way
+        self._busy_seconds = 0.0  # on the event loop, since it last yielded
 
     async def __aenter__(self) -> "Account":
         await self._deadline.__aenter__()
@@ -100,14 +100,14 @@ class Account:
     def take(self, size: int) -> None:
         """For a call that has not started. It may hold twice what it leaves free, so a smaller call always fits."""
         budget, wanted = self.budget, self.used + size
-        room = budget.capacity - budget.capacity // _GROWTH_SHARE
-        if wanted > 2 * (room - wanted):
+        space = budget.capacity - budget.capacity // _GROWTH_SHARE
+        if wanted > 2 * (space - wanted):
             message = (
-                f"the request takes {mebibytes(wanted)} of memory; the limit is {mebibytes(2 * room // 3)}, "
+                f"the request takes {mebibytes(wanted)} of memory; the limit is {mebibytes(2 * space // 3)}, "
                 "which follows --request-memory-mib"
             )
             raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, message)
-        if wanted > 2 * (room - budget.used - size):
+        if wanted > 2 * (space - budget.used - size):
             raise _full("other requests fill this server's --request-memory-mib; try again")
         self.grow(size)
 
@@ -131,11 +131,11 @@ class Account:
                     self._bulk = size
             except TimeoutError:
                 raise _full(
-                    "other requests' images and scores fill this server's memory; try again"
+                    "other requests' images and logprobs fill this server's memory; try again"
                 ) from None
 
     def return_bulk(self, size: int, kept: int) -> None:
-        """The workers are done with a request. What is kept for a caller who has yet to read it is metered."""
+        """The workers are done with a request. `kept` bytes await the client, and move to the main pool."""
         if size := min(size, self._bulk):
             self._bulk -= size
             self.budget.bulk.release(size)
@@ -149,9 +149,9 @@ class Account:
         return await asyncio.get_running_loop().run_in_executor(thread, work, *arguments)
 
     async def step(self, work: Callable[..., T], *arguments: Any) -> T:
-        """Run one short step on the event loop. Whenever its steps have used up a time slice, a call gives way."""
+        """Run one short step on the event loop. A call yields whenever its steps have used up a time slice."""
         if self._busy_seconds > SLICE_SECONDS:
-            async with self.budget.turn:
+            async with self.budget.slice_lock:
                 await asyncio.sleep(0)
             self._busy_seconds = 0.0
         start = time.perf_counter()

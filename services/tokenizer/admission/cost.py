@@ -7,70 +7,71 @@ import grpc
 
 from kvbaton.errors import RequestError
 
-from ..model_info import ModelInfo
 from ..protocol import limits
 from ..protocol.request import Pooled, Request
 from .budget import Account, mebibytes
 
-# In an answer, roughly as JSON has them.
-POSITION_BYTES = 128  # a scored token
+# In a response, roughly as JSON has them.
+POSITION_BYTES = 128  # a token with its logprob
 LOGPROB_BYTES = 32  # each token that is listed beside it
 NUMBER_BYTES = 16  # a number of a vector, or a token of a prompt that is repeated
 # In memory.
 SEQUENCE_BYTES = 12 * 2**10
 PROMPT_TOKEN_BYTES = 12
 OUTPUT_TOKEN_BYTES = 16
-SCORE_BYTES = 56  # beside what a score holds
+POSITION_OVERHEAD_BYTES = 56  # for each serialized PositionLogprobs, beside its content
 
 
 class Cost(NamedTuple):
+    """The tokens and the memory that a request, or a whole call, is known to need."""
+
     prompt_tokens: int  # with those of images
-    answer_bytes: int  # of logprobs, vectors and repeated prompts
+    response_bytes: int  # of logprobs, vectors and repeated prompts
     tile_bytes: int  # held until the workers are done
-    score_bytes: int  # of the prompts; held until they have been read
+    logprob_bytes: int  # of the prompts; held until they have been read
 
     @property
     def bulk_bytes(self) -> int:
-        return self.tile_bytes + self.score_bytes
+        return self.tile_bytes + self.logprob_bytes
 
 
 def cost_of(request: Request, prompt_tokens: int, tile_bytes: int, hidden_size: int) -> Cost:
-    """Only output that is certain counts. Most answers end long before `max_tokens`, and are metered as they come."""
-    options, answer, scores = request.options, 0, 0
+    """Only output that is certain counts. Most outputs end long before `max_tokens`, and are metered as they come."""
+    options, response, held = request.options, 0, 0
     output = (options.ignore_eos and options.max_tokens) or options.min_tokens
     if options.logprobs is not None:
         start, listed = options.prompt_logprobs_from, options.logprobs + len(options.logprob_token_ids)
-        scored = 0 if start is None else max(0, prompt_tokens - start)
-        answer += (scored + output) * (POSITION_BYTES + LOGPROB_BYTES * listed)
-        scores += scored * (SCORE_BYTES + 8 * listed)
+        positions = 0 if start is None else max(0, prompt_tokens - start)
+        response += (positions + output) * (POSITION_BYTES + LOGPROB_BYTES * listed)
+        held += positions * (POSITION_OVERHEAD_BYTES + 8 * listed)
     if (start := options.hidden_states_from) is not None:
         states = min(prompt_tokens, -start) if start < 0 else max(0, prompt_tokens - start)
-        answer += (states + output) * hidden_size * NUMBER_BYTES
-        scores += states * (SCORE_BYTES + 4 * hidden_size)
+        response += (states + output) * hidden_size * NUMBER_BYTES
+        held += states * (POSITION_OVERHEAD_BYTES + 4 * hidden_size)
     if isinstance(request.prompt, Pooled) and request.prompt.second is None:
-        answer += hidden_size * NUMBER_BYTES
+        response += hidden_size * NUMBER_BYTES
     if request.repeats_prompt:
-        answer += prompt_tokens * NUMBER_BYTES
-    return Cost(prompt_tokens, options.n * answer, tile_bytes, scores)
+        response += prompt_tokens * NUMBER_BYTES
+    return Cost(prompt_tokens, options.n * response, tile_bytes, held)
 
 
-def most_prompt_tokens(model: ModelInfo) -> int:
-    return max(limits.CALL_TOKENS, model.context_length)
+def most_prompt_tokens(context_length: int) -> int:
+    return max(limits.CALL_TOKENS, context_length)
 
 
-def check_cost(costs: Sequence[Cost], model: ModelInfo, account: Account) -> Cost:
+def check_cost(costs: Sequence[Cost], context_length: int, account: Account) -> Cost:
     """Returns the sum."""
     total = Cost(*map(sum, zip(*costs, strict=True)))
-    if total.prompt_tokens > most_prompt_tokens(model):
-        raise too_many_tokens(model)
+    if total.prompt_tokens > most_prompt_tokens(context_length):
+        raise too_many_tokens(context_length)
     for what, size, most, remedy in (
         (
             "the answer would be about",
-            total.answer_bytes,
-            account.answer_limit,
+            total.response_bytes,
+            account.response_limit,
             "fewer logprobs, tokens or samples",
         ),
-        ("its images and scores would take", total.bulk_bytes, account.budget.bulk_limit, "fewer of them"),
+        ("its images and logprobs would take", total.bulk_bytes, account.budget.bulk_limit, "fewer of them"),
     ):
         if size > most:
             raise too_large(
@@ -80,8 +81,10 @@ def check_cost(costs: Sequence[Cost], model: ModelInfo, account: Account) -> Cos
     return total
 
 
-def too_many_tokens(model: ModelInfo) -> RequestError:
-    return too_large(f"its prompts together have more tokens than the limit of {most_prompt_tokens(model)}")
+def too_many_tokens(context_length: int) -> RequestError:
+    return too_large(
+        f"its prompts together have more tokens than the limit of {most_prompt_tokens(context_length)}"
+    )
 
 
 def too_large(problem: str) -> RequestError:

@@ -18,10 +18,10 @@ def _amount(waiter: _Waiter) -> int:
 
 
 class WeightedSemaphore:
-    """The smallest amount is served first, and of equal ones the oldest.
+    """A semaphore that serves the smallest amount first, and of equal ones the oldest.
 
-    Once that has waited for `lifo_after` seconds, the newest is served in its place. A standing queue
-    then delays those who made it, and not whoever comes after them.
+    Once that has waited for `lifo_after` seconds, the newest is served in its place. So a standing queue
+    delays the waiters that caused it, and not new arrivals.
     """
 
     def __init__(self, capacity: int, lifo_after: float = math.inf) -> None:

@@ -1,6 +1,6 @@
 """Counts what a JSON text or a protobuf message holds, before it is parsed.
 
-A parser holds the interpreter until it is done, and a few bytes of input can become hundreds in memory.
+A parser holds the GIL until it is done, and a few bytes of input can become hundreds in memory.
 """
 
 from dataclasses import dataclass
@@ -22,6 +22,8 @@ _TEXT_TYPES = FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_BYTES
 
 @dataclass(slots=True)
 class Shape:
+    """The number of containers, fields and values in one request body."""
+
     subject: str  # what errors call the input
     containers: int = 0  # arrays and objects, or messages
     fields: int = 0
@@ -34,10 +36,10 @@ class Shape:
 
     def add_json(self, text: bytes) -> None:
         """`text` is UTF-8. In a short one, what strings hold is counted too, which is quicker and does no harm."""
-        marks = _without_strings(text) if len(text) > INLINE_BYTES else text
-        self.containers += marks.count(b"[") + marks.count(b"{")
-        self.fields += marks.count(b":")
-        self.values += marks.count(b",")
+        syntax = _without_strings(text) if len(text) > INLINE_BYTES else text
+        self.containers += syntax.count(b"[") + syntax.count(b"{")
+        self.fields += syntax.count(b":")
+        self.values += syntax.count(b",")
         self._check()
 
     def add_message(self, data: bytes, kind: Descriptor) -> None:
@@ -80,9 +82,8 @@ class Shape:
                         continue
                     self.containers += 1
                     self._walk(data, start, at, field.message_type, depth + 1)
-                elif (
-                    field and field.type not in _TEXT_TYPES
-                ):  # packed numbers, each ending in a byte below 128
+                elif field and field.type not in _TEXT_TYPES:
+                    # Packed numbers, each ending in a byte below 128.
                     self.values += int(np.count_nonzero(np.frombuffer(data, np.uint8, size, start) < 128))
             else:
                 raise ValueError

@@ -16,11 +16,11 @@ _PROGRESS_SHARE = 256  # an upload makes progress with each such part of its res
 
 
 class UploadStalled(RequestError):
-    pass
+    """A request arrived too slowly while others waited for its memory."""
 
 
 class UploadPool:
-    """An upload that finds no space waits, and flow control holds its bytes back at the client.
+    """Memory for uploads. One that finds no space waits, and flow control holds its bytes back at the client.
 
     If others wait and none has arrived for `stall_seconds`, those that made no progress meanwhile are refused.
     """
@@ -49,6 +49,8 @@ async def uploading() -> AsyncIterator["Upload"]:
 
 
 class Upload:
+    """One body or message that is arriving, and its reservation in a pool."""
+
     def __init__(self, deadline: asyncio.Timeout) -> None:
         self.pool: UploadPool | None = None
         self.reserved = 0

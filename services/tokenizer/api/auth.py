@@ -20,6 +20,8 @@ _OTHER_UPLOADS = 8  # messages that are read at once for each service but Infere
 
 
 class Access:
+    """Checks the credentials of inference calls and admin calls."""
+
     def __init__(self, settings: ApiServerSettings) -> None:
         self._api_key = _clean(settings.api_key, "--api-key")
         self._admin_key = _clean(settings.admin_key, "--admin-key")
@@ -97,11 +99,11 @@ class GrpcGuard(grpc.aio.ServerInterceptor):
                     request = parse(await receive_only(context, pool))
                 else:  # an operator's stream of weights may pause for long
                     request = (parse(data) async for data in stream) if admin else messages(context)
-                answer = serve(request, context)
-                if inspect.isasyncgen(answer):
-                    async for message in answer:
+                response = serve(request, context)
+                if inspect.isasyncgen(response):
+                    async for message in response:
                         await context.write(message)
-                elif (message := await answer) is not None:
+                elif (message := await response) is not None:
                     await context.write(message)
             except RequestError as error:
                 await context.abort(error.code, error.message)

@@ -1,4 +1,4 @@
-"""Tells clients of old connections to connect anew, so that a load balancer can move them. Cuts no stream."""
+"""Tells clients of old connections to reconnect, so that a load balancer can move them. Open streams go on."""
 
 import time
 from collections.abc import Callable
@@ -9,6 +9,8 @@ from kvbaton.rpc.server import Options
 
 
 class ConnectionAge:
+    """Applies --connection-age to HTTP and gRPC connections."""
+
     def __init__(self, seconds: float | None) -> None:
         self._seconds = seconds
         self._first_seen: dict[object, float] = {}  # by the task that serves each connection

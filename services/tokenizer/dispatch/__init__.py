@@ -1,1 +1,1 @@
-"""Sees jobs through the mesh: placement, failover and migration."""
+"""Runs engine requests on workers: placement, failover and migration."""

@@ -1,8 +1,8 @@
-"""The Backend that the APIs use: runs jobs on the mesh."""
+"""Runs engine requests on the mesh."""
 
 import asyncio
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from kvbaton.cluster.desired_state import DesiredStateClient
 from kvbaton.cluster.fingerprint import PROTOCOL, fingerprint_id
@@ -17,12 +17,15 @@ from kvbaton.v1.scheduler_pb2 import Fleet
 from ..protocol.engine_request import EngineRequest
 from ..sessions.keeper import Sessions
 from .recorder import Recorder
-from .request_stream import RequestStream, Routes
+from .request_stream import DispatchContext, RequestStream
+from .sample_group import SampleGroup
 from .scheduler_client import SchedulerClient
 from .worker_client import WorkerClients
 
 
 class Dispatcher:
+    """The real `EngineClient`. It owns the connections to schedulers, workers and the metadata store."""
+
     def __init__(self, settings: TokenizerSettings, mesh: Mesh, identity: dict[str, str]) -> None:
         if settings.record == "always" and not settings.record_dir:
             raise StartupError("--record always needs --record-dir")
@@ -32,7 +35,9 @@ class Dispatcher:
         replicas = Replicas(settings.scheduler, "--scheduler")
         self.scheduler = SchedulerClient(mesh, replicas, identity | PROTOCOL, self._on_fleet)
         self._workers = WorkerClients(mesh, lambda _: self._dump())
-        self._routes = Routes(self.scheduler, self._workers, settings.max_attempts, settings.outage_timeout)
+        self._context = DispatchContext(
+            self.scheduler, self._workers, settings.max_attempts, settings.outage_timeout
+        )
         self._min_workers = settings.min_workers
         self._usual_length = 0
         self._grace = settings.peer_timeout
@@ -53,12 +58,16 @@ class Dispatcher:
             spawn(self.desired_state.follow(names_adapters=True)),
         ]
 
-    def submit(self, job: EngineRequest, leader: RequestStream | None = None) -> RequestStream:
-        request_stream = RequestStream(job, self._routes, leader)
+    def submit_samples(self, samples: Sequence[EngineRequest]) -> list[RequestStream]:
+        group = SampleGroup(len(samples[0].prompt)) if len(samples) > 1 else None
+        return [self.submit(sample, group) for sample in samples]
+
+    def submit(self, request: EngineRequest, group: SampleGroup | None = None) -> RequestStream:
+        request_stream = RequestStream(request, self._context, group)
         self._request_streams[request_stream] = time.time()
-        spawn(request_stream.fly()).add_done_callback(lambda _: self._request_streams.pop(request_stream))
+        spawn(request_stream.run()).add_done_callback(lambda _: self._request_streams.pop(request_stream))
         if self._recorder:
-            self._recorder.note(self._request_streams[request_stream], job)
+            self._recorder.note(self._request_streams[request_stream], request)
         return request_stream
 
     async def close(self) -> None:
@@ -76,11 +85,11 @@ class Dispatcher:
     def _dump(self) -> None:
         if self._recorder:
             self._recorder.dump(
-                (arrival, request_stream.job) for request_stream, arrival in self._request_streams.items()
+                (arrival, request_stream.request) for request_stream, arrival in self._request_streams.items()
             )
 
     def _on_fleet(self, fleet: Fleet | None) -> None:
-        if fleet is not None and fleet.stores:  # they outlive a scheduler
+        if fleet is not None and fleet.stores:  # keep the KV stores' addresses when the scheduler is lost
             self._stores = list(fleet.stores)
         if self._giving_up:
             self._giving_up.cancel()
@@ -88,7 +97,9 @@ class Dispatcher:
             self._giving_up = asyncio.get_running_loop().call_later(self._grace, self._on_fleet, Fleet())
         elif fleet.workers >= self._min_workers or fleet.resting:
             self._min_workers = 0
-            if fleet.stand_in:  # a request that is valid on other days must not be called bad input now
+            if (
+                fleet.stand_in
+            ):  # while part of the fleet is down, a request of the usual length is not a client error
                 fleet.max_length = max(fleet.max_length, self._usual_length)
             self._usual_length = fleet.max_length or self._usual_length
             self.fleet = fleet

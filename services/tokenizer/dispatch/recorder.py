@@ -22,6 +22,8 @@ _DEFAULTS = Options()
 
 
 class Recorder:
+    """Writes every request to a journal, or the recent and running ones after a crash."""
+
     def __init__(self, folder: str, *, always: bool) -> None:
         self._folder = Path(folder).expanduser()
         try:
@@ -34,20 +36,21 @@ class Recorder:
         self._recent: deque[tuple[float, EngineRequest]] = deque(maxlen=RECENT)
         self._writer = ThreadPoolExecutor(1, "recorder")  # a slow disk must not hold up streams
 
-    def note(self, arrival: float, job: EngineRequest) -> None:
-        if job.mm_inputs:  # their content is not dumped, and is too large to keep
-            job = replace(job, mm_inputs=[MultimodalInput()])
-        self._recent.append((arrival, job))
+    def note(self, arrival: float, request: EngineRequest) -> None:
+        if request.mm_inputs:  # their content is not dumped, and is too large to keep
+            request = replace(request, mm_inputs=[MultimodalInput()])
+        self._recent.append((arrival, request))
         if self._journal:
-            self._writer.submit(_append, self._journal, [(arrival, job)])
+            self._writer.submit(_append, self._journal, [(arrival, request)])
 
     def dump(self, running: Iterable[tuple[float, EngineRequest]]) -> None:
-        jobs = {
-            (job.request_id, job.seed, arrival): (arrival, job) for arrival, job in (*self._recent, *running)
+        requests = {
+            (request.request_id, request.seed, arrival): (arrival, request)
+            for arrival, request in (*self._recent, *running)
         }
         path = self._new_path("crash")
-        log.warning("dumping %d requests to %s", len(jobs), path)
-        self._writer.submit(_append, path, sorted(jobs.values(), key=lambda pair: pair[0]))
+        log.warning("dumping %d requests to %s", len(requests), path)
+        self._writer.submit(_append, path, sorted(requests.values(), key=lambda pair: pair[0]))
 
     def close(self) -> None:
         self._writer.shutdown()
@@ -56,38 +59,38 @@ class Recorder:
         return self._folder / f"{kind}-{time.strftime('%Y%m%d-%H%M%S')}-{os.urandom(3).hex()}.jsonl"
 
 
-def _append(path: Path, jobs: list[tuple[float, EngineRequest]]) -> None:
+def _append(path: Path, requests: list[tuple[float, EngineRequest]]) -> None:
     try:
         # Prompts are private, so only our own user may read them.
         with open(path, "ab", opener=lambda name, flags: os.open(name, flags, 0o600)) as file:
             if not file.tell():
                 file.write(dump.line(dump.Header(dump.FORMAT, dump.VERSION)))
-            file.writelines(dump.line(_entry(*pair)) for pair in jobs)
+            file.writelines(dump.line(_entry(*pair)) for pair in requests)
     except OSError as error:
         log.error("cannot write %s: %s", path, error.strerror)
 
 
-def _entry(arrival: float, job: EngineRequest) -> dump.Entry:
-    fields = {name: getattr(job.sampling, name) for name in dump.RESOLVED}
-    fields |= {"seed": job.seed, "stop_token_ids": sorted(job.sampling.stop_token_ids)}
-    if (options := job.options) is None:
-        fields["left_out"] = "pooling" if job.scoring else ""
+def _entry(arrival: float, request: EngineRequest) -> dump.Entry:
+    fields = {name: getattr(request.sampling, name) for name in dump.RESOLVED}
+    fields |= {"seed": request.seed, "stop_token_ids": sorted(request.sampling.stop_token_ids)}
+    if (options := request.options) is None:
+        fields["left_out"] = "pooling" if request.logprobs else ""
     else:
         fields["options"] = {
             name: value
             for name in dump.OPTIONS
             if (value := getattr(options, name)) != getattr(_DEFAULTS, name)
         }
-        if job.adapter:
+        if request.adapter:
             fields["options"]["model"] = options.model
-        if job.mm_inputs or (job.sampling.grammar_source and not options.constraint):
-            fields["left_out"] = "images or embeddings" if job.mm_inputs else "the grammar of its tools"
+        if request.mm_inputs or (request.sampling.grammar_source and not options.constraint):
+            fields["left_out"] = "images or embeddings" if request.mm_inputs else "the grammar of its tools"
     return dump.Entry(
         time=arrival,
-        request_id=job.request_id,
-        token_ids=job.prompt,
-        max_tokens=job.max_tokens,
-        priority=job.priority,
-        cache_salt=job.cache_salt,
+        request_id=request.request_id,
+        token_ids=request.prompt,
+        max_tokens=request.max_tokens,
+        priority=request.priority,
+        cache_salt=request.cache_salt,
         **fields,
     )

@@ -4,6 +4,7 @@ import logging
 import time
 from array import array
 from dataclasses import dataclass, field
+from functools import partial
 
 from grpc import StatusCode
 from prometheus_client import Counter
@@ -13,25 +14,25 @@ from kvbaton.observability.telemetry import Stages
 from kvbaton.rpc.lifecycle import Signal
 from kvbaton.v1 import scheduler_pb2, worker_pb2
 
-from ..admission.cost import OUTPUT_TOKEN_BYTES, SCORE_BYTES
+from ..admission.cost import OUTPUT_TOKEN_BYTES, POSITION_OVERHEAD_BYTES
 from ..protocol.engine_request import EngineRequest, FinishReason
-from ..protocol.logprobs import Scores
+from ..protocol.logprobs import SequenceLogprobs
 from .attempt import Attempt
-from .retries import HEALTHY_TOKENS, Deadly, GiveUp, Retries
+from .retries import HEALTHY_TOKENS, GiveUp, PoisonRequest, Retries
+from .sample_group import SampleGroup
 from .scheduler_client import SchedulerClient
-from .shared_inputs import Parts, Payload
+from .shared_inputs import Parts, SharedInputs
 from .worker_client import WorkerClients
 
 log = logging.getLogger(__name__)
 MIGRATION_RETRY_SECONDS = 1.0
-WAVE_TOKENS = 2**18  # samples start in waves of so many prompt tokens, since a worker looks each prompt up
 FAILOVERS = Counter("kvbaton_failovers", "Attempts that failed and were followed by another")
 MIGRATIONS = Counter("kvbaton_migrations", "Running sequences that moved to another worker with their pages")
 
 
 @dataclass(frozen=True)
-class Routes:
-    """What every flight of a tokenizer uses."""
+class DispatchContext:
+    """What all request streams of an API server share."""
 
     scheduler: SchedulerClient
     workers: WorkerClients
@@ -41,37 +42,39 @@ class Routes:
 
 
 class RequestStream:
-    """A TokenStream. Tokens come from several workers; their positions put them in order."""
+    """The real `TokenStream`. It orders tokens from several workers by position, and retries after a failure."""
 
-    def __init__(self, job: EngineRequest, routes: Routes, leader: "RequestStream | None" = None) -> None:
+    def __init__(
+        self, request: EngineRequest, context: DispatchContext, group: SampleGroup | None = None
+    ) -> None:
         self.finish_reason: FinishReason | None = None
         self.cached_tokens = 0
         self.retractions = 0
         self.weight_version = ""
-        self.scores = Scores(job.scoring.first_position if job.scoring else 0)
-        self.job = job
-        self._routes = routes
-        self._payload = Payload(job, routes.parts)
+        self.logprobs = SequenceLogprobs(request.logprobs.first_position if request.logprobs else 0)
+        self.request = request
+        self._context = context
+        self._inputs = SharedInputs(request, context.parts)
         self._output = array("i")
-        self._length = len(job.prompt)  # with the output
+        self._length = len(request.prompt)  # with the output
         self._returned = 0  # of the output
-        self._max_length = len(job.prompt) + max(1, job.max_tokens)  # workers always sample
+        self._max_length = len(request.prompt) + max(1, request.max_tokens)  # workers always sample
         self._early: dict[int, int] = {}  # tokens that overtook an earlier one, by position
         self._end: FinishReason | Exception | None = None
-        self._retries = Retries(routes.max_attempts, routes.outage_timeout, routes.workers.dead)
+        self._retries = Retries(context.max_attempts, context.outage_timeout, context.workers.dead)
         self._isolated = False  # in this attempt
         self._arrival = time.monotonic()
         self._attempt: Attempt | None = None
         self._readable = Signal()
         self._signal = Signal()
         self._placement = scheduler_pb2.Placement()
-        self._followers: list[
-            RequestStream
-        ] = []  # other samples, which wait until this one's prompt is computed
-        self._following = leader is not None
-        self._near: list[str] = []
-        if leader:
-            leader._followers.append(self)
+        self._group = group
+        self._waiting = group is not None and group.join(self)  # for another sample to compute the prompt
+        self._near: list[str] = []  # incarnations of the workers that have the prompt cached
+
+    @property
+    def ended(self) -> bool:
+        return self._end is not None
 
     async def next(self) -> list[int]:
         while self._returned == len(self._output) and self._end is None:
@@ -92,32 +95,30 @@ class RequestStream:
         self._readable.set()
         self._signal.set()
 
-    def _let_followers_go(self) -> None:
-        """One wave of them. Its first member leads the rest."""
-        waiting, self._followers = [each for each in self._followers if each._end is None], []
-        count = max(1, WAVE_TOKENS // len(self.job.prompt))
-        for follower in waiting[:count]:
-            follower._near = [self._placement.decode.incarnation, self._placement.prefill.incarnation]
-            follower._following, follower._placement = False, self._placement
-            follower.scores.prompt = self.scores.prompt[:]
-            follower._signal.set()
-        if waiting:
-            waiting[0]._followers = waiting[count:]
+    def follow(self, placement: scheduler_pb2.Placement, prompt_logprobs: list[bytes]) -> None:
+        self._near = [placement.decode.incarnation, placement.prefill.incarnation]
+        self._waiting, self._placement = False, placement
+        self.logprobs.prompt = prompt_logprobs[:]
+        self._signal.set()
+
+    def _start_next_samples(self) -> None:
+        if self._group:
+            self._group.start_wave(self, self._placement, self.logprobs.prompt)
 
     def _on_token(self, position: int, token: int) -> None:
         self.weight_version = self._placement.weight_version
-        if self._followers:
+        if self._group and self._group.waits_for(self):
             self._signal.set()
-        if not self.job.max_tokens:
+        if not self.request.max_tokens:
             self._finish("length")
         elif position > self._length:
             self._early[position] = token
         while position == self._length and self._end is None:
             self._output.append(token)
             self._length += 1
-            self.job.meter(OUTPUT_TOKEN_BYTES)
+            self.request.meter(OUTPUT_TOKEN_BYTES)
             self._readable.set()
-            if token in self._payload.stop_tokens:
+            if token in self._inputs.stop_tokens:
                 self._finish("stop")
             elif self._length == self._max_length:
                 self._finish("length")
@@ -126,37 +127,38 @@ class RequestStream:
         if self._attempt:
             self._attempt.release_prefill()
 
-    def _on_logprobs(self, score: worker_pb2.PositionLogprobs) -> None:
-        scores = self.scores
-        if score.position == scores.next_in_prompt < len(self.job.prompt):
-            scores.prompt.append(score.SerializeToString())
-        elif score.position >= self._length:  # if not, a worker that took over has scored it again
-            data = scores.output[score.position] = score.SerializeToString()
-            self.job.meter(SCORE_BYTES + len(data))
+    def _on_logprobs(self, new: worker_pb2.PositionLogprobs) -> None:
+        logprobs = self.logprobs
+        if new.position == logprobs.next_in_prompt < len(self.request.prompt):
+            logprobs.prompt.append(new.SerializeToString())
+        elif new.position >= self._length:  # if not, a worker that took over has sent it again
+            data = logprobs.output[new.position] = new.SerializeToString()
+            self.request.meter(POSITION_OVERHEAD_BYTES + len(data))
 
     def _on_usage(self, usage: worker_pb2.Usage) -> None:
         self.retractions += usage.retractions
         if usage.cached_tokens and not self._output:
             self.cached_tokens = usage.cached_tokens
 
-    async def fly(self) -> None:
+    async def run(self) -> None:
+        """Make attempts until the sequence ends."""
         try:
-            await self._signal.until(lambda: self._end or not self._following)
+            await self._signal.until(lambda: self._end or not self._waiting)
             while self._end is None:
                 if pause := await self._try_once():
                     await self._signal.until(lambda: self._end, pause)
-        except Deadly as error:  # not UNAVAILABLE, which clients would send again
+        except PoisonRequest as error:  # not UNAVAILABLE, which clients would send again
             message = f"workers die when they run this request, even alone: {error}"
             self._finish(RequestError(StatusCode.INVALID_ARGUMENT, message))
         except GiveUp as error:
             self._finish(RequestError(StatusCode.UNAVAILABLE, str(error), retry_after=1.0))
-        self._let_followers_go()
-        self._payload.close()
-        self.job.on_end()
+        self._start_next_samples()
+        self._inputs.close()
+        self.request.on_end()
 
     async def _try_once(self) -> float:
         """Place the sequence and run it. Returns the seconds to wait before the next try."""
-        retries, length, asked_at = self._retries, self._length, time.monotonic()
+        retries, length, requested_at = self._retries, self._length, time.monotonic()
         self._isolated = retries.isolated
         placement = await self._place()
         if placement is None:
@@ -165,7 +167,7 @@ class RequestStream:
             self._finish(RequestError(StatusCode.RESOURCE_EXHAUSTED, placement.detail, retry_after=1.0))
             return 0.0
         if placement.refusal:
-            return retries.after_refusal(placement.detail, asked_at, time.monotonic())
+            return retries.after_refusal(placement.detail, requested_at, time.monotonic())
         finish = await self._run_attempt(placement)
         if finish is None:
             return 0.0
@@ -177,74 +179,74 @@ class RequestStream:
         if finish.outcome == worker_pb2.OUTCOME_FAILED:
             FAILOVERS.inc()
             log.warning(
-                "request %r resumes at token %d: %s", self.job.request_id, self._length, finish.detail
+                "request %r resumes at token %d: %s", self.request.request_id, self._length, finish.detail
             )
         return pause
 
-    async def _place(self, leaving: Attempt | None = None) -> scheduler_pb2.Placement | None:
-        """Returns None if the sequence ends, or the attempt that is `leaving` its worker fails, in the meantime."""
-        job, scheduler = self.job, self._routes.scheduler
-        answers: list[scheduler_pb2.Placement] = []
+    async def _place(self, migrating: Attempt | None = None) -> scheduler_pb2.Placement | None:
+        """Get a placement from the scheduler. None if the sequence ends, or `migrating` can no longer migrate."""
+        request, scheduler = self.request, self._context.scheduler
+        placements: list[scheduler_pb2.Placement] = []
 
-        def answer(placement: scheduler_pb2.Placement) -> None:
-            answers.append(placement)
+        def on_placement(placement: scheduler_pb2.Placement) -> None:
+            placements.append(placement)
             self._signal.set()
 
-        ask = scheduler_pb2.RouteRequest(
+        route = scheduler_pb2.RouteRequest(
             length=self._length,
             max_new_tokens=self._attempt_length() - self._length,
-            priority=job.priority,
-            blocks=self._payload.blocks(self._output),
-            fingerprint=self._placement.fingerprint if leaving or self._output else "",
-            avoid=self._routes.workers.to_avoid(),
-            migration=leaving is not None,
+            priority=request.priority,
+            blocks=self._inputs.blocks(self._output),
+            fingerprint=self._placement.fingerprint if migrating or self._output else "",
+            avoid=self._context.workers.to_avoid(),
+            migration=migrating is not None,
             needs_prefill=self._retries.needs_prefill,
             no_handoff=self._retries.no_handoff,
             isolated=self._isolated,
-            call=job.wide_call,
+            call=request.call_id,
             suspects=self._retries.suspects,
             near=self._near,
-            adapter=job.adapter,
+            adapter=request.adapter,
             age=time.monotonic() - self._arrival,
-            traceparent=job.traceparent,
+            traceparent=request.traceparent,
         )
-        if leaving and leaving.decode:
-            ask.avoid.append(leaving.decode.worker.peer.incarnation)
-        number = scheduler.ask(ask, answer)
+        if migrating and migrating.decode:
+            route.avoid.append(migrating.decode.worker.peer.incarnation)
+        route_id = scheduler.route(route, on_placement)
 
-        def moot() -> bool:
-            return self._end is not None or (leaving is not None and not leaving.can_migrate)
+        def obsolete() -> bool:
+            return self._end is not None or (migrating is not None and not migrating.can_migrate)
 
-        await self._signal.until(lambda: answers or moot())
-        if moot():
-            scheduler.release(scheduler_pb2.Release(id=number))
+        await self._signal.until(lambda: placements or obsolete())
+        if obsolete():
+            scheduler.release(scheduler_pb2.Release(id=route_id))
             return None
-        return answers[0]
+        return placements[0]
 
     async def _run_attempt(self, placement: scheduler_pb2.Placement) -> worker_pb2.Finish | None:
         """Returns what ended the attempt, or None if the sequence is over."""
-        routes, job = self._routes, self.job
+        context, request = self._context, self.request
         workers = {
             "kvbaton.decode_worker": placement.decode.id,
             "kvbaton.prefill_worker": placement.prefill.id,
         }
-        stages = Stages(job.traceparent, workers | {"kvbaton.position": self._length})
+        stages = Stages(request.traceparent, workers | {"kvbaton.position": self._length})
         stages.enter("dispatch")
         if placement.fingerprint != self._placement.fingerprint and not self._output:
-            # The prompt's scores must all be of the weights that make the first token.
-            self.scores = Scores(self.scores.first_position)
+            # The prompt's logprobs must all come from the weights that sample the first token.
+            self.logprobs = SequenceLogprobs(self.logprobs.first_position)
         self._placement = placement
         self._early.clear()
         attempt = self._attempt = Attempt(
-            routes.scheduler,
-            routes.workers,
+            context.scheduler,
+            context.workers,
             self._signal,
             self._on_token,
             self._on_logprobs,
             self._on_usage,
-            lambda start, link: self._payload.complete(start, self._output, link),
+            lambda start, worker: self._inputs.add_to(start, self._output, worker),
         )
-        attempt.begin(placement, self._start())
+        attempt.begin(placement, self._start_command())
 
         def over() -> bool:
             return self._end is not None or attempt.failure is not None
@@ -252,23 +254,28 @@ class RequestStream:
         def should_migrate() -> bool:
             return attempt.should_migrate and not self._isolated
 
-        def prompt_is_home() -> bool:
-            return bool(self._followers and self._output) and attempt.prefill is None
+        def settled(migrations: int) -> bool:
+            return over() or attempt.migrations > migrations
 
-        while await self._signal.until(lambda: over() or prompt_is_home() or should_migrate()) and not over():
-            if prompt_is_home():
-                self._let_followers_go()
+        def samples_can_start() -> bool:
+            waited_for = self._group is not None and self._group.waits_for(self)
+            return waited_for and bool(self._output) and attempt.prefill is None
+
+        while (
+            await self._signal.until(lambda: over() or samples_can_start() or should_migrate()) and not over()
+        ):
+            if samples_can_start():
+                self._start_next_samples()
                 continue
-            target = await self._place(leaving=attempt)
+            target = await self._place(migrating=attempt)
             if target and not target.refusal:
-                attempt.migrate(target, self._start())
+                attempt.migrate(target, self._start_command())
                 stages.event("migration")
-            moves = attempt.migrations
-            await self._signal.until(lambda: over() or attempt.migrations > moves, MIGRATION_RETRY_SECONDS)  # noqa: B023
+            await self._signal.until(partial(settled, attempt.migrations), MIGRATION_RETRY_SECONDS)
         failure = None if self._end else attempt.failure
         computed = failure is None and self._output
-        attempt.close(self._payload.blocks(self._output) if computed else [])
-        self._attempt = None  # it refers to us, and a cycle would keep the job in memory
+        attempt.close(self._inputs.blocks(self._output) if computed else [])
+        self._attempt = None  # it refers to us, and a cycle would keep the request in memory
         MIGRATIONS.inc(attempt.migrations)
         cause = failure.detail if failure else None
         if failure and failure.outcome == worker_pb2.OUTCOME_INVALID:  # its detail may quote the request
@@ -276,27 +283,27 @@ class RequestStream:
         stages.close(cause)
         return failure
 
-    def _start(self) -> worker_pb2.Start:
-        job = self.job
+    def _start_command(self) -> worker_pb2.Start:
+        request = self.request
         start = worker_pb2.Start(
-            request_id=job.request_id,
-            prompt_length=len(job.prompt),
+            request_id=request.request_id,
+            prompt_length=len(request.prompt),
             max_length=self._attempt_length(),
-            priority=job.priority,
-            cache_salt=job.cache_salt,
-            traceparent=job.traceparent,
-            scoring=job.scoring,
-            adapter=job.adapter,
-            second_text=job.second_text,
-            replica=job.replica,
+            priority=request.priority,
+            cache_salt=request.cache_salt,
+            traceparent=request.traceparent,
+            scoring=request.logprobs,
+            adapter=request.adapter,
+            second_text=request.second_text,
+            replica=request.data_parallel_rank,
             isolated=self._isolated,
-            multi_sequence=bool(job.wide_call),
+            multi_sequence=bool(request.call_id),
         )
-        if job.scoring:
-            unscored = self.scores.next_in_prompt
-            start.scoring.first_position = unscored if unscored < len(job.prompt) else self._length
+        if request.logprobs:
+            missing = self.logprobs.next_in_prompt
+            start.scoring.first_position = missing if missing < len(request.prompt) else self._length
         return start
 
     def _attempt_length(self) -> int:
-        """In isolation it has a worker to itself, so it stays only until it has proved harmless."""
+        """An isolated sequence has a worker to itself, so it runs there only until it has proved harmless."""
         return min(self._max_length, self._length + HEALTHY_TOKENS) if self._isolated else self._max_length

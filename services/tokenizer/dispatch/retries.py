@@ -1,4 +1,4 @@
-"""What a sequence does after a setback. Plain policy: the caller brings the time."""
+"""The retry policy of one sequence. It does no I/O, and the caller passes in the time."""
 
 from collections.abc import Collection
 from dataclasses import dataclass, field
@@ -9,29 +9,29 @@ from kvbaton.v1.kvstore_pb2 import CAUSE_DISCONNECTED
 PAUSE_SECONDS = 0.1
 # An attempt that gets this far shows that the request is not what broke the earlier ones.
 HEALTHY_TOKENS = 16
-# An ask that went unanswered for this long stood in a working queue, which ends any outage before it.
+# A route request that waited this long was in a working queue, so any earlier outage had ended.
 QUEUED_SECONDS = 1.0
 # After a worker has died in so many attempts in a row, a sequence runs alone until it proves harmless.
 DEATHS_BEFORE_ISOLATION = 2
 
 
 class GiveUp(Exception):
-    pass
+    """The sequence is out of attempts, or an outage has lasted too long."""
 
 
-class Deadly(GiveUp):
+class PoisonRequest(GiveUp):
     """The sequence killed a worker that ran nothing else."""
 
 
 @dataclass
 class Retries:
-    """Each method returns the seconds to wait before the next ask, or raises GiveUp."""
+    """A sequence's failures so far. Each method returns the seconds to wait before the next try, or raises GiveUp."""
 
     max_attempts: int
     outage_timeout: float
     dead: Collection[str] = ()  # incarnations of workers that have died; kept current by the caller
     failures: int = 0
-    # What the next ask should say.
+    # What the next route request should say.
     suspects: set[str] = field(default_factory=set)
     needs_prefill: bool = False
     no_handoff: bool = False
@@ -43,9 +43,9 @@ class Retries:
     def isolated(self) -> bool:
         return self._deaths() >= DEATHS_BEFORE_ISOLATION
 
-    def after_refusal(self, detail: str, asked_at: float, now: float) -> float:
-        """Nothing ran, which says nothing about the request: only time limits this."""
-        if self._stalled_since is None or now - asked_at > QUEUED_SECONDS:
+    def after_refusal(self, detail: str, requested_at: float, now: float) -> float:
+        """Nothing ran, so this is not a failed attempt. Only the outage timeout limits it."""
+        if self._stalled_since is None or now - requested_at > QUEUED_SECONDS:
             self._stalled_since = now
         if now - self._stalled_since >= self.outage_timeout:
             raise GiveUp(detail)
@@ -55,7 +55,7 @@ class Retries:
         isolated = self.isolated
         if new_tokens >= HEALTHY_TOKENS:
             self.failures, self.no_handoff, self._lost_store, self._failed_on = 0, False, False, []
-            if isolated:  # that is all that it was given to do
+            if isolated:  # an isolated attempt ends here by design
                 return 0.0
         if finish.outcome == pb.OUTCOME_PAUSED:  # the scheduler will hold it
             self._stalled_since = None
@@ -71,7 +71,7 @@ class Retries:
             self.failures += 1
             self._failed_on.append(workers)
             if self.failures == self.max_attempts:
-                kind = Deadly if isolated and self._lost_any(workers) else GiveUp
+                kind = PoisonRequest if isolated and self._lost_any(workers) else GiveUp
                 raise kind(f"{self.failures} attempts failed; the last: {finish.detail}")
             if finish.cause:  # a handoff failed, and either side may be to blame
                 self.suspects |= workers

@@ -1,4 +1,4 @@
-"""The tokenizer's streams to the scheduler replicas."""
+"""The API server's streams to the scheduler replicas."""
 
 import asyncio
 import logging
@@ -16,7 +16,7 @@ from kvbaton.v1 import scheduler_pb2 as pb
 from kvbaton.v1.scheduler_pb2_grpc import SchedulerStub
 
 log = logging.getLogger(__name__)
-Answer = Callable[[pb.Placement], None]
+OnPlacement = Callable[[pb.Placement], None]
 
 
 @dataclass(eq=False)
@@ -25,13 +25,13 @@ class _Stream:
     rank: float
     outbox: Outbox[pb.PlaceRequest] = field(default_factory=lambda: Outbox(pb.PlaceRequest))
     fleet: pb.Fleet = field(default_factory=pb.Fleet)
-    asks: dict[int, Answer | None] = field(default_factory=dict)  # not released yet; None once answered
+    routes: dict[int, OnPlacement | None] = field(default_factory=dict)  # not released yet; None once placed
 
 
 class SchedulerClient:
-    """Keeps a stream to every replica, and asks the one that it happens to rank highest.
+    """Keeps a stream to every replica, and sends route requests to the one with the highest random rank.
 
-    So one tokenizer's prefixes are known in one place, and a new replica takes its share of tokenizers at once.
+    So one replica knows all of an API server's prefixes, and a new replica gets its share of API servers at once.
     """
 
     def __init__(
@@ -47,7 +47,7 @@ class SchedulerClient:
         self._model = model
         self._on_fleet = on_fleet
         self._ids = count(1)
-        self._streams: set[_Stream] = set()  # those that have answered
+        self._streams: set[_Stream] = set()  # those that have sent a fleet
 
     @property
     def stub(self) -> SchedulerStub | None:
@@ -57,31 +57,31 @@ class SchedulerClient:
     def all_stubs(self) -> list[SchedulerStub]:
         return [stream.stub for stream in self._streams]
 
-    def ask(self, ask: pb.RouteRequest, answer: Answer) -> int:
-        """`answer` is called once, unless the returned id is released first."""
-        ask.id = next(self._ids)
+    def route(self, request: pb.RouteRequest, on_placement: OnPlacement) -> int:
+        """`on_placement` is called once, unless the returned id is released first."""
+        request.id = next(self._ids)
         if stream := self._chosen():
-            stream.asks[ask.id] = answer
-            stream.outbox.draft.routes.append(ask)
+            stream.routes[request.id] = on_placement
+            stream.outbox.draft.routes.append(request)
         else:
-            answer(_no_scheduler(ask.id))
-        return ask.id
+            on_placement(_no_scheduler(request.id))
+        return request.id
 
     def release(self, release: pb.Release) -> None:
         for stream in self._streams:
-            if release.id in stream.asks:
+            if release.id in stream.routes:
                 stream.outbox.draft.releases.append(release)
                 if not release.prefill_only:
-                    del stream.asks[release.id]
+                    del stream.routes[release.id]
 
     async def run(self) -> None:
-        await self._replicas.for_each(self._keep)
+        await self._replicas.for_each(self._stay_connected)
 
     def _chosen(self) -> _Stream | None:
         return max(self._streams, key=lambda each: (each.fleet.workers > 0, each.rank), default=None)
 
-    async def _keep(self, address: str) -> None:
-        rank, complaint = random.random(), None
+    async def _stay_connected(self, address: str) -> None:
+        rank, last_error = random.random(), None
         async with self._mesh.channel(address) as channel:
             while True:
                 await channel.channel_ready()
@@ -89,37 +89,37 @@ class SchedulerClient:
                 stream.outbox.draft.model.update(self._model)
                 try:
                     async for response in stream.outbox.exchange(stream.stub.Place, self._mesh):
-                        complaint = None
-                        self._hear(stream, response)
+                        last_error = None
+                        self._on_response(stream, response)
                 except grpc.aio.AioRpcError as error:
-                    if error.code() != complaint:
+                    if error.code() != last_error:
                         log.warning("cannot use the scheduler at %s: %s", address, error.details())
-                    complaint = error.code()
+                    last_error = error.code()
                 finally:
                     self._lose(stream)
                 await asyncio.sleep(0.2)
 
-    def _hear(self, stream: _Stream, response: pb.PlaceResponse) -> None:
+    def _on_response(self, stream: _Stream, response: pb.PlaceResponse) -> None:
         if response.HasField("fleet"):
             stream.fleet = response.fleet
             self._streams.add(stream)
-            self._tell()
+            self._report_fleet()
         for placement in response.placements:
-            if answer := stream.asks.get(placement.id):
-                stream.asks[placement.id] = None
+            if on_placement := stream.routes.get(placement.id):
+                stream.routes[placement.id] = None
                 if placement.refusal:
-                    del stream.asks[placement.id]
-                answer(placement)
+                    del stream.routes[placement.id]
+                on_placement(placement)
 
     def _lose(self, stream: _Stream) -> None:
         if stream in self._streams:
             self._streams.remove(stream)
-            self._tell()
-            for number, answer in stream.asks.items():
-                if answer:
-                    answer(_no_scheduler(number))
+            self._report_fleet()
+            for number, on_placement in stream.routes.items():
+                if on_placement:
+                    on_placement(_no_scheduler(number))
 
-    def _tell(self) -> None:
+    def _report_fleet(self) -> None:
         self._on_fleet(stream.fleet if (stream := self._chosen()) else None)
 
 

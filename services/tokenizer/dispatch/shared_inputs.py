@@ -1,4 +1,4 @@
-"""What the sequences of a call have in common goes to each worker once: the prompt, and the sampling options."""
+"""Sends what the sequences of a call share to each worker only once: the prompt and the sampling parameters."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -24,73 +24,79 @@ class _Part:
     encoded: bytes | None = None
 
 
-Parts = dict[int, _Part]  # by the identity of a job's prompt or sampling parameters
+Parts = dict[int, _Part]  # by the identity of a request's prompt or sampling parameters
 
 
-class Payload:
-    """The large fields of a job. Jobs that hold the same object for one of them share it on the workers too."""
+class SharedInputs:
+    """The large fields of an engine request. Requests that hold the same object share it on the workers too."""
 
-    def __init__(self, job: EngineRequest, parts: Parts) -> None:
-        self._job, self._parts = job, parts
+    def __init__(self, request: EngineRequest, parts: Parts) -> None:
+        self._request, self._parts = request, parts
         self._prompt, self._sampling = (
-            parts.setdefault(id(each), _Part()) for each in (job.prompt, job.sampling)
+            parts.setdefault(id(each), _Part()) for each in (request.prompt, request.sampling)
         )
         self._tokens: pb.Start | None = None
         self._prompt.users += 1
         self._sampling.users += 1
-        self.stop_tokens = job.sampling.stop_token_ids
+        self.stop_tokens = request.sampling.stop_token_ids
 
     def blocks(self, output: Sequence[int]) -> list[int]:
         """The hashes of the prompt and this output, from which the scheduler estimates who has them cached."""
-        job, part = self._job, self._prompt
-        salt = job.adapter + job.cache_salt + "".join(mm_input.digest.hex() for mm_input in job.mm_inputs[:1])
+        request, part = self._request, self._prompt
+        salt = (
+            request.adapter
+            + request.cache_salt
+            + "".join(mm_input.digest.hex() for mm_input in request.mm_inputs[:1])
+        )
         if part.blocks is None:
-            part.blocks = block_hashes(salt, job.prompt)
+            part.blocks = block_hashes(salt, request.prompt)
         if not output:
             return part.blocks
-        return block_hashes(salt, job.prompt[len(part.blocks) * BLOCK_TOKENS :] + list(output), part.blocks)
+        return block_hashes(
+            salt, request.prompt[len(part.blocks) * BLOCK_TOKENS :] + list(output), part.blocks
+        )
 
-    def complete(self, start: pb.Start, output: Sequence[int], link: WorkerClient) -> pb.Start:
+    def add_to(self, start: pb.Start, output: Sequence[int], worker: WorkerClient) -> pb.Start:
         """A copy of `start` with the tokens and options, or with the keys under which the worker has them."""
-        job, whole = self._job, pb.Start()
-        whole.CopyFrom(start)
-        sizes = accumulate(mm_input.ByteSize() for mm_input in job.mm_inputs)
+        request, command = self._request, pb.Start()
+        command.CopyFrom(start)
+        sizes = accumulate(mm_input.ByteSize() for mm_input in request.mm_inputs)
         if (
-            link in self._prompt.holders
+            worker in self._prompt.holders
             or self._prompt.users > 1
             or any(size > _INLINE_BYTES for size in sizes)
         ):
-            whole.prompt_key = self._prompt.key
-            if link not in self._prompt.holders:
-                self._prompt.holders.add(link)
-                link.outbox.draft.parts.add(key=whole.prompt_key, token_ids=job.prompt)
-                if job.mm_inputs:
+            command.prompt_key = self._prompt.key
+            if worker not in self._prompt.holders:
+                self._prompt.holders.add(worker)
+                worker.outbox.draft.parts.add(key=command.prompt_key, token_ids=request.prompt)
+                if request.mm_inputs:
                     parts = (
-                        pb.Part(key=self._prompt.key, mm_inputs=[mm_input]) for mm_input in job.mm_inputs
+                        pb.Part(key=self._prompt.key, mm_inputs=[mm_input]) for mm_input in request.mm_inputs
                     )
-                    link.outbox.send_lazily(pb.WorkRequest(parts=[part]) for part in parts)
+                    worker.outbox.send_lazily(pb.WorkRequest(parts=[part]) for part in parts)
         else:
-            # The second worker's order merges the same message, which is quicker than converting the list again.
-            self._tokens = self._tokens or pb.Start(token_ids=job.prompt)
-            whole.MergeFrom(self._tokens)
-            whole.mm_inputs.extend(job.mm_inputs)
-        whole.token_ids.extend(output)
-        params = self._sampling.encoded = self._sampling.encoded or job.sampling.encode()
-        if link in self._sampling.holders or self._sampling.users > 1:
-            whole.sampling_key = self._sampling.key
-            if link not in self._sampling.holders:
-                self._sampling.holders.add(link)
-                link.outbox.draft.parts.add(key=whole.sampling_key, sampling_params=params)
+            # The second worker's command merges the same message, which is quicker than converting the list again.
+            self._tokens = self._tokens or pb.Start(token_ids=request.prompt)
+            command.MergeFrom(self._tokens)
+            command.mm_inputs.extend(request.mm_inputs)
+        command.token_ids.extend(output)
+        params = self._sampling.encoded = self._sampling.encoded or request.sampling.encode()
+        if worker in self._sampling.holders or self._sampling.users > 1:
+            command.sampling_key = self._sampling.key
+            if worker not in self._sampling.holders:
+                self._sampling.holders.add(worker)
+                worker.outbox.draft.parts.add(key=command.sampling_key, sampling_params=params)
         else:
-            whole.sampling_params = params
-        whole.seed = job.seed
-        return whole
+            command.sampling_params = params
+        command.seed = request.seed
+        return command
 
     def close(self) -> None:
-        for value in (self._job.prompt, self._job.sampling):
+        for value in (self._request.prompt, self._request.sampling):
             part = self._parts[id(value)]
             part.users -= 1
             if not part.users:
                 del self._parts[id(value)]
-                for link in part.holders:
-                    link.outbox.draft.forget.append(part.key)
+                for worker in part.holders:
+                    worker.outbox.draft.forget.append(part.key)

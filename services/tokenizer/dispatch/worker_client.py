@@ -64,7 +64,7 @@ class WorkerClient:
         self.tasks[number] = (task, listener)
         return task
 
-    def hear(self, response: worker_pb2.WorkResponse) -> None:
+    def on_response(self, response: worker_pb2.WorkResponse) -> None:
         self.responded, tasks = True, self.tasks
         for usage in response.usages:
             if usage.task in tasks:
@@ -124,7 +124,7 @@ class WorkerClients:
                 async for response in worker.outbox.exchange(WorkerStub(channel).Work, self._mesh):
                     if response.leaving:
                         self.avoid(worker.peer)
-                    worker.hear(response)
+                    worker.on_response(response)
             except grpc.aio.AioRpcError as error:
                 reason = error.details() or error.code().name
             del self._links[worker.peer.incarnation]

@@ -1,4 +1,4 @@
-"""Embeddings and reranking: the requests that they come to, their tokens, and the vectors that come back."""
+"""Embeddings and reranking: building their requests, and tokenizing them."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -6,15 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
 
 import grpc
-import numpy as np
 
 from kvbaton.checkpoint.checkpoint import Pooling
 from kvbaton.errors import RequestError
 from kvbaton.v1.worker_pb2 import STATES_SUM, LogprobsParams
 
 from ..model_info import ModelInfo
-from ..outputs.delta import Delta
-from ..protocol.logprobs import state_of
 from ..protocol.request import Options, Pooled, Request, brief, check_token_ids, invalid
 from ..tokenization.batch_encoder import BATCH_CHARACTERS, refuse_if_far_too_long
 from ..tokenization.truncation import PairEncoder, TooSparse
@@ -36,15 +33,15 @@ def embed_requests(
     if prompt_name and prompt_name not in pooling.prompts:
         known = ", ".join(sorted(pooling.prompts)) or "none"
         raise invalid("prompt_name", f"{brief(prompt_name)} is not one of this model's prompts: {known}")
-    lead = _lead(model, pooling, prompt_name)
+    prefix = _prefix(model, pooling, prompt_name)
     requests = []
     for name, item in inputs.items():
         if not item:
             raise invalid(name, "must not be empty")
         if isinstance(item, list) and (prompt_name or truncate):
             raise invalid("prompt_name" if prompt_name else "truncate", "does not apply to token ids")
-        prompt = Pooled(lead + item if isinstance(item, str) else item, None, truncate)
-        requests.append(Request(prompt, options, spellings={"prompt": name}))
+        prompt = Pooled(prefix + item if isinstance(item, str) else item, None, truncate)
+        requests.append(Request(prompt, options, field_names={"prompt": name}))
     return requests
 
 
@@ -63,36 +60,20 @@ def rerank_requests(
         raise invalid("query", "must not be empty")
     if top_n is not None and top_n < 1:
         raise invalid("top_n", f"must be at least 1, not {brief(top_n)}")
-    query = _lead(model, pooling, "") + query
+    query = _prefix(model, pooling, "") + query
     return [
-        Request(Pooled(query, document, truncate), options, spellings={"prompt": f"documents[{index}]"})
+        Request(Pooled(query, document, truncate), options, field_names={"prompt": f"documents[{index}]"})
         for index, document in enumerate(documents)
     ]
 
 
-def pooling_scoring(model: ModelInfo, length: int) -> LogprobsParams:
+def pooling_params(model: ModelInfo, length: int) -> LogprobsParams:
     last = model.checkpoint.pooling is not None and model.checkpoint.pooling.mode == "last"
     return LogprobsParams(first_position=length if last else 1, states=STATES_SUM, states_only=True)
 
 
-def vector_of(model: ModelInfo, piece: Delta, dimensions: int | None) -> np.ndarray:
-    """The piece's state is what a worker has summed over the prompt."""
-    pooling, length = _pooling(model, scores=False), len(piece.generation.prompt)
-    vector = state_of(piece.states[0])[:dimensions] / np.float32(length if pooling.mode == "mean" else 1)
-    if pooling.normalise or dimensions:
-        return vector / max(np.linalg.norm(vector), np.float32(1e-12))
-    return vector
-
-
-def ranking_of(model: ModelInfo, pieces: Sequence[Delta], top_n: int | None) -> list[tuple[int, float]]:
-    """(index, score), the best first."""
-    logits = np.array([state_of(piece.states[0])[0] for piece in pieces])
-    scores = np.exp(-np.logaddexp(0, -logits)) if _pooling(model, scores=True).sigmoid else logits
-    return [(int(index), float(scores[index])) for index in np.argsort(-logits, kind="stable")[:top_n]]
-
-
 class PoolingEncoder:
-    """Tokenises as sentence-transformers does, but cuts a text only if asked to."""
+    """Tokenizes as sentence-transformers does, but truncates a text only if asked to."""
 
     def __init__(self, model: ModelInfo) -> None:
         self._model = model
@@ -105,17 +86,17 @@ class PoolingEncoder:
     async def encode(
         self, requests: Sequence[Request], sizes: Sequence[int], limit: int
     ) -> AsyncIterator[tuple[list[int], int]]:
-        """For each request, its tokens and where its second text starts. Long calls take turns."""
-        loop, some, characters = asyncio.get_running_loop(), [], 0
+        """For each request, its tokens and where its second text starts. Long calls are interleaved."""
+        loop, batch, characters = asyncio.get_running_loop(), [], 0
         for index, (request, size) in enumerate(zip(requests, sizes, strict=True), 1):
-            some.append(request)
+            batch.append(request)
             characters += size
-            if characters >= BATCH_CHARACTERS or len(some) == 32 or index == len(requests):
-                for pair in await loop.run_in_executor(self._thread, self._encode_some, some, limit):
+            if characters >= BATCH_CHARACTERS or len(batch) == 32 or index == len(requests):
+                for pair in await loop.run_in_executor(self._thread, self._encode_batch, batch, limit):
                     yield pair
-                some, characters = [], 0
+                batch, characters = [], 0
 
-    def _encode_some(self, requests: list[Request], limit: int) -> list[tuple[list[int], int]]:
+    def _encode_batch(self, requests: list[Request], limit: int) -> list[tuple[list[int], int]]:
         return [self._encode(request, limit) for request in requests]
 
     def _encode(self, request: Request, limit: int) -> tuple[list[int], int]:
@@ -156,10 +137,10 @@ def _pooling(model: ModelInfo, *, scores: bool) -> Pooling:
     raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, f"model {model.name!r} {problem}", field="model")
 
 
-def _lead(model: ModelInfo, pooling: Pooling, prompt_name: str) -> str:
+def _prefix(model: ModelInfo, pooling: Pooling, prompt_name: str) -> str:
     """The checkpoint's own prompt. Unlike the text after it, it may have special tokens."""
-    lead = pooling.prompts.get(prompt_name or pooling.default_prompt or "", "")
-    return model.vocabulary.plain.trust(lead) if model.vocabulary.spells else lead
+    prefix = pooling.prompts.get(prompt_name or pooling.default_prompt or "", "")
+    return model.vocabulary.plain.trust(prefix) if model.vocabulary.has_text else prefix
 
 
 def _check_dimensions(model: ModelInfo, pooling: Pooling, dimensions: int | None) -> None:

@@ -1,19 +1,16 @@
-"""Turns a call's requests into jobs. Cheap steps come first, so that a refusal follows no costly work."""
+"""Turns a call's requests into engine requests. Cheap checks come first, so that a bad request costs little."""
 
-import asyncio
 import hashlib
 from collections.abc import AsyncIterator, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
-import grpc
 import msgspec
 import numpy as np
 
 from kvbaton.config.settings import TokenizerSettings
-from kvbaton.errors import InvalidOption, RequestError
+from kvbaton.errors import InvalidOption
 from kvbaton.sampling_params import SamplingContext, SamplingParams, resolve, seed_of
 from kvbaton.v1.worker_pb2 import LogprobsParams, MultimodalInput
 
@@ -22,24 +19,24 @@ from ..admission.budget import Account
 from ..admission.cost import Cost
 from ..admission.shape import VALUE_BYTES
 from ..model_info import ModelInfo
-from ..multimodal.processor import Images, Picture
-from ..outputs.logprobs import check_logprobs, scoring_for
+from ..multimodal.processor import ChatImage, MultimodalProcessor
 from ..protocol import limits
-from ..protocol.engine_request import EngineClient, EngineRequest
-from ..protocol.request import Chat, Embeddings, Pooled, Request, brief, check_token_ids
+from ..protocol.engine_request import EngineRequest
+from ..protocol.request import Chat, Embeddings, Pooled, Request, check_token_ids
 from ..structured_output.compiler import GrammarCompiler, GrammarSource, source_of
 from ..tokenization.batch_encoder import BatchEncoder
 from . import validation
-from .pooling import PoolingEncoder, pooling_scoring
+from .logprobs import check_logprobs, logprobs_params
+from .lora import LoraResolver
+from .pooling import PoolingEncoder, pooling_params
 from .tools import ToolPlan, plan_tools
 
-MM_INPUT_POSITIONS = 16  # embeddings are hashed in pieces, so that prompts which start alike share pages
-_LISTING_SECONDS = 0.5
+MM_INPUT_POSITIONS = 16  # embeddings are hashed in chunks, so that a common prefix can hit the cache
 
 
 @dataclass(eq=False, slots=True)
 class Sampling:
-    """How tokens are chosen. The requests of a batch that ask for the same share one."""
+    """Sampling parameters, which the requests of a batch share if they ask for the same."""
 
     params: SamplingParams  # gets the grammar once that is compiled
     grammar: GrammarSource | None
@@ -54,10 +51,10 @@ class _Shared:
 
 
 @dataclass(slots=True)
-class Checked:
-    """A request on its way to a job."""
+class PreparedRequest:
+    """A validated request, with what `InputProcessor` has worked out for it so far."""
 
-    asked: Request  # as the caller sent it
+    original: Request  # as the caller sent it
     request: Request  # with its session's messages before its own
     sampling: Sampling
     tools: ToolPlan
@@ -65,23 +62,25 @@ class Checked:
     seed: int
     characters: int  # of its prompt
     history: list[int] = field(default_factory=list)  # its session's tokens
-    pictures: list[Picture] = field(default_factory=list)
-    # Once its prompt is tokens.
+    images: list[ChatImage] = field(default_factory=list)
+    # Set once the prompt is tokenized.
     prompt: list[int] = field(default_factory=list)
     second_text: int = 0
     max_tokens: int = 0
-    scoring: LogprobsParams | None = None
+    logprobs: LogprobsParams | None = None
     cost: Cost = field(default=Cost(0, 0, 0, 0))
 
 
 class InputProcessor:
-    def __init__(self, settings: TokenizerSettings, model: ModelInfo, backend: EngineClient) -> None:
+    """Validates and tokenizes requests, loads their images and compiles their grammars."""
+
+    def __init__(self, settings: TokenizerSettings, model: ModelInfo, loras: LoraResolver) -> None:
         self._settings = settings
         self._model = model
-        self._backend = backend
+        self._loras = loras
         self._encoder = BatchEncoder(model.vocabulary, model.template, model.context_length)
         self._pooling = PoolingEncoder(model)
-        self._images = Images(settings, model.checkpoint)
+        self._images = MultimodalProcessor(settings, model.checkpoint)
         self._grammars = GrammarCompiler(
             model.vocabulary, model.vocab_size, model.end_token_ids, settings.grammar_timeout
         )
@@ -90,7 +89,7 @@ class InputProcessor:
             model.defaults,
             model.end_token_ids,
             model.vocab_size,
-            tokenize if model.vocabulary.spells else None,
+            tokenize if model.vocabulary.has_text else None,
         )
         # While memory is short, prompts share these int objects. At other times that is not worth the delay.
         self._token_objects = list(range(model.vocab_size))
@@ -101,20 +100,22 @@ class InputProcessor:
             plan_tools(request, self._model)
             return self._encoder.measure(request)
 
-        await self.adapter_of(request.options.model, request.name("model"))
+        await self._loras.resolve(request.options.model, request.name("model"))
         characters, most = await account.offload(check), max(limits.TEXT_TOKENS, self._model.context_length)
-        request, _ = await self._with_pictures(request, account)
+        request, _ = await self._with_images(request, account)
         (tokens,) = [each async for each in self._encoder.encode([request], [characters], most)]
         if len(tokens) > most:
             raise request.invalid("prompt", f"has {len(tokens)} tokens; the limit is {most}")
         return tokens
 
-    async def check(self, requests: Sequence[Request], max_length: int, account: Account) -> list[Checked]:
-        """All that can be checked before the prompts are tokens."""
+    async def check(
+        self, requests: Sequence[Request], max_length: int, account: Account
+    ) -> list[PreparedRequest]:
+        """Check all that does not depend on the tokenized prompts."""
         adapters: dict[str, str] = {}
         for request in requests:
             if (name := request.options.model) not in adapters:
-                adapters[name] = await self.adapter_of(name, request.name("model"))
+                adapters[name] = await self._loras.resolve(name, request.name("model"))
         shared = _Shared()
         batch = []
         for request in requests:
@@ -122,75 +123,49 @@ class InputProcessor:
                 batch.append(await account.offload(self._check, request, adapters, shared, max_length))
             except InvalidOption as error:
                 raise request.invalid(error.option, error.problem) from None
-        if (characters := sum(checked.characters for checked in batch)) > limits.CALL_CHARACTERS:
+        if (characters := sum(prepared.characters for prepared in batch)) > limits.CALL_CHARACTERS:
             raise cost.too_large(
                 f"its prompts have {characters} characters; the limit is {limits.CALL_CHARACTERS}"
             )
         self._check_cost(batch, account)
         return batch
 
-    async def follow(
-        self, checked: Checked, messages: list[dict[str, Any]], tokens: list[int], account: Account
+    async def prepend_history(
+        self, prepared: PreparedRequest, messages: list[dict[str, Any]], tokens: list[int], account: Account
     ) -> None:
         """Put a session's history before the prompt."""
-        request = checked.asked
+        request = prepared.original
         if isinstance(request.prompt, Chat):
-            checked.request = replace(request, prompt=Chat([*messages, *request.prompt.messages]))
-            checked.characters = await account.offload(self._encoder.measure, checked.request)
+            prepared.request = replace(request, prompt=Chat([*messages, *request.prompt.messages]))
+            prepared.characters = await account.offload(self._encoder.measure, prepared.request)
         elif tokens and request.options.add_special_tokens is None:
-            checked.request = replace(
+            prepared.request = replace(
                 request, options=msgspec.structs.replace(request.options, add_special_tokens=False)
             )
-        checked.history = tokens
+        prepared.history = tokens
 
-    async def jobs(self, batch: Sequence[Checked], max_length: int, account: Account) -> list[EngineRequest]:
-        """They lack their request id and trace."""
+    async def engine_requests(
+        self, batch: Sequence[PreparedRequest], max_length: int, account: Account
+    ) -> list[EngineRequest]:
+        """One for each request. The frontend makes a copy for each sample, with its id, seed and trace."""
         total, waiting = 0, iter(batch)
         async for tokens, second_text in self._encode(batch, max_length, account):
-            checked = next(waiting)
-            await account.step(self._take_prompt, checked, tokens, max_length, account)
-            checked.second_text = second_text
-            if (total := total + len(checked.prompt)) > cost.most_prompt_tokens(self._model):
-                raise cost.too_many_tokens(self._model)
+            prepared = next(waiting)
+            await account.step(self._set_prompt, prepared, tokens, max_length, account)
+            prepared.second_text = second_text
+            if (total := total + len(prepared.prompt)) > cost.most_prompt_tokens(self._model.context_length):
+                raise cost.too_many_tokens(self._model.context_length)
         bulk_bytes = self._check_cost(batch, account).bulk_bytes
-        for checked in batch:
-            await self._add_grammar(checked, account)
+        for prepared in batch:
+            await self._add_grammar(prepared, account)
         await account.wait_for_bulk(bulk_bytes)
-        for checked in batch:
-            await self._images.cut(checked.pictures)
-        return [await account.offload(self._job, checked) for checked in batch]
+        for prepared in batch:
+            await self._images.tile(prepared.images)
+        return [await account.offload(self._engine_request, prepared) for prepared in batch]
 
-    async def adapter_of(self, asked: str, name: str) -> str:
-        """The identity of the adapter that a request's model names; empty for the model itself."""
-        if asked in ("", self._model.name):
-            return ""
-        if asked not in self.adapters():
-            with suppress(RequestError):  # it may have been loaded a moment ago
-                await self._backend.desired_state.refresh()
-        if asked not in (adapters := self.adapters()):
-            known = ", ".join(map(repr, [self._model.name, *adapters]))
-            message = f"{name} {brief(asked)} is not served here; this server has {known}"
-            raise RequestError(grpc.StatusCode.NOT_FOUND, message, field=name)
-        return adapters[asked]
-
-    def check_adapter(self, checked: Checked) -> None:
-        """An unload waits for the requests that have been submitted, and knows nothing of the others."""
-        name, asked = checked.asked.name("model"), checked.asked.options.model
-        if checked.adapter and self.adapters().get(asked) != checked.adapter:
-            raise RequestError(grpc.StatusCode.NOT_FOUND, f"{name} {asked!r} has been unloaded", field=name)
-
-    async def adapter_names(self) -> list[str]:
-        """As of now, unless the KV store is slow to say."""
-        with suppress(RequestError, TimeoutError):
-            await asyncio.wait_for(self._backend.desired_state.refresh(), _LISTING_SECONDS)
-        return list(self.adapters())
-
-    def adapters(self) -> dict[str, str]:
-        """Identities, by name."""
-        listed = self._backend.desired_state.contents.adapters
-        return {name: each.identity for name, each in sorted(listed.items()) if each.state == "ready"}
-
-    def _check(self, request: Request, adapters: dict[str, str], shared: _Shared, max_length: int) -> Checked:
+    def _check(
+        self, request: Request, adapters: dict[str, str], shared: _Shared, max_length: int
+    ) -> PreparedRequest:
         validation.check_prompt(request, self._model)
         if id(request.options) not in shared.by_options:
             params, plan = self._resolve_options(request)
@@ -199,7 +174,9 @@ class InputProcessor:
         sampling, plan = shared.by_options[id(request.options)]
         validation.check_known_length(request, max_length)
         adapter, characters = adapters[request.options.model], self._encoder.measure(request)
-        return Checked(request, request, sampling, plan, adapter, seed_of(request.options), characters)
+        return PreparedRequest(
+            request, request, sampling, plan, adapter, seed_of(request.options), characters
+        )
 
     def _resolve_options(self, request: Request) -> tuple[SamplingParams, ToolPlan]:
         model = self._model
@@ -208,86 +185,91 @@ class InputProcessor:
         check_logprobs(request, model.vocab_size)
         return resolve(request.options, self._sampling_context), plan_tools(request, model)
 
-    def _check_cost(self, batch: Sequence[Checked], account: Account) -> Cost:
-        """A text that is no tokens yet counts as empty."""
-        for checked in batch:
-            request, tile_bytes = checked.request, sum(picture.tile_bytes for picture in checked.pictures)
-            tokens = checked.prompt or (request.prompt if isinstance(request.prompt, list) else ())
-            checked.cost = cost.cost_of(request, len(tokens), tile_bytes, self._model.hidden_size)
-        return cost.check_cost([checked.cost for checked in batch], self._model, account)
+    def _check_cost(self, batch: Sequence[PreparedRequest], account: Account) -> Cost:
+        """A prompt that is not tokenized yet counts as empty."""
+        for prepared in batch:
+            request, tile_bytes = prepared.request, sum(image.tile_bytes for image in prepared.images)
+            tokens = prepared.prompt or (request.prompt if isinstance(request.prompt, list) else ())
+            prepared.cost = cost.cost_of(request, len(tokens), tile_bytes, self._model.hidden_size)
+        return cost.check_cost([prepared.cost for prepared in batch], self._model.context_length, account)
 
     async def _encode(
-        self, batch: Sequence[Checked], max_length: int, account: Account
+        self, batch: Sequence[PreparedRequest], max_length: int, account: Account
     ) -> AsyncIterator[tuple[list[int], int]]:
         """For each request, its tokens and where its second text starts."""
-        requests, sizes = [checked.request for checked in batch], [checked.characters for checked in batch]
+        requests, sizes = (
+            [prepared.request for prepared in batch],
+            [prepared.characters for prepared in batch],
+        )
         if isinstance(requests[0].prompt, Pooled):
             async for pair in self._pooling.encode(
                 requests, sizes, min(self._model.context_length, max_length - 1)
             ):
                 yield pair
             return
-        for index, checked in enumerate(batch):
-            request, checked.pictures = await self._with_pictures(checked.request, account)
-            if isinstance(request.prompt, Embeddings):  # any token will do: the inlays replace it
+        for index, prepared in enumerate(batch):
+            request, prepared.images = await self._with_images(prepared.request, account)
+            if isinstance(request.prompt, Embeddings):  # any token will do: the embeddings replace it
                 positions = len(request.prompt.data) // (4 * self._model.hidden_size)
                 request = replace(request, prompt=[0] * positions)
             requests[index] = request
         async for tokens in self._encoder.encode(requests, sizes, max_length):
             yield tokens, 0
 
-    async def _with_pictures(self, request: Request, account: Account) -> tuple[Request, list[Picture]]:
+    async def _with_images(self, request: Request, account: Account) -> tuple[Request, list[ChatImage]]:
         if not isinstance(request.prompt, Chat):
             return request, []
-        pictures = await self._images.open(request.prompt, request, account.take)
+        images = await self._images.open(request.prompt, request, account.take)
         if self._model.checkpoint.vision:
-            expand = partial(self._images.expand, pictures=pictures, request=request)
+            expand = partial(self._images.expand, images=images, request=request)
             request = replace(request, prompt=replace(request.prompt, expand=expand))
-        return request, pictures
+        return request, images
 
-    def _take_prompt(self, checked: Checked, tokens: list[int], max_length: int, account: Account) -> None:
-        request, length = checked.request, len(checked.history) + len(tokens)
+    def _set_prompt(
+        self, prepared: PreparedRequest, tokens: list[int], max_length: int, account: Account
+    ) -> None:
+        request, length = prepared.request, len(prepared.history) + len(tokens)
         if isinstance(request.prompt, Pooled):
-            checked.scoring = pooling_scoring(self._model, length)
+            prepared.logprobs = pooling_params(self._model, length)
         else:
-            checked.max_tokens = validation.tokens_to_generate(request, length, max_length)
-            checked.scoring = scoring_for(request, length)
-        prompt = checked.prompt = checked.history + tokens if checked.history else tokens
+            prepared.max_tokens = validation.tokens_to_generate(request, length, max_length)
+            prepared.logprobs = logprobs_params(request, length)
+        prompt = prepared.prompt = prepared.history + tokens if prepared.history else tokens
         check_token_ids(prompt, self._model.vocab_size, request.name("prompt"))
-        if prompt is not request.prompt:  # whose numbers were counted as they were parsed
+        if prompt is not request.prompt:  # token ids from the client were counted as they were parsed
             account.take(VALUE_BYTES * length)
         if account.budget.is_busy:
             prompt[:] = map(self._token_objects.__getitem__, prompt)
             account.grow((cost.PROMPT_TOKEN_BYTES - VALUE_BYTES) * length)
 
-    async def _add_grammar(self, checked: Checked, account: Account) -> None:
-        sampling = checked.sampling
+    async def _add_grammar(self, prepared: PreparedRequest, account: Account) -> None:
+        sampling = prepared.sampling
         if sampling.grammar and not sampling.params.grammar_source:
-            grammar = await self._grammars.compile(sampling.grammar, checked.request)
+            grammar = await self._grammars.compile(sampling.grammar, prepared.request)
             account.take(len(grammar))
             ends = tuple(sorted(self._model.end_token_ids))
             sampling.params = msgspec.structs.replace(
                 sampling.params, grammar_source=grammar, end_token_ids=ends
             )
 
-    def _job(self, checked: Checked) -> EngineRequest:
-        request, options = checked.request, checked.request.options
-        mm_inputs = self._images.mm_inputs(checked.prompt, checked.pictures, request)
+    def _engine_request(self, prepared: PreparedRequest) -> EngineRequest:
+        request, options = prepared.request, prepared.request.options
+        mm_inputs = self._images.mm_inputs(prepared.prompt, prepared.images, request)
         if isinstance(request.prompt, Embeddings):
             mm_inputs = _embedding_mm_inputs(request, request.prompt.data, self._model.hidden_size)
         return EngineRequest(
             "",
-            checked.prompt,
-            checked.max_tokens,
-            checked.sampling.params,
-            checked.seed,
+            prepared.prompt,
+            prepared.max_tokens,
+            prepared.sampling.params,
+            prepared.seed,
             options.priority,
             options.cache_salt,
-            scoring=checked.scoring,
-            adapter=checked.adapter,
+            logprobs=prepared.logprobs,
+            adapter=prepared.adapter,
             mm_inputs=mm_inputs,
-            second_text=checked.second_text,
-            replica=options.data_parallel_rank,
+            second_text=prepared.second_text,
+            data_parallel_rank=options.data_parallel_rank,
             options=None if isinstance(request.prompt, Pooled) else options,
         )
 
@@ -296,13 +278,13 @@ def _embedding_mm_inputs(request: Request, data: bytes, hidden_size: int) -> lis
     if not np.isfinite(np.frombuffer(data, np.float32)).all():
         raise request.invalid("prompt", "must hold finite numbers")
     row = 4 * hidden_size
-    pieces = (
+    chunks = (
         (at // row, data[at : at + MM_INPUT_POSITIONS * row])
         for at in range(0, len(data), MM_INPUT_POSITIONS * row)
     )
     return [
         MultimodalInput(
-            start=start, length=len(piece) // row, digest=hashlib.sha256(piece).digest(), embeddings=piece
+            start=start, length=len(chunk) // row, digest=hashlib.sha256(chunk).digest(), embeddings=chunk
         )
-        for start, piece in pieces
+        for start, chunk in chunks
     ]

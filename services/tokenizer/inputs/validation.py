@@ -21,7 +21,7 @@ def check_chat_length(messages: int, name: str) -> None:
 
 
 def check_call(requests: Sequence[Request]) -> None:
-    """What must hold before a request is given its samples."""
+    """Check the ids and `n`, before any state is created for each sample."""
     for request in requests:
         check_request_id(request.request_id, request.name("request_id"))
         if not 1 <= request.options.n <= limits.SAMPLES:
@@ -31,7 +31,7 @@ def check_call(requests: Sequence[Request]) -> None:
 
 
 def check_tokenizer(model: ModelInfo, name: str) -> None:
-    if not model.vocabulary.spells:
+    if not model.vocabulary.has_text:
         raise invalid(name, "needs a tokenizer, and this server has --skip-tokenizer")
 
 
@@ -69,7 +69,7 @@ def check_prompt(request: Request, model: ModelInfo) -> None:
 
 
 def check_allowed(request: Request, model: ModelInfo, settings: TokenizerSettings) -> None:
-    """What this model or server does not do, and options that need another."""
+    """Refuse options that this model or server does not support, or that need another option."""
     options = request.options
     if not (model.checkpoint.generates or isinstance(request.prompt, Pooled)):
         raise request.invalid("model", f"{model.name!r} does not generate; it embeds or reranks")
@@ -84,7 +84,7 @@ def check_allowed(request: Request, model: ModelInfo, settings: TokenizerSetting
 
 
 def check_options(request: Request, model: ModelInfo) -> None:
-    """All but the sampling options, and what depends on the prompt's length."""
+    """Check all but the sampling options and what depends on the prompt's length."""
     options = request.options
     for name, least, most in (
         ("max_tokens", 0, 2**31 - 1),
@@ -110,32 +110,32 @@ def check_options(request: Request, model: ModelInfo) -> None:
 
 
 def check_known_length(request: Request, max_length: int) -> None:
-    """What shows before the prompt is tokenised."""
+    """Check the lengths that are known before the prompt is tokenized."""
     prompt = request.prompt
     if not prompt:
         raise request.invalid("prompt", "must not be empty")
     if isinstance(prompt, list):
         tokens_to_generate(request, len(prompt), max_length)
     for name in ("max_tokens", "min_tokens"):
-        if (asked := getattr(request.options, name) or 0) >= max_length:
+        if (wanted := getattr(request.options, name) or 0) >= max_length:
             raise request.invalid(
-                name, f"is {asked}, but at most {max_length - 1} fit: the limit is {max_length}"
+                name, f"is {wanted}, but at most {max_length - 1} fit: the limit is {max_length}"
             )
 
 
 def tokens_to_generate(request: Request, prompt_tokens: int, max_length: int) -> int:
-    options, room = request.options, max_length - prompt_tokens
+    options, space = request.options, max_length - prompt_tokens
     if prompt_tokens == 0:
         raise request.invalid("prompt", "must not be empty")
-    if room < 1:
+    if space < 1:
         raise request.invalid(
             "prompt", f"has {prompt_tokens} tokens; the limit is {max_length}, with at least 1 to generate"
         )
     for name in ("max_tokens", "min_tokens"):
-        if (asked := getattr(options, name) or 0) > room:
+        if (wanted := getattr(options, name) or 0) > space:
             raise request.invalid(
                 name,
-                f"is {asked}, but at most {room} fit: the prompt has {prompt_tokens} tokens "
+                f"is {wanted}, but at most {space} fit: the prompt has {prompt_tokens} tokens "
                 f"and the limit is {max_length}",
             )
     if options.max_tokens is not None and options.min_tokens > options.max_tokens:
@@ -143,4 +143,4 @@ def tokens_to_generate(request: Request, prompt_tokens: int, max_length: int) ->
             "min_tokens",
             f"is {options.min_tokens}, above {request.name('max_tokens')} ({options.max_tokens})",
         )
-    return room if options.max_tokens is None else options.max_tokens
+    return space if options.max_tokens is None else options.max_tokens

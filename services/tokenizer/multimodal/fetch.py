@@ -19,7 +19,7 @@ _HEADERS = {"Accept": "image/png, image/jpeg, image/webp", "Accept-Encoding": "i
 
 
 class BadImage(Exception):
-    """The message completes a sentence that starts with the part's name."""
+    """An image cannot be used. The message completes a sentence that starts with the part's name."""
 
 
 def is_data_url(url: str) -> bool:
@@ -39,6 +39,8 @@ def read_data_url(url: str) -> bytes:
 
 
 class Fetcher:
+    """Downloads images from the hosts in --image-hosts."""
+
     def __init__(self, hosts: str | None) -> None:
         self._allowed = {_host_and_port(entry.strip()) for entry in (hosts or "").split(",") if entry.strip()}
 

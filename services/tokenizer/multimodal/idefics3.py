@@ -1,4 +1,4 @@
-"""Decodes a picture, and cuts it into the tiles that Idefics3's image processor would."""
+"""Decodes an image, and cuts it into the tiles that Idefics3's image processor would."""
 
 import io
 import math
@@ -15,7 +15,7 @@ from kvbaton.errors import StartupError
 from .fetch import BadImage
 
 FORMATS = ("PNG", "JPEG", "WEBP")  # the JPEG reader also opens a camera's MPO
-LONGEST_SIDE = 65535  # a resize takes memory in proportion, however thin the picture is
+LONGEST_SIDE = 65535  # a resize takes memory in proportion, however thin the image is
 _LONGEST_RESIZED = 4096  # the processor's own cap
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -33,8 +33,10 @@ Size = tuple[int, int]  # width and height
 
 
 class Header(NamedTuple):
+    """What is known of an image before it is decoded."""
+
     size: Size  # when upright
-    turn: Image.Transpose | None  # makes it so
+    transpose: Image.Transpose | None  # makes it upright
     weight: int  # its pixels, or twice that for a format whose decoder takes twice the memory
 
 
@@ -48,8 +50,10 @@ def read_header(data: bytes, most_pixels: int) -> Header:
             raise BadImage(f"{shown}; the limit is {most_pixels // factor} pixels")
         if max(width, height) > LONGEST_SIDE:
             raise BadImage(f"{shown}; the limit for a side is {LONGEST_SIDE}")
-    turn = _turn(image)
-    return Header((height, width) if turn in _SIDEWAYS else (width, height), turn, width * height * factor)
+    transpose = _transpose_of(image)
+    return Header(
+        (height, width) if transpose in _SIDEWAYS else (width, height), transpose, width * height * factor
+    )
 
 
 def decode(data: bytes, header: Header) -> Image.Image:
@@ -58,7 +62,7 @@ def decode(data: bytes, header: Header) -> Image.Image:
         image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
         image.load()
         image = _in_rgb(image)
-    return image if header.turn is None else image.transpose(header.turn)
+    return image if header.transpose is None else image.transpose(header.transpose)
 
 
 @contextmanager
@@ -88,11 +92,11 @@ def _tags_first(data: bytes) -> bytes:
     return data[:pixels_at] + late + data[pixels_at:] if late else data
 
 
-def _turn(image: Image.Image) -> Image.Transpose | None:
+def _transpose_of(image: Image.Image) -> Image.Transpose | None:
     # ImageOps.exif_transpose also writes the tags back, and fails on odd ones that cameras leave.
     try:  # a PNG's own getexif would decode it
         return _UPRIGHT.get(Image.Image.getexif(image).get(ExifTags.Base.Orientation, 1))
-    except Exception:  # viewers show such a picture as it is stored
+    except Exception:  # viewers show such an image as it is stored
         return None
 
 
@@ -112,7 +116,10 @@ def _in_rgb(image: Image.Image) -> Image.Image:
 
 @dataclass(frozen=True)
 class Tiling:
-    """Each resize and each rounding is the processor's: another order would give other pixels."""
+    """Cuts images into tiles, with each resize and rounding in the order of Idefics3's image processor.
+
+    transformers' PIL processor gives the same pixels, but takes about five times the peak memory.
+    """
 
     side: int
     resized: int | Size | None  # the longest edge, or both edges
@@ -134,13 +141,13 @@ class Tiling:
         return cls(side, resized if resizes else None, splits, resample)
 
     def grid(self, size: Size) -> Size:
-        """The columns and rows that a picture is cut into; none if it makes only one tile."""
+        """The columns and rows that an image is cut into; none if it makes only one tile."""
         width, height = _in_whole_tiles(self._resized(size), self.side)
         columns, rows = width // self.side, height // self.side
         return (columns, rows) if self.splits and columns * rows > 1 else (0, 0)
 
-    def cut(self, image: Image.Image) -> Iterator[bytes]:
-        """The tiles row by row, and then the whole picture as one."""
+    def tile(self, image: Image.Image) -> Iterator[bytes]:
+        """The tiles row by row, and then the whole image as one."""
         side, (columns, rows) = self.side, self.grid(image.size)
         if self.resized is not None:
             image = image.resize(self._resized(image.size), self.resample)

@@ -1,4 +1,4 @@
-"""A chat's images: from bytes or URLs to tiles, to their text in the prompt, and to inlays for a worker."""
+"""A chat's images: from bytes or URLs to tiles, to placeholders in the prompt, and to multimodal inputs."""
 
 import asyncio
 import hashlib
@@ -28,42 +28,45 @@ _FENCE, _WHOLE = "<fake_token_around_image>", "<global-img>"
 
 
 @dataclass(slots=True)
-class Picture:
-    """Its header gives its text and its cost. Only `Images.cut` gives it tiles."""
+class ChatImage:
+    """One image of a chat. Its header gives its placeholder and its cost, before `tile` decodes it."""
 
     data: bytes = field(repr=False)
     header: "Header"
-    text: str  # takes the place of its image token
+    text: str  # the placeholder that replaces its image token
     tile_bytes: int
     refusal: Refusal
-    tiles: list[MultimodalInput] = field(default_factory=list, repr=False)  # without their places
+    tiles: list[MultimodalInput] = field(
+        default_factory=list, repr=False
+    )  # without their positions in the prompt
 
 
-class Images:
+class MultimodalProcessor:
+    """Fetches, decodes and tiles a chat's images, within limits on time and memory."""
+
     def __init__(self, settings: TokenizerSettings, checkpoint: Checkpoint) -> None:
         self._settings = settings
         self._vision = checkpoint.vision
         self._fetcher = Fetcher(settings.image_hosts)
         self._threads = ThreadPoolExecutor(settings.image_threads, "image")
         self._header_thread = ThreadPoolExecutor(1, "image-header")
-        self._decoding = WeightedSemaphore(
-            settings.max_image_pixels
-        )  # two of the largest would take a gigabyte
+        # Decoding two of the largest images at once would take a gigabyte.
+        self._decoding = WeightedSemaphore(settings.max_image_pixels)
         if self._vision:
             from .idefics3 import Tiling  # a text model's server never loads Pillow
 
             self._tiling = Tiling.from_config(image_settings(checkpoint.folder), self._vision.tile_side)
 
-    async def open(self, chat: Chat, request: Request, admit: Callable[[int], None]) -> list[Picture]:
-        """One picture for each image, in order. The chat may have a session's turns before the request's own.
+    async def open(self, chat: Chat, request: Request, admit: Callable[[int], None]) -> list[ChatImage]:
+        """The images in order, not yet decoded. The chat may have a session's turns before the request's own.
 
-        `admit` is told the size of each file as it comes, and may refuse it.
+        `admit` gets the size of each chunk that is downloaded, and may raise.
         """
         parts = [
-            (index, place, part["image"])
+            (index, part_index, part["image"])
             for index, message in enumerate(chat.messages)
             if isinstance(message.get("content"), list)
-            for place, part in enumerate(message["content"])
+            for part_index, part in enumerate(message["content"])
             if part["type"] == "image"
         ]
         if not parts:
@@ -71,10 +74,10 @@ class Images:
         earlier = len(chat.messages) - len(request.prompt.messages) if isinstance(request.prompt, Chat) else 0
 
         def refusal(number: int, problem: str) -> RequestError:
-            index, place, _ = parts[number]
+            index, part_index, _ = parts[number]
             if index < earlier:
                 return request.invalid("session_id", f"has an image in an earlier turn that {problem}")
-            return request.invalid(f"messages[{index - earlier}].content[{place}]", problem)
+            return request.invalid(f"messages[{index - earlier}].content[{part_index}]", problem)
 
         most = self._settings.max_images
         if self._vision is None:
@@ -85,32 +88,34 @@ class Images:
         work = [self._open(source, each, admit) for (*_, source), each in zip(parts, refusals, strict=True)]
         return await self._all(work, refusals, "fetched")
 
-    async def cut(self, pictures: list[Picture]) -> None:
-        if pictures:
-            await self._all(list(map(self._cut, pictures)), [each.refusal for each in pictures], "decoded")
+    async def tile(self, images: list[ChatImage]) -> None:
+        if images:
+            await self._all(list(map(self._tile, images)), [each.refusal for each in images], "decoded")
 
-    def expand(self, rendered: str, pictures: list[Picture], request: Request) -> str:
+    def expand(self, rendered: str, images: list[ChatImage], request: Request) -> str:
         if self._vision is None:
             return rendered
         first, *others = rendered.split(IMAGE)
-        if len(others) != len(pictures):
-            problem = f"have {len(pictures)} images, and the chat template made places for {len(others)}"
+        if len(others) != len(images):
+            problem = f"have {len(images)} images, and the chat template made places for {len(others)}"
             raise request.invalid("prompt", problem)
-        return first + "".join(picture.text + after for picture, after in zip(pictures, others, strict=True))
+        return first + "".join(image.text + after for image, after in zip(images, others, strict=True))
 
     def mm_inputs(
-        self, prompt: list[int], pictures: list[Picture], request: Request
+        self, prompt: list[int], images: list[ChatImage], request: Request
     ) -> list[MultimodalInput]:
-        if not pictures:
+        if not images:
             return []
         assert self._vision
-        tiles, length = [tile for picture in pictures for tile in picture.tiles], self._vision.tile_tokens
-        places = [at for at, token in enumerate(prompt) if token == self._vision.image_token]
-        starts = places[::length]
-        if len(starts) != len(tiles) or places != [
+        tiles, length = [tile for image in images for tile in image.tiles], self._vision.tile_tokens
+        positions = [at for at, token in enumerate(prompt) if token == self._vision.image_token]
+        starts = positions[::length]
+        if len(starts) != len(tiles) or positions != [
             start + step for start in starts for step in range(length)
         ]:
-            problem = f"have {len(places)} image tokens, and their images need {len(tiles)} runs of {length}"
+            problem = (
+                f"have {len(positions)} image tokens, and their images need {len(tiles)} runs of {length}"
+            )
             raise request.invalid("prompt", problem)
         for start, tile in zip(starts, tiles, strict=True):
             tile.start, tile.length = start, length
@@ -132,14 +137,14 @@ class Images:
             raise refusals[late[0]](f"was not {verb} within the limit of {seconds:g} s")
         return [task.result() for task in tasks]
 
-    async def _open(self, source: bytes | str, refusal: Refusal, admit: Callable[[int], None]) -> Picture:
+    async def _open(self, source: bytes | str, refusal: Refusal, admit: Callable[[int], None]) -> ChatImage:
         if isinstance(source, str) and not is_data_url(source):
             source = await self._fetcher.fetch(source, admit)
         return await asyncio.get_running_loop().run_in_executor(
             self._header_thread, self._read, source, refusal
         )
 
-    def _read(self, source: bytes | str, refusal: Refusal) -> Picture:
+    def _read(self, source: bytes | str, refusal: Refusal) -> ChatImage:
         from .idefics3 import read_header
 
         assert self._vision
@@ -149,18 +154,18 @@ class Images:
         for row in range(1, rows + 1):
             text += "".join(f"{_FENCE}<row_{row}_col_{at + 1}>{run}" for at in range(columns)) + "\n"
         text += "\n" * bool(rows) + f"{_FENCE}{_WHOLE}{run}{_FENCE}"
-        return Picture(data, header, text, (columns * rows + 1) * 3 * self._vision.tile_side**2, refusal)
+        return ChatImage(data, header, text, (columns * rows + 1) * 3 * self._vision.tile_side**2, refusal)
 
-    async def _cut(self, picture: Picture) -> None:
-        loop, weight = asyncio.get_running_loop(), picture.header.weight
+    async def _tile(self, image: ChatImage) -> None:
+        loop, weight = asyncio.get_running_loop(), image.header.weight
         await self._decoding.acquire(weight)
-        work = self._threads.submit(self._tiles_of, picture)
+        work = self._threads.submit(self._tiles_of, image)
         # A thread cannot be stopped, so the memory is free only once it has ended.
         work.add_done_callback(lambda _: loop.call_soon_threadsafe(self._decoding.release, weight))
-        picture.tiles = await asyncio.wrap_future(work)
+        image.tiles = await asyncio.wrap_future(work)
 
-    def _tiles_of(self, picture: Picture) -> list[MultimodalInput]:
+    def _tiles_of(self, image: ChatImage) -> list[MultimodalInput]:
         from .idefics3 import decode
 
-        tiles = self._tiling.cut(decode(picture.data, picture.header))
+        tiles = self._tiling.tile(decode(image.data, image.header))
         return [MultimodalInput(digest=hashlib.sha256(pixels).digest(), pixels=pixels) for pixels in tiles]

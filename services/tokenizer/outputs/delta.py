@@ -1,81 +1,87 @@
-"""What is new in an answer, or all of it."""
+"""What the APIs render: the state of a sequence, and what is new in its output."""
 
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Literal
 
 from ..parsing.message import ToolCallDelta
 from ..protocol.engine_request import FinishReason
+from ..protocol.request import Request
+from .logprobs import LogprobFormatter
 
-if TYPE_CHECKING:
-    from .processor import OutputProcessor
+
+@dataclass(eq=False, slots=True)
+class SequenceState:
+    """One sample of one request, as it stands now. Only its `OutputProcessor` writes to it."""
+
+    request: Request
+    request_id: str
+    index: int  # of its request, in the call
+    sample: int  # from 0 to n - 1
+    formatter: LogprobFormatter | None  # if it has logprobs
+    prompt: list[int] = field(default_factory=list)
+    seed: int = 0
+    weight_version: str = ""
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+    retractions: int = 0  # preemptions, under the name of the API's field
+    turn_id: str = ""  # if it is in a session
+    history_tokens: int = 0  # at the start of the prompt, from a session of texts or token ids
 
 
 @dataclass(slots=True)
 class Delta:
-    """Its counts are as they stood when it was made. Logprobs and states are serialized Scores."""
+    """What is new in a sequence's output. Logprobs and hidden states are serialized `PositionLogprobs`."""
 
-    generation: "OutputProcessor"
+    sequence: SequenceState
     text: str
-    token_ids: Sequence[int]
+    token_ids: Sequence[int]  # only the last delta can have none
     finish_reason: FinishReason | Literal["tool_calls"] | None
-    completion_tokens: int
+    completion_tokens: int  # up to and including this delta
     logprobs: list[bytes] = field(default_factory=list)  # one for each token
-    offsets: Sequence[int] = ()  # with logprobs: where each token starts in the answer's text
+    offsets: Sequence[int] = ()  # with logprobs: where each token starts in the output's text
     prompt_logprobs: list[bytes] = field(default_factory=list)  # empty bytes for the prompt's first token
-    states: list[bytes] = field(default_factory=list)
+    hidden_states: list[bytes] = field(default_factory=list)
     reasoning: str = ""
-    calls: list[ToolCallDelta] = field(default_factory=list)
+    tool_calls: list[ToolCallDelta] = field(default_factory=list)
 
     @property
-    def has_scores(self) -> bool:
-        return bool(self.logprobs or self.prompt_logprobs or self.states)
+    def is_first(self) -> bool:
+        return self.completion_tokens == len(self.token_ids)
 
-    def as_message(self) -> dict[str, Any]:
-        """A whole answer, as a chat template takes it."""
-        message: dict[str, Any] = {"role": "assistant", "content": self.text}
-        if self.reasoning:
-            message["reasoning_content"] = self.reasoning
-        if self.calls:
-            message["tool_calls"] = [
-                {
-                    "id": call.id,
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": call.arguments},
-                }
-                for call in self.calls
-            ]
-        return message
+    @property
+    def has_logprobs_or_states(self) -> bool:
+        return bool(self.logprobs or self.prompt_logprobs or self.hidden_states)
 
 
-class Answer:
-    """Gathers the pieces of one answer, in a few bytes for each token."""
+class DeltaAccumulator:
+    """Merges the deltas of one sequence into a single one, in a few bytes for each token."""
 
-    def __init__(self, generation: "OutputProcessor") -> None:
+    def __init__(self, sequence: SequenceState) -> None:
         self._token_ids, self._offsets = array("i"), array("i")
-        self._whole = Delta(generation, "", self._token_ids, None, 0, offsets=self._offsets)
+        self._merged = Delta(sequence, "", self._token_ids, None, 0, offsets=self._offsets)
         self._text, self._reasoning = bytearray(), bytearray()
         self._calls: dict[int, tuple[ToolCallDelta, bytearray]] = {}  # each with all its arguments
 
-    def add(self, piece: Delta) -> None:
-        whole = self._whole
-        whole.finish_reason, whole.completion_tokens = piece.finish_reason, piece.completion_tokens
-        whole.logprobs += piece.logprobs
-        whole.prompt_logprobs += piece.prompt_logprobs
-        whole.states += piece.states
-        self._token_ids.extend(piece.token_ids)
-        self._offsets.extend(piece.offsets)
-        self._text += piece.text.encode()
-        self._reasoning += piece.reasoning.encode()
-        for call in piece.calls:
+    def add(self, delta: Delta) -> None:
+        merged = self._merged
+        merged.finish_reason, merged.completion_tokens = delta.finish_reason, delta.completion_tokens
+        merged.logprobs += delta.logprobs
+        merged.prompt_logprobs += delta.prompt_logprobs
+        merged.hidden_states += delta.hidden_states
+        self._token_ids.extend(delta.token_ids)
+        self._offsets.extend(delta.offsets)
+        self._text += delta.text.encode()
+        self._reasoning += delta.reasoning.encode()
+        for call in delta.tool_calls:
             self._calls.setdefault(call.index, (call, bytearray()))[1].extend(call.arguments.encode())
 
-    def whole(self) -> Delta:
-        whole = self._whole
-        whole.text, whole.reasoning = self._text.decode(), self._reasoning.decode()
-        whole.calls = [
+    def merged(self) -> Delta:
+        merged = self._merged
+        merged.text, merged.reasoning = self._text.decode(), self._reasoning.decode()
+        merged.tool_calls = [
             ToolCallDelta(call.index, call.id, call.name, arguments.decode())
             for call, arguments in self._calls.values()
         ]
-        return whole
+        return merged

@@ -1,4 +1,4 @@
-"""Turns one answer's tokens into text as they come, and ends it at a stop string."""
+"""Turns one sequence's tokens into text as they come, and ends it at a stop string."""
 
 import codecs
 from bisect import bisect_left
@@ -9,7 +9,7 @@ from ..tokenization.tokenizer import Vocabulary
 
 
 class Detokenizer:
-    """Works token by token, so that the result does not depend on how the tokens were batched."""
+    """An incremental detokenizer. It works token by token, so batching does not change its result."""
 
     def __init__(
         self,
@@ -57,7 +57,7 @@ class Detokenizer:
         return offsets
 
     def _offset_of(self, data: bytes) -> int:
-        """A token that goes on with a character starts at that character. Any other ends it as U+FFFD."""
+        """A token that continues a partial character starts at that character. Any other turns it into U+FFFD."""
         broken = self._partial and data and data[0] & 0xC0 != 0x80
         return self._characters + (len(self._partial.decode(errors="replace")) if broken else 0)
 
@@ -91,5 +91,5 @@ class Detokenizer:
         return min(spans, default=None)
 
     def _starts_a_stop(self, text: str) -> bool:
-        place = bisect_left(self._stops, text)
-        return place < len(self._stops) and self._stops[place].startswith(text)
+        index = bisect_left(self._stops, text)
+        return index < len(self._stops) and self._stops[index].startswith(text)

@@ -5,8 +5,8 @@ import numpy as np
 from kvbaton.v1.worker_pb2 import PositionLogprobs
 
 
-class Scores:
-    """Each is a serialized Score. A parsed one would keep the worker's whole response in memory."""
+class SequenceLogprobs:
+    """A serialized `PositionLogprobs` for each position. A parsed one would keep the worker's response in memory."""
 
     def __init__(self, first_position: int) -> None:
         self.first_position = first_position
@@ -24,5 +24,5 @@ class Scores:
         return [self.output.pop(at) for at in range(start, start + count) if at in self.output]
 
 
-def state_of(score: bytes) -> np.ndarray:
-    return np.frombuffer(PositionLogprobs.FromString(score).state, np.float32)
+def hidden_state_of(position: bytes) -> np.ndarray:
+    return np.frombuffer(PositionLogprobs.FromString(position).state, np.float32)

@@ -1,4 +1,4 @@
-"""A request as both APIs hand it to the core: typed, but not yet checked."""
+"""A request as an API hands it to the frontend: typed, but not yet validated."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -93,10 +93,10 @@ class Chat:
     """
 
     messages: list[dict[str, Any]]
-    expand: Callable[[str], str] | None = None  # gives each image of the rendered chat its tokens
+    expand: Callable[[str], str] | None = None  # replaces each image's placeholder in the rendered chat
 
-    def shown(self) -> list[dict[str, Any]]:
-        """The messages, with images only marked."""
+    def without_image_data(self) -> list[dict[str, Any]]:
+        """The messages, with a placeholder for each image."""
         return [
             message
             if isinstance(message["content"], str)
@@ -117,6 +117,8 @@ def chat_message(role: str, content: str | list[dict[str, Any]], **optional: Any
 
 @dataclass(frozen=True, slots=True)
 class Embeddings:
+    """A prompt that is given as embeddings."""
+
     data: bytes = field(repr=False)  # [positions, hidden] of float32
 
 
@@ -131,16 +133,18 @@ class Pooled:
 
 @dataclass(frozen=True, slots=True)
 class Request:
+    """One prompt and its options."""
+
     prompt: str | Chat | list[int] | Embeddings | Pooled
     options: Options
     request_id: str = ""
-    # So that errors name a field as the caller wrote it: where the request is in its batch, and other names.
+    # So that errors name a field as the caller wrote it: the request's path in its batch, and the API's own names.
     path: str = ""
-    spellings: Mapping[str, str] = field(default_factory=dict)
-    repeats_prompt: bool = False  # each of its answers has the prompt's text or tokens
+    field_names: Mapping[str, str] = field(default_factory=dict)
+    repeats_prompt: bool = False  # each of its outputs has the prompt's text or tokens
 
     def name(self, option: str) -> str:
-        return self.path + self.spellings.get(option, option)
+        return self.path + self.field_names.get(option, option)
 
     def invalid(self, option: str, problem: str) -> RequestError:
         return invalid(self.name(option), problem)

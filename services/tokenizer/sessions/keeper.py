@@ -1,4 +1,4 @@
-"""Sessions, kept in the KV store's records so that they outlive any process and are shared by all tokenizers."""
+"""Sessions, kept in the metadata store so that they outlive any process and are shared by all API servers."""
 
 import hashlib
 import logging
@@ -24,7 +24,7 @@ from .turns import ROOT, Kind, Tree
 log = logging.getLogger(__name__)
 _SESSION_ID = re.compile("[0-9a-f]{32}")
 _TURN_ID = re.compile("[0-9a-f]{24}")
-Admit = Callable[[int], None]  # is told the bytes of a history before they are read, and may refuse them
+Admit = Callable[[int], None]  # gets a history's size before it is read, and may raise
 
 
 def check_session_options(request: Request) -> None:
@@ -47,7 +47,7 @@ def _check_id(session_id: str, name: str) -> None:
 
 
 class Turn:
-    """A new turn. `messages` or `tokens` is the history above it."""
+    """A new turn. `messages` or `tokens` is the history before it."""
 
     def __init__(self, session: SessionLink, request: Request, size: int) -> None:
         self.id = secrets.token_hex(12)
@@ -64,7 +64,7 @@ class Turn:
     async def finish(
         self, *, messages: list[dict[str, Any]] | None = None, tokens: list[int] | None = None
     ) -> None:
-        """Store the turn's own prompt and answer, unless it was removed meanwhile."""
+        """Store the turn's own prompt and output, unless it was removed meanwhile."""
         data = encode_addition(messages or [], tokens or [])
 
         def store(tree: Tree) -> dict[str, bytes] | None:
@@ -96,7 +96,7 @@ class Turn:
         return other
 
     async def plan(self, admit: Admit) -> None:
-        """Find its place and read the history above it. Nothing is changed."""
+        """Find its parent and read the history up to there. Nothing is changed."""
         name = self._request.name("session_id")
         tree = await self._session.change(lambda _: None, name)
         self._parent = tree.place(self._request)
@@ -128,8 +128,8 @@ class Turn:
             raise
         self._session.watch(self.id, abort, tree.ttl)
 
-    async def take_place(self) -> None:
-        """Remove the turn that it replaces. Call this once it has an answer, so that a refusal destroys nothing."""
+    async def remove_replaced(self) -> None:
+        """Remove the turn that it replaces. Call this once it has output, so that a refused request deletes nothing."""
 
         def remove(tree: Tree) -> dict[str, bytes] | None:
             if not tree.runs(self.id) or self._request.options.replace_turn not in tree.turns:
@@ -169,6 +169,8 @@ class Turn:
 
 
 class Sessions:
+    """Opens and closes sessions, and plans their new turns."""
+
     def __init__(self, records: Records, scope: str, ttl: float) -> None:
         self._records = records
         self._scope = scope

@@ -1,4 +1,4 @@
-"""Reads, changes and watches one session's record, which other tokenizers may be changing too."""
+"""Reads, changes and watches one session's record, which other API servers may be changing too."""
 
 import asyncio
 import random
@@ -41,7 +41,7 @@ class SessionLink:
         self._outages = 0
 
     async def create(self, ttl: float) -> None:
-        # The key is new, so if this is reported as not written, a first try wrote it and its answer was lost.
+        # The key is new, so if this is reported as not written, a first try wrote it and its response was lost.
         put = {TREE: encode_tree(Tree(FORMAT, ttl))}
         await self._records.write(WriteRequest(key=self._key, put=put, lifetime_seconds=ttl))
 
@@ -58,7 +58,7 @@ class SessionLink:
         raise _unavailable(_CONTENDED)
 
     async def change(self, edit: Edit, name: str = "session_id") -> Tree:
-        """An answer may be lost, so an edit must allow for having been written already."""
+        """A write's response may be lost, so `edit` must be idempotent."""
         async with self._locked():
             for attempt in range(WRITE_ATTEMPTS):
                 version, tree = await self._read(name)
@@ -95,7 +95,7 @@ class SessionLink:
 
     @asynccontextmanager
     async def _locked(self) -> AsyncIterator[None]:
-        """In an outage, those who queue here would otherwise each wait out the store's patience in turn."""
+        """Fail fast in an outage. Otherwise each waiter for the lock would wait out the store's timeout in turn."""
         before = self._outages
         async with self._lock:
             if self._outages - before > 1:
@@ -120,7 +120,7 @@ class SessionLink:
                 abort()
 
     async def _poll(self, renewal: float) -> None:
-        """Learn of turns that other tokenizers remove, and keep the session from expiring under a long answer."""
+        """Learn of turns that other API servers remove, and keep the session from expiring during a long generation."""
         version, renewed = 0, time.monotonic()
         await asyncio.sleep(min(POLL_SECONDS, renewal))
         while self.running:
@@ -130,11 +130,11 @@ class SessionLink:
                     await self.change(lambda tree: {})
                     renewed = time.monotonic()
                 else:
-                    version = await self._look(version)
+                    version = await self._check_for_changes(version)
             await asyncio.sleep(min(POLL_SECONDS, renewal))
         self._watched = False
 
-    async def _look(self, known: int) -> int:
+    async def _check_for_changes(self, known: int) -> int:
         async with self._locked():
             record = await self._records.read(ReadRequest(key=self._key, names=[TREE], unless_version=known))
             if not record.version:

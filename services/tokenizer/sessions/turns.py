@@ -13,7 +13,7 @@ FORMAT = 1
 ROOT = "root"
 TURNS = 1024
 SESSION_BYTES = 32 * 2**20
-ORPHAN_SECONDS = 600.0  # after which a running turn that nobody vouches for is taken to have died
+ORPHAN_SECONDS = 600.0  # after which a running turn that no API server has renewed is taken to be dead
 
 Kind = Literal["chat", "text"]
 
@@ -23,14 +23,16 @@ def refusal(code: grpc.StatusCode, name: str, problem: str) -> RequestError:
 
 
 class Node(msgspec.Struct, array_like=True):
+    """One turn in a session's tree."""
+
     parent: str
-    seen: float  # while it runs: when its tokenizer last vouched for it
+    seen: float  # while it runs: when its API server last renewed it
     finished: int = 0  # its place in the order of finishing; 0 while it runs
     size: int = 0
 
 
 class Tree(msgspec.Struct):
-    """What each turn said is stored apart from this, so that a write is small."""
+    """A session's turns. Their content is stored separately, so that a write is small."""
 
     format: int
     ttl: float
@@ -53,7 +55,7 @@ class Tree(msgspec.Struct):
         return options.parent_turn
 
     def add(self, request: Request, turn: str, parent: str, kind: Kind, size: int, now: float) -> None:
-        """`size` is that of the prompt alone, since the answer is not known yet."""
+        """`size` is that of the prompt alone, since the output is not known yet."""
         if self.turns and kind != self.kind:
             held = "chat messages" if self.kind == "chat" else "texts or token ids"
             raise request.invalid("session_id", f"names a session of {held}, and all its turns must be such")
@@ -79,7 +81,7 @@ class Tree(msgspec.Struct):
         self.turns[turn] = Node(self.turns[turn].parent, 0, last + 1, size)
 
     def remove(self, turn: str) -> None:
-        """With all that hangs below it."""
+        """Remove a turn and its descendants."""
         gone = {turn}
         for other, node in self.turns.items():
             if node.parent in gone:

@@ -23,8 +23,10 @@ def _ipv6() -> str:
     """Eight groups, of which `::` stands for one or more and an IPv4 address for the last two."""
     forms = [f"(?:{_GROUP}:){{6}}(?:{_GROUP}:{_GROUP}|{_IPV4})"]
     for before in range(8):
-        rooms = {_GROUP: 6 - before, _IPV4: 5 - before}  # for groups between `::` and each ending
-        ends = [f"(?:{_GROUP}:){{0,{room}}}" * (room > 0) + end for end, room in rooms.items() if room >= 0]
+        spaces = {_GROUP: 6 - before, _IPV4: 5 - before}  # for groups between `::` and each ending
+        ends = [
+            f"(?:{_GROUP}:){{0,{space}}}" * (space > 0) + end for end, space in spaces.items() if space >= 0
+        ]
         forms.append(":".join([_GROUP] * before) + f"::(?:{'|'.join([*ends, ''])})")
     return f"(?:{'|'.join(forms)})"
 

@@ -10,7 +10,7 @@ from itertools import groupby
 from .characters import ANY, Characters, complement, of, union
 
 _ESCAPE = r"\\(?:[pP]\{\w+\}|[ux]\{[0-9a-fA-F]+\}|u[0-9a-fA-F]{4}|x[0-9a-fA-F]{2}|.)"
-_PIECE = re.compile(
+_TOKEN = re.compile(
     rf"(?P<set>\[\^?(?:{_ESCAPE}|[^\[\]\\])+\])|(?P<group>\((?:\?:|\?P?<\w+>)?(?!\?))"
     rf"|(?P<times>[*+?]|\{{\d+(?:,\d*)?\}})\??|{_ESCAPE}|.",
     re.DOTALL,
@@ -27,30 +27,30 @@ _DEEPEST = 20  # groups within each other; llguidance's Lark takes few more
 
 
 class Untranslatable(Exception):
-    """It has something that only llguidance's own compiler knows."""
+    """A schema or pattern uses something that only llguidance's own compiler knows."""
 
 
 def search(pattern: str, name: Callable[[Characters], str]) -> str:
     """Matches the texts that hold the pattern. `name` gives the terminal for a set of characters."""
     branches: list[list[str]] = [[]]
     depth = 0
-    for piece in _PIECE.finditer(pattern):
-        text, terms = piece[0], branches[-1]
-        depth += bool(piece["group"]) - (text == ")")
-        if depth > _DEEPEST or (piece["times"] and (not terms or terms[-1][-1] in "*+?}^$")):
+    for token in _TOKEN.finditer(pattern):
+        text, terms = token[0], branches[-1]
+        depth += bool(token["group"]) - (text == ")")
+        if depth > _DEEPEST or (token["times"] and (not terms or terms[-1][-1] in "*+?}^$")):
             raise Untranslatable
-        if piece["times"] in ("{0}", "{0,0}"):  # Lark has no way to say it
+        if token["times"] in ("{0}", "{0,0}"):  # Lark has no way to say it
             raise Untranslatable
         if text == "|" and not depth:
             branches.append([])
         elif text in ("|", ")"):
             terms += ['""', text] if terms[-1] in ("(", "|") else [text]
-        elif piece["group"]:
+        elif token["group"]:
             terms.append("(")
-        elif piece["times"] or text in ("^", "$"):
-            terms.append(piece["times"] or text)
+        elif token["times"] or text in ("^", "$"):
+            terms.append(token["times"] or text)
         else:
-            terms.append(name(_set(text) if piece["set"] else _atom(text)))
+            terms.append(name(_set(text) if token["set"] else _atom(text)))
     return "(" + " | ".join(_anchored(terms, f"{name(ANY)}*") for terms in branches) + ")"
 
 

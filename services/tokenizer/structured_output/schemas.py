@@ -123,10 +123,8 @@ class _Writer:
                 flat += self._flatten(self._resolve(value), (*references, value))
             elif keyword == "allOf":
                 flat += [part for each in value for part in self._flatten(each, references)]
-            elif keyword in (
-                "anyOf",
-                "oneOf",
-            ):  # llguidance accepts oneOf only if its choices exclude each other
+            elif keyword in ("anyOf", "oneOf"):
+                # llguidance accepts oneOf only if its choices exclude each other.
                 flat.append({"anyOf": value})
             elif keyword in ("enum", "const"):
                 flat.append({"enum": value if keyword == "enum" else [value]})

@@ -34,26 +34,28 @@ def refuse_if_far_too_long(
 
 
 class BatchEncoder:
+    """Renders and tokenizes prompts on threads. Short prompts of concurrent calls share a batch."""
+
     def __init__(self, vocabulary: Vocabulary, template: ChatTemplate, context_length: int) -> None:
         self._vocabulary = vocabulary
         self._template = template
         self._most_characters = max(limits.TEXT_CHARACTERS, context_length * limits.CHARACTERS_PER_TOKEN)
-        self._short_lane = ThreadPoolExecutor(1, "tokenize")
-        self._long_lane = ThreadPoolExecutor(2, "tokenize-long")
+        self._short_pool = ThreadPoolExecutor(1, "tokenize")
+        self._long_pool = ThreadPoolExecutor(2, "tokenize-long")
         self._waiting: deque[tuple[Request, int, asyncio.Future[list[int] | Exception]]] = deque()
         self._working = False
 
     async def encode(
         self, requests: Sequence[Request], sizes: Sequence[int], limit: int
     ) -> AsyncIterator[list[int]]:
-        """The prompts of one call, as tokens. One that is far beyond `limit` is refused before it is tokenised."""
+        """The prompts of one call, as tokens. One that is far beyond `limit` is refused before it is tokenized."""
         loop = asyncio.get_running_loop()
         if sum(sizes) > _LONG or len(requests) > _SHORT_CALL or not any(sizes):
-            for request in requests:  # one at a time: long calls take turns, and a refused one stops
+            for request in requests:  # one at a time: long calls are interleaved, and a refused one stops
                 if isinstance(request.prompt, list):
                     yield request.prompt
                 else:
-                    yield (await loop.run_in_executor(self._long_lane, self._encode_all, [request], limit))[0]
+                    yield (await loop.run_in_executor(self._long_pool, self._encode_all, [request], limit))[0]
             return
         futures = [loop.create_future() for _ in requests]
         self._waiting.extend(zip(requests, sizes, futures, strict=True))
@@ -69,7 +71,7 @@ class BatchEncoder:
         """The characters of its prompt. Refuses too many."""
         prompt, options, extra = request.prompt, request.options, 0
         if isinstance(prompt, Chat):
-            values = [value for message in prompt.shown() for value in message.values()]
+            values = [value for message in prompt.without_image_data() for value in message.values()]
             size = sum(len(str(value)) for value in (*values, options.chat_template_kwargs, options.tools))
             extra = _MESSAGE_CHARACTERS * len(prompt.messages)
         elif isinstance(prompt, Pooled):
@@ -83,7 +85,7 @@ class BatchEncoder:
         return size + extra
 
     async def _work(self) -> None:
-        """Whatever arrives while one batch is tokenised makes the next, so a lone prompt never waits."""
+        """Whatever arrives while one batch is tokenized makes the next, so a lone prompt never waits."""
         loop = asyncio.get_running_loop()
         while self._waiting:
             batch, futures, characters = [], [], 0
@@ -92,7 +94,7 @@ class BatchEncoder:
                 batch.append(request)
                 futures.append(future)
                 characters += size
-            results = await loop.run_in_executor(self._short_lane, self._encode_batch, batch)
+            results = await loop.run_in_executor(self._short_pool, self._encode_batch, batch)
             for future, result in zip(futures, results, strict=True):
                 if not future.cancelled():
                     future.set_result(result)

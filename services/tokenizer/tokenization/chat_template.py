@@ -20,6 +20,8 @@ _WORD = re.compile(r"[\w-]+")
 
 
 class ChatTemplate:
+    """The model's Jinja chat template, or the one from --chat-template."""
+
     def __init__(self, tokenizer: Any, override: str | None, *, parts: bool = False) -> None:
         """With `parts`, the template takes each message's content as a list. Without a tokenizer there is none."""
         self._tokenizer = tokenizer
@@ -50,7 +52,7 @@ class ChatTemplate:
             raise request.invalid("chat_template_kwargs", f"cannot set {taken[0]!r}")
         messages = [
             self._shape(message) | {"role": self._role(message["role"], f"messages[{index}].role", request)}
-            for index, message in enumerate(chat.shown())
+            for index, message in enumerate(chat.without_image_data())
         ]
         escaper = self._escaper
         try:

@@ -1,7 +1,8 @@
-"""Keeps what a request supplies from spelling a special token in a rendered chat.
+"""Keeps a request's text from becoming special tokens in a rendered chat.
 
-A mark goes into each such spelling before the template sees it. Whatever spelling is whole afterwards is the
-template's own. The mark is made of digits, which `tojson`, `trim` and `upper` leave alone.
+Before the template runs, a marker is inserted into the text of each special token (its "spelling") in the request.
+So any intact spelling in the result is the template's own. The marker is made of digits, which `tojson`, `trim` and
+`upper` leave alone.
 """
 
 import re
@@ -14,7 +15,7 @@ import jinja2
 from .special_tokens import SpecialTokens, any_of
 
 MARK = str(10**19 + secrets.randbelow(9 * 10**19))
-_THOUGHT_TAGS = ("<think>", "</think>")
+_REASONING_TAGS = ("<think>", "</think>")
 # Templates look these up or compare with them.
 _STRUCTURE = frozenset({"type", "text", "image", "function", "id", "name", "description", "arguments"})
 
@@ -24,6 +25,8 @@ def unescape(text: str) -> str:
 
 
 class Escaper:
+    """Escapes the special tokens in a request's messages, tools and template variables."""
+
     def __init__(self, special: SpecialTokens, template_source: str) -> None:
         self._spelling = special.pattern
         self._longest = max(map(len, special.ids), default=1)
@@ -32,15 +35,15 @@ class Escaper:
         written, split_at, replaced = _literals(template_source)
         # A template that writes `'<' ~ key ~ '>'` begins a spelling, and the request could go on with it.
         self._begun = {start for text in written for start in self._starts_that_end(text.rstrip())}
-        thoughts = split_at | set(_THOUGHT_TAGS if "think>" in template_source else ())
-        self._thought_tag = re.compile(f"({any_of(thoughts & special.ids.keys())})")
+        reasoning_tags = split_at | set(_REASONING_TAGS if "think>" in template_source else ())
+        self._reasoning_tag = re.compile(f"({any_of(reasoning_tags & special.ids.keys())})")
         cuts = any_of((split_at | replaced) - special.ids.keys())
         self._cut = re.compile(cuts) if (split_at | replaced) - special.ids.keys() else None
         self._cut_or_opener = re.compile(f"({cuts})|{self._opener.pattern}")
 
     def message(self, message: dict[str, Any]) -> dict[str, Any]:
         """An assistant's content keeps the tags of its reasoning, by which templates find that and drop it."""
-        text = self._answer if message["role"] == "assistant" else self._text
+        text = self._assistant_text if message["role"] == "assistant" else self._text
         content = message["content"]
         if isinstance(content, str):
             content = text(content)
@@ -59,10 +62,10 @@ class Escaper:
             return {self.value(key): self.value(item) for key, item in value.items()}
         return [self.value(item) for item in value] if isinstance(value, list) else value
 
-    def _answer(self, text: str) -> str:
-        pieces = self._thought_tag.split(text)
-        pieces[::2] = map(self._text, pieces[::2])
-        return "".join(pieces)
+    def _assistant_text(self, text: str) -> str:
+        parts = self._reasoning_tag.split(text)
+        parts[::2] = map(self._text, parts[::2])
+        return "".join(parts)
 
     def _text(self, text: str) -> str:
         if self._begun:
@@ -83,8 +86,8 @@ class Escaper:
         return body + MARK + text[len(body) :] if self._starts_that_end(body) else text
 
     def _starts_that_end(self, text: str) -> list[str]:
-        tail = text[-self._longest :]
-        return [start for at in self._opener.finditer(tail) if (start := tail[at.start() :]) in self._starts]
+        end = text[-self._longest :]
+        return [start for at in self._opener.finditer(end) if (start := end[at.start() :]) in self._starts]
 
 
 def _literals(source: str) -> tuple[set[str], set[str], set[str]]:

@@ -14,7 +14,7 @@ _BARRED_TAG = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 
 
 class SpecialTokens:
-    """Those that the tokenizer marks as special, and the added tokens that frame a chat without that mark.
+    """The tokens that the tokenizer flags as special, and the unflagged added tokens that structure a chat.
 
     DeepSeek's roles and Qwen's `<tool_call>` are of the second kind. Gemma's `<table>` is ordinary text.
     """
@@ -52,7 +52,7 @@ def any_of(words: Iterable[str]) -> str:
 class PlainTokenizer:
     """The model's tokenizer, with each special token under a secret name.
 
-    A text goes through it in one piece, so prefix spaces, stripping and normalisers work as they always do.
+    A text goes through it in one pass, so prefix spaces, stripping and normalizers work as they always do.
     """
 
     def __init__(self, tokenizer: Tokenizer, special: SpecialTokens) -> None:

@@ -16,7 +16,9 @@ _BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")  # how sentencepiece spells one
 
 
 class Vocabulary:
-    spells = True
+    """Wraps the model's tokenizer: encodes texts and chats, and gives each token's bytes."""
+
+    has_text = True
 
     def __init__(
         self, tokenizer: Tokenizer, template_source: str = "", truncation_side: str = "right"
@@ -42,7 +44,7 @@ class Vocabulary:
         return self._tokenizer.to_str()
 
     def encode(self, texts: list[str], *, add_special_tokens: bool) -> list[list[int]]:
-        """Releases the interpreter while it works."""
+        """Releases the GIL while it works."""
         encodings = self._tokenizer.encode_batch_fast(texts, add_special_tokens=add_special_tokens)
         return [encoding.ids for encoding in encodings]
 
@@ -56,7 +58,7 @@ class Vocabulary:
             if MARK not in chat or self._special.count(unescape(chat)) == written[index]
         }
         encoded = self.encode(list(usual.values()), add_special_tokens=add_special_tokens)
-        # A normaliser can make a spelling of other characters, which shows only in the tokens.
+        # A normalizer can make a spelling of other characters, which shows only in the tokens.
         prompts = {
             index: tokens
             for index, tokens in zip(usual, encoded, strict=True)
@@ -74,17 +76,17 @@ class Vocabulary:
         return self.plain.ids(encoding)
 
     def decode(self, token_ids: list[int], *, skip_special_tokens: bool) -> str:
-        # Unlike `decode`, the batch call releases the interpreter.
+        # Unlike `decode`, the batch call releases the GIL.
         return self._tokenizer.decode_batch([token_ids], skip_special_tokens=skip_special_tokens)[0]
 
     def bytes_of(self, token: int) -> bytes:
         """What a token adds to a text. It may be part of a character, or nothing for a model's spare rows."""
         known = self._bytes.get(token)
         if known is None:
-            known = self._bytes[token] = self._spell(token)
+            known = self._bytes[token] = self._decode_token(token)
         return known
 
-    def _spell(self, token: int) -> bytes:
+    def _decode_token(self, token: int) -> bytes:
         # Decoded behind another token, because sentencepiece drops the space at the start of a text.
         text = self._tokenizer.decode([*self._lead, token], skip_special_tokens=False)[self._lead_length :]
         if "\ufffd" in text:
@@ -99,7 +101,7 @@ class Vocabulary:
 class NoVocabulary(Vocabulary):
     """For --skip-tokenizer: no token has any text."""
 
-    spells = False
+    has_text = False
 
     def __init__(self, size: int) -> None:
         self.size, self.special_ids = size, frozenset()

@@ -1,18 +1,18 @@
-"""Tokenises a text to embed or a pair to score, and cuts it to a number of tokens as `transformers` does."""
+"""Tokenizes a text to embed or a pair to score, and truncates it as `transformers` does."""
 
 from ..protocol import limits
 from .tokenizer import Vocabulary
 
 _MARGIN = 256  # tokens; a cut through a text changes only those near it
-_CHARACTERS_PER_TOKEN = 8  # a first guess
+_CHARACTERS_PER_TOKEN = 8  # a first estimate
 
 
 class TooSparse(Exception):
-    """The message completes a sentence that starts with the field's name."""
+    """A text has too few tokens for its length. The message completes a sentence that starts with the field's name."""
 
 
 class PairEncoder:
-    """For one thread only. A special token's spelling is text to it."""
+    """Tokenizes for pooling models, on one thread only. It treats special tokens in the input as plain text."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
         self._plain = vocabulary.plain
@@ -30,7 +30,7 @@ class PairEncoder:
         return self._plain.ids(encoding), types.index(1) if 1 in types else 0
 
     def _enough_of(self, text: str, limit: int) -> str:
-        """A part that is seen to hold more than `limit` tokens. Tokenising all the rest could take seconds."""
+        """A part that is seen to hold more than `limit` tokens. Tokenizing all the rest could take seconds."""
         size = (limit + _MARGIN) * _CHARACTERS_PER_TOKEN
         most = max(limits.TEXT_CHARACTERS, 4 * size)
         while size < len(text):

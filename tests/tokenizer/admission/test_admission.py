@@ -37,7 +37,7 @@ async def sender(api_server):
 
 
 def budget_of(api_server):
-    return api_server.server._core.budget
+    return api_server.server._frontend.budget
 
 
 async def assert_all_given_back(api_server):
@@ -69,17 +69,17 @@ async def test_a_semaphore_is_never_overdrawn_and_loses_nothing_to_cancellation(
 
 
 async def test_long_work_on_the_event_loop_gives_way():
-    turns = 0
+    iterations = 0
 
     async def bystander():
-        nonlocal turns
+        nonlocal iterations
         while True:
-            turns += 1
+            iterations += 1
             await asyncio.sleep(0)
 
     task = asyncio.create_task(bystander())
     async with Budget(MIB).account() as account:
-        seen = [turns async for _ in account.sliced(sum(range(10**6)) for _ in range(5))]
+        seen = [iterations async for _ in account.sliced(sum(range(10**6)) for _ in range(5))]
     task.cancel()
     assert len(set(seen)) == 5
 
@@ -183,7 +183,7 @@ async def test_a_slow_grpc_message_is_awaited_while_others_get_through(impatient
         assert await call.code() == StatusCode.OK
 
 
-async def test_stalled_uploads_give_their_room_to_others(impatient, api_server, sender):
+async def test_stalled_uploads_give_their_memory_to_others(impatient, api_server, sender):
     head = b"POST /v1/completions HTTP/1.1\r\nHost: here\r\nContent-Length: %d\r\n\r\n" % limits.BODY_BYTES
     connections = [
         await asyncio.open_connection(*api_server.url.removeprefix("http://").split(":")) for _ in range(12)
@@ -206,10 +206,14 @@ async def test_stalled_uploads_give_their_room_to_others(impatient, api_server, 
 async def test_calls_past_a_limit_are_refused_before_any_costly_work(api_server, sender, monkeypatch):
     monkeypatch.setattr(Vocabulary, "encode", None)
     monkeypatch.setattr(GrammarCompiler, "compile", None)
-    scored = {"echo": True, "logprobs": 128, "n": 128}
+    with_logprobs = {"echo": True, "logprobs": 128, "n": 128}
     for prompt, fields, words in (
-        ([5] * 2000, scored, "the limit is 256 MiB"),
-        ("Hi", scored | {"max_tokens": 1000, "min_tokens": 1000, "regex": None}, "the limit is 256 MiB"),
+        ([5] * 2000, with_logprobs, "the limit is 256 MiB"),
+        (
+            "Hi",
+            with_logprobs | {"max_tokens": 1000, "min_tokens": 1000, "regex": None},
+            "the limit is 256 MiB",
+        ),
         ([[5] * 1030] * 2048, {}, "2097152"),
         (["Hi"] * 2047 + [""], {}, "prompt[2047]"),
         (["Hi", "a" * (MIB + 1)], {}, "1048576"),
@@ -221,17 +225,17 @@ async def test_calls_past_a_limit_are_refused_before_any_costly_work(api_server,
         assert (
             await sender.complete(prompt, **{"regex": "a+"} | fields) == "400" and words in sender.last_error
         )
-    assert api_server.backend.streams == []
+    assert api_server.engine.streams == []
     await assert_all_given_back(api_server)
 
 
 async def test_output_that_may_never_come_is_not_held_against_a_call(api_server, sender):
-    api_server.backend.script = [END]
+    api_server.engine.script = [END]
     assert await sender.complete(["Hi"] * 64, n=8, max_tokens=4000, logprobs=1) == "200"
     assert await sender.complete(["Hi"] * 64, n=8, max_tokens=4000, logprobs=1, ignore_eos=True) == "400"
 
 
-async def test_a_text_far_beyond_the_context_is_not_tokenised_whole(api_server, sender, monkeypatch):
+async def test_a_text_far_beyond_the_context_is_not_tokenized_whole(api_server, sender, monkeypatch):
     sizes, encode = [], Vocabulary.encode
     monkeypatch.setattr(
         Vocabulary,
@@ -244,7 +248,7 @@ async def test_a_text_far_beyond_the_context_is_not_tokenised_whole(api_server, 
 
 
 async def test_a_large_answer_is_the_same_on_every_path(api_server):
-    api_server.backend.script, prompt = [200, 201, END], list(range(1000, 1700))
+    api_server.engine.script, prompt = [200, 201, END], list(range(1000, 1700))
     expected = [None, *range(-1, -703, -1)]
     body = {"prompt": [prompt, prompt], "echo": True, "logprobs": 20, "n": 2}
     async with api_server.http.post(COMPLETIONS, json=body) as response:
@@ -269,16 +273,16 @@ async def test_a_large_answer_is_the_same_on_every_path(api_server):
 
 async def test_a_full_budget_refuses_large_calls_and_still_takes_small_ones():
     async with serving(request_memory_mib=16) as api_server:
-        api_server.backend.script, large = [], {"prompt": "Hi", "user": "a" * 2 * MIB}
+        api_server.engine.script, large = [], {"prompt": "Hi", "user": "a" * 2 * MIB}
         calls = [asyncio.create_task(api_server.post(COMPLETIONS, large)) for _ in range(3)]
         done, _ = await asyncio.wait(calls, return_when=asyncio.FIRST_COMPLETED)
         assert done.pop().result()[0] == 429
-        await api_server.backend.stream(1)
-        api_server.backend.script = [END]
+        await api_server.engine.stream(1)
+        api_server.engine.script = [END]
         assert (await api_server.post(COMPLETIONS, {"prompt": "Hi"}))[0] == 200
         status, answer = await api_server.post(COMPLETIONS, large | {"user": "a" * 6 * MIB})
         assert status == 400 and "--request-memory-mib" in answer["error"]["message"]
-        for stream in api_server.backend.streams:
+        for stream in api_server.engine.streams:
             stream.feed([END])
         assert sorted(status for status, _ in await asyncio.gather(*calls)) == [200, 200, 429]
         await assert_all_given_back(api_server)
@@ -287,50 +291,50 @@ async def test_a_full_budget_refuses_large_calls_and_still_takes_small_ones():
 @pytest.mark.parametrize("api", ["http", "grpc"])
 async def test_when_answers_outgrow_the_budget_only_the_largest_call_fails(api):
     async with serving(request_memory_mib=16) as api_server:
-        api_server.backend.script = []
+        api_server.engine.script = []
         small = asyncio.create_task(api_server.grpc.generate("Hi"))
-        await api_server.backend.stream()
+        await api_server.engine.stream()
         fields = {"logprobs": 128, "n": 8}
         large = asyncio.create_task(
             api_server.post(COMPLETIONS, {"prompt": "Hi"} | fields)
             if api == "http"
             else api_server.grpc.generate("Hi", **fields)
         )
-        await api_server.backend.stream(8)
-        for stream in api_server.backend.streams[1:]:
+        await api_server.engine.stream(8)
+        for stream in api_server.engine.streams[1:]:
             stream.feed([200] * 3000)
         if api == "http":
             assert (await large)[0] == 429
         else:
             with pytest.raises(RequestError, match="held the most"):
                 await large
-        assert all(stream.closed for stream in api_server.backend.streams[1:])
-        api_server.backend.streams[0].feed([200, END])
+        assert all(stream.closed for stream in api_server.engine.streams[1:])
+        api_server.engine.streams[0].feed([200, END])
         assert (await small).finish_reason == "stop"
         await assert_all_given_back(api_server)
 
 
 async def test_a_stream_that_is_read_holds_no_logprobs():
     async with serving(request_memory_mib=16) as api_server:
-        api_server.backend.script = [200]
-        pieces = api_server.grpc.stream("Hi", logprobs=128)
-        await anext(pieces)
+        api_server.engine.script = [200]
+        deltas = api_server.grpc.stream("Hi", logprobs=128)
+        await anext(deltas)
         before = budget_of(api_server).used
-        api_server.backend.streams[0].feed([200] * 100)
-        await anext(pieces)
+        api_server.engine.streams[0].feed([200] * 100)
+        await anext(deltas)
         await until(lambda: budget_of(api_server).used - before < 100 * 128)
-        await pieces.aclose()
+        await deltas.aclose()
 
 
-async def test_calls_wait_for_memory_for_their_prompts_scores(monkeypatch):
+async def test_calls_wait_for_memory_for_their_prompt_logprobs(monkeypatch):
     async with serving(request_memory_mib=32) as api_server:
-        api_server.backend.script = []
+        api_server.engine.script = []
         options = {"logprobs": 128, "prompt_logprobs_from": 0, "max_tokens": 1, "logprob_text": False}
         calls = [asyncio.create_task(api_server.grpc.generate([5] * 1900, **options)) for _ in range(9)]
         await until(lambda: budget_of(api_server).bulk.contended)
-        assert len(api_server.backend.streams) == 8
-        api_server.backend.streams[0].feed([200])
-        await api_server.backend.stream(8)
+        assert len(api_server.engine.streams) == 8
+        api_server.engine.streams[0].feed([200])
+        await api_server.engine.stream(8)
         monkeypatch.setattr(budget, "BULK_SECONDS", 0.01)
         with pytest.raises(RequestError, match="try again"):
             await api_server.grpc.generate([5] * 1900, **options)

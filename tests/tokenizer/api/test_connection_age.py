@@ -12,12 +12,12 @@ async def test_an_old_grpc_connection_is_given_up_and_its_stream_goes_on():
         serving(connection_age=1) as api_server,
         grpc.aio.insecure_channel(api_server.address) as channel,
     ):
-        api_server.backend.script = ids("one")
+        api_server.engine.script = ids("one")
         call = InferenceStub(channel).GenerateStream(GenerateRequest(text="Hi"))
         assert (await call.read()).text == "one"
         await asyncio.wait_for(channel.wait_for_state_change(grpc.ChannelConnectivity.READY), 10)
         await asyncio.sleep(2)
-        (await api_server.backend.stream()).feed([END])
+        (await api_server.engine.stream()).feed([END])
         assert (await call.read()).finish_reason == "stop"
 
 
@@ -42,7 +42,7 @@ async def test_a_draining_tokenizer_keeps_no_http_connection(api_server):
 
 async def test_the_request_after_a_stream_does_not_come_on_its_connection():
     async with serving(connection_age=60) as api_server:
-        api_server.backend.script = [*ids("one"), END]
+        api_server.engine.script = [*ids("one"), END]
         async with api_server.http.post("/v1/completions", json={"prompt": "Hi", "stream": True}) as response:
             assert "[DONE]" in await response.text()
             assert response.headers.get("Connection") == "close"

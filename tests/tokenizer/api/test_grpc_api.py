@@ -20,27 +20,27 @@ async def refusal(call):
 
 async def test_whole_and_streamed_answers_agree(api_server):
     whole = await api_server.grpc.generate("Hello there")
-    pieces = [piece async for piece in api_server.grpc.stream("Hello there")]
-    assert whole.text == "".join(piece.text for piece in pieces) == ANSWER
-    assert whole.token_ids == [token for piece in pieces for token in piece.token_ids] == [*ids(ANSWER), END]
-    assert [piece.finish_reason for piece in pieces] == [""] * (len(pieces) - 1) + ["stop"]
-    for last in (whole, pieces[-1]):
+    deltas = [delta async for delta in api_server.grpc.stream("Hello there")]
+    assert whole.text == "".join(delta.text for delta in deltas) == ANSWER
+    assert whole.token_ids == [token for delta in deltas for token in delta.token_ids] == [*ids(ANSWER), END]
+    assert [delta.finish_reason for delta in deltas] == [""] * (len(deltas) - 1) + ["stop"]
+    for last in (whole, deltas[-1]):
         assert (last.prompt_tokens, last.completion_tokens) == (2, len(whole.token_ids))
-    assert whole.request_id != pieces[0].request_id and len(whole.request_id) == 32
-    assert whole.seed != pieces[0].seed == api_server.backend.job.seed
+    assert whole.request_id != deltas[0].request_id and len(whole.request_id) == 32
+    assert whole.seed != deltas[0].seed == api_server.engine.request.seed
 
 
-async def test_each_kind_of_prompt_reaches_the_backend_as_the_oracle_tokenises_it(api_server):
+async def test_each_kind_of_prompt_reaches_the_engine_as_the_oracle_tokenizes_it(api_server):
     chat = oracle().apply_chat_template(CHAT, add_generation_prompt=True)["input_ids"]
     for prompt, expected in (("\ufeffa b", ids("\ufeffa b")), (CHAT, chat), ([0, 49151], [0, 49151])):
         await api_server.grpc.generate(prompt)
-        assert api_server.backend.job.prompt == expected
+        assert api_server.engine.request.prompt == expected
     assert await api_server.grpc.tokenize(CHAT) == chat
     assert await api_server.grpc.detokenize(chat) == oracle().decode(chat)
     assert await api_server.grpc.tokenize("") == []
 
 
-async def test_options_reach_the_job(api_server):
+async def test_options_reach_the_engine_request(api_server):
     sampling = {"temperature": 0.5, "top_k": 7, "top_p": 0.25, "min_p": 0.125, "repetition_penalty": 1.5}
     sampling |= {"frequency_penalty": -1, "presence_penalty": 2, "min_tokens": 2}
     answer = await api_server.grpc.generate(
@@ -53,14 +53,19 @@ async def test_options_reach_the_job(api_server):
         seed=2**64 - 1,
         **sampling,
     )
-    job = api_server.backend.job
-    assert {name: getattr(job.sampling, name) for name in sampling} == sampling
-    assert (job.request_id, job.max_tokens, job.priority, job.cache_salt) == ("mine", 3, -5, "s")
-    assert (job.sampling.stop_token_ids, job.seed) == ({END, 9}, 2**64 - 1)
+    engine_request = api_server.engine.request
+    assert {name: getattr(engine_request.sampling, name) for name in sampling} == sampling
+    assert (
+        engine_request.request_id,
+        engine_request.max_tokens,
+        engine_request.priority,
+        engine_request.cache_salt,
+    ) == ("mine", 3, -5, "s")
+    assert (engine_request.sampling.stop_token_ids, engine_request.seed) == ({END, 9}, 2**64 - 1)
     assert (answer.finish_reason, answer.request_id, answer.seed) == ("length", "mine", 2**64 - 1)
     await api_server.grpc.generate("Hi", max_tokens=1, ignore_eos=True, temperature=0, top_k=-1, seed=0)
-    choice = api_server.backend.job.sampling
-    assert (choice.stop_token_ids, choice.temperature, choice.top_k, api_server.backend.job.seed) == (
+    choice = api_server.engine.request.sampling
+    assert (choice.stop_token_ids, choice.temperature, choice.top_k, api_server.engine.request.seed) == (
         set(),
         0,
         0,
@@ -70,9 +75,9 @@ async def test_options_reach_the_job(api_server):
 
 @pytest.mark.parametrize(("pool", "limit"), [(100, 100), (10**6, 8192)])
 async def test_omitted_max_tokens_is_as_many_as_fit(api_server, pool, limit):
-    api_server.backend.fleet = Fleet(max_length=pool)
+    api_server.engine.fleet = Fleet(max_length=pool)
     await api_server.grpc.generate([5] * 10)
-    assert api_server.backend.job.max_tokens == limit - 10
+    assert api_server.engine.request.max_tokens == limit - 10
     assert (await api_server.grpc.generate([5] * (limit - 1))).completion_tokens == 1
     error = await refusal(api_server.grpc.generate([5] * 10, max_tokens=limit - 9))
     assert all(str(number) in error.message for number in (limit - 9, limit - 10, limit))
@@ -87,8 +92,8 @@ async def test_a_batch_has_options_per_item(api_server):
         (each.text, each.finish_reason) for each in await api_server.grpc.generate_batch(batch)
     ] == expected
     texts = ["", "", ""]
-    async for piece in api_server.grpc.stream_batch(batch):
-        texts[piece.index] += piece.text
+    async for delta in api_server.grpc.stream_batch(batch):
+        texts[delta.index] += delta.text
     assert texts == [text for text, _ in expected]
 
 
@@ -105,16 +110,16 @@ async def test_one_bad_item_starts_nothing_of_its_batch(api_server, bad, field):
     assert (
         await refusal(api_server.grpc.generate_batch([request("ok", request_id="first"), bad]))
     ).field == field
-    assert api_server.backend.streams == []
+    assert api_server.engine.streams == []
     await api_server.grpc.generate("ok", request_id="first")
 
 
 async def test_one_failure_ends_the_rest_of_its_batch(api_server):
-    api_server.backend.script = []
+    api_server.engine.script = []
     call = asyncio.create_task(api_server.grpc.generate_batch([request("a"), request("b")]))
-    (await api_server.backend.stream(1)).end(RequestError(StatusCode.UNAVAILABLE, "no worker is left"))
+    (await api_server.engine.stream(1)).end(RequestError(StatusCode.UNAVAILABLE, "no worker is left"))
     assert (await refusal(call)).message == "no worker is left"
-    assert api_server.backend.streams[0].closed
+    assert api_server.engine.streams[0].closed
 
 
 def nested(levels):
@@ -154,7 +159,7 @@ BAD = [
 ]
 
 
-async def test_bad_requests_are_refused_by_field_before_the_backend(api_server):
+async def test_bad_requests_are_refused_by_field_before_the_engine(api_server):
     from_a_newer_client = GenerateRequest.FromString(request("a").SerializeToString() + b"\xf8\x07\x01")
     for bad, field, words in BAD:
         error = await refusal(api_server.grpc.generate_batch([bad]))
@@ -169,13 +174,13 @@ async def test_bad_requests_are_refused_by_field_before_the_backend(api_server):
     assert (
         str(limits.BODY_BYTES) in (await refusal(api_server.grpc.generate("a" * limits.BODY_BYTES))).message
     )
-    assert api_server.backend.streams == []
+    assert api_server.engine.streams == []
 
 
 async def test_abort_returns_what_there_is_and_frees_the_id(api_server):
-    api_server.backend.script = ids("So far ST")
+    api_server.engine.script = ids("So far ST")
     call = asyncio.create_task(api_server.grpc.generate("Hi", request_id="mine", stop="STOP"))
-    stream = await api_server.backend.stream()
+    stream = await api_server.engine.stream()
     stream.cached_tokens, stream.retractions = 1, 2
     assert (
         await refusal(api_server.grpc.generate("Hi", request_id="mine"))
@@ -189,34 +194,34 @@ async def test_abort_returns_what_there_is_and_frees_the_id(api_server):
     await api_server.grpc.generate("Hi", request_id="mine", max_tokens=1)
 
 
-async def test_a_stop_string_ends_the_job_and_the_counts_at_its_token(api_server):
-    api_server.backend.script = []
+async def test_a_stop_string_ends_the_engine_request_and_the_counts_at_its_token(api_server):
+    api_server.engine.script = []
     call = asyncio.create_task(api_server.grpc.generate("Hi", stop="two th"))
-    stream = await api_server.backend.stream()
+    stream = await api_server.engine.stream()
     stream.feed(ids("one two three four five"))
     answer = await call
     assert (answer.text, answer.token_ids, answer.completion_tokens) == ("one ", ids("one two three"), 3)
     assert answer.finish_reason == "stop" and stream.closed
 
 
-async def test_a_deadline_or_a_cancelled_stream_closes_the_job(api_server):
-    api_server.backend.script = [100]
+async def test_a_deadline_or_a_cancelled_stream_closes_the_engine_request(api_server):
+    api_server.engine.script = [100]
     await api_server.grpc.model_info()
     assert (await refusal(api_server.grpc.generate("Hi", timeout=0.3))).code == StatusCode.DEADLINE_EXCEEDED
-    pieces = api_server.grpc.stream("Hi")
-    await anext(pieces)
-    await pieces.aclose()
-    await until(lambda: [stream.closed for stream in api_server.backend.streams] == [True, True])
+    deltas = api_server.grpc.stream("Hi")
+    await anext(deltas)
+    await deltas.aclose()
+    await until(lambda: [stream.closed for stream in api_server.engine.streams] == [True, True])
 
 
-async def test_a_backend_error_follows_the_tokens_that_came(api_server):
-    api_server.backend.script = [
+async def test_an_engine_error_follows_the_tokens_that_came(api_server):
+    api_server.engine.script = [
         *ids("one"),
         RequestError(StatusCode.RESOURCE_EXHAUSTED, "full", retry_after=1.5),
     ]
-    pieces = api_server.grpc.stream("Hi")
-    assert (await anext(pieces)).text == "one"
-    error = await refusal(anext(pieces))
+    deltas = api_server.grpc.stream("Hi")
+    assert (await anext(deltas)).text == "one"
+    error = await refusal(anext(deltas))
     assert (error.code, error.message, error.retry_after) == (StatusCode.RESOURCE_EXHAUSTED, "full", 1.5)
 
 

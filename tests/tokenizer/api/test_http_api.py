@@ -16,24 +16,28 @@ pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the openai pa
 
 
 async def test_a_completion_has_text_usage_and_extras(api_server):
-    api_server.backend.script = []
+    api_server.engine.script = []
     extras = {"return_token_ids": True, "priority": 3, "cache_salt": "tenant", "top_k": 5}
     call = asyncio.create_task(
         api_server.openai.completions.create(
             model=MODEL, prompt="Hi you", seed=-1, extra_body=extras, extra_headers={"X-Request-Id": "mine"}
         )
     )
-    stream = await api_server.backend.stream()
+    stream = await api_server.engine.stream()
     stream.cached_tokens, stream.retractions = 1, 4
     stream.feed([*ids("one two"), END])
     answer = await call
-    choice, usage, job = answer.choices[0], answer.usage, stream.job
+    choice, usage, engine_request = answer.choices[0], answer.usage, stream.request
     assert (choice.text, choice.finish_reason, choice.seed) == ("one two", "stop", 2**64 - 1)
     assert (choice.prompt_token_ids, choice.token_ids) == (ids("Hi you"), [*ids("one two"), END])
     assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (2, 3, 5)
     assert (usage.prompt_tokens_details.cached_tokens, usage.retractions) == (1, 4)
-    assert answer.id == answer._request_id == job.request_id == "mine"
-    assert (job.priority, job.cache_salt, job.sampling.top_k) == (3, "tenant", 5)
+    assert answer.id == answer._request_id == engine_request.request_id == "mine"
+    assert (engine_request.priority, engine_request.cache_salt, engine_request.sampling.top_k) == (
+        3,
+        "tenant",
+        5,
+    )
 
 
 @pytest.mark.parametrize(
@@ -42,7 +46,7 @@ async def test_a_completion_has_text_usage_and_extras(api_server):
 )
 async def test_each_form_of_prompt(api_server, prompt, expected):
     answer = await api_server.openai.completions.create(model=MODEL, prompt=prompt)
-    assert [stream.job.prompt for stream in api_server.backend.streams] == expected
+    assert [stream.request.prompt for stream in api_server.engine.streams] == expected
     assert [(each.index, each.text) for each in answer.choices] == list(enumerate([ANSWER] * len(expected)))
     assert answer.usage.prompt_tokens == sum(map(len, expected))
     texts = [""] * len(expected)
@@ -69,7 +73,7 @@ async def test_a_streamed_chat_adds_up_and_can_be_sent_back(api_server):
     plain = [("system", "Be brief"), ("user", "Hello"), ("assistant", ANSWER), ("user", "one\ntwo")]
     messages = [{"role": role, "content": content} for role, content in plain]
     expected = oracle().apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert api_server.backend.job.prompt == expected
+    assert api_server.engine.request.prompt == expected
 
 
 async def test_what_benchmark_tools_send_passes(api_server):
@@ -109,7 +113,7 @@ async def test_models_tokenize_and_detokenize(api_server):
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 async def test_a_body_saved_on_windows_is_read(api_server, encoding):
     status, _ = await api_server.post(COMPLETIONS, '{"prompt": "Grüße"}\r\n'.encode(encoding))
-    assert (status, api_server.backend.job.prompt) == (200, ids("Grüße"))
+    assert (status, api_server.engine.request.prompt) == (200, ids("Grüße"))
 
 
 async def test_brackets_in_strings_are_not_counted_as_arrays(api_server):
@@ -172,14 +176,14 @@ BAD_FIELDS = [
 ]
 
 
-async def test_bad_fields_are_refused_by_name_before_the_backend(api_server):
+async def test_bad_fields_are_refused_by_name_before_the_engine(api_server):
     for fields, name, words in BAD_FIELDS:
         path, body = (CHATS, fields) if "messages" in fields else (COMPLETIONS, {"prompt": "a"} | fields)
         status, answer = await api_server.post(path, body | {"stream": True})
         error = answer["error"]
         assert (status, error["type"], error["param"]) == (400, "invalid_request_error", name)
         assert name in error["message"] and words in error["message"]
-    assert api_server.backend.streams == []
+    assert api_server.engine.streams == []
 
 
 @pytest.mark.parametrize(
@@ -213,7 +217,7 @@ async def test_a_body_over_the_limit_is_refused(api_server, framing):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_overload_is_a_429_with_a_retry_hint(api_server, stream):
-    api_server.backend.script = [
+    api_server.engine.script = [
         RequestError(StatusCode.RESOURCE_EXHAUSTED, "the queue is full", retry_after=1.2)
     ]
     with pytest.raises(openai.RateLimitError, match="the queue is full") as caught:
@@ -226,7 +230,7 @@ async def test_overload_is_a_429_with_a_retry_hint(api_server, stream):
     [(RequestError(StatusCode.UNAVAILABLE, "no worker is left"), "no worker"), (KeyError(), "its log")],
 )
 async def test_a_failure_after_the_first_token_is_never_a_success(api_server, error, words):
-    api_server.backend.script = [*ids("one"), error]
+    api_server.engine.script = [*ids("one"), error]
     chunks = await api_server.openai.completions.create(model=MODEL, prompt="Hi", stream=True)
     assert (await anext(chunks)).choices[0].text == "one"
     with pytest.raises(openai.APIError, match=words):
@@ -236,15 +240,15 @@ async def test_a_failure_after_the_first_token_is_never_a_success(api_server, er
 
 
 @pytest.mark.parametrize(("stream", "script"), [(False, [100]), (True, []), (True, [100])])
-async def test_a_disconnect_closes_the_job(api_server, stream, script):
-    api_server.backend.script = script
+async def test_a_disconnect_closes_the_engine_request(api_server, stream, script):
+    api_server.engine.script = script
 
-    async def ask():
+    async def post():
         async with api_server.http.post(COMPLETIONS, json={"prompt": "Hi", "stream": stream}) as response:
             await response.read()
 
-    call = asyncio.create_task(ask())
-    tokens = await api_server.backend.stream()
+    call = asyncio.create_task(post())
+    tokens = await api_server.engine.stream()
     await asyncio.sleep(0.02)
     assert not tokens.closed
     call.cancel()
@@ -252,7 +256,7 @@ async def test_a_disconnect_closes_the_job(api_server, stream, script):
 
 
 async def test_an_http_request_can_be_aborted_by_its_id(api_server):
-    api_server.backend.script = [100]
+    api_server.engine.script = [100]
     chunks = await api_server.openai.completions.create(model=MODEL, prompt="Hi", stream=True)
     request_id = (await anext(chunks)).id
     status, _ = await api_server.post(COMPLETIONS, {"prompt": "Hi"}, headers={"X-Request-Id": request_id})

@@ -18,7 +18,7 @@ from kvbaton.checkpoint.vision import image_settings
 from kvbaton.errors import RequestError, StartupError
 from kvbaton.tokenizer.multimodal import fetch as image_fetch
 from kvbaton.tokenizer.multimodal import idefics3 as image_tiles
-from kvbaton.tokenizer.multimodal.processor import Images
+from kvbaton.tokenizer.multimodal.processor import MultimodalProcessor
 from kvbaton.tokenizer.protocol.request import Chat, Options, Request
 from tests.tokenizer.scripted import checkpoint, settings_with
 
@@ -49,12 +49,14 @@ def reference(**changes):
 
 @pytest.fixture
 def small(tmp_path):
-    """Makes an `Images` with tiny tiles, which by default leaves a picture of one tile's size as it is."""
+    """Makes a `MultimodalProcessor` with tiny tiles, which by default leaves a picture of one tile's size as it is."""
 
     def make(config=None, **settings):
         (tmp_path / "preprocessor_config.json").write_text(json.dumps(config or {"do_resize": False}))
         vision = dataclasses.replace(vlm().vision, tile_side=SIDE, tile_tokens=2)
-        return Images(settings_with(**settings), dataclasses.replace(vlm(), folder=tmp_path, vision=vision))
+        return MultimodalProcessor(
+            settings_with(**settings), dataclasses.replace(vlm(), folder=tmp_path, vision=vision)
+        )
 
     return make
 
@@ -78,7 +80,7 @@ def asking(*sources, text="What is it?"):
 async def prepare(images, *sources):
     request = asking(*sources)
     pictures = await images.open(request.prompt, request, lambda size: None)
-    await images.cut(pictures)
+    await images.tile(pictures)
     assert all(each.tile_bytes == sum(len(tile.pixels) for tile in each.tiles) for each in pictures)
     return pictures
 
@@ -97,7 +99,7 @@ async def refusal(images, *sources):
 
 @pytest.mark.parametrize("sizes", [[(640, 480)], [(333, 1000), (3001, 41)], [(2100, 2100)], [(1, 1)]])
 async def test_tokens_and_pixels_are_those_of_transformers(sizes):
-    originals, images = [noise(*size) for size in sizes], Images(settings_with(), vlm())
+    originals, images = [noise(*size) for size in sizes], MultimodalProcessor(settings_with(), vlm())
     request = asking(*map(saved, originals))
     pictures = await prepare(images, *map(saved, originals))
     rendered = processor().tokenizer.apply_chat_template(
@@ -208,7 +210,7 @@ async def test_a_bad_image_is_named(small, source, words):
 
 
 async def test_a_text_model_and_the_count_of_images(small):
-    images, data = Images(settings_with(), checkpoint()), saved(noise())
+    images, data = MultimodalProcessor(settings_with(), checkpoint()), saved(noise())
     assert await prepare(images) == []
     assert images.expand("<image>", [], asking()) == "<image>"
     assert "takes only text" in await refusal(images, data)

@@ -23,10 +23,10 @@ def parser(tool_format=HERMES, prompt_end="", constrained=False, tools=TOOLS, **
     )
 
 
-def read(pieces, **how):
+def read(chunks, **how):
     reader, content, reasoning, calls, ids = parser(**how), [], [], [], set()
-    for place, piece in enumerate(pieces, 1):
-        parsed = reader.feed(piece, last=place == len(pieces))
+    for place, chunk in enumerate(chunks, 1):
+        parsed = reader.feed(chunk, last=place == len(chunks))
         content.append(parsed.content)
         reasoning.append(parsed.reasoning)
         for call in parsed.tool_calls:
@@ -157,13 +157,13 @@ def test_results_do_not_depend_on_the_cuts():
 
 
 @pytest.mark.parametrize(
-    ("start", "piece"),
+    ("start", "chunk"),
     [("a", " " * 50), ('<tool_call>{"', "a" * 50), ("", '<tool_call>{"arguments": {"'), (F[:40], "1" * 50)],
 )
-def test_time_is_linear(start, piece):
+def test_time_is_linear(start, chunk):
     def seconds(count):
         began = time.thread_time()
-        read([start, *[piece] * count])
+        read([start, *[chunk] * count])
         return time.thread_time() - began
 
     assert seconds(16000) < 48 * min(seconds(1000), seconds(1000)) + 0.1

@@ -14,14 +14,14 @@ batch_sizes = st.lists(st.integers(1, 6), min_size=1, max_size=4)
 
 
 def run(tokens, sizes=(1,), vocabulary=None, stop_ids=(), **options):
-    """Return the pieces, and the detokenizer."""
+    """Return the chunks of text, and the detokenizer."""
     detokenizer = Detokenizer(vocabulary or smol().vocabulary, Options(**options), stop_ids)
-    pieces, start = [], 0
+    chunks, start = [], 0
     while start < len(tokens) and not detokenizer.stopped:
-        end = start + sizes[len(pieces) % len(sizes)]
-        pieces.append(detokenizer.add(tokens[start:end], last=end >= len(tokens)))
+        end = start + sizes[len(chunks) % len(sizes)]
+        chunks.append(detokenizer.add(tokens[start:end], last=end >= len(tokens)))
         start = end
-    return pieces, detokenizer
+    return chunks, detokenizer
 
 
 @functools.cache
@@ -49,13 +49,13 @@ def test_every_token_alone_decodes_as_the_oracle_does():
 # The first 260 ids are the special tokens and single bytes; the tokenizer has none from 49152 on.
 @settings(max_examples=300)
 @given(st.lists(st.integers(0, 260) | st.integers(0, 50000), max_size=30), batch_sizes, st.booleans())
-def test_pieces_of_any_tokens_join_to_the_whole_decode(tokens, sizes, skip):
-    pieces, _ = run(tokens, sizes, skip_special_tokens=skip)
-    assert "".join(pieces) == oracle().decode(tokens, skip_special_tokens=skip)
+def test_chunks_of_any_tokens_join_to_the_whole_decode(tokens, sizes, skip):
+    chunks, _ = run(tokens, sizes, skip_special_tokens=skip)
+    assert "".join(chunks) == oracle().decode(tokens, skip_special_tokens=skip)
 
 
 @given(st.text(max_size=20), batch_sizes)
-def test_no_piece_shows_half_a_character(text, sizes):
+def test_no_chunk_shows_half_a_character(text, sizes):
     assert "".join(run(ids(text), sizes)[0]) == oracle().decode(ids(text))
 
 
@@ -63,8 +63,8 @@ def test_no_piece_shows_half_a_character(text, sizes):
 def test_sentencepiece_keeps_the_space_after_the_prompt(text, sizes):
     tokenizer = sentencepiece()
     prompt, tokens = tokenizer.encode("ab").ids, [0, *tokenizer.encode(text).ids]
-    pieces, _ = run(tokens, sizes, Vocabulary(tokenizer))
-    assert "ab" + "".join(pieces) == tokenizer.decode(prompt + tokens) == f"ab {text}"
+    chunks, _ = run(tokens, sizes, Vocabulary(tokenizer))
+    assert "ab" + "".join(chunks) == tokenizer.decode(prompt + tokens) == f"ab {text}"
 
 
 @settings(max_examples=400)
@@ -82,8 +82,8 @@ def test_a_stop_ends_at_the_token_that_completes_it_and_never_leaks(words, stops
             start, stop = min(found)
             expected = expected[:start] + stop * keep
             break
-    pieces, detokenizer = run(tokens, sizes, stop=stops, include_stop_str_in_output=keep)
-    assert ("".join(pieces), detokenizer.tokens, detokenizer.stopped) == (expected, count, bool(found))
+    chunks, detokenizer = run(tokens, sizes, stop=stops, include_stop_str_in_output=keep)
+    assert ("".join(chunks), detokenizer.tokens, detokenizer.stopped) == (expected, count, bool(found))
 
 
 def test_only_what_may_be_a_stop_is_held_back():
@@ -91,8 +91,8 @@ def test_only_what_may_be_a_stop_is_held_back():
 
 
 def test_a_stop_before_min_tokens_does_not_count():
-    pieces, detokenizer = run(ids("one, two, three, four"), stop=",", min_tokens=3)
-    assert ("".join(pieces), detokenizer.tokens) == ("one, two", 4)
+    chunks, detokenizer = run(ids("one, two, three, four"), stop=",", min_tokens=3)
+    assert ("".join(chunks), detokenizer.tokens) == ("one, two", 4)
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ def starts(tokenizer, text):
 
 
 async def test_offsets_are_those_of_the_tokenizer(api_server):
-    api_server.backend.script, expected = [*ids(TEXT), END], starts(oracle().backend_tokenizer, TEXT)
+    api_server.engine.script, expected = [*ids(TEXT), END], starts(oracle().backend_tokenizer, TEXT)
     assert (await choices(api_server))[::2] == (TEXT, [*expected, len(TEXT)])
     for prompt in (TEXT, ids(TEXT)):
         text, _, offsets = await choices(api_server, prompt=prompt, echo=True)
@@ -52,7 +52,7 @@ async def test_each_token_stands_at_its_offset_whatever_is_skipped_broken_or_cut
         *ids(" one two three"),
         *ids(" one"),
     ]  # special tokens, and parts of characters
-    script = api_server.backend.script = [*chance.choices(pool, k=12), END]
+    script = api_server.engine.script = [*chance.choices(pool, k=12), END]
     skips, stop = chance.random() < 0.7, chance.choice([[], ["e two"], [" one one", "ree o"]])
     text, tokens, offsets = await choices(api_server, skip_special_tokens=skips, stop=stop)
     assert offsets == sorted(offsets) and offsets[-1] <= len(text)
@@ -70,7 +70,7 @@ async def test_an_echo_allows_for_bos_a_leading_space_and_normalisation():
     tokenizer.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 0)])
     model = dataclasses.replace(smol(), vocabulary=Vocabulary(tokenizer), end_token_ids=frozenset())
     async with serving(model) as api_server:
-        api_server.backend.script = [tokenizer.token_to_id("▁open")]
+        api_server.engine.script = [tokenizer.token_to_id("▁open")]
         for prompt in ("café is a", unicodedata.normalize("NFD", "a café is a café")):
             text, _, offsets = await choices(api_server, prompt=prompt, echo=True, max_tokens=1, logprobs=0)
             assert (text, offsets[:-1]) == (prompt + " open", starts(tokenizer, prompt))

@@ -55,7 +55,7 @@ ways = st.fixed_dictionaries(
 
 
 def cut(text, places):
-    """Pieces may be empty, as those of a token that is half a character are."""
+    """Chunks may be empty, as those of a token that is half a character are."""
     ends = sorted(round(place * len(text)) for place in places)
     return [text[start:end] for start, end in pairwise([0, *ends, len(text)])]
 
@@ -89,7 +89,7 @@ def test_calls_come_back_as_json_reads_them(arguments, hermes, name_first, inden
     assert (content, [json.loads(each) for _, each in found]) == ("", arguments)
 
 
-def drive(pieces, steps):
+def drive(chunks, steps):
     """What each step passed on and returned, and then the rest."""
     cursor, results = Cursor(), []
 
@@ -101,8 +101,8 @@ def drive(pieces, steps):
                 results.append(("".join(passed), result))
 
     reading = reader()
-    for count, piece in enumerate(pieces, 1):
-        cursor.add(piece, last=count == len(pieces))
+    for count, chunk in enumerate(chunks, 1):
+        cursor.add(chunk, last=count == len(chunks))
         next(reading, None)
     return results
 
@@ -150,8 +150,8 @@ def test_any_tokens_have_one_text_under_any_options(tokens, sizes, data):
         "include_stop_str_in_output": data.draw(st.booleans()),
         "skip_special_tokens": data.draw(st.booleans()),
     }
-    (pieces, first), (at_once, second) = run(tokens, sizes, **options), run(tokens, [len(tokens)], **options)
-    assert ("".join(pieces), first.tokens, first.stopped) == (at_once[0], second.tokens, second.stopped)
+    (chunks, first), (at_once, second) = run(tokens, sizes, **options), run(tokens, [len(tokens)], **options)
+    assert ("".join(chunks), first.tokens, first.stopped) == (at_once[0], second.tokens, second.stopped)
     hidden = () if options["include_stop_str_in_output"] else options["stop_ids"]
     shown = [token for token in tokens if token not in hidden]
     expected = oracle().decode(shown, skip_special_tokens=options["skip_special_tokens"])

@@ -88,7 +88,7 @@ class Talk:
         request = Request(prompt, Options(session_id=self.id, **options))
         turn = await self.sessions.plan(request)
         await turn.begin(lambda: self.aborted.append(label))
-        await turn.take_place()
+        await turn.remove_replaced()
         return turn
 
     async def say(self, *tokens, **options):

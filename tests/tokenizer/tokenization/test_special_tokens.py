@@ -136,7 +136,7 @@ def test_a_published_template_still_finds_the_reasoning_of_an_earlier_answer(pat
     ]
     assert api_server.tokens(messages) == api_server.expected(messages)
     frame = api_server.added(api_server.expected(messages))
-    for tag in tags:  # where it drops a thought, the two sides must not make a tag
+    for tag in tags:  # where it drops reasoning, the two sides must not make a tag
         messages[1]["content"] = f"{tag[:3]}{opening}\nHm.\n{closing}{tag[3:]}"
         assert api_server.added(api_server.tokens(messages)) == frame, tag
 
@@ -148,9 +148,9 @@ async def test_pasted_text_opens_no_turn_and_a_completion_keeps_its_tokens(api_s
     )
     expected = ids(before) + oracle().encode("user\n" + text, split_special_tokens=True) + ids(after)
     await api_server.grpc.generate(user(text), max_tokens=1)
-    assert api_server.backend.job.prompt == await api_server.grpc.tokenize(user(text)) == expected
+    assert api_server.engine.request.prompt == await api_server.grpc.tokenize(user(text)) == expected
     await api_server.grpc.generate(text, max_tokens=1)
-    assert api_server.backend.job.prompt == ids(text) and ids(text).count(1) == 1
+    assert api_server.engine.request.prompt == ids(text) and ids(text).count(1) == 1
 
 
 @pytest.mark.parametrize(
@@ -196,7 +196,7 @@ def test_added_tokens_that_frame_nothing_stay_tokens():
     ]
 
 
-def test_an_answer_may_be_begun_with_a_thought():
+def test_a_final_message_may_begin_with_reasoning():
     api_server = Templating(byte_level(added=["<think>", "</think>"]), EACH + "{# <think></think> #}")
     messages = [*user("<think>"), {"role": "assistant", "content": "<think></s> <"}]
     tokens = api_server.tokens(messages, continue_final_message=True)

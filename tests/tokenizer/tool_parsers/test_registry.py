@@ -133,7 +133,7 @@ async def test_the_flag_overrides_detection():
     for flag, called in (("auto", False), ("hermes", True)):
         model = load_model(settings_with(tool_call_parser=flag, chat_template=llama_template), checkpoint())
         async with serving(model) as api_server:
-            api_server.backend.script = [*ids(hermes("weather", ROME)), END]
+            api_server.engine.script = [*ids(hermes("weather", ROME)), END]
             answer = await api_server.openai.chat.completions.create(model=MODEL, messages=CHAT, tools=TOOLS)
         calls = answer.choices[0].message.tool_calls or []
         assert [json.loads(call.function.arguments) for call in calls] == [ROME] * called

@@ -1,4 +1,4 @@
-"""The messages of kvbaton.v1.Inference, to and from the core's requests and pieces."""
+"""The messages of kvbaton.v1.Inference, to and from requests and deltas."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -15,7 +15,7 @@ from ...inputs import validation
 from ...outputs.delta import Delta
 from ...outputs.logprobs import LogprobFormatter
 from ...protocol import limits
-from ...protocol.logprobs import state_of
+from ...protocol.logprobs import hidden_state_of
 from ...protocol.request import Chat, Embeddings, Options, Request, chat_message, invalid
 
 _PROMPTS = ("text", "messages", "token_ids", "prompt_embeddings")
@@ -33,7 +33,7 @@ def request_of(message: pb.GenerateRequest | pb.TokenizeRequest, shape: Shape, p
     given = [name for name in _PROMPTS if name in fields] or ["text"]
     if len(given) > 1:
         raise invalid(path + given[1], f"cannot go with {given[0]}; set one of {', '.join(_PROMPTS)}")
-    spellings = {"prompt": given[0]}
+    field_names = {"prompt": given[0]}
     for name, value in list(fields.items()):
         match name:
             case "messages":
@@ -53,11 +53,11 @@ def request_of(message: pb.GenerateRequest | pb.TokenizeRequest, shape: Shape, p
                 if "tool_choice" in fields:
                     raise invalid(path + name, "cannot go with tool_choice")
                 fields["tool_choice"] = {"type": "function", "function": {"name": fields.pop(name)}}
-                spellings["tool_choice"] = name
+                field_names["tool_choice"] = name
             case _ if message.DESCRIPTOR.fields_by_name[name].is_repeated:
                 fields[name] = list(value)
     prompt, request_id = fields.pop(given[0], ""), fields.pop("request_id", "")
-    return Request(prompt, Options(**fields), request_id, path, spellings)
+    return Request(prompt, Options(**fields), request_id, path, field_names)
 
 
 def inputs_of(message: pb.EmbedRequest) -> dict[str, str | list[int]]:
@@ -72,45 +72,45 @@ def inputs_of(message: pb.EmbedRequest) -> dict[str, str | list[int]]:
     return inputs
 
 
-def response_of(piece: Delta) -> pb.GenerateResponse:
-    """Without its logprobs and states."""
-    generation = piece.generation
+def response_of(delta: Delta) -> pb.GenerateResponse:
+    """Without its logprobs and hidden states."""
+    sequence = delta.sequence
     response = pb.GenerateResponse(
-        text=piece.text,
-        token_ids=piece.token_ids,
-        finish_reason=piece.finish_reason,
-        request_id=generation.request_id,
-        index=generation.index,
-        sample=generation.sample,
-        prompt_tokens=len(generation.prompt),
-        completion_tokens=piece.completion_tokens,
-        cached_tokens=generation.cached_tokens,
-        retractions=generation.retractions,
-        seed=generation.seed,
-        weight_version=generation.weight_version,
-        reasoning_content=piece.reasoning,
+        text=delta.text,
+        token_ids=delta.token_ids,
+        finish_reason=delta.finish_reason,
+        request_id=sequence.request_id,
+        index=sequence.index,
+        sample=sequence.sample,
+        prompt_tokens=len(sequence.prompt),
+        completion_tokens=delta.completion_tokens,
+        cached_tokens=sequence.cached_tokens,
+        retractions=sequence.retractions,
+        seed=sequence.seed,
+        weight_version=sequence.weight_version,
+        reasoning_content=delta.reasoning,
     )
-    if generation.turn:
-        response.turn_id = generation.turn.id
-    for call in piece.calls:
+    if sequence.turn_id:
+        response.turn_id = sequence.turn_id
+    for call in delta.tool_calls:
         response.tool_calls.add(index=call.index, id=call.id, name=call.name, arguments=call.arguments)
     return response
 
 
-def response_parts(piece: Delta) -> Iterator[bytes]:
+def response_parts(delta: Delta) -> Iterator[bytes]:
     """The whole response, serialized a position at a time. Joined, the parts parse as one message."""
-    generation = piece.generation
-    yield response_of(piece).SerializeToString()
-    if formatter := generation.formatter:
-        start = generation.request.options.prompt_logprobs_from or 0
-        for at, score in enumerate(piece.prompt_logprobs, start):
-            position = _token_logprobs(formatter, generation.prompt[at], score)
+    sequence = delta.sequence
+    yield response_of(delta).SerializeToString()
+    if formatter := sequence.formatter:
+        start = sequence.request.options.prompt_logprobs_from or 0
+        for at, data in enumerate(delta.prompt_logprobs, start):
+            position = _token_logprobs(formatter, sequence.prompt[at], data)
             yield pb.GenerateResponse(prompt_logprobs=[position]).SerializeToString()
-        for token, score in zip(piece.token_ids, piece.logprobs, strict=True):
-            yield pb.GenerateResponse(logprobs=[_token_logprobs(formatter, token, score)]).SerializeToString()
-    for score in piece.states:
+        for token, data in zip(delta.token_ids, delta.logprobs, strict=True):
+            yield pb.GenerateResponse(logprobs=[_token_logprobs(formatter, token, data)]).SerializeToString()
+    for data in delta.hidden_states:
         yield pb.GenerateResponse(
-            hidden_states=[pb.Vector(values=state_of(score).tolist())]
+            hidden_states=[pb.Vector(values=hidden_state_of(data).tolist())]
         ).SerializeToString()
 
 
@@ -122,11 +122,11 @@ def _token_logprobs(formatter: LogprobFormatter, token: int, data: bytes) -> pb.
 
     if not data:
         return pb.TokenLogprobs(token=entry(token, None))
-    score = PositionLogprobs.FromString(data)
+    position = PositionLogprobs.FromString(data)
     return pb.TokenLogprobs(
-        token=entry(token, score.logprob),
-        top=map(entry, score.top_ids, score.top_logprobs),
-        chosen=map(entry, formatter.chosen, score.chosen_logprobs),
+        token=entry(token, position.logprob),
+        top=map(entry, position.top_ids, position.top_logprobs),
+        chosen=map(entry, formatter.chosen, position.chosen_logprobs),
     )
 
 

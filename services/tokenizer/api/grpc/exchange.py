@@ -1,4 +1,4 @@
-"""One gRPC call on the wire: reading its message, and writing its answer, within the server's budget."""
+"""One gRPC call on the wire: reading its message, and writing its response, within the server's budget."""
 
 import asyncio
 from collections.abc import Callable, Iterable
@@ -22,7 +22,7 @@ _INLINE_BLOCKS = 64
 
 
 def upload_pool(messages: int) -> UploadPool:
-    """gRPC tells nothing of a message until it has all of it. So each counts as the largest, and gets long to come."""
+    """gRPC hides a message until it is complete, so each reserves the maximum size and gets a long timeout."""
     return UploadPool(messages * limits.BODY_BYTES, STALL_SECONDS)
 
 
@@ -41,6 +41,8 @@ async def receive_only(context: Context, pool: UploadPool) -> bytes:
 
 
 class GrpcExchange:
+    """One gRPC call: its request message and its responses."""
+
     def __init__(self, context: Context, pool: UploadPool, account: Account) -> None:
         self.account = account
         self.headers: dict[str, Any] = dict(tuple(context.invocation_metadata() or ()))
@@ -82,7 +84,7 @@ class GrpcExchange:
         return await self.render([_varint(field << 3 | 2), _varint(sum(map(len, rendered)))]) + rendered
 
     async def send_rendered(self, rendered: list[bytes]) -> None:
-        # Joining much lets go of the interpreter.
+        # A large join releases the GIL, so it is worth a thread.
         data = (
             b"".join(rendered)
             if len(rendered) < _INLINE_BLOCKS

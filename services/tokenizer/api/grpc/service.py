@@ -1,4 +1,4 @@
-"""kvbaton.v1.Inference, as a translation to and from the core."""
+"""kvbaton.v1.Inference, as a translation to and from the frontend."""
 
 from contextlib import AbstractAsyncContextManager
 from itertools import chain
@@ -12,7 +12,8 @@ from kvbaton.v1 import inference_pb2 as pb
 from ...admission.shape import Shape
 from ...frontend import Frontend
 from ...inputs import pooling
-from ...outputs.merge import Call
+from ...outputs.merge import CallOutputs
+from ...outputs.pooling import embedding_of, ranking_of
 from ...protocol.request import Options, Request
 from .convert import inputs_of, refuse_unknown_fields, request_of, requests_of, response_of, response_parts
 from .exchange import Context, GrpcExchange, upload_pool
@@ -22,8 +23,10 @@ _UPLOADS = 16  # messages that are read at once
 
 
 class InferenceService:
-    def __init__(self, core: Frontend) -> None:
-        self._core = core
+    """Serves the public gRPC API."""
+
+    def __init__(self, frontend: Frontend) -> None:
+        self._frontend = frontend
         self._pool = upload_pool(_UPLOADS)
 
     def add_to(self, server: grpc.aio.Server) -> None:
@@ -42,27 +45,27 @@ class InferenceService:
 
     @refusing
     async def _serve(self, name: str, context: Context) -> None:
-        async with self._core.budget.account() as account:
+        async with self._frontend.budget.account() as account:
             await getattr(self, name)(GrpcExchange(context, self._pool, account))
 
     async def Generate(self, exchange: GrpcExchange) -> None:
-        await self._whole([await exchange.read(pb.GenerateRequest, request_of)], exchange, batch=False)
+        await self._respond([await exchange.read(pb.GenerateRequest, request_of)], exchange, batch=False)
 
     async def GenerateStream(self, exchange: GrpcExchange) -> None:
         await self._stream([await exchange.read(pb.GenerateRequest, request_of)], exchange)
 
     async def GenerateBatch(self, exchange: GrpcExchange) -> None:
-        await self._whole(await exchange.read(pb.GenerateBatchRequest, requests_of), exchange, batch=True)
+        await self._respond(await exchange.read(pb.GenerateBatchRequest, requests_of), exchange, batch=True)
 
     async def GenerateBatchStream(self, exchange: GrpcExchange) -> None:
         await self._stream(await exchange.read(pb.GenerateBatchRequest, requests_of), exchange)
 
     async def Abort(self, exchange: GrpcExchange) -> None:
-        message = await exchange.read(pb.AbortRequest, _as_it_is)
-        await exchange.send(pb.AbortResponse(found=self._core.abort(message.request_id)))
+        message = await exchange.read(pb.AbortRequest, _unconverted)
+        await exchange.send(pb.AbortResponse(found=self._frontend.abort(message.request_id)))
 
     async def Embed(self, exchange: GrpcExchange) -> None:
-        model = self._core.model
+        model = self._frontend.model
 
         def convert(message: pb.EmbedRequest, _: Shape) -> tuple[list[Request], int | None]:
             dimensions = _optional(message, "dimensions")
@@ -78,17 +81,17 @@ class InferenceService:
             return requests, dimensions
 
         requests, dimensions = await exchange.read(pb.EmbedRequest, convert)
-        pieces = await self._core.pool(requests, exchange.headers, exchange.account)
+        deltas = await self._frontend.pool(requests, exchange.headers, exchange.account)
         summary = pb.EmbedResponse(
-            prompt_tokens=sum(len(piece.generation.prompt) for piece in pieces),
-            weight_version=pieces[-1].generation.weight_version,
+            prompt_tokens=sum(len(delta.sequence.prompt) for delta in deltas),
+            weight_version=deltas[-1].sequence.weight_version,
         )
-        vectors = (pb.Vector(values=pooling.vector_of(model, piece, dimensions).tolist()) for piece in pieces)
+        vectors = (pb.Vector(values=embedding_of(model, delta, dimensions).tolist()) for delta in deltas)
         parts = chain([summary], (pb.EmbedResponse(embeddings=[vector]) for vector in vectors))
         await exchange.send_rendered(await exchange.render(part.SerializeToString() for part in parts))
 
     async def Rerank(self, exchange: GrpcExchange) -> None:
-        model = self._core.model
+        model = self._frontend.model
 
         def convert(message: pb.RerankRequest, _: Shape) -> tuple[list[Request], int | None]:
             refuse_unknown_fields(message, "request")
@@ -102,66 +105,68 @@ class InferenceService:
             return requests, top_n
 
         requests, top_n = await exchange.read(pb.RerankRequest, convert)
-        pieces = await self._core.pool(requests, exchange.headers, exchange.account)
-        ranking = pooling.ranking_of(model, pieces, top_n)
+        deltas = await self._frontend.pool(requests, exchange.headers, exchange.account)
+        ranking = ranking_of(model, deltas, top_n)
         await exchange.send(
             pb.RerankResponse(
                 results=[pb.Ranked(index=index, relevance_score=score) for index, score in ranking],
-                prompt_tokens=sum(len(piece.generation.prompt) for piece in pieces),
-                weight_version=pieces[-1].generation.weight_version,
+                prompt_tokens=sum(len(delta.sequence.prompt) for delta in deltas),
+                weight_version=deltas[-1].sequence.weight_version,
             )
         )
 
     async def OpenSession(self, exchange: GrpcExchange) -> None:
-        message = await exchange.read(pb.OpenSessionRequest, _as_it_is)
+        message = await exchange.read(pb.OpenSessionRequest, _unconverted)
         refuse_unknown_fields(message, "request")
-        session_id, ttl = await self._core.sessions.open(_optional(message, "ttl_seconds"))
+        session_id, ttl = await self._frontend.sessions.open(_optional(message, "ttl_seconds"))
         await exchange.send(pb.OpenSessionResponse(session_id=session_id, ttl_seconds=ttl))
 
     async def CloseSession(self, exchange: GrpcExchange) -> None:
-        message = await exchange.read(pb.CloseSessionRequest, _as_it_is)
-        await self._core.sessions.close(message.session_id)
+        message = await exchange.read(pb.CloseSessionRequest, _unconverted)
+        await self._frontend.sessions.close(message.session_id)
         await exchange.send(pb.CloseSessionResponse())
 
     async def Tokenize(self, exchange: GrpcExchange) -> None:
         request = await exchange.read(pb.TokenizeRequest, request_of)
-        tokens = await self._core.input_processor.tokenize(request, exchange.account)
+        tokens = await self._frontend.input_processor.tokenize(request, exchange.account)
         await exchange.send(pb.TokenizeResponse(token_ids=tokens))
 
     async def Detokenize(self, exchange: GrpcExchange) -> None:
-        message = await exchange.read(pb.DetokenizeRequest, _as_it_is)
-        await self._core.input_processor.adapter_of(message.model, "model")
-        text = await self._core.detokenize(
+        message = await exchange.read(pb.DetokenizeRequest, _unconverted)
+        await self._frontend.loras.resolve(message.model, "model")
+        text = await self._frontend.detokenize(
             message.token_ids, "token_ids", skip_special_tokens=message.skip_special_tokens
         )
         await exchange.send(pb.DetokenizeResponse(text=text))
 
     async def ModelInfo(self, exchange: GrpcExchange) -> None:
-        await exchange.read(pb.ModelInfoRequest, _as_it_is)
-        model = self._core.model
+        await exchange.read(pb.ModelInfoRequest, _unconverted)
+        model = self._frontend.model
         await exchange.send(
             pb.ModelInfoResponse(
                 model=model.name,
-                max_length=self._core.max_length,
+                max_length=self._frontend.max_length,
                 vocab_size=model.vocab_size,
                 end_token_ids=sorted(model.end_token_ids),
                 has_chat_template=bool(model.template.source),
                 hidden_size=model.hidden_size,
-                adapters=await self._core.input_processor.adapter_names(),
+                adapters=await self._frontend.loras.names(),
             )
         )
 
-    def _generate(self, requests: list[Request], exchange: GrpcExchange) -> AbstractAsyncContextManager[Call]:
-        exchange.account.answer_limit //= 2  # gRPC copies a message in one go, on the event loop
-        return self._core.generate(requests, exchange.headers, exchange.account)
+    def _generate(
+        self, requests: list[Request], exchange: GrpcExchange
+    ) -> AbstractAsyncContextManager[CallOutputs]:
+        exchange.account.response_limit //= 2  # gRPC copies a message in one go, on the event loop
+        return self._frontend.generate(requests, exchange.headers, exchange.account)
 
-    async def _whole(self, requests: list[Request], exchange: GrpcExchange, *, batch: bool) -> None:
+    async def _respond(self, requests: list[Request], exchange: GrpcExchange, *, batch: bool) -> None:
         async with self._generate(requests, exchange) as call:
-            answers = await call.whole()
+            outputs = await call.collect()
         responses: list[list[bytes]] = []
-        for answer in answers:
-            rendered = await exchange.render(response_parts(answer))
-            if answer.generation.sample:
+        for output in outputs:
+            rendered = await exchange.render(response_parts(output))
+            if output.sequence.sample:
                 responses[-1] += await exchange.nested(
                     pb.GenerateResponse.MORE_SAMPLES_FIELD_NUMBER, rendered
                 )
@@ -176,14 +181,14 @@ class InferenceService:
 
     async def _stream(self, requests: list[Request], exchange: GrpcExchange) -> None:
         async with self._generate(requests, exchange) as call:
-            async for piece in call:
-                if piece.has_scores:
-                    await exchange.send_rendered(await exchange.render(response_parts(piece)))
+            async for delta in call:
+                if delta.has_logprobs_or_states:
+                    await exchange.send_rendered(await exchange.render(response_parts(delta)))
                 else:
-                    await exchange.send(response_of(piece))
+                    await exchange.send(response_of(delta))
 
 
-def _as_it_is(message: Any, _: Shape) -> Any:
+def _unconverted(message: Any, _: Shape) -> Any:
     return message
 
 

@@ -1,14 +1,12 @@
-"""One HTTP request on the wire: reading its body, and writing its answer, within the server's budget."""
+"""One HTTP request on the wire: reading its body, and writing its response, within the server's budget."""
 
 import asyncio
 import gzip
 import io
 import zlib
-from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from types import GeneratorType
+from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any, TypeVar
 
-import msgspec
 from aiohttp import web
 
 from ...admission.budget import Account, blocks
@@ -16,6 +14,7 @@ from ...admission.uploads import UploadPool, uploading
 from ...protocol import limits
 from ...protocol.request import invalid
 from . import json_body
+from .encoding import json_parts
 
 T = TypeVar("T")
 _FREE_BYTES = 2**17  # no more than a connection's buffer holds anyway
@@ -29,7 +28,7 @@ _STREAM_HEADERS = {
 
 
 class UploadPools:
-    """For the bodies that are arriving. The largest have their own, so that they hold up no agent's history."""
+    """Memory for bodies that are arriving. The largest have a separate pool, so that they delay no usual one."""
 
     def __init__(self) -> None:
         self.usual = UploadPool(32 * _USUAL_BYTES, STALL_SECONDS)
@@ -38,12 +37,14 @@ class UploadPools:
 
 
 class HttpExchange:
+    """One HTTP request and its response."""
+
     def __init__(self, request: web.Request, pools: UploadPools) -> None:
         self.request = request
         self.account: Account  # is set once the key has been checked
-        self.headers: dict[str, str] = {}  # for the answer, or the error
+        self.headers: dict[str, str] = {}  # for the response, or the error
         self.response: web.StreamResponse | None = None  # set once its headers have left
-        self.torn = False  # a write was cut short, so no error can follow it
+        self.partial_write = False  # a write was cut short, so no error can follow it
         self._pools = pools
 
     async def read(self, parse: Callable[[bytes], T]) -> T:
@@ -53,8 +54,8 @@ class HttpExchange:
         return await account.offload(parse, body)
 
     async def send(self, body: dict[str, Any]) -> web.StreamResponse:
-        """Generators in the body become arrays. A large answer is written while it is rendered."""
-        parts = self.account.sliced(blocks(_json_parts(body)))
+        """Generators in the body become arrays. A large response is written while it is rendered."""
+        parts = self.account.sliced(blocks(json_parts(body)))
         first, second = await anext(parts), await anext(parts, b"")
         if not second and len(first) <= _FREE_BYTES:
             return web.Response(body=first, headers=self.headers, content_type="application/json")
@@ -63,16 +64,22 @@ class HttpExchange:
         await response.write_eof()
         return response
 
-    async def send_event(self, body: dict[str, Any]) -> None:
+    async def send_events(self, events: bytes) -> None:
         """The headers leave only with the first event, so that an error until then has its own status."""
         response = await self._begin(_STREAM_HEADERS) if self.response is None else self.response
-        self.torn = True
-        await response.write(event(body))
-        self.torn = False
+        self.partial_write = True
+        await response.write(events)
+        self.partial_write = False
 
-    async def send_large_event(self, body: dict[str, Any]) -> None:
+    async def send_large_events(self, parts: Iterable[bytes]) -> None:
+        """Render and write in time slices, so that other streams go on meanwhile."""
         response = await self._begin(_STREAM_HEADERS) if self.response is None else self.response
-        await self._write(response, self.account.sliced(blocks(_event_parts(body))))
+        await self._write(response, self.account.sliced(blocks(parts)))
+
+    async def end_events(self, events: bytes) -> web.StreamResponse:
+        assert self.response is not None
+        await self.response.write_eof(events)
+        return self.response
 
     async def _begin(self, headers: dict[str, str]) -> web.StreamResponse:
         response = self.response = web.StreamResponse(headers=headers | self.headers)
@@ -82,12 +89,12 @@ class HttpExchange:
     async def _write(
         self, response: web.StreamResponse, parts: AsyncIterator[bytes], first: bytes = b""
     ) -> None:
-        self.torn = True
+        self.partial_write = True
         if first:
             await response.write(first)
         async for part in parts:
             await response.write(part)
-        self.torn = False
+        self.partial_write = False
 
     async def _receive(self) -> bytes:
         request, account, pools = self.request, self.account, self._pools
@@ -104,8 +111,8 @@ class HttpExchange:
                     if (size := size + len(chunk)) > limits.BODY_BYTES:
                         raise _too_large()
                     if size > max(_FREE_BYTES, upload.reserved):
-                        guess = _USUAL_BYTES if size <= _USUAL_BYTES else limits.BODY_BYTES
-                        most = request.content_length or guess
+                        estimate = _USUAL_BYTES if size <= _USUAL_BYTES else limits.BODY_BYTES
+                        most = request.content_length or estimate
                         await upload.reserve(pools.usual if most <= _USUAL_BYTES else pools.large, most)
             except web.RequestPayloadError:
                 raise invalid("Transfer-Encoding", "does not match the body") from None
@@ -117,33 +124,6 @@ class HttpExchange:
                 body = await asyncio.to_thread(_inflate, body, encoding)
                 account.admit_input(len(body))
         return body
-
-
-def event(body: dict[str, Any]) -> bytes:
-    return b"data: %b\n\n" % msgspec.json.encode(body, enc_hook=list)
-
-
-def _event_parts(body: dict[str, Any]) -> Iterator[bytes]:
-    yield b"data: "
-    yield from _json_parts(body)
-    yield b"\n\n"
-
-
-def _json_parts(value: Any) -> Iterator[bytes]:
-    if not isinstance(value, GeneratorType):
-        try:
-            yield msgspec.json.encode(value)
-            return
-        except TypeError:  # it holds a generator
-            if not isinstance(value, dict | list):
-                raise
-    keyed = isinstance(value, dict)
-    items: Iterable[Any] = value
-    yield b"{" if keyed else b"["
-    for index, item in enumerate(items):
-        yield b"," * bool(index) + (msgspec.json.encode(item) + b":" if keyed else b"")
-        yield from _json_parts(value[item] if keyed else item)
-    yield b"}" if keyed else b"]"
 
 
 def _inflate(data: bytes, encoding: str) -> bytes:

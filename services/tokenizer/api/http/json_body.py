@@ -16,7 +16,7 @@ from ...protocol import limits
 from ...protocol.request import brief, invalid
 
 S = TypeVar("S", bound=msgspec.Struct)
-# For each option that does not exist yet, the values that ask for nothing.
+# For each unsupported field, the values that have no effect and are therefore accepted.
 Neutral = Mapping[str, Collection[Any]]
 _TOO_DEEP = f"is nested too deeply; the limit is {limits.JSON_DEPTH} levels"
 
@@ -43,7 +43,9 @@ def parse(body: bytes) -> dict[str, Any]:
         raise _bad_body(_TOO_DEEP) from None
     if not isinstance(fields, dict):
         raise _bad_body("must be a JSON object")
-    if body.count(b"[") + body.count(b"{") <= limits.JSON_DEPTH:  # spares a prompt of ids the walk
+    if (
+        body.count(b"[") + body.count(b"{") <= limits.JSON_DEPTH
+    ):  # too few to be too deep; skips walking token ids
         return fields
     for name, value in fields.items():
         level = [value]
@@ -87,7 +89,7 @@ def convert(fields: Mapping[str, Any], kind: type[S], neutral: Neutral, path: st
 def _parse_leniently(body: bytes) -> Any:
     """The slower standard parser leaves NaN to a check that names its field."""
     try:
-        # Calls into Python let other threads have the interpreter.
+        # Calls into Python let other threads take the GIL.
         fields = json.loads(body, parse_int=lambda text: int(text), parse_float=lambda text: float(text))
     except ValueError as error:
         raise _bad_body(f"is not valid JSON: {error}") from None

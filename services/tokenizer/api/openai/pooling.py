@@ -5,17 +5,19 @@ import secrets
 from typing import Any, Literal
 
 import msgspec
+from aiohttp import web
 
 from ...frontend import Frontend
 from ...inputs import pooling
 from ...outputs.delta import Delta
+from ...outputs.pooling import embedding_of, ranking_of
 from ...protocol.request import Options, Request
 from ..http import json_body
 from ..http.exchange import HttpExchange
-from .protocol import prompts_in
+from .completions import prompts_in
 
 
-class EmbeddingsBody(msgspec.Struct, kw_only=True):
+class _EmbeddingsBody(msgspec.Struct, kw_only=True):
     input: str | list[int | str | list[int]]
     model: str = ""
     encoding_format: Literal["float", "base64"] = "float"
@@ -31,7 +33,7 @@ class _Document(msgspec.Struct, forbid_unknown_fields=True):
     text: str
 
 
-class RerankBody(msgspec.Struct, kw_only=True):
+class _RerankBody(msgspec.Struct, kw_only=True):
     query: str
     documents: list[str | _Document]
     model: str = ""
@@ -41,11 +43,11 @@ class RerankBody(msgspec.Struct, kw_only=True):
     priority: int = 0
 
 
-async def embeddings(core: Frontend, exchange: HttpExchange) -> dict[str, Any]:
-    def read(data: bytes) -> tuple[EmbeddingsBody, list[Request]]:
-        body = json_body.convert(json_body.parse(data), EmbeddingsBody, {})
+async def embeddings(frontend: Frontend, exchange: HttpExchange) -> web.StreamResponse:
+    def read(data: bytes) -> tuple[_EmbeddingsBody, list[Request]]:
+        body = json_body.convert(json_body.parse(data), _EmbeddingsBody, {})
         return body, pooling.embed_requests(
-            core.model,
+            frontend.model,
             prompts_in(body.input, "input"),
             Options(model=body.model, priority=body.priority, cache_salt=body.cache_salt),
             dimensions=body.dimensions,
@@ -53,8 +55,8 @@ async def embeddings(core: Frontend, exchange: HttpExchange) -> dict[str, Any]:
             prompt_name=body.prompt_name,
         )
 
-    def written(piece: Delta) -> list[float] | str:
-        vector = pooling.vector_of(core.model, piece, body.dimensions)
+    def encoded(output: Delta) -> list[float] | str:
+        vector = embedding_of(frontend.model, output, body.dimensions)
         return (
             vector.tolist()
             if body.encoding_format == "float"
@@ -62,37 +64,40 @@ async def embeddings(core: Frontend, exchange: HttpExchange) -> dict[str, Any]:
         )
 
     body, requests = await exchange.read(read)
-    pieces = await core.pool(requests, exchange.request.headers, exchange.account)
+    outputs = await frontend.pool(requests, exchange.request.headers, exchange.account)
     data = (
-        {"object": "embedding", "index": at, "embedding": written(piece)} for at, piece in enumerate(pieces)
+        {"object": "embedding", "index": at, "embedding": encoded(output)}
+        for at, output in enumerate(outputs)
     )
-    return {"object": "list", "data": data} | _summary(body.model or core.model.name, pieces)
+    summary = _summary(body.model or frontend.model.name, outputs)
+    return await exchange.send({"object": "list", "data": data} | summary)
 
 
-async def rerank(core: Frontend, exchange: HttpExchange) -> dict[str, Any]:
-    def read(data: bytes) -> tuple[RerankBody, list[str], list[Request]]:
-        body = json_body.convert(json_body.parse(data), RerankBody, {})
+async def rerank(frontend: Frontend, exchange: HttpExchange) -> web.StreamResponse:
+    def read(data: bytes) -> tuple[_RerankBody, list[str], list[Request]]:
+        body = json_body.convert(json_body.parse(data), _RerankBody, {})
         texts = [each if isinstance(each, str) else each.text for each in body.documents]
         options = Options(model=body.model, priority=body.priority)
         requests = pooling.rerank_requests(
-            core.model, body.query, texts, options, top_n=body.top_n, truncate=body.truncate
+            frontend.model, body.query, texts, options, top_n=body.top_n, truncate=body.truncate
         )
         return body, texts, requests
 
     body, texts, requests = await exchange.read(read)
-    pieces = await core.pool(requests, exchange.request.headers, exchange.account)
+    outputs = await frontend.pool(requests, exchange.request.headers, exchange.account)
     results = [
         {"index": index, "relevance_score": score}
         | ({"document": {"text": texts[index]}} if body.return_documents else {})
-        for index, score in pooling.ranking_of(core.model, pieces, body.top_n)
+        for index, score in ranking_of(frontend.model, outputs, body.top_n)
     ]
-    return {"id": f"rerank-{secrets.token_hex(16)}", "results": results} | _summary(core.model.name, pieces)
+    summary = _summary(frontend.model.name, outputs)
+    return await exchange.send({"id": f"rerank-{secrets.token_hex(16)}", "results": results} | summary)
 
 
-def _summary(model: str, pieces: list[Delta]) -> dict[str, Any]:
-    tokens = sum(len(piece.generation.prompt) for piece in pieces)
+def _summary(model: str, outputs: list[Delta]) -> dict[str, Any]:
+    tokens = sum(len(output.sequence.prompt) for output in outputs)
     return {
         "model": model,
-        "weight_version": pieces[-1].generation.weight_version,
+        "weight_version": outputs[-1].sequence.weight_version,
         "usage": {"prompt_tokens": tokens, "total_tokens": tokens},
     }

@@ -1,4 +1,4 @@
-"""Chat messages as the OpenAI API writes them, and the core's messages that they stand for."""
+"""Chat messages as the OpenAI API writes them, converted to the form that chat templates take."""
 
 from typing import Any, Literal
 
@@ -8,7 +8,7 @@ from ...inputs import validation
 from ...protocol.request import Chat, brief, chat_message, invalid
 from ..http.json_body import Neutral, convert
 
-# Clients send an earlier answer back with the empty fields that it came with.
+# Clients send an earlier response back with the empty fields that it came with.
 _UNSUPPORTED: Neutral = {"function_call": [], "refusal": [""], "annotations": [[]], "audio": []}
 
 
@@ -47,7 +47,7 @@ class _ImageUrl(msgspec.Struct):
     url: str
 
 
-def chat(messages: list[dict[str, Any]]) -> Chat:
+def parse_messages(messages: list[dict[str, Any]]) -> Chat:
     validation.check_chat_length(len(messages), "messages")
     return Chat([_message(fields, f"messages[{index}].") for index, fields in enumerate(messages)])
 

@@ -1,0 +1,21 @@
+"""The interface between the frontend, which deals in text, and dispatch, which deals in tokens and workers."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+from kvbaton.cluster.desired_state import DesiredStateClient
+from kvbaton.v1.scheduler_pb2 import Fleet
+
+from ..protocol.engine_request import EngineRequest, TokenStream
+from ..sessions.keeper import Sessions
+
+
+class EngineClient(Protocol):
+    """Runs engine requests, and knows the state of the fleet."""
+
+    fleet: Fleet  # replaced on each update; max_length is 0 while no request can be served
+    desired_state: DesiredStateClient
+    sessions: Sessions
+
+    def submit_samples(self, samples: Sequence[EngineRequest]) -> Sequence[TokenStream]:
+        """Start the `n` samples of one prompt, which share its KV cache. Returns a stream for each."""

@@ -1,0 +1,120 @@
+"""The span, the metrics and the log line of one sequence."""
+
+import logging
+import time
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
+
+import grpc
+from opentelemetry import trace
+from opentelemetry.context import Context
+
+from kvbaton.errors import RequestError
+from kvbaton.observability import telemetry
+
+from .. import metrics
+from ..protocol.engine_request import EngineRequest
+from ..protocol.request import Chat, Pooled
+from .delta import SequenceState
+
+log = logging.getLogger(__name__)
+_OPERATIONS = {Chat: "chat", Pooled: "embeddings"}
+_CLIENT_ERRORS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND, grpc.StatusCode.ALREADY_EXISTS)
+
+
+class SequenceTelemetry:
+    """Observes a sequence from its arrival. End it with one call of `on_finish` or `on_error`."""
+
+    def __init__(self, sequence: SequenceState, model_name: str, parent: Context) -> None:
+        self._sequence = sequence
+        self._arrival = self._last_token = time.perf_counter()
+        operation = _OPERATIONS.get(type(sequence.request.prompt), "text_completion")
+        attributes = {
+            "gen_ai.operation.name": operation,
+            "gen_ai.provider.name": "kvbaton",
+            "gen_ai.request.model": model_name,
+            "gen_ai.response.id": sequence.request_id,
+        }
+        name = f"{operation} {model_name}"
+        self.span = telemetry.tracer.start_span(name, parent, trace.SpanKind.SERVER, attributes)
+        metrics.OPEN_STREAMS.inc()
+
+    def on_start(self, request: EngineRequest) -> None:
+        if self.span.is_recording():
+            for name in ("temperature", "top_k", "top_p", "frequency_penalty", "presence_penalty"):
+                self.span.set_attribute(f"gen_ai.request.{name}", getattr(request.sampling, name))
+            self.span.set_attribute("gen_ai.request.max_tokens", request.max_tokens)
+            # OTLP's integers are signed. As a request's seed, the negative number means the same.
+            self.span.set_attribute("gen_ai.request.seed", (request.seed + 2**63) % 2**64 - 2**63)
+
+    def on_tokens(self, count: int, *, first: bool) -> None:
+        now = time.perf_counter()
+        if first:
+            metrics.FIRST_TOKEN.observe(now - self._arrival)
+            metrics.PROMPT_TOKENS.inc(len(self._sequence.prompt))
+            self.span.add_event("first_token")
+        else:
+            metrics.INTER_TOKEN.observe((now - self._last_token) / count)
+        metrics.COMPLETION_TOKENS.inc(count)
+        self._last_token = now
+
+    def on_finish(self, reason: str) -> None:
+        self.span.set_attribute("gen_ai.response.finish_reasons", [reason])
+        self._end(reason, "", logging.INFO)
+
+    def on_error(self, error: BaseException | None) -> None:
+        """The call ended before the sequence did."""
+        if isinstance(error, RequestError) and error.code in _CLIENT_ERRORS:
+            # The message may quote the request, so only the caller gets it.
+            self._fail(error.code.name.lower(), f"{error.field or 'the request'} was refused", logging.INFO)
+        elif isinstance(error, RequestError):
+            self._fail(error.code.name.lower(), error.message, logging.WARNING)
+        elif isinstance(error, Exception) and not isinstance(error, ConnectionError):
+            self._fail("internal", repr(error), logging.ERROR)
+        else:
+            self._fail("cancelled", "the caller went away, or its deadline passed", logging.INFO)
+
+    def _fail(self, outcome: str, cause: str, level: int) -> None:
+        self.span.set_attribute("error.type", outcome)
+        self.span.set_status(trace.StatusCode.ERROR, cause)
+        self._end(outcome, cause, level)
+
+    def _end(self, outcome: str, cause: str, level: int) -> None:
+        sequence = self._sequence
+        metrics.OPEN_STREAMS.dec()
+        metrics.REQUESTS.labels(outcome).inc()
+        metrics.CACHED_TOKENS.inc(sequence.cached_tokens)
+        self.span.set_attributes(
+            {
+                "gen_ai.usage.input_tokens": len(sequence.prompt),
+                "gen_ai.usage.output_tokens": sequence.completion_tokens,
+                "gen_ai.usage.cache_read.input_tokens": sequence.cached_tokens,
+                "kvbaton.retractions": sequence.retractions,
+            }
+        )
+        self.span.end()
+        log.log(
+            level,
+            "request %r: %s after %.3f s, %d tokens in, %d out%s",
+            sequence.request_id,
+            outcome,
+            time.perf_counter() - self._arrival,
+            len(sequence.prompt),
+            sequence.completion_tokens,
+            f": {cause!r}" if cause else "",
+        )
+
+
+@contextmanager
+def tokenize_spans(parents: Iterable[SequenceTelemetry]) -> Iterator[None]:
+    """A `tokenize` span below each of these sequences, for as long as the block runs."""
+    spans = [
+        telemetry.tracer.start_span("tokenize", trace.set_span_in_context(parent.span))
+        for parent in parents
+        if parent.span.is_recording()
+    ]
+    try:
+        yield
+    finally:
+        for span in spans:
+            span.end()
