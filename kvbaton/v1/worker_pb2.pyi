@@ -73,7 +73,7 @@ class Command(_message.Message):
     def __init__(self, task: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., migrate: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., abort: _Optional[bool] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("request_id", "incarnation", "token_ids", "prompt_length", "max_length", "priority", "cache_salt", "send", "receive", "max_uncached_tokens", "traceparent", "scoring", "adapter", "mm_inputs", "second_text", "fingerprint", "replica", "prompt_key", "sampling_key", "isolated", "multi_sequence", "sampling_params", "seed")
+    __slots__ = ("request_id", "incarnation", "token_ids", "prompt_length", "max_length", "priority", "cache_salt", "send", "receive", "max_uncached_tokens", "traceparent", "logprobs", "adapter", "mm_inputs", "second_text", "fingerprint", "dp_rank", "prompt_key", "sampling_key", "isolated", "multi_sequence", "sampling_params", "seed")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -85,12 +85,12 @@ class Start(_message.Message):
     RECEIVE_FIELD_NUMBER: _ClassVar[int]
     MAX_UNCACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     TRACEPARENT_FIELD_NUMBER: _ClassVar[int]
-    SCORING_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     MM_INPUTS_FIELD_NUMBER: _ClassVar[int]
     SECOND_TEXT_FIELD_NUMBER: _ClassVar[int]
     FINGERPRINT_FIELD_NUMBER: _ClassVar[int]
-    REPLICA_FIELD_NUMBER: _ClassVar[int]
+    DP_RANK_FIELD_NUMBER: _ClassVar[int]
     PROMPT_KEY_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_KEY_FIELD_NUMBER: _ClassVar[int]
     ISOLATED_FIELD_NUMBER: _ClassVar[int]
@@ -108,19 +108,19 @@ class Start(_message.Message):
     receive: _mesh_pb2.Room
     max_uncached_tokens: int
     traceparent: str
-    scoring: LogprobsParams
+    logprobs: LogprobsParams
     adapter: str
     mm_inputs: _containers.RepeatedCompositeFieldContainer[MultimodalInput]
     second_text: int
     fingerprint: str
-    replica: int
+    dp_rank: int
     prompt_key: int
     sampling_key: int
     isolated: bool
     multi_sequence: bool
     sampling_params: bytes
     seed: int
-    def __init__(self, request_id: _Optional[str] = ..., incarnation: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., send: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., receive: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., max_uncached_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., scoring: _Optional[_Union[LogprobsParams, _Mapping]] = ..., adapter: _Optional[str] = ..., mm_inputs: _Optional[_Iterable[_Union[MultimodalInput, _Mapping]]] = ..., second_text: _Optional[int] = ..., fingerprint: _Optional[str] = ..., replica: _Optional[int] = ..., prompt_key: _Optional[int] = ..., sampling_key: _Optional[int] = ..., isolated: _Optional[bool] = ..., multi_sequence: _Optional[bool] = ..., sampling_params: _Optional[bytes] = ..., seed: _Optional[int] = ...) -> None: ...
+    def __init__(self, request_id: _Optional[str] = ..., incarnation: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., send: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., receive: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., max_uncached_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., logprobs: _Optional[_Union[LogprobsParams, _Mapping]] = ..., adapter: _Optional[str] = ..., mm_inputs: _Optional[_Iterable[_Union[MultimodalInput, _Mapping]]] = ..., second_text: _Optional[int] = ..., fingerprint: _Optional[str] = ..., dp_rank: _Optional[int] = ..., prompt_key: _Optional[int] = ..., sampling_key: _Optional[int] = ..., isolated: _Optional[bool] = ..., multi_sequence: _Optional[bool] = ..., sampling_params: _Optional[bytes] = ..., seed: _Optional[int] = ...) -> None: ...
 
 class MultimodalInput(_message.Message):
     __slots__ = ("start", "length", "digest", "embeddings", "pixels")
@@ -169,22 +169,22 @@ class PositionLogprobs(_message.Message):
     def __init__(self, task: _Optional[int] = ..., position: _Optional[int] = ..., logprob: _Optional[float] = ..., top_ids: _Optional[_Iterable[int]] = ..., top_logprobs: _Optional[_Iterable[float]] = ..., chosen_logprobs: _Optional[_Iterable[float]] = ..., state: _Optional[bytes] = ...) -> None: ...
 
 class WorkResponse(_message.Message):
-    __slots__ = ("tasks", "positions", "token_ids", "usages", "finishes", "leaving", "scores")
+    __slots__ = ("tasks", "positions", "token_ids", "usages", "finishes", "leaving", "logprobs")
     TASKS_FIELD_NUMBER: _ClassVar[int]
     POSITIONS_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     USAGES_FIELD_NUMBER: _ClassVar[int]
     FINISHES_FIELD_NUMBER: _ClassVar[int]
     LEAVING_FIELD_NUMBER: _ClassVar[int]
-    SCORES_FIELD_NUMBER: _ClassVar[int]
+    LOGPROBS_FIELD_NUMBER: _ClassVar[int]
     tasks: _containers.RepeatedScalarFieldContainer[int]
     positions: _containers.RepeatedScalarFieldContainer[int]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     usages: _containers.RepeatedCompositeFieldContainer[Usage]
     finishes: _containers.RepeatedCompositeFieldContainer[Finish]
     leaving: bool
-    scores: _containers.RepeatedCompositeFieldContainer[PositionLogprobs]
-    def __init__(self, tasks: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., usages: _Optional[_Iterable[_Union[Usage, _Mapping]]] = ..., finishes: _Optional[_Iterable[_Union[Finish, _Mapping]]] = ..., leaving: _Optional[bool] = ..., scores: _Optional[_Iterable[_Union[PositionLogprobs, _Mapping]]] = ...) -> None: ...
+    logprobs: _containers.RepeatedCompositeFieldContainer[PositionLogprobs]
+    def __init__(self, tasks: _Optional[_Iterable[int]] = ..., positions: _Optional[_Iterable[int]] = ..., token_ids: _Optional[_Iterable[int]] = ..., usages: _Optional[_Iterable[_Union[Usage, _Mapping]]] = ..., finishes: _Optional[_Iterable[_Union[Finish, _Mapping]]] = ..., leaving: _Optional[bool] = ..., logprobs: _Optional[_Iterable[_Union[PositionLogprobs, _Mapping]]] = ...) -> None: ...
 
 class Usage(_message.Message):
     __slots__ = ("task", "cached_tokens", "retractions")

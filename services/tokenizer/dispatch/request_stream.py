@@ -292,16 +292,16 @@ class RequestStream:
             priority=request.priority,
             cache_salt=request.cache_salt,
             traceparent=request.traceparent,
-            scoring=request.logprobs,
+            logprobs=request.logprobs,
             adapter=request.adapter,
             second_text=request.second_text,
-            replica=request.data_parallel_rank,
+            dp_rank=request.data_parallel_rank,
             isolated=self._isolated,
             multi_sequence=bool(request.call_id),
         )
         if request.logprobs:
             missing = self.logprobs.next_in_prompt
-            start.scoring.first_position = missing if missing < len(request.prompt) else self._length
+            start.logprobs.first_position = missing if missing < len(request.prompt) else self._length
         return start
 
     def _attempt_length(self) -> int:

@@ -69,7 +69,7 @@ class WorkerClient:
         for usage in response.usages:
             if usage.task in tasks:
                 tasks[usage.task][1].on_usage(usage)
-        for logprobs in response.scores:
+        for logprobs in response.logprobs:
             if logprobs.task in tasks:
                 tasks[logprobs.task][1].on_logprobs(logprobs)
         for number, position, token in zip(

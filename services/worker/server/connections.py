@@ -161,9 +161,9 @@ class Connections:
     def _place(self, task: Task) -> pb.Finish | None:
         """A named DP rank binds the worker that begins the answer. Other workers use it if they have such a rank."""
         schedulers, start, sequence = self.schedulers, task.start, task.sequence
-        if start.HasField("replica") and start.replica < len(schedulers):
-            sequence.dp_rank = start.replica
-        elif start.replica and not sequence.transfer.sending and not sequence.num_output_tokens:
+        if start.HasField("dp_rank") and start.dp_rank < len(schedulers):
+            sequence.dp_rank = start.dp_rank
+        elif start.dp_rank and not sequence.transfer.sending and not sequence.num_output_tokens:
             problem = f"must be below {len(schedulers)}, the dp size of {self._worker_id}"
             return pb.Finish(outcome=pb.OUTCOME_INVALID, detail=problem, field="data_parallel_rank")
         elif len(schedulers) > 1:

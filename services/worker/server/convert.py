@@ -71,7 +71,7 @@ def sequence_from(
     start: pb.Start, shared_inputs: SharedInputs, page_size: int, lora_slots: Mapping[str, int]
 ) -> Sequence:
     """It lacks its compiled grammar and its plug-in, which `SamplingPreparer` adds."""
-    prompt, wanted = shared_inputs.prompt_of(start), start.scoring
+    prompt, wanted = shared_inputs.prompt_of(start), start.logprobs
     logprobs = LogprobsParams(wanted.top, tuple(wanted.token_ids), _STATES[wanted.states], wanted.states_only)
     request = Request(
         id=start.request_id,
@@ -83,7 +83,7 @@ def sequence_from(
         multi_sequence=start.multi_sequence,
         salt=f"{start.adapter}:{start.cache_salt}",
         mm_hashes=_mm_hashes(prompt, page_size),
-        logprobs=logprobs if start.HasField("scoring") else None,
+        logprobs=logprobs if start.HasField("logprobs") else None,
         first_logprob=wanted.first_position,
     )
     return Sequence(request, prompt.tokens, Transfer(start.HasField("receive"), start.HasField("send")))

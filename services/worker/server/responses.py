@@ -36,7 +36,7 @@ class TaskOutput:
     def add_logprobs(self, position: int, logprobs: list[PositionLogprobs]) -> None:
         message = self._outbox.draft if self._held is None else self._held
         for at, each in enumerate(logprobs, position):
-            message.scores.add(task=self._task, position=at, **each._asdict())
+            message.logprobs.add(task=self._task, position=at, **each._asdict())
 
     def add_to_state_sum(self, hidden_state: bytes) -> None:
         """For mean pooling. The sum is sent with the sequence's token."""
@@ -47,7 +47,7 @@ class TaskOutput:
         """The last `count` of a sequence's tokens are new."""
         message = self._outbox.draft if self._held is None else self._held
         if self._state_sum is not None:
-            message.scores.add(task=self._task, position=len(tokens) - 1, state=self._state_sum.tobytes())
+            message.logprobs.add(task=self._task, position=len(tokens) - 1, state=self._state_sum.tobytes())
         for position in range(len(tokens) - count, len(tokens)):
             message.tasks.append(self._task)
             message.positions.append(position)
@@ -68,17 +68,17 @@ class SplittingContext:
         self.read, self._write = context.read, context.write
 
     async def write(self, response: WorkResponse) -> None:
-        for part in _split(response) if response.scores else (response,):
+        for part in _split(response) if response.logprobs else (response,):
             await self._write(part)
 
 
 def _split(response: WorkResponse) -> Iterator[WorkResponse]:
     """Tokens and finishes stay in the last part, so that they overtake no logprob."""
     first = size = 0
-    for index, each in enumerate(response.scores):
+    for index, each in enumerate(response.logprobs):
         if size > RESPONSE_BYTES:
-            yield WorkResponse(scores=response.scores[first:index])
+            yield WorkResponse(logprobs=response.logprobs[first:index])
             first, size = index, 0
         size += 32 + len(each.state) + 8 * len(each.top_ids) + 4 * len(each.chosen_logprobs)
-    del response.scores[:first]
+    del response.logprobs[:first]
     yield response

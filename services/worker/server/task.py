@@ -172,7 +172,7 @@ class Task:
     # The engine's listener
 
     def on_logprobs(self, position: int, logprobs: list[PositionLogprobs]) -> None:
-        if self.start.scoring.states == pb.STATES_SUM:
+        if self.start.logprobs.states == pb.STATES_SUM:
             self._output.add_to_state_sum(logprobs[0].state)
         else:
             self._output.add_logprobs(position, logprobs)
