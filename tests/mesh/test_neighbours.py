@@ -32,8 +32,10 @@ async def kill_whoever_runs_the_poison(rig, victims):
     while True:
         await asyncio.sleep(0.002)
         for name, parts in list(rig.workers.items()):
-            prompts = [each.sequence.tokens[: each.sequence.prompt_length] for each in tasks_of(parts)]
-            if POISON in prompts and not all(each.sequence.receives for each in tasks_of(parts)):
+            prompts = [
+                each.sequence.tokens[: each.sequence.request.prompt_length] for each in tasks_of(parts)
+            ]
+            if POISON in prompts and not all(each.sequence.transfer.receiving for each in tasks_of(parts)):
                 victims.append(prompts)
                 await rig.kill(name)
                 await rig.add(f"{name}-{len(victims)}", delay=0.02)
@@ -64,7 +66,7 @@ async def test_streams_that_lose_two_workers_in_a_row_are_tried_alone_and_then_g
     third, seen = await rig.add("u3", delay=0.005), set()
     reading = asyncio.ensure_future(rig.read_all(streams))
     while not reading.done():
-        seen.add(tuple(task.isolated for task in tasks_of(third)))
+        seen.add(tuple(task.start.isolated for task in tasks_of(third)))
         await asyncio.sleep(0.002)
     await reading
     assert {(True,), (False,) * 3} <= seen and all(len(each) == 1 for each in seen if any(each))

@@ -8,10 +8,10 @@ import grpc
 
 from kvbaton.checkpoint import load_roots
 from kvbaton.cluster.desired_state import POLL_SECONDS, Adapter, DesiredState, DesiredStateClient
-from kvbaton.errors import RequestError
+from kvbaton.errors import RequestError, brief
 from kvbaton.v1.worker_pb2 import DescribeRequest, SyncRequest
 
-from ..protocol.request import brief, invalid
+from ..protocol.request import invalid
 from .fleet_calls import FleetCalls
 
 _NAME = re.compile(r"[A-Za-z0-9][\w.:/@-]{0,199}", re.ASCII)

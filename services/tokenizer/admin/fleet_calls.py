@@ -6,7 +6,7 @@ from typing import Any
 
 import grpc
 
-from kvbaton.errors import RequestError
+from kvbaton.errors import RequestError, brief
 from kvbaton.rpc.server import Mesh
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_DRAINING, Member
 from kvbaton.v1.scheduler_pb2 import ListMembersRequest, ListMembersResponse
@@ -14,7 +14,6 @@ from kvbaton.v1.worker_pb2 import DescribeRequest
 from kvbaton.v1.worker_pb2_grpc import WorkerStub
 
 from ..dispatch.dispatcher import Dispatcher
-from ..protocol.request import brief
 
 CALL_SECONDS = 2.0
 

@@ -9,7 +9,7 @@ from kvbaton.cluster.desired_state import MEMORY_TAGS, DesiredState
 from kvbaton.cluster.fingerprint import VERSION, differences
 from kvbaton.cluster.fleet_warnings import fleet_warnings
 from kvbaton.config.settings import TokenizerSettings
-from kvbaton.errors import RequestError
+from kvbaton.errors import RequestError, brief
 from kvbaton.rpc.lifecycle import to_the_end
 from kvbaton.rpc.server import Mesh, refusing
 from kvbaton.v1 import admin_pb2 as pb
@@ -18,7 +18,7 @@ from kvbaton.v1.mesh_pb2 import WORKER_STATE_STALE, WORKER_STATE_STARTING, Membe
 from kvbaton.v1.worker_pb2_grpc import WorkerStub
 
 from ..dispatch.dispatcher import Dispatcher
-from ..protocol.request import brief, invalid
+from ..protocol.request import invalid
 from .adapters import AdapterAdmin
 from .fleet_calls import FleetCalls, error_of, named
 from .weights import WeightAdmin

@@ -12,7 +12,7 @@ import grpc
 from kvbaton.checkpoint import load_roots
 from kvbaton.cluster.desired_state import DesiredState, DesiredStateClient, WeightUpdate
 from kvbaton.cluster.fingerprint import UPDATE, update_number
-from kvbaton.errors import RequestError
+from kvbaton.errors import RequestError, brief
 from kvbaton.rpc.call_status import server_status
 from kvbaton.rpc.lifecycle import spawn, to_the_end
 from kvbaton.v1.admin_pb2 import UpdateWeightsRequest
@@ -20,7 +20,7 @@ from kvbaton.v1.mesh_pb2 import Member
 from kvbaton.v1.worker_pb2 import StageRequest, StageResponse, SyncRequest
 from kvbaton.v1.worker_pb2_grpc import WorkerStub
 
-from ..protocol.request import brief, invalid
+from ..protocol.request import invalid
 from .fleet_calls import FleetCalls, error_of
 
 _VERSION = re.compile(r"[!-~]{0,128}")

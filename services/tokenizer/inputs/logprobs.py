@@ -1,9 +1,10 @@
 """Validates the options for logprobs and hidden states, and turns them into what a worker takes."""
 
+from kvbaton.errors import brief
 from kvbaton.v1.worker_pb2 import STATES_EACH, LogprobsParams
 
 from ..protocol import limits
-from ..protocol.request import Request, brief, check_token_ids
+from ..protocol.request import Request, check_token_ids
 
 
 def check_logprobs(request: Request, vocab_size: int) -> None:

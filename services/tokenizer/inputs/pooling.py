@@ -8,11 +8,11 @@ from functools import cached_property
 import grpc
 
 from kvbaton.checkpoint.checkpoint import Pooling
-from kvbaton.errors import RequestError
+from kvbaton.errors import RequestError, brief
 from kvbaton.v1.worker_pb2 import STATES_SUM, LogprobsParams
 
 from ..model_info import ModelInfo
-from ..protocol.request import Options, Pooled, Request, brief, check_token_ids, invalid
+from ..protocol.request import Options, Pooled, Request, check_token_ids, invalid
 from ..tokenization.batch_encoder import BATCH_CHARACTERS, refuse_if_far_too_long
 from ..tokenization.truncation import PairEncoder, TooSparse
 from . import validation

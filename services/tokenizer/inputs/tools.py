@@ -6,8 +6,10 @@ from typing import Any, Literal
 
 import msgspec
 
+from kvbaton.errors import brief
+
 from ..model_info import ModelInfo
-from ..protocol.request import Chat, Request, brief
+from ..protocol.request import Chat, Request
 from ..reasoning_parsers.registry import FALLBACK
 from ..structured_output import lark
 from ..tool_parsers.base import Tool, ToolChoice

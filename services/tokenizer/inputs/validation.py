@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 
 from kvbaton.config.settings import TokenizerSettings
+from kvbaton.errors import brief
 
 from ..model_info import ModelInfo
 from ..protocol import limits
-from ..protocol.request import Chat, Embeddings, Pooled, Request, brief, check_token_ids, invalid
+from ..protocol.request import Chat, Embeddings, Pooled, Request, check_token_ids, invalid
 from ..sessions.keeper import check_session_options
 
 

@@ -8,9 +8,7 @@ from urllib.parse import unquote_to_bytes
 import aiohttp
 from yarl import URL
 
-from kvbaton.errors import StartupError
-
-from ..protocol.request import brief
+from kvbaton.errors import StartupError, brief
 
 FETCHED_BYTES = 20 * 2**20
 REDIRECTS = 5

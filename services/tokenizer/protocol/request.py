@@ -9,7 +9,6 @@ import msgspec
 
 from kvbaton import sampling_params
 from kvbaton.errors import InvalidOption, RequestError
-from kvbaton.errors import brief as brief
 from kvbaton.sampling_params import SamplingOptions
 from kvbaton.v1.inference_pb2 import TokenizeRequest
 

@@ -13,10 +13,10 @@ import grpc
 import msgspec
 
 from kvbaton.cluster.records_client import Records
-from kvbaton.errors import RequestError
+from kvbaton.errors import RequestError, brief
 from kvbaton.rpc.lifecycle import spawn
 
-from ..protocol.request import Chat, Request, brief, invalid
+from ..protocol.request import Chat, Request, invalid
 from .link import Abort, Edit, SessionLink
 from .record import decode_history, encode_addition
 from .turns import ROOT, Kind, Tree

@@ -13,9 +13,9 @@ import grpc
 import msgspec
 from cachetools import LRUCache
 
-from kvbaton.errors import RequestError
+from kvbaton.errors import RequestError, brief
 
-from ..protocol.request import Request, brief
+from ..protocol.request import Request
 from ..tokenization.tokenizer import Vocabulary
 from . import lark
 from .checker import BadGrammar, Checker, CheckerLost, Syntax

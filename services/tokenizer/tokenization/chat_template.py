@@ -9,9 +9,9 @@ from typing import Any
 
 import jinja2
 
-from kvbaton.errors import StartupError
+from kvbaton.errors import StartupError, brief
 
-from ..protocol.request import Chat, Request, brief
+from ..protocol.request import Chat, Request
 from .escaping import Escaper, unescape
 from .special_tokens import SpecialTokens
 

@@ -97,7 +97,7 @@ class GrpcExchange:
     async def _write(self, data: bytes) -> None:
         try:
             await self._context.write(data)
-        except grpc.aio.InternalError as error:  # a write can fail before the cancellation is heard
+        except grpc.aio.InternalError as error:  # a write can fail before the cancellation arrives
             raise ConnectionResetError from error
 
 

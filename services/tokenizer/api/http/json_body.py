@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 import grpc
 import msgspec
 
-from kvbaton.errors import RequestError
+from kvbaton.errors import RequestError, brief
 
 from ...admission.shape import Shape
 from ...protocol import limits
-from ...protocol.request import brief, invalid
+from ...protocol.request import invalid
 
 S = TypeVar("S", bound=msgspec.Struct)
 # For each unsupported field, the values that have no effect and are therefore accepted.

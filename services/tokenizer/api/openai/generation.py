@@ -7,10 +7,12 @@ from typing import Any, ClassVar
 
 import msgspec
 
+from kvbaton.errors import brief
+
 from ...model_info import ModelInfo
 from ...outputs.delta import Delta, SequenceState
 from ...protocol.logprobs import hidden_state_of
-from ...protocol.request import Options, Request, brief, invalid
+from ...protocol.request import Options, Request, invalid
 from ..http.encoding import event, event_parts
 from ..http.generate import REQUEST_ID_HEADER
 from ..http.json_body import Neutral, convert

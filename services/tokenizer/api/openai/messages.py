@@ -4,8 +4,10 @@ from typing import Any, Literal
 
 import msgspec
 
+from kvbaton.errors import brief
+
 from ...inputs import validation
-from ...protocol.request import Chat, brief, chat_message, invalid
+from ...protocol.request import Chat, chat_message, invalid
 from ..http.json_body import Neutral, convert
 
 # Clients send an earlier response back with the empty fields that it came with.
