@@ -230,7 +230,7 @@ async def test_a_recurrent_model_is_refused(real, tmp_path):
 async def test_options_that_could_do_nothing_are_refused(real, pair):
     with pytest.raises(StartupError, match="--speculate takes ngram or a draft"):
         await real.serve(pair.folder, "u1", speculate="./n gram")
-    with pytest.raises(StartupError, match="--layerwise-tokens 64 would never halt a step of at most 64"):
+    with pytest.raises(StartupError, match="--layerwise-tokens 64 would never pause a step of at most 64"):
         await real.add("u2", speculate=None, layerwise_tokens=64)
     with pytest.raises(StartupError, match="--speculate-tokens needs --speculate"):
         await real.add("u3", speculate=None, speculate_tokens=5)

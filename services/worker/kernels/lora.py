@@ -20,7 +20,7 @@ _EXPERT_BLOCK = 8192  # elements of A or B that a program of `_expert_lora` load
 
 def add_lora(out: Tensor, x: Tensor, lora: LoraWeights, batch: LoraBatch, scale: float = 1.0) -> None:
     tiling, widths = batch.tiling, lora.widths + (0,) * (MAX_MODULES - len(lora.widths))
-    blocks = sum(triton.cdiv(width, tiling.outputs) for width in lora.widths)
+    blocks = sum(-(-width // tiling.outputs) for width in lora.widths)  # `triton.cdiv` takes microseconds
     _expand[(blocks, len(batch.slots))](
         out, *_run_shrink(x, lora, batch), *widths, scale, tiling.outputs,
         num_warps=tiling.warps, num_stages=1, **early_start(x.device),
@@ -55,7 +55,7 @@ def _run_shrink(x: Tensor, lora: LoraWeights, batch: LoraBatch) -> tuple[Tensor 
     """Returns the arguments that both expand kernels take."""
     (_, modules, rank, inputs), tiling = lora.a.shape, batch.tiling
     blocks, step = rank // RANK_BLOCK, tiling.inputs * 2 // x.itemsize
-    share = triton.cdiv(inputs, tiling.splits * step) * step
+    share = -(-inputs // (tiling.splits * step)) * step
     grid = modules * blocks, tiling.splits, len(batch.slots)  # programs that read the same x are neighbours
     low = x.new_empty(grid[2], grid[0], grid[1], tiling.tokens, RANK_BLOCK, dtype=torch.float32)
     shared = low, lora.ranks, batch.order, batch.slots, lora.ranks.stride(0), modules, blocks

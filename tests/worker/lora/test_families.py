@@ -105,9 +105,11 @@ def test_tensor_and_pipeline_parallel_ranks_match_peft(saved, family):
 @pytest.mark.parametrize("family", ["gemma3", "qwen3_moe", "deepseek_v3", "qwen3_next"])
 def test_adapters_over_fp8_weights_match_peft(saved, family, device):
     root, expected = saved(family, fp8=True)
-    found = errors(open_in_graphs(root, device), root, expected)
-    # A GPU rounds the activations to FP8 too, which may send a token to another expert.
-    assert found.max() < 1e-4 if device == "cpu" else found.median() < 0.25
+    found = errors(runner := open_in_graphs(root, device), root, expected)
+    if device == "cpu":
+        assert found.max() < 1e-4
+    else:  # a GPU rounds the activations to FP8 too, so ask only for logits much nearer to PEFT's than to the base's
+        assert found.median() < 0.5 * errors(runner, root, [expected[0]] * 3).median()
 
 
 @pytest.mark.parametrize("device", DEVICES)
