@@ -15,7 +15,7 @@ from kvbaton.worker.forward.input_batch import Inputs, Rows
 from kvbaton.worker.kernels import attention, copies, elementwise, experts, experts_ref, mla, rope
 from kvbaton.worker.kernels.experts_ref import Routing
 from kvbaton.worker.kernels.mla_ref import LatentRope
-from kvbaton.worker.kernels.operands import DRAW, Batch, Matrix, Norm, Rope
+from kvbaton.worker.kernels.operands import SAMPLING_ROW, Batch, Matrix, Norm, Rope
 from kvbaton.worker.kvcache.allocator import pages_for
 from kvbaton.worker.protocol.scheduler_output import PageWrite, Row
 
@@ -42,7 +42,7 @@ def _scene(rows: int, start: int, size: int, heads: int, planes: int, dim: int) 
     columns = Rows([Row(slot, start, size, True) for slot in range(rows)])
     inputs = Inputs(rows, width, rows * size, DEVICE)
     writes = [PageWrite(slot, 0, pages) for slot, pages in enumerate(tables)]
-    inputs.upload(columns, [0] * rows * size, writes, np.zeros(0, DRAW), columns.shape)
+    inputs.upload(columns, [0] * rows * size, writes, np.zeros(0, SAMPLING_ROW), columns.shape)
     return _random(rows * width, heads, _LAYERS, planes, _PAGE, dim), inputs.batch(columns.shape)
 
 

@@ -17,7 +17,7 @@ from torch import Tensor
 
 from kvbaton.worker.forward.input_batch import Inputs, Rows
 from kvbaton.worker.kernels import convolution, recurrent
-from kvbaton.worker.kernels.operands import DRAW, Batch, Norm, StateRows
+from kvbaton.worker.kernels.operands import SAMPLING_ROW, Batch, Norm, StateRows
 from kvbaton.worker.kernels.recurrent_operands import Columns, Recurrence, Sizes
 from kvbaton.worker.protocol.scheduler_output import PageWrite, Row
 
@@ -65,7 +65,7 @@ def _batch(sizes: list[int], pages: int, device: str) -> Batch:
     inputs = Inputs(len(sizes), pages, sum(sizes), torch.device(device))
     scattered = torch.randperm(len(sizes) * pages).view(-1, pages).tolist()
     writes = [PageWrite(slot, 0, own) for slot, own in enumerate(scattered)]
-    inputs.upload(rows, [0] * sum(sizes), writes, np.zeros(0, DRAW), rows.shape)
+    inputs.upload(rows, [0] * sum(sizes), writes, np.zeros(0, SAMPLING_ROW), rows.shape)
     return inputs.batch(rows.shape)
 
 

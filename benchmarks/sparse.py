@@ -16,7 +16,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from kvbaton.worker.forward.input_batch import Inputs, Rows
 from kvbaton.worker.kernels import sparse
-from kvbaton.worker.kernels.operands import DRAW, Batch
+from kvbaton.worker.kernels.operands import SAMPLING_ROW, Batch
 from kvbaton.worker.kernels.sparse_ref import Sparsity
 from kvbaton.worker.protocol.scheduler_output import PageWrite, Row
 
@@ -35,7 +35,7 @@ def batch_of(rows: list[Row]) -> Batch:
     width, step = TOKENS // PAGE, Rows(rows)
     inputs = Inputs(REQUESTS, width, CHUNK, torch.device("cuda"))
     writes = [PageWrite(row.slot, 0, list(range(row.slot * width, (row.slot + 1) * width))) for row in rows]
-    inputs.upload(step, [0] * step.shape.tokens, writes, np.zeros(0, DRAW), step.shape)
+    inputs.upload(step, [0] * step.shape.tokens, writes, np.zeros(0, SAMPLING_ROW), step.shape)
     return inputs.batch(step.shape)
 
 

@@ -12,10 +12,10 @@ _REPLICAS = "each `host:port`, with commas between, or `k8s://service:port` in a
 class CommonSettings:
     """Every service"""
 
-    host: str = option("127.0.0.1", "Address to listen on. Under `serve`, only the tokenizer uses it.")
+    host: str = option("127.0.0.1", "Address to listen on. Under `serve`, only the API server uses it.")
     metrics_port: int = option(
         0,
-        "Port for Prometheus metrics; 0 picks a free one, or in a tokenizer leaves them to its HTTP port. "
+        "Port for Prometheus metrics; 0 picks a free one, or in the API server leaves them to its HTTP port. "
         "Under `serve`, the first of consecutive ports.",
         least=0,
         most=65535,
@@ -43,7 +43,7 @@ class CommonSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSettings:
-    """The model (tokenizer and worker)"""
+    """The model (API server and worker)"""
 
     model: str = option(MISSING, "A Hugging Face hub name, or a folder.", positional=True)
     revision: str | None = option(None, "Branch, tag or commit of a hub model.")
@@ -66,7 +66,7 @@ class ModelSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class ApiServerSettings:
-    """Tokenizer"""
+    """API server (the `tokenizer` service)"""
 
     http_port: int = option(8000, "Port of the OpenAI-compatible API.", least=1, most=65535)
     grpc_port: int = option(50051, "Port of the gRPC API.", least=1, most=65535)
@@ -125,9 +125,9 @@ class ApiServerSettings:
 class QueueSettings:
     """Scheduler"""
 
-    max_queue: int = option(4096, "Requests that may wait for room; more are refused.", least=0)
+    max_queue: int = option(4096, "Requests that may wait for capacity; more are refused.", least=0)
     local_prefill_tokens: int = option(
-        0, "A decode worker computes an uncached tail of up to this many tokens itself.", least=0
+        0, "A decode worker computes an uncached suffix of up to this many tokens itself.", least=0
     )
 
 
@@ -135,7 +135,7 @@ class QueueSettings:
 class RoomSettings:
     """KV store"""
 
-    room_timeout: float = option(15.0, "Seconds that a room may go without progress.", least=1)
+    room_timeout: float = option(15.0, "Seconds that a bootstrap room may go without progress.", least=1)
     records: str | None = option(
         None,
         "Where sessions, adapters and the weight version are kept: an SQLite file, or a `valkey://` or `redis://` "
@@ -163,7 +163,7 @@ class EngineSettings:
     random_weights: bool = option(False, "Use seeded random weights, for benchmarks.")
     kv_tokens: int | None = option(
         None,
-        "Tokens in the pool of each worker or dp replica, rounded up to pages; by default, sized from free memory.",
+        "KV cache size in tokens, for each worker or DP rank; by default, sized from free memory.",
         least=2,
     )
     memory_fraction: float = option(
@@ -172,30 +172,32 @@ class EngineSettings:
     page_size: int = option(16, "Tokens in a page; a power of two.", least=1, most=256)
     chunk_tokens: int | None = option(
         None,
-        "Most tokens in one step; by default 8192 on a GPU and 512 on a CPU (128 with a vision model), "
+        "Most tokens in one step (chunked prefill); by default 8192 on a GPU and 512 on a CPU (128 with a vision model), "
         "divided among pipeline stages. On a CPU, prompts then get 128 of a step that also decodes. "
         "An encoder takes whole texts.",
         least=1,
     )
     max_running: int = option(
-        256, "Most requests that a worker or dp replica admits at once.", least=1, most=4096
+        256, "Most requests that a worker or DP rank admits at once.", least=1, most=4096
     )
-    reserve_tokens: int = option(512, "Tokens of growth set aside for each admitted request.", least=0)
-    swap_gib: float = option(4.0, "Host memory for the pages of retracted requests, in GiB.", least=0)
-    prefix_cache: bool = option(True, "Keep finished requests' pages for prompts that start the same.")
-    overlap: bool = option(True, "Plan the next step while this one runs; `--no-overlap` is the plain loop.")
+    reserve_tokens: int = option(
+        512, "Output tokens whose KV space is reserved when a request is admitted.", least=0
+    )
+    swap_gib: float = option(4.0, "Host memory for the KV of preempted requests, in GiB.", least=0)
+    prefix_cache: bool = option(True, "Reuse the KV of shared prompt prefixes (a radix cache).")
+    overlap: bool = option(True, "Schedule the next step while this one runs (async scheduling).")
     cuda_graphs: bool = option(True, "On a GPU, replay steps of up to 1,024 tokens from CUDA graphs.")
     threads: int | None = option(None, "CPU threads for the model; by default, the cores available.", least=1)
     attention: Literal["auto", "triton", "torch", "transformers"] = option(
         "auto",
-        "What computes the model. `auto` is ours for the device, or else the model's `transformers` class.",
+        "The attention back end. `auto` is ours for the device, or else the model's `transformers` class.",
     )
     cache: Literal["auto", "full", "window", "recurrent", "latent", "sparse"] = option(
         "auto",
-        "What the pool keeps; `auto` is the model's own kind. `full` keeps all tokens of sliding layers too.",
+        "The kind of KV cache; `auto` is the model's own. `full` keeps all tokens of sliding-window layers too.",
     )
     transport: Literal["auto", "ucx", "grpc"] = option(
-        "auto", "What carries pages. `auto` takes UCX where it works."
+        "auto", "What carries KV pages between workers. `auto` takes UCX where it works."
     )
     rdma_device: str | None = option(
         None, "RDMA device, such as `mlx5_0`; by default the one nearest the GPU."
@@ -215,13 +217,13 @@ class EngineSettings:
     step_timeout: float = option(60.0, "Seconds after which a stuck step ends the worker.", least=0.1)
     speculate: str | None = option(
         None,
-        "Guess tokens ahead: `ngram` from the sequence itself, or by an EAGLE-3 draft, a hub name or a folder.",
+        "Speculative decoding: `ngram`, or the hub name or folder of an EAGLE-3 draft model.",
     )
-    speculate_tokens: int = option(3, "Most guesses for a request in one step.", least=1, most=15)
-    speculate_backoff: bool = option(True, "Stop guessing while plain steps are measured to be faster.")
+    speculate_tokens: int = option(3, "Most draft tokens for a request in one step.", least=1, most=15)
+    speculate_backoff: bool = option(True, "Stop speculating while plain steps are measured to be faster.")
     layerwise_tokens: int = option(
         0,
-        "Beside running streams, take prompts a few layers at a time, each turn as much work as a step "
+        "While requests decode, prefill a few layers at a time, each slice as much work as a step "
         "of this many tokens. 0 is off.",
         least=0,
     )
@@ -233,7 +235,7 @@ def _size(help: str) -> int:
 
 _TP = "Tensor parallelism: ranks that divide each layer's heads and width"
 _PP = "Pipeline parallelism: stages that divide the layers"
-_DP = "Data-parallel attention: replicas with requests of their own, which divide the experts"
+_DP = "Data-parallel attention: DP ranks with requests of their own, which divide the experts"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -309,7 +311,7 @@ class WorkerSettings(ModelHostSettings):
     dp: int = _size(f"{_DP}.")
     role: Literal["prefill", "decode", "unified"] = option("unified", "What the scheduler uses it for.")
     pool_share: float = option(
-        1.0, "Its share of the memory that is left for pools on its device.", least=0.001, most=1
+        1.0, "Its share of the memory that is left for KV caches on its device.", least=0.001, most=1
     )
     device_workers: int = option(1, "Workers on its device, itself included.", least=1)
     beside_prefill: bool = option(
@@ -357,7 +359,9 @@ class ServeSettings(
     )
     decode: int | None = option(None, "Decode workers; 1 by default, or 0 beside `--unified` alone.", least=0)
     unified: int = option(
-        0, "Workers that do both jobs. An embedding model gets one, and no others.", least=0
+        0,
+        "Colocated workers, which do both prefill and decode. An embedding model gets one, and no others.",
+        least=0,
     )
     unified_tp: int = _size("As `--prefill-tp`, in a unified worker.")
     unified_dp: int = _size("As `--prefill-dp`, in a unified worker.")

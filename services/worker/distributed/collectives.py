@@ -17,74 +17,76 @@ _TIMEOUT = timedelta(hours=1)  # ranks load at their own pace; the worker has sh
 
 
 class Ranks(Partition):
-    _everyone: Any = None
-    _columns: Any = None
-    _replicas: Any = None
-    _holders: Any = None  # of one layer's experts
-    _stages: Any = None
+    """A rank with its process groups."""
 
-    def meet(self, store: dist.Store, device: torch.device) -> None:
+    _everyone: Any = None
+    _tp_group: Any = None
+    _dp_group: Any = None
+    _expert_group: Any = None  # the ranks that share one layer's experts
+    _pp_group: Any = None
+
+    def init_groups(self, store: dist.Store, device: torch.device) -> None:
         """Returns once all ranks have called it."""
         tp, pp, dp = self.sizes
 
         def join(name: str, rank: int, size: int, backend: str = device.type) -> Any:
             return _group(dist.PrefixStore(name, store), backend, rank, size) if size > 1 else None
 
-        replica, stage, column = self.replica, self.stage, self.column
+        dp_rank, pp_rank, tp_rank = self.dp_rank, self.pp_rank, self.tp_rank
         self._everyone = join("everyone", self.rank, self.sizes.ranks, "cpu")
-        self._columns = self._holders = join(f"columns {replica} {stage}", column, tp)
-        self._stages = join(f"stages {replica} {column}", stage, pp)
-        self._replicas = join(f"replicas {stage} {column}", replica, dp)
+        self._tp_group = self._expert_group = join(f"tp {dp_rank} {pp_rank}", tp_rank, tp)
+        self._pp_group = join(f"pp {dp_rank} {tp_rank}", pp_rank, pp)
+        self._dp_group = join(f"dp {pp_rank} {tp_rank}", dp_rank, dp)
         if dp > 1:
-            self._holders = join(f"holders {stage}", replica * tp + column, tp * dp)
+            self._expert_group = join(f"experts {pp_rank}", dp_rank * tp + tp_rank, tp * dp)
         self._sending: deque[tuple[Any, Tensor]] = deque()
 
-    def least(self, number: int) -> int:
+    def all_reduce_min(self, number: int) -> int:
         if not self._everyone:
             return number
         numbers = torch.tensor([number], dtype=torch.int64)
         self._everyone.allreduce(numbers, dist.ReduceOp.MIN).wait()
         return int(numbers)
 
-    def count_once(self, residual: Tensor) -> None:
-        """Before each column adds its part to a tensor that all hold, and the parts are summed."""
-        if self.column:
+    def zero_except_on_first(self, residual: Tensor) -> None:
+        """Call it before each TP rank adds its partial output, so that the all-reduce counts the residual once."""
+        if self.tp_rank:
             residual.zero_()
 
-    def sum(self, x: Tensor) -> Tensor:
-        """Over the columns, in place."""
-        if self._columns:
-            self._columns.allreduce([x]).wait()
+    def all_reduce_tp(self, x: Tensor) -> Tensor:
+        """Sum over the TP ranks, in place."""
+        if self._tp_group:
+            self._tp_group.allreduce([x]).wait()
         return x
 
-    def sum_experts(self, x: Tensor) -> Tensor:
-        """Over the columns of all replicas, in place."""
-        if self._holders:
-            self._holders.allreduce([x]).wait()
+    def all_reduce_experts(self, x: Tensor) -> Tensor:
+        """Sum over the TP and DP ranks, in place."""
+        if self._expert_group:
+            self._expert_group.allreduce([x]).wait()
         return x
 
-    def of_columns(self, x: Tensor) -> Tensor:
+    def all_gather_tp(self, x: Tensor) -> Tensor:
         """[tp, *x.shape]"""
-        return _gather(self._columns, x)
+        return _gather(self._tp_group, x)
 
-    def of_replicas(self, x: Tensor) -> Tensor:
+    def all_gather_dp(self, x: Tensor) -> Tensor:
         """[dp, *x.shape]"""
-        return _gather(self._replicas, x)
+        return _gather(self._dp_group, x)
 
-    def follow_first_column(self, x: Tensor) -> None:
-        if self._columns:
-            self._columns.broadcast(x, 0).wait()
+    def broadcast_tp(self, x: Tensor) -> None:
+        if self._tp_group:
+            self._tp_group.broadcast(x, 0).wait()
 
-    def pass_on(self, x: Tensor) -> None:
-        """To the next stage, without waiting for it."""
+    def send_to_next_stage(self, x: Tensor) -> None:
+        """It does not wait for that stage."""
         x = x.clone()
-        self._sending.append((self._stages.send([x], self.stage + 1, 0), x))
+        self._sending.append((self._pp_group.send([x], self.pp_rank + 1, 0), x))
         if len(self._sending) > 2 * (self.sizes.pp + 1):  # more than the steps in flight have sent
             self._sending.popleft()[0].wait()
 
-    def take_over(self, x: Tensor) -> None:
-        """Fill x from the stage before."""
-        self._stages.recv([x], self.stage - 1, 0).wait()
+    def receive_from_previous_stage(self, x: Tensor) -> None:
+        """Into x."""
+        self._pp_group.recv([x], self.pp_rank - 1, 0).wait()
 
 
 def _gather(group: Any, x: Tensor) -> Tensor:
@@ -96,6 +98,7 @@ def _gather(group: Any, x: Tensor) -> Tensor:
 
 
 def _group(store: dist.Store, device_type: str, rank: int, size: int) -> Any:
+    """torch's public constructors need a default group, and cannot keep one gloo group on loopback."""
     kind: Any = getattr(dist, "ProcessGroupNCCL" if device_type == "cuda" else "ProcessGroupGloo")
     options = kind.Options() if device_type == "cuda" else kind._Options()
     options._timeout = _TIMEOUT

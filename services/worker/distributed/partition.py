@@ -1,7 +1,7 @@
 """Which part of a model a rank holds. Plain arithmetic.
 
-A worker has `dp` *replicas*, each with its own requests and pages. A replica has `pp` *stages* of
-layers, and a stage has `tp` *columns* of heads. A stage and a column make a *shard*.
+Each of a worker's `dp` DP ranks has its own requests and KV pages. Its layers are divided among `pp` pipeline stages,
+and each layer's heads among `tp` TP ranks. Experts are divided among all TP and DP ranks of a stage.
 """
 
 from collections.abc import Iterable
@@ -14,22 +14,24 @@ _WIDTH_STEP = 16  # the fused kernels want widths in multiples of this
 
 
 class Rule(NamedTuple):
-    """Something that the columns divide between them."""
+    """A count that the TP size must divide."""
 
     number: int
     what: str
-    shareable: bool = False  # several columns may hold the same one
+    shareable: bool = False  # several TP ranks may hold a copy of the same one
 
     def allows(self, ranks: int) -> bool:
         return self.number % ranks == 0 or (self.shareable and ranks % self.number == 0)
 
 
 class Partition:
+    """One rank's place in the worker, and the heads, experts and layers that fall to it."""
+
     def __init__(self, sizes: ParallelSizes | None = None, rank: int = 0) -> None:
         self.sizes, self.rank = sizes or ParallelSizes(), rank
-        self.replica, shard = divmod(rank, self.sizes.shards)
-        self.stage, self.column = divmod(shard, self.sizes.tp)
-        self.first_stage, self.last_stage = self.stage == 0, self.stage == self.sizes.pp - 1
+        self.dp_rank, shard = divmod(rank, self.sizes.shards)
+        self.pp_rank, self.tp_rank = divmod(shard, self.sizes.tp)
+        self.first_stage, self.last_stage = self.pp_rank == 0, self.pp_rank == self.sizes.pp - 1
         # What the model has asked to divide, so that `check` can judge other sizes.
         self._rules: set[Rule] = set()
         self._experts: set[Rule] = set()
@@ -37,21 +39,21 @@ class Partition:
 
     def heads(self, count: int, what: str, *, shareable: bool = False) -> range:
         self._rules.add(Rule(count, what, shareable))
-        first = self.column * count // self.sizes.tp
+        first = self.tp_rank * count // self.sizes.tp
         return range(first, first + max(1, count // self.sizes.tp))
 
     def width(self, count: int) -> range:
-        """Of a feed-forward block, whose parts need not be equal."""
+        """This rank's part of an MLP's intermediate size. The parts need not be equal."""
         step = _WIDTH_STEP if count % _WIDTH_STEP == 0 and count >= _WIDTH_STEP * self.sizes.tp else 1
-        return scaled(_part(count // step, self.column, self.sizes.tp), step)
+        return scaled(_part(count // step, self.tp_rank, self.sizes.tp), step)
 
     def experts(self, count: int) -> range:
         self._experts.add(Rule(count, "experts"))
-        return _part(count, self.replica * self.sizes.tp + self.column, self.sizes.tp * self.sizes.dp)
+        return _part(count, self.dp_rank * self.sizes.tp + self.tp_rank, self.sizes.tp * self.sizes.dp)
 
     def layers(self, count: int) -> range:
         self._depth = count
-        return _part(count, self.stage, self.sizes.pp)
+        return _part(count, self.pp_rank, self.sizes.pp)
 
     def check(self, sizes: ParallelSizes) -> None:
         """Call this once the whole model has been built here."""
@@ -78,7 +80,7 @@ class Partition:
 
 
 def scaled(part: range, factor: int, offset: int = 0) -> range:
-    """The elements of some things that each have `factor`."""
+    """From a range of items to the range of their elements, if each has `factor`."""
     return range(offset + part.start * factor, offset + part.stop * factor)
 
 

@@ -70,7 +70,7 @@ class RankWorker:
         device, spare = device_of_rank(settings, self._rank), settings.spare_threads // sizes.ranks
         settings = replace(settings, device=device, threads=threads, spare_threads=spare)
         ranks = Ranks(sizes, self._rank)
-        ranks.meet(FileStore(f"/proc/self/fd/{self._store_fd}", sizes.ranks), open_device(settings))
+        ranks.init_groups(FileStore(f"/proc/self/fd/{self._store_fd}", sizes.ranks), open_device(settings))
         plugins.load()
         model_info, self._runner, (self._pool, slices, self._agent) = load(settings, checkpoint, ranks)
         self._controls = self._runner.controls

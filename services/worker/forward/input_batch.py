@@ -11,7 +11,7 @@ from ..attention.base import AttentionBackend
 from ..attention.registry import attention_backend
 from ..kernels.device import staged
 from ..kernels.lora_operands import LoraBatch
-from ..kernels.operands import DRAW_WORDS, Batch, BatchShape
+from ..kernels.operands import SAMPLING_WORDS, Batch, BatchShape
 from ..kvcache.allocator import SPARE_PAGE
 from ..protocol.scheduler_output import PageWrite, Row
 
@@ -69,7 +69,7 @@ class Inputs:
         sampling: np.ndarray,
         shape: BatchShape,
     ) -> Tensor:
-        """Fill `batch(shape)` and update the page table. Returns the sampling metadata, [rows, DRAW_WORDS]."""
+        """Fill `batch(shape)` and update the page table. Returns the sampling metadata, [rows, SAMPLING_WORDS]."""
         _, height, width = self._table.shape
         cells = {
             cell: page
@@ -99,7 +99,7 @@ class Inputs:
         self._buffer[: len(words)].copy_(staged(words, self.device), non_blocking=True)
         if cells:
             self._table.view(-1).index_put_((self._buffer[sections[-2]],), self._buffer[sections[-1]])
-        return self._buffer[sections[-3]].view(len(sampling), DRAW_WORDS)
+        return self._buffer[sections[-3]].view(len(sampling), SAMPLING_WORDS)
 
     def batch(self, shape: BatchShape, lora: LoraBatch | None = None, *, copy: bool = False) -> Batch:
         """Views of the buffer, which the next step overwrites, or a `copy`."""
@@ -119,7 +119,7 @@ class Inputs:
             *[shape.rows] * 5,
             self._attention.metadata_size(shape),
         )
-        for size in (*batch, sampling * DRAW_WORDS, cells, cells):
+        for size in (*batch, sampling * SAMPLING_WORDS, cells, cells):
             sections.append(slice(start, start + size))
             start += size + -size % ALIGN
         return sections

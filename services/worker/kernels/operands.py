@@ -132,8 +132,8 @@ class StateRows(NamedTuple):
         return self.table[slots[:, None], rows // self.pool.shape[1]].long(), rows % self.pool.shape[1]
 
 
-# How one row is sampled. Kernels get an array of these as int32 [rows, DRAW_WORDS].
-DRAW = np.dtype(
+# How one row is sampled. Kernels get an array of these as int32 [rows, SAMPLING_WORDS].
+SAMPLING_ROW = np.dtype(
     [
         ("key", np.uint32, 2),  # a hash of the seed and the position
         ("slot", np.int32),  # negative if the row does not sample
@@ -148,7 +148,7 @@ DRAW = np.dtype(
         ("presence", np.float32),
     ]
 )
-DRAW_WORDS = DRAW.itemsize // 4
+SAMPLING_WORDS = SAMPLING_ROW.itemsize // 4
 
 # A slot's history has one int32 for each token of the vocabulary: two flags, and a count above them.
 IN_PROMPT, IS_STOP, ONE_OUTPUT = 1, 2, 4

@@ -6,7 +6,7 @@ import triton.language as tl
 from torch import Tensor
 
 from . import operands, sampling_ref
-from .draws import (
+from .sampling_inputs import (
     BANS_STOPS,
     FREQUENCY,
     KEY,
@@ -28,10 +28,10 @@ _LEAST_ALLOWED = tl.constexpr(sampling_ref.LEAST_ALLOWED)
 _BLOCK = 2048
 
 
-def penalise(logits: Tensor, draws: Tensor, history: Tensor) -> Tensor:
+def penalise(logits: Tensor, params: Tensor, history: Tensor) -> Tensor:
     rows, vocabulary = logits.shape
     out = torch.empty_like(logits, dtype=torch.float32)
-    _penalise[(triton.cdiv(vocabulary, _BLOCK), rows)](logits, draws, history, out, vocabulary, _BLOCK)
+    _penalise[(triton.cdiv(vocabulary, _BLOCK), rows)](logits, params, history, out, vocabulary, _BLOCK)
     return out
 
 
@@ -44,16 +44,18 @@ def mask(logits: Tensor, masks: Tensor, which: Tensor) -> Tensor:
     return out
 
 
-def pick(logits: Tensor, draws: Tensor, least: Tensor | None, last_tokens: Tensor, history: Tensor) -> Tensor:
+def pick(
+    logits: Tensor, params: Tensor, least: Tensor | None, last_tokens: Tensor, history: Tensor
+) -> Tensor:
     rows, vocabulary = logits.shape
     blocks = triton.cdiv(vocabulary, _BLOCK)
     scores = logits.new_empty(rows, blocks, dtype=torch.float32)
-    winners, tokens = draws.new_empty(rows, blocks), draws.new_empty(rows)
-    _best_of_block[(blocks, rows)](logits, draws, least, scores, winners, vocabulary, _BLOCK)
+    winners, tokens = params.new_empty(rows, blocks), params.new_empty(rows)
+    _best_of_block[(blocks, rows)](logits, params, least, scores, winners, vocabulary, _BLOCK)
     _best_of_row[(rows,)](
         scores,
         winners,
-        draws,
+        params,
         tokens,
         last_tokens,
         history,
@@ -66,20 +68,20 @@ def pick(logits: Tensor, draws: Tensor, least: Tensor | None, last_tokens: Tenso
 
 @triton.jit
 def _penalise(
-    logits: tl.tensor, draws: tl.tensor, history: tl.tensor, out: tl.tensor,
+    logits: tl.tensor, params: tl.tensor, history: tl.tensor, out: tl.tensor,
     VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, ids = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(logits + row * VOCABULARY + ids, ids < VOCABULARY).to(tl.float32)
-    if word(draws, row, PENALISED) != 0:
-        history_row = tl.load(
-            history + word(draws, row, SLOT).to(tl.int64) * VOCABULARY + ids, ids < VOCABULARY, 0
+    if word(params, row, PENALISED) != 0:
+        entries = tl.load(
+            history + word(params, row, SLOT).to(tl.int64) * VOCABULARY + ids, ids < VOCABULARY, 0
         )
-        said, repetition = (history_row // _ONE_OUTPUT).to(tl.float32), number(draws, row, REPETITION)
-        seen = (said > 0) | (history_row & _IN_PROMPT != 0)
+        said, repetition = (entries // _ONE_OUTPUT).to(tl.float32), number(params, row, REPETITION)
+        seen = (said > 0) | (entries & _IN_PROMPT != 0)
         x = tl.where(seen, tl.where(x < 0, x * repetition, x / repetition), x)
-        x = x - said * number(draws, row, FREQUENCY) - tl.where(said > 0, number(draws, row, PRESENCE), 0.0)
-        x = tl.where((history_row & _IS_STOP != 0) & (word(draws, row, BANS_STOPS) != 0), -float("inf"), x)
+        x = x - said * number(params, row, FREQUENCY) - tl.where(said > 0, number(params, row, PRESENCE), 0.0)
+        x = tl.where((entries & _IS_STOP != 0) & (word(params, row, BANS_STOPS) != 0), -float("inf"), x)
     tl.store(out + row * VOCABULARY + ids, x, ids < VOCABULARY)
 
 
@@ -117,15 +119,15 @@ def _gumbel(ids: tl.tensor, low_key: tl.tensor, high_key: tl.tensor) -> tl.tenso
 
 @triton.jit
 def _best_of_block(
-    logits: tl.tensor, draws: tl.tensor, least: tl.tensor, scores: tl.tensor, winners: tl.tensor,
+    logits: tl.tensor, params: tl.tensor, least: tl.tensor, scores: tl.tensor, winners: tl.tensor,
     VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     block, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
     ids = block * BLOCK + tl.arange(0, BLOCK)
     x = load_logits(logits + row * VOCABULARY, ids, VOCABULARY)
-    score, temperature = x, number(draws, row, TEMPERATURE)
+    score, temperature = x, number(params, row, TEMPERATURE)
     if temperature > 0:
-        noise = _gumbel(ids, word(draws, row, KEY), word(draws, row, KEY + 1))
+        noise = _gumbel(ids, word(params, row, KEY), word(params, row, KEY + 1))
         score = x / tl.maximum(temperature, 1.0) + tl.minimum(temperature, 1.0) * noise
     if least is not None:
         score = tl.where(x >= tl.load(least + row), score, -float("inf"))
@@ -136,15 +138,15 @@ def _best_of_block(
 
 @triton.jit
 def _best_of_row(
-    scores: tl.tensor, winners: tl.tensor, draws: tl.tensor, tokens: tl.tensor, last_tokens: tl.tensor,
+    scores: tl.tensor, winners: tl.tensor, params: tl.tensor, tokens: tl.tensor, last_tokens: tl.tensor,
     history: tl.tensor, VOCABULARY: tl.constexpr, BLOCKS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     row, blocks = tl.program_id(0), tl.arange(0, WIDTH)
     score = tl.load(scores + row * BLOCKS + blocks, blocks < BLOCKS, -float("inf"))
     winner = tl.load(winners + row * BLOCKS + blocks, blocks < BLOCKS, VOCABULARY - 1)
     token = tl.min(tl.where(score == tl.max(score), winner, VOCABULARY - 1))
-    slot = word(draws, row, SLOT).to(tl.int64)
+    slot = word(params, row, SLOT).to(tl.int64)
     tl.store(tokens + row, token)
     tl.store(last_tokens + slot, token, slot >= 0)
-    if word(draws, row, PENALISED) != 0:
+    if word(params, row, PENALISED) != 0:
         tl.atomic_add(history + slot * VOCABULARY + token, _ONE_OUTPUT, sem="relaxed")

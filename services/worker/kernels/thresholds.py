@@ -9,17 +9,17 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .draws import MIN_P, TEMPERATURE, TOP_K, TOP_P, load_logits, number, word
+from .sampling_inputs import MIN_P, TEMPERATURE, TOP_K, TOP_P, load_logits, number, word
 
 _BLOCK = 8192  # of a pass over the vocabulary
 _SEARCH_BLOCK = tl.constexpr(2048)
 
 
-def thresholds(logits: Tensor, draws: Tensor) -> Tensor:
+def thresholds(logits: Tensor, params: Tensor) -> Tensor:
     rows, vocabulary = logits.shape
     aside, least = torch.empty_like(logits, dtype=torch.float32), logits.new_empty(rows, dtype=torch.float32)
     block = min(_BLOCK, triton.next_power_of_2(vocabulary))
-    _thresholds[(rows,)](logits, draws, aside, least, vocabulary, block, num_warps=16)
+    _thresholds[(rows,)](logits, params, aside, least, vocabulary, block, num_warps=16)
     return least
 
 
@@ -60,14 +60,14 @@ def _bisect(
 
 @triton.jit
 def _thresholds(
-    logits: tl.tensor, draws: tl.tensor, aside: tl.tensor, out: tl.tensor,
+    logits: tl.tensor, params: tl.tensor, aside: tl.tensor, out: tl.tensor,
     VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, groups = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     logits += row * VOCABULARY
     aside += row * VOCABULARY
-    top_k, top_p, min_p = word(draws, row, TOP_K), number(draws, row, TOP_P), number(draws, row, MIN_P)
-    temperature = number(draws, row, TEMPERATURE)
+    top_k, top_p, min_p = word(params, row, TOP_K), number(params, row, TOP_P), number(params, row, MIN_P)
+    temperature = number(params, row, TEMPERATURE)
     least = tl.full([], -float("inf"), tl.float32)
     if (top_k == 0) & (top_p >= 1) & (min_p == 0):
         tl.store(out + row, least)

@@ -21,11 +21,11 @@ class Residual(NamedTuple):
         """Apply a block's last, row-parallel projection to `inner`, all-reduce it, and add it to x."""
         ranks = ctx.ranks
         if self.after:
-            ctx.kernels.add_norm(x, ranks.sum(last(inner, lora)), self.after, self.scale)
+            ctx.kernels.add_norm(x, ranks.all_reduce_tp(last(inner, lora)), self.after, self.scale)
         else:
-            ranks.count_once(x)
+            ranks.zero_except_on_first(x)
             last(inner, lora, None, Epilogue(None, float(self.scale)), x)
-            ranks.sum(x)
+            ranks.all_reduce_tp(x)
 
 
 class AttentionBlock(Protocol):

@@ -13,7 +13,7 @@ class VocabParallelEmbedding:
     def __init__(self, ctx: BuildContext) -> None:
         self._ctx, self._ranks, self._size = ctx, ctx.ranks, ctx.count("vocab_size")
         self._each = -(-self._size // self._ranks.sizes.tp)
-        self._first = self._ranks.column * self._each  # the first token that this rank looks up
+        self._first = self._ranks.tp_rank * self._each  # the first token that this rank looks up
         start = min(self._first, self._size - self._each)
         self._rows = range(start, start + self._each)
 
@@ -25,11 +25,11 @@ class VocabParallelEmbedding:
             return table.index_select(0, tokens)
         own = (tokens >= self._first) & (tokens < self._first + self._each)
         rows = table.index_select(0, torch.where(own, tokens - self._rows.start, 0))
-        return self._ranks.sum(rows.mul_(own[:, None]))
+        return self._ranks.all_reduce_tp(rows.mul_(own[:, None]))
 
     def gather(self, logits: Tensor) -> Tensor:
         """All-gather [rows, this rank's tokens] to [rows, vocabulary]."""
         if self._each == self._size:
             return logits
-        *others, last = self._ranks.of_columns(logits)
+        *others, last = self._ranks.all_gather_tp(logits)
         return torch.cat([*others, last[:, len(others) * self._each - self._size :]], 1)

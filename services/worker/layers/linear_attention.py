@@ -109,7 +109,7 @@ class LinearAttention:
         if layer.sizes.delta or self._ranks.sizes.tp == 1:
             return self._gated_norm(out, projected, layer, self._norm)
         gated = out.float() * F.silu(projected.index_select(1, layer.columns.gates).float())
-        squares = self._ranks.sum(gated.square().mean(1, keepdim=True)) / self._ranks.sizes.tp
+        squares = self._ranks.all_reduce_tp(gated.square().mean(1, keepdim=True)) / self._ranks.sizes.tp
         return (gated * (squares + self._norm.eps).rsqrt() * self._norm.weight).to(out.dtype)
 
 

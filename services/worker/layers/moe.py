@@ -75,22 +75,22 @@ class MoE:
             else:
                 fused_gate = self._shared_gate.weights.weight
         ranks, total = self._ranks, x
-        ranks.count_once(x)
+        ranks.zero_except_on_first(x)
         if ranks.sizes.dp > 1:  # every DP rank has padded its step to the same number of tokens
-            normed, total = ranks.of_replicas(normed).flatten(0, 1), self._pad_to_all_ranks(x)
+            normed, total = ranks.all_gather_dp(normed).flatten(0, 1), self._pad_to_all_ranks(x)
             shared = None if shared is None else self._pad_to_all_ranks(shared)
             lora = None  # it covers only this rank's tokens, so adapters on the router or experts are refused
         logits, adapted = self.router(normed, lora), bool(lora and self.down.lora)
         routes = self._moe_kernels.route(normed, logits, self.routing, fused_gate, self._local, adapted)
         outputs = self.down(self.gate_up(normed, routes, lora), routes, lora)
         self._moe_kernels.add_weighted(total, outputs, routes, shared, residual.scale)
-        ranks.sum_experts(total)
+        ranks.all_reduce_experts(total)
         if total is not x:
-            x.copy_(total.unflatten(0, (ranks.sizes.dp, -1))[ranks.replica])
+            x.copy_(total.unflatten(0, (ranks.sizes.dp, -1))[ranks.dp_rank])
 
     def _pad_to_all_ranks(self, x: Tensor) -> Tensor:
         """With zeros for the tokens of the other DP ranks."""
-        before, after = self._ranks.replica, self._ranks.sizes.dp - self._ranks.replica - 1
+        before, after = self._ranks.dp_rank, self._ranks.sizes.dp - self._ranks.dp_rank - 1
         return F.pad(x, (0, 0, before * len(x), after * len(x)))
 
 

@@ -109,7 +109,7 @@ class Loader:
             f"{module}.bias": WeightShard(whole[:1], 0, (range(whole[0]),) if dim else runs)
             for module, (whole, dim, runs) in modules.items()
         }
-        if self.ranks.column and any(shard.dim for shard in modules.values()):
+        if self.ranks.tp_rank and any(shard.dim for shard in modules.values()):
             self._read.update(shards)
             return None
         return self.unquantized.load(self, shards, None).weight

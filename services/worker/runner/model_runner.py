@@ -128,17 +128,17 @@ class ModelRunner:
             return None
         aux = self.proposer.aux_hidden_states(shape.tokens) if ranks.sizes.pp > 1 else None
         if self.stage_input is not None:
-            ranks.take_over(self.stage_input[: shape.tokens])
+            ranks.receive_from_previous_stage(self.stage_input[: shape.tokens])
             if aux is not None:
-                ranks.take_over(aux)
+                ranks.receive_from_previous_stage(aux)
         eager = prepared.all_positions or prepared.placeholders
         states = None if eager else self.graphs.replay(shape, prepared.uses_lora)
         if states is None:
             states = self._forward(shape, prepared.uses_lora, prepared)
         if not ranks.last_stage:
-            ranks.pass_on(states)
+            ranks.send_to_next_stage(states)
             if aux is not None:
-                ranks.pass_on(aux)
+                ranks.send_to_next_stage(aux)
         return states
 
     def _forward(self, shape: BatchShape, uses_lora: bool, prepared: PreparedStep | None = None) -> Tensor:

@@ -15,7 +15,7 @@ from ..distributed.collectives import Ranks
 from ..forward.input_batch import Rows
 from ..kernels.device import staged, upload
 from ..kernels.dispatch import kernels_for
-from ..kernels.operands import DRAW, IN_PROMPT, IS_STOP, ONE_OUTPUT
+from ..kernels.operands import IN_PROMPT, IS_STOP, ONE_OUTPUT, SAMPLING_ROW
 from ..protocol.scheduler_output import REJECTED, Fault, LateMask, NewRequestData
 from .pipeline import LogitsPipeline, Processed, faults_of, reading_output
 
@@ -25,8 +25,8 @@ _LEAST, _MOST = 1e-30, 1e30  # keeps divisors, and their inverses, within float3
 class SamplingMetadata(NamedTuple):
     """How each row of a step is sampled."""
 
-    host: np.ndarray  # [rows] of DRAW
-    device: Tensor  # the same bytes, as [rows, DRAW_WORDS] of int32
+    host: np.ndarray  # [rows] of SAMPLING_ROW
+    device: Tensor  # the same bytes, as [rows, SAMPLING_WORDS] of int32
 
 
 class Sampled(NamedTuple):
@@ -50,7 +50,7 @@ class Sampler:
         self._ranks = ranks or Ranks()
         self._history = torch.empty(slots, vocabulary, dtype=torch.int32, device=device)
         self._kernels = kernels_for(device.type)
-        self._options = np.zeros(slots, DRAW)
+        self._options = np.zeros(slots, SAMPLING_ROW)
         self._options["top_p"] = 1
         self._seeds = np.zeros(slots, np.uint64)
         self._stops_from = np.zeros(slots, np.int64)  # the first position that may hold a stop token
@@ -106,8 +106,8 @@ class Sampler:
 
     def agree_on(self, tokens: Tensor) -> None:
         """Take the first TP rank's tokens. A plug-in's result, or whether a mask is late, can differ by rank."""
-        self._ranks.follow_first_column(tokens)
-        self._ranks.follow_first_column(self.last_tokens)
+        self._ranks.broadcast_tp(tokens)
+        self._ranks.broadcast_tp(self.last_tokens)
 
     def sample_locally(self, logits: Tensor, metadata: SamplingMetadata) -> Sampled:
         host, on_device = metadata

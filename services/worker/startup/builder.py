@@ -231,7 +231,7 @@ class DecoderRunner:
                 self.launch(step).wait()
             torch.cuda.empty_cache()
         pages = pool_pages(settings, self.kv_spec, self.config.context_length, page.nbytes, device, free)
-        pages = self._ranks.least(pages)  # a page has the same number on every rank
+        pages = self._ranks.all_reduce_min(pages)  # a page has the same number on every rank
         swap_bytes = int(settings.swap_gib * GIB) // self._ranks.sizes.ranks
         self.pool = self.kv_layout.pool = PagePool(pages, page, device, swap_bytes)
         log.info(

@@ -45,7 +45,7 @@ class SleepMode:
                 return
             if not self._resume(wanted):
                 self._release(self._released)
-                free = self._ranks.least(free_bytes(self._params.device))
+                free = self._ranks.all_reduce_min(free_bytes(self._params.device))
                 where = self._params.device if self._ranks.sizes.ranks == 1 else "one rank's device"
                 raise out_of_memory(
                     f"{', '.join(sorted(wanted))} cannot be resumed: {where} has only {free / GIB:.1f} GiB free",
@@ -53,8 +53,8 @@ class SleepMode:
             self._released = frozenset(tags)
 
     def _check_host_memory(self) -> None:
-        needed = -self._ranks.least(-self._params.nbytes) * self._ranks.sizes.ranks
-        free = self._ranks.least(free_bytes(torch.device("cpu")))
+        needed = -self._ranks.all_reduce_min(-self._params.nbytes) * self._ranks.sizes.ranks
+        free = self._ranks.all_reduce_min(free_bytes(torch.device("cpu")))
         if self._on_gpu and needed > free:
             raise out_of_memory(
                 f"released weights are kept in {needed / GIB:.1f} GiB of host memory, and {free / GIB:.1f} is free",
@@ -82,7 +82,7 @@ class SleepMode:
             if "weights" in tags:
                 self._params.reload()
 
-        if not self._ranks.least(_fits(take_memory)):
+        if not self._ranks.all_reduce_min(_fits(take_memory)):
             return False
         if self._on_gpu and tags == self._released and not _fits(self._get_ready):
             if self._ranks.sizes.ranks > 1:  # the others are waiting for it in a collective

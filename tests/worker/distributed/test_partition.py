@@ -67,7 +67,7 @@ def hand_off(owner, reader, tokens):
     bundles = {FULL: 1, WINDOW: owner.kv_spec.window_groups, STATE: owner.kv_spec.state_pages}
     for kind in filter(theirs.get, bundles):
         for copy in plan.copies(
-            kind, bundles[kind], theirs[kind], ours[kind], (owner.replica, reader.replica)
+            kind, bundles[kind], theirs[kind], ours[kind], (owner.dp_rank, reader.dp_rank)
         ):
             source, target = owner.runners[copy.their_rank].pool, reader.runners[copy.our_rank].pool
             sent, received = (copy.theirs, their_spans(copy.cuts)), (copy.ours, our_spans(copy.cuts))
@@ -90,7 +90,7 @@ def test_a_sequence_goes_on_from_any_layout_in_any_other(tmp_path, family):
         ParallelSizes(tp=2, pp=2),
     ]
     layouts += [ParallelSizes(tp=2, dp=2)] * (family in WITH_EXPERTS)
-    workers = [Together(tmp_path, sizes, replica=sizes.dp - 1) for sizes in layouts]
+    workers = [Together(tmp_path, sizes, dp_rank=sizes.dp - 1) for sizes in layouts]
     assert len({str(runner.fingerprint) for each in workers for runner in each.runners}) == 1
     for owner, reader in zip(workers, workers[1:] + workers[:1], strict=True):
         found = torch.stack(list(hand_off(owner, reader, tokens)))
@@ -115,7 +115,7 @@ def test_tied_weights_across_columns_and_stages(tmp_path, stored):
 
 
 def test_a_replica_is_unmoved_by_whatever_the_others_run(tmp_path):
-    model, worker = FAMILIES["deepseek_v3"](tmp_path), Together(tmp_path, ParallelSizes(dp=3), replica=1)
+    model, worker = FAMILIES["deepseek_v3"](tmp_path), Together(tmp_path, ParallelSizes(dp=3), dp_rank=1)
     shapes = cycle([[], [1] * 7, [], [1, 150], [3, 4]])
 
     def on_the_spare_slot():
@@ -160,7 +160,7 @@ def test_sizes_that_do_not_divide_are_refused_with_those_that_do(tmp_path, famil
 def test_ranks_warm_up_and_pad_their_steps_together(tmp_path, monkeypatch):
     imitate_graphs(monkeypatch)
     model = FAMILIES["qwen3_moe"](tmp_path)
-    check_logits(Together(tmp_path, ParallelSizes(2, 2, 2), replica=1, chunk_tokens=192), model, length=40)
+    check_logits(Together(tmp_path, ParallelSizes(2, 2, 2), dp_rank=1, chunk_tokens=192), model, length=40)
 
 
 def test_every_stage_of_a_vision_model_warms_up_with_the_same_steps(tmp_path):

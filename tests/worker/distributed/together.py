@@ -26,17 +26,17 @@ class _Tensors:
 
 
 class Together:
-    """It stands in for one runner. `replica` takes the steps, and the others `beside`, or none."""
+    """It stands in for one runner. `dp_rank` takes the steps, and the others `beside`, or none."""
 
-    def __init__(self, folder, sizes, replica=0, **options):
+    def __init__(self, folder, sizes, dp_rank=0, **options):
         options = {"device": "cpu", "kv_tokens": 1024, "max_running": 8, "threads": 1} | options
         settings = WorkerSettings(model=str(folder), kvstore="unused:1", **options)
         checkpoint, store = open_checkpoint(settings, weights=not settings.random_weights), dist.HashStore()
-        self.sizes, self.replica, self.beside = sizes, replica, SchedulerOutput
+        self.sizes, self.dp_rank, self.beside = sizes, dp_rank, SchedulerOutput
         self._threads = ThreadPoolExecutor(sizes.ranks)
 
         def load(rank):
-            (ranks := Ranks(sizes, rank)).meet(store, torch.device("cpu"))
+            (ranks := Ranks(sizes, rank)).init_groups(store, torch.device("cpu"))
             return DecoderRunner(settings, checkpoint, ranks=ranks)
 
         self.runners = self.on_all(load)
@@ -54,7 +54,7 @@ class Together:
         return [future.result(0) for future in futures]
 
     def logits(self, step):
-        steps = [step if replica == self.replica else self.beside() for replica in range(self.sizes.dp)]
+        steps = [step if dp_rank == self.dp_rank else self.beside() for dp_rank in range(self.sizes.dp)]
         rows = [[row.size for row in each.rows] for each in steps]
         found = self.on_all(lambda rank: self.runners[rank].logits(steps[rank // self.sizes.shards], rows))
-        return found[(self.replica + 1) * self.sizes.shards - 1]
+        return found[(self.dp_rank + 1) * self.sizes.shards - 1]

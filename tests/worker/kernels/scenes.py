@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from kvbaton.worker.forward.input_batch import Inputs, Rows
-from kvbaton.worker.kernels.operands import DRAW, Batch
+from kvbaton.worker.kernels.operands import SAMPLING_ROW, Batch
 from kvbaton.worker.kvcache.allocator import pages_for
 from kvbaton.worker.protocol.scheduler_output import PageWrite, Row
 
@@ -30,7 +30,7 @@ def scene(target, spans, kv_heads, dim, page_size, *, planes=2, window=0):
     ):  # as in a graph: an empty prefill row, and empty decode rows that overlap the first prefill row
         shape = shape._replace(decodes=shape.decodes + 2, prefills=shape.prefills + 1)
     inputs = Inputs(len(spans), width, shape.tokens, torch.device("cpu"))
-    inputs.upload(rows, [0] * shape.tokens, writes, np.zeros(0, DRAW), shape)
+    inputs.upload(rows, [0] * shape.tokens, writes, np.zeros(0, SAMPLING_ROW), shape)
     batch = inputs.batch(shape)
     return pool, batch, Batch(*(target.put(getattr(batch, field.name)) for field in fields(batch)))
 

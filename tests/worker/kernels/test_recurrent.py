@@ -4,7 +4,7 @@ import torch
 
 from kvbaton.worker.forward.input_batch import Inputs, Rows
 from kvbaton.worker.kernels import convolution_ref, recurrent_ref
-from kvbaton.worker.kernels.operands import DRAW, BatchShape, Norm, StateRows
+from kvbaton.worker.kernels.operands import SAMPLING_ROW, BatchShape, Norm, StateRows
 from kvbaton.worker.kernels.recurrent_operands import COLUMN_RUN, Columns, Recurrence, Sizes
 from kvbaton.worker.kvcache.allocator import FIRST_PAGE
 from kvbaton.worker.protocol.scheduler_output import PageWrite, Row
@@ -41,7 +41,7 @@ def batch_of(rows, table, padding, device):
     shape = BatchShape(*(size + padding if size else 0 for size in step.shape))
     inputs = Inputs(*table.shape, shape.tokens, torch.device(device))
     writes = [PageWrite(slot, 0, pages) for slot, pages in enumerate(table.tolist())]
-    inputs.upload(step, [0] * step.shape.tokens, writes, np.zeros(0, DRAW), shape)
+    inputs.upload(step, [0] * step.shape.tokens, writes, np.zeros(0, SAMPLING_ROW), shape)
     return inputs.batch(shape)
 
 

@@ -5,7 +5,7 @@ import torch
 pytest.importorskip("triton")
 
 from kvbaton.worker.kernels import sampling, sampling_ref, thresholds
-from kvbaton.worker.kernels.operands import DRAW, DRAW_WORDS
+from kvbaton.worker.kernels.operands import SAMPLING_ROW, SAMPLING_WORDS
 
 VOCABULARY = 9001
 FILTERS = [
@@ -24,51 +24,51 @@ FILTERS = [
 ]
 
 
-def draws_of(options):
-    draws = np.zeros(len(options), DRAW)
-    draws["key"] = np.random.default_rng(0).integers(2**32, size=(len(options), 2))
+def params_of(options):
+    params = np.zeros(len(options), SAMPLING_ROW)
+    params["key"] = np.random.default_rng(0).integers(2**32, size=(len(options), 2))
     for row, option in enumerate(options):
         for name, value in ({"slot": row, "temperature": 0.8, "top_p": 1, "repetition": 1} | option).items():
-            draws[row][name] = value
-    return torch.from_numpy(draws.view(np.int32).reshape(-1, DRAW_WORDS))
+            params[row][name] = value
+    return torch.from_numpy(params.view(np.int32).reshape(-1, SAMPLING_WORDS))
 
 
 def test_thresholds_keep_the_same_tokens_as_a_sort(target):
-    logits, draws = target.random(len(FILTERS), VOCABULARY, scale=3), draws_of(FILTERS)
-    got = thresholds.thresholds(target.put(logits), target.put(draws)).cpu()
-    expected = sampling_ref.thresholds(logits, draws)
+    logits, params = target.random(len(FILTERS), VOCABULARY, scale=3), params_of(FILTERS)
+    got = thresholds.thresholds(target.put(logits), target.put(params)).cpu()
+    expected = sampling_ref.thresholds(logits, params)
     assert (logits >= got[:, None]).sum(1).tolist() == (logits >= expected[:, None]).sum(1).tolist()
 
 
 def test_penalties_match_reference(target):
     penalties = {"penalised": 1, "repetition": 1.3, "frequency": 0.4, "presence": -0.2}
-    draws = draws_of([penalties | {"slot": 2}, {"repetition": 2}, penalties | {"slot": 0, "bans_stops": 1}])
+    params = params_of([penalties | {"slot": 2}, {"repetition": 2}, penalties | {"slot": 0, "bans_stops": 1}])
     logits, history = target.random(3, VOCABULARY), torch.randint(16, (3, VOCABULARY), dtype=torch.int32)
-    got = sampling.penalise(*map(target.put, (logits, draws, history)))
-    torch.testing.assert_close(got.cpu(), sampling_ref.penalise(logits, draws, history))
+    got = sampling.penalise(*map(target.put, (logits, params, history)))
+    torch.testing.assert_close(got.cpu(), sampling_ref.penalise(logits, params, history))
 
 
 @pytest.mark.parametrize("filtered", [False, True])
 def test_the_same_tokens_are_picked_and_noted(target, filtered):
     options = [{"temperature": value, "penalised": 1} for value in (0, 1e-30, 0.5, 1, 1, 1, 3, 1e30)]
-    draws = draws_of([*options, {}, {"slot": -1}])
-    logits = target.random(len(draws), VOCABULARY)
-    least = torch.full([len(draws)], 2.0) if filtered else None
-    state = torch.full([len(draws)], -5).int(), torch.zeros(len(draws), VOCABULARY).int()
+    params = params_of([*options, {}, {"slot": -1}])
+    logits = target.random(len(params), VOCABULARY)
+    least = torch.full([len(params)], 2.0) if filtered else None
+    state = torch.full([len(params)], -5).int(), torch.zeros(len(params), VOCABULARY).int()
     got_state = [target.put(part) for part in state]
     got_least = least.to(target.device) if filtered else None
-    got = sampling.pick(target.put(logits), target.put(draws), got_least, *got_state)
-    assert got.tolist()[:-1] == sampling_ref.pick(logits, draws, least, *state).tolist()[:-1]
+    got = sampling.pick(target.put(logits), target.put(params), got_least, *got_state)
+    assert got.tolist()[:-1] == sampling_ref.pick(logits, params, least, *state).tolist()[:-1]
     assert all(torch.equal(a.cpu(), b) for a, b in zip(got_state, state, strict=True))
 
 
 def test_logits_that_are_not_numbers_give_a_token_of_the_vocabulary(target):
     logits = target.random(4, VOCABULARY)
     logits[0], logits[1], logits[2, 17], logits[3, 1:] = torch.nan, -torch.inf, torch.inf, torch.nan
-    draws = target.put(draws_of([{"top_k": 5, "top_p": 0.9}, {"top_p": 0.9}, {"top_p": 0.9}, {}]))
+    params = target.put(params_of([{"top_k": 5, "top_p": 0.9}, {"top_p": 0.9}, {"top_p": 0.9}, {}]))
     state = target.put(torch.zeros(4).int()), target.put(torch.zeros(4, VOCABULARY).int())
     logits = target.put(logits)
-    tokens = sampling.pick(logits, draws, thresholds.thresholds(logits, draws), *state).tolist()
+    tokens = sampling.pick(logits, params, thresholds.thresholds(logits, params), *state).tolist()
     assert all(0 <= token < VOCABULARY for token in tokens)
     assert tokens[2:] == [17, 0]
 
@@ -83,11 +83,11 @@ def test_masks_match_reference(target):
 
 @pytest.mark.parametrize("value", [torch.nan, -torch.inf])
 def test_a_masked_token_is_never_picked(target, value):
-    draws = target.put(draws_of([{"temperature": 0}, {}, FILTERS[2], FILTERS[5], *FILTERS[-2:]]))
-    logits, masks = torch.full([len(draws), VOCABULARY], torch.inf), torch.zeros(1, 282).int()
+    params = target.put(params_of([{"temperature": 0}, {}, FILTERS[2], FILTERS[5], *FILTERS[-2:]]))
+    logits, masks = torch.full([len(params), VOCABULARY], torch.inf), torch.zeros(1, 282).int()
     logits[:, 4031], masks[0, 125] = value, -(2**31)
-    logits = sampling.mask(*map(target.put, (logits, masks, torch.zeros(len(draws)).int())))
-    state = target.put(torch.zeros(len(draws)).int()), target.put(torch.zeros(len(draws), VOCABULARY).int())
-    assert sampling.pick(logits, draws, thresholds.thresholds(logits, draws), *state).unique().tolist() == [
+    logits = sampling.mask(*map(target.put, (logits, masks, torch.zeros(len(params)).int())))
+    state = target.put(torch.zeros(len(params)).int()), target.put(torch.zeros(len(params), VOCABULARY).int())
+    assert sampling.pick(logits, params, thresholds.thresholds(logits, params), *state).unique().tolist() == [
         4031
     ]

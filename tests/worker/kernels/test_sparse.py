@@ -8,7 +8,7 @@ pytest.importorskip("triton")
 
 from kvbaton.worker.forward.input_batch import Inputs, Rows
 from kvbaton.worker.kernels import sparse, sparse_ref
-from kvbaton.worker.kernels.operands import DRAW
+from kvbaton.worker.kernels.operands import SAMPLING_ROW
 from kvbaton.worker.kernels.sparse_ref import Sparsity
 from kvbaton.worker.kvcache.allocator import pages_for
 from kvbaton.worker.protocol.scheduler_output import PageWrite, Row
@@ -23,7 +23,7 @@ def batch_of(spans, tables, padded=False):
     )
     inputs = Inputs(len(spans), tables.shape[1], shape.tokens, torch.device("cpu"))
     writes = [PageWrite(slot, 0, pages) for slot, pages in enumerate(tables.tolist())]
-    inputs.upload(rows, [0] * shape.tokens, writes, np.zeros(0, DRAW), shape)
+    inputs.upload(rows, [0] * shape.tokens, writes, np.zeros(0, SAMPLING_ROW), shape)
     return inputs.batch(shape)
 
 

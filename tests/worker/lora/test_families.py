@@ -140,7 +140,7 @@ def test_an_adapter_with_a_module_for_each_expert_matches_peft(saved, tmp_path, 
 
 def test_dp_ranks_adapt_all_but_the_router_and_the_routed_experts(saved, tmp_path):
     root, expected = saved("qwen3_next")
-    worker = Together(root / "model", ParallelSizes(dp=2), replica=1, **OPTIONS)
+    worker = Together(root / "model", ParallelSizes(dp=2), dp_rank=1, **OPTIONS)
     with pytest.raises(RequestError, match=r"mlp\.(experts|gate).* with a dp size above 1"):
         worker.runners[0].controls.load_adapter(1, root / "1")
     for slot in "12":

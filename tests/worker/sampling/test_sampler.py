@@ -7,7 +7,7 @@ from kvbaton.worker.protocol.scheduler_output import NewRequestData, Row, Sampli
 from kvbaton.worker.sampling.sampler import Sampler, SamplingMetadata
 
 LOGITS = torch.randn(40, generator=torch.Generator().manual_seed(0)) * 1.5
-DRAWS = 4000
+SAMPLES = 4000
 
 
 def sample(new_requests, rows, logits):
@@ -39,13 +39,15 @@ def test_positions_of_one_seed_follow_the_distribution_of_transformers(sampling,
     expected = LOGITS[None] / sampling.temperature
     for warper in warpers:
         expected = warper(None, expected)
-    rows = [Row(0, position, 1, True) for position in range(DRAWS)]
+    rows = [Row(0, position, 1, True) for position in range(SAMPLES)]
     assert_drawn_from(sample([NewRequestData(0, sampling, [0], 1)], rows, LOGITS), expected[0])
 
 
 def test_consecutive_seeds_are_independent():
-    new_requests = [NewRequestData(slot, Sampling(1.0, seed=slot), [0], 1) for slot in range(DRAWS)]
-    assert_drawn_from(sample(new_requests, [Row(slot, 0, 1, True) for slot in range(DRAWS)], LOGITS), LOGITS)
+    new_requests = [NewRequestData(slot, Sampling(1.0, seed=slot), [0], 1) for slot in range(SAMPLES)]
+    assert_drawn_from(
+        sample(new_requests, [Row(slot, 0, 1, True) for slot in range(SAMPLES)], LOGITS), LOGITS
+    )
 
 
 @pytest.mark.parametrize("temperature", [1e-6, 1e-40, 5e-324])

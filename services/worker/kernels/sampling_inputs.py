@@ -3,30 +3,30 @@
 import triton
 import triton.language as tl
 
-from .operands import DRAW, DRAW_WORDS
+from .operands import SAMPLING_ROW, SAMPLING_WORDS
 from .sampling_ref import HUGE
 
 
 def _field(name: str) -> tl.constexpr:
-    assert DRAW.fields
-    return tl.constexpr(DRAW.fields[name][1] // 4)
+    assert SAMPLING_ROW.fields
+    return tl.constexpr(SAMPLING_ROW.fields[name][1] // 4)
 
 
 KEY, SLOT, TEMPERATURE = _field("key"), _field("slot"), _field("temperature")
 TOP_K, TOP_P, MIN_P = _field("top_k"), _field("top_p"), _field("min_p")
 PENALISED, BANS_STOPS = _field("penalised"), _field("bans_stops")
 REPETITION, FREQUENCY, PRESENCE = _field("repetition"), _field("frequency"), _field("presence")
-_WORDS, _HUGE = tl.constexpr(DRAW_WORDS), tl.constexpr(HUGE)
+_WORDS, _HUGE = tl.constexpr(SAMPLING_WORDS), tl.constexpr(HUGE)
 
 
 @triton.jit
-def word(draws: tl.tensor, row: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
-    return tl.load(draws + row * _WORDS + FIELD)
+def word(params: tl.tensor, row: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+    return tl.load(params + row * _WORDS + FIELD)
 
 
 @triton.jit
-def number(draws: tl.tensor, row: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
-    return word(draws, row, FIELD).to(tl.float32, bitcast=True)
+def number(params: tl.tensor, row: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+    return word(params, row, FIELD).to(tl.float32, bitcast=True)
 
 
 @triton.jit
