@@ -172,9 +172,9 @@ class EngineSettings:
     page_size: int = option(16, "Tokens in a page; a power of two.", least=1, most=256)
     chunk_tokens: int | None = option(
         None,
-        "Most tokens in one step (chunked prefill); by default 8192 on a GPU and 512 on a CPU (128 with a vision model), "
-        "divided among pipeline stages. On a CPU, prompts then get 128 of a step that also decodes. "
-        "An encoder takes whole texts.",
+        "Most tokens in one step, and so in a prefill chunk; by default 8192 on a GPU and 512 on a CPU "
+        "(128 with a vision model), divided among pipeline stages. "
+        "On a CPU, prompts then get 128 of a step that also decodes. An encoder takes whole texts.",
         least=1,
     )
     max_running: int = option(
@@ -194,7 +194,7 @@ class EngineSettings:
     )
     cache: Literal["auto", "full", "window", "recurrent", "latent", "sparse"] = option(
         "auto",
-        "The kind of KV cache; `auto` is the model's own. `full` keeps all tokens of sliding-window layers too.",
+        "The kind of KV cache; `auto` is the model's own. `full` also keeps all tokens of sliding-window layers.",
     )
     transport: Literal["auto", "ucx", "grpc"] = option(
         "auto", "What carries KV pages between workers. `auto` takes UCX where it works."

@@ -13,7 +13,6 @@ from kvbaton.v1 import worker_pb2 as pb
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_DRAINING
 
 from .admin.reconciler import Reconciler
-from .admin.weight_update import Updates
 from .engine.colocation import IDLE_SECONDS
 from .engine.engine import Engine
 from .kv_transfer.peers import Peers
@@ -37,12 +36,11 @@ class WorkerService:
         peers: Peers,
         sender: KVSender,
         reconciler: Reconciler,
-        updates: Updates,
         leave: asyncio.Event,
     ) -> None:
         self._engine, self._connections, self._heartbeat = engine, connections, heartbeat
         self._peers, self._sender = peers, sender
-        self._reconciler, self._updates, self._leave = reconciler, updates, leave
+        self._reconciler, self._leave = reconciler, leave
 
     async def drain(self, timeout: float) -> bool:
         """Take no new task, and ask API servers to migrate the others. Returns False if some are left in the end."""
@@ -114,16 +112,16 @@ class WorkerService:
 
     @refusing
     async def Stage(self, messages: AsyncIterable[pb.StageRequest], context: Context) -> pb.StageResponse:
-        staged = await self._updates.stage(messages)
+        staged = await self._reconciler.weights.sources.stage(messages)
         return pb.StageResponse(identity=staged.identity, complete=staged.complete)
 
     @refusing
     async def ReadWeights(self, request: pb.ReadWeightsRequest, context: Context) -> None:
-        async with aclosing(self._reconciler.read_weights(request.name, request.update)) as parts:
+        async with aclosing(self._reconciler.weights.read(request.name, request.update)) as parts:
             async for part in parts:
                 await context.write(part)
 
     @refusing
     async def SetMemory(self, request: pb.SetMemoryRequest, context: Context) -> pb.SetMemoryResponse:
-        await to_the_end(self._reconciler.set_memory(request.tags, release=request.release))
+        await to_the_end(self._reconciler.memory.change(request.tags, release=request.release))
         return pb.SetMemoryResponse()

@@ -18,8 +18,10 @@ from kvbaton.v1.worker_pb2 import Start
 from kvbaton.v1.worker_pb2_grpc import add_WorkerServicer_to_server
 
 from . import metrics
+from .admin.memory import MemoryControl
 from .admin.reconciler import Reconciler
-from .admin.weight_update import Updates
+from .admin.served_weights import ServedWeights
+from .admin.weight_update import UpdateSources
 from .engine.colocation import CoreSharing
 from .engine.engine import Engine
 from .engine.factory import make_schedule, make_scheduler
@@ -85,27 +87,15 @@ class Worker:
         self._adapters = LoraRegistry(model.controls, settings.max_adapters, settings.load_roots, tensors)
         self._records = Records(mesh, lambda: self.heartbeat.stores, patience=0)
         self._desired_state = DesiredStateClient(self._records, model.model_info.identity)
-        updates = Updates(model.controls, mesh, settings.load_roots)
+        heartbeat, connections = self.heartbeat, self.connections
+        sources = UpdateSources(model.controls, mesh, settings.load_roots)
+        weights = ServedWeights(model, sources, heartbeat, connections, tensors)
+        memory = MemoryControl(model, peers, heartbeat, connections, tensors)
         self.reconciler = Reconciler(
-            self._desired_state,
-            self.heartbeat,
-            self.connections,
-            peers,
-            self._adapters,
-            updates,
-            model.controls,
-            model.thread,
-            tensors,
+            self._desired_state, heartbeat, connections, self._adapters, weights, memory
         )
         self._service = WorkerService(
-            self.engine,
-            self.connections,
-            self.heartbeat,
-            peers,
-            self.sender,
-            self.reconciler,
-            updates,
-            self.leave,
+            self.engine, connections, heartbeat, peers, self.sender, self.reconciler, self.leave
         )
 
     def _new_task(self, start: Start, shared_inputs: SharedInputs, output: TaskOutput) -> Task:
@@ -144,7 +134,8 @@ class Worker:
             )
             await self._registered.until(lambda: self._neighbours is not None)
             background += map(
-                spawn, (self._desired_state.follow(), reconciler.tend_adapters(), reconciler.tend_weights())
+                spawn,
+                (self._desired_state.follow(), reconciler.follow_adapters(), reconciler.follow_weights()),
             )
             await self._probe_transport()
             on_ready()
@@ -180,7 +171,7 @@ class Worker:
         metrics.forget_warm_up()
 
     def _on_peers(self, response: RegisterResponse) -> None:
-        self._neighbours, self.reconciler.updated_peers = list(response.peers), list(response.updated)
+        self._neighbours, self.reconciler.weights.updated_peers = list(response.peers), list(response.updated)
         for peer in () if self.peers.withdrawn else self._neighbours:
             self.peers.link(peer)
         if self._core_sharing:

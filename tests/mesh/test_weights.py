@@ -258,7 +258,7 @@ async def test_a_prompt_is_scored_by_one_version_though_a_pause_and_an_update_cu
 
 
 async def test_a_reader_that_stalls_holds_up_no_update_and_gets_no_mixed_weights(mesh, checkpoints):
-    parts = mesh.workers["d1"].reconciler.read_weights("", "")
+    parts = mesh.workers["d1"].reconciler.weights.read("", "")
     await anext(parts)
     await asyncio.wait_for(from_disk(mesh, checkpoints), 20)
     assert (await refusal(anext(parts))).code == StatusCode.ABORTED

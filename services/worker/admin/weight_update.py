@@ -18,16 +18,18 @@ from kvbaton.v1.worker_pb2_grpc import WorkerStub
 from ..protocol.controls import Controls, Gatherer, Staged
 
 log = logging.getLogger(__name__)
-STAGED_SECONDS = 600.0  # after which an update that was neither named nor called off is dropped
+STAGED_SECONDS = 600.0  # a staged update that is neither committed nor cancelled is dropped after this long
 
 
-class Updates:
+class UpdateSources:
+    """Stages updates: checks new weights and holds them, without changing the model."""
+
     def __init__(self, controls: Controls, mesh: Mesh, roots: str | None) -> None:
         self.staged: dict[str, Staged] = {}  # by update
         self._controls = controls
         self._mesh = mesh
         self._roots = roots
-        self._complaint = ""
+        self._last_warning = ""
 
     async def stage(self, messages: AsyncIterable[StageRequest]) -> Staged:
         controls = self._controls
@@ -54,7 +56,7 @@ class Updates:
         raise RequestError(grpc.StatusCode.ABORTED, "the update was cut off")
 
     async def fetch(self, wanted: WeightUpdate, peers: Iterable[Peer]) -> Staged | None:
-        """All weights of an update that was not staged here; None if they are nowhere to be had now."""
+        """All weights of an update that was not staged here; None if no peer or folder has them now."""
         reasons = []
         for peer in peers:
             try:
@@ -71,9 +73,11 @@ class Updates:
                 reasons.append(f"the files in {wanted.source} have changed")
             except RequestError as error:
                 reasons.append(error.message)
-        if (complaint := f"{wanted.version!r} ({'; '.join(reasons) or 'no peer has it'})") != self._complaint:
-            self._complaint = complaint
-            log.warning("taking no requests, for lack of weight version %s; %s", complaint, STALE_HINT)
+        if (
+            warning := f"{wanted.version!r} ({'; '.join(reasons) or 'no peer has it'})"
+        ) != self._last_warning:
+            self._last_warning = warning
+            log.warning("taking no requests, for lack of weight version %s; %s", warning, STALE_HINT)
         return None
 
     def _from_disk(self, source: str) -> Staged:
