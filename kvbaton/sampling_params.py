@@ -67,6 +67,15 @@ class SamplingParams(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unk
     grammar_source: str = ""  # for llguidance
     end_token_ids: tuple[int, ...] = ()  # may end the output once the grammar is complete
 
+    @property
+    def penalised(self) -> bool:
+        return (self.repetition_penalty, self.frequency_penalty, self.presence_penalty) != (1, 0, 0)
+
+    @property
+    def depends_on_output(self) -> bool:
+        """Whether sampling reads the tokens so far. A speculative step cannot then overlap with the one before."""
+        return bool(self.penalised or self.bad_words or self.logit_processor or self.grammar_source)
+
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)
 

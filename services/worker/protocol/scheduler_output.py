@@ -21,10 +21,6 @@ class Sampling(SamplingParams, frozen=True):
     processor: Processor | None = None
     grammar: Any = None  # compiled; many sequences may share it
 
-    @property
-    def penalised(self) -> bool:
-        return (self.repetition_penalty, self.frequency_penalty, self.presence_penalty) != (1, 0, 0)
-
 
 class MultimodalInput(NamedTuple):
     """Positions of a prompt whose inputs are not their tokens' embeddings."""

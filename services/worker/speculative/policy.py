@@ -10,9 +10,8 @@ from ..protocol.scheduler_output import REJECTED, SchedulerOutput
 from ..protocol.sequence import Sequence
 from .backoff import Backoff
 
-MOST_ROWS = (
-    128  # beyond this a step's time grows with its rows, and a draft token costs as much as a real one
-)
+# Beyond this a step's time grows with its rows, and a draft token costs as much as a real one.
+MOST_ROWS = 128
 Propose = Callable[[Sequence, int], list[int]]  # up to that many draft tokens
 
 
@@ -101,13 +100,14 @@ class SpeculativeBuilder(BatchBuilder):
 def _may_chain(sequence: Sequence, num_drafts: int) -> bool:
     """Whether the device can continue from draft tokens whose verification the host has not seen."""
     sampling, output = sequence.request.sampling, sequence.num_output_tokens
-    needs_history = sampling.grammar or sampling.processor or sampling.bad_words or sampling.penalised
     bans_stops = sampling.stop_token_ids and output < sampling.min_tokens
     fits = sequence.num_tokens + num_drafts < sequence.end
     return (
         output > 0
         and fits
-        and not (needs_history or bans_stops or sequence.request.logprobs or sequence.transfer.sending)
+        and not (
+            sampling.depends_on_output or bans_stops or sequence.request.logprobs or sequence.transfer.sending
+        )
     )
 
 
