@@ -1,14 +1,16 @@
 """gRPC plumbing that every service shares: servers, and channels between services."""
 
+import asyncio
 import functools
 import hmac
 import ipaddress
 import logging
 import socket
 import ssl
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from contextlib import aclosing
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
@@ -19,6 +21,7 @@ from kvbaton.errors import RequestError, StartupError
 
 log = logging.getLogger(__name__)
 Options = Sequence[tuple[str, Any]]
+_RECONNECT_SECONDS = 0.2
 LIVENESS = "liveness"  # the health service name that is SERVING for as long as the process answers
 _TOKEN_HEADER = "kvbaton-mesh-token"
 
@@ -167,10 +170,8 @@ class Mesh:
             ("grpc.max_receive_message_length", -1),
             ("grpc.initial_reconnect_backoff_ms", 100),
             ("grpc.max_reconnect_backoff_ms", 500),
-            (
-                "grpc.min_reconnect_backoff_ms",
-                timeout_ms,
-            ),  # despite its name, the limit on one attempt to connect
+            # Despite its name, this is the limit on one attempt to connect.
+            ("grpc.min_reconnect_backoff_ms", timeout_ms),
             ("grpc.use_local_subchannel_pool", 1),
             ("grpc.enable_http_proxy", 0),
             ("grpc.enable_retries", 0),
@@ -193,6 +194,29 @@ class Mesh:
         # Pods come and go under changing addresses, so certificates name the mesh and not a host.
         options = [*self._options, ("grpc.ssl_target_name_override", "kvbaton")]
         return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(self._ca, *self._pair), options)
+
+    async def stay_connected(
+        self,
+        address: str,
+        call: Callable[[grpc.aio.Channel], AsyncGenerator[None, None]],
+        on_error: Callable[[grpc.aio.AioRpcError], object] = lambda error: None,
+    ) -> NoReturn:
+        """Make a long-lived call again whenever it ends. `call` yields after each response that it has handled.
+
+        An error that only repeats the last one, with no response in between, is not reported.
+        """
+        last_code = None
+        async with self.channel(address) as channel:
+            while True:
+                try:
+                    async with aclosing(call(channel)) as responses:
+                        async for _ in responses:
+                            last_code = None
+                except grpc.aio.AioRpcError as error:
+                    if error.code() != last_code:
+                        on_error(error)
+                    last_code = error.code()
+                await asyncio.sleep(_RECONNECT_SECONDS)
 
 
 def _read_authority(path: str) -> bytes:

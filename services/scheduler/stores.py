@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 
 import grpc
 
@@ -36,25 +36,20 @@ class Stores:
         return list(self._listed)
 
     async def watch(self, address: str) -> None:
-        complaint = None
-        async with self._mesh.channel(address) as channel:
-            while True:
-                try:
-                    async for change in KvStoreStub(channel).Watch(
-                        WatchRequest(), metadata=self._mesh.metadata
-                    ):
-                        complaint = None
-                        self._apply(address, change)
-                except grpc.aio.AioRpcError as error:
-                    if complaint != error.code() and (
-                        self.heard or error.code() != grpc.StatusCode.UNAVAILABLE
-                    ):
-                        log.warning("cannot watch the KV store at %s: %s", address, error.details())
-                    complaint = error.code()
-                finally:
-                    self._listed.pop(address, None)
-                    self._up_since.pop(address, None)
-                await asyncio.sleep(0.2)
+        async def watch(channel: grpc.aio.Channel) -> AsyncGenerator[None, None]:
+            try:
+                async for change in KvStoreStub(channel).Watch(WatchRequest(), metadata=self._mesh.metadata):
+                    self._apply(address, change)
+                    yield
+            finally:
+                self._listed.pop(address, None)
+                self._up_since.pop(address, None)
+
+        def warn(error: grpc.aio.AioRpcError) -> None:
+            if self.heard or error.code() != grpc.StatusCode.UNAVAILABLE:  # it may still be starting
+                log.warning("cannot watch the KV store at %s: %s", address, error.details())
+
+        await self._mesh.stay_connected(address, watch, warn)
 
     async def tend(self) -> None:
         """Notice workers that left while no KV store replica was up to report it."""

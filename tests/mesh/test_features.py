@@ -107,7 +107,7 @@ async def prefix_hit(real, start):
     return run
 
 
-async def retraction(real, start):
+async def preemption(real, start):
     real.workers["d1"].model.delay = 0.1
     await (run := start()).under_way()
     hogs = [request([token] * 20, max_tokens=90, ignore_eos=True) for token in range(64)]
@@ -119,8 +119,8 @@ async def retraction(real, start):
     return run
 
 
-async def retraction_without_swap(real, start):
-    return await retraction(real, start)
+async def preemption_without_swap(real, start):
+    return await preemption(real, start)
 
 
 async def migration(real, start):
@@ -158,18 +158,21 @@ async def prefill_dies(real, start):
     return run
 
 
-EVENTS = [prefix_hit, retraction, retraction_without_swap, migration, decode_dies, prefill_dies]
+EVENTS = [prefix_hit, preemption, preemption_without_swap, migration, decode_dies, prefill_dies]
 
 
 @pytest.mark.parametrize(
     ("kind", "event", "faster"),
     [
-        *((kind, event, {}) for kind in FEATURES for event in EVENTS),
-        *(("text", event, {"speculate": "ngram"}) for event in (retraction, migration)),
+        *(("text", event, {}) for event in EVENTS),
+        *(("vision", event, {}) for event in (prefix_hit, migration)),
+        *(pytest.param("vision", event, {}, marks=pytest.mark.slow) for event in EVENTS[1:3] + EVENTS[4:]),
+        ("text", migration, {"speculate": "ngram"}),
+        pytest.param("text", preemption, {"speculate": "ngram"}, marks=pytest.mark.slow),
     ],
 )
 async def test_features_survive(real, checkpoints, kind, event, faster):
-    options = {"reserve_tokens": 0, "swap_gib": 0 if event is retraction_without_swap else 0.1}
+    options = {"reserve_tokens": 0, "swap_gib": 0 if event is preemption_without_swap else 0.1}
     if kind == "text":
         options |= {"max_adapters": 2, "load_roots": str(checkpoints), "pooling": "mean"}
     await real.serve(checkpoints / kind, "p1", "d1", api_server={"hidden_states": True}, **options)

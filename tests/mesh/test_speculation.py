@@ -182,7 +182,8 @@ async def test_looked_up_guesses_leave_no_trace_in_any_kind_of_cache(real, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("family", "options"), [("mistral", {}), ("deepseek_v3", {}), ("deepseek_v3", {"dp": 2})]
+    ("family", "options"),
+    [("mistral", {}), ("deepseek_v3", {}), pytest.param("deepseek_v3", {"dp": 2}, marks=pytest.mark.slow)],
 )
 async def test_drafted_guesses_leave_no_trace_in_a_window_or_a_latent_cache(real, tmp_path, family, options):
     save, _ = FAMILIES[family]

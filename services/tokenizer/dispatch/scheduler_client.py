@@ -1,9 +1,8 @@
 """The API server's streams to the scheduler replicas."""
 
-import asyncio
 import logging
 import random
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from itertools import count
 
@@ -81,23 +80,23 @@ class SchedulerClient:
         return max(self._streams, key=lambda each: (each.fleet.workers > 0, each.rank), default=None)
 
     async def _stay_connected(self, address: str) -> None:
-        rank, last_error = random.random(), None
-        async with self._mesh.channel(address) as channel:
-            while True:
-                await channel.channel_ready()
-                stream = _Stream(SchedulerStub(channel), rank)
-                stream.outbox.draft.model.update(self._model)
-                try:
-                    async for response in stream.outbox.exchange(stream.stub.Place, self._mesh):
-                        last_error = None
-                        self._on_response(stream, response)
-                except grpc.aio.AioRpcError as error:
-                    if error.code() != last_error:
-                        log.warning("cannot use the scheduler at %s: %s", address, error.details())
-                    last_error = error.code()
-                finally:
-                    self._lose(stream)
-                await asyncio.sleep(0.2)
+        async def place(channel: grpc.aio.Channel) -> AsyncGenerator[None, None]:
+            await channel.channel_ready()
+            stream = _Stream(SchedulerStub(channel), rank)
+            stream.outbox.draft.model.update(self._model)
+            try:
+                async for response in stream.outbox.exchange(stream.stub.Place, self._mesh):
+                    self._on_response(stream, response)
+                    yield
+            finally:
+                self._lose(stream)
+
+        rank = random.random()
+        await self._mesh.stay_connected(
+            address,
+            place,
+            lambda error: log.warning("cannot use the scheduler at %s: %s", address, error.details()),
+        )
 
     def _on_response(self, stream: _Stream, response: pb.PlaceResponse) -> None:
         if response.HasField("fleet"):

@@ -2,8 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Collection, Iterable
-from contextlib import suppress
+from collections.abc import AsyncGenerator, Collection, Iterable
 from dataclasses import replace
 
 import grpc
@@ -89,18 +88,17 @@ class CoreSharing:
             self._watches[new] = spawn(self._watch(wanted[new]))
 
     async def _watch(self, peer: Peer) -> None:
-        async with self._mesh.channel(peer.address) as channel:
-            while True:
-                try:
-                    with suppress(grpc.aio.AioRpcError):
-                        call = WorkerStub(channel).WatchSteps(
-                            WatchStepsRequest(), metadata=self._mesh.metadata
-                        )
-                        async for change in call:
-                            (self._busy.add if change.busy else self._busy.discard)(peer.incarnation)
-                finally:
-                    self._busy.discard(peer.incarnation)
-                await asyncio.sleep(1)
+        async def watch(channel: grpc.aio.Channel) -> AsyncGenerator[None, None]:
+            try:
+                async for change in WorkerStub(channel).WatchSteps(
+                    WatchStepsRequest(), metadata=self._mesh.metadata
+                ):
+                    (self._busy.add if change.busy else self._busy.discard)(peer.incarnation)
+                    yield
+            finally:
+                self._busy.discard(peer.incarnation)
+
+        await self._mesh.stay_connected(peer.address, watch)
 
 
 def _admitted(schedulers: list[Scheduler]) -> list[Sequence]:

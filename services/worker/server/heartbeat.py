@@ -1,10 +1,9 @@
 """What a worker says about itself: its load in heartbeats, status and gauges."""
 
-import asyncio
 import logging
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import AsyncGenerator, Callable, Iterable, Mapping
 
 import grpc
 
@@ -146,22 +145,20 @@ class Heartbeat:
             registering.cancel()
 
     async def _register(self, mesh: Mesh, store: str, on_peers: Callable[[RegisterResponse], None]) -> None:
-        complaint = None
-        async with mesh.channel(store) as channel:
-            while True:
-                outbox = Outbox(RegisterRequest)
-                outbox.draft.member.CopyFrom(self.member)
-                self._outboxes.add(outbox)
-                try:
-                    async for response in outbox.exchange(KvStoreStub(channel).Register, mesh):
-                        complaint = None
-                        self.stores.add(store)
-                        on_peers(response)
-                except grpc.aio.AioRpcError as error:
-                    if complaint != error.code():
-                        log.warning("cannot register with the KV store at %s: %s", store, error.details())
-                    complaint = error.code()
-                finally:
-                    self._outboxes.discard(outbox)
-                    self.stores.discard(store)
-                await asyncio.sleep(0.2)
+        async def register(channel: grpc.aio.Channel) -> AsyncGenerator[None, None]:
+            outbox = Outbox(RegisterRequest)
+            outbox.draft.member.CopyFrom(self.member)
+            self._outboxes.add(outbox)
+            try:
+                async for response in outbox.exchange(KvStoreStub(channel).Register, mesh):
+                    self.stores.add(store)
+                    on_peers(response)
+                    yield
+            finally:
+                self._outboxes.discard(outbox)
+                self.stores.discard(store)
+
+        def warn(error: grpc.aio.AioRpcError) -> None:
+            log.warning("cannot register with the KV store at %s: %s", store, error.details())
+
+        await mesh.stay_connected(store, register, warn)

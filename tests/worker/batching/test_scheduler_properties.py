@@ -237,10 +237,11 @@ class World:
         self.check_ownership()
 
 
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 300), marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", kv_specs(1))
-def test_every_request_ends_once_with_the_right_tokens_and_nothing_leaks(kind):
+def test_every_request_ends_once_with_the_right_tokens_and_nothing_leaks(kind, seeds):
     seen = Counter()
-    for seed in range(150):
+    for seed in seeds:
         world = World(seed, kind)
         for _ in range(150):
             world.disturb()
