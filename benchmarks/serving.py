@@ -79,7 +79,7 @@ def start(serve: Serve, _: Sizes) -> Figures:
 
 def tokenizer(_: Serve, sizes: Sizes) -> Figures:
     """Over a scripted backend, because one card's workers cannot keep it busy. Downloads a small vocabulary."""
-    return apart("tests.tokenizer.throughput", sizes.offered_tokens_per_second)
+    return apart("benchmarks.api_server", sizes.offered_tokens_per_second)
 
 
 def unchecked(serve: Serve, sizes: Sizes) -> Figures:
