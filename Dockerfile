@@ -1,4 +1,4 @@
-# Two images: `services` for the tokenizer, scheduler, KV store and scaler, and `worker`, which adds torch and UCX.
+# Two images: `services` for the API server, scheduler, KV store and scaler; `worker` adds torch, CUDA and UCX.
 # Behind a package mirror, pass the build secrets `pip.conf` and `ca.crt`; neither stays in an image.
 ARG BASE=debian:bookworm-slim
 
@@ -17,7 +17,7 @@ FROM python AS lists
 COPY pyproject.toml constraints.txt /lists/
 WORKDIR /lists
 RUN python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' >worker.txt \
-    && grep -vE '^(torch|nixl)' worker.txt >services.txt \
+    && grep -vE '^(torch|nixl|cuda-|nvidia-)' worker.txt >services.txt \
     && rm pyproject.toml
 
 FROM python AS wheel

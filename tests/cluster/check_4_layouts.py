@@ -60,7 +60,7 @@ def start_outside_valkey(cluster, image):
     cluster.kubectl("create", "secret", "generic", "outside", "--from-literal=url=redis://:outside@outside/1")
 
 
-def test_a_unified_worker_with_rdma_mounts_and_an_outside_valkey(cluster, release, images):
+def test_a_colocated_worker_with_rdma_mounts_and_an_outside_valkey(cluster, release, images):
     if not cluster.local:
         pytest.skip("makes up a resource")
     cluster.offer("rdma/test", 1)
@@ -93,5 +93,5 @@ def test_a_unified_worker_with_rdma_mounts_and_an_outside_valkey(cluster, releas
             "exec", f"deployment/{NAME}-{component}", "--", "ls", "/weights"
         )
     assert release.records("outside") == ["outside", "outside"]
-    imports = "import llguidance, numpy, PIL, valkey"
+    imports = "import cachetools, llguidance, numpy, pebble, PIL, valkey"
     cluster.kubectl("exec", f"deployment/{NAME}-tokenizer", "--", "python", "-c", imports)
