@@ -24,18 +24,20 @@ PEER_TIMEOUT = 3
 KINDS = ("decode", "prefill", "kvstore", "scheduler", "tokenizer")
 FAULTS = ("kill", "freeze", "terminate")
 LAYOUT = ("--prefill", 2, "--decode", 2, "--schedulers", 2, "--kvstores", 2, "--peer-timeout", PEER_TIMEOUT)
-# A pool small enough for retractions, and chunks short enough that prompts take several.
+# A pool small enough for preemptions, and chunks short enough that prompts take several.
 ENGINE = ("--dtype", "float32", "--kv-tokens", 2048, "--reserve-tokens", 16, "--chunk-tokens", 64)
 
 
 @dataclass
-class Tally:
+class ChaosReport:
+    """The counts of requests, outcomes and faults of one run."""
+
     requests: int = 0
     failed: int = 0
     changed: int = 0
     parted_at_a_tie: int = 0  # float32 rounding depends on the batch, and can tip a tie
     lost_with_their_tokenizer: int = 0  # these ended in an error, as they must
-    retractions: int = 0
+    retractions: int = 0  # preemptions
     pages_held: int = 0
     seconds: float = 0.0
     faults_on_live_streams: dict[str, int] = field(default_factory=dict)
@@ -52,8 +54,10 @@ def make_request(number: int, vocabulary: int) -> tuple[list[int], dict[str, Any
 
 
 class Chaos:
+    """Keeps a mesh under load while it injects faults, and then checks every output."""
+
     def __init__(self, mesh: Served, seed: int) -> None:
-        self.tally = Tally()
+        self.report = ChaosReport()
         self._mesh = mesh
         self._rng = random.Random(seed)
         self._vocabulary = mesh.client.model_info().vocab_size
@@ -61,51 +65,51 @@ class Chaos:
         self._streaming: set[int] = set()  # have had a token, and not their last
         self._open: set[int] = set()
         self._doomed: set[int] = set()
-        self._door_open = asyncio.Event()
+        self._api_server_up = asyncio.Event()
         self._hits: Counter[str] = Counter()
         self._others: Counter[str] = Counter()
 
-    async def run(self, requests: int, faults: int, concurrency: int) -> Tally:
+    async def run(self, requests: int, faults: int, concurrency: int) -> ChaosReport:
         """Goes on until there have been this many requests and this many faults on live streams."""
-        tally, numbers, began = self.tally, count(), time.monotonic()
-        self._door_open.set()
+        report, numbers, began = self.report, count(), time.monotonic()
+        self._api_server_up.set()
         async with AsyncClient(self._mesh.address) as self._client:
             breaking = asyncio.create_task(self._break_things(faults))
 
             async def user() -> None:
-                while not breaking.done() or tally.requests < requests:
-                    tally.requests += 1
-                    await self._door_open.wait()
+                while not breaking.done() or report.requests < requests:
+                    report.requests += 1
+                    await self._api_server_up.wait()
                     await self._stream(next(numbers))
 
             await asyncio.gather(breaking, *(user() for _ in range(concurrency)))
-            tally.seconds = time.monotonic() - began
-            tally.faults_on_live_streams = dict(sorted(self._hits.items()))
-            tally.other_faults = dict(sorted(self._others.items()))
+            report.seconds = time.monotonic() - began
+            report.faults_on_live_streams = dict(sorted(self._hits.items()))
+            report.other_faults = dict(sorted(self._others.items()))
             await self._recovered()
             with suppress(TimeoutError):
                 await asyncio.to_thread(wait_until, lambda: not self._mesh.pages_held(), 20)
-            tally.pages_held = self._mesh.pages_held()
+            report.pages_held = self._mesh.pages_held()
             await self._compare(concurrency)
-        return tally
+        return report
 
     async def _stream(self, number: int) -> None:
         prompt, options = make_request(number, self._vocabulary)
         tokens: list[int] = []
         self._open.add(number)
         try:
-            async for piece in self._client.stream(prompt, timeout=300, **options):
+            async for delta in self._client.stream(prompt, timeout=300, **options):
                 self._streaming.add(number)
-                tokens += piece.token_ids
-            self.tally.retractions += piece.retractions
+                tokens += delta.token_ids
+            self.report.retractions += delta.retractions
             self._outputs[number] = (tokens, True)
         except RequestError as error:
             self._outputs[number] = (tokens, False)
             if number in self._doomed:
-                self.tally.lost_with_their_tokenizer += 1
+                self.report.lost_with_their_tokenizer += 1
             else:
-                self.tally.failed += 1
-                self.tally.errors.append(f"request {number}: {error.message}")
+                self.report.failed += 1
+                self.report.errors.append(f"request {number}: {error.message}")
         self._streaming.discard(number)
         self._open.discard(number)
 
@@ -120,18 +124,18 @@ class Chaos:
                 if tokens == (quiet if whole else quiet[: len(tokens)]):
                     continue
                 if differ_at_a_tie(self._mesh.model, prompt, tokens, quiet, options):
-                    self.tally.parted_at_a_tie += 1
+                    self.report.parted_at_a_tie += 1
                 else:
-                    self.tally.changed += 1
-                    self.tally.errors.append(f"request {number} changed")
+                    self.report.changed += 1
+                    self.report.errors.append(f"request {number} changed")
 
         await asyncio.gather(*(check() for _ in range(concurrency)))
 
     async def _break_things(self, faults: int) -> None:
-        """Play whole shuffled decks of every kind and fault, until enough have hit."""
-        deck = list(product(KINDS, FAULTS))
+        """Inject every fault into every kind of service, in shuffled rounds, until enough have hit live streams."""
+        cases = list(product(KINDS, FAULTS))
         while self._hits.total() < faults:
-            for kind, fault in self._rng.sample(deck, len(deck)):
+            for kind, fault in self._rng.sample(cases, len(cases)):
                 await self._recovered(kind)
                 await asyncio.sleep(self._rng.uniform(0.5, 1.5))
                 await asyncio.to_thread(wait_until, lambda: self._streaming)
@@ -165,7 +169,7 @@ class Chaos:
                 os.kill(pid, signal.SIGCONT)
             return
         if name == "tokenizer":  # as a load balancer would, hold new requests back
-            self._door_open.clear()
+            self._api_server_up.clear()
             await asyncio.sleep(0.2)
             if fault == "kill":
                 self._doomed |= self._open
@@ -175,10 +179,10 @@ class Chaos:
             await self._recovered("tokenizer")
             await self._client.close()  # its channel would wait out a long back-off
             self._client = AsyncClient(self._mesh.address)
-            self._door_open.set()
+            self._api_server_up.set()
 
     async def _recovered(self, kind: str = "") -> None:
-        """Wait until the tokenizer answers and the workers of this kind are all ready."""
+        """Wait until the API server answers and the workers of this kind are all ready."""
         wanted = {name for name in self._mesh.pids() if name.startswith(kind) and name.startswith(KINDS[:2])}
 
         def ready() -> bool:
@@ -205,9 +209,9 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
         write_tiny_model(Path(folder))
         with Served(args.model or folder, *LAYOUT, *ENGINE, log_path=args.log) as mesh:
-            tally = asyncio.run(Chaos(mesh, args.seed).run(args.requests, args.faults, args.concurrency))
-    print(json.dumps(asdict(tally), indent=2))
-    sys.exit(1 if tally.failed or tally.changed or tally.pages_held else 0)
+            report = asyncio.run(Chaos(mesh, args.seed).run(args.requests, args.faults, args.concurrency))
+    print(json.dumps(asdict(report), indent=2))
+    sys.exit(1 if report.failed or report.changed or report.pages_held else 0)
 
 
 if __name__ == "__main__":

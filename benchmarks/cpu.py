@@ -33,7 +33,7 @@ Generate = Callable[[list[list[int]]], object]
 
 
 def rates(servers: dict[str, Generate], repeats: int) -> dict[str, dict[int, float]]:
-    """Output tokens a second over the whole time, by requests at once. Taking turns evens out a host's drift."""
+    """Output tokens a second over the whole time, by concurrency. The servers alternate, to even out host drift."""
     rng = random.Random(0)
 
     def rate(generate: Generate, count: int) -> float:

@@ -16,8 +16,8 @@ from .workloads import Figures, Sizes
 
 
 async def drain_one(mesh: Served, sizes: Sizes) -> Figures:
-    """The heir is frozen while the streams start, so that all of them land on the worker to be drained."""
-    leaver, heir = (mesh.pids()[name] for name in ("decode-0", "decode-1"))
+    """The migration target is frozen while the streams start, so that all of them go to the worker to be drained."""
+    source, target = (mesh.pids()[name] for name in ("decode-0", "decode-1"))
     arrivals: list[list[float]] = [[] for _ in range(sizes.drained_streams)]
 
     async def stream(client: AsyncClient, times: list[float]) -> None:
@@ -28,28 +28,28 @@ async def drain_one(mesh: Served, sizes: Sizes) -> Figures:
     async def until(condition: Callable[[], object]) -> None:
         await asyncio.to_thread(wait_until, condition)
 
-    os.kill(heir, signal.SIGSTOP)
+    os.kill(target, signal.SIGSTOP)
     try:
         await until(lambda: list(mesh.workers()) == ["decode-0"])
         async with AsyncClient(mesh.address) as client:
             streams = [asyncio.create_task(stream(client, times)) for times in arrivals]
             await until(lambda: all(arrivals))
-            os.kill(heir, signal.SIGCONT)
+            os.kill(target, signal.SIGCONT)
             await until(lambda: len(mesh.ready()) == 2)
             await asyncio.sleep(0.5)
             began = time.perf_counter()
-            os.kill(leaver, signal.SIGTERM)
+            os.kill(source, signal.SIGTERM)
             await until(lambda: "decode-0 exited" in mesh.log)
             seconds = time.perf_counter() - began
             await asyncio.sleep(0.3)
             worker = (await asyncio.to_thread(mesh.workers))["decode-1"]
             if worker.running != len(streams) or any(each.done() for each in streams):
-                raise RuntimeError(f"not every stream is running on the heir: {worker}")
+                raise RuntimeError(f"not every stream is running on the migration target: {worker}")
             for each in streams:
                 each.cancel()
             await asyncio.wait(streams)
     finally:
-        os.kill(heir, signal.SIGCONT)
+        os.kill(target, signal.SIGCONT)
     pauses = [max(after - before for before, after in pairwise(times) if after > began) for times in arrivals]
     return {
         "longest_pause_ms": 1000 * max(pauses),

@@ -164,7 +164,7 @@ def report(runner: DecoderRunner, with_kernels: bool) -> None:
             print(f"{name:40} does not fit in the pool")
             continue
         step = repeatable_step(runner, rows, start, size, sampling)
-        # Decode steps overlap, as in the engine. A prompt's time is that of its first token.
+        # Decode steps overlap, as in the engine. Prefill steps do not, so that their time is the TTFT.
         total, host = time_steps(runner, step, *((30, 2) if size == 1 else (6, 1)))
         print(f"{name:40} {total:8.2f} ms a step {host:6.2f} ms to launch")
     print_memory(runner)
@@ -176,13 +176,15 @@ def report(runner: DecoderRunner, with_kernels: bool) -> None:
 
 
 def report_features(runner: DecoderRunner, folder: Path, with_kernels: bool) -> None:
-    """Steps with adapters or a JSON schema, each beside the same step without."""
+    """Steps with LoRA adapters or a JSON schema, each beside the same step without."""
     write_adapter(folder, json.loads((folder / "config.json").read_text()))
     for lora_slot in range(1, ADAPTERS + 1):
         runner.controls.load_adapter(lora_slot, folder)
     schema = LLMatcher.grammar_from_json_schema(SCHEMA)
-    bound = Sampling(1.0, grammar=runner.controls.compile_grammar(schema, [runner.config.vocabulary - 1]))
-    variants = {"plain": (Sampling(1.0), 0), "adapters": (Sampling(1.0), ADAPTERS), "JSON": (bound, 0)}
+    constrained = Sampling(
+        1.0, grammar=runner.controls.compile_grammar(schema, [runner.config.vocabulary - 1])
+    )
+    variants = {"plain": (Sampling(1.0), 0), "adapters": (Sampling(1.0), ADAPTERS), "JSON": (constrained, 0)}
     for name in ("decode 1 at 256", "decode 256 at 1152", "prefill 8 x 1024"):
         (rows, start, size, _), totals = CASES[name], []
         if rows * row_pages(runner.kv_spec, start, size) > runner.pool.pages:

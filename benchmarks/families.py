@@ -67,7 +67,7 @@ def idle_expert_bytes(runner: DecoderRunner, step: SchedulerOutput) -> int:
 
 
 def read_by_step(runner: DecoderRunner, step: SchedulerOutput, weights: int) -> dict[str, int]:
-    """In bytes. State is written as well, which is not counted."""
+    """In bytes. Mamba state is written as well, which is not counted."""
     kv_layout, lengths = runner.kv_layout, [row.start + 1 for row in step.rows]
     seen = sum(kv.unit_bytes * min(length, kv.window or length) for kv in kv_layout.kvs for length in lengths)
     return {
@@ -105,7 +105,9 @@ def report(shape: str, rows: int, context: int, speed: float, with_kernels: bool
         print(f"    {_LONG_REQUEST} tokens hold {held / 1e9:.2f} GB, {held / full:.1%} of full attention's")
         peak = prefill(runner.kv_spec, 10**6, [_LONG_REQUEST]).most_held * runner.pool.page_bytes
         print(f"    and at most {peak / full:.1%} while they are computed")
-    print(f"    logits are finite: {bool(runner.logits(step).isfinite().all())}")
+    logits = runner.logits(step)
+    assert logits is not None
+    print(f"    logits are finite: {bool(logits.isfinite().all())}")
     if with_kernels:
         print_kernels(runner, step)
     print(f"    took {time.monotonic() - began:.0f} s", flush=True)

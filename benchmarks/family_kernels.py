@@ -27,6 +27,8 @@ _LAYERS = 8  # a case runs once on each, so that it does not find its data in th
 
 
 class Case(NamedTuple):
+    """A kernel call, with the bytes and operations that set its floor."""
+
     run: Callable[[int], object]  # takes the layer
     nbytes: float
     operations: float = 0
@@ -36,14 +38,16 @@ def _random(*shape: int, deviation: float = 1.0) -> Tensor:
     return torch.empty(shape, device=DEVICE, dtype=torch.bfloat16).normal_(0, deviation)
 
 
-def _scene(rows: int, start: int, size: int, heads: int, planes: int, dim: int) -> tuple[Tensor, Batch]:
+def _pool_and_batch(
+    rows: int, start: int, size: int, heads: int, planes: int, dim: int
+) -> tuple[Tensor, Batch]:
     width = pages_for(start + size, _PAGE)
     tables = torch.randperm(rows * width).view(rows, width).tolist()
-    columns = Rows([Row(slot, start, size, True) for slot in range(rows)])
+    step = Rows([Row(slot, start, size, True) for slot in range(rows)])
     inputs = Inputs(rows, width, rows * size, DEVICE)
     writes = [PageWrite(slot, 0, pages) for slot, pages in enumerate(tables)]
-    inputs.upload(columns, [0] * rows * size, writes, np.zeros(0, SAMPLING_ROW), columns.shape)
-    return _random(rows * width, heads, _LAYERS, planes, _PAGE, dim), inputs.batch(columns.shape)
+    inputs.upload(step, [0] * rows * size, writes, np.zeros(0, SAMPLING_ROW), step.shape)
+    return _random(rows * width, heads, _LAYERS, planes, _PAGE, dim), inputs.batch(step.shape)
 
 
 def _work(rows: int, start: int, size: int, window: int) -> tuple[int, int]:
@@ -53,7 +57,7 @@ def _work(rows: int, start: int, size: int, window: int) -> tuple[int, int]:
 
 
 def gemma_attention(rows: int, start: int, size: int, window: int) -> Case:
-    (pool, batch), queries = _scene(rows, start, size, 8, 2, 256), _random(rows * size, 16, 256)
+    (pool, batch), queries = _pool_and_batch(rows, start, size, 8, 2, 256), _random(rows * size, 16, 256)
     read, pairs = _work(rows, start, size, window)
     return Case(
         lambda layer: attention.attend(queries, pool, layer, batch, None, window),
@@ -62,8 +66,8 @@ def gemma_attention(rows: int, start: int, size: int, window: int) -> Case:
     )
 
 
-def latent_attention(rows: int, start: int, size: int, heads: int) -> Case:
-    pool, batch = _scene(rows, start, size, 1, 1, 576)
+def mla_attention(rows: int, start: int, size: int, heads: int) -> Case:
+    pool, batch = _pool_and_batch(rows, start, size, 1, 1, 576)
     absorbed, rotary = _random(heads, rows * size, 512).transpose(0, 1), _random(rows * size, heads, 64)
     read, pairs = _work(rows, start, size, 0)
     return Case(
@@ -73,8 +77,8 @@ def latent_attention(rows: int, start: int, size: int, heads: int) -> Case:
     )
 
 
-def latent_store(tokens: int) -> Case:
-    pool, batch = _scene(1, 0, tokens, 1, 1, 576)
+def mla_store(tokens: int) -> Case:
+    pool, batch = _pool_and_batch(1, 0, tokens, 1, 1, 576)
     rotary, compressed = _random(_LAYERS, tokens, 128, 192)[..., 128:], _random(tokens, 576)
     rotation = LatentRope(_random(tokens, 2, 32).float(), True, Norm(_random(512), 1e-6))
     return Case(
@@ -84,7 +88,7 @@ def latent_store(tokens: int) -> Case:
 
 
 def partial_rope(tokens: int) -> Case:
-    (pool, batch), qkv = _scene(1, 0, tokens, 4, 2, 256), _random(_LAYERS, tokens, 40 * 256)
+    (pool, batch), qkv = _pool_and_batch(1, 0, tokens, 4, 2, 256), _random(_LAYERS, tokens, 40 * 256)
     norm = Norm(_random(256), 1e-6, 1.0)
     rotation = Rope(_random(tokens, 2, 32).float(), norm, norm, True)
     return Case(
@@ -92,7 +96,7 @@ def partial_rope(tokens: int) -> Case:
     )
 
 
-def mixture(tokens: int, count: int, hidden: int, width: int, groups: int = 1) -> Case:
+def moe(tokens: int, count: int, hidden: int, width: int, groups: int = 1) -> Case:
     """Routing, both matmuls and the sum, with every expert as likely as another."""
     bias = torch.zeros(count, device=DEVICE)
     routing = Routing(8, True, 2.5, bias, groups, groups // 2) if groups > 1 else Routing(8, True)
@@ -128,19 +132,16 @@ def page_copies(count: int) -> Case:
 
 
 CASES: dict[str, Callable[[], Case]] = {
-    **{
-        f"Qwen3-30B-A3B's experts, {n} tokens": partial(mixture, n, 128, 2048, 768)
-        for n in (1, 32, 512, 8192)
-    },
-    "DeepSeek-V3's experts, 32 tokens": partial(mixture, 32, 256, 7168, 2048, 8),
+    **{f"Qwen3-30B-A3B's experts, {n} tokens": partial(moe, n, 128, 2048, 768) for n in (1, 32, 512, 8192)},
+    "DeepSeek-V3's experts, 32 tokens": partial(moe, 32, 256, 7168, 2048, 8),
     "heads of 256, decode 32 at 4096": partial(gemma_attention, 32, 4095, 1, 0),
     "heads of 256, decode 32 at 4096, window 1024": partial(gemma_attention, 32, 4095, 1, 1024),
     "heads of 256, prefill 8192": partial(gemma_attention, 1, 0, 8192, 0),
     "heads of 256, prefill 8192, window 1024": partial(gemma_attention, 1, 0, 8192, 1024),
-    "latent, 16 heads, decode 32 at 4096": partial(latent_attention, 32, 4095, 1, 16),
-    "latent, 128 heads, decode 32 at 4096": partial(latent_attention, 32, 4095, 1, 128),
-    "latent, 128 heads, prefill 2048": partial(latent_attention, 1, 0, 2048, 128),
-    "latent rope and store, 4096 tokens": partial(latent_store, 4096),
+    "MLA, 16 heads, decode 32 at 4096": partial(mla_attention, 32, 4095, 1, 16),
+    "MLA, 128 heads, decode 32 at 4096": partial(mla_attention, 32, 4095, 1, 128),
+    "MLA, 128 heads, prefill 2048": partial(mla_attention, 1, 0, 2048, 128),
+    "MLA rope and store, 4096 tokens": partial(mla_store, 4096),
     "partial rope and store, 8192 tokens": partial(partial_rope, 8192),
     "norm added to the residual, 8192 tokens": partial(added_norm, 8192),
     "copies of 325 pages of 1 MiB": partial(page_copies, 325),

@@ -1,4 +1,4 @@
-"""What adapters and a JSON schema cost in throughput, and what releasing memory frees, through the whole mesh."""
+"""What LoRA adapters and a JSON schema cost in throughput, and what sleep mode frees, through the whole mesh."""
 
 import asyncio
 import json
@@ -31,7 +31,7 @@ SCHEMA = {"type": "array", "items": _PERSON, "minItems": 100}  # no answer ends 
 
 
 def write_adapter(folder: Path, config: dict[str, Any]) -> None:
-    """A random adapter on all seven projections."""
+    """A random LoRA adapter on all seven projections."""
     hidden, mlp, dim = config["hidden_size"], config["intermediate_size"], config["head_dim"]
     queries, keys = config["num_attention_heads"] * dim, config["num_key_value_heads"] * dim
     sizes = {
@@ -61,8 +61,8 @@ async def throughput(
 
     async def stream(index: int) -> int:
         options = kinds[index % len(kinds)]
-        pieces = client.stream(prompts[index], max_tokens=output, temperature=1, **options)
-        return sum([len(piece.token_ids) async for piece in pieces])
+        deltas = client.stream(prompts[index], max_tokens=output, temperature=1, **options)
+        return sum([len(delta.token_ids) async for delta in deltas])
 
     async with AsyncClient(mesh.address) as client:
         await client.flush_cache()
@@ -93,7 +93,7 @@ async def compare(mesh: Served, requests: int, prompt: int, output: int, vocabul
 
 
 def release(mesh: Served, unused_mib: int) -> dict[str, Any]:
-    """`unused_mib` is what the card had in use before the mesh started."""
+    """`unused_mib` is what the GPU had in use before the mesh started."""
 
     def answer() -> list[int]:
         mesh.client.flush_cache()

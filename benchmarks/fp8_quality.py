@@ -48,7 +48,7 @@ def _attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__
 
 
 @torch.no_grad()
-def score(model: Any, passages: Tensor) -> tuple[float, Tensor]:
+def evaluate(model: Any, passages: Tensor) -> tuple[float, Tensor]:
     """The perplexity, and the likeliest token at each position."""
     losses, choices = [], []
     for tokens in passages:
@@ -70,11 +70,13 @@ def main() -> None:
     if len(tokens) < args.passages * args.length:
         parser.error(f"the text has only {len(tokens)} tokens")
     passages = torch.stack([each[: args.length] for each in tokens.tensor_split(args.passages)])
-    perplexity, expected = score(AutoModelForCausalLM.from_pretrained(args.model, dtype="bfloat16"), passages)
+    perplexity, expected = evaluate(
+        AutoModelForCausalLM.from_pretrained(args.model, dtype="bfloat16"), passages
+    )
     print("bfloat16", json.dumps({"perplexity": perplexity}), flush=True)
     for name, what in CONFIGS.items():
         model = emulate(AutoModelForCausalLM.from_pretrained(args.model, dtype="float32"), *what)
-        perplexity, choices = score(model, passages)
+        perplexity, choices = evaluate(model, passages)
         figures = {"perplexity": perplexity, "top_1_agreement": float((choices == expected).float().mean())}
         print(name, json.dumps(figures), flush=True)
 

@@ -1,4 +1,4 @@
-"""Measure what arriving long prompts do to the running streams of a unified worker, chunked and layer-wise.
+"""Measure what arriving long prompts do to the running streams of a colocated worker, chunked and layer-wise.
 
 python -m benchmarks.interference --shape qwen3-8b    # other flags are passed to `kvbaton serve`
 """
@@ -29,10 +29,10 @@ async def disturb(
     arrivals = [list[float]() for _ in range(streams)]
 
     async def stream(client: AsyncClient, times: list[float]) -> None:
-        async for piece in client.stream(rng.choices(range(1000), k=128), temperature=0, ignore_eos=True):
-            times += [time.perf_counter()] * len(piece.token_ids)
+        async for delta in client.stream(rng.choices(range(1000), k=128), temperature=0, ignore_eos=True):
+            times += [time.perf_counter()] * len(delta.token_ids)
 
-    async def first_token(client: AsyncClient, delay: float) -> float:
+    async def ttft(client: AsyncClient, delay: float) -> float:
         await asyncio.sleep(delay)
         tokens, began = rng.choices(range(1000), k=prompt), time.perf_counter()
         times = [time.perf_counter() async for _ in client.stream(tokens, max_tokens=output, ignore_eos=True)]
@@ -43,18 +43,18 @@ async def disturb(
         while not (all(arrivals) or any(each.done() for each in running)):
             await asyncio.sleep(0.05)
         began = time.perf_counter()
-        firsts = await asyncio.gather(*(first_token(client, (1 + at) * interval) for at in range(prompts)))
+        ttfts = await asyncio.gather(*(ttft(client, (1 + at) * interval) for at in range(prompts)))
         if any(each.done() for each in running):
             raise RuntimeError("a stream ended before the last prompt had its token")
         for each in running:
             each.cancel()
         await asyncio.wait(running)
-    gaps = [after - before for times in arrivals for before, after in pairwise(times) if before > began]
+    itls = [after - before for times in arrivals for before, after in pairwise(times) if before > began]
     return {
-        "median_gap_ms": 1000 * statistics.median(gaps),
-        "p99_gap_ms": 1000 * statistics.quantiles(gaps, n=100)[-1],
-        "longest_gap_ms": 1000 * max(gaps),
-        "first_token_ms": 1000 * statistics.median(firsts),
+        "median_gap_ms": 1000 * statistics.median(itls),
+        "p99_gap_ms": 1000 * statistics.quantiles(itls, n=100)[-1],
+        "longest_gap_ms": 1000 * max(itls),
+        "first_token_ms": 1000 * statistics.median(ttfts),
     }
 
 
@@ -66,19 +66,22 @@ def main() -> None:
     parser.add_argument("--prompts", type=int, default=8)
     parser.add_argument("--interval", type=float, default=2.0, help="seconds between prompts")
     parser.add_argument(
-        "--turns", type=int, nargs="+", default=[2048, 512], help="tokens of work between two steps"
+        "--turns", type=int, nargs="+", default=[2048, 512], help="prefill tokens between two decode steps"
     )
     args, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder), args.shape)
-        for turn in args.turns:
-            for name, (chunk, layerwise) in {"chunked": (turn, 0), "layer-wise": (args.prompt, turn)}.items():
-                ways = "--chunk-tokens", chunk, "--layerwise-tokens", layerwise
-                with Served(folder, "--random-weights", "--unified", 1, *ways, *flags) as mesh:
+        for tokens in args.turns:
+            for name, (chunk, layerwise) in {
+                "chunked": (tokens, 0),
+                "layer-wise": (args.prompt, tokens),
+            }.items():
+                chunking = "--chunk-tokens", chunk, "--layerwise-tokens", layerwise
+                with Served(folder, "--random-weights", "--unified", 1, *chunking, *flags) as mesh:
                     figures = uvloop.run(
                         disturb(mesh, args.streams, args.prompt, args.prompts, args.interval)
                     )
-                print(name, turn, json.dumps(figures), flush=True)
+                print(name, tokens, json.dumps(figures), flush=True)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """Simulate multi-turn chat on a large fleet with the real queue and placement code, beside round robin.
 
-Each simulated worker has the real prefix cache, so a hit is one that the worker would have had.
+Each simulated worker has the real radix cache, so a hit is one that the worker would have had.
 """
 
 import argparse
@@ -29,6 +29,8 @@ PREFILL_TOKENS_PER_SECOND, DECODE_TOKENS_PER_SECOND = 40_000, 100  # the second 
 
 @dataclass(frozen=True)
 class Traffic:
+    """The size of the simulated fleet and of its chat workload."""
+
     workers: int = 1000  # a quarter of them prefill
     pool_tokens: int = 200_000
     conversations: int = 10_000
@@ -67,19 +69,20 @@ def simulate(traffic: Traffic, *, round_robin: bool) -> dict[str, Any]:
     rng, fleet, members = random.Random(0), Fleet(), make_fleet(traffic)
     for member in members:
         fleet.update(member)
-    queue = Queue(fleet, Placer(0, random.Random(0)), limit=1 << 30)
+    queue: Queue[None] = Queue(fleet, Placer(0, random.Random(0)), limit=1 << 30)
     caches = {member.peer.id: RadixCache(member.pages, KVCacheSpec(PAGE_SIZE)) for member in members}
     (group,) = fleet.groups({})
-    turns_of = [cycle(pool.ready) for pool in (group.prefill, group.generating)]
+    rotations = [cycle(pool.ready) for pool in (group.prefill, group.generating)]
 
     def words(low: int, high: int) -> list[int]:
         return rng.choices(range(256), k=rng.randint(low, high))
 
     def place(need: Need, now: float) -> tuple[Any, Any, Choice | None]:
         if round_robin:
-            return next(turns_of[0]), next(turns_of[1]), None
+            return next(rotations[0]), next(rotations[1]), None
         queue.add(Ticket(need, {}, "", 0, now, None))
         ((_, choice),) = queue.serve(rooms=True)
+        assert isinstance(choice, Choice)
         return choice.prefill, choice.decode, choice
 
     systems = [words(300, 700) for _ in range(traffic.system_prompts)]

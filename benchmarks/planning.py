@@ -65,12 +65,12 @@ def decode(kv_spec: KVCacheSpec, batch_size: int, drafts: int = 0, steps: int = 
     return (time.process_time() - began) / steps
 
 
-CASES = {
-    "1 sequence": (KVCacheSpec(16), 1),
-    "32 sequences": (KVCacheSpec(16), 32),
-    "256 sequences": (KVCacheSpec(16), 256),
-    "32 sequences, sliding window": (KVCacheSpec(16, window=128, window_groups=5), 32),
-    "32 sequences, Mamba": (KVCacheSpec(16, state_pages=8), 32),
+CASES: dict[str, tuple[KVCacheSpec, int, int]] = {  # the spec, the batch size and the draft tokens
+    "1 sequence": (KVCacheSpec(16), 1, 0),
+    "32 sequences": (KVCacheSpec(16), 32, 0),
+    "256 sequences": (KVCacheSpec(16), 256, 0),
+    "32 sequences, sliding window": (KVCacheSpec(16, window=128, window_groups=5), 32, 0),
+    "32 sequences, Mamba": (KVCacheSpec(16, state_pages=8), 32, 0),
     "8 sequences, 3 draft tokens": (KVCacheSpec(16), 8, 3),
 }
 

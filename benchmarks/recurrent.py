@@ -1,4 +1,4 @@
-"""The kernels of one recurrent layer in bf16, each beside its floor.
+"""The kernels of one Mamba or linear attention layer in bf16, each beside its floor.
 
 A floor is the longer of two times: the bytes that must be read and written over the GPU's read
 bandwidth, and the recurrence's operations over cuBLAS's rate.
@@ -33,6 +33,8 @@ _LAYERS = 4  # timed in turn, so that none finds its matrices in L2
 
 
 class Timed(NamedTuple):
+    """A kernel call, with the bytes and operations that set its floor."""
+
     kernel: str
     run: Callable[[int], object]  # takes a layer
     bytes: int

@@ -1,4 +1,4 @@
-"""Measure the whole mesh at a client, beside the floors of the same card in the same run."""
+"""Measure the whole mesh at a client, beside the roofline bounds ("floors") of the same GPU in the same run."""
 
 import argparse
 import json
@@ -27,11 +27,11 @@ from .table import table
 from .workloads import Figures, Sizes, first_tokens, gpu_idle, standard
 
 Serve = Callable[..., Served]
-SPLIT, UNIFIED = ("--prefill", 1, "--decode", 1), ("--unified", 1)
+DISAGGREGATED, COLOCATED = ("--prefill", 1, "--decode", 1), ("--unified", 1)
 
 
-def apart(module: str, *arguments: object) -> Figures:
-    """In a process of its own, which gives the card back."""
+def in_subprocess(module: str, *arguments: object) -> Figures:
+    """Run a benchmark in a process of its own, so that its GPU memory is freed afterwards."""
     return json.loads(subprocess.check_output([sys.executable, "-m", module, *map(str, arguments)]))
 
 
@@ -43,7 +43,7 @@ def _beside_long_prompts(mesh: Served, sizes: Sizes, output: int = 1) -> Figures
 
 
 def split(serve: Serve, sizes: Sizes) -> Figures:
-    with serve(*SPLIT) as mesh:
+    with serve(*DISAGGREGATED) as mesh:
         return standard(mesh, sizes, sizes.split_requests) | {
             "disturbed": _beside_long_prompts(mesh, sizes),
             "handed_off": _beside_long_prompts(mesh, sizes, output=2),
@@ -51,20 +51,20 @@ def split(serve: Serve, sizes: Sizes) -> Figures:
 
 
 def unified(serve: Serve, sizes: Sizes) -> Figures:
-    with serve(*UNIFIED) as mesh:
+    with serve(*COLOCATED) as mesh:
         return standard(mesh, sizes, sizes.unified_requests) | {"gpu_idle": uvloop.run(gpu_idle(mesh, sizes))}
 
 
 def chunked(serve: Serve, sizes: Sizes) -> Figures:
-    with serve(*UNIFIED, "--chunk-tokens", sizes.disturbing_prompt // 4) as mesh:
+    with serve(*COLOCATED, "--chunk-tokens", sizes.disturbing_prompt // 4) as mesh:
         return {"disturbed": _beside_long_prompts(mesh, sizes)}
 
 
 def fp8(serve: Serve, sizes: Sizes) -> Figures:
     figures, sizes = {}, replace(sizes, curve=False)
     for name, layout, requests in (
-        ("split", SPLIT, sizes.split_requests),
-        ("unified", UNIFIED, sizes.unified_requests),
+        ("split", DISAGGREGATED, sizes.split_requests),
+        ("unified", COLOCATED, sizes.unified_requests),
     ):
         with serve(*layout, "--weight-dtype", "fp8", "--kv-dtype", "fp8") as mesh:
             figures[name] = standard(mesh, sizes, requests)
@@ -72,25 +72,25 @@ def fp8(serve: Serve, sizes: Sizes) -> Figures:
 
 
 def start(serve: Serve, _: Sizes) -> Figures:
-    """After a part that has compiled the kernels."""
-    with serve(*UNIFIED, stored=True) as mesh:
+    """Time from start to ready. Run it after another part, which has compiled the kernels."""
+    with serve(*COLOCATED, stored=True) as mesh:
         return {"start_s": mesh.start_seconds}
 
 
 def tokenizer(_: Serve, sizes: Sizes) -> Figures:
-    """Over a scripted backend, because one card's workers cannot keep it busy. Downloads a small vocabulary."""
-    return apart("benchmarks.api_server", sizes.offered_tokens_per_second)
+    """The API server over a scripted engine, because one GPU's workers cannot keep it busy. Downloads a tokenizer."""
+    return in_subprocess("benchmarks.api_server", sizes.offered_tokens_per_second)
 
 
 def unchecked(serve: Serve, sizes: Sizes) -> Figures:
-    with serve(*SPLIT, "--no-checksums") as mesh:
+    with serve(*DISAGGREGATED, "--no-checksums") as mesh:
         first, second = first_tokens(mesh, sizes, sizes.long_prompt)
         return {"first_token_ms": first, "second_token_ms": second}
 
 
 def features(serve: Serve, sizes: Sizes) -> Figures:
     unused = used_mib()
-    with serve(*UNIFIED, "--max-adapters", ADAPTERS, "--load-roots", tempfile.gettempdir()) as mesh:
+    with serve(*COLOCATED, "--max-adapters", ADAPTERS, "--load-roots", tempfile.gettempdir()) as mesh:
         figures = uvloop.run(
             compare(mesh, sizes.unified_requests, sizes.prompt, sizes.output, sizes.vocabulary)
         )
@@ -124,7 +124,11 @@ def main() -> None:
         parser.error("--plot needs the part split or unified")
     if args.logs:
         args.logs.mkdir(parents=True, exist_ok=True)
-    results, failed, meshes = {"floors": apart("benchmarks.floors", "--shape", args.shape)}, [], count(1)
+    results, failed, meshes = (
+        {"floors": in_subprocess("benchmarks.floors", "--shape", args.shape)},
+        [],
+        count(1),
+    )
     print("floors", json.dumps(results["floors"]), flush=True)
     with tempfile.TemporaryDirectory() as folder:
         write_model(Path(folder), args.shape)
@@ -138,7 +142,7 @@ def main() -> None:
 
         parts = {name: partial(PARTS[name], serve, Sizes(curve=bool(args.plot))) for name in args.parts}
         if args.transformers:
-            parts["transformers"] = partial(apart, "benchmarks.baseline", "--shape", args.shape)
+            parts["transformers"] = partial(in_subprocess, "benchmarks.baseline", "--shape", args.shape)
         for name, measure in parts.items():
             try:
                 results[name] = measure()

@@ -148,7 +148,7 @@ def write_weights(folder: Path) -> None:
 
 
 def write_draft(folder: Path, model: Path) -> None:
-    """The config of an EAGLE-3 draft for this model, with the 32,000 tokens that published ones know."""
+    """The config of an EAGLE-3 draft model for this model, with the 32,000 tokens of published draft vocabularies."""
     target = json.loads((model / "config.json").read_text())
     kept = {
         name: value for name, value in target.items() if name in _QWEN3 or name.endswith(("_size", "_heads"))

@@ -1,4 +1,4 @@
-"""Measure what guessing gives and what it costs, apart: acceptance on a real model, and the time of a step.
+"""Measure the gain and the cost of speculative decoding separately: acceptance on a real model, and step time.
 
 python -m benchmarks.speculation MODEL DRAFT    # or ngram; other flags are passed to `kvbaton serve`
 """
@@ -38,7 +38,7 @@ _ALWAYS = "--no-speculate-backoff"
 
 
 def counts(mesh: Served) -> list[float]:
-    """Decode steps of a sequence, guesses, and right guesses."""
+    """The decode steps summed over sequences, the draft tokens, and the accepted draft tokens."""
     found = [metrics(worker.metrics_address) for worker in mesh.workers().values()]
     return [sum(each.get(name, 0) for each in found) for name in _COUNTERS]
 
@@ -47,35 +47,40 @@ def converse(mesh: Served, length: int, **sampling: Any) -> tuple[list[list[int]
     """One question at a time."""
     before, answers, seconds = counts(mesh), [], 0.0
     for question in QUESTIONS:
-        pieces = mesh.client.stream([{"role": "user", "content": question}], max_tokens=length, **sampling)
-        first, began = next(pieces), time.perf_counter()
-        answers.append([*first.token_ids, *(token for piece in pieces for token in piece.token_ids)])
+        deltas = mesh.client.stream([{"role": "user", "content": question}], max_tokens=length, **sampling)
+        first, began = next(deltas), time.perf_counter()
+        answers.append([*first.token_ids, *(token for delta in deltas for token in delta.token_ids)])
         seconds += time.perf_counter() - began
-    steps, guesses, right = (now - then for now, then in zip(counts(mesh), before, strict=True))
+    steps, drafted, accepted = (now - then for now, then in zip(counts(mesh), before, strict=True))
     figures = {"token_ms": 1000 * seconds / sum(len(each) - 1 for each in answers)}
     if steps:
-        figures |= {"steps": steps, "guesses": guesses, "right": right, "tokens_a_step": 1 + right / steps}
+        figures |= {
+            "steps": steps,
+            "guesses": drafted,
+            "right": accepted,
+            "tokens_a_step": 1 + accepted / steps,
+        }
     return answers, figures
 
 
 def step_cost(serve: Callable[..., Served], prompt: int, output: int) -> dict[str, Any]:
-    """For `benchmarks.serving`, with random weights: a step of one request, however many guesses stand."""
+    """For `benchmarks.serving`, with random weights: the step time of one request, whatever is accepted."""
 
     def step_ms(*flags: object) -> float:
         with serve("--prefill", 1, "--decode", 1, *flags) as mesh:
             if not flags:
                 write_draft(Path(folder), Path(mesh.model))
-            pieces = mesh.client.stream(
+            deltas = mesh.client.stream(
                 list(range(prompt)), max_tokens=output, temperature=0, ignore_eos=True
             )
-            times = [time.perf_counter() for _ in pieces]
+            times = [time.perf_counter() for _ in deltas]
             return 1000 * (times[-1] - times[1]) / ((counts(mesh)[0] or output - 1) - 1)
 
     with tempfile.TemporaryDirectory() as folder:
         figures = {"plain_ms": step_ms()}
-        for guesses in (3, 4):
-            figures[f"{guesses}_guesses_ms"] = step_ms(
-                "--speculate", folder, "--speculate-tokens", guesses, _ALWAYS
+        for drafts in (3, 4):
+            figures[f"{drafts}_guesses_ms"] = step_ms(
+                "--speculate", folder, "--speculate-tokens", drafts, _ALWAYS
             )
     return figures
 
@@ -86,9 +91,13 @@ def main() -> None:
     parser.add_argument("draft")
     parser.add_argument("--length", type=int, default=128, help="most tokens of an answer")
     args, flags = parser.parse_known_args()
-    unified, guessing = ("--unified", 1), ("--speculate", args.draft)
+    colocated, speculating = ("--unified", 1), ("--speculate", args.draft)
     expected: dict[str, list[list[int]]] = {}
-    layouts = {"plain": unified, "unified": (*unified, *guessing, _ALWAYS), "split": (*guessing, _ALWAYS)}
+    layouts = {
+        "plain": colocated,
+        "unified": (*colocated, *speculating, _ALWAYS),
+        "split": (*speculating, _ALWAYS),
+    }
     samplings: dict[str, dict[str, Any]] = {
         "greedy": {"temperature": 0},
         "sampled": {"temperature": 0.7, "seed": 1},

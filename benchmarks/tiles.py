@@ -32,11 +32,13 @@ from kvbaton.worker.startup.builder import DecoderRunner
 from .engine import GREEDY, fill_pool, repeatable_step, time_steps
 from .shapes import DENSE_SHAPES, write_model
 
-_KINDS = "added", "gated", "plain"
+_EPILOGUES = "added", "gated", "plain"
 _GRAPHS = graph_shapes(256, 1024)
 
 
 class Entry(NamedTuple):
+    """One entry of a table of kernel configs, with the step that times it and the configs to try."""
+
     name: str
     table: dict[Any, Any]
     key: object
@@ -45,7 +47,7 @@ class Entry(NamedTuple):
 
 
 def candidates(tokens: int, fp8: bool) -> list[Any]:
-    """The inputs at a time are as many bytes in either type."""
+    """The configs to try. A tile reads as many bytes along K in FP8 as in 16 bits."""
     factor, cublas = 1 + fp8, [None] * (not fp8)
     if tokens == 1:
         configs = (MatvecConfig(*each) for each in product((2, 4, 8, 16), (512, 1024, 2048, 4096), (2, 4, 8)))
@@ -70,7 +72,7 @@ def candidates(tokens: int, fp8: bool) -> list[Any]:
 
 
 def entries(fp8: bool) -> Iterator[Entry]:
-    for most, kind in product((1, 16, 32, 64, 128, 256, 512, linear.ANY), _KINDS):
+    for most, kind in product((1, 16, 32, 64, 128, 256, 512, linear.ANY), _EPILOGUES):
         if most in (table := linear.CONFIGS[fp8, kind]):
             step = (most, 256, 1) if most <= 256 else (1, 0, min(most, 4096))
             yield Entry(f"{kind} up to {most}", table, most, step, candidates(most, fp8))

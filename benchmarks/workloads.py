@@ -20,6 +20,8 @@ Figures = dict[str, Any]
 
 @dataclass(frozen=True)
 class Sizes:
+    """The prompt lengths, output lengths and request counts of every workload."""
+
     short_prompt: int = 128
     prompt: int = 1024
     long_prompt: int = 4096
@@ -61,7 +63,7 @@ def median(spread: Spread | None) -> float:
 
 
 def first_tokens(mesh: Served, sizes: Sizes, length: int, **more: Any) -> tuple[float, float]:
-    """Median ms to the first and second token on an idle fleet. The pause also keeps the card at its usual clock."""
+    """Median TTFT and time to the second token, in ms, on an idle fleet. The pause keeps the GPU at its usual clock."""
     reports = []
     for _ in range(sizes.repeats + 1):
         time.sleep(0.1)
@@ -109,7 +111,7 @@ def gpu_busy() -> float:
 
 
 async def gpu_idle(mesh: Served, sizes: Sizes) -> float:
-    """While a full batch decodes."""
+    """The share of time in which the GPU runs no kernel while a full batch decodes."""
     started: set[int] = set()
 
     async def stream(client: AsyncClient, index: int) -> None:
@@ -129,4 +131,4 @@ async def gpu_idle(mesh: Served, sizes: Sizes) -> float:
         for each in streams:
             each.cancel()
         await asyncio.wait(streams)
-    return 1 - statistics.mean(samples[len(samples) // 3 :])  # the first cover the prompts too
+    return 1 - statistics.mean(samples[len(samples) // 3 :])  # the first samples include the prefill

@@ -22,7 +22,7 @@ RESERVED = {
     *("mesh_token", "mesh_cert", "mesh_key", "mesh_ca", "api_key", "admin_key", "tls_cert", "tls_key"),
     *("http_port", "grpc_port", "served_model_name", "connection_age", "records"),
 }
-# Roles that differed in one of these could not be paired, or not for every adapter.
+# Roles that differed in one of these could not be paired, or not for every LoRA adapter.
 FINGERPRINTED = {
     "dtype",
     "weight_dtype",

@@ -31,8 +31,8 @@ def ask_when_ready(server: int, address: str) -> None:
             chats = client.model_info().has_chat_template
             print(f"\n> {QUESTION}", flush=True)
             prompt = [{"role": "user", "content": QUESTION}] if chats else QUESTION
-            for piece in client.stream(prompt, max_tokens=80, temperature=0):
-                print(piece.text, end="", flush=True)
+            for delta in client.stream(prompt, max_tokens=80, temperature=0):
+                print(delta.text, end="", flush=True)
         except RequestError as error:
             sys.exit(f"the first request failed: {error.message}")
     chat = f"{os.path.dirname(sys.executable)}/kvbaton chat --address {address}"

@@ -51,6 +51,8 @@ def metrics(address: str) -> dict[str, float]:
 
 
 class Served:
+    """A running `kvbaton serve`, as a context manager, with a client and its log."""
+
     def __init__(
         self,
         model: str | Path,

@@ -21,6 +21,8 @@ BODY = 16 * MIB - 1000
 
 
 class Case(NamedTuple):
+    """A heavy request, and how the server should answer it."""
+
     name: str
     expected: Literal["served", "refused", "any"]  # "any" still allows no failure of the server
     send: Callable[[Sender], Awaitable[str | list[str]]]
@@ -72,7 +74,7 @@ def labelled(label: Any) -> dict[str, Any]:
 
 
 _AMBIGUOUS = {"temperature": 0, "logit_bias": {"45855": 100}, "ebnf": "root ::= s\ns ::= s s | [#]"}
-_SCORED = {"echo": True, "logprobs": 128}
+_ECHO_LOGPROBS = {"echo": True, "logprobs": 128}
 _STOPS = [f"{index:04}" * 256 for index in range(64)]
 _BIAS = {str(token): 1 for token in range(4096)}
 _HELLO = {"role": "user", "content": "Hello"}
@@ -84,7 +86,7 @@ KNOWN = [
     Case(
         "2,000 tokens, echo, logprobs 128, n 128",
         "refused",
-        lambda s: s.complete(ids(2000), n=128, **_SCORED),
+        lambda s: s.complete(ids(2000), n=128, **_ECHO_LOGPROBS),
     ),
     Case(
         "2,048 prompts, one 240 KB schema",
@@ -188,9 +190,11 @@ LARGEST = [
     Case(
         "128 strict tools", "served", lambda s: s.chat("a", tools=tools(128), tool_choice="required", n=128)
     ),
-    Case("answer: 256 MiB of logprobs", "served", lambda s: s.complete(ids(2000), n=31, **_SCORED)),
+    Case("answer: 256 MiB of logprobs", "served", lambda s: s.complete(ids(2000), n=31, **_ECHO_LOGPROBS)),
     Case(
-        "answer: the same, streamed", "served", lambda s: s.complete(ids(2000), n=31, stream=True, **_SCORED)
+        "answer: the same, streamed",
+        "served",
+        lambda s: s.complete(ids(2000), n=31, stream=True, **_ECHO_LOGPROBS),
     ),
     Case(
         "answer: 128 MiB of logprobs over gRPC",

@@ -15,12 +15,16 @@ from .models import CONTEXT
 
 
 class Reading(NamedTuple):
+    """What the bystanders saw during one case."""
+
     silence: float  # the longest wait of a stream for its next token
     small_request: float  # the longest that a request of two tokens took, over either API
     errors: list[str]
 
 
 class Probe:
+    """Runs ordinary streams and small requests beside the heavy ones, and times them."""
+
     def __init__(self, url: str, address: str) -> None:
         context = multiprocessing.get_context("spawn")
         self._pipe, theirs = context.Pipe()

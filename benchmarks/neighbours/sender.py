@@ -14,6 +14,8 @@ OK = "200"
 
 
 class Sender:
+    """Sends raw HTTP and gRPC requests, and counts the bytes of their answers."""
+
     def __init__(self, url: str, address: str) -> None:
         self.answer_bytes = 0
         self.last_error = ""

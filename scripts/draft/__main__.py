@@ -12,11 +12,11 @@ from .training import train
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m scripts.draft", description=purpose)
     parser.add_argument("model", help="a chat model of the Llama kind, small enough for a CPU")
-    parser.add_argument("folder", type=Path, help="where the draft goes")
+    parser.add_argument("folder", type=Path, help="where the draft model goes")
     parser.add_argument("--prompts", type=Path, help="a file with a question on each line")
     parser.add_argument("--texts", type=int, default=1200, help="questions to answer")
     parser.add_argument("--length", type=int, default=128, help="most tokens of an answer")
-    parser.add_argument("--vocabulary", type=int, default=6144, help="tokens that the draft can guess")
+    parser.add_argument("--vocabulary", type=int, default=6144, help="size of the draft vocabulary")
     parser.add_argument("--epochs", type=int, default=3)
     args = parser.parse_args()
     lines = args.prompts.read_text("utf-8-sig").splitlines() if args.prompts else prompts(args.texts)

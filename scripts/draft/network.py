@@ -1,4 +1,4 @@
-"""The draft in plain torch, with no cache, under the names of the published checkpoints."""
+"""The draft model in plain torch, with no cache, under the names of the published checkpoints."""
 
 import json
 from pathlib import Path
@@ -13,13 +13,20 @@ _THETA = 10_000.0
 
 
 class Draft(nn.Module):
-    def __init__(self, target: Any, known: Tensor, scales: Tensor) -> None:
-        """known: the target's tokens that it can guess. scales: what each tapped feature is divided by."""
+    """A one-layer EAGLE-3 draft model, for training."""
+
+    def __init__(self, target: Any, vocabulary: Tensor, scales: Tensor) -> None:
+        """vocabulary: the target's tokens that it can propose. scales: the divisor of each auxiliary feature."""
         super().__init__()
         config, hidden = target.config, target.config.hidden_size
-        self.config, self.known, self.scales, self.heads = config, known, scales, config.num_attention_heads
+        self.config, self.vocabulary, self.scales, self.heads = (
+            config,
+            vocabulary,
+            scales,
+            config.num_attention_heads,
+        )
         self.embedding = target.get_input_embeddings().weight.detach()
-        self.head = target.get_output_embeddings().weight.detach()[known]
+        self.head = target.get_output_embeddings().weight.detach()[vocabulary]
         width = config.intermediate_size
 
         def linears(**shapes: tuple[int, int]) -> nn.ModuleDict:
@@ -35,17 +42,17 @@ class Draft(nn.Module):
         self.midlayer: Any = nn.ModuleDict({"self_attn": attention, "mlp": mlp, **norms})
         self.fc, self.norm = nn.Linear(len(scales), hidden, bias=False), norm()
         self.norm.weight.data.copy_(target.model.norm.weight)
-        # The next token reaches the output only through attention, so a slot starts by attending to itself.
+        # The next token reaches the output only through attention, so a position starts by attending to itself.
         attention["k_proj"].load_state_dict(attention["q_proj"].state_dict())
 
-    def forward(self, tapped: Tensor, tokens: Tensor, depth: int) -> list[Tensor]:
-        """tapped: [texts, positions, features]. tokens: [texts, positions].
+    def forward(self, aux_states: Tensor, tokens: Tensor, depth: int) -> list[Tensor]:
+        """aux_states: auxiliary hidden states, [texts, positions, features]. tokens: [texts, positions].
 
-        Item d of the result has at position i the normed state that guesses token i + d + 2. It has seen the
+        Item d of the result has at position i the normed state that predicts token i + d + 2. It has seen the
         target's states up to i, and from there on its own, as when it drafts.
         """
         layer, length = self.midlayer, tokens.shape[1]
-        states, seen = self.fc(tapped / self.scales), torch.ones(length, length, dtype=torch.bool).tril()
+        states, seen = self.fc(aux_states / self.scales), torch.ones(length, length, dtype=torch.bool).tril()
         keys, values, results = list[Tensor](), list[Tensor](), []
         for ahead in range(depth):
             embedded = F.embedding(tokens.roll(-1 - ahead, 1), self.embedding)
@@ -54,11 +61,11 @@ class Draft(nn.Module):
                 layer.self_attn[f"{part}_proj"](both).unflatten(2, (self.heads, -1)).transpose(1, 2)
                 for part in "qkv"
             )
-            keys.append(_turned(key, ahead))
+            keys.append(_rope(key, ahead))
             values.append(value)
             mask = torch.cat([seen, *[torch.eye(length, dtype=torch.bool)] * ahead], 1)
             found = F.scaled_dot_product_attention(
-                _turned(query, ahead), torch.cat(keys, 2), torch.cat(values, 2), mask
+                _rope(query, ahead), torch.cat(keys, 2), torch.cat(values, 2), mask
             )
             states = states + layer.self_attn.o_proj(found.transpose(1, 2).flatten(2))
             normed = layer.post_attention_layernorm(states)
@@ -70,10 +77,12 @@ class Draft(nn.Module):
 
     def save(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        offsets = self.known - torch.arange(len(self.known))
-        guessable = torch.zeros(self.config.vocab_size, dtype=torch.bool).index_fill_(0, self.known, True)
+        offsets = self.vocabulary - torch.arange(len(self.vocabulary))
+        in_vocabulary = torch.zeros(self.config.vocab_size, dtype=torch.bool).index_fill_(
+            0, self.vocabulary, True
+        )
         others = {"fc.weight": self.fc.weight / self.scales, "lm_head.weight": self.head}
-        tensors = self.state_dict() | others | {"d2t": offsets, "t2d": guessable}
+        tensors = self.state_dict() | others | {"d2t": offsets, "t2d": in_vocabulary}
         save_file(
             {name: each.detach().contiguous() for name, each in tensors.items()}, folder / "model.safetensors"
         )
@@ -85,12 +94,12 @@ class Draft(nn.Module):
             "num_attention_heads": self.heads,
             "num_key_value_heads": self.heads,
             "rope_theta": _THETA,
-            "draft_vocab_size": len(self.known),
+            "draft_vocab_size": len(self.vocabulary),
         }
         (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
 
 
-def _turned(x: Tensor, first: int) -> Tensor:
+def _rope(x: Tensor, first: int) -> Tensor:
     """x: [texts, heads, positions, dim]"""
     length, dim = x.shape[2:]
     angles = torch.arange(first, first + length)[:, None] * _THETA ** (-torch.arange(0, dim, 2) / dim)

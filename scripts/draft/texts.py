@@ -1,4 +1,4 @@
-"""Lets the model answer greedily, and keeps the states that a draft learns from."""
+"""Lets the model answer greedily, and keeps the hidden states that a draft model learns from."""
 
 from collections.abc import Collection, Iterator
 from itertools import groupby
@@ -11,9 +11,11 @@ from transformers import AttentionInterface
 
 
 class Text(NamedTuple):
+    """A prompt and its answer, with the target model's hidden states at each position."""
+
     prompt_length: int
     tokens: Tensor  # [positions]
-    tapped: Tensor  # [positions, 3 * hidden]
+    aux_states: Tensor  # [positions, 3 * hidden], the auxiliary hidden states
     last: Tensor  # [positions, hidden], what the head reads
 
 
@@ -24,17 +26,17 @@ def answer(
     for _, alike in groupby(sorted(prompts, key=len), len):
         group = list(alike)
         for part in torch.tensor(group).tensor_split(-(-len(group) // batch)):
-            for tokens, tapped, last in zip(*_generate(model, part, length), strict=True):
+            for tokens, aux_states, last in zip(*_generate(model, part, length), strict=True):
                 start = part.shape[1]
                 stop = next(
                     (at + 1 for at in range(start, len(tokens)) if int(tokens[at]) in ends), len(tokens)
                 )
-                yield Text(start, tokens[:stop].clone(), tapped[:stop].clone(), last[:stop].clone())
+                yield Text(start, tokens[:stop].clone(), aux_states[:stop].clone(), last[:stop].clone())
 
 
 @torch.no_grad()
 def _generate(model: Any, fed: Tensor, length: int) -> list[Tensor]:
-    depth, columns, at = model.config.num_hidden_layers, [], 0
+    depth, steps, at = model.config.num_hidden_layers, [], 0
     usual, cache = model.config._attn_implementation, _Cache(fed.shape[1] + length)
     AttentionInterface.register("in_place", cache.attend)
     model.set_attn_implementation("in_place")
@@ -42,11 +44,11 @@ def _generate(model: Any, fed: Tensor, length: int) -> list[Tensor]:
         cache.positions = slice(at, at := at + fed.shape[1])
         positions = torch.arange(at)[None, cache.positions]
         out = model(fed, position_ids=positions, use_cache=False, output_hidden_states=True, logits_to_keep=1)
-        tapped = torch.cat([out.hidden_states[layer] for layer in (2, depth // 2, depth - 3)], 2)
-        columns.append((fed, tapped.bfloat16(), out.hidden_states[-1].bfloat16()))
+        aux_states = torch.cat([out.hidden_states[layer] for layer in (2, depth // 2, depth - 3)], 2)
+        steps.append((fed, aux_states.bfloat16(), out.hidden_states[-1].bfloat16()))
         fed = out.logits.argmax(2)
     model.set_attn_implementation(usual)
-    return [torch.cat(each, 1) for each in zip(*columns, strict=True)]
+    return [torch.cat(each, 1) for each in zip(*steps, strict=True)]
 
 
 class _Cache:

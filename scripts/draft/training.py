@@ -1,4 +1,4 @@
-"""Fits a draft to texts. Its matrices take orthogonalised steps, which need far less text than Adam's."""
+"""Fits a draft model to texts. Its matrices take orthogonalised steps, which need far less text than Adam's."""
 
 import random
 from collections.abc import Callable
@@ -13,7 +13,7 @@ from .network import Draft
 from .texts import Text
 
 _RATE, _MOMENTUM, _DECAY = 0.012, 0.9, 0.1
-_SHARPEN = 1.5  # guesses are checked against the target's choice, which is mostly its likeliest token
+_SHARPEN = 1.5  # draft tokens are checked against the target's choice, which is mostly its likeliest token
 _BATCH = 8
 
 
@@ -27,9 +27,9 @@ def train(
     torch.manual_seed(0)
     outputs = torch.cat([text.tokens[text.prompt_length :] for text in texts])
     counts = outputs.bincount(minlength=target.config.vocab_size)
-    known = counts.argsort(descending=True, stable=True)[:vocabulary].sort().values
-    sample = torch.cat([text.tapped[text.prompt_length :] for text in texts[:: len(texts) // 64 + 1]])
-    draft = Draft(target, known, sample.float().square().mean(0).sqrt().clamp(min=1e-4))
+    draft_vocabulary = counts.argsort(descending=True, stable=True)[:vocabulary].sort().values
+    sample = torch.cat([text.aux_states[text.prompt_length :] for text in texts[:: len(texts) // 64 + 1]])
+    draft = Draft(target, draft_vocabulary, sample.float().square().mean(0).sqrt().clamp(min=1e-4))
     momenta = {weight: torch.zeros_like(weight) for weight in draft.parameters() if weight.ndim == 2}
     adam = torch.optim.Adam([gain for gain in draft.parameters() if gain.ndim == 1])
     rng = random.Random(0)
@@ -47,17 +47,17 @@ def train(
             direction = weight.grad.lerp(momentum.lerp_(weight.grad, 1 - _MOMENTUM), _MOMENTUM)
             weight.data.mul_(1 - rate * _DECAY).sub_(_orthogonal(direction), alpha=rate)
         if at % (25 * _BATCH) == 0:
-            report(f"{done:.0%} trained: {right:.0%} of first guesses are right in this batch")
+            report(f"{done:.0%} trained: {right:.0%} of first draft tokens are right in this batch")
     return draft
 
 
 def _loss(draft: Draft, texts: list[Text], depth: int) -> tuple[Tensor, float]:
-    tokens, tapped, last = (
+    tokens, aux_states, last = (
         pad_sequence(list(each), True) for each in zip(*(text[1:] for text in texts), strict=True)
     )
     starts, stops = torch.tensor([(text.prompt_length - 1, len(text.tokens)) for text in texts]).T[..., None]
     positions, losses, right = torch.arange(tokens.shape[1]), [], 0.0
-    for ahead, states in enumerate(draft(tapped.float(), tokens, depth)):
+    for ahead, states in enumerate(draft(aux_states.float(), tokens, depth)):
         counted = (positions >= starts) & (positions + ahead + 1 < stops)
         ours, theirs = states[counted], last.roll(-1 - ahead, 1)[counted].float()
         logits, wanted = ours @ draft.head.T, theirs @ draft.head.T

@@ -8,7 +8,7 @@ import pytest
 
 from tests.cluster.cluster import CHART, CommandError, eventually, run
 from tests.cluster.models import text_answer
-from tests.cluster.release import CARD, NAME, revision
+from tests.cluster.release import FAKE_GPU, NAME, revision
 
 METRICS_API = "v1beta1.external.metrics.k8s.io"
 STAGES = {
@@ -36,10 +36,10 @@ def test_the_api_server_takes_a_release_that_is_named_after_a_model(cluster):
 
 
 def test_install_answers_as_transformers_does(cluster, release, revisions):
-    cards = {"worker": {"resources": {"limits": {CARD: 1}}}} if cluster.local else {}
+    gpus = {"worker": {"resources": {"limits": {FAKE_GPU: 1}}}} if cluster.local else {}
     if cluster.local:
-        cluster.offer(CARD, 4)
-    release.install(revision(0) | cards)
+        cluster.offer(FAKE_GPU, 4)
+    release.install(revision(0) | gpus)
     assert "generated 8 tokens" in cluster.helm("test", NAME, "--logs")
     assert release.records("kept") == ["kept"]
     prompt = "w5 w17 w300 w42 w99"

@@ -3,7 +3,7 @@ import time
 import pytest
 
 from tests.cluster.cluster import CommandError, eventually
-from tests.cluster.release import CARD, NAME, revision
+from tests.cluster.release import FAKE_GPU, NAME, revision
 
 WORKERS = ("prefill", "decode")
 
@@ -63,12 +63,12 @@ def fill_the_node(cluster, release):
     release.upgrade({"worker": {"maxReplicas": 1}})
     eventually("one worker of each role", lambda: release.replicas(*WORKERS) == [1, 1] and cluster.settled())
     if cluster.local:
-        cluster.offer(CARD, 2)
+        cluster.offer(FAKE_GPU, 2)
 
 
 def test_an_upgrade_of_every_service_passes_pending_pods(cluster, release):
     if not cluster.local:
-        pytest.skip("needs a node that is out of cards")
+        pytest.skip("needs a node that is out of GPUs")
 
     def phases():
         return sorted(pod["status"]["phase"] for role in WORKERS for pod in cluster.pods(role).values())
@@ -101,7 +101,7 @@ def test_an_upgrade_to_another_model_with_no_spare_gpu_loses_no_stream(cluster, 
     cluster.helm("test", NAME)
 
 
-def test_uninstalling_leaves_only_the_records(cluster, release):
+def test_uninstalling_leaves_only_the_metadata_store(cluster, release):
     assert release.uninstall() == [f"{NAME}-records"]
     kinds = "all,secrets,roles,rolebindings,serviceaccounts,networkpolicies,poddisruptionbudgets"
     kinds += ",clusterroles,clusterrolebindings,apiservices,persistentvolumeclaims"

@@ -9,7 +9,7 @@ CHART = Path(__file__).parents[2] / "helm/kvbaton"
 
 
 class CommandError(Exception):
-    pass
+    """A command exited with a status other than 0."""
 
 
 def run(*command, stdin=None):
@@ -32,9 +32,11 @@ def eventually(what, condition, seconds=240):
 
 
 class Cluster:
+    """A Kubernetes cluster, reached through a kubeconfig context."""
+
     namespace = "kvbaton-test"
     local = False
-    enter = ()  # goes before a command that must reach the cluster
+    enter: tuple[str, ...] = ()  # goes before a command that must reach the cluster
 
     def __init__(self, context):
         self._kubectl = ["kubectl", f"--context={context}"]

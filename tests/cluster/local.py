@@ -25,6 +25,8 @@ def own_cgroups():
 
 
 class LocalCluster(Cluster):
+    """A one-node cluster that runs on this machine for the length of the test."""
+
     local = True
 
     def __init__(self):

@@ -10,7 +10,7 @@ PROMPT_TOKENS, ANSWER_TOKENS = 200, 800
 
 
 def save_revision(folder, number):
-    # The configs differ, as a tokenizer tells models in folders apart by theirs.
+    # The configs differ, as kvbaton's API server tells models in folders apart by theirs.
     model = save_tiny_model(folder, "llama", seed=number, max_position_embeddings=65536 + number)
     words = {f"▁w{token}": token for token in range(TINY["vocab_size"])}
     tokenizer = Tokenizer(models.WordLevel(words, unk_token="▁w0"))

@@ -9,7 +9,7 @@ from tests.cluster.cluster import CHART, eventually
 from tests.cluster.models import ANSWER_TOKENS, wrong_tokens
 
 NAME = "kvbaton"
-CARD = "example.com/card"  # stands in for a GPU, so that the node can run out of them
+FAKE_GPU = "example.com/gpu"  # stands in for a GPU, so that the node can run out of them
 RECORDS = """
 import grpc, os, sys
 from kvbaton.v1 import records_pb2 as pb, records_pb2_grpc
@@ -26,6 +26,8 @@ def revision(number):
 
 
 class HeldStream:
+    """A long stream that the client pod keeps open."""
+
     def __init__(self, process):
         self._process = process
 
@@ -41,6 +43,8 @@ class HeldStream:
 
 
 class Release:
+    """Installs, upgrades and queries the release under test."""
+
     def __init__(self, cluster, images, model, prompts, answers):
         self.cluster = cluster
         self._images = images
@@ -73,7 +77,7 @@ class Release:
         self.cluster.helm(verb, NAME, CHART, *values, *flags, *(["--wait"] if wait else []), "--timeout=10m")
 
     def uninstall(self):
-        """Also deletes the claim, so that the next release starts with no records. Returns those that were kept."""
+        """Also deletes the claim, so that the next metadata store is empty. Returns the claims that Helm kept."""
         self.cluster.kubectl(
             "delete", "pod/client", f"pod/{NAME}-test", "--ignore-not-found", "--grace-period=1"
         )
@@ -121,7 +125,7 @@ class Release:
         return [self.cluster.get(f"deployment/{NAME}-{each}")["spec"]["replicas"] for each in roles]
 
     def records(self, *new):
-        """A test record as a tokenizer reads it from each KV store, after the first has written `new`."""
+        """A test record as an API server reads it from each KV store, after the first has written `new`."""
         python = ["exec", f"deployment/{NAME}-tokenizer", "--", "python", "-c", RECORDS]
         return [
             self.cluster.kubectl(*python, f"{pod['status']['podIP']}:50051", *(() if index else new))

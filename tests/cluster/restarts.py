@@ -7,6 +7,8 @@ LINE = r'{.metadata.name} {.status.containerStatuses[*].restartCount}{"\n"}'
 
 
 class Restarts:
+    """Watches the pods in a thread, and counts the restarts of each."""
+
     def __init__(self, cluster):
         self._command = cluster.kubectl_command("get", "pods", "--watch", f"--output=jsonpath={LINE}")
         self._counts, self._stopped, self._watch = {}, threading.Event(), None

@@ -41,6 +41,8 @@ def discovery():
 
 
 class ApiServer(BaseHTTPRequestHandler):
+    """A mock of the Kubernetes API server, for the chart's `lookup` calls."""
+
     def do_GET(self):
         found = self.server.objects.get(self.path.partition("?")[0])
         body = json.dumps(found or {"kind": "Status", "apiVersion": "v1", "reason": "NotFound", "code": 404})

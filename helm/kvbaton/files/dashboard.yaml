@@ -30,7 +30,7 @@ panels:
       - refId: A
         legendFormat: '{{pod}}'
         expr: 'kvbaton_open_streams{OURS}'
-  - title: First token
+  - title: Time to first token (TTFT)
     fieldConfig: {defaults: {unit: s}}
     targets:
       - refId: A
@@ -39,7 +39,7 @@ panels:
       - refId: B
         legendFormat: p99
         expr: 'histogram_quantile(0.99, sum by (le) (rate(kvbaton_first_token_seconds_bucket{OURS}[2m])))'
-  - title: Between tokens
+  - title: Inter-token latency (ITL)
     fieldConfig: {defaults: {unit: s}}
     targets:
       - refId: A
@@ -90,7 +90,7 @@ panels:
       - refId: A
         legendFormat: '{{transport}}'
         expr: 'histogram_quantile(0.99, sum by (le, transport) (rate(kvbaton_transfer_seconds_bucket{OURS}[2m])))'
-  - title: Disturbances a second
+  - title: Failovers, migrations and preemptions a second
     fieldConfig: {defaults: {unit: short}}
     targets:
       - refId: A

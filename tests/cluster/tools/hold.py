@@ -21,8 +21,8 @@ threading.Thread(target=answer, daemon=True).start()
 client = Client(f"{sys.argv[1]}:50051", api_key=os.environ["KVBATON_API_KEY"])
 options = {"max_tokens": 40_000, "temperature": 0, "ignore_eos": True, "cache_salt": secrets.token_hex()}
 try:
-    for piece in client.stream(json.loads(sys.argv[2]), **options):
-        tokens += piece.token_ids
+    for delta in client.stream(json.loads(sys.argv[2]), **options):
+        tokens += delta.token_ids
     print("the stream ended", flush=True)
 except Exception as error:
     print(repr(error), flush=True)

@@ -31,6 +31,8 @@ def as_zipkin(span, service):
 
 
 class Relay(trace_service_pb2_grpc.TraceServiceServicer):
+    """Passes OTLP spans on to Jaeger in Zipkin's format."""
+
     def Export(self, request, context):
         spans = [
             as_zipkin(span, tags(resource.resource.attributes)["service.name"])

@@ -19,11 +19,11 @@ from kvbaton.client import AsyncClient
 HOST, KEY = sys.argv[1], os.environ["KVBATON_API_KEY"]
 PROMPTS, TOKENS = json.loads(sys.argv[2]), int(sys.argv[3])
 WANTED, RUNNING, LOG = Path("/tmp/streams"), Path("/tmp/running"), Path("/tmp/log")
-turns = itertools.cycle(range(len(PROMPTS)))
+prompt_indices = itertools.cycle(range(len(PROMPTS)))
 
 
 async def by_grpc(client, prompt, options):
-    return [token async for piece in client.stream(prompt, **options) for token in piece.token_ids]
+    return [token async for delta in client.stream(prompt, **options) for token in delta.token_ids]
 
 
 async def by_http(session, prompt, options):
@@ -40,7 +40,7 @@ async def by_http(session, prompt, options):
 
 
 async def stream(send, connection):
-    outcome = {"prompt": next(turns), "api": send.__name__, "began": time.time()}
+    outcome = {"prompt": next(prompt_indices), "api": send.__name__, "began": time.time()}
     options = {"max_tokens": TOKENS, "temperature": 0, "ignore_eos": True, "cache_salt": secrets.token_hex()}
     try:
         outcome["tokens"] = await asyncio.wait_for(send(connection, PROMPTS[outcome["prompt"]], options), 300)
@@ -54,12 +54,12 @@ async def stream(send, connection):
 async def main():
     running = set()
     async with aiohttp.ClientSession(headers={"Authorization": f"Bearer {KEY}"}) as session:
-        ways = itertools.cycle([(by_grpc, AsyncClient(f"{HOST}:50051", api_key=KEY)), (by_http, session)])
+        apis = itertools.cycle([(by_grpc, AsyncClient(f"{HOST}:50051", api_key=KEY)), (by_http, session)])
         WANTED.write_text("0")
         while True:
             running = {task for task in running if not task.done()}
             for _ in range(int(WANTED.read_text() or 0) - len(running)):
-                running.add(asyncio.create_task(stream(*next(ways))))
+                running.add(asyncio.create_task(stream(*next(apis))))
             RUNNING.write_text(str(len(running)))
             await asyncio.sleep(0.1)
 
