@@ -28,7 +28,7 @@ class Role(NamedTuple):
     wanted: int
     rolling: bool
     ready: int
-    waiting: int = 0  # no node has room for them
+    waiting: int = 0  # they fit on no node
     changing: int = 0  # starting or stopping
 
 

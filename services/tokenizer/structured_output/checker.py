@@ -1,5 +1,6 @@
 """Compiles grammars in a subprocess, where a crash or a timeout harms no other request."""
 
+import logging
 import multiprocessing
 import os
 import re
@@ -14,6 +15,7 @@ from pebble import ProcessExpired, ProcessPool
 
 from . import child
 
+log = logging.getLogger(__name__)
 T = TypeVar("T")
 Syntax = Literal["regex", "ebnf", "json_schema", "lark"]
 _REASON_CHARACTERS = 300
@@ -98,7 +100,8 @@ class Checker:
             return future.result()
         except ProcessExpired:
             raise
-        except (RuntimeError, OSError):
+        except (RuntimeError, OSError) as error:
+            log.warning("the process that checks grammars is lost, or cannot start: %r", error)
             self._stop_pool()
             self._pool, self._has_tokenizer = None, False
             raise BrokenProcessPool from None

@@ -67,7 +67,7 @@ class ServedWeights:
         self._on("staged")
         await self._connections.changed.until(lambda: self._connections.idle)
         async with self._tensors:
-            self.state = WEIGHTS[self.state, "idle"]  # not announced, or peers would see a third fingerprint
+            self.state = WEIGHTS[self.state, "idle"]  # the reported state stays the same
             self._heartbeat.fingerprint[UPDATE] = _NO_UPDATE
             self._heartbeat.flush()
             try:
@@ -87,7 +87,7 @@ class ServedWeights:
         update, parts = update or self.update, self._model.controls.read_weights(name or None)
         while True:
             async with self._tensors:
-                if self.state is WeightState.MIXED or update != self.update:
+                if self.update == _NO_UPDATE or update != self.update:
                     raise RequestError(
                         grpc.StatusCode.ABORTED, "its weights are not those that were asked for"
                     )

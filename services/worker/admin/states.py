@@ -42,8 +42,7 @@ WEIGHTS: dict[tuple[WeightState, WeightEvent], WeightState] = {
     (WeightState.QUIESCING, "idle"): WeightState.WRITING,
     (WeightState.WRITING, "written"): WeightState.WHOLE,
     (WeightState.WRITING, "failed"): WeightState.MIXED,
-    (WeightState.MIXED, "staged"): WeightState.MIXED,  # it has no requests to finish
-    (WeightState.MIXED, "idle"): WeightState.WRITING,
+    (WeightState.MIXED, "staged"): WeightState.QUIESCING,
 }
 
 

@@ -134,11 +134,11 @@ class RankWorker:
         return self._controls.weight_names()
 
     def weight_shard(self, name: str) -> bytes:
-        return self._controls.piece_of(name)
+        return self._controls.weight_shard(name)
 
     def join_shards(self, handle: Handle, name: str, shards: list[bytes]) -> None:
         """Read the whole tensor with `next_part`."""
-        self._kept[handle] = self._controls.join_pieces(name, shards)
+        self._kept[handle] = self._controls.join_shards(name, shards)
 
     def receive_broadcast(self, handle: Handle, broadcast: Broadcast, rank: int) -> None:
         """Read the tensors with `next_part`."""

@@ -45,8 +45,8 @@ class Controls(Protocol):
     def read_weights(self, name: str | None) -> Iterator[TensorPart]:
         """One weight or all, in parts of a few MiB. It works while they are released too."""
 
-    def load_adapter(self, place: int, folder: Path) -> None:
-        """`place` is an unused LoRA slot, from 1. It works while the weights are released too."""
+    def load_adapter(self, slot: int, folder: Path) -> None:
+        """`slot` is an unused LoRA slot, from 1. It works while the weights are released too."""
 
     # These run on the launcher's thread, with no step in flight.
 

@@ -79,10 +79,10 @@ class ModelControls:
             part for each in (self._params.named if name is None else [name]) for part in self._parts(each)
         )
 
-    def load_adapter(self, place: int, folder: Path) -> None:
+    def load_adapter(self, slot: int, folder: Path) -> None:
         if not self._adapters:
             raise RequestError(StatusCode.FAILED_PRECONDITION, "adapters are off: --max-adapters is 0")
-        self._adapters.load(place, folder)
+        self._adapters.load(slot, folder)
 
     def apply(self, staged: Staged) -> None:
         assert isinstance(staged, StagedWeights)
@@ -102,27 +102,27 @@ class ModelControls:
 
     def relay_broadcast(self, broadcast: Broadcast, rank: int) -> Iterator[TensorPart]:
         tensors = sources.receive(self._params, broadcast, rank)
-        return (part for name in list(tensors) for part in _cut_up(name, tensors.pop(name)))
+        return (part for name in list(tensors) for part in _in_parts(name, tensors.pop(name)))
 
     def weight_names(self) -> dict[str, str]:
-        """Of what this rank holds a part of: the name in the store, by each name that finds it."""
+        """The weights that this rank has a shard of: each one's own name, by that name and by its tied aliases."""
         tied = {alias: name for alias, name in self._params.tied.items() if name in self._params.named}
         return {name: name for name in self._params.named} | tied
 
-    def piece_of(self, name: str) -> bytes:
+    def weight_shard(self, name: str) -> bytes:
         beside_steps = torch.cuda.stream(self._stream) if self._stream else nullcontext()
         with self._params.access(self._params.named[name]) as own, beside_steps:
             data = save({"": own.to("cpu", copy=True)})  # pickle cannot take FP8
         return pickle.dumps((self._params.shards.get(name), data))
 
-    def join_pieces(self, name: str, pieces: list[bytes]) -> Iterator[TensorPart]:
-        parts = [(part, load(data)[""]) for part, data in map(pickle.loads, pieces)]
+    def join_shards(self, name: str, shards: list[bytes]) -> Iterator[TensorPart]:
+        parts = [(part, load(data)[""]) for part, data in map(pickle.loads, shards)]
         first, whole = parts[0]
         if first:
             whole = whole.new_empty(first.whole)
             for part, own in parts:
                 part.into(whole, own)
-        return _cut_up(name, whole)
+        return _in_parts(name, whole)
 
     def _parts(self, name: str) -> Iterator[TensorPart]:
         weight = self._params.named[self._params.tied.get(name, name)]
@@ -133,6 +133,6 @@ class ModelControls:
             yield TensorPart(info=None if start else describe(name, weight), data=data)
 
 
-def _cut_up(name: str, tensor: torch.Tensor) -> Iterator[TensorPart]:
+def _in_parts(name: str, tensor: torch.Tensor) -> Iterator[TensorPart]:
     for start in part_starts(tensor):
         yield TensorPart(info=None if start else describe(name, tensor), data=part_bytes(tensor, start))

@@ -73,11 +73,15 @@ class Logits:
             self._values, self._is_copy = self._values.to(torch.float32, copy=True), True
         return self._values
 
-    def blank_masks(self, rows: list[int]) -> Tensor:
-        """Uninitialised masks for rows that have none yet, [len(rows), words], to be filled in one call."""
+    def blank_masks(self, rows: list[int], words: int) -> Tensor:
+        """Uninitialised masks for rows that have none yet, [len(rows), words], to be filled in one call.
+
+        A tokenizer may have more tokens than the model, so the first caller may ask for wider masks than the logits.
+        """
         if self._masks is None:
-            shape = self._most_masks, len(full_mask(self._values.shape[1]))
-            self._masks = torch.empty(shape, dtype=torch.int32, pin_memory=self._values.is_cuda)
+            self._masks = torch.empty(
+                self._most_masks, words, dtype=torch.int32, pin_memory=self._values.is_cuda
+            )
         first, self._allocated = self._allocated, self._allocated + len(rows)
         self._mask_index |= {row: index for index, row in enumerate(rows, first)}
         return self._masks[first : self._allocated]
@@ -86,11 +90,15 @@ class Logits:
         del self._mask_index[row]
 
     def mask_of(self, row: int) -> np.ndarray:
-        """The row's mask, [words] of int32, to clear bits in. At first it allows every token."""
+        """The row's mask of the model's tokens, [words] of int32, to clear bits in. At first it allows every token."""
+        every_token = full_mask(self._values.shape[1])
+        words = len(every_token)
         if row not in self._mask_index:
-            self.blank_masks([row]).numpy()[0] = full_mask(self._values.shape[1])
+            self.blank_masks([row], words).numpy()[0, :words] = every_token
         assert self._masks is not None
-        return self._masks.numpy()[self._mask_index[row]]
+        mask = self._masks.numpy()[self._mask_index[row], :words]
+        mask[-1] &= every_token[-1]
+        return mask
 
     def masked(self, kernel: Callable[[Tensor, Tensor, Tensor], Tensor]) -> Tensor:
         if self._masks is None:

@@ -91,7 +91,7 @@ class StructuredOutput:
     def apply(self, logits: Logits, rows: list[tuple[int, SequenceView, Matcher]]) -> None:
         for _, sequence, matcher in rows:
             matcher.extend(sequence.output)
-        masks = logits.blank_masks([row for row, _, _ in rows])
+        masks = logits.blank_masks([row for row, _, _ in rows], rows[0][2].grammar.mask_words)
         filled = self._masks.fill([matcher for _, _, matcher in rows], masks)
         for index, (row, sequence, matcher) in enumerate(rows):
             if index not in filled:

@@ -11,9 +11,11 @@ from .logprobs import PendingLogprobs
 
 
 class SamplerOutput(NamedTuple):
+    """The results of a step, on their way to the host."""
+
     tokens: Tensor  # [rows], on the host
     done: torch.cuda.Event | None
-    pending_scores: PendingLogprobs
+    pending_logprobs: PendingLogprobs
     notices: Sequence[Notice]
 
     def wait(self) -> list[int]:
@@ -24,7 +26,7 @@ class SamplerOutput(NamedTuple):
 
     def logprobs(self) -> list[list[PositionLogprobs]]:
         """After `wait`: one list for each of the step's `logprobs`."""
-        return self.pending_scores.read()
+        return self.pending_logprobs.read()
 
     def faults(self) -> Sequence[Notice]:
         """A sequence that has failed has a fault in every step that samples for it."""
@@ -39,11 +41,11 @@ class SamplerOutput(NamedTuple):
 
 
 def end_step(
-    device: torch.device, tokens: Tensor, scores: PendingLogprobs, faults: Sequence[Notice]
+    device: torch.device, tokens: Tensor, logprobs: PendingLogprobs, faults: Sequence[Notice]
 ) -> SamplerOutput:
     if device.type == "cpu":
-        return SamplerOutput(tokens, None, scores, faults)
-    return SamplerOutput(tokens.to("cpu", non_blocking=True), _now(), scores, faults)
+        return SamplerOutput(tokens, None, logprobs, faults)
+    return SamplerOutput(tokens.to("cpu", non_blocking=True), _now(), logprobs, faults)
 
 
 def _now() -> torch.cuda.Event:

@@ -22,7 +22,7 @@ _STATES: dict[int, Literal["", "each", "sum"]] = {
 
 
 class SharedInputs:
-    """Prompts and sampling options that one API server's tasks share, by key. Each is decoded once."""
+    """Prompts and sampling options that one API server's tasks share, by key."""
 
     def __init__(self) -> None:
         self._prompts: dict[int, _Prompt] = {}

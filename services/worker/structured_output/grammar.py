@@ -22,6 +22,7 @@ class Grammar:
 
     def __init__(self, tokenizer: LLTokenizer, text: str) -> None:
         self._tokenizer, self._text = tokenizer, text
+        self.mask_words = -(-tokenizer.vocab_size // 32)
         self._replacing = threading.Lock()
         self.last_served = 0.0  # by a background thread
         self.inert = LLMatcher(tokenizer, "{", log_level=0, limits=_LIMITS)  # has failed, so it does nothing

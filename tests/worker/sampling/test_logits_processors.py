@@ -1,6 +1,7 @@
 import json
 import random
 import re
+from array import array
 from dataclasses import replace
 
 import pytest
@@ -39,7 +40,7 @@ def runner(request, folder, tokenizer):
 
 @pytest.fixture(autouse=True)
 def patient(monkeypatch):
-    """No planner is here to see to a late mask."""
+    """No batch scheduler is here to handle a late mask."""
     monkeypatch.setattr(masks, "STEP_SECONDS", 60)
 
 
@@ -161,3 +162,24 @@ def test_a_sequence_that_wears_out_the_shared_lexer_fails_alone(runner, tokenize
     modest, greedy = Matcher(grammar, []), Matcher(grammar, [])
     assert "states" in follow(greedy, random.Random(0).choices("ab", k=600))
     assert follow(modest, "bbb") == follow(Matcher(grammar, []), "bbb") == ""
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_masks_work_where_the_tokenizer_has_more_tokens_than_the_model(tmp_path, device):
+    save_tiny_model(tmp_path, "qwen3", vocab_size=300)
+    tokenizer = save_tiny_tokenizer(tmp_path, [f"<extra {number}>" for number in range(90)])
+    runner, (a, b) = open_runner(tmp_path, device=device, dtype="float32"), tokenizer.encode("ab").ids
+    only = {
+        "allowed_token_ids": array("i", [a, b]).tobytes(),
+        "bad_words": array("i", [a, a, -1, b, b, -1]).tobytes(),
+    }
+    driver = Driver(runner)
+    for slot, sampling in enumerate(
+        [Sampling(**only), bound(runner, "b[a-z]{9}", **only), bound(runner, "c{9}")]
+    ):
+        driver.new_request(slot, PROMPT, sampling)
+    steps = [runner.launch(driver.step(dict.fromkeys(range(3), PROMPT)))]
+    steps += [runner.launch(driver.step({slot: [PENDING] for slot in range(3)})) for _ in range(3)]
+    texts = [tokenizer.decode([step.wait()[row] for step in steps]) for row in range(3)]
+    assert texts in (["abab", "baba", "cccc"], ["baba", "baba", "cccc"])
+    assert not any(step.faults() for step in steps)
