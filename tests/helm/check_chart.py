@@ -116,7 +116,7 @@ def test_alerts_and_panels_use_metrics_that_exist():
         for each in group["rules"] + [t for panel in dashboard["panels"] for t in panel["targets"]]
     ]
     source = "".join(
-        path.read_text() for path in [*ROOT.glob("services/**/*.py"), *ROOT.glob("kvbaton/*.py")]
+        path.read_text() for path in [*ROOT.glob("services/**/*.py"), *ROOT.glob("kvbaton/**/*.py")]
     )
     for query in queries:
         assert 'namespace="ns",release="llm-kvbaton"' in query
