@@ -28,10 +28,10 @@ _LEAST_ALLOWED = tl.constexpr(sampling_ref.LEAST_ALLOWED)
 _BLOCK = 2048
 
 
-def penalise(logits: Tensor, params: Tensor, history: Tensor) -> Tensor:
+def penalise(logits: Tensor, metadata: Tensor, history: Tensor) -> Tensor:
     rows, vocabulary = logits.shape
     out = torch.empty_like(logits, dtype=torch.float32)
-    _penalise[(triton.cdiv(vocabulary, _BLOCK), rows)](logits, params, history, out, vocabulary, _BLOCK)
+    _penalise[(triton.cdiv(vocabulary, _BLOCK), rows)](logits, metadata, history, out, vocabulary, _BLOCK)
     return out
 
 
@@ -45,17 +45,17 @@ def mask(logits: Tensor, masks: Tensor, which: Tensor) -> Tensor:
 
 
 def pick(
-    logits: Tensor, params: Tensor, least: Tensor | None, last_tokens: Tensor, history: Tensor
+    logits: Tensor, metadata: Tensor, least: Tensor | None, last_tokens: Tensor, history: Tensor
 ) -> Tensor:
     rows, vocabulary = logits.shape
     blocks = triton.cdiv(vocabulary, _BLOCK)
     scores = logits.new_empty(rows, blocks, dtype=torch.float32)
-    winners, tokens = params.new_empty(rows, blocks), params.new_empty(rows)
-    _best_of_block[(blocks, rows)](logits, params, least, scores, winners, vocabulary, _BLOCK)
+    winners, tokens = metadata.new_empty(rows, blocks), metadata.new_empty(rows)
+    _best_of_block[(blocks, rows)](logits, metadata, least, scores, winners, vocabulary, _BLOCK)
     _best_of_row[(rows,)](
         scores,
         winners,
-        params,
+        metadata,
         tokens,
         last_tokens,
         history,
@@ -68,20 +68,20 @@ def pick(
 
 @triton.jit
 def _penalise(
-    logits: tl.tensor, params: tl.tensor, history: tl.tensor, out: tl.tensor,
+    logits: tl.tensor, metadata: tl.tensor, history: tl.tensor, out: tl.tensor,
     VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, ids = tl.program_id(1).to(tl.int64), tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
     x = tl.load(logits + row * VOCABULARY + ids, ids < VOCABULARY).to(tl.float32)
-    if word(params, row, PENALISED) != 0:
+    if word(metadata, row, PENALISED) != 0:
         entries = tl.load(
-            history + word(params, row, SLOT).to(tl.int64) * VOCABULARY + ids, ids < VOCABULARY, 0
+            history + word(metadata, row, SLOT).to(tl.int64) * VOCABULARY + ids, ids < VOCABULARY, 0
         )
-        said, repetition = (entries // _ONE_OUTPUT).to(tl.float32), number(params, row, REPETITION)
+        said, repetition = (entries // _ONE_OUTPUT).to(tl.float32), number(metadata, row, REPETITION)
         seen = (said > 0) | (entries & _IN_PROMPT != 0)
         x = tl.where(seen, tl.where(x < 0, x * repetition, x / repetition), x)
-        x = x - said * number(params, row, FREQUENCY) - tl.where(said > 0, number(params, row, PRESENCE), 0.0)
-        x = tl.where((entries & _IS_STOP != 0) & (word(params, row, BANS_STOPS) != 0), -float("inf"), x)
+        x = x - said * number(metadata, row, FREQUENCY) - tl.where(said > 0, number(metadata, row, PRESENCE), 0.0)
+        x = tl.where((entries & _IS_STOP != 0) & (word(metadata, row, BANS_STOPS) != 0), -float("inf"), x)
     tl.store(out + row * VOCABULARY + ids, x, ids < VOCABULARY)
 
 
@@ -119,15 +119,15 @@ def _gumbel(ids: tl.tensor, low_key: tl.tensor, high_key: tl.tensor) -> tl.tenso
 
 @triton.jit
 def _best_of_block(
-    logits: tl.tensor, params: tl.tensor, least: tl.tensor, scores: tl.tensor, winners: tl.tensor,
+    logits: tl.tensor, metadata: tl.tensor, least: tl.tensor, scores: tl.tensor, winners: tl.tensor,
     VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     block, row = tl.program_id(0), tl.program_id(1).to(tl.int64)
     ids = block * BLOCK + tl.arange(0, BLOCK)
     x = load_logits(logits + row * VOCABULARY, ids, VOCABULARY)
-    score, temperature = x, number(params, row, TEMPERATURE)
+    score, temperature = x, number(metadata, row, TEMPERATURE)
     if temperature > 0:
-        noise = _gumbel(ids, word(params, row, KEY), word(params, row, KEY + 1))
+        noise = _gumbel(ids, word(metadata, row, KEY), word(metadata, row, KEY + 1))
         score = x / tl.maximum(temperature, 1.0) + tl.minimum(temperature, 1.0) * noise
     if least is not None:
         score = tl.where(x >= tl.load(least + row), score, -float("inf"))
@@ -138,15 +138,15 @@ def _best_of_block(
 
 @triton.jit
 def _best_of_row(
-    scores: tl.tensor, winners: tl.tensor, params: tl.tensor, tokens: tl.tensor, last_tokens: tl.tensor,
+    scores: tl.tensor, winners: tl.tensor, metadata: tl.tensor, tokens: tl.tensor, last_tokens: tl.tensor,
     history: tl.tensor, VOCABULARY: tl.constexpr, BLOCKS: tl.constexpr, WIDTH: tl.constexpr,
 ) -> None:  # fmt: skip
     row, blocks = tl.program_id(0), tl.arange(0, WIDTH)
     score = tl.load(scores + row * BLOCKS + blocks, blocks < BLOCKS, -float("inf"))
     winner = tl.load(winners + row * BLOCKS + blocks, blocks < BLOCKS, VOCABULARY - 1)
     token = tl.min(tl.where(score == tl.max(score), winner, VOCABULARY - 1))
-    slot = word(params, row, SLOT).to(tl.int64)
+    slot = word(metadata, row, SLOT).to(tl.int64)
     tl.store(tokens + row, token)
     tl.store(last_tokens + slot, token, slot >= 0)
-    if word(params, row, PENALISED) != 0:
+    if word(metadata, row, PENALISED) != 0:
         tl.atomic_add(history + slot * VOCABULARY + token, _ONE_OUTPUT, sem="relaxed")

@@ -20,13 +20,13 @@ _WORDS, _HUGE = tl.constexpr(SAMPLING_WORDS), tl.constexpr(HUGE)
 
 
 @triton.jit
-def word(params: tl.tensor, row: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
-    return tl.load(params + row * _WORDS + FIELD)
+def word(metadata: tl.tensor, row: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+    return tl.load(metadata + row * _WORDS + FIELD)
 
 
 @triton.jit
-def number(params: tl.tensor, row: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
-    return word(params, row, FIELD).to(tl.float32, bitcast=True)
+def number(metadata: tl.tensor, row: tl.tensor, FIELD: tl.constexpr) -> tl.tensor:
+    return word(metadata, row, FIELD).to(tl.float32, bitcast=True)
 
 
 @triton.jit

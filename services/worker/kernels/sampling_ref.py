@@ -1,4 +1,4 @@
-"""Sampling on the host. Everywhere, logits are [rows, vocabulary] and params [rows, SAMPLING_WORDS]."""
+"""Sampling on the host. Everywhere, logits are [rows, vocabulary] and metadata [rows, SAMPLING_WORDS]."""
 
 import numpy as np
 import torch
@@ -11,10 +11,10 @@ LEAST_ALLOWED = -HUGE / 2  # an allowed token outranks a masked one at any tempe
 MIX_A, MIX_B = 0x7FEB352D, 0x846CA68B
 
 
-def penalise(logits: Tensor, params: Tensor, history: Tensor) -> Tensor:
+def penalise(logits: Tensor, metadata: Tensor, history: Tensor) -> Tensor:
     """Apply penalties and the ban on stop tokens. history: [slot, vocabulary]. Returns float32 logits."""
     out = logits.to(torch.float32, copy=True)
-    for row, own in zip(out.numpy(), _records(params), strict=True):
+    for row, own in zip(out.numpy(), _records(metadata), strict=True):
         if not own["penalised"]:
             continue
         entries = history[own["slot"]].numpy()
@@ -42,10 +42,10 @@ def mask(logits: Tensor, masks: Tensor, which: Tensor) -> Tensor:
     return out
 
 
-def thresholds(logits: Tensor, params: Tensor) -> Tensor:
+def thresholds(logits: Tensor, metadata: Tensor) -> Tensor:
     """The least logit that top-k, top-p and min-p leave in each row: [rows], float32. Ties stay together."""
     least = np.full(len(logits), -np.inf, np.float32)
-    for index, own in enumerate(_records(params)):
+    for index, own in enumerate(_records(metadata)):
         if not (own["top_k"] or own["top_p"] < 1 or own["min_p"]):
             continue
         ranked = np.sort(_numbers(logits[index]))[::-1]
@@ -62,14 +62,14 @@ def thresholds(logits: Tensor, params: Tensor) -> Tensor:
 
 
 def pick(
-    logits: Tensor, params: Tensor, least: Tensor | None, last_tokens: Tensor, history: Tensor
+    logits: Tensor, metadata: Tensor, least: Tensor | None, last_tokens: Tensor, history: Tensor
 ) -> Tensor:
     """Draw a token for each row by Gumbel-max, among logits of at least `least` [rows]: [rows], int32.
 
     Rows that sample note their token in last_tokens [slot] and, if penalised, in history [slot, vocabulary].
     """
     tokens = torch.zeros(len(logits), dtype=torch.int32)
-    for index, own in enumerate(_records(params)):
+    for index, own in enumerate(_records(metadata)):
         if own["slot"] < 0:
             continue
         scores = x = _numbers(logits[index])
@@ -102,5 +102,5 @@ def _numbers(logits: Tensor) -> np.ndarray:
     return logits.float().nan_to_num(-HUGE).clamp_(-HUGE, HUGE).numpy()
 
 
-def _records(params: Tensor) -> np.ndarray:
-    return params.numpy().view(SAMPLING_ROW)[:, 0]
+def _records(metadata: Tensor) -> np.ndarray:
+    return metadata.numpy().view(SAMPLING_ROW)[:, 0]

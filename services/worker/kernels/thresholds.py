@@ -15,11 +15,11 @@ _BLOCK = 8192  # of a pass over the vocabulary
 _SEARCH_BLOCK = tl.constexpr(2048)
 
 
-def thresholds(logits: Tensor, params: Tensor) -> Tensor:
+def thresholds(logits: Tensor, metadata: Tensor) -> Tensor:
     rows, vocabulary = logits.shape
     aside, least = torch.empty_like(logits, dtype=torch.float32), logits.new_empty(rows, dtype=torch.float32)
     block = min(_BLOCK, triton.next_power_of_2(vocabulary))
-    _thresholds[(rows,)](logits, params, aside, least, vocabulary, block, num_warps=16)
+    _thresholds[(rows,)](logits, metadata, aside, least, vocabulary, block, num_warps=16)
     return least
 
 
@@ -60,14 +60,14 @@ def _bisect(
 
 @triton.jit
 def _thresholds(
-    logits: tl.tensor, params: tl.tensor, aside: tl.tensor, out: tl.tensor,
+    logits: tl.tensor, metadata: tl.tensor, aside: tl.tensor, out: tl.tensor,
     VOCABULARY: tl.constexpr, BLOCK: tl.constexpr,
 ) -> None:  # fmt: skip
     row, groups = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     logits += row * VOCABULARY
     aside += row * VOCABULARY
-    top_k, top_p, min_p = word(params, row, TOP_K), number(params, row, TOP_P), number(params, row, MIN_P)
-    temperature = number(params, row, TEMPERATURE)
+    top_k, top_p, min_p = word(metadata, row, TOP_K), number(metadata, row, TOP_P), number(metadata, row, MIN_P)
+    temperature = number(metadata, row, TEMPERATURE)
     least = tl.full([], -float("inf"), tl.float32)
     if (top_k == 0) & (top_p >= 1) & (min_p == 0):
         tl.store(out + row, least)
