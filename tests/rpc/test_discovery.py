@@ -164,5 +164,5 @@ def test_outside_a_pod_it_says_so(monkeypatch):
 
 
 def test_fixed_addresses_do_not_import_the_kubernetes_client():
-    code = "import sys, kvbaton.discovery as d; d.Replicas('a:1', ''); assert 'kubernetes' not in sys.modules"
+    code = "import sys, kvbaton.rpc.discovery as d; d.Replicas('a:1', ''); assert 'kubernetes' not in sys.modules"
     subprocess.run([sys.executable, "-c", code], check=True)

@@ -80,7 +80,11 @@ def _penalise(
         said, repetition = (entries // _ONE_OUTPUT).to(tl.float32), number(metadata, row, REPETITION)
         seen = (said > 0) | (entries & _IN_PROMPT != 0)
         x = tl.where(seen, tl.where(x < 0, x * repetition, x / repetition), x)
-        x = x - said * number(metadata, row, FREQUENCY) - tl.where(said > 0, number(metadata, row, PRESENCE), 0.0)
+        x = (
+            x
+            - said * number(metadata, row, FREQUENCY)
+            - tl.where(said > 0, number(metadata, row, PRESENCE), 0.0)
+        )
         x = tl.where((entries & _IS_STOP != 0) & (word(metadata, row, BANS_STOPS) != 0), -float("inf"), x)
     tl.store(out + row * VOCABULARY + ids, x, ids < VOCABULARY)
 

@@ -66,7 +66,11 @@ def _thresholds(
     row, groups = tl.program_id(0).to(tl.int64), tl.arange(0, BLOCK)
     logits += row * VOCABULARY
     aside += row * VOCABULARY
-    top_k, top_p, min_p = word(metadata, row, TOP_K), number(metadata, row, TOP_P), number(metadata, row, MIN_P)
+    top_k, top_p, min_p = (
+        word(metadata, row, TOP_K),
+        number(metadata, row, TOP_P),
+        number(metadata, row, MIN_P),
+    )
     temperature = number(metadata, row, TEMPERATURE)
     least = tl.full([], -float("inf"), tl.float32)
     if (top_k == 0) & (top_p >= 1) & (min_p == 0):
