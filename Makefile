@@ -4,7 +4,8 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 HTTP_PORT ?= 8000
 GRPC_PORT ?= 50051
-JOBS ?= 2
+# One more than two cores, because many tests wait on timers.
+JOBS ?= 3
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder
 
 .PHONY: help install run test test-slow test-gpu lint format stubs docs bench chaos neighbours

@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
         open_draft(settings, checkpoint)
         folder = ports.enter_context(tempfile.TemporaryDirectory(prefix="kvbaton-"))
         # By default only sessions persist, so another `serve` of the model does not inherit a pause or weights.
-        desired_state = None if settings.records else f"{folder}/catalog.sqlite"
+        catalog_records = None if settings.records else f"{folder}/catalog.sqlite"
         settings = dataclasses.replace(settings, records=settings.records or str(sessions_file()))
         if not checkpoint.generates and (settings.prefill, settings.decode, settings.unified) == (
             None,
@@ -58,7 +58,7 @@ def run(args: argparse.Namespace) -> int:
         settings = dataclasses.replace(
             settings, revision=checkpoint.commit, mesh_token=settings.mesh_token or secrets.token_urlsafe()
         )
-        supervisor = Supervisor(lay_out(settings, reserve, free_gpu_memory(), desired_state))
+        supervisor = Supervisor(lay_out(settings, reserve, free_gpu_memory(), catalog_records))
         return asyncio.run(_serve(settings, supervisor))
 
 

@@ -44,10 +44,10 @@ def test_requests_take_prompts_and_stops_as_people_have_them():
 
 async def test_the_blocking_client():
     def use(client):
-        assert client.generate(CHAT).text == "".join(piece.text for piece in client.stream("Hi")) == ANSWER
+        assert client.generate(CHAT).text == "".join(chunk.text for chunk in client.stream("Hi")) == ANSWER
         batch = [request("a", max_tokens=1), request("b", max_tokens=2)]
         assert [answer.completion_tokens for answer in client.generate_batch(batch)] == [1, 2]
-        assert {piece.index for piece in client.stream_batch(batch)} == {0, 1}
+        assert {chunk.index for chunk in client.stream_batch(batch)} == {0, 1}
         assert client.detokenize(client.tokenize(ANSWER)) == ANSWER
         assert (client.model_info().model, client.abort("none")) == (MODEL, False)
         assert (client.status().queued, client.flush_cache().pages) == (7, 3)

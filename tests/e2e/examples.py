@@ -49,7 +49,6 @@ def serving(name, model, flags, examples, checkpoints, folder):
             (info / "entry_points.txt").write_text(
                 "[kvbaton.logit_processors]\nno_echo = processors:no_echo\n"
             )
-    shutil.copy(PHOTOS[0], folder / "photo.jpg")
     for target, source in (("poet", "a"), ("step-100", "retrained")):
         shutil.copytree(checkpoints / source, folder / "models" / target)
     flags = [flag.replace("/models", f"{folder}/models") for flag in flags]
@@ -73,6 +72,7 @@ def run(examples, mesh, folder, package=None):
         )
         assert result.returncode == 0 and result.stdout.strip(), (arguments, result.stderr)
 
+    shutil.copy(PHOTOS[0], folder / "photo.jpg")
     scripts = []
     for at, (language, code) in enumerate([*examples, ("sh", "")]):
         code = code.replace("/models/", f"{folder}/models/").replace("http://127.0.0.1:8000", mesh.url)

@@ -23,15 +23,15 @@ def test_a_sampled_stream_outlives_its_decode_worker(mesh, fault):
     options = {"max_tokens": 800, "ignore_eos": True, "temperature": 1, "top_p": 0.9, "seed": 5}
     options |= {"frequency_penalty": 0.01, "repetition_penalty": 1.1}  # their state must move too
     before = metrics(mesh.url)
-    pieces = mesh.client.stream([5, 6, 7], **options)
-    tokens = [*next(pieces).token_ids, *next(pieces).token_ids]
+    chunks = mesh.client.stream([5, 6, 7], **options)
+    tokens = [*next(chunks).token_ids, *next(chunks).token_ids]
     (worker,) = [each for each in mesh.workers().values() if each.role == "decode" and each.running]
     if fault == "drain":
         mesh.client.drain(worker.id)
     else:
         os.kill(worker.pid, signal.SIGKILL if fault == "kill" else signal.SIGSTOP)
     try:
-        tokens += [token for piece in pieces for token in piece.token_ids]
+        tokens += [token for chunk in chunks for token in chunk.token_ids]
     finally:
         if fault == "freeze":
             os.kill(worker.pid, signal.SIGCONT)

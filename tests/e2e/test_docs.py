@@ -9,9 +9,11 @@ from tests.e2e.examples import check_server, examples_by_server
 
 ROOT = Path(__file__).parents[2]
 SERVERS = examples_by_server(ROOT / "docs")
+# The examples for the others run in tests/mesh/test_examples.py, without the cost of starting processes.
+WITH_FLAGS = [name for name, (flags, _) in SERVERS.items() if flags]
 
 
-@pytest.mark.parametrize("name", SERVERS)
+@pytest.mark.parametrize("name", WITH_FLAGS)
 def test_the_examples_run(name, checkpoints, tmp_path):
     check_server(name, SERVERS, checkpoints, tmp_path)
 

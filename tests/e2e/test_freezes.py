@@ -55,19 +55,19 @@ def test_a_ucx_read_from_a_frozen_peer_is_quarantined_and_its_request_finishes(m
     prompt, trace_id = [index % 900 for index in range(12_000)], secrets.token_hex(16)
     with grpc.insecure_channel(mesh.address) as channel:
         parent = [("traceparent", f"00-{trace_id}-00f067aa0ba902b7-01")]
-        pieces = InferenceStub(channel).GenerateStream(
+        chunks = InferenceStub(channel).GenerateStream(
             request(prompt, max_tokens=5, **GREEDY), metadata=parent
         )
         wait_until(lambda: mesh.workers()["prefill-0"].running)
         # Decode is held until the pages are posted, and let go once their owner is frozen.
         with frozen(mesh, "decode-0"):
-            tokens = list(next(pieces).token_ids)
+            tokens = list(next(chunks).token_ids)
             wait_until(lambda: any(span.name == "prefill_forward" for _, span in collector.trace(trace_id)))
             os.kill(mesh.pids()["prefill-0"], signal.SIGSTOP)
         with frozen(mesh, "prefill-0"):
             wait_until(lambda: mesh.workers()["decode-0"].pages_quarantined, 30)
             assert len(mesh.client.generate([1, 2, 3], max_tokens=3, **GREEDY).token_ids) == 3
-        tokens += [token for piece in pieces for token in piece.token_ids]
+        tokens += [token for chunk in chunks for token in chunk.token_ids]
     assert tokens == greedy(tiny, prompt, 5)
     wait_until(lambda: mesh.pages_held() == 0 and splits(mesh))
     failed = {
@@ -81,13 +81,13 @@ def test_a_ucx_read_from_a_frozen_peer_is_quarantined_and_its_request_finishes(m
 def test_while_the_only_store_is_paused_streams_go_on_and_afterwards_the_split_is_back(mesh, tiny):
     wait_until(lambda: splits(mesh))
     pids = mesh.pids()
-    pieces = mesh.client.stream([7, 8, 9], max_tokens=1500, **GREEDY)
-    tokens = [*next(pieces).token_ids, *next(pieces).token_ids]
+    chunks = mesh.client.stream([7, 8, 9], max_tokens=1500, **GREEDY)
+    tokens = [*next(chunks).token_ids, *next(chunks).token_ids]
     with frozen(mesh, "kvstore-0"):
         assert list(mesh.client.generate([4, 5, 6], max_tokens=8, **GREEDY).token_ids) == greedy(
             tiny, [4, 5, 6], 8
         )
-        tokens += [token for piece in pieces for token in piece.token_ids]
+        tokens += [token for chunk in chunks for token in chunk.token_ids]
     assert (len(tokens), tokens[:8]) == (1500, greedy(tiny, [7, 8, 9], 8))
     wait_until(lambda: splits(mesh))
     wait_until(lambda: mesh.pages_held() == 0)

@@ -88,10 +88,10 @@ def test_a_caller_without_the_certificate_reaches_no_worker(mesh):
 
 def test_sigterm_lets_a_stream_finish(mesh, stretched):
     """It stops the mesh, so it comes last."""
-    pieces = mesh.client.stream(PROMPT, max_tokens=600, temperature=0, ignore_eos=True)
-    tokens = list(next(pieces).token_ids)
+    chunks = mesh.client.stream(PROMPT, max_tokens=600, temperature=0, ignore_eos=True)
+    tokens = list(next(chunks).token_ids)
     mesh.process.terminate()
-    tokens += [token for piece in pieces for token in piece.token_ids]
+    tokens += [token for chunk in chunks for token in chunk.token_ids]
     assert (len(tokens), tokens[:10]) == (600, greedy(stretched, PROMPT, 10))
     assert mesh.process.wait(30) == 0
 

@@ -100,8 +100,8 @@ def test_a_fall_back_to_tcp_is_reported_and_ctrl_c_leaves_no_process(tiny):
         assert generate(mesh) == greedy(tiny, PROMPT, 10)
         assert mesh.workers()["decode-0"].transport == "tcp"
         assert "WARNING decode-0: pages from prefill-0 move by tcp" in mesh.log
-        pieces = mesh.client.stream(PROMPT, max_tokens=30_000, ignore_eos=True)
-        next(pieces)
+        chunks = mesh.client.stream(PROMPT, max_tokens=30_000, ignore_eos=True)
+        next(chunks)
         mesh.process.send_signal(signal.SIGINT)
         assert mesh.process.wait(20) == 0
         assert len(mesh.pids()) == 5

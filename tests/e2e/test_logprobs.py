@@ -1,4 +1,4 @@
-"""Logprobs through the split, against transformers."""
+"""Logprobs through disaggregated workers, against transformers."""
 
 import openai
 import pytest
@@ -103,9 +103,9 @@ def test_a_streamed_chat_has_one_entry_for_each_token_up_to_a_stop_string(http):
 
 
 def test_an_aborted_request_keeps_its_logprobs(mesh):
-    pieces = mesh.client.stream([5, 6], request_id="cut", max_tokens=8000, ignore_eos=True, logprobs=0)
-    received = [next(pieces)]
+    chunks = mesh.client.stream([5, 6], request_id="cut", max_tokens=8000, ignore_eos=True, logprobs=0)
+    received = [next(chunks)]
     mesh.client.abort("cut")
-    received += pieces
+    received += chunks
     assert received[-1].finish_reason == "abort"
-    assert all([entry.token.token_id for entry in piece.logprobs] == piece.token_ids for piece in received)
+    assert all([entry.token.token_id for entry in chunk.logprobs] == chunk.token_ids for chunk in received)

@@ -122,12 +122,12 @@ def test_a_request_that_is_given_up_ends_on_every_service(mesh, collector, how):
         with pytest.raises(RequestError, match="Deadline"):
             mesh.client.generate("a", timeout=0.5, **ENDLESS)
     else:
-        pieces = mesh.client.stream("a", request_id="mine", **ENDLESS)
-        next(pieces), next(pieces)
+        chunks = mesh.client.stream("a", request_id="mine", **ENDLESS)
+        next(chunks), next(chunks)
         if how == "abort":
             assert mesh.client.abort("mine")
-            assert list(pieces)[-1].finish_reason == "abort"
-        pieces.close()
+            assert list(chunks)[-1].finish_reason == "abort"
+        chunks.close()
     wait_until(lambda: mesh.pages_held() == 0, 20)
     assert metrics(decode)["kvbaton_sampled_tokens_total"] - before < 20_000
 

@@ -35,8 +35,8 @@ def test_the_split_on_a_gpu_equals_transformers_through_retractions_and_a_drain(
         assert {worker.transport for worker in mesh.workers().values()} == {path}
 
         tokens = [[] for _ in range(4 * len(prompts))]
-        for count, piece in enumerate(mesh.client.stream_batch(requests * 4)):
-            tokens[piece.index] += piece.token_ids
+        for count, chunk in enumerate(mesh.client.stream_batch(requests * 4)):
+            tokens[chunk.index] += chunk.token_ids
             if count == 20:
                 mesh.client.drain("decode-0")
         assert tokens == expected * 4
@@ -54,7 +54,7 @@ def test_layer_wise_prefill_beside_a_stream_in_graphs_equals_transformers(tiny):
         stream = mesh.client.stream(prompts[0], max_tokens=600, **options)
         first = next(stream)
         later = mesh.client.generate_batch([request(each, max_tokens=20, **options) for each in prompts[1:]])
-        assert [token for piece in (first, *stream) for token in piece.token_ids] == greedy(
+        assert [token for chunk in (first, *stream) for token in chunk.token_ids] == greedy(
             tiny, prompts[0], 600
         )
         assert [list(each.token_ids) for each in later] == [greedy(tiny, each, 20) for each in prompts[1:]]

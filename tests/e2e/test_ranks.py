@@ -37,10 +37,10 @@ def test_losing_one_rank_ends_its_worker_and_loses_no_stream(mesh, tiny, fault):
     streams = [
         mesh.client.stream([5, 6, last], max_tokens=300, temperature=0, ignore_eos=True) for last in (7, 8)
     ]
-    tokens = [[*next(pieces).token_ids, *next(pieces).token_ids] for pieces in streams]
+    tokens = [[*next(chunks).token_ids, *next(chunks).token_ids] for chunks in streams]
     os.kill(ranks[1], fault)
-    for last, got, pieces in zip((7, 8), tokens, streams, strict=True):
-        assert got + [token for piece in pieces for token in piece.token_ids] == greedy(
+    for last, got, chunks in zip((7, 8), tokens, streams, strict=True):
+        assert got + [token for chunk in chunks for token in chunk.token_ids] == greedy(
             tiny, [5, 6, last], 300
         )
     assert metrics(mesh.url)["kvbaton_failovers_total"] > before

@@ -1,4 +1,4 @@
-"""Seeded, damaged requests through both APIs and the split: each is served or refused, and nothing dies."""
+"""Seeded, damaged requests through both APIs and disaggregated workers: each is served or refused, and nothing dies."""
 
 import copy
 import json

@@ -1,4 +1,4 @@
-"""Checkpoints with the oddities of published ones, through the split."""
+"""Checkpoints with the oddities of published ones, through disaggregated workers."""
 
 import json
 import shutil

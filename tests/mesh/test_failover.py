@@ -122,7 +122,7 @@ async def test_a_restart_of_the_store_or_the_scheduler_stops_nothing(rig, servic
     await rig.assert_clean()
     before = rig.workers["d1"].report().load.pages_received
     await rig.read(rig.submit(8))
-    assert rig.workers["d1"].report().load.pages_received == before + 2  # the split is back
+    assert rig.workers["d1"].report().load.pages_received == before + 2  # handoffs are back
 
 
 async def test_with_replicas_handoffs_go_on_while_any_one_is_down(rig):

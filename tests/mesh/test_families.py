@@ -1,4 +1,4 @@
-"""Every family through the split, against transformers, whatever happens to a request on its way."""
+"""Every family through disaggregated workers, against transformers, whatever happens to a request on its way."""
 
 import asyncio
 from functools import partial
@@ -45,7 +45,7 @@ def check(model, prompt, answer):
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-async def test_logits_match_whole_chunked_and_after_a_hit_a_retraction_and_a_migration(
+async def test_logits_match_whole_chunked_and_after_a_hit_a_preemption_and_a_migration(
     real, tmp_path, family
 ):
     save, kind = FAMILIES[family]

@@ -69,18 +69,18 @@ class Run:
 
     async def _read(self, real, name, prompt, options, session, salt):
         options = options | (session if "session_id" in options else {})
-        async for piece in real.client.stream(
+        async for chunk in real.client.stream(
             prompt, max_tokens=LENGTH, temperature=1, seed=7, priority=-1, cache_salt=salt + name, **options
         ):
-            answer = self.answers[name, piece.sample]
-            answer.exact += piece.token_ids
-            answer.text += piece.text + "".join(call.name + call.arguments for call in piece.tool_calls)
-            for entry in (*piece.prompt_logprobs, *piece.logprobs):
+            answer = self.answers[name, chunk.sample]
+            answer.exact += chunk.token_ids
+            answer.text += chunk.text + "".join(call.name + call.arguments for call in chunk.tool_calls)
+            for entry in (*chunk.prompt_logprobs, *chunk.logprobs):
                 answer.close += [each.logprob for each in (entry.token, *entry.top, *entry.chosen)]
-            answer.close += [value for state in piece.hidden_states for value in state.values] * (
+            answer.close += [value for state in chunk.hidden_states for value in state.values] * (
                 name == "hidden states"
             )
-            answer.last = piece
+            answer.last = chunk
 
     async def _embed(self, real, salt):
         self.embedding = list((await real.client.embed(PROMPT * 9, cache_salt=salt)).embeddings[0].values)

@@ -19,7 +19,7 @@ async def prefix_hit(rig, submit):
     return [stream]
 
 
-async def retraction(rig, submit):
+async def preemption(rig, submit):
     streams = await rig.read_all([submit(cache_salt=str(index)) for index in range(4)])
     assert any(stream.retractions for stream in streams)
     return streams
@@ -56,7 +56,7 @@ async def decode_dies(rig, submit):
 
 
 @pytest.mark.parametrize("first", [1, 30, len(PROMPT)])
-@pytest.mark.parametrize("event", [prefix_hit, retraction, migration, prefill_dies, decode_dies])
+@pytest.mark.parametrize("event", [prefix_hit, preemption, migration, prefill_dies, decode_dies])
 async def test_scores_survive(rig, event, first):
     await rig.start(
         "p1", "d1", pages=80, reserve_tokens=0, host_pages=30, delay=0.006 if event is migration else 0.001

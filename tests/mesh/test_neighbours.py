@@ -1,4 +1,4 @@
-"""One call beside others: wide ones take turns, share what they send, and deadly ones are isolated."""
+"""One call beside others: large batches queue fairly and share what they send; poison requests are isolated."""
 
 import asyncio
 import gc
@@ -76,14 +76,14 @@ async def test_streams_that_lose_two_workers_in_a_row_are_tried_alone_and_then_g
 async def test_a_small_request_passes_wide_calls_that_fill_the_fleet(real, checkpoints):
     await real.serve(checkpoints / "text", "p1", "d1", max_running=32, kv_tokens=2**16)
     real.workers["d1"].model.delay = 0.01
-    wide = [
+    batch = [
         asyncio.create_task(real.client.generate("Hi", n=64, max_tokens=2000, ignore_eos=True))
         for _ in range(4)
     ]
     await eventually(lambda: len(tasks_of(real.workers["d1"])) >= 30)
     assert (await real.client.generate("Hi", max_tokens=2, ignore_eos=True)).completion_tokens == 2
     assert max(len(task.sequence.tokens) for task in tasks_of(real.workers["d1"])) < 1000
-    for call in wide:
+    for call in batch:
         call.cancel()
     await eventually(lambda: not real.dispatcher._request_streams)
 

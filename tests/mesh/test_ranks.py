@@ -157,8 +157,8 @@ async def test_a_ranks_refusal_ends_start_up(real, checkpoints):
 
 
 async def test_fp8_weights_and_pages_cross_between_sizes(real, tmp_path):
-    FAMILIES["gemma3"](tmp_path / "wide")
-    folder, prompt = save_fp8(tmp_path / "wide", tmp_path / "fp8", "channels"), random_tokens(70)
+    FAMILIES["gemma3"](tmp_path / "float")
+    folder, prompt = save_fp8(tmp_path / "float", tmp_path / "fp8", "channels"), random_tokens(70)
     await real.serve(folder, "u1", api_server={"skip_tokenizer": True}, transport="auto", kv_dtype="fp8")
     expected = (await real.client.generate(prompt, max_tokens=12, **GREEDY)).token_ids
     decode, _ = await real.add("d1"), await real.add("p1", tp=2)

@@ -1,4 +1,4 @@
-"""The options of a request through the split, against transformers, and what is refused."""
+"""The options of a request through disaggregated workers, against transformers, and what is refused."""
 
 import asyncio
 import base64
@@ -55,9 +55,9 @@ async def test_samples_compute_the_prompt_once_and_each_has_its_seed(real, check
 
 async def test_an_abort_ends_every_sample(mesh):
     mesh.workers["d1"].model.delay, reasons = 0.01, {}
-    async for piece in mesh.client.stream(PROMPT, n=3, request_id="all", **GREEDY):
+    async for chunk in mesh.client.stream(PROMPT, n=3, request_id="all", **GREEDY):
         await mesh.client.abort("all")
-        reasons[piece.sample] = piece.finish_reason
+        reasons[chunk.sample] = chunk.finish_reason
     assert reasons == dict.fromkeys(range(3), "abort")
 
 
@@ -185,7 +185,7 @@ async def test_replacing_a_turn_aborts_what_runs_below_it_unless_the_request_is_
     assert await refusal(other.generate(CHAT, logit_processor="typo", replace_turn=first.turn_id, **session))
     again = await other.generate(CHAT, max_tokens=3, replace_turn=first.turn_id, **session)
     assert again.prompt_tokens == first.prompt_tokens
-    assert [piece async for piece in below][-1].finish_reason == "abort"
+    assert [chunk async for chunk in below][-1].finish_reason == "abort"
 
 
 async def test_a_server_without_a_tokenizer_takes_and_gives_ids(real, checkpoints, tmp_path):

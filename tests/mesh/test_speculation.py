@@ -1,4 +1,4 @@
-"""Guesses change no output, and a draft's are those of its uncached reference wherever the request runs."""
+"""Draft tokens change no output, and a draft model's are those of its uncached reference wherever the request runs."""
 
 import asyncio
 import json
@@ -22,13 +22,13 @@ from tests.mesh.test_ranks import replace
 from tests.tiny_models import save_tiny_model
 from tests.worker.runner.driving import DEVICES, imitate_graphs, random_tokens
 
-GUESSES, LENGTH = 3, 40
+DRAFTS, LENGTH = 3, 40
 ALWAYS = {"api_server": {"skip_tokenizer": True}, "speculate_backoff": False, "chunk_tokens": 37}
 
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    """A model of 8 layers, so that its three taps differ, and a briefly trained draft with a small vocabulary."""
+    """A model of 8 layers, so that its three aux hidden states differ, and a briefly trained draft with a small vocabulary."""
     folder = tmp_path_factory.mktemp("drafted")
     model = save_tiny_model(folder / "model", "llama", num_hidden_layers=8, initializer_range=0.04)
     model.requires_grad_(False)
@@ -39,15 +39,15 @@ def pair(tmp_path_factory):
 
 @torch.no_grad()
 def reference_usage(pair, prompt, output):
-    """(steps, guesses, right ones) after the first token, by the draft's plain form."""
+    """(steps, draft tokens, accepted ones) after the first token, by the draft's plain form."""
     tokens = torch.tensor([[*prompt, *output]])
     states = pair.model(tokens, output_hidden_states=True).hidden_states
-    found = pair.reference(torch.cat([states[2], states[4], states[5]], 2), tokens, GUESSES)
-    guesses = [pair.reference.known[(each[0] @ pair.reference.head.T).argmax(1)] for each in found]
+    found = pair.reference(torch.cat([states[2], states[4], states[5]], 2), tokens, DRAFTS)
+    drafts = [pair.reference.vocabulary[(each[0] @ pair.reference.head.T).argmax(1)] for each in found]
     known, usage = len(prompt) + 1, torch.zeros(3, dtype=torch.int64)
     while known < tokens.shape[1]:
-        count = min(GUESSES, tokens.shape[1] - known - 1)
-        right = next((at for at in range(count) if guesses[at][known - 2] != tokens[0, known + at]), count)
+        count = min(DRAFTS, tokens.shape[1] - known - 1)
+        right = next((at for at in range(count) if drafts[at][known - 2] != tokens[0, known + at]), count)
         usage += torch.tensor([1, count, right])
         known += 1 + right
     return usage.tolist()
@@ -58,12 +58,12 @@ def usage():
     return torch.tensor([int(counter._value.get()) for counter in counters])
 
 
-async def test_a_draft_guesses_as_its_reference_after_chunks_a_hit_a_swap_and_a_handoff(real, pair):
+async def test_a_draft_model_proposes_as_its_reference_after_chunks_a_hit_a_swap_and_a_handoff(real, pair):
     await real.serve(pair.folder, "p1", "d1", speculate=pair.draft, reserve_tokens=0, **ALWAYS)
     long = random_tokens(96)
     prompts = [long[:1], long[:16], long[:64], long, long, [*long[:48], 7, 7], [*long[:48], 7]]
 
-    async def guessed_right(prompt):
+    async def drafts_as_reference(prompt):
         before = usage()
         (found,) = await real.client.generate_batch([ask(prompt, LENGTH)])
         check(pair.model, prompt, found)
@@ -72,13 +72,13 @@ async def test_a_draft_guesses_as_its_reference_after_chunks_a_hit_a_swap_and_a_
 
     before = usage()
     # A page is reused only if the token after it is the same too.
-    assert [(await guessed_right(each)).cached_tokens for each in prompts] == [0, 0, 0, 48, 80, 32, 48]
-    steps, guesses, right = (usage() - before).tolist()
-    assert 1.2 * steps < steps + right < steps + guesses
+    assert [(await drafts_as_reference(each)).cached_tokens for each in prompts] == [0, 0, 0, 48, 80, 32, 48]
+    steps, drafts, right = (usage() - before).tolist()
+    assert 1.2 * steps < steps + right < steps + drafts
 
     decode = real.workers["d1"]
     decode.model.delay, decode.model.computed_tokens = 0.05, 0
-    swapped = asyncio.ensure_future(guessed_right(long[:70]))
+    swapped = asyncio.ensure_future(drafts_as_reference(long[:70]))
     await eventually(lambda: decode.model.computed_tokens > 8)
     scheduler = decode.scheduler
 
@@ -92,14 +92,14 @@ async def test_a_draft_guesses_as_its_reference_after_chunks_a_hit_a_swap_and_a_
 
     await replace(real, "p1", "p2", pp=2)
     await replace(real, "d1", "d2", tp=2)
-    await guessed_right(random_tokens(80, 1))
+    await drafts_as_reference(random_tokens(80, 1))
     await real.drain("p2")
     await eventually(lambda: real.dispatcher.fleet.workers == 1)
-    await guessed_right(random_tokens(80, 2))
+    await drafts_as_reference(random_tokens(80, 2))
 
 
 @pytest.mark.parametrize("device", DEVICES)
-async def test_guesses_are_the_same_in_the_padded_steps_of_graphs(real, pair, device, monkeypatch):
+async def test_drafts_are_the_same_in_the_padded_steps_of_graphs(real, pair, device, monkeypatch):
     if device == "cpu":
         imitate_graphs(monkeypatch)
     options = ALWAYS | {"device": device, "dtype": "float32", "max_running": 4}
@@ -147,7 +147,7 @@ async def test_greedy_and_seeded_output_and_stops_are_the_same_with_a_draft(real
     monkeypatch.setattr(EagleProposer, "move_back", lambda *given: lags.append(move_back(*given)) or lags[-1])
     found = await real.client.generate_batch(requests[1::3])
     assert [each.token_ids for each in found] == [each.token_ids for each in expected[1::3]]
-    assert {0, 1, GUESSES} <= {*torch.cat(lags).tolist()}
+    assert {0, 1, DRAFTS} <= {*torch.cat(lags).tolist()}
 
 
 async def test_streams_whose_steps_are_chained_migrate_unchanged(real, pair):
@@ -170,22 +170,22 @@ async def test_streams_whose_steps_are_chained_migrate_unchanged(real, pair):
 
 
 @pytest.mark.parametrize("family", ["gemma3", "mistral", "minicpm", "deepseek_v3", "gpt2"])
-async def test_looked_up_guesses_leave_no_trace_in_any_kind_of_cache(real, tmp_path, family):
+async def test_ngram_drafts_leave_no_trace_in_any_kind_of_cache(real, tmp_path, family):
     model = FAMILIES[family][0](tmp_path)
     await real.serve(tmp_path, "p1", "d1", speculate="NGram", speculate_tokens=5, **ALWAYS)
     few = ask(prompt := random_tokens(75, vocabulary=3), 50)
-    few.logit_bias.update(dict.fromkeys(range(3), 50))  # with three tokens, some guesses are right
+    few.logit_bias.update(dict.fromkeys(range(3), 50))  # with three tokens, some drafts are right
     before, (found,) = usage(), await real.client.generate_batch([few])
     check(model, prompt, found)
-    _, guesses, right = (usage() - before).tolist()
-    assert 0 < right < guesses
+    _, drafts, right = (usage() - before).tolist()
+    assert 0 < right < drafts
 
 
 @pytest.mark.parametrize(
     ("family", "options"),
     [("mistral", {}), ("deepseek_v3", {}), pytest.param("deepseek_v3", {"dp": 2}, marks=pytest.mark.slow)],
 )
-async def test_drafted_guesses_leave_no_trace_in_a_window_or_a_latent_cache(real, tmp_path, family, options):
+async def test_eagle_drafts_leave_no_trace_in_a_window_or_a_latent_cache(real, tmp_path, family, options):
     save, _ = FAMILIES[family]
     model = save(tmp_path / "model", num_hidden_layers=8)
     Draft(model, torch.arange(2), torch.ones(3 * model.config.hidden_size)).save(tmp_path / "draft")
@@ -198,8 +198,8 @@ async def test_drafted_guesses_leave_no_trace_in_a_window_or_a_latent_cache(real
     for prompt, each in zip(prompts, found, strict=True):
         logits = model(torch.tensor([[*prompt, *each.token_ids[:-1]]])).logits[0, len(prompt) - 1 :]
         assert list(each.token_ids) == logits[:, :2].argmax(1).tolist()
-    _, guesses, right = (usage() - before).tolist()
-    assert 0 < right < guesses
+    _, drafts, right = (usage() - before).tolist()
+    assert 0 < right < drafts
     assert any(step.chained for step in real.workers["d1"].model.steps) == ("dp" not in options)
 
 

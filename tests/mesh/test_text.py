@@ -1,4 +1,4 @@
-"""What a request says reaches the model as text, and grammars bind what it answers, through the split."""
+"""What a request says reaches the model as text, and grammars bind what it answers, through disaggregated workers."""
 
 import json
 from datetime import date

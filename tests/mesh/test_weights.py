@@ -84,30 +84,30 @@ async def test_a_paused_stream_outlasts_the_outage_timeout_and_goes_on_with_the_
     await real.serve(
         checkpoints / "text", "p1", "d1", load_roots=str(checkpoints), api_server={"outage_timeout": 0.5}
     )
-    real.workers["d1"].model.delay, pieces = 0.05, []
+    real.workers["d1"].model.delay, chunks = 0.05, []
 
     async def read():
-        async for piece in real.client.stream(PROMPT, max_tokens=60, **GREEDY):
-            pieces.append(piece)
+        async for chunk in real.client.stream(PROMPT, max_tokens=60, **GREEDY):
+            chunks.append(chunk)
 
     reading = asyncio.ensure_future(read())
-    await eventually(lambda: len(pieces) > 3)
+    await eventually(lambda: len(chunks) > 3)
     await real.client.pause_generation()
     assert await real.states() == {"p1": "paused", "d1": "paused"}
     await real.client.release_memory()
-    before = [token for piece in pieces for token in piece.token_ids]
+    before = [token for chunk in chunks for token in chunk.token_ids]
     await asyncio.sleep(1)
     await real.client.resume_memory("weights")
     if updated:
         assert await real.client.load_weights(checkpoints / "retrained") == "1"
     await real.client.resume_memory()
-    assert sum(len(piece.token_ids) for piece in pieces) == len(before)
+    assert sum(len(chunk.token_ids) for chunk in chunks) == len(before)
     real.workers["d1"].model.delay = 0
     await real.client.continue_generation()
     await reading
     rest = greedy(str(checkpoints / ("retrained" if updated else "text")), PROMPT + before, 60 - len(before))
-    assert [token for piece in pieces for token in piece.token_ids] == before + rest
-    assert (pieces[0].weight_version, pieces[-1].weight_version) == ("0", str(int(updated)))
+    assert [token for chunk in chunks for token in chunk.token_ids] == before + rest
+    assert (chunks[0].weight_version, chunks[-1].weight_version) == ("0", str(int(updated)))
 
 
 async def test_a_new_worker_copies_the_weights_from_a_peer_or_stays_unready(mesh, checkpoints):

@@ -48,8 +48,8 @@ def test_many_calls_of_a_few_samples_leave_those_slots_too():
 def test_multi_sequence_calls_leave_kv_for_a_small_one():
     bench = Bench(member("u1", max_running=256, pages=1000))
     for first in range(50):  # 1,000 tokens each, with its reserve
-        add(bench, "wide", wanted=need(range(first, first + 951)), call=1)
-    assert owners(serve(bench)) == {"wide": 15}
+        add(bench, "batch", wanted=need(range(first, first + 951)), call=1)
+    assert owners(serve(bench)) == {"batch": 15}
     add(bench, "small", arrival=1.0, wanted=need(range(5000, 5500)))
     assert owners(serve(bench)) == {"small": 1}
 
@@ -69,7 +69,7 @@ def test_calls_take_turns_when_there_is_no_headroom():
 def test_a_full_queue_refuses_the_widest_call_and_not_the_newest():
     bench = Bench(member("u1", max_running=1), limit=60)
     add(bench, "widest", 41, call=1)
-    add(bench, "wide", 20, call=2)
+    add(bench, "batch", 20, call=2)
     add(bench, "small", arrival=1.0)
     assert [(ticket.owner, result) for ticket, result in serve(bench)[1:]] == [("widest", Miss.BUSY)]
 

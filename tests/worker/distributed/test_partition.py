@@ -44,13 +44,13 @@ PROMPT, MORE = 90, 3
 
 def pages_of(driver):
     """A sequence's pages by kind, in the order in which a handoff posts them."""
-    tail, state_group = driver.tails[0], driver.kv_spec.state_group
+    hybrid, state_group = driver.hybrid_pages[0], driver.kv_spec.state_group
     first = driver.kv_spec.first_block(driver.computed[0])
-    windows = sorted((block, group) for group, block in tail if group < state_group and block >= first)
+    windows = sorted((block, group) for group, block in hybrid if group < state_group and block >= first)
     return {
         FULL: driver.pages[0],
-        STATE: [page for (group, _), page in sorted(tail.items()) if group == state_group],
-        WINDOW: [tail[group, block] for block, group in windows],
+        STATE: [page for (group, _), page in sorted(hybrid.items()) if group == state_group],
+        WINDOW: [hybrid[group, block] for block, group in windows],
     }
 
 

@@ -46,7 +46,7 @@ def test_the_tiny_models_remember(saved, family):
     for slot in range(2):
         driver.new_request(slot, tokens)
     runner.logits(driver.step({0: tokens[:50], 1: tokens[:50]}))
-    runner.pool.tensor[list(driver.tails[1].values())] = 0
+    runner.pool.tensor[list(driver.hybrid_pages[1].values())] = 0
     kept, lost = runner.logits(driver.step({0: tokens[50:], 1: tokens[50:]}))
     assert (kept - lost).abs().max() > 0.05
 

@@ -1,4 +1,4 @@
-"""Drives a Runner the way the planner does."""
+"""Drives a runner the way the batch scheduler does."""
 
 import random
 from itertools import cycle, product
@@ -48,15 +48,15 @@ class Driver:
         runner.pool.tensor[FIRST_PAGE:] = torch.nan
         self.free = random.Random(0).sample(range(FIRST_PAGE, len(runner.pool.tensor)), runner.pool.pages)
         self.pages, self.computed, self.new_requests = {}, {}, []
-        self.tails = {}  # by slot: {(lane, index): page}
+        self.hybrid_pages = {}  # by slot: {(group, index): page}
         self._writes, self._restores = [], []
 
     def new_request(self, slot, tokens, sampling=GREEDY, prompt_length=None, extras=PLAIN):
         self.new_requests.append(
             NewRequestData(slot, sampling, list(tokens), prompt_length or len(tokens), extras)
         )
-        self.free += [*self.pages.get(slot, []), *self.tails.get(slot, {}).values()]
-        self.pages[slot], self.tails[slot], self.computed[slot] = [], {}, 0
+        self.free += [*self.pages.get(slot, []), *self.hybrid_pages.get(slot, {}).values()]
+        self.pages[slot], self.hybrid_pages[slot], self.computed[slot] = [], {}, 0
 
     def step(self, chunks, samples=True):
         """chunks: the next tokens of each slot, those with one token first."""
@@ -65,7 +65,7 @@ class Driver:
         )
         self.new_requests, self._writes, self._restores = [], [], []
         for slot, tokens in chunks.items():
-            start, held, tail = self.computed[slot], self.pages[slot], self.tails[slot]
+            start, held, hybrid = self.computed[slot], self.pages[slot], self.hybrid_pages[slot]
             step.rows.append(Row(slot, start, len(tokens), samples))
             step.tokens += tokens
             self.computed[slot] += len(tokens)
@@ -73,29 +73,29 @@ class Driver:
                 step.page_writes.append(PageWrite(slot, len(held), [self.free.pop() for _ in range(missing)]))
                 held += step.page_writes[-1].pages
             cells = self._cells(start, self.computed[slot])
-            for cell in tail.keys() - cells:
-                self.runner.pool.tensor[tail[cell]] = torch.nan
-                self.free.insert(0, tail.pop(cell))
-            for group, index in (cell for cell in cells if cell not in tail):
-                tail[group, index] = self.free.pop()
-                step.page_writes.append(PageWrite(slot, index, [tail[group, index]], group))
+            for cell in hybrid.keys() - cells:
+                self.runner.pool.tensor[hybrid[cell]] = torch.nan
+                self.free.insert(0, hybrid.pop(cell))
+            for group, index in (cell for cell in cells if cell not in hybrid):
+                hybrid[group, index] = self.free.pop()
+                step.page_writes.append(PageWrite(slot, index, [hybrid[group, index]], group))
         return step
 
     def snapshot(self, step, slot):
         """Have `step`, which ends the slot's row on a page's end, leave what `restore` needs."""
         computed = self.computed[slot]
         assert computed % self.kv_spec.page_size == 0
-        tail = {cell: self.free.pop() for cell in self._cells(computed, computed)}
-        step.snapshots += [(self.tails[slot][cell], page) for cell, page in tail.items()]
-        return computed, list(self.pages[slot]), tail
+        hybrid = {cell: self.free.pop() for cell in self._cells(computed, computed)}
+        step.snapshots += [(self.hybrid_pages[slot][cell], page) for cell, page in hybrid.items()]
+        return computed, list(self.pages[slot]), hybrid
 
     def restore(self, slot, snapshot):
-        """Let a sequence that was just seated go on from a snapshot, as after a prefix hit."""
-        self.computed[slot], shared, tail = snapshot
+        """Let a sequence that was just added continue from a snapshot, as after a prefix hit."""
+        self.computed[slot], shared, hybrid = snapshot
         self.pages[slot] = list(shared)
         self._writes.append(PageWrite(slot, 0, shared))
-        for (group, index), source in tail.items():
-            self.tails[slot][group, index] = page = self.free.pop()
+        for (group, index), source in hybrid.items():
+            self.hybrid_pages[slot][group, index] = page = self.free.pop()
             self._restores.append((source, page))
             self._writes.append(PageWrite(slot, index, [page], group))
 

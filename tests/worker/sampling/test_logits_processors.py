@@ -66,7 +66,7 @@ def test_output_follows_its_grammar_and_steps_past_the_end_raise_nothing(runner,
     assert not any(faults)
 
 
-def test_a_sequence_that_is_seated_again_goes_on_within_its_grammar(runner):
+def test_a_sequence_that_is_added_again_goes_on_within_its_grammar(runner):
     driver, sampling = Driver(runner), bound(runner, seed=5)
     whole, _ = continuation(driver, 0, PROMPT, sampling, 16)
     assert continuation(driver, 0, PROMPT + whole[:10], sampling, 6, len(PROMPT))[0] == whole[10:]
