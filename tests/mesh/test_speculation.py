@@ -28,7 +28,7 @@ ALWAYS = {"api_server": {"skip_tokenizer": True}, "speculate_backoff": False, "c
 
 @pytest.fixture(scope="module")
 def pair(tmp_path_factory):
-    """A model of 8 layers, so that its three aux hidden states differ, and a briefly trained draft with a small vocabulary."""
+    """A model of 8 layers, so that its three aux hidden states differ, and a briefly trained draft model."""
     folder = tmp_path_factory.mktemp("drafted")
     model = save_tiny_model(folder / "model", "llama", num_hidden_layers=8, initializer_range=0.04)
     model.requires_grad_(False)
