@@ -31,6 +31,8 @@ _PADDING = {"cuda": 2.0, "cpu": 1.2}  # the most that a row is stretched to shar
 
 
 class EncoderRunner:
+    """Loads an embedding or reranking model, and runs its steps."""
+
     def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint) -> None:
         self.device = device = open_device(settings)
         self._longest = longest = checkpoint.context_length
