@@ -4,7 +4,7 @@ import difflib
 from collections.abc import Collection
 
 # vLLM's and SGLang's flags, and ours for the same purpose. They are no aliases, because most differ in meaning.
-# Of several of ours, a command names those that it has. docs/coming-from-vllm.md explains each row.
+# Of several of ours, a command names those that it has. docs/coming-from-vllm.md has the details.
 _OURS = {
     "--model --model-path": "MODEL",
     "--port": "--http-port",
@@ -38,7 +38,7 @@ _OURS = {
     "--lora-modules --lora-paths": "--load-roots",
     "--speculative-config --speculative-algorithm --speculative-draft-model-path": "--speculate",
     "--speculative-num-steps": "--speculate-tokens",
-    "--runner --is-embedding": "--pooling",
+    "--runner --task --is-embedding": "--pooling",
     "--skip-tokenizer-init": "--skip-tokenizer",
     "--limit-mm-per-prompt": "--max-images",
     "--allowed-media-domains": "--image-hosts",
@@ -48,6 +48,21 @@ _OURS = {
     "--otlp-traces-endpoint": "--otlp-endpoint",
     "--watchdog-timeout": "--step-timeout",
     "--crash-dump-folder": "--record-dir",
+    "--max-prefill-tokens": "--chunk-tokens",
+    "--rope-scaling": "--config-override",
+    "--base-url": "--url",
+    "--num-prompts": "--requests",
+    "--max-concurrency": "--concurrency",
+    "--request-rate": "--rate",
+    "--random-input-len": "--input-tokens",
+    "--random-output-len": "--output-tokens",
+}
+# Where ours replaces theirs only in part.
+_CAVEATS = {
+    "--load-format": "in place of `dummy`, and otherwise leave it out",
+    "--runner --task --is-embedding": "only to get embeddings from a generating model, and otherwise leave it out",
+    "--lora-modules --lora-paths": "and --max-adapters, then run `kvbaton load-adapter`",
+    "--quantization -q": "only to quantize to fp8 while loading; an FP8 checkpoint needs no flag",
 }
 # Their flags for which we have none.
 _ADVICE = {
@@ -57,6 +72,10 @@ _ADVICE = {
     "--enable-sleep-mode": "`kvbaton release-memory` works without it",
     "--enable-metrics": "metrics are always on",
     "--seed --random-seed": "set `seed` in each request",
+    "--tokenizer --tokenizer-path --tokenizer-mode": "the model's own tokenizer is used",
+    "--max-logprobs": "a request may ask for up to 128",
+    "--speculative-eagle-topk --speculative-num-draft-tokens": "drafts form one chain of --speculate-tokens",
+    "--config": "settings come from flags and KVBATON_* variables",
     "--nnodes": "all ranks of a worker run on one machine",
 }
 
@@ -66,7 +85,7 @@ def explain(flag: str, known: Collection[str]) -> str:
     spelt = flag.replace("_", "-")  # vLLM takes either
     if spelt not in known:
         if ours := [each for each in _look_up(_OURS, spelt).split() if each in known]:
-            return f"{flag} is a flag of vLLM or SGLang; use {' or '.join(ours)}"
+            return f"{flag} is a flag of vLLM or SGLang; use {' or '.join(ours)} {_look_up(_CAVEATS, spelt)}".rstrip()
         if advice := _look_up(_ADVICE, spelt):
             return f"{flag} is a flag of vLLM or SGLang; leave it out: {advice}"
     return f"{flag} is not a flag of this command; {_nearest(spelt, known)}"
@@ -81,5 +100,8 @@ def _nearest(flag: str, known: Collection[str]) -> str:
     name = flag.lstrip("-").lower()
     near = [names[each] for each in difflib.get_close_matches(name, names, n=1, cutoff=0.75)]
     near = near or sorted((each for short, each in names.items() if name and short.startswith(name)), key=len)
-    near = near or [names[each] for each in difflib.get_close_matches(name, names, n=1)]
-    return f"did you mean {near[0]}?" if near else "see --help"
+    if near:
+        return f"did you mean {near[0]}?"
+    # This one may be for something else entirely, so it is not offered as a correction.
+    far = difflib.get_close_matches(name, names, n=1, cutoff=0)
+    return f"the nearest by spelling is {names[far[0]]}; see --help"

@@ -28,6 +28,10 @@ def errors(capsys, *arguments):
         ("serve m --max_running 8", "did you mean --max-running?"),
         ("serve m -device cpu", "did you mean --device?"),
         ("serve m --chunk 8", "did you mean --chunk-tokens?"),
+        ("serve m --load-format safetensors", "in place of `dummy`, and otherwise leave it out"),
+        ("serve m --tokenizer t", "leave it out: the model's own tokenizer is used"),
+        ("bench --num-prompts 8", "use --requests"),
+        ("serve m --max-cpu-logs 8", "see --help"),
         ("replay dump --pace", "did you mean --paced?"),
         ("status --max-num-seqs 8", "see --help"),
     ],
@@ -54,4 +58,4 @@ def test_each_row_of_the_manuals_table_is_the_error_that_its_flags_get(capsys):
     for vllm, sglang, ours in rows:
         for flag in {*vllm, *sglang} - {*ours}:
             (line,) = errors(capsys, "serve", "m", flag)
-            assert line.endswith("use " + " or ".join(ours)) if ours else "leave it out" in line
+            assert f"use {' or '.join(ours)} " in f"{line} " if ours else "leave it out" in line

@@ -22,13 +22,13 @@ _TENSOR = re.compile(
     r"base_model\.model\.(?P<module>(model\.(text_model\.|language_model\.)?|language_model\.model\.)?"
     r"layers\.(?P<layer>\d+)\.[\w.]+)\.lora_(?P<side>[AB])\.weight"
 )
+_VISION_TOWER = re.compile(r"base_model\.model\.(model\.)?(vision_tower|visual|multi_modal_projector)\.")
 _ONE_EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<expert>\d+)\.(?P<projection>gate|up|down)_proj")
 _ALL_EXPERTS = re.compile(r"(?P<experts>.*\.experts)(?P<inner>\.base_layer)?")
 _FUSED = "gate_up_proj", "down_proj"  # in the order in which PEFT wraps them
 
-Matrices = tuple[
-    Tensor, Tensor
-]  # A [rank, inputs] and B [outputs, rank], each after [experts] if it has them
+# A [rank, inputs] and B [outputs, rank], each after [experts] if it has them.
+Matrices = tuple[Tensor, Tensor]
 
 
 class _Target(NamedTuple):
@@ -45,7 +45,13 @@ def read_adapter(folder: Path, model: LoraTargets, dtype: torch.dtype) -> dict[s
     config = PeftConfig(folder)
     sides: dict[str, dict[str, Tensor]] = {}
     targets: dict[str, _Target] = {}
-    for name, tensor in _read_tensors(folder).items():
+    tensors = _read_tensors(folder)
+    if not model.takes_images and (unused := [name for name in tensors if _VISION_TOWER.match(name)]):
+        log.info(
+            "leaving out %d tensors of %s for the vision tower, which text does not use", len(unused), folder
+        )
+        tensors = {name: tensor for name, tensor in tensors.items() if not _VISION_TOWER.match(name)}
+    for name, tensor in tensors.items():
         match = _TENSOR.fullmatch(name)
         if match and int(match["layer"]) >= model.layers:
             raise AdapterError(f"it has {name}, and the model has {model.layers} layers")
@@ -61,7 +67,7 @@ def read_adapter(folder: Path, model: LoraTargets, dtype: torch.dtype) -> dict[s
         targets[match["module"]] = target
         sides.setdefault(match["module"], {})[match["side"]] = tensor
     if not targets:
-        raise AdapterError("it has no tensors")
+        raise AdapterError("it has no tensors for the decoder")
     if untargeted := [module for module, target in targets.items() if not target.targeted]:
         if len(untargeted) == len(targets):
             raise AdapterError("its config targets none of the modules that its file holds")

@@ -209,10 +209,8 @@ class DecoderRunner:
 
     def _make_lora_slots(self, whole: Decoder | None, sequences: int, most_tokens: int) -> LoraSlots:
         assert whole and isinstance(self.decoder, Decoder)
-        count, targets = (
-            self._settings.max_adapters,
-            find_targets(whole, self._settings, self._ranks.sizes.dp),
-        )
+        count = self._settings.max_adapters
+        targets = find_targets(whole, self._settings, self._ranks.sizes.dp, takes_images=self._has_vision)
         slots = LoraSlots(count, targets, self.decoder.ctx.linears, self._params, sequences, most_tokens)
         experts = f", and {targets.max_expert_rank} on routed experts," if targets.experts else ""
         log.info(

@@ -14,7 +14,7 @@ from kvbaton.errors import RequestError
 from kvbaton.worker.kernels.operands import BatchShape
 from kvbaton.worker.protocol.scheduler_output import Extras
 from tests.tiny_fp8 import save_fp8
-from tests.tiny_models import save_tiny_adapter
+from tests.tiny_models import save_tiny_adapter, save_tiny_vision_model
 from tests.worker.distributed.test_partition import FAMILIES
 from tests.worker.distributed.together import Together
 from tests.worker.runner.driving import DEVICES, logits_on_a_schedule, open_runner, random_tokens
@@ -57,10 +57,7 @@ def saved(tmp_path_factory):
         if fp8:
             save_fp8(root / "float", root / "model", "blocks")
             model = AutoModelForCausalLM.from_pretrained(root / "float")
-        every = {
-            "target_modules": "all-linear",
-            "exclude_modules": ".*visual.*" if family == "qwen3_5" else None,
-        }
+        every = {"target_modules": "all-linear"}  # with the vision tower of Qwen3.5, which is not run
         configs = enumerate((every, SOME[family]), 1)
         adapted = [save_tiny_adapter(root / str(slot), model, slot, **config) for slot, config in configs]
         expected = list(map(logits_of, [model, *adapted]))
@@ -163,10 +160,10 @@ def test_the_slots_for_experts_keep_to_their_budget_or_their_flag(saved, monkeyp
             runner.controls.load_adapter(1, root / "1")
 
 
-def test_tensors_for_a_vision_tower_are_refused_by_name(tmp_path):
-    model = FAMILIES["qwen3_5"](tmp_path / "model")
-    save_tiny_adapter(tmp_path / "1", model, 0, target_modules="all-linear")
-    with pytest.raises(RequestError, match=r"model\.visual\..* is not supported; supported: .*in_proj_qkv"):
+def test_tensors_for_a_vision_tower_that_runs_are_refused_by_name(tmp_path):
+    model = save_tiny_vision_model(tmp_path / "model")
+    save_tiny_adapter(tmp_path / "1", model, 0, target_modules=["q_proj"])
+    with pytest.raises(RequestError, match=r"model\.vision_model\..* is not supported; supported: .*q_proj"):
         open_in_graphs(tmp_path, "cpu").controls.load_adapter(1, tmp_path / "1")
 
 
