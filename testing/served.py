@@ -1,6 +1,7 @@
 """Runs `kvbaton serve` on free loopback ports, for benchmarks and tests."""
 
 import os
+import random
 import re
 import signal
 import socket
@@ -10,6 +11,7 @@ import tempfile
 import time
 import urllib.request
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Self, TypeVar
 
@@ -23,10 +25,13 @@ KVBATON = (sys.executable, "-m", "kvbaton")
 
 
 def free_ports(count: int) -> list[int]:
-    holders = [socket.create_server(("127.0.0.1", 0)) for _ in range(count)]
-    ports = [holder.getsockname()[1] for holder in holders]
-    for holder in holders:
-        holder.close()
+    """From below the ephemeral range, so that no connection takes one before its server binds it."""
+    ports: list[int] = []
+    for port in random.SystemRandom().sample(range(10_000, 32_768), 100 * count):
+        with suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            ports.append(port)
+        if len(ports) == count:
+            break
     return ports
 
 

@@ -61,7 +61,7 @@ def test_layer_wise_prefill_beside_a_stream_in_graphs_equals_transformers(tiny):
 
 
 @pytest.mark.gpu
-def test_the_split_on_a_gpu_takes_shared_weights_while_its_memory_is_released(checkpoints):
+def test_disaggregated_workers_take_shared_weights_while_their_memory_is_released(checkpoints):
     prompt, flags = list(range(10, 100)), ("--dtype", "float32", "--kv-tokens", 4096, "--chunk-tokens", 64)
     with Served(checkpoints / "text", "--max-running", 4, *flags) as mesh:
         for name in ("retrained", "text"):

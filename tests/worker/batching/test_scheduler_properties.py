@@ -32,7 +32,7 @@ class World:
         slots, chunk = rng.randint(1, 8), rng.choice([1, 3, 8, 64])
         reserve, host = rng.choice([0, 0, 2, 50]), rng.choice([0, 5, 99])
         overlaps, slice_tokens = (rng.random() < 0.8, rng.choice([0, 1, 2])) if seed % 2 else (True, 0)
-        drafts = rng.randint(1, 5) if seed % 2 and not kv_spec.state_pages else 0
+        drafts = self.drafts = rng.randint(1, 5) if seed % 2 and not kv_spec.state_pages else 0
         cache = RadixCache(self.pages, kv_spec, keep=rng.random() < 0.8, lookahead=int(seed % 4 == 1))
         kv = self.kv = new_manager(cache, slots=slots, reserve=reserve, host=host, chunk=chunk)
         limits = Limits(chunk, overlaps=overlaps)
@@ -138,7 +138,9 @@ class World:
                 held = [value for page in sequence.kv.pages for value in self.model.memory[page]]
                 kv = kv_of(sequence.tokens[:-1])
                 assert held[: sequence.num_computed_tokens] == kv * self.kv_spec.full
-                assert len(sequence.hybrid.pages) <= self.kv_spec.hybrid_pages_to_reach(len(kv) + 1)
+                # It may still hold pages that it took for rejected draft tokens. The sender leaves those out.
+                spare = self.kv_spec.window_groups * -(-self.drafts // self.size)
+                assert len(sequence.hybrid.pages) <= self.kv_spec.hybrid_pages_to_reach(len(kv) + 1) + spare
                 assert all(
                     self.model.memory[page][at] == value
                     for page, at, value in self.hybrid_cells(sequence.hybrid.pages, kv)
