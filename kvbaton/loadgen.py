@@ -77,9 +77,8 @@ class Report:
     requests_per_second: float
     output_tokens_per_second: float
     first_token_ms: Spread | None  # from sending the request
-    second_token_ms: (
-        Spread | None
-    )  # also from sending it: in a disaggregated server, this includes the handoff
+    # Also from sending it: in a disaggregated server, this includes the handoff.
+    second_token_ms: Spread | None
     inter_token_ms: Spread | None  # over all tokens; those of one chunk share the wait for it equally
     inter_chunk_ms: Spread | None  # the waits themselves, which show a stall at full length
 

@@ -36,9 +36,8 @@ class ChatImage:
     text: str  # the placeholder that replaces its image token
     tile_bytes: int
     refusal: Refusal
-    tiles: list[MultimodalInput] = field(
-        default_factory=list, repr=False
-    )  # without their positions in the prompt
+    # Without their positions in the prompt.
+    tiles: list[MultimodalInput] = field(default_factory=list, repr=False)
 
 
 class MultimodalProcessor:

@@ -84,7 +84,6 @@ class Proposer:
             results = zip(active, output.wait(), strict=True)
             active = [row + 1 for row, token in results if is_draft[row + 1] and given_ids[row + 1] == token]
         if self._sampler.processors.rows_of(metadata.host["slot"]):
-            self._sampler.agree_on(
-                tokens
-            )  # once, as in `sample`: TP ranks may differ in their number of rounds
+            # Once, as in `sample`: TP ranks may differ in their number of rounds.
+            self._sampler.agree_on(tokens)
         return Sampled(tokens, faults)

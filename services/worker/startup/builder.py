@@ -63,9 +63,8 @@ class DecoderRunner:
         self._only, self._ranks = only, ranks or Ranks()
         self.config, self._has_vision = read_config(checkpoint), bool(checkpoint.vision)
         self.device, self._threads = open_device(settings), torch.get_num_threads()
-        on_a_cpu = (
-            128 if checkpoint.vision else CPU_CHUNK
-        )  # an image tile takes as long as hundreds of tokens
+        # An image tile takes as long as hundreds of tokens.
+        on_a_cpu = 128 if checkpoint.vision else CPU_CHUNK
         usual = 8192 if self.device.type == "cuda" else on_a_cpu
         # Smaller chunks let a prompt of the usual size keep all stages busy.
         self.chunk_tokens = settings.chunk_tokens or max(64, usual // self._ranks.sizes.pp)
