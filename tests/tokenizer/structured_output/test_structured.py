@@ -32,7 +32,12 @@ def tag(begin, end, trigger):
 
 
 def children():
-    return {each for each in psutil.Process().children() if "spawn_main" in " ".join(each.cmdline())}
+    found = set()
+    for each in psutil.Process().children():
+        with suppress(psutil.NoSuchProcess):  # An earlier test's pool may be stopping.
+            if "spawn_main" in " ".join(each.cmdline()):
+                found.add(each)
+    return found
 
 
 @pytest.fixture
