@@ -7,8 +7,6 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import cache
-from importlib import import_module
 
 from kvbaton.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from kvbaton.checkpoint.draft import open_draft
@@ -23,6 +21,7 @@ from kvbaton.rpc.server import Mesh, bind
 from .engine.loaded_model import LoadedModel
 from .executor.multiprocess import load_group
 from .model_loader.digest import hashing, sampled_digest
+from .startup.preload import import_tensor_code
 from .worker import Worker
 
 
@@ -75,19 +74,10 @@ def load_model(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadP
     return replace(model, model_info=replace(model.model_info, fingerprint=fingerprint))
 
 
-@cache
-def _import_tensor_code() -> None:
-    """Torch and `transformers` make millions of objects that all stay, so collecting would only waste a second."""
-    gc.disable()
-    import_module(".startup.load", __package__)
-    gc.freeze()
-    gc.enable()
-
-
 def _load_ranks(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadPoolExecutor) -> LoadedModel:
     if ParallelSizes.of(settings).ranks > 1:
         return load_group(settings, checkpoint, thread)
-    _import_tensor_code()
+    import_tensor_code()
     from .startup.load import load
 
     model_info, runner, rank_pool = load(settings, checkpoint)

@@ -118,7 +118,7 @@ class RequestStream:
             self._length += 1
             self.request.meter(OUTPUT_TOKEN_BYTES)
             self._readable.set()
-            if token in self._inputs.stop_tokens:
+            if token in self.request.sampling.stop_token_ids:
                 self._finish("stop")
             elif self._length == self._max_length:
                 self._finish("length")

@@ -38,7 +38,6 @@ class SharedInputs:
         self._tokens: pb.Start | None = None
         self._prompt.users += 1
         self._sampling.users += 1
-        self.stop_tokens = request.sampling.stop_token_ids
 
     def blocks(self, output: Sequence[int]) -> list[int]:
         """The hashes of the prompt and this output, from which the scheduler estimates who has them cached."""

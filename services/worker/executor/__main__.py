@@ -1,15 +1,14 @@
 """The leader starts the first rank, which forks the others once the slow imports are done."""
 
 import ctypes
-import gc
 import logging
 import os
 import signal
 import sys
-from importlib import import_module
 from multiprocessing.connection import Connection
 from typing import NoReturn
 
+from ..startup.preload import import_tensor_code
 from .rank_server import RankServer
 from .rank_worker import RankWorker
 
@@ -20,10 +19,7 @@ def main(store_fd: int, sockets: list[int]) -> NoReturn:
     _end_with_parent()
     for number in (signal.SIGINT, signal.SIGTERM):  # a signal to the whole group is the leader's to handle
         signal.signal(number, signal.SIG_IGN)
-    gc.disable()  # torch and `transformers` make millions of objects that all stay
-    import_module("..startup.load", __package__)
-    gc.freeze()
-    gc.enable()
+    import_tensor_code()
     rank = next((rank for rank in range(1, len(sockets)) if not os.fork()), 0)
     _end_with_parent()
     for other in sockets[:rank] + sockets[rank + 1 :]:

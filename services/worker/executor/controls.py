@@ -5,12 +5,10 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from grpc import StatusCode
-
-from kvbaton.errors import RequestError
 from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors, TensorPart
 
 from ..protocol.controls import Staged
+from ..protocol.refusals import aborted, unknown_weight
 from .messages import Handle
 from .processes import RankProcesses
 from .rank_worker import RankWorker, StagedInfo
@@ -19,7 +17,7 @@ from .rank_worker import RankWorker, StagedInfo
 class _Staged:
     def __init__(self, handle: Handle, infos: list[StagedInfo]) -> None:
         if len({each.identity for each in infos}) > 1:
-            raise RequestError(StatusCode.ABORTED, "the files changed while they were read", field="folder")
+            raise aborted("the files changed while they were read", "folder")
         self.handle, self.complete, self.identity = (
             handle,
             all(each.complete for each in infos),
@@ -78,7 +76,7 @@ class MultiprocessControls:
     def read_weights(self, name: str | None) -> Iterator[TensorPart]:
         known = {alias: stored for names in self._names for alias, stored in names.items()}
         if name is not None and name not in known:
-            raise RequestError(StatusCode.NOT_FOUND, f"the model has no weight {name!r}", field="name")
+            raise unknown_weight(name)
         wanted = dict.fromkeys(known.values()) if name is None else [name]
         return (part for each in wanted for part in self._unsharded(each, known[each]))
 

@@ -1,4 +1,4 @@
-"""The errors with which tensor code refuses an admin call, so that it need not name gRPC status codes."""
+"""The errors with which tensor code refuses a request or an admin call, so that it need not name gRPC status codes."""
 
 from grpc import StatusCode
 
@@ -19,3 +19,7 @@ def out_of_memory(message: str) -> RequestError:
 
 def aborted(message: str, field: str) -> RequestError:
     return RequestError(StatusCode.ABORTED, message, field=field)
+
+
+def unknown_weight(name: str) -> RequestError:
+    return RequestError(StatusCode.NOT_FOUND, f"the model has no weight {name!r}", field="name")

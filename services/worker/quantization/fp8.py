@@ -9,30 +9,23 @@ from collections.abc import Mapping
 import torch
 from torch import Tensor
 
-from kvbaton.checkpoint.quant_config import QuantConfig
 from kvbaton.errors import StartupError
 
 from ..distributed.weight_shard import WeightShard, split_stack, stacked_shape
-from ..kernels.dispatch import pair_for
-from ..kernels.experts_ref import Routes
 from ..kernels.fp8_ref import FP8, dequantize, quantize
-from ..kernels.operands import Epilogue, Matrix, Norm
-from .base import LinearMethod, WeightLoader
+from ..kernels.operands import Matrix
+from .base import WeightLoader
+from .matrix import MatrixMethod
 
 _SCALE = "_scale"
 _STORED_SCALES = _SCALE, "_scale_inv"  # despite its name, the second is a multiplier too
 _AT_ONCE = 1 << 22
 
 
-class Fp8Method(LinearMethod[Matrix]):
+class Fp8Method(MatrixMethod):
     """Holds FP8 values with a scale for each row, or for each group of a row's inputs."""
 
     label = "FP8"
-
-    def __init__(self, config: QuantConfig, device: torch.device) -> None:
-        super().__init__(config, device)
-        self._linear = pair_for("linear", device.type).linear
-        self._grouped_matmul = pair_for("experts", device.type).grouped_matmul
 
     def load(
         self, loader: WeightLoader, shards: dict[str, WeightShard], bias: Tensor | None, experts: int = 0
@@ -53,16 +46,6 @@ class Fp8Method(LinearMethod[Matrix]):
         if experts:
             values, scales = (each.view(experts, -1, each.shape[-1]) for each in (values, scales))
         return Matrix(values, bias, scales)
-
-    def apply(
-        self, x: Tensor, weights: Matrix, norm: Norm | None, epilogue: Epilogue, out: Tensor | None
-    ) -> Tensor:
-        return self._linear(x, weights, norm, epilogue, out)
-
-    def apply_experts(
-        self, x: Tensor, weights: Matrix, routes: Routes, *, per_token: bool, gated: bool
-    ) -> Tensor:
-        return self._grouped_matmul(x, weights, routes, per_token, gated)
 
     def dequantize(self, name: str, stored: Mapping[str, Tensor]) -> Tensor:
         if not self.is_stored(name, stored):

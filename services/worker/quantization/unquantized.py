@@ -2,28 +2,20 @@
 
 from collections.abc import Mapping
 
-import torch
 from torch import Tensor
 
-from kvbaton.checkpoint.quant_config import QuantConfig
 from kvbaton.errors import StartupError
 
 from ..distributed.weight_shard import WeightShard, split_stack, stacked_shape
-from ..kernels.dispatch import pair_for
-from ..kernels.experts_ref import Routes
-from ..kernels.operands import Epilogue, Matrix, Norm
-from .base import LinearMethod, WeightLoader
+from ..kernels.operands import Matrix
+from .base import WeightLoader
+from .matrix import MatrixMethod
 
 
-class UnquantizedMethod(LinearMethod[Matrix]):
+class UnquantizedMethod(MatrixMethod):
     """Holds each weight as one tensor of the model's dtype."""
 
     label = "unquantized"
-
-    def __init__(self, config: QuantConfig, device: torch.device) -> None:
-        super().__init__(config, device)
-        self._linear = pair_for("linear", device.type).linear
-        self._grouped_matmul = pair_for("experts", device.type).grouped_matmul
 
     def load(
         self, loader: WeightLoader, shards: dict[str, WeightShard], bias: Tensor | None, experts: int = 0
@@ -32,16 +24,6 @@ class UnquantizedMethod(LinearMethod[Matrix]):
         for name, target in split_stack(stack, shards).items():
             loader.fill(name, target, shards[name])
         return Matrix(stack.view(experts, -1, stack.shape[-1]) if experts else stack, bias)
-
-    def apply(
-        self, x: Tensor, weights: Matrix, norm: Norm | None, epilogue: Epilogue, out: Tensor | None
-    ) -> Tensor:
-        return self._linear(x, weights, norm, epilogue, out)
-
-    def apply_experts(
-        self, x: Tensor, weights: Matrix, routes: Routes, *, per_token: bool, gated: bool
-    ) -> Tensor:
-        return self._grouped_matmul(x, weights, routes, per_token, gated)
 
     def dequantize(self, name: str, stored: Mapping[str, Tensor]) -> Tensor:
         if (weight := stored[name]).is_floating_point() and weight.itemsize == 1:

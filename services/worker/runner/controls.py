@@ -7,19 +7,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from grpc import StatusCode
 from safetensors.torch import load, save
 
 from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.config.settings import WorkerSettings
-from kvbaton.errors import RequestError
 from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors, TensorPart
 from kvbaton.weight_sync.tensor_parts import describe, part_bytes, part_starts
 
 from ..lora.slots import LoraSlots
 from ..model_loader.parameters import Parameters
 from ..protocol.controls import Staged
-from ..protocol.refusals import invalid
+from ..protocol.refusals import failed_precondition, invalid, unknown_weight
 from ..protocol.scheduler_output import Processor
 from ..sampling.plugins import installed
 from ..structured_output.grammar import Grammars
@@ -74,14 +72,14 @@ class ModelControls:
 
     def read_weights(self, name: str | None) -> Iterator[TensorPart]:
         if name is not None and self._params.tied.get(name, name) not in self._params.named:
-            raise RequestError(StatusCode.NOT_FOUND, f"the model has no weight {name!r}", field="name")
+            raise unknown_weight(name)
         return (
             part for each in (self._params.named if name is None else [name]) for part in self._parts(each)
         )
 
     def load_adapter(self, slot: int, folder: Path) -> None:
         if not self._adapters:
-            raise RequestError(StatusCode.FAILED_PRECONDITION, "adapters are off: --max-adapters is 0")
+            raise failed_precondition("adapters are off: --max-adapters is 0")
         self._adapters.load(slot, folder)
 
     def apply(self, staged: Staged) -> None:

@@ -6,12 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import Any
 
-import grpc
 from msgspec.structs import replace
 
 from kvbaton.errors import RequestError
 
 from ..protocol.controls import Controls
+from ..protocol.refusals import invalid
 from ..protocol.scheduler_output import Sampling
 from . import plugins
 
@@ -90,4 +90,4 @@ class SamplingPreparer:
 
 def _invalid(option: str, problem: str) -> RequestError:
     """The API server puts the option's name before the problem, as the caller spelt it."""
-    return RequestError(grpc.StatusCode.INVALID_ARGUMENT, problem, field=option)
+    return invalid(problem, option)

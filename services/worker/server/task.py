@@ -138,9 +138,8 @@ class Task:
         with self._join(self.start.receive, SIDE_RECEIVER) as session:
             await self._receiver.reserve(session, self.sequence, self._queue)
             self._advance(TaskEvent.RESERVED)
-            with (
-                self._output.held_back()
-            ):  # until the sender confirms, it may still continue the sequence itself
+            # Until the sender confirms, it may still continue the sequence itself.
+            with self._output.held_back():
                 await self._receiver.receive(session, self.sequence)
             self._note_transfer(session)
         self._advance(TaskEvent.RECEIVED)

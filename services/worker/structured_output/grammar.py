@@ -5,12 +5,13 @@ import time
 from contextlib import suppress
 from functools import lru_cache
 
-from grpc import StatusCode
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.checkpoint.tokenizer_loader import end_token_ids, load_vocabulary
 from kvbaton.errors import RequestError, StartupError
+
+from ..protocol.refusals import invalid
 
 _KEPT_GRAMMARS, _KEPT_TOKENIZERS = 128, 4
 _SLOW_SECONDS = 0.001  # of CPU time for a mask
@@ -98,4 +99,4 @@ def problem_of(matcher: LLMatcher) -> str:
 
 
 def _refusal(message: str) -> RequestError:
-    return RequestError(StatusCode.INVALID_ARGUMENT, message, field="grammar")
+    return invalid(message, "grammar")
