@@ -8,7 +8,7 @@ GRPC_PORT ?= 50051
 JOBS ?= 3
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder
 
-.PHONY: help install run test test-slow test-gpu lint format stubs docs bench chaos neighbours
+.PHONY: help install run test test-slow test-gpu lint format stubs docs bench bench-mesh chaos neighbours
 
 help: ## List the tasks
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | awk -F ':.*## ' '{printf "  %-14s %s\n", $$1, $$2}'
@@ -53,7 +53,10 @@ stubs: install ## Generate kvbaton/v1 from protos/
 docs: install ## Generate docs/settings.md from kvbaton/config/settings.py
 	$(BIN)/python scripts/settings_page.py
 
-bench: install ## Measure the whole mesh on a GPU, beside that GPU's roofline
+bench: install ## Measure one worker on a GPU, and vLLM beside it with ARGS='--vllm vllm'
+	$(BIN)/python -m benchmarks.versus $(ARGS)
+
+bench-mesh: install ## Measure the whole mesh on a GPU, beside that GPU's roofline
 	$(BIN)/python -m benchmarks.serving $(ARGS)
 
 chaos: install ## Kill, freeze and terminate services under load, and compare every stream

@@ -63,7 +63,13 @@ def run(args: argparse.Namespace) -> int:
 
     from ..loadgen import Workload, run_load
 
-    workload = Workload(**{field.name: getattr(args, field.name) for field in dataclasses.fields(Workload)})
+    workload = Workload(
+        **{
+            field.name: getattr(args, field.name)
+            for field in dataclasses.fields(Workload)
+            if field.name in args
+        }
+    )
     hidden = not sys.stderr.isatty()
     with Progress(console=Console(stderr=True), transient=True, refresh_per_second=2, disable=hidden) as bar:
         task = bar.add_task("requests", total=workload.requests)

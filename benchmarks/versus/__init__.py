@@ -1,0 +1,1 @@
+"""Measures kvbaton beside vLLM, on loads whose requests differ in length."""

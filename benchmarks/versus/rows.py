@@ -1,0 +1,187 @@
+"""The loads. Each is a function of a server's URL that returns its figures."""
+
+import statistics
+import time
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import uvloop
+
+from kvbaton.loadgen import Lognormal, Report, Request, Targets, Trial, Workload, find_goodput
+from kvbaton.loadgen.report import Run
+from kvbaton.loadgen.run import send
+
+Figures = dict[str, Any]
+TARGETS = Targets(ttft_ms=1000, tpot_ms=25)
+
+
+@dataclass(frozen=True)
+class Sizes:
+    short_prompt: int = 128
+    prompt: int = 4096
+    long_prompt: int = 32000
+    output: int = 256
+    streams: int = 100
+    burst_requests: int = 256
+    burst_prompt: int = 1024
+    mixed_requests: int = 300
+    mixed_rate: float = 12.0
+    mixed_prompt: int = 1000  # a median, as is the next
+    mixed_output: int = 200
+    goodput_guess: float = 16.0
+    trial_seconds: float = 20.0
+    pause: float = 0.2  # before a lone request, and between the long prompts and the short one behind them
+    vocabulary: int = 32000
+    seed: int = 0
+
+
+FULL = Sizes()
+# For trying the benchmark on a CPU.
+SMALL = Sizes(
+    short_prompt=16,
+    prompt=64,
+    long_prompt=600,
+    output=24,
+    streams=3,
+    burst_requests=4,
+    burst_prompt=32,
+    mixed_requests=8,
+    mixed_rate=50.0,
+    mixed_prompt=32,
+    mixed_output=4,
+    goodput_guess=100.0,
+    trial_seconds=0.1,
+    pause=0.01,
+    vocabulary=1000,
+)
+_runs: Counter[tuple[str, str]] = Counter()
+
+
+def _workload(url: str, sizes: Sizes, row: str, **more: Any) -> Workload:
+    """Every server gets the same prompts in its nth run of a row, and none of them twice."""
+    _runs[url, row] += 1
+    salt = f"{row}/{_runs[url, row]}"
+    return Workload(url=url, vocab_size=sizes.vocabulary, seed=sizes.seed, salt=salt, timeout=120, **more)
+
+
+def _mixed(url: str, sizes: Sizes, row: str, **more: Any) -> Workload:
+    prompts, answers = Lognormal(sizes.mixed_prompt, 1.0), Lognormal(sizes.mixed_output, 0.6)
+    return _workload(url, sizes, row, input_tokens=prompts, output_tokens=answers, **more)
+
+
+def _complete(workload: Workload) -> Run:
+    run = uvloop.run(send(workload))
+    if run.errors or run.plan.skipped:
+        raise RuntimeError(f"requests failed: {dict(run.errors)}; {run.plan.skipped} did not fit the context")
+    if short := sum(each.tokens != each.request.output_tokens for each in run.answers):
+        raise RuntimeError(f"{short} answers do not have the length that was asked for")
+    return run
+
+
+def _alone(url: str, sizes: Sizes, row: str, repeats: int, prompt: int, output: int) -> Figures:
+    answers = []
+    for _ in range(repeats):
+        time.sleep(sizes.pause)
+        answers += _complete(_workload(url, sizes, row, trace=[Request(0, prompt, output)])).answers
+    if output == 1:
+        return {"ttft_ms": 1000 * statistics.median(each.arrivals[0][0] for each in answers)}
+    return {"tpot_ms": 1000 * statistics.median(each.tpot or 0 for each in answers)}
+
+
+def warm_up(url: str, sizes: Sizes = FULL) -> None:
+    """Prompts of many lengths, so that kernels which compile on first use do so now."""
+    trace = [Request(0, max(1, sizes.long_prompt >> shift), 8) for shift in range(1, 12)]
+    trace += [Request(0, sizes.short_prompt, 16)] * (sizes.streams // 3)
+    _complete(_workload(url, sizes, "warm-up", trace=trace))
+
+
+def single(url: str, sizes: Sizes = FULL) -> Figures:
+    return _alone(url, sizes, "single", 2, sizes.short_prompt, sizes.output)
+
+
+def prompt(url: str, sizes: Sizes = FULL) -> Figures:
+    return _alone(url, sizes, "prompt", 5, sizes.prompt, 1)
+
+
+def long(url: str, sizes: Sizes = FULL) -> Figures:
+    return _alone(url, sizes, "long", 3, sizes.long_prompt, 1)
+
+
+def beside(url: str, sizes: Sizes = FULL) -> Figures:
+    """TPOT of the short streams, in the time when they and the long one all decode."""
+    # The short answers are longer, because they may begin while the long prompt is still in prefill.
+    trace = [Request(0, sizes.long_prompt, sizes.output)]
+    trace += [Request(sizes.pause / 2, sizes.short_prompt, 2 * sizes.output)] * sizes.streams
+    answers = _complete(_workload(url, sizes, "beside", trace=trace)).answers
+    begin = max(each.sent + each.arrivals[0][0] for each in answers)
+    end = min(each.sent + each.arrivals[-1][0] for each in answers)
+    tpots = []
+    for each in answers:
+        chunks = [(at, tokens) for at, tokens in each.arrivals if begin <= each.sent + at <= end]
+        if each.request.input_tokens == sizes.short_prompt and len(chunks) > 1:
+            tpots.append((chunks[-1][0] - chunks[0][0]) / sum(tokens for _, tokens in chunks[1:]))
+    if len(tpots) < sizes.streams:
+        raise RuntimeError("the streams did not all decode at the same time")
+    return {"tpot_ms": 1000 * statistics.median(tpots), "seconds_together": end - begin}
+
+
+def mixed(url: str, sizes: Sizes = FULL) -> Figures:
+    workload = _mixed(url, sizes, "mixed", requests=sizes.mixed_requests, rate=sizes.mixed_rate)
+    report = Report.of(_complete(workload))
+    assert report.tpot_ms and report.first_token_ms and report.inter_chunk_ms and report.client_wait_ms
+    return {
+        "tpot_ms": report.tpot_ms.p50,
+        "ttft_ms": report.first_token_ms.p50,
+        "gap_p99_ms": report.inter_chunk_ms.p99,
+        "tpot_p99_ms": report.tpot_ms.p99,
+        "ttft_p99_ms": report.first_token_ms.p99,
+        "client_wait_p99_ms": report.client_wait_ms.p99,
+        "cached_tokens": report.cached_tokens,
+    }
+
+
+def behind(url: str, sizes: Sizes = FULL) -> Figures:
+    """TTFT of a short prompt that arrives just after four long ones."""
+    trace = [*[Request(0, sizes.long_prompt, 1)] * 4, Request(sizes.pause, sizes.short_prompt, 1)]
+    answers = _complete(_workload(url, sizes, "behind", trace=trace)).answers
+    *others, short = sorted(answers, key=lambda each: each.request.at)
+    return {"ttft_ms": 1000 * short.arrivals[0][0], "last_long_ms": 1000 * max(each.ttft for each in others)}
+
+
+def burst(url: str, sizes: Sizes = FULL) -> Figures:
+    trace = [Request(0, sizes.burst_prompt, sizes.output)] * sizes.burst_requests
+    report = Report.of(_complete(_workload(url, sizes, "burst", trace=trace)))
+    return {"tokens_per_second": report.output_tokens_per_second}
+
+
+def goodput(url: str, sizes: Sizes = FULL) -> Figures:
+    def brief(trial: Trial) -> Figures:
+        names = "rate", "attainment", "ttft_p90_ms", "tpot_p90_ms"
+        return {name: getattr(trial, name) for name in names} | {"failed": trial.report.failed}
+
+    def show(trial: Trial) -> None:
+        print(f"  trial: {describe(brief(trial))}", flush=True)
+        if not trial.report.completed:
+            raise RuntimeError(f"requests failed: {trial.report.errors}")
+
+    workload = _mixed(url, sizes, "goodput", rate=sizes.goodput_guess)
+    found = uvloop.run(
+        find_goodput(workload, TARGETS, trials=4, seconds=sizes.trial_seconds, step=1.25, on_trial=show)
+    )
+    trials = [brief(each) for each in found.trials]
+    return {"requests_per_second": found.requests_per_second, "bracketed": found.bracketed, "trials": trials}
+
+
+def describe(figures: Figures) -> str:
+    return ", ".join(
+        f"{name} {round(value, 2) if isinstance(value, float) else value}"
+        for name, value in figures.items()
+        if not isinstance(value, list)
+    )
+
+
+ROWS: dict[str, Callable[[str, Sizes], Figures]] = {
+    row.__name__: row for row in (single, prompt, long, beside, mixed, behind, burst, goodput)
+}
