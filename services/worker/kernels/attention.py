@@ -1,4 +1,4 @@
-"""Causal attention over the paged KV cache: one kernel for decode rows, and one for prefill tiles (see tiles.py)."""
+"""Causal attention over the paged KV cache: one kernel for decode rows (see splits.py), and one for tiles (tiles.py)."""
 
 import math
 from typing import NamedTuple
@@ -8,8 +8,10 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import await_inputs, early_start, is_hopper
+from . import attention_hopper
+from .launch import await_inputs, early_start, is_hopper, multiprocessors
 from .operands import Batch
+from .splits import Partials, Splitting, find_split, list_splits, merge_splits, padded_rows
 from .tiles import TILE_TOKENS
 
 
@@ -20,17 +22,15 @@ class Blocks(NamedTuple):
     keys: int
     warps: int
     stages: int
+    programs: int = 8  # of a decode kernel, for each multiprocessor
 
 
-# Measured on an H200 with 16-bit heads of 128. The fallback fits any GPU and dtype.
-TUNED = {"decode": Blocks(16, 32, 2, 3), "split": Blocks(16, 32, 4, 3), "prefill": Blocks(128, 64, 4, 3)}
-# The same with FP8 pages, on an H100.
-FP8_KV = {"decode": Blocks(16, 64, 1, 2), "split": Blocks(16, 32, 1, 3), "prefill": Blocks(64, 128, 4, 2)}
-# For 16-bit heads of 256: prefill takes the largest tile that fits the registers and shared memory.
-HEAD_256 = {"decode": Blocks(16, 32, 4, 3), "split": Blocks(16, 32, 4, 3), "prefill": Blocks(128, 64, 8, 3)}
-_FALLBACK = {"decode": Blocks(16, 32, 4, 2), "split": Blocks(16, 32, 4, 2), "prefill": Blocks(32, 32, 4, 2)}
-_BUSY_PROGRAMS = 1024  # decode splits each context until about this many programs share the GPU
-_MOST_SPLITS = 32
+# For a Hopper, by the bytes of a key in the pool. `python -m benchmarks.attention` chose them on an H100.
+DECODE = {128: Blocks(16, 64, 1, 2), 256: Blocks(16, 32, 2, 3), 512: Blocks(16, 32, 4, 3)}
+SPLITTING = Splitting(256, 4, 64)
+# The prefill kernel here serves what attention_hopper.py does not.
+_PREFILL = Blocks(128, 64, 4, 3)
+_FALLBACK_DECODE, _FALLBACK_PREFILL = Blocks(16, 32, 4, 2), Blocks(32, 32, 4, 2)  # fit any GPU and dtype
 
 
 def attend(
@@ -38,54 +38,35 @@ def attend(
 ) -> Tensor:
     tokens, heads, dim = queries.shape
     _, kv_heads, layers, _, page_size, _ = pool.shape
-    blocks = TUNED if is_hopper(pool.device) and queries.itemsize * dim <= 256 else _FALLBACK
-    if blocks is TUNED and pool.itemsize == 1:
-        blocks = FP8_KV
-    if is_hopper(pool.device) and queries.itemsize == 2 and 128 < dim <= 256:
-        blocks = HEAD_256
     out = queries.new_empty(tokens, heads * dim)
     width, early = max(16, triton.next_power_of_2(dim)), early_start(pool.device)
+    scale = math.log2(math.e) * (dim**-0.5 if scale is None else scale)
+    tuned = is_hopper(pool.device) and queries.itemsize == 2
     shared = (
-        queries, pool, batch.slots, batch.page_table, batch.page_table.shape[1], layer,
-        math.log2(math.e) * (dim**-0.5 if scale is None else scale), queries.stride(0), queries.stride(1),
-        heads, kv_heads, layers, page_size, dim, width, pool.stride(0), window,
+        queries, pool, batch.slots, batch.page_table, batch.page_table.shape[1], layer, scale,
+        queries.stride(0), queries.stride(1), heads, kv_heads, layers, page_size, dim, width, pool.stride(0), window,
     )  # fmt: skip
     if rows := len(batch.lengths):
-        splits = split_count(rows * kv_heads, _BUSY_PROGRAMS)
-        block = blocks["split" if splits > 1 else "decode"]
-        partials, weights = out, None
-        if splits > 1:
-            partials = out.new_empty(rows, heads, splits, dim, dtype=torch.float32)
-            weights = partials.new_empty(rows, heads, splits)
-        _decode[(kv_heads, rows, splits)](
-            *shared, batch.lengths, partials, weights,
+        block = DECODE.get(max(128, width * pool.itemsize), _FALLBACK_DECODE) if tuned else _FALLBACK_DECODE
+        splitting = SPLITTING._replace(window=window)
+        partials = Partials.empty(batch.lengths, heads, dim, splitting)
+        lanes = min(rows * splitting.slots, triton.cdiv(block.programs * multiprocessors(pool.device), kv_heads))
+        _decode[(kv_heads, lanes)](
+            *shared, batch.lengths, rows, *partials, padded_rows(batch.lengths), *splitting[:3], splitting.slots,
             max(block.queries, triton.next_power_of_2(heads // kv_heads)), block.keys,
             num_warps=block.warps, num_stages=block.stages, **early,
         )  # fmt: skip
-        if weights is not None:
-            merge_splits(partials, weights, out)
+        merge_splits(partials, batch.lengths, splitting, out)
     # Prefill runs second, because padded decode rows may write over its first tokens.
-    if tiles := len(batch.metadata.tiles):
-        block = blocks["prefill"]
+    if (tiles := len(batch.metadata.tiles)) and attention_hopper.suits(queries, pool):
+        attention_hopper.prefill(queries, pool, layer, batch, scale, window, out)
+    elif tiles:
+        block = _PREFILL if tuned and dim <= 128 else _FALLBACK_PREFILL
         _prefill[(heads, tiles, TILE_TOKENS // block.queries)](
             *shared, batch.positions, batch.metadata.tiles, out, block.queries, block.keys,
             num_warps=block.warps, num_stages=block.stages, **early,
         )  # fmt: skip
     return out
-
-
-def split_count(programs: int, busy: int) -> int:
-    return max(1, min(busy // programs, _MOST_SPLITS))
-
-
-def merge_splits(partials: Tensor, weights: Tensor, out: Tensor) -> None:
-    """Combine partials [rows, heads, splits, dim] by their log-weights [rows, heads, splits] into out's first rows."""
-    rows, heads, splits, dim = partials.shape
-    width = max(16, triton.next_power_of_2(dim))
-    _merge[(rows * heads,)](
-        partials, weights, out, splits, dim, width, _MOST_SPLITS,
-        num_warps=max(4, width // 64), **early_start(out.device),
-    )  # fmt: skip
 
 
 @triton.jit
@@ -135,57 +116,38 @@ def empty_state(QUERIES: tl.constexpr, WIDTH: tl.constexpr) -> tl.tuple:
     return tl.zeros([QUERIES, WIDTH], tl.float32), row_max, tl.zeros([QUERIES], tl.float32)
 
 
-@triton.jit(do_not_specialize=["table_width", "layer"])
+@triton.jit(do_not_specialize=["table_width", "layer", "rows"])
 def _decode(
     queries: tl.tensor, pool: tl.tensor, slots: tl.tensor, table: tl.tensor,
     table_width: int, layer: int, scale: float, STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, LAYERS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
     WIDTH: tl.constexpr, PAGE_STRIDE: tl.constexpr, WINDOW: tl.constexpr,
-    lengths: tl.tensor, partials: tl.tensor, weights: tl.tensor,
+    lengths: tl.tensor, rows: int, partials: tl.tensor, weights: tl.tensor, ROWS: tl.constexpr,
+    SIZE: tl.constexpr, FEW: tl.constexpr, MOST: tl.constexpr, SLOTS: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program: the query heads of one KV head, over one split of one row's context."""
+    """One program: the query heads of one KV head, over every n-th of the batch's splits."""
     GROUP: tl.constexpr = HEADS // KV_HEADS
     PLANE: tl.constexpr = 2 * PAGE * DIM
-    kv_head, row, split, splits = tl.program_id(0), tl.program_id(1), tl.program_id(2), tl.num_programs(2)
-    length = tl.load(lengths + row)
-    pages = table + tl.load(slots + row) * table_width
-    # The length is read here and not given at launch, so one graph serves every length.
-    seen = tl.minimum(length, WINDOW) if WINDOW > 0 else length
-    share = tl.cdiv(seen, splits * KEYS) * KEYS
-    first = length - seen + split * share if WINDOW > 0 else split * share
-    stop = tl.minimum(first + share, length)
-    members, dims = tl.arange(0, QUERIES), tl.arange(0, WIDTH)[None, :]
+    kv_head, members, dims = tl.program_id(0), tl.arange(0, QUERIES), tl.arange(0, WIDTH)[None, :]
     head = kv_head * GROUP + members
     real = (members < GROUP)[:, None] & (dims < DIM)
     keys = pool + (kv_head * LAYERS + layer) * PLANE
-    await_inputs(EARLY)
-    query = tl.load(queries + row * STRIDE + head[:, None] * HEAD_STRIDE + dims, real, 0.0)
-    acc, row_max, total = _scan(
-        query, length - 1, empty_state(QUERIES, WIDTH), keys, pages, first, stop, scale,
-        PAGE_STRIDE, PAGE, DIM, KEYS, True,
-    )  # fmt: skip
-    total = tl.maximum(total, 1e-30)  # a split beyond the sequence's end has no keys
-    part = (row * HEADS + head) * splits + split
-    tl.store(partials + part[:, None] * DIM + dims, acc / total[:, None], real)
-    if weights is not None:
+    ends = list_splits(lengths, rows, ROWS, SIZE, FEW, MOST, WINDOW)
+    count = tl.max(ends)
+    for number in range(tl.program_id(1), count, tl.num_programs(1)):
+        row, split, first, stop = find_split(number, ends, lengths, SIZE, FEW, MOST, WINDOW)
+        pages = table + tl.load(slots + row) * table_width
+        await_inputs(EARLY)
+        query = tl.load(queries + row * STRIDE + head[:, None] * HEAD_STRIDE + dims, real, 0.0)
+        acc, row_max, total = _scan(
+            query, stop - 1, empty_state(QUERIES, WIDTH), keys, pages, first, stop, scale,
+            PAGE_STRIDE, PAGE, DIM, KEYS, True,
+        )  # fmt: skip
+        part = (row.to(tl.int64) * HEADS + head) * SLOTS + split
+        tl.store(partials + part[:, None] * DIM + dims, acc / total[:, None], real)
         tl.store(weights + part, row_max + tl.log2(total), members < GROUP)
-
-
-@triton.jit(do_not_specialize=["splits"])
-def _merge(
-    partials: tl.tensor, weights: tl.tensor, out: tl.tensor, splits: int,
-    DIM: tl.constexpr, WIDTH: tl.constexpr, MOST_SPLITS: tl.constexpr, EARLY: tl.constexpr,
-) -> None:  # fmt: skip
-    """Average one head's splits, whose weights are logarithms."""
-    head, split, dims = tl.program_id(0), tl.arange(0, MOST_SPLITS)[:, None], tl.arange(0, WIDTH)
     await_inputs(EARLY)
-    logs = tl.load(weights + head * splits + split, split < splits, -float("inf"))
-    acc = tl.load(
-        partials + (head * splits + split) * DIM + dims[None, :], (split < splits) & (dims < DIM), 0.0
-    )
-    shares = tl.exp2(logs - tl.max(logs))
-    tl.store(out + head * DIM + dims, tl.sum(acc * shares, 0) / tl.sum(shares), dims < DIM)
 
 
 @triton.jit(do_not_specialize=["table_width", "layer"])

@@ -1,22 +1,25 @@
 """MLA in its absorbed form. All heads share the cached latent, so a block of queries is made of heads."""
 
 import math
+from typing import Any
 
 import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
-from .attention import Blocks, empty_state, load_heads, merge_splits, split_count
-from .launch import await_inputs, early_start, is_hopper
+from .attention import Blocks, empty_state, load_heads
+from .launch import await_inputs, early_start, is_hopper, multiprocessors
 from .mla_ref import LatentRope
 from .operands import Batch
+from .splits import Partials, Splitting, find_split, list_splits, merge_splits, padded_rows
 from .tiles import TILE_TOKENS
 
 # For a 16-bit latent of 512: the largest that neither spill registers nor outgrow shared memory.
-BLOCKS = {"few heads": Blocks(16, 32, 4, 5), "many": Blocks(64, 32, 8, 3)}
+BLOCKS = {"few heads": Blocks(16, 32, 4, 5, 2), "many": Blocks(64, 32, 8, 3, 1)}
 _FALLBACK = Blocks(16, 16, 4, 1)
-_BUSY_PROGRAMS = 264  # few of these fit a multiprocessor, and each split writes a whole latent for every head
+# Each split writes a whole latent for every head, so many heads take few splits.
+SPLITTINGS = {"few heads": Splitting(256, 4, 64), "many": Splitting(1024, 2, 16)}
 _HEADS_AT_ONCE = 16
 
 
@@ -37,29 +40,27 @@ def attend(absorbed: Tensor, rotary: Tensor, pool: Tensor, layer: int, batch: Ba
     (_, heads, rank), rope_dim = absorbed.shape, rotary.shape[2]
     out = absorbed.new_empty(absorbed.shape)
 
-    def launch(grid: tuple[int, ...], block: Blocks, *rest: Tensor | None) -> None:
-        _attend[grid](
-            absorbed, rotary, pool, batch.slots, batch.positions, batch.page_table, batch.page_table.shape[1],
-            layer, math.log2(math.e) * scale, *absorbed.stride()[:2], *rotary.stride()[:2], *rest,
+    def launch(kernel: Any, grid: tuple[int, ...], block: Blocks, *rest: object) -> None:
+        kernel[grid](
+            absorbed, rotary, pool, batch.slots, batch.page_table, batch.page_table.shape[1],
+            layer, math.log2(math.e) * scale, *absorbed.stride()[:2], *rotary.stride()[:2],
             heads, rank, _width(rank), rope_dim, _width(rope_dim), pool.shape[4], pool.stride(0),
-            block.queries, block.keys, num_warps=block.warps, num_stages=block.stages, **early_start(pool.device),
+            block.queries, block.keys, *rest, num_warps=block.warps, num_stages=block.stages, **early_start(pool.device),
         )  # fmt: skip
 
     tuned = is_hopper(pool.device) and pool.itemsize == 2 and rank <= 512 and rope_dim <= 64
-    if rows := len(batch.lengths):
-        block = BLOCKS["few heads" if heads <= 32 else "many"] if tuned else _FALLBACK
-        across = triton.cdiv(heads, block.queries)
-        splits = max(
-            2, split_count(rows * across, _BUSY_PROGRAMS)
-        )  # never 1, which would compile one more variant
-        partials = out.new_empty(rows, heads, splits, rank, dtype=torch.float32)
-        weights = partials.new_empty(rows, heads, splits)
-        launch((across * rows, splits), block, batch.lengths, None, partials, weights)
-        merge_splits(partials, weights, out)
+    if rows := len(lengths := batch.lengths):
+        kind = "few heads" if heads <= 32 else "many"
+        block, splitting = BLOCKS[kind] if tuned else _FALLBACK, SPLITTINGS[kind]
+        across, partials = triton.cdiv(heads, block.queries), Partials.empty(lengths, heads, rank, splitting)
+        lanes = min(rows * splitting.slots, triton.cdiv(block.programs * multiprocessors(pool.device), across))
+        launch(_decode, (across, lanes), block, lengths, rows, *partials, padded_rows(lengths), *splitting[:3])
+        merge_splits(partials, lengths, splitting, out)
     # Prefill runs second, because padded decode rows may write over its first tokens.
     if tiles := len(batch.metadata.tiles):
         block = BLOCKS["many"] if tuned else _FALLBACK
-        launch((TILE_TOKENS * heads // block.queries, tiles), block, None, batch.metadata.tiles, out, None)
+        grid = TILE_TOKENS * heads // block.queries, tiles
+        launch(_prefill, grid, block, batch.positions, batch.metadata.tiles, out)
     return out
 
 
@@ -107,53 +108,88 @@ def _rotate(
     tl.store(target + APART, high * cos + low * sin, real)
 
 
-@triton.jit(do_not_specialize=["table_width", "layer"])
-def _attend(
-    absorbed: tl.tensor, rotary: tl.tensor, pool: tl.tensor, slots: tl.tensor, positions: tl.tensor,
+@triton.jit(do_not_specialize=["table_width", "layer", "rows"])
+def _decode(
+    absorbed: tl.tensor, rotary: tl.tensor, pool: tl.tensor, slots: tl.tensor,
     table: tl.tensor, table_width: int, layer: int, scale: float,
     token_stride: int, head_stride: int, ROTARY_STRIDE: tl.constexpr, ROTARY_HEAD_STRIDE: tl.constexpr,
-    lengths: tl.tensor, tiles: tl.tensor, out: tl.tensor, weights: tl.tensor,
     HEADS: tl.constexpr, RANK: tl.constexpr, RANK_BLOCK: tl.constexpr, ROPE_DIM: tl.constexpr,
-    ROPE_BLOCK: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr,
-    QUERIES: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
+    ROPE_BLOCK: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    lengths: tl.tensor, rows: int, partials: tl.tensor, weights: tl.tensor, ROWS: tl.constexpr,
+    SIZE: tl.constexpr, FEW: tl.constexpr, MOST: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program: some heads of a decode row over one split, or some (token, head) pairs of a tile."""
-    DIM: tl.constexpr = RANK + ROPE_DIM
-    if lengths is not None:
-        ACROSS: tl.constexpr = (HEADS + QUERIES - 1) // QUERIES
-        token, skipped, count = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS * QUERIES, 1
-        split, splits, length = tl.program_id(1), tl.num_programs(1), tl.load(lengths + token)
-        share = tl.cdiv(length, splits * KEYS) * KEYS
-        start, first, stop = length - 1, split * share, tl.minimum(split * share + share, length)
-    else:
-        token, count = tl.load(tiles + 2 * tl.program_id(1)), tl.load(tiles + 2 * tl.program_id(1) + 1)
-        skipped, split, splits = tl.program_id(0) * QUERIES, 0, 1
-        start, first = tl.load(positions + token), 0
-        stop = start + tl.minimum((skipped + QUERIES - 1) // HEADS + 1, count)
+    """One program: some of the heads, over every n-th of the batch's splits."""
+    head, dims = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES), tl.arange(0, RANK_BLOCK)[None, :]
+    ends = list_splits(lengths, rows, ROWS, SIZE, FEW, MOST, 0)
+    count, real = tl.max(ends), (head < HEADS)[:, None]
+    for number in range(tl.program_id(1), count, tl.num_programs(1)):
+        row, split, first, stop = find_split(number, ends, lengths, SIZE, FEW, MOST, 0)
+        pages, row = table + tl.load(slots + row) * table_width, row.to(tl.int64)
+        await_inputs(EARLY)
+        found, weight = _scan(
+            absorbed + row * token_stride + head.to(tl.int64) * head_stride,
+            rotary + row * ROTARY_STRIDE + head * ROTARY_HEAD_STRIDE,
+            real, stop - 1, pool, pages, layer, first, stop, scale,
+            RANK, RANK_BLOCK, ROPE_DIM, ROPE_BLOCK, PAGE, PAGE_STRIDE, KEYS,
+        )  # fmt: skip
+        part = (row * HEADS + head) * MOST + split
+        tl.store(partials + part[:, None] * RANK + dims, found, real & (dims < RANK))
+        tl.store(weights + part, weight, head < HEADS)
+    await_inputs(EARLY)
+
+
+@triton.jit(do_not_specialize=["table_width", "layer"])
+def _prefill(
+    absorbed: tl.tensor, rotary: tl.tensor, pool: tl.tensor, slots: tl.tensor,
+    table: tl.tensor, table_width: int, layer: int, scale: float,
+    token_stride: int, head_stride: int, ROTARY_STRIDE: tl.constexpr, ROTARY_HEAD_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr, RANK: tl.constexpr, RANK_BLOCK: tl.constexpr, ROPE_DIM: tl.constexpr,
+    ROPE_BLOCK: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    positions: tl.tensor, tiles: tl.tensor, out: tl.tensor, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program: some (token, head) pairs of a tile."""
+    token, count = tl.load(tiles + 2 * tl.program_id(1)), tl.load(tiles + 2 * tl.program_id(1) + 1)
+    skipped, start = tl.program_id(0) * QUERIES, tl.load(positions + token)
+    stop = start + tl.minimum((skipped + QUERIES - 1) // HEADS + 1, count)
     pages = table + tl.load(slots + token) * table_width
     await_inputs(EARLY)
     if skipped >= count * HEADS:
         return
-    members = skipped + tl.arange(0, QUERIES)
+    members, dims = skipped + tl.arange(0, QUERIES), tl.arange(0, RANK_BLOCK)[None, :]
     real, own = (members < count * HEADS)[:, None], (start + members // HEADS)[:, None]
     tokens, head = (token + members // HEADS).to(tl.int64), (members % HEADS).to(tl.int64)
+    found, _ = _scan(
+        absorbed + tokens * token_stride + head * head_stride,
+        rotary + tokens * ROTARY_STRIDE + head * ROTARY_HEAD_STRIDE,
+        real, own, pool, pages, layer, 0, stop, scale,
+        RANK, RANK_BLOCK, ROPE_DIM, ROPE_BLOCK, PAGE, PAGE_STRIDE, KEYS,
+    )  # fmt: skip
+    tl.store(out + (tokens * HEADS + head)[:, None] * RANK + dims, found, real & (dims < RANK))
+
+
+@triton.jit
+def _scan(
+    absorbed: tl.tensor, rotary: tl.tensor, real: tl.tensor, own: tl.tensor, pool: tl.tensor, pages: tl.tensor,
+    layer: int, first: tl.tensor, stop: tl.tensor, scale: float,
+    RANK: tl.constexpr, RANK_BLOCK: tl.constexpr, ROPE_DIM: tl.constexpr, ROPE_BLOCK: tl.constexpr,
+    PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, KEYS: tl.constexpr,
+) -> tl.tuple:  # fmt: skip
+    """Attend to the positions from `first` to `stop`. Returns the latents' means, and their weights' logarithms.
+
+    absorbed, rotary: [queries], pointers to the two parts of each query. `own` has the queries' positions.
+    """
+    DIM: tl.constexpr = RANK + ROPE_DIM
     dims, rope_dim = tl.arange(0, RANK_BLOCK)[None, :], tl.arange(0, ROPE_BLOCK)[None, :]
-    plain = absorbed + (tokens * token_stride + head * head_stride)[:, None] + dims
-    rotated = rotary + (tokens * ROTARY_STRIDE + head * ROTARY_HEAD_STRIDE)[:, None] + rope_dim
-    plain, rotated = (
-        tl.load(plain, real & (dims < RANK), 0.0),
-        tl.load(rotated, real & (rope_dim < ROPE_DIM), 0.0),
-    )
-    acc, row_max, total = empty_state(QUERIES, RANK_BLOCK)
+    plain = tl.load(absorbed[:, None] + dims, real & (dims < RANK), 0.0)
+    rotated = tl.load(rotary[:, None] + rope_dim, real & (rope_dim < ROPE_DIM), 0.0)
+    acc, row_max, total = empty_state(absorbed.shape[0], RANK_BLOCK)
     for begin in range(first, stop, KEYS):
         at = begin + tl.arange(0, KEYS)
         read = tl.minimum(at, stop - 1)  # stale bytes may be NaN, which a weight of 0 would not hide
         page = tl.load(pages + read // PAGE).to(tl.int64)
         where = pool + (page * PAGE_STRIDE + (layer * PAGE + read % PAGE) * DIM)[:, None]
-        latents, keys = (
-            load_heads(where + dims, dims, RANK),
-            load_heads(where + RANK + rope_dim, rope_dim, ROPE_DIM),
-        )
+        latents = load_heads(where + dims, dims, RANK)
+        keys = load_heads(where + RANK + rope_dim, rope_dim, ROPE_DIM)
         scores = tl.dot(rotated, tl.trans(keys), input_precision="ieee")
         scores = tl.dot(plain, tl.trans(latents), scores, input_precision="ieee")
         scores = tl.where(at[None, :] <= own, scores * scale, -float("inf"))
@@ -161,8 +197,4 @@ def _attend(
         shares, rescale = tl.exp2(scores - new_max[:, None]), tl.exp2(row_max - new_max)
         acc = tl.dot(shares.to(latents.dtype), latents, acc * rescale[:, None], input_precision="ieee")
         row_max, total = new_max, total * rescale + tl.sum(shares, 1)
-    total = tl.maximum(total, 1e-30)  # a split beyond the sequence's end has no keys
-    part = (tokens * HEADS + head) * splits + split
-    tl.store(out + part[:, None] * RANK + dims, acc / total[:, None], real & (dims < RANK))
-    if weights is not None:
-        tl.store(weights + part, row_max + tl.log2(total), members < HEADS)
+    return acc / total[:, None], row_max + tl.log2(total)

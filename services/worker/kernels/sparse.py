@@ -13,14 +13,15 @@ import triton.language as tl
 from torch import Tensor
 
 from . import sparse_choice
-from .attention import merge_splits
 from .launch import is_hopper
 from .operands import Batch
 from .sparse_choice import BIT_SHIFT, BLOCK_MASK, find_run, load_queries
 from .sparse_ref import Sparsity
+from .splits import Partials, Splitting, cut, merge_splits
 from .tiles import TILE_TOKENS
 
-_BUSY_PROGRAMS = 512
+# A decode row has as many splits as this gives for its length. They take the blocks of its list in turn.
+SPLITTING = Splitting(256, 4, 32)
 
 
 class SparseConfig(NamedTuple):
@@ -67,7 +68,7 @@ def _pass(
     (_, heads, dim), (_, kv_heads, layers, _, page_size, _) = queries.shape, pool.shape
     if config.run == 1:
         spans, runs, tokens = batch.lengths, len(batch.lengths), len(batch.lengths)
-        splits = max(1, min(_BUSY_PROGRAMS // (runs * kv_heads), 32))
+        splits = SPLITTING.slots
     else:
         spans, runs, tokens, splits = (
             batch.metadata.tiles,
@@ -105,14 +106,13 @@ def _pass(
         sparsity.first_blocks, sparsity.local_blocks, sparsity.kept_blocks,
         num_warps=min(16, max(1, config.run * blocks // 1024)),
     )  # fmt: skip
-    partials, weights = out, None
-    if splits > 1:
-        partials, weights = totals.new_empty(runs, heads, splits, dim), totals.new_empty(runs, heads, splits)
+    partials = Partials.empty(spans, heads, dim, SPLITTING) if config.run == 1 else None
     _attend[(runs, kv_heads, splits)](
-        *q, pool, layer, lists, partials, weights, layers, pool.stride(0), sparsity.block, blocks, **launch
-    )
-    if weights is not None:
-        merge_splits(partials, weights, out)
+        *q, pool, layer, lists, *(partials or (out, None)), layers, pool.stride(0), sparsity.block, blocks,
+        *SPLITTING[:3], **launch,
+    )  # fmt: skip
+    if partials:
+        merge_splits(partials, spans, SPLITTING, out)
 
 
 @triton.jit(do_not_specialize=["table_width", "layer"])
@@ -155,17 +155,14 @@ def _attend(
     PAGE: tl.constexpr, DIM: tl.constexpr, RUN: tl.constexpr, MEMBERS: tl.constexpr, TILE: tl.constexpr,
     pool: tl.tensor, layer: int, lists: tl.tensor, partials: tl.tensor, weights: tl.tensor,
     LAYERS: tl.constexpr, PAGE_STRIDE: tl.constexpr, BLOCK: tl.constexpr, BLOCKS: tl.constexpr,
+    SIZE: tl.constexpr, FEW: tl.constexpr, MOST: tl.constexpr,
 ) -> None:  # fmt: skip
     token, count, start = find_run(spans, positions, RUN, TILE)
-    if count <= 0:
+    kv_head, split, dims = tl.program_id(1), tl.program_id(2), tl.arange(0, DIM)[None, :]
+    splits = cut(start + 1, SIZE, FEW, MOST, 0)[2] if RUN == 1 else 1
+    if (count <= 0) | (split >= splits):
         return
     q, query, head, real = load_queries(queries, token, count, STRIDE, HEAD_STRIDE, GROUP, DIM, RUN, MEMBERS)
-    kv_head, split, splits, dims = (
-        tl.program_id(1),
-        tl.program_id(2),
-        tl.num_programs(2),
-        tl.arange(0, DIM)[None, :],
-    )
     pages, keys = (
         table + tl.load(slots + token) * table_width,
         pool + (kv_head * LAYERS + layer) * 2 * PAGE * DIM,
@@ -192,7 +189,7 @@ def _attend(
         acc = tl.dot(shares.to(values.dtype), values, acc * rescale[:, None], input_precision="ieee")
         row_max, total = new_max, total * rescale + tl.sum(shares, 1)
     total = tl.maximum(total, 1e-30)  # a split may have had no block
-    part = ((token + query).to(tl.int64) * KV_HEADS * GROUP + head) * splits + split
+    part = ((token + query).to(tl.int64) * KV_HEADS * GROUP + head) * tl.num_programs(2) + split
     tl.store(partials + part[:, None] * DIM + dims, acc / total[:, None], real[:, None])
     if weights is not None:
         tl.store(weights + part, row_max + tl.log2(total), real)

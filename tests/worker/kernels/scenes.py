@@ -13,14 +13,14 @@ from kvbaton.worker.protocol.scheduler_output import PageWrite, Row
 LAYERS, LAYER, CONTEXT = 3, 1, 320
 
 
-def scene(target, spans, kv_heads, dim, page_size, *, planes=2, window=0):
+def scene(target, spans, kv_heads, dim, page_size, *, planes=2, window=0, context=CONTEXT):
     """A batch of (start, size) rows, and a pool of scattered pages that is NaN wherever no row may look."""
-    width = pages_for(CONTEXT, page_size)
+    width = pages_for(context, page_size)
     tables = torch.randperm(len(spans) * width).view(len(spans), width)
     pool = target.random(tables.numel(), kv_heads, LAYERS, planes, page_size, dim)
     for pages, (start, size) in zip(tables, spans, strict=True):
         at = torch.arange(width * page_size)
-        stale = at[(at >= start + size) | (at <= start - (window or CONTEXT))]
+        stale = at[(at >= start + size) | (at <= start - (window or context))]
         pool[pages[stale // page_size], :, :, :, stale % page_size] = torch.nan
     rows = Rows([Row(slot, start, size, True) for slot, (start, size) in enumerate(spans)])
     writes = [PageWrite(slot, 0, pages) for slot, pages in enumerate(tables.tolist())]

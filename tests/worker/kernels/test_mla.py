@@ -10,9 +10,8 @@ from tests.worker.kernels.scenes import CONTEXT, LAYER, scene, within_larger_pag
 
 
 @pytest.mark.parametrize(("heads", "rank", "rope_dim"), [(40, 512, 64), (3, 40, 8)])
-def test_attention_matches_reference(target, monkeypatch, heads, rank, rope_dim):
-    monkeypatch.setattr(mla, "_BUSY_PROGRAMS", 12)
-    spans = [(0, 1), (40, 1), (0, 2), (30, 3 if heads > 3 else 19)]
+def test_attention_matches_reference(target, heads, rank, rope_dim):
+    spans = [(0, 1), (140, 1), (0, 2), (30, 3 if heads > 3 else 19)]
     pool, batch, on_target = scene(target, spans, 1, rank + rope_dim, 16, planes=1)
     absorbed, rotary = (
         target.random(heads, len(batch.tokens), rank),

@@ -23,11 +23,9 @@ SHAPES = [(8, 2, 128, 16), (3, 1, 64, 16), (7, 1, 24, 4), (2, 2, 8, 256)]
 
 
 @pytest.mark.parametrize("shape", SHAPES, ids=str)
-@pytest.mark.parametrize("split", [False, True], ids=["whole", "split"])
-def test_attention_matches_reference(target, monkeypatch, shape, split):
+def test_attention_matches_reference(target, shape):
     heads, kv_heads, dim, page_size = shape
-    spans = [(0, 1), (63, 1), (64, 1), (300, 1)] + ([] if split else [(0, 2), (0, 130), (141, 35)])
-    monkeypatch.setattr(attention, "_BUSY_PROGRAMS", 3 * 4 * kv_heads if split else 1)
+    spans = [(0, 1), (63, 1), (64, 1), (300, 1), (0, 2), (0, 130), (141, 35)]
     pool, batch, on_target = scene(target, spans, kv_heads, dim, page_size)
     queries = target.random(len(batch.tokens), heads + 2, dim)
     got = attention.attend(target.put(queries)[:, :heads], target.put(pool), LAYER, on_target)
@@ -50,8 +48,7 @@ def test_rope_and_store_match_reference(target, shape, normed):
 
 
 @pytest.mark.parametrize(("dim", "window"), [(256, 0), (256, 150), (24, 5)])
-def test_attention_keeps_to_its_window_scale_and_strides(target, monkeypatch, dim, window):
-    monkeypatch.setattr(attention, "_BUSY_PROGRAMS", 3 * 4)
+def test_attention_keeps_to_its_window_scale_and_strides(target, dim, window):
     pool, batch, on_target = scene(target, [(2, 1), (300, 1), (0, 7), (149, 70)], 1, dim, 16, window=window)
     queries, rest = target.random(len(batch.tokens), 4, dim), (0.1, window)
     got = attention.attend(

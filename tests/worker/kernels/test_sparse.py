@@ -93,7 +93,6 @@ def test_kernels_match_the_reference(target, monkeypatch, local):
         (19 * block - 6, 11),
     ]
     if not on_gpu:
-        monkeypatch.setattr(sparse, "_BUSY_PROGRAMS", 24)
         monkeypatch.setitem(sparse.CONFIGS, "fallback", sparse.CONFIGS["prefill"])
     tables, pool, means = scene([sum(span) for span in spans], sparsity, page_size, dim, target.random)
     sparse_ref.compress(

@@ -1,0 +1,313 @@
+// Causal prefill attention over the paged KV cache, by the method of FlashAttention-3 (arXiv 2407.08608).
+// attention_hopper.py defines the names in capitals that are not defined here.
+//
+// A block of threads takes one head of one tile at a time, and has three warpgroups. The first copies keys and values
+// from their pages to a ring of buffers. The others have 64 queries each, and take turns on the tensor cores, so
+// that one computes its softmax while the other multiplies. Blocks of keys start at multiples of KEYS, so a
+// query's result does not depend on the tile or the batch that it is in.
+
+#include "hopper.cuh"
+
+constexpr int QUERIES = 128;
+constexpr int QUERY_BYTES = QUERIES * DIM * 2, BUFFER_BYTES = KEYS * DIM * 2;
+constexpr int ITEM = FP8 ? 1 : 2;  // bytes of a value in the pool
+
+struct Arguments {
+  const char* queries;
+  const char* pool;  // at this layer's keys of KV head 0 in page 0
+  unsigned short* out;
+  const int *tiles, *positions, *slots, *table;
+  int num_tiles, table_width;
+  float scale;  // of the scores, for a softmax in base 2
+};
+
+// One head of one tile.
+struct Work {
+  int head, token, count;
+  int start, stop;  // the positions of the queries
+  int lowest;       // the first position that any of them sees
+  int first;        // where that position's block of keys starts
+
+  // Tiles come longest first. Rounds go over the thread blocks in alternate directions, which evens out their loads.
+  INLINE bool take(const Arguments& in, int round) {
+    int item = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x), tile = item / HEADS;
+    if (tile >= in.num_tiles || (count = in.tiles[2 * tile + 1]) == 0) return false;
+    head = item % HEADS, token = in.tiles[2 * tile];
+    start = in.positions[token], stop = start + count;
+    lowest = WINDOW ? max(start - WINDOW + 1, 0) : 0, first = lowest / KEYS * KEYS;
+    return true;
+  }
+};
+
+// Buffers in shared memory, which the loader fills and the others read, in the same order. `n` counts the uses.
+template <int COUNT, int BYTES>
+struct Ring {
+  u32 buffers, barriers;
+
+  INLINE u32 buffer(u32 n) const { return buffers + n % COUNT * BYTES; }
+  INLINE u32 filled(u32 n) const { return barriers + n % COUNT * 16; }
+  INLINE u32 freed(u32 n) const { return filled(n) + 8; }
+
+  INLINE void init() const {
+    for (int n = 0; n < COUNT; ++n) barrier_init(filled(n), 128), barrier_init(freed(n), 8);
+  }
+  INLINE u32 await_free(u32 n) const {
+    barrier_wait(freed(n), n / COUNT - 1);
+    return buffer(n);
+  }
+  INLINE u32 await_filled(u32 n, bool never = false) const {
+    barrier_wait(filled(n), n / COUNT + never);
+    if (FENCES && !FP8) fence_for_tensor_cores();
+    return buffer(n);
+  }
+  INLINE void free(u32 n) const {
+    if (threadIdx.x % 32 == 0) barrier_arrive(freed(n));
+  }
+  // After plain stores. Asynchronous copies arrive by themselves.
+  INLINE void publish(u32 n) const {
+    fence_for_tensor_cores();
+    barrier_arrive(filled(n));
+  }
+};
+typedef Ring<1, QUERY_BYTES> QueryRing;
+typedef Ring<BUFFERS, BUFFER_BYTES> KVRing;  // keys and values alternate
+
+// The loader
+
+INLINE void load_queries(const Arguments& in, const Work& work, QueryRing ring, int round) {
+  constexpr int CHUNKS = DIM / 8, ROWS = 128 / CHUNKS;
+  int chunk = threadIdx.x % CHUNKS;
+  const char* from = in.queries + ((u64)work.token * QUERY_STRIDE + work.head * QUERY_HEAD_STRIDE) * 2 + chunk * 16;
+  u32 buffer = ring.await_free(round);
+  _Pragma("unroll 4") for (int i = 0; i < QUERIES / ROWS; ++i) {
+    int row = i * ROWS + threadIdx.x / CHUNKS;
+    const char* source = from + min(row, work.count - 1) * QUERY_STRIDE * 2;
+    u32 to = buffer + chunk_offset<QUERIES>(row, chunk);
+    if (CONVERTS_QUERIES) {  // from bf16 to f16
+      uint4 loaded = __ldcg((const uint4*)source);
+      u32 pairs[] = {loaded.x, loaded.y, loaded.z, loaded.w};
+      UNROLL for (u32& pair : pairs) PACK(f16, pair, __uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000));
+      store_shared(to, pairs[0], pairs[1], pairs[2], pairs[3]);
+    } else {
+      copy_or_zero(to, source, true);
+    }
+  }
+  if (CONVERTS_QUERIES) ring.publish(round);
+  else barrier_arrive_after_copies(ring.filled(round));
+}
+
+// A thread's share of a block of keys, or of values: one 16-byte chunk in each of some rows. A warp has a run of rows.
+struct Share {
+  static constexpr int CHUNKS = DIM * ITEM / 16, AT_ONCE = 32 / CHUNKS, RUN = KEYS / 4, STEPS = RUN / AT_ONCE;
+  static constexpr int IN_PAGE = PAGE < RUN ? PAGE : RUN, PAGES = RUN / IN_PAGE;
+  int at, pages[PAGES];  // the position of its first row, and the pages of all
+
+  static INLINE u32 chunk() { return threadIdx.x % CHUNKS; }
+  static INLINE u32 row() { return threadIdx.x / 32 * RUN + threadIdx.x % 32 / CHUNKS; }
+
+  INLINE Share(const int* table, const Work& work, int block) : at(block + row()) {
+    UNROLL for (int i = 0; i < PAGES; ++i)
+      pages[i] = table[(u32)min(max(at + i * IN_PAGE, work.lowest), work.stop - 1) / PAGE];
+  }
+  // The other positions become zeros: stale bytes may be NaN, which a weight of 0 would not hide.
+  INLINE bool real(const Work& work, int step) const {
+    return step * AT_ONCE < work.stop - at && (!WINDOW || step * AT_ONCE >= work.lowest - at);
+  }
+  INLINE const char* source(const char* keys, int plane, int step) const {
+    const char* first = keys + ((u64)pages[step * AT_ONCE / IN_PAGE] * PAGE_STRIDE + (u32)at % PAGE * DIM) * ITEM;
+    asm("add.u64 %0, %0, %1;" : "+l"(first) : "l"(chunk() * 16ull));  // opaque, so that the rows share this register
+    return first + (plane * PAGE + step * AT_ONCE % IN_PAGE) * DIM * ITEM;
+  }
+  // As `chunk_offset` of that step's row, in a form that takes few registers.
+  static INLINE u32 target(u32 buffer, u32 chunk, int step) {
+    return (buffer + chunk_offset<KEYS>(row(), chunk) ^ step * AT_ONCE % 8 * 16) + step * AT_ONCE * 128;
+  }
+};
+
+// Fills buffer n with a block's keys, and the next with its values.
+INLINE void copy_block(const char* keys, const Work& work, const Share& share, KVRing ring, u32 n) {
+  UNROLL for (int plane = 0; plane < 2; ++plane) {
+    u32 buffer = ring.await_free(n + plane);
+    UNROLL for (int step = 0; step < Share::STEPS; ++step)
+      copy_or_zero(Share::target(buffer, Share::chunk(), step), share.source(keys, plane, step), share.real(work, step));
+    barrier_arrive_after_copies(ring.filled(n + plane));
+  }
+}
+
+// The same from FP8 pages, which become f16 on their way through registers.
+INLINE void convert_block(const char* keys, const Work& work, const Share& share, KVRing ring, u32 n) {
+  uint4 held[2][Share::STEPS];
+  UNROLL for (int plane = 0; plane < 2; ++plane) UNROLL for (int step = 0; step < Share::STEPS; ++step)
+    held[plane][step] = share.real(work, step) ? __ldcg((const uint4*)share.source(keys, plane, step)) : uint4{};
+  // Half of the threads store their second chunk first, or pairs of them would share banks.
+  bool swaps = Share::chunk() & 4;
+  UNROLL for (int plane = 0; plane < 2; ++plane) {
+    u32 buffer = ring.await_free(n + plane);
+    UNROLL for (int step = 0; step < Share::STEPS; ++step) UNROLL for (int turn = 0; turn < 2; ++turn) {
+      uint4 x = held[plane][step];
+      u32 a = turn == swaps ? x.x : x.z, b = turn == swaps ? x.y : x.w;
+      store_shared(Share::target(buffer, 2 * Share::chunk() + (turn != swaps), step),
+                   halves_from_fp8(a), halves_from_fp8(a >> 16), halves_from_fp8(b), halves_from_fp8(b >> 16));
+    }
+    ring.publish(n + plane);
+  }
+}
+
+INLINE void load(const Arguments& in, QueryRing queries, KVRing ring) {
+  Work work;
+  u32 n = 0;
+  for (int round = 0; work.take(in, round); ++round) {
+    const int* table = in.table + (u64)in.slots[work.token] * in.table_width;
+    const char* keys = in.pool + (u64)(work.head / GROUP) * KV_HEAD_STRIDE * ITEM;
+    Share share(table, work, work.first);
+    load_queries(in, work, queries, round);
+    for (int block = work.first; block < work.stop; block += KEYS, n += 2) {
+      Share next(table, work, block + KEYS);  // early, which hides the wait for the page table
+      if (FP8) convert_block(keys, work, share, ring, n);
+      else copy_block(keys, work, share, ring, n);
+      share = next;
+    }
+  }
+  asm volatile("cp.async.wait_all;" ::: "memory");
+}
+
+// The two warpgroups that compute
+
+// The online softmax of a thread's two queries. The four threads of a quad share them, and each has a quarter of a row.
+struct Softmax {
+  // A query may see nothing of a block, and -inf as its highest score would give NaN.
+  float highest[2] = {-1e30f, -1e30f}, total[2] = {}, rescale[2];
+
+  // Turns scores into weights. All earlier sums must then be multiplied by `rescale`.
+  INLINE void weigh(float (&scores)[KEYS / 2], float scale) {
+    UNROLL for (int half = 0; half < 2; ++half) {
+      float most = highest[half], sum = 0;
+      UNROLL for (int i = 2 * half; i < KEYS / 2; i += 4) most = fmaxf(most, fmaxf(scores[i], scores[i + 1]));
+      most = fmaxf(most, __shfl_xor_sync(~0u, most, 1));
+      most = fmaxf(most, __shfl_xor_sync(~0u, most, 2));
+      rescale[half] = exp2_fast((highest[half] - most) * scale);
+      highest[half] = most;
+      float shift = -most * scale;
+      UNROLL for (int i = 2 * half; i < KEYS / 2; i += 4) UNROLL for (int j = i; j < i + 2; ++j)
+        sum += scores[j] = exp2_fast(fmaf(scores[j], scale, shift));
+      total[half] = fmaf(total[half], rescale[half], sum);
+    }
+  }
+};
+
+// `ahead` is the position of the thread's first query, less that of its first key.
+INLINE void mask(float (&scores)[KEYS / 2], int ahead) {
+  UNROLL for (int i = 0; i < KEYS / 2; ++i) {
+    int behind = ahead + i / 2 % 2 * 8 - i / 4 * 8 - i % 2;
+    if (behind < 0 || (WINDOW && behind >= WINDOW)) scores[i] = __int_as_float(0xff800000);
+  }
+}
+
+INLINE void start_scores(float (&scores)[KEYS / 2], u32 queries, u32 keys, const u32 (&held)[DIM / 4]) {
+  u64 a = descriptor<QUERIES>(queries), b = descriptor<KEYS>(keys);
+  begin_products();
+  UNROLL for (int k = 0; k < DIM / 16; ++k)
+    if (QREG) multiply_held<KEYS, 0>(scores, held + 4 * k, b + chunk_offset<KEYS>(0, 2 * k) / 16, k);
+    else multiply_shared<KEYS>(scores, a + chunk_offset<QUERIES>(0, 2 * k) / 16, b + chunk_offset<KEYS>(0, 2 * k) / 16, k);
+  commit_products();
+}
+
+INLINE void start_sums(float (&sums)[DIM / 2], const u32 (&weights)[KEYS / 4], u32 values) {
+  constexpr int N = DIM < 128 ? DIM : 128;
+  u64 b = descriptor<KEYS>(values);
+  pin(sums);
+  begin_products();
+  UNROLL for (int k = 0; k < KEYS / 16; ++k) UNROLL for (int column = 0; column < DIM; column += N)
+    multiply_held<N>(sums + column / 2, weights + 4 * k, b + chunk_offset<KEYS>(16 * k, column / 8) / 16);
+  commit_products();
+}
+
+INLINE void await_turn(int group) { if (TURNS) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
+INLINE void pass_turn(int group) { if (TURNS) asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); }
+
+INLINE void compute(const Arguments& in, QueryRing query_ring, KVRing ring, int group) {
+  int row = group * 64 + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
+  if (group == 1) pass_turn(group);
+  Work work;
+  u32 n = 0;
+  for (int round = 0; work.take(in, round); ++round, n += 2) {
+    float scores[KEYS / 2], sums[DIM / 2] = {};
+    u32 weights[KEYS / 4], held[DIM / 4];
+    Softmax softmax;
+    int lowest_query = work.start + group * 64;
+    auto weigh = [&](int at) {
+      if (at + KEYS > lowest_query + 1 || (WINDOW && at < lowest_query + 64 - WINDOW))
+        mask(scores, work.start + row - at - column);
+      softmax.weigh(scores, in.scale);
+    };
+    auto round_weights = [&] {
+      UNROLL for (int i = 0; i < KEYS / 4; ++i) PACK(OPERAND, weights[i], scores[2 * i], scores[2 * i + 1]);
+    };
+
+    u32 queries = query_ring.await_filled(round) + chunk_offset<QUERIES>(group * 64, 0);
+    if (QREG) {
+      UNROLL for (int i = 0; i < DIM / 4; ++i)
+        asm volatile("ld.shared.b32 %0, [%1];" : "=r"(held[i]) : "r"(query_ring.buffer(0) + chunk_offset<QUERIES>(row + i % 2 * 8, i / 2) + column * 2) : "memory");
+      __syncwarp();
+      query_ring.free(round);
+    }
+    start_scores(scores, queries, ring.await_filled(n), held);
+    await_products<0>(scores);
+    ring.free(n);
+    weigh(work.first);
+    round_weights();
+    u32 values = ring.await_filled(n + 1);
+    // Each pass weighs one block of keys, while the tensor cores sum the values of the block before.
+    for (int at = work.first + KEYS; at < work.stop; at += KEYS, n += 2) {
+      u32 keys = ring.await_filled(n + 2);
+      await_turn(group);
+      start_scores(scores, queries, keys, held);
+      start_sums(sums, weights, values);
+      pass_turn(group);
+      await_products<1>(scores);
+      ring.free(n + 2);
+      weigh(at);
+      // No total is negative. Without this use of them, the assembler would move the next wait above `weigh`.
+      values = ring.await_filled(n + 3, DEPENDS && softmax.total[0] + softmax.total[1] < 0);
+      await_products<0>(sums);
+      ring.free(n + 1);
+      round_weights();
+      if (!SKIPS || __any_sync(~0u, softmax.rescale[0] != 1 || softmax.rescale[1] != 1))
+        UNROLL for (int i = 0; i < DIM / 2; ++i) sums[i] *= softmax.rescale[i / 2 % 2];
+    }
+    if (!QREG) query_ring.free(round);
+    start_sums(sums, weights, values);
+    await_products<0>(sums);
+    ring.free(n + 1);
+
+    UNROLL for (int half = 0; half < 2; ++half) {
+      float total = softmax.total[half];
+      total += __shfl_xor_sync(~0u, total, 1);
+      total += __shfl_xor_sync(~0u, total, 2);
+      float share = __fdividef(1, total);
+      u32* out = (u32*)(in.out + ((u64)(work.token + row + 8 * half) * HEADS + work.head) * DIM + column);
+      if (row + 8 * half < work.count) UNROLL for (int j = 0; j < DIM / 8; ++j)
+        PACK(RESULT, out[4 * j], sums[4 * j + 2 * half] * share, sums[4 * j + 2 * half + 1] * share);
+    }
+  }
+}
+
+extern "C" __global__ void __launch_bounds__(384, 1) attention_hopper(const Arguments in) {
+  extern __shared__ __align__(1024) char shared[];
+  u32 base = __cvta_generic_to_shared(shared), barriers = base + QUERY_BYTES + BUFFERS * BUFFER_BYTES;
+  QueryRing queries{base, barriers};
+  KVRing ring{base + QUERY_BYTES, barriers + 16};
+  if (threadIdx.x == 0) queries.init(), ring.init();
+  __syncthreads();
+  await_inputs();
+  // The loader gives most of its registers to the others. All three have 504 together.
+  constexpr int LOADER_REGISTERS = !FP8 ? 56 : DIM == 256 ? 88 : 104;
+  int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);  // so that the compiler knows that a warp agrees
+  if (warpgroup == 0) {
+    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LOADER_REGISTERS));
+    load(in, queries, ring);
+  } else {
+    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((504 - LOADER_REGISTERS) / 2));
+    compute(in, queries, ring, warpgroup - 1);
+  }
+}

@@ -1,0 +1,129 @@
+// The Hopper instructions that our CUDA kernels use, as functions. NVIDIA's PTX manual defines each.
+// OPERAND, which the including kernel's launcher defines, is the type that the tensor cores multiply: bf16 or f16.
+
+typedef unsigned int u32;
+typedef unsigned long long u64;
+
+#define INLINE __device__ __forceinline__
+#define UNROLL _Pragma("unroll")
+#define QUOTED(x) #x
+#define NAME(x) QUOTED(x)
+
+// As `await_inputs` in launch.py.
+INLINE void await_inputs() {
+  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+}
+
+INLINE float exp2_fast(float x) {
+  asm("ex2.approx.ftz.f32 %0, %0;" : "+f"(x));
+  return x;
+}
+
+// Two floats as a pair of a 16-bit type, with `low` in the low half.
+#define PACK(type, pair, low, high) asm("cvt.rn." NAME(type) "x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high))
+
+INLINE u32 halves_from_fp8(unsigned short two) {
+  u32 pair;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(two));
+  return pair;
+}
+
+// Shared memory is addressed by 32-bit offsets. A barrier there counts arrivals, and starts again when all are in.
+
+INLINE void barrier_init(u32 barrier, int arrivals) {
+  asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
+}
+
+INLINE void barrier_arrive(u32 barrier) {
+  asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(barrier) : "memory");
+}
+
+// Arrives once this thread's asynchronous copies have landed.
+INLINE void barrier_arrive_after_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
+// Waits for the end of the barrier's round with this number. Round -1 has always ended.
+INLINE void barrier_wait(u32 barrier, int round) {
+  asm volatile(
+      "{ .reg .pred done; AGAIN: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1; @!done bra AGAIN; }"
+      ::"r"(barrier), "r"(round & 1) : "memory");
+}
+
+// Copies 16 bytes in the background, or else writes zeros and reads nothing.
+INLINE void copy_or_zero(u32 to, const char* from, bool real) {
+  asm volatile("{ .reg .pred zeros; setp.eq.b32 zeros, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, zeros; }"
+               ::"r"(to), "l"(from), "r"((int)real) : "memory");
+}
+
+INLINE void store_shared(u32 to, u32 a, u32 b, u32 c, u32 d) {
+  asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
+}
+
+// Lets the tensor cores see what threads have written to shared memory.
+INLINE void fence_for_tensor_cores() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// A matrix of 16-bit values lies in shared memory as panels of 64 columns, one after another. In a panel, a row
+// takes 128 bytes, and its eight 16-byte chunks are permuted by the row's number so that no reads share a bank.
+template <int ROWS>
+INLINE u32 chunk_offset(int row, int chunk) {
+  return chunk / 8 * ROWS * 128 + row * 128 + (chunk % 8 ^ row % 8) * 16;
+}
+
+// How a tensor-core instruction finds its part of such a matrix, which starts at `address`.
+template <int ROWS>
+INLINE u64 descriptor(u32 address) {
+  constexpr u64 PANEL = ROWS * 128, EIGHT_ROWS = 1024, PERMUTED = 1;
+  return address >> 4 | PANEL >> 4 << 16 | EIGHT_ROWS >> 4 << 32 | PERMUTED << 62;
+}
+
+// A warpgroup (four warps) multiplies [64, 16] by [16, N] in the background. A thread holds N / 2 of the sums:
+// sums[4 * j + 2 * half + i] is row 16 * warp + lane / 4 + 8 * half, column 8 * j + 2 * (lane % 4) + i.
+
+#define SUMS8(at) "+f"(d[at]), "+f"(d[at + 1]), "+f"(d[at + 2]), "+f"(d[at + 3]), \
+                  "+f"(d[at + 4]), "+f"(d[at + 5]), "+f"(d[at + 6]), "+f"(d[at + 7])
+#define SUMS32(at) SUMS8(at), SUMS8(at + 8), SUMS8(at + 16), SUMS8(at + 24)
+#define FIRST32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
+                "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FIRST64 FIRST32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
+                "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
+#define WGMMA(n, adds) "{ .reg .pred adds; setp.ne.b32 adds, " adds ", 0; " \
+                       "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." NAME(OPERAND) "." NAME(OPERAND)
+
+// d = a @ b.T, plus d if `adds`. Both are in shared memory.
+template <int N>
+INLINE void multiply_shared(float* d, u64 a, u64 b, int adds) {
+  if constexpr (N == 64)
+    asm volatile(WGMMA(64, "%34") " {" FIRST32 "}, %32, %33, adds, 1, 1, 0, 0; }"
+                 : SUMS32(0) : "l"(a), "l"(b), "r"(adds));
+  else
+    asm volatile(WGMMA(128, "%66") " {" FIRST64 "}, %64, %65, adds, 1, 1, 0, 0; }"
+                 : SUMS32(0), SUMS32(32) : "l"(a), "l"(b), "r"(adds));
+}
+
+// d += a @ b. `a` is four pairs in registers, which are laid out as eight sums are.
+template <int N, int PLAIN = 1>
+INLINE void multiply_held(float* d, const u32* a, u64 b, int adds = 1) {
+  if constexpr (N == 64)
+    asm volatile(WGMMA(64, "%37") " {" FIRST32 "}, {%32, %33, %34, %35}, %36, adds, 1, 1, %38; }"
+                 : SUMS32(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds), "n"(PLAIN));
+  else
+    asm volatile(WGMMA(128, "%69") " {" FIRST64 "}, {%64, %65, %66, %67}, %68, adds, 1, 1, %70; }"
+                 : SUMS32(0), SUMS32(32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds), "n"(PLAIN));
+}
+
+INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+
+// Keeps the compiler from moving a use of these registers across this point.
+template <int COUNT>
+INLINE void pin(float (&values)[COUNT]) {
+  UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(values[i])::"memory");
+}
+
+// Waits until only the latest PENDING commits are unfinished, and so `sums` are ready.
+template <int PENDING, int COUNT>
+INLINE void await_products(float (&sums)[COUNT]) {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(PENDING) : "memory");
+  pin(sums);
+}

@@ -1,0 +1,103 @@
+"""Attention in batches of very unequal lengths: it is right, and a row's result does not depend on its neighbours."""
+
+from dataclasses import replace
+
+import pytest
+import torch
+
+pytest.importorskip("triton")
+
+from kvbaton.worker.kernels import attention, attention_hopper, attention_ref, mla, mla_ref
+from kvbaton.worker.kernels.fp8_ref import FP8
+from kvbaton.worker.kernels.nvrtc import compile_kernel
+from kvbaton.worker.kernels.splits import Splitting
+from kvbaton.worker.kernels.tiles import TileMetadata
+from tests.worker.kernels.conftest import GPU
+from tests.worker.kernels.scenes import LAYER, scene
+
+
+def decode_rows(target):
+    """Lengths on both sides of each change in the size of a split. The interpreter gets by with smaller ones."""
+    lengths = [1, 64, 65, 257, 600] if target.device == "cpu" else [1, 64, 65, 513, 16384, 16385, 33000]
+    return [(length - 1, 1) for length in lengths], max(lengths)
+
+
+def only(batch, row):
+    """As if the row were alone, beside padding."""
+    lengths = torch.zeros_like(batch.lengths[: row + 1])
+    lengths[row] = batch.lengths[row]
+    return replace(batch, lengths=lengths)
+
+
+@pytest.mark.parametrize("window", [0, 256])
+def test_decode_rows_are_right_and_the_same_as_alone(target, monkeypatch, window):
+    if target.device == "cpu":
+        monkeypatch.setattr(attention, "SPLITTING", Splitting(128, 2, 4))
+    spans, context = decode_rows(target)
+    pool, batch, on_target = scene(target, spans, 1, 128, 16, window=window, context=context)
+    queries = target.random(len(spans), 4, 128, scale=3)
+    operands = target.put(queries), target.put(pool), LAYER
+    got = attention.attend(*operands, on_target, None, window)
+    target.check(got, attention_ref.attend(queries, pool, LAYER, batch, None, window))
+    for row in (2, len(spans) - 1):
+        assert torch.equal(attention.attend(*operands, only(on_target, row), None, window)[row], got[row])
+
+
+@pytest.mark.parametrize("heads", [16, 40])
+def test_latent_decode_rows_are_right_and_the_same_as_alone(target, heads):
+    (spans, context), (rank, rope_dim) = decode_rows(target), (32, 16) if target.device == "cpu" else (512, 64)
+    pool, batch, on_target = scene(target, spans, 1, rank + rope_dim, 16, planes=1, context=context)
+    queries = target.random(len(spans), heads, rank), target.random(len(spans), heads, rope_dim)
+    operands = *map(target.put, queries), target.put(pool), LAYER
+    got = mla.attend(*operands, on_target, 0.1)
+    target.check(got, mla_ref.attend(*queries, pool, LAYER, batch, 0.1))
+    assert torch.equal(mla.attend(*operands, only(on_target, 3), 0.1)[3], got[3])
+
+
+@pytest.mark.gpu
+def test_more_decode_rows_than_the_usual_list_of_splits_holds():
+    spans = [(row * 7 % 320, 1) for row in range(300)]
+    pool, batch, on_gpu = scene(GPU, spans, 1, 64, 16)
+    queries = GPU.random(300, 2, 64)
+    got = attention.attend(GPU.put(queries), GPU.put(pool), LAYER, on_gpu)
+    GPU.check(got, attention_ref.attend(queries, pool, LAYER, batch))
+
+
+# head size, page size, window, whether the pool is FP8, the queries' type
+PREFILLS = [
+    (128, 16, 0, False, torch.bfloat16),
+    (128, 16, 0, True, torch.bfloat16),
+    (128, 256, 300, False, torch.float16),
+    (128, 64, 1000, True, torch.float16),
+    (64, 8, 0, False, torch.bfloat16),
+    (64, 8, 77, True, torch.bfloat16),
+    (256, 16, 1024, False, torch.bfloat16),
+    (256, 32, 0, True, torch.bfloat16),
+]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dim", "page_size", "window", "fp8", "dtype"), PREFILLS, ids=str)
+def test_prefill_rows_are_right_and_the_same_in_other_tiles(dim, page_size, window, fp8, dtype):
+    """There are more tiles than multiprocessors, so each block of threads takes several."""
+    target, spans = GPU._replace(dtype=dtype), [(4000, 1), (0, 2), (4097, 3), (0, 1500), (3333, 700), (127, 129)]
+    pool, batch, on_gpu = scene(target, spans, 2, dim, page_size, window=window, context=4352)
+    pool, queries = pool.to(FP8) if fp8 else pool, target.random(len(batch.tokens), 12, dim, scale=3)
+    operands = target.put(queries), target.put(pool), LAYER
+    got = attention.attend(*operands, on_gpu, None, window)
+    target.check(got, attention_ref.attend(queries, pool, LAYER, batch, None, window))
+    first = 1 + 2 + 3 + 1500 + 37
+    other = replace(on_gpu, metadata=TileMetadata(torch.tensor([[first, 100]], dtype=torch.int32).cuda()))
+    if attention_hopper.suits(*operands[:2]):
+        again = attention.attend(*operands, other, None, window)
+        assert torch.equal(again[first : first + 100], got[first : first + 100])
+
+
+@pytest.mark.parametrize(("dim", "page_size", "window", "fp8", "dtype"), PREFILLS[:2] + PREFILLS[-3:], ids=str)
+def test_the_hopper_kernel_compiles_and_keeps_its_products_in_the_background(dim, page_size, window, fp8, dtype):
+    """Where it lacks registers, the assembler waits for each product, and only mentions that in its report."""
+    plane = 2 * page_size * dim
+    variant = attention_hopper.Variant(dtype, fp8, 8, 4, dim, window, page_size, 12 * dim, dim, 6 * plane, 3 * plane)
+    code, report = compile_kernel("attention_hopper", variant.macros())
+    assert code.startswith(b"\x7fELF")
+    assert "registers" in report and "Performance Loss" not in report
