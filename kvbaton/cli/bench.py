@@ -7,12 +7,18 @@ import math
 import os
 import sys
 from collections.abc import Callable
-from typing import TYPE_CHECKING
+from functools import partial
+from importlib.util import find_spec
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from ..errors import StartupError
 
 if TYPE_CHECKING:
-    from ..loadgen import Report
+    from ..loadgen import Goodput, Report, Trial, Workload
+    from ..loadgen.lengths import Lengths
+    from ..loadgen.plan import Plan
+    from ..loadgen.report import Run
 
 
 def _positive(kind: type) -> Callable[[str], float]:
@@ -24,20 +30,45 @@ def _positive(kind: type) -> Callable[[str], float]:
     return number
 
 
+def _lengths(text: str) -> "Lengths":
+    from ..loadgen.lengths import parse_lengths
+
+    try:
+        return parse_lengths(text)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(f"{text!r} is no length: {error}") from None
+
+
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--url", default="http://127.0.0.1:8000", help="default: %(default)s")
     add("--model", help="default: the first that the endpoint lists")
     add("--api-key", default=os.environ.get("KVBATON_API_KEY"), help="default: $KVBATON_API_KEY")
-    for flag, default, text in (
-        ("--requests", 64, "requests to send"),
-        ("--concurrency", 16, "most requests in flight"),
-        ("--input-tokens", 128, "length of each prompt; for text, in words of about one token"),
-        ("--output-tokens", 128, "length of each answer"),
-        ("--vocab-size", 32000, "random token ids are below this"),
+    for flag, text in (
+        ("--requests", "requests to send (default: 64, or the whole trace)"),
+        ("--concurrency", "most requests in flight (default: 16, and no limit with a rate or a trace)"),
+        ("--vocab-size", "random token ids are below this (default: 32000)"),
+        ("--context-length", "fit drawn lengths and traces to this (default: the model's max_model_len)"),
     ):
-        add(flag, type=_positive(int), default=default, metavar="N", help=f"{text} (default: {default})")
-    add("--rate", type=_positive(float), metavar="X", help="Poisson arrivals a second (default: no limit)")
+        add(flag, type=_positive(int), metavar="N", help=text)
+    for flag, text in (
+        ("--input-tokens", "length of each prompt; for text, in words of about one token"),
+        ("--output-tokens", "length of each answer"),
+    ):
+        forms = "N, uniform:LEAST:MOST or lognormal:MEDIAN:SIGMA"
+        add(flag, type=_lengths, metavar="LENGTH", help=f"{text}: {forms} (default: 128)")
+    add(
+        "--trace",
+        type=Path,
+        metavar="FILE",
+        help="replay a Mooncake or WEKA trace: a file, archive or folder",
+    )
+    add(
+        "--rate",
+        type=_positive(float),
+        metavar="X",
+        help="arrivals a second: Poisson, or a trace's scaled to this (default: no limit, or the trace's own)",
+    )
     add(
         "--prompts",
         choices=("tokens", "text", "chat"),
@@ -54,50 +85,115 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--seed", type=int, metavar="N", help="repeat a run's prompts and arrivals (default: new ones)")
     add("--timeout", type=_positive(float), default=600.0, metavar="SECONDS", help="for one request")
     add("--json", action="store_true", help="print the report as JSON")
+    add = parser.add_argument_group(
+        "goodput", "With a target, search from --rate for the highest rate at which 90% of requests meet it."
+    ).add_argument
+    add("--ttft-ms", type=_positive(float), metavar="MS", help="target for the time to the first token")
+    add("--tpot-ms", type=_positive(float), metavar="MS", help="target for a request's mean time a token")
+    add("--trials", type=_positive(int), metavar="N", help="most rates to try (default: 8)")
+    add(
+        "--trial-seconds",
+        type=_positive(float),
+        metavar="SECONDS",
+        help="of arrivals in each trial, without --requests or --trace (default: 30)",
+    )
+    add("--plot", type=Path, metavar="FILE", help="draw latency against rate to a .png, .svg or .pdf file")
 
 
 def run(args: argparse.Namespace) -> int:
+    _check(args)
+
     import uvloop
-    from rich.console import Console
-    from rich.progress import Progress
 
-    from ..loadgen import Workload, run_load
+    from ..loadgen import Report, Workload, read_trace
 
-    workload = Workload(
-        **{
-            field.name: getattr(args, field.name)
-            for field in dataclasses.fields(Workload)
-            if field.name in args
-        }
-    )
-    hidden = not sys.stderr.isatty()
-    with Progress(console=Console(stderr=True), transient=True, refresh_per_second=2, disable=hidden) as bar:
-        task = bar.add_task("requests", total=workload.requests)
-        report = uvloop.run(run_load(workload, lambda: bar.advance(task)))
-    if args.json:
-        print(json.dumps(dataclasses.asdict(report), indent=2))
-    elif report.completed:
-        print(_table(report))
-    if report.failed:
-        commonest = next(iter(report.errors))
-        raise StartupError(f"{report.failed} of {workload.requests} requests failed, most with: {commonest}")
+    given = {each.name: getattr(args, each.name, None) for each in dataclasses.fields(Workload)}
+    given["trace"] = args.trace and read_trace(args.trace)
+    workload = Workload(**_without_none(given))
+    if args.ttft_ms or args.tpot_ms:
+        _show_goodput(args, uvloop.run(_search(args, workload)))
+    else:
+        _show_report(args, Report.of(uvloop.run(_send(workload))))
     return 0
 
 
-def _table(report: "Report") -> str:
-    lines = [
-        f"{report.model}: {report.completed} completed and {report.failed} failed in {report.seconds:.2f} s",
-        f"{report.input_tokens} tokens in ({report.cached_tokens} cached), {report.output_tokens} out",
-        f"{report.output_tokens_per_second:.1f} output tokens/s, {report.requests_per_second:.2f} requests/s",
-        "",
-        f"{'ms':<14}{'mean':>10}{'p50':>10}{'p99':>10}{'max':>10}",
-    ]
-    for label, spread in (
-        ("first token", report.first_token_ms),
-        ("second token", report.second_token_ms),
-        ("inter-token", report.inter_token_ms),
-        ("inter-chunk", report.inter_chunk_ms),
-    ):
-        if spread:
-            lines.append(f"{label:<14}" + "".join(f"{value:>10.2f}" for value in dataclasses.astuple(spread)))
-    return "\n".join(lines)
+def _without_none(options: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in options.items() if value is not None}
+
+
+def _check(args: argparse.Namespace) -> None:
+    if args.trace and (args.input_tokens or args.output_tokens):
+        raise StartupError("a trace has its own lengths: leave out --input-tokens and --output-tokens")
+    if (args.plot or args.trials or args.trial_seconds) and not (args.ttft_ms or args.tpot_ms):
+        raise StartupError("--plot, --trials and --trial-seconds need a target: --ttft-ms or --tpot-ms")
+    if args.trial_seconds and (args.requests or args.trace):
+        raise StartupError(
+            "with --requests or --trace every trial sends the same number: leave out --trial-seconds"
+        )
+    if args.plot:
+        if args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
+            raise StartupError(f"--plot must end in .png, .svg or .pdf, not {args.plot}")
+        if args.plot.is_dir() or not os.access(args.plot.parent, os.W_OK):
+            raise StartupError(f"--plot cannot write to {args.plot}")
+        if not find_spec("matplotlib"):
+            raise StartupError("--plot needs matplotlib: pip install matplotlib")
+
+
+async def _send(workload: "Workload") -> "Run":
+    from rich.console import Console
+    from rich.progress import Progress
+
+    from ..loadgen.run import send
+    from ..loadgen.text import plan_line
+
+    def on_plan(plan: "Plan") -> None:
+        bar.update(task, total=len(plan.requests))
+        if workload.lengths_vary:
+            print(plan_line(plan), file=sys.stderr)
+
+    hidden = not sys.stderr.isatty()
+    with Progress(console=Console(stderr=True), transient=True, refresh_per_second=2, disable=hidden) as bar:
+        task = bar.add_task("requests", total=None)
+        return await send(workload, partial(bar.advance, task), on_plan)
+
+
+async def _search(args: argparse.Namespace, workload: "Workload") -> "Goodput":
+    from ..loadgen import Targets, find_goodput
+
+    def on_trial(trial: "Trial") -> None:
+        print(f"at {trial.rate:.2f} requests/s, {trial.attainment:.1%} met the targets", file=sys.stderr)
+
+    limits = _without_none({"trials": args.trials, "seconds": args.trial_seconds})
+    targets = Targets(args.ttft_ms, args.tpot_ms)
+    return await find_goodput(workload, targets, on_trial=on_trial, sender=_send, **limits)
+
+
+def _show_report(args: argparse.Namespace, report: "Report") -> None:
+    from ..loadgen.text import report_table
+
+    if args.json:
+        print(json.dumps(dataclasses.asdict(report), indent=2))
+    elif report.completed:
+        print(report_table(report))
+    if report.failed:
+        raise StartupError(_failures(report))
+
+
+def _show_goodput(args: argparse.Namespace, goodput: "Goodput") -> None:
+    from ..loadgen.plot import draw
+    from ..loadgen.text import goodput_table
+
+    print(json.dumps(dataclasses.asdict(goodput), indent=2) if args.json else goodput_table(goodput))
+    if args.plot:
+        try:
+            draw(goodput, args.plot)
+        except OSError as error:
+            raise StartupError(f"--plot cannot write to {args.plot}: {error.strerror}") from None
+    if not goodput.requests_per_second:
+        slowest = goodput.trials[0].report
+        raise StartupError(_failures(slowest) if slowest.failed else "no rate that was tried met the targets")
+
+
+def _failures(report: "Report") -> str:
+    commonest = next(iter(report.errors))
+    return f"{report.failed} of {report.failed + report.completed} requests failed, most with: {commonest}"

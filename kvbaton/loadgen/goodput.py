@@ -105,6 +105,8 @@ async def find_goodput(
             # A trial near either end of the bracket would hardly narrow it.
             rate = passed[0] + (missed[0] - passed[0]) * min(max(_crossing(passed[1], missed[1]), 0.3), 0.7)
         elif passed:
+            if trial.rate < rate / step:  # sessions wait for their answers, and can go no faster
+                break
             rate *= step
         elif sum(each.arrivals[-1][0] for each in run.answers if each.arrivals) < _IDLE * run.seconds:
             break

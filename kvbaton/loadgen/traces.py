@@ -31,9 +31,10 @@ class _Line(msgspec.Struct):
 
 class _Turn(msgspec.Struct):
     t: _Time  # seconds
-    input: _Count = msgspec.field(name="in")
-    out: _Count
+    input: _Count | None = msgspec.field(name="in", default=None)
+    out: _Count | None = None
     hash_ids: list[int] = []
+    requests: "list[_Turn] | None" = None  # of a subagent, which has no lengths of its own
 
 
 class _Session(msgspec.Struct):
@@ -95,10 +96,10 @@ def _parse(name: str, data: bytes, blocks: dict[tuple[str, int], int]) -> Iterat
         if b'"requests"' in data:
             session, at, last = msgspec.json.decode(data, type=_Session), 0.0, 0.0
             scope = "" if session.hash_id_scope == "global" else name
-            for turn in sorted(session.requests, key=lambda each: each.t):
-                at, last = at + min(turn.t - last, _LONGEST_PAUSE), turn.t
+            for t, agent, turn in sorted(_turns(session.requests, name, 0), key=lambda each: each[0]):
+                at, last = at + min(t - last, _LONGEST_PAUSE), t
                 ids = numbered(scope, turn.hash_ids)
-                yield Request(at, turn.input or 1, turn.out or 1, ids, session.block_size, name)
+                yield Request(at, turn.input or 1, turn.out or 1, ids, session.block_size, agent)
             return
         for number, text in enumerate(data.splitlines(), 1):
             if text.strip():
@@ -111,3 +112,15 @@ def _parse(name: str, data: bytes, blocks: dict[tuple[str, int], int]) -> Iterat
                 yield Request(line.timestamp / 1000, *lengths, ids, _MOONCAKE_BLOCK_TOKENS)
     except (msgspec.DecodeError, UnicodeError) as error:
         raise StartupError(f"{where} is neither a Mooncake request nor a WEKA session: {error}") from None
+
+
+def _turns(turns: list[_Turn], agent: str, began: float) -> Iterator[tuple[float, str, _Turn]]:
+    """Each with its time and its agent. A subagent's times may count from its own start."""
+    offset = began if turns and turns[0].t < began else 0
+    for index, turn in enumerate(turns):
+        if turn.requests is not None:
+            yield from _turns(turn.requests, f"{agent}/{index}", offset + turn.t)
+        elif turn.input is None or turn.out is None:
+            raise msgspec.ValidationError(f"request {index} needs `in` and `out`")
+        else:
+            yield offset + turn.t, agent, turn
