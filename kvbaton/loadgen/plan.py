@@ -58,7 +58,7 @@ def _replayed(workload: Workload, trace: Sequence[Request], room: int) -> Plan:
     if workload.rate:
         if not (span := requests[-1].at - start):
             raise StartupError(
-                f"a rate cannot spread these {len(requests)} requests: they all arrive at once"
+                f"these {len(requests)} requests all arrive at once, so a rate needs more of the trace"
             )
         scale = (len(requests) - 1) / workload.rate / span
     return Plan([replace(each, at=(each.at - start) * scale) for each in requests], skipped=skipped)
