@@ -1,4 +1,7 @@
-"""Measure a small real model on a CPU in float32: `kvbaton serve` beside `transformers`' generate, and an idle mesh.
+"""Measure a small real model on a CPU: `kvbaton serve` beside llama.cpp and `transformers`, and an idle mesh.
+
+On x86, kvbaton reads float16 copies of its float32 matrices, so llama.cpp gets F16 weights.
+Build llama.cpp for this CPU: conda-forge's x86 build has no AVX or F16C, and is much slower.
 
 python -m benchmarks.cpu    # other flags are passed to `kvbaton serve`
 """
@@ -91,11 +94,13 @@ def main() -> None:
         servers: dict[str, Generate] = {name: partial(ours, mesh) for name, mesh in meshes.items()}
         if args.llama_server:
             checkpoint = open_checkpoint(ModelSettings(model=args.model), weights=True)
-            servers["llama.cpp"] = stack.enter_context(
-                llama_cpp.serving(args.llama_server, checkpoint, max(BATCHES), OUTPUT)
+            servers["llama.cpp, F16"] = stack.enter_context(
+                llama_cpp.serving(
+                    args.llama_server, checkpoint, max(BATCHES), OUTPUT, torch.get_num_threads()
+                )
             )
         model = AutoModelForCausalLM.from_pretrained(args.model, dtype=torch.float32)
-        found = rates(servers | {"transformers": partial(theirs, model)}, args.repeats)
+        found = rates(servers | {"transformers, float32": partial(theirs, model)}, args.repeats)
         for name, figures in found.items():
             print(name, json.dumps(figures), flush=True)
         for name, mesh in meshes.items():
@@ -105,7 +110,7 @@ def main() -> None:
             name: {count: (1000 * count / rate, rate) for count, rate in figures.items()}
             for name, figures in found.items()
         }
-        draw(curves, f"{args.model}, float32, {torch.get_num_threads()} cores", args.plot)
+        draw(curves, f"{args.model}, {torch.get_num_threads()} cores", args.plot)
 
 
 if __name__ == "__main__":

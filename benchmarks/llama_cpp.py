@@ -1,4 +1,4 @@
-"""Runs llama.cpp's server on a Llama checkpoint in float32, as a baseline."""
+"""Runs llama.cpp's server on a Llama checkpoint with F16 matrices, as a baseline. Ours are read as float16 too."""
 
 import json
 import subprocess
@@ -19,6 +19,7 @@ def convert(checkpoint: Checkpoint, path: Path) -> None:
 
     config, writer = checkpoint.config, gguf.GGUFWriter(path, "llama")
     heads = {"q_proj": config["num_attention_heads"], "k_proj": config["num_key_value_heads"]}
+    writer.add_file_type(gguf.LlamaFileType.MOSTLY_F16)
     writer.add_block_count(config["num_hidden_layers"])
     writer.add_context_length(checkpoint.context_length)
     writer.add_embedding_length(config["hidden_size"])
@@ -36,7 +37,8 @@ def convert(checkpoint: Checkpoint, path: Path) -> None:
         for name, weight in load_file(file).items():
             if count := heads.get(name.split(".")[-2]):  # its rope pairs neighbouring dimensions
                 weight = weight.unflatten(0, (count, 2, -1)).transpose(1, 2).flatten(0, 2)
-            writer.add_tensor(names.get_name(name, (".weight",)), weight.float().contiguous().numpy())
+            weight = weight.half() if weight.ndim > 1 else weight.float()  # as its own converter does
+            writer.add_tensor(names.get_name(name, (".weight",)), weight.contiguous().numpy())
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
@@ -45,7 +47,7 @@ def convert(checkpoint: Checkpoint, path: Path) -> None:
 
 @contextmanager
 def serving(
-    program: str, checkpoint: Checkpoint, slots: int, output: int
+    program: str, checkpoint: Checkpoint, slots: int, output: int, threads: int
 ) -> Iterator[Callable[[list[list[int]]], object]]:
     """Yields the call that continues some prompts at once."""
     (port,) = free_ports(1)
@@ -65,12 +67,13 @@ def serving(
             if (count := json.load(response)["tokens_predicted"]) != output:
                 raise RuntimeError(f"{program} gave {count} of {output} tokens")
 
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(slots) as threads:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(slots) as pool:
         convert(checkpoint, path := Path(folder, "model.gguf"))
         flags = f"--host 127.0.0.1 --port {port} --parallel {slots} --ctx-size {512 * slots} --log-disable"
+        flags += f" --threads {threads}"
         with subprocess.Popen([program, "--model", path, *flags.split()]) as process:
             try:
                 wait_until(healthy)
-                yield lambda prompts: list(threads.map(complete, prompts))
+                yield lambda prompts: list(pool.map(complete, prompts))
             finally:
                 process.kill()
