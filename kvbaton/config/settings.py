@@ -177,6 +177,11 @@ class EngineSettings:
         "On a CPU, prompts then get 128 of a step that also decodes. An encoder takes whole texts.",
         least=1,
     )
+    pacing: bool = option(
+        True,
+        "On a GPU, size each step's prefill from its measured cost, up to --chunk-tokens: small beside running "
+        "streams, and larger as prompts queue. Without it, every step takes as many prompt tokens as fit.",
+    )
     max_running: int = option(
         256, "Most requests that a worker or DP rank admits at once.", least=1, most=4096
     )

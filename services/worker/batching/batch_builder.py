@@ -8,6 +8,7 @@ from typing import Protocol
 from ..kvcache.manager import KVCacheManager, KVStep
 from ..protocol.scheduler_output import PENDING, NewRequestData, Row, ScheduledLogprobs, SchedulerOutput
 from ..protocol.sequence import Sequence, SequenceState
+from .pacing import Pacing
 from .prefill_budget import PrefillBudget
 
 # The default of --chunk-tokens on a CPU. Even a small model needs a second for it, which is too long an ITL.
@@ -23,7 +24,7 @@ class Limits:
     chunk_tokens: int
     chunked_prefill: bool = True  # False if a prompt must be computed in one step
     overlaps: bool = True  # whether a sequence can be scheduled before its last token has reached the host
-    prefill_tokens_beside_decode: int = 0  # if not 0, the most prompt tokens in a step that also decodes
+    pacing: Pacing = field(default_factory=Pacing)
 
 
 @dataclass(slots=True)
@@ -79,10 +80,8 @@ class BatchBuilder:
                 break
             size = limit_chunk(sequence, size)
             if (size > 1 or start < sequence.request.prompt_length) and limits.chunked_prefill:
-                if not prefill_budget:
-                    tokens = limits.prefill_tokens_beside_decode if rows else 0
-                    prefill_budget = PrefillBudget(limits.chunk_tokens, tokens or budget)
-                size = prefill_budget.take(sequence, size)
+                prefill_budget = prefill_budget or PrefillBudget(limits.chunk_tokens, limits.pacing, ready)
+                size = prefill_budget.take(sequence, size, limits.chunk_tokens - budget)
             if size > 1 or (size and not (rows and rows[-1].size > 1)):  # rows of one token come first
                 self.add_row(batch, sequence, start, size)
                 budget -= size

@@ -1,27 +1,35 @@
-"""What a step may spend on prompts: tokens, prompt logprobs, and image tiles for the vision encoder."""
+"""What a step may spend on prompts: compute, prompt logprobs, and image tiles for the vision encoder."""
 
 from ..protocol.scheduler_output import LogprobsParams
 from ..protocol.sequence import Sequence, SequenceState
+from .pacing import Pacing
 
 _LOGPROB_BYTES = 4 << 20  # of a step
 _HIDDEN_STATE_BYTES = 16 << 10  # as in a model of 8B parameters
+_LEAST_CHUNK = 32  # of the first prompt in a step, however costly its tokens
 _TOKENS_PER_TILE = 128  # a step encodes one tile for this many of --chunk-tokens
 
 
 class PrefillBudget:
     """What is left of one step's budget. The first sequence to ask always gets some."""
 
-    def __init__(self, chunk_tokens: int, prompt_tokens: int) -> None:
-        self._tokens = prompt_tokens
+    def __init__(self, chunk_tokens: int, pacing: Pacing, ready: list[Sequence]) -> None:
+        costs = [
+            pacing.cost(each.num_scheduled_tokens, size)
+            for each in ready
+            if (size := each.num_unscheduled_tokens) > 1
+        ]
+        self._pacing, self._budget = pacing, pacing.budget(len(ready) - len(costs), len(costs), sum(costs))
+        self._spent, self._ends_prompt, self._full = 0.0, False, False
         self._bytes = _LOGPROB_BYTES
         self._tiles = max(1, chunk_tokens // _TOKENS_PER_TILE)
 
-    def take(self, sequence: Sequence, size: int) -> int:
-        """How many of its next `size` tokens the step can afford."""
+    def take(self, sequence: Sequence, size: int, held: int) -> int:
+        """How many of its next `size` tokens the step can afford. The step has `held` tokens so far."""
         start, request = sequence.num_scheduled_tokens, sequence.request
         cost = min(_logprob_bytes(request.logprobs), _LOGPROB_BYTES)
         free = max(0, sequence.next_logprob - 1 - start)  # tokens before the first whose logits are wanted
-        size = min(size, self._tokens)
+        size = self._paced(sequence, size, held)
         if cost:
             size = min(size, free + self._bytes // cost)
         for mm_input in request.extras.mm_inputs:
@@ -36,8 +44,20 @@ class PrefillBudget:
                 else:
                     size = max(0, mm_input.start - start)
         self._bytes -= cost * max(0, size - free)
-        self._tokens -= size
+        self._spent += self._pacing.cost(start, size)
+        self._ends_prompt |= size == sequence.num_unscheduled_tokens
         return size
+
+    def _paced(self, sequence: Sequence, size: int, held: int) -> int:
+        pacing, start, budget = self._pacing, sequence.num_scheduled_tokens, self._budget
+        if self._full:
+            return 0
+        if self._ends_prompt and pacing.cost(start, sequence.num_unscheduled_tokens) > pacing.alone:
+            budget = min(budget, pacing.beside_decode)  # or a first token would wait for a long prompt's chunk
+        if (affordable := pacing.affordable(start, budget - self._spent)) >= size:
+            return size
+        self._full = True
+        return min(size, max(pacing.cut(held, affordable), 0 if self._spent else _LEAST_CHUNK))
 
 
 def _logprob_bytes(wanted: LogprobsParams | None) -> int:

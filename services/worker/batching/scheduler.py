@@ -14,6 +14,7 @@ from ..protocol.scheduler_output import Fault, LateMask, MaskResult, Notice, Pos
 from ..protocol.sequence import Sequence, SequenceState
 from .batch_builder import Batch, BatchBuilder, RowOutput
 from .mask_wait import MaskWait
+from .prompt_order import PromptOrder
 
 PREALLOC, TRANSFER, WAITING, RUNNING, PREEMPTED, FINISHED, REMOVED = SequenceState
 
@@ -51,6 +52,7 @@ class Scheduler:
         self.num_preemptions = 0
         self._next = Batch()  # collects the page copies of admissions until the next step is scheduled
         self._arrivals = count()
+        self._order = PromptOrder(builder.limits.pacing)
         self._multi_sequence_first = False
 
     @property
@@ -75,7 +77,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence whose `end` fits the pool."""
-        sequence.arrival = next(self._arrivals)
+        sequence.arrival, sequence.prefill_done_before = next(self._arrivals), self._order.done
         self.prealloc[sequence] = None
         if len(self.prealloc) == 1:
             self.admit()
@@ -195,16 +197,17 @@ class Scheduler:
                 else:
                     prompts.append(each)
         if prompts:
-            ready += sorted(
-                prompts, key=lambda each: each.request.multi_sequence != self._multi_sequence_first
-            )
+            first, due = self._multi_sequence_first, self._order.due
+            ready += sorted(prompts, key=lambda each: (each.request.multi_sequence != first, due(each)))
         if not self.builder.limits.overlaps:
             ready = [each for each in ready if not each.num_output_placeholders]
         return self.mask_wait.cleared(ready) if self.mask_wait.sequences else ready
 
     def _update_after_schedule(self, batch: Batch) -> None:
         rows = batch.step.rows
-        for sequence, (_, _, size, samples) in zip(batch.sequences, rows, strict=True):
+        for sequence, (_, start, size, samples) in zip(batch.sequences, rows, strict=True):
+            if size > 1:
+                self._order.on_chunk(start, size)
             sequence.num_scheduled_tokens += size
             sequence.num_tokens += samples
             sequence.num_steps_in_flight += 1

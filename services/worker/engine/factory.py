@@ -7,6 +7,7 @@ from kvbaton.config.settings import WorkerSettings
 
 from ..batching.batch_builder import CPU_CHUNK, BatchBuilder, Limits
 from ..batching.layerwise import LayerwiseBuilder
+from ..batching.pacing import Pacing
 from ..batching.scheduler import Scheduler
 from ..kv_transfer.host_connector import HostConnector
 from ..kv_transfer.peer_connector import PeerConnector
@@ -33,13 +34,12 @@ def make_scheduler(
         reserve_tokens=settings.reserve_tokens,
         snapshot_spacing=model_info.chunk_tokens,
     )
-    cpu_default = not settings.chunk_tokens and model_info.chunk_tokens <= CPU_CHUNK
     pipelined = settings.pp > 1  # the first stage does not have the token that the last has sampled
     limits = Limits(
         model_info.chunk_tokens,
         chunked_prefill=not model_info.encoder,
         overlaps=not pipelined,
-        prefill_tokens_beside_decode=CPU_CHUNK // 4 if cpu_default else 0,
+        pacing=_pacing(settings, model_info),
     )
     builder = BatchBuilder(kv, limits)
     if settings.layerwise_tokens:
@@ -49,6 +49,14 @@ def make_scheduler(
         backoff = Backoff() if settings.speculate_backoff else None
         builder = SpeculativeBuilder(builder, propose, settings.speculate_tokens, backoff, chains=draft_model)
     return Scheduler(kv, builder)
+
+
+def _pacing(settings: WorkerSettings, model_info: ModelInfo) -> Pacing:
+    if model_info.step_times and not settings.layerwise_tokens:  # which has its own way to keep streams even
+        return Pacing.from_times(model_info.step_times)
+    if not settings.chunk_tokens and model_info.chunk_tokens <= CPU_CHUNK:
+        return Pacing(beside_decode=CPU_CHUNK // 4, crowded=CPU_CHUNK // 4)
+    return Pacing()
 
 
 def make_schedule(settings: WorkerSettings, engine: Engine) -> Schedule:

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 from ..backends import Backend
+from ..batching.pacing import StepTimes
 from ..kv_transfer.transport import RankPool
 from ..kvcache.spec import KVCacheSpec
 from ..protocol.controls import Controls
@@ -27,6 +28,7 @@ class ModelInfo:
     generates: bool = True
     encoder: bool = False
     backends: dict[str, Backend] = field(default_factory=dict)
+    step_times: StepTimes | None = None
 
 
 @dataclass(frozen=True)

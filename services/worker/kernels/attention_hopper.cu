@@ -3,8 +3,7 @@
 //
 // A block of threads takes one head of one tile at a time, and has three warpgroups. The first copies keys and values
 // from their pages to a ring of buffers. The others have 64 queries each, and take turns on the tensor cores, so
-// that one computes its softmax while the other multiplies. Blocks of keys start at multiples of KEYS, so a
-// query's result does not depend on the tile or the batch that it is in.
+// that one computes its softmax while the other multiplies.
 
 #include "hopper.cuh"
 
@@ -17,24 +16,59 @@ struct Arguments {
   const char* pool;  // at this layer's keys of KV head 0 in page 0
   unsigned short* out;
   const int *tiles, *positions, *slots, *table;
+  float4* partials;  // [PARTIALS, 8 warps, DIM / 8 + 1, 32 lanes]
+  int* arrivals;     // [PARTIALS, 8 warps], zeros between launches
   int num_tiles, table_width;
   float scale;  // of the scores, for a softmax in base 2
 };
 
-// One head of one tile.
+INLINE int ceil_div(int x, int y) { return (u32)(x + y - 1) / y; }
+
+// A few tiles over a long context would leave most of the GPU idle, so their contexts are cut into parts.
+// Every warp makes the same plan, and its lane t holds what concerns tile t. Tiles after the first 32 stay whole.
+struct Plan {
+  int parts, end;  // of this tile, and of all up to it
+
+  INLINE Plan(const Arguments& in) : parts(1) {
+    int lane = threadIdx.x % 32;
+    bool real = lane < in.num_tiles && in.tiles[2 * lane + 1];
+    int blocks = real ? in.positions[in.tiles[2 * lane]] / KEYS + 1 : 0;
+    int longest = __reduce_max_sync(~0u, blocks), total = __reduce_add_sync(~0u, blocks), quickest = 1 << 30;
+    // Times count blocks of keys. Starting and ending a part takes about two, and merging it one.
+    if (!WINDOW && !__all_sync(~0u, real)) for (int most = 1; most <= min(32, longest / 8); ++most) {
+      int size = ceil_div(longest, most), own = ceil_div(blocks, size), all = __reduce_add_sync(~0u, own);
+      if (all * HEADS > PARTIALS) break;
+      int rounds = ceil_div(__reduce_add_sync(~0u, 4 * blocks > 3 * size * own ? own : 0) * HEADS, gridDim.x);
+      int time = max(rounds * (size + 2), ceil_div((total + 2 * all) * HEADS, gridDim.x)) + most;
+      if (time < quickest) quickest = time, parts = max(own, 1);
+    }
+    end = parts;
+    UNROLL for (int apart = 1; apart < 32; apart *= 2) end += __shfl_up_sync(~0u, end, apart) * (lane >= apart);
+  }
+};
+
+// One head of one part of a tile.
 struct Work {
-  int head, token, count;
-  int start, stop;  // the positions of the queries
-  int lowest;       // the first position that any of them sees
-  int first;        // where that position's block of keys starts
+  int item, token, count, part, parts;
+  int start, stop;   // the positions of the queries
+  int lowest;        // the first position that any of them sees
+  int first, limit;  // the positions of the part's keys, from a multiple of KEYS
+
+  INLINE int head() const { return item % HEADS; }
 
   // Tiles come longest first. Rounds go over the thread blocks in alternate directions, which evens out their loads.
-  INLINE bool take(const Arguments& in, int round) {
-    int item = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x), tile = item / HEADS;
+  INLINE bool take(const Arguments& in, const Plan& plan, int round) {
+    item = round * gridDim.x + (round % 2 ? gridDim.x - 1 - blockIdx.x : blockIdx.x);
+    int tile = min(__popc(__ballot_sync(~0u, plan.end <= item / HEADS)), 31);
+    parts = __shfl_sync(~0u, plan.parts, tile);
+    part = item / HEADS - __shfl_sync(~0u, plan.end, tile) + parts;
+    if (part >= parts) tile += part - parts + 1, part = 0, parts = 1;
     if (tile >= in.num_tiles || (count = in.tiles[2 * tile + 1]) == 0) return false;
-    head = item % HEADS, token = in.tiles[2 * tile];
-    start = in.positions[token], stop = start + count;
-    lowest = WINDOW ? max(start - WINDOW + 1, 0) : 0, first = lowest / KEYS * KEYS;
+    token = in.tiles[2 * tile], start = in.positions[token], stop = start + count;
+    lowest = WINDOW ? max(start - WINDOW + 1, 0) : 0;
+    u32 blocks = start / KEYS + 1;
+    first = (WINDOW ? lowest / KEYS : blocks * part / parts) * KEYS;
+    limit = part + 1 == parts ? stop : blocks * (part + 1) / parts * KEYS;
     return true;
   }
 };
@@ -77,7 +111,7 @@ typedef Ring<BUFFERS, BUFFER_BYTES> KVRing;  // keys and values alternate
 INLINE void load_queries(const Arguments& in, const Work& work, QueryRing ring, int round) {
   constexpr int CHUNKS = DIM / 8, ROWS = 128 / CHUNKS;
   int chunk = threadIdx.x % CHUNKS;
-  const char* from = in.queries + ((u64)work.token * QUERY_STRIDE + work.head * QUERY_HEAD_STRIDE) * 2 + chunk * 16;
+  const char* from = in.queries + ((u64)work.token * QUERY_STRIDE + work.head() * QUERY_HEAD_STRIDE) * 2 + chunk * 16;
   u32 buffer = ring.await_free(round);
   _Pragma("unroll 4") for (int i = 0; i < QUERIES / ROWS; ++i) {
     int row = i * ROWS + threadIdx.x / CHUNKS;
@@ -153,15 +187,15 @@ INLINE void convert_block(const char* keys, const Work& work, const Share& share
   }
 }
 
-INLINE void load(const Arguments& in, QueryRing queries, KVRing ring) {
+INLINE void load(const Arguments& in, const Plan& plan, QueryRing queries, KVRing ring) {
   Work work;
   u32 n = 0;
-  for (int round = 0; work.take(in, round); ++round) {
+  for (int round = 0; work.take(in, plan, round); ++round) {
     const int* table = in.table + (u64)in.slots[work.token] * in.table_width;
-    const char* keys = in.pool + (u64)(work.head / GROUP) * KV_HEAD_STRIDE * ITEM;
+    const char* keys = in.pool + (u64)(work.head() / GROUP) * KV_HEAD_STRIDE * ITEM;
     Share share(table, work, work.first);
     load_queries(in, work, queries, round);
-    for (int block = work.first; block < work.stop; block += KEYS, n += 2) {
+    for (int block = work.first; block < work.limit; block += KEYS, n += 2) {
       Share next(table, work, block + KEYS);  // early, which hides the wait for the page table
       if (FP8) convert_block(keys, work, share, ring, n);
       else copy_block(keys, work, share, ring, n);
@@ -222,15 +256,48 @@ INLINE void start_sums(float (&sums)[DIM / 2], const u32 (&weights)[KEYS / 4], u
   commit_products();
 }
 
+// Saves a warp's results for one part. The warp that saves its tile's last gets those of all parts, and returns true.
+INLINE bool merge_parts(const Arguments& in, const Work& work, Softmax& softmax, float (&sums)[DIM / 2]) {
+  int warp = threadIdx.x / 32 - 4, lane = threadIdx.x % 32, first = work.item - work.part * HEADS, earlier;
+  auto saved = [&](int part) { return in.partials + ((first + part * HEADS) * 8 + warp) * (DIM / 8 + 1) * 32 + lane; };
+  float4* own = saved(work.part);
+  own[0] = {softmax.highest[0], softmax.highest[1], softmax.total[0], softmax.total[1]};
+  UNROLL for (int i = 0; i < DIM / 2; i += 4) own[32 + 8 * i] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+  __threadfence();
+  __syncwarp();
+  if (lane == 0) earlier = atomicInc((u32*)in.arrivals + first * 8 + warp, work.parts - 1);  // the last makes it 0
+  if (__shfl_sync(~0u, earlier, 0) < work.parts - 1) return false;
+  __threadfence();
+  softmax = Softmax();
+  UNROLL for (float& sum : sums) sum = 0;
+  for (int part = 0; part < work.parts; ++part) {
+    float4 its = __ldcg(saved(part));
+    float highest[] = {its.x, its.y}, total[] = {its.z, its.w}, kept[2], added[2];
+    UNROLL for (int half = 0; half < 2; ++half) {
+      float most = fmaxf(softmax.highest[half], highest[half]);
+      kept[half] = exp2_fast((softmax.highest[half] - most) * in.scale);
+      added[half] = exp2_fast((highest[half] - most) * in.scale);
+      softmax.highest[half] = most;
+      softmax.total[half] = softmax.total[half] * kept[half] + total[half] * added[half];
+    }
+    UNROLL for (int i = 0; i < DIM / 2; i += 4) {
+      its = __ldcg(saved(part) + 32 + 8 * i);
+      float four[] = {its.x, its.y, its.z, its.w};
+      UNROLL for (int j = 0; j < 4; ++j) sums[i + j] = sums[i + j] * kept[j / 2] + four[j] * added[j / 2];
+    }
+  }
+  return true;
+}
+
 INLINE void await_turn(int group) { if (TURNS) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
 INLINE void pass_turn(int group) { if (TURNS) asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); }
 
-INLINE void compute(const Arguments& in, QueryRing query_ring, KVRing ring, int group) {
+INLINE void compute(const Arguments& in, const Plan& plan, QueryRing query_ring, KVRing ring, int group) {
   int row = group * 64 + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
   if (group == 1) pass_turn(group);
   Work work;
   u32 n = 0;
-  for (int round = 0; work.take(in, round); ++round, n += 2) {
+  for (int round = 0; work.take(in, plan, round); ++round, n += 2) {
     float scores[KEYS / 2], sums[DIM / 2] = {};
     u32 weights[KEYS / 4], held[DIM / 4];
     Softmax softmax;
@@ -258,7 +325,7 @@ INLINE void compute(const Arguments& in, QueryRing query_ring, KVRing ring, int 
     round_weights();
     u32 values = ring.await_filled(n + 1);
     // Each pass weighs one block of keys, while the tensor cores sum the values of the block before.
-    for (int at = work.first + KEYS; at < work.stop; at += KEYS, n += 2) {
+    for (int at = work.first + KEYS; at < work.limit; at += KEYS, n += 2) {
       u32 keys = ring.await_filled(n + 2);
       await_turn(group);
       start_scores(scores, queries, keys, held);
@@ -280,12 +347,13 @@ INLINE void compute(const Arguments& in, QueryRing query_ring, KVRing ring, int 
     await_products<0>(sums);
     ring.free(n + 1);
 
+    if (!WINDOW && work.parts > 1 && (row / 16 * 16 >= work.count || !merge_parts(in, work, softmax, sums))) continue;
     UNROLL for (int half = 0; half < 2; ++half) {
       float total = softmax.total[half];
       total += __shfl_xor_sync(~0u, total, 1);
       total += __shfl_xor_sync(~0u, total, 2);
       float share = __fdividef(1, total);
-      u32* out = (u32*)(in.out + ((u64)(work.token + row + 8 * half) * HEADS + work.head) * DIM + column);
+      u32* out = (u32*)(in.out + ((u64)(work.token + row + 8 * half) * HEADS + work.head()) * DIM + column);
       if (row + 8 * half < work.count) UNROLL for (int j = 0; j < DIM / 8; ++j)
         PACK(RESULT, out[4 * j], sums[4 * j + 2 * half] * share, sums[4 * j + 2 * half + 1] * share);
     }
@@ -298,6 +366,7 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_hopper(const Argu
   QueryRing queries{base, barriers};
   KVRing ring{base + QUERY_BYTES, barriers + 16};
   if (threadIdx.x == 0) queries.init(), ring.init();
+  Plan plan(in);
   __syncthreads();
   await_inputs();
   // The loader gives most of its registers to the others. All three have 504 together.
@@ -305,9 +374,9 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_hopper(const Argu
   int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);  // so that the compiler knows that a warp agrees
   if (warpgroup == 0) {
     asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LOADER_REGISTERS));
-    load(in, queries, ring);
+    load(in, plan, queries, ring);
   } else {
     asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((504 - LOADER_REGISTERS) / 2));
-    compute(in, queries, ring, warpgroup - 1);
+    compute(in, plan, queries, ring, warpgroup - 1);
   }
 }

@@ -14,6 +14,7 @@ from .tiles import TILE_TOKENS
 
 _TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _BUFFER_BYTES = 224 << 10  # of the 227 KiB of shared memory that a block may have
+_PARTIALS = 1024  # the most parts of tiles, counted once for each head, in a launch that cuts contexts
 TRIAL = dict(FENCES=1, TURNS=1, SKIPS=1, QREG=0, DEPENDS=1)
 
 
@@ -44,6 +45,7 @@ class Variant(NamedTuple):
     def macros(self) -> dict[str, object]:
         numbers = {name.upper(): int(getattr(self, name)) for name in (*self._fields[1:], "keys", "buffers")}
         return numbers | TRIAL | {
+            "PARTIALS": _PARTIALS,
             "RESULT": _TYPES[self.dtype],
             # FP8 converts to float16 in one instruction.
             "OPERAND": "f16" if self.fp8 else _TYPES[self.dtype],
@@ -54,6 +56,8 @@ class Variant(NamedTuple):
 class _Arguments(ctypes.Structure):
     _fields_ = (
         *((name, ctypes.c_void_p) for name in ("queries", "pool", "out", "tiles", "positions", "slots", "table")),
+        ("partials", ctypes.c_void_p),
+        ("arrivals", ctypes.c_void_p),
         ("num_tiles", ctypes.c_int),
         ("table_width", ctypes.c_int),
         ("scale", ctypes.c_float),
@@ -75,12 +79,19 @@ def prefill(queries: Tensor, pool: Tensor, layer: int, batch: Batch, scale: floa
         queries.dtype, pool.itemsize == 1, heads, heads // pool.shape[1], dim, window, pool.shape[4],
         *queries.stride()[:2], *pool.stride()[:2],
     )  # fmt: skip
+    partials = out.new_empty(0 if window else _PARTIALS, TILE_TOKENS, dim + 8, dtype=torch.float32)
     arguments = _Arguments(
         queries.data_ptr(), pool.data_ptr() + layer * pool.stride(2) * pool.itemsize,
         *(each.data_ptr() for each in (out, tiles, batch.positions, batch.slots, batch.page_table)),
-        len(tiles), batch.page_table.shape[1], scale,
+        partials.data_ptr(), _arrivals(pool.device).data_ptr(), len(tiles), batch.page_table.shape[1], scale,
     )  # fmt: skip
-    _kernel(variant, pool.device).launch(min(len(tiles) * heads, multiprocessors(pool.device)), arguments)
+    _kernel(variant, pool.device).launch(multiprocessors(pool.device), arguments)
+
+
+@cache
+def _arrivals(device: torch.device) -> Tensor:
+    """Counts the finished parts of each tile. Launches share it, so they must not overlap."""
+    return torch.zeros(_PARTIALS, 8, dtype=torch.int32, device=device)
 
 
 @cache

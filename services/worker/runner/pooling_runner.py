@@ -9,6 +9,7 @@ from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import StartupError
 
+from ..batching.pacing import StepTimes
 from ..distributed.collectives import Ranks
 from ..kernels.device import choose_dtype, open_device, upload
 from ..kvcache.allocator import SPARE_PAGE, pages_for
@@ -32,6 +33,8 @@ _PADDING = {"cuda": 2.0, "cpu": 1.2}  # the most that a row is stretched to shar
 
 class EncoderRunner:
     """Loads an embedding or reranking model, and runs its steps."""
+
+    step_times: StepTimes | None = None
 
     def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint) -> None:
         self.device = device = open_device(settings)

@@ -14,6 +14,7 @@ from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import StartupError
 
 from ..batching.batch_builder import CPU_CHUNK
+from ..batching.pacing import StepTimes
 from ..distributed.collectives import Ranks
 from ..forward.cuda_graphs import MOST_PADDED_TOKENS, CudaGraphs, graph_shapes
 from ..forward.input_batch import Inputs
@@ -45,6 +46,7 @@ from ..speculative.proposer import Proposer
 from ..structured_output.grammar import Grammars
 from ..weights.sleep import SleepMode
 from . import warmup
+from .step_times import time_steps
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +76,7 @@ class DecoderRunner:
                 f"{self.chunk_tokens} tokens; lower it, or raise --chunk-tokens"
             )
         self._settings = settings
+        self.step_times: StepTimes | None = None
         self._most_rows = max(settings.max_running, MOST_ROWS if settings.speculate else 0)
         self._dtype = choose_dtype(settings, self.config.stored_dtype, self.device)
         self._quant_config = checkpoint.quant_config
@@ -246,6 +249,8 @@ class DecoderRunner:
         if self.kv_spec.is_hybrid:
             self.pool.copy([(SPARE_PAGE, SPARE_PAGE)])
         self.pool.write([SPARE_PAGE], self.pool.read([SPARE_PAGE]))
+        if self._settings.pacing and self.decoder.capturable:
+            self.step_times = time_steps(self.launch, self._bounds(), self.config.vocabulary)
         log.info("warmed up in %.1f s", time.monotonic() - began)
 
     def _get_ready(self) -> None:

@@ -68,6 +68,7 @@ def load(settings: WorkerSettings, checkpoint: Checkpoint, ranks: Ranks | None =
         generates=checkpoint.generates,
         encoder=checkpoint.encoder,
         backends=backends,
+        step_times=runner.step_times,
     )
     return Loaded(model_info, runner, RankPool(runner.pool, runner.slices, ucx))
 

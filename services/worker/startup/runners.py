@@ -9,6 +9,7 @@ from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import StartupError
 
+from ..batching.pacing import StepTimes
 from ..distributed.collectives import Ranks
 from ..kvcache.pool import PagePool
 from ..kvcache.reshard import ShardSlice
@@ -25,6 +26,7 @@ class Runner(Protocol):
 
     device: torch.device
     chunk_tokens: int  # the most tokens in a step
+    step_times: StepTimes | None  # of a decoder on a GPU
     depth: int  # the layers between which a layer-wise prefill can pause
     kv_spec: KVCacheSpec
     pool: PagePool

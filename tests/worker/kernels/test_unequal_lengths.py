@@ -11,7 +11,6 @@ from kvbaton.worker.kernels import attention, attention_hopper, attention_ref, m
 from kvbaton.worker.kernels.fp8_ref import FP8
 from kvbaton.worker.kernels.nvrtc import compile_kernel
 from kvbaton.worker.kernels.splits import Splitting
-from kvbaton.worker.kernels.tiles import TileMetadata
 from tests.worker.kernels.conftest import GPU
 from tests.worker.kernels.scenes import LAYER, scene
 
@@ -76,21 +75,23 @@ PREFILLS = [
 ]
 
 
+PROMPTS = {
+    "many tiles": [(4000, 1), (0, 2), (4097, 3), (0, 4000), (3333, 700), (127, 129)],
+    "few tiles over long contexts": [(9000, 131), (0, 40), (2559, 17)],
+}
+
+
 @pytest.mark.gpu
+@pytest.mark.parametrize("prompts", PROMPTS)
 @pytest.mark.parametrize(("dim", "page_size", "window", "fp8", "dtype"), PREFILLS, ids=str)
-def test_prefill_rows_are_right_and_the_same_in_other_tiles(dim, page_size, window, fp8, dtype):
-    """There are more tiles than multiprocessors, so each block of threads takes several."""
-    target, spans = GPU._replace(dtype=dtype), [(4000, 1), (0, 2), (4097, 3), (0, 1500), (3333, 700), (127, 129)]
-    pool, batch, on_gpu = scene(target, spans, 2, dim, page_size, window=window, context=4352)
+def test_prefill_rows_are_right_and_repeatable(prompts, dim, page_size, window, fp8, dtype):
+    target, spans = GPU._replace(dtype=dtype), PROMPTS[prompts]
+    pool, batch, on_gpu = scene(target, spans, 2, dim, page_size, window=window, context=max(map(sum, spans)))
     pool, queries = pool.to(FP8) if fp8 else pool, target.random(len(batch.tokens), 12, dim, scale=3)
-    operands = target.put(queries), target.put(pool), LAYER
-    got = attention.attend(*operands, on_gpu, None, window)
+    operands = target.put(queries), target.put(pool), LAYER, on_gpu, None, window
+    got = attention.attend(*operands)
     target.check(got, attention_ref.attend(queries, pool, LAYER, batch, None, window))
-    first = 1 + 2 + 3 + 1500 + 37
-    other = replace(on_gpu, metadata=TileMetadata(torch.tensor([[first, 100]], dtype=torch.int32).cuda()))
-    if attention_hopper.suits(*operands[:2]):
-        again = attention.attend(*operands, other, None, window)
-        assert torch.equal(again[first : first + 100], got[first : first + 100])
+    assert all(torch.equal(attention.attend(*operands), got) for _ in range(10))
 
 
 @pytest.mark.parametrize(("dim", "page_size", "window", "fp8", "dtype"), PREFILLS[:2] + PREFILLS[-3:], ids=str)

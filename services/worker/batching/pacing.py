@@ -1,0 +1,62 @@
+"""How much prefill a step may hold. Plain policy: no clock and no torch.
+
+Costs are counted in tokens at position 0. A later token costs more, because it attends to all before it.
+"""
+
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+_LONGEST_STEP = 0.105  # seconds; a new prompt waits for two steps at most
+_LONGEST_OVER_SHORTEST = 8  # for a slow model, whose steps would otherwise be too small to be efficient
+_PROMPTS_PER_SHARE = 2
+_STEPS_FOR_A_BACKLOG = 24
+_UNLIMITED = 1 << 40
+
+
+class StepTimes(NamedTuple):
+    """What a worker has measured of its steps, in seconds."""
+
+    shortest: float  # of a step with a short prompt, which is mostly the time to read the weights
+    token: float  # of each token in a large step, without its attention
+    pair: float  # of the attention of one token to one position
+
+
+@dataclass(frozen=True)
+class Pacing:
+    """A cost model, and the budgets of steps. By default only --chunk-tokens limits a step."""
+
+    beside_decode: float = _UNLIMITED  # the budget while streams decode, and few prompts wait
+    crowded: float = _UNLIMITED  # the most that it grows to as more wait
+    alone: float = _UNLIMITED  # the budget while no stream decodes
+    growth: float = 0.0  # of a token's cost, with each position
+    aligned: bool = False  # whether a step's tokens should fill the tiles of a GPU's matmuls
+
+    @classmethod
+    def from_times(cls, times: StepTimes) -> "Pacing":
+        """Beside decodes, prompts get about the compute that would idle while the step reads the weights."""
+        most = max(_LONGEST_STEP, _LONGEST_OVER_SHORTEST * times.shortest) / times.token
+        return cls(times.shortest / times.token, most, most, times.pair / times.token, aligned=True)
+
+    def cost(self, start: int, size: int) -> float:
+        return size * (1 + self.growth * (start + size / 2))
+
+    def affordable(self, start: int, budget: float) -> int:
+        """The inverse of `cost`."""
+        first = 1 + self.growth * start
+        return max(0, int(2 * budget / (first + math.sqrt(first**2 + 2 * self.growth * max(budget, 0)))))
+
+    def budget(self, decodes: int, prompts: int, backlog: float) -> float:
+        """Small steps keep streams even, and large ones end a queue sooner. `backlog` is the cost of all prompts."""
+        if not decodes:
+            return self.alone
+        wanted = max(self.beside_decode * prompts / _PROMPTS_PER_SHARE, backlog / _STEPS_FOR_A_BACKLOG)
+        return min(max(wanted, self.beside_decode), self.crowded)
+
+    def cut(self, held: int, size: int) -> int:
+        """The chunk near `size` that gives a step, which holds some tokens already, an efficient size."""
+        if not self.aligned:
+            return size
+        total = held + size
+        grain = 128 if total < 384 else 256 if total < 1024 else 512
+        return round(total / grain) * grain - held
