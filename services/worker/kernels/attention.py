@@ -1,4 +1,7 @@
-"""Causal attention over the paged KV cache: one kernel for decode rows (see splits.py), and one for tiles (tiles.py)."""
+"""Causal attention over the paged KV cache: one kernel for decode rows (see splits.py), and one for tiles (tiles.py).
+
+These Triton kernels serve the GPUs and shapes that those in hopper/ do not.
+"""
 
 import math
 from typing import NamedTuple
@@ -8,7 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from . import attention_hopper
+from .hopper import attention as hopper
 from .launch import await_inputs, early_start, is_hopper, multiprocessors
 from .operands import Batch
 from .splits import Partials, Splitting, find_split, list_splits, merge_splits, padded_rows
@@ -22,15 +25,13 @@ class Blocks(NamedTuple):
     keys: int
     warps: int
     stages: int
-    programs: int = 8  # of a decode kernel, for each multiprocessor
+    programs: int = 24  # of a decode kernel, for each multiprocessor
 
 
-# For a Hopper, by the bytes of a key in the pool. `python -m benchmarks.attention` chose them on an H100.
-DECODE = {128: Blocks(16, 64, 1, 2), 256: Blocks(16, 32, 2, 3), 512: Blocks(16, 32, 4, 3)}
-SPLITTING = Splitting(256, 4, 64)
-# The prefill kernel here serves what attention_hopper.py does not.
-_PREFILL = Blocks(128, 64, 4, 3)
-_FALLBACK_DECODE, _FALLBACK_PREFILL = Blocks(16, 32, 4, 2), Blocks(32, 32, 4, 2)  # fit any GPU and dtype
+# Measured on an H200 with 16-bit heads of 128. The fallback fits any GPU and dtype.
+_TUNED = {"decode": Blocks(16, 32, 1, 3), "prefill": Blocks(128, 64, 4, 3)}
+_FALLBACK = {"decode": Blocks(16, 32, 4, 2), "prefill": Blocks(32, 32, 4, 2)}
+SPLITTING = Splitting(256, 8, 64)
 
 
 def attend(
@@ -38,17 +39,18 @@ def attend(
 ) -> Tensor:
     tokens, heads, dim = queries.shape
     _, kv_heads, layers, _, page_size, _ = pool.shape
+    scale = math.log2(math.e) * (dim**-0.5 if scale is None else scale)
+    if hopper.suits(queries, pool):
+        return hopper.attend(queries, pool, layer, batch, scale, window)
     out = queries.new_empty(tokens, heads * dim)
     width, early = max(16, triton.next_power_of_2(dim)), early_start(pool.device)
-    scale = math.log2(math.e) * (dim**-0.5 if scale is None else scale)
-    tuned = is_hopper(pool.device) and queries.itemsize == 2
+    blocks = _TUNED if is_hopper(pool.device) and queries.itemsize == 2 and dim <= 128 else _FALLBACK
     shared = (
         queries, pool, batch.slots, batch.page_table, batch.page_table.shape[1], layer, scale,
         queries.stride(0), queries.stride(1), heads, kv_heads, layers, page_size, dim, width, pool.stride(0), window,
     )  # fmt: skip
     if rows := len(batch.lengths):
-        block = DECODE.get(max(128, width * pool.itemsize), _FALLBACK_DECODE) if tuned else _FALLBACK_DECODE
-        splitting = SPLITTING._replace(window=window)
+        block, splitting = blocks["decode"], SPLITTING._replace(window=window)
         partials = Partials.empty(batch.lengths, heads, dim, splitting)
         lanes = min(rows * splitting.slots, triton.cdiv(block.programs * multiprocessors(pool.device), kv_heads))
         _decode[(kv_heads, lanes)](
@@ -58,10 +60,8 @@ def attend(
         )  # fmt: skip
         merge_splits(partials, batch.lengths, splitting, out)
     # Prefill runs second, because padded decode rows may write over its first tokens.
-    if (tiles := len(batch.metadata.tiles)) and attention_hopper.suits(queries, pool):
-        attention_hopper.prefill(queries, pool, layer, batch, scale, window, out)
-    elif tiles:
-        block = _PREFILL if tuned and dim <= 128 else _FALLBACK_PREFILL
+    if tiles := len(batch.metadata.tiles):
+        block = blocks["prefill"]
         _prefill[(heads, tiles, TILE_TOKENS // block.queries)](
             *shared, batch.positions, batch.metadata.tiles, out, block.queries, block.keys,
             num_warps=block.warps, num_stages=block.stages, **early,

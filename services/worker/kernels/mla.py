@@ -16,10 +16,10 @@ from .splits import Partials, Splitting, find_split, list_splits, merge_splits, 
 from .tiles import TILE_TOKENS
 
 # For a 16-bit latent of 512: the largest that neither spill registers nor outgrow shared memory.
-BLOCKS = {"few heads": Blocks(16, 32, 4, 5, 2), "many": Blocks(64, 32, 8, 3, 1)}
+BLOCKS = {"few heads": Blocks(16, 32, 4, 3, 6), "many": Blocks(64, 32, 8, 3, 6)}
 _FALLBACK = Blocks(16, 16, 4, 1)
-# Each split writes a whole latent for every head, so many heads take few splits.
-SPLITTINGS = {"few heads": Splitting(256, 4, 64), "many": Splitting(1024, 2, 16)}
+# Each split writes a whole latent for every head, so many heads take fewer splits, and all keep them in 16 bits.
+SPLITTINGS = {"few heads": Splitting(256, 8, 64), "many": Splitting(512, 8, 32)}
 _HEADS_AT_ONCE = 16
 
 
@@ -52,7 +52,7 @@ def attend(absorbed: Tensor, rotary: Tensor, pool: Tensor, layer: int, batch: Ba
     if rows := len(lengths := batch.lengths):
         kind = "few heads" if heads <= 32 else "many"
         block, splitting = BLOCKS[kind] if tuned else _FALLBACK, SPLITTINGS[kind]
-        across, partials = triton.cdiv(heads, block.queries), Partials.empty(lengths, heads, rank, splitting)
+        across, partials = triton.cdiv(heads, block.queries), Partials.empty(lengths, heads, rank, splitting, out.dtype)
         lanes = min(rows * splitting.slots, triton.cdiv(block.programs * multiprocessors(pool.device), across))
         launch(_decode, (across, lanes), block, lengths, rows, *partials, padded_rows(lengths), *splitting[:3])
         merge_splits(partials, lengths, splitting, out)

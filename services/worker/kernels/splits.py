@@ -35,15 +35,15 @@ class Splitting(NamedTuple):
 
 
 class Partials(NamedTuple):
-    """The results of each row's splits, in float32."""
+    """The results of each row's splits."""
 
     values: Tensor  # [rows, heads, slots, dim]
-    weights: Tensor  # [rows, heads, slots], as logarithms in base 2
+    weights: Tensor  # [rows, heads, slots], float32 logarithms in base 2
 
     @classmethod
-    def empty(cls, lengths: Tensor, heads: int, dim: int, splitting: Splitting) -> "Partials":
-        values = lengths.new_empty(len(lengths), heads, splitting.slots, dim, dtype=torch.float32)
-        return cls(values, values.new_empty(values.shape[:3]))
+    def empty(cls, lengths: Tensor, heads: int, dim: int, splitting: Splitting, dtype: torch.dtype = torch.float32) -> "Partials":
+        values = lengths.new_empty(len(lengths), heads, splitting.slots, dim, dtype=dtype)
+        return cls(values, values.new_empty(values.shape[:3], dtype=torch.float32))
 
 
 def padded_rows(lengths: Tensor) -> int:

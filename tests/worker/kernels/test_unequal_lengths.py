@@ -7,9 +7,10 @@ import torch
 
 pytest.importorskip("triton")
 
-from kvbaton.worker.kernels import attention, attention_hopper, attention_ref, mla, mla_ref
+from kvbaton.worker.kernels import attention, attention_ref, mla, mla_ref
 from kvbaton.worker.kernels.fp8_ref import FP8
-from kvbaton.worker.kernels.nvrtc import compile_kernel
+from kvbaton.worker.kernels.hopper.attention import Variant
+from kvbaton.worker.kernels.hopper.nvrtc import compile_kernel
 from kvbaton.worker.kernels.splits import Splitting
 from tests.worker.kernels.conftest import GPU
 from tests.worker.kernels.scenes import LAYER, scene
@@ -54,37 +55,40 @@ def test_latent_decode_rows_are_right_and_the_same_as_alone(target, heads):
 
 
 @pytest.mark.gpu
-def test_more_decode_rows_than_the_usual_list_of_splits_holds():
-    spans = [(row * 7 % 320, 1) for row in range(300)]
-    pool, batch, on_gpu = scene(GPU, spans, 1, 64, 16)
-    queries = GPU.random(300, 2, 64)
-    got = attention.attend(GPU.put(queries), GPU.put(pool), LAYER, on_gpu)
+@pytest.mark.parametrize(("heads", "dim"), [(12, 64), (2, 48)])
+def test_more_decode_rows_than_the_gpu_takes_at_once(heads, dim):
+    spans = [(row * 7 % 1100, 1) for row in range(300)]
+    pool, batch, on_gpu = scene(GPU, spans, 1, dim, 16, context=1100)
+    queries = GPU.random(300, heads, dim)
+    operands = GPU.put(queries), GPU.put(pool), LAYER, on_gpu
+    got = attention.attend(*operands)
     GPU.check(got, attention_ref.attend(queries, pool, LAYER, batch))
+    assert torch.equal(attention.attend(*operands), got)
 
 
 # head size, page size, window, whether the pool is FP8, the queries' type
-PREFILLS = [
+VARIANTS = [
     (128, 16, 0, False, torch.bfloat16),
     (128, 16, 0, True, torch.bfloat16),
     (128, 256, 300, False, torch.float16),
     (128, 64, 1000, True, torch.float16),
-    (64, 8, 0, False, torch.bfloat16),
-    (64, 8, 77, True, torch.bfloat16),
+    (64, 16, 77, False, torch.bfloat16),
     (256, 16, 1024, False, torch.bfloat16),
     (256, 32, 0, True, torch.bfloat16),
+    (96, 8, 0, False, torch.bfloat16),  # for the Triton kernels
 ]
 
 
 PROMPTS = {
     "many tiles": [(4000, 1), (0, 2), (4097, 3), (0, 4000), (3333, 700), (127, 129)],
-    "few tiles over long contexts": [(9000, 131), (0, 40), (2559, 17)],
+    "few tiles over long contexts": [(0, 1), (16, 1), (511, 1), (512, 1), (8998, 1), (9000, 131), (0, 40), (2559, 17)],
 }
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("prompts", PROMPTS)
-@pytest.mark.parametrize(("dim", "page_size", "window", "fp8", "dtype"), PREFILLS, ids=str)
-def test_prefill_rows_are_right_and_repeatable(prompts, dim, page_size, window, fp8, dtype):
+@pytest.mark.parametrize(("dim", "page_size", "window", "fp8", "dtype"), VARIANTS, ids=str)
+def test_mixed_batches_are_right_and_repeatable(prompts, dim, page_size, window, fp8, dtype):
     target, spans = GPU._replace(dtype=dtype), PROMPTS[prompts]
     pool, batch, on_gpu = scene(target, spans, 2, dim, page_size, window=window, context=max(map(sum, spans)))
     pool, queries = pool.to(FP8) if fp8 else pool, target.random(len(batch.tokens), 12, dim, scale=3)
@@ -94,11 +98,12 @@ def test_prefill_rows_are_right_and_repeatable(prompts, dim, page_size, window, 
     assert all(torch.equal(attention.attend(*operands), got) for _ in range(10))
 
 
-@pytest.mark.parametrize(("dim", "page_size", "window", "fp8", "dtype"), PREFILLS[:2] + PREFILLS[-3:], ids=str)
-def test_the_hopper_kernel_compiles_and_keeps_its_products_in_the_background(dim, page_size, window, fp8, dtype):
+@pytest.mark.parametrize(("dim", "page_size", "window", "fp8", "dtype"), VARIANTS[:2] + VARIANTS[-4:-1], ids=str)
+def test_the_hopper_kernels_compile_and_keep_their_products_in_the_background(dim, page_size, window, fp8, dtype):
     """Where it lacks registers, the assembler waits for each product, and only mentions that in its report."""
     plane = 2 * page_size * dim
-    variant = attention_hopper.Variant(dtype, fp8, 8, 4, dim, window, page_size, 12 * dim, dim, 6 * plane, 3 * plane)
-    code, report = compile_kernel("attention_hopper", variant.macros())
-    assert code.startswith(b"\x7fELF")
-    assert "registers" in report and "Performance Loss" not in report
+    variant = Variant(dtype, fp8, 8, 4, dim, window, page_size, 12 * dim, dim, 6 * plane, 3 * plane)
+    for launch in (variant.prefill(), variant.decode(256)):
+        code, report = compile_kernel(launch)
+        assert code.startswith(b"\x7fELF")
+        assert "registers" in report and "Performance Loss" not in report

@@ -1,11 +1,11 @@
 // Causal prefill attention over the paged KV cache, by the method of FlashAttention-3 (arXiv 2407.08608).
-// attention_hopper.py defines the names in capitals that are not defined here.
+// attention.py defines the names in capitals that are not defined here.
 //
 // A block of threads takes one head of one tile at a time, and has three warpgroups. The first copies keys and values
 // from their pages to a ring of buffers. The others have 64 queries each, and take turns on the tensor cores, so
 // that one computes its softmax while the other multiplies.
 
-#include "hopper.cuh"
+#include "instructions.cuh"
 
 constexpr int QUERIES = 128;
 constexpr int QUERY_BYTES = QUERIES * DIM * 2, BUFFER_BYTES = KEYS * DIM * 2;
@@ -17,12 +17,10 @@ struct Arguments {
   unsigned short* out;
   const int *tiles, *positions, *slots, *table;
   float4* partials;  // [PARTIALS, 8 warps, DIM / 8 + 1, 32 lanes]
-  int* arrivals;     // [PARTIALS, 8 warps], zeros between launches
+  u32* counters;     // [PARTIALS, 8 warps], zeros between launches
   int num_tiles, table_width;
   float scale;  // of the scores, for a softmax in base 2
 };
-
-INLINE int ceil_div(int x, int y) { return (u32)(x + y - 1) / y; }
 
 // A few tiles over a long context would leave most of the GPU idle, so their contexts are cut into parts.
 // Every warp makes the same plan, and its lane t holds what concerns tile t. Tiles after the first 32 stay whole.
@@ -42,8 +40,7 @@ struct Plan {
       int time = max(rounds * (size + 2), ceil_div((total + 2 * all) * HEADS, gridDim.x)) + most;
       if (time < quickest) quickest = time, parts = max(own, 1);
     }
-    end = parts;
-    UNROLL for (int apart = 1; apart < 32; apart *= 2) end += __shfl_up_sync(~0u, end, apart) * (lane >= apart);
+    end = running_sum(parts);
   }
 };
 
@@ -117,11 +114,9 @@ INLINE void load_queries(const Arguments& in, const Work& work, QueryRing ring, 
     int row = i * ROWS + threadIdx.x / CHUNKS;
     const char* source = from + min(row, work.count - 1) * QUERY_STRIDE * 2;
     u32 to = buffer + chunk_offset<QUERIES>(row, chunk);
-    if (CONVERTS_QUERIES) {  // from bf16 to f16
-      uint4 loaded = __ldcg((const uint4*)source);
-      u32 pairs[] = {loaded.x, loaded.y, loaded.z, loaded.w};
-      UNROLL for (u32& pair : pairs) PACK(f16, pair, __uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000));
-      store_shared(to, pairs[0], pairs[1], pairs[2], pairs[3]);
+    if (CONVERTS_QUERIES) {
+      uint4 x = __ldcg((const uint4*)source);
+      store_shared(to, halves_from_bf16(x.x), halves_from_bf16(x.y), halves_from_bf16(x.z), halves_from_bf16(x.w));
     } else {
       copy_or_zero(to, source, true);
     }
@@ -217,8 +212,7 @@ struct Softmax {
     UNROLL for (int half = 0; half < 2; ++half) {
       float most = highest[half], sum = 0;
       UNROLL for (int i = 2 * half; i < KEYS / 2; i += 4) most = fmaxf(most, fmaxf(scores[i], scores[i + 1]));
-      most = fmaxf(most, __shfl_xor_sync(~0u, most, 1));
-      most = fmaxf(most, __shfl_xor_sync(~0u, most, 2));
+      most = quad_max(most);
       rescale[half] = exp2_fast((highest[half] - most) * scale);
       highest[half] = most;
       float shift = -most * scale;
@@ -233,7 +227,7 @@ struct Softmax {
 INLINE void mask(float (&scores)[KEYS / 2], int ahead) {
   UNROLL for (int i = 0; i < KEYS / 2; ++i) {
     int behind = ahead + i / 2 % 2 * 8 - i / 4 * 8 - i % 2;
-    if (behind < 0 || (WINDOW && behind >= WINDOW)) scores[i] = __int_as_float(0xff800000);
+    if (behind < 0 || (WINDOW && behind >= WINDOW)) scores[i] = MINUS_INFINITY;
   }
 }
 
@@ -263,11 +257,10 @@ INLINE bool merge_parts(const Arguments& in, const Work& work, Softmax& softmax,
   float4* own = saved(work.part);
   own[0] = {softmax.highest[0], softmax.highest[1], softmax.total[0], softmax.total[1]};
   UNROLL for (int i = 0; i < DIM / 2; i += 4) own[32 + 8 * i] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
-  __threadfence();
   __syncwarp();
-  if (lane == 0) earlier = atomicInc((u32*)in.arrivals + first * 8 + warp, work.parts - 1);  // the last makes it 0
+  if (lane == 0) earlier = count_up(in.counters + first * 8 + warp, work.parts);
   if (__shfl_sync(~0u, earlier, 0) < work.parts - 1) return false;
-  __threadfence();
+  __syncwarp();
   softmax = Softmax();
   UNROLL for (float& sum : sums) sum = 0;
   for (int part = 0; part < work.parts; ++part) {
@@ -329,13 +322,14 @@ INLINE void compute(const Arguments& in, const Plan& plan, QueryRing query_ring,
       u32 keys = ring.await_filled(n + 2);
       await_turn(group);
       start_scores(scores, queries, keys, held);
+      if (DEPENDS == 2) values = ring.await_filled(n + 1);
       start_sums(sums, weights, values);
       pass_turn(group);
       await_products<1>(scores);
       ring.free(n + 2);
       weigh(at);
       // No total is negative. Without this use of them, the assembler would move the next wait above `weigh`.
-      values = ring.await_filled(n + 3, DEPENDS && softmax.total[0] + softmax.total[1] < 0);
+      if (DEPENDS < 2) values = ring.await_filled(n + 3, DEPENDS && softmax.total[0] + softmax.total[1] < 0);
       await_products<0>(sums);
       ring.free(n + 1);
       round_weights();
@@ -343,16 +337,14 @@ INLINE void compute(const Arguments& in, const Plan& plan, QueryRing query_ring,
         UNROLL for (int i = 0; i < DIM / 2; ++i) sums[i] *= softmax.rescale[i / 2 % 2];
     }
     if (!QREG) query_ring.free(round);
+    if (DEPENDS == 2) values = ring.await_filled(n + 1);
     start_sums(sums, weights, values);
     await_products<0>(sums);
     ring.free(n + 1);
 
     if (!WINDOW && work.parts > 1 && (row / 16 * 16 >= work.count || !merge_parts(in, work, softmax, sums))) continue;
     UNROLL for (int half = 0; half < 2; ++half) {
-      float total = softmax.total[half];
-      total += __shfl_xor_sync(~0u, total, 1);
-      total += __shfl_xor_sync(~0u, total, 2);
-      float share = __fdividef(1, total);
+      float share = __fdividef(1, quad_sum(softmax.total[half]));
       u32* out = (u32*)(in.out + ((u64)(work.token + row + 8 * half) * HEADS + work.head()) * DIM + column);
       if (row + 8 * half < work.count) UNROLL for (int j = 0; j < DIM / 8; ++j)
         PACK(RESULT, out[4 * j], sums[4 * j + 2 * half] * share, sums[4 * j + 2 * half + 1] * share);
@@ -360,7 +352,7 @@ INLINE void compute(const Arguments& in, const Plan& plan, QueryRing query_ring,
   }
 }
 
-extern "C" __global__ void __launch_bounds__(384, 1) attention_hopper(const Arguments in) {
+extern "C" __global__ void __launch_bounds__(384, 1) prefill(const Arguments in) {
   extern __shared__ __align__(1024) char shared[];
   u32 base = __cvta_generic_to_shared(shared), barriers = base + QUERY_BYTES + BUFFERS * BUFFER_BYTES;
   QueryRing queries{base, barriers};
@@ -368,7 +360,9 @@ extern "C" __global__ void __launch_bounds__(384, 1) attention_hopper(const Argu
   if (threadIdx.x == 0) queries.init(), ring.init();
   Plan plan(in);
   __syncthreads();
-  await_inputs();
+  // In this order, so that decode.cu finds its inputs ready when it starts.
+  await_earlier_kernels();
+  start_next_kernel();
   // The loader gives most of its registers to the others. All three have 504 together.
   constexpr int LOADER_REGISTERS = !FP8 ? 56 : DIM == 256 ? 88 : 104;
   int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);  // so that the compiler knows that a warp agrees

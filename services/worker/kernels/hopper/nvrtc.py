@@ -3,7 +3,7 @@
 import ctypes
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from cuda.bindings import driver, nvrtc
@@ -11,12 +11,22 @@ from cuda.bindings import driver, nvrtc
 _FOLDER = Path(__file__).parent
 
 
-def compile_kernel(name: str, macros: Mapping[str, object]) -> tuple[bytes, str]:
-    """The machine code of NAME.cu, and the compiler's report. This needs no GPU."""
-    source = _FOLDER / f"{name}.cu"
+class Launch(NamedTuple):
+    """How to build and run the function NAME of NAME.cu. It takes one struct, and may start early (see launch.py)."""
+
+    name: str
+    macros: Mapping[str, object]
+    threads: int  # of a block
+    resident: int  # blocks on each multiprocessor; a launch has no others
+    shared_bytes: int
+
+
+def compile_kernel(launch: Launch) -> tuple[bytes, str]:
+    """The machine code, and the compiler's report. This needs no GPU."""
+    source = _FOLDER / f"{launch.name}.cu"
     program = _checked(nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], []))
     options = ["-arch=sm_90a", "-std=c++17", "--ptxas-options=-v", f"-I{_FOLDER}"]
-    options += [f"-D{macro}={value}" for macro, value in macros.items()]
+    options += [f"-D{macro}={value}" for macro, value in launch.macros.items()]
     try:
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), [each.encode() for each in options])
         report = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
@@ -31,25 +41,26 @@ def compile_kernel(name: str, macros: Mapping[str, object]) -> tuple[bytes, str]
 
 
 class CudaKernel:
-    """The function NAME of NAME.cu, loaded on the current GPU. It takes one struct, and calls `await_inputs`."""
+    """A kernel, loaded on the current GPU."""
 
-    def __init__(self, name: str, macros: Mapping[str, object], threads: int, shared_bytes: int) -> None:
-        module = _checked(driver.cuModuleLoadData(compile_kernel(name, macros)[0]))
-        self._function = _checked(driver.cuModuleGetFunction(module, name.encode()))
+    def __init__(self, launch: Launch, multiprocessors: int) -> None:
+        module = _checked(driver.cuModuleLoadData(compile_kernel(launch)[0]))
+        self._function = _checked(driver.cuModuleGetFunction(module, launch.name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _checked(driver.cuFuncSetAttribute(self._function, limit, shared_bytes))
+        _checked(driver.cuFuncSetAttribute(self._function, limit, launch.shared_bytes))
         early = driver.CUlaunchAttribute()
         early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = 1
         config = self._config = driver.CUlaunchConfig()
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.blockDimX, config.sharedMemBytes = threads, shared_bytes
+        config.gridDimX, config.blockDimX = launch.resident * multiprocessors, launch.threads
+        config.sharedMemBytes = launch.shared_bytes
         config.attrs, config.numAttrs = [early], 1
 
-    def launch(self, blocks: int, arguments: ctypes.Structure) -> None:
+    def launch(self, arguments: ctypes.Structure) -> None:
         """On torch's current stream."""
         config, pointers = self._config, (ctypes.c_void_p * 1)(ctypes.addressof(arguments))
-        config.gridDimX, config.hStream = blocks, driver.CUstream(torch.cuda.current_stream().cuda_stream)
+        config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
         _checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointers), 0))
 
 

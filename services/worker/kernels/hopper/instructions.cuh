@@ -8,10 +8,45 @@ typedef unsigned long long u64;
 #define UNROLL _Pragma("unroll")
 #define QUOTED(x) #x
 #define NAME(x) QUOTED(x)
+#define MINUS_INFINITY __int_as_float(0xff800000)
 
-// As `await_inputs` in launch.py.
-INLINE void await_inputs() {
-  asm volatile("griddepcontrol.launch_dependents; griddepcontrol.wait;" ::: "memory");
+// The two halves of `await_inputs` in launch.py.
+INLINE void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
+INLINE void await_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
+
+INLINE int ceil_div(int x, int y) { return (u32)(x + y - 1) / y; }
+
+// Over a warp's lanes up to this one.
+INLINE int running_sum(int x) {
+  UNROLL for (int apart = 1; apart < 32; apart *= 2) x += __shfl_up_sync(~0u, x, apart) * (threadIdx.x % 32 >= apart);
+  return x;
+}
+
+// Over the four lanes of a quad.
+INLINE float quad_max(float x) {
+  x = fmaxf(x, __shfl_xor_sync(~0u, x, 1));
+  return fmaxf(x, __shfl_xor_sync(~0u, x, 2));
+}
+INLINE float quad_sum(float x) {
+  x += __shfl_xor_sync(~0u, x, 1);
+  return x + __shfl_xor_sync(~0u, x, 2);
+}
+
+// Returns how many came before, and sees what they wrote. The last of `all` leaves the counter at 0.
+INLINE u32 count_up(u32* counter, u32 all) {
+  u32 before;
+  asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(before) : "l"(counter), "r"(all - 1) : "memory");
+  return before;
+}
+
+// Reads 16 bytes past the L1 cache.
+INLINE void load_once(u32* to, const void* from) {
+  asm volatile("ld.global.cg.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4];"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from) : "memory");
+}
+
+INLINE void prefetch_to_l2(const char* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 INLINE float exp2_fast(float x) {
@@ -26,6 +61,20 @@ INLINE u32 halves_from_fp8(unsigned short two) {
   u32 pair;
   asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"(two));
   return pair;
+}
+
+INLINE u32 halves_from_bf16(u32 pair) {
+  PACK(f16, pair, __uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000));
+  return pair;
+}
+
+// A warp adds [16, 16] times [16, 8] to d. With g = lane / 4 and t = lane % 4, a thread has columns 2t and 2t + 1 of:
+// row g of `a` in a0, row g + 8 in a1, and the same eight columns on in a2 and a3; row g of d in d[0] and d[1], and
+// row g + 8 in the others. b0 has rows 2t and 2t + 1 of column g, and b1 the same eight rows on.
+INLINE void multiply_in_warp(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 b0, u32 b1) {
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." NAME(OPERAND) "." NAME(OPERAND) ".f32 "
+      "{%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};"
+      : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
 // Shared memory is addressed by 32-bit offsets. A barrier there counts arrivals, and starts again when all are in.
@@ -65,15 +114,15 @@ INLINE void fence_for_tensor_cores() { asm volatile("fence.proxy.async.shared::c
 
 // A matrix of 16-bit values lies in shared memory as panels of 64 columns, one after another. In a panel, a row
 // takes 128 bytes, and its eight 16-byte chunks are permuted by the row's number so that no reads share a bank.
-template <int ROWS>
+template <int HEIGHT>
 INLINE u32 chunk_offset(int row, int chunk) {
-  return chunk / 8 * ROWS * 128 + row * 128 + (chunk % 8 ^ row % 8) * 16;
+  return chunk / 8 * HEIGHT * 128 + row * 128 + (chunk % 8 ^ row % 8) * 16;
 }
 
 // How a tensor-core instruction finds its part of such a matrix, which starts at `address`.
-template <int ROWS>
+template <int HEIGHT>
 INLINE u64 descriptor(u32 address) {
-  constexpr u64 PANEL = ROWS * 128, EIGHT_ROWS = 1024, PERMUTED = 1;
+  constexpr u64 PANEL = HEIGHT * 128, EIGHT_ROWS = 1024, PERMUTED = 1;
   return address >> 4 | PANEL >> 4 << 16 | EIGHT_ROWS >> 4 << 32 | PERMUTED << 62;
 }
 
