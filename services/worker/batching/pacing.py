@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 _LONGEST_STEP = 0.105  # seconds; a new prompt waits for two steps at most
 _LONGEST_OVER_SHORTEST = 8  # for a slow model, whose steps would otherwise be too small to be efficient
-_PROMPTS_PER_SHARE = 2
-_STEPS_FOR_A_BACKLOG = 24
+_IDLE_SHARE = 0.85  # of the shortest step, in which the GPU has compute to spare
+_STEPS_FOR_A_BACKLOG = 8  # a backlog that needs more of the smallest steps gets up to twice their budget
+_CROWD = 8  # waiting prompts, beyond which the budget grows with the square of their number
+_LEAST_CHUNK = 64
 _UNLIMITED = 1 << 40
 
 
@@ -36,7 +38,7 @@ class Pacing:
     def from_times(cls, times: StepTimes) -> "Pacing":
         """Beside decodes, prompts get about the compute that would idle while the step reads the weights."""
         most = max(_LONGEST_STEP, _LONGEST_OVER_SHORTEST * times.shortest) / times.token
-        return cls(times.shortest / times.token, most, most, times.pair / times.token, aligned=True)
+        return cls(_IDLE_SHARE * times.shortest / times.token, most, most, times.pair / times.token, aligned=True)
 
     def cost(self, start: int, size: int) -> float:
         return size * (1 + self.growth * (start + size / 2))
@@ -50,13 +52,16 @@ class Pacing:
         """Small steps keep streams even, and large ones end a queue sooner. `backlog` is the cost of all prompts."""
         if not decodes:
             return self.alone
-        wanted = max(self.beside_decode * prompts / _PROMPTS_PER_SHARE, backlog / _STEPS_FOR_A_BACKLOG)
-        return min(max(wanted, self.beside_decode), self.crowded)
+        least = self.beside_decode
+        return min(max(least, min(2 * least, backlog / _STEPS_FOR_A_BACKLOG), least * (prompts / _CROWD) ** 2), self.crowded)
 
-    def cut(self, held: int, size: int) -> int:
-        """The chunk near `size` that gives a step, which holds some tokens already, an efficient size."""
+    def cut(self, held: int, affordable: int, *, first: bool) -> int:
+        """The chunk of a prompt that does not fit, for a step that holds some tokens already.
+
+        A step's `first` prompt always advances, however costly its tokens.
+        """
         if not self.aligned:
-            return size
-        total = held + size
-        grain = 128 if total < 384 else 256 if total < 1024 else 512
-        return round(total / grain) * grain - held
+            return affordable
+        tile = 256 if held + affordable < 1024 else 512
+        size = (held + affordable) // tile * tile - held
+        return max(size, _LEAST_CHUNK + -(held + _LEAST_CHUNK) % 256 if first else 0)

@@ -6,7 +6,6 @@ from .pacing import Pacing
 
 _LOGPROB_BYTES = 4 << 20  # of a step
 _HIDDEN_STATE_BYTES = 16 << 10  # as in a model of 8B parameters
-_LEAST_CHUNK = 32  # of the first prompt in a step, however costly its tokens
 _TOKENS_PER_TILE = 128  # a step encodes one tile for this many of --chunk-tokens
 
 
@@ -57,7 +56,7 @@ class PrefillBudget:
         if (affordable := pacing.affordable(start, budget - self._spent)) >= size:
             return size
         self._full = True
-        return min(size, max(pacing.cut(held, affordable), 0 if self._spent else _LEAST_CHUNK))
+        return min(size, pacing.cut(held, affordable, first=not self._spent))
 
 
 def _logprob_bytes(wanted: LogprobsParams | None) -> int:
