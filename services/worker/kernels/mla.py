@@ -3,12 +3,12 @@
 import math
 from typing import Any
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
 
 from .attention import Blocks, empty_state, load_heads
+from .hopper import mla as hopper
 from .launch import await_inputs, early_start, is_hopper, multiprocessors
 from .mla_ref import LatentRope
 from .operands import Batch
@@ -38,12 +38,12 @@ def rotate_and_store(
 
 def attend(absorbed: Tensor, rotary: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float) -> Tensor:
     (_, heads, rank), rope_dim = absorbed.shape, rotary.shape[2]
-    out = absorbed.new_empty(absorbed.shape)
+    out, scale = absorbed.new_empty(absorbed.shape), math.log2(math.e) * scale
 
     def launch(kernel: Any, grid: tuple[int, ...], block: Blocks, *rest: object) -> None:
         kernel[grid](
             absorbed, rotary, pool, batch.slots, batch.page_table, batch.page_table.shape[1],
-            layer, math.log2(math.e) * scale, *absorbed.stride()[:2], *rotary.stride()[:2],
+            layer, scale, *absorbed.stride()[:2], *rotary.stride()[:2],
             heads, rank, _width(rank), rope_dim, _width(rope_dim), pool.shape[4], pool.stride(0),
             block.queries, block.keys, *rest, num_warps=block.warps, num_stages=block.stages, **early_start(pool.device),
         )  # fmt: skip
@@ -57,7 +57,9 @@ def attend(absorbed: Tensor, rotary: Tensor, pool: Tensor, layer: int, batch: Ba
         launch(_decode, (across, lanes), block, lengths, rows, *partials, padded_rows(lengths), *splitting[:3])
         merge_splits(partials, lengths, splitting, out)
     # Prefill runs second, because padded decode rows may write over its first tokens.
-    if tiles := len(batch.metadata.tiles):
+    if (tiles := len(batch.metadata.tiles)) and hopper.suits(absorbed, rotary, pool):
+        hopper.prefill(absorbed, rotary, pool, layer, batch, scale, out)
+    elif tiles:
         block = BLOCKS["many"] if tuned else _FALLBACK
         grid = TILE_TOKENS * heads // block.queries, tiles
         launch(_prefill, grid, block, batch.positions, batch.metadata.tiles, out)

@@ -10,6 +10,7 @@ pytest.importorskip("triton")
 from kvbaton.worker.kernels import attention, attention_ref, mla, mla_ref
 from kvbaton.worker.kernels.fp8_ref import FP8
 from kvbaton.worker.kernels.hopper.attention import Variant
+from kvbaton.worker.kernels.hopper.mla import launch_of
 from kvbaton.worker.kernels.hopper.nvrtc import compile_kernel
 from kvbaton.worker.kernels.splits import Splitting
 from tests.worker.kernels.conftest import GPU
@@ -98,12 +99,28 @@ def test_mixed_batches_are_right_and_repeatable(prompts, dim, page_size, window,
     assert all(torch.equal(attention.attend(*operands), got) for _ in range(10))
 
 
-@pytest.mark.parametrize(("dim", "page_size", "window", "fp8", "dtype"), VARIANTS[:2] + VARIANTS[-4:-1], ids=str)
-def test_the_hopper_kernels_compile_and_keep_their_products_in_the_background(dim, page_size, window, fp8, dtype):
+@pytest.mark.gpu
+@pytest.mark.parametrize(("heads", "page_size", "dtype"), [(16, 16, torch.bfloat16), (5, 4, torch.float16), (128, 64, torch.bfloat16)], ids=str)
+def test_mixed_latent_batches_are_right_and_repeatable(heads, page_size, dtype):
+    target, spans = GPU._replace(dtype=dtype), [(900, 1), (0, 2), (0, 200), (127, 3), (2000, 35)]
+    pool, batch, on_gpu = scene(target, spans, 1, 576, page_size, planes=1, context=2035)
+    queries = target.random(len(batch.tokens), heads, 512), target.random(len(batch.tokens), heads, 64)
+    operands = *map(target.put, queries), target.put(pool), LAYER, on_gpu, 0.1
+    got = mla.attend(*operands)
+    target.check(got, mla_ref.attend(*queries, pool, LAYER, batch, 0.1))
+    assert all(torch.equal(mla.attend(*operands), got) for _ in range(10))
+
+
+def launches():
+    yield launch_of(torch.bfloat16, 16, 16, 16 * 576, 16 * 192, 192)
+    for dim, page, window, fp8, dtype in VARIANTS[:2] + VARIANTS[-4:-1]:
+        variant = Variant(dtype, fp8, 8, 4, dim, window, page, 12 * dim, dim, 4 * page * dim, 2 * page * dim)
+        yield from (variant.prefill(), variant.decode(256))
+
+
+@pytest.mark.parametrize("launch", list(launches()), ids=lambda launch: launch.name)
+def test_the_hopper_kernels_compile_and_keep_their_products_in_the_background(launch):
     """Where it lacks registers, the assembler waits for each product, and only mentions that in its report."""
-    plane = 2 * page_size * dim
-    variant = Variant(dtype, fp8, 8, 4, dim, window, page_size, 12 * dim, dim, 6 * plane, 3 * plane)
-    for launch in (variant.prefill(), variant.decode(256)):
-        code, report = compile_kernel(launch)
-        assert code.startswith(b"\x7fELF")
-        assert "registers" in report and "Performance Loss" not in report
+    code, report = compile_kernel(launch)
+    assert code.startswith(b"\x7fELF")
+    assert "registers" in report and "Performance Loss" not in report

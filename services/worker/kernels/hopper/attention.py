@@ -1,6 +1,5 @@
 """Launches decode.cu and prefill.cu, the attention for Hopper GPUs and the usual head sizes."""
 
-import ctypes
 from functools import cache
 from typing import NamedTuple
 
@@ -11,10 +10,9 @@ from ..launch import is_hopper, multiprocessors
 from ..operands import Batch
 from ..splits import Partials, Splitting, padded_rows
 from ..tiles import TILE_TOKENS
-from .nvrtc import CudaKernel, Launch
+from .nvrtc import TYPES, CudaKernel, Launch, aligned, arguments_type
 
 SPLITTING = Splitting(512, 1, 64)  # decode.cu knows no `few`
-_TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}
 _BUFFER_BYTES = 224 << 10  # of the 227 KiB of shared memory that a block may have
 _PARTS = 1024  # the most parts of tiles, counted once for each head, in a prefill that cuts contexts
 TRIAL = dict(FENCES=0, TURNS=1, SKIPS=0, QREG=0, DEPENDS=0, PREFETCH=1, RESIDENT=3, OVERLAP=1)
@@ -35,43 +33,41 @@ class Variant(NamedTuple):
     page_stride: int
     kv_head_stride: int
 
+    @property
+    def resident(self) -> int:
+        """The blocks of decode.cu whose registers fit a multiprocessor."""
+        return TRIAL["RESIDENT"] if self.dim <= 128 else 2
+
     def prefill(self) -> Launch:
         keys = 128 if self.dim <= 128 else 64  # a head of 256 leaves registers for fewer scores
         buffers = min(6, (_BUFFER_BYTES // (2 * self.dim) - TILE_TOKENS) // keys)
         shared_bytes = 2 * self.dim * (TILE_TOKENS + buffers * keys) + 16 * (1 + buffers)
         macros = self._macros(keys=keys, buffers=buffers, partials=_PARTS)
-        return Launch("prefill", macros, threads=384, resident=1, shared_bytes=shared_bytes)
+        return Launch("prefill", macros, threads=384, shared_bytes=shared_bytes)
 
     def decode(self, rows: int) -> Launch:
-        splitting, resident = SPLITTING._replace(window=self.window), TRIAL["RESIDENT"] if self.dim <= 128 else 2
+        splitting = SPLITTING._replace(window=self.window)
         macros = self._macros(
-            rows=rows, size=splitting.size, most=splitting.most, slots=splitting.slots, resident=resident
+            rows=rows, size=splitting.size, most=splitting.most, slots=splitting.slots, resident=self.resident
         )
-        return Launch("decode", macros, 128, resident, shared_bytes=16 * min(self.group, 8) * (self.dim + 2))
+        return Launch("decode", macros, threads=128, shared_bytes=16 * min(self.group, 8) * (self.dim + 2))
 
     def _macros(self, **more: int) -> dict[str, object]:
         numbers = dict(zip(self._fields[1:], self[1:], strict=True)) | more
         return TRIAL | {name.upper(): int(value) for name, value in numbers.items()} | {
-            "RESULT": _TYPES[self.dtype],
-            "OPERAND": "f16" if self.fp8 else _TYPES[self.dtype],  # FP8 converts to it in one instruction
+            "RESULT": TYPES[self.dtype],
+            "OPERAND": "f16" if self.fp8 else TYPES[self.dtype],  # FP8 converts to it in one instruction
             "CONVERTS_QUERIES": int(self.fp8 and self.dtype is torch.bfloat16),
         }
 
 
-def _struct(pointers: int, integers: int) -> type[ctypes.Structure]:
-    """The `Arguments` of a kernel: pointers, integers and the scale."""
-    types = [ctypes.c_void_p] * pointers + [ctypes.c_int] * integers + [ctypes.c_float]
-    return type("Arguments", (ctypes.Structure,), {"_fields_": [(f"_{at}", each) for at, each in enumerate(types)]})
-
-
-_PrefillArguments, _DecodeArguments = _struct(9, 2), _struct(9, 3)
+_PrefillArguments, _DecodeArguments = arguments_type(9, 2), arguments_type(9, 3)
 
 
 def suits(queries: Tensor, pool: Tensor) -> bool:
     *_, page_size, dim = pool.shape
     sizes = dim in (64, 128, 256) and dim * pool.itemsize >= 128 and page_size >= 16
-    aligned = not any(size % 16 for each in (queries, pool) for size in (each.data_ptr(), *each.stride()[:2]))
-    return is_hopper(pool.device) and queries.dtype in _TYPES and sizes and aligned
+    return is_hopper(pool.device) and queries.dtype in TYPES and sizes and aligned(queries, pool)
 
 
 def attend(queries: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float, window: int) -> Tensor:
@@ -94,11 +90,11 @@ def attend(queries: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float
     if len(tiles):
         kernel, counters = _prefill(variant, device)
         tensors = tiles, batch.positions, batch.slots, table, parts, counters
-        kernel.launch(_PrefillArguments(*shared, *map(Tensor.data_ptr, tensors), len(tiles), table.shape[1], scale))
+        kernel.launch(multiprocessors(device), _PrefillArguments(*shared, *map(Tensor.data_ptr, tensors), len(tiles), table.shape[1], scale))
     if decode:
         kernel, counters = decode
         pointers = map(Tensor.data_ptr, (batch.lengths, batch.slots, table, *partials, counters))
-        kernel.launch(_DecodeArguments(*shared, *pointers, rows, table.shape[1], len(tiles) > 0 and TRIAL["OVERLAP"], scale))
+        kernel.launch(variant.resident * multiprocessors(device), _DecodeArguments(*shared, *pointers, rows, table.shape[1], len(tiles) > 0 and TRIAL["OVERLAP"], scale))
     return out
 
 
@@ -108,10 +104,10 @@ def attend(queries: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float
 @cache
 def _prefill(variant: Variant, device: torch.device) -> tuple[CudaKernel, Tensor]:
     counters = torch.zeros(_PARTS, 8, dtype=torch.int32, device=device)
-    return CudaKernel(variant.prefill(), multiprocessors(device)), counters
+    return CudaKernel(variant.prefill()), counters
 
 
 @cache
 def _decode(variant: Variant, rows: int, device: torch.device) -> tuple[CudaKernel, Tensor]:
     counters = torch.zeros(1 + rows * variant.heads, dtype=torch.int32, device=device)
-    return CudaKernel(variant.decode(rows), multiprocessors(device)), counters
+    return CudaKernel(variant.decode(rows)), counters

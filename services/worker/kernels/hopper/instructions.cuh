@@ -14,6 +14,16 @@ typedef unsigned long long u64;
 INLINE void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }
 INLINE void await_earlier_kernels() { asm volatile("griddepcontrol.wait;" ::: "memory"); }
 
+// Each of a block's three warpgroups starts with 168 registers for a thread, and they may share them out anew.
+template <int COUNT>
+INLINE void give_up_registers() { asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+template <int COUNT>
+INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(COUNT)); }
+
+// As __syncthreads, which has number 0, for some of the block's threads.
+template <int NUMBER, int THREADS>
+INLINE void sync_threads() { asm volatile("bar.sync %0, %1;" ::"n"(NUMBER), "n"(THREADS) : "memory"); }
+
 INLINE int ceil_div(int x, int y) { return (u32)(x + y - 1) / y; }
 
 // Over a warp's lanes up to this one.
@@ -100,7 +110,7 @@ INLINE void barrier_wait(u32 barrier, int round) {
 }
 
 // Copies 16 bytes in the background, or else writes zeros and reads nothing.
-INLINE void copy_or_zero(u32 to, const char* from, bool real) {
+INLINE void copy_or_zero(u32 to, const void* from, bool real) {
   asm volatile("{ .reg .pred zeros; setp.eq.b32 zeros, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, zeros; }"
                ::"r"(to), "l"(from), "r"((int)real) : "memory");
 }
@@ -126,6 +136,10 @@ INLINE u64 descriptor(u32 address) {
   return address >> 4 | PANEL >> 4 << 16 | EIGHT_ROWS >> 4 << 32 | PERMUTED << 62;
 }
 
+// The same two for a matrix of 16 columns, which lies as blocks of eight rows by one chunk.
+INLINE u32 narrow_offset(int row, int chunk) { return row / 8 * 256 + chunk * 128 + row % 8 * 16; }
+INLINE u64 narrow_descriptor(u32 address) { return address >> 4 | 128ull >> 4 << 16 | 256ull >> 4 << 32; }
+
 // A warpgroup (four warps) multiplies [64, 16] by [16, N] in the background. A thread holds N / 2 of the sums:
 // sums[4 * j + 2 * half + i] is row 16 * warp + lane / 4 + 8 * half, column 8 * j + 2 * (lane % 4) + i.
 
@@ -139,26 +153,34 @@ INLINE u64 descriptor(u32 address) {
 #define WGMMA(n, adds) "{ .reg .pred adds; setp.ne.b32 adds, " adds ", 0; " \
                        "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." NAME(OPERAND) "." NAME(OPERAND)
 
-// d = a @ b.T, plus d if `adds`. Both are in shared memory.
-template <int N>
+enum Second { TRANSPOSED, PLAIN };  // whether `b` lies in shared memory as [N, 16] or as [16, N]
+
+// d = a @ b, plus d if `adds`. Both are in shared memory.
+template <int N, Second B>
 INLINE void multiply_shared(float* d, u64 a, u64 b, int adds) {
   if constexpr (N == 64)
-    asm volatile(WGMMA(64, "%34") " {" FIRST32 "}, %32, %33, adds, 1, 1, 0, 0; }"
-                 : SUMS32(0) : "l"(a), "l"(b), "r"(adds));
+    asm volatile(WGMMA(64, "%34") " {" FIRST32 "}, %32, %33, adds, 1, 1, 0, %35; }"
+                 : SUMS32(0) : "l"(a), "l"(b), "r"(adds), "n"((int)B));
   else
-    asm volatile(WGMMA(128, "%66") " {" FIRST64 "}, %64, %65, adds, 1, 1, 0, 0; }"
-                 : SUMS32(0), SUMS32(32) : "l"(a), "l"(b), "r"(adds));
+    asm volatile(WGMMA(128, "%66") " {" FIRST64 "}, %64, %65, adds, 1, 1, 0, %67; }"
+                 : SUMS32(0), SUMS32(32) : "l"(a), "l"(b), "r"(adds), "n"((int)B));
 }
 
-// d += a @ b. `a` is four pairs in registers, which are laid out as eight sums are.
-template <int N, int PLAIN = 1>
-INLINE void multiply_held(float* d, const u32* a, u64 b, int adds = 1) {
+// The same with `a` as four pairs in registers, which are laid out as eight sums are.
+template <int N, Second B>
+INLINE void multiply_held(float* d, const u32* a, u64 b, int adds) {
   if constexpr (N == 64)
     asm volatile(WGMMA(64, "%37") " {" FIRST32 "}, {%32, %33, %34, %35}, %36, adds, 1, 1, %38; }"
-                 : SUMS32(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds), "n"(PLAIN));
+                 : SUMS32(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds), "n"((int)B));
   else
     asm volatile(WGMMA(128, "%69") " {" FIRST64 "}, {%64, %65, %66, %67}, %68, adds, 1, 1, %70; }"
-                 : SUMS32(0), SUMS32(32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds), "n"(PLAIN));
+                 : SUMS32(0), SUMS32(32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds), "n"((int)B));
+}
+
+// Loads such an `a`. Each lane gives the address of chunk lane / 16 of its warp's row lane % 16.
+INLINE void load_operand(u32* a, u32 from) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3]) : "r"(from) : "memory");
 }
 
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from cuda.bindings import driver, nvrtc
 
+TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}  # by their names in PTX
 _FOLDER = Path(__file__).parent
 
 
@@ -17,8 +18,19 @@ class Launch(NamedTuple):
     name: str
     macros: Mapping[str, object]
     threads: int  # of a block
-    resident: int  # blocks on each multiprocessor; a launch has no others
     shared_bytes: int
+
+
+def arguments_type(pointers: int, integers: int) -> type[ctypes.Structure]:
+    """A kernel's `Arguments`: pointers, then integers, then one float."""
+    types = [ctypes.c_void_p] * pointers + [ctypes.c_int] * integers + [ctypes.c_float]
+    fields = [(f"_{at}", each) for at, each in enumerate(types)]
+    return type("Arguments", (ctypes.Structure,), {"_fields_": fields})
+
+
+def aligned(*tensors: torch.Tensor) -> bool:
+    """Whether a kernel may read them 16 bytes at a time."""
+    return not any(size % 16 for each in tensors for size in (each.data_ptr(), *each.stride()[:2]))
 
 
 def compile_kernel(launch: Launch) -> tuple[bytes, str]:
@@ -43,7 +55,7 @@ def compile_kernel(launch: Launch) -> tuple[bytes, str]:
 class CudaKernel:
     """A kernel, loaded on the current GPU."""
 
-    def __init__(self, launch: Launch, multiprocessors: int) -> None:
+    def __init__(self, launch: Launch) -> None:
         module = _checked(driver.cuModuleLoadData(compile_kernel(launch)[0]))
         self._function = _checked(driver.cuModuleGetFunction(module, launch.name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
@@ -53,14 +65,13 @@ class CudaKernel:
         early.value.programmaticStreamSerializationAllowed = 1
         config = self._config = driver.CUlaunchConfig()
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.gridDimX, config.blockDimX = launch.resident * multiprocessors, launch.threads
-        config.sharedMemBytes = launch.shared_bytes
+        config.blockDimX, config.sharedMemBytes = launch.threads, launch.shared_bytes
         config.attrs, config.numAttrs = [early], 1
 
-    def launch(self, arguments: ctypes.Structure) -> None:
+    def launch(self, blocks: int, arguments: ctypes.Structure) -> None:
         """On torch's current stream."""
         config, pointers = self._config, (ctypes.c_void_p * 1)(ctypes.addressof(arguments))
-        config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
+        config.gridDimX, config.hStream = blocks, driver.CUstream(torch.cuda.current_stream().cuda_stream)
         _checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointers), 0))
 
 

@@ -5,7 +5,7 @@
 // from their pages to a ring of buffers. The others have 64 queries each, and take turns on the tensor cores, so
 // that one computes its softmax while the other multiplies.
 
-#include "instructions.cuh"
+#include "softmax.cuh"
 
 constexpr int QUERIES = 128;
 constexpr int QUERY_BYTES = QUERIES * DIM * 2, BUFFER_BYTES = KEYS * DIM * 2;
@@ -202,27 +202,6 @@ INLINE void load(const Arguments& in, const Plan& plan, QueryRing queries, KVRin
 
 // The two warpgroups that compute
 
-// The online softmax of a thread's two queries. The four threads of a quad share them, and each has a quarter of a row.
-struct Softmax {
-  // A query may see nothing of a block, and -inf as its highest score would give NaN.
-  float highest[2] = {-1e30f, -1e30f}, total[2] = {}, rescale[2];
-
-  // Turns scores into weights. All earlier sums must then be multiplied by `rescale`.
-  INLINE void weigh(float (&scores)[KEYS / 2], float scale) {
-    UNROLL for (int half = 0; half < 2; ++half) {
-      float most = highest[half], sum = 0;
-      UNROLL for (int i = 2 * half; i < KEYS / 2; i += 4) most = fmaxf(most, fmaxf(scores[i], scores[i + 1]));
-      most = quad_max(most);
-      rescale[half] = exp2_fast((highest[half] - most) * scale);
-      highest[half] = most;
-      float shift = -most * scale;
-      UNROLL for (int i = 2 * half; i < KEYS / 2; i += 4) UNROLL for (int j = i; j < i + 2; ++j)
-        sum += scores[j] = exp2_fast(fmaf(scores[j], scale, shift));
-      total[half] = fmaf(total[half], rescale[half], sum);
-    }
-  }
-};
-
 // `ahead` is the position of the thread's first query, less that of its first key.
 INLINE void mask(float (&scores)[KEYS / 2], int ahead) {
   UNROLL for (int i = 0; i < KEYS / 2; ++i) {
@@ -235,8 +214,8 @@ INLINE void start_scores(float (&scores)[KEYS / 2], u32 queries, u32 keys, const
   u64 a = descriptor<QUERIES>(queries), b = descriptor<KEYS>(keys);
   begin_products();
   UNROLL for (int k = 0; k < DIM / 16; ++k)
-    if (QREG) multiply_held<KEYS, 0>(scores, held + 4 * k, b + chunk_offset<KEYS>(0, 2 * k) / 16, k);
-    else multiply_shared<KEYS>(scores, a + chunk_offset<QUERIES>(0, 2 * k) / 16, b + chunk_offset<KEYS>(0, 2 * k) / 16, k);
+    if (QREG) multiply_held<KEYS, TRANSPOSED>(scores, held + 4 * k, b + chunk_offset<KEYS>(0, 2 * k) / 16, k);
+    else multiply_shared<KEYS, TRANSPOSED>(scores, a + chunk_offset<QUERIES>(0, 2 * k) / 16, b + chunk_offset<KEYS>(0, 2 * k) / 16, k);
   commit_products();
 }
 
@@ -246,12 +225,12 @@ INLINE void start_sums(float (&sums)[DIM / 2], const u32 (&weights)[KEYS / 4], u
   pin(sums);
   begin_products();
   UNROLL for (int k = 0; k < KEYS / 16; ++k) UNROLL for (int column = 0; column < DIM; column += N)
-    multiply_held<N>(sums + column / 2, weights + 4 * k, b + chunk_offset<KEYS>(16 * k, column / 8) / 16);
+    multiply_held<N, PLAIN>(sums + column / 2, weights + 4 * k, b + chunk_offset<KEYS>(16 * k, column / 8) / 16, 1);
   commit_products();
 }
 
 // Saves a warp's results for one part. The warp that saves its tile's last gets those of all parts, and returns true.
-INLINE bool merge_parts(const Arguments& in, const Work& work, Softmax& softmax, float (&sums)[DIM / 2]) {
+INLINE bool merge_parts(const Arguments& in, const Work& work, Softmax<KEYS>& softmax, float (&sums)[DIM / 2]) {
   int warp = threadIdx.x / 32 - 4, lane = threadIdx.x % 32, first = work.item - work.part * HEADS, earlier;
   auto saved = [&](int part) { return in.partials + ((first + part * HEADS) * 8 + warp) * (DIM / 8 + 1) * 32 + lane; };
   float4* own = saved(work.part);
@@ -261,7 +240,7 @@ INLINE bool merge_parts(const Arguments& in, const Work& work, Softmax& softmax,
   if (lane == 0) earlier = count_up(in.counters + first * 8 + warp, work.parts);
   if (__shfl_sync(~0u, earlier, 0) < work.parts - 1) return false;
   __syncwarp();
-  softmax = Softmax();
+  softmax = Softmax<KEYS>();
   UNROLL for (float& sum : sums) sum = 0;
   for (int part = 0; part < work.parts; ++part) {
     float4 its = __ldcg(saved(part));
@@ -293,7 +272,7 @@ INLINE void compute(const Arguments& in, const Plan& plan, QueryRing query_ring,
   for (int round = 0; work.take(in, plan, round); ++round, n += 2) {
     float scores[KEYS / 2], sums[DIM / 2] = {};
     u32 weights[KEYS / 4], held[DIM / 4];
-    Softmax softmax;
+    Softmax<KEYS> softmax;
     int lowest_query = work.start + group * 64;
     auto weigh = [&](int at) {
       if (at + KEYS > lowest_query + 1 || (WINDOW && at < lowest_query + 64 - WINDOW))
@@ -363,14 +342,14 @@ extern "C" __global__ void __launch_bounds__(384, 1) prefill(const Arguments in)
   // In this order, so that decode.cu finds its inputs ready when it starts.
   await_earlier_kernels();
   start_next_kernel();
-  // The loader gives most of its registers to the others. All three have 504 together.
+  // The loader gives most of its registers to the others.
   constexpr int LOADER_REGISTERS = !FP8 ? 56 : DIM == 256 ? 88 : 104;
   int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);  // so that the compiler knows that a warp agrees
   if (warpgroup == 0) {
-    asm volatile("setmaxnreg.dec.sync.aligned.u32 %0;" ::"n"(LOADER_REGISTERS));
+    give_up_registers<LOADER_REGISTERS>();
     load(in, plan, queries, ring);
   } else {
-    asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"((504 - LOADER_REGISTERS) / 2));
+    take_registers<(504 - LOADER_REGISTERS) / 2>();
     compute(in, plan, queries, ring, warpgroup - 1);
   }
 }
