@@ -1,18 +1,24 @@
-"""How much prefill a step may hold. Plain policy: no clock and no torch.
+"""Which prompts a step serves, and how much of them. Plain policy: no clock and no torch.
 
-Costs are counted in tokens at position 0. A later token costs more, because it attends to all before it.
+Costs are counted in tokens at position 0. A later token costs more, because it attends to all before it. A prompt's
+wait is the cost of the other prompts' chunks since it arrived.
 """
 
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from ..protocol.sequence import Sequence
+
 _LONGEST_STEP = 0.105  # seconds; a new prompt waits for two steps at most
 _LONGEST_OVER_SHORTEST = 8  # for a slow model, whose steps would otherwise be too small to be efficient
 _IDLE_SHARE = 0.85  # of the shortest step, in which the GPU has compute to spare
 _STEPS_FOR_A_BACKLOG = 8  # a backlog that needs more of the smallest steps gets up to twice their budget
 _CROWD = 8  # waiting prompts, beyond which the budget grows with the square of their number
+_STEPS_FOR_A_WAIT = 32  # the end of a crowd is not slowed down, since even its latest prompt has waited long
 _LEAST_CHUNK = 64
+_PATIENCE = 8  # once a prompt has waited this many times its cost, no new one of its priority overtakes it
+_COST_PER_PRIORITY = 1 << 19  # for an 8B model, about the 10 s that a level is worth in the scheduler's queue
 _UNLIMITED = 1 << 40
 
 
@@ -38,7 +44,7 @@ class Pacing:
     def from_times(cls, times: StepTimes) -> "Pacing":
         """Beside decodes, prompts get about the compute that would idle while the step reads the weights."""
         most = max(_LONGEST_STEP, _LONGEST_OVER_SHORTEST * times.shortest) / times.token
-        return cls(_IDLE_SHARE * times.shortest / times.token, most, most, times.pair / times.token, aligned=True)
+        return cls(_IDLE_SHARE * times.shortest / times.token, 2 * most, most, times.pair / times.token, aligned=True)
 
     def cost(self, start: int, size: int) -> float:
         return size * (1 + self.growth * (start + size / 2))
@@ -48,12 +54,24 @@ class Pacing:
         first = 1 + self.growth * start
         return max(0, int(2 * budget / (first + math.sqrt(first**2 + 2 * self.growth * max(budget, 0)))))
 
-    def budget(self, decodes: int, prompts: int, backlog: float) -> float:
-        """Small steps keep streams even, and large ones end a queue sooner. `backlog` is the cost of all prompts."""
-        if not decodes:
+    def cost_left(self, prompt: Sequence) -> float:
+        return self.cost(prompt.num_scheduled_tokens, prompt.num_unscheduled_tokens)
+
+    def due(self, prompt: Sequence) -> float:
+        """The lowest goes first: short prompts overtake long ones, and waiting ages a prompt so that none starves."""
+        priority = _COST_PER_PRIORITY * prompt.request.priority
+        return _PATIENCE * self.cost_left(prompt) - prompt.prefill_waited - priority
+
+    def budget(self, ready: list[Sequence]) -> float:
+        """Small steps keep streams even, and large ones end a queue sooner."""
+        prompts = [each for each in ready if each.num_unscheduled_tokens > 1]
+        if len(prompts) in (0, len(ready)):
             return self.alone
         least = self.beside_decode
-        return min(max(least, min(2 * least, backlog / _STEPS_FOR_A_BACKLOG), least * (prompts / _CROWD) ** 2), self.crowded)
+        for_backlog = min(2 * least, sum(map(self.cost_left, prompts)) / _STEPS_FOR_A_BACKLOG)
+        for_crowd = least * (len(prompts) / _CROWD) ** 2
+        for_wait = min(each.prefill_waited for each in prompts) / _STEPS_FOR_A_WAIT
+        return min(max(least, for_backlog, for_crowd, for_wait), self.crowded)
 
     def cut(self, held: int, affordable: int, *, first: bool) -> int:
         """The chunk of a prompt that does not fit, for a step that holds some tokens already.
@@ -61,7 +79,8 @@ class Pacing:
         A step's `first` prompt always advances, however costly its tokens.
         """
         if not self.aligned:
-            return affordable
+            return max(affordable, 2 * first)
+        least = _LEAST_CHUNK * first
         tile = 256 if held + affordable < 1024 else 512
         size = (held + affordable) // tile * tile - held
-        return max(size, _LEAST_CHUNK + -(held + _LEAST_CHUNK) % 256 if first else 0)
+        return max(size, least + -(held + least) % 256)

@@ -13,12 +13,7 @@ class PrefillBudget:
     """What is left of one step's budget. The first sequence to ask always gets some."""
 
     def __init__(self, chunk_tokens: int, pacing: Pacing, ready: list[Sequence]) -> None:
-        costs = [
-            pacing.cost(each.num_scheduled_tokens, size)
-            for each in ready
-            if (size := each.num_unscheduled_tokens) > 1
-        ]
-        self._pacing, self._budget = pacing, pacing.budget(len(ready) - len(costs), len(costs), sum(costs))
+        self._pacing, self._budget = pacing, pacing.budget(ready)
         self._spent, self._ends_prompt, self._full = 0.0, False, False
         self._bytes = _LOGPROB_BYTES
         self._tiles = max(1, chunk_tokens // _TOKENS_PER_TILE)
@@ -51,7 +46,7 @@ class PrefillBudget:
         pacing, start, budget = self._pacing, sequence.num_scheduled_tokens, self._budget
         if self._full:
             return 0
-        if self._ends_prompt and pacing.cost(start, sequence.num_unscheduled_tokens) > pacing.alone:
+        if self._ends_prompt and pacing.cost_left(sequence) > pacing.alone:
             budget = min(budget, pacing.beside_decode)  # or a first token would wait for a long prompt's chunk
         if (affordable := pacing.affordable(start, budget - self._spent)) >= size:
             return size

@@ -14,7 +14,6 @@ from ..protocol.scheduler_output import Fault, LateMask, MaskResult, Notice, Pos
 from ..protocol.sequence import Sequence, SequenceState
 from .batch_builder import Batch, BatchBuilder, RowOutput
 from .mask_wait import MaskWait
-from .prompt_order import PromptOrder
 
 PREALLOC, TRANSFER, WAITING, RUNNING, PREEMPTED, FINISHED, REMOVED = SequenceState
 
@@ -52,7 +51,6 @@ class Scheduler:
         self.num_preemptions = 0
         self._next = Batch()  # collects the page copies of admissions until the next step is scheduled
         self._arrivals = count()
-        self._order = PromptOrder(builder.limits.pacing)
         self._multi_sequence_first = False
 
     @property
@@ -77,7 +75,7 @@ class Scheduler:
 
     def add(self, sequence: Sequence) -> None:
         """Queue a sequence whose `end` fits the pool."""
-        sequence.arrival, sequence.prefill_done_before = next(self._arrivals), self._order.done
+        sequence.arrival = next(self._arrivals)
         self.prealloc[sequence] = None
         if len(self.prealloc) == 1:
             self.admit()
@@ -197,7 +195,7 @@ class Scheduler:
                 else:
                     prompts.append(each)
         if prompts:
-            first, due = self._multi_sequence_first, self._order.due
+            first, due = self._multi_sequence_first, self.builder.limits.pacing.due
             ready += sorted(prompts, key=lambda each: (each.request.multi_sequence != first, due(each)))
         if not self.builder.limits.overlaps:
             ready = [each for each in ready if not each.num_output_placeholders]
@@ -205,16 +203,24 @@ class Scheduler:
 
     def _update_after_schedule(self, batch: Batch) -> None:
         rows = batch.step.rows
-        for sequence, (_, start, size, samples) in zip(batch.sequences, rows, strict=True):
-            if size > 1:
-                self._order.on_chunk(start, size)
+        for sequence, (_, _, size, samples) in zip(batch.sequences, rows, strict=True):
             sequence.num_scheduled_tokens += size
             sequence.num_tokens += samples
             sequence.num_steps_in_flight += 1
             if sequence.state is WAITING:
                 self._move(sequence, RUNNING)
+        if rows and rows[-1].size > 1:
+            self._age_prompts(batch)
         for wanted in batch.step.logprobs:
             batch.sequences[wanted.row].next_logprob = rows[wanted.row].start + rows[wanted.row].size + 1
+
+    def _age_prompts(self, batch: Batch) -> None:
+        cost, rows = self.builder.limits.pacing.cost, zip(batch.sequences, batch.step.rows, strict=True)
+        chunks = {sequence: cost(row.start, row.size) for sequence, row in rows if row.size > 1}
+        total = sum(chunks.values())
+        for each in chain(self.prealloc, self.preempted, self.admitted):
+            if each.num_unscheduled_tokens > 1:
+                each.prefill_waited += total - chunks.get(each, 0)
 
     # Outputs
 

@@ -101,7 +101,7 @@ class Sequence:
 
     state: SequenceState = SequenceState.PREALLOC
     arrival: int = 0
-    prefill_done_before: float = 0.0  # by the worker, when it arrived; see batching/prompt_order.py
+    prefill_waited: float = 0.0  # the cost of other prompts' chunks since it arrived; see batching/pacing.py
     num_tokens: int = field(init=False)  # `tokens`, and those that the steps in flight will sample
     num_computed_tokens: int = 0  # whose KV is in its pages now
     num_scheduled_tokens: int = 0  # whose KV will be there once the steps in flight have run

@@ -1,6 +1,7 @@
 """A batch scheduler with both KV connectors, and short ways to make sequences and step outputs."""
 
 from kvbaton.worker.batching.batch_builder import BatchBuilder, Limits
+from kvbaton.worker.batching.pacing import Pacing
 from kvbaton.worker.batching.scheduler import ModelRunnerOutput, Scheduler
 from kvbaton.worker.kv_transfer.host_connector import HostConnector
 from kvbaton.worker.kv_transfer.peer_connector import PeerConnector
@@ -38,9 +39,9 @@ def take_back(scheduler, sequence):
 class Bench:
     """Runs a scheduler's steps on the toy model, one at a time."""
 
-    def __init__(self, pages, *, spec=KVCacheSpec(4), chunk=64, builder=BatchBuilder, **options):  # noqa: B008
+    def __init__(self, pages, *, spec=KVCacheSpec(4), chunk=64, builder=BatchBuilder, pacing=None, **options):  # noqa: B008
         self.kv = new_manager(RadixCache(pages, spec), chunk=chunk, **options)
-        self.scheduler = Scheduler(self.kv, builder(self.kv, Limits(chunk)))
+        self.scheduler = Scheduler(self.kv, builder(self.kv, Limits(chunk, pacing=pacing or Pacing())))
         self.model = ToyModel(pages, spec)
         self.count = 0
 

@@ -8,6 +8,7 @@ import pytest
 
 from kvbaton.worker.batching.batch_builder import BatchBuilder, Limits
 from kvbaton.worker.batching.layerwise import LayerwiseBuilder
+from kvbaton.worker.batching.pacing import Pacing
 from kvbaton.worker.batching.scheduler import ModelRunnerOutput, Scheduler
 from kvbaton.worker.kvcache.allocator import FIRST_PAGE
 from kvbaton.worker.kvcache.radix_cache import RadixCache
@@ -35,7 +36,8 @@ class World:
         drafts = self.drafts = rng.randint(1, 5) if seed % 2 and not kv_spec.state_pages else 0
         cache = RadixCache(self.pages, kv_spec, keep=rng.random() < 0.8, lookahead=int(seed % 4 == 1))
         kv = self.kv = new_manager(cache, slots=slots, reserve=reserve, host=host, chunk=chunk)
-        limits = Limits(chunk, overlaps=overlaps)
+        pacing = Pacing(3, 9, 12, growth=0.05) if seed % 3 == 0 and not slice_tokens else Pacing()
+        limits = Limits(chunk, overlaps=overlaps, pacing=pacing)
         self.layerwise = LayerwiseBuilder(kv, limits, LAYERS, slice_tokens) if slice_tokens else None
         builder = self.layerwise or BatchBuilder(kv, limits)
         if drafts:

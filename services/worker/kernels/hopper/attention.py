@@ -15,7 +15,7 @@ from .nvrtc import TYPES, CudaKernel, Launch, aligned, arguments_type
 SPLITTING = Splitting(512, 1, 64)  # decode.cu knows no `few`
 _BUFFER_BYTES = 224 << 10  # of the 227 KiB of shared memory that a block may have
 _PARTS = 1024  # the most parts of tiles, counted once for each head, in a prefill that cuts contexts
-TRIAL = dict(FENCES=0, TURNS=1, SKIPS=0, QREG=0, DEPENDS=0, PREFETCH=1, RESIDENT=3, OVERLAP=1)
+TRIAL = dict(AHEAD=0, EVICTS=0, WIDE=0)
 
 
 class Variant(NamedTuple):
@@ -36,7 +36,7 @@ class Variant(NamedTuple):
     @property
     def resident(self) -> int:
         """The blocks of decode.cu whose registers fit a multiprocessor."""
-        return TRIAL["RESIDENT"] if self.dim <= 128 else 2
+        return 3 if self.dim <= 128 else 2
 
     def prefill(self) -> Launch:
         keys = 128 if self.dim <= 128 else 64  # a head of 256 leaves registers for fewer scores
@@ -94,7 +94,7 @@ def attend(queries: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float
     if decode:
         kernel, counters = decode
         pointers = map(Tensor.data_ptr, (batch.lengths, batch.slots, table, *partials, counters))
-        kernel.launch(variant.resident * multiprocessors(device), _DecodeArguments(*shared, *pointers, rows, table.shape[1], len(tiles) > 0 and TRIAL["OVERLAP"], scale))
+        kernel.launch(variant.resident * multiprocessors(device), _DecodeArguments(*shared, *pointers, rows, table.shape[1], len(tiles) > 0, scale))
     return out
 
 

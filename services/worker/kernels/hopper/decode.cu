@@ -11,7 +11,6 @@ constexpr int RUNS = FP8 && DIM < 256 ? 2 : 1;        // of 16 keys, in a warp's
 constexpr int TURN = 16 * RUNS, ROUND = 4 * TURN;
 constexpr int SHARERS = (GROUP + 7) / 8, OWN = GROUP < 8 ? GROUP : 8;  // blocks for each KV head, and their heads
 constexpr int UNITS = HEADS / GROUP * SHARERS;
-constexpr int PREFETCHED = 16 << 20;  // bytes that may go to the L2 cache while the kernel before this one ends
 
 struct Arguments {
   const unsigned short* queries;
@@ -73,6 +72,13 @@ struct Work {
   INLINE int start() const { return first / 16 * 16 + threadIdx.x / 32 * TURN; }  // of this warp's first turn
 };
 
+// Asks the L2 cache for the keys and values of the 16 positions from `at`.
+INLINE void prefetch(const Work& work, int at, bool wanted) {
+  if (!wanted || at >= work.stop) return;
+  const char* keys = work.keys + ((u64)work.page(at) * PAGE_STRIDE + at % PAGE * DIM) * ITEM;
+  prefetch_to_l2(keys, 16 * DIM * ITEM), prefetch_to_l2(keys + PAGE * DIM * ITEM, 16 * DIM * ITEM);
+}
+
 // What the four warps have found, for each head.
 struct Found {
   float sums[4][OWN][DIM], highest[4][OWN], total[4][OWN];
@@ -82,7 +88,7 @@ struct Found {
 // `lane / 4 == g` and `lane % 4 == t` has the scores of head g, and some dims of the sums of heads 2t and 2t + 1.
 INLINE void scan(const Arguments& in, const Work& work, Found& found) {
   constexpr int KEY_LOADS = DIM / CHUNK / 4, VALUE_LOADS = DIM / CHUNK / 8;
-  int g = threadIdx.x % 32 / 4, t = threadIdx.x % 4, warp = threadIdx.x / 32, at = work.start(), pages[RUNS];
+  int lane = threadIdx.x % 32, g = lane / 4, t = threadIdx.x % 4, warp = threadIdx.x / 32, at = work.start(), pages[RUNS];
   u32 keys[2 * RUNS][4 * KEY_LOADS], values[RUNS][4][4 * VALUE_LOADS], query[DIM / 8];
   auto find_pages = [&](int from) { UNROLL for (int run = 0; run < RUNS; ++run) pages[run] = work.page(from + 16 * run); };
   auto load_keys = [&](int from) {
@@ -100,6 +106,7 @@ INLINE void scan(const Arguments& in, const Work& work, Found& found) {
   UNROLL for (int i = 0; i < DIM / 32; ++i)
     load_once(query + 4 * i, own + 8 * i / CHUNK * 4 * CHUNK + t * CHUNK + 8 * i % CHUNK);
   load_keys(at), load_values(at);
+  if (AHEAD) prefetch(work, at + (1 + lane / RUNS) * ROUND + 16 * (lane % RUNS), lane < AHEAD * RUNS);
   if (CONVERTS_QUERIES) UNROLL for (u32& pair : query) pair = halves_from_bf16(pair);
 
   float sums[DIM / 16][4] = {}, highest = -1e30f, total = 0;
@@ -113,6 +120,7 @@ INLINE void scan(const Arguments& in, const Work& work, Found& found) {
       multiply_in_warp(scores[j], query[2 * k], 0, query[2 * k + 1], 0, low, high);
     }
     if (more) load_keys(at + ROUND);
+    if (AHEAD) prefetch(work, at + (1 + AHEAD) * ROUND + 16 * lane, lane < RUNS);
     UNROLL for (int j = 0; j < 2 * RUNS; ++j) UNROLL for (int i = 0; i < 2; ++i) {
       int position = at + 8 * j + 2 * t + i;
       if (position >= work.stop || (WINDOW && position < work.first)) scores[j][i] = MINUS_INFINITY;
@@ -209,14 +217,6 @@ INLINE void merge(const Arguments& in, const Work& work, const Found& found) {
   }
 }
 
-INLINE void prefetch(const Work& work, int blocks) {
-  constexpr int BYTES = 16 * DIM * ITEM;
-  int at = work.first / 16 * 16 + 16 * threadIdx.x;
-  if (at >= work.stop || threadIdx.x >= PREFETCHED / (2 * BYTES) / blocks) return;
-  const char* keys = work.keys + ((u64)work.page(at) * PAGE_STRIDE + at % PAGE * DIM) * ITEM;
-  prefetch_to_l2(keys, BYTES), prefetch_to_l2(keys + PAGE * DIM * ITEM, BYTES);
-}
-
 extern "C" __global__ void __launch_bounds__(128, RESIDENT) decode(const Arguments in) {
   __shared__ int ends[ROWS], next;
   extern __shared__ __align__(16) Found found[];
@@ -225,7 +225,6 @@ extern "C" __global__ void __launch_bounds__(128, RESIDENT) decode(const Argumen
   __syncthreads();
   int items = ends[ROWS - 1] * UNITS, item = blockIdx.x;
   if (!in.beside_prefill) {
-    if (PREFETCH && item < items) prefetch(Work(in, ends, item), min(items, gridDim.x));
     await_earlier_kernels();
     // Rows of padding become zeros. Beside a prompt they may lie over its tokens.
     for (int row = blockIdx.x; row < in.rows; row += gridDim.x)

@@ -10,6 +10,10 @@
 constexpr int QUERIES = 128;
 constexpr int QUERY_BYTES = QUERIES * DIM * 2, BUFFER_BYTES = KEYS * DIM * 2;
 constexpr int ITEM = FP8 ? 1 : 2;  // bytes of a value in the pool
+// A block's 504 registers for three threads are shared out. Where they suffice, queries are held in registers, which
+// spares shared memory a quarter of its reads.
+constexpr int LOADER_REGISTERS = !FP8 ? 56 : DIM == 256 ? 88 : 104;
+constexpr bool HOLDS_QUERIES = !FP8 && DIM <= 128;
 
 struct Arguments {
   const char* queries;
@@ -86,15 +90,14 @@ struct Ring {
     barrier_wait(freed(n), n / COUNT - 1);
     return buffer(n);
   }
-  INLINE u32 await_filled(u32 n, bool never = false) const {
-    barrier_wait(filled(n), n / COUNT + never);
-    if (FENCES && !FP8) fence_for_tensor_cores();
+  INLINE u32 await_filled(u32 n) const {
+    barrier_wait(filled(n), n / COUNT);
     return buffer(n);
   }
   INLINE void free(u32 n) const {
     if (threadIdx.x % 32 == 0) barrier_arrive(freed(n));
   }
-  // After plain stores. Asynchronous copies arrive by themselves.
+  // After plain stores. Asynchronous copies arrive by themselves, and need no fence.
   INLINE void publish(u32 n) const {
     fence_for_tensor_cores();
     barrier_arrive(filled(n));
@@ -214,7 +217,7 @@ INLINE void start_scores(float (&scores)[KEYS / 2], u32 queries, u32 keys, const
   u64 a = descriptor<QUERIES>(queries), b = descriptor<KEYS>(keys);
   begin_products();
   UNROLL for (int k = 0; k < DIM / 16; ++k)
-    if (QREG) multiply_held<KEYS, TRANSPOSED>(scores, held + 4 * k, b + chunk_offset<KEYS>(0, 2 * k) / 16, k);
+    if (HOLDS_QUERIES) multiply_held<KEYS, TRANSPOSED>(scores, held + 4 * k, b + chunk_offset<KEYS>(0, 2 * k) / 16, k);
     else multiply_shared<KEYS, TRANSPOSED>(scores, a + chunk_offset<QUERIES>(0, 2 * k) / 16, b + chunk_offset<KEYS>(0, 2 * k) / 16, k);
   commit_products();
 }
@@ -261,8 +264,8 @@ INLINE bool merge_parts(const Arguments& in, const Work& work, Softmax<KEYS>& so
   return true;
 }
 
-INLINE void await_turn(int group) { if (TURNS) asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
-INLINE void pass_turn(int group) { if (TURNS) asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); }
+INLINE void await_turn(int group) { asm volatile("bar.sync %0, 256;" ::"r"(1 + group) : "memory"); }
+INLINE void pass_turn(int group) { asm volatile("bar.arrive %0, 256;" ::"r"(2 - group) : "memory"); }
 
 INLINE void compute(const Arguments& in, const Plan& plan, QueryRing query_ring, KVRing ring, int group) {
   int row = group * 64 + threadIdx.x % 128 / 32 * 16 + threadIdx.x % 32 / 4, column = threadIdx.x % 4 * 2;
@@ -284,9 +287,10 @@ INLINE void compute(const Arguments& in, const Plan& plan, QueryRing query_ring,
     };
 
     u32 queries = query_ring.await_filled(round) + chunk_offset<QUERIES>(group * 64, 0);
-    if (QREG) {
-      UNROLL for (int i = 0; i < DIM / 4; ++i)
-        asm volatile("ld.shared.b32 %0, [%1];" : "=r"(held[i]) : "r"(query_ring.buffer(0) + chunk_offset<QUERIES>(row + i % 2 * 8, i / 2) + column * 2) : "memory");
+    if (HOLDS_QUERIES) {
+      int lane = threadIdx.x % 32;
+      UNROLL for (int k = 0; k < DIM / 16; ++k)
+        load_operand(held + 4 * k, query_ring.buffer(0) + chunk_offset<QUERIES>(row / 16 * 16 + lane % 16, 2 * k + lane / 16));
       __syncwarp();
       query_ring.free(round);
     }
@@ -301,22 +305,19 @@ INLINE void compute(const Arguments& in, const Plan& plan, QueryRing query_ring,
       u32 keys = ring.await_filled(n + 2);
       await_turn(group);
       start_scores(scores, queries, keys, held);
-      if (DEPENDS == 2) values = ring.await_filled(n + 1);
       start_sums(sums, weights, values);
       pass_turn(group);
       await_products<1>(scores);
       ring.free(n + 2);
       weigh(at);
-      // No total is negative. Without this use of them, the assembler would move the next wait above `weigh`.
-      if (DEPENDS < 2) values = ring.await_filled(n + 3, DEPENDS && softmax.total[0] + softmax.total[1] < 0);
+      values = ring.await_filled(n + 3);
       await_products<0>(sums);
       ring.free(n + 1);
       round_weights();
-      if (!SKIPS || __any_sync(~0u, softmax.rescale[0] != 1 || softmax.rescale[1] != 1))
+      if (__any_sync(~0u, softmax.rescale[0] != 1 || softmax.rescale[1] != 1))
         UNROLL for (int i = 0; i < DIM / 2; ++i) sums[i] *= softmax.rescale[i / 2 % 2];
     }
-    if (!QREG) query_ring.free(round);
-    if (DEPENDS == 2) values = ring.await_filled(n + 1);
+    if (!HOLDS_QUERIES) query_ring.free(round);
     start_sums(sums, weights, values);
     await_products<0>(sums);
     ring.free(n + 1);
@@ -342,8 +343,6 @@ extern "C" __global__ void __launch_bounds__(384, 1) prefill(const Arguments in)
   // In this order, so that decode.cu finds its inputs ready when it starts.
   await_earlier_kernels();
   start_next_kernel();
-  // The loader gives most of its registers to the others.
-  constexpr int LOADER_REGISTERS = !FP8 ? 56 : DIM == 256 ? 88 : 104;
   int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);  // so that the compiler knows that a warp agrees
   if (warpgroup == 0) {
     give_up_registers<LOADER_REGISTERS>();
