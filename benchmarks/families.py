@@ -1,7 +1,7 @@
 """Times a decode step of each model shape, with random weights, beside the time to read what it touches.
 
 python -m benchmarks.families qwen3-30b-a3b qwen3.5-9b gemma-3-12b
-python -m benchmarks.families kernels
+python -m benchmarks.families attention kernels
 """
 
 import argparse
@@ -115,7 +115,8 @@ def report(shape: str, rows: int, context: int, speed: float, with_kernels: bool
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("shapes", nargs="+", choices=[*SHAPES, "kernels"])
+    kernels = {"attention": family_kernels.ATTENTION, "kernels": family_kernels.OTHERS}
+    parser.add_argument("shapes", nargs="+", choices=[*SHAPES, *kernels])
     parser.add_argument("--requests", type=int, default=32)
     parser.add_argument("--context", type=int, default=1152, help="tokens of each request")
     parser.add_argument("--profile", action="store_true", help="list the top kernels of the step")
@@ -127,7 +128,7 @@ if __name__ == "__main__":
     for each in arguments.shapes:
         gc.collect()
         torch.cuda.empty_cache()
-        if each == "kernels":
-            family_kernels.report(bytes_per_ms)
+        if each in kernels:
+            family_kernels.report(bytes_per_ms, kernels[each])
         else:
             report(each, arguments.requests, arguments.context, bytes_per_ms, arguments.profile)

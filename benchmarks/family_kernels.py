@@ -1,4 +1,4 @@
-"""Times the kernels of sliding windows, experts and MLA at real shapes, in bf16.
+"""Times the kernels of attention, experts and MLA at real shapes, in bf16 unless a case says FP8.
 
 The floor is the larger of two: bytes over the GPU's read rate, and operations over cuBLAS's rate.
 """
@@ -14,6 +14,7 @@ from torch import Tensor
 from kvbaton.worker.forward.input_batch import Inputs, Rows
 from kvbaton.worker.kernels import attention, copies, elementwise, experts, experts_ref, mla, rope
 from kvbaton.worker.kernels.experts_ref import Routing
+from kvbaton.worker.kernels.fp8_ref import FP8
 from kvbaton.worker.kernels.mla_ref import LatentRope
 from kvbaton.worker.kernels.operands import SAMPLING_ROW, Batch, Matrix, Norm, Rope
 from kvbaton.worker.kvcache.allocator import pages_for
@@ -22,6 +23,7 @@ from kvbaton.worker.protocol.scheduler_output import PageWrite, Row
 from .floors import graph_ms
 
 DEVICE = torch.device("cuda")
+Spans = list[tuple[int, int]]  # each row's first position and its number of tokens
 _PAGE = 16
 _LAYERS = 8  # a case runs once on each, so that it does not find its data in the L2 cache
 
@@ -38,38 +40,40 @@ def _random(*shape: int, deviation: float = 1.0) -> Tensor:
     return torch.empty(shape, device=DEVICE, dtype=torch.bfloat16).normal_(0, deviation)
 
 
-def _pool_and_batch(
-    rows: int, start: int, size: int, heads: int, planes: int, dim: int
-) -> tuple[Tensor, Batch]:
-    width = pages_for(start + size, _PAGE)
-    tables = torch.randperm(rows * width).view(rows, width).tolist()
-    step = Rows([Row(slot, start, size, True) for slot in range(rows)])
-    inputs = Inputs(rows, width, rows * size, DEVICE)
-    writes = [PageWrite(slot, 0, pages) for slot, pages in enumerate(tables)]
-    inputs.upload(step, [0] * rows * size, writes, np.zeros(0, SAMPLING_ROW), step.shape)
-    return _random(rows * width, heads, _LAYERS, planes, _PAGE, dim), inputs.batch(step.shape)
+def _pool_and_batch(spans: Spans, heads: int, planes: int, dim: int) -> tuple[Tensor, Batch]:
+    widths = [pages_for(start + size, _PAGE) for start, size in spans]
+    tables = torch.randperm(sum(widths)).split(widths)
+    step = Rows([Row(slot, start, size, True) for slot, (start, size) in enumerate(spans)])
+    inputs = Inputs(len(spans), max(widths), step.shape.tokens, DEVICE)
+    writes = [PageWrite(slot, 0, pages.tolist()) for slot, pages in enumerate(tables)]
+    inputs.upload(step, [0] * step.shape.tokens, writes, np.zeros(0, SAMPLING_ROW), step.shape)
+    return _random(sum(widths), heads, _LAYERS, planes, _PAGE, dim), inputs.batch(step.shape)
 
 
-def _work(rows: int, start: int, size: int, window: int) -> tuple[int, int]:
+def _work(spans: Spans, window: int) -> tuple[int, int]:
     """The positions that are read, and the pairs of a query and a key."""
-    seen = [min(length, window or length) for length in range(start + 1, start + size + 1)]
-    return rows * (seen[0] + size - 1), rows * sum(seen)
+    rows = [[min(at + 1, window or at + 1) for at in range(start, start + size)] for start, size in spans]
+    return sum(seen[0] + len(seen) - 1 for seen in rows), sum(map(sum, rows))
 
 
-def gemma_attention(rows: int, start: int, size: int, window: int) -> Case:
-    (pool, batch), queries = _pool_and_batch(rows, start, size, 8, 2, 256), _random(rows * size, 16, 256)
-    read, pairs = _work(rows, start, size, window)
+def paged_attention(
+    spans: Spans, heads: int = 32, dim: int = 128, window: int = 0, fp8: bool = False
+) -> Case:
+    pool, batch = _pool_and_batch(spans, 8, 2, dim)
+    pool, queries = pool.to(FP8) if fp8 else pool, _random(len(batch.tokens), heads, dim)
+    read, pairs = _work(spans, window)
     return Case(
         lambda layer: attention.attend(queries, pool, layer, batch, None, window),
-        read * 8 * 2 * 256 * 2 + 2 * queries.nbytes,
-        pairs * 16 * 4 * 256,
+        read * 8 * 2 * dim * pool.itemsize + 2 * queries.nbytes,
+        pairs * heads * 4 * dim,
     )
 
 
-def mla_attention(rows: int, start: int, size: int, heads: int) -> Case:
-    pool, batch = _pool_and_batch(rows, start, size, 1, 1, 576)
-    absorbed, rotary = _random(heads, rows * size, 512).transpose(0, 1), _random(rows * size, heads, 64)
-    read, pairs = _work(rows, start, size, 0)
+def mla_attention(spans: Spans, heads: int) -> Case:
+    pool, batch = _pool_and_batch(spans, 1, 1, 576)
+    tokens = len(batch.tokens)
+    absorbed, rotary = _random(heads, tokens, 512).transpose(0, 1), _random(tokens, heads, 64)
+    read, pairs = _work(spans, 0)
     return Case(
         lambda layer: mla.attend(absorbed, rotary, pool, layer, batch, 0.04),
         read * 576 * 2 + 2 * absorbed.nbytes + rotary.nbytes,
@@ -78,7 +82,7 @@ def mla_attention(rows: int, start: int, size: int, heads: int) -> Case:
 
 
 def mla_store(tokens: int) -> Case:
-    pool, batch = _pool_and_batch(1, 0, tokens, 1, 1, 576)
+    pool, batch = _pool_and_batch([(0, tokens)], 1, 1, 576)
     rotary, compressed = _random(_LAYERS, tokens, 128, 192)[..., 128:], _random(tokens, 576)
     rotation = LatentRope(_random(tokens, 2, 32).float(), True, Norm(_random(512), 1e-6))
     return Case(
@@ -88,7 +92,7 @@ def mla_store(tokens: int) -> Case:
 
 
 def partial_rope(tokens: int) -> Case:
-    (pool, batch), qkv = _pool_and_batch(1, 0, tokens, 4, 2, 256), _random(_LAYERS, tokens, 40 * 256)
+    (pool, batch), qkv = _pool_and_batch([(0, tokens)], 4, 2, 256), _random(_LAYERS, tokens, 40 * 256)
     norm = Norm(_random(256), 1e-6, 1.0)
     rotation = Rope(_random(tokens, 2, 32).float(), norm, norm, True)
     return Case(
@@ -131,16 +135,27 @@ def page_copies(count: int) -> Case:
     return Case(lambda _: copies.copy_pages(words, pairs), words.nbytes)
 
 
-CASES: dict[str, Callable[[], Case]] = {
+_EVEN, _UNEVEN = [(4095, 1)] * 32, [(299, 1)] * 100 + [(31999, 1)]
+ATTENTION: dict[str, Callable[[], Case]] = {
+    "decode 256 at 1152": partial(paged_attention, [(1151, 1)] * 256),
+    "decode 256 at 1152, FP8": partial(paged_attention, [(1151, 1)] * 256, fp8=True),
+    "decode 100 at 300 and one at 32000": partial(paged_attention, _UNEVEN),
+    "prefill 4096": partial(paged_attention, [(0, 4096)]),
+    "prefill 4000 after 28000": partial(paged_attention, [(28000, 4000)]),
+    "prefill 4000 after 28000, FP8": partial(paged_attention, [(28000, 4000)], fp8=True),
+    "prefill 600 after 30000": partial(paged_attention, [(30000, 600)]),
+    "prefill 60 after 30000": partial(paged_attention, [(30000, 60)]),
+    "heads of 256, decode 32 at 4096, window 1024": partial(paged_attention, _EVEN, 16, 256, 1024),
+    "heads of 256, prefill 8192": partial(paged_attention, [(0, 8192)], 16, 256),
+    "heads of 256, prefill 8192, window 1024": partial(paged_attention, [(0, 8192)], 16, 256, 1024),
+    "MLA, 16 heads, decode 32 at 4096": partial(mla_attention, _EVEN, 16),
+    "MLA, 16 heads, decode 100 at 300, one at 32000": partial(mla_attention, _UNEVEN, 16),
+    "MLA, 128 heads, decode 32 at 4096": partial(mla_attention, _EVEN, 128),
+    "MLA, 128 heads, prefill 2048": partial(mla_attention, [(0, 2048)], 128),
+}
+OTHERS: dict[str, Callable[[], Case]] = {
     **{f"Qwen3-30B-A3B's experts, {n} tokens": partial(moe, n, 128, 2048, 768) for n in (1, 32, 512, 8192)},
     "DeepSeek-V3's experts, 32 tokens": partial(moe, 32, 256, 7168, 2048, 8),
-    "heads of 256, decode 32 at 4096": partial(gemma_attention, 32, 4095, 1, 0),
-    "heads of 256, decode 32 at 4096, window 1024": partial(gemma_attention, 32, 4095, 1, 1024),
-    "heads of 256, prefill 8192": partial(gemma_attention, 1, 0, 8192, 0),
-    "heads of 256, prefill 8192, window 1024": partial(gemma_attention, 1, 0, 8192, 1024),
-    "MLA, 16 heads, decode 32 at 4096": partial(mla_attention, 32, 4095, 1, 16),
-    "MLA, 128 heads, decode 32 at 4096": partial(mla_attention, 32, 4095, 1, 128),
-    "MLA, 128 heads, prefill 2048": partial(mla_attention, 1, 0, 2048, 128),
     "MLA rope and store, 4096 tokens": partial(mla_store, 4096),
     "partial rope and store, 8192 tokens": partial(partial_rope, 8192),
     "norm added to the residual, 8192 tokens": partial(added_norm, 8192),
@@ -153,11 +168,11 @@ def _all_layers(case: Case) -> None:
         case.run(layer)
 
 
-def report(bytes_per_ms: float) -> None:
+def report(bytes_per_ms: float, cases: dict[str, Callable[[], Case]]) -> None:
     square = _random(8192, 8192)
     operations_per_ms = 2 * 8192**3 / graph_ms(lambda: square @ square.T)
     print(f"cuBLAS does {operations_per_ms / 1e9:.0f} TFLOP/s")
-    for name, make in CASES.items():
+    for name, make in cases.items():
         case = make()
         taken = graph_ms(partial(_all_layers, case), 5) / _LAYERS
         floor, bound = max(

@@ -1,6 +1,6 @@
-"""Chooses the kernel configs of the matmuls and of attention, one table entry at a time, by the time of whole steps.
+"""Chooses the kernel configs of the matmuls, one table entry at a time, by the time of whole steps.
 
-python -m benchmarks.tiles --fp8    # prints the entries for kernels/linear.py and kernels/attention.py
+python -m benchmarks.tiles --fp8    # prints the entries for kernels/linear.py
 """
 
 import argparse
@@ -21,8 +21,7 @@ from triton.runtime.errors import OutOfResources
 from kvbaton.checkpoint.checkpoint import open_checkpoint
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.worker.forward.cuda_graphs import graph_shapes, padded_shape
-from kvbaton.worker.kernels import attention, linear
-from kvbaton.worker.kernels.attention import Blocks
+from kvbaton.worker.kernels import linear
 from kvbaton.worker.kernels.matmul import MatmulConfig
 from kvbaton.worker.kernels.matmul_tma import TmaConfig
 from kvbaton.worker.kernels.matvec import MatvecConfig
@@ -76,12 +75,6 @@ def entries(fp8: bool) -> Iterator[Entry]:
         if most in (table := linear.CONFIGS[fp8, kind]):
             step = (most, 256, 1) if most <= 256 else (1, 0, min(most, 4096))
             yield Entry(f"{kind} up to {most}", table, most, step, candidates(most, fp8))
-    blocks = attention.FP8_KV if fp8 else attention.TUNED
-    decodes = [Blocks(16, keys, *rest) for keys, *rest in product((32, 64, 128), (1, 2, 4), (2, 3))]
-    longer = [Blocks(*each) for each in product((64, 128), (64, 128), (4, 8), (2, 3))]
-    yield Entry("attention, decode", blocks, "decode", (256, 1152, 1), decodes)
-    yield Entry("attention, split", blocks, "split", (16, 1152, 1), decodes)
-    yield Entry("attention, prefill", blocks, "prefill", (1, 0, 4096), longer)
 
 
 def open_runner(folder: Path, shape: str, fp8: bool, layers: int) -> DecoderRunner:

@@ -44,7 +44,9 @@ class Pacing:
     def from_times(cls, times: StepTimes) -> "Pacing":
         """Beside decodes, prompts get about the compute that would idle while the step reads the weights."""
         most = max(_LONGEST_STEP, _LONGEST_OVER_SHORTEST * times.shortest) / times.token
-        return cls(_IDLE_SHARE * times.shortest / times.token, 2 * most, most, times.pair / times.token, aligned=True)
+        return cls(
+            _IDLE_SHARE * times.shortest / times.token, 2 * most, most, times.pair / times.token, aligned=True
+        )
 
     def cost(self, start: int, size: int) -> float:
         return size * (1 + self.growth * (start + size / 2))

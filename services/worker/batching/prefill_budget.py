@@ -47,7 +47,9 @@ class PrefillBudget:
         if self._full:
             return 0
         if self._ends_prompt and pacing.cost_left(sequence) > pacing.alone:
-            budget = min(budget, pacing.beside_decode)  # or a first token would wait for a long prompt's chunk
+            budget = min(
+                budget, pacing.beside_decode
+            )  # or a first token would wait for a long prompt's chunk
         if (affordable := pacing.affordable(start, budget - self._spent)) >= size:
             return size
         self._full = True

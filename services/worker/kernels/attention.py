@@ -6,7 +6,6 @@ These Triton kernels serve the GPUs and shapes that those in hopper/ do not.
 import math
 from typing import NamedTuple
 
-import torch
 import triton
 import triton.language as tl
 from torch import Tensor
@@ -52,7 +51,9 @@ def attend(
     if rows := len(batch.lengths):
         block, splitting = blocks["decode"], SPLITTING._replace(window=window)
         partials = Partials.empty(batch.lengths, heads, dim, splitting)
-        lanes = min(rows * splitting.slots, triton.cdiv(block.programs * multiprocessors(pool.device), kv_heads))
+        lanes = min(
+            rows * splitting.slots, triton.cdiv(block.programs * multiprocessors(pool.device), kv_heads)
+        )
         _decode[(kv_heads, lanes)](
             *shared, batch.lengths, rows, *partials, padded_rows(batch.lengths), *splitting[:3], splitting.slots,
             max(block.queries, triton.next_power_of_2(heads // kv_heads)), block.keys,

@@ -45,16 +45,24 @@ def attend(absorbed: Tensor, rotary: Tensor, pool: Tensor, layer: int, batch: Ba
             absorbed, rotary, pool, batch.slots, batch.page_table, batch.page_table.shape[1],
             layer, scale, *absorbed.stride()[:2], *rotary.stride()[:2],
             heads, rank, _width(rank), rope_dim, _width(rope_dim), pool.shape[4], pool.stride(0),
-            block.queries, block.keys, *rest, num_warps=block.warps, num_stages=block.stages, **early_start(pool.device),
+            block.queries, block.keys, *rest,
+            num_warps=block.warps, num_stages=block.stages, **early_start(pool.device),
         )  # fmt: skip
 
     tuned = is_hopper(pool.device) and pool.itemsize == 2 and rank <= 512 and rope_dim <= 64
     if rows := len(lengths := batch.lengths):
         kind = "few heads" if heads <= 32 else "many"
         block, splitting = BLOCKS[kind] if tuned else _FALLBACK, SPLITTINGS[kind]
-        across, partials = triton.cdiv(heads, block.queries), Partials.empty(lengths, heads, rank, splitting, out.dtype)
-        lanes = min(rows * splitting.slots, triton.cdiv(block.programs * multiprocessors(pool.device), across))
-        launch(_decode, (across, lanes), block, lengths, rows, *partials, padded_rows(lengths), *splitting[:3])
+        across, partials = (
+            triton.cdiv(heads, block.queries),
+            Partials.empty(lengths, heads, rank, splitting, out.dtype),
+        )
+        lanes = min(
+            rows * splitting.slots, triton.cdiv(block.programs * multiprocessors(pool.device), across)
+        )
+        launch(
+            _decode, (across, lanes), block, lengths, rows, *partials, padded_rows(lengths), *splitting[:3]
+        )
         merge_splits(partials, lengths, splitting, out)
     # Prefill runs second, because padded decode rows may write over its first tokens.
     if (tiles := len(batch.metadata.tiles)) and hopper.suits(absorbed, rotary, pool):

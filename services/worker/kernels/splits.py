@@ -41,7 +41,9 @@ class Partials(NamedTuple):
     weights: Tensor  # [rows, heads, slots], float32 logarithms in base 2
 
     @classmethod
-    def empty(cls, lengths: Tensor, heads: int, dim: int, splitting: Splitting, dtype: torch.dtype = torch.float32) -> "Partials":
+    def empty(
+        cls, lengths: Tensor, heads: int, dim: int, splitting: Splitting, dtype: torch.dtype = torch.float32
+    ) -> "Partials":
         values = lengths.new_empty(len(lengths), heads, splitting.slots, dim, dtype=dtype)
         return cls(values, values.new_empty(values.shape[:3], dtype=torch.float32))
 
@@ -114,5 +116,9 @@ def _merge(
         parts = tl.load(values + (head * SLOTS + split) * DIM + dims, (split < count) & (dims < DIM), 0.0)
         higher = tl.maximum(highest, tl.max(logs))
         shares, rescale = tl.exp2(logs - higher), tl.exp2(highest - higher)
-        acc, total, highest = acc * rescale + tl.sum(parts * shares, 0), total * rescale + tl.sum(shares), higher
+        acc, total, highest = (
+            acc * rescale + tl.sum(parts * shares, 0),
+            total * rescale + tl.sum(shares),
+            higher,
+        )
     tl.store(out + head * DIM + dims, acc / tl.maximum(total, 1e-30), dims < DIM)

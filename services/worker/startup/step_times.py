@@ -16,7 +16,9 @@ _FAR = 16384  # a position at which attention takes long enough to measure
 _REPEATS = 3  # the quickest counts, since another worker may be starting on the same GPU
 
 
-def time_steps(launch: Callable[[SchedulerOutput], SamplerOutput], bounds: Bounds, vocabulary: int) -> StepTimes | None:
+def time_steps(
+    launch: Callable[[SchedulerOutput], SamplerOutput], bounds: Bounds, vocabulary: int
+) -> StepTimes | None:
     """All ranks take the same steps. Returns None if the largest step is too small to need pacing."""
     large = min(_LARGE, bounds.tokens, bounds.context_length // 2)
     if large < 2 * _SHORT:

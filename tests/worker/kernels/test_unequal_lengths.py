@@ -46,7 +46,10 @@ def test_decode_rows_are_right_and_the_same_as_alone(target, monkeypatch, window
 
 @pytest.mark.parametrize("heads", [16, 40])
 def test_latent_decode_rows_are_right_and_the_same_as_alone(target, heads):
-    (spans, context), (rank, rope_dim) = decode_rows(target), (32, 16) if target.device == "cpu" else (512, 64)
+    (spans, context), (rank, rope_dim) = (
+        decode_rows(target),
+        (32, 16) if target.device == "cpu" else (512, 64),
+    )
     pool, batch, on_target = scene(target, spans, 1, rank + rope_dim, 16, planes=1, context=context)
     queries = target.random(len(spans), heads, rank), target.random(len(spans), heads, rope_dim)
     operands = *map(target.put, queries), target.put(pool), LAYER
@@ -82,7 +85,16 @@ VARIANTS = [
 
 PROMPTS = {
     "many tiles": [(4000, 1), (0, 2), (4097, 3), (0, 4000), (3333, 700), (127, 129)],
-    "few tiles over long contexts": [(0, 1), (16, 1), (511, 1), (512, 1), (8998, 1), (9000, 131), (0, 40), (2559, 17)],
+    "few tiles over long contexts": [
+        (0, 1),
+        (16, 1),
+        (511, 1),
+        (512, 1),
+        (8998, 1),
+        (9000, 131),
+        (0, 40),
+        (2559, 17),
+    ],
 }
 
 
@@ -100,7 +112,11 @@ def test_mixed_batches_are_right_and_repeatable(prompts, dim, page_size, window,
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("heads", "page_size", "dtype"), [(16, 16, torch.bfloat16), (5, 4, torch.float16), (128, 64, torch.bfloat16)], ids=str)
+@pytest.mark.parametrize(
+    ("heads", "page_size", "dtype"),
+    [(16, 16, torch.bfloat16), (5, 4, torch.float16), (128, 64, torch.bfloat16)],
+    ids=str,
+)
 def test_mixed_latent_batches_are_right_and_repeatable(heads, page_size, dtype):
     target, spans = GPU._replace(dtype=dtype), [(900, 1), (0, 2), (0, 200), (127, 3), (2000, 35)]
     pool, batch, on_gpu = scene(target, spans, 1, 576, page_size, planes=1, context=2035)

@@ -108,6 +108,8 @@ def test_adapters_in_bfloat16_match_merged_weights(tmp_path):
 def test_serving_compiles_nothing_and_never_waits_for_the_device(tmp_path, monkeypatch):
     from triton import knobs
 
+    from kvbaton.worker.kernels.hopper import nvrtc
+
     save_tiny_model(tmp_path, "qwen3", **SMALL)
     save_tiny_tokenizer(tmp_path)
     options = {"max_running": 300, "chunk_tokens": 2500, "kv_tokens": 32768, "max_adapters": 2}
@@ -115,6 +117,7 @@ def test_serving_compiles_nothing_and_never_waits_for_the_device(tmp_path, monke
     grammar = runner.controls.compile_grammar(LLMatcher.grammar_from_regex("[a-z]{99}"), [2])
     driver, compiled = Driver(runner), []
     monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **details: compiled.append(details["repr"]))
+    monkeypatch.setattr(nvrtc, "compile_kernel", lambda launch: pytest.fail(f"{launch.name} was compiled"))
     samplings = [Sampling(), Sampling(0.7), Sampling(0.7, top_p=0.9), Sampling(repetition_penalty=1.2)]
     samplings += [Sampling(0.7, top_k=5, min_tokens=3, stop_token_ids=frozenset({2}))]
     samplings += [Sampling(0.7, grammar=grammar), Sampling(logit_bias=((3, 1.0),), grammar=grammar)]

@@ -54,11 +54,15 @@ class Variant(NamedTuple):
 
     def _macros(self, **more: int) -> dict[str, object]:
         numbers = dict(zip(self._fields[1:], self[1:], strict=True)) | more
-        return TRIAL | {name.upper(): int(value) for name, value in numbers.items()} | {
-            "RESULT": TYPES[self.dtype],
-            "OPERAND": "f16" if self.fp8 else TYPES[self.dtype],  # FP8 converts to it in one instruction
-            "CONVERTS_QUERIES": int(self.fp8 and self.dtype is torch.bfloat16),
-        }
+        return (
+            TRIAL
+            | {name.upper(): int(value) for name, value in numbers.items()}
+            | {
+                "RESULT": TYPES[self.dtype],
+                "OPERAND": "f16" if self.fp8 else TYPES[self.dtype],  # FP8 converts to it in one instruction
+                "CONVERTS_QUERIES": int(self.fp8 and self.dtype is torch.bfloat16),
+            }
+        )
 
 
 _PrefillArguments, _DecodeArguments = arguments_type(9, 2), arguments_type(9, 3)
@@ -84,17 +88,25 @@ def attend(queries: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float
     out, tiles, rows = queries.new_empty(tokens, heads * dim), batch.metadata.tiles, len(batch.lengths)
     shared = queries.data_ptr(), pool.data_ptr() + layer * pool.stride(2) * pool.itemsize, out.data_ptr()
     # All that either kernel uses is allocated first, and held to the end, or they could be given the same memory.
-    parts = out.new_empty(_PARTS if len(tiles) and not window else 0, TILE_TOKENS, dim + 8, dtype=torch.float32)
+    parts = out.new_empty(
+        _PARTS if len(tiles) and not window else 0, TILE_TOKENS, dim + 8, dtype=torch.float32
+    )
     partials = Partials.empty(batch.lengths, heads, dim, SPLITTING._replace(window=window))
     decode = _decode(variant, padded_rows(batch.lengths), device) if rows else None
     if len(tiles):
         kernel, counters = _prefill(variant, device)
         tensors = tiles, batch.positions, batch.slots, table, parts, counters
-        kernel.launch(multiprocessors(device), _PrefillArguments(*shared, *map(Tensor.data_ptr, tensors), len(tiles), table.shape[1], scale))
+        kernel.launch(
+            multiprocessors(device),
+            _PrefillArguments(*shared, *map(Tensor.data_ptr, tensors), len(tiles), table.shape[1], scale),
+        )
     if decode:
         kernel, counters = decode
         pointers = map(Tensor.data_ptr, (batch.lengths, batch.slots, table, *partials, counters))
-        kernel.launch(variant.resident * multiprocessors(device), _DecodeArguments(*shared, *pointers, rows, table.shape[1], len(tiles) > 0, scale))
+        kernel.launch(
+            variant.resident * multiprocessors(device),
+            _DecodeArguments(*shared, *pointers, rows, table.shape[1], len(tiles) > 0, scale),
+        )
     return out
 
 

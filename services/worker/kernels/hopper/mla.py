@@ -27,7 +27,9 @@ def suits(absorbed: Tensor, rotary: Tensor, pool: Tensor) -> bool:
     return is_hopper(pool.device) and pool.dtype in TYPES and sizes and aligned(absorbed, rotary, pool)
 
 
-def prefill(absorbed: Tensor, rotary: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float, out: Tensor) -> None:
+def prefill(
+    absorbed: Tensor, rotary: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float, out: Tensor
+) -> None:
     """Write the prefill rows of `out`. `scale` is for a softmax in base 2."""
     heads, tiles, table = absorbed.shape[1], batch.metadata.tiles, batch.page_table
     kernel = _kernel(pool.device, pool.dtype, heads, pool.shape[4], pool.stride(0), *rotary.stride()[:2])
