@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from ..loadgen.plan import Plan
     from ..loadgen.report import Run
 
+_SHORT_TRIAL = 5.0  # seconds, in which a queue has too little time to grow
+
 
 def _positive(kind: type) -> Callable[[str], float]:
     def number(text: str) -> float:
@@ -130,6 +132,8 @@ def _check(args: argparse.Namespace) -> None:
         raise StartupError(
             "with --requests or --trace every trial sends the same number: leave out --trial-seconds"
         )
+    if args.tpot_ms and args.output_tokens == 1:
+        raise StartupError("--tpot-ms needs answers of at least two tokens")
     if args.plot:
         if args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
             raise StartupError(f"--plot must end in .png, .svg or .pdf, not {args.plot}")
@@ -189,6 +193,11 @@ def _show_goodput(args: argparse.Namespace, goodput: "Goodput") -> None:
             draw(goodput, args.plot)
         except OSError as error:
             raise StartupError(f"--plot cannot write to {args.plot}: {error.strerror}") from None
+    last = goodput.trials[-1]
+    if (
+        seconds := (last.report.completed + last.report.failed) / last.rate if last.rate else 0
+    ) < _SHORT_TRIAL:
+        print(f"arrivals lasted only {seconds:.1f} s, so this overstates the goodput", file=sys.stderr)
     if not goodput.requests_per_second:
         slowest = goodput.trials[0].report
         raise StartupError(_failures(slowest) if slowest.failed else "no rate that was tried met the targets")
@@ -196,4 +205,5 @@ def _show_goodput(args: argparse.Namespace, goodput: "Goodput") -> None:
 
 def _failures(report: "Report") -> str:
     commonest = next(iter(report.errors))
-    return f"{report.failed} of {report.failed + report.completed} requests failed, most with: {commonest}"
+    failed = f"{report.failed} of {report.failed + report.completed} requests failed, most with: {commonest}"
+    return f"{failed}; a lower --vocab-size may help" if "token id" in commonest.lower() else failed

@@ -44,7 +44,8 @@ def base_url(url: str) -> str:
 async def find_model(session: aiohttp.ClientSession, workload: Workload) -> tuple[str, int | None]:
     """The model's name, and its context length if that is known."""
     name, base = workload.model, base_url(workload.url)
-    if name and (workload.context_length or not workload.lengths_vary):
+    # With a rate, a server that is down would otherwise be sent requests for the whole run.
+    if name and not workload.rate and (workload.context_length or not workload.lengths_vary):
         return name, workload.context_length
     try:
         async with session.get(f"{base}/models") as response:
@@ -53,10 +54,8 @@ async def find_model(session: aiohttp.ClientSession, workload: Workload) -> tupl
         if not (models := [each for each in models if each.id == name or not name]):
             raise Failure("there are none")
     except (Failure, aiohttp.ClientError, TimeoutError, msgspec.DecodeError) as error:
-        if name and not isinstance(
-            error, aiohttp.ClientConnectorError
-        ):  # an endpoint need not list its models
-            return name, None
+        if name and not isinstance(error, aiohttp.ClientConnectorError):
+            return name, workload.context_length  # an endpoint need not list its models
         reason = " ".join(str(error).split()) or type(error).__name__
         raise StartupError(f"cannot list the models of {base}: {reason}") from None
     return models[0].id, workload.context_length or models[0].max_model_len

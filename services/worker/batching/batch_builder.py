@@ -44,10 +44,11 @@ class Batch(KVStep):
 
 
 class Queues(Protocol):
-    """The part of the scheduler that a builder may use for a follow-up step."""
+    """The part of the scheduler that a builder may use."""
 
     in_flight: deque[Batch]
     preempted: dict[Sequence, None]
+    others_decode: bool
 
     @property
     def must_copy(self) -> bool: ...
@@ -80,7 +81,11 @@ class BatchBuilder:
                 break
             size = limit_chunk(sequence, size)
             if (size > 1 or start < sequence.request.prompt_length) and limits.chunked_prefill:
-                prefill_budget = prefill_budget or PrefillBudget(limits.chunk_tokens, limits.pacing, ready)
+                if not prefill_budget:
+                    cost = limits.pacing.budget(ready, others_decode=queues.others_decode)
+                    prefill_budget = PrefillBudget(
+                        limits.chunk_tokens, limits.pacing, cost, self.kv.spec.page_size
+                    )
                 size = prefill_budget.take(sequence, size, limits.chunk_tokens - budget)
             if size > 1 or (size and not (rows and rows[-1].size > 1)):  # rows of one token come first
                 self.add_row(batch, sequence, start, size)

@@ -17,8 +17,10 @@ _STEPS_FOR_A_BACKLOG = 8  # a backlog that needs more of the smallest steps gets
 _CROWD = 8  # waiting prompts, beyond which the budget grows with the square of their number
 _STEPS_FOR_A_WAIT = 32  # the end of a crowd is not slowed down, since even its latest prompt has waited long
 _LEAST_CHUNK = 64
-_PATIENCE = 8  # once a prompt has waited this many times its cost, no new one of its priority overtakes it
-_COST_PER_PRIORITY = 1 << 19  # for an 8B model, about the 10 s that a level is worth in the scheduler's queue
+_PATIENCE = 8  # once a prompt has waited this many times its cost, it is ahead of new ones of its priority
+# For an 8B model, half of this is about the 10 s that a level is worth in the scheduler's queue. Length counts for no
+# more than that half.
+_COST_PER_PRIORITY = 1 << 20
 _UNLIMITED = 1 << 40
 
 
@@ -59,15 +61,20 @@ class Pacing:
     def cost_left(self, prompt: Sequence) -> float:
         return self.cost(prompt.num_scheduled_tokens, prompt.num_unscheduled_tokens)
 
-    def due(self, prompt: Sequence) -> float:
-        """The lowest goes first: short prompts overtake long ones, and waiting ages a prompt so that none starves."""
-        priority = _COST_PER_PRIORITY * prompt.request.priority
-        return _PATIENCE * self.cost_left(prompt) - prompt.prefill_waited - priority
+    def due(self, prompt: Sequence, *, aged: bool) -> tuple[bool, float]:
+        """The lowest goes first: a stream that resumes, a higher priority, and then a shorter prompt.
 
-    def budget(self, ready: list[Sequence]) -> float:
+        In a step that counts how prompts have `aged`, their waits make up for length and priority, so none starves.
+        """
+        cost, priority = self.cost_left(prompt), _COST_PER_PRIORITY * prompt.request.priority
+        if aged:
+            cost = min(_PATIENCE * cost, _COST_PER_PRIORITY / 2) - prompt.prefill_waited
+        return not prompt.num_output_tokens, min(cost, _COST_PER_PRIORITY / 2) - priority
+
+    def budget(self, ready: list[Sequence], *, others_decode: bool) -> float:
         """Small steps keep streams even, and large ones end a queue sooner."""
         prompts = [each for each in ready if each.num_unscheduled_tokens > 1]
-        if len(prompts) in (0, len(ready)):
+        if not prompts or (len(prompts) == len(ready) and not others_decode):
             return self.alone
         least = self.beside_decode
         for_backlog = min(2 * least, sum(map(self.cost_left, prompts)) / _STEPS_FOR_A_BACKLOG)

@@ -12,8 +12,8 @@ _TOKENS_PER_TILE = 128  # a step encodes one tile for this many of --chunk-token
 class PrefillBudget:
     """What is left of one step's budget. The first sequence to ask always gets some."""
 
-    def __init__(self, chunk_tokens: int, pacing: Pacing, ready: list[Sequence]) -> None:
-        self._pacing, self._budget = pacing, pacing.budget(ready)
+    def __init__(self, chunk_tokens: int, pacing: Pacing, cost: float, page_size: int) -> None:
+        self._pacing, self._budget, self._page_size = pacing, cost, page_size
         self._spent, self._ends_prompt, self._full = 0.0, False, False
         self._bytes = _LOGPROB_BYTES
         self._tiles = max(1, chunk_tokens // _TOKENS_PER_TILE)
@@ -23,7 +23,8 @@ class PrefillBudget:
         start, request = sequence.num_scheduled_tokens, sequence.request
         cost = min(_logprob_bytes(request.logprobs), _LOGPROB_BYTES)
         free = max(0, sequence.next_logprob - 1 - start)  # tokens before the first whose logits are wanted
-        size = self._paced(sequence, size, held)
+        wanted, size = size, self._paced(sequence, size, held)
+        paced = size
         if cost:
             size = min(size, free + self._bytes // cost)
         for mm_input in request.extras.mm_inputs:
@@ -39,7 +40,9 @@ class PrefillBudget:
                     size = max(0, mm_input.start - start)
         self._bytes -= cost * max(0, size - free)
         self._spent += self._pacing.cost(start, size)
-        self._ends_prompt |= size == sequence.num_unscheduled_tokens
+        self._full |= size == paced < wanted
+        # A snapshot may hold back the tokens after the prompt's last full page.
+        self._ends_prompt |= size > 0 and sequence.num_unscheduled_tokens - size < self._page_size
         return size
 
     def _paced(self, sequence: Sequence, size: int, held: int) -> int:
@@ -52,7 +55,6 @@ class PrefillBudget:
             )  # or a first token would wait for a long prompt's chunk
         if (affordable := pacing.affordable(start, budget - self._spent)) >= size:
             return size
-        self._full = True
         return min(size, pacing.cut(held, affordable, first=not self._spent))
 
 

@@ -6,6 +6,7 @@ There are no prefill or decode phases here. A step lets a sequence's `num_comput
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterable
+from functools import partial
 from itertools import chain, count
 from typing import NamedTuple
 
@@ -49,9 +50,10 @@ class Scheduler:
         self.on_change: Callable[[], object] = lambda: None
         self.mask_wait = MaskWait()
         self.num_preemptions = 0
+        self.others_decode = False  # whether another DP rank has streams, which wait for this one's steps too
         self._next = Batch()  # collects the page copies of admissions until the next step is scheduled
         self._arrivals = count()
-        self._multi_sequence_first = False
+        self._turn = 0  # counts steps, which take turns in how they order prompts
 
     @property
     def idle(self) -> bool:
@@ -65,6 +67,10 @@ class Scheduler:
             each.num_unscheduled_tokens > 1 and not each.transfer.receiving and each.num_tokens < each.end
             for each in chain(self.prealloc, self.preempted, self.admitted)
         )
+
+    @property
+    def has_streams(self) -> bool:
+        return any(each.resident and each.num_output_tokens for each in self.admitted)
 
     @property
     def must_copy(self) -> bool:
@@ -138,7 +144,7 @@ class Scheduler:
             self.builder.fill(batch, self.ready(), self)
         if not (batch.sequences or batch.copying):
             return None
-        self._next, self._multi_sequence_first = Batch(), not self._multi_sequence_first
+        self._next, self._turn = Batch(), self._turn + 1
         return batch
 
     def choose_victim(self) -> Sequence | None:
@@ -186,6 +192,7 @@ class Scheduler:
         """The sequences with tokens to compute. Decodes go first, so a prompt delays them by one chunk at most.
 
         The prompts of multi-sequence requests go before all others in every second step, so neither kind starves.
+        Age counts in every third step, so that a backlog of old prompts cannot keep a short one waiting.
         """
         ready, prompts = [], []
         for each in self.admitted:
@@ -195,7 +202,7 @@ class Scheduler:
                 else:
                     prompts.append(each)
         if prompts:
-            first, due = self._multi_sequence_first, self.builder.limits.pacing.due
+            first, due = self._turn % 2, partial(self.builder.limits.pacing.due, aged=self._turn % 3 == 0)
             ready += sorted(prompts, key=lambda each: (each.request.multi_sequence != first, due(each)))
         if not self.builder.limits.overlaps:
             ready = [each for each in ready if not each.num_output_placeholders]

@@ -13,6 +13,7 @@ from ..kv_transfer.host_connector import HostConnector
 from ..kv_transfer.peer_connector import PeerConnector
 from ..kvcache.manager import KVCacheManager
 from ..kvcache.radix_cache import RadixCache
+from ..protocol.scheduler_output import SchedulerOutput
 from ..speculative.backoff import Backoff
 from ..speculative.ngram_proposer import propose_ngram
 from ..speculative.policy import SpeculativeBuilder, propose_on_device, schedule_in_lockstep
@@ -65,4 +66,14 @@ def make_schedule(settings: WorkerSettings, engine: Engine) -> Schedule:
     schedule: Schedule = lambda: [each.schedule() for each in schedulers]  # noqa: E731
     if len(schedulers) > 1 and isinstance(schedulers[0].builder, SpeculativeBuilder):
         schedule = partial(schedule_in_lockstep, schedulers)
+    if len(schedulers) > 1:
+        schedule = partial(_paced_together, schedulers, schedule)
     return DecodeThrottle(engine, schedule) if settings.beside_prefill else schedule
+
+
+def _paced_together(schedulers: list[Scheduler], schedule: Schedule) -> list[SchedulerOutput | None]:
+    """DP ranks take each step together, so one rank's long step would hold up the streams of all."""
+    streams = [each.has_streams for each in schedulers]
+    for scheduler, own in zip(schedulers, streams, strict=True):
+        scheduler.others_decode = sum(streams) > own
+    return schedule()

@@ -70,8 +70,9 @@ def pool_pages(
     page_bytes: int,
     device: torch.device,
     free_at_start: int,
+    graph_bytes: int = 0,
 ) -> int:
-    """On a GPU, call this once the largest step has run."""
+    """On a GPU, call this once the largest step has run. `graph_bytes` is what CUDA graphs will hold."""
     if settings.kv_tokens:
         pages = _pages_to_hold(kv_spec, settings.kv_tokens, min(settings.max_running, _FEW_REQUESTS))
         if (needed := pages * page_bytes) > (free := free_bytes(device)):
@@ -81,7 +82,7 @@ def pool_pages(
             )
         return pages
     if device.type == "cuda":
-        own = torch.cuda.max_memory_reserved(device) + _UNCOUNTED_GPU_BYTES
+        own = torch.cuda.max_memory_reserved(device) + graph_bytes + _UNCOUNTED_GPU_BYTES
         return gpu_pool_pages(settings, page_bytes, free_at_start, own)
     part = settings.pool_share / ParallelSizes.of(settings).ranks
     share = part * _HOST_POOL_SHARE * free_bytes(device)

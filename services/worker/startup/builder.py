@@ -222,21 +222,34 @@ class DecoderRunner:
 
     def _allocate(self, free: int) -> None:
         settings, device, page = self._settings, self.device, self.kv_layout.format
+        graph_bytes = 0
         if device.type == "cuda" and not self._only:
             log.info("compiling kernels and measuring the largest step")
             self.pool = self.kv_layout.pool = PagePool(0, page, device)
+            graph_bytes = self._graph_bytes()
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
             for step in warmup.largest_steps(self._bounds()):
                 self.launch(step).wait()
             torch.cuda.empty_cache()
-        pages = pool_pages(settings, self.kv_spec, self.config.context_length, page.nbytes, device, free)
+        pages = pool_pages(
+            settings, self.kv_spec, self.config.context_length, page.nbytes, device, free, graph_bytes
+        )
         pages = self._ranks.all_reduce_min(pages)  # a page has the same number on every rank
         swap_bytes = int(settings.swap_gib * GIB) // self._ranks.sizes.ranks
         self.pool = self.kv_layout.pool = PagePool(pages, page, device, swap_bytes)
         log.info(
             "the pool holds %d pages of %d tokens in %.1f GiB", pages, page.tokens, pages * page.nbytes / GIB
         )
+
+    def _graph_bytes(self) -> int:
+        """Graphs have memory of their own. Most of it is for the splits of the most decode rows that one holds."""
+        if not (self._settings.cuda_graphs and self.decoder.capturable):
+            return 0
+        rows = max(shape.decodes for shape in graph_shapes(self._most_rows, self.chunk_tokens))
+        torch.cuda.reset_peak_memory_stats()
+        self.launch(warmup.decode_step(self._bounds(), min(rows, self.chunk_tokens))).wait()
+        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
     def _warm_up(self) -> None:
         began = time.monotonic()

@@ -58,6 +58,10 @@ def largest_steps(bounds: Bounds) -> Iterator[SchedulerOutput]:
         )
 
 
+def decode_step(bounds: Bounds, rows: int) -> SchedulerOutput:
+    return _step(bounds.slot, [1] * min(rows, bounds.rows), Sampling())
+
+
 def varied_steps(bounds: Bounds) -> Iterator[SchedulerOutput]:
     """Every variant of our kernels, and sizes across the range for cuBLAS, which loads its own lazily."""
     slot, rows, tokens, context_length = bounds[:4]

@@ -1,12 +1,16 @@
 """The size of each step's prefill, and the order of prompts, under the costs of an 8B model on an H100."""
 
 import random
+from types import SimpleNamespace
 
 import pytest
 
 from kvbaton.worker.batching.pacing import Pacing, StepTimes
+from kvbaton.worker.engine.factory import make_schedule
 from kvbaton.worker.kvcache.spec import KVCacheSpec
+from kvbaton.worker.protocol.scheduler_output import LogprobsParams
 from kvbaton.worker.protocol.sequence import SequenceState
+from tests.toy_model import kv_specs
 from tests.worker.batching.scheduling import Bench
 
 TIMES = StepTimes(shortest=0.007, token=20e-6, pair=1e-9)
@@ -15,14 +19,13 @@ TIMES = StepTimes(shortest=0.007, token=20e-6, pair=1e-9)
 class NoModel:
     """These tests look at the steps alone, and their prompts are too long for the toy model."""
 
-    logprobs = ()
-
     def run(self, step):
+        self.logprobs = [[] for _ in step.logprobs]
         return [1] * len(step.rows)
 
 
-def new_bench(streams=0, chunk=8192):
-    bench = Bench(1 << 12, spec=KVCacheSpec(256), chunk=chunk, slots=400, pacing=Pacing.from_times(TIMES))
+def new_bench(streams=0, chunk=8192, spec=KVCacheSpec(256)):  # noqa: B008
+    bench = Bench(1 << 12, spec=spec, chunk=chunk, slots=400, pacing=Pacing.from_times(TIMES))
     bench.model = NoModel()
     running = [bench.add(2, 2000) for _ in range(streams)]
     bench.run_until(lambda: all(each.num_output_tokens for each in running))
@@ -88,7 +91,7 @@ def test_a_short_prompt_overtakes_long_ones_in_a_short_step():
 
 def test_a_short_prompt_does_not_overtake_a_higher_priority():
     bench = new_bench()
-    urgent, short = bench.add(32000, 1, priority=1), bench.add(2000, 1)
+    urgent, short = bench.add(100_000, 1, priority=1), bench.add(2000, 1)
     steps_until_first_token(bench, short)
     assert urgent.num_output_tokens
 
@@ -100,8 +103,51 @@ def test_a_flood_of_short_prompts_delays_a_long_one_by_a_bounded_multiple_of_its
         while sum(each.state is SequenceState.WAITING for each in bench.scheduler.admitted) < 12:
             bench.add(500, 1)
         spent += seconds(bench.step())
-        assert spent < 11 * own
+        assert spent < 13 * own
     assert spent > 4 * own
+
+
+def test_a_short_prompt_waits_one_step_at_most_however_old_the_long_ones_are():
+    bench = new_bench()
+    long = [bench.add(32000, 1) for _ in range(12)]
+    while not all(each.num_output_tokens for each in long):
+        assert len(steps_until_first_token(bench, bench.add(128, 1))) <= 2
+        for _ in range(5):
+            if not bench.scheduler.idle:
+                bench.step()
+
+
+def test_a_short_prompt_gets_short_steps_when_a_snapshot_cuts_it():
+    bench = new_bench(spec=kv_specs(64)["mixed"])
+    for _ in range(4):
+        bench.add(32000, 1)
+    bench.step()
+    steps = steps_until_first_token(bench, bench.add(130, 1))
+    assert len(steps) == 2 and sum(map(seconds, steps)) < 0.02
+
+
+def test_a_stream_that_resumes_is_not_overtaken():
+    bench = new_bench()
+    resumed = bench.add(20000, 1, prompt_length=19000)
+    short = [bench.add(500, 1) for _ in range(30)]
+    bench.run_until(lambda: resumed.state is SequenceState.REMOVED)
+    assert sum(each.num_output_tokens for each in short) < 12  # only those that fill its last step
+
+
+def test_what_a_prompt_leaves_for_its_logprobs_sake_goes_to_the_next():
+    bench = new_bench()
+    bench.add(6000, 1, logprobs=LogprobsParams(states="each"), first_logprob=1)
+    bench.add(8000, 1)
+    first, second = bench.step().rows
+    assert first.size < 256 and second.size > 4000
+
+
+def test_a_dp_rank_keeps_its_steps_small_for_the_streams_of_another():
+    ranks = new_bench(streams=3), new_bench()
+    ranks[1].add(8000, 1)
+    engine = SimpleNamespace(schedulers=[each.scheduler for each in ranks])
+    steps = make_schedule(SimpleNamespace(beside_prefill=False), engine)()
+    assert [len(step.tokens) for step in steps] == [3, 512]
 
 
 def test_affordable_is_the_inverse_of_cost():
