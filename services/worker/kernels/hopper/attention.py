@@ -12,10 +12,9 @@ from ..splits import Partials, Splitting, padded_rows
 from ..tiles import TILE_TOKENS
 from .nvrtc import TYPES, CudaKernel, Launch, aligned, arguments_type
 
-SPLITTING = Splitting(512, 1, 64)  # decode.cu knows no `few`
+SPLITTING = Splitting(512, 1, 64)  # decode.cu takes `few` to be 1
 _BUFFER_BYTES = 224 << 10  # of the 227 KiB of shared memory that a block may have
 _PARTS = 1024  # the most parts of tiles, counted once for each head, in a prefill that cuts contexts
-TRIAL = dict(AHEAD=0, EVICTS=0, WIDE=0)
 
 
 class Variant(NamedTuple):
@@ -54,15 +53,11 @@ class Variant(NamedTuple):
 
     def _macros(self, **more: int) -> dict[str, object]:
         numbers = dict(zip(self._fields[1:], self[1:], strict=True)) | more
-        return (
-            TRIAL
-            | {name.upper(): int(value) for name, value in numbers.items()}
-            | {
-                "RESULT": TYPES[self.dtype],
-                "OPERAND": "f16" if self.fp8 else TYPES[self.dtype],  # FP8 converts to it in one instruction
-                "CONVERTS_QUERIES": int(self.fp8 and self.dtype is torch.bfloat16),
-            }
-        )
+        return {name.upper(): int(value) for name, value in numbers.items()} | {
+            "RESULT": TYPES[self.dtype],
+            "OPERAND": "f16" if self.fp8 else TYPES[self.dtype],  # FP8 converts to it in one instruction
+            "CONVERTS_QUERIES": int(self.fp8 and self.dtype is torch.bfloat16),
+        }
 
 
 _PrefillArguments, _DecodeArguments = arguments_type(9, 2), arguments_type(9, 3)

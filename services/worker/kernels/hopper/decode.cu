@@ -72,13 +72,6 @@ struct Work {
   INLINE int start() const { return first / 16 * 16 + threadIdx.x / 32 * TURN; }  // of this warp's first turn
 };
 
-// Asks the L2 cache for the keys and values of the 16 positions from `at`.
-INLINE void prefetch(const Work& work, int at, bool wanted) {
-  if (!wanted || at >= work.stop) return;
-  const char* keys = work.keys + ((u64)work.page(at) * PAGE_STRIDE + at % PAGE * DIM) * ITEM;
-  prefetch_to_l2(keys, 16 * DIM * ITEM), prefetch_to_l2(keys + PAGE * DIM * ITEM, 16 * DIM * ITEM);
-}
-
 // What the four warps have found, for each head.
 struct Found {
   float sums[4][OWN][DIM], highest[4][OWN], total[4][OWN];
@@ -88,9 +81,12 @@ struct Found {
 // `lane / 4 == g` and `lane % 4 == t` has the scores of head g, and some dims of the sums of heads 2t and 2t + 1.
 INLINE void scan(const Arguments& in, const Work& work, Found& found) {
   constexpr int KEY_LOADS = DIM / CHUNK / 4, VALUE_LOADS = DIM / CHUNK / 8;
-  int lane = threadIdx.x % 32, g = lane / 4, t = threadIdx.x % 4, warp = threadIdx.x / 32, at = work.start(), pages[RUNS];
+  int lane = threadIdx.x % 32, g = lane / 4, t = threadIdx.x % 4, warp = threadIdx.x / 32;
+  int at = work.start(), pages[RUNS];
   u32 keys[2 * RUNS][4 * KEY_LOADS], values[RUNS][4][4 * VALUE_LOADS], query[DIM / 8];
-  auto find_pages = [&](int from) { UNROLL for (int run = 0; run < RUNS; ++run) pages[run] = work.page(from + 16 * run); };
+  auto find_pages = [&](int from) {
+    UNROLL for (int run = 0; run < RUNS; ++run) pages[run] = work.page(from + 16 * run);
+  };
   auto load_keys = [&](int from) {
     UNROLL for (int j = 0; j < 2 * RUNS; ++j) UNROLL for (int i = 0; i < KEY_LOADS; ++i)
       load_once(keys[j] + 4 * i, work.key(pages[j / 2], from + 8 * j + g) + 16 * t + 64 * i);
@@ -102,11 +98,11 @@ INLINE void scan(const Arguments& in, const Work& work, Found& found) {
     }
   };
   find_pages(at);
-  const unsigned short* own = in.queries + work.row * QUERY_STRIDE + (work.head + min(g, work.heads - 1)) * QUERY_HEAD_STRIDE;
+  const unsigned short* own =
+      in.queries + work.row * QUERY_STRIDE + (work.head + min(g, work.heads - 1)) * QUERY_HEAD_STRIDE;
   UNROLL for (int i = 0; i < DIM / 32; ++i)
     load_once(query + 4 * i, own + 8 * i / CHUNK * 4 * CHUNK + t * CHUNK + 8 * i % CHUNK);
   load_keys(at), load_values(at);
-  if (AHEAD) prefetch(work, at + (1 + lane / RUNS) * ROUND + 16 * (lane % RUNS), lane < AHEAD * RUNS);
   if (CONVERTS_QUERIES) UNROLL for (u32& pair : query) pair = halves_from_bf16(pair);
 
   float sums[DIM / 16][4] = {}, highest = -1e30f, total = 0;
@@ -120,7 +116,6 @@ INLINE void scan(const Arguments& in, const Work& work, Found& found) {
       multiply_in_warp(scores[j], query[2 * k], 0, query[2 * k + 1], 0, low, high);
     }
     if (more) load_keys(at + ROUND);
-    if (AHEAD) prefetch(work, at + (1 + AHEAD) * ROUND + 16 * lane, lane < RUNS);
     UNROLL for (int j = 0; j < 2 * RUNS; ++j) UNROLL for (int i = 0; i < 2; ++i) {
       int position = at + 8 * j + 2 * t + i;
       if (position >= work.stop || (WINDOW && position < work.first)) scores[j][i] = MINUS_INFINITY;

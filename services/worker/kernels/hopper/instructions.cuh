@@ -49,24 +49,12 @@ INLINE u32 count_up(u32* counter, u32 all) {
   return before;
 }
 
-// Data that is read once leaves the L2 cache before any other.
-INLINE u64 evict_first() {
-  u64 policy;
-  if (EVICTS) asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  else asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-  return policy;
-}
-
-// Reads 16 bytes past the L1 cache.
+// Reads 16 bytes past the L1 cache. They leave the L2 cache before other data does.
 INLINE void load_once(u32* to, const void* from) {
-  if (WIDE) asm volatile("ld.global.cg.L2::cache_hint.L2::256B.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from), "l"(evict_first()) : "memory");
-  else asm volatile("ld.global.cg.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from), "l"(evict_first()) : "memory");
-}
-
-INLINE void prefetch_to_l2(const char* from, int bytes) {
-  asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(bytes), "l"(evict_first()));
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  asm volatile("ld.global.cg.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from), "l"(policy) : "memory");
 }
 
 INLINE float exp2_fast(float x) {

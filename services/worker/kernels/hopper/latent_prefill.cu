@@ -71,13 +71,15 @@ INLINE void load_block(const Arguments& in, const Work& work, const int* table, 
 }
 
 INLINE void weigh(const Arguments& in, const Work& work, Shared& shared) {
-  int lane = threadIdx.x % 32, first_row = threadIdx.x % 128 / 32 * 16, row = first_row + lane / 4, column = lane % 4 * 2;
+  int lane = threadIdx.x % 32, first_row = threadIdx.x % 128 / 32 * 16;
+  int row = first_row + lane / 4, column = lane % 4 * 2;
   constexpr int HELD = RANK / 16 - 1;
   u32 queries[4 * HELD];
   Softmax<KEYS> softmax;
   barrier_wait(address(shared.loaded), 0);
   UNROLL for (int k = 0; k < HELD; ++k)
-    load_operand(queries + 4 * k, address(shared.buffers[2]) + chunk_offset<QUERIES>(first_row + lane % 16, 2 * k + lane / 16));
+    load_operand(queries + 4 * k,
+                 address(shared.buffers[2]) + chunk_offset<QUERIES>(first_row + lane % 16, 2 * k + lane / 16));
   for (int block = 0; block < work.blocks(); ++block) {
     int n = block % 3, at = block * KEYS;
     u32 buffer = address(shared.buffers[n]);
@@ -134,7 +136,8 @@ INLINE void sum(const Arguments& in, const Work& work, Shared& shared) {
     pin(sums);
     begin_products();
     UNROLL for (int k = 0; k < KEYS / 16; ++k) UNROLL for (int dim = 0; dim < OWN; dim += 128)
-      multiply_shared<128, PLAIN>(sums + dim / 2, weights + 2 * k, latents + chunk_offset<KEYS>(16 * k, dim / 8) / 16, 1);
+      multiply_shared<128, PLAIN>(sums + dim / 2, weights + 2 * k,
+                                  latents + chunk_offset<KEYS>(16 * k, dim / 8) / 16, 1);
     commit_products();
     await_products<0>(sums);
     sync_threads<2, 256>();

@@ -38,9 +38,7 @@ def compile_kernel(launch: Launch) -> tuple[bytes, str]:
     source = _FOLDER / f"{launch.name}.cu"
     program = _checked(nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], []))
     options = ["-arch=sm_90a", "-std=c++17", "--ptxas-options=-v", f"-I{_FOLDER}"]
-    options += [
-        f"-D{macro}={value}" for macro, value in (dict(EVICTS=0, WIDE=0) | dict(launch.macros)).items()
-    ]
+    options += [f"-D{macro}={value}" for macro, value in launch.macros.items()]
     try:
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), [each.encode() for each in options])
         report = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))

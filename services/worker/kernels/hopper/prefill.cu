@@ -10,8 +10,8 @@
 constexpr int QUERIES = 128;
 constexpr int QUERY_BYTES = QUERIES * DIM * 2, BUFFER_BYTES = KEYS * DIM * 2;
 constexpr int ITEM = FP8 ? 1 : 2;  // bytes of a value in the pool
-// A block's 504 registers for three threads are shared out. Where they suffice, queries are held in registers, which
-// spares shared memory a quarter of its reads.
+// The loader's threads give their spare registers to the others. Where those then have enough, they hold their
+// queries in them, which spares shared memory a fifth of its reads.
 constexpr int LOADER_REGISTERS = !FP8 ? 56 : DIM == 256 ? 88 : 104;
 constexpr bool HOLDS_QUERIES = !FP8 && DIM <= 128;
 
@@ -161,7 +161,8 @@ INLINE void copy_block(const char* keys, const Work& work, const Share& share, K
   UNROLL for (int plane = 0; plane < 2; ++plane) {
     u32 buffer = ring.await_free(n + plane);
     UNROLL for (int step = 0; step < Share::STEPS; ++step)
-      copy_or_zero(Share::target(buffer, Share::chunk(), step), share.source(keys, plane, step), share.real(work, step));
+      copy_or_zero(Share::target(buffer, Share::chunk(), step), share.source(keys, plane, step),
+                   share.real(work, step));
     barrier_arrive_after_copies(ring.filled(n + plane));
   }
 }
@@ -218,7 +219,8 @@ INLINE void start_scores(float (&scores)[KEYS / 2], u32 queries, u32 keys, const
   begin_products();
   UNROLL for (int k = 0; k < DIM / 16; ++k)
     if (HOLDS_QUERIES) multiply_held<KEYS, TRANSPOSED>(scores, held + 4 * k, b + chunk_offset<KEYS>(0, 2 * k) / 16, k);
-    else multiply_shared<KEYS, TRANSPOSED>(scores, a + chunk_offset<QUERIES>(0, 2 * k) / 16, b + chunk_offset<KEYS>(0, 2 * k) / 16, k);
+    else multiply_shared<KEYS, TRANSPOSED>(scores, a + chunk_offset<QUERIES>(0, 2 * k) / 16,
+                                           b + chunk_offset<KEYS>(0, 2 * k) / 16, k);
   commit_products();
 }
 
@@ -290,7 +292,8 @@ INLINE void compute(const Arguments& in, const Plan& plan, QueryRing query_ring,
     if (HOLDS_QUERIES) {
       int lane = threadIdx.x % 32;
       UNROLL for (int k = 0; k < DIM / 16; ++k)
-        load_operand(held + 4 * k, query_ring.buffer(0) + chunk_offset<QUERIES>(row / 16 * 16 + lane % 16, 2 * k + lane / 16));
+        load_operand(held + 4 * k,
+                     query_ring.buffer(0) + chunk_offset<QUERIES>(row / 16 * 16 + lane % 16, 2 * k + lane / 16));
       __syncwarp();
       query_ring.free(round);
     }
