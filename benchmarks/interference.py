@@ -76,7 +76,7 @@ def main() -> None:
                 "chunked": (tokens, 0),
                 "layer-wise": (args.prompt, tokens),
             }.items():
-                chunking = "--chunk-tokens", chunk, "--layerwise-tokens", layerwise
+                chunking = "--no-pacing", "--chunk-tokens", chunk, "--layerwise-tokens", layerwise
                 with Served(folder, "--random-weights", "--unified", 1, *chunking, *flags) as mesh:
                     figures = uvloop.run(
                         disturb(mesh, args.streams, args.prompt, args.prompts, args.interval)

@@ -56,7 +56,7 @@ def unified(serve: Serve, sizes: Sizes) -> Figures:
 
 
 def chunked(serve: Serve, sizes: Sizes) -> Figures:
-    with serve(*COLOCATED, "--chunk-tokens", sizes.disturbing_prompt // 4) as mesh:
+    with serve(*COLOCATED, "--no-pacing", "--chunk-tokens", sizes.disturbing_prompt // 4) as mesh:
         return {"disturbed": _beside_long_prompts(mesh, sizes)}
 
 
