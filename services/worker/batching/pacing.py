@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from ..protocol.sequence import Sequence
 
-_LONGEST_STEP = 0.105  # seconds; a new prompt waits for two steps at most
+_LONGEST_STEP = 0.105  # seconds; a new prompt waits for the two steps in flight
 _LONGEST_OVER_SHORTEST = 8  # for a slow model, whose steps would otherwise be too small to be efficient
 _IDLE_SHARE = 0.85  # of the shortest step, in which the GPU has compute to spare
 _STEPS_FOR_A_BACKLOG = 8  # a backlog that needs more of the smallest steps gets up to twice their budget

@@ -50,9 +50,8 @@ class PrefillBudget:
         if self._full:
             return 0
         if self._ends_prompt and pacing.cost_left(sequence) > pacing.alone:
-            budget = min(
-                budget, pacing.beside_decode
-            )  # or a first token would wait for a long prompt's chunk
+            # A first token should not wait for a long prompt's full chunk.
+            budget = min(budget, pacing.beside_decode)
         if (affordable := pacing.affordable(start, budget - self._spent)) >= size:
             return size
         return min(size, pacing.cut(held, affordable, first=not self._spent))

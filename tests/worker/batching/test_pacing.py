@@ -10,6 +10,8 @@ from kvbaton.worker.engine.factory import make_schedule
 from kvbaton.worker.kvcache.spec import KVCacheSpec
 from kvbaton.worker.protocol.scheduler_output import LogprobsParams
 from kvbaton.worker.protocol.sequence import SequenceState
+from kvbaton.worker.startup import step_times
+from kvbaton.worker.startup.warmup import Bounds
 from tests.toy_model import kv_specs
 from tests.worker.batching.scheduling import Bench
 
@@ -148,6 +150,22 @@ def test_a_dp_rank_keeps_its_steps_small_for_the_streams_of_another():
     engine = SimpleNamespace(schedulers=[each.scheduler for each in ranks])
     steps = make_schedule(SimpleNamespace(beside_prefill=False), engine)()
     assert [len(step.tokens) for step in steps] == [3, 512]
+
+
+@pytest.mark.parametrize(("tokens", "context_length"), [(8192, 40960), (512, 40960), (8192, 2048)])
+def test_start_up_finds_the_costs_although_one_round_is_disturbed(monkeypatch, tokens, context_length):
+    clock, launched = SimpleNamespace(now=0.0), []
+
+    def launch(step):
+        ((_, start, size, _),) = step.rows
+        assert size <= tokens and start + size <= context_length
+        launched.append(step)
+        clock.now += max(TIMES.shortest, seconds(step)) * (3 if len(launched) in (2, 3, 4) else 1)
+        return SimpleNamespace(wait=list)
+
+    monkeypatch.setattr(step_times, "time", SimpleNamespace(perf_counter=lambda: clock.now))
+    bounds = Bounds(0, 8, tokens, context_length, True, False, (), False)
+    assert step_times.time_steps(launch, bounds, 1000) == pytest.approx(TIMES)
 
 
 def test_affordable_is_the_inverse_of_cost():
