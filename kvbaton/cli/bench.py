@@ -194,9 +194,8 @@ def _show_goodput(args: argparse.Namespace, goodput: "Goodput") -> None:
         except OSError as error:
             raise StartupError(f"--plot cannot write to {args.plot}: {error.strerror}") from None
     last = goodput.trials[-1]
-    if (
-        seconds := (last.report.completed + last.report.failed) / last.rate if last.rate else 0
-    ) < _SHORT_TRIAL:
+    seconds = (last.report.completed + last.report.failed) / last.rate if last.rate else 0
+    if seconds < _SHORT_TRIAL:
         print(f"arrivals lasted only {seconds:.1f} s, so this overstates the goodput", file=sys.stderr)
     if not goodput.requests_per_second:
         slowest = goodput.trials[0].report

@@ -53,7 +53,7 @@ def make_scheduler(
 
 
 def _pacing(settings: WorkerSettings, model_info: ModelInfo) -> Pacing:
-    if model_info.step_times and not settings.layerwise_tokens:  # which has its own way to keep streams even
+    if model_info.step_times:
         return Pacing.from_times(model_info.step_times)
     if not settings.chunk_tokens and model_info.chunk_tokens <= CPU_CHUNK:
         return Pacing(beside_decode=CPU_CHUNK // 4, crowded=CPU_CHUNK // 4)

@@ -11,9 +11,9 @@ import triton.language as tl
 from torch import Tensor
 
 from .hopper import attention as hopper
-from .launch import await_inputs, early_start, is_hopper, multiprocessors
+from .launch import await_inputs, early_start, is_hopper
 from .operands import Batch
-from .splits import Partials, Splitting, find_split, list_splits, merge_splits, padded_rows
+from .splits import Partials, Splitting, decode_grid, find_split, list_splits, merge_splits, padded_rows
 from .tiles import TILE_TOKENS
 
 
@@ -51,12 +51,9 @@ def attend(
     if rows := len(batch.lengths):
         block, splitting = blocks["decode"], SPLITTING._replace(window=window)
         partials = Partials.empty(batch.lengths, heads, dim, splitting)
-        lanes = min(
-            rows * splitting.slots, triton.cdiv(block.programs * multiprocessors(pool.device), kv_heads)
-        )
-        _decode[(kv_heads, lanes)](
-            *shared, batch.lengths, rows, *partials, padded_rows(batch.lengths), *splitting[:3], splitting.slots,
-            max(block.queries, triton.next_power_of_2(heads // kv_heads)), block.keys,
+        _decode[decode_grid(batch.lengths, splitting, kv_heads, block.programs)](
+            *shared, batch.lengths, rows, *partials, padded_rows(batch.lengths), *splitting[:3],
+            splitting.capacity, max(block.queries, triton.next_power_of_2(heads // kv_heads)), block.keys,
             num_warps=block.warps, num_stages=block.stages, **early,
         )  # fmt: skip
         merge_splits(partials, batch.lengths, splitting, out)
@@ -124,7 +121,7 @@ def _decode(
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, LAYERS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
     WIDTH: tl.constexpr, PAGE_STRIDE: tl.constexpr, WINDOW: tl.constexpr,
     lengths: tl.tensor, rows: int, partials: tl.tensor, weights: tl.tensor, ROWS: tl.constexpr,
-    SIZE: tl.constexpr, FEW: tl.constexpr, MOST: tl.constexpr, SLOTS: tl.constexpr,
+    SIZE: tl.constexpr, FEW: tl.constexpr, MOST: tl.constexpr, CAPACITY: tl.constexpr,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: the query heads of one KV head, over every n-th of the batch's splits."""
@@ -145,7 +142,7 @@ def _decode(
             query, stop - 1, empty_state(QUERIES, WIDTH), keys, pages, first, stop, scale,
             PAGE_STRIDE, PAGE, DIM, KEYS, True,
         )  # fmt: skip
-        part = (row.to(tl.int64) * HEADS + head) * SLOTS + split
+        part = (row.to(tl.int64) * HEADS + head) * CAPACITY + split
         tl.store(partials + part[:, None] * DIM + dims, acc / total[:, None], real)
         tl.store(weights + part, row_max + tl.log2(total), members < GROUP)
     await_inputs(EARLY)

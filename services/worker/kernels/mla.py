@@ -9,13 +9,13 @@ from torch import Tensor
 
 from .attention import Blocks, empty_state, load_heads
 from .hopper import mla as hopper
-from .launch import await_inputs, early_start, is_hopper, multiprocessors
+from .launch import await_inputs, early_start, is_hopper
 from .mla_ref import LatentRope
 from .operands import Batch
-from .splits import Partials, Splitting, find_split, list_splits, merge_splits, padded_rows
+from .splits import Partials, Splitting, decode_grid, find_split, list_splits, merge_splits, padded_rows
 from .tiles import TILE_TOKENS
 
-# For a 16-bit latent of 512: the largest that neither spill registers nor outgrow shared memory.
+# Measured on an H200 with a 16-bit latent of 512.
 BLOCKS = {"few heads": Blocks(16, 32, 4, 3, 6), "many": Blocks(64, 32, 8, 3, 6)}
 _FALLBACK = Blocks(16, 16, 4, 1)
 # Each split writes a whole latent for every head, so many heads take fewer splits, and all keep them in 16 bits.
@@ -53,16 +53,9 @@ def attend(absorbed: Tensor, rotary: Tensor, pool: Tensor, layer: int, batch: Ba
     if rows := len(lengths := batch.lengths):
         kind = "few heads" if heads <= 32 else "many"
         block, splitting = BLOCKS[kind] if tuned else _FALLBACK, SPLITTINGS[kind]
-        across, partials = (
-            triton.cdiv(heads, block.queries),
-            Partials.empty(lengths, heads, rank, splitting, out.dtype),
-        )
-        lanes = min(
-            rows * splitting.slots, triton.cdiv(block.programs * multiprocessors(pool.device), across)
-        )
-        launch(
-            _decode, (across, lanes), block, lengths, rows, *partials, padded_rows(lengths), *splitting[:3]
-        )
+        partials = Partials.empty(lengths, heads, rank, splitting, out.dtype)
+        grid = decode_grid(lengths, splitting, triton.cdiv(heads, block.queries), block.programs)
+        launch(_decode, grid, block, lengths, rows, *partials, padded_rows(lengths), *splitting[:3])
         merge_splits(partials, lengths, splitting, out)
     # Prefill runs second, because padded decode rows may write over its first tokens.
     if (tiles := len(batch.metadata.tiles)) and hopper.suits(absorbed, rotary, pool):

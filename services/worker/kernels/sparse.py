@@ -68,7 +68,7 @@ def _pass(
     (_, heads, dim), (_, kv_heads, layers, _, page_size, _) = queries.shape, pool.shape
     if config.run == 1:
         spans, runs, tokens = batch.lengths, len(batch.lengths), len(batch.lengths)
-        splits = SPLITTING.slots
+        splits = SPLITTING.capacity
     else:
         spans, runs, tokens, splits = (
             batch.metadata.tiles,

@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .launch import await_inputs, early_start
+from .launch import await_inputs, early_start, multiprocessors
 
 _LEAST = tl.constexpr(64)  # positions in a split
 
@@ -29,7 +29,7 @@ class Splitting(NamedTuple):
     window: int = 0
 
     @property
-    def slots(self) -> int:
+    def capacity(self) -> int:
         """The most splits of a row. A window may start inside one."""
         return self.most + bool(self.window)
 
@@ -37,14 +37,14 @@ class Splitting(NamedTuple):
 class Partials(NamedTuple):
     """The results of each row's splits."""
 
-    values: Tensor  # [rows, heads, slots, dim]
-    weights: Tensor  # [rows, heads, slots], float32 logarithms in base 2
+    values: Tensor  # [rows, heads, capacity, dim]
+    weights: Tensor  # [rows, heads, capacity], float32 logarithms in base 2
 
     @classmethod
     def empty(
         cls, lengths: Tensor, heads: int, dim: int, splitting: Splitting, dtype: torch.dtype = torch.float32
     ) -> "Partials":
-        values = lengths.new_empty(len(lengths), heads, splitting.slots, dim, dtype=dtype)
+        values = lengths.new_empty(len(lengths), heads, splitting.capacity, dim, dtype=dtype)
         return cls(values, values.new_empty(values.shape[:3], dtype=torch.float32))
 
 
@@ -53,12 +53,27 @@ def padded_rows(lengths: Tensor) -> int:
     return max(256, triton.next_power_of_2(len(lengths)))
 
 
+def decode_grid(lengths: Tensor, splitting: Splitting, head_groups: int, programs: int) -> tuple[int, int]:
+    """Groups of heads, by programs that share the splits. A multiprocessor gets up to `programs` of them."""
+    enough = triton.cdiv(programs * multiprocessors(lengths.device), head_groups)
+    return head_groups, min(len(lengths) * splitting.capacity, enough)
+
+
 def merge_splits(partials: Partials, lengths: Tensor, splitting: Splitting, out: Tensor) -> None:
     """Write the first rows of `out`. Those of padding become zeros."""
-    rows, heads, slots, dim = partials.values.shape
+    rows, heads, capacity, dim = partials.values.shape
     width = min(128, max(16, triton.next_power_of_2(dim)))
     _merge[(rows * heads, triton.cdiv(dim, width))](
-        *partials, lengths, out, heads, slots, dim, width, *splitting, num_warps=1, **early_start(out.device)
+        *partials,
+        lengths,
+        out,
+        heads,
+        capacity,
+        dim,
+        width,
+        *splitting,
+        num_warps=1,
+        **early_start(out.device),
     )
 
 
@@ -80,7 +95,7 @@ def list_splits(
     lengths: tl.tensor, rows: int, ROWS: tl.constexpr,
     SIZE: tl.constexpr, FEW: tl.constexpr, MOST: tl.constexpr, WINDOW: tl.constexpr,
 ) -> tl.tensor:  # fmt: skip
-    """Numbers the splits of all rows, and returns the number at which each row's end: [ROWS]."""
+    """Numbers the splits of all rows, and returns the running total after each row: [ROWS]."""
     each = tl.arange(0, ROWS)
     return tl.cumsum(cut(tl.load(lengths + each, each < rows, 0), SIZE, FEW, MOST, WINDOW)[2], 0)
 
@@ -101,7 +116,7 @@ def find_split(
 @triton.jit
 def _merge(
     values: tl.tensor, weights: tl.tensor, lengths: tl.tensor, out: tl.tensor,
-    HEADS: tl.constexpr, SLOTS: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
+    HEADS: tl.constexpr, CAPACITY: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
     SIZE: tl.constexpr, FEW: tl.constexpr, MOST: tl.constexpr, WINDOW: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: the weighted mean of one head's splits, for WIDTH of its dims."""
@@ -112,13 +127,10 @@ def _merge(
     await_inputs(EARLY)
     for first in range(0, count, AT_ONCE):
         split = first + tl.arange(0, AT_ONCE)[:, None]
-        logs = tl.load(weights + head * SLOTS + split, split < count, -float("inf"))
-        parts = tl.load(values + (head * SLOTS + split) * DIM + dims, (split < count) & (dims < DIM), 0.0)
+        logs = tl.load(weights + head * CAPACITY + split, split < count, -float("inf"))
+        parts = tl.load(values + (head * CAPACITY + split) * DIM + dims, (split < count) & (dims < DIM), 0.0)
         higher = tl.maximum(highest, tl.max(logs))
         shares, rescale = tl.exp2(logs - higher), tl.exp2(highest - higher)
-        acc, total, highest = (
-            acc * rescale + tl.sum(parts * shares, 0),
-            total * rescale + tl.sum(shares),
-            higher,
-        )
+        acc = acc * rescale + tl.sum(parts * shares, 0)
+        total, highest = total * rescale + tl.sum(shares), higher
     tl.store(out + head * DIM + dims, acc / tl.maximum(total, 1e-30), dims < DIM)

@@ -248,7 +248,7 @@ class DecoderRunner:
             return 0
         rows = max(shape.decodes for shape in graph_shapes(self._most_rows, self.chunk_tokens))
         torch.cuda.reset_peak_memory_stats()
-        self.launch(warmup.decode_step(self._bounds(), min(rows, self.chunk_tokens))).wait()
+        self.launch(warmup.decode_step(self._bounds(), rows)).wait()
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
     def _warm_up(self) -> None:
@@ -262,7 +262,8 @@ class DecoderRunner:
         if self.kv_spec.is_hybrid:
             self.pool.copy([(SPARE_PAGE, SPARE_PAGE)])
         self.pool.write([SPARE_PAGE], self.pool.read([SPARE_PAGE]))
-        if self._settings.pacing and self.decoder.capturable:
+        # Layer-wise prefill has its own way to keep streams even.
+        if self._settings.pacing and not self._settings.layerwise_tokens and self.decoder.capturable:
             self.step_times = time_steps(self.launch, self._bounds(), self.config.vocabulary)
         log.info("warmed up in %.1f s", time.monotonic() - began)
 

@@ -59,7 +59,7 @@ def largest_steps(bounds: Bounds) -> Iterator[SchedulerOutput]:
 
 
 def decode_step(bounds: Bounds, rows: int) -> SchedulerOutput:
-    return _step(bounds.slot, [1] * min(rows, bounds.rows), Sampling())
+    return _step(bounds.slot, [1] * min(rows, bounds.rows, bounds.tokens), Sampling())
 
 
 def varied_steps(bounds: Bounds) -> Iterator[SchedulerOutput]:

@@ -10,7 +10,7 @@ pytest.importorskip("triton")
 from kvbaton.worker.kernels import attention, attention_ref, mla, mla_ref
 from kvbaton.worker.kernels.fp8_ref import FP8
 from kvbaton.worker.kernels.hopper.attention import Variant
-from kvbaton.worker.kernels.hopper.mla import launch_of
+from kvbaton.worker.kernels.hopper.mla import prefill_spec
 from kvbaton.worker.kernels.hopper.nvrtc import compile_kernel
 from kvbaton.worker.kernels.splits import Splitting
 from tests.worker.kernels.conftest import GPU
@@ -128,7 +128,7 @@ def test_mixed_latent_batches_are_right_and_repeatable(heads, page_size, dtype):
 
 
 def launches():
-    yield launch_of(torch.bfloat16, 16, 16, 16 * 576, 16 * 192, 192)
+    yield prefill_spec(torch.bfloat16, 16, 16, 16 * 576, 16 * 192, 192)
     for dim, page, window, fp8, dtype in VARIANTS[:2] + VARIANTS[-4:-1]:
         variant = Variant(dtype, fp8, 8, 4, dim, window, page, 12 * dim, dim, 4 * page * dim, 2 * page * dim)
         yield from (variant.prefill(), variant.decode(256))

@@ -10,7 +10,7 @@ from ..launch import is_hopper, multiprocessors
 from ..operands import Batch
 from ..splits import Partials, Splitting, padded_rows
 from ..tiles import TILE_TOKENS
-from .nvrtc import TYPES, CudaKernel, Launch, aligned, arguments_type
+from .nvrtc import TYPES, CudaKernel, KernelSpec, aligned, arguments_type
 
 SPLITTING = Splitting(512, 1, 64)  # decode.cu takes `few` to be 1
 _BUFFER_BYTES = 224 << 10  # of the 227 KiB of shared memory that a block may have
@@ -37,19 +37,25 @@ class Variant(NamedTuple):
         """The blocks of decode.cu whose registers fit a multiprocessor."""
         return 3 if self.dim <= 128 else 2
 
-    def prefill(self) -> Launch:
+    def prefill(self) -> KernelSpec:
         keys = 128 if self.dim <= 128 else 64  # a head of 256 leaves registers for fewer scores
         buffers = min(6, (_BUFFER_BYTES // (2 * self.dim) - TILE_TOKENS) // keys)
         shared_bytes = 2 * self.dim * (TILE_TOKENS + buffers * keys) + 16 * (1 + buffers)
         macros = self._macros(keys=keys, buffers=buffers, partials=_PARTS)
-        return Launch("prefill", macros, threads=384, shared_bytes=shared_bytes)
+        return KernelSpec("prefill", macros, threads=384, shared_bytes=shared_bytes)
 
-    def decode(self, rows: int) -> Launch:
+    def decode(self, rows: int) -> KernelSpec:
         splitting = SPLITTING._replace(window=self.window)
         macros = self._macros(
-            rows=rows, size=splitting.size, most=splitting.most, slots=splitting.slots, resident=self.resident
+            rows=rows,
+            size=splitting.size,
+            most=splitting.most,
+            capacity=splitting.capacity,
+            resident=self.resident,
         )
-        return Launch("decode", macros, threads=128, shared_bytes=16 * min(self.group, 8) * (self.dim + 2))
+        return KernelSpec(
+            "decode", macros, threads=128, shared_bytes=16 * min(self.group, 8) * (self.dim + 2)
+        )
 
     def _macros(self, **more: int) -> dict[str, object]:
         numbers = dict(zip(self._fields[1:], self[1:], strict=True)) | more

@@ -10,14 +10,14 @@ constexpr int ITEM = FP8 ? 1 : 2, CHUNK = 16 / ITEM;  // bytes of a value in the
 constexpr int RUNS = FP8 && DIM < 256 ? 2 : 1;        // of 16 keys, in a warp's turn
 constexpr int TURN = 16 * RUNS, ROUND = 4 * TURN;
 constexpr int SHARERS = (GROUP + 7) / 8, OWN = GROUP < 8 ? GROUP : 8;  // blocks for each KV head, and their heads
-constexpr int UNITS = HEADS / GROUP * SHARERS;
+constexpr int UNITS = HEADS / GROUP * SHARERS;  // blocks for each split
 
 struct Arguments {
   const unsigned short* queries;
   const char* pool;  // at this layer's keys of KV head 0 in page 0
   unsigned short* out;
   const int *lengths, *slots, *table;
-  float *partials, *weights;  // [rows, HEADS, SLOTS, DIM] and [rows, HEADS, SLOTS]
+  float *partials, *weights;  // [rows, HEADS, CAPACITY, DIM] and [rows, HEADS, CAPACITY]
   u32* counters;              // [1 + ROWS * UNITS], zeros between launches
   int rows, table_width;
   int beside_prefill;  // the kernel before this one is prefill.cu, which has waited for our inputs
@@ -45,6 +45,7 @@ INLINE void list_splits(const Arguments& in, int* ends) {
   }
 }
 
+// One item of the launch. Items are numbered by split, and within a split by unit.
 struct Work {
   int row, unit, split, splits;
   int head, heads;   // the first of its query heads, and their number
@@ -187,23 +188,23 @@ INLINE void merge(const Arguments& in, const Work& work, const Found& found) {
     Mean mean;
     UNROLL for (int warp = 0; warp < 4; ++warp)
       mean.add(*(const float4*)&found.sums[warp][head][dim], found.total[warp][head], found.highest[warp][head]);
-    u64 slot = (first_head + head) * SLOTS + work.split;
+    u64 partial = (first_head + head) * CAPACITY + work.split;
     if (work.splits == 1) mean.store(in.out + first_head * DIM + at);
-    else *(float4*)(in.partials + slot * DIM + dim) = mean.value();
-    if (work.splits > 1 && dim == 0) in.weights[slot] = mean.highest + __log2f(mean.total);
+    else *(float4*)(in.partials + partial * DIM + dim) = mean.value();
+    if (work.splits > 1 && dim == 0) in.weights[partial] = mean.highest + __log2f(mean.total);
   }
   if (work.splits == 1) return;
   __syncthreads();
   u32* finished = in.counters + 1 + work.row * UNITS + work.unit;
   if (!__syncthreads_or(threadIdx.x == 0 && count_up(finished, work.splits) == work.splits - 1)) return;
   for (int at = 4 * threadIdx.x; at < work.heads * DIM; at += 4 * 128) {
-    u64 slot = (first_head + at / DIM) * SLOTS;
+    u64 partial = (first_head + at / DIM) * CAPACITY;
     Mean mean;
     for (int first = 0; first < work.splits; first += 16) {
       float4 parts[16];
       float exponents[16];
       UNROLL for (int i = 0; i < 16; ++i) {
-        u64 its = slot + min(first + i, work.splits - 1);
+        u64 its = partial + min(first + i, work.splits - 1);
         parts[i] = __ldcg((const float4*)(in.partials + its * DIM + at % DIM)), exponents[i] = __ldcg(in.weights + its);
       }
       UNROLL for (int i = 0; i < 16; ++i) if (first + i < work.splits) mean.add(parts[i], 1, exponents[i]);

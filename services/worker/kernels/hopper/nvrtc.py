@@ -12,7 +12,7 @@ TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}  # by their names in PTX
 _FOLDER = Path(__file__).parent
 
 
-class Launch(NamedTuple):
+class KernelSpec(NamedTuple):
     """How to build and run the function NAME of NAME.cu. It takes one struct, and may start early (see launch.py)."""
 
     name: str
@@ -33,12 +33,12 @@ def aligned(*tensors: torch.Tensor) -> bool:
     return not any(size % 16 for each in tensors for size in (each.data_ptr(), *each.stride()[:2]))
 
 
-def compile_kernel(launch: Launch) -> tuple[bytes, str]:
+def compile_kernel(spec: KernelSpec) -> tuple[bytes, str]:
     """The machine code, and the compiler's report. This needs no GPU."""
-    source = _FOLDER / f"{launch.name}.cu"
+    source = _FOLDER / f"{spec.name}.cu"
     program = _checked(nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], []))
     options = ["-arch=sm_90a", "-std=c++17", "--ptxas-options=-v", f"-I{_FOLDER}"]
-    options += [f"-D{macro}={value}" for macro, value in launch.macros.items()]
+    options += [f"-D{macro}={value}" for macro, value in spec.macros.items()]
     try:
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), [each.encode() for each in options])
         report = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
@@ -55,17 +55,17 @@ def compile_kernel(launch: Launch) -> tuple[bytes, str]:
 class CudaKernel:
     """A kernel, loaded on the current GPU."""
 
-    def __init__(self, launch: Launch) -> None:
-        module = _checked(driver.cuModuleLoadData(compile_kernel(launch)[0]))
-        self._function = _checked(driver.cuModuleGetFunction(module, launch.name.encode()))
+    def __init__(self, spec: KernelSpec) -> None:
+        module = _checked(driver.cuModuleLoadData(compile_kernel(spec)[0]))
+        self._function = _checked(driver.cuModuleGetFunction(module, spec.name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _checked(driver.cuFuncSetAttribute(self._function, limit, launch.shared_bytes))
+        _checked(driver.cuFuncSetAttribute(self._function, limit, spec.shared_bytes))
         early = driver.CUlaunchAttribute()
         early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = 1
         config = self._config = driver.CUlaunchConfig()
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.blockDimX, config.sharedMemBytes = launch.threads, launch.shared_bytes
+        config.blockDimX, config.sharedMemBytes = spec.threads, spec.shared_bytes
         config.attrs, config.numAttrs = [early], 1
 
     def launch(self, blocks: int, arguments: ctypes.Structure) -> None:
