@@ -1,5 +1,6 @@
 import asyncio
 import random
+from dataclasses import replace
 
 import grpc
 import pytest
@@ -10,6 +11,7 @@ from kvbaton.rpc.outbox import Outbox
 from kvbaton.v1 import worker_pb2
 from kvbaton.v1.kvstore_pb2 import CAUSE_TRANSFER, Fail, RoomUpdate
 from kvbaton.v1.worker_pb2_grpc import WorkerStub
+from kvbaton.worker.batching.pacing import Pacing, StepTimes
 from kvbaton.worker.kv_transfer import transport
 from kvbaton.worker.kv_transfer.bootstrap import TransferSession
 from kvbaton.worker.kv_transfer.transport import GrpcLink
@@ -26,6 +28,26 @@ async def test_prefill_computes_the_prompt_and_decode_the_rest(rig):
     assert (prefill.model.computed_tokens, decode.model.computed_tokens) == (sum(lengths), 9 * len(lengths))
     assert decode.report().load.pages_received == sum(-(-length // 4) for length in lengths)
     assert decode.report().transport == "grpc"
+    await rig.assert_clean()
+
+
+async def test_a_short_prompt_overtakes_long_ones_on_a_paced_prefill_worker(rig):
+    await rig.start("p1", "d1", pages=400, page_size=16, chunk=1024, prefix_cache=False)
+    prefill = rig.workers["p1"]
+    builder, pacing = prefill.scheduler.builder, Pacing.from_times(StepTimes(0.01, 3e-4, 1e-8))
+    builder.limits = replace(builder.limits, pacing=pacing)
+    prefill.model.gate.clear()
+    long = [rig.submit(1500, 5) for _ in range(2)]
+    await eventually(lambda: len(prefill.scheduler.admitted) == 2)
+    short = rig.submit(20, 5)
+    await eventually(lambda: len(prefill.scheduler.admitted) == 3)
+    launch, rows = prefill.model.launch, []
+    prefill.model.launch = lambda step: rows.extend(step.rows) or launch(step)
+    prefill.model.gate.set()
+    await rig.read_all([*long, short])
+    assert [row.start + row.size for row in rows if row.samples] == [20, 1500, 1500]
+    assert max(row.size for row in rows) == 256
+    assert rig.workers["d1"].model.computed_tokens == 3 * 4
     await rig.assert_clean()
 
 

@@ -70,7 +70,10 @@ class Scheduler:
 
     @property
     def has_streams(self) -> bool:
-        return any(each.resident and each.num_output_tokens for each in self.admitted)
+        """Whether a sequence decodes here. One that only awaits its handoff does not."""
+        return any(
+            each.resident and each.num_output_tokens and each.num_tokens < each.end for each in self.admitted
+        )
 
     @property
     def must_copy(self) -> bool:

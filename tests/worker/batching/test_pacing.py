@@ -152,6 +152,15 @@ def test_a_dp_rank_keeps_its_steps_small_for_the_streams_of_another():
     assert [len(step.tokens) for step in steps] == [3, 512]
 
 
+def test_a_sequence_that_awaits_its_handoff_does_not_shrink_another_dp_ranks_steps():
+    ranks = new_bench(), new_bench()
+    steps_until_first_token(ranks[0], ranks[0].add(100, 50, sending=True))
+    ranks[1].add(4096, 1)
+    engine = SimpleNamespace(schedulers=[each.scheduler for each in ranks])
+    nothing, step = make_schedule(SimpleNamespace(beside_prefill=False), engine)()
+    assert nothing is None and len(step.tokens) == 4096
+
+
 @pytest.mark.parametrize(("tokens", "context_length"), [(8192, 40960), (512, 40960), (8192, 2048)])
 def test_start_up_finds_the_costs_although_one_round_is_disturbed(monkeypatch, tokens, context_length):
     clock, launched = SimpleNamespace(now=0.0), []
