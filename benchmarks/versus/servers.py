@@ -63,10 +63,12 @@ def vllm(
     (port,) = free_ports(1)
     own = f"--load-format dummy --host 127.0.0.1 --port {port} --max-model-len {CONTEXT_LENGTH}"
     own += f" --enable-prompt-tokens-details {SETUPS[setup]['vllm']}"
+    own += " --worker-extension-cls benchmarks.versus.vllm_weights.Extension"
     if setup == "fp8":
         own += f" --attention-backend {'FLASHMLA' if 'kv_lora_rank' in SHAPES[shape] else 'FLASH_ATTN'}"
     # Greedy requests do not use FlashInfer's sampler, so it need not be installed or compiled.
     environment = {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
+    environment["PYTHONPATH"] = str(Path(__file__).parents[2])
     # vLLM's compile cache is keyed by the model's path, so the path is the same in every run.
     model = Path(tempfile.gettempdir(), f"kvbaton-versus-{os.getuid()}", shape)
     write_model(model, shape)
