@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from ..kernels.mla_up import UpProjection
 from ..kernels.operands import Batch, BatchShape, StateRows
 from ..kernels.recurrent_operands import Recurrence
 from ..kernels.sparse_ref import Sparsity
@@ -45,9 +46,12 @@ class AttentionBackend(ABC):
 
     @abstractmethod
     def attend_mla(
-        self, absorbed: Tensor, rotary: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float
+        self, queries: Tensor, up: UpProjection, pool: Tensor, layer: int, batch: Batch, scale: float
     ) -> Tensor:
-        """Multi-head latent attention with absorbed projections. See mla_ref.py."""
+        """Multi-head latent attention. Returns contiguous [tokens, heads, value dim]. See mla_ref.py.
+
+        queries: [tokens, heads, key dim + rope dim], strided.
+        """
 
     @abstractmethod
     def attend_sparse(

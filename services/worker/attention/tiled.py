@@ -7,6 +7,7 @@ from types import ModuleType
 import numpy as np
 from torch import Tensor
 
+from ..kernels.mla_up import UpProjection
 from ..kernels.operands import Batch, BatchShape, StateRows
 from ..kernels.recurrent_operands import Recurrence
 from ..kernels.sparse_ref import Sparsity
@@ -45,9 +46,10 @@ class _TiledBackend(AttentionBackend):
         return self._paged.attend(queries, pool, layer, batch, scale, window)
 
     def attend_mla(
-        self, absorbed: Tensor, rotary: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float
+        self, queries: Tensor, up: UpProjection, pool: Tensor, layer: int, batch: Batch, scale: float
     ) -> Tensor:
-        return self._mla.attend(absorbed, rotary, pool, layer, batch, scale)
+        plain, rotary = queries.tensor_split([up.key_dim], 2)
+        return up.values(self._mla.attend(up.absorb(plain), rotary, pool, layer, batch, scale))
 
     def attend_sparse(
         self,
@@ -82,6 +84,17 @@ class TritonBackend(_TiledBackend):
     """Our Triton kernels. A back end that replaces only some of them can derive from this."""
 
     device_types, _suffix = ("cuda",), ""
+    _expanded = cached_property(lambda self: self._import("mla_expanded"))
+
+    def attend_mla(
+        self, queries: Tensor, up: UpProjection, pool: Tensor, layer: int, batch: Batch, scale: float
+    ) -> Tensor:
+        if not self._expanded.suits(queries, up, pool, batch):
+            return super().attend_mla(queries, up, pool, layer, batch, scale)
+        plan = batch.shared(self._expanded.plan, self._expanded.workspace_pages(batch, pool.shape[4]))
+        out = super().attend_mla(queries, up, pool, layer, plan.absorbed, scale)
+        self._expanded.attend(queries, up, pool, layer, plan, scale, out)
+        return out
 
 
 class TorchBackend(_TiledBackend):

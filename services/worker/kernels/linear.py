@@ -5,14 +5,16 @@ from torch import Tensor
 
 from . import fp8
 from .elementwise import gate, rms_norm
+from .hopper import matmul as hopper
 from .launch import is_hopper, multiprocessors
 from .matmul import MatmulConfig, matmul
 from .matmul_tma import TmaConfig, matmul_tma, suits
 from .matvec import MatvecConfig, matvec
 from .operands import PLAIN, Epilogue, Matrix, Norm
 
-Config = MatvecConfig | MatmulConfig | TmaConfig | None  # None is cuBLAS
+Config = MatvecConfig | MatmulConfig | TmaConfig | hopper.Tile | None  # None is cuBLAS
 ANY = 1 << 30
+HOPPER_TOKENS = 256
 # For a Hopper, by whether the weights are FP8 and by the epilogue, then by the largest number of tokens.
 # `python -m benchmarks.tiles` chose them on an H100.
 CONFIGS: dict[tuple[bool, str], dict[int, Config]] = {
@@ -78,6 +80,8 @@ def choose_config(x: Tensor, matrix: Matrix, epilogue: Epilogue) -> Config:
     is_fp8, tokens = matrix.scales is not None, len(x)
     if not (is_hopper(x.device) and (is_fp8 or x.itemsize == 2)):
         return _FALLBACK_MATVEC if tokens == 1 else _FALLBACK_MATMUL if is_fp8 else None
+    if not is_fp8 and 1 < tokens <= HOPPER_TOKENS and (tile := hopper.tile_for(x, matrix)):
+        return tile
     config = next(config for most, config in CONFIGS[is_fp8, epilogue.kind].items() if tokens <= most)
     if isinstance(config, TmaConfig) and not (suits(matrix) and x.itemsize == 2):
         return _WITHOUT_TMA if is_fp8 else None
@@ -103,7 +107,9 @@ def linear(
         x, token_scales = fp8.quantize(x, norm)
     elif norm:
         x = rms_norm(x, norm)
-    if isinstance(config, TmaConfig):
+    if isinstance(config, hopper.Tile):
+        hopper.matmul(x, matrix, out, epilogue, config)
+    elif isinstance(config, TmaConfig):
         matmul_tma(x, token_scales, matrix, out, epilogue, config)
     else:
         matmul(x, token_scales, matrix, out, epilogue, config)

@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .hopper import recurrence as hopper
 from .launch import await_inputs, early_start, is_hopper
 from .operands import Batch, StateRows
 from .recurrent_common import rate_and_log_decay, state_arguments, state_rows
@@ -40,6 +41,9 @@ def recur_chunks(
         *shared, batch.metadata.tiles, projected, columns.steps, columns.rates, layer.log_decay, layer.step_bias,
         projected.stride(0), num_stages=1, **early,
     )  # fmt: skip
+    if hopper.suits(mixed, sizes):
+        hopper.across_chunks(mixed, (reads, solved, decays), layer, matrices, batch, out)
+        return
     rows = math.gcd(sizes.value_dim, _ROWS)
     _across_chunks[(sizes.values // rows, min(len(batch.metadata.tiles), len(batch.last), _ROWS_OF_BATCH))](
         *shared, out, layer.skip, batch.row_firsts, batch.row_chunks, batch.row_slots, batch.row_starts,

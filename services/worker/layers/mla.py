@@ -5,8 +5,8 @@ import math
 from torch import Tensor
 
 from ..distributed.partition import scaled
-from ..kernels import lora_absorbed
 from ..kernels.mla_ref import LatentRope
+from ..kernels.mla_up import UpProjection
 from ..kernels.operands import Batch, Norm
 from .build_context import BuildContext
 
@@ -14,7 +14,7 @@ _INNER_EPS = 1e-6  # of the norms within the block, whatever the config's is
 
 
 class MLAttention:
-    """MLA in its absorbed form: `kv_b_proj` multiplies the queries and the outputs, never the cached latents."""
+    """All heads share one cached latent for each token, from which `kv_b_proj` makes their keys and values."""
 
     def __init__(self, ctx: BuildContext, name: str) -> None:
         """`name` is the layer's."""
@@ -46,8 +46,7 @@ class MLAttention:
         self._kv_up = ctx.unquantized_linear(
             f"{name}kv_b_proj", heads * (nope + values), rank, scaled(own, nope + values)
         )
-        by_head = self._kv_up.weights.weight.view(self.heads, -1, rank)
-        self._key_up, self._value_up = by_head.split([nope, values], 1)
+        self._up = UpProjection(self._kv_up.weights.weight.view(self.heads, -1, rank), nope)
         self.out = ctx.linear(name, {"o_proj": ctx.hidden}, heads * values, columns=scaled(own, values))
         self._scale, rope = (nope + rope_dim) ** -0.5, config.rope_parameters
         if rope["rope_type"] != "default" and rope.get("mscale_all_dim") and rope["factor"] > 1:
@@ -61,18 +60,6 @@ class MLAttention:
             query_norm, query_up = self._query_up
             queries = query_up(queries.contiguous(), lora, query_norm)
         queries, cache = queries.unflatten(1, (self.heads, -1)), self.kv.operands(batch)
-        nope, rotary = queries.tensor_split([self._key_up.shape[1]], 2)
-        self._rotate_and_store(rotary, compressed, self._rope, *cache)
-        absorbed = _by_head(nope, self._key_up)
-        if lora and kv_lora:
-            lora_absorbed.add_to_queries(absorbed, nope, kv_lora, lora)
-        latents = self._backend.attend_mla(absorbed, rotary, *cache, self._scale)
-        values = _by_head(latents, self._value_up.mT).contiguous()
-        if lora and kv_lora:
-            lora_absorbed.add_to_values(values, latents, kv_lora, lora)
-        return values.flatten(1)
-
-
-def _by_head(x: Tensor, matrices: Tensor) -> Tensor:
-    """[tokens, heads, inputs] times [heads, inputs, outputs]"""
-    return x.transpose(0, 1).bmm(matrices).transpose(0, 1)
+        self._rotate_and_store(queries[..., self._up.key_dim :], compressed, self._rope, *cache)
+        up = self._up._replace(lora=(kv_lora, lora)) if lora and kv_lora else self._up
+        return self._backend.attend_mla(queries, up, *cache, self._scale).flatten(1)

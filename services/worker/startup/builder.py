@@ -243,12 +243,13 @@ class DecoderRunner:
         )
 
     def _graph_bytes(self) -> int:
-        """Graphs have memory of their own. Most of it is for the splits of the most decode rows that one holds."""
+        """Graphs have memory of their own. It is that of the shape with the most decode rows, or the most tokens."""
         if not (self._settings.cuda_graphs and self.decoder.capturable):
             return 0
-        rows = max(shape.decodes for shape in graph_shapes(self._most_rows, self.chunk_tokens))
+        shapes = graph_shapes(self._most_rows, self.chunk_tokens)
         torch.cuda.reset_peak_memory_stats()
-        self.launch(warmup.decode_step(self._bounds(), rows)).wait()
+        for shape in (max(shapes, key=lambda shape: shape.decodes), max(shapes)):
+            self.launch(warmup.fullest_step(self._bounds(), shape)).wait()
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 
     def _warm_up(self) -> None:

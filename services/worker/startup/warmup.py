@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from ..kernels.operands import BatchShape
 from ..kvcache.allocator import SPARE_PAGE
 from ..protocol.scheduler_output import (
     Extras,
@@ -58,8 +59,13 @@ def largest_steps(bounds: Bounds) -> Iterator[SchedulerOutput]:
         )
 
 
-def decode_step(bounds: Bounds, rows: int) -> SchedulerOutput:
-    return _step(bounds.slot, [1] * min(rows, bounds.rows, bounds.tokens), Sampling())
+def fullest_step(bounds: Bounds, shape: BatchShape) -> SchedulerOutput:
+    """As many decode rows as the shape has, and the rest of its tokens as one chunk."""
+    tokens = min(shape.tokens, bounds.tokens)
+    decodes = min(shape.decodes, bounds.rows - bool(shape.prefills), tokens)
+    return _step(
+        bounds.slot, [1] * decodes + _chunks(tokens - decodes, bounds.context_length)[:1], Sampling()
+    )
 
 
 def varied_steps(bounds: Bounds) -> Iterator[SchedulerOutput]:

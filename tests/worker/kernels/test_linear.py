@@ -8,6 +8,8 @@ pytest.importorskip("triton")
 
 from kvbaton.worker.kernels import elementwise, linear, linear_ref, matmul
 from kvbaton.worker.kernels.fp8_ref import dequantize, fake_quantize, quantize
+from kvbaton.worker.kernels.hopper.matmul import tiles
+from kvbaton.worker.kernels.launch import is_hopper
 from kvbaton.worker.kernels.matmul import MatmulConfig
 from kvbaton.worker.kernels.matmul_tma import TmaConfig
 from kvbaton.worker.kernels.matvec import MatvecConfig
@@ -80,6 +82,23 @@ def test_each_kernel_matches_the_reference(target, monkeypatch, case):
 def test_the_chosen_configs_match_the_reference_at_a_real_width(tokens, group):
     torch.manual_seed(0)
     check_all_epilogues(GPU, tokens, 4096, 4096, False, group, "cuda")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize(
+    ("tokens", "outputs", "inputs", "bias"),
+    [(2, 48, 128, True), (17, 4112, 1104, True), (97, 24576, 4096, False), (256, 6144, 3008, True)],
+)
+def test_every_tile_of_the_hopper_matmul_matches_the_reference(
+    monkeypatch, dtype, tokens, outputs, inputs, bias
+):
+    torch.manual_seed(0)
+    if not is_hopper(torch.device("cuda")):
+        pytest.skip("needs a Hopper GPU")
+    for tile in sorted(set(tiles(tokens, outputs, 132)))[:: 1 + outputs // 10000 * 2]:
+        monkeypatch.setattr(linear, "choose_config", lambda *_, tile=tile: tile)
+        check_all_epilogues(GPU._replace(dtype=dtype), tokens, outputs, inputs, bias, None, "cuda")
 
 
 def test_a_normed_input_is_added_to_the_residual(target):

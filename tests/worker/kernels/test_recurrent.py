@@ -11,6 +11,7 @@ from kvbaton.worker.protocol.scheduler_output import PageWrite, Row
 
 pytest.importorskip("triton")
 from kvbaton.worker.kernels import convolution, recurrent
+from tests.worker.kernels.conftest import GPU
 
 SMALL = {"delta": Sizes(True, 4, 2, 32, 16, 4), "mamba": Sizes(False, 2, 2, 64, 48, 4)}
 # Those of the benchmark, as are the pages, so that the two share their compiled kernels.
@@ -112,6 +113,13 @@ def test_chunks_beside_decode_rows(target, kind):
 def test_more_chunks_than_run_side_by_side(target, monkeypatch):
     monkeypatch.setattr("kvbaton.worker.kernels.recurrent_chunks._ROWS_OF_BATCH", 2)
     compare(target, "delta", [(0, 3), (2, 4), (1, 2)], padding=0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", SMALL)
+def test_long_chunks_after_many_decode_rows(kind):
+    torch.manual_seed(0)
+    compare(GPU, kind, [(9, 1)] * 33 + [(0, 640), (70, 65), (0, 64), (5, 333), (1, 3)], padding=2)
 
 
 def test_a_repeated_token_in_16_bits(target):

@@ -129,8 +129,12 @@ def test_mixed_latent_batches_are_right_and_repeatable(heads, page_size, dtype):
 
 def launches():
     yield prefill_spec(torch.bfloat16, 16, 16, 16 * 576, 16 * 192, 192)
+    yield Variant(
+        torch.bfloat16, False, 16, 1, 192, 128, 0, 128, 3648, 192, 16 * 40960, 40960, 2048
+    ).prefill()
     for dim, page, window, fp8, dtype in VARIANTS[:2] + VARIANTS[-4:-1]:
-        variant = Variant(dtype, fp8, 8, 4, dim, window, page, 12 * dim, dim, 4 * page * dim, 2 * page * dim)
+        strides = 12 * dim, dim, 4 * page * dim, 2 * page * dim, 8 * dim
+        variant = Variant(dtype, fp8, 8, 4, dim, dim, window, page, *strides)
         yield from (variant.prefill(), variant.decode(256))
 
 

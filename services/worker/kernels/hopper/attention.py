@@ -13,6 +13,7 @@ from ..tiles import TILE_TOKENS
 from .nvrtc import TYPES, CudaKernel, KernelSpec, aligned, arguments_type
 
 SPLITTING = Splitting(512, 1, 64)  # decode.cu takes `few` to be 1
+TRIAL = {"TERMS": 2, "EAGER": 1}
 _BUFFER_BYTES = 224 << 10  # of the 227 KiB of shared memory that a block may have
 _PARTS = 1024  # the most parts of tiles, counted once for each head, in a prefill that cuts contexts
 
@@ -24,13 +25,15 @@ class Variant(NamedTuple):
     fp8: bool  # whether the pool is
     heads: int
     group: int  # query heads for each KV head
-    dim: int
+    dim: int  # of queries and keys
+    value_dim: int  # which only prefill.cu allows to differ
     window: int
     page: int
     query_stride: int
     query_head_stride: int
     page_stride: int
     kv_head_stride: int
+    out_stride: int
 
     @property
     def resident(self) -> int:
@@ -38,10 +41,11 @@ class Variant(NamedTuple):
         return 3 if self.dim <= 128 else 2
 
     def prefill(self) -> KernelSpec:
-        keys = 128 if self.dim <= 128 else 64  # a head of 256 leaves registers for fewer scores
-        buffers = min(6, (_BUFFER_BYTES // (2 * self.dim) - TILE_TOKENS) // keys)
-        shared_bytes = 2 * self.dim * (TILE_TOKENS + buffers * keys) + 16 * (1 + buffers)
-        macros = self._macros(keys=keys, buffers=buffers, partials=_PARTS)
+        keys = 128 if self.value_dim <= 128 else 64  # a head of 256 leaves registers for fewer scores
+        queries, stage = 2 * self.dim * TILE_TOKENS, keys * ((2 - self.fp8) * self.dim + 2 * self.value_dim)
+        stages = min(3, (_BUFFER_BYTES - queries) // stage)
+        shared_bytes = queries + stages * stage + 16 * (1 + 2 * stages)
+        macros = self._macros(keys=keys, stages=stages, partials=_PARTS)
         return KernelSpec("prefill", macros, threads=384, shared_bytes=shared_bytes)
 
     def decode(self, rows: int) -> KernelSpec:
@@ -63,6 +67,7 @@ class Variant(NamedTuple):
             "RESULT": TYPES[self.dtype],
             "OPERAND": "f16" if self.fp8 else TYPES[self.dtype],  # FP8 converts to it in one instruction
             "CONVERTS_QUERIES": int(self.fp8 and self.dtype is torch.bfloat16),
+            **TRIAL,
         }
 
 
@@ -83,24 +88,17 @@ def attend(queries: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float
     """
     (tokens, heads, dim), device, table = queries.shape, pool.device, batch.page_table
     variant = Variant(
-        queries.dtype, pool.itemsize == 1, heads, heads // pool.shape[1], dim, window, pool.shape[4],
-        *queries.stride()[:2], *pool.stride()[:2],
+        queries.dtype, pool.itemsize == 1, heads, heads // pool.shape[1], dim, dim, window, pool.shape[4],
+        *queries.stride()[:2], *pool.stride()[:2], heads * dim,
     )  # fmt: skip
     out, tiles, rows = queries.new_empty(tokens, heads * dim), batch.metadata.tiles, len(batch.lengths)
     shared = queries.data_ptr(), pool.data_ptr() + layer * pool.stride(2) * pool.itemsize, out.data_ptr()
     # All that either kernel uses is allocated first, and held to the end, or they could be given the same memory.
-    parts = out.new_empty(
-        _PARTS if len(tiles) and not window else 0, TILE_TOKENS, dim + 8, dtype=torch.float32
-    )
+    parts = empty_parts(variant, device) if len(tiles) else None
     partials = Partials.empty(batch.lengths, heads, dim, SPLITTING._replace(window=window))
     decode = _decode(variant, padded_rows(batch.lengths), device) if rows else None
-    if len(tiles):
-        kernel, counters = _prefill(variant, device)
-        tensors = tiles, batch.positions, batch.slots, table, parts, counters
-        kernel.launch(
-            multiprocessors(device),
-            _PrefillArguments(*shared, *map(Tensor.data_ptr, tensors), len(tiles), table.shape[1], scale),
-        )
+    if parts is not None:
+        prefill(variant, shared, batch, parts, scale)
     if decode:
         kernel, counters = decode
         pointers = map(Tensor.data_ptr, (batch.lengths, batch.slots, table, *partials, counters))
@@ -109,6 +107,21 @@ def attend(queries: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float
             _DecodeArguments(*shared, *pointers, rows, table.shape[1], len(tiles) > 0, scale),
         )
     return out
+
+
+def empty_parts(variant: Variant, device: torch.device) -> Tensor:
+    shape = 0 if variant.window else _PARTS, TILE_TOKENS, variant.value_dim + 8
+    return torch.empty(shape, dtype=torch.float32, device=device)
+
+
+def prefill(
+    variant: Variant, pointers: tuple[int, int, int], batch: Batch, parts: Tensor, scale: float
+) -> None:
+    """`pointers` are those of the queries, of the first keys in page 0, and of the output."""
+    (kernel, counters), tiles, table = _prefill(variant, parts.device), batch.metadata.tiles, batch.page_table
+    others = map(Tensor.data_ptr, (tiles, batch.positions, batch.slots, table, parts, counters))
+    arguments = _PrefillArguments(*pointers, *others, len(tiles), table.shape[1], scale)
+    kernel.launch(multiprocessors(parts.device), arguments)
 
 
 # A kernel leaves its counters at zero. Its launches share them, and so must not overlap.

@@ -49,12 +49,22 @@ INLINE u32 count_up(u32* counter, u32 all) {
   return before;
 }
 
-// Reads 16 bytes past the L1 cache. They leave the L2 cache before other data does.
-INLINE void load_once(u32* to, const void* from) {
+// Policies for a read: whether its data should leave the L2 cache before other data does.
+INLINE u64 evict_first() {
   u64 policy;
   asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  return policy;
+}
+INLINE u64 evict_normally() {
+  u64 policy;
+  asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+// Reads 16 bytes past the L1 cache.
+INLINE void load_once(u32* to, const void* from) {
   asm volatile("ld.global.cg.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
-               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from), "l"(policy) : "memory");
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from), "l"(evict_first()) : "memory");
 }
 
 INLINE float exp2_fast(float x) {
@@ -64,6 +74,16 @@ INLINE float exp2_fast(float x) {
 
 // Two floats as a pair of a 16-bit type, with `low` in the low half.
 #define PACK(type, pair, low, high) asm("cvt.rn." NAME(type) "x2.f32 %0, %2, %1;" : "=r"(pair) : "f"(low), "f"(high))
+
+#define UNPACK(type, pair, low, high) \
+  asm("{ .reg .b16 l, h; mov.b32 {l, h}, %2; cvt.f32." NAME(type) " %0, l; cvt.f32." NAME(type) " %1, h; }" \
+      : "=f"(low), "=f"(high) : "r"(pair))
+
+INLINE unsigned short fp8_from_floats(float low, float high) {
+  unsigned short two;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %2, %1;" : "=h"(two) : "f"(low), "f"(high));
+  return two;
+}
 
 INLINE u32 halves_from_fp8(unsigned short two) {
   u32 pair;
@@ -85,7 +105,14 @@ INLINE void multiply_in_warp(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
+// Adds four values to global memory, without waiting for what is there.
+INLINE void add_in_memory(void* to, uint2 pairs) {
+  asm volatile("red.global.add.noftz.v2." NAME(OPERAND) "x2 [%0], {%1, %2};" ::"l"(to), "r"(pairs.x), "r"(pairs.y));
+}
+
 // Shared memory is addressed by 32-bit offsets. A barrier there counts arrivals, and starts again when all are in.
+
+INLINE u32 address(const void* shared) { return __cvta_generic_to_shared(shared); }
 
 INLINE void barrier_init(u32 barrier, int arrivals) {
   asm volatile("mbarrier.init.shared::cta.b64 [%0], %1;" ::"r"(barrier), "r"(arrivals) : "memory");
@@ -111,6 +138,10 @@ INLINE void barrier_wait(u32 barrier, int round) {
 INLINE void copy_or_zero(u32 to, const void* from, bool real) {
   asm volatile("{ .reg .pred zeros; setp.eq.b32 zeros, %2, 0; cp.async.cg.shared.global [%0], [%1], 16, zeros; }"
                ::"r"(to), "l"(from), "r"((int)real) : "memory");
+}
+
+INLINE void copy_word(u32 to, const void* from) {
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
 INLINE void store_shared(u32 to, u32 a, u32 b, u32 c, u32 d) {
@@ -148,8 +179,9 @@ INLINE u64 narrow_descriptor(u32 address) { return address >> 4 | 128ull >> 4 <<
                 "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
 #define FIRST64 FIRST32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
                 "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
-#define WGMMA(n, adds) "{ .reg .pred adds; setp.ne.b32 adds, " adds ", 0; " \
-                       "wgmma.mma_async.sync.aligned.m64n" #n "k16.f32." NAME(OPERAND) "." NAME(OPERAND)
+#define WGMMA_OF(type, n, adds) "{ .reg .pred adds; setp.ne.b32 adds, " adds ", 0; " \
+                                "wgmma.mma_async.sync.aligned.m64n" NAME(n) "k16.f32." NAME(type) "." NAME(type)
+#define WGMMA(n, adds) WGMMA_OF(OPERAND, n, adds)
 
 enum Second { TRANSPOSED, PLAIN };  // whether `b` lies in shared memory as [N, 16] or as [16, N]
 
@@ -175,10 +207,35 @@ INLINE void multiply_held(float* d, const u32* a, u64 b, int adds) {
                  : SUMS32(0), SUMS32(32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds), "n"((int)B));
 }
 
-// Loads such an `a`. Each lane gives the address of chunk lane / 16 of its warp's row lane % 16.
+// The same two in FP8: [64, 32] by a transposed [32, N]. The operands take the same bytes, in the same places.
+#define WGMMA_FP8(n, adds) "{ .reg .pred adds; setp.ne.b32 adds, " adds ", 0; " \
+                           "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3"
+
+INLINE void multiply_fp8(float (&d)[32], u64 a, u64 b, int adds) {
+  asm volatile(WGMMA_FP8(64, "%34") " {" FIRST32 "}, %32, %33, adds, 1, 1; }" : SUMS32(0) : "l"(a), "l"(b), "r"(adds));
+}
+
+INLINE void multiply_fp8(float (&d)[64], const u32* a, u64 b, int adds) {
+  asm volatile(WGMMA_FP8(128, "%69") " {" FIRST64 "}, {%64, %65, %66, %67}, %68, adds, 1, 1; }"
+               : SUMS32(0), SUMS32(32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds));
+}
+
+// Loads an `a` to hold. Each lane gives the address of chunk lane / 16 of its warp's row lane % 16.
 INLINE void load_operand(u32* a, u32 from) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3]) : "r"(from) : "memory");
+}
+
+// The same for an `a` that lies transposed, and the way back. Each lane gives the address of chunk lane / 8 % 2 of
+// line lane / 16 * 8 + lane % 8.
+INLINE void load_transposed(u32* a, u32 from) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3]) : "r"(from) : "memory");
+}
+
+INLINE void store_transposed(u32 to, const u32* a) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(to), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]) : "memory");
 }
 
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }

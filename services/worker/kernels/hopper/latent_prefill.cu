@@ -32,8 +32,6 @@ struct Shared {
 
 static_assert(sizeof(Shared) <= SHARED_BYTES);
 
-INLINE u32 address(const void* shared) { return __cvta_generic_to_shared(shared); }
-
 struct Work {
   int token, skipped, pairs;  // the tile's first token, its pairs before this block's, and all its pairs
   int start, stop;            // the positions of the tile's first query, and after this block's last

@@ -8,10 +8,9 @@ from torch import Tensor
 from ..launch import is_hopper
 from ..operands import Batch
 from ..tiles import TILE_TOKENS
-from .nvrtc import TYPES, CudaKernel, KernelSpec, aligned, arguments_type
+from .nvrtc import SHARED_BYTES, TYPES, CudaKernel, KernelSpec, aligned, arguments_type
 
 _QUERIES = 64  # of a block of threads
-_SHARED_BYTES = 227 << 10  # all that a block may have
 _Arguments = arguments_type(pointers=8, integers=3)
 
 
@@ -19,9 +18,9 @@ def prefill_spec(
     dtype: torch.dtype, heads: int, page: int, page_stride: int, *rotary_strides: int
 ) -> KernelSpec:
     macros = {"OPERAND": TYPES[dtype], "HEADS": heads, "PAGE": page, "PAGE_STRIDE": page_stride}
-    macros["SHARED_BYTES"] = _SHARED_BYTES
+    macros["SHARED_BYTES"] = SHARED_BYTES
     macros["ROTARY_STRIDE"], macros["ROTARY_HEAD_STRIDE"] = rotary_strides
-    return KernelSpec("latent_prefill", macros, threads=384, shared_bytes=_SHARED_BYTES)
+    return KernelSpec("latent_prefill", macros, threads=384, shared_bytes=SHARED_BYTES)
 
 
 def suits(absorbed: Tensor, rotary: Tensor, pool: Tensor) -> bool:

@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Mapping
+from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +10,7 @@ import torch
 from cuda.bindings import driver, nvrtc
 
 TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}  # by their names in PTX
+SHARED_BYTES = 227 << 10  # all that a block may have
 _FOLDER = Path(__file__).parent
 
 
@@ -33,6 +35,25 @@ def aligned(*tensors: torch.Tensor) -> bool:
     return not any(size % 16 for each in tensors for size in (each.data_ptr(), *each.stride()[:2]))
 
 
+def tensor_map(matrix: torch.Tensor, rows: int) -> bytes:
+    """Describes a matrix of 16-bit values to the copy engine, in boxes that are panels of this many rows."""
+    return _tensor_map(matrix.data_ptr(), *matrix.shape, matrix.stride(0), rows)
+
+
+@lru_cache(4096)
+def _tensor_map(pointer: int, height: int, width: int, stride: int, rows: int) -> bytes:
+    long, short = driver.cuuint64_t, driver.cuuint32_t
+    made = driver.cuTensorMapEncodeTiled(
+        driver.CUtensorMapDataType.CU_TENSOR_MAP_DATA_TYPE_UINT16, 2, pointer,
+        [long(width), long(height)], [long(2 * stride)], [short(64), short(rows)], [short(1), short(1)],
+        driver.CUtensorMapInterleave.CU_TENSOR_MAP_INTERLEAVE_NONE,
+        driver.CUtensorMapSwizzle.CU_TENSOR_MAP_SWIZZLE_128B,
+        driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+        driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+    )  # fmt: skip
+    return ctypes.string_at(_checked(made).getPtr(), 128)
+
+
 def compile_kernel(spec: KernelSpec) -> tuple[bytes, str]:
     """The machine code, and the compiler's report. This needs no GPU."""
     source = _FOLDER / f"{spec.name}.cu"
@@ -55,23 +76,28 @@ def compile_kernel(spec: KernelSpec) -> tuple[bytes, str]:
 class CudaKernel:
     """A kernel, loaded on the current GPU."""
 
-    def __init__(self, spec: KernelSpec) -> None:
-        module = _checked(driver.cuModuleLoadData(compile_kernel(spec)[0]))
-        self._function = _checked(driver.cuModuleGetFunction(module, spec.name.encode()))
+    def __init__(self, spec: KernelSpec, code: bytes | None = None) -> None:
+        module = _checked(driver.cuModuleLoadData(code or compile_kernel(spec)[0]))
+        self._function, self._threads = (
+            _checked(driver.cuModuleGetFunction(module, spec.name.encode())),
+            spec.threads,
+        )
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
         _checked(driver.cuFuncSetAttribute(self._function, limit, spec.shared_bytes))
-        early = driver.CUlaunchAttribute()
+        early, paired = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
         early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
         early.value.programmaticStreamSerializationAllowed = 1
+        paired.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+        paired.value.clusterDim.x, paired.value.clusterDim.y, paired.value.clusterDim.z = 2, 1, 1
         config = self._config = driver.CUlaunchConfig()
         config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.blockDimX, config.sharedMemBytes = spec.threads, spec.shared_bytes
-        config.attrs, config.numAttrs = [early], 1
+        config.sharedMemBytes, config.attrs = spec.shared_bytes, [early, paired]
 
-    def launch(self, blocks: int, arguments: ctypes.Structure) -> None:
-        """On torch's current stream."""
+    def launch(self, blocks: int, arguments: Any, *, threads: int = 0, paired: bool = False) -> None:
+        """On torch's current stream. `arguments` is a ctypes object. `paired` blocks make clusters of two."""
         config, pointers = self._config, (ctypes.c_void_p * 1)(ctypes.addressof(arguments))
-        config.gridDimX, config.hStream = blocks, driver.CUstream(torch.cuda.current_stream().cuda_stream)
+        config.gridDimX, config.blockDimX, config.numAttrs = blocks, threads or self._threads, 1 + paired
+        config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
         _checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointers), 0))
 
 

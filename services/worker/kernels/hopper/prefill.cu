@@ -8,19 +8,21 @@
 #include "softmax.cuh"
 
 constexpr int QUERIES = 128;
-constexpr int QUERY_BYTES = QUERIES * DIM * 2, BUFFER_BYTES = KEYS * DIM * 2;
 constexpr int ITEM = FP8 ? 1 : 2;  // bytes of a value in the pool
+// FP8 keys are multiplied as they are. Each query is then the sum of two FP8 vectors, which keeps as many digits as
+// bf16 does, in as many bytes. FP8 values become f16.
+constexpr int QUERY_BYTES = QUERIES * DIM * 2, KEY_BYTES = KEYS * DIM * ITEM, VALUE_BYTES = KEYS * VALUE_DIM * 2;
 // The loader's threads give their spare registers to the others. Where those then have enough, they hold their
 // queries in them, which spares shared memory a fifth of its reads.
-constexpr int LOADER_REGISTERS = !FP8 ? 56 : DIM == 256 ? 88 : 104;
-constexpr bool HOLDS_QUERIES = !FP8 && DIM <= 128;
+constexpr int LOADER_REGISTERS = FP8 && DIM == 256 ? 72 : 56;
+constexpr bool HOLDS_QUERIES = DIM <= 128;
 
 struct Arguments {
   const char* queries;
   const char* pool;  // at this layer's keys of KV head 0 in page 0
   unsigned short* out;
   const int *tiles, *positions, *slots, *table;
-  float4* partials;  // [PARTIALS, 8 warps, DIM / 8 + 1, 32 lanes]
+  float4* partials;  // [PARTIALS, 8 warps, VALUE_DIM / 8 + 1, 32 lanes]
   u32* counters;     // [PARTIALS, 8 warps], zeros between launches
   int num_tiles, table_width;
   float scale;  // of the scores, for a softmax in base 2
@@ -75,11 +77,13 @@ struct Work {
 };
 
 // Buffers in shared memory, which the loader fills and the others read, in the same order. `n` counts the uses.
-template <int COUNT, int BYTES>
+template <int COUNT, int EVEN_BYTES, int ODD_BYTES>
 struct Ring {
   u32 buffers, barriers;
 
-  INLINE u32 buffer(u32 n) const { return buffers + n % COUNT * BYTES; }
+  INLINE u32 buffer(u32 n) const {
+    return buffers + n % COUNT / 2 * (EVEN_BYTES + ODD_BYTES) + n % COUNT % 2 * EVEN_BYTES;
+  }
   INLINE u32 filled(u32 n) const { return barriers + n % COUNT * 16; }
   INLINE u32 freed(u32 n) const { return filled(n) + 8; }
 
@@ -90,8 +94,8 @@ struct Ring {
     barrier_wait(freed(n), n / COUNT - 1);
     return buffer(n);
   }
-  INLINE u32 await_filled(u32 n) const {
-    barrier_wait(filled(n), n / COUNT);
+  INLINE u32 await_filled(u32 n, int zero = 0) const {
+    barrier_wait(filled(n), n / COUNT + zero);
     return buffer(n);
   }
   INLINE void free(u32 n) const {
@@ -103,39 +107,51 @@ struct Ring {
     barrier_arrive(filled(n));
   }
 };
-typedef Ring<1, QUERY_BYTES> QueryRing;
-typedef Ring<BUFFERS, BUFFER_BYTES> KVRing;  // keys and values alternate
+typedef Ring<1, QUERY_BYTES, 0> QueryRing;
+typedef Ring<2 * STAGES, KEY_BYTES, VALUE_BYTES> KVRing;  // keys and values alternate
 
 // The loader
 
-INLINE void load_queries(const Arguments& in, const Work& work, QueryRing ring, int round) {
-  constexpr int CHUNKS = DIM / 8, ROWS = 128 / CHUNKS;
-  int chunk = threadIdx.x % CHUNKS;
-  const char* from = in.queries + ((u64)work.token * QUERY_STRIDE + work.head() * QUERY_HEAD_STRIDE) * 2 + chunk * 16;
-  u32 buffer = ring.await_free(round);
-  _Pragma("unroll 4") for (int i = 0; i < QUERIES / ROWS; ++i) {
-    int row = i * ROWS + threadIdx.x / CHUNKS;
-    const char* source = from + min(row, work.count - 1) * QUERY_STRIDE * 2;
-    u32 to = buffer + chunk_offset<QUERIES>(row, chunk);
-    if (CONVERTS_QUERIES) {
-      uint4 x = __ldcg((const uint4*)source);
-      store_shared(to, halves_from_bf16(x.x), halves_from_bf16(x.y), halves_from_bf16(x.z), halves_from_bf16(x.w));
-    } else {
-      copy_or_zero(to, source, true);
-    }
+// Sixteen values of a query become a chunk of their roundings to FP8, and a chunk of what those lack.
+INLINE void store_in_two_terms(u32 rounded_to, u32 lacking_to, const uint4* from) {
+  uint4 x = __ldcg(from), y = __ldcg(from + 1);
+  u32 pairs[] = {x.x, x.y, x.z, x.w, y.x, y.y, y.z, y.w}, rounded[4] = {}, lacking[4] = {};
+  UNROLL for (int i = 0; i < 8; ++i) {
+    float low, high, low_kept, high_kept;
+    UNPACK(RESULT, pairs[i], low, high);
+    unsigned short two = fp8_from_floats(low, high);
+    UNPACK(f16, halves_from_fp8(two), low_kept, high_kept);
+    rounded[i / 2] |= two << i % 2 * 16;
+    lacking[i / 2] |= fp8_from_floats(low - low_kept, high - high_kept) << i % 2 * 16;
   }
-  if (CONVERTS_QUERIES) ring.publish(round);
+  store_shared(rounded_to, rounded[0], rounded[1], rounded[2], rounded[3]);
+  store_shared(lacking_to, lacking[0], lacking[1], lacking[2], lacking[3]);
+}
+
+// The small terms come first, since the tensor cores keep few digits when they add FP8 products to a larger sum.
+INLINE void load_queries(const Arguments& in, const Work& work, QueryRing ring, int round) {
+  constexpr int PANELS = DIM * ITEM / 128;
+  const char* from = in.queries + ((u64)work.token * QUERY_STRIDE + work.head() * QUERY_HEAD_STRIDE) * 2;
+  u32 buffer = ring.await_free(round);
+  _Pragma("unroll 4") for (int i = 0; i < QUERIES / 16; ++i) UNROLL for (int panel = 0; panel < PANELS; ++panel) {
+    int row = 16 * i + threadIdx.x / 8, chunk = 8 * panel + threadIdx.x % 8;
+    const uint4* query = (const uint4*)(from + min(row, work.count - 1) * QUERY_STRIDE * 2);
+    u32 to = buffer + chunk_offset<QUERIES>(row, threadIdx.x % 8) + panel * QUERIES * 128;
+    if (FP8) store_in_two_terms(to + QUERY_BYTES / 2, to, query + 2 * chunk);
+    else copy_or_zero(to, query + chunk, true);
+  }
+  if (FP8) ring.publish(round);
   else barrier_arrive_after_copies(ring.filled(round));
 }
 
-// A thread's share of a block of keys, or of values: one 16-byte chunk in each of some rows. A warp has a run of rows.
+// A thread's share of a block of keys, or of values: one 16-byte chunk of every 128 bytes, in every fourth row of its
+// warp's run of rows.
 struct Share {
-  static constexpr int CHUNKS = DIM * ITEM / 16, AT_ONCE = 32 / CHUNKS, RUN = KEYS / 4, STEPS = RUN / AT_ONCE;
-  static constexpr int IN_PAGE = PAGE < RUN ? PAGE : RUN, PAGES = RUN / IN_PAGE;
+  static constexpr int RUN = KEYS / 4, STEPS = RUN / 4, IN_PAGE = PAGE < RUN ? PAGE : RUN, PAGES = RUN / IN_PAGE;
   int at, pages[PAGES];  // the position of its first row, and the pages of all
 
-  static INLINE u32 chunk() { return threadIdx.x % CHUNKS; }
-  static INLINE u32 row() { return threadIdx.x / 32 * RUN + threadIdx.x % 32 / CHUNKS; }
+  static INLINE u32 chunk() { return threadIdx.x % 8; }
+  static INLINE u32 row() { return threadIdx.x / 32 * RUN + threadIdx.x % 32 / 8; }
 
   INLINE Share(const int* table, const Work& work, int block) : at(block + row()) {
     UNROLL for (int i = 0; i < PAGES; ++i)
@@ -143,47 +159,50 @@ struct Share {
   }
   // The other positions become zeros: stale bytes may be NaN, which a weight of 0 would not hide.
   INLINE bool real(const Work& work, int step) const {
-    return step * AT_ONCE < work.stop - at && (!WINDOW || step * AT_ONCE >= work.lowest - at);
+    return 4 * step < work.stop - at && (!WINDOW || 4 * step >= work.lowest - at);
   }
+  // `plane` is 0 for keys and 1 for values.
   INLINE const char* source(const char* keys, int plane, int step) const {
-    const char* first = keys + ((u64)pages[step * AT_ONCE / IN_PAGE] * PAGE_STRIDE + (u32)at % PAGE * DIM) * ITEM;
+    int dim = plane ? VALUE_DIM : DIM;
+    const char* first = keys + ((u64)pages[4 * step / IN_PAGE] * PAGE_STRIDE + (u32)at % PAGE * dim) * ITEM;
     asm("add.u64 %0, %0, %1;" : "+l"(first) : "l"(chunk() * 16ull));  // opaque, so that the rows share this register
-    return first + (plane * PAGE + step * AT_ONCE % IN_PAGE) * DIM * ITEM;
+    return first + (plane * PAGE * DIM + 4 * step % IN_PAGE * dim) * ITEM;
   }
   // As `chunk_offset` of that step's row, in a form that takes few registers.
   static INLINE u32 target(u32 buffer, u32 chunk, int step) {
-    return (buffer + chunk_offset<KEYS>(row(), chunk) ^ step * AT_ONCE % 8 * 16) + step * AT_ONCE * 128;
+    return (buffer + chunk_offset<KEYS>(row(), chunk) ^ step % 2 * 64) + step * 4 * 128;
   }
 };
 
-// Fills buffer n with a block's keys, and the next with its values.
-INLINE void copy_block(const char* keys, const Work& work, const Share& share, KVRing ring, u32 n) {
-  UNROLL for (int plane = 0; plane < 2; ++plane) {
-    u32 buffer = ring.await_free(n + plane);
-    UNROLL for (int step = 0; step < Share::STEPS; ++step)
-      copy_or_zero(Share::target(buffer, Share::chunk(), step), share.source(keys, plane, step),
-                   share.real(work, step));
-    barrier_arrive_after_copies(ring.filled(n + plane));
-  }
+// Fills buffer n with a block's keys or values.
+template <int PLANE>
+INLINE void copy_plane(const char* keys, const Work& work, const Share& share, KVRing ring, u32 n) {
+  u32 buffer = ring.await_free(n);
+  UNROLL for (int step = 0; step < Share::STEPS; ++step)
+    UNROLL for (int panel = 0; panel < (PLANE ? VALUE_DIM : DIM) * ITEM / 128; ++panel)
+      copy_or_zero(Share::target(buffer, Share::chunk(), step) + panel * KEYS * 128,
+                   share.source(keys, PLANE, step) + panel * 128, share.real(work, step));
+  barrier_arrive_after_copies(ring.filled(n));
 }
 
-// The same from FP8 pages, which become f16 on their way through registers.
-INLINE void convert_block(const char* keys, const Work& work, const Share& share, KVRing ring, u32 n) {
-  uint4 held[2][Share::STEPS];
-  UNROLL for (int plane = 0; plane < 2; ++plane) UNROLL for (int step = 0; step < Share::STEPS; ++step)
-    held[plane][step] = share.real(work, step) ? __ldcg((const uint4*)share.source(keys, plane, step)) : uint4{};
+// The same for FP8 values, which become f16 on their way through registers.
+INLINE void convert_values(const char* keys, const Work& work, const Share& share, KVRing ring, u32 n) {
+  constexpr int PANELS = (VALUE_DIM + 127) / 128;
+  uint4 held[Share::STEPS][PANELS];
+  UNROLL for (int step = 0; step < Share::STEPS; ++step) UNROLL for (int panel = 0; panel < PANELS; ++panel)
+    held[step][panel] =
+        share.real(work, step) ? __ldcg((const uint4*)share.source(keys, 1, step) + 8 * panel) : uint4{};
   // Half of the threads store their second chunk first, or pairs of them would share banks.
   bool swaps = Share::chunk() & 4;
-  UNROLL for (int plane = 0; plane < 2; ++plane) {
-    u32 buffer = ring.await_free(n + plane);
-    UNROLL for (int step = 0; step < Share::STEPS; ++step) UNROLL for (int turn = 0; turn < 2; ++turn) {
-      uint4 x = held[plane][step];
+  u32 buffer = ring.await_free(n);
+  UNROLL for (int step = 0; step < Share::STEPS; ++step) UNROLL for (int panel = 0; panel < PANELS; ++panel)
+    UNROLL for (int turn = 0; turn < 2; ++turn) {
+      uint4 x = held[step][panel];
       u32 a = turn == swaps ? x.x : x.z, b = turn == swaps ? x.y : x.w;
-      store_shared(Share::target(buffer, 2 * Share::chunk() + (turn != swaps), step),
+      store_shared(Share::target(buffer, 2 * Share::chunk() + (turn != swaps), step) + 2 * panel * KEYS * 128,
                    halves_from_fp8(a), halves_from_fp8(a >> 16), halves_from_fp8(b), halves_from_fp8(b >> 16));
     }
-    ring.publish(n + plane);
-  }
+  ring.publish(n);
 }
 
 INLINE void load(const Arguments& in, const Plan& plan, QueryRing queries, KVRing ring) {
@@ -196,8 +215,9 @@ INLINE void load(const Arguments& in, const Plan& plan, QueryRing queries, KVRin
     load_queries(in, work, queries, round);
     for (int block = work.first; block < work.limit; block += KEYS, n += 2) {
       Share next(table, work, block + KEYS);  // early, which hides the wait for the page table
-      if (FP8) convert_block(keys, work, share, ring, n);
-      else copy_block(keys, work, share, ring, n);
+      copy_plane<0>(keys, work, share, ring, n);
+      if (FP8) convert_values(keys, work, share, ring, n + 1);
+      else copy_plane<1>(keys, work, share, ring, n + 1);
       share = next;
     }
   }
@@ -217,30 +237,40 @@ INLINE void mask(float (&scores)[KEYS / 2], int ahead) {
 INLINE void start_scores(float (&scores)[KEYS / 2], u32 queries, u32 keys, const u32 (&held)[DIM / 4]) {
   u64 a = descriptor<QUERIES>(queries), b = descriptor<KEYS>(keys);
   begin_products();
-  UNROLL for (int k = 0; k < DIM / 16; ++k)
-    if (HOLDS_QUERIES) multiply_held<KEYS, TRANSPOSED>(scores, held + 4 * k, b + chunk_offset<KEYS>(0, 2 * k) / 16, k);
-    else multiply_shared<KEYS, TRANSPOSED>(scores, a + chunk_offset<QUERIES>(0, 2 * k) / 16,
-                                           b + chunk_offset<KEYS>(0, 2 * k) / 16, k);
+  constexpr int FIRST = FP8 && TERMS == 1 ? DIM / 32 : 0;
+  UNROLL for (int k = FIRST; k < DIM / 16; ++k) {
+    u64 queries_k = a + chunk_offset<QUERIES>(0, 2 * k) / 16;
+    u64 keys_k = b + chunk_offset<KEYS>(0, 2 * k % (DIM * ITEM / 16)) / 16;
+#if FP8 && DIM == 128
+    multiply_fp8(scores, held + 4 * k, keys_k, k > FIRST);
+#elif FP8
+    multiply_fp8(scores, queries_k, keys_k, k > FIRST);
+#else
+    if (HOLDS_QUERIES) multiply_held<KEYS, TRANSPOSED>(scores, held + 4 * k, keys_k, k);
+    else multiply_shared<KEYS, TRANSPOSED>(scores, queries_k, keys_k, k);
+#endif
+  }
   commit_products();
 }
 
-INLINE void start_sums(float (&sums)[DIM / 2], const u32 (&weights)[KEYS / 4], u32 values) {
-  constexpr int N = DIM < 128 ? DIM : 128;
+INLINE void start_sums(float (&sums)[VALUE_DIM / 2], const u32 (&weights)[KEYS / 4], u32 values) {
+  constexpr int N = VALUE_DIM < 128 ? VALUE_DIM : 128;
   u64 b = descriptor<KEYS>(values);
   pin(sums);
   begin_products();
-  UNROLL for (int k = 0; k < KEYS / 16; ++k) UNROLL for (int column = 0; column < DIM; column += N)
+  UNROLL for (int k = 0; k < KEYS / 16; ++k) UNROLL for (int column = 0; column < VALUE_DIM; column += N)
     multiply_held<N, PLAIN>(sums + column / 2, weights + 4 * k, b + chunk_offset<KEYS>(16 * k, column / 8) / 16, 1);
   commit_products();
 }
 
 // Saves a warp's results for one part. The warp that saves its tile's last gets those of all parts, and returns true.
-INLINE bool merge_parts(const Arguments& in, const Work& work, Softmax<KEYS>& softmax, float (&sums)[DIM / 2]) {
+INLINE bool merge_parts(const Arguments& in, const Work& work, Softmax<KEYS>& softmax, float (&sums)[VALUE_DIM / 2]) {
   int warp = threadIdx.x / 32 - 4, lane = threadIdx.x % 32, first = work.item - work.part * HEADS, earlier;
-  auto saved = [&](int part) { return in.partials + ((first + part * HEADS) * 8 + warp) * (DIM / 8 + 1) * 32 + lane; };
+  constexpr int SAVED = (VALUE_DIM / 8 + 1) * 32;
+  auto saved = [&](int part) { return in.partials + ((first + part * HEADS) * 8 + warp) * SAVED + lane; };
   float4* own = saved(work.part);
   own[0] = {softmax.highest[0], softmax.highest[1], softmax.total[0], softmax.total[1]};
-  UNROLL for (int i = 0; i < DIM / 2; i += 4) own[32 + 8 * i] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+  UNROLL for (int i = 0; i < VALUE_DIM / 2; i += 4) own[32 + 8 * i] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
   __syncwarp();
   if (lane == 0) earlier = count_up(in.counters + first * 8 + warp, work.parts);
   if (__shfl_sync(~0u, earlier, 0) < work.parts - 1) return false;
@@ -257,7 +287,7 @@ INLINE bool merge_parts(const Arguments& in, const Work& work, Softmax<KEYS>& so
       softmax.highest[half] = most;
       softmax.total[half] = softmax.total[half] * kept[half] + total[half] * added[half];
     }
-    UNROLL for (int i = 0; i < DIM / 2; i += 4) {
+    UNROLL for (int i = 0; i < VALUE_DIM / 2; i += 4) {
       its = __ldcg(saved(part) + 32 + 8 * i);
       float four[] = {its.x, its.y, its.z, its.w};
       UNROLL for (int j = 0; j < 4; ++j) sums[i + j] = sums[i + j] * kept[j / 2] + four[j] * added[j / 2];
@@ -275,7 +305,7 @@ INLINE void compute(const Arguments& in, const Plan& plan, QueryRing query_ring,
   Work work;
   u32 n = 0;
   for (int round = 0; work.take(in, plan, round); ++round, n += 2) {
-    float scores[KEYS / 2], sums[DIM / 2] = {};
+    float scores[KEYS / 2], sums[VALUE_DIM / 2] = {};
     u32 weights[KEYS / 4], held[DIM / 4];
     Softmax<KEYS> softmax;
     int lowest_query = work.start + group * 64;
@@ -313,12 +343,13 @@ INLINE void compute(const Arguments& in, const Plan& plan, QueryRing query_ring,
       await_products<1>(scores);
       ring.free(n + 2);
       weigh(at);
-      values = ring.await_filled(n + 3);
+      // The wait seems to need the weights, or the assembler would put their exponentials off until the sums end.
+      values = ring.await_filled(n + 3, EAGER && softmax.total[0] + softmax.total[1] < 0);
       await_products<0>(sums);
       ring.free(n + 1);
       round_weights();
       if (__any_sync(~0u, softmax.rescale[0] != 1 || softmax.rescale[1] != 1))
-        UNROLL for (int i = 0; i < DIM / 2; ++i) sums[i] *= softmax.rescale[i / 2 % 2];
+        UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) sums[i] *= softmax.rescale[i / 2 % 2];
     }
     if (!HOLDS_QUERIES) query_ring.free(round);
     start_sums(sums, weights, values);
@@ -328,8 +359,8 @@ INLINE void compute(const Arguments& in, const Plan& plan, QueryRing query_ring,
     if (!WINDOW && work.parts > 1 && (row / 16 * 16 >= work.count || !merge_parts(in, work, softmax, sums))) continue;
     UNROLL for (int half = 0; half < 2; ++half) {
       float share = __fdividef(1, quad_sum(softmax.total[half]));
-      u32* out = (u32*)(in.out + ((u64)(work.token + row + 8 * half) * HEADS + work.head()) * DIM + column);
-      if (row + 8 * half < work.count) UNROLL for (int j = 0; j < DIM / 8; ++j)
+      u32* out = (u32*)(in.out + (u64)(work.token + row + 8 * half) * OUT_STRIDE + work.head() * VALUE_DIM + column);
+      if (row + 8 * half < work.count) UNROLL for (int j = 0; j < VALUE_DIM / 8; ++j)
         PACK(RESULT, out[4 * j], sums[4 * j + 2 * half] * share, sums[4 * j + 2 * half + 1] * share);
     }
   }
@@ -337,7 +368,7 @@ INLINE void compute(const Arguments& in, const Plan& plan, QueryRing query_ring,
 
 extern "C" __global__ void __launch_bounds__(384, 1) prefill(const Arguments in) {
   extern __shared__ __align__(1024) char shared[];
-  u32 base = __cvta_generic_to_shared(shared), barriers = base + QUERY_BYTES + BUFFERS * BUFFER_BYTES;
+  u32 base = __cvta_generic_to_shared(shared), barriers = base + QUERY_BYTES + STAGES * (KEY_BYTES + VALUE_BYTES);
   QueryRing queries{base, barriers};
   KVRing ring{base + QUERY_BYTES, barriers + 16};
   if (threadIdx.x == 0) queries.init(), ring.init();

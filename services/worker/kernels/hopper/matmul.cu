@@ -1,0 +1,168 @@
+// The matmul for up to a few hundred tokens, whose time is mostly that of reading the weight.
+// matmul.py defines the names in capitals that are not defined here.
+//
+// A block of threads takes some rows of the weight and up to TOKENS tokens. Its first warpgroup copies them to a ring
+// of buffers, and has the weight's first columns there before the kernel ahead has ended. Each of the others multiplies
+// 64 rows. Two blocks may share a tile, with half of the inputs each, and then read each other's sums.
+
+#include "copies.cuh"
+
+constexpr int MOST_STAGES = 16;
+enum Epilogue { STORED, ADDED, SILU, GELU };
+
+struct Arguments {
+  TensorMap weight, x;  // whose boxes have 64 inputs, of `width()` rows and of TOKENS tokens
+  unsigned short* out;
+  const unsigned short* bias;  // or null
+  int tokens, outputs, inputs;
+  int rows, splits, stages;  // of a tile. Gated, half of its rows are gates, and the others their ups.
+  Epilogue epilogue;
+  float scale;  // of what is ADDED
+
+  INLINE bool gated() const { return epilogue >= SILU; }
+  INLINE int width() const { return gated() ? rows / 2 : rows; }
+  INLINE int groups() const { return ceil_div(rows, 64); }
+  INLINE int stage_bytes() const { return (rows + TOKENS) * 128; }
+  INLINE int pitch() const { return 64 * groups() + 4; }  // floats from one token's sums to the next's
+};
+
+struct Block {
+  u32 buffers, barriers;
+  int split, token, output;  // which of the tile's blocks this is, and the tile's first token and output
+  int first, steps;          // of 64 inputs
+
+  INLINE Block(const Arguments& in, u32 shared) : buffers(shared + 1024), barriers(shared) {
+    int tile = blockIdx.x / in.splits, down = ceil_div(in.tokens, TOKENS), all = ceil_div(in.inputs, 64);
+    split = blockIdx.x % in.splits, token = tile % down * TOKENS, output = tile / down * in.width();
+    first = all * split / in.splits, steps = all * (split + 1) / in.splits - first;
+  }
+  INLINE u32 filled(int stage) const { return barriers + 16 * stage; }
+  INLINE u32 freed(int stage) const { return filled(stage) + 8; }
+};
+
+// One thread runs this.
+INLINE void load(const Arguments& in, const Block& block) {
+  auto load_weights = [&](int step, int stage) {
+    u32 to = block.buffers + stage * in.stage_bytes(), filled = block.filled(stage);
+    int input = 64 * (block.first + step);
+    barrier_expect(filled, in.stage_bytes());
+    copy_box(to, in.weight, block.output, input, filled, evict_first());
+    if (in.gated()) copy_box(to + in.rows * 64, in.weight, in.outputs + block.output, input, filled, evict_first());
+  };
+  for (int step = 0; step < min(in.stages, block.steps); ++step) load_weights(step, step);
+  prefetch_map(in.x);
+  await_earlier_kernels();
+  for (int step = 0, stage = 0, round = 0; step < block.steps; ++step) {
+    if (round) barrier_wait(block.freed(stage), round - 1), load_weights(step, stage);
+    u32 to = block.buffers + stage * in.stage_bytes() + in.rows * 128;
+    copy_box(to, in.x, block.token, 64 * (block.first + step), block.filled(stage), evict_normally());
+    if (++stage == in.stages) stage = 0, ++round;
+  }
+}
+
+// As `multiply_shared`, for RUN tokens. The two macros list the sums.
+INLINE void multiply_run(float* d, u64 a, u64 b) {
+  asm volatile(WGMMA(RUN, "1") " {" SUM_NAMES "}, %0, %1, adds, 1, 1, 0, 0; }" : "+l"(a), "+l"(b), SUM_OPERANDS);
+}
+
+// Where the tile ends within a warpgroup's 64 rows, it multiplies what lies after them, and nothing reads those sums.
+INLINE void multiply(const Arguments& in, const Block& block, int group, float* staged) {
+  float d[TOKENS / 2] = {};
+  for (int step = 0, stage = 0, round = 0, before = 0; step < block.steps; ++step) {
+    u32 buffer = block.buffers + stage * in.stage_bytes();
+    u64 weights = descriptor<64>(buffer + group * 64 * 128), x = descriptor<TOKENS>(buffer + in.rows * 128);
+    barrier_wait(block.filled(stage), round);
+    pin(d);
+    begin_products();
+    UNROLL for (int k = 0; k < 4; ++k) UNROLL for (int token = 0; token < TOKENS; token += RUN)
+      multiply_run(d + token / 2, weights + 2 * k, x + 8 * token + 2 * k);
+    commit_products();
+    await_products<1>(d);
+    if (step && threadIdx.x % 32 == 0) barrier_arrive(block.freed(before));
+    before = stage;
+    if (++stage == in.stages) stage = 0, ++round;
+  }
+  await_products<0>(d);
+  asm volatile("bar.sync 1, %0;" ::"r"(128 * in.groups()) : "memory");  // no warpgroup reads the buffers any more
+  int lane = threadIdx.x % 32, pitch = in.pitch();
+  float* own = staged + lane % 4 * 2 * pitch + (threadIdx.x / 32 - 4) * 16 + lane / 4;
+  UNROLL for (int i = 0; i < TOKENS / 2; ++i) own[(i / 4 * 8 + i % 2) * pitch + i / 2 % 2 * 8] = d[i];
+}
+
+INLINE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
+
+INLINE float4 bias_at(const Arguments& in, int row) {
+  uint2 pairs = in.bias ? *(const uint2*)(in.bias + row) : uint2{};
+  float4 bias;
+  UNPACK(OPERAND, pairs.x, bias.x, bias.y);
+  UNPACK(OPERAND, pairs.y, bias.z, bias.w);
+  return bias;
+}
+
+// As `gated` in elementwise.py.
+INLINE float activated(float x, bool gelu) {
+  return __fdividef(x, 1 + exp2_fast(x * (gelu ? -2.3022081981f - 0.1029432396f * x * x : -1.4426950409f)));
+}
+
+// The tile's blocks take its tokens in turns, and a thread four outputs of some of those.
+template <int SPLITS, int HALVES>
+INLINE void finish(const Arguments& in, const Block& block, const float* staged) {
+  constexpr int BATCH = 4;  // of tokens, whose reads overlap
+  int across = in.width() / 4, apart = blockDim.x / across * SPLITS, row = threadIdx.x % across * 4;
+  int output = block.output + row, tokens = min(TOKENS, in.tokens - block.token);
+  if (threadIdx.x >= apart / SPLITS * across || output >= in.outputs) return;
+  float4 bias[] = {bias_at(in, output), bias_at(in, (HALVES - 1) * in.outputs + output)};
+  for (int first = threadIdx.x / across * SPLITS + block.split; first < tokens; first += BATCH * apart) {
+    float4 sums[BATCH][HALVES];
+    UNROLL for (int i = 0; i < BATCH; ++i) UNROLL for (int half = 0; half < HALVES; ++half) {
+      const float* own = staged + min(first + i * apart, tokens - 1) * in.pitch() + half * in.width() + row;
+      float4 sum = *(const float4*)own;
+      sums[i][half] = (SPLITS > 1 ? sum + load_from_block(address(own), 1 - block.split) : sum) + bias[half];
+    }
+    UNROLL for (int i = 0; i < BATCH; ++i) {
+      float4 x = sums[i][HALVES - 1], gate = sums[i][0], by = {in.scale, in.scale, in.scale, in.scale};
+      bool gelu = in.epilogue == GELU, real = first + i * apart < tokens;
+      if (HALVES > 1)
+        by = {activated(gate.x, gelu), activated(gate.y, gelu), activated(gate.z, gelu), activated(gate.w, gelu)};
+      uint2 pairs, *out = (uint2*)(in.out + (u64)(block.token + first + i * apart) * in.outputs + output);
+      PACK(OPERAND, pairs.x, x.x * by.x, x.y * by.y);
+      PACK(OPERAND, pairs.y, x.z * by.z, x.w * by.w);
+      if (real && HALVES == 1 && in.epilogue == ADDED) add_in_memory(out, pairs);
+      else if (real) *out = pairs;
+    }
+  }
+}
+
+// Above 192 tokens, a block always has four warpgroups, and the first gives the others its registers.
+extern "C" __global__ void __launch_bounds__(TOKENS > 128 ? 512 : 640, 1) matmul(const __grid_constant__ Arguments in) {
+  extern __shared__ __align__(1024) char shared[];
+  Block block(in, address(shared));
+  float* staged = (float*)(shared + 1024);  // replaces the buffers
+  if (threadIdx.x < MOST_STAGES) {
+    barrier_init(block.filled(threadIdx.x), 1), barrier_init(block.freed(threadIdx.x), 4 * in.groups());
+    fence_for_tensor_cores();
+  }
+  __syncthreads();
+  start_next_kernel();
+  int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
+  if (warpgroup == 0) {
+    if constexpr (TOKENS > 192) give_up_registers<32>();
+    if (threadIdx.x == 0) load(in, block);
+    __syncwarp();
+    if constexpr (TOKENS > 192) take_registers<128>();
+  } else {
+    if constexpr (TOKENS > 192) take_registers<160>();
+    if (warpgroup <= in.groups()) multiply(in, block, warpgroup - 1, staged);
+    if constexpr (TOKENS > 192) give_up_registers<128>();
+  }
+  await_earlier_kernels();
+  if (in.splits == 1) {
+    __syncthreads();
+    in.gated() ? finish<1, 2>(in, block, staged) : finish<1, 1>(in, block, staged);
+  } else {
+    sync_cluster();
+    in.gated() ? finish<2, 2>(in, block, staged) : finish<2, 1>(in, block, staged);
+    __syncwarp();
+    outlast_cluster();
+  }
+}
