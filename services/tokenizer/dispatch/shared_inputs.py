@@ -58,7 +58,6 @@ class SharedInputs:
     def add_to(self, start: pb.Start, output: Sequence[int], worker: WorkerClient) -> pb.Start:
         """A copy of `start` with the tokens and options, or with the keys under which the worker has them."""
         request, command = self._request, pb.Start()
-        command.CopyFrom(start)
         sizes = accumulate(mm_input.ByteSize() for mm_input in request.mm_inputs)
         if (
             worker in self._prompt.holders
@@ -75,10 +74,11 @@ class SharedInputs:
                     )
                     worker.outbox.send_lazily(pb.WorkRequest(parts=[part]) for part in parts)
         else:
-            # The second worker's command merges the same message, which is quicker than converting the list again.
+            # The second worker's command copies the same message, which is quicker than converting the list again.
             self._tokens = self._tokens or pb.Start(token_ids=request.prompt)
-            command.MergeFrom(self._tokens)
+            command.CopyFrom(self._tokens)
             command.mm_inputs.extend(request.mm_inputs)
+        command.MergeFrom(start)
         command.token_ids.extend(output)
         params = self._sampling.encoded = self._sampling.encoded or request.sampling.encode()
         if worker in self._sampling.holders or self._sampling.users > 1:

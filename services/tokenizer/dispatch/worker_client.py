@@ -59,7 +59,9 @@ class WorkerClient:
 
     def start(self, start: worker_pb2.Start, listener: TaskListener) -> RemoteTask:
         number = next(self._numbers)
-        self.outbox.draft.commands.add(task=number, start=start).start.incarnation = self.peer.incarnation
+        command = self.outbox.draft.commands.add(task=number)
+        command.start.CopyFrom(start)  # passing it to `add` would serialize and parse the prompt
+        command.start.incarnation = self.peer.incarnation
         task = RemoteTask(self, number)
         self.tasks[number] = (task, listener)
         return task

@@ -161,7 +161,9 @@ class InputProcessor:
         await account.wait_for_bulk(bulk_bytes)
         for prepared in batch:
             await self._images.tile(prepared.images)
-        return [await account.offload(self._engine_request, prepared) for prepared in batch]
+        hashes_inputs = any(each.images or isinstance(each.request.prompt, Embeddings) for each in batch)
+        run = account.offload if hashes_inputs else account.step
+        return [await run(self._engine_request, prepared) for prepared in batch]
 
     def _check(
         self, request: Request, adapters: dict[str, str], shared: _Shared, max_length: int

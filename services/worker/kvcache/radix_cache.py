@@ -1,10 +1,10 @@
 """The prefix cache: a radix tree whose edges are full pages of tokens."""
 
-from array import array
 from collections import OrderedDict
 from collections.abc import Iterator
 from hashlib import sha256
 from itertools import count
+from struct import Struct
 from types import MappingProxyType
 
 from ..protocol.sequence import MultimodalHashes
@@ -35,6 +35,7 @@ class RadixCache:
         self._clock = count()
         self.snapshots = Snapshots(self.allocator, pages // 2 if kv_spec.full else pages, self._clock)
         self._keep, self._lookahead = keep, lookahead
+        self._pack = Struct(f"{self.page_size + lookahead}i").pack
         self._child: dict[Edge, int] = {}
         self._edge: dict[int, Edge] = {}
         self._users: dict[int, int] = {}
@@ -163,9 +164,8 @@ class RadixCache:
     ) -> Iterator[bytes]:
         size, valid = self.page_size, min(valid, len(tokens) - self._lookahead)
         for start in range(first_page * size, valid - size + 1 if self._keep else 0, size):
-            yield array("i", tokens[start : start + size + self._lookahead]).tobytes() + mm_hashes.get(
-                start // size, b""
-            )
+            key = self._pack(*tokens[start : start + size + self._lookahead])
+            yield key + mm_hashes.get(start // size, b"")
 
     def _next_edge(self, salt: str, path: list[int], length: int, key: bytes) -> Edge | None:
         """The edge below `path[:length]`; None if a flush has taken that path out of the tree."""

@@ -62,7 +62,7 @@ class _Prompt:
     digests: list[bytes] = field(default_factory=list)  # one for each multimodal input
 
     def extend(self, message: pb.Part | pb.Start) -> None:
-        self.tokens += message.token_ids
+        self.tokens += message.token_ids[:]  # a slice is quicker than iterating
         self.mm_inputs += map(_mm_input, message.mm_inputs)
         self.digests += (mm_input.digest for mm_input in message.mm_inputs)
 

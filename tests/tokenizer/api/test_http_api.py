@@ -132,6 +132,7 @@ BAD_FIELDS = [
     ({"prompt": [1, "a"]}, "prompt", "list of either"),
     ({"prompt": [True]}, "prompt[0]", "bool"),
     ({"prompt": [[1], [2**70]]}, "prompt[1]", "49151"),
+    *(({"prompt": [1] * 3000 + [bad]}, "prompt", f"token id {bad};") for bad in (-1, 49152, 2**32 + 1)),
     ({"prompt": ["a"] * 2049}, "prompt", "2048"),
     ({"prompt": "a\ud800"}, "prompt", "surrogate"),
     ({"stop": ["\udfff"]}, "stop", "surrogate"),

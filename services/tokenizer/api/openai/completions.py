@@ -1,7 +1,10 @@
 """/v1/completions."""
 
 import base64
+from contextlib import suppress
 from typing import Any
+
+import msgspec
 
 from ...inputs import validation
 from ...model_info import ModelInfo
@@ -10,6 +13,8 @@ from ...protocol.request import Embeddings, invalid
 from ..http import json_body
 from .generation import UNSUPPORTED, GenerationBody, OpenAIGeneration
 from .logprobs import CompletionLogprobs
+
+_OnePrompt = str | list[int]
 
 
 class _CompletionBody(GenerationBody, kw_only=True):
@@ -53,8 +58,8 @@ class Completion(OpenAIGeneration):
 
 def prompts_in(value: Any, name: str) -> dict[str, str | list[int]]:
     """One prompt or a batch, keyed by the name of their field."""
-    if isinstance(value, str) or set(map(type, value)) <= {int}:
-        return {name: value}
+    with suppress(msgspec.ValidationError):
+        return {name: msgspec.convert(value, _OnePrompt)}
     validation.check_batch_size(len(value), name)
     if any(type(item) is int for item in value):
         raise invalid(name, "must be a string, a list of token ids, or a list of either")
