@@ -21,11 +21,15 @@ class CallOutputs:
     def sequences(self) -> list[SequenceState]:
         return [processor.sequence for processor in self.processors]
 
+    @property
+    def finished(self) -> bool:
+        return self._finished == len(self.processors)
+
     def __aiter__(self) -> "CallOutputs":
         return self
 
     async def __anext__(self) -> Delta:
-        if self._finished == len(self.processors):
+        if self.finished:
             raise StopAsyncIteration
         delta = await self._next()
         sent = delta.logprobs or delta.hidden_states[len(delta.hidden_states) - len(delta.token_ids) :]
@@ -35,7 +39,7 @@ class CallOutputs:
 
     async def collect(self) -> list[Delta]:
         outputs = {sequence: DeltaAccumulator(sequence) for sequence in self.sequences}
-        while self._finished < len(self.processors):
+        while not self.finished:
             delta = await self._next()
             outputs[delta.sequence].add(delta)
         return [output.merged() for output in outputs.values()]

@@ -27,6 +27,12 @@ _STREAM_HEADERS = {
 }
 
 
+class _StreamResponse(web.StreamResponse):
+    """Its headers leave in one write with the start of its body, as those of aiohttp's whole responses do."""
+
+    _send_headers_immediately = False
+
+
 class UploadPools:
     """Memory for bodies that are arriving. The largest have a separate pool, so that they delay no usual one."""
 
@@ -77,12 +83,14 @@ class HttpExchange:
         await self._write(response, self.account.sliced(blocks(parts)))
 
     async def end_events(self, events: bytes) -> web.StreamResponse:
-        assert self.response is not None
-        await self.response.write_eof(events)
-        return self.response
+        response = await self._begin(_STREAM_HEADERS) if self.response is None else self.response
+        self.partial_write = True
+        await response.write_eof(events)
+        self.partial_write = False
+        return response
 
     async def _begin(self, headers: dict[str, str]) -> web.StreamResponse:
-        response = self.response = web.StreamResponse(headers=headers | self.headers)
+        response = self.response = _StreamResponse(headers=headers | self.headers)
         await response.prepare(self.request)
         return response
 
@@ -118,7 +126,9 @@ class HttpExchange:
                 raise invalid("Transfer-Encoding", "does not match the body") from None
             upload.stop_watching()
             account.admit_input(size)
-            body, chunks = await account.offload(b"".join, chunks), []
+            # Copying a usual body takes less time than handing it to a thread.
+            run = account.step if size <= _USUAL_BYTES else account.offload
+            body, chunks = await run(b"".join, chunks), []
         if encoding in ("gzip", "deflate"):
             async with pools.inflating:
                 body = await asyncio.to_thread(_inflate, body, encoding)

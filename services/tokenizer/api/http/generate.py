@@ -25,9 +25,12 @@ async def generate(
     async with frontend.generate(generation.requests, headers, account) as outputs:
         if not generation.stream:
             return await exchange.send(generation.response(await outputs.collect()))
+        last = b""
         async for delta in outputs:
             if delta.has_logprobs_or_states or (delta.sequence.request.repeats_prompt and delta.is_first):
                 await exchange.send_large_events(await account.step(generation.events, delta))
+            elif outputs.finished:  # it shares a write with the end of the stream
+                last = b"".join(generation.events(delta))
             else:
                 await exchange.send_events(b"".join(generation.events(delta)))
-        return await exchange.end_events(generation.last_events(outputs.sequences))
+        return await exchange.end_events(last + generation.last_events(outputs.sequences))
