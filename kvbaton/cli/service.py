@@ -1,6 +1,7 @@
 """Runs one service as this process."""
 
 import argparse
+import gc
 import logging
 import os
 import signal
@@ -57,7 +58,9 @@ def run(name: str, args: argparse.Namespace) -> NoReturn:
         start_logging(getattr(settings, "id", None) or name, settings.log_level)
         start_tracing(getattr(settings, "role", name), settings)
         signal.signal(signal.SIGINT, lambda *_: _exit(130))  # a stop without a drain
-        uvloop.run(entry_points(group="kvbaton.services")[name].load()(settings))
+        serve = entry_points(group="kvbaton.services")[name].load()
+        gc.freeze()  # a full collection would walk all that is imported, and hold up requests
+        uvloop.run(serve(settings))
     except StartupError as error:
         code = 1
         if lifeline:

@@ -23,6 +23,8 @@ from .tool_parsers.registry import check_tool_parser_name
 
 log = logging.getLogger(__name__)
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_ARENA_MAX = -1, -3, -8  # from malloc.h
+# A request's objects are freed when it ends. At the default of 700, the collector would keep walking them.
+_YOUNG_OBJECTS = 20_000
 
 
 async def run(settings: TokenizerSettings) -> None:
@@ -37,6 +39,7 @@ async def run(settings: TokenizerSettings) -> None:
     checkpoint = open_checkpoint(settings, weights=False)
     model = load_model(settings, checkpoint)
     gc.freeze()  # a full collection would walk all of transformers, and pause every stream
+    gc.set_threshold(_YOUNG_OBJECTS)
 
     dispatcher = Dispatcher(settings, mesh, checkpoint.identity())
     try:
