@@ -1,6 +1,9 @@
 """How many tokens one API server can stream: `python -m benchmarks.api_server [TOKENS_A_SECOND ...]`.
 
 The server runs in a process of its own, over an engine that gives every stream one token each step.
+
+With the argument `requests`, it measures the API server's CPU time for a short request instead. That runs in a whole
+`kvbaton serve` of a tiny model, so that it includes the calls to the scheduler and the worker.
 """
 
 import asyncio
@@ -8,6 +11,7 @@ import json
 import multiprocessing
 import sys
 import time
+from dataclasses import replace
 from itertools import cycle
 from multiprocessing.connection import Connection
 from typing import Any
@@ -25,9 +29,13 @@ from kvbaton.tokenizer.server import ApiServer
 from kvbaton.v1.admin_pb2_grpc import AdminServicer
 from testing.scripted_engine import ScriptedEngine
 
+from .versus import servers
+
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"  # only its tokenizer is used
 TEXT = "Grüße, 世界 🌍! That is all."  # some of its characters span several tokens
 STREAMS, SECONDS = 256, 8
+REQUESTS = 4096
+SHORT = Workload(requests=REQUESTS, concurrency=64, input_tokens=32, output_tokens=4, vocab_size=1000)
 
 
 async def serve(pipe: Connection, tokens_per_second: int) -> None:
@@ -85,6 +93,21 @@ def measure(offered: int) -> dict[str, Any]:
     return figures
 
 
+def measure_requests() -> dict[str, float]:
+    with servers.kvbaton("tiny", flags=["--threads", "1"]) as served:
+        services = psutil.Process(served.process.pid).children()
+        (usage,) = (each for each in services if "tokenizer" in each.cmdline())
+        uvloop.run(run_load(replace(SHORT, url=served.url, requests=256)))  # to warm up
+        before = sum(usage.cpu_times()[:2])
+        report = uvloop.run(run_load(replace(SHORT, url=served.url)))
+        assert not report.failed, report.errors
+        seconds = (sum(usage.cpu_times()[:2]) - before) / REQUESTS
+    return {"cpu_ms_per_request": 1000 * seconds, "requests_per_cpu_second": 1 / seconds}
+
+
 if __name__ == "__main__":
-    for offered in map(int, sys.argv[1:] or (6_000, 30_000, 60_000)):
-        print(json.dumps(measure(offered)), flush=True)
+    if sys.argv[1:] == ["requests"]:
+        print(json.dumps(measure_requests()))
+    else:
+        for offered in map(int, sys.argv[1:] or (6_000, 30_000, 60_000)):
+            print(json.dumps(measure(offered)), flush=True)
