@@ -71,7 +71,7 @@ def candidates(tokens: int, fp8: bool) -> list[Any]:
 
 
 def entries(fp8: bool) -> Iterator[Entry]:
-    for most, kind in product((1, 16, 32, 64, 128, 256, 512, linear.ANY), _EPILOGUES):
+    for most, kind in product((1, 16, 32, 64, 128, 256, 384, 512, linear.ANY), _EPILOGUES):
         if most in (table := linear.CONFIGS[fp8, kind]):
             step = (most, 256, 1) if most <= 256 else (1, 0, min(most, 4096))
             yield Entry(f"{kind} up to {most}", table, most, step, candidates(most, fp8))

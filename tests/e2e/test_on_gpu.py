@@ -1,10 +1,17 @@
+import copy
+from itertools import chain
+
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from kvbaton import trainer
 from kvbaton.client import request
 from testing.oracle import greedy
 from testing.served import Served, wait_until
+from tests.tiny_hybrids import save_tiny
+from tests.tiny_models import save_tiny_model
+from tests.worker.runner.driving import random_tokens
 
 
 @pytest.mark.gpu
@@ -76,3 +83,61 @@ def test_disaggregated_workers_take_shared_weights_while_their_memory_is_release
             assert list(answer.token_ids) == greedy(str(checkpoints / name), prompt, 20)
             assert mesh.workers()["decode-0"].pages_received > before
         assert mesh.workers()["decode-0"].transport == "cuda_ipc"
+
+
+# The head sizes are those of published models, which have kernels of their own on a Hopper GPU.
+_WIDE = {
+    "hidden_size": 256,
+    "intermediate_size": 512,
+    "max_position_embeddings": 4096,
+    "initializer_range": 0.05,
+}
+_MLA = {
+    "kv_lora_rank": 512,
+    "q_lora_rank": None,
+    "qk_nope_head_dim": 128,
+    "qk_rope_head_dim": 64,
+    "head_dim": 64,
+}
+REAL_HEADS = {
+    "qwen3": (save_tiny_model, {"head_dim": 128}),
+    "deepseek_v3": (save_tiny_model, _MLA | {"v_head_dim": 128, "num_key_value_heads": 4}),
+    "qwen3_5": (save_tiny, {"linear_key_head_dim": 128, "linear_value_head_dim": 128}),
+    "granitemoehybrid": (save_tiny, {"mamba_d_state": 128, "head_dim": 64, "num_local_experts": 0}),
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("family", REAL_HEADS)
+def test_the_split_in_bfloat16_is_as_close_to_float32_as_transformers(tmp_path, family):
+    save, config = REAL_HEADS[family]
+    exact = save(tmp_path, family, **_WIDE | config)
+    rounded = copy.deepcopy(exact)
+    for parameter in rounded.parameters():  # and not the buffers: rope's frequencies stay in float32
+        parameter.data = parameter.data.bfloat16()
+    history, scored = random_tokens(2100), list(range(0, 320, 5))
+    turns = [history[:2050], random_tokens(3, 1), random_tokens(70, 2), random_tokens(600, 3)], [history]
+    options = {
+        "max_tokens": 12,
+        "temperature": 0,
+        "ignore_eos": True,
+        "logprobs": 0,
+        "logprob_token_ids": scored,
+    }
+    flags = "--dtype", "bfloat16", "--chunk-tokens", 1200, "--kv-tokens", 8192, "--max-running", 8
+    with Served(tmp_path, "--skip-tokenizer", *flags) as mesh:
+        answers = [
+            answer
+            for turn in turns
+            for answer in mesh.client.generate_batch([request(each, **options) for each in turn])
+        ]
+        assert answers[-1].cached_tokens > 2000 and mesh.workers()["decode-0"].pages_received
+    for prompt, answer in zip(chain(*turns), answers, strict=True):
+        tokens = torch.tensor([[*prompt, *answer.token_ids[:-1]]])
+        with torch.no_grad():
+            wanted, theirs = (
+                model(tokens).logits[0, len(prompt) - 1 :].float().log_softmax(-1)[:, scored]
+                for model in (exact, rounded)
+            )
+        ours = torch.tensor([[each.logprob for each in position.chosen] for position in answer.logprobs])
+        assert (ours - wanted).norm() < 1.5 * (theirs - wanted).norm()

@@ -13,7 +13,7 @@ from .operands import Batch, StateRows
 from .recurrent_common import columns_of, state_arguments, state_rows
 from .recurrent_operands import UNIT_EPS, Recurrence
 
-_TOKENS = 32  # of a program that runs along them
+_TOKENS = 16  # of a program that runs along them
 _UNIT_EPS = tl.constexpr(UNIT_EPS)
 
 

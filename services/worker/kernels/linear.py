@@ -14,33 +14,12 @@ from .operands import PLAIN, Epilogue, Matrix, Norm
 
 Config = MatvecConfig | MatmulConfig | TmaConfig | hopper.Tile | None  # None is cuBLAS
 ANY = 1 << 30
-HOPPER_TOKENS = 256
 # For a Hopper, by whether the weights are FP8 and by the epilogue, then by the largest number of tokens.
-# `python -m benchmarks.tiles` chose them on an H100.
+# `python -m benchmarks.tiles` chooses them. A few tokens in 16 bits go to hopper/matmul.py instead, where they can.
 CONFIGS: dict[tuple[bool, str], dict[int, Config]] = {
-    (False, "plain"): {
-        1: MatvecConfig(4, 4096, 8),
-        16: MatmulConfig(16, 64, 128, 4, 4),
-        32: MatmulConfig(32, 64, 128, 4, 4),
-        64: MatmulConfig(64, 64, 128, 4, 4),
-        128: TmaConfig(128, 64, 64, 4, 6),
-        ANY: None,
-    },
-    (False, "gated"): {
-        1: MatvecConfig(8, 1024, 4),
-        16: MatmulConfig(16, 64, 128, 4, 6),
-        32: MatmulConfig(32, 64, 128, 4, 6),
-        64: MatmulConfig(64, 64, 128, 4, 6),
-        128: TmaConfig(128, 64, 64, 4, 6),
-        256: TmaConfig(128, 128, 64, 8, 5),
-        ANY: TmaConfig(128, 256, 64, 8, 3),
-    },
-    (False, "added"): {
-        1: MatvecConfig(4, 1024, 4),
-        16: MatmulConfig(16, 64, 128, 4, 6),
-        64: MatmulConfig(32, 64, 128, 4, 6),
-        ANY: None,
-    },
+    (False, "plain"): {1: MatvecConfig(4, 4096, 8), ANY: None},
+    (False, "gated"): {1: MatvecConfig(8, 1024, 4), 384: None, ANY: TmaConfig(128, 256, 64, 8, 3)},
+    (False, "added"): {1: MatvecConfig(4, 1024, 4), ANY: None},
     (True, "plain"): {
         1: MatvecConfig(8, 4096, 8),
         16: MatmulConfig(16, 64, 256, 4, 4),
@@ -80,12 +59,12 @@ def choose_config(x: Tensor, matrix: Matrix, epilogue: Epilogue) -> Config:
     is_fp8, tokens = matrix.scales is not None, len(x)
     if not (is_hopper(x.device) and (is_fp8 or x.itemsize == 2)):
         return _FALLBACK_MATVEC if tokens == 1 else _FALLBACK_MATMUL if is_fp8 else None
-    if not is_fp8 and 1 < tokens <= HOPPER_TOKENS and (tile := hopper.tile_for(x, matrix)):
+    if tokens > 1 and (tile := hopper.choose_tile(x, matrix)):
         return tile
     config = next(config for most, config in CONFIGS[is_fp8, epilogue.kind].items() if tokens <= most)
     if isinstance(config, TmaConfig) and not (suits(matrix) and x.itemsize == 2):
         return _WITHOUT_TMA if is_fp8 else None
-    if isinstance(config, MatmulConfig | TmaConfig) and not is_fp8:
+    if isinstance(config, TmaConfig) and not is_fp8:
         # Where the weight has too few rows to fill the GPU, cuBLAS is faster, since it can split K.
         programs = -(-tokens // config.tokens) * len(matrix.weight) // config.rows
         return config if 3 * programs > multiprocessors(x.device) else None

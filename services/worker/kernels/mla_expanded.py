@@ -23,6 +23,7 @@ from .tiles import TileMetadata
 
 PAGE = 128  # positions in a page of the workspace
 BREAK_EVEN = 256  # queries for each position, on average, from which expanding it is quicker
+_LONG = 1536  # positions, from which expanding them is quicker for any number of queries
 _KEY_DIM, _ROPE_DIM, _VALUE_DIM, _RANK = 128, 64, 128, 512
 _HEAD_VALUES = PAGE * (_KEY_DIM + _ROPE_DIM + _VALUE_DIM)  # of one head in a page
 # The workspace holds the longest context, and these positions at least. Heads take turns to keep it within its size.
@@ -42,7 +43,6 @@ def suits(queries: Tensor, up: UpProjection, pool: Tensor, batch: Batch) -> bool
     sizes = (up.key_dim, queries.shape[2] - up.key_dim, *up.weight.shape[1:])
     return (
         batch.has_prefill
-        and len(queries) > BREAK_EVEN
         and not up.lora
         and sizes == (_KEY_DIM, _ROPE_DIM, _KEY_DIM + _VALUE_DIM, _RANK)
         and is_hopper(pool.device)
@@ -58,7 +58,10 @@ def workspace_pages(batch: Batch, page_size: int) -> int:
 
 def plan(batch: Batch, pages: int) -> Plan:
     sizes, stops = batch.row_chunks, batch.row_starts + batch.row_chunks
-    pays = sizes * (stops - sizes / 2) > BREAK_EVEN * stops
+    contexts = stops * (sizes > 0)
+    # The absorbed kernel does not divide a context, so one that stands out would leave most of the GPU idle.
+    stands_out = 2 * contexts >= contexts.sum().clamp(min=2 * _LONG)
+    pays = stands_out | (sizes * (stops - sizes / 2) > BREAK_EVEN * stops)
     counts = pays * ((stops + PAGE - 1) // PAGE)
     ends = counts.cumsum(0, dtype=torch.int32)
     chosen, firsts = pays & (ends <= pages), ends - counts

@@ -1,7 +1,8 @@
 """A recurrence over rows of many tokens, as matmuls over chunks of them.
 
 What does not depend on the state is computed for all chunks at once. A second kernel then carries
-each state through its row's chunks, in registers.
+each state through its row's chunks, in registers. These Triton kernels serve the GPUs and sizes that those in
+hopper/ do not.
 """
 
 import math
@@ -33,6 +34,9 @@ def recur_chunks(
     solved_type = torch.float16 if mixed.itemsize == 2 else mixed.dtype
     solved = torch.empty_like(reads, dtype=solved_type) if sizes.delta else None
     decays = mixed.new_empty(sizes.heads, 2, tokens, dtype=torch.float32)
+    if hopper.suits(mixed, sizes):
+        hopper.recur_chunks(mixed, projected, (reads, solved, decays), layer, matrices, batch, out)
+        return
     shared = (
         mixed, reads, solved, decays, tokens,
         sizes.channels, *sizes.starts[:2], sizes.heads, sizes.groups, sizes.key_dim, chunk,
@@ -41,9 +45,6 @@ def recur_chunks(
         *shared, batch.metadata.tiles, projected, columns.steps, columns.rates, layer.log_decay, layer.step_bias,
         projected.stride(0), num_stages=1, **early,
     )  # fmt: skip
-    if hopper.suits(mixed, sizes):
-        hopper.across_chunks(mixed, (reads, solved, decays), layer, matrices, batch, out)
-        return
     rows = math.gcd(sizes.value_dim, _ROWS)
     _across_chunks[(sizes.values // rows, min(len(batch.metadata.tiles), len(batch.last), _ROWS_OF_BATCH))](
         *shared, out, layer.skip, batch.row_firsts, batch.row_chunks, batch.row_slots, batch.row_starts,

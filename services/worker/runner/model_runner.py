@@ -74,6 +74,12 @@ class ModelRunner:
             return None
         return self.decoder.logits(states[: len(step.rows)])
 
+    def rehearse(self, step: SchedulerOutput) -> None:
+        """Ask for the step's kernels, but use none of their results as an index. See compile_ahead.py."""
+        prepared = self._prepare(step, ())
+        if (states := self._hidden_states(prepared)) is not None and self.ranks.last_stage and self.generates:
+            self.sampler.sample_locally(self.decoder.logits(states[: len(step.rows)]), prepared.metadata)
+
     def capture(self, shapes: list[BatchShape], uses_lora: bool) -> None:
         self.graphs.capture(shapes, uses_lora, self._pad, self._forward)
         self.proposer.capture(shapes, self._pad)

@@ -226,6 +226,7 @@ class DecoderRunner:
         if device.type == "cuda" and not self._only:
             log.info("compiling kernels and measuring the largest step")
             self.pool = self.kv_layout.pool = PagePool(0, page, device)
+            self._compile()
             graph_bytes = self._graph_bytes()
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
@@ -241,6 +242,20 @@ class DecoderRunner:
         log.info(
             "the pool holds %d pages of %d tokens in %.1f GiB", pages, page.tokens, pages * page.nbytes / GIB
         )
+
+    @torch.inference_mode()
+    def _compile(self) -> None:
+        from ..kernels.compile_ahead import compile_only  # a CPU build of torch comes without Triton
+
+        with compile_only(self.device):
+            for step in warmup.rehearsal_steps(self._bounds()):
+                self.steps.rehearse(step)
+            self.steps.sampler.processors.warm_up(self._dtype)
+            self._warm_checksums()
+
+    def _warm_checksums(self) -> None:
+        for spans in (None, [(0, 8)]):
+            self.pool.checksums([SPARE_PAGE], spans)
 
     def _graph_bytes(self) -> int:
         """Graphs have memory of their own. It is that of the shape with the most decode rows, or the most tokens."""
@@ -258,8 +273,7 @@ class DecoderRunner:
         for step in warmup.varied_steps(self._bounds()):
             self.launch(step).wait()
         self.steps.sampler.processors.warm_up(self._dtype)
-        for spans in (None, [(0, 8)]):
-            self.pool.checksums([SPARE_PAGE], spans)
+        self._warm_checksums()
         if self.kv_spec.is_hybrid:
             self.pool.copy([(SPARE_PAGE, SPARE_PAGE)])
         self.pool.write([SPARE_PAGE], self.pool.read([SPARE_PAGE]))

@@ -80,6 +80,16 @@ def varied_steps(bounds: Bounds) -> Iterator[SchedulerOutput]:
             yield _step(slot, _chunks(size, context_length)[:rows], Sampling(), adapter)
 
 
+def rehearsal_steps(bounds: Bounds) -> Iterator[SchedulerOutput]:
+    """A few steps that need most variants of our kernels, the slowest to compile first."""
+    slot, rows, tokens, context_length = bounds[:4]
+    for sampling in _SAMPLINGS:
+        yield _step(slot, [1], sampling)
+    for size in _ladder(tokens):
+        if size.bit_count() == 1 and 16 <= size <= 1024:
+            yield _step(slot, _chunks(size, context_length)[:rows], Sampling())
+
+
 def _ladder(most: int) -> list[int]:
     rungs = {step << power >> 1 for power in range(most.bit_length()) for step in (2, 3)}
     return sorted({min(rung, most) for rung in rungs}, reverse=True)

@@ -8,7 +8,6 @@ pytest.importorskip("triton")
 
 from kvbaton.worker.kernels import elementwise, linear, linear_ref, matmul
 from kvbaton.worker.kernels.fp8_ref import dequantize, fake_quantize, quantize
-from kvbaton.worker.kernels.hopper.matmul import tiles
 from kvbaton.worker.kernels.launch import is_hopper
 from kvbaton.worker.kernels.matmul import MatmulConfig
 from kvbaton.worker.kernels.matmul_tma import TmaConfig
@@ -88,17 +87,14 @@ def test_the_chosen_configs_match_the_reference_at_a_real_width(tokens, group):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize(
     ("tokens", "outputs", "inputs", "bias"),
-    [(2, 48, 128, True), (17, 4112, 1104, True), (97, 24576, 4096, False), (256, 6144, 3008, True)],
+    [(2, 48, 128, True), (17, 4112, 1104, True), (48, 24576, 4096, False), (33, 33008, 3008, True)],
 )
-def test_every_tile_of_the_hopper_matmul_matches_the_reference(
-    monkeypatch, dtype, tokens, outputs, inputs, bias
-):
-    torch.manual_seed(0)
+def test_the_hopper_matmul_matches_the_reference(monkeypatch, dtype, tokens, outputs, inputs, bias):
     if not is_hopper(torch.device("cuda")):
         pytest.skip("needs a Hopper GPU")
-    for tile in sorted(set(tiles(tokens, outputs, 132)))[:: 1 + outputs // 10000 * 2]:
-        monkeypatch.setattr(linear, "choose_config", lambda *_, tile=tile: tile)
-        check_all_epilogues(GPU._replace(dtype=dtype), tokens, outputs, inputs, bias, None, "cuda")
+    torch.manual_seed(0)
+    monkeypatch.setattr(linear, "_by_cublas", lambda *_: pytest.fail("cuBLAS was chosen"))
+    check_all_epilogues(GPU._replace(dtype=dtype), tokens, outputs, inputs, bias, None, "cuda")
 
 
 def test_a_normed_input_is_added_to_the_residual(target):

@@ -10,8 +10,11 @@ pytest.importorskip("triton")
 from kvbaton.worker.kernels import attention, attention_ref, mla, mla_ref
 from kvbaton.worker.kernels.fp8_ref import FP8
 from kvbaton.worker.kernels.hopper.attention import Variant
+from kvbaton.worker.kernels.hopper.matmul import HEIGHTS, matmul_spec
 from kvbaton.worker.kernels.hopper.mla import prefill_spec
 from kvbaton.worker.kernels.hopper.nvrtc import compile_kernel
+from kvbaton.worker.kernels.hopper.recurrence import recurrence_specs
+from kvbaton.worker.kernels.recurrent_operands import Sizes
 from kvbaton.worker.kernels.splits import Splitting
 from tests.worker.kernels.conftest import GPU
 from tests.worker.kernels.scenes import LAYER, scene
@@ -128,6 +131,9 @@ def test_mixed_latent_batches_are_right_and_repeatable(heads, page_size, dtype):
 
 
 def launches():
+    yield from (matmul_spec(torch.bfloat16, tokens) for tokens in HEIGHTS)
+    yield from recurrence_specs(torch.bfloat16, Sizes(True, 32, 16, 128, 128, 4), 131072, 1024)
+    yield from recurrence_specs(torch.float16, Sizes(False, 64, 1, 128, 64, 4), 32768, 256)
     yield prefill_spec(torch.bfloat16, 16, 16, 16 * 576, 16 * 192, 192)
     yield Variant(
         torch.bfloat16, False, 16, 1, 192, 128, 0, 128, 3648, 192, 16 * 40960, 40960, 2048
@@ -143,4 +149,4 @@ def test_the_hopper_kernels_compile_and_keep_their_products_in_the_background(la
     """Where it lacks registers, the assembler waits for each product, and only mentions that in its report."""
     code, report = compile_kernel(launch)
     assert code.startswith(b"\x7fELF")
-    assert "registers" in report and "Performance Loss" not in report
+    assert "registers" in report and "Performance Loss" not in report and "injected" not in report

@@ -13,7 +13,6 @@ from ..tiles import TILE_TOKENS
 from .nvrtc import TYPES, CudaKernel, KernelSpec, aligned, arguments_type
 
 SPLITTING = Splitting(512, 1, 64)  # decode.cu takes `few` to be 1
-TRIAL = {"TERMS": 2, "EAGER": 1}
 _BUFFER_BYTES = 224 << 10  # of the 227 KiB of shared memory that a block may have
 _PARTS = 1024  # the most parts of tiles, counted once for each head, in a prefill that cuts contexts
 
@@ -67,7 +66,6 @@ class Variant(NamedTuple):
             "RESULT": TYPES[self.dtype],
             "OPERAND": "f16" if self.fp8 else TYPES[self.dtype],  # FP8 converts to it in one instruction
             "CONVERTS_QUERIES": int(self.fp8 and self.dtype is torch.bfloat16),
-            **TRIAL,
         }
 
 

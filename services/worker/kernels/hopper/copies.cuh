@@ -31,7 +31,8 @@ INLINE void outlast_cluster() {
 // Reads the shared memory of the cluster's block with this rank.
 INLINE float4 load_from_block(u32 from, int rank) {
   float4 x;
-  asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %4, %5; ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [at]; }"
-               : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w) : "r"(from), "r"(rank));
+  asm volatile("{ .reg .b32 at; mapa.shared::cluster.u32 at, %4, %5; "
+               "ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [at]; }"
+               : "=f"(x.x), "=f"(x.y), "=f"(x.z), "=f"(x.w) : "r"(from), "r"(rank) : "memory");
   return x;
 }

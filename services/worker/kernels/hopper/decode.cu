@@ -11,6 +11,7 @@ constexpr int RUNS = FP8 && DIM < 256 ? 2 : 1;        // of 16 keys, in a warp's
 constexpr int TURN = 16 * RUNS, ROUND = 4 * TURN;
 constexpr int SHARERS = (GROUP + 7) / 8, OWN = GROUP < 8 ? GROUP : 8;  // blocks for each KV head, and their heads
 constexpr int UNITS = HEADS / GROUP * SHARERS;  // blocks for each split
+constexpr int FEW_SPLITS = 4;
 
 struct Arguments {
   const unsigned short* queries;
@@ -35,14 +36,19 @@ struct Cut {
   }
 };
 
-// Numbers the splits of all rows. One warp runs this.
+INLINE int listed_rows(const Arguments& in) { return ceil_div(in.rows, 32) * 32; }
+
+// Numbers the splits of all rows. One warp runs this. A long row's last merge is slow, so those rows come first: `ends`
+// lists every row twice, and the long ones count in the first list.
 INLINE void list_splits(const Arguments& in, int* ends) {
-  int sum = 0;
-  _Pragma("unroll 8") for (int row = threadIdx.x; row < ROWS; row += 32) {
-    int own = running_sum(row < in.rows ? Cut(in.lengths[row]).count : 0);
-    ends[row] = sum + own;
-    sum += __shfl_sync(~0u, own, 31);
+  int sums[2] = {}, rows = listed_rows(in);
+  _Pragma("unroll 4") for (int first = 0; first < rows; first += 32) {
+    int row = first + threadIdx.x, count = row < in.rows ? Cut(in.lengths[row]).count : 0;
+    int both = running_sum(count > FEW_SPLITS ? count : count << 16), all = __shfl_sync(~0u, both, 31);
+    ends[row] = sums[0] + (both & 0xffff), ends[rows + row] = sums[1] + (both >> 16);
+    sums[0] += all & 0xffff, sums[1] += all >> 16;
   }
+  for (int row = threadIdx.x; row < rows; row += 32) ends[rows + row] += sums[0];
 }
 
 // One item of the launch. Items are numbered by split, and within a split by unit.
@@ -54,10 +60,12 @@ struct Work {
   const char* keys;  // of its KV head in page 0
 
   INLINE Work(const Arguments& in, const int* ends, int item) : row(0), unit(item % UNITS) {
-    UNROLL for (int step = ROWS / 2; step; step /= 2) row += ends[row + step - 1] <= item / UNITS ? step : 0;
-    int length = in.lengths[row];
+    int rows = listed_rows(in);
+    for (int step = 1 << 31 - __clz(2 * rows - 1); step; step /= 2)
+      row += ends[min(row + step, 2 * rows) - 1] <= item / UNITS ? step : 0;
+    int end = ends[row], length = in.lengths[row -= row < rows ? 0 : rows];
     Cut cut(length);
-    splits = cut.count, split = item / UNITS - ends[row] + splits;
+    splits = cut.count, split = item / UNITS - end + splits;
     int from = (cut.lowest / cut.size + split) * cut.size;
     first = max(from, cut.lowest), stop = min(from + cut.size, length);
     head = unit / SHARERS * GROUP + unit % SHARERS * 8, heads = min(GROUP - unit % SHARERS * 8, OWN);
@@ -214,17 +222,23 @@ INLINE void merge(const Arguments& in, const Work& work, const Found& found) {
 }
 
 extern "C" __global__ void __launch_bounds__(128, RESIDENT) decode(const Arguments in) {
-  __shared__ int ends[ROWS], next;
+  __shared__ int ends[2 * ROWS], next;
   extern __shared__ __align__(16) Found found[];
   start_next_kernel();
   if (threadIdx.x < 32) list_splits(in, ends);
   __syncthreads();
-  int items = ends[ROWS - 1] * UNITS, item = blockIdx.x;
+  int items = ends[2 * listed_rows(in) - 1] * UNITS, item = blockIdx.x;
+  // A few blocks would mostly wait for memory. The L2 cache also sees the keys that the kernel ahead has yet to write.
+  if (item < items && 8 * items < gridDim.x) {
+    Work work(in, ends, item);
+    if (int at = work.first + PAGE * threadIdx.x; at < work.stop)
+      prefetch_to_l2(work.keys + (u64)work.page(at) * PAGE_STRIDE * ITEM, 2 * PAGE * DIM * ITEM);
+  }
   if (!in.beside_prefill) {
     await_earlier_kernels();
     // Rows of padding become zeros. Beside a prompt they may lie over its tokens.
     for (int row = blockIdx.x; row < in.rows; row += gridDim.x)
-      if (ends[row] == (row ? ends[row - 1] : 0))
+      if (!in.lengths[row])
         for (int at = threadIdx.x; at < HEADS * DIM / 8; at += 128) ((uint4*)in.out)[row * (HEADS * DIM / 8) + at] = {};
   }
   // After its first item, a block takes the next that nobody has.

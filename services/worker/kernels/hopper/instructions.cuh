@@ -27,7 +27,8 @@ INLINE void sync_threads() { asm volatile("bar.sync %0, %1;" ::"n"(NUMBER), "n"(
 INLINE int ceil_div(int x, int y) { return (u32)(x + y - 1) / y; }
 
 // Over a warp's lanes up to this one.
-INLINE int running_sum(int x) {
+template <typename T>
+INLINE T running_sum(T x) {
   UNROLL for (int apart = 1; apart < 32; apart *= 2) x += __shfl_up_sync(~0u, x, apart) * (threadIdx.x % 32 >= apart);
   return x;
 }
@@ -65,6 +66,10 @@ INLINE u64 evict_normally() {
 INLINE void load_once(u32* to, const void* from) {
   asm volatile("ld.global.cg.L2::cache_hint.L2::128B.v4.b32 {%0, %1, %2, %3}, [%4], %5;"
                : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) : "l"(from), "l"(evict_first()) : "memory");
+}
+
+INLINE void prefetch_to_l2(const void* from, int bytes) {
+  asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
 }
 
 INLINE float exp2_fast(float x) {
@@ -144,6 +149,8 @@ INLINE void copy_word(u32 to, const void* from) {
   asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" ::"r"(to), "l"(from) : "memory");
 }
 
+INLINE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 INLINE void store_shared(u32 to, u32 a, u32 b, u32 c, u32 d) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
 }
@@ -175,8 +182,10 @@ INLINE u64 narrow_descriptor(u32 address) { return address >> 4 | 128ull >> 4 <<
 #define SUMS8(at) "+f"(d[at]), "+f"(d[at + 1]), "+f"(d[at + 2]), "+f"(d[at + 3]), \
                   "+f"(d[at + 4]), "+f"(d[at + 5]), "+f"(d[at + 6]), "+f"(d[at + 7])
 #define SUMS32(at) SUMS8(at), SUMS8(at + 8), SUMS8(at + 16), SUMS8(at + 24)
-#define FIRST32 "%0, %1, %2, %3, %4, %5, %6, %7, %8, %9, %10, %11, %12, %13, %14, %15, " \
-                "%16, %17, %18, %19, %20, %21, %22, %23, %24, %25, %26, %27, %28, %29, %30, %31"
+#define FIRST8 "%0, %1, %2, %3, %4, %5, %6, %7"
+#define FIRST16 FIRST8 ", %8, %9, %10, %11, %12, %13, %14, %15"
+#define FIRST24 FIRST16 ", %16, %17, %18, %19, %20, %21, %22, %23"
+#define FIRST32 FIRST24 ", %24, %25, %26, %27, %28, %29, %30, %31"
 #define FIRST64 FIRST32 ", %32, %33, %34, %35, %36, %37, %38, %39, %40, %41, %42, %43, %44, %45, %46, %47, " \
                 "%48, %49, %50, %51, %52, %53, %54, %55, %56, %57, %58, %59, %60, %61, %62, %63"
 #define WGMMA_OF(type, n, adds) "{ .reg .pred adds; setp.ne.b32 adds, " adds ", 0; " \
@@ -207,7 +216,14 @@ INLINE void multiply_held(float* d, const u32* a, u64 b, int adds) {
                  : SUMS32(0), SUMS32(32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds), "n"((int)B));
 }
 
-// The same two in FP8: [64, 32] by a transposed [32, N]. The operands take the same bytes, in the same places.
+// The same for 64 columns in f16, whatever OPERAND is.
+template <Second B>
+INLINE void multiply_halves(float (&d)[32], const u32* a, u64 b, int adds) {
+  asm volatile(WGMMA_OF(f16, 64, "%37") " {" FIRST32 "}, {%32, %33, %34, %35}, %36, adds, 1, 1, %38; }"
+               : SUMS32(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds), "n"((int)B));
+}
+
+// The first two in FP8: [64, 32] by a transposed [32, N]. The operands take the same bytes, in the same places.
 #define WGMMA_FP8(n, adds) "{ .reg .pred adds; setp.ne.b32 adds, " adds ", 0; " \
                            "wgmma.mma_async.sync.aligned.m64n" #n "k32.f32.e4m3.e4m3"
 
@@ -226,7 +242,12 @@ INLINE void load_operand(u32* a, u32 from) {
                : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3]) : "r"(from) : "memory");
 }
 
-// The same for an `a` that lies transposed, and the way back. Each lane gives the address of chunk lane / 8 % 2 of
+INLINE void store_operand(u32 to, const u32* a) {
+  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
+               ::"r"(to), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]) : "memory");
+}
+
+// The same two for an `a` that lies transposed. Each lane gives the address of chunk lane / 8 % 2 of
 // line lane / 16 * 8 + lane % 8.
 INLINE void load_transposed(u32* a, u32 from) {
   asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"

@@ -1,17 +1,16 @@
-// The matmul for up to a few hundred tokens, whose time is mostly that of reading the weight.
-// matmul.py defines the names in capitals that are not defined here.
+// The matmul for up to TOKENS tokens, whose time is that of reading the weight. matmul.py defines the names in
+// capitals that are not defined here.
 //
-// A block of threads takes some rows of the weight and up to TOKENS tokens. Its first warpgroup copies them to a ring
-// of buffers, and has the weight's first columns there before the kernel ahead has ended. Each of the others multiplies
+// A block of threads takes some rows of the weight. One thread copies them and the tokens to a ring of buffers, and
+// has the weight's first columns there before the kernel ahead has ended. Each warpgroup after the first multiplies
 // 64 rows. Two blocks may share a tile, with half of the inputs each, and then read each other's sums.
 
 #include "copies.cuh"
 
-constexpr int MOST_STAGES = 16;
 enum Epilogue { STORED, ADDED, SILU, GELU };
 
 struct Arguments {
-  TensorMap weight, x;  // whose boxes have 64 inputs, of `width()` rows and of TOKENS tokens
+  TensorMap weight, x;  // whose boxes have 64 inputs, of `width()` rows and of all tokens
   unsigned short* out;
   const unsigned short* bias;  // or null
   int tokens, outputs, inputs;
@@ -28,12 +27,12 @@ struct Arguments {
 
 struct Block {
   u32 buffers, barriers;
-  int split, token, output;  // which of the tile's blocks this is, and the tile's first token and output
-  int first, steps;          // of 64 inputs
+  int split, output;  // which of the tile's blocks this is, and the tile's first output
+  int first, steps;   // of 64 inputs
 
   INLINE Block(const Arguments& in, u32 shared) : buffers(shared + 1024), barriers(shared) {
-    int tile = blockIdx.x / in.splits, down = ceil_div(in.tokens, TOKENS), all = ceil_div(in.inputs, 64);
-    split = blockIdx.x % in.splits, token = tile % down * TOKENS, output = tile / down * in.width();
+    int all = ceil_div(in.inputs, 64);
+    split = blockIdx.x % in.splits, output = blockIdx.x / in.splits * in.width();
     first = all * split / in.splits, steps = all * (split + 1) / in.splits - first;
   }
   INLINE u32 filled(int stage) const { return barriers + 16 * stage; }
@@ -45,7 +44,7 @@ INLINE void load(const Arguments& in, const Block& block) {
   auto load_weights = [&](int step, int stage) {
     u32 to = block.buffers + stage * in.stage_bytes(), filled = block.filled(stage);
     int input = 64 * (block.first + step);
-    barrier_expect(filled, in.stage_bytes());
+    barrier_expect(filled, (in.rows + in.tokens) * 128);
     copy_box(to, in.weight, block.output, input, filled, evict_first());
     if (in.gated()) copy_box(to + in.rows * 64, in.weight, in.outputs + block.output, input, filled, evict_first());
   };
@@ -55,17 +54,24 @@ INLINE void load(const Arguments& in, const Block& block) {
   for (int step = 0, stage = 0, round = 0; step < block.steps; ++step) {
     if (round) barrier_wait(block.freed(stage), round - 1), load_weights(step, stage);
     u32 to = block.buffers + stage * in.stage_bytes() + in.rows * 128;
-    copy_box(to, in.x, block.token, 64 * (block.first + step), block.filled(stage), evict_normally());
+    copy_box(to, in.x, 0, 64 * (block.first + step), block.filled(stage), evict_normally());
     if (++stage == in.stages) stage = 0, ++round;
   }
 }
 
-// As `multiply_shared`, for RUN tokens. The two macros list the sums.
-INLINE void multiply_run(float* d, u64 a, u64 b) {
-  asm volatile(WGMMA(RUN, "1") " {" SUM_NAMES "}, %0, %1, adds, 1, 1, 0, 0; }" : "+l"(a), "+l"(b), SUM_OPERANDS);
+// Adds to `d`, as `multiply_shared` does.
+INLINE void multiply_tokens(float (&d)[TOKENS / 2], u64 a, u64 b) {
+#if TOKENS == 16
+  asm volatile(WGMMA(16, "1") " {" FIRST8 "}, %8, %9, adds, 1, 1, 0, 0; }" : SUMS8(0) : "l"(a), "l"(b));
+#elif TOKENS == 32
+  asm volatile(WGMMA(32, "1") " {" FIRST16 "}, %16, %17, adds, 1, 1, 0, 0; }" : SUMS8(0), SUMS8(8) : "l"(a), "l"(b));
+#else
+  asm volatile(WGMMA(48, "1") " {" FIRST24 "}, %24, %25, adds, 1, 1, 0, 0; }"
+               : SUMS8(0), SUMS8(8), SUMS8(16) : "l"(a), "l"(b));
+#endif
 }
 
-// Where the tile ends within a warpgroup's 64 rows, it multiplies what lies after them, and nothing reads those sums.
+// Past the tile's last row or token, a warpgroup multiplies whatever lies there, and nothing reads those sums.
 INLINE void multiply(const Arguments& in, const Block& block, int group, float* staged) {
   float d[TOKENS / 2] = {};
   for (int step = 0, stage = 0, round = 0, before = 0; step < block.steps; ++step) {
@@ -74,8 +80,7 @@ INLINE void multiply(const Arguments& in, const Block& block, int group, float* 
     barrier_wait(block.filled(stage), round);
     pin(d);
     begin_products();
-    UNROLL for (int k = 0; k < 4; ++k) UNROLL for (int token = 0; token < TOKENS; token += RUN)
-      multiply_run(d + token / 2, weights + 2 * k, x + 8 * token + 2 * k);
+    UNROLL for (int k = 0; k < 4; ++k) multiply_tokens(d, weights + 2 * k, x + 2 * k);
     commit_products();
     await_products<1>(d);
     if (step && threadIdx.x % 32 == 0) barrier_arrive(block.freed(before));
@@ -104,37 +109,32 @@ INLINE float activated(float x, bool gelu) {
   return __fdividef(x, 1 + exp2_fast(x * (gelu ? -2.3022081981f - 0.1029432396f * x * x : -1.4426950409f)));
 }
 
-// The tile's blocks take its tokens in turns, and a thread four outputs of some of those.
+// The tile's blocks take the tokens in turns, and a thread four outputs of some of those.
 template <int SPLITS, int HALVES>
 INLINE void finish(const Arguments& in, const Block& block, const float* staged) {
-  constexpr int BATCH = 4;  // of tokens, whose reads overlap
-  int across = in.width() / 4, apart = blockDim.x / across * SPLITS, row = threadIdx.x % across * 4;
-  int output = block.output + row, tokens = min(TOKENS, in.tokens - block.token);
-  if (threadIdx.x >= apart / SPLITS * across || output >= in.outputs) return;
-  float4 bias[] = {bias_at(in, output), bias_at(in, (HALVES - 1) * in.outputs + output)};
-  for (int first = threadIdx.x / across * SPLITS + block.split; first < tokens; first += BATCH * apart) {
-    float4 sums[BATCH][HALVES];
-    UNROLL for (int i = 0; i < BATCH; ++i) UNROLL for (int half = 0; half < HALVES; ++half) {
-      const float* own = staged + min(first + i * apart, tokens - 1) * in.pitch() + half * in.width() + row;
-      float4 sum = *(const float4*)own;
-      sums[i][half] = (SPLITS > 1 ? sum + load_from_block(address(own), 1 - block.split) : sum) + bias[half];
+  int across = in.width() / 4, at_once = blockDim.x / across;
+  int row = threadIdx.x % across * 4, output = block.output + row;
+  if (threadIdx.x >= at_once * across || output >= in.outputs) return;
+  for (int token = threadIdx.x / across * SPLITS + block.split; token < in.tokens; token += at_once * SPLITS) {
+    float4 sums[HALVES], by = {in.scale, in.scale, in.scale, in.scale};
+    UNROLL for (int half = 0; half < HALVES; ++half) {
+      const float* own = staged + token * in.pitch() + half * in.width() + row;
+      sums[half] = *(const float4*)own;
+      if (SPLITS > 1) sums[half] = sums[half] + load_from_block(address(own), 1 - block.split);
+      sums[half] = sums[half] + bias_at(in, half * in.outputs + output);
     }
-    UNROLL for (int i = 0; i < BATCH; ++i) {
-      float4 x = sums[i][HALVES - 1], gate = sums[i][0], by = {in.scale, in.scale, in.scale, in.scale};
-      bool gelu = in.epilogue == GELU, real = first + i * apart < tokens;
-      if (HALVES > 1)
-        by = {activated(gate.x, gelu), activated(gate.y, gelu), activated(gate.z, gelu), activated(gate.w, gelu)};
-      uint2 pairs, *out = (uint2*)(in.out + (u64)(block.token + first + i * apart) * in.outputs + output);
-      PACK(OPERAND, pairs.x, x.x * by.x, x.y * by.y);
-      PACK(OPERAND, pairs.y, x.z * by.z, x.w * by.w);
-      if (real && HALVES == 1 && in.epilogue == ADDED) add_in_memory(out, pairs);
-      else if (real) *out = pairs;
-    }
+    float4 gate = sums[0], x = sums[HALVES - 1];
+    if (bool gelu = in.epilogue == GELU; HALVES > 1)
+      by = {activated(gate.x, gelu), activated(gate.y, gelu), activated(gate.z, gelu), activated(gate.w, gelu)};
+    uint2 pairs, *out = (uint2*)(in.out + (u64)token * in.outputs + output);
+    PACK(OPERAND, pairs.x, x.x * by.x, x.y * by.y);
+    PACK(OPERAND, pairs.y, x.z * by.z, x.w * by.w);
+    if (in.epilogue == ADDED) add_in_memory(out, pairs);
+    else *out = pairs;
   }
 }
 
-// Above 192 tokens, a block always has four warpgroups, and the first gives the others its registers.
-extern "C" __global__ void __launch_bounds__(TOKENS > 128 ? 512 : 640, 1) matmul(const __grid_constant__ Arguments in) {
+extern "C" __global__ void __launch_bounds__(640, 1) matmul(const __grid_constant__ Arguments in) {
   extern __shared__ __align__(1024) char shared[];
   Block block(in, address(shared));
   float* staged = (float*)(shared + 1024);  // replaces the buffers
@@ -145,16 +145,9 @@ extern "C" __global__ void __launch_bounds__(TOKENS > 128 ? 512 : 640, 1) matmul
   __syncthreads();
   start_next_kernel();
   int warpgroup = __shfl_sync(~0u, threadIdx.x / 128, 0);
-  if (warpgroup == 0) {
-    if constexpr (TOKENS > 192) give_up_registers<32>();
-    if (threadIdx.x == 0) load(in, block);
-    __syncwarp();
-    if constexpr (TOKENS > 192) take_registers<128>();
-  } else {
-    if constexpr (TOKENS > 192) take_registers<160>();
-    if (warpgroup <= in.groups()) multiply(in, block, warpgroup - 1, staged);
-    if constexpr (TOKENS > 192) give_up_registers<128>();
-  }
+  if (threadIdx.x == 0) load(in, block);
+  __syncwarp();
+  if (warpgroup && warpgroup <= in.groups()) multiply(in, block, warpgroup - 1, staged);
   await_earlier_kernels();
   if (in.splits == 1) {
     __syncthreads();

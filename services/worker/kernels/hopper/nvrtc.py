@@ -2,7 +2,8 @@
 
 import ctypes
 from collections.abc import Mapping
-from functools import lru_cache
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache, cached_property, lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from cuda.bindings import driver, nvrtc
 TYPES = {torch.bfloat16: "bf16", torch.float16: "f16"}  # by their names in PTX
 SHARED_BYTES = 227 << 10  # all that a block may have
 _FOLDER = Path(__file__).parent
+_COMPILERS = ThreadPoolExecutor(thread_name_prefix="nvrtc")
 
 
 class KernelSpec(NamedTuple):
@@ -74,31 +76,41 @@ def compile_kernel(spec: KernelSpec) -> tuple[bytes, str]:
 
 
 class CudaKernel:
-    """A kernel, loaded on the current GPU."""
+    """A kernel for the current GPU. It compiles in the background, and its first launch waits for that."""
 
-    def __init__(self, spec: KernelSpec, code: bytes | None = None) -> None:
-        module = _checked(driver.cuModuleLoadData(code or compile_kernel(spec)[0]))
-        self._function, self._threads = (
-            _checked(driver.cuModuleGetFunction(module, spec.name.encode())),
-            spec.threads,
-        )
-        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _checked(driver.cuFuncSetAttribute(self._function, limit, spec.shared_bytes))
-        early, paired = driver.CUlaunchAttribute(), driver.CUlaunchAttribute()
-        early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
-        early.value.programmaticStreamSerializationAllowed = 1
-        paired.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
-        paired.value.clusterDim.x, paired.value.clusterDim.y, paired.value.clusterDim.z = 2, 1, 1
-        config = self._config = driver.CUlaunchConfig()
-        config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
-        config.sharedMemBytes, config.attrs = spec.shared_bytes, [early, paired]
+    def __init__(self, spec: KernelSpec) -> None:
+        self._spec, self._compiled = spec, _COMPILERS.submit(compile_kernel, spec)
 
-    def launch(self, blocks: int, arguments: Any, *, threads: int = 0, paired: bool = False) -> None:
-        """On torch's current stream. `arguments` is a ctypes object. `paired` blocks make clusters of two."""
-        config, pointers = self._config, (ctypes.c_void_p * 1)(ctypes.addressof(arguments))
-        config.gridDimX, config.blockDimX, config.numAttrs = blocks, threads or self._threads, 1 + paired
-        config.hStream = driver.CUstream(torch.cuda.current_stream().cuda_stream)
+    def launch(self, blocks: int, arguments: Any, *, threads: int = 0, cluster: int = 1) -> None:
+        """On torch's current stream. `arguments` is a ctypes object. The blocks of a cluster run together."""
+        config = _config(threads or self._spec.threads, self._spec.shared_bytes, cluster)
+        config.gridDimX, config.hStream = blocks, driver.CUstream(torch.cuda.current_stream().cuda_stream)
+        pointers = (ctypes.c_void_p * 1)(ctypes.addressof(arguments))
         _checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointers), 0))
+
+    @cached_property
+    def _function(self) -> Any:
+        module = _checked(driver.cuModuleLoadData(self._compiled.result()[0]))
+        function = _checked(driver.cuModuleGetFunction(module, self._spec.name.encode()))
+        limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
+        _checked(driver.cuFuncSetAttribute(function, limit, self._spec.shared_bytes))
+        return function
+
+
+@cache
+def _config(threads: int, shared_bytes: int, cluster: int) -> Any:
+    early, together, config = driver.CUlaunchAttribute(), driver.CUlaunchAttribute(), driver.CUlaunchConfig()
+    early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+    early.value.programmaticStreamSerializationAllowed = 1
+    together.id, size = (
+        driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
+        together.value.clusterDim,
+    )
+    size.x, size.y, size.z = cluster, 1, 1
+    config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
+    config.blockDimX, config.sharedMemBytes = threads, shared_bytes
+    config.attrs, config.numAttrs = [early, together], 1 + (cluster > 1)
+    return config
 
 
 def _checked(returned: tuple[Any, ...]) -> Any:

@@ -94,8 +94,8 @@ struct Ring {
     barrier_wait(freed(n), n / COUNT - 1);
     return buffer(n);
   }
-  INLINE u32 await_filled(u32 n, int zero = 0) const {
-    barrier_wait(filled(n), n / COUNT + zero);
+  INLINE u32 await_filled(u32 n) const {
+    barrier_wait(filled(n), n / COUNT);
     return buffer(n);
   }
   INLINE void free(u32 n) const {
@@ -221,7 +221,7 @@ INLINE void load(const Arguments& in, const Plan& plan, QueryRing queries, KVRin
       share = next;
     }
   }
-  asm volatile("cp.async.wait_all;" ::: "memory");
+  await_copies();
 }
 
 // The two warpgroups that compute
@@ -237,14 +237,13 @@ INLINE void mask(float (&scores)[KEYS / 2], int ahead) {
 INLINE void start_scores(float (&scores)[KEYS / 2], u32 queries, u32 keys, const u32 (&held)[DIM / 4]) {
   u64 a = descriptor<QUERIES>(queries), b = descriptor<KEYS>(keys);
   begin_products();
-  constexpr int FIRST = FP8 && TERMS == 1 ? DIM / 32 : 0;
-  UNROLL for (int k = FIRST; k < DIM / 16; ++k) {
+  UNROLL for (int k = 0; k < DIM / 16; ++k) {
     u64 queries_k = a + chunk_offset<QUERIES>(0, 2 * k) / 16;
     u64 keys_k = b + chunk_offset<KEYS>(0, 2 * k % (DIM * ITEM / 16)) / 16;
 #if FP8 && DIM == 128
-    multiply_fp8(scores, held + 4 * k, keys_k, k > FIRST);
+    multiply_fp8(scores, held + 4 * k, keys_k, k);
 #elif FP8
-    multiply_fp8(scores, queries_k, keys_k, k > FIRST);
+    multiply_fp8(scores, queries_k, keys_k, k);
 #else
     if (HOLDS_QUERIES) multiply_held<KEYS, TRANSPOSED>(scores, held + 4 * k, keys_k, k);
     else multiply_shared<KEYS, TRANSPOSED>(scores, queries_k, keys_k, k);
@@ -343,8 +342,7 @@ INLINE void compute(const Arguments& in, const Plan& plan, QueryRing query_ring,
       await_products<1>(scores);
       ring.free(n + 2);
       weigh(at);
-      // The wait seems to need the weights, or the assembler would put their exponentials off until the sums end.
-      values = ring.await_filled(n + 3, EAGER && softmax.total[0] + softmax.total[1] < 0);
+      values = ring.await_filled(n + 3);
       await_products<0>(sums);
       ring.free(n + 1);
       round_weights();

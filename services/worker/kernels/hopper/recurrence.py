@@ -1,5 +1,6 @@
-"""Launches recurrence.cu, which carries the states of Mamba2 and gated delta nets through chunks on Hopper GPUs."""
+"""Launches within_chunks.cu and across_chunks.cu, the prefill of Mamba2 and gated delta nets for Hopper GPUs."""
 
+import math
 from functools import cache
 
 import torch
@@ -10,45 +11,51 @@ from ..operands import Batch, StateRows
 from ..recurrent_operands import Recurrence, Sizes
 from .nvrtc import SHARED_BYTES, TYPES, CudaKernel, KernelSpec, arguments_type
 
-_ROWS = 64  # of a head's matrix, in a block of threads
-_Arguments = arguments_type(pointers=12, integers=4)
+_ROWS = 64  # of a head's matrix, in a block of across_chunks.cu
+_WithinArguments, _AcrossArguments = arguments_type(10, 2), arguments_type(12, 4)
 
 
 def suits(mixed: Tensor, sizes: Sizes) -> bool:
-    return (
-        is_hopper(mixed.device)
-        and mixed.dtype in TYPES
-        and sizes.key_dim == 128
-        and sizes.value_dim % _ROWS == 0
-    )
+    fits = sizes.key_dim == 128 and sizes.value_dim % _ROWS == 0
+    return is_hopper(mixed.device) and mixed.dtype in TYPES and fits
 
 
-def across_chunks(
+def recur_chunks(
     mixed: Tensor,
-    within: tuple[Tensor, Tensor | None, Tensor],
+    projected: Tensor,
+    between: tuple[Tensor, Tensor | None, Tensor],
     layer: Recurrence,
     matrices: StateRows,
     batch: Batch,
     out: Tensor,
 ) -> None:
-    """`within` has the `reads`, `solved` and `decays` of recurrent_chunks.py, for chunks of 64."""
-    pool, table, slices = matrices.pool, matrices.table, layer.sizes.values // _ROWS
-    rows = batch.row_firsts, batch.row_chunks, batch.row_slots, batch.row_starts
-    tensors = mixed, *within, layer.skip, out, *rows, table, pool
-    pointers = (None if each is None else each.data_ptr() for each in tensors)
-    kernel = _kernel(mixed.device, mixed.dtype, layer.sizes, pool.stride(0), pool.shape[1])
-    side_by_side = max(1, multiprocessors(mixed.device) // slices)
-    kernel.launch(
-        slices * side_by_side,
-        _Arguments(*pointers, len(mixed), len(batch.last), table.stride(0), matrices.first),
+    """`between` is the empty `reads`, `solved` and `decays` of recurrent_chunks.py, for chunks of 64."""
+    sizes, tiles, pool, table = layer.sizes, batch.metadata.tiles, matrices.pool, matrices.table
+    within, across = _kernels(mixed.device, mixed.dtype, sizes, pool.stride(0), pool.shape[1])
+    weights = layer.columns.steps, layer.columns.rates, layer.log_decay, layer.step_bias
+    within.launch(
+        2 * len(tiles) * sizes.heads // _own_heads(sizes),
+        _WithinArguments(
+            *_pointers(mixed, projected, tiles, *weights, *between), len(mixed), projected.stride(0)
+        ),
+    )
+    rows, slices = (
+        (batch.row_firsts, batch.row_chunks, batch.row_slots, batch.row_starts),
+        sizes.values // _ROWS,
+    )
+    pointers = _pointers(mixed, *between, layer.skip, out, *rows, table, pool)
+    across.launch(
+        slices * max(1, multiprocessors(mixed.device) // slices),
+        _AcrossArguments(*pointers, len(mixed), len(batch.last), table.stride(0), matrices.first),
     )
 
 
-def recurrence_spec(dtype: torch.dtype, sizes: Sizes, page_stride: int, page_rows: int) -> KernelSpec:
+def recurrence_specs(dtype: torch.dtype, sizes: Sizes, page_stride: int, page_rows: int) -> list[KernelSpec]:
     macros = {
         "OPERAND": TYPES[dtype],
         "DELTA": int(sizes.delta),
         "HEADS": sizes.heads,
+        "OWN_HEADS": _own_heads(sizes),
         "GROUPS": sizes.groups,
         "VALUE_DIM": sizes.value_dim,
         "CHANNELS": sizes.channels,
@@ -57,11 +64,21 @@ def recurrence_spec(dtype: torch.dtype, sizes: Sizes, page_stride: int, page_row
         "PAGE_ROWS": page_rows,
         "SHARED_BYTES": SHARED_BYTES,
     }
-    return KernelSpec("recurrence", macros, threads=256, shared_bytes=SHARED_BYTES)
+    return [
+        KernelSpec("within_chunks", macros, threads=128, shared_bytes=44 << 10),
+        KernelSpec("across_chunks", macros, threads=256, shared_bytes=SHARED_BYTES),
+    ]
+
+
+def _own_heads(sizes: Sizes) -> int:
+    """Of a block of within_chunks.cu."""
+    return math.gcd(sizes.heads // sizes.groups, 2 if sizes.delta else 8)
+
+
+def _pointers(*tensors: Tensor | None) -> list[int | None]:
+    return [None if each is None else each.data_ptr() for each in tensors]
 
 
 @cache
-def _kernel(
-    device: torch.device, dtype: torch.dtype, sizes: Sizes, page_stride: int, page_rows: int
-) -> CudaKernel:
-    return CudaKernel(recurrence_spec(dtype, sizes, page_stride, page_rows))
+def _kernels(device: torch.device, dtype: torch.dtype, sizes: Sizes, *page: int) -> list[CudaKernel]:
+    return list(map(CudaKernel, recurrence_specs(dtype, sizes, *page)))

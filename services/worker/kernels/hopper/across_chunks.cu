@@ -1,4 +1,4 @@
-// Carries recurrent states through their rows' chunks, as `_across_chunks` in recurrent_chunks.py does, for keys of 128.
+// Carries recurrent states through their rows' chunks, for keys of 128, as `_across_chunks` in recurrent_chunks.py.
 // recurrence.py defines the names in capitals that are not defined here.
 //
 // A block of threads takes 64 rows of one head's matrix. One warpgroup holds them as its sums, so tokens run along the
@@ -96,18 +96,12 @@ INLINE void load_and_store(const Arguments& in, Chunks loaded, Shared& shared) {
   }
 }
 
-// `solved` is f16 whatever the model's type is.
-INLINE void multiply_halves(float (&d)[32], const u32* a, u64 b, int adds) {
-  asm volatile(WGMMA_OF(f16, 64, "%37") " {" FIRST32 "}, {%32, %33, %34, %35}, %36, adds, 1, 1, 0; }"
-               : SUMS32(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds));
-}
-
 // Pair i of a thread's sums has the two tokens of `of_tokens(...)[4 * (i / 2)]`.
 INLINE const float2* of_tokens(const float* chunk) { return (const float2*)chunk + threadIdx.x % 4; }
 
 INLINE void advance(const Arguments& in, Shared& shared, int stage, float (&state)[KEY_DIM / 2]) {
-  u32 buffer = address(shared.buffers[stage]), lane = threadIdx.x % 32;
-  u32 values_at = buffer + VALUES + chunk_offset<CHUNK>(lane / 16 * 8 + lane % 8, threadIdx.x % 128 / 32 * 2 + lane / 8 % 2);
+  u32 buffer = address(shared.buffers[stage]), lane = threadIdx.x % 32, warp = threadIdx.x % 128 / 32;
+  u32 values_at = buffer + VALUES + chunk_offset<CHUNK>(lane / 16 * 8 + lane % 8, 2 * warp + lane / 8 % 2);
   auto operand = [&](int at, int k) { return descriptor<CHUNK>(buffer) + (at + chunk_offset<CHUNK>(0, 2 * k)) / 16; };
   const float2 *kept = of_tokens(shared.kept[stage]), *onward = of_tokens(shared.onward[stage]);
   u32 before[KEY_DIM / 4], pairs[CHUNK / 4], faded[CHUNK / 4];
@@ -134,7 +128,8 @@ INLINE void advance(const Arguments& in, Shared& shared, int stage, float (&stat
     }
     pin(writes);
     begin_products();
-    UNROLL for (int k = 0; k < CHUNK / 16; ++k) multiply_halves(writes, pairs + 4 * k, operand(SOLVED, k), k);
+    UNROLL for (int k = 0; k < CHUNK / 16; ++k)
+      multiply_halves<TRANSPOSED>(writes, pairs + 4 * k, operand(SOLVED, k), k);
     commit_products();
   } else {
     UNROLL for (int i = 0; i < CHUNK / 4; ++i) UNPACK(OPERAND, pairs[i], writes[2 * i], writes[2 * i + 1]);
@@ -196,7 +191,7 @@ INLINE void compute(const Arguments& in, Chunks chunk, Shared& shared) {
   }
 }
 
-extern "C" __global__ void __launch_bounds__(256, 1) recurrence(const Arguments in) {
+extern "C" __global__ void __launch_bounds__(256, 1) across_chunks(const Arguments in) {
   extern __shared__ __align__(1024) Shared shared[];
   if (threadIdx.x < STAGES)
     barrier_init(address(shared->filled + threadIdx.x), 128), barrier_init(address(shared->freed + threadIdx.x), 128);

@@ -1,0 +1,39 @@
+"""Compiles many kernels at once. A step compiles each one when it first needs it, and so uses one core."""
+
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
+from typing import Any
+from unittest.mock import patch
+
+import torch
+import triton
+
+from .hopper.nvrtc import CudaKernel
+
+
+@contextmanager
+def compile_only(device: torch.device) -> Iterator[None]:
+    """Inside, our kernels do not run, so their outputs are garbage. On exit, all that were asked for are loaded."""
+    asked: dict[int, Any] = {}
+    run = triton.JITFunction.run
+
+    def ask(function: triton.JITFunction, *arguments: object, **options: object) -> None:
+        kernel = run(function, *arguments, **options | {"warmup": True})
+        asked[id(kernel)] = kernel
+
+    with ThreadPoolExecutor(initializer=torch.cuda.set_device, initargs=(device,)) as threads:
+        with (
+            triton.AsyncCompileMode(threads),
+            patch.object(triton.JITFunction, "run", ask),
+            patch.object(
+                CudaKernel, "launch", lambda *_, **__: None
+            ),  # these always compile in the background
+        ):
+            yield
+        compiled = (
+            each.result() if isinstance(each, triton.FutureKernel) else each for each in asked.values()
+        )
+        list(
+            threads.map(lambda kernel: kernel.run, compiled)
+        )  # which builds its launcher with the C compiler
