@@ -11,11 +11,13 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvbaton.worker.attention.tiled import TritonBackend
 from kvbaton.worker.forward.input_batch import Inputs, Rows
 from kvbaton.worker.kernels import attention, copies, elementwise, experts, experts_ref, mla, rope
 from kvbaton.worker.kernels.experts_ref import Routing
 from kvbaton.worker.kernels.fp8_ref import FP8
 from kvbaton.worker.kernels.mla_ref import LatentRope
+from kvbaton.worker.kernels.mla_up import UpProjection
 from kvbaton.worker.kernels.operands import SAMPLING_ROW, Batch, Matrix, Norm, Rope
 from kvbaton.worker.kvcache.allocator import pages_for
 from kvbaton.worker.protocol.scheduler_output import PageWrite, Row
@@ -78,6 +80,18 @@ def mla_attention(spans: Spans, heads: int) -> Case:
         lambda layer: mla.attend(absorbed, rotary, pool, layer, batch, 0.04),
         read * 576 * 2 + 2 * absorbed.nbytes + rotary.nbytes,
         pairs * heads * 2 * (576 + 512),
+    )
+
+
+def mla_prefill(start: int, size: int, heads: int) -> Case:
+    """With `kv_b_proj`. The floor is that of the expanded form."""
+    (pool, batch), backend = _pool_and_batch([(start, size)], 1, 1, 576), TritonBackend()
+    queries, up = _random(size, heads, 192), UpProjection(_random(heads, 256, 512, deviation=0.04), 128)
+    read, pairs = _work([(start, size)], 0)
+    return Case(
+        lambda layer: backend.attend_mla(queries, up, pool, layer, batch, 0.07),
+        read * 576 * 2 + queries.nbytes * 5 / 3,
+        heads * 2 * (read * 256 * 512 + pairs * (192 + 128)),
     )
 
 
@@ -151,7 +165,9 @@ ATTENTION: dict[str, Callable[[], Case]] = {
     "MLA, 16 heads, decode 32 at 4096": partial(mla_attention, _EVEN, 16),
     "MLA, 16 heads, decode 100 at 300, one at 32000": partial(mla_attention, _UNEVEN, 16),
     "MLA, 128 heads, decode 32 at 4096": partial(mla_attention, _EVEN, 128),
-    "MLA, 128 heads, prefill 2048": partial(mla_attention, [(0, 2048)], 128),
+    "MLA, 16 heads, prefill 8000 after 24000": partial(mla_prefill, 24000, 8000, 16),
+    "MLA, 16 heads, prefill 600 after 30000": partial(mla_prefill, 30000, 600, 16),
+    "MLA, 128 heads, prefill 2048": partial(mla_prefill, 0, 2048, 128),
 }
 OTHERS: dict[str, Callable[[], Case]] = {
     **{f"Qwen3-30B-A3B's experts, {n} tokens": partial(moe, n, 128, 2048, 768) for n in (1, 32, 512, 8192)},

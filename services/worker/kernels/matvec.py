@@ -12,9 +12,6 @@ from .launch import await_inputs, early_start
 from .operands import Epilogue, Matrix, Norm
 
 
-TRIAL: dict[tuple[int, int], int] = {}
-
-
 class MatvecConfig(NamedTuple):
     """One program's share of the weight."""
 
@@ -31,7 +28,7 @@ def matvec(
     group = 0 if matrix.scales is None else group_width(inputs, matrix.scales.shape[1])
     _matvec[(triton.cdiv(len(matrix.weight), config.rows),)](
         x, *(norm or (None, 0.0, 0.0)), *matrix, out, outputs, inputs, group, *epilogue,
-        config.rows, min(config.step, max(8, triton.next_power_of_2(inputs))), TRIAL.get((len(matrix.weight), inputs), 0),
+        config.rows, min(config.step, max(8, triton.next_power_of_2(inputs))),
         num_warps=config.warps, num_stages=1, **early_start(x.device),
     )  # fmt: skip
 
@@ -40,7 +37,7 @@ def matvec(
 def _matvec(
     x: tl.tensor, gain: tl.tensor, eps: float, OFFSET: tl.constexpr, weight: tl.tensor, bias: tl.tensor,
     scales: tl.tensor, out: tl.tensor, N: tl.constexpr, K: tl.constexpr, GROUP: tl.constexpr,
-    ACTIVATION: tl.constexpr, ADDED: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr, AHEAD: tl.constexpr,
+    ACTIVATION: tl.constexpr, ADDED: tl.constexpr, ROWS: tl.constexpr, STEP: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     HALVES: tl.constexpr = 1 if ACTIVATION is None else 2
@@ -51,11 +48,6 @@ def _matvec(
     weights = weight + rows.to(tl.int64)[:, None] * K
     # Weights are prefetched one step ahead, so the first load is issued before the previous kernel has written x.
     ahead = _load_eights(weights, ks, K)
-    if EARLY and AHEAD > 0:
-        lines = STEP + tl.arange(0, AHEAD // 64)[None, :] * 64
-        tl.inline_asm_elementwise(
-            "prefetch.global.L2 [$1];", "=r,l", [weights + tl.minimum(lines, K - 1)], tl.int32, False, 1
-        )
     await_inputs(EARLY)
     sums, squares = tl.zeros([ROWS, STEP // 8], tl.float32), tl.zeros([1, STEP // 8], tl.float32)
     for start in range(0, K, STEP):

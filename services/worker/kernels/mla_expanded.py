@@ -96,7 +96,7 @@ def attend(
     workspace = pool.new_empty(pages, at_once, _HEAD_VALUES)
     variant = hopper.Variant(
         pool.dtype, False, at_once, 1, _KEY_DIM + _ROPE_DIM, _VALUE_DIM, 0, PAGE,
-        *queries.stride()[:2], *workspace.stride()[:2], out.stride(0),
+        queries.stride(0), queries.stride(1), workspace.stride(0), workspace.stride(1), out.stride(0),
     )  # fmt: skip
     parts = hopper.empty_parts(variant, pool.device)
     for first in range(0, heads, at_once):

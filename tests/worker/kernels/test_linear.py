@@ -7,6 +7,7 @@ import torch.nn.functional as F
 pytest.importorskip("triton")
 
 from kvbaton.worker.kernels import elementwise, linear, linear_ref, matmul
+from kvbaton.worker.kernels.compile_ahead import compile_only
 from kvbaton.worker.kernels.fp8_ref import dequantize, fake_quantize, quantize
 from kvbaton.worker.kernels.launch import is_hopper
 from kvbaton.worker.kernels.matmul import MatmulConfig
@@ -95,6 +96,20 @@ def test_the_hopper_matmul_matches_the_reference(monkeypatch, dtype, tokens, out
     torch.manual_seed(0)
     monkeypatch.setattr(linear, "_by_cublas", lambda *_: pytest.fail("cuBLAS was chosen"))
     check_all_epilogues(GPU._replace(dtype=dtype), tokens, outputs, inputs, bias, None, "cuda")
+
+
+@pytest.mark.gpu
+def test_kernels_that_are_compiled_ahead_do_not_run_and_are_then_ready(monkeypatch):
+    from triton import knobs
+
+    x, norm = GPU.put(GPU.random(3, 136)), GPU.put(Norm(GPU.random(136), 0.5))
+    residual = torch.zeros_like(x)
+    with compile_only(x.device):
+        elementwise.add_norm(residual, x, norm)
+    assert not residual.any()
+    monkeypatch.setattr(knobs.runtime, "jit_cache_hook", lambda **_: pytest.fail("it was compiled again"))
+    elementwise.add_norm(residual, x, norm)
+    GPU.check(residual, linear_ref.rms_norm(x, norm).float().cpu())
 
 
 def test_a_normed_input_is_added_to_the_residual(target):

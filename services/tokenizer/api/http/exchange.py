@@ -27,12 +27,6 @@ _STREAM_HEADERS = {
 }
 
 
-class _StreamResponse(web.StreamResponse):
-    """Its headers leave in one write with the start of its body, as those of aiohttp's whole responses do."""
-
-    _send_headers_immediately = False
-
-
 class UploadPools:
     """Memory for bodies that are arriving. The largest have a separate pool, so that they delay no usual one."""
 
@@ -90,7 +84,7 @@ class HttpExchange:
         return response
 
     async def _begin(self, headers: dict[str, str]) -> web.StreamResponse:
-        response = self.response = _StreamResponse(headers=headers | self.headers)
+        response = self.response = web.StreamResponse(headers=headers | self.headers)
         await response.prepare(self.request)
         return response
 

@@ -41,9 +41,10 @@ class Variant(NamedTuple):
 
     def prefill(self) -> KernelSpec:
         keys = 128 if self.value_dim <= 128 else 64  # a head of 256 leaves registers for fewer scores
-        queries, stage = 2 * self.dim * TILE_TOKENS, keys * ((2 - self.fp8) * self.dim + 2 * self.value_dim)
-        stages = min(3, (_BUFFER_BYTES - queries) // stage)
-        shared_bytes = queries + stages * stage + 16 * (1 + 2 * stages)
+        query_bytes, key_bytes = 2 * self.dim * TILE_TOKENS, self.dim * (1 if self.fp8 else 2)
+        stage_bytes = keys * (key_bytes + 2 * self.value_dim)
+        stages = min(3, (_BUFFER_BYTES - query_bytes) // stage_bytes)
+        shared_bytes = query_bytes + stages * stage_bytes + 16 * (1 + 2 * stages)
         macros = self._macros(keys=keys, stages=stages, partials=_PARTS)
         return KernelSpec("prefill", macros, threads=384, shared_bytes=shared_bytes)
 
@@ -87,7 +88,7 @@ def attend(queries: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float
     (tokens, heads, dim), device, table = queries.shape, pool.device, batch.page_table
     variant = Variant(
         queries.dtype, pool.itemsize == 1, heads, heads // pool.shape[1], dim, dim, window, pool.shape[4],
-        *queries.stride()[:2], *pool.stride()[:2], heads * dim,
+        queries.stride(0), queries.stride(1), pool.stride(0), pool.stride(1), heads * dim,
     )  # fmt: skip
     out, tiles, rows = queries.new_empty(tokens, heads * dim), batch.metadata.tiles, len(batch.lengths)
     shared = queries.data_ptr(), pool.data_ptr() + layer * pool.stride(2) * pool.itemsize, out.data_ptr()
