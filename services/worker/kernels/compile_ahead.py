@@ -14,7 +14,7 @@ from .hopper.nvrtc import CudaKernel
 
 @contextmanager
 def compile_only(device: torch.device) -> Iterator[None]:
-    """Inside, our kernels do not run, so their outputs are garbage. On exit, all that were asked for are loaded."""
+    """Inside, our kernels do not run, so their outputs are garbage. On exit, Triton's are ready to run."""
     asked: dict[int, Any] = {}
     run = triton.JITFunction.run
 

@@ -258,12 +258,12 @@ class DecoderRunner:
             self.pool.checksums([SPARE_PAGE], spans)
 
     def _graph_bytes(self) -> int:
-        """Graphs have memory of their own. It is that of the shape with the most decode rows, or the most tokens."""
+        """Graphs have memory of their own. It is that of the shape with the most decode rows, or of the largest with a chunk."""
         if not (self._settings.cuda_graphs and self.decoder.capturable):
             return 0
         shapes = graph_shapes(self._most_rows, self.chunk_tokens)
         torch.cuda.reset_peak_memory_stats()
-        for shape in (max(shapes, key=lambda shape: shape.decodes), max(shapes)):
+        for shape in (max(shapes, key=lambda shape: shape.decodes), shapes[-1]):
             self.launch(warmup.fullest_step(self._bounds(), shape)).wait()
         return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
 

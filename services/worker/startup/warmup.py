@@ -62,7 +62,8 @@ def largest_steps(bounds: Bounds) -> Iterator[SchedulerOutput]:
 def fullest_step(bounds: Bounds, shape: BatchShape) -> SchedulerOutput:
     """As many decode rows as the shape has, and the rest of its tokens as one chunk."""
     tokens = min(shape.tokens, bounds.tokens)
-    decodes = min(shape.decodes, bounds.rows - bool(shape.prefills), tokens)
+    chunks = min(shape.prefills, 1)
+    decodes = max(0, min(shape.decodes, bounds.rows - chunks, tokens - 2 * chunks))
     return _step(
         bounds.slot, [1] * decodes + _chunks(tokens - decodes, bounds.context_length)[:1], Sampling()
     )

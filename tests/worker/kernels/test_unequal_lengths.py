@@ -150,3 +150,4 @@ def test_the_hopper_kernels_compile_and_keep_their_products_in_the_background(la
     code, report = compile_kernel(launch)
     assert code.startswith(b"\x7fELF")
     assert "registers" in report and "Performance Loss" not in report and "injected" not in report
+    assert launch.name != "decode" or " 0 bytes spill stores" in report

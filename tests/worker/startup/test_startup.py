@@ -13,6 +13,7 @@ from kvbaton.worker.forward.input_batch import Rows
 from kvbaton.worker.kvcache.allocator import FIRST_PAGE
 from kvbaton.worker.kvcache.sizing import GIB, cgroup_headroom, gpu_pool_pages
 from kvbaton.worker.protocol.scheduler_output import Row
+from kvbaton.worker.startup.warmup import Bounds, fullest_step
 from tests.tiny_models import save_tiny_model
 from tests.worker.runner.driving import Driver, open_runner
 
@@ -93,6 +94,14 @@ def test_steps_are_padded_to_the_smallest_graph_of_their_kind():
     assert padded(130, 2, 2) == (192, 8, 0, 8)
     assert padded(1, 5) == (16, 24, 16, 8)
     assert padded(*[9] * 40) == (360, 40, 0, 40)
+
+
+@pytest.mark.parametrize(("rows", "tokens"), [(256, 8192), (256, 256), (512, 384), (64, 64), (1, 16)])
+def test_the_step_that_measures_the_memory_of_graphs_has_a_chunk(rows, tokens):
+    """Prefill has workspaces of its own, however few its tokens are."""
+    bounds = Bounds(0, rows, tokens, 4096, True, False, (), False)
+    shape = Rows(fullest_step(bounds, graph_shapes(rows, tokens)[-1]).rows).shape
+    assert (shape.prefills, shape.tokens) == (1, min(tokens, 1024)) and shape.rows <= rows
 
 
 def test_a_step_does_without_the_spare_threads_when_it_is_told_to(folder):

@@ -36,19 +36,21 @@ struct Cut {
   }
 };
 
-INLINE int listed_rows(const Arguments& in) { return ceil_div(in.rows, 32) * 32; }
-
-// Numbers the splits of all rows. One warp runs this. A long row's last merge is slow, so those rows come first: `ends`
-// lists every row twice, and the long ones count in the first list.
+// Numbers the splits of all rows. One warp runs this. A long row's last merge is slow, so those rows come first: they
+// count in the first ROWS of `ends`, and the others in the second.
 INLINE void list_splits(const Arguments& in, int* ends) {
-  int sums[2] = {}, rows = listed_rows(in);
-  _Pragma("unroll 4") for (int first = 0; first < rows; first += 32) {
-    int row = first + threadIdx.x, count = row < in.rows ? Cut(in.lengths[row]).count : 0;
+  int sums[2] = {}, listed = 0;
+  _Pragma("unroll 4") for (; listed < in.rows; listed += 32) {
+    int row = listed + threadIdx.x, count = row < in.rows ? Cut(in.lengths[row]).count : 0;
     int both = running_sum(count > FEW_SPLITS ? count : count << 16), all = __shfl_sync(~0u, both, 31);
-    ends[row] = sums[0] + (both & 0xffff), ends[rows + row] = sums[1] + (both >> 16);
+    ends[row] = sums[0] + (both & 0xffff), ends[ROWS + row] = sums[1] + (both >> 16);
     sums[0] += all & 0xffff, sums[1] += all >> 16;
   }
-  for (int row = threadIdx.x; row < rows; row += 32) ends[rows + row] += sums[0];
+  _Pragma("unroll 8") for (int first = 0; first < ROWS; first += 32) {
+    int row = first + threadIdx.x;
+    if (first >= listed) ends[row] = sums[0];
+    ends[ROWS + row] = sums[0] + (first < listed ? ends[ROWS + row] : sums[1]);
+  }
 }
 
 // One item of the launch. Items are numbered by split, and within a split by unit.
@@ -60,10 +62,8 @@ struct Work {
   const char* keys;  // of its KV head in page 0
 
   INLINE Work(const Arguments& in, const int* ends, int item) : row(0), unit(item % UNITS) {
-    int rows = listed_rows(in);
-    for (int step = 1 << 31 - __clz(2 * rows - 1); step; step /= 2)
-      row += ends[min(row + step, 2 * rows) - 1] <= item / UNITS ? step : 0;
-    int end = ends[row], length = in.lengths[row -= row < rows ? 0 : rows];
+    UNROLL for (int step = ROWS; step; step /= 2) row += ends[row + step - 1] <= item / UNITS ? step : 0;
+    int end = ends[row], length = in.lengths[row &= ROWS - 1];
     Cut cut(length);
     splits = cut.count, split = item / UNITS - end + splits;
     int from = (cut.lowest / cut.size + split) * cut.size;
@@ -227,7 +227,7 @@ extern "C" __global__ void __launch_bounds__(128, RESIDENT) decode(const Argumen
   start_next_kernel();
   if (threadIdx.x < 32) list_splits(in, ends);
   __syncthreads();
-  int items = ends[2 * listed_rows(in) - 1] * UNITS, item = blockIdx.x;
+  int items = ends[2 * ROWS - 1] * UNITS, item = blockIdx.x;
   // A few blocks would mostly wait for memory. The L2 cache also sees the keys that the kernel ahead has yet to write.
   if (item < items && 8 * items < gridDim.x) {
     Work work(in, ends, item);

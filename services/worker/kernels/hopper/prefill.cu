@@ -9,8 +9,8 @@
 
 constexpr int QUERIES = 128;
 constexpr int ITEM = FP8 ? 1 : 2;  // bytes of a value in the pool
-// FP8 keys are multiplied as they are. Each query is then the sum of two FP8 vectors, which keeps as many digits as
-// bf16 does, in as many bytes. FP8 values become f16.
+// FP8 keys are multiplied as they are. Each query is then the sum of two FP8 vectors, which takes as many bytes as
+// bf16 and is as exact from 0.25 to 448. FP8 values become f16.
 constexpr int QUERY_BYTES = QUERIES * DIM * 2, KEY_BYTES = KEYS * DIM * ITEM, VALUE_BYTES = KEYS * VALUE_DIM * 2;
 // The loader's threads give their spare registers to the others. Where those then have enough, they hold their
 // queries in them, which spares shared memory a fifth of its reads.
