@@ -1,14 +1,11 @@
 """A request as an API hands it to the frontend: typed, but not yet validated."""
 
-from array import array
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
 import grpc
 import msgspec
-import numpy as np
 
 from kvbaton import sampling_params
 from kvbaton.errors import InvalidOption, RequestError
@@ -21,9 +18,6 @@ def invalid(name: str, problem: str) -> RequestError:
 
 
 def check_token_ids(token_ids: Sequence[int], vocab_size: int, name: str) -> None:
-    with suppress(OverflowError):  # numpy passes a long prompt sooner, and the check below words any error
-        if len(token_ids) > 2048 and np.asarray(array("I", token_ids)).max() < vocab_size:
-            return
     try:
         sampling_params.check_token_ids(token_ids, vocab_size, name)
     except InvalidOption as error:
