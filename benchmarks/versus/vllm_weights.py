@@ -1,7 +1,7 @@
 """Runs inside vLLM, and gives its dummy weights the distribution of our random ones.
 
 vLLM's own are all within 0.001 of zero. An FP8 KV cache then holds only zeros, attention is even, and a router with a
-bias sends every token to the same experts. That draws less power and reads fewer bytes than any real model does.
+bias sends every token to the same experts. No real model gives the GPU such work.
 """
 
 import zlib

@@ -26,14 +26,12 @@ def compile_only(device: torch.device) -> Iterator[None]:
         with (
             triton.AsyncCompileMode(threads),
             patch.object(triton.JITFunction, "run", ask),
-            patch.object(
-                CudaKernel, "launch", lambda *_, **__: None
-            ),  # these always compile in the background
+            # A CudaKernel starts to compile when it is made.
+            patch.object(CudaKernel, "launch", lambda *_, **__: None),
         ):
             yield
         compiled = (
             each.result() if isinstance(each, triton.FutureKernel) else each for each in asked.values()
         )
-        list(
-            threads.map(lambda kernel: kernel.run, compiled)
-        )  # which builds its launcher with the C compiler
+        # Reading `run` loads a kernel, and builds its launcher with the C compiler.
+        list(threads.map(lambda kernel: kernel.run, compiled))

@@ -23,7 +23,7 @@ from .tiles import TileMetadata
 
 PAGE = 128  # positions in a page of the workspace
 BREAK_EVEN = 256  # queries for each position, on average, from which expanding it is quicker
-_LONG = 1536  # positions, from which expanding them is quicker for any number of queries
+_LONG = 1536  # positions, from which a context may stand out; at about 1,200 the two forms are equally quick
 _KEY_DIM, _ROPE_DIM, _VALUE_DIM, _RANK = 128, 64, 128, 512
 _HEAD_VALUES = PAGE * (_KEY_DIM + _ROPE_DIM + _VALUE_DIM)  # of one head in a page
 # The workspace holds the longest context, and these positions at least. Heads take turns to keep it within its size.
@@ -122,7 +122,10 @@ def _expand(
     HEADS: tl.constexpr, DIM: tl.constexpr, ROPE_DIM: tl.constexpr, RANK: tl.constexpr,
     POOL_PAGE: tl.constexpr, POOL_STRIDE: tl.constexpr, PAGE: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One item: one head's keys, or its values, for one page of the workspace."""
+    """One item: one head's keys, or its values, for one page of the workspace.
+
+    The latent is read ROPE_DIM values at a time, so the same pointers then reach the rotary key after it.
+    """
     members, dims, ks = tl.arange(0, PAGE)[:, None], tl.arange(0, DIM)[None, :], tl.arange(0, ROPE_DIM)
     await_inputs(EARLY)
     for item in range(tl.program_id(0), tl.load(used).to(tl.int32) * 2 * HEADS, tl.num_programs(0)):

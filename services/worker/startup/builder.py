@@ -258,7 +258,7 @@ class DecoderRunner:
             self.pool.checksums([SPARE_PAGE], spans)
 
     def _graph_bytes(self) -> int:
-        """Graphs have memory of their own, as much as the largest step of decode rows or with a chunk takes."""
+        """Graphs have memory of their own. It peaks at the most decode rows, or at the largest mixed batch."""
         if not (self._settings.cuda_graphs and self.decoder.capturable):
             return 0
         shapes = graph_shapes(self._most_rows, self.chunk_tokens)

@@ -56,6 +56,7 @@ class Variant(NamedTuple):
             most=splitting.most,
             capacity=splitting.capacity,
             resident=self.resident,
+            converts_queries=self.fp8 and self.dtype is torch.bfloat16,
         )
         return KernelSpec(
             "decode", macros, threads=128, shared_bytes=16 * min(self.group, 8) * (self.dim + 2)
@@ -66,7 +67,6 @@ class Variant(NamedTuple):
         return {name.upper(): int(value) for name, value in numbers.items()} | {
             "RESULT": TYPES[self.dtype],
             "OPERAND": "f16" if self.fp8 else TYPES[self.dtype],  # FP8 converts to it in one instruction
-            "CONVERTS_QUERIES": int(self.fp8 and self.dtype is torch.bfloat16),
         }
 
 

@@ -11,7 +11,7 @@ constexpr int RUNS = FP8 && DIM < 256 ? 2 : 1;        // of 16 keys, in a warp's
 constexpr int TURN = 16 * RUNS, ROUND = 4 * TURN;
 constexpr int SHARERS = (GROUP + 7) / 8, OWN = GROUP < 8 ? GROUP : 8;  // blocks for each KV head, and their heads
 constexpr int UNITS = HEADS / GROUP * SHARERS;  // blocks for each split
-constexpr int FEW_SPLITS = 4;
+constexpr int FEW_SPLITS = 4;                   // a row with more counts as long
 
 struct Arguments {
   const unsigned short* queries;

@@ -236,28 +236,19 @@ INLINE void multiply_fp8(float (&d)[64], const u32* a, u64 b, int adds) {
                : SUMS32(0), SUMS32(32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds));
 }
 
-// Loads an `a` to hold. Each lane gives the address of chunk lane / 16 of its warp's row lane % 16.
-INLINE void load_operand(u32* a, u32 from) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3]) : "r"(from) : "memory");
-}
-
-INLINE void store_operand(u32 to, const u32* a) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};"
-               ::"r"(to), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]) : "memory");
-}
-
-// The same two for an `a` that lies transposed. Each lane gives the address of chunk lane / 8 % 2 of
-// line lane / 16 * 8 + lane % 8.
-INLINE void load_transposed(u32* a, u32 from) {
-  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
-               : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3]) : "r"(from) : "memory");
-}
-
-INLINE void store_transposed(u32 to, const u32* a) {
-  asm volatile("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16 [%0], {%1, %2, %3, %4};"
-               ::"r"(to), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]) : "memory");
-}
+// Load and store an `a` to hold. Each lane gives the address of chunk lane / 16 of its warp's row lane % 16. If `a`
+// lies transposed, it gives that of chunk lane / 8 % 2 of line lane / 16 * 8 + lane % 8.
+#define OPERAND_COPIES(load, store, layout) \
+  INLINE void load(u32* a, u32 from) { \
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4" layout ".shared.b16 {%0, %1, %2, %3}, [%4];" \
+                 : "=r"(a[0]), "=r"(a[1]), "=r"(a[2]), "=r"(a[3]) : "r"(from) : "memory"); \
+  } \
+  INLINE void store(u32 to, const u32* a) { \
+    asm volatile("stmatrix.sync.aligned.m8n8.x4" layout ".shared.b16 [%0], {%1, %2, %3, %4};" \
+                 ::"r"(to), "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]) : "memory"); \
+  }
+OPERAND_COPIES(load_operand, store_operand, "")
+OPERAND_COPIES(load_transposed, store_transposed, ".trans")
 
 INLINE void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
