@@ -109,6 +109,7 @@ class Rig:
         self._ports = ExitStack()
         self._tasks = {}
         self._starts = {}
+        self._store_addresses = {}
         self.workers = {}
         self.dispatchers = []
         self.count = 0
@@ -128,15 +129,26 @@ class Rig:
         for index in range(replicas):
             kept = KvStoreSettings(port=stores[index], mesh_token=TOKEN, **store)
             self._starts[f"kvstore{index}"] = lambda kept=kept: kvstore.run(kept)
+            self._store_addresses[f"kvstore{index}"] = f"127.0.0.1:{stores[index]}"
             asked = SchedulerSettings(
                 port=schedulers[index], kvstore=self.stores, mesh_token=TOKEN, **queue or {}
             )
             self._starts[f"scheduler{index}"] = lambda asked=asked: scheduler_main.run(asked)
-        for name in self._starts:
-            self.restart(name)
+        for name, run in self._starts.items():
+            self._tasks[name] = asyncio.create_task(run())
         await asyncio.gather(*(self.add(name, **options) for name in workers))
         self.dispatcher = await self.add_tokenizer(min_workers=len(workers), **api_server or {})
+        await eventually(self._connected)
         return self
+
+    def _connected(self):
+        """Whether everyone is connected to just the replicas that run. A service is ready once it has one."""
+        stores = {address for name, address in self._store_addresses.items() if name in self._tasks}
+        schedulers = sum(name.startswith("scheduler") for name in self._tasks)
+        return all(parts.worker.heartbeat.stores == stores for parts in self.workers.values()) and all(
+            [set(stream.fleet.stores) for stream in dispatcher.scheduler._streams] == [stores] * schedulers
+            for dispatcher in self.dispatchers
+        )
 
     async def add_tokenizer(self, **options):
         settings = TokenizerSettings(
@@ -190,8 +202,12 @@ class Rig:
     async def status(self):
         return await self.dispatcher.admin.Status(None, None)
 
-    def restart(self, name):
+    async def restart(self, name):
+        """Start a KV store or scheduler that was killed, and wait until the others use it."""
+        # A connection to the dead one must not pass for a new one.
+        await eventually(self._connected)
         self._tasks[name] = asyncio.create_task(self._starts[name]())
+        await eventually(self._connected)
 
     async def kill(self, name):
         task = self._tasks.pop(name)

@@ -117,7 +117,7 @@ async def test_a_restart_of_the_store_or_the_scheduler_stops_nothing(rig, servic
     await rig.kill(service)
     streams.append(rig.submit())
     await rig.read(streams[0], 30)
-    rig.restart(service)
+    await rig.restart(service)
     await rig.read_all(streams)
     await rig.assert_clean()
     before = rig.workers["d1"].report().load.pages_received
@@ -132,8 +132,7 @@ async def test_with_replicas_handoffs_go_on_while_any_one_is_down(rig):
         before = rig.workers["d1"].report().load.pages_received
         await rig.read_all([rig.submit(8) for _ in range(6)])
         assert rig.workers["d1"].report().load.pages_received >= before + 12
-        rig.restart(service)
-        await asyncio.sleep(1.2)
+        await rig.restart(service)
 
 
 async def test_new_workers_get_work_and_churn_leaves_no_link_behind(rig):
@@ -171,7 +170,7 @@ async def test_time_in_a_working_queue_is_no_outage(rig):
     for _ in range(2):
         await asyncio.sleep(0.2)
         await rig.kill("scheduler0")
-        rig.restart("scheduler0")
+        await rig.restart("scheduler0")
         await asyncio.sleep(2.2)
     rig.workers["u1"].model.gate.set()
     await rig.read_all(streams)
@@ -183,8 +182,9 @@ async def test_without_a_store_the_scheduler_still_learns_of_load_and_death(rig)
     stream = rig.submit()
     await eventually(lambda: rig.dispatcher.fleet.running)
     await rig.kill("scheduler0")
-    rig.restart("scheduler0")
-    await asyncio.sleep(1.5)  # the new scheduler knows of that request from heartbeats alone
+    await rig.restart("scheduler0")
+    # The new scheduler knows of that request from heartbeats alone.
+    await eventually(lambda: rig.dispatcher.fleet.running)
     await rig.kill("kvstore0")
     rig.workers["u1"].model.gate.set()
     await rig.read_all([stream, rig.submit()])
@@ -197,8 +197,7 @@ async def test_tokenizers_spread_over_scheduler_replicas_and_take_up_a_new_one(r
     await rig.kill("scheduler1")
     links = [(await rig.add_tokenizer()).scheduler for _ in range(24)]
     before = [link.stub for link in links]
-    rig.restart("scheduler1")
-    await eventually(lambda: all(len(link._streams) == 2 for link in links))
+    await rig.restart("scheduler1")
     assert 0 < sum(link.stub is not stub for link, stub in zip(links, before, strict=True)) < 24
     await rig.read_all([rig.submit(dispatcher=each) for each in rig.dispatchers])
 

@@ -160,8 +160,8 @@ async def test_a_session_continues_from_cached_pages_after_every_service_has_res
     )
     for name in ("kvstore0", "scheduler0", "p1", "d1"):
         await mesh.kill(name)
-    mesh.restart("kvstore0")
-    mesh.restart("scheduler0")
+    await mesh.restart("kvstore0")
+    await mesh.restart("scheduler0")
     await mesh.add("u1")
     client = (await mesh.add_api_server()).client
     third = await client.generate([9], **options)
