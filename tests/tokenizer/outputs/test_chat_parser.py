@@ -166,7 +166,8 @@ def test_time_is_linear(start, chunk):
         read([start, *[chunk] * count])
         return time.thread_time() - began
 
-    assert seconds(16000) < 48 * min(seconds(1000), seconds(1000)) + 0.1
+    short = min(seconds(1000), seconds(1000))  # the first may load the tokenizer
+    assert seconds(16000) < 48 * short + 0.1
 
 
 def test_there_is_no_parser_without_anything_to_parse():
