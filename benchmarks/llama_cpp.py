@@ -10,7 +10,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 from kvbaton.checkpoint.checkpoint import Checkpoint
-from testing.served import free_ports, wait_until
+from testing.served import free_port, wait_until
 
 
 def convert(checkpoint: Checkpoint, path: Path) -> None:
@@ -50,7 +50,7 @@ def serving(
     program: str, checkpoint: Checkpoint, slots: int, output: int, threads: int
 ) -> Iterator[Callable[[list[list[int]]], object]]:
     """Yields the call that continues some prompts at once."""
-    (port,) = free_ports(1)
+    port = free_port()
 
     def healthy() -> bool:
         if process.poll() is not None:

@@ -35,6 +35,10 @@ def free_ports(count: int) -> list[int]:
     return ports
 
 
+def free_port() -> int:
+    return free_ports(1)[0]
+
+
 def wait_until(condition: Callable[[], T], timeout: float = 60) -> T:
     deadline = time.monotonic() + timeout
     while not (result := condition()):

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import psutil
 
-from testing.served import KVBATON, free_ports, wait_until
+from testing.served import KVBATON, free_port, free_ports, wait_until
 
 from ..shapes import SHAPES, write_model
 
@@ -60,7 +60,7 @@ def vllm(
     flags: Sequence[str] = (),
     log: Path | None = None,
 ) -> Iterator[Server]:
-    (port,) = free_ports(1)
+    port = free_port()
     own = f"--load-format dummy --host 127.0.0.1 --port {port} --max-model-len {CONTEXT_LENGTH}"
     own += f" --enable-prompt-tokens-details {SETUPS[setup]['vllm']}"
     own += " --worker-extension-cls benchmarks.versus.vllm_weights.Extension"

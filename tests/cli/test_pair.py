@@ -12,6 +12,7 @@ from kvbaton.cli.pair import lay_out
 from kvbaton.config.settings import PairSettings
 from kvbaton.errors import StartupError
 from kvbaton.rpc.server import LIVENESS, Server, bind
+from testing.served import free_port
 
 
 def workers(gpus, **changes):
@@ -56,10 +57,9 @@ def test_gpus_that_cannot_be_counted_are_not_taken_for_one(caplog):
 
 def three_free_ports():
     while True:
-        with suppress(StartupError), bind("127.0.0.1", 0) as first:
-            port = first.getsockname()[1]
-            with bind("127.0.0.1", port + 1), bind("127.0.0.1", port + 2):
-                return port
+        port = free_port()
+        with suppress(StartupError), bind("127.0.0.1", port + 1), bind("127.0.0.1", port + 2):
+            return port
 
 
 @pytest.mark.parametrize("troubled", [0, 1])

@@ -6,7 +6,7 @@ import signal
 import sqlite3
 import subprocess
 import sys
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, suppress
 from pathlib import Path
 
 import grpc
@@ -23,7 +23,8 @@ from kvbaton.v1.kvstore_pb2 import WatchRequest
 from kvbaton.v1.kvstore_pb2_grpc import KvStoreStub
 from kvbaton.v1.records_pb2 import ReadRequest, WriteRequest
 from kvbaton.v1.records_pb2_grpc import RecordsStub
-from tests.kvstore.valkey_server import PASSWORD, free_port, valkey_server
+from testing.served import free_port
+from tests.kvstore.valkey_server import PASSWORD, valkey_server
 
 KVSTORE = [Path(sys.executable).with_name("kvbaton"), "kvstore"]
 
@@ -57,7 +58,8 @@ async def serving(place):
             yield store
     finally:
         running.cancel()
-        await asyncio.wait([running])
+        with suppress(asyncio.CancelledError):
+            await running  # a store that could not start says why
 
 
 @asynccontextmanager

@@ -1,7 +1,6 @@
 """A real Valkey on loopback."""
 
 import shutil
-import socket
 import subprocess
 import sys
 import time
@@ -11,6 +10,8 @@ from pathlib import Path
 from urllib.parse import quote
 
 import pytest
+
+from testing.served import free_port
 
 PASSWORD = "s3cret/of@valkey"
 
@@ -23,11 +24,6 @@ def program() -> str:
     if shutil.which("micromamba"):
         pytest.fail("valkey-server is not installed yet: `make test` does that")
     pytest.skip("needs micromamba, or valkey-server or redis-server on PATH")
-
-
-def free_port() -> int:
-    with socket.create_server(("127.0.0.1", 0)) as holder:
-        return holder.getsockname()[1]
 
 
 class ValkeyServer:

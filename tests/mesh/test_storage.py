@@ -12,8 +12,9 @@ from valkey import Valkey
 from kvbaton.errors import RequestError
 from kvbaton.kvstore.records.sqlite import SqliteRecords
 from kvbaton.v1.records_pb2 import ReadRequest, WriteRequest
+from testing.served import free_port
 from tests.kvstore.test_records import KVSTORE
-from tests.kvstore.valkey_server import free_port, valkey_server
+from tests.kvstore.valkey_server import valkey_server
 from tests.tokenizer.sessions.test_sessions import Watched, store
 
 LARGE = {"a": bytes(2**20)}

@@ -26,6 +26,7 @@ from kvbaton.tokenizer.main import run
 from kvbaton.v1.inference_pb2 import GenerateBatchRequest
 from kvbaton.v1.inference_pb2_grpc import InferenceStub
 from kvbaton.v1.scheduler_pb2 import Fleet
+from testing.served import free_port
 from tests.tokenizer.scripted import ANSWER, CHAT, END, MODEL, checkpoint, ids, serving, settings_with, until
 
 COMPLETIONS = "/v1/completions"
@@ -269,8 +270,3 @@ sys.exit("torch.nn" in sys.modules)
         finally:
             if process.returncode is None:
                 process.kill()
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as holder:
-        return holder.getsockname()[1]

@@ -19,7 +19,8 @@ from kvbaton.tokenizer.sessions import link as session_link
 from kvbaton.tokenizer.sessions import turns
 from kvbaton.tokenizer.sessions.keeper import Sessions, check_session_options
 from kvbaton.v1.records_pb2 import ReadRequest, WriteRequest
-from tests.kvstore.valkey_server import free_port, valkey_server
+from testing.served import free_port
+from tests.kvstore.valkey_server import valkey_server
 
 Code = grpc.StatusCode
 
