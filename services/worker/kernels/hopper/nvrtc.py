@@ -102,10 +102,8 @@ def _config(threads: int, shared_bytes: int, cluster: int) -> Any:
     early, together, config = driver.CUlaunchAttribute(), driver.CUlaunchAttribute(), driver.CUlaunchConfig()
     early.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
     early.value.programmaticStreamSerializationAllowed = 1
-    together.id, size = (
-        driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION,
-        together.value.clusterDim,
-    )
+    together.id = driver.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION
+    size = together.value.clusterDim
     size.x, size.y, size.z = cluster, 1, 1
     config.gridDimY = config.gridDimZ = config.blockDimY = config.blockDimZ = 1
     config.blockDimX, config.sharedMemBytes = threads, shared_bytes

@@ -366,7 +366,7 @@ INLINE void compute(const Arguments& in, const Plan& plan, QueryRing query_ring,
 
 extern "C" __global__ void __launch_bounds__(384, 1) prefill(const Arguments in) {
   extern __shared__ __align__(1024) char shared[];
-  u32 base = __cvta_generic_to_shared(shared), barriers = base + QUERY_BYTES + STAGES * (KEY_BYTES + VALUE_BYTES);
+  u32 base = address(shared), barriers = base + QUERY_BYTES + STAGES * (KEY_BYTES + VALUE_BYTES);
   QueryRing queries{base, barriers};
   KVRing ring{base + QUERY_BYTES, barriers + 16};
   if (threadIdx.x == 0) queries.init(), ring.init();

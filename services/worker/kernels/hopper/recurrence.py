@@ -39,10 +39,8 @@ def recur_chunks(
             *_pointers(mixed, projected, tiles, *weights, *between), len(mixed), projected.stride(0)
         ),
     )
-    rows, slices = (
-        (batch.row_firsts, batch.row_chunks, batch.row_slots, batch.row_starts),
-        sizes.values // _ROWS,
-    )
+    rows = batch.row_firsts, batch.row_chunks, batch.row_slots, batch.row_starts
+    slices = sizes.values // _ROWS
     pointers = _pointers(mixed, *between, layer.skip, out, *rows, table, pool)
     across.launch(
         slices * max(1, multiprocessors(mixed.device) // slices),
