@@ -50,16 +50,22 @@ async def connected(port):
 
 
 @asynccontextmanager
-async def serving(place):
+async def kv_store(place):
+    """Runs one in this event loop, and yields its port."""
     port = free_port()
     running = asyncio.create_task(main.run(KvStoreSettings(port=port, records=place)))
     try:
-        async with connected(port) as store:
-            yield store
+        yield port
     finally:
         running.cancel()
         with suppress(asyncio.CancelledError):
             await running  # a store that could not start says why
+
+
+@asynccontextmanager
+async def serving(place):
+    async with kv_store(place) as port, connected(port) as store:
+        yield store
 
 
 @asynccontextmanager

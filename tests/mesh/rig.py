@@ -109,7 +109,6 @@ class Rig:
         self._ports = ExitStack()
         self._tasks = {}
         self._starts = {}
-        self._store_addresses = {}
         self.workers = {}
         self.dispatchers = []
         self.count = 0
@@ -129,7 +128,6 @@ class Rig:
         for index in range(replicas):
             kept = KvStoreSettings(port=stores[index], mesh_token=TOKEN, **store)
             self._starts[f"kvstore{index}"] = lambda kept=kept: kvstore.run(kept)
-            self._store_addresses[f"kvstore{index}"] = f"127.0.0.1:{stores[index]}"
             asked = SchedulerSettings(
                 port=schedulers[index], kvstore=self.stores, mesh_token=TOKEN, **queue or {}
             )
@@ -143,7 +141,9 @@ class Rig:
 
     def _connected(self):
         """Whether everyone is connected to just the replicas that run. A service is ready once it has one."""
-        stores = {address for name, address in self._store_addresses.items() if name in self._tasks}
+        stores = {
+            each for index, each in enumerate(self.stores.split(",")) if f"kvstore{index}" in self._tasks
+        }
         schedulers = sum(name.startswith("scheduler") for name in self._tasks)
         return all(parts.worker.heartbeat.stores == stores for parts in self.workers.values()) and all(
             [set(stream.fleet.stores) for stream in dispatcher.scheduler._streams] == [stores] * schedulers

@@ -11,7 +11,6 @@ import pytest
 from kvbaton.cluster.records_client import Records
 from kvbaton.config.settings import KvStoreSettings
 from kvbaton.errors import RequestError
-from kvbaton.kvstore import main
 from kvbaton.rpc.lifecycle import wait_for
 from kvbaton.rpc.server import Mesh
 from kvbaton.tokenizer.protocol.request import Chat, Options, Request
@@ -20,6 +19,7 @@ from kvbaton.tokenizer.sessions import turns
 from kvbaton.tokenizer.sessions.keeper import Sessions, check_session_options
 from kvbaton.v1.records_pb2 import ReadRequest, WriteRequest
 from testing.served import free_port
+from tests.kvstore.test_records import kv_store
 from tests.kvstore.valkey_server import valkey_server
 
 Code = grpc.StatusCode
@@ -58,15 +58,13 @@ def place(request, tmp_path_factory):
 
 @asynccontextmanager
 async def store(place):
-    port = free_port()
-    running, records = asyncio.create_task(main.run(KvStoreSettings(port=port, records=place))), Watched(port)
-    try:
-        await records.read(ReadRequest(key="ready"))
-        yield records
-    finally:
-        await records.close()
-        running.cancel()
-        await asyncio.wait([running])
+    async with kv_store(place) as port:
+        records = Watched(port)
+        try:
+            await records.read(ReadRequest(key="ready"))
+            yield records
+        finally:
+            await records.close()
 
 
 @pytest.fixture
