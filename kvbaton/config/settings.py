@@ -76,6 +76,13 @@ class ApiServerSettings:
         "auto",
         "The format of the model's tool calls, such as `hermes`; `auto` reads it from the chat template.",
     )
+    reasoning_parser: str = option(
+        "auto",
+        "The format of the model's reasoning, such as `qwen3`; `auto` reads it from the chat template.",
+    )
+    cors_origins: str | None = option(
+        None, "Origins whose web pages may call the HTTP API, with commas between, or `*`. By default, none."
+    )
     api_key: str | None = option(None, "Bearer token that inference calls must carry.")
     admin_key: str | None = option(
         None, "Bearer token that admin calls must carry. Without one, they are taken from loopback only."
@@ -106,6 +113,9 @@ class ApiServerSettings:
     grammar_timeout: float = option(5.0, "Seconds that a grammar may take to compile.", least=0.001)
     session_ttl: float = option(
         3600.0, "Seconds after which an unused session expires, and the most that one may ask for.", least=1
+    )
+    response_ttl: float = option(
+        86400.0, "Seconds for which the Responses API keeps a response. With 0, it stores none.", least=0
     )
     max_images: int = option(8, "Most images in a request.", least=0)
     max_image_pixels: int = option(64_000_000, "Most pixels in an image.", least=1)

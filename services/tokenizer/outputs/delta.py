@@ -24,6 +24,8 @@ class SequenceState:
     seed: int = 0
     weight_version: str = ""
     completion_tokens: int = 0
+    reasoning_tokens: int = 0  # among the completion tokens
+    stop_string: str = ""  # the one that ended it
     cached_tokens: int = 0
     retractions: int = 0  # preemptions, under the name of the API's field
     turn_id: str = ""  # if it is in a session

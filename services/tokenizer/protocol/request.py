@@ -33,6 +33,7 @@ class Options(SamplingOptions, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+    reasoning_effort: str | None = None
     tools: list[dict[str, Any]] = msgspec.field(default_factory=list)  # in OpenAI's shape
     # How it is continued.
     priority: int = 0
@@ -52,9 +53,11 @@ class Options(SamplingOptions, kw_only=True):
     regex: str | None = None
     ebnf: str | None = None
     structural_tag: dict[str, Any] | str | None = None
+    strict_schema: bool = False  # refuse a `json_schema` that cannot be enforced whole
     tool_choice: str | dict[str, Any] | None = None  # in OpenAI's shape
     parallel_tool_calls: bool = True
     separate_reasoning: bool | None = None
+    thinking_token_budget: int | None = None
     session_id: str = ""
     parent_turn: str = ""
     replace_turn: str = ""
