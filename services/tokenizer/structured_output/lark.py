@@ -21,8 +21,9 @@ def bounded(schema: dict[str, Any]) -> dict[str, Any]:
     return schema | {"x-guidance": {"whitespace_pattern": rf"[\x20\x0A\x0D\x09]{{1,{JSON_WHITESPACE}}}"}}
 
 
-def json_rule(schema: dict[str, Any]) -> str:
-    return "%json " + json.dumps(bounded(schema))
+def json_rule(schema: dict[str, Any], strict: bool = False, name: str = "") -> str:
+    """The term for the JSON that a schema allows. Errors use `name` to say whose schema is at fault."""
+    return "%json " + json.dumps(bounded(schema) | {"x-kvbaton": {"strict": strict, "name": name}})
 
 
 def token_of(tag: str, vocabulary: Vocabulary) -> int | None:
