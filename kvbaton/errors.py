@@ -64,3 +64,10 @@ class RequestError(Exception):
             for key, value in pairs.items()
             if value is not None
         )
+
+
+class ContextLengthExceeded(RequestError):
+    """A prompt does not fit, alone or with the output that it asks for. Agents react by shortening their history."""
+
+    limit: int  # in tokens
+    tokens: int | None = None  # of the prompt and the output asked for; None if the prompt was not tokenized

@@ -24,6 +24,9 @@ REQUESTS = Counter(
     "Ended requests, by finish reason, `cancelled`, or the error's gRPC code in lower case.",
     ["outcome"],
 )
+IGNORED_FIELDS = Counter(
+    "kvbaton_ignored_fields", "Names in the X-Ignored-Fields header of responses, by route.", ["route"]
+)
 OPEN_STREAMS = Gauge("kvbaton_open_streams", "Requests that have arrived and not ended, streaming or not.")
 
 

@@ -161,8 +161,6 @@ BAD_FIELDS = [
     (message() | {"echo": True}, "echo", "not supported"),
     ({"logit_bias": {"one": 5}}, "logit_bias", "no token id"),
     ({"response_format": {"type": "yaml"}}, "response_format.type", "yaml"),
-    ({"temprature": 0}, "temprature", "did you mean temperature"),
-    ({"stream_options": {"other": True}}, "stream_options.other", "not a known field"),
     ({"metadata": json.loads('{"a":' * 32 + "1" + "}" * 32)}, "metadata", "32 levels"),
     ({"messages": []}, "messages", "from 1"),
     (message(content=None), "messages[0].content", "required"),

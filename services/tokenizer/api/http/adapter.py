@@ -3,6 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from typing import Any, NamedTuple, Protocol
 
+import msgspec
 from aiohttp import web
 
 from kvbaton.errors import RequestError
@@ -20,6 +21,9 @@ class Route(NamedTuple):
     method: str
     path: str
     endpoint: Endpoint
+    # For /openapi.json: what it does in one line, and the struct that its body is converted to.
+    summary: str = ""
+    body: type[msgspec.Struct] | None = None
 
 
 class ApiAdapter(Protocol):

@@ -18,6 +18,7 @@ from ...admission.uploads import UploadStalled
 from ...frontend import Frontend
 from ...protocol import limits
 from ..auth import Access
+from . import ignored
 from .adapter import ApiAdapter, Endpoint
 from .exchange import HttpExchange, UploadPools
 
@@ -48,8 +49,9 @@ class HttpApp:
         self.app = web.Application(middlewares=[self._guard])
         self.app.add_routes([web.get("/health", self._health), web.get("/metrics", self._metrics)])
         for api in apis:
-            for method, path, endpoint in api.routes():
-                for added in self.app.add_routes([web.route(method, path, self._handler(api, endpoint))]):
+            for route in api.routes():
+                handler = self._handler(api, route.endpoint)
+                for added in self.app.add_routes([web.route(route.method, route.path, handler)]):
                     assert added.resource
                     self._api_by_path[added.resource.canonical] = api
 
@@ -57,11 +59,13 @@ class HttpApp:
     async def _guard(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         """Check the key, and give every failure the shape of the path's API."""
         resource = request.match_info.route.resource
-        api = self._api_by_path.get(resource.canonical if resource else request.path, self._default_api)
+        route = resource.canonical if resource else request.path
+        api = self._api_by_path.get(route, self._default_api)
         try:
             if request.path not in _OPEN_PATHS:
                 self._access.check_inference(api.authorization(request.headers))
-            return await handler(request)
+            with ignored.collecting(route):
+                return await handler(request)
         except web.HTTPException as refusal:
             return _routing_error(api, request, refusal)
         except Exception as error:
@@ -82,7 +86,7 @@ class HttpApp:
             except Exception as error:
                 failure = _as_request_error(error)
             if exchange.response is None:
-                return _error(api, failure, exchange.headers)
+                return _error(api, failure, exchange.response_headers())
             if exchange.partial_write and request.transport:
                 request.transport.abort()
             else:

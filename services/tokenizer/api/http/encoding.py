@@ -11,6 +11,11 @@ def event(body: dict[str, Any]) -> bytes:
     return b"".join(event_parts(body))
 
 
+def named_event(body: dict[str, Any]) -> bytes:
+    """An event with an `event:` line, which repeats the body's `type`."""
+    return b"event: %b\n%b" % (body["type"].encode(), event(body))
+
+
 def event_parts(body: dict[str, Any]) -> Iterator[bytes]:
     yield b"data: "
     yield from json_parts(body)

@@ -1,6 +1,7 @@
 """One HTTP request on the wire: reading its body, and writing its response, within the server's budget."""
 
 import asyncio
+import contextvars
 import gzip
 import io
 import zlib
@@ -13,7 +14,7 @@ from ...admission.budget import Account, blocks
 from ...admission.uploads import UploadPool, uploading
 from ...protocol import limits
 from ...protocol.request import invalid
-from . import json_body
+from . import ignored, json_body
 from .encoding import json_parts
 
 T = TypeVar("T")
@@ -51,14 +52,18 @@ class HttpExchange:
         account, body = self.account, await self._receive()
         body, parsed_bytes = await account.offload(json_body.measure, body)
         account.take(parsed_bytes)
-        return await account.offload(parse, body)
+        # The context takes the request's list of ignored fields to the thread.
+        return await account.offload(contextvars.copy_context().run, parse, body)
+
+    def response_headers(self) -> dict[str, str]:
+        return self.headers | ignored.header()
 
     async def send(self, body: dict[str, Any]) -> web.StreamResponse:
         """Generators in the body become arrays. A large response is written while it is rendered."""
         parts = self.account.sliced(blocks(json_parts(body)))
         first, second = await anext(parts), await anext(parts, b"")
         if not second and len(first) <= _FREE_BYTES:
-            return web.Response(body=first, headers=self.headers, content_type="application/json")
+            return web.Response(body=first, headers=self.response_headers(), content_type="application/json")
         response = await self._begin({"Content-Type": "application/json"})
         await self._write(response, parts, first + second)
         await response.write_eof()
@@ -84,7 +89,7 @@ class HttpExchange:
         return response
 
     async def _begin(self, headers: dict[str, str]) -> web.StreamResponse:
-        response = self.response = web.StreamResponse(headers=headers | self.headers)
+        response = self.response = web.StreamResponse(headers=headers | self.response_headers())
         await response.prepare(self.request)
         return response
 

@@ -17,8 +17,7 @@ from ..http.generate import generate
 from . import pooling, sessions, tokenization
 from .chat import ChatCompletion
 from .completions import Completion
-
-_ERROR_TYPES = {401: "authentication_error", 429: "rate_limit_error"}
+from .errors import error_fields
 
 
 class OpenAIAdapter:
@@ -49,9 +48,7 @@ class OpenAIAdapter:
         return headers.get("Authorization", "")
 
     def error_body(self, error: RequestError, status: int) -> dict[str, Any]:
-        kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-        code = "model_not_found" if status == 404 and error.field == "model" else error.code.name.lower()
-        return {"error": {"message": error.message, "type": kind, "param": error.field, "code": code}}
+        return {"error": error_fields(error, status)}
 
     def error_event(self, error: RequestError, status: int) -> bytes:
         return event(self.error_body(error, status))

@@ -29,7 +29,7 @@ class _EmbeddingsBody(msgspec.Struct, kw_only=True):
     user: str = ""  # the caller's own label
 
 
-class _Document(msgspec.Struct, forbid_unknown_fields=True):
+class _Document(msgspec.Struct):
     text: str
 
 

@@ -1,0 +1,22 @@
+"""Keeps a stream's connection in use while its deltas have nothing to show, as during a long tool call."""
+
+import time
+from collections.abc import Callable
+
+QUIET_SECONDS = 5.0  # well below the idle timeouts of proxies and clients
+
+
+class KeepAlive:
+    """One for each stream. `event` makes the API's own event that says nothing."""
+
+    def __init__(self, event: Callable[[], bytes]) -> None:
+        self._event = event
+        self._last_sent = time.monotonic()
+
+    def fill(self, events: bytes) -> bytes:
+        """Pass each delta's events through this. If there have been none for a while, it gives the keep-alive."""
+        now = time.monotonic()
+        if not events and now - self._last_sent < QUIET_SECONDS:
+            return b""
+        self._last_sent = now
+        return events or self._event()
