@@ -144,6 +144,7 @@ class Request:
     path: str = ""
     field_names: Mapping[str, str] = field(default_factory=dict)
     repeats_prompt: bool = False  # each of its outputs has the prompt's text or tokens
+    clamps_max_tokens: bool = False  # a max_tokens above what fits is lowered, and is no error
 
     def name(self, option: str) -> str:
         return self.path + self.field_names.get(option, option)
