@@ -36,12 +36,14 @@ class RequestError(Exception):
         *,
         field: str | None = None,
         retry_after: float | None = None,
+        reason: str | None = None,
     ) -> None:
         super().__init__(message)
         self.code = code
         self.message = message
         self.field = field
         self.retry_after = retry_after  # seconds
+        self.reason = reason  # a word for programs, where `code` is too coarse
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.code, self.message), vars(self)
@@ -70,4 +72,10 @@ class ContextLengthExceeded(RequestError):
     """A prompt does not fit, alone or with the output that it asks for. Agents react by shortening their history."""
 
     limit: int  # in tokens
-    tokens: int | None = None  # of the prompt and the output asked for; None if the prompt was not tokenized
+    tokens: int | None  # of the prompt and the least output; None if the prompt was not tokenized
+
+    @classmethod
+    def of(cls, field: str, problem: str, limit: int, tokens: int | None = None) -> "ContextLengthExceeded":
+        error = cls(grpc.StatusCode.INVALID_ARGUMENT, f"{field} {problem}", field=field)
+        error.reason, error.limit, error.tokens = "context_length_exceeded", limit, tokens
+        return error

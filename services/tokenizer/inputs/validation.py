@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from kvbaton.config.settings import TokenizerSettings
-from kvbaton.errors import brief
+from kvbaton.errors import ContextLengthExceeded, brief
 
 from ..model_info import ModelInfo
 from ..protocol import limits
@@ -117,7 +117,8 @@ def check_known_length(request: Request, max_length: int) -> None:
         raise request.invalid("prompt", "must not be empty")
     if isinstance(prompt, list):
         tokens_to_generate(request, len(prompt), max_length)
-    for name in ("max_tokens", "min_tokens"):
+    for name in _lengths_that_must_fit(request):
+        # No shorter prompt would help, so this is no `ContextLengthExceeded`.
         if (wanted := getattr(request.options, name) or 0) >= max_length:
             raise request.invalid(
                 name, f"is {wanted}, but at most {max_length - 1} fit: the limit is {max_length}"
@@ -129,19 +130,22 @@ def tokens_to_generate(request: Request, prompt_tokens: int, max_length: int) ->
     if prompt_tokens == 0:
         raise request.invalid("prompt", "must not be empty")
     if space < 1:
-        raise request.invalid(
-            "prompt", f"has {prompt_tokens} tokens; the limit is {max_length}, with at least 1 to generate"
-        )
-    for name in ("max_tokens", "min_tokens"):
+        problem = f"has {prompt_tokens} tokens; the limit is {max_length}, with at least 1 to generate"
+        raise ContextLengthExceeded.of(request.name("prompt"), problem, max_length, prompt_tokens + 1)
+    for name in _lengths_that_must_fit(request):
         if (wanted := getattr(options, name) or 0) > space:
-            raise request.invalid(
-                name,
+            problem = (
                 f"is {wanted}, but at most {space} fit: the prompt has {prompt_tokens} tokens "
-                f"and the limit is {max_length}",
+                f"and the limit is {max_length}"
             )
+            raise ContextLengthExceeded.of(request.name(name), problem, max_length, prompt_tokens + wanted)
     if options.max_tokens is not None and options.min_tokens > options.max_tokens:
         raise request.invalid(
             "min_tokens",
             f"is {options.min_tokens}, above {request.name('max_tokens')} ({options.max_tokens})",
         )
-    return space if options.max_tokens is None else options.max_tokens
+    return space if options.max_tokens is None else min(options.max_tokens, space)
+
+
+def _lengths_that_must_fit(request: Request) -> tuple[str, ...]:
+    return ("min_tokens",) if request.clamps_max_tokens else ("max_tokens", "min_tokens")

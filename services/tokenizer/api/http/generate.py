@@ -13,14 +13,20 @@ from .exchange import HttpExchange
 REQUEST_ID_HEADER = "X-Request-Id"
 
 
+def assign_request_id(exchange: HttpExchange, prefix: str) -> str:
+    """The caller's id or a new one. The response will carry it."""
+    request_id = exchange.request.headers.get(REQUEST_ID_HEADER) or f"{prefix}-{secrets.token_hex(16)}"
+    validation.check_request_id(request_id, REQUEST_ID_HEADER)
+    exchange.headers[REQUEST_ID_HEADER] = request_id
+    return request_id
+
+
 async def generate(
     frontend: Frontend, parse: Callable[[bytes, str], Generation], id_prefix: str, exchange: HttpExchange
 ) -> web.StreamResponse:
     """`parse` takes the body and the request id. It runs on a thread if the body is large."""
     headers, account = exchange.request.headers, exchange.account
-    request_id = headers.get(REQUEST_ID_HEADER) or f"{id_prefix}-{secrets.token_hex(16)}"
-    validation.check_request_id(request_id, REQUEST_ID_HEADER)
-    exchange.headers[REQUEST_ID_HEADER] = request_id
+    request_id = assign_request_id(exchange, id_prefix)
     generation = await exchange.read(lambda body: parse(body, request_id))
     async with frontend.generate(generation.requests, headers, account) as outputs:
         if not generation.stream:

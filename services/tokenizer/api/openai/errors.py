@@ -11,9 +11,10 @@ _CODES = {401: "invalid_api_key", 429: "rate_limit_exceeded"}
 def error_fields(error: RequestError, status: int) -> dict[str, Any]:
     """The `message`, `type`, `param` and `code` of an error."""
     kind = _TYPES.get(status, "invalid_request_error" if status < 500 else "server_error")
-    message, code = error.message, _CODES.get(status, error.code.name.lower())
+    message, code = error.message, error.reason or _CODES.get(status, error.code.name.lower())
     if isinstance(error, ContextLengthExceeded):
-        code = "context_length_exceeded"
+        # Some clients, such as LiteLLM, look for these words and not for the code.
+        message = f"This model's maximum context length is {error.limit} tokens: {message}"
     elif status == 404 and error.field == "model":
         code = "model_not_found"
     return {"message": message, "type": kind, "param": error.field, "code": code}
