@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Iterable, Iterator, Sequence
+from itertools import count
 from types import SimpleNamespace
 from typing import Any
 
@@ -9,6 +10,7 @@ from kvbaton.cluster.desired_state import DesiredState
 from kvbaton.tokenizer.admission.cost import OUTPUT_TOKEN_BYTES, POSITION_OVERHEAD_BYTES
 from kvbaton.tokenizer.protocol.engine_request import EngineRequest, FinishReason
 from kvbaton.tokenizer.protocol.logprobs import SequenceLogprobs
+from kvbaton.v1.records_pb2 import ReadRequest, ReadResponse, WriteRequest, WriteResponse
 from kvbaton.v1.scheduler_pb2 import Fleet
 from kvbaton.v1.worker_pb2 import PositionLogprobs
 
@@ -82,6 +84,31 @@ class ScriptedStream:
         return tokens
 
 
+class MemoryRecords:
+    """Stands in for the metadata store's `Records`. Nothing expires."""
+
+    def __init__(self) -> None:
+        self._records: dict[str, ReadResponse] = {}
+        self._versions = count(1)
+
+    async def read(self, request: ReadRequest) -> ReadResponse:
+        record = self._records.get(request.key, ReadResponse())
+        names = [name for name in request.names or record.fields if name in record.fields]
+        return ReadResponse(version=record.version, fields={name: record.fields[name] for name in names})
+
+    async def write(self, request: WriteRequest) -> WriteResponse:
+        record = self._records.get(request.key, ReadResponse())
+        if record.version != request.version:
+            return WriteResponse(written=False, version=record.version)
+        if request.delete:
+            self._records.pop(request.key, None)
+            return WriteResponse(written=True)
+        fields = {name: value for name, value in record.fields.items() if name not in request.remove}
+        version = next(self._versions)
+        self._records[request.key] = ReadResponse(version=version, fields=fields | dict(request.put))
+        return WriteResponse(written=True, version=version)
+
+
 class ScriptedEngine:
     """An EngineClient that plays `script` to each request, a token per loop iteration, and then waits to be fed."""
 
@@ -91,6 +118,7 @@ class ScriptedEngine:
         self.streams: list[ScriptedStream] = []
         self.desired_state: Any = SimpleNamespace(contents=DesiredState(), refresh=lambda: asyncio.sleep(0))
         self.sessions: Any = None
+        self.records: Any = MemoryRecords()
 
     def submit_samples(self, samples: Sequence[EngineRequest]) -> list[ScriptedStream]:
         streams = [ScriptedStream(sample) for sample in samples]

@@ -13,12 +13,15 @@ from kvbaton.rpc import server
 from kvbaton.rpc.lifecycle import spawn
 from kvbaton.v1 import admin_pb2_grpc
 
+from .api.anthropic.adapter import AnthropicAdapter
 from .api.auth import Access, GrpcGuard
 from .api.connection_age import ConnectionAge
 from .api.grpc.service import InferenceService
 from .api.http.adapter import ApiAdapter
 from .api.http.app import HttpApp
 from .api.openai.adapter import OpenAIAdapter
+from .api.responses.adapter import ResponsesAdapter
+from .api.responses.store import ResponseStore
 from .dispatch.engine_client import EngineClient
 from .frontend import Frontend
 from .model_info import ModelInfo
@@ -26,6 +29,7 @@ from .protocol import limits
 
 HTTP_APIS: list[Callable[[Frontend], ApiAdapter]] = [
     OpenAIAdapter,
+    AnthropicAdapter,
 ]
 _STOP_GRACE_SECONDS = 1.0  # for responses and errors that are already being sent
 _GRPC_OPTIONS = [
@@ -54,7 +58,9 @@ class ApiServer:
         self._grpc = server.Server([*_GRPC_OPTIONS, *connection_age.grpc_options()], [GrpcGuard(access)])
         self._grpc.add("Inference", InferenceService.add_to, InferenceService(self._frontend))
         self._grpc.add("Admin", admin_pb2_grpc.add_AdminServicer_to_server, admin)
-        app = HttpApp(self._frontend, access, [api(self._frontend) for api in HTTP_APIS]).app
+        apis = [api(self._frontend) for api in HTTP_APIS]
+        apis.append(ResponsesAdapter(self._frontend, ResponseStore(engine.records, settings.response_ttl)))
+        app = HttpApp(self._frontend, access, apis).app
         connection_age.watch(app, lambda: self._frontend.draining)
         self._http = web.AppRunner(
             app,

@@ -48,11 +48,11 @@ class Dispatcher:
             self._recorder = Recorder(settings.record_dir, always=settings.record == "always")
             before_crash.extend([self._dump, self._recorder.close])
         self._stores: list[str] = []
-        self._records = [
+        self._records_at_once, self.records = (
             Records(mesh, lambda: self._stores, patience) for patience in (0, settings.outage_timeout)
-        ]
-        self.desired_state = DesiredStateClient(self._records[0], identity)
-        self.sessions = Sessions(self._records[1], fingerprint_id(identity), settings.session_ttl)
+        )
+        self.desired_state = DesiredStateClient(self._records_at_once, identity)
+        self.sessions = Sessions(self.records, fingerprint_id(identity), settings.session_ttl)
         self._background = [
             spawn(self.scheduler.run()),
             spawn(self.desired_state.follow(names_adapters=True)),
@@ -76,7 +76,7 @@ class Dispatcher:
         await asyncio.sleep(0)  # lets them close their spans
         for task in self._background:
             task.cancel()
-        for records in self._records:
+        for records in (self._records_at_once, self.records):
             await records.close()
         self._workers.close()
         if self._recorder:

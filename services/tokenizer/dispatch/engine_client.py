@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Protocol
 
 from kvbaton.cluster.desired_state import DesiredStateClient
+from kvbaton.cluster.records_client import Records
 from kvbaton.v1.scheduler_pb2 import Fleet
 
 from ..protocol.engine_request import EngineRequest, TokenStream
@@ -16,6 +17,7 @@ class EngineClient(Protocol):
     fleet: Fleet  # replaced on each update; max_length is 0 while no request can be served
     desired_state: DesiredStateClient
     sessions: Sessions
+    records: Records  # its calls wait out an outage of the metadata store
 
     def submit_samples(self, samples: Sequence[EngineRequest]) -> Sequence[TokenStream]:
         """Start the `n` samples of one prompt, which share its KV cache. Returns a stream for each."""
