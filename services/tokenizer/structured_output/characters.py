@@ -1,6 +1,7 @@
 """Sets of characters, and a regex for all the ways in which a JSON string can spell one of them."""
 
 from collections.abc import Iterable
+from functools import lru_cache
 
 Characters = tuple[tuple[int, int], ...]  # ranges of code points, with both ends; sorted and apart
 
@@ -35,21 +36,20 @@ def complement(characters: Characters) -> Characters:
     return tuple((low, high) for low, high in zip(lows, highs, strict=True) if low <= high)
 
 
+@lru_cache(1024)
 def spellings(characters: Characters, *, every: bool = False) -> str:
     """As itself, by a short escape, by `\\uXXXX` in either case, or by a surrogate pair. Never half a pair.
 
     In a set of ASCII only, `\\uXXXX` is just for what some encoder writes so, unless `every` is set. A model that is
     held to a word it did not expect prefers a backslash to the next letter, and would write `c\\u0069\\u0074\\u0079`.
     """
-    choices = []
-    if unescaped := _within(characters, _UNESCAPED):
-        choices.append("[" + "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in unescaped) + "]")
-    if short := "".join(letter for each, letter in _SHORT.items() if _within(characters, of(each))):
+    choices = [plain] if (plain := unescaped(characters)) else []
+    if short := "".join(letter for each, letter in _SHORT.items() if within(characters, of(each))):
         choices.append(rf"\\[{short}]")
     every = every or any(high > 0x7F for _, high in characters)
-    if basic := _within(characters, _BASIC if every else _ESCAPED_ASCII):
+    if basic := within(characters, _BASIC if every else _ESCAPED_ASCII):
         choices.append(rf"\\u{_hexadecimal(basic, 4)}")
-    beyond = [(low - 0x10000, high - 0x10000) for low, high in _within(characters, ((0x10000, _LAST),))]
+    beyond = [(low - 0x10000, high - 0x10000) for low, high in within(characters, ((0x10000, _LAST),))]
     for lows, highs in _blocks(beyond, 0x400).items():
         first = _hexadecimal(union((0xD800 + each, 0xD800 + each) for each in highs), 4)
         second = _hexadecimal(tuple((0xDC00 + low, 0xDC00 + high) for low, high in lows), 4)
@@ -57,7 +57,13 @@ def spellings(characters: Characters, *, every: bool = False) -> str:
     return "|".join(choices)
 
 
-def _within(characters: Characters, bounds: Characters) -> Characters:
+def unescaped(characters: Characters) -> str:
+    """The regex for those that can stand as themselves, or "" if none can."""
+    ranges = "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in within(characters, _UNESCAPED))
+    return ranges and f"[{ranges}]"
+
+
+def within(characters: Characters, bounds: Characters) -> Characters:
     overlaps = ((max(low, least), min(high, most)) for low, high in characters for least, most in bounds)
     return tuple((low, high) for low, high in overlaps if low <= high)
 

@@ -50,22 +50,22 @@ class Checker:
         self._pool: ProcessPool | None = None
         self._has_tokenizer = False
 
-    def check(self, syntax: Syntax, text: str, seconds: float) -> str:
-        """Return the grammar as `LLMatcher` takes it."""
+    def check(self, syntax: Syntax, text: str, seconds: float, answer: str = "") -> str:
+        """Return the grammar in Lark, with the term `answer` as its rule of that name."""
         try:
-            return self._check(syntax, text, seconds)
+            return self._check(syntax, text, seconds, answer)
         except BrokenProcessPool:  # the process died while it was idle
             pass
         try:
-            return self._check(syntax, text, seconds)
+            return self._check(syntax, text, seconds, answer)
         except BrokenProcessPool:
             raise CheckerLost("its process does not start") from None
 
-    def _check(self, syntax: Syntax, text: str, seconds: float) -> str:
+    def _check(self, syntax: Syntax, text: str, seconds: float, answer: str) -> str:
         if not self._has_tokenizer:
             self._load_tokenizer()
         try:
-            return self._call(child.check, syntax, text, seconds)
+            return self._call(child.check, syntax, text, seconds, answer)
         except ValueError as error:
             raise BadGrammar(f"cannot be compiled: {_reason(str(error))}") from None
         except ProcessExpired as error:

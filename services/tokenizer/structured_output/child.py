@@ -16,9 +16,12 @@ from contextlib import contextmanager, suppress
 from typing import Any
 
 import llguidance
+import msgspec
 from llguidance.gbnf_to_lark import any_to_lark
 
-from .schemas import to_lark
+from .keywords import simplify
+from .schemas import Writer
+from .terms import TERM, SchemaTerm
 
 MEMORY_BYTES = 2**30
 # Half of the smallest stack that a worker's threads have, so what compiles here cannot overflow a stack there.
@@ -27,53 +30,56 @@ STACK_BYTES = 2**20
 _RULE_OPTION = re.compile(r"(?m)^[ \t]*[?!]?[\w-]+[ \t]*\[[^\]\n]*\b(temperature|max_tokens|stop)[ \t]*=")
 # Lark's strings, comments and regexes may hold anything.
 _SCHEMA_OR_SKIPPED = re.compile(r'(?P<schema>%json\s*(?=\{))|"(?:\\.|[^"\\])*"|(?:#|//).*|/(?:\\.|[^/\\])+/')
-_WHITESPACE = r"[\x20\x0A\x0D\x09]+"
 _tokenizer: llguidance.LLTokenizer  # set by `load_tokenizer`
 
 
-def _convert(syntax: str, text: str) -> str:
+def compile_grammar(tokenizer: llguidance.LLTokenizer, syntax: str, text: str, answer: str = "") -> str:
+    """Return the grammar in Lark, as `LLMatcher` takes it, or raise ValueError.
+
+    `answer` is a term that is already written out. It becomes the rule of that name.
+    """
     if syntax == "regex":
-        return llguidance.LLMatcher.grammar_from_regex(text)
-    if syntax == "ebnf":
+        grammar = f"start: /{llguidance.regex_to_lark(text, '')}/"
+    elif syntax == "json_schema":
+        grammar = _written_out(json.loads(text.removeprefix("%json")))
+    else:
+        grammar = _with_schemas_written_out(_from_ebnf(text) if syntax == "ebnf" else text)
+    if answer:
+        grammar += f"\nanswer: {answer}"
+    _validate(tokenizer, grammar)
+    return grammar
+
+
+def _from_ebnf(text: str) -> str:
+    try:
         text = any_to_lark(text)
-        if option := _RULE_OPTION.search(text):
-            raise ValueError(f"the rule option {option[1]} is not supported")
-        return llguidance.LLMatcher.grammar_from_lark(text)
-    return json.dumps({"grammars": [{"json_schema": json.loads(text)}]}) if syntax == "json_schema" else text
+    except Exception as error:  # the GBNF parser raises plain Exceptions
+        raise ValueError(str(error)) from None
+    if option := _RULE_OPTION.search(text):
+        raise ValueError(f"the rule option {option[1]} is not supported")
+    return text
 
 
-def _with_all_spellings(syntax: str, text: str) -> str:
-    """The grammar, with each schema in it written out as Lark."""
-    if syntax == "json_schema":
-        return _written_out(json.loads(text))
-    text, parts, done, at = any_to_lark(text) if syntax == "ebnf" else text, [], 0, 0
+def _with_schemas_written_out(text: str) -> str:
+    parts, done, at = [], 0, 0
     while match := _SCHEMA_OR_SKIPPED.search(text, at):
         at = match.end()
         if match["schema"]:
             schema, at = json.JSONDecoder().raw_decode(text, at)
             # A caller's own Lark may set compiler options, which only llguidance can follow.
-            if schema.get("x-guidance", {}).keys() <= {"whitespace_pattern"}:
+            if "x-guidance" not in schema:
                 parts += [text[done : match.start()], "%lark {\n", _written_out(schema), "\n}"]
                 done = at
     return "".join([*parts, text[done:]])
 
 
-def _written_out(schema: dict[str, Any]) -> str:
-    return to_lark(schema, schema.pop("x-guidance", {}).get("whitespace_pattern", _WHITESPACE))
-
-
-def compile_grammar(tokenizer: llguidance.LLTokenizer, syntax: str, text: str) -> str:
-    """Return the grammar as `LLMatcher` takes it, or raise ValueError."""
+def _written_out(given: dict[str, Any]) -> str:
+    """The Lark for what follows `%json`: a term of ours, or a schema in a caller's own Lark."""
+    term = msgspec.convert(given[TERM], SchemaTerm) if TERM in given else SchemaTerm(given)
     try:
-        grammar = _convert(syntax, text)
-    except Exception as error:  # the GBNF parser raises plain Exceptions
-        raise ValueError(str(error)) from None
-    # llguidance first checks the schemas as they were given, so that an error is in their terms.
-    _validate(tokenizer, grammar)
-    if syntax == "json_schema" or (syntax != "regex" and "%json" in text):
-        grammar = llguidance.LLMatcher.grammar_from_lark(_with_all_spellings(syntax, text))
-        _validate(tokenizer, grammar)
-    return grammar
+        return Writer(simplify(term.schema, term.strict)).grammar()
+    except ValueError as error:
+        raise ValueError(f"for {term.name!r}, {error}" if term.name else str(error)) from None
 
 
 def _validate(tokenizer: llguidance.LLTokenizer, grammar: str) -> None:
@@ -101,12 +107,12 @@ def load_tokenizer(arguments: dict[str, Any]) -> None:
         _tokenizer = llguidance.LLTokenizer(**arguments)
 
 
-def check(syntax: str, text: str, seconds: float) -> str:
+def check(syntax: str, text: str, seconds: float, answer: str) -> str:
     """The timer is this process's own and not the pool's, so it also fires if the API server has been killed."""
     signal.setitimer(signal.ITIMER_REAL, seconds)
     try:
         with _exit_on_crash(), ThreadPoolExecutor(1) as small_stack:
-            return small_stack.submit(compile_grammar, _tokenizer, syntax, text).result()
+            return small_stack.submit(compile_grammar, _tokenizer, syntax, text, answer).result()
     finally:
         signal.setitimer(signal.ITIMER_REAL, 0)
 

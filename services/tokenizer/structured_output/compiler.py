@@ -22,11 +22,12 @@ from .checker import BadGrammar, Checker, CheckerLost, Syntax
 
 OPTIONS = ("json_schema", "regex", "ebnf", "structural_tag")
 GRAMMAR_CHARACTERS = 2**18
+FRAME_CHARACTERS = 2**22
 STRUCTURES = 128
 TAG_CHARACTERS = 256
 COMPILERS = 2
 CACHED_GRAMMARS = 1024
-CACHED_CHARACTERS = 2**23
+CACHED_CHARACTERS = 2**25
 
 _Tag = Annotated[str, msgspec.Meta(min_length=1, max_length=TAG_CHARACTERS)]
 
@@ -36,6 +37,12 @@ class GrammarSource(NamedTuple):
 
     option: str
     text: str
+    strict: bool = False
+    frame: str = ""  # a Lark grammar around it, in which it is the rule `answer`
+
+
+class _BadFrame(BadGrammar):
+    """The constraint compiles by itself, but not within its frame."""
 
 
 class _Structure(msgspec.Struct, forbid_unknown_fields=True):
@@ -74,7 +81,8 @@ class GrammarCompiler:
             loop = asyncio.get_running_loop()
             return self._cached(source) or await loop.run_in_executor(self._threads, self._compile, source)
         except BadGrammar as error:
-            raise request.invalid(source.option, str(error)) from None
+            in_tools = isinstance(error, _BadFrame) and request.options.tools
+            raise request.invalid("tools" if in_tools else source.option, str(error)) from None
         except CheckerLost as error:
             message = f"the grammar compiler is not running: {error}"
             raise RequestError(grpc.StatusCode.UNAVAILABLE, message, retry_after=1) from None
@@ -86,37 +94,49 @@ class GrammarCompiler:
     def _compile(self, source: GrammarSource) -> str:
         if grammar := self._cached(source):  # it was compiled while this call waited for a thread
             return grammar
-        syntax, text = self._translate(*source)
-        checker = self._idle.get()
-        try:
-            grammar = checker.check(syntax, text, self._timeout)
-        finally:
-            self._idle.put(checker)
+        if source.frame:
+            answer = self._term(source)
+            try:
+                grammar = self._check("lark", source.frame, answer)
+            except BadGrammar as error:
+                raise _BadFrame(str(error)) from None
+        else:
+            grammar = self._check(*self._translate(source))
         with self._cache_lock, suppress(ValueError):  # it is larger than the whole cache
-            self._cache[source] = grammar, len(source.text) + len(grammar)
+            self._cache[source] = grammar, len(source.text) + len(source.frame) + len(grammar)
         return grammar
 
-    def _translate(self, option: str, text: str) -> tuple[Syntax, str]:
+    def _term(self, source: GrammarSource) -> str:
+        """The constraint as a Lark term. It is compiled alone first, so it cannot reach into what surrounds it."""
+        return "%lark {\n" + self._compile(source._replace(frame="")) + "\n}"
+
+    def _check(self, syntax: Syntax, text: str, answer: str = "") -> str:
+        checker = self._idle.get()
+        try:
+            return checker.check(syntax, text, self._timeout, answer)
+        finally:
+            self._idle.put(checker)
+
+    def _translate(self, source: GrammarSource) -> tuple[Syntax, str]:
+        option, text, strict, _ = source
         try:
             if option == "json_schema":
-                schema = lark.bounded(msgspec.json.decode(text, type=dict[str, Any]))
-                return "json_schema", json.dumps(schema)
+                return "json_schema", lark.json_rule(msgspec.json.decode(text, type=dict[str, Any]), strict)
             if option == "structural_tag":
-                return "lark", self._tagged(msgspec.json.decode(text, type=_StructuralTag))
+                return "lark", self._tagged(msgspec.json.decode(text, type=_StructuralTag), strict)
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise BadGrammar(f"is not valid: {str(error)[:200]}") from None
-        except ValueError as error:
-            raise BadGrammar(str(error)) from None
         return "regex" if option == "regex" else "ebnf" if option == "ebnf" else "lark", text
 
-    def _tagged(self, tag: _StructuralTag) -> str:
+    def _tagged(self, tag: _StructuralTag, strict: bool) -> str:
         structures: dict[str, list[tuple[str, str]]] = {trigger: [] for trigger in tag.triggers}
         for structure in tag.structures:
             triggers = [trigger for trigger in structures if structure.begin.startswith(trigger)]
             if len(triggers) != 1:
                 problem = f"which must start with one of the triggers, and starts with {len(triggers)}"
                 raise BadGrammar(f"has the begin {brief(structure.begin)}, {problem}")
-            terms = f"{lark.json_rule(structure.schema)} {lark.literal(structure.end, self._vocabulary)}"
+            content = lark.json_rule(structure.schema, strict, structure.begin)
+            terms = f"{content} {lark.literal(structure.end, self._vocabulary)}"
             structures[triggers[0]].append((structure.begin, terms))
         for trigger, choices in structures.items():
             if not choices:
@@ -134,27 +154,31 @@ def _tokenizer_arguments(
     }
 
 
-def source_of(request: Request, tool_grammar: str) -> GrammarSource | None:
-    """None if the output is unconstrained."""
+def source_of(request: Request, frame: str) -> GrammarSource | None:
+    """None if the output is unconstrained.
+
+    `frame` is a Lark grammar, or "". If the request has a constraint, the frame's undefined rule `answer` stands for it.
+    """
     options = request.options
-    given = [(name, value) for name in OPTIONS if (value := getattr(options, name)) is not None]
-    if tool_grammar:
-        given.append(("tools", tool_grammar))
-    if not given:
+    given = [name for name in OPTIONS if getattr(options, name) is not None]
+    if not given and not frame:
         return None
-    names = [
-        "tools that are strict or must be called" if name == "tools" else request.name(name)
-        for name, _ in given
-    ]
-    option, value = given[0]
     if len(given) > 1:
-        raise request.invalid(option, f"cannot go with {names[1]}: an answer follows one grammar")
+        raise request.invalid(
+            given[0], f"cannot go with {request.name(given[1])}: an answer follows one grammar"
+        )
     for name in ("ignore_eos", "min_tokens"):
         if getattr(options, name):
-            raise request.invalid(
-                name, f"cannot go with {names[0]}: the grammar decides where the answer ends"
-            )
+            cause = request.name(given[0]) if given else "tools that are strict or must be called"
+            raise request.invalid(name, f"cannot go with {cause}: the grammar decides where the answer ends")
+    if len(frame) > FRAME_CHARACTERS:
+        raise request.invalid(
+            "tools", f"need a grammar of {len(frame)} characters; the limit is {FRAME_CHARACTERS}"
+        )
+    if not given:
+        return GrammarSource("tools", frame)
+    value = getattr(options, option := given[0])
     text = value if isinstance(value, str) else json.dumps(value, separators=(",", ":"))
     if len(text) > GRAMMAR_CHARACTERS:
         raise request.invalid(option, f"has {len(text)} characters; the limit is {GRAMMAR_CHARACTERS}")
-    return GrammarSource(option, text)
+    return GrammarSource(option, text, options.strict_schema, frame)

@@ -31,14 +31,26 @@ def _ipv6() -> str:
     return f"(?:{'|'.join(forms)})"
 
 
-def _uri() -> str:
+def _uri(relative: bool = False) -> str:
     def one(more: str) -> str:
         return rf"(?:[\w.~!$&'()*+,;={more}-]|%{_HEX}{{2}})"
 
     host = rf"(?:\[(?:{_ipv6()}|v{_HEX}+\.[\w.~!$&'()*+,;=:-]+)\]|{one('')}*)"
     authority = rf"//(?:{one(':')}*@)?{host}(?::\d*)?(?:/{one(':@/')}*)?"
     path = f"/?(?:{one(':@')}{one(':@/')}*)?"
-    return rf"[a-zA-Z][a-zA-Z0-9+.-]*:(?:{authority}|{path})(?:\?{one(':@/?')}*)?(?:#{one(':@/?')}*)?"
+    start = f"[a-zA-Z][a-zA-Z0-9+.-]*:(?:{authority}|{path})"
+    if relative:
+        start = f"(?:{start}|{authority}|/(?:{one(':@')}{one(':@/')}*)?|(?:{one('@')}+(?:/{one(':@/')}*)?)?)"
+    return rf"{start}(?:\?{one(':@/?')}*)?(?:#{one(':@/?')}*)?"
+
+
+def _uuid(version: str, variant: str) -> str:
+    return f"{_HEX}{{8}}-{_HEX}{{4}}-{version}{_HEX}{{3}}-{variant}{_HEX}{{3}}-{_HEX}{{12}}"
+
+
+def _base64(last_digits: str, padding_count: str) -> str:
+    digit = f"[A-Za-z0-9{last_digits}]"
+    return f"(?:{digit}{{4}})*(?:{digit}{{2}}(?:==){padding_count}|{digit}{{3}}={padding_count})?"
 
 
 _PATTERNS = {
@@ -50,31 +62,26 @@ _PATTERNS = {
     "hostname": _HOSTNAME,
     "ipv4": _IPV4,
     "ipv6": _ipv6(),
-    "uuid": "-".join(f"{_HEX}{{{length}}}" for length in (8, 4, 4, 4, 12)),
+    "uuid": _uuid(_HEX, _HEX),
     "uri": _uri(),
+    "uri-reference": _uri(relative=True),
+    "json-pointer": "(?:/(?:[^/~]|~[01])*)*",
+    **dict.fromkeys(("base64", "byte"), _base64("+/", "")),
+    "base64url": _base64("_-", "?"),
+    # pydantic's own.
+    **{f"uuid{version}": _uuid(str(version), "[89abAB]") for version in (1, 3, 4, 5, 6, 7, 8)},
+    "ipvanyaddress": f"(?:{_IPV4}|{_ipv6()})",
 }
 _LONGEST = {"hostname": 253}
-_DATA = ("const", "enum", "default", "examples")
-_BY_NAME = ("properties", "patternProperties", "$defs", "definitions")
+_ANY_TEXT = ("binary", "password", "path", "file-path", "directory-path", "textarea")
+# zod names these formats even for a time that has no offset, and says what it means with a pattern.
+_REDEFINED = ("time", "date-time", "duration")
 
 
-def with_exact_formats(schema: Any) -> Any:
-    """The schema, with a pattern in the place of each format."""
-    if isinstance(schema, list):
-        return [with_exact_formats(each) for each in schema]
-    if not isinstance(schema, dict):
-        return schema
-    result = {}
-    for keyword, value in schema.items():
-        if keyword in _BY_NAME and isinstance(value, dict):
-            result[keyword] = {name: with_exact_formats(each) for name, each in value.items()}
-        else:
-            result[keyword] = value if keyword in _DATA else with_exact_formats(value)
-    if isinstance(name := result.get("format"), str) and name in _PATTERNS:
-        del result["format"]
-        exact = {"pattern": f"^{_PATTERNS[name]}$"} | (
-            {"maxLength": _LONGEST[name]} if name in _LONGEST else {}
-        )
-        others = result.get("allOf")
-        result["allOf"] = [*others, exact] if isinstance(others, list) else [exact]
-    return result
+def meaning(name: str, pattern: str | None) -> dict[str, Any] | bool | None:
+    """The schema that a format stands for, or None if it is unknown. `pattern` is the one that stands beside it."""
+    if name in _ANY_TEXT or (name in _REDEFINED and pattern and pattern[0] + pattern[-1] == "^$"):
+        return True
+    if name not in _PATTERNS:
+        return True if pattern else None  # a generator spells out a format of its own as a pattern
+    return {"pattern": f"^{_PATTERNS[name]}$"} | ({"maxLength": _LONGEST[name]} if name in _LONGEST else {})

@@ -5,25 +5,21 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from ..tokenization.tokenizer import Vocabulary
+import msgspec
 
-JSON_WHITESPACE = 32  # characters in a row; enough for a line break and deep indentation
+from ..tokenization.tokenizer import Vocabulary
+from .terms import TERM, SchemaTerm
+
 # Only added tokens look like this: pre-tokenizers never leave a word and its closing bracket together.
 _TAG = re.compile(r"(<(?=[^<>\s]{0,64}[^\W\d])[^<>\s]{1,64}>|\[/?[A-Z_]{2,64}\])")
 
 
-def bounded(schema: dict[str, Any]) -> dict[str, Any]:
-    """The schema, with a limit on whitespace. Raises ValueError if it sets compiler options itself."""
-    if "x-guidance" in schema:
-        raise ValueError("has the keyword x-guidance, which is not supported")
-    # Under an older draft, llguidance would pass over the newer keywords that it lacks.
-    schema = {key: value for key, value in schema.items() if key != "$schema"}
-    return schema | {"x-guidance": {"whitespace_pattern": rf"[\x20\x0A\x0D\x09]{{1,{JSON_WHITESPACE}}}"}}
-
-
 def json_rule(schema: dict[str, Any], strict: bool = False, name: str = "") -> str:
-    """The term for the JSON that a schema allows. Errors use `name` to say whose schema is at fault."""
-    return "%json " + json.dumps(bounded(schema) | {"x-kvbaton": {"strict": strict, "name": name}})
+    """The term for the JSON that a schema allows. The child process writes it out, and finds what is wrong with it.
+
+    `strict` refuses a schema that cannot be enforced whole. Errors use `name` to say whose schema is at fault.
+    """
+    return "%json " + json.dumps({TERM: msgspec.structs.asdict(SchemaTerm(schema, strict, name))})
 
 
 def token_of(tag: str, vocabulary: Vocabulary) -> int | None:
@@ -77,3 +73,7 @@ def triggered(
 
 def _quote(text: str) -> str:
     return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f") if text else ""
+
+
+def bounded(schema: dict[str, Any]) -> dict[str, Any]:
+    return schema

@@ -12,63 +12,14 @@ from email.headerregistry import Address
 from urllib.parse import urlsplit
 
 import jsonschema
-import numpy as np
 import pytest
-from llguidance import LLMatcher, LLTokenizer
 
 from kvbaton.tokenizer.inputs.tools import plan_tools
 from kvbaton.tokenizer.protocol.request import Chat, Options, Request
-from kvbaton.tokenizer.structured_output import lark
-from kvbaton.tokenizer.structured_output.child import compile_grammar
 from tests.tokenizer.grammar_kit import HERMES, LLAMA, allows, compile_request, model_with, tool
+from tests.tokenizer.structured_output.byte_grammars import Grammar, spell
 
-BYTES = LLTokenizer("byte")
 TEXT = 'Zü/世🌍"\\\n\x7f\x00<'
-SHORT = {'"': r"\"", "\\": r"\\", "/": r"\/", "\n": r"\n", "\t": r"\t"}
-
-
-class Grammar:
-    def __init__(self, schema):
-        try:
-            grammar = compile_grammar(BYTES, "json_schema", json.dumps(lark.bounded(schema)))
-        except ValueError as error:
-            self.error = str(error)
-        else:
-            self.error, self._matcher = None, LLMatcher(BYTES, grammar, log_level=0)
-
-    def allows(self, text):
-        matcher, tokens = self._matcher.deep_copy(), list(text.encode())
-        return matcher.try_consume_tokens(tokens) == len(tokens) and matcher.is_accepting()
-
-    def babble(self, chance, leaning=b'"]},'):
-        """A random answer. The masks must never lead to a dead end."""
-        matcher, written = self._matcher.deep_copy(), []
-        while not (mask := matcher.compute_logit_bias())[BYTES.eos_token]:
-            assert not matcher.is_error(), (matcher.get_error(), bytes(written))
-            ends = [byte for byte in leaning if mask[byte]] if chance.random() < 0.3 else []
-            written.append(chance.choice(ends or np.frombuffer(mask, np.uint8).nonzero()[0].tolist()))
-            assert matcher.consume_token(written[-1])
-        return bytes(written).decode()
-
-
-def spell(value, chance):
-    """JSON with random white space, and a random spelling of each character that some encoder escapes."""
-    gap = chance.choice(["", " ", "\n  "])
-    if isinstance(value, dict):
-        members = (f"{spell(key, chance)}{gap}:{gap}{spell(each, chance)}" for key, each in value.items())
-        return "{" + gap + f"{gap},{gap}".join(members) + gap + "}"
-    if isinstance(value, list):
-        return "[" + gap + f"{gap},{gap}".join(spell(each, chance) for each in value) + gap + "]"
-    if not isinstance(value, str):
-        return json.dumps(value)
-    letters = []
-    for each in value:
-        units = re.findall("....", each.encode("utf-16-be").hex())
-        escape = "".join("\\u" + "".join(chance.choice([c, c.upper()]) for c in unit) for unit in units)
-        plain = [each] if each >= " " and each not in '"\\' else []
-        usual = each.isascii() and each.isprintable() and each not in "\"&'+/<=>\\`"
-        letters.append(each if usual else chance.choice([escape, SHORT.get(each, escape), *plain]))
-    return '"' + "".join(letters) + '"'
 
 
 @pytest.mark.parametrize(
@@ -136,11 +87,11 @@ async def test_tags_tools_and_lark_take_every_spelling_in_a_real_vocabulary():
         {"properties": {"a": {"type": "string"}, "b": {"pattern": "(?i)x"}}},
     ],
 )
-def test_what_llguidance_compiles_itself_takes_unicode_escapes_and_exact_formats(schema):
+def test_rarer_keywords_take_every_escape_and_exact_formats(schema):
     grammar = Grammar(
         schema | {"additionalProperties": {"format": "date"}} if "minProperties" not in schema else schema
     )
-    assert grammar.allows(r'{"a": "Z\u00FCrich \ud83c\udf0d"}')
+    assert grammar.allows(r'{"a": "Z\u00FCrich\/\ud83c\udf0d"}')
     if "minProperties" not in schema:
         assert grammar.allows('{"c": "2024-02-29"}') and not grammar.allows('{"c": "2023-02-29"}')
 
@@ -153,15 +104,9 @@ def test_white_space_is_bounded_around_a_number_with_bounds():
 
 PATTERNS = [
     *("a", "^a", "ü$", "^$", "", "^a|b$", "^(a|)(|b)$", r"^(?:a/|ü{2,3})+?$", r"^[^a/]*$", r"^[\w-]{2}$"),
-    *(
-        r"^\d\S?\s$",
-        r"^.\.$",
-        r"^[a-ü🌍]{2,}$",
-        r"^[\u00fc\x2f\]]+$",
-        r'^(?P<q>["\\])\D$',
-        "(^a)|(b$)",
-        "^ab{0}$",
-    ),
+    *(r"^\d\S?\s$", r"^.\.$", r"^[a-ü🌍]{2,}$", r"^[\u00fc\x2f\]]+$", r'^(?P<q>["\\])\D$', "(^a)|(b$)"),
+    *("^ab{0}$", "(?i)^A(?-i:b)$", r"\A(?:a|^b)1?\Z", "(?:^|/)ü", "(?x) a \\ # note\n", "^a{,1}b$", "[.[]"),
+    *(r"^(?!\.)(?!.*\.\.)[a.]+$", r"^(?=.*a)(?=.*\d)", r"^(?!^[-.]*$)-?\d*\.?\d*$", "a(?!b)", "^(a(?=1))?.$"),
 ]
 LETTERS = 'ab1/ü🌍"\\. ]-'
 
@@ -169,9 +114,19 @@ LETTERS = 'ab1/ü🌍"\\. ]-'
 @pytest.mark.parametrize("pattern", PATTERNS)
 def test_a_pattern_means_what_it_does_to_re(pattern):
     grammar, chance = Grammar({"type": "string", "pattern": pattern}), random.Random(0)
-    texts = ["", *LETTERS, *(a + b for a in LETTERS for b in LETTERS), "a/üü", "üüü", "1a "]
+    texts = [
+        "",
+        *LETTERS,
+        *(a + b for a in LETTERS for b in LETTERS),
+        "a/üü",
+        "üüü",
+        "1a ",
+        "a..",
+        "a.a",
+        "-1.1",
+    ]
     for text in texts:
-        written = json.dumps(text, ensure_ascii=False) if pattern in PATTERNS[-2:] else spell(text, chance)
+        written = spell(text, chance)
         assert grammar.allows(written) == bool(re.search(pattern, text, re.ASCII)), written
 
 
@@ -202,15 +157,27 @@ def some_schema(chance, depth=2):
         "enum": lambda: [some_value(chance, 1) for _ in range(4)],
         "pattern": lambda: chance.choice(PATTERNS[:7]),
         "required": lambda: chance.sample(NAMES, 1),
+        "const": lambda: chance.choice(SCALARS),
+        "dependentRequired": lambda: {chance.choice(NAMES): chance.sample(NAMES, 1)},
+        "multipleOf": lambda: chance.choice([1, 2, 0.5]),
+        "uniqueItems": lambda: True,
+        "minProperties": lambda: chance.randrange(2),
     }
-    for keyword in ("minLength", "maxLength", "minItems", "maxItems", "minimum", "maximum"):
+    for keyword in (
+        *("minLength", "maxLength", "minItems", "maxItems", "maxProperties", "minContains", "maxContains"),
+        *("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum"),
+    ):
         makers[keyword] = lambda: chance.randrange(4)
     if depth:
-        makers |= dict.fromkeys(("items", "additionalProperties"), one)
+        makers |= dict.fromkeys(("items", "additionalProperties", "propertyNames", "contains", "not"), one)
+        makers |= dict.fromkeys(("if", "unevaluatedProperties", "unevaluatedItems"), one)
+        makers["patternProperties"] = lambda: {each: one() for each in chance.sample(PATTERNS[:7], 2)}
+        makers["dependentSchemas"] = lambda: {chance.choice(NAMES): one()}
         makers |= dict.fromkeys(("prefixItems", "anyOf", "allOf", "oneOf"), several)
         makers["properties"] = lambda: {name: one() for name in chance.sample(NAMES, 2)}
         makers["$ref"] = lambda: "#/$defs/tree"
-    return {keyword: makers[keyword]() for keyword in chance.sample(list(makers), chance.randint(1, 4))}
+    schema = {keyword: makers[keyword]() for keyword in chance.sample(list(makers), chance.randint(1, 5))}
+    return schema | ({"then": one(), "else": one()} if "if" in schema else {})
 
 
 def orders(value):
@@ -223,22 +190,32 @@ def orders(value):
     return [value]
 
 
-def test_random_schemas_allow_what_jsonschema_allows():
-    chance, compiled = random.Random(0), 0
+def check_random_schema(chance):
+    """Whether it is enforced whole. If it is not, the grammar must still allow whatever is valid."""
     tree = {"type": ["array", "string", "object"], "items": {"$ref": "#/$defs/tree"}}
-    for _ in range(150):
-        schema = some_schema(chance) | {"$defs": {"tree": tree}}
-        grammar, oracle = Grammar(schema), jsonschema.Draft202012Validator(schema)
-        if grammar.error:
-            theirs = json.dumps({"grammars": [{"json_schema": schema}]})
-            assert LLMatcher.validate_grammar(theirs), (schema, grammar.error)
-            continue
-        compiled += 1
-        for value in [*SCALARS, *(some_value(chance) for _ in range(25))]:
-            allowed = any(grammar.allows(spell(each, chance)) for each in orders(value))
-            assert allowed == oracle.is_valid(value), (schema, value)
-        assert oracle.is_valid(json.loads(text := grammar.babble(chance))), (schema, text)
-    assert compiled > 100
+    schema = some_schema(chance) | {"$defs": {"tree": tree}}
+    grammar, oracle = Grammar(schema), jsonschema.Draft202012Validator(schema)
+    if not (is_whole := "cannot be enforced" not in (grammar.error or "")):
+        grammar = Grammar(schema, strict=False)
+    values = [*SCALARS, *(some_value(chance) for _ in range(25))]
+    if grammar.error:
+        assert "no value satisfies" in grammar.error and not any(map(oracle.is_valid, values)), schema
+        return False
+    for value in values:
+        allowed = any(grammar.allows(spell(each, chance)) for each in orders(value))
+        assert allowed == oracle.is_valid(value) or (allowed and not is_whole), (schema, value)
+    text = grammar.babble(chance)
+    assert not is_whole or oracle.is_valid(json.loads(text, parse_float=finite)), (schema, text)
+    return is_whole
+
+
+def finite(text):
+    return max(-1e300, min(float(text), 1e300))
+
+
+def test_random_schemas_allow_what_jsonschema_allows():
+    chance = random.Random(0)
+    assert sum(check_random_schema(chance) for _ in range(150)) > 60
 
 
 def check_uri(text):

@@ -17,14 +17,16 @@ from kvbaton.tokenizer.protocol.request import Options, Request
 from kvbaton.tokenizer.structured_output import compiler
 from kvbaton.tokenizer.structured_output.checker import Checker
 from kvbaton.tokenizer.structured_output.child import MEMORY_BYTES
+from kvbaton.tokenizer.structured_output.lark import json_rule
 from kvbaton.tokenizer.tokenization.tokenizer import Vocabulary
 from tests.tokenizer.grammar_kit import WEATHER, allows, babble, compile_request, new_grammars
 
 DRAFT_7 = "http://json-schema.org/draft-07/schema#"
+FRAME = 'start: "So: " answer ";" | other\nother: "No" '
 
 
-async def compiled(using=None, tool_grammar="", **options):
-    return await compile_request(Request("Hi", Options(**options)), tool_grammar, using)
+async def compiled(using=None, frame="", **options):
+    return await compile_request(Request("Hi", Options(**options)), frame, using)
 
 
 def tag(begin, end, trigger):
@@ -85,6 +87,17 @@ async def test_whitespace_is_bounded():
 async def test_each_syntax(options, right, wrong):
     grammar = await compiled(**options)
     assert allows(grammar, right) and not allows(grammar, wrong)
+    framed = await compiled(frame=FRAME, **options)
+    assert allows(framed, f"So: {right};") and allows(framed, "No")
+    assert not allows(framed, f"So: {wrong};") and not allows(framed, right)
+
+
+async def test_a_frame_holds_tags_and_schemas_of_differing_strictness():
+    loose, strict = json_rule({"uniqueItems": True}), json_rule(WEATHER, strict=True)
+    frame = f'start: "Hm." answer | "1" {loose} | "2" {strict}'
+    grammar = await compiled(frame=frame, structural_tag=tag("<f>", "</f>", "<f>"))
+    assert allows(grammar, 'Hm. So <f>{"city": "Rome"}</f>.') and not allows(grammar, "Hm. So <f>{}</f>.")
+    assert allows(grammar, "1[1, 1]") and allows(grammar, '2{"city": ""}') and not allows(grammar, "2{}")
 
 
 @pytest.mark.parametrize(
@@ -113,12 +126,7 @@ async def test_a_trigger_starts_a_structure_in_free_text(begin, end, trigger):
         ({"json_schema": "[]"}, "json_schema", "object"),
         ({"json_schema": '{"a":' * 20000}, "json_schema", "not valid"),
         ({"json_schema": {"type": "text"}}, "json_schema", "text"),
-        ({"json_schema": {"type": "array", "uniqueItems": True}}, "json_schema", "uniqueItems"),
-        ({"json_schema": {"properties": {"a": {"not": {"const": 1}}}}}, "json_schema", '"not"'),
-        ({"json_schema": {"$schema": DRAFT_7, "dependentRequired": {}}}, "json_schema", "dependentRequired"),
-        ({"json_schema": {"$schema": DRAFT_7, "dependencies": {"a": ["b"]}}}, "json_schema", "dependencies"),
-        ({"json_schema": {"type": "string", "format": "colour"}}, "json_schema", "colour"),
-        ({"json_schema": {"x-guidance": {"lenient": True}}}, "json_schema", "x-guidance"),
+        ({"json_schema": {"uniqueItems": True}, "strict_schema": True}, "json_schema", "uniqueItems at #"),
         ({"json_schema": {"type": "integer", "minimum": 2, "maximum": 1}}, "json_schema", "minimum"),
         ({"regex": "a" * 999 + "("}, "regex", "unclosed group"),
         ({"regex": "(?=a)b"}, "regex", "look-around"),
@@ -132,8 +140,13 @@ async def test_a_trigger_starts_a_structure_in_free_text(begin, end, trigger):
         ({"structural_tag": tag("<a>", "", "<b")}, "structural_tag", "'<a>'"),
         ({"structural_tag": tag("<a>", "", "") | {"triggers": ["<a", "<b"]}}, "structural_tag", "'<b'"),
         ({"regex": "a", "ebnf": "start: /a/"}, "regex", "ebnf"),
-        ({"ebnf": "start: /a/", "tool_grammar": "start: /a/"}, "ebnf", "tools"),
-        ({"tool_grammar": 'start: %json {"contains": {}}'}, "tools", "contains"),
+        ({"frame": "start: " + json_rule({"uniqueItems": True}, True, "f")}, "tools", "for 'f', uniqueItems"),
+        ({"frame": "start: a\n#" + "a" * 2**22}, "tools", "the limit is 4194304"),
+        ({"frame": FRAME, "regex": "("}, "regex", "unclosed group"),
+        ({"frame": FRAME, "ebnf": "start: a\na[stop=/b/]: /a+/"}, "ebnf", "stop"),
+        ({"frame": FRAME, "ebnf": 'start: "a"\n}\nb: %lark {\nstart: "b"'}, "ebnf", "cannot be compiled"),
+        ({"frame": FRAME, "json_schema": {"type": "text"}, "tools": [{}]}, "json_schema", "text"),
+        ({"frame": FRAME + json_rule({"type": "text"}), "regex": "a", "tools": [{}]}, "tools", "text"),
         ({"regex": "a", "ignore_eos": True}, "ignore_eos", "regex"),
         ({"json_schema": {}, "min_tokens": 1}, "min_tokens", "json_schema"),
     ],
@@ -155,8 +168,9 @@ async def test_a_reference_reads_no_file_and_no_url(tmp_path):
 
     async with RawTestServer(answer) as server:
         for url in ((tmp_path / "schema.json").as_uri(), str(server.make_url("/schema.json"))):
-            with pytest.raises(RequestError, match="json_schema cannot be compiled"):
-                await compiled(json_schema={"$ref": url})
+            assert await compiled(json_schema={"$ref": url})
+            with pytest.raises(RequestError, match=r"json_schema cannot be compiled: \$ref at #"):
+                await compiled(json_schema={"$ref": url}, strict_schema=True)
     assert not asked
 
 
