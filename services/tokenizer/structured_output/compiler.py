@@ -157,7 +157,7 @@ def _tokenizer_arguments(
 def source_of(request: Request, frame: str) -> GrammarSource | None:
     """None if the output is unconstrained.
 
-    `frame` is a Lark grammar, or "". If the request has a constraint, the frame's undefined rule `answer` stands for it.
+    `frame` is a Lark grammar, or "". Its undefined rule `answer` stands for the request's constraint.
     """
     options = request.options
     given = [name for name in OPTIONS if getattr(options, name) is not None]

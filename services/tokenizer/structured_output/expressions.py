@@ -7,6 +7,9 @@ from itertools import groupby, takewhile
 from .characters import ANY, Characters, of
 from .rules import EMPTY, NOTHING, Rules, either, times
 
+# What follows a lookahead's match. llguidance drops it from an intersection, which keeps its automaton small.
+_ANY_BYTES = f"(~{NOTHING})"
+
 
 class Unenforceable(Exception):
     """It is valid, but no grammar of ours can say it."""
@@ -151,14 +154,14 @@ class Terminals:
             return f"{self.plain(node, every)} {rest}"
         match node:
             case Anchor(at_end=True):
-                return EMPTY if rest in (EMPTY, self.anything()) else self._group(f"{rest} & {EMPTY}")
+                return EMPTY if self._is_simple(rest) else self._group(f"{rest} & {EMPTY}")
             case Anchor() if first is not None:
                 return rest if first else NOTHING
             case Lookahead(item, negated):
-                ahead = self._group(self._then(item, self.anything(), first, every or negated))
+                ahead = self._group(self._then(item, _ANY_BYTES, first, every or negated))
                 return self._group(f"{rest} & {'~' * negated}{ahead}")
             case Choice(items):
-                rest = rest if rest in (EMPTY, self.anything()) else self._group(rest)
+                rest = rest if self._is_simple(rest) else self._group(rest)
                 choices = [self._then(item, rest, first, every) for item in items]
                 choices = [each for each in choices if each != NOTHING]
                 return self._group(either(choices)) if choices else NOTHING
@@ -174,6 +177,9 @@ class Terminals:
                     rest = self._then(item, rest, at_start, every)
                 return rest
         raise Unenforceable
+
+    def _is_simple(self, rest: str) -> bool:
+        return rest in (EMPTY, _ANY_BYTES, self.anything())
 
     def _group(self, body: str) -> str:
         """A name in the place of parentheses, of which llguidance takes few within each other."""

@@ -78,10 +78,10 @@ _ANY_TEXT = ("binary", "password", "path", "file-path", "directory-path", "texta
 _REDEFINED = ("time", "date-time", "duration")
 
 
-def meaning(name: str, pattern: str | None) -> dict[str, Any] | bool | None:
-    """The schema that a format stands for, or None if it is unknown. `pattern` is the one that stands beside it."""
-    if name in _ANY_TEXT or (name in _REDEFINED and pattern and pattern[0] + pattern[-1] == "^$"):
+def meaning(name: str, patterns: list[str]) -> dict[str, Any] | bool | None:
+    """The schema that a format stands for, or None if it is unknown. `patterns` are those that stand beside it."""
+    if name in _ANY_TEXT or (name in _REDEFINED and any(each[:1] + each[-1:] == "^$" for each in patterns)):
         return True
     if name not in _PATTERNS:
-        return True if pattern else None  # a generator spells out a format of its own as a pattern
+        return True if patterns else None  # a generator spells out a format of its own as a pattern
     return {"pattern": f"^{_PATTERNS[name]}$"} | ({"maxLength": _LONGEST[name]} if name in _LONGEST else {})

@@ -155,7 +155,7 @@ class _Reader:
             parts.append({"pattern": schema["pattern"]} if is_usable else self._dropped("pattern", path))
         for keyword in ("format", "contentEncoding"):
             if keyword in schema and "string" in part.get("type", TYPES):
-                meaning = formats.meaning(schema[keyword], schema.get("pattern"))
+                meaning = formats.meaning(schema[keyword], _patterns_of(schema))
                 parts.append(
                     self._dropped(f"{keyword} {schema[keyword]!r}", path) if meaning is None else meaning
                 )
@@ -311,6 +311,11 @@ def _types(named: str | list[str], path: str) -> list[str]:
             raise ValueError(f"type at {path} is not one of JSON's: {name!r}")
         types += NUMBERS if name == "number" else [name]
     return types
+
+
+def _patterns_of(schema: dict[str, Any]) -> list[str]:
+    found = (each.get("pattern") for each in (schema, *schema.get("allOf", ())) if isinstance(each, dict))
+    return [pattern for pattern in found if isinstance(pattern, str)]
 
 
 def _is_enforceable(pattern: str, keyword: str, path: str) -> bool:

@@ -114,7 +114,9 @@ class Document:
         if types != {"object"} or not depth or len(parts) < 2:
             return bool(types)
         for name in {name for part in parts for name in part.get("required", ())}:
-            schemas = [schema for part in parts if (schema := _surely_of(part, name)) is not True]
+            schemas: list[Schema] = [
+                schema for part in parts if (schema := _surely_of(part, name)) is not True
+            ]
             if False in schemas or (
                 schemas[1:] and not self.alternatives(schemas, quietly=True, depth=depth - 1)
             ):
@@ -123,7 +125,7 @@ class Document:
 
     def values(self, schema: Schema) -> list[Any] | None:
         """A list with every value of the schema in it, if the schema names them."""
-        found = {}
+        found: dict[tuple[str, Any], Any] = {}
         for parts in self.alternatives([schema], quietly=True):
             values = values_of(parts)
             if values is None and not types_of(parts) <= {"null", "boolean"}:

@@ -109,9 +109,11 @@ class Writer:
     def _typed(self, parts: Parts) -> str:
         types, values = types_of(parts), values_of(parts)
         choices = [self._string(parts)] if "string" in types else []
+        literals: list[str] = []  # as one terminal, since llguidance limits the choices at one place
         for value in (None, True, False) if values is None else values:
             if type_of(value) in types and not isinstance(value, str):
-                choices.append(self._constant(value, parts))
+                (choices if isinstance(value, dict | list) else literals).append(self._constant(value, parts))
+        choices.append(either(literals) and self._rules.define("LITERAL", either(literals)))
         if values is None:
             choices.append(self._number(parts, types) if types.intersection(NUMBERS) else "")
             choices.append(self._array(parts) if "array" in types else "")
@@ -175,10 +177,11 @@ class Writer:
         """What may stand between the quotes of a string, as the body of a terminal."""
         terminals, values = self._terminals, values_of(parts)
         terms = [terminals.search(patterns.parse(part["pattern"])) for part in parts if "pattern" in part]
-        grammars = [part["x-grammar"] for part in parts if "x-grammar" in part]
-        terms += [
-            text_grammars.terminal(each, self._rules, terminals) for each in grammars if not each.is_recursive
-        ]
+        for part in (part for part in parts if "x-grammar" in part):
+            if part["x-grammar"].is_recursive:  # which no terminal can be
+                self._document.give_up("x-grammar", part["at"])
+            else:
+                terms.append(text_grammars.terminal(part["x-grammar"], self._rules, terminals))
         is_doubtful = bool(terms) or (values is not None and any(part.keys() & _ON_TEXT for part in parts))
         if values is not None:
             if not (texts := [value for value in values if isinstance(value, str)]):

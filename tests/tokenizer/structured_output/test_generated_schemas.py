@@ -170,6 +170,7 @@ BY_KIND = [
             [[63, 0], [2, 1, 0]],
             [[1], [63, 0, 63], [0, 1, 2, 3]],
         ),
+        ({"enum": [*range(3000)]}, [2999], [3000]),
         ({"contains": TEXT, "minContains": 2, "maxContains": 2}, [["", 1, ""]], [[""], ["", "", ""]]),
         (
             {"properties": dict.fromkeys("abc", True), "additionalProperties": False, "minProperties": 2},

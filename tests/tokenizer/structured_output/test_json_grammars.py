@@ -14,9 +14,9 @@ from urllib.parse import urlsplit
 import jsonschema
 import pytest
 
-from kvbaton.tokenizer.inputs.tools import plan_tools
 from kvbaton.tokenizer.protocol.request import Chat, Options, Request
-from tests.tokenizer.grammar_kit import HERMES, LLAMA, allows, compile_request, model_with, tool
+from kvbaton.tokenizer.structured_output import lark
+from tests.tokenizer.grammar_kit import allows, compile_request
 from tests.tokenizer.structured_output.byte_grammars import Grammar, spell
 
 TEXT = 'Zü/世🌍"\\\n\x7f\x00<'
@@ -60,20 +60,17 @@ def test_a_broken_string_is_not_allowed(text):
     assert not Grammar({}).allows(text)
 
 
-async def test_tags_tools_and_lark_take_every_spelling_in_a_real_vocabulary():
+async def test_tags_frames_and_lark_take_every_spelling_in_a_real_vocabulary():
     schema = {"type": "object", "properties": {"a": {"type": "string"}, "b": {"minimum": 1}}}
     text = r'{"a": "Z\u00fcrich\/\uD83C\udf0d", "b": 2}'
     tag = {"triggers": ["%json {"], "structures": [{"begin": "%json {", "schema": schema, "end": "/"}]}
-    tools = {"tools": [tool("f", schema, strict=True)]}
-    for options, calls, frame in [
-        ({"json_schema": schema}, None, "@"),
-        ({"structural_tag": tag}, None, "So %json {@/"),
-        ({"ebnf": f'start: /"/ %json {json.dumps(schema)} // or %json {{'}, None, '"@'),
-        (tools, HERMES, '<tool_call>\n{"name": "f", "arguments": @}\n</tool_call>'),
-        (tools, LLAMA, '{"name": "f", "parameters": @}'),
+    for options, around, frame in [
+        ({"json_schema": schema}, "", "@"),
+        ({"structural_tag": tag}, "", "So %json {@/"),
+        ({"ebnf": f'start: /"/ %json {json.dumps(schema)} // or %json {{'}, "", '"@'),
+        ({}, f'start: "f(" {lark.json_rule(schema)} ")"', "f(@)"),
     ]:
-        request = Request(Chat([]), Options(**options))
-        grammar = await compile_request(request, plan_tools(request, model_with(calls)).grammar)
+        grammar = await compile_request(Request(Chat([]), Options(**options)), around)
         assert allows(grammar, frame.replace("@", text)), options
         assert not allows(grammar, frame.replace("@", text.replace("2}", "0}")))
 
