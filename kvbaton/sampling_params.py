@@ -43,6 +43,15 @@ class SamplingOptions(msgspec.Struct, kw_only=True):
     logit_processor_params: dict[str, Any] = {}
 
 
+class ThinkingBudget(msgspec.Struct, frozen=True, array_like=True):
+    """Once the output has `tokens` tokens, a thought that is still open is closed."""
+
+    tokens: int
+    opening: str  # "" if the prompt has opened the thought
+    closing: str
+    closing_token_ids: tuple[int, ...]
+
+
 class SamplingParams(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):
     """The checked options. The seed travels apart, so that the samples of a request can share one of these.
 
@@ -66,6 +75,8 @@ class SamplingParams(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unk
     logit_processor_params: str = "{}"  # as JSON
     grammar_source: str = ""  # for llguidance
     end_token_ids: tuple[int, ...] = ()  # may end the output once the grammar is complete
+    grammar_prefix: tuple[int, ...] = ()  # the grammar goes on from these tokens, if it can start with them
+    thinking_budget: ThinkingBudget | None = None
 
     @property
     def penalised(self) -> bool:
@@ -74,7 +85,9 @@ class SamplingParams(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unk
     @property
     def depends_on_output(self) -> bool:
         """Whether sampling reads the tokens so far. A speculative step cannot then overlap with the one before."""
-        return bool(self.penalised or self.bad_words or self.logit_processor or self.grammar_source)
+        return any(
+            (self.penalised, self.bad_words, self.logit_processor, self.grammar_source, self.thinking_budget)
+        )
 
     def encode(self) -> bytes:
         return msgspec.msgpack.encode(self)

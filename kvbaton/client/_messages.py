@@ -25,6 +25,7 @@ class PromptOptions(TypedDict, total=False):
     add_special_tokens: bool
     add_generation_prompt: bool
     continue_final_message: bool
+    reasoning_effort: str
     chat_template_kwargs: dict[str, Any]
     tools: Sequence[Mapping[str, Any]]
 
@@ -70,6 +71,8 @@ class Options(PromptOptions, total=False):
     tool_name: str
     parallel_tool_calls: bool
     separate_reasoning: bool
+    thinking_token_budget: int
+    strict_schema: bool
     session_id: str
     parent_turn: str
     replace_turn: str

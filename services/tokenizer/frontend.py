@@ -23,7 +23,7 @@ from .inputs import validation
 from .inputs.lora import LoraResolver
 from .inputs.processor import InputProcessor, PreparedRequest
 from .model_info import ModelInfo
-from .outputs.chat_parser import chat_parser
+from .outputs.chat_parser import ChatParser
 from .outputs.coalesce import Coalescer
 from .outputs.delta import Delta, SequenceState
 from .outputs.detokenizer import Detokenizer
@@ -57,7 +57,7 @@ class Frontend:
         self._call_ids = count(1)
         self._log_prompts = settings.log_prompts
         self._coalescer = Coalescer()
-        self._by_id: dict[str, Samples] = {}
+        self._by_id: dict[str, set[OutputProcessor]] = {}
         self._calls: set[CallOutputs] = set()
         self._idle = asyncio.Event()
         self._fleet_length = engine.fleet.max_length
@@ -222,30 +222,31 @@ class Frontend:
             for processor in samples
         }
         streams = iter(self._engine.submit_samples([requests[each] for each in samples if not each.aborted]))
-        model, request, tools = self.model, prepared.request, prepared.tools
+        options = prepared.request.options
         for processor, own in requests.items():
+            parser = ChatParser(prepared.output, options) if prepared.output else None
             processor.start(
                 own,
                 None if processor.aborted else next(streams),
-                Detokenizer(
-                    model.vocabulary, request.options, own.sampling.stop_token_ids, tools.kept_tokens
-                ),
-                chat_parser(model, request, tools, own.prompt, constrained=bool(prepared.sampling.grammar)),
+                Detokenizer(self.model.vocabulary, options, own.sampling.stop_token_ids, parser),
                 self._engine.fleet.weight_version,
             )
 
     def _register_id(self, samples: Samples) -> None:
         first = samples[0].sequence
-        if any(not holder.ended for holder in self._by_id.get(first.request_id, ())):
+        holders = self._by_id.setdefault(first.request_id, set())
+        if first.request.owns_id and any(not holder.ended for holder in holders):
             name = first.request.name("request_id")
             message = f"{name} {first.request_id!r} belongs to a request that is still running"
             raise RequestError(grpc.StatusCode.ALREADY_EXISTS, message, field=name)
-        self._by_id[first.request_id] = samples
+        holders.update(samples)
 
     def _forget(self, call: CallOutputs, groups: list[Samples]) -> None:
         for samples in groups:
-            if self._by_id.get(request_id := samples[0].sequence.request_id) is samples:
-                del self._by_id[request_id]
+            holders = self._by_id.get(request_id := samples[0].sequence.request_id, set())
+            holders.difference_update(samples)
+            if not holders:
+                self._by_id.pop(request_id, None)
         self._calls.remove(call)
         if not self._calls:
             self._idle.set()

@@ -17,6 +17,7 @@ from kvbaton.rpc import lifecycle, server
 from .admin.service import AdminService
 from .dispatch.dispatcher import Dispatcher
 from .model_info import load_model
+from .reasoning_parsers.registry import check_reasoning_parser_name
 from .server import ApiServer, read_tls_pair
 from .structured_output.checker import configure_subprocesses
 from .tool_parsers.registry import check_tool_parser_name
@@ -62,6 +63,7 @@ async def run(settings: TokenizerSettings) -> None:
 def _check_before_loading(settings: TokenizerSettings) -> None:
     """Loading may mean a download, so what can fail without the model fails first."""
     check_tool_parser_name(settings.tool_call_parser)
+    check_reasoning_parser_name(settings.reasoning_parser)
     if settings.http_port == settings.grpc_port:
         raise StartupError(f"--http-port and --grpc-port are both {settings.http_port}")
     for port in (settings.http_port, settings.grpc_port):

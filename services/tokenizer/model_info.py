@@ -10,11 +10,12 @@ from kvbaton.config.settings import TokenizerSettings
 from kvbaton.errors import StartupError
 from kvbaton.sampling_params import sampling_defaults
 
-from .reasoning_parsers.base import ReasoningParser
-from .reasoning_parsers.registry import detect_reasoning_parser
+from .reasoning_parsers.base import ReasoningFormat
+from .reasoning_parsers.registry import select_reasoning_parser
 from .tokenization.chat_template import ChatTemplate
+from .tokenization.template_files import find_templates
 from .tokenization.tokenizer import NoVocabulary, Vocabulary
-from .tool_parsers.base import ToolParser
+from .tool_parsers.base import ToolFormat
 from .tool_parsers.registry import select_tool_parser
 
 
@@ -28,8 +29,8 @@ class ModelInfo:
     hidden_size: int
     vocabulary: Vocabulary
     template: ChatTemplate
-    tool_parser: ToolParser | None
-    reasoning_parser: ReasoningParser | None
+    tool_parser: ToolFormat | None
+    reasoning_parser: ReasoningFormat | None
     end_token_ids: frozenset[int]
     defaults: dict[str, Any]  # of the sampling options
     checkpoint: Checkpoint
@@ -43,8 +44,17 @@ def load_model(settings: TokenizerSettings, checkpoint: Checkpoint) -> ModelInfo
     tokenizer = None if settings.skip_tokenizer else load_tokenizer(checkpoint, trust_remote_code=trust)
     if tokenizer and checkpoint.vision and (processors := checkpoint.folder / "chat_template.json").is_file():
         template = template or str(processors)
-    chat_template = ChatTemplate(tokenizer, template, parts=checkpoint.vision is not None)
-    source = chat_template.source or ""
+    sources = find_templates(tokenizer, template)
+    source = "\n".join(sources.values())
+    calls = select_tool_parser(settings.tool_call_parser, source)
+    reasoning = select_reasoning_parser(settings.reasoning_parser, source)
+    chat_template = ChatTemplate(
+        tokenizer,
+        sources,
+        parts=checkpoint.vision is not None,
+        calls=calls,
+        reasoning_tags=reasoning.tags_in_content if reasoning else (),
+    )
     vocabulary = (
         Vocabulary(tokenizer.backend_tokenizer, source, tokenizer.truncation_side)
         if tokenizer
@@ -59,8 +69,8 @@ def load_model(settings: TokenizerSettings, checkpoint: Checkpoint) -> ModelInfo
         hidden_size=_count(config, "hidden_size"),
         vocabulary=vocabulary,
         template=chat_template,
-        tool_parser=select_tool_parser(settings.tool_call_parser, source),
-        reasoning_parser=detect_reasoning_parser(source),
+        tool_parser=calls,
+        reasoning_parser=reasoning,
         end_token_ids=end_token_ids(checkpoint, tokenizer and tokenizer.eos_token_id, vocab_size),
         defaults=sampling_defaults(generation),
         checkpoint=checkpoint,

@@ -41,7 +41,7 @@ def model_with(tool_format, tags=True, special=False):
         smol(),
         vocabulary=vocabulary(tags, special),
         tool_parser=TOOL_PARSERS.get(tool_format),
-        reasoning_parser=REASONING_PARSERS["think_tags"] if tool_format == HERMES else None,
+        reasoning_parser=REASONING_PARSERS["qwen3"] if tool_format == HERMES else None,
     )
 
 

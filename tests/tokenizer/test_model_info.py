@@ -10,6 +10,7 @@ from kvbaton.sampling_params import sampling_defaults
 from kvbaton.tokenizer.model_info import load_model
 from kvbaton.tokenizer.protocol.request import Chat, Options, Request
 from kvbaton.tokenizer.tokenization.chat_template import ChatTemplate
+from kvbaton.tokenizer.tokenization.template_files import find_templates
 from tests.tokenizer.scripted import CHAT, checkpoint, ids, oracle, serving, settings_with
 
 TEMPLATE = "{% for m in messages %}«{{ m.content }}»\n{% endfor %}{{ mark }}\n"
@@ -75,7 +76,9 @@ def test_generation_defaults():
 
 def render(argument, **options):
     chat = Chat(CHAT)
-    return ChatTemplate(oracle(), argument).render(chat, Request(chat, Options(**options)))
+    return ChatTemplate(oracle(), find_templates(oracle(), argument)).render(
+        chat, Request(chat, Options(**options))
+    )
 
 
 @pytest.mark.parametrize(
@@ -108,9 +111,9 @@ def test_a_bad_template_ends_start_up(tmp_path):
         (tmp_path / "empty.jinja", "must hold"),
     ):
         with pytest.raises(StartupError, match=words):
-            ChatTemplate(oracle(), str(argument))
+            ChatTemplate(oracle(), find_templates(oracle(), str(argument)))
 
 
 def test_a_template_may_refuse_a_chat():
-    with pytest.raises(RequestError, match="roles must alternate"):
-        render("{{ raise_exception('roles must alternate') }}")
+    with pytest.raises(RequestError, match="no such chat"):
+        render("{{ raise_exception('no such chat') }}")

@@ -8,7 +8,7 @@ from functools import cached_property
 import grpc
 
 from kvbaton.checkpoint.checkpoint import Pooling
-from kvbaton.errors import RequestError, brief
+from kvbaton.errors import ContextLengthExceeded, RequestError, brief
 from kvbaton.v1.worker_pb2 import STATES_SUM, LogprobsParams
 
 from ..model_info import ModelInfo
@@ -117,9 +117,10 @@ class PoolingEncoder:
         if not 0 < len(tokens) <= limit:
             hint = "; truncate would cut it" if tokens and isinstance(prompt.first, str) else ""
             beside = " with the query" if prompt.second is not None else ""
-            raise request.invalid(
-                "prompt", f"has {len(tokens)} tokens{beside}; it must have from 1 to {limit}{hint}"
-            )
+            problem = f"has {len(tokens)} tokens{beside}; it must have from 1 to {limit}{hint}"
+            if tokens:
+                raise ContextLengthExceeded.of(request.name("prompt"), problem, limit, len(tokens))
+            raise request.invalid("prompt", problem)
         check_token_ids(tokens, model.vocab_size, request.name("prompt"))
         return tokens, second
 

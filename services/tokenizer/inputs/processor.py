@@ -25,11 +25,14 @@ from ..protocol.engine_request import EngineRequest
 from ..protocol.request import Chat, Embeddings, Pooled, Request, check_token_ids
 from ..structured_output.compiler import GrammarCompiler, GrammarSource, source_of
 from ..tokenization.batch_encoder import BatchEncoder
+from ..tool_parsers.base import ToolChoice
 from . import validation
 from .logprobs import check_logprobs, logprobs_params
 from .lora import LoraResolver
+from .output_grammar import output_frame
+from .output_plan import OutputPlan, plan_output, sampling_for
 from .pooling import PoolingEncoder, pooling_params
-from .tools import ToolPlan, plan_tools
+from .tools import tool_choice_of
 
 MM_INPUT_POSITIONS = 16  # embeddings are hashed in chunks, so that a common prefix can hit the cache
 
@@ -46,8 +49,12 @@ class Sampling:
 class _Shared:
     """What a batch resolves only once. HTTP requests hold the same options, and gRPC requests may hold equal ones."""
 
-    by_options: dict[int, tuple[Sampling, ToolPlan]] = field(default_factory=dict)  # by the object's id
+    # By the id of the options' object.
+    by_options: dict[int, tuple[Sampling, ToolChoice | None]] = field(default_factory=dict)
     by_value: dict[tuple[SamplingParams, GrammarSource | None], Sampling] = field(default_factory=dict)
+
+    def sampling(self, params: SamplingParams, grammar: GrammarSource | None) -> Sampling:
+        return self.by_value.setdefault((params, grammar), Sampling(params, grammar))
 
 
 @dataclass(slots=True)
@@ -57,7 +64,7 @@ class PreparedRequest:
     original: Request  # as the caller sent it
     request: Request  # with its session's messages before its own
     sampling: Sampling
-    tools: ToolPlan
+    tools: ToolChoice | None
     adapter: str
     seed: int
     characters: int  # of its prompt
@@ -67,6 +74,7 @@ class PreparedRequest:
     prompt: list[int] = field(default_factory=list)
     second_text: int = 0
     max_tokens: int = 0
+    output: OutputPlan | None = None
     logprobs: LogprobsParams | None = None
     cost: Cost = field(default=Cost(0, 0, 0, 0))
 
@@ -97,7 +105,7 @@ class InputProcessor:
     async def tokenize(self, request: Request, account: Account) -> list[int]:
         def check() -> int:
             validation.check_prompt(request, self._model)
-            plan_tools(request, self._model)
+            tool_choice_of(request, self._model)
             return self._encoder.measure(request)
 
         await self._loras.resolve(request.options.model, request.name("model"))
@@ -156,7 +164,10 @@ class InputProcessor:
             if (total := total + len(prepared.prompt)) > cost.most_prompt_tokens(self._model.context_length):
                 raise cost.too_many_tokens(self._model.context_length)
         bulk_bytes = self._check_cost(batch, account).bulk_bytes
+        shared = _Shared()
         for prepared in batch:
+            if isinstance(prepared.request.prompt, Chat):
+                await account.offload(self._plan_output, prepared, shared)
             await self._add_grammar(prepared, account)
         await account.wait_for_bulk(bulk_bytes)
         for prepared in batch:
@@ -170,22 +181,21 @@ class InputProcessor:
     ) -> PreparedRequest:
         validation.check_prompt(request, self._model)
         if id(request.options) not in shared.by_options:
-            params, plan = self._resolve_options(request)
-            key = params, source_of(request, plan.grammar)
-            shared.by_options[id(request.options)] = shared.by_value.setdefault(key, Sampling(*key)), plan
-        sampling, plan = shared.by_options[id(request.options)]
+            params, tools = self._resolve_options(request)
+            shared.by_options[id(request.options)] = shared.sampling(params, source_of(request, "")), tools
+        sampling, tools = shared.by_options[id(request.options)]
         validation.check_known_length(request, max_length)
         adapter, characters = adapters[request.options.model], self._encoder.measure(request)
         return PreparedRequest(
-            request, request, sampling, plan, adapter, seed_of(request.options), characters
+            request, request, sampling, tools, adapter, seed_of(request.options), characters
         )
 
-    def _resolve_options(self, request: Request) -> tuple[SamplingParams, ToolPlan]:
+    def _resolve_options(self, request: Request) -> tuple[SamplingParams, ToolChoice | None]:
         model = self._model
         validation.check_options(request, model)
         validation.check_allowed(request, model, self._settings)
         check_logprobs(request, model.vocab_size)
-        return resolve(request.options, self._sampling_context), plan_tools(request, model)
+        return resolve(request.options, self._sampling_context), tool_choice_of(request, model)
 
     def _check_cost(self, batch: Sequence[PreparedRequest], account: Account) -> Cost:
         """A prompt that is not tokenized yet counts as empty."""
@@ -243,6 +253,15 @@ class InputProcessor:
         if account.budget.is_busy:
             prompt[:] = map(self._token_objects.__getitem__, prompt)
             account.grow((cost.PROMPT_TOKEN_BYTES - VALUE_BYTES) * length)
+
+    def _plan_output(self, prepared: PreparedRequest, shared: _Shared) -> None:
+        """It comes after tokenizing, since the end of the prompt says whether a thought is open."""
+        request, vocabulary = prepared.request, self._model.vocabulary
+        plan = prepared.output = plan_output(request, prepared.tools, prepared.prompt, self._model)
+        prepared.sampling = shared.sampling(
+            sampling_for(request, plan, prepared.sampling.params, prepared.max_tokens, vocabulary),
+            source_of(request, output_frame(plan, vocabulary)),
+        )
 
     async def _add_grammar(self, prepared: PreparedRequest, account: Account) -> None:
         sampling = prepared.sampling

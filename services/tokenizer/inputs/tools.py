@@ -1,7 +1,6 @@
-"""Validates a request's tools and `tool_choice`, and gets their grammar from the model's tool parser."""
+"""Validates a request's tools and `tool_choice`."""
 
 import re
-from dataclasses import dataclass
 from typing import Any, Literal
 
 import msgspec
@@ -9,125 +8,106 @@ import msgspec
 from kvbaton.errors import brief
 
 from ..model_info import ModelInfo
+from ..parsing.markup import NAME_CHARACTERS
 from ..protocol.request import Chat, Request
-from ..reasoning_parsers.registry import FALLBACK
-from ..structured_output import lark
+from ..protocol.tools import CustomTool, FunctionTool
 from ..tool_parsers.base import Tool, ToolChoice
-from ..tool_parsers.registry import TOOL_PARSERS
 
-TOOLS = 128
-_NAME = re.compile(r"[A-Za-z0-9_.:-]{1,128}")
+TOOLS = 512
+_NAME = re.compile(f"[{NAME_CHARACTERS}]{{1,128}}")
 _NO_ARGUMENTS = {"properties": {}, "additionalProperties": False}
+Mode = Literal["auto", "none", "required", "named"]
 
 
-@dataclass(frozen=True, slots=True)
-class ToolPlan:
-    """What a request's tools mean for sampling and for parsing its output."""
-
-    choice: ToolChoice | None = None  # None if no tool may be called
-    grammar: str = ""
-    allows_reasoning: bool = False  # the grammar does
-    # Special tokens that mark calls. They must reach the parser even under skip_special_tokens.
-    kept_tokens: frozenset[int] = frozenset()
-
-
-class _Function(msgspec.Struct):
-    name: str
-    description: str | None = None
-    parameters: dict[str, Any] | None = None
-    strict: bool | None = None
-
-
-class _Tool(msgspec.Struct):
-    function: _Function
-    type: Literal["function"] = "function"
-
-
-_NO_TOOLS = ToolPlan()
-
-
-def plan_tools(request: Request, model: ModelInfo) -> ToolPlan:
+def tool_choice_of(request: Request, model: ModelInfo) -> ToolChoice | None:
+    """None if no tool may be called."""
     options = request.options
+    mode, names = _mode(request)
     if not options.tools:
-        if options.tool_choice not in (None, "auto", "none"):
-            _choice(request)
+        if mode not in ("auto", "none") or names:
             raise request.invalid("tool_choice", f"needs {request.name('tools')}")
-        return _NO_TOOLS
+        return None
     if not isinstance(request.prompt, Chat):
         raise request.invalid("tools", "apply only to chat messages")
-    if (parser := model.tool_parser) is None:
-        formats = " or ".join(each.title for each in TOOL_PARSERS.values())
-        problem = f"need a chat template with calls in the {formats} format, and this one has none"
+    if model.tool_parser is None:
+        problem = "need a chat template that writes calls in a known format, and this one does not"
         raise request.invalid("tools", f"{problem}; the server takes --tool-call-parser")
-    functions = _functions(request)
-    mode, name = _choice(request)
-    if mode == "none":
-        return _NO_TOOLS
-    if mode == "function":
-        if name not in functions:
+    required = mode in ("required", "named")
+    tools = _tools(request, required)
+    for name in names or ():
+        if name not in tools:
             raise request.invalid("tool_choice", f"names {brief(name)}, which is not among the tools")
-        functions = {name: functions[name]}
-    for option in ("json_schema", "regex"):
-        if getattr(options, option) is not None:
-            raise request.invalid(
-                option, 'leaves no way to call a tool; with tools, tool_choice must be "none"'
-            )
-    required, vocabulary = mode != "auto", model.vocabulary
-    tools = {name: _tool(request, function, required) for name, function in functions.items()}
-    choice = ToolChoice(tools, required, parallel=options.parallel_tool_calls and mode != "function")
-    grammar, allows_reasoning = "", False
-    if any(tool.strict for tool in tools.values()):
-        grammar, allows_reasoning = parser.grammar(
-            choice, vocabulary, (model.reasoning_parser or FALLBACK).tags
-        )
-    tokens = (lark.token_of(tag, vocabulary) for tag in parser.tags)
-    kept = frozenset(token for token in tokens if token is not None and token in vocabulary.special_ids)
-    return ToolPlan(choice, grammar, allows_reasoning, kept)
+    if names is not None:
+        tools = {name: tools[name] for name in names}
+    if required and not tools:
+        raise request.invalid("tool_choice", "requires a call, and allows no tool")
+    if mode == "none" or not tools:
+        return None
+    return ToolChoice(tools, required, parallel=options.parallel_tool_calls and mode != "named")
 
 
-def _functions(request: Request) -> dict[str, _Function]:
-    tools = request.options.tools
-    if len(tools) > TOOLS:
-        raise request.invalid("tools", f"has {len(tools)} items; the limit is {TOOLS}")
-    functions = {}
-    for index, tool in enumerate(tools):
+def _tools(request: Request, required: bool) -> dict[str, Tool]:
+    if (count := len(request.options.tools)) > TOOLS:
+        raise request.invalid("tools", f"has {count} items; the limit is {TOOLS}")
+    tools = {}
+    for index, given in enumerate(request.options.tools):
         field = f"tools[{index}]"
         try:
-            function = msgspec.convert(tool, _Tool).function
+            tool = _tool(given, required)
         except msgspec.ValidationError as error:
-            raise request.invalid(field, f"is not a function tool: {str(error)[:200]}") from None
-        if not _NAME.fullmatch(function.name):
+            raise request.invalid(
+                field, f"is not a function tool or a custom tool: {str(error)[:200]}"
+            ) from None
+        if not _NAME.fullmatch(tool.name):
             problem = (
-                f"must be named with 1 to 128 letters, digits and any of _-.: and not {brief(function.name)}"
+                f"must be named with 1 to 128 letters, digits and any of _-.: and not {brief(tool.name)}"
             )
             raise request.invalid(field, problem)
-        if function.name in functions:
-            raise request.invalid(field, f"repeats the name {function.name!r}")
-        if (function.parameters or {}).get("type", "object") != "object":
+        if tool.name in tools:
+            raise request.invalid(field, f"repeats the name {tool.name!r}")
+        if tool.parameters["type"] != "object":
             raise request.invalid(field, 'must have parameters of the type "object"')
-        functions[function.name] = function
-    return functions
+        tools[tool.name] = tool
+    return tools
 
 
-def _choice(request: Request) -> tuple[str, str]:
-    match request.options.tool_choice:
-        case None:
-            return "auto", ""
-        case "auto" | "none" | "required" as mode:
-            return str(mode), ""
-        case {"type": "function", "function": {"name": str(name)}}:
-            return "function", name
-    shapes = '"auto", "none", "required" or {"type": "function", "function": {"name": ...}}'
-    raise request.invalid("tool_choice", f"must be {shapes}, not {brief(request.options.tool_choice)}")
+def _tool(given: dict[str, Any], required: bool) -> Tool:
+    if given.get("type") == "custom":
+        custom = msgspec.convert(given, CustomTool).custom
+        return Tool(
+            custom.name, custom.parameters(enforced=True), required or bool(custom.grammar), strict=True
+        )
+    function = msgspec.convert(given, FunctionTool).function
+    parameters = {"type": "object"} | (function.parameters or _NO_ARGUMENTS)
+    return Tool(function.name, parameters, required or bool(function.strict), bool(function.strict))
 
 
-def _tool(request: Request, function: _Function, required: bool) -> Tool:
-    tool = Tool(
-        {"type": "object"} | (function.parameters or _NO_ARGUMENTS), required or bool(function.strict)
-    )
-    if tool.strict:
-        try:
-            lark.bounded(tool.parameters)
-        except ValueError as error:
-            raise request.invalid("tools", f"include {function.name!r}, whose schema {error}") from None
-    return tool
+def _mode(request: Request) -> tuple[Mode, list[str] | None]:
+    """With the names of the tools that it allows, unless it allows all."""
+    match choice := request.options.tool_choice:
+        case None | "auto":
+            return "auto", None
+        case "none":
+            return "none", None
+        case "required":
+            return "required", None
+        case {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "auto" | "required" as mode, "tools": [*tools]},
+        }:
+            if all(names := [_name_in(tool) for tool in tools]):
+                return "auto" if mode == "auto" else "required", names
+        case _ if name := _name_in(choice):
+            return "named", [name]
+    shapes = '"auto", "none", "required", {"type": "function", "function": {"name": ...}} or of the type allowed_tools'
+    raise request.invalid("tool_choice", f"must be {shapes}, not {brief(choice)}")
+
+
+def _name_in(reference: Any) -> str:
+    match reference:
+        case {"type": "function", "function": {"name": str(name)}} | {
+            "type": "custom",
+            "custom": {"name": str(name)},
+        }:
+            return name
+    return ""

@@ -64,7 +64,6 @@ class DeltaAccumulator:
         self._token_ids, self._offsets = array("i"), array("i")
         self._merged = Delta(sequence, "", self._token_ids, None, 0, offsets=self._offsets)
         self._text, self._reasoning = bytearray(), bytearray()
-        self._calls: dict[int, tuple[ToolCallDelta, bytearray]] = {}  # each with all its arguments
 
     def add(self, delta: Delta) -> None:
         merged = self._merged
@@ -76,14 +75,9 @@ class DeltaAccumulator:
         self._offsets.extend(delta.offsets)
         self._text += delta.text.encode()
         self._reasoning += delta.reasoning.encode()
-        for call in delta.tool_calls:
-            self._calls.setdefault(call.index, (call, bytearray()))[1].extend(call.arguments.encode())
+        merged.tool_calls += delta.tool_calls
 
     def merged(self) -> Delta:
         merged = self._merged
         merged.text, merged.reasoning = self._text.decode(), self._reasoning.decode()
-        merged.tool_calls = [
-            ToolCallDelta(call.index, call.id, call.name, arguments.decode())
-            for call, arguments in self._calls.values()
-        ]
         return merged

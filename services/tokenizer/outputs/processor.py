@@ -10,7 +10,6 @@ from ..protocol.engine_request import EngineRequest, FinishReason, TokenStream
 from ..protocol.logprobs import SequenceLogprobs
 from ..protocol.request import Pooled
 from ..sessions.keeper import Turn
-from .chat_parser import ChatParser
 from .coalesce import Coalescer
 from .delta import Delta, SequenceState
 from .detokenizer import Detokenizer
@@ -30,7 +29,6 @@ class OutputProcessor:
         self.aborted = self.ended = False
         self._coalescer = coalescer
         self._stream: TokenStream | None = None
-        self._parser: ChatParser | None = None
         self._first_state: int | None = None  # the position that carries the first hidden state to return
         self._failure: RequestError | None = None
 
@@ -43,13 +41,12 @@ class OutputProcessor:
         request: EngineRequest,
         stream: TokenStream | None,
         detokenizer: Detokenizer,
-        parser: ChatParser | None,
         weight_version: str,
     ) -> None:
         """`stream` is None if the sequence was aborted first. `weight_version` holds until a worker reports one."""
         sequence = self.sequence
         sequence.prompt, sequence.seed, sequence.weight_version = request.prompt, request.seed, weight_version
-        self._stream, self._detokenizer, self._parser = stream, detokenizer, parser
+        self._stream, self._detokenizer = stream, detokenizer
         if isinstance(sequence.request.prompt, Pooled):
             self._first_state = len(request.prompt)
         elif (start := sequence.request.options.hidden_states_from) is not None:
@@ -89,17 +86,14 @@ class OutputProcessor:
             text += detokenizer.add(rest, last=reason is not None)
         if detokenizer.stopped:
             token_ids, reason = token_ids[: detokenizer.tokens - before], "stop"
+            sequence.stop_string = detokenizer.stops.matched
         delta = Delta(sequence, text, token_ids, reason, before + len(token_ids))
         if (sequence.formatter or self._first_state is not None) and stream is not None:
             self._add_logprobs(delta, stream.logprobs)
-        if self._parser:
-            parsed = self._parser.feed(text, last=reason is not None)
-            delta.text, delta.reasoning, delta.tool_calls = (
-                parsed.content,
-                parsed.reasoning,
-                parsed.tool_calls,
-            )
-            if reason == "stop" and self._parser.num_calls:
+        if parser := detokenizer.parser:
+            delta.text, delta.reasoning, delta.tool_calls = parser.take()
+            sequence.reasoning_tokens = parser.reasoning_tokens
+            if reason == "stop" and parser.num_calls:
                 delta.finish_reason = "tool_calls"
         if token_ids:
             sequence.completion_tokens = delta.completion_tokens

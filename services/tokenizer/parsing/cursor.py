@@ -1,16 +1,16 @@
 """Reads a text that arrives in chunks. Each reading step is a generator that yields when it needs more text."""
 
-import re
 from collections.abc import Callable, Generator
 from typing import TypeVar
+
+from regex import Match, Pattern
 
 T = TypeVar("T")
 Step = Generator[None, None, T]
 Sink = Callable[[str], object]
 
-_SPACE = re.compile(r"[ \t\r\n]*")
-_IN_STRING = re.compile(r'[^"\\]*')
-_BETWEEN_STRINGS = re.compile(r'[^"{}<]*')
+# Patterns see this after a text that the model itself has ended. No decoded text has a lone surrogate.
+END = "\udfff"
 
 
 def discard(text: str) -> None:
@@ -18,84 +18,71 @@ def discard(text: str) -> None:
 
 
 class Cursor:
-    """A position in streamed text. Steps pass what they read to a sink and never backtrack, so time is linear."""
+    """A position in streamed text. It holds back only what a pattern may yet match, so time is linear.
+
+    The result must not depend on the chunks. So a pattern has to end in a fixed text or a lookahead, and not in
+    something optional that a later chunk could bring.
+    """
 
     def __init__(self) -> None:
+        self.cut_off = False  # a step has failed only because the text was cut off
+        self.recording: list[str] | None = None  # while it is a list, it gets all that is read
         self._text = ""
         self._at = 0
-        self._ended = False
+        self._ended = self._whole = False
 
-    def add(self, text: str, *, last: bool) -> None:
-        self._text, self._at, self._ended = self._text[self._at :] + text, 0, last
+    def add(self, text: str) -> None:
+        self._text, self._at = self._text[self._at :] + text, 0
 
-    def peek(self) -> Step[str]:
-        """The next character, or "" at the end."""
-        while self._at == len(self._text) and not self._ended:
-            yield
-        return self._text[self._at : self._at + 1]
+    def end(self, *, whole: bool) -> None:
+        """The text is `whole` unless a limit or an abort has cut it off."""
+        self.add(END * whole)
+        self._ended, self._whole = True, whole
 
-    def word(self, word: str, sink: Sink) -> Step[bool]:
-        """Read the word if it comes next."""
-        while (seen := self._text[self._at : self._at + len(word)]) != word:
-            if self._ended or not word.startswith(seen):
-                return False
-            yield
-        self._pass(self._at + len(word), sink)
-        return True
+    def unread(self, text: str) -> None:
+        self._text, self._at = text + self._text[self._at :], 0
 
-    def space(self, sink: Sink) -> Step[None]:
-        yield from self._run(_SPACE, sink)
-
-    def until(self, mark: str, sink: Sink) -> Step[bool]:
-        """Read up to the mark, or to the end if there is none."""
-        while (found := self._text.find(mark, self._at)) < 0:
-            end = len(self._text)
+    def peek(self, pattern: Pattern[str]) -> Step[Match[str] | None]:
+        while (match := pattern.match(self._text, self._at, partial=True)) and match.partial:
             if self._ended:
-                self._pass(end, sink)
-                return False
-            near = range(max(self._at, end - len(mark) + 1), end)
-            self._pass(next((at for at in near if mark.startswith(self._text[at:])), end), sink)
+                self.cut_off |= not self._whole
+                return None
             yield
-        self._pass(found, sink)
-        return True
+        return match
 
-    def rest(self, sink: Sink) -> Step[None]:
-        while (yield from self.peek()):
-            self._pass(len(self._text), sink)
+    def take(self, pattern: Pattern[str], sink: Sink = discard) -> Step[Match[str] | None]:
+        """Read the pattern if it comes next."""
+        if match := (yield from self.peek(pattern)):
+            self.skip(match, sink)
+        return match
 
-    def json_string(self, sink: Sink) -> Step[None]:
-        """From an opening quote to its closing one."""
-        self._pass(self._at + 1, sink)
+    def until(self, pattern: Pattern[str], sink: Sink) -> Step[Match[str] | None]:
+        """Read up to the pattern. If it never comes, only a start of it that was cut off is left."""
         while True:
-            yield from self._run(_IN_STRING, sink)
-            if not (yield from self.word("\\", sink)):
-                yield from self.word('"', sink)
-                return
-            if (yield from self.peek()):
-                self._pass(self._at + 1, sink)
+            match = pattern.search(self._text, self._at, partial=True)
+            found = match is not None and not match.partial
+            self._pass(match.start() if match and (found or not self._whole) else len(self._text), sink)
+            if found:
+                return match
+            if self._ended:
+                self.cut_off |= not self._whole
+                return None
+            yield
 
-    def json_object(self, sink: Sink) -> Step[None]:
-        """From an opening brace to its closing one, or to a tag if the model forgot that."""
-        depth = 0
-        while (character := (yield from self.peek())) not in ("", "<"):
-            if character == '"':
-                yield from self.json_string(sink)
-            else:
-                depth += 1 if character == "{" else -1
-                self._pass(self._at + 1, sink)
-                if not depth:
-                    return
-            yield from self._run(_BETWEEN_STRINGS, sink)
+    def skip(self, match: Match[str], sink: Sink = discard) -> None:
+        """Read what `peek` or `until` has just found."""
+        self._pass(match.end(), sink)
 
-    def _run(self, characters: re.Pattern[str], sink: Sink) -> Step[None]:
-        while (yield from self.peek()):
-            match = characters.match(self._text, self._at)
-            assert match
-            self._pass(match.end(), sink)
-            if self._at < len(self._text):
-                return
+    def rest(self) -> str:
+        """Read what is left of a text that has ended."""
+        parts: list[str] = []
+        self._pass(len(self._text), parts.append)
+        return "".join(parts)
 
     def _pass(self, end: int, sink: Sink) -> None:
+        end = min(end, len(self._text) - self._whole)
         if end > self._at:
-            sink(self._text[self._at : end])
-            self._at = end
+            text, self._at = self._text[self._at : end], end
+            if self.recording is not None:
+                self.recording.append(text)
+            sink(text)

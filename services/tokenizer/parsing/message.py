@@ -1,23 +1,25 @@
-"""The assistant message that parsers build while a model generates."""
+"""The assistant message that a parser builds while a model generates."""
 
 import secrets
 from dataclasses import dataclass
+from typing import NamedTuple
 
-_WHITESPACE = " \t\r\n"
+from .stop_strings import StopStrings
+
+WHITESPACE = " \t\r\n"
 
 
 @dataclass(slots=True)
 class ToolCallDelta:
-    """What is new in one tool call. Only its first delta has the id and the name."""
+    """A whole tool call. A part of one is never sent, since a client could not take it back."""
 
     index: int
     id: str
     name: str
-    arguments: str
+    arguments: str  # a JSON object
 
 
-@dataclass(slots=True)
-class MessageDelta:
+class MessageDelta(NamedTuple):
     """What is new in an assistant message."""
 
     content: str
@@ -26,25 +28,25 @@ class MessageDelta:
 
 
 class TrimmedText:
-    """Text whose trailing whitespace is held back, until it is known whether a tag follows it."""
+    """Text whose trailing whitespace is held back, until it is known whether markup follows it."""
 
     def __init__(self) -> None:
+        self.is_empty = True
         self._ready: list[str] = []
         self._held: list[str] = []
 
     def add(self, text: str) -> None:
-        if body := text.rstrip(_WHITESPACE):
-            self.add_verbatim(body)
+        if body := text.rstrip(WHITESPACE):
+            self._ready += [*self._held, body]
+            self._held, self.is_empty = [], False
         self._held.append(text[len(body) :])
 
-    def add_verbatim(self, text: str) -> None:
-        """Release the held whitespace and all of `text`."""
-        self._ready += [*self._held, text]
+    def release(self) -> None:
+        self._ready += self._held
         self.trim()
 
     def trim(self) -> None:
-        """Drop the held whitespace."""
-        self._held.clear()
+        self._held = []
 
     def take(self) -> str:
         text, self._ready = "".join(self._ready), []
@@ -52,32 +54,35 @@ class TrimmedText:
 
 
 class MessageBuilder:
-    """Collects the content, reasoning and tool calls that parsers find, and hands them out as deltas."""
+    """Collects the content, reasoning and tool calls that a parser finds, and hands them out as deltas."""
 
-    def __init__(self) -> None:
+    def __init__(self, stops: StopStrings) -> None:
         self.content, self.reasoning = TrimmedText(), TrimmedText()
         self.num_calls = 0
+        self._stops = stops
         self._calls: list[ToolCallDelta] = []
-        self._arguments: list[str] = []  # of the latest call, since the last `take`
 
-    def begin_call(self, name: str) -> None:
-        self._flush_arguments()
-        self.content.trim()
-        self._calls.append(ToolCallDelta(self.num_calls, f"call_{secrets.token_hex(12)}", name, ""))
+    def add_answer(self, text: str) -> None:
+        """Only this text can hold a stop string."""
+        self.content.add(self._stops.release(text))
+
+    def add_call(self, name: str, arguments: str, *, trims: bool) -> None:
+        """With `trims`, whitespace before the call is markup, unless more content follows."""
+        if self._stops.matched:
+            return
+        self.content.add(self._stops.flush())
+        if self.content.is_empty:
+            self.content.trim()
+        elif not trims:
+            self.content.release()
+        self._calls.append(ToolCallDelta(self.num_calls, f"call_{secrets.token_hex(12)}", name, arguments))
         self.num_calls += 1
 
-    def add_arguments(self, text: str) -> None:
-        """Extend the latest call's arguments. Clients get JSON text, so a format with another syntax converts."""
-        self._arguments.append(text)
+    def finish(self) -> None:
+        self.content.add(self._stops.flush())
+        if not self.num_calls:
+            self.content.release()
 
     def take(self) -> MessageDelta:
-        self._flush_arguments()
         calls, self._calls = self._calls, []
         return MessageDelta(self.content.take(), self.reasoning.take(), calls)
-
-    def _flush_arguments(self) -> None:
-        if self._arguments:
-            if not self._calls:
-                self._calls.append(ToolCallDelta(self.num_calls - 1, "", "", ""))
-            self._calls[-1].arguments = "".join(self._arguments)
-            self._arguments.clear()

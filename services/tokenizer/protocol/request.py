@@ -91,7 +91,7 @@ PromptOptions: Any = msgspec.defstruct(
 class Chat:
     """Messages as chat templates take them: role and content, and perhaps name, tool_calls, tool_call_id
     and reasoning_content. Content is a string, unless it has images: then it is a list of
-    `{"type": "text", "text": str}` and `{"type": "image", "image": bytes or URL}`.
+    `{"type": "text", "text": str}` and `{"type": "image", "image": bytes or URL}`, perhaps with a `detail`.
     """
 
     messages: list[dict[str, Any]]
@@ -144,6 +144,7 @@ class Request:
     path: str = ""
     field_names: Mapping[str, str] = field(default_factory=dict)
     repeats_prompt: bool = False  # each of its outputs has the prompt's text or tokens
+    owns_id: bool = False  # no other live request may have its id
     clamps_max_tokens: bool = False  # a max_tokens above what fits is lowered, and is no error
 
     def name(self, option: str) -> str:

@@ -1,10 +1,10 @@
-"""Chat templates: finding the right one, and rendering a chat with it."""
+"""Renders a chat with the model's template."""
 
 import inspect
 import json
-import os
 import re
-from pathlib import Path
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 import jinja2
@@ -12,124 +12,156 @@ import jinja2
 from kvbaton.errors import StartupError, brief
 
 from ..protocol.request import Chat, Request
+from ..protocol.tools import as_function
 from .escaping import Escaper, unescape
+from .history import CallFormat, as_parts, fit
 from .special_tokens import SpecialTokens
+from .template_traits import EFFORTS, Message, traits_of
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _WORD = re.compile(r"[\w-]+")
 
 
 class ChatTemplate:
-    """The model's Jinja chat template, or the one from --chat-template."""
+    """The model's Jinja chat templates, as `find_templates` gives them."""
 
-    def __init__(self, tokenizer: Any, override: str | None, *, parts: bool = False) -> None:
-        """With `parts`, the template takes each message's content as a list. Without a tokenizer there is none."""
-        self._tokenizer = tokenizer
-        self._parts = parts
-        own = tokenizer and tokenizer.chat_template
-        self.source: str | None = own.get("default") if isinstance(own, dict) else own
-        if tokenizer is None:
-            return
-        # As template variables, these would be taken for arguments; one of them would replace the template.
-        arguments = inspect.signature(tokenizer.apply_chat_template).parameters
-        self._reserved = {*arguments, "self", "messages", "conversations"}
-        if override is not None:
-            self.source = _read(override)
-            self._check_syntax()
-        source = self.source or ""
-        self._escaper = Escaper(SpecialTokens(tokenizer.backend_tokenizer, source), source)
+    def __init__(
+        self,
+        tokenizer: Any,
+        sources: Mapping[str, str],
+        *,
+        parts: bool = False,
+        calls: CallFormat | None = None,
+        reasoning_tags: Sequence[str] = (),
+    ) -> None:
+        """With `parts`, a template takes each message's content as a list."""
+        self.source = "\n".join(sources.values())
+        self._named = {
+            name: _Template(tokenizer, source, parts, calls, reasoning_tags)
+            for name, source in sources.items()
+        }
 
     def render(self, chat: Chat, request: Request) -> str:
         """The chat as `Vocabulary.encode_chats` takes it: special tokens that the request spells are escaped."""
-        options = request.options
-        if not self.source:
-            raise request.invalid(
-                "prompt", "need a chat template, and this model has none; the server takes --chat-template"
-            )
+        names = ("tool_use", "default") if request.options.tools else ("default", "tool_use")
+        for name in names:
+            if name in self._named:
+                return self._named[name].render(chat, request)
+        raise request.invalid(
+            "prompt", "need a chat template, and this model has none; the server takes --chat-template"
+        )
+
+
+class _Template:
+    def __init__(
+        self,
+        tokenizer: Any,
+        source: str,
+        parts: bool,
+        calls: CallFormat | None,
+        reasoning_tags: Sequence[str],
+    ) -> None:
+        self._tokenizer, self._source, self._parts, self._calls = tokenizer, source, parts, calls
+        # As template variables, these would be taken for arguments; one of them would replace the template.
+        arguments = inspect.signature(tokenizer.apply_chat_template).parameters
+        self._reserved = {*arguments, "self", "messages", "conversations", "raise_exception"}
+        self._escaper = Escaper(SpecialTokens(tokenizer.backend_tokenizer, source), source, reasoning_tags)
+        self._traits = traits_of(self._try, source)
+
+    def render(self, chat: Chat, request: Request) -> str:
+        options, escaper = request.options, self._escaper
         if options.add_generation_prompt and options.continue_final_message:
             raise request.invalid("continue_final_message", "cannot go with add_generation_prompt")
         if taken := sorted(self._reserved & options.chat_template_kwargs.keys()):
             raise request.invalid("chat_template_kwargs", f"cannot set {taken[0]!r}")
         messages = [
-            self._shape(message) | {"role": self._role(message["role"], f"messages[{index}].role", request)}
+            _with_parsed_arguments(message) | {"role": self._role(message["role"], index, request)}
             for index, message in enumerate(chat.without_image_data())
         ]
-        escaper = self._escaper
+        tools = escaper.value([self._tool(tool) for tool in options.tools])
+        variables = self._effort_variables(request) | options.chat_template_kwargs
         try:
-            return self._tokenizer.apply_chat_template(
-                [escaper.message(message) for message in messages],
-                chat_template=self.source,
-                tools=escaper.value(options.tools) or None,
-                tokenize=False,
+            return self._apply(
+                fit([escaper.message(message) for message in messages], tools, self._traits, self._calls),
+                tools=tools or None,
                 add_generation_prompt=options.add_generation_prompt is not False
                 and not options.continue_final_message,
                 continue_final_message=options.continue_final_message,
-                **{name: escaper.value(value) for name, value in options.chat_template_kwargs.items()},
+                raise_exception=_raise_unless_about_turns,
+                **{name: escaper.value(value) for name, value in variables.items()},
             )
         except Exception as error:  # a template is a program, and raises what it likes
             reason = unescape(str(error)).partition("\n")[0][:200]
             raise request.invalid("prompt", f"were refused by the chat template: {reason!r}") from None
 
-    def _shape(self, message: dict[str, Any]) -> dict[str, Any]:
-        if self._parts and isinstance(message["content"], str):
-            message = message | {"content": [{"type": "text", "text": message["content"]}]}
-        if "tool_calls" in message:
-            message = message | {
-                "tool_calls": [_with_parsed_arguments(call) for call in message["tool_calls"]]
-            }
-        return message
+    def _apply(self, messages: list[Message], **variables: Any) -> str:
+        if self._parts:
+            messages = [message | {"content": as_parts(message["content"])} for message in messages]
+        return self._tokenizer.apply_chat_template(
+            messages, chat_template=self._source, tokenize=False, **variables
+        )
 
-    def _role(self, role: str, name: str, request: Request) -> str:
-        if _WORD.fullmatch(role) and any(quote + role + quote in (self.source or "") for quote in "'\""):
-            return role
-        if role not in _ROLES:  # many templates would drop the message without a word
-            raise request.invalid(name, f"must be one of {', '.join(_ROLES)}, not {brief(role)}")
-        return "system" if role == "developer" else role
-
-    def _check_syntax(self) -> None:
+    def _try(self, messages: list[Message], **variables: Any) -> str:
         try:
-            self._tokenizer.apply_chat_template(
-                [{"role": "user", "content": "Hello"}], chat_template=self.source, tokenize=False
-            )
+            return self._apply(messages, add_generation_prompt=True, **variables)
         except jinja2.TemplateSyntaxError as error:
-            raise StartupError(f"--chat-template, line {error.lineno}: {error.message}") from None
-        except Exception:  # it compiles, and may just want another kind of chat
-            pass
+            raise StartupError(f"the chat template, line {error.lineno}: {error.message}") from None
+        except Exception:
+            return ""
+
+    def _role(self, role: str, index: int, request: Request) -> str:
+        if role in _ROLES or (
+            _WORD.fullmatch(role) and any(f"{mark}{role}{mark}" in self._source for mark in "'\"")
+        ):
+            return role
+        if role == "function":  # OpenAI's earlier name
+            return "tool"
+        # Many templates would drop the message without a word.
+        raise request.invalid(
+            f"messages[{index}].role", f"must be one of {', '.join(_ROLES)}, not {brief(role)}"
+        )
+
+    def _tool(self, tool: dict[str, Any]) -> dict[str, Any]:
+        tool = as_function(tool)
+        if self._traits.bare_tools:
+            return tool
+        given = {name: value for name, value in tool["function"].items() if value is not None}
+        usual = {"description": "", "parameters": {"type": "object", "properties": {}}}
+        return tool | {"function": given | {name: given.get(name, value) for name, value in usual.items()}}
+
+    def _effort_variables(self, request: Request) -> dict[str, Any]:
+        """Each family has its own switch for thinking. A template gets the nearest effort that it knows."""
+        if (effort := request.options.reasoning_effort) is None:
+            return {}
+        if effort not in EFFORTS:
+            raise request.invalid(
+                "reasoning_effort", f"must be one of {', '.join(EFFORTS)}, not {brief(effort)}"
+            )
+        thinks, rank = effort != "none", EFFORTS.index(effort)
+        variables: dict[str, Any] = {"enable_thinking": thinks, "thinking": thinks}
+        if known := [each for each in reversed(self._traits.efforts) if each != "none" or not thinks]:
+            variables["reasoning_effort"] = min(known, key=lambda each: abs(EFFORTS.index(each) - rank))
+        return variables
 
 
-def _with_parsed_arguments(call: dict[str, Any]) -> dict[str, Any]:
+def _with_parsed_arguments(message: Message) -> Message:
     """Templates write arguments as JSON themselves. Those that a model cut short stay text."""
-    try:
-        return call | {
-            "function": call["function"] | {"arguments": json.loads(call["function"]["arguments"] or "{}")}
-        }
-    except (ValueError, TypeError, RecursionError):
+
+    def parsed(call: dict[str, Any]) -> dict[str, Any]:
+        with suppress(ValueError, TypeError, RecursionError):
+            arguments = json.loads(call["function"]["arguments"] or "{}")
+            return call | {"function": call["function"] | {"arguments": arguments}}
         return call
 
-
-def _read(argument: str) -> str:
-    """The template in a Jinja file, in a JSON file with `chat_template`, or in the argument itself."""
-    path = os.path.expanduser(argument)
-    if not os.path.exists(path):
-        if not _is_jinja(argument):
-            raise StartupError(f"--chat-template {brief(argument)} is neither a file nor a Jinja template")
-        return argument
-    try:
-        data = Path(path).read_bytes()
-        text = data.decode(json.detect_encoding(data))  # editors on Windows add a BOM, or save UTF-16
-    except OSError as error:
-        raise StartupError(f"cannot read --chat-template {path}: {error.strerror}") from None
-    except UnicodeError:
-        raise StartupError(f"--chat-template {path} must be saved as UTF-8") from None
-    if path.lower().endswith(".json"):
-        try:
-            text = json.loads(text)["chat_template"]
-        except (ValueError, LookupError, TypeError):
-            text = ""
-    if not isinstance(text, str) or not _is_jinja(text):
-        raise StartupError(f"--chat-template {path} must hold a Jinja template, or JSON with `chat_template`")
-    return text
+    return (
+        message | {"tool_calls": list(map(parsed, message["tool_calls"]))}
+        if "tool_calls" in message
+        else message
+    )
 
 
-def _is_jinja(text: str) -> bool:
-    return "{{" in text or "{%" in text
+def _raise_unless_about_turns(reason: str) -> str:
+    """Some templates demand that roles alternate, yet write a user's message after a tool's result correctly."""
+    if "alternate" not in reason:
+        raise jinja2.TemplateError(reason)
+    return ""

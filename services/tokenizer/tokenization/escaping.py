@@ -7,6 +7,7 @@ So any intact spelling in the result is the template's own. The marker is made o
 
 import re
 import secrets
+from collections.abc import Iterable
 from contextlib import suppress
 from typing import Any
 
@@ -15,7 +16,6 @@ import jinja2
 from .special_tokens import SpecialTokens, any_of
 
 MARK = str(10**19 + secrets.randbelow(9 * 10**19))
-_REASONING_TAGS = ("<think>", "</think>")
 # Templates look these up or compare with them.
 _STRUCTURE = frozenset({"type", "text", "image", "function", "id", "name", "description", "arguments"})
 
@@ -27,7 +27,7 @@ def unescape(text: str) -> str:
 class Escaper:
     """Escapes the special tokens in a request's messages, tools and template variables."""
 
-    def __init__(self, special: SpecialTokens, template_source: str) -> None:
+    def __init__(self, special: SpecialTokens, template_source: str, reasoning_tags: Iterable[str]) -> None:
         self._spelling = special.pattern
         self._longest = max(map(len, special.ids), default=1)
         self._starts = {spelling[:end] for spelling in special.ids for end in range(1, len(spelling))}
@@ -35,8 +35,7 @@ class Escaper:
         written, split_at, replaced = _literals(template_source)
         # A template that writes `'<' ~ key ~ '>'` begins a spelling, and the request could go on with it.
         self._begun = {start for text in written for start in self._starts_that_end(text.rstrip())}
-        reasoning_tags = split_at | set(_REASONING_TAGS if "think>" in template_source else ())
-        self._reasoning_tag = re.compile(f"({any_of(reasoning_tags & special.ids.keys())})")
+        self._reasoning_tag = re.compile(f"({any_of(split_at.union(reasoning_tags) & special.ids.keys())})")
         cuts = any_of((split_at | replaced) - special.ids.keys())
         self._cut = re.compile(cuts) if (split_at | replaced) - special.ids.keys() else None
         self._cut_or_opener = re.compile(f"({cuts})|{self._opener.pattern}")

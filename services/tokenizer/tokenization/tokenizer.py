@@ -5,7 +5,7 @@ import re
 from tokenizers import Tokenizer
 
 from .escaping import MARK, unescape
-from .special_tokens import PlainTokenizer, SpecialTokens
+from .special_tokens import PlainTokenizer, SpecialTokens, any_of
 
 # Byte-level tokenizers spell a byte as itself if it is visible in Latin-1, and number the rest from U+0100.
 _VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != 0x20]
@@ -29,9 +29,14 @@ class Vocabulary:
         self._tokenizer = tokenizer
         tokens = tokenizer.get_vocab()
         self.size = max(tokens.values()) + 1
-        self.special_ids = frozenset(
-            token for token, added in tokenizer.get_added_tokens_decoder().items() if added.special
-        )
+        added = tokenizer.get_added_tokens_decoder()
+        self.special_ids = frozenset(token for token, each in added.items() if each.special)
+        self._tags = {
+            each.content: token
+            for token, each in added.items()
+            if each.special or each.content[:1] + each.content[-1:] == "<>"
+        }
+        self._tag = re.compile(f"({any_of(self._tags)})")
         self._lead = self.encode(["a"], add_special_tokens=False)[0]
         self._lead_length = len(self.decode(self._lead, skip_special_tokens=False))
         self._bytes: dict[int, bytes] = {}
@@ -74,6 +79,10 @@ class Vocabulary:
         text = unescape(self.plain.trust(chat))
         (encoding,) = self.plain.tokenizer.encode_batch_fast([text], add_special_tokens=add_special_tokens)
         return self.plain.ids(encoding)
+
+    def split_at_tags(self, text: str) -> list[str | int]:
+        """Texts, and between them the tokens that llguidance takes for special: those flagged so, and `<...>`."""
+        return [self._tags[part] if at % 2 else part for at, part in enumerate(self._tag.split(text))]
 
     def decode(self, token_ids: list[int], *, skip_special_tokens: bool) -> str:
         # Unlike `decode`, the batch call releases the GIL.

@@ -1,1 +1,1 @@
-"""One parser for each format in which models write tool calls."""
+"""The formats in which models write tool calls."""

@@ -1,19 +1,30 @@
-"""The interface of a tool-call format."""
+"""The description of a tool-call format, from which come its parser and its grammar."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol
 
+import regex
+
 from ..parsing.cursor import Cursor, Step
-from ..parsing.message import MessageBuilder
+from ..parsing.markup import AT_END, FIELD, SPACE, either, fill, pattern_of
 from ..tokenization.tokenizer import Vocabulary
+
+_OBJECT_HEAD = '{"name"'
+_OBJECT_START = (
+    rf'(?=\{{{SPACE}"(?:name"{SPACE}:{SPACE}"(?P<name>[^"\\]{{1,128}})"'
+    rf'|type"{SPACE}:{SPACE}"function"|arguments"|parameters"))'
+)
 
 
 class Tool(NamedTuple):
     """A function that the model may call."""
 
+    name: str
     parameters: dict[str, Any]  # the JSON schema of its arguments
-    strict: bool  # whether the grammar must enforce that schema
+    enforced: bool = False  # a grammar holds the arguments to that schema
+    strict: bool = False  # it must hold them to all of it
 
 
 @dataclass(frozen=True, slots=True)
@@ -25,26 +36,95 @@ class ToolChoice:
     parallel: bool  # it may have more than one
 
 
-class ToolGrammar(NamedTuple):
-    """A grammar in llguidance's Lark."""
+class Notation(Protocol):
+    """One way to write a call's arguments."""
 
-    text: str
-    allows_reasoning: bool
+    @property
+    def texts(self) -> tuple[str, ...]:
+        """Its markup, which may hold special tokens."""
+
+    def read(self, cursor: Cursor, tool: Tool, form: "ToolFormat") -> Step[str | None]:
+        """The arguments as a JSON object, or None if they are malformed or cut off."""
+
+    def write(self, arguments: dict[str, Any]) -> str: ...
+
+    def rule(self, tool: Tool, vocabulary: Vocabulary) -> str:
+        """A Lark term for the arguments that the tool allows."""
 
 
-class ToolParser(Protocol):
-    """One way to write tool calls. It holds no state, so all requests share it."""
+@dataclass(frozen=True, eq=False)
+class ToolFormat:
+    """How a model writes its calls. Each is a head, the arguments and a tail; see `parsing.markup` for the texts."""
 
-    title: str  # its name in error messages
-    tags: tuple[str, ...]  # `parse` gets these even if they are special tokens, which are usually skipped
+    clues: tuple[str, ...]  # a chat template that writes the format has all of these
+    heads: tuple[str, ...]  # the usual one first
+    arguments: Notation
+    tail: str = ""
+    section: tuple[str, str] = ("", "")  # around all the calls of a message
+    lead: str = ""  # the whitespace before the first call
+    separator: str = ""
+    single: bool = False  # a message has one call at most
+    # No tag marks these calls, so they count only at the start of the answer, or after one of the `markers`.
+    bare: bool = False
+    markers: tuple[str, str] = ("", "")  # may stand around the calls
+    call_id: str = ""  # the ids that its templates expect, as a format string with `name` and `index`
+    # Regexes for what models also write, and only the parser takes.
+    loose_head: str = ""
+    loose_tail: str = ""
 
-    def matches(self, template: str) -> bool:
-        """Whether a model with this chat template writes this format."""
+    @property
+    def is_object(self) -> bool:
+        """Whether the name and the arguments are members of a JSON object, where they may come in any order."""
+        return _OBJECT_HEAD in self.heads[0]
 
-    def grammar(
-        self, choice: ToolChoice, vocabulary: Vocabulary, reasoning_tags: tuple[str, ...]
-    ) -> ToolGrammar:
-        """The outputs that `choice` permits. It is called only if a call is required or a tool is strict."""
+    def write(self, calls: list[tuple[str, dict[str, Any]]]) -> str:
+        written = (
+            fill(self.heads[0], name=name, id=str(index)) + self.arguments.write(arguments) + self.tail
+            for index, (name, arguments) in enumerate(calls)
+        )
+        return fill(self.section[0], space="") + self.separator.join(written) + self.section[1]
 
-    def parse(self, cursor: Cursor, message: MessageBuilder, choice: ToolChoice) -> Step[None]:
-        """Read the output after any reasoning. Text that is no call goes into the content, as does what is left."""
+    @cached_property
+    def texts(self) -> tuple[str, ...]:
+        """All the fixed text that it has."""
+        markup = (*self.heads, *self.arguments.texts, self.tail, *self.section, *self.markers)
+        return tuple(text for each in markup for text in FIELD.split(each)[::2] if text)
+
+    @cached_property
+    def head_pattern(self) -> str:
+        if self.is_object:
+            return pattern_of(self.heads[0].partition(_OBJECT_HEAD)[0]) + SPACE + _OBJECT_START
+        return either(self.loose_head, *map(pattern_of, self.heads))
+
+    @cached_property
+    def tail_pattern(self) -> str:
+        """A model that ends its output may leave the tail out."""
+        tail = pattern_of(self.tail.removeprefix("}") if self.is_object else self.tail)
+        return either(self.loose_tail, SPACE + tail, AT_END) if tail else ""
+
+    @cached_property
+    def trigger(self) -> str:
+        """What starts the calls of a message."""
+        opening, closing = map(pattern_of, self.section)
+        if not opening:
+            return self.head_pattern
+        return opening + SPACE + either(self.head_pattern, "" if self.bare else closing)
+
+    @cached_property
+    def patterns(self) -> "Patterns":
+        opening, closing = map(pattern_of, self.section)
+        return Patterns(
+            regex.compile(f"{SPACE}(?={self.trigger}){opening}"),
+            regex.compile(f"{SPACE}(?:[,;]{SPACE})?{self.head_pattern}"),
+            regex.compile(self.tail_pattern),
+            regex.compile(closing and SPACE + closing),
+        )
+
+
+class Patterns(NamedTuple):
+    """What the parser looks for, in this order."""
+
+    opening: regex.Pattern[str]
+    head: regex.Pattern[str]
+    tail: regex.Pattern[str]
+    closing: regex.Pattern[str]

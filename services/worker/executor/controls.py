@@ -44,9 +44,9 @@ class MultiprocessControls:
     def __init__(self, ranks: RankProcesses) -> None:
         self._ranks = ranks
 
-    def compile_grammar(self, grammar: str, end_token_ids: list[int]) -> Any:
+    def compile_grammar(self, grammar: str, end_token_ids: list[int], prefix: tuple[int, ...] = ()) -> Any:
         handle = self._ranks.new_handle()
-        self._ranks.collective_rpc(RankWorker.compile_grammar, handle, grammar, end_token_ids)
+        self._ranks.collective_rpc(RankWorker.compile_grammar, handle, grammar, end_token_ids, prefix)
         return handle
 
     def make_processor(self, name: str, parameters: dict[str, Any]) -> Any:

@@ -100,8 +100,10 @@ class RankWorker:
 
     # Sampling and admin calls, as in protocol/controls.py.
 
-    def compile_grammar(self, handle: Handle, grammar: str, end_token_ids: list[int]) -> None:
-        self._kept[handle] = self._controls.compile_grammar(grammar, end_token_ids)
+    def compile_grammar(
+        self, handle: Handle, grammar: str, end_token_ids: list[int], prefix: tuple[int, ...]
+    ) -> None:
+        self._kept[handle] = self._controls.compile_grammar(grammar, end_token_ids, prefix)
 
     def make_processor(self, handle: Handle, name: str, parameters: dict[str, Any]) -> None:
         self._kept[handle] = self._controls.make_processor(name, parameters)

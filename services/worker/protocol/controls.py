@@ -29,7 +29,7 @@ class Controls(Protocol):
 
     # These may run on any thread, beside steps.
 
-    def compile_grammar(self, grammar: str, end_token_ids: list[int]) -> Any:
+    def compile_grammar(self, grammar: str, end_token_ids: list[int], prefix: tuple[int, ...] = ()) -> Any:
         """A value for `Sampling.grammar`."""
 
     def make_processor(self, name: str, parameters: dict[str, Any]) -> Any:

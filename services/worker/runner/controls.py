@@ -47,10 +47,10 @@ class ModelControls:
         if self._grammars:
             self._grammars.prepare()
 
-    def compile_grammar(self, grammar: str, end_token_ids: list[int]) -> Any:
+    def compile_grammar(self, grammar: str, end_token_ids: list[int], prefix: tuple[int, ...] = ()) -> Any:
         if not self._grammars:
             raise invalid("an encoder generates nothing, so it takes no grammar", "grammar")
-        return self._grammars.compile(grammar, end_token_ids)
+        return self._grammars.compile(grammar, end_token_ids, prefix)
 
     def make_processor(self, name: str, parameters: dict[str, Any]) -> Processor:
         return installed()[name](**parameters)

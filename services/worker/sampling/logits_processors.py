@@ -13,13 +13,14 @@ from ..protocol.scheduler_output import Fault, LateMask, NewRequestData, Process
 from ..structured_output.masks import Masks
 from ..structured_output.matcher import Matcher
 from .logits import Logits, LogitsProcessor, SequenceView, token_mask
+from .thinking_budget import CloseThought, Decode
 
 Bias = tuple[np.ndarray, np.ndarray]  # token ids, and what is added to each
 # The sequences of a batch arrive one after another with the same options, so the last result is worth keeping.
 _keep_last = lru_cache(maxsize=1)
 
 
-def logits_processors(vocabulary: int, grammar_masks: Masks) -> list[LogitsProcessor]:
+def logits_processors(vocabulary: int, grammar_masks: Masks, decode: Decode | None) -> list[LogitsProcessor]:
     """In the order in which they run. The grammar writes whole masks, so it precedes those that narrow one."""
     return [
         LogitBias(vocabulary),
@@ -27,6 +28,7 @@ def logits_processors(vocabulary: int, grammar_masks: Masks) -> list[LogitsProce
         StructuredOutput(grammar_masks),
         AllowedTokenIds(vocabulary),
         BadWords(),
+        *([CloseThought(decode)] if decode else []),
     ]
 
 

@@ -17,6 +17,7 @@ from ..structured_output.masks import Masks
 from .logits import Logits, LogitsProcessor, SequenceView, full_mask
 from .logits_processors import logits_processors
 from .output import SamplerOutput
+from .thinking_budget import Decode
 
 Processed = Sequence[
     tuple[int, SequenceView]
@@ -26,9 +27,9 @@ Processed = Sequence[
 class LogitsPipeline:
     """Keeps the processors' state for each slot, and applies them in their order."""
 
-    def __init__(self, vocabulary: int, device: torch.device) -> None:
+    def __init__(self, vocabulary: int, device: torch.device, decode: Decode | None) -> None:
         self.grammar_masks = Masks()
-        self._processors = logits_processors(vocabulary, self.grammar_masks)
+        self._processors = logits_processors(vocabulary, self.grammar_masks, decode)
         self._vocabulary, self._device = vocabulary, device
         self._mask_kernel = kernels_for(device.type).mask
         self._sequences: dict[int, SequenceView] = {}  # by slot

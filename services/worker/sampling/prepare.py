@@ -31,13 +31,15 @@ class SamplingPreparer:
         self._controls = controls
         self._grammar_threads = ThreadPoolExecutor(4, "grammars")
         self._processor_threads = ThreadPoolExecutor(4, "processors")
-        self._compiling: dict[tuple[str, tuple[int, ...]], _Compilation] = {}
+        self._compiling: dict[tuple[str, tuple[int, ...], tuple[int, ...]], _Compilation] = {}
         plugins.load()
 
     async def prepare(self, sampling: Sampling) -> Sampling:
         """The same parameters, with their compiled grammar and their plug-in. Raises RequestError."""
         if sampling.grammar_source:
-            grammar = await self._grammar(sampling.grammar_source, list(sampling.end_token_ids))
+            grammar = await self._grammar(
+                sampling.grammar_source, list(sampling.end_token_ids), sampling.grammar_prefix
+            )
             sampling = replace(sampling, grammar=grammar)
         if name := sampling.logit_processor:
             if name not in plugins.installed():
@@ -48,10 +50,10 @@ class SamplingPreparer:
             )
         return sampling
 
-    async def _grammar(self, text: str, ends: list[int]) -> Any:
+    async def _grammar(self, text: str, ends: list[int], prefix: tuple[int, ...]) -> Any:
         """Sequences that arrive together wait for one compilation."""
-        if (key := (text, tuple(ends))) not in self._compiling:
-            work = self._grammar_threads.submit(self._controls.compile_grammar, text, ends)
+        if (key := (text, tuple(ends), prefix)) not in self._compiling:
+            work = self._grammar_threads.submit(self._controls.compile_grammar, text, ends, prefix)
             self._compiling[key] = _Compilation(asyncio.wrap_future(work))
         compilation = self._compiling[key]
         compilation.waiting += 1

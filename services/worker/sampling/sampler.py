@@ -18,6 +18,7 @@ from ..kernels.dispatch import kernels_for
 from ..kernels.operands import IN_PROMPT, IS_STOP, ONE_OUTPUT, SAMPLING_ROW
 from ..protocol.scheduler_output import REJECTED, Fault, LateMask, NewRequestData
 from .pipeline import LogitsPipeline, Processed, faults_of, reading_output
+from .thinking_budget import Decode
 
 _LEAST, _MOST = 1e-30, 1e30  # keeps divisors, and their inverses, within float32
 
@@ -44,9 +45,16 @@ class Sampled(NamedTuple):
 class Sampler:
     """Keeps each slot's sampling parameters and token counts, and runs only the kernels that a step needs."""
 
-    def __init__(self, slots: int, vocabulary: int, device: torch.device, ranks: Ranks | None = None) -> None:
+    def __init__(
+        self,
+        slots: int,
+        vocabulary: int,
+        device: torch.device,
+        ranks: Ranks | None = None,
+        decode: Decode | None = None,
+    ) -> None:
         self.last_tokens = torch.zeros(slots, dtype=torch.int32, device=device)
-        self.processors = LogitsPipeline(vocabulary, device)
+        self.processors = LogitsPipeline(vocabulary, device, decode)
         self._ranks = ranks or Ranks()
         self._history = torch.empty(slots, vocabulary, dtype=torch.int32, device=device)
         self._kernels = kernels_for(device.type)

@@ -183,7 +183,7 @@ class DecoderRunner:
         inputs = Inputs(
             slots, max(pages_per_slot, kv_spec.state_pages), most_tokens, device, groups, self._attention
         )
-        sampler = Sampler(slots + 1, config.vocabulary, device, self._ranks)
+        sampler = Sampler(slots + 1, config.vocabulary, device, self._ranks, self._grammars.decode)
         proposer, adapters, stage_input = Proposer(inputs, sampler), None, None
         if settings.max_adapters:
             adapters = self._make_lora_slots(whole, slots + 1, most_tokens)

@@ -3,7 +3,7 @@
 import threading
 import time
 from contextlib import suppress
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
@@ -15,14 +15,15 @@ from ..protocol.refusals import invalid
 
 _KEPT_GRAMMARS, _KEPT_TOKENIZERS = 128, 4
 _SLOW_SECONDS = 0.001  # of CPU time for a mask
-_LIMITS = LLParserLimits(verbose_errors=False)
+# With a tenth of this fuel, which is the default, a string with several patterns fails in the middle of an output.
+_LIMITS = LLParserLimits(step_lexer_fuel=2_000_000, verbose_errors=False)
 
 
 class Grammar:
     """A compiled grammar. Sequences copy `start`, and the copies share its lexer, which grows as they use it."""
 
-    def __init__(self, tokenizer: LLTokenizer, text: str) -> None:
-        self._tokenizer, self._text = tokenizer, text
+    def __init__(self, tokenizer: LLTokenizer, text: str, prefix: tuple[int, ...] = ()) -> None:
+        self._tokenizer, self._text, self._prefix = tokenizer, text, list(prefix)
         self.mask_words = -(-tokenizer.vocab_size // 32)
         self._replacing = threading.Lock()
         self.last_served = 0.0  # by a background thread
@@ -33,7 +34,10 @@ class Grammar:
         self.note_mask(time.thread_time() - began)
 
     def build(self) -> LLMatcher:
-        return LLMatcher(self._tokenizer, self._text, log_level=0, limits=_LIMITS)
+        matcher = LLMatcher(self._tokenizer, self._text, log_level=0, limits=_LIMITS)
+        if self._prefix and matcher.validate_tokens(self._prefix) == len(self._prefix):
+            matcher.consume_tokens(self._prefix)
+        return matcher
 
     def note_mask(self, seconds: float) -> None:
         self.slow = seconds > _SLOW_SECONDS
@@ -63,18 +67,27 @@ class Grammars:
         stream at the first grammar. If it fails, that grammar will say why.
         """
         if (self._checkpoint.folder / "tokenizer.json").is_file() and not self._trust_remote_code:
-            with self._building, suppress(RequestError, StartupError, OSError, ValueError):
-                end = load_vocabulary(self._checkpoint, trust_remote_code=False).end_token_id
-                self._tokenizer(tuple(sorted(end_token_ids(self._checkpoint, end, self._width))))
+            with suppress(RequestError, StartupError, OSError, ValueError):
+                self.decode([])
 
-    def compile(self, grammar: str, end_token_ids: list[int]) -> Grammar:
-        return self._grammar(grammar, tuple(sorted(set(end_token_ids))))
+    def compile(self, grammar: str, end_token_ids: list[int], prefix: tuple[int, ...] = ()) -> Grammar:
+        return self._grammar(grammar, tuple(sorted(set(end_token_ids))), prefix)
 
-    def _build_grammar(self, text: str, ends: tuple[int, ...]) -> Grammar:
+    def decode(self, token_ids: list[int]) -> bytes:
+        """With the text of special tokens."""
+        return self._usual_tokenizer.decode_bytes(token_ids)
+
+    @cached_property
+    def _usual_tokenizer(self) -> LLTokenizer:
+        with self._building:
+            end = load_vocabulary(self._checkpoint, trust_remote_code=self._trust_remote_code).end_token_id
+            return self._tokenizer(tuple(sorted(end_token_ids(self._checkpoint, end, self._width))))
+
+    def _build_grammar(self, text: str, ends: tuple[int, ...], prefix: tuple[int, ...]) -> Grammar:
         with self._building:
             tokenizer = self._tokenizer(ends)
         try:
-            grammar = Grammar(tokenizer, text)
+            grammar = Grammar(tokenizer, text, prefix)
         except BaseException as error:  # a Rust panic is no Exception
             raise _refusal(f"the grammar is not valid: {error}") from None
         if grammar.start.is_error():

@@ -1,134 +1,88 @@
 """Whatever a model writes, and wherever it is cut, the parsers do not raise and give one result."""
 
 import json
+import random
 from itertools import pairwise
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from kvbaton.tokenizer.parsing.cursor import Cursor
-from tests.tokenizer.grammar_kit import HERMES, LLAMA
-from tests.tokenizer.outputs.test_chat_parser import read
+from kvbaton.tokenizer.parsing.markup import fill
+from kvbaton.tokenizer.tool_parsers.registry import TOOL_PARSERS
+from tests.tokenizer.formats_kit import FAMILIES, Output
+from tests.tokenizer.grammar_kit import tool
 from tests.tokenizer.outputs.test_detokenizer import batch_sizes, run
 from tests.tokenizer.scripted import END, ids, oracle
 
-FRAGMENTS = [
-    *(
-        "<tool_call>",
-        "</tool_call>",
-        "<think>",
-        "</think>",
-        "<|python_tag|>",
-        "<tool_",
-        "</th",
-        *'{}[]":,;\\< \n',
-    ),
-    *('<tool_call>{"name": "f"', '{"name": "f"', ', "name": "g"', ', "arguments": ', '{"parameters": '),
-    *(
-        '{"type": "function", ',
-        '{"a": 1}',
-        r'"{\"a\": 1}"',
-        r'"\ud83c"',
-        r'"{\"a\": \"\ud83c\"}"',
-        r'"\u0066"',
-    ),
-    *("NaN", "9" * 5000, "[" * 2000, '{"a":' * 1500),
-]
-texts = st.lists(st.sampled_from(FRAGMENTS) | st.text(max_size=3), max_size=12).map("".join)
-places = st.lists(st.floats(0, 1), max_size=20)
+ODD = [*"{}[]()\":,;\\<' \n", "é", "NaN", "None", r'"\ud83c"', "9" * 5000, "[" * 2000, '{"a":' * 1500]
+_TYPES = {str: "string", int: "integer", bool: "boolean", list: "array", dict: "object", type(None): "null"}
+texts = st.text("a1{}\"'\\<>/é🌍\n ,:", max_size=6) | st.sampled_from(
+    ["</tool_call>", "<think>", "true", "None"]
+)
 values = st.recursive(
-    st.none() | st.integers() | st.text('a{}"\\<>/é🌍\n', max_size=5) | st.sampled_from(FRAGMENTS[:5]),
+    st.none() | st.booleans() | st.integers() | texts,
     lambda inner: (
-        st.lists(inner, max_size=2) | st.dictionaries(st.text('a}"<', max_size=2), inner, max_size=2)
+        st.lists(inner, max_size=2) | st.dictionaries(st.sampled_from(["k", "a b"]), inner, max_size=2)
     ),
-    max_leaves=5,
+    max_leaves=4,
 )
-objects = st.dictionaries(st.sampled_from(["a", "name", "arguments", '}"']), values, max_size=3)
-ways = st.fixed_dictionaries(
-    {
-        "tool_format": st.sampled_from([HERMES, LLAMA]),
-        "prompt_end": st.sampled_from(["", "<think>"]),
-        "separate_reasoning": st.sampled_from([None, False, True]),
-        "parallel_tool_calls": st.booleans(),
-    }
-)
+objects = st.dictionaries(st.sampled_from(["a", "name", "arguments", "from", "dry-run"]), values, max_size=3)
 
 
-def cut(text, places):
+def cut(text, chance):
     """Chunks may be empty, as those of a token that is half a character are."""
-    ends = sorted(round(place * len(text)) for place in places)
+    ends = sorted(chance.choices(range(len(text) + 1), k=chance.randrange(1, 30)))
     return [text[start:end] for start, end in pairwise([0, *ends, len(text)])]
 
 
-@settings(max_examples=150)
-@given(texts, places, ways)
-def test_any_reply_has_one_reading(text, places, how):
-    content, reasoning, calls = whole = read([text], **how)
-    assert read(cut(text, places), **how) == whole
-    if len(text) < 200:
-        assert read([*text, ""], **how) == whole
-    json.dumps(whole, ensure_ascii=False).encode()  # a response can carry it
-    if not (calls or how["prompt_end"] or "<think>" in text):
-        assert (content, reasoning) == (text, "")
+@pytest.mark.parametrize(("calls", "reasoning"), FAMILIES)
+def test_any_output_has_one_reading(calls, reasoning):
+    chance, called = random.Random(calls), 0
+    outputs = [
+        Output(calls, reasoning, tools=[tool("f"), tool("g")], **options)
+        for options in (
+            {},
+            {},
+            {"separate_reasoning": False},
+            {"parallel_tool_calls": False},
+            {"stop": ["é", "a<"]},
+        )
+    ]
+    form, thought = outputs[0].plan.calls, outputs[0].plan.reasoning
+    whole_calls = [
+        form.write(each) for each in ([("f", {"a": 'x"}'})], [("g", {}), ("f", {"b": [1]})], [("h", {})])
+    ]
+    markup = [
+        *form.texts,
+        *(fill(head, name="f", id="1") for head in form.heads),
+        *(thought.texts if thought else ()),
+    ]
+    for _ in range(250):
+        picked = [
+            chance.choice(chance.choice([whole_calls, markup, ODD])) for _ in range(chance.randrange(1, 7))
+        ]
+        text = "".join(
+            part[: chance.randrange(len(part))] if chance.random() < 0.1 else part for part in picked
+        )
+        output, whole = chance.choice(outputs), chance.random() < 0.7
+        reading = output.read_chunks([text], whole)
+        assert output.read_chunks(cut(text, chance), whole) == reading, text
+        assert len(text) > 400 or output.read_chunks(text, whole) == reading, text
+        json.dumps([reading.content, reading.reasoning, reading.parsed_calls], ensure_ascii=False).encode()
+        assert all(name in "fg" and isinstance(arguments, dict) for name, arguments in reading.parsed_calls)
+        called += bool(reading.calls)
+    assert called > 25
 
 
-@given(
-    st.lists(objects, min_size=1, max_size=3),
-    st.booleans(),
-    st.booleans(),
-    st.sampled_from([None, 1]),
-    places,
-)
-def test_calls_come_back_as_json_reads_them(arguments, hermes, name_first, indent, places):
-    calls = [{"name": "f", "arguments": each} for each in arguments]
-    written = [json.dumps(call, sort_keys=not name_first, indent=indent) for call in calls]
-    text = (
-        "\n".join(f"<tool_call>\n{each}\n</tool_call>" for each in written) if hermes else "; ".join(written)
-    )
-    content, _, found = read(cut(text, places), tool_format=HERMES if hermes else LLAMA)
-    assert (content, [json.loads(each) for _, each in found]) == ("", arguments)
-
-
-def drive(chunks, steps):
-    """What each step passed on and returned, and then the rest."""
-    cursor, results = Cursor(), []
-
-    def reader():
-        for name, *arguments in [*steps, ("rest",)]:
-            opening, passed = {"json_string": '"', "json_object": "{"}.get(name), []
-            if opening is None or (yield from cursor.peek()) == opening:
-                result = yield from getattr(cursor, name)(*arguments, passed.append)
-                results.append(("".join(passed), result))
-
-    reading = reader()
-    for count, chunk in enumerate(chunks, 1):
-        cursor.add(chunk, last=count == len(chunks))
-        next(reading, None)
-    return results
-
-
-STEPS = [
-    ("space",),
-    ("json_string",),
-    ("json_object",),
-    ("word", "<think>"),
-    ("until", "</think>"),
-    ("until", "{"),
-]
-
-
-@settings(max_examples=200)
-@given(texts, places, st.lists(st.sampled_from(STEPS), max_size=6))
-def test_a_cursor_passes_on_each_character_once(text, places, steps):
-    results = drive(cut(text, places), steps)
-    assert results == drive([text], steps) and "".join(passed for passed, _ in results) == text
-
-
-@given(objects | st.text(max_size=8), st.booleans(), texts, places)
-def test_a_cursor_ends_a_value_where_json_does(value, escaped, after, places):
-    written = json.dumps(value, ensure_ascii=escaped)
-    step = ("json_string",) if isinstance(value, str) else ("json_object",)
-    assert drive(cut(written + after, places), [step]) == [(written, None), (after, None)]
+@settings(max_examples=300)
+@given(st.sampled_from(FAMILIES), objects, st.integers(1, 2), st.randoms())
+def test_values_keep_their_types_and_their_whitespace(formats, arguments, count, chance):
+    form = TOOL_PARSERS[formats[0]]
+    schema = {"properties": {key: {"type": _TYPES[type(value)]} for key, value in arguments.items()}}
+    calls = [("f", arguments)] * (1 if form.single else count)
+    reading = Output(*formats, tools=[tool("f", schema)]).read_chunks(cut(form.write(calls), chance))
+    assert (reading.content, json.dumps(reading.parsed_calls)) == ("", json.dumps(calls))
 
 
 @settings(max_examples=200)

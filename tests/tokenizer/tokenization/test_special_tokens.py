@@ -14,6 +14,7 @@ from transformers import PreTrainedTokenizerFast
 
 from kvbaton.errors import RequestError
 from kvbaton.tokenizer.protocol.request import Chat, Options, Request
+from kvbaton.tokenizer.reasoning_parsers.registry import select_reasoning_parser
 from kvbaton.tokenizer.tokenization.chat_template import ChatTemplate
 from kvbaton.tokenizer.tokenization.tokenizer import Vocabulary
 from tests.tokenizer.scripted import ids, oracle, smol
@@ -22,8 +23,9 @@ PUBLISHED = sorted(Path(os.environ.get("KVBATON_TEST_DATA", "/nonexistent")).glo
 TAG = re.compile(
     r"<(?:\|[^<>\s'{}~]+|[^<>\s'{}~]+\||\uff5c[^<>]+|/?(?:think|tool_\w+|\w+_of_turn))>|\[/?[A-Z_]{4,}\]"
 )
-# Under `transformers`, these cannot render a call whose arguments are an object.
-NO_CALLS = ("Kimi-K2-Instruct", "Kimi-K2-Thinking", "trl-deepseekv3", "trl-gemma3")
+# Under `transformers`, these drop or refuse such a call, or its reasoning. The server rewrites both for them.
+NO_CALLS = ("Kimi-K2", "trl-deepseekv3", "trl-gemma3", "R1-Distill")
+NO_REASONING = ("gptoss", "Ministral")
 EACH = "{% for m in messages %}<s>{{ m.content }}</s>{% endfor %}"
 
 
@@ -41,7 +43,13 @@ class Templating:
     def __init__(self, tokenizer, source, parts=False):
         self.oracle = PreTrainedTokenizerFast(tokenizer_object=tokenizer, chat_template=source)
         self.oracle.bos_token, self.oracle.eos_token = "<s>", "</s>"
-        self._template = ChatTemplate(self.oracle, None, parts=parts)
+        reasoning = select_reasoning_parser("auto", source)
+        self._template = ChatTemplate(
+            self.oracle,
+            {"default": source},
+            parts=parts,
+            reasoning_tags=reasoning.tags_in_content if reasoning else (),
+        )
         self._vocabulary = Vocabulary(self.oracle.backend_tokenizer, source)
 
     def tokens(self, messages, special=False, **options):
@@ -87,7 +95,9 @@ def everywhere(text, path):
         },
         {"role": "tool", "content": text, "tool_call_id": "call12345", "name": text},
     ]
-    if path.stem in NO_CALLS:
+    if any(name in path.stem for name in NO_REASONING):
+        del messages[4]["reasoning_content"]
+    if any(name in path.stem for name in NO_CALLS):
         del messages[4:]
     kwargs = {"model_identity": text, "date_string": text}
     return messages, {"tools": [{"type": "function", "function": function}], "chat_template_kwargs": kwargs}

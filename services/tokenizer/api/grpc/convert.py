@@ -57,7 +57,7 @@ def request_of(message: pb.GenerateRequest | pb.TokenizeRequest, shape: Shape, p
             case _ if message.DESCRIPTOR.fields_by_name[name].is_repeated:
                 fields[name] = list(value)
     prompt, request_id = fields.pop(given[0], ""), fields.pop("request_id", "")
-    return Request(prompt, Options(**fields), request_id, path, field_names)
+    return Request(prompt, Options(**fields), request_id, path, field_names, owns_id=True)
 
 
 def inputs_of(message: pb.EmbedRequest) -> dict[str, str | list[int]]:
@@ -89,6 +89,8 @@ def response_of(delta: Delta) -> pb.GenerateResponse:
         seed=sequence.seed,
         weight_version=sequence.weight_version,
         reasoning_content=delta.reasoning,
+        reasoning_tokens=sequence.reasoning_tokens,
+        stop_string=sequence.stop_string if delta.finish_reason else "",
     )
     if sequence.turn_id:
         response.turn_id = sequence.turn_id

@@ -15,6 +15,7 @@ from ...inputs import pooling
 from ...outputs.merge import CallOutputs
 from ...outputs.pooling import embedding_of, ranking_of
 from ...protocol.request import Options, Request
+from ..refusals import recording_refusals
 from .convert import inputs_of, refuse_unknown_fields, request_of, requests_of, response_of, response_parts
 from .exchange import Context, GrpcExchange, upload_pool
 
@@ -45,8 +46,9 @@ class InferenceService:
 
     @refusing
     async def _serve(self, name: str, context: Context) -> None:
-        async with self._frontend.budget.account() as account:
-            await getattr(self, name)(GrpcExchange(context, self._pool, account))
+        with recording_refusals(f"/{_SERVICE.full_name}/{name}"):
+            async with self._frontend.budget.account() as account:
+                await getattr(self, name)(GrpcExchange(context, self._pool, account))
 
     async def Generate(self, exchange: GrpcExchange) -> None:
         await self._respond([await exchange.read(pb.GenerateRequest, request_of)], exchange, batch=False)

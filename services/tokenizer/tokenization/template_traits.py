@@ -1,0 +1,116 @@
+"""Finds out which chats a template can write, by rendering small ones and looking for their words."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+Message = dict[str, Any]
+Render = Callable[
+    ..., str
+]  # takes the messages, and variables such as `tools`; gives "" if the template raises
+EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
+_SCHEMA = {
+    "type": "object",
+    "properties": {"qkey": {"type": "string", "description": "A key."}},
+    "required": [],
+}
+_TOOL = {"type": "function", "function": {"name": "qtool", "description": "A tool.", "parameters": _SCHEMA}}
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What a template writes. It would drop, misplace or refuse the rest."""
+
+    first_roles: frozenset[str]  # of "system" and "developer", those that may start a chat
+    later_roles: frozenset[str]  # and those that may come later
+    repeats_roles: bool  # two messages in a row may have one role
+    empty_answers: bool
+    tools: bool
+    bare_tools: bool  # a tool needs no description and no parameters
+    calls: bool
+    parsed_arguments: bool  # it takes a call's arguments as an object
+    text_arguments: bool  # it takes them as JSON text
+    parallel_calls: bool
+    results: bool
+    thought_field: str  # where it reads a message's reasoning; "content" is for a part of the type "thinking"
+    thought_beside_content: bool  # a message with calls may have both
+    efforts: tuple[str, ...]  # the values that it takes for `reasoning_effort`
+
+
+def traits_of(render: Render, source: str) -> Traits:
+    def writes(*messages: Message, words: str = "", **variables: Any) -> bool:
+        """Whether the chat has the words in order. By default, they are the messages' contents."""
+        text = render(list(messages), **variables)
+        places = [text.rfind(word) for word in words.split() or [each["content"] for each in messages]]
+        return min(places) >= 0 and places == sorted(places) and bool(text)
+
+    def with_calls(message: Message, words: str, results: int = 1) -> bool:
+        return writes(user, message, *[_result(at) for at in range(results)], words=words, tools=[_TOOL])
+
+    user, answer, again = _say("user", "quser"), _say("assistant", "qanswer"), _say("user", "qagain")
+    roles = ["system", *(["developer"] if _quotes(source, "developer") else [])]
+    first_roles = frozenset(role for role in roles if writes(_say(role, "qfirst"), user, words="qfirst"))
+    parsed, text = {"qkey": "qvalue"}, '{"qkey": "qvalue"}'
+    parsed_arguments = with_calls(_calling(parsed), "qvalue")
+    arguments = parsed if parsed_arguments else text
+    calling = _calling(arguments)
+    thoughts: dict[str, Message] = {
+        name: {name: "qthought"} for name in ("reasoning_content", "thinking", "reasoning")
+    }
+    thoughts["content"] = {"content": [{"type": "thinking", "thinking": "qthought"}]}
+    thought_field = next(
+        (
+            name
+            for name, field in thoughts.items()
+            if name in source and with_calls(calling | field, "qthought")
+        ),
+        "reasoning_content",
+    )
+    if thought_field == "content" and not _quotes(source, "thinking"):  # it prints whatever it gets
+        thought_field = "reasoning_content"
+    efforts = [each for each in EFFORTS if writes(user, reasoning_effort=each)]
+    if len(efforts) == len(EFFORTS):  # it checks nothing, so it gets the usual ones and those that it names
+        efforts = [each for each in EFFORTS if each in ("low", "medium", "high") or _quotes(source, each)]
+    return Traits(
+        first_roles=first_roles,
+        later_roles=frozenset(
+            role for role in first_roles if writes(user, answer, _say(role, "qlater"), again)
+        ),
+        repeats_roles=writes(user, again),
+        empty_answers=writes(user, _say("assistant", ""), again, words="quser qagain"),
+        tools=writes(user, words="qtool", tools=[_TOOL]),
+        bare_tools=writes(user, words="qtool", tools=[{"type": "function", "function": {"name": "qtool"}}]),
+        calls=with_calls(calling, "qvalue"),
+        parsed_arguments=parsed_arguments,
+        text_arguments=with_calls(_calling(text), "qvalue"),
+        parallel_calls=with_calls(_calling(arguments, "qother"), "qvalue qother", results=2),
+        results=with_calls(calling, "qresult0")
+        and (_quotes(source, "tool") or not with_calls(calling, "qvalue")),
+        thought_field=thought_field,
+        thought_beside_content=with_calls(
+            calling | {"content": "qanswer"} | thoughts[thought_field], "qvalue"
+        ),
+        efforts=tuple(efforts),
+    )
+
+
+def _quotes(source: str, word: str) -> bool:
+    return f'"{word}"' in source or f"'{word}'" in source
+
+
+def _say(role: str, content: str) -> Message:
+    return {"role": role, "content": content}
+
+
+def _calling(arguments: Any, *more_names: str) -> Message:
+    others = {"qkey": "x"} if isinstance(arguments, dict) else "{}"
+    functions = [
+        {"name": "qtool", "arguments": arguments},
+        *({"name": each, "arguments": others} for each in more_names),
+    ]
+    calls = [{"id": f"{at:09}", "type": "function", "function": each} for at, each in enumerate(functions)]
+    return {"role": "assistant", "content": "", "tool_calls": calls}
+
+
+def _result(index: int) -> Message:
+    return {"role": "tool", "content": f"qresult{index}", "tool_call_id": f"{index:09}"}
