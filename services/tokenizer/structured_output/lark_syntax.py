@@ -28,7 +28,7 @@ _COMMON = {
     "LETTER": "[a-zA-Z]",
     "WORD": "[a-zA-Z]+",
     "CNAME": r"[a-zA-Z_]\w*",
-    "ESCAPED_STRING": r'"(?:\\.|[^"\\])*"',
+    "ESCAPED_STRING": r'"(?:\\.|[^"\\\n])*"',
     "WS_INLINE": r"[ \t]+",
     "WS": r"[ \t\n\r\f]+",
     "CR": r"\r",

@@ -55,7 +55,12 @@ def schema(definition, syntax="lark"):
         (EDITS_REGEX, "regex", [EDIT], [" " + EDIT, EDIT + " "]),
         (r"^a|b\d$", "regex", ["a", "b1"], ["ab", "ab1"]),
         (BLOCKS, "lark", ['{\n+a\t"ü\n{\n+\n}\n+\\\n}\n'], ["{\n{\n}\n", " {\n}\n", "{\n}\n ", "{ \n}\n"]),
-        (SUMS, "lark", ["1", '\n(12\t+ Pi)<\n"a\\""\n', "1 <= 2"], ["123", "(1", "1 2", "p i", "1 < = 2"]),
+        (
+            SUMS,
+            "lark",
+            ["1", '\n(12\t+ Pi)<\n"a\\""\n', "1 <= 2"],
+            ["123", "(1", "1 2", "p i", "1 < = 2", '"\n"'],
+        ),
         ('start: "a" ["b"] "c"{2}\n%ignore " "', "lark", [" a b cc ", "acc"], ["a\tcc", "abc"]),
     ],
 )
