@@ -95,9 +95,9 @@ class _Writer:
         return f"{first} {calls} {self._literal(closing)} {last}"
 
     def _call(self, form: ToolFormat, choice: ToolChoice, after: str = "", opening: str = "") -> str:
-        choices = []
+        choices, notation = [], form.arguments.for_grammar(self._vocabulary)
         for tool in choice.tools.values():
-            arguments = self._define("arguments", form.arguments.rule(tool, self._vocabulary))
+            arguments = self._define("arguments", tool.rule(notation))
             for head in (
                 opening + fill(head, name=tool.name) for head in form.heads if head.startswith(after)
             ):

@@ -68,3 +68,11 @@ def as_function(tool: dict[str, Any]) -> dict[str, Any]:
     parameters = custom.parameters(enforced=False)
     function = {"name": custom.name, "description": custom.description or "", "parameters": parameters}
     return {"type": "function", "function": function}
+
+
+def resolve(reference: str, root: dict[str, Any]) -> Any:
+    """What a schema's `$ref` points to, or None."""
+    target: Any = root
+    for step in reference.split("/")[1:]:
+        target = target.get(step) if isinstance(target, dict) else None
+    return target

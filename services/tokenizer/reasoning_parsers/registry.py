@@ -6,7 +6,6 @@ from .base import ReasoningFormat
 
 THINK_TAGS = ReasoningFormat("<think>", "</think>", clue="think>")
 MISTRAL = ReasoningFormat("[THINK]", "[/THINK]")
-MINIMAX_M3 = ReasoningFormat("<mm:think>", "</mm:think>", markup="</mm:think>")
 GEMMA4 = ReasoningFormat("<|channel>thought\n", "<channel|>", repeats=True)
 
 _RESPONSE = "<|open|>response<|sep|>$text<|close|>response<|sep|>"
@@ -41,7 +40,6 @@ REASONING_PARSERS: dict[str, ReasoningFormat] = {
     "openai_gptoss": HARMONY,
     "gemma4": GEMMA4,
     "kimi_k3": KIMI_K3,
-    "minimax_m3": MINIMAX_M3,
     "mistral": MISTRAL,
     **dict.fromkeys(
         (

@@ -89,3 +89,9 @@ def _hexadecimal(numbers: Characters, digits: int) -> str:
         for rest, firsts in _blocks(numbers, 16 ** (digits - 1)).items()
     ]
     return choices[0] if len(choices) == 1 else f"(?:{'|'.join(choices)})"
+
+
+def raw(characters: Characters) -> str:
+    """Each as itself, for notations that have no escapes."""
+    ranges = within(characters, ((0, 0xD7FF), (0xE000, _LAST)))
+    return "[" + "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in ranges) + "]" if ranges else ""

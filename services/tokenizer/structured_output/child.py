@@ -20,7 +20,7 @@ import msgspec
 from llguidance.gbnf_to_lark import any_to_lark
 
 from .keywords import simplify
-from .schemas import Writer
+from .notations import writer_for
 from .terms import TERM, SchemaTerm
 
 MEMORY_BYTES = 2**30
@@ -77,7 +77,7 @@ def _written_out(given: dict[str, Any]) -> str:
     """The Lark for what follows `%json`: a term of ours, or a schema in a caller's own Lark."""
     term = msgspec.convert(given[TERM], SchemaTerm) if TERM in given else SchemaTerm(given)
     try:
-        return Writer(simplify(term.schema, term.strict)).grammar()
+        return writer_for(term.notation, simplify(term.schema, term.strict)).grammar()
     except ValueError as error:
         raise ValueError(f"for {term.name!r}, {error}" if term.name else str(error)) from None
 

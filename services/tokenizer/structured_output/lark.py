@@ -7,15 +7,17 @@ from typing import Any
 import msgspec
 
 from ..tokenization.tokenizer import Vocabulary
-from .terms import TERM, SchemaTerm
+from .terms import TERM, Marker, Notation, SchemaTerm
 
 
-def json_rule(schema: dict[str, Any], strict: bool = False, name: str = "") -> str:
+def json_rule(
+    schema: dict[str, Any], strict: bool = False, name: str = "", notation: Notation | None = None
+) -> str:
     """The term for the JSON that a schema allows. The child process writes it out, and finds what is wrong with it.
 
     `strict` refuses a schema that cannot be enforced whole. Errors use `name` to say whose schema is at fault.
     """
-    return "%json " + json.dumps({TERM: msgspec.structs.asdict(SchemaTerm(schema, strict, name))})
+    return "%json " + json.dumps({TERM: msgspec.to_builtins(SchemaTerm(schema, strict, name, notation))})
 
 
 def quote(text: str) -> str:
@@ -33,6 +35,10 @@ def before_tags(text: str, vocabulary: Vocabulary) -> tuple[str, str]:
         f"<[{part}]>" if isinstance(part, int) else quote(part) for part in vocabulary.split_at_tags(text)
     )
     return first, " ".join(filter(None, rest))
+
+
+def marker(text: str, vocabulary: Vocabulary) -> Marker:
+    return Marker(quote(text.strip()), *before_tags(text, vocabulary))
 
 
 def triggered(structures: Mapping[str, list[tuple[str, str]]], vocabulary: Vocabulary) -> str:

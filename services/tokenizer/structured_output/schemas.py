@@ -30,6 +30,12 @@ class Writer:
     whitespace = rf"[\x20\x0A\x0D\x09]{{1,{WHITESPACE}}}"  # what may stand between two tokens
     quote = r'"\""'
     comma = '","'
+    colon = '":"'
+
+    @property
+    def _characters(self) -> Terminals:
+        """What spells the text of a string or a key."""
+        return self._terminals
 
     def _spell(self, among: characters.Characters, every: bool) -> str:
         """The regex for one character within a string."""
@@ -45,8 +51,8 @@ class Writer:
         """A string whose text follows a recursive grammar."""
         return text_grammars.nested(grammar, self.quote, self.whitespace, self._spell)
 
-    def _member(self, key: str, value: str) -> str:
-        return f'{self._quoted(key)} ":" {value}'
+    def _member(self, key: str, schemas: list[Schema]) -> str:
+        return (value := self._value(schemas)) and f"{self._quoted(key)} {self.colon} {value}"
 
     def _brackets(self, items: str) -> str:
         return f'"[" {items} "]"'
@@ -175,7 +181,7 @@ class Writer:
 
     def _text(self, parts: Parts) -> str:
         """What may stand between the quotes of a string, as the body of a terminal."""
-        terminals, values = self._terminals, values_of(parts)
+        terminals, values = self._characters, values_of(parts)
         terms = [terminals.search(patterns.parse(part["pattern"])) for part in parts if "pattern" in part]
         for part in (part for part in parts if "x-grammar" in part):
             if part["x-grammar"].is_recursive:  # which no terminal can be
@@ -269,8 +275,8 @@ class Writer:
         members: list[Member] = []
         for name in names:
             key = self._key([{"enum": [name]}, *key_schemas])
-            if value := key and self._value(self._of_property(parts, name)):
-                members.append((self._member(key, value), name in required))
+            if member := key and self._member(key, self._of_property(parts, name)):
+                members.append((member, name in required))
             elif name in required:
                 return ""
         matched = list(dict.fromkeys(each for part in parts for each in part.get("patternProperties", ())))
@@ -294,8 +300,8 @@ class Writer:
     ) -> Iterator[str]:
         """The properties that are not listed: one for each set of patterns that a name can match."""
         if not undecided:
-            if (value := self._value(_of_member(parts, None, matched))) and (text := self._key(key)):
-                yield self._member(text, value)
+            if self._value(schemas := _of_member(parts, None, matched)) and (text := self._key(key)):
+                yield self._member(text, schemas)
         elif self._key(key):
             pattern, *rest = undecided
             yield from self._others(parts, [*key, {"pattern": pattern}], rest, [*matched, pattern])

@@ -17,6 +17,7 @@ from .escaping import Escaper, unescape
 from .history import CallFormat, as_parts, fit
 from .special_tokens import SpecialTokens
 from .template_traits import EFFORTS, Message, traits_of
+from .tool_schemas import fit_tool
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 _WORD = re.compile(r"[\w-]+")
@@ -78,7 +79,7 @@ class _Template:
             _with_parsed_arguments(message) | {"role": self._role(message["role"], index, request)}
             for index, message in enumerate(chat.without_image_data())
         ]
-        tools = escaper.value([self._tool(tool) for tool in options.tools])
+        tools = escaper.value([fit_tool(as_function(tool), self._traits) for tool in options.tools])
         variables = self._effort_variables(request) | options.chat_template_kwargs
         try:
             return self._apply(
@@ -120,14 +121,6 @@ class _Template:
         raise request.invalid(
             f"messages[{index}].role", f"must be one of {', '.join(_ROLES)}, not {brief(role)}"
         )
-
-    def _tool(self, tool: dict[str, Any]) -> dict[str, Any]:
-        tool = as_function(tool)
-        if self._traits.bare_tools:
-            return tool
-        given = {name: value for name, value in tool["function"].items() if value is not None}
-        usual = {"description": "", "parameters": {"type": "object", "properties": {}}}
-        return tool | {"function": given | {name: given.get(name, value) for name, value in usual.items()}}
 
     def _effort_variables(self, request: Request) -> dict[str, Any]:
         """Each family has its own switch for thinking. A template gets the nearest effort that it knows."""

@@ -87,7 +87,11 @@ def _answer(message: Message, traits: Traits, form: CallFormat | None) -> Messag
             message["tool_calls"] = [_with_arguments(call, traits) for call in calls]
         else:
             named = [(call["function"]["name"], _as_object(call["function"]["arguments"])) for call in calls]
-            text = form.write(named) if form else json.dumps(dict(named), ensure_ascii=False)
+            text = (
+                form.write(named)
+                if form
+                else "\n".join(f"{name}({json.dumps(each, ensure_ascii=False)})" for name, each in named)
+            )
             message = _joined([message, {"content": text}])
             del message["tool_calls"]
     if thought := message.pop("reasoning_content", ""):

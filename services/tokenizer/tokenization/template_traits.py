@@ -9,12 +9,6 @@ Render = Callable[
     ..., str
 ]  # takes the messages, and variables such as `tools`; gives "" if the template raises
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
-_SCHEMA = {
-    "type": "object",
-    "properties": {"qkey": {"type": "string", "description": "A key."}},
-    "required": [],
-}
-_TOOL = {"type": "function", "function": {"name": "qtool", "description": "A tool.", "parameters": _SCHEMA}}
 
 
 @dataclass(frozen=True)
@@ -27,6 +21,8 @@ class Traits:
     empty_answers: bool
     tools: bool
     bare_tools: bool  # a tool needs no description and no parameters
+    definitions: bool  # it shows what a `$ref` points to
+    any_defaults: bool  # an enum's default need not be a string
     calls: bool
     parsed_arguments: bool  # it takes a call's arguments as an object
     text_arguments: bool  # it takes them as JSON text
@@ -45,8 +41,13 @@ def traits_of(render: Render, source: str) -> Traits:
         return min(places) >= 0 and places == sorted(places) and bool(text)
 
     def with_calls(message: Message, words: str, results: int = 1) -> bool:
-        return writes(user, message, *[_result(at) for at in range(results)], words=words, tools=[_TOOL])
+        return writes(user, message, *[_result(at) for at in range(results)], words=words, tools=tools)
 
+    def shows(parameter: dict[str, Any], words: str) -> bool:
+        schema = {"type": "object", "properties": {"qkey": parameter}, "$defs": {"D": {"enum": ["qinner"]}}}
+        return writes(user, words=words, tools=[_tool(schema)])
+
+    tools = [_tool({"type": "object", "properties": {"qkey": {"type": "string", "description": "A key."}}})]
     user, answer, again = _say("user", "quser"), _say("assistant", "qanswer"), _say("user", "qagain")
     roles = ["system", *(["developer"] if _quotes(source, "developer") else [])]
     first_roles = frozenset(role for role in roles if writes(_say(role, "qfirst"), user, words="qfirst"))
@@ -78,8 +79,11 @@ def traits_of(render: Render, source: str) -> Traits:
         ),
         repeats_roles=writes(user, again),
         empty_answers=writes(user, _say("assistant", ""), again, words="quser qagain"),
-        tools=writes(user, words="qtool", tools=[_TOOL]),
+        tools=writes(user, words="qtool", tools=tools),
         bare_tools=writes(user, words="qtool", tools=[{"type": "function", "function": {"name": "qtool"}}]),
+        definitions=not shows({"type": "string"}, "qkey") or shows({"$ref": "#/$defs/D"}, "qinner"),
+        any_defaults=not shows({"type": "string"}, "qkey")
+        or shows({"type": "integer", "enum": [1], "default": 1}, "qkey"),
         calls=with_calls(calling, "qvalue"),
         parsed_arguments=parsed_arguments,
         text_arguments=with_calls(_calling(text), "qvalue"),
@@ -96,6 +100,10 @@ def traits_of(render: Render, source: str) -> Traits:
 
 def _quotes(source: str, word: str) -> bool:
     return f'"{word}"' in source or f"'{word}'" in source
+
+
+def _tool(schema: dict[str, Any]) -> dict[str, Any]:
+    return {"type": "function", "function": {"name": "qtool", "description": "A tool.", "parameters": schema}}
 
 
 def _say(role: str, content: str) -> Message:

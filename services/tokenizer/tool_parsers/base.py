@@ -9,6 +9,7 @@ import regex
 
 from ..parsing.cursor import Cursor, Step
 from ..parsing.markup import AT_END, FIELD, SPACE, either, fill, pattern_of
+from ..structured_output import lark, terms
 from ..tokenization.tokenizer import Vocabulary
 
 _OBJECT_HEAD = '{"name"'
@@ -25,6 +26,12 @@ class Tool(NamedTuple):
     parameters: dict[str, Any]  # the JSON schema of its arguments
     enforced: bool = False  # a grammar holds the arguments to that schema
     strict: bool = False  # it must hold them to all of it
+
+    def rule(self, notation: terms.Notation | None = None) -> str:
+        """The Lark term for its arguments. All tools that are not enforced get the same."""
+        if not self.enforced:
+            return lark.json_rule({"type": "object"}, notation=notation)
+        return lark.json_rule(self.parameters, self.strict, self.name, notation)
 
 
 @dataclass(frozen=True, slots=True)
@@ -48,8 +55,8 @@ class Notation(Protocol):
 
     def write(self, arguments: dict[str, Any]) -> str: ...
 
-    def rule(self, tool: Tool, vocabulary: Vocabulary) -> str:
-        """A Lark term for the arguments that the tool allows."""
+    def for_grammar(self, vocabulary: Vocabulary) -> terms.Notation | None:
+        """As `Tool.rule` takes it."""
 
 
 @dataclass(frozen=True, eq=False)

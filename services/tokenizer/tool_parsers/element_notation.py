@@ -10,6 +10,7 @@ import regex
 
 from ..parsing.cursor import Cursor, Step
 from ..parsing.markup import AT_END, SPACE, either, fill, pattern_of
+from ..structured_output import lark, terms
 from ..tokenization.tokenizer import Vocabulary
 from .base import Tool, ToolFormat
 from .value_types import as_json, choices_of, keys_of, member_of, types_of
@@ -63,8 +64,20 @@ class ElementNotation:
 
         return "".join(element(key, value) for key, value in arguments.items())
 
-    def rule(self, tool: Tool, vocabulary: Vocabulary) -> str:
-        raise NotImplementedError
+    def for_grammar(self, vocabulary: Vocabulary) -> terms.Elements:
+        before_key, after_key = self.open.split("$key")
+        string, *others = (
+            lark.literal(fill(after_key, type=label) + self.padding, vocabulary)
+            for label in self.types or ("", "")
+        )
+        return terms.Elements(
+            lark.literal(before_key, vocabulary),
+            string,
+            f"({' | '.join(others)})",
+            self.padding,
+            lark.marker(self.close, vocabulary),
+            self.python,
+        )
 
     @staticmethod
     def _split_unclosed(

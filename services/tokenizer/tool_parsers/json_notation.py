@@ -8,7 +8,6 @@ import regex
 
 from ..parsing.cursor import Cursor, Step
 from ..parsing.markup import SPACE
-from ..structured_output import lark
 from ..tokenization.tokenizer import Vocabulary
 from .base import Tool, ToolFormat
 
@@ -56,10 +55,8 @@ class JsonNotation:
     def write(self, arguments: dict[str, Any]) -> str:
         return json.dumps(arguments, ensure_ascii=False)
 
-    def rule(self, tool: Tool, vocabulary: Vocabulary) -> str:
-        return lark.json_rule(
-            tool.parameters if tool.enforced else {"type": "object"}, tool.strict, tool.name
-        )
+    def for_grammar(self, vocabulary: Vocabulary) -> None:
+        return None
 
 
 class _Call(msgspec.Struct, forbid_unknown_fields=True):

@@ -6,6 +6,7 @@ from typing import Any
 import regex
 
 from ..parsing.cursor import Cursor, Step
+from ..structured_output import lark, terms
 from ..tokenization.tokenizer import Vocabulary
 from .base import Tool, ToolFormat
 from .json_notation import Brackets, checked
@@ -45,8 +46,8 @@ class GemmaNotation:
             return "[" + ",".join(map(self.write, arguments)) + "]"
         return _QUOTE + arguments + _QUOTE if isinstance(arguments, str) else json.dumps(arguments)
 
-    def rule(self, tool: Tool, vocabulary: Vocabulary) -> str:
-        raise NotImplementedError
+    def for_grammar(self, vocabulary: Vocabulary) -> terms.Gemma:
+        return terms.Gemma(lark.marker(_QUOTE, vocabulary))
 
 
 class PythonNotation:
@@ -59,10 +60,14 @@ class PythonNotation:
         return text and python_as_json("{" + text[:-1] + "}")
 
     def write(self, arguments: dict[str, Any]) -> str:
-        return ", ".join(f"{key}={value!r}" for key, value in arguments.items()) + ")"
+        return ", ".join(f"{key}={_as_python(value)}" for key, value in arguments.items()) + ")"
 
-    def rule(self, tool: Tool, vocabulary: Vocabulary) -> str:
-        raise NotImplementedError
+    def for_grammar(self, vocabulary: Vocabulary) -> terms.Python:
+        return terms.Python()
+
+
+def _as_python(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
 
 
 def python_as_json(text: str) -> str | None:

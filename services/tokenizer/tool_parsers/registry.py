@@ -201,6 +201,8 @@ def check_tool_parser_name(name: str) -> None:
 def select_tool_parser(name: str, template: str) -> ToolFormat | None:
     """The named format, or for "auto" the one that the chat template shows."""
     check_tool_parser_name(name)
+    if name == "auto" and "]<]minimax[>[" in template:  # MiniMax-M3 has Hermes's tags around another format
+        return None
     shown = next(
         (form for form in TOOL_PARSERS.values() if all(clue in template for clue in form.clues)), None
     )

@@ -3,6 +3,7 @@
 import json
 from typing import Any
 
+from ..protocol.tools import resolve
 from .json_notation import checked
 from .literal_notations import CONSTANTS, python_as_json
 
@@ -39,10 +40,7 @@ def choices_of(schemas: list[Any], root: dict[str, Any]) -> list[dict[str, Any]]
             for keyword in ("anyOf", "oneOf", "allOf"):
                 waiting += members if isinstance(members := schema.get(keyword), list) else []
             if isinstance(reference := schema.get("$ref"), str):
-                target: Any = root
-                for step in reference.split("/")[1:]:
-                    target = target.get(step) if isinstance(target, dict) else None
-                waiting.append(target)
+                waiting.append(resolve(reference, root))
     return list(found.values())
 
 

@@ -26,7 +26,7 @@ RICH = {
         "size": {"type": "integer", "enum": [1, 2], "default": 2},
         "anything": True,
     },
-    "$defs": {"Edit": {"type": "object", "properties": {"old": {}}}},
+    "$defs": {"Edit": {"type": "object", "properties": {"old_text": {}}}},
 }
 TOOLS = [
     tool("read", RICH),
@@ -81,7 +81,7 @@ def test_every_message_is_written_once_and_in_its_place(test_data, name):
     if "Nemo-Instruct" in name:  # it writes the system message before the last user's
         words = [*words[2:9], *words[:2], *words[9:]]
     assert re.findall(r"W\d\d", text.replace("toolu_W05", "")) == words
-    assert not PUBLISHED[name][0] or all(word in text for word in ("edits", "now", "patch"))
+    assert not PUBLISHED[name][0] or all(word in text for word in ("edits", "old_text", "now", "patch"))
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -135,7 +135,8 @@ def test_an_effort_sets_the_switch_of_each_family(test_data, name, effort, words
 
 
 def test_a_template_gets_the_nearest_effort_that_it_takes():
-    source = "{{ raise_exception('no') if reasoning_effort not in ['none', 'high'] }}{{ messages[0].content }} {{ reasoning_effort }}"
+    source = "{{ raise_exception('no') if reasoning_effort not in ['none', 'high'] }}"
+    source += "{{ messages[0].content }} {{ reasoning_effort }}"
     assert [render(source, CHAT, reasoning_effort=each) for each in ("none", "minimal")] == [
         "Hello none",
         "Hello high",
