@@ -1,13 +1,14 @@
 """The errors that reach people."""
 
 import reprlib
-from typing import Any
+from typing import Any, Self
 
 import grpc
 
 _short = reprlib.Repr()
 _short.maxstring = 80
 brief = _short.repr  # quotes a user's value in an error, whatever its size
+INVALID_JSON = "invalid_json"  # the `reason` for a body that cannot be parsed
 
 
 class StartupError(Exception):
@@ -44,6 +45,7 @@ class RequestError(Exception):
         self.field = field
         self.retry_after = retry_after  # seconds
         self.reason = reason  # a word for programs, where `code` is too coarse
+        self.logged = False  # so that it gets one line, however many places see it
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self.code, self.message), vars(self)
@@ -71,11 +73,13 @@ class RequestError(Exception):
 class ContextLengthExceeded(RequestError):
     """A prompt does not fit, alone or with the output that it asks for. Agents react by shortening their history."""
 
-    limit: int  # in tokens
-    tokens: int | None  # of the prompt and the least output; None if the prompt was not tokenized
+    # The context length, and the tokens of the prompt and the least output. None if the prompt was not tokenized.
+    limit: int | None
+    tokens: int | None
 
     @classmethod
-    def of(cls, field: str, problem: str, limit: int, tokens: int | None = None) -> "ContextLengthExceeded":
-        error = cls(grpc.StatusCode.INVALID_ARGUMENT, f"{field} {problem}", field=field)
-        error.reason, error.limit, error.tokens = "context_length_exceeded", limit, tokens
+    def of(cls, field: str, problem: str, limit: int | None = None, tokens: int | None = None) -> Self:
+        message, reason = f"{field} {problem}", "context_length_exceeded"
+        error = cls(grpc.StatusCode.INVALID_ARGUMENT, message, field=field, reason=reason)
+        error.limit, error.tokens = limit, tokens
         return error

@@ -24,6 +24,16 @@ REQUESTS = Counter(
     "Ended requests, by finish reason, `cancelled`, or the error's gRPC code in lower case.",
     ["outcome"],
 )
+for _reason in ("stop", "length", "tool_calls", "abort"):  # so that `rate` sees the first of each
+    REQUESTS.labels(_reason)
+REQUEST_SECONDS = Histogram(
+    "kvbaton_request_seconds", "From a request's arrival to its finish reason.", buckets=SECONDS
+)
+REFUSALS = Counter(
+    "kvbaton_refusals",
+    "HTTP and gRPC calls that ended in an error, by route and reason.",
+    ["route", "reason"],
+)
 IGNORED_FIELDS = Counter(
     "kvbaton_ignored_fields", "Names in the X-Ignored-Fields header of responses, by route.", ["route"]
 )

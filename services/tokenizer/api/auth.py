@@ -15,6 +15,7 @@ from kvbaton.rpc.server import is_loopback, same_secret
 
 from ..admission.uploads import UploadPool
 from .grpc.exchange import Context, receive, receive_only, upload_pool
+from .refusals import record_refusal
 
 _OTHER_UPLOADS = 8  # messages that are read at once for each service but Inference
 
@@ -64,20 +65,21 @@ class GrpcGuard(grpc.aio.ServerInterceptor):
         self._pools = defaultdict[str, UploadPool](lambda: upload_pool(_OTHER_UPLOADS))
 
     async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        service = handler_call_details.method.rpartition("/")[0].lstrip("/")
+        method = handler_call_details.method  # one of ours, once it has a handler
+        service = method.rpartition("/")[0].lstrip("/")
         authorization = dict(handler_call_details.invocation_metadata).get("authorization", "")
         handler = await continuation(handler_call_details)
         if handler is None:
             return None
         if service != "kvbaton.v1.Inference":
-            return self._guarded(handler, service, authorization)
+            return self._guarded(handler, service, method, authorization)
         try:
             self._access.check_inference(authorization)
         except RequestError as error:
-            return _refusal(error)
+            return _refusal(method, error)
         return handler
 
-    def _guarded(self, handler: Any, service: str, authorization: str) -> Any:
+    def _guarded(self, handler: Any, service: str, method: str, authorization: str) -> Any:
         """Served as a stream, because gRPC reads a lone message before its handler runs and knows the peer."""
         sides = (handler.request_streaming, handler.response_streaming)
         serve = getattr(handler, "_".join("stream" if streams else "unary" for streams in sides))
@@ -106,15 +108,24 @@ class GrpcGuard(grpc.aio.ServerInterceptor):
                 elif (message := await response) is not None:
                     await context.write(message)
             except RequestError as error:
-                await context.abort(error.code, error.message)
+                await _refuse(context, method, error)
             except DecodeError:
-                await context.abort(grpc.StatusCode.INVALID_ARGUMENT, "the message is not valid")
+                await _refuse(
+                    context,
+                    method,
+                    RequestError(grpc.StatusCode.INVALID_ARGUMENT, "the message is not valid"),
+                )
 
         return grpc.stream_stream_rpc_method_handler(guarded, None, handler.response_serializer)
 
 
-def _refusal(error: RequestError) -> Any:
-    async def refuse(_: Any, context: grpc.aio.ServicerContext) -> None:
-        await context.abort(error.code, error.message)
+async def _refuse(context: Context, method: str, error: RequestError) -> None:
+    record_refusal(method, error)
+    await context.abort(error.code, error.message)
+
+
+def _refusal(method: str, error: RequestError) -> Any:
+    async def refuse(_: Any, context: Context) -> None:
+        await _refuse(context, method, error)
 
     return grpc.stream_stream_rpc_method_handler(refuse)

@@ -18,7 +18,8 @@ def check_batch_size(size: int, name: str) -> None:
 
 def check_chat_length(messages: int, name: str) -> None:
     if not 1 <= messages <= limits.MESSAGES:
-        raise invalid(name, f"must have from 1 to {limits.MESSAGES} items, not {messages}")
+        problem = f"must have from 1 to {limits.MESSAGES} items, not {messages}"
+        raise ContextLengthExceeded.of(name, problem) if messages else invalid(name, problem)
 
 
 def check_call(requests: Sequence[Request]) -> None:

@@ -13,7 +13,7 @@ from kvbaton.errors import StartupError, brief
 FETCHED_BYTES = 20 * 2**20
 REDIRECTS = 5
 _REDIRECTING = (301, 302, 303, 307, 308)
-_HEADERS = {"Accept": "image/png, image/jpeg, image/webp", "Accept-Encoding": "identity"}
+_HEADERS = {"Accept": "image/png, image/jpeg, image/webp, image/gif", "Accept-Encoding": "identity"}
 
 
 class BadImage(Exception):

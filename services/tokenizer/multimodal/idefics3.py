@@ -13,8 +13,9 @@ from PIL import ExifTags, Image, UnidentifiedImageError
 from kvbaton.errors import StartupError
 
 from .fetch import BadImage
+from .gif import from_first_frame
 
-FORMATS = ("PNG", "JPEG", "WEBP")  # the JPEG reader also opens a camera's MPO
+FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # the JPEG reader also opens a camera's MPO
 LONGEST_SIDE = 65535  # a resize takes memory in proportion, however thin the image is
 _LONGEST_RESIZED = 4096  # the processor's own cap
 _UPRIGHT = {
@@ -43,7 +44,7 @@ class Header(NamedTuple):
 def read_header(data: bytes, most_pixels: int) -> Header:
     """Decodes no pixel."""
     with _reading():
-        image = Image.open(io.BytesIO(_tags_first(data)), formats=FORMATS)
+        image = _open(_tags_first(data))
         (width, height), factor = image.size, 2 if image.format == "WEBP" else 1
         shown = f"is {width} by {height} pixels"
         if width * height * factor > most_pixels:
@@ -59,10 +60,14 @@ def read_header(data: bytes, most_pixels: int) -> Header:
 def decode(data: bytes, header: Header) -> Image.Image:
     """The first frame, upright and in RGB."""
     with _reading():
-        image: Image.Image = Image.open(io.BytesIO(data), formats=FORMATS)
+        image = _open(data)
         image.load()
         image = _in_rgb(image)
     return image if header.transpose is None else image.transpose(header.transpose)
+
+
+def _open(data: bytes) -> Image.Image:
+    return Image.open(io.BytesIO(from_first_frame(data)), formats=FORMATS)
 
 
 @contextmanager
@@ -72,7 +77,7 @@ def _reading() -> Iterator[None]:
     except BadImage:
         raise
     except UnidentifiedImageError:
-        raise BadImage("is not a PNG, JPEG or WebP image") from None
+        raise BadImage("is not a PNG, JPEG, WebP or GIF image") from None
     except Exception as error:  # Pillow's readers raise many kinds
         raise BadImage(f"is a damaged image: {str(error)[:200]!r}") from None
 

@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -19,7 +19,7 @@ from ..protocol.request import Chat, Request
 from .fetch import BadImage, Fetcher, is_data_url, read_data_url
 
 if TYPE_CHECKING:
-    from .idefics3 import Header
+    from .idefics3 import Header, Tiling
 
 T = TypeVar("T")
 Refusal = Callable[[str], RequestError]  # names one image
@@ -33,6 +33,7 @@ class ChatImage:
 
     data: bytes = field(repr=False)
     header: "Header"
+    tiling: "Tiling"
     text: str  # the placeholder that replaces its image token
     tile_bytes: int
     refusal: Refusal
@@ -62,7 +63,7 @@ class MultimodalProcessor:
         `admit` gets the size of each chunk that is downloaded, and may raise.
         """
         parts = [
-            (index, part_index, part["image"])
+            (index, part_index, part)
             for index, message in enumerate(chat.messages)
             if isinstance(message.get("content"), list)
             for part_index, part in enumerate(message["content"])
@@ -84,7 +85,7 @@ class MultimodalProcessor:
         if len(parts) > most:
             raise refusal(most, f"is image {most + 1} of {len(parts)}; the limit is {most}")
         refusals = [partial(refusal, number) for number in range(len(parts))]
-        work = [self._open(source, each, admit) for (*_, source), each in zip(parts, refusals, strict=True)]
+        work = [self._open(part, each, admit) for (*_, part), each in zip(parts, refusals, strict=True)]
         return await self._all(work, refusals, "fetched")
 
     async def tile(self, images: list[ChatImage]) -> None:
@@ -136,24 +137,27 @@ class MultimodalProcessor:
             raise refusals[late[0]](f"was not {verb} within the limit of {seconds:g} s")
         return [task.result() for task in tasks]
 
-    async def _open(self, source: bytes | str, refusal: Refusal, admit: Callable[[int], None]) -> ChatImage:
+    async def _open(self, part: dict[str, Any], refusal: Refusal, admit: Callable[[int], None]) -> ChatImage:
+        source = part["image"]
+        tiling = replace(self._tiling, splits=False) if part.get("detail") == "low" else self._tiling
         if isinstance(source, str) and not is_data_url(source):
             source = await self._fetcher.fetch(source, admit)
         return await asyncio.get_running_loop().run_in_executor(
-            self._header_thread, self._read, source, refusal
+            self._header_thread, self._read, source, tiling, refusal
         )
 
-    def _read(self, source: bytes | str, refusal: Refusal) -> ChatImage:
+    def _read(self, source: bytes | str, tiling: "Tiling", refusal: Refusal) -> ChatImage:
         from .idefics3 import read_header
 
         assert self._vision
         data = read_data_url(source) if isinstance(source, str) else source
         header = read_header(data, self._settings.max_image_pixels)
-        (columns, rows), run, text = self._tiling.grid(header.size), IMAGE * self._vision.tile_tokens, ""
+        (columns, rows), run, text = tiling.grid(header.size), IMAGE * self._vision.tile_tokens, ""
         for row in range(1, rows + 1):
             text += "".join(f"{_FENCE}<row_{row}_col_{at + 1}>{run}" for at in range(columns)) + "\n"
         text += "\n" * bool(rows) + f"{_FENCE}{_WHOLE}{run}{_FENCE}"
-        return ChatImage(data, header, text, (columns * rows + 1) * 3 * self._vision.tile_side**2, refusal)
+        tile_bytes = (columns * rows + 1) * 3 * self._vision.tile_side**2
+        return ChatImage(data, header, tiling, text, tile_bytes, refusal)
 
     async def _tile(self, image: ChatImage) -> None:
         loop, weight = asyncio.get_running_loop(), image.header.weight
@@ -166,5 +170,5 @@ class MultimodalProcessor:
     def _tiles_of(self, image: ChatImage) -> list[MultimodalInput]:
         from .idefics3 import decode
 
-        tiles = self._tiling.tile(decode(image.data, image.header))
+        tiles = image.tiling.tile(decode(image.data, image.header))
         return [MultimodalInput(digest=hashlib.sha256(pixels).digest(), pixels=pixels) for pixels in tiles]

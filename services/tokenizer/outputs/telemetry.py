@@ -9,7 +9,7 @@ import grpc
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from kvbaton.errors import RequestError
+from kvbaton.errors import INVALID_JSON, RequestError
 from kvbaton.observability import telemetry
 
 from .. import metrics
@@ -19,7 +19,16 @@ from .delta import SequenceState
 
 log = logging.getLogger(__name__)
 _OPERATIONS = {Chat: "chat", Pooled: "embeddings"}
-_CLIENT_ERRORS = (grpc.StatusCode.INVALID_ARGUMENT, grpc.StatusCode.NOT_FOUND, grpc.StatusCode.ALREADY_EXISTS)
+_SERVER_ERRORS = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.INTERNAL)
+
+
+def loggable_cause(error: RequestError) -> tuple[str, int]:
+    """What a log or a span may say of an error, and at which level."""
+    if error.code in _SERVER_ERRORS:
+        return error.message, logging.WARNING
+    # The message may quote the request, so only the caller gets it. In a body that was not read, so may the field.
+    field = None if error.reason == INVALID_JSON else error.field
+    return f"{field or 'the request'} was refused", logging.INFO
 
 
 class SequenceTelemetry:
@@ -27,6 +36,7 @@ class SequenceTelemetry:
 
     def __init__(self, sequence: SequenceState, model_name: str, parent: Context) -> None:
         self._sequence = sequence
+        self._started = False
         self._arrival = self._last_token = time.perf_counter()
         operation = _OPERATIONS.get(type(sequence.request.prompt), "text_completion")
         attributes = {
@@ -40,6 +50,7 @@ class SequenceTelemetry:
         metrics.OPEN_STREAMS.inc()
 
     def on_start(self, request: EngineRequest) -> None:
+        self._started = True
         if self.span.is_recording():
             for name in ("temperature", "top_k", "top_p", "frequency_penalty", "presence_penalty"):
                 self.span.set_attribute(f"gen_ai.request.{name}", getattr(request.sampling, name))
@@ -52,6 +63,9 @@ class SequenceTelemetry:
         if first:
             metrics.FIRST_TOKEN.observe(now - self._arrival)
             metrics.PROMPT_TOKENS.inc(len(self._sequence.prompt))
+            metrics.CACHED_TOKENS.inc(
+                self._sequence.cached_tokens
+            )  # at once, so that their ratio is the hit rate
             self.span.add_event("first_token")
         else:
             metrics.INTER_TOKEN.observe((now - self._last_token) / count)
@@ -60,15 +74,17 @@ class SequenceTelemetry:
 
     def on_finish(self, reason: str) -> None:
         self.span.set_attribute("gen_ai.response.finish_reasons", [reason])
+        metrics.REQUEST_SECONDS.observe(time.perf_counter() - self._arrival)
         self._end(reason, "", logging.INFO)
 
     def on_error(self, error: BaseException | None) -> None:
         """The call ended before the sequence did."""
-        if isinstance(error, RequestError) and error.code in _CLIENT_ERRORS:
-            # The message may quote the request, so only the caller gets it.
-            self._fail(error.code.name.lower(), f"{error.field or 'the request'} was refused", logging.INFO)
-        elif isinstance(error, RequestError):
-            self._fail(error.code.name.lower(), error.message, logging.WARNING)
+        if isinstance(error, RequestError):
+            cause, level = loggable_cause(error)
+            if error.logged and not self._started:  # one refusal of a batch, or of `n` samples
+                level = logging.DEBUG
+            error.logged = True
+            self._fail(error.code.name.lower(), cause, level)
         elif isinstance(error, Exception) and not isinstance(error, ConnectionError):
             self._fail("internal", repr(error), logging.ERROR)
         else:
@@ -83,7 +99,6 @@ class SequenceTelemetry:
         sequence = self._sequence
         metrics.OPEN_STREAMS.dec()
         metrics.REQUESTS.labels(outcome).inc()
-        metrics.CACHED_TOKENS.inc(sequence.cached_tokens)
         self.span.set_attributes(
             {
                 "gen_ai.usage.input_tokens": len(sequence.prompt),

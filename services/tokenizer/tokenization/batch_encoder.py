@@ -23,21 +23,16 @@ _CUT_TOKENS = 64  # a cut through a text adds fewer than this
 
 
 def refuse_if_far_too_long(
-    request: Request, text: str, limit: int, encode: Callable[[str], list[int]], context_length: int = 0
+    request: Request, text: str, limit: int, encode: Callable[[str], list[int]]
 ) -> None:
-    """A tokenizer takes hundreds of bytes for each token. So count those of a very long text in windows.
-
-    `context_length` is for the error, where `limit` may be more than the model takes.
-    """
+    """A tokenizer takes hundreds of bytes for each token. So count those of a very long text in windows."""
     if len(text) <= _WINDOW or len(text.encode()) <= min(6 * limit, 12 * _WINDOW):
         return
     tokens = 0
     for at in range(0, len(text), _WINDOW):
         if (tokens := tokens + len(encode(text[at : at + _WINDOW])) - _CUT_TOKENS) > limit:
             problem = f"has more than {tokens} tokens; the limit is {limit}"
-            raise ContextLengthExceeded.of(
-                request.name("prompt"), problem, min(limit, context_length or limit)
-            )
+            raise ContextLengthExceeded.of(request.name("prompt"), problem)
 
 
 class BatchEncoder:
@@ -46,7 +41,6 @@ class BatchEncoder:
     def __init__(self, vocabulary: Vocabulary, template: ChatTemplate, context_length: int) -> None:
         self._vocabulary = vocabulary
         self._template = template
-        self._context_length = context_length
         self._most_characters = max(limits.TEXT_CHARACTERS, context_length * limits.CHARACTERS_PER_TOKEN)
         self._short_pool = ThreadPoolExecutor(1, "tokenize")
         self._long_pool = ThreadPoolExecutor(2, "tokenize-long")
@@ -90,7 +84,7 @@ class BatchEncoder:
             size = len(prompt) if isinstance(prompt, str) else 0
         if size > self._most_characters:
             problem = f"has {size} characters; the limit is {self._most_characters}"
-            raise ContextLengthExceeded.of(request.name("prompt"), problem, self._context_length)
+            raise ContextLengthExceeded.of(request.name("prompt"), problem)
         return size + extra
 
     async def _work(self) -> None:
@@ -137,7 +131,7 @@ class BatchEncoder:
             if limit:
                 count = partial(_encode_one, encode)
                 for index, text in group.items():
-                    refuse_if_far_too_long(requests[index], text, limit, count, self._context_length)
+                    refuse_if_far_too_long(requests[index], text, limit, count)
             encoded = encode(list(group.values()), add_special_tokens=special)
             prompts.update(zip(group, encoded, strict=True))
         return [prompts[index] for index in range(len(requests))]

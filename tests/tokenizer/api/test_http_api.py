@@ -124,6 +124,10 @@ def message(**fields):
     return {"messages": [CHAT[0] | fields]}
 
 
+def schema_format(named):
+    return {"response_format": {"type": "json_schema", "json_schema": named}}
+
+
 BAD_FIELDS = [
     ({"prompt": None}, "prompt", "required"),
     ({"prompt": ""}, "prompt", "empty"),
@@ -148,7 +152,32 @@ BAD_FIELDS = [
     ({"max_tokens": 2**64}, "max_tokens", "2147483647"),
     ({"max_completion_tokens": 5000}, "max_completion_tokens", "4096"),
     ({"max_completion_tokens": 5, "max_tokens": 6}, "max_completion_tokens", "differ"),
-    ({"response_format": {"type": "json_object", "schema": {}}}, "response_format", "takes no 'schema'"),
+    (
+        {"response_format": {"type": "json_object", "schema": {}}},
+        "response_format.schema",
+        "json_schema.schema",
+    ),
+    (schema_format({"properties": {}}), "response_format.json_schema.properties", "json_schema.schema"),
+    (schema_format(None), "response_format.json_schema", "required"),
+    ({"guided_choice": []}, "guided_choice", "empty"),
+    ({"guided_regex": "("}, "guided_regex", ""),
+    ({"guided_regex": "a", "regex": "a"}, "guided_regex", "cannot go with regex"),
+    (
+        {"structured_outputs": {"regex": "a", "choice": ["a"]}},
+        "structured_outputs",
+        "structured_outputs.regex",
+    ),
+    (
+        {"structured_outputs": {"whitespace_pattern": " "}},
+        "structured_outputs.whitespace_pattern",
+        "not supported",
+    ),
+    ({"lora_path": "sql"}, "lora_path", "use model"),
+    ({"prompt_logprobs": 0}, "prompt_logprobs", "use prompt_logprobs_from"),
+    (message(function_call={"name": "f"}), "messages[0].function_call", "use tool_calls"),
+    (message(content=[{"type": "file"}]), "messages[0].content[0].type", "'image_url'"),
+    (message(content=[{"text": "a"}]), "messages[0].content[0].type", "required"),
+    (message(content=[{"type": "text", "text": 1}]), "messages[0].content[0].text", "str"),
     ({"n": 129}, "n", "128"),
     ({"logprobs": 129}, "logprobs", "from 0 to 128"),
     ({"logprob_token_ids": [1]}, "logprob_token_ids", "needs logprobs"),
@@ -258,7 +287,8 @@ async def test_an_http_request_can_be_aborted_by_its_id(api_server):
     api_server.engine.script = [100]
     chunks = await api_server.openai.completions.create(model=MODEL, prompt="Hi", stream=True)
     request_id = (await anext(chunks)).id
+    api_server.engine.script = [END]
     status, _ = await api_server.post(COMPLETIONS, {"prompt": "Hi"}, headers={"X-Request-Id": request_id})
-    assert status == 409
+    assert status == 200  # another request may have the same id, and its end does not free that
     assert await api_server.grpc.abort(request_id)
     assert [chunk.choices[0].finish_reason async for chunk in chunks] == ["abort"]

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import io
 import json
+import struct
 import threading
 
 import numpy as np
@@ -68,6 +69,14 @@ def noise(width=SIDE, height=SIDE, channels=3):
 def saved(image, kind="PNG", **options):
     image.save(file := io.BytesIO(), kind, **options)
     return file.getvalue()
+
+
+def gif(extensions, frame_side=1):
+    """A screen of one pixel, with two colours. The frame may claim to be larger."""
+    screen = b"GIF89a" + struct.pack("<HHBBB", 1, 1, 0x80, 0, 0) + bytes(RED + BLUE)
+    return (
+        screen + extensions + b"," + struct.pack("<4HB", 0, 0, frame_side, frame_side, 0) + b"\2\2\x44\1\0;"
+    )
 
 
 def asking(*sources, text="What is it?"):
@@ -162,6 +171,8 @@ def flat(mode, colour):
             RED,
         ),
         (saved(flat("RGB", RED), exif=b"Exif\0\0not a TIFF header"), RED),
+        (saved(flat("RGB", RED), "GIF", save_all=True, append_images=[flat("RGB", BLUE)], loop=0), RED),
+        (saved(flat("P", RED), "GIF", transparency=0, disposal=2, comment=b"a" * 1000), WHITE),
     ],
     ids=lambda value: "" if isinstance(value, bytes) else None,
 )
@@ -182,6 +193,28 @@ async def test_the_rotation_tag_is_applied(small, kind):
     assert len(seen) == 8
 
 
+async def test_opening_a_gif_allocates_nothing_for_its_frame(small, monkeypatch):
+    data, filled, fill = gif(b"!\xf9\4\x08\0\0\0\0", frame_side=400), [], Image.core.fill
+    monkeypatch.setattr(Image.core, "fill", lambda *given: filled.append(given[1]) or fill(*given))
+    assert "the limit is 100000" in await refusal(small(max_image_pixels=100_000), data)
+    assert filled == []
+    Image.open(io.BytesIO(data))  # as Pillow would, had it been given the whole file
+    assert filled == [(400, 400)]
+
+
+async def test_low_detail_is_the_one_tile_that_transformers_makes_without_splitting(small):
+    config, request = {"size": {"longest_edge": 64}}, asking(*[saved(noise(50, 30))] * 2)
+    request.prompt.messages[1]["content"][1]["detail"] = "low"
+    low, high = await (images := small(config)).open(request.prompt, request, int)
+    await images.tile([low, high])
+    theirs = reference(**config, do_image_splitting=False, max_image_size={"longest_edge": SIDE})
+    (tile,) = theirs([noise(50, 30)], do_rescale=False, do_normalize=False)["pixel_values"][0]
+    assert [each.pixels for each in low.tiles] == [
+        np.asarray(tile).transpose(1, 2, 0).astype(np.uint8).tobytes()
+    ]
+    assert (low.text.count("<image>"), low.tile_bytes) == (2, 3 * SIDE**2) and len(high.tiles) > 1
+
+
 async def test_data_urls(small):
     data = saved(noise())
     for digits in (base64.b64encode(data), base64.encodebytes(data).rstrip(b"=\n").replace(b"+", b"%2B")):
@@ -193,8 +226,13 @@ async def test_data_urls(small):
 @pytest.mark.parametrize(
     ("source", "words"),
     [
-        (b"", "not a PNG, JPEG or WebP"),
-        (saved(noise(), "GIF"), "not a PNG, JPEG or WebP"),
+        (b"", "not a PNG, JPEG, WebP or GIF"),
+        (saved(noise(), "BMP"), "not a PNG, JPEG, WebP or GIF"),
+        (saved(noise(400, 400), "GIF")[:900], "400 by 400 pixels; the limit is 100000"),
+        (gif(b"", frame_side=400), "400 by 400 pixels; the limit is 100000"),
+        (gif(b"")[:19], "a GIF without a frame"),
+        (saved(noise(), "GIF")[:-100], "damaged"),
+        (gif(b"!\xfe" + b"\1a" * 2**16 + b"\0"), "too much before its first frame"),
         (saved(noise())[:200], "damaged"),
         (saved(noise(400, 400))[:200], "400 by 400 pixels; the limit is 100000"),
         (saved(Image.new("1", (70000, 1))), "the limit for a side is 65535"),

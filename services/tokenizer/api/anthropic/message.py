@@ -30,7 +30,7 @@ class Message:
         self.requests, self.stream = [request_of(body, request_id)], body.stream
         self._max_tokens = body.max_tokens
         self._hides_thought = body.thinking is not None and body.thinking.display == "omitted"
-        self._head = {
+        self._head: dict[str, Any] = {
             # Not the request's id: callers may repeat that, and Claude Code merges messages that share an id.
             "id": f"msg_{secrets.token_hex(16)}",
             "type": "message",

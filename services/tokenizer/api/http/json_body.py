@@ -11,7 +11,7 @@ import grpc
 import msgspec
 from msgspec.inspect import ListType, StructType, Type, UnionType, type_info
 
-from kvbaton.errors import RequestError, brief
+from kvbaton.errors import INVALID_JSON, RequestError, brief
 
 from ...admission.shape import Shape
 from ...protocol import limits
@@ -69,7 +69,7 @@ def parse(body: bytes) -> dict[str, Any]:
                 break
             level = [item for each in nested for item in (each.values() if type(each) is dict else each)]
         else:
-            raise invalid(_printable(name), _TOO_DEEP)
+            raise _bad_body(_TOO_DEEP, name)
     return fields
 
 
@@ -170,13 +170,11 @@ def _parse_leniently(body: bytes) -> Any:
         try:
             msgspec.json.encode([name, value])
         except UnicodeEncodeError:
-            raise invalid(_printable(name), "has a lone surrogate, which is half of a character") from None
+            raise _bad_body("has a lone surrogate, which is half of a character", name) from None
     return fields
 
 
-def _printable(name: str) -> str:
-    return brief(name)[1:-1]
-
-
-def _bad_body(problem: str) -> RequestError:
-    return RequestError(grpc.StatusCode.INVALID_ARGUMENT, f"the body {problem}")
+def _bad_body(problem: str, name: str | None = None) -> RequestError:
+    field = None if name is None else brief(name)[1:-1]
+    message = f"{field or 'the body'} {problem}"
+    return RequestError(grpc.StatusCode.INVALID_ARGUMENT, message, field=field, reason=INVALID_JSON)

@@ -14,10 +14,12 @@ from ..http.adapter import Route
 from ..http.encoding import event
 from ..http.exchange import HttpExchange
 from ..http.generate import generate
-from . import pooling, sessions, tokenization
-from .chat import ChatCompletion
-from .completions import Completion
+from .chat import ChatBody, ChatCompletion
+from .completions import Completion, CompletionBody
 from .errors import error_fields
+from .pooling import EmbeddingsBody, RerankBody, embeddings, rerank
+from .sessions import SessionBody, close_session, open_session
+from .tokenization import DetokenizeBody, TokenizeBody, detokenize, tokenize
 
 
 class OpenAIAdapter:
@@ -29,19 +31,29 @@ class OpenAIAdapter:
 
     def routes(self) -> list[Route]:
         frontend, model = self._frontend, self._frontend.model
-        completions = partial(generate, frontend, partial(Completion, model), "cmpl")
-        chat_completions = partial(generate, frontend, partial(ChatCompletion, model), "chatcmpl")
         return [
-            Route("POST", "/v1/completions", completions),
-            Route("POST", "/v1/chat/completions", chat_completions),
-            Route("POST", "/v1/embeddings", partial(pooling.embeddings, frontend)),
-            Route("POST", "/v1/rerank", partial(pooling.rerank, frontend)),
-            Route("POST", "/v1/sessions", partial(sessions.open_session, frontend)),
-            Route("DELETE", "/v1/sessions/{id}", partial(sessions.close_session, frontend)),
-            Route("GET", "/v1/models", self._models),
-            Route("GET", "/v1/models/{name:.+}", self._model),
-            Route("POST", "/tokenize", partial(tokenization.tokenize, frontend)),
-            Route("POST", "/detokenize", partial(tokenization.detokenize, frontend)),
+            Route(
+                "POST",
+                "/v1/completions",
+                partial(generate, frontend, partial(Completion, model), "cmpl"),
+                "Continue one prompt, or a batch of them.",
+                CompletionBody,
+            ),
+            Route(
+                "POST",
+                "/v1/chat/completions",
+                partial(generate, frontend, partial(ChatCompletion, model), "chatcmpl"),
+                "Write the next message of a chat.",
+                ChatBody,
+            ),
+            Route("POST", "/v1/embeddings", partial(embeddings, frontend), "Embed texts.", EmbeddingsBody),
+            Route("POST", "/v1/rerank", partial(rerank, frontend), "Rank documents.", RerankBody),
+            Route("POST", "/v1/sessions", partial(open_session, frontend), "Open a session.", SessionBody),
+            Route("DELETE", "/v1/sessions/{id}", partial(close_session, frontend), "Delete a session."),
+            Route("GET", "/v1/models", self._models, "List the model and its LoRA adapters."),
+            Route("GET", "/v1/models/{name:.+}", self._model, "Describe the model or an adapter."),
+            Route("POST", "/tokenize", partial(tokenize, frontend), "Tokenize a prompt.", TokenizeBody),
+            Route("POST", "/detokenize", partial(detokenize, frontend), "Decode tokens.", DetokenizeBody),
         ]
 
     def authorization(self, headers: Mapping[str, str]) -> str:

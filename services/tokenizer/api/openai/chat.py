@@ -1,5 +1,7 @@
 """/v1/chat/completions."""
 
+from collections.abc import Iterable
+from itertools import chain
 from typing import Any
 
 from ...model_info import ModelInfo
@@ -7,14 +9,20 @@ from ...outputs.delta import Delta
 from ...parsing.message import ToolCallDelta
 from ...protocol.request import invalid
 from ..http import json_body
+from . import custom_tools
 from .generation import UNSUPPORTED, GenerationBody, OpenAIGeneration
 from .logprobs import chat_logprobs
-from .messages import parse_messages
+from .messages import UNSUPPORTED_IN_MESSAGES, ChatMessage, chat_of
+
+_UNSUPPORTED = {**UNSUPPORTED, **UNSUPPORTED_IN_MESSAGES}
 
 
-class _ChatBody(GenerationBody, kw_only=True):
-    messages: list[dict[str, Any]]
+class ChatBody(GenerationBody, kw_only=True):
+    """A request in the form of OpenAI's chat completions."""
+
+    messages: list[ChatMessage]
     top_logprobs: int = 0
+    include_reasoning: bool = True
 
 
 class ChatCompletion(OpenAIGeneration):
@@ -23,7 +31,7 @@ class ChatCompletion(OpenAIGeneration):
     response_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
     def __init__(self, model: ModelInfo, data: bytes, request_id: str) -> None:
-        body = json_body.convert(json_body.parse(data), _ChatBody, UNSUPPORTED)
+        body = json_body.convert(json_body.parse(data), ChatBody, _UNSUPPORTED)
         if not isinstance(body.logprobs, bool | None):
             raise invalid("logprobs", "must be true or false in a chat; top_logprobs takes the number")
         if body.top_logprobs and not body.logprobs:
@@ -31,13 +39,22 @@ class ChatCompletion(OpenAIGeneration):
         if body.prompt_logprobs_from is not None:
             raise invalid("prompt_logprobs_from", "applies only to /v1/completions")
         body.logprobs = body.top_logprobs if body.logprobs else None
-        prompts = {"messages": parse_messages(body.messages)}
+        prompts = {"messages": chat_of(body.messages)}
         super().__init__(model, body, prompts, request_id, field_names={"logprobs": "top_logprobs"})
+        self._include_reasoning = body.include_reasoning
+        self._tools = body.tools
 
-    def content(self, delta: Delta) -> dict[str, Any]:
-        message: dict[str, Any] = {"role": "assistant"} if delta.is_first else {}
+    def events(self, delta: Delta) -> Iterable[bytes]:
+        """As with OpenAI, the first chunk has only the role. Some clients read no content from that one."""
+        chunk = self.chunk(delta, first=False)
+        if not delta.is_first:
+            return chunk
+        return chain(self.chunk(Delta(delta.sequence, "", (), None, 0), first=True), chunk)
+
+    def content(self, delta: Delta, *, first: bool) -> dict[str, Any]:
+        message: dict[str, Any] = {"role": "assistant"} if first else {}
         message["content"] = delta.text or (None if delta.tool_calls else "")
-        if delta.reasoning:
+        if delta.reasoning and self._include_reasoning:
             message["reasoning_content"] = delta.reasoning
         if delta.tool_calls:
             message["tool_calls"] = [self._tool_call(call) for call in delta.tool_calls]
@@ -48,8 +65,8 @@ class ChatCompletion(OpenAIGeneration):
         }
 
     def _tool_call(self, call: ToolCallDelta) -> dict[str, Any]:
-        index = {"index": call.index} if self.stream else {}
-        if not call.id:
-            return index | {"function": {"arguments": call.arguments}}
-        function = {"name": call.name, "arguments": call.arguments}
-        return index | {"id": call.id, "type": "function", "function": function}
+        head: dict[str, Any] = {"index": call.index, "id": call.id} if self.stream else {"id": call.id}
+        if any(tool.get("type") == "custom" and tool["custom"]["name"] == call.name for tool in self._tools):
+            custom = {"name": call.name, "input": custom_tools.input_of(call.arguments)}
+            return head | {"type": "custom", "custom": custom}
+        return head | {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}

@@ -17,7 +17,9 @@ from .logprobs import CompletionLogprobs
 _OnePrompt = str | list[int]
 
 
-class _CompletionBody(GenerationBody, kw_only=True):
+class CompletionBody(GenerationBody, kw_only=True):
+    """A request in the form of OpenAI's completions."""
+
     prompt: str | list[int | str | list[int]] | None = None
     prompt_embeddings: str | None = None  # in base64
     echo: bool = False
@@ -29,7 +31,7 @@ class Completion(OpenAIGeneration):
     response_object = chunk_object = "text_completion"
 
     def __init__(self, model: ModelInfo, data: bytes, request_id: str) -> None:
-        body = json_body.convert(json_body.parse(data), _CompletionBody, UNSUPPORTED)
+        body = json_body.convert(json_body.parse(data), CompletionBody, UNSUPPORTED)
         if isinstance(body.logprobs, bool):
             body.logprobs = 0 if body.logprobs else None
         if body.prompt_logprobs_from is not None and not body.echo:
@@ -41,9 +43,9 @@ class Completion(OpenAIGeneration):
         self._vocabulary = model.vocabulary
         self._logprobs: dict[SequenceState, CompletionLogprobs] = {}
 
-    def content(self, delta: Delta) -> dict[str, Any]:
+    def content(self, delta: Delta, *, first: bool) -> dict[str, Any]:
         sequence, logprobs = delta.sequence, None
-        echo = self._prompt_text(sequence) if self._echo and delta.is_first else None
+        echo = self._prompt_text(sequence) if self._echo and first else None
         if sequence.formatter:
             if sequence not in self._logprobs:
                 self._logprobs[sequence] = CompletionLogprobs(sequence.formatter)
@@ -66,7 +68,7 @@ def prompts_in(value: Any, name: str) -> dict[str, str | list[int]]:
     return {f"{name}[{index}]": item for index, item in enumerate(value)}
 
 
-def _prompts_of(body: _CompletionBody) -> dict[str, Any]:
+def _prompts_of(body: CompletionBody) -> dict[str, Any]:
     if body.prompt_embeddings is None:
         if body.prompt is None:
             raise invalid("prompt", "is required")

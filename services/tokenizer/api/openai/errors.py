@@ -14,7 +14,8 @@ def error_fields(error: RequestError, status: int) -> dict[str, Any]:
     message, code = error.message, error.reason or _CODES.get(status, error.code.name.lower())
     if isinstance(error, ContextLengthExceeded):
         # Some clients, such as LiteLLM, look for these words and not for the code.
-        message = f"This model's maximum context length is {error.limit} tokens: {message}"
+        length = "exceeded" if error.limit is None else f"{error.limit} tokens"
+        message = f"This model's maximum context length is {length}: {message}"
     elif status == 404 and error.field == "model":
         code = "model_not_found"
     return {"message": message, "type": kind, "param": error.field, "code": code}

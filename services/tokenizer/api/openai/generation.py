@@ -7,70 +7,54 @@ from typing import Any, ClassVar
 
 import msgspec
 
-from kvbaton.errors import brief
-
 from ...model_info import ModelInfo
 from ...outputs.delta import Delta, SequenceState
 from ...protocol.logprobs import hidden_state_of
-from ...protocol.request import Options, Request, invalid
+from ...protocol.request import Request, invalid
 from ..http.encoding import event, event_parts
 from ..http.generate import REQUEST_ID_HEADER
-from ..http.json_body import Neutral, convert
+from ..http.json_body import Instead, Neutral
+from .constraints import UNSUPPORTED_CONSTRAINTS, ConstraintFields, apply_constraint
+from .peer_fields import PEER_FIELDS
 
 _DONE = b"data: [DONE]\n\n"
+# OpenAI's fields that change the result. Those that do not, such as `store` and `service_tier`, are ignored.
 UNSUPPORTED: Neutral = {
     "best_of": [1],
     "top_logprobs": [0],
-    "prompt_logprobs": [],
     "echo": [False],
     "suffix": [""],
-    "functions": [[]],
-    "function_call": ["none", "auto"],
+    "functions": Instead("tools", [[]]),
+    "function_call": Instead("tool_choice", ["none", "auto"]),
     "modalities": [[], ["text"]],
     "audio": [],
-    "prediction": [],
-    "reasoning_effort": [],
-    "verbosity": [],
+    "moderation": [],
     "web_search_options": [],
-    "store": [False],
-    "service_tier": ["auto", "default"],
-    "use_beam_search": [False],
-    "length_penalty": [1, 1.0],
-    "truncate_prompt_tokens": [],
+    **PEER_FIELDS,
+    **UNSUPPORTED_CONSTRAINTS,
 }
 
 
-class _StreamOptions(msgspec.Struct):
+class StreamOptions(msgspec.Struct):
+    """Where a stream reports usage: in a last chunk, and in every chunk."""
+
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class GenerationBody(Options, kw_only=True):
+class GenerationBody(ConstraintFields, kw_only=True):
     """The fields that both endpoints take."""
 
     logprobs: bool | int | None = None  # a number in completions, and a switch in chats
     stream: bool = False
-    stream_options: dict[str, Any] = msgspec.field(default_factory=dict)
+    stream_options: StreamOptions = msgspec.field(default_factory=StreamOptions)
     return_token_ids: bool = False
     max_completion_tokens: int | None = None
-    response_format: dict[str, Any] = msgspec.field(default_factory=dict)
     # The caller's own labels, which have no effect.
     user: str = ""
     safety_identifier: str = ""
     prompt_cache_key: str = ""
     metadata: dict[str, Any] | None = None
-
-
-class _SchemaFormat(msgspec.Struct):
-    type: str
-    json_schema: dict[str, Any]
-
-
-class _NamedSchema(msgspec.Struct):
-    schema: dict[str, Any]
-    strict: bool = True  # output always follows the schema, which false allows too
-    name: str = ""
-    description: str = ""
 
 
 class OpenAIGeneration(ABC):
@@ -95,9 +79,8 @@ class OpenAIGeneration(ABC):
             if body.max_tokens not in (None, body.max_completion_tokens):
                 raise invalid("max_completion_tokens", "and max_tokens differ; send one of them")
             body.max_tokens, field_names["max_tokens"] = body.max_completion_tokens, "max_completion_tokens"
-        _apply_response_format(body, field_names)
-        neutral = {"include_obfuscation": [False]}
-        self._stream_options = convert(body.stream_options, _StreamOptions, neutral, "stream_options.")
+        apply_constraint(body, field_names)
+        self._stream_options = body.stream_options
         ids = [request_id] if len(prompts) == 1 else [f"{request_id}-{at}" for at in range(len(prompts))]
         repeats_prompt = repeats_prompt or body.return_token_ids
         self.requests = [
@@ -114,19 +97,22 @@ class OpenAIGeneration(ABC):
         }
 
     @abstractmethod
-    def content(self, delta: Delta) -> dict[str, Any]:
+    def content(self, delta: Delta, *, first: bool) -> dict[str, Any]:
         """The fields of a choice that hold its text and its logprobs."""
 
     def response(self, outputs: list[Delta]) -> dict[str, Any]:
         return self._head | {
-            "choices": (self._choice(output) for output in outputs),
+            "choices": (self._choice(output, first=True) for output in outputs),
             "usage": _total_usage([output.sequence for output in outputs]),
             "weight_version": outputs[-1].sequence.weight_version,
         }
 
     def events(self, delta: Delta) -> Iterable[bytes]:
+        return self.chunk(delta, first=delta.is_first)
+
+    def chunk(self, delta: Delta, *, first: bool) -> Iterable[bytes]:
         chunk = self._head | {
-            "choices": [self._choice(delta)],
+            "choices": [self._choice(delta, first=first)],
             "weight_version": delta.sequence.weight_version,
         }
         if self._stream_options.continuous_usage_stats:
@@ -140,14 +126,15 @@ class OpenAIGeneration(ABC):
             return _DONE
         return event(self._head | {"choices": [], "usage": _total_usage(sequences)}) + _DONE
 
-    def _choice(self, delta: Delta) -> dict[str, Any]:
+    def _choice(self, delta: Delta, *, first: bool) -> dict[str, Any]:
         sequence = delta.sequence
         choice = {
             "index": sequence.index * sequence.request.options.n + sequence.sample,
-            **self.content(delta),
+            **self.content(delta, first=first),
             "finish_reason": delta.finish_reason,
         }
         if delta.finish_reason:
+            choice["stop_reason"] = _stop_reason(delta)
             choice["seed"], choice["weight_version"] = sequence.seed, sequence.weight_version
             if sequence.turn_id:
                 choice["turn_id"] = sequence.turn_id
@@ -155,7 +142,7 @@ class OpenAIGeneration(ABC):
             choice["hidden_states"] = (hidden_state_of(each).tolist() for each in delta.hidden_states)
         if self._token_ids:
             choice["token_ids"] = list(delta.token_ids)
-            if delta.is_first:
+            if first:
                 choice["prompt_token_ids"] = sequence.prompt
         return choice
 
@@ -166,43 +153,27 @@ def _total_usage(sequences: list[SequenceState]) -> dict[str, Any]:
 
 def _usage(sequences: list[SequenceState], completion_tokens: int) -> dict[str, Any]:
     """The samples of one request count its prompt once."""
-    prompt_tokens = cached_tokens = retractions = 0
+    prompt_tokens = cached_tokens = reasoning_tokens = retractions = 0
     index = None
     for sequence in sequences:
         if index != (index := sequence.index):
             prompt_tokens += len(sequence.prompt)
             cached_tokens += sequence.cached_tokens
+        reasoning_tokens += sequence.reasoning_tokens
         retractions += sequence.retractions
     return {
         "prompt_tokens": prompt_tokens,
         "completion_tokens": completion_tokens,
         "total_tokens": prompt_tokens + completion_tokens,
         "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        "completion_tokens_details": {"reasoning_tokens": min(reasoning_tokens, completion_tokens)},
         "retractions": retractions,
     }
 
 
-def _apply_response_format(body: GenerationBody, field_names: dict[str, str]) -> None:
-    """Turn response_format into the option that it stands for."""
-    form = body.response_format
-    kind = form.get("type", "text" if not form else None)
-    if kind in ("text", "json_object") and (others := sorted(form.keys() - {"type"})):
-        raise invalid(
-            "response_format", f"of type {kind} takes no {brief(others[0])}; json_schema takes a schema"
-        )
-    if kind == "text":
-        return
-    if body.constraint:
-        raise invalid("response_format", f"cannot go with {body.constraint}")
-    if kind == "json_object":
-        body.json_schema, field_names["json_schema"] = {"type": "object"}, "response_format"
-    elif kind == "json_schema":
-        named = convert(form, _SchemaFormat, {}, "response_format.").json_schema
-        body.json_schema = convert(named, _NamedSchema, {}, "response_format.json_schema.").schema
-        field_names["json_schema"] = "response_format.json_schema.schema"
-    elif kind == "structural_tag":
-        body.structural_tag = {name: value for name, value in form.items() if name != "type"}
-        field_names["structural_tag"] = "response_format"
-    else:
-        problem = f"must be text, json_object, json_schema or structural_tag, not {brief(kind)}"
-        raise invalid("response_format.type", problem)
+def _stop_reason(last: Delta) -> str | int | None:
+    """As in vLLM: the caller's stop string or stop token that ended the output."""
+    if last.sequence.stop_string or last.finish_reason in ("length", "abort") or not last.token_ids:
+        return last.sequence.stop_string or None
+    token = last.token_ids[-1]
+    return token if token in last.sequence.request.options.stop_token_ids else None

@@ -4,82 +4,132 @@ from typing import Any, Literal
 
 import msgspec
 
-from kvbaton.errors import brief
-
 from ...inputs import validation
 from ...protocol.request import Chat, chat_message, invalid
-from ..http.json_body import Neutral, convert
+from ..http.json_body import Instead, Neutral
+from . import custom_tools
 
-# Clients send an earlier response back with the empty fields that it came with.
-_UNSUPPORTED: Neutral = {"function_call": [], "refusal": [""], "annotations": [[]], "audio": []}
+UNSUPPORTED_IN_MESSAGES: Neutral = {"messages.function_call": Instead("tool_calls"), "messages.audio": []}
+_ANSWERING_ROLES = ("assistant", "tool")  # a model or a tool may have had nothing to say
 
 
-class _Function(msgspec.Struct):
+class FunctionCall(msgspec.Struct):
+    """The name and the JSON arguments of a call."""
+
     name: str
     arguments: str | dict[str, Any] = "{}"
 
 
-class _ToolCall(msgspec.Struct):
-    function: _Function
+class CustomCall(msgspec.Struct):
+    """The name and the text of a call to a custom tool."""
+
+    name: str
+    input: str = ""
+
+
+class ChatToolCall(msgspec.Struct):
+    """A call that the model made. It has `function` or `custom`."""
+
     id: str = ""
-    type: Literal["function"] = "function"
+    type: Literal["function", "custom"] = "function"
+    function: FunctionCall | None = None
+    custom: CustomCall | None = None
 
 
-class _Message(msgspec.Struct):
-    role: str
-    content: str | list[dict[str, Any]] | None = None
-    name: str = ""
-    tool_calls: list[_ToolCall] = []
-    tool_call_id: str = ""
-    reasoning_content: str = ""
-    reasoning: str = ""  # as some clients spell it
+class ImageUrl(msgspec.Struct):
+    """A data: URL, or one on the server's --image-hosts. With the detail `low`, the model sees one tile."""
+
+    url: str
+    detail: Literal["auto", "low", "high", "original"] = "auto"
 
 
-class _TextPart(msgspec.Struct):
-    type: str
+class ChatImagePart(msgspec.Struct, tag_field="type", tag="image_url"):
+    """An image."""
+
+    image_url: str | ImageUrl
+
+
+class ChatTextPart(msgspec.Struct, tag_field="type", tag="text"):
+    """Text."""
+
     text: str
 
 
-class _ImagePart(msgspec.Struct):
-    type: str
-    image_url: str | dict[str, Any]
+class ChatRefusalPart(msgspec.Struct, tag_field="type", tag="refusal"):
+    """An assistant's refusal, which the model sees as its text."""
+
+    refusal: str
 
 
-class _ImageUrl(msgspec.Struct):
-    url: str
+class ChatThinkingPart(msgspec.Struct, tag_field="type", tag="thinking"):
+    """An assistant's reasoning, where a client keeps it among the content."""
+
+    thinking: str
 
 
-def parse_messages(messages: list[dict[str, Any]]) -> Chat:
+Part = str | ChatTextPart | ChatImagePart | ChatRefusalPart | ChatThinkingPart
+
+
+class ChatMessage(msgspec.Struct):
+    """One message of a chat."""
+
+    role: str
+    content: str | list[Part] | None = None
+    name: str = ""
+    tool_calls: list[ChatToolCall] = []
+    tool_call_id: str = ""
+    reasoning_content: str = ""
+    reasoning: str = ""  # as some clients spell it
+    refusal: str = ""
+
+
+def chat_of(messages: list[ChatMessage]) -> Chat:
     validation.check_chat_length(len(messages), "messages")
-    return Chat([_message(fields, f"messages[{index}].") for index, fields in enumerate(messages)])
+    return Chat([_message(message, f"messages[{index}].") for index, message in enumerate(messages)])
 
 
-def _message(fields: dict[str, Any], path: str) -> dict[str, Any]:
-    message = convert(fields, _Message, _UNSUPPORTED, path)
-    content, reasoning = message.content, message.reasoning_content or message.reasoning
-    if content is None and not (message.tool_calls or reasoning):
+def _message(message: ChatMessage, path: str) -> dict[str, Any]:
+    if message.content is None and message.role not in _ANSWERING_ROLES:
         raise invalid(f"{path}content", "is required")
-    if isinstance(content, list):
-        content = [_part(part, f"{path}content[{index}].") for index, part in enumerate(content)]
+    content: str | list[dict[str, Any]] = message.refusal
+    reasoning = message.reasoning_content or message.reasoning
+    if isinstance(message.content, list):
+        thoughts = [part.thinking for part in message.content if isinstance(part, ChatThinkingPart)]
+        reasoning = reasoning or "".join(thoughts)
+        content = [
+            _part(part) for part in message.content if not isinstance(part, ChatThinkingPart)
+        ] or content
+    elif message.content:
+        content = message.content
     return chat_message(
         message.role,
-        content or "",
+        content,
         name=message.name,
-        tool_calls=msgspec.to_builtins(message.tool_calls),
+        tool_calls=[_call(call, f"{path}tool_calls[{at}].") for at, call in enumerate(message.tool_calls)],
         tool_call_id=message.tool_call_id,
         reasoning_content=reasoning,
     )
 
 
-def _part(part: dict[str, Any], path: str) -> dict[str, Any]:
-    kind = part.get("type")
-    if kind == "text":
-        return {"type": "text", "text": convert(part, _TextPart, {}, path).text}
-    if kind == "image_url":
-        url = convert(part, _ImagePart, {}, path).image_url
-        if not isinstance(url, str):
-            url = convert(url, _ImageUrl, {"detail": ["auto", "high"]}, f"{path}image_url.").url
-        return {"type": "image", "image": url}
-    if kind in ("input_audio", "audio_url"):
-        raise invalid(f"{path}type", f"is {kind!r}, and this model takes no audio")
-    raise invalid(f"{path}type", f"is {brief(kind)}, which is not supported; 'text' and 'image_url' are")
+def _part(part: str | ChatTextPart | ChatImagePart | ChatRefusalPart) -> dict[str, Any]:
+    match part:
+        case ChatImagePart(image_url=url):
+            image = ImageUrl(url) if isinstance(url, str) else url
+            return {"type": "image", "image": image.url} | (
+                {"detail": "low"} if image.detail == "low" else {}
+            )
+        case ChatTextPart():
+            return {"type": "text", "text": part.text}
+        case ChatRefusalPart():
+            return {"type": "text", "text": part.refusal}
+    return {"type": "text", "text": part}
+
+
+def _call(call: ChatToolCall, path: str) -> dict[str, Any]:
+    if call.custom:
+        function = FunctionCall(call.custom.name, custom_tools.arguments_of(call.custom.input))
+    elif call.function:
+        function = call.function
+    else:
+        raise invalid(path + call.type, "is required")
+    return {"function": msgspec.structs.asdict(function), "id": call.id, "type": "function"}

@@ -14,10 +14,27 @@ from ...outputs.pooling import embedding_of, ranking_of
 from ...protocol.request import Options, Request
 from ..http import json_body
 from ..http.exchange import HttpExchange
+from ..http.json_body import Instead, Neutral
 from .completions import prompts_in
+from .peer_fields import PEER_FIELDS
+
+# Other servers' fields that would change a vector or a score.
+_UNSUPPORTED: Neutral = {
+    **PEER_FIELDS,
+    "truncate_prompt_tokens": Instead("truncate"),
+    "max_tokens_per_doc": Instead("truncate"),
+    "rank_fields": [["text"]],
+    "add_special_tokens": [True],
+    "normalize": [True],
+    "use_activation": [True],
+    "embed_dtype": ["float32"],
+    "endianness": ["native", "little"],
+}
 
 
-class _EmbeddingsBody(msgspec.Struct, kw_only=True):
+class EmbeddingsBody(msgspec.Struct, kw_only=True):
+    """Texts or token ids to embed."""
+
     input: str | list[int | str | list[int]]
     model: str = ""
     encoding_format: Literal["float", "base64"] = "float"
@@ -29,13 +46,17 @@ class _EmbeddingsBody(msgspec.Struct, kw_only=True):
     user: str = ""  # the caller's own label
 
 
-class _Document(msgspec.Struct):
+class Document(msgspec.Struct):
+    """A document as an object."""
+
     text: str
 
 
-class _RerankBody(msgspec.Struct, kw_only=True):
+class RerankBody(msgspec.Struct, kw_only=True):
+    """Documents to score against a query."""
+
     query: str
-    documents: list[str | _Document]
+    documents: list[str | Document]
     model: str = ""
     top_n: int | None = None
     return_documents: bool = True
@@ -44,8 +65,8 @@ class _RerankBody(msgspec.Struct, kw_only=True):
 
 
 async def embeddings(frontend: Frontend, exchange: HttpExchange) -> web.StreamResponse:
-    def read(data: bytes) -> tuple[_EmbeddingsBody, list[Request]]:
-        body = json_body.convert(json_body.parse(data), _EmbeddingsBody, {})
+    def read(data: bytes) -> tuple[EmbeddingsBody, list[Request]]:
+        body = json_body.convert(json_body.parse(data), EmbeddingsBody, _UNSUPPORTED)
         return body, pooling.embed_requests(
             frontend.model,
             prompts_in(body.input, "input"),
@@ -74,8 +95,8 @@ async def embeddings(frontend: Frontend, exchange: HttpExchange) -> web.StreamRe
 
 
 async def rerank(frontend: Frontend, exchange: HttpExchange) -> web.StreamResponse:
-    def read(data: bytes) -> tuple[_RerankBody, list[str], list[Request]]:
-        body = json_body.convert(json_body.parse(data), _RerankBody, {})
+    def read(data: bytes) -> tuple[RerankBody, list[str], list[Request]]:
+        body = json_body.convert(json_body.parse(data), RerankBody, _UNSUPPORTED)
         texts = [each if isinstance(each, str) else each.text for each in body.documents]
         options = Options(model=body.model, priority=body.priority)
         requests = pooling.rerank_requests(

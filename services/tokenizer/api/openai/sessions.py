@@ -8,13 +8,15 @@ from ..http import json_body
 from ..http.exchange import HttpExchange
 
 
-class _SessionBody(msgspec.Struct):
+class SessionBody(msgspec.Struct):
+    """For how long the session may stay unused."""
+
     ttl_seconds: float | None = None
 
 
 async def open_session(frontend: Frontend, exchange: HttpExchange) -> web.StreamResponse:
     body = await exchange.read(
-        lambda data: json_body.convert(json_body.parse(data) if data.strip() else {}, _SessionBody, {})
+        lambda data: json_body.convert(json_body.parse(data) if data.strip() else {}, SessionBody, {})
     )
     session_id, ttl = await frontend.sessions.open(body.ttl_seconds)
     return await exchange.send({"id": session_id, "object": "session", "ttl_seconds": ttl})

@@ -1,7 +1,5 @@
 """/tokenize and /detokenize, as vLLM has them."""
 
-from typing import Any
-
 import msgspec
 from aiohttp import web
 
@@ -9,15 +7,22 @@ from ...frontend import Frontend
 from ...protocol.request import Options, PromptOptions, Request, invalid
 from ..http import json_body
 from ..http.exchange import HttpExchange
-from .messages import parse_messages
+from .messages import UNSUPPORTED_IN_MESSAGES, ChatMessage, chat_of
+from .peer_fields import PEER_FIELDS
+
+_UNSUPPORTED = {"return_token_strs": [False], **PEER_FIELDS, **UNSUPPORTED_IN_MESSAGES}
 
 
-class _TokenizeBody(PromptOptions):
+class TokenizeBody(PromptOptions):
+    """A prompt or messages, and the options that shape their tokens."""
+
     prompt: str | None = None
-    messages: list[dict[str, Any]] | None = None
+    messages: list[ChatMessage] | None = None
 
 
-class _DetokenizeBody(msgspec.Struct):
+class DetokenizeBody(msgspec.Struct):
+    """Token ids to turn into text."""
+
     tokens: list[int]
     model: str = ""
     skip_special_tokens: bool = False
@@ -29,17 +34,17 @@ async def tokenize(frontend: Frontend, exchange: HttpExchange) -> web.StreamResp
 
 
 async def detokenize(frontend: Frontend, exchange: HttpExchange) -> web.StreamResponse:
-    body = await exchange.read(lambda data: json_body.convert(json_body.parse(data), _DetokenizeBody, {}))
+    body = await exchange.read(lambda data: json_body.convert(json_body.parse(data), DetokenizeBody, {}))
     await frontend.loras.resolve(body.model, "model")
     text = await frontend.detokenize(body.tokens, "tokens", skip_special_tokens=body.skip_special_tokens)
     return await exchange.send({"prompt": text})
 
 
 def _request_of(data: bytes) -> Request:
-    body = json_body.convert(json_body.parse(data), _TokenizeBody, {"return_token_strs": [False]})
+    body = json_body.convert(json_body.parse(data), TokenizeBody, _UNSUPPORTED)
     options = Options(**{name: getattr(body, name) for name in PromptOptions.__struct_fields__})
     if body.messages is None and body.prompt is not None:
         return Request(body.prompt, options)
     if body.prompt is None and body.messages is not None:
-        return Request(parse_messages(body.messages), options, field_names={"prompt": "messages"})
+        return Request(chat_of(body.messages), options, field_names={"prompt": "messages"})
     raise invalid("prompt", "or messages is required, and not both")
