@@ -64,7 +64,7 @@ async def test_a_weight_update_that_the_first_release_recorded_is_still_served(r
     assert list((await real.client.generate([5, 6, 7], **options)).token_ids) == greedy(base, [5, 6, 7], 6)
 
 
-async def test_sessions_go_on_and_the_dump_is_replayed(real, checkpoints, tmp_path):
+async def test_sessions_go_on_beside_new_responses_and_the_dump_is_replayed(real, checkpoints, tmp_path):
     # The stored catalog is set aside, since its adapter's files are gone.
     places = {
         "records": shutil.copy(STORED / "records.sqlite", tmp_path),
@@ -79,6 +79,17 @@ async def test_sessions_go_on_and_the_dump_is_replayed(real, checkpoints, tmp_pa
     async def prompt_of(prompt, **options):
         answer = await real.client.generate(prompt, **scored, **options)
         return [position.token.token_id for position in answer.prompt_logprobs]
+
+    # Responses need no migration: they are new records in the same tables.
+    responses = real.http.responses
+    first = await responses.create(model="tiny", input="Grüße", max_output_tokens=2)
+    second = await responses.create(
+        model="tiny", input="More", max_output_tokens=2, previous_response_id=first.id
+    )
+    other = (await real.add_api_server()).http.responses
+    assert await other.retrieve(first.id) == first and await other.retrieve(second.id) == second
+    inputs = [item.content[0].text async for item in other.input_items.list(second.id, order="asc")]
+    assert (inputs[0], inputs[-1]) == ("Grüße", "More")
 
     for history, options in ((HISTORY, {}), (HISTORY[:2], {"parent_turn": FIRST_TURN})):
         messages = [{"role": role, "content": content} for role, content in history] + turn

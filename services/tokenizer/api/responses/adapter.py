@@ -49,7 +49,9 @@ class ResponsesAdapter(OpenAIAdapter):
 
     def error_event(self, error: RequestError, status: int) -> bytes:
         """SDKs raise on an event with an `error` object, and Codex waits for `response.failed`. So both are sent."""
-        stream, body = _stream.get(), self.error_body(error, status)
+        stream, body = _stream.get(None), self.error_body(error, status)
+        if stream is None:
+            return super().error_event(error, status)
 
         def event(number: int) -> bytes:
             return named_event(body["error"] | body | {"type": "error", "sequence_number": number})

@@ -13,10 +13,11 @@ from kvbaton.rpc.lifecycle import spawn
 from ...admission.budget import Account
 from ...frontend import Frontend
 from ...outputs.merge import CallOutputs
-from ..http.app import _as_request_error
+from ..refusals import as_request_error
 from . import store as stores
 from .builder import Response, ResponseBuilder, lifecycle_event
 from .conversation import Conversation
+from .record import attempts
 from .store import ResponseStore, Stored
 
 log = logging.getLogger(__name__)
@@ -76,7 +77,7 @@ class BackgroundResponse:
             if not self._started.done():
                 self._started.set_exception(error)
             elif not self._started.cancelled():
-                builder.fail(_as_request_error(error))
+                builder.fail(as_request_error(error))
                 await self._end()
 
     async def _generate(self, outputs: CallOutputs) -> None:
@@ -132,11 +133,13 @@ class BackgroundResponse:
         """Returns whether the response was still in progress."""
         if not self._block:
             self._block, self._events = bytes(self._events), bytearray()
-        while not await self._store.update(self._stored, response, self._block):
+        async for _ in attempts():
+            if await self._store.update(self._stored, response, self._block):
+                break
             current = await self._store.peek(self._stored.id)
             if not current.state.running:
                 return False
-            self._stored.version = current.version  # only a write of our own leaves it running
+            self._stored.version = current.version  # an earlier write of ours, which seemed to fail
         self._account.grow(-len(self._block))
         self._block = b""
         return True

@@ -6,15 +6,21 @@ import msgspec
 
 from kvbaton.errors import brief
 
+from ...inputs.tools import TOOLS
+from ...protocol import limits
 from ...protocol.request import Options, invalid
 from ..http import json_body
 from ..http.json_body import Instead, Neutral
+from ..openai.peer_fields import PEER_FIELDS
 from .items import GivenItem, with_type
 from .tagged import Tagged
 from .tools import Tool, chat_tool_choice
 
+_ITEMS = 2 * limits.MESSAGES  # several may make one message
 _METADATA_KEYS, _KEY_CHARACTERS, _VALUE_CHARACTERS = 16, 64, 512  # as OpenAI has them
 _UNSUPPORTED: Neutral = {
+    **PEER_FIELDS,
+    "structured_outputs": Instead("text.format, regex or ebnf"),
     "conversation": Instead("previous_response_id"),
     "prompt": Instead("instructions"),
     "messages": Instead("input"),
@@ -28,26 +34,26 @@ _UNSUPPORTED: Neutral = {
 _OTHER_APIS_OPTIONS = ("n", "session_id", "prompt_logprobs_from", "hidden_states_from")
 
 
-class _PlainText(Tagged, tag="text"):
+class TextFormat(Tagged, tag="text"):
     pass
 
 
-class _JsonObject(Tagged, tag="json_object"):
+class JsonObjectFormat(Tagged, tag="json_object"):
     pass
 
 
-class _JsonSchema(Tagged, tag="json_schema"):
+class JsonSchemaFormat(Tagged, tag="json_schema"):
     schema: dict[str, Any]
     name: str = ""
     description: str | None = None
     strict: bool = False
 
 
-class _Text(msgspec.Struct):
-    format: _PlainText | _JsonObject | _JsonSchema = msgspec.field(default_factory=_PlainText)
+class TextOptions(msgspec.Struct):
+    format: TextFormat | JsonObjectFormat | JsonSchemaFormat = msgspec.field(default_factory=TextFormat)
 
 
-class _Reasoning(msgspec.Struct):
+class ReasoningOptions(msgspec.Struct):
     effort: str | None = None
     summary: Literal["auto", "concise", "detailed", "none"] | None = None
 
@@ -64,8 +70,8 @@ class ResponseBody(Options, kw_only=True):
     previous_response_id: str | None = None
     truncation: Literal["auto", "disabled"] = "disabled"
     tools: list[Tool] = msgspec.field(default_factory=list)  # type: ignore[assignment]
-    text: _Text = msgspec.field(default_factory=_Text)
-    reasoning: _Reasoning = msgspec.field(default_factory=_Reasoning)
+    text: TextOptions = msgspec.field(default_factory=TextOptions)
+    reasoning: ReasoningOptions = msgspec.field(default_factory=ReasoningOptions)
     max_output_tokens: int | None = None
     top_logprobs: int = 0
     include: list[str] = msgspec.field(default_factory=list)
@@ -81,6 +87,9 @@ class ResponseBody(Options, kw_only=True):
 
 def parse_body(data: bytes) -> ResponseBody:
     fields = json_body.parse(data)
+    for name, most in (("input", _ITEMS), ("tools", TOOLS)):  # before any work for each of them
+        if isinstance(fields.get(name), list) and len(fields[name]) > most:
+            raise invalid(name, f"has {len(fields[name])} items; the limit is {most}")
     if isinstance(fields.get("input"), list):
         fields["input"] = [with_type(item) for item in fields["input"]]
     body = json_body.convert(fields, ResponseBody, _UNSUPPORTED)
@@ -112,11 +121,11 @@ def options_of(body: ResponseBody) -> tuple[Options, dict[str, str]]:
     if body.top_logprobs or "message.output_text.logprobs" in body.include:
         set_option("logprobs", "top_logprobs", body.top_logprobs)
     form = body.text.format
-    if body.constraint and not isinstance(form, _PlainText):
+    if body.constraint and not isinstance(form, TextFormat):
         raise invalid("text.format", f"cannot go with {body.constraint}")
-    if isinstance(form, _JsonObject):
+    if isinstance(form, JsonObjectFormat):
         set_option("json_schema", "text.format", {"type": "object"})
-    elif isinstance(form, _JsonSchema):
+    elif isinstance(form, JsonSchemaFormat):
         set_option("json_schema", "text.format.schema", form.schema)
         options.strict_schema = form.strict
     return options, names

@@ -85,6 +85,7 @@ class ResponseBuilder:
         self._open: OutputItem | None = None
         self._place: dict[str, Any] = {}  # of the open item, as its events give it
         self._logprobs: list[msgspec.Raw] = []  # of tokens whose text has not come yet
+        self._reasoning_tokens = 0
         self._announce("created")
         self._announce("in_progress")
 
@@ -107,10 +108,10 @@ class ResponseBuilder:
             self._finish(delta)
 
     def fail(self, error: RequestError) -> None:
-        """The output so far stays in the response."""
+        """The output so far stays in the response. An open item gets no more events, or Codex would keep it."""
         code = _ERROR_CODES.get(error.code, "server_error")
-        self._end_item("incomplete")
-        self.response = failed(self.response, error.message, code) | {"output": self._done}
+        cut_off = [self._head(self._open, "incomplete") | self._open.fields()] if self._open else []
+        self.response = failed(self.response, error.message, code) | {"output": self._done + cut_off}
 
     def take_events(self) -> bytes:
         events, self._events = self._events, []
@@ -174,8 +175,9 @@ class ResponseBuilder:
     def _note_logprobs(self, delta: Delta, account: Account) -> None:
         """Only text has logprobs in this API, so those of the thought are left out."""
         if formatter := delta.sequence.formatter:
-            before = delta.completion_tokens - len(delta.token_ids)
-            thought = max(0, delta.sequence.reasoning_tokens - before)
+            if thought := delta.sequence.reasoning_tokens - self._reasoning_tokens:
+                self._reasoning_tokens += thought
+                self._logprobs = []
             entries = islice(chat_logprobs(formatter, delta)["content"], thought, None)
             encoded = [msgspec.Raw(msgspec.json.encode(entry)) for entry in entries]
             account.grow(sum(len(each) + _LOGPROB_OVERHEAD_BYTES for each in encoded))

@@ -10,7 +10,6 @@ from kvbaton.errors import RequestError
 
 from ...admission.budget import Account
 from ...frontend import Frontend
-from ...protocol import limits
 from ...protocol.request import Request, invalid
 from ..http.ignored import ignore
 from . import ids
@@ -93,8 +92,6 @@ async def _resolved(
 ) -> list[Placed]:
     """Replace each reference with its item. Each response is read once."""
     references = {path: item.id for path, item in given.items() if isinstance(item, Reference)}
-    if len(references) > limits.MESSAGES:
-        raise invalid("input", f"has {len(references)} item references; the limit is {limits.MESSAGES}")
     # An item that is repeated would take memory that nothing has counted.
     first_paths = {item_id: path for path, item_id in reversed(references.items())}
     for path, item_id in references.items():

@@ -16,10 +16,14 @@ class InputText(Tagged, tag="input_text"):
     text: str
 
 
+class TextLogprob(msgspec.Struct):  # without fields, so that those of a stored output are not parsed
+    """It has no effect."""
+
+
 class OutputText(Tagged, tag="output_text"):
     text: str
     annotations: list[Any] = msgspec.field(default_factory=list)
-    logprobs: list[Any] = msgspec.field(default_factory=list)
+    logprobs: list[TextLogprob] = msgspec.field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.annotations, self.logprobs = [], []  # no prompt has them, so they are not kept
@@ -31,14 +35,14 @@ class Refusal(Tagged, tag="refusal"):
 
 class InputImage(Tagged, tag="input_image"):
     image_url: str
-    detail: str = "auto"
+    detail: Literal["auto", "low", "high", "original"] = "auto"
 
 
-class _Summary(Tagged, tag="summary_text"):
+class SummaryText(Tagged, tag="summary_text"):
     text: str
 
 
-class _Thought(msgspec.Struct):
+class ReasoningText(msgspec.Struct):
     text: str
     type: str = "reasoning_text"
 
@@ -61,8 +65,8 @@ class Message(_Item, tag="message"):
 
 
 class Reasoning(_Item, tag="reasoning"):
-    summary: list[_Summary] = msgspec.field(default_factory=list)
-    content: list[_Thought] = msgspec.field(default_factory=list)
+    summary: list[SummaryText] = msgspec.field(default_factory=list)
+    content: list[ReasoningText] = msgspec.field(default_factory=list)
     encrypted_content: str | None = None
 
     @property
@@ -80,7 +84,7 @@ class Call(_Item, kw_only=True):
     namespace: str | None = None
 
 
-class FunctionCall(Call, tag="function_call"):
+class FunctionToolCall(Call, tag="function_call"):
     arguments: str = "{}"
 
 
@@ -114,24 +118,24 @@ class HostedCall(Tagged):
     """A call that another provider ran. What it found is in the items after it."""
 
 
-class _WebSearchCall(HostedCall, tag="web_search_call"):
+class WebSearchCall(HostedCall, tag="web_search_call"):
     pass
 
 
-class _ToolSearchCall(HostedCall, tag="tool_search_call"):
+class ToolSearchCall(HostedCall, tag="tool_search_call"):
     pass
 
 
 Item = (
     Message
     | Reasoning
-    | FunctionCall
+    | FunctionToolCall
     | CustomToolCall
     | FunctionCallOutput
     | CustomToolCallOutput
     | AdditionalTools
 )
-GivenItem = Item | Reference | _WebSearchCall | _ToolSearchCall
+GivenItem = Item | Reference | WebSearchCall | ToolSearchCall
 
 
 def pack_thought(thought: str) -> str:

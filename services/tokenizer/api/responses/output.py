@@ -7,6 +7,7 @@ from typing import Any, ClassVar, Protocol
 import msgspec
 
 from ...parsing.message import ToolCallDelta
+from ..openai.custom_tools import input_of
 from .items import pack_thought
 from .tools import Custom, OfferedTool
 
@@ -114,7 +115,7 @@ class CallItem:
         if offered and offered.namespace:
             self._head["namespace"] = offered.namespace
         if offered and isinstance(offered.tool, Custom):
-            self.type, self._field, self._value = "custom_tool_call", "input", _custom_input(call.arguments)
+            self.type, self._field, self._value = "custom_tool_call", "input", input_of(call.arguments)
         else:
             self.type, self._field, self._value = "function_call", "arguments", call.arguments
 
@@ -129,15 +130,3 @@ class CallItem:
 
     def fields(self) -> dict[str, Any]:
         return self._head | {self._field: self._value}
-
-
-def _custom_input(arguments: str) -> str:
-    """Without a grammar the model may write other arguments. The tool then gets those, and can say what is wrong."""
-    try:
-        return msgspec.json.decode(arguments, type=_CustomArguments).input
-    except msgspec.DecodeError:
-        return arguments
-
-
-class _CustomArguments(msgspec.Struct):
-    input: str

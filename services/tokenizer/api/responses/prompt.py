@@ -1,18 +1,18 @@
 """Turns a conversation's items into the request that the frontend takes."""
 
-import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 from ...protocol.request import Chat, Request, chat_message
 from ..http.generate import REQUEST_ID_HEADER
+from ..openai.custom_tools import arguments_of
 from .body import ResponseBody, options_of
 from .items import (
     AdditionalTools,
     Call,
     CallOutput,
     CustomToolCall,
-    FunctionCall,
+    FunctionToolCall,
     InputImage,
     Item,
     Message,
@@ -58,7 +58,7 @@ def request_of(
             own = f"messages[{len(messages)}].content"
             names |= {f"{own}[{at}]": f"{path}[{at}]" for at in range(len(message["content"]))}
         messages.append(message)
-    return Request(Chat(messages), options, request_id, field_names=names)
+    return Request(Chat(messages), options, request_id, field_names=names, clamps_max_tokens=True)
 
 
 def grouped(items: Iterable[Placed]) -> Iterator[list[Placed]]:
@@ -97,16 +97,14 @@ def _assistant_message(items: list[Item]) -> dict[str, Any]:
         "assistant",
         parts if has_images else "".join(part["text"] for part in parts),
         reasoning_content="".join(item.thought for item in items if isinstance(item, Reasoning)),
-        tool_calls=[_tool_call(item) for item in items if isinstance(item, FunctionCall | CustomToolCall)],
+        tool_calls=[
+            _tool_call(item) for item in items if isinstance(item, FunctionToolCall | CustomToolCall)
+        ],
     )
 
 
-def _tool_call(call: FunctionCall | CustomToolCall) -> dict[str, Any]:
-    arguments = (
-        json.dumps({"input": call.input}, ensure_ascii=False)
-        if isinstance(call, CustomToolCall)
-        else call.arguments
-    )
+def _tool_call(call: FunctionToolCall | CustomToolCall) -> dict[str, Any]:
+    arguments = arguments_of(call.input) if isinstance(call, CustomToolCall) else call.arguments
     function = {"name": model_name(call.name, call.namespace), "arguments": arguments}
     return {"function": function, "id": call.call_id, "type": "function"}
 
@@ -115,7 +113,7 @@ def _content(content: str | list[Part]) -> list[dict[str, Any]]:
     if isinstance(content, str):
         return [{"type": "text", "text": content}]
     return [
-        {"type": "image", "image": part.image_url}
+        {"type": "image", "image": part.image_url} | ({"detail": "low"} if part.detail == "low" else {})
         if isinstance(part, InputImage)
         else {"type": "text", "text": part.refusal if isinstance(part, Refusal) else part.text}
         for part in content

@@ -9,7 +9,7 @@ import msgspec
 
 from kvbaton.cluster.records_client import Records
 from kvbaton.errors import RequestError
-from kvbaton.v1.records_pb2 import ReadRequest, WriteRequest
+from kvbaton.v1.records_pb2 import ReadRequest, ReadResponse, WriteRequest
 
 from ...admission.budget import Account
 from . import ids
@@ -19,7 +19,7 @@ from .record import Versioned, attempts, decode_versioned, key_of
 from .threads import History, Position, Threads
 
 ORPHAN_SECONDS = 60.0  # without a sign of life, after which a background response's server counts as dead
-_STATE, _RESPONSE, _OUTPUT = "state", "response", "output"
+_STATE, _HEAD, _OUTPUT = "state", "head", "output"  # the head is the response without its output
 
 
 class State(Versioned):
@@ -27,7 +27,8 @@ class State(Versioned):
 
     input: Position
     expires: float
-    size: int = 0  # of the response and its output
+    head_bytes: int = 0
+    output_bytes: int = 0
     # Of a background response.
     seen: float | None = None  # when its server last wrote; None once it has ended
     blocks: int | None = None  # fields of events; None if it is not streamed
@@ -68,17 +69,16 @@ class ResponseStore:
         expires = time.time() + self.ttl
         position = await self._threads.extend(history, added, expires, account)
         stored = Stored(response["id"], State(position, expires, blocks=0 if streams else None))
-        if not await self.update(stored, response):  # the key is new, so a first try wrote it
-            return await self.find(stored.id)
+        await self.update(stored, response)
         return stored
 
     async def update(self, stored: Stored, response: Response | None = None, events: bytes = b"") -> bool:
         """Returns False, and leaves `stored` as it is, if the record has changed since that was read."""
         state, put = msgspec.structs.replace(stored.state), {}
         if response is not None:
-            put[_RESPONSE] = msgspec.json.encode(response | {"output": []})
+            put[_HEAD] = msgspec.json.encode(response | {"output": []})
             put[_OUTPUT] = msgspec.json.encode(response["output"])
-            state.size = sum(map(len, put.values()))
+            state.head_bytes, state.output_bytes = len(put[_HEAD]), len(put[_OUTPUT])
         state.seen = time.time() if response is None or response["status"] == "in_progress" else None
         if events and state.blocks is not None:
             put[_block(state.blocks)] = events
@@ -92,7 +92,9 @@ class ResponseStore:
         result = await self._records.write(write)
         if result.written:
             stored.state, stored.version = state, result.version
-        return result.written
+        elif (current := await self.peek(stored.id, stored.name)).state == state:  # only the answer was lost
+            stored.state, stored.version = state, current.version
+        return stored.state is state
 
     async def renew(self, stored: Stored) -> None:
         """Count the lifetime from now, as of the next `update`."""
@@ -105,32 +107,27 @@ class ResponseStore:
             stored = await self.peek(response_id, name)
             if stored.state.seen is None or time.time() - stored.state.seen < ORPHAN_SECONDS:
                 break
-            response = msgspec.json.decode((await self._fields(stored, [_RESPONSE]))[0])
-            if await self.update(stored, failed(response, "the server that ran the response has stopped")):
+            head = await self._head(stored)
+            if await self.update(stored, failed(head, "the server that ran the response has stopped")):
                 break
         return stored
 
     async def peek(self, response_id: str, name: str = "response_id") -> Stored:
         if self.ttl and ids.is_response_id(response_id):
-            record = await self._records.read(
-                ReadRequest(key=key_of("response", response_id), names=[_STATE])
-            )
+            record = await self._read(response_id, [_STATE])
             if record.version:
-                return Stored(
-                    response_id, decode_versioned(record.fields[_STATE], State), record.version, name
-                )
+                state = decode_versioned(record.fields[_STATE], State)
+                return Stored(response_id, state, record.version, name)
         raise self.unknown(name)
 
     async def response(self, stored: Stored, account: Account) -> Response:
-        account.admit_input(stored.state.size)
-        response, output = await self._fields(stored, [_RESPONSE, _OUTPUT])
-        # Large values pass through without being parsed.
-        fields: Response = msgspec.json.decode(response, type=dict[str, msgspec.Raw])
-        return fields | {"status": msgspec.json.decode(fields["status"]), "output": msgspec.Raw(output)}
+        account.admit_input(stored.state.head_bytes + stored.state.output_bytes)
+        head, output = await self._fields(stored, [_HEAD, _OUTPUT])
+        return _decode_head(head) | {"output": msgspec.Raw(output)}
 
     async def output(self, stored: Stored, account: Account) -> list[Item]:
+        account.admit_input(stored.state.output_bytes)
         (data,) = await self._fields(stored, [_OUTPUT])
-        account.admit_input(len(data))
         return await account.offload(msgspec.json.Decoder(list[Item]).decode, data)
 
     async def input(self, stored: Stored, account: Account) -> History:
@@ -145,11 +142,11 @@ class ResponseStore:
         """Its server sees the change, and stops. A response that has ended stays as it is."""
         async for _ in attempts():
             stored = await self.find(response_id)
-            response = msgspec.json.decode((await self._fields(stored, [_RESPONSE]))[0])
-            if not response["background"]:
+            head = await self._head(stored)
+            if not head["background"]:
                 message = "only a response with `background: true` can be cancelled"
                 raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, message, field=stored.name)
-            if not stored.state.running or await self.update(stored, response | {"status": "cancelled"}):
+            if not stored.state.running or await self.update(stored, head | {"status": "cancelled"}):
                 break
         return stored
 
@@ -172,13 +169,23 @@ class ResponseStore:
             grpc.StatusCode.NOT_FOUND, f"{name} names nothing that is stored; {cause}", field=name
         )
 
+    async def _head(self, stored: Stored) -> Response:
+        return _decode_head(*await self._fields(stored, [_HEAD]))
+
+    async def _read(self, response_id: str, names: list[str]) -> ReadResponse:
+        return await self._records.read(ReadRequest(key=key_of("response", response_id), names=names))
+
     async def _fields(self, stored: Stored, names: list[str]) -> list[bytes]:
-        fields = (
-            await self._records.read(ReadRequest(key=key_of("response", stored.id), names=names))
-        ).fields
+        fields = (await self._read(stored.id, names)).fields
         if len(fields) < len(names):
             raise self.unknown(stored.name)
         return [fields[name] for name in names]
+
+
+def _decode_head(data: bytes) -> Response:
+    """Only what we act on is parsed. The rest may be large, and passes through."""
+    fields = msgspec.json.decode(data, type=dict[str, msgspec.Raw])
+    return fields | {name: msgspec.json.decode(fields[name]) for name in ("status", "background")}
 
 
 def _block(index: int) -> str:

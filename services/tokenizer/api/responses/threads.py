@@ -84,7 +84,8 @@ class Threads:
         key = key_of("thread", position.thread)
         async for _ in attempts():
             version, turns = await self._index(key)
-            if (own := next((turn for turn in turns if turn.name == position.turn), None)) is None:
+            own = next((turn for turn in turns if turn.name == position.turn), None)
+            if own is None or own.needed_until == until:
                 return
             own.needed_until = until
             if await self._write(key, version, turns, {}):

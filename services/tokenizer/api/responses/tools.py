@@ -22,17 +22,17 @@ class Function(_Callable, tag="function"):
     strict: bool | None = None
 
 
-class _Text(Tagged, tag="text"):
+class FreeText(Tagged, tag="text"):
     pass
 
 
-class _Grammar(Tagged, tag="grammar"):
+class ToolGrammar(Tagged, tag="grammar"):
     syntax: Literal["lark", "regex"]
     definition: str
 
 
 class Custom(_Callable, tag="custom"):
-    format: _Text | _Grammar | None = None
+    format: FreeText | ToolGrammar | None = None
 
 
 class Namespace(Tagged, tag="namespace"):
@@ -48,23 +48,23 @@ class Hosted(Tagged):
     """
 
 
-class _WebSearch(Hosted, tag="web_search"):
+class WebSearch(Hosted, tag="web_search"):
     pass
 
 
-class _WebSearchPreview(Hosted, tag="web_search_preview"):
+class WebSearchPreview(Hosted, tag="web_search_preview"):
     pass
 
 
-class _ToolSearch(Hosted, tag="tool_search"):
+class ToolSearch(Hosted, tag="tool_search"):
     pass
 
 
-class _ImageGeneration(Hosted, tag="image_generation"):
+class ImageGeneration(Hosted, tag="image_generation"):
     pass
 
 
-Tool = Function | Custom | Namespace | _WebSearch | _WebSearchPreview | _ToolSearch | _ImageGeneration
+Tool = Function | Custom | Namespace | WebSearch | WebSearchPreview | ToolSearch | ImageGeneration
 
 
 class OfferedTool(NamedTuple):
@@ -83,7 +83,7 @@ class OfferedTool(NamedTuple):
         }
         if isinstance(tool, Function):
             fields |= {"parameters": tool.parameters, "strict": tool.strict or None}
-        elif isinstance(tool.format, _Grammar):
+        elif isinstance(tool.format, ToolGrammar):
             grammar = {"syntax": tool.format.syntax, "definition": tool.format.definition}
             fields["format"] = {"type": "grammar", "grammar": grammar}
         given = {name: value for name, value in fields.items() if value is not None}

@@ -30,8 +30,9 @@ async def fitted(
             tokens = await frontend.input_processor.tokenize(request, account)
         except ContextLengthExceeded:
             return False
-        output = request.options.max_tokens or frontend.max_length // _OUTPUT_SHARE
-        return len(tokens) + output <= frontend.max_length
+        context = frontend.max_length
+        output = min(request.options.max_tokens or context // _OUTPUT_SHARE, context // 2)
+        return len(tokens) + output <= context
 
     if await fits(whole := await build(items)):
         return whole
