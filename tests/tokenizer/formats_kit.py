@@ -48,6 +48,7 @@ TAGS = (
     *("<|python_tag|>", "<|python_start|>", "<|python_end|>", "<|start_header_id|>", "<|end_header_id|>"),
 )
 
+_LIMITS = llguidance.LLParserLimits(verbose_errors=False)
 # Each tool-call format, with the reasoning format that its models have.
 FAMILIES = [
     *((calls, "qwen3") for calls in ("hermes", "qwen3_coder", "glm45", "glm47", "minimax_m2", "kimi_k2")),
@@ -136,7 +137,9 @@ class Output:
     async def compile(self):
         source = source_of(self.request, output_frame(self.plan, self.vocabulary))
         self.grammar = await _matcher_tools(self.tags)[0].compile(source, self.request)
-        self._start = llguidance.LLMatcher(_matcher_tools(self.tags)[1], self.grammar, log_level=0)
+        self._start = llguidance.LLMatcher(
+            _matcher_tools(self.tags)[1], self.grammar, log_level=0, limits=_LIMITS
+        )
         return self
 
     def allows(self, *chunks):

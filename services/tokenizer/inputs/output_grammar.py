@@ -9,8 +9,11 @@ from ..tokenization.tokenizer import Vocabulary
 from ..tool_parsers.base import ToolChoice, ToolFormat
 from .output_plan import OutputPlan
 
+# When it looks ahead for forced text, llguidance panics where only a tag can follow an intersection of regexes.
+_OPTIONS = '%llguidance {"no_forcing": true}'
 _FIELDS = {"id": "/[0-9A-Za-z]{1,32}/", "space": '" "?'}
 _LIKE_A_BARE_CALL = rf'\{{\s*"(name|type|parameters|arguments)"|\[\s*[{NAME_CHARACTERS}]+\(|<\|python_'
+_BETWEEN_TAGS = re.compile("(?<=>)(?=<)")
 _JSON_LEXEME = re.compile(r'"[^"]*"|\w+|.')
 
 
@@ -41,7 +44,7 @@ class _Writer:
         if plan.start is Start.IN_ANSWER:  # the prompt has what comes before the text
             layouts = tuple(each[each.index("$text") :] for each in layouts if "$text" in each)
         choices = " | ".join(filter(None, map(self._layout, layouts)))
-        return "\n".join([f"start: {thought} ({choices})", *self._lines])
+        return "\n".join([_OPTIONS, f"start: {thought} ({choices})", *self._lines])
 
     def _thought(self, form: ReasoningFormat) -> str:
         rest = f"{self._until(form.close)} {self._literal(form.resume)}"
@@ -61,7 +64,7 @@ class _Writer:
         if plan.constraint or required:
             text = f"{space} {'' if has_calls else 'answer'} {self._literal(after)}"
         elif after:
-            text = self._until(after)
+            text = self._until(_trigger(after)) + " " + self._literal(after.removeprefix(_trigger(after)))
         elif form and choice and has_text and not before:
             return self._text_with_calls(form, choice) if has_calls else ""
         else:
@@ -91,6 +94,8 @@ class _Writer:
         if choice.parallel and not form.single and (opening or not after):
             separator = self._literal(form.separator) + "?" * form.separator.isspace()
             calls += f" ({separator} {self._call(form, choice)})*"
+        if not closing and form.separator.isspace() and not after:  # some models end a call with it
+            calls += f" {self._literal(form.separator)}?"
         first, last = (each and f"({self._literal(each)})?" for each in form.markers)
         return f"{first} {calls} {self._literal(closing)} {last}"
 
@@ -101,13 +106,14 @@ class _Writer:
             for head in (
                 opening + fill(head, name=tool.name) for head in form.heads if head.startswith(after)
             ):
-                # The lexer never backtracks, so a head must be cut as a JSON answer would be that starts alike.
-                parts = (
-                    _JSON_LEXEME.findall(head)
-                    if form.bare and self._plan.constraint
-                    else [head[len(after) :]]
-                )
-                choices.append(f"{' '.join(map(self._literal, parts))} {arguments}")
+                if form.bare and self._plan.constraint:
+                    # The lexer never goes back, so the head has the lexemes of a JSON answer that starts alike.
+                    terms = " ".join(
+                        lark.quote(each) + "?" * each.isspace() for each in _JSON_LEXEME.findall(head)
+                    )
+                else:
+                    terms = self._literal(head.removeprefix(after))
+                choices.append(f"{terms} {arguments}")
         return self._define("call", f"({' | '.join(choices)}) {self._literal(form.tail)}")
 
     def _until(self, marker: str) -> str:
@@ -118,7 +124,10 @@ class _Writer:
 
     def _literal(self, markup: str) -> str:
         parts = FIELD.split(markup)
-        parts[::2] = [lark.literal(text, self._vocabulary) for text in parts[::2]]
+        parts[::2] = [
+            " ".join(lark.literal(each, self._vocabulary) for each in _BETWEEN_TAGS.split(text))
+            for text in parts[::2]
+        ]
         parts[1::2] = [_FIELDS[name] for name in parts[1::2]]
         return " ".join(parts)
 

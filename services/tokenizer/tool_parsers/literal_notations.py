@@ -67,6 +67,11 @@ class PythonNotation:
 
 
 def _as_python(value: Any) -> str:
+    """With double quotes, which the grammar asks for."""
+    if isinstance(value, dict):
+        return "{" + ", ".join(f"{_as_python(key)}: {_as_python(each)}" for key, each in value.items()) + "}"
+    if isinstance(value, list):
+        return "[" + ", ".join(map(_as_python, value)) + "]"
     return json.dumps(value, ensure_ascii=False) if isinstance(value, str) else repr(value)
 
 
