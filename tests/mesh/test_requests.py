@@ -260,7 +260,7 @@ async def test_each_bad_value_is_named_while_another_stream_goes_on(mesh, checkp
     audio = [
         {"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": "", "format": "wav"}}]}
     ]
-    with pytest.raises(openai.BadRequestError, match="takes no audio"):
+    with pytest.raises(openai.BadRequestError, match="'input_audio', which is not supported"):
         await mesh.http.chat.completions.create(model="tiny", messages=audio)
     assert "--pooling" in (await refusal(mesh.client.embed("a"))).message
     assert not bystander.done()

@@ -84,7 +84,7 @@ class SequenceTelemetry:
             if error.logged and not self._started:  # one refusal of a batch, or of `n` samples
                 level = logging.DEBUG
             error.logged = True
-            self._fail(error.code.name.lower(), cause, level)
+            self._fail(error.code.name.lower(), f"{cause}: {error.reason}" if error.reason else cause, level)
         elif isinstance(error, Exception) and not isinstance(error, ConnectionError):
             self._fail("internal", repr(error), logging.ERROR)
         else:

@@ -59,7 +59,7 @@ class Message:
 
     def _events(self, delta: Delta) -> Iterator[Event]:
         if delta.is_first:
-            message = self._head | {"content": [], "stop_reason": None, "stop_sequence": None}
+            message: dict[str, Any] = self._head | {"content": [], "stop_reason": None, "stop_sequence": None}
             yield {"type": "message_start", "message": message | {"usage": _usage(delta)}}
             yield _PING
         yield from self._blocks.add(delta)
