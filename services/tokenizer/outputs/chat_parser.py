@@ -27,7 +27,7 @@ class ChatParser:
         self._plan = plan
         self._separate = options.separate_reasoning is not False
         self._cursor, self._message = Cursor(), MessageBuilder(self.stops)
-        self._thinking = False
+        self._thinking = plan.start is Start.IN_THOUGHT
         self._steps = self._read()
         next(self._steps, None)
 

@@ -45,8 +45,6 @@ class Detokenizer:
             data = b"" if silent else self._bytes_of(token)
             if self._offsets is not None:
                 self._offsets.append(self._offset_of(data))
-            if silent:
-                continue
             stops.armed = self.tokens >= self._min_tokens
             if parser:
                 parser.feed(self._decode(data, last=False))
