@@ -67,7 +67,6 @@ _CAVEATS = {
 # Their flags for which we have none.
 _ADVICE = {
     "--enable-auto-tool-choice": "tool calls are always on",
-    "--reasoning-parser": "the chat template decides the format",
     "--enable-chunked-prefill": "chunked prefill is always on",
     "--enable-sleep-mode": "`kvbaton release-memory` works without it",
     "--enable-metrics": "metrics are always on",

@@ -106,7 +106,8 @@ async def test_a_bias_and_a_processor_bind_from_the_first_token(mesh):
 async def test_grammars_hold_and_end_the_answer(mesh):
     form = {"type": "json_schema", "json_schema": {"name": "words", "schema": SCHEMA}}
     nudge = {"logit_bias": {str((await mesh.client.tokenize("]"))[0]): 20}, "model": "tiny", "messages": CHAT}
-    (choice,) = (await mesh.http.chat.completions.create(response_format=form, **nudge)).choices
+    create = mesh.http.chat.completions.create  # a random model would never end a thought
+    (choice,) = (await create(response_format=form, reasoning_effort="none", **nudge)).choices
     jsonschema.validate(json.loads(choice.message.content), SCHEMA)
     assert choice.finish_reason == "stop"
     answer = await mesh.client.generate("a", regex="(yes|no)é[0-9]{3}", n=4, temperature=2)

@@ -25,7 +25,7 @@ SCHEMA = json.dumps(WEATHER)
 
 @pytest.fixture(params=[True, False], ids=["tokens", "spelled"])
 async def mesh(request, real, tmp_path):
-    save_tiny_model(tmp_path, "qwen3")
+    save_tiny_model(tmp_path, "qwen3", max_position_embeddings=2048)
     tags = ("<think>", "</think>", "<tool_call>", "</tool_call>") * request.param
     real.tokenizer = save_tiny_tokenizer(tmp_path, tags, chat_template=TEMPLATE)
     real.closing = real.tokenizer.encode("</think>").ids

@@ -13,6 +13,7 @@ from ..protocol import limits
 from ..protocol.request import Chat, Pooled, Request
 from .chat_template import ChatTemplate
 from .tokenizer import Vocabulary
+from .turn_cache import PIECE_CHARACTERS, TurnCache
 
 _LONG = 2**16  # characters; a call with more takes tens of milliseconds, and must not hold up short ones
 BATCH_CHARACTERS = 2**16  # after which a batch is closed, so that the first of a burst can start
@@ -41,6 +42,7 @@ class BatchEncoder:
     def __init__(self, vocabulary: Vocabulary, template: ChatTemplate, context_length: int) -> None:
         self._vocabulary = vocabulary
         self._template = template
+        self._turns = TurnCache(vocabulary)
         self._most_characters = max(limits.TEXT_CHARACTERS, context_length * limits.CHARACTERS_PER_TOKEN)
         self._short_pool = ThreadPoolExecutor(1, "tokenize")
         self._long_pool = ThreadPoolExecutor(2, "tokenize-long")
@@ -132,6 +134,10 @@ class BatchEncoder:
                 count = partial(_encode_one, encode)
                 for index, text in group.items():
                     refuse_if_far_too_long(requests[index], text, limit, count)
+            for index in [
+                at for at, text in group.items() if chats and not special and len(text) > PIECE_CHARACTERS
+            ]:
+                prompts[index] = self._turns.encode(group.pop(index), requests[index].options.cache_salt)
             encoded = encode(list(group.values()), add_special_tokens=special)
             prompts.update(zip(group, encoded, strict=True))
         return [prompts[index] for index in range(len(requests))]

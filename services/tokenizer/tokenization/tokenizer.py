@@ -1,6 +1,7 @@
 """The model's tokenizer: text to tokens, and tokens to bytes."""
 
 import re
+from collections.abc import Iterator
 
 from tokenizers import Tokenizer
 
@@ -42,6 +43,14 @@ class Vocabulary:
         self._bytes: dict[int, bytes] = {}
         self._special = SpecialTokens(tokenizer, template_source)
         self._reserved_ids = frozenset(self._special.ids.values())
+        # A tokenizer finds these first, and then takes each text between them by itself.
+        fixed = {each.content: each for each in added.values() if not each.normalized}
+        self._fixed = re.compile(any_of(fixed))
+        self._boundaries = {
+            text
+            for text, each in fixed.items()
+            if text in self._special.ids and not (each.lstrip or each.single_word)
+        }
         self.plain = PlainTokenizer(tokenizer, self._special)
         self.truncation_side = truncation_side
 
@@ -74,6 +83,10 @@ class Vocabulary:
             prompts[index] if index in prompts else self._encode_escaped(chat, add_special_tokens)
             for index, chat in enumerate(chats)
         ]
+
+    def boundaries(self, chat: str) -> Iterator[int]:
+        """Where a rendered chat can be cut without a change to its tokens."""
+        return (match.start() for match in self._fixed.finditer(chat) if match[0] in self._boundaries)
 
     def _encode_escaped(self, chat: str, add_special_tokens: bool) -> list[int]:
         text = unescape(self.plain.trust(chat))
