@@ -33,7 +33,7 @@ cache: {}
 # `writable: true`: `- {path: /adapters, volume: {persistentVolumeClaim: {claimName: adapters}}}`.
 mounts: []
 
-# The metadata store, which holds sessions, the list of LoRA adapters and the weight version.
+# The metadata store, which holds sessions, stored responses, the list of LoRA adapters and the weight version.
 # By default it is SQLite on a claim.
 records:
   # The chart creates this claim, and keeps it on uninstall. Without a class, the cluster must have a default one.

@@ -42,6 +42,7 @@ _OURS = {
     "--skip-tokenizer-init": "--skip-tokenizer",
     "--limit-mm-per-prompt": "--max-images",
     "--allowed-media-domains": "--image-hosts",
+    "--allowed-origins": "--cors-origins",
     "--ssl-certfile": "--tls-cert",
     "--ssl-keyfile": "--tls-key",
     "--admin-api-key": "--admin-key",

@@ -117,6 +117,11 @@ class ApiServerSettings:
     response_ttl: float = option(
         86400.0, "Seconds for which the Responses API keeps a response. With 0, it stores none.", least=0
     )
+    response_store_mib: int = option(
+        256,
+        "Room for stored responses in the metadata store, in MiB. Beyond it, the oldest are evicted.",
+        least=1,
+    )
     max_images: int = option(8, "Most images in a request.", least=0)
     max_image_pixels: int = option(64_000_000, "Most pixels in an image.", least=1)
     image_threads: int = option(2, "Images that are decoded and resized at once.", least=1)
@@ -148,9 +153,9 @@ class RoomSettings:
     room_timeout: float = option(15.0, "Seconds that a bootstrap room may go without progress.", least=1)
     records: str | None = option(
         None,
-        "Where sessions, adapters and the weight version are kept: an SQLite file, or a `valkey://` or `redis://` "
-        "URL. By default a file in `$XDG_STATE_HOME/kvbaton`; `serve` then keeps only sessions there, and starts "
-        "with no adapter, weight update or pause.",
+        "Where sessions, responses, adapters and the weight version are kept: an SQLite file, or a `valkey://` or "
+        "`redis://` URL. By default a file in `$XDG_STATE_HOME/kvbaton`; `serve` then keeps only sessions and "
+        "responses there, and starts with no adapter, weight update or pause.",
     )
 
 

@@ -24,7 +24,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvbaton/v1/records.proto\x12\nkvbaton.v1\"A\n\x0bReadRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\x12\x16\n\x0eunless_version\x18\x03 \x01(\x04\"\x84\x01\n\x0cReadResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x34\n\x06\x66ields\x18\x02 \x03(\x0b\x32$.kvbaton.v1.ReadResponse.FieldsEntry\x1a-\n\x0b\x46ieldsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\xc2\x01\n\x0cWriteRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12.\n\x03put\x18\x03 \x03(\x0b\x32!.kvbaton.v1.WriteRequest.PutEntry\x12\x0e\n\x06remove\x18\x04 \x03(\t\x12\x18\n\x10lifetime_seconds\x18\x05 \x01(\x01\x12\x0e\n\x06\x64\x65lete\x18\x06 \x01(\x08\x1a*\n\x08PutEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"1\n\rWriteResponse\x12\x0f\n\x07written\x18\x01 \x01(\x08\x12\x0f\n\x07version\x18\x02 \x01(\x04\x32\x82\x01\n\x07Records\x12\x39\n\x04Read\x12\x17.kvbaton.v1.ReadRequest\x1a\x18.kvbaton.v1.ReadResponse\x12<\n\x05Write\x12\x18.kvbaton.v1.WriteRequest\x1a\x19.kvbaton.v1.WriteResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvbaton/v1/records.proto\x12\nkvbaton.v1\"A\n\x0bReadRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05names\x18\x02 \x03(\t\x12\x16\n\x0eunless_version\x18\x03 \x01(\x04\"\x84\x01\n\x0cReadResponse\x12\x0f\n\x07version\x18\x01 \x01(\x04\x12\x34\n\x06\x66ields\x18\x02 \x03(\x0b\x32$.kvbaton.v1.ReadResponse.FieldsEntry\x1a-\n\x0b\x46ieldsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"\xd7\x01\n\x0cWriteRequest\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\x0f\n\x07version\x18\x02 \x01(\x04\x12.\n\x03put\x18\x03 \x03(\x0b\x32!.kvbaton.v1.WriteRequest.PutEntry\x12\x0e\n\x06remove\x18\x04 \x03(\t\x12\x18\n\x10lifetime_seconds\x18\x05 \x01(\x01\x12\x0e\n\x06\x64\x65lete\x18\x06 \x01(\x08\x12\x13\n\x0bquota_bytes\x18\x07 \x01(\x04\x1a*\n\x08PutEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\x0c:\x02\x38\x01\"1\n\rWriteResponse\x12\x0f\n\x07written\x18\x01 \x01(\x08\x12\x0f\n\x07version\x18\x02 \x01(\x04\x32\x82\x01\n\x07Records\x12\x39\n\x04Read\x12\x17.kvbaton.v1.ReadRequest\x1a\x18.kvbaton.v1.ReadResponse\x12<\n\x05Write\x12\x18.kvbaton.v1.WriteRequest\x1a\x19.kvbaton.v1.WriteResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -42,11 +42,11 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_READRESPONSE_FIELDSENTRY']._serialized_start=195
   _globals['_READRESPONSE_FIELDSENTRY']._serialized_end=240
   _globals['_WRITEREQUEST']._serialized_start=243
-  _globals['_WRITEREQUEST']._serialized_end=437
-  _globals['_WRITEREQUEST_PUTENTRY']._serialized_start=395
-  _globals['_WRITEREQUEST_PUTENTRY']._serialized_end=437
-  _globals['_WRITERESPONSE']._serialized_start=439
-  _globals['_WRITERESPONSE']._serialized_end=488
-  _globals['_RECORDS']._serialized_start=491
-  _globals['_RECORDS']._serialized_end=621
+  _globals['_WRITEREQUEST']._serialized_end=458
+  _globals['_WRITEREQUEST_PUTENTRY']._serialized_start=416
+  _globals['_WRITEREQUEST_PUTENTRY']._serialized_end=458
+  _globals['_WRITERESPONSE']._serialized_start=460
+  _globals['_WRITERESPONSE']._serialized_end=509
+  _globals['_RECORDS']._serialized_start=512
+  _globals['_RECORDS']._serialized_end=642
 # @@protoc_insertion_point(module_scope)

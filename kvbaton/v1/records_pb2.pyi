@@ -32,7 +32,7 @@ class ReadResponse(_message.Message):
     def __init__(self, version: _Optional[int] = ..., fields: _Optional[_Mapping[str, bytes]] = ...) -> None: ...
 
 class WriteRequest(_message.Message):
-    __slots__ = ("key", "version", "put", "remove", "lifetime_seconds", "delete")
+    __slots__ = ("key", "version", "put", "remove", "lifetime_seconds", "delete", "quota_bytes")
     class PutEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -46,13 +46,15 @@ class WriteRequest(_message.Message):
     REMOVE_FIELD_NUMBER: _ClassVar[int]
     LIFETIME_SECONDS_FIELD_NUMBER: _ClassVar[int]
     DELETE_FIELD_NUMBER: _ClassVar[int]
+    QUOTA_BYTES_FIELD_NUMBER: _ClassVar[int]
     key: str
     version: int
     put: _containers.ScalarMap[str, bytes]
     remove: _containers.RepeatedScalarFieldContainer[str]
     lifetime_seconds: float
     delete: bool
-    def __init__(self, key: _Optional[str] = ..., version: _Optional[int] = ..., put: _Optional[_Mapping[str, bytes]] = ..., remove: _Optional[_Iterable[str]] = ..., lifetime_seconds: _Optional[float] = ..., delete: _Optional[bool] = ...) -> None: ...
+    quota_bytes: int
+    def __init__(self, key: _Optional[str] = ..., version: _Optional[int] = ..., put: _Optional[_Mapping[str, bytes]] = ..., remove: _Optional[_Iterable[str]] = ..., lifetime_seconds: _Optional[float] = ..., delete: _Optional[bool] = ..., quota_bytes: _Optional[int] = ...) -> None: ...
 
 class WriteResponse(_message.Message):
     __slots__ = ("written", "version")

@@ -59,7 +59,8 @@ class ApiServer:
         self._grpc.add("Inference", InferenceService.add_to, InferenceService(self._frontend))
         self._grpc.add("Admin", admin_pb2_grpc.add_AdminServicer_to_server, admin)
         apis = [api(self._frontend) for api in HTTP_APIS]
-        apis.append(ResponsesAdapter(self._frontend, ResponseStore(engine.records, settings.response_ttl)))
+        store = ResponseStore(engine.records, settings.response_ttl, settings.response_store_mib * 2**20)
+        apis.append(ResponsesAdapter(self._frontend, store))
         app = HttpApp(self._frontend, access, apis, settings.cors_origins).app
         connection_age.watch(app, lambda: self._frontend.draining)
         self._http = web.AppRunner(

@@ -22,19 +22,23 @@ STAND_INS = {"Qwen/Qwen3-0.6B": "text", "/models/base": "text", SMOLVLM: "vision
 
 
 def blocks(page):
-    return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(), re.M | re.S)
+    """An earlier release's docs may lack the page."""
+    return re.findall(r"^```(sh|python)\n(.*?)^```", page.read_text(), re.M | re.S) if page.exists() else []
 
 
 def examples_by_server(docs):
     """For each model that the docs serve: its flags, and the examples that follow."""
     servers = {}
-    for language, code in blocks(docs / "features.md") + blocks(docs / "weights.md"):
+    for language, code in (
+        blocks(docs / "features.md") + blocks(docs / "tools.md") + blocks(docs / "weights.md")
+    ):
         if code.startswith("kvbaton serve"):
             _, _, model, *flags = shlex.split(code)
             examples = servers.setdefault(model, (flags, []))[1]
         else:
             examples.append((language, code))
-    servers[SMOLLM][1].extend(block for block in blocks(docs / "api.md") if block[0] == "python")
+    for page in ("api.md", "structured-output.md", "responses.md", "messages.md"):
+        servers[SMOLLM][1].extend(block for block in blocks(docs / page) if block[0] == "python")
     return servers
 
 

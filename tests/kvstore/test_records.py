@@ -119,6 +119,24 @@ async def test_fields_are_put_replaced_removed_and_chosen(store):
     assert await store.read("other") == (0, {})
 
 
+async def test_a_quota_evicts_the_least_recently_written_and_no_other_record(store):
+    async def put(key, size=10_000):
+        await store.write(key, version=(await store.read(key))[0], put={"v": b"x" * size}, quota_bytes=35_000)
+
+    async def held():
+        return "".join([key for key in "abcdefk" if (await store.read(key))[0]])
+
+    await store.write(put={"v": b"x" * 100_000}, lifetime_seconds=60)
+    for key in "abcad":
+        await put(key)
+    assert await held() == "acdk"
+    await store.write("c", version=(await store.read("c"))[0], delete=True)
+    await put("e")
+    assert await held() == "adek"
+    await put("f", 50_000)  # what has just been written stays, whatever its size
+    assert await held() == "fk"
+
+
 async def test_large_records(store):
     fields = {str(index): b"x" for index in range(10_000)} | {"large": b"y" * 8_000_000}
     version = (await store.write(put=fields)).version

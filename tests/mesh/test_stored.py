@@ -80,7 +80,7 @@ async def test_sessions_go_on_beside_new_responses_and_the_dump_is_replayed(real
         answer = await real.client.generate(prompt, **scored, **options)
         return [position.token.token_id for position in answer.prompt_logprobs]
 
-    # Responses need no migration: they are new records in the same tables.
+    # Opening the file has added the tables by which responses are evicted.
     responses = real.http.responses
     first = await responses.create(model="tiny", input="Grüße", max_output_tokens=2)
     second = await responses.create(

@@ -15,6 +15,7 @@ T = TypeVar("T")
 FORMAT = 1
 WAIT_SECONDS = 3.0  # for the database; less than a caller waits, so that it learns the cause
 LONGEST_LIFETIME = 1e10  # seconds; Valkey refuses an expiry that overflows, and would not undo the write
+RECORD_BYTES = 512  # about what a record takes beside its values
 FULL = "its storage is full"
 BROKEN = "its database refuses; the KV store's log has the cause"
 

@@ -15,7 +15,7 @@ from kvbaton.errors import StartupError
 from kvbaton.rpc.lifecycle import spawn
 from kvbaton.v1.records_pb2 import ReadRequest, ReadResponse, WriteRequest, WriteResponse
 
-from .service import BROKEN, FORMAT, FULL, WAIT_SECONDS, Unavailable, other_format
+from .service import BROKEN, FORMAT, FULL, RECORD_BYTES, WAIT_SECONDS, Unavailable, other_format
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -32,6 +32,17 @@ SCHEMA = [
     "INSERT INTO latest VALUES (0)",
     f"PRAGMA application_id = {APPLICATION}",
     f"PRAGMA user_version = {FORMAT}",
+]
+# Migrates a database that has no table of evictable records. The format stays, since an earlier release keeps the
+# table right without knowing it, and so can still share the file or be rolled back to.
+EVICTION = [
+    """CREATE TABLE evictable (
+        age INTEGER PRIMARY KEY AUTOINCREMENT, key TEXT UNIQUE REFERENCES records ON DELETE CASCADE, size INTEGER
+    )""",
+    "CREATE TABLE evictable_total (size INTEGER NOT NULL)",
+    "INSERT INTO evictable_total VALUES (0)",
+    "CREATE TRIGGER grow AFTER INSERT ON evictable BEGIN UPDATE evictable_total SET size = size + NEW.size; END",
+    "CREATE TRIGGER shrink AFTER DELETE ON evictable BEGIN UPDATE evictable_total SET size = size - OLD.size; END",
 ]
 
 
@@ -117,6 +128,9 @@ class SqliteRecords:
             elif application != APPLICATION:
                 raise sqlite3.DatabaseError("it is the database of another program")
             self._check_format()
+            if not self._one("SELECT count(*) FROM sqlite_master WHERE name = 'evictable'"):
+                for statement in EVICTION:
+                    self._db.execute(statement)
             self._db.execute("UPDATE latest SET version = version + 1")  # fails on a read-only file
 
     def _check_format(self) -> None:
@@ -174,7 +188,18 @@ class SqliteRecords:
                 "INSERT OR REPLACE INTO fields VALUES (?, ?, ?)",
                 [(key, *item) for item in request.put.items()],
             )
+            if request.quota_bytes:
+                self._evict_for(key, request.quota_bytes)
             return WriteResponse(written=True, version=version)
+
+    def _evict_for(self, key: str, quota: int) -> None:
+        size = RECORD_BYTES + self._one("SELECT total(length(value)) FROM fields WHERE key = ?", key)
+        self._db.execute("DELETE FROM evictable WHERE key = ?", [key])
+        while 0 < (others := self._one("SELECT size FROM evictable_total")) and others + size > quota:
+            self._db.execute(
+                "DELETE FROM records WHERE key = (SELECT key FROM evictable ORDER BY age LIMIT 1)"
+            )
+        self._db.execute("INSERT INTO evictable (key, size) VALUES (?, ?)", [key, size])
 
     def _delete_expired(self) -> int:
         with self._transaction("IMMEDIATE"):

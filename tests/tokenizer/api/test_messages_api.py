@@ -31,7 +31,7 @@ async def server():
         serving(agent_model()) as server,
         anthropic.AsyncAnthropic(base_url=server.url, api_key="unused", max_retries=0, timeout=60) as client,
     ):
-        server.messages = client.messages
+        server.messages, server.beta = client.messages, client.beta
         yield server
 
 
@@ -105,6 +105,19 @@ async def test_a_turn_sent_back_continues_the_prompt_that_made_it(server, stream
             f"{first}{written}<|im_end|>\n<|im_start|>tool\n[{good}] Sun<|im_end|>\n"
             f"<|im_start|>tool\n[{bad}] Error:\nWhere?<|im_end|>\n<|im_start|>assistant\n"
         )
+
+
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_the_tool_runner_goes_on_without_the_thread_that_it_asks_for(server, streamed):
+    @anthropic.beta_async_tool
+    async def weather(city: str) -> str:
+        says(server, "Take a hat.")
+        return f"Sun in {city}"
+
+    says(server, call("weather", city="Oslo"))
+    message = await server.beta.messages.tool_runner(**ASK, tools=[weather], stream=streamed).until_done()
+    assert message.content[0].text == "Take a hat."
+    assert "Hello" in prompt(server) and "Sun in Oslo" in prompt(server)
 
 
 async def test_the_events_of_a_stream_are_in_order_and_pings_fill_a_long_call(server, monkeypatch):

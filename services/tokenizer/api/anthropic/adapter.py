@@ -26,6 +26,8 @@ _ERROR_TYPES = {
     503: "overloaded_error",
     504: "timeout_error",
 }
+# By refused field. The SDK's tool runner starts a thread by default, and on this code goes on without one.
+_DETAILS = {"thread": {"error_code": "thread_unsupported_request"}}
 
 
 class AnthropicAdapter:
@@ -47,7 +49,8 @@ class AnthropicAdapter:
     def error_body(self, error: RequestError, status: int) -> dict[str, Any]:
         kind = _ERROR_TYPES.get(status, "invalid_request_error" if status < 500 else "api_error")
         message = _too_long(error) if isinstance(error, ContextLengthExceeded) else error.message
-        return {"type": "error", "error": {"type": kind, "message": message}}
+        details = {"details": _DETAILS[error.field]} if error.field in _DETAILS else {}
+        return {"type": "error", "error": {"type": kind, "message": message, **details}}
 
     def error_event(self, error: RequestError, status: int) -> bytes:
         return named_event(self.error_body(error, status))

@@ -51,10 +51,10 @@ class Stored:
 class ResponseStore:
     """A response has a record of its own, and its input is in a thread."""
 
-    def __init__(self, records: Records, ttl: float) -> None:
+    def __init__(self, records: Records, ttl: float, quota_bytes: int) -> None:
         self.ttl = ttl
-        self._records = records
-        self._threads = Threads(records)
+        self._records, self._quota_bytes = records, quota_bytes
+        self._threads = Threads(records, quota_bytes)
 
     async def create(
         self,
@@ -88,6 +88,7 @@ class ResponseStore:
             version=stored.version,
             put=put | {_STATE: msgspec.json.encode(state)},
             lifetime_seconds=max(0.001, state.expires - time.time()),  # 0 would keep it for ever
+            quota_bytes=self._quota_bytes,
         )
         result = await self._records.write(write)
         if result.written:
@@ -161,7 +162,7 @@ class ResponseStore:
 
     def unknown(self, name: str) -> RequestError:
         cause = (
-            "it may have expired, been deleted or been made with `store: false`"
+            "it may have expired, been evicted or deleted, or been made with `store: false`"
             if self.ttl
             else "this server has --response-ttl 0, so send whole items, with `store: false`"
         )

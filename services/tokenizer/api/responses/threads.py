@@ -48,8 +48,8 @@ class _Index(Versioned):
 class Threads:
     """Reads and extends threads."""
 
-    def __init__(self, records: Records) -> None:
-        self._records = records
+    def __init__(self, records: Records, quota_bytes: int) -> None:
+        self._records, self._quota_bytes = records, quota_bytes
 
     async def read(self, position: Position, account: Account) -> History | None:
         key = key_of("thread", position.thread)
@@ -119,6 +119,7 @@ class Threads:
                 put=put | {_INDEX: msgspec.json.encode(_Index(turns))},
                 remove=remove,
                 lifetime_seconds=max(turn.needed_until for turn in turns) - now,
+                quota_bytes=self._quota_bytes,
             )
         return (await self._records.write(write)).written
 

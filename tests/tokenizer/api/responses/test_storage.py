@@ -60,6 +60,13 @@ async def test_another_server_has_a_response_once_its_stream_has_ended(pair):
     assert (status, body["error"]["param"]) == (404, "input[0].id")
 
 
+async def test_old_responses_make_room_for_new_ones(records, tmp_path):
+    async with replica(records, response_store_mib=1) as server:
+        made = [(await create(server, input="Hi", user="x" * 200_000))["id"] for _ in range(12)]
+        assert [(await get(server, each))[0] for each in made] == [404] * 7 + [200] * 5
+        assert await history(server, made[-1]) == ["Hi", ANSWER] and len(stored_bytes(tmp_path)) < 2**20
+
+
 async def test_a_chain_stores_each_input_once_and_is_read_in_a_few_calls(pair, records, tmp_path):
     questions = [f"Q{index:02} is a long question" for index in range(12)]
     made = await chain(pair, questions)
