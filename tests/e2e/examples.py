@@ -56,6 +56,7 @@ def serving(name, model, flags, examples, checkpoints, folder):
     for target, source in (("poet", "a"), ("step-100", "retrained")):
         shutil.copytree(checkpoints / source, folder / "models" / target)
     flags = [flag.replace("/models", f"{folder}/models") for flag in flags]
+    flags += ["--reasoning-parser", "none"] * (name in STAND_INS)  # a random model never ends a thought
     environment = {"PYTHONPATH": str(folder)}
     with Served(model, "--served-model-name", name, *flags, *ON_CPU, environment=environment) as mesh:
         yield mesh

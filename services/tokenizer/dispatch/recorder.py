@@ -83,8 +83,10 @@ def _entry(arrival: float, request: EngineRequest) -> dump.Entry:
         }
         if request.adapter:
             fields["options"]["model"] = options.model
-        if request.mm_inputs or (request.sampling.grammar_source and not options.constraint):
-            fields["left_out"] = "images or embeddings" if request.mm_inputs else "the grammar of its tools"
+        if request.mm_inputs:
+            fields["left_out"] = "images or embeddings"
+        elif request.framed or request.sampling.thinking_budget:
+            fields["left_out"] = "the grammar of its tools or its thought, or its thinking budget"
     return dump.Entry(
         time=arrival,
         request_id=request.request_id,

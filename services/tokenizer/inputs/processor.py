@@ -274,7 +274,7 @@ class InputProcessor:
             )
 
     def _engine_request(self, prepared: PreparedRequest) -> EngineRequest:
-        request, options = prepared.request, prepared.request.options
+        request, options, grammar = prepared.request, prepared.request.options, prepared.sampling.grammar
         mm_inputs = self._images.mm_inputs(prepared.prompt, prepared.images, request)
         if isinstance(request.prompt, Embeddings):
             mm_inputs = _embedding_mm_inputs(request, request.prompt.data, self._model.hidden_size)
@@ -292,6 +292,7 @@ class InputProcessor:
             second_text=prepared.second_text,
             data_parallel_rank=options.data_parallel_rank,
             options=None if isinstance(request.prompt, Pooled) else options,
+            framed=bool(grammar and (grammar.frame or prepared.sampling.params.grammar_prefix)),
         )
 
 
