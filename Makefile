@@ -8,7 +8,7 @@ GRPC_PORT ?= 50051
 JOBS ?= 3
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder
 
-.PHONY: help install run test test-slow test-gpu lint format stubs docs bench bench-mesh chaos neighbours
+.PHONY: help install run test test-slow test-gpu test-clients lint format stubs docs bench bench-mesh chaos neighbours
 
 help: ## List the tasks
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | awk -F ':.*## ' '{printf "  %-14s %s\n", $$1, $$2}'
@@ -66,3 +66,28 @@ neighbours: install ## Send the heaviest legal requests, each beside streams tha
 	$(BIN)/python -m benchmarks.neighbours $(ARGS)
 
 include cluster.mk
+
+CLIENTS := $(TOOLS)/clients
+# From conda-forge, or without micromamba, the one that you have, which must be 22 or later.
+NODE := $(if $(shell command -v micromamba),$(TOOLS)/nodejs/bin/node)
+CLIENT_PATH = $(CLIENTS)/python/bin:$(CLIENTS)/node_modules/.bin:$(TOOLS)/nodejs/bin:$$PATH
+
+test-clients: install $(CLIENTS)/python/.installed $(CLIENTS)/.installed $(CLIENTS)/tokenizer/tokenizer.json ## On Linux: run tool loops with agents' SDKs, Codex and Claude Code
+	CLIENTS='$(CLIENTS)' CLIENT_PATH="$(CLIENT_PATH)" OMP_NUM_THREADS=1 unshare --user --map-root-user --net \
+		sh -c 'ip link set lo up && exec "$$@"' - $(CHECKS) --verbose tests/clients $(ARGS)
+
+$(CLIENTS)/python/.installed: tests/clients/requirements.txt | install
+	$(PYTHON) -m venv --clear $(@D)
+	$(@D)/bin/pip install --quiet --requirement $<
+	touch $@
+
+$(CLIENTS)/.installed: tests/clients/package.json $(NODE) | install
+	install -D --mode=644 $< $(@D)/package.json
+	PATH="$(CLIENT_PATH)" npm install --prefix $(@D) --engine-strict --no-package-lock --no-audit --no-fund
+	touch $@
+
+$(CLIENTS)/tokenizer/tokenizer.json: | install
+	$(BIN)/hf download --quiet HuggingFaceTB/SmolLM2-135M-Instruct tokenizer.json tokenizer_config.json --local-dir $(@D)
+
+$(TOOLS)/nodejs/bin/node: | install
+	$(CONDA) $(TOOLS)/nodejs nodejs=22
