@@ -127,7 +127,9 @@ SHAPES: dict[str, dict[str, Any]] = {
     },
 }
 DENSE_SHAPES = [name for name, config in SHAPES.items() if config["model_type"] in ("llama", "qwen3")]
-_CHAT_TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}\n{% endfor %}assistant:"
+_CHAT_TEMPLATE = (
+    "{% for m in messages %}<|turn|>{{ m.role }}: {{ m.content }}\n{% endfor %}<|turn|>assistant:"
+)
 
 
 def write_config(folder: Path, shape: str) -> None:
@@ -145,7 +147,7 @@ def write_config(folder: Path, shape: str) -> None:
 
 
 def write_model(folder: Path, shape: str) -> None:
-    """Write the config, and a tokenizer in which every id decodes to some ASCII text."""
+    """Write the config, and a tokenizer in which every id but the last decodes to some ASCII text."""
     folder = Path(folder)
     write_config(folder, shape)
     _tokenizer(SHAPES[shape]["vocab_size"]).save(str(folder / "tokenizer.json"))
@@ -192,13 +194,14 @@ def write_draft(folder: Path, model: Path) -> None:
 
 
 def _tokenizer(size: int) -> Tokenizer:
-    """Byte-level BPE, as the real ones are: printable characters, then " a", " b", ... " aa" and so on."""
+    """Byte-level BPE, as the real ones are: printable characters, " a", " b", ... " aa" ..., and a special token."""
     space, newline = "\u0120", "\u010a"  # as byte-level vocabularies spell them
     characters = [space, newline, *map(chr, range(33, 127))]
     spellings = (letters for length in count(1) for letters in product(ascii_lowercase, repeat=length))
-    words = [space + "".join(letters) for letters in islice(spellings, size - len(characters))]
+    words = [space + "".join(letters) for letters in islice(spellings, size - len(characters) - 1)]
     vocabulary = {token: index for index, token in enumerate(characters + words)}
     tokenizer = Tokenizer(models.BPE(vocabulary, [(word[:-1], word[-1]) for word in words]))
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
+    tokenizer.add_special_tokens(["<|turn|>"])
     return tokenizer

@@ -1,12 +1,16 @@
 """The loads. Each is a function of a server's URL that returns its figures."""
 
+import asyncio
+import random
 import statistics
 import time
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
+from string import ascii_lowercase
 from typing import Any
 
+import aiohttp
 import uvloop
 
 from kvbaton.loadgen import Lognormal, Report, Request, Targets, Trial, Workload, find_goodput
@@ -150,6 +154,34 @@ def behind(url: str, sizes: Sizes = FULL) -> Figures:
     return {"ttft_ms": 1000 * short.arrivals[0][0], "last_long_ms": 1000 * max(each.ttft for each in others)}
 
 
+def agent(url: str, sizes: Sizes = FULL) -> Figures:
+    """A turn of a chat whose long history is cached. The response is not streamed, and has one token."""
+    chance, size = random.Random(sizes.seed), sizes.long_prompt // 64
+
+    def message(role: str) -> dict[str, str]:
+        words = ("".join(chance.choices(ascii_lowercase, k=3)) for _ in range(size // 2))
+        return {"role": role, "content": " ".join(words)}
+
+    async def turns() -> list[tuple[float, Any]]:
+        messages, timed = [message(role) for role in ("user", "assistant") * 54 + ("user",)], []
+        async with aiohttp.ClientSession(url, raise_for_status=True) as session:
+            for _ in range(10):
+                body, began = {"messages": messages, "max_tokens": 1, "temperature": 0}, time.perf_counter()
+                async with session.post("/v1/chat/completions", json=body) as response:
+                    usage = (await response.json())["usage"]
+                timed.append((time.perf_counter() - began, usage))
+                messages += [message("assistant"), message("user")]
+                await asyncio.sleep(sizes.pause)
+        return timed[1:]
+
+    timed = uvloop.run(turns())
+    return {
+        "ttft_ms": 1000 * statistics.median(seconds for seconds, _ in timed),
+        "prompt_tokens": timed[-1][1]["prompt_tokens"],
+        "cached_tokens": timed[-1][1]["prompt_tokens_details"]["cached_tokens"],
+    }
+
+
 def burst(url: str, sizes: Sizes = FULL) -> Figures:
     trace = [Request(0, sizes.burst_prompt, sizes.output)] * sizes.burst_requests
     report = Report.of(_complete(_workload(url, sizes, "burst", trace=trace)))
@@ -183,5 +215,5 @@ def describe(figures: Figures) -> str:
 
 
 ROWS: dict[str, Callable[[str, Sizes], Figures]] = {
-    row.__name__: row for row in (single, prompt, long, beside, mixed, behind, burst, goodput)
+    row.__name__: row for row in (single, prompt, long, beside, mixed, behind, agent, burst, goodput)
 }

@@ -38,6 +38,7 @@ LINES = [
     Line("Mixed, TTFT p50, ms", "default", "mixed", "ttft_ms", 0.95),
     Line("Mixed, gap between tokens p99, ms", "default", "mixed", "gap_p99_ms", 0.80),
     Line("A short prompt behind four of 32,000, TTFT, ms", "default", "behind", "ttft_ms", limit=300),
+    Line("An agent's turn on 30,000 cached tokens, TTFT, ms", "default", "agent", "ttft_ms", 1.0),
     Line("256 at once, 1,024 in and 256 out, tokens/s", "default", "burst", "tokens_per_second", 1.10),
     Line("Mixed, goodput at 1,000 and 25 ms, requests/s", "default", "goodput", "requests_per_second", 1.10),
     Line("Start to ready, s", "default", "start", "seconds", 0.25),

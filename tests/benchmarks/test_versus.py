@@ -30,6 +30,8 @@ def test_every_row_is_measured_though_the_other_server_fails(tmp_path, capsys):
     figures = json.loads(path.read_text())["tiny"]
     assert tuple(figures["kvbaton"]["default"]) == ALL_ROWS
     assert figures["kvbaton"]["default"]["mixed"]["cached_tokens"] == 0
+    agent = figures["kvbaton"]["default"]["agent"]
+    assert agent["cached_tokens"] > 0.9 * agent["prompt_tokens"]
     assert figures["vllm"] == earlier | {"default": {}}
     assert "| TTFT of 32,000 tokens, FP8, ms | 950 |" in capsys.readouterr().out
 
