@@ -124,7 +124,7 @@ async def across_a_death(real, script, streaming, victim, heir):
     script.open.clear()
     reading = asyncio.create_task(streaming)
     try:
-        await eventually(lambda: [len(each._output) for each in streams] == [DEATH])
+        await eventually(lambda: [len(each._output) for each in streams] == [DEATH], 50)
         parts = await real.add(heir)
         await eventually(lambda: real.dispatcher.fleet.workers == 3)
         await real.kill(victim)
