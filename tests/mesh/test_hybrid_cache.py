@@ -33,6 +33,14 @@ async def test_a_hit_stops_at_a_snapshot_and_one_is_taken_where_prompts_part(rig
 
 
 @TAILED
+@pytest.mark.parametrize("length", [100, 103])
+async def test_the_next_turn_hits_though_it_lacks_the_tokens_that_opened_a_thought(rig, stores, length):
+    await rig.start("u1", stores=stores, chunk=64)
+    await rig.read(rig.submit([*range(length), 1, 1, 1, 1]))
+    assert (await rig.read(rig.submit([*range(length), *[2] * 20]))).cached_tokens == 100
+
+
+@TAILED
 @pytest.mark.parametrize("host_pages", [0, 200])
 async def test_streams_survive_preemption(rig, stores, host_pages):
     await rig.start(

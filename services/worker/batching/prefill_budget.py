@@ -1,5 +1,6 @@
 """What a step may spend on prompts: compute, prompt logprobs, and image tiles for the vision encoder."""
 
+from ..kvcache.spec import SNAPSHOT_MARGIN
 from ..protocol.scheduler_output import LogprobsParams
 from ..protocol.sequence import Sequence, SequenceState
 from .pacing import Pacing
@@ -41,8 +42,10 @@ class PrefillBudget:
         self._bytes -= cost * max(0, size - free)
         self._spent += self._pacing.cost(start, size)
         self._full |= size == paced < wanted
-        # A snapshot may hold back the tokens after the prompt's last full page.
-        self._ends_prompt |= size > 0 and sequence.num_unscheduled_tokens - size < self._page_size
+        # A snapshot may hold back the prompt's last tokens.
+        self._ends_prompt |= (
+            size > 0 and sequence.num_unscheduled_tokens - size < self._page_size + SNAPSHOT_MARGIN
+        )
         return size
 
     def _paced(self, sequence: Sequence, size: int, held: int) -> int:

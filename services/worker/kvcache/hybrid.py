@@ -5,7 +5,7 @@ from ..protocol.sequence import Sequence
 from .allocator import pages_for
 from .radix_cache import RadixCache
 from .snapshots import Snapshot
-from .spec import WINDOW_LOOKAHEAD
+from .spec import SNAPSHOT_MARGIN, WINDOW_LOOKAHEAD
 
 
 class HybridManager:
@@ -50,7 +50,7 @@ class HybridManager:
         return min(size, snapshots_at[-1] - start) if snapshots_at else size
 
     def choose_snapshots(self, sequence: Sequence, start: int) -> None:
-        """After `start`: at the prompt's last block, where it diverges from an earlier prompt, and at intervals.
+        """After `start`: near the prompt's end, where it diverges from an earlier prompt, and at intervals.
 
         The intervals grow until their snapshots take at most a quarter of what full attention would.
         """
@@ -59,7 +59,7 @@ class HybridManager:
         cheap = 4 * spec.hybrid_pages_to_reach(len(sequence.tokens)) // pages_per_block
         stride = max(1, self._snapshot_spacing // size, cheap)
         blocks = {
-            len(hashes),
+            min(len(hashes), max(0, len(sequence.tokens) - SNAPSHOT_MARGIN) // size),
             self._cache.snapshots.record_prompt(hashes),
             *range(stride, len(hashes), stride),
         }

@@ -12,6 +12,9 @@ from .allocator import pages_for
 FULL_GROUP = 0  # the first KV cache group of the page table; the window groups follow, and then the state's
 # Until a step has run, its tokens need pages beside the window's. This bounds those tokens, over all steps in flight.
 WINDOW_LOOKAHEAD = 4096
+# A chat's prompt may end with the opening of a thought, which templates leave out of the next turn's history.
+# So its last snapshot leaves out this many tokens.
+SNAPSHOT_MARGIN = 4
 
 
 @dataclass(frozen=True, slots=True)

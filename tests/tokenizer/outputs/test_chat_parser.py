@@ -1,4 +1,5 @@
 import time
+import timeit
 
 import pytest
 
@@ -192,9 +193,10 @@ def test_time_is_linear(calls, start, chunk):
     reader = output(calls)
 
     def seconds(count):
-        began = time.thread_time()
-        reader.read_chunks([start, *[chunk] * count])
-        return time.thread_time() - began
+        """timeit turns the collector off, whose pauses depend on what other tests have loaded."""
+        return timeit.timeit(
+            lambda: reader.read_chunks([start, *[chunk] * count]), timer=time.thread_time, number=1
+        )
 
     assert seconds(8000) < 48 * min(seconds(500), seconds(500)) + 0.1
 
