@@ -195,7 +195,7 @@ class SqliteRecords:
     def _evict_for(self, key: str, quota: int) -> None:
         size = RECORD_BYTES + self._one("SELECT total(length(value)) FROM fields WHERE key = ?", key)
         self._db.execute("DELETE FROM evictable WHERE key = ?", [key])
-        while 0 < (others := self._one("SELECT size FROM evictable_total")) and others + size > quota:
+        while (others := self._one("SELECT size FROM evictable_total")) > 0 and others + size > quota:
             self._db.execute(
                 "DELETE FROM records WHERE key = (SELECT key FROM evictable ORDER BY age LIMIT 1)"
             )
