@@ -53,7 +53,7 @@ def _tools(request: Request, required: bool) -> dict[str, Tool]:
     for index, given in enumerate(request.options.tools):
         field = f"tools[{index}]"
         try:
-            tool = _tool(given, required)
+            tool = _tool(given, required, request.options.strict_schema)
         except msgspec.ValidationError as error:
             raise request.invalid(
                 field, f"is not a function tool or a custom tool: {str(error)[:200]}"
@@ -71,7 +71,7 @@ def _tools(request: Request, required: bool) -> dict[str, Tool]:
     return tools
 
 
-def _tool(given: dict[str, Any], required: bool) -> Tool:
+def _tool(given: dict[str, Any], required: bool, strict_schema: bool) -> Tool:
     if given.get("type") == "custom":
         custom = msgspec.convert(given, CustomTool).custom
         return Tool(
@@ -79,7 +79,9 @@ def _tool(given: dict[str, Any], required: bool) -> Tool:
         )
     function = msgspec.convert(given, FunctionTool).function
     parameters = {"type": "object"} | (function.parameters or _NO_ARGUMENTS)
-    return Tool(function.name, parameters, required or bool(function.strict), bool(function.strict))
+    return Tool(
+        function.name, parameters, required or bool(function.strict), strict_schema or bool(function.strict)
+    )
 
 
 def _mode(request: Request) -> tuple[Mode, list[str] | None]:

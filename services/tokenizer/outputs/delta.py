@@ -1,8 +1,8 @@
 """What the APIs render: the state of a sequence, and what is new in its output."""
 
 from array import array
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from ..parsing.message import ToolCallDelta
@@ -52,6 +52,15 @@ class Delta:
     def is_first(self) -> bool:
         return self.completion_tokens == len(self.token_ids)
 
+    def text_and_calls(self) -> Iterator[str | ToolCallDelta]:
+        """In the order in which the model wrote them. No text is empty."""
+        start = 0
+        for call in self.tool_calls:
+            yield from filter(None, (self.text[start : call.place], call))
+            start = call.place
+        if self.text[start:]:
+            yield self.text[start:]
+
     @property
     def has_logprobs_or_states(self) -> bool:
         return bool(self.logprobs or self.prompt_logprobs or self.hidden_states)
@@ -64,6 +73,7 @@ class DeltaAccumulator:
         self._token_ids, self._offsets = array("i"), array("i")
         self._merged = Delta(sequence, "", self._token_ids, None, 0, offsets=self._offsets)
         self._text, self._reasoning = bytearray(), bytearray()
+        self._characters = 0  # in the text
 
     def add(self, delta: Delta) -> None:
         merged = self._merged
@@ -75,7 +85,8 @@ class DeltaAccumulator:
         self._offsets.extend(delta.offsets)
         self._text += delta.text.encode()
         self._reasoning += delta.reasoning.encode()
-        merged.tool_calls += delta.tool_calls
+        merged.tool_calls += [replace(call, place=self._characters + call.place) for call in delta.tool_calls]
+        self._characters += len(delta.text)
 
     def merged(self) -> Delta:
         merged = self._merged

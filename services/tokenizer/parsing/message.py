@@ -17,6 +17,7 @@ class ToolCallDelta:
     id: str
     name: str
     arguments: str  # a JSON object
+    place: int  # how many characters of its delta's text come before it
 
 
 class MessageDelta(NamedTuple):
@@ -40,6 +41,11 @@ class TrimmedText:
             self._ready += [*self._held, body]
             self._held, self.is_empty = [], False
         self._held.append(text[len(body) :])
+
+    @property
+    def size(self) -> int:
+        """Of what `take` would give."""
+        return sum(map(len, self._ready))
 
     def release(self) -> None:
         self._ready += self._held
@@ -75,7 +81,9 @@ class MessageBuilder:
             self.content.trim()
         elif not trims:
             self.content.release()
-        self._calls.append(ToolCallDelta(self.num_calls, f"call_{secrets.token_hex(12)}", name, arguments))
+        self._calls.append(
+            ToolCallDelta(self.num_calls, f"call_{secrets.token_hex(12)}", name, arguments, self.content.size)
+        )
         self.num_calls += 1
 
     def finish(self) -> None:

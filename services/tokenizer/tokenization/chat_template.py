@@ -1,13 +1,13 @@
 """Renders a chat with the model's template."""
 
 import inspect
-import json
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 import jinja2
+import msgspec
 
 from kvbaton.errors import StartupError, brief
 
@@ -142,7 +142,7 @@ def _with_parsed_arguments(message: Message) -> Message:
 
     def parsed(call: dict[str, Any]) -> dict[str, Any]:
         with suppress(ValueError, TypeError, RecursionError):
-            arguments = json.loads(call["function"]["arguments"] or "{}")
+            arguments = msgspec.json.decode(call["function"]["arguments"] or "{}")
             return call | {"function": call["function"] | {"arguments": arguments}}
         return call
 

@@ -35,14 +35,15 @@ class Escaper:
         written, split_at, replaced = _literals(template_source)
         # A template that writes `'<' ~ key ~ '>'` begins a spelling, and the request could go on with it.
         self._begun = {start for text in written for start in self._starts_that_end(text.rstrip())}
-        self._reasoning_tag = re.compile(f"({any_of(split_at.union(reasoning_tags) & special.ids.keys())})")
+        self._reasoning_tag = re.compile(any_of(split_at.union(reasoning_tags) & special.ids.keys()))
         cuts = any_of((split_at | replaced) - special.ids.keys())
         self._cut = re.compile(cuts) if (split_at | replaced) - special.ids.keys() else None
         self._cut_or_opener = re.compile(f"({cuts})|{self._opener.pattern}")
 
     def message(self, message: dict[str, Any]) -> dict[str, Any]:
         """An assistant's content keeps the tags of its reasoning, by which templates find that and drop it."""
-        text = self._assistant_text if message["role"] == "assistant" else self._text
+        may_think = message["role"] == "assistant" and "reasoning_content" not in message
+        text = self._assistant_text if may_think else self._text
         content = message["content"]
         if isinstance(content, str):
             content = text(content)
@@ -62,9 +63,14 @@ class Escaper:
         return [self.value(item) for item in value] if isinstance(value, list) else value
 
     def _assistant_text(self, text: str) -> str:
-        parts = self._reasoning_tag.split(text)
-        parts[::2] = map(self._text, parts[::2])
-        return "".join(parts)
+        """A tag after a space or a quotation mark is only mentioned, unless it closes a thought at the start."""
+        tags, parts, done = list(self._reasoning_tag.finditer(text)), [], 0
+        leading = 2 if tags and not text[: tags[0].start()].strip() else 0
+        for at, tag in enumerate(tags):
+            if at < leading or text[tag.start() - 1] not in " `'\"(":
+                parts += [self._text(text[done : tag.start()]), tag[0]]
+                done = tag.end()
+        return "".join([*parts, self._text(text[done:])])
 
     def _text(self, text: str) -> str:
         if self._begun:

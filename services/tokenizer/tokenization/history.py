@@ -17,6 +17,10 @@ class CallFormat(Protocol):
     def call_id(self) -> str:
         """The ids that its templates expect, as a format string with `name` and `index`; "" if any will do."""
 
+    @property
+    def gap(self) -> str:
+        """What stands between a message's text and its calls."""
+
     def write(self, calls: list[tuple[str, dict[str, Any]]]) -> str: ...
 
 
@@ -52,11 +56,19 @@ def _with_results_by_their_calls(
 ) -> Iterator[Message]:
     """Most templates write no ids, so a result belongs to a call by its place alone."""
     turns: list[tuple[Message, list[Message]]] = []
+    calling = None
     for message in messages:
-        if message["role"] == "tool" and turns and "tool_calls" in turns[-1][0]:
-            turns[-1][1].append(message)
+        # A result may pass other messages to reach its call, unless that would change the order of images.
+        if (
+            message["role"] == "tool"
+            and calling
+            and (calling is turns[-1] or isinstance(message["content"], str))
+        ):
+            calling[1].append(message)
         else:
             turns.append((message, []))
+            if message["role"] == "assistant":
+                calling = turns[-1] if "tool_calls" in message else None
     numbers, style = count(), form.call_id if form else ""
     for message, results in turns:
         calls = message.get("tool_calls", [])
@@ -83,7 +95,7 @@ def _with_results_by_their_calls(
 def _answer(message: Message, traits: Traits, form: CallFormat | None) -> Message:
     message = dict(message)
     if calls := message.get("tool_calls"):
-        if traits.calls:
+        if traits.calls and (traits.content_beside_calls or not (form and message["content"])):
             message["tool_calls"] = [_with_arguments(call, traits) for call in calls]
         else:
             named = [(call["function"]["name"], _as_object(call["function"]["arguments"])) for call in calls]
@@ -92,7 +104,7 @@ def _answer(message: Message, traits: Traits, form: CallFormat | None) -> Messag
                 if form
                 else "\n".join(f"{name}({json.dumps(each, ensure_ascii=False)})" for name, each in named)
             )
-            message = _joined([message, {"content": text}])
+            message = _joined([message, {"content": text}], form.gap if form else "\n")
             del message["tool_calls"]
     if thought := message.pop("reasoning_content", ""):
         if traits.thought_field == "content":
@@ -127,9 +139,15 @@ def _in_known_roles(messages: list[Message], traits: Traits) -> Iterator[Message
     first = next((at for at, each in enumerate(messages) if each["role"] not in _INSTRUCTIONS), len(messages))
     if first > 1 and not traits.later_roles:
         messages = [_joined(messages[:first]), *messages[first:]]
+    only_instructions = all(each["role"] in _INSTRUCTIONS for each in messages)
+    ends_without_user = messages[-1]["role"] not in ("user", *_INSTRUCTIONS)
     for at, message in enumerate(messages):
         if message["role"] in _INSTRUCTIONS:
-            yield message | {"role": known(message["role"], traits.later_roles if at else traits.first_roles)}
+            roles = traits.later_roles if at else traits.first_roles
+            is_lost = (only_instructions and traits.needs_user) or (
+                ends_without_user and not traits.system_without_user
+            )
+            yield message | {"role": "user" if is_lost else known(message["role"], roles)}
         elif message["role"] == "tool" and not traits.results:
             yield _joined([{"role": "user", "content": "The tool returned:"}, message], "\n")
         else:

@@ -17,8 +17,10 @@ class Traits:
 
     first_roles: frozenset[str]  # of "system" and "developer", those that may start a chat
     later_roles: frozenset[str]  # and those that may come later
+    system_without_user: bool  # it writes a system message if the chat does not end with a user's
     repeats_roles: bool  # two messages in a row may have one role
     empty_answers: bool
+    needs_user: bool
     tools: bool
     bare_tools: bool  # a tool needs no description and no parameters
     definitions: bool  # it shows what a `$ref` points to
@@ -27,6 +29,7 @@ class Traits:
     parsed_arguments: bool  # it takes a call's arguments as an object
     text_arguments: bool  # it takes them as JSON text
     parallel_calls: bool
+    content_beside_calls: bool
     results: bool
     thought_field: str  # where it reads a message's reasoning; "content" is for a part of the type "thinking"
     thought_beside_content: bool  # a message with calls may have both
@@ -77,7 +80,9 @@ def traits_of(render: Render, source: str) -> Traits:
         later_roles=frozenset(
             role for role in first_roles if writes(user, answer, _say(role, "qlater"), again)
         ),
+        system_without_user=writes(_say("system", "qfirst"), user, answer, words="qfirst"),
         repeats_roles=writes(user, again),
+        needs_user=not writes(_say("system", "qfirst")),
         empty_answers=writes(user, _say("assistant", ""), again, words="quser qagain"),
         tools=writes(user, words="qtool", tools=tools),
         bare_tools=writes(user, words="qtool", tools=[{"type": "function", "function": {"name": "qtool"}}]),
@@ -88,6 +93,7 @@ def traits_of(render: Render, source: str) -> Traits:
         parsed_arguments=parsed_arguments,
         text_arguments=with_calls(_calling(text), "qvalue"),
         parallel_calls=with_calls(_calling(arguments, "qother"), "qvalue qother", results=2),
+        content_beside_calls=with_calls(calling | {"content": "qanswer"}, "qanswer"),
         results=with_calls(calling, "qresult0")
         and (_quotes(source, "tool") or not with_calls(calling, "qvalue")),
         thought_field=thought_field,

@@ -84,6 +84,11 @@ class ToolFormat:
         """Whether the name and the arguments are members of a JSON object, where they may come in any order."""
         return _OBJECT_HEAD in self.heads[0]
 
+    @property
+    def gap(self) -> str:
+        """What stands between a message's text and its calls."""
+        return self.markers[0] or self.lead
+
     def write(self, calls: list[tuple[str, dict[str, Any]]]) -> str:
         written = (
             fill(self.heads[0], name=name, id=str(index)) + self.arguments.write(arguments) + self.tail

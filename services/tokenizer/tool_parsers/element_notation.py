@@ -13,7 +13,7 @@ from ..parsing.markup import AT_END, SPACE, either, fill, pattern_of
 from ..structured_output import lark, terms
 from ..tokenization.tokenizer import Vocabulary
 from .base import Tool, ToolFormat
-from .value_types import as_json, choices_of, keys_of, member_of, types_of
+from .value_types import as_json, choices_of, keys_of, member_of
 
 
 @dataclass(frozen=True)
@@ -48,11 +48,10 @@ class ElementNotation:
         for element, text in elements:
             key, label = element["key"], element.groupdict().get("type")
             key = unescape(key, {"&quot;": '"'}) if self.escapes_keys else key
-            types = types_of(member_of(choices, key, root))
-            if label:
-                types = {"string"} if label == self.types[0] else types - {"string"} or {"object"}
+            is_string = label == self.types[0] if label else None
             text = text.removeprefix(self.padding).removesuffix(self.padding)
-            members[json.dumps(key, ensure_ascii=False)] = as_json(text, types, python=self.python)
+            value = as_json(text, member_of(choices, key, root), is_string=is_string, python=self.python)
+            members[json.dumps(key, ensure_ascii=False)] = value
         return "{" + ", ".join(f"{key}: {value}" for key, value in members.items()) + "}"
 
     def write(self, arguments: dict[str, Any]) -> str:

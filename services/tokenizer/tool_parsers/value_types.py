@@ -17,17 +17,16 @@ _BY_FIRST_CHARACTER = {
 }
 
 
-def as_json(text: str, types: set[str], *, python: bool) -> str:
-    """`types` is empty if any will do. With `python`, `None` and `True` are constants even where a string would do."""
-    if types != {"string"}:
-        is_text = "string" in types or not types
+def as_json(text: str, choices: list[dict[str, Any]], *, is_string: bool | None, python: bool) -> str:
+    """`is_string` is None unless the model has said. With `python`, `None` is null even where a string would do."""
+    types, value = _types_of(choices), None
+    if is_string is False or (is_string is None and types and "string" not in types):
+        value = checked(text.strip()) or python_as_json(text.strip())
+    elif is_string is None and types != {"string"} and text not in _listed(choices):
         value = checked(text.strip()) or (CONSTANTS.get(text) if python else None)
-        if value is None and not is_text:
-            value = python_as_json(text.strip())
-        kind = value and _BY_FIRST_CHARACTER.get(value[0], "number")
-        if value and (not is_text or (kind != "string" and (kind in types or not types))):
-            return value
-    return json.dumps(text, ensure_ascii=False)
+        if value and (_type_of(value) == "string" or (types and _type_of(value) not in types)):
+            value = None
+    return value or json.dumps(text, ensure_ascii=False)
 
 
 def choices_of(schemas: list[Any], root: dict[str, Any]) -> list[dict[str, Any]]:
@@ -54,17 +53,23 @@ def keys_of(choices: list[dict[str, Any]]) -> set[str]:
     return {key for each in choices if isinstance(each.get("properties"), dict) for key in each["properties"]}
 
 
-def types_of(choices: list[dict[str, Any]]) -> set[str]:
-    """JSON's types, so an integer is a number."""
-    types: set[str] = set()
+def _types_of(choices: list[dict[str, Any]]) -> set[str]:
+    """Empty if any will do."""
+    types = {_type_of(json.dumps(value)) for value in _listed(choices)}
     for schema in choices:
         named = schema.get("type", [])
         types.update(
             each for each in (named if isinstance(named, list) else [named]) if isinstance(each, str)
         )
-        values = [schema["const"]] if "const" in schema else schema.get("enum")
-        for value in values if isinstance(values, list) else ():
-            types.add(_BY_FIRST_CHARACTER.get(json.dumps(value)[0], "number"))
         if schema.get("nullable") is True:
             types.add("null")
-    return {"number" if each == "integer" else each for each in types}
+    return types | {"integer"} if "number" in types else types
+
+
+def _listed(choices: list[dict[str, Any]]) -> list[Any]:
+    lists = ([each["const"]] if "const" in each else each.get("enum") for each in choices)
+    return [value for values in lists if isinstance(values, list) for value in values]
+
+
+def _type_of(value: str) -> str:
+    return _BY_FIRST_CHARACTER.get(value[0]) or ("integer" if value.lstrip("-").isdigit() else "number")

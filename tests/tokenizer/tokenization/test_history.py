@@ -112,10 +112,25 @@ def test_a_thought_and_a_text_before_a_call_reach_the_template(test_data, name):
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
-def test_arguments_that_are_no_object_can_be_sent_back(test_data, name):
+def test_no_text_of_a_tool_loop_is_lost(test_data, name):
+    loop = [
+        say("system", "W1"),
+        *CHAT,
+        calling("W3") | {"content": "W2"},
+        say("developer", "W5"),
+        result("W3", "W4"),
+    ]
+    assert sorted(re.findall(r"(?<!_)W\d", rendered(test_data, name, loop))) == ["W1", "W2", "W3", "W4", "W5"]
+    assert "W1" in rendered(test_data, name, [say("system", "W1"), *CHAT, calling("a"), result("a", "b")])
+    assert "W1" in render(published(test_data, name), [say("system", "W1")])
+
+
+@pytest.mark.parametrize("name", PUBLISHED)
+@pytest.mark.parametrize("arguments", ['{"path": "W1', r'{"path": "W1 \ud83d"}'])
+def test_arguments_that_are_no_object_can_be_sent_back(test_data, name, arguments):
     message = calling("a")
-    message["tool_calls"][0]["function"]["arguments"] = '{"path": "W1'
-    assert "W1" in rendered(test_data, name, [*CHAT, message, result("a", "That is no JSON.")])
+    message["tool_calls"][0]["function"]["arguments"] = arguments
+    assert b"W1" in rendered(test_data, name, [*CHAT, message, result("a", "That is no JSON.")]).encode()
 
 
 @pytest.mark.parametrize(

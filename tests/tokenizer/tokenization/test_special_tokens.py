@@ -99,6 +99,8 @@ def everywhere(text, path):
         del messages[4]["reasoning_content"]
     if any(name in path.stem for name in NO_CALLS):
         del messages[4:]
+    if "Nemo-Instruct" in path.stem:  # it drops the system message of a chat that ends with a result
+        del messages[0]
     kwargs = {"model_identity": text, "date_string": text}
     return messages, {"tools": [{"type": "function", "function": function}], "chat_template_kwargs": kwargs}
 
@@ -149,6 +151,14 @@ def test_a_published_template_still_finds_the_reasoning_of_an_earlier_answer(pat
     for tag in tags:  # where it drops reasoning, the two sides must not make a tag
         messages[1]["content"] = f"{tag[:3]}{opening}\nHm.\n{closing}{tag[3:]}"
         assert api_server.added(api_server.tokens(messages)) == frame, tag
+
+
+@pytest.mark.parametrize("path", PUBLISHED, ids=lambda path: path.stem)
+def test_an_answer_that_mentions_a_reasoning_tag_is_kept_whole(path):
+    api_server, _ = published(path)
+    for content, more in (("W1 `</think>` W2 <think>", {}), ("W1\n</think>W2", {"reasoning_content": "Hm."})):
+        messages = [*user("Hi"), {"role": "assistant", "content": content, **more}, *user("So?")]
+        assert content in api_server.oracle.decode(api_server.tokens(messages))
 
 
 async def test_pasted_text_opens_no_turn_and_a_completion_keeps_its_tokens(api_server):

@@ -46,9 +46,12 @@ class Message:
         if thought := output.reasoning:
             shown, hidden = ("", thought) if self._hides_thought else (thought, "")
             content.append({"type": "thinking", "thinking": shown, "signature": sign(hidden)})
-        if output.text:
-            content.append({"type": "text", "text": output.text})
-        content += [_tool_use(call, msgspec.Raw(call.arguments)) for call in output.tool_calls]
+        content += [
+            {"type": "text", "text": part}
+            if isinstance(part, str)
+            else _tool_use(part, msgspec.Raw(part.arguments))
+            for part in output.text_and_calls()
+        ]
         return self._head | {"content": content, **self._stop(output), "usage": _usage(output)}
 
     def events(self, delta: Delta) -> Iterable[bytes]:
@@ -92,13 +95,14 @@ class _BlockEvents:
                 self._hidden += delta.reasoning.encode()
             else:
                 yield self._delta("thinking_delta", thinking=delta.reasoning)
-        if delta.text:
-            yield from self._enter({"type": "text", "text": ""})
-            yield self._delta("text_delta", text=delta.text)
-        for call in delta.tool_calls:
-            yield from self._enter(_tool_use(call, {}))
-            yield self._delta("input_json_delta", partial_json=call.arguments)
-            yield from self.close()
+        for part in delta.text_and_calls():
+            if isinstance(part, str):
+                yield from self._enter({"type": "text", "text": ""})
+                yield self._delta("text_delta", text=part)
+            else:
+                yield from self._enter(_tool_use(part, {}))
+                yield self._delta("input_json_delta", partial_json=part.arguments)
+                yield from self.close()
 
     def close(self) -> Iterator[Event]:
         if self._open == "thinking":

@@ -9,12 +9,15 @@ from ...outputs.delta import Delta
 from ...parsing.message import ToolCallDelta
 from ...protocol.request import invalid
 from ..http import json_body
+from ..http.ignored import ignore
 from . import custom_tools
 from .generation import UNSUPPORTED, GenerationBody, OpenAIGeneration
 from .logprobs import chat_logprobs
 from .messages import UNSUPPORTED_IN_MESSAGES, ChatMessage, chat_of
 
 _UNSUPPORTED = {**UNSUPPORTED, **UNSUPPORTED_IN_MESSAGES}
+# Some templates write what a function returns, from `return` or `response`.
+_FUNCTION_FIELDS = ("name", "description", "parameters", "strict", "return", "response")
 
 
 class ChatBody(GenerationBody, kw_only=True):
@@ -39,6 +42,7 @@ class ChatCompletion(OpenAIGeneration):
         if body.prompt_logprobs_from is not None:
             raise invalid("prompt_logprobs_from", "applies only to /v1/completions")
         body.logprobs = body.top_logprobs if body.logprobs else None
+        body.tools = [_without_unknown_fields(tool) for tool in body.tools]
         prompts = {"messages": chat_of(body.messages)}
         super().__init__(model, body, prompts, request_id, field_names={"logprobs": "top_logprobs"})
         self._include_reasoning = body.include_reasoning
@@ -70,3 +74,18 @@ class ChatCompletion(OpenAIGeneration):
             custom = {"name": call.name, "input": custom_tools.input_of(call.arguments)}
             return head | {"type": "custom", "custom": custom}
         return head | {"type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+
+
+def _without_unknown_fields(tool: dict[str, Any]) -> dict[str, Any]:
+    """Templates would write them into the prompt. The others keep their order, which the prompt has too."""
+
+    def known(fields: dict[str, Any], names: tuple[str, ...], path: str) -> dict[str, Any]:
+        for name in (name for name in fields if name not in names and fields[name] is not None):
+            ignore(path + name)
+        return {name: value for name, value in fields.items() if name in names}
+
+    if not isinstance(function := tool.get("function"), dict):
+        return tool
+    return known(tool, ("type", "function"), "tools[].") | {
+        "function": known(function, _FUNCTION_FIELDS, "tools[].function.")
+    }

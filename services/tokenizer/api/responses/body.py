@@ -127,7 +127,7 @@ def options_of(body: ResponseBody) -> tuple[Options, dict[str, str]]:
         set_option("json_schema", "text.format", {"type": "object"})
     elif isinstance(form, JsonSchemaFormat):
         set_option("json_schema", "text.format.schema", form.schema)
-        options.strict_schema = form.strict
+        options.strict_schema |= form.strict
     return options, names
 
 

@@ -95,16 +95,18 @@ class ResponseBuilder:
             if not isinstance(item := self._open, ReasoningItem):
                 self._begin(item := ReasoningItem(summary=self._summary, packed=self._packed))
             self._emit(item.add(delta.reasoning))
-        if delta.text or (delta.finish_reason and self._logprobs and isinstance(self._open, TextItem)):
-            if not isinstance(item := self._open, TextItem):
-                self._begin(item := TextItem())
-            self._emit(item.add(delta.text, self._logprobs))
-            self._logprobs = []
-        for call in delta.tool_calls:
-            self._begin(CallItem(call, self._tools.get(call.name)))
-            self._end_item("completed")
+        for part in delta.text_and_calls():
+            if isinstance(part, str):
+                if not isinstance(item := self._open, TextItem):
+                    self._begin(item := TextItem())
+                self._emit(item.add(part, self._logprobs))
+            else:
+                self._begin(CallItem(part, self._tools.get(part.name)))
+                self._end_item("completed")
             self._logprobs = []
         if delta.finish_reason:
+            if self._logprobs and isinstance(self._open, TextItem):
+                self._emit(self._open.add("", self._logprobs))
             self._finish(delta)
 
     def fail(self, error: RequestError) -> None:

@@ -88,7 +88,7 @@ class ResponseStore:
             version=stored.version,
             put=put | {_STATE: msgspec.json.encode(state)},
             lifetime_seconds=max(0.001, state.expires - time.time()),  # 0 would keep it for ever
-            quota_bytes=self._quota_bytes,
+            quota_bytes=0 if state.running else self._quota_bytes,  # evicting it would stop it
         )
         result = await self._records.write(write)
         if result.written:

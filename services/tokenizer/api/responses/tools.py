@@ -56,6 +56,14 @@ class WebSearchPreview(Hosted, tag="web_search_preview"):
     pass
 
 
+class DatedWebSearch(Hosted, tag="web_search_2025_08_26"):
+    pass
+
+
+class DatedWebSearchPreview(Hosted, tag="web_search_preview_2025_03_11"):
+    pass
+
+
 class ToolSearch(Hosted, tag="tool_search"):
     pass
 
@@ -64,7 +72,8 @@ class ImageGeneration(Hosted, tag="image_generation"):
     pass
 
 
-Tool = Function | Custom | Namespace | WebSearch | WebSearchPreview | ToolSearch | ImageGeneration
+_WebSearch = WebSearch | WebSearchPreview | DatedWebSearch | DatedWebSearchPreview
+Tool = Function | Custom | Namespace | _WebSearch | ToolSearch | ImageGeneration
 
 
 class OfferedTool(NamedTuple):

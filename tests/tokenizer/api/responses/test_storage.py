@@ -186,3 +186,14 @@ async def test_a_later_format_is_refused_by_its_number(pair, records):
     await records.write(WriteRequest(key=key, version=version, put={"state": b'{"format": 2}'}))
     status, body = await get(pair[0], made)
     assert status == 409 and "format 2" in body["error"]["message"]
+
+
+async def test_a_background_response_is_not_evicted_while_it_runs(records):
+    async with replica(records, response_store_mib=1) as server:
+        script, server.engine.script = server.engine.script, []
+        running = await create(server, input="Hi", background=True)
+        server.engine.script = script
+        for _ in range(7):
+            await create(server, input="Hi", user="x" * 200_000)
+        assert (await get(server, running["id"]))[1]["status"] == "in_progress"
+        await server.openai.responses.cancel(running["id"])
