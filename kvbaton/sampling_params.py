@@ -49,7 +49,7 @@ class ThinkingBudget(msgspec.Struct, frozen=True, array_like=True):
     tokens: int
     opening: str  # "" if the prompt has opened the thought
     closing: str
-    closing_token_ids: tuple[int, ...]
+    closing_token_ids: tuple[int, ...]  # may have whitespace around `closing`
 
 
 class SamplingParams(msgspec.Struct, frozen=True, omit_defaults=True, forbid_unknown_fields=True):

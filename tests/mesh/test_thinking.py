@@ -28,9 +28,9 @@ async def mesh(request, real, tmp_path):
     save_tiny_model(tmp_path, "qwen3", max_position_embeddings=2048)
     tags = ("<think>", "</think>", "<tool_call>", "</tool_call>") * request.param
     real.tokenizer = save_tiny_tokenizer(tmp_path, tags, chat_template=TEMPLATE)
-    real.closing = real.tokenizer.encode("</think>").ids
+    real.closing = real.tokenizer.encode("\n</think>\n\n").ids
     # Only the budget may close a thought, and only a grammar may end an output.
-    real.options = {"logit_bias": {2: -100, real.closing[0]: -100}, "max_tokens": 400, "seed": 3}
+    real.options = {"logit_bias": {2: -100, real.closing[1]: -100}, "max_tokens": 400, "seed": 3}
     return await real.serve(tmp_path, "p1", "d1")
 
 
@@ -41,7 +41,7 @@ async def test_a_thought_ends_at_its_budget_and_a_format_or_a_call_follows(mesh)
 
     cut = await generate(CHAT, thinking_token_budget=20, **options)
     assert cut.token_ids[: 20 + len(mesh.closing)] == [*free.token_ids[:20], *mesh.closing]
-    assert cut.reasoning_tokens == 20 + len(mesh.closing) and cut.text
+    assert cut.reasoning_tokens == 20 + len(mesh.closing) - 2 and cut.text
 
     for seed in range(4):  # within a character, a thought goes on to that character's end
         formatted = await generate(
@@ -49,7 +49,8 @@ async def test_a_thought_ends_at_its_budget_and_a_format_or_a_call_follows(mesh)
         )
         jsonschema.validate(json.loads(formatted.text), WEATHER)
         assert (
-            20 <= formatted.reasoning_tokens - len(mesh.closing) <= 23 and formatted.finish_reason == "stop"
+            19 <= formatted.reasoning_tokens - len(mesh.closing) + 2 <= 23
+            and formatted.finish_reason == "stop"
         )
 
     stop = sorted(set(cut.reasoning_content) & set(cut.text) - {"\ufffd"})[0]

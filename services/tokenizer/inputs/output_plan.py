@@ -96,7 +96,8 @@ def _thinking_budget(
     tokens = 0 if options.reasoning_effort == "none" else options.thinking_token_budget
     if tokens is None or form is None or plan.start is Start.IN_ANSWER:
         return None
-    (closing,) = vocabulary.encode([form.close], add_special_tokens=False)
+    forced = form.close if plan.verbatim else form.forced_close or form.close
+    (closing,) = vocabulary.encode([forced], add_special_tokens=False)
     if tokens + len(closing) >= max_tokens:
         return None
     return ThinkingBudget(

@@ -1,6 +1,7 @@
 """Tools in the shapes of OpenAI's chat API, in which every API hands them over."""
 
 from typing import Any, Literal
+from urllib.parse import unquote
 
 import msgspec
 
@@ -73,6 +74,8 @@ def as_function(tool: dict[str, Any]) -> dict[str, Any]:
 def resolve(reference: str, root: dict[str, Any]) -> Any:
     """What a schema's `$ref` points to, or None."""
     target: Any = root
-    for step in reference.split("/")[1:]:
-        target = target.get(step) if isinstance(target, dict) else None
+    for step in unquote(reference).split("/")[1:]:
+        if isinstance(target, list):
+            target = {str(index): each for index, each in enumerate(target)}
+        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
     return target

@@ -4,9 +4,9 @@ from kvbaton.errors import StartupError
 
 from .base import ReasoningFormat
 
-THINK_TAGS = ReasoningFormat("<think>", "</think>", clue="think>")
+THINK_TAGS = ReasoningFormat("<think>", "</think>", forced_close="\n</think>\n\n")
 MISTRAL = ReasoningFormat("[THINK]", "[/THINK]")
-GEMMA4 = ReasoningFormat("<|channel>thought\n", "<channel|>", repeats=True)
+GEMMA4 = ReasoningFormat("<|channel>thought\n", "<channel|>", forced_close="\n<channel|>", repeats=True)
 
 _RESPONSE = "<|open|>response<|sep|>$text<|close|>response<|sep|>"
 KIMI_K3 = ReasoningFormat(
@@ -67,4 +67,9 @@ def select_reasoning_parser(name: str, template: str) -> ReasoningFormat | None:
     check_reasoning_parser_name(name)
     if name != "auto":
         return REASONING_PARSERS.get(name)
-    return next((each for each in REASONING_PARSERS.values() if (each.clue or each.close) in template), None)
+    shown = (
+        form
+        for form in REASONING_PARSERS.values()
+        if any(clue in template for clue in ([form.clue] if form.clue else [form.open, form.close]))
+    )
+    return next(shown, None)

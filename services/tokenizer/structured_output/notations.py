@@ -54,6 +54,10 @@ class _GemmaWriter(_RawWriter):
     def _spell(self, among: Characters, every: bool) -> str:
         return raw(among)
 
+    def _ordered(self, names: list[str]) -> list[str]:
+        """As its template sorts them."""
+        return sorted(names, key=str.lower)
+
     def _quoted(self, text: str) -> str:
         return self._rules.define("string", f"{self.quote} {self._raw_string(text, self._end)}")
 

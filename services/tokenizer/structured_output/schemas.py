@@ -54,6 +54,9 @@ class Writer:
     def _member(self, key: str, schemas: list[Schema]) -> str:
         return (value := self._value(schemas)) and f"{self._quoted(key)} {self.colon} {value}"
 
+    def _ordered(self, names: list[str]) -> list[str]:
+        return names
+
     def _brackets(self, items: str) -> str:
         return f'"[" {items} "]"'
 
@@ -273,7 +276,7 @@ class Writer:
         names = dict.fromkeys(name for part in parts for name in part.get("properties", ())) | required
         key_schemas = [part["propertyNames"] for part in parts if "propertyNames" in part]
         members: list[Member] = []
-        for name in names:
+        for name in self._ordered(list(names)):
             key = self._key([{"enum": [name]}, *key_schemas])
             if member := key and self._member(key, self._of_property(parts, name)):
                 members.append((member, name in required))

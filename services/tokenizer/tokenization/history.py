@@ -83,6 +83,8 @@ def _with_results_by_their_calls(
                 for at, each in enumerate(results)
             ]
             message = message | {"tool_calls": calls}
+        elif style and message["role"] == "tool":  # its call has been trimmed from the history
+            message = message | {"tool_call_id": style.format(name="tool", index=next(numbers))}
         if len(calls) > 1 and traits.calls and not traits.parallel_calls:
             for at, call in enumerate(calls):
                 yield ({"role": "assistant", "content": ""} if at else message) | {"tool_calls": [call]}
@@ -95,8 +97,12 @@ def _with_results_by_their_calls(
 def _answer(message: Message, traits: Traits, form: CallFormat | None) -> Message:
     message = dict(message)
     if calls := message.get("tool_calls"):
-        if traits.calls and (traits.content_beside_calls or not (form and message["content"])):
+        loses_text = message["content"] and not traits.content_beside_calls
+        if traits.calls and not (loses_text and form and traits.lone_results):
             message["tool_calls"] = [_with_arguments(call, traits) for call in calls]
+            if loses_text and isinstance(message["content"], str):  # only a thought can come before the calls
+                thought = _joined([{"content": message.get("reasoning_content", "")}, message])["content"]
+                message |= {"reasoning_content": thought, "content": ""}
         else:
             named = [(call["function"]["name"], _as_object(call["function"]["arguments"])) for call in calls]
             text = (
@@ -109,7 +115,7 @@ def _answer(message: Message, traits: Traits, form: CallFormat | None) -> Messag
     if thought := message.pop("reasoning_content", ""):
         if traits.thought_field == "content":
             message["content"] = [{"type": "thinking", "thinking": thought}, *as_parts(message["content"])]
-        elif "tool_calls" in message and not traits.thought_beside_content:
+        elif "tool_calls" in message and traits.content_beside_calls and not traits.thought_beside_content:
             message = _joined([message | {"content": thought}, message])
         else:
             message[traits.thought_field] = thought
@@ -141,14 +147,16 @@ def _in_known_roles(messages: list[Message], traits: Traits) -> Iterator[Message
         messages = [_joined(messages[:first]), *messages[first:]]
     only_instructions = all(each["role"] in _INSTRUCTIONS for each in messages)
     ends_without_user = messages[-1]["role"] not in ("user", *_INSTRUCTIONS)
+    after_calls = False
     for at, message in enumerate(messages):
+        after_calls = "tool_calls" in message or (after_calls and message["role"] == "tool")
         if message["role"] in _INSTRUCTIONS:
             roles = traits.later_roles if at else traits.first_roles
             is_lost = (only_instructions and traits.needs_user) or (
                 ends_without_user and not traits.system_without_user
             )
             yield message | {"role": "user" if is_lost else known(message["role"], roles)}
-        elif message["role"] == "tool" and not traits.results:
+        elif message["role"] == "tool" and not (traits.results and (after_calls or traits.lone_results)):
             yield _joined([{"role": "user", "content": "The tool returned:"}, message], "\n")
         else:
             yield message

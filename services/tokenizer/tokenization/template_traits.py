@@ -25,12 +25,15 @@ class Traits:
     bare_tools: bool  # a tool needs no description and no parameters
     definitions: bool  # it shows what a `$ref` points to
     any_defaults: bool  # an enum's default need not be a string
+    optionals: bool  # it shows the other choice of an `anyOf` with null
+    type_lists: bool
     calls: bool
     parsed_arguments: bool  # it takes a call's arguments as an object
     text_arguments: bool  # it takes them as JSON text
     parallel_calls: bool
     content_beside_calls: bool
     results: bool
+    lone_results: bool  # it writes one that follows no message with `tool_calls`
     thought_field: str  # where it reads a message's reasoning; "content" is for a part of the type "thinking"
     thought_beside_content: bool  # a message with calls may have both
     efforts: tuple[str, ...]  # the values that it takes for `reasoning_effort`
@@ -49,6 +52,10 @@ def traits_of(render: Render, source: str) -> Traits:
     def shows(parameter: dict[str, Any], words: str) -> bool:
         schema = {"type": "object", "properties": {"qkey": parameter}, "$defs": {"D": {"enum": ["qinner"]}}}
         return writes(user, words=words, tools=[_tool(schema)])
+
+    def takes(parameter: dict[str, Any], words: str) -> bool:
+        """If it shows no tools at all, we list them as they are."""
+        return shows(parameter, words) or not shows({"type": "string"}, "qkey")
 
     tools = [_tool({"type": "object", "properties": {"qkey": {"type": "string", "description": "A key."}}})]
     user, answer, again = _say("user", "quser"), _say("assistant", "qanswer"), _say("user", "qagain")
@@ -86,14 +93,16 @@ def traits_of(render: Render, source: str) -> Traits:
         empty_answers=writes(user, _say("assistant", ""), again, words="quser qagain"),
         tools=writes(user, words="qtool", tools=tools),
         bare_tools=writes(user, words="qtool", tools=[{"type": "function", "function": {"name": "qtool"}}]),
-        definitions=not shows({"type": "string"}, "qkey") or shows({"$ref": "#/$defs/D"}, "qinner"),
-        any_defaults=not shows({"type": "string"}, "qkey")
-        or shows({"type": "integer", "enum": [1], "default": 1}, "qkey"),
+        definitions=takes({"$ref": "#/$defs/D"}, "qinner"),
+        any_defaults=takes({"type": "integer", "enum": [1], "default": 1}, "qkey"),
+        optionals=takes({"anyOf": [{"type": "string", "enum": ["qinner"]}, {"type": "null"}]}, "qinner"),
+        type_lists=takes({"type": ["string", "null"]}, "qkey"),
         calls=with_calls(calling, "qvalue"),
         parsed_arguments=parsed_arguments,
         text_arguments=with_calls(_calling(text), "qvalue"),
         parallel_calls=with_calls(_calling(arguments, "qother"), "qvalue qother", results=2),
-        content_beside_calls=with_calls(calling | {"content": "qanswer"}, "qanswer"),
+        content_beside_calls=with_calls(calling | {"content": "qanswer"}, "qanswer qvalue"),
+        lone_results=writes(user, answer, _result(0), tools=tools),
         results=with_calls(calling, "qresult0")
         and (_quotes(source, "tool") or not with_calls(calling, "qvalue")),
         thought_field=thought_field,

@@ -15,7 +15,8 @@ def fit_tool(tool: dict[str, Any], traits: Traits) -> dict[str, Any]:
     if not traits.bare_tools:
         function["description"] = function.get("description") or ""
         function["parameters"] = function.get("parameters") or {"type": "object", "properties": {}}
-    if (schema := function.get("parameters")) and not (traits.definitions and traits.any_defaults):
+    takes_all = traits.definitions and traits.any_defaults and traits.optionals and traits.type_lists
+    if (schema := function.get("parameters")) and not takes_all:
         function["parameters"] = _Rewriter(schema, traits).rewrite(schema, ())
     return tool | {"function": function}
 
@@ -34,6 +35,13 @@ class _Rewriter:
         if isinstance(reference, str) and reference not in references and (target := self._target(reference)):
             others = {key: each for key, each in value.items() if key != "$ref"}
             return self.rewrite(target | others, (*references, reference))
+        match value:
+            case {"anyOf": [dict(other), {"type": "null"}] | [{"type": "null"}, dict(other)], **rest} if (
+                not self._traits.optionals
+            ):
+                return self.rewrite(other | rest | {"nullable": True}, references)
+            case {"type": [_, *_] as types} if not self._traits.type_lists:
+                value = value | {"type": next((each for each in types if each != "null"), "null")}
         value = {
             key: each if key in ("$defs", "definitions") else self.rewrite(each, references)
             for key, each in value.items()

@@ -4,6 +4,7 @@ from ..parsing.cursor import Cursor, Step
 from ..parsing.message import MessageBuilder
 from .base import ToolChoice, ToolFormat
 from .json_notation import read_call_object
+from .value_types import required_keys
 
 
 def read_calls(cursor: Cursor, message: MessageBuilder, form: ToolFormat, choice: ToolChoice) -> Step[None]:
@@ -32,7 +33,7 @@ def read_calls(cursor: Cursor, message: MessageBuilder, form: ToolFormat, choice
     if closed:
         for name, arguments in calls[: None if choice.parallel else 1]:
             message.add_call(name, arguments, trims=False)
-    elif cursor.cut_off:
+    elif cursor.cut_off and (opening["name"] or not form.bare):
         cursor.rest()
     else:
         message.add_answer("".join(read))
@@ -48,4 +49,6 @@ def _read_call(
         arguments = yield from form.arguments.read(cursor, choice.tools[name], form)
     if not name or name not in choice.tools or arguments is None:
         return None
-    return (name, arguments) if (yield from cursor.take(form.patterns.tail)) else None
+    if not arguments and form.bare and required_keys(choice.tools[name].parameters):
+        return None  # it is an answer that has a name
+    return (name, arguments or "{}") if (yield from cursor.take(form.patterns.tail)) else None

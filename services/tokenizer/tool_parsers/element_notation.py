@@ -13,7 +13,7 @@ from ..parsing.markup import AT_END, SPACE, either, fill, pattern_of
 from ..structured_output import lark, terms
 from ..tokenization.tokenizer import Vocabulary
 from .base import Tool, ToolFormat
-from .value_types import as_json, choices_of, keys_of, member_of
+from .value_types import as_json, choices_of, member_of, required_keys
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,7 @@ class ElementNotation:
         root = tool.parameters
         choices = choices_of([root], root)
         if not tool.enforced:
-            elements = self._split_unclosed(elements, keys_of(choices), opening)
+            elements = self._split_unclosed(elements, required_keys(root), opening)
         members = {}
         for element, text in elements:
             key, label = element["key"], element.groupdict().get("type")
@@ -82,7 +82,7 @@ class ElementNotation:
     def _split_unclosed(
         elements: list[tuple[regex.Match[str], str]], keys: set[str], opening: regex.Pattern[str]
     ) -> list[tuple[regex.Match[str], str]]:
-        """A line that opens a parameter which the call lacks otherwise shows that a model forgot a `close`."""
+        """A line that opens a required parameter which is missing otherwise shows that a `close` was forgotten."""
         missing, split = keys - {element["key"] for element, _ in elements}, []
         for element, text in elements:
             start = 0

@@ -68,15 +68,15 @@ class _Call(msgspec.Struct, forbid_unknown_fields=True):
 
 
 def read_call_object(cursor: Cursor) -> Step[tuple[str | None, str | None]]:
-    """The name and the arguments of a call that is one JSON object."""
+    """The name and the arguments of a call that is one JSON object. They are "" if it has none."""
     try:
         call = msgspec.json.decode(checked((yield from _OBJECT.read(cursor))) or "", type=_Call)
     except msgspec.DecodeError:
         return None, None
-    arguments: str | None = bytes(call.arguments or call.parameters or b"{}").decode()
+    arguments: str | None = bytes(call.arguments or call.parameters).decode()
     if arguments and arguments[0] == '"':  # some models quote the object
         arguments = checked(json.loads(arguments).strip())
-    return call.name, arguments if arguments and arguments[0] == "{" else None
+    return call.name, arguments if arguments is not None and arguments[:1] in "{" else None
 
 
 def checked(text: str | None) -> str | None:

@@ -14,7 +14,9 @@ from .json_notation import Brackets, checked
 _QUOTE = '<|"|>'
 CONSTANTS = {"True": "true", "False": "false", "None": "null"}
 _PYTHON_SIGNS = CONSTANTS | {"(": "[", ")": "]", ",": ""}
-_PYTHON_ESCAPE = regex.compile(r"""\\(?:[\\'"abfnrtv\n0]|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})""")
+_PYTHON_ESCAPE = regex.compile(
+    r"""\\(?:[\\'"abfnrtv\n]|[0-3]?[0-7]{1,2}|x[0-9a-fA-F]{2}|u[0-9a-fA-F]{4}|U[0-9a-fA-F]{8})"""
+)
 _CONSTANT = r"\b(?:True|False|None)\b"
 _GEMMA_OBJECT = Brackets("{}", (_QUOTE,), escapes=False)
 _GEMMA_PART = regex.compile(
@@ -41,7 +43,9 @@ class GemmaNotation:
 
     def write(self, arguments: Any) -> str:
         if isinstance(arguments, dict):
-            return "{" + ",".join(f"{key}:{self.write(value)}" for key, value in arguments.items()) + "}"
+            return (
+                "{" + ",".join(f"{key}:{self.write(value)}" for key, value in sorted(arguments.items())) + "}"
+            )
         if isinstance(arguments, list):
             return "[" + ",".join(map(self.write, arguments)) + "]"
         return _QUOTE + arguments + _QUOTE if isinstance(arguments, str) else json.dumps(arguments)

@@ -29,7 +29,7 @@ QWEN_XML = ToolFormat(
     tail="</function>\n</tool_call>",
     lead="\n\n",
     separator="\n",
-    loose_tail=f"{SPACE}</function>{AT_END}",
+    loose_tail=f"{SPACE}</(?:function|tool_call)>(?:{AT_END}|(?={SPACE}<(?:tool_call>|function=)))",
 )
 
 GLM45 = ToolFormat(
@@ -156,6 +156,10 @@ LLAMA3 = ToolFormat(
     markers=("<|python_tag|>", ""),
 )
 
+LLAMA4 = replace(
+    LLAMA3, clues=("<|header_start|>", '"parameters'), markers=("<|python_start|>", "<|python_end|>")
+)
+
 PYTHONIC = ToolFormat(
     clues=("<|header_start|>", "tool_calls"),
     section=("[", "]"),
@@ -163,7 +167,7 @@ PYTHONIC = ToolFormat(
     arguments=PythonNotation(),
     separator=", ",
     bare=True,
-    markers=("<|python_start|>", "<|python_end|>"),
+    markers=LLAMA4.markers,
 )
 
 # By the names that --tool-call-parser takes, which are vLLM's. Detection takes the first that matches.
@@ -186,10 +190,11 @@ TOOL_PARSERS: dict[str, ToolFormat] = {
     "gemma4": GEMMA4,
     "openai": HARMONY,
     "llama3_json": LLAMA3,
-    "llama4_json": LLAMA3,
+    "llama4_json": LLAMA4,
     "llama4_pythonic": PYTHONIC,
     "pythonic": PYTHONIC,
 }
+_NOT_HERMES = ("]<]minimax[>[", "<tool_calls>")  # MiniMax-M3 and Apriel have its tag in other formats
 
 
 def check_tool_parser_name(name: str) -> None:
@@ -201,11 +206,11 @@ def check_tool_parser_name(name: str) -> None:
 def select_tool_parser(name: str, template: str) -> ToolFormat | None:
     """The named format, or for "auto" the one that the chat template shows."""
     check_tool_parser_name(name)
-    if name == "auto" and "]<]minimax[>[" in template:  # MiniMax-M3 has Hermes's tags around another format
-        return None
     shown = next(
         (form for form in TOOL_PARSERS.values() if all(clue in template for clue in form.clues)), None
     )
+    if shown is HERMES and any(clue in template for clue in _NOT_HERMES):
+        shown = None
     if name == "auto" or (name == "mistral" and shown is MISTRAL_LIST):  # to vLLM, both of Mistral's are one
         return shown
     return TOOL_PARSERS[name]

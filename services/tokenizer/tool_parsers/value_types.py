@@ -45,12 +45,21 @@ def choices_of(schemas: list[Any], root: dict[str, Any]) -> list[dict[str, Any]]
 
 def member_of(choices: list[dict[str, Any]], key: str, root: dict[str, Any]) -> list[dict[str, Any]]:
     """The choices for the value of an object's member."""
-    listed = [each["properties"][key] for each in choices if key in keys_of([each])]
-    return choices_of(listed or [each.get("additionalProperties") for each in choices], root)
+    listed = [
+        each["properties"][key]
+        for each in choices
+        if isinstance(each.get("properties"), dict) and key in each["properties"]
+    ]
+    by_pattern = [
+        each["patternProperties"] for each in choices if isinstance(each.get("patternProperties"), dict)
+    ]
+    others = [schema for each in by_pattern for schema in each.values()]
+    return choices_of(listed or others + [each.get("additionalProperties") for each in choices], root)
 
 
-def keys_of(choices: list[dict[str, Any]]) -> set[str]:
-    return {key for each in choices if isinstance(each.get("properties"), dict) for key in each["properties"]}
+def required_keys(schema: dict[str, Any]) -> set[str]:
+    names = schema.get("required")
+    return {each for each in names if isinstance(each, str)} if isinstance(names, list) else set()
 
 
 def _types_of(choices: list[dict[str, Any]]) -> set[str]:

@@ -32,16 +32,20 @@ class CloseThought:
             except Exception as error:  # whatever the tokenizer's files make its libraries raise
                 sequence.end(Fault(-1, "thinking_token_budget", f"the tokenizer cannot be read: {error}"))
                 continue
-            if text.startswith(opening) and budget.closing.encode() not in text:
-                _force(logits.mask_of(row), _next_of(budget.closing_token_ids, sequence.output))
+            closing, tokens = budget.closing.encode(), budget.closing_token_ids
+            done = _overlap(sequence.output, tokens)
+            is_open = text.startswith(opening) and closing not in text
+            if is_open or (done and closing in self._decode(list(tokens[:done]))):
+                _force(logits.mask_of(row), tokens[done])
             elif not opening.startswith(text):  # the thought is over, or there was none
                 del sequence.states[self]
 
 
-def _next_of(closing: tuple[int, ...], output: list[int]) -> int:
-    """The output may end with a start of the closing tokens already."""
-    begun = (count for count in range(len(closing) - 1, 0, -1) if tuple(output[-count:]) == closing[:count])
-    return closing[next(begun, 0)]
+def _overlap(output: list[int], tokens: tuple[int, ...]) -> int:
+    """How many of the tokens, but not all, the output ends with."""
+    return next(
+        (count for count in range(len(tokens) - 1, 0, -1) if tuple(output[-count:]) == tokens[:count]), 0
+    )
 
 
 def _force(mask: np.ndarray, token: int) -> None:

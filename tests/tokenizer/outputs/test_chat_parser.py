@@ -91,6 +91,19 @@ def test_what_only_looks_like_a_call_is_content(calls, text):
     assert output(calls, tags=False).read(text) == Reading(text)
 
 
+@pytest.mark.parametrize("missing", ["</function>\n", "\n</tool_call>"])
+def test_a_call_that_lacks_a_closing_tag_does_not_swallow_the_next(missing):
+    reader = output("qwen3_coder")
+    text = reader.plan.calls.write([("f", {"a": "x"}), ("g", {"a": "y"})]).replace(missing, "", 1)
+    assert reader.read(text).parsed_calls == [("f", {"a": "x"}), ("g", {"a": "y"})]
+
+
+def test_a_json_answer_that_starts_like_a_bare_call_is_content():
+    reader = output(LLAMA, tools=[tool("f", {"required": ["a"]})])
+    assert reader.read('{"name": "f"}') == Reading('{"name": "f"}')
+    assert reader.read('{"type": "function", "x', whole=False) == Reading('{"type": "function", "x')
+
+
 def test_an_output_that_is_cut_off_has_its_text_and_its_whole_calls():
     text = f"<think>A</think>B\n{F}\n{G}"
     for end in range(len(text)):
@@ -158,6 +171,8 @@ def test_a_special_token_is_skipped_in_the_content_and_kept_in_arguments():
         ({"type": "string", "nullable": True}, "null", "null"),
         ({"anyOf": [{"type": "string"}, {"type": "null"}]}, "12", '"12"'),
         ({"$ref": "#/$defs/Code"}, "12", '"12"'),
+        ({"$ref": "#/$defs/Code/anyOf/0"}, "12", '"12"'),
+        ({"type": "string"}, "see\n<parameter=b>\nmore", r'"see\n<parameter=b>\nmore"'),
         ({"enum": ["1", 2]}, "2", "2"),
         ({"enum": ["1", 2]}, "1", '"1"'),
         ({"type": ["integer", "string"]}, "3.10", '"3.10"'),
@@ -172,7 +187,7 @@ def test_a_special_token_is_skipped_in_the_content_and_kept_in_arguments():
 )
 def test_an_element_gets_its_type_from_the_schema(schema, text, value):
     parameters = {
-        "properties": {"a": schema},
+        "properties": {"a": schema, "b": {}},
         "$defs": {"Code": {"anyOf": [{"const": "1"}, {"$ref": "#/$defs/Code"}]}},
     }
     call = f"<tool_call>\n<function=f>\n<parameter=a>\n{text}\n</parameter>\n</function>\n</tool_call>"

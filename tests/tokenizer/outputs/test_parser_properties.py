@@ -82,7 +82,10 @@ def test_values_keep_their_types_and_their_whitespace(formats, arguments, count,
     schema = {"properties": {key: {"type": _TYPES[type(value)]} for key, value in arguments.items()}}
     calls = [("f", arguments)] * (1 if form.single else count)
     reading = Output(*formats, tools=[tool("f", schema)]).read_chunks(cut(form.write(calls), chance))
-    assert (reading.content, json.dumps(reading.parsed_calls)) == ("", json.dumps(calls))
+    assert (reading.content, json.dumps(reading.parsed_calls, sort_keys=True)) == (
+        "",
+        json.dumps(calls, sort_keys=True),
+    )
 
 
 @settings(max_examples=200)

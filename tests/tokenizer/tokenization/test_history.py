@@ -24,6 +24,7 @@ RICH = {
         "pair": {"type": "array", "items": [{"type": "integer"}, {"type": "string"}]},
         "level": {"oneOf": [{"const": 1}, {"type": "object"}], "default": 1},
         "size": {"type": "integer", "enum": [1, 2], "default": 2},
+        "unit": {"anyOf": [{"type": "string", "enum": ["kelvin"]}, {"type": "null"}]},
         "anything": True,
     },
     "$defs": {"Edit": {"type": "object", "properties": {"old_text": {}}}},
@@ -81,7 +82,9 @@ def test_every_message_is_written_once_and_in_its_place(test_data, name):
     if "Nemo-Instruct" in name:  # it writes the system message before the last user's
         words = [*words[2:9], *words[:2], *words[9:]]
     assert re.findall(r"W\d\d", text.replace("toolu_W05", "")) == words
-    assert not PUBLISHED[name][0] or all(word in text for word in ("edits", "old_text", "now", "patch"))
+    assert not PUBLISHED[name][0] or all(
+        word in text for word in ("edits", "old_text", "kelvin", "now", "patch")
+    )
 
 
 @pytest.mark.parametrize("name", PUBLISHED)
@@ -120,7 +123,10 @@ def test_no_text_of_a_tool_loop_is_lost(test_data, name):
         say("developer", "W5"),
         result("W3", "W4"),
     ]
-    assert sorted(re.findall(r"(?<!_)W\d", rendered(test_data, name, loop))) == ["W1", "W2", "W3", "W4", "W5"]
+    words = re.findall(r"(?<!_)W\d", rendered(test_data, name, [*loop[:3], loop[4]]))
+    assert words == ["W1", "W2", "W3", "W4"]
+    assert {"W4", "W5"} <= set(re.findall(r"W\d", rendered(test_data, name, loop)))
+    assert "W1" in rendered(test_data, name, [*CHAT, result("trimmed", "W1")])
     assert "W1" in rendered(test_data, name, [say("system", "W1"), *CHAT, calling("a"), result("a", "b")])
     assert "W1" in render(published(test_data, name), [say("system", "W1")])
 

@@ -87,7 +87,7 @@ def test_detection(test_data, name):
 
 def test_a_template_that_writes_no_calls_has_no_parser():
     assert smol().tool_parser is smol().reasoning_parser is None
-    for template in ("", "<|start_header_id|>{{ m.role }}"):
+    for template in ("", "<|start_header_id|>{{ m.role }}", "<tool_calls>[{}]</tool_calls> <tool_call>"):
         assert select_tool_parser("auto", template) is None
 
 
