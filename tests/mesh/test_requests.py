@@ -2,6 +2,7 @@
 
 import asyncio
 import base64
+import io
 import json
 import re
 import shutil
@@ -12,6 +13,7 @@ import openai
 import pytest
 import torch
 from grpc import StatusCode
+from PIL import Image
 
 from kvbaton.client import RequestError
 from testing.oracle import greedy, load
@@ -225,6 +227,42 @@ async def test_images_are_part_of_the_cache_key(real, checkpoints):
     first, other, again = await ask(1), await ask(2), await ask(1)
     assert abs(first[0] - other[0]) > 1e-3 > abs(first[0] - again[0])
     assert first[1] == 0 < other[1] < again[1]
+
+
+async def test_a_gif_reads_as_the_same_png_and_low_detail_takes_fewer_tokens(real, checkpoints):
+    await real.serve(checkpoints / "vision", "p1", "d1")
+
+    async def ask(kind, detail):
+        Image.open(io.BytesIO(picture(1))).quantize().save(file := io.BytesIO(), kind)
+        url = "data:;base64," + base64.b64encode(file.getvalue()).decode()
+        answer = await real.http.chat.completions.create(
+            model="tiny",
+            messages=[
+                {
+                    "role": "user",
+                    "content": [{"type": "image_url", "image_url": {"url": url, "detail": detail}}],
+                }
+            ],
+            max_tokens=4,
+            temperature=0,
+            logprobs=True,
+            extra_body={"ignore_eos": True, "cache_salt": kind},
+        )
+        return [each.logprob for each in answer.choices[0].logprobs.content], answer.usage.prompt_tokens
+
+    (png, tokens), (gif, _) = await ask("PNG", "high"), await ask("GIF", "high")
+    assert gif == pytest.approx(png, abs=1e-5) and (await ask("GIF", "low"))[1] < tokens
+    assert real.workers["d1"].report().load.pages_received
+
+
+async def test_a_background_response_is_read_through_another_api_server(mesh):
+    ask = {"model": "tiny", "input": CHAT, "max_output_tokens": 40, "extra_body": GREEDY}
+    other = (await mesh.add_api_server()).http.responses
+    async with await mesh.http.responses.create(**ask, background=True, stream=True) as stream:
+        started = (await anext(stream)).response
+    *_, last = [event async for event in await other.retrieve(started.id, stream=True)]
+    assert last.response.usage.output_tokens == 40 and mesh.workers["d1"].report().load.pages_received
+    assert last.response.output_text == (await other.create(**ask)).output_text != ""
 
 
 BAD = [
