@@ -20,6 +20,7 @@ from kvbaton.tokenizer.tokenization.chat_template import ChatTemplate
 from kvbaton.tokenizer.tokenization.escaping import unescape
 from kvbaton.tokenizer.tokenization.tokenizer import Vocabulary
 from kvbaton.tokenizer.tool_parsers.registry import TOOL_PARSERS, select_tool_parser
+from tests.tokenizer.grammar_kit import can_write
 from tests.tokenizer.scripted import CHAT, END, checkpoint, oracle, smol
 
 # What each publisher's tokenizer has as one token. The rest of the markup is ordinary text.
@@ -144,14 +145,7 @@ class Output:
 
     def allows(self, *chunks):
         """Whether the masks let a model write this text in its usual tokens, and then end."""
-        matcher = self._start.deep_copy()
-        for token in [*self.encode(*chunks), END]:
-            mask = matcher.compute_logit_bias()
-            assert not matcher.is_error(), matcher.get_error()
-            if not mask[token]:
-                return False
-            matcher.consume_token(token)
-        return True
+        return can_write(self._start.deep_copy(), self.encode(*chunks))
 
     def babble(self, chance):
         """The tokens of a model that writes at random, but likes tags and punctuation enough to come to an end."""

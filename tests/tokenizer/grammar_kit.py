@@ -61,8 +61,11 @@ def encode(*chunks, tags=True):
 
 def allows(grammar, *chunks, tags=True):
     """Whether the masks let a model write this text in its usual tokens, and then end."""
-    matcher = llguidance.LLMatcher(_tokenizer(tags), grammar, log_level=0)
-    for token in [*encode(*chunks, tags=tags), END]:
+    return can_write(llguidance.LLMatcher(_tokenizer(tags), grammar, log_level=0), encode(*chunks, tags=tags))
+
+
+def can_write(matcher, tokens):
+    for token in [*tokens, END]:
         mask = matcher.compute_logit_bias()
         assert not matcher.is_error(), matcher.get_error()
         if not mask[token]:

@@ -1,6 +1,7 @@
 """The API server's memory and time, and each call's account of them."""
 
 import asyncio
+import contextvars
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
@@ -146,7 +147,8 @@ class Account:
         if self.input_bytes < INLINE_BYTES:
             return await self.step(work, *arguments)
         thread = self.budget.threads[self.input_bytes >= _LARGE_BYTES]
-        return await asyncio.get_running_loop().run_in_executor(thread, work, *arguments)
+        context = contextvars.copy_context()  # so that the work sees the same variables as on the event loop
+        return await asyncio.get_running_loop().run_in_executor(thread, context.run, work, *arguments)
 
     async def step(self, work: Callable[..., T], *arguments: Any) -> T:
         """Run one short step on the event loop. A call yields whenever its steps have used up a time slice."""

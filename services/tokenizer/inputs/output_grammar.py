@@ -5,12 +5,14 @@ import re
 from ..parsing.markup import FIELD, NAME_CHARACTERS, TAG, fill
 from ..reasoning_parsers.base import PLAIN_LAYOUTS, ReasoningFormat, Start
 from ..structured_output import lark
+from ..structured_output.rules import LAZY, Rules
 from ..tokenization.tokenizer import Vocabulary
 from ..tool_parsers.base import ToolChoice, ToolFormat
 from .output_plan import OutputPlan
 
 # When it looks ahead for forced text, llguidance panics where only a tag can follow an intersection of regexes.
 _OPTIONS = '%llguidance {"no_forcing": true}'
+_TERMINALS = (r"TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/")
 _FIELDS = {"id": "/[0-9A-Za-z]{1,32}/", "space": '" "?'}
 _LIKE_A_BARE_CALL = rf'\{{\s*"(name|type|parameters|arguments)"|\[\s*[{NAME_CHARACTERS}]+\(|<\|python_'
 _BETWEEN_TAGS = re.compile("(?<=>)(?=<)")
@@ -31,8 +33,7 @@ class _Writer:
 
     def __init__(self, plan: OutputPlan, vocabulary: Vocabulary) -> None:
         self._plan, self._vocabulary = plan, vocabulary
-        self._names: dict[tuple[str, str], str] = {}
-        self._lines = [r"TEXT: /(?s:.*)/", r"SPACE: /[ \n]{1,4}/"]
+        self._rules = Rules()
         self._space = "SPACE?" if plan.constraint in (None, "json_schema") else ""
 
     def grammar(self) -> str:
@@ -44,7 +45,7 @@ class _Writer:
         if plan.start is Start.IN_ANSWER:  # the prompt has what comes before the text
             layouts = tuple(each[each.index("$text") :] for each in layouts if "$text" in each)
         choices = " | ".join(filter(None, map(self._layout, layouts)))
-        return "\n".join([_OPTIONS, f"start: {thought} ({choices})", *self._lines])
+        return "\n".join([_OPTIONS, f"start: {thought} ({choices})", *_TERMINALS, *self._rules.lines()])
 
     def _thought(self, form: ReasoningFormat) -> str:
         rest = f"{self._until(form.close)} {self._literal(form.resume)}"
@@ -53,7 +54,7 @@ class _Writer:
         return f"({self._space * form.is_plain} {self._literal(form.open)} {rest})?"
 
     def _layout(self, layout: str) -> str:
-        """ "" if the request rules it out."""
+        """Empty if the request rules it out."""
         plan, form, choice = self._plan, self._plan.calls, self._plan.choice
         body, has_calls, ending = layout.partition("$calls")
         before, has_text, after = body.partition("$text")
@@ -75,7 +76,7 @@ class _Writer:
     def _text_with_calls(self, form: ToolFormat, choice: ToolChoice) -> str:
         """Free text, in which a call binds once it has begun."""
         if form.bare:
-            text = self._define("PLAIN", rf"TEXT & ~/\s*({_LIKE_A_BARE_CALL})(?s:.*)/")
+            text = self._rules.define("PLAIN", rf"TEXT & ~/\s*({_LIKE_A_BARE_CALL})(?s:.*)/")
             return f"{text} | {self._calls(form, choice)}"
         openings = [form.section[0]] if form.section[0] else form.heads
         triggers = dict.fromkeys(_trigger(opening) for opening in openings)
@@ -102,7 +103,7 @@ class _Writer:
     def _call(self, form: ToolFormat, choice: ToolChoice, after: str = "", opening: str = "") -> str:
         choices, notation = [], form.arguments.for_grammar(self._vocabulary)
         for tool in choice.tools.values():
-            arguments = self._define("arguments", tool.rule(notation))
+            arguments = self._rules.define("arguments", tool.rule(notation))
             for head in (
                 opening + fill(head, name=tool.name) for head in form.heads if head.startswith(after)
             ):
@@ -114,13 +115,13 @@ class _Writer:
                 else:
                     terms = self._literal(head.removeprefix(after))
                 choices.append(f"{terms} {arguments}")
-        return self._define("call", f"({' | '.join(choices)}) {self._literal(form.tail)}")
+        return self._rules.define("call", f"({' | '.join(choices)}) {self._literal(form.tail)}")
 
     def _until(self, marker: str) -> str:
         """Free text and then the marker. The parser also takes a tag that is spelled out in ordinary tokens."""
-        spelled = self._define("spelled", f"TEXT {lark.quote(marker)}", "[lazy]")
+        spelled = self._rules.define("spelled", f"TEXT {lark.quote(marker)}", LAZY)
         text, tags = lark.before_tags(marker, self._vocabulary)
-        return f"({spelled} | {self._define('BEFORE', f'TEXT {text}')} {tags})" if tags else spelled
+        return f"({spelled} | {self._rules.define('BEFORE', f'TEXT {text}')} {tags})" if tags else spelled
 
     def _literal(self, markup: str) -> str:
         parts = FIELD.split(markup)
@@ -130,13 +131,6 @@ class _Writer:
         ]
         parts[1::2] = [_FIELDS[name] for name in parts[1::2]]
         return " ".join(parts)
-
-    def _define(self, prefix: str, body: str, options: str = "") -> str:
-        """In Lark, a rule's name is in lower case and a terminal's in upper case."""
-        if (prefix, body) not in self._names:
-            self._names[prefix, body] = name = f"{prefix}_{len(self._names)}"
-            self._lines.append(f"{name}{options}: {body}")
-        return self._names[prefix, body]
 
 
 def _trigger(opening: str) -> str:

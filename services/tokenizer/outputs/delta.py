@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Literal
 
-from ..parsing.message import ToolCallDelta
+from ..parsing.message import ToolCall
 from ..protocol.engine_request import FinishReason
 from ..protocol.request import Request
 from .logprobs import LogprobFormatter
@@ -46,13 +46,13 @@ class Delta:
     prompt_logprobs: list[bytes] = field(default_factory=list)  # empty bytes for the prompt's first token
     hidden_states: list[bytes] = field(default_factory=list)
     reasoning: str = ""
-    tool_calls: list[ToolCallDelta] = field(default_factory=list)
+    tool_calls: list[ToolCall] = field(default_factory=list)
 
     @property
     def is_first(self) -> bool:
         return self.completion_tokens == len(self.token_ids)
 
-    def text_and_calls(self) -> Iterator[str | ToolCallDelta]:
+    def text_and_calls(self) -> Iterator[str | ToolCall]:
         """In the order in which the model wrote them. No text is empty."""
         start = 0
         for call in self.tool_calls:

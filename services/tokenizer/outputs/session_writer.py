@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from ..protocol.request import Chat
+from ..protocol.request import Chat, chat_tool_call
 from ..sessions.keeper import Turn
 from .delta import Delta, DeltaAccumulator, SequenceState
 
@@ -34,7 +34,6 @@ def _assistant_message(output: Delta) -> dict[str, Any]:
         message["reasoning_content"] = output.reasoning
     if output.tool_calls:
         message["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in output.tool_calls
+            chat_tool_call(call.id, call.name, call.arguments) for call in output.tool_calls
         ]
     return message

@@ -63,9 +63,8 @@ class SequenceTelemetry:
         if first:
             metrics.FIRST_TOKEN.observe(now - self._arrival)
             metrics.PROMPT_TOKENS.inc(len(self._sequence.prompt))
-            metrics.CACHED_TOKENS.inc(
-                self._sequence.cached_tokens
-            )  # at once, so that their ratio is the hit rate
+            # Both are counted at the same moment, so that their ratio is the hit rate.
+            metrics.CACHED_TOKENS.inc(self._sequence.cached_tokens)
             self.span.add_event("first_token")
         else:
             metrics.INTER_TOKEN.observe((now - self._last_token) / count)

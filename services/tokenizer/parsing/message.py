@@ -10,7 +10,7 @@ WHITESPACE = " \t\r\n"
 
 
 @dataclass(slots=True)
-class ToolCallDelta:
+class ToolCall:
     """A whole tool call. A part of one is never sent, since a client could not take it back."""
 
     index: int
@@ -25,7 +25,7 @@ class MessageDelta(NamedTuple):
 
     content: str
     reasoning: str
-    tool_calls: list[ToolCallDelta]
+    tool_calls: list[ToolCall]
 
 
 class TrimmedText:
@@ -66,7 +66,7 @@ class MessageBuilder:
         self.content, self.reasoning = TrimmedText(), TrimmedText()
         self.num_calls = 0
         self._stops = stops
-        self._calls: list[ToolCallDelta] = []
+        self._calls: list[ToolCall] = []
 
     def add_answer(self, text: str) -> None:
         """Only this text can hold a stop string."""
@@ -82,7 +82,7 @@ class MessageBuilder:
         elif not trims:
             self.content.release()
         self._calls.append(
-            ToolCallDelta(self.num_calls, f"call_{secrets.token_hex(12)}", name, arguments, self.content.size)
+            ToolCall(self.num_calls, f"call_{secrets.token_hex(12)}", name, arguments, self.content.size)
         )
         self.num_calls += 1
 

@@ -31,9 +31,8 @@ class EngineRequest:
     second_text: int = 0  # in a pair of texts, the index of the second one's first token
     data_parallel_rank: int | None = None
     options: Options | None = None  # as the client sent them, for request dumps
-    framed: bool = (
-        False  # its grammar is more than `options` say: it has calls or a thought, or goes on from a text
-    )
+    # Its grammar is more than `options` say: it has calls or a thought, or goes on from a text.
+    framed: bool = False
     call_id: int = 0  # shared by the sequences of a multi-sequence request; otherwise 0
     meter: Callable[[int], None] = lambda size: None  # called with the bytes of output as it arrives
     on_end: Callable[[], None] = lambda: None  # called once no worker will need the request again

@@ -117,6 +117,10 @@ def chat_message(role: str, content: str | list[dict[str, Any]], **optional: Any
     return {"role": role, "content": content} | {name: value for name, value in optional.items() if value}
 
 
+def chat_tool_call(call_id: str, name: str, arguments: str) -> dict[str, Any]:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
 @dataclass(frozen=True, slots=True)
 class Embeddings:
     """A prompt that is given as embeddings."""

@@ -1,7 +1,6 @@
 """Tools in the shapes of OpenAI's chat API, in which every API hands them over."""
 
 from typing import Any, Literal
-from urllib.parse import unquote
 
 import msgspec
 
@@ -69,13 +68,3 @@ def as_function(tool: dict[str, Any]) -> dict[str, Any]:
     parameters = custom.parameters(enforced=False)
     function = {"name": custom.name, "description": custom.description or "", "parameters": parameters}
     return {"type": "function", "function": function}
-
-
-def resolve(reference: str, root: dict[str, Any]) -> Any:
-    """What a schema's `$ref` points to, or None."""
-    target: Any = root
-    for step in unquote(reference).split("/")[1:]:
-        if isinstance(target, list):
-            target = {str(index): each for index, each in enumerate(target)}
-        target = target.get(step.replace("~1", "/").replace("~0", "~")) if isinstance(target, dict) else None
-    return target

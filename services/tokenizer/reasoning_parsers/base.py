@@ -26,9 +26,8 @@ class ReasoningFormat:
     open: str
     close: str
     clue: str = ""  # what shows the format in a chat template, if that spells neither tag
-    forced_close: str = (
-        ""  # `close` with its usual whitespace, without which a model goes astray in mid-thought
-    )
+    # What a thinking budget writes: `close` with its usual whitespace, without which a model goes astray.
+    forced_close: str = ""
     resume: str = ""  # comes between a thought and what follows it
     layouts: tuple[str, ...] = PLAIN_LAYOUTS  # of what follows; the first has no calls
     repeats: bool = False  # a thought may also come later in the output

@@ -59,7 +59,16 @@ def spellings(characters: Characters, *, every: bool = False) -> str:
 
 def unescaped(characters: Characters) -> str:
     """The regex for those that can stand as themselves, or "" if none can."""
-    ranges = "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in within(characters, _UNESCAPED))
+    return _as_class(within(characters, _UNESCAPED))
+
+
+def raw(characters: Characters) -> str:
+    """Each as itself, for notations that have no escapes."""
+    return _as_class(within(characters, ((0, 0xD7FF), (0xE000, _LAST))))
+
+
+def _as_class(characters: Characters) -> str:
+    ranges = "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in characters)
     return ranges and f"[{ranges}]"
 
 
@@ -89,9 +98,3 @@ def _hexadecimal(numbers: Characters, digits: int) -> str:
         for rest, firsts in _blocks(numbers, 16 ** (digits - 1)).items()
     ]
     return choices[0] if len(choices) == 1 else f"(?:{'|'.join(choices)})"
-
-
-def raw(characters: Characters) -> str:
-    """Each as itself, for notations that have no escapes."""
-    ranges = within(characters, ((0, 0xD7FF), (0xE000, _LAST)))
-    return "[" + "".join(rf"\x{{{low:x}}}-\x{{{high:x}}}" for low, high in ranges) + "]" if ranges else ""

@@ -10,6 +10,7 @@ from urllib.parse import unquote, urldefrag, urljoin
 
 import msgspec
 
+from ..protocol import json_pointer
 from . import formats, patterns, text_grammars
 from .expressions import Terminals, Unenforceable
 from .logic import NUMBERS, TYPES, Contains, Document, Schema
@@ -278,8 +279,8 @@ class _Reader:
                 goal = self._paths[document] + unquote(fragment)
             else:
                 goal = self._paths[f"{document}#{fragment}"]
-            self._targets[goal] = _follow(self._root, goal)
-        except (LookupError, TypeError, ValueError):
+            self._targets[goal] = json_pointer.follow(self._root, goal)
+        except json_pointer.NOWHERE:
             raise ValueError(f"$ref at {path} leads nowhere: {reference!r}") from None
         return {"$ref": goal}
 
@@ -334,9 +335,3 @@ def _joined(base: str, reference: str) -> str:
 
 def _step(path: str, name: str) -> str:
     return f"{path}/{name.replace('~', '~0').replace('/', '~1')}"
-
-
-def _follow(root: Any, path: str) -> Any:
-    for step in path.split("/")[1:]:
-        root = root[int(step) if isinstance(root, list) else step.replace("~1", "/").replace("~0", "~")]
-    return root

@@ -175,12 +175,8 @@ class Document:
 
     def _breaches(self, part: dict[str, Any], keyword: str, origin: Origin, depth: int) -> list[Schema]:
         """The ways in which a value can break one keyword."""
-        value, text, array, members = (
-            part[keyword],
-            {"type": ["string"]},
-            {"type": ["array"]},
-            {"type": ["object"]},
-        )
+        value = part[keyword]
+        text, array, members = {"type": ["string"]}, {"type": ["array"]}, {"type": ["object"]}
         if kind := _COUNTED.get(counted := keyword[3:]):
             own = {"type": [kind], "at": part.get("at")}
             if keyword.startswith("max"):

@@ -117,9 +117,8 @@ def _set(text: str, flags: set[str]) -> Characters:
     ranges: list[tuple[int, int]] = []
     for first, last in _MEMBER.findall(text[1 + negated : -1]):
         low, high = _member("\b" if first == r"\b" else first), _member(last) if last else ()
-        if (
-            not last or low[0][0] != low[-1][1] or high[0][0] != high[-1][1]
-        ):  # as in [\w-.], which is no range
+        # A class at either end makes no range, as in [\w-.].
+        if not last or low[0][0] != low[-1][1] or high[0][0] != high[-1][1]:
             ranges += [*low, *high, *(of("-") if last else ())]
         elif low > high:
             raise ValueError(f"the range {first}-{last} is out of order")

@@ -10,6 +10,7 @@ from llguidance import LLMatcher, LLTokenizer
 State = TypeVar("State", bound=Hashable)
 EMPTY = '""'
 NOTHING = '("a" & "b")'  # in a terminal, it matches no text
+LAZY, PARAMETRIC = "[lazy]", "::_ "
 _TERMINAL = re.compile(r"\b[A-Z]+_\d+\b")
 _STATES = 256
 
@@ -17,30 +18,25 @@ _STATES = 256
 class Rules:
     def __init__(self) -> None:
         self._bodies: dict[str, str] = {}
-        self._parametric: set[str] = set()
+        self._suffixes: dict[str, str] = {}
         self._names: dict[tuple[str, str], str] = {}
 
     def lines(self) -> list[str]:
-        return [
-            f"{name}{'::_ ' * (name in self._parametric)}: {body}"
-            for name, body in self._bodies.items()
-            if body
-        ]
+        return [f"{name}{self._suffixes[name]}: {body}" for name, body in self._bodies.items() if body]
 
     def reserve(self, prefix: str) -> str:
         """A new name, for `fill`. In Lark, a rule's name is in lower case and a terminal's in upper case."""
         self._bodies[name := f"{prefix}_{len(self._bodies)}"] = ""
         return name
 
-    def fill(self, name: str, body: str, *, parametric: bool = False) -> None:
-        self._bodies[name] = body
-        if parametric:
-            self._parametric.add(name)
+    def fill(self, name: str, body: str, suffix: str = "") -> None:
+        """`suffix` follows the name where it is defined: LAZY or PARAMETRIC."""
+        self._bodies[name], self._suffixes[name] = body, suffix
 
-    def define(self, prefix: str, body: str) -> str:
+    def define(self, prefix: str, body: str, suffix: str = "") -> str:
         if (prefix, body) not in self._names:
             self._names[prefix, body] = name = self.reserve(prefix)
-            self.fill(name, body)
+            self.fill(name, body, suffix)
         return self._names[prefix, body]
 
     def can_match(self, terminal: str) -> bool:

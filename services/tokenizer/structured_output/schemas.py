@@ -13,7 +13,7 @@ from llguidance import LLMatcher
 from . import characters, numbers, patterns, text_grammars
 from .expressions import Terminals
 from .logic import NUMBERS, Contains, Document, Parts, Schema, type_of, types_of, values_of
-from .rules import EMPTY, Rules, either, times
+from .rules import EMPTY, PARAMETRIC, Rules, either, times
 
 WHITESPACE = 32  # characters in a row; enough for a line break and deep indentation
 _LARGEST_WITH_MULTIPLE = 2**53  # llguidance keeps a bound in a float
@@ -247,10 +247,10 @@ class Writer:
             return "" if least else EMPTY
         item, rest = self._rules.reserve("item"), self._rules.reserve("rest")
         choices = (f"{each} {rest}::set_bit({bit}) %if bit_clear({bit})" for bit, each in enumerate(items))
-        self._rules.fill(item, either(choices), parametric=True)
+        self._rules.fill(item, either(choices), PARAMETRIC)
         room = min(len(items), most or len(items))
         ways = f"{self.comma} {item}::_ %if bit_count_lt(_, {room}) | {EMPTY} %if bit_count_ge(_, {least})"
-        self._rules.fill(rest, ways, parametric=True)
+        self._rules.fill(rest, ways, PARAMETRIC)
         return self._rules.define("items", f"{item}::0x0") + "?" * (not least)
 
     def _containing(

@@ -16,7 +16,7 @@ from ..protocol.tools import as_function
 from .escaping import Escaper, unescape
 from .history import CallFormat, as_parts, fit
 from .special_tokens import SpecialTokens
-from .template_traits import EFFORTS, Message, traits_of
+from .template_traits import EFFORTS, Message, has_literal, traits_of
 from .tool_schemas import fit_tool
 
 _ROLES = ("system", "developer", "user", "assistant", "tool")
@@ -111,9 +111,7 @@ class _Template:
             return ""
 
     def _role(self, role: str, index: int, request: Request) -> str:
-        if role in _ROLES or (
-            _WORD.fullmatch(role) and any(f"{mark}{role}{mark}" in self._source for mark in "'\"")
-        ):
+        if role in _ROLES or (_WORD.fullmatch(role) and has_literal(self._source, role)):
             return role
         if role == "function":  # OpenAI's earlier name
             return "tool"

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 Message = dict[str, Any]
-Render = Callable[
-    ..., str
-]  # takes the messages, and variables such as `tools`; gives "" if the template raises
+# It takes the messages, and variables such as `tools`. It gives "" if the template raises.
+Render = Callable[..., str]
 EFFORTS = ("none", "minimal", "low", "medium", "high", "xhigh", "max")
 
 
@@ -59,7 +58,7 @@ def traits_of(render: Render, source: str) -> Traits:
 
     tools = [_tool({"type": "object", "properties": {"qkey": {"type": "string", "description": "A key."}}})]
     user, answer, again = _say("user", "quser"), _say("assistant", "qanswer"), _say("user", "qagain")
-    roles = ["system", *(["developer"] if _quotes(source, "developer") else [])]
+    roles = ["system", *(["developer"] if has_literal(source, "developer") else [])]
     first_roles = frozenset(role for role in roles if writes(_say(role, "qfirst"), user, words="qfirst"))
     parsed, text = {"qkey": "qvalue"}, '{"qkey": "qvalue"}'
     parsed_arguments = with_calls(_calling(parsed), "qvalue")
@@ -77,11 +76,11 @@ def traits_of(render: Render, source: str) -> Traits:
         ),
         "reasoning_content",
     )
-    if thought_field == "content" and not _quotes(source, "thinking"):  # it prints whatever it gets
+    if thought_field == "content" and not has_literal(source, "thinking"):  # it prints whatever it gets
         thought_field = "reasoning_content"
     efforts = [each for each in EFFORTS if writes(user, reasoning_effort=each)]
     if len(efforts) == len(EFFORTS):  # it checks nothing, so it gets the usual ones and those that it names
-        efforts = [each for each in EFFORTS if each in ("low", "medium", "high") or _quotes(source, each)]
+        efforts = [each for each in EFFORTS if each in ("low", "medium", "high") or has_literal(source, each)]
     return Traits(
         first_roles=first_roles,
         later_roles=frozenset(
@@ -104,7 +103,7 @@ def traits_of(render: Render, source: str) -> Traits:
         content_beside_calls=with_calls(calling | {"content": "qanswer"}, "qanswer qvalue"),
         lone_results=writes(user, answer, _result(0), tools=tools),
         results=with_calls(calling, "qresult0")
-        and (_quotes(source, "tool") or not with_calls(calling, "qvalue")),
+        and (has_literal(source, "tool") or not with_calls(calling, "qvalue")),
         thought_field=thought_field,
         thought_beside_content=with_calls(
             calling | {"content": "qanswer"} | thoughts[thought_field], "qvalue"
@@ -113,7 +112,8 @@ def traits_of(render: Render, source: str) -> Traits:
     )
 
 
-def _quotes(source: str, word: str) -> bool:
+def has_literal(source: str, word: str) -> bool:
+    """Whether a template has the word as a string, as it does where it compares with it."""
     return f'"{word}"' in source or f"'{word}'" in source
 
 

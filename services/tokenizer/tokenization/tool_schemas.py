@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from ..protocol.tools import resolve
+from ..protocol.json_pointer import resolve
 from .template_traits import Traits
 
 _GROWTH = 8  # how many times its own size a schema may gain from its references

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from ..protocol.tools import resolve
+from ..protocol.json_pointer import resolve
 from .json_notation import checked
 from .literal_notations import CONSTANTS, python_as_json
 

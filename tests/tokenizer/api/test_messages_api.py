@@ -14,7 +14,7 @@ from kvbaton.errors import RequestError
 from kvbaton.tokenizer.api.anthropic.body import UNSUPPORTED, MessagesBody
 from kvbaton.tokenizer.api.anthropic.request import request_of
 from kvbaton.tokenizer.api.http import json_body, keep_alive
-from tests.tokenizer.api.responses.kit import CITY, agent_model, call, thought
+from tests.tokenizer.api.responses.kit import CITY, agent_model, call, prompt, say, thought
 from tests.tokenizer.scripted import ANSWER, CHAT, END, MODEL, ids, oracle, serving
 
 PATH = "/v1/messages"
@@ -33,14 +33,6 @@ async def server():
     ):
         server.messages, server.beta = client.messages, client.beta
         yield server
-
-
-def says(server, text):
-    server.engine.script = [*ids(text), END]
-
-
-def prompt(server):
-    return oracle().decode(server.engine.request.prompt)
 
 
 def text(words, **more):
@@ -85,7 +77,7 @@ async def test_a_turn_sent_back_continues_the_prompt_that_made_it(server, stream
     written = (
         thought("Hm, 世界") + "Looking.\n" + call("weather", city="Oslo") + "\n" + call("weather", city="Rom")
     )
-    says(server, written)
+    say(server, written)
     fields = {"tools": [WEATHER], "thinking": {"type": "adaptive", "display": display}}
     message = await answer(server, streamed, **fields)
     thinking, said, *calls = message.content
@@ -111,10 +103,10 @@ async def test_a_turn_sent_back_continues_the_prompt_that_made_it(server, stream
 async def test_the_tool_runner_goes_on_without_the_thread_that_it_asks_for(server, streamed):
     @anthropic.beta_async_tool
     async def weather(city: str) -> str:
-        says(server, "Take a hat.")
+        say(server, "Take a hat.")
         return f"Sun in {city}"
 
-    says(server, call("weather", city="Oslo"))
+    say(server, call("weather", city="Oslo"))
     message = await server.beta.messages.tool_runner(**ASK, tools=[weather], stream=streamed).until_done()
     assert message.content[0].text == "Take a hat."
     assert "Hello" in prompt(server) and "Sun in Oslo" in prompt(server)
@@ -178,7 +170,7 @@ async def test_messages_that_share_a_request_id_have_ids_of_their_own(server):
 
 
 async def test_a_prefill_is_continued_and_not_repeated(server):
-    says(server, " two")
+    say(server, " two")
     message = await server.messages.create(
         **ASK | {"messages": [*CHAT, {"role": "assistant", "content": "One,"}]}
     )

@@ -6,7 +6,7 @@ from typing import Any
 
 import msgspec
 
-from ...protocol.request import chat_message, invalid
+from ...protocol.request import chat_message, chat_tool_call, invalid
 from ..http.ignored import ignore
 from . import body, signature
 from .tools import Toolbox
@@ -75,8 +75,8 @@ class Conversation:
                 case body.ThinkingBlock():
                     thoughts.append(block.thinking or _hidden_thought(block, place))
                 case body.ToolUseBlock():
-                    function = {"name": block.name, "arguments": msgspec.json.encode(block.input).decode()}
-                    calls.append({"id": block.id, "type": "function", "function": function})
+                    arguments = msgspec.json.encode(block.input).decode()
+                    calls.append(chat_tool_call(block.id, block.name, arguments))
                 case body.RedactedThinkingBlock():
                     ignore(f"{place}.type=redacted_thinking")
         # The blocks of a response are pieces of one output, so nothing goes between them.

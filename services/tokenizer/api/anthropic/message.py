@@ -8,7 +8,7 @@ import msgspec
 
 from ...model_info import ModelInfo
 from ...outputs.delta import Delta, SequenceState
-from ...parsing.message import ToolCallDelta
+from ...parsing.message import ToolCall
 from ..http import json_body
 from ..http.encoding import named_event
 from ..http.keep_alive import KeepAlive
@@ -124,7 +124,7 @@ class _BlockEvents:
         return {"type": "content_block_delta", "index": self._index, "delta": {"type": kind, **content}}
 
 
-def _tool_use(call: ToolCallDelta, arguments: Any) -> dict[str, Any]:
+def _tool_use(call: ToolCall, arguments: Any) -> dict[str, Any]:
     return {"type": "tool_use", "id": call.id, "name": call.name, "input": arguments}
 
 

@@ -16,7 +16,7 @@ from ...outputs.delta import Delta
 from ...outputs.logprobs import LogprobFormatter
 from ...protocol import limits
 from ...protocol.logprobs import hidden_state_of
-from ...protocol.request import Chat, Embeddings, Options, Request, chat_message, invalid
+from ...protocol.request import Chat, Embeddings, Options, Request, chat_message, chat_tool_call, invalid
 
 _PROMPTS = ("text", "messages", "token_ids", "prompt_embeddings")
 
@@ -147,10 +147,7 @@ def _message(message: pb.ChatMessage, name: str) -> dict[str, Any]:
         [_part(part, f"{name}.parts[{index}]") for index, part in enumerate(message.parts)]
         or message.content,
         name=message.name,
-        tool_calls=[
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in message.tool_calls
-        ],
+        tool_calls=[chat_tool_call(call.id, call.name, call.arguments) for call in message.tool_calls],
         tool_call_id=message.tool_call_id,
         reasoning_content=message.reasoning_content,
     )

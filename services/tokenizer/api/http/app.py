@@ -109,8 +109,9 @@ class HttpApp:
             if exchange.partial_write and request.transport:
                 request.transport.abort()
             else:
+                error_event = exchange.error_event or api.error_event
                 with suppress(ConnectionError):
-                    await exchange.end_events(api.error_event(failure, _status_of(failure)))
+                    await exchange.end_events(error_event(failure, _status_of(failure)))
             return exchange.response
 
         return handle

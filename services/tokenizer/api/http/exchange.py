@@ -1,7 +1,6 @@
 """One HTTP request on the wire: reading its body, and writing its response, within the server's budget."""
 
 import asyncio
-import contextvars
 import gzip
 import io
 import zlib
@@ -9,6 +8,8 @@ from collections.abc import AsyncIterator, Callable, Iterable
 from typing import Any, TypeVar
 
 from aiohttp import web
+
+from kvbaton.errors import RequestError
 
 from ...admission.budget import Account, blocks
 from ...admission.uploads import UploadPool, uploading
@@ -46,14 +47,15 @@ class HttpExchange:
         self.headers: dict[str, str] = {}  # for the response, or the error
         self.response: web.StreamResponse | None = None  # set once its headers have left
         self.partial_write = False  # a write was cut short, so no error can follow it
+        # For a stream whose last events depend on what it has sent. It replaces the API's `error_event`.
+        self.error_event: Callable[[RequestError, int], bytes] | None = None
         self._pools = pools
 
     async def read(self, parse: Callable[[bytes], T]) -> T:
         account, body = self.account, await self._receive()
         body, parsed_bytes = await account.offload(json_body.measure, body)
         account.take(parsed_bytes)
-        # The context takes the request's list of ignored fields to the thread.
-        return await account.offload(contextvars.copy_context().run, parse, body)
+        return await account.offload(parse, body)
 
     def response_headers(self) -> dict[str, str]:
         return self.headers | ignored.header()

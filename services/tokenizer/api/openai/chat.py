@@ -6,7 +6,7 @@ from typing import Any
 
 from ...model_info import ModelInfo
 from ...outputs.delta import Delta
-from ...parsing.message import ToolCallDelta
+from ...parsing.message import ToolCall
 from ...protocol.request import invalid
 from ..http import json_body
 from ..http.ignored import ignore
@@ -68,7 +68,7 @@ class ChatCompletion(OpenAIGeneration):
             "logprobs": formatter and chat_logprobs(formatter, delta),
         }
 
-    def _tool_call(self, call: ToolCallDelta) -> dict[str, Any]:
+    def _tool_call(self, call: ToolCall) -> dict[str, Any]:
         head: dict[str, Any] = {"index": call.index, "id": call.id} if self.stream else {"id": call.id}
         if any(tool.get("type") == "custom" and tool["custom"]["name"] == call.name for tool in self._tools):
             custom = {"name": call.name, "input": custom_tools.input_of(call.arguments)}

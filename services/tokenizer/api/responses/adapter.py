@@ -1,6 +1,6 @@
 """The routes of the Responses API."""
 
-from contextvars import ContextVar
+from functools import partial
 
 from aiohttp import web
 
@@ -23,8 +23,6 @@ from .retrieval import PageQuery, RetrieveQuery, page, parse_query
 from .store import ResponseStore, Stored
 
 _COMMENT = b": keep-alive\n\n"
-# The stream that this request is writing. `HttpApp` asks for an error's events without saying whose they are.
-_stream: ContextVar[ResponseBuilder | EventReader] = ContextVar("stream")
 
 
 class ResponsesAdapter(OpenAIAdapter):
@@ -47,20 +45,6 @@ class ResponsesAdapter(OpenAIAdapter):
             Route("GET", f"{one}/input_items", self._input_items, "List a stored response's input items."),
         ]
 
-    def error_event(self, error: RequestError, status: int) -> bytes:
-        """SDKs raise on an event with an `error` object, and Codex waits for `response.failed`. So both are sent."""
-        stream, body = _stream.get(None), self.error_body(error, status)
-        if stream is None:
-            return super().error_event(error, status)
-
-        def event(number: int) -> bytes:
-            return named_event(body["error"] | body | {"type": "error", "sequence_number": number})
-
-        if isinstance(stream, EventReader):
-            return event(stream.number)
-        stream.fail(error)
-        return stream.take_events() + event(stream.next_number()) + stream.state_event()
-
     async def _create(self, exchange: HttpExchange) -> web.StreamResponse:
         frontend, store, account = self._frontend, self._store, exchange.account
         body, conversation = await self._read(exchange)
@@ -82,7 +66,7 @@ class ResponsesAdapter(OpenAIAdapter):
         self, conversation: Conversation, builder: ResponseBuilder, exchange: HttpExchange
     ) -> web.StreamResponse:
         account, keep_alive = exchange.account, KeepAlive(builder.state_event)
-        _stream.set(builder)
+        exchange.error_event = partial(self._failure_events, builder)
         async with self._frontend.generate(
             [conversation.request], exchange.request.headers, account
         ) as outputs:
@@ -96,6 +80,16 @@ class ResponsesAdapter(OpenAIAdapter):
             if builder.streams:
                 return await exchange.end_events(builder.state_event())
             return await exchange.send(builder.response)
+
+    def _failure_events(self, builder: ResponseBuilder, error: RequestError, status: int) -> bytes:
+        """SDKs raise on an event with an `error` object, and Codex waits for `response.failed`. So both are sent."""
+        builder.fail(error)
+        pending = builder.take_events()
+        return pending + self._numbered_error(error, status, builder.next_number()) + builder.state_event()
+
+    def _numbered_error(self, error: RequestError, status: int, number: int) -> bytes:
+        body = self.error_body(error, status)
+        return named_event(body["error"] | body | {"type": "error", "sequence_number": number})
 
     async def _keep(self, response: Response, conversation: Conversation, account: Account) -> None:
         try:
@@ -122,7 +116,7 @@ class ResponsesAdapter(OpenAIAdapter):
 
     async def _follow(self, stored: Stored, last_seen: int, exchange: HttpExchange) -> web.StreamResponse:
         reader, keep_alive = EventReader(self._store, exchange.account), KeepAlive(lambda: _COMMENT)
-        _stream.set(reader)
+        exchange.error_event = lambda error, status: self._numbered_error(error, status, reader.number)
         async for events in reader.after(last_seen, stored):
             if events := keep_alive.fill(events):
                 await exchange.send_events(events)

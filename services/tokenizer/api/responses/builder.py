@@ -25,6 +25,12 @@ _ERROR_CODES = {
     grpc.StatusCode.INVALID_ARGUMENT: "invalid_prompt",
     grpc.StatusCode.RESOURCE_EXHAUSTED: "rate_limit_exceeded",
 }
+# The fields of a request that its response repeats.
+_ECHOED = (
+    *("instructions", "previous_response_id", "truncation", "parallel_tool_calls"),
+    *("temperature", "top_p", "max_output_tokens", "top_logprobs", "text", "reasoning", "background"),
+    *("metadata", "user", "safety_identifier", "prompt_cache_key"),
+)
 _LOGPROB_OVERHEAD_BYTES = 96  # of the objects that hold one token's JSON
 
 
@@ -41,18 +47,6 @@ def failed(response: Response, message: str, code: str = "server_error") -> Resp
 
 def new_response(body: ResponseBody, model: str, *, store: bool) -> Response:
     """A response that has no output yet. Most of it repeats the request."""
-    repeated = (
-        *(
-            "instructions",
-            "previous_response_id",
-            "truncation",
-            "parallel_tool_calls",
-            "temperature",
-            "top_p",
-        ),
-        *("max_output_tokens", "top_logprobs", "text", "reasoning", "background"),
-        *("metadata", "user", "safety_identifier", "prompt_cache_key"),
-    )
     return {
         "id": ids.new_response_id(),
         "object": "response",
@@ -67,7 +61,7 @@ def new_response(body: ResponseBody, model: str, *, store: bool) -> Response:
         "store": store,
         "tools": [tool for tool in body.tools if not isinstance(tool, Hosted)],
         "tool_choice": body.tool_choice or "auto",
-    } | {name: getattr(body, name) for name in repeated}
+    } | {name: getattr(body, name) for name in _ECHOED}
 
 
 class ResponseBuilder:

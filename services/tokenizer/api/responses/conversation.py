@@ -1,7 +1,6 @@
 """Gathers a request's whole input: what it continues, what it refers to, and its own items."""
 
 import asyncio
-import contextvars
 from dataclasses import dataclass
 
 import grpc
@@ -38,11 +37,11 @@ class Conversation:
 async def gather(
     body: ResponseBody, request_id: str, frontend: Frontend, store: ResponseStore, account: Account
 ) -> Conversation:
-    given = await account.offload(contextvars.copy_context().run, _given_items, body)
+    given = await account.offload(_given_items, body)
     history, answer = await _previous(body.previous_response_id, store, account)
     own = await _resolved(given, store, account)
     items = [Placed(item, PREVIOUS) for item in history.items + answer] + own
-    tools = await account.offload(contextvars.copy_context().run, tools_of, body, items)
+    tools = await account.offload(tools_of, body, items)
 
     async def build(kept: list[Placed]) -> Request:
         return await account.offload(request_of, body, kept, tools, request_id)

@@ -6,7 +6,7 @@ from typing import Any, ClassVar, Protocol
 
 import msgspec
 
-from ...parsing.message import ToolCallDelta
+from ...parsing.message import ToolCall
 from ..openai.custom_tools import input_of
 from .items import pack_thought
 from .tools import Custom, OfferedTool
@@ -109,7 +109,7 @@ class ReasoningItem:
 class CallItem:
     """A call of a function or a custom tool. It arrives whole, so it has one delta."""
 
-    def __init__(self, call: ToolCallDelta, offered: OfferedTool | None) -> None:
+    def __init__(self, call: ToolCall, offered: OfferedTool | None) -> None:
         """`offered` is None if the model has made the tool up."""
         self._head = {"call_id": call.id, "name": offered.tool.name if offered else call.name}
         if offered and offered.namespace:
