@@ -46,6 +46,7 @@ class Loader:
         self.kv_layout = KVLayout(options.page_size, params.dtype, options.kv_dtype)
         self.attention = attention_backend(options.attention, params.device)
         self.unquantized = UnquantizedMethod(UNQUANTIZED, params.device)
+        self._method = params.method
         self._read_from(weights, is_draft=False)
         params.unused = weights.shapes()
 
@@ -53,6 +54,14 @@ class Loader:
         """A draft shares the target's memory and KV layout. It is never quantized, and updates do not reach it."""
         other = copy.copy(self)
         other._read_from(weights, is_draft=True)
+        other._method = self.unquantized
+        return other
+
+    def for_own_draft(self, ranks: Ranks) -> "Loader":
+        """For a draft that the target's checkpoint holds. It has the target's format, but takes no updates."""
+        other = copy.copy(self)
+        other._read_from(self._weights, is_draft=True)
+        other.ranks = ranks
         return other
 
     def _read_from(self, weights: Weights, *, is_draft: bool) -> None:
@@ -95,12 +104,13 @@ class Loader:
         self, shards: dict[str, WeightShard], bias: Tensor | None = None, experts: int = 0
     ) -> tuple[LinearMethod[Any], Any]:
         """Load weights as one, as `LinearMethod.load` does. It is quantized only if all of them may be."""
-        method, stored = self.params.method, self.stored_tensors
+        method, stored = self._method, self.stored_tensors
         # Without files, a quantized checkpoint is taken to have every linear layer quantized.
         quantized = self._quantize_all or not stored or all(method.is_stored(name, stored) for name in shards)
-        if self._is_draft or method.config == UNQUANTIZED or not quantized:
+        if method.config == UNQUANTIZED or not quantized:
             return self.unquantized, self.unquantized.load(self, shards, bias, experts)
-        self.params.quantized |= {name: shard.whole for name, shard in shards.items()}
+        if not self._is_draft:
+            self.params.quantized |= {name: shard.whole for name, shard in shards.items()}
         return method, method.load(self, shards, bias, experts)
 
     def bias(self, modules: dict[str, WeightShard]) -> Tensor | None:
