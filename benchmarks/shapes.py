@@ -18,6 +18,30 @@ _QWEN3 = {
     "rope_theta": 1e6,
     "rms_norm_eps": 1e-6,
 }
+
+
+def _qwen3_5(layers: int) -> dict[str, Any]:
+    return {
+        "architectures": ["Qwen3_5ForCausalLM"],
+        "model_type": "qwen3_5_text",
+        "num_hidden_layers": layers,
+        "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * (layers // 4),
+        "mtp_num_hidden_layers": 1,
+        "num_attention_heads": 16,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "linear_num_key_heads": 16,
+        "linear_num_value_heads": 32,
+        "linear_key_head_dim": 128,
+        "linear_value_head_dim": 128,
+        "linear_conv_kernel_dim": 4,
+        "vocab_size": 248320,
+        "max_position_embeddings": 262144,
+        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
+        "rms_norm_eps": 1e-6,
+    }
+
+
 SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-8b": _QWEN3
     | {"num_hidden_layers": 36, "hidden_size": 4096, "num_attention_heads": 32, "intermediate_size": 12288},
@@ -36,26 +60,18 @@ SHAPES: dict[str, dict[str, Any]] = {
     | {"architectures": ["Qwen3MoeForCausalLM"], "model_type": "qwen3_moe", "num_key_value_heads": 4}
     | {"num_hidden_layers": 48, "hidden_size": 2048, "num_attention_heads": 32, "intermediate_size": 6144}
     | {"num_experts": 128, "num_experts_per_tok": 8, "moe_intermediate_size": 768, "norm_topk_prob": True},
-    "qwen3.5-9b": {
-        "architectures": ["Qwen3_5ForCausalLM"],
-        "model_type": "qwen3_5_text",
-        "num_hidden_layers": 32,
-        "layer_types": (["linear_attention"] * 3 + ["full_attention"]) * 8,
-        "hidden_size": 4096,
-        "num_attention_heads": 16,
-        "num_key_value_heads": 4,
-        "head_dim": 256,
-        "intermediate_size": 12288,
-        "linear_num_key_heads": 16,
-        "linear_num_value_heads": 32,
-        "linear_key_head_dim": 128,
-        "linear_value_head_dim": 128,
-        "linear_conv_kernel_dim": 4,
-        "vocab_size": 248320,
-        "max_position_embeddings": 262144,
-        "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
-        "rms_norm_eps": 1e-6,
+    "qwen3.5-9b": _qwen3_5(32) | {"hidden_size": 4096, "intermediate_size": 12288},
+    "qwen3.5-27b": _qwen3_5(64)
+    | {
+        "hidden_size": 5120,
+        "intermediate_size": 17408,
+        "num_attention_heads": 24,
+        "linear_num_value_heads": 48,
     },
+    "qwen3.5-35b-a3b": _qwen3_5(40)
+    | {"architectures": ["Qwen3_5MoeForCausalLM"], "model_type": "qwen3_5_moe_text", "hidden_size": 2048}
+    | {"num_key_value_heads": 2, "num_experts": 256, "num_experts_per_tok": 8}
+    | {"moe_intermediate_size": 512, "shared_expert_intermediate_size": 512},
     # DeepSeek-V3's architecture at a size that fits one GPU. The published context is only 8,192 tokens.
     "moonlight-16b-a3b": {
         "architectures": ["DeepseekV3ForCausalLM"],

@@ -33,6 +33,8 @@ FINGERPRINTED = {
     "max_adapters",
     "max_adapter_rank",
     "speculate",
+    "language_model_only",
+    "mm_processor_kwargs",
 }
 
 

@@ -73,7 +73,7 @@ def vllm(
     # vLLM's compile cache is keyed by the model's path, so the path is the same in every run.
     model = Path(tempfile.gettempdir(), f"kvbaton-versus-{os.getuid()}", shape)
     write_model(model, shape)
-    if SHAPES[shape]["model_type"] == "qwen3_5_text":
+    if SHAPES[shape]["model_type"] in ("qwen3_5_text", "qwen3_5_moe_text"):
         _nest_qwen3_5(model / "config.json")
         # Each sequence needs a recurrent state, and the default of 1,024 might not fit. Ours is 256 too.
         own += " --language-model-only --gdn-prefill-backend triton --max-num-seqs 256"
@@ -85,12 +85,12 @@ def vllm(
 def _nest_qwen3_5(path: Path) -> None:
     """vLLM knows Qwen3.5 only in its published form, as the language model inside a vision model."""
     text = json.loads(path.read_text())
-    del text["architectures"]
+    (architecture,) = text.pop("architectures")
     text["mamba_ssm_dtype"] = "float32"
     text["rope_parameters"] |= {"mrope_interleaved": True, "mrope_section": [11, 11, 10]}
     config = {
-        "architectures": ["Qwen3_5ForConditionalGeneration"],
-        "model_type": "qwen3_5",
+        "architectures": [architecture.replace("CausalLM", "ConditionalGeneration")],
+        "model_type": text["model_type"].removesuffix("_text"),
         "text_config": text,
         "vision_config": {"out_hidden_size": text["hidden_size"], "deepstack_visual_indexes": []},
     }

@@ -41,6 +41,7 @@ _OURS = {
     "--runner --task --is-embedding": "--pooling",
     "--skip-tokenizer-init": "--skip-tokenizer",
     "--limit-mm-per-prompt": "--max-images",
+    "--mm-processor-cache-gb": "--image-cache-mib",
     "--allowed-media-domains": "--image-hosts",
     "--allowed-origins": "--cors-origins",
     "--ssl-certfile": "--tls-cert",

@@ -57,6 +57,13 @@ class ModelSettings:
     pooling: Literal["last", "mean"] | None = option(
         None, "Also serve embeddings of a generating model, from its last token or the mean of all."
     )
+    language_model_only: bool = option(
+        False, "Serve only the text of a model that takes images, and leave its vision tower unloaded."
+    )
+    mm_processor_kwargs: str | None = option(
+        None,
+        "JSON object with `min_pixels` or `max_pixels`, between which a Qwen model's images are resized.",
+    )
     load_roots: str | None = option(
         None,
         "Where admin calls may load adapters and weights from: folders, `hf://owner` or `hf://owner/name`, "
@@ -122,9 +129,12 @@ class ApiServerSettings:
         "Room for stored responses in the metadata store, in MiB. Beyond it, the oldest are evicted.",
         least=1,
     )
-    max_images: int = option(8, "Most images in a request.", least=0)
+    max_images: int = option(64, "Most images in a request.", least=0)
     max_image_pixels: int = option(64_000_000, "Most pixels in an image.", least=1)
     image_threads: int = option(2, "Images that are decoded and resized at once.", least=1)
+    image_cache_mib: int = option(
+        256, "Memory for recent images' pixels, in MiB. Each worker keeps as much for this server.", least=0
+    )
     image_timeout: float = option(
         20.0, "Seconds that a request's images may take to fetch, and as many to decode.", least=0.001
     )
@@ -171,8 +181,8 @@ class EngineSettings:
         "auto",
         "Type that the model computes in. `auto` is float32 on a CPU and the checkpoint's 16-bit type on a GPU.",
     )
-    weight_dtype: Literal["auto", "fp8"] = option(
-        "auto", "`fp8` quantises the layers' matrices while they load. `auto` keeps only stored FP8 as FP8."
+    weight_dtype: Literal["auto", "fp8", "int4"] = option(
+        "auto", "Quantise the layers' matrices while they load. `auto` keeps the checkpoint's format."
     )
     kv_dtype: Literal["auto", "fp8"] = option("auto", "Type of keys and values; `auto` is `--dtype`.")
     random_weights: bool = option(False, "Use seeded random weights, for benchmarks.")
@@ -187,8 +197,8 @@ class EngineSettings:
     page_size: int = option(16, "Tokens in a page; a power of two.", least=1, most=256)
     chunk_tokens: int | None = option(
         None,
-        "Most tokens in one step, and so in a prefill chunk; by default 8192 on a GPU and 512 on a CPU "
-        "(128 with a vision model), divided among pipeline stages. "
+        "Most tokens in one step, and so in a prefill chunk; by default 8192 on a GPU and 512 on a CPU, "
+        "divided among pipeline stages. "
         "On a CPU, prompts then get 128 of a step that also decodes. An encoder takes whole texts.",
         least=1,
     )
@@ -237,7 +247,8 @@ class EngineSettings:
     step_timeout: float = option(60.0, "Seconds after which a stuck step ends the worker.", least=0.1)
     speculate: str | None = option(
         None,
-        "Speculative decoding: `ngram`, or the hub name or folder of an EAGLE-3 draft model.",
+        "Speculative decoding: `mtp` for the model's own multi-token prediction head, `ngram`, "
+        "or the hub name or folder of an EAGLE-3 draft model.",
     )
     speculate_tokens: int = option(3, "Most draft tokens for a request in one step.", least=1, most=15)
     speculate_backoff: bool = option(True, "Stop speculating while plain steps are measured to be faster.")

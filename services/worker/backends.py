@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from kvbaton.checkpoint.draft import uses_ngram
+from kvbaton.checkpoint.draft import speculation_method
 from kvbaton.checkpoint.quant_config import UNQUANTIZED
 from kvbaton.config.parallel import ParallelSizes
 from kvbaton.config.settings import WorkerSettings
@@ -74,10 +74,10 @@ def _check_options(settings: WorkerSettings, platform: Platform, *, ours: bool) 
     if sizes.ranks > 1:
         used["ranks"] = ", ".join(f"{name} {size}" for name, size in sizes._asdict().items())
     if settings.speculate:
-        used["speculation"] = "ngram" if uses_ngram(settings) else "eagle3"
+        used["speculation"] = speculation_method(settings)
     needs = {
         "several ranks": sizes.ranks > 1,
-        "a draft model": used.get("speculation") == "eagle3",
+        "a draft model": used.get("speculation") in ("eagle3", "mtp"),
         "--layerwise-tokens": settings.layerwise_tokens,
         "FP8": settings.kv_dtype == "fp8",
     }
@@ -87,10 +87,6 @@ def _check_options(settings: WorkerSettings, platform: Platform, *, ours: bool) 
         if not ours or platform.layers == "none":
             how = "an encoder" if ours else "run by transformers"
             raise StartupError(f"{what} cannot work for {platform.architecture}, which is {how}")
-    if settings.speculate and platform.layers == "recurrent":
-        raise StartupError(
-            f"--speculate cannot work for {platform.architecture}: a recurrent state cannot be rolled back"
-        )
     if settings.layerwise_tokens and sizes.pp * sizes.dp > 1:
         raise StartupError("--layerwise-tokens cannot work with a pp or dp size above 1; a tp size would")
     return {name: Backend(value, value) for name, value in used.items()}

@@ -9,7 +9,7 @@ from contextlib import ExitStack
 from dataclasses import replace
 
 from kvbaton.checkpoint.checkpoint import Checkpoint, open_checkpoint
-from kvbaton.checkpoint.draft import open_draft
+from kvbaton.checkpoint.draft import has_own_draft, open_draft
 from kvbaton.cluster.desired_state import SAMPLE
 from kvbaton.config.parallel import ParallelSizes
 from kvbaton.config.settings import WorkerSettings
@@ -59,7 +59,9 @@ def load_model(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadP
     checkpoint = replace(checkpoint, draft=open_draft(settings, checkpoint))
     if settings.random_weights:
         return _load_ranks(settings, checkpoint, thread)
-    stored = {"weights": checkpoint} | ({"draft_weights": checkpoint.draft} if checkpoint.draft else {})
+    stored = {"weights": checkpoint}
+    if checkpoint.draft and not has_own_draft(checkpoint):
+        stored["draft_weights"] = checkpoint.draft
     with ExitStack() as stack:
         digests = {field: stack.enter_context(hashing(each.weight_files())) for field, each in stored.items()}
         model = _load_ranks(settings, checkpoint, thread)

@@ -11,11 +11,10 @@ import torch
 from kvbaton.client import request
 from kvbaton.errors import StartupError
 from kvbaton.worker import metrics
-from kvbaton.worker.speculative.eagle_proposer import EagleProposer
+from kvbaton.worker.speculative.draft_proposer import DraftProposer
 from scripts.draft.network import Draft
 from scripts.draft.texts import answer
 from scripts.draft.training import train
-from tests import tiny_hybrids
 from tests.mesh.rig import eventually
 from tests.mesh.test_families import FAMILIES, ask, check
 from tests.mesh.test_ranks import replace
@@ -143,8 +142,8 @@ async def test_greedy_and_seeded_output_and_stops_are_the_same_with_a_draft(real
     ]
     assert (usage() - before)[2] > 50 and real.workers["d2"].report().load.pages_received
 
-    lags, move_back = [], EagleProposer.move_back  # with no penalty in the batch, steps are chained
-    monkeypatch.setattr(EagleProposer, "move_back", lambda *given: lags.append(move_back(*given)) or lags[-1])
+    lags, move_back = [], DraftProposer.move_back  # with no penalty in the batch, steps are chained
+    monkeypatch.setattr(DraftProposer, "move_back", lambda *given: lags.append(move_back(*given)) or lags[-1])
     found = await real.client.generate_batch(requests[1::3])
     assert [each.token_ids for each in found] == [each.token_ids for each in expected[1::3]]
     assert {0, 1, DRAFTS} <= {*torch.cat(lags).tolist()}
@@ -169,7 +168,9 @@ async def test_streams_whose_steps_are_chained_migrate_unchanged(real, pair):
     assert real.workers["d2"].report().load.pages_received
 
 
-@pytest.mark.parametrize("family", ["gemma3", "mistral", "minicpm", "deepseek_v3", "gpt2"])
+@pytest.mark.parametrize(
+    "family", ["gemma3", "mistral", "minicpm", "deepseek_v3", "granitemoehybrid", "gpt2"]
+)
 async def test_ngram_drafts_leave_no_trace_in_any_kind_of_cache(real, tmp_path, family):
     model = FAMILIES[family][0](tmp_path)
     await real.serve(tmp_path, "p1", "d1", speculate="NGram", speculate_tokens=5, **ALWAYS)
@@ -208,10 +209,12 @@ async def test_eagle_drafts_leave_no_trace_in_a_window_or_a_latent_cache(real, t
     [
         ({"vocab_size": 400}, "draft is for a vocabulary of 400, and the model's is 320"),
         ({"target_hidden_size": 96}, "hidden size of 96"),
-        ({"num_hidden_layers": 2}, "takes ngram or an EAGLE-3 draft"),
+        ({"model_type": "gpt2"}, "layers of the draft .* are of type gpt2"),
+        ({"speculators_model_type": "dflash"}, "is a speculator of type dflash"),
+        ({"norm_before_fc": True}, "lack input_norm.weight"),
         (
-            {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 3, 7]}},
-            r"layers \[1, 4, 8\], and the model has 8",
+            {"eagle_config": {"eagle_aux_hidden_state_layer_ids": [0, 3, 8]}},
+            r"layers \[1, 4, 9\], and the model has 8",
         ),
     ],
 )
@@ -222,14 +225,8 @@ async def test_a_draft_that_does_not_fit_is_refused(real, pair, tmp_path, change
         await real.serve(pair.folder, "u1", speculate=str(config.parent))
 
 
-async def test_a_recurrent_model_is_refused(real, tmp_path):
-    tiny_hybrids.save_tiny(tmp_path, "qwen3_5")
-    with pytest.raises(StartupError, match="cannot be rolled back"):
-        await real.serve(tmp_path, "u1", speculate="ngram")
-
-
 async def test_options_that_could_do_nothing_are_refused(real, pair):
-    with pytest.raises(StartupError, match="--speculate takes ngram or a draft"):
+    with pytest.raises(StartupError, match="--speculate takes mtp, ngram or an EAGLE-3 draft"):
         await real.serve(pair.folder, "u1", speculate="./n gram")
     with pytest.raises(StartupError, match="--layerwise-tokens 64 would never pause a step of at most 64"):
         await real.add("u2", speculate=None, layerwise_tokens=64)

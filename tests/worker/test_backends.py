@@ -104,8 +104,9 @@ def test_what_no_back_end_can_do():
     [
         ({"tp": 2}, {"encoder", "foreign"}),
         ({"tp": 2, "attention": "transformers"}, set(WORKS)),
-        ({"speculate": "draft"}, {"encoder", "foreign", "recurrent"}),
-        ({"speculate": "ngram"}, {"recurrent"}),
+        ({"speculate": "draft"}, {"encoder", "foreign"}),
+        ({"speculate": "mtp"}, {"encoder", "foreign"}),
+        ({"speculate": "ngram"}, set()),
         ({"layerwise_tokens": 64, "tp": 2}, {"encoder", "foreign"}),
         ({"layerwise_tokens": 64, "dp": 2}, set(WORKS)),
         ({"weight_dtype": "fp8"}, {"encoder", "foreign"}),

@@ -3,6 +3,7 @@
 With one rank, every call does nothing. The groups are not torch's default one, which is left to the operator's code.
 """
 
+import copy
 from collections import deque
 from datetime import timedelta
 from typing import Any
@@ -40,6 +41,13 @@ class Ranks(Partition):
         if dp > 1:
             self._expert_group = join(f"experts {pp_rank}", dp_rank * tp + tp_rank, tp * dp)
         self._sending: deque[tuple[Any, Tensor]] = deque()
+
+    def without_dp(self) -> "Ranks":
+        """This rank as if its DP rank were the only one, so that experts are divided among TP ranks alone."""
+        alone = copy.copy(self)
+        alone.sizes, alone.dp_rank = self.sizes._replace(dp=1), 0
+        alone._dp_group, alone._expert_group = None, self._tp_group
+        return alone
 
     def all_reduce_min(self, number: int) -> int:
         if not self._everyone:

@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from kvbaton.checkpoint.draft import uses_ngram
+from kvbaton.checkpoint.draft import speculation_method
 from kvbaton.config.settings import WorkerSettings
 
 from ..batching.batch_builder import CPU_CHUNK, BatchBuilder, Limits
@@ -26,7 +26,7 @@ def make_scheduler(
     settings: WorkerSettings, model_info: ModelInfo, peer_connector: PeerConnector
 ) -> Scheduler:
     """For one DP rank."""
-    draft_model = bool(settings.speculate) and not uses_ngram(settings)
+    draft_model = speculation_method(settings) in ("eagle3", "mtp")
     caches = settings.prefix_cache and not model_info.encoder
     kv = KVCacheManager(
         RadixCache(model_info.pages, model_info.kv_spec, keep=caches, lookahead=int(draft_model)),

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .launch import await_inputs, early_start
 from .operands import Batch, StateRows
-from .recurrent_common import columns_of, state_arguments, state_rows
+from .recurrent_common import columns_of, inputs_at, logged_rows, run_around, state_arguments, state_rows
 from .recurrent_operands import UNIT_EPS, Recurrence
 
 _TOKENS = 16  # of a program that runs along them
@@ -28,6 +28,7 @@ def convolve(projected: Tensor, layer: Recurrence, past: StateRows, batch: Batch
         _along[(sizes.channel_rows, triton.cdiv(tokens, _TOKENS))](*shared, tokens, _TOKENS, **early)
     _row_starts[(sizes.channel_rows, len(batch.last))](
         *shared, batch.row_firsts, batch.row_sizes, batch.row_slots, batch.row_starts,
+        layer.log.inputs if layer.log else None, batch.lengths, logged_rows(layer.log, batch),
         *state_arguments(past), triton.next_power_of_2(sizes.taps - 1), num_warps=2, **early,
     )  # fmt: skip
     return out
@@ -69,12 +70,12 @@ def _along(
     tl.store(out + token * CHANNELS + channels, _activated(total, bias, channels, CHANNELS, UNIT_HEADS), real)
 
 
-@triton.jit(do_not_specialize=["table_width", "first_row"])
+@triton.jit(do_not_specialize=["logged", "table_width", "first_row"])
 def _row_starts(
     projected: tl.tensor, columns: tl.tensor, filters: tl.tensor, bias: tl.tensor, out: tl.tensor,
     STRIDE: tl.constexpr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr,
     UNIT_HEADS: tl.constexpr, firsts: tl.tensor, counts: tl.tensor, slots: tl.tensor, starts: tl.tensor,
-    pool: tl.tensor, table: tl.tensor, table_width: int, first_row: int,
+    log: tl.tensor, lengths: tl.tensor, logged: int, pool: tl.tensor, table: tl.tensor, table_width: int, first_row: int,
     PAGE_STRIDE: tl.constexpr, PAGE_ROWS: tl.constexpr, TOKENS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: one row of the batch, for the channels of one row of the state."""
@@ -82,10 +83,11 @@ def _row_starts(
     across = tl.program_id(0) * WIDTH + tl.arange(0, WIDTH)
     row = tl.program_id(1)
     first, count = tl.load(firsts + row).to(tl.int64), tl.load(counts + row)
-    source = projected + first * STRIDE + columns_of(columns, across, CHANNELS)[None, :]
+    before, after = run_around(row, slots, lengths, logged, log is not None)
+    source = projected + (first - before) * STRIDE + columns_of(columns, across, CHANNELS)[None, :]
     channels, token = across[None, :], tl.arange(0, TOKENS)[:, None]
     pages = table + tl.load(slots + row) * table_width
-    resumes = tl.load(starts + row) > 0
+    resumes = tl.load(starts + row) > before
     rows = first_row + tl.program_id(0) + tl.minimum(tl.arange(0, TOKENS), PAST - 1) * tl.num_programs(0)
     state = state_rows(pool, pages, rows, PAGE_STRIDE, PAGE_ROWS, WIDTH)
     await_inputs(EARLY)
@@ -96,21 +98,13 @@ def _row_starts(
     total = tl.zeros([TOKENS, WIDTH], tl.float32)
     for tap in tl.static_range(TAPS):
         weights = tl.load(filters + channels * TAPS + tap, channels < CHANNELS, 0.0).to(tl.float32)
-        total += weights * _inputs(source, past, token + (tap - PAST), kept & (token < count), STRIDE, PAST)
-    renewed = _inputs(source, past, token + (count - PAST), kept, STRIDE, PAST)
+        at = token + (before + tap - PAST)
+        total += weights * inputs_at(source, past, at, kept & (token < count), STRIDE, PAST)
+    renewed = inputs_at(source, past, token + (before + count - PAST), kept, STRIDE, PAST)
     activated = _activated(total, bias, channels, CHANNELS, UNIT_HEADS)
     tl.store(out + (first + token) * CHANNELS + channels, activated, kept & (token < count))
     tl.debug_barrier()  # a small block is loaded by several warps, and stored by one
-    tl.store(state, renewed, token < PAST)
-
-
-@triton.jit
-def _inputs(
-    source: tl.tensor, past: tl.tensor, at: tl.tensor, real: tl.tensor, STRIDE: tl.constexpr, PAST: tl.constexpr
-) -> tl.tensor:  # fmt: skip
-    """A row's inputs at these offsets [tokens, 1] from its start. Those before it come from `past`."""
-    found = tl.load(source + at.to(tl.int64) * STRIDE, real & (at >= 0), 0.0).to(tl.float32)
-    index = tl.arange(0, past.shape[0])[:, None]
-    for each in tl.static_range(PAST):
-        found = tl.where(at == each - PAST, tl.sum(tl.where(index == each, past, 0.0), 0)[None, :], found)
-    return found
+    if before + after == 0:
+        tl.store(state, renewed, token < PAST)
+    elif log is not None:  # the newest of the inputs is the row's own
+        tl.store(log + (row + token - (PAST - 1)) * CHANNELS + channels, renewed, kept & (token == PAST - 1))

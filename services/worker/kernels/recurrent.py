@@ -10,10 +10,18 @@ from torch import Tensor
 from .launch import await_inputs, early_start
 from .operands import Batch, Norm, StateRows
 from .recurrent_chunks import recur_chunks
-from .recurrent_common import columns_of, rate_and_log_decay, state_arguments, state_rows
+from .recurrent_common import (
+    STEP_ROWS,
+    advanced,
+    columns_of,
+    logged_rows,
+    rate_and_log_decay,
+    run_around,
+    state_arguments,
+    state_rows,
+)
 from .recurrent_operands import Recurrence
 
-_STEP_ROWS = 32  # of a head's matrix, in one program
 _NORM_VALUES = 1024  # a program takes as many runs as fit
 
 
@@ -21,10 +29,10 @@ def recur(mixed: Tensor, projected: Tensor, layer: Recurrence, matrices: StateRo
     sizes, columns = layer.sizes, layer.columns
     out = mixed.new_empty(len(mixed), sizes.values)
     if decodes := len(batch.lengths):
-        rows = math.gcd(sizes.value_dim, _STEP_ROWS)
+        rows, log = math.gcd(sizes.value_dim, STEP_ROWS), layer.log[1:] if layer.log else [None] * 3
         _step[(sizes.values // rows, decodes)](
             mixed, projected, out, columns.steps, columns.rates, layer.log_decay, layer.step_bias, layer.skip,
-            batch.lengths, batch.slots, *state_arguments(matrices),
+            batch.lengths, batch.slots, *log, logged_rows(layer.log, batch), *state_arguments(matrices),
             projected.stride(0), sizes.channels, *sizes.starts,
             sizes.heads, sizes.groups, sizes.key_dim, sizes.value_dim, rows,
             **early_start(mixed.device),
@@ -46,44 +54,58 @@ def gated_norm(found: Tensor, projected: Tensor, layer: Recurrence, norm: Norm) 
     return out
 
 
-@triton.jit(do_not_specialize=["table_width", "first_row"])
+@triton.jit(do_not_specialize=["logged", "table_width", "first_row"])
 def _step(
     mixed: tl.tensor, projected: tl.tensor, out: tl.tensor, step_columns: tl.tensor, rate_columns: tl.tensor,
     log_decay: tl.tensor, step_bias: tl.tensor, skip: tl.tensor, lengths: tl.tensor, slots: tl.tensor,
+    log_keys: tl.tensor, log_writes: tl.tensor, log_decays: tl.tensor, logged: int,
     pool: tl.tensor, table: tl.tensor, table_width: int, first_row: int,
     PAGE_STRIDE: tl.constexpr, PAGE_ROWS: tl.constexpr, STRIDE: tl.constexpr, CHANNELS: tl.constexpr,
     QUERIES_AT: tl.constexpr, KEYS_AT: tl.constexpr, VALUES_AT: tl.constexpr, HEADS: tl.constexpr,
     GROUPS: tl.constexpr, KEY_DIM: tl.constexpr, VALUE_DIM: tl.constexpr, ROWS: tl.constexpr,
     EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """Each row of a matrix changes by itself, so a program reads and writes its rows once."""
-    token, head = tl.program_id(1), tl.program_id(0) // (VALUE_DIM // ROWS)
+    """Each row of a matrix changes by itself, so a program reads its rows once, for one token or for a run."""
+    VALUES: tl.constexpr = HEADS * VALUE_DIM
+    first, head = tl.program_id(1), tl.program_id(0) // (VALUE_DIM // ROWS)
     rows = tl.program_id(0) * ROWS + tl.arange(0, ROWS)
-    length = tl.load(lengths + token)
-    pages = table + tl.load(slots + token) * table_width
+    length = tl.load(lengths + first)
+    before, after = run_around(first, slots, lengths, logged, log_keys is not None)
+    pages = table + tl.load(slots + first) * table_width
     where = state_rows(pool, pages, first_row + rows, PAGE_STRIDE, PAGE_ROWS, KEY_DIM)
     await_inputs(EARLY)
-    if length == 0:  # padding, which may overlap a prefill row's tokens and so have a live slot
+    # Padding may overlap a prefill row's tokens, and so have a live slot.
+    if (length == 0) | (before > 0):
         return
     state = tl.where(length > 1, tl.load(where, eviction_policy="evict_first"), 0.0)
-    channels = mixed + token * CHANNELS
-    shared = channels + head // (HEADS // GROUPS) * KEY_DIM + tl.arange(0, KEY_DIM)
-    query, key = tl.load(shared + QUERIES_AT).to(tl.float32), tl.load(shared + KEYS_AT).to(tl.float32)
-    value = tl.load(channels + VALUES_AT + rows).to(tl.float32)
-    rate, log_step_decay = rate_and_log_decay(
-        projected + token * STRIDE, length > 0, head, step_columns, rate_columns, log_decay, step_bias
-    )
-    state *= tl.exp(log_step_decay)
-    write = value
-    if rate_columns is not None:
-        write -= tl.sum(state * key[None, :], 1)
-    state += (rate * write)[:, None] * key[None, :]
-    tl.debug_barrier()  # a small block is loaded by several warps, and stored by one
-    tl.store(where, state)
-    found = tl.sum(state * query[None, :], 1)
-    if skip is not None:
-        found += tl.load(skip + head).to(tl.float32) * value
-    tl.store(out + token * (HEADS * VALUE_DIM) + rows, found)
+    dims = head // (HEADS // GROUPS) * KEY_DIM + tl.arange(0, KEY_DIM)
+    for ahead in range(after + 1):
+        token = first + ahead
+        channels = mixed + token * CHANNELS
+        query = tl.load(channels + QUERIES_AT + dims).to(tl.float32)
+        key = tl.load(channels + KEYS_AT + dims).to(tl.float32)
+        value = tl.load(channels + VALUES_AT + rows).to(tl.float32)
+        rate, log_step_decay = rate_and_log_decay(
+            projected + token * STRIDE, length > 0, head, step_columns, rate_columns, log_decay, step_bias
+        )
+        decay = tl.exp(log_step_decay)
+        state *= decay
+        write = value
+        if rate_columns is not None:
+            write -= tl.sum(state * key[None, :], 1)
+        write *= rate
+        state = advanced(state, write, key)
+        if after == 0:
+            tl.debug_barrier()  # a small block is loaded by several warps, and stored by one
+            tl.store(where, state)
+        elif log_keys is not None:  # programs that share a key or a decay store the same values
+            tl.store(log_keys + token * (GROUPS * KEY_DIM) + dims, key)
+            tl.store(log_writes + token * VALUES + rows, write)
+            tl.store(log_decays + token * HEADS + head, decay)
+        found = tl.sum(state * query[None, :], 1)
+        if skip is not None:
+            found += tl.load(skip + head).to(tl.float32) * value
+        tl.store(out + token * VALUES + rows, found)
 
 
 @triton.jit

@@ -4,9 +4,11 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .operands import StateRows
-from .recurrent_operands import COLUMN_RUN
+from .operands import Batch, StateRows
+from .recurrent_operands import COLUMN_RUN, DraftLog
 
+STEP_ROWS = 32  # of a head's matrix, in a program that advances it by single tokens
+LONGEST_RUN = tl.constexpr(16)  # a token and the most that --speculate-tokens allows
 _RUN = tl.constexpr(COLUMN_RUN)
 
 
@@ -20,6 +22,45 @@ def state_arguments(state: StateRows) -> tuple[Tensor, Tensor, int, int, int, in
         state.pool.stride(0),
         state.pool.shape[1],
     )
+
+
+def logged_rows(log: DraftLog | None, batch: Batch) -> int:
+    """The leading rows among which there may be runs."""
+    return min(len(batch.lengths), len(log.inputs)) if log else 0
+
+
+@triton.jit
+def run_around(
+    row: tl.tensor, slots: tl.tensor, lengths: tl.tensor, logged: tl.tensor, HAS_LOG: tl.constexpr
+) -> tl.tuple:
+    """How many rows of the same run come before this one, and how many after it."""
+    before, after = 0 * row, 0 * row
+    if HAS_LOG:
+        apart = tl.arange(0, 2 * LONGEST_RUN) - LONGEST_RUN
+        real = (row + apart >= 0) & (row + tl.maximum(apart, 0) < logged)
+        same_slot = tl.load(slots + row + apart, real) == tl.load(slots + row, row < logged)
+        in_step = tl.load(lengths + row + apart, real) == tl.load(lengths + row, row < logged) + apart
+        members = (real & same_slot & in_step).to(tl.int32)
+        before, after = tl.sum(tl.where(apart < 0, members, 0)), tl.sum(tl.where(apart > 0, members, 0))
+    return before, after
+
+
+@triton.jit
+def advanced(decayed: tl.tensor, write: tl.tensor, key: tl.tensor) -> tl.tensor:
+    """One explicit operation, so that a replayed token rounds as a decoded one does."""
+    return tl.fma(write[:, None], key[None, :], decayed)
+
+
+@triton.jit
+def inputs_at(
+    source: tl.tensor, past: tl.tensor, at: tl.tensor, real: tl.tensor, STRIDE: tl.constexpr, PAST: tl.constexpr
+) -> tl.tensor:  # fmt: skip
+    """The convolution's inputs at these offsets [tokens, 1] from `source`. Those before it come from `past`."""
+    found = tl.load(source + at.to(tl.int64) * STRIDE, real & (at >= 0), 0.0).to(tl.float32)
+    index = tl.arange(0, past.shape[0])[:, None]
+    for each in tl.static_range(PAST):
+        found = tl.where(at == each - PAST, tl.sum(tl.where(index == each, past, 0.0), 0)[None, :], found)
+    return found
 
 
 @triton.jit

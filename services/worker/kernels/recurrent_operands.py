@@ -8,6 +8,7 @@ the value, key, query and rate are called x, B, C and dt.
 
 from typing import NamedTuple
 
+import torch
 from torch import Tensor
 
 COLUMN_RUN = 16  # key and value dims are multiples of this, so a projection's columns come in such runs
@@ -53,6 +54,23 @@ class Columns(NamedTuple):
     rates: Tensor | None  # [heads], in a delta net
 
 
+class DraftLog(NamedTuple):
+    """What each row of a sequence with draft tokens would do to the state. See speculative/recurrent_state.py."""
+
+    inputs: Tensor  # [rows, channels], of the convolution
+    keys: Tensor  # [rows, groups * key dim]
+    writes: Tensor  # [rows, values], float32; u above
+    decays: Tensor  # [rows, heads], float32
+
+    @classmethod
+    def zeros(
+        cls, rows: tuple[int, ...], sizes: Sizes, dtype: torch.dtype, device: torch.device
+    ) -> "DraftLog":
+        widths = sizes.channels, sizes.groups * sizes.key_dim, sizes.values, sizes.heads
+        types = zip(widths, (dtype, dtype, torch.float32, torch.float32), strict=True)
+        return cls(*(torch.zeros(*rows, width, dtype=kind, device=device) for width, kind in types))
+
+
 class Recurrence(NamedTuple):
     """A block's sizes, and its weights besides the projections."""
 
@@ -63,3 +81,5 @@ class Recurrence(NamedTuple):
     log_decay: Tensor  # [heads]; decay = exp(-exp(log_decay) * softplus(step + step_bias))
     step_bias: Tensor  # [heads]
     skip: Tensor | None  # [heads], in Mamba2
+    # With a log, decode rows that continue each other form a *run*, which fills the log and leaves the state alone.
+    log: DraftLog | None = None

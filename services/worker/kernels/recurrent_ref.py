@@ -28,15 +28,20 @@ def recur(mixed: Tensor, projected: Tensor, layer: Recurrence, matrices: StateRo
     log_decays = -layer.log_decay.float().exp() * steps
     by_token = (queries, keys, values, rates.unflatten(1, by_head), log_decays.unflatten(1, by_head))
     out = torch.zeros_like(values)
-    for span in batch.shared(spans):
+    for span in spans(batch, layer):
         state = matrices.read(span.slot)[0].unflatten(0, by_head)
         if not span.resumes:
             state.zero_()
         for first in range(span.tokens.start, span.tokens.stop, _CHUNK):
             chunk = slice(first, min(first + _CHUNK, span.tokens.stop))
-            found = _advance(state, sizes.delta, *(each[chunk].movedim(0, 2) for each in by_token))
+            found, writes = _advance(state, sizes.delta, *(each[chunk].movedim(0, 2) for each in by_token))
             out[chunk] = found.movedim(2, 0)
-        matrices.write(span.slot, state.flatten(0, 2)[None])
+        if span.is_run and layer.log:  # a run is one chunk
+            layer.log.keys[span.tokens] = keys[span.tokens].flatten(1)
+            layer.log.writes[span.tokens] = writes.movedim(2, 0).flatten(1)
+            layer.log.decays[span.tokens] = log_decays[span.tokens].exp()
+        else:
+            matrices.write(span.slot, state.flatten(0, 2)[None])
     if layer.skip is not None:
         out += values * layer.skip.view(by_head)
     return out.flatten(1).to(mixed.dtype)
@@ -62,10 +67,10 @@ def _advance(
     values: Tensor,
     rates: Tensor,
     log_decays: Tensor,
-) -> Tensor:
-    """Move `state` over a chunk, and return the outputs.
+) -> tuple[Tensor, Tensor]:
+    """Move `state` over a chunk, and return the outputs and what each token has written.
 
-    All are [group, head or 1, token, dim or 1], but for the state. `fades` are logarithms of decays.
+    All are [group, head or 1, token, dim or 1], but for the state.
     """
     log_cumulative = log_decays.cumsum(2)
     kept, between = log_cumulative.exp(), (log_cumulative - log_cumulative.mT).tril().exp().tril()
@@ -78,4 +83,4 @@ def _advance(
         writes = rates * values
     found = kept * (queries @ state.mT) + ((queries @ keys.mT) * between) @ writes
     state.mul_(kept[:, :, -1:]).add_(writes.mT @ (keys * between[:, :, -1:].mT))
-    return found
+    return found, writes

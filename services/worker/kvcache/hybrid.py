@@ -58,8 +58,9 @@ class HybridManager:
         size, pages_per_block = spec.page_size, spec.full + spec.window_groups or 1
         cheap = 4 * spec.hybrid_pages_to_reach(len(sequence.tokens)) // pages_per_block
         stride = max(1, self._snapshot_spacing // size, cheap)
+        stable = max(0, len(sequence.tokens) - SNAPSHOT_MARGIN - self._cache.lookahead)
         blocks = {
-            min(len(hashes), max(0, len(sequence.tokens) - SNAPSHOT_MARGIN) // size),
+            min(len(hashes), stable // size),
             self._cache.snapshots.record_prompt(hashes),
             *range(stride, len(hashes), stride),
         }

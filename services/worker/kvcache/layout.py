@@ -62,6 +62,7 @@ class KV(LayerSpec):
 
     window: int = 0
     layer: int = 0
+    keeps_all: bool = False  # whether tokens that have left its window stay, in the pages of full attention
 
     def operands(self, batch: Batch) -> tuple[Tensor, int, Batch]:
         """The `pool, layer, batch` that the rope and attention kernels take."""
@@ -163,7 +164,7 @@ class KVLayout:
 
     def arrange(self, *, keeps_all: bool = False, whole: KVCacheSpec | None = None) -> None:
         """Assign offsets and KV cache groups. One of several ranks takes the smallest pages that fit `whole`."""
-        sliding = [kv for kv in self.kvs if kv.window and not keeps_all]
+        sliding = [kv for kv in self.kvs if kv.window and not (keeps_all or kv.keeps_all)]
         full = [kv for kv in self.kvs if kv not in sliding]
         used = 0
         for group in _alike(full):

@@ -34,7 +34,7 @@ class RadixCache:
         self.allocator = PageAllocator(pages)
         self._clock = count()
         self.snapshots = Snapshots(self.allocator, pages // 2 if kv_spec.full else pages, self._clock)
-        self._keep, self._lookahead = keep, lookahead
+        self._keep, self.lookahead = keep, lookahead
         self._pack = Struct(f"{self.page_size + lookahead}i").pack
         self._child: dict[Edge, int] = {}
         self._edge: dict[int, Edge] = {}
@@ -162,9 +162,9 @@ class RadixCache:
     def _blocks(
         self, tokens: list[int], mm_hashes: MultimodalHashes, first_page: int, valid: int
     ) -> Iterator[bytes]:
-        size, valid = self.page_size, min(valid, len(tokens) - self._lookahead)
+        size, valid = self.page_size, min(valid, len(tokens) - self.lookahead)
         for start in range(first_page * size, valid - size + 1 if self._keep else 0, size):
-            key = self._pack(*tokens[start : start + size + self._lookahead])
+            key = self._pack(*tokens[start : start + size + self.lookahead])
             yield key + mm_hashes.get(start // size, b"")
 
     def _next_edge(self, salt: str, path: list[int], length: int, key: bytes) -> Edge | None:

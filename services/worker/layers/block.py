@@ -52,6 +52,16 @@ class Layer(NamedTuple):
     mlp_residual: Residual
     mlp: MlpBlock
 
+    def finish(
+        self, ctx: BuildContext, x: Tensor, attended: Tensor, lora: LoraBatch | None, kept: Tensor | None
+    ) -> Tensor:
+        """All that follows `attention.forward`, in place, or on a copy of only the tokens that are `kept`."""
+        if kept is not None:
+            x, attended = x.index_select(0, kept), attended.index_select(0, kept)
+        self.attention_residual.add(ctx, x, attended, self.attention.out, lora)
+        self.mlp.add(x, self.mlp_residual, lora)
+        return x
+
 
 def pre_norm_layer(
     ctx: BuildContext, name: str, attention: AttentionBlock, mlp: MlpBlock, scale: float = 1.0

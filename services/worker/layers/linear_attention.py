@@ -75,7 +75,7 @@ class LinearAttention:
         ctx.require("hidden_act", "silu", "swish")
         self._backend, self._ranks, self._inputs = ctx.attention, ctx.ranks, inputs
         self._gated_norm = ctx.pair("recurrent").gated_norm
-        self._layer = Recurrence(
+        self.recurrence = Recurrence(
             sizes,
             columns,
             filters=by_channel("conv1d.weight", 1, sizes.taps),
@@ -93,18 +93,18 @@ class LinearAttention:
             float(ctx.config.rms_norm_eps),
         )
         self.out = ctx.linear(name, {"out_proj": ctx.hidden}, whole.values, out_bias, columns=local.values)
-        self._ssm_state = ctx.kv_layout.state(
+        self.ssm_state = ctx.kv_layout.state(
             f"{name}matrices", sizes.values, sizes.key_dim, {0: (scaled(local.values, sizes.key_dim),)}
         )
         line, taps = sizes.channel_rows * sizes.key_dim, range(sizes.taps - 1)
         past = {tap * line: local.channels(tap * whole.channels) for tap in taps}
-        self._conv_state = ctx.kv_layout.state(
+        self.conv_state = ctx.kv_layout.state(
             f"{name}past", len(taps) * sizes.channel_rows, sizes.key_dim, past
         )
 
     def forward(self, x: Tensor, norm: Norm, batch: Batch) -> Tensor:
-        layer, projected = self._layer, self._inputs(x, batch.lora, norm)
-        states = self._conv_state.operands(batch), self._ssm_state.operands(batch)
+        layer, projected = self.recurrence, self._inputs(x, batch.lora, norm)
+        states = self.conv_state.operands(batch), self.ssm_state.operands(batch)
         out = self._backend.attend_linear(projected, layer, *states, batch)
         if layer.sizes.delta or self._ranks.sizes.tp == 1:
             return self._gated_norm(out, projected, layer, self._norm)

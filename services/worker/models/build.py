@@ -5,6 +5,7 @@ from importlib import import_module
 import torch
 
 from kvbaton.checkpoint.checkpoint import Checkpoint
+from kvbaton.checkpoint.draft import has_own_draft
 from kvbaton.checkpoint.hf_config import DECODERS
 from kvbaton.checkpoint.quant_config import UNQUANTIZED, QuantConfig
 from kvbaton.errors import StartupError
@@ -17,6 +18,7 @@ from ..model_loader.safetensors_reader import NoWeights, Weights
 from ..model_loader.sharded_loader import Loader, LoadOptions
 from .decoder import Decoder, Model
 from .eagle import Eagle
+from .mtp import Mtp
 
 
 def load_decoder(
@@ -28,9 +30,14 @@ def load_decoder(
         if (kind := checkpoint.text_config["model_type"]) not in DECODERS:
             raise StartupError(f"no family has the model type {kind}")
         module = f".families.{DECODERS[kind].family}"
-    decoder = import_module(module, __package__).load(checkpoint, loader)
-    if checkpoint.draft and draft:
-        decoder.draft = Eagle(checkpoint.draft, loader.for_draft(draft), decoder.ctx)
+    family = import_module(module, __package__)
+    decoder = family.load(checkpoint, loader)
+    if has_own_draft(checkpoint):
+        if not hasattr(family, "mtp_layout"):
+            raise StartupError(f"--speculate mtp is not supported for {checkpoint.config['model_type']}")
+        decoder.draft = Mtp(family.mtp_layout(decoder.ctx), decoder)
+    elif checkpoint.draft and draft:
+        decoder.draft = Eagle(checkpoint.draft, loader.for_draft(draft), decoder)
     loader.kv_layout.arrange(keeps_all=checkpoint.keeps_all or not checkpoint.native, whole=whole)
     return decoder
 

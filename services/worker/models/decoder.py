@@ -9,7 +9,7 @@ from ..layers.block import Layer
 from ..layers.build_context import BuildContext
 from ..layers.embedding import VocabParallelEmbedding
 from ..layers.linear import Linear
-from .eagle import Eagle
+from .draft import Draft
 
 
 class Model(Protocol):
@@ -53,7 +53,7 @@ class Decoder:
         self.ctx, self.layers, self.hidden = ctx, layers, ctx.hidden
         self.depth = ctx.count("num_hidden_layers")
         self.own_layers = ctx.ranks.layers(self.depth)
-        self.draft: Eagle | None = None
+        self.draft: Draft | None = None
         self._kernels, self._ranks, self._multipliers = ctx.kernels, ctx.ranks, multipliers
         self._vocabulary, last = VocabParallelEmbedding(ctx), ctx.ranks.last_stage
         embedding = f"{ctx.root}embed_tokens.weight"
@@ -82,32 +82,37 @@ class Decoder:
     ) -> Tensor:
         """As in `Model`, for `layers`, by default this rank's. If they stop before the last, all states come back.
 
-        aux_states: [tokens, aux layers, hidden], which gets the inputs of the layers that an EAGLE-3 draft reads.
+        aux_states: [tokens, aux layers, hidden], which gets the inputs of the layers that the draft reads.
         """
         layers, lora = layers or self.own_layers, batch.lora
         last_only = layers.stop == self.depth and batch.has_prefill and not every
         # Once the last layer has stored its KV, only each row's last token is needed. But a LoRA batch indexes all
-        # tokens, and DP ranks must keep equally many.
-        drop_early = last_only and not lora and self._ranks.sizes.dp == 1
+        # tokens, DP ranks must keep equally many, and a draft may read them all.
+        aux_layers = self.draft.aux_layers if self.draft and aux_states is not None else []
+        drop_early = last_only and not lora and self._ranks.sizes.dp == 1 and self.depth not in aux_layers
+
+        def show_draft(index: int) -> None:
+            for at, aux in enumerate(aux_layers):
+                if aux == index and aux_states is not None:
+                    aux_states[:, at] = x
+
         if layers.start == 0:
             x = _times(x, self._multipliers.inputs)
         for index in layers:
-            if self.draft and aux_states is not None:
-                for at in (at for at, aux in enumerate(self.draft.aux_layers) if aux == index):
-                    aux_states[:, at] = x
+            show_draft(index)
             layer = self.layers[index - self.own_layers.start]
             attended = layer.attention.forward(x, layer.attention_residual.before, batch)
-            if drop_early and index == self.depth - 1:
-                x, attended = x.index_select(0, batch.last), attended.index_select(0, batch.last)
-            layer.attention_residual.add(self.ctx, x, attended, layer.attention.out, lora)
-            layer.mlp.add(x, layer.mlp_residual, lora)
+            kept = batch.last if drop_early and index == self.depth - 1 else None
+            x = layer.finish(self.ctx, x, attended, lora, kept)
+        if layers.stop == self.depth:
+            show_draft(self.depth)
         return x.index_select(0, batch.last) if last_only and not drop_early else x
 
     def normed(self, states: Tensor) -> Tensor:
         return self._kernels.rms_norm(states, self._norm)
 
-    def logits(self, states: Tensor) -> Tensor:
-        own = self._head(states, None, self._norm)
+    def logits(self, states: Tensor, *, normed: bool = False) -> Tensor:
+        own = self._head(states, None, None if normed else self._norm)
         return _times(self._vocabulary.gather(own), self._multipliers.logits)
 
 

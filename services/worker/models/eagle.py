@@ -1,4 +1,6 @@
-"""An EAGLE-3 draft: one layer that predicts the token after next, from the target's states and the next token."""
+"""An EAGLE-3 draft: a small decoder that reads the states of a few of the target's layers."""
+
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -8,81 +10,115 @@ from kvbaton.errors import StartupError
 
 from ..kernels.operands import Batch
 from ..layers.attention import Attention
-from ..layers.block import Residual
+from ..layers.block import Layer, pre_norm_layer
 from ..layers.build_context import BuildContext
 from ..layers.mlp import GatedMlp
 from ..model_loader.sharded_loader import Loader
+from .decoder import Decoder
+from .draft import Draft
 
-_UNNEEDED = {"t2d"}
+_FOR_TRAINING = {"t2d", "verifier_norm.weight", "verifier_lm_head.weight"}
 
 
-class Eagle:
-    """The draft model. Position i of its KV comes from the target's states at position i and from token i + 1."""
+class Eagle(Draft):
+    """Its first layer attends from the normed embedding and state side by side. Any further ones are ordinary."""
 
-    def __init__(self, checkpoint: Checkpoint, loader: Loader, target: BuildContext) -> None:
-        ctx = BuildContext(checkpoint, loader)
-        self.aux_layers, self._ctx, self._kernels = _aux_layers(checkpoint, target), ctx, ctx.kernels
-        _check(ctx, target)
+    def __init__(self, checkpoint: Checkpoint, loader: Loader, target: Decoder) -> None:
+        ctx, config = BuildContext(checkpoint, loader), checkpoint.config
+        self.aux_layers = _aux_layers(config, target.depth)
+        self._ctx, self._kernels, self._target = ctx, ctx.kernels, target
+        _check(ctx, target.ctx)
         if not ctx.ranks.last_stage:
             return
-        name, hidden = loader.stored("midlayer.", "layers.0."), ctx.hidden
-        draft_vocabulary = getattr(ctx.config, "draft_vocab_size", None) or ctx.count("vocab_size")
-        self._fuse = ctx.linear("", {"fc": hidden}, len(self.aux_layers) * target.hidden)
-        self._token_norm, self._state_norm, mlp_norm = (
-            ctx.norm(name + each) for each in ("input_layernorm", "hidden_norm", "post_attention_layernorm")
-        )
-        bias = ctx.config.attention_bias
-        self._attention = Attention(
-            ctx, name, ctx.rotations(), inputs=2 * hidden, qkv_bias=bias, out_bias=bias, label="draft."
-        )
-        self._mlp, self._mlp_residual = GatedMlp(ctx, name, bias=ctx.config.mlp_bias), Residual(mlp_norm)
+        first, hidden, count = loader.stored("midlayer.", "layers.0."), ctx.hidden, len(self.aux_layers)
+        self._aux_norms = []  # of equal parts of the auxiliary states
+        if config.get("norm_before_fc"):
+            self._aux_norms = [ctx.norm("input_norm", count * target.hidden)]
+        elif config.get("fc_norm"):
+            self._aux_norms = [ctx.norm(f"fc_norm.{at}", target.hidden) for at in range(count)]
+        self._fuse = ctx.linear("", {"fc": hidden}, count * target.hidden)
+        self._state_norm = ctx.norm(f"{first}hidden_norm")
+        self._normed_residual, self._normed_output = map(config.get, ("norm_before_residual", "norm_output"))
+        self._attention = _attention(ctx, first, 0)
+        self._layers = [_layer(ctx, first, self._attention)]
+        for index in range(1, ctx.count("num_hidden_layers")):
+            self._layers.append(_layer(ctx, name := f"layers.{index}.", _attention(ctx, name, index)))
+        self._vocabulary, self._offsets, self._embedding = ctx.count("vocab_size"), None, None
+        draft_vocabulary = config.get("draft_vocab_size") or self._vocabulary
         self._norm, self._head = ctx.norm("norm"), ctx.linear("", {"lm_head": draft_vocabulary}, hidden)
-        self._vocabulary, self._offsets, self.embedding = ctx.count("vocab_size"), None, None
         if draft_vocabulary < self._vocabulary or loader.has("d2t"):
             self._offsets = loader.tensor("d2t", draft_vocabulary, dtype=torch.int64)
         if loader.has("embed_tokens.weight"):
-            self.embedding = loader.tensor("embed_tokens.weight", self._vocabulary, hidden)
-        # Each page holds the draft's output for its latest token, so a KV transfer brings all that drafting needs.
-        self.latest = ctx.kv_layout.per_page("draft.latest", range(1), hidden)
-        if others := sorted(loader.unread() - _UNNEEDED):
-            raise StartupError(f"the draft has a weight {others[0]}, which EAGLE-3 does not")
+            self._embedding = loader.tensor("embed_tokens.weight", self._vocabulary, hidden)
+        self.keep_latest(ctx.kv_layout, hidden)
+        if others := sorted(loader.unread() - _FOR_TRAINING):
+            raise StartupError(f"the draft has a weight {others[0]}, which its config does not call for")
+
+    def embed(self, tokens: Tensor) -> Tensor:
+        table = self._embedding
+        return self._target.embed(tokens) if table is None else table.index_select(0, tokens)
 
     def fuse(self, aux_states: Tensor) -> Tensor:
-        """aux_states: [tokens, aux layers, the target's hidden]. Returns [tokens, hidden]."""
-        return self._fuse(aux_states.flatten(1))
+        joined = aux_states.flatten(1)
+        if norms := self._aux_norms:
+            parts = zip(joined.chunk(len(norms), 1), norms, strict=True)
+            joined = torch.cat([self._kernels.rms_norm(part.contiguous(), norm) for part, norm in parts], 1)
+        return self._fuse(joined)
 
     def forward(self, states: Tensor, embedded: Tensor, batch: Batch, *, every: bool = False) -> Tensor:
-        """Store the KV of each token, and return each row's last output, or `every` one.
-
-        states: what `fuse` or this gave. It may be overwritten. embedded: of the tokens that follow.
-        """
-        kernels, attention = self._kernels, self._attention
-        both = [kernels.rms_norm(embedded, self._token_norm), kernels.rms_norm(states, self._state_norm)]
-        attended = attention.forward_projected(attention.qkv(torch.cat(both, 1)), batch)
-        if batch.has_prefill and not every:
-            states, attended = states.index_select(0, batch.last), attended.index_select(0, batch.last)
-        Residual(self._state_norm).add(self._ctx, states, attended, attention.out, None)
-        self._mlp.add(states, self._mlp_residual, None)
-        return states
+        kernels, first = self._kernels, self._layers[0]
+        normed = kernels.rms_norm(states, self._state_norm)
+        both = torch.cat([kernels.rms_norm(embedded, first.attention_residual.before), normed], 1)
+        x = normed if self._normed_residual else states
+        for layer in self._layers:
+            if layer is first:
+                attended = self._attention.forward_projected(self._attention.qkv(both), batch)
+            else:
+                attended = layer.attention.forward(x, layer.attention_residual.before, batch)
+            kept = batch.last if layer is self._layers[-1] and batch.has_prefill and not every else None
+            x = layer.finish(self._ctx, x, attended, None, kept)
+        return kernels.rms_norm(x, self._norm) if self._normed_output else x
 
     def predict(self, outputs: Tensor) -> Tensor:
-        """The likeliest token of the target's vocabulary for each, int32. Outputs may be stale bytes."""
-        best = self._head(outputs, None, self._norm).argmax(1)
+        best = self._head(outputs, None, None if self._normed_output else self._norm).argmax(1)
         if self._offsets is not None:
             best = best + self._offsets.index_select(0, best)
         return best.clamp(0, self._vocabulary - 1).int()
 
 
-def _aux_layers(draft: Checkpoint, target: BuildContext) -> list[int]:
-    """The target's layers whose inputs the draft reads. A config names the layers whose outputs those are."""
-    depth = target.count("num_hidden_layers")
-    named = (draft.config.get("eagle_config") or draft.config).get("eagle_aux_hidden_state_layer_ids")
+def _attention(ctx: BuildContext, name: str, index: int) -> Attention:
+    config, bias = ctx.checkpoint.config, ctx.config.attention_bias
+    slides = (config.get("layer_types") or [])[index : index + 1] == ["sliding_attention"]
+    attention = Attention(
+        ctx,
+        name,
+        ctx.rotations(partial=True),
+        inputs=ctx.hidden if index else 2 * ctx.hidden,
+        qkv_bias=bias,
+        out_bias=bias,
+        qk_norm=config["model_type"] == "qwen3",
+        window=(config.get("sliding_window") or 0) if slides else 0,
+        label="draft.",
+    )
+    attention.kv.keeps_all = True  # or the target's prefix hits could end only at snapshots
+    return attention
+
+
+def _layer(ctx: BuildContext, name: str, attention: Attention) -> Layer:
+    mlp = GatedMlp(ctx, name, bias=bool(ctx.checkpoint.config.get("mlp_bias")))
+    return pre_norm_layer(ctx, name, attention, mlp)
+
+
+def _aux_layers(config: dict[str, Any], depth: int) -> list[int]:
+    """A speculators config names the layers whose inputs the draft reads, and any other those whose outputs."""
+    named = (config.get("eagle_config") or config).get("eagle_aux_hidden_state_layer_ids")
     if not (named is None or (isinstance(named, list) and named and all(type(n) is int for n in named))):
         raise StartupError(
             f"the draft's eagle_aux_hidden_state_layer_ids must be a list of layers, not {named!r}"
         )
-    aux_layers = [each + 1 for each in named] if named else [2, depth // 2, depth - 3]
-    if not all(0 <= layer < depth for layer in aux_layers):
+    shift = 0 if "speculators_model_type" in config else 1
+    aux_layers = [each + shift for each in named] if named else [2, depth // 2, depth - 3]
+    if not all(0 <= layer <= depth for layer in aux_layers):
         raise StartupError(
             f"the draft reads the inputs of layers {aux_layers}, and the model has {depth} layers"
         )

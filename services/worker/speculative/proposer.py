@@ -18,6 +18,7 @@ from ..protocol.scheduler_output import Fault, LateMask, NewRequestData, Schedul
 from ..sampling.logprobs import PendingLogprobs
 from ..sampling.output import end_step
 from ..sampling.sampler import Sampled, Sampler, SamplingMetadata
+from .recurrent_state import StateReplay
 
 
 class Proposer:
@@ -25,14 +26,19 @@ class Proposer:
 
     writes_pages = False  # whether `after_sampling` does
 
-    def __init__(self, inputs: Inputs, sampler: Sampler) -> None:
-        self._inputs, self._sampler = inputs, sampler
+    def __init__(self, inputs: Inputs, sampler: Sampler, replay: StateReplay | None) -> None:
+        self._inputs, self._sampler, self._replay = inputs, sampler, replay
 
     def add_request(self, request: NewRequestData) -> None:
         """A sequence takes over a slot."""
 
     def capture(self, shapes: list[BatchShape], pad: Callable[[BatchShape], None]) -> None:
         """Capture the draft model's CUDA graphs."""
+
+    def warm_up(self) -> None:
+        """Load the kernels that only a step with draft tokens needs. The last step must have been of one spare row."""
+        if self._replay:
+            self._replay.warm_up(self._inputs.batch(BatchShape(1, 1, 1, 0)))
 
     def drop_graphs(self) -> None:
         """Free them."""
@@ -48,15 +54,17 @@ class Proposer:
 
     def verify(self, rows: Rows, shape: BatchShape, logits: Tensor, metadata: SamplingMetadata) -> Sampled:
         """Sample a step that has draft tokens. logits: [rows, vocabulary]."""
-        given = self._inputs.batch(shape).tokens[: len(logits)]
+        batch = self._inputs.batch(shape)
+        given = batch.tokens[: len(logits)]
         if self._sampler.depends_on_output(metadata):
             sampled = self._sample_by_position(rows, given, logits, metadata)
         else:
             sampled = self._sampler.sample(logits, metadata)
         misses = (given != sampled.tokens.roll(1)).cumsum(0)
-        return sampled._replace(
-            accepted=misses == misses.index_select(0, upload(rows.sequence_firsts(), given.device))
-        )
+        accepted = misses == misses.index_select(0, upload(rows.sequence_firsts(), given.device))
+        if self._replay:
+            self._replay.commit(rows, accepted, batch)
+        return sampled._replace(accepted=accepted)
 
     def after_sampling(
         self, rows: Rows, shape: BatchShape, sampled: Sampled | None, own: tuple[Batch, Tensor | None] | None

@@ -32,6 +32,7 @@ from ..model_loader.safetensors_reader import open_weights
 from ..model_loader.sharded_loader import Loader, LoadOptions
 from ..models.build import dry_run, load_decoder
 from ..models.decoder import Decoder
+from ..models.mtp import Mtp
 from ..multimodal.embeddings import MultimodalEmbeddings
 from ..multimodal.idefics3 import VisionTower
 from ..protocol.scheduler_output import SchedulerOutput
@@ -40,9 +41,10 @@ from ..runner.layerwise import LayerwiseModelRunner
 from ..runner.model_runner import ModelRunner
 from ..sampling.output import SamplerOutput
 from ..sampling.sampler import Sampler
-from ..speculative.eagle_proposer import EagleProposer
+from ..speculative.draft_proposer import DraftProposer
 from ..speculative.policy import MOST_ROWS
 from ..speculative.proposer import Proposer
+from ..speculative.recurrent_state import StateReplay
 from ..structured_output.grammar import Grammars
 from ..weights.sleep import SleepMode
 from . import warmup
@@ -151,7 +153,11 @@ class DecoderRunner:
         began, random = time.monotonic(), self._settings.random_weights
         log.info("loading the weights to %s as %s", self.device, self._held_as())
         weights = open_weights(checkpoint, self.device, random=random)
-        draft = open_weights(checkpoint.draft, self.device, random=random) if checkpoint.draft else None
+        draft = None
+        if whole and isinstance(whole.draft, Mtp):
+            whole.draft.check_stored(weights.tensors)
+        elif checkpoint.draft:
+            draft = open_weights(checkpoint.draft, self.device, random=random)
         loader, kv_spec = Loader(weights, self._params, self._options, self._ranks), None
         if whole and self._ranks.sizes.ranks > 1:
             kv_spec = whole.ctx.kv_layout.kv_spec
@@ -166,8 +172,9 @@ class DecoderRunner:
         self.fingerprint = {"weights": weights.identity()}
         if self._options.quantize_all:
             self.fingerprint["weight_dtype"] = self._settings.weight_dtype
-        if checkpoint.draft and draft:
-            self.fingerprint["draft"] = f"{checkpoint.draft.identity()['config']}-{draft.identity()}"
+        if checkpoint.draft:
+            config = checkpoint.draft.identity()["config"]
+            self.fingerprint["draft"] = f"{config}-{draft.identity()}" if draft else "mtp"
         torch.cuda.empty_cache()  # or a small tensor could pin a large block when the weights are released
         log.info("loaded %.1f GiB of weights in %.1f s", self._params.nbytes / GIB, time.monotonic() - began)
         if self._params.quantized:
@@ -184,14 +191,19 @@ class DecoderRunner:
             slots, max(pages_per_slot, kv_spec.state_pages), most_tokens, device, groups, self._attention
         )
         sampler = Sampler(slots + 1, config.vocabulary, device, self._ranks, self._grammars.decode)
-        proposer, adapters, stage_input = Proposer(inputs, sampler), None, None
+        decoder, replay = self.decoder, None
+        # Pipeline stages only prefill, so they verify nothing.
+        if settings.speculate and kv_spec.state_pages and self._ranks.sizes.pp == 1:
+            assert isinstance(decoder, Decoder)
+            replay = StateReplay(decoder)
+        proposer, adapters, stage_input = Proposer(inputs, sampler, replay), None, None
         if settings.max_adapters:
             adapters = self._make_lora_slots(whole, slots + 1, most_tokens)
-        if isinstance(decoder := self.decoder, Decoder):
+        if isinstance(decoder, Decoder):
             most_tokens = min(most_tokens, max(self.chunk_tokens, MOST_PADDED_TOKENS))
             if decoder.draft:
-                proposer = EagleProposer(
-                    inputs, sampler, decoder, decoder.draft, settings.speculate_tokens, most_tokens
+                proposer = DraftProposer(
+                    inputs, sampler, replay, decoder, decoder.draft, settings.speculate_tokens, most_tokens
                 )
             if not self._ranks.first_stage:
                 stage_input = torch.zeros(most_tokens, decoder.hidden, dtype=self._dtype, device=device)
@@ -272,6 +284,8 @@ class DecoderRunner:
         self._get_ready()
         for step in warmup.varied_steps(self._bounds()):
             self.launch(step).wait()
+        self.launch(warmup.fullest_step(self._bounds(), BatchShape(1, 1, 1, 0))).wait()
+        self.steps.proposer.warm_up()
         self.steps.sampler.processors.warm_up(self._dtype)
         self._warm_checksums()
         if self.kv_spec.is_hybrid:

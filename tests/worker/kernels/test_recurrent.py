@@ -3,14 +3,14 @@ import pytest
 import torch
 
 from kvbaton.worker.forward.input_batch import Inputs, Rows
-from kvbaton.worker.kernels import convolution_ref, recurrent_ref
+from kvbaton.worker.kernels import convolution_ref, recurrent_ref, replay_ref
 from kvbaton.worker.kernels.operands import SAMPLING_ROW, BatchShape, Norm, StateRows
-from kvbaton.worker.kernels.recurrent_operands import COLUMN_RUN, Columns, Recurrence, Sizes
+from kvbaton.worker.kernels.recurrent_operands import COLUMN_RUN, Columns, DraftLog, Recurrence, Sizes
 from kvbaton.worker.kvcache.allocator import FIRST_PAGE
 from kvbaton.worker.protocol.scheduler_output import PageWrite, Row
 
 pytest.importorskip("triton")
-from kvbaton.worker.kernels import convolution, recurrent
+from kvbaton.worker.kernels import convolution, recurrent, replay
 from tests.worker.kernels.conftest import GPU
 
 SMALL = {"delta": Sizes(True, 4, 2, 32, 16, 4), "mamba": Sizes(False, 2, 2, 64, 48, 4)}
@@ -36,9 +36,14 @@ def random_layer(sizes, target):
     )
 
 
-def batch_of(rows, table, padding, device):
+def layer_on(target, layer):
+    floats = {name: getattr(layer, name) for name in ("log_decay", "step_bias", "skip")}
+    return target.put(layer)._replace(**{k: v.to(target.device) for k, v in floats.items() if v is not None})
+
+
+def batch_of(rows, table, padding, device, slots=None):
     """rows: (start, size) of each slot. Padding is as a graph's: its rows lie over the chunks' tokens."""
-    step = Rows([Row(slot, start, size, False) for slot, (start, size) in enumerate(rows)])
+    step = Rows([Row(slot, *row, False) for slot, row in zip(slots or range(len(rows)), rows, strict=True)])
     shape = BatchShape(*(size + padding if size else 0 for size in step.shape))
     inputs = Inputs(*table.shape, shape.tokens, torch.device(device))
     writes = [PageWrite(slot, 0, pages) for slot, pages in enumerate(table.tolist())]
@@ -74,9 +79,7 @@ def compare(target, kind, rows, padding, *, repeated=False):
         states_in(words, batch, sizes),
         states_in(own_words, own_batch, sizes),
     )
-    floats = {name: getattr(layer, name) for name in ("log_decay", "step_bias", "skip")}
-    own = target.put(layer)._replace(**{k: v.to(target.device) for k, v in floats.items() if v is not None})
-    own_projected = target.put(projected)
+    own, own_projected = layer_on(target, layer), target.put(projected)
 
     mixed = convolution.convolve(own_projected, own, own_past, own_batch)
     expected = convolution_ref.convolve(projected, layer, past, batch)
@@ -108,6 +111,55 @@ def test_decode_rows_alone(target):
 @pytest.mark.parametrize("kind", SMALL)
 def test_chunks_beside_decode_rows(target, kind):
     compare(target, kind, [(4, 1), (7, 2), (3, 141), (0, 2), (5, 1)], padding=1)
+
+
+@pytest.mark.parametrize("kind", SMALL)
+def test_a_replayed_run_leaves_the_state_of_its_accepted_tokens_decoded_one_by_one(target, kind):
+    on_gpu = target.device == "cuda"
+    sizes, page_words = (REAL[kind], REAL_PAGE_WORDS[kind]) if on_gpu else (SMALL[kind], 7 * 64 + 8)
+    # The start, the rows and the accepted rows of each sequence. The second follows on from the first's last position.
+    runs = [(1, 2, 1), (3, 1, 1), (9, 5, 4), *[(70, 16, 16), (5, 3, 2)] * on_gpu]
+    tokens = [
+        (slot, start + at, at < kept) for slot, (start, size, kept) in enumerate(runs) for at in range(size)
+    ]
+    slots, starts, accepted = map(list, zip(*tokens, strict=True))
+    pages = (sizes.values + sizes.taps * sizes.channel_rows + FIRST_ROW) // (page_words // sizes.key_dim) + 1
+    table = FIRST_PAGE + torch.randperm(len(runs) * pages).view(-1, pages)
+    before, layer = torch.randn(FIRST_PAGE + table.numel(), page_words), random_layer(sizes, target)
+    projected = target.random(
+        len(tokens) + 1, sizes.channels + sizes.values + sizes.heads * (1 + sizes.delta)
+    )
+
+    def step(place, kernels, words, rows, own, padding=0):
+        batch = batch_of(
+            [(starts[at], 1) for at in rows], table, padding, place.device, [slots[at] for at in rows]
+        )
+        matrices, past = states_in(words, batch, sizes)
+        given = place.put(projected[rows + [-1] * padding])
+        mixed = kernels[0].convolve(given, own, past, batch)
+        return kernels[1].recur(mixed, given, own, matrices, batch)[: len(rows)], batch, matrices, past
+
+    def speculate(place, kernels):
+        log = DraftLog.zeros((2, len(tokens)), sizes, place.dtype, place.device)
+        own = layer_on(place, layer)._replace(log=DraftLog(*(each[1] for each in log)))
+        words = before.to(place.device, copy=True)
+        found, batch, matrices, past = step(place, kernels, words, list(range(len(tokens))), own, padding=1)
+        drafted = [(slots.index(slot), size) for slot, (_, size, _) in enumerate(runs) if size > 1]
+        operands = [[(past.first, matrices.first)], drafted]
+        firsts, drafted = (torch.tensor(each, dtype=torch.int32, device=place.device) for each in operands)
+        last_layer, kept = DraftLog(*(each[1:] for each in log)), torch.tensor(accepted, device=place.device)
+        kernels[2].replay(last_layer, sizes, matrices, firsts, drafted, kept, batch)
+        return found[kept], words
+
+    words, own = before.to(target.device, copy=True), layer_on(target, layer)
+    rows = [at for at, kept in enumerate(accepted) if kept]
+    expected = torch.cat([step(target, (convolution, recurrent), words, [at], own)[0] for at in rows])
+    found, replayed = speculate(target, (convolution, recurrent, replay))
+    assert torch.equal(found, expected) and torch.equal(replayed, words)
+    cpu = target._replace(device="cpu", dtype=torch.float32)
+    found, replayed = speculate(cpu, (convolution_ref, recurrent_ref, replay_ref))
+    target.check(expected, found)
+    target.check(words, replayed)
 
 
 def test_more_chunks_than_run_side_by_side(target, monkeypatch):

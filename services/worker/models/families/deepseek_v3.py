@@ -5,13 +5,14 @@ import torch
 from kvbaton.checkpoint.checkpoint import Checkpoint
 
 from ...kernels.experts_ref import Routing
-from ...layers.block import MlpBlock, pre_norm_layer
+from ...layers.block import Layer, MlpBlock, pre_norm_layer
 from ...layers.build_context import BuildContext
 from ...layers.mla import MLAttention
 from ...layers.mlp import GatedMlp
 from ...layers.moe import MoE
 from ...model_loader.sharded_loader import Loader
 from ..decoder import Decoder
+from ..mtp import MtpLayout
 
 
 def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
@@ -26,6 +27,14 @@ def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
         )
         layers.append(pre_norm_layer(ctx, name, MLAttention(ctx, name), mlp))
     return Decoder(ctx, layers)
+
+
+def mtp_layout(target: BuildContext) -> MtpLayout:
+    def load_layer(ctx: BuildContext) -> Layer:
+        return pre_norm_layer(ctx, name, MLAttention(ctx, name), _experts(ctx, name))
+
+    name = f"{target.root}layers.{target.count('num_hidden_layers')}."
+    return MtpLayout(name, "enorm", "hnorm", "eh_proj", "shared_head.norm", load_layer)
 
 
 def _experts(ctx: BuildContext, layer: str) -> MoE:

@@ -4,13 +4,14 @@ from kvbaton.checkpoint.checkpoint import Checkpoint
 
 from ...kernels.experts_ref import Routing
 from ...layers.attention import Attention
-from ...layers.block import AttentionBlock, MlpBlock, pre_norm_layer
+from ...layers.block import AttentionBlock, Layer, MlpBlock, pre_norm_layer
 from ...layers.build_context import BuildContext
 from ...layers.linear_attention import delta_net
 from ...layers.mlp import GatedMlp
 from ...layers.moe import MoE
 from ...model_loader.sharded_loader import Loader
 from ..decoder import Decoder
+from ..mtp import MtpLayout
 
 
 def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
@@ -28,6 +29,15 @@ def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
         for index, name in ctx.layers()
     ]
     return Decoder(ctx, layers)
+
+
+def mtp_layout(target: BuildContext) -> MtpLayout:
+    def load_layer(ctx: BuildContext, name: str = "mtp.layers.0.") -> Layer:
+        mlp = _mlp(ctx, name, ctx.count("num_hidden_layers"))
+        return pre_norm_layer(ctx, name, _attention(ctx, name, "full_attention"), mlp)
+
+    target.require("mtp_use_dedicated_embeddings", False, None)
+    return MtpLayout("mtp.", "pre_fc_norm_embedding", "pre_fc_norm_hidden", "fc", "norm", load_layer)
 
 
 def _attention(ctx: BuildContext, name: str, kind: str) -> AttentionBlock:

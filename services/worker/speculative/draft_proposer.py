@@ -1,4 +1,4 @@
-"""Runs an EAGLE-3 draft model around the target's steps, on the same batch and the same pages.
+"""Runs a draft model around the target's steps, on the same batch and the same pages.
 
 Before a step with draft tokens, it proposes them. After every step, it computes its own KV again from the target's
 true hidden states, over whatever proposing left there.
@@ -17,14 +17,15 @@ from ..kernels.device import staged, upload
 from ..kernels.operands import Batch, BatchShape
 from ..kvcache.allocator import SPARE_PAGE
 from ..models.decoder import Decoder
-from ..models.eagle import Eagle
+from ..models.draft import Draft
 from ..protocol.scheduler_output import NewRequestData, SchedulerOutput
 from ..sampling.sampler import Sampled, Sampler, SamplingMetadata
 from .policy import MOST_ROWS
 from .proposer import Proposer
+from .recurrent_state import StateReplay
 
 
-class EagleProposer(Proposer):
+class DraftProposer(Proposer):
     """Proposes up to `draft_length` tokens for each sequence, without a wait for the host."""
 
     writes_pages = True
@@ -33,13 +34,14 @@ class EagleProposer(Proposer):
         self,
         inputs: Inputs,
         sampler: Sampler,
+        replay: StateReplay | None,
         target: Decoder,
-        draft: Eagle,
+        draft: Draft,
         draft_length: int,
         most_tokens: int,
     ) -> None:
-        super().__init__(inputs, sampler)
-        self._target, self._draft, self._draft_length = target, draft, draft_length
+        super().__init__(inputs, sampler, replay)
+        self._draft, self._draft_length = draft, draft_length
         self._ranks, kv_layout = target.ctx.ranks, target.ctx.kv_layout
         self._page_size, shape = kv_layout.page_size, (most_tokens, len(draft.aux_layers), target.hidden)
         self._aux = torch.zeros(shape, dtype=kv_layout.dtype, device=inputs.device)
@@ -116,7 +118,7 @@ class EagleProposer(Proposer):
         stored = draft.latest.view[batch.page_table[batch.slots, before], 0]
         outputs, tokens = stored, draft.predict(stored)
         for _ in range(self._draft_length - 1):
-            found = draft.forward(outputs.clone(), self._embed(tokens), batch, every=True)
+            found = draft.forward(outputs.clone(), draft.embed(tokens), batch, every=True)
             outputs = torch.where(is_draft[:, None], found.roll(1, 0), stored)
             tokens = draft.predict(outputs)
         batch.tokens.copy_(torch.where(is_draft, tokens.roll(1), batch.tokens))
@@ -128,9 +130,13 @@ class EagleProposer(Proposer):
     def _extend(self, batch: Batch, aux: Tensor) -> Tensor:
         """Run the draft model over the step's tokens, and keep each sequence's last output for the next proposal."""
         draft, count, real = self._draft, len(batch.last), batch.row_sizes > 0
-        following = F.pad(batch.tokens[1:], (0, 2)).clamp_(min=0)  # padding rows write to the last
-        following[torch.where(real, batch.last, len(batch.tokens))] = self._after[:count]
-        outputs = draft.forward(draft.fuse(aux), self._embed(following[: len(batch.tokens)]), batch)
+        if batch.has_prefill:
+            following = F.pad(batch.tokens[1:], (0, 2)).clamp_(min=0)  # padding rows write to the last
+            following[torch.where(real, batch.last, len(batch.tokens))] = self._after[:count]
+            embedded = draft.embed_following(following[: len(batch.tokens)], aux, batch)
+        else:
+            embedded = draft.embed(self._after[:count])
+        outputs = draft.forward(draft.fuse(aux), embedded, batch)
         ends, latest = batch.row_starts + batch.row_sizes, real & (self._latest[:count] > 0)
         blocks = (ends - 1).clamp(min=0) // self._page_size
         pages = torch.where(latest, batch.page_table[batch.row_slots, blocks], SPARE_PAGE)
@@ -138,7 +144,3 @@ class EagleProposer(Proposer):
         slots = torch.where(latest, batch.row_slots, self._inputs.spare_slot)
         self._next[:, slots] = torch.stack([ends, self._after[:count]])
         return outputs
-
-    def _embed(self, tokens: Tensor) -> Tensor:
-        table = self._draft.embedding
-        return self._target.embed(tokens) if table is None else table.index_select(0, tokens)
