@@ -205,7 +205,7 @@ async def test_a_weight_update_needs_no_head(real, tmp_path):
     with_head(tmp_path / "first", "deepseek_v3")
     retrained = FAMILIES["deepseek_v3"][0](tmp_path / "second", vocab_size=VOCABULARY, seed=1)
     await real.serve(tmp_path / "first", "p1", "d1", speculate="mtp", load_roots=str(tmp_path), **ALWAYS)
-    await real.client.update_weights([UpdateWeightsRequest(folder="second")])
+    await real.client.update_weights([UpdateWeightsRequest(folder=str(tmp_path / "second"))])
     before, prompt = usage(), random_tokens(20)
     check(retrained, prompt, *await real.client.generate_batch([ask(prompt)]))
     assert_some_accepted(before)

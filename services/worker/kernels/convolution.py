@@ -75,7 +75,8 @@ def _row_starts(
     projected: tl.tensor, columns: tl.tensor, filters: tl.tensor, bias: tl.tensor, out: tl.tensor,
     STRIDE: tl.constexpr, CHANNELS: tl.constexpr, WIDTH: tl.constexpr, TAPS: tl.constexpr,
     UNIT_HEADS: tl.constexpr, firsts: tl.tensor, counts: tl.tensor, slots: tl.tensor, starts: tl.tensor,
-    log: tl.tensor, lengths: tl.tensor, logged: int, pool: tl.tensor, table: tl.tensor, table_width: int, first_row: int,
+    log: tl.tensor, lengths: tl.tensor, logged: int,
+    pool: tl.tensor, table: tl.tensor, table_width: int, first_row: int,
     PAGE_STRIDE: tl.constexpr, PAGE_ROWS: tl.constexpr, TOKENS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: one row of the batch, for the channels of one row of the state."""
