@@ -8,7 +8,7 @@ from collections.abc import Mapping
 UPDATE, VERSION = "weight_update", "weight_version"
 FIRST_WEIGHTS = {UPDATE: "", VERSION: "0"}
 # Raise it when a worker of the last release could not take our commands or exchange pages with ours.
-PROTOCOL = {"protocol": "4"}
+PROTOCOL = {"protocol": "5"}
 
 
 def fingerprint_id(fingerprint: Mapping[str, str]) -> str:

@@ -203,7 +203,7 @@ async def test_an_image_that_the_tower_fails_on_leaves_nothing_in_the_cache(real
     options = GREEDY | {"max_tokens": 5, "logprobs": 0}
     calm = await real.client.generate(chat, cache_salt="calm", **options)
     with monkeypatch.context() as patch:
-        patch.setattr("kvbaton.worker.multimodal.idefics3.VisionTower.forward", lambda *_: 1 / 0)
+        patch.setattr("kvbaton.worker.multimodal.idefics3.Idefics3Tower.encode", lambda *_: 1 / 0)
         assert "raised ZeroDivisionError" in (await refusal(real.client.generate(chat, **options))).message
     assert_same(await real.client.generate(chat, **options), calm)
 

@@ -10,6 +10,7 @@ from ..protocol.scheduler_output import PENDING, NewRequestData, Row, ScheduledL
 from ..protocol.sequence import Sequence, SequenceState
 from .pacing import Pacing
 from .prefill_budget import PrefillBudget
+from .tower import TowerScheduler
 
 # The default of --chunk-tokens on a CPU. Even a small model needs a second for it, which is too long an ITL.
 CPU_CHUNK = 512
@@ -49,6 +50,7 @@ class Queues(Protocol):
     in_flight: deque[Batch]
     preempted: dict[Sequence, None]
     others_decode: bool
+    tower: TowerScheduler | None
 
     @property
     def must_copy(self) -> bool: ...
@@ -83,9 +85,9 @@ class BatchBuilder:
             if (size > 1 or start < sequence.request.prompt_length) and limits.chunked_prefill:
                 if not prefill_budget:
                     cost = limits.pacing.budget(ready, others_decode=queues.others_decode)
-                    prefill_budget = PrefillBudget(
-                        limits.chunk_tokens, limits.pacing, cost, self.kv.spec.page_size
-                    )
+                    if queues.tower:
+                        queues.tower.begin(batch.step, cost)
+                    prefill_budget = PrefillBudget(limits.pacing, cost, self.kv.spec.page_size, queues.tower)
                 size = prefill_budget.take(sequence, size, limits.chunk_tokens - budget)
             if size > 1 or (size and not (rows and rows[-1].size > 1)):  # rows of one token come first
                 self.add_row(batch, sequence, start, size)
@@ -94,10 +96,9 @@ class BatchBuilder:
     def add_row(self, batch: Batch, sequence: Sequence, start: int, size: int) -> None:
         step, request, slot, stop = batch.step, sequence.request, sequence.kv.slot, start + size
         if new_slot := sequence.state is _WAITING and start == sequence.num_scheduled_tokens:
+            extras = request.extras.from_position(start)
             step.new_requests.append(
-                NewRequestData(
-                    slot, request.sampling, sequence.tokens[:], request.prompt_length, request.extras
-                )
+                NewRequestData(slot, request.sampling, sequence.tokens[:], request.prompt_length, extras)
             )
         self.kv.allocate_slots(sequence, stop, batch, new_slot)
         samples = stop >= sequence.num_tokens

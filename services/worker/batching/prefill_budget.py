@@ -1,23 +1,22 @@
-"""What a step may spend on prompts: compute, prompt logprobs, and image tiles for the vision encoder."""
+"""What a step may spend on prompts: compute, prompt logprobs, and the vision tower's work."""
 
 from ..kvcache.spec import SNAPSHOT_MARGIN
 from ..protocol.scheduler_output import LogprobsParams
-from ..protocol.sequence import Sequence, SequenceState
+from ..protocol.sequence import Sequence
 from .pacing import Pacing
+from .tower import TowerScheduler
 
 _LOGPROB_BYTES = 4 << 20  # of a step
 _HIDDEN_STATE_BYTES = 16 << 10  # as in a model of 8B parameters
-_TOKENS_PER_TILE = 128  # a step encodes one tile for this many of --chunk-tokens
 
 
 class PrefillBudget:
     """What is left of one step's budget. The first sequence to ask always gets some."""
 
-    def __init__(self, chunk_tokens: int, pacing: Pacing, cost: float, page_size: int) -> None:
+    def __init__(self, pacing: Pacing, cost: float, page_size: int, tower: TowerScheduler | None) -> None:
         self._pacing, self._budget, self._page_size = pacing, cost, page_size
         self._spent, self._ends_prompt, self._full = 0.0, False, False
-        self._bytes = _LOGPROB_BYTES
-        self._tiles = max(1, chunk_tokens // _TOKENS_PER_TILE)
+        self._bytes, self._tower = _LOGPROB_BYTES, tower
 
     def take(self, sequence: Sequence, size: int, held: int) -> int:
         """How many of its next `size` tokens the step can afford. The step has `held` tokens so far."""
@@ -28,17 +27,8 @@ class PrefillBudget:
         paced = size
         if cost:
             size = min(size, free + self._bytes // cost)
-        for mm_input in request.extras.mm_inputs:
-            # If a prefix hit ends inside a tile, the whole tile is encoded, however few of its tokens are left.
-            inside = mm_input.start < start < mm_input.start + mm_input.length
-            reached = start <= mm_input.start < start + size or (
-                inside and sequence.state is SequenceState.WAITING
-            )
-            if mm_input.kind == "pixels" and size and reached:
-                if self._tiles:
-                    self._tiles -= 1
-                else:
-                    size = max(0, mm_input.start - start)
+        if self._tower:
+            size = self._tower.take(sequence, size)
         self._bytes -= cost * max(0, size - free)
         self._spent += self._pacing.cost(start, size)
         self._full |= size == paced < wanted

@@ -15,6 +15,7 @@ from ..protocol.scheduler_output import Fault, LateMask, MaskResult, Notice, Pos
 from ..protocol.sequence import Sequence, SequenceState
 from .batch_builder import Batch, BatchBuilder, RowOutput
 from .mask_wait import MaskWait
+from .tower import TowerScheduler
 
 PREALLOC, TRANSFER, WAITING, RUNNING, PREEMPTED, FINISHED, REMOVED = SequenceState
 
@@ -38,8 +39,10 @@ class StepResult(NamedTuple):
 class Scheduler:
     """Holds one DP rank's queues, and writes each sequence's state and counters."""
 
-    def __init__(self, kv: KVCacheManager, builder: BatchBuilder) -> None:
-        self.kv, self.builder = kv, builder
+    def __init__(
+        self, kv: KVCacheManager, builder: BatchBuilder, tower: TowerScheduler | None = None
+    ) -> None:
+        self.kv, self.builder, self.tower = kv, builder, tower
         # Dicts serve as ordered sets.
         self.prealloc: dict[Sequence, None] = {}
         self.admitted = kv.admitted
@@ -145,7 +148,7 @@ class Scheduler:
             self._resume()
             self.admit()
             self.builder.fill(batch, self.ready(), self)
-        if not (batch.sequences or batch.copying):
+        if not (batch.sequences or batch.copying or batch.step.tower):
             return None
         self._next, self._turn = Batch(), self._turn + 1
         return batch

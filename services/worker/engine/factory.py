@@ -9,6 +9,7 @@ from ..batching.batch_builder import CPU_CHUNK, BatchBuilder, Limits
 from ..batching.layerwise import LayerwiseBuilder
 from ..batching.pacing import Pacing
 from ..batching.scheduler import Scheduler
+from ..batching.tower import TowerScheduler
 from ..kv_transfer.host_connector import HostConnector
 from ..kv_transfer.peer_connector import PeerConnector
 from ..kvcache.manager import KVCacheManager
@@ -49,7 +50,11 @@ def make_scheduler(
         propose = propose_on_device if draft_model else propose_ngram
         backoff = Backoff() if settings.speculate_backoff else None
         builder = SpeculativeBuilder(builder, propose, settings.speculate_tokens, backoff, chains=draft_model)
-    return Scheduler(kv, builder)
+    tower = None
+    if model_info.tower:
+        step_tokens = settings.layerwise_tokens or model_info.chunk_tokens
+        tower = TowerScheduler(model_info.tower, kv.admitted, step_tokens, keep=caches)
+    return Scheduler(kv, builder, tower)
 
 
 def _pacing(settings: WorkerSettings, model_info: ModelInfo) -> Pacing:

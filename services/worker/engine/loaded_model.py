@@ -10,6 +10,7 @@ from ..kv_transfer.transport import RankPool
 from ..kvcache.spec import KVCacheSpec
 from ..protocol.controls import Controls
 from ..protocol.scheduler_output import SchedulerOutput
+from ..protocol.tower import TowerSpec
 from .engine import Launched
 
 
@@ -29,6 +30,7 @@ class ModelInfo:
     encoder: bool = False
     backends: dict[str, Backend] = field(default_factory=dict)
     step_times: StepTimes | None = None
+    tower: TowerSpec | None = None
 
 
 @dataclass(frozen=True)

@@ -72,7 +72,7 @@ def pool_pages(
     free_at_start: int,
     graph_bytes: int = 0,
 ) -> int:
-    """On a GPU, call this once the largest step has run. `graph_bytes` is what CUDA graphs will hold."""
+    """On a GPU, call this once the largest step has run. `graph_bytes` is for CUDA graphs and image features."""
     if settings.kv_tokens:
         pages = _pages_to_hold(kv_spec, settings.kv_tokens, min(settings.max_running, _FEW_REQUESTS))
         if (needed := pages * page_bytes) > (free := free_bytes(device)):
@@ -106,6 +106,7 @@ def gpu_pool_pages(settings: WorkerSettings, page_bytes: int, free_at_start: int
     if pages < 1:
         raise StartupError(
             f"no GPU memory is left for KV pages: {settings.device_workers} x {own_bytes / GIB:.1f} GiB for "
-            f"weights and steps, of the {settings.memory_fraction * free / GIB:.1f} GiB that workers may take"
+            f"weights and steps, of the {settings.memory_fraction * free / GIB:.1f} GiB that workers may take. "
+            "A model that takes images needs less with --language-model-only"
         )
     return pages

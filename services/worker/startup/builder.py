@@ -8,7 +8,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from kvbaton.checkpoint.checkpoint import Checkpoint
+from kvbaton.checkpoint.checkpoint import Checkpoint, digest
 from kvbaton.checkpoint.quant_config import UNQUANTIZED, QuantConfig
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import StartupError
@@ -18,6 +18,7 @@ from ..batching.pacing import StepTimes
 from ..distributed.collectives import Ranks
 from ..forward.cuda_graphs import MOST_PADDED_TOKENS, CudaGraphs, graph_shapes
 from ..forward.input_batch import Inputs
+from ..forward.mrope import rope_offsets_for
 from ..kernels.device import choose_dtype, open_device, use_threads
 from ..kernels.fp8_ref import FP8
 from ..kernels.operands import BatchShape
@@ -34,8 +35,10 @@ from ..models.build import dry_run, load_decoder
 from ..models.decoder import Decoder
 from ..models.mtp import Mtp
 from ..multimodal.embeddings import MultimodalEmbeddings
-from ..multimodal.idefics3 import VisionTower
+from ..multimodal.encoder_cache import EncoderCache
+from ..multimodal.registry import check_tower, load_tower, served_part, tower_spec
 from ..protocol.scheduler_output import SchedulerOutput
+from ..protocol.tower import TowerSpec
 from ..runner.controls import ModelControls
 from ..runner.layerwise import LayerwiseModelRunner
 from ..runner.model_runner import ModelRunner
@@ -65,11 +68,10 @@ class DecoderRunner:
     ) -> None:
         """With `only`, which needs --kv-tokens, a GPU captures these shapes and prepares for nothing else."""
         self._only, self._ranks = only, ranks or Ranks()
-        self.config, self._has_vision = read_config(checkpoint), bool(checkpoint.vision)
+        checkpoint = served_part(checkpoint, random_weights=settings.random_weights)
+        self.config, self._vision = read_config(checkpoint), checkpoint.vision
         self.device, self._threads = open_device(settings), torch.get_num_threads()
-        # An image tile takes as long as hundreds of tokens.
-        on_a_cpu = 128 if checkpoint.vision else CPU_CHUNK
-        usual = 8192 if self.device.type == "cuda" else on_a_cpu
+        usual = 8192 if self.device.type == "cuda" else CPU_CHUNK
         # Smaller chunks let a prompt of the usual size keep all stages busy.
         self.chunk_tokens = settings.chunk_tokens or max(64, usual // self._ranks.sizes.pp)
         if settings.layerwise_tokens >= self.chunk_tokens:
@@ -79,6 +81,7 @@ class DecoderRunner:
             )
         self._settings = settings
         self.step_times: StepTimes | None = None
+        self.tower: TowerSpec | None = None
         self._most_rows = max(settings.max_running, MOST_ROWS if settings.speculate else 0)
         self._dtype = choose_dtype(settings, self.config.stored_dtype, self.device)
         self._quant_config = checkpoint.quant_config
@@ -107,8 +110,9 @@ class DecoderRunner:
         self.slices = self.kv_layout.slices()
         self.depth = self.decoder.depth if isinstance(self.decoder, Decoder) else 1
         sleep_mode = SleepMode(self._params, self.pool, self.steps.drop_graphs, self._get_ready, self._ranks)
+        adapters, on_update = self.steps.adapters, self.steps.mm_inputs.drop_features
         self.controls = ModelControls(
-            settings, checkpoint, self._params, sleep_mode, self._grammars, self.steps.adapters
+            settings, checkpoint, self._params, sleep_mode, self._grammars, adapters, on_update
         )
 
     @torch.inference_mode()  # which takes a fifth off the cost of each small operation
@@ -140,8 +144,11 @@ class DecoderRunner:
         build = partial(dry_run, checkpoint, self._dtype, self._options, self._quant_config)
         whole = own = build()
         whole.ctx.ranks.check(self._ranks.sizes)
+        if tower := check_tower(checkpoint, whole.ctx.loader):
+            self.tower = tower_spec(tower, whole, self.device.type, self.chunk_tokens, self._ranks.sizes)
         if self._ranks.sizes.ranks > 1:
             own = build(self._ranks, whole.ctx.kv_layout.kv_spec)
+            check_tower(checkpoint, own.ctx.loader)
         if (needed := own.ctx.loader.params.nbytes) > free:
             raise StartupError(
                 f"the weights need {needed / GIB:.1f} GiB as {self._held_as()}, "
@@ -149,7 +156,7 @@ class DecoderRunner:
             )
         return whole
 
-    def _load(self, checkpoint: Checkpoint, whole: Decoder | None) -> VisionTower | None:
+    def _load(self, checkpoint: Checkpoint, whole: Decoder | None) -> EncoderCache | None:
         began, random = time.monotonic(), self._settings.random_weights
         log.info("loading the weights to %s as %s", self.device, self._held_as())
         weights = open_weights(checkpoint, self.device, random=random)
@@ -168,8 +175,10 @@ class DecoderRunner:
         self.kv_layout, self._attention = loader.kv_layout, loader.attention
         self.kv_spec = self.kv_layout.kv_spec
         self._params.start_packing(free_bytes(torch.device("cpu")))
-        tower = VisionTower(checkpoint, loader) if checkpoint.vision and self._ranks.first_stage else None
+        tower = load_tower(checkpoint, loader)
         self.fingerprint = {"weights": weights.identity()}
+        if checkpoint.vision:
+            self.fingerprint["images"] = digest(repr(checkpoint.vision).encode())
         if self._options.quantize_all:
             self.fingerprint["weight_dtype"] = self._settings.weight_dtype
         if checkpoint.draft:
@@ -179,17 +188,16 @@ class DecoderRunner:
         log.info("loaded %.1f GiB of weights in %.1f s", self._params.nbytes / GIB, time.monotonic() - began)
         if self._params.quantized:
             log.info("%.1f GiB of them are %s", self._params.quantized_bytes / GIB, self._held_as())
-        return tower
+        return EncoderCache(tower, self.tower.batch_tokens, self.device) if tower and self.tower else None
 
-    def _make_steps(self, tower: VisionTower | None, whole: Decoder | None) -> ModelRunner:
+    def _make_steps(self, encoder_cache: EncoderCache | None, whole: Decoder | None) -> ModelRunner:
         settings, config, device, kv_spec = self._settings, self.config, self.device, self.kv_spec
         slots, pages_per_slot = settings.max_running, pages_for(config.context_length, settings.page_size)
         # Padding to a graph's shape less than doubles a step, above the smallest shape.
         most_tokens = 2 * self.chunk_tokens + 16
         groups = kv_spec.state_group + bool(kv_spec.state_pages)
-        inputs = Inputs(
-            slots, max(pages_per_slot, kv_spec.state_pages), most_tokens, device, groups, self._attention
-        )
+        width, offsets = max(pages_per_slot, kv_spec.state_pages), rope_offsets_for(self._vision, slots + 1)
+        inputs = Inputs(slots, width, most_tokens, device, groups, self._attention, offsets)
         sampler = Sampler(slots + 1, config.vocabulary, device, self._ranks, self._grammars.decode)
         decoder, replay = self.decoder, None
         # Pipeline stages only prefill, so they verify nothing.
@@ -213,7 +221,7 @@ class DecoderRunner:
             self._ranks,
             inputs,
             sampler,
-            MultimodalEmbeddings(tower),
+            MultimodalEmbeddings(encoder_cache),
             adapters,
             proposer,
             CudaGraphs(),
@@ -224,7 +232,7 @@ class DecoderRunner:
     def _make_lora_slots(self, whole: Decoder | None, sequences: int, most_tokens: int) -> LoraSlots:
         assert whole and isinstance(self.decoder, Decoder)
         count = self._settings.max_adapters
-        targets = find_targets(whole, self._settings, self._ranks.sizes.dp, takes_images=self._has_vision)
+        targets = find_targets(whole, self._settings, self._ranks.sizes.dp)
         slots = LoraSlots(count, targets, self.decoder.ctx.linears, self._params, sequences, most_tokens)
         experts = f", and {targets.max_expert_rank} on routed experts," if targets.experts else ""
         log.info(
@@ -239,7 +247,7 @@ class DecoderRunner:
             log.info("compiling kernels and measuring the largest step")
             self.pool = self.kv_layout.pool = PagePool(0, page, device)
             self._compile()
-            graph_bytes = self._graph_bytes()
+            graph_bytes = self._graph_bytes() + (self.tower.spare_bytes if self.tower else 0)
             torch.cuda.empty_cache()
             torch.cuda.reset_peak_memory_stats()
             for step in warmup.largest_steps(self._bounds()):
@@ -315,6 +323,6 @@ class DecoderRunner:
             context_length=config.context_length,
             generates=config.generates,
             adapters=bool(self.steps.adapters),
-            mm_inputs=self.steps.mm_inputs.sample_tiles(min(tokens, config.context_length)),
-            has_vision=self._has_vision,
+            vision=self._vision,
+            tower=self.tower,
         )

@@ -69,6 +69,7 @@ def load(settings: WorkerSettings, checkpoint: Checkpoint, ranks: Ranks | None =
         encoder=checkpoint.encoder,
         backends=backends,
         step_times=runner.step_times,
+        tower=runner.tower,
     )
     return Loaded(model_info, runner, RankPool(runner.pool, runner.slices, ucx))
 

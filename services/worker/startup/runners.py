@@ -15,6 +15,7 @@ from ..kvcache.pool import PagePool
 from ..kvcache.reshard import ShardSlice
 from ..kvcache.spec import KVCacheSpec
 from ..protocol.scheduler_output import SchedulerOutput
+from ..protocol.tower import TowerSpec
 from ..runner.controls import ModelControls
 from ..runner.pooling_runner import EncoderRunner
 from ..sampling.output import SamplerOutput
@@ -27,6 +28,7 @@ class Runner(Protocol):
     device: torch.device
     chunk_tokens: int  # the most tokens in a step
     step_times: StepTimes | None  # of a decoder on a GPU
+    tower: TowerSpec | None  # if it takes images
     depth: int  # the layers between which a layer-wise prefill can pause
     kv_spec: KVCacheSpec
     pool: PagePool

@@ -173,7 +173,7 @@ def test_start_up_finds_the_costs_although_one_round_is_disturbed(monkeypatch, t
         return SimpleNamespace(wait=list)
 
     monkeypatch.setattr(step_times, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    bounds = Bounds(0, 8, tokens, context_length, True, False, (), False)
+    bounds = Bounds(0, 8, tokens, context_length, True, False)
     assert step_times.time_steps(launch, bounds, 1000) == pytest.approx(TIMES)
 
 

@@ -1,9 +1,7 @@
 from kvbaton.worker.kvcache.spec import KVCacheSpec
 from kvbaton.worker.protocol.scheduler_output import (
     PENDING,
-    Extras,
     LogprobsParams,
-    MultimodalInput,
     Sampling,
 )
 from kvbaton.worker.protocol.sequence import Sequence, SequenceState
@@ -157,16 +155,6 @@ def test_a_step_has_only_a_few_megabytes_of_prompt_logprobs_and_every_position_o
         assert plain.state is SequenceState.REMOVED
     assert sum(counts) == 2 * 501
     assert max(counts) * (4 * 4096 + 8 * 128) < 4 << 20
-
-
-def test_a_step_encodes_few_tiles_however_few_of_their_tokens_it_computes():
-    bench = Bench(600, chunk=128)
-    tile = Extras(mm_inputs=(MultimodalInput(0, 65, "pixels", b""),))
-    bench.add(66, 1, extras=tile)
-    bench.step()
-    for _ in range(3):  # a prefix hit leaves each of them one token of the tile
-        bench.add([1] * 66, 1, extras=tile)
-    assert [[row.size for row in bench.step().rows] for _ in range(3)] == [[2]] * 3
 
 
 def test_a_long_output_is_replayed_into_its_matcher_before_any_step_waits_for_it():

@@ -23,8 +23,6 @@ NAMES = sorted(path.name for path in Path(DATA).glob("configs/*")) if DATA else 
 REFUSED = {
     "MiniMaxAI--MiniMax-M2.5": "FP8 cannot work for MiniMaxM2ForCausalLM",
     "Qwen--Qwen3-32B-FP8-Static-PerTensor": "quantized to FP8 by modelopt",
-    "Qwen--Qwen3-VL-30B-A3B-Instruct": "Qwen3VLMoeForConditionalGeneration, which is not supported",
-    "Qwen--Qwen3-VL-8B-Instruct": "Qwen3VLForConditionalGeneration, which is not supported",
     "deepseek-ai--DeepSeek-V3.2": "FP8 cannot work for DeepseekV32ForCausalLM",
     "eagle3-yuhuili-Llama-3.1-8B": "is an EAGLE-3 draft",
     "google--gemma-4-26B-A4B": "Gemma4ForConditionalGeneration, which is not supported",

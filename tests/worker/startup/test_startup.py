@@ -99,7 +99,7 @@ def test_steps_are_padded_to_the_smallest_graph_of_their_kind():
 @pytest.mark.parametrize(("rows", "tokens"), [(256, 8192), (256, 256), (512, 384), (64, 64), (1, 16)])
 def test_the_step_that_measures_the_memory_of_graphs_has_a_chunk(rows, tokens):
     """Prefill has workspaces of its own, however few its tokens are."""
-    bounds = Bounds(0, rows, tokens, 4096, True, False, (), False)
+    bounds = Bounds(0, rows, tokens, 4096, True, False)
     shape = Rows(fullest_step(bounds, graph_shapes(rows, tokens)[-1]).rows).shape
     assert (shape.prefills, shape.tokens) == (1, min(tokens, 1024)) and shape.rows <= rows
 
