@@ -50,7 +50,7 @@ def _reaching(sizes: list[int], most: int) -> list[int]:
 
 
 class CudaGraphs:
-    """One graph for each shape, and with LoRA on, a second that applies adapters."""
+    """One graph for each shape, and perhaps a second for a variant, such as the step that applies LoRA adapters."""
 
     def __init__(self) -> None:
         self.shapes: list[BatchShape] = []
@@ -60,7 +60,7 @@ class CudaGraphs:
     def capture(
         self,
         shapes: list[BatchShape],
-        adapters: bool,
+        with_variant: bool,
         pad: Callable[[BatchShape], None],
         run: Callable[[BatchShape, bool], Tensor],
     ) -> None:
@@ -71,29 +71,29 @@ class CudaGraphs:
         with torch.cuda.stream(self._stream):
             for shape in sorted(shapes, reverse=True):  # the smaller ones reuse the largest's memory
                 pad(shape)
-                for uses_lora in (True, False) if adapters else (False,):
-                    run(shape, uses_lora)  # nothing may be compiled or loaded during a capture
+                for variant in (True, False) if with_variant else (False,):
+                    run(shape, variant)  # nothing may be compiled or loaded during a capture
                     graph = torch.cuda.CUDAGraph()
                     graph.capture_begin(memory, capture_error_mode="thread_local")
                     try:
-                        out = run(shape, uses_lora)
+                        out = run(shape, variant)
                     except BaseException:
                         with suppress(RuntimeError):  # or the stream would stay in capture for good
                             graph.capture_end()
                         raise
                     graph.capture_end()
                     graph.replay()  # the first replay uploads the graph
-                    self._graphs[shape, uses_lora] = graph, out
+                    self._graphs[shape, variant] = graph, out
         torch.cuda.synchronize()
         self.shapes = shapes
 
     def drop(self) -> None:
         self.shapes, self._graphs = [], {}
 
-    def replay(self, shape: BatchShape, uses_lora: bool) -> Tensor | None:
+    def replay(self, shape: BatchShape, variant: bool) -> Tensor | None:
         """The output, valid until the next replay of any shape; None if this shape has no graph."""
-        if (shape, uses_lora) not in self._graphs:
+        if (shape, variant) not in self._graphs:
             return None
-        graph, out = self._graphs[shape, uses_lora]
+        graph, out = self._graphs[shape, variant]
         graph.replay()
         return out

@@ -45,6 +45,10 @@ class DraftProposer(Proposer):
         self._ranks, kv_layout = target.ctx.ranks, target.ctx.kv_layout
         self._page_size, shape = kv_layout.page_size, (most_tokens, len(draft.aux_layers), target.hidden)
         self._aux = torch.zeros(shape, dtype=kv_layout.dtype, device=inputs.device)
+        if self._ranks.last_stage:
+            # By row, from one round of proposing to the next: the output that predicts a token, and that token.
+            self._outputs = self._aux.new_zeros(most_tokens, draft.latest.unit[1])
+            self._tokens = torch.zeros(most_tokens, dtype=torch.int32, device=inputs.device)
         # By row: the token after its last, and whether it is the last accepted row of its sequence.
         self._after, self._latest = torch.zeros(2, most_tokens, dtype=torch.int32, device=inputs.device)
         # By slot: the position at which its next step starts, and the token there.
@@ -58,7 +62,7 @@ class DraftProposer(Proposer):
     def capture(self, shapes: list[BatchShape], pad: Callable[[BatchShape], None]) -> None:
         if self._ranks.sizes.pp == 1:
             short = [shape for shape in shapes if not shape.prefills and 1 < shape.rows <= MOST_ROWS]
-            self._propose_graphs.capture(short, False, pad, lambda shape, _: self._propose(shape))
+            self._propose_graphs.capture(short, self._draft_length > 1, pad, self._propose)
         if self._ranks.last_stage:
             self._extend_graphs.capture(shapes, False, pad, lambda shape, _: self._extend_shared(shape))
 
@@ -74,8 +78,9 @@ class DraftProposer(Proposer):
     ) -> None:
         if step.chained:
             self._sampler.shift_noise(rows, metadata, self.move_back(rows, shape), self._draft_length)
-        if step.num_draft_tokens and self._propose_graphs.replay(shape, False) is None:
-            self._propose(shape)
+        for at in range(np.bincount(rows.sequence_firsts()).max() - 1 if step.num_draft_tokens else 0):
+            if self._propose_graphs.replay(shape, at > 0) is None:
+                self._propose(shape, at > 0)
 
     def move_back(self, rows: Rows, shape: BatchShape) -> Tensor:
         """Move each row to where its sequence really stands, and return by how many positions, [rows].
@@ -110,19 +115,19 @@ class DraftProposer(Proposer):
         elif self._extend_graphs.replay(shape, False) is None:
             self._extend_shared(shape)
 
-    def _propose(self, shape: BatchShape) -> Tensor:
-        """Each round runs on all rows and settles one more draft token of each sequence. Later rows compute garbage."""
+    def _propose(self, shape: BatchShape, continues: bool) -> Tensor:
+        """One round, which settles one more draft token of each sequence. Its later rows compute garbage."""
         batch, draft = self._inputs.batch(shape), self._draft
+        outputs, tokens = self._outputs[: shape.tokens], self._tokens[: shape.tokens]
         is_draft = (batch.slots == batch.slots.roll(1)) & (batch.positions == batch.positions.roll(1) + 1)
-        before = (batch.positions - 1).clamp(min=0) // self._page_size
-        stored = draft.latest.view[batch.page_table[batch.slots, before], 0]
-        outputs, tokens = stored, draft.predict(stored)
-        for _ in range(self._draft_length - 1):
+        if continues:
             found = draft.forward(outputs.clone(), draft.embed(tokens), batch, every=True)
-            outputs = torch.where(is_draft[:, None], found.roll(1, 0), stored)
-            tokens = draft.predict(outputs)
-        batch.tokens.copy_(torch.where(is_draft, tokens.roll(1), batch.tokens))
-        return tokens
+            torch.where(is_draft[:, None], found.roll(1, 0), outputs, out=outputs)
+        else:
+            before = (batch.positions - 1).clamp(min=0) // self._page_size
+            outputs.copy_(draft.latest.view[batch.page_table[batch.slots, before], 0])
+        tokens.copy_(draft.predict(outputs))
+        return torch.where(is_draft, tokens.roll(1), batch.tokens, out=batch.tokens)
 
     def _extend_shared(self, shape: BatchShape) -> Tensor:
         return self._extend(self._inputs.batch(shape), self._aux[: shape.tokens])

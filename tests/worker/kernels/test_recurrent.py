@@ -151,7 +151,8 @@ def test_a_replayed_run_leaves_the_state_of_its_accepted_tokens_decoded_one_by_o
         kernels[2].replay(last_layer, sizes, matrices, firsts, drafted, kept, batch)
         return found[kept], words
 
-    words, own = before.to(target.device, copy=True), layer_on(target, layer)
+    words, log = before.to(target.device, copy=True), DraftLog.zeros((1,), sizes, target.dtype, target.device)
+    own = layer_on(target, layer)._replace(log=log)
     rows = [at for at, kept in enumerate(accepted) if kept]
     expected = torch.cat([step(target, (convolution, recurrent), words, [at], own)[0] for at in rows])
     found, replayed = speculate(target, (convolution, recurrent, replay))
