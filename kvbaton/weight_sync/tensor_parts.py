@@ -5,7 +5,10 @@ from torch import Tensor
 
 from kvbaton.v1.admin_pb2 import TensorInfo
 
-DTYPES = {name: getattr(torch, name) for name in ("float32", "bfloat16", "float16", "float8_e4m3fn")}
+DTYPES = {
+    name: getattr(torch, name)
+    for name in ("float32", "bfloat16", "float16", "float8_e4m3fn", "uint8", "int32")
+}
 PART_BYTES = 3 << 20  # under gRPC's default limit on a message
 
 

@@ -94,8 +94,13 @@ def _check_options(settings: WorkerSettings, platform: Platform, *, ours: bool) 
 
 def _weight_format(settings: WorkerSettings, platform: Platform) -> str | None:
     """None if the weights are unquantized."""
-    if platform.stored_format != UNQUANTIZED.method:
-        return platform.stored_format
+    if (stored := platform.stored_format) != UNQUANTIZED.method:
+        if settings.weight_dtype not in ("auto", stored):
+            raise StartupError(
+                f"--weight-dtype {settings.weight_dtype} cannot work for a checkpoint in {stored}; "
+                "--weight-dtype auto would"
+            )
+        return stored
     return None if settings.weight_dtype == "auto" else settings.weight_dtype
 
 

@@ -22,17 +22,14 @@ DATA = os.environ.get("KVBATON_TEST_DATA")
 NAMES = sorted(path.name for path in Path(DATA).glob("configs/*")) if DATA else []
 REFUSED = {
     "MiniMaxAI--MiniMax-M2.5": "FP8 cannot work for MiniMaxM2ForCausalLM",
-    "Qwen--Qwen3-32B-FP8-Static-PerTensor": "quantized to FP8 by modelopt",
     "deepseek-ai--DeepSeek-V3.2": "FP8 cannot work for DeepseekV32ForCausalLM",
     "eagle3-yuhuili-Llama-3.1-8B": "is an EAGLE-3 draft",
     "google--gemma-4-26B-A4B": "Gemma4ForConditionalGeneration, which is not supported",
     "moonshotai--Kimi-K2.5": "KimiK25ForConditionalGeneration, which is not supported",
     "nvidia--Gemma-4-31B-IT-NVFP4": "Gemma4ForConditionalGeneration, which is not supported",
-    "nvidia--Llama-3.1-70B-Instruct-FP8": "quantized to FP8 by modelopt",
     "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "NemotronHForCausalLM cannot run .* layers use the attention",
-    "nvidia--Qwen3-235B-A22B-NVFP4": "quantized to NVFP4 by modelopt",
-    "openai--gpt-oss-120b": "quantized by mxfp4",
-    "openai--gpt-oss-20b": "quantized by mxfp4",
+    "openai--gpt-oss-120b": "MXFP4 cannot work for GptOssForCausalLM",
+    "openai--gpt-oss-20b": "MXFP4 cannot work for GptOssForCausalLM",
     "zai-org--GLM-5-FP8": "FP8 cannot work for GlmMoeDsaForCausalLM",
 }
 # The most that each size may be. A head keeps its size, which the rope settings depend on.
