@@ -38,7 +38,11 @@ def open_draft(settings: EngineSettings, target: Checkpoint) -> Checkpoint | Non
     if (method := speculation_method(settings)) == "ngram":
         return None
     if method == "mtp":
-        _check_mtp(target.text_config)
+        if not has_mtp_head(target.text_config):
+            raise StartupError(
+                "--speculate mtp needs a multi-token prediction head, and the model's config has none; "
+                "--speculate ngram would work"
+            )
         return target
     folder, commit = Path(name).expanduser(), None
     if not folder.is_dir():
@@ -55,13 +59,9 @@ def open_draft(settings: EngineSettings, target: Checkpoint) -> Checkpoint | Non
     return draft
 
 
-def _check_mtp(config: dict[str, Any]) -> None:
-    # Qwen3-Next has a head, which its config does not mention.
-    if not (any(map(config.get, _MTP_COUNTS)) or config.get("model_type") == "qwen3_next"):
-        raise StartupError(
-            "--speculate mtp needs a multi-token prediction head, and the model's config has none; "
-            "--speculate ngram would work"
-        )
+def has_mtp_head(config: dict[str, Any]) -> bool:
+    """Qwen3-Next has one, which its config does not mention."""
+    return any(map(config.get, _MTP_COUNTS)) or config.get("model_type") == "qwen3_next"
 
 
 def _eagle_config(name: str, folder: Path) -> dict[str, Any]:

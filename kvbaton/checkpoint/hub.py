@@ -36,6 +36,17 @@ def download(name: str, revision: str | None, patterns: list[str]) -> Path:
         raise HubError(f"{name!r} {problem}", code) from None
 
 
+def published_files(name: str, commit: str) -> list[str] | None:
+    """The names of all files of a commit. None in offline mode."""
+    from huggingface_hub import HfApi, is_offline_mode
+
+    try:
+        return None if is_offline_mode() else HfApi().list_repo_files(name, revision=commit)
+    except Exception as error:
+        problem, code = _diagnose(error, commit)
+        raise HubError(f"{name!r} {problem}", code) from None
+
+
 def is_snapshot(folder: Path) -> bool:
     """Whether a folder is a commit in the hub's cache, and so holds what its publisher uploaded."""
     return folder.parent.name == "snapshots" and folder.parent.parent.name.startswith("models--")

@@ -5,8 +5,8 @@ from typing import Any
 
 from kvbaton.errors import StartupError
 
-from .hub import download, is_snapshot
-from .json_files import read_json
+from .hub import download, is_snapshot, published_files
+from .json_files import read_json, read_optional
 
 _SINGLE, _INDEX, _ADAPTER = "model.safetensors", "model.safetensors.index.json", "adapter_config.json"
 
@@ -21,6 +21,23 @@ def weight_files(folder: Path, config: dict[str, Any]) -> list[Path]:
     if not is_snapshot(folder):
         _check_one_save(folder, config)
     return [folder / name for name in names]
+
+
+def is_downloaded(folder: Path, config: dict[str, Any]) -> bool:
+    return all((folder / name).is_file() for name in _names(folder, config))
+
+
+def indexed_names(folder: Path) -> list[str]:
+    """The weights that the folder's index names. Empty without one."""
+    return list(read_optional(folder / _INDEX).get("weight_map") or ())
+
+
+def check_published(name: str, folder: Path, config: dict[str, Any]) -> None:
+    """Refuse a hub model whose commit has no weights that could be loaded."""
+    if not is_downloaded(folder, config) and (files := published_files(name, folder.name)) is not None:
+        missing = [each for each in _names(folder, config) if each not in files]
+        if missing and _SINGLE not in files:
+            raise StartupError(f"{name!r} has no {missing[0]}; weights must be safetensors")
 
 
 def download_weights(name: str, folder: Path, config: dict[str, Any]) -> None:

@@ -28,6 +28,12 @@ class Member(NamedTuple):
     settings: CommonSettings
 
 
+def with_default_roles(settings: ServeSettings, generates: bool) -> ServeSettings:
+    """A model that does not generate has nothing to decode, and so by default gets one unified worker."""
+    unset = (settings.prefill, settings.decode, settings.unified) == (None, None, 0)
+    return dataclasses.replace(settings, unified=1) if unset and not generates else settings
+
+
 def worker_roles(settings: ServeSettings) -> list[str]:
     default = 0 if settings.unified and settings.prefill is None and settings.decode is None else 1
     prefill = default if settings.prefill is None else settings.prefill

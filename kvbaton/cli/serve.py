@@ -10,12 +10,13 @@ import ssl
 import tempfile
 from contextlib import ExitStack
 
-from kvbaton.checkpoint.checkpoint import open_checkpoint
 from kvbaton.checkpoint.draft import open_draft
+from kvbaton.checkpoint.preflight import open_checked
 from kvbaton.config.settings import ServeSettings
 
 from ..errors import StartupError
-from .layout import LOOPBACK, free_gpu_memory, lay_out, worker_roles
+from .check import before_download
+from .layout import LOOPBACK, free_gpu_memory, lay_out, with_default_roles, worker_roles
 from .service import load_settings
 from .supervisor import Supervisor
 
@@ -42,18 +43,13 @@ def run(args: argparse.Namespace) -> int:
 
         reserve(settings.host, settings.http_port)
         reserve(settings.host, settings.grpc_port)
-        checkpoint = open_checkpoint(settings, weights=not settings.random_weights)
+        checkpoint = open_checked(settings, before_download, weights=not settings.random_weights)
         open_draft(settings, checkpoint)
         folder = ports.enter_context(tempfile.TemporaryDirectory(prefix="kvbaton-"))
         # By default only sessions persist, so another `serve` of the model does not inherit a pause or weights.
         catalog_records = None if settings.records else f"{folder}/catalog.sqlite"
         settings = dataclasses.replace(settings, records=settings.records or str(sessions_file()))
-        if not checkpoint.generates and (settings.prefill, settings.decode, settings.unified) == (
-            None,
-            None,
-            0,
-        ):
-            settings = dataclasses.replace(settings, unified=1)  # there is nothing to decode
+        settings = with_default_roles(settings, checkpoint.generates)
         # With the commit pinned, a service that restarts later still loads the same model.
         settings = dataclasses.replace(
             settings, revision=checkpoint.commit, mesh_token=settings.mesh_token or secrets.token_urlsafe()

@@ -63,8 +63,8 @@ _OURS = {
 _CAVEATS = {
     "--load-format": "in place of `dummy`, and otherwise leave it out",
     "--runner --task --is-embedding": "only to get embeddings from a generating model, and otherwise leave it out",
-    "--lora-modules --lora-paths": "only to quantize to fp8 or int4 while loading; a quantized checkpoint needs no flag",
-    "--quantization -q": "only to quantize to fp8 while loading; an FP8 checkpoint needs no flag",
+    "--lora-modules --lora-paths": "and --max-adapters, then run `kvbaton load-adapter`",
+    "--quantization -q": "only for fp8 or int4 while loading; a quantized checkpoint needs no flag",
 }
 # Their flags for which we have none.
 _ADVICE = {

@@ -8,8 +8,9 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 from dataclasses import replace
 
-from kvbaton.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.checkpoint.draft import has_own_draft, open_draft
+from kvbaton.checkpoint.preflight import open_checked
 from kvbaton.cluster.desired_state import SAMPLE
 from kvbaton.config.parallel import ParallelSizes
 from kvbaton.config.settings import WorkerSettings
@@ -30,7 +31,7 @@ async def run(settings: WorkerSettings) -> None:
     with bind(settings.host, settings.port) as holder:  # a busy port fails before the weights load
         port = holder.getsockname()[1]
         metrics_port = start_metrics(settings)
-        checkpoint = open_checkpoint(settings, weights=not settings.random_weights)
+        checkpoint = open_checked(settings, _before_download, weights=not settings.random_weights)
         thread = ThreadPoolExecutor(1, "step-launcher")
         model = await asyncio.wrap_future(thread.submit(load_model, settings, checkpoint, thread))
         worker = Worker(settings, model, port, metrics_port)
@@ -52,6 +53,13 @@ def _check(settings: WorkerSettings) -> None:
         )
     if settings.pp > 1 and settings.role != "prefill":
         raise StartupError("--pp is for --role prefill: a decode step would wait for every stage in turn")
+
+
+def _before_download(settings: WorkerSettings, checkpoint: Checkpoint) -> None:
+    import_tensor_code()
+    from .startup.inspection import refuse_early
+
+    refuse_early(settings, checkpoint)
 
 
 def load_model(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadPoolExecutor) -> LoadedModel:

@@ -13,6 +13,8 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from kvbaton.errors import StartupError
+
 from ..kernels.operands import Batch, StateRows
 from .allocator import pages_for
 from .pool import PageFormat, PagePool
@@ -115,6 +117,8 @@ class KVLayout:
     pool: PagePool  # set by the runner
 
     def __init__(self, page_size: int, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> None:
+        if page_size.bit_count() != 1:
+            raise StartupError(f"--page-size must be a power of two, not {page_size}")
         self.page_size, self.dtype, self.kv_dtype = page_size, dtype, kv_dtype or dtype
         self.kvs: list[KV] = []
         self.extras: list[LayerSpec] = []

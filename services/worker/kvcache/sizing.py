@@ -20,7 +20,7 @@ _HOST_POOL_SHARE = 0.4
 _FEW_REQUESTS = 4  # --kv-tokens also reserves Mamba state for this many
 # Torch's allocator does not count the CUDA context, loaded kernels or graphs, and the driver cannot
 # tell one worker's use from that of another which is starting on the same GPU.
-_UNCOUNTED_GPU_BYTES = GIB
+UNCOUNTED_GPU_BYTES = GIB
 _CGROUP_FILES = [
     ("memory.max", "memory.current", "memory.stat", "inactive_file"),
     (
@@ -36,6 +36,14 @@ def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
     return min([psutil.virtual_memory().available, *cgroup_headroom(Path("/sys/fs/cgroup"))])
+
+
+def check_room(weight_bytes: int, held_as: str, device: torch.device, free: int) -> None:
+    if weight_bytes > free:
+        raise StartupError(
+            f"the weights need {weight_bytes / GIB:.1f} GiB as {held_as}, and {device} has {free / GIB:.1f} GiB "
+            "free; `kvbaton check` lists the layouts that fit"
+        )
 
 
 @contextmanager
@@ -74,7 +82,7 @@ def pool_pages(
 ) -> int:
     """On a GPU, call this once the largest step has run. `graph_bytes` is for CUDA graphs and image features."""
     if settings.kv_tokens:
-        pages = _pages_to_hold(kv_spec, settings.kv_tokens, min(settings.max_running, _FEW_REQUESTS))
+        pages = asked_pages(settings, kv_spec, settings.kv_tokens)
         if (needed := pages * page_bytes) > (free := free_bytes(device)):
             raise StartupError(
                 f"--kv-tokens {settings.kv_tokens} needs {needed / GIB:.1f} GiB, "
@@ -82,10 +90,20 @@ def pool_pages(
             )
         return pages
     if device.type == "cuda":
-        own = torch.cuda.max_memory_reserved(device) + graph_bytes + _UNCOUNTED_GPU_BYTES
+        own = torch.cuda.max_memory_reserved(device) + graph_bytes + UNCOUNTED_GPU_BYTES
         return gpu_pool_pages(settings, page_bytes, free_at_start, own)
+    return host_pool_pages(settings, kv_spec, context_length, page_bytes, free_bytes(device))
+
+
+def asked_pages(settings: WorkerSettings, kv_spec: KVCacheSpec, kv_tokens: int) -> int:
+    return _pages_to_hold(kv_spec, kv_tokens, min(settings.max_running, _FEW_REQUESTS))
+
+
+def host_pool_pages(
+    settings: WorkerSettings, kv_spec: KVCacheSpec, context_length: int, page_bytes: int, free: int
+) -> int:
     part = settings.pool_share / ParallelSizes.of(settings).ranks
-    share = part * _HOST_POOL_SHARE * free_bytes(device)
+    share = part * _HOST_POOL_SHARE * free
     one_sequence = kv_spec.pages(context_length) * page_bytes
     budget = min(share, max(part * _HOST_POOL_LIMIT, one_sequence))
     if budget < page_bytes:

@@ -136,6 +136,8 @@ class TransformersDecoder:
         x = self.embed(positions + 3)
         self._run(self._body, first, inputs_embeds=x[:-1].clone(), position_ids=positions[:-1])
         self._add_kv_specs(calls, checkpoint, loader)
+        if x.is_meta:  # a dry run has no values to compare
+            return
         output = self._run(self._body, last, inputs_embeds=x[-1:], position_ids=positions[-1:])
         model.config._attn_implementation = "eager"
         expected = self._run(model, None, input_ids=positions + 3).logits[0, -1].float()
@@ -189,7 +191,10 @@ def load(checkpoint: Checkpoint, loader: Loader) -> TransformersDecoder:
         raise _refusal(
             checkpoint, f"it failed to load or run: {' '.join(str(error).split())[:300]}"
         ) from None
-    log.warning("%s runs from its transformers class, which is the slower path", _architecture(checkpoint))
+    if loader.params.device.type != "meta":
+        log.warning(
+            "%s runs from its transformers class, which is the slower path", _architecture(checkpoint)
+        )
     return decoder
 
 
@@ -220,6 +225,8 @@ def _load_model(checkpoint: Checkpoint, loader: Loader) -> Any:
         if report["missing_keys"]:
             raise StartupError(f"the weights in {checkpoint.folder} lack {min(report['missing_keys'])}")
     else:
+        if params.device.type == "meta":  # where no token can choose its experts
+            options["experts_implementation"] = "batched_mm"
         with torch.random.fork_rng(devices=[]):
             torch.manual_seed(0)
             model = AutoModelForCausalLM.from_config(config, **options)

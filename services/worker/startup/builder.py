@@ -3,42 +3,36 @@
 import logging
 import time
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 from torch import Tensor
 
 from kvbaton.checkpoint.checkpoint import Checkpoint, digest
-from kvbaton.checkpoint.quant_config import UNQUANTIZED, QuantConfig
 from kvbaton.config.settings import WorkerSettings
-from kvbaton.errors import StartupError
 
-from ..batching.batch_builder import CPU_CHUNK
 from ..batching.pacing import StepTimes
 from ..distributed.collectives import Ranks
 from ..forward.cuda_graphs import MOST_PADDED_TOKENS, CudaGraphs, graph_shapes
 from ..forward.input_batch import Inputs
 from ..forward.mrope import rope_offsets_for
 from ..kernels.device import choose_dtype, open_device, use_threads
-from ..kernels.fp8_ref import FP8
 from ..kernels.operands import BatchShape
 from ..kvcache.allocator import SPARE_PAGE, pages_for
 from ..kvcache.pool import PagePool
-from ..kvcache.sizing import GIB, free_bytes, must_fit, pool_pages
+from ..kvcache.sizing import GIB, check_room, free_bytes, must_fit, pool_pages
 from ..lora.slots import LoraSlots
 from ..lora.targets import find_targets
 from ..model_loader.config import read_config
 from ..model_loader.parameters import Parameters
 from ..model_loader.safetensors_reader import open_weights
-from ..model_loader.sharded_loader import Loader, LoadOptions
-from ..models.build import dry_run, load_decoder
+from ..model_loader.sharded_loader import Loader
+from ..models.build import load_decoder
 from ..models.decoder import Decoder
 from ..models.mtp import Mtp
 from ..multimodal.embeddings import MultimodalEmbeddings
 from ..multimodal.encoder_cache import EncoderCache
-from ..multimodal.registry import check_tower, load_tower, served_part, tower_spec
+from ..multimodal.registry import load_tower, served_part
 from ..protocol.scheduler_output import SchedulerOutput
-from ..protocol.tower import TowerSpec
 from ..runner.controls import ModelControls
 from ..runner.layerwise import LayerwiseModelRunner
 from ..runner.model_runner import ModelRunner
@@ -51,6 +45,7 @@ from ..speculative.recurrent_state import StateReplay
 from ..structured_output.grammar import Grammars
 from ..weights.sleep import SleepMode
 from . import warmup
+from .plan import LoadPlan
 from .step_times import time_steps
 
 log = logging.getLogger(__name__)
@@ -71,33 +66,18 @@ class DecoderRunner:
         checkpoint = served_part(checkpoint, random_weights=settings.random_weights)
         self.config, self._vision = read_config(checkpoint), checkpoint.vision
         self.device, self._threads = open_device(settings), torch.get_num_threads()
-        usual = 8192 if self.device.type == "cuda" else CPU_CHUNK
-        # Smaller chunks let a prompt of the usual size keep all stages busy.
-        self.chunk_tokens = settings.chunk_tokens or max(64, usual // self._ranks.sizes.pp)
-        if settings.layerwise_tokens >= self.chunk_tokens:
-            raise StartupError(
-                f"--layerwise-tokens {settings.layerwise_tokens} would never pause a step of at most "
-                f"{self.chunk_tokens} tokens; lower it, or raise --chunk-tokens"
-            )
         self._settings = settings
         self.step_times: StepTimes | None = None
-        self.tower: TowerSpec | None = None
         self._most_rows = max(settings.max_running, MOST_ROWS if settings.speculate else 0)
         self._dtype = choose_dtype(settings, self.config.stored_dtype, self.device)
-        self._quant_config = checkpoint.quant_config
-        if self._quant_config == UNQUANTIZED and settings.weight_dtype != "auto":
-            self._quant_config = QuantConfig(settings.weight_dtype)
-        self._options = LoadOptions(
-            settings.page_size,
-            FP8 if settings.kv_dtype == "fp8" else None,
-            quantize_all=settings.weight_dtype != "auto",
-            attention=settings.attention,
-        )
-        self._params = Parameters(self.device, self._dtype, self._quant_config)
+        self._plan = plan = LoadPlan(settings, checkpoint, self.device.type, self._dtype, self._ranks)
+        self.chunk_tokens, self.tower, whole = plan.chunk_tokens, plan.tower, plan.whole
+        self._params = Parameters(self.device, self._dtype, plan.quant_config)
         self._grammars = Grammars(checkpoint, self.config.vocabulary, settings.trust_remote_code)
         free = free_bytes(self.device)
+        if plan.own:
+            check_room(plan.own.ctx.loader.params.nbytes, plan.held_as, self.device, free)
         with must_fit(self.device, self.chunk_tokens, free):
-            whole = self._dry_run(checkpoint, free)
             self.steps = self._make_steps(self._load(checkpoint, whole), whole)
             self._allocate(free)
             if self.device.type == "cuda" and only:
@@ -131,41 +111,16 @@ class DecoderRunner:
         if not (self._params.on_device and self.pool.tensor.numel()):
             raise RuntimeError("a step cannot run while memory is released")
 
-    def _held_as(self) -> object:
-        return self._dtype if self._quant_config == UNQUANTIZED else self._params.method.label
-
-    def _dry_run(self, checkpoint: Checkpoint, free: int) -> Decoder | None:
-        """Refuse what cannot work, before any weight is read. Returns the whole model, on the meta device."""
-        if not checkpoint.native:
-            if self._settings.max_adapters:
-                kind = checkpoint.config["model_type"]
-                raise StartupError(f"--max-adapters is not supported for a model of type {kind}")
-            return None
-        build = partial(dry_run, checkpoint, self._dtype, self._options, self._quant_config)
-        whole = own = build()
-        whole.ctx.ranks.check(self._ranks.sizes)
-        if tower := check_tower(checkpoint, whole.ctx.loader):
-            self.tower = tower_spec(tower, whole, self.device.type, self.chunk_tokens, self._ranks.sizes)
-        if self._ranks.sizes.ranks > 1:
-            own = build(self._ranks, whole.ctx.kv_layout.kv_spec)
-            check_tower(checkpoint, own.ctx.loader)
-        if (needed := own.ctx.loader.params.nbytes) > free:
-            raise StartupError(
-                f"the weights need {needed / GIB:.1f} GiB as {self._held_as()}, "
-                f"and {self.device} has {free / GIB:.1f} GiB free"
-            )
-        return whole
-
     def _load(self, checkpoint: Checkpoint, whole: Decoder | None) -> EncoderCache | None:
         began, random = time.monotonic(), self._settings.random_weights
-        log.info("loading the weights to %s as %s", self.device, self._held_as())
+        log.info("loading the weights to %s as %s", self.device, self._plan.held_as)
         weights = open_weights(checkpoint, self.device, random=random)
         draft = None
         if whole and isinstance(whole.draft, Mtp):
             whole.draft.check_stored(weights.tensors)
         elif checkpoint.draft:
             draft = open_weights(checkpoint.draft, self.device, random=random)
-        loader, kv_spec = Loader(weights, self._params, self._options, self._ranks), None
+        loader, kv_spec = Loader(weights, self._params, self._plan.options, self._ranks), None
         if whole and self._ranks.sizes.ranks > 1:
             kv_spec = whole.ctx.kv_layout.kv_spec
             if random:
@@ -179,7 +134,7 @@ class DecoderRunner:
         self.fingerprint = {"weights": weights.identity()}
         if checkpoint.vision:
             self.fingerprint["images"] = digest(repr(checkpoint.vision).encode())
-        if self._options.quantize_all:
+        if self._plan.options.quantize_all:
             self.fingerprint["weight_dtype"] = self._settings.weight_dtype
         if checkpoint.draft:
             config = checkpoint.draft.identity()["config"]
@@ -187,7 +142,7 @@ class DecoderRunner:
         torch.cuda.empty_cache()  # or a small tensor could pin a large block when the weights are released
         log.info("loaded %.1f GiB of weights in %.1f s", self._params.nbytes / GIB, time.monotonic() - began)
         if self._params.quantized:
-            log.info("%.1f GiB of them are %s", self._params.quantized_bytes / GIB, self._held_as())
+            log.info("%.1f GiB of them are %s", self._params.quantized_bytes / GIB, self._plan.held_as)
         return EncoderCache(tower, self.tower.batch_tokens, self.device) if tower and self.tower else None
 
     def _make_steps(self, encoder_cache: EncoderCache | None, whole: Decoder | None) -> ModelRunner:

@@ -39,16 +39,12 @@ class Loaded(NamedTuple):
 
 def load(settings: WorkerSettings, checkpoint: Checkpoint, ranks: Ranks | None = None) -> Loaded:
     """Call this on the thread that will launch steps."""
-    backends = resolve(settings, _platform(settings, checkpoint))
+    checkpoint, backends = choose_backends(settings, checkpoint, open_device(settings))
     log.info(
         "%s",
         "; ".join(f"{name}: {each.effective} (asked: {each.requested})" for name, each in backends.items()),
     )
-    native, keeps_all = (
-        backends["attention"].effective != "transformers",
-        backends["cache"].effective == "full",
-    )
-    runner = open_runner(settings, replace(checkpoint, native=native, keeps_all=keeps_all), ranks)
+    runner = open_runner(settings, checkpoint, ranks)
     if runner.device.type == "cpu":
         reserve_cores()
     with ThreadPoolExecutor(1) as beside:  # registering a GPU's pool leaves the interpreter free for a second
@@ -74,12 +70,24 @@ def load(settings: WorkerSettings, checkpoint: Checkpoint, ranks: Ranks | None =
     return Loaded(model_info, runner, RankPool(runner.pool, runner.slices, ucx))
 
 
-def _platform(settings: WorkerSettings, checkpoint: Checkpoint) -> Platform:
+def choose_backends(
+    settings: WorkerSettings, checkpoint: Checkpoint, device: torch.device
+) -> tuple[Checkpoint, dict[str, Backend]]:
+    """Also returns the checkpoint as those back ends will run it. The device need not be in this machine."""
+    backends = resolve(settings, _platform(settings, checkpoint, device))
+    native, keeps_all = (
+        backends["attention"].effective != "transformers",
+        backends["cache"].effective == "full",
+    )
+    return replace(checkpoint, native=native, keeps_all=keeps_all), backends
+
+
+def _platform(settings: WorkerSettings, checkpoint: Checkpoint, device: torch.device) -> Platform:
     layers = "none" if checkpoint.encoder else "full"
     if checkpoint.native and not checkpoint.encoder:
         decoder = dry_run(replace(checkpoint, draft=None), torch.float32, LoadOptions(settings.page_size))
         layers = decoder.ctx.kv_layout.kind
-    device = open_device(settings)
+    gpu_here = device.type == "cuda" and torch.cuda.is_available()
     return Platform(
         architecture=(checkpoint.config.get("architectures") or [checkpoint.config["model_type"]])[0],
         native=checkpoint.native,
@@ -87,11 +95,11 @@ def _platform(settings: WorkerSettings, checkpoint: Checkpoint) -> Platform:
         plain=checkpoint.generates and not checkpoint.nested,
         gpu=device.type == "cuda",
         attention_backends=backends_for(device),
-        has_triton=find_spec("triton") is not None,
+        has_triton=not gpu_here or find_spec("triton") is not None,
         has_nixl=find_spec("nixl_cu13") is not None,
         ucx_tls=os.environ.get("UCX_TLS", ""),
         stored_format=checkpoint.quant_config.method,
-        has_fp8=device.type != "cuda" or torch.cuda.get_device_capability(device) >= (8, 9),
+        has_fp8=not gpu_here or torch.cuda.get_device_capability(device) >= (8, 9),
     )
 
 

@@ -7,7 +7,6 @@ import torch
 
 from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.config.settings import WorkerSettings
-from kvbaton.errors import StartupError
 
 from ..batching.pacing import StepTimes
 from ..distributed.collectives import Ranks
@@ -41,8 +40,6 @@ class Runner(Protocol):
 
 
 def open_runner(settings: WorkerSettings, checkpoint: Checkpoint, ranks: Ranks | None = None) -> Runner:
-    if settings.page_size.bit_count() != 1:
-        raise StartupError(f"--page-size must be a power of two, not {settings.page_size}")
     if checkpoint.encoder:
         return EncoderRunner(settings, checkpoint)
     return DecoderRunner(settings, checkpoint, ranks=ranks)

@@ -1,0 +1,71 @@
+"""What a rank will load, worked out on the meta device before any weight is read."""
+
+from functools import partial
+
+import torch
+
+from kvbaton.checkpoint.checkpoint import Checkpoint
+from kvbaton.checkpoint.quant_config import UNQUANTIZED, QuantConfig
+from kvbaton.config.settings import WorkerSettings
+from kvbaton.errors import StartupError
+
+from ..batching.batch_builder import CPU_CHUNK
+from ..distributed.collectives import Ranks
+from ..kernels.fp8_ref import FP8
+from ..model_loader.sharded_loader import LoadOptions
+from ..models.build import dry_run
+from ..models.decoder import Decoder
+from ..multimodal.registry import check_tower, tower_spec
+from ..protocol.tower import TowerSpec
+from ..quantization.registry import linear_method
+
+
+class LoadPlan:
+    """Making one refuses the configs and flags that cannot work."""
+
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        checkpoint: Checkpoint,
+        device_type: str,
+        dtype: torch.dtype,
+        ranks: Ranks,
+    ) -> None:
+        usual = 8192 if device_type == "cuda" else CPU_CHUNK
+        # Smaller chunks let a prompt of the usual size keep all stages busy.
+        self.chunk_tokens = settings.chunk_tokens or max(64, usual // ranks.sizes.pp)
+        if settings.layerwise_tokens >= self.chunk_tokens:
+            raise StartupError(
+                f"--layerwise-tokens {settings.layerwise_tokens} would never pause a step of at most "
+                f"{self.chunk_tokens} tokens; lower it, or raise --chunk-tokens"
+            )
+        self.dtype, self.quant_config = dtype, checkpoint.quant_config
+        if self.quant_config == UNQUANTIZED and settings.weight_dtype != "auto":
+            self.quant_config = QuantConfig(settings.weight_dtype)
+        self.options = LoadOptions(
+            settings.page_size,
+            FP8 if settings.kv_dtype == "fp8" else None,
+            quantize_all=settings.weight_dtype != "auto",
+            attention=settings.attention,
+        )
+        # Dry runs of the model on one rank, and of this rank's part. A `transformers` class has none.
+        self.whole: Decoder | None = None
+        self.own: Decoder | None = None
+        self.tower: TowerSpec | None = None
+        if not checkpoint.native:
+            return
+        build = partial(dry_run, checkpoint, dtype, self.options, self.quant_config)
+        self.whole = self.own = build()
+        self.whole.ctx.ranks.check(ranks.sizes)
+        if tower := check_tower(checkpoint, self.whole.ctx.loader):
+            self.tower = tower_spec(tower, self.whole, device_type, self.chunk_tokens, ranks.sizes)
+        if ranks.sizes.ranks > 1:
+            self.own = build(ranks, self.whole.ctx.kv_layout.kv_spec)
+            check_tower(checkpoint, self.own.ctx.loader)
+
+    @property
+    def held_as(self) -> str:
+        """The weights' format, for messages."""
+        if self.quant_config == UNQUANTIZED:
+            return str(self.dtype).removeprefix("torch.")
+        return linear_method(self.quant_config, torch.device("meta")).label
