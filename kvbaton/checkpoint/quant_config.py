@@ -1,5 +1,8 @@
-"""Reads how a checkpoint is quantized. Needs no torch."""
+"""Reads how a checkpoint is quantized, from the config of the tool that did it. Needs no torch."""
 
+import fnmatch
+import re
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -7,9 +10,11 @@ from kvbaton.errors import StartupError
 
 from .json_files import read_optional
 
-_SUPPORTED = "supported: FP8 by fp8, fbgemm_fp8 or compressed-tensors"
+_SUPPORTED = "supported: FP8, and 4 bits by awq, gptq, auto-round, compressed-tensors, modelopt or mxfp4"
 _E4M3 = "e4m3", "float8_e4m3fn"
 _LEAST_BLOCK = 32  # inputs that one FP8 instruction of a GPU sums
+_FP4_METHODS = {16: "nvfp4", 32: "mxfp4"}  # by their group sizes
+_ROOTS = "model.", "model.language_model.", "language_model.model.", "model.text_model."
 
 
 class QuantConfig(NamedTuple):
@@ -18,27 +23,249 @@ class QuantConfig(NamedTuple):
     method: str  # a key of the worker's `LINEAR_METHODS`
     block_rows: int = 0  # outputs
     group_size: int = 0  # inputs
+    layout: str = ""  # how 4-bit weights are stored: a key of the worker's `LAYOUTS`
+    symmetric: bool = False  # whether 4-bit integers have no zero points
+    act_order: bool = False  # whether each input names its group, and groups are not runs of neighbours
+    # Which modules are quantized. Only dry runs and random weights go by these: files show it themselves.
+    targets: str = ""  # a regular expression for the start of their names
+    excluded: str = "(?!)"
+    head: bool = False  # whether the LM head may be among them
+
+    def covers(self, weight: str) -> bool:
+        """Whether the config says that a linear layer's weight is quantized."""
+        module = re.sub(r"experts\.(?:gate_)?(\w+_proj)$", r"experts.0.\1", weight.removesuffix(".weight"))
+        names = [module]
+        if module.startswith("model.layers."):  # without files, the prefix of the names is not known
+            names = [root + module.removeprefix("model.") for root in _ROOTS]
+        targeted, excluded = (
+            any(re.match(each, name) for name in names) for each in (self.targets, self.excluded)
+        )
+        return targeted and not excluded and (self.head or not is_head(weight))
 
 
 UNQUANTIZED = QuantConfig("none")
 
 
+def is_head(weight: str) -> bool:
+    return weight.endswith("lm_head.weight")
+
+
+def with_side_files(config: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """ModelOpt, and the first GPTQ and AWQ tools, may leave config.json as it was and write a file of their own."""
+    if _quantization_config(config):
+        return config
+    modelopt = read_optional(folder / "hf_quant_config.json").get("quantization")
+    if isinstance(modelopt, dict) and modelopt.get("quant_algo"):
+        return config | {"quantization_config": {"quant_method": "modelopt"} | modelopt}
+    for name, method, field in (
+        ("quantize_config.json", "gptq", "bits"),
+        ("quant_config.json", "awq", "w_bit"),
+    ):
+        if "quantization_config" not in config and field in (given := read_optional(folder / name)):
+            return config | {"quantization_config": {"quant_method": method} | given}
+    return config
+
+
 def read_quant_config(config: dict[str, Any]) -> QuantConfig:
     """Refuses, by name, a format that no worker could load."""
-    if not (given := config.get("quantization_config")):
+    if not (given := _quantization_config(config)):
         return UNQUANTIZED
     try:
-        method = given.get("quant_method")
-        if method == "compressed-tensors":
-            return _compressed(given)
-        if method in ("fp8", "fbgemm_fp8") and given.get("fmt", "e4m3") in _E4M3:
-            return _fp8(given.get("weight_block_size"))
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        tool = "modelopt" if "quant_algo" in given else given.get("quant_method")
+        if tool not in _READERS:
+            raise _unsupported(f"by {tool}")
+        found = _READERS[tool](given)
+        found.covers("")  # which compiles its patterns
+    except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
         raise StartupError(f"the config's quantization_config is not valid: {error!r}") from None
-    if "quant_algo" in given:
-        raise _by_modelopt(given)
-    how = f"{method} in {given['fmt']}" if "fmt" in given else method
-    raise StartupError(f"the model is quantized by {how}, which is not supported; {_SUPPORTED}")
+    return found
+
+
+def _quantization_config(config: dict[str, Any]) -> Any:
+    text = config.get("text_config")
+    return config.get("quantization_config") or (isinstance(text, dict) and text.get("quantization_config"))
+
+
+def _unsupported(how: str) -> StartupError:
+    return StartupError(f"the model is quantized {how}, which is not supported; {_SUPPORTED}")
+
+
+def _any_of(patterns: Iterable[str]) -> str:
+    return "|".join(f"(?:{each})" for each in patterns) or "(?!)"
+
+
+def _not_converted(given: dict[str, Any]) -> str:
+    """`transformers` takes each entry as a module or its parent, whole or without its start, with wildcards."""
+    names = given.get("modules_to_not_convert") or given.get("ignored_layers") or ()
+    return _any_of(rf"(.*\.)?{re.escape(name.strip('.'))}(\.|$)".replace(r"\*", ".*") for name in names)
+
+
+def _fp8(given: dict[str, Any]) -> QuantConfig:
+    if given.get("fmt", "e4m3") not in _E4M3:
+        raise _unsupported(f"by {given['quant_method']} in {given['fmt']}")
+    return _fp8_blocks(given.get("weight_block_size"))._replace(excluded=_not_converted(given))
+
+
+def _fp8_blocks(size: Any) -> QuantConfig:
+    if size is None:
+        return QuantConfig("fp8")
+    outputs, inputs = size
+    if outputs < 1 or inputs < _LEAST_BLOCK or inputs.bit_count() != 1:
+        raise StartupError(
+            f"the model's scales are of blocks of {size}; a block's width must be a power of two from {_LEAST_BLOCK}"
+        )
+    return QuantConfig("fp8", outputs, inputs)
+
+
+def _int4(bits: Any, group: Any, layout: str) -> QuantConfig:
+    """A group size of -1 is a whole row."""
+    if bits != 4:
+        raise _unsupported(f"to int{bits}")
+    if group != -1 and (not isinstance(group, int) or group < 1 or group % 16):
+        raise StartupError(f"the model's scales are of groups of {group}, which is no multiple of 16")
+    return QuantConfig("int4", group_size=max(group, 0), layout=layout)
+
+
+def _awq(given: dict[str, Any]) -> QuantConfig:
+    version = str(given.get("version") or given.get("format") or "gemm").lower()
+    if version != "gemm" or given.get("backend") == "llm-awq":
+        raise StartupError(f"the model's AWQ weights are packed for {version}, and only gemm is supported")
+    bits, group = given.get("bits", given.get("w_bit")), given.get("group_size", given.get("q_group_size"))
+    return _int4(bits, group, "awq")._replace(excluded=_not_converted(given))
+
+
+def _gptq(given: dict[str, Any]) -> QuantConfig:
+    layout = given.get("checkpoint_format") or given.get("format") or "gptq"
+    layout = "marlin" if given.get("is_marlin_format") else layout
+    if layout not in ("gptq", "gptq_v2") or given.get("pack_dtype", "int32") != "int32":
+        how = layout if layout not in ("gptq", "gptq_v2") else given["pack_dtype"]
+        raise StartupError(
+            f"the model's GPTQ weights are packed as {how}; supported: gptq and gptq_v2, in int32"
+        )
+    if extra := next((each for each in ("rotation", "adapter") if given.get(each)), None):
+        raise _unsupported(f"by gptq with {extra} set")
+    found, excluded = _int4(given["bits"], given.get("group_size", -1), layout), []
+    for pattern, changes in (given.get("dynamic") or {}).items():
+        if pattern.startswith("-:") or changes.get("bits", 4) >= 16:
+            excluded.append(pattern.removeprefix("-:").removeprefix("+:"))
+        else:
+            _check_alike(given, changes, pattern)
+    listed = [name for names in given.get("modules_in_block_to_quantize") or () for name in names]
+    return found._replace(
+        act_order=bool(given.get("desc_act") and found.group_size and not given.get("static_groups")),
+        targets=_any_of(f".*{re.escape(name)}$" for name in [*listed, "lm_head"]) if listed else "",
+        excluded=_any_of(excluded),
+        head=bool(given.get("lm_head")),
+    )
+
+
+def _auto_round(given: dict[str, Any]) -> QuantConfig:
+    """It has no layout of its own."""
+    packing = given.get("packing_format") or given.get("backend") or "auto_round:auto_gptq"
+    if given.get("data_type", "int") != "int" or not re.search("gptq|awq|^auto_round$", packing):
+        raise _unsupported(f"by auto-round to {given.get('data_type', 'int')} as {packing}")
+    layout = "awq" if "awq" in packing else "gptq" if re.search("gptq(?!model)", packing) else "gptq_v2"
+    modules = given.get("extra_config") or {}
+    excluded = [name for name, changes in modules.items() if changes.get("bits", 4) >= 16]
+    for name in modules.keys() - excluded:
+        _check_alike(given, modules[name], name)
+    found = _int4(given["bits"], given["group_size"], layout)
+    return found._replace(excluded=_any_of(f"{name}$" for name in excluded), head="lm_head" in modules)
+
+
+def _check_alike(given: dict[str, Any], changes: dict[str, Any], modules: str) -> None:
+    for field in ("bits", "group_size", "desc_act"):
+        if (value := changes.get(field, given.get(field))) != given.get(field):
+            raise StartupError(
+                f"the model's {modules} is quantized with {field} {value}, and the rest with {given.get(field)}; "
+                "only one kind is supported"
+            )
+
+
+def _compressed(given: dict[str, Any]) -> QuantConfig:
+    if (
+        given.get("transform_config")
+        or (given.get("sparsity_config") or {}).get("format", "dense") != "dense"
+    ):
+        raise StartupError("the model is quantized with transforms or sparsity, which is not supported")
+    groups = given["config_groups"].values()
+    found = {
+        _compressed_weights(group["weights"], group.get("format") or given.get("format")) for group in groups
+    }
+    if len(found) != 1:
+        raise StartupError(f"the model's scales are of {len(found)} kinds, and exactly one is supported")
+
+    def pattern(name: str) -> str:
+        return "" if name == "Linear" else name[3:] if name.startswith("re:") else f"{re.escape(name)}$"
+
+    return found.pop()._replace(
+        targets=_any_of(pattern(name) for group in groups for name in group.get("targets", ["Linear"])),
+        excluded=_any_of(map(pattern, given.get("ignore") or ())),
+        head=True,
+    )
+
+
+def _compressed_weights(weights: dict[str, Any], packing: str | None) -> QuantConfig:
+    kind, symmetric = f"{weights.get('type', 'int')}{weights['num_bits']}", weights.get("symmetric", True)
+    strategy, group = weights.get("strategy"), weights.get("group_size")
+    strategies = {
+        "float8": ("tensor", "channel", "block"),
+        "int4": ("channel", "group"),
+        "float4": ("group", "tensor_group"),
+    }
+    if kind not in strategies or not (symmetric or kind == "int4"):
+        raise _unsupported(f"to {'' if symmetric else 'asymmetric '}{kind}")
+    if strategy not in strategies[kind]:
+        raise StartupError(
+            f"the model's scales are by {strategy}, which is not supported; supported: {', '.join(strategies[kind])}"
+        )
+    if kind == "float8":
+        return _fp8_blocks(weights["block_structure"] if strategy == "block" else None)
+    if packing and not packing.endswith("pack-quantized"):
+        raise StartupError(
+            f"the model's 4-bit weights are stored as {packing}, and only packed ones are supported"
+        )
+    if kind == "int4":
+        found = _int4(4, group if strategy == "group" else -1, "compressed-int4")._replace(
+            symmetric=symmetric
+        )
+    elif group in _FP4_METHODS:
+        found = QuantConfig(_FP4_METHODS[group], group_size=group, layout=f"compressed-{_FP4_METHODS[group]}")
+    else:
+        raise _unsupported(f"to float4 in groups of {group}")
+    return found._replace(act_order=weights.get("actorder") in (True, "group", "dynamic"))
+
+
+def _modelopt(given: dict[str, Any]) -> QuantConfig:
+    given = given.get("quantization") or given
+    nvfp4 = QuantConfig("nvfp4", group_size=16, layout="modelopt")
+    found = {"FP8": QuantConfig("fp8"), "NVFP4": nvfp4, "W4A16_NVFP4": nvfp4}.get(given["quant_algo"])
+    if not found:
+        raise StartupError(
+            f"the model is quantized to {given['quant_algo']} by modelopt, which is not supported; "
+            "supported: FP8, NVFP4"
+        )
+    names = given.get("exclude_modules") or given.get("ignore") or ()
+    return found._replace(excluded=_any_of(r"(.*\.)?" + fnmatch.translate(name) for name in names), head=True)
+
+
+def _mxfp4(given: dict[str, Any]) -> QuantConfig:
+    """`transformers` quantizes only experts to it."""
+    return QuantConfig(
+        "mxfp4", group_size=32, layout="blocks", targets=r".*\.experts\.", excluded=_not_converted(given)
+    )
+
+
+_READERS: dict[str, Callable[[dict[str, Any]], QuantConfig]] = {
+    "fp8": _fp8,
+    "fbgemm_fp8": _fp8,
+    "awq": _awq,
+    "gptq": _gptq,
+    "auto-round": _auto_round,
+    "compressed-tensors": _compressed,
+    "modelopt": _modelopt,
+    "mxfp4": _mxfp4,
+}
 
 
 def check_modelopt(folder: Path) -> None:
@@ -52,39 +279,3 @@ def _by_modelopt(given: dict[str, Any]) -> StartupError:
     return StartupError(
         f"the model is quantized to {given['quant_algo']} by modelopt, which is not supported; {_SUPPORTED}"
     )
-
-
-def _compressed(given: dict[str, Any]) -> QuantConfig:
-    if (
-        given.get("transform_config")
-        or (given.get("sparsity_config") or {}).get("format", "dense") != "dense"
-    ):
-        raise StartupError("the model is quantized with transforms or sparsity, which is not supported")
-    found = set()
-    for group in given["config_groups"].values():
-        weights = group["weights"]
-        kind, strategy = f"{weights.get('type', 'int')}{weights['num_bits']}", weights.get("strategy")
-        if kind != "float8" or not weights.get("symmetric", True):
-            sign = "" if weights.get("symmetric", True) else "asymmetric "
-            raise StartupError(
-                f"the model is quantized to {sign}{kind}, which is not supported; {_SUPPORTED}"
-            )
-        if strategy not in ("tensor", "channel", "block"):
-            raise StartupError(
-                f"the model's scales are by {strategy}, which is not supported; supported: tensor, channel, block"
-            )
-        found.add(_fp8(weights["block_structure"] if strategy == "block" else None))
-    if len(found) != 1:
-        raise StartupError(f"the model's scales are of {len(found)} kinds, and exactly one is supported")
-    return found.pop()
-
-
-def _fp8(size: Any) -> QuantConfig:
-    if size is None:
-        return QuantConfig("fp8")
-    outputs, inputs = size
-    if outputs < 1 or inputs < _LEAST_BLOCK or inputs.bit_count() != 1:
-        raise StartupError(
-            f"the model's scales are of blocks of {size}; a block's width must be a power of two from {_LEAST_BLOCK}"
-        )
-    return QuantConfig("fp8", outputs, inputs)

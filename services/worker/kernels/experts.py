@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .elementwise import gated
-from .experts_ref import Routes, Routing
+from .experts_ref import Routes, Routing, most_tiles
 from .fp8_ref import group_width
 from .launch import await_inputs, early_start, is_hopper
 from .operands import Matrix
@@ -64,10 +64,8 @@ def grouped_matmul(x: Tensor, stack: Matrix, routes: Routes, per_token: bool, ga
     config, out = choose_config(x, pairs, routes.total), x.new_empty(pairs, rows // 2 if gated else rows)
     if experts < routes.total and not per_token:
         out.zero_()
-    busy = min(experts, pairs)
-    most_tiles = busy + (pairs - busy) // config.pairs
     group = 0 if stack.scales is None else group_width(inputs, stack.scales.shape[2])
-    _grouped[(most_tiles * triton.cdiv(rows, config.outputs),)](
+    _grouped[(most_tiles(pairs, experts, config.pairs) * triton.cdiv(rows, config.outputs),)](
         x, stack.weight, stack.scales, group, out, routes.counts, routes.pairs, tokens, experts,
         triton.next_power_of_2(experts), rows, inputs, routes.top, per_token, gated,
         config.pairs, config.outputs, min(config.inputs, group or config.inputs),
@@ -92,6 +90,23 @@ def choose_config(x: Tensor, pairs: int, experts: int) -> GroupedConfig:
     return next(config for most, config in CONFIGS.items() if pairs <= most * experts)
 
 
+@triton.jit
+def expert_tile(
+    counts: tl.tensor,
+    tile: tl.tensor,
+    EXPERTS: tl.constexpr,
+    EXPERTS_BLOCK: tl.constexpr,
+    PAIRS: tl.constexpr,
+) -> tl.tuple:
+    """The tiles of all experts are numbered through. Returns a tile's expert, and its offsets in that one's pairs."""
+    each = tl.arange(0, EXPERTS_BLOCK)
+    tiles = (tl.load(counts + each, each < EXPERTS, 0) + PAIRS - 1) // PAIRS
+    before = tl.cumsum(tiles, 0) <= tile
+    return tl.sum(before.to(tl.int32)), (tile - tl.sum(tl.where(before, tiles, 0))) * PAIRS + tl.arange(
+        0, PAIRS
+    )
+
+
 @triton.jit(do_not_specialize=["tokens"])
 def _grouped(
     x: tl.tensor, weight: tl.tensor, scales: tl.tensor, GROUP: tl.constexpr,
@@ -103,15 +118,10 @@ def _grouped(
     """One program: some pairs of one expert, and some rows of its weight. FP8 is dequantized as it is read."""
     ACROSS: tl.constexpr = (N + OUTPUTS - 1) // OUTPUTS
     tile, across = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS
-    each = tl.arange(0, EXPERTS_BLOCK)
     await_inputs(EARLY)
-    sizes = tl.load(counts + each, each < EXPERTS, 0)
-    tiles = (sizes + PAIRS - 1) // PAIRS
-    before = tl.cumsum(tiles, 0) <= tile
-    expert = tl.sum(before.to(tl.int32))
+    expert, offsets = expert_tile(counts, tile, EXPERTS, EXPERTS_BLOCK, PAIRS)
     if expert >= EXPERTS:
         return
-    offsets = (tile - tl.sum(tl.where(before, tiles, 0))) * PAIRS + tl.arange(0, PAIRS)
     count = tl.load(counts + expert)
     # Beyond the expert's last pair or the weight's last row, the last is computed again and not stored.
     pair = tl.load(pairs + expert * tokens + tl.minimum(offsets, count - 1)).to(tl.int64)

@@ -1,5 +1,6 @@
 """A mixture of experts, in torch: routing, a grouped matmul, and the weighted sum."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import torch
@@ -55,13 +56,24 @@ def grouped_matmul(x: Tensor, stack: Matrix, routes: Routes, per_token: bool, ga
     x has a row for each token if `per_token`, and else for each pair. Returns [pairs, outputs], or with `gated`,
     SiLU of the first half times the second. The rows of other ranks' pairs are undefined if `per_token`, else zero.
     """
-    out = x.new_zeros(len(routes.weights) * routes.top, stack.weight.shape[1] // (1 + gated))
+
+    def weight_of(expert: int) -> Tensor:
+        weight = stack.weight[expert]
+        return weight if stack.scales is None else dequantize(weight, stack.scales[expert]).to(x.dtype)
+
+    return by_expert(x, weight_of, stack.weight.shape[1], routes, per_token, gated)
+
+
+def by_expert(
+    x: Tensor, weight_of: Callable[[int], Tensor], rows: int, routes: Routes, per_token: bool, gated: bool
+) -> Tensor:
+    """`grouped_matmul` for any format. `weight_of` gives a local expert's unquantized matrix, of this many rows."""
+    out = x.new_zeros(len(routes.weights) * routes.top, rows // (1 + gated))
     for expert, count in enumerate(routes.counts.tolist()):
         if count:
-            pairs, weight = routes.pairs[expert, :count].long(), stack.weight[expert]
-            if stack.scales is not None:
-                weight = dequantize(weight, stack.scales[expert]).to(x.dtype)
-            result = F.linear(x.index_select(0, pairs // routes.top if per_token else pairs), weight)
+            pairs = routes.pairs[expert, :count].long()
+            inputs = x.index_select(0, pairs // routes.top if per_token else pairs)
+            result = F.linear(inputs, weight_of(expert))
             out.index_copy_(0, pairs, gate(result) if gated else result)
     return out
 
@@ -74,6 +86,12 @@ def add_weighted(
     if shared is not None:
         total += shared * routes.weights[:, -1:]
     residual.add_(total, alpha=scale)
+
+
+def most_tiles(pairs: int, experts: int, height: int) -> int:
+    """The tiles of `height` pairs that a kernel may need, however the pairs fall to the experts."""
+    busy = min(experts, pairs)
+    return busy + (pairs - busy) // height
 
 
 def top_experts(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:

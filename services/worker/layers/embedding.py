@@ -4,7 +4,9 @@ import torch
 from torch import Tensor
 
 from ..distributed.weight_shard import WeightShard
+from ..kernels.operands import Matrix
 from .build_context import BuildContext
+from .linear import Linear
 
 
 class VocabParallelEmbedding:
@@ -16,9 +18,20 @@ class VocabParallelEmbedding:
         self._first = self._ranks.tp_rank * self._each  # the first token that this rank looks up
         start = min(self._first, self._size - self._each)
         self._rows = range(start, start + self._each)
+        self._shard = WeightShard((self._size, ctx.hidden), 0, (self._rows,))
 
     def load(self, name: str) -> Tensor:
-        return self._ctx.loader.shard(name, WeightShard((self._size, self._ctx.hidden), 0, (self._rows,)))
+        return self._ctx.loader.shard(name, self._shard)
+
+    def head(self, name: str, tied: Tensor | None = None) -> Linear:
+        """The LM head: the `tied` table, or else the weight `name`, which is quantized only if it is stored so."""
+        loader = self._ctx.loader
+        method, weights = (
+            loader.stack({name: self._shard}) if tied is None else (loader.unquantized, Matrix(tied, None))
+        )
+        if method is loader.unquantized:
+            loader.params.packable.append(weights.weight)
+        return Linear(method, weights, {})
 
     def look_up(self, table: Tensor, tokens: Tensor) -> Tensor:
         if self._each == self._size:

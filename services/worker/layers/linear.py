@@ -63,6 +63,10 @@ class ExpertLinear(_LinearBase):
         self.name, self.shard = name, shard
         self._first = name.endswith("gate_up_proj")  # it takes a row for each token, and gates its output
 
+    def needs_experts(self, lora: LoraBatch | None) -> bool:
+        """Whether `Routes.experts` must be filled in: to find each pair's adapter, or its order of inputs."""
+        return bool(lora and self.lora) or self.method.config.act_order
+
     def __call__(self, x: Tensor, routes: Routes, lora: LoraBatch | None) -> Tensor:
         """Returns a row for each (token, expert) pair."""
         first = self._first

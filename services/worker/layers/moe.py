@@ -80,8 +80,11 @@ class MoE:
             normed, total = ranks.all_gather_dp(normed).flatten(0, 1), self._pad_to_all_ranks(x)
             shared = None if shared is None else self._pad_to_all_ranks(shared)
             lora = None  # it covers only this rank's tokens, so adapters on the router or experts are refused
-        logits, adapted = self.router(normed, lora), bool(lora and self.down.lora)
-        routes = self._moe_kernels.route(normed, logits, self.routing, fused_gate, self._local, adapted)
+        logits, listed = (
+            self.router(normed, lora),
+            self.gate_up.needs_experts(lora) or self.down.needs_experts(lora),
+        )
+        routes = self._moe_kernels.route(normed, logits, self.routing, fused_gate, self._local, listed)
         outputs = self.down(self.gate_up(normed, routes, lora), routes, lora)
         self._moe_kernels.add_weighted(total, outputs, routes, shared, residual.scale)
         ranks.all_reduce_experts(total)

@@ -60,7 +60,9 @@ class Parameters:
 
     def local_tensors(self, name: str, whole: Tensor) -> dict[str, Tensor]:
         """What this rank keeps of an update's tensor: nothing, a shard, or a shard of each held tensor."""
-        tensors = self.method.from_update(name, whole) if name in self.quantized else {name: whole}
+        tensors = {name: whole}
+        if name in self.quantized:  # from the model's dtype, as at start-up
+            tensors = self.method.from_update(name, whole if whole.itemsize == 1 else whole.to(self.dtype))
         return {
             each: self.shards[own].of(tensor) if own in self.shards else tensor
             for each, tensor in tensors.items()

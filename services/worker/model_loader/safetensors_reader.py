@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator, Mapping
+from functools import cached_property
 from typing import Any, Protocol
 
 import torch
@@ -12,7 +13,9 @@ from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.errors import StartupError
 
 from ..distributed.weight_shard import WeightShard
+from ..quantization.base import check_shape
 from ..quantization.registry import linear_method
+from .transposed import is_transposed
 
 _UPLOAD_BYTES = 64 << 20
 
@@ -41,7 +44,7 @@ class SafetensorsFiles(Mapping[str, Tensor]):
     """The tensors of a checkpoint's files, memory-mapped on demand."""
 
     def __init__(self, checkpoint: Checkpoint) -> None:
-        self._folder = checkpoint.folder
+        self._folder, self._config = checkpoint.folder, checkpoint.config
         self._files: dict[str, Any] = {}  # by tensor name
         for path in checkpoint.weight_files():
             try:
@@ -53,7 +56,8 @@ class SafetensorsFiles(Mapping[str, Tensor]):
     def __getitem__(self, name: str) -> Tensor:
         if name not in self._files:
             raise StartupError(f"the weights in {self._folder} lack {name}")
-        return self._files[name].get_tensor(name)
+        tensor = self._files[name].get_tensor(name)
+        return tensor.mT if is_transposed(self._config, name, self._stored_shape) else tensor
 
     def __contains__(self, name: object) -> bool:
         return name in self._files
@@ -65,6 +69,12 @@ class SafetensorsFiles(Mapping[str, Tensor]):
         return len(self._files)
 
     def shape(self, name: str) -> tuple[int, ...]:
+        shape = self._stored_shape(name)
+        return (
+            (shape[0], shape[2], shape[1]) if is_transposed(self._config, name, self._stored_shape) else shape
+        )
+
+    def _stored_shape(self, name: str) -> tuple[int, ...]:
         return tuple(self._files[name].get_slice(name).get_shape())
 
 
@@ -76,14 +86,16 @@ class StoredWeights:
         self._format = linear_method(checkpoint.quant_config, torch.device("cpu"))
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
-        return {name: self.tensors.shape(name) for name in self.tensors if not self._format.weight_of(name)}
+        return self._shapes.copy()
+
+    @cached_property
+    def _shapes(self) -> dict[str, tuple[int, ...]]:
+        plain = {name: self.tensors.shape(name) for name in self.tensors if not self._format.weight_of(name)}
+        return plain | self._format.packed_shapes(self.tensors)
 
     def fill(self, name: str, target: Tensor, shard: WeightShard | None = None) -> None:
         stored = self._format.dequantize(name, self.tensors)
-        if stored.shape != (shape := shard.whole if shard else target.shape):
-            raise StartupError(
-                f"weight {name} has shape {list(stored.shape)}, but the config implies {list(shape)}"
-            )
+        check_shape(name, stored.shape, shard.whole if shard else target.shape)
         target.copy_(_upload(shard.of(stored) if shard else stored, target.device))
 
     def differ(self, one: str, other: str) -> bool:
@@ -103,6 +115,8 @@ def _upload(stored: Tensor, device: torch.device) -> Tensor:
     """Copy through pinned chunks. All cores fill one while the GPU takes the last; the driver would use one core."""
     if device.type != "cuda":
         return stored.to(device)
+    if stored.dim() == 3 and not stored.is_contiguous() and stored.mT.is_contiguous():
+        return _upload(stored.mT, device).mT  # a CPU would take seconds to transpose it
     out, size = torch.empty(stored.shape, dtype=stored.dtype, device=device), _UPLOAD_BYTES // stored.itemsize
     for target, chunk in zip(out.view(-1).split(size), stored.flatten().split(size), strict=True):
         target.copy_(chunk.pin_memory(), non_blocking=True)

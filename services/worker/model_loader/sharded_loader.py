@@ -1,20 +1,22 @@
 """Loads one rank's shards of the weights into its `Parameters`."""
 
 import copy
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvbaton.checkpoint.quant_config import UNQUANTIZED
+from kvbaton.checkpoint.quant_config import UNQUANTIZED, is_head
 
 from ..attention.registry import attention_backend
 from ..distributed.collectives import Ranks
-from ..distributed.weight_shard import WeightShard
+from ..distributed.weight_shard import WeightShard, stacked_shape
 from ..kernels.operands import Matrix
 from ..kvcache.layout import KVLayout
 from ..quantization.base import LinearMethod
+from ..quantization.concatenated import ConcatenatedMethod
 from ..quantization.unquantized import UnquantizedMethod
 from .parameters import Parameters
 from .safetensors_reader import Weights
@@ -81,7 +83,7 @@ class Loader:
 
     def stored(self, *spellings: str) -> str:
         """The first of these that starts the name of a stored weight; failing that, the first."""
-        names = self.stored_tensors
+        names = self._stored
         return next(
             (each for each in spellings if any(name.startswith(each) for name in names)), spellings[0]
         )
@@ -103,14 +105,44 @@ class Loader:
     def stack(
         self, shards: dict[str, WeightShard], bias: Tensor | None = None, experts: int = 0
     ) -> tuple[LinearMethod[Any], Any]:
-        """Load weights as one, as `LinearMethod.load` does. It is quantized only if all of them may be."""
+        """Load weights as one, as `LinearMethod.load` does.
+
+        A dense layer whose weights differ in form is loaded in parts. Experts are quantized only if all of them are.
+        """
+        if experts:
+            return self._load(shards, bias, experts, quantized=all(map(self._is_quantized, shards)))
+
+        def form(name: str) -> tuple[bool, Hashable]:
+            return self._is_quantized(name), self._method.stacking_key(name, self.stored_tensors)
+
+        parts, first = [], 0
+        for (quantized, _), names in groupby(shards, form):
+            own = {name: shards[name] for name in names}
+            rows = stacked_shape(own)[0]
+            parts.append(
+                self._load(own, None if bias is None else bias[first : first + rows], 0, quantized=quantized)
+            )
+            first += rows
+        return parts[0] if len(parts) == 1 else (ConcatenatedMethod(UNQUANTIZED, self.params.device), parts)
+
+    def _is_quantized(self, name: str) -> bool:
         method, stored = self._method, self.stored_tensors
-        # Without files, a quantized checkpoint is taken to have every linear layer quantized.
-        quantized = self._quantize_all or not stored or all(method.is_stored(name, stored) for name in shards)
-        if method.config == UNQUANTIZED or not quantized:
-            return self.unquantized, self.unquantized.load(self, shards, bias, experts)
-        if not self._is_draft:
-            self.params.quantized |= {name: shard.whole for name, shard in shards.items()}
+        if method.config == UNQUANTIZED:
+            return False
+        if self._quantize_all and not is_head(name):
+            return True
+        return method.is_stored(name, stored) if stored else method.config.covers(name)
+
+    def _load(
+        self, shards: dict[str, WeightShard], bias: Tensor | None, experts: int, *, quantized: bool
+    ) -> tuple[LinearMethod[Any], Any]:
+        method = self._method if quantized else self.unquantized
+        if quantized:
+            self._read.update(shards)
+        if quantized and not self._is_draft:
+            for name, shard in shards.items():
+                self.params.quantized[name] = shard.whole
+                self.params.unused.pop(name, None)
         return method, method.load(self, shards, bias, experts)
 
     def bias(self, modules: dict[str, WeightShard]) -> Tensor | None:

@@ -5,14 +5,16 @@ as several tensors, such as values and scales. Those are its *held tensors*, and
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from typing import Generic, Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from kvbaton.checkpoint.quant_config import QuantConfig
+from kvbaton.errors import StartupError
 
+from ..distributed.collectives import Ranks
 from ..distributed.weight_shard import WeightShard
 from ..kernels.experts_ref import Routes
 from ..kernels.operands import Epilogue, Norm
@@ -22,6 +24,8 @@ W = TypeVar("W")  # what a method keeps for one layer; only the method and its k
 
 class WeightLoader(Protocol):
     """What a method uses to load a layer."""
+
+    ranks: Ranks
 
     @property
     def stored_tensors(self) -> Mapping[str, Tensor]:
@@ -47,6 +51,11 @@ class LinearMethod(ABC, Generic[W]):
 
     def __init__(self, config: QuantConfig, device: torch.device) -> None:
         self.config, self.device = config, device
+
+    @property
+    def held_form(self) -> Hashable:
+        """Equal for two methods whose held tensors mean the same."""
+        return self.config.method, self.config.group_size
 
     @abstractmethod
     def load(
@@ -80,7 +89,15 @@ class LinearMethod(ABC, Generic[W]):
 
     @abstractmethod
     def weight_of(self, name: str) -> str | None:
-        """For an auxiliary tensor such as a scale, the weight that it belongs to."""
+        """For a stored or held tensor that is not named as a weight is, such as a scale, the weight that it is of."""
+
+    def packed_shapes(self, stored: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
+        """The shapes of the weights that are not stored as one tensor of their own name and shape."""
+        return {}
+
+    def stacking_key(self, name: str, stored: Mapping[str, Tensor]) -> Hashable:
+        """A dense layer's weights are loaded as one only if their keys are equal."""
+        return None
 
     @abstractmethod
     def held_shapes(self, name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
@@ -93,3 +110,12 @@ class LinearMethod(ABC, Generic[W]):
     def from_checkpoint(self, name: str, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
         """The held tensors for a whole weight that `is_stored`, without rounding it again."""
         return self.from_update(name, self.dequantize(name, stored))
+
+    def check_update(self, tensors: Mapping[str, Tensor]) -> str | None:
+        """Why these held tensors cannot be applied together, if they cannot."""
+        return None
+
+
+def check_shape(name: str, stored: Sequence[int], implied: Sequence[int]) -> None:
+    if list(stored) != list(implied):
+        raise StartupError(f"weight {name} has shape {list(stored)}, but the config implies {list(implied)}")

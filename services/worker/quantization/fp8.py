@@ -14,7 +14,7 @@ from kvbaton.errors import StartupError
 from ..distributed.weight_shard import WeightShard, split_stack, stacked_shape
 from ..kernels.fp8_ref import FP8, dequantize, quantize
 from ..kernels.operands import Matrix
-from .base import WeightLoader
+from .base import WeightLoader, check_shape
 from .matrix import MatrixMethod
 
 _SCALE = "_scale"
@@ -84,11 +84,8 @@ class Fp8Method(MatrixMethod):
         """This rank's values and scales: as the checkpoint has them, or quantized now."""
         stored = loader.stored_tensors
         if stored and self.is_stored(name, stored):
-            if (values := stored[name]).shape != shard.whole:
-                raise StartupError(
-                    f"weight {name} has shape {list(values.shape)}, but the config implies {list(shard.whole)}"
-                )
-            scales = self._stored_scales(name, stored)
+            check_shape(name, stored[name].shape, shard.whole)
+            values, scales = stored[name], self._stored_scales(name, stored)
         elif shard.dim < len(shard.whole) - 1:
             return self._quantize(loader.read(name, shard.whole, shard), self.device)
         else:  # whole rows are quantized, so that a row's scale does not depend on the TP size

@@ -26,6 +26,7 @@ from kvbaton.weight_sync.tensor_parts import DTYPES, dtype_name
 
 from ..model_loader.config import network
 from ..model_loader.parameters import Parameters
+from ..model_loader.transposed import is_transposed
 from ..protocol.refusals import aborted, invalid
 from ..quantization.base import LinearMethod
 from ..quantization.registry import linear_method
@@ -44,6 +45,10 @@ def from_folder(params: Parameters, served: Checkpoint, override: str | None, fo
             if theirs[field] != value:
                 raise StartupError(f"{field} is {theirs[field]} in {folder}, and {value} in the served model")
         tensors, identity = _read_whole(weight_files(folder, config))
+        shapes = {name: tuple(each.shape) for name, each in tensors.items()}
+        tensors |= {
+            name: tensors[name].mT for name in shapes if is_transposed(config, name, shapes.__getitem__)
+        }
         _fill_in_ties(params, tensors)
         held = {each for name in params.quantized for each in params.held_names(name)}
         names = [*params.quantized, *(name for name in params.named if name not in held)]
@@ -80,8 +85,7 @@ def _as_update(
     params: Parameters, names: list[str], stored: dict[str, torch.Tensor], stored_format: LinearMethod[Any]
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """A quantized weight stays as it is if the model holds it in the same format. Otherwise it is dequantized."""
-    ours, theirs = params.method.config, stored_format.config
-    alike = (ours.method, ours.group_size) == (theirs.method, theirs.group_size)
+    alike = params.method.held_form == stored_format.held_form
     for name in names:
         if not stored_format.is_stored(name, stored):
             yield name, stored_format.dequantize(name, stored)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from kvbaton.v1.admin_pb2 import TensorInfo, TensorPart
-from kvbaton.weight_sync.tensor_parts import DTYPES
+from kvbaton.weight_sync.tensor_parts import DTYPES, dtype_name
 
 from ..model_loader.parameters import Parameters
 from ..model_loader.safetensors_reader import same_values
@@ -47,14 +47,26 @@ def check_tensor(params: Parameters, name: str, dtype: str, shape: Iterable[int]
         raise invalid(f"the model has no weight {name!r}{hint}", "tensors")
     if dtype not in DTYPES:
         raise invalid(f"weight {name} has dtype {dtype!r}; supported: {', '.join(DTYPES)}", "tensors")
-    held = params.named.get(params.tied.get(name, name))
-    if DTYPES[dtype].itemsize == 1 and held is not None and held.dtype != DTYPES[dtype]:
-        raise invalid(
-            f"weight {name} has dtype {dtype!r}, and the model's is not quantized to that", "tensors"
-        )
+    _check_dtype(params, name, dtype)
     if list(shape) != list(expected):
         raise invalid(
             f"weight {name} has shape {list(shape)}, and the model's has {list(expected)}", "tensors"
+        )
+
+
+def _check_dtype(params: Parameters, name: str, dtype: str) -> None:
+    """Plain numbers may come in any float type. Codes and indices must come as they are held."""
+    given, held = DTYPES[dtype], params.named.get(params.tied.get(name, name))
+    if held is None and name not in params.quantized:  # another rank has it
+        return
+    own = params.dtype if held is None else held.dtype
+    if given != own and (given.itemsize == 1 or not given.is_floating_point):
+        raise invalid(
+            f"weight {name} has dtype {dtype!r}, and the model's is not quantized to that", "tensors"
+        )
+    if given != own and not own.is_floating_point:
+        raise invalid(
+            f"weight {name} has dtype {dtype!r}, and the model's has {dtype_name(own)!r}", "tensors"
         )
 
 
@@ -93,6 +105,8 @@ def stage(params: Parameters, tensors: dict[str, Tensor], identity: str = "") ->
             raise invalid(
                 f"{params.method.label} values of {' and '.join(names)} must come together", "tensors"
             )
+    if reason := params.method.check_update(used):
+        raise invalid(reason, "tensors")
     return StagedWeights(used, len(used) == len(params.named), identity)
 
 

@@ -6,6 +6,7 @@ typedef unsigned long long u64;
 
 #define INLINE __device__ __forceinline__
 #define UNROLL _Pragma("unroll")
+#define ROLLED _Pragma("unroll 1")
 #define QUOTED(x) #x
 #define NAME(x) QUOTED(x)
 #define MINUS_INFINITY __int_as_float(0xff800000)
@@ -151,6 +152,11 @@ INLINE void copy_word(u32 to, const void* from) {
 
 INLINE void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
+// Closes a batch of this thread's copies, and waits until only the latest PENDING batches are unfinished.
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+template <int PENDING>
+INLINE void await_copies() { asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory"); }
+
 INLINE void store_shared(u32 to, u32 a, u32 b, u32 c, u32 d) {
   asm volatile("st.shared.v4.b32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(a), "r"(b), "r"(c), "r"(d) : "memory");
 }
@@ -208,7 +214,13 @@ INLINE void multiply_shared(float* d, u64 a, u64 b, int adds) {
 // The same with `a` as four pairs in registers, which are laid out as eight sums are.
 template <int N, Second B>
 INLINE void multiply_held(float* d, const u32* a, u64 b, int adds) {
-  if constexpr (N == 64)
+  if constexpr (N == 16)
+    asm volatile(WGMMA(16, "%13") " {" FIRST8 "}, {%8, %9, %10, %11}, %12, adds, 1, 1, %14; }"
+                 : SUMS8(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds), "n"((int)B));
+  else if constexpr (N == 32)
+    asm volatile(WGMMA(32, "%21") " {" FIRST16 "}, {%16, %17, %18, %19}, %20, adds, 1, 1, %22; }"
+                 : SUMS8(0), SUMS8(8) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds), "n"((int)B));
+  else if constexpr (N == 64)
     asm volatile(WGMMA(64, "%37") " {" FIRST32 "}, {%32, %33, %34, %35}, %36, adds, 1, 1, %38; }"
                  : SUMS32(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds), "n"((int)B));
   else
@@ -257,6 +269,10 @@ INLINE void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" 
 template <int COUNT>
 INLINE void pin(float (&values)[COUNT]) {
   UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+f"(values[i])::"memory");
+}
+template <int COUNT>
+INLINE void pin(u32 (&values)[COUNT]) {
+  UNROLL for (int i = 0; i < COUNT; ++i) asm volatile("" : "+r"(values[i])::"memory");
 }
 
 // Waits until only the latest PENDING commits are unfinished, and so `sums` are ready.

@@ -5,9 +5,7 @@
 // has the weight's first columns there before the kernel ahead has ended. Each warpgroup after the first multiplies
 // 64 rows. Two blocks may share a tile, with half of the inputs each, and then read each other's sums.
 
-#include "copies.cuh"
-
-enum Epilogue { STORED, ADDED, SILU, GELU };
+#include "epilogue.cuh"
 
 struct Arguments {
   TensorMap weight, x;  // whose boxes have 64 inputs, of `width()` rows and of all tokens
@@ -94,21 +92,6 @@ INLINE void multiply(const Arguments& in, const Block& block, int group, float* 
   UNROLL for (int i = 0; i < TOKENS / 2; ++i) own[(i / 4 * 8 + i % 2) * pitch + i / 2 % 2 * 8] = d[i];
 }
 
-INLINE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
-
-INLINE float4 bias_at(const Arguments& in, int row) {
-  uint2 pairs = in.bias ? *(const uint2*)(in.bias + row) : uint2{};
-  float4 bias;
-  UNPACK(OPERAND, pairs.x, bias.x, bias.y);
-  UNPACK(OPERAND, pairs.y, bias.z, bias.w);
-  return bias;
-}
-
-// As `gated` in elementwise.py.
-INLINE float activated(float x, bool gelu) {
-  return __fdividef(x, 1 + exp2_fast(x * (gelu ? -2.3022081981f - 0.1029432396f * x * x : -1.4426950409f)));
-}
-
 // The tile's blocks take the tokens in turns, and a thread four outputs of some of those.
 template <int SPLITS, int HALVES>
 INLINE void finish(const Arguments& in, const Block& block, const float* staged) {
@@ -116,21 +99,14 @@ INLINE void finish(const Arguments& in, const Block& block, const float* staged)
   int row = threadIdx.x % across * 4, output = block.output + row;
   if (threadIdx.x >= at_once * across || output >= in.outputs) return;
   for (int token = threadIdx.x / across * SPLITS + block.split; token < in.tokens; token += at_once * SPLITS) {
-    float4 sums[HALVES], by = {in.scale, in.scale, in.scale, in.scale};
+    float4 sums[HALVES];
     UNROLL for (int half = 0; half < HALVES; ++half) {
       const float* own = staged + token * in.pitch() + half * in.width() + row;
       sums[half] = *(const float4*)own;
       if (SPLITS > 1) sums[half] = sums[half] + load_from_block(address(own), 1 - block.split);
-      sums[half] = sums[half] + bias_at(in, half * in.outputs + output);
+      sums[half] = sums[half] + bias_at(in.bias, half * in.outputs + output);
     }
-    float4 gate = sums[0], x = sums[HALVES - 1];
-    if (bool gelu = in.epilogue == GELU; HALVES > 1)
-      by = {activated(gate.x, gelu), activated(gate.y, gelu), activated(gate.z, gelu), activated(gate.w, gelu)};
-    uint2 pairs, *out = (uint2*)(in.out + (u64)token * in.outputs + output);
-    PACK(OPERAND, pairs.x, x.x * by.x, x.y * by.y);
-    PACK(OPERAND, pairs.y, x.z * by.z, x.w * by.w);
-    if (in.epilogue == ADDED) add_in_memory(out, pairs);
-    else *out = pairs;
+    store_four(in.out + (u64)token * in.outputs + output, sums, in.epilogue, in.scale);
   }
 }
 

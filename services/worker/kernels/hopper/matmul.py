@@ -17,7 +17,7 @@ HEIGHTS = 16, 32, 48
 _MOST_ROWS, _MOST_STAGES = 256, 16
 _RING_BYTES = SHARED_BYTES - 1024 - 4096  # after the barriers; a warpgroup may read 32 rows past a buffer
 _ARGUMENTS = struct.Struct("128s128s2P7if16x")
-_ACTIVATIONS = {"silu": 2, "gelu_tanh": 3}  # as in `Epilogue` there
+_ACTIVATIONS = {"silu": 2, "gelu_tanh": 3}  # as in epilogue.cuh
 
 
 class Tile(NamedTuple):
@@ -51,13 +51,13 @@ def choose_tile(x: Tensor, matrix: Matrix) -> Tile | None:
 
 
 def matmul(x: Tensor, matrix: Matrix, out: Tensor, epilogue: Epilogue, tile: Tile) -> None:
-    (tokens, inputs), (weight, bias, _), (activation, added) = x.shape, matrix, epilogue
+    (tokens, inputs), (weight, bias, _), activation = x.shape, matrix, epilogue.activation
     height = next(each for each in HEIGHTS if tokens <= each)
     packed = _ARGUMENTS.pack(
         tensor_map(weight, tile.rows // 2 if activation else tile.rows), tensor_map(x, tokens),
         out.data_ptr(), 0 if bias is None else bias.data_ptr(), tokens, out.shape[1], inputs,
         *tile, min(_MOST_STAGES, _RING_BYTES // (128 * (tile.rows + height))),
-        _ACTIVATIONS[activation] if activation else added is not None, 1.0 if added is None else added,
+        *epilogue_arguments(epilogue),
     )  # fmt: skip
     _kernels(x.dtype, x.device)[height].launch(
         -(-len(weight) // tile.rows) * tile.splits,
@@ -65,6 +65,12 @@ def matmul(x: Tensor, matrix: Matrix, out: Tensor, epilogue: Epilogue, tile: Til
         threads=128 * (1 + max(2, -(-tile.rows // 64))),
         cluster=tile.splits,
     )
+
+
+def epilogue_arguments(epilogue: Epilogue) -> tuple[int, float]:
+    """The `Epilogue` of epilogue.cuh, and the scale of the result."""
+    activation, added = epilogue
+    return _ACTIVATIONS[activation] if activation else added is not None, 1.0 if added is None else added
 
 
 def matmul_spec(dtype: torch.dtype, height: int) -> KernelSpec:

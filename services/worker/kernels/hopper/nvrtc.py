@@ -81,9 +81,11 @@ class CudaKernel:
     def __init__(self, spec: KernelSpec) -> None:
         self._spec, self._compiled = spec, _COMPILERS.submit(compile_kernel, spec)
 
-    def launch(self, blocks: int, arguments: Any, *, threads: int = 0, cluster: int = 1) -> None:
+    def launch(
+        self, blocks: int, arguments: Any, *, threads: int = 0, shared_bytes: int = 0, cluster: int = 1
+    ) -> None:
         """On torch's current stream. `arguments` is a ctypes object. The blocks of a cluster run together."""
-        config = _config(threads or self._spec.threads, self._spec.shared_bytes, cluster)
+        config = _config(threads or self._spec.threads, shared_bytes or self._spec.shared_bytes, cluster)
         config.gridDimX, config.hStream = blocks, driver.CUstream(torch.cuda.current_stream().cuda_stream)
         pointers = (ctypes.c_void_p * 1)(ctypes.addressof(arguments))
         _checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointers), 0))

@@ -1,0 +1,200 @@
+"""Launches w4a16_matvec.cu and w4a16_matmul.cu, the matmuls of 4-bit weights for Hopper GPUs."""
+
+import ctypes
+import struct
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from triton import cdiv
+
+from ..experts_ref import Routes, most_tiles
+from ..launch import is_hopper, multiprocessors
+from ..operands import Epilogue, Norm
+from ..w4a16_ref import BLOCK, Coding, PackedMatrix
+from .matmul import epilogue_arguments
+from .nvrtc import SHARED_BYTES, TYPES, CudaKernel, KernelSpec, tensor_map
+
+_MATVEC_ARGUMENTS, _MATMUL_ARGUMENTS = struct.Struct("6P5ifP2f"), struct.Struct("6P5if2P4i24x128s")
+_ALL_SHARED_BYTES, _RESERVED_BYTES = (
+    228 << 10,
+    1024,
+)  # of a multiprocessor, and what each block takes beside its own
+_MATVEC_TOKENS, _MATVEC_TILES = 4, 16  # the most, for a block
+_MOST_STAGES, _MOST_SPLITS = 32, 4
+
+
+class Matvec(NamedTuple):
+    """A block of w4a16_matvec.cu."""
+
+    warps: int
+    depth: int  # the pieces that each warp has on their way
+    registers: int  # of a thread
+    least_bytes: int = 0  # of shared memory
+
+    def macros(self) -> dict[str, int]:
+        return {"WARPS": self.warps, "DEPTH": self.depth, "REGISTERS": self.registers}
+
+
+class Tile(NamedTuple):
+    """A block of w4a16_matmul.cu."""
+
+    tokens: int
+    rows: int  # of the weight; of both halves, if it is gated
+    step: int  # inputs at a time
+    resident: int  # the blocks that share a multiprocessor
+    batch: int = 2
+    ahead: int = 1
+
+    def macros(self) -> dict[str, int]:
+        return {name.upper(): value for name, value in self._asdict().items()} | {"MOST_SPLITS": _MOST_SPLITS}
+
+
+# By whether the result is added to the residual, which is so for every second matmul of a decoder. A block of each
+# fits a multiprocessor, so one fetches its weights while the other runs. Two of one kind must not fit, or the GPU
+# would put them together and leave other multiprocessors idle. So one takes over half of the shared memory, and the
+# other over half of the registers.
+MATVECS = {False: Matvec(12, 3, 64, _ALL_SHARED_BYTES // 2), True: Matvec(16, 2, 80)}
+TILES = [
+    *(Tile(16, 64, 256, 3), Tile(16, 128, 256, 2), Tile(16, 192, 256, 1)),
+    *(Tile(32, 64, 256, 2), Tile(32, 128, 256, 2), Tile(32, 192, 256, 1)),
+    *(Tile(64, 128, 256, 1), Tile(64, 192, 256, 1)),
+    *(Tile(128, 128, 128, 1), Tile(128, 192, 128, 1), Tile(256, 128, 128, 1)),
+]
+# By the most pairs that an expert has on average.
+EXPERT_TILES = {
+    0.125: Tile(16, 64, 256, 3),
+    10: Tile(16, 128, 256, 2),
+    24: Tile(32, 128, 256, 2),
+    96: Tile(64, 128, 128, 2),
+    1 << 30: Tile(128, 192, 128, 1),
+}
+CONFIGS: set[Matvec | Tile] = {*MATVECS.values(), *TILES, *EXPERT_TILES.values()}
+
+
+def suits(x: Tensor, matrix: PackedMatrix) -> bool:
+    sizes = matrix.codes.shape[-2], 2 * x.shape[1], x.data_ptr(), _pointer(matrix.bias)
+    return is_hopper(x.device) and x.dtype in TYPES and not any(size % 16 for size in sizes)
+
+
+def choose_matvec(x: Tensor, matrix: PackedMatrix, epilogue: Epilogue) -> Matvec | None:
+    """None if there are too many tokens, or their inputs do not fit in shared memory."""
+    config = MATVECS[epilogue.added is not None]
+    fits = _matvec_bytes(config, matrix.coding, x, _MATVEC_TILES, has_norm=True) <= SHARED_BYTES
+    return config if len(x) <= _MATVEC_TOKENS and fits else None
+
+
+@lru_cache(4096)
+def choose_tile(tokens: int, rows: int, inputs: int, multiprocessors: int) -> tuple[Tile, int]:
+    """For a dense layer: the tile, and the blocks that share its inputs.
+
+    The cost is the time of the busiest multiprocessor. Its constants are fitted to `benchmarks.four_bit --tiles`.
+    """
+
+    def cost(tile: Tile, splits: int) -> float:
+        blocks = cdiv(tokens, tile.tokens) * cdiv(rows, tile.rows) * splits
+        if splits > 2 and blocks > 0.85 * multiprocessors * tile.resident:  # such clusters leave gaps
+            return torch.inf
+        rounds = cdiv(blocks, multiprocessors)
+        length = tile.step * cdiv(inputs, tile.step * splits) + (256 if splits == 1 else 768)
+        alone = min(rounds, tile.resident) == 1
+        return rounds * length * (tile.rows * (96 + tile.tokens) + 64 * tile.tokens + 4096 * alone)
+
+    choices = ((tile, splits) for tile in TILES for splits in range(1, _MOST_SPLITS + 1))
+    return min(
+        (each for each in choices if each[0].tokens < 2 * max(tokens, 16)), key=lambda each: cost(*each)
+    )
+
+
+def matvec(
+    x: Tensor, norm: Norm | None, matrix: PackedMatrix, out: Tensor, epilogue: Epilogue, config: Matvec
+) -> None:
+    tiles, count = len(matrix.codes) // 16, multiprocessors(x.device)
+    blocks = min(tiles, count * cdiv(tiles, count * _MATVEC_TILES))
+    gain, eps, offset = norm or (None, 0.0, 0.0)
+    packed = _MATVEC_ARGUMENTS.pack(*_product(x, matrix, out, len(x), epilogue), _pointer(gain), eps, offset)
+    needed = _matvec_bytes(config, matrix.coding, x, cdiv(tiles, blocks), has_norm=bool(norm))
+    _kernel(config, x, matrix).launch(
+        blocks, ctypes.create_string_buffer(packed), shared_bytes=max(config.least_bytes, needed)
+    )
+
+
+def matmul(
+    x: Tensor,
+    matrix: PackedMatrix,
+    out: Tensor,
+    epilogue: Epilogue,
+    routes: Routes | None = None,
+    share: int = 1,
+) -> None:
+    """With `routes`, out has a row for each pair, and `share` pairs read each row of x."""
+    rows, inputs = matrix.codes.shape[-2], x.shape[1]
+    if routes:
+        tile, splits = next(tile for most, tile in EXPERT_TILES.items() if len(out) <= most * routes.total), 1
+        tokens, experts, x_map = len(routes.weights), len(matrix.codes), b""
+    else:
+        tile, splits = choose_tile(len(x), rows, inputs, multiprocessors(x.device))
+        tokens, experts, x_map = len(x), 1, tensor_map(x, tile.tokens)
+    buffer = 2 * tile.tokens * tile.step + tile.rows * tile.step // BLOCK * _block_bytes(matrix.coding)
+    buffer, room = 1024 * cdiv(buffer, 1024), _ALL_SHARED_BYTES // tile.resident - _RESERVED_BYTES - 2048
+    stages = max(2, min(_MOST_STAGES, cdiv(inputs, tile.step * splits), room // buffer))
+    packed = _MATMUL_ARGUMENTS.pack(
+        *_product(x, matrix, out, tokens, epilogue),
+        *((routes.counts.data_ptr(), routes.pairs.data_ptr()) if routes else (0, 0)),
+        experts, share, splits, stages, x_map,
+    )  # fmt: skip
+    _kernel(tile, x, matrix).launch(
+        most_tiles(len(out), experts, tile.tokens) * cdiv(rows, tile.rows) * splits,
+        ctypes.create_string_buffer(packed),
+        shared_bytes=2048 + max(stages * buffer, 4 * tile.tokens * (tile.rows + 4)),
+        cluster=splits,
+    )
+
+
+def kernel_spec(config: Matvec | Tile, dtype: torch.dtype, coding: Coding) -> KernelSpec:
+    kind, group, zeros = coding
+    macros = {
+        "OPERAND": TYPES[dtype],
+        "KIND": kind.upper(),
+        "GROUP": group,
+        "ZEROS": int(zeros),
+        **config.macros(),
+    }
+    if isinstance(config, Matvec):
+        return KernelSpec("w4a16_matvec", macros, 32 * config.warps, SHARED_BYTES)
+    return KernelSpec("w4a16_matmul", macros, 128 + 2 * config.rows, SHARED_BYTES)
+
+
+def _product(
+    x: Tensor, matrix: PackedMatrix, out: Tensor, tokens: int, epilogue: Epilogue
+) -> tuple[float, ...]:
+    """The `Product` of w4a16.cuh."""
+    sizes = tokens, out.shape[1], x.shape[1], 2 * matrix.codes.shape[-1] // BLOCK
+    return *map(_pointer, (*matrix[1:], x, out)), *sizes, *epilogue_arguments(epilogue)
+
+
+def _pointer(tensor: Tensor | None) -> int:
+    return 0 if tensor is None else tensor.data_ptr()
+
+
+def _block_bytes(coding: Coding) -> int:
+    """The codes and scales of one row, for a BLOCK of inputs."""
+    return BLOCK // 2 + BLOCK // coding.group * (2 + 2 * coding.zeros if coding.kind == "int4" else 1)
+
+
+def _matvec_bytes(config: Matvec, coding: Coding, x: Tensor, tiles: int, *, has_norm: bool) -> int:
+    """The shared memory of `Block` in w4a16_matvec.cu."""
+    tokens, inputs = x.shape
+    each_warp = config.depth * 32 * _block_bytes(coding) + 4 * (8 + 16 * tokens * tiles)
+    return config.warps * each_warp + (tokens + has_norm) * (512 * cdiv(inputs, 256) + 16)
+
+
+def _kernel(config: Matvec | Tile, x: Tensor, matrix: PackedMatrix) -> CudaKernel:
+    return _kernels(x.dtype, matrix.coding, x.device)[config]
+
+
+@cache
+def _kernels(dtype: torch.dtype, coding: Coding, device: torch.device) -> dict[Matvec | Tile, CudaKernel]:
+    """All at once, so that no step has to wait for a compiler."""
+    return {config: CudaKernel(kernel_spec(config, dtype, coding)) for config in CONFIGS}
