@@ -13,8 +13,8 @@ from kvbaton.errors import StartupError
 from .hf_config import ARCHITECTURES, ENCODERS, full_rope, is_nested, read_model_config, text_part
 from .hub import HubError, download
 from .pooling import Pooling, has_modules, longest_input, read_pooling
-from .quant_config import QuantConfig, check_modelopt, read_quant_config
-from .vision import Vision, read_vision
+from .quant_config import QuantConfig, read_quant_config
+from .vision import TiledVision, Vision, read_vision
 from .weight_files import download_weights, weight_files
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
@@ -58,7 +58,9 @@ class Checkpoint:
     def identity(self) -> dict[str, str]:
         """The fingerprint fields that an API server and its workers must share."""
         vocabulary = [path for name in _VOCABULARY_FILES if (path := self.folder / name).is_file()]
-        parts = {"pooling": self.pooling, "vision": self.vision}
+        # Only tiles must agree. A worker takes a grid of any size that it has room for.
+        tiles = self.vision if isinstance(self.vision, TiledVision) else None
+        parts = {"pooling": self.pooling, "vision": tiles}
         return {
             "commit": self.commit or "none",
             "config": digest(json.dumps(self.config, sort_keys=True).encode()),
@@ -96,9 +98,7 @@ def open_checkpoint(settings: ModelSettings, *, weights: bool) -> Checkpoint:
         raise StartupError(f"--revision applies to hub models, and {settings.model} is a folder")
     config = read_model_config(folder, settings.config_override)
     architecture = _architecture(settings.model, config)
-    if not config.get("quantization_config"):
-        check_modelopt(folder)
-    vision = read_vision(folder, config) if config["model_type"] == "idefics3" else None
+    vision = read_vision(folder, config, settings)
     generates = architecture.endswith(("CausalLM", "Generation", "LMHeadModel")) and not has_modules(folder)
     native, text = config["model_type"] in ARCHITECTURES, text_part(config)
     if not native and settings.context_length:  # some configs have no limit
@@ -137,6 +137,10 @@ def download_model(name: str, revision: str | None, patterns: list[str]) -> Path
 
 
 def _architecture(name: str, config: dict[str, Any]) -> str:
+    if "draft_vocab_size" in config:
+        raise StartupError(
+            f"model {name!r} is an EAGLE-3 draft; give it to --speculate, beside its own model"
+        )
     kind = str(config.get("model_type"))
     expected = ARCHITECTURES.get(kind, ())
     found = config.get("architectures") or expected[:1] or [config.get("model_type")]
@@ -146,10 +150,6 @@ def _architecture(name: str, config: dict[str, Any]) -> str:
     if not known:
         supported = ", ".join(expected or [names[0] for names in ARCHITECTURES.values()])
         raise StartupError(f"model {name!r} is a {found[0]}, which is not supported; supported: {supported}")
-    if "draft_vocab_size" in config:
-        raise StartupError(
-            f"model {name!r} is an EAGLE-3 draft; give it to --speculate, beside its own model"
-        )
     read_quant_config(config)
     if kind not in ENCODERS and text_part(config).get("is_causal") is False:
         raise StartupError(f"model {name!r} is a decoder with is_causal set to false, which is not supported")

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple
 from kvbaton.errors import StartupError
 
 from .json_files import parse_json, read_json
+from .quant_config import with_side_files
 
 
 class DecoderType(NamedTuple):
     """A model type that has a family here."""
 
-    stem: str  # of its architectures, as in LlamaForCausalLM
+    stem: str  # of its architectures, as in LlamaForCausalLM; empty if it comes only within a larger model
     family: str  # its file in the worker's models/families/
 
 
@@ -26,6 +27,9 @@ DECODERS = {
     "qwen3_next": DecoderType("Qwen3Next", "qwen3_next"),
     "qwen3_5_text": DecoderType("Qwen3_5", "qwen3_next"),
     "qwen3_5_moe_text": DecoderType("Qwen3_5Moe", "qwen3_next"),
+    "qwen2_5_vl_text": DecoderType("", "qwen"),
+    "qwen3_vl_text": DecoderType("", "qwen"),
+    "qwen3_vl_moe_text": DecoderType("", "qwen3_moe"),
     "granitemoehybrid": DecoderType("GraniteMoeHybrid", "granite_hybrid"),
     "minicpm": DecoderType("MiniCPM", "minicpm"),
 }
@@ -34,11 +38,14 @@ ENCODERS = {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
 NESTED = {
     "idefics3": ("Idefics3", "llama"),
     "gemma3": ("Gemma3", "gemma3_text"),
+    "qwen2_5_vl": ("Qwen2_5_VL", "qwen2_5_vl_text"),
+    "qwen3_vl": ("Qwen3VL", "qwen3_vl_text"),
+    "qwen3_vl_moe": ("Qwen3VLMoe", "qwen3_vl_moe_text"),
     "qwen3_5": ("Qwen3_5", "qwen3_5_text"),
     "qwen3_5_moe": ("Qwen3_5Moe", "qwen3_5_moe_text"),
 }
 ARCHITECTURES = {
-    **{kind: (f"{stem}ForCausalLM", f"{stem}Model") for kind, (stem, _) in DECODERS.items()},
+    **{kind: (f"{stem}ForCausalLM", f"{stem}Model") for kind, (stem, _) in DECODERS.items() if stem},
     **{kind: (f"{stem}ForConditionalGeneration",) for kind, (stem, _) in NESTED.items()},
     **{
         kind: (f"{stem}Model", f"{stem}ForSequenceClassification", f"{stem}ForMaskedLM")
@@ -52,10 +59,12 @@ _SPELLINGS = {
     "max_position_embeddings": ("n_positions", "max_seq_len", "seq_length"),
 }
 _ROPE_FIELDS = {"rope_scaling", "rope_parameters", "rope_theta"}
+# What is not the language model's in a flat config of Qwen2.5-VL, which is how that was published.
+_OUTER_FIELDS = {"model_type", "architectures", "vision_config", "quantization_config", "text_config"}
 
 
 def read_model_config(folder: Path, override: str | None) -> dict[str, Any]:
-    config = read_json(folder / "config.json")
+    config = with_side_files(read_json(folder / "config.json"), folder)
     changes = parse_json(override, "--config-override") if override else {}
     if config.get("architectures") == ["MiniCPMForCausalLM"]:
         config.setdefault("model_type", "minicpm")
@@ -63,6 +72,10 @@ def read_model_config(folder: Path, override: str | None) -> dict[str, Any]:
         config["model_type"] = "deepseek_v3"
     if (kind := str(config.get("model_type"))) not in NESTED:
         return _override(config, changes)
+    if kind == "qwen2_5_vl" and config.get("text_config") is None:
+        (config, inner), (changes, inner_changes) = _nest(config), _nest(changes)
+        config["text_config"] = inner
+        changes.setdefault("text_config", inner_changes)
     text, text_changes = config.get("text_config"), changes.get("text_config", {})
     if not isinstance(text, dict) or not isinstance(text_changes, dict):
         raise StartupError("the config's text_config must be a JSON object")
@@ -70,6 +83,12 @@ def read_model_config(folder: Path, override: str | None) -> dict[str, Any]:
     if misplaced := sorted(changes.keys() & (text.keys() | _ROPE_FIELDS) - config.keys()):
         raise StartupError(f"--config-override must give this model's {misplaced[0]} inside text_config")
     return config | changes | {"text_config": text}
+
+
+def _nest(flat: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:
+    """The fields of the whole model, and those of its language model. Some belong to both."""
+    inner = {name: value for name, value in flat.items() if name not in _OUTER_FIELDS}
+    return {name: value for name, value in flat.items() if name not in _ROPE_FIELDS}, inner
 
 
 def is_nested(config: dict[str, Any]) -> bool:
@@ -120,4 +139,7 @@ def _override(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]
 
 
 def _typed(rope: dict[str, Any]) -> dict[str, Any]:
-    return {"rope_type": rope.get("type", "default")} | {name: rope[name] for name in rope if name != "type"}
+    typed = {"rope_type": rope.get("type", "default")} | {name: rope[name] for name in rope if name != "type"}
+    return (
+        typed | {"rope_type": "default"} if typed["rope_type"] == "mrope" else typed
+    )  # which scales nothing

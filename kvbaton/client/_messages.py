@@ -27,6 +27,7 @@ class PromptOptions(TypedDict, total=False):
     continue_final_message: bool
     reasoning_effort: str
     chat_template_kwargs: dict[str, Any]
+    mm_processor_kwargs: dict[str, Any]
     tools: Sequence[Mapping[str, Any]]
 
 

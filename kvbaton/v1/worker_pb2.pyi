@@ -39,14 +39,26 @@ OUTCOME_INVALID: Outcome
 OUTCOME_PAUSED: Outcome
 
 class WorkRequest(_message.Message):
-    __slots__ = ("commands", "parts", "forget")
+    __slots__ = ("commands", "parts", "forget", "media", "forget_media")
     COMMANDS_FIELD_NUMBER: _ClassVar[int]
     PARTS_FIELD_NUMBER: _ClassVar[int]
     FORGET_FIELD_NUMBER: _ClassVar[int]
+    MEDIA_FIELD_NUMBER: _ClassVar[int]
+    FORGET_MEDIA_FIELD_NUMBER: _ClassVar[int]
     commands: _containers.RepeatedCompositeFieldContainer[Command]
     parts: _containers.RepeatedCompositeFieldContainer[Part]
     forget: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., forget: _Optional[_Iterable[int]] = ...) -> None: ...
+    media: _containers.RepeatedCompositeFieldContainer[Media]
+    forget_media: _containers.RepeatedScalarFieldContainer[bytes]
+    def __init__(self, commands: _Optional[_Iterable[_Union[Command, _Mapping]]] = ..., parts: _Optional[_Iterable[_Union[Part, _Mapping]]] = ..., forget: _Optional[_Iterable[int]] = ..., media: _Optional[_Iterable[_Union[Media, _Mapping]]] = ..., forget_media: _Optional[_Iterable[bytes]] = ...) -> None: ...
+
+class Media(_message.Message):
+    __slots__ = ("digest", "data")
+    DIGEST_FIELD_NUMBER: _ClassVar[int]
+    DATA_FIELD_NUMBER: _ClassVar[int]
+    digest: bytes
+    data: bytes
+    def __init__(self, digest: _Optional[bytes] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Part(_message.Message):
     __slots__ = ("key", "token_ids", "mm_inputs", "sampling_params")
@@ -123,18 +135,18 @@ class Start(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., incarnation: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., send: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., receive: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., max_uncached_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., logprobs: _Optional[_Union[LogprobsParams, _Mapping]] = ..., adapter: _Optional[str] = ..., mm_inputs: _Optional[_Iterable[_Union[MultimodalInput, _Mapping]]] = ..., second_text: _Optional[int] = ..., fingerprint: _Optional[str] = ..., dp_rank: _Optional[int] = ..., prompt_key: _Optional[int] = ..., sampling_key: _Optional[int] = ..., isolated: _Optional[bool] = ..., multi_sequence: _Optional[bool] = ..., sampling_params: _Optional[bytes] = ..., seed: _Optional[int] = ...) -> None: ...
 
 class MultimodalInput(_message.Message):
-    __slots__ = ("start", "length", "digest", "embeddings", "pixels")
+    __slots__ = ("start", "length", "digest", "height", "width")
     START_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
-    EMBEDDINGS_FIELD_NUMBER: _ClassVar[int]
-    PIXELS_FIELD_NUMBER: _ClassVar[int]
+    HEIGHT_FIELD_NUMBER: _ClassVar[int]
+    WIDTH_FIELD_NUMBER: _ClassVar[int]
     start: int
     length: int
     digest: bytes
-    embeddings: bytes
-    pixels: bytes
-    def __init__(self, start: _Optional[int] = ..., length: _Optional[int] = ..., digest: _Optional[bytes] = ..., embeddings: _Optional[bytes] = ..., pixels: _Optional[bytes] = ...) -> None: ...
+    height: int
+    width: int
+    def __init__(self, start: _Optional[int] = ..., length: _Optional[int] = ..., digest: _Optional[bytes] = ..., height: _Optional[int] = ..., width: _Optional[int] = ...) -> None: ...
 
 class LogprobsParams(_message.Message):
     __slots__ = ("first_position", "top", "token_ids", "states", "states_only")

@@ -6,6 +6,7 @@ from typing import Any
 from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.checkpoint.json_files import read_optional
 from kvbaton.checkpoint.tokenizer_loader import end_token_ids, load_tokenizer
+from kvbaton.checkpoint.vision import TiledVision
 from kvbaton.config.settings import TokenizerSettings
 from kvbaton.errors import StartupError
 from kvbaton.sampling_params import sampling_defaults
@@ -42,8 +43,10 @@ def load_model(settings: TokenizerSettings, checkpoint: Checkpoint) -> ModelInfo
         raise StartupError("--chat-template needs a tokenizer, so it cannot go with --skip-tokenizer")
     trust = settings.trust_remote_code
     tokenizer = None if settings.skip_tokenizer else load_tokenizer(checkpoint, trust_remote_code=trust)
-    if tokenizer and checkpoint.vision and (processors := checkpoint.folder / "chat_template.json").is_file():
-        template = template or str(processors)
+    # A processor's template is in the first of these. The tokenizer reads only that one.
+    newer, older = (checkpoint.folder / f"chat_template.{kind}" for kind in ("jinja", "json"))
+    if tokenizer and checkpoint.vision and older.is_file() and not newer.is_file():
+        template = template or str(older)
     sources = find_templates(tokenizer, template)
     source = "\n".join(sources.values())
     calls = select_tool_parser(settings.tool_call_parser, source)
@@ -51,7 +54,7 @@ def load_model(settings: TokenizerSettings, checkpoint: Checkpoint) -> ModelInfo
     chat_template = ChatTemplate(
         tokenizer,
         sources,
-        parts=checkpoint.vision is not None,
+        parts=isinstance(checkpoint.vision, TiledVision),  # Idefics3's templates take no plain strings
         calls=calls,
         reasoning_tags=reasoning.tags_in_content if reasoning else (),
     )

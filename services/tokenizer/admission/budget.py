@@ -43,7 +43,7 @@ def blocks(parts: Iterable[bytes]) -> Iterator[bytes]:
 class Budget:
     """The API server's memory limit. `capacity` covers open requests and their outputs so far.
 
-    Image tiles and prompt logprobs are bulk data, with a pool of half that size. Their size is known before they
+    Pixels and prompt logprobs are bulk data, with a pool of half that size. Their size is known before they
     are made, so a call can wait for them at no cost.
     """
 

@@ -34,7 +34,7 @@ class Dispatcher:
         self.identity = identity
         replicas = Replicas(settings.scheduler, "--scheduler")
         self.scheduler = SchedulerClient(mesh, replicas, identity | PROTOCOL, self._on_fleet)
-        self._workers = WorkerClients(mesh, lambda _: self._dump())
+        self._workers = WorkerClients(mesh, lambda _: self._dump(), settings.image_cache_mib * 2**20)
         self._context = DispatchContext(
             self.scheduler, self._workers, settings.max_attempts, settings.outage_timeout
         )

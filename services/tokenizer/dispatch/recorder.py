@@ -11,9 +11,8 @@ from pathlib import Path
 
 from kvbaton.errors import StartupError
 from kvbaton.observability import request_dump as dump
-from kvbaton.v1.worker_pb2 import MultimodalInput
 
-from ..protocol.engine_request import EngineRequest
+from ..protocol.engine_request import EngineRequest, MultimodalInput
 from ..protocol.request import Options
 
 log = logging.getLogger(__name__)
@@ -38,7 +37,7 @@ class Recorder:
 
     def note(self, arrival: float, request: EngineRequest) -> None:
         if request.mm_inputs:  # their content is not dumped, and is too large to keep
-            request = replace(request, mm_inputs=[MultimodalInput()])
+            request = replace(request, mm_inputs=[MultimodalInput(0, 0, b"", b"")])
         self._recent.append((arrival, request))
         if self._journal:
             self._writer.submit(_append, self._journal, [(arrival, request)])

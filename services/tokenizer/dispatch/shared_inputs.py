@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from itertools import accumulate, count
+from itertools import count
 
 from kvbaton.cluster.prefix_hash import BLOCK_TOKENS, block_hashes
 from kvbaton.v1 import worker_pb2 as pb
@@ -11,7 +11,6 @@ from ..protocol.engine_request import EngineRequest
 from .worker_client import WorkerClient
 
 _keys = count(1)
-_INLINE_BYTES = 2**16  # larger images and embeddings travel in messages of their own
 
 
 @dataclass(eq=False)
@@ -58,26 +57,20 @@ class SharedInputs:
     def add_to(self, start: pb.Start, output: Sequence[int], worker: WorkerClient) -> pb.Start:
         """A copy of `start` with the tokens and options, or with the keys under which the worker has them."""
         request, command = self._request, pb.Start()
-        sizes = accumulate(mm_input.ByteSize() for mm_input in request.mm_inputs)
-        if (
-            worker in self._prompt.holders
-            or self._prompt.users > 1
-            or any(size > _INLINE_BYTES for size in sizes)
-        ):
+        if worker in self._prompt.holders or self._prompt.users > 1:
             command.prompt_key = self._prompt.key
             if worker not in self._prompt.holders:
                 self._prompt.holders.add(worker)
-                worker.outbox.draft.parts.add(key=command.prompt_key, token_ids=request.prompt)
-                if request.mm_inputs:
-                    parts = (
-                        pb.Part(key=self._prompt.key, mm_inputs=[mm_input]) for mm_input in request.mm_inputs
-                    )
-                    worker.outbox.send_lazily(pb.WorkRequest(parts=[part]) for part in parts)
+                mm_inputs = worker.media.send(request.mm_inputs)
+                worker.outbox.draft.parts.add(
+                    key=command.prompt_key, token_ids=request.prompt, mm_inputs=mm_inputs
+                )
         else:
             # The second worker's command copies the same message, which is quicker than converting the list again.
             self._tokens = self._tokens or pb.Start(token_ids=request.prompt)
             command.CopyFrom(self._tokens)
-            command.mm_inputs.extend(request.mm_inputs)
+            if request.mm_inputs:
+                command.mm_inputs.extend(worker.media.send(request.mm_inputs))
         command.MergeFrom(start)
         command.token_ids.extend(output)
         params = self._sampling.encoded = self._sampling.encoded or request.sampling.encode()

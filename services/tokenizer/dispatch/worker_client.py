@@ -17,6 +17,8 @@ from kvbaton.v1 import worker_pb2
 from kvbaton.v1.mesh_pb2 import Peer, Room
 from kvbaton.v1.worker_pb2_grpc import WorkerStub
 
+from .media import SentMedia
+
 log = logging.getLogger(__name__)
 AVOID_SECONDS = 3.0  # the scheduler may list a worker for a moment after it has failed
 
@@ -49,9 +51,10 @@ class RemoteTask:
 class WorkerClient:
     """The stream to one worker, and the tasks that run there."""
 
-    def __init__(self, peer: Peer) -> None:
+    def __init__(self, peer: Peer, media_bytes: int = 0) -> None:
         self.peer = peer
         self.outbox = Outbox(worker_pb2.WorkRequest)
+        self.media = SentMedia(self.outbox, media_bytes)
         self.tasks: dict[int, tuple[RemoteTask, TaskListener]] = {}
         self.responded = False
         self.draining = False
@@ -94,9 +97,9 @@ class WorkerClient:
 class WorkerClients:
     """Opens a stream to a worker on first use, and fails its tasks when the stream breaks."""
 
-    def __init__(self, mesh: Mesh, on_lost: Callable[[WorkerClient], None]) -> None:
+    def __init__(self, mesh: Mesh, on_lost: Callable[[WorkerClient], None], media_bytes: int) -> None:
         """`on_lost` is called when a worker dies with running tasks, before their listeners are told."""
-        self._mesh = mesh
+        self._mesh, self._media_bytes = mesh, media_bytes
         self._on_lost = on_lost
         self._links: dict[str, tuple[WorkerClient, asyncio.Task[None]]] = {}  # by incarnation
         self._avoided: dict[str, float] = {}  # until when
@@ -104,7 +107,7 @@ class WorkerClients:
 
     def to(self, peer: Peer) -> WorkerClient:
         if peer.incarnation not in self._links:
-            worker = WorkerClient(peer)
+            worker = WorkerClient(peer, self._media_bytes)
             self._links[peer.incarnation] = (worker, spawn(self._keep(worker)))
         return self._links[peer.incarnation][0]
 

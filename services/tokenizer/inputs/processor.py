@@ -1,6 +1,5 @@
 """Turns a call's requests into engine requests. Cheap checks come first, so that a bad request costs little."""
 
-import hashlib
 from collections.abc import AsyncIterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -12,7 +11,7 @@ import numpy as np
 from kvbaton.config.settings import TokenizerSettings
 from kvbaton.errors import InvalidOption
 from kvbaton.sampling_params import SamplingContext, SamplingParams, resolve, seed_of
-from kvbaton.v1.worker_pb2 import LogprobsParams, MultimodalInput
+from kvbaton.v1.worker_pb2 import LogprobsParams
 
 from ..admission import cost
 from ..admission.budget import Account
@@ -21,7 +20,7 @@ from ..admission.shape import VALUE_BYTES
 from ..model_info import ModelInfo
 from ..multimodal.processor import ChatImage, MultimodalProcessor
 from ..protocol import limits
-from ..protocol.engine_request import EngineRequest
+from ..protocol.engine_request import EngineRequest, MultimodalInput
 from ..protocol.request import Chat, Embeddings, Pooled, Request, check_token_ids
 from ..structured_output.compiler import GrammarCompiler, GrammarSource, source_of
 from ..tokenization.batch_encoder import BatchEncoder
@@ -110,9 +109,9 @@ class InputProcessor:
 
         await self._loras.resolve(request.options.model, request.name("model"))
         characters, most = await account.offload(check), max(limits.TEXT_TOKENS, self._model.context_length)
-        request, _ = await self._with_images(request, account)
+        request, images = await self._with_images(request, account)
         (tokens,) = [each async for each in self._encoder.encode([request], [characters], most)]
-        if len(tokens) > most:
+        if len(tokens := self._images.expand(tokens, images, request)) > most:
             raise request.invalid("prompt", f"has {len(tokens)} tokens; the limit is {most}")
         return tokens
 
@@ -170,11 +169,9 @@ class InputProcessor:
                 await account.offload(self._plan_output, prepared, shared)
             await self._add_grammar(prepared, account)
         await account.wait_for_bulk(bulk_bytes)
-        for prepared in batch:
-            await self._images.tile(prepared.images)
-        hashes_inputs = any(each.images or isinstance(each.request.prompt, Embeddings) for each in batch)
+        hashes_inputs = any(isinstance(each.request.prompt, Embeddings) for each in batch)
         run = account.offload if hashes_inputs else account.step
-        return [await run(self._engine_request, prepared) for prepared in batch]
+        return [await run(self._engine_request, each, await self._images.load(each.images)) for each in batch]
 
     def _check(
         self, request: Request, adapters: dict[str, str], shared: _Shared, max_length: int
@@ -200,9 +197,9 @@ class InputProcessor:
     def _check_cost(self, batch: Sequence[PreparedRequest], account: Account) -> Cost:
         """A prompt that is not tokenized yet counts as empty."""
         for prepared in batch:
-            request, tile_bytes = prepared.request, sum(image.tile_bytes for image in prepared.images)
+            request, pixel_bytes = prepared.request, sum(3 * image.plan.pixels for image in prepared.images)
             tokens = prepared.prompt or (request.prompt if isinstance(request.prompt, list) else ())
-            prepared.cost = cost.cost_of(request, len(tokens), tile_bytes, self._model.hidden_size)
+            prepared.cost = cost.cost_of(request, len(tokens), pixel_bytes, self._model.hidden_size)
         return cost.check_cost([prepared.cost for prepared in batch], self._model.context_length, account)
 
     async def _encode(
@@ -233,13 +230,14 @@ class InputProcessor:
             return request, []
         images = await self._images.open(request.prompt, request, account.take)
         if self._model.checkpoint.vision:
-            expand = partial(self._images.expand, images=images, request=request)
+            expand = partial(self._images.with_placeholders, images=images, request=request)
             request = replace(request, prompt=replace(request.prompt, expand=expand))
         return request, images
 
     def _set_prompt(
         self, prepared: PreparedRequest, tokens: list[int], max_length: int, account: Account
     ) -> None:
+        tokens = self._images.expand(tokens, prepared.images, prepared.request)
         request, length = prepared.request, len(prepared.history) + len(tokens)
         if isinstance(request.prompt, Pooled):
             prepared.logprobs = pooling_params(self._model, length)
@@ -273,9 +271,8 @@ class InputProcessor:
                 sampling.params, grammar_source=grammar, end_token_ids=ends
             )
 
-    def _engine_request(self, prepared: PreparedRequest) -> EngineRequest:
+    def _engine_request(self, prepared: PreparedRequest, mm_inputs: list[MultimodalInput]) -> EngineRequest:
         request, options, grammar = prepared.request, prepared.request.options, prepared.sampling.grammar
-        mm_inputs = self._images.mm_inputs(prepared.prompt, prepared.images, request)
         if isinstance(request.prompt, Embeddings):
             mm_inputs = _embedding_mm_inputs(request, request.prompt.data, self._model.hidden_size)
         return EngineRequest(
@@ -304,9 +301,5 @@ def _embedding_mm_inputs(request: Request, data: bytes, hidden_size: int) -> lis
         (at // row, data[at : at + MM_INPUT_POSITIONS * row])
         for at in range(0, len(data), MM_INPUT_POSITIONS * row)
     )
-    return [
-        MultimodalInput(
-            start=start, length=len(chunk) // row, digest=hashlib.sha256(chunk).digest(), embeddings=chunk
-        )
-        for start, chunk in chunks
-    ]
+    salt = request.options.cache_salt
+    return [MultimodalInput.of(start, len(chunk) // row, chunk, salt) for start, chunk in chunks]

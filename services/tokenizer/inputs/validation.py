@@ -55,6 +55,7 @@ def check_prompt(request: Request, model: ModelInfo) -> None:
         "add_generation_prompt",
         "continue_final_message",
         "chat_template_kwargs",
+        "mm_processor_kwargs",
         "separate_reasoning",
     ):
         if getattr(options, name):

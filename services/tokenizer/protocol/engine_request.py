@@ -1,16 +1,44 @@
 """A tokenized request as dispatch takes it, and the stream of tokens that comes back."""
 
+import hashlib
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, Protocol
+from typing import Literal, NamedTuple, Protocol
 
 from kvbaton.sampling_params import SamplingParams
-from kvbaton.v1.worker_pb2 import LogprobsParams, MultimodalInput
+from kvbaton.v1.worker_pb2 import LogprobsParams
 
 from .logprobs import SequenceLogprobs
 from .request import Options
 
 FinishReason = Literal["stop", "length", "abort"]
+_ENTRY_BYTES = 512  # of an input in a cache, beside its data
+
+
+class MultimodalInput(NamedTuple):
+    """Positions of a prompt whose inputs are pixels or embeddings, as in worker.proto."""
+
+    start: int
+    length: int
+    digest: bytes
+    data: bytes
+    size: tuple[int, int] = (0, 0)  # the height and width of pixels
+
+    @classmethod
+    def of(
+        cls, start: int, length: int, data: bytes, salt: str, size: tuple[int, int] = (0, 0)
+    ) -> "MultimodalInput":
+        """The same bytes in another shape are another image."""
+        digest = hashlib.sha256(repr((salt, size)).encode())
+        digest.update(data)
+        return cls(start, length, digest.digest(), data, size)
+
+    @property
+    def held_bytes(self) -> int:
+        return len(self.data) + _ENTRY_BYTES
+
+    def __repr__(self) -> str:
+        return f"MultimodalInput({self.start}, {self.length})"
 
 
 @dataclass(frozen=True, slots=True)

@@ -33,6 +33,7 @@ class Options(SamplingOptions, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
+    mm_processor_kwargs: dict[str, Any] = msgspec.field(default_factory=dict)
     reasoning_effort: str | None = None
     tools: list[dict[str, Any]] = msgspec.field(default_factory=list)  # in OpenAI's shape
     # How it is continued.

@@ -14,6 +14,7 @@ from ..kernels.lora_operands import LoraBatch
 from ..kernels.operands import SAMPLING_WORDS, Batch, BatchShape
 from ..kvcache.allocator import SPARE_PAGE
 from ..protocol.scheduler_output import PageWrite, Row
+from .mrope import RopeOffsets
 
 ALIGN = 4  # words; Triton compiles a kernel again for a pointer that is not aligned to 16 bytes
 
@@ -52,7 +53,9 @@ class Inputs:
         device: torch.device,
         groups: int = 1,
         attention: AttentionBackend | None = None,
+        rope_offsets: RopeOffsets | None = None,
     ) -> None:
+        self.rope_offsets = rope_offsets
         self.spare_slot = slots  # padding uses it; all its pages are the spare page
         self.device, self._attention = device, attention or attention_backend("auto", device)
         shape = groups, slots + 1, pages_per_slot + -pages_per_slot % ALIGN
@@ -78,9 +81,8 @@ class Inputs:
         }
         sections = self._sections(shape, len(sampling), len(cells))
         words = np.zeros(sections[-1].stop, np.int32)
-        ids, positions, slots, last, lengths, *per_row, metadata, sampling_words, cell_indices, pages = (
-            words[part] for part in sections
-        )
+        *of_batch, sampling_words, cell_indices, pages = (words[part] for part in sections)
+        ids, positions, slots, last, lengths, *per_row, metadata, offsets = of_batch
         count = rows.shape.tokens
         ids[:count] = tokens
         positions[:count] = np.arange(count) + np.repeat(rows.starts + rows.sizes - rows.ends, rows.sizes)
@@ -94,6 +96,8 @@ class Inputs:
         firsts[:real], starts[:real], sizes[:real] = rows.ends - rows.sizes, rows.starts, rows.sizes
         chunks[decodes:real] = rows.sizes[decodes:]
         self._attention.prepare(rows.starts, rows.sizes, shape, metadata)
+        if self.rope_offsets:
+            self.rope_offsets.fill(rows.slots, rows.starts, rows.sizes, offsets.reshape(-1, 3)[:count])
         sampling_words[:] = sampling.view(np.int32)
         cell_indices[:], pages[:] = list(cells), list(cells.values())
         self._buffer[: len(words)].copy_(staged(words, self.device), non_blocking=True)
@@ -106,8 +110,9 @@ class Inputs:
         sections = self._sections(shape, 0, 0)[:-3]
         buffer = self._buffer[: sections[-1].stop].clone() if copy else self._buffer
         views: list[Any] = [buffer[section] for section in sections]
-        metadata = self._attention.metadata(views.pop(), shape)
+        offsets, metadata = views.pop(), self._attention.metadata(views.pop(), shape)
         views += self._table[0], self._table, shape.prefills > 0, metadata, lora
+        views.append(offsets.view(-1, 3) if self.rope_offsets else None)
         return Batch(*views)
 
     def _sections(self, shape: BatchShape, sampling: int, cells: int) -> list[slice]:
@@ -118,6 +123,7 @@ class Inputs:
             shape.decodes,
             *[shape.rows] * 5,
             self._attention.metadata_size(shape),
+            3 * shape.tokens if self.rope_offsets else 0,
         )
         for size in (*batch, sampling * SAMPLING_WORDS, cells, cells):
             sections.append(slice(start, start + size))

@@ -51,6 +51,7 @@ class Rope(NamedTuple):
     query_norm: Norm | None  # over each head, before the rotation
     key_norm: Norm | None
     gated: bool = False  # each query is followed by a gate of its size, which is left alone
+    axes: Tensor | None = None  # of M-RoPE: [rope dim / 2], int32, the `rope_offsets` that each pair follows
 
 
 class BatchShape(NamedTuple):
@@ -93,6 +94,8 @@ class Batch:
     has_prefill: bool  # whether the shape has prefill rows, if only as padding
     metadata: Any  # the attention back end's own
     lora: LoraBatch | None = None
+    # With M-RoPE, [tokens, 3]: added to `positions`, they give a token's time, row and column.
+    rope_offsets: Tensor | None = None
 
     def shared(self, function: Callable[..., T], *arguments: Hashable) -> T:
         """`function(batch, *arguments)`, computed by the first layer of a step that asks for it."""

@@ -18,8 +18,9 @@ def rotate_and_store(qkv: Tensor, rope: Rope, pool: Tensor, layer: int, batch: B
     absent = None, 0.0, 0.0
     (query_gain, eps, offset), (key_gain, _, _) = rope.query_norm or absent, rope.key_norm or absent
     pairs = 0 if rope.rotations is None else rope.rotations.shape[2]
+    mrope = (None, None) if rope.axes is None else (batch.rope_offsets, rope.axes)
     _rotate_and_store[(len(qkv), triton.cdiv(heads + 2 * kv_heads, _HEADS_AT_ONCE))](
-        qkv, rope.rotations, query_gain, key_gain, eps, pool,
+        qkv, rope.rotations, *mrope, query_gain, key_gain, eps, pool,
         batch.positions, batch.slots, batch.page_table, batch.page_table.shape[1], layer,
         heads, kv_heads, layers, page_size, dim, triton.next_power_of_2(dim // 2), _HEADS_AT_ONCE,
         pool.stride(0), pairs, offset, rope.gated, **early_start(qkv.device),
@@ -29,7 +30,8 @@ def rotate_and_store(qkv: Tensor, rope: Rope, pool: Tensor, layer: int, batch: B
 
 @triton.jit(do_not_specialize=["table_width", "layer"])
 def _rotate_and_store(
-    qkv: tl.tensor, rotations: tl.tensor, query_gain: tl.tensor, key_gain: tl.tensor, eps: float,
+    qkv: tl.tensor, rotations: tl.tensor, offsets: tl.tensor, axes: tl.tensor,
+    query_gain: tl.tensor, key_gain: tl.tensor, eps: float,
     pool: tl.tensor, positions: tl.tensor, slots: tl.tensor, table: tl.tensor, table_width: int, layer: int,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, LAYERS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
     HALF_BLOCK: tl.constexpr, AT_ONCE: tl.constexpr, PAGE_STRIDE: tl.constexpr, PAIRS: tl.constexpr,
@@ -45,13 +47,12 @@ def _rotate_and_store(
     position = tl.load(positions + token)
     page = tl.load(table + tl.load(slots + token) * table_width + position // PAGE).to(tl.int64)
     lows, highs = dims, dims + HALF
-    if PAIRS == HALF:
-        cos = tl.load(rotations + position * DIM + dims, dims < HALF)
-        sin = tl.load(rotations + position * DIM + HALF + dims, dims < HALF)
-    elif PAIRS > 0:  # the dims that are not rotated make pairs too, with an angle of 0
+    if PAIRS > 0 and PAIRS < HALF:  # the dims that are not rotated make pairs too, with an angle of 0
         lows, highs = tl.where(dims < PAIRS, dims, dims + PAIRS), tl.where(dims < PAIRS, dims + PAIRS, highs)
-        cos = tl.load(rotations + position * 2 * PAIRS + dims, dims < PAIRS, 1.0)
-        sin = tl.load(rotations + position * 2 * PAIRS + PAIRS + dims, dims < PAIRS, 0.0)
+    if offsets is not None:
+        cos, sin = _mrope_cos_sin(rotations, position, offsets + 3 * token, axes, dims, PAIRS)
+    elif PAIRS > 0:
+        cos, sin = _cos_sin(rotations, position, dims, PAIRS)
     if query_gain is not None:
         low_gain = _gains(query_gain + lows, key_gain + lows, is_query, dims < HALF, OFFSET)
         high_gain = _gains(query_gain + highs, key_gain + highs, is_query, dims < HALF, OFFSET)
@@ -79,6 +80,30 @@ def _rotate_and_store(
         low, high = saturate(low), saturate(high)
     tl.store(target + lows, low, real & ~is_query)
     tl.store(target + highs, high, real & ~is_query)
+
+
+@triton.jit
+def _cos_sin(
+    rotations: tl.tensor, position: tl.tensor, dims: tl.tensor, PAIRS: tl.constexpr
+) -> tuple[tl.tensor, tl.tensor]:
+    row = rotations + position * 2 * PAIRS + dims
+    return tl.load(row, dims < PAIRS, 1.0), tl.load(row + PAIRS, dims < PAIRS, 0.0)
+
+
+@triton.jit
+def _mrope_cos_sin(
+    rotations: tl.tensor, position: tl.tensor, offsets: tl.tensor, axes: tl.tensor, dims: tl.tensor,
+    PAIRS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:  # fmt: skip
+    time, row, column = tl.load(offsets), tl.load(offsets + 1), tl.load(offsets + 2)
+    cos, sin = _cos_sin(rotations, position + time, dims, PAIRS)
+    if (row != time) | (column != time):  # only within an image
+        axis = tl.load(axes + dims, dims < PAIRS, 0)
+        row_cos, row_sin = _cos_sin(rotations, position + row, dims, PAIRS)
+        column_cos, column_sin = _cos_sin(rotations, position + column, dims, PAIRS)
+        cos = tl.where(axis == 1, row_cos, tl.where(axis == 2, column_cos, cos))
+        sin = tl.where(axis == 1, row_sin, tl.where(axis == 2, column_sin, sin))
+    return cos, sin
 
 
 @triton.jit

@@ -23,7 +23,7 @@ def rotate_and_store(qkv: Tensor, rope: Rope, pool: Tensor, layer: int, batch: B
         queries.copy_(rms_norm(queries, rope.query_norm))
         keys.copy_(rms_norm(keys, rope.key_norm))
     if rope.rotations is not None:
-        cos, sin = batch.shared(_cos_sin, rope.rotations)
+        cos, sin = batch.shared(_cos_sin, rope.rotations, rope.axes)
         for part in (queries, keys) if rope.gated else (heads[:, :first_value],):
             rotating = part[..., : cos.shape[2]]
             torch.add(rotating * cos, rotating.roll(cos.shape[2] // 2, -1) * sin, out=rotating)
@@ -39,6 +39,10 @@ def token_locations(batch: Batch, page_size: int) -> tuple[Tensor, Tensor]:
     return batch.page_table[batch.slots, positions // page_size].long(), positions % page_size
 
 
-def _cos_sin(batch: Batch, rotations: Tensor) -> tuple[Tensor, Tensor]:
-    cos, sin = rotations[batch.positions].chunk(2, dim=1)
+def _cos_sin(batch: Batch, rotations: Tensor, axes: Tensor | None) -> tuple[Tensor, Tensor]:
+    if axes is None or batch.rope_offsets is None:
+        cos, sin = rotations[batch.positions].chunk(2, dim=1)
+    else:
+        positions = batch.positions[:, None] + batch.rope_offsets[:, axes]
+        cos, sin = rotations.gather(0, positions.long()[:, None].expand(-1, 2, -1)).chunk(2, dim=1)
     return torch.cat([cos, cos], -1), torch.cat([-sin, sin], -1)

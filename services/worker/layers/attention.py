@@ -49,7 +49,7 @@ class Attention:
             ctx.norm(f"{name}self_attn.{part}", self.dim) if qk_norm else None
             for part in ("q_norm", "k_norm")
         )
-        self.rope = Rope(rotations, query_norm, key_norm, gated)
+        self.rope = Rope(rotations, query_norm, key_norm, gated, ctx.mrope_axes(rotations))
         queries, keys = heads * self.dim, kv_heads * self.dim
         qkv = {"self_attn.q_proj": queries * (1 + gated), "self_attn.k_proj": keys, "self_attn.v_proj": keys}
         runs = scaled(query_heads, self.dim * (1 + gated)), *[scaled(self.own_kv, self.dim)] * 2

@@ -4,9 +4,11 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from kvbaton.checkpoint.checkpoint import Checkpoint
+from kvbaton.checkpoint.vision import GridVision
 from kvbaton.errors import StartupError
 
 from ..kernels.dispatch import kernels_for, pair_for
@@ -14,7 +16,7 @@ from ..kernels.operands import Norm
 from ..model_loader.config import count, parse_config
 from ..model_loader.sharded_loader import Loader, module_shards, weight_shards
 from .linear import ExpertLinear, Linear
-from .rotary import rotations, uses_long_factors
+from .rotary import mrope_axes, rotations, uses_long_factors
 
 _ROOTS = "model.", "model.text_model.", "model.language_model.", "language_model.model.", ""
 
@@ -36,6 +38,7 @@ class BuildContext:
         self.root = loader.stored(*(f"{each}layers." for each in _ROOTS)).removesuffix("layers.")
         self._norm_offset = norm_offset
         self._rotations: dict[str, Tensor] = {}
+        self._axes: dict[int, Tensor] = {}
 
     def count(self, field: str) -> int:
         return count(self.config, field)
@@ -109,6 +112,15 @@ class BuildContext:
             if uses_long_factors(rope, *lengths):
                 self.kv_layout.notes.add("keys turned by long_factor")
         return self._rotations[key]
+
+    def mrope_axes(self, rotations: Tensor | None) -> Tensor | None:
+        """`Rope.axes` for a RoPE table. None unless images are served, since text has one position on all axes."""
+        if rotations is None or not isinstance(vision := self.checkpoint.vision, GridVision):
+            return None
+        if (pairs := rotations.shape[2]) not in self._axes:
+            axes = mrope_axes(vision.mrope, pairs)
+            self._axes[pairs] = torch.tensor(axes, dtype=torch.int32, device=self.device)
+        return self._axes[pairs]
 
     def windows(self) -> list[int]:
         """Each layer's sliding window, by `layer_types` and `sliding_window`; 0 is full attention."""

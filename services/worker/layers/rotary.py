@@ -7,10 +7,12 @@ from torch import Tensor
 from transformers import LlamaConfig
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
+from kvbaton.checkpoint.vision import MRope
 from kvbaton.errors import StartupError
 
 # Dynamic scaling changes nothing within the trained length, and no sequence goes beyond it.
 _ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
+_NOT_SCALING = ("partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 
 def uses_long_factors(rope: dict[str, Any], trained: int, context_length: int) -> bool:
@@ -33,6 +35,19 @@ def rotations(
     return torch.stack([angles.cos(), angles.sin()], dim=1).mul_(scale)
 
 
+def mrope_axes(mrope: MRope, pairs: int) -> list[int]:
+    """For each frequency, whether it follows a token's time (0), row (1) or column (2)."""
+    sections = mrope.sections
+    valid = len(sections) == 3 and all(type(each) is int and each >= 0 for each in sections)
+    if not valid or not (mrope.interleaved or sum(sections) == pairs):
+        raise StartupError(
+            f"the config's mrope_section must divide {pairs} frequencies in three, and is {list(sections)}"
+        )
+    if mrope.interleaved:
+        return [pair % 3 if pair < 3 * sections[pair % 3] else 0 for pair in range(pairs)]
+    return [axis for axis, count in enumerate(sections) for _ in range(count)]
+
+
 def _frequencies(rope: dict[str, Any], dim: int, trained: int, context_length: int) -> tuple[Tensor, float]:
     if (kind := rope["rope_type"]) not in _ROPE_TYPES:
         raise StartupError(f"rope type {kind!r} is not supported; supported: {', '.join(_ROPE_TYPES)}")
@@ -50,7 +65,7 @@ def _frequencies(rope: dict[str, Any], dim: int, trained: int, context_length: i
         hidden_size=dim,
         num_attention_heads=1,
         max_position_embeddings=trained,
-        rope_parameters={name: value for name, value in rope.items() if name != "partial_rotary_factor"},
+        rope_parameters={name: value for name, value in rope.items() if name not in _NOT_SCALING},
     )
     length = context_length if uses_long_factors(rope, trained, context_length) else None
     frequencies, scale = ROPE_INIT_FUNCTIONS[kind](one_head, seq_len=length)

@@ -40,17 +40,22 @@ class _Target(NamedTuple):
     expert: int | None = None  # if they are of one projection of one expert
 
 
-def read_adapter(folder: Path, model: LoraTargets, dtype: torch.dtype) -> dict[str, Matrices]:
-    """The matrices by their keys in `model`. B includes the adapter's scale."""
+class Adapter(NamedTuple):
+    """An adapter's part for the decoder."""
+
+    matrices: dict[str, Matrices]  # by their keys in `LoraTargets`; B includes the adapter's scale
+    changes_tower: bool  # its part for the vision tower, which is left out, would change an image's features
+
+
+def read_adapter(folder: Path, model: LoraTargets, dtype: torch.dtype) -> Adapter:
     config = PeftConfig(folder)
     sides: dict[str, dict[str, Tensor]] = {}
     targets: dict[str, _Target] = {}
     tensors = _read_tensors(folder)
-    if not model.takes_images and (unused := [name for name in tensors if _VISION_TOWER.match(name)]):
-        log.info(
-            "leaving out %d tensors of %s for the vision tower, which text does not use", len(unused), folder
-        )
-        tensors = {name: tensor for name, tensor in tensors.items() if not _VISION_TOWER.match(name)}
+    if of_tower := {name: tensors.pop(name) for name in list(tensors) if _VISION_TOWER.match(name)}:
+        log.info("leaving out %d tensors of %s for the vision tower", len(of_tower), folder)
+    # Training on text alone leaves each B of the tower at zero.
+    changes_tower = any(".lora_A." not in name and tensor.any() for name, tensor in of_tower.items())
     for name, tensor in tensors.items():
         match = _TENSOR.fullmatch(name)
         if match and int(match["layer"]) >= model.layers:
@@ -88,7 +93,7 @@ def read_adapter(folder: Path, model: LoraTargets, dtype: torch.dtype) -> dict[s
             by_expert.setdefault(target.key, {})[target.expert, module.rpartition(".")[2]] = matrices
     for key, modules in by_expert.items():
         _add_once(adapter, key, _fuse(modules, stacked_projections(key), model.experts[key]))
-    return adapter
+    return Adapter(adapter, changes_tower)
 
 
 def _read_tensors(folder: Path) -> dict[str, Tensor]:

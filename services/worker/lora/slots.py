@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from kvbaton.errors import InvalidOption
+
 from ..distributed.weight_shard import WeightShard
 from ..forward.input_batch import ALIGN, Rows
 from ..kernels.device import staged
@@ -54,6 +56,7 @@ class LoraSlots:
             for at, linear in enumerate(group):
                 linear.enable_lora(LoraWeights(a[:, at], b[:, at], ranks[:, at], widths))
         self.nbytes = sum(stack.nbytes for _, stacks in self._groups for stack in stacks)
+        self._text_only = [False] * (count + 1)  # by LoRA slot
         self._slot_of_sequence = np.zeros(sequences, np.int32)
         largest = (BatchShape(tokens, tokens, 0, 0) for tokens in (FEW_LORA_TOKENS, most_tokens))
         words = max(self._sections(shape)[-1].stop for shape in largest)
@@ -64,9 +67,10 @@ class LoraSlots:
         if not 1 <= slot <= self._count:
             raise invalid(f"--max-adapters {self._count} has no LoRA slot {slot}")
         try:
-            adapter = read_adapter(folder, self._targets, self._params.dtype)
+            adapter, changes_tower = read_adapter(folder, self._targets, self._params.dtype)
         except AdapterError as error:
             raise invalid(f"the adapter cannot be used: {error}", "source") from None
+        self._text_only[slot] = changes_tower
         for group, stacks in self._groups:
             if not any(key in adapter for linear in group for key in _keys(linear)):
                 stacks = stacks[2:]  # with ranks of 0, A and B are never used
@@ -79,6 +83,9 @@ class LoraSlots:
 
     def add_request(self, request: NewRequestData) -> None:
         self._slot_of_sequence[request.slot] = request.extras.adapter
+        if self._text_only[request.extras.adapter] and request.extras.images:
+            problem = "the adapter changes the vision tower, which is not supported, so it takes only text"
+            raise InvalidOption("model", problem)
 
     def used_by(self, rows: Rows) -> bool:
         return bool(self._slot_of_sequence[rows.slots].any())

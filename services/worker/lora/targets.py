@@ -32,10 +32,9 @@ class LoraTargets(NamedTuple):
     max_rank: int
     max_expert_rank: int  # of one projection of one expert
     data_parallel: bool  # if so, the router and the routed experts cannot be adapted
-    takes_images: bool  # if not, an adapter's tensors for a vision tower can change no output
 
 
-def find_targets(whole: Decoder, settings: WorkerSettings, dp: int, *, takes_images: bool) -> LoraTargets:
+def find_targets(whole: Decoder, settings: WorkerSettings, dp: int) -> LoraTargets:
     """`whole` is a dry run of the model on one rank."""
     modules: dict[str, tuple[int, ...]] = {}
     experts, params = {}, whole.ctx.loader.params
@@ -54,6 +53,4 @@ def find_targets(whole: Decoder, settings: WorkerSettings, dp: int, *, takes_ima
         expert_rank = min(
             settings.max_adapter_rank, budget // (settings.max_adapters * values * params.dtype.itemsize)
         )
-    return LoraTargets(
-        whole.depth, modules, experts, settings.max_adapter_rank, expert_rank, dp > 1, takes_images
-    )
+    return LoraTargets(whole.depth, modules, experts, settings.max_adapter_rank, expert_rank, dp > 1)

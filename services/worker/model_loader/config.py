@@ -22,7 +22,9 @@ _NETWORK_FIELDS = (
     *("num_experts_per_tok", "norm_topk_prob", "n_group", "topk_group", "routed_scaling_factor"),
     *("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling"),
     *("scale_emb", "scale_depth", "dim_model_base", "sparse_config", "time_step_limit"),
+    *("window_size", "spatial_merge_size"),
 )
+_LAYER_LISTS = ("fullatt_block_indexes", "deepstack_visual_indexes")  # likewise, of a vision tower
 
 
 class ModelConfig(NamedTuple):
@@ -58,11 +60,11 @@ def network(config: dict[str, Any]) -> dict[str, Any]:
     """The settings in which a weight update's checkpoint must agree with the served one."""
     whole = parse_config(config)
     configs = {"": whole} | {f"{name}.": getattr(whole, name) for name in whole.sub_configs}
-    return {
-        prefix + field: getattr(each, field, None)
-        for prefix, each in configs.items()
-        for field in _NETWORK_FIELDS
-    } | {"position_embedding_type": getattr(whole, "position_embedding_type", None) or "absolute"}
+    fields = {}
+    for prefix, each in configs.items():
+        fields |= {prefix + field: getattr(each, field, None) for field in _NETWORK_FIELDS}
+        fields |= {prefix + field: list(getattr(each, field, None) or ()) for field in _LAYER_LISTS}
+    return fields | {"position_embedding_type": getattr(whole, "position_embedding_type", None) or "absolute"}
 
 
 @contextmanager

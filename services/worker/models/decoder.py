@@ -1,14 +1,14 @@
 """One decoder for every family: embeddings, the family's layers, and the head."""
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
-from ..kernels.operands import Batch, Matrix
+from ..kernels.operands import Batch
 from ..layers.block import Layer
 from ..layers.build_context import BuildContext
 from ..layers.embedding import VocabParallelEmbedding
-from ..layers.linear import Linear
 from .draft import Draft
 
 
@@ -41,6 +41,13 @@ class Multipliers(NamedTuple):
     logits: float = 1.0
 
 
+class DeepStack(NamedTuple):
+    """An image's features that are added to the outputs of the first layers."""
+
+    tokens: slice  # of the step
+    features: Tensor  # [tokens, layers, hidden]
+
+
 _PLAIN = Multipliers()
 
 
@@ -64,9 +71,7 @@ class Decoder:
         if last:
             self._norm = ctx.norm(f"{ctx.root}norm")
         if last and (tied or ctx.checkpoint.generates):
-            weight = self._embedding if tied else self._vocabulary.load(head)
-            self._head = Linear(ctx.loader.unquantized, Matrix(weight, None), {})
-            ctx.loader.params.packable.append(weight)
+            self._head = self._vocabulary.head(head, self._embedding if tied else None)
 
     def embed(self, tokens: Tensor) -> Tensor:
         return _times(self._vocabulary.look_up(self._embedding, tokens), self._multipliers.embedding)
@@ -79,6 +84,7 @@ class Decoder:
         every: bool = False,
         layers: range | None = None,
         aux_states: Tensor | None = None,
+        deepstack: Sequence[DeepStack] = (),
     ) -> Tensor:
         """As in `Model`, for `layers`, by default this rank's. If they stop before the last, all states come back.
 
@@ -104,6 +110,9 @@ class Decoder:
             attended = layer.attention.forward(x, layer.attention_residual.before, batch)
             kept = batch.last if drop_early and index == self.depth - 1 else None
             x = layer.finish(self.ctx, x, attended, lora, kept)
+            for tokens, features in deepstack:
+                if index < features.shape[1]:
+                    x[tokens] += features[:, index]
         if layers.stop == self.depth:
             show_draft(self.depth)
         return x.index_select(0, batch.last) if last_only and not drop_early else x

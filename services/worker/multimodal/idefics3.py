@@ -5,31 +5,33 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from kvbaton.checkpoint.checkpoint import Checkpoint
+from kvbaton.checkpoint.vision import TiledVision
 
 from ..layers.bidirectional import Block, activation, layer_norm
 from ..model_loader.config import count, head_count, parse_config
 from ..model_loader.sharded_loader import Loader
+from ..protocol.tower import TowerShape
+from .tower import Encoding, Normalizer
 
-_PATCHES_AT_ONCE = {"cuda": 16384, "cpu": 2048}
 
+class Idefics3Tower:
+    """Each of its images is one tile."""
 
-class VisionTower:
-    """Encodes image tiles into embeddings for the decoder."""
+    roots: tuple[str, ...] = ("model.vision_model.",)
+    deepstack = 0
 
     def __init__(self, checkpoint: Checkpoint, loader: Loader) -> None:
-        assert checkpoint.vision
-        whole, device = parse_config(checkpoint.config), loader.params.device
-        config, root = whole.vision_config, "model.vision_model."
+        vision, whole = checkpoint.vision, parse_config(checkpoint.config)
+        assert isinstance(vision, TiledVision)
+        config, (root,) = whole.vision_config, self.roots
         hidden, mlp, eps = (
             count(config, "hidden_size"),
             count(config, "intermediate_size"),
             config.layer_norm_eps,
         )
-        self.vision = vision = checkpoint.vision
         self._patch, self._merged = count(config, "patch_size"), count(whole, "scale_factor")
         self._across = vision.tile_side // self._patch
-        self.tiles_at_once = max(1, _PATCHES_AT_ONCE[device.type] // self._across**2)
-        self._mean, self._deviation = torch.tensor([vision.mean, vision.deviation], device=device)
+        self._normalize = Normalizer(vision, loader)
         name = f"{root}embeddings.patch_embedding"
         self._weight = loader.tensor(f"{name}.weight", hidden, 3, self._patch, self._patch)
         self._bias = loader.tensor(f"{name}.bias", hidden)
@@ -50,6 +52,7 @@ class VisionTower:
             )
             for layer in (f"{root}encoder.layers.{at}." for at in range(count(config, "num_hidden_layers")))
         ]
+        self.shape = TowerShape(hidden, len(self._blocks), len(self._blocks), self._merged**2)
         self._norm = layer_norm(loader, f"{root}post_layernorm", hidden, eps)
         self._connector = loader.tensor(
             "model.connector.modality_projection.proj.weight",
@@ -57,18 +60,19 @@ class VisionTower:
             hidden * self._merged**2,
         )
 
-    def forward(self, tiles: Tensor) -> Tensor:
-        """tiles: uint8 [tiles, side, side, 3]. Returns [tiles, tokens of a tile, the decoder's hidden]."""
-        across, patch, merged = self._across, self._patch, self._merged
-        pixels = tiles[:, : across * patch, : across * patch].float() * self.vision.rescale
-        pixels = ((pixels - self._mean) / self._deviation).to(self._weight.dtype)
-        patches = pixels.reshape(-1, across, patch, across, patch, 3).permute(0, 1, 3, 5, 2, 4)
-        x = F.linear(patches.reshape(len(tiles), across**2, -1), self._weight.flatten(1), self._bias)
-        x += self._positions
+    def encode(self, images: list[Tensor]) -> Encoding:
+        across, merged, x = self._across, self._merged, self._embed(torch.stack(images))
+        work = len(x) * self.shape.flops(across**2 // merged**2) / len(self._blocks)
         for block in self._blocks:
             x += block.attend(block.attention_norm(x))
             x += block.mlp(block.mlp_norm(x))
-        squares = (
-            self._norm(x).view(len(tiles), across // merged, merged, across // merged, -1).transpose(2, 3)
-        )
-        return F.linear(squares.reshape(len(tiles), self.vision.tile_tokens, -1), self._connector)
+            yield work
+        squares = self._norm(x).view(len(x), across // merged, merged, across // merged, -1).transpose(2, 3)
+        return F.linear(squares.reshape(-1, 1, self._connector.shape[1]), self._connector)
+
+    def _embed(self, tiles: Tensor) -> Tensor:
+        across, patch = self._across, self._patch
+        pixels = self._normalize(tiles[:, : across * patch, : across * patch])
+        patches = pixels.reshape(-1, across, patch, across, patch, 3).permute(0, 1, 3, 5, 2, 4)
+        x = F.linear(patches.reshape(len(tiles), across**2, -1), self._weight.flatten(1), self._bias)
+        return x.add_(self._positions)

@@ -27,8 +27,14 @@ class MultimodalInput(NamedTuple):
 
     start: int
     length: int
-    kind: Literal["embeddings", "pixels"]  # float32 [length, hidden], or uint8 [side, side, 3]
-    data: bytes
+    kind: Literal["embeddings", "pixels"]  # float32 [length, hidden], or uint8 [height, width, 3]
+    data: bytes | bytearray  # empty where the runner has no use for it
+    digest: bytes = b""  # equal for equal inputs
+    size: tuple[int, int] = (0, 0)  # the height and width of pixels
+
+    @property
+    def stop(self) -> int:
+        return self.start + self.length
 
 
 class Extras(NamedTuple):
@@ -37,6 +43,33 @@ class Extras(NamedTuple):
     adapter: int = 0  # its LoRA slot, from 1; 0 is none
     mm_inputs: tuple[MultimodalInput, ...] = ()  # in order
     second_text: int = 0  # in a pair of texts, the index of the second one's first token
+
+    @property
+    def images(self) -> list[MultimodalInput]:
+        return [each for each in self.mm_inputs if each.kind == "pixels"]
+
+    def from_position(self, position: int) -> "Extras":
+        """Without the data of the inputs before it, which each rank would get a copy of."""
+        if not self.mm_inputs:
+            return self
+        inputs = (each._replace(data=b"") if each.stop <= position else each for each in self.mm_inputs)
+        return self._replace(mm_inputs=tuple(inputs))
+
+
+class Encode(NamedTuple):
+    """Asks the vision tower to work on an image."""
+
+    image: MultimodalInput  # without its data, if this continues an earlier step's slice
+    until: float  # so much of the image's work is done, as `TowerShape` counts it; infinite for all
+
+
+class TowerStep(NamedTuple):
+    """The vision tower's part in a step."""
+
+    kept: frozenset[
+        bytes
+    ]  # by digest, the images whose features the runner may hold; it first drops all others
+    encodes: tuple[Encode, ...]
 
 
 class NewRequestData(NamedTuple):
@@ -133,13 +166,14 @@ Notice = Fault | LateMask | MaskResult
 
 @dataclass(slots=True)
 class SchedulerOutput:
-    """One step. The runner acts on the fields in their order, and there may be nothing but copies."""
+    """One step. The runner acts on the fields in their order, and it need not have rows."""
 
     swap_out: list[tuple[int, int]] = field(default_factory=list)  # (page, host page)
     swap_in: list[tuple[int, int]] = field(default_factory=list)  # (page, host page)
     restores: list[tuple[int, int]] = field(default_factory=list)  # (from page, to page)
     new_requests: list[NewRequestData] = field(default_factory=list)
     page_writes: list[PageWrite] = field(default_factory=list)
+    tower: TowerStep | None = None
     rows: list[Row] = field(default_factory=list)  # rows of one token come first
     tokens: list[int] = field(default_factory=list)  # of all rows; PENDING only in a row of one token
     logprobs: list[ScheduledLogprobs] = field(default_factory=list)

@@ -1,7 +1,7 @@
 """What a worker's admin calls do to its tensors."""
 
 import pickle
-from collections.abc import Iterator, Set
+from collections.abc import Callable, Iterator, Set
 from contextlib import nullcontext
 from pathlib import Path
 from typing import Any
@@ -37,7 +37,10 @@ class ModelControls:
         sleep_mode: SleepMode,
         grammars: Grammars | None,
         adapters: LoraSlots | None,
+        on_update: Callable[[], None] = lambda: None,
     ) -> None:
+        """`on_update` drops what was computed with the earlier weights."""
+        self._on_update = on_update
         self._settings, self._checkpoint, self._params = settings, checkpoint, params
         self._sleep_mode, self._grammars, self._adapters = sleep_mode, grammars, adapters
         # Reads on a stream of their own do not wait for queued steps.
@@ -89,6 +92,7 @@ class ModelControls:
                 with self._params.access(self._params.named[name]) as target:
                     target.copy_(tensor)
             self._params.pack()
+            self._on_update()
             if self._stream:  # the sender may change or free shared tensors once this returns
                 torch.cuda.synchronize(self._params.device)
         staged.check_unchanged()
@@ -127,7 +131,7 @@ class ModelControls:
         for start in part_starts(weight):
             beside_steps = torch.cuda.stream(self._stream) if self._stream else nullcontext()
             with self._params.access(weight) as source, beside_steps:
-                data = part_bytes(source, start)
+                data = part_bytes(source.contiguous(), start)
             yield TensorPart(info=None if start else describe(name, weight), data=data)
 
 

@@ -40,6 +40,7 @@ class LayerwiseModelRunner(ModelRunner):
             every=paused.prepared.all_positions,
             layers=layers,
             aux_states=paused.aux,
+            deepstack=paused.prepared.deepstack,
         )
         self._paused = paused if layers.stop < self.decoder.depth else None
         if self._paused:

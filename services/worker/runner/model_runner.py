@@ -1,10 +1,12 @@
 """Runs one of the batch scheduler's steps on this rank: prepare its inputs, run the forward pass, sample."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
+
+from kvbaton.errors import InvalidOption
 
 from ..distributed.collectives import Ranks
 from ..forward.cuda_graphs import CudaGraphs, padded_shape
@@ -12,7 +14,7 @@ from ..forward.input_batch import Inputs, Rows
 from ..kernels.operands import Batch, BatchShape
 from ..kvcache.layout import KVLayout
 from ..lora.slots import LoraSlots
-from ..models.decoder import Decoder, Model
+from ..models.decoder import Decoder, DeepStack, Model
 from ..multimodal.embeddings import MultimodalEmbeddings, Placeholder
 from ..protocol.failures import log_failure
 from ..protocol.scheduler_output import PENDING, Fault, SchedulerOutput
@@ -33,6 +35,7 @@ class PreparedStep:
     uses_lora: bool
     placeholders: list[Placeholder]
     faults: list[Fault]
+    deepstack: list[DeepStack] = field(default_factory=list)  # known once the step is embedded
 
     @property
     def all_positions(self) -> bool:
@@ -87,6 +90,7 @@ class ModelRunner:
     def drop_graphs(self) -> None:
         self.graphs.drop()
         self.proposer.drop_graphs()
+        self.mm_inputs.drop_features()
 
     def _execute(self, step: SchedulerOutput, beside: Sequence[list[int]]) -> SamplerOutput:
         prepared = self._prepare(step, beside)
@@ -98,6 +102,8 @@ class ModelRunner:
         pool.swap_in(step.swap_in)
         pool.copy(step.restores)
         faults = self._add_requests(step) if step.new_requests else []
+        if step.tower:
+            self.mm_inputs.run_tower(step.tower)
         rows, uses_lora = Rows(step.rows), False
         shape = BatchShape(*map(max, rows.shape, *map(BatchShape.of, beside))) if beside else rows.shape
         shape = padded_shape(shape, self.graphs.shapes) if shape.tokens else shape
@@ -116,15 +122,19 @@ class ModelRunner:
     def _add_requests(self, step: SchedulerOutput) -> list[Fault]:
         """Tell each part that keeps state by slot. An error fails only the request that caused it."""
         faults = []
+        parts = self.sampler, self.mm_inputs, self.inputs.rope_offsets, self.adapters, self.proposer
         for request in step.new_requests:
-            for part in (self.sampler, self.mm_inputs, self.adapters, self.proposer):
+            for part in parts:
                 try:
                     if part:
                         part.add_request(request)
                 except Exception as error:
-                    problem = log_failure("adding a request", error)
+                    if isinstance(error, InvalidOption):
+                        option, problem = error.option, error.problem
+                    else:
+                        option, problem = "", log_failure("adding a request", error)
                     rows = (index for index, row in enumerate(step.rows) if row.slot == request.slot)
-                    faults += [Fault(row, "", problem) for row in rows]
+                    faults += [Fault(row, option, problem) for row in rows]
         return faults
 
     def _hidden_states(self, prepared: PreparedStep) -> Tensor | None:
@@ -154,16 +164,17 @@ class ModelRunner:
         if not isinstance(self.decoder, Decoder):
             return self.decoder.forward(x, batch, every=every)
         aux = self.proposer.aux_hidden_states(shape.tokens)
-        return self.decoder.forward(x, batch, every=every, aux_states=aux)
+        deepstack = prepared.deepstack if prepared else ()
+        return self.decoder.forward(x, batch, every=every, aux_states=aux, deepstack=deepstack)
 
     def _embed(self, batch: Batch, prepared: PreparedStep | None) -> Tensor:
         sampled = self.sampler.last_tokens.index_select(0, batch.slots)
         x = self.decoder.embed(torch.where(batch.tokens == PENDING, sampled, batch.tokens))
         if prepared and prepared.placeholders:
             if self.ranks.sizes.shards == 1:
-                prepared.faults += self.mm_inputs.merge_or_fail(prepared.placeholders, x)
+                prepared.deepstack = self.mm_inputs.merge_or_fail(prepared.placeholders, x, prepared.faults)
             else:  # only one rank reports faults, so an error on another must end the worker to be noticed
-                self.mm_inputs.merge(prepared.placeholders, x)
+                prepared.deepstack = self.mm_inputs.merge(prepared.placeholders, x)
         return x
 
     def _batch(self, shape: BatchShape, uses_lora: bool, *, copy: bool = False) -> Batch:

@@ -23,6 +23,7 @@ from ..model_loader.safetensors_reader import open_weights
 from ..model_loader.sharded_loader import Loader
 from ..models.bert import Encoder
 from ..protocol.scheduler_output import LogprobsParams, Row, ScheduledLogprobs, SchedulerOutput
+from ..protocol.tower import TowerSpec
 from ..sampling.logprobs import PendingLogprobs
 from ..sampling.output import SamplerOutput, end_step
 from ..weights.sleep import SleepMode
@@ -35,6 +36,7 @@ class EncoderRunner:
     """Loads an embedding or reranking model, and runs its steps."""
 
     step_times: StepTimes | None = None
+    tower: TowerSpec | None = None
 
     def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint) -> None:
         self.device = device = open_device(settings)

@@ -36,6 +36,8 @@ class Connection:
         self._new_task, self._accept, self._on_task_end = new_task, accept, on_task_end
 
     def handle(self, request: pb.WorkRequest) -> None:
+        for piece in request.media:
+            self.shared_inputs.add_media(piece)
         for part in request.parts:
             self.shared_inputs.add(part)
         for command in request.commands:
@@ -49,6 +51,8 @@ class Connection:
                     task.migrate(command.migrate)
         for key in request.forget:
             self.shared_inputs.forget(key)
+        for digest in request.forget_media:
+            del self.shared_inputs.media[digest]
 
     def give_back(self, reason: Callable[[Task], pb.Finish | None]) -> None:
         """End each task for which `reason` has a finish. What it has computed stays in the prefix cache."""
@@ -123,7 +127,8 @@ class Connections:
                 connection.give_back(self._blocked)
 
     def _accept(self, task: Task) -> pb.Finish | None:
-        return self._refusal(task) or self._place(task) or self._blocked(task) or self._needs_prefill(task)
+        refusal = self._refusal(task) or self._bad_images(task)
+        return refusal or self._place(task) or self._blocked(task) or self._needs_prefill(task)
 
     def _refusal(self, task: Task) -> pb.Finish | None:
         member, start, sequence, outcome = (
@@ -149,6 +154,19 @@ class Connections:
         else:
             return None
         return pb.Finish(outcome=outcome, detail=f"{self._worker_id} {reason}")
+
+    def _bad_images(self, task: Task) -> pb.Finish | None:
+        """An API server reads no weights, and may have other settings, so it cannot know these."""
+        tower, images = self.schedulers[0].tower, task.sequence.request.extras.images
+        if not images:
+            return None
+        if not tower:
+            problem = f"have an image, and {self._worker_id} has no vision tower, so it takes only text"
+        elif (tokens := max(each.length for each in images)) > (most := tower.spec.most_tokens):
+            problem = f"have an image of {tokens} tokens; the limit of {self._worker_id} is {most}"
+        else:
+            return None
+        return pb.Finish(outcome=pb.OUTCOME_INVALID, detail=problem, field="prompt")
 
     def _breaks_isolation(self, task: Task) -> bool:
         """The scheduler service keeps an isolated task alone, but each replica of it knows only its own placements."""

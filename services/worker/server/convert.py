@@ -22,20 +22,24 @@ _STATES: dict[int, Literal["", "each", "sum"]] = {
 
 
 class SharedInputs:
-    """Prompts and sampling options that one API server's tasks share, by key."""
+    """Prompts, sampling options, pixels and embeddings that one API server's tasks share, by key."""
 
     def __init__(self) -> None:
         self._prompts: dict[int, _Prompt] = {}
         self._encoded: dict[int, bytes] = {}  # sampling parameters
+        self.media: dict[bytes, bytearray] = {}  # by digest
 
     def __len__(self) -> int:
         return len(self._prompts) + len(self._encoded)
+
+    def add_media(self, piece: pb.Media) -> None:
+        self.media.setdefault(piece.digest, bytearray()).extend(piece.data)
 
     def add(self, part: pb.Part) -> None:
         if part.sampling_params:
             self._encoded[part.key] = part.sampling_params
         else:
-            self._prompts.setdefault(part.key, _Prompt()).extend(part)
+            self._prompts.setdefault(part.key, _Prompt()).extend(part, self.media)
 
     def forget(self, key: int) -> None:
         self._prompts.pop(key, None)
@@ -46,8 +50,8 @@ class SharedInputs:
         prompt = _Prompt()
         if start.prompt_key:
             shared = self._prompts[start.prompt_key]
-            prompt = _Prompt(shared.tokens[:], shared.mm_inputs[:], shared.digests[:])
-        prompt.extend(start)
+            prompt = _Prompt(shared.tokens[:], shared.mm_inputs[:])
+        prompt.extend(start, self.media)
         return prompt
 
     def sampling_of(self, start: pb.Start) -> Sampling:
@@ -59,12 +63,10 @@ class SharedInputs:
 class _Prompt:
     tokens: list[int] = field(default_factory=list)
     mm_inputs: list[MultimodalInput] = field(default_factory=list)
-    digests: list[bytes] = field(default_factory=list)  # one for each multimodal input
 
-    def extend(self, message: pb.Part | pb.Start) -> None:
+    def extend(self, message: pb.Part | pb.Start, media: Mapping[bytes, bytearray]) -> None:
         self.tokens += message.token_ids[:]  # a slice is quicker than iterating
-        self.mm_inputs += map(_mm_input, message.mm_inputs)
-        self.digests += (mm_input.digest for mm_input in message.mm_inputs)
+        self.mm_inputs += (_mm_input(each, media[each.digest]) for each in message.mm_inputs)
 
 
 def sequence_from(
@@ -94,17 +96,14 @@ def _decode(encoded: bytes) -> dict[str, Any]:
     return msgspec.structs.asdict(SamplingParams.decode(encoded))
 
 
-def _mm_input(mm_input: pb.MultimodalInput) -> MultimodalInput:
-    if mm_input.HasField("pixels"):
-        return MultimodalInput(mm_input.start, mm_input.length, "pixels", mm_input.pixels)
-    return MultimodalInput(mm_input.start, mm_input.length, "embeddings", mm_input.embeddings)
+def _mm_input(given: pb.MultimodalInput, data: bytearray) -> MultimodalInput:
+    kind: Literal["embeddings", "pixels"] = "pixels" if given.height else "embeddings"
+    return MultimodalInput(given.start, given.length, kind, data, given.digest, (given.height, given.width))
 
 
 def _mm_hashes(prompt: _Prompt, page_size: int) -> dict[int, bytes]:
     mm_hashes: dict[int, bytes] = defaultdict(bytes)
-    for mm_input, digest in zip(prompt.mm_inputs, prompt.digests, strict=True):
-        for page in range(
-            mm_input.start // page_size, (mm_input.start + mm_input.length - 1) // page_size + 1
-        ):
-            mm_hashes[page] += digest + mm_input.start.to_bytes(4)
+    for mm_input in prompt.mm_inputs:
+        for page in range(mm_input.start // page_size, (mm_input.stop - 1) // page_size + 1):
+            mm_hashes[page] += mm_input.digest + mm_input.start.to_bytes(4)
     return dict(mm_hashes)

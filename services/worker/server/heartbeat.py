@@ -92,6 +92,8 @@ class Heartbeat:
         """Empty the prefix cache, and let the scheduler service know. Returns the pages that became free."""
         self._flushes += 1
         self.mark_stale()
+        for tower in filter(None, (each.tower for each in self._schedulers)):
+            tower.flush()
         return sum(each.kv.cache.flush() for each in self._schedulers)
 
     def mark_stale(self) -> None:

@@ -1,12 +1,16 @@
 """Steps that make a GPU compile and load all that serving can need, and reach its peak memory."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from kvbaton.checkpoint.vision import Vision
+
 from ..kernels.operands import BatchShape
 from ..kvcache.allocator import SPARE_PAGE
 from ..protocol.scheduler_output import (
+    Encode,
     Extras,
     LogprobsParams,
     MultimodalInput,
@@ -16,7 +20,9 @@ from ..protocol.scheduler_output import (
     Sampling,
     ScheduledLogprobs,
     SchedulerOutput,
+    TowerStep,
 )
+from ..protocol.tower import TowerSpec
 
 _SAMPLINGS = [
     Sampling(temperature=1.0, top_k=2, top_p=0.5, presence_penalty=1.0),
@@ -36,12 +42,13 @@ class Bounds(NamedTuple):
     context_length: int
     generates: bool
     adapters: bool
-    mm_inputs: tuple[MultimodalInput, ...]  # as many tiles as the vision tower takes at once
-    has_vision: bool  # later pipeline stages have no vision tower, and must take the same steps
+    # Later pipeline stages have no vision tower, and must take the same steps.
+    vision: Vision | None = None
+    tower: TowerSpec | None = None
 
 
 def largest_steps(bounds: Bounds) -> Iterator[SchedulerOutput]:
-    """The steps with the most tokens, rows, logprobs and image tiles."""
+    """The steps with the most tokens, rows, logprobs and pixels."""
     slot, rows, tokens, context_length = bounds[:4]
     rows, size = min(rows, tokens), min(tokens, context_length)
     for adapter in range(1 + bounds.adapters):
@@ -52,11 +59,27 @@ def largest_steps(bounds: Bounds) -> Iterator[SchedulerOutput]:
             _step(slot, [size], Sampling()),
             logprobs=[ScheduledLogprobs(0, 0, [0] * (size - 1), True, wanted)],
         )
-    if bounds.has_vision:
-        new_request = NewRequestData(slot, Sampling(), [0], 1, Extras(mm_inputs=bounds.mm_inputs))
-        yield replace(
-            _step(slot, _chunks(tokens, context_length)[:rows], Sampling()), new_requests=[new_request]
-        )
+    if bounds.vision and bounds.tower:
+        step = _step(slot, _chunks(tokens, context_length)[:rows], Sampling())
+        yield _with_images(step, bounds.vision, bounds.tower)
+        yield SchedulerOutput(tower=TowerStep(frozenset(), ()))
+
+
+def _with_images(step: SchedulerOutput, vision: Vision, tower: TowerSpec) -> SchedulerOutput:
+    """The tower pauses in the largest image, and encodes a full batch of small ones, of which the step has one."""
+
+    def blank(number: int, tokens: int) -> MultimodalInput:
+        size = vision.sample_size(tokens)
+        return MultimodalInput(0, tokens, "pixels", bytearray(3 * math.prod(size)), b"%d" % number, size)
+
+    tokens = min(tower.most_tokens, tower.batch_tokens)
+    small = [blank(number, tokens) for number in range(tower.batch_tokens // tokens)]
+    encodes = Encode(blank(-1, tower.most_tokens), 1.0), *(Encode(each, math.inf) for each in small)
+    return replace(
+        step,
+        new_requests=[step.new_requests[0]._replace(extras=Extras(mm_inputs=(small[0],)))],
+        tower=TowerStep(frozenset(each.image.digest for each in encodes), encodes),
+    )
 
 
 def fullest_step(bounds: Bounds, shape: BatchShape) -> SchedulerOutput:

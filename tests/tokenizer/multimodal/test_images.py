@@ -2,11 +2,11 @@ import asyncio
 import base64
 import dataclasses
 import functools
-import hashlib
 import io
 import json
 import struct
 import threading
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -17,8 +17,8 @@ from PIL import Image, ImageOps
 from kvbaton.checkpoint.checkpoint import open_checkpoint
 from kvbaton.checkpoint.vision import image_settings
 from kvbaton.errors import RequestError, StartupError
+from kvbaton.tokenizer.multimodal import decoding
 from kvbaton.tokenizer.multimodal import fetch as image_fetch
-from kvbaton.tokenizer.multimodal import idefics3 as image_tiles
 from kvbaton.tokenizer.multimodal.processor import MultimodalProcessor
 from kvbaton.tokenizer.protocol.request import Chat, Options, Request
 from tests.tokenizer.scripted import checkpoint, settings_with
@@ -56,7 +56,8 @@ def small(tmp_path):
         (tmp_path / "preprocessor_config.json").write_text(json.dumps(config or {"do_resize": False}))
         vision = dataclasses.replace(vlm().vision, tile_side=SIDE, tile_tokens=2)
         return MultimodalProcessor(
-            settings_with(**settings), dataclasses.replace(vlm(), folder=tmp_path, vision=vision)
+            settings_with(**{"image_cache_mib": 0} | settings),
+            dataclasses.replace(vlm(), folder=tmp_path, vision=vision),
         )
 
     return make
@@ -86,17 +87,22 @@ def asking(*sources, text="What is it?"):
     )
 
 
-async def prepare(images, *sources):
-    request = asking(*sources)
-    pictures = await images.open(request.prompt, request, lambda size: None)
-    await images.tile(pictures)
-    assert all(each.tile_bytes == sum(len(tile.pixels) for tile in each.tiles) for each in pictures)
+async def prepare(images, *sources, request=None):
+    """Each image's placeholder and inputs."""
+    request, pictures = request or asking(*sources), []
+    opened = await images.open(request.prompt, request, lambda size: None)
+    tokens = [images._vision.image_token for each in opened for _ in range(each.plan.inputs)]
+    images.expand(tokens, opened, request)
+    inputs = iter(await images.load(opened))
+    for each in opened:
+        pictures.append(SimpleNamespace(text=each.plan.text, tiles=[next(inputs) for _ in each.starts]))
+        assert 3 * each.plan.pixels == sum(len(tile.data) for tile in pictures[-1].tiles)
     return pictures
 
 
 async def pixels(images, source):
     (picture,) = await prepare(images, source)
-    return np.frombuffer(picture.tiles[-1].pixels, np.uint8).reshape(SIDE, SIDE, 3)
+    return np.frombuffer(picture.tiles[-1].data, np.uint8).reshape(SIDE, SIDE, 3)
 
 
 async def refusal(images, *sources):
@@ -110,17 +116,17 @@ async def refusal(images, *sources):
 async def test_tokens_and_pixels_are_those_of_transformers(sizes):
     originals, images = [noise(*size) for size in sizes], MultimodalProcessor(settings_with(), vlm())
     request = asking(*map(saved, originals))
-    pictures = await prepare(images, *map(saved, originals))
+    pictures = await images.open(request.prompt, request, int)
     rendered = processor().tokenizer.apply_chat_template(
         request.prompt.messages, chat_template=processor().chat_template, tokenize=False
     )
-    prompt = processor().tokenizer.encode(images.expand(rendered, pictures, request))
+    tokens = processor().tokenizer.encode(images.with_placeholders(rendered, pictures, request))
+    prompt = images.expand(tokens, pictures, request)
     expected = processor()(text=rendered, images=[originals], do_rescale=False, do_normalize=False)
     assert prompt == expected["input_ids"][0]
-    mm_inputs = images.mm_inputs(prompt, pictures, request)
+    mm_inputs = await images.load(pictures)
     for mm_input, tile in zip(mm_inputs, expected["pixel_values"][0], strict=True):
-        assert mm_input.pixels == np.asarray(tile).transpose(1, 2, 0).astype(np.uint8).tobytes()
-        assert mm_input.digest == hashlib.sha256(mm_input.pixels).digest()
+        assert mm_input.data == np.asarray(tile).transpose(1, 2, 0).astype(np.uint8).tobytes()
     covered = [at for mm_input in mm_inputs for at in range(mm_input.start, mm_input.start + mm_input.length)]
     assert covered == [at for at, token in enumerate(prompt) if token == processor().image_token_id]
 
@@ -141,10 +147,8 @@ async def test_the_processor_config_is_followed(small, config):
         (picture,) = await prepare(images, saved(noise(*size)))
         expected = theirs([noise(*size)], do_rescale=False, do_normalize=False, return_row_col_info=True)
         tiles = np.asarray(expected["pixel_values"][0]).transpose(0, 2, 3, 1).astype(np.uint8)
-        assert [tile.pixels for tile in picture.tiles] == [tile.tobytes() for tile in tiles]
-        assert picture.text == processor().replace_image_token(expected, 0).replace(
-            "<image>" * 64, "<image>" * 2
-        )
+        assert [tile.data for tile in picture.tiles] == [tile.tobytes() for tile in tiles]
+        assert picture.text == processor().replace_image_token(expected, 0).replace("<image>" * 64, "<image>")
 
 
 def flat(mode, colour):
@@ -205,14 +209,13 @@ async def test_opening_a_gif_allocates_nothing_for_its_frame(small, monkeypatch)
 async def test_low_detail_is_the_one_tile_that_transformers_makes_without_splitting(small):
     config, request = {"size": {"longest_edge": 64}}, asking(*[saved(noise(50, 30))] * 2)
     request.prompt.messages[1]["content"][1]["detail"] = "low"
-    low, high = await (images := small(config)).open(request.prompt, request, int)
-    await images.tile([low, high])
+    low, high = await prepare(small(config), request=request)
     theirs = reference(**config, do_image_splitting=False, max_image_size={"longest_edge": SIDE})
     (tile,) = theirs([noise(50, 30)], do_rescale=False, do_normalize=False)["pixel_values"][0]
-    assert [each.pixels for each in low.tiles] == [
+    assert [each.data for each in low.tiles] == [
         np.asarray(tile).transpose(1, 2, 0).astype(np.uint8).tobytes()
     ]
-    assert (low.text.count("<image>"), low.tile_bytes) == (2, 3 * SIDE**2) and len(high.tiles) > 1
+    assert low.text.count("<image>") == 1 and len(high.tiles) > 1
 
 
 async def test_data_urls(small):
@@ -250,7 +253,7 @@ async def test_a_bad_image_is_named(small, source, words):
 async def test_a_text_model_and_the_count_of_images(small):
     images, data = MultimodalProcessor(settings_with(), checkpoint()), saved(noise())
     assert await prepare(images) == []
-    assert images.expand("<image>", [], asking()) == "<image>"
+    assert images.with_placeholders("<image>", [], asking()) == "<image>"
     assert "takes only text" in await refusal(images, data)
     assert len(await prepare(small(max_images=2), data, data)) == 2
     assert "the limit is 2" in await refusal(small(max_images=2), data, data, data)
@@ -265,24 +268,24 @@ async def test_errors_count_from_the_messages_of_the_request(small):
 
 
 async def test_places_and_images_must_agree(small):
-    images, request, token = small(), asking(), vlm().vision.image_token
-    pictures = await prepare(images, saved(noise()))
+    images, request, token = small(), asking(saved(noise())), vlm().vision.image_token
+    pictures = await images.open(request.prompt, request, int)
     for rendered, given, words in (
         ("<image>", [], "for 1"),
         ("<image>" * 2, pictures, "for 2"),
         ("", pictures, "for 0"),
     ):
         with pytest.raises(RequestError, match=words):
-            images.expand(rendered, given, request)
-    for prompt in ([token], [token, 5, token], [token] * 4):
+            images.with_placeholders(rendered, given, request)
+    for prompt in ([5], [token, 5, token]):
         with pytest.raises(RequestError, match="image tokens"):
-            images.mm_inputs(prompt, pictures, request)
+            images.expand(prompt, pictures, request)
 
 
 async def test_decoding_is_bounded_in_threads_and_time(small, monkeypatch):
-    go_on, started, decode = threading.Event(), [], image_tiles.decode
+    go_on, started, decode = threading.Event(), [], decoding.decode
     monkeypatch.setattr(
-        image_tiles, "decode", lambda *given: started.append(1) or (go_on.wait(10) and decode(*given))
+        decoding, "decode", lambda *given: started.append(1) or (go_on.wait(10) and decode(*given))
     )
     images, data = small(image_threads=2, image_timeout=0.3), saved(noise())
     with pytest.raises(RequestError, match=r"content\[1\] was not decoded within the limit of 0.3 s"):

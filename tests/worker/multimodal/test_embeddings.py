@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from kvbaton.worker.multimodal.idefics3 import VisionTower
+from kvbaton.worker.multimodal.idefics3 import Idefics3Tower
 from kvbaton.worker.protocol.scheduler_output import Extras, MultimodalInput, Sampling
 from tests.tiny_models import save_tiny_model, save_tiny_vision_model
 from tests.worker.runner.driving import (
@@ -26,26 +26,28 @@ def test_tiles_match_transformers_and_each_is_computed_once(tmp_path, device, mo
     with torch.no_grad():
         expected = model(torch.tensor([tokens]), pixel_values=pixels.permute(0, 3, 1, 2)[None]).logits[0]
     mm_inputs = tuple(
-        MultimodalInput(at, 4, "pixels", tile.numpy().tobytes())
+        MultimodalInput(at, 4, "pixels", tile.numpy().tobytes(), b"%d" % at, (32, 32))
         for at, tile in zip(starts, tiles, strict=True)
     )
-    batches, forward = [], VisionTower.forward
-    monkeypatch.setattr(VisionTower, "forward", lambda self, x: batches.append(len(x)) or forward(self, x))
+    batches, forward = [], Idefics3Tower.encode
+    monkeypatch.setattr(Idefics3Tower, "encode", lambda self, x: batches.append(len(x)) or forward(self, x))
     schedule = [{0: 2}, {0: 5, 1: 29}, {0: 1, 1: 1}, {0: 8}, {0: 13}, {0: 1}]
     for _, position, logits in logits_on_a_schedule(
         runner, [tokens] * 2, schedule, [Extras(mm_inputs=mm_inputs)] * 2
     ):
         torch.testing.assert_close(logits, expected[position], atol=1e-4, rtol=1e-4)
-    assert batches == [5, 1]
+    assert batches == [3]
+    runner.steps.mm_inputs.drop_features()
 
     driver = Driver(runner)  # a prefix hit that ends inside the second tile
     driver.new_request(0, tokens, extras=Extras(mm_inputs=mm_inputs))
     runner.logits(driver.step({0: tokens[:8]}))
+    runner.steps.mm_inputs.drop_features()
     step = driver.step({0: tokens[8:]})
     driver.new_request(0, tokens, extras=Extras(mm_inputs=mm_inputs))
     step.new_requests = driver.new_requests
     torch.testing.assert_close(runner.logits(step)[0].cpu(), expected[-1], atol=1e-4, rtol=1e-4)
-    assert batches[2:] == [2, 2]
+    assert batches[1:] == [2, 2]
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -43,7 +43,7 @@ def request_of(message: pb.GenerateRequest | pb.TokenizeRequest, shape: Shape, p
                 )
             case "prompt_embeddings":
                 fields[name] = Embeddings(value)
-            case "chat_template_kwargs" | "logit_processor_params":
+            case "chat_template_kwargs" | "mm_processor_kwargs" | "logit_processor_params":
                 fields[name] = _plain(value, path + name)
             case "logit_bias":
                 fields[name] = {str(token): bias for token, bias in value.items()}

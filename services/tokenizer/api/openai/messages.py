@@ -37,7 +37,7 @@ class ChatToolCall(msgspec.Struct):
 
 
 class ImageUrl(msgspec.Struct):
-    """A data: URL, or one on the server's --image-hosts. With the detail `low`, the model sees one tile."""
+    """A data: URL, or one on the server's --image-hosts. With the detail `low`, the model sees a small copy."""
 
     url: str
     detail: Literal["auto", "low", "high", "original"] = "auto"

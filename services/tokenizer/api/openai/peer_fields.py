@@ -9,7 +9,6 @@ PEER_FIELDS: Neutral = {
     "length_penalty": [1, 1.0],
     "logits_processors": Instead("logit_processor", [[]]),
     "media_io_kwargs": [{}],
-    "mm_processor_kwargs": [{}],
     "prompt_embeds": Instead("prompt_embeddings"),
     "prompt_logprobs": Instead("prompt_logprobs_from"),
     "repetition_detection": [],

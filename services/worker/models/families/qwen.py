@@ -1,4 +1,4 @@
-"""Qwen2 and Qwen3, whose later layers may have a sliding window."""
+"""Qwen2 and Qwen3, whose later layers may have a sliding window, and the language models of their VL kinds."""
 
 from kvbaton.checkpoint.checkpoint import Checkpoint
 
@@ -12,8 +12,9 @@ from ..decoder import Decoder
 
 def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
     ctx = BuildContext(checkpoint, loader)
-    third = ctx.config.model_type == "qwen3"
-    bias, windows, layers = third and ctx.config.attention_bias, ctx.windows(), []
+    third = ctx.config.model_type.startswith("qwen3")
+    bias, layers = third and ctx.config.attention_bias, []
+    windows = None if ctx.config.model_type == "qwen3_vl_text" else ctx.windows()
     for index, name in ctx.layers():
         attention = Attention(
             ctx,
@@ -22,7 +23,7 @@ def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
             qkv_bias=bias or not third,
             out_bias=bias,
             qk_norm=third,
-            window=windows[index],
+            window=windows[index] if windows else 0,
         )
         layers.append(pre_norm_layer(ctx, name, attention, GatedMlp(ctx, name)))
     return Decoder(ctx, layers)

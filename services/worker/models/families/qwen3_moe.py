@@ -1,4 +1,4 @@
-"""Qwen3-MoE: Qwen3's attention, and experts in most layers or all."""
+"""Qwen3-MoE and the language model of Qwen3-VL-MoE: Qwen3's attention, and experts in most layers or all."""
 
 from kvbaton.checkpoint.checkpoint import Checkpoint
 
@@ -35,5 +35,6 @@ def _mlp(ctx: BuildContext, name: str, index: int) -> MlpBlock:
         or (index + 1) % ctx.count("decoder_sparse_step")
     ):
         return GatedMlp(ctx, name)
-    routing = Routing(ctx.count("num_experts_per_tok"), config.norm_topk_prob)
+    normalizes = config.model_type == "qwen3_vl_moe_text" or config.norm_topk_prob
+    routing = Routing(ctx.count("num_experts_per_tok"), normalizes)
     return MoE(ctx, f"{name}mlp.", ctx.count("num_experts"), ctx.count("moe_intermediate_size"), routing)
