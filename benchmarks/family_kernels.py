@@ -89,7 +89,7 @@ def mla_prefill(start: int, size: int, heads: int) -> Case:
     queries, up = _random(size, heads, 192), UpProjection(_random(heads, 256, 512, deviation=0.04), 128)
     read, pairs = _work([(start, size)], 0)
     return Case(
-        lambda layer: backend.attend_mla(queries, up, pool, layer, batch, 0.07),
+        lambda layer: backend.attend_mla(queries, up, pool, layer, batch, 0.07, None),
         read * 576 * 2 + queries.nbytes * 5 / 3,
         heads * 2 * (read * 256 * 512 + pairs * (192 + 128)),
     )

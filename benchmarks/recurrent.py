@@ -98,7 +98,7 @@ def kernels(sizes: Sizes, page_words: int, rows: list[int], device: str) -> Iter
     )
     yield Timed(
         "gated_norm",
-        lambda at: recurrent.gated_norm(found[at], projected[at], layer, norm),
+        lambda at: recurrent.gated_norm(found[at], projected[at], layer, norm, len(norm.weight)),
         6 * tokens * sizes.values,
     )
 

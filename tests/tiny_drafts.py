@@ -79,11 +79,13 @@ def _by_expert(tensors):
 
 
 def save_mtp(folder, model):
-    """Add a head to the saved Qwen3.5, Qwen3-Next or DeepSeek-V3 `model`."""
+    """Add a head to the saved `model`."""
     decoder = model.get_decoder()
     config, depth = copy.deepcopy(decoder.config), len(decoder.layers)
     parts = ["enorm", "hnorm", "eh_proj", "post_norm", "mtp_block"]
-    if config.model_type == "deepseek_v3":
+    if not config.model_type.startswith("qwen"):
+        for field, kind in (("mlp_layer_types", "sparse"), ("indexer_types", "full")):
+            setattr(config, field, [*(getattr(config, field, None) or [kind] * depth), kind])
         names = [
             f"model.layers.{depth}.{each}"
             for each in ("enorm.", "hnorm.", "eh_proj.", "shared_head.norm.", "")

@@ -60,11 +60,25 @@ _GRANITE = TINY | {
     "attention_multiplier": 0.4,
     "logits_scaling": 0.7,
 }
+_NEMOTRON = {name: value for name, value in TINY.items() if name != "num_hidden_layers"} | {
+    "hybrid_override_pattern": "ME*-MM",
+    "mamba_num_heads": 8,
+    "mamba_head_dim": 16,
+    "n_groups": 4,
+    "ssm_state_size": 32,
+    "n_routed_experts": 4,
+    "moe_intermediate_size": 32,
+    "moe_shared_expert_intermediate_size": 48,
+    "routed_scaling_factor": 2.5,
+    # `transformers` clamps steps to this in prefill alone. The publisher's code uses it only to initialize.
+    "time_step_min": 1e-9,
+}
 FAMILIES = {
     "qwen3_5": _QWEN3_5,
     "qwen3_5_moe": _QWEN3_5 | _QWEN_EXPERTS,
     "qwen3_next": _QWEN | _QWEN_EXPERTS | {"mlp_only_layers": [1]},
     "granitemoehybrid": _GRANITE,
+    "nemotron_h": _NEMOTRON,
 }
 
 

@@ -18,7 +18,7 @@ from .vision import TiledVision, Vision, read_vision
 from .weight_files import download_weights, weight_files
 
 _SMALL_FILES = ["*.json", "*.jinja", "*.txt", "*.model", "*.tiktoken"]
-_VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt"]
+_VOCABULARY_FILES = ["tokenizer.json", "tokenizer.model", "vocab.json", "merges.txt", "tiktoken.model"]
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,17 @@ DECODERS = {
     "qwen2": DecoderType("Qwen2", "qwen"),
     "qwen3": DecoderType("Qwen3", "qwen"),
     "mistral": DecoderType("Mistral", "mistral"),
+    "ministral3": DecoderType("Ministral3", "mistral"),
+    "mixtral": DecoderType("Mixtral", "mistral"),
+    "phi3": DecoderType("Phi3", "phi3"),
     "gemma3_text": DecoderType("Gemma3", "gemma3"),
     "qwen3_moe": DecoderType("Qwen3Moe", "qwen3_moe"),
     "deepseek_v3": DecoderType("DeepseekV3", "deepseek_v3"),
+    "deepseek_v32": DecoderType("DeepseekV32", "deepseek_v32"),
+    "glm4_moe": DecoderType("Glm4Moe", "glm4_moe"),
+    "glm4_moe_lite": DecoderType("Glm4MoeLite", "deepseek_v3"),
+    "glm_moe_dsa": DecoderType("GlmMoeDsa", "deepseek_v32"),
+    "minimax_m2": DecoderType("MiniMaxM2", "minimax_m2"),
     "qwen3_next": DecoderType("Qwen3Next", "qwen3_next"),
     "qwen3_5_text": DecoderType("Qwen3_5", "qwen3_next"),
     "qwen3_5_moe_text": DecoderType("Qwen3_5Moe", "qwen3_next"),
@@ -31,6 +39,7 @@ DECODERS = {
     "qwen3_vl_text": DecoderType("", "qwen"),
     "qwen3_vl_moe_text": DecoderType("", "qwen3_moe"),
     "granitemoehybrid": DecoderType("GraniteMoeHybrid", "granite_hybrid"),
+    "nemotron_h": DecoderType("NemotronH", "nemotron_h"),
     "minicpm": DecoderType("MiniCPM", "minicpm"),
 }
 ENCODERS = {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
@@ -38,6 +47,8 @@ ENCODERS = {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
 NESTED = {
     "idefics3": ("Idefics3", "llama"),
     "gemma3": ("Gemma3", "gemma3_text"),
+    "mistral3": ("Mistral3", "mistral"),
+    "kimi_k25": ("KimiK25", "deepseek_v3"),
     "qwen2_5_vl": ("Qwen2_5_VL", "qwen2_5_vl_text"),
     "qwen3_vl": ("Qwen3VL", "qwen3_vl_text"),
     "qwen3_vl_moe": ("Qwen3VLMoe", "qwen3_vl_moe_text"),
@@ -68,8 +79,9 @@ def read_model_config(folder: Path, override: str | None) -> dict[str, Any]:
     changes = parse_json(override, "--config-override") if override else {}
     if config.get("architectures") == ["MiniCPMForCausalLM"]:
         config.setdefault("model_type", "minicpm")
-    if config.get("model_type") == "kimi_k2":  # DeepSeek-V3 by another name
-        config["model_type"] = "deepseek_v3"
+    for part in (config, config.get("text_config")):
+        if isinstance(part, dict) and part.get("model_type") == "kimi_k2":  # DeepSeek-V3 by another name
+            part["model_type"] = "deepseek_v3"
     if (kind := str(config.get("model_type"))) not in NESTED:
         return _override(config, changes)
     if kind == "qwen2_5_vl" and config.get("text_config") is None:

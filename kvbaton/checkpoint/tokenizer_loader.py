@@ -10,6 +10,7 @@ import msgspec
 
 from kvbaton.errors import StartupError
 
+from . import tiktoken_file
 from .checkpoint import Checkpoint
 from .json_files import read_json, read_optional
 
@@ -32,6 +33,8 @@ def load_tokenizer(checkpoint: Checkpoint, *, trust_remote_code: bool) -> Any:
 
     folder = checkpoint.folder
     with _refusals(folder):
+        if tiktoken_file.is_only_vocabulary(folder):
+            return tiktoken_file.load_tiktoken(folder)
         tokenizer = AutoTokenizer.from_pretrained(
             folder, config=_bare_config(folder), trust_remote_code=trust_remote_code
         )

@@ -87,8 +87,8 @@ def before_download(settings: ServeSettings, checkpoint: Checkpoint) -> None:
         report, free, count = layout.reports[role], share["device_memory_mib"] * _MIB, share["device_workers"]
         if count * report.weight_bytes > free:
             raise StartupError(
-                f"the weights need {count} x {report.weight_bytes / _GIB:.1f} GiB as {report.held_as} on a GPU that "
-                f"has {free / _GIB:.1f} GiB free; `kvbaton check {settings.model}` lists the layouts that fit"
+                f"the weights need {count} x {_size(report.weight_bytes)} as {report.held_as} on a GPU that "
+                f"has {_size(free)} free; `kvbaton check {settings.model}` lists the layouts that fit"
             )
 
 

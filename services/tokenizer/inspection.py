@@ -12,7 +12,11 @@ from .tool_parsers.registry import TOOL_PARSERS
 
 def inspect(settings: TokenizerSettings, checkpoint: Checkpoint, *, needs_tokenizer: bool) -> dict[str, str]:
     """Lines to show, by their labels. Refuses what start-up would."""
-    if not (needs_tokenizer or any(checkpoint.folder.glob("tokenizer.*"))):
+    if not (
+        needs_tokenizer
+        or any(checkpoint.folder.glob("*token*.model"))
+        or (checkpoint.folder / "tokenizer.json").is_file()
+    ):
         return {"parsers": "unknown, since the folder has no tokenizer"}
     model = load_model(settings, checkpoint)
     if settings.skip_tokenizer or not checkpoint.generates:

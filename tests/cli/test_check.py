@@ -127,5 +127,5 @@ def test_serve_refuses_before_it_downloads_weights(hub, tmp_path):  # noqa: F811
 def test_weights_that_cannot_fit_are_not_downloaded(test_data, monkeypatch):
     monkeypatch.setattr(command, "free_gpu_memory", lambda: [80_000])
     settings = ServeSettings(model=str(test_data / "configs/Qwen--Qwen3-32B"))
-    with pytest.raises(StartupError, match="need 2 x 61.0 GiB as bfloat16 on a GPU that has 78.1 GiB free"):
+    with pytest.raises(StartupError, match=r"need 2 x 61\.0 GiB as bfloat16 on a GPU that has 78\.1 GiB"):
         command.before_download(settings, open_checkpoint(settings, weights=False))

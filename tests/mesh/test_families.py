@@ -16,7 +16,13 @@ from tests.tiny_models import save_tiny_model
 from tests.worker.models.test_families import MODELS
 from tests.worker.runner.driving import random_tokens
 
-OURS = {"mistral": "window", "gemma3": "window", "qwen3_moe": "full", "deepseek_v3": "latent"}
+OURS = {
+    "mistral": "window",
+    "gemma3": "window",
+    "qwen3_moe": "full",
+    "deepseek_v3": "latent",
+    "deepseek_v32": "latent",
+}
 FAMILIES = {
     **{
         name: (partial(save_tiny_model, family=MODELS[name][0], **MODELS[name][1]), kind)

@@ -21,6 +21,7 @@ from tests.mesh.test_ranks import replace
 from tests.mesh.test_speculation import ALWAYS, DRAFTS, usage
 from tests.tiny_drafts import save_mtp, save_speculator
 from tests.tiny_models import save_tiny_model
+from tests.worker.models.test_families import MODELS
 from tests.worker.runner import driving
 from tests.worker.runner.driving import DEVICES, imitate_graphs
 
@@ -45,7 +46,13 @@ SPECULATORS = {
 
 
 def with_head(folder, family):
-    return save_mtp(folder, FAMILIES[family][0](folder, vocab_size=VOCABULARY))
+    kind, config = MODELS.get(family, (family, None))
+    save = (
+        partial(save_tiny_model, family=kind, num_nextn_predict_layers=1, **config)
+        if config
+        else FAMILIES[family][0]
+    )
+    return save_mtp(folder, save(folder, vocab_size=VOCABULARY))
 
 
 def ask(prompt, length=24, **options):
@@ -94,7 +101,7 @@ def assert_some_accepted(before):
     assert 0 < accepted < drafts
 
 
-@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_5_moe", "qwen3_next", "deepseek_v3"])
+@pytest.mark.parametrize("family", ["qwen3_5", "qwen3_next", "deepseek_v3", "glm4_moe", "deepseek_v32"])
 async def test_an_mtp_head_drafts_as_its_reference_cold_and_on_a_hit(real, tmp_path, proposals, family):
     reference = with_head(tmp_path, family)
     await real.serve(tmp_path, "p1", "d1", speculate="MTP", **ALWAYS)

@@ -46,11 +46,18 @@ class AttentionBackend(ABC):
 
     @abstractmethod
     def attend_mla(
-        self, queries: Tensor, up: UpProjection, pool: Tensor, layer: int, batch: Batch, scale: float
+        self,
+        queries: Tensor,
+        up: UpProjection,
+        pool: Tensor,
+        layer: int,
+        batch: Batch,
+        scale: float,
+        chosen: Tensor | None,
     ) -> Tensor:
         """Multi-head latent attention. Returns contiguous [tokens, heads, value dim]. See mla_ref.py.
 
-        queries: [tokens, heads, key dim + rope dim], strided.
+        queries: [tokens, heads, key dim + rope dim], strided. chosen: the positions from an indexer, if there is one.
         """
 
     @abstractmethod

@@ -46,10 +46,17 @@ class _TiledBackend(AttentionBackend):
         return self._paged.attend(queries, pool, layer, batch, scale, window)
 
     def attend_mla(
-        self, queries: Tensor, up: UpProjection, pool: Tensor, layer: int, batch: Batch, scale: float
+        self,
+        queries: Tensor,
+        up: UpProjection,
+        pool: Tensor,
+        layer: int,
+        batch: Batch,
+        scale: float,
+        chosen: Tensor | None,
     ) -> Tensor:
         plain, rotary = queries.tensor_split([up.key_dim], 2)
-        return up.values(self._mla.attend(up.absorb(plain), rotary, pool, layer, batch, scale))
+        return up.values(self._mla.attend(up.absorb(plain), rotary, pool, layer, batch, scale, chosen))
 
     def attend_sparse(
         self,
@@ -87,12 +94,19 @@ class TritonBackend(_TiledBackend):
     _expanded = cached_property(lambda self: self._import("mla_expanded"))
 
     def attend_mla(
-        self, queries: Tensor, up: UpProjection, pool: Tensor, layer: int, batch: Batch, scale: float
+        self,
+        queries: Tensor,
+        up: UpProjection,
+        pool: Tensor,
+        layer: int,
+        batch: Batch,
+        scale: float,
+        chosen: Tensor | None,
     ) -> Tensor:
-        if not self._expanded.suits(queries, up, pool, batch):
-            return super().attend_mla(queries, up, pool, layer, batch, scale)
+        if chosen is not None or not self._expanded.suits(queries, up, pool, batch):
+            return super().attend_mla(queries, up, pool, layer, batch, scale, chosen)
         plan = batch.shared(self._expanded.plan, self._expanded.workspace_pages(batch, pool.shape[4]))
-        out = super().attend_mla(queries, up, pool, layer, plan.absorbed, scale)
+        out = super().attend_mla(queries, up, pool, layer, plan.absorbed, scale, None)
         self._expanded.attend(queries, up, pool, layer, plan, scale, out)
         return out
 

@@ -1,6 +1,7 @@
 """MLA in its absorbed form. All heads share the cached latent, so a block of queries is made of heads."""
 
 import math
+from dataclasses import replace
 from typing import Any
 
 import triton
@@ -13,7 +14,7 @@ from .launch import await_inputs, early_start, is_hopper
 from .mla_ref import LatentRope
 from .operands import Batch
 from .splits import Partials, Splitting, decode_grid, find_split, list_splits, merge_splits, padded_rows
-from .tiles import TILE_TOKENS
+from .tiles import TILE_TOKENS, TileMetadata
 
 # Measured on an H200 with a 16-bit latent of 512.
 BLOCKS = {"few heads": Blocks(16, 32, 4, 3, 6), "many": Blocks(64, 32, 8, 3, 6)}
@@ -26,9 +27,10 @@ _HEADS_AT_ONCE = 16
 def rotate_and_store(
     rotary: Tensor, compressed: Tensor, rope: LatentRope, pool: Tensor, layer: int, batch: Batch
 ) -> None:
-    (tokens, heads, rope_dim), rank = rotary.shape, len(rope.norm.weight)
+    (tokens, heads, rope_dim), rank = rotary.shape, compressed.shape[1] - rotary.shape[2]
+    gain, eps = rope.norm[:2] if rope.norm else (None, 0.0)
     _rotate_and_store[(tokens, triton.cdiv(heads, _HEADS_AT_ONCE) + 1)](
-        rotary, compressed, rope.rotations, rope.norm.weight, rope.norm.eps, pool,
+        rotary, compressed, rope.rotations, gain, eps, pool,
         batch.positions, batch.slots, batch.page_table, batch.page_table.shape[1], layer,
         *rotary.stride()[:2], compressed.stride(0), pool.stride(0), pool.shape[4], heads, _HEADS_AT_ONCE,
         rank, _width(rank), rope_dim, triton.next_power_of_2(rope_dim // 2), rope.interleaved,
@@ -36,7 +38,15 @@ def rotate_and_store(
     )  # fmt: skip
 
 
-def attend(absorbed: Tensor, rotary: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float) -> Tensor:
+def attend(
+    absorbed: Tensor,
+    rotary: Tensor,
+    pool: Tensor,
+    layer: int,
+    batch: Batch,
+    scale: float,
+    chosen: Tensor | None = None,
+) -> Tensor:
     (_, heads, rank), rope_dim = absorbed.shape, rotary.shape[2]
     out, scale = absorbed.new_empty(absorbed.shape), math.log2(math.e) * scale
 
@@ -50,12 +60,26 @@ def attend(absorbed: Tensor, rotary: Tensor, pool: Tensor, layer: int, batch: Ba
         )  # fmt: skip
 
     tuned = is_hopper(pool.device) and pool.itemsize == 2 and rank <= 512 and rope_dim <= 64
+    kind, count = "few heads" if heads <= 32 else "many", 0 if chosen is None else chosen.shape[1]
+    beyond = None
+    if count:
+        batch, beyond = batch.shared(within_choice, count)
     if rows := len(lengths := batch.lengths):
-        kind = "few heads" if heads <= 32 else "many"
         block, splitting = BLOCKS[kind] if tuned else _FALLBACK, SPLITTINGS[kind]
         partials = Partials.empty(lengths, heads, rank, splitting, out.dtype)
         grid = decode_grid(lengths, splitting, triton.cdiv(heads, block.queries), block.programs)
-        launch(_decode, grid, block, lengths, rows, *partials, padded_rows(lengths), *splitting[:3])
+        launch(
+            _decode,
+            grid,
+            block,
+            chosen,
+            count,
+            lengths,
+            rows,
+            *partials,
+            padded_rows(lengths),
+            *splitting[:3],
+        )
         merge_splits(partials, lengths, splitting, out)
     # Prefill runs second, because padded decode rows may write over its first tokens.
     if (tiles := len(batch.metadata.tiles)) and hopper.suits(absorbed, rotary, pool):
@@ -64,7 +88,22 @@ def attend(absorbed: Tensor, rotary: Tensor, pool: Tensor, layer: int, batch: Ba
         block = BLOCKS["many"] if tuned else _FALLBACK
         grid = TILE_TOKENS * heads // block.queries, tiles
         launch(_prefill, grid, block, batch.positions, batch.metadata.tiles, out)
+    if tiles and count:
+        block = BLOCKS[kind] if tuned else _FALLBACK
+        grid = triton.cdiv(heads, block.queries), TILE_TOKENS, tiles
+        launch(_prefill_chosen, grid, block, chosen, count, batch.positions, beyond, out)
     return out
+
+
+def within_choice(batch: Batch, count: int) -> tuple[Batch, Tensor]:
+    """The batch with only the tiles whose contexts are chosen whole, and the other tiles.
+
+    Its lengths count chosen positions.
+    """
+    tiles = batch.metadata.tiles
+    whole = (batch.positions[tiles[:, 0]] + tiles[:, 1] <= count)[:, None]
+    within = replace(batch, lengths=batch.lengths.clamp(max=count), metadata=TileMetadata(tiles * whole))
+    return within, tiles * ~whole
 
 
 def _width(size: int) -> int:
@@ -92,8 +131,10 @@ def _rotate_and_store(
         source, dims = compressed + token * COMPRESSED_STRIDE, tl.arange(0, RANK_BLOCK)
         target = pool + page * PAGE_STRIDE + (layer * PAGE + position % PAGE) * (RANK + ROPE_DIM)
         latent = tl.load(source + dims, dims < RANK, 0.0).to(tl.float32)
-        latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + eps)
-        tl.store(target + dims, latent * tl.load(gain + dims, dims < RANK).to(tl.float32), dims < RANK)
+        if gain is not None:
+            latent *= tl.rsqrt(tl.sum(latent * latent) / RANK + eps)
+            latent *= tl.load(gain + dims, dims < RANK).to(tl.float32)
+        tl.store(target + dims, latent, dims < RANK)
         _rotate(source + RANK + lows, target + RANK + lows, pairs < HALF, cos, sin, APART)
     else:
         head = ((tl.program_id(1) - 1) * AT_ONCE + tl.arange(0, AT_ONCE))[:, None]
@@ -118,6 +159,7 @@ def _decode(
     token_stride: int, head_stride: int, ROTARY_STRIDE: tl.constexpr, ROTARY_HEAD_STRIDE: tl.constexpr,
     HEADS: tl.constexpr, RANK: tl.constexpr, RANK_BLOCK: tl.constexpr, ROPE_DIM: tl.constexpr,
     ROPE_BLOCK: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    chosen: tl.tensor, COUNT: tl.constexpr,
     lengths: tl.tensor, rows: int, partials: tl.tensor, weights: tl.tensor, ROWS: tl.constexpr,
     SIZE: tl.constexpr, FEW: tl.constexpr, MOST: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -132,7 +174,7 @@ def _decode(
         found, weight = _scan(
             absorbed + row * token_stride + head.to(tl.int64) * head_stride,
             rotary + row * ROTARY_STRIDE + head * ROTARY_HEAD_STRIDE,
-            real, stop - 1, pool, pages, layer, first, stop, scale,
+            real, stop - 1, pool, pages, layer, first, stop, scale, chosen, row * COUNT,
             RANK, RANK_BLOCK, ROPE_DIM, ROPE_BLOCK, PAGE, PAGE_STRIDE, KEYS,
         )  # fmt: skip
         part = (row * HEADS + head) * MOST + split
@@ -164,22 +206,48 @@ def _prefill(
     found, _ = _scan(
         absorbed + tokens * token_stride + head * head_stride,
         rotary + tokens * ROTARY_STRIDE + head * ROTARY_HEAD_STRIDE,
-        real, own, pool, pages, layer, 0, stop, scale,
+        real, own, pool, pages, layer, 0, stop, scale, None, 0,
         RANK, RANK_BLOCK, ROPE_DIM, ROPE_BLOCK, PAGE, PAGE_STRIDE, KEYS,
     )  # fmt: skip
     tl.store(out + (tokens * HEADS + head)[:, None] * RANK + dims, found, real & (dims < RANK))
 
 
+@triton.jit(do_not_specialize=["table_width", "layer"])
+def _prefill_chosen(
+    absorbed: tl.tensor, rotary: tl.tensor, pool: tl.tensor, slots: tl.tensor,
+    table: tl.tensor, table_width: int, layer: int, scale: float,
+    token_stride: int, head_stride: int, ROTARY_STRIDE: tl.constexpr, ROTARY_HEAD_STRIDE: tl.constexpr,
+    HEADS: tl.constexpr, RANK: tl.constexpr, RANK_BLOCK: tl.constexpr, ROPE_DIM: tl.constexpr,
+    ROPE_BLOCK: tl.constexpr, PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, QUERIES: tl.constexpr, KEYS: tl.constexpr,
+    chosen: tl.tensor, COUNT: tl.constexpr, positions: tl.tensor, tiles: tl.tensor, out: tl.tensor, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    """One program: some of the heads of one token of a tile, since no two tokens choose alike."""
+    await_inputs(EARLY)
+    if tl.program_id(1) >= tl.load(tiles + 2 * tl.program_id(2) + 1):
+        return
+    token = (tl.load(tiles + 2 * tl.program_id(2)) + tl.program_id(1)).to(tl.int64)
+    head, dims = tl.program_id(0) * QUERIES + tl.arange(0, QUERIES), tl.arange(0, RANK_BLOCK)[None, :]
+    real, stop = (head < HEADS)[:, None], tl.minimum(tl.load(positions + token) + 1, COUNT)
+    found, _ = _scan(
+        absorbed + token * token_stride + head.to(tl.int64) * head_stride,
+        rotary + token * ROTARY_STRIDE + head * ROTARY_HEAD_STRIDE,
+        real, stop - 1, pool, table + tl.load(slots + token) * table_width, layer, 0, stop, scale,
+        chosen, token * COUNT, RANK, RANK_BLOCK, ROPE_DIM, ROPE_BLOCK, PAGE, PAGE_STRIDE, KEYS,
+    )  # fmt: skip
+    tl.store(out + (token * HEADS + head)[:, None] * RANK + dims, found, real & (dims < RANK))
+
+
 @triton.jit
 def _scan(
     absorbed: tl.tensor, rotary: tl.tensor, real: tl.tensor, own: tl.tensor, pool: tl.tensor, pages: tl.tensor,
-    layer: int, first: tl.tensor, stop: tl.tensor, scale: float,
+    layer: int, first: tl.tensor, stop: tl.tensor, scale: float, chosen: tl.tensor, list_at: tl.tensor,
     RANK: tl.constexpr, RANK_BLOCK: tl.constexpr, ROPE_DIM: tl.constexpr, ROPE_BLOCK: tl.constexpr,
     PAGE: tl.constexpr, PAGE_STRIDE: tl.constexpr, KEYS: tl.constexpr,
 ) -> tl.tuple:  # fmt: skip
     """Attend to the positions from `first` to `stop`. Returns the latents' means, and their weights' logarithms.
 
     absorbed, rotary: [queries], pointers to the two parts of each query. `own` has the queries' positions.
+    With `chosen`, all of these count within the list of positions that starts at `list_at`.
     """
     DIM: tl.constexpr = RANK + ROPE_DIM
     dims, rope_dim = tl.arange(0, RANK_BLOCK)[None, :], tl.arange(0, ROPE_BLOCK)[None, :]
@@ -189,6 +257,8 @@ def _scan(
     for begin in range(first, stop, KEYS):
         at = begin + tl.arange(0, KEYS)
         read = tl.minimum(at, stop - 1)  # stale bytes may be NaN, which a weight of 0 would not hide
+        if chosen is not None:
+            read = tl.load(chosen + list_at + read)
         page = tl.load(pages + read // PAGE).to(tl.int64)
         where = pool + (page * PAGE_STRIDE + (layer * PAGE + read % PAGE) * DIM)[:, None]
         latents = load_heads(where + dims, dims, RANK)

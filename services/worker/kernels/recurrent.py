@@ -42,13 +42,13 @@ def recur(mixed: Tensor, projected: Tensor, layer: Recurrence, matrices: StateRo
     return out
 
 
-def gated_norm(found: Tensor, projected: Tensor, layer: Recurrence, norm: Norm) -> Tensor:
-    sizes, width, out = layer.sizes, len(norm.weight), torch.empty_like(found)
+def gated_norm(found: Tensor, projected: Tensor, layer: Recurrence, norm: Norm, width: int) -> Tensor:
+    sizes, out = layer.sizes, torch.empty_like(found)
     run = triton.next_power_of_2(width)
     runs = math.gcd(sizes.values // width, max(1, _NORM_VALUES // run))
     _gated_norm[(len(found), sizes.values // (runs * width))](
         found, projected, layer.columns.gates, norm.weight, norm.eps, out,
-        projected.stride(0), sizes.values, width, run, runs, sizes.delta,
+        projected.stride(0), sizes.values, len(norm.weight), width, run, runs, sizes.delta,
         num_warps=min(max(runs * run // 256, 1), 16), **early_start(found.device),
     )  # fmt: skip
     return out
@@ -111,13 +111,13 @@ def _step(
 @triton.jit
 def _gated_norm(
     found: tl.tensor, projected: tl.tensor, gate_columns: tl.tensor, weight: tl.tensor, eps: float,
-    out: tl.tensor, STRIDE: tl.constexpr, VALUES: tl.constexpr, WIDTH: tl.constexpr, RUN: tl.constexpr,
-    RUNS: tl.constexpr, GATE_LAST: tl.constexpr, EARLY: tl.constexpr,
+    out: tl.tensor, STRIDE: tl.constexpr, VALUES: tl.constexpr, GAINS: tl.constexpr, WIDTH: tl.constexpr,
+    RUN: tl.constexpr, RUNS: tl.constexpr, GATE_LAST: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     token, flat = tl.program_id(0).to(tl.int64), tl.arange(0, RUNS * RUN)
     real = flat % RUN < WIDTH
     values = (tl.program_id(1) * RUNS + flat // RUN) * WIDTH + flat % RUN
-    gain = tl.load(weight + flat % RUN, real, 0.0).to(tl.float32)
+    gain = tl.load(weight + values % GAINS, real, 0.0).to(tl.float32)
     columns = columns_of(gate_columns, values, VALUES)
     await_inputs(EARLY)
     gate = tl.load(projected + token * STRIDE + columns, real, 0.0).to(tl.float32)

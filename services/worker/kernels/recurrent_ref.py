@@ -47,15 +47,15 @@ def recur(mixed: Tensor, projected: Tensor, layer: Recurrence, matrices: StateRo
     return out.flatten(1).to(mixed.dtype)
 
 
-def gated_norm(found: Tensor, projected: Tensor, layer: Recurrence, norm: Norm) -> Tensor:
-    """Norm each run of the weight's width. A delta net gates after that, and Mamba2 before.
+def gated_norm(found: Tensor, projected: Tensor, layer: Recurrence, norm: Norm, width: int) -> Tensor:
+    """Norm each run of this width. A delta net gates after that, and Mamba2 before. A short weight repeats.
 
     found: what `recur` returned. Returns [tokens, values].
     """
-    runs = (len(found), -1, len(norm.weight))
+    runs = (len(found), -1, width)
     gates = F.silu(projected.index_select(1, layer.columns.gates).float()).view(runs)
     x = found.float().view(runs) * (1 if layer.sizes.delta else gates)
-    x = x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * norm.weight
+    x = x * (x.square().mean(-1, keepdim=True) + norm.eps).rsqrt() * norm.weight.view(-1, width)
     return (x * gates if layer.sizes.delta else x).flatten(1).to(found.dtype)
 
 

@@ -27,12 +27,15 @@ class Attention:
         inputs: int | None = None,
         whole_groups: bool = False,
         label: str = "",
+        module: str = "self_attn",
+        fused: str | None = None,
     ) -> None:
         """`name` is the layer's. `rotations` may cover only the start of a head; None is no rope.
 
         gated: `q_proj` gives each head's query and then its gate, whose sigmoid multiplies the output.
         whole_groups: TP ranks that replicate a KV head each attend with all of its query heads, then keep their own.
         label: a prefix for its KV cache's name, so that a draft's layer differs from the target's.
+        module: the block's name within the layer. fused: one matrix that holds the three projections.
         """
         heads, kv_heads = ctx.count("num_attention_heads"), ctx.count("num_key_value_heads")
         if heads % kv_heads:
@@ -46,18 +49,20 @@ class Attention:
         self.kernels, self.backend, self.dim = ctx.kernels, ctx.attention, ctx.head_dim()
         self.scale = self.dim**-0.5 if scale is None else float(scale)
         query_norm, key_norm = (
-            ctx.norm(f"{name}self_attn.{part}", self.dim) if qk_norm else None
-            for part in ("q_norm", "k_norm")
+            ctx.norm(f"{name}{module}.{part}", self.dim) if qk_norm else None for part in ("q_norm", "k_norm")
         )
         self.rope = Rope(rotations, query_norm, key_norm, gated, ctx.mrope_axes(rotations))
         queries, keys = heads * self.dim, kv_heads * self.dim
-        qkv = {"self_attn.q_proj": queries * (1 + gated), "self_attn.k_proj": keys, "self_attn.v_proj": keys}
+        qkv = {"q_proj": queries * (1 + gated), "k_proj": keys, "v_proj": keys}
         runs = scaled(query_heads, self.dim * (1 + gated)), *[scaled(self.own_kv, self.dim)] * 2
         rows: dict[str, tuple[range, ...]] = {part: (run,) for part, run in zip(qkv, runs, strict=True)}
-        self.qkv = ctx.linear(name, qkv, inputs or ctx.hidden, qkv_bias, rows)
-        self.out = ctx.linear(
-            name, {"self_attn.o_proj": ctx.hidden}, queries, out_bias, columns=scaled(own, self.dim)
-        )
+        if fused:
+            starts = 0, qkv["q_proj"], qkv["q_proj"] + keys
+            rows = {fused: tuple(scaled(run, 1, start) for run, start in zip(runs, starts, strict=True))}
+            qkv = {fused: sum(qkv.values())}
+        block = f"{name}{module}."
+        self.qkv = ctx.linear(block, qkv, inputs or ctx.hidden, qkv_bias, rows)
+        self.out = ctx.linear(block, {"o_proj": ctx.hidden}, queries, out_bias, columns=scaled(own, self.dim))
         self._kept = None if query_heads == own else scaled(own, self.dim, -query_heads.start * self.dim)
         covers = window >= ctx.checkpoint.context_length
         self.kv = ctx.kv_layout.kv(label + name, self.own_kv, self.dim, window=0 if covers else window)

@@ -45,21 +45,28 @@ class MlpBlock(Protocol):
 
 
 class Layer(NamedTuple):
-    """One decoder layer."""
+    """One decoder layer. In some families it has only one of the two blocks."""
 
     attention_residual: Residual
-    attention: AttentionBlock
+    attention: AttentionBlock | None
     mlp_residual: Residual
-    mlp: MlpBlock
+    mlp: MlpBlock | None
 
-    def finish(
-        self, ctx: BuildContext, x: Tensor, attended: Tensor, lora: LoraBatch | None, kept: Tensor | None
+    def forward(
+        self, ctx: BuildContext, x: Tensor, batch: Batch, kept: Tensor | None, attended: Tensor | None = None
     ) -> Tensor:
-        """All that follows `attention.forward`, in place, or on a copy of only the tokens that are `kept`."""
-        if kept is not None:
-            x, attended = x.index_select(0, kept), attended.index_select(0, kept)
-        self.attention_residual.add(ctx, x, attended, self.attention.out, lora)
-        self.mlp.add(x, self.mlp_residual, lora)
+        """In place, or once the KV is stored, on a copy of only the tokens that are `kept`.
+
+        attended: what `attention.forward` would return, if the caller has computed it.
+        """
+        if self.attention and attended is None:
+            attended = self.attention.forward(x, self.attention_residual.before, batch)
+        x = x if kept is None else x.index_select(0, kept)
+        if self.attention and attended is not None:
+            attended = attended if kept is None else attended.index_select(0, kept)
+            self.attention_residual.add(ctx, x, attended, self.attention.out, batch.lora)
+        if self.mlp:
+            self.mlp.add(x, self.mlp_residual, batch.lora)
         return x
 
 

@@ -18,7 +18,7 @@ from ..model_loader.sharded_loader import Loader, module_shards, weight_shards
 from .linear import ExpertLinear, Linear
 from .rotary import mrope_axes, rotations, uses_long_factors
 
-_ROOTS = "model.", "model.text_model.", "model.language_model.", "language_model.model.", ""
+_ROOTS = "model.", "model.text_model.", "model.language_model.", "language_model.model.", "backbone.", ""
 
 
 class BuildContext:
@@ -123,7 +123,13 @@ class BuildContext:
         return self._axes[pairs]
 
     def windows(self) -> list[int]:
-        """Each layer's sliding window, by `layer_types` and `sliding_window`; 0 is full attention."""
+        """Each layer's sliding window, by `layer_types` and `sliding_window`; 0 is full attention.
+
+        Without `layer_types`, a window applies to every layer.
+        """
+        if not getattr(self.config, "layer_types", None):
+            window = 0 if self.config.sliding_window is None else self.count("sliding_window")
+            return [window] * self.count("num_hidden_layers")
         kinds = self.layer_types("full_attention", "sliding_attention")
         return [self.count("sliding_window") if kind == "sliding_attention" else 0 for kind in kinds]
 

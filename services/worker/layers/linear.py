@@ -61,7 +61,8 @@ class ExpertLinear(_LinearBase):
         """name: that of `transformers`' fused parameter. shard: of that parameter, [experts, outputs, inputs]."""
         super().__init__(method, weights)
         self.name, self.shard = name, shard
-        self._first = name.endswith("gate_up_proj")  # it takes a row for each token, and gates its output
+        self._first = name.endswith("up_proj")  # it takes a row for each token
+        self._gated = name.endswith("gate_up_proj")
 
     def needs_experts(self, lora: LoraBatch | None) -> bool:
         """Whether `Routes.experts` must be filled in: to find each pair's adapter, or its order of inputs."""
@@ -71,7 +72,7 @@ class ExpertLinear(_LinearBase):
         """Returns a row for each (token, expert) pair."""
         first = self._first
         if lora is None or self.lora is None:
-            return self.method.apply_experts(x, self.weights, routes, per_token=first, gated=first)
+            return self.method.apply_experts(x, self.weights, routes, per_token=first, gated=self._gated)
         out = self.method.apply_experts(x, self.weights, routes, per_token=first, gated=False)
         self._lora_kernels.add_expert_lora(out, x, self.lora, lora, routes, first)
-        return self._kernels.gate(out) if first else out
+        return self._kernels.gate(out) if self._gated else out

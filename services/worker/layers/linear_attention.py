@@ -62,6 +62,7 @@ class LinearAttention:
         *,
         filter_bias: bool = False,
         out_bias: bool = False,
+        norm_by_group: bool = False,
     ) -> None:
         """`name` is the block's. `columns` describes the outputs of `inputs`."""
         loader, whole, sizes = ctx.loader, local.whole, local.sizes
@@ -84,7 +85,9 @@ class LinearAttention:
             step_bias=by_head("dt_bias"),
             skip=None if sizes.delta else by_head("D"),
         )
-        # Granite norms all heads together, however many groups it has.
+        self._norm_spans_ranks = not (sizes.delta or norm_by_group) and ctx.ranks.sizes.tp > 1
+        groups = sizes.groups if norm_by_group else 1
+        self._norm_width = sizes.value_dim if sizes.delta else sizes.values // groups
         width, run = (
             (whole.value_dim, range(whole.value_dim)) if sizes.delta else (whole.values, local.values)
         )
@@ -106,8 +109,8 @@ class LinearAttention:
         layer, projected = self.recurrence, self._inputs(x, batch.lora, norm)
         states = self.conv_state.operands(batch), self.ssm_state.operands(batch)
         out = self._backend.attend_linear(projected, layer, *states, batch)
-        if layer.sizes.delta or self._ranks.sizes.tp == 1:
-            return self._gated_norm(out, projected, layer, self._norm)
+        if not self._norm_spans_ranks:
+            return self._gated_norm(out, projected, layer, self._norm, self._norm_width)
         gated = out.float() * F.silu(projected.index_select(1, layer.columns.gates).float())
         squares = self._ranks.all_reduce_tp(gated.square().mean(1, keepdim=True)) / self._ranks.sizes.tp
         return (gated * (squares + self._norm.eps).rsqrt() * self._norm.weight).to(out.dtype)
@@ -150,11 +153,13 @@ def _by_key_head(local: LocalHeads, common: int, of_head: int) -> tuple[range, .
     return range(start, start + common), *stretches
 
 
-def mamba2(ctx: BuildContext, name: str) -> LinearAttention:
-    """`name` is the layer's."""
-    name, local, config = f"{name}mamba.", _local_heads(ctx, False, _MAMBA_FIELDS), ctx.config
+def mamba2(ctx: BuildContext, name: str, *, norm_by_group: bool = False) -> LinearAttention:
+    """`name` is the block's. Its norm takes all heads together, or each group of them."""
+    local, config = _local_heads(ctx, False, _MAMBA_FIELDS), ctx.config
+    if norm_by_group:
+        ctx.ranks.heads(local.whole.groups, "groups of recurrent heads")
     # `transformers` applies any other limit in prefill only, so results would depend on the chunks.
-    ctx.require("time_step_limit", (0.0, math.inf), None)
+    ctx.require("time_step_limit", (0.0, math.inf), [0.0, math.inf], None)
     whole, sizes = local.whole, local.sizes
     widths, before_steps = (sizes.values, sizes.channels, sizes.heads), whole.values + whole.channels
     gates, channels, steps = _split(ctx, torch.arange(sum(widths)), *widths)
@@ -171,6 +176,7 @@ def mamba2(ctx: BuildContext, name: str) -> LinearAttention:
         columns,
         filter_bias=bool(config.mamba_conv_bias),
         out_bias=bool(config.mamba_proj_bias),
+        norm_by_group=norm_by_group,
     )
 
 

@@ -9,6 +9,7 @@ from ..kernels.mla_ref import LatentRope
 from ..kernels.mla_up import UpProjection
 from ..kernels.operands import Batch, Norm
 from .build_context import BuildContext
+from .indexer import Indexer, SharedIndexer
 
 _INNER_EPS = 1e-6  # of the norms within the block, whatever the config's is
 
@@ -16,8 +17,9 @@ _INNER_EPS = 1e-6  # of the norms within the block, whatever the config's is
 class MLAttention:
     """All heads share one cached latent for each token, from which `kv_b_proj` makes their keys and values."""
 
-    def __init__(self, ctx: BuildContext, name: str) -> None:
+    def __init__(self, ctx: BuildContext, name: str, indexer: Indexer | SharedIndexer | None = None) -> None:
         """`name` is the layer's."""
+        self._indexer = indexer
         ctx.require("attention_bias", False)
         config, loader, name = ctx.config, ctx.loader, f"{name}self_attn."
         self._backend, self._rotate_and_store = ctx.attention, ctx.pair("mla").rotate_and_store
@@ -41,7 +43,9 @@ class MLAttention:
         self._widths = [query_rank, rank + rope_dim]
         self._down = ctx.linear(name, first | {"kv_a_proj_with_mqa": rank + rope_dim}, ctx.hidden, rows=rows)
         self._rope = LatentRope(
-            ctx.rotations(rope_dim), bool(config.rope_interleave), inner_norm("kv_a_layernorm", rank)
+            ctx.rotations(rope_dim),
+            bool(getattr(config, "rope_interleave", True)),
+            inner_norm("kv_a_layernorm", rank),
         )
         self._kv_up = ctx.unquantized_linear(
             f"{name}kv_b_proj", heads * (nope + values), rank, scaled(own, nope + values)
@@ -56,10 +60,13 @@ class MLAttention:
     def forward(self, x: Tensor, norm: Norm, batch: Batch) -> Tensor:
         lora, kv_lora = batch.lora, self._kv_up.lora
         queries, compressed = self._down(x, lora, norm).split(self._widths, 1)
+        chosen = None
         if self._query_up:
-            query_norm, query_up = self._query_up
-            queries = query_up(queries.contiguous(), lora, query_norm)
+            (query_norm, query_up), queries = self._query_up, queries.contiguous()
+            if self._indexer:
+                chosen = self._indexer.forward(x, norm, queries, query_norm, batch)
+            queries = query_up(queries, lora, query_norm)
         queries, cache = queries.unflatten(1, (self.heads, -1)), self.kv.operands(batch)
         self._rotate_and_store(queries[..., self._up.key_dim :], compressed, self._rope, *cache)
         up = self._up._replace(lora=(kv_lora, lora)) if lora and kv_lora else self._up
-        return self._backend.attend_mla(queries, up, *cache, self._scale).flatten(1)
+        return self._backend.attend_mla(queries, up, *cache, self._scale, chosen).flatten(1)

@@ -1,4 +1,4 @@
-"""The gated MLP."""
+"""The MLPs: gated, or with a squared ReLU."""
 
 from torch import Tensor
 
@@ -39,3 +39,19 @@ class GatedMlp:
     def partial_output(self, x: Tensor, norm: Norm, lora: LoraBatch | None) -> Tensor:
         """This TP rank's term of the output, for a shared expert."""
         return self._down(self._gate_up(x, lora, norm, self._gate), lora)
+
+
+class SquaredReluMlp:
+    """down(relu(up(x)) ** 2), with the intermediate width sharded over the TP ranks."""
+
+    def __init__(self, ctx: BuildContext, name: str, width: int) -> None:
+        """`name` is the block's."""
+        self._ctx, own = ctx, ctx.ranks.width(width)
+        self._up = ctx.linear(name, {"up_proj": width}, ctx.hidden, rows={"up_proj": (own,)})
+        self._down = ctx.linear(name, {"down_proj": ctx.hidden}, width, columns=own)
+
+    def add(self, x: Tensor, residual: Residual, lora: LoraBatch | None) -> None:
+        residual.add(self._ctx, x, self._up(x, lora, residual.before).relu_().square_(), self._down, lora)
+
+    def partial_output(self, x: Tensor, norm: Norm, lora: LoraBatch | None) -> Tensor:
+        return self._down(self._up(x, lora, norm).relu_().square_(), lora)

@@ -1,26 +1,31 @@
 """The mixture-of-experts block."""
 
+from typing import Any
+
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from kvbaton.errors import StartupError
 
 from ..distributed.weight_shard import WeightShard
-from ..kernels.experts_ref import Routing
+from ..kernels.experts_ref import Routes, Routing
 from ..kernels.lora_operands import LoraBatch
 from ..kernels.operands import Epilogue, Matrix, Norm
 from ..quantization.unquantized import UnquantizedMethod
 from .block import Residual
 from .build_context import BuildContext
 from .linear import ExpertLinear
-from .mlp import GatedMlp
+from .mlp import GatedMlp, SquaredReluMlp
 
 _ROUTERS = "gate.weight", "router.weight", "router.layer.weight"
 # The names under which checkpoints store all experts' matrices as one tensor.
 _FUSED = {
     "gate_up_proj": ("experts.gate_up_proj", "input_linear.weight"),
+    "up_proj": ("experts.up_proj",),
     "down_proj": ("experts.down_proj", "output_linear.weight"),
 }
+NUMBERED = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}  # Mixtral's names of an expert's modules
 
 
 class _Float32Method(UnquantizedMethod):
@@ -43,12 +48,14 @@ class MoE:
         width: int,
         routing: Routing,
         *,
-        shared: GatedMlp | None = None,
+        shared: GatedMlp | SquaredReluMlp | None = None,
         shared_gate: str | None = None,
+        squared_relu: bool = False,
     ) -> None:
         """`name` is the block's, as in "model.layers.0.mlp.". Every token also goes through the `shared` expert.
 
         shared_gate: the module within the block whose sigmoid weighs the shared expert.
+        squared_relu: the experts have that activation in place of a gate.
         """
         ctx.require("hidden_act", "silu", "swish")
         _check(routing, count)
@@ -58,11 +65,10 @@ class MoE:
         self.router = ctx.unquantized_linear(router.removesuffix(".weight"), count, hidden)
         if routing.bias is not None:
             self.router.method = _Float32Method(self.router.method.config, ctx.device)
-        self.gate_up = _load(
-            ctx, name, "gate_up_proj", WeightShard((count, 2 * width, hidden), 0, (self._local,))
-        )
-        self.down = _load(ctx, name, "down_proj", WeightShard((count, hidden, width), 0, (self._local,)))
-        self._shared = shared
+        inner, self._shared, self._squared_relu = self._expert_inputs(ctx), shared, squared_relu
+        first, outputs = ("up_proj", width) if squared_relu else ("gate_up_proj", 2 * width)
+        self.gate_up = _load(ctx, name, first, WeightShard((count, outputs, inner), 0, (self._local,)))
+        self.down = _load(ctx, name, "down_proj", WeightShard((count, inner, width), 0, (self._local,)))
         self._shared_gate = ctx.unquantized_linear(name + shared_gate, 1, hidden) if shared_gate else None
 
     def add(self, x: Tensor, residual: Residual, lora: LoraBatch | None) -> None:
@@ -85,16 +91,65 @@ class MoE:
             self.gate_up.needs_experts(lora) or self.down.needs_experts(lora),
         )
         routes = self._moe_kernels.route(normed, logits, self.routing, fused_gate, self._local, listed)
-        outputs = self.down(self.gate_up(normed, routes, lora), routes, lora)
-        self._moe_kernels.add_weighted(total, outputs, routes, shared, residual.scale)
+        self._add_experts(total, normed, routes, shared, residual.scale, lora)
         ranks.all_reduce_experts(total)
         if total is not x:
             x.copy_(total.unflatten(0, (ranks.sizes.dp, -1))[ranks.dp_rank])
+
+    def _expert_inputs(self, ctx: BuildContext) -> int:
+        return ctx.hidden
+
+    def _add_experts(
+        self,
+        total: Tensor,
+        x: Tensor,
+        routes: Routes,
+        shared: Tensor | None,
+        scale: float,
+        lora: LoraBatch | None,
+    ) -> None:
+        """Add this rank's term of the output to `total`."""
+        inner = self.gate_up(x, routes, lora)
+        outputs = self.down(inner.relu_().square_() if self._squared_relu else inner, routes, lora)
+        self._moe_kernels.add_weighted(total, outputs, routes, shared, scale)
 
     def _pad_to_all_ranks(self, x: Tensor) -> Tensor:
         """With zeros for the tokens of the other DP ranks."""
         before, after = self._ranks.dp_rank, self._ranks.sizes.dp - self._ranks.dp_rank - 1
         return F.pad(x, (0, 0, before * len(x), after * len(x)))
+
+
+class LatentMoE(MoE):
+    """Its routed experts work on a narrower projection of the hidden state. Every rank has both projections."""
+
+    def __init__(self, ctx: BuildContext, name: str, *arguments: Any, **options: Any) -> None:
+        super().__init__(ctx, name, *arguments, **options)
+        latent = self._expert_inputs(ctx)
+        self._narrow = ctx.linear(name, {"fc1_latent_proj": latent}, ctx.hidden)
+        self._widen = ctx.linear(name, {"fc2_latent_proj": ctx.hidden}, latent)
+
+    def _expert_inputs(self, ctx: BuildContext) -> int:
+        return ctx.count("moe_latent_size")
+
+    def _add_experts(
+        self,
+        total: Tensor,
+        x: Tensor,
+        routes: Routes,
+        shared: Tensor | None,
+        scale: float,
+        lora: LoraBatch | None,
+    ) -> None:
+        latent = self._narrow(x, lora)
+        super()._add_experts(mixed := torch.zeros_like(latent), latent, routes, None, 1.0, lora)
+        self._widen(mixed, lora, None, Epilogue(None, float(scale)), total)
+        if shared is not None:
+            total.add_(shared, alpha=scale)
+
+
+def stored_block(ctx: BuildContext, layer: str) -> str:
+    """The name of a layer's block, for the families whose checkpoints and `transformers` modules differ in it."""
+    return ctx.loader.stored(f"{layer}block_sparse_moe.", f"{layer}mlp.")
 
 
 def _load(ctx: BuildContext, block: str, projection: str, shard: WeightShard) -> ExpertLinear:
@@ -103,9 +158,11 @@ def _load(ctx: BuildContext, block: str, projection: str, shard: WeightShard) ->
     stored = ctx.loader.stored(*(block + each for each in (*_FUSED[projection], "experts.0.")))
     shards = {stored: shard}
     if stored.endswith("experts.0."):
-        kinds = projection.removesuffix("_proj").split("_")
+        kinds = [f"{kind}_proj" for kind in projection.removesuffix("_proj").split("_")]
+        if ctx.loader.stored(stored + kinds[0], f"{stored}w1.") != stored + kinds[0]:
+            kinds = [NUMBERED[kind] for kind in kinds]
         whole = WeightShard((outputs // len(kinds), inputs), 0, (range(outputs // len(kinds)),))
-        shards = {f"{block}experts.{expert}.{kind}_proj.weight": whole for expert in local for kind in kinds}
+        shards = {f"{block}experts.{expert}.{kind}.weight": whole for expert in local for kind in kinds}
     method, weights = ctx.loader.stack(shards, experts=len(local))
     ctx.linears.append(linear := ExpertLinear(method, weights, f"{block}experts.{projection}", shard))
     return linear

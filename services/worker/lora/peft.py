@@ -14,18 +14,21 @@ import torch
 from safetensors import SafetensorError, safe_open
 from torch import Tensor
 
+from ..layers.moe import NUMBERED
 from .peft_config import AdapterError, PeftConfig
 from .targets import LoraTargets, stacked_projections, target_key
 
 log = logging.getLogger(__name__)
 _TENSOR = re.compile(
-    r"base_model\.model\.(?P<module>(model\.(text_model\.|language_model\.)?|language_model\.model\.)?"
+    r"base_model\.model\.(?P<module>(model\.(text_model\.|language_model\.)?|language_model\.model\.|backbone\.)?"
     r"layers\.(?P<layer>\d+)\.[\w.]+)\.lora_(?P<side>[AB])\.weight"
 )
 _VISION_TOWER = re.compile(r"base_model\.model\.(model\.)?(vision_tower|visual|multi_modal_projector)\.")
-_ONE_EXPERT = re.compile(r"(?P<experts>.*\.experts)\.(?P<expert>\d+)\.(?P<projection>gate|up|down)_proj")
+_ONE_EXPERT = re.compile(
+    r"(?P<experts>.*\.experts)\.(?P<expert>\d+)\.(?P<projection>(gate|up|down)_proj|w[123])"
+)
 _ALL_EXPERTS = re.compile(r"(?P<experts>.*\.experts)(?P<inner>\.base_layer)?")
-_FUSED = "gate_up_proj", "down_proj"  # in the order in which PEFT wraps them
+_FUSED = "gate_up_proj", "up_proj", "down_proj"  # in the order in which PEFT wraps them; a model has two
 
 # A [rank, inputs] and B [outputs, rank], each after [experts] if it has them.
 Matrices = tuple[Tensor, Tensor]
@@ -90,7 +93,7 @@ def read_adapter(folder: Path, model: LoraTargets, dtype: torch.dtype) -> Adapte
         if target.expert is None:
             _add_once(adapter, target.key, matrices)
         else:
-            by_expert.setdefault(target.key, {})[target.expert, module.rpartition(".")[2]] = matrices
+            by_expert.setdefault(target.key, {})[target.expert, _projection(module)] = matrices
     for key, modules in by_expert.items():
         _add_once(adapter, key, _fuse(modules, stacked_projections(key), model.experts[key]))
     return Adapter(adapter, changes_tower)
@@ -114,7 +117,9 @@ def _resolve(module: str, layer: int, config: PeftConfig, model: LoraTargets) ->
             return _Target(key, parameter, True)
         return _Target(key, module, config.targets_module(module, layer))
     if match := _ONE_EXPERT.fullmatch(module):
-        parameter = f"{match['experts']}.{_FUSED[match['projection'] == 'down']}"
+        parameter = f"{match['experts']}.{_projection(module)}"
+        if target_key(parameter) not in model.experts:
+            parameter = f"{match['experts']}.gate_up_proj"
         if (key := target_key(parameter)) in model.experts and int(match["expert"]) < model.experts[key][0]:
             targeted = config.targets_module(module, layer) or config.targets_parameter(parameter)
             return _Target(key, module, targeted, int(match["expert"]))
@@ -123,12 +128,19 @@ def _resolve(module: str, layer: int, config: PeftConfig, model: LoraTargets) ->
     ) in model.experts:
         # The file does not name the parameter. PEFT nests a wrapper for each one that the config targets.
         wrapped = [name for each in _FUSED if config.targets_parameter(name := f"{match['experts']}.{each}")]
+        wrapped = [name for name in wrapped if target_key(name) in model.experts]
         if len(wrapped) <= (depth := bool(match["inner"])):
             raise AdapterError(
                 f"its target_parameters do not say which of the experts' weights {module} is for"
             )
         return _Target(target_key(wrapped[-1 - depth]), wrapped[-1 - depth], True)
     return None
+
+
+def _projection(module: str) -> str:
+    """Of one expert's module, by its usual name."""
+    name = module.rpartition(".")[2]
+    return next((usual for usual, numbered in NUMBERED.items() if numbered == name), name)
 
 
 def _check_complete(config: PeftConfig, model: LoraTargets, targets: dict[str, _Target]) -> None:
@@ -152,7 +164,9 @@ def _checked(
     dtype: torch.dtype,
 ) -> Matrices:
     rank, scale = config.rank_and_scale(target.name)
-    if model.data_parallel and (target.key in model.experts or target.key.endswith(".gate")):
+    if model.data_parallel and (
+        target.key in model.experts or target.key.endswith((".gate", "_latent_proj"))
+    ):
         raise AdapterError(f"its {module} cannot be adapted with a dp size above 1; a tp size would work")
     if target.key in model.modules:
         experts, (outputs, inputs) = 1, model.modules[target.key]

@@ -14,13 +14,13 @@ _EXPERT_SHARE, _EXPERT_BYTES = 1 / 16, 256 << 20
 
 
 def target_key(name: str) -> str:
-    """A name from "layers." on, with one spelling of the router, since checkpoints and adapters differ in both."""
-    return _ROUTER.sub(".gate", name[name.index("layers.") :])
+    """A name from "layers." on, with one spelling of the experts' block and router, of which there are several."""
+    return _ROUTER.sub(".gate", name[name.index("layers.") :]).replace(".block_sparse_moe.", ".mlp.")
 
 
 def stacked_projections(key: str) -> tuple[str, ...]:
     """The modules of one expert that a fused parameter holds, in the order of its outputs."""
-    return ("gate_proj", "up_proj") if key.endswith("gate_up_proj") else ("down_proj",)
+    return ("gate_proj", "up_proj") if key.endswith("gate_up_proj") else (key.rpartition(".")[2],)
 
 
 class LoraTargets(NamedTuple):

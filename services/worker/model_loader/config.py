@@ -22,6 +22,7 @@ _NETWORK_FIELDS = (
     *("num_experts_per_tok", "norm_topk_prob", "n_group", "topk_group", "routed_scaling_factor"),
     *("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling"),
     *("scale_emb", "scale_depth", "dim_model_base", "sparse_config", "time_step_limit"),
+    *("layer_norm_epsilon", "rotary_dim", "use_qk_norm", "index_topk", "indexer_types", "n_groups"),
     *("window_size", "spatial_merge_size"),
 )
 _LAYER_LISTS = ("fullatt_block_indexes", "deepstack_visual_indexes")  # likewise, of a vision tower

@@ -56,20 +56,29 @@ class Decoder:
 
     capturable = True
 
-    def __init__(self, ctx: BuildContext, layers: list[Layer], multipliers: Multipliers = _PLAIN) -> None:
+    def __init__(
+        self,
+        ctx: BuildContext,
+        layers: list[Layer],
+        multipliers: Multipliers = _PLAIN,
+        *,
+        embedding: str = "embed_tokens",
+        norm: str = "norm",
+    ) -> None:
+        """`embedding` and `norm` name those modules."""
         self.ctx, self.layers, self.hidden = ctx, layers, ctx.hidden
         self.depth = ctx.count("num_hidden_layers")
         self.own_layers = ctx.ranks.layers(self.depth)
         self.draft: Draft | None = None
         self._kernels, self._ranks, self._multipliers = ctx.kernels, ctx.ranks, multipliers
         self._vocabulary, last = VocabParallelEmbedding(ctx), ctx.ranks.last_stage
-        embedding = f"{ctx.root}embed_tokens.weight"
+        embedding = f"{ctx.root}{embedding}.weight"
         head = "language_model.lm_head.weight" if ctx.root.startswith("language_model.") else "lm_head.weight"
         tied = ctx.whole.tie_word_embeddings and ctx.loader.tie(head, embedding)
         if ctx.ranks.first_stage or (last and (tied or ctx.checkpoint.draft)):
             self._embedding = self._vocabulary.load(embedding)
         if last:
-            self._norm = ctx.norm(f"{ctx.root}norm")
+            self._norm = ctx.norm(ctx.root + norm)
         if last and (tied or ctx.checkpoint.generates):
             self._head = self._vocabulary.head(head, self._embedding if tied else None)
 
@@ -107,9 +116,8 @@ class Decoder:
         for index in layers:
             show_draft(index)
             layer = self.layers[index - self.own_layers.start]
-            attended = layer.attention.forward(x, layer.attention_residual.before, batch)
             kept = batch.last if drop_early and index == self.depth - 1 else None
-            x = layer.finish(self.ctx, x, attended, lora, kept)
+            x = layer.forward(self.ctx, x, batch, kept)
             for tokens, features in deepstack:
                 if index < features.shape[1]:
                     x[tokens] += features[:, index]

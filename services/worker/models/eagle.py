@@ -70,13 +70,10 @@ class Eagle(Draft):
         normed = kernels.rms_norm(states, self._state_norm)
         both = torch.cat([kernels.rms_norm(embedded, first.attention_residual.before), normed], 1)
         x = normed if self._normed_residual else states
+        attended = self._attention.forward_projected(self._attention.qkv(both), batch)
         for layer in self._layers:
-            if layer is first:
-                attended = self._attention.forward_projected(self._attention.qkv(both), batch)
-            else:
-                attended = layer.attention.forward(x, layer.attention_residual.before, batch)
             kept = batch.last if layer is self._layers[-1] and batch.has_prefill and not every else None
-            x = layer.finish(self._ctx, x, attended, None, kept)
+            x = layer.forward(self._ctx, x, batch, kept, attended if layer is first else None)
         return kernels.rms_norm(x, self._norm) if self._normed_output else x
 
     def predict(self, outputs: Tensor) -> Tensor:

@@ -67,12 +67,9 @@ class Mtp(Draft):
         return self._target.normed(aux_states[:, 1].contiguous())
 
     def forward(self, states: Tensor, embedded: Tensor, batch: Batch, *, every: bool = False) -> Tensor:
-        norm, layer = self._ctx.kernels.rms_norm, self._layer
+        norm = self._ctx.kernels.rms_norm
         x = self._projection(torch.cat([norm(embedded, self._token_norm), norm(states, self._state_norm)], 1))
-        attended = layer.attention.forward(x, layer.attention_residual.before, batch)
-        x = layer.finish(
-            self._ctx, x, attended, None, batch.last if batch.has_prefill and not every else None
-        )
+        x = self._layer.forward(self._ctx, x, batch, batch.last if batch.has_prefill and not every else None)
         return norm(x, self._output_norm)
 
     def predict(self, outputs: Tensor) -> Tensor:

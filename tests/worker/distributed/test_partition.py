@@ -21,7 +21,17 @@ from tests import tiny_hybrids
 from tests.tiny_minicpm import save_tiny_minicpm
 from tests.tiny_models import save_tied_model, save_tiny_model, save_tiny_vision_model
 from tests.worker.distributed.together import Together
-from tests.worker.models.test_families import DEEPSEEK, GEMMA, MOE, PLAINER
+from tests.worker.models.test_families import (
+    DEEPSEEK,
+    GEMMA,
+    HALF_ROPE,
+    INDEXED,
+    MIXTRAL,
+    MOE,
+    PHI,
+    PLAINER,
+    SHARING,
+)
 from tests.worker.runner.driving import Driver, check_logits, imitate_graphs, random_tokens
 
 BIASED = {"attention_bias": True, "mlp_bias": True, "tie_word_embeddings": True, "vocab_size": 321}
@@ -31,14 +41,18 @@ FAMILIES = {
     "gemma3": partial(save_tiny_model, family="gemma3_text", **GEMMA),
     "minicpm": save_tiny_minicpm,
     "qwen3_5": partial(tiny_hybrids.save_tiny, family="qwen3_5"),
+    "phi3": partial(save_tiny_model, family="phi3", **PHI),
     "qwen3_moe": partial(save_tiny_model, family="qwen3_moe", **MOE | {"num_experts": 8}),
     "fused experts": partial(save_tiny_model, family="qwen3_moe", fused=True, **MOE | {"num_experts": 4}),
     "deepseek_v3": partial(save_tiny_model, family="deepseek_v3", **DEEPSEEK),
     "plain queries": partial(save_tiny_model, family="deepseek_v3", **DEEPSEEK | PLAINER),
     "qwen3_next": partial(tiny_hybrids.save_tiny, family="qwen3_next"),
     "granite": partial(tiny_hybrids.save_tiny, family="granitemoehybrid"),
+    "minimax_m2": partial(save_tiny_model, family="minimax_m2", **MIXTRAL | HALF_ROPE),
+    "glm_moe_dsa": partial(save_tiny_model, family="glm_moe_dsa", **INDEXED | SHARING),
+    "nemotron_h": partial(tiny_hybrids.save_tiny, family="nemotron_h", moe_latent_size=32),
 }
-WITH_EXPERTS = list(FAMILIES)[5:]
+WITH_EXPERTS = list(FAMILIES)[6:]
 PROMPT, MORE = 90, 3
 
 

@@ -110,6 +110,8 @@ def test_both_forms_in_one_batch_equal_plain_attention(monkeypatch, heads, page_
     )
     operands = target.put(both)[:, :heads], UpProjection(target.put(weight), 128), target.put(pool)
     assert mla_expanded.suits(*operands, on_gpu)
-    got = TritonBackend().attend_mla(*operands, LAYER, on_gpu, 0.07)
+    got = TritonBackend().attend_mla(*operands, LAYER, on_gpu, 0.07, None)
     target.check(got, plain_attention(both[:, :heads], weight, pool, batch, spans, 0.07))
-    assert all(torch.equal(TritonBackend().attend_mla(*operands, LAYER, on_gpu, 0.07), got) for _ in range(5))
+    assert all(
+        torch.equal(TritonBackend().attend_mla(*operands, LAYER, on_gpu, 0.07, None), got) for _ in range(5)
+    )

@@ -92,10 +92,10 @@ def compare(target, kind, rows, padding, *, repeated=False):
     found = recurrent.recur(mixed, own_projected, own, own_matrices, own_batch)
     expected = recurrent_ref.recur(mixed.float().cpu(), projected, layer, matrices, batch)
     target.check(found[:tokens], expected[:tokens])
-    normed = recurrent.gated_norm(found, own_projected, own, target.put(norm))
-    target.check(
-        normed[:tokens], recurrent_ref.gated_norm(found.float().cpu(), projected, layer, norm)[:tokens]
-    )
+    for width in {len(norm.weight), sizes.value_dim if sizes.delta else sizes.values // 2}:
+        normed = recurrent.gated_norm(found, own_projected, own, target.put(norm), width)
+        expected = recurrent_ref.gated_norm(found.float().cpu(), projected, layer, norm, width)
+        target.check(normed[:tokens], expected[:tokens])
 
     slots = torch.arange(len(rows))
     for got, wanted in ((own_matrices, matrices), (own_past, past)):

@@ -32,6 +32,10 @@ SOME = {
     "deepseek_v3": {"target_modules": ["q_b_proj"], "target_parameters": ["gate.weight"]},
     "plain queries": {"target_modules": ["kv_b_proj"], "r": 7},
     "qwen3_next": {"target_modules": ["shared_expert_gate", "in_proj_ba"]},
+    "phi3": {"target_modules": ["qkv_proj"]},
+    "minimax_m2": DOWN,
+    "glm_moe_dsa": {"target_modules": ["wq_b", "wk", "o_proj"]},
+    "nemotron_h": {"target_modules": ["in_proj", "up_proj"], "target_parameters": ["experts.up_proj"]},
     "granite": DOWN | {"target_parameters": ["router.weight", "gate_up_proj", "down_proj"]},
 }
 OPTIONS = {"max_adapters": 3, "max_adapter_rank": 7}  # one LoRA slot stays empty
@@ -58,6 +62,8 @@ def saved(tmp_path_factory):
             save_fp8(root / "float", root / "model", "blocks")
             model = AutoModelForCausalLM.from_pretrained(root / "float")
         every = {"target_modules": "all-linear"}  # with the vision tower of Qwen3.5, which is not run
+        if family == "nemotron_h":  # PEFT refuses its out_proj
+            every = {"target_modules": r".*\.(in|[qkvo]|up|down|fc._latent)_proj"}
         configs = enumerate((every, SOME[family]), 1)
         adapted = [save_tiny_adapter(root / str(slot), model, slot, **config) for slot, config in configs]
         expected = list(map(logits_of, [model, *adapted]))

@@ -36,7 +36,7 @@ def test_a_class_with_learned_positions_matches(tmp_path, device):
                 "sliding_window": 9,
             },
         ),
-        ("phi3", {"sliding_window": 20}),
+        ("starcoder2", {"sliding_window": 20}),
         (
             "gemma2",
             {
@@ -48,7 +48,7 @@ def test_a_class_with_learned_positions_matches(tmp_path, device):
         ),
         ("stablelm", {}),
         ("gpt_neox", {}),
-        ("mixtral", {}),
+        ("olmoe", {"num_experts": 4, "num_experts_per_tok": 2}),
     ],
 )
 def test_other_classes_match(tmp_path, caplog, family, config):

@@ -50,7 +50,23 @@ PLAINER = {
     "topk_group": 1,
     "norm_topk_prob": False,
 }
+INDEXED = DEEPSEEK | {"index_topk": 24, "index_n_heads": 24, "index_head_dim": 16}
+SHARING = {"num_hidden_layers": 4, "indexer_types": ["full", "shared", "full", "shared"]}
+GLM = {name: value for name, value in DEEPSEEK.items() if "head" not in name and "lora" not in name}
+MIXTRAL = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 24}
+HALF_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}}
+PHI = HALF_ROPE | {"sliding_window": 21, "pad_token_id": 0}
+GROWING = YARN | {"original_max_position_embeddings": 16, "factor": 32.0, "llama_4_scaling_beta": 0.5}
 MODELS = {
+    "mixtral": ("mixtral", MIXTRAL),
+    "mixtral fused": ("mixtral", MIXTRAL | {"fused": True, "sliding_window": 21}),
+    "ministral3": ("ministral3", {"rope_parameters": GROWING | {"rope_theta": 100.0}}),
+    "phi3": ("phi3", PHI),
+    "glm4_moe": ("glm4_moe", GLM | {"attention_bias": True, "use_qk_norm": True}),
+    "glm4_moe_lite": ("glm4_moe_lite", DEEPSEEK),
+    "minimax_m2": ("minimax_m2", MIXTRAL | HALF_ROPE),
+    "deepseek_v32": ("deepseek_v32", INDEXED | {"rope_parameters": YARN}),
+    "glm_moe_dsa with shared indexers": ("glm_moe_dsa", INDEXED | SHARING),
     "mistral": ("mistral", {"sliding_window": 21}),
     "mistral without a window": ("mistral", {"sliding_window": None}),
     "qwen2 with sliding layers": (
@@ -78,6 +94,39 @@ def test_mistral_with_layer_types_is_ministral(tmp_path):
     model = save_tiny_model(tmp_path, "ministral", sliding_window=21, layer_types=[FULL, SLIDING])
     renamed = {"model_type": "mistral", "architectures": ["MistralForCausalLM"]}
     check_logits(open_runner(tmp_path, config_override=json.dumps(renamed)), model)
+
+
+def test_mistral3_is_served_from_a_checkpoint_with_a_vision_tower(tmp_path):
+    tower = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    text = TINY | {"model_type": "ministral3", "rope_parameters": GROWING | {"rope_theta": 100.0}}
+    # Its class ties the head unless the config says otherwise, and Mistral Small's has a head of its own.
+    model = random_model(
+        AutoModelForImageTextToText,
+        "mistral3",
+        text_config=text,
+        vision_config=tower,
+        tie_word_embeddings=False,
+    )
+    model.save_pretrained(tmp_path)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["tie_word_embeddings"]
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    check_logits(open_runner(tmp_path), model, length=75)
+
+
+def test_phi3_reads_longrope_as_it_is_published(tmp_path):
+    factors = {"type": "longrope", "short_factor": [1.5] * 6, "long_factor": list(range(2, 8))}
+    published = {
+        "rope_scaling": factors,
+        "original_max_position_embeddings": 64,
+        "partial_rotary_factor": 0.75,
+    }
+    model = save_tiny_model(tmp_path, "phi3", pad_token_id=0, **published)
+    config = json.loads((tmp_path / "config.json").read_text())
+    del config["rope_parameters"]
+    (tmp_path / "config.json").write_text(json.dumps(config | published))
+    check_logits(open_runner(tmp_path, context_length=64), model, length=64)
+    check_logits(open_runner(tmp_path), model)
 
 
 def test_gemma3_is_served_from_a_checkpoint_with_a_vision_tower(tmp_path):

@@ -1,4 +1,4 @@
-"""The recurrent and sparse families in CUDA graphs."""
+"""The families with blocks of their own, in CUDA graphs."""
 
 from functools import partial
 
@@ -7,10 +7,14 @@ import pytest
 from kvbaton.worker.kernels.operands import BatchShape
 from tests.tiny_hybrids import save_tiny
 from tests.tiny_minicpm import save_tiny_minicpm
+from tests.tiny_models import save_tiny_model
+from tests.worker.models.test_families import MODELS
 from tests.worker.runner.driving import GREEDY, Driver, check_logits, continuation, open_runner, random_tokens
 
-SAVERS = {name: partial(save_tiny, family=name) for name in ("qwen3_next", "granitemoehybrid")}
+SAVERS = {name: partial(save_tiny, family=name) for name in ("qwen3_next", "granitemoehybrid", "nemotron_h")}
 SAVERS["minicpm"] = save_tiny_minicpm
+for _name in ("glm_moe_dsa with shared indexers", "minimax_m2", "ministral3"):
+    SAVERS[_name] = partial(save_tiny_model, family=MODELS[_name][0], **MODELS[_name][1])
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("family", SAVERS)]
 
 

@@ -21,16 +21,11 @@ from tests.worker.runner.driving import check_logits, open_runner
 DATA = os.environ.get("KVBATON_TEST_DATA")
 NAMES = sorted(path.name for path in Path(DATA).glob("configs/*")) if DATA else []
 REFUSED = {
-    "MiniMaxAI--MiniMax-M2.5": "FP8 cannot work for MiniMaxM2ForCausalLM",
-    "deepseek-ai--DeepSeek-V3.2": "FP8 cannot work for DeepseekV32ForCausalLM",
     "eagle3-yuhuili-Llama-3.1-8B": "is an EAGLE-3 draft",
     "google--gemma-4-26B-A4B": "Gemma4ForConditionalGeneration, which is not supported",
-    "moonshotai--Kimi-K2.5": "KimiK25ForConditionalGeneration, which is not supported",
     "nvidia--Gemma-4-31B-IT-NVFP4": "Gemma4ForConditionalGeneration, which is not supported",
-    "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": "NemotronHForCausalLM cannot run .* layers use the attention",
     "openai--gpt-oss-120b": "MXFP4 cannot work for GptOssForCausalLM",
     "openai--gpt-oss-20b": "MXFP4 cannot work for GptOssForCausalLM",
-    "zai-org--GLM-5-FP8": "FP8 cannot work for GlmMoeDsaForCausalLM",
 }
 # The most that each size may be. A head keeps its size, which the rope settings depend on.
 SMALL = {

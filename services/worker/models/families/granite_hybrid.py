@@ -32,7 +32,7 @@ def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
 
 def _attention(ctx: BuildContext, name: str, kind: str) -> AttentionBlock:
     if kind == "linear_attention":
-        return mamba2(ctx, name)
+        return mamba2(ctx, f"{name}mamba.")
     rotations = ctx.rotations() if ctx.config.position_embedding_type == "rope" else None
     bias, scale = ctx.config.attention_bias, _factor(ctx, "attention_multiplier")
     return Attention(ctx, name, rotations, qkv_bias=bias, out_bias=bias, scale=scale)

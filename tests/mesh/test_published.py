@@ -1,0 +1,47 @@
+"""Each text family, from its published config shrunk, through disaggregated workers against `transformers`."""
+
+import json
+
+import pytest
+from safetensors.torch import load_file, save_file
+from transformers import AutoModelForCausalLM
+
+from tests.mesh.test_families import ask, check
+from tests.tiny_models import random_model
+from tests.worker.models.test_published import shrunk
+from tests.worker.runner.driving import random_tokens
+
+# What the config of `transformers` must be told, because it would not compute what the publisher's code does.
+ORACLES = {
+    "mistralai--Mixtral-8x7B-v0.1": {},
+    "MiniMaxAI--MiniMax-M2.5": {"partial_rotary_factor": 0.5},
+    "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": {"time_step_min": 1e-9},
+    "moonshotai--Kimi-K2.5": {"model_type": "deepseek_v3"},
+    "deepseek-ai--DeepSeek-V3.2": {},
+    "zai-org--GLM-5-FP8": {},
+}
+
+
+@pytest.mark.parametrize("name", ORACLES)
+async def test_logprobs_match_cold_and_on_a_prefix_hit(real, test_data, tmp_path, name):
+    config = shrunk(test_data / "configs" / name, tmp_path)
+    text = config.get("text_config", config)
+    text.pop("quantization_config", None)
+    text |= {
+        field: most for field, most in (("index_topk", 40), ("first_k_dense_replace", 1)) if field in text
+    }
+    text["num_hidden_layers"] = 6 if "hybrid_override_pattern" in text else 2
+    fields = text | {"initializer_range": 0.05, "dtype": "float32", "pad_token_id": None} | ORACLES[name]
+    fields.pop("torch_dtype", None)
+    model = random_model(AutoModelForCausalLM, fields.pop("model_type"), **fields)
+    model.save_pretrained(tmp_path)
+    if text is not config:
+        tensors = load_file(path := tmp_path / "model.safetensors")
+        save_file({f"language_model.{weight}": each.clone() for weight, each in tensors.items()}, path)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    await real.serve(tmp_path, "p1", "d1", api_server={"skip_tokenizer": True}, context_length=256)
+    for prompt, cached in ((random_tokens(90), 0), (random_tokens(100), 80)):
+        (answer,) = await real.client.generate_batch([ask(prompt, 4)])
+        assert answer.cached_tokens == cached
+        check(model, prompt, answer)
+    assert real.workers["d1"].report().load.pages_received
