@@ -169,7 +169,7 @@ class ModelRunner:
 
     def _embed(self, batch: Batch, prepared: PreparedStep | None) -> Tensor:
         sampled = self.sampler.last_tokens.index_select(0, batch.slots)
-        x = self.decoder.embed(torch.where(batch.tokens == PENDING, sampled, batch.tokens))
+        x = self.decoder.embed(torch.where(batch.tokens == PENDING, sampled, batch.tokens, out=batch.tokens))
         if prepared and prepared.placeholders:
             if self.ranks.sizes.shards == 1:
                 prepared.deepstack = self.mm_inputs.merge_or_fail(prepared.placeholders, x, prepared.faults)
