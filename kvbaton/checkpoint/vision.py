@@ -97,7 +97,7 @@ class GridVision(Vision):
         given = dict(options)
         if isinstance(size := given.get("size"), dict):
             del given["size"]
-            given = {_EDGES.get(name, name): value for name, value in size.items()} | given
+            given = {_EDGES.get(name) or name: value for name, value in size.items()} | given
         given = {name: value for name, value in given.items() if value is not None}
         for name, value in given.items():
             if name not in _EDGES.values():

@@ -1,6 +1,8 @@
 """Rotary positions and attention of a vision tower, for all of its packed sequences in one launch.
 
 Towers have heads of 72 or 80. Such a head is taken as 64 dims and 16 more, where padding would make it 128.
+On Hopper that is half again as fast as torch's flash attention, and about as fast as cuDNN, which takes most of a
+second to plan each new size.
 """
 
 import math
@@ -12,8 +14,9 @@ from torch import Tensor
 from .bidirectional_ref import Spans
 from .launch import is_hopper
 
-# Queries and keys of a tile, warps, and stages.
-_HOPPER, _WINDOWS, _OTHER = (128, 64, 8, 3), (64, 64, 4, 1), (64, 32, 4, 2)
+# Queries and keys of a tile, warps, and stages. Every load must be pipelined, so keep at least two stages and one
+# loop: where a narrow tile reuses the shared memory of a wide one, ptxas 12.8 leaves its descriptor unset.
+_HOPPER, _WINDOWS, _OTHER = (128, 64, 4, 3), (64, 64, 4, 2), (64, 32, 4, 2)
 
 
 def rotate(qkv: Tensor, rotations: Tensor) -> None:
@@ -68,48 +71,28 @@ def _attend(
         query_rest = tl.load(head + rows * 3 * WIDTH + more, real & (more < DIM), 0.0)
         peak, total = tl.full([ROWS], -float("inf"), tl.float32), tl.zeros([ROWS], tl.float32)
         found, found_rest = tl.zeros(query.shape, tl.float32), tl.zeros(query_rest.shape, tl.float32)
-        keys = head + WIDTH
-        for _ in range(size // COLUMNS):
-            peak, total, found, found_rest = _visit(
-                query, query_rest, keys, COLUMNS, peak, total, found, found_rest, scale,
-                WIDTH, DIM, MAIN, REST, COLUMNS, False,
-            )  # fmt: skip
+        columns, keys = tl.arange(0, COLUMNS), head + WIDTH
+        at = columns[:, None] * 3 * WIDTH
+        for done in range(0, size, COLUMNS):
+            left = size - done
+            there = columns[:, None] < left
+            key = tl.load(keys + (at + dims), there & (dims < DIM), 0.0)
+            scores = tl.dot(query, tl.trans(key), input_precision="ieee")
+            if REST > 0:
+                key_rest = tl.load(keys + (at + more), there & (more < DIM), 0.0)
+                scores = tl.dot(query_rest, tl.trans(key_rest), scores, input_precision="ieee")
+            scores = tl.where(columns[None, :] < left, scores, -float("inf"))
+            higher = tl.maximum(peak, tl.max(scores, 1) * scale)
+            weights, fade = tl.exp2(scores * scale - higher[:, None]), tl.exp2(peak - higher)
+            peak, total = higher, total * fade + tl.sum(weights, 1)
+            weights = weights.to(key.dtype)
+            value = tl.load(keys + (WIDTH + at + dims), there & (dims < DIM), 0.0)
+            found = tl.dot(weights, value, found * fade[:, None], input_precision="ieee")
+            if REST > 0:
+                value_rest = tl.load(keys + (WIDTH + at + more), there & (more < DIM), 0.0)
+                found_rest = tl.dot(weights, value_rest, found_rest * fade[:, None], input_precision="ieee")
             keys += COLUMNS * 3 * WIDTH
-        if size % COLUMNS:
-            peak, total, found, found_rest = _visit(
-                query, query_rest, keys, size % COLUMNS, peak, total, found, found_rest, scale,
-                WIDTH, DIM, MAIN, REST, COLUMNS, True,
-            )  # fmt: skip
         target = out + (start + rows) * WIDTH + tl.program_id(1) * DIM
         tl.store(target + dims, found / total[:, None], real & (dims < DIM))
         if REST > 0:
             tl.store(target + more, found_rest / total[:, None], real & (more < DIM))
-
-
-@triton.jit
-def _visit(
-    query: tl.tensor, query_rest: tl.tensor, keys: tl.tensor, count: int,
-    peak: tl.tensor, total: tl.tensor, found: tl.tensor, found_rest: tl.tensor, scale: float,
-    WIDTH: tl.constexpr, DIM: tl.constexpr, MAIN: tl.constexpr, REST: tl.constexpr,
-    COLUMNS: tl.constexpr, PARTIAL: tl.constexpr,
-) -> tuple[tl.tensor, tl.tensor, tl.tensor, tl.tensor]:  # fmt: skip
-    """One step of the online softmax, over `count` keys."""
-    columns = tl.arange(0, COLUMNS)
-    at, real = columns[:, None] * 3 * WIDTH, columns[:, None] < count
-    dims, more = tl.arange(0, MAIN)[None, :], MAIN + tl.arange(0, max(REST, 16))[None, :]
-    key = tl.load(keys + (at + dims), real & (dims < DIM), 0.0)
-    scores = tl.dot(query, tl.trans(key), input_precision="ieee")
-    if REST > 0:
-        key_rest = tl.load(keys + (at + more), real & (more < DIM), 0.0)
-        scores = tl.dot(query_rest, tl.trans(key_rest), scores, input_precision="ieee")
-    if PARTIAL:
-        scores = tl.where(columns[None, :] < count, scores, -float("inf"))
-    higher = tl.maximum(peak, tl.max(scores, 1) * scale)
-    weights, fade = tl.exp2(scores * scale - higher[:, None]), tl.exp2(peak - higher)
-    total, weights = total * fade + tl.sum(weights, 1), weights.to(key.dtype)
-    value = tl.load(keys + (WIDTH + at + dims), real & (dims < DIM), 0.0)
-    found = tl.dot(weights, value, found * fade[:, None], input_precision="ieee")
-    if REST > 0:
-        value_rest = tl.load(keys + (WIDTH + at + more), real & (more < DIM), 0.0)
-        found_rest = tl.dot(weights, value_rest, found_rest * fade[:, None], input_precision="ieee")
-    return higher, total, found, found_rest

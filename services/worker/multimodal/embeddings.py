@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from ..kernels.device import upload
@@ -10,6 +11,7 @@ from ..models.decoder import DeepStack
 from ..protocol.failures import log_failure
 from ..protocol.scheduler_output import Fault, MultimodalInput, NewRequestData, Row, TowerStep
 from .encoder_cache import EncoderCache
+from .graph_inputs import GraphInputs
 
 
 class Placeholder(NamedTuple):
@@ -26,6 +28,7 @@ class MultimodalEmbeddings:
 
     def __init__(self, cache: EncoderCache | None) -> None:
         self._cache = cache
+        self.graph_inputs: GraphInputs | None = None
         self._pending: dict[int, list[MultimodalInput]] = {}  # by slot: those that no step has finished
 
     def add_request(self, new_request: NewRequestData) -> None:
@@ -33,6 +36,10 @@ class MultimodalEmbeddings:
             self._pending[new_request.slot] = list(new_request.extras.mm_inputs)
         else:
             self._pending.pop(new_request.slot, None)
+
+    def prepare_graphs(self, tokens: int, hidden: int, dtype: torch.dtype, device: torch.device) -> None:
+        if self._cache:
+            self.graph_inputs = GraphInputs(tokens, self._cache.deepstack, hidden, dtype, device)
 
     def run_tower(self, step: TowerStep) -> None:
         if self._cache:

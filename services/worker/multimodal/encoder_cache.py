@@ -28,6 +28,7 @@ class EncoderCache:
 
     def __init__(self, tower: Tower, batch_tokens: int, device: torch.device) -> None:
         self._tower, self._batch_tokens, self._device = tower, batch_tokens, device
+        self.deepstack = tower.deepstack
         self._features: dict[bytes, Tensor] = {}
         self._paused: _Run | None = None
 

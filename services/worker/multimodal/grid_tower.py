@@ -5,6 +5,7 @@ The patches of all images are packed into one sequence. The few that are merged 
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -30,7 +31,8 @@ Grid = tuple[int, int]  # an image's rows and columns of tokens
 EPS = 1e-6  # of every norm
 
 
-class Mlp(NamedTuple):
+@dataclass(frozen=True)
+class Mlp:
     """A norm and two projections. As a merger, it takes the patches of a token as one input."""
 
     norm: Function
@@ -143,7 +145,8 @@ class GridTower(ABC):
 
     def _arrange(self, grids: list[Grid]) -> tuple[Tensor, Tensor, Spans, Spans]:
         """The tokens in the order of their windows, the rotations of their patches, the images and the windows."""
-        merge, first, orders, places, windows = self.merge, 0, [], [], []
+        merge, first, orders, places = self.merge, 0, [], []
+        windows: list[int] = []
         within = np.stack(np.divmod(np.arange(merge**2), merge), 1)
         for rows, columns in grids:
             order, sizes = self.windows((rows, columns))

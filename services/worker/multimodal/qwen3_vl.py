@@ -33,12 +33,12 @@ class Qwen3Tower(GridTower):
     def load_layer(self, index: int, name: str) -> Layer:
         loader, hidden, width = self.loader, self.hidden, count(self.config, "intermediate_size")
         mlp = Mlp(
-            layer_norm(loader, f"{name}norm2", hidden, EPS),
+            self._norm(f"{name}norm2", hidden),
             loader.matrix(name, {"mlp.linear_fc1": width}, hidden),
             activation(self.config.hidden_act),
             loader.matrix(name, {"mlp.linear_fc2": hidden}, width),
         )
-        return Layer(layer_norm(loader, f"{name}norm1", hidden, EPS), *self.load_attention(name), mlp, False)
+        return Layer(self._norm(f"{name}norm1", hidden), *self.load_attention(name), mlp, False)
 
     def add_positions(self, x: Tensor, grid: Grid) -> None:
         """A learned square of embeddings is stretched over the image."""
@@ -50,7 +50,10 @@ class Qwen3Tower(GridTower):
         x += self._bias
         x += stretched.view(-1, rows, merge, columns, merge).permute(1, 3, 2, 4, 0)
 
+    def _norm(self, name: str, width: int) -> Function:
+        """It spans `width` values: a patch, or all those of a token."""
+        norm = layer_norm(self.loader, name, width, EPS)
+        return lambda x: norm(x.view(-1, width))
+
     def _merger(self, name: str, width: int) -> Function:
-        """Its norm spans `width` values: a patch, or all those of a token."""
-        norm = layer_norm(self.loader, f"{name}norm", width, EPS)
-        return self.load_merger(lambda x: norm(x.view(-1, width)), f"{name}linear_fc1", f"{name}linear_fc2")
+        return self.load_merger(self._norm(f"{name}norm", width), f"{name}linear_fc1", f"{name}linear_fc2")

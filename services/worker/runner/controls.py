@@ -124,10 +124,10 @@ class ModelControls:
             whole = whole.new_empty(first.whole)
             for part, own in parts:
                 part.into(whole, own)
-        return _in_parts(name, whole)
+        return _in_parts(name, self._params.swapped(name, whole).contiguous())
 
     def _parts(self, name: str) -> Iterator[TensorPart]:
-        weight = self._params.named[self._params.tied.get(name, name)]
+        weight = self._params.swapped(name, self._params.named[self._params.tied.get(name, name)])
         for start in part_starts(weight):
             beside_steps = torch.cuda.stream(self._stream) if self._stream else nullcontext()
             with self._params.access(weight) as source, beside_steps:

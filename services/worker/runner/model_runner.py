@@ -84,6 +84,11 @@ class ModelRunner:
             self.sampler.sample_locally(self.decoder.logits(states[: len(step.rows)]), prepared.metadata)
 
     def capture(self, shapes: list[BatchShape], uses_lora: bool) -> None:
+        if isinstance(self.decoder, Decoder):
+            tokens = max(shape.tokens for shape in shapes)
+            self.mm_inputs.prepare_graphs(
+                tokens, self.decoder.hidden, self.kv_layout.dtype, self.inputs.device
+            )
         self.graphs.capture(shapes, uses_lora, self._pad, self._forward)
         self.proposer.capture(shapes, self._pad)
 
@@ -147,7 +152,7 @@ class ModelRunner:
             ranks.receive_from_previous_stage(self.stage_input[: shape.tokens])
             if aux is not None:
                 ranks.receive_from_previous_stage(aux)
-        eager = prepared.all_positions or prepared.placeholders
+        eager = prepared.all_positions or not self._fill_graph_inputs(prepared)
         states = None if eager else self.graphs.replay(shape, prepared.uses_lora)
         if states is None:
             states = self._forward(shape, prepared.uses_lora, prepared)
@@ -157,6 +162,18 @@ class ModelRunner:
                 ranks.send_to_next_stage(aux)
         return states
 
+    def _fill_graph_inputs(self, prepared: PreparedStep) -> bool:
+        """Returns False if no graph can take the step's multimodal inputs."""
+        buffers, placeholders = self.mm_inputs.graph_inputs, prepared.placeholders
+        if buffers:
+            buffers.clear()
+        if not placeholders:
+            return True
+        if not (buffers and prepared.shape.prefills and prepared.shape in self.graphs.shapes):
+            return False
+        buffers.fill([each.target for each in placeholders], self._merge(prepared, buffers.embeddings))
+        return True
+
     def _forward(self, shape: BatchShape, uses_lora: bool, prepared: PreparedStep | None = None) -> Tensor:
         """`prepared` is None while a graph is captured."""
         batch, every = self._batch(shape, uses_lora), bool(prepared and prepared.all_positions)
@@ -164,18 +181,23 @@ class ModelRunner:
         if not isinstance(self.decoder, Decoder):
             return self.decoder.forward(x, batch, every=every)
         aux = self.proposer.aux_hidden_states(shape.tokens)
-        deepstack = prepared.deepstack if prepared else ()
+        deepstack = prepared.deepstack if prepared else []
+        if not prepared and shape.prefills and self.mm_inputs.graph_inputs:
+            deepstack = self.mm_inputs.graph_inputs.apply(x)
         return self.decoder.forward(x, batch, every=every, aux_states=aux, deepstack=deepstack)
 
     def _embed(self, batch: Batch, prepared: PreparedStep | None) -> Tensor:
         sampled = self.sampler.last_tokens.index_select(0, batch.slots)
         x = self.decoder.embed(torch.where(batch.tokens == PENDING, sampled, batch.tokens, out=batch.tokens))
         if prepared and prepared.placeholders:
-            if self.ranks.sizes.shards == 1:
-                prepared.deepstack = self.mm_inputs.merge_or_fail(prepared.placeholders, x, prepared.faults)
-            else:  # only one rank reports faults, so an error on another must end the worker to be noticed
-                prepared.deepstack = self.mm_inputs.merge(prepared.placeholders, x)
+            prepared.deepstack = self._merge(prepared, x)
         return x
+
+    def _merge(self, prepared: PreparedStep, x: Tensor) -> list[DeepStack]:
+        if self.ranks.sizes.shards == 1:
+            return self.mm_inputs.merge_or_fail(prepared.placeholders, x, prepared.faults)
+        # Only one rank reports faults, so an error on another must end the worker to be noticed.
+        return self.mm_inputs.merge(prepared.placeholders, x)
 
     def _batch(self, shape: BatchShape, uses_lora: bool, *, copy: bool = False) -> Batch:
         lora = self.adapters.batch(shape, copy=copy) if uses_lora and self.adapters else None

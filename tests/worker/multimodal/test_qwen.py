@@ -55,7 +55,7 @@ def check(runner, oracle, tolerance=2e-4):
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logits_match_transformers(tmp_path, monkeypatch, family, device):
     monkeypatch.setitem(tower.PATCHES_AT_ONCE, device, 200)  # the largest image is worked on in pieces
-    oracle, graphs = save_tiny_qwen_vl(tmp_path, family), [BatchShape(2, 2, 2, 0), BatchShape(32, 8, 0, 8)]
+    oracle, graphs = save_tiny_qwen_vl(tmp_path, family), [BatchShape(2, 2, 2, 0), BatchShape(32, 8, 2, 8)]
     check(
         open_runner(tmp_path, graphs, device=device, dtype="float32"),
         oracle,
@@ -80,12 +80,20 @@ def test_a_gpu_warms_up_and_queues_images_without_waiting(tmp_path, family):
     assert output.wait() and not output.faults()
 
 
-def test_the_warm_up_and_padded_steps_leave_results_alone(tmp_path, monkeypatch):
+def test_graphs_take_images_and_the_warm_up_leaves_nothing(tmp_path, monkeypatch):
     imitate_graphs(monkeypatch)
     oracle = save_tiny_qwen_vl(tmp_path, "qwen3_vl")
     runner = open_runner(tmp_path, chunk_tokens=128, max_running=2, pacing=False)
     assert not runner.steps.mm_inputs._cache._features
+    replayed, replay = [], runner.steps.graphs.replay
+    runner.steps.graphs.replay = lambda shape, lora: replayed.append(shape) or replay(shape, lora)
     check(runner, oracle)
+    # All but the largest step, and the one whose image tokens are all in rows of one token.
+    assert [bool(shape.prefills) for shape in replayed] == [True] * 3 + [False] * 3
+    text = [{"role": "user", "content": "Hi"}]
+    tokens, _ = oracle.inputs(text)
+    ((_, _, logits),) = logits_on_a_schedule(runner, [tokens], [{0: len(tokens)}])
+    torch.testing.assert_close(logits, oracle.logits(text)[-1], atol=2e-4, rtol=2e-4)
 
 
 @pytest.mark.parametrize(
