@@ -266,16 +266,3 @@ _READERS: dict[str, Callable[[dict[str, Any]], QuantConfig]] = {
     "modelopt": _modelopt,
     "mxfp4": _mxfp4,
 }
-
-
-def check_modelopt(folder: Path) -> None:
-    """ModelOpt may say how it has quantized a model in a file of its own, and leave config.json as it was."""
-    given = read_optional(folder / "hf_quant_config.json").get("quantization")
-    if isinstance(given, dict) and given.get("quant_algo"):
-        raise _by_modelopt(given)
-
-
-def _by_modelopt(given: dict[str, Any]) -> StartupError:
-    return StartupError(
-        f"the model is quantized to {given['quant_algo']} by modelopt, which is not supported; {_SUPPORTED}"
-    )

@@ -24,16 +24,13 @@ def linear(
     epilogue: Epilogue = PLAIN,
     out: Tensor | None = None,
 ) -> Tensor:
-    tuned, rows = hopper.suits(x, matrix), len(matrix.codes)
-    if len(x) >= MANY_TOKENS[tuned] and rows * x.shape[1] <= _LARGEST_COPY:
+    x, rows = x.contiguous(), len(matrix.codes)
+    if len(x) >= MANY_TOKENS[hopper.suits(x, matrix)] and rows * x.shape[1] <= _LARGEST_COPY:
         copy = Matrix(portable.dequantize(matrix, x.shape[1], x.dtype), matrix.bias)
         return unquantized.linear(x, copy, norm, epilogue, out)
     if out is None:
         out = x.new_empty(len(x), rows // (2 if epilogue.activation else 1))
-    if tuned and (config := hopper.choose_matvec(x, matrix, epilogue)):
-        hopper.matvec(x, norm, matrix, out, epilogue, config)
-    else:
-        (hopper if tuned else portable).matmul(rms_norm(x, norm) if norm else x, matrix, out, epilogue)
+    _multiply(x, norm, matrix, out, epilogue, None)
     return out
 
 
@@ -42,6 +39,17 @@ def grouped_matmul(x: Tensor, stack: PackedMatrix, routes: Routes, per_token: bo
     out = x.new_empty(len(routes.weights) * routes.top, rows // (1 + gated))
     if experts < routes.total and not per_token:
         out.zero_()
-    kernels = hopper if hopper.suits(x, stack) else portable
-    kernels.matmul(x, stack, out, Epilogue("silu" if gated else None), routes, routes.top if per_token else 1)
+    _multiply(x, None, stack, out, Epilogue("silu" if gated else None), routes)
     return out
+
+
+def _multiply(
+    x: Tensor, norm: Norm | None, matrix: PackedMatrix, out: Tensor, epilogue: Epilogue, routes: Routes | None
+) -> None:
+    tuned = hopper.suits(x, matrix)
+    if tuned and (config := hopper.choose_matvec(x, matrix, epilogue, routes)):
+        hopper.matvec(x, norm, matrix, out, epilogue, config, routes)
+    else:
+        (hopper if tuned else portable).matmul(
+            rms_norm(x, norm) if norm else x, matrix, out, epilogue, routes
+        )

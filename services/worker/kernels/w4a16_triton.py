@@ -23,16 +23,15 @@ def matmul(
     out: Tensor,
     epilogue: Epilogue,
     routes: Routes | None = None,
-    share: int = 1,
 ) -> None:
-    """With `routes`, out has a row for each pair, and `share` pairs read each row of x."""
+    """With `routes`, out has a row for each pair, and x one for each pair or for each token."""
     rows, experts = matrix.codes.shape[-2], len(matrix.codes) if routes else 1
     height = 16 if len(out) <= 16 * (routes.total if routes else 1) or x.itemsize > 2 else 64
     tiles = most_tiles(len(out), experts, height)
     listed = (routes.counts, routes.pairs, len(routes.weights)) if routes else (None, None, len(x))
     _matmul[(tiles * triton.cdiv(rows, _ROWS),)](
-        x, *_weights(matrix), matrix.bias, out, *listed, experts, triton.next_power_of_2(experts), share,
-        rows, x.shape[1], *epilogue, height, _ROWS, num_stages=2, **early_start(x.device),
+        x, *_weights(matrix), matrix.bias, out, *listed, experts, triton.next_power_of_2(experts),
+        len(out) // len(x), rows, x.shape[1], *epilogue, height, _ROWS, num_stages=2, **early_start(x.device),
     )  # fmt: skip
 
 

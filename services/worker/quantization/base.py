@@ -48,6 +48,7 @@ class LinearMethod(ABC, Generic[W]):
     """One weight format. LoRA wraps `apply` and `apply_experts`, so a method need not know of it."""
 
     label: str  # the format's name in messages
+    needs_experts = False  # whether `apply_experts` reads `Routes.experts`
 
     def __init__(self, config: QuantConfig, device: torch.device) -> None:
         self.config, self.device = config, device

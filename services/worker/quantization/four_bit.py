@@ -44,6 +44,8 @@ class FourBitWeights(NamedTuple):
 class FourBitMethod(LinearMethod[FourBitWeights]):
     """Reads any layout of layouts.py, or rounds an unquantized weight."""
 
+    needs_experts = True
+
     def __init__(self, config: QuantConfig, device: torch.device) -> None:
         super().__init__(config, device)
         self.label, self._layout = _LABELS[config.method], LAYOUTS.get(config.layout)

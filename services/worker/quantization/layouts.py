@@ -67,7 +67,7 @@ class Layout(NamedTuple):
 
 def _nibbles(packed: Tensor) -> Tensor:
     """Along the last dimension, from the lowest bits up."""
-    packed = packed.contiguous().view(torch.uint8)
+    packed = packed.contiguous().view(-1).view(torch.uint8).view(*packed.shape[:-1], -1)
     return torch.stack([packed & 15, packed >> 4], -1).flatten(-2)
 
 

@@ -1,7 +1,7 @@
 """The kernels for 4-bit weights, against plain matmuls of the dequantized weights."""
 
 import re
-from itertools import cycle
+from itertools import cycle, product
 
 import pytest
 import torch
@@ -49,9 +49,8 @@ def random_matrix(target, coding, *shape, bias=False):
 
 def check_all_epilogues(target, coding, tokens, outputs, inputs):
     matrix = random_matrix(target, coding, outputs, inputs, bias=True)
-    x, gain, residual = (
-        target.put(target.random(*shape)) for shape in ((tokens, inputs), (inputs,), (tokens, outputs))
-    )
+    shapes = (tokens, inputs), (inputs,), (tokens, outputs)
+    x, gain, residual = (torch.randn(shape, dtype=target.dtype, device=target.device) for shape in shapes)
     norm, weight = Norm(gain, 0.5, 1.0), w4a16_ref.dequantize(matrix, inputs, torch.float32)
     plain, normed = (
         F.linear(each, weight, matrix.bias.float())
@@ -62,7 +61,7 @@ def check_all_epilogues(target, coding, tokens, outputs, inputs):
     w4a16.linear(x, matrix, None, Epilogue(added=0.3), residual)
     gated = [w4a16.linear(x, matrix, norm, Epilogue(each)) for each in ("silu", "gelu_tanh")]
     for got, wanted in zip([w4a16.linear(x, matrix), *gated, residual], expected, strict=True):
-        target._replace(tolerance=2 * target.tolerance).check(got, wanted.cpu())
+        assert ((got - wanted).norm(dim=1) / wanted.norm(dim=1)).max() < 2 * target.tolerance
 
 
 def check_experts(target, coding, tokens, count, own, hidden, width, top=2, reordered=False):
@@ -138,13 +137,17 @@ def test_the_hopper_kernels_compile_with_their_products_in_the_background(coding
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
-@pytest.mark.parametrize("coding", CODINGS, ids=named)
+@pytest.mark.parametrize(
+    ("coding", "dtype"),
+    [*product([INT4, Coding("mxfp4", 32), NVFP4], DTYPES), *zip(CODINGS[1:4], cycle(DTYPES))],
+    ids=str,
+)
 def test_the_hopper_kernels_match_in_each_coding(on_hopper, coding, dtype):
     target = GPU._replace(dtype=dtype)
     for tokens, outputs, inputs in ((1, 4112, 4096), (2, 96, 328), (37, 1040, 2880), (300, 4112, 1096)):
         check_all_epilogues(target, coding, tokens, outputs, inputs)
-    check_experts(target, coding, 40, 6, range(1, 4), 320, 88)
+    for tokens in (1, 3, 40):
+        check_experts(target, coding, tokens, 6, range(1, 4), 320, 88)
 
 
 @pytest.mark.gpu

@@ -54,6 +54,31 @@ def test_published_layouts_stay_fp8_and_match(tmp_path, layout):
     assert len(held_in_fp8(runner)) == 14
 
 
+@pytest.mark.parametrize("tool", ["modelopt", "modelopt alone", "ministral"])
+def test_other_spellings_of_a_scale_for_each_tensor_match(tmp_path, tool):
+    folder, model = published(tmp_path, "tensors")
+    tensors, config = (
+        load_file(folder / "model.safetensors"),
+        json.loads((folder / "config.json").read_text()),
+    )
+    modelopt = {"quant_algo": "FP8", "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]}
+    if tool == "ministral":
+        names = (
+            name.replace("weight_scale", "weight_scale_inv").replace("input_scale", "activation_scale")
+            for name in tensors
+        )
+        tensors = dict(zip(names, tensors.values(), strict=True))
+    else:
+        tensors["model.layers.0.self_attn.k_proj.k_scale"] = torch.tensor(0.5)
+        (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": modelopt}))
+        config["quantization_config"] = modelopt if tool == "modelopt" else None
+    save_file(tensors, folder / "other")
+    (folder / "other").replace(folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(config))
+    assert_computes(runner := open_runner(folder), model)
+    assert len(held_in_fp8(runner)) == 14
+
+
 def test_block_scales_mean_what_transformers_takes_them_to(tmp_path):
     sizes = {"hidden_size": 96, "intermediate_size": 192, "head_dim": 24}
     folder, _ = published(tmp_path, "blocks", lambda at: save_tiny_model(at, "qwen3", **sizes))
@@ -167,7 +192,7 @@ def test_an_update_that_parts_values_from_scales_is_refused(tmp_path, tensors, m
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"quant_method": "awq"}, "by awq"),
+        ({"quant_method": "hqq"}, "by hqq"),
         ({"quant_method": "fp8", "fmt": "e5m2"}, "fp8 in e5m2"),
         ({"quant_method": "fp8", "weight_block_size": [128, 48]}, "power of two"),
         ({"quant_method": "fp8", "weight_block_size": 128}, "not valid"),

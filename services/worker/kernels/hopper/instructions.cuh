@@ -10,6 +10,7 @@ typedef unsigned long long u64;
 #define QUOTED(x) #x
 #define NAME(x) QUOTED(x)
 #define MINUS_INFINITY __int_as_float(0xff800000)
+constexpr float LOG2_E = 1.4426950408889634f;
 
 // The two halves of `await_inputs` in launch.py.
 INLINE void start_next_kernel() { asm volatile("griddepcontrol.launch_dependents;" ::: "memory"); }

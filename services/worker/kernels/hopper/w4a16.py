@@ -16,12 +16,13 @@ from ..w4a16_ref import BLOCK, Coding, PackedMatrix
 from .matmul import epilogue_arguments
 from .nvrtc import SHARED_BYTES, TYPES, CudaKernel, KernelSpec, tensor_map
 
-_MATVEC_ARGUMENTS, _MATMUL_ARGUMENTS = struct.Struct("6P5ifP2f"), struct.Struct("6P5if2P4i24x128s")
+_MATVEC_ARGUMENTS, _MATMUL_ARGUMENTS = struct.Struct("6P5ifP2fP4i"), struct.Struct("6P5if2P4i24x128s")
 _ALL_SHARED_BYTES, _RESERVED_BYTES = (
     228 << 10,
     1024,
 )  # of a multiprocessor, and what each block takes beside its own
-_MATVEC_TOKENS, _MATVEC_TILES = 4, 16  # the most, for a block
+_MATVEC_TOKENS, _MATVEC_PAIRS = 4, 16  # the most that it is the faster kernel for
+_MATVEC_TILES = 16  # the most for a block
 _MOST_STAGES, _MOST_SPLITS = 32, 4
 
 
@@ -44,8 +45,6 @@ class Tile(NamedTuple):
     rows: int  # of the weight; of both halves, if it is gated
     step: int  # inputs at a time
     resident: int  # the blocks that share a multiprocessor
-    batch: int = 2
-    ahead: int = 1
 
     def macros(self) -> dict[str, int]:
         return {name.upper(): value for name, value in self._asdict().items()} | {"MOST_SPLITS": _MOST_SPLITS}
@@ -56,15 +55,22 @@ class Tile(NamedTuple):
 # would put them together and leave other multiprocessors idle. So one takes over half of the shared memory, and the
 # other over half of the registers.
 MATVECS = {False: Matvec(12, 3, 64, _ALL_SHARED_BYTES // 2), True: Matvec(16, 2, 80)}
-TILES = [
-    *(Tile(16, 64, 256, 3), Tile(16, 128, 256, 2), Tile(16, 192, 256, 1)),
-    *(Tile(32, 64, 256, 2), Tile(32, 128, 256, 2), Tile(32, 192, 256, 1)),
-    *(Tile(64, 128, 256, 1), Tile(64, 192, 256, 1)),
-    *(Tile(128, 128, 128, 1), Tile(128, 192, 128, 1), Tile(256, 128, 128, 1)),
-]
+# For a dense layer, with the microseconds of a multiprocessor that a block takes for 4,096 inputs.
+TILES = {
+    Tile(16, 64, 256, 3): 5.8,
+    Tile(16, 128, 256, 2): 11.4,
+    Tile(16, 192, 256, 1): 17.5,
+    Tile(32, 64, 256, 2): 6.9,
+    Tile(32, 128, 256, 2): 13.5,
+    Tile(32, 192, 256, 1): 19.7,
+    Tile(64, 128, 256, 1): 18.0,
+    Tile(64, 192, 256, 1): 24.0,
+    Tile(128, 128, 128, 1): 28.0,
+    Tile(128, 192, 128, 1): 37.0,
+    Tile(256, 128, 128, 1): 48.0,
+}
 # By the most pairs that an expert has on average.
 EXPERT_TILES = {
-    0.125: Tile(16, 64, 256, 3),
     10: Tile(16, 128, 256, 2),
     24: Tile(32, 128, 256, 2),
     96: Tile(64, 128, 128, 2),
@@ -78,11 +84,16 @@ def suits(x: Tensor, matrix: PackedMatrix) -> bool:
     return is_hopper(x.device) and x.dtype in TYPES and not any(size % 16 for size in sizes)
 
 
-def choose_matvec(x: Tensor, matrix: PackedMatrix, epilogue: Epilogue) -> Matvec | None:
-    """None if there are too many tokens, or their inputs do not fit in shared memory."""
-    config = MATVECS[epilogue.added is not None]
-    fits = _matvec_bytes(config, matrix.coding, x, _MATVEC_TILES, has_norm=True) <= SHARED_BYTES
-    return config if len(x) <= _MATVEC_TOKENS and fits else None
+def choose_matvec(
+    x: Tensor, matrix: PackedMatrix, epilogue: Epilogue, routes: Routes | None = None
+) -> Matvec | None:
+    """None if there are too many tokens or pairs, or the inputs do not fit in shared memory."""
+    config, tokens, few = MATVECS[epilogue.added is not None], len(x), len(x) <= _MATVEC_TOKENS
+    if routes:
+        config, tokens = MATVECS[not epilogue.activation], 1
+        few = routes.experts is not None and len(routes.experts) <= _MATVEC_PAIRS
+    needed = _matvec_bytes(config, matrix.coding, (tokens, x.shape[1]), _MATVEC_TILES, has_norm=True)
+    return config if few and needed <= SHARED_BYTES else None
 
 
 @lru_cache(4096)
@@ -97,9 +108,9 @@ def choose_tile(tokens: int, rows: int, inputs: int, multiprocessors: int) -> tu
         if splits > 2 and blocks > 0.85 * multiprocessors * tile.resident:  # such clusters leave gaps
             return torch.inf
         rounds = cdiv(blocks, multiprocessors)
-        length = tile.step * cdiv(inputs, tile.step * splits) + (256 if splits == 1 else 768)
-        alone = min(rounds, tile.resident) == 1
-        return rounds * length * (tile.rows * (96 + tile.tokens) + 64 * tile.tokens + 4096 * alone)
+        length = tile.step * cdiv(inputs, tile.step * splits) + (256 if splits == 1 else 512)
+        # A block that is meant to share its multiprocessor does not fill it alone.
+        return max(rounds, 1.5 if tile.resident > 1 else 1) * length * TILES[tile]
 
     choices = ((tile, splits) for tile in TILES for splits in range(1, _MOST_SPLITS + 1))
     return min(
@@ -108,15 +119,34 @@ def choose_tile(tokens: int, rows: int, inputs: int, multiprocessors: int) -> tu
 
 
 def matvec(
-    x: Tensor, norm: Norm | None, matrix: PackedMatrix, out: Tensor, epilogue: Epilogue, config: Matvec
+    x: Tensor,
+    norm: Norm | None,
+    matrix: PackedMatrix,
+    out: Tensor,
+    epilogue: Epilogue,
+    config: Matvec,
+    routes: Routes | None = None,
 ) -> None:
-    tiles, count = len(matrix.codes) // 16, multiprocessors(x.device)
-    blocks = min(tiles, count * cdiv(tiles, count * _MATVEC_TILES))
+    """With `routes`, out has a row for each pair, and x one for each pair or for each token."""
+    tokens, pairs = (1, len(out)) if routes else (len(x), 1)
+    tiles, count = matrix.codes.shape[-2] // 16, max(1, multiprocessors(x.device) // pairs)
+    blocks = min(tiles, count * cdiv(tiles, count * _MATVEC_TILES))  # for each pair
     gain, eps, offset = norm or (None, 0.0, 0.0)
-    packed = _MATVEC_ARGUMENTS.pack(*_product(x, matrix, out, len(x), epilogue), _pointer(gain), eps, offset)
-    needed = _matvec_bytes(config, matrix.coding, x, cdiv(tiles, blocks), has_norm=bool(norm))
+    experts = (_pointer(routes.experts), routes.local.start, len(routes.local)) if routes else (0, 0, 0)
+    packed = _MATVEC_ARGUMENTS.pack(
+        *_product(x, matrix, out, tokens, epilogue),
+        _pointer(gain),
+        eps,
+        offset,
+        *experts,
+        pairs,
+        len(out) // len(x),
+    )
+    needed = _matvec_bytes(
+        config, matrix.coding, (tokens, x.shape[1]), cdiv(tiles, blocks), has_norm=bool(norm)
+    )
     _kernel(config, x, matrix).launch(
-        blocks, ctypes.create_string_buffer(packed), shared_bytes=max(config.least_bytes, needed)
+        blocks * pairs, ctypes.create_string_buffer(packed), shared_bytes=max(config.least_bytes, needed)
     )
 
 
@@ -126,9 +156,8 @@ def matmul(
     out: Tensor,
     epilogue: Epilogue,
     routes: Routes | None = None,
-    share: int = 1,
 ) -> None:
-    """With `routes`, out has a row for each pair, and `share` pairs read each row of x."""
+    """With `routes`, out has a row for each pair, and x one for each pair or for each token."""
     rows, inputs = matrix.codes.shape[-2], x.shape[1]
     if routes:
         tile, splits = next(tile for most, tile in EXPERT_TILES.items() if len(out) <= most * routes.total), 1
@@ -142,7 +171,7 @@ def matmul(
     packed = _MATMUL_ARGUMENTS.pack(
         *_product(x, matrix, out, tokens, epilogue),
         *((routes.counts.data_ptr(), routes.pairs.data_ptr()) if routes else (0, 0)),
-        experts, share, splits, stages, x_map,
+        experts, len(out) // len(x), splits, stages, x_map,
     )  # fmt: skip
     _kernel(tile, x, matrix).launch(
         most_tiles(len(out), experts, tile.tokens) * cdiv(rows, tile.rows) * splits,
@@ -183,9 +212,11 @@ def _block_bytes(coding: Coding) -> int:
     return BLOCK // 2 + BLOCK // coding.group * (2 + 2 * coding.zeros if coding.kind == "int4" else 1)
 
 
-def _matvec_bytes(config: Matvec, coding: Coding, x: Tensor, tiles: int, *, has_norm: bool) -> int:
+def _matvec_bytes(
+    config: Matvec, coding: Coding, shape: tuple[int, int], tiles: int, *, has_norm: bool
+) -> int:
     """The shared memory of `Block` in w4a16_matvec.cu."""
-    tokens, inputs = x.shape
+    tokens, inputs = shape
     each_warp = config.depth * 32 * _block_bytes(coding) + 4 * (8 + 16 * tokens * tiles)
     return config.warps * each_warp + (tokens + has_norm) * (512 * cdiv(inputs, 256) + 16)
 

@@ -12,8 +12,9 @@ constexpr int CHUNKS = STEP / 32, WORDS = STEP / 128 * SCALE_WORDS;  // a row's 
 constexpr int CODES = TOKENS * STEP * 2, SCALES = CODES + ROWS * STEP / 2;  // where they start in a buffer
 constexpr int BUFFER_BYTES = (SCALES + ROWS * WORDS * 4 + 1023) / 1024 * 1024;
 constexpr int AT_ONCE = TOKENS < 128 ? TOKENS : 128;  // tokens of one instruction
+constexpr int BATCH = 2;  // instructions of 16 inputs, whose weights are dequantized together
 constexpr int PITCH = ROWS + 4;  // floats from one token's sums to the next's
-constexpr bool SHARES_REGISTERS = ROWS == 128 && (RESIDENT == 2 || TOKENS == 256);
+constexpr bool SHARES_REGISTERS = ROWS == 128 && (RESIDENT == 2 || TOKENS == 256);  // equal shares would be too few
 
 struct Arguments : Product {
   const int *counts, *pairs;  // as in `Routes`, or null for a dense layer
@@ -21,6 +22,7 @@ struct Arguments : Product {
   int splits, stages;
   TensorMap x_map;  // of a dense layer, in boxes of 64 inputs of TOKENS tokens
 
+  INLINE bool has_boxes() const { return RESIDENT == 1 && (TOKENS > 128 || !counts); }  // no expert's tile is higher
   INLINE int width() const { return gated() ? ROWS / 2 : ROWS; }  // a tile's outputs. The gates precede their ups.
 };
 
@@ -64,7 +66,9 @@ struct Block {
     bool up = own >= in.width();
     return first_row + min(output + own - up * in.width(), in.outputs - 1) + up * in.outputs;
   }
-  INLINE int pair(const Arguments& in, int own) const { return __ldcg(in.pairs + token + own); }
+  INLINE int pair(const Arguments& in, int own) const {
+    return in.counts ? __ldcg(in.pairs + token + own) : token + own;
+  }
   INLINE char* buffer(int stage) const { return buffers + stage * BUFFER_BYTES; }
   INLINE int* pairs() const { return (int*)(buffers - 1024); }  // a copy of the tile's
   INLINE int out_row(const Arguments& in, int own) const { return in.counts ? pairs()[own] : token + own; }
@@ -100,8 +104,9 @@ struct WeightCopies {
   }
 };
 
-// The first warpgroup runs one of these two. A dense layer's tokens lie together, so the copy engine takes them.
-INLINE void load_dense(const Arguments& in, const Block& block) {
+// The first warpgroup runs one of these two. The copy engine takes tokens that lie together. It disturbs the tensor
+// cores less than threads do, but is slower for the small boxes of several resident blocks.
+INLINE void load_in_boxes(const Arguments& in, const Block& block) {
   WeightCopies weights(in, block);
   ROLLED for (int step = 0; step < min(in.stages, block.steps); ++step) {
     weights.start(in, block, step, step);
@@ -122,19 +127,21 @@ INLINE void load_dense(const Arguments& in, const Block& block) {
   }
 }
 
-INLINE void load_expert(const Arguments& in, const Block& block) {
+INLINE void load_by_threads(const Arguments& in, const Block& block) {
   constexpr int DOWN = 1024 / STEP;  // tokens that are copied at once
   WeightCopies weights(in, block);
-  weights.start(in, block, 0, 0);
+  // An expert's inputs are there already, so its first step must not wait for the weights of later ones.
+  int early = in.counts ? 1 : min(in.stages, block.steps), token = threadIdx.x / (STEP / 8);
+  ROLLED for (int step = 0; step < early; ++step) weights.start(in, block, step, step);
   u32 rows[TOKENS / DOWN], chunk = threadIdx.x % (STEP / 8);
-  int token = threadIdx.x / (STEP / 8);
   UNROLL for (int i = 0; i < TOKENS / DOWN; ++i) rows[i] = block.pair(in, min(i * DOWN + token, block.tokens - 1));
   float share = __frcp_rn(in.pairs_per_row);  // a division of integers takes 20 instructions
   UNROLL for (u32& each : rows) each = (u32)((each + 0.5f) * share) * (in.inputs / 8);
   pin(rows);
+  await_earlier_kernels();
   ROLLED for (int step = 0, stage = 0, round = 0; step < block.steps; ++step) {
     if (round) barrier_wait(block.freed(stage), round - 1);
-    if (step) weights.start(in, block, step, stage);
+    if (step >= early) weights.start(in, block, step, stage);
     u32 from = (block.first + step) * (STEP / 8) + chunk;
     u32 to = address(block.buffer(stage)) + chunk_offset<TOKENS>(token, chunk);
     bool real = from < in.inputs / 8;
@@ -145,6 +152,7 @@ INLINE void load_expert(const Arguments& in, const Block& block) {
     barrier_arrive_after_copies(block.filled(stage));
     if (++stage == in.stages) stage = 0, ++round;
   }
+  if (!in.counts) return;
   ROLLED for (int own = threadIdx.x; own < block.tokens; own += 128) block.pairs()[own] = block.pair(in, own);
 }
 
@@ -181,8 +189,8 @@ INLINE void multiply(const Arguments& in, const Block& block, float* staged) {
         UNROLL for (int token = 0; token < TOKENS; token += AT_ONCE)
           multiply_held<AT_ONCE, TRANSPOSED>(d + token / 2, a + 4 * i, x + 8 * (k / 4 * TOKENS + token) + k % 4 * 2, 1);
       commit_products();
-      await_products<AHEAD>(d);
-      if (start == (AHEAD - 1) * BATCH && step && lane == 0) barrier_arrive(block.freed(before));
+      await_products<1>(d);
+      if (start == 0 && step && lane == 0) barrier_arrive(block.freed(before));
     }
     before = stage;
     if (++stage == in.stages) stage = 0, ++round;
@@ -228,7 +236,8 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) w4a16_matmul(con
   if (!block.tokens) return;
   float* staged = (float*)block.buffers;  // replaces them
   if (threadIdx.x < in.stages) {
-    barrier_init(block.filled(threadIdx.x), 128 + !in.counts), barrier_init(block.freed(threadIdx.x), ROWS / 16);
+    barrier_init(block.filled(threadIdx.x), 128 + in.has_boxes());
+    barrier_init(block.freed(threadIdx.x), ROWS / 16);
     fence_for_tensor_cores();
   }
   __syncthreads();
@@ -240,8 +249,7 @@ extern "C" __global__ void __launch_bounds__(THREADS, RESIDENT) w4a16_matmul(con
     in.gated() ? finish<2>(in, block, staged) : finish<1>(in, block, staged);
   } else {
     if constexpr (SHARES_REGISTERS) give_up_registers<RESIDENT == 1 ? 88 : 48>();
-    if (TOKENS <= 128 && in.counts) load_expert(in, block);  // higher tiles lack the registers
-    else load_dense(in, block);
+    in.has_boxes() ? load_in_boxes(in, block) : load_by_threads(in, block);
     __syncwarp();
     in.splits == 1 ? sync_threads<2, THREADS>() : sync_cluster();
   }

@@ -11,6 +11,9 @@ constexpr int THREADS = 32 * WARPS, PIECE_BYTES = 2048 + 128 * SCALE_WORDS;
 struct Arguments : Product {
   const uint4* gain;  // of the norm, or null
   float eps, offset;
+  // Each pair of a token and an expert is a product of its own, with an equal share of the blocks.
+  const int* experts;  // as in `Routes`, or null for a dense layer
+  int first_expert, own_experts, pairs, pairs_per_row;
 
   INLINE int width() const { return gated() ? 8 : 16; }  // a tile's outputs. Gated, eight gates precede their ups.
   INLINE int across() const { return (blocks + 1) / 2; }  // a tile's pieces
@@ -19,13 +22,20 @@ struct Arguments : Product {
 
 struct Block {
   int first, tiles;
+  int pair, first_row = 0;  // of its expert
   char* rings;
   float *squares, *sums;  // [token][warp], and [tile][token][warp][row]
   uint4 *x, *gain;
 
   INLINE Block(const Arguments& in, char* shared) : rings(shared) {
-    u32 all = in.outputs / in.width();
-    first = all * blockIdx.x / gridDim.x, tiles = all * (blockIdx.x + 1) / gridDim.x - first;
+    u32 all = in.outputs / in.width(), parts = gridDim.x / in.pairs, part = blockIdx.x % parts;
+    pair = blockIdx.x / parts, first = all * part / parts, tiles = all * (part + 1) / parts - first;
+    if (in.experts) {
+      await_earlier_kernels();
+      u32 expert = __ldcg(in.experts + pair) - in.first_expert;
+      if (expert < in.own_experts) first_row = expert * in.outputs * (1 + in.gated());
+      else tiles = 0;
+    }
     squares = (float*)(shared + WARPS * DEPTH * PIECE_BYTES), sums = squares + 8 * WARPS;
     x = (uint4*)(sums + tiles * in.tokens * WARPS * 16), gain = x + in.tokens * in.pitch();
   }
@@ -50,7 +60,7 @@ struct Cursor {
 INLINE void fetch(const Arguments& in, const Block& block, Cursor& at) {
   if (at.tile < block.tiles) {
     u32 lane = threadIdx.x % 32, to = address(at.buffer(block)), ups = (in.gated() ? in.outputs : 8) * in.blocks;
-    u32 start = (block.first + at.tile) * in.width() * in.blocks + 2 * at.piece;  // in blocks of 128 inputs
+    u32 start = (block.first_row + (block.first + at.tile) * in.width()) * in.blocks + 2 * at.piece;  // in blocks
     bool whole = 2 * at.piece + 1 < in.blocks;
     u32 from = 4 * (start + lane / 8 * in.blocks) + (lane & (whole ? 7 : 3));
     u32 own = to + chunk_offset<16>(lane / 8, lane % 8);
@@ -70,7 +80,7 @@ INLINE void to_floats(uint4 pairs, float (&x)[8]) {
 }
 
 // Puts the tokens in shared memory, normed, and with zeros after their inputs.
-INLINE void stage_tokens(const Arguments& in, const Block& block) {
+INLINE void stage_tokens(const Arguments& in, const Block& block, const uint4* from) {
   int chunks = in.inputs / 8;
   float x[8], gain[8];
   ROLLED for (int token = 0; token < in.tokens; ++token) {
@@ -78,7 +88,7 @@ INLINE void stage_tokens(const Arguments& in, const Block& block) {
     ROLLED for (int start = threadIdx.x; start < in.pitch() - 1; start += 4 * THREADS) {
       uint4 loaded[4];
       UNROLL for (int i = 0, at = start; i < 4; ++i, at += THREADS)
-        loaded[i] = at < chunks ? __ldcg(in.x + token * chunks + at) : uint4{};
+        loaded[i] = at < chunks ? __ldcg(from + token * chunks + at) : uint4{};
       UNROLL for (int i = 0, at = start; i < 4; ++i, at += THREADS) {
         if (at >= in.pitch() - 1) break;
         block.x[token * in.pitch() + at] = loaded[i];
@@ -150,12 +160,13 @@ template <int HALVES>
 INLINE void finish(const Arguments& in, const Block& block) {
   constexpr int FOURS = 4 / HALVES;
   ROLLED for (int item = threadIdx.x; item < block.tiles * in.tokens * FOURS; item += THREADS) {
-    Outputs<HALVES> outputs(in, ((block.first + item / FOURS / in.tokens) * FOURS + item % FOURS) * 4);
+    int tile = block.first + item / FOURS / in.tokens;
+    Outputs<HALVES> outputs(in, (tile * FOURS + item % FOURS) * 4, block.first_row);
     const float4* own = (const float4*)block.sums + item / FOURS * WARPS * 4 + item % FOURS;
     float4 sums[HALVES] = {};
     UNROLL for (int warp = 0; warp < WARPS; ++warp)
       UNROLL for (int half = 0; half < HALVES; ++half) sums[half] = sums[half] + own[4 * warp + 2 * half];
-    outputs.store(in, item / FOURS % in.tokens, sums);
+    outputs.store(in, block.pair + item / FOURS % in.tokens, sums);
   }
 }
 
@@ -170,8 +181,10 @@ extern "C" __global__ void __maxnreg__(REGISTERS) w4a16_matvec(const __grid_cons
   Cursor at(in), ahead(in);
   ROLLED for (int i = 0; i < DEPTH; ++i) fetch(in, block, ahead);
   ROLLED for (int i = threadIdx.x; i < block.tiles * in.tokens * WARPS * 4; i += THREADS) ((float4*)block.sums)[i] = {};
+  u32 from[] = {(u32)block.pair / in.pairs_per_row * (in.inputs / 8)};
+  pin(from);
   await_earlier_kernels();
-  stage_tokens(in, block);
+  stage_tokens(in, block, in.x + *from);
   for (; at.tile < block.tiles; at.advance(in)) multiply(in, block, at, ahead);
   __syncthreads();
   in.gated() ? finish<2>(in, block) : finish<1>(in, block);
