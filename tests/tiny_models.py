@@ -42,11 +42,13 @@ def random_model(auto_class, family, seed=0, **config):
         for name, parameter in model.named_parameters():
             if name.endswith("bias"):
                 parameter.normal_(0, 0.1)
-            elif "norm" in name.lower():
+            elif "norm" in name.lower() or name.endswith(("router.scale", "per_expert_scale", "sinks")):
                 parameter.uniform_(0.5, 1.5)
         for name, buffer in model.named_buffers():
             if name.endswith("correction_bias"):
                 buffer.normal_(0, 0.1)
+            elif name.endswith("layer_scalar"):
+                buffer.uniform_(0.5, 1.5)
     return model.eval()
 
 

@@ -25,6 +25,8 @@ DECODERS = {
     "mixtral": DecoderType("Mixtral", "mistral"),
     "phi3": DecoderType("Phi3", "phi3"),
     "gemma3_text": DecoderType("Gemma3", "gemma3"),
+    "gemma4_text": DecoderType("Gemma4", "gemma4"),
+    "gpt_oss": DecoderType("GptOss", "gpt_oss"),
     "qwen3_moe": DecoderType("Qwen3Moe", "qwen3_moe"),
     "deepseek_v3": DecoderType("DeepseekV3", "deepseek_v3"),
     "deepseek_v32": DecoderType("DeepseekV32", "deepseek_v32"),
@@ -47,6 +49,7 @@ ENCODERS = {"bert": "Bert", "roberta": "Roberta", "xlm-roberta": "XLMRoberta"}
 NESTED = {
     "idefics3": ("Idefics3", "llama"),
     "gemma3": ("Gemma3", "gemma3_text"),
+    "gemma4": ("Gemma4", "gemma4_text"),
     "mistral3": ("Mistral3", "mistral"),
     "kimi_k25": ("KimiK25", "deepseek_v3"),
     "qwen2_5_vl": ("Qwen2_5_VL", "qwen2_5_vl_text"),

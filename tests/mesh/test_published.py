@@ -17,6 +17,9 @@ ORACLES = {
     "MiniMaxAI--MiniMax-M2.5": {"partial_rotary_factor": 0.5},
     "nvidia--NVIDIA-Nemotron-3-Nano-30B-A3B-BF16": {"time_step_min": 1e-9},
     "moonshotai--Kimi-K2.5": {"model_type": "deepseek_v3"},
+    "openai--gpt-oss-20b": {},
+    "google--gemma-4-26B-A4B": {},
+    "nvidia--Gemma-4-31B-IT-NVFP4": {},
     "deepseek-ai--DeepSeek-V3.2": {},
     "zai-org--GLM-5-FP8": {},
 }
@@ -30,7 +33,10 @@ async def test_logprobs_match_cold_and_on_a_prefix_hit(real, test_data, tmp_path
     text |= {
         field: most for field, most in (("index_topk", 40), ("first_k_dense_replace", 1)) if field in text
     }
-    text["num_hidden_layers"] = 6 if "hybrid_override_pattern" in text else 2
+    config.pop("quantization_config", None)
+    (tmp_path / "hf_quant_config.json").unlink(missing_ok=True)
+    text["num_hidden_layers"] = 6 if text.keys() & {"hybrid_override_pattern", "layer_types"} else 2
+    text |= {"sliding_window": 40} if text.get("sliding_window") else {}
     fields = text | {"initializer_range": 0.05, "dtype": "float32", "pad_token_id": None} | ORACLES[name]
     fields.pop("torch_dtype", None)
     model = random_model(AutoModelForCausalLM, fields.pop("model_type"), **fields)

@@ -40,7 +40,14 @@ class AttentionBackend(ABC):
 
     @abstractmethod
     def attend(
-        self, queries: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float | None, window: int
+        self,
+        queries: Tensor,
+        pool: Tensor,
+        layer: int,
+        batch: Batch,
+        scale: float | None,
+        window: int,
+        sinks: Tensor | None = None,
     ) -> Tensor:
         """Causal attention, over a sliding window unless that is 0. See attention_ref.py."""
 

@@ -41,9 +41,16 @@ class _TiledBackend(AttentionBackend):
         return TileMetadata(words.view(len(words) // 2, 2))
 
     def attend(
-        self, queries: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float | None, window: int
+        self,
+        queries: Tensor,
+        pool: Tensor,
+        layer: int,
+        batch: Batch,
+        scale: float | None,
+        window: int,
+        sinks: Tensor | None = None,
     ) -> Tensor:
-        return self._paged.attend(queries, pool, layer, batch, scale, window)
+        return self._paged.attend(queries, pool, layer, batch, scale, window, sinks)
 
     def attend_mla(
         self,

@@ -13,7 +13,16 @@ from torch import Tensor
 from .hopper import attention as hopper
 from .launch import await_inputs, early_start, is_hopper
 from .operands import Batch
-from .splits import Partials, Splitting, decode_grid, find_split, list_splits, merge_splits, padded_rows
+from .splits import (
+    LOG2_E,
+    Partials,
+    Splitting,
+    decode_grid,
+    find_split,
+    list_splits,
+    merge_splits,
+    padded_rows,
+)
 from .tiles import TILE_TOKENS
 
 
@@ -30,20 +39,29 @@ class Blocks(NamedTuple):
 # Measured on an H200 with 16-bit heads of 128. The fallback fits any GPU and dtype.
 _TUNED = {"decode": Blocks(16, 32, 1, 3), "prefill": Blocks(128, 64, 4, 3)}
 _FALLBACK = {"decode": Blocks(16, 32, 4, 2), "prefill": Blocks(32, 32, 4, 2)}
+# For heads of 512, whose sums take most of the registers, and whose keys most of the shared memory.
+_WIDE = {"decode": Blocks(16, 32, 4, 2), "prefill": Blocks(32, 32, 8, 2)}
+_WIDE_FALLBACK = {"decode": Blocks(16, 16, 4, 1), "prefill": Blocks(16, 16, 4, 1)}
 SPLITTING = Splitting(256, 8, 64)
 
 
 def attend(
-    queries: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float | None = None, window: int = 0
+    queries: Tensor,
+    pool: Tensor,
+    layer: int,
+    batch: Batch,
+    scale: float | None = None,
+    window: int = 0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     tokens, heads, dim = queries.shape
     _, kv_heads, layers, _, page_size, _ = pool.shape
     scale = math.log2(math.e) * (dim**-0.5 if scale is None else scale)
     if hopper.suits(queries, pool):
-        return hopper.attend(queries, pool, layer, batch, scale, window)
+        return hopper.attend(queries, pool, layer, batch, scale, window, sinks)
     out = queries.new_empty(tokens, heads * dim)
     width, early = max(16, triton.next_power_of_2(dim)), early_start(pool.device)
-    blocks = _TUNED if is_hopper(pool.device) and queries.itemsize == 2 and dim <= 128 else _FALLBACK
+    blocks = _blocks(queries)
     shared = (
         queries, pool, batch.slots, batch.page_table, batch.page_table.shape[1], layer, scale,
         queries.stride(0), queries.stride(1), heads, kv_heads, layers, page_size, dim, width, pool.stride(0), window,
@@ -56,15 +74,25 @@ def attend(
             splitting.capacity, max(block.queries, triton.next_power_of_2(heads // kv_heads)), block.keys,
             num_warps=block.warps, num_stages=block.stages, **early,
         )  # fmt: skip
-        merge_splits(partials, batch.lengths, splitting, out)
+        merge_splits(partials, batch.lengths, splitting, out, sinks)
     # Prefill runs second, because padded decode rows may write over its first tokens.
-    if tiles := len(batch.metadata.tiles):
+    tiles = len(batch.metadata.tiles)
+    if tiles and hopper.suits(queries, pool, (512,)) and pool.itemsize == 2 and sinks is None:
+        hopper.prefill_wide(queries, pool, layer, batch, scale, window, out)
+    elif tiles:
         block = blocks["prefill"]
         _prefill[(heads, tiles, TILE_TOKENS // block.queries)](
-            *shared, batch.positions, batch.metadata.tiles, out, block.queries, block.keys,
+            *shared, batch.positions, batch.metadata.tiles, out, sinks, block.queries, block.keys,
             num_warps=block.warps, num_stages=block.stages, **early,
         )  # fmt: skip
     return out
+
+
+def _blocks(queries: Tensor) -> dict[str, Blocks]:
+    tuned, dim = is_hopper(queries.device) and queries.itemsize == 2, queries.shape[2]
+    if dim > 256:
+        return _WIDE if tuned else _WIDE_FALLBACK
+    return _TUNED if tuned and dim <= 128 else _FALLBACK
 
 
 @triton.jit
@@ -154,7 +182,7 @@ def _prefill(
     table_width: int, layer: int, scale: float, STRIDE: tl.constexpr, HEAD_STRIDE: tl.constexpr,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, LAYERS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
     WIDTH: tl.constexpr, PAGE_STRIDE: tl.constexpr, WINDOW: tl.constexpr,
-    positions: tl.tensor, tiles: tl.tensor, out: tl.tensor,
+    positions: tl.tensor, tiles: tl.tensor, out: tl.tensor, sinks: tl.tensor,
     QUERIES: tl.constexpr, KEYS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: one head, for a run of tokens within one tile."""
@@ -189,5 +217,7 @@ def _prefill(
     state = _scan(
         query, own, state, keys, pages, past, start + count, scale, PAGE_STRIDE, PAGE, DIM, KEYS, True
     )
-    acc, _, total = state
+    acc, row_max, total = state
+    if sinks is not None:
+        total += tl.exp2(tl.load(sinks + head) * LOG2_E - row_max)
     tl.store(out + (tokens * HEADS + head) * DIM + dims, acc / total[:, None], real)

@@ -27,13 +27,20 @@ class _Pool(NamedTuple):
 
 
 def attend(
-    queries: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float | None = None, window: int = 0
+    queries: Tensor,
+    pool: Tensor,
+    layer: int,
+    batch: Batch,
+    scale: float | None = None,
+    window: int = 0,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     """Each token attends to its sequence up to itself, or to the last `window` positions of that.
 
     Nothing else is read from the pool.
 
     queries: [tokens, heads, dim]. pool: [page, kv head, layer, 2, token, dim].
+    sinks: [heads], float32. Each is the score of one more position, whose value is zero.
     Returns [tokens, heads * dim].
     """
     _, kv_heads, _, _, page_size, dim = pool.shape
@@ -48,7 +55,11 @@ def attend(
         both = vectors.index_select(0, group.vectors).to(queries.dtype)
         keys, values = both.view(2, sequences, kv_heads, positions, dim)
         q = queries if alone else queries.index_select(0, group.tokens)
-        if count == 1:  # the query heads of a KV head are treated as its queries
+        if sinks is not None:
+            found = _attend_with_sinks(
+                q.unflatten(0, (sequences, count)), keys, values, group.mask, scale, sinks
+            )
+        elif count == 1:  # the query heads of a KV head are treated as its queries
             q = q.view(sequences, kv_heads, -1, dim)
             found = F.scaled_dot_product_attention(q, keys, values, group.mask, scale=scale)
             found = found.flatten(1, 2)
@@ -58,6 +69,19 @@ def attend(
             found = found[0].transpose(0, 1)
         out = found if alone else out.index_copy_(0, group.tokens, found)
     return out.flatten(1)
+
+
+def _attend_with_sinks(
+    queries: Tensor, keys: Tensor, values: Tensor, mask: Tensor, scale: float | None, sinks: Tensor
+) -> Tensor:
+    """queries: [sequences, queries, heads, dim]. The sink is a key and a value of zeros, scored by the mask."""
+    keys, values = F.pad(keys, (0, 0, 0, 1)), F.pad(values, (0, 0, 0, 1))
+    mask = F.pad(mask.expand(-1, len(sinks), -1, -1), (0, 1))
+    mask[..., -1] = sinks[:, None]
+    found = F.scaled_dot_product_attention(
+        queries.transpose(1, 2), keys, values, mask, scale=scale, enable_gqa=True
+    )
+    return found.transpose(1, 2).flatten(0, 1)
 
 
 def _groups(batch: Batch, pool: _Pool, window: int) -> list[_Group]:

@@ -8,7 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .elementwise import gated
-from .experts_ref import Routes, Routing, most_tiles
+from .experts_ref import QUICK_GELU, Routes, Routing, most_tiles
 from .fp8_ref import group_width
 from .launch import await_inputs, early_start, is_hopper
 from .operands import Matrix
@@ -32,7 +32,7 @@ CONFIGS = {
     1 << 30: GroupedConfig(128, 256, 64, 8, 3),
 }
 _FALLBACK = GroupedConfig(16, 64, 32, 4, 2)  # fits any GPU and dtype
-_SUM_BLOCK = 512
+_SUM_BLOCK, _GATE_BLOCK = 512, 1024
 
 
 def route(
@@ -48,6 +48,7 @@ def route(
     groups = routing.groups if routing.top_groups < routing.groups else 1
     routing_kernel[(tokens,)](
         logits, routing.bias, x, shared_gate, weights, counts, pairs, listed, float(routing.scale),
+        routing.expert_scales, float(routing.logit_scale),
         routing.top, power(routing.top), routing.normalized, groups, power(groups), routing.top_groups,
         experts // groups, power(experts // groups), x.shape[1], power(x.shape[1]),
         num_warps=1 if shared_gate is None else 4, **early_start(x.device),
@@ -74,13 +75,34 @@ def grouped_matmul(x: Tensor, stack: Matrix, routes: Routes, per_token: bool, ga
     return out
 
 
+def clamped_gate(both: Tensor, bias: Tensor, routes: Routes, limit: float) -> Tensor:
+    out = both.new_empty(len(both), width := both.shape[1] // 2)
+    _clamped_gate[(len(both), triton.cdiv(width, _GATE_BLOCK))](
+        both,
+        bias,
+        routes.experts,
+        out,
+        float(limit),
+        QUICK_GELU,
+        width,
+        _GATE_BLOCK,
+        **early_start(both.device),
+    )
+    return out
+
+
 def add_weighted(
-    residual: Tensor, outputs: Tensor, routes: Routes, shared: Tensor | None, scale: float
+    residual: Tensor,
+    outputs: Tensor,
+    routes: Routes,
+    shared: Tensor | None,
+    scale: float,
+    bias: Tensor | None = None,
 ) -> None:
     tokens, hidden = residual.shape
     _add_weighted[(tokens, triton.cdiv(hidden, _SUM_BLOCK))](
-        residual, outputs, shared, routes.weights, float(scale), routes.top, hidden, _SUM_BLOCK,
-        num_warps=2, **early_start(outputs.device),
+        residual, outputs, shared, routes.weights, float(scale), bias, None if bias is None else routes.experts,
+        routes.top, hidden, _SUM_BLOCK, num_warps=2, **early_start(outputs.device),
     )  # fmt: skip
 
 
@@ -155,9 +177,24 @@ def _grouped(
 
 
 @triton.jit
+def _clamped_gate(
+    both: tl.tensor, bias: tl.tensor, experts: tl.tensor, out: tl.tensor,
+    LIMIT: tl.constexpr, STEEPNESS: tl.constexpr, WIDTH: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+) -> None:  # fmt: skip
+    pair, first = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK
+    inputs, outputs = 2 * first + tl.arange(0, 2 * BLOCK), first + tl.arange(0, BLOCK)
+    await_inputs(EARLY)
+    given = tl.load(both + pair * 2 * WIDTH + inputs, inputs < 2 * WIDTH).to(tl.float32)
+    given += tl.load(bias + tl.load(experts + pair) * 2 * WIDTH + inputs, inputs < 2 * WIDTH).to(tl.float32)
+    gate, up = tl.split(tl.reshape(tl.minimum(given, LIMIT), BLOCK, 2))
+    result = gate * tl.sigmoid(gate * STEEPNESS) * (tl.maximum(up, -LIMIT) + 1)
+    tl.store(out + pair * WIDTH + outputs, result, outputs < WIDTH)
+
+
+@triton.jit
 def _add_weighted(
     residual: tl.tensor, outputs: tl.tensor, shared: tl.tensor, weights: tl.tensor, scale: float,
-    TOP: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    bias: tl.tensor, experts: tl.tensor, TOP: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """Sums in the router's order, so the result does not depend on the order of an expert's pairs."""
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)
@@ -165,9 +202,12 @@ def _add_weighted(
     await_inputs(EARLY)
     total = tl.zeros([BLOCK], tl.float32)
     for rank in tl.static_range(TOP):
-        total += tl.load(outputs + (token * TOP + rank) * HIDDEN + columns, real).to(tl.float32) * tl.load(
-            own + rank
-        )
+        output = tl.load(outputs + (token * TOP + rank) * HIDDEN + columns, real).to(tl.float32)
+        if bias is not None:
+            output += tl.load(bias + tl.load(experts + token * TOP + rank) * HIDDEN + columns, real).to(
+                tl.float32
+            )
+        total += output * tl.load(own + rank)
     if shared is not None:
         total += tl.load(shared + at, real).to(tl.float32) * tl.load(own + TOP)
     tl.store(residual + at, tl.load(residual + at, real).to(tl.float32) + scale * total, real)

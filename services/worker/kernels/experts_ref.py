@@ -11,6 +11,8 @@ from .fp8_ref import dequantize
 from .linear_ref import gate
 from .operands import Matrix
 
+QUICK_GELU = 1.702  # x * sigmoid(x * this) is close to GELU
+
 
 class Routing(NamedTuple):
     """How a router chooses experts. Scores are a softmax over the experts; with a `bias`, they are sigmoids."""
@@ -21,6 +23,8 @@ class Routing(NamedTuple):
     bias: Tensor | None = None  # [experts], float32; it changes the choice, and not the weights
     groups: int = 1  # of neighbouring experts; a group scores the sum of its best two
     top_groups: int = 1
+    logit_scale: float = 1.0
+    expert_scales: Tensor | None = None  # [experts]; each multiplies its expert's weight, after all else
 
 
 class Routes(NamedTuple):
@@ -78,10 +82,27 @@ def by_expert(
     return out
 
 
+def clamped_gate(both: Tensor, bias: Tensor, routes: Routes, limit: float) -> Tensor:
+    """The activation of gpt-oss. both [pairs, 2 * width] and bias [all experts, 2 * width] alternate gate and up."""
+    gates, ups = (both.float() + bias[routes.experts]).unflatten(1, (-1, 2)).unbind(2)
+    gates = gates.clamp(max=limit)
+    return (gates * (gates * QUICK_GELU).sigmoid() * (ups.clamp(-limit, limit) + 1)).to(both.dtype)
+
+
 def add_weighted(
-    residual: Tensor, outputs: Tensor, routes: Routes, shared: Tensor | None, scale: float
+    residual: Tensor,
+    outputs: Tensor,
+    routes: Routes,
+    shared: Tensor | None,
+    scale: float,
+    bias: Tensor | None = None,
 ) -> None:
-    """residual [tokens, hidden] += scale * the weighted sum of outputs [pairs, hidden] and shared [tokens, hidden]"""
+    """residual [tokens, hidden] += scale * the weighted sum of outputs [pairs, hidden] and shared [tokens, hidden]
+
+    bias: [all experts, hidden], added to the outputs first. It needs `Routes.experts`.
+    """
+    if bias is not None:
+        outputs = outputs + bias[routes.experts]
     total = (outputs.unflatten(0, (-1, routes.top)) * routes.weights[:, :-1, None]).sum(1)
     if shared is not None:
         total += shared * routes.weights[:, -1:]
@@ -96,7 +117,8 @@ def most_tiles(pairs: int, experts: int, height: int) -> int:
 
 def top_experts(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     """The weights and the indices of each token's experts, both [tokens, top]."""
-    scores = logits.float().softmax(1) if routing.bias is None else logits.float().sigmoid()
+    logits = logits.float() * routing.logit_scale
+    scores = logits.softmax(1) if routing.bias is None else logits.sigmoid()
     biased = scores if routing.bias is None else scores + routing.bias
     if routing.top_groups < routing.groups:
         grouped = biased.unflatten(1, (routing.groups, -1))
@@ -108,4 +130,6 @@ def top_experts(logits: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
     weights = scores.gather(1, chosen)
     if routing.normalized:
         weights /= weights.sum(1, keepdim=True) + 1e-20
+    if routing.expert_scales is not None:
+        weights *= routing.expert_scales[chosen]
     return weights * routing.scale, chosen

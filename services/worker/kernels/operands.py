@@ -52,6 +52,9 @@ class Rope(NamedTuple):
     key_norm: Norm | None
     gated: bool = False  # each query is followed by a gate of its size, which is left alone
     axes: Tensor | None = None  # of M-RoPE: [rope dim / 2], int32, the `rope_offsets` that each pair follows
+    normed_values: bool = False  # values are normed as keys are, but have no weight
+    # The projections after the queries. With 1 it gives both keys and values. With 0 nothing is stored.
+    projections: int = 2
 
 
 class BatchShape(NamedTuple):

@@ -14,16 +14,17 @@ _HEADS_AT_ONCE = 16
 def rotate_and_store(qkv: Tensor, rope: Rope, pool: Tensor, layer: int, batch: Batch) -> Tensor:
     _, kv_heads, layers, _, page_size, dim = pool.shape
     step = 1 + rope.gated
-    heads = (qkv.shape[1] // dim - 2 * kv_heads) // step
+    heads = (qkv.shape[1] // dim - rope.projections * kv_heads) // step
+    written = heads + 2 * kv_heads * bool(rope.projections)
     absent = None, 0.0, 0.0
     (query_gain, eps, offset), (key_gain, _, _) = rope.query_norm or absent, rope.key_norm or absent
     pairs = 0 if rope.rotations is None else rope.rotations.shape[2]
     mrope = (None, None) if rope.axes is None else (batch.rope_offsets, rope.axes)
-    _rotate_and_store[(len(qkv), triton.cdiv(heads + 2 * kv_heads, _HEADS_AT_ONCE))](
+    _rotate_and_store[(len(qkv), triton.cdiv(written, _HEADS_AT_ONCE))](
         qkv, rope.rotations, *mrope, query_gain, key_gain, eps, pool,
         batch.positions, batch.slots, batch.page_table, batch.page_table.shape[1], layer,
         heads, kv_heads, layers, page_size, dim, triton.next_power_of_2(dim // 2), _HEADS_AT_ONCE,
-        pool.stride(0), pairs, offset, rope.gated, **early_start(qkv.device),
+        pool.stride(0), pairs, offset, rope.gated, rope.normed_values, rope.projections, **early_start(qkv.device),
     )  # fmt: skip
     return qkv.as_strided((len(qkv), heads, dim), (qkv.shape[1], step * dim, 1))
 
@@ -35,13 +36,14 @@ def _rotate_and_store(
     pool: tl.tensor, positions: tl.tensor, slots: tl.tensor, table: tl.tensor, table_width: int, layer: int,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, LAYERS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
     HALF_BLOCK: tl.constexpr, AT_ONCE: tl.constexpr, PAGE_STRIDE: tl.constexpr, PAIRS: tl.constexpr,
-    OFFSET: tl.constexpr, GATED: tl.constexpr, EARLY: tl.constexpr,
+    OFFSET: tl.constexpr, GATED: tl.constexpr, NORMED_VALUES: tl.constexpr, PROJECTIONS: tl.constexpr,
+    EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     HALF: tl.constexpr = DIM // 2
     token = tl.program_id(0).to(tl.int64)
     head = (tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE))[:, None]
     dims = tl.arange(0, HALF_BLOCK)[None, :]
-    real = (head < HEADS + 2 * KV_HEADS) & (dims < HALF)
+    real = (head < HEADS + 2 * KV_HEADS * (PROJECTIONS > 0)) & (dims < HALF)
     is_query, is_value = head < HEADS, head >= HEADS + KV_HEADS
 
     position = tl.load(positions + token)
@@ -60,14 +62,18 @@ def _rotate_and_store(
 
     if GATED:
         source = qkv + (token * (2 * HEADS + 2 * KV_HEADS) + head + tl.minimum(head, HEADS)) * DIM
+    elif PROJECTIONS == 1:
+        source = qkv + (token * (HEADS + KV_HEADS) + tl.where(is_value, head - KV_HEADS, head)) * DIM
     else:
-        source = qkv + (token * (HEADS + 2 * KV_HEADS) + head) * DIM
+        source = qkv + (token * (HEADS + PROJECTIONS * KV_HEADS) + head) * DIM
     low = tl.load(source + lows, real, 0.0).to(tl.float32)
     high = tl.load(source + highs, real, 0.0).to(tl.float32)
     a, b = low, high
     if query_gain is not None:
         scale = tl.rsqrt(tl.sum(low * low + high * high, 1) / DIM + eps)[:, None]
         a, b = low * scale * low_gain, high * scale * high_gain
+        if NORMED_VALUES:
+            low, high = low * scale, high * scale
     if PAIRS > 0:
         a, b = a * cos - b * sin, b * cos + a * sin
     low, high = tl.where(is_value, low, a), tl.where(is_value, high, b)

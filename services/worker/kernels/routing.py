@@ -10,6 +10,7 @@ from .launch import await_inputs
 def routing_kernel(
     logits: tl.tensor, bias: tl.tensor, x: tl.tensor, shared_gate: tl.tensor,
     weights: tl.tensor, counts: tl.tensor, pairs: tl.tensor, listed: tl.tensor, scale: float,
+    expert_scales: tl.tensor, LOGIT_SCALE: tl.constexpr,
     TOP: tl.constexpr, TOP_BLOCK: tl.constexpr, NORMALIZED: tl.constexpr,
     GROUPS: tl.constexpr, GROUPS_BLOCK: tl.constexpr, TOP_GROUPS: tl.constexpr,
     SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, HIDDEN: tl.constexpr, HIDDEN_BLOCK: tl.constexpr,
@@ -22,7 +23,7 @@ def routing_kernel(
     real = (group < GROUPS) & (member < SIZE)
     expert = tl.where(real, group * SIZE + member, EXPERTS)
     await_inputs(EARLY)
-    given = tl.load(logits + token * EXPERTS + expert, real, 0.0).to(tl.float32)
+    given = tl.load(logits + token * EXPERTS + expert, real, 0.0).to(tl.float32) * LOGIT_SCALE
     if bias is None:
         choice_scores = given
         scores = tl.where(real, tl.exp(given - tl.max(tl.where(real, given, -float("inf")))), 0.0)
@@ -44,6 +45,8 @@ def routing_kernel(
         choice_scores = tl.where(expert == best, -float("inf"), choice_scores)
     if NORMALIZED:
         shares /= tl.sum(shares) + 1e-20
+    if expert_scales is not None:
+        shares *= tl.load(expert_scales + chosen).to(tl.float32)
     tl.store(weights + token * (TOP + 1) + ranks, shares * scale, ranks < TOP)
     offsets = tl.atomic_add(counts + chosen, 1, ranks < TOP, sem="relaxed")
     tl.store(pairs + chosen * tokens + offsets, token * TOP + ranks, ranks < TOP)

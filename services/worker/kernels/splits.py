@@ -5,6 +5,7 @@ in any batch, and its sums have the same order beside any other rows. Kernels fi
 device, so one CUDA graph serves all lengths.
 """
 
+import math
 from typing import NamedTuple
 
 import torch
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from .launch import await_inputs, early_start, multiprocessors
 
+LOG2_E = tl.constexpr(math.log2(math.e))
 _LEAST = tl.constexpr(64)  # positions in a split
 
 
@@ -59,7 +61,9 @@ def decode_grid(lengths: Tensor, splitting: Splitting, head_groups: int, program
     return head_groups, min(len(lengths) * splitting.capacity, enough)
 
 
-def merge_splits(partials: Partials, lengths: Tensor, splitting: Splitting, out: Tensor) -> None:
+def merge_splits(
+    partials: Partials, lengths: Tensor, splitting: Splitting, out: Tensor, sinks: Tensor | None = None
+) -> None:
     """Write the first rows of `out`. Those of padding become zeros."""
     rows, heads, capacity, dim = partials.values.shape
     width = min(128, max(16, triton.next_power_of_2(dim)))
@@ -67,6 +71,7 @@ def merge_splits(partials: Partials, lengths: Tensor, splitting: Splitting, out:
         *partials,
         lengths,
         out,
+        sinks,
         heads,
         capacity,
         dim,
@@ -115,7 +120,7 @@ def find_split(
 
 @triton.jit
 def _merge(
-    values: tl.tensor, weights: tl.tensor, lengths: tl.tensor, out: tl.tensor,
+    values: tl.tensor, weights: tl.tensor, lengths: tl.tensor, out: tl.tensor, sinks: tl.tensor,
     HEADS: tl.constexpr, CAPACITY: tl.constexpr, DIM: tl.constexpr, WIDTH: tl.constexpr,
     SIZE: tl.constexpr, FEW: tl.constexpr, MOST: tl.constexpr, WINDOW: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
@@ -124,6 +129,8 @@ def _merge(
     head, dims = tl.program_id(0).to(tl.int64), tl.program_id(1) * WIDTH + tl.arange(0, WIDTH)
     _, _, count = cut(tl.load(lengths + head // HEADS), SIZE, FEW, MOST, WINDOW)
     acc, highest, total = tl.zeros([WIDTH], tl.float32), -1e30, 0.0
+    if sinks is not None:
+        highest, total = tl.load(sinks + head % HEADS) * LOG2_E, 1.0
     await_inputs(EARLY)
     for first in range(0, count, AT_ONCE):
         split = first + tl.arange(0, AT_ONCE)[:, None]

@@ -1,5 +1,6 @@
 """A decoder layer: an attention block and an MLP block, each with a residual connection."""
 
+from dataclasses import dataclass
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -44,7 +45,8 @@ class MlpBlock(Protocol):
         """Add the block's output to x [tokens, hidden]."""
 
 
-class Layer(NamedTuple):
+@dataclass
+class Layer:
     """One decoder layer. In some families it has only one of the two blocks."""
 
     attention_residual: Residual

@@ -78,13 +78,16 @@ class BuildContext:
         self.linears.append(linear := Linear(method, weights, modules))
         return linear
 
-    def unquantized_linear(self, name: str, outputs: int, inputs: int, rows: range | None = None) -> Linear:
-        """For a module whose block reads `weights.weight` itself. It has no bias."""
+    def unquantized_linear(
+        self, name: str, outputs: int, inputs: int, rows: range | None = None, *, bias: bool = False
+    ) -> Linear:
+        """For a module that no format quantizes, or whose block reads `weights.weight` itself."""
         modules = module_shards("", {name: outputs}, inputs, {name: (rows or range(outputs),)})
         method = self.loader.unquantized
-        self.linears.append(
-            linear := Linear(method, method.load(self.loader, weight_shards(modules), None), modules)
+        weights = method.load(
+            self.loader, weight_shards(modules), self.loader.bias(modules) if bias else None
         )
+        self.linears.append(linear := Linear(method, weights, modules))
         return linear
 
     def norm(self, name: str, width: int | None = None) -> Norm:
@@ -105,7 +108,7 @@ class BuildContext:
         rope = rope or self.config.rope_parameters
         if (fraction := rope.get("partial_rotary_factor", 1)) != 1 and not (partial and 0 < fraction < 1):
             raise StartupError(f"a partial_rotary_factor of {fraction} is not supported for this model")
-        rope_dim = int((dim or self.head_dim()) * fraction)
+        rope_dim = int((dim or self.head_dim()) * (1 if rope["rope_type"] == "proportional" else fraction))
         if (key := json.dumps([rope_dim, rope], sort_keys=True)) not in self._rotations:
             lengths = self.count("max_position_embeddings"), self.checkpoint.context_length
             self._rotations[key] = rotations(rope, rope_dim, *lengths, self.device)

@@ -12,13 +12,13 @@ from .linear import Linear
 class VocabParallelEmbedding:
     """Every TP rank holds equally many rows. If they do not divide evenly, the last shard overlaps the one before."""
 
-    def __init__(self, ctx: BuildContext) -> None:
+    def __init__(self, ctx: BuildContext, width: int | None = None) -> None:
         self._ctx, self._ranks, self._size = ctx, ctx.ranks, ctx.count("vocab_size")
         self._each = -(-self._size // self._ranks.sizes.tp)
         self._first = self._ranks.tp_rank * self._each  # the first token that this rank looks up
         start = min(self._first, self._size - self._each)
         self._rows = range(start, start + self._each)
-        self._shard = WeightShard((self._size, ctx.hidden), 0, (self._rows,))
+        self._shard = WeightShard((self._size, width or ctx.hidden), 0, (self._rows,))
 
     def load(self, name: str) -> Tensor:
         return self._ctx.loader.shard(name, self._shard)

@@ -16,10 +16,10 @@ class _LinearBase:
     def __init__(self, method: LinearMethod[Any], weights: Any) -> None:
         self.method, self.weights = method, weights
         self.lora: LoraWeights | None = None
+        self._kernels = kernels_for(method.device.type)
 
     def enable_lora(self, lora: LoraWeights) -> None:
-        self.lora, device_type = lora, lora.a.device.type
-        self._kernels, self._lora_kernels = kernels_for(device_type), pair_for("lora", device_type)
+        self.lora, self._lora_kernels = lora, pair_for("lora", lora.a.device.type)
 
 
 class Linear(_LinearBase):
@@ -62,17 +62,18 @@ class ExpertLinear(_LinearBase):
         super().__init__(method, weights)
         self.name, self.shard = name, shard
         self._first = name.endswith("up_proj")  # it takes a row for each token
-        self._gated = name.endswith("gate_up_proj")
 
     def needs_experts(self, lora: LoraBatch | None) -> bool:
-        """Whether `Routes.experts` must be filled in: to find each pair's adapter, or its order of inputs."""
-        return bool(lora and self.lora) or self.method.config.act_order
+        """Whether `Routes.experts` must be filled in: for the format, or to find each pair's adapter."""
+        return bool(lora and self.lora) or self.method.needs_experts
 
-    def __call__(self, x: Tensor, routes: Routes, lora: LoraBatch | None) -> Tensor:
-        """Returns a row for each (token, expert) pair."""
-        first = self._first
-        if lora is None or self.lora is None:
-            return self.method.apply_experts(x, self.weights, routes, per_token=first, gated=self._gated)
-        out = self.method.apply_experts(x, self.weights, routes, per_token=first, gated=False)
-        self._lora_kernels.add_expert_lora(out, x, self.lora, lora, routes, first)
-        return self._kernels.gate(out) if self._gated else out
+    def __call__(
+        self, x: Tensor, routes: Routes, lora: LoraBatch | None, activation: str | None = None
+    ) -> Tensor:
+        """Returns a row for each (token, expert) pair. With the `activation`, its first half gates the second."""
+        adapted, first = lora is not None and self.lora is not None, self._first
+        fused = activation == "silu" and not adapted
+        out = self.method.apply_experts(x, self.weights, routes, per_token=first, gated=fused)
+        if adapted:
+            self._lora_kernels.add_expert_lora(out, x, self.lora, lora, routes, first)
+        return self._kernels.gate(out, activation) if activation and not fused else out

@@ -15,7 +15,7 @@ from ..kernels.operands import Epilogue, Matrix, Norm
 from ..quantization.unquantized import UnquantizedMethod
 from .block import Residual
 from .build_context import BuildContext
-from .linear import ExpertLinear
+from .linear import ExpertLinear, Linear
 from .mlp import GatedMlp, SquaredReluMlp
 
 _ROUTERS = "gate.weight", "router.weight", "router.layer.weight"
@@ -40,6 +40,8 @@ class _Float32Method(UnquantizedMethod):
 class MoE:
     """Sends each token to a few of many experts, which are divided among the TP and DP ranks."""
 
+    lists_experts = False  # whether `_add_experts` always needs `Routes.experts`
+
     def __init__(
         self,
         ctx: BuildContext,
@@ -50,23 +52,25 @@ class MoE:
         *,
         shared: GatedMlp | SquaredReluMlp | None = None,
         shared_gate: str | None = None,
-        squared_relu: bool = False,
+        activation: str | None = None,
+        router: Linear | None = None,
     ) -> None:
         """`name` is the block's, as in "model.layers.0.mlp.". Every token also goes through the `shared` expert.
 
         shared_gate: the module within the block whose sigmoid weighs the shared expert.
-        squared_relu: the experts have that activation in place of a gate.
+        activation: "gelu_tanh", or "squared_relu" for experts without a gate. By default the config must say SiLU.
         """
-        ctx.require("hidden_act", "silu", "swish")
+        if not activation:
+            ctx.require("hidden_act", "silu", "swish")
         _check(routing, count)
-        hidden, router = ctx.hidden, ctx.loader.stored(*(name + each for each in _ROUTERS))
+        hidden, stored = ctx.hidden, ctx.loader.stored(*(name + each for each in _ROUTERS))
         self._kernels, self._moe_kernels = ctx.kernels, ctx.pair("experts")
         self._ranks, self._local, self.routing = ctx.ranks, ctx.ranks.experts(count), routing
-        self.router = ctx.unquantized_linear(router.removesuffix(".weight"), count, hidden)
+        self.router = router or ctx.unquantized_linear(stored.removesuffix(".weight"), count, hidden)
         if routing.bias is not None:
             self.router.method = _Float32Method(self.router.method.config, ctx.device)
-        inner, self._shared, self._squared_relu = self._expert_inputs(ctx), shared, squared_relu
-        first, outputs = ("up_proj", width) if squared_relu else ("gate_up_proj", 2 * width)
+        inner, self._shared, self._activation = self._expert_inputs(ctx), shared, activation or "silu"
+        first, outputs = ("up_proj", width) if activation == "squared_relu" else ("gate_up_proj", 2 * width)
         self.gate_up = _load(ctx, name, first, WeightShard((count, outputs, inner), 0, (self._local,)))
         self.down = _load(ctx, name, "down_proj", WeightShard((count, inner, width), 0, (self._local,)))
         self._shared_gate = ctx.unquantized_linear(name + shared_gate, 1, hidden) if shared_gate else None
@@ -80,24 +84,32 @@ class MoE:
                 shared.mul_(self._shared_gate(normed, lora).sigmoid_())
             else:
                 fused_gate = self._shared_gate.weights.weight
+        self._ranks.zero_except_on_first(x)
+        self._add_routed(x, normed, lora, shared, fused_gate, residual.scale)
+
+    def _add_routed(
+        self, x: Tensor, normed: Tensor, lora: LoraBatch | None,
+        shared: Tensor | None = None, fused_gate: Tensor | None = None, scale: float = 1.0,
+    ) -> None:  # fmt: skip
+        """Add the experts' outputs for `normed` to x, and sum x over the ranks."""
         ranks, total = self._ranks, x
-        ranks.zero_except_on_first(x)
         if ranks.sizes.dp > 1:  # every DP rank has padded its step to the same number of tokens
             normed, total = ranks.all_gather_dp(normed).flatten(0, 1), self._pad_to_all_ranks(x)
             shared = None if shared is None else self._pad_to_all_ranks(shared)
             lora = None  # it covers only this rank's tokens, so adapters on the router or experts are refused
-        logits, listed = (
-            self.router(normed, lora),
-            self.gate_up.needs_experts(lora) or self.down.needs_experts(lora),
-        )
+        logits, normed = self._logits_and_inputs(normed, lora)
+        listed = self.lists_experts or self.gate_up.needs_experts(lora) or self.down.needs_experts(lora)
         routes = self._moe_kernels.route(normed, logits, self.routing, fused_gate, self._local, listed)
-        self._add_experts(total, normed, routes, shared, residual.scale, lora)
+        self._add_experts(total, normed, routes, shared, scale, lora)
         ranks.all_reduce_experts(total)
         if total is not x:
             x.copy_(total.unflatten(0, (ranks.sizes.dp, -1))[ranks.dp_rank])
 
     def _expert_inputs(self, ctx: BuildContext) -> int:
         return ctx.hidden
+
+    def _logits_and_inputs(self, x: Tensor, lora: LoraBatch | None) -> tuple[Tensor, Tensor]:
+        return self.router(x, lora), x
 
     def _add_experts(
         self,
@@ -109,9 +121,11 @@ class MoE:
         lora: LoraBatch | None,
     ) -> None:
         """Add this rank's term of the output to `total`."""
-        inner = self.gate_up(x, routes, lora)
-        outputs = self.down(inner.relu_().square_() if self._squared_relu else inner, routes, lora)
-        self._moe_kernels.add_weighted(total, outputs, routes, shared, scale)
+        if self._activation == "squared_relu":
+            inner = self.gate_up(x, routes, lora).relu_().square_()
+        else:
+            inner = self.gate_up(x, routes, lora, self._activation)
+        self._moe_kernels.add_weighted(total, self.down(inner, routes, lora), routes, shared, scale)
 
     def _pad_to_all_ranks(self, x: Tensor) -> Tensor:
         """With zeros for the tokens of the other DP ranks."""

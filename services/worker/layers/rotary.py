@@ -11,7 +11,7 @@ from kvbaton.checkpoint.vision import MRope
 from kvbaton.errors import StartupError
 
 # Dynamic scaling changes nothing within the trained length, and no sequence goes beyond it.
-_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope")
+_ROPE_TYPES = ("default", "linear", "llama3", "yarn", "dynamic", "longrope", "proportional")
 _NOT_SCALING = ("partial_rotary_factor", "mrope_section", "mrope_interleaved")
 
 
@@ -58,6 +58,10 @@ def _frequencies(rope: dict[str, Any], dim: int, trained: int, context_length: i
         raise StartupError(f"the rotary part of a head must have an even size, not {dim}")
     if kind == "default":
         return 1.0 / rope.get("rope_theta", 10000.0) ** (torch.arange(0, dim, 2).float() / dim), 1.0
+    if kind == "proportional":  # all dims make pairs, and only those of the highest frequencies turn
+        frequencies, _ = _frequencies(rope | {"rope_type": "default"}, dim, trained, context_length)
+        frequencies[int(rope.get("partial_rotary_factor", 1) * dim // 2) :] = 0
+        return frequencies / (rope.get("factor") or 1), 1.0
     for field in ("short_factor", "long_factor") if kind == "longrope" else ():
         if not isinstance(rope.get(field), list) or len(rope[field]) != dim // 2:
             raise StartupError(f"the config's rope setting {field} must be a list of {dim // 2} numbers")

@@ -23,7 +23,7 @@ _NETWORK_FIELDS = (
     *("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling"),
     *("scale_emb", "scale_depth", "dim_model_base", "sparse_config", "time_step_limit"),
     *("layer_norm_epsilon", "rotary_dim", "use_qk_norm", "index_topk", "indexer_types", "n_groups"),
-    *("window_size", "spatial_merge_size"),
+    *("window_size", "spatial_merge_size", "swiglu_limit", "top_k_experts", "num_kv_shared_layers"),
 )
 _LAYER_LISTS = ("fullatt_block_indexes", "deepstack_visual_indexes")  # likewise, of a vision tower
 
@@ -61,7 +61,13 @@ def network(config: dict[str, Any]) -> dict[str, Any]:
     """The settings in which a weight update's checkpoint must agree with the served one."""
     whole = parse_config(config)
     configs = {"": whole} | {f"{name}.": getattr(whole, name) for name in whole.sub_configs}
-    fields = {}
+    fields: dict[str, Any] = {}
+    for prefix, each in list(configs.items()):
+        if getattr(each, "is_heterogeneous", False):
+            del configs[prefix]
+            configs |= {
+                f"{prefix}layers.{index}.": layer for index, layer in enumerate(each.per_layer_config)
+            }
     for prefix, each in configs.items():
         fields |= {prefix + field: getattr(each, field, None) for field in _NETWORK_FIELDS}
         fields |= {prefix + field: list(getattr(each, field, None) or ()) for field in _LAYER_LISTS}

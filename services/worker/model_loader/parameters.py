@@ -28,6 +28,7 @@ class Parameters:
         self.shards: dict[str, WeightShard] = {}  # of the tensors that this rank does not hold whole
         self.tied: dict[str, str] = {}  # from an alias to the name of its weight
         self.untied: dict[str, str] = {}  # pairs that the config ties, and the checkpoint does not
+        self.transposed: set[str] = set()  # updates and reads have their last two dimensions swapped
         # The shapes of the checkpoint's weights that this rank does not hold.
         self.unused: dict[str, tuple[int, ...]] = {}
         self.packable: list[Tensor] = []  # matrices that a CPU multiplies faster from a packed copy
@@ -51,7 +52,14 @@ class Parameters:
 
     def whole_shape(self, name: str) -> tuple[int, ...] | None:
         """The unsharded shape of a tensor that an update may bring, whichever rank holds it."""
-        name = self.tied.get(name, name)
+        shape = self._held_shape(self.tied.get(name, name))
+        return (*shape[:-2], shape[-1], shape[-2]) if shape and name in self.transposed else shape
+
+    def swapped(self, name: str, tensor: Tensor) -> Tensor:
+        """A view in the layout of updates and reads if it is in ours, and the other way round."""
+        return tensor.mT if name in self.transposed else tensor
+
+    def _held_shape(self, name: str) -> tuple[int, ...] | None:
         if name in self.named:
             return self.shards[name].whole if name in self.shards else tuple(self.named[name].shape)
         if (weight := self.method.weight_of(name)) and weight in self.unused:
@@ -60,7 +68,7 @@ class Parameters:
 
     def local_tensors(self, name: str, whole: Tensor) -> dict[str, Tensor]:
         """What this rank keeps of an update's tensor: nothing, a shard, or a shard of each held tensor."""
-        tensors = {name: whole}
+        tensors = {name: (whole := self.swapped(name, whole))}
         if name in self.quantized:  # from the model's dtype, as at start-up
             tensors = self.method.from_update(name, whole if whole.itemsize == 1 else whole.to(self.dtype))
         return {

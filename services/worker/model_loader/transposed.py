@@ -1,4 +1,4 @@
-"""Turns the weights that a checkpoint stores transposed into the layout of `transformers`' modules."""
+"""Turns the weights that a checkpoint stores transposed into [outputs, inputs]."""
 
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +13,10 @@ def is_transposed(config: dict[str, Any], name: str, shape_of: Callable[[str], t
 
     Qwen3-VL-MoE was published with fused experts of [experts, inputs, outputs], and is saved both ways since. As in
     `transformers`, only the shape tells them apart, so a square one counts as not transposed.
+    gpt-oss always has them so, unless they are packed to MXFP4.
     """
+    if config.get("model_type") == "gpt_oss":
+        return name.endswith(_PROJECTIONS)
     if config.get("model_type") != "qwen3_vl_moe":
         return False
     for projection in _PROJECTIONS:

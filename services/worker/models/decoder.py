@@ -39,6 +39,7 @@ class Multipliers(NamedTuple):
     embedding: float = 1.0  # of tokens' embeddings
     inputs: float = 1.0  # of those, and of embeddings that a request gives
     logits: float = 1.0
+    logit_cap: float | None = None  # the bound that a tanh first gives the logits
 
 
 class DeepStack(NamedTuple):
@@ -130,6 +131,8 @@ class Decoder:
 
     def logits(self, states: Tensor, *, normed: bool = False) -> Tensor:
         own = self._head(states, None, None if normed else self._norm)
+        if cap := self._multipliers.logit_cap:
+            own.div_(cap).tanh_().mul_(cap)
         return _times(self._vocabulary.gather(own), self._multipliers.logits)
 
 

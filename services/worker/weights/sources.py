@@ -62,7 +62,8 @@ def from_folder(params: Parameters, served: Checkpoint, override: str | None, fo
             raise StartupError(f"the weights in {folder} lack {missing[0]}{hint}")
         # So that `stage` refuses a head of its own for a model that has none.
         names += [alias for alias, name in params.tied.items() if name in params.named and alias in tensors]
-        tensors = dict(_as_update(params, names, tensors, stored_format))
+        updates = _as_update(params, names, tensors, stored_format)
+        tensors = {name: params.swapped(name, tensor) for name, tensor in updates}
     except KeyError as error:  # one of a quantized weight's tensors
         raise invalid(f"the weights in {folder} lack {error.args[0]}", "folder") from None
     except StartupError as error:

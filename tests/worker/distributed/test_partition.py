@@ -12,6 +12,7 @@ from kvbaton.checkpoint.checkpoint import open_checkpoint
 from kvbaton.config.parallel import ParallelSizes
 from kvbaton.config.settings import ModelSettings
 from kvbaton.errors import RequestError, StartupError
+from kvbaton.worker.distributed.collectives import Ranks
 from kvbaton.worker.kvcache.reshard import FULL, STATE, WINDOW, ReshardPlan, our_spans, their_spans
 from kvbaton.worker.model_loader.sharded_loader import LoadOptions
 from kvbaton.worker.models.build import dry_run
@@ -24,6 +25,9 @@ from tests.worker.distributed.together import Together
 from tests.worker.models.test_families import (
     DEEPSEEK,
     GEMMA,
+    GEMMA4_EDGE,
+    GEMMA4_MOE,
+    GPT_OSS,
     HALF_ROPE,
     INDEXED,
     MIXTRAL,
@@ -50,6 +54,8 @@ FAMILIES = {
     "granite": partial(tiny_hybrids.save_tiny, family="granitemoehybrid"),
     "minimax_m2": partial(save_tiny_model, family="minimax_m2", **MIXTRAL | HALF_ROPE),
     "glm_moe_dsa": partial(save_tiny_model, family="glm_moe_dsa", **INDEXED | SHARING),
+    "gpt_oss": partial(save_tiny_model, family="gpt_oss", **GPT_OSS),
+    "gemma4": partial(save_tiny_model, family="gemma4_text", **GEMMA4_MOE | {"num_experts": 4}),
     "nemotron_h": partial(tiny_hybrids.save_tiny, family="nemotron_h", moe_latent_size=32),
 }
 WITH_EXPERTS = list(FAMILIES)[6:]
@@ -117,6 +123,14 @@ def test_a_sequence_goes_on_from_any_layout_in_any_other(tmp_path, family):
 def test_chunks_batches_and_snapshots_across_columns_and_stages(tmp_path, family):
     model = FAMILIES[family](tmp_path)
     check_logits(Together(tmp_path, ParallelSizes(tp=2, pp=2)), model, length=60, tolerance=2e-4)
+
+
+def test_layers_that_share_kv_divide_by_columns_but_not_by_stages(tmp_path):
+    model = save_tiny_model(tmp_path, "gemma4_text", **GEMMA4_EDGE)
+    check_logits(Together(tmp_path, ParallelSizes(tp=2)), model, length=60, tolerance=2e-4)
+    checkpoint = open_checkpoint(ModelSettings(model=str(tmp_path)), weights=False)
+    with pytest.raises(StartupError, match="--pp cannot divide this model"):
+        dry_run(checkpoint, torch.float32, LoadOptions(16), ranks=Ranks(ParallelSizes(pp=2)))
 
 
 @pytest.mark.parametrize("stored", ["head", "differing"])

@@ -12,6 +12,7 @@ HIDDEN, WIDTH, EXPERTS = 256, 80, 6
 ROUTINGS = {
     "softmax": Routing(3, False),
     "normalized": Routing(8, True),
+    "scaled": Routing(4, True, logit_scale=0.25, expert_scales=torch.linspace(0.5, 2, 30)),
     "grouped": Routing(5, True, 2.5, torch.linspace(-0.2, 0.2, 30).roll(7), groups=5, top_groups=2),
 }
 
@@ -25,7 +26,7 @@ def distinct_logits(tokens, count):
 def test_routes_match_reference_and_survive_padding(target, name):
     rule, logits = ROUTINGS[name], distinct_logits(7, 30)
     logits[5], logits[6, ::2] = torch.nan, torch.inf
-    on_target = rule if rule.bias is None else rule._replace(bias=rule.bias.to(target.device))
+    on_target = Routing(*(each.to(target.device) if torch.is_tensor(each) else each for each in rule))
     routes = experts.route(
         target.put(torch.zeros(7, 8)), target.put(logits), on_target, None, range(30), True
     )
@@ -40,6 +41,20 @@ def test_routes_match_reference_and_survive_padding(target, name):
     assert routes.experts.view(7, -1).tolist() == chosen
     assert all(len(set(each)) == rule.top for each in chosen)
     target.check(routes.weights[:5, :-1], weights)
+
+
+def test_the_clamped_gate_and_the_biases_match_reference(target):
+    logits, residual, width = distinct_logits(5, EXPERTS), target.random(5, HIDDEN), 1100
+    both, outputs = target.random(10, 2 * width, scale=3), target.random(10, HIDDEN)
+    biases = target.random(EXPERTS, 2 * width), target.random(EXPERTS, HIDDEN)
+
+    def run(kernels, put):
+        routes = kernels.route(put(residual), put(logits), Routing(2, True), None, range(EXPERTS), True)
+        kernels.add_weighted(total := put(residual.clone()), put(outputs), routes, None, 1.0, put(biases[1]))
+        return kernels.clamped_gate(put(both), put(biases[0]), routes, 2.0), total
+
+    for got, expected in zip(run(experts, target.put), run(experts_ref, lambda value: value), strict=True):
+        target.check(got, expected)
 
 
 @pytest.mark.parametrize(

@@ -47,7 +47,7 @@ def test_rope_and_store_match_reference(target, shape, normed):
     target.check(got_pool, pool)
 
 
-@pytest.mark.parametrize(("dim", "window"), [(256, 0), (256, 150), (24, 5)])
+@pytest.mark.parametrize(("dim", "window"), [(256, 0), (256, 150), (24, 5), (512, 0)])
 def test_attention_keeps_to_its_window_scale_and_strides(target, dim, window):
     pool, batch, on_target = scene(target, [(2, 1), (300, 1), (0, 7), (149, 70)], 1, dim, 16, window=window)
     queries, rest = target.random(len(batch.tokens), 4, dim), (0.1, window)
@@ -70,6 +70,32 @@ def test_rope_rotates_part_of_a_head_and_leaves_gates_alone(target, dim, rope_di
     target.check(got, rope_ref.rotate_and_store(qkv, Rope(rotations, *norms, gated), pool, LAYER, batch))
     target.check(got_pool, pool)
     target.check(got_qkv[:, : -4 * dim], qkv[:, : -4 * dim])
+
+
+@pytest.mark.parametrize(("dim", "window"), [(64, 0), (64, 128), (24, 0)])
+def test_sinks_take_their_share(target, dim, window):
+    spans = [(2, 1), (600, 1), (0, 7), (1900 if target.device == "cuda" else 149, 20)]
+    pool, batch, on_target = scene(target, spans, 2, dim, 16, window=window, context=2000)
+    queries, sinks = target.random(len(batch.tokens), 4, dim), torch.tensor([-3.0, 6.0, 0.5, 4.0])
+    got = attention.attend(
+        *map(target.put, (queries, pool)), LAYER, on_target, None, window, sinks.to(target.device)
+    )
+    target.check(got, attention_ref.attend(queries, pool, LAYER, batch, None, window, sinks))
+
+
+@pytest.mark.parametrize("projections", [0, 1, 2])
+def test_rope_norms_values_and_takes_fewer_projections(target, projections):
+    pool, batch, on_target = scene(target, [(300, 1), (14, 5)], 2, 512, 16)
+    qkv, got_pool = (
+        target.random(len(batch.tokens), (4 + 2 * projections) * 512),
+        target.put(pool.nan_to_num_(7.0)),
+    )
+    norms, rotations = [Norm(target.random(512), 0.1) for _ in range(2)], torch.randn(CONTEXT, 2, 256)
+    options = {"normed_values": True, "projections": projections}
+    rotating = Rope(rotations.to(target.device), *map(target.put, norms), **options)
+    got = rope.rotate_and_store(target.put(qkv), rotating, got_pool, LAYER, on_target)
+    target.check(got, rope_ref.rotate_and_store(qkv, Rope(rotations, *norms, **options), pool, LAYER, batch))
+    target.check(got_pool, pool)
 
 
 def test_page_copies_equal_the_reference(target):

@@ -78,6 +78,8 @@ VARIANTS = [
     (128, 16, 0, False, torch.bfloat16),
     (128, 16, 0, True, torch.bfloat16),
     (128, 256, 300, False, torch.float16),
+    (512, 16, 0, False, torch.bfloat16),
+    (512, 32, 0, True, torch.bfloat16),
     (128, 64, 1000, True, torch.float16),
     (64, 16, 77, False, torch.bfloat16),
     (256, 16, 1024, False, torch.bfloat16),
@@ -138,6 +140,13 @@ def launches():
     yield Variant(
         torch.bfloat16, False, 16, 1, 192, 128, 0, 128, 3648, 192, 16 * 40960, 40960, 2048
     ).prefill()
+    yield Variant(
+        torch.bfloat16, False, 32, 16, 512, 256, 0, 16, 9216, 512, 163840, 81920, 8192, slices=2
+    ).prefill()
+    with_sinks = Variant(
+        torch.bfloat16, False, 64, 8, 64, 64, 128, 16, 5120, 64, 196608, 24576, 4096, sinks=True
+    )
+    yield from (with_sinks.prefill(), with_sinks.decode(256))
     for dim, page, window, fp8, dtype in VARIANTS[:2] + VARIANTS[-4:-1]:
         strides = 12 * dim, dim, 4 * page * dim, 2 * page * dim, 8 * dim
         variant = Variant(dtype, fp8, 8, 4, dim, dim, window, page, *strides)

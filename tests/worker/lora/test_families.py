@@ -32,6 +32,8 @@ SOME = {
     "deepseek_v3": {"target_modules": ["q_b_proj"], "target_parameters": ["gate.weight"]},
     "plain queries": {"target_modules": ["kv_b_proj"], "r": 7},
     "qwen3_next": {"target_modules": ["shared_expert_gate", "in_proj_ba"]},
+    "gpt_oss": {"target_modules": ["q_proj", "o_proj"]},
+    "gemma4": DOWN | {"target_modules": ["k_proj", "router.proj"]},
     "phi3": {"target_modules": ["qkv_proj"]},
     "minimax_m2": DOWN,
     "glm_moe_dsa": {"target_modules": ["wq_b", "wk", "o_proj"]},

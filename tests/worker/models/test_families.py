@@ -3,13 +3,15 @@
 import json
 
 import pytest
-from safetensors.torch import load_file
+import torch
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForImageTextToText
+from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 from kvbaton.errors import StartupError
 from kvbaton.worker.kernels.operands import BatchShape
 from tests.tiny_models import TINY, random_model, save_tiny_model
-from tests.worker.runner.driving import check_logits, open_runner, pad_steps
+from tests.worker.runner.driving import DEVICES, check_logits, open_runner, pad_steps
 
 SLIDING, FULL = "sliding_attention", "full_attention"
 GEMMA = {
@@ -57,7 +59,26 @@ MIXTRAL = {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size"
 HALF_ROPE = {"rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.5}}
 PHI = HALF_ROPE | {"sliding_window": 21, "pad_token_id": 0}
 GROWING = YARN | {"original_max_position_embeddings": 16, "factor": 32.0, "llama_4_scaling_beta": 0.5}
+GPT_OSS = MIXTRAL | {
+    "sliding_window": 21,
+    "initializer_range": 0.3,
+    "rope_parameters": YARN | {"truncate": False},
+}
+GEMMA4 = {name: GEMMA[name] for name in ("num_hidden_layers", "layer_types", "sliding_window")}
+GEMMA4 |= {"global_head_dim": 32, "final_logit_softcapping": 3.0, "hidden_size_per_layer_input": 0}
+GEMMA4_MOE = GEMMA4 | {
+    "enable_moe_block": True,
+    "num_experts": 6,
+    "top_k_experts": 2,
+    "moe_intermediate_size": 24,
+}
+GEMMA4_MOE |= {"attention_k_eq_v": True, "num_global_key_value_heads": 1}
+GEMMA4_EDGE = GEMMA4 | {"hidden_size_per_layer_input": 8, "vocab_size_per_layer_input": TINY["vocab_size"]}
+GEMMA4_EDGE |= {"num_kv_shared_layers": 2, "use_double_wide_mlp": True}
 MODELS = {
+    "gpt_oss": ("gpt_oss", GPT_OSS),
+    "gemma4 with experts": ("gemma4_text", GEMMA4_MOE),
+    "gemma4 with shared KV": ("gemma4_text", GEMMA4_EDGE),
     "mixtral": ("mixtral", MIXTRAL),
     "mixtral fused": ("mixtral", MIXTRAL | {"fused": True, "sliding_window": 21}),
     "ministral3": ("ministral3", {"rope_parameters": GROWING | {"rope_theta": 100.0}}),
@@ -177,7 +198,7 @@ def test_what_a_family_cannot_do_is_refused_by_name(tmp_path, name, changes, nam
         open_runner(tmp_path, random_weights=True)
 
 
-@pytest.mark.parametrize("name", ["gemma3", "qwen3_moe", "deepseek_v3"])
+@pytest.mark.parametrize("name", ["gemma3", "qwen3_moe", "deepseek_v3", "gpt_oss", "gemma4 with experts"])
 def test_weights_read_back_and_update_as_the_checkpoint_has_them(tmp_path, name):
     family, config = MODELS[name]
     save_tiny_model(tmp_path / "old", family, **config)
@@ -198,3 +219,26 @@ def test_graphs_match_transformers(tmp_path, name):
     model = save_tiny_model(tmp_path, family, **config)
     shapes = [BatchShape(4, 4, 4, 0), BatchShape(128, 8, 4, 8)]
     check_logits(open_runner(tmp_path, shapes, device="cuda", dtype="float32"), model, tolerance=1e-3)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_gpt_oss_keeps_its_published_mxfp4_experts(tmp_path, device):
+    """The oracle has what `transformers` makes of the same bytes."""
+    model = save_tiny_model(tmp_path, "gpt_oss", **GPT_OSS | {"intermediate_size": 64})
+    path = tmp_path / "model.safetensors"
+    tensors = {name: each.clone() for name, each in load_file(path).items()}
+    random = torch.Generator().manual_seed(0)
+    for name in [name for name in tensors if name.endswith("_proj")]:
+        experts, inputs, outputs = tensors.pop(name).shape
+        blocks = torch.randint(256, (experts, outputs, inputs // 32, 16), generator=random, dtype=torch.uint8)
+        scales = torch.randint(122, 126, blocks.shape[:3], generator=random, dtype=torch.uint8)
+        tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+        model.get_parameter(name).data = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
+    save_file(tensors, path)
+    published = {"quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}}
+    config = json.loads((tmp_path / "config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | published))
+    runner = open_runner(tmp_path, device=device, dtype="float32")
+    runner.controls.apply(runner.controls.stage_folder(tmp_path))
+    assert len(runner._params.quantized) == 4
+    check_logits(runner, model, length=50, tolerance=5e-3)

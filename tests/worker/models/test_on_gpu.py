@@ -13,7 +13,14 @@ from tests.worker.runner.driving import GREEDY, Driver, check_logits, continuati
 
 SAVERS = {name: partial(save_tiny, family=name) for name in ("qwen3_next", "granitemoehybrid", "nemotron_h")}
 SAVERS["minicpm"] = save_tiny_minicpm
-for _name in ("glm_moe_dsa with shared indexers", "minimax_m2", "ministral3"):
+for _name in (
+    "glm_moe_dsa with shared indexers",
+    "minimax_m2",
+    "ministral3",
+    "gpt_oss",
+    "gemma4 with experts",
+    "gemma4 with shared KV",
+):
     SAVERS[_name] = partial(save_tiny_model, family=MODELS[_name][0], **MODELS[_name][1])
 pytestmark = [pytest.mark.gpu, pytest.mark.parametrize("family", SAVERS)]
 

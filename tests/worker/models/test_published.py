@@ -22,10 +22,6 @@ DATA = os.environ.get("KVBATON_TEST_DATA")
 NAMES = sorted(path.name for path in Path(DATA).glob("configs/*")) if DATA else []
 REFUSED = {
     "eagle3-yuhuili-Llama-3.1-8B": "is an EAGLE-3 draft",
-    "google--gemma-4-26B-A4B": "Gemma4ForConditionalGeneration, which is not supported",
-    "nvidia--Gemma-4-31B-IT-NVFP4": "Gemma4ForConditionalGeneration, which is not supported",
-    "openai--gpt-oss-120b": "MXFP4 cannot work for GptOssForCausalLM",
-    "openai--gpt-oss-20b": "MXFP4 cannot work for GptOssForCausalLM",
 }
 # The most that each size may be. A head keeps its size, which the rope settings depend on.
 SMALL = {
@@ -37,6 +33,7 @@ SMALL = {
     "num_hidden_layers": 6,
     "linear_num_value_heads": 2,
     "mamba_num_heads": 8,
+    "num_global_key_value_heads": 1,
 }
 
 

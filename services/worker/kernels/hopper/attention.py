@@ -33,6 +33,10 @@ class Variant(NamedTuple):
     page_stride: int
     kv_head_stride: int
     out_stride: int
+    sinks: bool = False
+    slices: int = (
+        1  # of a head's values in prefill.cu, each of `value_dim` and counted in `heads` and `group`
+    )
 
     @property
     def resident(self) -> int:
@@ -40,7 +44,8 @@ class Variant(NamedTuple):
         return 3 if self.dim <= 128 else 2
 
     def prefill(self) -> KernelSpec:
-        keys = 128 if self.value_dim <= 128 else 64  # a head of 256 leaves registers for fewer scores
+        # A head of 256 leaves registers for fewer scores, and one of 512 leaves shared memory for fewer keys.
+        keys = (128 if self.value_dim <= 128 else 64) // self.slices
         query_bytes, key_bytes = 2 * self.dim * TILE_TOKENS, self.dim * (1 if self.fp8 else 2)
         stage_bytes = keys * (key_bytes + 2 * self.value_dim)
         stages = min(3, (_BUFFER_BYTES - query_bytes) // stage_bytes)
@@ -70,42 +75,64 @@ class Variant(NamedTuple):
         }
 
 
-_PrefillArguments, _DecodeArguments = arguments_type(9, 2), arguments_type(9, 3)
+_PrefillArguments, _DecodeArguments = arguments_type(10, 2), arguments_type(10, 3)
 
 
-def suits(queries: Tensor, pool: Tensor) -> bool:
+def suits(queries: Tensor, pool: Tensor, dims: tuple[int, ...] = (64, 128, 256)) -> bool:
     *_, page_size, dim = pool.shape
-    sizes = dim in (64, 128, 256) and dim * pool.itemsize >= 128 and page_size >= 16
+    sizes = dim in dims and dim * pool.itemsize >= 128 and page_size >= 16
     return is_hopper(pool.device) and queries.dtype in TYPES and sizes and aligned(queries, pool)
 
 
-def attend(queries: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float, window: int) -> Tensor:
+def attend(
+    queries: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float, window: int, sinks: Tensor | None
+) -> Tensor:
     """As in attention_ref.py, but `scale` is for a softmax in base 2.
 
     Prefill is bound by compute and decode by memory, so they run side by side: decode takes the multiprocessors
     that prefill leaves.
     """
     (tokens, heads, dim), device, table = queries.shape, pool.device, batch.page_table
-    variant = Variant(
-        queries.dtype, pool.itemsize == 1, heads, heads // pool.shape[1], dim, dim, window, pool.shape[4],
-        queries.stride(0), queries.stride(1), pool.stride(0), pool.stride(1), heads * dim,
-    )  # fmt: skip
+    variant = _variant(queries, pool, window, sinks)
     out, tiles, rows = queries.new_empty(tokens, heads * dim), batch.metadata.tiles, len(batch.lengths)
-    shared = queries.data_ptr(), pool.data_ptr() + layer * pool.stride(2) * pool.itemsize, out.data_ptr()
+    shared = queries.data_ptr(), _first_keys(pool, layer), out.data_ptr()
     # All that either kernel uses is allocated first, and held to the end, or they could be given the same memory.
     parts = empty_parts(variant, device) if len(tiles) else None
     partials = Partials.empty(batch.lengths, heads, dim, SPLITTING._replace(window=window))
     decode = _decode(variant, padded_rows(batch.lengths), device) if rows else None
+    of_sinks = 0 if sinks is None else sinks.data_ptr()
     if parts is not None:
-        prefill(variant, shared, batch, parts, scale)
+        prefill(variant, shared, batch, parts, scale, of_sinks)
     if decode:
         kernel, counters = decode
         pointers = map(Tensor.data_ptr, (batch.lengths, batch.slots, table, *partials, counters))
         kernel.launch(
             variant.resident * multiprocessors(device),
-            _DecodeArguments(*shared, *pointers, rows, table.shape[1], len(tiles) > 0, scale),
+            _DecodeArguments(*shared, *pointers, of_sinks, rows, table.shape[1], len(tiles) > 0, scale),
         )
     return out
+
+
+def prefill_wide(
+    queries: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float, window: int, out: Tensor
+) -> None:
+    """Write the prefill rows of `out`, for heads of 512."""
+    whole = _variant(queries, pool, window, None)
+    variant = whole._replace(heads=2 * whole.heads, group=2 * whole.group, value_dim=256, slices=2)
+    pointers = queries.data_ptr(), _first_keys(pool, layer), out.data_ptr()
+    prefill(variant, pointers, batch, empty_parts(variant, pool.device), scale)
+
+
+def _variant(queries: Tensor, pool: Tensor, window: int, sinks: Tensor | None) -> Variant:
+    _, heads, dim = queries.shape
+    return Variant(
+        queries.dtype, pool.itemsize == 1, heads, heads // pool.shape[1], dim, dim, window, pool.shape[4],
+        queries.stride(0), queries.stride(1), pool.stride(0), pool.stride(1), heads * dim, sinks is not None,
+    )  # fmt: skip
+
+
+def _first_keys(pool: Tensor, layer: int) -> int:
+    return pool.data_ptr() + layer * pool.stride(2) * pool.itemsize
 
 
 def empty_parts(variant: Variant, device: torch.device) -> Tensor:
@@ -114,12 +141,17 @@ def empty_parts(variant: Variant, device: torch.device) -> Tensor:
 
 
 def prefill(
-    variant: Variant, pointers: tuple[int, int, int], batch: Batch, parts: Tensor, scale: float
+    variant: Variant,
+    pointers: tuple[int, int, int],
+    batch: Batch,
+    parts: Tensor,
+    scale: float,
+    sinks: int = 0,
 ) -> None:
     """`pointers` are those of the queries, of the first keys in page 0, and of the output."""
     (kernel, counters), tiles, table = _prefill(variant, parts.device), batch.metadata.tiles, batch.page_table
     others = map(Tensor.data_ptr, (tiles, batch.positions, batch.slots, table, parts, counters))
-    arguments = _PrefillArguments(*pointers, *others, len(tiles), table.shape[1], scale)
+    arguments = _PrefillArguments(*pointers, *others, sinks, len(tiles), table.shape[1], scale)
     kernel.launch(multiprocessors(parts.device), arguments)
 
 

@@ -20,6 +20,7 @@ struct Arguments {
   const int *lengths, *slots, *table;
   float *partials, *weights;  // [rows, HEADS, CAPACITY, DIM] and [rows, HEADS, CAPACITY]
   u32* counters;              // [1 + ROWS * UNITS], zeros between launches
+  const float* sinks;         // [HEADS], if there are SINKS
   int rows, table_width;
   int beside_prefill;  // the kernel before this one is prefill.cu, which has waited for our inputs
   float scale;         // of the scores, for a softmax in base 2
@@ -180,7 +181,8 @@ struct Mean {
     float share = __fdividef(1, total);
     return {sums.x * share, sums.y * share, sums.z * share, sums.w * share};
   }
-  INLINE void store(unsigned short* out) const {
+  INLINE void store(unsigned short* out, const float* sink) {
+    if (SINKS) add({}, 1, *sink * LOG2_E);
     float4 mean = value();
     uint2 pairs;
     PACK(RESULT, pairs.x, mean.x, mean.y);
@@ -197,7 +199,7 @@ INLINE void merge(const Arguments& in, const Work& work, const Found& found) {
     UNROLL for (int warp = 0; warp < 4; ++warp)
       mean.add(*(const float4*)&found.sums[warp][head][dim], found.total[warp][head], found.highest[warp][head]);
     u64 partial = (first_head + head) * CAPACITY + work.split;
-    if (work.splits == 1) mean.store(in.out + first_head * DIM + at);
+    if (work.splits == 1) mean.store(in.out + first_head * DIM + at, in.sinks + work.head + head);
     else *(float4*)(in.partials + partial * DIM + dim) = mean.value();
     if (work.splits > 1 && dim == 0) in.weights[partial] = mean.highest + __log2f(mean.total);
   }
@@ -217,7 +219,7 @@ INLINE void merge(const Arguments& in, const Work& work, const Found& found) {
       }
       UNROLL for (int i = 0; i < 16; ++i) if (first + i < work.splits) mean.add(parts[i], 1, exponents[i]);
     }
-    mean.store(in.out + first_head * DIM + at);
+    mean.store(in.out + first_head * DIM + at, in.sinks + work.head + at / DIM);
   }
 }
 

@@ -204,7 +204,10 @@ enum Second { TRANSPOSED, PLAIN };  // whether `b` lies in shared memory as [N, 
 // d = a @ b, plus d if `adds`. Both are in shared memory.
 template <int N, Second B>
 INLINE void multiply_shared(float* d, u64 a, u64 b, int adds) {
-  if constexpr (N == 64)
+  if constexpr (N == 32)
+    asm volatile(WGMMA(32, "%18") " {" FIRST16 "}, %16, %17, adds, 1, 1, 0, %19; }"
+                 : SUMS8(0), SUMS8(8) : "l"(a), "l"(b), "r"(adds), "n"((int)B));
+  else if constexpr (N == 64)
     asm volatile(WGMMA(64, "%34") " {" FIRST32 "}, %32, %33, adds, 1, 1, 0, %35; }"
                  : SUMS32(0) : "l"(a), "l"(b), "r"(adds), "n"((int)B));
   else

@@ -4,6 +4,9 @@
 // A block of threads takes one head of one tile at a time, and has three warpgroups. The first copies keys and values
 // from their pages to a ring of buffers. The others have 64 queries each, and take turns on the tensor cores, so
 // that one computes its softmax while the other multiplies.
+//
+// A head whose sums would not fit the registers counts as SLICES heads, each with all of its keys and a slice of its
+// values.
 
 #include "softmax.cuh"
 
@@ -24,6 +27,7 @@ struct Arguments {
   const int *tiles, *positions, *slots, *table;
   float4* partials;  // [PARTIALS, 8 warps, VALUE_DIM / 8 + 1, 32 lanes]
   u32* counters;     // [PARTIALS, 8 warps], zeros between launches
+  const float* sinks;  // [HEADS], if there are SINKS
   int num_tiles, table_width;
   float scale;  // of the scores, for a softmax in base 2
 };
@@ -131,7 +135,7 @@ INLINE void store_in_two_terms(u32 rounded_to, u32 lacking_to, const uint4* from
 // The small terms come first, since the tensor cores keep few digits when they add FP8 products to a larger sum.
 INLINE void load_queries(const Arguments& in, const Work& work, QueryRing ring, int round) {
   constexpr int PANELS = DIM * ITEM / 128;
-  const char* from = in.queries + ((u64)work.token * QUERY_STRIDE + work.head() * QUERY_HEAD_STRIDE) * 2;
+  const char* from = in.queries + ((u64)work.token * QUERY_STRIDE + work.head() / SLICES * QUERY_HEAD_STRIDE) * 2;
   u32 buffer = ring.await_free(round);
   _Pragma("unroll 4") for (int i = 0; i < QUERIES / 16; ++i) UNROLL for (int panel = 0; panel < PANELS; ++panel) {
     int row = 16 * i + threadIdx.x / 8, chunk = 8 * panel + threadIdx.x % 8;
@@ -163,7 +167,7 @@ struct Share {
   }
   // `plane` is 0 for keys and 1 for values.
   INLINE const char* source(const char* keys, int plane, int step) const {
-    int dim = plane ? VALUE_DIM : DIM;
+    int dim = plane ? SLICES * VALUE_DIM : DIM;
     const char* first = keys + ((u64)pages[4 * step / IN_PAGE] * PAGE_STRIDE + (u32)at % PAGE * dim) * ITEM;
     asm("add.u64 %0, %0, %1;" : "+l"(first) : "l"(chunk() * 16ull));  // opaque, so that the rows share this register
     return first + (plane * PAGE * DIM + 4 * step % IN_PAGE * dim) * ITEM;
@@ -217,7 +221,7 @@ INLINE void load(const Arguments& in, const Plan& plan, QueryRing queries, KVRin
       Share next(table, work, block + KEYS);  // early, which hides the wait for the page table
       copy_plane<0>(keys, work, share, ring, n);
       if (FP8) convert_values(keys, work, share, ring, n + 1);
-      else copy_plane<1>(keys, work, share, ring, n + 1);
+      else copy_plane<1>(keys + work.head() % SLICES * VALUE_DIM * ITEM, work, share, ring, n + 1);
       share = next;
     }
   }
@@ -356,7 +360,8 @@ INLINE void compute(const Arguments& in, const Plan& plan, QueryRing query_ring,
 
     if (!WINDOW && work.parts > 1 && (row / 16 * 16 >= work.count || !merge_parts(in, work, softmax, sums))) continue;
     UNROLL for (int half = 0; half < 2; ++half) {
-      float share = __fdividef(1, quad_sum(softmax.total[half]));
+      float sunk = SINKS ? exp2_fast(in.sinks[work.head() / SLICES] * LOG2_E - softmax.highest[half] * in.scale) : 0;
+      float share = __fdividef(1, quad_sum(softmax.total[half]) + sunk);
       u32* out = (u32*)(in.out + (u64)(work.token + row + 8 * half) * OUT_STRIDE + work.head() * VALUE_DIM + column);
       if (row + 8 * half < work.count) UNROLL for (int j = 0; j < VALUE_DIM / 8; ++j)
         PACK(RESULT, out[4 * j], sums[4 * j + 2 * half] * share, sums[4 * j + 2 * half + 1] * share);

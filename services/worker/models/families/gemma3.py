@@ -29,13 +29,21 @@ def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
             scale=ctx.count("query_pre_attn_scalar") ** -0.5,
             window=windows[index],
         )
-        first, second = (
-            Residual(ctx.norm(f"{name}{before}_layernorm"), after=ctx.norm(f"{name}{after}_layernorm"))
-            for before, after in (("input", "post_attention"), ("pre_feedforward", "post_feedforward"))
-        )
+        first, second = sandwich_norms(ctx, name)
         layers.append(
             Layer(first, attention, second, GatedMlp(ctx, name, activation_field="hidden_activation"))
         )
-    # Gemma was trained with this multiplier rounded to the type of its weights.
-    multiplier = torch.tensor(ctx.hidden**0.5, dtype=loader.params.dtype).item()
-    return Decoder(ctx, layers, Multipliers(embedding=multiplier))
+    return Decoder(ctx, layers, Multipliers(embedding_multiplier(ctx)))
+
+
+def sandwich_norms(ctx: BuildContext, name: str) -> list[Residual]:
+    """The norms before and after a layer's attention, and those of its MLP."""
+    return [
+        Residual(ctx.norm(f"{name}{before}_layernorm"), after=ctx.norm(f"{name}{after}_layernorm"))
+        for before, after in (("input", "post_attention"), ("pre_feedforward", "post_feedforward"))
+    ]
+
+
+def embedding_multiplier(ctx: BuildContext) -> float:
+    """Gemma was trained with it rounded to the type of its weights."""
+    return torch.tensor(ctx.hidden**0.5, dtype=ctx.loader.params.dtype).item()

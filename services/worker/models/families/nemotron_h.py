@@ -55,4 +55,6 @@ def _mlp(ctx: BuildContext, block: str, kind: str) -> MlpBlock:
     shared = SquaredReluMlp(ctx, f"{block}shared_experts.", ctx.count("moe_shared_expert_intermediate_size"))
     count, width = ctx.count("n_routed_experts"), ctx.count("moe_intermediate_size")
     experts = LatentMoE if ctx.config.moe_latent_size else MoE
-    return experts(ctx, block, count, width, routing_by_group(ctx, block), shared=shared, squared_relu=True)
+    return experts(
+        ctx, block, count, width, routing_by_group(ctx, block), shared=shared, activation="squared_relu"
+    )
