@@ -11,12 +11,14 @@ import tempfile
 import time
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 from unittest.mock import patch
 
 import torch
 from torch import Tensor
 
 from kvbaton.checkpoint.checkpoint import open_checkpoint
+from kvbaton.checkpoint.quant_config import read_quant_config
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.worker.kernels.experts_ref import Routes
 from kvbaton.worker.kernels.operands import BatchShape
@@ -42,7 +44,8 @@ def open_runner(folder: Path, rows: int, context: int, device: str = "cuda") -> 
         model=str(folder), kvstore="unused:1", random_weights=True, device=device, dtype="bfloat16"
     )
     checkpoint = open_checkpoint(settings, weights=False)
-    loader = dry_run(checkpoint, torch.bfloat16, LoadOptions(settings.page_size)).ctx.loader
+    options, stored = LoadOptions(settings.page_size), read_quant_config(checkpoint.config)
+    loader = dry_run(checkpoint, torch.bfloat16, options, stored).ctx.loader
     kv_spec, params = loader.kv_layout.kv_spec, loader.params
     blocks = pages_for(rows * row_pages(kv_spec, context - 1, 1), kv_spec.full + kv_spec.window_groups)
     settings = replace(settings, kv_tokens=blocks * settings.page_size, max_running=rows, swap_gib=0)
@@ -57,9 +60,10 @@ def idle_expert_bytes(runner: DecoderRunner, step: SchedulerOutput) -> int:
     """Of the experts that no token of this step chooses."""
     idle, project = [], ExpertLinear.__call__
 
-    def counting(linear: ExpertLinear, x: Tensor, routes: Routes, lora: None) -> Tensor:
-        idle.append(int((routes.counts == 0).sum()) * linear.weights.weight[0].nbytes)
-        return project(linear, x, routes, lora)
+    def counting(linear: ExpertLinear, x: Tensor, routes: Routes, *rest: Any) -> Tensor:
+        held = sum(each[0].nbytes for each in linear.weights if isinstance(each, Tensor))
+        idle.append(int((routes.counts == 0).sum()) * held)
+        return project(linear, x, routes, *rest)
 
     with patch.object(ExpertLinear, "__call__", counting):  # a step with prompt logprobs uses no graph
         runner.launch(replace(step, logprobs=[ScheduledLogprobs(0, 0, [0], False, LogprobsParams())])).wait()
