@@ -21,7 +21,7 @@ from .experts_ref import Routes
 from .operands import PLAIN, Epilogue, Matrix, Norm
 
 KINDS = "int4", "mxfp4", "nvfp4"
-BLOCK = 128  # a row is padded to a multiple of this many inputs, with weights of zero
+BLOCK = 128  # a row is padded to a multiple of this many inputs
 SYMMETRIC_ZERO = 8
 E2M1 = 0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0  # the next eight codes are their negatives
 

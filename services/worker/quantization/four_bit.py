@@ -1,10 +1,5 @@
-"""4-bit weights: integers (AWQ, GPTQ, W4A16), MXFP4 and NVFP4, all held as kernels/w4a16_ref.py lays them out.
+"""4-bit weights: integers (AWQ, GPTQ, W4A16), MXFP4 and NVFP4. layouts.py reads them, and packing.py holds them."""
 
-The weight NAME is held as NAME_codes and NAME_code_scales, and in NVFP4 also NAME_row_scales. With act-order, a
-group's inputs are scattered. They are held sorted by group, and NAME_order lists the input of each column.
-"""
-
-import math
 from collections.abc import Callable, Hashable, Mapping
 from typing import NamedTuple
 
@@ -19,15 +14,13 @@ from ..distributed.weight_shard import WeightShard, split_stack, stacked_shape
 from ..kernels.dispatch import pair_for
 from ..kernels.experts_ref import Routes
 from ..kernels.operands import Epilogue, Norm
-from ..kernels.w4a16_ref import BLOCK, SYMMETRIC_ZERO, Coding, PackedMatrix, dequantize, pack
+from ..kernels.w4a16_ref import BLOCK, PackedMatrix
 from .base import LinearMethod, WeightLoader, check_shape
 from .layouts import LAYOUTS, Quantized, StoredWeight
-from .rounding import round_to_nearest
+from .packing import CODES, HELD, ORDER, Packing
 
-_CODES, _SCALES, _ROW_SCALES, _ORDER = _HELD = "_codes", "_code_scales", "_row_scales", "_order"
 _LABELS = {"int4": "int4", "mxfp4": "MXFP4", "nvfp4": "NVFP4"}
 _HOST = torch.device("cpu")
-_AT_ONCE = 1 << 23
 
 
 class FourBitWeights(NamedTuple):
@@ -35,9 +28,7 @@ class FourBitWeights(NamedTuple):
 
     matrix: PackedMatrix
     order: Tensor | None  # [inputs], or [experts, inputs]
-    gather: Callable[[Tensor], Tensor] | None = (
-        None  # the inputs of all TP ranks, if `order` reaches into them
-    )
+    gather: Callable[[Tensor], Tensor] | None = None  # brings the inputs of the other TP ranks
     skipped: int = 0  # a rank holds whole blocks of columns, of which the first few may be another rank's
 
 
@@ -49,30 +40,24 @@ class FourBitMethod(LinearMethod[FourBitWeights]):
     def __init__(self, config: QuantConfig, device: torch.device) -> None:
         super().__init__(config, device)
         self.label, self._layout = _LABELS[config.method], LAYOUTS.get(config.layout)
-        self._kernels = pair_for("w4a16", device.type)
-        # Larger groups repeat their scales. The kernels copy a block's scales in words, so a lone one gets a zero.
-        group = math.gcd(config.group_size, BLOCK)
-        has_zeros = config.method == "int4" and (not config.symmetric or group == BLOCK)
-        self.coding = Coding(config.method, group, has_zeros)
+        self._kernels, self.packing = pair_for("w4a16", device.type), Packing.of(config)
         self._sharing_an_order: list[list[str]] = []
 
     @property
     def held_form(self) -> Hashable:
-        return self.coding, self.config.act_order
+        return self.packing
 
     def load(
         self, loader: WeightLoader, shards: dict[str, WeightShard], bias: Tensor | None, experts: int = 0
     ) -> FourBitWeights:
-        held_shards = {name: self._held_shards(shard) for name, shard in shards.items()}
-        dtypes = {_CODES: torch.uint8, _ROW_SCALES: torch.float32, _ORDER: torch.int32}
-        dtypes |= {} if self.coding.kind == "int4" else {_SCALES: torch.uint8}
-        stacks, targets = {}, {}
+        held_shards = {name: self.packing.shards(shard) for name, shard in shards.items()}
+        dtypes, stacks, targets = self.packing.dtypes(), {}, {}
         for end in next(iter(held_shards.values())):
             own = {name + end: held_shards[name][end] for name in shards}
-            stacks[end] = loader.allocate(*stacked_shape(own), dtype=dtypes.get(end))
+            stacks[end] = loader.allocate(*stacked_shape(own), dtype=dtypes[end])
             for name, target in split_stack(stacks[end], own).items():
                 targets[name] = loader.register(name, target, own[name])
-        if not stacks[_CODES].is_meta:
+        if not stacks[CODES].is_meta:
             for name, shard in shards.items():
                 for end, source in self._read(loader, name, shard).items():
                     targets[name + end].copy_(source)
@@ -80,18 +65,17 @@ class FourBitMethod(LinearMethod[FourBitWeights]):
             self._share_orders(list(shards), experts, targets)
         if experts:
             stacks = {end: stack.view(experts, -1, stack.shape[-1]) for end, stack in stacks.items()}
-        matrix = PackedMatrix(self.coding, stacks[_CODES], stacks[_SCALES], stacks.get(_ROW_SCALES), bias)
-        order = stacks[_ORDER][..., 0, :] if _ORDER in stacks else None
-        return _for_own_columns(FourBitWeights(matrix, order), next(iter(shards.values())), loader)
+        order = stacks[ORDER][..., 0, :] if ORDER in stacks else None
+        weights = FourBitWeights(self.packing.matrix(stacks, bias), order)
+        return _for_own_columns(weights, next(iter(shards.values())), loader)
 
     def apply(
         self, x: Tensor, weights: FourBitWeights, norm: Norm | None, epilogue: Epilogue, out: Tensor | None
     ) -> Tensor:
+        if weights.gather:
+            x = weights.gather(x)
         if weights.order is not None:
-            x, norm = (
-                self._kernels.reorder(weights.gather(x) if weights.gather else x, weights.order, norm),
-                None,
-            )
+            x, norm = self._kernels.reorder(x, weights.order, norm), None
         if weights.skipped:  # only in a row-parallel layer, which has no norm
             x = F.pad(x, (weights.skipped, 0))
         return self._kernels.linear(x, weights.matrix, norm, epilogue, out)
@@ -109,11 +93,9 @@ class FourBitMethod(LinearMethod[FourBitWeights]):
             if (weight := stored[name]).itemsize == 1 and weight.is_floating_point():
                 raise StartupError(f"weight {name} is {weight.dtype}, and the config says {self.label}")
             return weight
-        quantized = self._unpack(name, stored, _HOST)
-        held = self._to_held(quantized)
-        matrix = PackedMatrix(self.coding, held[_CODES], held[_SCALES], held.get(_ROW_SCALES))
-        weight = dequantize(matrix, quantized.codes.shape[-1], torch.float32)
-        return weight if quantized.groups is None else weight[..., held[_ORDER][0].argsort()]
+        return self.packing.dequantize(
+            self._repack(name, stored, _HOST), self._stored_shape(name, stored)[-1]
+        )
 
     def is_stored(self, name: str, stored: Mapping[str, Tensor]) -> bool:
         if not (self._layout and name.endswith(self._layout.replaced)):
@@ -122,12 +104,15 @@ class FourBitMethod(LinearMethod[FourBitWeights]):
         return codes in stored and (codes != name or stored[name].dtype == torch.uint8)
 
     def weight_of(self, name: str) -> str | None:
-        if end := next((end for end in _HELD if name.endswith(end)), None):
+        if end := next((end for end in HELD if name.endswith(end)), None):
             return name.removesuffix(end)
-        for end in self._layout.ends if self._layout else ():
-            if self._layout and name.endswith(end) and end != self._layout.replaced:
-                return name.removesuffix(end) + self._layout.replaced
-        return None
+        if not self._layout:
+            return None
+        ends, replaced = self._layout.ends, self._layout.replaced
+        return next(
+            (name.removesuffix(end) + replaced for end in ends if name.endswith(end) and end != replaced),
+            None,
+        )
 
     def packed_shapes(self, stored: Mapping[str, Tensor]) -> dict[str, tuple[int, ...]]:
         names = dict.fromkeys(self.weight_of(name) or name for name in stored)
@@ -141,66 +126,42 @@ class FourBitMethod(LinearMethod[FourBitWeights]):
         return tuple(parts[self._layout.groups].tolist()) if self._layout.groups in parts else None
 
     def held_shapes(self, name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:
-        *rows, inputs = shape
-        (kind, group, has_zeros), width = self.coding, inputs + -inputs % BLOCK
-        shapes = {
-            name + _CODES: (*rows, width // 2),
-            name + _SCALES: (*rows, width // group * (1 + has_zeros)),
-        }
-        if kind == "nvfp4":
-            shapes[name + _ROW_SCALES] = *rows, 1
-        if self.config.act_order:
-            shapes[name + _ORDER] = *rows[:-1], 1, inputs
-        return shapes
+        return {name + end: each for end, each in self.packing.shapes(shape).items()}
 
     def from_update(self, name: str, weight: Tensor) -> dict[str, Tensor]:
         # On the host, because the KV pool leaves no GPU memory for a second model.
-        return {name + end: held for end, held in self._quantize(weight, _HOST).items()}
+        return {name + end: held for end, held in self.packing.quantize(weight, _HOST).items()}
 
     def from_checkpoint(self, name: str, stored: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        return {name + end: held for end, held in self._to_held(self._unpack(name, stored, _HOST)).items()}
+        return {name + end: held for end, held in self._repack(name, stored, _HOST).items()}
 
     def check_update(self, tensors: Mapping[str, Tensor]) -> str | None:
         for names in self._sharing_an_order:
-            if not (orders := [tensors[name + _ORDER].cpu() for name in names if name + _ORDER in tensors]):
+            if not (orders := [tensors[name + ORDER].cpu() for name in names if name + ORDER in tensors]):
                 continue
             if len(orders) < len(names) or not all(torch.equal(order, orders[0]) for order in orders):
                 return f"{' and '.join(names)} share an order of inputs, so they must come together, with equal ones"
             if (orders[0].sort().values != torch.arange(orders[0].shape[-1])).any():
-                return f"weight {names[0]}{_ORDER} does not list each input once"
+                return f"weight {names[0]}{ORDER} does not list each input once"
         return None
-
-    def _held_shards(self, shard: WeightShard) -> dict[str, WeightShard]:
-        """By the ends of their names."""
-        shards = {}
-        for end, whole in self.held_shapes("", shard.whole).items():
-            by_columns = shard.dim == len(whole) - 1
-            if end in (_CODES, _SCALES) and by_columns:
-                (run,), each = shard.runs, whole[-1] // -(-shard.whole[-1] // BLOCK)
-                own = range(run.start // BLOCK * each, -(-run.stop // BLOCK) * each)
-                shards[end] = WeightShard(whole, shard.dim, (own,))
-            elif by_columns or whole[shard.dim] != shard.whole[shard.dim]:
-                shards[end] = WeightShard(whole, 0, (range(whole[0]),))
-            else:
-                shards[end] = shard._replace(whole=whole)
-        return shards
 
     def _read(self, loader: WeightLoader, name: str, shard: WeightShard) -> dict[str, Tensor]:
         """This rank's held tensors: as the checkpoint has them, or rounded now."""
         if self.is_stored(name, stored := loader.stored_tensors):
             check_shape(name, self._stored_shape(name, stored), shard.whole)
-            held = self._to_held(self._unpack(name, stored, self.device))
+            held = self._repack(name, stored, self.device)
         elif shard.dim < len(shard.whole) - 1:
-            return self._quantize(loader.read(name, shard.whole, shard), self.device)
+            return self.packing.quantize(loader.read(name, shard.whole, shard), self.device)
         else:  # whole rows are rounded, so that the groups do not depend on the TP size
-            held = self._quantize(loader.read(name, shard.whole, None), self.device)
-        return {end: own.of(held[end]) for end, own in self._held_shards(shard).items()}
+            held = self.packing.quantize(loader.read(name, shard.whole, None), self.device)
+        return {end: own.of(held[end]) for end, own in self.packing.shards(shard).items()}
 
     def _share_orders(self, names: list[str], experts: int, targets: dict[str, Tensor]) -> None:
+        """Modules that are multiplied as one, which of experts are those of each, use the first one's order."""
         each = max(1, len(names) // max(1, experts))
         for first, *others in (sharing := [names[at : at + each] for at in range(0, len(names), each)]):
-            order = targets[first + _ORDER]
-            if not order.is_meta and not all(torch.equal(targets[name + _ORDER], order) for name in others):
+            order = targets[first + ORDER]
+            if not order.is_meta and not all(torch.equal(targets[name + ORDER], order) for name in others):
                 raise StartupError(
                     f"{first} and {others[-1]} of one expert have different g_idx, which is not supported"
                 )
@@ -224,10 +185,10 @@ class FourBitMethod(LinearMethod[FourBitWeights]):
         assert self._layout
         parts, shape = self._parts(name, stored, device), self._stored_shape(name, stored)
         quantized, inputs = self._layout.read(parts, *shape), shape[-1]
-        if self.coding.kind == "int4" and (quantized.zeros is None) != self.config.symmetric:
+        if self.config.method == "int4" and (quantized.zeros is None) != self.config.symmetric:
             has, kind = ("has", "symmetric") if self.config.symmetric else ("lacks", "asymmetric")
             raise StartupError(f"weight {name} {has} zero points, and the config says {kind}")
-        if self.coding.kind == "nvfp4" and int(quantized.scales.max()) >= 0x7F:
+        if self.config.method == "nvfp4" and int(quantized.scales.max()) >= 0x7F:
             raise StartupError(f"weight {name} has scales that are negative or not numbers")
         if not self._layout.groups or self._layout.groups not in parts:
             return quantized
@@ -245,43 +206,8 @@ class FourBitMethod(LinearMethod[FourBitWeights]):
             )
         return quantized._replace(groups=groups)
 
-    def _to_held(self, quantized: Quantized, group_size: int = 0) -> dict[str, Tensor]:
-        """By the ends of their names. `group_size` is that of `quantized`, by default the config's."""
-        codes, scales, zeros, row_scales, groups = quantized
-        inputs, group, held = codes.shape[-1], self.coding.group, {}
-        if self.config.act_order:
-            order = (
-                torch.arange(inputs, device=codes.device) if groups is None else groups.argsort(stable=True)
-            )
-            codes, held[_ORDER] = codes[..., order], order.int().expand(*codes.shape[:-2], 1, -1)
-        sources = torch.arange(0, inputs, group, device=codes.device) // (
-            group_size or self.config.group_size or inputs
-        )
-        padding = -inputs % BLOCK // group
-        scales = F.pad(scales[..., sources], (0, padding))
-        if self.coding.zeros:
-            zeros = (
-                torch.full_like(scales, SYMMETRIC_ZERO)
-                if zeros is None
-                else F.pad(zeros[..., sources], (0, padding))
-            )
-            scales = torch.stack([scales, zeros.to(scales.dtype)], -1).flatten(-2)
-        held |= {_CODES: pack(F.pad(codes, (0, -inputs % BLOCK))), _SCALES: scales}
-        return held if row_scales is None else held | {_ROW_SCALES: row_scales}
-
-    def _quantize(self, weight: Tensor, device: torch.device) -> dict[str, Tensor]:
-        """A few rows at a time, because the work takes about 20 bytes for each value."""
-        rows, inputs, parts = weight.flatten(0, -2), weight.shape[-1], []
-        for some in rows.split(max(1, _AT_ONCE // inputs)):
-            rounded = round_to_nearest(F.pad(some, (0, -inputs % self.coding.group)), self.coding)
-            held = self._to_held(rounded._replace(codes=rounded.codes[:, :inputs]), self.coding.group)
-            parts.append({end: tensor.to(device) for end, tensor in held.items()})
-        return {
-            end: parts[0][end].expand(shape)
-            if end == _ORDER
-            else torch.cat([part[end] for part in parts]).view(shape)
-            for end, shape in self.held_shapes("", tuple(weight.shape)).items()
-        }
+    def _repack(self, name: str, stored: Mapping[str, Tensor], device: torch.device) -> dict[str, Tensor]:
+        return self.packing.pack(self._unpack(name, stored, device), self.config.group_size)
 
 
 def _for_own_columns(weights: FourBitWeights, shard: WeightShard, loader: WeightLoader) -> FourBitWeights:

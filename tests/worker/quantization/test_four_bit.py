@@ -14,9 +14,8 @@ from kvbaton.cluster.desired_state import MEMORY_TAGS
 from kvbaton.config.parallel import ParallelSizes
 from kvbaton.errors import RequestError, StartupError
 from kvbaton.worker.kernels.operands import BatchShape
-from kvbaton.worker.kernels.w4a16_ref import PackedMatrix, dequantize
 from kvbaton.worker.protocol.scheduler_output import Extras
-from kvbaton.worker.quantization.registry import linear_method
+from kvbaton.worker.quantization.packing import Packing
 from tests.tiny_four_bit import LAYOUTS, compressed, save_four_bit
 from tests.tiny_models import save_tiny_adapter, save_tiny_model
 from tests.worker.distributed.test_partition import FAMILIES
@@ -41,10 +40,9 @@ def published(folder, layout, save=LLAMA, *arguments, **options):
 @torch.no_grad()
 def rounded(model):
     """As --weight-dtype int4 holds it."""
-    method = linear_method(QuantConfig("int4"), torch.device("cpu"))
+    packing = Packing.of(QuantConfig("int4"))
     for weight in (each for name, each in model.named_parameters() if "proj" in name and each.ndim > 1):
-        matrix = PackedMatrix(method.coding, *method.from_update("", weight).values())
-        weight.copy_(dequantize(matrix, weight.shape[-1], weight.dtype))
+        weight.copy_(packing.dequantize(packing.quantize(weight, weight.device), weight.shape[-1]))
     return model
 
 

@@ -9,7 +9,6 @@ from safetensors import safe_open
 
 from kvbaton.checkpoint.quant_config import QuantConfig, read_quant_config, with_side_files
 from kvbaton.errors import StartupError
-from kvbaton.worker.kernels.w4a16_ref import PackedMatrix, dequantize
 from kvbaton.worker.quantization.layouts import LAYOUTS
 from kvbaton.worker.quantization.registry import linear_method
 from tests.tiny_four_bit import compressed, gptq
@@ -152,11 +151,11 @@ def test_a_file_beside_the_config_counts_if_that_says_nothing(tmp_path, file, fi
     ],
 )
 def test_rounding_loses_no_more_than_four_bits_must(monkeypatch, config, error):
-    monkeypatch.setattr("kvbaton.worker.quantization.four_bit._AT_ONCE", 2000)
+    monkeypatch.setattr("kvbaton.worker.quantization.packing._AT_ONCE", 2000)
     method = linear_method(config, torch.device("cpu"))
     weight = torch.randn(2, 9, 300, generator=torch.manual_seed(0)) * torch.logspace(-4, 2, 9)[:, None]
     weight[1, 3] = 0
     held = method.from_update("", weight)
     assert {name: each.shape for name, each in held.items()} == method.held_shapes("", weight.shape)
-    got = dequantize(PackedMatrix(method.coding, *held.values()), 300, torch.float32)
+    got = method.packing.dequantize(held, 300)
     assert not got[1, 3].any() and ((got - weight).norm(dim=2) / weight.norm(dim=2)).nanmean() < error
