@@ -61,7 +61,8 @@ def idle_expert_bytes(runner: DecoderRunner, step: SchedulerOutput) -> int:
     idle, project = [], ExpertLinear.__call__
 
     def counting(linear: ExpertLinear, x: Tensor, routes: Routes, *rest: Any) -> Tensor:
-        held = sum(each[0].nbytes for each in linear.weights if isinstance(each, Tensor))
+        matrix = getattr(linear.weights, "matrix", linear.weights)
+        held = sum(each[0].nbytes for each in matrix if isinstance(each, Tensor))
         idle.append(int((routes.counts == 0).sum()) * held)
         return project(linear, x, routes, *rest)
 

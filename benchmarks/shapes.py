@@ -140,6 +140,10 @@ SHAPES: dict[str, dict[str, Any]] = {
         "top_k_experts": 8,
         "moe_intermediate_size": 704,
         "sliding_window": 1024,
+        "rope_parameters": {
+            "sliding_attention": {"rope_type": "default", "rope_theta": 1e4},
+            "full_attention": {"rope_type": "proportional", "rope_theta": 1e6, "partial_rotary_factor": 0.25},
+        },
         "final_logit_softcapping": 30.0,
         "vocab_size": 262144,
         "max_position_embeddings": 262144,

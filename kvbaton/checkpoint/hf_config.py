@@ -68,6 +68,11 @@ ARCHITECTURES = {
 }
 # Published Gemma 3 configs leave out what equals the defaults of their class.
 _DEFAULTS = {"gemma3_text": {"vocab_size": 262208, "hidden_size": 2304, "max_position_embeddings": 131072}}
+_SCALED_BY_DEFAULT = (
+    "gemma4_text",
+    "gpt_oss",
+    "ministral3",
+)  # their classes fill in rope settings of their own
 _SPELLINGS = {
     "hidden_size": ("n_embd", "d_model", "n_embed"),
     "max_position_embeddings": ("n_positions", "max_seq_len", "seq_length"),
@@ -130,6 +135,8 @@ def _override(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]
     merged = config | changes
     kind = str(merged.get("model_type"))
     if kind not in DECODERS and not changes.keys() & _ROPE_FIELDS:
+        return merged
+    if kind in _SCALED_BY_DEFAULT and not merged.keys() & _ROPE_FIELDS:
         return merged
     rope: dict[str, Any] = {}
     by_type: dict[str, Any] = {}

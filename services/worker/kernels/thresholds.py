@@ -18,7 +18,7 @@ _SEARCH_BLOCK = tl.constexpr(2048)
 def thresholds(logits: Tensor, metadata: Tensor) -> Tensor:
     rows, vocabulary = logits.shape
     aside, least = torch.empty_like(logits, dtype=torch.float32), logits.new_empty(rows, dtype=torch.float32)
-    block = min(_BLOCK, triton.next_power_of_2(vocabulary))
+    block = min(_BLOCK, max(8, triton.next_power_of_2(vocabulary)))
     _thresholds[(rows,)](logits, metadata, aside, least, vocabulary, block, num_warps=16)
     return least
 

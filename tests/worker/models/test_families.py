@@ -242,3 +242,13 @@ def test_gpt_oss_keeps_its_published_mxfp4_experts(tmp_path, device):
     runner.controls.apply(runner.controls.stage_folder(tmp_path))
     assert len(runner._params.quantized) == 4
     check_logits(runner, model, length=50, tolerance=5e-3)
+
+
+@pytest.mark.parametrize("name", ["gpt_oss", "gemma4 with experts", "ministral3"])
+def test_a_config_without_rope_settings_has_those_of_its_class(tmp_path, name):
+    family, config = MODELS[name]
+    model = save_tiny_model(tmp_path, family, **config | {"rope_parameters": None})
+    saved = json.loads((tmp_path / "config.json").read_text())
+    del saved["rope_parameters"]
+    (tmp_path / "config.json").write_text(json.dumps(saved))
+    check_logits(open_runner(tmp_path), model, length=40)
