@@ -50,8 +50,9 @@ format: install ## Format the code
 stubs: install ## Generate kvbaton/v1 from protos/
 	$(BIN)/python scripts/stubs.py
 
-docs: install ## Generate docs/settings.md from kvbaton/config/settings.py
+docs: install ## Generate docs/settings.md, and the table in docs/compatibility.md
 	$(BIN)/python scripts/settings_page.py
+	$(BIN)/python -m tests.mesh.pairs
 
 bench: install ## Measure one worker on a GPU, and vLLM beside it with ARGS='--vllm vllm'
 	$(BIN)/python -m benchmarks.versus $(ARGS)
