@@ -179,6 +179,8 @@ def test_four_bits_in_graphs_match_also_after_a_sleep(tmp_path, layout, save, mo
     shapes = [BatchShape(1, 1, 1, 0), BatchShape(4, 4, 4, 0), BatchShape(128, 8, 4, 8)]
     check_logits(runner := open_runner(folder, shapes, device="cuda", dtype="float16"), model, tolerance=0.05)
     before = logits(runner)
+    runner.steps.drop_graphs()  # as a sleep does, which would capture every shape on waking
     runner._params.offload()
     runner._params.reload()
+    runner.steps.capture(shapes, False)
     assert torch.equal(logits(runner), before)
