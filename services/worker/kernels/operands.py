@@ -55,6 +55,7 @@ class Rope(NamedTuple):
     normed_values: bool = False  # values are normed as keys are, but have no weight
     # The projections after the queries. With 1 it gives both keys and values. With 0 nothing is stored.
     projections: int = 2
+    kv_scales: tuple[float, float] = 1.0, 1.0  # an FP8 pool gets keys and values divided by these
 
 
 class BatchShape(NamedTuple):

@@ -22,7 +22,7 @@ def rotate_and_store(qkv: Tensor, rope: Rope, pool: Tensor, layer: int, batch: B
     mrope = (None, None) if rope.axes is None else (batch.rope_offsets, rope.axes)
     _rotate_and_store[(len(qkv), triton.cdiv(written, _HEADS_AT_ONCE))](
         qkv, rope.rotations, *mrope, query_gain, key_gain, eps, pool,
-        batch.positions, batch.slots, batch.page_table, batch.page_table.shape[1], layer,
+        *(1 / scale for scale in rope.kv_scales), batch.positions, batch.slots, batch.page_table, batch.page_table.shape[1], layer,
         heads, kv_heads, layers, page_size, dim, triton.next_power_of_2(dim // 2), _HEADS_AT_ONCE,
         pool.stride(0), pairs, offset, rope.gated, rope.normed_values, rope.projections, **early_start(qkv.device),
     )  # fmt: skip
@@ -33,7 +33,8 @@ def rotate_and_store(qkv: Tensor, rope: Rope, pool: Tensor, layer: int, batch: B
 def _rotate_and_store(
     qkv: tl.tensor, rotations: tl.tensor, offsets: tl.tensor, axes: tl.tensor,
     query_gain: tl.tensor, key_gain: tl.tensor, eps: float,
-    pool: tl.tensor, positions: tl.tensor, slots: tl.tensor, table: tl.tensor, table_width: int, layer: int,
+    pool: tl.tensor, key_factor: float, value_factor: float,
+    positions: tl.tensor, slots: tl.tensor, table: tl.tensor, table_width: int, layer: int,
     HEADS: tl.constexpr, KV_HEADS: tl.constexpr, LAYERS: tl.constexpr, PAGE: tl.constexpr, DIM: tl.constexpr,
     HALF_BLOCK: tl.constexpr, AT_ONCE: tl.constexpr, PAGE_STRIDE: tl.constexpr, PAIRS: tl.constexpr,
     OFFSET: tl.constexpr, GATED: tl.constexpr, NORMED_VALUES: tl.constexpr, PROJECTIONS: tl.constexpr,
@@ -83,7 +84,8 @@ def _rotate_and_store(
     plane = ((head - HEADS) % KV_HEADS * LAYERS + layer) * 2 + is_value.to(tl.int32)
     target = pool + page * PAGE_STRIDE + (plane * PAGE + position % PAGE) * DIM
     if pool.dtype.element_ty.is_fp8():
-        low, high = saturate(low), saturate(high)
+        factor = tl.where(is_value, value_factor, key_factor)
+        low, high = saturate(low * factor), saturate(high * factor)
     tl.store(target + lows, low, real & ~is_query)
     tl.store(target + highs, high, real & ~is_query)
 

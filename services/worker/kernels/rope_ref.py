@@ -12,7 +12,7 @@ def rotate_and_store(qkv: Tensor, rope: Rope, pool: Tensor, layer: int, batch: B
     """Norm and rotate queries and keys, and store keys and values in their pages.
 
     qkv: [tokens, (heads + projections * kv heads) * dim], or wider by the gates; it may be overwritten.
-    pool: [page, kv head, layer, 2, token, dim]. One of FP8 has no scales.
+    pool: [page, kv head, layer, 2, token, dim].
     Returns the queries, [tokens, heads, dim].
     """
     _, kv_heads, _, _, page_size, dim = pool.shape
@@ -38,7 +38,9 @@ def rotate_and_store(qkv: Tensor, rope: Rope, pool: Tensor, layer: int, batch: B
         return queries
     pages, offsets = batch.shared(token_locations, page_size)
     stored = heads[:, first_key:].unflatten(1, (2, kv_heads)).transpose(1, 2)
-    pool[pages, :, layer, :, offsets] = saturate(stored) if pool.dtype == FP8 else stored
+    if pool.dtype == FP8:
+        stored = saturate(stored / torch.tensor(rope.kv_scales)[:, None])
+    pool[pages, :, layer, :, offsets] = stored
     return queries
 
 

@@ -65,6 +65,7 @@ class KV(LayerSpec):
     window: int = 0
     layer: int = 0
     keeps_all: bool = False  # whether tokens that have left its window stay, in the pages of full attention
+    scales: tuple[float, float] = 1.0, 1.0  # of its keys and its values
 
     def operands(self, batch: Batch) -> tuple[Tensor, int, Batch]:
         """The `pool, layer, batch` that the rope and attention kernels take."""

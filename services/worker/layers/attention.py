@@ -9,8 +9,10 @@ from kvbaton.errors import StartupError
 
 from ..distributed.partition import scaled
 from ..distributed.weight_shard import WeightShard
+from ..kernels.fp8_ref import FP8
 from ..kernels.operands import Batch, Norm, Rope
 from ..kvcache.layout import KV
+from ..quantization.kv_scales import kv_scales
 from .build_context import BuildContext
 
 
@@ -85,6 +87,9 @@ class Attention:
         self.kv = shared or ctx.kv_layout.kv(
             label + name, self.own_kv, self.dim, window=0 if covers else window
         )
+        if self.kv.dtype == FP8 and not shared:
+            self.kv.scales = kv_scales(ctx.loader.stored_tensors, block)
+            self.rope = self.rope._replace(kv_scales=self.kv.scales)
 
     def forward(self, x: Tensor, norm: Norm, batch: Batch) -> Tensor:
         return self.forward_projected(self.qkv(x, batch.lora, norm), batch)
@@ -98,4 +103,6 @@ class Attention:
 
     def attend(self, queries: Tensor, batch: Batch) -> Tensor:
         """queries: [tokens, heads, dim], strided. The step's KV is stored. Returns [tokens, heads * dim]."""
-        return self.backend.attend(queries, *self.kv.operands(batch), self.scale, self.kv.window, self._sinks)
+        kv, (of_keys, of_values) = self.kv, self.kv.scales
+        out = self.backend.attend(queries, *kv.operands(batch), self.scale * of_keys, kv.window, self._sinks)
+        return out if of_values == 1 else out.mul_(of_values)

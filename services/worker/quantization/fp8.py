@@ -62,7 +62,7 @@ class Fp8Method(MatrixMethod):
         return True
 
     def weight_of(self, name: str) -> str | None:
-        """This also matches the scales of inputs, keys and values, which are not used."""
+        """This also matches the scales of inputs, keys and values, which no update changes."""
         return next((name.removesuffix(each) for each in _STORED_SCALES if name.endswith(each)), None)
 
     def held_shapes(self, name: str, shape: tuple[int, ...]) -> dict[str, tuple[int, ...]]:

@@ -22,7 +22,11 @@ def test_rounding_keeps_three_bits_of_each_value_whatever_its_neighbours_scale(w
 @pytest.mark.parametrize("window", [0, 40])
 def test_keys_and_values_saturate_and_are_attended_to(target, window):
     pool, batch, on_target = scene(target, [(2, 1), (70, 1), (0, 7), (29, 20)], 2, 64, 16, window=window)
-    qkv, plain, pool = target.random(len(batch.tokens), 8 * 64), Rope(None, None, None), pool.to(FP8)
+    qkv, plain, pool = (
+        target.random(len(batch.tokens), 8 * 64),
+        Rope(None, None, None, kv_scales=(0.25, 2.0)),
+        pool.to(FP8),
+    )
     qkv[:, -1] = 1e4
     got_pool = target.put(pool)
     got = rope.rotate_and_store(target.put(qkv), plain, got_pool, LAYER, on_target)

@@ -1,6 +1,7 @@
 """FP8 weights and KV, against `transformers` on the same rounded numbers."""
 
 import json
+from itertools import product
 
 import pytest
 import torch
@@ -133,6 +134,26 @@ def test_fp8_kv_takes_a_byte_a_value_and_matches(tmp_path):
     assert (logits(unquantized) - logits(quantized)).abs().max() > 0.02
     # A key that lies between two FP8 values may go either way.
     check_logits(quantized, emulate(model, "kv"), tolerance=0.02)
+
+
+@pytest.mark.parametrize(
+    "spelling", ["{0}_scale", "{0}_proj.{0}_scale"], ids=["compressed-tensors", "modelopt"]
+)
+def test_stored_kv_scales_bring_large_keys_and_small_values_into_range(tmp_path, spelling):
+    """Keys and values are rescaled in a way that the model undoes, so it must give what it gave before."""
+    model = save_tiny_model(tmp_path, "llama")
+    tensors = {name: each.clone() for name, each in load_file(tmp_path / "model.safetensors").items()}
+    factors = {"q": 2.0**-11, "k": 2.0**11, "v": 2.0**-12, "o": 2.0**12}
+    for layer, (part, factor) in product(range(2), factors.items()):
+        block = f"model.layers.{layer}.self_attn."
+        tensors[f"{block}{part}_proj.weight"] *= factor
+        tensors |= {block + spelling.format(part): torch.tensor([factor])} if part in "kv" else {}
+    save_file(tensors, tmp_path / "model.safetensors")
+    assert_computes(open_runner(tmp_path), model)
+    check_logits(open_runner(tmp_path, kv_dtype="fp8"), emulate(model, "kv"), length=50, tolerance=0.02)
+    save_file(tensors | {block + spelling.format("v"): torch.zeros(1)}, tmp_path / "model.safetensors")
+    with pytest.raises(StartupError, match=r"v_scale is 0\.0"):
+        open_runner(tmp_path, kv_dtype="fp8")
 
 
 @pytest.mark.gpu
