@@ -10,6 +10,7 @@ from typing import Any
 from kvbaton.config.settings import ModelSettings
 from kvbaton.errors import StartupError
 
+from .audio import Audio, read_audio
 from .hf_config import ARCHITECTURES, ENCODERS, full_rope, is_nested, read_model_config, text_part
 from .hub import HubError, download
 from .pooling import Pooling, has_modules, longest_input, read_pooling
@@ -35,6 +36,12 @@ class Checkpoint:
     native: bool = True  # False for a decoder that runs from its `transformers` class
     keeps_all: bool = False  # whether sliding layers keep the tokens that have left their window
     draft: "Checkpoint | None" = None
+    audio: Audio | None = None
+
+    @property
+    def media(self) -> Vision | Audio | None:
+        """What its tower takes, if one is served."""
+        return self.vision or self.audio
 
     @property
     def nested(self) -> bool:
@@ -98,7 +105,7 @@ def open_checkpoint(settings: ModelSettings, *, weights: bool) -> Checkpoint:
         raise StartupError(f"--revision applies to hub models, and {settings.model} is a folder")
     config = read_model_config(folder, settings.config_override)
     architecture = _architecture(settings.model, config)
-    vision = read_vision(folder, config, settings)
+    vision, audio = read_vision(folder, config, settings), read_audio(folder, config, settings)
     generates = architecture.endswith(("CausalLM", "Generation", "LMHeadModel")) and not has_modules(folder)
     native, text = config["model_type"] in ARCHITECTURES, text_part(config)
     if not native and settings.context_length:  # some configs have no limit
@@ -117,7 +124,15 @@ def open_checkpoint(settings: ModelSettings, *, weights: bool) -> Checkpoint:
             f"--context-length {settings.context_length} is above the model's limit of {limit}"
         )
     checkpoint = Checkpoint(
-        folder, commit, config, settings.context_length or limit, generates, pooling, vision, native
+        folder,
+        commit,
+        config,
+        settings.context_length or limit,
+        generates,
+        pooling,
+        vision,
+        native,
+        audio=audio,
     )
     if weights:
         if commit:

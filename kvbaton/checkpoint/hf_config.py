@@ -55,6 +55,7 @@ NESTED = {
     "qwen2_5_vl": ("Qwen2_5_VL", "qwen2_5_vl_text"),
     "qwen3_vl": ("Qwen3VL", "qwen3_vl_text"),
     "qwen3_vl_moe": ("Qwen3VLMoe", "qwen3_vl_moe_text"),
+    "qwen3_asr": ("Qwen3ASR", "qwen3"),
     "qwen3_5": ("Qwen3_5", "qwen3_5_text"),
     "qwen3_5_moe": ("Qwen3_5Moe", "qwen3_5_moe_text"),
 }
@@ -92,6 +93,8 @@ def read_model_config(folder: Path, override: str | None) -> dict[str, Any]:
             part["model_type"] = "deepseek_v3"
     if (kind := str(config.get("model_type"))) not in NESTED:
         return _override(config, changes)
+    if kind == "qwen3_asr" and isinstance(config.get("thinker_config"), dict):
+        config = _from_thinker(config)
     if kind == "qwen2_5_vl" and config.get("text_config") is None:
         (config, inner), (changes, inner_changes) = _nest(config), _nest(changes)
         config["text_config"] = inner
@@ -103,6 +106,19 @@ def read_model_config(folder: Path, override: str | None) -> dict[str, Any]:
     if misplaced := sorted(changes.keys() & (text.keys() | _ROPE_FIELDS) - config.keys()):
         raise StartupError(f"--config-override must give this model's {misplaced[0]} inside text_config")
     return config | changes | {"text_config": text}
+
+
+def _from_thinker(config: dict[str, Any]) -> dict[str, Any]:
+    """Qwen3-ASR as it was first published. Its M-RoPE is plain RoPE, since all of a token's positions are equal."""
+    lifted = config.pop("thinker_config") | config
+    lifted["audio_config"] = (lifted.get("audio_config") or {}) | {"model_type": "qwen3_asr_encoder"}
+    if isinstance(text := lifted.get("text_config"), dict) and isinstance(
+        rope := text.get("rope_scaling"), dict
+    ):
+        text["rope_scaling"] = {
+            name: rope[name] for name in rope if not name.startswith(("mrope", "interleaved"))
+        }
+    return lifted
 
 
 def _nest(flat: dict[str, Any]) -> tuple[dict[str, Any], dict[str, Any]]:

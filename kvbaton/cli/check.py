@@ -177,7 +177,7 @@ def _model_facts(checkpoint: Checkpoint, report: WorkerReport) -> dict[str, str]
     sizes += [f"up to {_size(report.request_bytes)} a request"] * bool(report.request_bytes)
     facts = {"model": model, "weights": weights, "context": f"{checkpoint.context_length:,} tokens"}
     facts["KV cache"] = ", ".join([cache, *sizes])
-    facts["inputs"] = "text, images" if checkpoint.vision else "text"
+    facts["inputs"] = "text, images" if checkpoint.vision else "text, audio" if checkpoint.audio else "text"
     if method := report.backends.get("speculation"):
         facts["speculation"] = method
     elif has_mtp_head(checkpoint.text_config):

@@ -192,8 +192,10 @@ def _part(part: Mapping[str, Any]) -> dict[str, Any]:
             return {"image": data}
         case {"type": "image_url", "image_url": {"url": url}} | {"type": "image_url", "image_url": str(url)}:
             return {"image_url": url}
+        case {"type": "audio", "audio": bytes(data)}:
+            return {"audio": data}
     message = (
-        f"a part of type {part.get('type')!r} cannot be sent: models here take no audio, "
-        "only `text`, `image` (as bytes) and `image_url`"
+        f"a part of type {part.get('type')!r} cannot be sent; "
+        "these can: `text`, `image` and `audio` (as bytes), and `image_url`"
     )
     raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, message, field="messages")

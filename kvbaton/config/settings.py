@@ -129,8 +129,9 @@ class ApiServerSettings:
         "Room for stored responses in the metadata store, in MiB. Beyond it, the oldest are evicted.",
         least=1,
     )
-    max_images: int = option(64, "Most images in a request.", least=0)
+    max_images: int = option(64, "Most images or audio clips in a request.", least=0)
     max_image_pixels: int = option(64_000_000, "Most pixels in an image.", least=1)
+    max_audio_seconds: int = option(1800, "Longest audio clip.", least=1)
     image_threads: int = option(2, "Images that are decoded and resized at once.", least=1)
     image_cache_mib: int = option(
         256, "Memory for recent images' pixels, in MiB. Each worker keeps as much for this server.", least=0

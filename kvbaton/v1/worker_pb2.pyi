@@ -10,6 +10,13 @@ from typing import ClassVar as _ClassVar, Optional as _Optional, Union as _Union
 
 DESCRIPTOR: _descriptor.FileDescriptor
 
+class MediaKind(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
+    __slots__ = ()
+    MEDIA_KIND_UNSPECIFIED: _ClassVar[MediaKind]
+    MEDIA_KIND_EMBEDDINGS: _ClassVar[MediaKind]
+    MEDIA_KIND_PIXELS: _ClassVar[MediaKind]
+    MEDIA_KIND_SPECTROGRAM: _ClassVar[MediaKind]
+
 class States(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     __slots__ = ()
     STATES_UNSPECIFIED: _ClassVar[States]
@@ -26,6 +33,10 @@ class Outcome(int, metaclass=_enum_type_wrapper.EnumTypeWrapper):
     OUTCOME_FAILED: _ClassVar[Outcome]
     OUTCOME_INVALID: _ClassVar[Outcome]
     OUTCOME_PAUSED: _ClassVar[Outcome]
+MEDIA_KIND_UNSPECIFIED: MediaKind
+MEDIA_KIND_EMBEDDINGS: MediaKind
+MEDIA_KIND_PIXELS: MediaKind
+MEDIA_KIND_SPECTROGRAM: MediaKind
 STATES_UNSPECIFIED: States
 STATES_EACH: States
 STATES_SUM: States
@@ -135,18 +146,20 @@ class Start(_message.Message):
     def __init__(self, request_id: _Optional[str] = ..., incarnation: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., send: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., receive: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., max_uncached_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., logprobs: _Optional[_Union[LogprobsParams, _Mapping]] = ..., adapter: _Optional[str] = ..., mm_inputs: _Optional[_Iterable[_Union[MultimodalInput, _Mapping]]] = ..., second_text: _Optional[int] = ..., fingerprint: _Optional[str] = ..., dp_rank: _Optional[int] = ..., prompt_key: _Optional[int] = ..., sampling_key: _Optional[int] = ..., isolated: _Optional[bool] = ..., multi_sequence: _Optional[bool] = ..., sampling_params: _Optional[bytes] = ..., seed: _Optional[int] = ...) -> None: ...
 
 class MultimodalInput(_message.Message):
-    __slots__ = ("start", "length", "digest", "height", "width")
+    __slots__ = ("start", "length", "digest", "height", "width", "kind")
     START_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     DIGEST_FIELD_NUMBER: _ClassVar[int]
     HEIGHT_FIELD_NUMBER: _ClassVar[int]
     WIDTH_FIELD_NUMBER: _ClassVar[int]
+    KIND_FIELD_NUMBER: _ClassVar[int]
     start: int
     length: int
     digest: bytes
     height: int
     width: int
-    def __init__(self, start: _Optional[int] = ..., length: _Optional[int] = ..., digest: _Optional[bytes] = ..., height: _Optional[int] = ..., width: _Optional[int] = ...) -> None: ...
+    kind: MediaKind
+    def __init__(self, start: _Optional[int] = ..., length: _Optional[int] = ..., digest: _Optional[bytes] = ..., height: _Optional[int] = ..., width: _Optional[int] = ..., kind: _Optional[_Union[MediaKind, str]] = ...) -> None: ...
 
 class LogprobsParams(_message.Message):
     __slots__ = ("first_position", "top", "token_ids", "states", "states_only")

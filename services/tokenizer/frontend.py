@@ -181,7 +181,7 @@ class Frontend:
     async def _log_prompt(self, sequence: SequenceState, account: Account) -> None:
         if self._log_prompts:
             prompt = sequence.request.prompt
-            shown = prompt.without_image_data() if isinstance(prompt, Chat) else prompt
+            shown = prompt.without_media_data() if isinstance(prompt, Chat) else prompt
             await account.offload(log.info, "request %r: prompt %r", sequence.request_id, shown)
 
     async def _join_session(self, samples: Samples, prepared: PreparedRequest, account: Account) -> None:

@@ -299,7 +299,7 @@ async def test_each_bad_value_is_named_while_another_stream_goes_on(mesh, checkp
     audio = [
         {"role": "user", "content": [{"type": "input_audio", "input_audio": {"data": "", "format": "wav"}}]}
     ]
-    with pytest.raises(openai.BadRequestError, match="'input_audio', which is not supported"):
+    with pytest.raises(openai.BadRequestError, match="is audio, and this model takes only text"):
         await mesh.http.chat.completions.create(model="tiny", messages=audio)
     assert "--pooling" in (await refusal(mesh.client.embed("a"))).message
     assert not bystander.done()

@@ -27,15 +27,15 @@ class Cost(NamedTuple):
 
     prompt_tokens: int  # with those of images
     response_bytes: int  # of logprobs, vectors and repeated prompts
-    pixel_bytes: int  # held until the workers are done
+    media_bytes: int  # held until the workers are done
     logprob_bytes: int  # of the prompts; held until they have been read
 
     @property
     def bulk_bytes(self) -> int:
-        return self.pixel_bytes + self.logprob_bytes
+        return self.media_bytes + self.logprob_bytes
 
 
-def cost_of(request: Request, prompt_tokens: int, pixel_bytes: int, hidden_size: int) -> Cost:
+def cost_of(request: Request, prompt_tokens: int, media_bytes: int, hidden_size: int) -> Cost:
     """Only output that is certain counts. Most outputs end long before `max_tokens`, and are metered as they come."""
     options, response, held = request.options, 0, 0
     output = (options.ignore_eos and options.max_tokens) or options.min_tokens
@@ -52,7 +52,7 @@ def cost_of(request: Request, prompt_tokens: int, pixel_bytes: int, hidden_size:
         response += hidden_size * NUMBER_BYTES
     if request.repeats_prompt:
         response += prompt_tokens * NUMBER_BYTES
-    return Cost(prompt_tokens, options.n * response, pixel_bytes, held)
+    return Cost(prompt_tokens, options.n * response, media_bytes, held)
 
 
 def most_prompt_tokens(context_length: int) -> int:

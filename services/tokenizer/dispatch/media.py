@@ -1,4 +1,4 @@
-"""Sends a worker the pixels and embeddings that it lacks, and tells it which to forget.
+"""Sends a worker the data of multimodal inputs that it lacks, and tells it which to forget.
 
 The stream to it is in order, so this side knows exactly what it holds.
 """
@@ -38,8 +38,10 @@ class SentMedia:
             self._outbox.draft.forget_media.append(digest)
             self._used -= size
         return [
-            pb.MultimodalInput(start=start, length=length, digest=digest, height=height, width=width)
-            for start, length, digest, _, (height, width) in inputs
+            pb.MultimodalInput(
+                start=start, length=length, digest=digest, kind=kind, height=height, width=width
+            )
+            for start, length, digest, _, kind, (height, width) in inputs
         ]
 
 

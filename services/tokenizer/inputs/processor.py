@@ -11,14 +11,14 @@ import numpy as np
 from kvbaton.config.settings import TokenizerSettings
 from kvbaton.errors import InvalidOption
 from kvbaton.sampling_params import SamplingContext, SamplingParams, resolve, seed_of
-from kvbaton.v1.worker_pb2 import LogprobsParams
+from kvbaton.v1.worker_pb2 import MEDIA_KIND_EMBEDDINGS, LogprobsParams
 
 from ..admission import cost
 from ..admission.budget import Account
 from ..admission.cost import Cost
 from ..admission.shape import VALUE_BYTES
 from ..model_info import ModelInfo
-from ..multimodal.processor import ChatImage, MultimodalProcessor
+from ..multimodal.processor import ChatMedia, MultimodalProcessor
 from ..protocol import limits
 from ..protocol.engine_request import EngineRequest, MultimodalInput
 from ..protocol.request import Chat, Embeddings, Pooled, Request, check_token_ids
@@ -68,7 +68,7 @@ class PreparedRequest:
     seed: int
     characters: int  # of its prompt
     history: list[int] = field(default_factory=list)  # its session's tokens
-    images: list[ChatImage] = field(default_factory=list)
+    media: list[ChatMedia] = field(default_factory=list)
     # Set once the prompt is tokenized.
     prompt: list[int] = field(default_factory=list)
     second_text: int = 0
@@ -79,7 +79,7 @@ class PreparedRequest:
 
 
 class InputProcessor:
-    """Validates and tokenizes requests, loads their images and compiles their grammars."""
+    """Validates and tokenizes requests, loads their images or audio and compiles their grammars."""
 
     def __init__(self, settings: TokenizerSettings, model: ModelInfo, loras: LoraResolver) -> None:
         self._settings = settings
@@ -87,7 +87,7 @@ class InputProcessor:
         self._loras = loras
         self._encoder = BatchEncoder(model.vocabulary, model.template, model.context_length)
         self._pooling = PoolingEncoder(model)
-        self._images = MultimodalProcessor(settings, model.checkpoint)
+        self.media = MultimodalProcessor(settings, model.checkpoint)
         self._grammars = GrammarCompiler(
             model.vocabulary, model.vocab_size, model.end_token_ids, settings.grammar_timeout
         )
@@ -109,9 +109,9 @@ class InputProcessor:
 
         await self._loras.resolve(request.options.model, request.name("model"))
         characters, most = await account.offload(check), max(limits.TEXT_TOKENS, self._model.context_length)
-        request, images = await self._with_images(request, account)
+        request, media = await self._with_media(request, account)
         (tokens,) = [each async for each in self._encoder.encode([request], [characters], most)]
-        if len(tokens := self._images.expand(tokens, images, request)) > most:
+        if len(tokens := self.media.expand(tokens, media, request)) > most:
             raise request.invalid("prompt", f"has {len(tokens)} tokens; the limit is {most}")
         return tokens
 
@@ -171,7 +171,7 @@ class InputProcessor:
         await account.wait_for_bulk(bulk_bytes)
         hashes_inputs = any(isinstance(each.request.prompt, Embeddings) for each in batch)
         run = account.offload if hashes_inputs else account.step
-        return [await run(self._engine_request, each, await self._images.load(each.images)) for each in batch]
+        return [await run(self._engine_request, each, await self.media.load(each.media)) for each in batch]
 
     def _check(
         self, request: Request, adapters: dict[str, str], shared: _Shared, max_length: int
@@ -197,9 +197,9 @@ class InputProcessor:
     def _check_cost(self, batch: Sequence[PreparedRequest], account: Account) -> Cost:
         """A prompt that is not tokenized yet counts as empty."""
         for prepared in batch:
-            request, pixel_bytes = prepared.request, sum(3 * image.plan.pixels for image in prepared.images)
+            request, media_bytes = prepared.request, sum(each.bulk_bytes for each in prepared.media)
             tokens = prepared.prompt or (request.prompt if isinstance(request.prompt, list) else ())
-            prepared.cost = cost.cost_of(request, len(tokens), pixel_bytes, self._model.hidden_size)
+            prepared.cost = cost.cost_of(request, len(tokens), media_bytes, self._model.hidden_size)
         return cost.check_cost([prepared.cost for prepared in batch], self._model.context_length, account)
 
     async def _encode(
@@ -217,7 +217,7 @@ class InputProcessor:
                 yield pair
             return
         for index, prepared in enumerate(batch):
-            request, prepared.images = await self._with_images(prepared.request, account)
+            request, prepared.media = await self._with_media(prepared.request, account)
             if isinstance(request.prompt, Embeddings):  # any token will do: the embeddings replace it
                 positions = len(request.prompt.data) // (4 * self._model.hidden_size)
                 request = replace(request, prompt=[0] * positions)
@@ -225,19 +225,19 @@ class InputProcessor:
         async for tokens in self._encoder.encode(requests, sizes, max_length):
             yield tokens, 0
 
-    async def _with_images(self, request: Request, account: Account) -> tuple[Request, list[ChatImage]]:
+    async def _with_media(self, request: Request, account: Account) -> tuple[Request, list[ChatMedia]]:
         if not isinstance(request.prompt, Chat):
             return request, []
-        images = await self._images.open(request.prompt, request, account.take)
-        if self._model.checkpoint.vision:
-            expand = partial(self._images.with_placeholders, images=images, request=request)
+        media = await self.media.open(request.prompt, request, account.take)
+        if self._model.checkpoint.media:
+            expand = partial(self.media.with_placeholders, media=media, request=request)
             request = replace(request, prompt=replace(request.prompt, expand=expand))
-        return request, images
+        return request, media
 
     def _set_prompt(
         self, prepared: PreparedRequest, tokens: list[int], max_length: int, account: Account
     ) -> None:
-        tokens = self._images.expand(tokens, prepared.images, prepared.request)
+        tokens = self.media.expand(tokens, prepared.media, prepared.request)
         request, length = prepared.request, len(prepared.history) + len(tokens)
         if isinstance(request.prompt, Pooled):
             prepared.logprobs = pooling_params(self._model, length)
@@ -302,4 +302,7 @@ def _embedding_mm_inputs(request: Request, data: bytes, hidden_size: int) -> lis
         for at in range(0, len(data), MM_INPUT_POSITIONS * row)
     )
     salt = request.options.cache_salt
-    return [MultimodalInput.of(start, len(chunk) // row, chunk, salt) for start, chunk in chunks]
+    return [
+        MultimodalInput.of(start, len(chunk) // row, chunk, salt, MEDIA_KIND_EMBEDDINGS)
+        for start, chunk in chunks
+    ]

@@ -35,4 +35,4 @@ class ImageProcessor(Protocol):
         """Raises `InvalidOption`."""
 
     def plan(self, size: Size, options: Mapping[str, Any], *, low_detail: bool) -> ImagePlan:
-        """From the image's size alone, so that its cost is known before it is decoded. Raises `BadImage`."""
+        """From the image's size alone, so that its cost is known before it is decoded. Raises `BadMedia`."""

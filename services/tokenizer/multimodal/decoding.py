@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from .fetch import BadImage
+from .fetch import BadMedia
 from .gif import from_first_frame
 
 FORMATS = ("PNG", "JPEG", "WEBP", "GIF")  # the JPEG reader also opens a camera's MPO
@@ -43,9 +43,9 @@ def read_header(data: bytes, most_pixels: int) -> Header:
         (width, height), factor = image.size, 2 if image.format == "WEBP" else 1
         shown = f"is {width} by {height} pixels"
         if width * height * factor > most_pixels:
-            raise BadImage(f"{shown}; the limit is {most_pixels // factor} pixels")
+            raise BadMedia(f"{shown}; the limit is {most_pixels // factor} pixels")
         if max(width, height) > LONGEST_SIDE:
-            raise BadImage(f"{shown}; the limit for a side is {LONGEST_SIDE}")
+            raise BadMedia(f"{shown}; the limit for a side is {LONGEST_SIDE}")
     transpose = _transpose_of(image)
     return Header(
         (height, width) if transpose in _SIDEWAYS else (width, height), transpose, width * height * factor
@@ -69,12 +69,12 @@ def _open(data: bytes) -> Image.Image:
 def _reading() -> Iterator[None]:
     try:
         yield
-    except BadImage:
+    except BadMedia:
         raise
     except UnidentifiedImageError:
-        raise BadImage("is not a PNG, JPEG, WebP or GIF image") from None
+        raise BadMedia("is not a PNG, JPEG, WebP or GIF image") from None
     except Exception as error:  # Pillow's readers raise many kinds
-        raise BadImage(f"is a damaged image: {str(error)[:200]!r}") from None
+        raise BadMedia(f"is a damaged image: {str(error)[:200]!r}") from None
 
 
 def _tags_first(data: bytes) -> bytes:

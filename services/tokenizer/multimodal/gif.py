@@ -4,7 +4,7 @@ On opening, Pillow joins comments in quadratic time, and fills a buffer of the f
 disposed of. The first frame needs neither.
 """
 
-from .fetch import BadImage
+from .fetch import BadMedia
 
 BLOCKS = 2**16  # before the first frame; a megabyte of metadata takes about 4,000
 _EXTENSION, _CONTROL, _FRAME = b"!", b"!\xf9\x04", b","
@@ -20,7 +20,7 @@ def from_first_frame(data: bytes) -> bytes:
     control, in_extension = b"", False
     for _ in range(BLOCKS):
         if at >= len(data):
-            raise BadImage("is a damaged image: a GIF without a frame")
+            raise BadMedia("is a damaged image: a GIF without a frame")
         if in_extension:  # each of its blocks starts with its size, and an empty one ends it
             in_extension = data[at] > 0
             at += 1 + data[at]
@@ -32,4 +32,4 @@ def from_first_frame(data: bytes) -> bytes:
             at, in_extension = at + 2, True
         else:  # padding, which viewers skip too
             at += 1
-    raise BadImage(f"is a GIF with too much before its first frame; the limit is {BLOCKS} blocks")
+    raise BadMedia(f"is a GIF with too much before its first frame; the limit is {BLOCKS} blocks")

@@ -1,53 +1,56 @@
-"""A chat's images: from bytes or URLs to pixels, to placeholders in the prompt, and to multimodal inputs."""
+"""A chat's images and audio clips: from bytes or URLs to placeholders in the prompt, and to multimodal inputs."""
 
 import asyncio
 import hashlib
+import time
 from collections.abc import Callable, Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
 from itertools import chain
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
+import numpy as np
 from cachetools import LRUCache
 
 from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.config.settings import TokenizerSettings
 from kvbaton.errors import InvalidOption, RequestError
+from kvbaton.v1.worker_pb2 import MEDIA_KIND_PIXELS, MEDIA_KIND_SPECTROGRAM
 
 from ..admission.semaphore import WeightedSemaphore
 from ..protocol.engine_request import MultimodalInput
-from ..protocol.request import Chat, Options, Request
-from .fetch import BadImage, Fetcher, is_data_url, read_data_url
-
-if TYPE_CHECKING:
-    from .base import ImagePlan
-    from .decoding import Header
+from ..protocol.request import MEDIA_PARTS, Chat, Options, Request
+from .fetch import BadMedia, Fetcher, is_data_url, read_data_url
 
 T = TypeVar("T")
-Refusal = Callable[[str], RequestError]  # names one image
+Refusal = Callable[[str], RequestError]  # names one image or clip
+Admit = Callable[[int], None]  # counts bytes that the call holds, and may raise
+_NOUNS = {"image": ("an image", "images"), "audio": ("audio", "clips")}
 
 
 @dataclass(slots=True)
-class ChatImage:
-    """One image of a chat. Its header gives its placeholder and its cost, before `load` decodes it."""
+class ChatMedia:
+    """One image or clip of a chat. Its placeholder and its cost are known before `load` makes its inputs."""
 
-    data: bytes = field(repr=False)
-    header: "Header"
-    plan: "ImagePlan"
-    salt: str  # a hit in any cache shows in the latency, so the request's cache_salt is part of every key
-    key: bytes  # of its inputs in the cache
+    text: (
+        str  # replaces what the chat template wrote for it, and has the placeholder token once for each input
+    )
+    lengths: list[int]  # of its inputs, in tokens
+    bulk_bytes: int  # of their data
+    make: Callable[[], list[MultimodalInput]]  # without their starts
     refusal: Refusal
+    pixels: int = 0  # that making them holds at once
+    key: bytes = b""  # of its inputs in the cache, if they are worth a place there
     starts: list[int] = field(default_factory=list)  # of its inputs in the prompt
 
 
 class MultimodalProcessor:
-    """Fetches, decodes and resizes a chat's images, within limits on time and memory."""
+    """Fetches and decodes a chat's images or clips, within limits on time and memory."""
 
     def __init__(self, settings: TokenizerSettings, checkpoint: Checkpoint) -> None:
         self._settings = settings
-        self._vision = checkpoint.vision
         self._fetcher = Fetcher(settings.image_hosts)
         self._threads = ThreadPoolExecutor(settings.image_threads, "image")
         self._header_thread = ThreadPoolExecutor(1, "image-header")
@@ -55,39 +58,54 @@ class MultimodalProcessor:
         self._decoding = WeightedSemaphore(settings.max_image_pixels)
         # An agent sends all of its screenshots again with each turn.
         self._cache = LRUCache[bytes, list[MultimodalInput]](settings.image_cache_mib * 2**20, _bytes_of)
-        if self._vision:
+        # The type of part that the model takes, what its template writes for one, and that token.
+        self._takes, self._placeholder, self._token, self.audio_processor = "", "", 0, None
+        if vision := checkpoint.vision:
             from .registry import PROCESSORS  # a text model's server never loads Pillow
 
-            self._processor = PROCESSORS[type(self._vision)](self._vision, checkpoint.folder)
+            self._images = PROCESSORS[type(vision)](vision, checkpoint.folder)
+            self._takes, self._placeholder, self._token = (
+                "image",
+                self._images.placeholder,
+                vision.image_token,
+            )
+        elif audio := checkpoint.audio:
+            from .qwen3_asr import Qwen3AsrProcessor
 
-    async def open(self, chat: Chat, request: Request, admit: Callable[[int], None]) -> list[ChatImage]:
-        """The images in order, not yet decoded. The chat may have a session's turns before the request's own.
+            self.audio_processor = Qwen3AsrProcessor(audio)
+            self._takes, self._placeholder, self._token = (
+                "audio",
+                Qwen3AsrProcessor.placeholder,
+                audio.audio_token,
+            )
 
-        `admit` gets the size of each chunk that is downloaded, and may raise.
-        """
+    async def open(self, chat: Chat, request: Request, admit: Admit) -> list[ChatMedia]:
+        """In order. Images are not yet decoded. The chat may have a session's turns before the request's own."""
         self._check_options(request)
         parts = [
             (index, part_index, part)
             for index, message in enumerate(chat.messages)
             if isinstance(message.get("content"), list)
             for part_index, part in enumerate(message["content"])
-            if part["type"] == "image"
+            if part["type"] in MEDIA_PARTS
         ]
         if not parts:
             return []
         earlier = len(chat.messages) - len(request.prompt.messages) if isinstance(request.prompt, Chat) else 0
 
         def refusal(number: int, problem: str) -> RequestError:
-            index, part_index, _ = parts[number]
+            index, part_index, part = parts[number]
             if index < earlier:
-                return request.invalid("session_id", f"has an image in an earlier turn that {problem}")
+                noun = _NOUNS[part["type"]][0]
+                return request.invalid("session_id", f"has {noun} in an earlier turn that {problem}")
             return request.invalid(f"messages[{index - earlier}].content[{part_index}]", problem)
 
-        most = self._settings.max_images
-        if self._vision is None:
-            raise refusal(0, "is an image, and this model takes only text, as it is served here")
-        if len(parts) > most:
-            raise refusal(most, f"is image {most + 1} of {len(parts)}; the limit is {most}")
+        for number, (*_, part) in enumerate(parts):
+            if part["type"] != self._takes:
+                taken = f"text and {_NOUNS[self._takes][1]}" if self._takes else "text, as it is served here"
+                raise refusal(number, f"is {_NOUNS[part['type']][0]}, and this model takes only {taken}")
+        if len(parts) > (most := self._settings.max_images):
+            raise refusal(most, f"is {self._takes} {most + 1} of {len(parts)}; the limit is {most}")
         refusals = [partial(refusal, number) for number in range(len(parts))]
         work = [
             self._open(part, request.options, each, admit)
@@ -95,45 +113,50 @@ class MultimodalProcessor:
         ]
         return await self._all(work, refusals, "fetched")
 
-    def with_placeholders(self, rendered: str, images: list[ChatImage], request: Request) -> str:
-        """A rendered chat with each image's own text, which has one image token for each of its inputs."""
-        if self._vision is None:
-            return rendered
-        first, *others = rendered.split(self._processor.placeholder)
-        if len(others) != len(images):
-            problem = f"have {len(images)} images, and the chat template made places for {len(others)}"
-            raise request.invalid("prompt", problem)
-        return first + "".join(image.plan.text + after for image, after in zip(images, others, strict=True))
+    async def decode_clip(self, data: bytes, refusal: Refusal, admit: Admit) -> np.ndarray:
+        """Its samples, which a chat's part may hold in place of the file."""
+        (clip,) = await self._all([self._decode_clip(data, admit)], [refusal], "decoded")
+        return clip
 
-    def expand(self, tokens: list[int], images: list[ChatImage], request: Request) -> list[int]:
-        """That chat's tokens, with each image token repeated for all positions of its input. Notes where they start."""
-        if not (images and self._vision):
+    def with_placeholders(self, rendered: str, media: list[ChatMedia], request: Request) -> str:
+        """A rendered chat with the text of each image or clip in its place."""
+        if not self._takes:
+            return rendered
+        first, *others = rendered.split(self._placeholder)
+        if len(others) != len(media):
+            problem = f"have {len(media)} {_NOUNS[self._takes][1]}, and the chat template made places for"
+            raise request.invalid("prompt", f"{problem} {len(others)}")
+        return first + "".join(each.text + after for each, after in zip(media, others, strict=True))
+
+    def expand(self, tokens: list[int], media: list[ChatMedia], request: Request) -> list[int]:
+        """That chat's tokens, with each placeholder repeated for all positions of its input. Notes where they start."""
+        if not media:
             return tokens
-        token, prompt, done = self._vision.image_token, [], 0
-        if (found := tokens.count(token)) != (needed := sum(image.plan.inputs for image in images)):
-            raise request.invalid("prompt", f"have {found} image tokens, and their images need {needed}")
-        for image in images:
-            for _ in range(image.plan.inputs):
+        token, prompt, done = self._token, [], 0
+        if (found := tokens.count(token)) != (needed := sum(len(each.lengths) for each in media)):
+            raise request.invalid("prompt", f"have {found} {self._takes} tokens, and need {needed}")
+        for each in media:
+            for length in each.lengths:
                 prompt += tokens[done : (at := tokens.index(token, done))]
-                image.starts.append(len(prompt))
-                prompt += [token] * image.plan.tokens
+                each.starts.append(len(prompt))
+                prompt += [token] * length
                 done = at + 1
         return prompt + tokens[done:]
 
-    async def load(self, images: list[ChatImage]) -> list[MultimodalInput]:
-        """Decode and resize them, after `expand`."""
-        if not images:
+    async def load(self, media: list[ChatMedia]) -> list[MultimodalInput]:
+        """Make their inputs, after `expand`."""
+        if not media:
             return []
-        loaded = await self._all(list(map(self._load, images)), [each.refusal for each in images], "decoded")
-        placed = zip((at for image in images for at in image.starts), chain(*loaded), strict=True)
+        loaded = await self._all(list(map(self._load, media)), [each.refusal for each in media], "decoded")
+        placed = zip((at for each in media for at in each.starts), chain(*loaded), strict=True)
         return [mm_input._replace(start=start) for start, mm_input in placed]
 
     def _check_options(self, request: Request) -> None:
         if options := request.options.mm_processor_kwargs:
-            if self._vision is None:
+            if self._takes != "image":
                 raise request.invalid("mm_processor_kwargs", "applies only to a model that takes images")
             try:
-                self._processor.check(options)
+                self._images.check(options)
             except InvalidOption as error:
                 raise request.invalid(error.option, error.problem) from None
 
@@ -148,51 +171,96 @@ class MultimodalProcessor:
             errors = [task.exception() if task.done() else None for task in tasks]
         for refusal, error in zip(refusals, errors, strict=True):
             if error is not None:
-                raise refusal(str(error)) if isinstance(error, BadImage) else error
+                raise refusal(str(error)) if isinstance(error, BadMedia) else error
         if late:
             raise refusals[late[0]](f"was not {verb} within the limit of {seconds:g} s")
         return [task.result() for task in tasks]
 
     async def _open(
-        self, part: dict[str, Any], options: Options, refusal: Refusal, admit: Callable[[int], None]
-    ) -> ChatImage:
-        source = part["image"]
+        self, part: dict[str, Any], options: Options, refusal: Refusal, admit: Admit
+    ) -> ChatMedia:
+        source = part[part["type"]]
         if isinstance(source, str) and not is_data_url(source):
             source = await self._fetcher.fetch(source, admit)
+        if self.audio_processor:
+            clip = source if isinstance(source, np.ndarray) else await self._decode_clip(source, admit)
+            return self._open_clip(clip, options.cache_salt, refusal)
         return await asyncio.get_running_loop().run_in_executor(
-            self._header_thread, self._read, source, part.get("detail") == "low", options, refusal
+            self._header_thread, self._open_image, source, part.get("detail") == "low", options, refusal
         )
 
-    def _read(self, source: bytes | str, low_detail: bool, options: Options, refusal: Refusal) -> ChatImage:
-        from .decoding import read_header
+    def _open_image(
+        self, source: bytes | str, low_detail: bool, options: Options, refusal: Refusal
+    ) -> ChatMedia:
+        from .decoding import decode, read_header
 
-        data = read_data_url(source) if isinstance(source, str) else source
-        header = read_header(data, self._settings.max_image_pixels)
-        plan = self._processor.plan(header.size, options.mm_processor_kwargs, low_detail=low_detail)
-        key = hashlib.sha256(repr((options.cache_salt, low_detail, plan.size)).encode())
+        data, most, salt = _file_of(source), self._settings.max_image_pixels, options.cache_salt
+        header = read_header(data, most)
+        plan = self._images.plan(header.size, options.mm_processor_kwargs, low_detail=low_detail)
+        # A hit in any cache shows in the latency, so the salt is part of every key.
+        key = hashlib.sha256(repr((salt, low_detail, plan.size)).encode())
         key.update(data)
-        return ChatImage(data, header, plan, options.cache_salt, key.digest(), refusal)
 
-    async def _load(self, image: ChatImage) -> list[MultimodalInput]:
-        if cached := self._cache.get(image.key):
+        def make() -> list[MultimodalInput]:
+            resized = plan.resize(decode(data, header))
+            return [
+                MultimodalInput.of(0, plan.tokens, each, salt, MEDIA_KIND_PIXELS, plan.size)
+                for each in resized
+            ]
+
+        pixels = max(header.weight, min(plan.pixels, most))
+        return ChatMedia(
+            plan.text, [plan.tokens] * plan.inputs, 3 * plan.pixels, make, refusal, pixels, key.digest()
+        )
+
+    async def _decode_clip(self, source: bytes | str, admit: Admit) -> np.ndarray:
+        """Only decoding shows a clip's length."""
+        assert self.audio_processor
+        rate, deadline = self.audio_processor.audio.rate, time.monotonic() + self._settings.image_timeout
+
+        def work() -> np.ndarray:
+            from .audio_decoding import decode
+
+            return decode(_file_of(source), rate, self._settings.max_audio_seconds, deadline)
+
+        clip = await asyncio.get_running_loop().run_in_executor(self._threads, work)
+        admit(clip.nbytes)
+        return clip
+
+    def _open_clip(self, clip: np.ndarray, salt: str, refusal: Refusal) -> ChatMedia:
+        processor = self.audio_processor
+        assert processor
+        audio, windows = processor.audio, processor.windows(len(clip))
+
+        def make() -> list[MultimodalInput]:
+            kind = MEDIA_KIND_SPECTROGRAM
+            return [
+                MultimodalInput.of(
+                    0, audio.tokens(len(each)), each.tobytes(), salt, kind, (len(each), audio.bins)
+                )
+                for each in processor.spectrogram(clip)
+            ]
+
+        text, lengths = processor.placeholder * len(windows), list(map(audio.tokens, windows))
+        return ChatMedia(text, lengths, 4 * audio.bins * sum(windows), make, refusal)
+
+    async def _load(self, media: ChatMedia) -> list[MultimodalInput]:
+        if cached := self._cache.get(media.key):
             return cached
-        loop, most = asyncio.get_running_loop(), self._settings.max_image_pixels
-        await self._decoding.acquire(weight := max(image.header.weight, min(image.plan.pixels, most)))
-        work = self._threads.submit(_inputs_of, image)
+        loop = asyncio.get_running_loop()
+        await self._decoding.acquire(media.pixels)
+        work = self._threads.submit(media.make)
         # A thread cannot be stopped, so the memory is free only once it has ended.
-        work.add_done_callback(lambda _: loop.call_soon_threadsafe(self._decoding.release, weight))
+        work.add_done_callback(lambda _: loop.call_soon_threadsafe(self._decoding.release, media.pixels))
         inputs = await asyncio.wrap_future(work)
-        with suppress(ValueError):  # it is larger than the whole cache
-            self._cache[image.key] = inputs
+        if media.key:
+            with suppress(ValueError):  # it is larger than the whole cache
+                self._cache[media.key] = inputs
         return inputs
 
 
-def _inputs_of(image: ChatImage) -> list[MultimodalInput]:
-    from .decoding import decode
-
-    plan = image.plan
-    resized = plan.resize(decode(image.data, image.header))
-    return [MultimodalInput.of(0, plan.tokens, pixels, image.salt, plan.size) for pixels in resized]
+def _file_of(source: bytes | str) -> bytes:
+    return read_data_url(source) if isinstance(source, str) else source
 
 
 def _bytes_of(inputs: list[MultimodalInput]) -> int:

@@ -11,7 +11,7 @@ from kvbaton.checkpoint.vision import MOST_ASPECT_RATIO, GridVision, image_setti
 
 from .base import ImagePlan
 from .decoding import Size
-from .fetch import BadImage
+from .fetch import BadMedia
 
 _LOW_DETAIL_PIXELS = 512 * 512  # as with OpenAI
 
@@ -33,12 +33,12 @@ class QwenProcessor:
         if low_detail and vision.max_pixels > _LOW_DETAIL_PIXELS:
             vision = vision.with_options({"max_pixels": _LOW_DETAIL_PIXELS})
         if max(size) > MOST_ASPECT_RATIO * min(size):
-            raise BadImage(f"{shown}; the limit for its aspect ratio is {MOST_ASPECT_RATIO} to 1")
+            raise BadMedia(f"{shown}; the limit for its aspect ratio is {MOST_ASPECT_RATIO} to 1")
         height, width = smart_resize(
             size[1], size[0], vision.token_side, vision.min_pixels, vision.max_pixels
         )
         if (tokens := height * width // vision.token_side**2) > (most := self._vision.most_tokens):
-            raise BadImage(
+            raise BadMedia(
                 f"{shown}, and would take {tokens} tokens with these mm_processor_kwargs; the limit is {most}"
             )
 

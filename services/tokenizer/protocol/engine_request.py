@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
 from kvbaton.sampling_params import SamplingParams
-from kvbaton.v1.worker_pb2 import LogprobsParams
+from kvbaton.v1.worker_pb2 import MEDIA_KIND_UNSPECIFIED, LogprobsParams, MediaKind
 
 from .logprobs import SequenceLogprobs
 from .request import Options
@@ -16,22 +16,23 @@ _ENTRY_BYTES = 512  # of an input in a cache, beside its data
 
 
 class MultimodalInput(NamedTuple):
-    """Positions of a prompt whose inputs are pixels or embeddings, as in worker.proto."""
+    """Positions of a prompt whose inputs are not their tokens' embeddings, as in worker.proto."""
 
     start: int
     length: int
     digest: bytes
     data: bytes
-    size: tuple[int, int] = (0, 0)  # the height and width of pixels
+    kind: MediaKind = MEDIA_KIND_UNSPECIFIED
+    size: tuple[int, int] = (0, 0)
 
     @classmethod
     def of(
-        cls, start: int, length: int, data: bytes, salt: str, size: tuple[int, int] = (0, 0)
+        cls, start: int, length: int, data: bytes, salt: str, kind: MediaKind, size: tuple[int, int] = (0, 0)
     ) -> "MultimodalInput":
-        """The same bytes in another shape are another image."""
+        """The same bytes in another shape are another input."""
         digest = hashlib.sha256(repr((salt, size)).encode())
         digest.update(data)
-        return cls(start, length, digest.digest(), data, size)
+        return cls(start, length, digest.digest(), data, kind, size)
 
     @property
     def held_bytes(self) -> int:

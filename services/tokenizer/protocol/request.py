@@ -12,6 +12,8 @@ from kvbaton.errors import InvalidOption, RequestError
 from kvbaton.sampling_params import SamplingOptions
 from kvbaton.v1.inference_pb2 import TokenizeRequest
 
+MEDIA_PARTS = ("image", "audio")  # each has its data in a field of the same name
+
 
 def invalid(name: str, problem: str) -> RequestError:
     return RequestError(grpc.StatusCode.INVALID_ARGUMENT, f"{name} {problem}", field=name)
@@ -91,25 +93,27 @@ PromptOptions: Any = msgspec.defstruct(
 @dataclass(frozen=True, slots=True)
 class Chat:
     """Messages as chat templates take them: role and content, and perhaps name, tool_calls, tool_call_id
-    and reasoning_content. Content is a string, unless it has images: then it is a list of
+    and reasoning_content. Content is a string, unless it has media: then it is a list of
     `{"type": "text", "text": str}` and `{"type": "image", "image": bytes or URL}`, perhaps with a `detail`.
+    A clip is `{"type": "audio", "audio": bytes, URL or samples}`.
     """
 
     messages: list[dict[str, Any]]
-    expand: Callable[[str], str] | None = None  # replaces each image's placeholder in the rendered chat
+    expand: Callable[[str], str] | None = None  # replaces the placeholders of media in the rendered chat
+    opening: str = ""  # of the answer, in the model's own markup; never a caller's text
 
-    def without_image_data(self) -> list[dict[str, Any]]:
-        """The messages, with a placeholder for each image."""
+    def without_media_data(self) -> list[dict[str, Any]]:
+        """The messages, with a placeholder for each image and clip."""
         return [
             message
             if isinstance(message["content"], str)
-            else message | {"content": [_without_image(part) for part in message["content"]]}
+            else message | {"content": [_without_data(part) for part in message["content"]]}
             for message in self.messages
         ]
 
 
-def _without_image(part: dict[str, Any]) -> dict[str, Any]:
-    return {"type": "image"} if part["type"] == "image" else part
+def _without_data(part: dict[str, Any]) -> dict[str, Any]:
+    return {"type": part["type"]} if part["type"] in MEDIA_PARTS else part
 
 
 def chat_message(role: str, content: str | list[dict[str, Any]], **optional: Any) -> dict[str, Any]:

@@ -54,6 +54,6 @@ def decode_history(additions: Iterable[bytes]) -> tuple[list[dict[str, Any]], li
         for message in json.loads(addition.messages):
             messages.append(message)
             for part in message["content"] if isinstance(message.get("content"), list) else ():
-                if isinstance(part.get("image"), int):
-                    part["image"] = addition.images[part["image"]]
+                if isinstance(index := part.get(part["type"]), int):  # of an image or a clip
+                    part[part["type"]] = addition.images[index]
     return messages, tokens

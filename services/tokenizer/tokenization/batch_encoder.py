@@ -75,7 +75,7 @@ class BatchEncoder:
         """The characters of its prompt. Refuses too many."""
         prompt, options, extra = request.prompt, request.options, 0
         if isinstance(prompt, Chat):
-            values = [value for message in prompt.without_image_data() for value in message.values()]
+            values = [value for message in prompt.without_media_data() for value in message.values()]
             size = sum(len(str(value)) for value in (*values, options.chat_template_kwargs, options.tools))
             extra = _MESSAGE_CHARACTERS * len(prompt.messages)
         elif isinstance(prompt, Pooled):
@@ -123,7 +123,7 @@ class BatchEncoder:
                 prompts[index] = prompt
             elif isinstance(prompt, Chat):  # the template writes BOS itself
                 text = self._template.render(prompt, request)
-                text = prompt.expand(text) if prompt.expand else text
+                text = (prompt.expand(text) if prompt.expand else text) + prompt.opening
                 texts.setdefault((True, special is True), {})[index] = text
             else:
                 assert isinstance(prompt, str)

@@ -77,7 +77,7 @@ class _Template:
             raise request.invalid("chat_template_kwargs", f"cannot set {taken[0]!r}")
         messages = [
             _with_parsed_arguments(message) | {"role": self._role(message["role"], index, request)}
-            for index, message in enumerate(chat.without_image_data())
+            for index, message in enumerate(chat.without_media_data())
         ]
         tools = escaper.value([fit_tool(as_function(tool), self._traits) for tool in options.tools])
         variables = self._effort_variables(request) | options.chat_template_kwargs

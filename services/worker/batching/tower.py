@@ -2,6 +2,7 @@
 
 A row may reach an image only once its features are there. An image that is too much work for one step is encoded in
 slices, so streams go on meanwhile. Features stay until their room is needed, and so serve later prompts too.
+For an audio tower, each window of a clip counts as an image.
 """
 
 import math
@@ -111,4 +112,4 @@ def _images_ahead(sequence: Sequence) -> Iterator[MultimodalInput]:
     """Those with tokens that no step has yet."""
     inputs = sequence.request.extras.mm_inputs if sequence.resident else ()
     first = bisect_right(inputs, sequence.num_scheduled_tokens, key=lambda each: each.stop)
-    return (each for each in inputs[first:] if each.kind == "pixels")
+    return (each for each in inputs[first:] if each.kind != "embeddings")

@@ -6,6 +6,7 @@ So all tokens after a prompt's last image have one offset, which holds wherever 
 
 import numpy as np
 
+from kvbaton.checkpoint.audio import Audio
 from kvbaton.checkpoint.vision import GridVision, Vision
 
 from ..protocol.scheduler_output import NewRequestData
@@ -47,5 +48,5 @@ class RopeOffsets:
             out[first : first + sizes[row]] = np.where(index < length, inside, after).T
 
 
-def rope_offsets_for(vision: Vision | None, slots: int) -> RopeOffsets | None:
-    return RopeOffsets(slots, vision.token_side) if isinstance(vision, GridVision) else None
+def rope_offsets_for(media: Vision | Audio | None, slots: int) -> RopeOffsets | None:
+    return RopeOffsets(slots, media.token_side) if isinstance(media, GridVision) else None

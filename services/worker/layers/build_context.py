@@ -18,7 +18,15 @@ from ..model_loader.sharded_loader import Loader, module_shards, weight_shards
 from .linear import ExpertLinear, Linear
 from .rotary import mrope_axes, rotations, uses_long_factors
 
-_ROOTS = "model.", "model.text_model.", "model.language_model.", "language_model.model.", "backbone.", ""
+_ROOTS = (
+    "model.",
+    "model.text_model.",
+    "model.language_model.",
+    "language_model.model.",
+    "thinker.model.",
+    "backbone.",
+    "",
+)
 
 
 class BuildContext:

@@ -23,7 +23,15 @@ _NETWORK_FIELDS = (
     *("embedding_multiplier", "residual_multiplier", "attention_multiplier", "logits_scaling"),
     *("scale_emb", "scale_depth", "dim_model_base", "sparse_config", "time_step_limit"),
     *("layer_norm_epsilon", "rotary_dim", "use_qk_norm", "index_topk", "indexer_types", "n_groups"),
-    *("window_size", "spatial_merge_size", "swiglu_limit", "top_k_experts", "num_kv_shared_layers"),
+    *(
+        "window_size",
+        "spatial_merge_size",
+        "n_window",
+        "n_window_infer",
+        "swiglu_limit",
+        "top_k_experts",
+        "num_kv_shared_layers",
+    ),
 )
 _LAYER_LISTS = ("fullatt_block_indexes", "deepstack_visual_indexes")  # likewise, of a vision tower
 

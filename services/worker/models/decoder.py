@@ -50,6 +50,7 @@ class DeepStack(NamedTuple):
 
 
 _PLAIN = Multipliers()
+_WRAPPED = "language_model.model.", "thinker.model."  # the head is beside these, not at the top
 
 
 class Decoder:
@@ -74,7 +75,7 @@ class Decoder:
         self._kernels, self._ranks, self._multipliers = ctx.kernels, ctx.ranks, multipliers
         self._vocabulary, last = VocabParallelEmbedding(ctx), ctx.ranks.last_stage
         embedding = f"{ctx.root}{embedding}.weight"
-        head = "language_model.lm_head.weight" if ctx.root.startswith("language_model.") else "lm_head.weight"
+        head = (ctx.root.removesuffix("model.") if ctx.root in _WRAPPED else "") + "lm_head.weight"
         tied = ctx.whole.tie_word_embeddings and ctx.loader.tie(head, embedding)
         if ctx.ranks.first_stage or (last and (tied or ctx.checkpoint.draft)):
             self._embedding = self._vocabulary.load(embedding)

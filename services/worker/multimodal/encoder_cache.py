@@ -1,4 +1,4 @@
-"""Runs the vision tower as the batch scheduler asks, and keeps its features. The policy is in batching/tower.py."""
+"""Runs the tower as the batch scheduler asks, and keeps its features. The policy is in batching/tower.py."""
 
 import math
 from collections.abc import Iterable, Iterator
@@ -24,7 +24,7 @@ class _Run:
 
 
 class EncoderCache:
-    """The features of images, by digest. Whatever a step needs and does not find here is encoded at once."""
+    """The features of images or audio, by digest. Whatever a step needs and does not find here is encoded at once."""
 
     def __init__(self, tower: Tower, batch_tokens: int, device: torch.device) -> None:
         self._tower, self._batch_tokens, self._device = tower, batch_tokens, device
@@ -82,9 +82,7 @@ class EncoderCache:
             yield batch
 
     def _start(self, images: list[MultimodalInput]) -> _Run:
-        arrays = (np.frombuffer(each.data, np.uint8).reshape(*each.size, 3) for each in images)
-        pixels = [upload(np.require(each, requirements="W"), self._device) for each in arrays]
-        return _Run(images, self._tower.encode(pixels))
+        return _Run(images, self._tower.encode([upload(_array_of(each), self._device) for each in images]))
 
     def _advance(self, run: _Run, until: float) -> bool:
         """Returns whether the run has ended."""
@@ -97,3 +95,10 @@ class EncoderCache:
                 self._features[image.digest] = part.clone() if len(parts) > 1 else part  # to be freed alone
             return True
         return False
+
+
+def _array_of(mm_input: MultimodalInput) -> np.ndarray:
+    dtype, channels = (np.uint8, [3]) if mm_input.kind == "pixels" else (np.float32, [])
+    return np.require(
+        np.frombuffer(mm_input.data, dtype).reshape(*mm_input.size, *channels), requirements="W"
+    )

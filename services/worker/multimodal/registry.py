@@ -1,4 +1,4 @@
-"""Chooses a checkpoint's vision tower, and works out the limits that it runs within."""
+"""Chooses a checkpoint's vision or audio tower, and works out the limits that it runs within."""
 
 import logging
 from dataclasses import replace
@@ -14,11 +14,12 @@ from ..models.decoder import Decoder
 from ..protocol.tower import TowerSpec, matmul_flops
 from .idefics3 import Idefics3Tower
 from .qwen2_5_vl import Qwen25Tower
+from .qwen3_asr import Qwen3AsrTower
 from .qwen3_vl import Qwen3Tower
 from .tower import PATCHES_AT_ONCE, Tower
 
 log = logging.getLogger(__name__)
-# By model type, as in kvbaton/checkpoint/vision.py.
+# By model type, as in kvbaton/checkpoint/vision.py and audio.py.
 TOWERS: dict[str, type[Tower]] = {
     "idefics3": Idefics3Tower,
     "qwen2_5_vl": Qwen25Tower,
@@ -26,13 +27,14 @@ TOWERS: dict[str, type[Tower]] = {
     "qwen3_vl_moe": Qwen3Tower,
     "qwen3_5": Qwen3Tower,
     "qwen3_5_moe": Qwen3Tower,
+    "qwen3_asr": Qwen3AsrTower,
 }
 _LEAST_FLOPS = {"cuda": 2e12, "cpu": 0.0}  # a few milliseconds
 
 
 def load_tower(checkpoint: Checkpoint, loader: Loader) -> Tower | None:
     """None if only text is served, and on later pipeline stages."""
-    if not (checkpoint.vision and loader.ranks.first_stage):
+    if not (checkpoint.media and loader.ranks.first_stage):
         return None
     return TOWERS[checkpoint.config["model_type"]](checkpoint, loader)
 
@@ -43,18 +45,18 @@ def check_tower(checkpoint: Checkpoint, dry_run: Loader) -> Tower | None:
         with refusals():
             return load_tower(checkpoint, dry_run)
     except StartupError as error:
-        raise StartupError(f"the vision tower: {error}; --language-model-only serves the text") from None
+        raise StartupError(f"the model's tower: {error}; --language-model-only serves the text") from None
 
 
 def served_part(checkpoint: Checkpoint, *, random_weights: bool) -> Checkpoint:
-    """Without its vision if the tower is not among the weights, as fine-tunes for text often leave it out."""
-    if not checkpoint.vision or random_weights:
+    """With only text if the tower is not among the weights, as fine-tunes for text often leave it out."""
+    if not checkpoint.media or random_weights:
         return checkpoint
     roots = TOWERS[checkpoint.config["model_type"]].roots
     if any(name.startswith(roots) for name in SafetensorsFiles(checkpoint)):
         return checkpoint
-    log.warning("serving only text, since the model's weights have no vision tower")
-    return replace(checkpoint, vision=None)
+    log.warning("serving only text, since the model's weights have no tower for images or audio")
+    return replace(checkpoint, vision=None, audio=None)
 
 
 def tower_spec(
@@ -67,13 +69,13 @@ def tower_spec(
             f"the vision tower adds to the decoder's first {tower.deepstack} layers, and with a pp size of {pp} "
             f"it can reach only {first_stage}; a smaller pp size or --language-model-only would work"
         )
-    vision = checkpoint.vision
-    assert vision
-    most = max(vision.least_tokens, min(vision.most_tokens, checkpoint.context_length))
+    media = checkpoint.media
+    assert media
+    most = max(media.least_tokens, min(media.most_tokens, checkpoint.context_length))
     return TowerSpec(
         shape,
         most_tokens=most,
-        batch_tokens=max(vision.least_tokens, PATCHES_AT_ONCE[device_type] // shape.patches_per_token),
+        batch_tokens=max(media.least_tokens, PATCHES_AT_ONCE[device_type] // shape.patches_per_token),
         cache_tokens=2 * max(most, chunk_tokens),  # so that a prompt can overtake one that is within an image
         token_bytes=(1 + tower.deepstack) * whole.hidden * whole.ctx.loader.params.dtype.itemsize,
         token_flops=matmul_flops(whole.hidden) * whole.depth / sizes.shards,

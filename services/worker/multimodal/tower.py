@@ -1,4 +1,4 @@
-"""What the runner needs of a vision tower."""
+"""What the runner needs of a vision or audio tower."""
 
 from collections.abc import Generator
 from typing import Protocol
@@ -18,7 +18,7 @@ Encoding = Generator[float, None, Tensor]
 
 
 class Tower(Protocol):
-    """Turns pixels into the decoder's inputs. Every TP rank of the first stage has all of it, unquantized.
+    """Turns pixels or a spectrogram into the decoder's inputs. Each TP rank of the first stage has it all, unquantized.
 
     As a family does, it loads twice, first on the meta device, and keeps nothing that it derives from weights.
     """
@@ -29,8 +29,8 @@ class Tower(Protocol):
 
     def __init__(self, checkpoint: Checkpoint, loader: Loader) -> None: ...
 
-    def encode(self, images: list[Tensor]) -> Encoding:
-        """images: uint8 [height, width, 3]. Returns [their tokens, 1 + deepstack, the decoder's hidden].
+    def encode(self, inputs: list[Tensor], /) -> Encoding:
+        """Each input is as `MediaKind` says. Returns [their tokens, 1 + deepstack, the decoder's hidden].
 
         Wherever it can pause, it yields the work since the last pause, as `shape` counts it. It allocates all that
         it holds across pauses before the first, and never waits for the device.

@@ -22,15 +22,19 @@ class Sampling(SamplingParams, frozen=True):
     grammar: Any = None  # compiled; many sequences may share it
 
 
+# Float32 [length, hidden], uint8 [height, width, 3], and float32 [frames, bins]. The last two go through a tower.
+MediaKind = Literal["embeddings", "pixels", "spectrogram"]
+
+
 class MultimodalInput(NamedTuple):
     """Positions of a prompt whose inputs are not their tokens' embeddings."""
 
     start: int
     length: int
-    kind: Literal["embeddings", "pixels"]  # float32 [length, hidden], or uint8 [height, width, 3]
+    kind: MediaKind
     data: bytes | bytearray  # empty where the runner has no use for it
     digest: bytes = b""  # equal for equal inputs
-    size: tuple[int, int] = (0, 0)  # the height and width of pixels
+    size: tuple[int, int] = (0, 0)  # of pixels or a spectrogram
 
     @property
     def stop(self) -> int:
@@ -57,14 +61,14 @@ class Extras(NamedTuple):
 
 
 class Encode(NamedTuple):
-    """Asks the vision tower to work on an image."""
+    """Asks the tower to work on an image, or on a window of audio."""
 
     image: MultimodalInput  # without its data, if this continues an earlier step's slice
     until: float  # so much of the image's work is done, as `TowerShape` counts it; infinite for all
 
 
 class TowerStep(NamedTuple):
-    """The vision tower's part in a step."""
+    """The tower's part in a step."""
 
     kept: frozenset[
         bytes

@@ -127,7 +127,7 @@ class Connections:
                 connection.give_back(self._blocked)
 
     def _accept(self, task: Task) -> pb.Finish | None:
-        refusal = self._refusal(task) or self._bad_images(task)
+        refusal = self._refusal(task) or self._bad_media(task)
         return refusal or self._place(task) or self._blocked(task) or self._needs_prefill(task)
 
     def _refusal(self, task: Task) -> pb.Finish | None:
@@ -155,15 +155,17 @@ class Connections:
             return None
         return pb.Finish(outcome=outcome, detail=f"{self._worker_id} {reason}")
 
-    def _bad_images(self, task: Task) -> pb.Finish | None:
+    def _bad_media(self, task: Task) -> pb.Finish | None:
         """An API server reads no weights, and may have other settings, so it cannot know these."""
-        tower, images = self.schedulers[0].tower, task.sequence.request.extras.images
-        if not images:
+        tower = self.schedulers[0].tower
+        inputs = [each for each in task.sequence.request.extras.mm_inputs if each.kind != "embeddings"]
+        if not inputs:
             return None
+        what, kind = ("an image", "vision") if inputs[0].kind == "pixels" else ("audio", "audio")
         if not tower:
-            problem = f"have an image, and {self._worker_id} has no vision tower, so it takes only text"
-        elif (tokens := max(each.length for each in images)) > (most := tower.spec.most_tokens):
-            problem = f"have an image of {tokens} tokens; the limit of {self._worker_id} is {most}"
+            problem = f"have {what}, and {self._worker_id} has no {kind} tower, so it takes only text"
+        elif (tokens := max(each.length for each in inputs)) > (most := tower.spec.most_tokens):
+            problem = f"have {what} of {tokens} tokens; the limit of {self._worker_id} is {most}"
         else:
             return None
         return pb.Finish(outcome=pb.OUTCOME_INVALID, detail=problem, field="prompt")

@@ -11,7 +11,7 @@ import msgspec
 from kvbaton.sampling_params import SamplingParams
 from kvbaton.v1 import worker_pb2 as pb
 
-from ..protocol.scheduler_output import Extras, LogprobsParams, MultimodalInput, Sampling
+from ..protocol.scheduler_output import Extras, LogprobsParams, MediaKind, MultimodalInput, Sampling
 from ..protocol.sequence import Request, Sequence, Transfer
 
 _STATES: dict[int, Literal["", "each", "sum"]] = {
@@ -19,10 +19,15 @@ _STATES: dict[int, Literal["", "each", "sum"]] = {
     pb.STATES_EACH: "each",
     pb.STATES_SUM: "sum",
 }
+_KINDS: dict[int, MediaKind] = {
+    pb.MEDIA_KIND_EMBEDDINGS: "embeddings",
+    pb.MEDIA_KIND_PIXELS: "pixels",
+    pb.MEDIA_KIND_SPECTROGRAM: "spectrogram",
+}
 
 
 class SharedInputs:
-    """Prompts, sampling options, pixels and embeddings that one API server's tasks share, by key."""
+    """Prompts, sampling options and media that one API server's tasks share, by key."""
 
     def __init__(self) -> None:
         self._prompts: dict[int, _Prompt] = {}
@@ -97,8 +102,8 @@ def _decode(encoded: bytes) -> dict[str, Any]:
 
 
 def _mm_input(given: pb.MultimodalInput, data: bytearray) -> MultimodalInput:
-    kind: Literal["embeddings", "pixels"] = "pixels" if given.height else "embeddings"
-    return MultimodalInput(given.start, given.length, kind, data, given.digest, (given.height, given.width))
+    size = given.height, given.width
+    return MultimodalInput(given.start, given.length, _KINDS[given.kind], data, given.digest, size)
 
 
 def _mm_hashes(prompt: _Prompt, page_size: int) -> dict[int, bytes]:

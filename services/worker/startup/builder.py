@@ -64,7 +64,7 @@ class DecoderRunner:
         """With `only`, which needs --kv-tokens, a GPU captures these shapes and prepares for nothing else."""
         self._only, self._ranks = only, ranks or Ranks()
         checkpoint = served_part(checkpoint, random_weights=settings.random_weights)
-        self.config, self._vision = read_config(checkpoint), checkpoint.vision
+        self.config, self._media = read_config(checkpoint), checkpoint.media
         self.device, self._threads = open_device(settings), torch.get_num_threads()
         self._settings = settings
         self.step_times: StepTimes | None = None
@@ -132,8 +132,8 @@ class DecoderRunner:
         self._params.start_packing(free_bytes(torch.device("cpu")))
         tower = load_tower(checkpoint, loader)
         self.fingerprint = {"weights": weights.identity()}
-        if checkpoint.vision:
-            self.fingerprint["images"] = digest(repr(checkpoint.vision).encode())
+        if checkpoint.media:
+            self.fingerprint["media"] = digest(repr(checkpoint.media).encode())
         if self._plan.options.quantize_all:
             self.fingerprint["weight_dtype"] = self._settings.weight_dtype
         if checkpoint.draft:
@@ -151,7 +151,7 @@ class DecoderRunner:
         # Padding to a graph's shape less than doubles a step, above the smallest shape.
         most_tokens = 2 * self.chunk_tokens + 16
         groups = kv_spec.state_group + bool(kv_spec.state_pages)
-        width, offsets = max(pages_per_slot, kv_spec.state_pages), rope_offsets_for(self._vision, slots + 1)
+        width, offsets = max(pages_per_slot, kv_spec.state_pages), rope_offsets_for(self._media, slots + 1)
         inputs = Inputs(slots, width, most_tokens, device, groups, self._attention, offsets)
         sampler = Sampler(slots + 1, config.vocabulary, device, self._ranks, self._grammars.decode)
         decoder, replay = self.decoder, None
@@ -278,6 +278,6 @@ class DecoderRunner:
             context_length=config.context_length,
             generates=config.generates,
             adapters=bool(self.steps.adapters),
-            vision=self._vision,
+            media=self._media,
             tower=self.tower,
         )

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
+from kvbaton.checkpoint.audio import Audio
 from kvbaton.checkpoint.vision import Vision
 
 from ..kernels.operands import BatchShape
@@ -42,8 +43,8 @@ class Bounds(NamedTuple):
     context_length: int
     generates: bool
     adapters: bool
-    # Later pipeline stages have no vision tower, and must take the same steps.
-    vision: Vision | None = None
+    # Later pipeline stages have no tower, and must take the same steps.
+    media: Vision | Audio | None = None
     tower: TowerSpec | None = None
 
 
@@ -59,18 +60,20 @@ def largest_steps(bounds: Bounds) -> Iterator[SchedulerOutput]:
             _step(slot, [size], Sampling()),
             logprobs=[ScheduledLogprobs(0, 0, [0] * (size - 1), True, wanted)],
         )
-    if bounds.vision and bounds.tower:
+    if bounds.media and bounds.tower:
         step = _step(slot, _chunks(tokens, context_length)[:rows], Sampling())
-        yield _with_images(step, bounds.vision, bounds.tower)
+        yield _with_media(step, bounds.media, bounds.tower)
         yield SchedulerOutput(tower=TowerStep(frozenset(), ()))
 
 
-def _with_images(step: SchedulerOutput, vision: Vision, tower: TowerSpec) -> SchedulerOutput:
-    """The tower pauses in the largest image, and encodes a full batch of small ones, of which the step has one."""
+def _with_media(step: SchedulerOutput, media: Vision | Audio, tower: TowerSpec) -> SchedulerOutput:
+    """The tower pauses in the largest input, and encodes a full batch of small ones, of which the step has one."""
 
     def blank(number: int, tokens: int) -> MultimodalInput:
-        size = vision.sample_size(tokens)
-        return MultimodalInput(0, tokens, "pixels", bytearray(3 * math.prod(size)), b"%d" % number, size)
+        size, digest = media.sample_size(tokens), b"%d" % number
+        if isinstance(media, Audio):
+            return MultimodalInput(0, tokens, "spectrogram", bytearray(4 * math.prod(size)), digest, size)
+        return MultimodalInput(0, tokens, "pixels", bytearray(3 * math.prod(size)), digest, size)
 
     tokens = min(tower.most_tokens, tower.batch_tokens)
     small = [blank(number, tokens) for number in range(tower.batch_tokens // tokens)]

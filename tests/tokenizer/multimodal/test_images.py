@@ -91,12 +91,12 @@ async def prepare(images, *sources, request=None):
     """Each image's placeholder and inputs."""
     request, pictures = request or asking(*sources), []
     opened = await images.open(request.prompt, request, lambda size: None)
-    tokens = [images._vision.image_token for each in opened for _ in range(each.plan.inputs)]
+    tokens = [images._token for each in opened for _ in each.lengths]
     images.expand(tokens, opened, request)
     inputs = iter(await images.load(opened))
     for each in opened:
-        pictures.append(SimpleNamespace(text=each.plan.text, tiles=[next(inputs) for _ in each.starts]))
-        assert 3 * each.plan.pixels == sum(len(tile.data) for tile in pictures[-1].tiles)
+        pictures.append(SimpleNamespace(text=each.text, tiles=[next(inputs) for _ in each.starts]))
+        assert each.bulk_bytes == sum(len(tile.data) for tile in pictures[-1].tiles)
     return pictures
 
 

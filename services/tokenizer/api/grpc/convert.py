@@ -156,12 +156,9 @@ def _message(message: pb.ChatMessage, name: str) -> dict[str, Any]:
 def _part(part: pb.ContentPart, name: str) -> dict[str, Any]:
     refuse_unknown_fields(part, name)
     if (kind := part.WhichOneof("kind")) is None:
-        raise invalid(name, "must have text, image or image_url")
-    return (
-        {"type": "text", "text": part.text}
-        if kind == "text"
-        else {"type": "image", "image": getattr(part, kind)}
-    )
+        raise invalid(name, "must have text, image, image_url or audio")
+    name = "image" if kind == "image_url" else kind
+    return {"type": name, name: getattr(part, kind)}
 
 
 def _tool(tool: pb.Tool, shape: Shape, name: str) -> dict[str, Any]:

@@ -24,6 +24,7 @@ class Route(NamedTuple):
     # For /openapi.json: what it does in one line, and the struct that its body is converted to.
     summary: str = ""
     body: type[msgspec.Struct] | None = None
+    content_type: str = "application/json"
 
 
 class ApiAdapter(Protocol):

@@ -52,7 +52,7 @@ class HttpExchange:
         self._pools = pools
 
     async def read(self, parse: Callable[[bytes], T]) -> T:
-        account, body = self.account, await self._receive()
+        account, body = self.account, await self.read_bytes()
         body, parsed_bytes = await account.offload(json_body.measure, body)
         account.take(parsed_bytes)
         return await account.offload(parse, body)
@@ -105,7 +105,7 @@ class HttpExchange:
             await response.write(part)
         self.partial_write = False
 
-    async def _receive(self) -> bytes:
+    async def read_bytes(self) -> bytes:
         request, account, pools = self.request, self.account, self._pools
         if (request.content_length or 0) > limits.BODY_BYTES:
             raise _too_large()

@@ -31,7 +31,7 @@ def document(apis: Sequence[ApiAdapter], open_paths: Mapping[str, str]) -> dict[
     for api, route in routes:
         operation = _operation(api, route)
         if route.body:
-            content = {"application/json": {"schema": schema_of[route.body]}}
+            content = {route.content_type: {"schema": schema_of[route.body]}}
             operation["requestBody"] = {"required": True, "content": content}
         paths.setdefault(_PARAMETER.sub(r"{\1}", route.path), {})[route.method.lower()] = operation
     return {

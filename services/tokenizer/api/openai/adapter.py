@@ -20,6 +20,7 @@ from .errors import error_fields
 from .pooling import EmbeddingsBody, RerankBody, embeddings, rerank
 from .sessions import SessionBody, close_session, open_session
 from .tokenization import DetokenizeBody, TokenizeBody, detokenize, tokenize
+from .transcriptions import TranscriptionBody, transcribe
 
 
 class OpenAIAdapter:
@@ -45,6 +46,14 @@ class OpenAIAdapter:
                 partial(generate, frontend, partial(ChatCompletion, model), "chatcmpl"),
                 "Write the next message of a chat.",
                 ChatBody,
+            ),
+            Route(
+                "POST",
+                "/v1/audio/transcriptions",
+                partial(transcribe, frontend),
+                "Write down a recording.",
+                TranscriptionBody,
+                "multipart/form-data",
             ),
             Route("POST", "/v1/embeddings", partial(embeddings, frontend), "Embed texts.", EmbeddingsBody),
             Route("POST", "/v1/rerank", partial(rerank, frontend), "Rank documents.", RerankBody),

@@ -49,6 +49,31 @@ class ChatImagePart(msgspec.Struct, tag_field="type", tag="image_url"):
     image_url: str | ImageUrl
 
 
+class InputAudio(msgspec.Struct):
+    """An audio file in base64. Its bytes decide its format, whatever `format` says."""
+
+    data: str
+    format: str = ""
+
+
+class ChatAudioPart(msgspec.Struct, tag_field="type", tag="input_audio"):
+    """An audio clip."""
+
+    input_audio: InputAudio
+
+
+class AudioUrl(msgspec.Struct):
+    """A data: URL, or one on the server's --image-hosts."""
+
+    url: str
+
+
+class ChatAudioUrlPart(msgspec.Struct, tag_field="type", tag="audio_url"):
+    """An audio clip, as vLLM also takes it."""
+
+    audio_url: str | AudioUrl
+
+
 class ChatTextPart(msgspec.Struct, tag_field="type", tag="text"):
     """Text."""
 
@@ -67,7 +92,8 @@ class ChatThinkingPart(msgspec.Struct, tag_field="type", tag="thinking"):
     thinking: str
 
 
-Part = str | ChatTextPart | ChatImagePart | ChatRefusalPart | ChatThinkingPart
+ShownPart = str | ChatTextPart | ChatImagePart | ChatAudioPart | ChatAudioUrlPart | ChatRefusalPart
+Part = ShownPart | ChatThinkingPart
 
 
 class ChatMessage(msgspec.Struct):
@@ -111,13 +137,17 @@ def _message(message: ChatMessage, path: str) -> dict[str, Any]:
     )
 
 
-def _part(part: str | ChatTextPart | ChatImagePart | ChatRefusalPart) -> dict[str, Any]:
+def _part(part: ShownPart) -> dict[str, Any]:
     match part:
         case ChatImagePart(image_url=url):
             image = ImageUrl(url) if isinstance(url, str) else url
             return {"type": "image", "image": image.url} | (
                 {"detail": "low"} if image.detail == "low" else {}
             )
+        case ChatAudioPart(input_audio=InputAudio(data=data)):
+            return {"type": "audio", "audio": data if data.startswith("data:") else f"data:;base64,{data}"}
+        case ChatAudioUrlPart(audio_url=place):
+            return {"type": "audio", "audio": place if isinstance(place, str) else place.url}
         case ChatTextPart():
             return {"type": "text", "text": part.text}
         case ChatRefusalPart():
