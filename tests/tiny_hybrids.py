@@ -72,6 +72,7 @@ _NEMOTRON = {name: value for name, value in TINY.items() if name != "num_hidden_
     "routed_scaling_factor": 2.5,
     # `transformers` clamps steps to this in prefill alone. The publisher's code uses it only to initialize.
     "time_step_min": 1e-9,
+    "time_step_limit": [0.0, 1e308],
 }
 FAMILIES = {
     "qwen3_5": _QWEN3_5,

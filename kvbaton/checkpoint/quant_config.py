@@ -3,6 +3,7 @@
 import fnmatch
 import re
 from collections.abc import Callable, Iterable
+from functools import cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -31,6 +32,7 @@ class QuantConfig(NamedTuple):
     excluded: str = "(?!)"
     head: bool = False  # whether the LM head may be among them
 
+    @cache  # noqa: B019  # a list of excluded modules can be long, and each dry run asks about every weight
     def covers(self, weight: str) -> bool:
         """Whether the config says that a linear layer's weight is quantized."""
         module = re.sub(r"experts\.(?:gate_)?(\w+_proj)$", r"experts.0.\1", weight.removesuffix(".weight"))
@@ -97,7 +99,8 @@ def _any_of(patterns: Iterable[str]) -> str:
 def _not_converted(given: dict[str, Any]) -> str:
     """`transformers` takes each entry as a module or its parent, whole or without its start, with wildcards."""
     names = given.get("modules_to_not_convert") or given.get("ignored_layers") or ()
-    return _any_of(rf"(.*\.)?{re.escape(name.strip('.'))}(\.|$)".replace(r"\*", ".*") for name in names)
+    listed = _any_of(re.escape(name.strip(".")).replace(r"\*", ".*") for name in names)
+    return rf"(.*\.)?({listed})(\.|$)"
 
 
 def _fp8(given: dict[str, Any]) -> QuantConfig:
@@ -246,7 +249,7 @@ def _modelopt(given: dict[str, Any]) -> QuantConfig:
             "supported: FP8, NVFP4"
         )
     names = given.get("exclude_modules") or given.get("ignore") or ()
-    return found._replace(excluded=_any_of(r"(.*\.)?" + fnmatch.translate(name) for name in names), head=True)
+    return found._replace(excluded=rf"(.*\.)?({_any_of(map(fnmatch.translate, names))})", head=True)
 
 
 def _mxfp4(given: dict[str, Any]) -> QuantConfig:

@@ -128,15 +128,13 @@ def _layouts(
         choices = [("unified", tp, "--unified 1" + f" --unified-tp {tp}" * (tp > 1))]
         if checkpoint.generates:
             choices += [("split, on the same GPUs", tp, ranks), ("split", 2 * tp, ranks)]
+        found = []
         try:
-            found = [
-                (
-                    _lay_out(_with_sizes(settings, kind, tp), checkpoint, [int(gib * 1024)] * count),
-                    kind,
-                    flags,
-                )
-                for kind, count, flags in choices
-            ]
+            for kind, count, flags in choices:
+                layout = _lay_out(_with_sizes(settings, kind, tp), checkpoint, [int(gib * 1024)] * count)
+                found.append((layout, kind, flags))
+                if not found[0][0].fits:  # then neither will a split one
+                    break
         except StartupError as error:  # the model cannot be divided so
             obstacles.append(f"With a tp size of {tp}: {error}.")
             continue

@@ -86,6 +86,7 @@ def _check_options(settings: WorkerSettings, platform: Platform, *, ours: bool) 
     for what in (what for what, asked in needs.items() if asked):
         if not ours or platform.layers == "none":
             how = "an encoder" if ours else "run by transformers"
+            how += "" if platform.native else ", since it has no family here"
             raise StartupError(f"{what} cannot work for {platform.architecture}, which is {how}")
     if settings.layerwise_tokens and sizes.pp * sizes.dp > 1:
         raise StartupError("--layerwise-tokens cannot work with a pp or dp size above 1; a tp size would")

@@ -17,7 +17,7 @@ from tests.tiny_drafts import save_mtp, save_speculator
 from tests.tiny_four_bit import save_four_bit
 from tests.tiny_fp8 import save_fp8
 from tests.tiny_models import save_tiny_model, save_tiny_tokenizer
-from tests.tiny_qwen_vl import save_tiny_qwen_vl
+from tests.tiny_qwen_vl import rewrite_weights, save_tiny_qwen_vl
 from tests.worker.models.test_families import DEEPSEEK, GEMMA4_MOE, GLM, INDEXED
 
 PAGE = Path(__file__).parents[2] / "docs/compatibility.md"
@@ -32,7 +32,11 @@ def _text(family, config, folder):
 
 
 def _vision(family, folder):
-    return save_tiny_qwen_vl(folder, family).model
+    """Its experts are saved as [outputs, inputs], which is what the quantizers here take."""
+    model = save_tiny_qwen_vl(folder, family).model
+    weights = model.state_dict()
+    rewrite_weights(folder, lambda saved: {name: weights.get(name, each) for name, each in saved.items()})
+    return model
 
 
 # Of each kind: the models that stand for it, and what their checkpoints have.
@@ -144,7 +148,8 @@ def covering(cells):
     for row in product(*values):
         present = tuple(filter(None, row))
         pairs = {frozenset(pair) for pair in combinations(present, 2)}
-        if pairs <= works and saver(set(present)):
+        # Only a prefill worker has pipeline stages.
+        if pairs <= works and saver(set(present)) and ("Split" in present or "PP" not in present):
             possible[present] = pairs
     for rows in ([row for row in possible if not AXES["ranks"].keys() & row], possible):
         while left & possible[best := max(rows, key=lambda row: len(left & possible[row]))]:

@@ -5,6 +5,7 @@ import re
 import pytest
 
 from tests.mesh import pairs
+from tests.mesh.rig import eventually
 from tests.mesh.test_families import SCORED, check
 from tests.mesh.test_images import CHAT
 from tests.mesh.test_speculation import usage
@@ -28,8 +29,12 @@ def test_the_manual_has_what_start_up_accepts(tmp_path):
 async def test_features_work_together_cold_and_on_a_hit(real, tmp_path, combination):
     flags, model = pairs.prepare(tmp_path, combination)
     model = type(model).from_pretrained(tmp_path / "float")  # with the weights as they were rounded
-    workers = ("p1", "d1") if "Split" in combination else ("u1",)
-    await real.serve(flags.pop("model"), *workers, speculate_backoff=False, load_roots=str(tmp_path), **flags)
+    flags |= {"load_roots": str(tmp_path), "speculate_backoff": "speculate" not in flags}
+    stages = flags.pop("pp", 1)
+    await real.serve(flags.pop("model"), "d1" if "Split" in combination else "u1", **flags)
+    if "Split" in combination:
+        await real.add("p1", pp=stages)
+        await eventually(lambda: real.dispatcher.fleet.workers == 2)
     # An answer of two letters repeats itself, so that n-grams are found.
     options = {"regex": "[ab]{24}"} if "Grammar" in combination else {"allowed_token_ids": [67, 68]}
     options |= {"max_tokens": 24, "temperature": 2, "seed": 1, "logprobs": 0, "logprob_token_ids": SCORED}

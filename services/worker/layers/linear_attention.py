@@ -159,7 +159,9 @@ def mamba2(ctx: BuildContext, name: str, *, norm_by_group: bool = False) -> Line
     if norm_by_group:
         ctx.ranks.heads(local.whole.groups, "groups of recurrent heads")
     # `transformers` applies any other limit in prefill only, so results would depend on the chunks.
-    ctx.require("time_step_limit", (0.0, math.inf), [0.0, math.inf], None)
+    least, most = getattr(ctx.config, "time_step_limit", None) or (0, math.inf)
+    if least or most < torch.finfo(torch.float32).max:  # JSON has no infinity, so some write 1e308
+        ctx.require("time_step_limit", [0.0, math.inf], None)
     whole, sizes = local.whole, local.sizes
     widths, before_steps = (sizes.values, sizes.channels, sizes.heads), whole.values + whole.channels
     gates, channels, steps = _split(ctx, torch.arange(sum(widths)), *widths)

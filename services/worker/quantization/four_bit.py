@@ -16,7 +16,7 @@ from ..kernels.experts_ref import Routes
 from ..kernels.operands import Epilogue, Norm
 from ..kernels.w4a16_ref import BLOCK, PackedMatrix
 from .base import LinearMethod, WeightLoader, check_shape
-from .layouts import LAYOUTS, Quantized, StoredWeight
+from .layouts import LAYOUTS, Layout, Quantized, StoredWeight
 from .packing import CODES, HELD, ORDER, Packing
 
 _LABELS = {"int4": "int4", "mxfp4": "MXFP4", "nvfp4": "NVFP4"}
@@ -98,9 +98,9 @@ class FourBitMethod(LinearMethod[FourBitWeights]):
         )
 
     def is_stored(self, name: str, stored: Mapping[str, Tensor]) -> bool:
-        if not (self._layout and name.endswith(self._layout.replaced)):
+        if not (self._layout and name.endswith((layout := self._layout_of(name)).replaced)):
             return False
-        codes = name.removesuffix(self._layout.replaced) + self._layout.ends[0]
+        codes = name.removesuffix(layout.replaced) + layout.ends[0]
         return codes in stored and (codes != name or stored[name].dtype == torch.uint8)
 
     def weight_of(self, name: str) -> str | None:
@@ -108,7 +108,8 @@ class FourBitMethod(LinearMethod[FourBitWeights]):
             return name.removesuffix(end)
         if not self._layout:
             return None
-        ends, replaced = self._layout.ends, self._layout.replaced
+        layout = self._layout_of(name.rpartition("_")[0])
+        ends, replaced = layout.ends, layout.replaced
         return next(
             (name.removesuffix(end) + replaced for end in ends if name.endswith(end) and end != replaced),
             None,
@@ -167,14 +168,18 @@ class FourBitMethod(LinearMethod[FourBitWeights]):
                 )
         self._sharing_an_order += sharing
 
-    def _parts(self, name: str, stored: Mapping[str, Tensor], device: torch.device) -> StoredWeight:
+    def _layout_of(self, name: str) -> Layout:
         assert self._layout
-        return StoredWeight(stored, name.removesuffix(self._layout.replaced), device, self.config.group_size)
+        return self._layout.fused if self._layout.fused and name.endswith("_proj") else self._layout
+
+    def _parts(self, name: str, stored: Mapping[str, Tensor], device: torch.device) -> StoredWeight:
+        return StoredWeight(
+            stored, name.removesuffix(self._layout_of(name).replaced), device, self.config.group_size
+        )
 
     def _stored_shape(self, name: str, stored: Mapping[str, Tensor]) -> tuple[int, ...]:
-        assert self._layout
         try:
-            return self._layout.shape(self._parts(name, stored, _HOST))
+            return self._layout_of(name).shape(self._parts(name, stored, _HOST))
         except (IndexError, TypeError, ValueError):
             raise StartupError(
                 f"the tensors of weight {name} are not in the {self.config.layout} layout"
@@ -182,17 +187,17 @@ class FourBitMethod(LinearMethod[FourBitWeights]):
 
     def _unpack(self, name: str, stored: Mapping[str, Tensor], device: torch.device) -> Quantized:
         """A stored weight, checked against the config. It has `groups` only if they are scattered."""
-        assert self._layout
+        layout = self._layout_of(name)
         parts, shape = self._parts(name, stored, device), self._stored_shape(name, stored)
-        quantized, inputs = self._layout.read(parts, *shape), shape[-1]
+        quantized, inputs = layout.read(parts, *shape), shape[-1]
         if self.config.method == "int4" and (quantized.zeros is None) != self.config.symmetric:
             has, kind = ("has", "symmetric") if self.config.symmetric else ("lacks", "asymmetric")
             raise StartupError(f"weight {name} {has} zero points, and the config says {kind}")
         if self.config.method == "nvfp4" and int(quantized.scales.max()) >= 0x7F:
             raise StartupError(f"weight {name} has scales that are negative or not numbers")
-        if not self._layout.groups or self._layout.groups not in parts:
+        if not layout.groups or layout.groups not in parts:
             return quantized
-        groups = parts.read(self._layout.groups, (inputs,), torch.int32, torch.int64)
+        groups = parts.read(layout.groups, (inputs,), torch.int32, torch.int64)
         in_order = torch.arange(inputs, device=device) // (self.config.group_size or inputs)
         if (groups == in_order).all():
             return quantized

@@ -63,6 +63,7 @@ class Layout(NamedTuple):
     read: Callable[..., Quantized]  # takes a `StoredWeight`, and then the sizes of that shape
     replaced: str = ".weight"  # the end of the weight's name, which those take the place of
     groups: str = ""  # the end of the name of `Quantized.groups`
+    fused: "Layout | None" = None  # for all experts in one tensor, whose name does not end in `replaced`
 
 
 def _nibbles(packed: Tensor) -> Tensor:
@@ -106,6 +107,18 @@ def _compressed_int4(stored: StoredWeight, outputs: int, inputs: int) -> Quantiz
         packed = stored.read(".weight_zero_point", (-(-outputs // 8), groups), torch.int32)
         zeros = _nibbles(packed.T)[:, :outputs].T
     return Quantized(codes[:, :inputs], stored.read(".weight_scale", (outputs, groups), *_FLOATS), zeros)
+
+
+def _fused_int4_shape(stored: StoredWeight) -> tuple[int, ...]:
+    *outputs, words = stored["_packed"].shape
+    return *outputs, 8 * words
+
+
+def _fused_int4(stored: StoredWeight, *shape: int) -> Quantized:
+    """Symmetric compressed-tensors experts, as [experts, outputs, inputs]."""
+    *outputs, inputs = shape
+    codes = _nibbles(stored.read("_packed", (*outputs, inputs // 8), torch.int32))
+    return Quantized(codes, stored.read("_scale", (*outputs, stored.group_count(inputs)), *_FLOATS))
 
 
 def _fp4(
@@ -152,6 +165,7 @@ LAYOUTS = {
         lambda stored: tuple(stored[".weight_shape"].tolist()),
         _compressed_int4,
         groups=".weight_g_idx",
+        fused=Layout(("_packed", "_scale"), _fused_int4_shape, _fused_int4, replaced=""),
     ),
     "compressed-mxfp4": _fp4(".weight_packed", torch.uint8, None),
     "compressed-nvfp4": _fp4(

@@ -1,11 +1,12 @@
 """Models with 4-bit weights, against `transformers` on the dequantized ones."""
 
 import json
+from collections import ChainMap
 from functools import partial
 
 import pytest
 import torch
-from safetensors.torch import load_file
+from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from kvbaton import trainer
@@ -184,3 +185,35 @@ def test_four_bits_in_graphs_match_also_after_a_sleep(tmp_path, layout, save, mo
     runner._params.reload()
     runner.steps.capture(shapes, False)
     assert torch.equal(logits(runner), before)
+
+
+@pytest.mark.parametrize("stored", ["fused", "moe.experts"])
+def test_gemma4_experts_load_as_quantizers_store_them(tmp_path, stored):
+    """All in one packed tensor, or a module for each under the name that vLLM gives their block."""
+    model, tensors = FAMILIES["gemma4"](tmp_path, moe_intermediate_size=32), {}
+    config, write, group = LAYOUTS["w4a16"]
+    for name, weight in model.state_dict().items():
+        block, found, projection = name.partition("experts.")
+        if not found:
+            tensors[name] = weight.clone()
+            continue
+        kinds = projection.split("_")[:-1]
+        parts = []
+        for index, matrix in enumerate(weight.view(len(weight) * len(kinds), -1, weight.shape[2])):
+            part, rounded_matrix = write(tuple(matrix.shape), torch.arange(matrix.shape[1]) // group)
+            matrix.copy_(rounded_matrix)
+            module = f"{block}{stored}.{index // len(kinds)}.{kinds[index % len(kinds)]}_proj"
+            parts.append({module + end: each for end, each in part.items()} if stored != "fused" else part)
+        for end in ("_packed", "_scale") if stored == "fused" else ():
+            tensors[name + end] = torch.cat([part[f".weight{end}"] for part in parts]).view(
+                *weight.shape[:2], -1
+            )
+        tensors |= ChainMap(*parts) if stored != "fused" else {}
+    save_file({name: each.contiguous() for name, each in tensors.items()}, tmp_path / "model.safetensors")
+    fields = json.loads((tmp_path / "config.json").read_text()) | {"quantization_config": config}
+    (tmp_path / "config.json").write_text(json.dumps(fields))
+    assert_computes(runner := open_runner(tmp_path), model)
+    assert len(in_four_bits(runner)) == (10 if stored == "fused" else 60)
+    runner.controls.apply(runner.controls.stage_folder(tmp_path))
+    assert_computes(runner, model)
+    assert_computes(Together(tmp_path, ParallelSizes(tp=2)), model)

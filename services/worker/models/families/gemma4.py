@@ -38,7 +38,8 @@ class _MlpAndExperts(MoE):
             ctx.count("top_k_experts"), True, logit_scale=ctx.hidden**-0.5, expert_scales=scales
         )
         router = ctx.unquantized_linear(f"{name}router.proj", experts, ctx.hidden)
-        super().__init__(ctx, name, experts, width, routing, activation="gelu_tanh", router=router)
+        block = ctx.loader.stored(f"{name}experts.", f"{name}moe.experts.").removesuffix("experts.")
+        super().__init__(ctx, block, experts, width, routing, activation="gelu_tanh", router=router)
         self._mlp, self._before = mlp, ctx.norm(f"{name}pre_feedforward_layernorm_2")
         self._after_mlp, self._after = (
             ctx.norm(f"{name}post_feedforward_layernorm_{each}") for each in (1, 2)
