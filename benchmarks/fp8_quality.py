@@ -5,6 +5,7 @@ python -m benchmarks.fp8_quality    # or --text FILE
 
 import argparse
 import json
+from contextlib import ExitStack
 from pathlib import Path
 from pydoc_data.topics import topics
 from typing import Any
@@ -14,12 +15,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
 
-from kvbaton.worker.kernels.fp8_ref import dequantize, fake_quantize, quantize, saturate
+from kvbaton.worker.kernels.fp8_ref import LARGEST, dequantize, fake_quantize, quantize, saturate
 
 CONFIGS = {
     "float32": (),
     "weights": ("weights",),
     "weights and inputs": ("weights", "inputs"),
+    "weights, and inputs by static scales": ("weights", "static"),
     "KV": ("kv",),
     "weights, inputs and KV": ("weights", "inputs", "kv"),
 }
@@ -37,6 +39,25 @@ def emulate(model: Any, *what: str) -> Any:
         AttentionInterface.register("fp8_kv", _attend)
         model.set_attn_implementation("fp8_kv")
     return model
+
+
+@torch.no_grad()
+def use_static_scales(model: Any, passages: Tensor) -> None:
+    """Round each layer's inputs by one scale, from the largest that it sees on these passages, as calibration does."""
+    largest = {each: 0.0 for each in model.model.layers.modules() if isinstance(each, torch.nn.Linear)}
+
+    def observe(module: torch.nn.Linear, inputs: tuple[Tensor]) -> None:
+        largest[module] = max(largest[module], float(inputs[0].abs().max()))
+
+    def rounded(module: torch.nn.Linear, inputs: tuple[Tensor]) -> Tensor:
+        return saturate(inputs[0] * (LARGEST / largest[module])).float() * (largest[module] / LARGEST)
+
+    with ExitStack() as hooks:
+        for module in largest:
+            hooks.enter_context(module.register_forward_pre_hook(observe))
+        evaluate(model, passages)
+    for module in largest:
+        module.register_forward_pre_hook(rounded)
 
 
 def _attend(layer: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> tuple[Tensor, None]:
@@ -76,6 +97,8 @@ def main() -> None:
     print("bfloat16", json.dumps({"perplexity": perplexity}), flush=True)
     for name, what in CONFIGS.items():
         model = emulate(AutoModelForCausalLM.from_pretrained(args.model, dtype="float32"), *what)
+        if "static" in what:
+            use_static_scales(model, passages)
         perplexity, choices = evaluate(model, passages)
         figures = {"perplexity": perplexity, "top_1_agreement": float((choices == expected).float().mean())}
         print(name, json.dumps(figures), flush=True)

@@ -14,6 +14,7 @@ from contextlib import nullcontext
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch.profiler import ProfilerActivity, profile
@@ -37,7 +38,7 @@ from .shapes import SHAPES, write_config
 PROMPT, STREAMS, DRAFTS, STEPS = 256, (1, 8, 32), (1, 3), 50
 
 
-def open_runner(folder: Path, speculate: str | None, weight_dtype: str, device: str) -> DecoderRunner:
+def open_runner(folder: Path, speculate: str | None, weight_dtype: Any, device: str) -> DecoderRunner:
     settings = WorkerSettings(
         model=str(folder),
         kvstore="unused:1",
@@ -90,7 +91,7 @@ def step_ms(runner: DecoderRunner, streams: int, drafts: int, with_kernels: bool
 
 
 def report(shape: str, weight_dtype: str, device: str, with_kernels: bool) -> None:
-    plain = {}
+    plain: dict[int, float] = {}
     with tempfile.TemporaryDirectory() as folder:
         write_config(Path(folder), shape)
         for speculate in (None, "mtp"):

@@ -96,6 +96,12 @@ def open_checkpoint(settings: ModelSettings, *, weights: bool) -> Checkpoint:
     """Locate the model, downloading what is missing. Weights come last, after every cheap check."""
     folder = Path(settings.model).expanduser()
     commit = None
+    if not (folder / "config.json").is_file() and (
+        folder.name.lower().endswith("gguf") or any(folder.glob("*.gguf"))
+    ):
+        raise StartupError(
+            f"model {settings.model!r} is in GGUF, which is not supported; weights must be safetensors"
+        )
     if not folder.is_dir():
         folder = download_model(
             settings.model, settings.revision, _SMALL_FILES + ["*.py"] * settings.trust_remote_code

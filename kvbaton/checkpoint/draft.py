@@ -8,11 +8,12 @@ from kvbaton.config.settings import EngineSettings
 from kvbaton.errors import StartupError
 
 from .checkpoint import Checkpoint, download_model
-from .hf_config import read_model_config
+from .hf_config import DECODERS, read_model_config
 from .weight_files import download_weights
 
 _CHOICES = "--speculate takes mtp, ngram or an EAGLE-3 draft"
-_MTP_COUNTS = "mtp_num_hidden_layers", "num_nextn_predict_layers"
+_MTP_COUNTS = "mtp_num_hidden_layers", "num_nextn_predict_layers", "num_mtp_modules"
+_MTP_FAMILIES = "deepseek_v3", "deepseek_v32", "glm4_moe", "qwen3_next"  # those with an `mtp_layout`
 _EAGLE_LAYERS = "llama", "qwen3"
 
 
@@ -43,6 +44,10 @@ def open_draft(settings: EngineSettings, target: Checkpoint) -> Checkpoint | Non
                 "--speculate mtp needs a multi-token prediction head, and the model's config has none; "
                 "--speculate ngram would work"
             )
+        if not can_use_mtp(target.text_config):
+            raise StartupError(
+                f"--speculate mtp is not supported for {target.config['model_type']}; --speculate ngram would work"
+            )
         return target
     folder, commit = Path(name).expanduser(), None
     if not folder.is_dir():
@@ -62,6 +67,10 @@ def open_draft(settings: EngineSettings, target: Checkpoint) -> Checkpoint | Non
 def has_mtp_head(config: dict[str, Any]) -> bool:
     """Qwen3-Next has one, which its config does not mention."""
     return any(map(config.get, _MTP_COUNTS)) or config.get("model_type") == "qwen3_next"
+
+
+def can_use_mtp(config: dict[str, Any]) -> bool:
+    return (kind := DECODERS.get(config["model_type"])) is not None and kind.family in _MTP_FAMILIES
 
 
 def _eagle_config(name: str, folder: Path) -> dict[str, Any]:

@@ -75,7 +75,7 @@ def read_quant_config(config: dict[str, Any]) -> QuantConfig:
     try:
         tool = "modelopt" if "quant_algo" in given else given.get("quant_method")
         if tool not in _READERS:
-            raise _unsupported(f"by {tool}")
+            raise _unsupported(f"by {tool or 'a tool that its config does not name, such as MLX'}")
         found = _READERS[tool](given)
         found.covers("")  # which compiles its patterns
     except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
@@ -191,7 +191,8 @@ def _compressed(given: dict[str, Any]) -> QuantConfig:
         or (given.get("sparsity_config") or {}).get("format", "dense") != "dense"
     ):
         raise StartupError("the model is quantized with transforms or sparsity, which is not supported")
-    groups = given["config_groups"].values()
+    if not (groups := (given.get("config_groups") or {}).values()) and given.get("kv_cache_scheme"):
+        return UNQUANTIZED  # it has only scales for the KV cache
     found = {
         _compressed_weights(group["weights"], group.get("format") or given.get("format")) for group in groups
     }

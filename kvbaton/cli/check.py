@@ -8,7 +8,7 @@ from importlib.metadata import entry_points
 from typing import Any, NamedTuple
 
 from kvbaton.checkpoint.checkpoint import Checkpoint, open_checkpoint
-from kvbaton.checkpoint.draft import has_mtp_head
+from kvbaton.checkpoint.draft import can_use_mtp, has_mtp_head
 from kvbaton.checkpoint.preflight import WorkerReport
 from kvbaton.checkpoint.weight_files import check_published, is_downloaded
 from kvbaton.config.flags import add_flags
@@ -21,6 +21,8 @@ from .service import load_settings
 
 _GIB, _MIB = 1 << 30, 1 << 20
 _USUAL_GPU_GIB = 79.0  # what is free on an idle GPU of 80 GB
+_WEIGHT_SUFFIXES = ".safetensors", ".bin", ".pt", ".pth", ".gguf"
+_ENOUGH_GPUS = 1024
 _TP_SIZES = 1, 2, 4, 8  # a worker's ranks are on one machine
 
 
@@ -56,23 +58,32 @@ def run(args: argparse.Namespace) -> int:
     settings, gpus = with_default_roles(settings, checkpoint.generates), free_gpu_memory()
     if checkpoint.commit:
         check_published(settings.model, checkpoint.folder, checkpoint.config)
+    elif any(path.suffix in _WEIGHT_SUFFIXES for path in checkpoint.folder.iterdir()):
+        checkpoint.weight_files()
     gib = args.gpu_memory_gib or (min(gpus) / 1024 if gpus else _USUAL_GPU_GIB)
     planned = replace(settings, device="auto")
     # The worker goes first, since its refusals say most.
     whole = _lay_out(_with_sizes(planned, "unified", 1), checkpoint, [int(gib * 1024)]).serving
     facts = _model_facts(checkpoint, whole) | _api_facts(settings, checkpoint)
-    here = None if args.gpu_memory_gib else _lay_out(settings, checkpoint, gpus)
+    asked = _lay_out(settings, checkpoint, [int(gib * 1024)] * _ENOUGH_GPUS if args.gpu_memory_gib else gpus)
     print(f"{settings.model} is supported.")
     for name, value in facts.items():
         print(f"  {name:12}{value}")
     print(f"\nOn GPUs with {gib:g} GiB free each:")
     _print_layouts(planned, checkpoint, gib)
-    if here:
-        where = f"{here.gpus} of this machine's {len(gpus)} GPUs" if here.gpus else "this machine's CPU"
-        outcome = "fits" if here.fits else "does not fit"
-        outcome += f", with {_tokens(here)} KV tokens" * bool(here.fits and here.serving.kv_tokens)
-        print(f"\nWith these flags, on {where}, it {outcome}.")
-    return int(bool(here and here.gpus and not here.fits))
+    among = "those" if args.gpu_memory_gib else f"this machine's {len(gpus)}"
+    where = f"{asked.gpus} of {among} GPUs" if asked.gpus else "this machine's CPU"
+    print(f"\nWith these flags, on {where}, it {_outcome(asked)}.")
+    return int(bool(asked.gpus and not asked.fits and not args.gpu_memory_gib))
+
+
+def _outcome(layout: Layout) -> str:
+    report = layout.serving
+    if layout.fits:
+        return "fits" + f", with {_tokens(layout)} KV tokens" * bool(report.kv_tokens)
+    return (
+        f"does not fit: each worker or rank holds {_size(report.weight_bytes)} of weights as {report.held_as}"
+    )
 
 
 def before_download(settings: ServeSettings, checkpoint: Checkpoint) -> None:
@@ -147,10 +158,11 @@ def _print_layouts(settings: ServeSettings, checkpoint: Checkpoint, gib: float) 
     obstacles: list[str] = []
     if not (layouts := sorted(_layouts(settings, checkpoint, gib, obstacles), key=lambda each: each[0].gpus)):
         print(f"  No worker of up to {_TP_SIZES[-1]} GPUs holds it.", *obstacles[:1])
+        print("  Try larger GPUs with --gpu-memory-gib, or a quantized checkpoint or --weight-dtype.")
         return
     print(f"  {'GPUS':6}{'KV TOKENS':18}{'LAYOUT':26}FLAGS OF SERVE")
     for layout, kind, flags in layouts:
-        print(f"  {layout.gpus:<6}{_tokens(layout):18}{kind:26}{flags}")
+        print(f"  {layout.gpus:<6}{_tokens(layout):17} {kind:26}{flags}")
 
 
 def _tokens(layout: Layout) -> str:
@@ -178,7 +190,7 @@ def _model_facts(checkpoint: Checkpoint, report: WorkerReport) -> dict[str, str]
     facts["inputs"] = "text, images" if checkpoint.vision else "text, audio" if checkpoint.audio else "text"
     if method := report.backends.get("speculation"):
         facts["speculation"] = method
-    elif has_mtp_head(checkpoint.text_config):
+    elif has_mtp_head(checkpoint.text_config) and can_use_mtp(checkpoint.text_config):
         facts["speculation"] = "off; its config has a head for --speculate mtp"
     return facts
 

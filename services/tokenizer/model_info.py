@@ -45,7 +45,12 @@ def load_model(settings: TokenizerSettings, checkpoint: Checkpoint) -> ModelInfo
     tokenizer = None if settings.skip_tokenizer else load_tokenizer(checkpoint, trust_remote_code=trust)
     # A processor's template is in the first of these. The tokenizer reads only that one.
     newer, older = (checkpoint.folder / f"chat_template.{kind}" for kind in ("jinja", "json"))
-    if tokenizer and checkpoint.media and older.is_file() and not newer.is_file():
+    if (
+        tokenizer
+        and (checkpoint.media or not tokenizer.chat_template)
+        and older.is_file()
+        and not newer.is_file()
+    ):
         template = template or str(older)
     sources = find_templates(tokenizer, template)
     source = "\n".join(sources.values())

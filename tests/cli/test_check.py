@@ -90,7 +90,12 @@ def test_it_names_the_parsers_and_refuses_what_serve_would(test_data, tmp_path, 
     shutil.copy(test_data / "chat-templates/trl-qwen3.jinja", tmp_path / "chat_template.jinja")
     assert "tool calls: hermes; reasoning: qwen3" in check(tmp_path)[1]
     assert "tool calls: qwen3_xml" in check(tmp_path, "--tool-call-parser", "qwen3_xml")[1]
+    template = json.dumps({"chat_template": (tmp_path / "chat_template.jinja").read_text()})
+    (tmp_path / "chat_template.jinja").rename(tmp_path / "chat_template.json").write_text(template)
+    assert "tool calls: hermes" in check(tmp_path)[1]
+    assert "on 3 of those GPUs, it fits" in check(tmp_path, "--decode-tp", 2, "--gpu-memory-gib", 8)[1]
     for flags, cause in (
+        (["--decode-tp", 3, "--gpu-memory-gib", 8], "a tp size of 3 does not divide"),
         (["--decode-tp", 3], "a tp size of 3 does not divide"),
         (["--speculate", "mtp"], "config has none"),
         (["--cache", "latent"], "--cache latent cannot work"),
@@ -98,6 +103,22 @@ def test_it_names_the_parsers_and_refuses_what_serve_would(test_data, tmp_path, 
     ):
         with pytest.raises(StartupError, match=cause):
             check(tmp_path, *flags)
+
+
+@pytest.mark.parametrize(
+    ("files", "cause"),
+    [(["model.gguf"], "is in GGUF"), (["config.json", "pytorch_model.bin"], "weights must be safetensors")],
+)
+def test_weights_in_another_format_are_refused(tmp_path, check, files, cause):
+    for name in files:
+        (tmp_path / name).write_text(json.dumps(TINY | {"model_type": "llama"}))
+    with pytest.raises(StartupError, match=cause):
+        check(tmp_path)
+
+
+def test_a_head_that_cannot_be_used_is_not_offered(test_data, check):
+    with pytest.raises(StartupError, match="mtp is not supported for minimax_m2"):
+        check(test_data / "configs/MiniMaxAI--MiniMax-M2.5", "--speculate", "mtp")
 
 
 def publish(hub, folder, **changes):  # noqa: F811

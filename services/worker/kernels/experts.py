@@ -194,7 +194,8 @@ def _clamped_gate(
 @triton.jit
 def _add_weighted(
     residual: tl.tensor, outputs: tl.tensor, shared: tl.tensor, weights: tl.tensor, scale: float,
-    bias: tl.tensor, experts: tl.tensor, TOP: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
+    bias: tl.tensor, experts: tl.tensor,
+    TOP: tl.constexpr, HIDDEN: tl.constexpr, BLOCK: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """Sums in the router's order, so the result does not depend on the order of an expert's pairs."""
     token, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * BLOCK + tl.arange(0, BLOCK)

@@ -90,8 +90,8 @@ def attend(
         launch(_prefill, grid, block, batch.positions, batch.metadata.tiles, out)
     if tiles and count:
         block = BLOCKS[kind] if tuned else _FALLBACK
-        grid = triton.cdiv(heads, block.queries), TILE_TOKENS, tiles
-        launch(_prefill_chosen, grid, block, chosen, count, batch.positions, beyond, out)
+        by_token = triton.cdiv(heads, block.queries), TILE_TOKENS, tiles
+        launch(_prefill_chosen, by_token, block, chosen, count, batch.positions, beyond, out)
     return out
 
 

@@ -21,8 +21,8 @@ def rotate_and_store(qkv: Tensor, rope: Rope, pool: Tensor, layer: int, batch: B
     pairs = 0 if rope.rotations is None else rope.rotations.shape[2]
     mrope = (None, None) if rope.axes is None else (batch.rope_offsets, rope.axes)
     _rotate_and_store[(len(qkv), triton.cdiv(written, _HEADS_AT_ONCE))](
-        qkv, rope.rotations, *mrope, query_gain, key_gain, eps, pool,
-        *(1 / scale for scale in rope.kv_scales), batch.positions, batch.slots, batch.page_table, batch.page_table.shape[1], layer,
+        qkv, rope.rotations, *mrope, query_gain, key_gain, eps, pool, *(1 / scale for scale in rope.kv_scales),
+        batch.positions, batch.slots, batch.page_table, batch.page_table.shape[1], layer,
         heads, kv_heads, layers, page_size, dim, triton.next_power_of_2(dim // 2), _HEADS_AT_ONCE,
         pool.stride(0), pairs, offset, rope.gated, rope.normed_values, rope.projections, **early_start(qkv.device),
     )  # fmt: skip

@@ -36,7 +36,8 @@ class Indexer:
     ) -> Tensor:
         """Returns `indexer_ref.choose`'s positions. The scores' constant factors do not change their order."""
         key = self._key(x, batch.lora, norm)
-        key = F.layer_norm(key, key.shape[1:], *self._key_norm, _KEY_EPS)
+        weight, bias = self._key_norm
+        key = F.layer_norm(key, key.shape[1:], weight, bias, _KEY_EPS)
         queries = self._queries(latent_queries, batch.lora, query_norm).view(len(x), -1, key.shape[1])
         # The rotary dims come first here, and MLA's kernel takes them last.
         key, queries = key.roll(-self._rope_dim, -1), queries.roll(-self._rope_dim, -1)

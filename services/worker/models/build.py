@@ -33,8 +33,6 @@ def load_decoder(
     family = import_module(module, __package__)
     decoder = family.load(checkpoint, loader)
     if has_own_draft(checkpoint):
-        if not hasattr(family, "mtp_layout"):
-            raise StartupError(f"--speculate mtp is not supported for {checkpoint.config['model_type']}")
         decoder.draft = Mtp(family.mtp_layout(decoder.ctx), decoder)
     elif checkpoint.draft and draft:
         decoder.draft = Eagle(checkpoint.draft, loader.for_draft(draft), decoder)

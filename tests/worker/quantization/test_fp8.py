@@ -149,7 +149,10 @@ def test_stored_kv_scales_bring_large_keys_and_small_values_into_range(tmp_path,
         tensors[f"{block}{part}_proj.weight"] *= factor
         tensors |= {block + spelling.format(part): torch.tensor([factor])} if part in "kv" else {}
     save_file(tensors, tmp_path / "model.safetensors")
-    assert_computes(open_runner(tmp_path), model)
+    only_kv = {"quant_method": "compressed-tensors", "config_groups": {}, "kv_cache_scheme": {"num_bits": 8}}
+    assert_computes(
+        open_runner(tmp_path, config_override=json.dumps({"quantization_config": only_kv})), model
+    )
     check_logits(open_runner(tmp_path, kv_dtype="fp8"), emulate(model, "kv"), length=50, tolerance=0.02)
     save_file(tensors | {block + spelling.format("v"): torch.zeros(1)}, tmp_path / "model.safetensors")
     with pytest.raises(StartupError, match=r"v_scale is 0\.0"):
