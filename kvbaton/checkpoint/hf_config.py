@@ -172,6 +172,8 @@ def _override(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]
             if "rope_local_base_freq" in source:
                 by_type["sliding_attention"] = sliding | {"rope_theta": source["rope_local_base_freq"]}
     ropes = {name: _typed(each) for name, each in (by_type | {"full_attention": rope}).items()}
+    if kind == "phi3" and ropes["full_attention"]["rope_type"] in ("su", "yarn"):  # its first names
+        ropes["full_attention"]["rope_type"] = "longrope"
     kept = {name: value for name, value in merged.items() if name not in _ROPE_FIELDS}
     return _DEFAULTS.get(kind, {}) | kept | {"rope_parameters": ropes if by_type else ropes["full_attention"]}
 

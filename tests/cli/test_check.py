@@ -116,7 +116,10 @@ def test_weights_in_another_format_are_refused(tmp_path, check, files, cause):
         check(tmp_path)
 
 
-def test_a_head_that_cannot_be_used_is_not_offered(test_data, check):
+def test_a_head_that_cannot_be_used_is_refused(test_data, tmp_path, check):
+    FAMILIES["deepseek_v3"][0](tmp_path, num_nextn_predict_layers=1)
+    with pytest.raises(StartupError, match="not among its weights"):
+        check(tmp_path, "--speculate", "mtp")
     with pytest.raises(StartupError, match="mtp is not supported for minimax_m2"):
         check(test_data / "configs/MiniMaxAI--MiniMax-M2.5", "--speculate", "mtp")
 

@@ -33,7 +33,7 @@ def read_data_url(url: str) -> bytes:
         digits = unquote_to_bytes(data).translate(None, b" \t\n\r\v\f").rstrip(b"=")
         return base64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
     except (binascii.Error, UnicodeError):
-        raise BadMedia("is a data: URL whose base64 is not valid") from None
+        raise BadMedia("has data whose base64 is not valid") from None
 
 
 class Fetcher:

@@ -54,6 +54,7 @@ def decode_history(additions: Iterable[bytes]) -> tuple[list[dict[str, Any]], li
         for message in json.loads(addition.messages):
             messages.append(message)
             for part in message["content"] if isinstance(message.get("content"), list) else ():
-                if isinstance(index := part.get(part["type"]), int):  # of an image or a clip
-                    part[part["type"]] = addition.images[index]
+                for kind in ("image", "audio"):
+                    if isinstance(part.get(kind), int):
+                        part[kind] = addition.images[part[kind]]
     return messages, tokens

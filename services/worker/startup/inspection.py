@@ -1,13 +1,15 @@
 """Says what a worker would hold, from dry runs on the meta device. It reads no weights and needs no GPU."""
 
+from collections.abc import Collection
 from dataclasses import replace
 
 import torch
+from safetensors import safe_open
 
 from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.checkpoint.draft import open_draft
 from kvbaton.checkpoint.preflight import WorkerReport
-from kvbaton.checkpoint.weight_files import indexed_names
+from kvbaton.checkpoint.weight_files import indexed_names, is_downloaded
 from kvbaton.config.parallel import ParallelSizes
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import StartupError
@@ -109,11 +111,18 @@ def _loaded(settings: WorkerSettings, checkpoint: Checkpoint, plan: LoadPlan) ->
         return loader
     ctx = plan.own.ctx
     if isinstance(plan.whole.draft, Mtp):
-        plan.whole.draft.check_stored(indexed_names(checkpoint.folder))
+        plan.whole.draft.check_stored(_stored_names(checkpoint))
     if settings.max_adapters:
         targets = find_targets(plan.whole, settings, settings.dp)
         LoraSlots(settings.max_adapters, targets, ctx.linears, ctx.loader.params, 1, plan.chunk_tokens)
     return ctx.loader
+
+
+def _stored_names(checkpoint: Checkpoint) -> Collection[str]:
+    """From the weights' headers if they are here, and otherwise from their index, if there is one."""
+    if not is_downloaded(checkpoint.folder, checkpoint.config):
+        return indexed_names(checkpoint.folder)
+    return [name for path in checkpoint.weight_files() for name in safe_open(path, "pt").keys()]  # noqa: SIM118
 
 
 def _step_bytes(settings: WorkerSettings, checkpoint: Checkpoint, plan: LoadPlan) -> int:

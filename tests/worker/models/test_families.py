@@ -135,7 +135,8 @@ def test_mistral3_is_served_from_a_checkpoint_with_a_vision_tower(tmp_path):
     check_logits(open_runner(tmp_path), model, length=75)
 
 
-def test_phi3_reads_longrope_as_it_is_published(tmp_path):
+@pytest.mark.parametrize("spelling", ["longrope", "su"])
+def test_phi3_reads_longrope_as_it_is_published(tmp_path, spelling):
     factors = {"type": "longrope", "short_factor": [1.5] * 6, "long_factor": list(range(2, 8))}
     published = {
         "rope_scaling": factors,
@@ -145,6 +146,7 @@ def test_phi3_reads_longrope_as_it_is_published(tmp_path):
     model = save_tiny_model(tmp_path, "phi3", pad_token_id=0, **published)
     config = json.loads((tmp_path / "config.json").read_text())
     del config["rope_parameters"]
+    factors["type"] = spelling
     (tmp_path / "config.json").write_text(json.dumps(config | published))
     check_logits(open_runner(tmp_path, context_length=64), model, length=64)
     check_logits(open_runner(tmp_path), model)
