@@ -139,6 +139,7 @@ def test_it_downloads_no_weights_but_knows_whether_there_are_any(hub, tmp_path, 
         check(NAME)
 
 
+@pytest.mark.slow
 def test_serve_refuses_before_it_downloads_weights(hub, tmp_path):  # noqa: F811
     publish(hub, tmp_path, hidden_act="relu")
     http_port, grpc_port = map(str, free_ports(2))

@@ -79,6 +79,7 @@ def test_a_missing_model_a_busy_port_and_a_misspelt_variable_end_start_up_with_o
         assert f"127.0.0.1:{port}: Address already in use" in start_up_error(tiny, "--grpc-port", port)
 
 
+@pytest.mark.slow
 def test_without_ucx_auto_warns_and_uses_grpc_but_an_explicit_ucx_fails(tiny, tmp_path):
     (tmp_path / "nixl_cu13.py").write_text("raise ImportError('no wheel for this machine')")
     environment = {

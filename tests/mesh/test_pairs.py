@@ -15,7 +15,9 @@ from tests.worker.runner.driving import random_tokens
 
 CASES = [
     pytest.param(
-        set(row), id=", ".join(row), marks=[pytest.mark.slow] * len(pairs.AXES["ranks"].keys() & row)
+        set(row),
+        id=", ".join(row),
+        marks=[pytest.mark.slow] * (len(row) < 4 or bool(pairs.AXES["ranks"].keys() & row)),
     )
     for row in pairs.covering(pairs.documented())
 ]

@@ -84,6 +84,7 @@ async def test_output_equals_one_ranks_for_every_pair_of_sizes(real, tmp_path):
     assert FAILOVERS._value.get() == failovers
 
 
+@pytest.mark.slow
 async def test_data_parallel_attention_with_an_idle_rank(real, tmp_path):
     model = FAMILIES["deepseek_v3"](tmp_path)
     await real.serve(
@@ -156,6 +157,7 @@ async def test_a_ranks_refusal_ends_start_up(real, checkpoints):
         await real.serve(checkpoints / "text", "u1", tp=3)
 
 
+@pytest.mark.slow
 async def test_fp8_weights_and_pages_cross_between_sizes(real, tmp_path):
     FAMILIES["gemma3"](tmp_path / "float")
     folder, prompt = save_fp8(tmp_path / "float", tmp_path / "fp8", "channels"), random_tokens(70)
