@@ -7,7 +7,8 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
 from tests.mesh.test_families import ask, check
-from tests.tiny_models import random_model
+from tests.tiny_models import random_model, save_tiny_model
+from tests.worker.models.test_families import MODELS
 from tests.worker.models.test_published import shrunk
 from tests.worker.runner.driving import random_tokens
 
@@ -50,7 +51,17 @@ async def test_logprobs_match_cold_and_on_a_prefix_hit(real, test_data, tmp_path
         tensors = load_file(path := tmp_path / "model.safetensors")
         save_file({f"language_model.{weight}": each.clone() for weight, each in tensors.items()}, path)
     (tmp_path / "config.json").write_text(json.dumps(config))
-    await real.serve(tmp_path, "p1", "d1", api_server={"skip_tokenizer": True}, context_length=256)
+    await check_cold_and_on_a_hit(real, tmp_path, model)
+
+
+@pytest.mark.parametrize("name", ["phi3", "ministral3", "gemma4 with shared KV"])
+async def test_families_whose_published_configs_are_not_at_hand(real, tmp_path, name):
+    family, config = MODELS[name]
+    await check_cold_and_on_a_hit(real, tmp_path, save_tiny_model(tmp_path, family, **config))
+
+
+async def check_cold_and_on_a_hit(real, folder, model):
+    await real.serve(folder, "p1", "d1", api_server={"skip_tokenizer": True}, context_length=256)
     for prompt, cached in ((random_tokens(90), 0), (random_tokens(100), 80)):
         (answer,) = await real.client.generate_batch([ask(prompt, 4)])
         assert answer.cached_tokens == cached
