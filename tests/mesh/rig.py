@@ -122,9 +122,9 @@ class Rig:
         stores, schedulers = [self._port() for _ in range(replicas)], [self._port() for _ in range(replicas)]
         self.stores = ",".join(f"127.0.0.1:{port}" for port in stores)
         self.schedulers = ",".join(f"127.0.0.1:{port}" for port in schedulers)
-        store = {"records": self._ports.enter_context(tempfile.TemporaryDirectory()) + "/records"} | (
-            store or {}
-        )
+        # A store that is cancelled as it starts may still be creating its files when the folder goes.
+        folder = self._ports.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
+        store = {"records": f"{folder}/records"} | (store or {})
         for index in range(replicas):
             kept = KvStoreSettings(port=stores[index], mesh_token=TOKEN, **store)
             self._starts[f"kvstore{index}"] = lambda kept=kept: kvstore.run(kept)
