@@ -21,6 +21,7 @@ class PerLayerEmbedding:
         self._vocabulary = VocabParallelEmbedding(ctx, all_layers)
         self._table = self._vocabulary.load(f"{ctx.root}embed_tokens_per_layer.weight")
         self._projection = ctx.linear(ctx.root, {"per_layer_model_projection": all_layers}, ctx.hidden)
+        ctx.linears.remove(self._projection)  # adapters change only what is within a layer
         self._norm = ctx.norm(f"{ctx.root}per_layer_projection_norm", width)
         self._layers = [
             (
@@ -34,7 +35,7 @@ class PerLayerEmbedding:
     def begin(self, x: Tensor, batch: Batch) -> None:
         """Compute the step's vectors for all layers, from its tokens and from x, the input of the first layer."""
         vectors = self._vocabulary.look_up(self._table, batch.tokens).mul_(self._multiplier)
-        projected = self._projection(x, batch.lora).mul_(self._hidden**-0.5)
+        projected = self._projection(x).mul_(self._hidden**-0.5)
         self._kernels.add_norm(vectors.view(-1, self._width), projected.view(-1, self._width), self._norm)
         batch.shared(_vectors)[:] = vectors.mul_(0.5**0.5).split(self._width, 1)
 

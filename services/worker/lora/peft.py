@@ -165,7 +165,7 @@ def _checked(
 ) -> Matrices:
     rank, scale = config.rank_and_scale(target.name)
     if model.data_parallel and (
-        target.key in model.experts or target.key.endswith((".gate", "_latent_proj"))
+        target.key in model.experts or target.key.endswith((".gate", ".router.proj", "_latent_proj"))
     ):
         raise AdapterError(f"its {module} cannot be adapted with a dp size above 1; a tp size would work")
     if target.key in model.modules:

@@ -14,10 +14,11 @@ from kvbaton.errors import RequestError
 from kvbaton.worker.kernels.operands import BatchShape
 from kvbaton.worker.protocol.scheduler_output import Extras
 from tests.tiny_fp8 import save_fp8
-from tests.tiny_models import save_tiny_adapter, save_tiny_vision_model
+from tests.tiny_models import save_tiny_adapter, save_tiny_model, save_tiny_vision_model
 from tests.worker.distributed.test_partition import FAMILIES
 from tests.worker.distributed.together import Together
-from tests.worker.runner.driving import DEVICES, logits_on_a_schedule, open_runner, random_tokens
+from tests.worker.models.test_families import GEMMA4_EDGE
+from tests.worker.runner.driving import DEVICES, Driver, logits_on_a_schedule, open_runner, random_tokens
 
 DOWN = {"target_modules": [], "target_parameters": ["experts.down_proj"], "r": 3}
 # A second adapter for each family, which leaves parts of its stacked layers alone.
@@ -182,3 +183,22 @@ def test_fused_experts_that_the_config_does_not_name_are_refused(saved, tmp_path
     (tmp_path / "adapter_config.json").write_text(json.dumps(config))
     with pytest.raises(RequestError, match=r"do not say which .*experts\.base_layer is for"):
         open_in_graphs(root, "cpu").controls.load_adapter(1, tmp_path)
+
+
+def test_an_adapter_changes_the_layers_of_a_model_with_per_layer_embeddings(tmp_path):
+    model = save_tiny_model(tmp_path / "model", "gemma4_text", **GEMMA4_EDGE)
+    adapted = save_tiny_adapter(tmp_path / "1", model, 1, target_modules=["q_proj", "per_layer_input_gate"])
+    runner = open_runner(tmp_path / "model", **OPTIONS)
+    runner.controls.load_adapter(1, tmp_path / "1")
+    driver = Driver(runner)
+    driver.new_request(0, SEQUENCES[0], extras=Extras(adapter=1))
+    found = runner.logits(driver.step({0: SEQUENCES[0]}))[0]
+    torch.testing.assert_close(found, logits_of(adapted)[0, -1], atol=2e-4, rtol=0)
+
+
+def test_gemma4s_router_cannot_be_adapted_with_data_parallelism(saved):
+    root, _ = saved("gemma4")
+    save_tiny_adapter(root / "router", root / "model", 1, target_modules=["router.proj"])
+    worker = Together(root / "model", ParallelSizes(dp=2), **OPTIONS)
+    with pytest.raises(RequestError, match="dp size above 1"):
+        worker.runners[0].controls.load_adapter(1, root / "router")
