@@ -22,6 +22,7 @@ from kvbaton.errors import RequestError, StartupError
 log = logging.getLogger(__name__)
 Options = Sequence[tuple[str, Any]]
 _RECONNECT_SECONDS = 0.2
+SETTLE_SECONDS = 2.0  # once a service is back, its callers have connected again within this time
 LIVENESS = "liveness"  # the health service name that is SERVING for as long as the process answers
 _TOKEN_HEADER = "kvbaton-mesh-token"
 

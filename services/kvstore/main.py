@@ -17,7 +17,7 @@ from kvbaton.config.state_dir import state_folder
 from kvbaton.observability.telemetry import Stages, start_metrics
 from kvbaton.rpc.lifecycle import on_sigterm, spawn, wait_for
 from kvbaton.rpc.outbox import Outbox
-from kvbaton.rpc.server import Mesh, join_address
+from kvbaton.rpc.server import SETTLE_SECONDS, Mesh, join_address
 from kvbaton.v1 import kvstore_pb2 as pb
 from kvbaton.v1.kvstore_pb2_grpc import add_KvStoreServicer_to_server
 from kvbaton.v1.records_pb2_grpc import add_RecordsServicer_to_server
@@ -46,12 +46,21 @@ class KvStore:
         self._spans: dict[int, Stages] = {}
         # Time advances by ticks, so that a store that was frozen does not find everyone else overdue.
         self._now = 0.0
+        self._read_at = time.monotonic()
+        self._freeze_seconds = max(settings.peer_timeout / 2, 2 * TICK_SECONDS)
+        self._settled_at = 0.0  # when the workers will be back after the last freeze
+
+    def _advance(self) -> None:
+        passed = time.monotonic() - self._read_at
+        self._read_at += passed
+        self._now += min(passed, 2 * TICK_SECONDS)
+        if passed > self._freeze_seconds:
+            self._settled_at = self._now + SETTLE_SECONDS
 
     async def tick(self) -> None:
         while True:
-            before = time.monotonic()
             await asyncio.sleep(TICK_SECONDS)
-            self._now += min(time.monotonic() - before, 2 * TICK_SECONDS)
+            self._advance()
             self.rooms.expire(self._now)
             self.members.expire(self._now)
             counts = self.rooms.counts()
@@ -72,7 +81,10 @@ class KvStore:
                 context, lambda request: self.members.beat(registration, request.member, self._now)
             )
         finally:
-            self.members.leave(registration)
+            # Workers hang up on a frozen store and call again, so a stream that ends just then proves no death.
+            self._advance()
+            unsure = self._now < self._settled_at
+            self.members.leave(registration, expected_until=self._settled_at if unsure else None)
 
     async def Watch(self, _: pb.WatchRequest, context: grpc.aio.ServicerContext) -> None:
         if self.leaving.is_set():

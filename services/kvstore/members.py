@@ -30,6 +30,7 @@ class Members:
         self.registered: dict[str, Registration] = {}  # by incarnation
         self._timeout = timeout
         self._watchers: set[Outbox[WatchResponse]] = set()
+        self._expected: dict[str, float] = {}  # incarnations that may register again, and until when
 
     def beat(self, registration: Registration, member: Member, now: float) -> None:
         incarnation = member.peer.incarnation
@@ -40,6 +41,7 @@ class Members:
         registration.member, registration.seen = member, now
         registration.group = registration.group or lineage_id(member.fingerprint)
         self.registered[incarnation] = registration
+        self._expected.pop(incarnation, None)
         if changed:
             for watcher in self._watchers:
                 if incarnation in watcher.draft.gone:  # it is back before the watcher has heard
@@ -48,18 +50,24 @@ class Members:
         if news:
             self._introduce(registration.group)
 
-    def leave(self, registration: Registration) -> None:
+    def leave(self, registration: Registration, *, expected_until: float | None = None) -> None:
+        """Watchers hear of it at once, or at `expected_until` if the worker has not registered again by then."""
         incarnation = registration.member.peer.incarnation
         if self.registered.get(incarnation) is not registration:
             return
         del self.registered[incarnation]
-        for watcher in self._watchers:
-            watcher.draft.gone.append(incarnation)
+        if expected_until is None:
+            self._announce_gone(incarnation)
+        else:
+            self._expected[incarnation] = expected_until
         self._introduce(registration.group)
 
     def expire(self, now: float) -> None:
         for registration in [each for each in self.registered.values() if now - each.seen > self._timeout]:
             self.leave(registration)
+        for incarnation in [name for name, until in self._expected.items() if now > until]:
+            del self._expected[incarnation]
+            self._announce_gone(incarnation)
 
     def watch(self) -> Outbox[WatchResponse]:
         watcher = Outbox(WatchResponse)
@@ -69,6 +77,10 @@ class Members:
 
     def unwatch(self, watcher: Outbox[WatchResponse]) -> None:
         self._watchers.discard(watcher)
+
+    def _announce_gone(self, incarnation: str) -> None:
+        for watcher in self._watchers:
+            watcher.draft.gone.append(incarnation)
 
     def _introduce(self, group: str) -> None:
         """Tell each worker about the compatible workers that registered after it, wrapping around to the first."""

@@ -7,7 +7,7 @@ from collections.abc import AsyncGenerator, Callable
 
 import grpc
 
-from kvbaton.rpc.server import Mesh
+from kvbaton.rpc.server import SETTLE_SECONDS, Mesh
 from kvbaton.v1.kvstore_pb2 import WatchRequest, WatchResponse
 from kvbaton.v1.kvstore_pb2_grpc import KvStoreStub
 from kvbaton.v1.mesh_pb2 import Peer
@@ -17,7 +17,6 @@ from kvbaton.v1.worker_pb2_grpc import WorkerStub
 from .routing.fleet import Fleet
 
 log = logging.getLogger(__name__)
-SETTLE_SECONDS = 2.0  # workers register again with a restarted store within this time
 
 
 class Stores:

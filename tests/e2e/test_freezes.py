@@ -45,6 +45,7 @@ def frozen(mesh, name):
 
 
 def splits(mesh):
+    wait_until(lambda: mesh.ready() == {"prefill-0", "decode-0"})
     before = mesh.workers()["decode-0"].pages_received
     mesh.client.generate([secrets.randbelow(1000) for _ in range(9)], max_tokens=3, **GREEDY)
     return mesh.workers()["decode-0"].pages_received > before

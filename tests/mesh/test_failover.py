@@ -1,4 +1,5 @@
 import asyncio
+import time
 
 import pytest
 
@@ -190,6 +191,18 @@ async def test_without_a_store_the_scheduler_still_learns_of_load_and_death(rig)
     await rig.read_all([stream, rig.submit()])
     await rig.kill("u1")
     await eventually(lambda: rig.dispatcher.fleet.max_length == 0)
+
+
+async def test_a_store_that_was_frozen_reports_the_dead_and_not_the_workers_that_hung_up_on_it(rig, caplog):
+    await rig.start("u1", "u2", store={"peer_timeout": 3})
+    caplog.set_level("INFO", "kvbaton.scheduler")
+    time.sleep(1.6)  # the store shares this event loop
+    for outbox in rig.workers["u1"].worker.heartbeat._outboxes:
+        outbox.close()
+    await rig.kill("u2")
+    await eventually(lambda: "u2 has left" in caplog.messages)
+    assert "u1 has left" not in caplog.messages
+    assert [worker.id for worker in (await rig.status()).workers] == ["u1"]
 
 
 async def test_tokenizers_spread_over_scheduler_replicas_and_take_up_a_new_one(rig):
