@@ -18,7 +18,6 @@ import torch
 from torch import Tensor
 
 from kvbaton.checkpoint.checkpoint import open_checkpoint
-from kvbaton.checkpoint.quant_config import read_quant_config
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.worker.kernels.experts_ref import Routes
 from kvbaton.worker.kernels.operands import BatchShape
@@ -44,8 +43,8 @@ def open_runner(folder: Path, rows: int, context: int, device: str = "cuda") -> 
         model=str(folder), kvstore="unused:1", random_weights=True, device=device, dtype="bfloat16"
     )
     checkpoint = open_checkpoint(settings, weights=False)
-    options, stored = LoadOptions(settings.page_size), read_quant_config(checkpoint.config)
-    loader = dry_run(checkpoint, torch.bfloat16, options, stored).ctx.loader
+    options = LoadOptions(settings.page_size)
+    loader = dry_run(checkpoint, torch.bfloat16, options, checkpoint.quant_configs).ctx.loader
     kv_spec, params = loader.kv_layout.kv_spec, loader.params
     blocks = pages_for(rows * row_pages(kv_spec, context - 1, 1), kv_spec.full + kv_spec.window_groups)
     settings = replace(settings, kv_tokens=blocks * settings.page_size, max_running=rows, swap_gib=0)

@@ -14,7 +14,7 @@ from .audio import Audio, read_audio
 from .hf_config import ARCHITECTURES, ENCODERS, full_rope, is_nested, read_model_config, text_part
 from .hub import HubError, download
 from .pooling import Pooling, has_modules, longest_input, read_pooling
-from .quant_config import QuantConfig, read_quant_config
+from .quant_config import QuantConfig, read_quant_configs
 from .vision import TiledVision, Vision, read_vision
 from .weight_files import download_weights, weight_files
 
@@ -59,8 +59,8 @@ class Checkpoint:
         return self.config.get("model_type") in ENCODERS
 
     @property
-    def quant_config(self) -> QuantConfig:
-        return read_quant_config(self.config)
+    def quant_configs(self) -> list[QuantConfig]:
+        return read_quant_configs(self.config)
 
     def identity(self) -> dict[str, str]:
         """The fingerprint fields that an API server and its workers must share."""
@@ -141,10 +141,15 @@ def open_checkpoint(settings: ModelSettings, *, weights: bool) -> Checkpoint:
         audio=audio,
     )
     if weights:
-        if commit:
-            download_weights(settings.model, folder, config)
-        checkpoint.weight_files()
+        fetch_weights(settings.model, checkpoint)
     return checkpoint
+
+
+def fetch_weights(name: str, checkpoint: Checkpoint) -> None:
+    """Download a hub model's weights, and refuse a folder that lacks some."""
+    if checkpoint.commit:
+        download_weights(name, checkpoint.folder, checkpoint.config)
+    checkpoint.weight_files()
 
 
 def download_model(name: str, revision: str | None, patterns: list[str]) -> Path:
@@ -171,7 +176,7 @@ def _architecture(name: str, config: dict[str, Any]) -> str:
     if not known:
         supported = ", ".join(expected or [names[0] for names in ARCHITECTURES.values()])
         raise StartupError(f"model {name!r} is a {found[0]}, which is not supported; supported: {supported}")
-    read_quant_config(config)
+    read_quant_configs(config)
     if kind not in ENCODERS and text_part(config).get("is_causal") is False:
         raise StartupError(f"model {name!r} is a decoder with is_causal set to false, which is not supported")
     return known[0]

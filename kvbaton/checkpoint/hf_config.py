@@ -69,11 +69,8 @@ ARCHITECTURES = {
 }
 # Published Gemma 3 configs leave out what equals the defaults of their class.
 _DEFAULTS = {"gemma3_text": {"vocab_size": 262208, "hidden_size": 2304, "max_position_embeddings": 131072}}
-_SCALED_BY_DEFAULT = (
-    "gemma4_text",
-    "gpt_oss",
-    "ministral3",
-)  # their classes fill in rope settings of their own
+# Their classes fill in rope settings of their own.
+_SCALED_BY_DEFAULT = "gemma4_text", "gpt_oss", "ministral3"
 _SPELLINGS = {
     "hidden_size": ("n_embd", "d_model", "n_embed"),
     "max_position_embeddings": ("n_positions", "max_seq_len", "seq_length"),
@@ -180,6 +177,5 @@ def _override(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]
 
 def _typed(rope: dict[str, Any]) -> dict[str, Any]:
     typed = {"rope_type": rope.get("type", "default")} | {name: rope[name] for name in rope if name != "type"}
-    return (
-        typed | {"rope_type": "default"} if typed["rope_type"] == "mrope" else typed
-    )  # which scales nothing
+    # M-RoPE scales nothing.
+    return typed | {"rope_type": "default"} if typed["rope_type"] == "mrope" else typed

@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeVar
 
 from kvbaton.config.settings import ModelSettings
 
-from .checkpoint import Checkpoint, open_checkpoint
-from .weight_files import download_weights, is_downloaded
+from .checkpoint import Checkpoint, fetch_weights, open_checkpoint
+from .weight_files import is_downloaded
 
 S = TypeVar("S", bound=ModelSettings)
 
@@ -34,10 +34,8 @@ def open_checked(settings: S, check: Callable[[S, Checkpoint], object], *, weigh
     checkpoint = open_checkpoint(settings, weights=False)
     if not weights:
         return checkpoint
-    if checkpoint.commit:
-        if not is_downloaded(checkpoint.folder, checkpoint.config):
-            with ProcessPoolExecutor(1, get_context("spawn")) as process:
-                process.submit(check, settings, checkpoint).result()
-        download_weights(settings.model, checkpoint.folder, checkpoint.config)
-    checkpoint.weight_files()
+    if checkpoint.commit and not is_downloaded(checkpoint.folder, checkpoint.config):
+        with ProcessPoolExecutor(1, get_context("spawn")) as process:
+            process.submit(check, settings, checkpoint).result()
+    fetch_weights(settings.model, checkpoint)
     return checkpoint

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from kvbaton.errors import StartupError
 
 from .json_files import read_optional
+from .weight_names import is_head, spellings
 
 _SUPPORTED = "supported: FP8, and 4 bits by awq, gptq, auto-round, compressed-tensors, modelopt or mxfp4"
 _E4M3 = "e4m3", "float8_e4m3fn"
 _LEAST_BLOCK = 32  # inputs that one FP8 instruction of a GPU sums
 _FP4_METHODS = {16: "nvfp4", 32: "mxfp4"}  # by their group sizes
-_ROOTS = "model.", "model.language_model.", "language_model.model.", "model.text_model."
 
 
 class QuantConfig(NamedTuple):
@@ -36,20 +36,20 @@ class QuantConfig(NamedTuple):
     def covers(self, weight: str) -> bool:
         """Whether the config says that a linear layer's weight is quantized."""
         module = re.sub(r"experts\.(?:gate_)?(\w+_proj)$", r"experts.0.\1", weight.removesuffix(".weight"))
-        names = [module]
-        if module.startswith("model.layers."):  # without files, the prefix of the names is not known
-            names = [root + module.removeprefix("model.") for root in _ROOTS]
         targeted, excluded = (
-            any(re.match(each, name) for name in names) for each in (self.targets, self.excluded)
+            any(re.match(each, name) for name in spellings(module)) for each in (self.targets, self.excluded)
         )
         return targeted and not excluded and (self.head or not is_head(weight))
 
 
 UNQUANTIZED = QuantConfig("none")
-
-
-def is_head(weight: str) -> bool:
-    return weight.endswith("lm_head.weight")
+_MODELOPT_NVFP4 = QuantConfig("nvfp4", group_size=16, layout="modelopt")
+_MODELOPT_FORMATS = {
+    "FP8": QuantConfig("fp8"),
+    "FP8_PER_CHANNEL_PER_TOKEN": QuantConfig("fp8"),
+    "NVFP4": _MODELOPT_NVFP4,
+    "W4A16_NVFP4": _MODELOPT_NVFP4,
+}
 
 
 def with_side_files(config: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -68,19 +68,25 @@ def with_side_files(config: dict[str, Any], folder: Path) -> dict[str, Any]:
     return config
 
 
-def read_quant_config(config: dict[str, Any]) -> QuantConfig:
-    """Refuses, by name, a format that no worker could load."""
+def read_quant_configs(config: dict[str, Any]) -> list[QuantConfig]:
+    """No format, one, or a 4-bit one and then an FP8 one. Refuses, by name, what no worker could load."""
     if not (given := _quantization_config(config)):
-        return UNQUANTIZED
+        return []
     try:
         tool = "modelopt" if "quant_algo" in given else given.get("quant_method")
         if tool not in _READERS:
             raise _unsupported(f"by {tool or 'a tool that its config does not name, such as MLX'}")
         found = _READERS[tool](given)
-        found.covers("")  # which compiles its patterns
+        for each in found:
+            each.covers("")  # which compiles its patterns
     except (AttributeError, KeyError, TypeError, ValueError, re.error) as error:
         raise StartupError(f"the config's quantization_config is not valid: {error!r}") from None
-    return found
+    # A weight's dtype tells 4 bits from FP8, but nothing in the files tells two kinds of either apart.
+    if len({each.method == "fp8" for each in found}) < len(found):
+        raise StartupError(
+            f"the model's scales are of {len(found)} kinds; supported: one kind in 4 bits, and one in FP8"
+        )
+    return sorted(found, key=lambda each: each.method == "fp8")
 
 
 def _quantization_config(config: dict[str, Any]) -> Any:
@@ -103,10 +109,10 @@ def _not_converted(given: dict[str, Any]) -> str:
     return rf"(.*\.)?({listed})(\.|$)"
 
 
-def _fp8(given: dict[str, Any]) -> QuantConfig:
+def _fp8(given: dict[str, Any]) -> list[QuantConfig]:
     if given.get("fmt", "e4m3") not in _E4M3:
         raise _unsupported(f"by {given['quant_method']} in {given['fmt']}")
-    return _fp8_blocks(given.get("weight_block_size"))._replace(excluded=_not_converted(given))
+    return [_fp8_blocks(given.get("weight_block_size"))._replace(excluded=_not_converted(given))]
 
 
 def _fp8_blocks(size: Any) -> QuantConfig:
@@ -129,15 +135,15 @@ def _int4(bits: Any, group: Any, layout: str) -> QuantConfig:
     return QuantConfig("int4", group_size=max(group, 0), layout=layout)
 
 
-def _awq(given: dict[str, Any]) -> QuantConfig:
+def _awq(given: dict[str, Any]) -> list[QuantConfig]:
     version = str(given.get("version") or given.get("format") or "gemm").lower()
     if version != "gemm" or given.get("backend") == "llm-awq":
         raise StartupError(f"the model's AWQ weights are packed for {version}, and only gemm is supported")
     bits, group = given.get("bits", given.get("w_bit")), given.get("group_size", given.get("q_group_size"))
-    return _int4(bits, group, "awq")._replace(excluded=_not_converted(given))
+    return [_int4(bits, group, "awq")._replace(excluded=_not_converted(given))]
 
 
-def _gptq(given: dict[str, Any]) -> QuantConfig:
+def _gptq(given: dict[str, Any]) -> list[QuantConfig]:
     layout = given.get("checkpoint_format") or given.get("format") or "gptq"
     layout = "marlin" if given.get("is_marlin_format") else layout
     if layout not in ("gptq", "gptq_v2") or given.get("pack_dtype", "int32") != "int32":
@@ -154,15 +160,16 @@ def _gptq(given: dict[str, Any]) -> QuantConfig:
         else:
             _check_alike(given, changes, pattern)
     listed = [name for names in given.get("modules_in_block_to_quantize") or () for name in names]
-    return found._replace(
+    found = found._replace(
         act_order=bool(given.get("desc_act") and found.group_size and not given.get("static_groups")),
         targets=_any_of(f".*{re.escape(name)}$" for name in [*listed, "lm_head"]) if listed else "",
         excluded=_any_of(excluded),
         head=bool(given.get("lm_head")),
     )
+    return [found]
 
 
-def _auto_round(given: dict[str, Any]) -> QuantConfig:
+def _auto_round(given: dict[str, Any]) -> list[QuantConfig]:
     """It has no layout of its own."""
     packing = given.get("packing_format") or given.get("backend") or "auto_round:auto_gptq"
     if given.get("data_type", "int") != "int" or not re.search("gptq|awq|^auto_round$", packing):
@@ -173,7 +180,7 @@ def _auto_round(given: dict[str, Any]) -> QuantConfig:
     for name in modules.keys() - excluded:
         _check_alike(given, modules[name], name)
     found = _int4(given["bits"], given["group_size"], layout)
-    return found._replace(excluded=_any_of(f"{name}$" for name in excluded), head="lm_head" in modules)
+    return [found._replace(excluded=_any_of(f"{name}$" for name in excluded), head="lm_head" in modules)]
 
 
 def _check_alike(given: dict[str, Any], changes: dict[str, Any], modules: str) -> None:
@@ -185,28 +192,29 @@ def _check_alike(given: dict[str, Any], changes: dict[str, Any], modules: str) -
             )
 
 
-def _compressed(given: dict[str, Any]) -> QuantConfig:
+def _compressed(given: dict[str, Any]) -> list[QuantConfig]:
     if (
         given.get("transform_config")
         or (given.get("sparsity_config") or {}).get("format", "dense") != "dense"
     ):
         raise StartupError("the model is quantized with transforms or sparsity, which is not supported")
-    if not (groups := (given.get("config_groups") or {}).values()) and given.get("kv_cache_scheme"):
-        return UNQUANTIZED  # it has only scales for the KV cache
-    found = {
-        _compressed_weights(group["weights"], group.get("format") or given.get("format")) for group in groups
-    }
-    if len(found) != 1:
-        raise StartupError(f"the model's scales are of {len(found)} kinds, and exactly one is supported")
+    if not (groups := (given.get("config_groups") or {}).values()) and not given.get("kv_cache_scheme"):
+        raise StartupError("the model's compressed-tensors config has no config_groups")
+    targets: dict[QuantConfig, list[str]] = {}
+    for group in groups:
+        kind = _compressed_weights(group["weights"], group.get("format") or given.get("format"))
+        targets.setdefault(kind, []).extend(group.get("targets", ["Linear"]))
 
     def pattern(name: str) -> str:
         return "" if name == "Linear" else name[3:] if name.startswith("re:") else f"{re.escape(name)}$"
 
-    return found.pop()._replace(
-        targets=_any_of(pattern(name) for group in groups for name in group.get("targets", ["Linear"])),
-        excluded=_any_of(map(pattern, given.get("ignore") or ())),
-        head=True,
-    )
+    found = []
+    for kind, names in targets.items():
+        # A group that names a module wins over one that names its class.
+        taken = [name for other in targets if other != kind and "Linear" in names for name in targets[other]]
+        excluded = _any_of(map(pattern, [*(given.get("ignore") or ()), *taken]))
+        found.append(kind._replace(targets=_any_of(map(pattern, names)), excluded=excluded, head=True))
+    return found
 
 
 def _compressed_weights(weights: dict[str, Any], packing: str | None) -> QuantConfig:
@@ -240,27 +248,36 @@ def _compressed_weights(weights: dict[str, Any], packing: str | None) -> QuantCo
     return found._replace(act_order=weights.get("actorder") in (True, "group", "dynamic"))
 
 
-def _modelopt(given: dict[str, Any]) -> QuantConfig:
+def _modelopt(given: dict[str, Any]) -> list[QuantConfig]:
     given = given.get("quantization") or given
-    nvfp4 = QuantConfig("nvfp4", group_size=16, layout="modelopt")
-    found = {"FP8": QuantConfig("fp8"), "NVFP4": nvfp4, "W4A16_NVFP4": nvfp4}.get(given["quant_algo"])
-    if not found:
+    if given["quant_algo"] != "MIXED_PRECISION":
+        names = given.get("exclude_modules") or given.get("ignore") or ()
+        excluded = rf"(.*\.)?({_any_of(map(fnmatch.translate, names))})"
+        return [_modelopt_format(given["quant_algo"])._replace(excluded=excluded, head=True)]
+    targets: dict[QuantConfig, set[str]] = {}
+    for module, own in given["quantized_layers"].items():
+        # A layer's experts are held in one format, and one pattern for each would make thousands.
+        pattern = re.sub(r"(?<=experts\\\.)\d+", r"\\d+", re.escape(module))
+        targets.setdefault(_modelopt_format(own["quant_algo"]), set()).add(rf"{pattern}(\.|$)")
+    return [kind._replace(targets=_any_of(sorted(each)), head=True) for kind, each in targets.items()]
+
+
+def _modelopt_format(algorithm: str) -> QuantConfig:
+    if algorithm not in _MODELOPT_FORMATS:
         raise StartupError(
-            f"the model is quantized to {given['quant_algo']} by modelopt, which is not supported; "
-            "supported: FP8, NVFP4"
+            f"the model is quantized to {algorithm} by modelopt, which is not supported; "
+            f"supported: {', '.join(_MODELOPT_FORMATS)}"
         )
-    names = given.get("exclude_modules") or given.get("ignore") or ()
-    return found._replace(excluded=rf"(.*\.)?({_any_of(map(fnmatch.translate, names))})", head=True)
+    return _MODELOPT_FORMATS[algorithm]
 
 
-def _mxfp4(given: dict[str, Any]) -> QuantConfig:
+def _mxfp4(given: dict[str, Any]) -> list[QuantConfig]:
     """`transformers` quantizes only experts to it."""
-    return QuantConfig(
-        "mxfp4", group_size=32, layout="blocks", targets=r".*\.experts\.", excluded=_not_converted(given)
-    )
+    found = QuantConfig("mxfp4", group_size=32, layout="blocks")
+    return [found._replace(targets=r".*\.experts\.", excluded=_not_converted(given))]
 
 
-_READERS: dict[str, Callable[[dict[str, Any]], QuantConfig]] = {
+_READERS: dict[str, Callable[[dict[str, Any]], list[QuantConfig]]] = {
     "fp8": _fp8,
     "fbgemm_fp8": _fp8,
     "awq": _awq,

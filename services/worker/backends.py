@@ -3,7 +3,6 @@
 from typing import NamedTuple
 
 from kvbaton.checkpoint.draft import speculation_method
-from kvbaton.checkpoint.quant_config import UNQUANTIZED
 from kvbaton.config.parallel import ParallelSizes
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import StartupError
@@ -21,7 +20,7 @@ class Platform(NamedTuple):
     has_triton: bool
     has_nixl: bool
     ucx_tls: str  # the variable UCX_TLS, which limits what UCX may use
-    stored_format: str = UNQUANTIZED.method  # of the checkpoint's weights
+    stored_formats: tuple[str, ...] = ()  # of the checkpoint's quantized weights
     has_fp8: bool = True  # whether the device has an FP8 dtype
 
 
@@ -81,8 +80,7 @@ def _check_options(settings: WorkerSettings, platform: Platform, *, ours: bool) 
         "--layerwise-tokens": settings.layerwise_tokens,
         "FP8": settings.kv_dtype == "fp8",
     }
-    if weights := _weight_format(settings, platform):
-        needs[weights.upper()] = True
+    needs |= {each.upper(): True for each in _weight_formats(settings, platform)}
     for what in (what for what, asked in needs.items() if asked):
         if not ours or platform.layers == "none":
             how = "an encoder" if ours else "run by transformers"
@@ -93,26 +91,26 @@ def _check_options(settings: WorkerSettings, platform: Platform, *, ours: bool) 
     return {name: Backend(value, value) for name, value in used.items()}
 
 
-def _weight_format(settings: WorkerSettings, platform: Platform) -> str | None:
-    """None if the weights are unquantized."""
-    if (stored := platform.stored_format) != UNQUANTIZED.method:
-        if settings.weight_dtype not in ("auto", stored):
+def _weight_formats(settings: WorkerSettings, platform: Platform) -> tuple[str, ...]:
+    """Empty if the weights are unquantized."""
+    if stored := platform.stored_formats:
+        if settings.weight_dtype not in ("auto", stored[0]):
             raise StartupError(
-                f"--weight-dtype {settings.weight_dtype} cannot work for a checkpoint in {stored}; "
+                f"--weight-dtype {settings.weight_dtype} cannot work for a checkpoint in {' and '.join(stored)}; "
                 "--weight-dtype auto would"
             )
         return stored
-    return None if settings.weight_dtype == "auto" else settings.weight_dtype
+    return () if settings.weight_dtype == "auto" else (settings.weight_dtype,)
 
 
 def _check_dtypes(settings: WorkerSettings, platform: Platform) -> dict[str, Backend]:
     used = {}
-    if weights := _weight_format(settings, platform):
-        used["weight_dtype"] = Backend(settings.weight_dtype, weights)
+    if weights := _weight_formats(settings, platform):
+        used["weight_dtype"] = Backend(settings.weight_dtype, "+".join(weights))
     if settings.kv_dtype == "fp8":
         possible = ["auto"] if platform.layers in ("latent", "sparse") else ["fp8"]
         used["kv_dtype"] = _choose("kv-dtype", "fp8", possible, f"for a {platform.layers} cache")
-    if not platform.has_fp8 and any(each.effective == "fp8" for each in used.values()):
+    if not platform.has_fp8 and "fp8" in (*weights, settings.kv_dtype):
         raise StartupError("FP8 cannot work on this GPU, whose compute capability is below 8.9")
     return used
 

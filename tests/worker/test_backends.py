@@ -83,9 +83,10 @@ def test_every_transport(changes, ucx_works):
         choose(platform, rdma_device="mlx5_0")
 
 
-def test_a_stored_fp8_is_shown_and_needs_a_gpu_that_has_it():
-    stored = USUAL._replace(stored_format="fp8")
-    assert choose(stored)["weight_dtype"] == ("auto", "fp8")
+@pytest.mark.parametrize(("formats", "shown"), [(("fp8",), "fp8"), (("nvfp4", "fp8"), "nvfp4+fp8")])
+def test_a_stored_fp8_is_shown_and_needs_a_gpu_that_has_it(formats, shown):
+    stored = USUAL._replace(stored_formats=formats)
+    assert choose(stored)["weight_dtype"] == ("auto", shown)
     with pytest.raises(StartupError, match="compute capability"):
         choose(stored._replace(gpu=True, has_fp8=False))
     with pytest.raises(StartupError, match="FP8 cannot work"):

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.checkpoint.vision import GridVision
+from kvbaton.checkpoint.weight_names import ROOTS
 from kvbaton.errors import StartupError
 
 from ..kernels.dispatch import kernels_for, pair_for
@@ -17,16 +18,6 @@ from ..model_loader.config import count, parse_config
 from ..model_loader.sharded_loader import Loader, module_shards, weight_shards
 from .linear import ExpertLinear, Linear
 from .rotary import mrope_axes, rotations, uses_long_factors
-
-_ROOTS = (
-    "model.",
-    "model.text_model.",
-    "model.language_model.",
-    "language_model.model.",
-    "thinker.model.",
-    "backbone.",
-    "",
-)
 
 
 class BuildContext:
@@ -43,7 +34,7 @@ class BuildContext:
         self.config = self.whole.text_config if checkpoint.nested else self.whole
         self.hidden = self.count("hidden_size")
         # The prefix of the weights' names. A tied embedding would not show it, as it may be stored as the head.
-        self.root = loader.stored(*(f"{each}layers." for each in _ROOTS)).removesuffix("layers.")
+        self.root = loader.stored(*(f"{each}layers." for each in ROOTS)).removesuffix("layers.")
         self._norm_offset = norm_offset
         self._rotations: dict[str, Tensor] = {}
         self._axes: dict[int, Tensor] = {}

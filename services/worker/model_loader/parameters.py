@@ -1,29 +1,38 @@
 """Holds a model's tensors under their checkpoint names, on the device or offloaded to the host."""
 
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from kvbaton.checkpoint.quant_config import UNQUANTIZED, QuantConfig
+from kvbaton.checkpoint.quant_config import QuantConfig
 
 from ..distributed.weight_shard import WeightShard
 from ..kernels import packed
-from ..quantization.registry import linear_method
+from ..quantization.base import LinearMethod
+from ..quantization.formats import WeightFormats
+
+
+class QuantizedWeight(NamedTuple):
+    """A weight that a method holds as several tensors."""
+
+    method: LinearMethod[Any]
+    shape: tuple[int, ...]  # of the whole weight
 
 
 class Parameters:
     """One rank's weights. They are updated and offloaded in place, so views of them stay valid."""
 
     def __init__(
-        self, device: torch.device, dtype: torch.dtype, quant_config: QuantConfig = UNQUANTIZED
+        self, device: torch.device, dtype: torch.dtype, quant_configs: Sequence[QuantConfig] = ()
     ) -> None:
         self.device, self.dtype = device, dtype
-        self.method = linear_method(quant_config, device)
-        self.quantized: dict[str, tuple[int, ...]] = {}  # the whole shapes of the weights that `method` holds
+        self.formats = WeightFormats(quant_configs, device)
+        self.quantized: dict[str, QuantizedWeight] = {}
         self.named: dict[str, Tensor] = {}
         self.shards: dict[str, WeightShard] = {}  # of the tensors that this rank does not hold whole
         self.tied: dict[str, str] = {}  # from an alias to the name of its weight
@@ -48,7 +57,8 @@ class Parameters:
 
     def held_names(self, name: str) -> list[str]:
         """The tensors that hold a quantized weight."""
-        return list(self.method.held_shapes(name, self.quantized[name]))
+        method, shape = self.quantized[name]
+        return list(method.held_shapes(name, shape))
 
     def whole_shape(self, name: str) -> tuple[int, ...] | None:
         """The unsharded shape of a tensor that an update may bring, whichever rank holds it."""
@@ -62,15 +72,19 @@ class Parameters:
     def _held_shape(self, name: str) -> tuple[int, ...] | None:
         if name in self.named:
             return self.shards[name].whole if name in self.shards else tuple(self.named[name].shape)
-        if (weight := self.method.weight_of(name)) and weight in self.unused:
-            return self.method.held_shapes(weight, self.unused[weight]).get(name)
-        return self.quantized.get(name) or self.unused.get(name)
+        if name in self.quantized:
+            return self.quantized[name].shape
+        if (weight := self.formats.weight_of(name)) and weight in self.unused:
+            held = (method.held_shapes(weight, self.unused[weight]) for method in self.formats.methods)
+            return next((shapes[name] for shapes in held if name in shapes), None)
+        return self.unused.get(name)
 
     def local_tensors(self, name: str, whole: Tensor) -> dict[str, Tensor]:
         """What this rank keeps of an update's tensor: nothing, a shard, or a shard of each held tensor."""
         tensors = {name: (whole := self.swapped(name, whole))}
         if name in self.quantized:  # from the model's dtype, as at start-up
-            tensors = self.method.from_update(name, whole if whole.itemsize == 1 else whole.to(self.dtype))
+            whole = whole if whole.itemsize == 1 else whole.to(self.dtype)
+            tensors = self.quantized[name].method.from_update(name, whole)
         return {
             each: self.shards[own].of(tensor) if own in self.shards else tensor
             for each, tensor in tensors.items()

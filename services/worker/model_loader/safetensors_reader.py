@@ -14,7 +14,7 @@ from kvbaton.errors import StartupError
 
 from ..distributed.weight_shard import WeightShard
 from ..quantization.base import check_shape
-from ..quantization.registry import linear_method
+from ..quantization.formats import WeightFormats
 from .transposed import is_transposed
 
 _UPLOAD_BYTES = 64 << 20
@@ -83,18 +83,18 @@ class StoredWeights:
 
     def __init__(self, checkpoint: Checkpoint) -> None:
         self.tensors = SafetensorsFiles(checkpoint)
-        self._format = linear_method(checkpoint.quant_config, torch.device("cpu"))
+        self._formats = WeightFormats(checkpoint.quant_configs, torch.device("cpu"))
 
     def shapes(self) -> dict[str, tuple[int, ...]]:
         return self._shapes.copy()
 
     @cached_property
     def _shapes(self) -> dict[str, tuple[int, ...]]:
-        plain = {name: self.tensors.shape(name) for name in self.tensors if not self._format.weight_of(name)}
-        return plain | self._format.packed_shapes(self.tensors)
+        plain = {name: self.tensors.shape(name) for name in self.tensors if not self._formats.weight_of(name)}
+        return plain | self._formats.packed_shapes(self.tensors)
 
     def fill(self, name: str, target: Tensor, shard: WeightShard | None = None) -> None:
-        stored = self._format.dequantize(name, self.tensors)
+        stored = self._formats.dequantize(name, self.tensors)
         check_shape(name, stored.shape, shard.whole if shard else target.shape)
         target.copy_(_upload(shard.of(stored) if shard else stored, target.device))
 

@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from kvbaton.checkpoint.quant_config import UNQUANTIZED, is_head
+from kvbaton.checkpoint.quant_config import UNQUANTIZED
+from kvbaton.checkpoint.weight_names import is_head
 
 from ..attention.registry import attention_backend
 from ..distributed.collectives import Ranks
@@ -17,8 +18,9 @@ from ..kernels.operands import Matrix
 from ..kvcache.layout import KVLayout
 from ..quantization.base import LinearMethod
 from ..quantization.concatenated import ConcatenatedMethod
+from ..quantization.formats import WeightFormats
 from ..quantization.unquantized import UnquantizedMethod
-from .parameters import Parameters
+from .parameters import Parameters, QuantizedWeight
 from .safetensors_reader import Weights
 
 
@@ -48,7 +50,7 @@ class Loader:
         self.kv_layout = KVLayout(options.page_size, params.dtype, options.kv_dtype)
         self.attention = attention_backend(options.attention, params.device)
         self.unquantized = UnquantizedMethod(UNQUANTIZED, params.device)
-        self._method = params.method
+        self._formats = params.formats
         self._read_from(weights, is_draft=False)
         params.unused = weights.shapes()
 
@@ -56,7 +58,7 @@ class Loader:
         """A draft shares the target's memory and KV layout. It is never quantized, and updates do not reach it."""
         other = copy.copy(self)
         other._read_from(weights, is_draft=True)
-        other._method = self.unquantized
+        other._formats = WeightFormats((), self.params.device)
         return other
 
     def for_own_draft(self, ranks: Ranks) -> "Loader":
@@ -107,41 +109,38 @@ class Loader:
     ) -> tuple[LinearMethod[Any], Any]:
         """Load weights as one, as `LinearMethod.load` does.
 
-        A dense layer whose weights differ in form is loaded in parts. Experts are quantized only if all of them are.
+        A dense layer whose weights differ in form is loaded in parts. Experts are quantized only if all are, alike.
         """
         if experts:
-            return self._load(shards, bias, experts, quantized=all(map(self._is_quantized, shards)))
+            first_method, *others = set(map(self._method_for, shards))
+            return self._load(self.unquantized if others else first_method, shards, bias, experts)
 
-        def form(name: str) -> tuple[bool, Hashable]:
-            return self._is_quantized(name), self._method.stacking_key(name, self.stored_tensors)
+        def form(name: str) -> tuple[LinearMethod[Any], Hashable]:
+            return (method := self._method_for(name)), method.stacking_key(name, self.stored_tensors)
 
         parts, first = [], 0
-        for (quantized, _), names in groupby(shards, form):
+        for (method, _), names in groupby(shards, form):
             own = {name: shards[name] for name in names}
             rows = stacked_shape(own)[0]
-            parts.append(
-                self._load(own, None if bias is None else bias[first : first + rows], 0, quantized=quantized)
-            )
+            parts.append(self._load(method, own, None if bias is None else bias[first : first + rows], 0))
             first += rows
         return parts[0] if len(parts) == 1 else (ConcatenatedMethod(UNQUANTIZED, self.params.device), parts)
 
-    def _is_quantized(self, name: str) -> bool:
-        method, stored = self._method, self.stored_tensors
-        if method.config == UNQUANTIZED:
-            return False
-        if self._quantize_all and not is_head(name):
-            return True
-        return method.is_stored(name, stored) if stored else method.config.covers(name)
+    def _method_for(self, name: str) -> LinearMethod[Any]:
+        formats, stored = self._formats, self.stored_tensors
+        if method := formats.stored_in(name, stored) if stored else formats.configured_for(name):
+            return method
+        rounded = formats.methods and self._quantize_all and not is_head(name)
+        return formats.methods[0] if rounded else self.unquantized
 
     def _load(
-        self, shards: dict[str, WeightShard], bias: Tensor | None, experts: int, *, quantized: bool
+        self, method: LinearMethod[Any], shards: dict[str, WeightShard], bias: Tensor | None, experts: int
     ) -> tuple[LinearMethod[Any], Any]:
-        method = self._method if quantized else self.unquantized
-        if quantized:
+        if quantized := method is not self.unquantized:
             self._read.update(shards)
         if quantized and not self._is_draft:
             for name, shard in shards.items():
-                self.params.quantized[name] = shard.whole
+                self.params.quantized[name] = QuantizedWeight(method, shard.whole)
                 self.params.unused.pop(name, None)
         return method, method.load(self, shards, bias, experts)
 

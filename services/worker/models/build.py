@@ -1,5 +1,6 @@
 """Builds a checkpoint's decoder: from its family's blocks, or else from its `transformers` class."""
 
+from collections.abc import Sequence
 from importlib import import_module
 
 import torch
@@ -7,7 +8,7 @@ import torch
 from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.checkpoint.draft import has_own_draft
 from kvbaton.checkpoint.hf_config import DECODERS
-from kvbaton.checkpoint.quant_config import UNQUANTIZED, QuantConfig
+from kvbaton.checkpoint.quant_config import QuantConfig
 from kvbaton.errors import StartupError
 
 from ..distributed.collectives import Ranks
@@ -44,7 +45,7 @@ def dry_run(
     checkpoint: Checkpoint,
     dtype: torch.dtype,
     options: LoadOptions,
-    quant_config: QuantConfig = UNQUANTIZED,
+    quant_configs: Sequence[QuantConfig] = (),
     ranks: Ranks | None = None,
     whole: KVCacheSpec | None = None,
 ) -> Decoder:
@@ -52,7 +53,7 @@ def dry_run(
 
     Its `ctx.loader.params.nbytes` is the size of the weights, and its `ctx.kv_layout` is what the layers cache.
     """
-    loader = Loader(NoWeights(), Parameters(torch.device("meta"), dtype, quant_config), options, ranks)
+    loader = Loader(NoWeights(), Parameters(torch.device("meta"), dtype, quant_configs), options, ranks)
     with refusals():
         decoder = load_decoder(checkpoint, loader, NoWeights(), whole)
     assert isinstance(decoder, Decoder)

@@ -5,6 +5,8 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from kvbaton.checkpoint.weight_names import head_of
+
 from ..kernels.operands import Batch
 from ..layers.block import Layer
 from ..layers.build_context import BuildContext
@@ -50,7 +52,6 @@ class DeepStack(NamedTuple):
 
 
 _PLAIN = Multipliers()
-_WRAPPED = "language_model.model.", "thinker.model."  # the head is beside these, not at the top
 
 
 class Decoder:
@@ -75,7 +76,7 @@ class Decoder:
         self._kernels, self._ranks, self._multipliers = ctx.kernels, ctx.ranks, multipliers
         self._vocabulary, last = VocabParallelEmbedding(ctx), ctx.ranks.last_stage
         embedding = f"{ctx.root}{embedding}.weight"
-        head = (ctx.root.removesuffix("model.") if ctx.root in _WRAPPED else "") + "lm_head.weight"
+        head = f"{head_of(ctx.root)}.weight"
         tied = ctx.whole.tie_word_embeddings and ctx.loader.tie(head, embedding)
         if ctx.ranks.first_stage or (last and (tied or ctx.checkpoint.draft)):
             self._embedding = self._vocabulary.load(embedding)

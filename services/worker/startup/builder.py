@@ -72,7 +72,7 @@ class DecoderRunner:
         self._dtype = choose_dtype(settings, self.config.stored_dtype, self.device)
         self._plan = plan = LoadPlan(settings, checkpoint, self.device.type, self._dtype, self._ranks)
         self.chunk_tokens, self.tower, whole = plan.chunk_tokens, plan.tower, plan.whole
-        self._params = Parameters(self.device, self._dtype, plan.quant_config)
+        self._params = Parameters(self.device, self._dtype, plan.quant_configs)
         self._grammars = Grammars(checkpoint, self.config.vocabulary, settings.trust_remote_code)
         free = free_bytes(self.device)
         if plan.own:

@@ -98,7 +98,7 @@ def _platform(settings: WorkerSettings, checkpoint: Checkpoint, device: torch.de
         has_triton=not gpu_here or find_spec("triton") is not None,
         has_nixl=find_spec("nixl_cu13") is not None,
         ucx_tls=os.environ.get("UCX_TLS", ""),
-        stored_format=checkpoint.quant_config.method,
+        stored_formats=tuple(each.method for each in checkpoint.quant_configs),
         has_fp8=not gpu_here or torch.cuda.get_device_capability(device) >= (8, 9),
     )
 

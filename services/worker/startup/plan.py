@@ -5,7 +5,7 @@ from functools import partial
 import torch
 
 from kvbaton.checkpoint.checkpoint import Checkpoint
-from kvbaton.checkpoint.quant_config import UNQUANTIZED, QuantConfig
+from kvbaton.checkpoint.quant_config import QuantConfig
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import StartupError
 
@@ -17,7 +17,7 @@ from ..models.build import dry_run
 from ..models.decoder import Decoder
 from ..multimodal.registry import check_tower, tower_spec
 from ..protocol.tower import TowerSpec
-from ..quantization.registry import linear_method
+from ..quantization.formats import WeightFormats
 
 
 class LoadPlan:
@@ -39,9 +39,9 @@ class LoadPlan:
                 f"--layerwise-tokens {settings.layerwise_tokens} would never pause a step of at most "
                 f"{self.chunk_tokens} tokens; lower it, or raise --chunk-tokens"
             )
-        self.dtype, self.quant_config = dtype, checkpoint.quant_config
-        if self.quant_config == UNQUANTIZED and settings.weight_dtype != "auto":
-            self.quant_config = QuantConfig(settings.weight_dtype)
+        self.dtype, self.quant_configs = dtype, checkpoint.quant_configs
+        if not self.quant_configs and settings.weight_dtype != "auto":
+            self.quant_configs = [QuantConfig(settings.weight_dtype)]
         self.options = LoadOptions(
             settings.page_size,
             FP8 if settings.kv_dtype == "fp8" else None,
@@ -54,7 +54,7 @@ class LoadPlan:
         self.tower: TowerSpec | None = None
         if not checkpoint.native:
             return
-        build = partial(dry_run, checkpoint, dtype, self.options, self.quant_config)
+        build = partial(dry_run, checkpoint, dtype, self.options, self.quant_configs)
         self.whole = self.own = build()
         self.whole.ctx.ranks.check(ranks.sizes)
         if tower := check_tower(checkpoint, self.whole.ctx.loader):
@@ -66,6 +66,5 @@ class LoadPlan:
     @property
     def held_as(self) -> str:
         """The weights' format, for messages."""
-        if self.quant_config == UNQUANTIZED:
-            return str(self.dtype).removeprefix("torch.")
-        return linear_method(self.quant_config, torch.device("meta")).label
+        label = WeightFormats(self.quant_configs, torch.device("meta")).label
+        return label or str(self.dtype).removeprefix("torch.")

@@ -6,7 +6,6 @@ import socket
 from collections.abc import Iterator
 from contextlib import nullcontext
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -16,7 +15,7 @@ from xxhash import xxh3_128
 
 from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.checkpoint.hf_config import read_model_config
-from kvbaton.checkpoint.quant_config import read_quant_config
+from kvbaton.checkpoint.quant_config import read_quant_configs
 from kvbaton.checkpoint.weight_files import weight_files
 from kvbaton.errors import StartupError
 from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors
@@ -28,8 +27,7 @@ from ..model_loader.config import network
 from ..model_loader.parameters import Parameters
 from ..model_loader.transposed import is_transposed
 from ..protocol.refusals import aborted, invalid
-from ..quantization.base import LinearMethod
-from ..quantization.registry import linear_method
+from ..quantization.formats import WeightFormats
 from .staging import StagedWeights, check_all, check_tensor, local_shards, stage
 
 _CONNECT_SECONDS = 5.0
@@ -52,8 +50,8 @@ def from_folder(params: Parameters, served: Checkpoint, override: str | None, fo
         _fill_in_ties(params, tensors)
         held = {each for name in params.quantized for each in params.held_names(name)}
         names = [*params.quantized, *(name for name in params.named if name not in held)]
-        stored_format = linear_method(read_quant_config(config), torch.device("cpu"))
-        if missing := sorted(set(names) - {*tensors, *map(stored_format.weight_of, tensors)}):
+        formats = WeightFormats(read_quant_configs(config), torch.device("cpu"))
+        if missing := sorted(set(names) - {*tensors, *map(formats.weight_of, tensors)}):
             hint = (
                 ""
                 if served.native
@@ -62,7 +60,7 @@ def from_folder(params: Parameters, served: Checkpoint, override: str | None, fo
             raise StartupError(f"the weights in {folder} lack {missing[0]}{hint}")
         # So that `stage` refuses a head of its own for a model that has none.
         names += [alias for alias, name in params.tied.items() if name in params.named and alias in tensors]
-        updates = _as_update(params, names, tensors, stored_format)
+        updates = _as_update(params, names, tensors, formats)
         tensors = {name: params.swapped(name, tensor) for name, tensor in updates}
     except KeyError as error:  # one of a quantized weight's tensors
         raise invalid(f"the weights in {folder} lack {error.args[0]}", "folder") from None
@@ -83,17 +81,16 @@ def _fill_in_ties(params: Parameters, tensors: dict[str, torch.Tensor]) -> None:
 
 
 def _as_update(
-    params: Parameters, names: list[str], stored: dict[str, torch.Tensor], stored_format: LinearMethod[Any]
+    params: Parameters, names: list[str], stored: dict[str, torch.Tensor], formats: WeightFormats
 ) -> Iterator[tuple[str, torch.Tensor]]:
     """A quantized weight stays as it is if the model holds it in the same format. Otherwise it is dequantized."""
-    alike = params.method.held_form == stored_format.held_form
     for name in names:
-        if not stored_format.is_stored(name, stored):
-            yield name, stored_format.dequantize(name, stored)
-        elif alike and name in params.quantized:
-            yield from stored_format.from_checkpoint(name, stored).items()
+        if not (method := formats.stored_in(name, stored)):
+            yield name, formats.dequantize(name, stored)
+        elif name in params.quantized and params.quantized[name].method.held_form == method.held_form:
+            yield from method.from_checkpoint(name, stored).items()
         else:
-            yield name, stored_format.dequantize(name, stored).to(params.dtype)
+            yield name, method.dequantize(name, stored).to(params.dtype)
 
 
 def _read_whole(paths: list[Path]) -> tuple[dict[str, torch.Tensor], str]:

@@ -42,7 +42,7 @@ class StagedWeights:
 def check_tensor(params: Parameters, name: str, dtype: str, shape: Iterable[int]) -> None:
     if (expected := params.whole_shape(name)) is None:
         hint = (
-            "; a checkpoint's own scales come only with its folder" if params.method.weight_of(name) else ""
+            "; a checkpoint's own scales come only with its folder" if params.formats.weight_of(name) else ""
         )
         raise invalid(f"the model has no weight {name!r}{hint}", "tensors")
     if dtype not in DTYPES:
@@ -89,7 +89,7 @@ def local_shards(
     for name, whole in tensors.items():
         own = params.local_tensors(name, whole)
         if twice := [each for each in own if each in held]:
-            raise invalid(f"weight {min(twice)} goes with {params.method.label} values only", "tensors")
+            raise invalid(f"weight {min(twice)} goes with quantized values only", "tensors")
         held |= own
     return held
 
@@ -100,13 +100,13 @@ def stage(params: Parameters, tensors: dict[str, Tensor], identity: str = "") ->
     for alias, name in params.tied.items():
         if alias in tensors and not same_values(used.setdefault(name, tensors[alias]), tensors[alias]):
             raise invalid(f"{alias} is tied to {name} in this model, and the two differ", "tensors")
-    for names in map(params.held_names, params.quantized):
+    for weight, (method, _) in params.quantized.items():
+        names = params.held_names(weight)
         if len({name in used for name in names}) > 1:
-            raise invalid(
-                f"{params.method.label} values of {' and '.join(names)} must come together", "tensors"
-            )
-    if reason := params.method.check_update(used):
-        raise invalid(reason, "tensors")
+            raise invalid(f"{method.label} values of {' and '.join(names)} must come together", "tensors")
+    for method in params.formats.methods:
+        if reason := method.check_update(used):
+            raise invalid(reason, "tensors")
     return StagedWeights(used, len(used) == len(params.named), identity)
 
 

@@ -10,7 +10,7 @@ from transformers import AutoModelForCausalLM, FineGrainedFP8Config
 
 from benchmarks.fp8_quality import emulate
 from kvbaton import trainer
-from kvbaton.checkpoint.quant_config import read_quant_config
+from kvbaton.checkpoint.quant_config import read_quant_configs
 from kvbaton.cluster.desired_state import MEMORY_TAGS
 from kvbaton.config.parallel import ParallelSizes
 from kvbaton.errors import RequestError, StartupError
@@ -203,7 +203,7 @@ def test_updates_are_quantized_or_taken_as_they_are(tmp_path):
     [
         ({DOWN: torch.zeros(64, 112).to(torch.float8_e4m3fn)}, "must come together"),
         ({f"{DOWN}_scale": torch.ones(64, 1)}, "must come together"),
-        ({DOWN: torch.zeros(64, 112), f"{DOWN}_scale": torch.ones(64, 1)}, "with FP8 values only"),
+        ({DOWN: torch.zeros(64, 112), f"{DOWN}_scale": torch.ones(64, 1)}, "with quantized values only"),
         ({f"{DOWN}_scale_inv": torch.ones(1, 1)}, "has no weight"),
         ({"model.norm.weight": torch.zeros(64).to(torch.float8_e4m3fn)}, "is not quantized"),
     ],
@@ -228,7 +228,7 @@ def test_an_update_that_parts_values_from_scales_is_refused(tmp_path, tensors, m
 )
 def test_other_quantizations_are_refused_by_name(config, message):
     with pytest.raises(StartupError, match=message):
-        read_quant_config({"quantization_config": config})
+        read_quant_configs({"quantization_config": config})
 
 
 def test_a_checkpoint_that_contradicts_its_config_is_refused(tmp_path):

@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors import safe_open
 
-from kvbaton.checkpoint.quant_config import QuantConfig, read_quant_config, with_side_files
+from kvbaton.checkpoint.quant_config import QuantConfig, read_quant_configs, with_side_files
 from kvbaton.errors import StartupError
 from kvbaton.worker.quantization.layouts import LAYOUTS
 from kvbaton.worker.quantization.registry import linear_method
@@ -20,7 +20,8 @@ TWO_KINDS = {size: compressed(size)["config_groups"]["group_0"] for size in (32,
 
 
 def read(config):
-    return read_quant_config({"quantization_config": config})
+    (found,) = read_quant_configs({"quantization_config": config})
+    return found
 
 
 def sample(name, **changes):
@@ -136,9 +137,9 @@ def test_a_config_tells_which_modules_are_quantized(config, covered):
 )
 def test_a_file_beside_the_config_counts_if_that_says_nothing(tmp_path, file, fields, layout):
     (tmp_path / file).write_text(json.dumps(fields))
-    assert read_quant_config(with_side_files({}, tmp_path)).layout == layout
+    assert [each.layout for each in read_quant_configs(with_side_files({}, tmp_path))] == layout.split()
     nested = {"text_config": {"quantization_config": compressed(32)}}
-    assert read_quant_config(with_side_files(nested, tmp_path)).layout == "compressed-int4"
+    assert read_quant_configs(with_side_files(nested, tmp_path))[0].layout == "compressed-int4"
 
 
 @pytest.mark.parametrize(
