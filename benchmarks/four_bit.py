@@ -72,9 +72,8 @@ def time_all_steps(runner: DecoderRunner) -> dict[str, float]:
     times = {}
     for rows in ROWS:
         step = repeatable_step(runner, rows, CONTEXT, 1, GREEDY)
-        step.tokens[:] = random.choices(
-            range(runner.config.vocabulary), k=rows
-        )  # so that they choose many experts
+        # Different tokens choose many experts.
+        step.tokens[:] = random.choices(range(runner.config.vocabulary), k=rows)
         times[f"decode {rows}"] = median(time_steps(runner, step, 20, 2)[0] for _ in range(3))
     for tokens in PROMPTS:
         step = repeatable_step(runner, 1, 0, tokens, GREEDY)

@@ -42,9 +42,8 @@ def load_tiktoken(folder: Path) -> Any:
     lines = map(bytes.split, (folder / NAME).read_bytes().splitlines())
     ranks = {b64decode(token, validate=True): int(rank) for token, rank in filter(None, lines)}
     converter = TikTokenConverter(pattern="|".join(_PIECES))
-    converter.load_tiktoken_bpe = lambda _: (
-        ranks
-    )  # its own needs the tiktoken package, and keeps a stale cache
+    # Its own reader needs the tiktoken package, and keeps a stale cache.
+    converter.load_tiktoken_bpe = lambda _: ranks
     backend, config = converter.converted(), read_optional(folder / "tokenizer_config.json")
     for token in range(len(ranks), len(ranks) + _RESERVED):
         fields = config.get("added_tokens_decoder", {}).get(str(token), {})

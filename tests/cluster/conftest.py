@@ -64,9 +64,8 @@ def cluster(images, request):
         cluster = LocalCluster()
         request.addfinalizer(cluster.stop)  # which fails if any process is left
         cluster.start(images.values())
-    cluster.kubectl(
-        "create", "namespace", cluster.namespace
-    )  # fails if it exists, and then it is not ours to delete
+    # This fails if it exists, and then it is not ours to delete.
+    cluster.kubectl("create", "namespace", cluster.namespace)
     yield cluster
     if CONTEXT:
         cluster.kubectl("delete", "namespace", cluster.namespace)

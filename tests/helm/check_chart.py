@@ -57,9 +57,8 @@ def test_the_default_is_split_with_three_hpas():
     assert not CUSTOM & {kind for kind, _ in rendered}
     used = set()
     for name in names(rendered, "HorizontalPodAutoscaler"):
-        assert (
-            "replicas" not in rendered["Deployment", name]["spec"]
-        )  # or an upgrade would undo the HPA's work
+        # With replicas, an upgrade would undo the HPA's work.
+        assert "replicas" not in rendered["Deployment", name]["spec"]
         metrics = rendered["HorizontalPodAutoscaler", name]["spec"]["metrics"]
         used |= {each["external"]["metric"]["name"] for each in metrics}
     assert used == set(SIGNALS)

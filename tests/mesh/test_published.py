@@ -42,9 +42,8 @@ async def test_logprobs_match_cold_and_on_a_prefix_hit(real, test_data, tmp_path
     fields.pop("torch_dtype", None)
     model = random_model(AutoModelForCausalLM, fields.pop("model_type"), **fields)
     for weight, gains in model.named_parameters():
-        if (
-            "gemma-4" in name.lower() and "k_norm" in weight
-        ):  # it has no other scale on its scores, which would be chaotic
+        # Gemma 4 has no other scale on its scores, which would be chaotic.
+        if "gemma-4" in name.lower() and "k_norm" in weight:
             gains.data /= len(gains) ** 0.5
     model.save_pretrained(tmp_path)
     if text is not config:

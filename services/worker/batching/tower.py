@@ -23,9 +23,7 @@ class TowerScheduler:
     ) -> None:
         """`step_tokens` caps a step's budget. Without `keep`, no prompt reuses features."""
         self.spec, self._admitted, self._step_tokens, self._keep = spec, admitted, step_tokens, keep
-        self._cached: OrderedDict[bytes, int] = (
-            OrderedDict()
-        )  # tokens by digest, the least recently used first
+        self._cached = OrderedDict[bytes, int]()  # tokens by digest, the least recently used first
         self._sliced: bytes | None = None  # it has its room in the cache, but no features yet
         self._done = 0.0  # of that image's work
         self._step, self._budget, self._left = SchedulerOutput(), 0.0, 0.0

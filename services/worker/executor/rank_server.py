@@ -21,11 +21,8 @@ from .rank_worker import RankWorker
 
 log = logging.getLogger(__name__)
 _INLINE = RankWorker.ping, RankWorker.drop
-_BETWEEN_STEPS = (
-    RankWorker.load,
-    RankWorker.apply,
-    RankWorker.set_released,
-)  # on the thread that launches them
+# These run on the thread that launches steps.
+_BETWEEN_STEPS = RankWorker.load, RankWorker.apply, RankWorker.set_released
 _QUOTE_REQUESTS = RankWorker.compile_grammar, RankWorker.make_processor  # so their errors are not logged
 
 

@@ -48,10 +48,8 @@ CONFIGS: dict[tuple[bool, str], dict[int, Config]] = {
         ANY: TmaConfig(128, 256, 128, 8, 3),
     },
 }
-_FALLBACK_MATVEC, _FALLBACK_MATMUL = (
-    MatvecConfig(4, 1024, 4),
-    MatmulConfig(32, 64, 64, 4, 3),
-)  # fit any GPU and dtype
+# These fit any GPU and dtype.
+_FALLBACK_MATVEC, _FALLBACK_MATMUL = MatvecConfig(4, 1024, 4), MatmulConfig(32, 64, 64, 4, 3)
 _WITHOUT_TMA = MatmulConfig(128, 128, 128, 8, 4)  # for FP8
 
 

@@ -157,9 +157,8 @@ class TransformersDecoder:
                 f"{len(calls)} of its {config.num_hidden_layers} layers use the attention interface",
             )
         kinds = getattr(config, "layer_types", None)
-        declared = (
-            "sliding_window" in inspect.signature(type(config)).parameters
-        )  # or the class takes no notice
+        # A class takes no notice of a window that its config does not declare.
+        declared = "sliding_window" in inspect.signature(type(config)).parameters
         window = config.sliding_window if declared and getattr(config, "use_sliding_window", True) else None
         for index, (key, value, options) in enumerate(calls):
             problems = [problem for name, problem in _UNSUPPORTED.items() if options.get(name) is not None]

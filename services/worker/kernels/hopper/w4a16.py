@@ -17,10 +17,8 @@ from .matmul import epilogue_arguments
 from .nvrtc import SHARED_BYTES, TYPES, CudaKernel, KernelSpec, tensor_map
 
 _MATVEC_ARGUMENTS, _MATMUL_ARGUMENTS = struct.Struct("6P5ifP2fP4i"), struct.Struct("6P5if2P4i24x128s")
-_ALL_SHARED_BYTES, _RESERVED_BYTES = (
-    228 << 10,
-    1024,
-)  # of a multiprocessor, and what each block takes beside its own
+_ALL_SHARED_BYTES = 228 << 10  # of a multiprocessor
+_RESERVED_BYTES = 1024  # what each block takes beside its own
 _MATVEC_TOKENS, _MATVEC_PAIRS = 4, 16  # the most that it is the faster kernel for
 _MATVEC_TILES = 16  # the most for a block
 _MOST_STAGES, _MOST_SPLITS = 32, 4
