@@ -35,7 +35,7 @@ class QuantConfig(NamedTuple):
     @cache  # noqa: B019  # a list of excluded modules can be long, and each dry run asks about every weight
     def covers(self, weight: str) -> bool:
         """Whether the config says that a linear layer's weight is quantized."""
-        module = re.sub(r"experts\.(?:gate_)?(\w+_proj)$", r"experts.0.\1", weight.removesuffix(".weight"))
+        module = re.sub(r"\bexperts\.(?:gate_)?(\w+_proj)$", r"experts.0.\1", weight.removesuffix(".weight"))
         targeted, excluded = (
             any(re.match(each, name) for name in spellings(module)) for each in (self.targets, self.excluded)
         )

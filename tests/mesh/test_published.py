@@ -8,8 +8,9 @@ from transformers import AutoModelForCausalLM
 
 from tests.mesh.test_families import ask, check
 from tests.tiny_models import random_model, save_tiny_model
-from tests.worker.models.test_families import MODELS
+from tests.worker.models.test_families import MODELS, save_gpt_oss_in_mxfp4
 from tests.worker.models.test_published import shrunk
+from tests.worker.quantization import test_mixed
 from tests.worker.runner.driving import random_tokens
 
 # What the config of `transformers` must be told, because it would not compute what the publisher's code does.
@@ -57,6 +58,15 @@ async def test_logprobs_match_cold_and_on_a_prefix_hit(real, test_data, tmp_path
 async def test_families_whose_published_configs_are_not_at_hand(real, tmp_path, name):
     family, config = MODELS[name]
     await check_cold_and_on_a_hit(real, tmp_path, save_tiny_model(tmp_path, family, **config))
+
+
+async def test_gpt_oss_with_its_experts_in_mxfp4(real, tmp_path):
+    await check_cold_and_on_a_hit(real, tmp_path, save_gpt_oss_in_mxfp4(tmp_path))
+
+
+async def test_a_mix_of_nvfp4_and_fp8(real, tmp_path):
+    await check_cold_and_on_a_hit(real, *test_mixed.published(tmp_path, test_mixed.NEMOTRON))
+    assert {each.effective["weight_dtype"] for each in (await real.client.status()).workers} == {"nvfp4+fp8"}
 
 
 async def check_cold_and_on_a_hit(real, folder, model):

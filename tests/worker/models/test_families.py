@@ -223,11 +223,10 @@ def test_graphs_match_transformers(tmp_path, name):
     check_logits(open_runner(tmp_path, shapes, device="cuda", dtype="float32"), model, tolerance=1e-3)
 
 
-@pytest.mark.parametrize("device", DEVICES)
-def test_gpt_oss_keeps_its_published_mxfp4_experts(tmp_path, device):
-    """The oracle has what `transformers` makes of the same bytes."""
-    model = save_tiny_model(tmp_path, "gpt_oss", **GPT_OSS | {"intermediate_size": 64})
-    path = tmp_path / "model.safetensors"
+def save_gpt_oss_in_mxfp4(folder):
+    """The model that it returns has what `transformers` makes of the same bytes."""
+    model = save_tiny_model(folder, "gpt_oss", **GPT_OSS | {"intermediate_size": 64})
+    path = folder / "model.safetensors"
     tensors = {name: each.clone() for name, each in load_file(path).items()}
     random = torch.Generator().manual_seed(0)
     for name in [name for name in tensors if name.endswith("_proj")]:
@@ -238,8 +237,14 @@ def test_gpt_oss_keeps_its_published_mxfp4_experts(tmp_path, device):
         model.get_parameter(name).data = convert_moe_packed_tensors(blocks, scales, dtype=torch.float32)
     save_file(tensors, path)
     published = {"quantization_config": {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}}
-    config = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | published))
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | published))
+    return model
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_gpt_oss_keeps_its_published_mxfp4_experts(tmp_path, device):
+    model = save_gpt_oss_in_mxfp4(tmp_path)
     runner = open_runner(tmp_path, device=device, dtype="float32")
     runner.controls.apply(runner.controls.stage_folder(tmp_path))
     assert len(runner._params.quantized) == 4

@@ -80,6 +80,15 @@ def test_other_spellings_of_a_scale_for_each_tensor_match(tmp_path, tool):
     assert len(held_in_fp8(runner)) == 14
 
 
+def test_modelopt_stores_the_scales_of_channels_as_a_vector(tmp_path):
+    folder, model = published(tmp_path, "channels")
+    tensors = {name: each.squeeze().clone() for name, each in load_file(folder / "model.safetensors").items()}
+    save_file(tensors, folder / "model.safetensors")
+    override = json.dumps({"quantization_config": {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"}})
+    assert_computes(runner := open_runner(folder, config_override=override), model)
+    assert len(held_in_fp8(runner)) == 14
+
+
 def test_block_scales_mean_what_transformers_takes_them_to(tmp_path):
     sizes = {"hidden_size": 96, "intermediate_size": 192, "head_dim": 24}
     folder, _ = published(tmp_path, "blocks", lambda at: save_tiny_model(at, "qwen3", **sizes))

@@ -127,6 +127,20 @@ def test_a_config_tells_which_modules_are_quantized(config, covered):
 
 
 @pytest.mark.parametrize(
+    ("listed", "weight"),
+    [
+        ("backbone.layers.1.mixer.in_proj", "model.layers.1.mixer.in_proj.weight"),
+        ("language_model.lm_head", "lm_head.weight"),
+        ("model.layers.1.mlp.shared_experts.up_proj", "model.layers.1.mlp.shared_experts.up_proj.weight"),
+    ],
+)
+def test_a_module_is_found_under_the_checkpoints_name_for_it(listed, weight):
+    assert not read({"quant_algo": "NVFP4", "ignore": [listed]}).covers(weight)
+    mixed = read({"quant_algo": "MIXED_PRECISION", "quantized_layers": {listed: {"quant_algo": "FP8"}}})
+    assert [name for name in [weight, MODULES["q"]] if mixed.covers(name)] == [weight]
+
+
+@pytest.mark.parametrize(
     ("file", "fields", "layout"),
     [
         ("hf_quant_config.json", {"quantization": {"quant_algo": "NVFP4"}}, "modelopt"),
