@@ -1,4 +1,4 @@
-"""Rewrites a checkpoint as NVIDIA publishes Qwen3.6 and Nemotron 3.5: the MLPs and the head in NVFP4, the rest in FP8."""
+"""Rewrites a checkpoint as NVIDIA publishes Qwen3.6: the MLPs and the head in NVFP4, and the rest in FP8."""
 
 import json
 import re
