@@ -97,9 +97,8 @@ class Dispatcher:
             self._giving_up = asyncio.get_running_loop().call_later(self._grace, self._on_fleet, Fleet())
         elif fleet.workers >= self._min_workers or fleet.resting:
             self._min_workers = 0
-            if (
-                fleet.stand_in
-            ):  # while part of the fleet is down, a request of the usual length is not a client error
+            # While part of the fleet is down, a request of the usual length is not a client error.
+            if fleet.stand_in:
                 fleet.max_length = max(fleet.max_length, self._usual_length)
             self._usual_length = fleet.max_length or self._usual_length
             self.fleet = fleet

@@ -70,9 +70,8 @@ class Encode(NamedTuple):
 class TowerStep(NamedTuple):
     """The tower's part in a step."""
 
-    kept: frozenset[
-        bytes
-    ]  # by digest, the images whose features the runner may hold; it first drops all others
+    # By digest, the images whose features the runner may hold. It first drops all others.
+    kept: frozenset[bytes]
     encodes: tuple[Encode, ...]
 
 

@@ -19,9 +19,8 @@ from .logits_processors import logits_processors
 from .output import SamplerOutput
 from .thinking_budget import Decode
 
-Processed = Sequence[
-    tuple[int, SequenceView]
-]  # the rows of a step that use a processor, with their sequences
+# The rows of a step that use a processor, with their sequences.
+Processed = Sequence[tuple[int, SequenceView]]
 
 
 class LogitsPipeline:

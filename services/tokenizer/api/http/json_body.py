@@ -58,9 +58,8 @@ def parse(body: bytes) -> dict[str, Any]:
         raise _bad_body(_TOO_DEEP) from None
     if not isinstance(fields, dict):
         raise _bad_body("must be a JSON object")
-    if (
-        body.count(b"[") + body.count(b"{") <= limits.JSON_DEPTH
-    ):  # too few to be too deep; skips walking token ids
+    # So few brackets cannot nest too deeply, which saves walking a list of token ids.
+    if body.count(b"[") + body.count(b"{") <= limits.JSON_DEPTH:
         return fields
     for name, value in fields.items():
         level = [value]

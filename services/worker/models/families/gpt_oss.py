@@ -47,9 +47,8 @@ class _Experts(MoE):
 
 def load(checkpoint: Checkpoint, loader: Loader) -> Decoder:
     ctx, layers = BuildContext(checkpoint, loader), []
-    for index in range(
-        ctx.count("num_hidden_layers")
-    ):  # also the other stages', whose shapes an update checks
+    # The other stages' layers count too, since an update checks their shapes.
+    for index in range(ctx.count("num_hidden_layers")):
         loader.params.transposed |= {
             f"{ctx.root}layers.{index}.mlp.experts.{each}_proj" for each in ("gate_up", "down")
         }
