@@ -208,10 +208,14 @@ def _compressed(given: dict[str, Any]) -> list[QuantConfig]:
     def pattern(name: str) -> str:
         return "" if name == "Linear" else name[3:] if name.startswith("re:") else f"{re.escape(name)}$"
 
-    found = []
+    def vagueness(name: str) -> int:
+        """Where groups overlap, a module's name wins over a pattern, and a pattern over its class."""
+        return 2 if name == "Linear" else int(name.startswith("re:"))
+
+    found, everyone = [], [name for names in targets.values() for name in names]
     for kind, names in targets.items():
-        # A group that names a module wins over one that names its class.
-        taken = [name for other in targets if other != kind and "Linear" in names for name in targets[other]]
+        own = min(map(vagueness, names), default=0)
+        taken = [name for name in everyone if vagueness(name) < own]
         excluded = _any_of(map(pattern, [*(given.get("ignore") or ()), *taken]))
         found.append(kind._replace(targets=_any_of(map(pattern, names)), excluded=excluded, head=True))
     return found
@@ -253,22 +257,28 @@ def _modelopt(given: dict[str, Any]) -> list[QuantConfig]:
     if given["quant_algo"] != "MIXED_PRECISION":
         names = given.get("exclude_modules") or given.get("ignore") or ()
         excluded = rf"(.*\.)?({_any_of(map(fnmatch.translate, names))})"
-        return [_modelopt_format(given["quant_algo"])._replace(excluded=excluded, head=True)]
+        return [_modelopt_format(given, "the model")._replace(excluded=excluded, head=True)]
+    if not given.get("quantized_layers"):
+        raise StartupError(
+            "the model is quantized to MIXED_PRECISION, and its config has no quantized_layers"
+        )
     targets: dict[QuantConfig, set[str]] = {}
     for module, own in given["quantized_layers"].items():
         # A layer's experts are held in one format, and one pattern for each would make thousands.
         pattern = re.sub(r"(?<=experts\\\.)\d+", r"\\d+", re.escape(module))
-        targets.setdefault(_modelopt_format(own["quant_algo"]), set()).add(rf"{pattern}(\.|$)")
+        targets.setdefault(_modelopt_format(own, f"the model's {module}"), set()).add(rf"{pattern}(\.|$)")
     return [kind._replace(targets=_any_of(sorted(each)), head=True) for kind, each in targets.items()]
 
 
-def _modelopt_format(algorithm: str) -> QuantConfig:
-    if algorithm not in _MODELOPT_FORMATS:
+def _modelopt_format(given: dict[str, Any], what: str) -> QuantConfig:
+    if not (found := _MODELOPT_FORMATS.get(given["quant_algo"])):
         raise StartupError(
-            f"the model is quantized to {algorithm} by modelopt, which is not supported; "
-            f"supported: {', '.join(_MODELOPT_FORMATS)}"
+            f"{what} is quantized to {given['quant_algo']} by modelopt, which is not supported; "
+            f"supported: {', '.join(_MODELOPT_FORMATS)}, and MIXED_PRECISION of those"
         )
-    return _MODELOPT_FORMATS[algorithm]
+    if found.group_size and given.get("group_size") not in (None, found.group_size):
+        raise StartupError(f"{what} is in NVFP4 with groups of {given['group_size']}; supported: 16")
+    return found
 
 
 def _mxfp4(given: dict[str, Any]) -> list[QuantConfig]:

@@ -12,6 +12,8 @@ from kvbaton.checkpoint.quant_config import read_quant_configs
 from kvbaton.config.parallel import ParallelSizes
 from kvbaton.errors import RequestError, StartupError
 from kvbaton.worker.kernels.operands import BatchShape
+from tests import tiny_fp8
+from tests.tiny_four_bit import compressed
 from tests.tiny_hybrids import save_tiny
 from tests.tiny_mixed import save_mixed
 from tests.worker.distributed.together import Together
@@ -73,9 +75,31 @@ def test_a_mix_in_graphs_stays_near_the_model(tmp_path):
     check_logits(open_runner(folder, shapes, device="cuda"), model, tolerance=0.5)
 
 
-def test_a_mix_with_an_unsupported_format_is_refused_by_its_name():
-    layers = {"lm_head": {"quant_algo": "NVFP4"}, "model.layers.0.mlp.up_proj": {"quant_algo": "MXFP8"}}
-    with pytest.raises(StartupError, match="to MXFP8 by modelopt"):
-        read_quant_configs(
-            {"quantization_config": {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}}
-        )
+@pytest.mark.parametrize(
+    ("layers", "message"),
+    [
+        ({"lm_head": {"quant_algo": "NVFP4"}, "up_proj": {"quant_algo": "MXFP8"}}, "up_proj .* to MXFP8 by"),
+        ({"up_proj": {"quant_algo": "NVFP4", "group_size": 32}}, "up_proj .* groups of 32"),
+        ({}, "no quantized_layers"),
+    ],
+)
+def test_other_mixes_are_refused_by_name(layers, message):
+    config = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    with pytest.raises(StartupError, match=message):
+        read_quant_configs({"quantization_config": config})
+
+
+@pytest.mark.parametrize(
+    ("in_fp8", "in_int4"),
+    [("re:.*q_proj", "Linear"), (QUERY.removesuffix(".weight"), "re:.*proj"), ("Linear", "re:.*down_proj")],
+)
+def test_of_two_groups_the_one_that_names_a_module_more_closely_has_it(in_fp8, in_int4):
+    groups = {
+        "fp8": tiny_fp8.compressed("channel")["config_groups"]["group_0"] | {"targets": [in_fp8]},
+        "int4": compressed(32)["config_groups"]["group_0"] | {"targets": [in_int4]},
+    }
+    found = read_quant_configs({"quantization_config": compressed(32) | {"config_groups": groups}})
+    assert [[each.method for each in found if each.covers(name)] for name in (QUERY, DOWN)] == [
+        ["fp8"],
+        ["int4"],
+    ]
