@@ -42,12 +42,12 @@ def ask(prompt, max_tokens):
 
 
 @torch.no_grad()
-def check(model, prompt, answer):
+def check(model, prompt, answer, tolerance=1e-3):
     expected = (
         model(torch.tensor([[*prompt, *answer.token_ids[:-1]]])).logits[0, len(prompt) - 1 :].log_softmax(-1)
     )
     got = [[each.logprob for each in position.chosen] for position in answer.logprobs]
-    np.testing.assert_allclose(got, expected[:, SCORED], atol=1e-3)
+    np.testing.assert_allclose(got, expected[:, SCORED], atol=tolerance)
 
 
 @pytest.mark.parametrize("family", FAMILIES)

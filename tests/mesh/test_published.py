@@ -6,11 +6,12 @@ import pytest
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForCausalLM
 
+from benchmarks.fp8_quality import emulate
 from tests.mesh.test_families import ask, check
 from tests.tiny_models import random_model, save_tiny_model
 from tests.worker.models.test_families import MODELS, save_gpt_oss_in_mxfp4
 from tests.worker.models.test_published import shrunk
-from tests.worker.quantization import test_mixed
+from tests.worker.quantization import test_fp8, test_mixed
 from tests.worker.runner.driving import random_tokens
 
 # What the config of `transformers` must be told, because it would not compute what the publisher's code does.
@@ -69,10 +70,15 @@ async def test_a_mix_of_nvfp4_and_fp8(real, tmp_path):
     assert {each.effective["weight_dtype"] for each in (await real.client.status()).workers} == {"nvfp4+fp8"}
 
 
-async def check_cold_and_on_a_hit(real, folder, model):
-    await real.serve(folder, "p1", "d1", api_server={"skip_tokenizer": True}, context_length=256)
+async def test_an_fp8_kv_cache_with_stored_scales(real, tmp_path):
+    model, _ = test_fp8.save_with_kv_scales(tmp_path)
+    await check_cold_and_on_a_hit(real, tmp_path, emulate(model, "kv"), tolerance=0.02, kv_dtype="fp8")
+
+
+async def check_cold_and_on_a_hit(real, folder, model, tolerance=1e-3, **flags):
+    await real.serve(folder, "p1", "d1", api_server={"skip_tokenizer": True}, context_length=256, **flags)
     for prompt, cached in ((random_tokens(90), 0), (random_tokens(100), 80)):
         (answer,) = await real.client.generate_batch([ask(prompt, 4)])
         assert answer.cached_tokens == cached
-        check(model, prompt, answer)
+        check(model, prompt, answer, tolerance)
     assert real.workers["d1"].report().load.pages_received

@@ -34,9 +34,8 @@ _NOUNS = {"image": ("an image", "images"), "audio": ("audio", "clips")}
 class ChatMedia:
     """One image or clip of a chat. Its placeholder and its cost are known before `load` makes its inputs."""
 
-    text: (
-        str  # replaces what the chat template wrote for it, and has the placeholder token once for each input
-    )
+    # Replaces what the chat template wrote for it, and has the placeholder token once for each input.
+    text: str
     lengths: list[int]  # of its inputs, in tokens
     bulk_bytes: int  # of their data
     make: Callable[[], list[MultimodalInput]]  # without their starts

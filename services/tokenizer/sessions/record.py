@@ -7,6 +7,7 @@ from typing import Any
 import grpc
 import msgspec
 
+from ..protocol.request import MEDIA_PARTS
 from .turns import FORMAT, Tree, refusal
 
 TREE = "tree"
@@ -19,7 +20,7 @@ class _Header(msgspec.Struct):
 class _Addition(msgspec.Struct, array_like=True):
     # JSON, since a tool call's arguments may hold numbers that MessagePack cannot.
     messages: str
-    images: list[bytes]  # the messages have an index into this in each one's place
+    images: list[bytes]  # and audio clips; the messages have an index into this in each one's place
     tokens: list[int]
 
 
@@ -54,7 +55,7 @@ def decode_history(additions: Iterable[bytes]) -> tuple[list[dict[str, Any]], li
         for message in json.loads(addition.messages):
             messages.append(message)
             for part in message["content"] if isinstance(message.get("content"), list) else ():
-                for kind in ("image", "audio"):
+                for kind in MEDIA_PARTS:
                     if isinstance(part.get(kind), int):
                         part[kind] = addition.images[part[kind]]
     return messages, tokens

@@ -110,4 +110,4 @@ def _images_ahead(sequence: Sequence) -> Iterator[MultimodalInput]:
     """Those with tokens that no step has yet."""
     inputs = sequence.request.extras.mm_inputs if sequence.resident else ()
     first = bisect_right(inputs, sequence.num_scheduled_tokens, key=lambda each: each.stop)
-    return (each for each in inputs[first:] if each.kind != "embeddings")
+    return (each for each in inputs[first:] if each.needs_tower)

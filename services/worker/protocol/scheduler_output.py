@@ -40,6 +40,10 @@ class MultimodalInput(NamedTuple):
     def stop(self) -> int:
         return self.start + self.length
 
+    @property
+    def needs_tower(self) -> bool:
+        return self.kind != "embeddings"
+
 
 class Extras(NamedTuple):
     """What the model computes a sequence from, beside its tokens."""

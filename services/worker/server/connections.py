@@ -158,7 +158,7 @@ class Connections:
     def _bad_media(self, task: Task) -> pb.Finish | None:
         """An API server reads no weights, and may have other settings, so it cannot know these."""
         tower = self.schedulers[0].tower
-        inputs = [each for each in task.sequence.request.extras.mm_inputs if each.kind != "embeddings"]
+        inputs = [each for each in task.sequence.request.extras.mm_inputs if each.needs_tower]
         if not inputs:
             return None
         what, kind = ("an image", "vision") if inputs[0].kind == "pixels" else ("audio", "audio")

@@ -4,7 +4,6 @@ from collections.abc import Collection
 from dataclasses import replace
 
 import torch
-from safetensors import safe_open
 
 from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.checkpoint.draft import open_draft
@@ -30,7 +29,7 @@ from ..lora.slots import LoraSlots
 from ..lora.targets import find_targets
 from ..model_loader.config import parse_config, refusals
 from ..model_loader.parameters import Parameters
-from ..model_loader.safetensors_reader import NoWeights
+from ..model_loader.safetensors_reader import NoWeights, SafetensorsFiles
 from ..model_loader.sharded_loader import Loader
 from ..models.bert import Encoder
 from ..models.build import load_decoder
@@ -122,7 +121,7 @@ def _stored_names(checkpoint: Checkpoint) -> Collection[str]:
     """From the weights' headers if they are here, and otherwise from their index, if there is one."""
     if not is_downloaded(checkpoint.folder, checkpoint.config):
         return indexed_names(checkpoint.folder)
-    return [name for path in checkpoint.weight_files() for name in safe_open(path, "pt").keys()]  # noqa: SIM118
+    return SafetensorsFiles(checkpoint)
 
 
 def _step_bytes(settings: WorkerSettings, checkpoint: Checkpoint, plan: LoadPlan) -> int:

@@ -89,7 +89,7 @@ def local_shards(
     for name, whole in tensors.items():
         own = params.local_tensors(name, whole)
         if twice := [each for each in own if each in held]:
-            raise invalid(f"weight {min(twice)} goes with quantized values only", "tensors")
+            raise invalid(f"weight {min(twice)} goes with {params.formats.label} values only", "tensors")
         held |= own
     return held
 

@@ -145,19 +145,24 @@ def test_fp8_kv_takes_a_byte_a_value_and_matches(tmp_path):
     check_logits(quantized, emulate(model, "kv"), tolerance=0.02)
 
 
-@pytest.mark.parametrize(
-    "spelling", ["{0}_scale", "{0}_proj.{0}_scale"], ids=["compressed-tensors", "modelopt"]
-)
-def test_stored_kv_scales_bring_large_keys_and_small_values_into_range(tmp_path, spelling):
+def save_with_kv_scales(folder, spelling="{0}_scale"):
     """Keys and values are rescaled in a way that the model undoes, so it must give what it gave before."""
-    model = save_tiny_model(tmp_path, "llama")
-    tensors = {name: each.clone() for name, each in load_file(tmp_path / "model.safetensors").items()}
+    model = save_tiny_model(folder, "llama")
+    tensors = {name: each.clone() for name, each in load_file(folder / "model.safetensors").items()}
     factors = {"q": 2.0**-11, "k": 2.0**11, "v": 2.0**-12, "o": 2.0**12}
     for layer, (part, factor) in product(range(2), factors.items()):
         block = f"model.layers.{layer}.self_attn."
         tensors[f"{block}{part}_proj.weight"] *= factor
         tensors |= {block + spelling.format(part): torch.tensor([factor])} if part in "kv" else {}
-    save_file(tensors, tmp_path / "model.safetensors")
+    save_file(tensors, folder / "model.safetensors")
+    return model, tensors
+
+
+@pytest.mark.parametrize(
+    "spelling", ["{0}_scale", "{0}_proj.{0}_scale"], ids=["compressed-tensors", "modelopt"]
+)
+def test_stored_kv_scales_bring_large_keys_and_small_values_into_range(tmp_path, spelling):
+    (model, tensors), block = save_with_kv_scales(tmp_path, spelling), "model.layers.1.self_attn."
     only_kv = {"quant_method": "compressed-tensors", "config_groups": {}, "kv_cache_scheme": {"num_bits": 8}}
     assert_computes(
         open_runner(tmp_path, config_override=json.dumps({"quantization_config": only_kv})), model
@@ -212,7 +217,7 @@ def test_updates_are_quantized_or_taken_as_they_are(tmp_path):
     [
         ({DOWN: torch.zeros(64, 112).to(torch.float8_e4m3fn)}, "must come together"),
         ({f"{DOWN}_scale": torch.ones(64, 1)}, "must come together"),
-        ({DOWN: torch.zeros(64, 112), f"{DOWN}_scale": torch.ones(64, 1)}, "with quantized values only"),
+        ({DOWN: torch.zeros(64, 112), f"{DOWN}_scale": torch.ones(64, 1)}, "with FP8 values only"),
         ({f"{DOWN}_scale_inv": torch.ones(1, 1)}, "has no weight"),
         ({"model.norm.weight": torch.zeros(64).to(torch.float8_e4m3fn)}, "is not quantized"),
     ],
