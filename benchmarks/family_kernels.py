@@ -127,8 +127,8 @@ def moe(tokens: int, count: int, hidden: int, width: int, groups: int = 1) -> Ca
 
     def run(layer: int) -> None:
         routes = experts.route(x, logits[layer], routing, None, range(count), False)
-        inner = experts.grouped_matmul(x, Matrix(gate_up, None), routes, True, True)
-        outputs = experts.grouped_matmul(inner, Matrix(down, None), routes, False, False)
+        inner = experts.grouped_matmul(x, Matrix(gate_up, None), routes, True, "silu")
+        outputs = experts.grouped_matmul(inner, Matrix(down, None), routes, False, None)
         experts.add_weighted(residual, outputs, routes, None, 1.0)
 
     return Case(

@@ -7,11 +7,13 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from . import fp8
 from .elementwise import gated
 from .experts_ref import QUICK_GELU, Routes, Routing, most_tiles
 from .fp8_ref import group_width
+from .hopper import fp8 as hopper
 from .launch import await_inputs, early_start, is_hopper
-from .operands import Matrix
+from .operands import Epilogue, Matrix
 from .routing import routing_kernel
 
 
@@ -39,7 +41,7 @@ def route(
     x: Tensor, logits: Tensor, routing: Routing, shared_gate: Tensor | None, local: range, list_experts: bool
 ) -> Routes:
     (tokens, experts), power = logits.shape, triton.next_power_of_2
-    counts = torch.zeros(experts, dtype=torch.int32, device=x.device)
+    counts = (torch.empty if tokens == 1 else torch.zeros)(experts, dtype=torch.int32, device=x.device)
     weights, pairs = (
         x.new_empty(tokens, routing.top + 1, dtype=torch.float32),
         counts.new_empty(experts, tokens),
@@ -50,7 +52,7 @@ def route(
         logits, routing.bias, x, shared_gate, weights, counts, pairs, listed, float(routing.scale),
         routing.expert_scales, float(routing.logit_scale),
         routing.top, power(routing.top), routing.normalized, groups, power(groups), routing.top_groups,
-        experts // groups, power(experts // groups), x.shape[1], power(x.shape[1]),
+        experts // groups, power(experts // groups), x.shape[1], power(x.shape[1]), tokens == 1,
         num_warps=1 if shared_gate is None else 4, **early_start(x.device),
     )  # fmt: skip
     if len(local) < experts:
@@ -59,16 +61,21 @@ def route(
     return Routes(weights, counts, pairs, listed, routing.top, local, experts)
 
 
-def grouped_matmul(x: Tensor, stack: Matrix, routes: Routes, per_token: bool, gated: bool) -> Tensor:
+def grouped_matmul(
+    x: Tensor, stack: Matrix, routes: Routes, per_token: bool, activation: str | None
+) -> Tensor:
     (experts, rows, inputs), tokens = stack.weight.shape, len(routes.weights)
     pairs = tokens * routes.top
-    config, out = choose_config(x, pairs, routes.total), x.new_empty(pairs, rows // 2 if gated else rows)
+    out = x.new_empty(pairs, rows // 2 if activation else rows)
     if experts < routes.total and not per_token:
         out.zero_()
+    if isinstance(config := choose_config(x, stack, routes), hopper.Tile):
+        hopper.matmul(*fp8.quantize(x, None), stack, out, Epilogue(activation), config, routes)
+        return out
     group = 0 if stack.scales is None else group_width(inputs, stack.scales.shape[2])
     _grouped[(most_tiles(pairs, experts, config.pairs) * triton.cdiv(rows, config.outputs),)](
         x, stack.weight, stack.scales, group, out, routes.counts, routes.pairs, tokens, experts,
-        triton.next_power_of_2(experts), rows, inputs, routes.top, per_token, gated,
+        triton.next_power_of_2(experts), rows, inputs, routes.top, per_token, activation,
         config.pairs, config.outputs, min(config.inputs, group or config.inputs),
         num_warps=config.warps, num_stages=config.stages, **early_start(x.device),
     )  # fmt: skip
@@ -106,10 +113,12 @@ def add_weighted(
     )  # fmt: skip
 
 
-def choose_config(x: Tensor, pairs: int, experts: int) -> GroupedConfig:
+def choose_config(x: Tensor, stack: Matrix, routes: Routes) -> GroupedConfig | hopper.Tile:
     if not (is_hopper(x.device) and x.itemsize == 2):
         return _FALLBACK
-    return next(config for most, config in CONFIGS.items() if pairs <= most * experts)
+    pairs = len(routes.weights) * routes.top
+    configs = hopper.EXPERT_TILES if len(routes.weights) > 1 and hopper.suits(x, stack) else CONFIGS
+    return next(config for most, config in configs.items() if pairs <= most * routes.total)
 
 
 @triton.jit
@@ -134,11 +143,12 @@ def _grouped(
     x: tl.tensor, weight: tl.tensor, scales: tl.tensor, GROUP: tl.constexpr,
     out: tl.tensor, counts: tl.tensor, pairs: tl.tensor, tokens: int,
     EXPERTS: tl.constexpr, EXPERTS_BLOCK: tl.constexpr, N: tl.constexpr, K: tl.constexpr, TOP: tl.constexpr,
-    PER_TOKEN: tl.constexpr, GATED: tl.constexpr, PAIRS: tl.constexpr, OUTPUTS: tl.constexpr, INPUTS: tl.constexpr,
-    EARLY: tl.constexpr,
+    PER_TOKEN: tl.constexpr, ACTIVATION: tl.constexpr, PAIRS: tl.constexpr, OUTPUTS: tl.constexpr,
+    INPUTS: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
     """One program: some pairs of one expert, and some rows of its weight. FP8 is dequantized as it is read."""
     ACROSS: tl.constexpr = (N + OUTPUTS - 1) // OUTPUTS
+    GATED: tl.constexpr = ACTIVATION is not None
     tile, across = tl.program_id(0) // ACROSS, tl.program_id(0) % ACROSS
     await_inputs(EARLY)
     expert, offsets = expert_tile(counts, tile, EXPERTS, EXPERTS_BLOCK, PAIRS)
@@ -169,7 +179,7 @@ def _grouped(
     WIDTH: tl.constexpr = N // 2 if GATED else N
     if GATED:
         gate, up = tl.split(tl.reshape(sums, PAIRS, OUTPUTS // 2, 2))
-        result = gated(gate, up)
+        result = gated(gate, up, ACTIVATION == "gelu_tanh")
     else:
         result = sums
     columns = across * result.shape[1] + tl.arange(0, result.shape[1])[None, :]

@@ -54,31 +54,38 @@ def route(
     )
 
 
-def grouped_matmul(x: Tensor, stack: Matrix, routes: Routes, per_token: bool, gated: bool) -> Tensor:
+def grouped_matmul(
+    x: Tensor, stack: Matrix, routes: Routes, per_token: bool, activation: str | None
+) -> Tensor:
     """Multiply each pair's input by its expert's matrix in `stack`, [local experts, outputs, inputs].
 
-    x has a row for each token if `per_token`, and else for each pair. Returns [pairs, outputs], or with `gated`,
-    SiLU of the first half times the second. The rows of other ranks' pairs are undefined if `per_token`, else zero.
+    x has a row for each token if `per_token`, and else for each pair. Returns [pairs, outputs], or half as many with
+    the activation of a gate. The rows of other ranks' pairs are undefined if `per_token`, else zero.
     """
 
     def weight_of(expert: int) -> Tensor:
         weight = stack.weight[expert]
         return weight if stack.scales is None else dequantize(weight, stack.scales[expert]).to(x.dtype)
 
-    return by_expert(x, weight_of, stack.weight.shape[1], routes, per_token, gated)
+    return by_expert(x, weight_of, stack.weight.shape[1], routes, per_token, activation)
 
 
 def by_expert(
-    x: Tensor, weight_of: Callable[[int], Tensor], rows: int, routes: Routes, per_token: bool, gated: bool
+    x: Tensor,
+    weight_of: Callable[[int], Tensor],
+    rows: int,
+    routes: Routes,
+    per_token: bool,
+    activation: str | None,
 ) -> Tensor:
     """`grouped_matmul` for any format. `weight_of` gives a local expert's unquantized matrix, of this many rows."""
-    out = x.new_zeros(len(routes.weights) * routes.top, rows // (1 + gated))
+    out = x.new_zeros(len(routes.weights) * routes.top, rows // (2 if activation else 1))
     for expert, count in enumerate(routes.counts.tolist()):
         if count:
             pairs = routes.pairs[expert, :count].long()
             inputs = x.index_select(0, pairs // routes.top if per_token else pairs)
             result = F.linear(inputs, weight_of(expert))
-            out.index_copy_(0, pairs, gate(result) if gated else result)
+            out.index_copy_(0, pairs, gate(result, activation) if activation else result)
     return out
 
 

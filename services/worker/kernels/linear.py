@@ -5,6 +5,7 @@ from torch import Tensor
 
 from . import fp8
 from .elementwise import gate, rms_norm
+from .hopper import fp8 as hopper_fp8
 from .hopper import matmul as hopper
 from .launch import is_hopper, multiprocessors
 from .matmul import MatmulConfig, matmul
@@ -12,7 +13,7 @@ from .matmul_tma import TmaConfig, matmul_tma, suits
 from .matvec import MatvecConfig, matvec
 from .operands import PLAIN, Epilogue, Matrix, Norm
 
-Config = MatvecConfig | MatmulConfig | TmaConfig | hopper.Tile | None  # None is cuBLAS
+Config = MatvecConfig | MatmulConfig | TmaConfig | hopper.Tile | hopper_fp8.Tile | None  # None is cuBLAS
 ANY = 1 << 30
 # For a Hopper, by whether the weights are FP8 and by the epilogue, then by the largest number of tokens.
 # `python -m benchmarks.tiles` chooses them. A few tokens in 16 bits go to hopper/matmul.py instead, where they can.
@@ -59,6 +60,8 @@ def choose_config(x: Tensor, matrix: Matrix, epilogue: Epilogue) -> Config:
         return _FALLBACK_MATVEC if tokens == 1 else _FALLBACK_MATMUL if is_fp8 else None
     if tokens > 1 and (tile := hopper.choose_tile(x, matrix)):
         return tile
+    if tokens > 1 and not suits(matrix) and hopper_fp8.suits(x, matrix):
+        return hopper_fp8.choose_tile(tokens, len(matrix.weight), multiprocessors(x.device))
     config = next(config for most, config in CONFIGS[is_fp8, epilogue.kind].items() if tokens <= most)
     if isinstance(config, TmaConfig) and not (suits(matrix) and x.itemsize == 2):
         return _WITHOUT_TMA if is_fp8 else None
@@ -86,6 +89,8 @@ def linear(
         x = rms_norm(x, norm)
     if isinstance(config, hopper.Tile):
         hopper.matmul(x, matrix, out, epilogue, config)
+    elif isinstance(config, hopper_fp8.Tile):
+        hopper_fp8.matmul(x, token_scales, matrix, out, epilogue, config)
     elif isinstance(config, TmaConfig):
         matmul_tma(x, token_scales, matrix, out, epilogue, config)
     else:

@@ -14,9 +14,12 @@ def routing_kernel(
     TOP: tl.constexpr, TOP_BLOCK: tl.constexpr, NORMALIZED: tl.constexpr,
     GROUPS: tl.constexpr, GROUPS_BLOCK: tl.constexpr, TOP_GROUPS: tl.constexpr,
     SIZE: tl.constexpr, SIZE_BLOCK: tl.constexpr, HIDDEN: tl.constexpr, HIDDEN_BLOCK: tl.constexpr,
-    EARLY: tl.constexpr,
+    ALONE: tl.constexpr, EARLY: tl.constexpr,
 ) -> None:  # fmt: skip
-    """One program: one token. Experts are laid out as [group, member]."""
+    """One program: one token. Experts are laid out as [group, member].
+
+    The counts must start at zero, unless the token is ALONE.
+    """
     EXPERTS: tl.constexpr = GROUPS * SIZE
     token, tokens = tl.program_id(0), tl.num_programs(0)
     group, member = tl.arange(0, GROUPS_BLOCK)[:, None], tl.arange(0, SIZE_BLOCK)[None, :]
@@ -38,17 +41,23 @@ def routing_kernel(
 
     ranks = tl.arange(0, TOP_BLOCK)
     chosen, shares = tl.zeros([TOP_BLOCK], tl.int32), tl.zeros([TOP_BLOCK], tl.float32)
+    taken = tl.zeros_like(expert)
     for rank in tl.static_range(TOP):
         best = tl.min(tl.where(choice_scores == tl.max(choice_scores), expert, EXPERTS))
         chosen = tl.where(ranks == rank, best, chosen)
         shares = tl.where(ranks == rank, tl.sum(tl.where(expert == best, scores, 0.0)), shares)
         choice_scores = tl.where(expert == best, -float("inf"), choice_scores)
+        taken = tl.where(expert == best, 1, taken)
     if NORMALIZED:
         shares /= tl.sum(shares) + 1e-20
     if expert_scales is not None:
         shares *= tl.load(expert_scales + chosen).to(tl.float32)
     tl.store(weights + token * (TOP + 1) + ranks, shares * scale, ranks < TOP)
-    offsets = tl.atomic_add(counts + chosen, 1, ranks < TOP, sem="relaxed")
+    if ALONE:
+        tl.store(counts + expert, taken, real)
+        offsets = 0
+    else:
+        offsets = tl.atomic_add(counts + chosen, 1, ranks < TOP, sem="relaxed")
     tl.store(pairs + chosen * tokens + offsets, token * TOP + ranks, ranks < TOP)
     if listed is not None:
         tl.store(listed + token * TOP + ranks, chosen, ranks < TOP)

@@ -34,12 +34,14 @@ def linear(
     return out
 
 
-def grouped_matmul(x: Tensor, stack: PackedMatrix, routes: Routes, per_token: bool, gated: bool) -> Tensor:
+def grouped_matmul(
+    x: Tensor, stack: PackedMatrix, routes: Routes, per_token: bool, activation: str | None
+) -> Tensor:
     experts, rows, _ = stack.codes.shape
-    out = x.new_empty(len(routes.weights) * routes.top, rows // (1 + gated))
+    out = x.new_empty(len(routes.weights) * routes.top, rows // (2 if activation else 1))
     if experts < routes.total and not per_token:
         out.zero_()
-    _multiply(x, None, stack, out, Epilogue("silu" if gated else None), routes)
+    _multiply(x, None, stack, out, Epilogue(activation), routes)
     return out
 
 

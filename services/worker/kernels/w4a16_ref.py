@@ -93,7 +93,9 @@ def linear(
     return linear_ref.linear(x, plain, norm, epilogue, out)
 
 
-def grouped_matmul(x: Tensor, stack: PackedMatrix, routes: Routes, per_token: bool, gated: bool) -> Tensor:
+def grouped_matmul(
+    x: Tensor, stack: PackedMatrix, routes: Routes, per_token: bool, activation: str | None
+) -> Tensor:
     """As `experts_ref.grouped_matmul`."""
 
     def weight_of(expert: int) -> Tensor:
@@ -102,7 +104,7 @@ def grouped_matmul(x: Tensor, stack: PackedMatrix, routes: Routes, per_token: bo
         )
         return dequantize(PackedMatrix(stack.coding, *own), x.shape[1], x.dtype)  # type: ignore[arg-type]
 
-    return experts_ref.by_expert(x, weight_of, stack.codes.shape[1], routes, per_token, gated)
+    return experts_ref.by_expert(x, weight_of, stack.codes.shape[1], routes, per_token, activation)
 
 
 def reorder(x: Tensor, order: Tensor, norm: Norm | None) -> Tensor:

@@ -71,9 +71,10 @@ class ExpertLinear(_LinearBase):
         self, x: Tensor, routes: Routes, lora: LoraBatch | None, activation: str | None = None
     ) -> Tensor:
         """Returns a row for each (token, expert) pair. With the `activation`, its first half gates the second."""
-        adapted, first = lora is not None and self.lora is not None, self._first
-        fused = activation == "silu" and not adapted
-        out = self.method.apply_experts(x, self.weights, routes, per_token=first, gated=fused)
-        if adapted:
-            self._lora_kernels.add_expert_lora(out, x, self.lora, lora, routes, first)
-        return self._kernels.gate(out, activation) if activation and not fused else out
+        if lora is None or self.lora is None:
+            return self.method.apply_experts(
+                x, self.weights, routes, per_token=self._first, activation=activation
+            )
+        out = self.method.apply_experts(x, self.weights, routes, per_token=self._first, activation=None)
+        self._lora_kernels.add_expert_lora(out, x, self.lora, lora, routes, self._first)
+        return self._kernels.gate(out, activation) if activation else out

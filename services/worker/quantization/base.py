@@ -77,7 +77,9 @@ class LinearMethod(ABC, Generic[W]):
         """
 
     @abstractmethod
-    def apply_experts(self, x: Tensor, weights: W, routes: Routes, *, per_token: bool, gated: bool) -> Tensor:
+    def apply_experts(
+        self, x: Tensor, weights: W, routes: Routes, *, per_token: bool, activation: str | None
+    ) -> Tensor:
         """Multiply each (token, expert) pair by its expert's matrix, as `experts_ref.grouped_matmul` does."""
 
     @abstractmethod

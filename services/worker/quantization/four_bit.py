@@ -81,12 +81,12 @@ class FourBitMethod(LinearMethod[FourBitWeights]):
         return self._kernels.linear(x, weights.matrix, norm, epilogue, out)
 
     def apply_experts(
-        self, x: Tensor, weights: FourBitWeights, routes: Routes, *, per_token: bool, gated: bool
+        self, x: Tensor, weights: FourBitWeights, routes: Routes, *, per_token: bool, activation: str | None
     ) -> Tensor:
         if weights.order is None:
-            return self._kernels.grouped_matmul(x, weights.matrix, routes, per_token, gated)
+            return self._kernels.grouped_matmul(x, weights.matrix, routes, per_token, activation)
         x = self._kernels.reorder_pairs(x, weights.order, routes, per_token)
-        return self._kernels.grouped_matmul(x, weights.matrix, routes, False, gated)
+        return self._kernels.grouped_matmul(x, weights.matrix, routes, False, activation)
 
     def dequantize(self, name: str, stored: Mapping[str, Tensor]) -> Tensor:
         if not self.is_stored(name, stored):

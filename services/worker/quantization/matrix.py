@@ -25,6 +25,6 @@ class MatrixMethod(LinearMethod[Matrix]):
         return self._linear(x, weights, norm, epilogue, out)
 
     def apply_experts(
-        self, x: Tensor, weights: Matrix, routes: Routes, *, per_token: bool, gated: bool
+        self, x: Tensor, weights: Matrix, routes: Routes, *, per_token: bool, activation: str | None
     ) -> Tensor:
-        return self._grouped_matmul(x, weights, routes, per_token, gated)
+        return self._grouped_matmul(x, weights, routes, per_token, activation)

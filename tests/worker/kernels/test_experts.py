@@ -43,6 +43,17 @@ def test_routes_match_reference_and_survive_padding(target, name):
     target.check(routes.weights[:5, :-1], weights)
 
 
+@pytest.mark.parametrize("name", ["softmax", "grouped"])
+def test_a_lone_token_sets_every_count(target, monkeypatch, name):
+    monkeypatch.setattr(torch, "empty", lambda *shape, **options: torch.full(shape, 7, **options))
+    rule, logits, x = ROUTINGS[name], distinct_logits(1, 30), torch.zeros(1, 8)
+    on_target = Routing(*(each.to(target.device) if torch.is_tensor(each) else each for each in rule))
+    routes = experts.route(target.put(x), target.put(logits), on_target, None, range(30), False)
+    expected = experts_ref.route(x, logits, rule, None, range(30), False)
+    assert torch.equal(routes.counts.cpu(), expected.counts)
+    assert torch.equal(routes.pairs.cpu()[expected.counts > 0], expected.pairs[expected.counts > 0])
+
+
 def test_the_clamped_gate_and_the_biases_match_reference(target):
     logits, residual, width = distinct_logits(5, EXPERTS), target.random(5, HIDDEN), 1100
     both, outputs = target.random(10, 2 * width, scale=3), target.random(10, HIDDEN)
@@ -87,8 +98,8 @@ def test_experts_match_reference(target, monkeypatch, most, tokens, shared, grou
 
     def run(kernels, put):
         routes = kernels.route(put(x), put(logits), Routing(2, True), put(gate), own, False)
-        inner = kernels.grouped_matmul(put(x), put(gate_up), routes, True, True)
-        outputs = kernels.grouped_matmul(inner, put(down), routes, False, False)
+        inner = kernels.grouped_matmul(put(x), put(gate_up), routes, True, "silu" if shared else "gelu_tanh")
+        outputs = kernels.grouped_matmul(inner, put(down), routes, False, None)
         kernels.add_weighted(
             total := put(residual.clone()), outputs, routes, put(extra if shared else None), 0.7
         )

@@ -75,7 +75,7 @@ def test_lora_on_the_local_experts_matches_reference(target, per_token):
 
     def run(moe, kernels, put, device):
         routes = moe.route(put(x[:9]), put(logits), Routing(2, True), None, local, True)
-        out = moe.grouped_matmul(put(x), put(base), routes, per_token, False)
+        out = moe.grouped_matmul(put(x), put(base), routes, per_token, None)
         weights = LoraWeights(put(a), put(b), put(RANKS), (outputs,))
         batch = batch_on(device, LORA_TILINGS["few"], (4, 2, 3))
         kernels.add_expert_lora(out, put(x), weights, batch, routes, per_token)

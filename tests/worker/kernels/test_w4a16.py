@@ -79,8 +79,9 @@ def check_experts(target, coding, tokens, count, own, hidden, width, top=2, reor
         if reordered:
             weight = weight.gather(2, order.argsort(1)[:, None].expand_as(weight))
             got, per_token = w4a16.reorder_pairs(got, target.put(order), on_target, first), False
-        got = w4a16.grouped_matmul(got, stack, on_target, per_token, first)
-        expected = experts_ref.grouped_matmul(expected, Matrix(weight, None), routes, first, first)
+        activation = ("gelu_tanh" if reordered else "silu") if first else None
+        got = w4a16.grouped_matmul(got, stack, on_target, per_token, activation)
+        expected = experts_ref.grouped_matmul(expected, Matrix(weight, None), routes, first, activation)
     target._replace(tolerance=2 * target.tolerance).check(got.view(tokens, -1), expected.view(tokens, -1))
 
 

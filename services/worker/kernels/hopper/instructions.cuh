@@ -1,6 +1,8 @@
 // The Hopper instructions that our CUDA kernels use, as functions. NVIDIA's PTX manual defines each.
 // OPERAND, which the including kernel's launcher defines, is the type that the tensor cores multiply: bf16 or f16.
 
+#pragma once
+
 typedef unsigned int u32;
 typedef unsigned long long u64;
 
@@ -112,9 +114,13 @@ INLINE void multiply_in_warp(float (&d)[4], u32 a0, u32 a1, u32 a2, u32 a3, u32 
       : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3]) : "r"(a0), "r"(a1), "r"(a2), "r"(a3), "r"(b0), "r"(b1));
 }
 
-// Adds four values to global memory, without waiting for what is there.
+// Adds four or eight values to global memory, without waiting for what is there.
 INLINE void add_in_memory(void* to, uint2 pairs) {
   asm volatile("red.global.add.noftz.v2." NAME(OPERAND) "x2 [%0], {%1, %2};" ::"l"(to), "r"(pairs.x), "r"(pairs.y));
+}
+INLINE void add_in_memory(void* to, uint4 pairs) {
+  asm volatile("red.global.add.noftz.v4." NAME(OPERAND) "x2 [%0], {%1, %2, %3, %4};"
+               ::"l"(to), "r"(pairs.x), "r"(pairs.y), "r"(pairs.z), "r"(pairs.w));
 }
 
 // Shared memory is addressed by 32-bit offsets. A barrier there counts arrivals, and starts again when all are in.
@@ -247,9 +253,20 @@ INLINE void multiply_fp8(float (&d)[32], u64 a, u64 b, int adds) {
   asm volatile(WGMMA_FP8(64, "%34") " {" FIRST32 "}, %32, %33, adds, 1, 1; }" : SUMS32(0) : "l"(a), "l"(b), "r"(adds));
 }
 
-INLINE void multiply_fp8(float (&d)[64], const u32* a, u64 b, int adds) {
-  asm volatile(WGMMA_FP8(128, "%69") " {" FIRST64 "}, {%64, %65, %66, %67}, %68, adds, 1, 1; }"
-               : SUMS32(0), SUMS32(32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds));
+template <int SUMS>
+INLINE void multiply_fp8(float (&d)[SUMS], const u32* a, u64 b, int adds) {
+  if constexpr (SUMS == 8)
+    asm volatile(WGMMA_FP8(16, "%13") " {" FIRST8 "}, {%8, %9, %10, %11}, %12, adds, 1, 1; }"
+                 : SUMS8(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds));
+  else if constexpr (SUMS == 16)
+    asm volatile(WGMMA_FP8(32, "%21") " {" FIRST16 "}, {%16, %17, %18, %19}, %20, adds, 1, 1; }"
+                 : SUMS8(0), SUMS8(8) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds));
+  else if constexpr (SUMS == 32)
+    asm volatile(WGMMA_FP8(64, "%37") " {" FIRST32 "}, {%32, %33, %34, %35}, %36, adds, 1, 1; }"
+                 : SUMS32(0) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds));
+  else
+    asm volatile(WGMMA_FP8(128, "%69") " {" FIRST64 "}, {%64, %65, %66, %67}, %68, adds, 1, 1; }"
+                 : SUMS32(0), SUMS32(32) : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "l"(b), "r"(adds));
 }
 
 // Load and store an `a` to hold. Each lane gives the address of chunk lane / 16 of its warp's row lane % 16. If `a`

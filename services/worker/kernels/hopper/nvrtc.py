@@ -38,8 +38,9 @@ def aligned(*tensors: torch.Tensor) -> bool:
 
 
 def tensor_map(matrix: torch.Tensor, rows: int) -> bytes:
-    """Describes a matrix of 16-bit values to the copy engine, in boxes that are panels of this many rows."""
-    return _tensor_map(matrix.data_ptr(), *matrix.shape, matrix.stride(0), rows)
+    """Describes a matrix to the copy engine, as 16-bit values, in boxes that are panels of this many rows."""
+    (height, width), size = matrix.shape, matrix.itemsize
+    return _tensor_map(matrix.data_ptr(), height, width * size // 2, matrix.stride(0) * size // 2, rows)
 
 
 @lru_cache(4096)

@@ -5,6 +5,7 @@
 // ended. Each other warpgroup dequantizes 64 rows in its registers, while the tensor cores multiply those before.
 // Several blocks may share a tile, with a part of the inputs each, and then read each other's sums.
 
+#include "expert_tiles.cuh"
 #include "w4a16.cuh"
 
 constexpr int THREADS = 128 + 2 * ROWS;
@@ -38,27 +39,11 @@ struct Block {
     split = blockIdx.x % in.splits, first = all * split / in.splits, steps = all * (split + 1) / in.splits - first;
     output = tile % across * in.width(), first_row = 0;
     token = tile / across * TOKENS, tokens = min(in.tokens - token, TOKENS);
-    if (in.counts) find_expert(in, tile / across);
-  }
-
-  // The tiles of all experts are numbered through. Past the last, a block has no tokens.
-  INLINE void find_expert(const Arguments& in, int tile) {
+    if (!in.counts) return;
     await_earlier_kernels();
-    tokens = 0;
-    for (int start = 0; start < in.experts && !tokens; start += 128) {
-      int counts[4];
-      UNROLL for (int i = 0, at = start + threadIdx.x % 32; i < 4; ++i, at += 32)
-        counts[i] = at < in.experts ? __ldcg(in.counts + at) : 0;
-      UNROLL for (int i = 0; i < 4; ++i) {
-        int own = ceil_div(counts[i], TOKENS), end = running_sum(own);
-        if (int lane = __popc(__ballot_sync(~0u, end <= tile)); lane < 32 && !tokens) {
-          int expert = start + 32 * i + lane, before = (tile - __shfl_sync(~0u, end - own, lane)) * TOKENS;
-          token = expert * in.tokens + before, tokens = min(__shfl_sync(~0u, counts[i], lane) - before, TOKENS);
-          first_row = expert * in.outputs * (1 + in.gated());
-        }
-        tile -= __shfl_sync(~0u, end, 31);
-      }
-    }
+    ExpertTile own = find_expert_tile<TOKENS>(in.counts, in.experts, tile / across);
+    token = own.expert * in.tokens + own.first, tokens = own.pairs;
+    first_row = own.expert * in.outputs * (1 + in.gated());
   }
 
   // Past the last output, the last is read again.
