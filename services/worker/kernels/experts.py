@@ -117,7 +117,7 @@ def choose_config(x: Tensor, stack: Matrix, routes: Routes) -> GroupedConfig | h
     if not (is_hopper(x.device) and x.itemsize == 2):
         return _FALLBACK
     pairs = len(routes.weights) * routes.top
-    configs = hopper.EXPERT_TILES if len(routes.weights) > 1 and hopper.suits(x, stack) else CONFIGS
+    configs = hopper.EXPERT_TILES if hopper.suits(x, stack) else CONFIGS
     return next(config for most, config in configs.items() if pairs <= most * routes.total)
 
 

@@ -48,11 +48,16 @@ def _matvec(
     weights = weight + rows.to(tl.int64)[:, None] * K
     # Weights are prefetched one step ahead, so the first load is issued before the previous kernel has written x.
     ahead = _load_eights(weights, ks, K)
+    if GROUP > 0:
+        row_scales = scales + rows[:, None] * tl.cdiv(K, GROUP)
+        scales_ahead = _load_scales(row_scales, 0, K, GROUP, STEP)
     await_inputs(EARLY)
     sums, squares = tl.zeros([ROWS, STEP // 8], tl.float32), tl.zeros([1, STEP // 8], tl.float32)
     for start in range(0, K, STEP):
         at, tile = start + ks, ahead
         ahead = _load_eights(weights, at + STEP, K)
+        if GROUP > 0:
+            tile_scales, scales_ahead = scales_ahead, _load_scales(row_scales, start + STEP, K, GROUP, STEP)
         part = tl.load(x + at, at < K, 0.0).to(tl.float32)
         if gain is not None:
             squares += tl.sum(tl.reshape(part * part, 1, STEP // 8, 8), 2)
@@ -60,8 +65,7 @@ def _matvec(
             part *= gains + OFFSET if OFFSET != 0 else gains
         eights = tl.sum(tl.reshape(tile.to(tl.float32) * part, ROWS, STEP // 8, 8), 2)
         if GROUP > 0:
-            firsts = start + 8 * tl.arange(0, STEP // 8)[None, :]
-            eights *= tl.load(scales + rows[:, None] * tl.cdiv(K, GROUP) + firsts // GROUP, firsts < K, 0.0)
+            eights *= tile_scales
         sums += eights
     total = tl.sum(sums, 1)
     if scales is not None and GROUP == 0:
@@ -85,3 +89,12 @@ def _matvec(
 def _load_eights(rows: tl.tensor, at: tl.tensor, K: tl.constexpr) -> tl.tensor:
     """A thread loads 8 neighbours, as it does of x, and adds them up itself. Of FP8 it would take 16."""
     return tl.load(tl.max_contiguous(rows + at, [1, 8]), at < K, 0.0, eviction_policy="evict_first")
+
+
+@triton.jit
+def _load_scales(
+    rows: tl.tensor, start: tl.tensor, K: tl.constexpr, GROUP: tl.constexpr, STEP: tl.constexpr
+) -> tl.tensor:
+    """One for every 8 inputs. Loaded flat, each lands in the thread that needs it. Past a row's end, the last repeats."""
+    where = rows + tl.minimum(start + 8 * tl.arange(0, STEP // 8)[None, :], K - 1) // GROUP
+    return tl.reshape(tl.load(tl.ravel(where)), where.shape)

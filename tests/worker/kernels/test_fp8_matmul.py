@@ -4,8 +4,9 @@ import torch
 pytest.importorskip("triton")
 
 from kvbaton.worker.kernels import experts, experts_ref, linear
+from kvbaton.worker.kernels import fp8 as quantizer
 from kvbaton.worker.kernels.experts_ref import Routing
-from kvbaton.worker.kernels.fp8_ref import fake_quantize, quantize
+from kvbaton.worker.kernels.fp8_ref import dequantize, quantize
 from kvbaton.worker.kernels.hopper import fp8
 from kvbaton.worker.kernels.hopper.nvrtc import compile_kernel
 from kvbaton.worker.kernels.launch import is_hopper
@@ -41,8 +42,8 @@ def test_each_tile_matches_the_reference(on_hopper, monkeypatch, tile):
 @pytest.mark.parametrize(
     ("tokens", "count", "own", "group"),
     [
-        (2, 256, range(256), 128),
-        (70, 200, range(40, 180), 0),
+        (1, 256, range(256), 128),
+        (70, 300, range(40, 290), 0),
         (90, 24, range(24), 128),
         (200, 24, range(8, 16), 128),
         (1000, 64, range(64), 0),
@@ -62,9 +63,9 @@ def test_experts_match_the_reference(on_hopper, tokens, count, own, group):
         stack, per_token = Matrix(values, None, scales), bool(activation)
         assert isinstance(experts.choose_config(GPU.put(x), GPU.put(stack), on_gpu), fp8.Tile)
         got = experts.grouped_matmul(GPU.put(x), GPU.put(stack), on_gpu, per_token, activation).float().cpu()
-        expected = experts_ref.grouped_matmul(fake_quantize(x), stack, routes, per_token, activation)
-        GPU.check(got[mine].flatten(), expected[mine].flatten())
-        # A single row may have an input that was rounded the other way.
-        GPU._replace(tolerance=0.05).check(got[mine], expected[mine])
+        # An input that lies between two FP8 values may go either way, so the reference gets the GPU's choice.
+        rounded, token_scales = quantizer.quantize(GPU.put(x), None)
+        x = dequantize(rounded, token_scales[:, None]).cpu()
+        GPU.check(got[mine], experts_ref.grouped_matmul(x, stack, routes, per_token, activation)[mine])
         assert per_token or not got[~mine].any()
         x = got.where(mine[:, None], torch.nan)

@@ -13,6 +13,7 @@ constexpr int THREADS = 128 + 2 * ROWS, HALF = ROWS / 2;
 constexpr int AT_ONCE = TOKENS < 128 ? TOKENS : 128;  // tokens of one instruction
 constexpr int BAND = 2048 / TOKENS;  // a dense layer's tiles of tokens that go through the weight together
 constexpr bool SHARES_REGISTERS = ROWS == 128 && TOKENS >= 128;  // equal shares would be too few
+constexpr bool TAKES_TURNS = ROWS == 128 && TOKENS >= 64;
 
 struct Arguments {
   TensorMap weight, x_map;  // in boxes of HALF rows, and for a dense layer, of TOKENS tokens
@@ -66,18 +67,19 @@ struct Tile {
   int output, first_row;  // its first output, and the row of the weight that gives it
   int token, tokens;      // for an expert, these are places in `pairs`. Past the last tile there are none.
 
-  INLINE Tile(const Arguments& in, u32 number) {
+  INLINE Tile(const Arguments& in, ExpertTiles<TOKENS>& experts, u32 number) {
     u32 across = ceil_div(in.outputs, in.width());
     if (in.counts) {
-      ExpertTile own = find_expert_tile<TOKENS>(in.counts, in.experts, number / across);
+      ExpertTile own = experts.find(in.counts, in.experts, number / across);
       output = number % across * in.width(), first_row = own.expert * in.rows() + output;
       token = own.expert * in.tokens + own.first, tokens = own.pairs;
-      return;
+    } else {
+      u32 down = ceil_div(in.tokens, TOKENS), band = number / (BAND * across) * BAND, within = number - band * across;
+      u32 height = max(1, min((int)(down - band), BAND));
+      first_row = output = within / height * in.width(), token = (band + within % height) * TOKENS;
+      tokens = number < down * across ? min(in.tokens - token, TOKENS) : 0;
     }
-    u32 down = ceil_div(in.tokens, TOKENS), band = number / (BAND * across) * BAND, within = number - band * across;
-    u32 height = max(1, min((int)(down - band), BAND));
-    first_row = output = within / height * in.width(), token = (band + within % height) * TOKENS;
-    tokens = number < down * across ? min(in.tokens - token, TOKENS) : 0;
+    first_row = __shfl_sync(~0u, first_row, 0), token = __shfl_sync(~0u, token, 0);  // into uniform registers
   }
 
   // Past the last token, the last is read again.
@@ -87,9 +89,11 @@ struct Tile {
   }
 };
 
-// A stage's barrier waits for each thread of the first warpgroup, and for the first thread once more. That is here.
-INLINE void load_weights(const Arguments& in, const Tile& tile, const Cursor& at, int step, u32 scales) {
-  if (threadIdx.x == 0) {
+// A stage's barrier waits for each thread of the first warpgroup, and for one of them once more. That is here.
+// One warp would need longer to start a stage's copies than they take, so the warps take the steps in turns.
+INLINE void load_weights(const Arguments& in, const Tile& tile, const Cursor& at, int step) {
+  int lane = threadIdx.x % 32;
+  if (lane == 0) {
     u64 policy = (in.counts ? TOKENS < 128 : in.tokens <= TOKENS) ? evict_first() : evict_normally();
     at.notes().tokens = tile.tokens;
     barrier_expect(at.filled(), 128 * (in.counts ? ROWS : ROWS + TOKENS));
@@ -97,60 +101,65 @@ INLINE void load_weights(const Arguments& in, const Tile& tile, const Cursor& at
       copy_box(at.weights() + half * HALF * 128, in.weight, tile.first_row + half * in.apart(), 64 * step,
                at.filled(), policy);
   }
-  if (threadIdx.x < ROWS)
-    copy_word(address(at.notes().scales + threadIdx.x), in.scales + (scales + min(step, in.groups - 1)));
+  const float* scales = in.scales + min(step, in.groups - 1);
+  UNROLL for (int first = 0; first < ROWS; first += 32) {
+    u32 row = min(tile.first_row + first % HALF + first / HALF * in.apart() + lane, in.experts * in.rows() - 1);
+    copy_word(address(at.notes().scales + first + lane), scales + row * in.groups);
+  }
 }
 
-// Each thread of the first warpgroup arrives at a stage that has no copies.
+// Each thread of the first warpgroup arrives at a stage that has no inputs.
 INLINE void announce(Cursor& at, int tokens, int output) {
   if (threadIdx.x == 0) at.notes().tokens = tokens, at.notes().output = output, barrier_arrive(at.filled());
-  barrier_arrive(at.filled());
+  barrier_expect_copies(at.filled()), barrier_arrive(at.filled());
   at.advance();
 }
 
 // The weights of the first `early` steps are fetched before the kernel ahead has ended.
 INLINE void load_tile(const Arguments& in, const Tile& tile, Cursor& at, int early) {
-  u32 thread = threadIdx.x, chunk = thread % 8;
-  u32 scales = min(tile.first_row + thread % HALF + thread / HALF * in.apart(), in.experts * in.rows() - 1) * in.groups;
-  ROLLED for (Cursor ahead = at; ahead.stage < early && !ahead.round; ahead.advance())
-    load_weights(in, tile, ahead, ahead.stage, scales);
+  constexpr int EACH = (TOKENS + 127) / 128;
+  int thread = threadIdx.x, warp = __shfl_sync(~0u, thread / 32, 0), chunk = thread % 8, out_rows[EACH];
+  ROLLED for (int step = warp; step < early; step += 4) load_weights(in, tile, Cursor{at.shared, step}, step);
   await_earlier_kernels();
   float share = __frcp_rn(in.pairs_per_row);  // a division of integers takes 20 instructions
   auto x_row = [&](int out_row) { return in.counts ? (u32)((out_row + 0.5f) * share) : out_row; };
   u32 rows[TOKENS / 16];
+  UNROLL for (int i = 0; i < EACH; ++i) out_rows[i] = tile.out_row(in, 128 * i + thread);
   UNROLL for (int i = 0; i < TOKENS / 16; ++i) rows[i] = tile.out_row(in, 16 * i + thread / 8);
   UNROLL for (u32& each : rows) each = x_row(each) * (in.inputs / 16);
+  pin(rows);
   ROLLED for (int step = 0; step < in.steps(); ++step, at.advance()) {
-    if (step >= early) at.await_freed(), load_weights(in, tile, at, step, scales);
+    at.await_freed();
+    if (step % 4 == warp) {
+      if (step >= early) load_weights(in, tile, at, step);
+      if (!in.counts && thread % 32 == 0) copy_box(at.x(), in.x_map, tile.token, 64 * step, at.filled(), evict_normally());
+    }
     if (in.counts) {
       u32 from = 8 * step + chunk, to = at.x() + chunk_offset<TOKENS>(thread / 8, chunk);
       bool real = from < in.inputs / 16;
       UNROLL for (int i = 0; i < TOKENS / 16; ++i) {
-        if (i % 2 == 0 && 16 * i >= tile.tokens) break;
+        if (i && i % 2 == 0 && 16 * i >= tile.tokens) break;
         copy_or_zero(to + 2048 * i, in.x + (rows[i] + real * from), real);
       }
-    } else if (thread == 0) {
-      copy_box(at.x(), in.x_map, tile.token, 64 * step, at.filled(), evict_normally());
     }
     barrier_arrive_after_copies(at.filled());
   }
-  constexpr int EACH = (TOKENS + 127) / 128;
-  int out_rows[EACH];
-  float token_scales[EACH];
-  UNROLL for (int i = 0; i < EACH; ++i) out_rows[i] = tile.out_row(in, 128 * i + thread);
-  UNROLL for (int i = 0; i < EACH; ++i) token_scales[i] = __ldcg(in.token_scales + x_row(out_rows[i]));
   at.await_freed();
   UNROLL for (int i = 0, own = thread; i < EACH; ++i, own += 128)
-    if (own < TOKENS) at.notes().end.out_rows[own] = out_rows[i], at.notes().end.token_scales[own] = token_scales[i];
+    if (own < TOKENS) {
+      at.notes().end.out_rows[own] = out_rows[i];
+      copy_word(address(at.notes().end.token_scales + own), in.token_scales + x_row(out_rows[i]));
+    }
   announce(at, tile.tokens, tile.output);
 }
 
 INLINE void load(const Arguments& in, Cursor at) {
   if (threadIdx.x == 0) prefetch_map(in.weight);
   if (in.counts) await_earlier_kernels();
-  int early = in.counts ? 1 : min(STAGES, in.steps());
+  ExpertTiles<TOKENS> experts;
+  int early = min(in.counts ? 4 : STAGES, in.steps());
   ROLLED for (u32 number = blockIdx.x;; number += gridDim.x, early = 0) {
-    Tile tile(in, number);
+    Tile tile(in, experts, number);
     if (!tile.tokens) break;
     load_tile(in, tile, at, early);
   }
@@ -158,38 +167,62 @@ INLINE void load(const Arguments& in, Cursor at) {
   announce(at, 0, 0);
 }
 
-// A warp has eight rows of each half of the tile, so a thread has a gate and its up. Past the tile's last token, it
-// multiplies whatever lies there, and nothing reads those sums.
-INLINE void multiply_step(const Cursor& at, int tokens, float (&sums)[TOKENS / 2]) {
-  u32 lane = threadIdx.x % 32, first = (threadIdx.x / 32 - 4) * 8, a[16];
-  u32 own = at.weights() + chunk_offset<ROWS>(first + lane % 8 + lane / 8 % 2 * HALF, lane / 16);
-  UNROLL for (int k = 0; k < 4; ++k) load_operand(a + 4 * k, own ^ 32 * k);
-  float scales[] = {at.notes().scales[first + lane / 4], at.notes().scales[HALF + first + lane / 4]};
-  UNROLL for (int token = 0; token < TOKENS; token += AT_ONCE) {
-    if (token && token >= tokens) break;
-    float d[AT_ONCE / 2];
-    u64 x = descriptor<TOKENS>(at.x() + 128 * token);
-    begin_products();
-    UNROLL for (int k = 0; k < 4; ++k) multiply_fp8(d, a + 4 * k, x + 2 * k, k);
-    commit_products();
-    await_products<0>(d);
-    UNROLL for (int i = 0; i < AT_ONCE / 2; ++i) sums[token / 2 + i] += d[i] * scales[i / 2 % 2];
-    pin(sums);
+// Left alone, two warpgroups would share the tensor cores, and then both scale their products while those are idle.
+struct Turns {
+  int group = __shfl_sync(~0u, threadIdx.x / 128 - 1, 0);
+
+  INLINE Turns() { if (group) pass(); }
+  INLINE void await() const { if (TAKES_TURNS) asm volatile("bar.sync %0, 256;" ::"r"(3 + group) : "memory"); }
+  INLINE void pass() const { if (TAKES_TURNS) asm volatile("bar.arrive %0, 256;" ::"r"(4 - group) : "memory"); }
+};
+
+// A warp has two runs of eight rows of a tile. Gated, they are from its two halves, so a thread has a gate and its up.
+INLINE int tile_row(const Arguments& in, int run) {
+  int warp = threadIdx.x / 32 - 4;
+  return in.gated() ? 8 * warp + HALF * run : 16 * warp + 8 * run;
+}
+
+// Past the tile's last token, a warpgroup multiplies whatever lies there, and nothing reads those sums.
+INLINE void multiply_tile(const Arguments& in, Cursor& at, Turns turns, int tokens, float (&sums)[TOKENS / 2]) {
+  u32 lane = threadIdx.x % 32, a[16];
+  u32 places[] = {chunk_offset<ROWS>(tile_row(in, lane / 8 % 2) + lane % 8, lane / 16), tile_row(in, 0) + lane / 4};
+  pin(places);
+  auto hold_weights = [&] {
+    UNROLL for (int k = 0; k < 4; ++k) load_operand(a + 4 * k, at.weights() + (places[0] ^ 32 * k));
+  };
+  hold_weights();
+  ROLLED for (int left = in.steps(); left; --left) {
+    float scales[] = {at.notes().scales[places[1]], at.notes().scales[places[1] + (in.gated() ? HALF : 8)]};
+    u64 x = descriptor<TOKENS>(at.x());
+    UNROLL for (int token = 0; token < TOKENS; token += AT_ONCE) {
+      bool last = token + AT_ONCE >= min(tokens, TOKENS);
+      float d[AT_ONCE / 2];
+      turns.await();
+      begin_products();
+      UNROLL for (int k = 0; k < 4; ++k) multiply_fp8(d, a + 4 * k, x + 8 * token + 2 * k, k);
+      commit_products();
+      turns.pass();
+      await_products<0>(d);
+      pin(a);
+      if (last) pin(scales), at.free(), at.advance(), at.await_filled(), hold_weights();
+      UNROLL for (int i = 0; i < AT_ONCE / 2; ++i) sums[token / 2 + i] += d[i] * scales[i / 2 % 2];
+      pin(sums);
+      if (last) break;
+    }
   }
 }
 
-INLINE void sync_warpgroup() { asm volatile("bar.sync %0, 128;" ::"r"(threadIdx.x / 128) : "memory"); }
-
-// A warpgroup stages 128 bytes for each token: its 32 outputs of the tile's first half, and then those of the second.
-INLINE void finish(const Arguments& in, const Cursor& at, const float (&sums)[TOKENS / 2]) {
+// A warpgroup stages 128 bytes for each token, of which a gate leaves the first half.
+INLINE void finish(const Arguments& in, const Cursor& at, int group, const float (&sums)[TOKENS / 2]) {
   const Shared::Notes& notes = at.notes();
-  int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4, group = threadIdx.x / 128 - 1;
-  int first = notes.output + 32 * group, tokens = notes.tokens, shift = in.gated() ? 2 : 3;
-  char* staged = at.shared.buffers[at.stage].x + group * AT_ONCE * 128;
+  auto sync_warpgroup = [&] { asm volatile("bar.sync %0, 128;" ::"r"(1 + group) : "memory"); };
   auto bias = [&](int row) { return in.bias && row < in.rows() ? in.bias[row] : 0u; };
-  int row = first + 8 * warp + lane / 4;
+  int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4, tokens = notes.tokens, shift = in.gated() ? 2 : 3;
+  int row = notes.output + tile_row(in, 0) + lane / 4, run = lane / 8 % 2;
+  char* staged = at.shared.buffers[at.stage].x + group * AT_ONCE * 128;
+  u32 own = chunk_offset<AT_ONCE>(lane / 16 * 8 + lane % 8, in.gated() ? warp + 4 * run : 2 * warp + run);
   float biases[2];
-  UNPACK(OPERAND, bias(row) | bias(row + in.apart()) << 16, biases[0], biases[1]);
+  UNPACK(OPERAND, bias(row) | bias(row + (in.gated() ? in.outputs : 8)) << 16, biases[0], biases[1]);
   UNROLL for (int start = 0; start < TOKENS; start += AT_ONCE) {
     if (start >= tokens) break;
     if (start) sync_warpgroup();
@@ -204,11 +237,10 @@ INLINE void finish(const Arguments& in, const Cursor& at, const float (&sums)[TO
         PACK(OPERAND, pairs[2 * i], x[0], x[1]);
         PACK(OPERAND, pairs[2 * i + 1], x[2], x[3]);
       }
-      u32 offset = chunk_offset<AT_ONCE>(lane / 16 * 8 + lane % 8, lane / 8 % 2 * 4 + warp);
-      store_transposed(address(staged) + 128 * token + offset, pairs);
+      store_transposed(address(staged) + 128 * token + own, pairs);
     }
     sync_warpgroup();
-    int chunk = lane & (1 << shift) - 1, output = first + chunk / 4 * HALF + chunk % 4 * 8;
+    int chunk = lane & (1 << shift) - 1, output = notes.output + 8 * ((group << shift) + chunk);
     int end = output < in.outputs ? min(tokens - start, AT_ONCE) : 0;
     _Pragma("unroll 4") for (int token = threadIdx.x % 128 >> shift; token < end; token += 128 >> shift) {
       uint4 eight = *(const uint4*)(staged + chunk_offset<AT_ONCE>(token, chunk));
@@ -223,17 +255,13 @@ INLINE void finish(const Arguments& in, const Cursor& at, const float (&sums)[TO
 }
 
 INLINE void multiply(const Arguments& in, Cursor at) {
-  while (true) {
+  for (Turns turns;; at.free(), at.advance()) {
     at.await_filled();
     int tokens = __shfl_sync(~0u, at.notes().tokens, 0);
     if (!tokens) return;
     float sums[TOKENS / 2] = {};
-    ROLLED for (int left = in.steps(); left; --left) {
-      multiply_step(at, tokens, sums);
-      at.free(), at.advance(), at.await_filled();
-    }
-    finish(in, at, sums);
-    at.free(), at.advance();
+    multiply_tile(in, at, turns, tokens, sums);
+    finish(in, at, turns.group, sums);
   }
 }
 

@@ -140,6 +140,11 @@ INLINE void barrier_arrive_after_copies(u32 barrier) {
   asm volatile("cp.async.mbarrier.arrive.noinc.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
 }
 
+// Keeps the barrier's round open until they have landed, and does not arrive.
+INLINE void barrier_expect_copies(u32 barrier) {
+  asm volatile("cp.async.mbarrier.arrive.shared::cta.b64 [%0];" ::"r"(barrier) : "memory");
+}
+
 // Waits for the end of the barrier's round with this number. Round -1 has always ended.
 INLINE void barrier_wait(u32 barrier, int round) {
   asm volatile(

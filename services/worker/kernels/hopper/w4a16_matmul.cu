@@ -41,7 +41,7 @@ struct Block {
     token = tile / across * TOKENS, tokens = min(in.tokens - token, TOKENS);
     if (!in.counts) return;
     await_earlier_kernels();
-    ExpertTile own = find_expert_tile<TOKENS>(in.counts, in.experts, tile / across);
+    ExpertTile own = ExpertTiles<TOKENS>().find(in.counts, in.experts, tile / across);
     token = own.expert * in.tokens + own.first, tokens = own.pairs;
     first_row = own.expert * in.outputs * (1 + in.gated());
   }
