@@ -68,6 +68,7 @@ def vllm(
         own += f" --attention-backend {'FLASHMLA' if 'kv_lora_rank' in SHAPES[shape] else 'FLASH_ATTN'}"
     # Greedy requests do not use FlashInfer's sampler, so it need not be installed or compiled.
     environment = {"VLLM_USE_FLASHINFER_SAMPLER": "0", "VLLM_NO_USAGE_STATS": "1", "HF_HUB_OFFLINE": "1"}
+    environment["VLLM_HOST_IP"] = "127.0.0.1"
     folders = os.environ.get("PYTHONPATH"), str(Path(__file__).parents[2])
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, folders))
     # vLLM's compile cache is keyed by the model's path, so the path is the same in every run.

@@ -16,7 +16,8 @@ from .operands import PLAIN, Epilogue, Matrix, Norm
 Config = MatvecConfig | MatmulConfig | TmaConfig | hopper.Tile | hopper_fp8.Tile | None  # None is cuBLAS
 ANY = 1 << 30
 # For a Hopper, by whether the weights are FP8 and by the epilogue, then by the largest number of tokens.
-# `python -m benchmarks.tiles` chooses them. A few tokens in 16 bits go to hopper/matmul.py instead, where they can.
+# `python -m benchmarks.tiles` chooses them. A few tokens in 16 bits go to hopper/matmul.py instead, where they can,
+# and FP8 with block scales or a bias goes to hopper/fp8.py.
 CONFIGS: dict[tuple[bool, str], dict[int, Config]] = {
     (False, "plain"): {1: MatvecConfig(4, 4096, 8), ANY: None},
     (False, "gated"): {1: MatvecConfig(8, 1024, 4), 384: None, ANY: TmaConfig(128, 256, 64, 8, 3)},
@@ -51,7 +52,7 @@ CONFIGS: dict[tuple[bool, str], dict[int, Config]] = {
 }
 # These fit any GPU and dtype.
 _FALLBACK_MATVEC, _FALLBACK_MATMUL = MatvecConfig(4, 1024, 4), MatmulConfig(32, 64, 64, 4, 3)
-_WITHOUT_TMA = MatmulConfig(128, 128, 128, 8, 4)  # for FP8
+_WITHOUT_TMA = MatmulConfig(128, 128, 128, 8, 4)  # for FP8 of odd sizes
 
 
 def choose_config(x: Tensor, matrix: Matrix, epilogue: Epilogue) -> Config:

@@ -95,6 +95,6 @@ def _load_eights(rows: tl.tensor, at: tl.tensor, K: tl.constexpr) -> tl.tensor:
 def _load_scales(
     rows: tl.tensor, start: tl.tensor, K: tl.constexpr, GROUP: tl.constexpr, STEP: tl.constexpr
 ) -> tl.tensor:
-    """One for every 8 inputs. Loaded flat, each lands in the thread that needs it. Past a row's end, the last repeats."""
+    """One for every 8 inputs. Loaded flat, each lands in the thread that needs it, and skips shared memory."""
     where = rows + tl.minimum(start + 8 * tl.arange(0, STEP // 8)[None, :], K - 1) // GROUP
     return tl.reshape(tl.load(tl.ravel(where)), where.shape)

@@ -29,22 +29,22 @@ class Tile(NamedTuple):
 
 # With the microseconds that a tile takes for 4,096 inputs.
 TILES = {
-    Tile(16, 64): 4.0,
-    Tile(16, 128): 6.0,
-    Tile(32, 64): 4.5,
-    Tile(32, 128): 7.0,
-    Tile(64, 64): 6.0,
-    Tile(64, 128): 8.5,
-    Tile(128, 64): 9.5,
-    Tile(128, 128): 13.0,
-    Tile(256, 128): 24.0,
+    Tile(16, 64): 5.0,
+    Tile(16, 128): 8.0,
+    Tile(32, 64): 5.5,
+    Tile(32, 128): 8.5,
+    Tile(64, 64): 7.5,
+    Tile(64, 128): 10.5,
+    Tile(128, 64): 11.0,
+    Tile(128, 128): 14.5,
+    Tile(256, 128): 25.0,
 }
 # By the most pairs that an expert has on average.
 EXPERT_TILES = {
-    8: Tile(16, 128),
+    10: Tile(16, 128),
     20: Tile(32, 128),
-    44: Tile(64, 128),
-    96: Tile(128, 128),
+    48: Tile(64, 128),
+    112: Tile(128, 128),
     1 << 30: Tile(256, 128),
 }
 
@@ -60,10 +60,15 @@ def suits(x: Tensor, matrix: Matrix) -> bool:
 
 @lru_cache(4096)
 def choose_tile(tokens: int, rows: int, multiprocessors: int) -> Tile:
-    """For a dense layer: the tile with which the busiest multiprocessor is done first."""
+    """For a dense layer.
+
+    The cost is the time of the busiest multiprocessor, and a share of what all read from the L2 cache. Its constants
+    are fitted to `benchmarks.format_tiles fp8`.
+    """
 
     def cost(tile: Tile) -> float:
-        return cdiv(cdiv(tokens, tile.tokens) * cdiv(rows, tile.rows), multiprocessors) * TILES[tile]
+        tiles = cdiv(tokens, tile.tokens) * cdiv(rows, tile.rows)
+        return cdiv(tiles, multiprocessors) * TILES[tile] + tiles * (tile.tokens + tile.rows) / 2000
 
     return min(TILES, key=cost)
 

@@ -13,7 +13,7 @@ constexpr int THREADS = 128 + 2 * ROWS, HALF = ROWS / 2;
 constexpr int AT_ONCE = TOKENS < 128 ? TOKENS : 128;  // tokens of one instruction
 constexpr int BAND = 2048 / TOKENS;  // a dense layer's tiles of tokens that go through the weight together
 constexpr bool SHARES_REGISTERS = ROWS == 128 && TOKENS >= 128;  // equal shares would be too few
-constexpr bool TAKES_TURNS = ROWS == 128 && TOKENS >= 64;
+constexpr int BATCH = ROWS == 64 && TOKENS <= 32 ? 4 : 1;  // stages at once, where one is shorter than the wait for it
 
 struct Arguments {
   TensorMap weight, x_map;  // in boxes of HALF rows, and for a dense layer, of TOKENS tokens
@@ -132,7 +132,8 @@ INLINE void load_tile(const Arguments& in, const Tile& tile, Cursor& at, int ear
     at.await_freed();
     if (step % 4 == warp) {
       if (step >= early) load_weights(in, tile, at, step);
-      if (!in.counts && thread % 32 == 0) copy_box(at.x(), in.x_map, tile.token, 64 * step, at.filled(), evict_normally());
+      if (!in.counts && thread % 32 == 0)
+        copy_box(at.x(), in.x_map, tile.token, 64 * step, at.filled(), evict_normally());
     }
     if (in.counts) {
       u32 from = 8 * step + chunk, to = at.x() + chunk_offset<TOKENS>(thread / 8, chunk);
@@ -167,15 +168,6 @@ INLINE void load(const Arguments& in, Cursor at) {
   announce(at, 0, 0);
 }
 
-// Left alone, two warpgroups would share the tensor cores, and then both scale their products while those are idle.
-struct Turns {
-  int group = __shfl_sync(~0u, threadIdx.x / 128 - 1, 0);
-
-  INLINE Turns() { if (group) pass(); }
-  INLINE void await() const { if (TAKES_TURNS) asm volatile("bar.sync %0, 256;" ::"r"(3 + group) : "memory"); }
-  INLINE void pass() const { if (TAKES_TURNS) asm volatile("bar.arrive %0, 256;" ::"r"(4 - group) : "memory"); }
-};
-
 // A warp has two runs of eight rows of a tile. Gated, they are from its two halves, so a thread has a gate and its up.
 INLINE int tile_row(const Arguments& in, int run) {
   int warp = threadIdx.x / 32 - 4;
@@ -183,38 +175,40 @@ INLINE int tile_row(const Arguments& in, int run) {
 }
 
 // Past the tile's last token, a warpgroup multiplies whatever lies there, and nothing reads those sums.
-INLINE void multiply_tile(const Arguments& in, Cursor& at, Turns turns, int tokens, float (&sums)[TOKENS / 2]) {
-  u32 lane = threadIdx.x % 32, a[16];
-  u32 places[] = {chunk_offset<ROWS>(tile_row(in, lane / 8 % 2) + lane % 8, lane / 16), tile_row(in, 0) + lane / 4};
-  pin(places);
-  auto hold_weights = [&] {
-    UNROLL for (int k = 0; k < 4; ++k) load_operand(a + 4 * k, at.weights() + (places[0] ^ 32 * k));
-  };
-  hold_weights();
-  ROLLED for (int left = in.steps(); left; --left) {
-    float scales[] = {at.notes().scales[places[1]], at.notes().scales[places[1] + (in.gated() ? HALF : 8)]};
-    u64 x = descriptor<TOKENS>(at.x());
-    UNROLL for (int token = 0; token < TOKENS; token += AT_ONCE) {
-      bool last = token + AT_ONCE >= min(tokens, TOKENS);
-      float d[AT_ONCE / 2];
-      turns.await();
-      begin_products();
-      UNROLL for (int k = 0; k < 4; ++k) multiply_fp8(d, a + 4 * k, x + 8 * token + 2 * k, k);
-      commit_products();
-      turns.pass();
-      await_products<0>(d);
-      pin(a);
-      if (last) pin(scales), at.free(), at.advance(), at.await_filled(), hold_weights();
-      UNROLL for (int i = 0; i < AT_ONCE / 2; ++i) sums[token / 2 + i] += d[i] * scales[i / 2 % 2];
-      pin(sums);
-      if (last) break;
-    }
+// `places` are where this thread finds its weights and its first scale.
+template <int STEPS>
+INLINE void multiply_steps(const Arguments& in, Cursor& at, int tokens, u32 (&places)[2], float (&sums)[TOKENS / 2]) {
+  Cursor ahead = at;
+  u32 a[STEPS][16];
+  u64 x[STEPS];
+  float scales[STEPS][2], d[STEPS][AT_ONCE / 2];
+  UNROLL for (int step = 0; step < STEPS; ++step, ahead.advance()) {
+    ahead.await_filled();
+    UNROLL for (int k = 0; k < 4; ++k) load_operand(a[step] + 4 * k, ahead.weights() + (places[0] ^ 32 * k));
+    UNROLL for (int run = 0; run < 2; ++run)
+      scales[step][run] = ahead.notes().scales[places[1] + run * (in.gated() ? HALF : 8)];
+    x[step] = descriptor<TOKENS>(ahead.x());
   }
+  UNROLL for (int token = 0; token < TOKENS; token += AT_ONCE) {
+    if (token && token >= tokens) break;
+    begin_products();
+    UNROLL for (int k = 0; k < 4; ++k)
+      UNROLL for (int step = 0; step < STEPS; ++step)
+        multiply_fp8(d[step], a[step] + 4 * k, x[step] + 8 * token + 2 * k, k);
+    commit_products();
+    UNROLL for (int step = 0; step < STEPS; ++step) {
+      await_products<0>(d[step]);
+      UNROLL for (int i = 0; i < AT_ONCE / 2; ++i) sums[token / 2 + i] += d[step][i] * scales[step][i / 2 % 2];
+    }
+    pin(sums);
+  }
+  UNROLL for (int step = 0; step < STEPS; ++step) at.free(), at.advance();
 }
 
 // A warpgroup stages 128 bytes for each token, of which a gate leaves the first half.
-INLINE void finish(const Arguments& in, const Cursor& at, int group, const float (&sums)[TOKENS / 2]) {
+INLINE void finish(const Arguments& in, const Cursor& at, const float (&sums)[TOKENS / 2]) {
   const Shared::Notes& notes = at.notes();
+  int group = threadIdx.x / 128 - 1;
   auto sync_warpgroup = [&] { asm volatile("bar.sync %0, 128;" ::"r"(1 + group) : "memory"); };
   auto bias = [&](int row) { return in.bias && row < in.rows() ? in.bias[row] : 0u; };
   int lane = threadIdx.x % 32, warp = threadIdx.x / 32 % 4, tokens = notes.tokens, shift = in.gated() ? 2 : 3;
@@ -255,13 +249,17 @@ INLINE void finish(const Arguments& in, const Cursor& at, int group, const float
 }
 
 INLINE void multiply(const Arguments& in, Cursor at) {
-  for (Turns turns;; at.free(), at.advance()) {
+  u32 lane = threadIdx.x % 32;
+  u32 places[] = {chunk_offset<ROWS>(tile_row(in, lane / 8 % 2) + lane % 8, lane / 16), tile_row(in, 0) + lane / 4};
+  for (pin(places);; at.free(), at.advance()) {
     at.await_filled();
-    int tokens = __shfl_sync(~0u, at.notes().tokens, 0);
+    int tokens = __shfl_sync(~0u, at.notes().tokens, 0), left = in.steps();
     if (!tokens) return;
     float sums[TOKENS / 2] = {};
-    multiply_tile(in, at, turns, tokens, sums);
-    finish(in, at, turns.group, sums);
+    ROLLED for (; left >= BATCH; left -= BATCH) multiply_steps<BATCH>(in, at, tokens, places, sums);
+    if (BATCH > 1) ROLLED for (; left; --left) multiply_steps<1>(in, at, tokens, places, sums);
+    at.await_filled();
+    finish(in, at, sums);
   }
 }
 

@@ -98,7 +98,7 @@ def choose_matvec(
 def choose_tile(tokens: int, rows: int, inputs: int, multiprocessors: int) -> tuple[Tile, int]:
     """For a dense layer: the tile, and the blocks that share its inputs.
 
-    The cost is the time of the busiest multiprocessor. Its constants are fitted to `benchmarks.four_bit --tiles`.
+    The cost is the time of the busiest multiprocessor. Its constants are fitted to `benchmarks.format_tiles int4`.
     """
 
     def cost(tile: Tile, splits: int) -> float:
