@@ -11,7 +11,8 @@ from unittest.mock import patch
 import torch
 from torch import Tensor
 
-from kvbaton.worker.kernels.fp8_ref import FP8, quantize
+from kvbaton.worker.kernels.fp8 import quantize
+from kvbaton.worker.kernels.fp8_ref import FP8
 from kvbaton.worker.kernels.hopper import fp8, w4a16
 from kvbaton.worker.kernels.launch import multiprocessors
 from kvbaton.worker.kernels.operands import PLAIN, Matrix
@@ -66,7 +67,7 @@ def time_fp8(copies: int, rows: int, inputs: int, tokens: int) -> tuple[object, 
     """cuBLAS has this format too, with a scale for every 128 inputs of a token."""
     weights, out = (100 * _random(copies, rows, inputs)).clamp(-448, 448).to(FP8), _random(tokens, rows)
     scales = torch.rand(copies, rows, inputs // 128, device="cuda")
-    x, token_scales = quantize(_random(tokens, inputs))
+    x, token_scales = quantize(_random(tokens, inputs), None)
 
     def ours(tile: fp8.Tile) -> Callable[[int], None]:
         return lambda copy: fp8.matmul(

@@ -15,6 +15,7 @@ def compressed(strategy, **weights):
 # The config, what ends a scale's name, and the rows and columns that share a scale; None is all.
 LAYOUTS = {
     "blocks": ({"quant_method": "fp8", "fmt": "e4m3", "weight_block_size": [24, 32]}, "_scale_inv", (24, 32)),
+    "blocks of 128": ({"quant_method": "fp8", "weight_block_size": [128, 128]}, "_scale_inv", (128, 128)),
     "tensors": ({"quant_method": "fp8", "activation_scheme": "static"}, "_scale", (None, None)),
     "fbgemm": ({"quant_method": "fbgemm_fp8"}, "_scale", (1, None)),
     "channels": (compressed("channel"), "_scale", (1, None)),

@@ -10,12 +10,16 @@ from .launch import await_inputs, early_start
 from .operands import Norm
 
 _LARGEST, _LEAST_SCALE = tl.constexpr(LARGEST), tl.constexpr(LEAST_SCALE)
+_PADDED = (
+    256  # the values have room for a multiple of this many tokens, so that hopper/fp8.py can read whole tiles
+)
 
 
 def quantize(x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:
     """x: [tokens, inputs], which is normed first if there is a norm. Returns the values, and scales [tokens]."""
     tokens, inputs = x.shape
-    values, scales = x.new_empty(tokens, inputs, dtype=FP8), x.new_empty(tokens, dtype=torch.float32)
+    values = x.new_empty(triton.cdiv(tokens, _PADDED) * _PADDED, inputs, dtype=FP8)[:tokens]
+    scales = x.new_empty(tokens, dtype=torch.float32)
     block = triton.next_power_of_2(inputs)
     _quantize[(tokens,)](
         x, x.stride(0), *(norm or (None, 0.0, 0.0)), values, scales, inputs, block,

@@ -41,7 +41,7 @@ CONFIGS: dict[tuple[bool, str], dict[int, Config]] = {
         ANY: TmaConfig(128, 256, 128, 8, 4),
     },
     (True, "added"): {
-        1: MatvecConfig(8, 1024, 4),
+        1: MatvecConfig(8, 1024, 4, 128),
         16: MatmulConfig(16, 64, 256, 4, 6),
         64: MatmulConfig(32, 64, 256, 4, 6),
         128: MatmulConfig(64, 64, 256, 4, 6),
@@ -91,6 +91,7 @@ def linear(
     if isinstance(config, hopper.Tile):
         hopper.matmul(x, matrix, out, epilogue, config)
     elif isinstance(config, hopper_fp8.Tile):
+        assert token_scales is not None
         hopper_fp8.matmul(x, token_scales, matrix, out, epilogue, config)
     elif isinstance(config, TmaConfig):
         matmul_tma(x, token_scales, matrix, out, epilogue, config)

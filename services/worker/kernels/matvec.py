@@ -18,6 +18,9 @@ class MatvecConfig(NamedTuple):
     rows: int  # of both halves, if it is gated
     step: int  # inputs at a time
     warps: int
+    registers: int | None = (
+        None  # the most for a thread, where block scales would leave fewer programs resident
+    )
 
 
 def matvec(
@@ -29,7 +32,7 @@ def matvec(
     _matvec[(triton.cdiv(len(matrix.weight), config.rows),)](
         x, *(norm or (None, 0.0, 0.0)), *matrix, out, outputs, inputs, group, *epilogue,
         config.rows, min(config.step, max(8, triton.next_power_of_2(inputs))),
-        num_warps=config.warps, num_stages=1, **early_start(x.device),
+        num_warps=config.warps, num_stages=1, maxnreg=config.registers if group else None, **early_start(x.device),
     )  # fmt: skip
 
 

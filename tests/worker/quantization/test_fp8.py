@@ -173,10 +173,19 @@ def test_stored_kv_scales_bring_large_keys_and_small_values_into_range(tmp_path,
         open_runner(tmp_path, kv_dtype="fp8")
 
 
+def save_wide_experts(folder):
+    """Every token takes all experts, so that rounding cannot change its route."""
+    experts = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 144}
+    return save_tiny_model(folder, "qwen3_moe", hidden_size=256, initializer_range=0.05, **experts)
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("layout", ["channels", "blocks"])
-def test_fp8_in_graphs_stays_near_the_model(tmp_path, layout):
-    folder, model = published(tmp_path, layout)
+@pytest.mark.parametrize(
+    ("layout", "save"),
+    [("channels", FAMILIES["llama"]), ("blocks", FAMILIES["llama"]), ("blocks of 128", save_wide_experts)],
+)
+def test_fp8_in_graphs_stays_near_the_model(tmp_path, layout, save):
+    folder, model = published(tmp_path, layout, save)
     shapes = [BatchShape(1, 1, 1, 0), BatchShape(4, 4, 4, 0), BatchShape(128, 8, 4, 8)]
     check_logits(open_runner(folder, shapes, device="cuda", kv_dtype="fp8"), model, tolerance=0.5)
 

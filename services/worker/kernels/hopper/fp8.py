@@ -68,7 +68,7 @@ def choose_tile(tokens: int, rows: int, multiprocessors: int) -> Tile:
 
     def cost(tile: Tile) -> float:
         tiles = cdiv(tokens, tile.tokens) * cdiv(rows, tile.rows)
-        return cdiv(tiles, multiprocessors) * TILES[tile] + tiles * (tile.tokens + tile.rows) / 2000
+        return cdiv(tiles, multiprocessors) * TILES[tile] + tiles * (tile.tokens + tile.rows) / 3000
 
     return min(TILES, key=cost)
 
@@ -82,12 +82,20 @@ def matmul(
     tile: Tile,
     routes: Routes | None = None,
 ) -> None:
-    """x is in FP8. With `routes`, out has a row for each pair, and x one for each pair or for each token."""
+    """x and its scales are from `fp8.quantize`.
+
+    With `routes`, out has a row for each pair, and x one for each pair or for each token.
+    """
     (weight, bias, scales), (rows, inputs) = matrix, matrix.weight.shape[-2:]
     assert scales is not None
-    experts, tokens = (len(weight), len(routes.weights)) if routes else (1, len(x))
+    if routes:
+        experts, tokens, x_map = len(weight), len(routes.weights), b""
+    else:
+        # The copy engine is slow to make up zeros past a matrix's end, so it reads whatever lies there.
+        padded = x.as_strided((cdiv(len(x), tile.tokens) * tile.tokens, inputs), x.stride())
+        experts, tokens, x_map = 1, len(x), tensor_map(padded, tile.tokens)
     packed = _ARGUMENTS.pack(
-        tensor_map(weight.view(-1, inputs), tile.rows // 2), b"" if routes else tensor_map(x, tile.tokens),
+        tensor_map(weight.view(-1, inputs), tile.rows // 2), x_map,
         x.data_ptr(), token_scales.data_ptr(), scales.data_ptr(), 0 if bias is None else bias.data_ptr(),
         out.data_ptr(), *((routes.counts.data_ptr(), routes.pairs.data_ptr()) if routes else (0, 0)),
         experts, len(out) // len(x), tokens, out.shape[1], inputs, scales.shape[-1], *epilogue_arguments(epilogue),
