@@ -176,18 +176,22 @@ def test_stored_kv_scales_bring_large_keys_and_small_values_into_range(tmp_path,
 def save_wide_experts(folder):
     """Every token takes all experts, so that rounding cannot change its route."""
     experts = {"num_experts": 4, "num_experts_per_tok": 4, "moe_intermediate_size": 144}
-    return save_tiny_model(folder, "qwen3_moe", hidden_size=256, initializer_range=0.05, **experts)
+    return save_tiny_model(folder, "qwen3_moe", hidden_size=256, initializer_range=0.03, **experts)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("layout", "save"),
-    [("channels", FAMILIES["llama"]), ("blocks", FAMILIES["llama"]), ("blocks of 128", save_wide_experts)],
+    ("layout", "save", "tolerance"),
+    [
+        ("channels", FAMILIES["llama"], 0.5),
+        ("blocks", FAMILIES["llama"], 0.5),
+        ("blocks of 128", save_wide_experts, 0.3),
+    ],
 )
-def test_fp8_in_graphs_stays_near_the_model(tmp_path, layout, save):
+def test_fp8_in_graphs_stays_near_the_model(tmp_path, layout, save, tolerance):
     folder, model = published(tmp_path, layout, save)
     shapes = [BatchShape(1, 1, 1, 0), BatchShape(4, 4, 4, 0), BatchShape(128, 8, 4, 8)]
-    check_logits(open_runner(folder, shapes, device="cuda", kv_dtype="fp8"), model, tolerance=0.5)
+    check_logits(open_runner(folder, shapes, device="cuda", kv_dtype="fp8"), model, tolerance=tolerance)
 
 
 def test_updates_are_quantized_or_taken_as_they_are(tmp_path):
