@@ -6,13 +6,13 @@ import triton.language as tl
 from torch import Tensor
 
 from .fp8_ref import FP8, LARGEST, LEAST_SCALE
+from .hopper.fp8 import TILES
 from .launch import await_inputs, early_start
 from .operands import Norm
 
 _LARGEST, _LEAST_SCALE = tl.constexpr(LARGEST), tl.constexpr(LEAST_SCALE)
-_PADDED = (
-    256  # the values have room for a multiple of this many tokens, so that hopper/fp8.py can read whole tiles
-)
+# The values have room for a multiple of this many tokens, so that hopper/fp8.py can read whole tiles.
+_PADDED = max(tile.tokens for tile in TILES)
 
 
 def quantize(x: Tensor, norm: Norm | None) -> tuple[Tensor, Tensor]:

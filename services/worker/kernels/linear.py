@@ -52,7 +52,7 @@ CONFIGS: dict[tuple[bool, str], dict[int, Config]] = {
 }
 # These fit any GPU and dtype.
 _FALLBACK_MATVEC, _FALLBACK_MATMUL = MatvecConfig(4, 1024, 4), MatmulConfig(32, 64, 64, 4, 3)
-_WITHOUT_TMA = MatmulConfig(128, 128, 128, 8, 4)  # for FP8 of odd sizes
+_WITHOUT_TMA = MatmulConfig(128, 128, 128, 8, 4)  # for FP8 that suits neither kernel with TMA
 
 
 def choose_config(x: Tensor, matrix: Matrix, epilogue: Epilogue) -> Config:

@@ -18,9 +18,8 @@ class MatvecConfig(NamedTuple):
     rows: int  # of both halves, if it is gated
     step: int  # inputs at a time
     warps: int
-    registers: int | None = (
-        None  # the most for a thread, where block scales would leave fewer programs resident
-    )
+    # The most for a thread, where block scales would take so many that fewer programs run at once.
+    registers: int | None = None
 
 
 def matvec(

@@ -12,6 +12,7 @@ from kvbaton.worker.kernels.hopper.nvrtc import compile_kernel
 from kvbaton.worker.kernels.launch import is_hopper
 from kvbaton.worker.kernels.operands import Matrix
 from tests.worker.kernels.conftest import GPU
+from tests.worker.kernels.test_experts import distinct_logits
 from tests.worker.kernels.test_linear import check_all_epilogues
 
 
@@ -38,34 +39,54 @@ def test_each_tile_matches_the_reference(on_hopper, monkeypatch, tile):
     check_all_epilogues(GPU, 2350, 2064, 400, True, 128, "cuda")
 
 
+def check_experts(logits, own, top, group, sizes=(1040, 208), activation="gelu_tanh", target=GPU):
+    """Both projections. The second gets the first's outputs, with NaN for the pairs of other ranks."""
+    (hidden, width), x = sizes, target.random(len(logits), sizes[0])
+    routes = experts_ref.route(x, logits, Routing(top, True), None, own, True)
+    on_gpu = experts.route(target.put(x), target.put(logits), Routing(top, True), None, own, False)
+    mine = (routes.experts >= own.start) & (routes.experts < own.stop)
+    first = (2 * width if activation else width, hidden, True, activation)
+    for rows, inputs, *kind in (first, (hidden, width, False, None)):
+        uneven = torch.rand(len(own), rows, 1) * (1 + torch.arange(inputs) // 128 % 5) / inputs**0.5
+        values, scales = quantize((torch.randn(len(own), rows, inputs) * uneven).cuda(), group)
+        given, stack = target.put(x), Matrix(values, None, scales)
+        assert isinstance(experts.choose_config(given, stack, on_gpu), fp8.Tile)
+        got = experts.grouped_matmul(given, stack, on_gpu, *kind).float().cpu()
+        # An input that lies between two FP8 values may go either way, so the reference gets the GPU's choice.
+        rounded, token_scales = quantizer.quantize(given, None)
+        x = dequantize(rounded, token_scales[:, None]).cpu()
+        expected = experts_ref.grouped_matmul(x, Matrix(values.cpu(), None, scales.cpu()), routes, *kind)
+        if mine.any():
+            target.check(got[mine], expected[mine])
+        x = got.where(mine[:, None], torch.nan)
+    assert not got[~mine].any()
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("tokens", "count", "own", "group"),
+    ("tokens", "count", "own", "top", "group"),
     [
-        (1, 256, range(256), 128),
-        (70, 300, range(40, 290), 0),
-        (90, 24, range(24), 128),
-        (200, 24, range(8, 16), 128),
-        (1000, 64, range(64), 0),
-        (3000, 64, range(64), 128),
+        (1, 256, range(256), 8, 128),
+        (70, 300, range(40, 290), 22, 0),
+        (60, 24, range(24), 6, 128),
+        (200, 24, range(8, 16), 4, 128),
+        (600, 64, range(64), 10, 0),
+        (3000, 64, range(64), 3, 128),
     ],
 )
-def test_experts_match_the_reference(on_hopper, tokens, count, own, group):
-    hidden, width, top = 1040, 208, 4
-    logits, x = (torch.rand(tokens, count).argsort(1) - count // 2) / 8, GPU.random(tokens, hidden)
-    logits[:, own[0]], logits[:, own[-1]] = -32, 16  # one expert has no token, and one has them all
-    routes = experts_ref.route(x, logits, Routing(top, True), None, own, True)
-    on_gpu = experts.route(GPU.put(x), GPU.put(logits), Routing(top, True), None, own, False)
-    mine = (routes.experts >= own.start) & (routes.experts < own.stop)
-    for rows, inputs, activation in ((2 * width, hidden, "gelu_tanh"), (hidden, width, None)):
-        uneven = torch.rand(len(own), rows, 1) * (1 + torch.arange(inputs) // 128 % 5) / inputs**0.5
-        values, scales = quantize(torch.randn(len(own), rows, inputs) * uneven, group)
-        stack, per_token = Matrix(values, None, scales), bool(activation)
-        assert isinstance(experts.choose_config(GPU.put(x), GPU.put(stack), on_gpu), fp8.Tile)
-        got = experts.grouped_matmul(GPU.put(x), GPU.put(stack), on_gpu, per_token, activation).float().cpu()
-        # An input that lies between two FP8 values may go either way, so the reference gets the GPU's choice.
-        rounded, token_scales = quantizer.quantize(GPU.put(x), None)
-        x = dequantize(rounded, token_scales[:, None]).cpu()
-        GPU.check(got[mine], experts_ref.grouped_matmul(x, stack, routes, per_token, activation)[mine])
-        assert per_token or not got[~mine].any()
-        x = got.where(mine[:, None], torch.nan)
+def test_experts_match_the_reference(on_hopper, tokens, count, own, top, group):
+    logits = distinct_logits(tokens, count)
+    logits[:, own[0]], logits[:, own[-1]] = -32, 24  # one expert has no token, and one has them all
+    check_experts(logits, own, top, group)
+
+
+@pytest.mark.gpu
+def test_wide_experts_without_a_gate_match_in_float16(on_hopper):
+    check_experts(
+        distinct_logits(5, 4), range(4), 3, 128, (7168, 2048), None, GPU._replace(dtype=torch.float16)
+    )
+
+
+@pytest.mark.gpu
+def test_a_rank_whose_experts_get_no_token_gives_zeros(on_hopper):
+    check_experts(torch.arange(8.0)[None], range(4), 2, 128)

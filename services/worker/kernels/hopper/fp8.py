@@ -82,9 +82,9 @@ def matmul(
     tile: Tile,
     routes: Routes | None = None,
 ) -> None:
-    """x and its scales are from `fp8.quantize`.
+    """x and its scales are from `fp8.quantize`. out is contiguous, and has the type of the bias.
 
-    With `routes`, out has a row for each pair, and x one for each pair or for each token.
+    With `routes`, out has a row for each pair, and x one for each pair or for each token. Experts have no bias.
     """
     (weight, bias, scales), (rows, inputs) = matrix, matrix.weight.shape[-2:]
     assert scales is not None

@@ -12,8 +12,8 @@
 constexpr int THREADS = 128 + 2 * ROWS, HALF = ROWS / 2;
 constexpr int AT_ONCE = TOKENS < 128 ? TOKENS : 128;  // tokens of one instruction
 constexpr int BAND = 2048 / TOKENS;  // a dense layer's tiles of tokens that go through the weight together
-constexpr bool SHARES_REGISTERS = ROWS == 128 && TOKENS >= 128;  // equal shares would be too few
-constexpr int BATCH = ROWS == 64 && TOKENS <= 32 ? 4 : 1;  // stages at once, where one is shorter than the wait for it
+constexpr bool SHARES_REGISTERS = ROWS == 128 && TOKENS >= 128;  // the multiplying warps need more than 168
+constexpr int BATCH = ROWS == 64 && TOKENS <= 32 ? 4 : 1;  // small stages share one wait for the tensor cores
 
 struct Arguments {
   TensorMap weight, x_map;  // in boxes of HALF rows, and for a dense layer, of TOKENS tokens
@@ -89,8 +89,8 @@ struct Tile {
   }
 };
 
-// A stage's barrier waits for each thread of the first warpgroup, and for one of them once more. That is here.
-// One warp would need longer to start a stage's copies than they take, so the warps take the steps in turns.
+// One warp would need longer to start a stage's copies than they take, so the warps call this in turns. Its first
+// lane makes the 129th arrival at the stage's barrier, beside one from each thread of the first warpgroup.
 INLINE void load_weights(const Arguments& in, const Tile& tile, const Cursor& at, int step) {
   int lane = threadIdx.x % 32;
   if (lane == 0) {
