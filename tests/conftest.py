@@ -1,3 +1,4 @@
+import atexit
 import gc
 import os
 from pathlib import Path
@@ -9,8 +10,16 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
-def pytest_unconfigure():
-    gc.unfreeze()  # loading a worker freezes what is imported, which Triton would report as leaks at exit
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Imports make millions of objects that all stay. Each full collection of them would take a second."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
+        atexit.register(gc.unfreeze)  # or Triton would report its frozen objects as leaks
 
 
 def pytest_runtest_setup(item):
