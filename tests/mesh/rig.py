@@ -13,6 +13,7 @@ from unittest.mock import patch
 
 from kvbaton.config.settings import KvStoreSettings, SchedulerSettings, TokenizerSettings, WorkerSettings
 from kvbaton.kvstore import main as kvstore
+from kvbaton.observability import telemetry
 from kvbaton.rpc.lifecycle import wait_for
 from kvbaton.rpc.server import Mesh, bind
 from kvbaton.sampling_params import SamplingParams
@@ -107,6 +108,9 @@ class RigWorker:
 class Rig:
     def __init__(self):
         self._ports = ExitStack()
+        # A metrics server ends only with its process, and hundreds of them would be left polling.
+        unserved = SimpleNamespace(server_port=0), None
+        self._ports.enter_context(patch.object(telemetry, "start_http_server", return_value=unserved))
         self._tasks = {}
         self._starts = {}
         self.workers = {}

@@ -1,5 +1,6 @@
 """The ranks of a worker as threads of the test, on real gloo."""
 
+import weakref
 from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from types import SimpleNamespace
 
@@ -35,11 +36,15 @@ class Together:
         self.sizes, self.dp_rank, self.beside = sizes, dp_rank, SchedulerOutput
         self._threads = ThreadPoolExecutor(sizes.ranks)
 
+        ranks = [Ranks(sizes, rank) for rank in range(sizes.ranks)]
+
         def load(rank):
-            (ranks := Ranks(sizes, rank)).init_groups(store, torch.device("cpu"))
-            return DecoderRunner(settings, checkpoint, ranks=ranks)
+            ranks[rank].init_groups(store, torch.device("cpu"))
+            return DecoderRunner(settings, checkpoint, ranks=ranks[rank])
 
         self.runners = self.on_all(load)
+        for each in ranks:  # runners wait for a full collection, and until then each gloo group would poll
+            weakref.finalize(self, vars(each).clear)
         first = self.runners[0]
         self.config, self.kv_spec = first.config, first.kv_spec
         self.pool = SimpleNamespace(
