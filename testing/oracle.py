@@ -42,6 +42,13 @@ def greedy(model: str, prompt: list[int], count: int) -> list[int]:
 
 
 @torch.no_grad()
+def likeliest(model: str, prompt: list[int], output: list[int]) -> list[int]:
+    """The best token at each place of `output`, from one pass. They equal `output` only if it is the greedy one."""
+    logits = load(model)(torch.tensor([prompt + output[:-1]]), logits_to_keep=len(output)).logits
+    return logits[0].argmax(1).tolist()
+
+
+@torch.no_grad()
 def differ_at_a_tie(
     model: str, prompt: list[int], one: list[int], other: list[int], options: dict[str, Any]
 ) -> bool:

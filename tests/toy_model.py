@@ -18,21 +18,27 @@ VOCABULARY = 1000
 LAYERS = 3
 
 
+def _checksum(values, start=0):
+    return zlib.crc32(array("q", values), start)
+
+
 def _kv(token, before):
-    return zlib.crc32(array("q", [token, *before[-1:], len(before)]).tobytes())
+    return _checksum([token, *before[-1:], len(before)])
 
 
 def _sample(kv, seed):
-    return zlib.crc32(array("q", [seed, *kv]).tobytes()) % VOCABULARY
+    return _checksum([seed, *kv]) % VOCABULARY
 
 
 def reference(prompt, count, seed=0, stop=()):
     kv, output = [], []
     for token in prompt:
         kv.append(_kv(token, kv))
+    checksum = _checksum([seed, *kv])  # that of `_sample`, extended token by token
     while len(output) < count and not (output and output[-1] in stop):
-        output.append(_sample(kv, seed))
+        output.append(checksum % VOCABULARY)
         kv.append(_kv(output[-1], kv))
+        checksum = _checksum(kv[-1:], checksum)
     return output
 
 

@@ -9,6 +9,9 @@ from testing import oracle
 from testing.served import Served, metrics, wait_until
 from tests.e2e.probes import ON_CPU, kvbaton
 
+SAMPLED = {"max_tokens": 800, "ignore_eos": True, "temperature": 1, "top_p": 0.9, "seed": 5}
+SAMPLED |= {"frequency_penalty": 0.01, "repetition_penalty": 1.1}  # their state must move too
+
 
 @pytest.fixture(scope="module")
 def mesh(tiny):
@@ -16,14 +19,19 @@ def mesh(tiny):
         yield mesh
 
 
+@pytest.fixture(scope="module")
+def undisturbed(mesh):
+    tokens = list(mesh.client.generate([5, 6, 7], **SAMPLED).token_ids)
+    wait_until(lambda: mesh.pages_held() == 0)
+    return tokens
+
+
 # The drain is first: a worker that was frozen is avoided for longer than a fast machine needs to end the stream.
 @pytest.mark.parametrize("fault", ["drain", "kill", "freeze"])
-def test_a_sampled_stream_outlives_its_decode_worker(mesh, fault):
+def test_a_sampled_stream_outlives_its_decode_worker(mesh, undisturbed, fault):
     wait_until(lambda: len(mesh.ready()) == 4, 120)
-    options = {"max_tokens": 800, "ignore_eos": True, "temperature": 1, "top_p": 0.9, "seed": 5}
-    options |= {"frequency_penalty": 0.01, "repetition_penalty": 1.1}  # their state must move too
     before = metrics(mesh.url)
-    chunks = mesh.client.stream([5, 6, 7], **options)
+    chunks = mesh.client.stream([5, 6, 7], **SAMPLED)
     tokens = [*next(chunks).token_ids, *next(chunks).token_ids]
     (worker,) = [each for each in mesh.workers().values() if each.role == "decode" and each.running]
     if fault == "drain":
@@ -36,7 +44,8 @@ def test_a_sampled_stream_outlives_its_decode_worker(mesh, fault):
         if fault == "freeze":
             os.kill(worker.pid, signal.SIGCONT)
     counter = "kvbaton_migrations_total" if fault == "drain" else "kvbaton_failovers_total"
-    assert tokens == list(mesh.client.generate([5, 6, 7], **options).token_ids)
+    assert tokens == undisturbed
+    assert mesh.client.generate([5, 6, 7], **SAMPLED | {"max_tokens": 20}).token_ids == undisturbed[:20]
     assert metrics(mesh.url)[counter] == before[counter] + 1
 
 

@@ -5,7 +5,7 @@ import signal
 import psutil
 import pytest
 
-from testing.oracle import greedy
+from testing.oracle import likeliest
 from testing.served import Served, metrics, wait_until
 from tests.e2e.probes import ON_CPU
 
@@ -40,9 +40,8 @@ def test_losing_one_rank_ends_its_worker_and_loses_no_stream(mesh, tiny, fault):
     tokens = [[*next(chunks).token_ids, *next(chunks).token_ids] for chunks in streams]
     os.kill(ranks[1], fault)
     for last, got, chunks in zip((7, 8), tokens, streams, strict=True):
-        assert got + [token for chunk in chunks for token in chunk.token_ids] == greedy(
-            tiny, [5, 6, last], 300
-        )
+        got += [token for chunk in chunks for token in chunk.token_ids]
+        assert len(got) == 300 and got == likeliest(tiny, [5, 6, last], got)
     assert metrics(mesh.url)["kvbaton_failovers_total"] > before
     wait_until(lambda: not any(map(running, [worker.pid, *ranks.values()])), 10)
     assert ("rank 1 has ended" if fault == signal.SIGKILL else "rank 1 has been silent") in mesh.log

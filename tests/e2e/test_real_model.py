@@ -4,7 +4,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from kvbaton.client import request
-from testing.oracle import greedy
+from testing.oracle import likeliest
 from testing.served import Served, metrics, wait_until
 from tests.e2e.probes import ON_CPU, SMOLLM
 
@@ -24,25 +24,25 @@ LAYOUTS = {
 
 
 @pytest.fixture(scope="module")
-def cases():
+def prompts():
     tokens = AutoTokenizer.from_pretrained(SMOLLM).encode(TEXT * 2)
-    prompts = [tokens[index : index + length] for index, length in enumerate(LENGTHS)] + [[tokens[1]] * 40]
-    return [(prompt, greedy(SMOLLM, prompt, NEW)) for prompt in prompts]
+    return [tokens[index : index + length] for index, length in enumerate(LENGTHS)] + [[tokens[1]] * 40]
 
 
 @pytest.mark.parametrize(
     "layout", ["ucx", *(pytest.param(each, marks=pytest.mark.slow) for each in list(LAYOUTS)[1:])]
 )
-def test_greedy_output_equals_transformers_alone_and_sixteen_at_once(layout, cases):
+def test_greedy_output_equals_transformers_alone_and_sixteen_at_once(layout, prompts):
     options = {"max_tokens": NEW, "temperature": 0, "ignore_eos": True}
     with Served(SMOLLM, *ON_CPU, "--chunk-tokens", CHUNK, "--page-size", PAGE, *LAYOUTS[layout]) as mesh:
         before = {name: metrics(worker.metrics_address) for name, worker in mesh.workers().items()}
         assert not any(each["kvbaton_computed_tokens_total"] for each in before.values())
-        expected = [output for _, output in cases]
-        assert [list(mesh.client.generate(prompt, **options).token_ids) for prompt, _ in cases] == expected
+        alone = [list(mesh.client.generate(prompt, **options).token_ids) for prompt in prompts]
+        expected = [likeliest(SMOLLM, *each) for each in zip(prompts, alone, strict=True)]
+        assert alone == expected and set(map(len, alone)) == {NEW}
         wait_until(lambda: mesh.pages_held() == 0)
         assert mesh.client.flush_cache().pages > 0
-        together = mesh.client.generate_batch(request(prompt, **options) for prompt, _ in cases)
+        together = mesh.client.generate_batch(request(prompt, **options) for prompt in prompts)
         assert [list(answer.token_ids) for answer in together] == expected
         if "decode-0" in before:
             # Decode was right without computing one prompt token, so the pages did move.
@@ -51,11 +51,11 @@ def test_greedy_output_equals_transformers_alone_and_sixteen_at_once(layout, cas
                 each["kvbaton_computed_tokens_total"]
                 for each in (before["decode-0"], metrics(decode.metrics_address))
             ]
-            assert computed[1] - computed[0] == 2 * len(cases) * (NEW - 1)
-            assert decode.pages_received == 2 * sum(-(-len(prompt) // PAGE) for prompt, _ in cases)
+            assert computed[1] - computed[0] == 2 * len(prompts) * (NEW - 1)
+            assert decode.pages_received == 2 * sum(-(-len(prompt) // PAGE) for prompt in prompts)
             assert decode.transport in (("cma", "tcp") if layout == "ucx" else ("grpc",))
-        again = mesh.client.generate(cases[-2][0], **options)
-        assert (again.cached_tokens, list(again.token_ids)) == (144, cases[-2][1])
+        again = mesh.client.generate(prompts[-2], **options)
+        assert (again.cached_tokens, list(again.token_ids)) == (144, expected[-2])
 
 
 @pytest.mark.slow
