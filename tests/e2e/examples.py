@@ -42,9 +42,7 @@ def examples_by_server(docs):
     return servers
 
 
-@contextmanager
-def serving(name, model, flags, examples, checkpoints, folder):
-    """Serve `model` as `name`, with the files that the examples read in `folder`."""
+def install_processors(examples, folder):
     for _, code in examples:
         if code.startswith("# processors.py"):
             (folder / "processors.py").write_text(code)
@@ -53,6 +51,12 @@ def serving(name, model, flags, examples, checkpoints, folder):
             (info / "entry_points.txt").write_text(
                 "[kvbaton.logit_processors]\nno_echo = processors:no_echo\n"
             )
+
+
+@contextmanager
+def serving(name, model, flags, examples, checkpoints, folder):
+    """Serve `model` as `name`, with the files that the examples read in `folder`."""
+    install_processors(examples, folder)
     for target, source in (("poet", "a"), ("step-100", "retrained")):
         shutil.copytree(checkpoints / source, folder / "models" / target)
     flags = [flag.replace("/models", f"{folder}/models") for flag in flags]

@@ -6,14 +6,15 @@ from pathlib import Path
 import pytest
 
 from tests.e2e.examples import check_server, examples_by_server
+from tests.e2e.probes import SMOLLM
 
 ROOT = Path(__file__).parents[2]
 SERVERS = examples_by_server(ROOT / "docs")
 # The examples for the others run in tests/mesh/test_examples.py, without the cost of starting processes.
-WITH_FLAGS = [name for name, (flags, _) in SERVERS.items() if flags]
+AS_PROCESSES = [name for name, (flags, _) in SERVERS.items() if flags and name != SMOLLM]
 
 
-@pytest.mark.parametrize("name", WITH_FLAGS)
+@pytest.mark.parametrize("name", [*AS_PROCESSES, pytest.param(SMOLLM, marks=pytest.mark.slow)])
 def test_the_examples_run(name, checkpoints, tmp_path):
     check_server(name, SERVERS, checkpoints, tmp_path)
 

@@ -12,7 +12,8 @@ from kvbaton.client import request
 from kvbaton.v1.inference_pb2_grpc import InferenceStub
 from testing.oracle import greedy
 from testing.served import Served, wait_until
-from tests.e2e.probes import ON_CPU
+from tests.e2e.probes import ON_CPU, alive
+from tests.e2e.test_lifecycle import PROMPT, generate
 
 GREEDY = {"temperature": 0, "ignore_eos": True}
 
@@ -30,7 +31,7 @@ def mesh(tiny, collector):
         collector.endpoint,
     )
     # Over tcp a read needs its owner, so freezing the owner leaves it stuck.
-    with Served(tiny, *ON_CPU, *flags, "--transport", "ucx", environment={"UCX_TLS": "tcp"}) as mesh:
+    with Served(tiny, *ON_CPU, *flags, environment={"UCX_TLS": "tcp"}) as mesh:
         yield mesh
 
 
@@ -93,3 +94,17 @@ def test_while_the_only_store_is_paused_streams_go_on_and_afterwards_the_split_i
     wait_until(lambda: splits(mesh))
     wait_until(lambda: mesh.pages_held() == 0)
     assert mesh.pids() == pids
+
+
+def test_a_fall_back_to_tcp_is_reported_and_ctrl_c_leaves_no_process(mesh, tiny):
+    """It stops the mesh, so it comes last."""
+    assert generate(mesh) == greedy(tiny, PROMPT, 10)
+    assert mesh.workers()["decode-0"].transport == "tcp"
+    assert "WARNING decode-0: pages from prefill-0 move by tcp" in mesh.log
+    chunks = mesh.client.stream(PROMPT, max_tokens=16_000, ignore_eos=True)
+    next(chunks)
+    mesh.process.send_signal(signal.SIGINT)
+    assert mesh.process.wait(20) == 0
+    assert len(mesh.pids()) == 5
+    assert not any(map(alive, mesh.pids().values()))
+    assert "Traceback" not in mesh.log

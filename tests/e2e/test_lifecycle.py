@@ -96,20 +96,6 @@ def test_without_ucx_auto_warns_and_uses_grpc_but_an_explicit_ucx_fails(tiny, tm
         wait_until(lambda: not any(map(alive, mesh.pids().values())), 10)
 
 
-def test_a_fall_back_to_tcp_is_reported_and_ctrl_c_leaves_no_process(tiny):
-    with Served(tiny, *ON_CPU, environment={"UCX_TLS": "tcp"}) as mesh:
-        assert generate(mesh) == greedy(tiny, PROMPT, 10)
-        assert mesh.workers()["decode-0"].transport == "tcp"
-        assert "WARNING decode-0: pages from prefill-0 move by tcp" in mesh.log
-        chunks = mesh.client.stream(PROMPT, max_tokens=30_000, ignore_eos=True)
-        next(chunks)
-        mesh.process.send_signal(signal.SIGINT)
-        assert mesh.process.wait(20) == 0
-        assert len(mesh.pids()) == 5
-        assert not any(map(alive, mesh.pids().values()))
-        assert "Traceback" not in mesh.log
-
-
 def test_the_first_run_streams_an_answer_and_goes_on_serving(tiny, tmp_path):
     http, grpc_port = free_ports(2)
     command = [
