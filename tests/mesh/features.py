@@ -21,6 +21,8 @@ SCHEMA = {
     "additionalProperties": False,
 }
 TOOLS = [{"type": "function", "function": {"name": "paint", "parameters": SCHEMA}}]
+# A random model would pad JSON to several times its length. These are the tiny tokenizer's ids for whitespace.
+LESS_WHITESPACE = dict.fromkeys((200, 201, 204, 223), -3)
 
 
 def save_talker(folder, seed=0):

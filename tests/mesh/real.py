@@ -1,6 +1,7 @@
 """The rig with real tensors in its workers, and the real API server in front."""
 
 import asyncio
+import ssl
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import fields, replace
@@ -18,6 +19,7 @@ from kvbaton.worker.worker import Worker
 from tests.mesh.rig import TOKEN, Rig, RigWorker
 
 ENGINE = {"device": "cpu", "transport": "grpc", "kv_tokens": 4096, "chunk_tokens": 64, "max_running": 128}
+_NO_ROOTS = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # or each client would read the system's certificates
 
 
 class Pace:
@@ -76,7 +78,12 @@ class RealRig(Rig):
             server=server, url=f"http://127.0.0.1:{http_port}", address=f"127.0.0.1:{grpc_port}"
         )
         api_server.client = AsyncClient(api_server.address)
-        api_server.http = openai.AsyncOpenAI(base_url=f"{api_server.url}/v1", api_key="unused", max_retries=0)
+        api_server.http = openai.AsyncOpenAI(
+            base_url=f"{api_server.url}/v1",
+            api_key="unused",
+            max_retries=0,
+            http_client=openai.DefaultAsyncHttpxClient(verify=_NO_ROOTS),
+        )
         self._api_servers.append(api_server)
         return api_server
 

@@ -17,7 +17,7 @@ from PIL import Image
 
 from kvbaton.client import RequestError
 from testing.oracle import greedy, load
-from tests.mesh.features import SCHEMA, TOOLS, picture
+from tests.mesh.features import LESS_WHITESPACE, SCHEMA, TOOLS, picture
 from tests.mesh.rig import eventually
 
 PROMPT = list(range(10, 160))
@@ -107,7 +107,8 @@ async def test_a_bias_and_a_processor_bind_from_the_first_token(mesh):
 
 async def test_grammars_hold_and_end_the_answer(mesh):
     form = {"type": "json_schema", "json_schema": {"name": "words", "schema": SCHEMA}}
-    nudge = {"logit_bias": {str((await mesh.client.tokenize("]"))[0]): 20}, "model": "tiny", "messages": CHAT}
+    bias = LESS_WHITESPACE | {(await mesh.client.tokenize("]"))[0]: 20}
+    nudge = {"logit_bias": bias, "model": "tiny", "messages": CHAT}
     create = mesh.http.chat.completions.create  # a random model would never end a thought
     (choice,) = (await create(response_format=form, reasoning_effort="none", **nudge)).choices
     jsonschema.validate(json.loads(choice.message.content), SCHEMA)
@@ -123,7 +124,7 @@ async def test_a_tool_call_is_the_same_streamed_and_whole_and_can_be_answered(me
         "seed": 1,
         "tool_choice": {"type": "function", "function": {"name": "paint"}},
     }
-    options["logit_bias"] = {str((await mesh.client.tokenize("]"))[0]): 20}
+    options["logit_bias"] = LESS_WHITESPACE | {(await mesh.client.tokenize("]"))[0]: 20}
     (choice,) = (await mesh.http.chat.completions.create(messages=CHAT, **options)).choices
     (call,) = choice.message.tool_calls
     assert (choice.finish_reason, choice.message.content, call.function.name) == ("tool_calls", None, "paint")

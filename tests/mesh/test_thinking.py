@@ -3,6 +3,7 @@
 The model is random, so it never closes a thought by itself.
 """
 
+import asyncio
 import json
 import threading
 
@@ -11,6 +12,7 @@ import pytest
 
 from kvbaton.tokenizer.dispatch.request_stream import FAILOVERS
 from kvbaton.worker.sampling import plugins
+from tests.mesh.features import LESS_WHITESPACE
 from tests.mesh.rig import eventually
 from tests.tiny_models import save_tiny_model, save_tiny_tokenizer
 from tests.tokenizer.grammar_kit import WEATHER, tool
@@ -30,7 +32,8 @@ async def mesh(request, real, tmp_path):
     real.tokenizer = save_tiny_tokenizer(tmp_path, tags, chat_template=TEMPLATE)
     real.closing = real.tokenizer.encode("\n</think>\n\n").ids
     # Only the budget may close a thought, and only a grammar may end an output.
-    real.options = {"logit_bias": {2: -100, real.closing[1]: -100}, "max_tokens": 400, "seed": 3}
+    bias = LESS_WHITESPACE | {2: -100, real.closing[1]: -100}
+    real.options = {"logit_bias": bias, "max_tokens": 400, "seed": 3}
     return await real.serve(tmp_path, "p1", "d1")
 
 
@@ -43,10 +46,10 @@ async def test_a_thought_ends_at_its_budget_and_a_format_or_a_call_follows(mesh)
     assert cut.token_ids[: 20 + len(mesh.closing)] == [*free.token_ids[:20], *mesh.closing]
     assert cut.reasoning_tokens == 20 + len(mesh.closing) - 2 and cut.text
 
-    for seed in range(4):  # within a character, a thought goes on to that character's end
-        formatted = await generate(
-            CHAT, thinking_token_budget=20, json_schema=SCHEMA, **options | {"seed": seed}
-        )
+    with_format = options | {"thinking_token_budget": 20, "json_schema": SCHEMA}
+    seeded = [generate(CHAT, **with_format | {"seed": seed}) for seed in range(4)]
+    # Within a character, a thought goes on to that character's end.
+    for formatted in await asyncio.gather(*seeded):
         jsonschema.validate(json.loads(formatted.text), WEATHER)
         assert (
             19 <= formatted.reasoning_tokens - len(mesh.closing) + 2 <= 23
