@@ -133,10 +133,11 @@ async def mesh(real, checkpoints):
     assert await real.states() == {"p1": "ready", "d1": "ready"}
 
 
-async def test_no_http_body_fails_the_server(mesh):
+@pytest.mark.parametrize("count", [750, pytest.param(1500, marks=pytest.mark.slow)])
+async def test_no_http_body_fails_the_server(mesh, count):
     chance, statuses = random.Random(0), []
     async with aiohttp.ClientSession(mesh.url) as http:
-        for _ in range(1500):
+        for _ in range(count):
             path, body = chance.choice(BODIES)
             body = changed(body, chance) if (by_value := chance.random() < 0.85) else body
             if "completions" in path and body.get("max_tokens") is None:
@@ -150,10 +151,11 @@ async def test_no_http_body_fails_the_server(mesh):
 
 
 @pytest.mark.filterwarnings("ignore:Bool value")
-async def test_no_grpc_message_fails_the_server(mesh):
+@pytest.mark.parametrize("count", [300, pytest.param(600, marks=pytest.mark.slow)])
+async def test_no_grpc_message_fails_the_server(mesh, count):
     chance, codes = random.Random(0), []
     async with grpc.aio.insecure_channel(mesh.address) as channel:
-        while len(codes) < 600:
+        while len(codes) < count:
             method, kind, fields = chance.choice(MESSAGES)
             by_value = chance.random() < 0.9
             try:

@@ -32,6 +32,8 @@ FAMILIES = {
     "minicpm": (save_tiny_minicpm, "sparse"),
     "gpt2": (partial(save_tiny_model, family="gpt2"), "full"),
 }
+# Each has the kind of cache of a family that stays quick, and crosses a handoff in another quick test.
+SLOW = ("deepseek_v3", "qwen3_5", "qwen3_next", "nemotron_h", "granitemoehybrid")
 SCORED = list(range(0, 320, 5))
 
 
@@ -50,7 +52,9 @@ def check(model, prompt, answer, tolerance=1e-3):
     np.testing.assert_allclose(got, expected[:, SCORED], atol=tolerance)
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(each, marks=[pytest.mark.slow] * (each in SLOW)) for each in FAMILIES]
+)
 async def test_logits_match_whole_chunked_and_after_a_hit_a_preemption_and_a_migration(
     real, tmp_path, family
 ):

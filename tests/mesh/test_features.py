@@ -164,7 +164,8 @@ EVENTS = [prefix_hit, preemption, preemption_without_swap, migration, decode_die
 @pytest.mark.parametrize(
     ("kind", "event", "faster"),
     [
-        *(("text", event, {}) for event in EVENTS),
+        *(("text", event, {}) for event in EVENTS if event is not migration),
+        pytest.param("text", migration, {}, marks=pytest.mark.slow),  # the quick case has drafts
         *(("vision", event, {}) for event in (prefix_hit, migration)),
         *(pytest.param("vision", event, {}, marks=pytest.mark.slow) for event in EVENTS[1:3] + EVENTS[4:]),
         ("text", migration, {"speculate": "ngram"}),

@@ -67,7 +67,7 @@ async def test_the_shortest_contexts_warm_up_and_serve(rig, context):
     await rig.read(rig.submit([5], context - 1))
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [0, *(pytest.param(seed, marks=pytest.mark.slow) for seed in (1, 2))])
 async def test_under_random_arrivals_aborts_and_faults_each_request_ends_once_and_right(rig, seed):
     rng = random.Random(seed)
     options = {"pages": 40, "reserve_tokens": 0, "host_pages": 20, "delay": 0.002, "max_running": 6}

@@ -59,6 +59,8 @@ FAMILIES = {
     "nemotron_h": partial(tiny_hybrids.save_tiny, family="nemotron_h", moe_latent_size=32),
 }
 WITH_EXPERTS = list(FAMILIES)[6:]
+# Each has the kind of cache of a family that stays quick, and is divided between ranks in another quick test.
+SLOW = ("gemma3", "qwen3_moe", "plain queries", "qwen3_next")
 PROMPT, MORE = 90, 3
 
 
@@ -97,7 +99,9 @@ def hand_off(owner, reader, tokens):
         yield reader.logits(reading.step({0: [token]}))[0]
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family", [pytest.param(each, marks=[pytest.mark.slow] * (each in SLOW)) for each in FAMILIES]
+)
 def test_a_sequence_goes_on_from_any_layout_in_any_other(tmp_path, family):
     model, tokens = FAMILIES[family](tmp_path), random_tokens(PROMPT + MORE)
     with torch.no_grad():
