@@ -1,4 +1,5 @@
 import warnings
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -68,15 +69,30 @@ def _convert(data, source, target, _):
 def _interpret(monkeypatch):
     """TRITON_INTERPRET would have to be set before Triton's first import, and would hold for all tests."""
     jit = pytest.importorskip("triton.runtime.jit")
-    from triton.runtime.interpreter import InterpretedFunction
+    from triton.runtime.interpreter import InterpretedFunction, interpreter_builder
 
     monkeypatch.setattr("triton.runtime.interpreter._convert_float", _convert)
-    functions = {}
+    # The interpreter would work out each integer operation's overflow, and assert on it only in debug mode.
+    monkeypatch.setattr(
+        interpreter_builder, "options", replace(interpreter_builder.options, sanitize_overflow=False)
+    )
+    functions, patched = {}, set()
 
     def interpreted(kernel):
         if kernel.fn not in functions:
             functions[kernel.fn] = InterpretedFunction(kernel.fn)
         return functions[kernel.fn]
 
-    monkeypatch.setattr(jit.JITFunction, "run", lambda self, *a, **k: interpreted(self).run(*a, **k))
-    monkeypatch.setattr(jit.JITFunction, "__call__", lambda self, *a, **k: interpreted(self)(*a, **k))
+    def launch(kernel, *arguments, **options):
+        patched.clear()
+        return interpreted(kernel).run(*arguments, **options)
+
+    def call(helper, *arguments, **options):
+        """The interpreter patches `triton.language` at every call. Once for each module of a launch is enough."""
+        if helper.fn.__module__ in patched:
+            return interpreted(helper).rewrite()(*arguments, **options)
+        patched.add(helper.fn.__module__)
+        return interpreted(helper)(*arguments, **options)
+
+    monkeypatch.setattr(jit.JITFunction, "run", launch)
+    monkeypatch.setattr(jit.JITFunction, "__call__", call)
