@@ -15,7 +15,7 @@ from kvbaton.worker.attention.tiled import TritonBackend
 from kvbaton.worker.forward.input_batch import Inputs, Rows
 from kvbaton.worker.kernels import attention, copies, elementwise, experts, experts_ref, mla, rope
 from kvbaton.worker.kernels.experts_ref import Routing
-from kvbaton.worker.kernels.fp8_ref import FP8
+from kvbaton.worker.kernels.fp8_ref import FP8, quantize
 from kvbaton.worker.kernels.mla_ref import LatentRope
 from kvbaton.worker.kernels.mla_up import UpProjection
 from kvbaton.worker.kernels.operands import SAMPLING_ROW, Batch, Matrix, Norm, Rope
@@ -114,27 +114,30 @@ def partial_rope(tokens: int) -> Case:
     )
 
 
-def moe(tokens: int, count: int, hidden: int, width: int, groups: int = 1) -> Case:
+def _stack(count: int, rows: int, inputs: int, fp8: bool) -> Matrix:
+    weight = _random(count, rows, inputs, deviation=0.02)
+    values, scales = quantize(weight, 128) if fp8 else (weight, None)
+    return Matrix(values, None, scales)
+
+
+def moe(tokens: int, count: int, hidden: int, width: int, groups: int = 1, fp8: bool = False) -> Case:
     """Routing, both matmuls and the sum, with every expert as likely as another."""
     bias = torch.zeros(count, device=DEVICE)
     routing = Routing(8, True, 2.5, bias, groups, groups // 2) if groups > 1 else Routing(8, True)
-    gate_up, down = (
-        _random(count, 2 * width, hidden, deviation=0.02),
-        _random(count, hidden, width, deviation=0.02),
-    )
+    gate_up, down = _stack(count, 2 * width, hidden, fp8), _stack(count, hidden, width, fp8)
     x, residual, logits = _random(tokens, hidden), _random(tokens, hidden), _random(_LAYERS, tokens, count)
     touched = sum(len(experts_ref.top_experts(each, routing)[1].unique()) for each in logits) / _LAYERS
 
     def run(layer: int) -> None:
         routes = experts.route(x, logits[layer], routing, None, range(count), False)
-        inner = experts.grouped_matmul(x, Matrix(gate_up, None), routes, True, "silu")
-        outputs = experts.grouped_matmul(inner, Matrix(down, None), routes, False, None)
+        inner = experts.grouped_matmul(x, gate_up, routes, True, "silu")
+        outputs = experts.grouped_matmul(inner, down, routes, False, None)
         experts.add_weighted(residual, outputs, routes, None, 1.0)
 
     return Case(
         run,
-        touched * 3 * width * hidden * 2 + 3 * x.nbytes,
-        tokens * 8 * 6 * width * hidden,
+        touched * 3 * width * hidden * down.weight.itemsize + 3 * x.nbytes,
+        tokens * 8 * 6 * width * hidden / (1 + fp8),  # FP8 counts half
     )
 
 
@@ -171,6 +174,10 @@ ATTENTION: dict[str, Callable[[], Case]] = {
 }
 OTHERS: dict[str, Callable[[], Case]] = {
     **{f"Qwen3-30B-A3B's experts, {n} tokens": partial(moe, n, 128, 2048, 768) for n in (1, 32, 512, 8192)},
+    **{
+        f"Qwen3-30B-A3B's experts, {n} tokens, FP8": partial(moe, n, 128, 2048, 768, fp8=True)
+        for n in (32, 8192)
+    },
     "DeepSeek-V3's experts, 32 tokens": partial(moe, 32, 256, 7168, 2048, 8),
     "MLA rope and store, 4096 tokens": partial(mla_store, 4096),
     "partial rope and store, 8192 tokens": partial(partial_rope, 8192),

@@ -176,8 +176,8 @@ async def test_recurrent_streams_are_the_same_in_chained_graphs_and_after_a_swap
     await decodes("d2")
     await wake("d3")
     first.model.gate.set()
-    await real.drain("d2")
-    second = await decodes("d3")
+    # At full speed, d3 could end the streams before d2 has stopped.
+    second, _ = await asyncio.gather(decodes("d3"), real.drain("d2"))
     assert second.report().load.pages_received
     await wake("d4")
     await real.kill("d3")
