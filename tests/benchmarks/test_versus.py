@@ -21,6 +21,7 @@ http.server.HTTPServer(("127.0.0.1", int(sys.argv[sys.argv.index("--port") + 1])
 """
 
 
+@pytest.mark.slow
 def test_every_row_is_measured_though_the_other_server_fails(tmp_path, capsys):
     earlier = {"fp8": {"long": {"ttft_ms": 950.0}}, "default": {"long": {"ttft_ms": 1.0}}}
     (path := tmp_path / "figures.json").write_text(json.dumps({"tiny": {"vllm": earlier}}))

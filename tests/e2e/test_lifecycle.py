@@ -57,7 +57,12 @@ def start_up_error(model, *flags, **options):
         (["--otlp-endpoint", "jaeger"], "--otlp-endpoint must look like"),
         (["--mesh-ca", "ca.pem"], "go together"),
         (["--pre", 2], "did you mean --prefill?"),
-        (["--rdma-device", "mlx5_99", "--transport", "grpc"], "--rdma-device needs UCX"),  # from both workers
+        # This one comes from both workers, which take long to start.
+        pytest.param(
+            ["--rdma-device", "mlx5_99", "--transport", "grpc"],
+            "--rdma-device needs UCX",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_a_bad_flag_ends_start_up_with_one_line(tiny, flags, words):

@@ -185,6 +185,7 @@ async def test_expired_records_are_deleted_unasked(place, tmp_path, monkeypatch)
         assert await wait_for(lambda: not held(), 10)
 
 
+@pytest.mark.parametrize("place", ["sqlite", pytest.param("valkey", marks=pytest.mark.slow)], indirect=True)
 async def test_processes_that_start_together_lose_no_write_and_a_kill_loses_none(place):
     async def count(store):
         for _ in range(25):
