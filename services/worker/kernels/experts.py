@@ -41,6 +41,7 @@ def route(
     x: Tensor, logits: Tensor, routing: Routing, shared_gate: Tensor | None, local: range, list_experts: bool
 ) -> Routes:
     (tokens, experts), power = logits.shape, triton.next_power_of_2
+    # For a lone token the kernel writes every count, which saves a launch in each layer.
     counts = (torch.empty if tokens == 1 else torch.zeros)(experts, dtype=torch.int32, device=x.device)
     weights, pairs = (
         x.new_empty(tokens, routing.top + 1, dtype=torch.float32),

@@ -107,9 +107,8 @@ def matmul(
 
 
 def kernel_spec(tile: Tile, dtype: torch.dtype) -> KernelSpec:
-    stage_bytes = (
-        _STEP * (tile.tokens + tile.rows) + max(4 * tile.rows, 8 * tile.tokens) + 24
-    )  # as in `Shared`
+    # A buffer and its notes, as in `Shared` of fp8_matmul.cu.
+    stage_bytes = _STEP * (tile.tokens + tile.rows) + max(4 * tile.rows, 8 * tile.tokens) + 24
     macros = {"OPERAND": TYPES[dtype], "TOKENS": tile.tokens, "ROWS": tile.rows}
     macros |= {"STAGES": SHARED_BYTES // stage_bytes, "SHARED_BYTES": SHARED_BYTES}
     return KernelSpec("fp8_matmul", macros, 128 + 2 * tile.rows, SHARED_BYTES)
