@@ -67,7 +67,8 @@ def test_a_ucx_read_from_a_frozen_peer_is_quarantined_and_its_request_finishes(m
             wait_until(lambda: any(span.name == "prefill_forward" for _, span in collector.trace(trace_id)))
             os.kill(mesh.pids()["prefill-0"], signal.SIGSTOP)
         with frozen(mesh, "prefill-0"):
-            wait_until(lambda: mesh.workers()["decode-0"].pages_quarantined, 30)
+            # On a busy machine, decode was frozen for so long that it must register again.
+            wait_until(lambda: any(each.pages_quarantined for each in mesh.workers().values()), 30)
             assert len(mesh.client.generate([1, 2, 3], max_tokens=3, **GREEDY).token_ids) == 3
         tokens += [token for chunk in chunks for token in chunk.token_ids]
     assert tokens == greedy(tiny, prompt, 5)
