@@ -22,13 +22,17 @@ def distinct_logits(tokens, count):
     return (torch.rand(tokens, count).argsort(1) - count // 2) / 8
 
 
+def moved(rule, target):
+    """Unlike `target.put`, it leaves the bias in float32."""
+    return Routing(*(each.to(target.device) if torch.is_tensor(each) else each for each in rule))
+
+
 @pytest.mark.parametrize("name", ROUTINGS)
 def test_routes_match_reference_and_survive_padding(target, name):
     rule, logits = ROUTINGS[name], distinct_logits(7, 30)
     logits[5], logits[6, ::2] = torch.nan, torch.inf
-    on_target = Routing(*(each.to(target.device) if torch.is_tensor(each) else each for each in rule))
     routes = experts.route(
-        target.put(torch.zeros(7, 8)), target.put(logits), on_target, None, range(30), True
+        target.put(torch.zeros(7, 8)), target.put(logits), moved(rule, target), None, range(30), True
     )
     listed = [
         pairs[:count].tolist()
@@ -47,8 +51,7 @@ def test_routes_match_reference_and_survive_padding(target, name):
 def test_a_lone_token_sets_every_count(target, monkeypatch, name):
     monkeypatch.setattr(torch, "empty", lambda *shape, **options: torch.full(shape, 7, **options))
     rule, logits, x = ROUTINGS[name], distinct_logits(1, 30), torch.zeros(1, 8)
-    on_target = Routing(*(each.to(target.device) if torch.is_tensor(each) else each for each in rule))
-    routes = experts.route(target.put(x), target.put(logits), on_target, None, range(30), False)
+    routes = experts.route(target.put(x), target.put(logits), moved(rule, target), None, range(30), False)
     expected = experts_ref.route(x, logits, rule, None, range(30), False)
     assert torch.equal(routes.counts.cpu(), expected.counts)
     assert torch.equal(routes.pairs.cpu()[expected.counts > 0], expected.pairs[expected.counts > 0])

@@ -9,18 +9,10 @@ from kvbaton.worker.kernels.experts_ref import Routing
 from kvbaton.worker.kernels.fp8_ref import dequantize, quantize
 from kvbaton.worker.kernels.hopper import fp8
 from kvbaton.worker.kernels.hopper.nvrtc import compile_kernel
-from kvbaton.worker.kernels.launch import is_hopper
 from kvbaton.worker.kernels.operands import Matrix
 from tests.worker.kernels.conftest import GPU
 from tests.worker.kernels.test_experts import distinct_logits
 from tests.worker.kernels.test_linear import check_all_epilogues
-
-
-@pytest.fixture
-def on_hopper():
-    if not is_hopper(torch.device("cuda")):
-        pytest.skip("needs a Hopper GPU")
-    torch.manual_seed(0)
 
 
 @pytest.mark.parametrize("tile", [min(fp8.TILES), max(fp8.TILES)], ids=str)

@@ -9,7 +9,6 @@ pytest.importorskip("triton")
 from kvbaton.worker.kernels import elementwise, linear, linear_ref, matmul
 from kvbaton.worker.kernels.compile_ahead import compile_only
 from kvbaton.worker.kernels.fp8_ref import dequantize, fake_quantize, quantize
-from kvbaton.worker.kernels.launch import is_hopper
 from kvbaton.worker.kernels.matmul import MatmulConfig
 from kvbaton.worker.kernels.matmul_tma import TmaConfig
 from kvbaton.worker.kernels.matvec import MatvecConfig
@@ -90,10 +89,9 @@ def test_the_chosen_configs_match_the_reference_at_a_real_width(tokens, group):
     ("tokens", "outputs", "inputs", "bias"),
     [(2, 48, 128, True), (17, 4112, 1104, True), (48, 24576, 4096, False), (33, 33008, 3008, True)],
 )
-def test_the_hopper_matmul_matches_the_reference(monkeypatch, dtype, tokens, outputs, inputs, bias):
-    if not is_hopper(torch.device("cuda")):
-        pytest.skip("needs a Hopper GPU")
-    torch.manual_seed(0)
+def test_the_hopper_matmul_matches_the_reference(
+    on_hopper, monkeypatch, dtype, tokens, outputs, inputs, bias
+):
     monkeypatch.setattr(linear, "_by_cublas", lambda *_: pytest.fail("cuBLAS was chosen"))
     check_all_epilogues(GPU._replace(dtype=dtype), tokens, outputs, inputs, bias, None, "cuda")
 

@@ -13,7 +13,6 @@ from kvbaton.worker.kernels import experts, experts_ref, linear_ref, w4a16, w4a1
 from kvbaton.worker.kernels.experts_ref import Routing
 from kvbaton.worker.kernels.hopper import w4a16 as hopper
 from kvbaton.worker.kernels.hopper.nvrtc import compile_kernel
-from kvbaton.worker.kernels.launch import is_hopper
 from kvbaton.worker.kernels.operands import Epilogue, Matrix, Norm
 from kvbaton.worker.kernels.w4a16_ref import BLOCK, Coding, PackedMatrix
 from tests.worker.kernels.conftest import GPU
@@ -83,13 +82,6 @@ def check_experts(target, coding, tokens, count, own, hidden, width, top=2, reor
         got = w4a16.grouped_matmul(got, stack, on_target, per_token, activation)
         expected = experts_ref.grouped_matmul(expected, Matrix(weight, None), routes, first, activation)
     target._replace(tolerance=2 * target.tolerance).check(got.view(tokens, -1), expected.view(tokens, -1))
-
-
-@pytest.fixture
-def on_hopper():
-    if not is_hopper(torch.device("cuda")):
-        pytest.skip("needs a Hopper GPU")
-    torch.manual_seed(0)
 
 
 @pytest.fixture
