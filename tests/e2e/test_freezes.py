@@ -68,7 +68,7 @@ def test_a_ucx_read_from_a_frozen_peer_is_quarantined_and_its_request_finishes(m
             os.kill(mesh.pids()["prefill-0"], signal.SIGSTOP)
         with frozen(mesh, "prefill-0"):
             # On a busy machine, decode was frozen for so long that it must register again.
-            wait_until(lambda: any(each.pages_quarantined for each in mesh.workers().values()), 30)
+            wait_until(lambda: (decode := mesh.workers().get("decode-0")) and decode.pages_quarantined, 30)
             assert len(mesh.client.generate([1, 2, 3], max_tokens=3, **GREEDY).token_ids) == 3
         tokens += [token for chunk in chunks for token in chunk.token_ids]
     assert tokens == greedy(tiny, prompt, 5)

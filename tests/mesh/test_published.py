@@ -70,6 +70,13 @@ async def test_a_mix_of_nvfp4_and_fp8(real, tmp_path):
     assert {each.effective["weight_dtype"] for each in (await real.client.status()).workers} == {"nvfp4+fp8"}
 
 
+async def test_experts_in_fp8_with_blocks_of_128(real, tmp_path):
+    await check_cold_and_on_a_hit(
+        real, *test_fp8.published(tmp_path, "blocks of 128", test_fp8.save_wide_experts)
+    )
+    assert {each.effective["weight_dtype"] for each in (await real.client.status()).workers} == {"fp8"}
+
+
 async def test_an_fp8_kv_cache_with_stored_scales(real, tmp_path):
     model, _ = test_fp8.save_with_kv_scales(tmp_path)
     await check_cold_and_on_a_hit(real, tmp_path, emulate(model, "kv"), tolerance=0.02, kv_dtype="fp8")
