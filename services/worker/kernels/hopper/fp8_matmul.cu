@@ -1,10 +1,13 @@
 // The matmul of FP8 weights and inputs, for a dense layer or for the experts of a mixture. fp8.py defines the names
 // in capitals that are not defined here.
 //
-// A block of threads takes tiles in turn, each of ROWS rows of a weight and up to TOKENS tokens. Its first warpgroup
-// finds them, and copies them to a ring of stages, 128 inputs at a time. Each other warpgroup multiplies 64 rows.
-// It scales the products of every stage and adds them up in float32, which the tensor cores would not do for FP8.
-// A tile ends with a stage that has no inputs. It says where the outputs go, and they are transposed in its buffer.
+// The kernel is persistent: a block takes tiles in turn, each of ROWS rows of a weight and up to TOKENS tokens. Its
+// first warpgroup is the producer. It finds the tiles, and copies them to a ring of stages, 128 inputs at a time.
+// Each other warpgroup is a consumer, and multiplies 64 rows. It scales the products of every stage and adds them up
+// in float32, which the tensor cores would not do for FP8.
+//
+// A tile ends with an extra stage for the epilogue. That one has no inputs: its notes hold the tokens' scales and
+// output rows, and the consumers transpose the outputs in its buffer.
 
 #include "epilogue.cuh"
 #include "expert_tiles.cuh"
