@@ -214,7 +214,22 @@ class EngineSettings:
     reserve_tokens: int = option(
         512, "Output tokens whose KV space is reserved when a request is admitted.", least=0
     )
-    swap_gib: float = option(4.0, "Host memory for the KV of preempted requests, in GiB.", least=0)
+    host_cache_gib: float | None = option(
+        None,
+        "Host memory for KV that leaves the pool, in GiB for each worker. By default, the workers share half of "
+        "what is free beyond the size of their weights, within the container's limit; on a CPU, at most 4 GiB.",
+        least=0,
+    )
+    swap_gib: float | None = option(
+        None, "The most of the host cache that preempted requests may take, in GiB; by default, all.", least=0
+    )
+    disk_cache: str | None = option(None, "Folder on a local disk in which KV is kept, across restarts too.")
+    disk_cache_gib: float = option(
+        100.0, "The most that each worker keeps in `--disk-cache`, in GiB.", least=0.001
+    )
+    shared_cache: str | None = option(
+        None, "A store in which all workers keep KV: `mooncake://host:port`, the master of a Mooncake Store."
+    )
     prefix_cache: bool = option(True, "Reuse the KV of shared prompt prefixes (a radix cache).")
     overlap: bool = option(True, "Schedule the next step while this one runs (async scheduling).")
     cuda_graphs: bool = option(True, "On a GPU, replay steps of up to 1,024 tokens from CUDA graphs.")

@@ -35,10 +35,22 @@ CAUSE_CHECKSUM: Cause
 CAUSE_PROTOCOL: Cause
 
 class RegisterRequest(_message.Message):
-    __slots__ = ("member",)
+    __slots__ = ("member", "events")
     MEMBER_FIELD_NUMBER: _ClassVar[int]
+    EVENTS_FIELD_NUMBER: _ClassVar[int]
     member: _mesh_pb2.Member
-    def __init__(self, member: _Optional[_Union[_mesh_pb2.Member, _Mapping]] = ...) -> None: ...
+    events: _containers.RepeatedCompositeFieldContainer[CacheEvents]
+    def __init__(self, member: _Optional[_Union[_mesh_pb2.Member, _Mapping]] = ..., events: _Optional[_Iterable[_Union[CacheEvents, _Mapping]]] = ...) -> None: ...
+
+class CacheEvents(_message.Message):
+    __slots__ = ("tier", "stored", "removed")
+    TIER_FIELD_NUMBER: _ClassVar[int]
+    STORED_FIELD_NUMBER: _ClassVar[int]
+    REMOVED_FIELD_NUMBER: _ClassVar[int]
+    tier: str
+    stored: _containers.RepeatedScalarFieldContainer[int]
+    removed: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tier: _Optional[str] = ..., stored: _Optional[_Iterable[int]] = ..., removed: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class RegisterResponse(_message.Message):
     __slots__ = ("peers", "updated")

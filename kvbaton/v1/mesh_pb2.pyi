@@ -1,3 +1,4 @@
+from kvbaton.v1 import admin_pb2 as _admin_pb2
 from google.protobuf.internal import containers as _containers
 from google.protobuf.internal import enum_type_wrapper as _enum_type_wrapper
 from google.protobuf import descriptor as _descriptor
@@ -52,7 +53,7 @@ class Peer(_message.Message):
     def __init__(self, id: _Optional[str] = ..., incarnation: _Optional[str] = ..., address: _Optional[str] = ..., tp: _Optional[int] = ..., pp: _Optional[int] = ...) -> None: ...
 
 class Load(_message.Message):
-    __slots__ = ("running", "waiting", "prefill_tokens", "kv_tokens", "pages_held", "pages_cached", "pages_quarantined", "pages_received", "retractions", "flushes")
+    __slots__ = ("running", "waiting", "prefill_tokens", "kv_tokens", "pages_held", "pages_cached", "pages_quarantined", "pages_received", "retractions", "flushes", "tiers")
     RUNNING_FIELD_NUMBER: _ClassVar[int]
     WAITING_FIELD_NUMBER: _ClassVar[int]
     PREFILL_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -63,6 +64,7 @@ class Load(_message.Message):
     PAGES_RECEIVED_FIELD_NUMBER: _ClassVar[int]
     RETRACTIONS_FIELD_NUMBER: _ClassVar[int]
     FLUSHES_FIELD_NUMBER: _ClassVar[int]
+    TIERS_FIELD_NUMBER: _ClassVar[int]
     running: int
     waiting: int
     prefill_tokens: int
@@ -73,7 +75,8 @@ class Load(_message.Message):
     pages_received: int
     retractions: int
     flushes: int
-    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., pages_held: _Optional[int] = ..., pages_cached: _Optional[int] = ..., pages_quarantined: _Optional[int] = ..., pages_received: _Optional[int] = ..., retractions: _Optional[int] = ..., flushes: _Optional[int] = ...) -> None: ...
+    tiers: _containers.RepeatedCompositeFieldContainer[_admin_pb2.CacheTier]
+    def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., pages_held: _Optional[int] = ..., pages_cached: _Optional[int] = ..., pages_quarantined: _Optional[int] = ..., pages_received: _Optional[int] = ..., retractions: _Optional[int] = ..., flushes: _Optional[int] = ..., tiers: _Optional[_Iterable[_Union[_admin_pb2.CacheTier, _Mapping]]] = ...) -> None: ...
 
 class Member(_message.Message):
     __slots__ = ("peer", "role", "state", "fingerprint", "max_length", "pages", "page_size", "max_running", "reserve_tokens", "load", "transport", "pid", "metrics_address", "beat", "prefix_cache", "adapters", "released", "requested", "effective", "hybrid")
@@ -158,6 +161,14 @@ class HybridSpec(_message.Message):
     window_groups: int
     state_pages: int
     def __init__(self, only: _Optional[bool] = ..., window: _Optional[int] = ..., window_groups: _Optional[int] = ..., state_pages: _Optional[int] = ...) -> None: ...
+
+class PrefixSource(_message.Message):
+    __slots__ = ("peer", "tokens")
+    PEER_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    peer: Peer
+    tokens: int
+    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., tokens: _Optional[int] = ...) -> None: ...
 
 class Room(_message.Message):
     __slots__ = ("bootstrap_host", "bootstrap_room")

@@ -93,7 +93,7 @@ class PlaceResponse(_message.Message):
     def __init__(self, placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., fleet: _Optional[_Union[Fleet, _Mapping]] = ...) -> None: ...
 
 class Placement(_message.Message):
-    __slots__ = ("id", "refusal", "detail", "decode", "prefill", "room", "fingerprint", "max_uncached_tokens", "max_length", "weight_version")
+    __slots__ = ("id", "refusal", "detail", "decode", "prefill", "room", "fingerprint", "max_uncached_tokens", "max_length", "weight_version", "source")
     ID_FIELD_NUMBER: _ClassVar[int]
     REFUSAL_FIELD_NUMBER: _ClassVar[int]
     DETAIL_FIELD_NUMBER: _ClassVar[int]
@@ -104,6 +104,7 @@ class Placement(_message.Message):
     MAX_UNCACHED_TOKENS_FIELD_NUMBER: _ClassVar[int]
     MAX_LENGTH_FIELD_NUMBER: _ClassVar[int]
     WEIGHT_VERSION_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
     id: int
     refusal: Refusal
     detail: str
@@ -114,7 +115,8 @@ class Placement(_message.Message):
     max_uncached_tokens: int
     max_length: int
     weight_version: str
-    def __init__(self, id: _Optional[int] = ..., refusal: _Optional[_Union[Refusal, str]] = ..., detail: _Optional[str] = ..., decode: _Optional[_Union[_mesh_pb2.Peer, _Mapping]] = ..., prefill: _Optional[_Union[_mesh_pb2.Peer, _Mapping]] = ..., room: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., fingerprint: _Optional[str] = ..., max_uncached_tokens: _Optional[int] = ..., max_length: _Optional[int] = ..., weight_version: _Optional[str] = ...) -> None: ...
+    source: _mesh_pb2.PrefixSource
+    def __init__(self, id: _Optional[int] = ..., refusal: _Optional[_Union[Refusal, str]] = ..., detail: _Optional[str] = ..., decode: _Optional[_Union[_mesh_pb2.Peer, _Mapping]] = ..., prefill: _Optional[_Union[_mesh_pb2.Peer, _Mapping]] = ..., room: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., fingerprint: _Optional[str] = ..., max_uncached_tokens: _Optional[int] = ..., max_length: _Optional[int] = ..., weight_version: _Optional[str] = ..., source: _Optional[_Union[_mesh_pb2.PrefixSource, _Mapping]] = ...) -> None: ...
 
 class Fleet(_message.Message):
     __slots__ = ("max_length", "running", "waiting", "kv_usage", "workers", "stand_in", "resting", "stores", "weight_version")

@@ -96,7 +96,7 @@ class Command(_message.Message):
     def __init__(self, task: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., migrate: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., abort: _Optional[bool] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("request_id", "incarnation", "token_ids", "prompt_length", "max_length", "priority", "cache_salt", "send", "receive", "max_uncached_tokens", "traceparent", "logprobs", "adapter", "mm_inputs", "second_text", "fingerprint", "dp_rank", "prompt_key", "sampling_key", "isolated", "multi_sequence", "sampling_params", "seed")
+    __slots__ = ("request_id", "incarnation", "token_ids", "prompt_length", "max_length", "priority", "cache_salt", "send", "receive", "max_uncached_tokens", "traceparent", "logprobs", "adapter", "mm_inputs", "second_text", "fingerprint", "dp_rank", "prompt_key", "sampling_key", "isolated", "multi_sequence", "sampling_params", "seed", "source")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -120,6 +120,7 @@ class Start(_message.Message):
     MULTI_SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     SAMPLING_PARAMS_FIELD_NUMBER: _ClassVar[int]
     SEED_FIELD_NUMBER: _ClassVar[int]
+    SOURCE_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     incarnation: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -143,7 +144,8 @@ class Start(_message.Message):
     multi_sequence: bool
     sampling_params: bytes
     seed: int
-    def __init__(self, request_id: _Optional[str] = ..., incarnation: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., send: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., receive: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., max_uncached_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., logprobs: _Optional[_Union[LogprobsParams, _Mapping]] = ..., adapter: _Optional[str] = ..., mm_inputs: _Optional[_Iterable[_Union[MultimodalInput, _Mapping]]] = ..., second_text: _Optional[int] = ..., fingerprint: _Optional[str] = ..., dp_rank: _Optional[int] = ..., prompt_key: _Optional[int] = ..., sampling_key: _Optional[int] = ..., isolated: _Optional[bool] = ..., multi_sequence: _Optional[bool] = ..., sampling_params: _Optional[bytes] = ..., seed: _Optional[int] = ...) -> None: ...
+    source: _mesh_pb2.PrefixSource
+    def __init__(self, request_id: _Optional[str] = ..., incarnation: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., send: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., receive: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., max_uncached_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., logprobs: _Optional[_Union[LogprobsParams, _Mapping]] = ..., adapter: _Optional[str] = ..., mm_inputs: _Optional[_Iterable[_Union[MultimodalInput, _Mapping]]] = ..., second_text: _Optional[int] = ..., fingerprint: _Optional[str] = ..., dp_rank: _Optional[int] = ..., prompt_key: _Optional[int] = ..., sampling_key: _Optional[int] = ..., isolated: _Optional[bool] = ..., multi_sequence: _Optional[bool] = ..., sampling_params: _Optional[bytes] = ..., seed: _Optional[int] = ..., source: _Optional[_Union[_mesh_pb2.PrefixSource, _Mapping]] = ...) -> None: ...
 
 class MultimodalInput(_message.Message):
     __slots__ = ("start", "length", "digest", "height", "width", "kind")
@@ -321,6 +323,34 @@ class ReadPagesResponse(_message.Message):
     data: bytes
     def __init__(self, data: _Optional[bytes] = ...) -> None: ...
 
+class LendRequest(_message.Message):
+    __slots__ = ("incarnation", "keys", "first_page", "known_tokens", "borrower")
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    KEYS_FIELD_NUMBER: _ClassVar[int]
+    FIRST_PAGE_FIELD_NUMBER: _ClassVar[int]
+    KNOWN_TOKENS_FIELD_NUMBER: _ClassVar[int]
+    BORROWER_FIELD_NUMBER: _ClassVar[int]
+    incarnation: str
+    keys: _containers.RepeatedScalarFieldContainer[bytes]
+    first_page: int
+    known_tokens: int
+    borrower: _mesh_pb2.Peer
+    def __init__(self, incarnation: _Optional[str] = ..., keys: _Optional[_Iterable[bytes]] = ..., first_page: _Optional[int] = ..., known_tokens: _Optional[int] = ..., borrower: _Optional[_Union[_mesh_pb2.Peer, _Mapping]] = ...) -> None: ...
+
+class LendResponse(_message.Message):
+    __slots__ = ("tokens", "room", "dp_rank", "pages", "checksums")
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    ROOM_FIELD_NUMBER: _ClassVar[int]
+    DP_RANK_FIELD_NUMBER: _ClassVar[int]
+    PAGES_FIELD_NUMBER: _ClassVar[int]
+    CHECKSUMS_FIELD_NUMBER: _ClassVar[int]
+    tokens: int
+    room: int
+    dp_rank: int
+    pages: _containers.RepeatedScalarFieldContainer[int]
+    checksums: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, tokens: _Optional[int] = ..., room: _Optional[int] = ..., dp_rank: _Optional[int] = ..., pages: _Optional[_Iterable[int]] = ..., checksums: _Optional[_Iterable[int]] = ...) -> None: ...
+
 class DescribeRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
@@ -334,8 +364,10 @@ class DescribeResponse(_message.Message):
     def __init__(self, member: _Optional[_Union[_mesh_pb2.Member, _Mapping]] = ..., adapters_in_use: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class FlushRequest(_message.Message):
-    __slots__ = ()
-    def __init__(self) -> None: ...
+    __slots__ = ("flush",)
+    FLUSH_FIELD_NUMBER: _ClassVar[int]
+    flush: str
+    def __init__(self, flush: _Optional[str] = ...) -> None: ...
 
 class FlushResponse(_message.Message):
     __slots__ = ("pages",)

@@ -51,6 +51,11 @@ class WorkerStub:
                 request_serializer=kvbaton_dot_v1_dot_worker__pb2.ReadPagesRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_worker__pb2.ReadPagesResponse.FromString,
                 _registered_method=True)
+        self.Lend = channel.stream_stream(
+                '/kvbaton.v1.Worker/Lend',
+                request_serializer=kvbaton_dot_v1_dot_worker__pb2.LendRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_worker__pb2.LendResponse.FromString,
+                _registered_method=True)
         self.Describe = channel.unary_unary(
                 '/kvbaton.v1.Worker/Describe',
                 request_serializer=kvbaton_dot_v1_dot_worker__pb2.DescribeRequest.SerializeToString,
@@ -118,6 +123,13 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Lend(self, request_iterator, context):
+        """Lends the pages of a cached prefix. The lease lasts until the second request, or until the call ends.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Describe(self, request, context):
         """The worker as it is now.
         """
@@ -133,7 +145,7 @@ class WorkerServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Flush(self, request, context):
-        """Empties the prefix cache.
+        """Empties the prefix cache, in every tier.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -192,6 +204,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.ReadPages,
                     request_deserializer=kvbaton_dot_v1_dot_worker__pb2.ReadPagesRequest.FromString,
                     response_serializer=kvbaton_dot_v1_dot_worker__pb2.ReadPagesResponse.SerializeToString,
+            ),
+            'Lend': grpc.stream_stream_rpc_method_handler(
+                    servicer.Lend,
+                    request_deserializer=kvbaton_dot_v1_dot_worker__pb2.LendRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_worker__pb2.LendResponse.SerializeToString,
             ),
             'Describe': grpc.unary_unary_rpc_method_handler(
                     servicer.Describe,
@@ -316,6 +333,33 @@ class Worker:
             '/kvbaton.v1.Worker/ReadPages',
             kvbaton_dot_v1_dot_worker__pb2.ReadPagesRequest.SerializeToString,
             kvbaton_dot_v1_dot_worker__pb2.ReadPagesResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Lend(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/kvbaton.v1.Worker/Lend',
+            kvbaton_dot_v1_dot_worker__pb2.LendRequest.SerializeToString,
+            kvbaton_dot_v1_dot_worker__pb2.LendResponse.FromString,
             options,
             channel_credentials,
             insecure,

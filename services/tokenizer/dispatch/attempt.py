@@ -77,6 +77,8 @@ class Attempt:
         start.fingerprint = placement.fingerprint
         self._placement_id, self._prefill_reserved = placement.id, True
         start.max_length = min(start.max_length, placement.max_length)
+        if placement.HasField("source"):
+            start.source.CopyFrom(placement.source)
         if placement.HasField("prefill"):
             start.send.CopyFrom(placement.room)
             self.state, self.prefill = State.PREFILLING, self._start(placement.prefill, start)

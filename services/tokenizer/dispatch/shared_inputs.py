@@ -41,17 +41,14 @@ class SharedInputs:
     def blocks(self, output: Sequence[int]) -> list[int]:
         """The hashes of the prompt and this output, from which the scheduler estimates who has them cached."""
         request, part = self._request, self._prompt
-        salt = (
-            request.adapter
-            + request.cache_salt
-            + "".join(mm_input.digest.hex() for mm_input in request.mm_inputs[:1])
-        )
+        salt = request.adapter + request.cache_salt
+        media = [(each.start, each.digest) for each in request.mm_inputs]
         if part.blocks is None:
-            part.blocks = block_hashes(salt, request.prompt)
+            part.blocks = block_hashes(salt, request.prompt, media=media)
         if not output:
             return part.blocks
         return block_hashes(
-            salt, request.prompt[len(part.blocks) * BLOCK_TOKENS :] + list(output), part.blocks
+            salt, request.prompt[len(part.blocks) * BLOCK_TOKENS :] + list(output), part.blocks, media
         )
 
     def add_to(self, start: pb.Start, output: Sequence[int], worker: WorkerClient) -> pb.Start:

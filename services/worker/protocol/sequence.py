@@ -36,10 +36,19 @@ class Request:
     extras: Extras = field(default_factory=Extras)
     priority: int = 0
     multi_sequence: bool = False  # it is one of a batch of prompts, or of n > 1 samples
+    adapter: str = ""  # the identity of its LoRA adapter, which covers the adapter's contents
     salt: str = ""  # only requests with the same salt share cached pages
     mm_hashes: MultimodalHashes = field(default_factory=dict)
     logprobs: LogprobsParams | None = None
     first_logprob: int = 0  # the position from which `logprobs` are wanted
+
+
+@dataclass(slots=True)
+class Keys:
+    """What a sequence's prefixes are called in every cache. Written by kvcache/keys.py."""
+
+    pages: list[bytes] = field(default_factory=list)
+    blocks: list[int] = field(default_factory=list)  # the weak hashes, which the keys carry as labels
 
 
 @dataclass(slots=True)
@@ -94,6 +103,7 @@ class Sequence:
     tokens: list[int]  # the prompt, then the output so far
     transfer: Transfer = field(default_factory=Transfer)
     dp_rank: int = 0  # whose scheduler has it
+    keys: Keys = field(default_factory=Keys)
     kv: KVPages = field(default_factory=KVPages)
     hybrid: HybridPages = field(default_factory=HybridPages)
     masks: MaskHistory = field(default_factory=MaskHistory)

@@ -212,7 +212,9 @@ class DecoderRunner:
             settings, self.kv_spec, self.config.context_length, page.nbytes, device, free, graph_bytes
         )
         pages = self._ranks.all_reduce_min(pages)  # a page has the same number on every rank
-        swap_bytes = int(settings.swap_gib * GIB) // self._ranks.sizes.ranks
+        swap_bytes = (
+            int((4 if settings.swap_gib is None else settings.swap_gib) * GIB) // self._ranks.sizes.ranks
+        )
         self.pool = self.kv_layout.pool = PagePool(pages, page, device, swap_bytes)
         log.info(
             "the pool holds %d pages of %d tokens in %.1f GiB", pages, page.tokens, pages * page.nbytes / GIB
