@@ -1,4 +1,4 @@
-# Two images: `services` for the API server, scheduler, KV store and scaler; `worker` adds torch, CUDA and UCX.
+# Two images: `services` for the API server, scheduler, KV store and scaler; `worker` adds torch, CUDA, UCX and Mooncake.
 # Behind a package mirror, pass the build secrets `pip.conf` and `ca.crt`; neither stays in an image.
 ARG BASE=debian:bookworm-slim
 
@@ -16,8 +16,9 @@ ENTRYPOINT ["tini", "--", "kvbaton"]
 FROM python AS lists
 COPY pyproject.toml constraints.txt /lists/
 WORKDIR /lists
-RUN python -c 'import tomllib; print(*tomllib.load(open("pyproject.toml", "rb"))["project"]["dependencies"], sep="\n")' >worker.txt \
-    && grep -vE '^(torch|nixl|cuda-|nvidia-)' worker.txt >services.txt \
+RUN python -c 'import tomllib; project = tomllib.load(open("pyproject.toml", "rb"))["project"]; \
+print(*project["dependencies"], *project["optional-dependencies"]["mooncake"], sep="\n")' >worker.txt \
+    && grep -vE '^(torch|nixl|cuda-|nvidia-|mooncake-)' worker.txt >services.txt \
     && rm pyproject.toml
 
 FROM python AS wheel
@@ -31,11 +32,12 @@ RUN --mount=type=secret,id=pip.conf,target=/etc/pip.conf --mount=type=secret,id=
     pip install --constraint /lists/constraints.txt --requirement /lists/services.txt
 
 FROM services-dependencies AS worker-dependencies
-# Triton compiles its launchers with a C compiler, at run time.
+# Triton compiles its launchers with a C compiler, at run time. Mooncake needs libcurl, libibverbs and libnuma.
 # Kubernetes gives an added capability to root alone. This copy of setpriv passes IPC_LOCK, which RDMA needs, on
 # to a worker that is not root.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends gcc libc6-dev libcap2-bin libpython3-dev \
+        ibverbs-providers libcurl4 libibverbs1 libnuma1 \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb \
     && cp /usr/bin/setpriv /usr/local/bin/setpriv-ipc-lock \
     && setcap cap_ipc_lock=p /usr/local/bin/setpriv-ipc-lock
