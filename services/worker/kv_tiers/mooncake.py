@@ -1,9 +1,8 @@
 """The shared tier on a Mooncake Store, whose store nodes hold the pages.
 
-An object is a page and then its checksum. Its name is `kvbaton/VERSION/NAMESPACE/FLUSH/KEY`, with the key in hex.
+An object is a page and then its checksum. Its name is `kvbaton/VERSION/PAGE_BYTES/NAMESPACE/FLUSH/KEY`.
 """
 
-import re
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -59,7 +58,7 @@ class MooncakeStorage:
             for each in list(self._outdated):
                 self._outdated.discard(each)
                 with suppress(StorageError):  # nobody reads them, so the store evicts them in time
-                    client.call(channel, CALL_SECONDS, "remove_matching", "^" + re.escape(_prefix(each)))
+                    client.call(channel, CALL_SECONDS, "remove_matching", "^" + self._prefix(each))
 
     def find(self, keys: Sequence[bytes]) -> list[bool]:
         """It renews their leases, by which the store evicts. Their order within one call has no effect."""
@@ -67,7 +66,7 @@ class MooncakeStorage:
         if not scope or not keys:
             return [False] * len(keys)
         with self._client() as client, client.channel() as channel:
-            codes = client.call(channel, CALL_SECONDS, "find", _names(scope, keys))
+            codes = client.call(channel, CALL_SECONDS, "find", self._names(scope, keys))
             _check(codes, set())
         return [code == 1 and scope == self._scope for code in codes]
 
@@ -75,7 +74,7 @@ class MooncakeStorage:
         scope = self._scope
         if not scope or not keys:
             return [False] * len(keys)
-        names = _names(scope, keys)
+        names = self._names(scope, keys)
         codes: list[int] = []
         good: list[bool] = []
         with self._client() as client, client.channel() as channel:
@@ -96,7 +95,7 @@ class MooncakeStorage:
         scope = self._scope
         if not scope or not keys:
             return
-        names = _names(scope, keys)
+        names = self._names(scope, keys)
         with self._client() as client, client.channel() as channel:
             for start in range(0, len(names), client.batch):
                 batch = names[start : start + client.batch]
@@ -109,6 +108,13 @@ class MooncakeStorage:
         self._closed = True
         if process := self._process:
             process.kill()
+
+    def _prefix(self, scope: Scope) -> str:
+        return f"kvbaton/{VERSION}/{self._page_bytes}/{scope.namespace}/{scope.flush}/"
+
+    def _names(self, scope: Scope, keys: Sequence[bytes]) -> list[str]:
+        prefix = self._prefix(scope)
+        return [prefix + key.hex() for key in keys]
 
     def _unpack(self, name: str, row: np.ndarray, page: np.ndarray) -> bool:
         """The copy is what is checked, as the client can still write to the row."""
@@ -147,15 +153,6 @@ class MooncakeStorage:
             return client
         finally:
             self._connecting.release()
-
-
-def _prefix(scope: Scope) -> str:
-    return f"kvbaton/{VERSION}/{scope.namespace}/{scope.flush}/"
-
-
-def _names(scope: Scope, keys: Sequence[bytes]) -> list[str]:
-    prefix = _prefix(scope)
-    return [prefix + key.hex() for key in keys]
 
 
 def _trailer(name: str, page: np.ndarray) -> np.ndarray:

@@ -12,11 +12,13 @@ import select
 import signal
 import socket
 import sys
+import time
 from contextlib import suppress
 from threading import Thread
 from typing import Any
 
-_SO_BINDTODEVICE = 25
+_FULL = -200
+_EVICTION_SECONDS = 0.5
 
 
 class Client:
@@ -44,7 +46,17 @@ class Client:
         return self._store.batch_get_into(names, *self._places(len(names), offset))
 
     def put(self, names: list[str], offset: int) -> list[int]:
-        return self._store.batch_put_from(names, *self._places(len(names), offset))
+        """A full store refuses an object, and only then evicts, in the background."""
+        addresses, sizes = self._places(len(names), offset)
+        codes = self._store.batch_put_from(names, addresses, sizes)
+        deadline = time.monotonic() + _EVICTION_SECONDS
+        while _FULL in codes and time.monotonic() < deadline:
+            time.sleep(0.01)
+            refused = [index for index, code in enumerate(codes) if code == _FULL]
+            again = [[values[index] for index in refused] for values in (names, addresses, sizes)]
+            for index, code in zip(refused, self._store.batch_put_from(*again), strict=True):
+                codes[index] = code
+        return codes
 
     def remove(self, names: list[str]) -> list[int]:
         return self._store.batch_remove(names, force=True)
@@ -65,7 +77,7 @@ def _keep_listeners_on_loopback() -> None:
                 with socket.socket(fileno=os.dup(descriptor)) as each:
                     listens = each.getsockopt(socket.SOL_SOCKET, socket.SO_ACCEPTCONN)
                     if listens and each.family != socket.AF_UNIX:
-                        each.setsockopt(socket.SOL_SOCKET, _SO_BINDTODEVICE, b"lo")
+                        each.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, b"lo")
 
 
 def _serve(client: Client, descriptor: int) -> None:
@@ -86,7 +98,9 @@ def main() -> None:
     client = Client(buffer, object_bytes)
     for channel in channels:
         Thread(target=_serve, args=(client, channel), daemon=True).start()
-    select.select([sys.stdin], [], [])  # until the worker's end of the pipe is gone
+    hangup = select.poll()
+    hangup.register(channels[0], select.POLLRDHUP)
+    hangup.poll()  # until the worker is gone
     os._exit(0)
 
 

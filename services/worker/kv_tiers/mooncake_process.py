@@ -10,6 +10,7 @@ import os
 import socket
 import subprocess
 import sys
+import weakref
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -28,9 +29,6 @@ _ENVIRONMENT = {
     "MC_STORE_CLIENT_SETUP_RETRIES": "1",
     "MC_STORE_CLIENT_METRIC": "0",
     "MC_TCP_ENABLE_CONNECTION_POOL": "1",
-    "MC_LOG_LEVEL": "ERROR",
-    "MC_YLT_LOG_LEVEL": "critical",
-    "GLOG_minloglevel": "3",
 }
 
 
@@ -45,6 +43,8 @@ class ClientProcess:
         self.batch = max(1, min(_CHANNEL_BYTES // object_bytes, _MOST_OBJECTS))
         self._idle: SimpleQueue[Channel] = SimpleQueue()
         pairs = [socket.socketpair() for _ in range(_CHANNELS)]
+        for ours, _ in pairs:  # not on killing it, when other threads may still use them
+            weakref.finalize(self, ours.close)
         theirs = [pair[1].detach() for pair in pairs]
         buffer = os.memfd_create("kvbaton-mooncake")
         try:
@@ -52,17 +52,20 @@ class ClientProcess:
             parts = np.frombuffer(mmap.mmap(buffer, 0), np.uint8).reshape(_CHANNELS, self.batch, object_bytes)
             # Without -P, the package `mooncake` would be taken for our module of that name.
             program = [sys.executable, "-P", str(Path(__file__).with_name("mooncake_client.py"))]
+            # Mooncake logs several lines for each object that fails, so its log is shown only on request.
+            log = None if "MC_LOG_LEVEL" in os.environ else subprocess.DEVNULL
             self._process = subprocess.Popen(
                 [*program, *map(str, (buffer, object_bytes, *theirs))],
-                stdin=subprocess.PIPE,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
                 pass_fds=(buffer, *theirs),
                 env=_ENVIRONMENT | dict(os.environ),
             )
         finally:
             for descriptor in (buffer, *theirs):
                 os.close(descriptor)
-        self._sockets = [pair[0] for pair in pairs]
-        for index, (ours, part) in enumerate(zip(self._sockets, parts, strict=True)):
+        for index, ((ours, _), part) in enumerate(zip(pairs, parts, strict=True)):
             self._idle.put(Channel(ours, index * part.size, part))
         self._killed = False
 
@@ -102,8 +105,3 @@ class ClientProcess:
         self._killed = True
         self._process.kill()
         self._process.wait()
-
-    def __del__(self) -> None:
-        """Only now can no thread be using the sockets."""
-        for each in getattr(self, "_sockets", ()):
-            each.close()
