@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvbaton.v1 import mesh_pb2 as kvbaton_dot_v1_dot_mesh__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvbaton/v1/kvstore.proto\x12\nkvbaton.v1\x1a\x15kvbaton/v1/mesh.proto\"^\n\x0fRegisterRequest\x12\"\n\x06member\x18\x01 \x01(\x0b\x32\x12.kvbaton.v1.Member\x12\'\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x17.kvbaton.v1.CacheEvents\"<\n\x0b\x43\x61\x63heEvents\x12\x0c\n\x04tier\x18\x01 \x01(\t\x12\x0e\n\x06stored\x18\x02 \x03(\x06\x12\x0f\n\x07removed\x18\x03 \x03(\x06\"V\n\x10RegisterResponse\x12\x1f\n\x05peers\x18\x01 \x03(\x0b\x32\x10.kvbaton.v1.Peer\x12!\n\x07updated\x18\x02 \x03(\x0b\x32\x10.kvbaton.v1.Peer\"\x0e\n\x0cWatchRequest\"B\n\rWatchResponse\x12#\n\x07members\x18\x01 \x03(\x0b\x32\x12.kvbaton.v1.Member\x12\x0c\n\x04gone\x18\x02 \x03(\t\"6\n\x0bMeetRequest\x12\'\n\x07updates\x18\x01 \x03(\x0b\x32\x16.kvbaton.v1.RoomUpdate\"7\n\x0cMeetResponse\x12\'\n\x07updates\x18\x01 \x03(\x0b\x32\x16.kvbaton.v1.RoomUpdate\"\xea\x02\n\nRoomUpdate\x12\x0c\n\x04room\x18\x01 \x01(\x06\x12\x1e\n\x04side\x18\x02 \x01(\x0e\x32\x10.kvbaton.v1.Side\x12 \n\x04join\x18\x03 \x01(\x0b\x32\x10.kvbaton.v1.JoinH\x00\x12&\n\x07reserve\x18\x04 \x01(\x0b\x32\x13.kvbaton.v1.ReserveH\x00\x12\"\n\x05\x63hunk\x18\x05 \x01(\x0b\x32\x11.kvbaton.v1.ChunkH\x00\x12\x1e\n\x03\x61\x63k\x18\x06 \x01(\x0b\x32\x0f.kvbaton.v1.AckH\x00\x12&\n\x07\x63onfirm\x18\x07 \x01(\x0b\x32\x13.kvbaton.v1.ConfirmH\x00\x12\"\n\x05renew\x18\x08 \x01(\x0b\x32\x11.kvbaton.v1.RenewH\x00\x12 \n\x04\x66\x61il\x18\t \x01(\x0b\x32\x10.kvbaton.v1.FailH\x00\x12*\n\tchecksums\x18\n \x01(\x0b\x32\x15.kvbaton.v1.ChecksumsH\x00\x42\x06\n\x04kind\"\xa7\x01\n\x04Join\x12\x1e\n\x04peer\x18\x01 \x01(\x0b\x32\x10.kvbaton.v1.Peer\x12\x36\n\x0b\x66ingerprint\x18\x02 \x03(\x0b\x32!.kvbaton.v1.Join.FingerprintEntry\x12\x13\n\x0btraceparent\x18\x03 \x01(\t\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x1d\n\x07Reserve\x12\x12\n\nfirst_page\x18\x01 \x01(\r\"n\n\x05\x43hunk\x12\r\n\x05pages\x18\x01 \x03(\r\x12/\n\rhandoff_state\x18\x03 \x01(\x0b\x32\x18.kvbaton.v1.HandoffState\x12\x0e\n\x06hybrid\x18\x04 \x01(\x08\x12\x0f\n\x07\x64p_rank\x18\x05 \x01(\rJ\x04\x08\x02\x10\x03\"\x19\n\tChecksums\x12\x0c\n\x04sums\x18\x01 \x03(\x10\"3\n\x0cHandoffState\x12\x10\n\x08position\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\"\x18\n\x03\x41\x63k\x12\x11\n\ttransport\x18\x01 \x01(\t\"\t\n\x07\x43onfirm\"\x07\n\x05Renew\"8\n\x04\x46\x61il\x12 \n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x11.kvbaton.v1.Cause\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t*@\n\x04Side\x12\x14\n\x10SIDE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bSIDE_SENDER\x10\x01\x12\x11\n\rSIDE_RECEIVER\x10\x02*\x9b\x01\n\x05\x43\x61use\x12\x15\n\x11\x43\x41USE_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x43\x41USE_WITHDRAWN\x10\x01\x12\x16\n\x12\x43\x41USE_DISCONNECTED\x10\x02\x12\x12\n\x0e\x43\x41USE_DEADLINE\x10\x03\x12\x12\n\x0e\x43\x41USE_TRANSFER\x10\x04\x12\x12\n\x0e\x43\x41USE_CHECKSUM\x10\x05\x12\x12\n\x0e\x43\x41USE_PROTOCOL\x10\x06\x32\xd3\x01\n\x07KvStore\x12I\n\x08Register\x12\x1b.kvbaton.v1.RegisterRequest\x1a\x1c.kvbaton.v1.RegisterResponse(\x01\x30\x01\x12>\n\x05Watch\x12\x18.kvbaton.v1.WatchRequest\x1a\x19.kvbaton.v1.WatchResponse0\x01\x12=\n\x04Meet\x12\x17.kvbaton.v1.MeetRequest\x1a\x18.kvbaton.v1.MeetResponse(\x01\x30\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x18kvbaton/v1/kvstore.proto\x12\nkvbaton.v1\x1a\x15kvbaton/v1/mesh.proto\"^\n\x0fRegisterRequest\x12\"\n\x06member\x18\x01 \x01(\x0b\x32\x12.kvbaton.v1.Member\x12\'\n\x06\x65vents\x18\x02 \x03(\x0b\x32\x17.kvbaton.v1.CacheEvents\"<\n\x0b\x43\x61\x63heEvents\x12\x0c\n\x04tier\x18\x01 \x01(\t\x12\x0e\n\x06stored\x18\x02 \x03(\x06\x12\x0f\n\x07removed\x18\x03 \x03(\x06\"V\n\x10RegisterResponse\x12\x1f\n\x05peers\x18\x01 \x03(\x0b\x32\x10.kvbaton.v1.Peer\x12!\n\x07updated\x18\x02 \x03(\x0b\x32\x10.kvbaton.v1.Peer\"\x0e\n\x0cWatchRequest\"B\n\rWatchResponse\x12#\n\x07members\x18\x01 \x03(\x0b\x32\x12.kvbaton.v1.Member\x12\x0c\n\x04gone\x18\x02 \x03(\t\"9\n\rLookupRequest\x12(\n\x07queries\x18\x01 \x03(\x0b\x32\x17.kvbaton.v1.PrefixQuery\"\x1d\n\x0bPrefixQuery\x12\x0e\n\x06hashes\x18\x01 \x03(\x06\"L\n\x0eLookupResponse\x12*\n\x07\x61nswers\x18\x01 \x03(\x0b\x32\x19.kvbaton.v1.PrefixHolders\x12\x0e\n\x06\x62\x65hind\x18\x02 \x01(\x08\"J\n\rPrefixHolders\x12)\n\x07holders\x18\x01 \x03(\x0b\x32\x18.kvbaton.v1.PrefixHolder\x12\x0e\n\x06others\x18\x02 \x01(\r\"M\n\x0cPrefixHolder\x12\x13\n\x0bincarnation\x18\x01 \x01(\t\x12\x0c\n\x04pool\x18\x02 \x01(\r\x12\x0c\n\x04host\x18\x03 \x01(\r\x12\x0c\n\x04\x64isk\x18\x04 \x01(\r\"6\n\x0bMeetRequest\x12\'\n\x07updates\x18\x01 \x03(\x0b\x32\x16.kvbaton.v1.RoomUpdate\"7\n\x0cMeetResponse\x12\'\n\x07updates\x18\x01 \x03(\x0b\x32\x16.kvbaton.v1.RoomUpdate\"\xea\x02\n\nRoomUpdate\x12\x0c\n\x04room\x18\x01 \x01(\x06\x12\x1e\n\x04side\x18\x02 \x01(\x0e\x32\x10.kvbaton.v1.Side\x12 \n\x04join\x18\x03 \x01(\x0b\x32\x10.kvbaton.v1.JoinH\x00\x12&\n\x07reserve\x18\x04 \x01(\x0b\x32\x13.kvbaton.v1.ReserveH\x00\x12\"\n\x05\x63hunk\x18\x05 \x01(\x0b\x32\x11.kvbaton.v1.ChunkH\x00\x12\x1e\n\x03\x61\x63k\x18\x06 \x01(\x0b\x32\x0f.kvbaton.v1.AckH\x00\x12&\n\x07\x63onfirm\x18\x07 \x01(\x0b\x32\x13.kvbaton.v1.ConfirmH\x00\x12\"\n\x05renew\x18\x08 \x01(\x0b\x32\x11.kvbaton.v1.RenewH\x00\x12 \n\x04\x66\x61il\x18\t \x01(\x0b\x32\x10.kvbaton.v1.FailH\x00\x12*\n\tchecksums\x18\n \x01(\x0b\x32\x15.kvbaton.v1.ChecksumsH\x00\x42\x06\n\x04kind\"\xa7\x01\n\x04Join\x12\x1e\n\x04peer\x18\x01 \x01(\x0b\x32\x10.kvbaton.v1.Peer\x12\x36\n\x0b\x66ingerprint\x18\x02 \x03(\x0b\x32!.kvbaton.v1.Join.FingerprintEntry\x12\x13\n\x0btraceparent\x18\x03 \x01(\t\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\x1d\n\x07Reserve\x12\x12\n\nfirst_page\x18\x01 \x01(\r\"n\n\x05\x43hunk\x12\r\n\x05pages\x18\x01 \x03(\r\x12/\n\rhandoff_state\x18\x03 \x01(\x0b\x32\x18.kvbaton.v1.HandoffState\x12\x0e\n\x06hybrid\x18\x04 \x01(\x08\x12\x0f\n\x07\x64p_rank\x18\x05 \x01(\rJ\x04\x08\x02\x10\x03\"\x19\n\tChecksums\x12\x0c\n\x04sums\x18\x01 \x03(\x10\"3\n\x0cHandoffState\x12\x10\n\x08position\x18\x01 \x01(\r\x12\x11\n\ttoken_ids\x18\x02 \x03(\x05\"\x18\n\x03\x41\x63k\x12\x11\n\ttransport\x18\x01 \x01(\t\"\t\n\x07\x43onfirm\"\x07\n\x05Renew\"8\n\x04\x46\x61il\x12 \n\x05\x63\x61use\x18\x01 \x01(\x0e\x32\x11.kvbaton.v1.Cause\x12\x0e\n\x06\x64\x65tail\x18\x02 \x01(\t*@\n\x04Side\x12\x14\n\x10SIDE_UNSPECIFIED\x10\x00\x12\x0f\n\x0bSIDE_SENDER\x10\x01\x12\x11\n\rSIDE_RECEIVER\x10\x02*\x9b\x01\n\x05\x43\x61use\x12\x15\n\x11\x43\x41USE_UNSPECIFIED\x10\x00\x12\x13\n\x0f\x43\x41USE_WITHDRAWN\x10\x01\x12\x16\n\x12\x43\x41USE_DISCONNECTED\x10\x02\x12\x12\n\x0e\x43\x41USE_DEADLINE\x10\x03\x12\x12\n\x0e\x43\x41USE_TRANSFER\x10\x04\x12\x12\n\x0e\x43\x41USE_CHECKSUM\x10\x05\x12\x12\n\x0e\x43\x41USE_PROTOCOL\x10\x06\x32\x98\x02\n\x07KvStore\x12I\n\x08Register\x12\x1b.kvbaton.v1.RegisterRequest\x1a\x1c.kvbaton.v1.RegisterResponse(\x01\x30\x01\x12>\n\x05Watch\x12\x18.kvbaton.v1.WatchRequest\x1a\x19.kvbaton.v1.WatchResponse0\x01\x12=\n\x04Meet\x12\x17.kvbaton.v1.MeetRequest\x1a\x18.kvbaton.v1.MeetResponse(\x01\x30\x01\x12\x43\n\x06Lookup\x12\x19.kvbaton.v1.LookupRequest\x1a\x1a.kvbaton.v1.LookupResponse(\x01\x30\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -34,10 +34,10 @@ if not _descriptor._USE_C_DESCRIPTORS:
   DESCRIPTOR._loaded_options = None
   _globals['_JOIN_FINGERPRINTENTRY']._loaded_options = None
   _globals['_JOIN_FINGERPRINTENTRY']._serialized_options = b'8\001'
-  _globals['_SIDE']._serialized_start=1368
-  _globals['_SIDE']._serialized_end=1432
-  _globals['_CAUSE']._serialized_start=1435
-  _globals['_CAUSE']._serialized_end=1590
+  _globals['_SIDE']._serialized_start=1691
+  _globals['_SIDE']._serialized_end=1755
+  _globals['_CAUSE']._serialized_start=1758
+  _globals['_CAUSE']._serialized_end=1913
   _globals['_REGISTERREQUEST']._serialized_start=63
   _globals['_REGISTERREQUEST']._serialized_end=157
   _globals['_CACHEEVENTS']._serialized_start=159
@@ -48,32 +48,42 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_WATCHREQUEST']._serialized_end=323
   _globals['_WATCHRESPONSE']._serialized_start=325
   _globals['_WATCHRESPONSE']._serialized_end=391
-  _globals['_MEETREQUEST']._serialized_start=393
-  _globals['_MEETREQUEST']._serialized_end=447
-  _globals['_MEETRESPONSE']._serialized_start=449
-  _globals['_MEETRESPONSE']._serialized_end=504
-  _globals['_ROOMUPDATE']._serialized_start=507
-  _globals['_ROOMUPDATE']._serialized_end=869
-  _globals['_JOIN']._serialized_start=872
-  _globals['_JOIN']._serialized_end=1039
-  _globals['_JOIN_FINGERPRINTENTRY']._serialized_start=989
-  _globals['_JOIN_FINGERPRINTENTRY']._serialized_end=1039
-  _globals['_RESERVE']._serialized_start=1041
-  _globals['_RESERVE']._serialized_end=1070
-  _globals['_CHUNK']._serialized_start=1072
-  _globals['_CHUNK']._serialized_end=1182
-  _globals['_CHECKSUMS']._serialized_start=1184
-  _globals['_CHECKSUMS']._serialized_end=1209
-  _globals['_HANDOFFSTATE']._serialized_start=1211
-  _globals['_HANDOFFSTATE']._serialized_end=1262
-  _globals['_ACK']._serialized_start=1264
-  _globals['_ACK']._serialized_end=1288
-  _globals['_CONFIRM']._serialized_start=1290
-  _globals['_CONFIRM']._serialized_end=1299
-  _globals['_RENEW']._serialized_start=1301
-  _globals['_RENEW']._serialized_end=1308
-  _globals['_FAIL']._serialized_start=1310
-  _globals['_FAIL']._serialized_end=1366
-  _globals['_KVSTORE']._serialized_start=1593
-  _globals['_KVSTORE']._serialized_end=1804
+  _globals['_LOOKUPREQUEST']._serialized_start=393
+  _globals['_LOOKUPREQUEST']._serialized_end=450
+  _globals['_PREFIXQUERY']._serialized_start=452
+  _globals['_PREFIXQUERY']._serialized_end=481
+  _globals['_LOOKUPRESPONSE']._serialized_start=483
+  _globals['_LOOKUPRESPONSE']._serialized_end=559
+  _globals['_PREFIXHOLDERS']._serialized_start=561
+  _globals['_PREFIXHOLDERS']._serialized_end=635
+  _globals['_PREFIXHOLDER']._serialized_start=637
+  _globals['_PREFIXHOLDER']._serialized_end=714
+  _globals['_MEETREQUEST']._serialized_start=716
+  _globals['_MEETREQUEST']._serialized_end=770
+  _globals['_MEETRESPONSE']._serialized_start=772
+  _globals['_MEETRESPONSE']._serialized_end=827
+  _globals['_ROOMUPDATE']._serialized_start=830
+  _globals['_ROOMUPDATE']._serialized_end=1192
+  _globals['_JOIN']._serialized_start=1195
+  _globals['_JOIN']._serialized_end=1362
+  _globals['_JOIN_FINGERPRINTENTRY']._serialized_start=1312
+  _globals['_JOIN_FINGERPRINTENTRY']._serialized_end=1362
+  _globals['_RESERVE']._serialized_start=1364
+  _globals['_RESERVE']._serialized_end=1393
+  _globals['_CHUNK']._serialized_start=1395
+  _globals['_CHUNK']._serialized_end=1505
+  _globals['_CHECKSUMS']._serialized_start=1507
+  _globals['_CHECKSUMS']._serialized_end=1532
+  _globals['_HANDOFFSTATE']._serialized_start=1534
+  _globals['_HANDOFFSTATE']._serialized_end=1585
+  _globals['_ACK']._serialized_start=1587
+  _globals['_ACK']._serialized_end=1611
+  _globals['_CONFIRM']._serialized_start=1613
+  _globals['_CONFIRM']._serialized_end=1622
+  _globals['_RENEW']._serialized_start=1624
+  _globals['_RENEW']._serialized_end=1631
+  _globals['_FAIL']._serialized_start=1633
+  _globals['_FAIL']._serialized_end=1689
+  _globals['_KVSTORE']._serialized_start=1916
+  _globals['_KVSTORE']._serialized_end=2196
 # @@protoc_insertion_point(module_scope)

@@ -72,6 +72,46 @@ class WatchResponse(_message.Message):
     gone: _containers.RepeatedScalarFieldContainer[str]
     def __init__(self, members: _Optional[_Iterable[_Union[_mesh_pb2.Member, _Mapping]]] = ..., gone: _Optional[_Iterable[str]] = ...) -> None: ...
 
+class LookupRequest(_message.Message):
+    __slots__ = ("queries",)
+    QUERIES_FIELD_NUMBER: _ClassVar[int]
+    queries: _containers.RepeatedCompositeFieldContainer[PrefixQuery]
+    def __init__(self, queries: _Optional[_Iterable[_Union[PrefixQuery, _Mapping]]] = ...) -> None: ...
+
+class PrefixQuery(_message.Message):
+    __slots__ = ("hashes",)
+    HASHES_FIELD_NUMBER: _ClassVar[int]
+    hashes: _containers.RepeatedScalarFieldContainer[int]
+    def __init__(self, hashes: _Optional[_Iterable[int]] = ...) -> None: ...
+
+class LookupResponse(_message.Message):
+    __slots__ = ("answers", "behind")
+    ANSWERS_FIELD_NUMBER: _ClassVar[int]
+    BEHIND_FIELD_NUMBER: _ClassVar[int]
+    answers: _containers.RepeatedCompositeFieldContainer[PrefixHolders]
+    behind: bool
+    def __init__(self, answers: _Optional[_Iterable[_Union[PrefixHolders, _Mapping]]] = ..., behind: _Optional[bool] = ...) -> None: ...
+
+class PrefixHolders(_message.Message):
+    __slots__ = ("holders", "others")
+    HOLDERS_FIELD_NUMBER: _ClassVar[int]
+    OTHERS_FIELD_NUMBER: _ClassVar[int]
+    holders: _containers.RepeatedCompositeFieldContainer[PrefixHolder]
+    others: int
+    def __init__(self, holders: _Optional[_Iterable[_Union[PrefixHolder, _Mapping]]] = ..., others: _Optional[int] = ...) -> None: ...
+
+class PrefixHolder(_message.Message):
+    __slots__ = ("incarnation", "pool", "host", "disk")
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    POOL_FIELD_NUMBER: _ClassVar[int]
+    HOST_FIELD_NUMBER: _ClassVar[int]
+    DISK_FIELD_NUMBER: _ClassVar[int]
+    incarnation: str
+    pool: int
+    host: int
+    disk: int
+    def __init__(self, incarnation: _Optional[str] = ..., pool: _Optional[int] = ..., host: _Optional[int] = ..., disk: _Optional[int] = ...) -> None: ...
+
 class MeetRequest(_message.Message):
     __slots__ = ("updates",)
     UPDATES_FIELD_NUMBER: _ClassVar[int]

@@ -26,7 +26,7 @@ if _version_not_supported:
 
 
 class KvStoreStub:
-    """Knows the live workers, and hosts the rooms in which they hand sequences over.
+    """Knows the live workers and the prefixes that they hold, and hosts the rooms in which they hand sequences over.
     """
 
     def __init__(self, channel):
@@ -50,10 +50,15 @@ class KvStoreStub:
                 request_serializer=kvbaton_dot_v1_dot_kvstore__pb2.MeetRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_kvstore__pb2.MeetResponse.FromString,
                 _registered_method=True)
+        self.Lookup = channel.stream_stream(
+                '/kvbaton.v1.KvStore/Lookup',
+                request_serializer=kvbaton_dot_v1_dot_kvstore__pb2.LookupRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_kvstore__pb2.LookupResponse.FromString,
+                _registered_method=True)
 
 
 class KvStoreServicer:
-    """Knows the live workers, and hosts the rooms in which they hand sequences over.
+    """Knows the live workers and the prefixes that they hold, and hosts the rooms in which they hand sequences over.
     """
 
     def Register(self, request_iterator, context):
@@ -77,6 +82,13 @@ class KvStoreServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def Lookup(self, request_iterator, context):
+        """Carries all of one scheduler's questions to the index. Each request gets one response, in order.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_KvStoreServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -95,6 +107,11 @@ def add_KvStoreServicer_to_server(servicer, server):
                     request_deserializer=kvbaton_dot_v1_dot_kvstore__pb2.MeetRequest.FromString,
                     response_serializer=kvbaton_dot_v1_dot_kvstore__pb2.MeetResponse.SerializeToString,
             ),
+            'Lookup': grpc.stream_stream_rpc_method_handler(
+                    servicer.Lookup,
+                    request_deserializer=kvbaton_dot_v1_dot_kvstore__pb2.LookupRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_kvstore__pb2.LookupResponse.SerializeToString,
+            ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
             'kvbaton.v1.KvStore', rpc_method_handlers)
@@ -104,7 +121,7 @@ def add_KvStoreServicer_to_server(servicer, server):
 
  # This class is part of an EXPERIMENTAL API.
 class KvStore:
-    """Knows the live workers, and hosts the rooms in which they hand sequences over.
+    """Knows the live workers and the prefixes that they hold, and hosts the rooms in which they hand sequences over.
     """
 
     @staticmethod
@@ -178,6 +195,33 @@ class KvStore:
             '/kvbaton.v1.KvStore/Meet',
             kvbaton_dot_v1_dot_kvstore__pb2.MeetRequest.SerializeToString,
             kvbaton_dot_v1_dot_kvstore__pb2.MeetResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Lookup(request_iterator,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.stream_stream(
+            request_iterator,
+            target,
+            '/kvbaton.v1.KvStore/Lookup',
+            kvbaton_dot_v1_dot_kvstore__pb2.LookupRequest.SerializeToString,
+            kvbaton_dot_v1_dot_kvstore__pb2.LookupResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -5,7 +5,7 @@ import logging
 import os
 import re
 import time
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, suppress
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +22,7 @@ from kvbaton.v1 import kvstore_pb2 as pb
 from kvbaton.v1.kvstore_pb2_grpc import add_KvStoreServicer_to_server
 from kvbaton.v1.records_pb2_grpc import add_RecordsServicer_to_server
 
+from .indexer import Indexer
 from .members import Members, Registration
 from .records.service import Database, RecordsService
 from .records.sqlite import SqliteRecords
@@ -37,10 +38,11 @@ Connection = Outbox[pb.MeetResponse]
 
 
 class KvStore:
-    """The KvStore gRPC service: membership and bootstrap rooms."""
+    """The KvStore gRPC service: membership, the prefix index and bootstrap rooms."""
 
     def __init__(self, settings: KvStoreSettings) -> None:
         self.members = Members(settings.peer_timeout)
+        self.indexer = Indexer(self.members)
         self.rooms = Rooms[Connection](settings.room_timeout, _send, self._on_state)
         self.leaving = asyncio.Event()
         self._spans: dict[int, Stages] = {}
@@ -57,7 +59,18 @@ class KvStore:
         if passed > self._freeze_seconds:
             self._settled_at = self._now + SETTLE_SECONDS
 
-    async def tick(self) -> None:
+    async def run(self) -> None:
+        await asyncio.gather(self._tick(), self._introduce(), self.indexer.run())
+
+    async def _introduce(self) -> None:
+        while True:
+            await self.members.changed.wait()
+            began = time.monotonic()
+            self.members.introduce()
+            # While a large fleet registers, this takes a tenth of the time.
+            await asyncio.sleep(min(9 * (time.monotonic() - began), TICK_SECONDS))
+
+    async def _tick(self) -> None:
         while True:
             await asyncio.sleep(TICK_SECONDS)
             self._advance()
@@ -67,6 +80,7 @@ class KvStore:
             for state in (RoomState.BOOTSTRAPPING, RoomState.WAITING_FOR_INPUT, RoomState.TRANSFERRING):
                 ROOMS.labels(state.value).set(counts[state])
             MEMBERS.set(len(self.members.registered))
+            self.indexer.set_gauges()
 
     async def drain(self, timeout: float) -> None:
         """Schedulers stop naming a store that they cannot watch. Then let the open rooms finish."""
@@ -76,11 +90,16 @@ class KvStore:
 
     async def Register(self, _: Any, context: grpc.aio.ServicerContext) -> None:
         registration = Registration()
+
+        def apply(request: pb.RegisterRequest) -> None:
+            if request.HasField("member"):
+                self.members.beat(registration, request.member, self._now)
+            self.indexer.feed(registration, request.events)
+
         try:
-            await registration.outbox.answer(
-                context, lambda request: self.members.beat(registration, request.member, self._now)
-            )
+            await registration.outbox.answer(context, apply)
         finally:
+            self.indexer.drop(registration)
             # Workers hang up on a frozen store and call again, so a stream that ends just then proves no death.
             self._advance()
             unsure = self._now < self._settled_at
@@ -108,6 +127,11 @@ class KvStore:
             await connection.answer(context, apply)
         finally:
             self.rooms.disconnect(connection, self._now)
+
+    async def Lookup(self, _: Any, context: grpc.aio.ServicerContext) -> None:
+        with suppress(grpc.aio.BaseError, asyncio.InvalidStateError):  # the scheduler has gone
+            while (request := await context.read()) is not grpc.aio.EOF:
+                await context.write(self.indexer.answer(request))
 
     def _on_state(self, room: Room[Connection]) -> None:
         if room.state is RoomState.BOOTSTRAPPING:
@@ -161,7 +185,7 @@ async def _serve(settings: KvStoreSettings, database: Database, desired_states: 
     server.add("Records", add_RecordsServicer_to_server, RecordsService(database, desired_states))
     metrics_port = start_metrics(settings)
     port = await mesh.listen(server, settings.port)
-    ticking = spawn(store.tick())
+    running = spawn(store.run())
     try:
         await server.set_ready(True)
         log.info("records are in %s", database.name)
@@ -171,5 +195,5 @@ async def _serve(settings: KvStoreSettings, database: Database, desired_states: 
         await store.drain(settings.drain_timeout)
         await server.stop(grace=0.1)  # lets the last confirmations leave
     finally:
-        ticking.cancel()
+        running.cancel()
         await server.stop()

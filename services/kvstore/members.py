@@ -1,5 +1,6 @@
 """Who is in the mesh: the workers whose heartbeats keep coming."""
 
+import asyncio
 import random
 from dataclasses import dataclass, field
 
@@ -18,6 +19,7 @@ class Registration:
 
     outbox: Outbox[RegisterResponse] = field(default_factory=lambda: Outbox(RegisterResponse))
     member: Member = field(default_factory=Member)
+    incarnation: str = ""
     group: str = ""
     seen: float = 0.0
     told: tuple[list[str], frozenset[str]] | None = None  # the neighbours and donors that it last heard of
@@ -31,11 +33,16 @@ class Members:
         self._timeout = timeout
         self._watchers: set[Outbox[WatchResponse]] = set()
         self._expected: dict[str, float] = {}  # incarnations that may register again, and until when
+        self._changed_groups: set[str] = set()
+        self.changed = asyncio.Event()  # `introduce` has work to do
+
+    def __contains__(self, item: object) -> bool:
+        return isinstance(item, Registration) and self.registered.get(item.incarnation) is item
 
     def beat(self, registration: Registration, member: Member, now: float) -> None:
-        incarnation = member.peer.incarnation
+        incarnation = registration.incarnation = member.peer.incarnation
         before = registration.member
-        news = self.registered.get(incarnation) is not registration or _standing(member) != _standing(before)
+        news = registration not in self or _standing(member) != _standing(before)
         before.beat = member.beat
         changed = news or member != before
         registration.member, registration.seen = member, now
@@ -48,19 +55,25 @@ class Members:
                     watcher.draft.gone.remove(incarnation)
                 watcher.draft.members.append(member)
         if news:
-            self._introduce(registration.group)
+            self._note_change(registration.group)
 
     def leave(self, registration: Registration, *, expected_until: float | None = None) -> None:
         """Watchers hear of it at once, or at `expected_until` if the worker has not registered again by then."""
-        incarnation = registration.member.peer.incarnation
-        if self.registered.get(incarnation) is not registration:
+        incarnation = registration.incarnation
+        if registration not in self:
             return
         del self.registered[incarnation]
         if expected_until is None:
             self._announce_gone(incarnation)
         else:
             self._expected[incarnation] = expected_until
-        self._introduce(registration.group)
+        self._note_change(registration.group)
+
+    def introduce(self) -> None:
+        """Tell workers of their new peers. It visits whole groups, so one call should cover many changes."""
+        self.changed.clear()
+        while self._changed_groups:
+            self._introduce(self._changed_groups.pop())
 
     def expire(self, now: float) -> None:
         for registration in [each for each in self.registered.values() if now - each.seen > self._timeout]:
@@ -77,6 +90,10 @@ class Members:
 
     def unwatch(self, watcher: Outbox[WatchResponse]) -> None:
         self._watchers.discard(watcher)
+
+    def _note_change(self, group: str) -> None:
+        self._changed_groups.add(group)
+        self.changed.set()
 
     def _announce_gone(self, incarnation: str) -> None:
         for watcher in self._watchers:

@@ -28,6 +28,7 @@ async def run(settings: SchedulerSettings) -> None:
             scheduler.log_warnings(),
             scheduler.stores.tend(),
             stores.for_each(scheduler.stores.watch),
+            stores.for_each(scheduler.lookups.connect),
         )
     ]
     try:

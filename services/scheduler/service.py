@@ -5,7 +5,8 @@ import logging
 import random
 import secrets
 import time
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from itertools import islice
 from typing import Any
 
 import grpc
@@ -13,26 +14,33 @@ from prometheus_client import Counter, Gauge, Histogram
 
 from kvbaton.cluster.fingerprint import UPDATE, VERSION, update_number
 from kvbaton.cluster.fleet_warnings import fleet_warnings
+from kvbaton.cluster.prefix_hash import indexed
 from kvbaton.config.settings import SchedulerSettings
 from kvbaton.observability.telemetry import SECONDS, Stages
 from kvbaton.rpc.outbox import Outbox
 from kvbaton.rpc.server import Mesh
 from kvbaton.v1 import scheduler_pb2 as pb
-from kvbaton.v1.mesh_pb2 import WORKER_STATE_RELEASED, WORKER_STATE_STALE, Room
+from kvbaton.v1.mesh_pb2 import WORKER_STATE_RELEASED, WORKER_STATE_STALE, PrefixSource, Room
 
+from .lookups import Lookups
+from .queueing.arrivals import Arrivals
 from .queueing.queue import Queue
 from .queueing.ticket import Ticket
-from .routing.fleet import Fleet
+from .routing.fleet import Fleet, Visit
 from .routing.placement import Choice, Miss, Need, Placer
+from .routing.prefixes import IndexAnswer
 from .stores import Stores
 
 log = logging.getLogger(__name__)
 TICK_SECONDS = 0.1
 WARNING_SECONDS = 1.0
+# While sequences wait, caches change. The index is asked again about the first few, once its answer is this old.
+REFRESHED, REFRESH_SECONDS = 64, 0.25
 QUEUED = Gauge("kvbaton_queued_requests", "Sequences that wait in the scheduler for capacity")
 QUEUED_TOKENS = Gauge("kvbaton_queued_tokens", "Prompt tokens of those sequences")
 QUEUE_SECONDS = Histogram("kvbaton_queue_seconds", "Time from arrival to placement", buckets=SECONDS)
 PLACEMENTS = Counter("kvbaton_placements", "Requests that were placed or refused", ["kind"])
+SOURCES = Counter("kvbaton_placement_sources", "Placements that name a peer to read a prefix from")
 REFUSALS = {
     Miss.BUSY: (pb.REFUSAL_QUEUE_FULL, "the fleet is full, and so is its queue (--max-queue)"),
     Miss.NO_WORKER: (pb.REFUSAL_NO_WORKER, "no worker is ready"),
@@ -69,9 +77,11 @@ class SchedulerService:
         self._fleet = Fleet()
         self._placer = Placer(settings.local_prefill_tokens, random.Random())
         self._queue = Queue[PendingRoute](self._fleet, self._placer, settings.max_queue)
+        self._arrivals = Arrivals[PendingRoute]()
         self._streams: set[ApiServerStream] = set()
         self._changed = asyncio.Event()
         self.stores = Stores(self._fleet, mesh, self._serve)
+        self.lookups = Lookups(mesh, self.stores.listed_by, self._serve)
 
     async def tick(self) -> None:
         """Send fleet summaries and set gauges at most once a tick, since their cost grows with the fleet."""
@@ -83,6 +93,9 @@ class SchedulerService:
                 self._send_fleet(stream)
             QUEUED.set(len(self._queue))
             QUEUED_TOKENS.set(sum(ticket.need.length for ticket in self._queue))
+            for ticket in islice(self._queue, REFRESHED):
+                if not ticket.need.answer or time.monotonic() - ticket.need.answer.asked > REFRESH_SECONDS:
+                    self._look_up(ticket)
 
     async def log_warnings(self) -> None:
         """Log each warning about the fleet once. It must last two rounds, since one role always starts first."""
@@ -145,25 +158,39 @@ class SchedulerService:
         ticket = Ticket(need, stream.model or {}, route.fingerprint, route.priority, now - route.age, pending)
         ticket.call, ticket.isolated = route.call and (stream, route.call), route.isolated
         stream.queued[route.id] = ticket
-        self._queue.add(ticket)
+        self._arrivals.add(ticket, held=self._look_up(ticket))
+
+    def _look_up(self, ticket: Ticket[PendingRoute]) -> bool:
+        """Ask the index, if that can change the placement. Returns whether it was asked."""
+
+        def on_answer(answer: IndexAnswer | None) -> None:
+            ticket.need = replace(ticket.need, answer=answer or ticket.need.answer)
+            self._arrivals.let_go(ticket)
+
+        hashes = indexed(ticket.need.blocks)
+        return bool(hashes) and len(self._fleet.workers) > 1 and self.lookups.ask(hashes, on_answer)
 
     def _release(self, stream: ApiServerStream, release: pb.Release) -> None:
+        now = time.monotonic()
         if not release.prefill_only:
             stream.adapters.pop(release.id, None)
         if ticket := stream.queued.pop(release.id, None):
-            self._queue.remove(ticket)
+            if not self._arrivals.withdraw(ticket):
+                self._queue.remove(ticket)
             ticket.owner.stages.note({"kvbaton.aborted": True})
             ticket.owner.stages.close()
         elif release.prefill_only and release.id in stream.placed:
-            stream.placed[release.id][1].end_prefill()
+            stream.placed[release.id][1].end_prefill(now)
         elif release.id in stream.placed:
             ticket, choice = stream.placed.pop(release.id)
-            self._queue.end(ticket, choice)
+            self._queue.end(ticket, choice, now)
             if choice.decode.incarnation in self._fleet.workers:
-                choice.decode.remember(list(release.blocks))
+                choice.decode.remember(list(release.blocks), Visit(computed=True, ended=now))
 
     def _serve(self) -> None:
         self._changed.set()
+        for ticket in self._arrivals.take():
+            self._queue.add(ticket)
         for ticket, result in self._queue.serve(rooms=bool(self.stores.up)):
             del ticket.owner.stream.queued[ticket.owner.id]
             self._answer(ticket, result)
@@ -185,6 +212,9 @@ class SchedulerService:
         placement.max_uncached_tokens = result.max_uncached_tokens
         if result.prefill:
             placement.prefill.CopyFrom(result.prefill.member.peer)
+        if source := result.source:
+            placement.source.CopyFrom(PrefixSource(peer=source.worker.member.peer, tokens=source.reach.host))
+            SOURCES.inc()
         if result.prefill or ticket.need.migration:
             room = Room(
                 bootstrap_host=random.choice(self.stores.up), bootstrap_room=secrets.randbits(64) or 1

@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncGenerator, Callable
+from collections.abc import AsyncGenerator, Callable, Container
 
 import grpc
 
@@ -33,6 +33,9 @@ class Stores:
     @property
     def up(self) -> list[str]:
         return list(self._listed)
+
+    def listed_by(self, address: str) -> Container[str]:
+        return self._listed.get(address, ())
 
     async def watch(self, address: str) -> None:
         async def watch(channel: grpc.aio.Channel) -> AsyncGenerator[None, None]:

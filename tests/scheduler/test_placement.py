@@ -41,7 +41,7 @@ class Bench:
         if not isinstance(choice, Choice):
             return choice
         if end:
-            choice.end()
+            choice.end(0.0)
         return choice.prefill and choice.prefill.incarnation, choice.decode.incarnation
 
     def enqueue(self, name, priority=0, arrival=0.0, pinned="", wanted=None):
@@ -52,7 +52,7 @@ class Bench:
         while served := list(self.queue.serve(rooms=True)):
             for ticket, choice in served:
                 order.append(ticket.owner)
-                choice.end()
+                choice.end(0.0)
         return order
 
 

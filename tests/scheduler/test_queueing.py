@@ -61,7 +61,7 @@ def test_calls_take_turns_when_there_is_no_headroom():
     add(bench, "small", arrival=2.0)
     while served := serve(bench):
         order.append(served[0][0].owner)
-        bench.queue.end(*served[0])
+        bench.queue.end(*served[0], 0.0)
     assert order[: 3 * IN_LINE + 1] == [*"a" * IN_LINE, *"b" * IN_LINE, "small", *"a" * IN_LINE]
     assert Counter(order) == {"a": 100, "b": 100, "small": 1}
 
@@ -83,12 +83,12 @@ def test_an_isolated_sequence_waits_for_an_empty_worker_and_has_it_alone():
     assert [(ticket.owner, choice.decode.incarnation) for ticket, choice in serve(bench)] == [
         ("new", "u1")
     ] * 2
-    bench.queue.end(*old[1])
+    bench.queue.end(*old[1], 0.0)
     (first,) = serve(bench)
     assert (first[0].owner, first[1].decode.incarnation, first[1].prefill) == ("suspect", "u2", None)
     add(bench, "newer", arrival=2.0)
     assert [choice.decode.incarnation for _, choice in serve(bench)] == ["u1"]
-    bench.queue.end(*first)
+    bench.queue.end(*first, 0.0)
     assert owners(serve(bench)) == {"suspect": 1}
 
 
@@ -99,7 +99,7 @@ def test_the_rest_of_a_call_waits_while_one_of_its_sequences_is_isolated():
     for _ in range(2):
         (served,) = serve(bench)
         assert served[0].owner == "suspect"
-        bench.queue.end(*served)
+        bench.queue.end(*served, 0.0)
     assert owners(serve(bench)) == {"sibling": 10}
 
 
@@ -119,7 +119,7 @@ def test_every_ticket_is_answered_once_and_an_isolated_one_never_has_company(see
             bench.queue.remove(ticket)
         if running:
             ticket = chance.choice(list(running))
-            bench.queue.end(ticket, running.pop(ticket))
+            bench.queue.end(ticket, running.pop(ticket), 0.0)
         for ticket, choice in serve(bench):
             assert isinstance(choice, Choice)
             waiting.remove(ticket)

@@ -44,9 +44,9 @@ class Queue(Generic[T]):
         elif not self._fairness.withdraw(ticket):
             self._pop(self._line.index(ticket))
 
-    def end(self, ticket: Ticket[T], choice: Choice) -> None:
+    def end(self, ticket: Ticket[T], choice: Choice, now: float) -> None:
         """Free the capacity of a ticket that was placed."""
-        choice.end()
+        choice.end(now)
         if ticket.isolated:
             del self._isolation.running[ticket]
         elif ticket.call:

@@ -1,5 +1,6 @@
 """The scheduler's view of the workers: how busy each is, and which prefixes it probably has."""
 
+import math
 from bisect import bisect_left
 from collections import OrderedDict
 from collections.abc import Mapping, Sequence
@@ -8,7 +9,7 @@ from itertools import islice
 from typing import NamedTuple
 
 from kvbaton.cluster.fingerprint import UPDATE, group_id
-from kvbaton.cluster.prefix_hash import BLOCK_TOKENS
+from kvbaton.cluster.prefix_hash import BLOCK_TOKENS, DISK, HOST, PEER
 from kvbaton.v1.mesh_pb2 import (
     ROLE_PREFILL,
     WORKER_STATE_PAUSED,
@@ -19,6 +20,7 @@ from kvbaton.v1.mesh_pb2 import (
 
 HOLDERS = 4  # the most workers that are considered for having one prefix cached
 _RETURNING = (WORKER_STATE_PAUSED, WORKER_STATE_UPDATING)
+_UNREPORTED_COSTS = {HOST: 0.1, DISK: 1.0, PEER: 1.0}
 
 
 class RequestLoad(NamedTuple):
@@ -27,6 +29,14 @@ class RequestLoad(NamedTuple):
     requests: int = 0
     prefill_tokens: int = 0
     kv_tokens: int = 0
+
+
+@dataclass(slots=True)
+class Visit:
+    """One sequence's stay on one worker, which is why the scheduler thinks that the worker has its blocks."""
+
+    computed: bool = False  # the blocks are there, and not only on their way
+    ended: float = math.inf
 
 
 class WorkerView:
@@ -47,7 +57,12 @@ class WorkerView:
         self._hybrid = member.hybrid if member.hybrid.ByteSize() else None
         self.requests = self.prefill_tokens = self.kv_tokens = 0
         self.last_placed = 0
-        self.blocks: OrderedDict[int, None] = OrderedDict()  # least recently used first
+        self.costs = (
+            _UNREPORTED_COSTS  # by tier: the time to load a token, as a share of the time to compute it
+        )
+        self.blocks: OrderedDict[int, Visit] = (
+            OrderedDict()
+        )  # with its latest visit, least recently used first
         self._own = RequestLoad()
 
     def report(self, member: Member) -> None:
@@ -58,6 +73,7 @@ class WorkerView:
         self.requests = max(self._own.requests, load.running + load.waiting)
         self.prefill_tokens = max(self._own.prefill_tokens, load.prefill_tokens)
         self.kv_tokens = max(self._own.kv_tokens, load.kv_tokens)
+        self.costs = _UNREPORTED_COSTS | {tier.name: tier.cost for tier in load.tiers if tier.cost > 0}
 
     def charge(self, demand: RequestLoad, sign: int = 1) -> None:
         self._own = RequestLoad(*(have + sign * more for have, more in zip(self._own, demand, strict=True)))
@@ -74,12 +90,14 @@ class WorkerView:
         own = hybrid.window_groups * min(length + reserve, hybrid.window + page) + hybrid.state_pages * page
         return own if hybrid.only else own + uncached + reserve
 
-    def cached_tokens(self, blocks: Sequence[int]) -> int:
+    def estimate(self, blocks: Sequence[int]) -> tuple[int, Visit | None]:
+        """The leading tokens that placements have left in its pool, and the visit that left the last of them."""
         if not blocks or blocks[0] not in self.blocks:
-            return 0
-        return bisect_left(blocks, True, key=lambda block: block not in self.blocks) * BLOCK_TOKENS
+            return 0, None
+        depth = bisect_left(blocks, True, key=lambda block: block not in self.blocks)
+        return depth * BLOCK_TOKENS, self.blocks[blocks[depth - 1]]
 
-    def remember(self, blocks: Sequence[int]) -> None:
+    def remember(self, blocks: Sequence[int], visit: Visit) -> None:
         """Mirror the worker's own cache: last block first, so that a prefix outlives what follows it."""
         if not self.member.prefix_cache:
             return
@@ -88,8 +106,8 @@ class WorkerView:
             if block in mine:
                 mine.move_to_end(block)
             else:
-                mine[block] = None
                 holders.setdefault(block, []).append(self)
+            mine[block] = visit
         self.forget(keep=self.capacity // BLOCK_TOKENS)
 
     def forget(self, keep: int) -> None:
@@ -105,6 +123,7 @@ class WorkerView:
 class WorkerPool:
     """Workers of one fingerprint that do one job."""
 
+    workers: dict[str, WorkerView] = field(default_factory=dict)  # in any state, by incarnation
     ready: list[WorkerView] = field(default_factory=list)
     holders: dict[int, list[WorkerView]] = field(default_factory=dict)  # by block
     paired: dict[str, WorkerView] = field(default_factory=dict)  # ready ones, by the name of their pair
@@ -118,10 +137,10 @@ class WorkerPool:
             del self.paired[worker.pair]
 
     def best_holders(self, blocks: Sequence[int]) -> list[WorkerView]:
-        """Some ready workers that have the longest prefix that any has."""
+        """Some workers, in any state, that have the longest prefix that any has by the estimates."""
         depth = bisect_left(blocks, True, key=lambda block: block not in self.holders)
         holders = reversed(self.holders[blocks[depth - 1]]) if depth else ()
-        return [each for each in islice(holders, HOLDERS) if each.member.state == WORKER_STATE_READY]
+        return list(islice(holders, HOLDERS))
 
 
 @dataclass(eq=False)
@@ -154,7 +173,8 @@ class Fleet:
             group = self._groups.setdefault(name, Group(name, dict(member.fingerprint)))
             group.size += 1
             worker = WorkerView(member, group.prefill if member.role == ROLE_PREFILL else group.generating)
-            self.workers[worker.incarnation], was_ready = worker, False
+            self.workers[worker.incarnation] = worker.pool.workers[worker.incarnation] = worker
+            was_ready = False
         else:
             was_ready = worker.member.state == WORKER_STATE_READY
         worker.report(member)
@@ -164,6 +184,7 @@ class Fleet:
 
     def remove(self, incarnation: str) -> None:
         worker = self.workers.pop(incarnation)
+        del worker.pool.workers[incarnation]
         worker.forget(keep=0)
         if worker.member.state == WORKER_STATE_READY:
             worker.pool.set_ready(worker, False)

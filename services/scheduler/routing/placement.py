@@ -1,15 +1,17 @@
 """Chooses the workers for one sequence. Plain policy: no I/O and no clock."""
 
 import random
-from dataclasses import dataclass, replace
+from collections.abc import Iterable
+from dataclasses import dataclass, field, replace
 from enum import Enum
 from itertools import count
 from typing import NamedTuple
 
-from kvbaton.cluster.prefix_hash import BLOCK_TOKENS, REQUEST_COST, UNCACHED_COST
+from kvbaton.cluster.prefix_hash import REQUEST_COST, UNCACHED_COST
 from kvbaton.v1.mesh_pb2 import ROLE_DECODE
 
-from .fleet import Group, RequestLoad, WorkerPool, WorkerView
+from .fleet import Group, RequestLoad, Visit, WorkerPool, WorkerView
+from .prefixes import IndexAnswer, Prefix, Reach, Source
 
 SAMPLE = 8  # in a larger pool, this many random workers are compared with those that cache the prefix
 SUSPECT_COST = 1 << 40
@@ -19,7 +21,7 @@ LEAST_NEW_TOKENS = 16  # a worker that could generate fewer is not worth the pre
 
 @dataclass(frozen=True, slots=True)
 class Need:
-    """What placement needs to know about a sequence. The fields are those of RouteRequest."""
+    """What placement needs to know about a sequence. All fields but the last are those of RouteRequest."""
 
     length: int
     max_new_tokens: int
@@ -31,6 +33,7 @@ class Need:
     no_handoff: bool = False
     near: frozenset[str] = frozenset()
     adapter: str = ""
+    answer: IndexAnswer | None = None
 
 
 class Miss(Enum):
@@ -41,13 +44,26 @@ class Miss(Enum):
     TOO_LONG = "too long"
 
 
+class Job(NamedTuple):
+    """What one worker of a group is wanted for."""
+
+    need: Need
+    new_tokens: int
+    prefix: Prefix
+    splits: bool  # a prefill worker can compute the prompt
+
+    def hands_off_to(self, worker: WorkerView) -> bool:
+        return self.splits and worker.member.role == ROLE_DECODE
+
+
 class Candidate(NamedTuple):
     """A worker with capacity, and the cost of placing a sequence on it."""
 
     cost: int
     last_placed: int  # breaks ties round robin
     worker: WorkerView
-    uncached: int
+    reach: Reach
+    work: int  # the prompt tokens to compute, and those to load by what that costs
 
 
 @dataclass(slots=True)
@@ -60,18 +76,28 @@ class Choice:
     max_uncached_tokens: int
     generating: RequestLoad  # on `decode`, until the sequence ends
     prefilling: RequestLoad  # on whoever computes the prompt, until that is done
+    source: Source | None  # for whoever computes the prompt
+    decode_visit: Visit = field(default_factory=Visit)
+    prefill_visit: Visit = field(default_factory=Visit)
 
-    def end_prefill(self) -> None:
+    def end_prefill(self, now: float) -> None:
+        """The prompt is computed, and both workers have it."""
+        self.decode_visit.computed = self.prefill_visit.computed = True
+        self._release_prefill(now)
+
+    def end(self, now: float) -> None:
+        self._release_prefill(now)
+        self.decode.charge(self.generating, -1)
+        self.decode_visit.ended = now
+
+    def _release_prefill(self, now: float) -> None:
         (self.prefill or self.decode).charge(self.prefilling, -1)
         self.prefilling = RequestLoad()
-
-    def end(self) -> None:
-        self.end_prefill()
-        self.decode.charge(self.generating, -1)
+        self.prefill_visit.ended = min(self.prefill_visit.ended, now)
 
 
 class Placer:
-    """Picks the cheapest workers by uncached tokens and load."""
+    """Picks the cheapest workers by the time to compute or load the prompt, and by their load."""
 
     def __init__(self, local_prefill_tokens: int, rng: random.Random) -> None:
         self._local_prefill_tokens = local_prefill_tokens
@@ -101,55 +127,56 @@ class Placer:
         return Miss.TOO_LONG if anyone else Miss.NO_WORKER
 
     def _place_in(self, pools: list[tuple[Group, WorkerPool]], need: Need, rooms: bool) -> Choice | Miss:
-        found = [
-            (best, group) for group, pool in pools if (best := self._best(pool, need, need.max_new_tokens))
-        ]
-        for best, group in sorted(found, key=lambda pair: pair[0][:2]):
-            disaggregates = (
-                rooms and not (need.migration or need.no_handoff) and best.worker.member.role == ROLE_DECODE
-            )
-            if not (disaggregates and _can_hold(group.prefill, need, 1)):
-                return self._take(need, group, best, None, 0)
-            # Blocks are coarser than pages, so assume the longest possible hit. The worker checks.
+        found = []
+        for group, pool in pools:
+            prefix = Prefix(need.blocks, need.answer, group, need.avoid)
+            splits = rooms and not (need.migration or need.no_handoff) and _can_hold(group.prefill, need, 1)
+            job = Job(need, need.max_new_tokens, prefix, splits)
+            if best := self._best(pool, job):
+                found.append((best, group, job))
+        for best, group, job in sorted(found, key=lambda each: each[0][:2]):
+            if not job.hands_off_to(best.worker):
+                return self._take(job, group, best, None, 0)
+            # Assume the longest possible hit. The worker checks.
             limit = self._local_prefill_tokens
-            hoped = best.uncached - (BLOCK_TOKENS - 1 if best.uncached < need.length else 0)
+            hoped = need.length - job.prefix.longest_hit(best.worker, best.reach)
             if limit and hoped <= limit and not need.needs_prefill:
-                return self._take(need, group, best, None, limit)
+                return self._take(job, group, best, None, limit)
             # Within a pair, pages move by cuda_ipc. From any other worker they would move slowly over tcp.
-            partner = group.prefill.paired.get(best.worker.pair)
-            if prefill := (partner and _cheapest([partner], need, 1)) or self._best(group.prefill, need, 1):
-                return self._take(need, group, best, prefill, 0)
+            partner, prompt = group.prefill.paired.get(best.worker.pair), job._replace(new_tokens=1)
+            if prefill := (partner and _cheapest([partner], prompt)) or self._best(group.prefill, prompt):
+                return self._take(job, group, best, prefill, 0)
         return Miss.BUSY
 
-    def _best(self, pool: WorkerPool, need: Need, new_tokens: int) -> Candidate | None:
+    def _best(self, pool: WorkerPool, job: Job) -> Candidate | None:
         """The cheapest worker that has capacity."""
         if len(pool.ready) > SAMPLE:
-            few = [*self._rng.choices(pool.ready, k=SAMPLE), *pool.best_holders(need.blocks)]
-            few += [each for each in pool.ready if each.incarnation in need.near] if need.near else []
-            if best := _cheapest(few, need, new_tokens):
+            few, near = [*self._rng.choices(pool.ready, k=SAMPLE), *job.prefix.holders(pool)], job.need.near
+            few += [each for each in pool.ready if each.incarnation in near] if near else []
+            if best := _cheapest(dict.fromkeys(few), job):
                 return best
-        return _cheapest(pool.ready, need, new_tokens)
+        return _cheapest(pool.ready, job)
 
     def _take(
-        self, need: Need, group: Group, decode: Candidate, prefill: Candidate | None, limit: int
+        self, job: Job, group: Group, decode: Candidate, prefill: Candidate | None, limit: int
     ) -> Choice:
-        generating = RequestLoad(
-            1, 0, decode.worker.kv_tokens_for(need.length, decode.uncached, need.max_new_tokens)
-        )
+        need, computing = job.need, prefill or decode
+        generating = RequestLoad(1, 0, _kv_tokens(decode.worker, need, decode.reach, need.max_new_tokens))
         if prefill:
-            prefilling = RequestLoad(
-                1, prefill.uncached, prefill.worker.kv_tokens_for(need.length, prefill.uncached, 1)
-            )
+            prefilling = RequestLoad(1, prefill.work, _kv_tokens(prefill.worker, need, prefill.reach, 1))
         else:
-            prefilling = RequestLoad(prefill_tokens=0 if need.migration else decode.uncached)
-        decode.worker.charge(generating)
-        (prefill or decode).worker.charge(prefilling)
-        for chosen in filter(None, (decode, prefill)):
-            chosen.worker.last_placed = next(self._counter)
-            chosen.worker.remember(need.blocks)
-        return Choice(
-            group, decode.worker, prefill.worker if prefill else None, limit, generating, prefilling
+            prefilling = RequestLoad(prefill_tokens=0 if need.migration else decode.work)
+        source = None if need.migration else job.prefix.source(computing.worker, computing.reach)
+        choice = Choice(
+            group, decode.worker, prefill.worker if prefill else None, limit, generating, prefilling, source
         )
+        decode.worker.charge(generating)
+        computing.worker.charge(prefilling)
+        for chosen, visit in ((decode, choice.decode_visit), (prefill, choice.prefill_visit)):
+            if chosen:
+                chosen.worker.last_placed = next(self._counter)
+                chosen.worker.remember(need.blocks, visit)
+        return choice
 
 
 def _role_is_returning(groups: list[Group]) -> bool:
@@ -174,22 +201,30 @@ def _can_hold(pool: WorkerPool, need: Need, new_tokens: int) -> bool:
     return any(can_run(worker, need, new_tokens) for worker in pool.ready)
 
 
-def _cheapest(workers: list[WorkerView], need: Need, new_tokens: int) -> Candidate | None:
-    best = None
+def _kv_tokens(worker: WorkerView, need: Need, reach: Reach, new_tokens: int) -> int:
+    """What is loaded from a tier or a peer takes pages of the pool, just as what is computed does."""
+    return worker.kv_tokens_for(need.length, need.length - reach.pool, new_tokens)
+
+
+def _cheapest(workers: Iterable[WorkerView], job: Job) -> Candidate | None:
+    best, need = None, job.need
     for worker in workers:
-        if worker.requests >= worker.max_running or not can_run(worker, need, new_tokens):
+        if worker.requests >= worker.max_running or not can_run(worker, need, job.new_tokens):
             continue
-        uncached = need.length - worker.cached_tokens(need.blocks)
+        reach = job.prefix.reach(worker)
         if (
             worker.requests
-            and worker.kv_tokens + worker.kv_tokens_for(need.length, uncached, new_tokens) > worker.capacity
+            and worker.kv_tokens + _kv_tokens(worker, need, reach, job.new_tokens) > worker.capacity
         ):
             continue
-        cost = UNCACHED_COST * uncached + worker.prefill_tokens + REQUEST_COST * worker.requests
+        # A worker that is handed the sequence reads from no other peer, so it keeps its pull on its own prefixes.
+        computes = not (need.migration or job.hands_off_to(worker))
+        work = need.length - job.prefix.spared(worker, reach, peers=computes)
+        cost = UNCACHED_COST * work + worker.prefill_tokens + REQUEST_COST * worker.requests
         if worker.incarnation in need.suspects:
             cost += SUSPECT_COST
         elif worker.incarnation in need.near:
             cost -= NEAR_GAIN
         if best is None or (cost, worker.last_placed) < best[:2]:
-            best = Candidate(cost, worker.last_placed, worker, uncached)
+            best = Candidate(cost, worker.last_placed, worker, reach, work)
     return best
