@@ -16,7 +16,7 @@ from .disk_folder import PrivateFolder
 from .disk_slots import Slots
 from .storage import Changed, Scope, StorageError
 
-MOST_PAGES = 2**22  # each takes about 270 bytes of memory
+MOST_PAGES = 2**22  # each takes about 320 bytes of memory
 _PAUSE_SECONDS = 60  # without growth, after a failed write: a quota does not show in the free space
 
 

@@ -21,7 +21,7 @@ import numpy as np
 
 from .storage import StorageError
 
-_CHANNELS = 4  # the most calls at once
+_CHANNELS = 5  # the most calls at once: a writer's and four readers'
 _CHANNEL_BYTES = 32 * 2**20
 _MOST_OBJECTS = 256  # in one call
 # The user's own values of these variables win.
