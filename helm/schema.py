@@ -21,6 +21,7 @@ RESERVED = {
     *("host", "metrics_port", "otlp_endpoint", "drain_timeout", "model", "revision", "device", "scheduler"),
     *("mesh_token", "mesh_cert", "mesh_key", "mesh_ca", "api_key", "admin_key", "tls_cert", "tls_key"),
     *("http_port", "grpc_port", "served_model_name", "connection_age", "records"),
+    *("disk_cache", "disk_cache_gib", "shared_cache"),
 }
 # Roles that differed in one of these could not be paired, or not for every LoRA adapter.
 FINGERPRINTED = {
@@ -79,25 +80,38 @@ def flags(group: type, without: set[str] = RESERVED) -> Schema:
 
 
 RESOURCES = block(requests=QUANTITIES, limits=QUANTITIES)
+PLACEMENT = {"nodeSelector": TEXT_MAP, "tolerations": many(MAP), "affinity": MAP}
 
 
 def pods(**own: Schema) -> Schema:
-    placement = {"nodeSelector": TEXT_MAP, "tolerations": many(MAP), "affinity": MAP}
-    return block(replicas=whole(1), resources=RESOURCES, podAnnotations=TEXT_MAP, **placement, **own)
+    return block(replicas=whole(1), resources=RESOURCES, podAnnotations=TEXT_MAP, **PLACEMENT, **own)
 
 
-def worker(without: set[str]) -> Schema:
+def worker(without: set[str], **own: Schema) -> Schema:
     return pods(
         maxReplicas=whole(1),
         settings=flags(settings.EngineSettings, without),
         gpu=block(resource=TEXT | {"minLength": 1}, count=whole(0, 128)),
         ranks=block(tp=whole(1, 64), pp=whole(1, 64), dp=whole(1, 64)),
         rdma=block(resource=TEXT, networks=TEXT),
+        memoryPerGpu=SIZE,
         sharedMemory=SIZE,
         startupSeconds=whole(10, 86400),
         spareGpu=SWITCH,
         runtimeClassName=TEXT,
+        **own,
     )
+
+
+def caches() -> dict[str, Schema]:
+    gib = {"type": "number", "minimum": 0.1}
+    mooncake = block(
+        enabled=SWITCH,
+        master=block(resources=RESOURCES, **PLACEMENT),
+        stores=block(replicas=whole(1), gib=gib, resources=RESOURCES, **PLACEMENT),
+    )
+    url = TEXT | {"pattern": r"^(mooncake://[^/?@]+:[0-9]+/?(\?.+)?)?$"}
+    return {"diskCache": block(volume=VOLUME, gib=gib), "sharedCache": block(url=url, mooncake=mooncake)}
 
 
 def values() -> Schema:
@@ -135,7 +149,7 @@ def values() -> Schema:
         settings=flags(settings.CommonSettings),
         env=many(block(name=TEXT, value=TEXT, valueFrom=MAP) | {"required": ["name"]}),
         spreadOver=many(TEXT) | {"uniqueItems": True},
-        worker=worker(RESERVED),
+        worker=worker(RESERVED, **caches()),
         prefill=worker(RESERVED | FINGERPRINTED),
         decode=worker(RESERVED | FINGERPRINTED),
         tokenizer=pods(maxReplicas=whole(1), settings=flags(settings.ApiServerSettings)),

@@ -88,8 +88,11 @@ worker:
     resource: ""
     # Multus networks to attach.
     networks: ""
+  # The pod's memory limit, for each of its GPUs. The host cache takes up to half of the limit, and the pod requests
+  # that half. A pod without GPUs requests 8Gi and has no limit. Memory in `resources` overrides all of this.
+  memoryPerGpu: 64Gi
   resources:
-    requests: {cpu: 2, memory: 8Gi}
+    requests: {cpu: 2}
   sharedMemory: 1Gi
   # The time that a worker may take to download, load and compile. In an upgrade, the last worker of a model
   # waits this long for its replacement.
@@ -99,6 +102,28 @@ worker:
   runtimeClassName: ""
   tolerations:
     - {key: nvidia.com/gpu, operator: Exists, effect: NoSchedule}
+  # KV on a disk. `prefill` and `decode` cannot override this or `sharedCache`.
+  diskCache:
+    # Any volume source turns it on: `emptyDir: {}`, or to outlive the pod, a hostPath that user 10001 can write to.
+    volume: {}
+    # For each worker. A pair has two.
+    gib: 100
+  # KV that all workers share, in a Mooncake Store.
+  sharedCache:
+    # The master of your own store: mooncake://host:port.
+    url: ""
+    # Or a bundled one, over TCP. `master` and `stores` also take nodeSelector, tolerations and affinity.
+    mooncake:
+      enabled: false
+      master:
+        resources:
+          requests: {cpu: 500m, memory: 512Mi}
+      stores:
+        replicas: 2
+        # The KV that each holds. Its memory request and limit follow from this.
+        gib: 32
+        resources:
+          requests: {cpu: 1}
 
 # Overrides of `worker` for one role in the split layout. In the pair layout, only `ranks` can be overridden.
 prefill: {}

@@ -11,22 +11,23 @@ import pytest
 from kvbaton.config.parallel import ParallelSizes
 from kvbaton.scaler.demand import SIGNALS
 from kvbaton.scaler.pods import rollouts
-from tests.helm.rendering import CHART, HELMS, NEWEST, OLDEST, ROOT, each_helm, names, pod, render, settings
+from tests.helm.rendering import (
+    CHART,
+    HELMS,
+    NEWEST,
+    OLDEST,
+    ROOT,
+    admits,
+    each_helm,
+    mounts,
+    names,
+    pod,
+    render,
+    settings,
+)
 
 EXAMPLES = [CHART / "values.yaml", *sorted(CHART.glob("examples/*.yaml"))]
 CUSTOM = {"ScaledObject", "ServiceMonitor", "PrometheusRule"}  # the validator has no schema for these
-
-
-def mounts(rendered, name):
-    """By path: the volume's source, and whether it is read-only."""
-    sources = {each["name"]: each for each in pod(rendered, name)["volumes"]}
-    return {
-        each["mountPath"]: (
-            {key: value for key, value in sources[each["name"]].items() if key != "name"},
-            each.get("readOnly", False),
-        )
-        for each in pod(rendered, name)["containers"][0]["volumeMounts"]
-    }
 
 
 @each_helm
@@ -39,7 +40,7 @@ def test_an_example_lints_and_is_valid(helm, example):
     for (kind, _), document in rendered.items():
         if kind not in CUSTOM:
             kubernetes_validate.validate(document, OLDEST if helm == HELMS[0] else NEWEST, strict=True)
-    for name in names(rendered, "Deployment") - {"jaeger", "valkey"}:
+    for name in names(rendered, "Deployment") - {"jaeger", "valkey", "mooncake", "mooncake-store"}:
         assert settings(rendered, name).drain_timeout < pod(rendered, name)["terminationGracePeriodSeconds"]
 
 
@@ -125,9 +126,12 @@ def test_alerts_and_panels_use_metrics_that_exist():
 
 @pytest.mark.parametrize("release", ["llama-3.1", "8b", "8" + "a" * 43 + ".b" * 4])
 def test_any_release_name_gives_valid_services(release):
-    rendered = render("--set=tracing.jaeger.enabled=true,records.valkey.enabled=true", release=release)
+    bundled = (
+        "tracing.jaeger.enabled=true,records.valkey.enabled=true,worker.sharedCache.mooncake.enabled=true"
+    )
+    rendered = render(f"--set={bundled}", release=release)
     services = names(rendered, "Service")
-    assert len(services) == 9
+    assert len(services) == 10
     assert all(re.fullmatch("[a-z]([-a-z0-9]{0,61}[a-z0-9])?", each) for each in services)
 
 
@@ -137,23 +141,6 @@ def test_a_pair_is_probed_on_the_port_that_speaks_for_both_and_dies_fast():
     probes = [container[f"{kind}Probe"] for kind in ("startup", "liveness", "readiness")]
     assert {each["grpc"]["port"] for each in probes} == {settings(rendered, "pair").port + 2}
     assert [each.get("terminationGracePeriodSeconds") for each in probes] == [20, 20, None]
-
-
-def admits(rendered, source, target, port):
-    """Whether the NetworkPolicies let one Deployment's pods call another's. No source is a stranger."""
-
-    def selects(selector, name):
-        labels = rendered["Deployment", name]["spec"]["template"]["metadata"]["labels"] if name else {}
-        return selector["matchLabels"].items() <= labels.items()
-
-    policies = [rendered["NetworkPolicy", name]["spec"] for name in names(rendered, "NetworkPolicy")]
-    return any(
-        {"port": port} in rule.get("ports", [{"port": port}])
-        and ("from" not in rule or any(selects(each["podSelector"], source) for each in rule["from"]))
-        for policy in policies
-        if selects(policy["podSelector"], target)
-        for rule in policy["ingress"]
-    )
 
 
 def test_records_are_open_to_the_services_and_to_no_stranger():

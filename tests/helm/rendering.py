@@ -53,3 +53,36 @@ def settings(rendered, name):
     assert len(dict(pairs)) == len(pairs)
     assert ours.keys() <= {each.variable for each in options_of(kind)}
     return load(kind, argparse.Namespace(), ours)
+
+
+def mounts(rendered, name):
+    """By path: the volume's source, and whether it is read-only."""
+    sources = {each["name"]: each for each in pod(rendered, name)["volumes"]}
+    return {
+        each["mountPath"]: (
+            {key: value for key, value in sources[each["name"]].items() if key != "name"},
+            each.get("readOnly", False),
+        )
+        for each in pod(rendered, name)["containers"][0]["volumeMounts"]
+    }
+
+
+def admits(rendered, source, target, port):
+    """Whether the NetworkPolicies let one Deployment's pods call another's. No source is a stranger."""
+
+    def selects(selector, name):
+        labels = rendered["Deployment", name]["spec"]["template"]["metadata"]["labels"] if name else {}
+        assert all(each["operator"] == "NotIn" for each in selector.get("matchExpressions", ()))
+        excluded = any(
+            labels.get(each["key"]) in each["values"] for each in selector.get("matchExpressions", ())
+        )
+        return selector["matchLabels"].items() <= labels.items() and not excluded
+
+    policies = [rendered["NetworkPolicy", name]["spec"] for name in names(rendered, "NetworkPolicy")]
+    return any(
+        {"port": port} in rule.get("ports", [{"port": port}])
+        and ("from" not in rule or any(selects(each["podSelector"], source) for each in rule["from"]))
+        for policy in policies
+        if selects(policy["podSelector"], target)
+        for rule in policy["ingress"]
+    )

@@ -2,7 +2,7 @@
 worker:
   maxReplicas: 2
   gpu: {count: 0}
-  settings: {kv-tokens: 8192, threads: 1, swap-gib: 0.25}
+  settings: {kv-tokens: 8192, threads: 1, host-cache-gib: 0.25}
   resources:
     requests: {cpu: 250m, memory: 1536Mi}
 tokenizer:

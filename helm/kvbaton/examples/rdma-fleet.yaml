@@ -18,8 +18,16 @@ worker:
   rdma: {resource: rdma/ib, networks: ib-network}
   settings: {transport: ucx, max-adapters: 8}
   spareGpu: true
+  memoryPerGpu: 192Gi
   resources:
-    requests: {cpu: 6, memory: 32Gi}
+    requests: {cpu: 6}
+  diskCache:
+    volume: {emptyDir: {}}
+    gib: 200
+  sharedCache:
+    mooncake:
+      enabled: true
+      stores: {replicas: 4, gib: 128}
 prefill: {replicas: 2, maxReplicas: 8}
 decode: {replicas: 4, maxReplicas: 24}
 tokenizer: {replicas: 3, maxReplicas: 16}

@@ -8,4 +8,4 @@ worker:
   maxReplicas: 1
   gpu: {count: 2}
   resources:
-    requests: {cpu: 6, memory: 32Gi}
+    requests: {cpu: 6}

@@ -33,3 +33,8 @@ groups:
         for: 5m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.pod }} cannot account for some of its pages."}
+      - alert: KvbatonCacheFails
+        expr: 'sum by (tier) (rate(kvbaton_cache_failures_total{OURS,tier=~"disk|shared"}[5m])) > 0.1'
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "The {{ $labels.tier }} cache keeps failing, so prompts are computed again. See the workers' logs."}

@@ -102,3 +102,35 @@ panels:
       - refId: C
         legendFormat: preemptions
         expr: 'sum(rate(kvbaton_retractions_total{OURS}[2m]))'
+  - title: Cached tokens a second, by tier
+    fieldConfig: {defaults: {unit: short}}
+    targets:
+      - refId: A
+        legendFormat: '{{tier}}'
+        expr: 'sum by (tier) (rate(kvbaton_cache_hit_tokens_total{OURS}[2m]))'
+  - title: Cache traffic, by tier
+    fieldConfig: {defaults: {unit: Bps}}
+    targets:
+      - refId: A
+        legendFormat: '{{tier}} {{direction}}'
+        expr: 'sum by (tier, direction) (rate(kvbaton_cache_bytes_total{OURS}[2m]))'
+  - title: Cache read and write time, p99
+    fieldConfig: {defaults: {unit: s}}
+    targets:
+      - refId: A
+        legendFormat: '{{tier}} {{direction}}'
+        expr: 'histogram_quantile(0.99, sum by (le, tier, direction) (rate(kvbaton_cache_seconds_bucket{OURS}[2m])))'
+  - title: Cache in use, by tier
+    fieldConfig: {defaults: {unit: percentunit}}
+    targets:
+      - refId: A
+        legendFormat: '{{tier}}'
+        expr: >-
+          sum by (tier) (kvbaton_cache_pages{OURS,state="used"})
+          / (sum by (tier) (kvbaton_cache_pages{OURS,state="capacity"}) > 0)
+  - title: Cache failures a second, by tier
+    fieldConfig: {defaults: {unit: short}}
+    targets:
+      - refId: A
+        legendFormat: '{{tier}}'
+        expr: 'sum by (tier) (rate(kvbaton_cache_failures_total{OURS}[2m]))'

@@ -50,12 +50,19 @@ livenessProbe:
   terminationGracePeriodSeconds: 20
 {{- end -}}
 
-{{/* Takes a worker's values. */}}
+{{/* Takes a worker's component. Its own `resources` win. */}}
 {{- define "kvbaton.workerResources" -}}
+{{- $own := .values -}}
+{{- $memory := include "kvbaton.workerMemory" . | fromJson -}}
+{{- $requests := dict "memory" (printf "%dMi" (int $memory.request)) -}}
 {{- $limits := dict -}}
-{{- if .gpu.count }}{{ $_ := set $limits .gpu.resource .gpu.count }}{{ end -}}
-{{- with .rdma.resource }}{{ $_ := set $limits . 1 }}{{ end -}}
-{{- toYaml (mergeOverwrite (deepCopy .resources) (dict "limits" $limits)) -}}
+{{- with $memory.limit }}{{ $_ := set $limits "memory" (printf "%dMi" (int .)) }}{{ end -}}
+{{- if $own.gpu.count }}{{ $_ := set $limits $own.gpu.resource $own.gpu.count }}{{ end -}}
+{{- with $own.rdma.resource }}{{ $_ := set $limits . 1 }}{{ end -}}
+{{- if hasKey $own.diskCache.volume "emptyDir" -}}
+  {{- $_ := set $requests "ephemeral-storage" (printf "%sMi" (include "kvbaton.diskCacheMib" .)) -}}
+{{- end -}}
+{{- toYaml (mergeOverwrite (dict "requests" $requests "limits" $limits) ($own.resources | default dict)) -}}
 {{- end -}}
 
 {{/*

@@ -48,6 +48,13 @@
 {{- if $isWorker -}}
   {{- /* With `auto`, a pod whose GPU does not work would serve from its CPU. */ -}}
   {{- $_ := set $set "device" (ternary "cuda" "cpu" (gt (int $component.values.gpu.count) 0)) -}}
+  {{- with $values.worker.diskCache -}}
+    {{- if .volume }}{{ $_ := merge $set (dict "disk-cache" "/disk-cache" "disk-cache-gib" .gib) }}{{ end -}}
+  {{- end -}}
+  {{- $shared := $values.worker.sharedCache -}}
+  {{- with $shared.mooncake.enabled | ternary (printf "mooncake://%s-mooncake:50051" $release) $shared.url -}}
+    {{- $_ := set $set "shared-cache" . -}}
+  {{- end -}}
   {{- range $role, $sizes := $component.ranks -}}
     {{- range $size, $count := $sizes -}}
       {{- if gt (int $count) 1 }}{{ $_ := set $set (eq $name "pair" | ternary (printf "%s-%s" $role $size) $size) $count }}{{ end -}}

@@ -20,6 +20,9 @@
 {{- if $isWorker -}}
   {{- $memory := dict "medium" "Memory" "sizeLimit" $component.values.sharedMemory -}}
   {{- $_ := set $all "shm" (dict "path" "/dev/shm" "volume" (dict "emptyDir" $memory) "writable" true) -}}
+  {{- with include "kvbaton.diskCacheVolume" $component | fromJson -}}
+    {{- $_ := set $all "disk-cache" (dict "path" "/disk-cache" "volume" . "writable" true) -}}
+  {{- end -}}
 {{- end -}}
 {{- if $component.ports.https -}}
   {{- $scaler := printf "%s-scaler" (include "kvbaton.name" $root) -}}

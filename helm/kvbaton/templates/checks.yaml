@@ -28,6 +28,7 @@
     {{- if and $own.gpu.count (not (has (int $own.gpu.count) $fits)) }}
       {{- fail (printf "%s has gpu.count %d, and its ranks need %s" $name (int $own.gpu.count) (join " or " $fits)) }}
     {{- end }}
+    {{- include "kvbaton.checkCaches" $component }}
     {{- if and $own.rdma.resource (eq (toString $own.settings.transport) "grpc") }}
       {{- fail (printf "%s has rdma.resource, which its setting transport: grpc would leave unused" $name) }}
     {{- end }}
@@ -51,7 +52,7 @@
 {{- end }}
 
 {{- $volumes := include "kvbaton.volumes" (list . "tokenizer" $components.tokenizer) | fromJson }}
-{{- $taken := list "/tmp" "/cache" "/model" "/dev/shm" }}
+{{- $taken := list "/tmp" "/cache" "/model" "/dev/shm" "/disk-cache" }}
 {{- range $values.mounts }}
   {{- if has .path $taken }}{{ fail (printf "mounts: the path %s is taken" .path) }}{{ end }}
   {{- $taken = append $taken .path }}
@@ -73,6 +74,20 @@
 {{- end }}
 {{- range $values.env }}
   {{- if hasPrefix "KVBATON_" .name }}{{ fail (printf "env has %s; settings go in a `settings` map" .name) }}{{ end }}
+{{- end }}
+
+{{- with $values.worker }}
+  {{- if and (not .diskCache.volume) (ne (float64 .diskCache.gib) 100.0) }}
+    {{- fail "worker.diskCache.gib needs worker.diskCache.volume" }}
+  {{- end }}
+  {{- if and .sharedCache.url .sharedCache.mooncake.enabled }}
+    {{- fail "worker.sharedCache.url and worker.sharedCache.mooncake.enabled both name the shared cache; set one" }}
+  {{- end }}
+  {{- range $kind, $amounts := .sharedCache.mooncake.stores.resources }}
+    {{- if hasKey $amounts "memory" }}
+      {{- fail (printf "worker.sharedCache.mooncake.stores has memory in resources.%s; its gib sets that" $kind) }}
+    {{- end }}
+  {{- end }}
 {{- end }}
 
 {{- with $values.records }}

@@ -112,7 +112,7 @@ spec:
           {{- end }}
           resources:
             {{- if $isWorker }}
-            {{- include "kvbaton.workerResources" $own | nindent 12 }}
+            {{- include "kvbaton.workerResources" $component | nindent 12 }}
             {{- else }}
             {{- toYaml $own.resources | nindent 12 }}
             {{- end }}
