@@ -10,6 +10,8 @@ from collections import defaultdict
 from dataclasses import replace
 from types import SimpleNamespace
 
+import numpy as np
+
 from kvbaton.worker.kvcache.allocator import FIRST_PAGE
 from kvbaton.worker.kvcache.spec import KVCacheSpec
 from kvbaton.worker.protocol.scheduler_output import PENDING, REJECTED, PositionLogprobs
@@ -53,17 +55,36 @@ def kv_of(tokens):
     return kv
 
 
+class ToyHost:
+    def __init__(self, model, pages):
+        self._model, self.values = model, np.full((pages, model.page_size), -3, np.int64)
+
+    def pin(self):
+        return len(self.values)
+
+    def memory(self):
+        return self.values.view(np.uint8)
+
+    def copy(self, pairs, *, save):
+        for page, host_page in pairs:
+            if save:
+                self.values[host_page] = self._model.memory[page]
+            else:
+                self._model.memory[page] = self.values[host_page].tolist()
+
+
 class ToyModel:
     """Both a runner and a pool."""
 
-    def __init__(self, pages, kv_spec):
+    def __init__(self, pages, kv_spec, host_pages=0):
         self.kv_spec = kv_spec
         page_size = self.page_size = kv_spec.page_size
         self.page_bytes = 8 * page_size
         self.memory = [[-1] * page_size for _ in range(FIRST_PAGE + pages)]
         self.computed_tokens = 0
         self._kv = {}  # for a model without full layers, whose pages hold too little to sample from
-        self.host, self._tables, self._seeds, self._last = {}, {}, {}, {}
+        self.host = ToyHost(self, host_pages)
+        self._tables, self._seeds, self._last = {}, {}, {}
 
     def run(self, step):
         if step.layers:  # a sliced step computes nothing until its last slice, which is the worst case
@@ -72,10 +93,8 @@ class ToyModel:
             self.logprobs = []
             return self.run(self._sliced) if step.layers.stop == LAYERS else []
         size = self.page_size
-        for page, host_page in step.swap_out:
-            self.host[host_page] = self.memory[page][:]
-        for page, host_page in step.swap_in:
-            self.memory[page] = self.host[host_page][:]
+        ToyHost.copy(self.host, step.swap_out, save=True)
+        ToyHost.copy(self.host, step.swap_in, save=False)
         self._copy(step.restores)
         for new_request in step.new_requests:
             self._tables[new_request.slot], self._seeds[new_request.slot] = (

@@ -75,7 +75,7 @@ def _mixed(url: str, sizes: Sizes, row: str, **more: Any) -> Workload:
     return _workload(url, sizes, row, input_tokens=prompts, output_tokens=answers, **more)
 
 
-def _complete(workload: Workload) -> Run:
+def complete(workload: Workload) -> Run:
     run = uvloop.run(send(workload))
     if run.errors or run.plan.skipped:
         raise RuntimeError(f"requests failed: {dict(run.errors)}; {run.plan.skipped} did not fit the context")
@@ -88,7 +88,7 @@ def _alone(url: str, sizes: Sizes, row: str, repeats: int, prompt: int, output: 
     answers = []
     for _ in range(repeats):
         time.sleep(sizes.pause)
-        answers += _complete(_workload(url, sizes, row, trace=[Request(0, prompt, output)])).answers
+        answers += complete(_workload(url, sizes, row, trace=[Request(0, prompt, output)])).answers
     if output == 1:
         return {"ttft_ms": 1000 * statistics.median(each.arrivals[0][0] for each in answers)}
     return {"tpot_ms": 1000 * statistics.median(each.tpot or 0 for each in answers)}
@@ -98,7 +98,7 @@ def warm_up(url: str, sizes: Sizes = FULL) -> None:
     """Prompts of many lengths, so that kernels which compile on first use do so now."""
     trace = [Request(0, max(1, sizes.long_prompt >> shift), 8) for shift in range(1, 12)]
     trace += [Request(0, sizes.short_prompt, 16)] * (sizes.streams // 3)
-    _complete(_workload(url, sizes, "warm-up", trace=trace))
+    complete(_workload(url, sizes, "warm-up", trace=trace))
 
 
 def single(url: str, sizes: Sizes = FULL) -> Figures:
@@ -118,7 +118,7 @@ def beside(url: str, sizes: Sizes = FULL) -> Figures:
     # The short answers are longer, because they may begin while the long prompt is still in prefill.
     trace = [Request(0, sizes.long_prompt, sizes.output)]
     trace += [Request(sizes.pause / 2, sizes.short_prompt, 2 * sizes.output)] * sizes.streams
-    answers = _complete(_workload(url, sizes, "beside", trace=trace)).answers
+    answers = complete(_workload(url, sizes, "beside", trace=trace)).answers
     begin = max(each.sent + each.arrivals[0][0] for each in answers)
     end = min(each.sent + each.arrivals[-1][0] for each in answers)
     tpots = []
@@ -133,7 +133,7 @@ def beside(url: str, sizes: Sizes = FULL) -> Figures:
 
 def mixed(url: str, sizes: Sizes = FULL) -> Figures:
     workload = _mixed(url, sizes, "mixed", requests=sizes.mixed_requests, rate=sizes.mixed_rate)
-    report = Report.of(_complete(workload))
+    report = Report.of(complete(workload))
     assert report.tpot_ms and report.first_token_ms and report.inter_chunk_ms and report.client_wait_ms
     return {
         "tpot_ms": report.tpot_ms.p50,
@@ -149,7 +149,7 @@ def mixed(url: str, sizes: Sizes = FULL) -> Figures:
 def behind(url: str, sizes: Sizes = FULL) -> Figures:
     """TTFT of a short prompt that arrives just after four long ones."""
     trace = [*[Request(0, sizes.long_prompt, 1)] * 4, Request(sizes.pause, sizes.short_prompt, 1)]
-    answers = _complete(_workload(url, sizes, "behind", trace=trace)).answers
+    answers = complete(_workload(url, sizes, "behind", trace=trace)).answers
     *others, short = sorted(answers, key=lambda each: each.request.at)
     return {"ttft_ms": 1000 * short.arrivals[0][0], "last_long_ms": 1000 * max(each.ttft for each in others)}
 
@@ -184,7 +184,7 @@ def agent(url: str, sizes: Sizes = FULL) -> Figures:
 
 def burst(url: str, sizes: Sizes = FULL) -> Figures:
     trace = [Request(0, sizes.burst_prompt, sizes.output)] * sizes.burst_requests
-    report = Report.of(_complete(_workload(url, sizes, "burst", trace=trace)))
+    report = Report.of(complete(_workload(url, sizes, "burst", trace=trace)))
     return {"tokens_per_second": report.output_tokens_per_second}
 
 

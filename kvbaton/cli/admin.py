@@ -23,6 +23,7 @@ COLUMNS = {
     "retractions": "RETRACTIONS",
     "weight_version": "WEIGHTS",
 }
+TIER_COLUMNS = ["TIER", "PAGES", "USED", "HIT TOKENS", "READ GIB", "WRITTEN GIB", "READ SECONDS"]
 
 
 def add_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
@@ -41,12 +42,13 @@ def status(args: argparse.Namespace) -> int:
         response = client.status(timeout=CALL_SECONDS)
     workers: list[dict[str, Any]] = [
         # Not protobuf's own JSON, which writes 64-bit numbers as strings.
-        {field.name: getattr(worker, field.name) for field in worker.DESCRIPTOR.fields}
+        _fields(worker)
         | {
             name: dict(sorted(getattr(worker, name).items()))
             for name in ("fingerprint", "requested", "effective")
         }
         | {"adapters": list(worker.adapters), "released": list(worker.released)}
+        | {"tiers": list(map(_fields, worker.tiers))}
         for worker in response.workers
     ]
     if args.json:
@@ -54,10 +56,7 @@ def status(args: argparse.Namespace) -> int:
             json.dumps({"workers": workers, "queued": response.queued, "warnings": list(response.warnings)})
         )
         return 0
-    rows = [list(COLUMNS.values()), *([str(worker[name]) for name in COLUMNS] for worker in workers)]
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
+    _print_table([list(COLUMNS.values()), *([str(worker[name]) for name in COLUMNS] for worker in workers)])
     choices = (
         ", ".join(
             f"{name}: {value} (asked: {each['requested'][name]})" for name, value in each["effective"].items()
@@ -66,11 +65,40 @@ def status(args: argparse.Namespace) -> int:
     )
     for line, count in Counter(choices).items():
         print(f"{count} with {line}")
+    if tiers := _tier_rows(workers):
+        _print_table([TIER_COLUMNS, *tiers])
     if response.queued:
         print(f"{response.queued} requests wait in the scheduler")
     for warning in response.warnings:
         print(f"warning: {warning}")
     return 0
+
+
+def _fields(message: Any) -> dict[str, Any]:
+    return {field.name: getattr(message, field.name) for field in message.DESCRIPTOR.fields}
+
+
+def _tier_rows(workers: list[dict[str, Any]]) -> list[list[str]]:
+    """Each tier, summed over the workers. All of them see the same shared store, which reports no size."""
+    totals: dict[str, Counter[str]] = {}
+    for tier in (tier for worker in workers for tier in worker["tiers"]):
+        totals.setdefault(tier["name"], Counter()).update({key: tier[key] for key in tier.keys() - {"name"}})
+    return [
+        [
+            name,
+            *(str(total[key]) if total["pages"] else "-" for key in ("pages", "pages_used")),
+            str(total["hit_tokens"]),
+            *(f"{total[key] / (1 << 30):.2f}" for key in ("bytes_read", "bytes_written")),
+            f"{total['read_seconds']:.2f}",
+        ]
+        for name, total in totals.items()
+    ]
+
+
+def _print_table(rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(cell.ljust(width) for cell, width in zip(row, widths, strict=True)).rstrip())
 
 
 def drain(args: argparse.Namespace) -> int:
@@ -82,7 +110,7 @@ def drain(args: argparse.Namespace) -> int:
 
 
 def flush_cache(args: argparse.Namespace) -> int:
-    """Empty every worker's prefix cache."""
+    """Empty every worker's prefix cache, in all tiers."""
     with connect(args) as client:
         print(f"freed {client.flush_cache(timeout=CALL_SECONDS).pages} pages")
     return 0

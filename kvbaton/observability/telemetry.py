@@ -107,6 +107,12 @@ class Stages:
         if self._parent is not None:
             self._span = tracer.start_span(name, self._parent, attributes=self._attributes)
 
+    def add(self, name: str, began_ns: int, ended_ns: int, attributes: Mapping[str, Any]) -> None:
+        """A span that has run beside the stages."""
+        if self._parent is not None:
+            attributes = {**(self._attributes or {}), **attributes}
+            tracer.start_span(name, self._parent, attributes=attributes, start_time=began_ns).end(ended_ns)
+
     def note(self, attributes: Mapping[str, Any]) -> None:
         self._span.set_attributes(attributes)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from contextlib import suppress
 from typing import Any, Generic, TypeVar
 
@@ -61,7 +61,7 @@ class Outbox(Generic[M]):
                 message, self._draft = self._draft, None
                 yield message
 
-    async def exchange(self, method: Callable[..., Any], mesh: Mesh) -> AsyncIterator[Any]:
+    async def exchange(self, method: Callable[..., Any], mesh: Mesh) -> AsyncGenerator[Any, None]:
         """Call a method that streams both ways: send this outbox, and yield the responses."""
         call = method(metadata=mesh.metadata)
         # Given a request iterator, gRPC would cancel the call on a failed write, and reading would then

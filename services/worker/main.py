@@ -21,6 +21,7 @@ from kvbaton.rpc.server import Mesh, bind
 
 from .engine.loaded_model import LoadedModel
 from .executor.multiprocess import load_group
+from .kv_tiers.tiers import check_tiers
 from .model_loader.digest import hashing, sampled_digest
 from .startup.preload import import_tensor_code
 from .worker import Worker
@@ -51,6 +52,7 @@ def _check(settings: WorkerSettings) -> None:
         raise StartupError(
             f"--host {settings.host} needs --advertise-host, the address at which peers reach it"
         )
+    check_tiers(settings)
     if settings.pp > 1 and settings.role != "prefill":
         raise StartupError("--pp is for --role prefill: a decode step would wait for every stage in turn")
 

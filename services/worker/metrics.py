@@ -34,6 +34,21 @@ TRANSFER_BYTES = Counter("kvbaton_transfer_bytes", "Bytes of pages read from pee
 CHECKSUM_MISMATCHES = Counter("kvbaton_checksum_mismatches", "Pages that arrived damaged")
 LINKS = Gauge("kvbaton_peer_links", "Open links to peers' pools, by the path really in use", ["transport"])
 
+CACHE_HITS = Counter(
+    "kvbaton_cache_hit_tokens", "Tokens that were not computed, by where they were found", ["tier"]
+)
+CACHE_BYTES = Counter(
+    "kvbaton_cache_bytes", "Bytes of pages read from and written to a tier", ["tier", "direction"]
+)
+CACHE_SECONDS = Histogram(
+    "kvbaton_cache_seconds",
+    "Time of one read from or write to a tier",
+    ["tier", "direction"],
+    buckets=SECONDS,
+)
+CACHE_PAGES = Gauge("kvbaton_cache_pages", "Pages of a tier: used, and its capacity", ["tier", "state"])
+CACHE_FAILURES = Counter("kvbaton_cache_failures", "Reads and writes that failed or took too long", ["tier"])
+
 SEQUENCES = Gauge("kvbaton_sequences", "Sequences in each queue", ["queue"])
 PAGES = Gauge(
     "kvbaton_pages", "Pages of the pool: free, cached or held; quarantined is part of held", ["state"]

@@ -15,6 +15,7 @@ from kvbaton.v1.mesh_pb2 import WORKER_STATE_DRAINING
 from .admin.reconciler import Reconciler
 from .engine.colocation import IDLE_SECONDS
 from .engine.engine import Engine
+from .kv_tiers.lender import Lender
 from .kv_transfer.peers import Peers
 from .kv_transfer.sender import KVSender
 from .kv_transfer.transport import stream_pages
@@ -35,11 +36,12 @@ class WorkerService:
         heartbeat: Heartbeat,
         peers: Peers,
         sender: KVSender,
+        lender: Lender,
         reconciler: Reconciler,
         leave: asyncio.Event,
     ) -> None:
         self._engine, self._connections, self._heartbeat = engine, connections, heartbeat
-        self._peers, self._sender = peers, sender
+        self._peers, self._sender, self._lender = peers, sender, lender
         self._reconciler, self._leave = reconciler, leave
 
     async def drain(self, timeout: float) -> bool:
@@ -84,6 +86,9 @@ class WorkerService:
         except Exception as error:  # a pool that cannot be read will not recover
             crash(error)
 
+    async def Lend(self, _: Any, context: Context) -> None:
+        await self._lender.lend(context)
+
     async def Describe(self, request: pb.DescribeRequest, context: Context) -> pb.DescribeResponse:
         await self._peers.probed(timeout=0.5)
         in_use = {task.start.adapter for task in self._connections.tasks if task.start.adapter}
@@ -99,7 +104,7 @@ class WorkerService:
             await context.write(pb.WatchStepsResponse(busy=False))
 
     async def Flush(self, request: pb.FlushRequest, context: Context) -> pb.FlushResponse:
-        return pb.FlushResponse(pages=self._heartbeat.flush())
+        return pb.FlushResponse(pages=await self._reconciler.tiers.flush(request.flush))
 
     async def Leave(self, request: pb.LeaveRequest, context: Context) -> pb.LeaveResponse:
         self._leave.set()

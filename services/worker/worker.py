@@ -26,12 +26,16 @@ from .engine.colocation import CoreSharing
 from .engine.engine import Engine
 from .engine.factory import make_schedule, make_scheduler
 from .engine.loaded_model import LoadedModel
+from .kv_tiers.borrower import LoanConnector
+from .kv_tiers.lender import Lender
+from .kv_tiers.tiers import Tiers
 from .kv_transfer.bootstrap import BootstrapClient
 from .kv_transfer.peer_connector import PeerConnector
 from .kv_transfer.peers import Peers, Unreachable
 from .kv_transfer.receiver import KVReceiver
 from .kv_transfer.sender import KVSender
 from .kv_transfer.transport import TransportError
+from .kvcache.reshard import PageLayout
 from .lora.registry import LoraRegistry
 from .sampling.prepare import SamplingPreparer
 from .server.connections import Connections
@@ -46,6 +50,8 @@ from .service import WorkerService
 
 log = logging.getLogger(__name__)
 _UNREADY = (mesh_pb2.WORKER_STATE_STARTING, mesh_pb2.WORKER_STATE_STALE, mesh_pb2.WORKER_STATE_DRAINING)
+_LENDING = (mesh_pb2.WORKER_STATE_READY, mesh_pb2.WORKER_STATE_DRAINING)
+WRITE_SECONDS = 10.0  # after its drain, for what a worker has yet to write to its storages
 
 
 class Worker:
@@ -65,22 +71,43 @@ class Worker:
         fingerprint = dict(member.fingerprint)  # shared, since a weight update changes it
 
         # The engine
-        connector = PeerConnector()
-        schedulers = [make_scheduler(settings, model.model_info, connector) for _ in range(sizes.dp)]
+        peers = self.peers = Peers(member.peer, model.rank_pools, mesh, settings.transport)
+        connector, loans, info = PeerConnector(), LoanConnector(), model.model_info
+        made = [make_scheduler(settings, info, peers.page_bytes, [connector, loans]) for _ in range(sizes.dp)]
+        schedulers, hosts = [each for each, _ in made], [each for _, each in made]
         self.engine = Engine(schedulers, model.thread, depth=sizes.pp + 1 if settings.overlap else 1)
         self._core_sharing = CoreSharing(schedulers, model.launch, mesh) if settings.spare_threads else None
 
+        # The tiers
+        self.engine.token_seconds = info.step_times.token if info.step_times else 0.0
+        unsharded = info.unsharded or PageLayout(peers.page_bytes, model.rank_pools[0].slices)
+        tiers = self.tiers = Tiers(
+            settings, schedulers, hosts, loans, peers, unsharded, lambda: self.engine.token_seconds
+        )
+        tiers.set_weights(fingerprint)
+
         # Handoffs
-        peers = self.peers = Peers(member.peer, model.rank_pools, mesh, settings.transport)
         self._bootstrap = BootstrapClient(mesh, member.peer, fingerprint)
         self.sender = KVSender(schedulers, connector, peers, member.max_length, checksums=settings.checksums)
-        self._receiver = KVReceiver(schedulers, connector, peers, checksums=settings.checksums)
+        self._receiver = KVReceiver(schedulers, peers, tiers.load_ahead, checksums=settings.checksums)
+        lender = Lender(
+            schedulers,
+            peers,
+            self.sender.leases,
+            tiers.stepped,
+            lambda: member.state in _LENDING,
+            checksums=settings.checksums,
+        )
 
         # Requests
         self._preparer = SamplingPreparer(model.controls)
-        self.heartbeat = Heartbeat(member, fingerprint, schedulers, self._receiver, peers)
+        self.heartbeat = Heartbeat(member, fingerprint, schedulers, self._receiver, peers, tiers)
         self.connections = Connections(schedulers, self.heartbeat, self._new_task)
-        self.engine.on_iteration += (self.heartbeat.mark_stale, self.connections.changed.set)
+        self.engine.on_iteration += (
+            tiers.after_step,
+            self.heartbeat.mark_stale,
+            self.connections.changed.set,
+        )
 
         # Administration
         tensors = asyncio.Lock()
@@ -89,13 +116,13 @@ class Worker:
         self._desired_state = DesiredStateClient(self._records, model.model_info.identity)
         heartbeat, connections = self.heartbeat, self.connections
         sources = UpdateSources(model.controls, mesh, settings.load_roots)
-        weights = ServedWeights(model, sources, heartbeat, connections, tensors)
-        memory = MemoryControl(model, peers, heartbeat, connections, tensors)
+        weights = ServedWeights(model, sources, heartbeat, connections, tiers, tensors)
+        memory = MemoryControl(model, peers, tiers, connections, tensors)
         self.reconciler = Reconciler(
-            self._desired_state, heartbeat, connections, self._adapters, weights, memory
+            self._desired_state, heartbeat, connections, self._adapters, weights, memory, tiers
         )
         self._service = WorkerService(
-            self.engine, connections, heartbeat, peers, self.sender, self.reconciler, self.leave
+            self.engine, connections, heartbeat, peers, self.sender, lender, self.reconciler, self.leave
         )
 
     def _new_task(self, start: Start, shared_inputs: SharedInputs, output: TaskOutput) -> Task:
@@ -108,6 +135,7 @@ class Worker:
             bootstrap=self._bootstrap,
             sender=self.sender,
             receiver=self._receiver,
+            tiers=self.tiers,
             prepare=self._preparer.prepare,
         )
 
@@ -129,6 +157,7 @@ class Worker:
         try:
             await self._mesh.listen(server, self._port)
             await self._warm_up()
+            background.append(spawn(self.tiers.run(self._model.model_info.host_pages)))
             background.append(
                 spawn(self.heartbeat.run(self._mesh, self._stores, self._on_peers, settings.peer_timeout))
             )
@@ -146,6 +175,7 @@ class Worker:
             log.info("draining")
             if not await self._service.drain(settings.drain_timeout):
                 log.warning("requests are left after --drain-timeout; they resume elsewhere if they can")
+            await self.tiers.finish_writing(WRITE_SECONDS)
             await server.stop(grace=0.2)  # lets the last tokens and confirmations leave
         finally:
             for task in background:

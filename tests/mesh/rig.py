@@ -39,8 +39,8 @@ async def eventually(condition, timeout=15):
 class SlowModel(ToyModel):
     """Steps take `delay` seconds and wait for `gate`. Pages from peers wait for `landing_gate`."""
 
-    def __init__(self, pages, kv_spec, delay):
-        super().__init__(pages, kv_spec)
+    def __init__(self, pages, kv_spec, delay, host_pages):
+        super().__init__(pages, kv_spec, host_pages)
         self.delay = delay
         self.gate, self.landing_gate = threading.Event(), threading.Event()
         self.gate.set()
@@ -76,6 +76,7 @@ class RigWorker:
         self.leases = worker.sender.leases
         self.connections = worker.connections
         self.reconciler = worker.reconciler
+        self.hosts = [each.connector.host for each in worker.tiers._hosts]
         self.report = worker.heartbeat.refresh
 
     @property
@@ -85,6 +86,11 @@ class RigWorker:
             each.idle and not each.kv.reservations.quarantined and not each.kv.leaks()
             for each in self.schedulers
         )
+
+    @property
+    def hits(self):
+        """Tokens that were found, by tier."""
+        return {each.name: each.hit_tokens for each in self.report().load.tiers if each.hit_tokens}
 
     def wake(self):
         self.worker.engine.wake()
@@ -183,11 +189,15 @@ class Rig:
         settings = WorkerSettings(
             model="toy", kvstore=self.stores, role=role, id=name, page_size=page_size, **options
         )
-        toy, thread = SlowModel(pages, kv_specs(page_size)[stores], delay), ThreadPoolExecutor(1)
+        toy, thread = SlowModel(pages, kv_specs(page_size)[stores], delay, host_pages), ThreadPoolExecutor(1)
         fingerprint, controls = {"page_size": str(page_size)}, SimpleNamespace(compile_grammar=None)
         model_info = ModelInfo(toy.kv_spec, pages, host_pages, chunk, context, IDENTITY, fingerprint, LAYERS)
         model = LoadedModel(
-            model_info, lambda steps: [toy.launch(*steps)], thread, [RankPool(toy, [], None)], controls
+            model_info,
+            lambda steps: [toy.launch(*steps)],
+            thread,
+            [RankPool(toy, [], None, toy.host)],
+            controls,
         )
         port = port or self._port()
         worker = Worker(settings, model, port, 0)

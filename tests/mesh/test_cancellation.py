@@ -87,10 +87,11 @@ async def test_cancelling_preempted_requests_frees_their_host_memory(rig):
     decode = rig.workers["d1"].scheduler
     for _ in range(4):
         streams = [rig.submit(8, 70) for _ in range(4)]
-        await eventually(lambda: "host pages" in decode.kv.leaks())
+        await eventually(lambda: "sequences in host memory" in decode.kv.leaks())
         for stream in streams:
             stream.close()
         await eventually(lambda: decode.idle)
+        await eventually(lambda: rig.workers["d1"].hosts[0].available == 40)
         assert decode.kv.leaks() == {}
     await rig.assert_clean()
 

@@ -1,5 +1,6 @@
 """The Admin gRPC service. It queries the workers directly, so its responses are current."""
 
+import secrets
 from collections.abc import AsyncIterator
 from functools import partial
 
@@ -63,7 +64,10 @@ class AdminService:
     @refusing
     async def FlushCache(self, request: pb.FlushCacheRequest, context: Context) -> pb.FlushCacheResponse:
         members = (await self._fleet.listed()).members
-        responses = await self._fleet.try_all(members, "Flush", worker_pb2.FlushRequest())
+        flush = secrets.token_hex(8)
+        responses = await self._fleet.try_all(members, "Flush", worker_pb2.FlushRequest(flush=flush))
+        # For the disks of workers that are down, and so that new workers agree on the shared store's contents.
+        await self._dispatcher.desired_state.change(lambda contents: setattr(contents, "flush", flush))
         if missed := [
             member.peer.id
             for member, reply in zip(members, responses, strict=True)
@@ -195,4 +199,5 @@ def _status(member: Member, alive: bool) -> pb.WorkerStatus:
         released=member.released,
         requested=member.requested,
         effective=member.effective,
+        tiers=load.tiers,
     )

@@ -9,9 +9,9 @@ import grpc
 from kvbaton.errors import RequestError
 
 from ..engine.loaded_model import LoadedModel
+from ..kv_tiers.tiers import Tiers
 from ..kv_transfer.peers import Peers
 from ..server.connections import Connections
-from ..server.heartbeat import Heartbeat
 
 log = logging.getLogger(__name__)
 SETTLE_SECONDS = 1.0  # a request that has just ended may leave a step in flight
@@ -24,14 +24,14 @@ class MemoryControl:
         self,
         model: LoadedModel,
         peers: Peers,
-        heartbeat: Heartbeat,
+        tiers: Tiers,
         connections: Connections,
         tensors: asyncio.Lock,
     ) -> None:
         self.released: frozenset[str] = frozenset()  # tags; during a change, those of before and after
         self.on_change: Callable[[], None] = lambda: None
         self._model, self._peers, self._tensors = model, peers, tensors
-        self._heartbeat, self._connections = heartbeat, connections
+        self._tiers, self._connections = tiers, connections
 
     async def change(self, tags: Iterable[str], *, release: bool) -> None:
         async with self._tensors:
@@ -46,7 +46,7 @@ class MemoryControl:
                 return
             self._set(before | after)
             if drops_kv:
-                self._heartbeat.flush()
+                await self._tiers.leave_pool()
                 await self._peers.withdraw()
             await asyncio.wrap_future(self._model.thread.submit(self._model.controls.set_released, after))
             if "kv_cache" in before - after:

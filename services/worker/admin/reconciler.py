@@ -10,19 +10,20 @@ from kvbaton.errors import RequestError
 from kvbaton.rpc.lifecycle import Signal
 from kvbaton.v1.worker_pb2 import SyncRequest
 
+from ..kv_tiers.tiers import Tiers
 from ..lora.registry import LoraRegistry
 from ..server.connections import Connections
 from ..server.heartbeat import Heartbeat
 from .memory import MemoryControl
 from .served_weights import ServedWeights
-from .states import PHASES, Phase, reported_state
+from .states import PHASES, Phase, WeightState, reported_state
 
 RETRY_SECONDS = 1.0
 ADAPTER_RETRY_SECONDS = 30.0
 
 
 class Reconciler:
-    """Follows the desired adapters, weights and pause, and runs the `PHASES` state machine."""
+    """Follows the desired adapters, weights, pause and flush, and runs the `PHASES` state machine."""
 
     def __init__(
         self,
@@ -32,8 +33,9 @@ class Reconciler:
         adapters: LoraRegistry,
         weights: ServedWeights,
         memory: MemoryControl,
+        tiers: Tiers,
     ) -> None:
-        self.weights, self.memory = weights, memory
+        self.weights, self.memory, self.tiers = weights, memory, tiers
         self._desired, self._adapters = desired, adapters
         self._heartbeat, self._connections = heartbeat, connections
         self._phase = Phase.STARTING
@@ -112,5 +114,7 @@ class Reconciler:
             paused=paused,
             released=bool(self.memory.released),
         )
+        settled = self._desired.known and not wanted and self.weights.state is WeightState.WHOLE
+        self.tiers.follow(self._desired.contents.flush, settled=settled)
         self._heartbeat.describe(state, self._adapters.names, self.memory.released)
         self._changed.set()

@@ -13,6 +13,7 @@ from kvbaton.v1.admin_pb2 import TensorPart
 from kvbaton.v1.mesh_pb2 import Peer
 
 from ..engine.loaded_model import LoadedModel
+from ..kv_tiers.tiers import Tiers
 from ..protocol.controls import Staged
 from ..server.connections import Connections
 from ..server.heartbeat import Heartbeat
@@ -34,6 +35,7 @@ class ServedWeights:
         sources: UpdateSources,
         heartbeat: Heartbeat,
         connections: Connections,
+        tiers: Tiers,
         tensors: asyncio.Lock,
     ) -> None:
         """`tensors` is held by whatever reads or writes weights outside a step."""
@@ -41,12 +43,8 @@ class ServedWeights:
         self.updated_peers: list[Peer] = []  # those that have the newest weights
         self.failures: dict[str, str] = {}  # why an update could not be written
         self.on_change: Callable[[], None] = lambda: None
-        self._model, self._heartbeat, self._connections, self._tensors = (
-            model,
-            heartbeat,
-            connections,
-            tensors,
-        )
+        self._model, self._heartbeat, self._connections = model, heartbeat, connections
+        self._tiers, self._tensors = tiers, tensors
 
     @property
     def update(self) -> str:
@@ -69,7 +67,7 @@ class ServedWeights:
         async with self._tensors:
             self.state = WEIGHTS[self.state, "idle"]  # the reported state stays the same
             self._heartbeat.fingerprint[UPDATE] = _NO_UPDATE
-            self._heartbeat.flush()
+            self._tiers.set_weights(self._heartbeat.fingerprint)
             try:
                 await asyncio.wrap_future(self._model.thread.submit(self._model.controls.apply, staged))
             except Exception as error:  # whatever a file or a device raises
@@ -78,6 +76,7 @@ class ServedWeights:
                 self._on("failed")
                 return False
             self._heartbeat.fingerprint |= {UPDATE: wanted.update, VERSION: wanted.version}
+            self._tiers.set_weights(self._heartbeat.fingerprint)
             log.info("the weights have version %r", wanted.version)
             self._on("written")
             return True

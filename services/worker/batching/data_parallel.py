@@ -18,7 +18,8 @@ def choose_dp_rank(sequence: Sequence, schedulers: list[Scheduler], placed: list
         queued = sum(
             len(each.tokens) - each.num_computed_tokens for each in others if not each.transfer.receiving
         )
-        uncached = len(sequence.tokens) - kv.find_hit(sequence).num_tokens
+        hit = kv.find_hit(sequence)
+        uncached = len(sequence.tokens) - (hit.num_tokens if sequence.transfer.receiving else hit.reach)
         full = len(others) >= kv.num_slots or pages > kv.reservations.capacity
         return full, UNCACHED_COST * uncached + queued + REQUEST_COST * len(others)
 

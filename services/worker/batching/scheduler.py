@@ -85,11 +85,13 @@ class Scheduler:
 
     # Changes between steps
 
-    def add(self, sequence: Sequence) -> None:
+    def add(self, sequence: Sequence, *, first: bool = False) -> None:
         """Queue a sequence whose `end` fits the pool."""
         sequence.arrival = next(self._arrivals)
+        if first:
+            self.prealloc = {sequence: None} | self.prealloc
         self.prealloc[sequence] = None
-        if len(self.prealloc) == 1:
+        if first or len(self.prealloc) == 1:
             self.admit()
         self.on_change()
 
@@ -106,15 +108,38 @@ class Scheduler:
         self.kv.reservations.invalidate()  # its reserve is no longer cut short by the pause
         self.on_change()
 
-    def finish_load(self, sequence: Sequence, tokens: list[int]) -> None:
-        """End a load in the background: the pages now hold the KV of all these tokens but the last."""
+    def finish_handoff(self, sequence: Sequence, tokens: list[int]) -> None:
+        """The pages now hold the KV of all these tokens but the last."""
         sequence.tokens = tokens
         sequence.num_tokens = sequence.next_logprob = len(tokens)
-        sequence.num_computed_tokens = sequence.num_scheduled_tokens = len(tokens) - 1
+        self._leave_transfer(sequence, len(tokens) - 1)
+        self.on_change()
+
+    def begin_copy(self, sequence: Sequence) -> None:
+        """Something writes to the pages of a sequence in TRANSFER, so it keeps them until `end_copy`."""
+        sequence.num_steps_in_flight += 1
+
+    def end_copy(self, sequence: Sequence) -> None:
+        sequence.num_steps_in_flight -= 1
+        self.changed[sequence] = None
+        self._free_if_unused(sequence)
+        self.on_change()
+
+    def finish_load(self, sequence: Sequence, num_tokens: int) -> None:
+        """A tier has supplied a prefix in the background. With 0 it could not, and the sequence looks again."""
+        if sequence.state is TRANSFER and num_tokens:
+            sequence.num_cached_tokens = num_tokens
+            self._leave_transfer(sequence, num_tokens)
+        elif sequence.state is TRANSFER:
+            self.preempted[sequence] = None
+            self._move(sequence, PREEMPTED)
+        self.end_copy(sequence)
+
+    def _leave_transfer(self, sequence: Sequence, num_tokens: int) -> None:
+        sequence.num_computed_tokens = sequence.num_scheduled_tokens = num_tokens
         self.kv.finish_load(sequence)
         self._move(sequence, WAITING)
         self.mask_wait.on_admission(sequence)
-        self.on_change()
 
     def lift_quarantine(self, pages: list[int]) -> None:
         self.kv.lift_quarantine(pages)
@@ -181,13 +206,12 @@ class Scheduler:
         """Admit new sequences in order of arrival, unless a preempted one is waiting."""
         while self.prealloc and not self.preempted and self._allocate(sequence := next(iter(self.prealloc))):
             del self.prealloc[sequence]
-            if sequence.resident:
-                sequence.num_cached_tokens = sequence.num_scheduled_tokens
 
     def _allocate(self, sequence: Sequence) -> bool:
         if not (hit := self.kv.admit(sequence, self._next)):
             return False
         sequence.num_computed_tokens = hit.num_tokens
+        sequence.num_cached_tokens = 0 if sequence.transfer.receiving else hit.reach
         sequence.num_scheduled_tokens = self._next.copying.get(sequence, hit.num_tokens)
         sequence.num_steps_in_flight += sequence in self._next.copying
         self._move(sequence, TRANSFER if hit.in_background else WAITING)

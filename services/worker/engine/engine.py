@@ -21,6 +21,8 @@ from ..protocol.scheduler_output import Fault, Notice, PositionLogprobs, Schedul
 from ..protocol.sequence import Sequence
 
 log = logging.getLogger(__name__)
+_TIMED_TOKENS = 200  # a step with fewer of prompts mostly waits for the weights
+_REMEMBERED_TOKENS = 16384
 
 
 class Launched(Protocol):
@@ -60,6 +62,7 @@ class Engine:
         self.schedulers = schedulers
         self.busy_since: float | None = None  # when the oldest step in flight became the oldest
         self.step_seconds = 0.0  # of the latest step that has ended
+        self.token_seconds = 0.0  # of a prompt's token in recent steps; 0 until there has been one
         self.on_iteration: list[Callable[[], object]] = []  # called after each iteration of the loop
         self._launcher, self._waiter = launcher, ThreadPoolExecutor(1, "step-waiter")
         self._depth = depth
@@ -115,7 +118,13 @@ class Engine:
         self.busy_since = now if self._in_flight else None
         for scheduler, output, has_part in zip(self.schedulers, outputs.result(), scheduled, strict=True):
             if has_part:
+                self._time_tokens(scheduler.in_flight[0].step)
                 self._report(scheduler.update_from_output(output, self.step_seconds))
+
+    def _time_tokens(self, step: SchedulerOutput) -> None:
+        if len(step.tokens) - len(step.rows) >= _TIMED_TOKENS and not step.swap_in:
+            weight = min(1, len(step.tokens) / _REMEMBERED_TOKENS) if self.token_seconds else 1
+            self.token_seconds += weight * (self.step_seconds / len(step.tokens) - self.token_seconds)
 
     def _report(self, result: StepResult) -> None:
         for sequence, fault in result.faults:

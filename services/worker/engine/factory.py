@@ -1,4 +1,4 @@
-"""Puts the batch schedulers together from the settings. KV connectors and batch builders are registered here."""
+"""Puts the batch schedulers together from the settings. Batch builders are registered here."""
 
 from functools import partial
 
@@ -10,8 +10,8 @@ from ..batching.layerwise import LayerwiseBuilder
 from ..batching.pacing import Pacing
 from ..batching.scheduler import Scheduler
 from ..batching.tower import TowerScheduler
-from ..kv_transfer.host_connector import HostConnector
-from ..kv_transfer.peer_connector import PeerConnector
+from ..kv_tiers.host_connector import HostConnector
+from ..kvcache.connector import KVConnector
 from ..kvcache.manager import KVCacheManager
 from ..kvcache.radix_cache import RadixCache
 from ..protocol.scheduler_output import SchedulerOutput
@@ -24,14 +24,19 @@ from .loaded_model import ModelInfo
 
 
 def make_scheduler(
-    settings: WorkerSettings, model_info: ModelInfo, peer_connector: PeerConnector
-) -> Scheduler:
-    """For one DP rank."""
+    settings: WorkerSettings, model_info: ModelInfo, page_bytes: int, connectors: list[KVConnector]
+) -> tuple[Scheduler, HostConnector]:
+    """For one DP rank, whose pages have `page_bytes` over all its shards. Host memory is asked after `connectors`."""
     draft_model = speculation_method(settings) in ("eagle3", "mtp")
     caches = settings.prefix_cache and not model_info.encoder
+    cache = RadixCache(model_info.pages, model_info.kv_spec, keep=caches, lookahead=int(draft_model))
+    swap_gib, dp = settings.swap_gib, settings.dp
+    swap_pages = None if swap_gib is None else int(swap_gib * (1 << 30)) // (dp * page_bytes)
+    # DP ranks take each step together, so none is ever alone.
+    host = HostConnector(cache, swap_pages=swap_pages, in_steps=dp == 1)
     kv = KVCacheManager(
-        RadixCache(model_info.pages, model_info.kv_spec, keep=caches, lookahead=int(draft_model)),
-        [peer_connector, HostConnector(model_info.host_pages)],
+        cache,
+        [*connectors, host],
         num_slots=settings.max_running,
         reserve_tokens=settings.reserve_tokens,
         snapshot_spacing=model_info.chunk_tokens,
@@ -54,7 +59,7 @@ def make_scheduler(
     if model_info.tower:
         step_tokens = settings.layerwise_tokens or model_info.chunk_tokens
         tower = TowerScheduler(model_info.tower, kv.admitted, step_tokens, keep=caches)
-    return Scheduler(kv, builder, tower)
+    return Scheduler(kv, builder, tower), host
 
 
 def _pacing(settings: WorkerSettings, model_info: ModelInfo) -> Pacing:

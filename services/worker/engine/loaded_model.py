@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from ..backends import Backend
 from ..batching.pacing import StepTimes
 from ..kv_transfer.transport import RankPool
+from ..kvcache.reshard import PageLayout
 from ..kvcache.spec import KVCacheSpec
 from ..protocol.controls import Controls
 from ..protocol.scheduler_output import SchedulerOutput
@@ -20,7 +21,7 @@ class ModelInfo:
 
     kv_spec: KVCacheSpec
     pages: int  # of each DP rank, as is the next
-    host_pages: int
+    host_pages: int  # once all are pinned
     chunk_tokens: int
     context_length: int
     identity: dict[str, str]  # the fingerprint fields that API servers share
@@ -31,6 +32,7 @@ class ModelInfo:
     backends: dict[str, Backend] = field(default_factory=dict)
     step_times: StepTimes | None = None
     tower: TowerSpec | None = None
+    unsharded: PageLayout | None = None  # needed only with several TP or PP ranks
 
 
 @dataclass(frozen=True)

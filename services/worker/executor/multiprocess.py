@@ -6,6 +6,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
+import numpy as np
+
 from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.config.parallel import ParallelSizes
 from kvbaton.config.settings import WorkerSettings
@@ -38,6 +40,7 @@ def load_group(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadP
             _Pool(ranks, rank, info.page_bytes),
             info.slices,
             _Ucx(ranks, rank, info.ucx) if all_have_ucx and info.ucx else None,
+            _Host(ranks, rank, info.page_bytes, info.host_path),
         )
         for rank, info in enumerate(infos)
     ]
@@ -87,6 +90,23 @@ class _Pool:
 
     def write(self, pages: list[int], data: bytes, spans: Spans = None) -> None:
         self.ranks.submit(self.rank, RankWorker.write_pages, pages, data, spans).result()
+
+
+@dataclass(eq=False)
+class _Host:
+    ranks: RankProcesses
+    rank: int
+    page_bytes: int
+    path: str
+
+    def pin(self) -> int:
+        return self.ranks.submit(self.rank, RankWorker.pin_host).result()
+
+    def copy(self, pairs: list[tuple[int, int]], *, save: bool) -> None:
+        self.ranks.submit(self.rank, RankWorker.copy_host, pairs, save).result()
+
+    def memory(self) -> np.ndarray:
+        return np.asarray(np.memmap(self.path, np.uint8, "r+")).reshape(-1, self.page_bytes)
 
 
 @dataclass(eq=False)

@@ -40,6 +40,7 @@ class RankInfo(NamedTuple):
     page_bytes: int
     slices: list[ShardSlice]
     ucx: UcxPool | None
+    host_path: str
 
 
 class StagedInfo(NamedTuple):
@@ -72,11 +73,14 @@ class RankWorker:
         ranks = Ranks(sizes, self._rank)
         ranks.init_groups(FileStore(f"/proc/self/fd/{self._store_fd}", sizes.ranks), open_device(settings))
         plugins.load()
-        model_info, self._runner, (self._pool, slices, self._agent) = load(settings, checkpoint, ranks)
+        model_info, self._runner, (self._pool, slices, self._agent, self._host) = load(
+            settings, checkpoint, ranks
+        )
         self._controls = self._runner.controls
         gc.freeze()
         sys.setswitchinterval(0.0005)
-        return RankInfo(model_info, self._pool.page_bytes, slices, self._agent.offer if self._agent else None)
+        offer = self._agent.offer if self._agent else None
+        return RankInfo(model_info, self._pool.page_bytes, slices, offer, self._runner.host.path)
 
     def execute(self, step: SchedulerOutput, beside: list[list[int]]) -> Any:
         """Launch a step, whose grammars and plug-ins are handles. The leader gets its result once it has run."""
@@ -163,6 +167,12 @@ class RankWorker:
 
     def write_pages(self, pages: list[int], data: bytes, spans: Spans) -> None:
         self._pool.write(pages, data, spans)
+
+    def pin_host(self) -> int:
+        return self._host.pin()
+
+    def copy_host(self, pairs: list[tuple[int, int]], save: bool) -> None:
+        self._host.copy(pairs, save=save)
 
     async def register_pool(self) -> UcxPool:
         return await self._ucx.register()

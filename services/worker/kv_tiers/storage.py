@@ -1,11 +1,11 @@
 """The seam of the tiers that outlive a worker. They store pages by key, and know nothing else about them."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-Changed = Callable[[list[bytes], list[bytes]], None]  # takes the keys that were stored, and those removed
+from ..kvcache.keys import Changed as Changed
 
 
 class Scope(NamedTuple):

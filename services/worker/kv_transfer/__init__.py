@@ -1,1 +1,1 @@
-"""Moves a sequence's KV pages between workers, and to and from host memory."""
+"""Moves a sequence's KV pages between workers."""

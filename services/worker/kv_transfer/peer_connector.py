@@ -3,15 +3,13 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from kvbaton.v1.kvstore_pb2 import Reserve
-
-from ..kvcache.connector import ExternalKV
+from ..kvcache.connector import ExternalKV, KVConnector, PoolHit
 from ..protocol.scheduler_output import SchedulerOutput
 from ..protocol.sequence import Sequence
 from .bootstrap import TransferSession
 
 
-class PeerConnector:
+class PeerConnector(KVConnector):
     """Writes `Sequence.transfer`. The pages themselves are moved by `KVSender` and `KVReceiver`."""
 
     def __init__(self) -> None:
@@ -19,7 +17,7 @@ class PeerConnector:
 
     @contextmanager
     def attach(self, sequence: Sequence, session: TransferSession) -> Iterator[None]:
-        """A receiver attaches before its sequence is queued, and a sender for as long as its lease lasts."""
+        """A sender attaches for as long as its lease lasts."""
         self._sessions[sequence] = session
         try:
             yield
@@ -29,11 +27,8 @@ class PeerConnector:
     def set_sending(self, sequence: Sequence, sending: bool) -> None:
         sequence.transfer.sending = sending
 
-    def lookup(self, sequence: Sequence) -> ExternalKV | None:
+    def lookup(self, sequence: Sequence, pool: PoolHit) -> ExternalKV | None:
         return ExternalKV(len(sequence.tokens), in_background=True) if sequence.transfer.receiving else None
-
-    def start_load(self, sequence: Sequence, pages: list[int], step: SchedulerOutput) -> None:
-        self._sessions[sequence].send(reserve=Reserve(first_page=sequence.kv.num_shared))
 
     def on_preempt(self, sequence: Sequence, pages: list[int], step: SchedulerOutput) -> bool:
         """Only a late mask preempts a sender. Its pages will be reused, so the lease must not be confirmed."""
@@ -43,6 +38,3 @@ class PeerConnector:
 
     def release(self, sequence: Sequence) -> None:
         sequence.transfer.receiving = False
-
-    def leaks(self) -> dict[str, int]:
-        return {}

@@ -43,7 +43,7 @@ class Peers:
         self.offer = ConnectResponse(
             ucx=[agent.offer for agent in self._agents], grpc=wanted != "ucx", ranks=len(rank_pools)
         )
-        for pool, slices, _ in shards:
+        for pool, slices, *_ in shards:
             self.offer.shards.add(page_bytes=pool.page_bytes, slices=[each._asdict() for each in slices])
         self.path = "none"  # of the latest link that is open, or else of the last that was
         self._paths: dict[RankLinks, str] = {}  # of the open links, oldest first
@@ -69,6 +69,12 @@ class Peers:
                 link.add_done_callback(lambda done: done.exception())  # logged in _keep
                 spawn(self._keep(peer, link))
         return self._links[peer.incarnation]
+
+    async def send_plan(self, reader: Peer) -> ReshardPlan:
+        """A reader checksums the slices that it reads, so their owner must know which those are."""
+        if (reader.tp, reader.pp) == (self.me.tp, self.me.pp):
+            return self.same_layout
+        return (await asyncio.shield(self.link(reader))).send_plan
 
     def drop(self, peer: Peer, link: "asyncio.Future[RankLinks]") -> None:
         """Give up a link that failed: the next use makes a new one. Reads that are on it may still finish."""
@@ -132,6 +138,7 @@ class Peers:
                 self.drop(peer, future)
                 future.set_exception(error)
                 return
+            link.stub = stub
             self.path = self._paths[link] = link.path
             slow = link.path in ("tcp", "grpc") and bool(self._agents)
             log.log(logging.WARNING if slow else logging.INFO, "pages from %s move by %s", peer.id, link.path)
@@ -207,7 +214,7 @@ class Peers:
                 raise TransportError("the probe page arrived damaged")
 
     def _write_probes(self) -> None:
-        for pool, _, _ in self.rank_pools:
+        for pool, *_ in self.rank_pools:
             pool.write([PROBE_PAGE], self._pattern[: pool.page_bytes])
 
 

@@ -3,12 +3,16 @@
 import asyncio
 from itertools import product
 
+from kvbaton.v1.worker_pb2_grpc import WorkerStub
+
 from ..kvcache.reshard import Copy, ReshardPlan
 from .transport import Link
 
 
 class RankLinks:
     """The links to one peer, with the plans that map its pages to ours and ours to its."""
+
+    stub: WorkerStub  # unset in a worker's links to itself
 
     def __init__(self, receive_plan: ReshardPlan, send_plan: ReshardPlan) -> None:
         self.links: dict[tuple[int, int], Link] = {}  # by (their rank, our rank)

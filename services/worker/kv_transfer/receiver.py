@@ -15,7 +15,6 @@ from ..batching.scheduler import Scheduler
 from ..kvcache.reshard import FULL, STATE, WINDOW, bundle_size, our_spans
 from ..protocol.sequence import Sequence, SequenceState
 from .bootstrap import HandoffFailed, TransferSession
-from .peer_connector import PeerConnector
 from .peers import Peers
 from .transport import ReadRefused, TransportError
 
@@ -24,19 +23,26 @@ class KVReceiver:
     """Reads peers' pages into this worker's pool."""
 
     def __init__(
-        self, schedulers: list[Scheduler], connector: PeerConnector, peers: Peers, *, checksums: bool
+        self,
+        schedulers: list[Scheduler],
+        peers: Peers,
+        load_ahead: Callable[[Sequence], int],
+        *,
+        checksums: bool,
     ) -> None:
+        """`load_ahead` starts to load what this worker's own tiers have, and returns the first page that they lack."""
         self.pages_received = 0
-        self._schedulers, self._connector, self._peers = schedulers, connector, peers
+        self._schedulers, self._peers, self._load_ahead = schedulers, peers, load_ahead
         self._checksums, self._spec = checksums, schedulers[0].kv.spec
         self._finished_reads: Counter[str] = Counter()  # by the peer's incarnation
 
     async def reserve(self, session: TransferSession, sequence: Sequence, queue: Callable[[], None]) -> None:
         """Call `queue`, which gives the sequence to its scheduler, and wait until the sequence has pages."""
-        with self._connector.attach(sequence, session):
-            queue()
-            session.busy = lambda: sequence.state is SequenceState.PREALLOC
-            await session.until(lambda: sequence.state is SequenceState.TRANSFER)
+        queue()
+        session.busy = lambda: sequence.state is SequenceState.PREALLOC
+        await session.until(lambda: sequence.state is SequenceState.TRANSFER)
+        session.first_page = self._load_ahead(sequence)
+        session.send(reserve=pb.Reserve(first_page=session.first_page))
 
     async def receive(self, session: TransferSession, sequence: Sequence) -> None:
         """Fill a sequence's reserved pages, and let it run. Its output counts only once this has returned."""
@@ -46,7 +52,7 @@ class KVReceiver:
             sequence.request.max_length,
         )
         # Both are indexed by whether the pages are hybrid ones.
-        filled = [sequence.kv.num_shared, 0]
+        filled = [session.first_page or 0, 0]
         most = [spec.full_pages(max_length), spec.hybrid_pages_to_reach(max_length)]
         await session.until(lambda: session.peer)
         assert session.peer is not None
@@ -74,8 +80,10 @@ class KVReceiver:
         if not whole or len(tokens) >= max_length or tokens[: len(sequence.tokens)] != sequence.tokens:
             raise HandoffFailed(pb.CAUSE_PROTOCOL, "the handoff state does not fit the sequence")
         # Checksums have shown that the lease held, so the first step can overlap the wait for the confirmation.
-        await session.until(lambda: session.confirmed or self._checksums)
-        scheduler.finish_load(sequence, tokens)
+        await session.until(
+            lambda: (session.confirmed or self._checksums) and not sequence.num_steps_in_flight
+        )
+        scheduler.finish_handoff(sequence, tokens)
         await session.until(lambda: session.confirmed)
 
     async def _read(
@@ -103,7 +111,11 @@ class KVReceiver:
             copies = link.receive_plan.copies(
                 kind, bundle_size(self._spec, kind), list(chunk.pages), ours, dp_ranks
             )
-            await self._wait_or_quarantine(session, sequence, ours, link.read(session.room, copies))
+            read = link.read(session.room, copies)
+            try:
+                await session.result(read)
+            finally:
+                quarantine_unless_done(self._schedulers[sequence.dp_rank], sequence, ours, read)
         except TransportError as error:
             if not isinstance(error, ReadRefused):
                 self._peers.drop(peer, connecting)
@@ -128,14 +140,11 @@ class KVReceiver:
                 raise HandoffFailed(pb.CAUSE_CHECKSUM, f"{damaged} pages from {peer.id} arrived damaged")
         self.pages_received += len(ours)
 
-    async def _wait_or_quarantine(
-        self, session: TransferSession, sequence: Sequence, pages: list[int], read: "asyncio.Future[None]"
-    ) -> None:
-        """A read cannot be cancelled. If it is abandoned, its pages stay in quarantine until it ends."""
-        scheduler = self._schedulers[sequence.dp_rank]
-        try:
-            await session.result(read)
-        finally:
-            if not read.done():
-                scheduler.kv.quarantine(sequence, pages)
-                read.add_done_callback(lambda _: scheduler.lift_quarantine(pages))
+
+def quarantine_unless_done(
+    scheduler: Scheduler, sequence: Sequence, pages: list[int], read: "asyncio.Future[None]"
+) -> None:
+    """A read cannot be cancelled. If it is abandoned, its pages stay in quarantine until it ends."""
+    if not read.done():
+        scheduler.kv.quarantine(sequence, pages)
+        read.add_done_callback(lambda _: scheduler.lift_quarantine(pages))

@@ -4,6 +4,7 @@ The sender announces chunks of pages as they become final, pauses the sequence, 
 handoff state. The receiver reads and acks each chunk. The sender then confirms that its lease held throughout.
 """
 
+import asyncio
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
@@ -11,7 +12,7 @@ from kvbaton.v1 import kvstore_pb2 as pb
 
 from ..batching.scheduler import Scheduler
 from ..kvcache.allocator import PROBE_PAGE
-from ..kvcache.reshard import FULL, STATE, WINDOW, ReshardPlan, bundle_size, their_spans
+from ..kvcache.reshard import FULL, ReshardPlan, bundle_size, by_kind, their_spans
 from ..protocol.sequence import Sequence, SequenceState
 from .bootstrap import HandoffFailed, TransferSession
 from .peer_connector import PeerConnector
@@ -102,13 +103,9 @@ class KVSender:
             sequence.request.prompt_length,
         )
         handoff_state = pb.HandoffState(position=prompt_length, token_ids=sequence.tokens[prompt_length:])
+        full = sequence.kv.pages[lease.next_page : spec.full_pages(computed)]
         hybrid = sequence.hybrid.pages[: spec.hybrid_pages_at(computed)]
-        kinds = (
-            (FULL, sequence.kv.pages[lease.next_page : spec.full_pages(computed)]),
-            (STATE, hybrid[: spec.state_pages]),
-            (WINDOW, hybrid[spec.state_pages :]),
-        )
-        *earlier, last = [each for each in kinds if each[1]] or [(FULL, [])]
+        *earlier, last = by_kind(spec, full, hybrid) or [(FULL, [])]
         for kind, pages in earlier:
             await self._announce(session, lease, kind, pages)
         await self._announce(session, lease, *last, handoff_state)
@@ -118,13 +115,10 @@ class KVSender:
         return True
 
     async def _receivers_plan(self, session: TransferSession) -> ReshardPlan:
-        """The receiver checksums the slices that it reads, so the sender must know which those are."""
-        receiver, me = session.peer, self._peers.me
+        receiver = session.peer
         assert receiver
-        if (receiver.tp, receiver.pp) == (me.tp, me.pp):
-            return self._peers.same_layout
         try:
-            return (await session.result(self._peers.link(receiver))).send_plan
+            return await session.result(asyncio.ensure_future(self._peers.send_plan(receiver)))
         except TransportError as error:
             raise HandoffFailed(pb.CAUSE_TRANSFER, f"cannot reach {receiver.id}: {error}") from None
 

@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator
 from typing import NamedTuple, Protocol
 
 import grpc
+import numpy as np
 
 from kvbaton.rpc.server import Mesh
 from kvbaton.v1.worker_pb2 import ReadPagesRequest, ReadPagesResponse, Span, UcxPool
@@ -24,6 +25,14 @@ class Pool(Protocol):
     def checksums(self, pages: list[int], spans: Spans = None) -> list[int]: ...
     def read(self, pages: list[int], spans: Spans = None) -> bytes: ...
     def write(self, pages: list[int], data: bytes, spans: Spans = None) -> None: ...
+
+
+class HostPages(Protocol):
+    """A rank's pages in host memory, as in kvcache/host_pool.py. The calls block."""
+
+    def pin(self) -> int: ...
+    def copy(self, pairs: list[tuple[int, int]], *, save: bool) -> None: ...
+    def memory(self) -> np.ndarray: ...
 
 
 class TransportError(Exception):
@@ -56,11 +65,12 @@ class Agent(Protocol):
 
 
 class RankPool(NamedTuple):
-    """One rank's KV pool, what its pages hold, and its agent if it has UCX."""
+    """One rank's KV pool, what its pages hold, its agent if it has UCX, and its host memory."""
 
     pool: Pool
     slices: list[ShardSlice]
     ucx: Agent | None
+    host: HostPages
 
 
 class GrpcLink:

@@ -19,6 +19,11 @@ class CacheHit(NamedTuple):
     external: ExternalKV | None = None  # what that connector has
 
     @property
+    def reach(self) -> int:
+        """The tokens that need no computing, with the connector's."""
+        return self.external.num_tokens if self.external else self.num_tokens
+
+    @property
     def in_background(self) -> bool:
         return self.external is not None and self.external.in_background
 
@@ -48,12 +53,15 @@ class Reservations:
     def unallocated(self, sequence: Sequence) -> int:
         return max(0, self.pages_for(sequence) - sequence.num_pages)
 
+    def taken_by(self, new: Sequence, hit: CacheHit) -> int:
+        """By how much a sequence will lower the available pages."""
+        snapshot = len(hit.snapshot.pages) if hit.snapshot and not hit.snapshot.users else 0
+        return self.pages_for(new) - len(hit.pages) + self._cache.idle_in(hit.pages) + snapshot
+
     def fits(self, new: Sequence, hit: CacheHit) -> bool:
         cache = self._cache
-        needed = self.pages_for(new) - len(hit.pages) + cache.idle_in(hit.pages)
-        if hit.snapshot and not hit.snapshot.users:
-            needed += len(hit.snapshot.pages)
-        if self._admitted and not hit.in_background:
+        needed = self.taken_by(new, hit)
+        if self._admitted and not new.transfer.receiving:
             needed += self._spec.headroom(cache.total)
         # A kept sum still counts sequences that have left since, so only a fresh one may refuse.
         if self._promised is None or needed + self._promised > cache.available:

@@ -16,10 +16,9 @@ class HybridManager:
 
     def find_snapshot(self, sequence: Sequence, num_blocks: int) -> tuple[int, Snapshot | None]:
         """The latest snapshot within a sequence's first `num_blocks`, and how many blocks it follows."""
-        hashes, request = sequence.hybrid.block_hashes, sequence.request
-        self._cache.extend_block_hashes(hashes, request.salt, sequence.tokens, request.mm_hashes)
-        for blocks in range(min(num_blocks, len(hashes)), 0, -1):
-            if snapshot := self._cache.snapshots.get(hashes[blocks - 1]):
+        keys = sequence.keys.pages
+        for blocks in range(num_blocks, 0, -1):
+            if snapshot := self._cache.snapshots.get(keys[blocks - 1]):
                 return blocks, snapshot
         return 0, None
 
@@ -54,15 +53,16 @@ class HybridManager:
 
         The intervals grow until their snapshots take at most a quarter of what full attention would.
         """
-        spec, hashes = self._spec, sequence.hybrid.block_hashes
+        spec = self._spec
+        keys = sequence.keys.pages[: (len(sequence.tokens) - 1) // spec.page_size]
         size, pages_per_block = spec.page_size, spec.full + spec.window_groups or 1
         cheap = 4 * spec.hybrid_pages_to_reach(len(sequence.tokens)) // pages_per_block
         stride = max(1, self._snapshot_spacing // size, cheap)
-        stable = max(0, len(sequence.tokens) - SNAPSHOT_MARGIN - self._cache.lookahead)
+        stable = max(0, len(sequence.tokens) - SNAPSHOT_MARGIN - self._cache.keys.lookahead)
         blocks = {
-            min(len(hashes), stable // size),
-            self._cache.snapshots.record_prompt(hashes),
-            *range(stride, len(hashes), stride),
+            min(len(keys), stable // size),
+            self._cache.snapshots.record_prompt(keys),
+            *range(stride, len(keys), stride),
         }
         positions = (each * size for each in blocks if each * size > start)
         sequence.hybrid.snapshots_at = sorted(positions, reverse=True)
@@ -71,12 +71,12 @@ class HybridManager:
         """Have `step`, which ends at the next of `snapshots_at`, copy the pages, if there is space for them."""
         cache, spec, own = self._cache, self._spec, sequence.hybrid
         position = own.snapshots_at.pop()
-        block_hash, count = own.block_hashes[position // spec.page_size - 1], spec.hybrid_pages_at(position)
-        if cache.snapshots.get(block_hash) or count > min(cache.available, cache.snapshots.budget):
+        after, count = sequence.keys.pages[position // spec.page_size - 1], spec.hybrid_pages_at(position)
+        if cache.snapshots.get(after) or count > min(cache.available, cache.snapshots.budget):
             return None
         skipped = (spec.first_block(position) - own.first_block) * spec.window_groups
         sources = own.pages[: spec.state_pages] + own.pages[spec.state_pages + skipped :]
-        snapshot = cache.snapshots.add(block_hash, cache.allocate(count))
+        snapshot = cache.snapshots.add(after, cache.allocate(count))
         step.snapshots += zip(sources, snapshot.pages, strict=False)
         return snapshot
 

@@ -1,11 +1,11 @@
 """The keys by which every tier finds a page: a SHA-256 chain over all that the page depends on.
 
 A key is that digest, and then a label for the KV store's index: the weak hash of the longest indexed prefix that
-ends by the page's end, and a byte that says whether holding this page means holding that prefix.
+ends by the page's end, and a byte that is not 0 if holding this page means holding that prefix.
 """
 
 from array import array
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from hashlib import sha256
 
 from kvbaton.cluster.prefix_hash import BLOCK_TOKENS, INDEX_TOKENS, block_hashes
@@ -14,6 +14,9 @@ from ..protocol.sequence import Sequence
 from .spec import KVCacheSpec
 
 KEY_BYTES = 41
+Changed = Callable[
+    [list[bytes], list[bytes]], None
+]  # takes the keys that a tier has stored, and those removed
 _DIGEST, _LABEL = slice(0, 32), slice(32, 40)
 _NOT_IN_PAGES = ("checksums", "protocol")  # fields of the fingerprint that say only how pages travel
 
@@ -27,18 +30,18 @@ def namespace_of(fingerprint: Mapping[str, str]) -> bytes:
 class PageKeys:
     """Writes `Sequence.keys`."""
 
-    def __init__(self, spec: KVCacheSpec, lookahead: int = 0) -> None:
+    def __init__(self, spec: KVCacheSpec, lookahead: int = 0, *, enabled: bool = True) -> None:
         """With a `lookahead` of 1, a page also depends on the token after it, as a draft model's KV does."""
         self.namespace = b""  # change it only while there is no sequence
         self.lookahead = lookahead
-        self._page_size = spec.page_size
+        self._page_size, self._enabled = spec.page_size, enabled
         self._ends_prefix = bytes([not spec.is_hybrid])  # a hybrid model's prefix needs a snapshot
 
     def of(self, sequence: Sequence) -> list[bytes]:
         """One key for each full page of the tokens so far. The list grows with the sequence."""
         size, keys, request = self._page_size, sequence.keys.pages, sequence.request
         first, stop = len(keys), (len(sequence.tokens) - self.lookahead) // size
-        if first >= stop:
+        if first >= stop or not self._enabled:
             return keys
         hashes, data = self._block_hashes(sequence), array("I", sequence.tokens[first * size :]).tobytes()
         if keys:
@@ -71,8 +74,8 @@ class PageKeys:
 
 
 def snapshot_key(key: bytes) -> bytes:
-    """The key of the last page of the snapshot that follows this page. The others are stored before it."""
-    return sha256(key[_DIGEST] + b"snapshot").digest() + key[_LABEL] + bytes([any(key[_LABEL])])
+    """The key of the last page of the snapshot that follows this page."""
+    return key[:-1] + b"\2"
 
 
 def snapshot_keys(key: bytes, count: int) -> list[bytes]:
@@ -83,7 +86,7 @@ def snapshot_keys(key: bytes, count: int) -> list[bytes]:
 
 def labels(keys: Iterable[bytes]) -> list[int]:
     """The indexed prefixes that these pages end."""
-    return [int.from_bytes(key[_LABEL]) for key in keys if key[-1]]
+    return [label for key in keys if key[-1] and (label := int.from_bytes(key[_LABEL]))]
 
 
 def _digest(fields: Iterable[bytes]) -> bytes:

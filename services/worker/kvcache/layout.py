@@ -17,6 +17,7 @@ from kvbaton.errors import StartupError
 
 from ..kernels.operands import Batch, StateRows
 from .allocator import pages_for
+from .host_pool import HostPool, Stack
 from .pool import PageFormat, PagePool
 from .reshard import FULL, STATE, WINDOW, ShardSlice
 from .spec import FULL_GROUP, KVCacheSpec
@@ -69,6 +70,8 @@ class KV(LayerSpec):
 
     def operands(self, batch: Batch) -> tuple[Tensor, int, Batch]:
         """The `pool, layer, batch` that the rope and attention kernels take."""
+        if host := self.kv_layout.host:
+            host.await_layer(self.layer)
         return (
             batch.shared(_view, self.kv_layout, self.dtype, self.shape, self.offset),
             self.layer,
@@ -115,7 +118,8 @@ class KVLayout:
 
     kv_spec: KVCacheSpec  # this and `format` are set by `arrange`
     format: PageFormat
-    pool: PagePool  # set by the runner
+    pool: PagePool  # set by the runner, as is the next
+    host: HostPool | None = None
 
     def __init__(self, page_size: int, dtype: torch.dtype, kv_dtype: torch.dtype | None = None) -> None:
         if page_size.bit_count() != 1:
@@ -163,6 +167,13 @@ class KVLayout:
         kinds = {"recurrent": self.states, "sparse": self.extras, "latent": latent}
         kinds["window"] = any(kv.window for kv in self.kvs)
         return next((kind for kind, present in kinds.items() if present), "full")
+
+    @property
+    def stack(self) -> Stack | None:
+        """If every page holds like layers and nothing else. Such pages can be loaded a few layers at a time."""
+        if self.kv_spec.is_hybrid or sum(kv.unit_bytes for kv in self.kvs) != self.format.nbytes:
+            return None
+        return Stack(self.kvs[0].unit[0], len(self.kvs)) if len(list(_alike(self.kvs))) == 1 else None
 
     def slices(self) -> list[ShardSlice]:
         return [each for spec in (*self.kvs, *self.extras, *self.states) for each in spec.slices()]

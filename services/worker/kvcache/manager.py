@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from ..protocol.scheduler_output import PageWrite, SchedulerOutput
 from ..protocol.sequence import Sequence
 from .admission import CacheHit, Reservations
-from .connector import ExternalKV, KVConnector
+from .connector import ExternalKV, KVConnector, PoolHit
 from .hybrid import HybridManager
 from .radix_cache import RadixCache
 from .snapshots import Snapshot
@@ -44,52 +44,72 @@ class KVCacheManager:
     # Admission
 
     def find_hit(self, sequence: Sequence) -> CacheHit:
-        request, size, tokens = sequence.request, self.spec.page_size, sequence.tokens
-        connector, external = self._lookup(sequence)
-        if request.logprobs and not sequence.transfer.receiving:
-            tokens = tokens[: sequence.next_logprob]  # a logprob needs logits, which no page holds
-        pages = self.cache.match(request.salt, tokens, request.mm_hashes)
-        if self._is_hybrid and external:  # its window and state belong to the end of its prefix
-            del pages[external.num_tokens // size :]
-        elif self._is_hybrid:
-            most = len(pages) if self.spec.full else (len(tokens) - 1) // size
-            blocks, snapshot = self._hybrid.find_snapshot(sequence, most)
-            return CacheHit(pages[:blocks], blocks * size, snapshot)
-        return CacheHit(pages, len(pages) * size, None, connector, external)
+        return self._find_hit(sequence)[0]
+
+    def pool_hit(self, sequence: Sequence) -> PoolHit:
+        return self._match(sequence)[2]
+
+    def most_blocks(self, sequence: Sequence) -> int:
+        """The longest prefix that a cache may supply. The last token must be computed, to get logits."""
+        length = len(sequence.tokens)
+        if sequence.request.logprobs and not sequence.transfer.receiving:
+            length = min(length, sequence.next_logprob)  # a logprob needs logits, which no page holds
+        return min(len(self.cache.keys.of(sequence)), max(0, length - 1) // self.spec.page_size)
 
     def num_external_tokens(self, sequence: Sequence) -> int:
-        """The length of the prefix that a connector will supply."""
-        external = self._lookup(sequence)[1]
+        """The length of the prefix that a connector keeps for this very sequence."""
+        external = self._lookup(sequence, PoolHit())[1]
         return external.num_tokens if external else 0
 
     def admit(self, sequence: Sequence, next_step: KVStep) -> CacheHit | None:
         """Give a sequence a slot, and pages for every token that it has. Returns None if it must wait."""
         if not self._free_slots:
             return None
-        hit, fits = self.find_hit(sequence), self.reservations.fits
+        (hit, pool), fits = self._find_hit(sequence), self.reservations.fits
         if hit.snapshot and not self.admitted and not fits(sequence, hit):
             hit = CacheHit([], 0)  # the pool is too small for both the sequence and the snapshot
         if not fits(sequence, hit):
+            return None
+        taken = self.reservations.taken_by(sequence, hit)
+        if not all(each.before_eviction(sequence, pool, taken) for each in self._connectors):
             return None
         kv, num_tokens = sequence.kv, min(len(sequence.tokens), sequence.end - 1)
         self.cache.share(hit.pages)
         if hit.snapshot:
             self.cache.snapshots.acquire(hit.snapshot)
         kv.slot, kv.num_shared = self._free_slots.pop(), len(hit.pages)
+        kv.num_pool_tokens = pool.num_tokens if hit.external else hit.num_tokens
         kv.pages = hit.pages + self.cache.allocate(self.spec.full_pages(num_tokens) - len(hit.pages))
         if self._is_hybrid:
-            self._hybrid.start_window(sequence, (hit.external or hit).num_tokens)
+            self._hybrid.start_window(sequence, hit.reach)
             self._hybrid.grow(sequence, self.spec.hybrid_pages_to_reach(num_tokens))
-            if not hit.external:
-                self._hybrid.choose_snapshots(sequence, hit.num_tokens)
+            if not hit.in_background:
+                self._hybrid.choose_snapshots(sequence, hit.reach)
         self.admitted[sequence] = None
         self.reservations.add(sequence)
         self._start_load(sequence, hit, next_step)
         return hit
 
-    def _lookup(self, sequence: Sequence) -> tuple[KVConnector | None, ExternalKV | None]:
+    def _match(self, sequence: Sequence) -> tuple[list[int], Snapshot | None, PoolHit]:
+        most = self.most_blocks(sequence)
+        pages = self.cache.match(sequence.keys.pages[:most])
+        blocks, snapshot = len(pages), None
+        if self._is_hybrid:
+            blocks, snapshot = self._hybrid.find_snapshot(sequence, blocks if self.spec.full else most)
+        return pages, snapshot, PoolHit(len(pages), blocks * self.spec.page_size, most, not self.admitted)
+
+    def _find_hit(self, sequence: Sequence) -> tuple[CacheHit, PoolHit]:
+        (pages, snapshot, pool), size = self._match(sequence), self.spec.page_size
+        connector, external = self._lookup(sequence, pool)
+        if not external:
+            return CacheHit(pages[: pool.num_tokens // size], pool.num_tokens, snapshot), pool
+        if self._is_hybrid:  # its window and state belong to the end of its prefix
+            del pages[external.num_tokens // size :]
+        return CacheHit(pages, len(pages) * size, None, connector, external), pool
+
+    def _lookup(self, sequence: Sequence, pool: PoolHit) -> tuple[KVConnector | None, ExternalKV | None]:
         for connector in self._connectors:
-            if external := connector.lookup(sequence):
+            if external := connector.lookup(sequence, pool):
                 return connector, external
         return None, None
 
@@ -99,9 +119,9 @@ class KVCacheManager:
             next_step.snapshots.append(hit.snapshot)
             next_step.copying[sequence] = hit.num_tokens
         elif hit.connector and hit.external:
-            pages = self._filled(sequence, hit.external.num_tokens, sequence.kv.num_shared)
+            pages = self.filled(sequence, hit.external.num_tokens, sequence.kv.num_shared)
             if hit.in_background or pages:
-                hit.connector.start_load(sequence, pages, next_step.step)
+                hit.connector.start_load(sequence, hit.external, pages, next_step.step)
             else:  # the radix cache had it all
                 hit.connector.release(sequence)
             if pages and not hit.in_background:
@@ -174,10 +194,13 @@ class KVCacheManager:
             self._hybrid.slide(sequence)
 
     def _cache_full_pages(self, sequence: Sequence) -> None:
-        request, kv, valid = sequence.request, sequence.kv, sequence.num_computed_tokens
-        kv.num_shared = self.cache.publish(
-            request.salt, sequence.tokens, valid, kv.pages, kv.num_shared, request.mm_hashes
-        )
+        if self.spec.full:
+            kv = sequence.kv
+            kv.num_shared = self.cache.publish(self._computed_keys(sequence), kv.pages, kv.num_shared)
+
+    def _computed_keys(self, sequence: Sequence) -> list[bytes]:
+        blocks = sequence.num_computed_tokens // self.spec.page_size if sequence.kv.cacheable else 0
+        return self.cache.keys.of(sequence)[:blocks]
 
     def mark_corrupt(self, sequence: Sequence) -> None:
         """A step in flight may have given it wrong KV, which no other sequence must get."""
@@ -199,6 +222,8 @@ class KVCacheManager:
 
     def finish_load(self, sequence: Sequence) -> None:
         self._hybrid.start_window(sequence, sequence.num_computed_tokens)
+        if self._is_hybrid and not sequence.transfer.receiving:
+            self._hybrid.choose_snapshots(sequence, sequence.num_computed_tokens)
         self._cache_full_pages(sequence)
         self.release_external(sequence)
 
@@ -218,7 +243,7 @@ class KVCacheManager:
     def preempt(self, sequence: Sequence, next_step: KVStep, *, save: bool) -> None:
         """Tell the connectors that it is about to lose its pages. With `save`, they may copy them first."""
         num_tokens = sequence.num_computed_tokens
-        pages = self._filled(sequence, num_tokens) if save and num_tokens else []
+        pages = self.filled(sequence, num_tokens) if save and num_tokens else []
         for connector in self._connectors:
             if connector.on_preempt(sequence, pages, next_step.step):
                 next_step.copying[sequence] = num_tokens
@@ -226,18 +251,20 @@ class KVCacheManager:
     def free(self, sequence: Sequence) -> None:
         """Take back a sequence's slot and pages, which no step may touch any more. Full pages stay cached."""
         del self.admitted[sequence]
-        request, kv = sequence.request, sequence.kv
-        valid = min(sequence.num_computed_tokens, len(sequence.tokens)) if kv.cacheable else 0
-        self.cache.release(request.salt, sequence.tokens, valid, kv.pages, kv.num_shared, request.mm_hashes)
+        kv, keys = sequence.kv, self._computed_keys(sequence)
+        self.cache.release(keys if self.spec.full else [], kv.pages, kv.num_shared)
         self._hybrid.free(sequence)
         self._free_slots.append(kv.slot)
         kv.pages, kv.num_shared = [], 0
+        for connector in self._connectors if keys else ():
+            connector.on_cached(keys)
 
     def release_external(self, sequence: Sequence) -> None:
         for connector in self._connectors:
             connector.release(sequence)
 
-    def _filled(self, sequence: Sequence, num_tokens: int, first_page: int = 0) -> list[int]:
+    def filled(self, sequence: Sequence, num_tokens: int, first_page: int = 0) -> list[int]:
+        """The pages of a prefix of this length: those of full attention from `first_page` on, then the others."""
         full = sequence.kv.pages[first_page : self.spec.full_pages(num_tokens)]
         return full + sequence.hybrid.pages[: self.spec.hybrid_pages_at(num_tokens)]
 

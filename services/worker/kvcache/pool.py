@@ -1,4 +1,4 @@
-"""The memory that holds KV pages: one allocation on the device, and host memory to swap to."""
+"""The memory that holds KV pages: one allocation on the device."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,8 +10,6 @@ from torch import Tensor
 
 from ..kernels.dispatch import kernels_for, pair_for
 from .allocator import FIRST_PAGE, Spans, paired_runs
-
-_SLAB_BYTES = 64 << 20  # host memory is taken in pieces of this size, when first used
 
 
 class PageFormat(NamedTuple):
@@ -26,15 +24,12 @@ class PageFormat(NamedTuple):
 class PagePool:
     """One rank's KV memory. `tensor` is [page, elements], and only the layers know the layout of a page."""
 
-    def __init__(self, pages: int, page: PageFormat, device: torch.device, swap_bytes: int = 0) -> None:
+    def __init__(self, pages: int, page: PageFormat, device: torch.device) -> None:
         self.pages, self.page_size, self.page_bytes = pages, page.tokens, page.nbytes
-        self.host_pages = swap_bytes // self.page_bytes
         self._shape = FIRST_PAGE + pages, page.nbytes // page.dtype.itemsize
-        self._dtype, self._device, self._contents = page.dtype, device, page.contents
+        self._dtype, self.device, self._contents = page.dtype, device, page.contents
         self._copy_pages = pair_for("copies", device.type).copy_pages
         self._checksums = kernels_for(device.type).checksums
-        self._slab_pages = max(1, _SLAB_BYTES // self.page_bytes)
-        self._slabs: dict[int, Tensor] = {}
         self._stream = torch.cuda.Stream(device, priority=-1) if device.type == "cuda" else None
         self.allocate()
 
@@ -42,16 +37,15 @@ class PagePool:
         self._hold(self._shape[0])
         self.tensor[:FIRST_PAGE] = 0
         if self._stream:
-            torch.cuda.synchronize(self._device)
+            torch.cuda.synchronize(self.device)
 
     def release(self) -> None:
-        """Free every page, those on the host too. Until `allocate`, `tensor` is empty."""
+        """Free every page. Until `allocate`, `tensor` is empty."""
         self._hold(0)
-        self._slabs.clear()
 
     def _hold(self, pages: int) -> None:
-        self.tensor = torch.empty(pages, *self._shape[1:], dtype=self._dtype, device=self._device)
-        self._bytes = self.tensor.view(torch.uint8)
+        self.tensor = torch.empty(pages, *self._shape[1:], dtype=self._dtype, device=self.device)
+        self.as_bytes = self.tensor.view(torch.uint8)
 
     def layout(self) -> dict[str, str]:
         """The fingerprint fields that two pools must share to exchange pages."""
@@ -67,11 +61,11 @@ class PagePool:
             return []
         with self._beside_steps():
             words = [(offset // 8, length // 8) for offset, length in spans] if spans else None
-            return self._checksums(self._bytes.view(torch.int64), self._index(pages), words).tolist()
+            return self._checksums(self.as_bytes.view(torch.int64), self._index(pages), words).tolist()
 
     def read(self, pages: list[int], spans: Spans = None) -> bytes:
         with self._beside_steps():
-            found = self._bytes.index_select(0, self._index(pages))
+            found = self.as_bytes.index_select(0, self._index(pages))
             if spans:
                 found = torch.cat([found[:, at : at + length] for at, length in spans], 1)
             return found.cpu().numpy().tobytes()
@@ -83,18 +77,18 @@ class PagePool:
         source = np.frombuffer(data, np.uint8).reshape(len(pages), width)
         if spans:
             with self._beside_steps():
-                index, whole = self._index(pages), torch.from_numpy(source.copy()).to(self._device)
+                index, whole = self._index(pages), torch.from_numpy(source.copy()).to(self.device)
                 for (at, length), part in zip(spans, whole.split([n for _, n in spans], 1), strict=True):
-                    self._bytes[index, at : at + length] = part
+                    self.as_bytes[index, at : at + length] = part
             return
         if self._stream is None:
-            self._bytes.numpy()[pages] = source
+            self.as_bytes.numpy()[pages] = source
             return
         with self._beside_steps():
             staged = torch.empty(source.shape, dtype=torch.uint8, pin_memory=True)
             staged.numpy()[:] = source
             for page, at, count in paired_runs(zip(pages, range(len(pages)), strict=True)):
-                self._bytes[page : page + count].copy_(staged[at : at + count], non_blocking=True)
+                self.as_bytes[page : page + count].copy_(staged[at : at + count], non_blocking=True)
 
     def copy(self, pairs: list[tuple[int, int]]) -> None:
         """Queue copies of (from page, to page), in order with the steps and with each other."""
@@ -106,27 +100,7 @@ class PagePool:
             self.copy(pairs[len(pairs) // 2 :])
             return
         index = self._index([page for pair in pairs for page in pair], pinned=True)
-        self._copy_pages(self._bytes.view(torch.int64), index.view(-1, 2))
-
-    def swap_out(self, pairs: list[tuple[int, int]]) -> None:
-        """Queue copies of (page, host page) to the host, in order with the steps."""
-        for on_device, on_host in self._swap_runs(pairs):
-            on_host.copy_(on_device, non_blocking=True)
-
-    def swap_in(self, pairs: list[tuple[int, int]]) -> None:
-        for on_device, on_host in self._swap_runs(pairs):
-            on_device.copy_(on_host, non_blocking=True)
-
-    def _swap_runs(self, pairs: list[tuple[int, int]]) -> Iterator[tuple[Tensor, Tensor]]:
-        for page, host_page, count in paired_runs(pairs):
-            while count:
-                slab, at = divmod(host_page, self._slab_pages)
-                if slab not in self._slabs:
-                    shape = (self._slab_pages, self.page_bytes)
-                    self._slabs[slab] = torch.empty(shape, dtype=torch.uint8, pin_memory=self.tensor.is_cuda)
-                size = min(count, self._slab_pages - at)
-                yield self._bytes[page : page + size], self._slabs[slab][at : at + size]
-                page, host_page, count = page + size, host_page + size, count - size
+        self._copy_pages(self.as_bytes.view(torch.int64), index.view(-1, 2))
 
     def _index(self, pages: list[int], *, pinned: bool = False) -> Tensor:
         # On a GPU, a page outside the pool would cost the process its CUDA context.

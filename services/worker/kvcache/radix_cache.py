@@ -1,21 +1,13 @@
-"""The prefix cache: a radix tree whose edges are full pages of tokens."""
+"""The prefix cache: a radix tree of full pages, each found by the key of the prefix that it ends."""
 
 from collections import OrderedDict
-from collections.abc import Iterator
-from hashlib import sha256
-from itertools import count
-from struct import Struct
-from types import MappingProxyType
+from collections.abc import Iterable
+from itertools import count, takewhile
 
-from ..protocol.sequence import MultimodalHashes
 from .allocator import PageAllocator
-from .snapshots import Snapshots
+from .keys import Changed, PageKeys
+from .snapshots import Snapshot, Snapshots
 from .spec import KVCacheSpec
-
-# A page's parent (another page, or at a root the cache salt), and its tokens. Lookups compare
-# the tokens themselves, so no hash collision can return another prompt's KV.
-Edge = tuple[int | str, bytes]
-NO_MM_HASHES: MultimodalHashes = MappingProxyType({})
 
 
 class RadixCache:
@@ -27,20 +19,20 @@ class RadixCache:
     """
 
     def __init__(self, pages: int, kv_spec: KVCacheSpec, *, keep: bool = True, lookahead: int = 0) -> None:
-        """With a `lookahead` of 1, a page also depends on the token after it, as a draft model's KV does."""
         self.total = pages
         self.kv_spec = kv_spec
-        self.page_size = kv_spec.page_size
+        self.keys = PageKeys(kv_spec, lookahead, enabled=keep)
         self.allocator = PageAllocator(pages)
+        self.on_change: list[Changed] = []
         self._clock = count()
-        self.snapshots = Snapshots(self.allocator, pages // 2 if kv_spec.full else pages, self._clock)
-        self._keep, self.lookahead = keep, lookahead
-        self._pack = Struct(f"{self.page_size + lookahead}i").pack
-        self._child: dict[Edge, int] = {}
-        self._edge: dict[int, Edge] = {}
+        budget = pages // 2 if kv_spec.full else pages
+        self.snapshots = Snapshots(self.allocator, budget, self._clock, self._changed)
+        self._page: dict[bytes, int] = {}
+        self._key: dict[int, bytes] = {}
         self._users: dict[int, int] = {}
         # Pages in the tree that have no user, with the time since when; the oldest first.
         self._idle: OrderedDict[int, int] = OrderedDict()
+        self._warm: OrderedDict[int, int] = OrderedDict()  # those of them that `cool` has not returned
 
     @property
     def cached(self) -> int:
@@ -50,22 +42,22 @@ class RadixCache:
     def available(self) -> int:
         return self.allocator.free + self.cached
 
-    def match(self, salt: str, tokens: list[int], mm_hashes: MultimodalHashes = NO_MM_HASHES) -> list[int]:
-        """The longest cached path. It leaves the last token out, which must be computed to get logits."""
-        path: list[int] = []
-        for key in self._keys(tokens, mm_hashes, 0, len(tokens) - 1):
-            page = self._child.get((path[-1] if path else salt, key))
-            if page is None:
-                break
-            path.append(page)
-        return path
+    @property
+    def cold(self) -> int:
+        """Pages that are free, or that `cool` has returned. They are the first to be allocated."""
+        return self.available - len(self._warm) - self.snapshots.warm_pages
 
-    def extend_block_hashes(
-        self, hashes: list[bytes], salt: str, tokens: list[int], mm_hashes: MultimodalHashes
-    ) -> None:
-        """Extend `hashes` to one for each full block before the last token. Each also covers all earlier blocks."""
-        for key in self._blocks(tokens, mm_hashes, len(hashes), len(tokens) - 1):
-            hashes.append(sha256((hashes[-1] if hashes else sha256(salt.encode()).digest()) + key).digest())
+    def match(self, keys: Iterable[bytes]) -> list[int]:
+        """The longest cached path."""
+        return list(takewhile(bool, map(self._page.get, keys)))  # type: ignore[arg-type]
+
+    def page_of(self, key: bytes) -> int | None:
+        """In the tree, or in a snapshot that is complete."""
+        return self._page.get(key) or self.snapshots.written.get(key)
+
+    def is_warm(self, key: bytes) -> bool:
+        """Whether the tree has this page, and `cool` will return it before it is evicted."""
+        return (page := self._page.get(key)) in self._warm or page in self._users
 
     def idle_in(self, path: list[int]) -> int:
         """By how much sharing this path would lower `available`."""
@@ -73,107 +65,103 @@ class RadixCache:
 
     def share(self, path: list[int]) -> None:
         for page in path:
-            self._idle.pop(page, None)
+            if self._idle.pop(page, None) is not None:
+                self._warm.pop(page, None)
             self._users[page] = self._users.get(page, 0) + 1
 
     def allocate(self, count: int) -> list[int]:
         """Private pages, at most `available` of them."""
         evicted: list[int] = []
         while self.allocator.free + len(evicted) < count:
-            snapshot = next(iter(self.snapshots.idle), None)
-            if snapshot and snapshot.idle_since < next(iter(self._idle.values()), snapshot.idle_since + 1):
+            if _snapshot_is_older(self.snapshots.idle, self._idle):
                 self.snapshots.evict()
             else:
                 evicted.append(self._idle.popitem(last=False)[0])
-                del self._child[self._edge.pop(evicted[-1])]
-        self.allocator.give_back(evicted)
+                self._warm.pop(evicted[-1], None)
+        if evicted:
+            keys = [self._key.pop(page) for page in evicted]
+            for key in keys:
+                del self._page[key]
+            self.allocator.give_back(evicted)
+            self._changed([], keys)
         return self.allocator.take(count)
 
-    def publish(
-        self,
-        salt: str,
-        tokens: list[int],
-        valid: int,
-        pages: list[int],
-        shared: int,
-        mm_hashes: MultimodalHashes = NO_MM_HASHES,
-    ) -> int:
-        """Move the private pages that `valid` tokens fill into the tree. Returns the path's new length.
+    def cool(self, count: int) -> list[bytes]:
+        """Make `count` pages cold if there are so many, and return the keys of the new ones in order of eviction."""
+        keys: list[bytes] = []
+        snapshots, missing = self.snapshots, min(count, self.available) - self.cold
+        while len(keys) < missing:
+            if _snapshot_is_older(snapshots.warm, self._warm):
+                keys += snapshots.cool()
+            else:
+                keys.append(self._key[self._warm.popitem(last=False)[0]])
+        while snapshots.warm_pages > max(
+            0, snapshots.budget - count
+        ):  # their own limit would evict them first
+            keys += snapshots.cool()
+        return keys
 
-        Stops at a page whose tokens the tree has in another page, since steps may still read this one.
+    def publish(self, keys: list[bytes], pages: list[int], shared: int) -> int:
+        """Move private pages into the tree, as far as there are keys. Returns the path's new length.
+
+        Stops at a page whose key the tree has in another page, since steps may still read this one.
         """
-        for key in self._keys(tokens, mm_hashes, shared, valid):
-            edge = self._next_edge(salt, pages, shared, key)
-            if edge is None or edge in self._child:
-                break
-            self._insert(edge, pages[shared])
-            shared += 1
-        return shared
+        if not self._in_tree(pages, shared):
+            return shared
+        new = list(takewhile(lambda key: key not in self._page, keys[shared:]))
+        for key, page in zip(new, pages[shared:], strict=False):
+            self._insert(key, page)
+        self._changed(new, [])
+        return shared + len(new)
 
-    def release(
-        self,
-        salt: str,
-        tokens: list[int],
-        valid: int,
-        pages: list[int],
-        shared: int,
-        mm_hashes: MultimodalHashes = NO_MM_HASHES,
-    ) -> None:
-        """Take back all of a sequence's pages, and cache those that `valid` tokens fill."""
-        path, spare = pages[:shared], []
-        for key in self._keys(tokens, mm_hashes, shared, valid):
-            edge = self._next_edge(salt, path, len(path), key)
-            if edge is None:
-                break
+    def release(self, keys: list[bytes], pages: list[int], shared: int) -> None:
+        """Take back all of a sequence's pages, and cache them as far as there are keys."""
+        path, spare, new = pages[:shared], [], []
+        for key in keys[shared:] if self._in_tree(pages, shared) else ():
             page = pages[len(path)]
-            if edge in self._child:
+            if key in self._page:
                 spare.append(page)
-                page = self._child[edge]
+                page = self._page[key]
                 self.share([page])
             else:
-                self._insert(edge, page)
+                self._insert(key, page)
+                new.append(key)
             path.append(page)
         spare += pages[len(path) :]
         for page in reversed(path):
             self._users[page] -= 1
             if not self._users[page]:
                 del self._users[page]
-                if page in self._edge:
-                    self._idle[page] = next(self._clock)
+                if page in self._key:
+                    self._idle[page] = self._warm[page] = next(self._clock)
                 else:
                     spare.append(page)
         self.allocator.give_back(spare)
+        self._changed(new, [])
 
     def flush(self) -> int:
         """Forget every prefix. Pages in use stay with their users, and are freed after them."""
-        freed = self.cached
+        freed, keys = self.cached, list(self._page)
         self.snapshots.flush()
         self.allocator.give_back(self._idle)
-        self._idle.clear()
-        self._child.clear()
-        self._edge.clear()
+        for each in (self._idle, self._warm, self._page, self._key):
+            each.clear()
+        self._changed([], keys)
         return freed
 
-    def _keys(
-        self, tokens: list[int], mm_hashes: MultimodalHashes, first_page: int, valid: int
-    ) -> Iterator[bytes]:
-        return self._blocks(tokens, mm_hashes, first_page, valid if self.kv_spec.full else 0)
+    def _in_tree(self, path: list[int], length: int) -> bool:
+        """False if a flush has taken `path[:length]` out of it."""
+        return not length or path[length - 1] in self._key
 
-    def _blocks(
-        self, tokens: list[int], mm_hashes: MultimodalHashes, first_page: int, valid: int
-    ) -> Iterator[bytes]:
-        size, valid = self.page_size, min(valid, len(tokens) - self.lookahead)
-        for start in range(first_page * size, valid - size + 1 if self._keep else 0, size):
-            key = self._pack(*tokens[start : start + size + self.lookahead])
-            yield key + mm_hashes.get(start // size, b"")
-
-    def _next_edge(self, salt: str, path: list[int], length: int, key: bytes) -> Edge | None:
-        """The edge below `path[:length]`; None if a flush has taken that path out of the tree."""
-        if not length:
-            return salt, key
-        return (path[length - 1], key) if path[length - 1] in self._edge else None
-
-    def _insert(self, edge: Edge, page: int) -> None:
-        self._child[edge] = page
-        self._edge[page] = edge
+    def _insert(self, key: bytes, page: int) -> None:
+        self._page[key] = page
+        self._key[page] = key
         self._users[page] = 1
+
+    def _changed(self, stored: list[bytes], removed: list[bytes]) -> None:
+        for callback in self.on_change if stored or removed else ():
+            callback(stored, removed)
+
+
+def _snapshot_is_older(snapshots: dict[Snapshot, None], pages: OrderedDict[int, int]) -> bool:
+    return bool(snapshots) and (not pages or next(iter(snapshots)).idle_since < next(iter(pages.values())))

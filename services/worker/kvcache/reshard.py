@@ -7,17 +7,24 @@ the window, and all pages of the state. A rank describes a bundle as slices of t
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 from .allocator import Spans
 from .spec import KVCacheSpec
 
 FULL, WINDOW, STATE = range(3)
+T = TypeVar("T")
 
 
 def bundle_size(spec: KVCacheSpec, kind: int) -> int:
     """The number of pages in a bundle of this kind."""
     return (1, spec.window_groups, spec.state_pages)[kind]
+
+
+def by_kind(spec: KVCacheSpec, full: list[T], hybrid: list[T]) -> list[tuple[int, list[T]]]:
+    """A sequence's pages or their keys, with the kind of their bundles. Kinds that it lacks are left out."""
+    kinds = (FULL, full), (STATE, hybrid[: spec.state_pages]), (WINDOW, hybrid[spec.state_pages :])
+    return [each for each in kinds if each[1]]
 
 
 class ShardSlice(NamedTuple):
@@ -29,6 +36,13 @@ class ShardSlice(NamedTuple):
     length: int
     page: int  # within the bundle
     offset: int  # within the page
+
+
+class PageLayout(NamedTuple):
+    """The pages of a worker that has one rank."""
+
+    page_bytes: int
+    slices: list[ShardSlice]
 
 
 class Cut(NamedTuple):
@@ -93,6 +107,24 @@ class ReshardPlan:
             )
             for route in self.routes[kind]
         ]
+
+
+def prefix_copies(
+    plan: ReshardPlan,
+    spec: KVCacheSpec,
+    tokens: int,
+    theirs: list[int],
+    ours: list[int],
+    dp_ranks: tuple[int, int],
+) -> list[Copy]:
+    """For the last pages of full attention of a prefix of this length, followed by its state and window."""
+    full = len(ours) - spec.hybrid_pages_at(tokens)
+    sides = (by_kind(spec, pages[:full], pages[full:]) for pages in (theirs, ours))
+    return [
+        copy
+        for (kind, left), (_, right) in zip(*sides, strict=True)
+        for copy in plan.copies(kind, bundle_size(spec, kind), left, right, dp_ranks)
+    ]
 
 
 def their_spans(cuts: Cuts) -> Spans:

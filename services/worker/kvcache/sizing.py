@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple
 
 import psutil
 import torch
@@ -17,6 +18,8 @@ from .spec import KVCacheSpec
 GIB = 1 << 30
 _HOST_POOL_LIMIT = 4 * GIB
 _HOST_POOL_SHARE = 0.4
+_SMALL_HOST_CACHE = 4 * GIB  # the default on a CPU, and where it serves only preemption
+_HOST_CACHE_POOLS = 16  # by default it is at most so many times the pool
 _FEW_REQUESTS = 4  # --kv-tokens also reserves Mamba state for this many
 # Torch's allocator does not count the CUDA context, loaded kernels or graphs, and the driver cannot
 # tell one worker's use from that of another which is starting on the same GPU.
@@ -30,6 +33,13 @@ _CGROUP_FILES = [
         "total_inactive_file",
     ),
 ]
+
+
+class HostBudget(NamedTuple):
+    """The host cache of one rank."""
+
+    nbytes: int = 0
+    least_free: int = 0  # it stops growing when the machine or container has no more than this left
 
 
 def free_bytes(device: torch.device) -> int:
@@ -93,6 +103,26 @@ def pool_pages(
         own = torch.cuda.max_memory_reserved(device) + graph_bytes + UNCOUNTED_GPU_BYTES
         return gpu_pool_pages(settings, page_bytes, free_at_start, own)
     return host_pool_pages(settings, kv_spec, context_length, page_bytes, free_bytes(device))
+
+
+def host_budget(
+    settings: WorkerSettings, gpus: int, pool_bytes: int, weight_bytes: int, free: int
+) -> HostBudget:
+    """For one rank, whose pool and weights these are. `gpus` is 0 on a CPU, and else all that the process can see."""
+    ranks, workers = ParallelSizes.of(settings).ranks, settings.device_workers
+    if settings.host_cache_gib is not None:
+        if (asked := settings.host_cache_gib * GIB) * workers > free:
+            raise StartupError(
+                f"--host-cache-gib {settings.host_cache_gib:g} for {workers} worker(s) is more than the "
+                f"{free / GIB:.1f} GiB of host memory that is free"
+            )
+        return HostBudget(int(asked) // ranks, min(GIB, free // 16))
+    # Sleep and weight updates keep the weights in host memory. The other half is for whatever else runs here.
+    spare = max((free - weight_bytes * ranks * workers) // 2, free // 8) if gpus else free // 4
+    own = min(spare // (workers * max(gpus, ranks)), _HOST_CACHE_POOLS * pool_bytes)
+    if not (gpus and settings.prefix_cache):
+        own = min(own, _SMALL_HOST_CACHE // ranks)
+    return HostBudget(max(own, int((settings.swap_gib or 0) * GIB) // ranks), free // 4)
 
 
 def asked_pages(settings: WorkerSettings, kv_spec: KVCacheSpec, kv_tokens: int) -> int:

@@ -3,6 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
+from typing import NamedTuple
+
+from kvbaton.v1.mesh_pb2 import Peer
 
 from .scheduler_output import Extras, LogprobsParams, Sampling
 
@@ -59,6 +62,7 @@ class KVPages:
     pages: list[int] = field(default_factory=list)
     num_shared: int = 0  # this many of the first pages are in the radix cache
     cacheable: bool = True  # False if the KV may be wrong, and so must not enter the radix cache
+    num_pool_tokens: int = 0  # that the pool had on its latest admission
 
 
 @dataclass(slots=True)
@@ -68,7 +72,6 @@ class HybridPages:
     pages: list[int] = field(default_factory=list)  # the Mamba state's, then the window's, block by block
     first_block: int = 0  # the first block of the window that has pages
     num_mapped: int = 0  # this many of the first pages are in the runner's page table
-    block_hashes: list[bytes] = field(default_factory=list)  # the keys of snapshots
     snapshots_at: list[int] = field(default_factory=list)  # positions to take a snapshot at, the nearest last
 
 
@@ -78,6 +81,33 @@ class Transfer:
 
     receiving: bool = False  # its KV is still to come from a peer
     sending: bool = False  # a peer may be reading its pages, so it cannot be preempted
+
+
+class TierRead(NamedTuple):
+    """One read of a sequence's prefix."""
+
+    tier: str
+    tokens: int
+    nbytes: int
+    began_ns: int  # by the wall clock, as spans have it
+    ended_ns: int
+
+
+class Loan(NamedTuple):
+    """A prefix that a peer probably has."""
+
+    lender: Peer
+    tokens: int
+    known: int  # the tokens that this worker has by itself
+    patience: float  # seconds
+
+
+@dataclass(slots=True)
+class TierState:
+    """A sequence's dealings with the tiers. Written in kv_tiers/."""
+
+    loan: Loan | None = None  # to ask for when the sequence is admitted
+    reads: list[TierRead] = field(default_factory=list)
 
 
 @dataclass(slots=True)
@@ -106,6 +136,7 @@ class Sequence:
     keys: Keys = field(default_factory=Keys)
     kv: KVPages = field(default_factory=KVPages)
     hybrid: HybridPages = field(default_factory=HybridPages)
+    tiers: TierState = field(default_factory=TierState)
     masks: MaskHistory = field(default_factory=MaskHistory)
     spec: SpecState = field(default_factory=SpecState)
 
@@ -116,7 +147,7 @@ class Sequence:
     num_computed_tokens: int = 0  # whose KV is in its pages now
     num_scheduled_tokens: int = 0  # whose KV will be there once the steps in flight have run
     num_steps_in_flight: int = 0  # that touch its pages, counted once for each row and each copy
-    num_cached_tokens: int = 0  # found in the prefix cache on admission
+    num_cached_tokens: int = 0  # found in any tier on its latest admission
     num_preemptions: int = 0
     next_logprob: int = field(init=False)  # the first position whose logprobs no step has been asked for
     pause_at: int | None = field(init=False)  # stop at this many tokens, so that a peer can continue

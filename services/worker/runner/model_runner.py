@@ -35,6 +35,7 @@ class PreparedStep:
     uses_lora: bool
     placeholders: list[Placeholder]
     faults: list[Fault]
+    loading: bool  # its layers wait for their KV one by one, which a CUDA graph cannot
     deepstack: list[DeepStack] = field(default_factory=list)  # known once the step is embedded
 
     @property
@@ -102,10 +103,7 @@ class ModelRunner:
         return self._finish(prepared, self._hidden_states(prepared))
 
     def _prepare(self, step: SchedulerOutput, beside: Sequence[list[int]]) -> PreparedStep:
-        pool = self.kv_layout.pool
-        pool.swap_out(step.swap_out)
-        pool.swap_in(step.swap_in)
-        pool.copy(step.restores)
+        self.kv_layout.pool.copy(step.restores)
         faults = self._add_requests(step) if step.new_requests else []
         if step.tower:
             self.mm_inputs.run_tower(step.tower)
@@ -119,9 +117,17 @@ class ModelRunner:
         if self.adapters and (uses_lora := self.adapters.used_by(rows)):
             self.adapters.upload(rows, shape)
         placeholders = self.mm_inputs.take(step.rows)
+        loading = self._swap(step)  # after the uploads, which would queue behind it
         self.proposer.before_forward(step, rows, shape, metadata)
-        return PreparedStep(
-            step, rows, shape, metadata, uses_lora, placeholders if self.ranks.first_stage else [], faults
+        own = placeholders if self.ranks.first_stage else []
+        return PreparedStep(step, rows, shape, metadata, uses_lora, own, faults, loading)
+
+    def _swap(self, step: SchedulerOutput) -> bool:
+        if not ((host := self.kv_layout.host) and (step.swap_out or step.swap_in)):
+            return False
+        host.swap(step.swap_out, save=True)
+        return host.swap_in(
+            step.swap_in, self.kv_layout.stack if step.rows and not step.num_draft_tokens else None
         )
 
     def _add_requests(self, step: SchedulerOutput) -> list[Fault]:
@@ -152,10 +158,12 @@ class ModelRunner:
             ranks.receive_from_previous_stage(self.stage_input[: shape.tokens])
             if aux is not None:
                 ranks.receive_from_previous_stage(aux)
-        eager = prepared.all_positions or not self._fill_graph_inputs(prepared)
+        eager = prepared.all_positions or prepared.loading or not self._fill_graph_inputs(prepared)
         states = None if eager else self.graphs.replay(shape, prepared.uses_lora)
         if states is None:
             states = self._forward(shape, prepared.uses_lora, prepared)
+        if prepared.loading and self.kv_layout.host:
+            self.kv_layout.host.await_layer()
         if not ranks.last_stage:
             ranks.send_to_next_stage(states)
             if aux is not None:

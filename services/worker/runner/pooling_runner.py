@@ -13,9 +13,10 @@ from ..batching.pacing import StepTimes
 from ..distributed.collectives import Ranks
 from ..kernels.device import choose_dtype, open_device, upload
 from ..kvcache.allocator import SPARE_PAGE, pages_for
+from ..kvcache.host_pool import HostPool
 from ..kvcache.pool import PageFormat, PagePool
-from ..kvcache.reshard import ShardSlice
-from ..kvcache.sizing import free_bytes, must_fit
+from ..kvcache.reshard import PageLayout, ShardSlice
+from ..kvcache.sizing import HostBudget, free_bytes, must_fit
 from ..kvcache.spec import KVCacheSpec
 from ..model_loader.config import parse_config
 from ..model_loader.parameters import Parameters
@@ -68,6 +69,7 @@ class EncoderRunner:
         sleep_mode = SleepMode(params, self.pool, lambda: None, self._get_ready, Ranks())
         self.fingerprint = self.pool.layout() | {"weights": self._weights_id}
         self.slices, self.depth = list[ShardSlice](), 1
+        self.host, self.unsharded = HostPool(self.pool, HostBudget()), PageLayout(self.pool.page_bytes, [])
         self.controls = ModelControls(settings, checkpoint, params, sleep_mode, None, None)
 
     def launch(self, step: SchedulerOutput, beside: Sequence[list[int]] = ()) -> SamplerOutput:

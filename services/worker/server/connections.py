@@ -201,6 +201,6 @@ class Connections:
     def _needs_prefill(self, task: Task) -> pb.Finish | None:
         sequence, most = task.sequence, task.start.max_uncached_tokens
         kv = self.schedulers[sequence.dp_rank].kv
-        if most and len(sequence.tokens) - kv.find_hit(sequence).num_tokens > most:
+        if most and len(sequence.tokens) - kv.find_hit(sequence).reach > most:
             return pb.Finish(outcome=pb.OUTCOME_NEEDS_PREFILL)
         return None

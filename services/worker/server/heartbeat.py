@@ -1,4 +1,4 @@
-"""What a worker says about itself: its load in heartbeats, status and gauges."""
+"""What a worker says about itself: its load in heartbeats, status and gauges, and the prefixes that it holds."""
 
 import logging
 import time
@@ -19,9 +19,10 @@ from kvbaton.v1.mesh_pb2 import Load, Member, WorkerState
 
 from .. import metrics
 from ..batching.scheduler import Scheduler
+from ..kv_tiers.tiers import Tiers
 from ..kv_transfer.peers import Peers
 from ..kv_transfer.receiver import KVReceiver
-from ..protocol.sequence import SequenceState
+from ..protocol.sequence import Sequence, SequenceState
 
 log = logging.getLogger(__name__)
 REFRESH_SECONDS = 0.1
@@ -46,7 +47,8 @@ def measure(schedulers: list[Scheduler]) -> tuple[Load, Counter[SequenceState]]:
         # A decode has one token to compute, and a connector supplies the others of a sequence that it holds.
         behind = (each for each in live if len(each.tokens) - each.num_computed_tokens > 1)
         uncomputed = (
-            len(each.tokens) - max(each.num_computed_tokens, kv.num_external_tokens(each)) for each in behind
+            len(each.tokens) - max(each.num_computed_tokens, _loading(each), kv.num_external_tokens(each))
+            for each in behind
         )
         load.prefill_tokens += sum(tokens for tokens in uncomputed if tokens > 1)
         load.kv_tokens += (held + sum(map(kv.reservations.unallocated, live))) * kv.spec.page_size
@@ -59,6 +61,10 @@ def measure(schedulers: list[Scheduler]) -> tuple[Load, Counter[SequenceState]]:
     return load, queues
 
 
+def _loading(sequence: Sequence) -> int:
+    return sequence.num_cached_tokens if sequence.num_steps_in_flight else 0
+
+
 class Heartbeat:
     """Keeps this worker's `Member` up to date, in the KV store and in the gauges."""
 
@@ -69,15 +75,16 @@ class Heartbeat:
         schedulers: list[Scheduler],
         receiver: KVReceiver,
         peers: Peers,
+        tiers: Tiers,
     ) -> None:
         self.member = member
         self.fingerprint = fingerprint  # after changing it, call `describe`
         self.group = group_id(fingerprint)
         self.stores: set[str] = set()  # the KV store replicas that it is registered with
         self.changed = Signal()
-        self._flushes = 0
         self._stale = False
         self._schedulers, self._receiver, self._peers = schedulers, receiver, peers
+        self._tiers, tiers.on_change = tiers, self.mark_stale
         self._outboxes: set[Outbox[RegisterRequest]] = set()
 
     def describe(self, state: WorkerState, adapters: Mapping[str, str], released: Iterable[str]) -> None:
@@ -88,14 +95,6 @@ class Heartbeat:
         self.member.state, self.group = state, group_id(self.fingerprint)
         self.changed.set()
 
-    def flush(self) -> int:
-        """Empty the prefix cache, and let the scheduler service know. Returns the pages that became free."""
-        self._flushes += 1
-        self.mark_stale()
-        for tower in filter(None, (each.tower for each in self._schedulers)):
-            tower.flush()
-        return sum(each.kv.cache.flush() for each in self._schedulers)
-
     def mark_stale(self) -> None:
         """The load may have changed. Without this, it is measured only for each heartbeat."""
         if not self._stale:
@@ -104,7 +103,8 @@ class Heartbeat:
 
     def refresh(self) -> Member:
         load, queues = measure(self._schedulers)
-        load.pages_received, load.flushes = self._receiver.pages_received, self._flushes
+        load.pages_received, load.flushes = self._receiver.pages_received, self._tiers.flushes
+        load.tiers.extend(self._tiers.describe())
         if load != self.member.load or not self.member.beat:
             self._set_gauges(load, queues)
         self.member.load.CopyFrom(load)
@@ -131,6 +131,7 @@ class Heartbeat:
         try:
             while True:
                 stale, self._stale = self._stale, False
+                self._send_cache_events()
                 if self.refresh() != sent or time.monotonic() > due - REFRESH_SECONDS:
                     self.member.beat += 1
                     sent.CopyFrom(self.member)
@@ -146,10 +147,18 @@ class Heartbeat:
         finally:
             registering.cancel()
 
+    def _send_cache_events(self) -> None:
+        events = self._tiers.inventory.changes()
+        for outbox in self._outboxes if events else ():
+            outbox.draft.member.CopyFrom(self.member)
+            outbox.draft.events.extend(events)
+
     async def _register(self, mesh: Mesh, store: str, on_peers: Callable[[RegisterResponse], None]) -> None:
         async def register(channel: grpc.aio.Channel) -> AsyncGenerator[None, None]:
             outbox = Outbox(RegisterRequest)
             outbox.draft.member.CopyFrom(self.member)
+            self._send_cache_events()
+            outbox.draft.events.extend(self._tiers.inventory.everything())
             self._outboxes.add(outbox)
             try:
                 async for response in outbox.exchange(KvStoreStub(channel).Register, mesh):

@@ -16,6 +16,7 @@ from kvbaton.v1.mesh_pb2 import Room
 
 from .. import metrics
 from ..engine.engine import Engine
+from ..kv_tiers.tiers import Tiers
 from ..kv_transfer.bootstrap import BootstrapClient, HandoffFailed, TransferSession
 from ..kv_transfer.receiver import KVReceiver
 from ..kv_transfer.sender import KVSender
@@ -41,11 +42,13 @@ class Task:
         bootstrap: BootstrapClient,
         sender: KVSender,
         receiver: KVReceiver,
+        tiers: Tiers,
         prepare: Callable[[Sampling], Awaitable[Sampling]],
     ) -> None:
         self.start, self.sequence, self.state = start, sequence, TaskState.NEW
         self._output, self._engine, self._prepare = output, engine, prepare
         self._bootstrap, self._sender, self._receiver = bootstrap, sender, receiver
+        self._tiers, self._hits_due = tiers, not sequence.transfer.receiving
         self._sampled = TaskEvent.SAMPLED_FOR_PEER if start.HasField("send") else TaskEvent.SAMPLED
         self._signal = Signal()
         self._migration: Room | None = None
@@ -88,6 +91,9 @@ class Task:
         finally:
             self._engine.remove(sequence)
             self._spans.close(_span_error(finish))
+            for tier, tokens, nbytes, began, ended in sequence.tiers.reads:
+                attributes = {"kvbaton.tier": tier, "kvbaton.tokens": tokens, "kvbaton.bytes": nbytes}
+                self._spans.add("kv_load", began, ended, attributes)
             outcome = (
                 pb.Outcome.Name(finish.outcome).removeprefix("OUTCOME_") if finish.outcome else "aborted"
             )
@@ -104,6 +110,9 @@ class Task:
         """Compute the prompt and one token for a decode worker. Returns False if that token ended the sequence."""
         self._advance(TaskEvent.JOINS_AS_SENDER)
         with self._join(self.start.send, SIDE_SENDER) as session:
+            session.busy = lambda: True
+            await self._tiers.fetch(self.sequence, self.start.source)
+            session.busy = lambda: False
             if not self._sender.may_start_early(self.sequence):
                 await session.until(lambda: session.reserved)
             self._advance(TaskEvent.QUEUED)
@@ -120,6 +129,7 @@ class Task:
             await self._receive()
         else:
             self._advance(TaskEvent.QUEUED)
+            await self._tiers.fetch(sequence, self.start.source)
             self._queue()
         while True:
             await self._signal.until(lambda: sequence.state is SequenceState.FINISHED or self._migration)
@@ -196,9 +206,12 @@ class Task:
         if self._queued_at is not None:  # its first change is its admission
             metrics.QUEUE_SECONDS.observe(time.monotonic() - self._queued_at)
             self._queued_at = None
-            if sequence.num_cached_tokens:
+        if self._hits_due and sequence.resident:
+            self._hits_due = False
+            if hits := self._tiers.count_hits(sequence):
                 metrics.CACHED_TOKENS.inc(sequence.num_cached_tokens)
                 self._output.add_usage(cached_tokens=sequence.num_cached_tokens)
+                self._spans.note({f"kvbaton.cached_tokens.{tier}": tokens for tier, tokens in hits.items()})
         if preemptions := sequence.num_preemptions - self._reported_preemptions:
             self._reported_preemptions = sequence.num_preemptions
             metrics.PREEMPTIONS.inc(preemptions)

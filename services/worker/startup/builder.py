@@ -18,8 +18,10 @@ from ..forward.mrope import rope_offsets_for
 from ..kernels.device import choose_dtype, open_device, use_threads
 from ..kernels.operands import BatchShape
 from ..kvcache.allocator import SPARE_PAGE, pages_for
+from ..kvcache.host_pool import HostPool
 from ..kvcache.pool import PagePool
-from ..kvcache.sizing import GIB, check_room, free_bytes, must_fit, pool_pages
+from ..kvcache.reshard import PageLayout
+from ..kvcache.sizing import GIB, check_room, free_bytes, host_budget, must_fit, pool_pages
 from ..lora.slots import LoraSlots
 from ..lora.targets import find_targets
 from ..model_loader.config import read_config
@@ -87,7 +89,10 @@ class DecoderRunner:
         self.fingerprint |= self.pool.layout() | (
             {"kv_shape": whole.ctx.kv_layout.format.contents} if whole else {}
         )
+        self.fingerprint["dtype"] = str(self._dtype).removeprefix("torch.")
         self.slices = self.kv_layout.slices()
+        unsharded = whole.ctx.kv_layout if whole else self.kv_layout
+        self.unsharded = PageLayout(unsharded.format.nbytes, unsharded.slices())
         self.depth = self.decoder.depth if isinstance(self.decoder, Decoder) else 1
         sleep_mode = SleepMode(self._params, self.pool, self.steps.drop_graphs, self._get_ready, self._ranks)
         adapters, on_update = self.steps.adapters, self.steps.mm_inputs.drop_features
@@ -212,10 +217,14 @@ class DecoderRunner:
             settings, self.kv_spec, self.config.context_length, page.nbytes, device, free, graph_bytes
         )
         pages = self._ranks.all_reduce_min(pages)  # a page has the same number on every rank
-        swap_bytes = (
-            int((4 if settings.swap_gib is None else settings.swap_gib) * GIB) // self._ranks.sizes.ranks
+        self.pool = self.kv_layout.pool = PagePool(pages, page, device)
+        gpus = torch.cuda.device_count() if device.type == "cuda" else 0
+        budget = host_budget(
+            settings, gpus, pages * page.nbytes, self._params.nbytes, free_bytes(torch.device("cpu"))
         )
-        self.pool = self.kv_layout.pool = PagePool(pages, page, device, swap_bytes)
+        # The leader of several ranks moves their host pages to and from a storage.
+        shared = self._ranks.sizes.ranks > 1 and bool(settings.disk_cache or settings.shared_cache)
+        self.host = self.kv_layout.host = HostPool(self.pool, budget, shared=shared)
         log.info(
             "the pool holds %d pages of %d tokens in %.1f GiB", pages, page.tokens, pages * page.nbytes / GIB
         )

@@ -55,7 +55,7 @@ def load(settings: WorkerSettings, checkpoint: Checkpoint, ranks: Ranks | None =
     model_info = ModelInfo(
         kv_spec=runner.kv_spec,
         pages=runner.pool.pages,
-        host_pages=runner.pool.host_pages,
+        host_pages=runner.host.pages,
         chunk_tokens=runner.chunk_tokens,
         context_length=checkpoint.context_length,
         identity=checkpoint.identity(),
@@ -66,8 +66,9 @@ def load(settings: WorkerSettings, checkpoint: Checkpoint, ranks: Ranks | None =
         backends=backends,
         step_times=runner.step_times,
         tower=runner.tower,
+        unsharded=runner.unsharded,
     )
-    return Loaded(model_info, runner, RankPool(runner.pool, runner.slices, ucx))
+    return Loaded(model_info, runner, RankPool(runner.pool, runner.slices, ucx, runner.host))
 
 
 def choose_backends(

@@ -10,8 +10,9 @@ from kvbaton.config.settings import WorkerSettings
 
 from ..batching.pacing import StepTimes
 from ..distributed.collectives import Ranks
+from ..kvcache.host_pool import HostPool
 from ..kvcache.pool import PagePool
-from ..kvcache.reshard import ShardSlice
+from ..kvcache.reshard import PageLayout, ShardSlice
 from ..kvcache.spec import KVCacheSpec
 from ..protocol.scheduler_output import SchedulerOutput
 from ..protocol.tower import TowerSpec
@@ -31,6 +32,8 @@ class Runner(Protocol):
     depth: int  # the layers between which a layer-wise prefill can pause
     kv_spec: KVCacheSpec
     pool: PagePool
+    host: HostPool
+    unsharded: PageLayout  # as a storage holds pages, whatever the ranks
     slices: list[ShardSlice]  # where this rank's shards of the KV cache lie in a page
     fingerprint: dict[str, str]  # what a peer must share to exchange pages with it
     controls: ModelControls

@@ -3,7 +3,7 @@
 from kvbaton.worker.batching.batch_builder import BatchBuilder, Limits
 from kvbaton.worker.batching.pacing import Pacing
 from kvbaton.worker.batching.scheduler import ModelRunnerOutput, Scheduler
-from kvbaton.worker.kv_transfer.host_connector import HostConnector
+from kvbaton.worker.kv_tiers.host_connector import HostConnector
 from kvbaton.worker.kv_transfer.peer_connector import PeerConnector
 from kvbaton.worker.kvcache.manager import KVCacheManager
 from kvbaton.worker.kvcache.radix_cache import RadixCache
@@ -12,11 +12,40 @@ from kvbaton.worker.protocol.sequence import Request, Sequence, SequenceState, T
 from tests.toy_model import ToyModel
 
 
-class NoSessions(PeerConnector):
-    """The test plays the peer, so there is nobody to tell that pages are reserved."""
+class Copies:
+    """The copies beside the steps, which happen only when the test says so."""
 
-    def start_load(self, sequence, pages, step):
+    def __init__(self, connector):
+        self.connector, self.saves, self.loads = connector, [], []
+        self.scheduler = self.model = None
+        connector.copier = self
+
+    def save(self, save):
+        self.saves.append(save)
+
+    def load(self, load):
+        if not load.prefix or load.prefix.in_background:
+            self.scheduler.begin_copy(load.sequence)
+            self.loads.append(load)
+
+    def step_loaded(self, load):
         pass
+
+    def end_save(self):
+        self.model.host.copy((save := self.saves.pop(0)).pairs, save=True)
+        self.connector.finish_save(save)
+
+    def end_load(self, index=0):
+        self.model.host.copy((load := self.loads.pop(index)).pairs, save=False)
+        self.connector.finish_load(load)
+        if load.prefix:
+            self.scheduler.finish_load(load.sequence, load.prefix.num_tokens)
+        else:
+            self.scheduler.end_copy(load.sequence)
+
+    def end_all(self):
+        while self.saves or self.loads:
+            self.end_save() if self.saves else self.end_load()
 
 
 def new_sequence(
@@ -26,9 +55,13 @@ def new_sequence(
     return Sequence(request, list(tokens), Transfer(receiving, sending))
 
 
-def new_manager(cache, *, slots=8, reserve=0, host=0, chunk=64, more_connectors=()):
-    connectors = [NoSessions(), HostConnector(host), *more_connectors]
-    return KVCacheManager(cache, connectors, num_slots=slots, reserve_tokens=reserve, snapshot_spacing=chunk)
+def new_manager(cache, *, slots=8, reserve=0, host=0, chunk=64):
+    """It gets an attribute `copies`."""
+    connectors = [PeerConnector(), connector := HostConnector(cache)]
+    connector.host.grow(host)
+    kv = KVCacheManager(cache, connectors, num_slots=slots, reserve_tokens=reserve, snapshot_spacing=chunk)
+    kv.copies = Copies(connector)
+    return kv
 
 
 def take_back(scheduler, sequence):
@@ -42,7 +75,8 @@ class Bench:
     def __init__(self, pages, *, spec=KVCacheSpec(4), chunk=64, builder=BatchBuilder, pacing=None, **options):  # noqa: B008
         self.kv = new_manager(RadixCache(pages, spec), chunk=chunk, **options)
         self.scheduler = Scheduler(self.kv, builder(self.kv, Limits(chunk, pacing=pacing or Pacing())))
-        self.model = ToyModel(pages, spec)
+        self.model, self.copies = ToyModel(pages, spec, options.get("host", 0)), self.kv.copies
+        self.copies.scheduler, self.copies.model = self.scheduler, self.model
         self.count = 0
 
     def add(self, prompt, new_tokens, **fields):
@@ -53,7 +87,9 @@ class Bench:
         return sequence
 
     def step(self):
-        step = self.scheduler.schedule()
+        self.copies.connector.save_ahead()
+        while not (step := self.scheduler.schedule()) and (self.copies.saves or self.copies.loads):
+            self.copies.end_all()
         assert step is not None
         output = ModelRunnerOutput(self.model.run(step), self.model.logprobs, [])
         for sequence in self.scheduler.update_from_output(output).new_tokens:

@@ -67,7 +67,7 @@ def test_a_burst_of_arrivals_looks_at_each_sequence_a_fixed_number_of_times(monk
     bench = Bench(1000, slots=300)
     for _ in range(300):
         sequence = bench.add(4, 4, receiving=True)
-        bench.scheduler.finish_load(sequence, [*sequence.tokens, 0])
+        bench.scheduler.finish_handoff(sequence, [*sequence.tokens, 0])
     assert len(bench.scheduler.admitted) == 300
     assert len(looks) < 10 * 300
 

@@ -44,7 +44,10 @@ class World:
             backoff = SimpleNamespace(should_speculate=lambda _: rng.random() < 0.7, observe=lambda *_: None)
             builder = SpeculativeBuilder(builder, self.propose, drafts, backoff, chains=seed % 4 == 1)
         self.scheduler = Scheduler(kv, builder)
-        self.model = ToyModel(self.pages, kv_spec)
+        self.model, self.copies = ToyModel(self.pages, kv_spec, host), kv.copies
+        self.copies.scheduler, self.copies.model = self.scheduler, self.model
+        self.host, self.first_pages, self.prompts = self.copies.connector.host, {}, []
+        self.save_speed = rng.choice([0.03, 0.5])
         self.depth = rng.choice([1, 2, 3])
         self.launched, self.results = deque(), deque()
         self.live, self.reads = {}, []
@@ -63,6 +66,10 @@ class World:
         length = rng.randint(1, capacity // 2)
         stem = rng.choice([[], [100] * 40, [100] * 5 + [200] * 35])
         prompt = (stem[: rng.randint(0, 40)] + [rng.randrange(20, 30) for _ in range(length)])[:length]
+        if self.prompts and rng.random() < 0.4:  # the next turn, long after the pool has evicted the last
+            prompt = (rng.choice(self.prompts) + prompt)[: capacity // 2]
+        length = len(prompt)
+        self.prompts = [*self.prompts[-4:], prompt]
         kind = rng.choice(["local", "local", "receive", "send"])
         sequence = new_sequence(
             prompt,
@@ -87,7 +94,10 @@ class World:
         assert sequence.tokens == self.live.pop(sequence)[: len(sequence.tokens)]
         self.finishes[sequence.request.id] += 1
         if sequence in self.reading():
-            self.kv.quarantine(sequence, sequence.kv.pages[sequence.kv.num_shared :] + sequence.hybrid.pages)
+            self.kv.quarantine(
+                sequence, sequence.kv.pages[self.first_pages[sequence] :] + sequence.hybrid.pages
+            )
+        self.seen["abort in a load"] += any(load.sequence is sequence for load in self.copies.loads)
         self.scheduler.remove(sequence)
 
     def reading(self):
@@ -95,7 +105,10 @@ class World:
 
     def land_read(self):
         """A read lands whether or not its sequence is still wanted."""
-        sequence, pages, tokens = self.reads.pop(self.rng.randrange(len(self.reads)))
+        sequence, pages, tokens = self.reads[index := self.rng.randrange(len(self.reads))]
+        if sequence.num_steps_in_flight:  # a receiver waits for its load from host memory
+            return
+        del self.reads[index]
         kv = kv_of(tokens[:-1])
         for index, page in pages:
             self.model.memory[page] = (kv[index * self.size :] + [-5] * self.size)[: self.size]
@@ -108,7 +121,7 @@ class World:
             self.end(sequence)
         else:
             self.received[sequence] = len(tokens)
-            self.scheduler.finish_load(sequence, tokens)
+            self.scheduler.finish_handoff(sequence, tokens)
 
     def hybrid_cells(self, pages, kv):
         """What the hybrid pages must hold when they are handed off."""
@@ -126,8 +139,11 @@ class World:
             if each.resident and not each.transfer.sending
         )
         for sequence in list(self.live):
-            if sequence.state is SequenceState.TRANSFER and sequence not in self.reading():
-                pages = list(enumerate(sequence.kv.pages))[sequence.kv.num_shared :] + [
+            receives = sequence.state is SequenceState.TRANSFER and sequence.transfer.receiving
+            if receives and sequence not in self.reading():
+                first = self.copies.connector.load_ahead(sequence, self.kv.most_blocks(sequence))
+                self.first_pages[sequence] = first
+                pages = list(enumerate(sequence.kv.pages))[first:] + [
                     (HYBRID, page) for page in sequence.hybrid.pages
                 ]
                 self.reads.append((sequence, pages, self.live[sequence][: len(sequence.tokens) + 1]))
@@ -179,6 +195,21 @@ class World:
             for sequence, position, found in result.logprobs:
                 self.logprobs[sequence] += enumerate((each.logprob for each in found), position)
 
+    def copier_acts(self):
+        """A save reads its pages at any time, even after they have gone to another sequence."""
+        copies, rng = self.copies, self.rng
+        copies.connector.save_ahead()
+        if copies.saves and rng.random() < self.save_speed:
+            self.seen["eviction in a save"] += (
+                not copies.saves[0].keys.keys() <= copies.connector.saving.keys()
+            )
+            copies.end_save()
+        if copies.loads and rng.random() < 0.1 and copies.loads[0].sequence in self.live:
+            self.end(copies.loads[0].sequence)
+        if copies.loads and rng.random() < 0.3:
+            self.seen["load"] += 1
+            copies.end_load(rng.randrange(len(copies.loads)))
+
     def mask_notices(self, batch):
         rng = self.rng
         for index, (sequence, _) in enumerate(batch.mask_requests):
@@ -200,6 +231,7 @@ class World:
             self.arrive()
         if rng.random() < 0.005:
             self.kv.cache.flush()
+            self.host.flush()
         if self.live and rng.random() < 0.04:
             sequence = rng.choice(list(self.live))
             if sequence.resident and not sequence.transfer.sending and rng.random() < 0.5:  # a migration
@@ -228,12 +260,18 @@ class World:
             *cache.allocator.free_pages(),
         ]
         assert sorted(everything) == list(range(FIRST_PAGE, FIRST_PAGE + self.pages))
+        host, kept = self.host, self.copies.connector._kept.values()
+        on_host = [*host.allocator.free_pages(), *host._idle, *host._users]
+        on_host += [page for each in kept for page in each.swapped]
+        on_host += [page for save in self.copies.saves for page in save.keys.values()]
+        assert sorted(on_host) == list(range(host.total))
         assert len({each.kv.slot for each in admitted}) == len(admitted)
         for each in admitted:
             assert len(each.kv.pages) >= self.kv_spec.full_pages(each.num_scheduled_tokens)
 
     def tick(self):
         self.engine_acts()
+        self.copier_acts()
         if self.rng.random() < 0.6:
             self.peers_act()
         if self.reads and self.rng.random() < 0.05:
@@ -258,12 +296,14 @@ def test_every_request_ends_once_with_the_right_tokens_and_nothing_leaks(kind, s
         assert not world.scheduler.mask_wait.sequences
         assert world.finishes == Counter(map(str, range(world.arrived)))
         assert (world.kv.leaks(), world.kv.reservations.quarantined) == ({}, 0)
+        assert not world.host._users
         seen += world.seen + Counter(preemptions=world.scheduler.num_preemptions)
     assert all(
         seen[event] > 5
         for event in ("finished", "handed off", "late read", "swap in", "preemptions", "slices", "logprobs")
     ), seen
     assert seen["transfer beside a pool filler"] > 100 or kind == "sliding"
+    assert all(seen[event] > 2 for event in ("load", "abort in a load", "eviction in a save")), seen
     assert seen["late mask"] > 20 and seen["masks ahead"] > 100
     assert (seen["restore"] > 5) == (kind != "full")
     assert (seen["drafts"] > 100) == (seen["chained"] > 20) == (kind != "recurrent")

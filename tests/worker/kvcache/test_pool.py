@@ -3,7 +3,6 @@ import random
 import pytest
 import torch
 
-from kvbaton.worker.kvcache import pool as pool_module
 from kvbaton.worker.kvcache.pool import PageFormat, PagePool
 
 PAGE_BYTES = 768
@@ -11,14 +10,13 @@ PAGE = PageFormat(4, PAGE_BYTES, torch.bfloat16, "")
 
 
 def filled_pool(device):
-    pool = PagePool(9, PAGE, torch.device(device), swap_bytes=10 * PAGE_BYTES + 5)
+    pool = PagePool(9, PAGE, torch.device(device))
     pool.write(list(range(12)), random.Random(0).randbytes(12 * PAGE_BYTES))
     return pool
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def pool(request, monkeypatch):
-    monkeypatch.setattr(pool_module, "_SLAB_BYTES", 3 * PAGE_BYTES)
+def pool(request):
     return filled_pool(request.param)
 
 
@@ -60,15 +58,3 @@ def test_copies_take_effect_in_their_order(pool, pairs):
     if pool.tensor.is_cuda:
         torch.cuda.synchronize()
     assert pool.read(list(range(12))) == b"".join(expected)
-
-
-def test_pages_come_back_from_host_memory(pool):
-    assert pool.host_pages == 10
-    pages, host_pages, targets = [3, 4, 5, 6, 9], [1, 2, 3, 4, 9], [11, 4, 5, 6, 7]
-    data = pool.read(pages)
-    pool.swap_out(list(zip(pages, host_pages, strict=True)))
-    pool.tensor.zero_()
-    pool.swap_in(list(zip(targets, host_pages, strict=True)))
-    if pool.tensor.is_cuda:
-        torch.cuda.synchronize()
-    assert pool.read(targets) == data

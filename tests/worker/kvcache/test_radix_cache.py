@@ -3,13 +3,22 @@ import pytest
 from kvbaton.worker.kvcache.allocator import PageAllocator, paired_runs
 from kvbaton.worker.kvcache.radix_cache import RadixCache
 from kvbaton.worker.kvcache.spec import KVCacheSpec
+from tests.worker.batching.scheduling import new_manager, new_sequence
+
+
+def keys_of(cache, tokens, salt=""):
+    return cache.keys.of(new_sequence(tokens, 1, salt=salt))
+
+
+def match(cache, tokens, salt=""):
+    return cache.match(keys_of(cache, tokens, salt))
 
 
 def cache_prompt(cache, tokens, salt=""):
-    path = cache.match(salt, tokens)
+    path = match(cache, tokens, salt)
     cache.share(path)
     pages = path + cache.allocate(-(-len(tokens) // 4) - len(path))
-    cache.release(salt, tokens, len(tokens), pages, len(path))
+    cache.release(keys_of(cache, tokens, salt), pages, len(path))
     return pages
 
 
@@ -17,19 +26,19 @@ def cache_prompt(cache, tokens, salt=""):
 def test_only_whole_equal_pages_match(common, pages):
     cache = RadixCache(8, KVCacheSpec(4))
     first = cache_prompt(cache, list(range(12)))
-    assert cache.match("", [*range(common), 99, 99, 99, 99, 99]) == first[:pages]
+    assert match(cache, [*range(common), 99, 99, 99, 99, 99]) == first[:pages]
 
 
 def test_the_last_token_is_never_served_from_the_cache():
     cache = RadixCache(8, KVCacheSpec(4))
     cache_prompt(cache, list(range(8)))
-    assert len(cache.match("", list(range(8)))) == 1
+    assert len(new_manager(cache).find_hit(new_sequence(list(range(8)), 1)).pages) == 1
 
 
 def test_a_salt_keeps_tenants_apart():
     cache = RadixCache(8, KVCacheSpec(4))
     cache_prompt(cache, [1] * 9, salt="a")
-    assert [len(cache.match(salt, [1] * 9)) for salt in ("a", "b", "")] == [2, 0, 0]
+    assert [len(match(cache, [1] * 9, salt)) for salt in ("a", "b", "")] == [2, 0, 0]
 
 
 def test_the_least_recently_used_leaf_is_evicted_first():
@@ -38,19 +47,19 @@ def test_the_least_recently_used_leaf_is_evicted_first():
     cache_prompt(cache, [2] * 8)
     cache_prompt(cache, [1] * 8)
     cache.allocate(1)
-    assert [len(cache.match("", [token] * 9)) for token in (1, 2)] == [2, 1]
+    assert [len(match(cache, [token] * 9)) for token in (1, 2)] == [2, 1]
 
 
 def test_a_flush_frees_idle_pages_now_and_used_ones_after_their_user():
     cache = RadixCache(6, KVCacheSpec(4))
     cache_prompt(cache, [1] * 8)
     cache_prompt(cache, [2] * 8)
-    path = cache.match("", [1] * 12)
+    path = match(cache, [1] * 12)
     cache.share(path)
     pages = path + cache.allocate(1)
     assert cache.flush() == 2
-    cache.release("", [1] * 12, 12, pages, 2)
-    assert (cache.allocator.free, cache.match("", [1] * 13)) == (6, [])
+    cache.release(keys_of(cache, [1] * 12), pages, 2)
+    assert (cache.allocator.free, match(cache, [1] * 13)) == (6, [])
 
 
 def test_pages_come_in_as_few_runs_as_possible():

@@ -1,0 +1,218 @@
+"""A worker's tiers as one: what the rest of the worker asks of them."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Mapping
+from functools import partial
+from pathlib import Path
+
+from kvbaton.cluster.prefix_hash import DISK, HOST, INDEX_TOKENS, PEER, POOL, SHARED
+from kvbaton.config.settings import WorkerSettings
+from kvbaton.errors import StartupError
+from kvbaton.rpc.lifecycle import Signal
+from kvbaton.rpc.server import Mesh
+from kvbaton.v1.admin_pb2 import CacheTier
+from kvbaton.v1.mesh_pb2 import PrefixSource
+
+from ..batching.scheduler import Scheduler
+from ..kv_transfer.peers import Peers
+from ..kvcache.keys import Changed, namespace_of
+from ..kvcache.reshard import PageLayout
+from ..protocol.sequence import Sequence
+from .accounts import Account
+from .borrower import Borrower, LoanConnector
+from .disk import DiskStorage
+from .host_connector import HostConnector
+from .host_tier import HostTier
+from .inventory import Inventory
+from .mooncake import MooncakeStorage
+from .storage import Scope, Storage
+from .storage_tier import Rank, StorageTier
+from .stored_pages import StoredPages
+
+log = logging.getLogger(__name__)
+FLUSH_SECONDS = 3.0  # for which a flush waits until the storages are empty
+
+
+def check_tiers(settings: WorkerSettings) -> None:
+    """Refuse the flags that cannot work, before the weights load."""
+    for flag, value in (("--disk-cache", settings.disk_cache), ("--shared-cache", settings.shared_cache)):
+        if value and not settings.prefix_cache:
+            raise StartupError(f"{flag} keeps prefixes, so it cannot go with --no-prefix-cache")
+        if value and settings.host_cache_gib == 0:
+            raise StartupError(f"pages reach {flag} through host memory, so --host-cache-gib cannot be 0")
+    if settings.shared_cache:
+        MooncakeStorage(settings.shared_cache, settings.host, 0)
+
+
+def _storages(settings: WorkerSettings, page_bytes: int, on_disk_change: Changed) -> dict[str, Storage]:
+    """The quicker first."""
+    storages: dict[str, Storage] = {}
+    if settings.disk_cache:
+        folder, size = Path(settings.disk_cache).expanduser(), int(settings.disk_cache_gib * (1 << 30))
+        storages[DISK] = DiskStorage(folder, settings.role, size, page_bytes, on_disk_change)
+    if settings.shared_cache:
+        host = settings.advertise_host or settings.host
+        storages[SHARED] = MooncakeStorage(settings.shared_cache, host, page_bytes)
+    return storages
+
+
+class Tiers:
+    """Finds a request's prefix before it is queued, counts the hits, and passes flushes and new weights on."""
+
+    def __init__(
+        self,
+        settings: WorkerSettings,
+        schedulers: list[Scheduler],
+        connectors: list[HostConnector],
+        loans: LoanConnector,
+        peers: Peers,
+        unsharded: PageLayout,
+        token_seconds: Callable[[], float],
+    ) -> None:
+        """There is a scheduler and a host connector for each DP rank."""
+        self.inventory, self.flushes = Inventory(), 0
+        self.stepped = Signal()
+        self.on_change: Callable[[], object] = lambda: None
+        self._schedulers, self._peers, spec = schedulers, peers, schedulers[0].kv.spec
+        self._flush = self._followed_flush = ""
+        self._settled = False  # whether the worker has the weights that it should
+        token_bytes = peers.page_bytes / spec.page_size if spec.full else 0
+        self._accounts = {name: Account(name, token_bytes, token_seconds) for name in (POOL, HOST, PEER)}
+        shards = len(peers.rank_pools) // len(schedulers)
+        self._hosts = [
+            HostTier(connector, scheduler, peers.rank_pools[at * shards :][:shards], self._accounts[HOST])
+            for at, (connector, scheduler) in enumerate(zip(connectors, schedulers, strict=True))
+        ]
+        for connector in connectors:
+            connector.cache.on_change.append(partial(self.inventory.note, POOL))
+            connector.host.on_change = partial(self._note, HOST)
+        self._borrower = Borrower(
+            schedulers, peers, Mesh(settings), self._accounts[PEER], self.load_ahead, self.stepped
+        )
+        loans.start = self._borrower.start
+        loop = asyncio.get_running_loop()
+
+        def on_disk_change(stored: list[bytes], removed: list[bytes]) -> None:
+            loop.call_soon_threadsafe(self._note, DISK, stored, removed)
+
+        self._storages: list[StorageTier] = []
+        for name, storage in _storages(settings, unsharded.page_bytes, on_disk_change).items():
+            ranks = [Rank(each, StoredPages(each.shards, unsharded, spec)) for each in self._hosts]
+            self._accounts[name] = Account(name, token_bytes, token_seconds)
+            self._storages.append(StorageTier(storage, ranks, self._accounts[name]))
+
+    async def run(self, host_pages: int) -> None:
+        """Pin host memory, and write to the storages until cancelled."""
+        try:
+            pinning = (each.pin(host_pages) for each in self._hosts if host_pages)
+            await asyncio.gather(*pinning, *(each.run() for each in self._storages))
+        finally:
+            for each in self._storages:
+                each.storage.close()
+
+    async def finish_writing(self, timeout: float) -> None:
+        if not all(await asyncio.gather(*(each.written(timeout) for each in self._storages))):
+            log.warning("leaving before all cached prefixes are stored")
+
+    def after_step(self) -> None:
+        self.stepped.set()
+        for each in self._hosts:
+            each.connector.save_ahead()
+
+    # For a request
+
+    async def fetch(self, sequence: Sequence, source: PrefixSource) -> None:
+        """Before a sequence is queued to compute its prompt: bring its prefix near, or choose a peer to lend it."""
+        loan = await self._borrower.consider(sequence, source) if source.tokens else None
+        for storage in self._storages:
+            await storage.fetch(sequence, loan.tokens + INDEX_TOKENS if loan else 0)
+        known = self._schedulers[sequence.dp_rank].kv.find_hit(sequence).reach if loan else 0
+        sequence.tiers.loan = loan._replace(known=known) if loan and loan.tokens > known else None
+
+    def load_ahead(self, sequence: Sequence, path: str | None = None) -> int:
+        """A peer is to fill a sequence's pages. Returns the first that it must, since host memory has the others."""
+        if (path or self._peers.path) == "cuda_ipc":  # which is several times as quick
+            return sequence.kv.num_shared
+        tier = self._hosts[sequence.dp_rank]
+        return tier.connector.load_ahead(sequence, tier.scheduler.kv.most_blocks(sequence))
+
+    def count_hits(self, sequence: Sequence) -> dict[str, int]:
+        """Call this once it can run. Returns its cached tokens, by the tier where they were found."""
+        hits = {POOL: min(sequence.kv.num_pool_tokens, sequence.num_cached_tokens)}
+        for read in sequence.tiers.reads:
+            if read.tier != HOST:  # what a storage supplies passes through host memory
+                hits[read.tier] = min(read.tokens, sequence.num_cached_tokens - sum(hits.values()))
+        hits[HOST] = sequence.num_cached_tokens - sum(hits.values())
+        hits = {tier: tokens for tier, tokens in hits.items() if tokens}
+        for tier, tokens in hits.items():
+            self._accounts[tier].hit(tokens)
+        return hits
+
+    # For administration
+
+    def describe(self) -> list[CacheTier]:
+        accounts, connectors = self._accounts, [each.connector for each in self._hosts]
+        self._borrower.expect(self._peers.path)
+        pools, hosts = [each.cache for each in connectors], [each.host for each in connectors]
+        return [
+            *(
+                accounts[name].describe(
+                    sum(each.total for each in caches),
+                    sum(each.total - each.allocator.free for each in caches),
+                )
+                for name, caches in ((POOL, pools), (HOST, hosts))
+            ),
+            *(each.account.describe(each.storage.capacity, each.storage.used) for each in self._storages),
+            accounts[PEER].describe(),
+        ]
+
+    def set_weights(self, fingerprint: Mapping[str, str]) -> None:
+        """Call this while there is no sequence. What other weights have computed is never found again."""
+        for each in self._schedulers:
+            each.kv.cache.keys.namespace = namespace_of(fingerprint)
+        self._flush_memory()
+        self._point_storages()
+
+    def follow(self, flush: str, *, settled: bool) -> None:
+        """`flush` is the desired state's. The storages are not touched while the weights are about to change."""
+        self._settled, missed = settled, flush not in (self._followed_flush, self._flush)
+        self._followed_flush = flush
+        if missed:
+            self._flush = flush
+            self._flush_memory()
+        self._point_storages()
+
+    async def flush(self, flush: str) -> int:
+        """Empty every tier. Returns the pages of the pool that became free."""
+        self._flush, freed = flush, self._flush_memory()
+        self._point_storages()
+        await asyncio.gather(*(each.opened(FLUSH_SECONDS) for each in self._storages))
+        return freed
+
+    async def leave_pool(self) -> None:
+        """Before the pool is freed. The other tiers keep what they have."""
+        self._flush_pool()
+        for each in self._hosts:
+            await each.saves_ended()
+
+    def _flush_memory(self) -> int:
+        for each in self._hosts:
+            each.connector.host.flush()
+        return self._flush_pool()
+
+    def _flush_pool(self) -> int:
+        self.flushes += 1
+        self.on_change()
+        for tower in filter(None, (each.tower for each in self._schedulers)):
+            tower.flush()
+        return sum(each.kv.cache.flush() for each in self._schedulers)
+
+    def _point_storages(self) -> None:
+        scope = Scope(self._schedulers[0].kv.cache.keys.namespace.hex(), self._flush)
+        for each in self._storages:
+            each.follow(scope if self._settled else None)
+
+    def _note(self, tier: str, stored: list[bytes], removed: list[bytes]) -> None:
+        self.inventory.note(tier, stored, removed)
+        self.on_change()
