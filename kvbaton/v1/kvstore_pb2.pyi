@@ -53,12 +53,14 @@ class CacheEvents(_message.Message):
     def __init__(self, tier: _Optional[str] = ..., stored: _Optional[_Iterable[int]] = ..., removed: _Optional[_Iterable[int]] = ...) -> None: ...
 
 class RegisterResponse(_message.Message):
-    __slots__ = ("peers", "updated")
+    __slots__ = ("peers", "updated", "gather_seconds")
     PEERS_FIELD_NUMBER: _ClassVar[int]
     UPDATED_FIELD_NUMBER: _ClassVar[int]
+    GATHER_SECONDS_FIELD_NUMBER: _ClassVar[int]
     peers: _containers.RepeatedCompositeFieldContainer[_mesh_pb2.Peer]
     updated: _containers.RepeatedCompositeFieldContainer[_mesh_pb2.Peer]
-    def __init__(self, peers: _Optional[_Iterable[_Union[_mesh_pb2.Peer, _Mapping]]] = ..., updated: _Optional[_Iterable[_Union[_mesh_pb2.Peer, _Mapping]]] = ...) -> None: ...
+    gather_seconds: float
+    def __init__(self, peers: _Optional[_Iterable[_Union[_mesh_pb2.Peer, _Mapping]]] = ..., updated: _Optional[_Iterable[_Union[_mesh_pb2.Peer, _Mapping]]] = ..., gather_seconds: _Optional[float] = ...) -> None: ...
 
 class WatchRequest(_message.Message):
     __slots__ = ()

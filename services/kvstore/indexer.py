@@ -11,12 +11,17 @@ from kvbaton.cluster.prefix_hash import INDEX_TOKENS
 from kvbaton.rpc.lifecycle import Signal
 from kvbaton.v1 import kvstore_pb2 as pb
 
-from .index import BATCH, Index
+from .index import Index
 from .members import Members, Registration
 
 BEHIND = 200_000  # with a larger backlog, answers say that they are incomplete
-GATHER_SECONDS = 0.005  # a few events wait this long for others, since a batch has a fixed cost
-LONGEST_TURN_SECONDS = 0.05
+GATHER_SECONDS = 0.02  # events wait this long for others, since a batch has a fixed cost
+PAUSE_SECONDS = (
+    0.002  # gRPC's threads need the GIL, and a loop that only yields keeps it from them for seconds
+)
+LONGEST_TURN_SECONDS = 0.02
+# Events wait until no worker has registered for the first of these times, but no longer than the second.
+JOINING_SECONDS, PATIENCE_SECONDS = 0.05, 10.0
 ENTRIES = Gauge(
     "kvbaton_index_entries", "Blocks of 256 tokens in the index, once for each worker that has them"
 )
@@ -37,10 +42,12 @@ class Indexer:
     def __init__(self, members: Members) -> None:
         self.index = Index[Registration](members, random.Random())
         self._changed = Signal()
+        self._joined_at = 0.0
 
     def feed(self, registration: Registration, events: Iterable[pb.CacheEvents]) -> None:
         if registration not in self.index:
             self.index.add(registration, sparse=registration.member.hybrid.ByteSize() > 0)
+            self._joined_at = time.monotonic()
         self.index.update(registration, events)
         if self.index.has_work:
             self._changed.set()
@@ -71,15 +78,24 @@ class Indexer:
         BACKLOG.set(self.index.backlog)
 
     async def run(self) -> None:
-        """Take turns with heartbeats and rooms. A turn lasts as long as theirs did, so that neither side starves."""
         while True:
             await self._changed.until(lambda: self.index.has_work)
-            if self.index.backlog < BATCH and not self.index.sweeping:
-                await asyncio.sleep(GATHER_SECONDS)
-            paused = time.monotonic()
-            await asyncio.sleep(0)
-            now = time.monotonic()
-            end = now + min(now - paused, LONGEST_TURN_SECONDS)
+            patience = time.monotonic() + PATIENCE_SECONDS
+            await asyncio.sleep(GATHER_SECONDS)
+            while self.index.has_work:
+                # gRPC accepts one new stream in a few rounds of the event loop, so these must be short while a
+                # fleet registers. Until it has, its workers look dead.
+                if time.monotonic() < min(self._joined_at + JOINING_SECONDS, patience):
+                    await asyncio.sleep(GATHER_SECONDS)
+                else:
+                    await self._take_turn()
+
+    async def _take_turn(self) -> None:
+        """Let heartbeats, rooms and lookups go first. Then work for as long as they did, so that neither starves."""
+        paused = time.monotonic()
+        await asyncio.sleep(PAUSE_SECONDS)
+        now = time.monotonic()
+        end = now + min(now - paused, LONGEST_TURN_SECONDS)
+        self.index.work()
+        while self.index.has_work and time.monotonic() < end:
             self.index.work()
-            while self.index.has_work and time.monotonic() < end:
-                self.index.work()

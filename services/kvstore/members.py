@@ -1,6 +1,7 @@
 """Who is in the mesh: the workers whose heartbeats keep coming."""
 
 import asyncio
+import math
 import random
 from dataclasses import dataclass, field
 
@@ -11,6 +12,7 @@ from kvbaton.v1.mesh_pb2 import WORKER_STATE_DRAINING, Member
 
 NEIGHBOURS = 8  # peers that a worker probes ahead of need; it links to others on first use
 DONORS = 3  # peers that a worker may ask for weights
+BEATS_PER_SECOND = 2000  # the most that a busy fleet should send
 
 
 @dataclass(eq=False)
@@ -22,7 +24,7 @@ class Registration:
     incarnation: str = ""
     group: str = ""
     seen: float = 0.0
-    told: tuple[list[str], frozenset[str]] | None = None  # the neighbours and donors that it last heard of
+    told: tuple[list[str], frozenset[str], float] | None = None  # its last neighbours, donors and pace
 
 
 class Members:
@@ -109,16 +111,23 @@ class Members:
         newest = max((_update(each.member) for each in ring), key=update_number, default="")
         donors = [each.member.peer for each in ring if _update(each.member) == newest]
         names = frozenset(peer.incarnation for peer in donors)
+        pace = gather_seconds(len(self.registered))
         for index, registration in enumerate(ring):
             nearest = (ring[(index + step) % len(ring)] for step in range(1, min(NEIGHBOURS + 1, len(ring))))
             peers = [each.member.peer for each in nearest if "kv_cache" not in each.member.released]
             lags = _update(registration.member) != newest
-            if (
-                told := ([peer.incarnation for peer in peers], names if lags else frozenset())
-            ) != registration.told:
+            told = ([peer.incarnation for peer in peers], names if lags else frozenset(), pace)
+            if told != registration.told:
                 registration.told = told
                 updated = random.sample(donors, min(DONORS, len(donors))) if lags else []
-                registration.outbox.draft.CopyFrom(RegisterResponse(peers=peers, updated=updated))
+                registration.outbox.draft.CopyFrom(
+                    RegisterResponse(peers=peers, updated=updated, gather_seconds=pace)
+                )
+
+
+def gather_seconds(workers: int) -> float:
+    """How long each worker gathers its news: 0.1 to 0.5 s, in steps, so that few changes of size are news."""
+    return min(max(math.ceil(10 * workers / BEATS_PER_SECOND), 1), 5) / 10
 
 
 def _update(member: Member) -> str:

@@ -28,7 +28,7 @@ class Stores:
         self._mesh = mesh
         self._on_change = on_change
         self._listed: dict[str, set[str]] = {}  # incarnations, by the replicas that are up
-        self._up_since: dict[str, float] = {}
+        self._filled_at: dict[str, float] = {}  # when each came up, or last listed a known worker again
 
     @property
     def up(self) -> list[str]:
@@ -45,7 +45,7 @@ class Stores:
                     yield
             finally:
                 self._listed.pop(address, None)
-                self._up_since.pop(address, None)
+                self._filled_at.pop(address, None)
 
         def warn(error: grpc.aio.AioRpcError) -> None:
             if self.heard or error.code() != grpc.StatusCode.UNAVAILABLE:  # it may still be starting
@@ -62,7 +62,7 @@ class Stores:
                     *(self._poll(each.member.peer) for each in list(self._fleet.workers.values()))
                 )
                 self._on_change()
-            elif any(time.monotonic() - since > SETTLE_SECONDS for since in self._up_since.values()):
+            elif any(time.monotonic() - since > SETTLE_SECONDS for since in self._filled_at.values()):
                 self._drop_unlisted(list(self._fleet.workers))
 
     async def _poll(self, peer: Peer) -> None:
@@ -80,10 +80,13 @@ class Stores:
 
     def _apply(self, address: str, change: WatchResponse) -> None:
         listed = self._listed.setdefault(address, set())
-        self._up_since.setdefault(address, time.monotonic())
+        self._filled_at.setdefault(address, time.monotonic())
         self.heard = True
         for member in change.members:
-            listed.add(member.peer.incarnation)
+            incarnation = member.peer.incarnation
+            if incarnation not in listed and incarnation in self._fleet.workers:
+                self._filled_at[address] = time.monotonic()  # a large fleet takes a while to register again
+            listed.add(incarnation)
             self._fleet.update(member)
         listed.difference_update(change.gone)
         self._drop_unlisted(list(change.gone))

@@ -15,7 +15,7 @@ from kvbaton.v1.mesh_pb2 import WORKER_STATE_DRAINING, WORKER_STATE_PAUSED, WORK
 
 from .fleet import HOLDERS, Group, WorkerPool, WorkerView
 
-LAG_SECONDS = 0.5  # by then, the index has heard of what a request left on a worker
+LAG_SECONDS = 0.75  # by then, the index has heard of what a request left on a worker
 _LENDING = (WORKER_STATE_READY, WORKER_STATE_DRAINING, WORKER_STATE_PAUSED)
 
 
