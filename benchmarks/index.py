@@ -26,8 +26,8 @@ import uvloop
 
 from kvbaton.cluster.prefix_hash import BLOCK_TOKENS, DISK, HOST, INDEX_TOKENS, POOL
 from kvbaton.config.settings import KvStoreSettings
-from kvbaton.kvstore.indexer import BEHIND, Indexer
-from kvbaton.kvstore.members import Members, Registration, gather_seconds
+from kvbaton.kvstore.indexer import BEHIND, Indexer  # type: ignore[import-not-found]
+from kvbaton.kvstore.members import Members, Registration, gather_seconds  # type: ignore[import-not-found]
 from kvbaton.rpc.lifecycle import before_crash, spawn
 from kvbaton.rpc.outbox import Outbox
 from kvbaton.rpc.server import Mesh, bind
@@ -267,7 +267,7 @@ async def service(traffic: Traffic, script: Script) -> None:
 
     async def register(number: int) -> None:
         async with mesh.channel(store.address) as channel:
-            call = channel.stream_stream("/kvbaton.v1.KvStore/Register")(wait_for_ready=True)
+            call: Any = channel.stream_stream("/kvbaton.v1.KvStore/Register")(wait_for_ready=True)
             await call.write(script.first[number])
             while not busy.is_set():
                 await asyncio.sleep(1 - (time.monotonic() - number / traffic.workers) % 1)
