@@ -18,6 +18,7 @@ from kvbaton.worker.protocol.scheduler_output import PENDING, REJECTED, Position
 
 VOCABULARY = 1000
 LAYERS = 3
+WEIGHTS = 0  # a test changes this to update them
 
 
 def _checksum(values, start=0):
@@ -25,7 +26,7 @@ def _checksum(values, start=0):
 
 
 def _kv(token, before):
-    return _checksum([token, *before[-1:], len(before)])
+    return _checksum([token, *before[-1:], len(before)], WEIGHTS)
 
 
 def _sample(kv, seed):

@@ -1,5 +1,9 @@
+from types import SimpleNamespace
+
 import pytest
 
+from kvbaton.v1.mesh_pb2 import PrefixSource
+from kvbaton.worker.kv_tiers.tiers import Tiers
 from tests.mesh.rig import Rig
 
 
@@ -17,3 +21,16 @@ async def real():
     rig = RealRig()
     yield rig
     await rig.close()
+
+
+@pytest.fixture
+def source(monkeypatch):
+    """Stands in for the scheduler's choice: every prompt is pointed at `source.worker`."""
+    chosen, fetch = SimpleNamespace(worker=None), Tiers.fetch
+
+    def pointed(self, sequence, source):
+        peer = chosen.worker and chosen.worker.report().peer
+        return fetch(self, sequence, PrefixSource(peer=peer, tokens=256) if peer else PrefixSource())
+
+    monkeypatch.setattr(Tiers, "fetch", pointed)
+    return chosen

@@ -90,6 +90,9 @@ class HostPool:
                 if stream and queued + count > most:
                     stream.synchronize()
                     queued = 0
+                if stream and save and not queued:  # a request waits for a load, and the two slow each other
+                    stream.wait_stream(self._streams["layers"])
+                    stream.wait_stream(self._streams["load"])
                 self._queue(page, host_page, count, save=save)
                 queued += count
             if stream:

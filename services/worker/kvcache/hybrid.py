@@ -41,6 +41,15 @@ class HybridManager:
         blocks = pages_for(num_tokens, spec.page_size) - own.first_block
         return max(0, spec.state_pages + spec.window_groups * blocks - len(own.pages))
 
+    def num_passing_pages(self, sequence: Sequence, start: int) -> int:
+        """About how many pages computing from `start` takes beside its own: ahead of the window, and as snapshots."""
+        spec, length = self._spec, len(sequence.tokens)
+        if not spec.is_hybrid or sequence.transfer.receiving:
+            return 0
+        blocks = pages_for(length - start, spec.page_size)
+        ahead = spec.window_groups * min(blocks, pages_for(WINDOW_LOOKAHEAD, spec.page_size))
+        return ahead + 2 * spec.hybrid_pages_to_reach(length) + blocks * (spec.full + spec.window_groups) // 4
+
     def limit_chunk(self, sequence: Sequence, size: int) -> int:
         """A chunk ends at the next snapshot, and does not run too far ahead of the window."""
         start, snapshots_at = sequence.num_scheduled_tokens, sequence.hybrid.snapshots_at

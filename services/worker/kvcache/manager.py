@@ -70,7 +70,9 @@ class KVCacheManager:
             hit = CacheHit([], 0)  # the pool is too small for both the sequence and the snapshot
         if not fits(sequence, hit):
             return None
-        taken = self.reservations.taken_by(sequence, hit)
+        taken = self.reservations.taken_by(sequence, hit) + self._hybrid.num_passing_pages(
+            sequence, hit.reach
+        )
         if not all(each.before_eviction(sequence, pool, taken) for each in self._connectors):
             return None
         kv, num_tokens = sequence.kv, min(len(sequence.tokens), sequence.end - 1)

@@ -91,8 +91,7 @@ class DecoderRunner:
         )
         self.fingerprint["dtype"] = str(self._dtype).removeprefix("torch.")
         self.slices = self.kv_layout.slices()
-        unsharded = whole.ctx.kv_layout if whole else self.kv_layout
-        self.unsharded = PageLayout(unsharded.format.nbytes, unsharded.slices())
+        self.unsharded = self._unsharded(whole)
         self.depth = self.decoder.depth if isinstance(self.decoder, Decoder) else 1
         sleep_mode = SleepMode(self._params, self.pool, self.steps.drop_graphs, self._get_ready, self._ranks)
         adapters, on_update = self.steps.adapters, self.steps.mm_inputs.drop_features
@@ -111,6 +110,19 @@ class DecoderRunner:
     def logits(self, step: SchedulerOutput, beside: Sequence[list[int]] = ()) -> Tensor | None:
         self._check_memory()
         return self.steps.logits(step, beside)
+
+    def _unsharded(self, whole: Decoder | None) -> PageLayout:
+        if not (whole and isinstance(self.decoder, Decoder)):
+            return PageLayout(self.pool.page_bytes, self.slices)
+        # A dry run cannot know under which root the checkpoint stores its layers.
+        guessed, stored = f"{whole.ctx.root}layers.", f"{self.decoder.ctx.root}layers."
+        slices = [
+            each._replace(name=stored + each.name.removeprefix(guessed))
+            if each.name.startswith(guessed)
+            else each
+            for each in whole.ctx.kv_layout.slices()
+        ]
+        return PageLayout(whole.ctx.kv_layout.format.nbytes, slices)
 
     def _check_memory(self) -> None:
         if not (self._params.on_device and self.pool.tensor.numel()):
