@@ -35,7 +35,7 @@ log = logging.getLogger(__name__)
 TICK_SECONDS = 0.1
 WARNING_SECONDS = 1.0
 # While sequences wait, caches change. The index is asked again about the first few, once its answer is this old.
-REFRESHED, REFRESH_SECONDS = 64, 0.25
+REFRESHED, REFRESH_SECONDS = 32, 0.25
 QUEUED = Gauge("kvbaton_queued_requests", "Sequences that wait in the scheduler for capacity")
 QUEUED_TOKENS = Gauge("kvbaton_queued_tokens", "Prompt tokens of those sequences")
 QUEUE_SECONDS = Histogram("kvbaton_queue_seconds", "Time from arrival to placement", buckets=SECONDS)

@@ -207,19 +207,19 @@ def _kv_tokens(worker: WorkerView, need: Need, reach: Reach, new_tokens: int) ->
 
 
 def _cheapest(workers: Iterable[WorkerView], job: Job) -> Candidate | None:
-    best, need = None, job.need
+    best, (need, new_tokens, prefix, _) = None, job
     for worker in workers:
-        if worker.requests >= worker.max_running or not can_run(worker, need, job.new_tokens):
+        if worker.requests >= worker.max_running or not can_run(worker, need, new_tokens):
             continue
-        reach = job.prefix.reach(worker)
+        reach = prefix.reach(worker)
         if (
             worker.requests
-            and worker.kv_tokens + _kv_tokens(worker, need, reach, job.new_tokens) > worker.capacity
+            and worker.kv_tokens + _kv_tokens(worker, need, reach, new_tokens) > worker.capacity
         ):
             continue
         # A worker that is handed the sequence reads from no other peer, so it keeps its pull on its own prefixes.
         computes = not (need.migration or job.hands_off_to(worker))
-        work = need.length - job.prefix.spared(worker, reach, peers=computes)
+        work = need.length - prefix.spared(worker, reach, peers=computes)
         cost = UNCACHED_COST * work + worker.prefill_tokens + REQUEST_COST * worker.requests
         if worker.incarnation in need.suspects:
             cost += SUSPECT_COST

@@ -4,10 +4,10 @@ The KV store's index knows what workers hold and have evicted, but a moment late
 scheduler's estimates from its own placements know the latest requests at once, to 64 tokens, but not the evictions.
 """
 
-from collections.abc import Container, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from itertools import islice
+from itertools import chain, islice
 from typing import NamedTuple
 
 from kvbaton.cluster.prefix_hash import BLOCK_TOKENS, DISK, HOST, INDEX_TOKENS, PEER
@@ -67,12 +67,18 @@ class Prefix:
             return listed or _NOTHING
         if answer is None:
             return Reach(estimate, estimate, estimate)
+        pool, host, disk = listed or _NOTHING
         if visit.ended > answer.asked - LAG_SECONDS or worker.incarnation not in answer.covers:
-            return Reach(*(max(tokens, estimate) for tokens in listed or _NOTHING))
+            return Reach(max(pool, estimate), max(host, estimate), max(disk, estimate))
         # The index decides. Where it agrees with the estimate, the blocks after the last indexed one count too.
         whole = estimate - estimate % INDEX_TOKENS
-        indexed = listed or Reach(*[min(whole, answer.others)] * 3)
-        return Reach(*(estimate if tokens == whole else tokens for tokens in indexed))
+        if listed is None:
+            pool = host = disk = min(whole, answer.others)
+        return Reach(
+            estimate if pool == whole else pool,
+            estimate if host == whole else host,
+            estimate if disk == whole else disk,
+        )
 
     def longest_hit(self, worker: WorkerView, reach: Reach) -> int:
         """The most that it may have in its pool and host memory, since blocks are coarser than pages."""
@@ -81,21 +87,17 @@ class Prefix:
 
     def holders(self, pool: WorkerPool) -> list[WorkerView]:
         """A few ready workers of a pool that may have the longest prefix."""
-        listed = (each for each in self._listed(pool) if each.member.state == WORKER_STATE_READY)
-        estimated = (
-            each for each in pool.best_holders(self._blocks) if each.member.state == WORKER_STATE_READY
-        )
-        return [*islice(listed, HOLDERS), *estimated]
+        return [each for each in self._holders[pool] if each.member.state == WORKER_STATE_READY]
 
     def spared(self, worker: WorkerView, reach: Reach, *, peers: bool) -> int:
         """The compute that a worker saves, in tokens. Each token comes from the quickest place that has it."""
         costs = worker.costs
-        offers = [(costs[HOST], reach.host), (costs[DISK], reach.disk)]
+        offers = [(costs[HOST], reach.host), (costs[DISK], reach.disk)] if reach.disk > reach.pool else []
         if peers and costs[PEER] < 1 and self._sources and (best := self._sources[0]).reach.host > reach.host:
-            offers += [
-                (costs[PEER], best.reach.pool),
-                (costs[PEER] + best.worker.costs[HOST], best.reach.host),
-            ]
+            from_host = costs[PEER] + best.worker.costs[HOST]
+            offers += [(costs[PEER], best.reach.pool), (from_host, best.reach.host)]
+        if not offers:
+            return reach.pool
         covered = spared = reach.pool
         for cost, end in sorted(offers):
             if cost < 1 and end > covered:
@@ -113,23 +115,21 @@ class Prefix:
         )
 
     @cached_property
+    def _holders(self) -> dict[WorkerPool, list[WorkerView]]:
+        """For each role, a few that are deepest by the index, and then by the estimates. None is to be avoided."""
+        holders, names = {}, self._answer.holders if self._answer else ()
+        for pool in (self._group.generating, self._group.prefill):
+            listed = islice(filter(self._lends, filter(None, map(pool.workers.get, names))), HOLDERS)
+            holders[pool] = list(
+                dict.fromkeys((*listed, *filter(self._lends, pool.best_holders(self._blocks))))
+            )
+        return holders
+
+    @cached_property
     def _sources(self) -> list[Source]:
         """The longest prefix first; then the most of it in the pool, and then the least busy worker."""
-        workers = dict.fromkeys(
-            worker
-            for pool in (self._group.generating, self._group.prefill)
-            for worker in (
-                *islice(self._lenders(self._listed(pool)), HOLDERS),
-                *self._lenders(pool.best_holders(self._blocks)),
-            )
-        )
-        sources = [Source(worker, self.reach(worker, computed=True)) for worker in workers]
+        sources = [Source(each, self.reach(each, computed=True)) for each in chain(*self._holders.values())]
         return sorted(sources, key=lambda each: (-each.reach.host, -each.reach.pool, each.worker.requests))
 
-    def _lenders(self, workers: Iterable[WorkerView]) -> Iterator[WorkerView]:
-        return (
-            each for each in workers if each.member.state in _LENDING and each.incarnation not in self._avoid
-        )
-
-    def _listed(self, pool: WorkerPool) -> Iterator[WorkerView]:
-        return filter(None, map(pool.workers.get, self._answer.holders if self._answer else ()))
+    def _lends(self, worker: WorkerView) -> bool:
+        return worker.member.state in _LENDING and worker.incarnation not in self._avoid
