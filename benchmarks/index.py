@@ -163,7 +163,7 @@ def cpu_seconds(work: Callable[..., object], *args: Any) -> float:
 
 def core(traffic: Traffic, script: Script) -> None:
     """Times are of the CPU. They include parsing the messages, and building the answers."""
-    members, process = Members(timeout=1), psutil.Process()
+    members = Members(timeout=1)
     indexer, streams = Indexer(members), [Registration() for _ in script.first]
     for stream, beat in zip(streams, script.idle, strict=True):
         members.beat(stream, pb.RegisterRequest.FromString(beat).member, 0)
@@ -175,13 +175,12 @@ def core(traffic: Traffic, script: Script) -> None:
     def settle() -> list[float]:
         return [cpu_seconds(indexer.index.work) for _ in iter(lambda: indexer.index.has_work, False)]
 
-    before = process.memory_info().rss
     fed, steps = cpu_seconds(feed, script.first), settle()
     report("build", seconds=fed + sum(steps), longest_step_ms=1000 * max(steps))
     used = sum(cpu_seconds(feed, beats) + sum(settle()) for beats in script.rounds)
     report("events", made_per_second=script.events // traffic.seconds, taken_per_second=script.events // used)
-    entries, grown = indexer.index.entries, process.memory_info().rss - before
-    report("memory", entries=entries, mb=grown // 10**6, bytes_per_entry=grown / entries)
+    entries, size = indexer.index.entries, indexer.index.array_bytes
+    report("the array", entries=entries, mb=size // 10**6, bytes_per_entry=size / entries)
     report("garbage collection", full_ms=1000 * cpu_seconds(gc.collect))
     for name, length in (("an agent's turn", LONGEST), ("the system prompt", SYSTEM)):
         requests = [pb.LookupRequest(queries=[{"hashes": each[:length]}]) for each in script.prompts]

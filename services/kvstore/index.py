@@ -65,12 +65,12 @@ class Index(Generic[W]):
         return self._table.entries
 
     @property
-    def sweeping(self) -> bool:
-        return bool(self._dropped or self._sweep)
+    def array_bytes(self) -> int:
+        return self._table.array_bytes
 
     @property
     def has_work(self) -> bool:
-        return self.backlog > 0 or self.sweeping
+        return bool(self.backlog or self._dropped or self._sweep)
 
     def add(self, worker: W, *, sparse: bool) -> None:
         """A `sparse` worker reports its snapshots, and not the blocks that lead up to them."""

@@ -25,6 +25,7 @@ JOINING_SECONDS, PATIENCE_SECONDS = 0.05, 10.0
 ENTRIES = Gauge(
     "kvbaton_index_entries", "Blocks of 256 tokens in the index, once for each worker that has them"
 )
+BYTES = Gauge("kvbaton_index_bytes", "The size of the index's array, which is most of its memory")
 BACKLOG = Gauge("kvbaton_index_backlog", "Stored and removed blocks that the index has yet to apply")
 SEARCH_SECONDS = Histogram(
     "kvbaton_index_search_seconds",
@@ -75,6 +76,7 @@ class Indexer:
 
     def set_gauges(self) -> None:
         ENTRIES.set(self.index.entries)
+        BYTES.set(self.index.array_bytes)
         BACKLOG.set(self.index.backlog)
 
     async def run(self) -> None:

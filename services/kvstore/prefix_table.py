@@ -35,6 +35,11 @@ class PrefixTable:
         self._half = rows
         self._overflow: dict[int, dict[int, int]] = {}  # by the hash's top bits, then by slot: the tiers
 
+    @property
+    def array_bytes(self) -> int:
+        """The array never shrinks."""
+        return self._rows.nbytes
+
     def apply(self, changes: np.ndarray) -> None:
         """Of several changes to one tier's hash, the last counts."""
         if len(self._rows) > self._half or self.entries > _FULL * self._rows.size:
