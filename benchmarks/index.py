@@ -26,8 +26,8 @@ import uvloop
 
 from kvbaton.cluster.prefix_hash import BLOCK_TOKENS, DISK, HOST, INDEX_TOKENS, POOL
 from kvbaton.config.settings import KvStoreSettings
-from kvbaton.kvstore.indexer import BEHIND, Indexer  # type: ignore[import-not-found]
-from kvbaton.kvstore.members import Members, Registration, gather_seconds  # type: ignore[import-not-found]
+from kvbaton.kvstore.indexer import BEHIND, Indexer
+from kvbaton.kvstore.members import Members, Registration, gather_seconds
 from kvbaton.rpc.lifecycle import before_crash, spawn
 from kvbaton.rpc.outbox import Outbox
 from kvbaton.rpc.server import Mesh, bind

@@ -17,7 +17,7 @@ from itertools import count, cycle, takewhile
 from typing import Any
 
 from kvbaton.cluster.prefix_hash import BLOCK_TOKENS, HOST, INDEX_TOKENS, PEER, POOL, block_hashes, indexed
-from kvbaton.kvstore.index import Index  # type: ignore[import-not-found]
+from kvbaton.kvstore.index import Index
 from kvbaton.scheduler.queueing.queue import Queue
 from kvbaton.scheduler.queueing.ticket import Ticket
 from kvbaton.scheduler.routing.fleet import Fleet, Visit

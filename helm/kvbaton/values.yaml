@@ -146,6 +146,7 @@ kvstore:
   # More than one replica needs Valkey or Redis: see `records`.
   replicas: 1
   settings: {}
+  # Its prefix index adds about 0.4 MiB for each worker with a disk cache, and half of that without.
   resources:
     requests: {cpu: 250m, memory: 128Mi}
 

@@ -15,6 +15,8 @@ _OURS = {
     "--num-gpu-blocks-override --max-total-tokens": "--kv-tokens",
     "--block-size": "--page-size",
     "--swap-space": "--swap-gib",
+    "--kv-offloading-size --enable-hierarchical-cache --hicache-size": "--host-cache-gib",
+    "--hicache-storage-backend": "--disk-cache --shared-cache",
     "--max-num-queued-reqs --max-queued-requests": "--max-queue",
     "--enable-prefix-caching": "--prefix-cache",
     "--no-enable-prefix-caching --disable-radix-cache": "--no-prefix-cache",

@@ -51,6 +51,29 @@ def test_the_split_on_a_gpu_equals_transformers_through_retractions_and_a_drain(
 
 
 @pytest.mark.gpu
+def test_prefill_reads_decodes_answer_by_cuda_ipc_and_histories_come_back_from_host_memory(tiny):
+    # Without pacing, and with small chunks, the workers never learn that this model computes quicker than any read.
+    flags = "--dtype", "float32", "--kv-tokens", 512, "--chunk-tokens", 64, "--no-pacing", "--max-running", 4
+    options = {"temperature": 0, "ignore_eos": True}
+    with Served(tiny, "--reserve-tokens", 0, *flags) as mesh:
+        histories = [random_tokens(150, seed) for seed in range(4)]
+        for each in histories:
+            each += mesh.client.generate(each, max_tokens=150, **options).token_ids
+        for each in histories:
+            answer = mesh.client.generate([*each, 5], max_tokens=10, **options)
+            assert (answer.cached_tokens, list(answer.token_ids)) == (288, greedy(tiny, [*each, 5], 10))
+        batch = mesh.client.generate_batch(
+            [request([*each, 6], max_tokens=10, **options) for each in histories]
+        )
+        assert [list(each.token_ids) for each in batch] == [
+            greedy(tiny, [*each, 6], 10) for each in histories
+        ]
+        prefill = mesh.workers()["prefill-0"]
+        assert prefill.transport == "cuda_ipc"
+        assert {each.name for each in prefill.tiers if each.hit_tokens} >= {"peer", "host"}
+
+
+@pytest.mark.gpu
 def test_layer_wise_prefill_beside_a_stream_in_graphs_equals_transformers(tiny):
     prompts, options = (
         [[5, 6, 7], list(range(300)), list(range(400, 500))],

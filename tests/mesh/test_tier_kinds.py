@@ -23,6 +23,7 @@ from tests.worker.runner.driving import random_tokens
 PROMPT = random_tokens(300)
 OPTIONS = {"kv_tokens": 1024, "chunk_tokens": 128, "reserve_tokens": 0, "max_running": 4, "dtype": "float32"}
 OPTIONS |= {"host_cache_gib": 0.05, "transport": "auto"}
+ON_GPU = {"device": "cuda", "transport": "grpc", "cuda_graphs": False}  # all workers share a process
 
 
 def with_draft(folder):
@@ -56,8 +57,8 @@ async def forget(worker, *, host):
     """Empty the pool, after saving it to host memory or with emptying that too."""
     await eventually(lambda: worker.scheduler.idle)
     connector = worker.worker.tiers._hosts[0].connector
-    connector.save(connector.cache.cool(connector.cache.total))
-    await eventually(lambda: not connector.saving)
+    connector.saver.save(connector.cache.cool(connector.cache.total))
+    await eventually(lambda: not connector.saver.saving)
     connector.cache.flush()
     if host:
         connector.host.flush()
@@ -93,12 +94,7 @@ def cases():
 async def test_a_hit_in_any_tier_gives_the_logprobs_of_a_cold_run(real, tmp_path, kind, storage, device):
     save, options = KINDS[kind]
     model = save(tmp_path / "model")
-    # Two UCX agents of one process cannot map each other's GPU memory.
-    options = (
-        OPTIONS
-        | options
-        | ({"device": device, "transport": "grpc", "cuda_graphs": False} if device != "cpu" else {})
-    )
+    options = OPTIONS | options | (ON_GPU if device == "cuda" else {})
     with mooncake_store() if storage == "shared" else nullcontext() as store:
         place = {"shared_cache": store.url} if store else {"disk_cache": str(tmp_path / "disk")}
         await real.serve(tmp_path / "model", "p1", api_server={"skip_tokenizer": True}, **options | place)

@@ -35,8 +35,8 @@ async def evict(rig):
         await turn(rig, history(f"{rig.count} {seed}"))
     for parts in rig.workers.values():
         for connector in (each.connector for each in parts.worker.tiers._hosts):
-            connector.save(connector.cache.cool(connector.cache.total))
-            await eventually(lambda connector=connector: not connector.saving)
+            connector.saver.save(connector.cache.cool(connector.cache.total))
+            await eventually(lambda connector=connector: not connector.saver.saving)
             connector.cache.flush()
 
 
@@ -107,6 +107,25 @@ async def test_prefill_reads_what_decode_generated(rig, checksums):
     assert await turn(rig, history(0) + answer.got + [5, 6, 7]) == 5
     assert rig.workers["p1"].hits == {"pool": 300, "peer": 200}
     await rig.assert_clean()
+
+
+@pytest.mark.parametrize("path", ["grpc", "cuda_ipc"])
+async def test_decode_lends_the_history_from_host_memory_in_a_pool_that_holds_it_only_once(rig, path):
+    await rig.start("p1", "d1", **ROOMY | {"pages": 160})
+    answer = await rig.read(rig.submit(history(0), 240))
+    await evict(rig)
+    decode = rig.workers["d1"]
+    decode.worker.peers.path, received = path, decode.report().load.pages_received
+    assert await turn(rig, history(0) + answer.got + [5, 6, 7]) == 5
+    assert decode.report().load.pages_received - received == 1
+
+
+async def test_requests_that_come_together_load_their_common_prefix_once(rig):
+    await rig.start("u1", **ROOMY | {"pages": 400})
+    await turn(rig, history(0))
+    await evict(rig)
+    await rig.read_all([rig.submit([*history(0), each], 2) for each in range(4)])
+    assert rig.workers["u1"].hits == {"host": 300, "pool": 900}
 
 
 @pytest.mark.parametrize("held_in", ["pool", "host"])

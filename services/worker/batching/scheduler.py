@@ -119,7 +119,11 @@ class Scheduler:
         """Something writes to the pages of a sequence in TRANSFER, so it keeps them until `end_copy`."""
         sequence.num_steps_in_flight += 1
 
-    def end_copy(self, sequence: Sequence) -> None:
+    def end_copy(self, sequence: Sequence, num_tokens: int = 0) -> None:
+        """Its pages of full attention now hold this many tokens, which other sequences can share at once."""
+        if num_tokens:
+            sequence.num_computed_tokens = sequence.num_scheduled_tokens = num_tokens
+            self.kv.cache_full_pages(sequence)
         sequence.num_steps_in_flight -= 1
         self.changed[sequence] = None
         self._free_if_unused(sequence)
@@ -274,6 +278,8 @@ class Scheduler:
         for sequence, num_tokens in batch.copying.items():
             sequence.num_steps_in_flight -= 1
             sequence.num_computed_tokens = num_tokens
+            if sequence.resident:
+                self.kv.cache_full_pages(sequence)
             self.changed[sequence] = None
             self._free_if_unused(sequence)
         accepted, rolled_back = self.builder.split_output(batch, output.tokens)

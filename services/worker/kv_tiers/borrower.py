@@ -123,8 +123,8 @@ class Borrower:
             incarnation=loan.lender.incarnation,
             keys=sequence.keys.pages[: kv.most_blocks(sequence)],
             first_page=first,
-            # It must not compute into the pages that it shares.
-            known_tokens=max(loan.known, sequence.kv.num_shared * self._spec.page_size - 1),
+            # It must not compute into the pages before those, which it shares.
+            known_tokens=max(loan.known, first * self._spec.page_size - 1),
             borrower=self._peers.me,
         )
         outbox.draft.CopyFrom(request)

@@ -12,21 +12,22 @@ from kvbaton.rpc.lifecycle import Signal, spawn
 from ..batching.scheduler import Scheduler
 from ..kv_transfer.transport import RankPool
 from .accounts import Account
-from .host_connector import HostConnector, Load, Save
+from .host_connector import HostConnector, Load
+from .host_saver import Save
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 
 class HostTier:
-    """The `Copier` of a host connector."""
+    """The `Loader` of a host connector, which makes its saves too."""
 
     def __init__(
         self, connector: HostConnector, scheduler: Scheduler, shards: list[RankPool], account: Account
     ) -> None:
         self.connector, self.scheduler, self.shards = connector, scheduler, shards
         self.saved = Signal()
-        connector.copier = self
+        connector.loader, connector.saver.start = self, lambda save: spawn(self._save(save))
         self._account, self._page_bytes = account, sum(each.pool.page_bytes for each in shards)
         self._saving, self._loading = asyncio.Lock(), asyncio.Lock()
         self._step_loads: dict[Load, float] = {}
@@ -51,11 +52,8 @@ class HostTier:
         async with self._saving:
             pass
 
-    def save(self, save: Save) -> None:
-        spawn(self._save(save))
-
     def load(self, load: Load) -> None:
-        if load.prefix and not load.prefix.in_background:
+        if load.in_step:
             self._step_loads[load] = time.monotonic()
         else:
             self.scheduler.begin_copy(load.sequence)
@@ -69,7 +67,7 @@ class HostTier:
             began = time.monotonic()
             await self._copy(save.pairs, save=True)
             self._account.wrote(len(save.pairs) * self._page_bytes, began)
-            self.connector.finish_save(save)
+            self.connector.saver.finish(save)
         self.saved.set()
         self.scheduler.on_change()
 
@@ -79,16 +77,13 @@ class HostTier:
             await self._copy(load.pairs, save=False)
         self._note(load, began, typical=True)
         self.connector.finish_load(load)
-        if load.prefix:
-            self.scheduler.finish_load(load.sequence, load.prefix.num_tokens)
-        else:
-            self.scheduler.end_copy(load.sequence)
+        (self.scheduler.end_copy if load.partial else self.scheduler.finish_load)(
+            load.sequence, load.num_tokens
+        )
 
     def _note(self, load: Load, began: float, *, typical: bool) -> None:
-        sequence, count = load.sequence, len(load.pairs)
-        page_size = self.scheduler.kv.spec.page_size
-        tokens = load.prefix.num_tokens - sequence.kv.num_pool_tokens if load.prefix else count * page_size
-        self._account.read(sequence, tokens, count * self._page_bytes, began, typical=typical)
+        tokens = load.num_tokens - load.sequence.kv.num_pool_tokens
+        self._account.read(load.sequence, tokens, len(load.pairs) * self._page_bytes, began, typical=typical)
 
     async def _copy(self, pairs: list[tuple[int, int]], *, save: bool) -> None:
         await self._on_ranks([partial(each.host.copy, pairs, save=save) for each in self.shards])

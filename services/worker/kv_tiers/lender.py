@@ -22,7 +22,7 @@ from ..kvcache.keys import KEY_BYTES
 from ..kvcache.reshard import ReshardPlan, prefix_copies, their_spans
 from ..protocol.sequence import Keys, Request, Sequence, SequenceState, Transfer
 
-ADMISSION_SECONDS = 0.1  # it may wait for a save, but not for other requests' pages
+ADMISSION_SECONDS = 0.5  # it may wait for copies to and from host memory, but not for other requests' pages
 LEASE_SECONDS = 60.0
 
 
@@ -51,7 +51,7 @@ class Lender:
         with suppress(TimeoutError, TransportError):
             async with asyncio.timeout(LEASE_SECONDS):
                 plan = await self._peers.send_plan(request.borrower) if self._checksums else None
-                if sequence := self._find(request):
+                if (sequence := self._find(request)) and await self._has_room(sequence):
                     scheduler = self._schedulers[sequence.dp_rank]
                     scheduler.add(sequence, first=True)
                     try:
@@ -60,16 +60,35 @@ class Lender:
                         scheduler.remove(sequence)
 
     def _find(self, request: LendRequest) -> Sequence | None:
-        if not self._willing() or request.incarnation != self._peers.me.incarnation:
+        if request.incarnation != self._peers.me.incarnation:
             return None
         keys = list(request.keys)
         whole = self._paused(keys)
         tokens, dp_rank = max((each.kv.find_hit(whole).reach, at) for at, each in enumerate(self._schedulers))
         if tokens <= request.known_tokens:
             return None
-        sequence, kv = self._paused(keys[: tokens // self._spec.page_size]), self._schedulers[dp_rank].kv
+        sequence = self._paused(keys[: tokens // self._spec.page_size])
         sequence.dp_rank = dp_rank
-        return sequence if kv.reservations.fits(sequence, kv.find_hit(sequence)) else None
+        return sequence
+
+    async def _has_room(self, sequence: Sequence) -> bool:
+        """A decode worker may be loading the prefix for the very same request, and then the two can share it."""
+        scheduler = self._schedulers[sequence.dp_rank]
+        kv = scheduler.kv
+
+        def fits() -> bool:
+            has_slot = len(kv.admitted) < kv.num_slots and not scheduler.preempted
+            return has_slot and kv.reservations.fits(sequence, kv.find_hit(sequence))
+
+        def loading() -> bool:
+            return any(
+                each.state is SequenceState.TRANSFER and each.num_steps_in_flight for each in kv.admitted
+            )
+
+        if not fits():
+            await asyncio.sleep(0)  # a sequence that has just been admitted begins its load
+            await self._stepped.until(lambda: not loading() or fits(), ADMISSION_SECONDS)
+        return self._willing() and fits()
 
     def _paused(self, keys: list[bytes]) -> Sequence:
         length = len(keys) * self._spec.page_size + 1

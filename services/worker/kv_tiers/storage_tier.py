@@ -228,8 +228,8 @@ class StorageTier:
     async def _write_batch(self, rank: Rank, kind: int, keys: list[bytes]) -> bool:
         """Returns False if the worker no longer has the pages."""
         connector = rank.tier.connector
-        connector.save(keys)
-        await rank.tier.saved.until(lambda: connector.saving.keys().isdisjoint(keys))
+        connector.saver.save(keys)
+        await rank.tier.saved.until(lambda: connector.saver.saving.keys().isdisjoint(keys))
         if not (self._usable and all(key in connector.host.page_of for key in keys)):
             return False
         pages, began = connector.host.acquire(keys), time.monotonic()

@@ -41,8 +41,8 @@ def check_tiers(settings: WorkerSettings) -> None:
             raise StartupError(f"{flag} keeps prefixes, so it cannot go with --no-prefix-cache")
         if value and settings.host_cache_gib == 0:
             raise StartupError(f"pages reach {flag} through host memory, so --host-cache-gib cannot be 0")
-    if settings.shared_cache:
-        MooncakeStorage(settings.shared_cache, settings.host, 0)
+    for storage in _storages(settings, 1, lambda stored, removed: None).values():
+        storage.close()
 
 
 def _storages(settings: WorkerSettings, page_bytes: int, on_disk_change: Changed) -> dict[str, Storage]:
@@ -118,7 +118,7 @@ class Tiers:
     def after_step(self) -> None:
         self.stepped.set()
         for each in self._hosts:
-            each.connector.save_ahead()
+            each.connector.saver.run_ahead()
 
     # For a request
 
@@ -130,9 +130,13 @@ class Tiers:
         known = self._schedulers[sequence.dp_rank].kv.find_hit(sequence).reach if loan else 0
         sequence.tiers.loan = loan._replace(known=known) if loan and loan.tokens > known else None
 
+    def expect_handoff(self, sequence: Sequence, source: PrefixSource) -> None:
+        sequence.tiers.lent_from_here = source.peer.incarnation == self._peers.me.incarnation
+
     def load_ahead(self, sequence: Sequence, path: str | None = None) -> int:
         """A peer is to fill a sequence's pages. Returns the first that it must, since host memory has the others."""
-        if (path or self._peers.path) == "cuda_ipc":  # which is several times as quick
+        # That link is several times as quick, and its two ends may share the one to host memory.
+        if (path or self._peers.path) == "cuda_ipc" and not sequence.tiers.lent_from_here:
             return sequence.kv.num_shared
         tier = self._hosts[sequence.dp_rank]
         return tier.connector.load_ahead(sequence, tier.scheduler.kv.most_blocks(sequence))

@@ -73,7 +73,7 @@ class KVCacheManager:
         taken = self.reservations.taken_by(sequence, hit) + self._hybrid.num_passing_pages(
             sequence, hit.reach
         )
-        if not all(each.before_eviction(sequence, pool, taken) for each in self._connectors):
+        if not all(each.allows(sequence, pool, taken) for each in self._connectors):
             return None
         kv, num_tokens = sequence.kv, min(len(sequence.tokens), sequence.end - 1)
         self.cache.share(hit.pages)
@@ -191,11 +191,11 @@ class KVCacheManager:
     def finish_row(self, sequence: Sequence, size: int) -> None:
         """`size` more tokens are computed. A prompt's pages are cached at once, and an output's when it ends."""
         if size > 1:
-            self._cache_full_pages(sequence)
+            self.cache_full_pages(sequence)
         if self._is_hybrid:
             self._hybrid.slide(sequence)
 
-    def _cache_full_pages(self, sequence: Sequence) -> None:
+    def cache_full_pages(self, sequence: Sequence) -> None:
         if self.spec.full:
             kv = sequence.kv
             kv.num_shared = self.cache.publish(self._computed_keys(sequence), kv.pages, kv.num_shared)
@@ -226,7 +226,7 @@ class KVCacheManager:
         self._hybrid.start_window(sequence, sequence.num_computed_tokens)
         if self._is_hybrid and not sequence.transfer.receiving:
             self._hybrid.choose_snapshots(sequence, sequence.num_computed_tokens)
-        self._cache_full_pages(sequence)
+        self.cache_full_pages(sequence)
         self.release_external(sequence)
 
     def quarantine(self, sequence: Sequence, pages: list[int]) -> None:

@@ -107,6 +107,7 @@ class TierState:
     """A sequence's dealings with the tiers. Written in kv_tiers/."""
 
     loan: Loan | None = None  # to ask for when the sequence is admitted
+    lent_from_here: bool = False  # it is to be received, and its sender may first borrow the prefix from here
     reads: list[TierRead] = field(default_factory=list)
 
 

@@ -83,6 +83,9 @@ class Heartbeat:
         self.stores: set[str] = set()  # the KV store replicas that it is registered with
         self.changed = Signal()
         self._stale = False
+        self._gather_seconds = (
+            REFRESH_SECONDS  # between two reports of its load; a large fleet is told to take more
+        )
         self._schedulers, self._receiver, self._peers = schedulers, receiver, peers
         self._tiers, tiers.on_change = tiers, self.mark_stale
         self._outboxes: set[Outbox[RegisterRequest]] = set()
@@ -139,7 +142,7 @@ class Heartbeat:
                     for outbox in self._outboxes:
                         outbox.draft.member.CopyFrom(sent)
                 if stale:
-                    await self.changed.until(lambda: self.member != sent, REFRESH_SECONDS)
+                    await self.changed.until(lambda: self.member != sent, self._gather_seconds)
                 else:
                     await self.changed.until(
                         lambda: self._stale or self.member != sent, due - time.monotonic()
@@ -163,6 +166,7 @@ class Heartbeat:
             try:
                 async for response in outbox.exchange(KvStoreStub(channel).Register, mesh):
                     self.stores.add(store)
+                    self._gather_seconds = max(REFRESH_SECONDS, response.gather_seconds)
                     on_peers(response)
                     yield
             finally:

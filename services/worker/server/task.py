@@ -145,6 +145,7 @@ class Task:
 
     async def _receive(self) -> None:
         self._advance(TaskEvent.JOINS_AS_RECEIVER)
+        self._tiers.expect_handoff(self.sequence, self.start.source)
         with self._join(self.start.receive, SIDE_RECEIVER) as session:
             await self._receiver.reserve(session, self.sequence, self._queue)
             self._advance(TaskEvent.RESERVED)

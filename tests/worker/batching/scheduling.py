@@ -18,13 +18,10 @@ class Copies:
     def __init__(self, connector):
         self.connector, self.saves, self.loads = connector, [], []
         self.scheduler = self.model = None
-        connector.copier = self
-
-    def save(self, save):
-        self.saves.append(save)
+        connector.loader, connector.saver.start = self, self.saves.append
 
     def load(self, load):
-        if not load.prefix or load.prefix.in_background:
+        if not load.in_step:
             self.scheduler.begin_copy(load.sequence)
             self.loads.append(load)
 
@@ -33,15 +30,14 @@ class Copies:
 
     def end_save(self):
         self.model.host.copy((save := self.saves.pop(0)).pairs, save=True)
-        self.connector.finish_save(save)
+        self.connector.saver.finish(save)
 
     def end_load(self, index=0):
         self.model.host.copy((load := self.loads.pop(index)).pairs, save=False)
         self.connector.finish_load(load)
-        if load.prefix:
-            self.scheduler.finish_load(load.sequence, load.prefix.num_tokens)
-        else:
-            self.scheduler.end_copy(load.sequence)
+        (self.scheduler.end_copy if load.partial else self.scheduler.finish_load)(
+            load.sequence, load.num_tokens
+        )
 
     def end_all(self):
         while self.saves or self.loads:
@@ -87,7 +83,7 @@ class Bench:
         return sequence
 
     def step(self):
-        self.copies.connector.save_ahead()
+        self.copies.connector.saver.run_ahead()
         while not (step := self.scheduler.schedule()) and (self.copies.saves or self.copies.loads):
             self.copies.end_all()
         assert step is not None

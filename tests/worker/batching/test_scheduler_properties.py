@@ -198,10 +198,10 @@ class World:
     def copier_acts(self):
         """A save reads its pages at any time, even after they have gone to another sequence."""
         copies, rng = self.copies, self.rng
-        copies.connector.save_ahead()
+        copies.connector.saver.run_ahead()
         if copies.saves and rng.random() < self.save_speed:
             self.seen["eviction in a save"] += (
-                not copies.saves[0].keys.keys() <= copies.connector.saving.keys()
+                not copies.saves[0].keys.keys() <= copies.connector.saver.saving.keys()
             )
             copies.end_save()
         if copies.loads and rng.random() < 0.1 and copies.loads[0].sequence in self.live:
