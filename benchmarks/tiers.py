@@ -5,6 +5,7 @@ import json
 import shlex
 import signal
 import statistics
+import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from dataclasses import dataclass, replace
@@ -12,6 +13,7 @@ from pathlib import Path
 
 from kvbaton.loadgen import Request, Targets, Trial, Workload, read_trace
 from kvbaton.loadgen.plan import plan
+from kvbaton.loadgen.report import Run
 from testing.served import wait_until
 
 from .shapes import SHAPES
@@ -41,39 +43,37 @@ class Load:
 SMALL = Load(rows.SMALL, histories=4, history=400, turn=40, answer=2, pool_tokens=1024, host_gib=0.1)
 
 
-def _turns(url: str, load: Load, salt: str, length: int, *, answer: int, at_once: bool) -> list[float]:
-    """Send each history's first `length` tokens. Returns the times to their first tokens, and then of them all."""
-    stride, session = servers.CONTEXT_LENGTH, None if at_once else "one at a time"
-    trace = [
-        Request(
-            0, length, answer, range(at * stride, at * stride + length // load.block), load.block, session
-        )
-        for at in range(load.histories)
-    ]
-    run = rows.complete(Workload(url=url, vocab_size=load.sizes.vocabulary, seed=0, salt=salt, trace=trace))
-    return [*(each.arrivals[0][0] for each in run.answers), run.seconds]
+def _turns(url: str, load: Load, salt: str, length: int, *, answer: int, at_once: bool) -> list[Run]:
+    """Send each history's first `length` tokens: in one run, or each in its own after a pause."""
+    workload = Workload(url=url, vocab_size=load.sizes.vocabulary, seed=0, salt=salt)
+    firsts = range(0, load.histories * servers.CONTEXT_LENGTH, servers.CONTEXT_LENGTH)
+    trace = [Request(0, length, answer, range(at, at + length // load.block), load.block) for at in firsts]
+    runs = []
+    for part in [trace] if at_once else [[each] for each in trace]:
+        time.sleep(load.sizes.pause)
+        runs.append(rows.complete(replace(workload, trace=part)))
+    return runs
 
 
 def rounds(url: str, load: Load) -> Figures:
     """All histories take a turn at once, three times. The pool holds half of them."""
     lengths = range(load.history, load.history + 4 * load.turn, load.turn)
-    cold, *later = (
-        _turns(url, load, "rounds", each, answer=load.answer, at_once=True)[-1] for each in lengths
-    )
-    return {"cold_seconds": cold, "round_seconds": statistics.median(later)}
+    runs = [_turns(url, load, "rounds", each, answer=load.answer, at_once=True)[0] for each in lengths]
+    return {
+        "cold_seconds": runs[0].seconds,
+        "round_seconds": statistics.median(each.seconds for each in runs[1:]),
+    }
 
 
 def alone(url: str, load: Load) -> Figures:
     """The histories take their turns one at a time, so each has left the pool when its turn comes."""
-    _turns(url, load, "alone", load.history, answer=1, at_once=True)
-    _turns(url, load, "alone", load.history, answer=1, at_once=False)  # puts them in order
-    short = _turns(url, load, "alone", load.history + load.block, answer=1, at_once=False)
-    usual = _turns(url, load, "alone", load.history + load.block + load.turn, answer=1, at_once=False)
-    return {
-        "ttft_ms": 1000 * statistics.median(usual[:-1]),
-        "short_turn_ttft_ms": 1000 * statistics.median(short[:-1]),
-        "round_seconds": usual[-1],
-    }
+
+    def ttft_ms(length: int) -> float:
+        runs = _turns(url, load, "alone", length, answer=1, at_once=False)
+        return 1000 * statistics.median(each.answers[0].arrivals[0][0] for each in runs)
+
+    lengths = load.history, load.history + load.block, load.history + load.block + load.turn
+    return dict(zip(("cold_ms", "short_turn_ms", "turn_ms"), map(ttft_ms, lengths), strict=True))
 
 
 def no_reuse(url: str, load: Load) -> Figures:

@@ -1,6 +1,6 @@
 """Which page of host memory holds which key. Plain policy: no I/O and no torch."""
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Iterable
 
 from ..kvcache.allocator import PageAllocator
@@ -15,7 +15,7 @@ class HostCache:
         self.on_change: Changed = lambda stored, removed: None
         self.page_of: dict[bytes, int] = {}
         self._key: dict[int, bytes] = {}
-        self._users: Counter[int] = Counter()
+        self._users: dict[int, int] = {}
         self._idle: OrderedDict[int, None] = OrderedDict()  # the next to be evicted first
 
     @property
@@ -60,8 +60,8 @@ class HostCache:
     def acquire(self, keys: Iterable[bytes]) -> list[int]:
         """The pages of cached keys, which keep their bytes until `release`."""
         pages = [self.page_of[key] for key in keys]
-        self._users.update(pages)
         for page in pages:
+            self._users[page] = self._users.get(page, 0) + 1
             self._idle.pop(page, None)
         return pages
 
@@ -69,11 +69,9 @@ class HostCache:
         """The later pages are evicted sooner. Expendable ones, which the pool has too, go before all others."""
         flushed = []
         for page in pages if expendable else reversed(pages):
-            self._users[page] -= 1
-            if self._users[page]:
-                continue
-            self._users.pop(page)
-            if page in self._key:
+            if others := self._users.pop(page) - 1:
+                self._users[page] = others
+            elif page in self._key:
                 self._idle[page] = None
                 self._idle.move_to_end(page, last=not expendable)
             else:

@@ -22,9 +22,10 @@ _SLAB_BYTES = 64 << 20
 _SAVE_BYTES, _LOAD_BYTES = 16 << 20, 32 << 20
 # A step that loads by layers runs without a CUDA graph, which only a load of this size hides.
 _LAYERWISE_BYTES = 256 << 20
-_LAYER_GROUPS = 6
-_LEAST_PIECE_BYTES = 1 << 20  # on average; smaller ones take longer to queue than to copy
+_LAYER_GROUPS = 12
+_LEAST_PIECE_BYTES = 1 << 19  # on average; smaller ones take longer to queue than to copy
 Pairs = list[tuple[int, int]]  # (page, host page)
+Arrival = tuple[int, torch.cuda.Event]  # of the layers from this one on, up to the next
 
 
 class Stack(NamedTuple):
@@ -52,7 +53,8 @@ class HostPool:
         self._array = np.frombuffer(region, np.uint8).reshape(-1, pool.page_bytes)
         self._tensor = torch.from_numpy(self._array)
         self._slabs: list[int] = []  # the addresses of those that are pinned
-        self._arriving: list[tuple[int, torch.cuda.Event]] = []  # by their first layer, the lowest last
+        self._arriving: list[Arrival] = []
+        self._unqueued: Iterator[Arrival] = iter(())
         self._streams: dict[str, torch.cuda.Stream] = {}
         if pool.device.type == "cuda":
             self._streams = {
@@ -107,31 +109,32 @@ class HostPool:
     def swap_in(self, pairs: Pairs, stack: Stack | None) -> bool:
         """Returns whether the pages arrive a few layers at a time. Then call `await_layer` before using one."""
         runs = list(self._runs(pairs, self._slab_pages))
-        size = len(pairs) * self._pool.page_bytes
-        if not (self._streams and stack) or size < max(
-            _LAYERWISE_BYTES, len(runs) * _LAYER_GROUPS * _LEAST_PIECE_BYTES
-        ):
+        least = max(_LAYERWISE_BYTES, len(runs) * _LAYER_GROUPS * _LEAST_PIECE_BYTES)
+        if not (self._streams and stack) or len(pairs) * self._pool.page_bytes < least:
             self.swap(pairs, save=False)
             return False
-        stream, pitch = self._streams["layers"], self._pool.page_bytes // stack.heads
-        stream.wait_stream(torch.cuda.current_stream())
+        self._streams["layers"].wait_stream(torch.cuda.current_stream())
+        # Only the first layers are queued now, or the step's inputs would be uploaded after all of them.
+        self._unqueued = self._queue_layers(runs, stack)
+        self._arriving.append(next(self._unqueued))
+        return True
+
+    def await_layer(self, layer: float = math.inf) -> None:
+        """Make what is queued from now on wait for this layer of the stack; by default, for all."""
+        self._arriving += self._unqueued
+        while self._arriving and self._arriving[0][0] <= layer:
+            torch.cuda.current_stream().wait_event(self._arriving.pop(0)[1])
+
+    def _queue_layers(self, runs: list[tuple[int, int, int]], stack: Stack) -> Iterator[Arrival]:
+        heads, stream, pitch = stack.heads, self._streams["layers"], self._pool.page_bytes // stack.heads
         layer_bytes, layers = pitch // stack.layers, -(-stack.layers // _LAYER_GROUPS)
-        rows = [
-            (host_page * stack.heads, page * stack.heads, count * stack.heads)
-            for page, host_page, count in runs
-        ]
+        rows = [(host_page * heads, page * heads, count * heads) for page, host_page, count in runs]
         for first in range(0, stack.layers, layers):
             columns = range(first * layer_bytes, min(pitch, (first + layers) * layer_bytes))
             pinned.copy_columns(
                 self._tensor.data_ptr(), self._pool.tensor.data_ptr(), pitch, rows, columns, stream
             )
-            self._arriving.insert(0, (first, stream.record_event()))
-        return True
-
-    def await_layer(self, layer: float = math.inf) -> None:
-        """Make what is queued from now on wait for this layer of the stack; by default, for all."""
-        while self._arriving and self._arriving[-1][0] <= layer:
-            torch.cuda.current_stream().wait_event(self._arriving.pop()[1])
+            yield first, stream.record_event()
 
     def _runs(self, pairs: Pairs, most: int) -> Iterator[tuple[int, int, int]]:
         for page, host_page, count in paired_runs(pairs):

@@ -49,13 +49,8 @@ class PageKeys:
         else:
             digest = _digest((self.namespace, request.adapter.encode(), request.salt.encode()))
             label = bytes(9)
-        stride, width, media, per_label = (
-            4 * size,
-            4 * (size + self.lookahead),
-            request.mm_hashes,
-            INDEX_TOKENS // size,
-        )
-        for index, at in zip(range(first, stop), range(0, len(data), stride), strict=False):
+        width, media, per_label = 4 * (size + self.lookahead), request.mm_hashes, INDEX_TOKENS // size
+        for index, at in enumerate(range(0, 4 * size * (stop - first), 4 * size), first):
             digest = sha256(digest + data[at : at + width] + media.get(index, b"")).digest()
             if (index + 1) % per_label:
                 keys.append(digest + label)

@@ -73,7 +73,7 @@ class RadixCache:
         """Private pages, at most `available` of them."""
         evicted: list[int] = []
         while self.allocator.free + len(evicted) < count:
-            if _snapshot_is_older(self.snapshots.idle, self._idle):
+            if self.snapshots.idle and _snapshot_is_older(self.snapshots.idle, self._idle):
                 self.snapshots.evict()
             else:
                 evicted.append(self._idle.popitem(last=False)[0])
@@ -91,7 +91,7 @@ class RadixCache:
         keys: list[bytes] = []
         snapshots, missing = self.snapshots, min(count, self.available) - self.cold
         while len(keys) < missing:
-            if _snapshot_is_older(snapshots.warm, self._warm):
+            if snapshots.warm and _snapshot_is_older(snapshots.warm, self._warm):
                 keys += snapshots.cool()
             else:
                 keys.append(self._key[self._warm.popitem(last=False)[0]])
@@ -164,4 +164,4 @@ class RadixCache:
 
 
 def _snapshot_is_older(snapshots: dict[Snapshot, None], pages: OrderedDict[int, int]) -> bool:
-    return bool(snapshots) and (not pages or next(iter(snapshots)).idle_since < next(iter(pages.values())))
+    return not pages or next(iter(snapshots)).idle_since < next(iter(pages.values()))

@@ -173,7 +173,7 @@ Notice = Fault | LateMask | MaskResult
 
 @dataclass(slots=True)
 class SchedulerOutput:
-    """One step, which need not have rows. The first three fields are copies that come before them."""
+    """One step. The runner acts on the fields in their order, and it need not have rows."""
 
     swap_out: list[tuple[int, int]] = field(default_factory=list)  # (page, host page)
     swap_in: list[tuple[int, int]] = field(default_factory=list)  # (page, host page)

@@ -103,6 +103,7 @@ class ModelRunner:
         return self._finish(prepared, self._hidden_states(prepared))
 
     def _prepare(self, step: SchedulerOutput, beside: Sequence[list[int]]) -> PreparedStep:
+        loading = self._swap(step)
         self.kv_layout.pool.copy(step.restores)
         faults = self._add_requests(step) if step.new_requests else []
         if step.tower:
@@ -117,7 +118,6 @@ class ModelRunner:
         if self.adapters and (uses_lora := self.adapters.used_by(rows)):
             self.adapters.upload(rows, shape)
         placeholders = self.mm_inputs.take(step.rows)
-        loading = self._swap(step)  # after the uploads, which would queue behind it
         self.proposer.before_forward(step, rows, shape, metadata)
         own = placeholders if self.ranks.first_stage else []
         return PreparedStep(step, rows, shape, metadata, uses_lora, own, faults, loading)

@@ -81,7 +81,7 @@ def test_a_step_that_loads_by_layers_gives_the_same_logits_however_late_they_arr
     step = driver.step({1: tokens[160:]})
     step.swap_in = pairs
     assert torch.equal(runner.logits(step), expected)
-    assert len(groups) == 4 and not host._arriving
+    assert len(groups) == 8 and not host._arriving
 
 
 @pytest.mark.parametrize(
