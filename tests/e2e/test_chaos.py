@@ -89,6 +89,6 @@ def test_the_serving_benchmark_runs(tiny):
 def test_placement_by_prefix_beats_round_robin_on_conversations():
     traffic = placement.Traffic(workers=40, conversations=200)
     ours, theirs = (
-        placement.simulate(traffic, round_robin=flag)["prefill_hit_rate"] for flag in (False, True)
+        placement.simulate(traffic, each)["prefill_hit_rate"] for each in ("index", "round robin")
     )
     assert ours > 0.6 > 0.4 > theirs
