@@ -37,11 +37,8 @@ from kvbaton.v1.mesh_pb2 import Member
 from kvbaton.v1.scheduler_pb2 import PlaceRequest, RouteRequest
 from kvbaton.v1.scheduler_pb2_grpc import SchedulerStub
 
-SYSTEM, TURN, LONGEST = (
-    8,
-    4,
-    88,
-)  # in the index's blocks: 2,048 tokens that all share, 1,024 a turn, up to 22,528
+# In the index's blocks: 2,048 tokens that all share, 1,024 a turn, up to 22,528.
+SYSTEM, TURN, LONGEST = 8, 4, 88
 AGENTS = 16  # at work on one worker
 
 

@@ -16,9 +16,8 @@ from .members import Members, Registration
 
 BEHIND = 200_000  # with a larger backlog, answers say that they are incomplete
 GATHER_SECONDS = 0.02  # events wait this long for others, since a batch has a fixed cost
-PAUSE_SECONDS = (
-    0.002  # gRPC's threads need the GIL, and a loop that only yields keeps it from them for seconds
-)
+# gRPC's threads need the GIL, and a loop that only yields keeps it from them for seconds.
+PAUSE_SECONDS = 0.002
 LONGEST_TURN_SECONDS = 0.02
 # Events wait until no worker has registered for the first of these times, but no longer than the second.
 JOINING_SECONDS, PATIENCE_SECONDS = 0.05, 10.0

@@ -95,7 +95,7 @@ class Worker:
             peers,
             self.sender.leases,
             tiers.stepped,
-            lambda: member.state in _LENDING,
+            self._can_lend,
             checksums=settings.checksums,
         )
 
@@ -123,6 +123,13 @@ class Worker:
         )
         self._service = WorkerService(
             self.engine, connections, heartbeat, peers, self.sender, lender, self.reconciler, self.leave
+        )
+
+    def _can_lend(self) -> bool:
+        """A draining worker reports no other state, but it may also be asleep or in an update."""
+        reconciler, member = self.reconciler, self.heartbeat.member
+        return member.state in _LENDING and not (
+            reconciler.memory.released or reconciler.weights.state.changing
         )
 
     def _new_task(self, start: Start, shared_inputs: SharedInputs, output: TaskOutput) -> Task:
@@ -183,6 +190,7 @@ class Worker:
             if self._core_sharing:
                 self._core_sharing.follow(())
             await server.stop()
+            await self.tiers.close()
             await self._records.close()
             self._model.close()
 

@@ -10,11 +10,12 @@ from kvbaton.v1.admin_pb2 import FlushCacheRequest
 from kvbaton.worker import metrics
 from kvbaton.worker.kv_tiers import accounts
 from kvbaton.worker.kv_tiers.disk import DiskStorage
+from kvbaton.worker.kv_tiers.lender import Lender
 from tests.mesh.rig import eventually
 from tests.toy_model import kv_specs
 
 LENGTH = 301  # its last snapshot and its last full page but one end at 296
-ROOMY = {"pages": 130, "chunk": 128, "reserve_tokens": 0, "host_pages": 2000}
+ROOMY = {"pages": 170, "chunk": 128, "reserve_tokens": 0, "host_pages": 2000}
 
 
 def history(seed, length=LENGTH):
@@ -198,6 +199,50 @@ async def test_a_lender_that_fails_costs_a_miss(rig, source, monkeypatch, fault)
     await rig.read(stream)
     assert fault == "killed" or (borrower.hits, borrower.model.computed_tokens) == ({}, LENGTH + 1)
     assert metrics.CHECKSUM_MISMATCHES._value.get() - mismatches == (fault == "damaged")
+    await rig.assert_clean()
+
+
+@pytest.mark.parametrize("fault", ["killed", "drained", "link dropped", "asleep"])
+async def test_a_lender_that_goes_before_it_answers_costs_a_miss(rig, source, monkeypatch, fault):
+    lender, borrower = await lender_and_borrower(rig, source)
+    asked = asyncio.Event()
+
+    async def never(*_):
+        asked.set()
+        await asyncio.Event().wait()
+
+    monkeypatch.setattr(Lender, "_has_room", never)
+    stream, peers, peer = rig.submit(history(0), 2), borrower.worker.peers, lender.report().peer
+    await asked.wait()
+    if fault == "link dropped":
+        peers.drop(peer, peers.link(peer))
+    elif fault == "asleep":
+        await lender.worker.peers.withdraw()
+    else:
+        await (rig.kill if fault == "killed" else rig.drain)("u1")
+    await asyncio.wait_for(rig.read(stream), 5)
+    source.worker = None
+    await rig.assert_clean()
+
+
+@pytest.mark.parametrize("tier", ["peer", "disk"])
+async def test_requests_that_come_together_read_their_common_prefix_once(rig, source, tmp_path, tier):
+    options = {"pages": 700, "disk_cache": str(tmp_path) if tier == "disk" else None}
+    _, worker = await lender_and_borrower(rig, source, **options)
+    if tier == "disk":
+        source.worker = None
+        await stored(rig)
+        await rig.kill("u1")
+        worker = await replace(rig, "u2", "u3", **ROOMY | options)
+    await rig.read_all([rig.submit([*history(0), each], 2) for each in range(8)])
+    assert {each.name: each.bytes_read for each in worker.report().load.tiers}[tier] == 75 * 32
+
+
+async def test_a_storage_may_raise_anything(rig, tmp_path, monkeypatch):
+    await rig.start("u1", **ROOMY, disk_cache=str(tmp_path))
+    monkeypatch.setattr(DiskStorage, "find", lambda *_: [][0])
+    assert await turn(rig, history(0)) == LENGTH + 1
+    await stored(rig)
     await rig.assert_clean()
 
 

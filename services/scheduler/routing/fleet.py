@@ -57,12 +57,10 @@ class WorkerView:
         self._hybrid = member.hybrid if member.hybrid.ByteSize() else None
         self.requests = self.prefill_tokens = self.kv_tokens = 0
         self.last_placed = 0
-        self.costs = (
-            _UNREPORTED_COSTS  # by tier: the time to load a token, as a share of the time to compute it
-        )
-        self.blocks: OrderedDict[int, Visit] = (
-            OrderedDict()
-        )  # with its latest visit, least recently used first
+        # By tier: the time to load a token, as a share of the time to compute it.
+        self.costs = _UNREPORTED_COSTS
+        # Each with its latest visit, the least recently used first.
+        self.blocks: OrderedDict[int, Visit] = OrderedDict()
         self._own = RequestLoad()
 
     def report(self, member: Member) -> None:

@@ -50,9 +50,12 @@ class Account:
         self.status.bytes_read += nbytes
         self.status.read_seconds += seconds
         sequence.tiers.reads.append(TierRead(self.tier, tokens, nbytes, now - int(1e9 * seconds), now))
-        if typical and (nbytes >= _LEAST_BYTES or seconds > _GRACE):
-            latest = seconds / max(nbytes, _LEAST_BYTES)
-            self._byte_seconds += (latest - self._byte_seconds) * (_WEIGHT if self._byte_seconds else 1)
+        if typical and nbytes >= _LEAST_BYTES:
+            self.note_speed(nbytes, seconds)
+
+    def note_speed(self, nbytes: int, seconds: float) -> None:
+        """A read of this size has taken so long, or was given up then."""
+        self._byte_seconds += (seconds / nbytes - self._byte_seconds) * (_WEIGHT if self._byte_seconds else 1)
 
     def wrote(self, nbytes: int, began: float) -> None:
         self._note("write", nbytes, began)

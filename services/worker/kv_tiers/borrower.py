@@ -76,10 +76,8 @@ class Borrower:
     async def consider(self, sequence: Sequence, source: PrefixSource) -> Loan | None:
         """The loan to ask for, if reading from the source is quicker than computing."""
         kv, size = self._schedulers[sequence.dp_rank].kv, self._spec.page_size
-        tokens, known = (
-            min(source.tokens // size, kv.most_blocks(sequence)) * size,
-            kv.find_hit(sequence).reach,
-        )
+        tokens = min(source.tokens // size, kv.most_blocks(sequence)) * size
+        known = kv.find_hit(sequence).reach
         if tokens <= known or source.peer.incarnation == self._peers.me.incarnation:
             return None
         if not (connecting := self._peers.link(source.peer)).done():
@@ -87,8 +85,7 @@ class Borrower:
         if not connecting.done() or connecting.exception():
             return None
         self.expect(connecting.result().path)
-        pages = self._spec.full_pages(tokens - known) + self._spec.hybrid_pages_at(tokens)
-        patience = self._account.patience(tokens - known, pages * self._peers.page_bytes)
+        patience = self._account.patience(tokens - known, self._nbytes(known, tokens))
         return Loan(source.peer, tokens, known, patience) if patience else None
 
     def start(self, sequence: Sequence) -> None:
@@ -98,25 +95,36 @@ class Borrower:
         spawn(self._run(sequence, loan))
 
     async def _run(self, sequence: Sequence, loan: Loan) -> None:
-        tokens, connecting, began = 0, self._peers.link(loan.lender), time.monotonic()
+        connecting, began = self._peers.link(loan.lender), time.monotonic()
+        # In a task of its own, because gRPC reports a channel that was closed under a call by cancelling the caller.
+        borrowing = asyncio.create_task(self._borrow(sequence, loan, connecting))
         try:
-            async with asyncio.timeout(loan.patience):
-                tokens = await self._borrow(sequence, loan, await asyncio.shield(connecting))
-        except (TimeoutError, TransportError, grpc.aio.BaseError) as error:
-            if isinstance(error, TransportError) and not isinstance(error, ReadRefused):
-                self._peers.drop(loan.lender, connecting)
+            await asyncio.wait([borrowing], timeout=loan.patience)
+        finally:
+            late = borrowing.cancel()
+        await asyncio.wait([borrowing])
+        error = ReadRefused("its link was closed") if borrowing.cancelled() else borrowing.exception()
+        if late:
+            self._account.note_speed(self._nbytes(loan.known, loan.tokens), time.monotonic() - began)
+            error = ReadRefused(f"the read took over {loan.patience:.1f} s")
+        if isinstance(error, TransportError) and not isinstance(error, ReadRefused):
+            self._peers.drop(loan.lender, connecting)
+        if error:
             self._account.failed()
-            self._account.read(sequence, 0, 0, began)
-            problem = error.details() if isinstance(error, grpc.aio.AioRpcError) else str(error)
-            log.warning(
-                "computing a prefix that %s has: %s", loan.lender.id, problem or "it took too long to read"
-            )
-        await self._stepped.until(
-            lambda: sequence.num_steps_in_flight == 1
-        )  # its load from host memory has ended
-        self._schedulers[sequence.dp_rank].finish_load(sequence, tokens)
+            problem = error.details() if isinstance(error, grpc.aio.AioRpcError) else error
+            log.warning("computing a prefix that %s has: %s", loan.lender.id, problem)
+        # Its one other copy can be a load from host memory.
+        await self._stepped.until(lambda: sequence.num_steps_in_flight == 1)
+        self._schedulers[sequence.dp_rank].finish_load(sequence, 0 if error else borrowing.result())
 
-    async def _borrow(self, sequence: Sequence, loan: Loan, link: RankLinks) -> int:
+    def _nbytes(self, known: int, tokens: int) -> int:
+        return (
+            self._spec.full_pages(tokens - known) + self._spec.hybrid_pages_at(tokens)
+        ) * self._peers.page_bytes
+
+    async def _borrow(self, sequence: Sequence, loan: Loan, connecting: "asyncio.Future[RankLinks]") -> int:
+        """Returns the length of the prefix; 0 if the lender has nothing of use."""
+        link = await asyncio.shield(connecting)
         kv, began = self._schedulers[sequence.dp_rank].kv, time.monotonic()
         first, outbox = self._load_ahead(sequence, link.path), Outbox(LendRequest)
         request = LendRequest(

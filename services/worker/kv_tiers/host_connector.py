@@ -31,7 +31,7 @@ class Loader(Protocol):
     """Makes loads beside the steps, and times all of them."""
 
     def load(self, load: Load) -> None:
-        """Unless a step makes it, call `finish_load` afterwards, and tell the scheduler."""
+        """Unless a step makes it, call `end_load` afterwards, and tell the scheduler."""
 
     def step_loaded(self, load: Load) -> None: ...
 
@@ -101,7 +101,7 @@ class HostConnector(KVConnector):
             return None
         return ExternalKV(blocks * self._spec.page_size, in_background=not (pool.alone and self._in_steps))
 
-    def allows(self, sequence: Sequence, pool: PoolHit, num_pages: int) -> bool:
+    def prepare_admission(self, sequence: Sequence, pool: PoolHit, num_pages: int) -> bool:
         """It waits for another's load of its next page, which it can then share, and at most once for a save."""
         if pool.num_pages < pool.most_blocks:
             wanted = sequence.keys.pages[pool.num_pages]
@@ -146,16 +146,22 @@ class HostConnector(KVConnector):
         return stop
 
     def _begin(
-        self, sequence: Sequence, pages: list[int], keys: list[bytes], num_tokens: int, **kind: bool
+        self,
+        sequence: Sequence,
+        pages: list[int],
+        keys: list[bytes],
+        num_tokens: int,
+        *,
+        in_step: bool = False,
+        partial: bool = False,
     ) -> Load:
-        load = Load(
-            sequence, list(zip(pages, self.host.acquire(keys), strict=True)), keys[0], num_tokens, **kind
-        )
+        pairs = list(zip(pages, self.host.acquire(keys), strict=True))
+        load = Load(sequence, pairs, keys[0], num_tokens, in_step, partial)
         self._loads.add(load)
         self.loader.load(load)
         return load
 
-    def finish_load(self, load: Load) -> None:
+    def end_load(self, load: Load) -> None:
         """The pool caches the pages of full attention now, but not the snapshot."""
         self._loads.remove(load)
         pages = [host_page for _, host_page in load.pairs]
@@ -170,9 +176,8 @@ class HostConnector(KVConnector):
             callback(keys)
 
     def on_preempt(self, sequence: Sequence, pages: list[int], step: SchedulerOutput) -> bool:
-        if (
-            kept := self._kept.get(sequence)
-        ) and kept.step_load:  # that step has run, and given it a late mask
+        kept = self._kept.get(sequence)
+        if kept and kept.step_load:  # that step has run, and given it a late mask
             self.release(sequence)
         room = self.host.available
         if self._swap_pages is not None:
@@ -192,7 +197,7 @@ class HostConnector(KVConnector):
         self.host.allocator.give_back(kept.swapped)
         metrics.HOST_PAGES.dec(len(kept.swapped))
         if kept.step_load:
-            self.finish_load(kept.step_load)
+            self.end_load(kept.step_load)
             self.loader.step_loaded(kept.step_load)
 
     def leaks(self) -> dict[str, int]:

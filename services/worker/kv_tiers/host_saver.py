@@ -44,7 +44,8 @@ class Saver:
         """Call this after each step."""
         cache = self._cache
         ahead = min(cache.total, self._host.total) // _AHEAD_SHARE
-        if cache.cold < ahead - ahead // _BLOCKS_AHEAD or cache.snapshots.warm_pages:
+        crowded = cache.snapshots.warm_pages > cache.snapshots.budget - ahead
+        if crowded or cache.cold < ahead - ahead // _BLOCKS_AHEAD:
             self.save(cache.cool(ahead))
 
     def save(self, keys: list[bytes]) -> None:

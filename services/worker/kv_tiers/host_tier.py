@@ -76,7 +76,7 @@ class HostTier:
             began = time.monotonic()
             await self._copy(load.pairs, save=False)
         self._note(load, began, typical=True)
-        self.connector.finish_load(load)
+        self.connector.end_load(load)
         (self.scheduler.end_copy if load.partial else self.scheduler.finish_load)(
             load.sequence, load.num_tokens
         )

@@ -26,10 +26,10 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 FIND_SECONDS = 0.25  # all that a request loses to a storage that does not answer
 OPEN_SECONDS = 2.0  # a request waits this long for a storage that is being opened for the first time
-RETRY_SECONDS = 2.0
+RETRY_SECONDS = CLOSE_SECONDS = 2.0
 _BATCH_BYTES = 32 << 20
 _READERS = 4
-_BACKLOG = 1024  # prefixes that wait to be written; beyond it, the oldest are not
+_BACKLOG = 500_000  # pages of the prefixes that wait to be written; beyond it, the oldest are not
 _WARNING_SECONDS = 30.0
 
 
@@ -49,7 +49,8 @@ class StorageTier:
         self._wanted: Scope | None = None
         self._opened: Scope | None = None
         self._first_open_until = 0.0
-        self._backlog: deque[tuple[Rank, list[bytes]]] = deque(maxlen=_BACKLOG)
+        self._backlog: deque[tuple[Rank, list[bytes]]] = deque()
+        self._backlog_pages = 0
         self._writing = False
         self._overdue: set[Future[Any]] = set()
         self._changed, self._warned = Signal(), -_WARNING_SECONDS
@@ -68,10 +69,14 @@ class StorageTier:
             self._changed.set()
 
     async def opened(self, timeout: float) -> bool:
-        return await self._changed.until(lambda: self._opened == self._wanted, timeout)
+        return await self._changed.until(lambda: self._usable or not self._wanted, timeout)
 
     async def written(self, timeout: float) -> bool:
         return await self._changed.until(lambda: not (self._backlog or self._writing), timeout)
+
+    async def close(self) -> None:
+        """A storage that hangs must not keep the worker from exiting."""
+        await self._within(CLOSE_SECONDS, [self._finders.submit(self.storage.close)])
 
     @property
     def _usable(self) -> bool:
@@ -102,7 +107,7 @@ class StorageTier:
                 await self._fetch(
                     rank, sequence, by_kind(self._spec, full, snapshot), known * size, blocks * size
                 )
-        except StorageError as error:
+        except Exception as error:  # whatever a storage raises costs only a miss
             self._failed(error)
         finally:
             connector.host.release(held)
@@ -137,7 +142,7 @@ class StorageTier:
         # A busy worker also spares the other requests the time that it would compute.
         worth = 1 if rank.tier.scheduler.idle else UNCACHED_COST
         patience = self.account.patience(tokens - known, count * self._page_bytes, worth)
-        if not patience or count > host.available:
+        if not (patience and 0 < count <= host.available):
             return
         began, scope, loop = time.monotonic(), self._opened, asyncio.get_running_loop()
         calls, good = [], list[bytes]()
@@ -157,7 +162,9 @@ class StorageTier:
         in_time = await self._within(patience, calls)
         host.touch(reversed(good))
         gained = rank.tier.scheduler.kv.find_hit(sequence).reach - known
-        self.account.read(sequence, max(0, gained), len(good) * self._page_bytes, began)
+        self.account.read(sequence, max(0, gained), len(good) * self._page_bytes, began, typical=in_time)
+        if not in_time:
+            self.account.note_speed(count * self._page_bytes, patience)
         if len(good) < count and scope == self._wanted:
             errors = (each.exception() for each in calls if each.done() and not each.cancelled())
             problem = "pages were damaged or evicted" if in_time else f"a read took over {patience:.1f} s"
@@ -192,8 +199,8 @@ class StorageTier:
                     self._opened = scope
                 else:
                     self._writing = True
-                    await self._write(*self._backlog.popleft())
-            except StorageError as error:
+                    await self._write(*self._next_write())
+            except Exception as error:
                 self._failed(error)
                 self._writing = False
                 self._backlog.clear()
@@ -204,8 +211,15 @@ class StorageTier:
 
     def _queue_write(self, rank: Rank, keys: list[bytes]) -> None:
         if self._wanted:
+            self._backlog_pages = len(keys) + (self._backlog_pages if self._backlog else 0)
             self._backlog.append((rank, keys))
+            while self._backlog_pages > _BACKLOG and len(self._backlog) > 1:
+                self._next_write()
             self._changed.set()
+
+    def _next_write(self) -> tuple[Rank, list[bytes]]:
+        self._backlog_pages -= len(self._backlog[0][1])
+        return self._backlog.popleft()
 
     async def _write(self, rank: Rank, prefix: list[bytes]) -> None:
         """A batch at a time, so that a slow storage holds little host memory, and no page of the pool."""
@@ -249,7 +263,7 @@ class StorageTier:
             size = bundle * max(1, _BATCH_BYTES // (bundle * self._page_bytes))
             yield from ((kind, keys[at : at + size]) for at in range(0, len(keys), size))
 
-    def _failed(self, error: StorageError) -> None:
+    def _failed(self, error: Exception) -> None:
         self.account.failed()
         if time.monotonic() > self._warned + _WARNING_SECONDS:
             self._warned = time.monotonic()

@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Mapping
 from functools import partial
 from pathlib import Path
+from weakref import WeakValueDictionary
 
 from kvbaton.cluster.prefix_hash import DISK, HOST, INDEX_TOKENS, PEER, POOL, SHARED
 from kvbaton.config.settings import WorkerSettings
@@ -18,7 +19,7 @@ from ..batching.scheduler import Scheduler
 from ..kv_transfer.peers import Peers
 from ..kvcache.keys import Changed, namespace_of
 from ..kvcache.reshard import PageLayout
-from ..protocol.sequence import Sequence
+from ..protocol.sequence import Sequence, SequenceState
 from .accounts import Account
 from .borrower import Borrower, LoanConnector
 from .disk import DiskStorage
@@ -32,6 +33,7 @@ from .stored_pages import StoredPages
 
 log = logging.getLogger(__name__)
 FLUSH_SECONDS = 3.0  # for which a flush waits until the storages are empty
+SHARE_SECONDS = 5.0  # for which a request waits for another's read of the same prefix
 
 
 def check_tiers(settings: WorkerSettings) -> None:
@@ -57,6 +59,11 @@ def _storages(settings: WorkerSettings, page_bytes: int, on_disk_change: Changed
     return storages
 
 
+def _is_fetching(sequence: Sequence) -> bool:
+    awaits_loan = sequence.tiers.loan is not None and sequence.state is SequenceState.PREALLOC
+    return sequence.tiers.fetching or awaits_loan or sequence.state is SequenceState.TRANSFER
+
+
 class Tiers:
     """Finds a request's prefix before it is queued, counts the hits, and passes flushes and new weights on."""
 
@@ -76,6 +83,7 @@ class Tiers:
         self.on_change: Callable[[], object] = lambda: None
         self._schedulers, self._peers, spec = schedulers, peers, schedulers[0].kv.spec
         self._flush = self._followed_flush = ""
+        self._fetching: WeakValueDictionary[bytes, Sequence] = WeakValueDictionary()  # by `_next_key`
         self._settled = False  # whether the worker has the weights that it should
         token_bytes = peers.page_bytes / spec.page_size if spec.full else 0
         self._accounts = {name: Account(name, token_bytes, token_seconds) for name in (POOL, HOST, PEER)}
@@ -104,12 +112,11 @@ class Tiers:
 
     async def run(self, host_pages: int) -> None:
         """Pin host memory, and write to the storages until cancelled."""
-        try:
-            pinning = (each.pin(host_pages) for each in self._hosts if host_pages)
-            await asyncio.gather(*pinning, *(each.run() for each in self._storages))
-        finally:
-            for each in self._storages:
-                each.storage.close()
+        pinning = (each.pin(host_pages) for each in self._hosts if host_pages)
+        await asyncio.gather(*pinning, *(each.run() for each in self._storages))
+
+    async def close(self) -> None:
+        await asyncio.gather(*(each.close() for each in self._storages))
 
     async def finish_writing(self, timeout: float) -> None:
         if not all(await asyncio.gather(*(each.written(timeout) for each in self._storages))):
@@ -124,11 +131,27 @@ class Tiers:
 
     async def fetch(self, sequence: Sequence, source: PrefixSource) -> None:
         """Before a sequence is queued to compute its prompt: bring its prefix near, or choose a peer to lend it."""
-        loan = await self._borrower.consider(sequence, source) if source.tokens else None
-        for storage in self._storages:
-            await storage.fetch(sequence, loan.tokens + INDEX_TOKENS if loan else 0)
-        known = self._schedulers[sequence.dp_rank].kv.find_hit(sequence).reach if loan else 0
-        sequence.tiers.loan = loan._replace(known=known) if loan and loan.tokens > known else None
+        if not (self._storages or source.tokens) or not (wanted := self._next_key(sequence)):
+            return
+        if other := self._fetching.get(wanted):  # as when several requests come with one history
+            await self.stepped.until(lambda: not _is_fetching(other), SHARE_SECONDS)
+            wanted = self._next_key(sequence) or wanted
+        self._fetching[wanted], sequence.tiers.fetching = sequence, True
+        try:
+            loan = await self._borrower.consider(sequence, source) if source.tokens else None
+            for storage in self._storages:
+                await storage.fetch(sequence, loan.tokens + INDEX_TOKENS if loan else 0)
+        finally:
+            sequence.tiers.fetching = False
+            self.stepped.set()
+        if loan and loan.tokens > (known := self._schedulers[sequence.dp_rank].kv.find_hit(sequence).reach):
+            sequence.tiers.loan = loan._replace(known=known)
+
+    def _next_key(self, sequence: Sequence) -> bytes | None:
+        """Of the first page that the worker lacks."""
+        kv = self._schedulers[sequence.dp_rank].kv
+        block = kv.find_hit(sequence).reach // kv.spec.page_size
+        return sequence.keys.pages[block] if block < kv.most_blocks(sequence) else None
 
     def expect_handoff(self, sequence: Sequence, source: PrefixSource) -> None:
         sequence.tiers.lent_from_here = source.peer.incarnation == self._peers.me.incarnation

@@ -42,25 +42,19 @@ class PageAllocator:
             raise ValueError(f"{count} pages wanted, {self.free} free")
         self.free -= count
         pages: list[int] = []
-        while missing := count - len(pages):
-            index = self._first_fit(missing)
-            run = self._runs[index]
-            stop = min(run[0] + missing, run[1])
+        fitting = next((run for run in self._runs if run[1] - run[0] >= count), None)
+        # The lowest run that holds them all, or else the longest ones.
+        for run in [fitting] if fitting else sorted(self._runs, key=lambda run: run[0] - run[1]):
+            stop = min(run[0] + count - len(pages), run[1])
             pages.extend(range(run[0], stop))
             run[0] = stop
-            if stop == run[1]:
-                del self._runs[index]
+            if len(pages) == count:
+                break
+        if not fitting:
+            self._runs = [run for run in self._runs if run[0] < run[1]]
+        elif fitting[0] == fitting[1]:
+            del self._runs[bisect_left(self._runs, fitting)]
         return pages
-
-    def _first_fit(self, count: int) -> int:
-        """The lowest run that holds `count` pages, or else the longest."""
-        longest = longest_size = 0
-        for index, (start, stop) in enumerate(self._runs):
-            if stop - start >= count:
-                return index
-            if stop - start > longest_size:
-                longest, longest_size = index, stop - start
-        return longest
 
     def give_back(self, pages: Iterable[int]) -> None:
         for start, _, count in paired_runs((page, page) for page in sorted(pages)):

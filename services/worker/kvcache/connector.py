@@ -34,7 +34,7 @@ class KVConnector:
         """It may be asked many times before a sequence is admitted. The first connector to answer is used."""
         raise NotImplementedError
 
-    def allows(self, sequence: Sequence, pool: PoolHit, num_pages: int) -> bool:
+    def prepare_admission(self, sequence: Sequence, pool: PoolHit, num_pages: int) -> bool:
         """Admitting the sequence will take this many free or idle pages. False holds it back until a copy ends."""
         return True
 

@@ -144,9 +144,7 @@ class HostPool:
                 page, host_page, count = page + size, host_page + size, count - size
 
     def _queue(self, page: int, host_page: int, count: int, *, save: bool) -> None:
-        on_device, on_host = (
-            self._pool.as_bytes[page : page + count],
-            self._tensor[host_page : host_page + count],
-        )
+        on_device = self._pool.as_bytes[page : page + count]
+        on_host = self._tensor[host_page : host_page + count]
         target, source = (on_host, on_device) if save else (on_device, on_host)
         target.copy_(source, non_blocking=True)

@@ -14,9 +14,8 @@ from ..protocol.sequence import Sequence
 from .spec import KVCacheSpec
 
 KEY_BYTES = 41
-Changed = Callable[
-    [list[bytes], list[bytes]], None
-]  # takes the keys that a tier has stored, and those removed
+# Takes the keys that a tier has stored, and those that it has removed.
+Changed = Callable[[list[bytes], list[bytes]], None]
 _DIGEST, _LABEL = slice(0, 32), slice(32, 40)
 _NOT_IN_PAGES = ("checksums", "protocol")  # fields of the fingerprint that say only how pages travel
 

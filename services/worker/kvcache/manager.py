@@ -73,7 +73,7 @@ class KVCacheManager:
         taken = self.reservations.taken_by(sequence, hit) + self._hybrid.num_passing_pages(
             sequence, hit.reach
         )
-        if not all(each.allows(sequence, pool, taken) for each in self._connectors):
+        if not all(each.prepare_admission(sequence, pool, taken) for each in self._connectors):
             return None
         kv, num_tokens = sequence.kv, min(len(sequence.tokens), sequence.end - 1)
         self.cache.share(hit.pages)

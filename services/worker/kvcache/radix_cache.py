@@ -95,9 +95,8 @@ class RadixCache:
                 keys += snapshots.cool()
             else:
                 keys.append(self._key[self._warm.popitem(last=False)[0]])
-        while snapshots.warm_pages > max(
-            0, snapshots.budget - count
-        ):  # their own limit would evict them first
+        # Their own limit may evict snapshots before the pool is full.
+        while snapshots.warm_pages > max(0, snapshots.budget - count):
             keys += snapshots.cool()
         return keys
 

@@ -1,7 +1,7 @@
 """Decides how many pages the KV pool gets."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,15 +24,18 @@ _FEW_REQUESTS = 4  # --kv-tokens also reserves Mamba state for this many
 # Torch's allocator does not count the CUDA context, loaded kernels or graphs, and the driver cannot
 # tell one worker's use from that of another which is starting on the same GPU.
 UNCOUNTED_GPU_BYTES = GIB
+# For each version of cgroups: its folder and its name in /proc/self/cgroup, then limit, usage and what is reclaimable.
 _CGROUP_FILES = [
-    ("memory.max", "memory.current", "memory.stat", "inactive_file"),
-    (
-        "memory/memory.limit_in_bytes",
-        "memory/memory.usage_in_bytes",
-        "memory/memory.stat",
-        "total_inactive_file",
-    ),
+    ("", "memory.max", "memory.current", "inactive_file"),
+    ("memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
 ]
+
+
+class HostMemory(NamedTuple):
+    """In bytes, of the machine or under a limit."""
+
+    total: int
+    free: int
 
 
 class HostBudget(NamedTuple):
@@ -45,7 +48,13 @@ class HostBudget(NamedTuple):
 def free_bytes(device: torch.device) -> int:
     if device.type == "cuda":
         return torch.cuda.mem_get_info(device)[0]
-    return min([psutil.virtual_memory().available, *cgroup_headroom(Path("/sys/fs/cgroup"))])
+    return host_memory().free
+
+
+def host_memory() -> HostMemory:
+    machine = psutil.virtual_memory()
+    limits = cgroup_limits(Path("/sys/fs/cgroup"), Path("/proc/self/cgroup").read_text())
+    return HostMemory(*map(min, zip((machine.total, machine.available), *limits, strict=True)))
 
 
 def check_room(weight_bytes: int, held_as: str, device: torch.device, free: int) -> None:
@@ -68,17 +77,18 @@ def must_fit(device: torch.device, chunk_tokens: int, free: int) -> Iterator[Non
         ) from None
 
 
-def cgroup_headroom(root: Path) -> list[int]:
-    """Bytes left under the container's limit, by each version of cgroups that sets one."""
-    headroom = []
-    for limit, usage, stat, reclaimable in _CGROUP_FILES:
-        try:
-            counts = dict(line.split() for line in (root / stat).read_text().splitlines())
-            used = int((root / usage).read_text()) - int(counts.get(reclaimable, 0))
-            headroom.append(int((root / limit).read_text()) - used)
-        except (OSError, ValueError):  # the other version, or a limit of "max"
-            continue
-    return headroom
+def cgroup_limits(root: Path, membership: str) -> list[HostMemory]:
+    """Of the process's groups and all above them. A container's is at the root, and a Slurm job's further down."""
+    found, paths = [], dict(line.split(":", 2)[1:] for line in membership.splitlines())
+    for controller, limit, usage, reclaimable in _CGROUP_FILES:
+        own = Path(paths.get(controller, "/").lstrip("/"))
+        for folder in (root / controller / each for each in (own, *own.parents)):
+            with suppress(OSError, ValueError):  # the other version, or a limit of "max"
+                total = int((folder / limit).read_text())
+                counts = dict(line.split() for line in (folder / "memory.stat").read_text().splitlines())
+                used = int((folder / usage).read_text()) - int(counts.get(reclaimable, 0))
+                found.append(HostMemory(total, total - used))
+    return found
 
 
 def pool_pages(
@@ -106,23 +116,27 @@ def pool_pages(
 
 
 def host_budget(
-    settings: WorkerSettings, gpus: int, pool_bytes: int, weight_bytes: int, free: int
+    settings: WorkerSettings, gpus: int, pool_bytes: int, weight_bytes: int, memory: HostMemory
 ) -> HostBudget:
     """For one rank, whose pool and weights these are. `gpus` is 0 on a CPU, and else all that the process can see."""
     ranks, workers = ParallelSizes.of(settings).ranks, settings.device_workers
+    free = memory.free
     if settings.host_cache_gib is not None:
-        if (asked := settings.host_cache_gib * GIB) * workers > free:
+        if (asked := settings.host_cache_gib * GIB) > free:
             raise StartupError(
-                f"--host-cache-gib {settings.host_cache_gib:g} for {workers} worker(s) is more than the "
+                f"--host-cache-gib {settings.host_cache_gib:g} is more than the "
                 f"{free / GIB:.1f} GiB of host memory that is free"
             )
         return HostBudget(int(asked) // ranks, min(GIB, free // 16))
     # Sleep and weight updates keep the weights in host memory. The other half is for whatever else runs here.
     spare = max((free - weight_bytes * ranks * workers) // 2, free // 8) if gpus else free // 4
+    # Workers that are started apart cannot count each other, so together they leave a quarter of all memory.
+    least_free = min(memory.total // 4, free - min(_SMALL_HOST_CACHE, free // 4))
+    spare = min(spare, free - least_free)
     own = min(spare // (workers * max(gpus, ranks)), _HOST_CACHE_POOLS * pool_bytes)
     if not (gpus and settings.prefix_cache):
         own = min(own, _SMALL_HOST_CACHE // ranks)
-    return HostBudget(max(own, int((settings.swap_gib or 0) * GIB) // ranks), free // 4)
+    return HostBudget(max(own, int((settings.swap_gib or 0) * GIB) // ranks), min(least_free, free // 2))
 
 
 def asked_pages(settings: WorkerSettings, kv_spec: KVCacheSpec, kv_tokens: int) -> int:

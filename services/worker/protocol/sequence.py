@@ -106,6 +106,7 @@ class Loan(NamedTuple):
 class TierState:
     """A sequence's dealings with the tiers. Written in kv_tiers/."""
 
+    fetching: bool = False  # the storages are being asked, before it is queued
     loan: Loan | None = None  # to ask for when the sequence is admitted
     lent_from_here: bool = False  # it is to be received, and its sender may first borrow the prefix from here
     reads: list[TierRead] = field(default_factory=list)
@@ -126,7 +127,7 @@ class SpecState:
     packed_tokens: bytearray = field(default_factory=bytearray)
 
 
-@dataclass(eq=False, slots=True)
+@dataclass(eq=False, slots=True, weakref_slot=True)
 class Sequence:
     """One request's tokens and progress. Once it is added, batching/scheduler.py writes all but its parts."""
 

@@ -83,9 +83,7 @@ class Heartbeat:
         self.stores: set[str] = set()  # the KV store replicas that it is registered with
         self.changed = Signal()
         self._stale = False
-        self._gather_seconds = (
-            REFRESH_SECONDS  # between two reports of its load; a large fleet is told to take more
-        )
+        self._gather_seconds = REFRESH_SECONDS  # between reports; a large fleet is told to take longer
         self._schedulers, self._receiver, self._peers = schedulers, receiver, peers
         self._tiers, tiers.on_change = tiers, self.mark_stale
         self._outboxes: set[Outbox[RegisterRequest]] = set()

@@ -21,7 +21,7 @@ from ..kvcache.allocator import SPARE_PAGE, pages_for
 from ..kvcache.host_pool import HostPool
 from ..kvcache.pool import PagePool
 from ..kvcache.reshard import PageLayout
-from ..kvcache.sizing import GIB, check_room, free_bytes, host_budget, must_fit, pool_pages
+from ..kvcache.sizing import GIB, check_room, free_bytes, host_budget, host_memory, must_fit, pool_pages
 from ..lora.slots import LoraSlots
 from ..lora.targets import find_targets
 from ..model_loader.config import read_config
@@ -231,9 +231,7 @@ class DecoderRunner:
         pages = self._ranks.all_reduce_min(pages)  # a page has the same number on every rank
         self.pool = self.kv_layout.pool = PagePool(pages, page, device)
         gpus = torch.cuda.device_count() if device.type == "cuda" else 0
-        budget = host_budget(
-            settings, gpus, pages * page.nbytes, self._params.nbytes, free_bytes(torch.device("cpu"))
-        )
+        budget = host_budget(settings, gpus, pages * page.nbytes, self._params.nbytes, host_memory())
         # The leader of several ranks moves their host pages to and from a storage.
         shared = self._ranks.sizes.ranks > 1 and bool(settings.disk_cache or settings.shared_cache)
         self.host = self.kv_layout.host = HostPool(self.pool, budget, shared=shared)

@@ -34,7 +34,7 @@ class Copies:
 
     def end_load(self, index=0):
         self.model.host.copy((load := self.loads.pop(index)).pairs, save=False)
-        self.connector.finish_load(load)
+        self.connector.end_load(load)
         (self.scheduler.end_copy if load.partial else self.scheduler.finish_load)(
             load.sequence, load.num_tokens
         )

@@ -11,7 +11,7 @@ from kvbaton.errors import StartupError
 from kvbaton.worker.kvcache import host_pool
 from kvbaton.worker.kvcache.host_pool import HostPool
 from kvbaton.worker.kvcache.pool import PageFormat, PagePool
-from kvbaton.worker.kvcache.sizing import GIB, HostBudget, host_budget
+from kvbaton.worker.kvcache.sizing import GIB, HostBudget, HostMemory, host_budget
 from kvbaton.worker.protocol.scheduler_output import SchedulerOutput
 from tests.tiny_models import save_tiny_model
 from tests.worker.runner.driving import DEVICES, Driver, open_runner, random_tokens
@@ -102,10 +102,21 @@ def test_a_step_that_loads_by_layers_gives_the_same_logits_however_late_they_arr
 )
 def test_the_default_leaves_room_for_the_weights_and_for_other_workers(options, gpus, free, gib):
     settings = WorkerSettings(model="m", kvstore="s:1", **options)
-    assert host_budget(settings, gpus, 60 * GIB, 16 * GIB, free * GIB).nbytes == gib * GIB
+    assert (
+        host_budget(settings, gpus, 60 * GIB, 16 * GIB, HostMemory(free * GIB, free * GIB)).nbytes
+        == gib * GIB
+    )
+
+
+def test_workers_that_are_started_one_after_another_leave_a_fifth_of_the_machine():
+    settings, free = WorkerSettings(model="m", kvstore="s:1"), 1000 * GIB
+    for _ in range(8):
+        free -= (own := host_budget(settings, 1, 60 * GIB, 16 * GIB, HostMemory(1000 * GIB, free)).nbytes)
+        assert own >= 4 * GIB
+    assert free > 200 * GIB
 
 
 def test_more_than_is_free_is_refused():
-    settings = WorkerSettings(model="m", kvstore="s:1", host_cache_gib=20, device_workers=2)
-    with pytest.raises(StartupError, match=r"--host-cache-gib 20 .* 30\.0 GiB"):
-        host_budget(settings, 1, GIB, GIB, 30 * GIB)
+    settings = WorkerSettings(model="m", kvstore="s:1", host_cache_gib=40)
+    with pytest.raises(StartupError, match=r"--host-cache-gib 40 .* 30\.0 GiB"):
+        host_budget(settings, 1, GIB, GIB, HostMemory(99 * GIB, 30 * GIB))

@@ -11,7 +11,7 @@ from kvbaton.errors import StartupError
 from kvbaton.worker.forward.cuda_graphs import graph_shapes, padded_shape
 from kvbaton.worker.forward.input_batch import Rows
 from kvbaton.worker.kvcache.allocator import FIRST_PAGE
-from kvbaton.worker.kvcache.sizing import GIB, cgroup_headroom, gpu_pool_pages
+from kvbaton.worker.kvcache.sizing import GIB, cgroup_limits, gpu_pool_pages
 from kvbaton.worker.protocol.scheduler_output import Row
 from kvbaton.worker.startup.warmup import Bounds, fullest_step
 from tests.tiny_models import save_tiny_model
@@ -82,7 +82,20 @@ def test_a_cgroup_limit_counts_file_cache_as_free(tmp_path, limit, headroom):
     files = {"memory.max": limit, "memory.current": "700", "memory.stat": "anon 500\ninactive_file 200"}
     for name, text in files.items():
         (tmp_path / name).write_text(text + "\n")
-    assert cgroup_headroom(tmp_path) == headroom
+    assert [
+        each.free for each in cgroup_limits(tmp_path, "0::/a/container/that/sees/only/its/own")
+    ] == headroom
+
+
+def test_a_limit_counts_at_any_depth_of_either_version(tmp_path):
+    for folder, names in (
+        (tmp_path / "job", ("memory.max", "memory.current")),
+        (tmp_path / "memory/job/step", ("memory.limit_in_bytes", "memory.usage_in_bytes")),
+    ):
+        folder.mkdir(parents=True)
+        for name, text in zip((*names, "memory.stat"), ("1000", "300", ""), strict=True):
+            (folder / name).write_text(text)
+    assert cgroup_limits(tmp_path, "4:memory:/job/step\n0::/job/step\n") == [(1000, 700)] * 2
 
 
 def test_steps_are_padded_to_the_smallest_graph_of_their_kind():
