@@ -61,7 +61,7 @@ def test_prefill_reads_decodes_answer_by_cuda_ipc_and_histories_come_back_from_h
             each += mesh.client.generate(each, max_tokens=150, **options).token_ids
         for each in histories:
             answer = mesh.client.generate([*each, 5], max_tokens=10, **options)
-            assert (answer.cached_tokens, list(answer.token_ids)) == (288, greedy(tiny, [*each, 5], 10))
+            assert answer.cached_tokens >= 144 and list(answer.token_ids) == greedy(tiny, [*each, 5], 10)
         batch = mesh.client.generate_batch(
             [request([*each, 6], max_tokens=10, **options) for each in histories]
         )

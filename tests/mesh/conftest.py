@@ -2,9 +2,16 @@ from types import SimpleNamespace
 
 import pytest
 
+from kvbaton.scheduler import lookups
 from kvbaton.v1.mesh_pb2 import PrefixSource
 from kvbaton.worker.kv_tiers.tiers import Tiers
 from tests.mesh.rig import Rig
+
+
+@pytest.fixture(autouse=True)
+def patient_lookups(monkeypatch):
+    """Here the KV store shares its event loop with all other services, so it is often late without being frozen."""
+    monkeypatch.setattr(lookups, "DEADLINE_SECONDS", 2.0)
 
 
 @pytest.fixture

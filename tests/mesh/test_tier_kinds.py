@@ -1,6 +1,5 @@
 """For every kind of cache, a hit in each tier gives the logprobs of a cold run, and of transformers."""
 
-import asyncio
 from collections import Counter
 from contextlib import nullcontext
 from functools import partial
@@ -13,7 +12,7 @@ from kvbaton.worker.kv_tiers.accounts import Account
 from testing.oracle import greedy
 from tests.mesh.rig import eventually
 from tests.mesh.test_families import FAMILIES, ask, check
-from tests.mesh.test_tiers import stored
+from tests.mesh.test_tiers import heard, stored
 from tests.tiny_drafts import save_mtp
 from tests.tiny_models import save_tiny_model
 from tests.worker.distributed.test_partition import FAMILIES as DIVISIBLE
@@ -79,7 +78,7 @@ async def swap(real, old, new, **options):
     worker = await real.add(new, **options)
     real.workers[old].reconciler.drain()
     await eventually(lambda: worker.report().transport != "none")
-    await asyncio.sleep(0.4)  # until the scheduler and the index have heard
+    await heard()
     return worker
 
 

@@ -41,6 +41,12 @@ async def evict(rig):
             connector.cache.flush()
 
 
+async def heard():
+    """Wait for the next heartbeats to reach the index and the scheduler, whose timers run on this event loop too."""
+    for _ in range(25):
+        await asyncio.sleep(0.01)
+
+
 async def stored(rig):
     for parts in rig.workers.values():
         await parts.worker.tiers.finish_writing(10)
@@ -63,7 +69,7 @@ async def lender_and_borrower(rig, source, **options):
     borrower, source.worker = await rig.add("u2", **ROOMY | options), rig.workers["u1"]
     source.worker.reconciler.drain()
     await eventually(lambda: rig.dispatcher.fleet.workers == 1 and borrower.report().transport == "grpc")
-    await asyncio.sleep(0.25)  # a summary of the fleet may be this old
+    await heard()
     return source.worker, borrower
 
 
@@ -115,6 +121,7 @@ async def test_decode_lends_the_history_from_host_memory_in_a_pool_that_holds_it
     await rig.start("p1", "d1", **ROOMY | {"pages": 160})
     answer = await rig.read(rig.submit(history(0), 240))
     await evict(rig)
+    await heard()
     decode = rig.workers["d1"]
     decode.worker.peers.path, received = path, decode.report().load.pages_received
     assert await turn(rig, history(0) + answer.got + [5, 6, 7]) == 5
@@ -139,7 +146,7 @@ async def test_a_new_worker_starts_warm(rig, stores, held_in):
     new = await rig.add("u2", stores=stores, **ROOMY)
     rig.workers["u1"].reconciler.drain()
     await eventually(lambda: rig.dispatcher.fleet.workers == 1 and new.report().transport == "grpc")
-    await asyncio.sleep(0.25)
+    await heard()
     assert await turn(rig, history(0)) <= 6
     assert new.hits == {"peer": 300 if stores == "full" else 296}
     await rig.assert_clean()
@@ -152,7 +159,7 @@ async def test_a_failover_reads_the_prompt_from_the_worker_that_survives(rig):
     await rig.add("u2", **ROOMY | {"pages": 400}, delay=0.005)
     survivor.reconciler.drain()
     await eventually(lambda: rig.dispatcher.fleet.workers == 1)
-    await asyncio.sleep(0.25)
+    await heard()
     stream = await rig.read(rig.submit(history(0), 400), 3)
     heir = await rig.add("u3", **ROOMY | {"pages": 400})
     await rig.kill("u2")
@@ -172,7 +179,7 @@ async def test_the_index_is_rebuilt_when_the_kv_store_restarts(rig):
     await eventually(lambda: rig._connected() and rig.dispatcher.fleet.workers == 2)
     rig.workers["u1"].reconciler.drain()
     await eventually(lambda: rig.dispatcher.fleet.workers == 1)
-    await asyncio.sleep(0.5)
+    await heard()
     assert await turn(rig, history(0)) == 2 and new.hits == {"peer": 300}
 
 
