@@ -78,8 +78,8 @@ def alone(url: str, load: Load) -> Figures:
 
 def no_reuse(url: str, load: Load) -> Figures:
     """Bursts of new prompts, each several times the pool, so that every page is saved and none is loaded."""
-    speeds = [rows.burst(url, load.sizes)["tokens_per_second"] for _ in range(3)]
-    return {"tokens_per_second": statistics.median(speeds), "each": speeds}
+    speeds = [rows.burst(url, load.sizes)["tokens_per_second"] for _ in range(2)]
+    return {"tokens_per_second": statistics.mean(speeds), "each": speeds}
 
 
 def agents(url: str, load: Load) -> Figures:
@@ -138,8 +138,8 @@ def parse(words: Sequence[str] | None) -> tuple[argparse.Namespace, Load, list[s
     add("--servers", nargs="+", choices=SERVERS, help="default: ours, and vllm with --vllm")
     add("--rows", nargs="+", choices=ROWS, default=list(ROWS))
     add("--trace", type=Path, help="for the row `agents`, as in `kvbaton bench`")
-    add("--requests", type=int, default=80, help="so many of the trace's, which fit the context")
-    add("--rates", type=float, nargs="+", default=[0.3, 1.0], help="arrivals a second")
+    add("--requests", type=int, default=70, help="so many of the trace's, which fit the context")
+    add("--rates", type=float, nargs="+", default=[0.6], help="arrivals a second")
     add("--pool-tokens", type=int, help="the size of the KV pool")
     add("--logs", type=Path, default=Path("."), metavar="DIR", help="folder for the log of each server")
     args, flags = parser.parse_known_args(words)
