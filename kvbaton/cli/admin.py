@@ -23,7 +23,7 @@ COLUMNS = {
     "retractions": "RETRACTIONS",
     "weight_version": "WEIGHTS",
 }
-TIER_COLUMNS = ["TIER", "PAGES", "USED", "HIT TOKENS", "READ GIB", "WRITTEN GIB", "READ SECONDS"]
+TIER_COLUMNS = ["TIER", "PAGES", "USED", "HIT TOKENS", "READ GIB", "WRITTEN GIB", "READ SECONDS", "FAILURES"]
 
 
 def add_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
@@ -90,6 +90,7 @@ def _tier_rows(workers: list[dict[str, Any]]) -> list[list[str]]:
             str(total["hit_tokens"]),
             *(f"{total[key] / (1 << 30):.2f}" for key in ("bytes_read", "bytes_written")),
             f"{total['read_seconds']:.2f}",
+            str(total["failures"]),
         ]
         for name, total in totals.items()
     ]

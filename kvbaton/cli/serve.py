@@ -73,13 +73,20 @@ async def _serve(settings: ServeSettings, supervisor: Supervisor) -> int:
             running.result()
         elif stop.result() == signal.SIGTERM and supervisor.serving:
             log.info("letting open streams finish; a second signal stops at once")
-            either = [asyncio.create_task(supervisor.drain()), asyncio.create_task(signals.get())]
+            either = [asyncio.create_task(_drain(settings, supervisor)), asyncio.create_task(signals.get())]
             await asyncio.wait(either, return_when=asyncio.FIRST_COMPLETED)
     finally:
         announcing.cancel()
         running.cancel()
         await asyncio.wait([running])
     return 0
+
+
+async def _drain(settings: ServeSettings, supervisor: Supervisor) -> None:
+    await supervisor.drain()
+    if settings.disk_cache or settings.shared_cache:  # the workers may have the last prefixes still to write
+        workers = (each.name for each in supervisor.members if each.service == "worker")
+        await asyncio.gather(*map(supervisor.drain, workers))
 
 
 async def _announce(settings: ServeSettings, supervisor: Supervisor) -> None:

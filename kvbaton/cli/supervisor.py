@@ -26,13 +26,13 @@ class Supervisor:
 
     def __init__(self, members: list[Member]) -> None:
         self.serving = False  # during start-up, a process that ends stops all the others
-        self._members = members
+        self.members = members
         self._processes: dict[str, asyncio.subprocess.Process] = {}
         self._retired: set[str] = set()
 
     async def run(self) -> None:
         """Returns once every process is retired. Cancelling it kills them."""
-        keepers = [asyncio.create_task(self._keep(member)) for member in self._members]
+        keepers = [asyncio.create_task(self._keep(member)) for member in self.members]
         try:
             await asyncio.gather(*keepers)
         finally:

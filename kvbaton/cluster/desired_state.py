@@ -1,4 +1,4 @@
-"""The desired state: the adapters, weights, pause and flush that every worker of a model should have.
+"""The desired state: the adapters, weights and pause that every worker of a model should have.
 
 It is one durable record, which services poll. Flags and the stored format call it the catalog.
 """
@@ -53,7 +53,6 @@ class DesiredState(msgspec.Struct):
     # By the weights that a worker started with, so that an upgrade to another checkpoint starts afresh.
     weights: dict[str, WeightUpdate] = {}
     paused: bool = False
-    flush: str = ""  # names the latest flush of the KV caches
 
     def update_for(self, fingerprint: Mapping[str, str]) -> WeightUpdate | None:
         """The latest update of the weights that such a worker started with."""

@@ -90,7 +90,7 @@ class WorkerStatus(_message.Message):
     def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., state: _Optional[str] = ..., transport: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages: _Optional[int] = ..., pages_held: _Optional[int] = ..., pages_cached: _Optional[int] = ..., pages_quarantined: _Optional[int] = ..., pages_received: _Optional[int] = ..., retractions: _Optional[int] = ..., address: _Optional[str] = ..., metrics_address: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., weight_version: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ..., released: _Optional[_Iterable[str]] = ..., requested: _Optional[_Mapping[str, str]] = ..., effective: _Optional[_Mapping[str, str]] = ..., tiers: _Optional[_Iterable[_Union[CacheTier, _Mapping]]] = ...) -> None: ...
 
 class CacheTier(_message.Message):
-    __slots__ = ("name", "pages", "pages_used", "hit_tokens", "bytes_read", "bytes_written", "read_seconds", "cost")
+    __slots__ = ("name", "pages", "pages_used", "hit_tokens", "bytes_read", "bytes_written", "read_seconds", "cost", "failures")
     NAME_FIELD_NUMBER: _ClassVar[int]
     PAGES_FIELD_NUMBER: _ClassVar[int]
     PAGES_USED_FIELD_NUMBER: _ClassVar[int]
@@ -99,6 +99,7 @@ class CacheTier(_message.Message):
     BYTES_WRITTEN_FIELD_NUMBER: _ClassVar[int]
     READ_SECONDS_FIELD_NUMBER: _ClassVar[int]
     COST_FIELD_NUMBER: _ClassVar[int]
+    FAILURES_FIELD_NUMBER: _ClassVar[int]
     name: str
     pages: int
     pages_used: int
@@ -107,7 +108,8 @@ class CacheTier(_message.Message):
     bytes_written: int
     read_seconds: float
     cost: float
-    def __init__(self, name: _Optional[str] = ..., pages: _Optional[int] = ..., pages_used: _Optional[int] = ..., hit_tokens: _Optional[int] = ..., bytes_read: _Optional[int] = ..., bytes_written: _Optional[int] = ..., read_seconds: _Optional[float] = ..., cost: _Optional[float] = ...) -> None: ...
+    failures: int
+    def __init__(self, name: _Optional[str] = ..., pages: _Optional[int] = ..., pages_used: _Optional[int] = ..., hit_tokens: _Optional[int] = ..., bytes_read: _Optional[int] = ..., bytes_written: _Optional[int] = ..., read_seconds: _Optional[float] = ..., cost: _Optional[float] = ..., failures: _Optional[int] = ...) -> None: ...
 
 class FlushCacheRequest(_message.Message):
     __slots__ = ()

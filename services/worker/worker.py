@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable
 
 from kvbaton.cluster.desired_state import DesiredStateClient
+from kvbaton.cluster.flush_record import FlushRecord
 from kvbaton.cluster.records_client import Records
 from kvbaton.config.parallel import ParallelSizes
 from kvbaton.config.settings import WorkerSettings
@@ -164,7 +165,10 @@ class Worker:
         try:
             await self._mesh.listen(server, self._port)
             await self._warm_up()
-            background.append(spawn(self.tiers.run(self._model.model_info.host_pages)))
+            info = self._model.model_info
+            background.append(
+                spawn(self.tiers.run(info.host_pages, FlushRecord(self._records, info.identity)))
+            )
             background.append(
                 spawn(self.heartbeat.run(self._mesh, self._stores, self._on_peers, settings.peer_timeout))
             )

@@ -1,4 +1,5 @@
 import re
+import sqlite3
 
 from testing.oracle import greedy
 from testing.served import Served, metrics, wait_until
@@ -18,9 +19,11 @@ def test_sessions_and_the_disk_cache_outlive_serve_and_a_pause_does_not(tiny, tm
     with serve() as first:
         options = {"session_id": first.client.open_session(), "max_tokens": 3, "ignore_eos": True}
         first.client.generate([100, 101], **options)
+        first.client.flush_cache()
         first.client.generate(HISTORY, max_tokens=1)
-        wait_until(lambda: disk(first).pages_used == 12)
         first.client.pause_generation()
+        first.process.terminate()
+        assert first.process.wait(60) == 0 and "unified-0: draining" in first.log
     with serve() as second:
         assert second.client.generate([102], timeout=30, **options).prompt_tokens == 2 + 3 + 1
         answer = second.client.generate(HISTORY, max_tokens=8, temperature=0, ignore_eos=True)
@@ -32,4 +35,6 @@ def test_sessions_and_the_disk_cache_outlive_serve_and_a_pause_does_not(tiny, tm
         wait_until(lambda: sum(span.name == "kv_load" for _, span in collector.spans) == 2)
         noted = {(each.key, each.value.int_value) for _, span in collector.spans for each in span.attributes}
         assert {("kvbaton.cached_tokens.disk", 192), ("kvbaton.bytes", disk(second).bytes_read)} <= noted
+    with sqlite3.connect(tmp_path / "kvbaton/sessions.sqlite") as records:
+        assert "flush/" in "".join(records.iterdump())
     assert (tmp_path / "kvbaton/sessions.sqlite").stat().st_mode & 0o777 == 0o600

@@ -53,10 +53,12 @@ from tests.helm.rendering import CHART, each_helm, template
         ("layout=pair,worker.settings.host-cache-gib=29", "host-cache-gib 29 needs 67584Mi"),
         (
             "worker.settings.host-cache-gib=12,worker.resources.limits.memory=17G",
-            "raise resources.limits.memory",
+            "raise worker.memoryPerGpu or resources.limits.memory",
         ),
         ("worker.resources.limits.memory=64GB", "64GB is not a size"),
         ("worker.settings.disk-cache=/tmp", "disk-cache"),
+        ("worker.sharedCache.url=mooncake://m:1,worker.settings.host-cache-gib=0", "above 0"),
+        ("worker.sharedCache.mooncake.enabled=true,decode.settings.prefix-cache=false", "need prefix-cache"),
         ("worker.diskCache.gib=5", "needs worker.diskCache.volume"),
         ("worker.diskCache.volume.emptyDir.sizeLimit=100Gi", "needs a sizeLimit of 102656Mi"),
         ("worker.diskCache.volume.emptyDir.medium=Memory", "is in memory"),

@@ -276,6 +276,13 @@ async def test_a_history_comes_back_from_disk_after_a_kill(rig, tmp_path, stores
     assert await turn(rig, history(0), cache_salt="another tenant") == LENGTH + 1
 
 
+async def test_a_host_cache_smaller_than_a_prefix_passes_all_of_it_to_the_disk(rig, tmp_path):
+    await rig.start("u1", **ROOMY | {"host_pages": 10, "disk_cache": str(tmp_path)})
+    await turn(rig, history(0))
+    await stored(rig)
+    assert {each.name: each.pages_used for each in rig.workers["u1"].report().load.tiers}["disk"] == 75
+
+
 async def test_a_flush_reaches_every_tier_and_a_disk_that_was_away(rig, tmp_path):
     here, away = (ROOMY | {"disk_cache": str(tmp_path / name)} for name in "ab")
     await rig.start("u1", **away)

@@ -18,7 +18,7 @@ Takes a worker's component, and gives its pod's memory in MiB:
 {{- $needed := 0 -}}
 {{- range .ranks -}}
   {{- $processes := mul .tp .pp .dp (empty $own.gpu.count | ternary 1024 4096) -}}
-  {{- $needed = add $needed $processes (get $own.settings "host-cache-gib" | default 0 | mulf 1024 | ceil) -}}
+  {{- $needed = add $needed $processes (get $own.settings "host-cache-gib" | default (get $own.settings "swap-gib") | default 0 | mulf 1024 | ceil) -}}
 {{- end -}}
 {{- $limit := dig "resources" "limits" "memory" 0 $own | include "kvbaton.mib" | int64 -}}
 {{- if and $own.gpu.count (not $limit) -}}
@@ -49,7 +49,11 @@ Takes a worker's component, and gives its pod's memory in MiB:
 {{- $memory := include "kvbaton.workerMemory" . | fromJson -}}
 {{- $cache := get $own.settings "host-cache-gib" -}}
 {{- if and $cache $memory.limit (gt $memory.needed $memory.limit) -}}
-  {{- fail (printf "host-cache-gib %v needs %dMi in a pod of %s, whose memory limit is %dMi; raise resources.limits.memory" $cache (int $memory.needed) (keys .ranks | sortAlpha | join " and ") (int $memory.limit)) -}}
+  {{- fail (printf "host-cache-gib %v needs %dMi in a pod of %s, whose memory limit is %dMi; raise worker.memoryPerGpu or resources.limits.memory" $cache (int $memory.needed) (keys .ranks | sortAlpha | join " and ") (int $memory.limit)) -}}
+{{- end -}}
+{{- $stored := or $own.diskCache.volume $own.sharedCache.url $own.sharedCache.mooncake.enabled -}}
+{{- if and $stored (or (eq (toString $cache) "0") (eq (toString (get $own.settings "prefix-cache")) "false")) -}}
+  {{- fail "worker.diskCache and worker.sharedCache need prefix-cache, and a host-cache-gib above 0" -}}
 {{- end -}}
 {{- with (include "kvbaton.diskCacheVolume" . | fromJson).emptyDir -}}
   {{- $needed := include "kvbaton.diskCacheMib" $ -}}

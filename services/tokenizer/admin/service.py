@@ -67,7 +67,7 @@ class AdminService:
         flush = secrets.token_hex(8)
         responses = await self._fleet.try_all(members, "Flush", worker_pb2.FlushRequest(flush=flush))
         # For the disks of workers that are down, and so that new workers agree on the shared store's contents.
-        await self._dispatcher.desired_state.change(lambda contents: setattr(contents, "flush", flush))
+        await self._dispatcher.flush_record.write(flush)
         if missed := [
             member.peer.id
             for member, reply in zip(members, responses, strict=True)

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 
 from kvbaton.cluster.desired_state import DesiredStateClient
 from kvbaton.cluster.fingerprint import PROTOCOL, fingerprint_id
+from kvbaton.cluster.flush_record import FlushRecord
 from kvbaton.cluster.records_client import Records
 from kvbaton.config.settings import TokenizerSettings
 from kvbaton.errors import StartupError
@@ -52,6 +53,7 @@ class Dispatcher:
             Records(mesh, lambda: self._stores, patience) for patience in (0, settings.outage_timeout)
         )
         self.desired_state = DesiredStateClient(self._records_at_once, identity)
+        self.flush_record = FlushRecord(self._records_at_once, identity)
         self.sessions = Sessions(self.records, fingerprint_id(identity), settings.session_ttl)
         self._background = [
             spawn(self.scheduler.run()),

@@ -23,7 +23,7 @@ ADAPTER_RETRY_SECONDS = 30.0
 
 
 class Reconciler:
-    """Follows the desired adapters, weights, pause and flush, and runs the `PHASES` state machine."""
+    """Follows the desired adapters, weights and pause, and runs the `PHASES` state machine."""
 
     def __init__(
         self,
@@ -115,6 +115,6 @@ class Reconciler:
             released=bool(self.memory.released),
         )
         settled = self._desired.known and not wanted and self.weights.state is WeightState.WHOLE
-        self.tiers.follow(self._desired.contents.flush, settled=settled)
+        self.tiers.set_settled(settled)
         self._heartbeat.describe(state, self._adapters.names, self.memory.released)
         self._changed.set()

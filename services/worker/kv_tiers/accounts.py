@@ -12,7 +12,7 @@ _WEIGHT = 0.25  # of the latest read in a tier's speed
 _LEAST_BYTES = 16 << 20  # a smaller read shows the latency, and not the speed
 _FORGIVEN = 0.9  # each time that a tier is passed over, so that one which has recovered is tried again
 _LATENCY = 0.003  # seconds that any read from outside the worker takes
-_GRACE, _UNMEASURED = 1.0, 10.0  # seconds
+_GRACE, _UNMEASURED = 1.0, 3.0  # seconds
 
 
 class Account:
@@ -40,6 +40,7 @@ class Account:
         metrics.CACHE_HITS.labels(self.tier).inc(tokens)
 
     def failed(self) -> None:
+        self.status.failures += 1
         metrics.CACHE_FAILURES.labels(self.tier).inc()
 
     def read(

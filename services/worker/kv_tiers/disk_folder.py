@@ -21,6 +21,8 @@ class PrivateFolder:
                 if (held := _hold(self.path)) is not None:
                     self._descriptor = held
                     return
+        except FileExistsError:
+            raise StartupError(f"--disk-cache {parent} is not a folder") from None
         except OSError as error:
             raise StartupError(f"--disk-cache {parent} cannot be used: {error.strerror}") from error
 

@@ -25,7 +25,7 @@ from .stored_pages import StoredPages
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 FIND_SECONDS = 0.25  # all that a request loses to a storage that does not answer
-OPEN_SECONDS = 2.0  # a request waits this long for a storage that is being opened for the first time
+OPEN_SECONDS = 2.0  # for so long after a worker's start, requests wait for the storage to open
 RETRY_SECONDS = CLOSE_SECONDS = 2.0
 _BATCH_BYTES = 32 << 20
 _READERS = 4
@@ -64,9 +64,11 @@ class StorageTier:
         """With None, it is not used for now."""
         if scope != self._wanted:
             self._wanted = scope
-            self._first_open_until = self._first_open_until or time.monotonic() + OPEN_SECONDS
             self._backlog.clear()
             self._changed.set()
+
+    def expect_requests(self) -> None:
+        self._first_open_until = self._first_open_until or time.monotonic() + OPEN_SECONDS
 
     async def opened(self, timeout: float) -> bool:
         return await self._changed.until(lambda: self._usable or not self._wanted, timeout)
@@ -87,7 +89,7 @@ class StorageTier:
     async def fetch(self, sequence: Sequence, beyond: int) -> None:
         """Bring the sequence's prefix to host memory, if it is longer than `beyond` and computing would be slower."""
         if not self._usable and (left := self._first_open_until - time.monotonic()) > 0:
-            await self.opened(left)
+            await self._changed.until(lambda: self._usable, left)
         if not self._usable or self._overdue:
             return
         rank, size = self._ranks[sequence.dp_rank], self._spec.page_size
@@ -197,6 +199,8 @@ class StorageTier:
                 if scope := None if self._usable else self._wanted:
                     await self._on_writer(self.storage.open, scope)
                     self._opened = scope
+                    found = f", with {self.storage.used} pages" if self.storage.capacity else ""
+                    log.info("the %s cache is open%s", self.account.tier, found)
                 else:
                     self._writing = True
                     await self._write(*self._next_write())
@@ -258,9 +262,10 @@ class StorageTier:
         return asyncio.get_running_loop().run_in_executor(self._writer, work, *args)
 
     def _batches(self, parts: list[tuple[int, list[bytes]]]) -> Iterator[tuple[int, list[bytes]]]:
+        most = min(_BATCH_BYTES // self._page_bytes, self._ranks[0].tier.connector.host.total // _READERS)
         for kind, keys in parts:
             bundle = bundle_size(self._spec, kind)
-            size = bundle * max(1, _BATCH_BYTES // (bundle * self._page_bytes))
+            size = bundle * max(1, most // bundle)
             yield from ((kind, keys[at : at + size]) for at in range(0, len(keys), size))
 
     def _failed(self, error: Exception) -> None:
@@ -268,7 +273,7 @@ class StorageTier:
         if time.monotonic() > self._warned + _WARNING_SECONDS:
             self._warned = time.monotonic()
             log.warning(
-                "the %s cache has failed, so requests compute what it should have: %s",
+                "a call to the %s cache has failed, which costs a miss: %s",
                 self.account.tier,
                 error,
             )

@@ -3,13 +3,16 @@
 import asyncio
 import logging
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 from weakref import WeakValueDictionary
 
+from kvbaton.cluster.desired_state import CALM_SECONDS, POLL_SECONDS
+from kvbaton.cluster.flush_record import FlushRecord
 from kvbaton.cluster.prefix_hash import DISK, HOST, INDEX_TOKENS, PEER, POOL, SHARED
 from kvbaton.config.settings import WorkerSettings
-from kvbaton.errors import StartupError
+from kvbaton.errors import RequestError, StartupError
 from kvbaton.rpc.lifecycle import Signal
 from kvbaton.rpc.server import Mesh
 from kvbaton.v1.admin_pb2 import CacheTier
@@ -32,7 +35,7 @@ from .storage_tier import Rank, StorageTier
 from .stored_pages import StoredPages
 
 log = logging.getLogger(__name__)
-FLUSH_SECONDS = 3.0  # for which a flush waits until the storages are empty
+FLUSH_SECONDS = 1.0  # for which a flush waits until the storages are empty
 SHARE_SECONDS = 5.0  # for which a request waits for another's read of the same prefix
 
 
@@ -82,7 +85,8 @@ class Tiers:
         self.stepped = Signal()
         self.on_change: Callable[[], object] = lambda: None
         self._schedulers, self._peers, spec = schedulers, peers, schedulers[0].kv.spec
-        self._flush = self._followed_flush = ""
+        self._flush = ""
+        self._recorded_flush: str | None = None  # None until the record has been read
         self._fetching: WeakValueDictionary[bytes, Sequence] = WeakValueDictionary()  # by `_next_key`
         self._settled = False  # whether the worker has the weights that it should
         token_bytes = peers.page_bytes / spec.page_size if spec.full else 0
@@ -110,10 +114,12 @@ class Tiers:
             self._accounts[name] = Account(name, token_bytes, token_seconds)
             self._storages.append(StorageTier(storage, ranks, self._accounts[name]))
 
-    async def run(self, host_pages: int) -> None:
+    async def run(self, host_pages: int, flushes: FlushRecord) -> None:
         """Pin host memory, and write to the storages until cancelled."""
         pinning = (each.pin(host_pages) for each in self._hosts if host_pages)
-        await asyncio.gather(*pinning, *(each.run() for each in self._storages))
+        await asyncio.gather(
+            *pinning, self._follow_flushes(flushes), *(each.run() for each in self._storages)
+        )
 
     async def close(self) -> None:
         await asyncio.gather(*(each.close() for each in self._storages))
@@ -201,14 +207,24 @@ class Tiers:
         self._flush_memory()
         self._point_storages()
 
-    def follow(self, flush: str, *, settled: bool) -> None:
-        """`flush` is the desired state's. The storages are not touched while the weights are about to change."""
-        self._settled, missed = settled, flush not in (self._followed_flush, self._flush)
-        self._followed_flush = flush
-        if missed:
-            self._flush = flush
-            self._flush_memory()
+    def set_settled(self, settled: bool) -> None:
+        """The storages are not touched while the weights are about to change, which would empty a disk."""
+        self._settled = settled
+        for each in self._storages if settled else ():
+            each.expect_requests()
         self._point_storages()
+
+    async def _follow_flushes(self, record: FlushRecord) -> None:
+        """A flush that this worker was not called for has happened while it was down, or could not be reached."""
+        while self._storages:
+            with suppress(RequestError):
+                recorded, before = await record.read(), self._recorded_flush
+                self._recorded_flush = recorded
+                if recorded not in (before, self._flush):
+                    self._flush = recorded
+                    self._flush_memory()
+                self._point_storages()
+            await asyncio.sleep(POLL_SECONDS / 10 if self._recorded_flush is None else CALM_SECONDS)
 
     async def flush(self, flush: str) -> int:
         """Empty every tier. Returns the pages of the pool that became free."""
@@ -238,7 +254,7 @@ class Tiers:
     def _point_storages(self) -> None:
         scope = Scope(self._schedulers[0].kv.cache.keys.namespace.hex(), self._flush)
         for each in self._storages:
-            each.follow(scope if self._settled else None)
+            each.follow(scope if self._settled and self._recorded_flush is not None else None)
 
     def _note(self, tier: str, stored: list[bytes], removed: list[bytes]) -> None:
         self.inventory.note(tier, stored, removed)
