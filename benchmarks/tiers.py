@@ -141,13 +141,16 @@ def parse(words: Sequence[str] | None) -> tuple[argparse.Namespace, Load, list[s
     add("--requests", type=int, default=70, help="so many of the trace's, which fit the context")
     add("--rates", type=float, nargs="+", default=[0.6], help="arrivals a second")
     add("--pool-tokens", type=int, help="the size of the KV pool")
+    add("--host-gib", type=float, help="the size of the host cache")
     add("--logs", type=Path, default=Path("."), metavar="DIR", help="folder for the log of each server")
     args, flags = parser.parse_known_args(words)
     args.servers = args.servers or SERVERS[: 2 + bool(args.vllm)]
     if "vllm" in args.servers and not args.vllm:
         parser.error("measuring vLLM needs --vllm")
     load = SMALL if args.shape == "tiny" else Load()
-    load = replace(load, pool_tokens=args.pool_tokens or load.pool_tokens)
+    load = replace(
+        load, pool_tokens=args.pool_tokens or load.pool_tokens, host_gib=args.host_gib or load.host_gib
+    )
     if args.trace:
         fitting = plan(Workload(trace=read_trace(args.trace), requests=args.requests), servers.CONTEXT_LENGTH)
         load = replace(load, trace=fitting.requests, rates=args.rates)

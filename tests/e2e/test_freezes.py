@@ -60,7 +60,7 @@ def test_a_ucx_read_from_a_frozen_peer_is_quarantined_and_its_request_finishes(m
         chunks = InferenceStub(channel).GenerateStream(
             request(prompt, max_tokens=5, **GREEDY), metadata=parent
         )
-        wait_until(lambda: mesh.workers()["prefill-0"].running)
+        wait_until(lambda: (now := mesh.workers())["prefill-0"].running and now["decode-0"].pages_held)
         # Decode is held until the pages are posted, and let go once their owner is frozen.
         with frozen(mesh, "decode-0"):
             tokens = list(next(chunks).token_ids)

@@ -1,5 +1,7 @@
 """A real Mooncake Store for tests: a master and one store node, which call each other on loopback."""
 
+import os
+import signal
 import socket
 import subprocess
 import sys
@@ -32,6 +34,11 @@ class Server:
         if self.process:
             self.process.kill()
             self.process.wait()
+
+    def freeze(self):
+        """Returns once all its threads have stopped."""
+        self.process.send_signal(signal.SIGSTOP)
+        os.waitpid(self.process.pid, os.WUNTRACED)
 
     def _listens(self):
         assert self.process.poll() is None, self._command

@@ -1,6 +1,7 @@
 import os
 import random
 import resource
+import shutil
 import signal
 import stat
 import struct
@@ -145,6 +146,11 @@ def test_a_smaller_size_keeps_what_fits_and_a_larger_one_grows(tmp_path):
     disk = Disk(tmp_path, 5)
     write(disk, [8, 9])
     assert read(disk, range(10)) == [0, 1, 2, 8, 9]
+
+
+def test_a_folder_of_format_1_opens_whole(tmp_path):
+    shutil.copytree(ROOT / "tests/stored/disk-cache-1", tmp_path / "decode-0")
+    assert read(Disk(tmp_path), [0, 1, 2, 3]) == [0, 1, 2]
 
 
 def test_a_newer_format_is_refused_by_name_and_left_alone(tmp_path):

@@ -241,7 +241,7 @@ time.sleep(60)
         with mooncake_store("--client_ttl=4") as store:
             storage, server = connect(store), getattr(store, victim)
             write(storage, [1])
-            server.kill() if fault == "killed" else server.process.send_signal(signal.SIGSTOP)
+            server.kill() if fault == "killed" else server.freeze()
             with pytest.raises(StorageError, match=r"Mooncake at 127\.0\.0\.1"):
                 read(storage, [1])
             with pytest.raises(StorageError):

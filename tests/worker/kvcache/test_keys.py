@@ -55,6 +55,11 @@ def test_no_field_can_pass_for_another():
     assert set(map(len, found)) == {KEY_BYTES}
 
 
+def test_keys_stay_those_under_which_pages_are_stored():
+    stored = "c02d39ca0bb0d311eb951d6ea9a35733b078f4df931f09e5afb826c6335fe3370cbade9500bd8f5101"
+    assert keys(adapter="a", cache_salt="s")[15].hex() == stored
+
+
 def test_a_key_depends_on_nothing_later_and_not_on_how_pages_travel():
     plain, seen = keys(), keys(image=(300, bytes(32)))
     assert plain[:18] == seen[:18] and not {*plain[18:]} & {*seen[18:]}
