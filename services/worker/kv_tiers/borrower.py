@@ -21,7 +21,7 @@ from ..kv_transfer.rank_links import RankLinks
 from ..kv_transfer.receiver import quarantine_unless_done
 from ..kv_transfer.transport import ReadRefused, TransportError
 from ..kvcache.connector import ExternalKV, KVConnector, PoolHit
-from ..kvcache.reshard import our_spans, prefix_copies
+from ..kvcache.reshard import prefix_copies
 from ..protocol.scheduler_output import SchedulerOutput
 from ..protocol.sequence import Loan, Sequence
 from .accounts import Account
@@ -163,9 +163,7 @@ class Borrower:
         finally:
             quarantine_unless_done(scheduler, sequence, ours, read)
         if lease.checksums:
-            sums = await self._peers.checksums(
-                [(each.our_rank, each.ours, our_spans(each.cuts)) for each in copies]
-            )
+            sums = await self._peers.checksums([each.target for each in copies])
             if sums != list(lease.checksums):
                 metrics.CHECKSUM_MISMATCHES.inc(min(len(ours), sum(map(int.__ne__, sums, lease.checksums))))
                 raise ReadRefused("pages arrived damaged")

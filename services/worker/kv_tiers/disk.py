@@ -10,11 +10,12 @@ import numpy as np
 
 from kvbaton.errors import StartupError
 
+from ..kvcache.keys import Changed
 from .checksum import checksum
 from .disk_files import Files, Header
 from .disk_folder import PrivateFolder
 from .disk_slots import Slots
-from .storage import Changed, Scope, StorageError
+from .storage import Scope, StorageError
 
 MOST_PAGES = 2**22  # each takes about 320 bytes of memory
 _PAUSE_SECONDS = 60  # without growth, after a failed write: a quota does not show in the free space

@@ -19,7 +19,7 @@ from ..kv_transfer.peers import Peers
 from ..kv_transfer.sender import Lease
 from ..kv_transfer.transport import TransportError
 from ..kvcache.keys import KEY_BYTES
-from ..kvcache.reshard import ReshardPlan, prefix_copies, their_spans
+from ..kvcache.reshard import ReshardPlan, prefix_copies
 from ..protocol.sequence import Keys, Request, Sequence, SequenceState, Transfer
 
 ADMISSION_SECONDS = 0.5  # it may wait for copies to and from host memory, but not for other requests' pages
@@ -114,8 +114,7 @@ class Lender:
         response = LendResponse(tokens=tokens, room=room, dp_rank=sequence.dp_rank, pages=pages)
         if plan:
             copies = prefix_copies(plan, self._spec, tokens, pages, pages, (sequence.dp_rank, 0))
-            slices = [(each.their_rank, each.theirs, their_spans(each.cuts)) for each in copies]
-            response.checksums.extend(await self._peers.checksums(slices))
+            response.checksums.extend(await self._peers.checksums([each.source for each in copies]))
         self._leases[room] = Lease(0, self._peers.same_layout, sequence.dp_rank, pages=set(pages))
         try:
             await context.write(response)

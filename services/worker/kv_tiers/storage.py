@@ -5,8 +5,6 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from ..kvcache.keys import Changed as Changed
-
 
 class Scope(NamedTuple):
     """Which pages a storage holds. Those of another scope must not be found."""

@@ -64,8 +64,7 @@ class StorageTier:
         """With None, it is not used for now."""
         if scope != self._wanted:
             self._wanted = scope
-            self._backlog.clear()
-            self._changed.set()
+            self._drop_backlog()
 
     def expect_requests(self) -> None:
         self._first_open_until = self._first_open_until or time.monotonic() + OPEN_SECONDS
@@ -196,7 +195,7 @@ class StorageTier:
         while True:
             await self._changed.until(lambda: self._wanted and (self._backlog or not self._usable))
             try:
-                if scope := None if self._usable else self._wanted:
+                if (scope := self._wanted) and not self._usable:
                     await self._on_writer(self.storage.open, scope)
                     self._opened = scope
                     found = f", with {self.storage.used} pages" if self.storage.capacity else ""
@@ -207,19 +206,23 @@ class StorageTier:
             except Exception as error:
                 self._failed(error)
                 self._writing = False
-                self._backlog.clear()
-                self._changed.set()
+                self._drop_backlog()
                 await asyncio.sleep(RETRY_SECONDS)
             self._writing = False
             self._changed.set()
 
     def _queue_write(self, rank: Rank, keys: list[bytes]) -> None:
         if self._wanted:
-            self._backlog_pages = len(keys) + (self._backlog_pages if self._backlog else 0)
+            self._backlog_pages += len(keys)
             self._backlog.append((rank, keys))
             while self._backlog_pages > _BACKLOG and len(self._backlog) > 1:
                 self._next_write()
             self._changed.set()
+
+    def _drop_backlog(self) -> None:
+        self._backlog.clear()
+        self._backlog_pages = 0
+        self._changed.set()
 
     def _next_write(self) -> tuple[Rank, list[bytes]]:
         self._backlog_pages -= len(self._backlog[0][1])

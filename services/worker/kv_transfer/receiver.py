@@ -12,7 +12,7 @@ from kvbaton.v1.mesh_pb2 import Peer
 
 from .. import metrics
 from ..batching.scheduler import Scheduler
-from ..kvcache.reshard import FULL, STATE, WINDOW, bundle_size, our_spans
+from ..kvcache.reshard import FULL, STATE, WINDOW, bundle_size
 from ..protocol.sequence import Sequence, SequenceState
 from .bootstrap import HandoffFailed, TransferSession
 from .peers import Peers
@@ -130,9 +130,7 @@ class KVReceiver:
         metrics.TRANSFER_SECONDS.labels(link.path).observe(time.monotonic() - began)
         metrics.TRANSFER_BYTES.labels(link.path).inc(len(ours) * self._peers.page_bytes)
         if self._checksums:
-            sums = await self._peers.checksums(
-                [(each.our_rank, each.ours, our_spans(each.cuts)) for each in copies]
-            )
+            sums = await self._peers.checksums([each.target for each in copies])
             # This raises if the sender has withdrawn. It may have reused its pages then, which is not damage.
             await session.until(lambda: session.checksums)
             if differing := sum(a != b for a, b in zip_longest(sums, session.checksums.popleft())):

@@ -12,7 +12,7 @@ from kvbaton.v1 import kvstore_pb2 as pb
 
 from ..batching.scheduler import Scheduler
 from ..kvcache.allocator import PROBE_PAGE
-from ..kvcache.reshard import FULL, ReshardPlan, bundle_size, by_kind, their_spans
+from ..kvcache.reshard import FULL, ReshardPlan, bundle_size, by_kind
 from ..protocol.sequence import Sequence, SequenceState
 from .bootstrap import HandoffFailed, TransferSession
 from .peer_connector import PeerConnector
@@ -165,7 +165,7 @@ class KVSender:
             )
             if chunk and self._checksums:
                 copies = lease.plan.copies(kind, bundle, chunk, chunk, (lease.dp_rank, 0))
-                slices = [(each.their_rank, each.theirs, their_spans(each.cuts)) for each in copies]
+                slices = [each.source for each in copies]
                 session.send(checksums=pb.Checksums(sums=await self._peers.checksums(slices)))
 
 

@@ -75,6 +75,16 @@ class Copy(NamedTuple):
     ours: list[int]
     cuts: Cuts
 
+    @property
+    def source(self) -> tuple[int, list[int], Spans]:
+        """The rank, pages and spans that are read."""
+        return self.their_rank, self.theirs, their_spans(self.cuts)
+
+    @property
+    def target(self) -> tuple[int, list[int], Spans]:
+        """The rank, pages and spans that are written."""
+        return self.our_rank, self.ours, our_spans(self.cuts)
+
 
 Layout = Sequence[Sequence[ShardSlice]]  # by shard
 
