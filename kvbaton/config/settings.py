@@ -72,6 +72,18 @@ class ModelSettings:
 
 
 @dataclass(frozen=True, kw_only=True)
+class TargetSettings:
+    """Latency targets (API server, scheduler and worker)"""
+
+    ttft_ms: float | None = option(
+        None,
+        "Target for the time to first token. Under overload, requests that would miss it are refused.",
+        least=1,
+    )
+    tpot_ms: float | None = option(None, "Target for a request's mean time per output token.", least=1)
+
+
+@dataclass(frozen=True, kw_only=True)
 class ApiServerSettings:
     """API server (the `tokenizer` service)"""
 
@@ -155,6 +167,13 @@ class QueueSettings:
     local_prefill_tokens: int = option(
         0, "A decode worker computes an uncached suffix of up to this many tokens itself.", least=0
     )
+    handoff: Literal["auto", "always"] = option(
+        "auto",
+        "`auto` splits a request between a prefill and a decode worker only where that is expected to pay.",
+    )
+    adaptive_roles: bool = option(
+        True, "With a latency target, move workers between the roles as the mix of traffic changes."
+    )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -207,6 +226,10 @@ class EngineSettings:
         True,
         "On a GPU, size each step's prefill from its measured cost, up to --chunk-tokens: small beside running "
         "streams, and larger as prompts queue. Without it, every step takes as many prompt tokens as fit.",
+    )
+    side_by_side: bool = option(
+        True,
+        "On a GPU, run prefill and decode at the same time on separate multiprocessors, where that is quicker.",
     )
     max_running: int = option(
         256, "Most requests that a worker or DP rank admits at once.", least=1, most=4096
@@ -311,7 +334,7 @@ class StoreClientSettings(InnerSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class TokenizerSettings(CommonSettings, ModelSettings, ApiServerSettings):
+class TokenizerSettings(CommonSettings, ModelSettings, TargetSettings, ApiServerSettings):
     """`kvbaton tokenizer`"""
 
     scheduler: str = option(MISSING, f"The scheduler's replicas: {_REPLICAS}.")
@@ -319,7 +342,7 @@ class TokenizerSettings(CommonSettings, ModelSettings, ApiServerSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class SchedulerSettings(StoreClientSettings, QueueSettings):
+class SchedulerSettings(StoreClientSettings, TargetSettings, QueueSettings):
     """`kvbaton scheduler`"""
 
 
@@ -333,7 +356,7 @@ class KvStoreSettings(InnerSettings, RoomSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ModelHostSettings(StoreClientSettings, ModelSettings, EngineSettings):
+class ModelHostSettings(StoreClientSettings, ModelSettings, TargetSettings, EngineSettings):
     """`kvbaton worker` and `pair`"""
 
     id: str | None = option(
@@ -393,6 +416,7 @@ class ScalerSettings(InnerSettings):
 class ServeSettings(
     CommonSettings,
     ModelSettings,
+    TargetSettings,
     ApiServerSettings,
     QueueSettings,
     RoomSettings,
