@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvbaton.v1 import admin_pb2 as kvbaton_dot_v1_dot_admin__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15kvbaton/v1/mesh.proto\x12\nkvbaton.v1\x1a\x16kvbaton/v1/admin.proto\"P\n\x04Peer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\n\n\x02tp\x18\x04 \x01(\r\x12\n\n\x02pp\x18\x05 \x01(\r\"\xa4\x02\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x16\n\x0eprefill_tokens\x18\x03 \x01(\x04\x12\x11\n\tkv_tokens\x18\x04 \x01(\x04\x12\x12\n\npages_held\x18\x05 \x01(\x04\x12\x14\n\x0cpages_cached\x18\x06 \x01(\x04\x12\x19\n\x11pages_quarantined\x18\x07 \x01(\x04\x12\x16\n\x0epages_received\x18\x08 \x01(\x04\x12\x13\n\x0bretractions\x18\t \x01(\x04\x12\x0f\n\x07\x66lushes\x18\n \x01(\x04\x12$\n\x05tiers\x18\x0b \x03(\x0b\x32\x15.kvbaton.v1.CacheTier\x12\x0f\n\x07streams\x18\x0c \x01(\r\x12\x15\n\rstream_tokens\x18\r \x01(\x04\"\xc1\x06\n\x06Member\x12\x1e\n\x04peer\x18\x01 \x01(\x0b\x32\x10.kvbaton.v1.Peer\x12\x1e\n\x04role\x18\x02 \x01(\x0e\x32\x10.kvbaton.v1.Role\x12&\n\x05state\x18\x03 \x01(\x0e\x32\x17.kvbaton.v1.WorkerState\x12\x38\n\x0b\x66ingerprint\x18\x04 \x03(\x0b\x32#.kvbaton.v1.Member.FingerprintEntry\x12\x12\n\nmax_length\x18\x05 \x01(\r\x12\r\n\x05pages\x18\x06 \x01(\x04\x12\x11\n\tpage_size\x18\x07 \x01(\r\x12\x13\n\x0bmax_running\x18\x08 \x01(\r\x12\x16\n\x0ereserve_tokens\x18\t \x01(\r\x12\x1e\n\x04load\x18\n \x01(\x0b\x32\x10.kvbaton.v1.Load\x12\x11\n\ttransport\x18\x0b \x01(\t\x12\x0b\n\x03pid\x18\x0c \x01(\r\x12\x17\n\x0fmetrics_address\x18\r \x01(\t\x12\x0c\n\x04\x62\x65\x61t\x18\x0e \x01(\x04\x12\x14\n\x0cprefix_cache\x18\x0f \x01(\x08\x12\x32\n\x08\x61\x64\x61pters\x18\x10 \x03(\x0b\x32 .kvbaton.v1.Member.AdaptersEntry\x12\x10\n\x08released\x18\x11 \x03(\t\x12\x34\n\trequested\x18\x12 \x03(\x0b\x32!.kvbaton.v1.Member.RequestedEntry\x12\x34\n\teffective\x18\x13 \x03(\x0b\x32!.kvbaton.v1.Member.EffectiveEntry\x12&\n\x06hybrid\x18\x14 \x01(\x0b\x32\x16.kvbaton.v1.HybridSpec\x12\x12\n\nstep_costs\x18\x15 \x01(\x0c\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x30\n\x0eRequestedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x30\n\x0e\x45\x66\x66\x65\x63tiveEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"V\n\nHybridSpec\x12\x0c\n\x04only\x18\x01 \x01(\x08\x12\x0e\n\x06window\x18\x02 \x01(\r\x12\x15\n\rwindow_groups\x18\x03 \x01(\r\x12\x13\n\x0bstate_pages\x18\x04 \x01(\r\">\n\x0cPrefixSource\x12\x1e\n\x04peer\x18\x01 \x01(\x0b\x32\x10.kvbaton.v1.Peer\x12\x0e\n\x06tokens\x18\x02 \x01(\r\"6\n\x04Room\x12\x16\n\x0e\x62ootstrap_host\x18\x01 \x01(\t\x12\x16\n\x0e\x62ootstrap_room\x18\x02 \x01(\x06*Q\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02\x12\x10\n\x0cROLE_UNIFIED\x10\x03*\xe0\x01\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15WORKER_STATE_STARTING\x10\x01\x12\x16\n\x12WORKER_STATE_READY\x10\x02\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x03\x12\x17\n\x13WORKER_STATE_PAUSED\x10\x04\x12\x19\n\x15WORKER_STATE_UPDATING\x10\x05\x12\x19\n\x15WORKER_STATE_RELEASED\x10\x06\x12\x16\n\x12WORKER_STATE_STALE\x10\x07\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x15kvbaton/v1/mesh.proto\x12\nkvbaton.v1\x1a\x16kvbaton/v1/admin.proto\"P\n\x04Peer\x12\n\n\x02id\x18\x01 \x01(\t\x12\x13\n\x0bincarnation\x18\x02 \x01(\t\x12\x0f\n\x07\x61\x64\x64ress\x18\x03 \x01(\t\x12\n\n\x02tp\x18\x04 \x01(\r\x12\n\n\x02pp\x18\x05 \x01(\r\"\xa4\x02\n\x04Load\x12\x0f\n\x07running\x18\x01 \x01(\r\x12\x0f\n\x07waiting\x18\x02 \x01(\r\x12\x16\n\x0eprefill_tokens\x18\x03 \x01(\x04\x12\x11\n\tkv_tokens\x18\x04 \x01(\x04\x12\x12\n\npages_held\x18\x05 \x01(\x04\x12\x14\n\x0cpages_cached\x18\x06 \x01(\x04\x12\x19\n\x11pages_quarantined\x18\x07 \x01(\x04\x12\x16\n\x0epages_received\x18\x08 \x01(\x04\x12\x13\n\x0bretractions\x18\t \x01(\x04\x12\x0f\n\x07\x66lushes\x18\n \x01(\x04\x12$\n\x05tiers\x18\x0b \x03(\x0b\x32\x15.kvbaton.v1.CacheTier\x12\x0f\n\x07streams\x18\x0c \x01(\r\x12\x15\n\rstream_tokens\x18\r \x01(\x04\"\xcb\x07\n\x06Member\x12\x1e\n\x04peer\x18\x01 \x01(\x0b\x32\x10.kvbaton.v1.Peer\x12\x1e\n\x04role\x18\x02 \x01(\x0e\x32\x10.kvbaton.v1.Role\x12&\n\x05state\x18\x03 \x01(\x0e\x32\x17.kvbaton.v1.WorkerState\x12\x38\n\x0b\x66ingerprint\x18\x04 \x03(\x0b\x32#.kvbaton.v1.Member.FingerprintEntry\x12\x12\n\nmax_length\x18\x05 \x01(\r\x12\r\n\x05pages\x18\x06 \x01(\x04\x12\x11\n\tpage_size\x18\x07 \x01(\r\x12\x13\n\x0bmax_running\x18\x08 \x01(\r\x12\x16\n\x0ereserve_tokens\x18\t \x01(\r\x12\x1e\n\x04load\x18\n \x01(\x0b\x32\x10.kvbaton.v1.Load\x12\x11\n\ttransport\x18\x0b \x01(\t\x12\x0b\n\x03pid\x18\x0c \x01(\r\x12\x17\n\x0fmetrics_address\x18\r \x01(\t\x12\x0c\n\x04\x62\x65\x61t\x18\x0e \x01(\x04\x12\x14\n\x0cprefix_cache\x18\x0f \x01(\x08\x12\x32\n\x08\x61\x64\x61pters\x18\x10 \x03(\x0b\x32 .kvbaton.v1.Member.AdaptersEntry\x12\x10\n\x08released\x18\x11 \x03(\t\x12\x34\n\trequested\x18\x12 \x03(\x0b\x32!.kvbaton.v1.Member.RequestedEntry\x12\x34\n\teffective\x18\x13 \x03(\x0b\x32!.kvbaton.v1.Member.EffectiveEntry\x12&\n\x06hybrid\x18\x14 \x01(\x0b\x32\x16.kvbaton.v1.HybridSpec\x12\x12\n\nstep_costs\x18\x15 \x01(\x0c\x12\'\n\rdeployed_role\x18\x16 \x01(\x0e\x32\x10.kvbaton.v1.Role\x12\x12\n\nfixed_role\x18\x17 \x01(\x08\x12\n\n\x02\x64p\x18\x18 \x01(\r\x12\x12\n\npage_bytes\x18\x19 \x01(\x04\x12\x12\n\nlink_speed\x18\x1a \x01(\x01\x12\x17\n\x0fpair_link_speed\x18\x1b \x01(\x01\x1a\x32\n\x10\x46ingerprintEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a/\n\rAdaptersEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x30\n\x0eRequestedEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\x1a\x30\n\x0e\x45\x66\x66\x65\x63tiveEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"V\n\nHybridSpec\x12\x0c\n\x04only\x18\x01 \x01(\x08\x12\x0e\n\x06window\x18\x02 \x01(\r\x12\x15\n\rwindow_groups\x18\x03 \x01(\r\x12\x13\n\x0bstate_pages\x18\x04 \x01(\r\">\n\x0cPrefixSource\x12\x1e\n\x04peer\x18\x01 \x01(\x0b\x32\x10.kvbaton.v1.Peer\x12\x0e\n\x06tokens\x18\x02 \x01(\r\"6\n\x04Room\x12\x16\n\x0e\x62ootstrap_host\x18\x01 \x01(\t\x12\x16\n\x0e\x62ootstrap_room\x18\x02 \x01(\x06*Q\n\x04Role\x12\x14\n\x10ROLE_UNSPECIFIED\x10\x00\x12\x10\n\x0cROLE_PREFILL\x10\x01\x12\x0f\n\x0bROLE_DECODE\x10\x02\x12\x10\n\x0cROLE_UNIFIED\x10\x03*\xe0\x01\n\x0bWorkerState\x12\x1c\n\x18WORKER_STATE_UNSPECIFIED\x10\x00\x12\x19\n\x15WORKER_STATE_STARTING\x10\x01\x12\x16\n\x12WORKER_STATE_READY\x10\x02\x12\x19\n\x15WORKER_STATE_DRAINING\x10\x03\x12\x17\n\x13WORKER_STATE_PAUSED\x10\x04\x12\x19\n\x15WORKER_STATE_UPDATING\x10\x05\x12\x19\n\x15WORKER_STATE_RELEASED\x10\x06\x12\x16\n\x12WORKER_STATE_STALE\x10\x07\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -40,28 +40,28 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_MEMBER_REQUESTEDENTRY']._serialized_options = b'8\001'
   _globals['_MEMBER_EFFECTIVEENTRY']._loaded_options = None
   _globals['_MEMBER_EFFECTIVEENTRY']._serialized_options = b'8\001'
-  _globals['_ROLE']._serialized_start=1482
-  _globals['_ROLE']._serialized_end=1563
-  _globals['_WORKERSTATE']._serialized_start=1566
-  _globals['_WORKERSTATE']._serialized_end=1790
+  _globals['_ROLE']._serialized_start=1620
+  _globals['_ROLE']._serialized_end=1701
+  _globals['_WORKERSTATE']._serialized_start=1704
+  _globals['_WORKERSTATE']._serialized_end=1928
   _globals['_PEER']._serialized_start=61
   _globals['_PEER']._serialized_end=141
   _globals['_LOAD']._serialized_start=144
   _globals['_LOAD']._serialized_end=436
   _globals['_MEMBER']._serialized_start=439
-  _globals['_MEMBER']._serialized_end=1272
-  _globals['_MEMBER_FINGERPRINTENTRY']._serialized_start=1073
-  _globals['_MEMBER_FINGERPRINTENTRY']._serialized_end=1123
-  _globals['_MEMBER_ADAPTERSENTRY']._serialized_start=1125
-  _globals['_MEMBER_ADAPTERSENTRY']._serialized_end=1172
-  _globals['_MEMBER_REQUESTEDENTRY']._serialized_start=1174
-  _globals['_MEMBER_REQUESTEDENTRY']._serialized_end=1222
-  _globals['_MEMBER_EFFECTIVEENTRY']._serialized_start=1224
-  _globals['_MEMBER_EFFECTIVEENTRY']._serialized_end=1272
-  _globals['_HYBRIDSPEC']._serialized_start=1274
-  _globals['_HYBRIDSPEC']._serialized_end=1360
-  _globals['_PREFIXSOURCE']._serialized_start=1362
-  _globals['_PREFIXSOURCE']._serialized_end=1424
-  _globals['_ROOM']._serialized_start=1426
-  _globals['_ROOM']._serialized_end=1480
+  _globals['_MEMBER']._serialized_end=1410
+  _globals['_MEMBER_FINGERPRINTENTRY']._serialized_start=1211
+  _globals['_MEMBER_FINGERPRINTENTRY']._serialized_end=1261
+  _globals['_MEMBER_ADAPTERSENTRY']._serialized_start=1263
+  _globals['_MEMBER_ADAPTERSENTRY']._serialized_end=1310
+  _globals['_MEMBER_REQUESTEDENTRY']._serialized_start=1312
+  _globals['_MEMBER_REQUESTEDENTRY']._serialized_end=1360
+  _globals['_MEMBER_EFFECTIVEENTRY']._serialized_start=1362
+  _globals['_MEMBER_EFFECTIVEENTRY']._serialized_end=1410
+  _globals['_HYBRIDSPEC']._serialized_start=1412
+  _globals['_HYBRIDSPEC']._serialized_end=1498
+  _globals['_PREFIXSOURCE']._serialized_start=1500
+  _globals['_PREFIXSOURCE']._serialized_end=1562
+  _globals['_ROOM']._serialized_start=1564
+  _globals['_ROOM']._serialized_end=1618
 # @@protoc_insertion_point(module_scope)

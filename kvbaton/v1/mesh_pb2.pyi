@@ -83,7 +83,7 @@ class Load(_message.Message):
     def __init__(self, running: _Optional[int] = ..., waiting: _Optional[int] = ..., prefill_tokens: _Optional[int] = ..., kv_tokens: _Optional[int] = ..., pages_held: _Optional[int] = ..., pages_cached: _Optional[int] = ..., pages_quarantined: _Optional[int] = ..., pages_received: _Optional[int] = ..., retractions: _Optional[int] = ..., flushes: _Optional[int] = ..., tiers: _Optional[_Iterable[_Union[_admin_pb2.CacheTier, _Mapping]]] = ..., streams: _Optional[int] = ..., stream_tokens: _Optional[int] = ...) -> None: ...
 
 class Member(_message.Message):
-    __slots__ = ("peer", "role", "state", "fingerprint", "max_length", "pages", "page_size", "max_running", "reserve_tokens", "load", "transport", "pid", "metrics_address", "beat", "prefix_cache", "adapters", "released", "requested", "effective", "hybrid", "step_costs")
+    __slots__ = ("peer", "role", "state", "fingerprint", "max_length", "pages", "page_size", "max_running", "reserve_tokens", "load", "transport", "pid", "metrics_address", "beat", "prefix_cache", "adapters", "released", "requested", "effective", "hybrid", "step_costs", "deployed_role", "fixed_role", "dp", "page_bytes", "link_speed", "pair_link_speed")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -133,6 +133,12 @@ class Member(_message.Message):
     EFFECTIVE_FIELD_NUMBER: _ClassVar[int]
     HYBRID_FIELD_NUMBER: _ClassVar[int]
     STEP_COSTS_FIELD_NUMBER: _ClassVar[int]
+    DEPLOYED_ROLE_FIELD_NUMBER: _ClassVar[int]
+    FIXED_ROLE_FIELD_NUMBER: _ClassVar[int]
+    DP_FIELD_NUMBER: _ClassVar[int]
+    PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    LINK_SPEED_FIELD_NUMBER: _ClassVar[int]
+    PAIR_LINK_SPEED_FIELD_NUMBER: _ClassVar[int]
     peer: Peer
     role: Role
     state: WorkerState
@@ -154,7 +160,13 @@ class Member(_message.Message):
     effective: _containers.ScalarMap[str, str]
     hybrid: HybridSpec
     step_costs: bytes
-    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., role: _Optional[_Union[Role, str]] = ..., state: _Optional[_Union[WorkerState, str]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_length: _Optional[int] = ..., pages: _Optional[int] = ..., page_size: _Optional[int] = ..., max_running: _Optional[int] = ..., reserve_tokens: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., transport: _Optional[str] = ..., pid: _Optional[int] = ..., metrics_address: _Optional[str] = ..., beat: _Optional[int] = ..., prefix_cache: _Optional[bool] = ..., adapters: _Optional[_Mapping[str, str]] = ..., released: _Optional[_Iterable[str]] = ..., requested: _Optional[_Mapping[str, str]] = ..., effective: _Optional[_Mapping[str, str]] = ..., hybrid: _Optional[_Union[HybridSpec, _Mapping]] = ..., step_costs: _Optional[bytes] = ...) -> None: ...
+    deployed_role: Role
+    fixed_role: bool
+    dp: int
+    page_bytes: int
+    link_speed: float
+    pair_link_speed: float
+    def __init__(self, peer: _Optional[_Union[Peer, _Mapping]] = ..., role: _Optional[_Union[Role, str]] = ..., state: _Optional[_Union[WorkerState, str]] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., max_length: _Optional[int] = ..., pages: _Optional[int] = ..., page_size: _Optional[int] = ..., max_running: _Optional[int] = ..., reserve_tokens: _Optional[int] = ..., load: _Optional[_Union[Load, _Mapping]] = ..., transport: _Optional[str] = ..., pid: _Optional[int] = ..., metrics_address: _Optional[str] = ..., beat: _Optional[int] = ..., prefix_cache: _Optional[bool] = ..., adapters: _Optional[_Mapping[str, str]] = ..., released: _Optional[_Iterable[str]] = ..., requested: _Optional[_Mapping[str, str]] = ..., effective: _Optional[_Mapping[str, str]] = ..., hybrid: _Optional[_Union[HybridSpec, _Mapping]] = ..., step_costs: _Optional[bytes] = ..., deployed_role: _Optional[_Union[Role, str]] = ..., fixed_role: _Optional[bool] = ..., dp: _Optional[int] = ..., page_bytes: _Optional[int] = ..., link_speed: _Optional[float] = ..., pair_link_speed: _Optional[float] = ...) -> None: ...
 
 class HybridSpec(_message.Message):
     __slots__ = ("only", "window", "window_groups", "state_pages")
