@@ -3,6 +3,7 @@
 from dataclasses import MISSING, dataclass
 from typing import Literal
 
+from ..errors import StartupError
 from .flags import option
 
 _REPLICAS = "each `host:port`, with commas between, or `k8s://service:port` in a pod"
@@ -73,7 +74,7 @@ class ModelSettings:
 
 @dataclass(frozen=True, kw_only=True)
 class TargetSettings:
-    """Latency targets (API server, scheduler and worker)"""
+    """Latency targets (API server, scheduler, worker and scaler)"""
 
     ttft_ms: float | None = option(
         None,
@@ -157,6 +158,13 @@ class ApiServerSettings:
     outage_timeout: float = option(
         30.0, "Seconds that an accepted request waits when no worker or scheduler is left.", least=0
     )
+    cold_start_timeout: float = option(
+        0.0,
+        "For workers that scale to zero: stay ready without them, and hold a request for so many seconds until "
+        "one is ready. 0 is off.",
+        least=0,
+    )
+    max_held: int = option(1024, "Requests that may be held for a cold start; more are refused.", least=1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -298,6 +306,10 @@ class EngineSettings:
         least=0,
     )
 
+    def __post_init__(self) -> None:
+        if self.disk_cache_gib != EngineSettings.disk_cache_gib and not self.disk_cache:
+            raise StartupError("--disk-cache-gib needs --disk-cache")
+
 
 def _size(help: str) -> int:
     return option(1, help, least=1, most=64)
@@ -400,7 +412,7 @@ class WorkerSettings(ModelHostSettings):
 
 
 @dataclass(frozen=True, kw_only=True)
-class ScalerSettings(InnerSettings):
+class ScalerSettings(InnerSettings, TargetSettings):
     """`kvbaton scaler`, which runs in Kubernetes only"""
 
     scheduler: str = option(MISSING, f"The scheduler's replicas: {_REPLICAS}.")
@@ -409,6 +421,24 @@ class ScalerSettings(InnerSettings):
     metrics_api_port: int = option(8443, "Port of the external metrics API.", least=1, most=65535)
     metrics_api_certs: str | None = option(
         None, "Folder with `tls.crt` and `tls.key`. With it, the external metrics API is served."
+    )
+    busy_percent: int = option(
+        80, "With a latency target, the share of a worker's capacity to plan for.", least=1, most=100
+    )
+    prefill_share: float | None = option(
+        None,
+        "If workers can change roles, the share of them to deploy as prefill workers, whatever the traffic.",
+        least=0,
+        most=1,
+    )
+    deployments: str | None = option(
+        None, "The workers' Deployments that it takes from zero pods to one, with commas between."
+    )
+    idle_seconds: float | None = option(
+        None, "Seconds without a request after which it takes `--deployments` to zero pods.", least=1
+    )
+    startup_seconds: float = option(
+        1200.0, "How much longer than `--idle-seconds` it waits for a first worker to be ready.", least=0
     )
 
 
