@@ -18,11 +18,13 @@ from kvbaton.observability import telemetry
 from . import metrics
 from .admission.budget import Account, Budget
 from .admission.cost import SEQUENCE_BYTES
+from .cold_start import ColdStart, WhileHeld
 from .dispatch.engine_client import EngineClient
 from .inputs import validation
 from .inputs.lora import LoraResolver
 from .inputs.processor import InputProcessor, PreparedRequest
 from .model_info import ModelInfo
+from .outputs.attainment import Attainment
 from .outputs.chat_parser import ChatParser
 from .outputs.coalesce import Coalescer
 from .outputs.delta import Delta, SequenceState
@@ -53,7 +55,9 @@ class Frontend:
         self.loras = LoraResolver(model.name, engine.desired_state)
         self.input_processor = InputProcessor(settings, model, self.loras)
         self.budget = Budget(settings.request_memory_mib * 2**20)
+        self.attainment = Attainment(settings)
         self._engine = engine
+        self._cold_start = ColdStart(settings, engine)
         self._call_ids = count(1)
         self._log_prompts = settings.log_prompts
         self._coalescer = Coalescer()
@@ -65,7 +69,7 @@ class Frontend:
 
     @property
     def ready(self) -> bool:
-        return self._engine.fleet.max_length > 0 and not self.draining
+        return (self._engine.fleet.max_length > 0 or self._cold_start.due) and not self.draining
 
     @property
     def needed(self) -> bool:
@@ -83,9 +87,16 @@ class Frontend:
 
     @asynccontextmanager
     async def generate(
-        self, requests: Sequence[Request], headers: Mapping[str, str], account: Account
+        self,
+        requests: Sequence[Request],
+        headers: Mapping[str, str],
+        account: Account,
+        while_held: WhileHeld | None = None,
     ) -> AsyncIterator[CallOutputs]:
-        """Start all the requests or none. Leaving the block ends those that still run."""
+        """Start all the requests or none. Leaving the block ends those that still run.
+
+        `while_held` is called again and again during a cold start, to keep the caller's stream alive.
+        """
         validation.check_call(requests)
         parent = telemetry.parent_from(headers)
         account.take(SEQUENCE_BYTES * sum(request.options.n for request in requests))
@@ -97,7 +108,7 @@ class Frontend:
                 samples = await account.step(self._new_samples, request, index, parent)
                 groups.append(samples)
                 call.processors += samples
-            await self._start(requests, groups, account)
+            await self._start(requests, groups, account, while_held)
             yield call
         except BaseException as error:
             failure = account.eviction or error
@@ -146,11 +157,17 @@ class Frontend:
         formatter = None if request.options.logprobs is None else LogprobFormatter(model.vocabulary, request)
         for sample in range(request.options.n):
             sequence = SequenceState(request, request_id, index, sample, formatter)
-            observer = SequenceTelemetry(sequence, model.name, parent)
+            observer = SequenceTelemetry(sequence, model.name, parent, self.attainment)
             samples.append(OutputProcessor(sequence, observer, self._coalescer))
         return samples
 
-    async def _start(self, requests: Sequence[Request], groups: list[Samples], account: Account) -> None:
+    async def _start(
+        self,
+        requests: Sequence[Request],
+        groups: list[Samples],
+        account: Account,
+        while_held: WhileHeld | None,
+    ) -> None:
         if self.draining:
             raise _unavailable("the server is shutting down; try again")
         for samples in groups:
@@ -161,15 +178,20 @@ class Frontend:
                 await self._log_prompt(samples[0].sequence, account)
                 await self._join_session(samples, prepared, account)
             built = await self.input_processor.engine_requests(batch, self._max_sequence_length(), account)
-        if not self._fleet_length:
+        processors = [each for samples in groups for each in samples]
+        if self._cold_start.due:
+            await self._cold_start.hold(lambda: all(each.aborted for each in processors), while_held)
+            fit, longest = self.input_processor.fit, self._max_sequence_length()
+            built = [replace(fit(*each, longest), held=True) for each in zip(batch, built, strict=True)]
+        elif not self._fleet_length:
             resting = self._engine.fleet.resting
             raise _unavailable(
                 "every worker is stale or released" if resting else "no worker is ready yet; try again"
             )
-        for processor in (each for samples in groups for each in samples):
+        for processor in processors:
             if processor.session:
                 await processor.session.turn.begin(processor.abort)
-        call_id = next(self._call_ids) if sum(map(len, groups)) > 1 else 0
+        call_id = next(self._call_ids) if len(processors) > 1 else 0
         for samples, prepared, engine_request in zip(groups, batch, built, strict=True):
             await account.step(self._submit, samples, prepared, engine_request, call_id, account)
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from prometheus_client import Counter, Gauge, Histogram
+from prometheus_client import Counter, Gauge, Histogram, Summary
 
 from kvbaton.observability import gateway_metrics
 from kvbaton.observability.telemetry import SECONDS
@@ -38,6 +38,18 @@ IGNORED_FIELDS = Counter(
     "kvbaton_ignored_fields", "Names in the X-Ignored-Fields header of responses, by route.", ["route"]
 )
 OPEN_STREAMS = Gauge("kvbaton_open_streams", "Requests that have arrived and not ended, streaming or not.")
+HELD = Gauge("kvbaton_held_requests", "Calls that wait for a cold start.")
+TARGET_SECONDS = Gauge("kvbaton_target_seconds", "The latency targets.", ["target"])
+TARGET_REQUESTS = Counter(
+    "kvbaton_target_requests", "Ended requests, by whether they met a target.", ["target", "outcome"]
+)
+ATTAINMENT = Gauge("kvbaton_target_attainment", "The share of recent requests that met a target.", ["target"])
+# The scaler sizes the fleet from these.
+OFFERED = Counter("kvbaton_offered_requests", "Valid requests that were sent to a scheduler.")
+OFFERED_TOKENS = Counter("kvbaton_offered_prompt_tokens", "Their prompt tokens.")
+OFFERED_PAIRS = Counter("kvbaton_offered_prompt_pairs", "The pairs of positions in those prompts' attention.")
+SHED = Counter("kvbaton_shed_requests", "Those requests that were refused for overload.")
+ANSWER_TOKENS = Summary("kvbaton_answer_tokens", "Output tokens of each ended request that had any.")
 
 
 def watch_fleet(fleet: Callable[[], Fleet]) -> None:

@@ -9,6 +9,7 @@ import grpc
 from kvbaton.errors import RequestError
 
 from .. import metrics
+from ..outputs.attainment import FAILED, Attainment
 from ..outputs.telemetry import loggable_cause
 
 log = logging.getLogger(__name__)
@@ -31,6 +32,17 @@ def record_refusal(route: str, error: RequestError, request_id: str = "") -> Non
     if not error.logged:
         cause, level = loggable_cause(error)
         log.log(level, "%s%s: %s: %r", route, f" {request_id!r}" if request_id else "", reason, cause)
+
+
+@contextmanager
+def counting_overload(attainment: Attainment) -> Iterator[None]:
+    """A call that finds the server's memory full can be refused before it has a sequence. That is a miss too."""
+    try:
+        yield
+    except RequestError as error:
+        if error.code == grpc.StatusCode.RESOURCE_EXHAUSTED and not error.logged:
+            attainment.judge(FAILED)
+        raise
 
 
 @contextmanager

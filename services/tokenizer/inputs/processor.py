@@ -173,6 +173,16 @@ class InputProcessor:
         run = account.offload if hashes_inputs else account.step
         return [await run(self._engine_request, each, await self.media.load(each.media)) for each in batch]
 
+    def fit(self, prepared: PreparedRequest, built: EngineRequest, max_length: int) -> EngineRequest:
+        """For a request that was built before any worker had said how much it can hold."""
+        request, length = prepared.request, len(built.prompt)
+        if not isinstance(request.prompt, Pooled):
+            most = validation.tokens_to_generate(request, length, max_length)
+            return replace(built, max_tokens=min(built.max_tokens, most))
+        if length >= max_length:
+            raise request.invalid("prompt", f"has {length} tokens; the limit is {max_length - 1}")
+        return built
+
     def _check(
         self, request: Request, adapters: dict[str, str], shared: _Shared, max_length: int
     ) -> PreparedRequest:

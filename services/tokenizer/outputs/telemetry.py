@@ -15,6 +15,7 @@ from kvbaton.observability import telemetry
 from .. import metrics
 from ..protocol.engine_request import EngineRequest
 from ..protocol.request import Chat, Pooled
+from .attainment import FAILED, Attainment, Latency
 from .delta import SequenceState
 
 log = logging.getLogger(__name__)
@@ -34,10 +35,13 @@ def loggable_cause(error: RequestError) -> tuple[str, int]:
 class SequenceTelemetry:
     """Observes a sequence from its arrival. End it with one call of `on_finish` or `on_error`."""
 
-    def __init__(self, sequence: SequenceState, model_name: str, parent: Context) -> None:
+    def __init__(
+        self, sequence: SequenceState, model_name: str, parent: Context, attainment: Attainment
+    ) -> None:
         self._sequence = sequence
+        self._attainment = attainment
         self._started = False
-        self._arrival = self._last_token = time.perf_counter()
+        self._arrival = self._first_token = self._last_token = time.perf_counter()
         operation = _OPERATIONS.get(type(sequence.request.prompt), "text_completion")
         attributes = {
             "gen_ai.operation.name": operation,
@@ -51,6 +55,9 @@ class SequenceTelemetry:
 
     def on_start(self, request: EngineRequest) -> None:
         self._started = True
+        metrics.OFFERED.inc()
+        metrics.OFFERED_TOKENS.inc(length := len(request.prompt))
+        metrics.OFFERED_PAIRS.inc(length * length / 2)
         if self.span.is_recording():
             for name in ("temperature", "top_k", "top_p", "frequency_penalty", "presence_penalty"):
                 self.span.set_attribute(f"gen_ai.request.{name}", getattr(request.sampling, name))
@@ -61,6 +68,7 @@ class SequenceTelemetry:
     def on_tokens(self, count: int, *, first: bool) -> None:
         now = time.perf_counter()
         if first:
+            self._first_token = now
             metrics.FIRST_TOKEN.observe(now - self._arrival)
             metrics.PROMPT_TOKENS.inc(len(self._sequence.prompt))
             # Both are counted at the same moment, so that their ratio is the hit rate.
@@ -74,6 +82,10 @@ class SequenceTelemetry:
     def on_finish(self, reason: str) -> None:
         self.span.set_attribute("gen_ai.response.finish_reasons", [reason])
         metrics.REQUEST_SECONDS.observe(time.perf_counter() - self._arrival)
+        if reason == "abort":
+            self._judge_abandoned()
+        else:
+            self._judge(self._latency())
         self._end(reason, "", logging.INFO)
 
     def on_error(self, error: BaseException | None) -> None:
@@ -83,11 +95,37 @@ class SequenceTelemetry:
             if error.logged and not self._started:  # one refusal of a batch, or of `n` samples
                 level = logging.DEBUG
             error.logged = True
+            if error.code in _SERVER_ERRORS:
+                self._judge(FAILED)
+            if (
+                error.code == grpc.StatusCode.RESOURCE_EXHAUSTED
+                and self._started
+                and not self._sequence.completion_tokens
+            ):
+                metrics.SHED.inc()
             self._fail(error.code.name.lower(), f"{cause}: {error.reason}" if error.reason else cause, level)
         elif isinstance(error, Exception) and not isinstance(error, ConnectionError):
+            self._judge(FAILED)
             self._fail("internal", repr(error), logging.ERROR)
         else:
+            self._judge_abandoned()
             self._fail("cancelled", "the caller went away, or its deadline passed", logging.INFO)
+
+    def _latency(self) -> Latency:
+        tokens = self._sequence.completion_tokens
+        first = self._first_token if tokens else time.perf_counter()
+        return Latency(first - self._arrival, (self._last_token - first) / (tokens - 1) if tokens > 1 else 0)
+
+    def _judge_abandoned(self) -> None:
+        """As if the token that its client waited for had come now."""
+        ttft, tpot = self._latency()
+        if tokens := self._sequence.completion_tokens:
+            tpot = max(tpot, (time.perf_counter() - self._first_token) / tokens)
+        self._judge(Latency(ttft, tpot), abandoned=True)
+
+    def _judge(self, latency: Latency, *, abandoned: bool = False) -> None:
+        for target, met in self._attainment.judge(latency, abandoned=abandoned).items():
+            self.span.set_attribute(f"kvbaton.met_target.{target}", met)
 
     def _fail(self, outcome: str, cause: str, level: int) -> None:
         self.span.set_attribute("error.type", outcome)
@@ -98,6 +136,8 @@ class SequenceTelemetry:
         sequence = self._sequence
         metrics.OPEN_STREAMS.dec()
         metrics.REQUESTS.labels(outcome).inc()
+        if sequence.completion_tokens:
+            metrics.ANSWER_TOKENS.observe(sequence.completion_tokens)
         self.span.set_attributes(
             {
                 "gen_ai.usage.input_tokens": len(sequence.prompt),

@@ -15,7 +15,7 @@ from ...inputs import pooling
 from ...outputs.merge import CallOutputs
 from ...outputs.pooling import embedding_of, ranking_of
 from ...protocol.request import Options, Request
-from ..refusals import recording_refusals
+from ..refusals import counting_overload, recording_refusals
 from .convert import inputs_of, refuse_unknown_fields, request_of, requests_of, response_of, response_parts
 from .exchange import Context, GrpcExchange, upload_pool
 
@@ -46,7 +46,10 @@ class InferenceService:
 
     @refusing
     async def _serve(self, name: str, context: Context) -> None:
-        with recording_refusals(f"/{_SERVICE.full_name}/{name}"):
+        with (
+            recording_refusals(f"/{_SERVICE.full_name}/{name}"),
+            counting_overload(self._frontend.attainment),
+        ):
             async with self._frontend.budget.account() as account:
                 await getattr(self, name)(GrpcExchange(context, self._pool, account))
 

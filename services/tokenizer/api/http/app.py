@@ -18,7 +18,7 @@ from ...admission.uploads import UploadStalled
 from ...frontend import Frontend
 from ...protocol import limits
 from ..auth import Access
-from ..refusals import as_request_error, record_refusal
+from ..refusals import as_request_error, counting_overload, record_refusal
 from . import ignored, openapi
 from .adapter import ApiAdapter, Endpoint
 from .cors import allow_origins
@@ -94,8 +94,9 @@ class HttpApp:
         async def handle(request: web.Request) -> web.StreamResponse:
             exchange = HttpExchange(request, self._pools)
             try:
-                async with self._frontend.budget.account() as exchange.account:
-                    return await endpoint(exchange)
+                with counting_overload(self._frontend.attainment):
+                    async with self._frontend.budget.account() as exchange.account:
+                        return await endpoint(exchange)
             except web.HTTPException:
                 raise
             except ConnectionError:  # the client has disconnected

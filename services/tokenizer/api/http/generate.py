@@ -9,6 +9,7 @@ from ...frontend import Frontend
 from ...inputs import validation
 from .adapter import Generation
 from .exchange import HttpExchange
+from .keep_alive import KeepAlive
 
 REQUEST_ID_HEADER = "X-Request-Id"
 
@@ -28,7 +29,8 @@ async def generate(
     headers, account = exchange.request.headers, exchange.account
     request_id = assign_request_id(exchange, id_prefix)
     generation = await exchange.read(lambda body: parse(body, request_id))
-    async with frontend.generate(generation.requests, headers, account) as outputs:
+    while_held = KeepAlive().sender(exchange) if generation.stream else None
+    async with frontend.generate(generation.requests, headers, account, while_held) as outputs:
         if not generation.stream:
             return await exchange.send(generation.response(await outputs.collect()))
         last = b""

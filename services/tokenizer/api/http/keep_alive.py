@@ -1,15 +1,19 @@
-"""Keeps a stream's connection in use while its deltas have nothing to show, as during a long tool call."""
+"""Keeps a stream's connection in use while it has nothing to show, as during a long tool call or a cold start."""
 
 import time
 from collections.abc import Callable
 
+from ...cold_start import WhileHeld
+from .exchange import HttpExchange
+
 QUIET_SECONDS = 5.0  # well below the idle timeouts of proxies and clients
+COMMENT = b": keep-alive\n\n"
 
 
 class KeepAlive:
     """One for each stream. `event` makes the API's own event that says nothing."""
 
-    def __init__(self, event: Callable[[], bytes]) -> None:
+    def __init__(self, event: Callable[[], bytes] = lambda: COMMENT) -> None:
         self._event = event
         self._last_sent = time.monotonic()
 
@@ -20,3 +24,12 @@ class KeepAlive:
             return b""
         self._last_sent = now
         return events or self._event()
+
+    def sender(self, exchange: HttpExchange) -> WhileHeld:
+        """Sends the keep-alive whenever it is called and one is due."""
+
+        async def send() -> None:
+            if event := self.fill(b""):
+                await exchange.send_events(event)
+
+        return send

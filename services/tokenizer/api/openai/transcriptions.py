@@ -19,6 +19,7 @@ from ..http.encoding import event
 from ..http.exchange import HttpExchange
 from ..http.generate import REQUEST_ID_HEADER, assign_request_id
 from ..http.ignored import ignore
+from ..http.keep_alive import KeepAlive
 
 if TYPE_CHECKING:
     from ...multimodal.qwen3_asr import Qwen3AsrProcessor
@@ -87,7 +88,8 @@ async def transcribe(frontend: Frontend, exchange: HttpExchange) -> web.StreamRe
     parts = await account.offload(segments, clip, rate, longest)
     requests = [_request(body, each, len(each) / rate, opening, request_id) for each in parts]
     transcript = Transcript(processor, len(requests), opening)
-    async with frontend.generate(requests, headers, account) as outputs:
+    while_held = KeepAlive().sender(exchange) if body.stream else None
+    async with frontend.generate(requests, headers, account, while_held) as outputs:
         async for delta in outputs:
             if (new := transcript.add(delta)) and body.stream:
                 await exchange.send_events(event({"type": "transcript.text.delta", "delta": new}))

@@ -22,8 +22,6 @@ from .conversation import Conversation, gather
 from .retrieval import PageQuery, RetrieveQuery, page, parse_query
 from .store import ResponseStore, Stored
 
-_COMMENT = b": keep-alive\n\n"
-
 
 class ResponsesAdapter(OpenAIAdapter):
     """The `ApiAdapter` for OpenAI's Responses API. Keys and error bodies are as in OpenAI's other APIs."""
@@ -65,10 +63,12 @@ class ResponsesAdapter(OpenAIAdapter):
     async def _generate(
         self, conversation: Conversation, builder: ResponseBuilder, exchange: HttpExchange
     ) -> web.StreamResponse:
-        account, keep_alive = exchange.account, KeepAlive(builder.state_event)
+        account = exchange.account
+        keep_alive = KeepAlive(lambda: builder.take_events() or builder.state_event())
+        while_held = keep_alive.sender(exchange) if builder.streams else None
         exchange.error_event = partial(self._failure_events, builder)
         async with self._frontend.generate(
-            [conversation.request], exchange.request.headers, account
+            [conversation.request], exchange.request.headers, account, while_held
         ) as outputs:
             async for delta in outputs:
                 await account.step(builder.add, delta, account)
@@ -115,7 +115,7 @@ class ResponsesAdapter(OpenAIAdapter):
         return await self._follow(stored, query.starting_after, exchange)
 
     async def _follow(self, stored: Stored, last_seen: int, exchange: HttpExchange) -> web.StreamResponse:
-        reader, keep_alive = EventReader(self._store, exchange.account), KeepAlive(lambda: _COMMENT)
+        reader, keep_alive = EventReader(self._store, exchange.account), KeepAlive()
         exchange.error_event = lambda error, status: self._numbered_error(error, status, reader.number)
         async for events in reader.after(last_seen, stored):
             if events := keep_alive.fill(events):
