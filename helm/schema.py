@@ -46,6 +46,7 @@ TEXT_MAP: Schema = {"type": "object", "additionalProperties": TEXT}
 VOLUME: Schema = {"type": "object", "maxProperties": 1, "additionalProperties": MAP}
 URL: Schema = {"type": "string", "pattern": "^(https?://.+)?$"}
 SIZE: Schema = {"type": "string", "pattern": "^[0-9]+([KMGT]i|[kMGT])?$"}
+MILLISECONDS: Schema = {"type": "number", "minimum": 0}
 QUANTITIES: Schema = {"type": "object", "additionalProperties": {"type": ["string", "number"]}}
 
 
@@ -83,12 +84,13 @@ RESOURCES = block(requests=QUANTITIES, limits=QUANTITIES)
 PLACEMENT = {"nodeSelector": TEXT_MAP, "tolerations": many(MAP), "affinity": MAP}
 
 
-def pods(**own: Schema) -> Schema:
-    return block(replicas=whole(1), resources=RESOURCES, podAnnotations=TEXT_MAP, **PLACEMENT, **own)
+def pods(fewest: int = 1, **own: Schema) -> Schema:
+    return block(replicas=whole(fewest), resources=RESOURCES, podAnnotations=TEXT_MAP, **PLACEMENT, **own)
 
 
 def worker(without: set[str], **own: Schema) -> Schema:
     return pods(
+        0,
         maxReplicas=whole(1),
         settings=flags(settings.EngineSettings, without),
         gpu=block(resource=TEXT | {"minLength": 1}, count=whole(0, 128)),
@@ -116,7 +118,11 @@ def caches() -> dict[str, Schema]:
 
 def values() -> Schema:
     targets = block(
-        promptTokens=whole(1), kvPercent=whole(1, 100), waitingRequests=whole(1), openStreams=whole(1)
+        busyPercent=whole(1, 100),
+        promptTokens=whole(1),
+        kvPercent=whole(1, 100),
+        waitingRequests=whole(1),
+        openStreams=whole(1),
     )
     folder = TEXT | {"pattern": "^(/[^/]+)+$"}
     mount = block(path=folder, volume=VOLUME | {"minProperties": 1}, writable=SWITCH)
@@ -144,6 +150,7 @@ def values() -> Schema:
             valkey=block(enabled=SWITCH, image=TEXT, resources=RESOURCES),
         ),
         layout=one_of("split", "pair", "unified"),
+        targets=block(ttftMs=MILLISECONDS, tpotMs=MILLISECONDS),
         keys=block(existingSecret=TEXT),
         drainSeconds=whole(0, 86400),
         settings=flags(settings.CommonSettings),
@@ -161,6 +168,7 @@ def values() -> Schema:
             prometheusUrl=URL,
             targets=targets,
             scaleDownSeconds=whole(0, 3600),
+            idleSeconds=whole(1),
         ),
         service=block(type=one_of("ClusterIP", "NodePort", "LoadBalancer"), annotations=TEXT_MAP),
         ingress=block(host=TEXT, className=TEXT, tlsSecret=TEXT, annotations=TEXT_MAP),

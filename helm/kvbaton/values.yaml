@@ -51,9 +51,15 @@ records:
       requests: {cpu: 100m, memory: 256Mi}
 
 # split:   disaggregated, with prefill pods and decode pods. KV transfer between pods needs RDMA to be fast.
-# pair:    disaggregated, with both workers in one pod. KV transfer uses cuda_ipc.
+# pair:    disaggregated, with both workers in one pod. KV transfer uses cuda_ipc. With one GPU, it is one worker.
 # unified: colocated. Each worker runs both prefill and decode, with no KV transfer.
 layout: split
+
+# Latency targets in milliseconds, or 0 for none: the time to first token, and a request's mean time per output token.
+# They steer batching, placement, admission, the workers' roles and autoscaling.
+targets:
+  ttftMs: 0
+  tpotMs: 0
 
 keys:
   # A Secret with `api-key`, `admin-key`, `mesh-token` and, for the bundled Valkey, a `valkey-password` of letters and
@@ -73,7 +79,7 @@ spreadOver: [kubernetes.io/hostname]
 # nodeSelector, tolerations, affinity and podAnnotations.
 worker:
   # The autoscaler's minimum and maximum. Keep the maximum within the GPUs that you can get: `helm upgrade --wait`
-  # times out on pods that stay pending.
+  # times out on pods that stay pending. With `replicas: 0`, idle workers stop, and a request waits for the first.
   replicas: 1
   maxReplicas: 4
   settings: {}
@@ -95,7 +101,7 @@ worker:
     requests: {cpu: 2}
   sharedMemory: 1Gi
   # The time that a worker may take to download, load and compile. In an upgrade, the last worker of a model
-  # waits this long for its replacement.
+  # waits this long for its replacement. With `replicas: 0`, a request waits this long, and two minutes more.
   startupSeconds: 1200
   # If true, an upgrade stops no worker before its replacement is ready. That needs a free GPU.
   spareGpu: false
@@ -150,8 +156,8 @@ kvstore:
   resources:
     requests: {cpu: 250m, memory: 128Mi}
 
-# Measures demand, sets the workers' pod deletion cost, and keeps upgrades moving while pods are pending.
-# It is left out when autoscaling.mode is none.
+# Measures demand, sets the workers' pod deletion cost, takes workers to and from zero, and keeps upgrades moving
+# while pods are pending. It is left out when autoscaling.mode is none.
 scaler:
   replicas: 1
   resources:
@@ -166,12 +172,18 @@ autoscaling:
   prometheusUrl: ""
   # The target load for one pod.
   targets:
+    # Workers, with a latency target: the share of the load at which they could just meet it.
+    busyPercent: 80
+    # Workers, without one.
     promptTokens: 8192 # prefill
     kvPercent: 80 # decode
     waitingRequests: 16 # decode
-    openStreams: 256 # API server
+    # API servers.
+    openStreams: 256
   # How long demand must stay low before pods are removed.
   scaleDownSeconds: 300
+  # With `worker.replicas: 0`: how long after the last request the last workers stop.
+  idleSeconds: 900
 
 service:
   type: ClusterIP

@@ -6,20 +6,37 @@ from collections.abc import Iterable, Iterator, Sequence
 from prometheus_client.core import GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from kvbaton.v1.mesh_pb2 import ROLE_PREFILL, Member
+from kvbaton.v1.mesh_pb2 import (
+    ROLE_PREFILL,
+    WORKER_STATE_PAUSED,
+    WORKER_STATE_RELEASED,
+    WORKER_STATE_UPDATING,
+    Member,
+)
 from kvbaton.v1.scheduler_pb2 import ListMembersResponse
+
+from .sizing import Snapshot, deployed_role
 
 PROMPT_TOKENS = "kvbaton_demand_prompt_tokens"
 KV_PERCENT = "kvbaton_demand_kv_percent"
 WAITING_REQUESTS = "kvbaton_demand_waiting_requests"
 OPEN_STREAMS = "kvbaton_demand_open_streams"
+WORKERS = "kvbaton_demand_workers"
+PREFILL_WORKERS = "kvbaton_demand_prefill_workers"
+DECODE_WORKERS = "kvbaton_demand_decode_workers"
+ACTIVE = "kvbaton_demand_active"
 # Each is a total for the release, so an autoscaler divides it by its target for one pod.
 SIGNALS = {
     PROMPT_TOKENS: "Prompt tokens that wait to be computed, on workers or in a scheduler",
     KV_PERCENT: "KV that requests hold or wait for, in percent of one generating worker's pool",
     WAITING_REQUESTS: "Requests that are not running yet, on generating workers or in a scheduler",
     OPEN_STREAMS: "Requests that tokenizers have open",
+    WORKERS: "Workers that the latency targets need",
+    PREFILL_WORKERS: "Those of them to deploy as prefill workers",
+    DECODE_WORKERS: "Those of them to deploy as decode workers",
+    ACTIVE: "Above 0 while the workers are in use, or a request waits for one",
 }
+_ADMINISTERED = (WORKER_STATE_PAUSED, WORKER_STATE_UPDATING, WORKER_STATE_RELEASED)
 
 
 def newest_members(answers: Iterable[ListMembersResponse]) -> list[Member]:
@@ -28,20 +45,28 @@ def newest_members(answers: Iterable[ListMembersResponse]) -> list[Member]:
     return list({member.peer.incarnation: member for member in members}.values())
 
 
-def worker_demand(answers: Sequence[ListMembersResponse]) -> dict[str, float]:
+def snapshot(answers: Sequence[ListMembersResponse]) -> Snapshot:
+    queued = sum(answer.queued for answer in answers)
+    return Snapshot(newest_members(answers), queued, sum(answer.queued_tokens for answer in answers))
+
+
+def in_use(members: Iterable[Member]) -> bool:
+    """A trainer that has paused its workers, or put them to sleep, will be back."""
+    return any(each.load.running or each.load.waiting or each.state in _ADMINISTERED for each in members)
+
+
+def worker_demand(fleet: Snapshot) -> dict[str, float]:
     """A draining worker counts: what it holds is on its way to the others."""
-    members = newest_members(answers)
-    generating = [member for member in members if member.role != ROLE_PREFILL]
+    members, queued, queued_tokens = fleet
+    generating = [member for member in members if deployed_role(member) != ROLE_PREFILL]
     # Decode workers compute prompts when no prefill worker is left, and that too calls for one.
     prompt_tokens = sum(member.load.prefill_tokens for member in members)
-    queued_tokens = sum(answer.queued_tokens for answer in answers)
     pools = [member.pages * member.page_size for member in generating]
     held = sum(member.load.pages_held / member.pages for member in generating)
     return {
         PROMPT_TOKENS: prompt_tokens + queued_tokens,
         KV_PERCENT: 100 * (held + (queued_tokens * len(pools) / sum(pools) if pools else 0)),
-        WAITING_REQUESTS: sum(member.load.waiting for member in generating)
-        + sum(answer.queued for answer in answers),
+        WAITING_REQUESTS: sum(member.load.waiting for member in generating) + queued,
     }
 
 

@@ -14,16 +14,17 @@ from kvbaton.observability.telemetry import start_metrics
 from kvbaton.rpc.discovery import Replicas
 from kvbaton.rpc.lifecycle import on_sigterm, spawn
 from kvbaton.rpc.server import Mesh
+from kvbaton.v1.mesh_pb2 import WORKER_STATE_READY
 
-from .demand import Demand, deletion_costs
+from .demand import ACTIVE, Demand, deletion_costs
 from .metrics_api.registration import keep_registered
 from .metrics_api.server import MetricsApi
 from .pods.deletion_cost import keep_costs
 from .pods.rollouts import Rollouts
-from .sources import POLL_SECONDS, Sources
+from .pods.zero import Zero
+from .sources import POLL_SECONDS, WINDOW_SAMPLES, Sources
 
 log = logging.getLogger(__name__)
-WINDOW_SECONDS = 15.0
 
 
 async def run(settings: ScalerSettings) -> None:
@@ -32,7 +33,7 @@ async def run(settings: ScalerSettings) -> None:
     tokenizers = Replicas(settings.tokenizer_metrics, "--tokenizer-metrics")
     mesh = Mesh(settings)
     server = mesh.server()  # for health only
-    sources, demand = Sources(mesh), Demand(settings.release, int(WINDOW_SECONDS / POLL_SECONDS))
+    sources, demand = Sources(settings, mesh), Demand(settings.release, WINDOW_SAMPLES)
     REGISTRY.register(demand)
     metrics_port = start_metrics(settings)
 
@@ -40,6 +41,12 @@ async def run(settings: ScalerSettings) -> None:
         while True:
             await asyncio.sleep(POLL_SECONDS)
             demand.add(sources.sample())
+
+    def active() -> bool | None:
+        return None if (mean := demand.mean(ACTIVE)) is None else mean > 0
+
+    def serving() -> bool:
+        return any(member.state == WORKER_STATE_READY for member in sources.members())
 
     async with AsyncExitStack() as stack:
         connection = await stack.enter_async_context(client.ApiClient(configuration))
@@ -55,6 +62,7 @@ async def run(settings: ScalerSettings) -> None:
             tokenizers.for_each(sources.follow_tokenizer),
             sample(),
             Rollouts(connection, namespace, settings.release).tend(),
+            Zero(connection, namespace, settings).tend(active, serving),
             keep_costs(client.CoreV1Api(connection), namespace, lambda: deletion_costs(sources.members())),
         ):
             stack.callback(spawn(work).cancel)

@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import time
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 
@@ -9,33 +10,51 @@ import aiohttp
 import grpc
 from prometheus_client.parser import text_string_to_metric_families
 
+from kvbaton.config.settings import ScalerSettings
 from kvbaton.rpc.server import Mesh
 from kvbaton.v1.mesh_pb2 import Member
 from kvbaton.v1.scheduler_pb2 import ListMembersRequest, ListMembersResponse
 from kvbaton.v1.scheduler_pb2_grpc import SchedulerStub
 
-from .demand import OPEN_STREAMS, newest_members, worker_demand
+from . import demand
+from .sizing import Sizing
+from .traffic import COUNTERS, Traffic
 
 T = TypeVar("T")
 log = logging.getLogger(__name__)
 POLL_SECONDS = 1.5
 CALL_SECONDS = 5.0
+WINDOW_SAMPLES = 10  # an HPA looks every 15 s
+_OPEN_STREAMS = "kvbaton_open_streams"
 
 
 class Sources:
     """Polls the schedulers for their workers, and the API servers for their metrics."""
 
-    def __init__(self, mesh: Mesh) -> None:
+    def __init__(self, settings: ScalerSettings, mesh: Mesh) -> None:
         self._mesh = mesh
+        self._sizing = Sizing(settings, WINDOW_SAMPLES) if settings.ttft_ms or settings.tpot_ms else None
+        self._traffic: list[Traffic] = []  # since the last sample
+        self._sampled = time.monotonic()
         self._fleets: dict[str, ListMembersResponse] = {}
         self._streams: dict[str, float] = {}
 
     def members(self) -> list[Member]:
-        return newest_members(self._fleets.values())
+        return demand.newest_members(self._fleets.values())
 
     def sample(self) -> dict[str, float]:
-        sample = worker_demand(list(self._fleets.values())) if self._fleets else {}
-        return sample | ({OPEN_STREAMS: sum(self._streams.values())} if self._streams else {})
+        """It leaves out each signal that cannot be measured."""
+        fleet, traffic = demand.snapshot(list(self._fleets.values())), Traffic.total(self._traffic)
+        now, before = time.monotonic(), self._sampled
+        self._traffic, self._sampled = [], now
+        sample = demand.worker_demand(fleet) if self._fleets else {}
+        if self._streams:
+            streams = sample[demand.OPEN_STREAMS] = sum(self._streams.values())
+            sample[demand.ACTIVE] = float(bool(streams or traffic.offered or demand.in_use(fleet.members)))
+            if self._fleets and self._sizing:
+                signals = demand.WORKERS, demand.PREFILL_WORKERS, demand.DECODE_WORKERS
+                sample.update(zip(signals, self._sizing.workers(fleet, traffic, now - before), strict=True))
+        return sample
 
     async def follow_scheduler(self, address: str) -> None:
         async with self._mesh.channel(address) as channel:
@@ -47,13 +66,19 @@ class Sources:
             )
 
     async def follow_tokenizer(self, address: str) -> None:
+        wanted, seen = [("name[]", name) for name in (_OPEN_STREAMS, *COUNTERS)], None
         async with aiohttp.ClientSession(timeout=aiohttp.ClientTimeout(CALL_SECONDS)) as session:
 
             async def open_streams() -> float:
-                async with session.get(f"http://{address}/metrics?name[]=kvbaton_open_streams") as response:
+                nonlocal seen
+                async with session.get(f"http://{address}/metrics", params=wanted) as response:
                     response.raise_for_status()
-                    (family,) = text_string_to_metric_families(await response.text())
-                return family.samples[0].value
+                    families = text_string_to_metric_families(await response.text())
+                samples = {each.name: each.value for family in families for each in family.samples}
+                totals = Traffic.of(samples)
+                self._traffic.append(totals.since(seen or totals))
+                seen = totals
+                return samples.get(_OPEN_STREAMS, 0)
 
             await _poll(address, self._streams, open_streams)
 

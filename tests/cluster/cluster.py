@@ -66,7 +66,7 @@ class Cluster:
         wanted = 0
         for each in self.get("deployments")["items"]:
             status, replicas = each["status"], each["spec"]["replicas"]
-            counts = {status.get(name) for name in ("replicas", "updatedReplicas", "readyReplicas")}
+            counts = {status.get(name, 0) for name in ("replicas", "updatedReplicas", "readyReplicas")}
             if counts != {replicas} or status.get("observedGeneration") != each["metadata"]["generation"]:
                 return False
             wanted += replicas

@@ -45,7 +45,7 @@ def test_by_default_there_is_no_disk_or_shared_cache():
 @each_helm
 def test_an_empty_dir_is_sized_and_requested_for_both_workers_of_a_pair(helm):
     disk = '--set-json=worker.diskCache={"volume": {"emptyDir": {}}, "gib": 1.5}'
-    rendered = render(disk, "--set=layout=pair", helm=helm)
+    rendered = render(disk, "--set=layout=pair,worker.gpu.count=2", helm=helm)
     own = settings(rendered, "pair")
     assert own.disk_cache_gib == 1.5
     assert mounts(rendered, "pair")[own.disk_cache] == ({"emptyDir": {"sizeLimit": "3584Mi"}}, False)

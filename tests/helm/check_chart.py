@@ -9,7 +9,7 @@ import kubernetes_validate
 import pytest
 
 from kvbaton.config.parallel import ParallelSizes
-from kvbaton.scaler.demand import SIGNALS
+from kvbaton.scaler import demand
 from kvbaton.scaler.pods import rollouts
 from tests.helm.rendering import (
     CHART,
@@ -62,7 +62,7 @@ def test_the_default_is_split_with_three_hpas():
         assert "replicas" not in rendered["Deployment", name]["spec"]
         metrics = rendered["HorizontalPodAutoscaler", name]["spec"]["metrics"]
         used |= {each["external"]["metric"]["name"] for each in metrics}
-    assert used == set(SIGNALS)
+    assert used == {demand.PROMPT_TOKENS, demand.KV_PERCENT, demand.WAITING_REQUESTS, demand.OPEN_STREAMS}
 
 
 def test_the_chart_installs_the_images_of_this_version():
@@ -136,11 +136,31 @@ def test_any_release_name_gives_valid_services(release):
 
 
 def test_a_pair_is_probed_on_the_port_that_speaks_for_both_and_dies_fast():
-    rendered = render("--set=layout=pair")
+    rendered = render("--set=layout=pair,worker.gpu.count=2")
     (container,) = pod(rendered, "pair")["containers"]
     probes = [container[f"{kind}Probe"] for kind in ("startup", "liveness", "readiness")]
     assert {each["grpc"]["port"] for each in probes} == {settings(rendered, "pair").port + 2}
     assert [each.get("terminationGracePeriodSeconds") for each in probes] == [20, 20, None]
+
+
+@each_helm
+def test_a_pair_on_one_gpu_is_one_worker(helm):
+    rendered = render("--set=layout=pair,monitoring.serviceMonitor=true", helm=helm)
+    (container,), own = pod(rendered, "pair")["containers"], settings(rendered, "pair")
+    assert (container["args"], own.role) == (["worker"], "unified")
+    assert {container[f"{kind}Probe"]["grpc"]["port"] for kind in ("startup", "liveness", "readiness")} == {
+        own.port
+    }
+    assert {each["port"] for each in rendered["Service", "pair"]["spec"]["ports"]} == {
+        own.port,
+        own.metrics_port,
+    }
+    assert [each["port"] for each in rendered["ServiceMonitor", "llm-kvbaton"]["spec"]["endpoints"]] == [
+        "metrics"
+    ]
+    assert "unified" in rendered["Pod", "test"]["spec"]["containers"][0]["command"]
+    on_cpus = render("--set=layout=pair,worker.gpu.count=0", helm=helm)
+    assert pod(on_cpus, "pair")["containers"][0]["args"] == ["pair"]
 
 
 def test_records_are_open_to_the_services_and_to_no_stranger():

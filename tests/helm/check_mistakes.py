@@ -16,7 +16,22 @@ from tests.helm.rendering import CHART, each_helm, template
         ("decode.settings.kv-dtype=fp8", "kv-dtype"),
         ("prefill.settings.weight-dtype=fp8", "weight-dtype"),
         ("tokenizer.settings.api-key=x", "api-key"),
-        ("decode.replicas=0", "replicas"),
+        ("decode.replicas=0", "workers scale to zero together"),
+        ("worker.replicas=0,decode.replicas=1", "workers scale to zero together"),
+        ("worker.replicas=0,autoscaling.mode=none", "nothing would start one"),
+        ("worker.replicas=0,tokenizer.settings.cold-start-timeout=0", "no request could wake them"),
+        ("tokenizer.replicas=0", "replicas"),
+        ("autoscaling.idleSeconds=60", "needs worker.replicas 0"),
+        ("targets.ttftMs=1s", "ttftMs"),
+        ("targets.tpotMs=-1", "tpotMs"),
+        ("worker.settings.tpot-ms=25", "tpot-ms"),
+        ("autoscaling.targets.ttftMs=1000", "ttftMs"),
+        (
+            "targets.tpotMs=25,autoscaling.targets.kvPercent=50",
+            "kvPercent has no use beside a latency target",
+        ),
+        ("autoscaling.targets.busyPercent=50", "needs targets.ttftMs"),
+        ("layout=pair,prefill.ranks.tp=2", "gpu.count 1, and its ranks need 3"),
         ("decode.replicas=9", "maxReplicas"),
         ("worker.gpu.count=2", "gpu.count 2, and its ranks need 1"),
         ("decode.ranks.tp=2,decode.ranks.dp=4", "decode has gpu.count 1, and its ranks need 8"),
@@ -50,7 +65,10 @@ from tests.helm.rendering import CHART, each_helm, template
             "decode.settings.host-cache-gib=61",
             "needs 66560Mi in a pod of decode, whose memory limit is 65536Mi",
         ),
-        ("layout=pair,worker.settings.host-cache-gib=29", "host-cache-gib 29 needs 67584Mi"),
+        (
+            "layout=pair,worker.gpu.count=2,worker.settings.host-cache-gib=61",
+            "host-cache-gib 61 needs 133120Mi",
+        ),
         (
             "worker.settings.host-cache-gib=12,worker.resources.limits.memory=17G",
             "raise worker.memoryPerGpu or resources.limits.memory",
@@ -74,6 +92,11 @@ from tests.helm.rendering import CHART, each_helm, template
 def test_a_mistake_is_refused_by_name(helm, mistake, named):
     done = template(f"--set={mistake}", helm=helm)
     assert done.returncode and named in done.stderr
+
+
+@each_helm
+def test_a_target_in_seconds_is_refused(helm):
+    assert "tpotMs is in milliseconds" in template("--set-json=targets.tpotMs=0.025", helm=helm).stderr
 
 
 def paths(values):

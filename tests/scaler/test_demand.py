@@ -6,9 +6,10 @@ from kvbaton.scaler.demand import (
     WAITING_REQUESTS,
     Demand,
     deletion_costs,
+    snapshot,
     worker_demand,
 )
-from kvbaton.v1.mesh_pb2 import Member
+from kvbaton.v1.mesh_pb2 import ROLE_PREFILL, Member
 from kvbaton.v1.scheduler_pb2 import ListMembersResponse
 
 
@@ -25,11 +26,18 @@ def test_workers_count_once_and_every_queue_counts():
         ListMembersResponse(members=[prefill, decode], queued=1, queued_tokens=100),
         ListMembersResponse(members=[prefill, stale], queued=3, queued_tokens=150),
     ]
-    assert worker_demand(answers) == {PROMPT_TOKENS: 950, KV_PERCENT: 75, WAITING_REQUESTS: 6}
+    assert worker_demand(snapshot(answers)) == {PROMPT_TOKENS: 950, KV_PERCENT: 75, WAITING_REQUESTS: 6}
+
+
+def test_a_worker_counts_for_the_role_that_it_was_deployed_with():
+    moved = worker("p", "decode", pages_held=90, waiting=3)
+    moved.deployed_role = ROLE_PREFILL
+    demand = worker_demand(snapshot([ListMembersResponse(members=[moved])]))
+    assert demand == {PROMPT_TOKENS: 0, KV_PERCENT: 0, WAITING_REQUESTS: 0}
 
 
 def test_a_queue_with_no_worker_is_still_demand():
-    demand = worker_demand([ListMembersResponse(queued=2, queued_tokens=30)])
+    demand = worker_demand(snapshot([ListMembersResponse(queued=2, queued_tokens=30)]))
     assert demand == {PROMPT_TOKENS: 30, KV_PERCENT: 0, WAITING_REQUESTS: 2}
 
 

@@ -1,4 +1,4 @@
-# Many nodes with RDMA: the roles scale apart. The claims, the Secret and the collector are yours.
+# Many nodes with RDMA: workers scale and change roles to meet the targets. The claims, the Secret and the collector are yours.
 model:
   name: meta-llama/Llama-3.1-8B-Instruct
   tokenSecret: hub-token
@@ -13,6 +13,7 @@ kvstore: {replicas: 2}
 cache:
   persistentVolumeClaim: {claimName: kvbaton-cache} # ReadWriteMany
 spreadOver: [topology.kubernetes.io/zone, kubernetes.io/hostname]
+targets: {ttftMs: 1000, tpotMs: 25}
 settings: {trace-ratio: 0.01}
 worker:
   rdma: {resource: rdma/ib, networks: ib-network}

@@ -14,6 +14,13 @@ groups:
         for: 5m
         labels: {severity: critical}
         annotations: {summary: Over 1% of requests fail or are refused.}
+      - alert: KvbatonTargetsMissed
+        expr: >-
+          sum(rate(kvbaton_target_requests_total{OURS,target="all",outcome="met"}[5m]))
+          / sum(rate(kvbaton_target_requests_total{OURS,target="all"}[5m])) < 0.9
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: Under 90% of requests meet the latency targets. Check maxReplicas and pending pods.}
       - alert: KvbatonQueueStays
         expr: 'sum(kvbaton_queued_requests{OURS}) > 0'
         for: 15m

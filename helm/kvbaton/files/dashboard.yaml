@@ -30,6 +30,9 @@ panels:
       - refId: A
         legendFormat: '{{pod}}'
         expr: 'kvbaton_open_streams{OURS}'
+      - refId: B
+        legendFormat: held for a cold start
+        expr: 'sum(kvbaton_held_requests{OURS})'
   - title: Time to first token (TTFT)
     fieldConfig: {defaults: {unit: s}}
     targets:
@@ -48,6 +51,23 @@ panels:
       - refId: B
         legendFormat: p99
         expr: 'histogram_quantile(0.99, sum by (le) (rate(kvbaton_inter_token_seconds_bucket{OURS}[2m])))'
+  - title: Requests that met the targets
+    fieldConfig: {defaults: {unit: percentunit, max: 1}}
+    targets:
+      - refId: A
+        legendFormat: '{{target}}'
+        expr: >-
+          sum by (target) (rate(kvbaton_target_requests_total{OURS,outcome="met"}[2m]))
+          / sum by (target) (rate(kvbaton_target_requests_total{OURS}[2m]))
+  - title: Workers for the targets
+    fieldConfig: {defaults: {unit: short}}
+    targets:
+      - refId: A
+        legendFormat: needed
+        expr: 'max(kvbaton_demand_workers{OURS})'
+      - refId: B
+        legendFormat: registered
+        expr: 'max(kvbaton_members{OURS})'
   - title: Wait in the scheduler, p99
     fieldConfig: {defaults: {unit: s}}
     targets:

@@ -11,6 +11,12 @@ The release's Deployments, as a map from component to:
 {{- $prefill := dict "kvbaton_demand_prompt_tokens" $targets.promptTokens -}}
 {{- $decode := dict "kvbaton_demand_kv_percent" $targets.kvPercent "kvbaton_demand_waiting_requests" $targets.waitingRequests -}}
 {{- $both := merge (dict) $prefill $decode -}}
+{{- $hasTargets := or .Values.targets.ttftMs .Values.targets.tpotMs -}}
+{{- if $hasTargets -}}
+  {{- $prefill = dict "kvbaton_demand_prefill_workers" 1 -}}
+  {{- $decode = dict "kvbaton_demand_decode_workers" 1 -}}
+  {{- $both = dict "kvbaton_demand_workers" 1 -}}
+{{- end -}}
 {{- $ports := dict "grpc" 50051 "metrics" 9090 -}}
 
 {{- $all := dict
@@ -30,15 +36,47 @@ The release's Deployments, as a map from component to:
     {{- $_ := set $all $role (dict "command" "worker" "values" $values "ports" $ports "signals" $signals "ranks" (dict $role $values.ranks)) -}}
   {{- end -}}
 {{- else if eq .Values.layout "pair" -}}
-  {{- $own := dict "grpc-prefill" 50052 "grpc-health" 50053 "metrics-prefill" 9091 -}}
-  {{- $_ := set $all "pair" (dict "command" "pair" "values" .Values.worker "ports" (merge $own $ports) "signals" $both) -}}
   {{- $ranks := dict -}}
   {{- range $role := list "prefill" "decode" -}}
     {{- $_ := set $ranks $role (mergeOverwrite (deepCopy $.Values.worker.ranks) ((index $.Values $role).ranks | default dict)) -}}
   {{- end -}}
-  {{- $_ := set $all.pair "ranks" $ranks -}}
+  {{- $size := mul $ranks.decode.tp $ranks.decode.pp $ranks.decode.dp -}}
+  {{- $sharesGpus := and (deepEqual $ranks.prefill $ranks.decode) (eq (int .Values.worker.gpu.count) (int $size)) -}}
+  {{- if and $sharesGpus (eq (int $size) 1) -}}
+    {{- /* Two processes would take turns on the GPU, each with its own copy of the weights. */ -}}
+    {{- $_ := set $all "pair" (dict "command" "worker" "values" .Values.worker "ports" $ports "signals" $both "ranks" (dict "unified" $ranks.decode)) -}}
+  {{- else -}}
+    {{- if and $hasTargets (not $sharesGpus) }}{{ $both = dict "kvbaton_demand_workers" 2 }}{{ end -}}
+    {{- $own := dict "grpc-prefill" 50052 "grpc-health" 50053 "metrics-prefill" 9091 -}}
+    {{- $_ := set $all "pair" (dict "command" "pair" "values" .Values.worker "ports" (merge $own $ports) "signals" $both "ranks" $ranks) -}}
+  {{- end -}}
 {{- else -}}
   {{- $_ := set $all "unified" (dict "command" "worker" "values" .Values.worker "ports" $ports "signals" $both "ranks" (dict "unified" .Values.worker.ranks)) -}}
 {{- end -}}
 {{- toJson $all -}}
+{{- end -}}
+
+{{/*
+The workers' Deployments, summed up:
+  names    of the Deployments
+  roles    that their workers start with
+  toZero   whether they scale to zero
+  startup  the longest startupSeconds
+*/}}
+{{- define "kvbaton.workers" -}}
+{{- $sum := dict "names" list "roles" list "toZero" false "startup" 0 -}}
+{{- range $name, $component := include "kvbaton.components" . | fromJson -}}
+  {{- if $component.ranks -}}
+    {{- $_ := set $sum "names" (append $sum.names (printf "%s-%s" (include "kvbaton.name" $) $name)) -}}
+    {{- $_ := set $sum "roles" (concat $sum.roles (keys $component.ranks | sortAlpha)) -}}
+    {{- $_ := set $sum "toZero" (or $sum.toZero (not $component.values.replicas)) -}}
+    {{- $_ := set $sum "startup" (max $sum.startup $component.values.startupSeconds) -}}
+  {{- end -}}
+{{- end -}}
+{{- toJson $sum -}}
+{{- end -}}
+
+{{/* How long a request is held for a worker that starts from zero. Its pod needs a node and its image first. */}}
+{{- define "kvbaton.coldStartSeconds" -}}
+{{- get .Values.tokenizer.settings "cold-start-timeout" | default (add (include "kvbaton.workers" . | fromJson).startup 120) | ceil | int -}}
 {{- end -}}

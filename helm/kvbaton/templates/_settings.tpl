@@ -15,6 +15,27 @@
     secretKeyRef: {name: {{ include "kvbaton.keys" . | quote }}, key: valkey-password}
 {{- end -}}
 
+{{/* The scaler's settings for sizing the workers, and for taking them to zero. */}}
+{{- define "kvbaton.scalingSettings" -}}
+{{- $scaling := .Values.autoscaling -}}
+{{- $workers := include "kvbaton.workers" . | fromJson -}}
+{{- $set := dict "busy-percent" $scaling.targets.busyPercent -}}
+{{- $all := include "kvbaton.components" . | fromJson -}}
+{{- $adapts := ne (toString (get .Values.scheduler.settings "adaptive-roles")) "false" -}}
+{{- if and $all.prefill $adapts (eq (int $all.prefill.values.ranks.pp) 1) -}}
+  {{- /* Either kind of pod can do either job. In this ratio, both reach their maximum together. */ -}}
+  {{- $most := $all.prefill.values.maxReplicas -}}
+  {{- $_ := set $set "prefill-share" (divf $most (add $most $all.decode.values.maxReplicas)) -}}
+{{- end -}}
+{{- if ne $scaling.mode "keda" -}}
+  {{- $_ := set $set "deployments" (join "," $workers.names) -}}
+  {{- if $workers.toZero -}}
+    {{- $_ := merge $set (dict "idle-seconds" $scaling.idleSeconds "startup-seconds" $workers.startup) -}}
+  {{- end -}}
+{{- end -}}
+{{- toJson $set -}}
+{{- end -}}
+
 {{/* Takes (list $ name component): the container's variables. */}}
 {{- define "kvbaton.env" -}}
 {{- $root := index . 0 -}}
@@ -28,8 +49,14 @@
 {{- $set := dict "metrics-port" $component.ports.metrics "drain-timeout" $values.drainSeconds -}}
 {{- if eq $name "tokenizer" -}}
   {{- $_ := merge $set (dict "grpc-port" $component.ports.grpc "http-port" $component.ports.http "served-model-name" $values.model.name "connection-age" 10) -}}
+  {{- if and (include "kvbaton.workers" $root | fromJson).toZero (not (hasKey $component.values.settings "cold-start-timeout")) -}}
+    {{- $_ := set $set "cold-start-timeout" (include "kvbaton.coldStartSeconds" $root) -}}
+  {{- end -}}
 {{- else -}}
   {{- $_ := set $set "port" $component.ports.grpc -}}
+{{- end -}}
+{{- range $flag, $target := dict "ttft-ms" $values.targets.ttftMs "tpot-ms" $values.targets.tpotMs -}}
+  {{- if and $target (ne $name "kvstore") }}{{ $_ := set $set $flag $target }}{{ end -}}
 {{- end -}}
 {{- if has $name (list "tokenizer" "scaler") -}}
   {{- $_ := set $set "scheduler" (printf "k8s://%s-scheduler:50051" $release) -}}
@@ -37,14 +64,14 @@
   {{- $_ := set $set "kvstore" (printf "k8s://%s-kvstore:50051" $release) -}}
 {{- end -}}
 {{- if eq $name "scaler" -}}
-  {{- $_ := merge $set (dict "release" $release "tokenizer-metrics" (printf "k8s://%s-tokenizer:9090" $release)) -}}
+  {{- $_ := merge $set (dict "release" $release "tokenizer-metrics" (printf "k8s://%s-tokenizer:9090" $release)) (include "kvbaton.scalingSettings" $root | fromJson) -}}
   {{- with $component.ports.https }}{{ $_ := merge $set (dict "metrics-api-port" . "metrics-api-certs" "/certs") }}{{ end -}}
 {{- else if $values.tracing.jaeger.enabled -}}
   {{- $_ := set $set "otlp-endpoint" (printf "http://%s-jaeger:4317" $release) -}}
 {{- else if $values.tracing.otlpEndpoint -}}
   {{- $_ := set $set "otlp-endpoint" $values.tracing.otlpEndpoint -}}
 {{- end -}}
-{{- if eq $component.command "worker" }}{{ $_ := set $set "role" $name }}{{ end -}}
+{{- if eq $component.command "worker" }}{{ $_ := set $set "role" (keys $component.ranks | first) }}{{ end -}}
 {{- if $isWorker -}}
   {{- /* With `auto`, a pod whose GPU does not work would serve from its CPU. */ -}}
   {{- $_ := set $set "device" (ternary "cuda" "cpu" (gt (int $component.values.gpu.count) 0)) -}}
@@ -57,7 +84,7 @@
   {{- end -}}
   {{- range $role, $sizes := $component.ranks -}}
     {{- range $size, $count := $sizes -}}
-      {{- if gt (int $count) 1 }}{{ $_ := set $set (eq $name "pair" | ternary (printf "%s-%s" $role $size) $size) $count }}{{ end -}}
+      {{- if gt (int $count) 1 }}{{ $_ := set $set (eq $component.command "pair" | ternary (printf "%s-%s" $role $size) $size) $count }}{{ end -}}
     {{- end -}}
   {{- end -}}
 {{- end -}}

@@ -15,11 +15,17 @@ spec:
   scaleTargetRef: {name: {{ $release }}-{{ $name }}}
   minReplicaCount: {{ $least }}
   maxReplicaCount: {{ $most }}
+  {{- $signals := $component.signals }}
+  {{- if not $least }}
+  pollingInterval: 5
+  cooldownPeriod: {{ int $scaling.idleSeconds }}
+  {{- $signals = merge (dict "kvbaton_demand_active" 1) $signals }}
+  {{- end }}
   advanced:
     horizontalPodAutoscalerConfig:
       behavior: {{ toJson $behavior }}
   triggers:
-    {{- range $signal, $target := $component.signals }}
+    {{- range $signal, $target := $signals }}
     - type: prometheus
       metadata:
         serverAddress: {{ quote $scaling.prometheusUrl }}
@@ -34,7 +40,7 @@ metadata:
   {{- include "kvbaton.metadata" (list $ $name) | nindent 2 }}
 spec:
   scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ $release }}-{{ $name }}}
-  minReplicas: {{ $least }}
+  minReplicas: {{ max 1 $least }} {{- /* the scaler takes the step to zero and back */}}
   maxReplicas: {{ $most }}
   behavior: {{ toJson $behavior }}
   metrics:

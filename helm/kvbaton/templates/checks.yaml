@@ -23,7 +23,7 @@
       {{- end }}
       {{- $total = add $total (mul $sizes.tp $sizes.pp $sizes.dp) }}
     {{- end }}
-    {{- if and (eq $name "pair") (deepEqual $component.ranks.prefill $component.ranks.decode) }}{{ $fits = list (div $total 2 | int) }}{{ end }}
+    {{- if and (eq $component.command "pair") (deepEqual $component.ranks.prefill $component.ranks.decode) }}{{ $fits = list (div $total 2 | int) }}{{ end }}
     {{- $fits = append $fits (int $total) }}
     {{- if and $own.gpu.count (not (has (int $own.gpu.count) $fits)) }}
       {{- fail (printf "%s has gpu.count %d, and its ranks need %s" $name (int $own.gpu.count) (join " or " $fits)) }}
@@ -43,6 +43,34 @@
       {{- end }}
     {{- end }}
   {{- end }}
+{{- end }}
+{{- $workers := include "kvbaton.workers" . | fromJson }}
+{{- if $workers.toZero }}
+  {{- if eq $values.autoscaling.mode "none" }}
+    {{- fail "workers have replicas 0, and with autoscaling.mode none nothing would start one; choose builtin, adapter or keda" }}
+  {{- end }}
+  {{- if and $components.prefill (or $components.prefill.values.replicas $components.decode.values.replicas) }}
+    {{- fail "one role has replicas 0 and the other does not; workers scale to zero together, and layout unified has one role" }}
+  {{- end }}
+  {{- if eq (toString (get $values.tokenizer.settings "cold-start-timeout")) "0" }}
+    {{- fail "workers have replicas 0, and with cold-start-timeout 0 no request could wake them" }}
+  {{- end }}
+{{- else if ne (int $values.autoscaling.idleSeconds) 900 }}
+  {{- fail "autoscaling.idleSeconds needs worker.replicas 0" }}
+{{- end }}
+{{- range $field, $target := $values.targets }}
+  {{- if and $target (lt (float64 $target) 1.0) }}
+    {{- fail (printf "targets.%s is in milliseconds, and %v is less than one" $field $target) }}
+  {{- end }}
+{{- end }}
+{{- if or $values.targets.ttftMs $values.targets.tpotMs }}
+  {{- range $field, $usual := dict "promptTokens" 8192 "kvPercent" 80 "waitingRequests" 16 }}
+    {{- if ne (int (index $values.autoscaling.targets $field)) $usual }}
+      {{- fail (printf "autoscaling.targets.%s has no use beside a latency target; workers then scale by autoscaling.targets.busyPercent" $field) }}
+    {{- end }}
+  {{- end }}
+{{- else if ne (int $values.autoscaling.targets.busyPercent) 80 }}
+  {{- fail "autoscaling.targets.busyPercent needs targets.ttftMs or targets.tpotMs" }}
 {{- end }}
 {{- if eq $values.layout "split" }}
   {{- $onCpu := list (empty $components.prefill.values.gpu.count) (empty $components.decode.values.gpu.count) }}

@@ -12,7 +12,7 @@ spec:
     matchLabels:
       {{- include "kvbaton.selector" . | nindent 6 }}
   endpoints:
-    {{- range eq .Values.layout "pair" | ternary (list "metrics" "metrics-prefill") (list "metrics") }}
+    {{- range eq (dig "pair" "command" "" (include "kvbaton.components" . | fromJson)) "pair" | ternary (list "metrics" "metrics-prefill") (list "metrics") }}
     - port: {{ . }}
       interval: 15s
       honorLabels: true {{- /* the scaler sets `release` itself */}}
@@ -29,7 +29,15 @@ metadata:
   {{- include "kvbaton.metadata" (list . "") | nindent 2 }}
     {{- with .Values.monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
 spec:
-  {{- .Files.Get "files/alerts.yaml" | replace "OURS" $ours | nindent 2 }}
+  {{- $alerts := .Files.Get "files/alerts.yaml" | replace "OURS" $ours | fromYaml }}
+  {{- $workers := include "kvbaton.workers" . | fromJson }}
+  {{- range (first $alerts.groups).rules }}
+    {{- if and $workers.toZero (eq .alert "KvbatonNoWorker") }}{{/* no fault, unless requests wait for too long */}}
+      {{- $_ := set . "expr" (printf "%s unless on () sum(kvbaton_held_requests{%s}) == 0" .expr $ours) }}
+      {{- $_ := set . "for" (printf "%ds" (int $workers.startup)) }}
+    {{- end }}
+  {{- end }}
+  {{- toYaml $alerts | nindent 2 }}
 {{- end }}
 {{- if .Values.monitoring.dashboard }}
 {{- $dashboard := .Files.Get "files/dashboard.yaml" | replace "OURS" $ours | fromYaml }}

@@ -1,5 +1,5 @@
 {{- $release := include "kvbaton.name" . }}
-{{- /* All of them find replicas. A worker looks for its relief, and the scaler writes deletion costs and tends rollouts. */}}
+{{- /* All of them find replicas. A worker looks for its relief, and the scaler writes deletion costs, tends rollouts and wakes workers. */}}
 {{- $podVerbs := dict "tokenizer" "" "scheduler" "" "worker" "list" }}
 {{- if ne .Values.autoscaling.mode "none" }}{{ $_ := set $podVerbs "scaler" "list, patch" }}{{ end }}
 {{- range $name, $verb := $podVerbs }}
@@ -20,6 +20,9 @@ rules:
   {{- end }}
   {{- if eq $name "scaler" }}
   - {apiGroups: [apps], resources: [deployments], verbs: [list]}
+  {{- if ne $.Values.autoscaling.mode "keda" }}
+  - {apiGroups: [apps], resources: [deployments/scale], resourceNames: {{ toJson (include "kvbaton.workers" $ | fromJson).names }}, verbs: [get, update]}
+  {{- end }}
   {{- range $role, $component := include "kvbaton.components" $ | fromJson }}
   {{- if and (hasKey $component.values "gpu") (not $component.values.spareGpu) }}
   - {apiGroups: [apps], resources: [deployments], resourceNames: [{{ $release }}-{{ $role }}], verbs: [patch]}

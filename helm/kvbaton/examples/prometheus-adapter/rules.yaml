@@ -1,4 +1,4 @@
-# Values for the prometheus-adapter chart, not for this one. The one rule serves every release's four signals.
+# Values for the prometheus-adapter chart, not for this one. The one rule serves every release's signals.
 rules:
   external:
     - seriesQuery: '{__name__=~"kvbaton_demand_.+",namespace!=""}'

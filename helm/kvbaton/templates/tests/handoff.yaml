@@ -1,5 +1,4 @@
-{{- $seconds := 0 }}
-{{- range include "kvbaton.components" . | fromJson }}{{ $seconds = max $seconds (int .values.startupSeconds) }}{{ end -}}
+{{- $workers := include "kvbaton.workers" . | fromJson -}}
 apiVersion: v1
 kind: Pod
 metadata:
@@ -22,9 +21,11 @@ spec:
         - -c
         - {{ .Files.Get "files/handoff_test.py" | include "kvbaton.text" }}
         - {{ include "kvbaton.name" . }}:50051
-        - {{ .Values.layout }}
+        - {{ join "," $workers.roles }}
+        - {{ get .Values.scheduler.settings "handoff" | default "auto" }}
         - {{ get .Values.scheduler.settings "local-prefill-tokens" | int | quote }}
-        - {{ quote $seconds }}
+        - {{ ternary (include "kvbaton.coldStartSeconds" .) 0 $workers.toZero | quote }}
+        - {{ int $workers.startup | quote }}
       env:
         {{- include "kvbaton.keyVariable" (list . "api-key") | nindent 8 }}
         {{- include "kvbaton.keyVariable" (list . "admin-key") | nindent 8 }}
