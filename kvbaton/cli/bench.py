@@ -3,42 +3,21 @@
 import argparse
 import dataclasses
 import json
-import math
 import os
 import sys
-from collections.abc import Callable
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from ..errors import StartupError
+from .load_flags import add_length_flags, add_target_flags, check_load_flags, positive
 
 if TYPE_CHECKING:
     from ..loadgen import Goodput, Report, Trial, Workload
-    from ..loadgen.lengths import Lengths
     from ..loadgen.plan import Plan
     from ..loadgen.report import Run
 
 _SHORT_TRIAL = 5.0  # seconds, in which a queue has too little time to grow
-
-
-def _positive(kind: type) -> Callable[[str], float]:
-    def number(text: str) -> float:
-        if not 0 < (value := kind(text)) < math.inf:
-            raise argparse.ArgumentTypeError(f"must be above 0, not {text}")
-        return value
-
-    return number
-
-
-def _lengths(text: str) -> "Lengths":
-    from ..loadgen.lengths import parse_lengths
-
-    try:
-        return parse_lengths(text)
-    except ValueError as error:
-        raise argparse.ArgumentTypeError(f"{text!r} is no length: {error}") from None
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -52,22 +31,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         ("--vocab-size", "random token ids are below this (default: 32000)"),
         ("--context-length", "fit drawn lengths and traces to this (default: the model's max_model_len)"),
     ):
-        add(flag, type=_positive(int), metavar="N", help=text)
-    for flag, text in (
-        ("--input-tokens", "length of each prompt; for text, in words of about one token"),
-        ("--output-tokens", "length of each answer"),
-    ):
-        forms = "N, uniform:LEAST:MOST or lognormal:MEDIAN:SIGMA"
-        add(flag, type=_lengths, metavar="LENGTH", help=f"{text}: {forms} (default: 128)")
-    add(
-        "--trace",
-        type=Path,
-        metavar="FILE",
-        help="replay a Mooncake or WEKA trace: a file, archive or folder",
-    )
+        add(flag, type=positive(int), metavar="N", help=text)
+    add_length_flags(add)
     add(
         "--rate",
-        type=_positive(float),
+        type=positive(float),
         metavar="X",
         help="arrivals a second: Poisson, or a trace's scaled to this (default: no limit, or the trace's own)",
     )
@@ -85,17 +53,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="for endpoints that refuse ignore_eos and continuous_usage_stats; answers may then end early",
     )
     add("--seed", type=int, metavar="N", help="repeat a run's prompts and arrivals (default: new ones)")
-    add("--timeout", type=_positive(float), default=600.0, metavar="SECONDS", help="for one request")
+    add("--timeout", type=positive(float), default=600.0, metavar="SECONDS", help="for one request")
     add("--json", action="store_true", help="print the report as JSON")
     add = parser.add_argument_group(
         "goodput", "With a target, search from --rate for the highest rate at which 90% of requests meet it."
     ).add_argument
-    add("--ttft-ms", type=_positive(float), metavar="MS", help="target for the time to the first token")
-    add("--tpot-ms", type=_positive(float), metavar="MS", help="target for a request's mean time a token")
-    add("--trials", type=_positive(int), metavar="N", help="most rates to try (default: 8)")
+    add_target_flags(add)
+    add("--trials", type=positive(int), metavar="N", help="most rates to try (default: 8)")
     add(
         "--trial-seconds",
-        type=_positive(float),
+        type=positive(float),
         metavar="SECONDS",
         help="of arrivals in each trial, without --requests or --trace (default: 30)",
     )
@@ -124,23 +91,13 @@ def _without_none(options: dict[str, Any]) -> dict[str, Any]:
 
 
 def _check(args: argparse.Namespace) -> None:
-    if args.trace and (args.input_tokens or args.output_tokens):
-        raise StartupError("a trace has its own lengths: leave out --input-tokens and --output-tokens")
     if (args.plot or args.trials or args.trial_seconds) and not (args.ttft_ms or args.tpot_ms):
         raise StartupError("--plot, --trials and --trial-seconds need a target: --ttft-ms or --tpot-ms")
     if args.trial_seconds and (args.requests or args.trace):
         raise StartupError(
             "with --requests or --trace every trial sends the same number: leave out --trial-seconds"
         )
-    if args.tpot_ms and args.output_tokens == 1:
-        raise StartupError("--tpot-ms needs answers of at least two tokens")
-    if args.plot:
-        if args.plot.suffix.lower() not in (".png", ".svg", ".pdf"):
-            raise StartupError(f"--plot must end in .png, .svg or .pdf, not {args.plot}")
-        if args.plot.is_dir() or not os.access(args.plot.parent, os.W_OK):
-            raise StartupError(f"--plot cannot write to {args.plot}")
-        if not find_spec("matplotlib"):
-            raise StartupError("--plot needs matplotlib: pip install matplotlib")
+    check_load_flags(args)
 
 
 async def _send(workload: "Workload") -> "Run":
@@ -161,7 +118,7 @@ async def _send(workload: "Workload") -> "Run":
         return await send(workload, partial(bar.advance, task), on_plan)
 
 
-async def _search(args: argparse.Namespace, workload: "Workload") -> "Goodput":
+async def _search(args: argparse.Namespace, workload: "Workload") -> "Goodput[Trial]":
     from ..loadgen import Targets, find_goodput
 
     def on_trial(trial: "Trial") -> None:
@@ -183,7 +140,7 @@ def _show_report(args: argparse.Namespace, report: "Report") -> None:
         raise StartupError(_failures(report))
 
 
-def _show_goodput(args: argparse.Namespace, goodput: "Goodput") -> None:
+def _show_goodput(args: argparse.Namespace, goodput: "Goodput[Trial]") -> None:
     from ..loadgen.plot import draw
     from ..loadgen.text import goodput_table
 

@@ -2,11 +2,11 @@
 
 from pathlib import Path
 
-from .goodput import PERCENT, Goodput
+from .goodput import PERCENT, Goodput, Trial
 from .text import verdict
 
 
-def draw(goodput: Goodput, path: Path) -> None:
+def draw(goodput: Goodput[Trial], path: Path) -> None:
     from matplotlib.figure import Figure
 
     trials, figure = goodput.trials, Figure(figsize=(10, 3.4), layout="constrained")

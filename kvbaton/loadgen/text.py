@@ -2,7 +2,7 @@
 
 from dataclasses import astuple
 
-from .goodput import Goodput
+from .goodput import Goodput, Trial
 from .plan import Plan
 from .report import Report
 
@@ -45,7 +45,7 @@ def report_table(report: Report) -> str:
     return "\n".join(lines)
 
 
-def goodput_table(goodput: Goodput) -> str:
+def goodput_table(goodput: Goodput[Trial]) -> str:
     heads = "requests/s", "met", "failed", "TTFT p90 ms", "TPOT p90 ms", "tokens/s"
     lines = ["".join(f"{head:>12}" for head in heads) + "  p90 latency; | is the target"]
     for trial in goodput.trials:
@@ -62,7 +62,7 @@ def _bar(ratio: float | None) -> str:
     return f"{bar[:half]:<{half}}|{bar[half:]}"
 
 
-def verdict(goodput: Goodput) -> str:
+def verdict(goodput: Goodput[Trial]) -> str:
     if not goodput.requests_per_second:
         return f"goodput: below {goodput.trials[0].rate:.2f} requests/s"
     return f"goodput: {'' if goodput.bracketed else 'at least '}{goodput.requests_per_second:.2f} requests/s"

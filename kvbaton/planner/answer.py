@@ -1,0 +1,21 @@
+"""What a plan has found, and from what."""
+
+from dataclasses import dataclass
+
+from kvbaton.config.settings import WorkerSettings
+from kvbaton.loadgen.goodput import Targets
+
+from .layouts import Goal, Option
+from .profile import Profile
+
+
+@dataclass(frozen=True)
+class Answer:
+    settings: WorkerSettings
+    card: Profile
+    targets: Targets
+    goal: Goal
+    link_speed: float
+    link_origin: str  # measured, given or assumed
+    options: list[Option]
+    best: Option | None

@@ -1,0 +1,89 @@
+"""`kvbaton plan`, once the CLI has checked its flags."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+from statistics import fmean
+
+from kvbaton.checkpoint.checkpoint import Checkpoint, open_checkpoint
+from kvbaton.config.settings import WorkerSettings
+from kvbaton.errors import StartupError
+from kvbaton.loadgen import Targets, Workload, read_trace
+from kvbaton.v1.admin_pb2 import WorkerStatus
+
+from .answer import Answer
+from .from_server import profile_of
+from .layouts import Goal, Option, Planner, best
+from .plot import draw
+from .profile import Profile, read_profile
+from .text import as_json, latencies, table
+from .traffic import sample
+from .values import helm_values
+from .workers import TP_SIZES, candidates
+
+_TCP_SPEED = 0.4e9  # from GPU to GPU
+_TP_CHOICES = 2
+
+
+def run(args: argparse.Namespace, settings: WorkerSettings, workers: Sequence[WorkerStatus] | None) -> int:
+    """`workers` are those of --from-server."""
+    checkpoint = open_checkpoint(settings, weights=False)
+    if not (checkpoint.generates and checkpoint.native):
+        raise StartupError(
+            f"{settings.model} cannot be planned: it must generate text, and be of a native family"
+        )
+    card = read_profile(args.gpu or "h100") if workers is None else profile_of(workers, settings, checkpoint)
+    try:
+        if args.save_profile:
+            args.save_profile.write_bytes(card.encode())
+        if args.rate or args.gpus:
+            _show(args, _plan(args, settings, checkpoint, card))
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise StartupError(f"cannot write to {error.filename}: {error.strerror}") from None
+    return 0
+
+
+def _plan(
+    args: argparse.Namespace, settings: WorkerSettings, checkpoint: Checkpoint, card: Profile
+) -> Answer:
+    lengths = {name: given for name in ("input_tokens", "output_tokens") if (given := getattr(args, name))}
+    trace = args.trace and read_trace(args.trace)
+    workload = Workload(trace=trace, requests=args.requests, seed=args.seed, **lengths)
+    length = round(
+        fmean(each.input_tokens + each.output_tokens for each in sample(workload, checkpoint.context_length))
+    )
+    if length > checkpoint.context_length:
+        raise StartupError(
+            f"requests of {length:,} tokens do not fit a context of {checkpoint.context_length:,}"
+        )
+    targets, goal = Targets(args.ttft_ms, args.tpot_ms), Goal(args.rate, args.gpus)
+    link = (
+        (card.link_speed, "measured")
+        if card.link_speed
+        else (_TCP_SPEED, "assumed: TCP; see --link-gb-per-s")
+    )
+    link = (args.link_gb_per_s * 1e9, "given") if args.link_gb_per_s else link
+    sizes = (args.tp,) if args.tp else tuple(tp for tp in TP_SIZES if tp <= (args.gpus or tp))
+    options: list[Option] = []
+    for tried, sized in enumerate(candidates(settings, checkpoint, card, sizes, length), 1):
+        print(f"simulating workers with a tp size of {sized.spec.tp}", file=sys.stderr)
+        options += Planner(sized, workload, targets, link[0], args.trial_seconds).options(goal)
+        if tried >= _TP_CHOICES and best(options, goal):
+            break
+    return Answer(settings, card, targets, goal, *link, options, best(options, goal))
+
+
+def _show(args: argparse.Namespace, answer: Answer) -> None:
+    print(as_json(answer) if args.json else table(answer))
+    if args.plot:
+        draw(answer, args.plot)
+    if not answer.best:
+        slowest = answer.options[0].found.trials[0]
+        raise StartupError(
+            f"no layout meets the targets: at {slowest.rate:.2g} requests/s, the first has {latencies(slowest)} "
+            f"and refuses {slowest.refused / slowest.requests:.0%}"
+        )
+    if args.values:
+        args.values.write_text(helm_values(answer, answer.best))
