@@ -9,6 +9,11 @@ QUEUE_SECONDS = Histogram(
     "kvbaton_worker_queue_seconds", "Time that a sequence queued for pages", buckets=SECONDS
 )
 COMPUTED_TOKENS = Counter("kvbaton_computed_tokens", "Tokens that went through the model")
+SIDE_BY_SIDE_TOKENS = Counter(
+    "kvbaton_side_by_side_tokens",
+    "Prompt tokens that were computed beside decode steps, by the SMs that they left to those",
+    ["decode_sms"],
+)
 SAMPLED_TOKENS = Counter("kvbaton_sampled_tokens", "Tokens sampled")
 CACHED_TOKENS = Counter("kvbaton_prefix_hit_tokens", "Tokens that the prefix cache spared from computing")
 PREEMPTIONS = Counter(

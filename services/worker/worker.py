@@ -80,7 +80,7 @@ class Worker:
         self._core_sharing = CoreSharing(schedulers, model.launch, mesh) if settings.spare_threads else None
 
         # The tiers
-        self.engine.token_seconds = info.step_times.token if info.step_times else 0.0
+        self.engine.token_seconds = info.step_costs.token if info.step_costs else 0.0
         unsharded = info.unsharded or PageLayout(peers.page_bytes, model.rank_pools[0].slices)
         tiers = self.tiers = Tiers(
             settings, schedulers, hosts, loans, peers, unsharded, lambda: self.engine.token_seconds

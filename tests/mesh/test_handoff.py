@@ -6,12 +6,13 @@ import grpc
 import pytest
 from prometheus_client import REGISTRY
 
+from kvbaton.cluster.step_costs import StepCosts
 from kvbaton.errors import RequestError, StartupError
 from kvbaton.rpc.outbox import Outbox
 from kvbaton.v1 import worker_pb2
 from kvbaton.v1.kvstore_pb2 import CAUSE_TRANSFER, Fail, RoomUpdate
 from kvbaton.v1.worker_pb2_grpc import WorkerStub
-from kvbaton.worker.batching.pacing import Pacing, StepTimes
+from kvbaton.worker.batching.pacing import Pacing
 from kvbaton.worker.kv_transfer import transport
 from kvbaton.worker.kv_transfer.bootstrap import TransferSession
 from kvbaton.worker.kv_transfer.transport import GrpcLink
@@ -34,7 +35,10 @@ async def test_prefill_computes_the_prompt_and_decode_the_rest(rig):
 async def test_a_short_prompt_overtakes_long_ones_on_a_paced_prefill_worker(rig):
     await rig.start("p1", "d1", pages=400, page_size=16, chunk=1024, prefix_cache=False)
     prefill = rig.workers["p1"]
-    builder, pacing = prefill.scheduler.builder, Pacing.from_times(StepTimes(0.01, 3e-4, 1e-8))
+    builder, pacing = (
+        prefill.scheduler.builder,
+        Pacing.from_costs(StepCosts(((128, 0.01), (1000, 0.3)), 1e-8, 0)),
+    )
     builder.limits = replace(builder.limits, pacing=pacing)
     prefill.model.gate.clear()
     long = [rig.submit(1500, 5) for _ in range(2)]

@@ -65,7 +65,7 @@ class Reconciler:
             raise error
         if desired.paused:
             await connections.changed.until(
-                lambda: not any(each.in_flight for each in connections.schedulers)
+                lambda: not any(each.in_flight or each.aside for each in connections.schedulers)
             )
         if update := request.update:
             await self._changed.until(lambda: update in weights.failures or self._weights_settled)

@@ -5,10 +5,12 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Protocol
 
+from kvbaton.cluster.step_costs import Streams
+
 from ..kvcache.manager import KVCacheManager, KVStep
 from ..protocol.scheduler_output import PENDING, NewRequestData, Row, ScheduledLogprobs, SchedulerOutput
 from ..protocol.sequence import Sequence, SequenceState
-from .pacing import Pacing
+from .pacing import Pace, Pacing
 from .prefill_budget import PrefillBudget
 from .tower import TowerScheduler
 
@@ -35,6 +37,7 @@ class Batch(KVStep):
     sequences: list[Sequence] = field(default_factory=list)  # one for each row
     exclusive: bool = False  # until its output is in, only a builder's `follow_up` may be scheduled
     mask_requests: list[tuple[Sequence, int]] = field(default_factory=list)  # with their lengths at the time
+    computed: bool = False  # it was put aside, and its forward pass has ended
 
     def logprob_starts(self) -> list[tuple[Sequence, int]]:
         """For each request for logprobs in the step: whose it is, and the first position that it covers."""
@@ -48,8 +51,9 @@ class Queues(Protocol):
     """The part of the scheduler that a builder may use."""
 
     in_flight: deque[Batch]
+    aside: deque[Batch]
     preempted: dict[Sequence, None]
-    others_decode: bool
+    other_streams: Streams
     tower: TowerScheduler | None
 
     @property
@@ -62,11 +66,12 @@ class Queues(Protocol):
 class BatchBuilder:
     """Chooses the rows of a step. It reads the sequences' counters, and the scheduler advances them afterwards.
 
-    Layer-wise prefill and speculative decoding are subclasses.
+    Side-by-side prefill, layer-wise prefill and speculative decoding are subclasses.
     """
 
     def __init__(self, kv: KVCacheManager, limits: Limits) -> None:
         self.kv, self.limits = kv, limits
+        self._credit = 0.0
 
     def follow_up(self, queues: Queues) -> Batch | None:
         """A step that continues earlier ones, and so comes before any preemption or page copy."""
@@ -74,6 +79,17 @@ class BatchBuilder:
 
     def fill(self, batch: Batch, ready: list[Sequence], queues: Queues) -> None:
         """Add rows for the sequences of `ready`, in order, while the token budget and the pages last."""
+        self.fill_at(None, batch, ready, queues)
+
+    def pace(self, ready: list[Sequence], queues: Queues) -> Pace:
+        prompts = [each for each in ready if each.num_unscheduled_tokens > 1]
+        decodes = ready[: len(ready) - len(prompts)]
+        streams = Streams(len(decodes), sum(each.num_tokens for each in decodes))
+        streams = max(streams, queues.other_streams)
+        return self.limits.pacing.pace(prompts, streams, self._credit, divided=bool(queues.aside))
+
+    def fill_at(self, pace: Pace | None, batch: Batch, ready: list[Sequence], queues: Queues) -> None:
+        """Without a `pace`, it is worked out once a prompt needs it."""
         limits, rows, limit_chunk = self.limits, batch.step.rows, self.kv.limit_chunk
         budget, prefill_budget = limits.chunk_tokens, None
         for sequence in ready:
@@ -84,7 +100,7 @@ class BatchBuilder:
             size = limit_chunk(sequence, size)
             if (size > 1 or start < sequence.request.prompt_length) and limits.chunked_prefill:
                 if not prefill_budget:
-                    cost = limits.pacing.budget(ready, others_decode=queues.others_decode)
+                    cost = (pace or self.pace(ready, queues)).budget
                     if queues.tower:
                         queues.tower.begin(batch.step, cost)
                     prefill_budget = PrefillBudget(limits.pacing, cost, self.kv.spec.page_size, queues.tower)
@@ -122,3 +138,5 @@ class BatchBuilder:
 
     def observe(self, batch: Batch, new_tokens: Counter[Sequence], seconds: float) -> None:
         """A step has ended."""
+        if batch.step.rows and batch.step.rows[0].size == 1 and not batch.computed:
+            self._credit = self.limits.pacing.earn(self._credit, seconds)

@@ -8,11 +8,15 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from kvbaton.cluster.step_costs import TPOT_SHARE, Division, StepCosts, Streams
+
 from ..protocol.sequence import Sequence
 
 _LONGEST_STEP = 0.105  # seconds; a new prompt waits for the two steps in flight
 _LONGEST_OVER_SHORTEST = 8  # for a slow model, whose steps would otherwise be too small to be efficient
-_IDLE_SHARE = 0.85  # of the shortest step, in which the GPU has compute to spare
+_SHORT_STEP = 128  # tokens; such a step still takes about as long as reading the weights
+_STEPS_IN_A_TTFT = 8
+_CREDITS, _CREDIT_SPENT = (-2, 1), 0.3  # its bounds, in TPOT targets, and the share that one step may use
 _STEPS_FOR_A_BACKLOG = 8  # a backlog that needs more of the smallest steps gets up to twice their budget
 _CROWD = 8  # waiting prompts, beyond which the budget grows with the square of their number
 _STEPS_FOR_A_WAIT = 32  # the end of a crowd is not slowed down, since even its latest prompt has waited long
@@ -24,12 +28,11 @@ _COST_PER_PRIORITY = 1 << 20
 _UNLIMITED = 1 << 40
 
 
-class StepTimes(NamedTuple):
-    """What a worker has measured of its steps, in seconds."""
+class Pace(NamedTuple):
+    """What the next step gives to prompts."""
 
-    shortest: float  # of a step with a short prompt, which is mostly the time to read the weights
-    token: float  # of each token in a large step, without its attention
-    pair: float  # of the attention of one token to one position
+    budget: float
+    division: Division | None = None  # with one, they get a step of their own, beside those of the streams
 
 
 @dataclass(frozen=True)
@@ -41,14 +44,19 @@ class Pacing:
     alone: float = _UNLIMITED  # the budget while no stream decodes
     growth: float = 0.0  # of a token's cost, with each position
     aligned: bool = False  # whether a step's tokens should fill the tiles of a GPU's matmuls
+    costs: StepCosts | None = None  # without them there are no targets, and no divisions
+    tpot: float | None = None  # the targets, in seconds
+    ttft: float | None = None
 
     @classmethod
-    def from_times(cls, times: StepTimes) -> "Pacing":
-        """Beside decodes, prompts get about the compute that would idle while the step reads the weights."""
-        most = max(_LONGEST_STEP, _LONGEST_OVER_SHORTEST * times.shortest) / times.token
-        return cls(
-            _IDLE_SHARE * times.shortest / times.token, 2 * most, most, times.pair / times.token, aligned=True
-        )
+    def from_costs(cls, costs: StepCosts, tpot: float | None = None, ttft: float | None = None) -> "Pacing":
+        """For a GPU. Beside decodes, prompts get about the compute that would idle while the step reads the weights."""
+        shortest = costs.step_seconds(_SHORT_STEP)
+        longest = max(_LONGEST_STEP, _LONGEST_OVER_SHORTEST * shortest)
+        if ttft:
+            longest = min(longest, max(ttft / _STEPS_IN_A_TTFT, _LONGEST_OVER_SHORTEST / 2 * shortest))
+        least, most = shortest / costs.token, longest / costs.token
+        return cls(least, 2 * most, most, costs.pair / costs.token, True, costs, tpot, ttft)
 
     def cost(self, start: int, size: int) -> float:
         return size * (1 + self.growth * (start + size / 2))
@@ -71,16 +79,47 @@ class Pacing:
             cost = min(_PATIENCE * cost, _COST_PER_PRIORITY / 2) - prompt.prefill_waited
         return not prompt.num_output_tokens, min(cost, _COST_PER_PRIORITY / 2) - priority
 
-    def budget(self, ready: list[Sequence], *, others_decode: bool) -> float:
+    def pace(
+        self, prompts: list[Sequence], streams: Streams, credit: float = 0.0, *, divided: bool = False
+    ) -> Pace:
+        """Prompts get all the time that a TPOT target leaves, in the way that gets the most of them done.
+
+        The GPU is not divided for what one step can take along, unless it is `divided` already.
+        """
+        if not (prompts and streams.rows):
+            return Pace(self.alone)
+        costs, backlog = self.costs, sum(map(self.cost_left, prompts))
+        if costs and self.tpot:
+            seconds = TPOT_SHARE * self.tpot + _CREDIT_SPENT * credit
+            budget = min(costs.tokens_within(streams, seconds), self.crowded)
+        else:
+            budget = self._even_budget(prompts, streams, backlog)
+            seconds = costs.step_seconds(streams.rows + budget, context=streams.context) if costs else 0
+        if costs and (divided or backlog > budget) and (division := costs.share(streams, seconds).division):
+            return Pace(self.alone / 2, division)
+        return Pace(budget)
+
+    def earn(self, credit: float, seconds: float) -> float:
+        """The credit after a step of streams: how far the latest steps are ahead of the TPOT target.
+
+        TPOT is a mean, so later steps can make up for whole tiles and for errors of the costs.
+        """
+        if not self.tpot:
+            return 0.0
+        least, most = (each * self.tpot for each in _CREDITS)
+        return min(max(least, credit + TPOT_SHARE * self.tpot - seconds), most)
+
+    def _even_budget(self, prompts: list[Sequence], streams: Streams, backlog: float) -> float:
         """Small steps keep streams even, and large ones end a queue sooner."""
-        prompts = [each for each in ready if each.num_unscheduled_tokens > 1]
-        if not prompts or (len(prompts) == len(ready) and not others_decode):
-            return self.alone
         least = self.beside_decode
-        for_backlog = min(2 * least, sum(map(self.cost_left, prompts)) / _STEPS_FOR_A_BACKLOG)
+        for_backlog = min(2 * least, backlog / _STEPS_FOR_A_BACKLOG)
         for_crowd = least * (len(prompts) / _CROWD) ** 2
         for_wait = min(each.prefill_waited for each in prompts) / _STEPS_FOR_A_WAIT
-        return min(max(least, for_backlog, for_crowd, for_wait), self.crowded)
+        for_ttft = 0.0
+        if self.costs and self.ttft:  # so few steps that the backlog ends within half of the target
+            spare = self.ttft / 2 - backlog * self.costs.token
+            for_ttft = backlog * self.costs.decode_seconds(streams) / spare if spare > 0 else self.crowded
+        return min(max(least, for_backlog, for_crowd, for_wait, for_ttft), self.crowded)
 
     def cut(self, held: int, affordable: int, *, first: bool) -> int:
         """The chunk of a prompt that does not fit, for a step that holds some tokens already.

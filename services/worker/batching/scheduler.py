@@ -10,6 +10,8 @@ from functools import partial
 from itertools import chain, count
 from typing import NamedTuple
 
+from kvbaton.cluster.step_costs import Streams
+
 from ..kvcache.manager import KVCacheManager
 from ..protocol.scheduler_output import Fault, LateMask, MaskResult, Notice, PositionLogprobs, SchedulerOutput
 from ..protocol.sequence import Sequence, SequenceState
@@ -48,12 +50,13 @@ class Scheduler:
         self.admitted = kv.admitted
         self.preempted: dict[Sequence, None] = {}
         self.in_flight: deque[Batch] = deque()
+        self.aside: deque[Batch] = deque()  # prompts that run beside those steps, until one finishes them
         self.changed: dict[Sequence, None] = {}  # sequences with news; the engine clears it
         # Called when something between steps may have made work, or news. The engine sets it.
         self.on_change: Callable[[], object] = lambda: None
         self.mask_wait = MaskWait()
         self.num_preemptions = 0
-        self.others_decode = False  # whether another DP rank has streams, which wait for this one's steps too
+        self.other_streams = Streams()  # of the busiest other DP rank, which wait for this one's steps too
         self._next = Batch()  # collects the page copies of admissions until the next step is scheduled
         self._arrivals = count()
         self._turn = 0  # counts steps, which take turns in how they order prompts
@@ -72,11 +75,14 @@ class Scheduler:
         )
 
     @property
-    def has_streams(self) -> bool:
-        """Whether a sequence decodes here. One that only awaits its handoff does not."""
-        return any(
-            each.resident and each.num_output_tokens and each.num_tokens < each.end for each in self.admitted
-        )
+    def streams(self) -> Streams:
+        """The sequences that decode here. One that only awaits its handoff does not."""
+        lengths = [
+            each.num_tokens
+            for each in self.admitted
+            if each.resident and each.num_output_tokens and each.num_tokens < each.end
+        ]
+        return Streams(len(lengths), sum(lengths))
 
     @property
     def must_copy(self) -> bool:
@@ -159,6 +165,9 @@ class Scheduler:
         if batch:
             self._update_after_schedule(batch)
             batch, step = self.builder.dispatch(batch)
+            if step.aside:
+                self.aside.append(batch)
+                return step
             self.in_flight.append(batch)
         if self.mask_wait.sequences and (unmasked := self.mask_wait.unmasked()):
             if not self.in_flight:
@@ -170,7 +179,7 @@ class Scheduler:
     def _next_batch(self) -> Batch | None:
         batch = self._next
         while not batch.copying and (victim := self.choose_victim()):
-            if self.in_flight:
+            if self.in_flight or self.aside:
                 return None  # the victim's pages are in use, and those steps may free others
             self._preempt(victim)
         if not any(each.state is PREEMPTED for each in batch.copying):  # pages being saved are not free yet

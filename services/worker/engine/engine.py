@@ -10,11 +10,12 @@ import time
 from collections import deque
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 from kvbaton.rpc.lifecycle import Signal
 
 from .. import metrics
+from ..batching.batch_builder import Batch
 from ..batching.scheduler import ModelRunnerOutput, Scheduler, StepResult
 from ..protocol.failures import log_failure
 from ..protocol.scheduler_output import Fault, Notice, PositionLogprobs, SchedulerOutput
@@ -54,24 +55,38 @@ class Listener(Protocol):
         """Its state has changed, or while it is being sent, its progress."""
 
 
+class _InFlight(NamedTuple):
+    outputs: "asyncio.Future[list[ModelRunnerOutput]]"
+    scheduled: list[bool]  # which schedulers have a part in it
+    brief: bool  # too short to keep the GPU busy until the next step is launched
+
+
 class Engine:
     """Runs steps and reports their results. DP ranks have a scheduler each, and take every step together."""
 
     def __init__(self, schedulers: list[Scheduler], launcher: ThreadPoolExecutor, *, depth: int) -> None:
         """`depth` is the most steps in flight."""
         self.schedulers = schedulers
-        self.busy_since: float | None = None  # when the oldest step in flight became the oldest
         self.step_seconds = 0.0  # of the latest step that has ended
         self.token_seconds = 0.0  # of a prompt's token in recent steps; 0 until there has been one
         self.on_iteration: list[Callable[[], object]] = []  # called after each iteration of the loop
         self._launcher, self._waiter = launcher, ThreadPoolExecutor(1, "step-waiter")
         self._depth = depth
-        # With each step's outputs, which schedulers have a part in it.
-        self._in_flight: deque[tuple[asyncio.Future[list[ModelRunnerOutput]], list[bool]]] = deque()
+        self._in_flight = deque[_InFlight]()
+        self._since: float | None = None  # when the oldest of them became the oldest
+        # The forward passes that run beside those steps, each with the time of its launch.
+        self._aside: deque[tuple[asyncio.Future[list[ModelRunnerOutput]], Batch, float]] = deque()
+        self._aside_waiter = ThreadPoolExecutor(1, "aside-waiter")
         self._listeners: dict[Sequence, Listener] = {}
         self._wake = Signal()
         for scheduler in schedulers:
             scheduler.on_change = self.wake
+
+    @property
+    def busy_since(self) -> float | None:
+        """It changes whenever the work that has run longest ends. Any thread may read it."""
+        times = [self._since, *(launched for _, _, launched in self._aside.copy())]
+        return min(filter(None, times), default=None)
 
     def add(self, sequence: Sequence, listener: Listener) -> None:
         self._listeners[sequence] = listener
@@ -91,9 +106,12 @@ class Engine:
         while True:
             await self._wake.wait()
             self._wake.clear()
-            while self._in_flight and self._in_flight[0][0].done():
+            while self._in_flight and self._in_flight[0].outputs.done():
                 self._end_step()
-            while len(self._in_flight) < self._depth and any(steps := schedule()):
+            while self._aside and self._aside[0][0].done():
+                ended, batch, _ = self._aside.popleft()
+                batch.computed = bool(ended.result())
+            while sum(not each.brief for each in self._in_flight) < self._depth and any(steps := schedule()):
                 self._start_step(launch, steps)
             self._announce_changes()
             for callback in self.on_iteration:
@@ -104,25 +122,35 @@ class Engine:
                     log.critical("LEAK: no request is here, but these are neither free nor cached: %s", leaks)
 
     def _start_step(self, launch: Launch, steps: list[SchedulerOutput | None]) -> None:
-        launched = self._launcher.submit(launch, [step or SchedulerOutput() for step in steps])
-        outputs = asyncio.get_running_loop().run_in_executor(self._waiter, _wait, launched)
+        first, *_ = whole = [step or SchedulerOutput() for step in steps]
+        launched, waiter = (
+            self._launcher.submit(launch, whole),
+            self._aside_waiter if first.aside else self._waiter,
+        )
+        outputs = asyncio.get_running_loop().run_in_executor(waiter, _wait, launched)
         outputs.add_done_callback(lambda _: self._wake.set())
-        self._in_flight.append((outputs, list(map(bool, steps))))
-        self.busy_since = self.busy_since or time.monotonic()
-        metrics.COMPUTED_TOKENS.inc(sum(len(step.tokens) for step in steps if step))
+        if first.aside:
+            self._aside.append((outputs, self.schedulers[0].aside[-1], time.monotonic()))
+            metrics.SIDE_BY_SIDE_TOKENS.labels(first.aside).inc(len(first.tokens))
+        else:
+            self._in_flight.append(_InFlight(outputs, list(map(bool, steps)), first.finishes_aside))
+            self._since = self._since or time.monotonic()
+        metrics.COMPUTED_TOKENS.inc(sum(len(step.tokens) for step in whole))
 
     def _end_step(self) -> None:
-        (outputs, scheduled), now = self._in_flight.popleft(), time.monotonic()
-        self.step_seconds = now - (self.busy_since or now)
-        metrics.STEP_SECONDS.observe(self.step_seconds)
-        self.busy_since = now if self._in_flight else None
+        (outputs, scheduled, brief), now = self._in_flight.popleft(), time.monotonic()
+        if not brief:  # a brief step's time counts as the next one's, as it does for the streams
+            self.step_seconds, self._since = now - (self._since or now), now
+            metrics.STEP_SECONDS.observe(self.step_seconds)
+        if not self._in_flight:
+            self._since = None
         for scheduler, output, has_part in zip(self.schedulers, outputs.result(), scheduled, strict=True):
             if has_part:
                 self._time_tokens(scheduler.in_flight[0].step)
                 self._report(scheduler.update_from_output(output, self.step_seconds))
 
     def _time_tokens(self, step: SchedulerOutput) -> None:
-        if len(step.tokens) - len(step.rows) >= _TIMED_TOKENS and not step.swap_in:
+        if len(step.tokens) - len(step.rows) >= _TIMED_TOKENS and not (step.swap_in or step.aside):
             weight = min(1, len(step.tokens) / _REMEMBERED_TOKENS) if self.token_seconds else 1
             self.token_seconds += weight * (self.step_seconds / len(step.tokens) - self.token_seconds)
 

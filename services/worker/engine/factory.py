@@ -1,5 +1,6 @@
 """Puts the batch schedulers together from the settings. Batch builders are registered here."""
 
+from dataclasses import replace
 from functools import partial
 
 from kvbaton.checkpoint.draft import speculation_method
@@ -9,6 +10,7 @@ from ..batching.batch_builder import CPU_CHUNK, BatchBuilder, Limits
 from ..batching.layerwise import LayerwiseBuilder
 from ..batching.pacing import Pacing
 from ..batching.scheduler import Scheduler
+from ..batching.side_by_side import SideBySideBuilder
 from ..batching.tower import TowerScheduler
 from ..kv_tiers.host_connector import HostConnector
 from ..kvcache.connector import KVConnector
@@ -49,6 +51,8 @@ def make_scheduler(
         pacing=_pacing(settings, model_info),
     )
     builder = BatchBuilder(kv, limits)
+    if model_info.step_costs and model_info.step_costs.divisions:
+        builder = SideBySideBuilder(kv, limits)
     if settings.layerwise_tokens:
         builder = LayerwiseBuilder(kv, limits, model_info.layers, settings.layerwise_tokens)
     if settings.speculate and not pipelined:
@@ -63,11 +67,15 @@ def make_scheduler(
 
 
 def _pacing(settings: WorkerSettings, model_info: ModelInfo) -> Pacing:
-    if model_info.step_times:
-        return Pacing.from_times(model_info.step_times)
+    # Layer-wise prefill has its own way to keep streams even.
+    costs = model_info.step_costs if settings.pacing and not settings.layerwise_tokens else None
+    tpot, ttft = (each and each / 1000 for each in (settings.tpot_ms, settings.ttft_ms))
+    if costs and model_info.gpu:
+        return Pacing.from_costs(costs, tpot, ttft)
+    pacing = Pacing()
     if not settings.chunk_tokens and model_info.chunk_tokens <= CPU_CHUNK:
-        return Pacing(beside_decode=CPU_CHUNK // 4, crowded=CPU_CHUNK // 4)
-    return Pacing()
+        pacing = Pacing(beside_decode=CPU_CHUNK // 4, crowded=CPU_CHUNK // 4)
+    return replace(pacing, costs=costs, tpot=tpot)
 
 
 def make_schedule(settings: WorkerSettings, engine: Engine) -> Schedule:
@@ -83,7 +91,7 @@ def make_schedule(settings: WorkerSettings, engine: Engine) -> Schedule:
 
 def _paced_together(schedulers: list[Scheduler], schedule: Schedule) -> list[SchedulerOutput | None]:
     """DP ranks take each step together, so one rank's long step would hold up the streams of all."""
-    streams = [each.has_streams for each in schedulers]
-    for scheduler, own in zip(schedulers, streams, strict=True):
-        scheduler.others_decode = sum(streams) > own
+    streams = [each.streams for each in schedulers]
+    for rank, scheduler in enumerate(schedulers):
+        scheduler.other_streams = max(streams[:rank] + streams[rank + 1 :])
     return schedule()

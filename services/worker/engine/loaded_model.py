@@ -4,8 +4,9 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
+from kvbaton.cluster.step_costs import StepCosts
+
 from ..backends import Backend
-from ..batching.pacing import StepTimes
 from ..kv_transfer.transport import RankPool
 from ..kvcache.reshard import PageLayout
 from ..kvcache.spec import KVCacheSpec
@@ -30,7 +31,8 @@ class ModelInfo:
     generates: bool = True
     encoder: bool = False
     backends: dict[str, Backend] = field(default_factory=dict)
-    step_times: StepTimes | None = None
+    gpu: bool = False
+    step_costs: StepCosts | None = None
     tower: TowerSpec | None = None
     unsharded: PageLayout | None = None  # needed only with several TP or PP ranks
 

@@ -11,6 +11,8 @@ import triton
 import triton.language as tl
 from triton.language.extra.cuda import gdc_launch_dependents, gdc_wait
 
+from . import partition
+
 
 @cache
 def is_hopper(device: torch.device) -> bool:
@@ -18,8 +20,14 @@ def is_hopper(device: torch.device) -> bool:
     return device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
 
 
-@cache
 def multiprocessors(device: torch.device) -> int:
+    """Those that a kernel launched now can use."""
+    within = partition.current.get()
+    return within.multiprocessors if within else _all_multiprocessors(device)
+
+
+@cache
+def _all_multiprocessors(device: torch.device) -> int:
     return torch.cuda.get_device_properties(device).multi_processor_count if device.type == "cuda" else 2
 
 

@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import fp8
+from . import fp8, partition
 from .elementwise import gate, rms_norm
 from .hopper import fp8 as hopper_fp8
 from .hopper import matmul as hopper
@@ -63,7 +63,9 @@ def choose_config(x: Tensor, matrix: Matrix, epilogue: Epilogue) -> Config:
         return tile
     if tokens > 1 and not suits(matrix) and hopper_fp8.suits(x, matrix):
         return hopper_fp8.choose_tile(tokens, len(matrix.weight), multiprocessors(x.device))
-    config = next(config for most, config in CONFIGS[is_fp8, epilogue.kind].items() if tokens <= most)
+    # On a part of the GPU, cuBLAS's clusters of blocks leave multiprocessors idle.
+    kind = "gated" if partition.current.get() and not is_fp8 and tokens > 1 else epilogue.kind
+    config = next(config for most, config in CONFIGS[is_fp8, kind].items() if tokens <= most)
     if isinstance(config, TmaConfig) and not (suits(matrix) and x.itemsize == 2):
         return _WITHOUT_TMA if is_fp8 else None
     if isinstance(config, TmaConfig) and not is_fp8:

@@ -191,5 +191,8 @@ class SchedulerOutput:
     spares_threads: bool = False  # a prefill worker needs the cores that this one has borrowed
     # Layer-wise prefill: run only these layers. A slice from layer 0 has the fields above; a later one continues it.
     layers: range | None = None
+    # Side-by-side prefill. The forward pass runs beside later steps, and leaves them so many SMs. It has no output.
+    aside: int = 0
+    finishes_aside: bool = False  # its output is that of the oldest such step, whose forward pass has ended
     # Each is repeated in every step until one has answered it.
     mask_requests: list[MaskRequest] = field(default_factory=list)

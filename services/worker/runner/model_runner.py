@@ -67,7 +67,8 @@ class ModelRunner:
             masks.request(step.mask_requests)
         output = self._execute(step, beside)
         if masks.requested:
-            return output.noting(masks.results(idle=not (step.rows or step.layers or any(beside))))
+            idle = not (step.rows or step.layers or step.finishes_aside or any(beside))
+            return output.noting(masks.results(idle=idle))
         return output
 
     def logits(self, step: SchedulerOutput, beside: Sequence[list[int]]) -> Tensor | None:
@@ -110,7 +111,7 @@ class ModelRunner:
             self.mm_inputs.run_tower(step.tower)
         rows, uses_lora = Rows(step.rows), False
         shape = BatchShape(*map(max, rows.shape, *map(BatchShape.of, beside))) if beside else rows.shape
-        shape = padded_shape(shape, self.graphs.shapes) if shape.tokens else shape
+        shape = padded_shape(shape, self.graphs.shapes) if shape.tokens and not step.aside else shape
         on_host = self.sampler.metadata_of(rows)
         metadata = SamplingMetadata(
             on_host, self.inputs.upload(rows, step.tokens, step.page_writes, on_host, shape)

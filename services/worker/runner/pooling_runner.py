@@ -6,10 +6,10 @@ import numpy as np
 import torch
 
 from kvbaton.checkpoint.checkpoint import Checkpoint
+from kvbaton.cluster.step_costs import StepCosts
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import StartupError
 
-from ..batching.pacing import StepTimes
 from ..distributed.collectives import Ranks
 from ..kernels.device import choose_dtype, open_device, upload
 from ..kvcache.allocator import SPARE_PAGE, pages_for
@@ -36,7 +36,7 @@ _PADDING = {"cuda": 2.0, "cpu": 1.2}  # the most that a row is stretched to shar
 class EncoderRunner:
     """Loads an embedding or reranking model, and runs its steps."""
 
-    step_times: StepTimes | None = None
+    step_costs: StepCosts | None = None
     tower: TowerSpec | None = None
 
     def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint) -> None:

@@ -50,6 +50,7 @@ def describe_member(settings: WorkerSettings, model: ModelInfo, port: int, metri
             window_groups=spec.window_groups,
             state_pages=spec.state_pages,
         ),
+        step_costs=model.step_costs.encode() if model.step_costs else b"",
         pid=os.getpid(),
         metrics_address=join_address(host, metrics_port),
     )

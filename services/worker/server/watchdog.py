@@ -43,7 +43,7 @@ async def watch(engine: Engine, limit: float) -> None:
 def _die(engine: Engine, reason: str) -> None:
     try:
         log.critical("%s; exiting", reason)
-        for batch in [batch for scheduler in engine.schedulers for batch in list(scheduler.in_flight)]:
+        for batch in [batch for each in engine.schedulers for batch in (*each.in_flight, *each.aside)]:
             rows = zip(batch.sequences, batch.step.rows, strict=True)
             text = ", ".join(f"{each.request.id!r} {row.size} tokens from {row.start}" for each, row in rows)
             log.critical("batch in flight: %s", text or "swaps only")

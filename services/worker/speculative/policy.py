@@ -86,6 +86,7 @@ class SpeculativeBuilder(BatchBuilder):
         return [row for row in rows if row[2] != REJECTED], [row[0] for row in rows if row[2] == REJECTED]
 
     def observe(self, batch: Batch, new_tokens: Counter[Sequence], seconds: float) -> None:
+        self.plain.observe(batch, new_tokens, seconds)
         if not new_tokens or batch.step.rows[-1].size > 1:
             return
         total = new_tokens.total()

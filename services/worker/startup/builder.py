@@ -8,16 +8,17 @@ import torch
 from torch import Tensor
 
 from kvbaton.checkpoint.checkpoint import Checkpoint, digest
+from kvbaton.cluster.step_costs import StepCosts
 from kvbaton.config.settings import WorkerSettings
 
-from ..batching.pacing import StepTimes
 from ..distributed.collectives import Ranks
 from ..forward.cuda_graphs import MOST_PADDED_TOKENS, CudaGraphs, graph_shapes
 from ..forward.input_batch import Inputs
 from ..forward.mrope import rope_offsets_for
 from ..kernels.device import choose_dtype, open_device, use_threads
 from ..kernels.operands import BatchShape
-from ..kvcache.allocator import SPARE_PAGE, pages_for
+from ..kernels.partition import can_divide
+from ..kvcache.allocator import FIRST_PAGE, SPARE_PAGE, pages_for
 from ..kvcache.host_pool import HostPool
 from ..kvcache.pool import PagePool
 from ..kvcache.reshard import PageLayout
@@ -38,6 +39,7 @@ from ..protocol.scheduler_output import SchedulerOutput
 from ..runner.controls import ModelControls
 from ..runner.layerwise import LayerwiseModelRunner
 from ..runner.model_runner import ModelRunner
+from ..runner.side_by_side import DIVISIONS, SideBySideRunner
 from ..sampling.output import SamplerOutput
 from ..sampling.sampler import Sampler
 from ..speculative.draft_proposer import DraftProposer
@@ -48,7 +50,7 @@ from ..structured_output.grammar import Grammars
 from ..weights.sleep import SleepMode
 from . import warmup
 from .plan import LoadPlan
-from .step_times import time_steps
+from .step_timer import StepTimer
 
 log = logging.getLogger(__name__)
 
@@ -69,7 +71,7 @@ class DecoderRunner:
         self.config, self._media = read_config(checkpoint), checkpoint.media
         self.device, self._threads = open_device(settings), torch.get_num_threads()
         self._settings = settings
-        self.step_times: StepTimes | None = None
+        self.step_costs: StepCosts | None = None
         self._most_rows = max(settings.max_running, MOST_ROWS if settings.speculate else 0)
         self._dtype = choose_dtype(settings, self.config.stored_dtype, self.device)
         self._plan = plan = LoadPlan(settings, checkpoint, self.device.type, self._dtype, self._ranks)
@@ -86,6 +88,8 @@ class DecoderRunner:
                 self.steps.capture(only, bool(self.steps.adapters))
             elif self.device.type == "cuda":
                 self._warm_up()
+            if self.decoder.capturable and not only:
+                self.step_costs = self._time_steps()
         self.fingerprint |= self.pool.layout() | (
             {"kv_shape": whole.ctx.kv_layout.format.contents} if whole else {}
         )
@@ -187,7 +191,7 @@ class DecoderRunner:
                 )
             if not self._ranks.first_stage:
                 stage_input = torch.zeros(most_tokens, decoder.hidden, dtype=self._dtype, device=device)
-        return (LayerwiseModelRunner if settings.layerwise_tokens else ModelRunner)(
+        return self._runner_type()(
             self.decoder,
             self.kv_layout,
             self._ranks,
@@ -200,6 +204,19 @@ class DecoderRunner:
             stage_input,
             config.generates,
         )
+
+    def _runner_type(self) -> type[ModelRunner]:
+        settings = self._settings
+        if settings.layerwise_tokens:
+            return LayerwiseModelRunner
+        # Ranks would need a second communicator. A draft model and a hybrid's snapshots rely on the order of steps,
+        # and a tower would hold up the streams.
+        suits = self._ranks.sizes.ranks == 1 and not (
+            settings.speculate or self.kv_spec.is_hybrid or self.tower
+        )
+        wanted = settings.side_by_side and settings.pacing and settings.overlap and settings.cuda_graphs
+        able = can_divide(self.device) and self.decoder.capturable and self.config.generates
+        return SideBySideRunner if suits and wanted and able and settings.device_workers == 1 else ModelRunner
 
     def _make_lora_slots(self, whole: Decoder | None, sequences: int, most_tokens: int) -> LoraSlots:
         assert whole and isinstance(self.decoder, Decoder)
@@ -275,10 +292,13 @@ class DecoderRunner:
         if self.kv_spec.is_hybrid:
             self.pool.copy([(SPARE_PAGE, SPARE_PAGE)])
         self.pool.write([SPARE_PAGE], self.pool.read([SPARE_PAGE]))
-        # Layer-wise prefill has its own way to keep streams even.
-        if self._settings.pacing and not self._settings.layerwise_tokens and self.decoder.capturable:
-            self.step_times = time_steps(self.launch, self._bounds(), self.config.vocabulary)
         log.info("warmed up in %.1f s", time.monotonic() - began)
+
+    def _time_steps(self) -> StepCosts | None:
+        timer = StepTimer(self.launch, self._bounds(), self.config.vocabulary, gpu=self.device.type == "cuda")
+        pages = timer.read_from(range(FIRST_PAGE, FIRST_PAGE + self.pool.pages), self._settings.page_size)
+        self.pool.as_bytes[pages.start : pages.stop].zero_()  # stale bytes may be NaN
+        return timer.costs()
 
     def _get_ready(self) -> None:
         """On a GPU: capture the graphs, and take the memory of the largest step."""
@@ -301,4 +321,5 @@ class DecoderRunner:
             adapters=bool(self.steps.adapters),
             media=self._media,
             tower=self.tower,
+            divisions=DIVISIONS if isinstance(self.steps, SideBySideRunner) else (),
         )

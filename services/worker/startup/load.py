@@ -64,7 +64,8 @@ def load(settings: WorkerSettings, checkpoint: Checkpoint, ranks: Ranks | None =
         generates=checkpoint.generates,
         encoder=checkpoint.encoder,
         backends=backends,
-        step_times=runner.step_times,
+        gpu=runner.device.type == "cuda",
+        step_costs=runner.step_costs,
         tower=runner.tower,
         unsharded=runner.unsharded,
     )

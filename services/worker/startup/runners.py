@@ -6,9 +6,9 @@ from typing import Protocol
 import torch
 
 from kvbaton.checkpoint.checkpoint import Checkpoint
+from kvbaton.cluster.step_costs import StepCosts
 from kvbaton.config.settings import WorkerSettings
 
-from ..batching.pacing import StepTimes
 from ..distributed.collectives import Ranks
 from ..kvcache.host_pool import HostPool
 from ..kvcache.pool import PagePool
@@ -27,7 +27,7 @@ class Runner(Protocol):
 
     device: torch.device
     chunk_tokens: int  # the most tokens in a step
-    step_times: StepTimes | None  # of a decoder on a GPU
+    step_costs: StepCosts | None  # of a decoder
     tower: TowerSpec | None  # if it takes images
     depth: int  # the layers between which a layer-wise prefill can pause
     kv_spec: KVCacheSpec

@@ -5,17 +5,16 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvbaton.worker.batching.pacing import Pacing, StepTimes
+from kvbaton.cluster.step_costs import StepCosts
+from kvbaton.worker.batching.pacing import Pacing
 from kvbaton.worker.engine.factory import make_schedule
 from kvbaton.worker.kvcache.spec import KVCacheSpec
 from kvbaton.worker.protocol.scheduler_output import LogprobsParams
 from kvbaton.worker.protocol.sequence import SequenceState
-from kvbaton.worker.startup import step_times
-from kvbaton.worker.startup.warmup import Bounds
 from tests.toy_model import kv_specs
 from tests.worker.batching.scheduling import Bench
 
-TIMES = StepTimes(shortest=0.007, token=20e-6, pair=1e-9)
+COSTS = StepCosts(((1, 0.0052), (128, 0.006), (256, 0.0075), (512, 0.012), (4096, 0.08192)), 1e-9, 5e-8)
 
 
 class NoModel:
@@ -26,8 +25,8 @@ class NoModel:
         return [1] * len(step.rows)
 
 
-def new_bench(streams=0, chunk=8192, spec=KVCacheSpec(256)):  # noqa: B008
-    bench = Bench(1 << 12, spec=spec, chunk=chunk, slots=400, pacing=Pacing.from_times(TIMES))
+def new_bench(streams=0, chunk=8192, spec=KVCacheSpec(256), **targets):  # noqa: B008
+    bench = Bench(1 << 12, spec=spec, chunk=chunk, slots=400, pacing=Pacing.from_costs(COSTS, **targets))
     bench.model = NoModel()
     running = [bench.add(2, 2000) for _ in range(streams)]
     bench.run_until(lambda: all(each.num_output_tokens for each in running))
@@ -35,7 +34,7 @@ def new_bench(streams=0, chunk=8192, spec=KVCacheSpec(256)):  # noqa: B008
 
 
 def seconds(step):
-    return sum(size * (TIMES.token + TIMES.pair * (start + size / 2)) for _, start, size, _ in step.rows)
+    return sum(COSTS.prompt_seconds(start, size) for _, start, size, _ in step.rows)
 
 
 def steps_until_first_token(bench, sequence):
@@ -100,7 +99,7 @@ def test_a_short_prompt_does_not_overtake_a_higher_priority():
 
 def test_a_flood_of_short_prompts_delays_a_long_one_by_a_bounded_multiple_of_its_cost():
     bench = new_bench()
-    long, own, spent = bench.add(10000, 1), 10000 * (TIMES.token + TIMES.pair * 5000), 0
+    long, own, spent = bench.add(10000, 1), COSTS.prompt_seconds(0, 10000), 0
     while not long.num_output_tokens:
         while sum(each.state is SequenceState.WAITING for each in bench.scheduler.admitted) < 12:
             bench.add(500, 1)
@@ -159,22 +158,6 @@ def test_a_sequence_that_awaits_its_handoff_does_not_shrink_another_dp_ranks_ste
     engine = SimpleNamespace(schedulers=[each.scheduler for each in ranks])
     nothing, step = make_schedule(SimpleNamespace(beside_prefill=False), engine)()
     assert nothing is None and len(step.tokens) == 4096
-
-
-@pytest.mark.parametrize(("tokens", "context_length"), [(8192, 40960), (512, 40960), (8192, 2048)])
-def test_start_up_finds_the_costs_although_one_round_is_disturbed(monkeypatch, tokens, context_length):
-    clock, launched = SimpleNamespace(now=0.0), []
-
-    def launch(step):
-        ((_, start, size, _),) = step.rows
-        assert size <= tokens and start + size <= context_length
-        launched.append(step)
-        clock.now += max(TIMES.shortest, seconds(step)) * (3 if len(launched) in (2, 3, 4) else 1)
-        return SimpleNamespace(wait=list)
-
-    monkeypatch.setattr(step_times, "time", SimpleNamespace(perf_counter=lambda: clock.now))
-    bounds = Bounds(0, 8, tokens, context_length, True, False)
-    assert step_times.time_steps(launch, bounds, 1000) == pytest.approx(TIMES)
 
 
 def test_affordable_is_the_inverse_of_cost():

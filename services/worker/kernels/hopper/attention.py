@@ -6,6 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .. import partition
 from ..launch import is_hopper, multiprocessors
 from ..operands import Batch
 from ..splits import Partials, Splitting, padded_rows
@@ -13,6 +14,7 @@ from ..tiles import TILE_TOKENS
 from .nvrtc import TYPES, CudaKernel, KernelSpec, aligned, arguments_type
 
 SPLITTING = Splitting(512, 1, 64)  # decode.cu takes `few` to be 1
+AHEAD = 0
 _BUFFER_BYTES = 224 << 10  # of the 227 KiB of shared memory that a block may have
 _PARTS = 1024  # the most parts of tiles, counted once for each head, in a prefill that cuts contexts
 
@@ -61,6 +63,7 @@ class Variant(NamedTuple):
             most=splitting.most,
             capacity=splitting.capacity,
             resident=self.resident,
+            ahead=AHEAD,
             converts_queries=self.fp8 and self.dtype is torch.bfloat16,
         )
         return KernelSpec(
@@ -104,9 +107,11 @@ def attend(
     if parts is not None:
         prefill(variant, shared, batch, parts, scale, of_sinks)
     if decode:
-        kernel, counters = decode
+        counters = _counters(
+            "decode", 1 + padded_rows(batch.lengths) * heads, device, bool(partition.current.get())
+        )
         pointers = map(Tensor.data_ptr, (batch.lengths, batch.slots, table, *partials, counters))
-        kernel.launch(
+        decode.launch(
             variant.resident * multiprocessors(device),
             _DecodeArguments(*shared, *pointers, of_sinks, rows, table.shape[1], len(tiles) > 0, scale),
         )
@@ -149,22 +154,24 @@ def prefill(
     sinks: int = 0,
 ) -> None:
     """`pointers` are those of the queries, of the first keys in page 0, and of the output."""
-    (kernel, counters), tiles, table = _prefill(variant, parts.device), batch.metadata.tiles, batch.page_table
+    kernel, tiles, table = _prefill(variant, parts.device), batch.metadata.tiles, batch.page_table
+    counters = _counters("prefill", 8 * _PARTS, parts.device, bool(partition.current.get()))
     others = map(Tensor.data_ptr, (tiles, batch.positions, batch.slots, table, parts, counters))
     arguments = _PrefillArguments(*pointers, *others, sinks, len(tiles), table.shape[1], scale)
     kernel.launch(multiprocessors(parts.device), arguments)
 
 
-# A kernel leaves its counters at zero. Its launches share them, and so must not overlap.
+@cache
+def _counters(kernel: str, count: int, device: torch.device, aside: bool) -> Tensor:
+    """A kernel leaves them at zero. Its launches share them, so those that can overlap need their own."""
+    return torch.zeros(count, dtype=torch.int32, device=device)
 
 
 @cache
-def _prefill(variant: Variant, device: torch.device) -> tuple[CudaKernel, Tensor]:
-    counters = torch.zeros(_PARTS, 8, dtype=torch.int32, device=device)
-    return CudaKernel(variant.prefill()), counters
+def _prefill(variant: Variant, device: torch.device) -> CudaKernel:
+    return CudaKernel(variant.prefill())
 
 
 @cache
-def _decode(variant: Variant, rows: int, device: torch.device) -> tuple[CudaKernel, Tensor]:
-    counters = torch.zeros(1 + rows * variant.heads, dtype=torch.int32, device=device)
-    return CudaKernel(variant.decode(rows)), counters
+def _decode(variant: Variant, rows: int, device: torch.device) -> CudaKernel:
+    return CudaKernel(variant.decode(rows))

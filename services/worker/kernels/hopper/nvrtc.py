@@ -54,23 +54,23 @@ def _tensor_map(pointer: int, height: int, width: int, stride: int, rows: int) -
         driver.CUtensorMapL2promotion.CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
         driver.CUtensorMapFloatOOBfill.CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
     )  # fmt: skip
-    return ctypes.string_at(_checked(made).getPtr(), 128)
+    return ctypes.string_at(checked(made).getPtr(), 128)
 
 
 def compile_kernel(spec: KernelSpec) -> tuple[bytes, str]:
     """The machine code, and the compiler's report. This needs no GPU."""
     source = _FOLDER / f"{spec.name}.cu"
-    program = _checked(nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], []))
+    program = checked(nvrtc.nvrtcCreateProgram(source.read_bytes(), source.name.encode(), 0, [], []))
     options = ["-arch=sm_90a", "-std=c++17", "--ptxas-options=-v", f"-I{_FOLDER}"]
     options += [f"-D{macro}={value}" for macro, value in spec.macros.items()]
     try:
         (failed,) = nvrtc.nvrtcCompileProgram(program, len(options), [each.encode() for each in options])
-        report = bytearray(_checked(nvrtc.nvrtcGetProgramLogSize(program)))
-        _checked(nvrtc.nvrtcGetProgramLog(program, report))
+        report = bytearray(checked(nvrtc.nvrtcGetProgramLogSize(program)))
+        checked(nvrtc.nvrtcGetProgramLog(program, report))
         if failed:
             raise RuntimeError(f"{source.name} did not compile: {report[:-1].decode()}")
-        code = bytearray(_checked(nvrtc.nvrtcGetCUBINSize(program)))
-        _checked(nvrtc.nvrtcGetCUBIN(program, code))
+        code = bytearray(checked(nvrtc.nvrtcGetCUBINSize(program)))
+        checked(nvrtc.nvrtcGetCUBIN(program, code))
         return bytes(code), report[:-1].decode()
     finally:
         nvrtc.nvrtcDestroyProgram(program)
@@ -89,14 +89,14 @@ class CudaKernel:
         config = _config(threads or self._spec.threads, shared_bytes or self._spec.shared_bytes, cluster)
         config.gridDimX, config.hStream = blocks, driver.CUstream(torch.cuda.current_stream().cuda_stream)
         pointers = (ctypes.c_void_p * 1)(ctypes.addressof(arguments))
-        _checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointers), 0))
+        checked(driver.cuLaunchKernelEx(config, self._function, ctypes.addressof(pointers), 0))
 
     @cached_property
     def _function(self) -> Any:
-        module = _checked(driver.cuModuleLoadData(self._compiled.result()[0]))
-        function = _checked(driver.cuModuleGetFunction(module, self._spec.name.encode()))
+        module = checked(driver.cuModuleLoadData(self._compiled.result()[0]))
+        function = checked(driver.cuModuleGetFunction(module, self._spec.name.encode()))
         limit = driver.CUfunction_attribute.CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES
-        _checked(driver.cuFuncSetAttribute(function, limit, self._spec.shared_bytes))
+        checked(driver.cuFuncSetAttribute(function, limit, self._spec.shared_bytes))
         return function
 
 
@@ -114,7 +114,7 @@ def _config(threads: int, shared_bytes: int, cluster: int) -> Any:
     return config
 
 
-def _checked(returned: tuple[Any, ...]) -> Any:
+def checked(returned: tuple[Any, ...]) -> Any:
     error, *results = returned
     if error:
         raise RuntimeError(f"a CUDA call failed with {error.name}")
