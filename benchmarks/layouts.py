@@ -25,7 +25,7 @@ from kvbaton.planner.traffic import overlay
 from kvbaton.planner.workers import measured_worker
 
 FAST, SLOW = 25e9, 0.4e9  # bytes a second: RDMA at 200 Gb/s, and TCP
-PRECISION = 1.03  # of a goodput
+PRECISION = 1.06  # the most between the two trials from which a goodput is interpolated
 LARGE = 100  # a fleet of more GPUs has shorter trials, and the ratio of roles that the one before it had
 
 
@@ -67,7 +67,7 @@ def shifting(_: int, requests: float) -> Workload:
 
 MIXED = drawn(Lognormal(1000, 1.0), Lognormal(200, 0.6))
 CASES = {
-    "mixed": Case(MIXED, Targets(1000, 25), 19, 0.6, (30, 10)),
+    "mixed": Case(MIXED, Targets(1000, 25), 20, 0.6, (30, 10)),
     "slow link": Case(MIXED, Targets(1000, 25), 19, 0.5, (30, 10), SLOW),
     "conversation": Case(conversation, Targets(3000, 25), 2.2, 0.6, (90, 25)),
     "tight TPOT": Case(
@@ -94,7 +94,7 @@ def compare(name: str, sizes: list[int], seed: int, verbose: bool) -> None:
     @cache
     def goodput(layout: Layout) -> Goodput[Simulated]:
         gpus, start = layout.workers, rates[layout.kind] * layout.workers
-        seconds, step = case.seconds[gpus > LARGE], 1.029 if gpus > LARGE else 1.15
+        seconds, step = case.seconds[gpus > LARGE], 1.059 if gpus > LARGE else 1.12
         first = load(gpus, start)
         found = find_goodput(
             deployed(layout),

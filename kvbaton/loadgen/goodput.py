@@ -125,7 +125,8 @@ class Search(Generic[S]):
             (low, passed), (high, missed) = self._passed, self._missed
             self._ended = high / low <= self._precision
             # A trial near either end of the bracket would hardly narrow it.
-            self._rate = low + (high - low) * min(max(_crossing(passed, missed), 0.3), 0.7)
+            way = _crossing(passed, missed) if missed.latency_ratio else attainment_crossing(passed, missed)
+            self._rate = low + (high - low) * min(max(way, 0.3), 0.7)
         elif self._passed:
             # Sessions wait for their answers, and may be unable to go faster.
             self._ended = trial.rate < self._rate / self._step
@@ -167,3 +168,8 @@ def _crossing(passed: Score, missed: Score) -> float:
     if not passed.latency_ratio or not missed.latency_ratio:
         return 0
     return math.log(passed.latency_ratio) / math.log(passed.latency_ratio / missed.latency_ratio)
+
+
+def attainment_crossing(passed: Score, missed: Score) -> float:
+    """The same for the share of requests that meet the targets, if it falls linearly."""
+    return max(0, passed.attainment - PERCENT / 100) / (passed.attainment - missed.attainment)

@@ -1,8 +1,9 @@
 """The goodput of a simulated deployment, by the search, requests and scoring of `kvbaton bench`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from itertools import pairwise
 
-from kvbaton.loadgen.goodput import PRECISION, Goodput, Score, Search, score
+from kvbaton.loadgen.goodput import PRECISION, Goodput, Score, Search, attainment_crossing, score
 from kvbaton.loadgen.plan import plan
 from kvbaton.loadgen.workload import Workload
 
@@ -52,4 +53,10 @@ def find_goodput(
     for load in search:
         trial = run_trial(deployment, load)
         search.record(trial, trial.in_flight)
-    return search.result()
+    found = search.result()
+    for passed, missed in pairwise(found.trials):
+        # `bench` stops at the rate that passed, since real failures may have any cause. These are all refusals.
+        if passed.passed and missed.latency_ratio is None:
+            rate = passed.rate + (missed.rate - passed.rate) * attainment_crossing(passed, missed)
+            return replace(found, requests_per_second=rate)
+    return found

@@ -21,7 +21,7 @@ _SECONDS, _LIFETIMES = (
     30.0,
     5,
 )  # a trial lasts as long as `kvbaton bench`'s, and until the streams have built up
-_STEP, _PRECISION = 1.2, 1.05
+_STEP = 1.2
 _MARGIN = 1.03  # by which a layout must beat a simpler one
 
 
@@ -71,7 +71,7 @@ class Planner:
         self._sized, self._workload, self._targets, self._link_speed = sized, workload, targets, link_speed
         self._requests = sample(workload, sized.spec.context_length)
         self._demand = rough = demand(self._requests, sized.spec, targets)
-        self._rate = rough.rate / _STEP  # of a worker, from which the next search starts
+        self._rate = rough.rate  # of a worker, from which the next search starts
         least = _LIFETIMES * rough.lifetime
         affordable = _TRIAL_REQUESTS / rough.rate  # in seconds of one worker
         self._seconds = seconds or max(least, min(_SECONDS, affordable / _FEWEST_WORKERS))
@@ -115,9 +115,7 @@ class Planner:
         deployment, load = self._deployment(layout), self._load(layout.workers, self._rate * layout.workers)
         if load.trace is None:
             load = replace(load, requests=self._workload.requests)
-        return find_goodput(
-            deployment, load, trials=12, seconds=self._seconds, step=_STEP, precision=_PRECISION
-        )
+        return find_goodput(deployment, load, trials=12, seconds=self._seconds, step=_STEP)
 
     def _passes(self, layout: Layout, rate: float) -> bool:
         return run_trial(self._deployment(layout), self._load(layout.workers, rate)).passed

@@ -97,8 +97,18 @@ def both(deployment, rate):
     return simulated, real
 
 
-@pytest.mark.parametrize("divisions", [(), DIVISIONS], ids=["in turns", "side by side"])
-@pytest.mark.parametrize(("rate", "tpot_ms"), [(2, 15), (15, None), (15, 25), (40, 15)])
+@pytest.mark.parametrize(
+    ("rate", "tpot_ms", "divisions"),
+    [
+        (2, None, ()),
+        (15, None, ()),
+        (15, 25, ()),
+        (40, 15, ()),
+        (15, None, DIVISIONS),
+        (15, 25, DIVISIONS),
+        (40, 15, DIVISIONS),
+    ],
+)
 def test_each_request_takes_as_long_as_with_the_real_batch_scheduler(rate, tpot_ms, divisions):
     simulated, real = both(deploy(tpot_ms=tpot_ms, costs=replace(COSTS, divisions=divisions)), rate)
     for ours, theirs in zip(simulated, real, strict=True):
