@@ -45,6 +45,8 @@ def _qwen3_5(layers: int) -> dict[str, Any]:
 SHAPES: dict[str, dict[str, Any]] = {
     "qwen3-8b": _QWEN3
     | {"num_hidden_layers": 36, "hidden_size": 4096, "num_attention_heads": 32, "intermediate_size": 12288},
+    "qwen3-32b": _QWEN3
+    | {"num_hidden_layers": 64, "hidden_size": 5120, "num_attention_heads": 64, "intermediate_size": 25600},
     "qwen3-0.6b": _QWEN3
     | {"num_hidden_layers": 28, "hidden_size": 1024, "num_attention_heads": 16, "intermediate_size": 3072}
     | {"tie_word_embeddings": True},

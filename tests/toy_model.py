@@ -6,7 +6,7 @@ window or a state, it keeps those too, and checks them against the tokens at eve
 
 import zlib
 from array import array
-from collections import defaultdict
+from collections import defaultdict, deque
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -14,7 +14,7 @@ import numpy as np
 
 from kvbaton.worker.kvcache.allocator import FIRST_PAGE
 from kvbaton.worker.kvcache.spec import KVCacheSpec
-from kvbaton.worker.protocol.scheduler_output import PENDING, REJECTED, PositionLogprobs
+from kvbaton.worker.protocol.scheduler_output import PENDING, REJECTED, PositionLogprobs, SchedulerOutput
 
 VOCABULARY = 1000
 LAYERS = 3
@@ -86,8 +86,19 @@ class ToyModel:
         self._kv = {}  # for a model without full layers, whose pages hold too little to sample from
         self.host = ToyHost(self, host_pages)
         self._tables, self._seeds, self._last = {}, {}, {}
+        self.aside, self._computed_aside = deque(), deque()
+
+    def compute_aside(self):
+        """The forward pass of the oldest step aside, at any time that the test likes."""
+        self._computed_aside.append((self.run(self.aside.popleft()), self.logprobs))
 
     def run(self, step):
+        if step.aside:
+            self.aside.append(SchedulerOutput(rows=step.rows, tokens=step.tokens, logprobs=step.logprobs))
+            return self.run(replace(step, aside=0, rows=[], tokens=[], logprobs=[]))
+        if step.finishes_aside:
+            tokens, self.logprobs = self._computed_aside.popleft()
+            return tokens
         if step.layers:  # a sliced step computes nothing until its last slice, which is the worst case
             if step.layers.start == 0:
                 self._sliced = replace(step, layers=None)

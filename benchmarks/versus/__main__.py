@@ -102,7 +102,7 @@ def main(words: Sequence[str] | None = None) -> None:
             args.json.write_text(json.dumps(args.results, indent=1))
 
     for setup, server in product(args.setups, args.servers):
-        if rows := [row for row in ALL_ROWS if row in args.rows and row in rows_of(server, setup)]:
+        if rows := [row for row in ALL_ROWS if row in args.rows and row in rows_of(setup)]:
             log = args.logs and args.logs / f"{args.shape}-{server}-{setup}.log"
             serving = (
                 servers.kvbaton(args.shape, setup, flags, log)

@@ -13,12 +13,11 @@ from typing import Any
 import aiohttp
 import uvloop
 
-from kvbaton.loadgen import Lognormal, Report, Request, Targets, Trial, Workload, find_goodput
+from kvbaton.loadgen import Lognormal, Report, Request, Workload
 from kvbaton.loadgen.report import Run
 from kvbaton.loadgen.run import send
 
 Figures = dict[str, Any]
-TARGETS = Targets(ttft_ms=1000, tpot_ms=25)
 
 
 @dataclass(frozen=True)
@@ -34,8 +33,6 @@ class Sizes:
     mixed_rate: float = 12.0
     mixed_prompt: int = 1000  # a median, as is the next
     mixed_output: int = 200
-    goodput_guess: float = 16.0
-    trial_seconds: float = 20.0
     pause: float = 0.2  # before a lone request, and between the long prompts and the short one behind them
     vocabulary: int = 32000
     seed: int = 0
@@ -55,8 +52,6 @@ SMALL = Sizes(
     mixed_rate=50.0,
     mixed_prompt=32,
     mixed_output=4,
-    goodput_guess=100.0,
-    trial_seconds=0.1,
     pause=0.01,
     vocabulary=1000,
 )
@@ -188,32 +183,12 @@ def burst(url: str, sizes: Sizes = FULL) -> Figures:
     return {"tokens_per_second": report.output_tokens_per_second}
 
 
-def goodput(url: str, sizes: Sizes = FULL) -> Figures:
-    def brief(trial: Trial) -> Figures:
-        names = "rate", "attainment", "ttft_p90_ms", "tpot_p90_ms"
-        return {name: getattr(trial, name) for name in names} | {"failed": trial.report.failed}
-
-    def show(trial: Trial) -> None:
-        print(f"  trial: {describe(brief(trial))}", flush=True)
-        if not trial.report.completed:
-            raise RuntimeError(f"requests failed: {trial.report.errors}")
-
-    workload = _mixed(url, sizes, "goodput", rate=sizes.goodput_guess)
-    found = uvloop.run(
-        find_goodput(workload, TARGETS, trials=4, seconds=sizes.trial_seconds, step=1.25, on_trial=show)
-    )
-    trials = [brief(each) for each in found.trials]
-    return {"requests_per_second": found.requests_per_second, "bracketed": found.bracketed, "trials": trials}
-
-
 def describe(figures: Figures) -> str:
     return ", ".join(
-        f"{name} {round(value, 2) if isinstance(value, float) else value}"
-        for name, value in figures.items()
-        if not isinstance(value, list)
+        f"{name} {round(value, 2) if isinstance(value, float) else value}" for name, value in figures.items()
     )
 
 
 ROWS: dict[str, Callable[[str, Sizes], Figures]] = {
-    row.__name__: row for row in (single, prompt, long, beside, mixed, behind, agent, burst, goodput)
+    row.__name__: row for row in (single, prompt, long, beside, mixed, behind, agent, burst)
 }

@@ -8,8 +8,6 @@ Results = dict[str, dict[str, dict[str, Figures]]]  # by server, set-up and row
 MAIN_SHAPE = "qwen3-8b"
 # On any other shape only these rows have a target, which is to be no slower.
 COMMON_ROWS = "single", "long", "mixed"
-# vLLM's goodput is that of its better chunk size. FP8 is another model, and so does not count.
-GOODPUT_SETUPS = "default", "chunks"
 
 
 @dataclass(frozen=True)
@@ -40,15 +38,13 @@ LINES = [
     Line("A short prompt behind four of 32,000, TTFT, ms", "default", "behind", "ttft_ms", limit=300),
     Line("An agent's turn on 30,000 cached tokens, TTFT, ms", "default", "agent", "ttft_ms", 1.0),
     Line("256 at once, 1,024 in and 256 out, tokens/s", "default", "burst", "tokens_per_second", 1.10),
-    Line("Mixed, goodput at 1,000 and 25 ms, requests/s", "default", "goodput", "requests_per_second", 1.10),
     Line("Start to ready, s", "default", "start", "seconds", 0.25),
 ]
 
 
-def rows_of(server: str, setup: str) -> set[str]:
-    """The rows that the table needs from this server in this set-up."""
-    rows = {line.row for line in LINES if line.setup == setup}
-    return rows | {"goodput"} if server == "vllm" and setup in GOODPUT_SETUPS else rows
+def rows_of(setup: str) -> set[str]:
+    """The rows that the table needs in this set-up."""
+    return {line.row for line in LINES if line.setup == setup}
 
 
 def table(shape: str, results: Results) -> str:
@@ -74,16 +70,10 @@ def table(shape: str, results: Results) -> str:
 
 
 def _figure(line: Line, results: Results, server: str) -> tuple[float | None, str]:
-    setups = GOODPUT_SETUPS if (server, line.row) == ("vllm", "goodput") else (line.setup,)
-    found = {setup: row for setup in setups if (row := results.get(server, {}).get(setup, {}).get(line.row))}
-    if not found:
+    if not (found := results.get(server, {}).get(line.setup, {}).get(line.row)):
         return None, ""
-    best = max(found, key=lambda setup: found[setup][line.figure])
-    value = found[best][line.figure]
-    cell = f"{value:,.{2 if value < 10 else 1 if value < 100 else 0}f}"
-    if found[best].get("bracketed") is False:
-        cell = f"at least {cell}" if value else "no rate passed"
-    return value, f"{cell} ({best})" if len(setups) > 1 else cell
+    value = found[line.figure]
+    return value, f"{value:,.{2 if value < 10 else 1 if value < 100 else 0}f}"
 
 
 def _target(shape: str, line: Line, ours: float | None, ratio: float | None) -> tuple[str, bool | None]:

@@ -55,7 +55,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     checkpoint = open_checkpoint(settings := load_settings(ServeSettings, args), weights=False)
-    settings, gpus = with_default_roles(settings, checkpoint.generates), free_gpu_memory()
+    gpus = free_gpu_memory()
     if checkpoint.commit:
         check_published(settings.model, checkpoint.folder, checkpoint.config)
     elif any(path.suffix in _WEIGHT_SUFFIXES for path in checkpoint.folder.iterdir()):
@@ -65,7 +65,8 @@ def run(args: argparse.Namespace) -> int:
     # The worker goes first, since its refusals say most.
     whole = _lay_out(_with_sizes(planned, "unified", 1), checkpoint, [int(gib * 1024)]).serving
     facts = _model_facts(checkpoint, whole) | _api_facts(settings, checkpoint)
-    asked = _lay_out(settings, checkpoint, [int(gib * 1024)] * _ENOUGH_GPUS if args.gpu_memory_gib else gpus)
+    usable = [int(gib * 1024)] * _ENOUGH_GPUS if args.gpu_memory_gib else gpus
+    asked = _lay_out(with_default_roles(settings, checkpoint.generates, usable), checkpoint, usable)
     print(f"{settings.model} is supported.")
     for name, value in facts.items():
         print(f"  {name:12}{value}")
@@ -88,7 +89,7 @@ def _outcome(layout: Layout) -> str:
 
 def before_download(settings: ServeSettings, checkpoint: Checkpoint) -> None:
     """Refuse what `serve` would refuse later. The size of a step is an estimate, so only the weights must fit."""
-    settings, gpus = with_default_roles(settings, checkpoint.generates), free_gpu_memory()
+    settings = with_default_roles(settings, checkpoint.generates, gpus := free_gpu_memory())
     layout = _lay_out(settings, checkpoint, gpus)
     _api_facts(settings, checkpoint)
     if not layout.gpus:
@@ -135,10 +136,10 @@ def _layouts(
 ) -> Iterator[tuple[Layout, str, str]]:
     """Those that fit, with their names and flags, up to the first tp size at which the whole context does."""
     for tp in _TP_SIZES:
-        ranks = f"--prefill-tp {tp} --decode-tp {tp}" if tp > 1 else "none"
+        ranks = f"--prefill-tp {tp} --decode-tp {tp}" if tp > 1 else "--prefill 1 --decode 1"
         choices = [("unified", tp, "--unified 1" + f" --unified-tp {tp}" * (tp > 1))]
         if checkpoint.generates:
-            choices += [("split, on the same GPUs", tp, ranks), ("split", 2 * tp, ranks)]
+            choices.append(("split", 2 * tp, ranks))
         found = []
         try:
             for kind, count, flags in choices:
@@ -160,9 +161,9 @@ def _print_layouts(settings: ServeSettings, checkpoint: Checkpoint, gib: float) 
         print(f"  No worker of up to {_TP_SIZES[-1]} GPUs holds it.", *obstacles[:1])
         print("  Try larger GPUs with --gpu-memory-gib, or a quantized checkpoint or --weight-dtype.")
         return
-    print(f"  {'GPUS':6}{'KV TOKENS':18}{'LAYOUT':26}FLAGS OF SERVE")
+    print(f"  {'GPUS':6}{'KV TOKENS':18}{'LAYOUT':10}FLAGS OF SERVE")
     for layout, kind, flags in layouts:
-        print(f"  {layout.gpus:<6}{_tokens(layout):17} {kind:26}{flags}")
+        print(f"  {layout.gpus:<6}{_tokens(layout):17} {kind:10}{flags}")
 
 
 def _tokens(layout: Layout) -> str:

@@ -28,10 +28,17 @@ class Member(NamedTuple):
     settings: CommonSettings
 
 
-def with_default_roles(settings: ServeSettings, generates: bool) -> ServeSettings:
-    """A model that does not generate has nothing to decode, and so by default gets one unified worker."""
+def with_default_roles(settings: ServeSettings, generates: bool, gpus: list[int]) -> ServeSettings:
+    """One unified worker is the default on a single GPU, and for a model that has nothing to decode.
+
+    Two processes would take turns on that GPU, each with its own copy of the weights.
+    """
     unset = (settings.prefill, settings.decode, settings.unified) == (None, None, 0)
-    return dataclasses.replace(settings, unified=1) if unset and not generates else settings
+    device = settings.device.strip().lower()
+    one_gpu = (len(gpus) == 1 and device in ("auto", "cuda")) or bool(_gpus_of(device, 1))
+    sized = any(ParallelSizes.of(settings, role).ranks > 1 for role in ("prefill", "decode"))
+    unified = unset and (not generates or (one_gpu and not sized))
+    return dataclasses.replace(settings, unified=1) if unified else settings
 
 
 def worker_roles(settings: ServeSettings) -> list[str]:

@@ -49,12 +49,12 @@ def run(args: argparse.Namespace) -> int:
         # By default only sessions persist, so another `serve` of the model does not inherit a pause or weights.
         catalog_records = None if settings.records else f"{folder}/catalog.sqlite"
         settings = dataclasses.replace(settings, records=settings.records or str(sessions_file()))
-        settings = with_default_roles(settings, checkpoint.generates)
+        settings = with_default_roles(settings, checkpoint.generates, gpus := free_gpu_memory())
         # With the commit pinned, a service that restarts later still loads the same model.
         settings = dataclasses.replace(
             settings, revision=checkpoint.commit, mesh_token=settings.mesh_token or secrets.token_urlsafe()
         )
-        supervisor = Supervisor(lay_out(settings, reserve, free_gpu_memory(), catalog_records))
+        supervisor = Supervisor(lay_out(settings, reserve, gpus, catalog_records))
         return asyncio.run(_serve(settings, supervisor))
 
 

@@ -44,12 +44,12 @@ def test_a_server_is_stopped_with_all_that_it_started():
     assert not child.is_running() or child.status() == psutil.STATUS_ZOMBIE
 
 
-def test_the_table_marks_losses_and_takes_the_best_chunk_size_of_vllm():
-    def rows(tpot, ttft, goodput):
+def test_the_table_marks_losses():
+    def rows(tpot, ttft, burst):
         return {
             "single": {"tpot_ms": tpot},
             "long": {"ttft_ms": ttft},
-            "goodput": {"requests_per_second": goodput},
+            "burst": {"tokens_per_second": burst},
         }
 
     results = {
@@ -59,5 +59,5 @@ def test_the_table_marks_losses_and_takes_the_best_chunk_size_of_vllm():
     printed = table("qwen3-8b", results)
     assert "| 8.00 | 7.00 | 0.88 | at most 0.80 | no |" in printed
     assert "| 1,000 | **1,100** | **1.10, lost** | at most 0.97 | no |" in printed
-    assert "| 12.0 (chunks) | 15.0 | 1.25 | at least 1.10 | yes |" in printed
+    assert "| 10.0 | 15.0 | 1.50 | at least 1.10 | yes |" in printed
     assert "| 8.00 | 7.00 | 0.88 | no slower | yes |" in table("qwen3.5-9b", results)

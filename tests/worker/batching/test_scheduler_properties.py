@@ -6,10 +6,12 @@ from types import SimpleNamespace
 
 import pytest
 
+from kvbaton.cluster.step_costs import Division
 from kvbaton.worker.batching.batch_builder import BatchBuilder, Limits
 from kvbaton.worker.batching.layerwise import LayerwiseBuilder
-from kvbaton.worker.batching.pacing import Pacing
+from kvbaton.worker.batching.pacing import Pace, Pacing
 from kvbaton.worker.batching.scheduler import ModelRunnerOutput, Scheduler
+from kvbaton.worker.batching.side_by_side import SideBySideBuilder
 from kvbaton.worker.kvcache.allocator import FIRST_PAGE
 from kvbaton.worker.kvcache.radix_cache import RadixCache
 from kvbaton.worker.protocol.scheduler_output import LateMask, LogprobsParams, MaskResult, Sampling
@@ -40,6 +42,9 @@ class World:
         limits = Limits(chunk, overlaps=overlaps, pacing=pacing)
         self.layerwise = LayerwiseBuilder(kv, limits, LAYERS, slice_tokens) if slice_tokens else None
         builder = self.layerwise or BatchBuilder(kv, limits)
+        if kind == "full" and seed % 4 == 2:
+            builder, divided = SideBySideBuilder(kv, limits), Pace(rng.choice([2, 9]), Division(8, (), 0, 1))
+            builder.pace = lambda *_: divided if rng.random() < 0.7 else Pace(rng.choice([3, 99]))
         if drafts:
             backoff = SimpleNamespace(should_speculate=lambda _: rng.random() < 0.7, observe=lambda *_: None)
             builder = SpeculativeBuilder(builder, self.propose, drafts, backoff, chains=seed % 4 == 1)
@@ -187,8 +192,15 @@ class World:
             self.seen["drafts"] += step.num_draft_tokens
             self.seen["chained"] += step.chained
             self.seen["slices"] += bool(step.layers)
+            self.seen["aside"] += bool(step.aside)
+            self.seen["beside one aside"] += bool(step.rows and self.scheduler.aside and not step.aside)
         if self.launched and rng.random() < 0.7:
-            self.results.append((self.model.run(self.launched.popleft()), self.model.logprobs))
+            tokens = self.model.run(step := self.launched.popleft())
+            if not step.aside:
+                self.results.append((tokens, self.model.logprobs))
+        if self.model.aside and rng.random() < 0.2:
+            self.model.compute_aside()
+            next(each for each in self.scheduler.aside if not each.computed).computed = True
         if self.results and rng.random() < 0.7:
             notices = list(self.mask_notices(self.scheduler.in_flight[0]))
             result = self.scheduler.update_from_output(ModelRunnerOutput(*self.results.popleft(), notices))
@@ -304,6 +316,7 @@ def test_every_request_ends_once_with_the_right_tokens_and_nothing_leaks(kind, s
     ), seen
     assert seen["transfer beside a pool filler"] > 100 or kind == "sliding"
     assert all(seen[event] > 2 for event in ("load", "abort in a load", "eviction in a save")), seen
+    assert (seen["aside"] > 50) == (seen["beside one aside"] > 50) == (kind == "full"), seen
     assert seen["late mask"] > 20 and seen["masks ahead"] > 100
     assert (seen["restore"] > 5) == (kind != "full")
     assert (seen["drafts"] > 100) == (seen["chained"] > 20) == (kind != "recurrent")

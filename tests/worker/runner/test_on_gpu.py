@@ -1,13 +1,21 @@
 """The whole runner on a GPU, at real widths with few layers."""
 
 import json
+from dataclasses import replace
 
 import pytest
 import torch
 from llguidance import LLMatcher
 from safetensors.torch import save_file
 
-from kvbaton.worker.protocol.scheduler_output import PENDING, Extras, Sampling, SchedulerOutput
+from kvbaton.worker.protocol.scheduler_output import (
+    PENDING,
+    Extras,
+    LogprobsParams,
+    Sampling,
+    ScheduledLogprobs,
+    SchedulerOutput,
+)
 from tests.tiny_models import save_tiny_model, save_tiny_tokenizer
 from tests.worker.runner.driving import Driver, logits_on_a_schedule, open_runner, random_tokens
 
@@ -150,3 +158,56 @@ def test_the_pool_answers_while_steps_are_queued(tmp_path):
     assert pool.checksums([7]) != pool.checksums([0])
     assert not queued.done.query()
     assert queued.wait() == []
+
+
+@pytest.mark.parametrize(
+    ("family", "config", "options"),
+    [
+        ("qwen3", widths(2048, 16, 8, 128, 6144), {}),
+        ("qwen3", widths(2048, 16, 8, 128, 6144), {"weight_dtype": "fp8", "kv_dtype": "fp8"}),
+        ("qwen3", widths(2048, 16, 8, 128, 6144), {"weight_dtype": "int4"}),
+        ("qwen3_moe", widths(1024, 16, 4, 128, 512) | {"moe_intermediate_size": 512, "num_experts": 16}, {}),
+    ],
+    ids=["bfloat16", "fp8", "int4", "experts"],
+)
+def test_a_prompt_aside_and_the_streams_beside_it_do_not_disturb_each_other(
+    tmp_path, family, config, options
+):
+    save_tiny_model(tmp_path, family, **config)
+    sizes = {"max_running": 48, "chunk_tokens": 3000, "kv_tokens": 65536}
+    runner = open_runner(tmp_path, device="cuda", dtype="bfloat16", **sizes, **options)
+    if not runner.step_costs.divisions:
+        pytest.skip("this GPU is not divided")
+    wanted = LogprobsParams(token_ids=tuple(range(0, 5000, 20)))
+
+    def launch(step):
+        step.logprobs = [
+            ScheduledLogprobs(at, row.size - 1, [], True, wanted) for at, row in enumerate(step.rows)
+        ]
+        return runner.launch(step)
+
+    def run(sms, together):
+        driver = Driver(runner)
+        for slot in range(41):
+            driver.new_request(slot, [1])
+        for slot in range(40):
+            runner.launch(driver.step({slot: random_tokens(1100, slot)}))
+        torch.cuda._sleep(10**8 * together)  # until both are queued
+        chunks = [replace(driver.step({40: random_tokens(size, size)}), aside=sms) for size in (2900, 1, 700)]
+        steps = list(map(launch, chunks))
+        for each in () if together else steps:
+            each.wait()
+        decodes = [launch(driver.step(dict.fromkeys(range(40), (PENDING,)))) for _ in range(8)]
+        for each in steps:
+            each.wait()
+        steps = [runner.launch(SchedulerOutput(finishes_aside=True)) for _ in steps] if sms else steps
+        return torch.tensor(
+            [row[0].chosen_logprobs for each in steps + decodes if each.wait() for row in each.logprobs()]
+        )
+
+    plain = run(0, False)
+    for division in runner.step_costs.divisions:
+        apart = run(division.decode_sms, False)
+        assert torch.equal(run(division.decode_sms, True), apart)
+        assert torch.equal(apart[3:], plain[3:])
+        assert (apart[:3] - plain[:3]).norm() < 0.1 * (plain[:3] - plain[:3].mean()).norm()
