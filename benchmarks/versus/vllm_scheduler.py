@@ -1,4 +1,4 @@
-"""Runs inside vLLM, and lets one server try several values of `--max-num-batched-tokens`, since a start takes minutes."""
+"""Runs inside vLLM, and lets one server try several `--max-num-batched-tokens`, since a start takes minutes."""
 
 import os
 import threading
