@@ -30,7 +30,7 @@ LARGE = 100  # a fleet of more GPUs has shorter trials, and the ratio of roles t
 
 
 class Case(NamedTuple):
-    load: Callable[[int, float], Workload]  # for so many GPUs and requests
+    load: Callable[[int, int], Workload]  # for so many GPUs and requests
     targets: Targets
     rate: float  # for each GPU, from which the search starts
     prefill_share: float  # from which the search for the best split starts
@@ -39,8 +39,8 @@ class Case(NamedTuple):
     model: str = "Qwen3-8B"
 
 
-def drawn(prompts: Lognormal, answers: Lognormal) -> Callable[[int, float], Workload]:
-    return lambda _, requests: Workload(input_tokens=prompts, output_tokens=answers, requests=round(requests))
+def drawn(prompts: Lognormal, answers: Lognormal) -> Callable[[int, int], Workload]:
+    return lambda *_: Workload(input_tokens=prompts, output_tokens=answers)
 
 
 @cache
@@ -49,17 +49,17 @@ def conversations() -> Sequence[Request]:
     return plan(Workload(trace=trace), WorkerSpec.context_length).requests
 
 
-def conversation(gpus: int, requests: float) -> Workload:
+def conversation(gpus: int, requests: int) -> Workload:
     """Another part of the trace for every eight GPUs."""
     copies = max(1, gpus // 8)
     return Workload(trace=overlay(conversations(), copies, round(requests / copies)))
 
 
-def shifting(_: int, requests: float) -> Workload:
+def shifting(_: int, requests: int) -> Workload:
     """Long prompts with short answers, and from half time on short prompts with long answers."""
-    chance, trace, at, count = random.Random(0), [], 0.0, round(requests)
-    for index in range(count):
-        medians = (8000, 100) if index < count // 2 else (2000, 800)
+    chance, trace, at = random.Random(0), [], 0.0
+    for index in range(requests):
+        medians = (8000, 100) if index < requests // 2 else (3000, 700)
         prompt, answer = (Lognormal(median, 0.4).draw(chance) for median in medians)
         trace.append(Request(at := at + chance.expovariate(1), prompt, answer))
     return Workload(trace=trace)
@@ -68,13 +68,13 @@ def shifting(_: int, requests: float) -> Workload:
 MIXED = drawn(Lognormal(1000, 1.0), Lognormal(200, 0.6))
 CASES = {
     "mixed": Case(MIXED, Targets(1000, 25), 20, 0.6, (30, 10)),
-    "slow link": Case(MIXED, Targets(1000, 25), 19, 0.5, (30, 10), SLOW),
-    "conversation": Case(conversation, Targets(3000, 25), 2.2, 0.6, (90, 25)),
+    "slow link": Case(MIXED, Targets(1000, 25), 20, 0.5, (30, 10), SLOW),
+    "conversation": Case(conversation, Targets(3000, 25), 2.2, 0.5, (90, 25)),
     "tight TPOT": Case(
-        drawn(Lognormal(6000, 0.5), Lognormal(200, 0.6)), Targets(2000, 10), 3.3, 0.6, (45, 15)
+        drawn(Lognormal(6000, 0.5), Lognormal(200, 0.6)), Targets(2000, 10), 2.4, 0.5, (45, 15)
     ),
     "32B": Case(MIXED, Targets(2000, 40), 2, 0.3, (60, 30), model="Qwen3-32B"),
-    "shifting": Case(shifting, Targets(2000, 12), 2.8, 0.6, (120, 50)),
+    "shifting": Case(shifting, Targets(2000, 10), 2.4, 0.5, (120, 50)),
 }
 
 
@@ -84,9 +84,15 @@ def compare(name: str, sizes: list[int], seed: int, verbose: bool) -> None:
     worker = measured_worker(next(each for each in card.measurements if each.model == case.model), card)
     rates, share = dict.fromkeys(("unified", "split", "adaptive"), case.rate), case.prefill_share
 
+    @cache
+    def workload_for(gpus: int) -> Workload:
+        return case.load(gpus, round(case.rate * gpus * case.seconds[gpus > LARGE]))
+
     def load(gpus: int, rate: float) -> Workload:
-        """Trials at one rate for each GPU have the same requests in every layout."""
-        return replace(case.load(gpus, rate * case.seconds[gpus > LARGE]), rate=rate, seed=seed)
+        """A trace has the same requests in every trial. Drawn ones arrive for the same time."""
+        seconds, workload = case.seconds[gpus > LARGE], workload_for(gpus)
+        requests = None if workload.trace else round(rate * seconds)
+        return replace(workload, rate=rate, requests=requests, seed=seed)
 
     def deployed(layout: Layout) -> Deployment:
         return Deployment(worker, layout, case.targets, case.link_speed)

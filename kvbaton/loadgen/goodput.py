@@ -117,6 +117,8 @@ class Search(Generic[S]):
     def record(self, trial: S, in_flight: float) -> None:
         """`in_flight` is the mean number of requests that were open."""
         self._done.append(trial)
+        if len(self._done) > 2:  # it started far from the goodput, unless that is bracketed by now
+            self._step = max(self._step, min(self._step**2, 2))
         if trial.passed:
             self._passed = self._rate, trial
         else:

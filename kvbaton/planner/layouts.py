@@ -95,7 +95,8 @@ class Planner:
         """The fewest workers. If they are no more than a cell, they are simulated themselves."""
         if not (goodput := self._goodput(cell).requests_per_second):
             return self._option(cell, cell.workers)
-        size = max(1 if cell.unified else 2, math.ceil(rate / goodput * cell.workers))
+        size = math.ceil(rate / goodput * cell.workers)
+        size = max(1 if cell.unified else 2, size - (size <= cell.workers))
         while (option := self._option(cell, size)).goodput < rate:
             size += 1
         return option

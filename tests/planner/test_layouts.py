@@ -1,5 +1,6 @@
 """The choice of a layout."""
 
+from dataclasses import replace
 from types import SimpleNamespace
 
 import pytest
@@ -35,8 +36,8 @@ def test_the_best_split_is_found_from_either_side(start):
 def test_a_small_fleet_is_simulated_itself_and_has_no_worker_to_spare(planner):
     unified, *others = planner.options(Goal(rate=10))
     assert not any(each.scaled for each in (unified, *others))
-    load = Workload(input_tokens=8000, output_tokens=40, seed=0, rate=10, requests=80)
-    for workers, passes in ((unified.gpus, True), (unified.gpus - 1, False)):
+    for workers, rate, passes in ((unified.gpus, 9, True), (unified.gpus - 1, 11, False)):
+        load = replace(LOAD, rate=rate, requests=8 * rate)
         assert run_trial(Deployment(WORKER, Layout(unified=workers), TARGETS, 50e9), load).passed == passes
 
 
