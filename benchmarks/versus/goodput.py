@@ -22,7 +22,7 @@ from ..shapes import SHAPES
 from . import servers
 from .rows import warm_up
 
-CHUNKS = 512, 1024, 2048, 8192  # the last is vLLM's default
+CHUNKS = 512, 768, 1024, 2048, 8192  # the last is vLLM's default
 
 
 class Load(NamedTuple):
@@ -34,13 +34,13 @@ class Load(NamedTuple):
 
 def mixed() -> Load:
     lengths = Workload(input_tokens=Lognormal(1000, 1.0), output_tokens=Lognormal(200, 0.6))
-    return Load("mixed", replace(lengths, rate=13.0, requests=400, seed=0), Targets(1000, 25), 1.25)
+    return Load("mixed", replace(lengths, rate=13.5, requests=400, seed=0), Targets(1000, 25), 1.4)
 
 
 def conversation(trace: Path) -> Load:
-    """Its prompts are about five times as long as the mixed ones, and so is its TTFT target."""
-    workload = Workload(trace=read_trace(trace), rate=1.3, requests=70, seed=0)
-    return Load("conversation", workload, Targets(5000, 25), 1.3)
+    """Its prompts average 10,000 tokens, and come in bursts that take the GPU up to 5 s. Hence the looser targets."""
+    workload = Workload(trace=read_trace(trace), rate=1.9, requests=90, seed=0)
+    return Load("conversation", workload, Targets(10_000, 50), 1.4)
 
 
 def show(name: str, trial: Trial) -> None:

@@ -56,10 +56,11 @@ def test_it_says_how_large_a_model_is_and_which_layouts_hold_it(test_data, check
         parameters = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder)).num_parameters()
     code, out = check(folder, gpus=[80_000])
     assert f"{2 * parameters / 2**30:.1f} GiB as bfloat16" in out and "256.0 KiB a token" in out
-    # Two copies of the weights do not fit on one GPU, and that is the default layout.
+    # Two copies of the weights do not fit on one GPU, so the default layout there has one.
     assert [(gpus, layout) for gpus, _, layout, _ in rows(out)][:2] == [(1, "unified"), (2, "split")]
+    assert code == check(folder, gpus=[80_000] * 2)[0] == 0 and "1 GPUs, it fits" in out
+    code, out = check(folder, "--prefill", 1, "--decode", 1, gpus=[80_000])
     assert code == 1 and "on 1 of this machine's 1 GPUs, it does not fit" in out
-    assert check(folder, "--unified", 1, gpus=[80_000])[0] == check(folder, gpus=[80_000] * 2)[0] == 0
 
     code, out = check(folder, "--gpu-memory-gib", 23, "--kv-dtype", "fp8")
     (gpus, tokens, _, flags), *_ = rows(out)
@@ -151,6 +152,6 @@ def test_serve_refuses_before_it_downloads_weights(hub, tmp_path):  # noqa: F811
 
 def test_weights_that_cannot_fit_are_not_downloaded(test_data, monkeypatch):
     monkeypatch.setattr(command, "free_gpu_memory", lambda: [80_000])
-    settings = ServeSettings(model=str(test_data / "configs/Qwen--Qwen3-32B"))
+    settings = ServeSettings(model=str(test_data / "configs/Qwen--Qwen3-32B"), prefill=1)
     with pytest.raises(StartupError, match=r"need 2 x 61\.0 GiB as bfloat16 on a GPU that has 78\.1 GiB"):
         command.before_download(settings, open_checkpoint(settings, weights=False))

@@ -4,7 +4,7 @@ import json
 import pytest
 
 from kvbaton.checkpoint.checkpoint import open_checkpoint
-from kvbaton.cli.layout import lay_out, worker_roles
+from kvbaton.cli.layout import lay_out, with_default_roles, worker_roles
 from kvbaton.config.flags import add_flags, load, misspelt_variables, to_environment
 from kvbaton.config.settings import KvStoreSettings, ModelSettings, ServeSettings
 from kvbaton.errors import StartupError
@@ -63,6 +63,22 @@ def test_the_variables_that_kubernetes_makes_are_not_taken_for_typos():
 )
 def test_worker_counts(flags, roles):
     assert worker_roles(parse("m", *flags)) == roles.split()
+
+
+@pytest.mark.parametrize(
+    ("flags", "gpus", "roles"),
+    [
+        ("", 1, "unified"),
+        ("--device cuda:1", 2, "unified"),
+        ("", 2, "prefill decode"),
+        ("", 0, "prefill decode"),
+        ("--device cpu", 1, "prefill decode"),
+        ("--prefill 1", 1, "prefill decode"),
+        ("--device cuda:0 --prefill-tp 2 --decode-tp 2", 2, "prefill decode"),
+    ],
+)
+def test_one_gpu_gets_one_worker_by_default(flags, gpus, roles):
+    assert worker_roles(with_default_roles(parse("m", *flags.split()), True, [9000] * gpus)) == roles.split()
 
 
 def test_workers_go_round_the_gpus_and_divide_a_shared_one_by_role():

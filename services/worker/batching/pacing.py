@@ -16,7 +16,7 @@ _LONGEST_STEP = 0.105  # seconds; a new prompt waits for the two steps in flight
 _LONGEST_OVER_SHORTEST = 8  # for a slow model, whose steps would otherwise be too small to be efficient
 _SHORT_STEP = 128  # tokens; such a step still takes about as long as reading the weights
 _STEPS_IN_A_TTFT = 8
-_CREDITS, _CREDIT_SPENT = (-2, 1), 0.3  # its bounds, in TPOT targets, and the share that one step may use
+_CREDITS, _CREDIT_SPENT = (-2, 1), 0.4  # its bounds, in TPOT targets, and the share that one step may use
 _STEPS_FOR_A_BACKLOG = 8  # a backlog that needs more of the smallest steps gets up to twice their budget
 _CROWD = 8  # waiting prompts, beyond which the budget grows with the square of their number
 _STEPS_FOR_A_WAIT = 32  # the end of a crowd is not slowed down, since even its latest prompt has waited long
@@ -128,7 +128,8 @@ class Pacing:
         """
         if not self.aligned:
             return max(affordable, 2 * first)
-        least = _LEAST_CHUNK * first
-        tile = 256 if held + affordable < 1024 else 512
-        size = (held + affordable) // tile * tile - held
-        return max(size, least + -(held + least) % 256)
+        least, total = _LEAST_CHUNK * first, held + affordable
+        # A step below 256 tokens is little quicker, so only a tight target is worth it.
+        smallest = 64 if self.tpot and total < 256 else 256
+        tile = smallest if total < 1024 else 512
+        return max(total // tile * tile - held, least + -(held + least) % smallest)

@@ -40,7 +40,8 @@ class SideBySideBuilder(BatchBuilder):
         if not (prompts := [each for each in ready if each.num_unscheduled_tokens > 1]):
             return super().fill(batch, ready, queues)
         pace = self.pace(ready, queues)
-        if pace.division and not batch.copying and _runs_low(queues, pace):
+        unfinished = [len(each.step.tokens) for each in queues.aside if not each.computed]
+        if pace.division and not batch.copying and runs_low(unfinished, pace):
             self._prompts.fill_at(pace, batch, prompts, queues)
             if batch.sequences:
                 batch.step.aside = pace.division.decode_sms
@@ -49,10 +50,6 @@ class SideBySideBuilder(BatchBuilder):
         return self.fill_at(pace, batch, decodes if busy or pace.division else ready, queues)
 
 
-def _runs_low(queues: Queues, pace: Pace) -> bool:
-    """A new step aside starts after the decode steps in flight, so the queue must last until then."""
-    _, *queued = [each for each in queues.aside if not each.computed] or [None]
-    return (
-        len(queued) < _MOST_QUEUED - 1
-        and sum(len(each.step.tokens) for each in queued if each) < pace.budget / 2
-    )
+def runs_low(aside: list[int], pace: Pace) -> bool:
+    """Whether steps aside with so many tokens need another. It would start only after the decode steps in flight."""
+    return len(aside) < _MOST_QUEUED and sum(aside[1:]) < pace.budget / 2

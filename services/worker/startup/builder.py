@@ -209,14 +209,16 @@ class DecoderRunner:
         settings = self._settings
         if settings.layerwise_tokens:
             return LayerwiseModelRunner
+        if not (settings.side_by_side and settings.pacing and settings.overlap and settings.cuda_graphs):
+            return ModelRunner
         # Ranks would need a second communicator. A draft model and a hybrid's snapshots rely on the order of steps,
         # and a tower would hold up the streams.
-        suits = self._ranks.sizes.ranks == 1 and not (
-            settings.speculate or self.kv_spec.is_hybrid or self.tower
-        )
-        wanted = settings.side_by_side and settings.pacing and settings.overlap and settings.cuda_graphs
+        if self._ranks.sizes.ranks > 1 or settings.speculate or self.kv_spec.is_hybrid or self.tower:
+            return ModelRunner
+        # Both sides read the weights, which pays only if decode can have more KV than that to read.
+        pays = settings.device_workers == 1 and free_bytes(self.device) > self._params.nbytes
         able = can_divide(self.device) and self.decoder.capturable and self.config.generates
-        return SideBySideRunner if suits and wanted and able and settings.device_workers == 1 else ModelRunner
+        return SideBySideRunner if pays and able else ModelRunner
 
     def _make_lora_slots(self, whole: Decoder | None, sequences: int, most_tokens: int) -> LoraSlots:
         assert whole and isinstance(self.decoder, Decoder)
