@@ -1,4 +1,7 @@
-"""Kill, freeze and terminate every kind of service under load, and compare each stream with a quiet run."""
+"""Kill, freeze and terminate every kind of service under load, and change workers' roles.
+
+Each stream is then compared with a quiet run. Flags that are not listed here go to `kvbaton serve`.
+"""
 
 import argparse
 import asyncio
@@ -21,9 +24,17 @@ from testing.oracle import differ_at_a_tie, write_tiny_model
 from testing.served import Served, wait_until
 
 PEER_TIMEOUT = 3
-KINDS = ("decode", "prefill", "kvstore", "scheduler", "tokenizer")
+ROLES = ("decode", "prefill", "unified")
+KINDS = (*ROLES, "kvstore", "scheduler", "tokenizer")
 FAULTS = ("kill", "freeze", "terminate")
-LAYOUT = ("--prefill", 2, "--decode", 2, "--schedulers", 2, "--kvstores", 2, "--peer-timeout", PEER_TIMEOUT)
+SERVICES = ("--schedulers", 2, "--kvstores", 2, "--peer-timeout", PEER_TIMEOUT)
+SPLIT = ("--prefill", 2, "--decode", 2)
+LAYOUTS = {
+    "split": (*SPLIT, "--handoff", "always"),
+    "unified": ("--unified", 3),
+    # The schedulers change roles too. The target is one that no fault makes a request miss.
+    "adaptive": (*SPLIT, "--handoff", "auto", "--ttft-ms", 120_000, "--tpot-ms", 200),
+}
 # A pool small enough for preemptions, and chunks short enough that prompts take several.
 ENGINE = ("--dtype", "float32", "--kv-tokens", 2048, "--reserve-tokens", 16, "--chunk-tokens", 64)
 
@@ -38,6 +49,7 @@ class ChaosReport:
     parted_at_a_tie: int = 0  # float32 rounding depends on the batch, and can tip a tie
     lost_with_their_tokenizer: int = 0  # these ended in an error, as they must
     retractions: int = 0  # preemptions
+    role_changes: int = 0  # that this run has made
     pages_held: int = 0
     seconds: float = 0.0
     faults_on_live_streams: dict[str, int] = field(default_factory=dict)
@@ -133,7 +145,8 @@ class Chaos:
 
     async def _break_things(self, faults: int) -> None:
         """Inject every fault into every kind of service, in shuffled rounds, until enough have hit live streams."""
-        cases = list(product(KINDS, FAULTS))
+        kinds = [kind for kind in KINDS if any(name.startswith(kind) for name in self._mesh.pids())]
+        cases = [*product(kinds, FAULTS), *((kind, "reassign") for kind in kinds if kind in ROLES)]
         while self._hits.total() < faults:
             for kind, fault in self._rng.sample(cases, len(cases)):
                 await self._recovered(kind)
@@ -143,16 +156,19 @@ class Chaos:
                 (self._hits if hit else self._others)[f"{fault} {kind}"] += 1
                 print(f"{fault} {name}, with {len(self._streaming)} live streams", file=sys.stderr)
                 await self._inflict(fault, name, self._mesh.pids()[name])
+        await self._recovered()
+        for name in self._mesh.ready():
+            await self._client.set_role(name, "auto")
 
     def _choose(self, kind: str) -> tuple[str, bool]:
         """A victim, and whether it holds live streams. Schedulers and KV stores never do."""
-        if kind in ("prefill", "decode"):
+        if kind in ROLES:
             with suppress(TimeoutError):
                 busy = wait_until(
                     lambda: [
                         each.id
                         for each in self._mesh.workers().values()
-                        if each.role == kind and each.pages_held
+                        if each.deployed_role == kind and each.pages_held
                     ],
                     3,
                 )
@@ -161,6 +177,13 @@ class Chaos:
         return self._rng.choice(names), kind == "tokenizer" and bool(self._streaming)
 
     async def _inflict(self, fault: str, name: str, pid: int) -> None:
+        if fault == "reassign":  # the last role stays, so that other faults meet it
+            for role in self._rng.sample(ROLES, len(ROLES)) * 2:
+                with suppress(RequestError):  # the scheduler may be starting again
+                    await self._client.set_role(name, role)
+                    self.report.role_changes += 1
+                await asyncio.sleep(self._rng.uniform(0, 0.5))
+            return
         if fault == "freeze":
             os.kill(pid, signal.SIGSTOP)
             try:
@@ -183,7 +206,7 @@ class Chaos:
 
     async def _recovered(self, kind: str = "") -> None:
         """Wait until the API server answers and the workers of this kind are all ready."""
-        wanted = {name for name in self._mesh.pids() if name.startswith(kind) and name.startswith(KINDS[:2])}
+        wanted = {name for name in self._mesh.pids() if name.startswith(kind) and name.startswith(ROLES)}
 
         def ready() -> bool:
             try:
@@ -200,15 +223,18 @@ def main() -> None:
     parser.add_argument(
         "--model", help="by default a small one with random weights, so that two cores will do"
     )
+    parser.add_argument("--layout", choices=LAYOUTS, default="split")
     parser.add_argument("--requests", type=int, default=1000)
     parser.add_argument("--faults", type=int, default=50)
     parser.add_argument("--concurrency", type=int, default=16)
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--log", type=Path, help="file for the mesh's log")
-    args = parser.parse_args()
+    args, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
         write_tiny_model(Path(folder))
-        with Served(args.model or folder, *LAYOUT, *ENGINE, log_path=args.log) as mesh:
+        with Served(
+            args.model or folder, *LAYOUTS[args.layout], *SERVICES, *ENGINE, *flags, log_path=args.log
+        ) as mesh:
             report = asyncio.run(Chaos(mesh, args.seed).run(args.requests, args.faults, args.concurrency))
     print(json.dumps(asdict(report), indent=2))
     sys.exit(1 if report.failed or report.changed or report.pages_held else 0)

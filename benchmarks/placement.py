@@ -17,11 +17,13 @@ from itertools import count, cycle, takewhile
 from typing import Any
 
 from kvbaton.cluster.prefix_hash import BLOCK_TOKENS, HOST, INDEX_TOKENS, PEER, POOL, block_hashes, indexed
+from kvbaton.config.settings import QueueSettings, TargetSettings
 from kvbaton.kvstore.index import Index
-from kvbaton.scheduler.queueing.queue import Queue
 from kvbaton.scheduler.queueing.ticket import Ticket
-from kvbaton.scheduler.routing.fleet import Fleet, Visit
-from kvbaton.scheduler.routing.placement import Choice, Need, Placer
+from kvbaton.scheduler.router import Router
+from kvbaton.scheduler.routing.candidates import Need
+from kvbaton.scheduler.routing.fleet import Visit
+from kvbaton.scheduler.routing.placement import Choice
 from kvbaton.scheduler.routing.prefixes import IndexAnswer, Reach
 from kvbaton.v1.kvstore_pb2 import CacheEvents
 from kvbaton.v1.mesh_pb2 import Member
@@ -116,10 +118,10 @@ def ask(index: Index[str], blocks: list[int], now: float, covers: Container[str]
 
 
 def simulate(traffic: Traffic, policy: str) -> dict[str, Any]:
-    rng, fleet, members = random.Random(0), Fleet(), make_fleet(traffic)
+    router = Router[None](QueueSettings(), TargetSettings(), random.Random(0))
+    rng, fleet, members = random.Random(0), router.fleet, make_fleet(traffic)
     for member in members:
         fleet.update(member)
-    queue: Queue[None] = Queue(fleet, Placer(0, random.Random(0)), limit=1 << 30)
     index, round_robin = Index[str](fleet.workers, random.Random(0)), policy == "round robin"
     caches = {member.peer.id: Caches(member, traffic, index) for member in members}
     (group,) = fleet.groups({})
@@ -131,8 +133,8 @@ def simulate(traffic: Traffic, policy: str) -> dict[str, Any]:
     def place(need: Need, now: float) -> tuple[Any, Any, Choice | None]:
         if round_robin:
             return next(rotations[0]), next(rotations[1]), None
-        queue.add(Ticket(need, {}, "", 0, now, None))
-        ((_, choice),) = queue.serve(rooms=True)
+        router.add(Ticket(need, {}, "", 0, now, None))
+        ((_, choice),) = router.serve(now)
         assert isinstance(choice, Choice)
         return choice.prefill, choice.decode, choice
 

@@ -60,7 +60,10 @@ def metrics(address: str) -> dict[str, float]:
 
 
 class Served:
-    """A running `kvbaton serve`, as a context manager, with a client and its log."""
+    """A running `kvbaton serve`, as a context manager, with a client and its log.
+
+    Prefill and decode workers split every request, unless the flags have `--handoff auto`.
+    """
 
     def __init__(
         self,
@@ -85,7 +88,12 @@ class Served:
                 stdout=log,
                 stderr=log,
                 cwd=self._folder.name,
-                env={**os.environ, "XDG_STATE_HOME": self._folder.name, **(environment or {})},
+                env={
+                    **os.environ,
+                    "XDG_STATE_HOME": self._folder.name,
+                    "KVBATON_HANDOFF": "always",
+                    **(environment or {}),
+                },
             )
 
     def __enter__(self) -> Self:

@@ -22,18 +22,28 @@ COLUMNS = {
     "pages_received": "RECEIVED",
     "retractions": "RETRACTIONS",
     "weight_version": "WEIGHTS",
+    "role": "ROLE",
+    "prefilling": "PREFILLING",
+    "decoding": "DECODING",
 }
 TIER_COLUMNS = ["TIER", "PAGES", "USED", "HIT TOKENS", "READ GIB", "WRITTEN GIB", "READ SECONDS", "FAILURES"]
 
 
 def add_commands(command: Callable[..., argparse.ArgumentParser]) -> None:
     parsers = [
-        command(run.__name__.replace("_", "-"), run.__doc__, run) for run in (status, drain, flush_cache)
+        command(run.__name__.replace("_", "-"), run.__doc__, run)
+        for run in (status, drain, role, flush_cache)
     ]
     for parser in parsers:
         add_connection_flags(parser)
     parsers[0].add_argument("--json", action="store_true", help="print every field, as JSON")
-    parsers[1].add_argument("worker", metavar="WORKER", help="its id, as `status` shows it")
+    for parser in parsers[1:3]:
+        parser.add_argument("worker", metavar="WORKER", help="its id, as `status` shows it")
+    parsers[2].add_argument(
+        "role",
+        choices=("prefill", "decode", "unified", "auto"),
+        help="auto gives back the role that it was started with, and lets --adaptive-roles change it",
+    )
 
 
 def status(args: argparse.Namespace) -> int:
@@ -107,6 +117,14 @@ def drain(args: argparse.Namespace) -> int:
     with connect(args) as client:
         client.drain(args.worker, timeout=CALL_SECONDS)
     print(f"{args.worker} is draining")
+    return 0
+
+
+def role(args: argparse.Namespace) -> int:
+    """Give a worker another role, until it restarts."""
+    with connect(args) as client:
+        client.set_role(args.worker, args.role, timeout=CALL_SECONDS)
+    print(f"{args.worker} has the role {'that it was started with' if args.role == 'auto' else args.role}")
     return 0
 
 

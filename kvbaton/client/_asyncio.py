@@ -110,6 +110,13 @@ class AsyncClient(Connection):
     async def drain(self, worker: str, *, timeout: float | None = None) -> admin_pb2.DrainResponse:
         return await self._call("Drain", admin_pb2.DrainRequest(worker=worker), timeout)
 
+    async def set_role(
+        self, worker: str, role: str, *, timeout: float | None = None
+    ) -> admin_pb2.SetWorkerRoleResponse:
+        return await self._call(
+            "SetWorkerRole", admin_pb2.SetWorkerRoleRequest(worker=worker, role=role), timeout
+        )
+
     async def load_adapter(self, name: str, source: str | Path, *, timeout: float | None = None) -> None:
         await self._call("LoadAdapter", admin_pb2.LoadAdapterRequest(name=name, source=str(source)), timeout)
 

@@ -107,6 +107,11 @@ class Client(Connection):
     def drain(self, worker: str, *, timeout: float | None = None) -> admin_pb2.DrainResponse:
         return self._call("Drain", admin_pb2.DrainRequest(worker=worker), timeout)
 
+    def set_role(
+        self, worker: str, role: str, *, timeout: float | None = None
+    ) -> admin_pb2.SetWorkerRoleResponse:
+        return self._call("SetWorkerRole", admin_pb2.SetWorkerRoleRequest(worker=worker, role=role), timeout)
+
     def load_adapter(self, name: str, source: str | Path, *, timeout: float | None = None) -> None:
         self._call("LoadAdapter", admin_pb2.LoadAdapterRequest(name=name, source=str(source)), timeout)
 

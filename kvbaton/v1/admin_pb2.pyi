@@ -21,7 +21,7 @@ class StatusResponse(_message.Message):
     def __init__(self, workers: _Optional[_Iterable[_Union[WorkerStatus, _Mapping]]] = ..., queued: _Optional[int] = ..., warnings: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class WorkerStatus(_message.Message):
-    __slots__ = ("id", "role", "pid", "state", "transport", "running", "waiting", "pages", "pages_held", "pages_cached", "pages_quarantined", "pages_received", "retractions", "address", "metrics_address", "fingerprint", "weight_version", "adapters", "released", "requested", "effective", "tiers")
+    __slots__ = ("id", "role", "pid", "state", "transport", "running", "waiting", "pages", "pages_held", "pages_cached", "pages_quarantined", "pages_received", "retractions", "address", "metrics_address", "fingerprint", "weight_version", "adapters", "released", "requested", "effective", "tiers", "deployed_role", "fixed_role", "step_costs", "page_size", "page_bytes", "tp", "dp", "max_running", "link_speed", "pair_link_speed", "prefilling", "decoding")
     class FingerprintEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -65,6 +65,18 @@ class WorkerStatus(_message.Message):
     REQUESTED_FIELD_NUMBER: _ClassVar[int]
     EFFECTIVE_FIELD_NUMBER: _ClassVar[int]
     TIERS_FIELD_NUMBER: _ClassVar[int]
+    DEPLOYED_ROLE_FIELD_NUMBER: _ClassVar[int]
+    FIXED_ROLE_FIELD_NUMBER: _ClassVar[int]
+    STEP_COSTS_FIELD_NUMBER: _ClassVar[int]
+    PAGE_SIZE_FIELD_NUMBER: _ClassVar[int]
+    PAGE_BYTES_FIELD_NUMBER: _ClassVar[int]
+    TP_FIELD_NUMBER: _ClassVar[int]
+    DP_FIELD_NUMBER: _ClassVar[int]
+    MAX_RUNNING_FIELD_NUMBER: _ClassVar[int]
+    LINK_SPEED_FIELD_NUMBER: _ClassVar[int]
+    PAIR_LINK_SPEED_FIELD_NUMBER: _ClassVar[int]
+    PREFILLING_FIELD_NUMBER: _ClassVar[int]
+    DECODING_FIELD_NUMBER: _ClassVar[int]
     id: str
     role: str
     pid: int
@@ -87,7 +99,19 @@ class WorkerStatus(_message.Message):
     requested: _containers.ScalarMap[str, str]
     effective: _containers.ScalarMap[str, str]
     tiers: _containers.RepeatedCompositeFieldContainer[CacheTier]
-    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., state: _Optional[str] = ..., transport: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages: _Optional[int] = ..., pages_held: _Optional[int] = ..., pages_cached: _Optional[int] = ..., pages_quarantined: _Optional[int] = ..., pages_received: _Optional[int] = ..., retractions: _Optional[int] = ..., address: _Optional[str] = ..., metrics_address: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., weight_version: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ..., released: _Optional[_Iterable[str]] = ..., requested: _Optional[_Mapping[str, str]] = ..., effective: _Optional[_Mapping[str, str]] = ..., tiers: _Optional[_Iterable[_Union[CacheTier, _Mapping]]] = ...) -> None: ...
+    deployed_role: str
+    fixed_role: bool
+    step_costs: str
+    page_size: int
+    page_bytes: int
+    tp: int
+    dp: int
+    max_running: int
+    link_speed: float
+    pair_link_speed: float
+    prefilling: int
+    decoding: int
+    def __init__(self, id: _Optional[str] = ..., role: _Optional[str] = ..., pid: _Optional[int] = ..., state: _Optional[str] = ..., transport: _Optional[str] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., pages: _Optional[int] = ..., pages_held: _Optional[int] = ..., pages_cached: _Optional[int] = ..., pages_quarantined: _Optional[int] = ..., pages_received: _Optional[int] = ..., retractions: _Optional[int] = ..., address: _Optional[str] = ..., metrics_address: _Optional[str] = ..., fingerprint: _Optional[_Mapping[str, str]] = ..., weight_version: _Optional[str] = ..., adapters: _Optional[_Iterable[str]] = ..., released: _Optional[_Iterable[str]] = ..., requested: _Optional[_Mapping[str, str]] = ..., effective: _Optional[_Mapping[str, str]] = ..., tiers: _Optional[_Iterable[_Union[CacheTier, _Mapping]]] = ..., deployed_role: _Optional[str] = ..., fixed_role: _Optional[bool] = ..., step_costs: _Optional[str] = ..., page_size: _Optional[int] = ..., page_bytes: _Optional[int] = ..., tp: _Optional[int] = ..., dp: _Optional[int] = ..., max_running: _Optional[int] = ..., link_speed: _Optional[float] = ..., pair_link_speed: _Optional[float] = ..., prefilling: _Optional[int] = ..., decoding: _Optional[int] = ...) -> None: ...
 
 class CacheTier(_message.Message):
     __slots__ = ("name", "pages", "pages_used", "hit_tokens", "bytes_read", "bytes_written", "read_seconds", "cost", "failures")
@@ -128,6 +152,18 @@ class DrainRequest(_message.Message):
     def __init__(self, worker: _Optional[str] = ...) -> None: ...
 
 class DrainResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
+class SetWorkerRoleRequest(_message.Message):
+    __slots__ = ("worker", "role")
+    WORKER_FIELD_NUMBER: _ClassVar[int]
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    worker: str
+    role: str
+    def __init__(self, worker: _Optional[str] = ..., role: _Optional[str] = ...) -> None: ...
+
+class SetWorkerRoleResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 

@@ -50,6 +50,11 @@ class AdminStub:
                 request_serializer=kvbaton_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_admin__pb2.DrainResponse.FromString,
                 _registered_method=True)
+        self.SetWorkerRole = channel.unary_unary(
+                '/kvbaton.v1.Admin/SetWorkerRole',
+                request_serializer=kvbaton_dot_v1_dot_admin__pb2.SetWorkerRoleRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_admin__pb2.SetWorkerRoleResponse.FromString,
+                _registered_method=True)
         self.LoadAdapter = channel.unary_unary(
                 '/kvbaton.v1.Admin/LoadAdapter',
                 request_serializer=kvbaton_dot_v1_dot_admin__pb2.LoadAdapterRequest.SerializeToString,
@@ -112,6 +117,13 @@ class AdminServicer:
 
     def Drain(self, request, context):
         """Tells a worker to hand its requests to peers and exit.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def SetWorkerRole(self, request, context):
+        """Gives a worker another role, until it restarts. Its running requests finish where they are.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -191,6 +203,11 @@ def add_AdminServicer_to_server(servicer, server):
                     servicer.Drain,
                     request_deserializer=kvbaton_dot_v1_dot_admin__pb2.DrainRequest.FromString,
                     response_serializer=kvbaton_dot_v1_dot_admin__pb2.DrainResponse.SerializeToString,
+            ),
+            'SetWorkerRole': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetWorkerRole,
+                    request_deserializer=kvbaton_dot_v1_dot_admin__pb2.SetWorkerRoleRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_admin__pb2.SetWorkerRoleResponse.SerializeToString,
             ),
             'LoadAdapter': grpc.unary_unary_rpc_method_handler(
                     servicer.LoadAdapter,
@@ -315,6 +332,33 @@ class Admin:
             '/kvbaton.v1.Admin/Drain',
             kvbaton_dot_v1_dot_admin__pb2.DrainRequest.SerializeToString,
             kvbaton_dot_v1_dot_admin__pb2.DrainResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetWorkerRole(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Admin/SetWorkerRole',
+            kvbaton_dot_v1_dot_admin__pb2.SetWorkerRoleRequest.SerializeToString,
+            kvbaton_dot_v1_dot_admin__pb2.SetWorkerRoleResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -37,7 +37,7 @@ class PlaceRequest(_message.Message):
     def __init__(self, model: _Optional[_Mapping[str, str]] = ..., routes: _Optional[_Iterable[_Union[RouteRequest, _Mapping]]] = ..., releases: _Optional[_Iterable[_Union[Release, _Mapping]]] = ...) -> None: ...
 
 class RouteRequest(_message.Message):
-    __slots__ = ("id", "length", "max_new_tokens", "priority", "blocks", "fingerprint", "avoid", "migration", "needs_prefill", "age", "traceparent", "suspects", "no_handoff", "near", "adapter", "call", "isolated")
+    __slots__ = ("id", "length", "max_new_tokens", "priority", "blocks", "fingerprint", "avoid", "migration", "needs_prefill", "age", "traceparent", "suspects", "no_handoff", "near", "adapter", "call", "isolated", "patient")
     ID_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -55,6 +55,7 @@ class RouteRequest(_message.Message):
     ADAPTER_FIELD_NUMBER: _ClassVar[int]
     CALL_FIELD_NUMBER: _ClassVar[int]
     ISOLATED_FIELD_NUMBER: _ClassVar[int]
+    PATIENT_FIELD_NUMBER: _ClassVar[int]
     id: int
     length: int
     max_new_tokens: int
@@ -72,7 +73,8 @@ class RouteRequest(_message.Message):
     adapter: str
     call: int
     isolated: bool
-    def __init__(self, id: _Optional[int] = ..., length: _Optional[int] = ..., max_new_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[str] = ..., avoid: _Optional[_Iterable[str]] = ..., migration: _Optional[bool] = ..., needs_prefill: _Optional[bool] = ..., age: _Optional[float] = ..., traceparent: _Optional[str] = ..., suspects: _Optional[_Iterable[str]] = ..., no_handoff: _Optional[bool] = ..., near: _Optional[_Iterable[str]] = ..., adapter: _Optional[str] = ..., call: _Optional[int] = ..., isolated: _Optional[bool] = ...) -> None: ...
+    patient: bool
+    def __init__(self, id: _Optional[int] = ..., length: _Optional[int] = ..., max_new_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[str] = ..., avoid: _Optional[_Iterable[str]] = ..., migration: _Optional[bool] = ..., needs_prefill: _Optional[bool] = ..., age: _Optional[float] = ..., traceparent: _Optional[str] = ..., suspects: _Optional[_Iterable[str]] = ..., no_handoff: _Optional[bool] = ..., near: _Optional[_Iterable[str]] = ..., adapter: _Optional[str] = ..., call: _Optional[int] = ..., isolated: _Optional[bool] = ..., patient: _Optional[bool] = ...) -> None: ...
 
 class Release(_message.Message):
     __slots__ = ("id", "prefill_only", "blocks")

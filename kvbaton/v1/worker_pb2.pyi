@@ -383,6 +383,20 @@ class LeaveResponse(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...
 
+class SetRoleRequest(_message.Message):
+    __slots__ = ("role", "incarnation", "by_operator")
+    ROLE_FIELD_NUMBER: _ClassVar[int]
+    INCARNATION_FIELD_NUMBER: _ClassVar[int]
+    BY_OPERATOR_FIELD_NUMBER: _ClassVar[int]
+    role: _mesh_pb2.Role
+    incarnation: str
+    by_operator: bool
+    def __init__(self, role: _Optional[_Union[_mesh_pb2.Role, str]] = ..., incarnation: _Optional[str] = ..., by_operator: _Optional[bool] = ...) -> None: ...
+
+class SetRoleResponse(_message.Message):
+    __slots__ = ()
+    def __init__(self) -> None: ...
+
 class WatchStepsRequest(_message.Message):
     __slots__ = ()
     def __init__(self) -> None: ...

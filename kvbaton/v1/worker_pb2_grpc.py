@@ -76,6 +76,11 @@ class WorkerStub:
                 request_serializer=kvbaton_dot_v1_dot_worker__pb2.LeaveRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_worker__pb2.LeaveResponse.FromString,
                 _registered_method=True)
+        self.SetRole = channel.unary_unary(
+                '/kvbaton.v1.Worker/SetRole',
+                request_serializer=kvbaton_dot_v1_dot_worker__pb2.SetRoleRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_worker__pb2.SetRoleResponse.FromString,
+                _registered_method=True)
         self.Sync = channel.unary_unary(
                 '/kvbaton.v1.Worker/Sync',
                 request_serializer=kvbaton_dot_v1_dot_worker__pb2.SyncRequest.SerializeToString,
@@ -158,6 +163,13 @@ class WorkerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def SetRole(self, request, context):
+        """Changes the role by which schedulers place sequences on it.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
     def Sync(self, request, context):
         """Reads the desired state now, and returns when the worker has reached it.
         """
@@ -229,6 +241,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     servicer.Leave,
                     request_deserializer=kvbaton_dot_v1_dot_worker__pb2.LeaveRequest.FromString,
                     response_serializer=kvbaton_dot_v1_dot_worker__pb2.LeaveResponse.SerializeToString,
+            ),
+            'SetRole': grpc.unary_unary_rpc_method_handler(
+                    servicer.SetRole,
+                    request_deserializer=kvbaton_dot_v1_dot_worker__pb2.SetRoleRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_worker__pb2.SetRoleResponse.SerializeToString,
             ),
             'Sync': grpc.unary_unary_rpc_method_handler(
                     servicer.Sync,
@@ -468,6 +485,33 @@ class Worker:
             '/kvbaton.v1.Worker/Leave',
             kvbaton_dot_v1_dot_worker__pb2.LeaveRequest.SerializeToString,
             kvbaton_dot_v1_dot_worker__pb2.LeaveResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def SetRole(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Worker/SetRole',
+            kvbaton_dot_v1_dot_worker__pb2.SetRoleRequest.SerializeToString,
+            kvbaton_dot_v1_dot_worker__pb2.SetRoleResponse.FromString,
             options,
             channel_credentials,
             insecure,

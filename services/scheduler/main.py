@@ -25,6 +25,7 @@ async def run(settings: SchedulerSettings) -> None:
         spawn(work)
         for work in (
             scheduler.tick(),
+            scheduler.steer(),
             scheduler.log_warnings(),
             scheduler.stores.tend(),
             stores.for_each(scheduler.stores.watch),

@@ -17,6 +17,7 @@ from kvbaton.cluster.fleet_warnings import fleet_warnings
 from kvbaton.cluster.prefix_hash import indexed
 from kvbaton.config.settings import SchedulerSettings
 from kvbaton.observability.telemetry import SECONDS, Stages
+from kvbaton.rpc.lifecycle import spawn
 from kvbaton.rpc.outbox import Outbox
 from kvbaton.rpc.server import Mesh
 from kvbaton.v1 import scheduler_pb2 as pb
@@ -24,27 +25,35 @@ from kvbaton.v1.mesh_pb2 import WORKER_STATE_RELEASED, WORKER_STATE_STALE, Prefi
 
 from .lookups import Lookups
 from .queueing.arrivals import Arrivals
-from .queueing.queue import Queue
 from .queueing.ticket import Ticket
-from .routing.fleet import Fleet, Visit
-from .routing.placement import Choice, Miss, Need, Placer
+from .role_calls import ask_for_role
+from .router import TICK_SECONDS, Router
+from .routing.candidates import Need
+from .routing.fleet import Visit
+from .routing.placement import Choice, Miss
 from .routing.prefixes import IndexAnswer
 from .stores import Stores
 
 log = logging.getLogger(__name__)
-TICK_SECONDS = 0.1
 WARNING_SECONDS = 1.0
 # While sequences wait, caches change. The index is asked again about the first few, once its answer is this old.
 REFRESHED, REFRESH_SECONDS = 32, 0.25
 QUEUED = Gauge("kvbaton_queued_requests", "Sequences that wait in the scheduler for capacity")
 QUEUED_TOKENS = Gauge("kvbaton_queued_tokens", "Prompt tokens of those sequences")
 QUEUE_SECONDS = Histogram("kvbaton_queue_seconds", "Time from arrival to placement", buckets=SECONDS)
+REASONS = Counter(
+    "kvbaton_placement_reasons", "Placements by why they were split or not, and refusals", ["reason"]
+)
 PLACEMENTS = Counter("kvbaton_placements", "Requests that were placed or refused", ["kind"])
 SOURCES = Counter("kvbaton_placement_sources", "Placements that name a peer to read a prefix from")
 REFUSALS = {
     Miss.BUSY: (pb.REFUSAL_QUEUE_FULL, "the fleet is full, and so is its queue (--max-queue)"),
     Miss.NO_WORKER: (pb.REFUSAL_NO_WORKER, "no worker is ready"),
     Miss.TOO_LONG: (pb.REFUSAL_TOO_LONG, "no worker that is ready has a pool large enough"),
+    Miss.LATE: (
+        pb.REFUSAL_QUEUE_FULL,
+        "the fleet is overloaded, and this request would miss the target for its first token (--ttft-ms {:g})",
+    ),
 }
 
 
@@ -74,9 +83,9 @@ class SchedulerService:
     """Queues route requests, and answers each with workers and a bootstrap room."""
 
     def __init__(self, settings: SchedulerSettings, mesh: Mesh) -> None:
-        self._fleet = Fleet()
-        self._placer = Placer(settings.local_prefill_tokens, random.Random())
-        self._queue = Queue[PendingRoute](self._fleet, self._placer, settings.max_queue)
+        self._router = Router[PendingRoute](settings, settings, random.Random())
+        self._fleet, self._queue = self._router.fleet, self._router.queue
+        self._ttft_ms, self._mesh = settings.ttft_ms, mesh
         self._arrivals = Arrivals[PendingRoute]()
         self._streams: set[ApiServerStream] = set()
         self._changed = asyncio.Event()
@@ -96,6 +105,15 @@ class SchedulerService:
             for ticket in islice(self._queue, REFRESHED):
                 if not ticket.need.answer or time.monotonic() - ticket.need.answer.asked > REFRESH_SECONDS:
                     self._look_up(ticket)
+
+    async def steer(self) -> None:
+        """With targets, time alone changes what the policy wants."""
+        while self._router.has_targets:
+            await asyncio.sleep(TICK_SECONDS)
+            for worker, role in self._router.tick(time.monotonic()):
+                spawn(ask_for_role(self._mesh, worker.member, role))
+            if len(self._queue):
+                self._serve()
 
     async def log_warnings(self) -> None:
         """Log each warning about the fleet once. It must last two rounds, since one role always starts first."""
@@ -157,6 +175,7 @@ class SchedulerService:
             stream.adapters[route.id] = route.adapter
         ticket = Ticket(need, stream.model or {}, route.fingerprint, route.priority, now - route.age, pending)
         ticket.call, ticket.isolated = route.call and (stream, route.call), route.isolated
+        ticket.patient = route.patient
         stream.queued[route.id] = ticket
         self._arrivals.add(ticket, held=self._look_up(ticket))
 
@@ -180,18 +199,18 @@ class SchedulerService:
             ticket.owner.stages.note({"kvbaton.aborted": True})
             ticket.owner.stages.close()
         elif release.prefill_only and release.id in stream.placed:
-            stream.placed[release.id][1].end_prefill(now)
+            self._router.end_prefill(stream.placed[release.id][1], now)
         elif release.id in stream.placed:
             ticket, choice = stream.placed.pop(release.id)
-            self._queue.end(ticket, choice, now)
+            self._router.end(ticket, choice, now)
             if choice.decode.incarnation in self._fleet.workers:
                 choice.decode.remember(list(release.blocks), Visit(computed=True, ended=now))
 
     def _serve(self) -> None:
         self._changed.set()
         for ticket in self._arrivals.take():
-            self._queue.add(ticket)
-        for ticket, result in self._queue.serve(rooms=bool(self.stores.up)):
+            self._router.add(ticket)
+        for ticket, result in self._router.serve(time.monotonic(), rooms=bool(self.stores.up)):
             del ticket.owner.stream.queued[ticket.owner.id]
             self._answer(ticket, result)
 
@@ -199,9 +218,11 @@ class SchedulerService:
         pending = ticket.owner
         placement = pending.stream.outbox.draft.placements.add(id=pending.id)
         if isinstance(result, Miss):
-            placement.refusal, placement.detail = REFUSALS[result]
+            placement.refusal, detail = REFUSALS[result]
+            placement.detail = detail.format(self._ttft_ms)
             pending.stream.adapters.pop(pending.id, None)
             PLACEMENTS.labels("refused").inc()
+            REASONS.labels(result.value).inc()
             pending.stages.close(placement.detail)
             return
         pending.stream.placed[pending.id] = ticket, result
@@ -223,7 +244,10 @@ class SchedulerService:
         kind = "migration" if ticket.need.migration else "split" if result.prefill else "single"
         PLACEMENTS.labels(kind).inc()
         QUEUE_SECONDS.observe(time.monotonic() - pending.since)
-        pending.stages.note({"kvbaton.placement": kind, "kvbaton.priority": ticket.priority})
+        REASONS.labels(reason := result.reason.value).inc()
+        pending.stages.note(
+            {"kvbaton.placement": kind, "kvbaton.reason": reason, "kvbaton.priority": ticket.priority}
+        )
         pending.stages.close()
 
     def _send_fleet(self, stream: ApiServerStream) -> None:

@@ -20,6 +20,8 @@ PREEMPTIONS = Counter(
     "kvbaton_retractions", "Preemptions: sequences that gave up their pages for lack of memory"
 )
 LATE_MASKS = Counter("kvbaton_late_masks", "Grammar masks that a step did not wait for")
+RUNNING = Gauge("kvbaton_running_sequences", "Sequences that are computed in steps", ["phase"])
+ROLE = Gauge("kvbaton_worker_role", "1 for the role that the worker has now", ["role"])
 TASKS = Counter("kvbaton_tasks", "Tasks that ended", ["outcome"])
 
 DECODE_STEPS = Counter(

@@ -22,6 +22,7 @@ from .kv_transfer.transport import stream_pages
 from .server.connections import Connections
 from .server.heartbeat import Heartbeat
 from .server.responses import SplittingContext
+from .server.role import RoleControl
 
 Context = grpc.aio.ServicerContext
 
@@ -38,11 +39,12 @@ class WorkerService:
         sender: KVSender,
         lender: Lender,
         reconciler: Reconciler,
+        role: RoleControl,
         leave: asyncio.Event,
     ) -> None:
         self._engine, self._connections, self._heartbeat = engine, connections, heartbeat
         self._peers, self._sender, self._lender = peers, sender, lender
-        self._reconciler, self._leave = reconciler, leave
+        self._reconciler, self._role, self._leave = reconciler, role, leave
 
     async def drain(self, timeout: float) -> bool:
         """Take no new task, and ask API servers to migrate the others. Returns False if some are left in the end."""
@@ -109,6 +111,11 @@ class WorkerService:
     async def Leave(self, request: pb.LeaveRequest, context: Context) -> pb.LeaveResponse:
         self._leave.set()
         return pb.LeaveResponse()
+
+    @refusing
+    async def SetRole(self, request: pb.SetRoleRequest, context: Context) -> pb.SetRoleResponse:
+        self._role.change(request)
+        return pb.SetRoleResponse()
 
     @refusing
     async def Sync(self, request: pb.SyncRequest, context: Context) -> pb.SyncResponse:

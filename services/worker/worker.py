@@ -44,6 +44,7 @@ from .server.convert import SharedInputs, sequence_from
 from .server.heartbeat import Heartbeat
 from .server.member import describe_member
 from .server.responses import TaskOutput
+from .server.role import RoleControl
 from .server.task import Task
 from .server.warm_up import warm_up
 from .server.watchdog import watch
@@ -73,6 +74,7 @@ class Worker:
 
         # The engine
         peers = self.peers = Peers(member.peer, model.rank_pools, mesh, settings.transport)
+        member.dp, member.page_bytes = sizes.dp, peers.page_bytes
         connector, loans, info = PeerConnector(), LoanConnector(), model.model_info
         made = [make_scheduler(settings, info, peers.page_bytes, [connector, loans]) for _ in range(sizes.dp)]
         schedulers, hosts = [each for each, _ in made], [each for _, each in made]
@@ -122,8 +124,9 @@ class Worker:
         self.reconciler = Reconciler(
             self._desired_state, heartbeat, connections, self._adapters, weights, memory, tiers
         )
+        role = RoleControl(settings, heartbeat)
         self._service = WorkerService(
-            self.engine, connections, heartbeat, peers, self.sender, lender, self.reconciler, self.leave
+            self.engine, connections, heartbeat, peers, self.sender, lender, self.reconciler, role, self.leave
         )
 
     def _can_lend(self) -> bool:
@@ -178,6 +181,8 @@ class Worker:
                 (self._desired_state.follow(), reconciler.follow_adapters(), reconciler.follow_weights()),
             )
             await self._probe_transport()
+            if member.step_costs:  # without them, the scheduler has no use for the speeds
+                background.append(spawn(self.peers.probe_speeds()))
             on_ready()
             await reconciler.start()
             background.append(spawn(self._report_health(server)))

@@ -15,7 +15,7 @@ SAMPLED |= {"frequency_penalty": 0.01, "repetition_penalty": 1.1}  # their state
 
 @pytest.fixture(scope="module")
 def mesh(tiny):
-    with Served(tiny, "--device", "cpu", *chaos.LAYOUT, *chaos.ENGINE) as mesh:
+    with Served(tiny, "--device", "cpu", *chaos.SPLIT, *chaos.SERVICES, *chaos.ENGINE) as mesh:
         yield mesh
 
 
@@ -60,8 +60,10 @@ def test_draining_an_unknown_worker_names_the_known_ones(mesh):
 async def test_every_fault_on_every_kind_of_service_loses_and_changes_nothing(mesh):
     tally = await chaos.Chaos(mesh, seed=1).run(requests=100, faults=1, concurrency=6)
     assert (tally.failed, tally.changed, tally.pages_held) == (0, 0, 0), (tally, mesh.log[-20_000:])
-    assert len(tally.faults_on_live_streams | tally.other_faults) == 15
-    assert {"kill decode", "freeze decode", "terminate decode"} <= set(tally.faults_on_live_streams)
+    assert len(tally.faults_on_live_streams | tally.other_faults) == 17
+    assert {"kill decode", "freeze decode", "terminate decode", "reassign decode"} <= set(
+        tally.faults_on_live_streams
+    )
     assert "LEAK" not in mesh.log
 
 

@@ -55,7 +55,7 @@ def test_prefill_reads_decodes_answer_by_cuda_ipc_and_histories_come_back_from_h
     # Without pacing, and with small chunks, the workers never learn that this model computes quicker than any read.
     flags = "--dtype", "float32", "--kv-tokens", 512, "--chunk-tokens", 64, "--no-pacing", "--max-running", 4
     options = {"temperature": 0, "ignore_eos": True}
-    with Served(tiny, "--reserve-tokens", 0, *flags) as mesh:
+    with Served(tiny, "--prefill", 1, "--reserve-tokens", 0, *flags) as mesh:
         histories = [random_tokens(150, seed) for seed in range(4)]
         for each in histories:
             each += mesh.client.generate(each, max_tokens=150, **options).token_ids
@@ -93,7 +93,7 @@ def test_layer_wise_prefill_beside_a_stream_in_graphs_equals_transformers(tiny):
 @pytest.mark.gpu
 def test_disaggregated_workers_take_shared_weights_while_their_memory_is_released(checkpoints):
     prompt, flags = list(range(10, 100)), ("--dtype", "float32", "--kv-tokens", 4096, "--chunk-tokens", 64)
-    with Served(checkpoints / "text", "--max-running", 4, *flags) as mesh:
+    with Served(checkpoints / "text", "--prefill", 1, "--max-running", 4, *flags) as mesh:
         for name in ("retrained", "text"):
             mesh.client.release_memory()
             trainer.share_weights(
@@ -148,7 +148,7 @@ def test_the_split_in_bfloat16_is_as_close_to_float32_as_transformers(tmp_path, 
         "logprob_token_ids": scored,
     }
     flags = "--dtype", "bfloat16", "--chunk-tokens", 1200, "--kv-tokens", 8192, "--max-running", 8
-    with Served(tmp_path, "--skip-tokenizer", *flags) as mesh:
+    with Served(tmp_path, "--skip-tokenizer", "--prefill", 1, *flags) as mesh:
         answers = [
             answer
             for turn in turns

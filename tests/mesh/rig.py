@@ -139,7 +139,10 @@ class Rig:
             kept = KvStoreSettings(port=stores[index], mesh_token=TOKEN, **store)
             self._starts[f"kvstore{index}"] = lambda kept=kept: kvstore.run(kept)
             asked = SchedulerSettings(
-                port=schedulers[index], kvstore=self.stores, mesh_token=TOKEN, **queue or {}
+                port=schedulers[index],
+                kvstore=self.stores,
+                mesh_token=TOKEN,
+                **{"handoff": "always"} | (queue or {}),
             )
             self._starts[f"scheduler{index}"] = lambda asked=asked: scheduler_main.run(asked)
         for name, run in self._starts.items():

@@ -1,10 +1,11 @@
 import random
 
 from kvbaton.cluster.prefix_hash import block_hashes
-from kvbaton.scheduler.queueing.queue import Queue
+from kvbaton.config.settings import QueueSettings, TargetSettings
 from kvbaton.scheduler.queueing.ticket import SECONDS_PER_PRIORITY, Ticket
-from kvbaton.scheduler.routing.fleet import Fleet
-from kvbaton.scheduler.routing.placement import Choice, Miss, Need, Placer
+from kvbaton.scheduler.router import Router
+from kvbaton.scheduler.routing.candidates import Need
+from kvbaton.scheduler.routing.placement import Choice, Miss
 from kvbaton.v1.mesh_pb2 import Member
 
 
@@ -30,9 +31,10 @@ def need(tokens=(1, 2, 3), new_tokens=50, salt="", **fields):
 
 
 class Bench:
-    def __init__(self, *members, local=0, limit=100):
-        self.fleet, self.placer = Fleet(), Placer(local, random.Random(0))
-        self.queue = Queue(self.fleet, self.placer, limit)
+    def __init__(self, *members, local=0, limit=100, ttft_ms=None, tpot_ms=None, **options):
+        settings = QueueSettings(local_prefill_tokens=local, max_queue=limit, **options)
+        self.router = Router(settings, TargetSettings(ttft_ms=ttft_ms, tpot_ms=tpot_ms), random.Random(0))
+        self.fleet, self.queue, self.placer = self.router.fleet, self.router.queue, self.router.placer
         for each in members:
             self.fleet.update(member(each) if isinstance(each, str) else each)
 
@@ -49,7 +51,7 @@ class Bench:
 
     def serve_one_by_one(self):
         order = []
-        while served := list(self.queue.serve(rooms=True)):
+        while served := list(self.router.serve(0.0)):
             for ticket, choice in served:
                 order.append(ticket.owner)
                 choice.end(0.0)
@@ -154,7 +156,7 @@ def test_small_requests_do_not_overtake_a_large_one_for_ever():
     bench.place(need([0] * 500))
     bench.enqueue("large", wanted=need([1] * 1500))
     bench.enqueue("small", arrival=1)
-    assert list(bench.queue.serve(rooms=True)) == []
+    assert list(bench.router.serve(0.0)) == []
 
 
 def test_a_full_queue_pushes_out_the_last_in_line_but_no_running_stream():
@@ -163,9 +165,7 @@ def test_a_full_queue_pushes_out_the_last_in_line_but_no_running_stream():
     bench.enqueue("plain", arrival=0)
     bench.enqueue("urgent", priority=1, arrival=1)
     bench.enqueue("resumed", arrival=2, pinned=bench.fleet.groups({})[0].id)
-    assert [(ticket.owner, result) for ticket, result in bench.queue.serve(rooms=True)] == [
-        ("plain", Miss.BUSY)
-    ]
+    assert [(ticket.owner, result) for ticket, result in bench.router.serve(0.0)] == [("plain", Miss.BUSY)]
 
 
 def test_a_prompt_stays_in_its_pair_while_that_prefill_worker_has_capacity():

@@ -19,7 +19,7 @@ def add(bench, name, count=1, arrival=0.0, wanted=None, pinned="", **fields):
 
 
 def serve(bench):
-    return list(bench.queue.serve(rooms=True))
+    return list(bench.router.serve(0.0))
 
 
 def owners(served):

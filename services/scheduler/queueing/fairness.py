@@ -74,7 +74,8 @@ class Fairness(Generic[T]):
     def _has_share(self, ticket: Ticket[T], group: Group) -> bool:
         need = ticket.need
         by_prefill = need.max_new_tokens == 1 and group.prefill.ready
-        if not (workers := by_prefill or group.generating.ready or group.prefill.ready):
+        generating = group.generating.ready + [each for each in group.prefill.ready if each.streams]
+        if not (workers := by_prefill or generating or group.prefill.ready):
             return True
         slots, capacity = sum(each.max_running for each in workers), sum(each.capacity for each in workers)
         uncached = 0 if need.near else need.length  # a sample shares the pages of the first one's prompt

@@ -5,8 +5,9 @@ from collections.abc import Hashable, Iterator
 from dataclasses import replace
 from typing import Generic
 
+from ..routing.candidates import Need, can_run
 from ..routing.fleet import Fleet, Group
-from ..routing.placement import Choice, Miss, Need, Placer, can_run
+from ..routing.placement import Choice, Miss, Placer
 from .ticket import T, Ticket
 
 
@@ -46,7 +47,7 @@ class Isolation(Generic[T]):
                 yield ticket, result
 
     def _place(self, need: Need, groups: list[Group]) -> Choice | Miss:
-        workers = [each for group in groups for each in (*group.prefill.ready, *group.generating.ready)]
+        workers = [each for group in groups for each in group.ready]
         able = [each for each in workers if can_run(each, need, need.max_new_tokens)]
         free = [each for each in able if each.incarnation not in self.reserved]
         chosen = min(free, key=lambda each: each.requests, default=None)

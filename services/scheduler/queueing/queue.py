@@ -7,6 +7,7 @@ from typing import Generic
 
 from ..routing.fleet import Fleet
 from ..routing.placement import Choice, Miss, Placer
+from .admission import Admission
 from .fairness import Fairness
 from .isolation import Isolation
 from .ticket import T, Ticket
@@ -15,7 +16,8 @@ from .ticket import T, Ticket
 class Queue(Generic[T]):
     """Serves tickets by arrival time, adjusted for priority. None overtakes one that waits for the same workers."""
 
-    def __init__(self, fleet: Fleet, placer: Placer, limit: int) -> None:
+    def __init__(self, fleet: Fleet, placer: Placer, limit: int, admission: Admission) -> None:
+        self._admission = admission
         self._line: list[Ticket[T]] = []  # the earliest due first
         self._fairness = Fairness[T]()
         self._isolation = Isolation[T](fleet, placer)
@@ -32,6 +34,7 @@ class Queue(Generic[T]):
 
     def add(self, ticket: Ticket[T]) -> None:
         self._latest = max(self._latest, ticket.arrival)
+        self._admission.receive(ticket)
         if ticket.isolated:
             self._isolation.add(ticket)
         elif self._fairness.add(ticket):
@@ -52,10 +55,10 @@ class Queue(Generic[T]):
         elif ticket.call:
             self._fairness.count(choice, -1)
 
-    def serve(self, *, rooms: bool) -> Iterator[tuple[Ticket[T], Choice | Miss]]:
+    def serve(self, now: float, *, rooms: bool) -> Iterator[tuple[Ticket[T], Choice | Miss]]:
         """Place all that can be placed, in order. BUSY here means that the ticket is pushed out of a full queue."""
         yield from self._isolation.serve()
-        yield from self._serve_line(rooms)
+        yield from self._serve_line(rooms, now)
         # Drop from the largest backlog first, then from the end of the line. Never drop a stream that has begun.
         while len(self) > self._limit and (ticket := self._fairness.shed()):
             yield ticket, Miss.BUSY
@@ -65,7 +68,13 @@ class Queue(Generic[T]):
             if not self._line[index].pinned:
                 yield self._pop(index), Miss.BUSY
 
-    def _serve_line(self, rooms: bool) -> Iterator[tuple[Ticket[T], Choice | Miss]]:
+    def expire(self, now: float) -> Iterator[tuple[Ticket[T], Miss]]:
+        """Refuse the tickets that have waited past the TTFT target."""
+        for index in reversed(range(len(self._line))):
+            if self._admission.expires(self._line[index], now):
+                yield self._pop(index), Miss.LATE
+
+    def _serve_line(self, rooms: bool, now: float) -> Iterator[tuple[Ticket[T], Choice | Miss]]:
         reserved, suspended = self._isolation.reserved, self._isolation.calls()
         full: set[str] = set()  # groups in which an earlier ticket waits: nobody may overtake it
         no_share: set[int] = set()  # API servers whose multi-sequence calls have reached the headroom
@@ -83,8 +92,12 @@ class Queue(Generic[T]):
                 continue
             free = [group for group in allowed if group.id not in full]
             need = replace(ticket.need, avoid=ticket.need.avoid | reserved) if reserved else ticket.need
-            result = self._placer.place(need, free, rooms=rooms)
-            if result is Miss.BUSY or (isinstance(result, Miss) and (reserved or len(free) < len(groups))):
+            plan = self._placer.plan(need, free, rooms=rooms, priority=ticket.priority)
+            if isinstance(plan, Miss):
+                result: Choice | Miss = plan
+            else:
+                result = self._placer.take(plan) if self._admission.admits(ticket, plan, now) else Miss.LATE
+            if plan is Miss.BUSY or (isinstance(plan, Miss) and (reserved or len(free) < len(groups))):
                 full.update(group.id for group in allowed)
                 index += 1
                 if len(full) == len(self._fleet.groups({})):

@@ -4,7 +4,7 @@ from collections.abc import Hashable, Mapping
 from dataclasses import dataclass
 from typing import Generic, TypeVar
 
-from ..routing.placement import Need
+from ..routing.candidates import Need
 
 T = TypeVar("T")
 # Each level of priority is worth this much waiting, so a low priority is delayed and never starved.
@@ -23,7 +23,9 @@ class Ticket(Generic[T]):
     owner: T
     call: Hashable = None  # names its call, if that has several sequences
     isolated: bool = False  # it must run alone on a worker
+    patient: bool = False  # it is not refused for the TTFT target
+    handicap: float = 0.0  # it counts as having arrived so much later
 
     @property
     def due(self) -> float:
-        return self.arrival - self.priority * SECONDS_PER_PRIORITY
+        return self.arrival + self.handicap - self.priority * SECONDS_PER_PRIORITY

@@ -10,6 +10,8 @@ from typing import NamedTuple
 
 from kvbaton.cluster.fingerprint import UPDATE, group_id
 from kvbaton.cluster.prefix_hash import BLOCK_TOKENS, DISK, HOST, PEER
+from kvbaton.cluster.roles import pair_of
+from kvbaton.cluster.step_costs import Sharing, decode_costs
 from kvbaton.v1.mesh_pb2 import (
     ROLE_PREFILL,
     WORKER_STATE_PAUSED,
@@ -29,6 +31,15 @@ class RequestLoad(NamedTuple):
     requests: int = 0
     prefill_tokens: int = 0
     kv_tokens: int = 0
+    streams: int = 0
+    stream_tokens: int = 0
+
+
+class Prompt(NamedTuple):
+    """What is left to compute of a prompt. Workers compute prompts in the order of these tuples."""
+
+    rank: int  # minus its priority
+    seconds: float  # on a worker without streams; 0 without step costs
 
 
 @dataclass(slots=True)
@@ -49,35 +60,58 @@ class WorkerView:
         self.member = member
         self.pool = pool
         self.incarnation = member.peer.incarnation
-        self.pair = member.peer.id.rpartition("/")[0]  # `kvbaton pair` names its workers NAME/role
+        self.pair = pair_of(member.peer)
         self.capacity = member.pages * member.page_size
         self.max_length = member.max_length
         self.max_running = member.max_running
         self.reserve_tokens = member.reserve_tokens
         self._hybrid = member.hybrid if member.hybrid.ByteSize() else None
-        self.requests = self.prefill_tokens = self.kv_tokens = 0
+        self.dp = max(1, member.dp)
+        self.step_costs = decode_costs(member.step_costs)
+        self.sharing: Sharing | None = None  # kept by `Forecast` until the next heartbeat
+        self.requests = self.prefill_tokens = self.kv_tokens = self.streams = self.stream_tokens = 0
+        self.prompts: list[Prompt] = []  # that this scheduler has placed and not yet seen end
+        self.link_seconds = 0.0  # of the handoffs that it has yet to send or receive
         self.last_placed = 0
         # By tier: the time to load a token, as a share of the time to compute it.
         self.costs = _UNREPORTED_COSTS
         # Each with its latest visit, the least recently used first.
         self.blocks: OrderedDict[int, Visit] = OrderedDict()
-        self._own = RequestLoad()
+        self.own = RequestLoad()
+        self._unseen = 0, 0.0  # the number and seconds of the prompts that other schedulers have placed
 
     def report(self, member: Member) -> None:
         if member.load.flushes != self.member.load.flushes:
             self.forget(keep=0)
         self.member, load = member, member.load
         self.max_length = min(member.max_length, self.capacity - load.pages_quarantined * member.page_size)
-        self.requests = max(self._own.requests, load.running + load.waiting)
-        self.prefill_tokens = max(self._own.prefill_tokens, load.prefill_tokens)
-        self.kv_tokens = max(self._own.kv_tokens, load.kv_tokens)
+        self.requests = max(self.own.requests, load.running + load.waiting)
+        self.prefill_tokens = max(self.own.prefill_tokens, load.prefill_tokens)
+        self.kv_tokens = max(self.own.kv_tokens, load.kv_tokens)
+        self.streams = max(self.own.streams, load.streams)
+        self.stream_tokens = max(self.own.stream_tokens, load.stream_tokens)
+        self.step_costs, self.sharing = decode_costs(member.step_costs), None
+        unseen = self.prompt(0, self.prefill_tokens - self.own.prefill_tokens, 0)
+        self._unseen = max(0, load.running + load.waiting - load.streams - len(self.prompts)), unseen.seconds
         self.costs = _UNREPORTED_COSTS | {tier.name: tier.cost for tier in load.tiers if tier.cost > 0}
 
     def charge(self, demand: RequestLoad, sign: int = 1) -> None:
-        self._own = RequestLoad(*(have + sign * more for have, more in zip(self._own, demand, strict=True)))
+        self.own = RequestLoad(*(have + sign * more for have, more in zip(self.own, demand, strict=True)))
         self.requests += sign * demand.requests
         self.prefill_tokens += sign * demand.prefill_tokens
         self.kv_tokens += sign * demand.kv_tokens
+        self.streams += sign * demand.streams
+        self.stream_tokens += sign * demand.stream_tokens
+
+    def prompt(self, start: int, size: int, priority: int) -> Prompt:
+        return Prompt(-priority, self.step_costs.prompt_seconds(start, size) if self.step_costs else 0.0)
+
+    def ahead_of(self, prompt: Prompt) -> float:
+        """The seconds of the prompts that it would compute before this one."""
+        count, seconds = self._unseen
+        return sum(each.seconds for each in self.prompts if each <= prompt) + min(
+            seconds, count * prompt.seconds
+        )
 
     def kv_tokens_for(self, length: int, uncached: int, new_tokens: int) -> int:
         """How much of `capacity` a sequence takes, with the tokens reserved for its growth."""
@@ -108,6 +142,15 @@ class WorkerView:
             mine[block] = visit
         self.forget(keep=self.capacity // BLOCK_TOKENS)
 
+    def move_to(self, pool: "WorkerPool") -> None:
+        """It keeps its cache when its role changes."""
+        if pool is not self.pool:
+            blocks = self.blocks.copy()
+            self.forget(keep=0)
+            self.pool, self.blocks = pool, blocks
+            for block in blocks:
+                pool.holders.setdefault(block, []).append(self)
+
     def forget(self, keep: int) -> None:
         holders = self.pool.holders
         for _ in range(len(self.blocks) - keep):
@@ -127,11 +170,21 @@ class WorkerPool:
     paired: dict[str, WorkerView] = field(default_factory=dict)  # ready ones, by the name of their pair
     returning: set[WorkerView] = field(default_factory=set)  # paused or updating: requests wait for them
 
-    def set_ready(self, worker: WorkerView, ready: bool) -> None:
-        (self.ready.append if ready else self.ready.remove)(worker)
-        if ready and worker.pair:
-            self.paired[worker.pair] = worker
-        elif self.paired.get(worker.pair) is worker:
+    def add(self, worker: WorkerView) -> None:
+        self.workers[worker.incarnation] = worker
+        if worker.member.state in _RETURNING:
+            self.returning.add(worker)
+        elif worker.member.state == WORKER_STATE_READY:
+            self.ready.append(worker)
+            if worker.pair:
+                self.paired[worker.pair] = worker
+
+    def remove(self, worker: WorkerView) -> None:
+        del self.workers[worker.incarnation]
+        self.returning.discard(worker)
+        if worker.member.state == WORKER_STATE_READY:
+            self.ready.remove(worker)
+        if self.paired.get(worker.pair) is worker:
             del self.paired[worker.pair]
 
     def best_holders(self, blocks: Sequence[int]) -> list[WorkerView]:
@@ -150,6 +203,18 @@ class Group:
     prefill: WorkerPool = field(default_factory=WorkerPool)
     generating: WorkerPool = field(default_factory=WorkerPool)  # decode and unified workers
     size: int = 0
+
+    @property
+    def ready(self) -> list[WorkerView]:
+        return self.prefill.ready + self.generating.ready
+
+    @property
+    def on_hold(self) -> bool:
+        """Whether a pause or a weight update is under way."""
+        return bool(self.prefill.returning or self.generating.returning)
+
+    def pool_for(self, member: Member) -> WorkerPool:
+        return self.prefill if member.role == ROLE_PREFILL else self.generating
 
 
 class Fleet:
@@ -170,23 +235,19 @@ class Fleet:
             name = group_id(member.fingerprint)
             group = self._groups.setdefault(name, Group(name, dict(member.fingerprint)))
             group.size += 1
-            worker = WorkerView(member, group.prefill if member.role == ROLE_PREFILL else group.generating)
-            self.workers[worker.incarnation] = worker.pool.workers[worker.incarnation] = worker
-            was_ready = False
-        else:
-            was_ready = worker.member.state == WORKER_STATE_READY
+            worker = self.workers[member.peer.incarnation] = WorkerView(member, group.pool_for(member))
+            worker.pool.add(worker)
+        elif (member.role, member.state) != (worker.member.role, worker.member.state):
+            worker.pool.remove(worker)
+            worker.report(member)
+            worker.move_to(self._groups[group_id(member.fingerprint)].pool_for(member))
+            worker.pool.add(worker)
         worker.report(member)
-        if was_ready != (member.state == WORKER_STATE_READY):
-            worker.pool.set_ready(worker, not was_ready)
-        (worker.pool.returning.add if member.state in _RETURNING else worker.pool.returning.discard)(worker)
 
     def remove(self, incarnation: str) -> None:
         worker = self.workers.pop(incarnation)
-        del worker.pool.workers[incarnation]
         worker.forget(keep=0)
-        if worker.member.state == WORKER_STATE_READY:
-            worker.pool.set_ready(worker, False)
-        worker.pool.returning.discard(worker)
+        worker.pool.remove(worker)
         group = self._groups[group_id(worker.member.fingerprint)]
         group.size -= 1
         if not group.size:

@@ -1,69 +1,54 @@
 """Chooses the workers for one sequence. Plain policy: no I/O and no clock."""
 
 import random
-from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from itertools import count
 from typing import NamedTuple
 
-from kvbaton.cluster.prefix_hash import REQUEST_COST, UNCACHED_COST
-from kvbaton.v1.mesh_pb2 import ROLE_DECODE
-
-from .fleet import Group, RequestLoad, Visit, WorkerPool, WorkerView
-from .prefixes import IndexAnswer, Prefix, Reach, Source
+from .candidates import Candidate, Job, Need, can_run, cheapest, eligible
+from .fleet import Group, Prompt, RequestLoad, Visit, WorkerPool, WorkerView
+from .forecast import NO_TARGETS, Forecast
+from .handoff import handoff_pays, link_is_slow, transfer_seconds
+from .prefixes import Prefix, Source
 
 SAMPLE = 8  # in a larger pool, this many random workers are compared with those that cache the prefix
-SUSPECT_COST = 1 << 40
-NEAR_GAIN = 1 << 30
+WIDE_SAMPLE = 64  # if those are full; with targets each tick tries again, and otherwise all are compared
 LEAST_NEW_TOKENS = 16  # a worker that could generate fewer is not worth the prefill
-
-
-@dataclass(frozen=True, slots=True)
-class Need:
-    """What placement needs to know about a sequence. All fields but the last are those of RouteRequest."""
-
-    length: int
-    max_new_tokens: int
-    blocks: list[int]
-    avoid: frozenset[str] = frozenset()
-    suspects: frozenset[str] = frozenset()
-    migration: bool = False
-    needs_prefill: bool = False
-    no_handoff: bool = False
-    near: frozenset[str] = frozenset()
-    adapter: str = ""
-    answer: IndexAnswer | None = None
 
 
 class Miss(Enum):
     """Why a sequence was not placed."""
 
-    BUSY = "busy"  # wait, since capacity will come free
-    NO_WORKER = "no worker"
-    TOO_LONG = "too long"
+    BUSY = "queue_full"  # wait, since capacity will come free
+    NO_WORKER = "no_worker"
+    TOO_LONG = "too_long"
+    LATE = "late"  # the fleet is overloaded, and it would miss the TTFT target
 
 
-class Job(NamedTuple):
-    """What one worker of a group is wanted for."""
+class Reason(Enum):
+    """Why a sequence is split, or is not."""
 
-    need: Need
-    new_tokens: int
-    prefix: Prefix
-    splits: bool  # a prefill worker can compute the prompt
-
-    def hands_off_to(self, worker: WorkerView) -> bool:
-        return self.splits and worker.member.role == ROLE_DECODE
+    ROLES = "roles"  # the workers' roles leave no choice, or --handoff always
+    PAYS = "handoff_pays"
+    LOCAL = "local_is_better"
+    SLOW_LINK = "slow_link"
+    ROLE_FULL = "role_full"  # the workers of the other role have no capacity
 
 
-class Candidate(NamedTuple):
-    """A worker with capacity, and the cost of placing a sequence on it."""
+class Plan(NamedTuple):
+    """A placement that has not been made yet."""
 
-    cost: int
-    last_placed: int  # breaks ties round robin
-    worker: WorkerView
-    reach: Reach
-    work: int  # the prompt tokens to compute, and those to load by what that costs
+    job: Job
+    group: Group
+    decode: Candidate
+    prefill: Candidate | None = None
+    reason: Reason = Reason.ROLES
+    max_uncached_tokens: int = 0
+
+    @property
+    def computing(self) -> Candidate:
+        return self.prefill or self.decode
 
 
 @dataclass(slots=True)
@@ -73,9 +58,12 @@ class Choice:
     group: Group
     decode: WorkerView
     prefill: WorkerView | None
+    reason: Reason
     max_uncached_tokens: int
     generating: RequestLoad  # on `decode`, until the sequence ends
     prefilling: RequestLoad  # on whoever computes the prompt, until that is done
+    prompt: Prompt | None  # likewise
+    link_seconds: float  # on both workers, likewise
     source: Source | None  # for whoever computes the prompt
     decode_visit: Visit = field(default_factory=Visit)
     prefill_visit: Visit = field(default_factory=Visit)
@@ -91,20 +79,38 @@ class Choice:
         self.decode_visit.ended = now
 
     def _release_prefill(self, now: float) -> None:
-        (self.prefill or self.decode).charge(self.prefilling, -1)
-        self.prefilling = RequestLoad()
+        computing = self.prefill or self.decode
+        computing.charge(self.prefilling, -1)
+        if self.prompt:
+            computing.prompts.remove(self.prompt)
+        computing.link_seconds -= self.link_seconds
+        self.decode.link_seconds -= self.link_seconds
+        self.prefilling, self.prompt, self.link_seconds = RequestLoad(), None, 0.0
         self.prefill_visit.ended = min(self.prefill_visit.ended, now)
 
 
 class Placer:
     """Picks the cheapest workers by the time to compute or load the prompt, and by their load."""
 
-    def __init__(self, local_prefill_tokens: int, rng: random.Random) -> None:
+    def __init__(
+        self,
+        local_prefill_tokens: int,
+        rng: random.Random,
+        forecast: Forecast = NO_TARGETS,
+        *,
+        always_hand_off: bool = False,
+    ) -> None:
         self._local_prefill_tokens = local_prefill_tokens
         self._rng = rng
+        self._forecast = forecast
+        self._always_hand_off = always_hand_off
         self._counter = count(1)
 
     def place(self, need: Need, groups: list[Group], *, rooms: bool) -> Choice | Miss:
+        plan = self.plan(need, groups, rooms=rooms)
+        return plan if isinstance(plan, Miss) else self.take(plan)
+
+    def plan(self, need: Need, groups: list[Group], *, rooms: bool, priority: int = 0) -> Plan | Miss:
         """`rooms` is False while there is no KV store, and so no handoff."""
         if need.migration and not rooms:
             return Miss.NO_WORKER
@@ -117,66 +123,104 @@ class Placer:
         anyone = False
         for pools in jobs:
             if able := [(group, pool) for group, pool in pools if _can_hold(pool, need, need.max_new_tokens)]:
-                return self._place_in(able, need, rooms)
+                plans = (self._plan_in(group, pool, need, rooms, priority) for group, pool in able)
+                return min(filter(None, plans), key=lambda each: each.decode[:2], default=Miss.BUSY)
             # Few sequences grow as long as they may. One that outgrows its worker is placed again then.
-            lengths = [each.max_length for _, pool in pools for each in pool.ready if _eligible(each, need)]
+            lengths = [each.max_length for _, pool in pools for each in pool.ready if eligible(each, need)]
             fits = max(lengths, default=0) - need.length
             if fits >= LEAST_NEW_TOKENS and not need.migration:
-                return self.place(replace(need, max_new_tokens=fits), groups, rooms=rooms)
+                return self.plan(replace(need, max_new_tokens=fits), groups, rooms=rooms, priority=priority)
             anyone = anyone or bool(lengths)
         return Miss.TOO_LONG if anyone else Miss.NO_WORKER
 
-    def _place_in(self, pools: list[tuple[Group, WorkerPool]], need: Need, rooms: bool) -> Choice | Miss:
-        found = []
-        for group, pool in pools:
-            prefix = Prefix(need.blocks, need.answer, group, need.avoid)
-            splits = rooms and not (need.migration or need.no_handoff) and _can_hold(group.prefill, need, 1)
-            job = Job(need, need.max_new_tokens, prefix, splits)
-            if best := self._best(pool, job):
-                found.append((best, group, job))
-        for best, group, job in sorted(found, key=lambda each: each[0][:2]):
-            if not job.hands_off_to(best.worker):
-                return self._take(job, group, best, None, 0)
-            # Assume the longest possible hit. The worker checks.
-            limit = self._local_prefill_tokens
-            hoped = need.length - job.prefix.longest_hit(best.worker, best.reach)
-            if limit and hoped <= limit and not need.needs_prefill:
-                return self._take(job, group, best, None, limit)
-            # Within a pair, pages move by cuda_ipc. From any other worker they would move slowly over tcp.
-            partner, prompt = group.prefill.paired.get(best.worker.pair), job._replace(new_tokens=1)
-            if prefill := (partner and _cheapest([partner], prompt)) or self._best(group.prefill, prompt):
-                return self._take(job, group, best, prefill, 0)
-        return Miss.BUSY
-
-    def _best(self, pool: WorkerPool, job: Job) -> Candidate | None:
-        """The cheapest worker that has capacity."""
-        if len(pool.ready) > SAMPLE:
-            few, near = [*self._rng.choices(pool.ready, k=SAMPLE), *job.prefix.holders(pool)], job.need.near
-            few += [each for each in pool.ready if each.incarnation in near] if near else []
-            if best := _cheapest(dict.fromkeys(few), job):
-                return best
-        return _cheapest(pool.ready, job)
-
-    def _take(
-        self, job: Job, group: Group, decode: Candidate, prefill: Candidate | None, limit: int
-    ) -> Choice:
-        need, computing = job.need, prefill or decode
-        generating = RequestLoad(1, 0, _kv_tokens(decode.worker, need, decode.reach, need.max_new_tokens))
-        if prefill:
-            prefilling = RequestLoad(1, prefill.work, _kv_tokens(prefill.worker, need, prefill.reach, 1))
-        else:
-            prefilling = RequestLoad(prefill_tokens=0 if need.migration else decode.work)
-        source = None if need.migration else job.prefix.source(computing.worker, computing.reach)
+    def take(self, plan: Plan) -> Choice:
+        job, group, decode, prefill, reason, limit = plan
+        need, computing = job.need, plan.computing
         choice = Choice(
-            group, decode.worker, prefill.worker if prefill else None, limit, generating, prefilling, source
+            group,
+            decode.worker,
+            prefill.worker if prefill else None,
+            reason,
+            limit,
+            generating=decode.load,
+            prefilling=(prefill.load if prefill else RequestLoad())._replace(
+                prefill_tokens=0 if need.migration else computing.work
+            ),
+            prompt=None if need.migration else computing.prompt,
+            link_seconds=transfer_seconds(prefill.worker, decode, need.length) if prefill else 0.0,
+            source=None if need.migration else job.prefix.source(computing.worker, computing.reach),
         )
-        decode.worker.charge(generating)
-        computing.worker.charge(prefilling)
+        decode.worker.charge(choice.generating)
+        computing.worker.charge(choice.prefilling)
+        if choice.prompt:
+            computing.worker.prompts.append(choice.prompt)
         for chosen, visit in ((decode, choice.decode_visit), (prefill, choice.prefill_visit)):
             if chosen:
+                chosen.worker.link_seconds += choice.link_seconds
                 chosen.worker.last_placed = next(self._counter)
                 chosen.worker.remember(need.blocks, visit)
         return choice
+
+    def _plan_in(self, group: Group, pool: WorkerPool, need: Need, rooms: bool, priority: int) -> Plan | None:
+        prefix = Prefix(need.blocks, need.answer, group, need.avoid)
+        splits = rooms and not (need.migration or need.no_handoff) and _can_hold(group.prefill, need, 1)
+        job = Job(need, need.max_new_tokens, prefix, splits, priority, self._forecast)
+        best, prefill = self._best(pool, job), None
+        if best and job.hands_off_to(best.worker):
+            # Assume the longest possible hit. The worker checks.
+            limit = self._local_prefill_tokens
+            hoped = need.length - prefix.longest_hit(best.worker, best.reach)
+            if limit and hoped <= limit and not need.needs_prefill:
+                return Plan(job, group, best, None, Reason.LOCAL, limit)
+            # Within a pair, pages move by cuda_ipc. From any other worker they would move slowly over tcp.
+            partner, prompt = group.prefill.paired.get(best.worker.pair), job._replace(new_tokens=1)
+            prefill = (partner and cheapest([partner], prompt)) or self._best(group.prefill, prompt)
+        if not (self._always_hand_off or need.migration) and (
+            plan := self._weigh(job, group, pool, best, prefill)
+        ):
+            return plan
+        return (
+            Plan(job, group, best, prefill)
+            if best and (prefill or not job.hands_off_to(best.worker))
+            else None
+        )
+
+    def _weigh(
+        self, job: Job, group: Group, pool: WorkerPool, best: Candidate | None, prefill: Candidate | None
+    ) -> Plan | None:
+        """--handoff auto. `best` is of `pool`, which the roles assign. None leaves the choice to the roles."""
+        if not (group.prefill.ready and group.generating.ready):
+            return None
+        sender = prefill.worker if prefill else group.prefill.ready[0]
+        receiver = best.worker if best and pool is group.generating else group.generating.ready[0]
+        if not (sender.step_costs and receiver.step_costs):
+            return None
+        slow = link_is_slow(sender, receiver, job.need.length)
+        if slow or (best is None and self._forecast.has_targets):
+            other = self._best(
+                group.prefill if pool is group.generating else group.generating, job._replace(splits=False)
+            )
+            # A worker with pipeline stages decodes too slowly.
+            options = filter(None, (best, other if other and other.worker.member.peer.pp <= 1 else None))
+            whole = min(options, key=lambda each: each[:2], default=None)
+            return whole and Plan(job, group, whole, None, Reason.SLOW_LINK if slow else Reason.ROLE_FULL)
+        if best is None or not job.hands_off_to(best.worker):
+            return None
+        if prefill and handoff_pays(job, prefill, best):
+            return Plan(job, group, best, prefill, Reason.PAYS)
+        return Plan(job, group, best, None, Reason.LOCAL if prefill else Reason.ROLE_FULL)
+
+    def _best(self, pool: WorkerPool, job: Job) -> Candidate | None:
+        """The cheapest worker that has capacity."""
+        workers = pool.ready
+        if len(workers) > SAMPLE:
+            few, near = [*self._rng.choices(workers, k=SAMPLE), *job.prefix.holders(pool)], job.need.near
+            few += [each for each in workers if each.incarnation in near] if near else []
+            if best := cheapest(dict.fromkeys(few), job):
+                return best
+        if len(workers) > WIDE_SAMPLE and self._forecast.has_targets:
+            workers = self._rng.choices(workers, k=WIDE_SAMPLE)
+        return cheapest(workers, job)
 
 
 def _role_is_returning(groups: list[Group]) -> bool:
@@ -187,44 +231,5 @@ def _role_is_returning(groups: list[Group]) -> bool:
     return False
 
 
-def _eligible(worker: WorkerView, need: Need) -> bool:
-    return worker.incarnation not in need.avoid and (
-        not need.adapter or need.adapter in worker.member.adapters
-    )
-
-
-def can_run(worker: WorkerView, need: Need, new_tokens: int) -> bool:
-    return need.length + new_tokens <= worker.max_length and _eligible(worker, need)
-
-
 def _can_hold(pool: WorkerPool, need: Need, new_tokens: int) -> bool:
     return any(can_run(worker, need, new_tokens) for worker in pool.ready)
-
-
-def _kv_tokens(worker: WorkerView, need: Need, reach: Reach, new_tokens: int) -> int:
-    """What is loaded from a tier or a peer takes pages of the pool, just as what is computed does."""
-    return worker.kv_tokens_for(need.length, need.length - reach.pool, new_tokens)
-
-
-def _cheapest(workers: Iterable[WorkerView], job: Job) -> Candidate | None:
-    best, (need, new_tokens, prefix, _) = None, job
-    for worker in workers:
-        if worker.requests >= worker.max_running or not can_run(worker, need, new_tokens):
-            continue
-        reach = prefix.reach(worker)
-        if (
-            worker.requests
-            and worker.kv_tokens + _kv_tokens(worker, need, reach, new_tokens) > worker.capacity
-        ):
-            continue
-        # A worker that is handed the sequence reads from no other peer, so it keeps its pull on its own prefixes.
-        computes = not (need.migration or job.hands_off_to(worker))
-        work = need.length - prefix.spared(worker, reach, peers=computes)
-        cost = UNCACHED_COST * work + worker.prefill_tokens + REQUEST_COST * worker.requests
-        if worker.incarnation in need.suspects:
-            cost += SUSPECT_COST
-        elif worker.incarnation in need.near:
-            cost -= NEAR_GAIN
-        if best is None or (cost, worker.last_placed) < best[:2]:
-            best = Candidate(cost, worker.last_placed, worker, reach, work)
-    return best

@@ -11,12 +11,12 @@ from itertools import chain, islice
 from typing import NamedTuple
 
 from kvbaton.cluster.prefix_hash import BLOCK_TOKENS, DISK, HOST, INDEX_TOKENS, PEER
-from kvbaton.v1.mesh_pb2 import WORKER_STATE_DRAINING, WORKER_STATE_PAUSED, WORKER_STATE_READY
+from kvbaton.v1.mesh_pb2 import WORKER_STATE_DRAINING, WORKER_STATE_READY
 
 from .fleet import HOLDERS, Group, WorkerPool, WorkerView
 
 LAG_SECONDS = 0.75  # by then, the index has heard of what a request left on a worker
-_LENDING = (WORKER_STATE_READY, WORKER_STATE_DRAINING, WORKER_STATE_PAUSED)
+_LENDING = (WORKER_STATE_READY, WORKER_STATE_DRAINING)
 
 
 class Reach(NamedTuple):

@@ -9,13 +9,14 @@ import grpc
 from kvbaton.cluster.desired_state import MEMORY_TAGS, DesiredState
 from kvbaton.cluster.fingerprint import VERSION, differences
 from kvbaton.cluster.fleet_warnings import fleet_warnings
+from kvbaton.cluster.roles import ROLES, role_name
 from kvbaton.config.settings import TokenizerSettings
 from kvbaton.errors import RequestError, brief
 from kvbaton.rpc.lifecycle import to_the_end
 from kvbaton.rpc.server import Mesh, refusing
 from kvbaton.v1 import admin_pb2 as pb
 from kvbaton.v1 import worker_pb2
-from kvbaton.v1.mesh_pb2 import WORKER_STATE_STALE, WORKER_STATE_STARTING, Member, Role, WorkerState
+from kvbaton.v1.mesh_pb2 import WORKER_STATE_STALE, WORKER_STATE_STARTING, Member, WorkerState
 from kvbaton.v1.worker_pb2_grpc import WorkerStub
 
 from ..dispatch.dispatcher import Dispatcher
@@ -85,6 +86,17 @@ class AdminService:
         if all(isinstance(reply, RequestError) for reply in responses):
             raise RequestError(grpc.StatusCode.UNAVAILABLE, f"{request.worker} does not answer")
         return pb.DrainResponse()
+
+    @refusing
+    async def SetWorkerRole(
+        self, request: pb.SetWorkerRoleRequest, context: Context
+    ) -> pb.SetWorkerRoleResponse:
+        if request.role not in (*ROLES, "auto"):
+            raise invalid("role", f"is {brief(request.role)}; give {', '.join(ROLES)} or auto")
+        members = named((await self._fleet.listed()).members, request.worker)
+        command = worker_pb2.SetRoleRequest(role=ROLES.get(request.role), by_operator=True)
+        await self._fleet.call_all(members, "SetRole", command)
+        return pb.SetWorkerRoleResponse()
 
     @refusing
     async def LoadAdapter(self, request: pb.LoadAdapterRequest, context: Context) -> pb.LoadAdapterResponse:
@@ -177,13 +189,17 @@ def _status(member: Member, alive: bool) -> pb.WorkerStatus:
     load = member.load
     return pb.WorkerStatus(
         id=member.peer.id,
-        role=Role.Name(member.role).removeprefix("ROLE_").lower(),
+        role=role_name(member.role),
+        deployed_role=role_name(member.deployed_role or member.role),
+        fixed_role=member.fixed_role,
         pid=member.pid,
         state=WorkerState.Name(member.state).removeprefix("WORKER_STATE_").lower()
         if alive
         else "unreachable",
         transport=member.transport,
         running=load.running,
+        prefilling=load.running - load.streams,
+        decoding=load.streams,
         waiting=load.waiting,
         pages=member.pages,
         pages_held=load.pages_held,
@@ -200,4 +216,12 @@ def _status(member: Member, alive: bool) -> pb.WorkerStatus:
         requested=member.requested,
         effective=member.effective,
         tiers=load.tiers,
+        step_costs=member.step_costs.decode(),
+        page_size=member.page_size,
+        page_bytes=member.page_bytes,
+        tp=member.peer.tp,
+        dp=member.dp,
+        max_running=member.max_running,
+        link_speed=member.link_speed,
+        pair_link_speed=member.pair_link_speed,
     )

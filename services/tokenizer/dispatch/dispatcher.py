@@ -37,9 +37,12 @@ class Dispatcher:
         self.scheduler = SchedulerClient(mesh, replicas, identity | PROTOCOL, self._on_fleet)
         self._workers = WorkerClients(mesh, lambda _: self._dump(), settings.image_cache_mib * 2**20)
         self._context = DispatchContext(
-            self.scheduler, self._workers, settings.max_attempts, settings.outage_timeout
+            self.scheduler,
+            self._workers,
+            settings.max_attempts,
+            max(settings.outage_timeout, settings.cold_start_timeout),
         )
-        self._min_workers = settings.min_workers
+        self._min_workers = 0 if settings.cold_start_timeout else settings.min_workers
         self._usual_length = 0
         self._grace = settings.peer_timeout
         self._giving_up: asyncio.TimerHandle | None = None

@@ -63,6 +63,7 @@ class RequestStream:
         self._end: FinishReason | Exception | None = None
         self._retries = Retries(context.max_attempts, context.outage_timeout, context.workers.dead)
         self._isolated = False  # in this attempt
+        self._patient = request.held  # then the TTFT target is no reason to refuse it
         self._arrival = time.monotonic()
         self._attempt: Attempt | None = None
         self._readable = Signal()
@@ -161,6 +162,7 @@ class RequestStream:
         retries, length, requested_at = self._retries, self._length, time.monotonic()
         self._isolated = retries.isolated
         placement = await self._place()
+        self._patient = True
         if placement is None:
             return 0.0
         if placement.refusal == scheduler_pb2.REFUSAL_QUEUE_FULL:
@@ -203,6 +205,7 @@ class RequestStream:
             needs_prefill=self._retries.needs_prefill,
             no_handoff=self._retries.no_handoff,
             isolated=self._isolated,
+            patient=self._patient,
             call=request.call_id,
             suspects=self._retries.suspects,
             near=self._near,

@@ -4,10 +4,13 @@ import asyncio
 import logging
 import random
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from functools import partial
 from operator import attrgetter
 
 import grpc
 
+from kvbaton.cluster.roles import pair_of
 from kvbaton.rpc.lifecycle import Signal, crash, spawn
 from kvbaton.rpc.server import Mesh
 from kvbaton.v1.mesh_pb2 import Peer
@@ -16,13 +19,15 @@ from kvbaton.v1.worker_pb2_grpc import WorkerStub
 
 from .. import metrics
 from ..kvcache.allocator import LANDING_PAGE, PROBE_PAGE, Spans
-from ..kvcache.reshard import Cut, ReshardPlan, ShardSlice
+from ..kvcache.reshard import Copy, Cut, Cuts, ReshardPlan, ShardSlice
+from .link_speed import LinkSpeed
 from .rank_links import RankLinks
 from .transport import GrpcLink, Link, Pool, RankPool, SelfLink, TransportError
 
 log = logging.getLogger(__name__)
 PROBE_SECONDS = 10.0
 DETACH_SECONDS = 5.0
+_SLOW_PATHS = ("tcp", "grpc")
 
 
 class Unreachable(TransportError):
@@ -46,6 +51,7 @@ class Peers:
         for pool, slices, *_ in shards:
             self.offer.shards.add(page_bytes=pool.page_bytes, slices=[each._asdict() for each in slices])
         self.path = "none"  # of the latest link that is open, or else of the last that was
+        self.speed, self.pair_speed = LinkSpeed(), LinkSpeed()  # from outside its pair, and within it
         self._paths: dict[RankLinks, str] = {}  # of the open links, oldest first
         self.withdrawn = False  # the pool is released, or about to be
         self._attached = 0  # peers that hold a link to our pool
@@ -86,6 +92,15 @@ class Peers:
         """Give the links that are being made a moment to finish."""
         if pending := [link for link in self._links.values() if not link.done()]:
             await asyncio.wait(pending, timeout=timeout)
+
+    async def probe_speeds(self) -> None:
+        """Runs until cancelled. Where links of one kind differ, one with a slow path counts."""
+        while True:
+            for link in sorted(self._paths, key=lambda each: each.path not in _SLOW_PATHS):
+                if link.speed.probe_is_due:
+                    with suppress(TransportError):  # `_keep` sees to a peer that is gone
+                        await link.speed.probe(partial(self._read_probes, link))
+            await asyncio.sleep(0.5)
 
     async def serve_link(self, write: Callable[[ConnectResponse], Awaitable[None]]) -> None:
         """Serve a peer's Connect call, until the peer ends it."""
@@ -139,8 +154,11 @@ class Peers:
                 future.set_exception(error)
                 return
             link.stub = stub
+            link.speed = (
+                self.pair_speed if pair_of(peer) and pair_of(peer) == pair_of(self.me) else self.speed
+            )
             self.path = self._paths[link] = link.path
-            slow = link.path in ("tcp", "grpc") and bool(self._agents)
+            slow = link.path in _SLOW_PATHS and bool(self._agents)
             log.log(logging.WARNING if slow else logging.INFO, "pages from %s move by %s", peer.id, link.path)
             future.set_result(link)
             closing = asyncio.ensure_future(call.read())  # it is silent until the peer or its pool goes
@@ -185,9 +203,10 @@ class Peers:
         try:
             for their, our in links.pairs(offer.ranks, len(self.rank_pools)):
                 link = links.links[their, our] = await connect(their, our)
-                await self._probe(
-                    link, self.rank_pools[our].pool, offer.shards[their % len(offer.shards)].page_bytes
-                )
+                pool, shard = self.rank_pools[our].pool, offer.shards[their % len(offer.shards)]
+                cuts = await self._probe(link, pool, shard.page_bytes)
+                if (their, our) in links.receive_plan.pairs():
+                    links.probes.append(Copy(their, our, [PROBE_PAGE], [LANDING_PAGE], cuts))
         except TransportError:
             links.close()
             raise
@@ -201,7 +220,7 @@ class Peers:
         except ValueError as error:
             raise TransportError(f"its pages hold something else: {error}") from None
 
-    async def _probe(self, link: Link, pool: Pool, their_bytes: int) -> None:
+    async def _probe(self, link: Link, pool: Pool, their_bytes: int) -> Cuts:
         """Read the peer's probe page. All start with the same bytes, so one that lands late does no harm."""
         size = min(their_bytes, pool.page_bytes)
         cuts = None if their_bytes == pool.page_bytes else (Cut(0, 0, size),)
@@ -212,6 +231,19 @@ class Peers:
             await _within(PROBE_SECONDS, link.read(0, [PROBE_PAGE], [LANDING_PAGE], cuts))
             if (await asyncio.to_thread(pool.read, [LANDING_PAGE]))[:size] != self._pattern[:size]:
                 raise TransportError("the probe page arrived damaged")
+        return cuts
+
+    async def _read_probes(self, link: RankLinks, count: int) -> int:
+        """Read the probe page so many times, on every rank at once. Returns the bytes."""
+        copies = [each._replace(theirs=each.theirs * count, ours=each.ours * count) for each in link.probes]
+        async with self._probing:
+            if self.withdrawn or link not in self._paths:
+                raise Unreachable("the link is closed")
+            await _within(PROBE_SECONDS, link.read(0, copies))
+        pools = self.rank_pools
+        return count * sum(
+            each.cuts[0].length if each.cuts else pools[each.our_rank].pool.page_bytes for each in copies
+        )
 
     def _write_probes(self) -> None:
         for pool, *_ in self.rank_pools:

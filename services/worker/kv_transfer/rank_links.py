@@ -6,6 +6,7 @@ from itertools import product
 from kvbaton.v1.worker_pb2_grpc import WorkerStub
 
 from ..kvcache.reshard import Copy, ReshardPlan
+from .link_speed import LinkSpeed
 from .transport import Link
 
 
@@ -16,6 +17,8 @@ class RankLinks:
 
     def __init__(self, receive_plan: ReshardPlan, send_plan: ReshardPlan) -> None:
         self.links: dict[tuple[int, int], Link] = {}  # by (their rank, our rank)
+        self.speed = LinkSpeed()  # links to other workers share theirs
+        self.probes: list[Copy] = []  # of the probe page, between the first DP ranks
         self.receive_plan, self.send_plan = receive_plan, send_plan
         self.reads: set[asyncio.Future[None]] = set()  # that have not ended
 

@@ -112,6 +112,7 @@ class KVReceiver:
                 kind, bundle_size(self._spec, kind), list(chunk.pages), ours, dp_ranks
             )
             read = link.read(session.room, copies)
+            link.speed.track(read, len(ours) * self._peers.page_bytes)
             try:
                 await session.result(read)
             finally:

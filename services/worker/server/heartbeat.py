@@ -51,6 +51,9 @@ def measure(schedulers: list[Scheduler]) -> tuple[Load, Counter[SequenceState]]:
             for each in behind
         )
         load.prefill_tokens += sum(tokens for tokens in uncomputed if tokens > 1)
+        streams = [each for each in live if _decodes(each)]
+        load.streams += len(streams)
+        load.stream_tokens += sum(len(each.tokens) for each in streams)
         load.kv_tokens += (held + sum(map(kv.reservations.unallocated, live))) * kv.spec.page_size
         load.pages_held += held
         load.pages_cached += kv.cache.cached
@@ -59,6 +62,10 @@ def measure(schedulers: list[Scheduler]) -> tuple[Load, Counter[SequenceState]]:
     load.running = queues[SequenceState.RUNNING]
     load.waiting = queues.total() - load.running
     return load, queues
+
+
+def _decodes(sequence: Sequence) -> bool:
+    return sequence.state is SequenceState.RUNNING and sequence.num_output_tokens > 0
 
 
 def _loading(sequence: Sequence) -> int:
@@ -110,11 +117,15 @@ class Heartbeat:
             self._set_gauges(load, queues)
         self.member.load.CopyFrom(load)
         self.member.transport = self._peers.path
+        self.member.link_speed = self._peers.speed.value
+        self.member.pair_link_speed = self._peers.pair_speed.value
         return self.member
 
     def _set_gauges(self, load: Load, queues: Counter[SequenceState]) -> None:
         for state in _QUEUES:
             metrics.SEQUENCES.labels(state.value).set(queues[state])
+        metrics.RUNNING.labels("prefill").set(load.running - load.streams)
+        metrics.RUNNING.labels("decode").set(load.streams)
         metrics.PAGES.labels("free").set(sum(each.kv.cache.allocator.free for each in self._schedulers))
         metrics.PAGES.labels("cached").set(load.pages_cached)
         metrics.PAGES.labels("held").set(load.pages_held)
