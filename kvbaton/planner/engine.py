@@ -15,9 +15,9 @@ from typing import NamedTuple
 
 from kvbaton.cluster.step_costs import Division, Streams
 from kvbaton.config.settings import EngineSettings
-from kvbaton.worker.batching.pacing import Pace, Pacing
+from kvbaton.worker.batching.pacing import Pacing
 from kvbaton.worker.batching.prefill_budget import PrefillBudget
-from kvbaton.worker.batching.side_by_side import MOST_ASIDE
+from kvbaton.worker.batching.side_by_side import tokens_aside
 from kvbaton.worker.protocol.sequence import Request, Sequence
 
 from .clock import Clock
@@ -123,20 +123,21 @@ class Engine:
             pace = self._pacing.pace(prompts, streams, self._credit, divided=bool(aside))
             if not (pace.division or aside):
                 return self._cut(prompts, pace.budget, streams.rows, self._chunk_tokens)
-            if not (pace.division and runs_low([each.tokens for each in aside], pace)):
+            queued = [each.tokens for each in aside]
+            if not (pace.division and (most := tokens_aside(prompts, self._pacing, pace, queued))):
                 break
-            tokens, pairs = _work(
-                chunks := self._cut(prompts, pace.budget, 0, min(self._chunk_tokens, MOST_ASIDE))
-            )
-            seconds = self._costs.step_seconds(tokens, pairs) / pace.division.prefill_speed
+            tokens, pairs = _work(chunks := self._cut(prompts, None, 0, min(self._chunk_tokens, most)))
+            seconds = self._costs.step_seconds(most, pairs) / pace.division.prefill_speed
             starts = max(self._clock.now, self._ends, aside[-1].ends if aside else 0)
             aside.append(Aside(starts + seconds, chunks, tokens, pace.division))
             self._turn += 1
         return []
 
-    def _cut(self, prompts: list[Sequence], cost: float, held: int, most: int) -> list[Chunk]:
+    def _cut(self, prompts: list[Sequence], cost: float | None, held: int, most: int) -> list[Chunk]:
         """As `BatchBuilder.fill`, for a step that holds some tokens already."""
-        budget, chunks, spent = PrefillBudget(self._pacing, cost, EngineSettings.page_size, None), [], 0.0
+        pacing = Pacing() if cost is None else self._pacing
+        budget = PrefillBudget(pacing, pacing.alone if cost is None else cost, EngineSettings.page_size, None)
+        chunks, spent = [], 0.0
         for each in prompts:
             start, left = each.num_scheduled_tokens, each.num_unscheduled_tokens
             if not (size := budget.take(each, min(left, most - held), held)):
@@ -224,7 +225,3 @@ def _work(chunks: list[Chunk]) -> tuple[int, float]:
     for _, start, size, _ in chunks:
         tokens, pairs = tokens + size, pairs + size * (start + size / 2)
     return tokens, pairs
-
-
-def runs_low(tokens: list[int], pace: Pace) -> bool:
-    return len(tokens) < 4 and sum(tokens[1:]) < pace.budget / 2

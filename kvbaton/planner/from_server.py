@@ -3,6 +3,7 @@
 import dataclasses
 from collections.abc import Sequence
 from statistics import median
+from typing import Any
 
 from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.cluster.step_costs import decode_costs
@@ -49,7 +50,9 @@ def _measurement(worker: WorkerStatus, settings: WorkerSettings, checkpoint: Che
             raise StartupError(
                 f"worker {worker.id} runs with --{name.replace('_', '-')} {value}; give the same here"
             )
-    shape, costs = shape_of(settings, checkpoint), decode_costs(worker.step_costs.encode())
+    dtype: Any = theirs["dtype"]
+    shape = shape_of(dataclasses.replace(settings, dtype=dtype), checkpoint)
+    costs = decode_costs(worker.step_costs.encode())
     assert costs
     pool_bytes = worker.pages * worker.page_bytes / settings.tp
     return Measurement(settings.model, signature(settings, checkpoint), shape, pool_bytes, costs)

@@ -12,6 +12,7 @@ from kvbaton.errors import StartupError
 VERSION = 1
 _SHIPPED = files(__package__) / "profiles"
 Positive = Annotated[float, msgspec.Meta(gt=0)]
+Amount = Annotated[float, msgspec.Meta(ge=0)]
 Count = Annotated[int, msgspec.Meta(gt=0)]
 Signature = dict[str, int | str]
 
@@ -24,12 +25,12 @@ class Shape(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     hidden_size: Count
     weight_bytes: Positive
     read_bytes: Positive  # of the weights, in every step
-    expert_bytes: float  # of the routed experts, of which a step reads those that its tokens choose
-    chosen_share: float  # of the experts, by one token
+    expert_bytes: Amount  # of the routed experts, of which a step reads those that its tokens choose
+    chosen_share: Annotated[float, msgspec.Meta(ge=0, le=1)]  # of the experts, by one token
     token_flops: Positive  # without attention, and weighted by the speed of the weights' format
-    pair_flops: float  # of one token's attention to one position
-    token_bytes: float  # of KV
-    request_bytes: float = 0  # of sliding windows and recurrent state
+    pair_flops: Amount  # of one token's attention to one position
+    token_bytes: Amount  # of KV
+    request_bytes: Amount = 0  # of sliding windows and recurrent state
     window: int = 0
 
 
@@ -44,10 +45,12 @@ class Measurement(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     def __post_init__(self) -> None:
         costs = self.costs
-        if not all(_rises(each.steps) and each.context >= 0 for each in (costs, *costs.divisions)):
+        if not (_rises(costs.steps) and all(_rises(each.steps) for each in costs.divisions)):
             raise ValueError("`steps` needs two or more rising pairs of tokens and seconds, all above 0")
-        if costs.pair < 0 or not all(each.prefill_speed > 0 for each in costs.divisions):
-            raise ValueError("`pair` must not be negative, and `prefill_speed` must be above 0")
+        if min(costs.pair, costs.context) < 0 or any(
+            each.prefill_speed <= 0 or each.context < 0 for each in costs.divisions
+        ):
+            raise ValueError("`pair` and `context` must not be negative, and `prefill_speed` must be above 0")
 
 
 class Profile(msgspec.Struct, frozen=True, forbid_unknown_fields=True, omit_defaults=True):

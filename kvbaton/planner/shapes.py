@@ -50,7 +50,7 @@ def shape_of(settings: WorkerSettings, checkpoint: Checkpoint) -> Shape:
         vars(parsed.text_config if checkpoint.nested else parsed) | checkpoint.text_config
     )  # with defaults
     own = dry_run(settings, checkpoint)
-    plain = replace(settings, weight_dtype="auto", kv_dtype="auto", language_model_only=True)
+    plain = replace(settings, dtype="auto", weight_dtype="auto", kv_dtype="auto", language_model_only=True)
     unquantized = _changed(replace(checkpoint, vision=None, audio=None), quantization_config=None)
     wide, chosen, experts, wide_experts = dry_run(plain, unquantized), 0.0, 0, 0
     if name := next((each for each in _EXPERTS if checkpoint.text_config.get(each)), None):

@@ -13,6 +13,7 @@ import yaml
 from kvbaton.cli.main import build_parser
 from kvbaton.errors import StartupError
 from kvbaton.planner.profile import read_profile
+from testing.served import Served
 from tests.helm.rendering import render, settings
 
 LOAD = "--input-tokens 8000 --output-tokens 40 --ttft-ms 1500 --tpot-ms 20 --trial-seconds 5"
@@ -105,6 +106,28 @@ def test_it_plans_for_a_published_trace(plan, test_data, trace, cached):
     unified = json.loads(plan(flags))["layouts"][0]
     assert unified["goodput"] > 0.1
     assert unified["trials"][0]["cached"] > cached
+
+
+@pytest.mark.slow
+def test_a_running_server_gives_the_profile(tiny, model, tmp_path, capsys):
+    def run(model, *flags):
+        arguments = build_parser().parse_args(["plan", *map(str, (model, *flags))])
+        arguments.run(arguments)
+        return capsys.readouterr().out
+
+    path, load = (
+        tmp_path / "gpu.json",
+        "--input-tokens 100 --output-tokens 10 --ttft-ms 900 --requests 40 --gpus 1",
+    )
+    with Served(tiny, "--unified", 1, "--kv-tokens", 4096) as served:
+        source, (worker,) = ("--from-server", "--address", served.address), served.workers().values()
+        assert not run(tiny, *source, "--save-profile", path)
+        with pytest.raises(StartupError, match="serves a model with another config"):
+            run(model, *source, *load.split())
+        with pytest.raises(StartupError, match="runs with --kv-dtype auto"):
+            run(tiny, *source, *load.split(), "--kv-dtype", "fp8")
+    assert read_profile(str(path)).measurements[0].costs.encode().decode() == worker.step_costs
+    assert "pool 4,096 tokens (measured)" in run(tiny, "--gpu", path, *load.split())
 
 
 @pytest.mark.parametrize(
