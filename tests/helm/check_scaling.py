@@ -50,6 +50,7 @@ def test_with_targets_pods_follow_the_workers_that_are_needed(mode, layout, expe
     [
         ("decode.maxReplicas=12", 0.25),
         ("scheduler.settings.adaptive-roles=false", None),
+        ("scheduler.settings.handoff=always", None),
         ("prefill.ranks.pp=2,prefill.gpu.count=2", None),
     ],
 )

@@ -21,7 +21,8 @@
 {{- $workers := include "kvbaton.workers" . | fromJson -}}
 {{- $set := dict "busy-percent" $scaling.targets.busyPercent -}}
 {{- $all := include "kvbaton.components" . | fromJson -}}
-{{- $adapts := ne (toString (get .Values.scheduler.settings "adaptive-roles")) "false" -}}
+{{- $routing := .Values.scheduler.settings -}}
+{{- $adapts := and (ne (toString (get $routing "adaptive-roles")) "false") (ne (get $routing "handoff") "always") -}}
 {{- if and $all.prefill $adapts (eq (int $all.prefill.values.ranks.pp) 1) -}}
   {{- /* Either kind of pod can do either job. In this ratio, both reach their maximum together. */ -}}
   {{- $most := $all.prefill.values.maxReplicas -}}
