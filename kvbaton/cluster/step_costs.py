@@ -25,6 +25,7 @@ class Division(msgspec.Struct, frozen=True):
     steps: Curve  # of decode, as is the next
     context: float
     prefill_speed: float  # as a share of prefill's speed on the whole GPU
+    tile: int = 512  # a step of prefill takes a multiple of so many tokens, or is padded to one
 
     def decode_seconds(self, streams: Streams) -> float:
         return _along(self.steps, streams.rows) + self.context * streams.context

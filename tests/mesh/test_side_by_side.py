@@ -9,11 +9,12 @@ import pytest
 from kvbaton.client import request
 from kvbaton.worker.batching.pacing import Pace, Pacing
 from kvbaton.worker.runner import side_by_side
+from kvbaton.worker.sampling.output import SamplerOutput
 from kvbaton.worker.startup import builder
 from testing.oracle import greedy
 from tests.mesh.rig import eventually
 from tests.mesh.test_features import ENDLESS, PROMPT, Run
-from tests.worker.runner.driving import DEVICES, random_tokens
+from tests.worker.runner.driving import DEVICES, imitate_graphs, random_tokens
 
 
 @pytest.fixture(params=DEVICES)
@@ -27,9 +28,10 @@ def device(request, monkeypatch):
     monkeypatch.setattr(Pacing, "pace", pace)
     if request.param == "cpu":
         monkeypatch.setattr(builder, "can_divide", lambda _: True)
-        monkeypatch.setattr(
-            side_by_side, "all_but", lambda *_: SimpleNamespace(entered=lambda after: nullcontext())
-        )
+        part = SimpleNamespace(stream=None, multiprocessors=100, entered=lambda **_: nullcontext())
+        monkeypatch.setattr(side_by_side, "divide", lambda *_: (part, part))
+        monkeypatch.setattr(SamplerOutput, "has_ended", lambda _: False)
+        imitate_graphs(monkeypatch)
     return {"device": request.param, "dtype": "float32", "max_running": 32}
 
 

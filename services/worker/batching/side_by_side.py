@@ -4,16 +4,13 @@ A step aside uploads its inputs in order with all other steps, and a later one s
 pass is out of that order, and until it is finished no other step touches its sequences.
 """
 
-from dataclasses import replace
-
 from ..kvcache.manager import KVCacheManager
 from ..protocol.scheduler_output import SchedulerOutput
 from ..protocol.sequence import Sequence
 from .batch_builder import Batch, BatchBuilder, Limits, Queues
-from .pacing import Pace
+from .pacing import Pace, Pacing
 
-MOST_ASIDE = 3072  # tokens in a step aside, for which each division keeps memory
-_MOST_QUEUED = 4  # steps aside
+MOST_TILES = 3  # in a step aside
 
 
 class SideBySideBuilder(BatchBuilder):
@@ -21,7 +18,6 @@ class SideBySideBuilder(BatchBuilder):
 
     def __init__(self, kv: KVCacheManager, limits: Limits) -> None:
         super().__init__(kv, limits)
-        self._prompts = BatchBuilder(kv, replace(limits, chunk_tokens=min(limits.chunk_tokens, MOST_ASIDE)))
         self._finishing: Batch | None = None
 
     def follow_up(self, queues: Queues) -> Batch | None:
@@ -40,9 +36,13 @@ class SideBySideBuilder(BatchBuilder):
         if not (prompts := [each for each in ready if each.num_unscheduled_tokens > 1]):
             return super().fill(batch, ready, queues)
         pace = self.pace(ready, queues)
-        unfinished = [len(each.step.tokens) for each in queues.aside if not each.computed]
-        if pace.division and not batch.copying and runs_low(unfinished, pace):
-            self._prompts.fill_at(pace, batch, prompts, queues)
+        queued = [len(each.step.tokens) for each in queues.aside if not each.computed]
+        if (
+            pace.division
+            and not batch.copying
+            and (tokens := tokens_aside(prompts, self.limits.pacing, pace, queued))
+        ):
+            BatchBuilder(self.kv, Limits(min(tokens, self.limits.chunk_tokens))).fill(batch, prompts, queues)
             if batch.sequences:
                 batch.step.aside = pace.division.decode_sms
                 return None
@@ -50,6 +50,12 @@ class SideBySideBuilder(BatchBuilder):
         return self.fill_at(pace, batch, decodes if busy or pace.division else ready, queues)
 
 
-def runs_low(aside: list[int], pace: Pace) -> bool:
-    """Whether steps aside with so many tokens need another. It would start only after the decode steps in flight."""
-    return len(aside) < _MOST_QUEUED and sum(aside[1:]) < pace.budget / 2
+def tokens_aside(prompts: list[Sequence], pacing: Pacing, pace: Pace, queued: list[int]) -> int:
+    """The tokens of a new step aside, behind steps that have so many. They are whole tiles, where that can wait."""
+    assert pace.division
+    tile, waiting = pace.division.tile, sum(each.num_unscheduled_tokens for each in prompts)
+    affordable = min(pacing.affordable(prompts[0].num_scheduled_tokens, pace.budget), MOST_TILES * tile)
+    # A new step starts only after the decode steps in flight, so the queue must last until then.
+    if sum(queued[1:]) >= min(affordable, 2 * tile) or (waiting < tile and queued[1:]):
+        return 0
+    return max(1, min(affordable, waiting) // tile) * tile

@@ -2,8 +2,8 @@
 
 import gc
 from bisect import bisect_left
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 
 import torch
 from torch import Tensor
@@ -49,13 +49,23 @@ def _reaching(sizes: list[int], most: int) -> list[int]:
     return sizes[: bisect_left(sizes, most) + 1]
 
 
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Freeing a graph or a handle in the middle of a capture would spoil it."""
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.enable()
+
+
 class CudaGraphs:
     """One graph for each shape, and perhaps a second for a variant, such as the step that applies LoRA adapters."""
 
-    def __init__(self) -> None:
+    def __init__(self, stream: torch.cuda.Stream | None = None) -> None:
         self.shapes: list[BatchShape] = []
         self._graphs: dict[tuple[BatchShape, bool], tuple[torch.cuda.CUDAGraph, Tensor]] = {}
-        self._stream: torch.cuda.Stream | None = None  # kept, because cuBLAS holds a workspace for each
+        self._stream = stream  # to capture on; kept, because cuBLAS holds a workspace for each
 
     def capture(
         self,
@@ -66,9 +76,8 @@ class CudaGraphs:
     ) -> None:
         """`pad` fills a shape's inputs with padding; `run` is what its graph does."""
         memory, self._stream = torch.cuda.graph_pool_handle(), self._stream or torch.cuda.Stream()
-        gc.collect()  # freeing a graph or a handle in the middle of a capture would spoil it
         torch.cuda.synchronize()
-        with torch.cuda.stream(self._stream):
+        with torch.cuda.stream(self._stream), _no_collection():
             for shape in sorted(shapes, reverse=True):  # the smaller ones reuse the largest's memory
                 pad(shape)
                 for variant in (True, False) if with_variant else (False,):

@@ -105,10 +105,13 @@ class Inputs:
             self._table.view(-1).index_put_((self._buffer[sections[-2]],), self._buffer[sections[-1]])
         return self._buffer[sections[-3]].view(len(sampling), SAMPLING_WORDS)
 
-    def batch(self, shape: BatchShape, lora: LoraBatch | None = None, *, copy: bool = False) -> Batch:
-        """Views of the buffer, which the next step overwrites, or a `copy`."""
-        sections = self._sections(shape, 0, 0)[:-3]
-        buffer = self._buffer[: sections[-1].stop].clone() if copy else self._buffer
+    def words(self, shape: BatchShape) -> Tensor:
+        """The part of the buffer that holds a batch. The next step overwrites it."""
+        return self._buffer[: self._sections(shape, 0, 0)[-4].stop]
+
+    def batch(self, shape: BatchShape, lora: LoraBatch | None = None, words: Tensor | None = None) -> Batch:
+        """Views of the buffer, or of a copy of its `words`."""
+        sections, buffer = self._sections(shape, 0, 0)[:-3], self._buffer if words is None else words
         views: list[Any] = [buffer[section] for section in sections]
         offsets, metadata = views.pop(), self._attention.metadata(views.pop(), shape)
         views += self._table[0], self._table, shape.prefills > 0, metadata, lora

@@ -30,8 +30,12 @@ def compile_only(device: torch.device) -> Iterator[None]:
             patch.object(CudaKernel, "launch", lambda *_, **__: None),
         ):
             yield
-        compiled = (
+        compiled = [
             each.result() if isinstance(each, triton.FutureKernel) else each for each in asked.values()
-        )
-        # Reading `run` loads a kernel, and builds its launcher with the C compiler.
-        list(threads.map(lambda kernel: kernel.run, compiled))
+        ]
+        # The C compiler builds each launcher into Triton's cache. They are all modules of one name, so threads that
+        # load them at once can get each other's.
+        launcher = triton.runtime.driver.active.launcher_cls
+        list(threads.map(lambda kernel: launcher(kernel.src, kernel.metadata), compiled))
+    for kernel in compiled:
+        _ = kernel.run  # which loads it

@@ -50,7 +50,7 @@ class LayerwiseModelRunner(ModelRunner):
     def _begin(self, step: SchedulerOutput) -> _Paused:
         prepared = self._prepare(step, [])
         prepared.metadata = prepared.metadata._replace(device=prepared.metadata.device.clone())
-        batch = self._batch(prepared.shape, prepared.uses_lora, copy=True)
+        batch = self._batch(prepared.shape, prepared.uses_lora, self.inputs.words(prepared.shape).clone())
         aux = self.proposer.aux_hidden_states(prepared.shape.tokens)
         aux = None if aux is None else torch.empty_like(aux)
         return _Paused(prepared, self._embed(batch, prepared), batch, aux)

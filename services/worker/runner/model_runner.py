@@ -59,6 +59,7 @@ class ModelRunner:
     graphs: CudaGraphs
     stage_input: Tensor | None  # [tokens, hidden]: receives the hidden states of the pipeline stage before
     generates: bool
+    chunk_tokens: int
 
     def launch(self, step: SchedulerOutput, beside: Sequence[list[int]]) -> SamplerOutput:
         """`beside` has the sizes of the rows in the other DP ranks' steps."""
@@ -111,7 +112,7 @@ class ModelRunner:
             self.mm_inputs.run_tower(step.tower)
         rows, uses_lora = Rows(step.rows), False
         shape = BatchShape(*map(max, rows.shape, *map(BatchShape.of, beside))) if beside else rows.shape
-        shape = padded_shape(shape, self.graphs.shapes) if shape.tokens and not step.aside else shape
+        shape = padded_shape(shape, self._shapes_for(step)) if shape.tokens else shape
         on_host = self.sampler.metadata_of(rows)
         metadata = SamplingMetadata(
             on_host, self.inputs.upload(rows, step.tokens, step.page_writes, on_host, shape)
@@ -160,7 +161,7 @@ class ModelRunner:
             if aux is not None:
                 ranks.receive_from_previous_stage(aux)
         eager = prepared.all_positions or prepared.loading or not self._fill_graph_inputs(prepared)
-        states = None if eager else self.graphs.replay(shape, prepared.uses_lora)
+        states = None if eager else self._replay(shape, prepared.uses_lora)
         if states is None:
             states = self._forward(shape, prepared.uses_lora, prepared)
         if prepared.loading and self.kv_layout.host:
@@ -170,6 +171,12 @@ class ModelRunner:
             if aux is not None:
                 ranks.send_to_next_stage(aux)
         return states
+
+    def _shapes_for(self, step: SchedulerOutput) -> list[BatchShape]:
+        return self.graphs.shapes
+
+    def _replay(self, shape: BatchShape, uses_lora: bool) -> Tensor | None:
+        return self.graphs.replay(shape, uses_lora)
 
     def _fill_graph_inputs(self, prepared: PreparedStep) -> bool:
         """Returns False if no graph can take the step's multimodal inputs."""
@@ -208,9 +215,10 @@ class ModelRunner:
         # Only one rank reports faults, so an error on another must end the worker to be noticed.
         return self.mm_inputs.merge(prepared.placeholders, x)
 
-    def _batch(self, shape: BatchShape, uses_lora: bool, *, copy: bool = False) -> Batch:
-        lora = self.adapters.batch(shape, copy=copy) if uses_lora and self.adapters else None
-        return self.inputs.batch(shape, lora, copy=copy)
+    def _batch(self, shape: BatchShape, uses_lora: bool, words: Tensor | None = None) -> Batch:
+        """With a copy of the inputs' `words`, it outlasts later steps."""
+        lora = self.adapters.batch(shape, copy=words is not None) if uses_lora and self.adapters else None
+        return self.inputs.batch(shape, lora, words)
 
     def _finish(
         self, prepared: PreparedStep, states: Tensor | None, own: tuple[Batch, Tensor | None] | None = None

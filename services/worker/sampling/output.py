@@ -24,6 +24,9 @@ class SamplerOutput(NamedTuple):
             self.done.synchronize()
         return self.tokens.tolist()
 
+    def has_ended(self) -> bool:
+        return not self.done or self.done.query()
+
     def logprobs(self) -> list[list[PositionLogprobs]]:
         """After `wait`: one list for each of the step's `logprobs`."""
         return self.pending_logprobs.read()

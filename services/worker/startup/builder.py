@@ -39,7 +39,7 @@ from ..protocol.scheduler_output import SchedulerOutput
 from ..runner.controls import ModelControls
 from ..runner.layerwise import LayerwiseModelRunner
 from ..runner.model_runner import ModelRunner
-from ..runner.side_by_side import DIVISIONS, SideBySideRunner
+from ..runner.side_by_side import SideBySideRunner
 from ..sampling.output import SamplerOutput
 from ..sampling.sampler import Sampler
 from ..speculative.draft_proposer import DraftProposer
@@ -203,6 +203,7 @@ class DecoderRunner:
             CudaGraphs(),
             stage_input,
             config.generates,
+            self.chunk_tokens,
         )
 
     def _runner_type(self) -> type[ModelRunner]:
@@ -216,8 +217,10 @@ class DecoderRunner:
         if self._ranks.sizes.ranks > 1 or settings.speculate or self.kv_spec.is_hybrid or self.tower:
             return ModelRunner
         # Both sides read the weights, which pays only if decode can have more KV than that to read.
-        pays = settings.device_workers == 1 and free_bytes(self.device) > self._params.nbytes
-        able = can_divide(self.device) and self.decoder.capturable and self.config.generates
+        pays = (
+            settings.device_workers == 1 and free_bytes(self.device) > self._params.nbytes and not self._only
+        )
+        able = can_divide(self.device) and isinstance(self.decoder, Decoder) and self.config.generates
         return SideBySideRunner if pays and able else ModelRunner
 
     def _make_lora_slots(self, whole: Decoder | None, sequences: int, most_tokens: int) -> LoraSlots:
@@ -273,14 +276,18 @@ class DecoderRunner:
             self.pool.checksums([SPARE_PAGE], spans)
 
     def _graph_bytes(self) -> int:
-        """Graphs have memory of their own. It peaks at the most decode rows, or at the largest mixed batch."""
+        """Graphs have memory of their own. It peaks at the most decode rows, or at the largest mixed batch.
+
+        The graphs of each division of the GPU take about as much again.
+        """
         if not (self._settings.cuda_graphs and self.decoder.capturable):
             return 0
         shapes = graph_shapes(self._most_rows, self.chunk_tokens)
         torch.cuda.reset_peak_memory_stats()
         for shape in (max(shapes, key=lambda shape: shape.decodes), shapes[-1]):
             self.launch(warmup.fullest_step(self._bounds(), shape)).wait()
-        return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        peak = torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        return peak * (1 + len(self._bounds().divisions))
 
     def _warm_up(self) -> None:
         began = time.monotonic()
@@ -314,6 +321,7 @@ class DecoderRunner:
 
     def _bounds(self) -> warmup.Bounds:
         config, tokens = self.config, self.chunk_tokens
+        divisions = self.steps.divisions if isinstance(self.steps, SideBySideRunner) else {}
         return warmup.Bounds(
             slot=self.steps.inputs.spare_slot,
             rows=self._most_rows,
@@ -323,5 +331,5 @@ class DecoderRunner:
             adapters=bool(self.steps.adapters),
             media=self._media,
             tower=self.tower,
-            divisions=DIVISIONS if isinstance(self.steps, SideBySideRunner) else (),
+            divisions=tuple((sms, each.tile) for sms, each in divisions.items()),
         )

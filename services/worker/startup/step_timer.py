@@ -11,7 +11,6 @@ from itertools import accumulate, pairwise
 
 from kvbaton.cluster.step_costs import Curve, Division, StepCosts
 
-from ..batching.side_by_side import MOST_ASIDE
 from ..protocol.scheduler_output import NewRequestData, PageWrite, Row, Sampling, SchedulerOutput
 from ..sampling.output import SamplerOutput
 from .warmup import Bounds
@@ -83,11 +82,11 @@ class StepTimer:
         if not bounds.divisions or len(self._rows) < 2:
             return costs
         return StepCosts(
-            curve, pair, costs.context, tuple(self._divide(costs, sms) for sms in bounds.divisions)
+            curve, pair, costs.context, tuple(self._divide(costs, *each) for each in bounds.divisions)
         )
 
-    def _divide(self, costs: StepCosts, sms: int) -> Division:
-        size, rows = min(self._longest, MOST_ASIDE // 2, self._chunks[0]), self._rows[:2]
+    def _divide(self, costs: StepCosts, sms: int, tile: int) -> Division:
+        size, rows = min(2 * tile, self._chunks[0]), self._rows[:2]
         prompt = replace(self._chunk(0, size), aside=sms)
         *of_rows, long = timed = [
             self._beside(prompt, each) for each in (*map(self._decode, rows), self._long)
@@ -96,11 +95,11 @@ class StepTimer:
         speed = costs.prompt_seconds(0, size) / statistics.mean(seconds for _, seconds in timed)
         log.info("with %d SMs left to decode, its steps take from %.1f ms, and prefill has %.0f%% of its speed",
                  sms, 1e3 * curve[0][1], 100 * speed)  # fmt: skip
-        return Division(sms, curve, self._context(curve, long[0]), speed)
+        return Division(sms, curve, self._context(curve, long[0]), speed, tile)
 
     def _beside(self, prompt: SchedulerOutput, decode: SchedulerOutput) -> tuple[float, float]:
         """The seconds of each, while the other runs."""
-        passes, ends = [self._launch(prompt) for _ in range(3)], []
+        passes, ends = [self._launch(prompt) for _ in range(3)], list[float]()
         with ThreadPoolExecutor(1) as waiter:
             prefill, queued = waiter.submit(lambda: list(map(_ended, passes))), self._launch(decode)
             while len(ends) < 3 or not prefill.done():

@@ -8,7 +8,6 @@ from typing import NamedTuple
 from kvbaton.checkpoint.audio import Audio
 from kvbaton.checkpoint.vision import Vision
 
-from ..batching.side_by_side import MOST_ASIDE
 from ..kernels.operands import BatchShape
 from ..kvcache.allocator import SPARE_PAGE
 from ..protocol.scheduler_output import (
@@ -47,7 +46,7 @@ class Bounds(NamedTuple):
     # Later pipeline stages have no tower, and must take the same steps.
     media: Vision | Audio | None = None
     tower: TowerSpec | None = None
-    divisions: tuple[int, ...] = ()  # the numbers of SMs that a step aside can leave to the others
+    divisions: tuple[tuple[int, int], ...] = ()  # decode's SMs in each, and the tile of its prefill
 
 
 def largest_steps(bounds: Bounds) -> Iterator[SchedulerOutput]:
@@ -62,11 +61,6 @@ def largest_steps(bounds: Bounds) -> Iterator[SchedulerOutput]:
             _step(slot, [size], Sampling()),
             logprobs=[ScheduledLogprobs(0, 0, [0] * (size - 1), True, wanted)],
         )
-    for sms in bounds.divisions:  # each has a stream, and so memory, of its own
-        for adapter in range(1 + bounds.adapters):
-            yield from _aside(
-                _step(slot, _chunks(min(tokens, MOST_ASIDE), context_length), Sampling(), adapter), sms
-            )
     if bounds.media and bounds.tower:
         step = _step(slot, _chunks(tokens, context_length)[:rows], Sampling())
         yield _with_media(step, bounds.media, bounds.tower)
@@ -112,20 +106,13 @@ def varied_steps(bounds: Bounds) -> Iterator[SchedulerOutput]:
             yield _step(slot, [1] * size, Sampling(), adapter)
         for size in _ladder(tokens):
             yield _step(slot, _chunks(size, context_length)[:rows], Sampling(), adapter)
-    for sms in bounds.divisions[:1]:
-        for size in _ladder(min(tokens, context_length, MOST_ASIDE)):
-            yield from _aside(_step(slot, [size], Sampling()), sms)
-
-
-def _aside(step: SchedulerOutput, sms: int) -> tuple[SchedulerOutput, SchedulerOutput]:
-    return replace(step, aside=sms), SchedulerOutput(finishes_aside=True)
 
 
 def rehearsal_steps(bounds: Bounds) -> Iterator[SchedulerOutput]:
     """A few steps that need most variants of our kernels, the slowest to compile first."""
     slot, rows, tokens, context_length = bounds[:4]
-    for sms in bounds.divisions[:1]:
-        yield replace(_step(slot, [min(tokens, context_length, 1024)], Sampling()), aside=sms)
+    for sms, tile in bounds.divisions[:1]:
+        yield replace(_step(slot, _chunks(tile, context_length), Sampling()), aside=sms)
     for sampling in _SAMPLINGS:
         yield _step(slot, [1], sampling)
     for size in _ladder(tokens):

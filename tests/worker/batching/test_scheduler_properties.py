@@ -43,7 +43,10 @@ class World:
         self.layerwise = LayerwiseBuilder(kv, limits, LAYERS, slice_tokens) if slice_tokens else None
         builder = self.layerwise or BatchBuilder(kv, limits)
         if kind == "full" and seed % 4 == 2:
-            builder, divided = SideBySideBuilder(kv, limits), Pace(rng.choice([2, 9]), Division(8, (), 0, 1))
+            builder, divided = (
+                SideBySideBuilder(kv, limits),
+                Pace(rng.choice([2, 9]), Division(8, (), 0, 1, 2)),
+            )
             builder.pace = lambda *_: divided if rng.random() < 0.7 else Pace(rng.choice([3, 99]))
         if drafts:
             backoff = SimpleNamespace(should_speculate=lambda _: rng.random() < 0.7, observe=lambda *_: None)

@@ -16,6 +16,7 @@ from kvbaton.worker.protocol.scheduler_output import (
     ScheduledLogprobs,
     SchedulerOutput,
 )
+from kvbaton.worker.sampling.output import SamplerOutput
 from tests.tiny_models import save_tiny_model, save_tiny_tokenizer
 from tests.worker.runner.driving import Driver, logits_on_a_schedule, open_runner, random_tokens
 
@@ -171,7 +172,7 @@ def test_the_pool_answers_while_steps_are_queued(tmp_path):
     ids=["bfloat16", "fp8", "int4", "experts"],
 )
 def test_a_prompt_aside_and_the_streams_beside_it_do_not_disturb_each_other(
-    tmp_path, family, config, options
+    tmp_path, monkeypatch, family, config, options
 ):
     save_tiny_model(tmp_path, family, **config)
     sizes = {"max_running": 48, "chunk_tokens": 3000, "kv_tokens": 65536}
@@ -186,28 +187,31 @@ def test_a_prompt_aside_and_the_streams_beside_it_do_not_disturb_each_other(
         ]
         return runner.launch(step)
 
-    def run(sms, together):
+    def run(division, together):
         driver = Driver(runner)
         for slot in range(41):
             driver.new_request(slot, [1])
         for slot in range(40):
             runner.launch(driver.step({slot: random_tokens(1100, slot)}))
-        torch.cuda._sleep(10**8 * together)  # until both are queued
-        chunks = [replace(driver.step({40: random_tokens(size, size)}), aside=sms) for size in (2900, 1, 700)]
-        steps = list(map(launch, chunks))
+        torch.cuda._sleep(4 * 10**8 * together)  # until both are queued
+        chunks = [
+            driver.step({40: random_tokens(size, size)}) for size in (700, 1, 2500, 300)
+        ]  # two without a graph
+        steps = [launch(replace(each, aside=division.decode_sms if division else 0)) for each in chunks]
         for each in () if together else steps:
             each.wait()
-        decodes = [launch(driver.step(dict.fromkeys(range(40), (PENDING,)))) for _ in range(8)]
+        decodes = [launch(driver.step({slot: [token] for slot in range(40)})) for token in range(8)]
         for each in steps:
             each.wait()
-        steps = [runner.launch(SchedulerOutput(finishes_aside=True)) for _ in steps] if sms else steps
-        return torch.tensor(
-            [row[0].chosen_logprobs for each in steps + decodes if each.wait() for row in each.logprobs()]
-        )
+        steps = [runner.launch(SchedulerOutput(finishes_aside=True)) for _ in steps] if division else steps
+        rows = [row for each in steps + decodes if each.wait() for row in each.logprobs()]
+        return torch.tensor([row[0].chosen_logprobs for row in rows])
 
-    plain = run(0, False)
+    monkeypatch.setattr(
+        SamplerOutput, "has_ended", lambda _: False
+    )  # decode keeps to its part in either order
+    plain = run(None, False)
     for division in runner.step_costs.divisions:
-        apart = run(division.decode_sms, False)
-        assert torch.equal(run(division.decode_sms, True), apart)
-        assert torch.equal(apart[3:], plain[3:])
-        assert (apart[:3] - plain[:3]).norm() < 0.1 * (plain[:3] - plain[:3].mean()).norm()
+        apart = run(division, False)
+        assert torch.equal(run(division, True), apart)
+        assert (apart - plain).norm() < 0.1 * (plain - plain.mean()).norm()

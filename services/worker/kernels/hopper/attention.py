@@ -14,7 +14,6 @@ from ..tiles import TILE_TOKENS
 from .nvrtc import TYPES, CudaKernel, KernelSpec, aligned, arguments_type
 
 SPLITTING = Splitting(512, 1, 64)  # decode.cu takes `few` to be 1
-AHEAD = 0
 _BUFFER_BYTES = 224 << 10  # of the 227 KiB of shared memory that a block may have
 _PARTS = 1024  # the most parts of tiles, counted once for each head, in a prefill that cuts contexts
 
@@ -63,7 +62,6 @@ class Variant(NamedTuple):
             most=splitting.most,
             capacity=splitting.capacity,
             resident=self.resident,
-            ahead=AHEAD,
             converts_queries=self.fp8 and self.dtype is torch.bfloat16,
         )
         return KernelSpec(
@@ -108,7 +106,7 @@ def attend(
         prefill(variant, shared, batch, parts, scale, of_sinks)
     if decode:
         counters = _counters(
-            "decode", 1 + padded_rows(batch.lengths) * heads, device, bool(partition.current.get())
+            "decode", 1 + padded_rows(batch.lengths) * heads, device, partition.current.get()
         )
         pointers = map(Tensor.data_ptr, (batch.lengths, batch.slots, table, *partials, counters))
         decode.launch(
@@ -155,14 +153,14 @@ def prefill(
 ) -> None:
     """`pointers` are those of the queries, of the first keys in page 0, and of the output."""
     kernel, tiles, table = _prefill(variant, parts.device), batch.metadata.tiles, batch.page_table
-    counters = _counters("prefill", 8 * _PARTS, parts.device, bool(partition.current.get()))
+    counters = _counters("prefill", 8 * _PARTS, parts.device, partition.current.get())
     others = map(Tensor.data_ptr, (tiles, batch.positions, batch.slots, table, parts, counters))
     arguments = _PrefillArguments(*pointers, *others, sinks, len(tiles), table.shape[1], scale)
     kernel.launch(multiprocessors(parts.device), arguments)
 
 
 @cache
-def _counters(kernel: str, count: int, device: torch.device, aside: bool) -> Tensor:
+def _counters(kernel: str, count: int, device: torch.device, within: partition.Partition | None) -> Tensor:
     """A kernel leaves them at zero. Its launches share them, so those that can overlap need their own."""
     return torch.zeros(count, dtype=torch.int32, device=device)
 

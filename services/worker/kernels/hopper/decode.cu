@@ -107,26 +107,18 @@ INLINE void scan(const Arguments& in, const Work& work, Found& found) {
       load_once(values[j / 4][j % 4] + 4 * i, key + PAGE * DIM * ITEM + 16 * g + 128 * i);
     }
   };
-  // On a part of the GPU, a block's own loads in flight are too few to hide the memory's latency.
-  auto prefetch = [&](int page, int from) {
-    UNROLL for (int half = 0; half < 2; ++half)
-      if (from < work.stop) prefetch_to_l2(work.key(page, from) + half * PAGE * DIM * ITEM, 16 * DIM * ITEM);
-  };
   find_pages(at);
-  int first_ahead = at + 16 * (lane % RUNS) + (1 + lane / RUNS) * ROUND, first_page = work.page(first_ahead);
   const unsigned short* own =
       in.queries + work.row * QUERY_STRIDE + (work.head + min(g, work.heads - 1)) * QUERY_HEAD_STRIDE;
   UNROLL for (int i = 0; i < DIM / 32; ++i)
     load_once(query + 4 * i, own + 8 * i / CHUNK * 4 * CHUNK + t * CHUNK + 8 * i % CHUNK);
   load_keys(at), load_values(at);
-  if (lane < AHEAD * RUNS) prefetch(first_page, first_ahead);
   if (CONVERTS_QUERIES) UNROLL for (u32& pair : query) pair = halves_from_bf16(pair);
 
   float sums[DIM / 16][4] = {}, highest = -1e30f, total = 0;
   for (; at < work.stop; at += ROUND) {
     bool more = at + ROUND < work.stop;
     find_pages(at + ROUND);
-    int ahead = at + 16 * (lane % RUNS) + (1 + AHEAD) * ROUND, page_ahead = work.page(ahead);
     float scores[2 * RUNS][4] = {}, most = highest;
     UNROLL for (int k = 0; k < DIM / 16; ++k) UNROLL for (int j = 0; j < 2 * RUNS; ++j) {
       u32 low = FP8 ? halves_from_fp8(keys[j][k]) : keys[j][2 * k / (1 + FP8)];
@@ -134,7 +126,6 @@ INLINE void scan(const Arguments& in, const Work& work, Found& found) {
       multiply_in_warp(scores[j], query[2 * k], 0, query[2 * k + 1], 0, low, high);
     }
     if (more) load_keys(at + ROUND);
-    if (AHEAD && lane < RUNS) prefetch(page_ahead, ahead);
     UNROLL for (int j = 0; j < 2 * RUNS; ++j) UNROLL for (int i = 0; i < 2; ++i) {
       int position = at + 8 * j + 2 * t + i;
       if (position >= work.stop || (WINDOW && position < work.first)) scores[j][i] = MINUS_INFINITY;
