@@ -1,11 +1,11 @@
 """Goodput at latency targets: kvbaton with those targets set, and vLLM with the best of several chunk sizes."""
 
 import argparse
+import asyncio
 import math
 import shlex
 import signal
 import tempfile
-import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -23,6 +23,7 @@ from . import servers
 from .rows import warm_up
 
 CHUNKS = 512, 768, 1024, 2048, 8192  # the last is vLLM's default
+PAUSE_SECONDS = 1.0
 
 
 class Load(NamedTuple):
@@ -52,16 +53,22 @@ def show(name: str, trial: Trial) -> None:
     )
 
 
+async def rested(workload: Workload) -> Run:
+    """After a pause, in which vLLM takes up a new chunk size."""
+    await asyncio.sleep(PAUSE_SECONDS)
+    return await send(workload)
+
+
 def search(name: str, workload: Workload, targets: Targets, trials: int, first: Run | None = None) -> Goodput:
     """`first` is a run at the workload's rate that has been made already."""
     made = [first] if first else []
 
     async def sender(each: Workload) -> Run:
-        return made.pop() if made else await send(each)
+        return made.pop() if made else await rested(each)
 
     found = uvloop.run(
         find_goodput(
-            workload, targets, trials=trials, step=1.15, on_trial=lambda each: show(name, each), sender=sender
+            workload, targets, trials=trials, step=1.08, on_trial=lambda each: show(name, each), sender=sender
         )
     )
     print(f"{name}: goodput {'at least ' * (not found.bracketed)}{found.requests_per_second:.2f}", flush=True)
@@ -94,11 +101,10 @@ def measure_vllm(args: argparse.Namespace, load: Load, url: str, chunk_file: Pat
 
     def use(chunk: int) -> str:
         chunk_file.write_text(str(chunk))
-        time.sleep(0.5)
         return f"vLLM with chunks of {chunk}, {load.name}"
 
     for chunk in args.chunks:
-        name, runs[chunk] = use(chunk), uvloop.run(send(replace(workload, salt=f"chunks of {chunk}")))
+        name, runs[chunk] = use(chunk), uvloop.run(rested(replace(workload, salt=f"chunks of {chunk}")))
         show(name, Trial.of(runs[chunk], load.targets))
     best = min(runs, key=lambda chunk: Trial.of(runs[chunk], load.targets).latency_ratio or math.inf)
     return search(use(best), workload, load.targets, args.trials, runs[best]), best

@@ -162,10 +162,16 @@ def lay_out(
         add(f"kvstore-{index}", "kvstore", catalog_records=catalog_records)
         for index in range(settings.kvstores)
     )
-    schedulers = ",".join(
-        add(f"scheduler-{index}", "scheduler", kvstore=stores) for index in range(settings.schedulers)
+    shares = share_devices(settings, roles, gpus)
+    # Workers that take turns on a GPU have pools sized for their roles, and gain nothing from other roles.
+    adaptive = settings.adaptive_roles and not any(
+        each["device_memory_mib"] and each["device_workers"] > 1 for each in shares
     )
-    for index, (role, share) in enumerate(zip(roles, share_devices(settings, roles, gpus), strict=True)):
+    schedulers = ",".join(
+        add(f"scheduler-{index}", "scheduler", kvstore=stores, adaptive_roles=adaptive)
+        for index in range(settings.schedulers)
+    )
+    for index, (role, share) in enumerate(zip(roles, shares, strict=True)):
         name = f"{role}-{roles[:index].count(role)}"
         add(name, "worker", id=name, role=role, kvstore=stores, **share)
     add("tokenizer", "tokenizer", scheduler=schedulers, min_workers=len(roles))
