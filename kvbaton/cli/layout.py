@@ -164,9 +164,8 @@ def lay_out(
     )
     shares = share_devices(settings, roles, gpus)
     # Workers that take turns on a GPU have pools sized for their roles, and gain nothing from other roles.
-    adaptive = settings.adaptive_roles and not any(
-        each["device_memory_mib"] and each["device_workers"] > 1 for each in shares
-    )
+    shared = any(each["device_memory_mib"] and each["device_workers"] > 1 for each in shares)
+    adaptive = settings.adaptive_roles and not shared
     schedulers = ",".join(
         add(f"scheduler-{index}", "scheduler", kvstore=stores, adaptive_roles=adaptive)
         for index in range(settings.schedulers)

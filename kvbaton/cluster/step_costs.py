@@ -9,6 +9,9 @@ import msgspec
 # The seconds of a step without its attention, by its tokens. Both rise, and there are at least two points.
 Curve = tuple[tuple[int, float], ...]
 TPOT_SHARE = 0.94  # of a TPOT target, that a step may take; the rest is for errors of the costs
+_WORTH = (
+    1.05  # a division must be so much quicker, since its steps are padded and its first tokens come later
+)
 
 
 class Streams(NamedTuple):
@@ -76,8 +79,12 @@ class StepCosts(msgspec.Struct, frozen=True):
             return Sharing(1.0, 0.0)
         seconds = max(seconds, self.decode_seconds(streams))
         best = Sharing(self.tokens_within(streams, seconds) * self.token / seconds, seconds)
+        least = _WORTH * best.prefill_speed
         for division in self.divisions:
-            if division.prefill_speed > best.prefill_speed and division.decode_seconds(streams) <= seconds:
+            if (
+                division.prefill_speed > max(least, best.prefill_speed)
+                and division.decode_seconds(streams) <= seconds
+            ):
                 best = Sharing(division.prefill_speed, division.decode_seconds(streams), division)
         return best
 

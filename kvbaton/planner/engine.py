@@ -127,7 +127,7 @@ class Engine:
             if not (pace.division and (most := tokens_aside(prompts, self._pacing, pace, queued))):
                 break
             tokens, pairs = _work(chunks := self._cut(prompts, None, 0, min(self._chunk_tokens, most)))
-            seconds = self._costs.step_seconds(most, pairs) / pace.division.prefill_speed
+            seconds = (self._costs.token * most + self._costs.pair * pairs) / pace.division.prefill_speed
             starts = max(self._clock.now, self._ends, aside[-1].ends if aside else 0)
             aside.append(Aside(starts + seconds, chunks, tokens, pace.division))
             self._turn += 1
