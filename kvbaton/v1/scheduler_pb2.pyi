@@ -77,14 +77,16 @@ class RouteRequest(_message.Message):
     def __init__(self, id: _Optional[int] = ..., length: _Optional[int] = ..., max_new_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[str] = ..., avoid: _Optional[_Iterable[str]] = ..., migration: _Optional[bool] = ..., needs_prefill: _Optional[bool] = ..., age: _Optional[float] = ..., traceparent: _Optional[str] = ..., suspects: _Optional[_Iterable[str]] = ..., no_handoff: _Optional[bool] = ..., near: _Optional[_Iterable[str]] = ..., adapter: _Optional[str] = ..., call: _Optional[int] = ..., isolated: _Optional[bool] = ..., patient: _Optional[bool] = ...) -> None: ...
 
 class Release(_message.Message):
-    __slots__ = ("id", "prefill_only", "blocks")
+    __slots__ = ("id", "prefill_only", "blocks", "generated")
     ID_FIELD_NUMBER: _ClassVar[int]
     PREFILL_ONLY_FIELD_NUMBER: _ClassVar[int]
     BLOCKS_FIELD_NUMBER: _ClassVar[int]
+    GENERATED_FIELD_NUMBER: _ClassVar[int]
     id: int
     prefill_only: bool
     blocks: _containers.RepeatedScalarFieldContainer[int]
-    def __init__(self, id: _Optional[int] = ..., prefill_only: _Optional[bool] = ..., blocks: _Optional[_Iterable[int]] = ...) -> None: ...
+    generated: int
+    def __init__(self, id: _Optional[int] = ..., prefill_only: _Optional[bool] = ..., blocks: _Optional[_Iterable[int]] = ..., generated: _Optional[int] = ...) -> None: ...
 
 class PlaceResponse(_message.Message):
     __slots__ = ("placements", "fleet")

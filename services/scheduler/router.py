@@ -11,7 +11,7 @@ from kvbaton.v1.mesh_pb2 import Role
 from .queueing.admission import Admission
 from .queueing.queue import Queue
 from .queueing.ticket import T, Ticket
-from .roles import Roles
+from .roles.steering import Roles
 from .routing.demand import Demands
 from .routing.fleet import Fleet, WorkerView
 from .routing.forecast import Forecast
@@ -52,7 +52,10 @@ class Router(Generic[T]):
         choice.end_prefill(now)
 
     def end(self, ticket: Ticket[T], choice: Choice, now: float, generated: int = 0) -> None:
+        """`generated` are the new tokens of a sequence that has ended here as it should."""
         self.queue.end(ticket, choice, now)
+        if generated and self.has_targets:
+            self._demands.of(choice.group).add_answer(ticket.need, generated)
 
     def tick(self, now: float) -> list[tuple[WorkerView, Role]]:
         """The workers that should change their roles. Each shows its new role in its next heartbeat."""

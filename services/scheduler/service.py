@@ -52,7 +52,7 @@ REFUSALS = {
     Miss.TOO_LONG: (pb.REFUSAL_TOO_LONG, "no worker that is ready has a pool large enough"),
     Miss.LATE: (
         pb.REFUSAL_QUEUE_FULL,
-        "the fleet is overloaded, and this request would miss the target for its first token (--ttft-ms {:g})",
+        "the fleet is overloaded, and the first token would come later than --ttft-ms {:g}",
     ),
 }
 
@@ -202,7 +202,7 @@ class SchedulerService:
             self._router.end_prefill(stream.placed[release.id][1], now)
         elif release.id in stream.placed:
             ticket, choice = stream.placed.pop(release.id)
-            self._router.end(ticket, choice, now)
+            self._router.end(ticket, choice, now, release.generated)
             if choice.decode.incarnation in self._fleet.workers:
                 choice.decode.remember(list(release.blocks), Visit(computed=True, ended=now))
 

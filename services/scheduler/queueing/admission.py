@@ -6,10 +6,10 @@ would be late are the costliest, and refusing them saves the most work for each 
 
 import math
 
+from ..routing.candidates import Plan
 from ..routing.demand import Demands
 from ..routing.fleet import Fleet
 from ..routing.forecast import Forecast
-from ..routing.placement import Plan
 from .ticket import T, Ticket
 
 BUSY = 0.8  # a group is overloaded once it is asked for this share of the prompts that it can compute
@@ -48,7 +48,7 @@ class Admission:
         if not self._forecast.has_targets or ticket.need.migration:
             return True
         refused = self._is_late_and_crowded(ticket, plan, now) and self._may_refuse(ticket)
-        self._demands.of(plan.group).add(plan.computing.prompt.seconds)
+        self._demands.of(plan.job.group).add(ticket.need, plan.computing.prompt.seconds)
         if not refused:
             self._admitted_at[ticket.priority] = now
         return not refused
@@ -58,17 +58,17 @@ class Admission:
         self._admitted_at = {priority: at for priority, at in self._admitted_at.items() if at > since}
 
     def _is_late_and_crowded(self, ticket: Ticket[T], plan: Plan, now: float) -> bool:
-        forecast, demand = self._forecast, self._demands.of(plan.group)
+        forecast, demand = self._forecast, self._demands.of(plan.job.group)
         worker, prompt = plan.computing.worker, plan.computing.prompt
         crowded = (
             len(worker.prompts) >= CROWD * worker.dp
             or now - self._full_at < demand.horizon
             or demand.rate() > BUSY * demand.capacity
         )
-        if not crowded or not worker.requests or plan.group.on_hold:
+        if not crowded or not worker.requests or plan.job.group.on_hold:
             return False
         overtaken = demand.rate(below=OVERTAKING * prompt.seconds) / demand.capacity
-        return now - ticket.arrival + MARGIN * forecast.first_token(worker, prompt, overtaken) > forecast.ttft
+        return plan.job.waited + MARGIN * forecast.first_token(worker, prompt, overtaken) > forecast.ttft
 
     def _may_refuse(self, ticket: Ticket[T]) -> bool:
         """Refusing one sequence of a call would fail its others, which may have begun. Lower priorities go first."""

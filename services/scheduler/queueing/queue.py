@@ -92,7 +92,9 @@ class Queue(Generic[T]):
                 continue
             free = [group for group in allowed if group.id not in full]
             need = replace(ticket.need, avoid=ticket.need.avoid | reserved) if reserved else ticket.need
-            plan = self._placer.plan(need, free, rooms=rooms, priority=ticket.priority)
+            plan = self._placer.plan(
+                need, free, rooms=rooms, priority=ticket.priority, waited=now - ticket.arrival
+            )
             if isinstance(plan, Miss):
                 result: Choice | Miss = plan
             else:

@@ -2,12 +2,13 @@
 
 from collections.abc import Iterable
 from dataclasses import dataclass
+from enum import Enum
 from typing import NamedTuple
 
 from kvbaton.cluster.prefix_hash import REQUEST_COST, UNCACHED_COST
 from kvbaton.v1.mesh_pb2 import ROLE_DECODE
 
-from .fleet import Prompt, RequestLoad, WorkerView
+from .fleet import Group, Prompt, RequestLoad, WorkerView
 from .forecast import Forecast
 from .prefixes import IndexAnswer, Prefix, Reach
 
@@ -35,11 +36,13 @@ class Need:
 class Job(NamedTuple):
     """What one worker of a group is wanted for."""
 
+    group: Group
     need: Need
     new_tokens: int
     prefix: Prefix
     splits: bool  # a prefill worker can compute the prompt
     priority: int
+    waited: float  # since it arrived
     forecast: Forecast
 
     def hands_off_to(self, worker: WorkerView) -> bool:
@@ -64,6 +67,31 @@ class Candidate(NamedTuple):
     work: int  # the prompt tokens to compute, and those to load by what that costs
     prompt: Prompt  # that work, in seconds
     load: RequestLoad  # without that work
+
+
+class Reason(Enum):
+    """Why a sequence is split, or is not."""
+
+    ROLES = "roles"  # the workers' roles leave no choice, or --handoff always
+    PAYS = "handoff_pays"
+    LOCAL = "local_is_better"
+    SLOW_LINK = "slow_link"
+    SHORT_ANSWER = "short_answer"
+    ROLE_FULL = "role_full"  # the workers of the other role have no capacity
+
+
+class Plan(NamedTuple):
+    """A placement that has not been made yet."""
+
+    job: Job
+    decode: Candidate
+    prefill: Candidate | None = None
+    reason: Reason = Reason.ROLES
+    max_uncached_tokens: int = 0
+
+    @property
+    def computing(self) -> Candidate:
+        return self.prefill or self.decode
 
 
 def eligible(worker: WorkerView, need: Need) -> bool:

@@ -1,21 +1,33 @@
-"""The prompts that each group of workers has been asked for lately, and how fast it can compute them."""
+"""What each group of workers has been asked for lately, and how fast it can compute prompts."""
 
 import math
 from itertools import accumulate
+from typing import NamedTuple
 
 from kvbaton.v1.mesh_pb2 import ROLE_DECODE
 
-from .fleet import Fleet, Group
+from .candidates import Need
+from .fleet import Fleet, Group, WorkerView
 from .forecast import Forecast
 
 SURVEY_SECONDS = 0.5
 HORIZON_SECONDS, HORIZON_TARGETS = 5.0, 5  # demand is averaged over the longer of the two
-# Prompts are counted in buckets of their cost.
+LONG_ANSWER = 2048  # a higher limit on an answer's tokens says nothing more about its length
+# Requests are counted in buckets of their prompts' cost in seconds.
 _BUCKETS, _PER_DOUBLING, _CHEAPEST = 96, 4, 1e-4
 
 
+class Mix(NamedTuple):
+    """Some of a group's traffic."""
+
+    prompt_seconds: float  # of work, in a second
+    long_prompt: float  # the cost of the costliest, in seconds
+    tokens: float  # to generate, in a second
+    context: float  # the mean position of those
+
+
 class Demand:
-    """Refused prompts count too. A scheduler sees only its own, and scales them up by its share of the requests."""
+    """Refused requests count too. A scheduler sees only its own, and scales them up by its share of all."""
 
     def __init__(self, horizon: float) -> None:
         self.horizon = horizon
@@ -23,46 +35,62 @@ class Demand:
             math.inf
         )  # the seconds of prompts that the group computes in a second, beside its streams
         # All of these fade with time.
-        self._seconds = [0.0] * _BUCKETS
-        self._prompts = [0.0] * _BUCKETS
-        self._own_requests = self._all_requests = 1.0
+        self._buckets = [[0.0] * _BUCKETS for _ in range(4)]
+        self._requests, self._seconds, self._tokens, self._positions = self._buckets
+        self._own_requests = self._all_requests = 1.0  # on the workers
+        self._generated = self._allowed = 1.0  # tokens of the answers that have ended
 
     @property
-    def prompts(self) -> float:
+    def requests(self) -> float:
         """How many the figures rest on."""
-        return sum(self._prompts)
+        return sum(self._requests)
 
-    def add(self, seconds: float) -> None:
+    def add(self, need: Need, seconds: float) -> None:
         bucket = _bucket(seconds)
+        tokens = min(need.max_new_tokens - 1, LONG_ANSWER) * self._generated / self._allowed
+        self._requests[bucket] += 1
         self._seconds[bucket] += seconds
-        self._prompts[bucket] += 1
+        self._tokens[bucket] += tokens
+        self._positions[bucket] += tokens * (need.length + tokens / 2)
 
-    def rate(self, least: float = 0.0, below: float = math.inf) -> float:
-        """The seconds of work that arrive in a second, of the prompts whose cost is in this range."""
-        seconds = sum(self._seconds[_bucket(least) : _bucket(below) if below < math.inf else None])
-        return seconds / self.horizon * max(1.0, self._all_requests / self._own_requests)
+    def add_answer(self, need: Need, generated: int) -> None:
+        """Answers are expected to use as much of their limits as the latest ones have."""
+        self._generated += generated
+        self._allowed += min(need.max_new_tokens, LONG_ANSWER)
 
-    def quantile(self, share: float) -> float:
-        """A cost that this share of the prompts is below."""
-        wanted = share * self.prompts
-        buckets = 1 + sum(each < wanted for each in accumulate(self._prompts))
-        return _CHEAPEST * 2 ** ((buckets + 0.5) / _PER_DOUBLING)
+    def rate(self, below: float = math.inf) -> float:
+        """The seconds of work that arrive in a second, of the prompts that cost less than this."""
+        return self._per_second(self._seconds[: _bucket(below)] if below < math.inf else self._seconds)
 
-    def advance(self, seconds: float, own_requests: int, all_requests: int) -> None:
+    def mix(self, share: float) -> Mix:
+        """Of this share of the requests, those with the cheapest prompts."""
+        wanted = share * self.requests
+        end = 1 + sum(each < wanted for each in accumulate(self._requests))
+        seconds, tokens, positions = (self._per_second(each[:end]) for each in self._buckets[1:])
+        return Mix(
+            seconds, _CHEAPEST * 2 ** (end / _PER_DOUBLING), tokens, positions / tokens if tokens else 0
+        )
+
+    def advance(self, seconds: float, workers: list[WorkerView]) -> None:
         kept = math.exp(-seconds / self.horizon)
-        self._seconds = [each * kept for each in self._seconds]
-        self._prompts = [each * kept for each in self._prompts]
-        self._own_requests = self._own_requests * kept + own_requests + 1
-        self._all_requests = self._all_requests * kept + all_requests + 1
+        for buckets in self._buckets:
+            buckets[:] = [kept * each for each in buckets]
+        self._generated, self._allowed = kept * self._generated + 1, kept * self._allowed + 1
+        self._own_requests, self._all_requests = kept * self._own_requests + 1, kept * self._all_requests + 1
+        for worker in workers:
+            self._own_requests += worker.own.requests
+            self._all_requests += worker.member.load.running + worker.member.load.waiting
+
+    def _per_second(self, buckets: list[float]) -> float:
+        return sum(buckets) / self.horizon * max(1.0, self._all_requests / self._own_requests)
 
 
 class Demands:
     """The demand on each group."""
 
-    def __init__(self, fleet: Fleet, forecast: Forecast, *, always_hand_off: bool = False) -> None:
-        self.horizon = max(
-            HORIZON_SECONDS, HORIZON_TARGETS * forecast.ttft if forecast.ttft < math.inf else 0
-        )
+    def __init__(self, fleet: Fleet, forecast: Forecast, *, always_hand_off: bool) -> None:
+        ttft = forecast.ttft if forecast.ttft < math.inf else 0
+        self.horizon = max(HORIZON_SECONDS, HORIZON_TARGETS * ttft)
         self._fleet, self._forecast, self._always_hand_off = fleet, forecast, always_hand_off
         self._demands: dict[Group, Demand] = {}
         self._surveyed = -math.inf
@@ -78,12 +106,7 @@ class Demands:
             return False
         self._demands = {group: self.of(group) for group in self._fleet.groups({})}
         for group, demand in self._demands.items():
-            workers = group.ready
-            demand.advance(
-                now - self._surveyed,
-                sum(each.own.requests for each in workers),
-                sum(each.member.load.running + each.member.load.waiting for each in workers),
-            )
+            demand.advance(now - self._surveyed, workers := group.ready)
             if self._always_hand_off and group.prefill.ready:
                 workers = [each for each in workers if each.member.role != ROLE_DECODE]
             speeds = (each.dp * self._forecast.sharing(each).prefill_speed for each in workers)

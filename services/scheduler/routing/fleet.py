@@ -11,7 +11,7 @@ from typing import NamedTuple
 from kvbaton.cluster.fingerprint import UPDATE, group_id
 from kvbaton.cluster.prefix_hash import BLOCK_TOKENS, DISK, HOST, PEER
 from kvbaton.cluster.roles import pair_of
-from kvbaton.cluster.step_costs import Sharing, decode_costs
+from kvbaton.cluster.step_costs import decode_costs
 from kvbaton.v1.mesh_pb2 import (
     ROLE_PREFILL,
     WORKER_STATE_PAUSED,
@@ -68,7 +68,6 @@ class WorkerView:
         self._hybrid = member.hybrid if member.hybrid.ByteSize() else None
         self.dp = max(1, member.dp)
         self.step_costs = decode_costs(member.step_costs)
-        self.sharing: Sharing | None = None  # kept by `Forecast` until the next heartbeat
         self.requests = self.prefill_tokens = self.kv_tokens = self.streams = self.stream_tokens = 0
         self.prompts: list[Prompt] = []  # that this scheduler has placed and not yet seen end
         self.link_seconds = 0.0  # of the handoffs that it has yet to send or receive
@@ -90,7 +89,7 @@ class WorkerView:
         self.kv_tokens = max(self.own.kv_tokens, load.kv_tokens)
         self.streams = max(self.own.streams, load.streams)
         self.stream_tokens = max(self.own.stream_tokens, load.stream_tokens)
-        self.step_costs, self.sharing = decode_costs(member.step_costs), None
+        self.step_costs = decode_costs(member.step_costs)
         unseen = self.prompt(0, self.prefill_tokens - self.own.prefill_tokens, 0)
         self._unseen = max(0, load.running + load.waiting - load.streams - len(self.prompts)), unseen.seconds
         self.costs = _UNREPORTED_COSTS | {tier.name: tier.cost for tier in load.tiers if tier.cost > 0}

@@ -34,16 +34,24 @@ class Forecast(NamedTuple):
         )
 
     def sharing(self, worker: WorkerView) -> Sharing:
-        """As of its last heartbeat."""
-        if worker.sharing is None:
-            load, costs = worker.member.load, worker.step_costs
-            streams = Streams(math.ceil(load.streams / worker.dp), load.stream_tokens // worker.dp)
-            sharing = self.share(costs, streams) if costs else Sharing(1.0, 0.0)
-            worker.sharing = sharing._replace(prefill_speed=max(sharing.prefill_speed, LEAST_SPEED))
-        return worker.sharing
+        """With the streams that it has or has been promised."""
+        streams, costs = (
+            Streams(math.ceil(worker.streams / worker.dp), worker.stream_tokens // worker.dp),
+            worker.step_costs,
+        )
+        return self.share(costs, streams) if costs else Sharing(1.0, 0.0)
+
+    def step_seconds(self, worker: WorkerView) -> float:
+        """From one token of its streams to the next, as of its last heartbeat."""
+        load, costs = worker.member.load, worker.step_costs
+        assert costs
+        streams = Streams(math.ceil(load.streams / worker.dp), load.stream_tokens // worker.dp)
+        return (
+            self.share(costs, streams).step_seconds if load.prefill_tokens else costs.decode_seconds(streams)
+        )
 
     def first_token(self, worker: WorkerView, prompt: Prompt, overtaken: float = 0.0) -> float:
-        """Seconds from now. Cheaper prompts go first, and those still to come take the share `overtaken` of its speed."""
+        """Seconds from now. Cheaper prompts go first; those still to come take `overtaken` of its speed."""
         speed, step, _ = self.sharing(worker)
         work = worker.ahead_of(prompt) / worker.dp + prompt.seconds
         return STEPS_IN_FLIGHT * step + work / max(speed * (1 - overtaken), LEAST_SPEED)

@@ -4,12 +4,11 @@ import random
 from dataclasses import dataclass, field, replace
 from enum import Enum
 from itertools import count
-from typing import NamedTuple
 
-from .candidates import Candidate, Job, Need, can_run, cheapest, eligible
+from .candidates import Candidate, Job, Need, Plan, Reason, can_run, cheapest, eligible
 from .fleet import Group, Prompt, RequestLoad, Visit, WorkerPool, WorkerView
 from .forecast import NO_TARGETS, Forecast
-from .handoff import handoff_pays, link_is_slow, transfer_seconds
+from .handoff import transfer_seconds, weigh
 from .prefixes import Prefix, Source
 
 SAMPLE = 8  # in a larger pool, this many random workers are compared with those that cache the prefix
@@ -24,31 +23,6 @@ class Miss(Enum):
     NO_WORKER = "no_worker"
     TOO_LONG = "too_long"
     LATE = "late"  # the fleet is overloaded, and it would miss the TTFT target
-
-
-class Reason(Enum):
-    """Why a sequence is split, or is not."""
-
-    ROLES = "roles"  # the workers' roles leave no choice, or --handoff always
-    PAYS = "handoff_pays"
-    LOCAL = "local_is_better"
-    SLOW_LINK = "slow_link"
-    ROLE_FULL = "role_full"  # the workers of the other role have no capacity
-
-
-class Plan(NamedTuple):
-    """A placement that has not been made yet."""
-
-    job: Job
-    group: Group
-    decode: Candidate
-    prefill: Candidate | None = None
-    reason: Reason = Reason.ROLES
-    max_uncached_tokens: int = 0
-
-    @property
-    def computing(self) -> Candidate:
-        return self.prefill or self.decode
 
 
 @dataclass(slots=True)
@@ -110,7 +84,9 @@ class Placer:
         plan = self.plan(need, groups, rooms=rooms)
         return plan if isinstance(plan, Miss) else self.take(plan)
 
-    def plan(self, need: Need, groups: list[Group], *, rooms: bool, priority: int = 0) -> Plan | Miss:
+    def plan(
+        self, need: Need, groups: list[Group], *, rooms: bool, priority: int = 0, waited: float = 0.0
+    ) -> Plan | Miss:
         """`rooms` is False while there is no KV store, and so no handoff."""
         if need.migration and not rooms:
             return Miss.NO_WORKER
@@ -123,21 +99,23 @@ class Placer:
         anyone = False
         for pools in jobs:
             if able := [(group, pool) for group, pool in pools if _can_hold(pool, need, need.max_new_tokens)]:
-                plans = (self._plan_in(group, pool, need, rooms, priority) for group, pool in able)
+                plans = (self._plan_in(group, pool, need, rooms, priority, waited) for group, pool in able)
                 return min(filter(None, plans), key=lambda each: each.decode[:2], default=Miss.BUSY)
             # Few sequences grow as long as they may. One that outgrows its worker is placed again then.
             lengths = [each.max_length for _, pool in pools for each in pool.ready if eligible(each, need)]
             fits = max(lengths, default=0) - need.length
             if fits >= LEAST_NEW_TOKENS and not need.migration:
-                return self.plan(replace(need, max_new_tokens=fits), groups, rooms=rooms, priority=priority)
+                return self.plan(
+                    replace(need, max_new_tokens=fits), groups, rooms=rooms, priority=priority, waited=waited
+                )
             anyone = anyone or bool(lengths)
         return Miss.TOO_LONG if anyone else Miss.NO_WORKER
 
     def take(self, plan: Plan) -> Choice:
-        job, group, decode, prefill, reason, limit = plan
+        job, decode, prefill, reason, limit = plan
         need, computing = job.need, plan.computing
         choice = Choice(
-            group,
+            job.group,
             decode.worker,
             prefill.worker if prefill else None,
             reason,
@@ -161,54 +139,29 @@ class Placer:
                 chosen.worker.remember(need.blocks, visit)
         return choice
 
-    def _plan_in(self, group: Group, pool: WorkerPool, need: Need, rooms: bool, priority: int) -> Plan | None:
+    def _plan_in(
+        self, group: Group, pool: WorkerPool, need: Need, rooms: bool, priority: int, waited: float
+    ) -> Plan | None:
         prefix = Prefix(need.blocks, need.answer, group, need.avoid)
         splits = rooms and not (need.migration or need.no_handoff) and _can_hold(group.prefill, need, 1)
-        job = Job(need, need.max_new_tokens, prefix, splits, priority, self._forecast)
+        job = Job(group, need, need.max_new_tokens, prefix, splits, priority, waited, self._forecast)
         best, prefill = self._best(pool, job), None
         if best and job.hands_off_to(best.worker):
             # Assume the longest possible hit. The worker checks.
             limit = self._local_prefill_tokens
             hoped = need.length - prefix.longest_hit(best.worker, best.reach)
             if limit and hoped <= limit and not need.needs_prefill:
-                return Plan(job, group, best, None, Reason.LOCAL, limit)
+                return Plan(job, best, None, Reason.LOCAL, limit)
             # Within a pair, pages move by cuda_ipc. From any other worker they would move slowly over tcp.
             partner, prompt = group.prefill.paired.get(best.worker.pair), job._replace(new_tokens=1)
             prefill = (partner and cheapest([partner], prompt)) or self._best(group.prefill, prompt)
-        if not (self._always_hand_off or need.migration) and (
-            plan := self._weigh(job, group, pool, best, prefill)
-        ):
-            return plan
-        return (
-            Plan(job, group, best, prefill)
-            if best and (prefill or not job.hands_off_to(best.worker))
-            else None
+        weighed = not (self._always_hand_off or need.migration) and weigh(
+            job, pool, best, prefill, self._best
         )
-
-    def _weigh(
-        self, job: Job, group: Group, pool: WorkerPool, best: Candidate | None, prefill: Candidate | None
-    ) -> Plan | None:
-        """--handoff auto. `best` is of `pool`, which the roles assign. None leaves the choice to the roles."""
-        if not (group.prefill.ready and group.generating.ready):
-            return None
-        sender = prefill.worker if prefill else group.prefill.ready[0]
-        receiver = best.worker if best and pool is group.generating else group.generating.ready[0]
-        if not (sender.step_costs and receiver.step_costs):
-            return None
-        slow = link_is_slow(sender, receiver, job.need.length)
-        if slow or (best is None and self._forecast.has_targets):
-            other = self._best(
-                group.prefill if pool is group.generating else group.generating, job._replace(splits=False)
-            )
-            # A worker with pipeline stages decodes too slowly.
-            options = filter(None, (best, other if other and other.worker.member.peer.pp <= 1 else None))
-            whole = min(options, key=lambda each: each[:2], default=None)
-            return whole and Plan(job, group, whole, None, Reason.SLOW_LINK if slow else Reason.ROLE_FULL)
-        if best is None or not job.hands_off_to(best.worker):
-            return None
-        if prefill and handoff_pays(job, prefill, best):
-            return Plan(job, group, best, prefill, Reason.PAYS)
-        return Plan(job, group, best, None, Reason.LOCAL if prefill else Reason.ROLE_FULL)
+        by_roles = (
+            Plan(job, best, prefill) if best and (prefill or not job.hands_off_to(best.worker)) else None
+        )
+        return weighed or by_roles
 
     def _best(self, pool: WorkerPool, job: Job) -> Candidate | None:
         """The cheapest worker that has capacity."""

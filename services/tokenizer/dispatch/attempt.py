@@ -108,11 +108,11 @@ class Attempt:
             self._prefill_reserved = False
             self._scheduler.release(Release(id=self._placement_id, prefill_only=True))
 
-    def close(self, blocks: list[int]) -> None:
+    def close(self, blocks: list[int], generated: int = 0) -> None:
         """Abort the remaining tasks. `blocks` are the prefix hashes that the decode worker now has cached."""
         for task in filter(None, (self.prefill, self.decode, self.target)):
             task.abort()
-        self._scheduler.release(Release(id=self._placement_id, blocks=blocks))
+        self._scheduler.release(Release(id=self._placement_id, blocks=blocks, generated=generated))
         if self.target:
             self._scheduler.release(Release(id=self._target_placement_id))
 

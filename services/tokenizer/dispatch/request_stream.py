@@ -228,7 +228,7 @@ class RequestStream:
 
     async def _run_attempt(self, placement: scheduler_pb2.Placement) -> worker_pb2.Finish | None:
         """Returns what ended the attempt, or None if the sequence is over."""
-        context, request = self._context, self.request
+        context, request, length = self._context, self.request, self._length
         workers = {
             "kvbaton.decode_worker": placement.decode.id,
             "kvbaton.prefill_worker": placement.prefill.id,
@@ -277,7 +277,9 @@ class RequestStream:
             await self._signal.until(partial(settled, attempt.migrations), MIGRATION_RETRY_SECONDS)
         failure = None if self._end else attempt.failure
         computed = failure is None and self._output
-        attempt.close(self._inputs.blocks(self._output) if computed else [])
+        attempt.close(
+            self._inputs.blocks(self._output) if computed else [], self._length - length if computed else 0
+        )
         self._attempt = None  # it refers to us, and a cycle would keep the request in memory
         MIGRATIONS.inc(attempt.migrations)
         cause = failure.detail if failure else None

@@ -1,27 +1,22 @@
-"""Which workers should change their roles, for --adaptive-roles. Plain policy: the caller passes the time in.
-
-A worker that mixes prompts into its decode steps wastes the least compute, so workers are unified unless the TTFT
-target needs more: prompts that would be late beside streams get prefill workers, as many as their work keeps busy.
-"""
+"""Moves workers between the roles as the mix of traffic changes. The caller passes the time in."""
 
 import math
 from dataclasses import dataclass, field
 
-from kvbaton.cluster.step_costs import Streams
 from kvbaton.v1.mesh_pb2 import ROLE_DECODE, ROLE_PREFILL, ROLE_UNIFIED, Role
 
-from .routing.demand import Demand, Demands
-from .routing.fleet import Fleet, Group, WorkerView
-from .routing.forecast import Forecast
-from .routing.handoff import link_is_slow
+from ..routing.demand import Demand, Demands
+from ..routing.fleet import Fleet, Group, WorkerView
+from ..routing.forecast import Forecast
+from ..routing.handoff import link_is_slow
+from .capacity import capacity
 
-LEAST_PROMPTS = 16  # fewer say nothing about the mix
+LEAST_REQUESTS = 16  # fewer say nothing about the mix
 SERVED = 0.9  # the costliest prompts, beyond this share, decide nothing
-HARD = 0.4  # of the TTFT target; a prompt that takes longer beside streams is at risk
-UTILIZATION = 0.8  # of prefill workers
-UNHINDERED = 0.95  # streams that leave prompts this much of their speed are no reason to split
-# The number of prefill workers changes once it has been this far off for so many seconds.
-SLACK_WORKERS, SLACK_SHARE, PATIENCE_SECONDS = 0.75, 0.15, 2.0
+POOLING = 1.05  # unified workers gain this much, since each takes a burst of either kind of work
+GAIN = 1.04  # in capacity, for which the roles change
+PATIENCE_SECONDS = 2.0  # for which another layout must have been better
+LAYOUTS = 16  # that are compared, in a large group
 DEFER_SECONDS = 30.0  # after a change that another scheduler replica or an operator has made
 
 
@@ -63,7 +58,7 @@ class Roles:
 
     def _wanted(self, group: Group, demand: Demand) -> list[tuple[WorkerView, Role]]:
         movable = [each for each in group.ready if each.step_costs and not each.member.fixed_role]
-        if not movable or demand.prompts < LEAST_PROMPTS or group.on_hold:
+        if not movable or demand.requests < LEAST_REQUESTS or group.on_hold:
             return []
         movable.sort(
             key=lambda each: (
@@ -72,28 +67,23 @@ class Roles:
                 each.incarnation,
             )
         )
-        count = len(group.prefill.ready)
-        fixed = count - sum(each.member.role == ROLE_PREFILL for each in movable)
-        needed = self._prefill_workers(group.ready, movable, demand)
-        if abs(needed - count) > SLACK_WORKERS + SLACK_SHARE * min(count, needed):
-            count = round(needed)
-        prefill = max(0, min(count, len(group.ready) - 1) - fixed)
+        fixed = len(group.prefill.ready) - sum(each.member.role == ROLE_PREFILL for each in movable)
+        count = self._prefill_workers(group, movable, demand)
+        prefill = max(0, count - fixed)
         others = ROLE_DECODE if prefill or fixed else ROLE_UNIFIED
         return [(worker, ROLE_PREFILL if at < prefill else others) for at, worker in enumerate(movable)]
 
-    def _prefill_workers(self, workers: list[WorkerView], movable: list[WorkerView], demand: Demand) -> float:
-        """From the streams as if they were spread over all workers, so that the answer does not follow the roles."""
-        typical, ranks, ttft = movable[0], sum(each.dp for each in workers), self._forecast.ttft
+    def _prefill_workers(self, group: Group, movable: list[WorkerView], demand: Demand) -> int:
+        typical, workers, mix = movable[-1], len(group.ready), demand.mix(SERVED)
         assert typical.step_costs
-        loads = [each.member.load for each in workers]
-        streams = Streams(
-            round(sum(each.streams for each in loads) / ranks),
-            sum(each.stream_tokens for each in loads) // ranks,
-        )
-        speed = self._forecast.share(typical.step_costs, streams).prefill_speed
-        costliest = min(ttft, demand.quantile(SERVED))
-        length = min(typical.max_length, math.ceil(costliest / typical.step_costs.token))
-        if ttft == math.inf or speed > UNHINDERED or link_is_slow(typical, movable[-1], length):
-            return 0.0
-        at_risk = demand.rate(HARD * ttft * speed, costliest)
-        return min(at_risk / UTILIZATION, speed * ranks) / typical.dp
+        length = min(typical.max_length, math.ceil(mix.long_prompt / typical.step_costs.token))
+        if not mix.tokens or link_is_slow(movable[0], typical, length):
+            return 0
+        present = min(len(group.prefill.ready), workers - 1)
+        counts = {present, *range(0, workers, math.ceil(workers / LAYOUTS))}
+        served = {
+            each: capacity(self._forecast, typical, mix, each, workers - each) for each in sorted(counts)
+        }
+        served[0] *= POOLING
+        best = max(served, key=served.__getitem__)
+        return best if served[best] > GAIN * served[present] else present

@@ -1,0 +1,1 @@
+"""Which workers do which job, for --adaptive-roles. Plain policy."""
