@@ -185,6 +185,7 @@ class Rig:
         host_pages=0,
         port=None,
         stores="full",
+        costs=None,
         **options,
     ):
         role = {"p": "prefill", "d": "decode", "u": "unified"}[name[0]]
@@ -194,7 +195,9 @@ class Rig:
         )
         toy, thread = SlowModel(pages, kv_specs(page_size)[stores], delay, host_pages), ThreadPoolExecutor(1)
         fingerprint, controls = {"page_size": str(page_size)}, SimpleNamespace(compile_grammar=None)
-        model_info = ModelInfo(toy.kv_spec, pages, host_pages, chunk, context, IDENTITY, fingerprint, LAYERS)
+        model_info = ModelInfo(
+            toy.kv_spec, pages, host_pages, chunk, context, IDENTITY, fingerprint, LAYERS, step_costs=costs
+        )
         model = LoadedModel(
             model_info,
             lambda steps: [toy.launch(*steps)],

@@ -2,8 +2,8 @@
 
 import asyncio
 import math
-import time
 from collections.abc import Awaitable, Callable
+from time import monotonic
 
 _KEPT = 0.9  # of the earlier reads' weight, with each new one
 # A probe reads ever more pages, until their time dwarfs the latency.
@@ -29,11 +29,11 @@ class LinkSpeed:
     @property
     def probe_is_due(self) -> bool:
         """A link that seems slow gets no handoffs, so only a probe can show that it is not."""
-        return not self._reads and time.monotonic() >= self._probe_at
+        return not self._reads and monotonic() >= self._probe_at
 
     def track(self, read: "asyncio.Future[None]", nbytes: int) -> None:
         def on_done(_: object) -> None:
-            now = time.monotonic()
+            now = monotonic()
             if not read.cancelled() and read.exception() is None:
                 self._bytes = _KEPT * self._bytes + nbytes
                 self._seconds = _KEPT * self._seconds + now - self._counted
@@ -41,17 +41,17 @@ class LinkSpeed:
             self._counted, self._probes, self._probe_at = now, 0, now + _IDLE_SECONDS
 
         if not self._reads:
-            self._counted = time.monotonic()
+            self._counted = monotonic()
         self._reads += 1
         read.add_done_callback(on_done)
 
     async def probe(self, read_pages: Callable[[int], Awaitable[int]]) -> None:
         """`read_pages` reads so many pages and returns their bytes. A probe can only raise the speed."""
-        self._probe_at = time.monotonic() + _IDLE_SECONDS * _BACKOFF**self._probes
+        self._probe_at = monotonic() + _IDLE_SECONDS * _BACKOFF**self._probes
         for pages in _PROBE_PAGES:
-            began = time.monotonic()
+            began = monotonic()
             nbytes = await read_pages(pages)
-            if (seconds := time.monotonic() - began) > _PROBE_SECONDS and pages > 1:
+            if (seconds := monotonic() - began) > _PROBE_SECONDS and pages > 1:
                 break
         if nbytes / seconds > self.value:
             self._bytes, self._seconds = nbytes, seconds
