@@ -24,8 +24,11 @@ def derive_costs(shape: Shape, card: Profile, measured: Measurement, measured_on
 
     pair = _ratio(shape.pair_flops / card.flops, known.pair_flops / measured_on.flops)
     context = _ratio(shape.token_bytes / card.bandwidth, known.token_bytes / measured_on.bandwidth)
-    # Ranks do not run prefill beside decode.
-    divisions = costs.divisions if shape.tp == 1 else ()
+    # Only such workers run prefill beside decode.
+    divides = (
+        shape.tp == 1 and not shape.request_bytes and 2 * shape.weight_bytes < card.memory_gib * (1 << 30)
+    )
+    divisions = costs.divisions if divides else ()
     return StepCosts(
         scaled(costs.steps),
         costs.pair * pair,

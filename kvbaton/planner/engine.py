@@ -104,12 +104,12 @@ class Engine:
                 break
             self._step(chunks)
         alarm, self._plain_steps = math.inf, 0
-        if self._streams and not self._prompts:
+        if self._streams and not (self._prompts or (aside and aside[0].ends <= self._starts)):
             self._plain_steps = self._streams[0][0] - self._steps - 1
         if self._streams or self._starts > now:
             alarm = self._start_of(self._plain_steps, *self._plain_seconds())
         if aside and (self._plain_steps or alarm == math.inf):
-            alarm = min(alarm, max(aside[0].ends, self._starts))
+            alarm = min(alarm, aside[0].ends)
         if alarm != self._alarm and alarm < math.inf:
             self._clock.at(alarm, self._wake)
         self._alarm = alarm
@@ -142,6 +142,8 @@ class Engine:
             start, left = each.num_scheduled_tokens, each.num_unscheduled_tokens
             if not (size := budget.take(each, min(left, most - held), held)):
                 break
+            if size == 1 and chunks:  # a row of one token cannot follow a longer one
+                continue
             job, decodes = self._prompts.pop(each) if size == left else self._prompts[each]
             chunks.append(Chunk(job, start, size, decodes and size == left))
             held, spent = held + size, spent + (own := self._pacing.cost(start, size))

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from functools import cache
 from typing import NamedTuple
 
 from kvbaton.loadgen.goodput import Goodput, Targets
@@ -68,28 +67,36 @@ class Planner:
         link_speed: float,
         seconds: float | None = None,
     ) -> None:
-        self._sized, self._workload, self._targets, self._link_speed = sized, workload, targets, link_speed
+        self._sized, self._targets, self._link_speed = sized, targets, link_speed
         self._requests = sample(workload, sized.spec.context_length)
+        self._workload = replace(workload, trace=workload.trace and self._requests)
         self._demand = rough = demand(self._requests, sized.spec, targets)
-        self._rate = rough.rate  # of a worker, from which the next search starts
         least = _LIFETIMES * rough.lifetime
         affordable = _TRIAL_REQUESTS / rough.rate  # in seconds of one worker
         self._seconds = seconds or max(least, min(_SECONDS, affordable / _FEWEST_WORKERS))
-        self._cell = max(_FEWEST_WORKERS, min(CELL_WORKERS, round(affordable / _SECONDS * 2)))
-        self._goodput = cache(self._search)
+        self._cell = max(_FEWEST_WORKERS, min(CELL_WORKERS, round(affordable / _SECONDS)))
+        self._found: dict[Layout, Goodput[Simulated]] = {}
 
-    def options(self, goal: Goal) -> list[Option]:
-        """Unified, and with two workers or more the best fixed split and the adaptive layout."""
-        most = goal.gpus // self._sized.spec.tp if goal.gpus else CELL_WORKERS + 1
-        size = most if most <= CELL_WORKERS else self._cell
-        cells = [Layout(unified=size)]
-        self._rate = self._goodput(cells[0]).requests_per_second / size or self._rate
-        if size > 1:
-            split = best_split(
-                split_of(size, self._demand.prefill * self._demand.rate), self._goodput, self._passes
-            )
-            cells += [split, replace(split, adaptive=True)]
-        return [self._carrying(cell, goal.rate) if goal.rate else self._option(cell, most) for cell in cells]
+    def unified(self, goal: Goal) -> list[Option]:
+        return [self._for_goal(Layout(unified=self._cell_size(goal)), goal)]
+
+    def split(self, goal: Goal) -> list[Option]:
+        """The best fixed split, and the adaptive layout that starts from it. They need two workers."""
+        if (size := self._cell_size(goal)) < 2:
+            return []
+        fixed = best_split(
+            split_of(size, self._demand.prefill * self._demand.rate), self._goodput, self._passes
+        )
+        return [self._for_goal(each, goal) for each in (fixed, replace(fixed, adaptive=True))]
+
+    def _cell_size(self, goal: Goal) -> int:
+        most = goal.gpus // self._sized.spec.tp if goal.gpus else math.inf
+        return int(most) if most <= CELL_WORKERS else self._cell
+
+    def _for_goal(self, cell: Layout, goal: Goal) -> Option:
+        if goal.rate:
+            return self._carrying(cell, goal.rate)
+        return self._option(cell, (goal.gpus or 0) // self._sized.spec.tp)
 
     def _carrying(self, cell: Layout, rate: float) -> Option:
         """The fewest workers. If they are no more than a cell, they are simulated themselves."""
@@ -112,11 +119,17 @@ class Planner:
             factor = min(layout.prefill / cell.prefill, layout.decode / cell.decode)
         return Option(self._sized, layout, factor * found.requests_per_second, cell, found)
 
+    def _goodput(self, layout: Layout) -> Goodput[Simulated]:
+        if layout not in self._found:
+            self._found[layout] = self._search(layout)
+        return self._found[layout]
+
     def _search(self, layout: Layout) -> Goodput[Simulated]:
-        deployment, load = self._deployment(layout), self._load(layout.workers, self._rate * layout.workers)
-        if load.trace is None:
-            load = replace(load, requests=self._workload.requests)
-        return find_goodput(deployment, load, trials=12, seconds=self._seconds, step=_STEP)
+        load = self._load(layout.workers, self._demand.rate * layout.workers)
+        load = replace(load, requests=self._workload.requests)
+        # A fixed split that is far behind is not worth more trials.
+        trials = 8 if layout.kind == "split" else 14
+        return find_goodput(self._deployment(layout), load, trials=trials, seconds=self._seconds, step=_STEP)
 
     def _passes(self, layout: Layout, rate: float) -> bool:
         return run_trial(self._deployment(layout), self._load(layout.workers, rate)).passed

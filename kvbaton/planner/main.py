@@ -1,8 +1,12 @@
 """`kvbaton plan`, once the CLI has checked its flags."""
 
 import argparse
+import os
 import sys
 from collections.abc import Sequence
+from concurrent.futures import ProcessPoolExecutor
+from itertools import islice
+from multiprocessing import get_context
 from statistics import fmean
 
 from kvbaton.checkpoint.checkpoint import Checkpoint, open_checkpoint
@@ -67,11 +71,17 @@ def _plan(
     link = (args.link_gb_per_s * 1e9, "given") if args.link_gb_per_s else link
     sizes = (args.tp,) if args.tp else tuple(tp for tp in TP_SIZES if tp <= (args.gpus or tp))
     options: list[Option] = []
-    for tried, sized in enumerate(candidates(settings, checkpoint, card, sizes, length), 1):
-        print(f"simulating workers with a tp size of {sized.spec.tp}", file=sys.stderr)
-        options += Planner(sized, workload, targets, link[0], args.trial_seconds).options(goal)
-        if tried >= _TP_CHOICES and best(options, goal):
-            break
+    workers = candidates(settings, checkpoint, card, sizes, length)
+    with ProcessPoolExecutor(min(2 * _TP_CHOICES, os.cpu_count() or 1), get_context("spawn")) as processes:
+        while not best(options, goal):  # workers with more ranks may still meet the targets
+            searches = []
+            for sized in islice(workers, _TP_CHOICES):
+                print(f"simulating workers with a tp size of {sized.spec.tp}", file=sys.stderr)
+                planner = Planner(sized, workload, targets, link[0], args.trial_seconds)
+                searches += [processes.submit(each, goal) for each in (planner.unified, planner.split)]
+            if not searches:
+                break
+            options += [option for each in searches for option in each.result()]
     return Answer(settings, card, targets, goal, *link, options, best(options, goal))
 
 

@@ -11,7 +11,8 @@ from kvbaton.kvstore.members import gather_seconds
 from kvbaton.loadgen.workload import Request
 from kvbaton.scheduler.queueing.ticket import Ticket
 from kvbaton.scheduler.router import TICK_SECONDS, Router
-from kvbaton.scheduler.routing.placement import Miss, Need
+from kvbaton.scheduler.routing.candidates import Need
+from kvbaton.scheduler.routing.placement import Miss
 from kvbaton.v1.mesh_pb2 import ROLE_DECODE, ROLE_PREFILL, ROLE_UNIFIED, Role
 
 from .cache import Index

@@ -49,7 +49,7 @@ def table(answer: Answer) -> str:
 
 def _origin(option: Option) -> str:
     if not option.goodput:
-        return "simulated: no rate met the targets"
+        return f"simulated: even {option.found.trials[0].rate:.2g} a second misses the targets"
     origin = "simulated" + f" with {option.cell.workers} workers, and scaled" * option.scaled
     return origin + "; a lower bound" * (not option.found.bracketed)
 

@@ -13,7 +13,7 @@ from kvbaton.loadgen.workload import Request, Workload
 
 from .deployment import WorkerSpec
 
-_SAMPLE = 2000
+_SAMPLE = 1200
 
 
 class Demand(NamedTuple):

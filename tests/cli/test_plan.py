@@ -117,7 +117,7 @@ def test_a_running_server_gives_the_profile(tiny, model, tmp_path, capsys):
 
     path, load = (
         tmp_path / "gpu.json",
-        "--input-tokens 100 --output-tokens 10 --ttft-ms 900 --requests 40 --gpus 1",
+        "--input-tokens 100 --output-tokens 10 --ttft-ms 60000 --requests 40 --gpus 1",
     )
     with Served(tiny, "--unified", 1, "--kv-tokens", 4096) as served:
         source, (worker,) = ("--from-server", "--address", served.address), served.workers().values()

@@ -28,6 +28,9 @@ def seconds_of(step, costs, aside):
         sum(row.size * (row.start + row.size / 2) for row in prompts),
         sum(row.start + 1 for row in streams),
     )
+    if step.aside:
+        tokens = len(step.tokens) + -len(step.tokens) % aside[-1].tile
+        return (costs.token * tokens + costs.pair * pairs) / aside[-1].prefill_speed
     if aside and streams:
         return aside[0].decode_seconds(Streams(len(streams), context))
     return costs.step_seconds(len(step.tokens), pairs, context) if step.rows else 0
@@ -66,7 +69,7 @@ class RealWorker:
             seconds = seconds_of(step, self.costs, [divisions[each.step.aside] for each in scheduler.aside])
             starts = max(self.clock.now, self.ends)
             if step.aside:
-                self.aside_ends = max(starts, self.aside_ends) + seconds / divisions[step.aside].prefill_speed
+                self.aside_ends = max(starts, self.aside_ends) + seconds
                 self.steps_aside += 1
                 self.clock.at(self.aside_ends, self.end_aside, scheduler.aside[-1])
             else:

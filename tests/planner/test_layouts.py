@@ -20,6 +20,10 @@ def planner():
     return Planner(Sized(WORKER, ""), LOAD, TARGETS, 50e9, seconds=8)
 
 
+def options(planner, goal):
+    return planner.unified(goal) + planner.split(goal)
+
+
 @pytest.mark.parametrize("start", [1, 4, 7])
 def test_the_best_split_is_found_from_either_side(start):
     def carried(layout):
@@ -34,7 +38,7 @@ def test_the_best_split_is_found_from_either_side(start):
 
 
 def test_a_small_fleet_is_simulated_itself_and_has_no_worker_to_spare(planner):
-    unified, *others = planner.options(Goal(rate=10))
+    unified, *others = options(planner, Goal(rate=10))
     assert not any(each.scaled for each in (unified, *others))
     for workers, rate, passes in ((unified.gpus, 9, True), (unified.gpus - 1, 11, False)):
         load = replace(LOAD, rate=rate, requests=8 * rate)
@@ -42,12 +46,12 @@ def test_a_small_fleet_is_simulated_itself_and_has_no_worker_to_spare(planner):
 
 
 def test_a_large_fleet_is_scaled_from_a_cell(planner):
-    for each in planner.options(Goal(gpus=1000)):
+    for each in options(planner, Goal(gpus=1000)):
         assert (each.gpus, each.scaled) == (1000, True)
         assert each.goodput == pytest.approx(
             each.found.requests_per_second * 1000 / each.cell.workers, rel=0.01
         )
-    for each in planner.options(Goal(rate=2000)):
+    for each in options(planner, Goal(rate=2000)):
         assert 2000 <= each.goodput < 2050
 
 
