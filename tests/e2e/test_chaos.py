@@ -55,6 +55,13 @@ def test_draining_an_unknown_worker_names_the_known_ones(mesh):
     assert "no worker is called 'decode-9'; known: decode-" in result.stderr
 
 
+def test_an_operator_changes_a_role_and_status_shows_it_with_the_speed_of_the_link(mesh):
+    wait_until(lambda: len(mesh.ready()) == 4 and all(each.link_speed for each in mesh.workers().values()))
+    for role, shown in (("unified", "unified"), ("auto", "prefill")):
+        assert kvbaton("role", "prefill-1", role, "--address", mesh.address).returncode == 0
+        assert mesh.workers()["prefill-1"].role == shown
+
+
 @pytest.mark.slow
 @pytest.mark.timeout(600)
 async def test_every_fault_on_every_kind_of_service_loses_and_changes_nothing(mesh):

@@ -113,6 +113,9 @@ async def test_reads_that_overlap_share_the_link_and_a_failed_one_says_nothing(m
     await end(reads[1], 2.0)
     await end(reads[2], 60.0, OSError())
     assert speed.value == pytest.approx(1000) and not speed.probe_is_due
+    speed.track(small := asyncio.Future(), 1)
+    await end(small, 60.009)  # its latency says nothing either
+    assert speed.value == pytest.approx(1000)
     now[0] = 100.0
     assert speed.probe_is_due
 

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable
 from time import monotonic
 
 _KEPT = 0.9  # of the earlier reads' weight, with each new one
+_LATENCY = 0.01  # seconds of a read that may be the wait for a busy worker, and not for the link
 # A probe reads ever more pages, until their time dwarfs the latency.
 _PROBE_PAGES, _PROBE_SECONDS = (1, 4, 16, 64, 256), 0.05
 _IDLE_SECONDS, _BACKOFF = 20.0, 4
@@ -35,8 +36,10 @@ class LinkSpeed:
         def on_done(_: object) -> None:
             now = monotonic()
             if not read.cancelled() and read.exception() is None:
+                seconds = now - self._counted
+                expected = nbytes / self.value if self.value else seconds
                 self._bytes = _KEPT * self._bytes + nbytes
-                self._seconds = _KEPT * self._seconds + now - self._counted
+                self._seconds = _KEPT * self._seconds + min(seconds, max(expected, seconds - _LATENCY))
             self._reads -= 1
             self._counted, self._probes, self._probe_at = now, 0, now + _IDLE_SECONDS
 
