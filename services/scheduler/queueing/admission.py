@@ -15,9 +15,8 @@ from .ticket import T, Ticket
 BUSY = 0.8  # a group is overloaded once it is asked for this share of the prompts that it can compute
 CROWD = 8  # a burst shows sooner, as so many prompts on the best worker
 MARGIN = 1.2  # on a predicted wait
-OVERTAKING = (
-    0.7  # a prompt gets cheaper as it runs, so only new ones below this share of its cost overtake it
-)
+# A prompt gets cheaper as it runs, so only new ones below this share of its cost overtake it.
+OVERTAKING = 0.6
 TARGETS_PER_DOUBLING = 0.5  # a prompt of twice the length counts as having arrived so much later
 DOUBLINGS_PER_PRIORITY = 24  # more than any length makes up for
 

@@ -16,6 +16,7 @@ SERVED = 0.9  # the costliest prompts, beyond this share, decide nothing
 POOLING = 1.05  # unified workers gain this much, since each takes a burst of either kind of work
 GAIN = 1.04  # in capacity, for which the roles change
 PATIENCE_SECONDS = 2.0  # for which another layout must have been better
+SETTLE_SECONDS = 5.0  # after a change, before that time begins to count
 LAYOUTS = 16  # that are compared, in a large group
 DEFER_SECONDS = 30.0  # after a change that another scheduler replica or an operator has made
 
@@ -26,7 +27,7 @@ class _Layout:
 
     seen: dict[WorkerView, Role] = field(default_factory=dict)
     asked: dict[WorkerView, Role] = field(default_factory=dict)
-    steady_at: float = -math.inf  # when the roles were last as they should be, or were last changed
+    steady_at: float = -math.inf  # the roles count as right until then
 
 
 class Roles:
@@ -52,7 +53,7 @@ class Roles:
         changes = [(worker, role) for worker, role in wanted if role != worker.member.role]
         if changes and now - layout.steady_at < PATIENCE_SECONDS:
             return []
-        layout.steady_at = max(layout.steady_at, now)
+        layout.steady_at = max(layout.steady_at, now + SETTLE_SECONDS * bool(changes))
         layout.asked = dict(changes) or layout.asked
         return changes
 

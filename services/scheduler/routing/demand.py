@@ -31,9 +31,7 @@ class Demand:
 
     def __init__(self, horizon: float) -> None:
         self.horizon = horizon
-        self.capacity = (
-            math.inf
-        )  # the seconds of prompts that the group computes in a second, beside its streams
+        self.capacity = math.inf  # the seconds of prompts that it computes in a second, beside its streams
         # All of these fade with time.
         self._buckets = [[0.0] * _BUCKETS for _ in range(4)]
         self._requests, self._seconds, self._tokens, self._positions = self._buckets

@@ -15,9 +15,8 @@ TURN_STEPS = 10  # the most work of a short turn
 EASY = 0.3  # a first token that comes so soon need not come sooner
 SAFE = 0.5  # one that comes so soon is not at risk
 WAIT = 0.25  # a sequence waits so long for a worker of the usual role, since a stream slows a prefill worker much
-SPARE = (
-    0.3  # a decode worker whose streams leave less of its speed needs that as a margin for the TPOT target
-)
+# A decode worker whose streams leave less of its speed needs that as a margin for the TPOT target.
+SPARE = 0.3
 LAST_CHUNK = 4096  # tokens, which move after the first token has left
 
 
