@@ -2,7 +2,6 @@
 
 import argparse
 import asyncio
-import math
 import shlex
 import signal
 import tempfile
@@ -35,13 +34,13 @@ class Load(NamedTuple):
 
 def mixed() -> Load:
     lengths = Workload(input_tokens=Lognormal(1000, 1.0), output_tokens=Lognormal(200, 0.6))
-    return Load("mixed", replace(lengths, rate=13.5, requests=400, seed=0), Targets(1000, 25), 1.4)
+    return Load("mixed", replace(lengths, rate=12.5, requests=400, seed=0), Targets(1000, 25), 1.5)
 
 
 def conversation(trace: Path) -> Load:
     """Its prompts average 10,000 tokens, and come in bursts that take the GPU up to 5 s. Hence the looser targets."""
-    workload = Workload(trace=read_trace(trace), rate=1.9, requests=90, seed=0)
-    return Load("conversation", workload, Targets(10_000, 50), 1.4)
+    workload = Workload(trace=read_trace(trace), rate=1.8, requests=90, seed=0)
+    return Load("conversation", workload, Targets(10_000, 50), 1.5)
 
 
 def show(name: str, trial: Trial) -> None:
@@ -59,6 +58,12 @@ async def rested(workload: Workload) -> Run:
     return await send(workload)
 
 
+def figure(found: Goodput[Trial]) -> str:
+    if not found.requests_per_second:
+        return f"under {found.trials[0].rate:.2f}"
+    return f"{'at least ' * (not found.bracketed)}{found.requests_per_second:.2f}"
+
+
 def search(name: str, workload: Workload, targets: Targets, trials: int, first: Run | None = None) -> Goodput:
     """`first` is a run at the workload's rate that has been made already."""
     made = [first] if first else []
@@ -71,7 +76,7 @@ def search(name: str, workload: Workload, targets: Targets, trials: int, first: 
             workload, targets, trials=trials, step=1.08, on_trial=lambda each: show(name, each), sender=sender
         )
     )
-    print(f"{name}: goodput {'at least ' * (not found.bracketed)}{found.requests_per_second:.2f}", flush=True)
+    print(f"{name}: goodput {figure(found)}", flush=True)
     return found
 
 
@@ -96,7 +101,7 @@ def serving_vllm(args: argparse.Namespace) -> Iterator[tuple[str, Path]]:
 
 
 def measure_vllm(args: argparse.Namespace, load: Load, url: str, chunk_file: Path) -> tuple[Goodput, int]:
-    """Each chunk size gets one trial, and the search goes on with the one that came nearest to the targets."""
+    """Each chunk size gets one trial, and the search goes on with the one at which most requests met the targets."""
     workload, runs = replace(load.workload, url=url), {}
 
     def use(chunk: int) -> str:
@@ -106,7 +111,7 @@ def measure_vllm(args: argparse.Namespace, load: Load, url: str, chunk_file: Pat
     for chunk in args.chunks:
         name, runs[chunk] = use(chunk), uvloop.run(rested(replace(workload, salt=f"chunks of {chunk}")))
         show(name, Trial.of(runs[chunk], load.targets))
-    best = min(runs, key=lambda chunk: Trial.of(runs[chunk], load.targets).latency_ratio or math.inf)
+    best = max(runs, key=lambda chunk: Trial.of(runs[chunk], load.targets).attainment)
     return search(use(best), workload, load.targets, args.trials, runs[best]), best
 
 
@@ -124,13 +129,13 @@ def main(words: Sequence[str] | None = None) -> None:
     add("--logs", type=Path, metavar="DIR", help="folder for the log of each server")
     args, flags = parser.parse_known_args(words)
     loads = [mixed(), *([conversation(args.trace)] if args.trace else [])]
-    ours = [measure_kvbaton(args, load, flags).requests_per_second for load in loads]
+    ours = [measure_kvbaton(args, load, flags) for load in loads]
     if args.vllm:
         with serving_vllm(args) as server:
             theirs = [measure_vllm(args, load, *server) for load in loads]
         print("| Goodput, requests/s | vLLM | Its chunks | kvbaton |\n|---|---|---|---|")
         for load, own, (found, chunk) in zip(loads, ours, theirs, strict=True):
-            print(f"| {load.name} | {found.requests_per_second:.2f} | {chunk} | {own:.2f} |")
+            print(f"| {load.name} | {figure(found)} | {chunk} | {figure(own)} |")
 
 
 if __name__ == "__main__":

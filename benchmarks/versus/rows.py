@@ -93,7 +93,9 @@ def warm_up(url: str, sizes: Sizes = FULL) -> None:
     """Prompts of many lengths, so that kernels which compile on first use do so now."""
     trace = [Request(0, max(1, sizes.long_prompt >> shift), 8) for shift in range(1, 12)]
     trace += [Request(0, sizes.short_prompt, 16)] * (sizes.streams // 3)
-    complete(_workload(url, sizes, "warm-up", trace=trace))
+    # A server with a TTFT target may refuse the longest.
+    if not (run := uvloop.run(send(_workload(url, sizes, "warm-up", trace=trace)))).answers:
+        raise RuntimeError(f"requests failed: {dict(run.errors)}")
 
 
 def single(url: str, sizes: Sizes = FULL) -> Figures:

@@ -9,9 +9,8 @@ import msgspec
 # The seconds of a step without its attention, by its tokens. Both rise, and there are at least two points.
 Curve = tuple[tuple[int, float], ...]
 TPOT_SHARE = 0.94  # of a TPOT target, that a step may take; the rest is for errors of the costs
-_WORTH = (
-    1.05  # a division must be so much quicker, since its steps are padded and its first tokens come later
-)
+# Mixed steps are timed before the card's power limit sets in, and divisions after. So a division need only come near.
+_PARITY = 0.85
 
 
 class Streams(NamedTuple):
@@ -79,13 +78,10 @@ class StepCosts(msgspec.Struct, frozen=True):
             return Sharing(1.0, 0.0)
         seconds = max(seconds, self.decode_seconds(streams))
         best = Sharing(self.tokens_within(streams, seconds) * self.token / seconds, seconds)
-        least = _WORTH * best.prefill_speed
+        least = _PARITY * best.prefill_speed
         for division in self.divisions:
-            if (
-                division.prefill_speed > max(least, best.prefill_speed)
-                and division.decode_seconds(streams) <= seconds
-            ):
-                best = Sharing(division.prefill_speed, division.decode_seconds(streams), division)
+            if division.prefill_speed > least and division.decode_seconds(streams) <= seconds:
+                return Sharing(division.prefill_speed, division.decode_seconds(streams), division)
         return best
 
     def encode(self) -> bytes:

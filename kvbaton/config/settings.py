@@ -236,8 +236,9 @@ class EngineSettings:
         "streams, and larger as prompts queue. Without it, every step takes as many prompt tokens as fit.",
     )
     side_by_side: bool = option(
-        True,
-        "On a GPU, run prefill and decode at the same time on separate multiprocessors, where that is quicker.",
+        False,
+        "On an H100 or H200, compute prompts beside the decode steps, on separate multiprocessors, "
+        "while many streams decode.",
     )
     max_running: int = option(
         256, "Most requests that a worker or DP rank admits at once.", least=1, most=4096

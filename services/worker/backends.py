@@ -78,6 +78,7 @@ def _check_options(settings: WorkerSettings, platform: Platform, *, ours: bool) 
         "several ranks": sizes.ranks > 1,
         "a draft model": used.get("speculation") in ("eagle3", "mtp"),
         "--layerwise-tokens": settings.layerwise_tokens,
+        "--side-by-side": settings.side_by_side,
         "FP8": settings.kv_dtype == "fp8",
     }
     needs |= {each.upper(): True for each in _weight_formats(settings, platform)}
@@ -88,6 +89,16 @@ def _check_options(settings: WorkerSettings, platform: Platform, *, ours: bool) 
             raise StartupError(f"{what} cannot work for {platform.architecture}, which is {how}")
     if settings.layerwise_tokens and sizes.pp * sizes.dp > 1:
         raise StartupError("--layerwise-tokens cannot work with a pp or dp size above 1; a tp size would")
+    # Ranks would need a second communicator, and a draft model relies on the order of steps.
+    obstacles = {
+        "several ranks": sizes.ranks > 1,
+        "--speculate": settings.speculate,
+        "--layerwise-tokens": settings.layerwise_tokens,
+        "--no-pacing": not settings.pacing,
+        "--no-cuda-graphs": not settings.cuda_graphs,
+    }
+    for what in (what for what, present in obstacles.items() if present and settings.side_by_side):
+        raise StartupError(f"--side-by-side cannot work with {what}")
     return {name: Backend(value, value) for name, value in used.items()}
 
 

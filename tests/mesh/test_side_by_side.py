@@ -7,6 +7,7 @@ from types import SimpleNamespace
 import pytest
 
 from kvbaton.client import request
+from kvbaton.errors import StartupError
 from kvbaton.worker.batching.pacing import Pace, Pacing
 from kvbaton.worker.runner import side_by_side
 from kvbaton.worker.sampling.output import SamplerOutput
@@ -14,6 +15,7 @@ from kvbaton.worker.startup import builder
 from testing.oracle import greedy
 from tests.mesh.rig import eventually
 from tests.mesh.test_features import ENDLESS, PROMPT, Run
+from tests.tiny_hybrids import save_tiny
 from tests.worker.runner.driving import DEVICES, imitate_graphs, random_tokens
 
 
@@ -27,12 +29,12 @@ def device(request, monkeypatch):
 
     monkeypatch.setattr(Pacing, "pace", pace)
     if request.param == "cpu":
-        monkeypatch.setattr(builder, "can_divide", lambda _: True)
+        monkeypatch.setattr(builder, "check_divisible", lambda _: None)
         part = SimpleNamespace(stream=None, multiprocessors=100, entered=lambda **_: nullcontext())
         monkeypatch.setattr(side_by_side, "divide", lambda *_: (part, part))
         monkeypatch.setattr(SamplerOutput, "has_ended", lambda _: False)
         imitate_graphs(monkeypatch)
-    return {"device": request.param, "dtype": "float32", "max_running": 32}
+    return {"device": request.param, "dtype": "float32", "max_running": 32, "side_by_side": True}
 
 
 def steps_beside_one_aside(worker):
@@ -75,8 +77,30 @@ async def test_streams_equal_transformers_through_preemption_aborts_and_a_drain(
     aborted = asyncio.create_task(real.client.generate(random_tokens(300), max_tokens=9, **options))
     await eventually(lambda: worker.scheduler.num_preemptions)
     aborted.cancel()
-    await real.add("u2")
-    await real.drain("u1")
+    if (
+        device["device"] == "cpu"
+    ):  # a GPU worker that starts keeps all others of its process from running kernels
+        await real.add("u2")
+        await real.drain("u1")
     assert [list(each.token_ids) for each in await answers] == [greedy(tiny, each, 70) for each in prompts]
     assert steps_beside_one_aside(worker)
-    await eventually(lambda: real.workers["u2"].clean)
+    await eventually(lambda: all(each.clean for each in real.workers.values()))
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "error"),
+    [
+        ("text", {}, "needs a whole H100 or H200, not a CPU"),
+        ("text", {"speculate": "ngram"}, "cannot work with --speculate"),
+        ("text", {"attention": "transformers"}, "run by transformers"),
+        ("vision", {}, "add --language-model-only"),
+        ("hybrid", {}, "recurrent layers"),
+    ],
+)
+async def test_it_is_refused_where_it_cannot_work(real, checkpoints, tmp_path, model, options, error):
+    if model == "hybrid":
+        save_tiny(tmp_path, "qwen3_5")
+    with pytest.raises(StartupError, match=f"--side-by-side .*{error}"):
+        await real.serve(
+            tmp_path if model == "hybrid" else checkpoints / model, "u1", side_by_side=True, **options
+        )

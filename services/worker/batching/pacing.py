@@ -15,6 +15,7 @@ from ..protocol.sequence import Sequence
 _LONGEST_STEP = 0.105  # seconds; a new prompt waits for the two steps in flight
 _LONGEST_OVER_SHORTEST = 8  # for a slow model, whose steps would otherwise be too small to be efficient
 _SHORT_STEP = 128  # tokens; such a step still takes about as long as reading the weights
+_IDLE_SHARE = 0.9  # of that step, in which the GPU has compute to spare
 _STEPS_IN_A_TTFT = 8
 _CREDITS, _CREDIT_SPENT = (-2, 1), 0.4  # its bounds, in TPOT targets, and the share that one step may use
 _STEPS_FOR_A_BACKLOG = 8  # a backlog that needs more of the smallest steps gets up to twice their budget
@@ -55,7 +56,7 @@ class Pacing:
         longest = max(_LONGEST_STEP, _LONGEST_OVER_SHORTEST * shortest)
         if ttft:
             longest = min(longest, max(ttft / _STEPS_IN_A_TTFT, _LONGEST_OVER_SHORTEST / 2 * shortest))
-        least, most = shortest / costs.token, longest / costs.token
+        least, most = _IDLE_SHARE * shortest / costs.token, longest / costs.token
         return cls(least, 2 * most, most, costs.pair / costs.token, True, costs, tpot, ttft)
 
     def cost(self, start: int, size: int) -> float:

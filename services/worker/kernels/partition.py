@@ -9,6 +9,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from kvbaton.errors import StartupError
+
 
 class Partition(NamedTuple):
     """A stream whose kernels run on so many multiprocessors alone. So do the CUDA graphs captured on it."""
@@ -41,12 +43,11 @@ class Partition(NamedTuple):
 current = ContextVar[Partition | None]("partition", default=None)
 
 
-def can_divide(device: torch.device) -> bool:
-    """Only whole Hopper GPUs are verified. A MIG slice has too few multiprocessors to gain."""
-    if device.type != "cuda":
-        return False
-    card = torch.cuda.get_device_properties(device)
-    return card.major == 9 and card.multi_processor_count > 100
+def check_divisible(device: torch.device) -> None:
+    """The divisions are sized for whole Hopper GPUs, and not for a MIG slice."""
+    card = torch.cuda.get_device_properties(device) if device.type == "cuda" else None
+    if not (card and card.major == 9 and card.multi_processor_count > 100):
+        raise StartupError(f"--side-by-side needs a whole H100 or H200, not {card.name if card else 'a CPU'}")
 
 
 @cache

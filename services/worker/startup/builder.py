@@ -17,7 +17,7 @@ from ..forward.input_batch import Inputs
 from ..forward.mrope import rope_offsets_for
 from ..kernels.device import choose_dtype, open_device, use_threads
 from ..kernels.operands import BatchShape
-from ..kernels.partition import can_divide
+from ..kernels.partition import check_divisible
 from ..kvcache.allocator import FIRST_PAGE, SPARE_PAGE, pages_for
 from ..kvcache.host_pool import HostPool
 from ..kvcache.pool import PagePool
@@ -75,6 +75,8 @@ class DecoderRunner:
         self._most_rows = max(settings.max_running, MOST_ROWS if settings.speculate else 0)
         self._dtype = choose_dtype(settings, self.config.stored_dtype, self.device)
         self._plan = plan = LoadPlan(settings, checkpoint, self.device.type, self._dtype, self._ranks)
+        if settings.side_by_side:
+            check_divisible(self.device)
         self.chunk_tokens, self.tower, whole = plan.chunk_tokens, plan.tower, plan.whole
         self._params = Parameters(self.device, self._dtype, plan.quant_configs)
         self._grammars = Grammars(checkpoint, self.config.vocabulary, settings.trust_remote_code)
@@ -191,7 +193,8 @@ class DecoderRunner:
                 )
             if not self._ranks.first_stage:
                 stage_input = torch.zeros(most_tokens, decoder.hidden, dtype=self._dtype, device=device)
-        return self._runner_type()(
+        kind = LayerwiseModelRunner if settings.layerwise_tokens else ModelRunner
+        return (SideBySideRunner if settings.side_by_side else kind)(
             self.decoder,
             self.kv_layout,
             self._ranks,
@@ -205,23 +208,6 @@ class DecoderRunner:
             config.generates,
             self.chunk_tokens,
         )
-
-    def _runner_type(self) -> type[ModelRunner]:
-        settings = self._settings
-        if settings.layerwise_tokens:
-            return LayerwiseModelRunner
-        if not (settings.side_by_side and settings.pacing and settings.overlap and settings.cuda_graphs):
-            return ModelRunner
-        # Ranks would need a second communicator. A draft model and a hybrid's snapshots rely on the order of steps,
-        # and a tower would hold up the streams.
-        if self._ranks.sizes.ranks > 1 or settings.speculate or self.kv_spec.is_hybrid or self.tower:
-            return ModelRunner
-        # Both sides read the weights, which pays only if decode can have more KV than that to read.
-        pays = (
-            settings.device_workers == 1 and free_bytes(self.device) > self._params.nbytes and not self._only
-        )
-        able = can_divide(self.device) and isinstance(self.decoder, Decoder) and self.config.generates
-        return SideBySideRunner if pays and able else ModelRunner
 
     def _make_lora_slots(self, whole: Decoder | None, sequences: int, most_tokens: int) -> LoraSlots:
         assert whole and isinstance(self.decoder, Decoder)

@@ -59,6 +59,10 @@ class LoadPlan:
         self.whole.ctx.ranks.check(ranks.sizes)
         if tower := check_tower(checkpoint, self.whole.ctx.loader):
             self.tower = tower_spec(tower, self.whole, device_type, self.chunk_tokens, ranks.sizes)
+        if settings.side_by_side and (tower or self.whole.ctx.kv_layout.kv_spec.is_hybrid):
+            # Snapshots rely on the order of steps, and a tower would hold up the streams.
+            what = "a tower; add --language-model-only" if tower else "sliding-window or recurrent layers"
+            raise StartupError(f"--side-by-side cannot work with {what}")
         if ranks.sizes.ranks > 1:
             self.own = build(ranks, self.whole.ctx.kv_layout.kv_spec)
             check_tower(checkpoint, self.own.ctx.loader)

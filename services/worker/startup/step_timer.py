@@ -88,11 +88,11 @@ class StepTimer:
     def _divide(self, costs: StepCosts, sms: int, tile: int) -> Division:
         size, rows = min(2 * tile, self._chunks[0]), self._rows[:2]
         prompt = replace(self._chunk(0, size), aside=sms)
-        *of_rows, long = timed = [
-            self._beside(prompt, each) for each in (*map(self._decode, rows), self._long)
-        ]
+        *of_rows, long = [self._beside(prompt, each) for each in (*map(self._decode, rows), self._long)]
         curve = _rising({each: seconds for each, (seconds, _) in zip(rows, of_rows, strict=True)})
-        speed = costs.prompt_seconds(0, size) / statistics.mean(seconds for _, seconds in timed)
+        speed = (
+            costs.prompt_seconds(0, size) / long[1]
+        )  # beside much attention, which is when a GPU is divided
         log.info("with %d SMs left to decode, its steps take from %.1f ms, and prefill has %.0f%% of its speed",
                  sms, 1e3 * curve[0][1], 100 * speed)  # fmt: skip
         return Division(sms, curve, self._context(curve, long[0]), speed, tile)

@@ -175,10 +175,10 @@ def test_a_prompt_aside_and_the_streams_beside_it_do_not_disturb_each_other(
     tmp_path, monkeypatch, family, config, options
 ):
     save_tiny_model(tmp_path, family, **config)
-    sizes = {"max_running": 48, "chunk_tokens": 3000, "kv_tokens": 65536}
+    sizes = {"max_running": 48, "chunk_tokens": 3000, "kv_tokens": 65536, "side_by_side": True}
+    if torch.cuda.get_device_capability()[0] != 9:
+        pytest.skip("only a Hopper GPU is divided")
     runner = open_runner(tmp_path, device="cuda", dtype="bfloat16", **sizes, **options)
-    if not runner.step_costs.divisions:
-        pytest.skip("this GPU is not divided")
     wanted = LogprobsParams(token_ids=tuple(range(0, 5000, 20)))
 
     def launch(step):
