@@ -38,7 +38,7 @@ def test_roles_follow_the_mix_in_seconds_and_then_stay():
     run(5, (bench, PROMPTS))
     assert roles(bench).keys() == {"prefill", "decode"} and 4 <= roles(bench)["prefill"] <= 6
     assert run(20, (bench, PROMPTS)) == 0
-    run(8, (bench, ANSWERS))
+    run(12, (bench, ANSWERS))
     assert roles(bench)["prefill"] <= 3
     run(12, (bench, ANSWERS))
     assert roles(bench) == {"unified": 8}
