@@ -38,6 +38,10 @@ class Case(NamedTuple):
     link_speed: float = FAST
     model: str = "Qwen3-8B"
 
+    def seconds_for(self, gpus: int) -> float:
+        """The smallest fleet has twice as long, since its trials have the fewest requests."""
+        return self.seconds[gpus > LARGE] * (2 if gpus <= 8 else 1)
+
 
 def drawn(prompts: Lognormal, answers: Lognormal) -> Callable[[int, int], Workload]:
     return lambda *_: Workload(input_tokens=prompts, output_tokens=answers)
@@ -67,8 +71,8 @@ def shifting(_: int, requests: int) -> Workload:
 
 MIXED = drawn(Lognormal(1000, 1.0), Lognormal(200, 0.6))
 CASES = {
-    "mixed": Case(MIXED, Targets(1000, 25), 20, 0.6, (30, 10)),
-    "slow link": Case(MIXED, Targets(1000, 25), 20, 0.5, (30, 10), SLOW),
+    "mixed": Case(MIXED, Targets(1000, 25), 21, 0.5, (30, 10)),
+    "slow link": Case(MIXED, Targets(1000, 25), 21, 0.5, (30, 10), SLOW),
     "conversation": Case(conversation, Targets(3000, 25), 2.2, 0.5, (90, 25)),
     "tight TPOT": Case(
         drawn(Lognormal(6000, 0.5), Lognormal(200, 0.6)), Targets(2000, 10), 2.4, 0.5, (45, 15)
@@ -84,13 +88,15 @@ def compare(name: str, sizes: list[int], seed: int, verbose: bool) -> None:
     worker = measured_worker(next(each for each in card.measurements if each.model == case.model), card)
     rates, share = dict.fromkeys(("unified", "split", "adaptive"), case.rate), case.prefill_share
 
+    starts: dict[Layout, float] = {}
+
     @cache
     def workload_for(gpus: int) -> Workload:
-        return case.load(gpus, round(case.rate * gpus * case.seconds[gpus > LARGE]))
+        return case.load(gpus, round(case.rate * gpus * case.seconds_for(gpus)))
 
     def load(gpus: int, rate: float) -> Workload:
         """A trace has the same requests in every trial. Drawn ones arrive for the same time."""
-        seconds, workload = case.seconds[gpus > LARGE], workload_for(gpus)
+        seconds, workload = case.seconds_for(gpus), workload_for(gpus)
         requests = None if workload.trace else round(rate * seconds)
         return replace(workload, rate=rate, requests=requests, seed=seed)
 
@@ -99,8 +105,8 @@ def compare(name: str, sizes: list[int], seed: int, verbose: bool) -> None:
 
     @cache
     def goodput(layout: Layout) -> Goodput[Simulated]:
-        gpus, start = layout.workers, rates[layout.kind] * layout.workers
-        seconds, step = case.seconds[gpus > LARGE], 1.059 if gpus > LARGE else 1.12
+        gpus, start = layout.workers, starts.setdefault(layout, rates[layout.kind] * layout.workers)
+        seconds, step = case.seconds_for(gpus), 1.059 if gpus > LARGE else 1.12
         first = load(gpus, start)
         found = find_goodput(
             deployed(layout),
@@ -123,7 +129,10 @@ def compare(name: str, sizes: list[int], seed: int, verbose: bool) -> None:
         if gpus <= LARGE:
             split = best_split(split, goodput, passes, stride=max(1, gpus // 32))
         share = split.prefill / gpus
-        found = [goodput(each) for each in (Layout(unified=gpus), split, replace(split, adaptive=True))]
+        fixed, adaptive = (Layout(unified=gpus), split), replace(split, adaptive=True)
+        # Trials at the same rates have the same requests, which takes much of the noise out of a comparison.
+        starts[adaptive] = starts[max(fixed, key=lambda each: goodput(each).requests_per_second)]
+        found = [goodput(each) for each in (*fixed, adaptive)]
         each_gpu = [each.requests_per_second / gpus for each in found]
         cells = [
             f"{'' if each.bracketed or not rate else '≥ '}{rate:.2f}"

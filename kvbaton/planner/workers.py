@@ -77,7 +77,7 @@ def size_worker(settings: WorkerSettings, checkpoint: Checkpoint, card: Profile,
 
 def measured_worker(measured: Measurement, card: Profile) -> WorkerSpec:
     """With the default settings, for a model that has only full attention."""
-    return _spec(measured.shape, measured.costs, measured.pool_bytes, card)
+    return _spec(measured.shape, replace(measured.costs, divisions=()), measured.pool_bytes, card)
 
 
 def _spec(shape: Shape, costs: StepCosts, pool_bytes: float, card: Profile) -> WorkerSpec:

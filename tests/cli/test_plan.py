@@ -73,7 +73,7 @@ sys.exit("torch" in sys.modules)"""
     [
         ("--tp 2 --gpus 4", ["unified"]),
         # No prompt fits beside a stream within this target.
-        ("--tp 1 --gpus 4 --tpot-ms 7 --no-side-by-side --link-gb-per-s 100", ["prefill", "decode"]),
+        ("--tp 1 --gpus 4 --tpot-ms 7 --link-gb-per-s 100", ["prefill", "decode"]),
     ],
 )
 def test_helm_deploys_what_was_planned(plan, tmp_path, flags, roles):
