@@ -42,6 +42,12 @@ def test_a_number_out_of_range_is_refused_by_name(value):
         parse("m", KVBATON_TRACE_RATIO=value)
 
 
+def test_a_size_for_the_disk_cache_needs_a_disk_cache():
+    with pytest.raises(StartupError, match="--disk-cache-gib needs --disk-cache"):
+        parse("m", "--disk-cache-gib", "5")
+    assert parse("m", "--disk-cache-gib", "5", "--disk-cache", "/kv").disk_cache_gib == 5
+
+
 def test_the_variables_that_kubernetes_makes_are_not_taken_for_typos():
     made = [
         "KVBATON_SERVICE_HOST",

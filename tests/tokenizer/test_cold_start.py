@@ -10,6 +10,7 @@ from prometheus_client import REGISTRY
 
 from kvbaton.tokenizer.api.http import keep_alive
 from kvbaton.v1.scheduler_pb2 import Fleet
+from tests.mesh.rig import Rig
 from tests.tokenizer.scripted import ANSWER, CHAT, MODEL, serving, until
 
 PATH, BODY = "/v1/completions", {"prompt": "a", "max_tokens": 99}
@@ -110,3 +111,17 @@ async def test_the_wait_is_bounded_and_so_is_a_drain(monkeypatch):
         await until(held)
         await server.server.drain()
         assert (await call)[0] == 503
+
+
+async def test_a_request_that_just_misses_the_last_worker_waits_for_the_next():
+    rig = await Rig().start("u1", api_server={"cold_start_timeout": 60, "outage_timeout": 0})
+    try:
+        await rig.drain("u1")
+        await until(lambda: not rig.dispatcher.fleet.max_length)
+        assert rig.dispatcher.fleet.stores
+        stream = rig.submit()
+        await asyncio.sleep(0.2)
+        await rig.add("u2")
+        await rig.read(stream)
+    finally:
+        await rig.close()
