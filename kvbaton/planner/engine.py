@@ -137,7 +137,7 @@ class Engine:
         """As `BatchBuilder.fill`, for a step that holds some tokens already."""
         pacing = Pacing() if cost is None else self._pacing
         budget = PrefillBudget(pacing, pacing.alone if cost is None else cost, EngineSettings.page_size, None)
-        chunks, spent = [], 0.0
+        chunks, spent = list[Chunk](), 0.0
         for each in prompts:
             start, left = each.num_scheduled_tokens, each.num_unscheduled_tokens
             if not (size := budget.take(each, min(left, most - held), held)):

@@ -60,6 +60,8 @@ def size_worker(settings: WorkerSettings, checkpoint: Checkpoint, card: Profile,
         known = card if card.measurements else read_profile("h100")
         nearest = min(known.measurements, key=lambda each: distance(shape, each.shape))
         costs, source = derive_costs(shape, card, nearest, known), f"{nearest.model} on {known.name}"
+    if settings.side_by_side and not costs.divisions:
+        raise StartupError("the profile has no costs of --side-by-side for it")
     spec = _spec(shape, costs if settings.side_by_side else replace(costs, divisions=()), pool_bytes, card)
     if (settings.kv_tokens or 0) > spec.kv_tokens:
         raise StartupError(f"--kv-tokens {settings.kv_tokens} is more than the {spec.kv_tokens} that fit")

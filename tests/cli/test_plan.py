@@ -141,6 +141,7 @@ def test_a_running_server_gives_the_profile(tiny, model, tmp_path, capsys):
         (f"{LOAD} --gpus 1 --values /no/such/values.yaml", "--values cannot write"),
         (f"{LOAD} --gpus 1 --context-length 4000", "do not fit a context of 4,000"),
         (f"{LOAD} --gpus 1 --kv-tokens 9000000", "--kv-tokens 9000000 is more than"),
+        (f"{LOAD} --gpus 2 --tp 2 --side-by-side", "no costs of --side-by-side"),
         (f"{LOAD} --gpus 1 --tpot-ms 2", "no layout meets the targets"),
     ],
 )

@@ -59,6 +59,14 @@ def test_costs_follow_the_card():
     assert faster.token == pytest.approx(same.token, rel=0.01)
 
 
+def test_costs_derived_from_one_measured_model_are_near_those_of_the_other():
+    other = H100.measurements[1]
+    derived = derive_costs(other.shape, H100, MEASURED, H100)
+    for tokens, seconds in other.costs.steps:
+        assert derived.step_seconds(tokens) == pytest.approx(seconds, rel=0.2)
+    assert (derived.pair, derived.context) == pytest.approx((other.costs.pair, other.costs.context), rel=0.3)
+
+
 def test_the_shipped_measurements_are_of_the_published_configs(model):
     for each in H100.measurements:
         opened = model(f"Qwen--{each.model}")
