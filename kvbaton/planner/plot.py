@@ -21,7 +21,7 @@ def draw(answer: Answer, path: Path) -> None:
         rates = [trial.rate / (each.cell.workers * tp) for trial in trials]
         curves.plot(rates, [100 * trial.attainment for trial in trials], marker="o", color=color)
     bars.invert_yaxis()
-    bars.margins(x=0.25)
+    bars.margins(x=0.35)
     bars.set(xlabel="simulated goodput, requests/s for each GPU")
     curves.axhline(PERCENT, color="black", linestyle="--", linewidth=1)
     curves.set(xlabel="requests/s for each GPU", ylabel="requests that met the targets, %")

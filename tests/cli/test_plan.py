@@ -64,7 +64,7 @@ sys.exit("torch" in sys.modules)"""
     done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, check=True)
     (layout,) = json.loads(done.stdout)["layouts"]
     assert (layout["kind"], layout["costs_are"], layout["goodput_is"]) == ("unified", "measured", "simulated")
-    assert 1 < layout["goodput"] < 6  # a prompt takes 0.2 s
+    assert 1 < layout["goodput"] < 7.5  # a prompt takes 0.2 s, and a tenth may be refused
 
 
 @pytest.mark.skipif(not HELM, reason="needs Helm")
@@ -141,7 +141,7 @@ def test_a_running_server_gives_the_profile(tiny, model, tmp_path, capsys):
         (f"{LOAD} --gpus 1 --values /no/such/values.yaml", "--values cannot write"),
         (f"{LOAD} --gpus 1 --context-length 4000", "do not fit a context of 4,000"),
         (f"{LOAD} --gpus 1 --kv-tokens 9000000", "--kv-tokens 9000000 is more than"),
-        (f"{LOAD} --gpus 2 --tp 2 --side-by-side", "no costs of --side-by-side"),
+        (f"{LOAD} --gpus 2 --tp 2 --side-by-side", "--side-by-side cannot work"),
         (f"{LOAD} --gpus 1 --tpot-ms 2", "no layout meets the targets"),
     ],
 )
