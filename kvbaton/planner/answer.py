@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.loadgen.goodput import Targets
+from kvbaton.loadgen.plan import Plan
 
 from .layouts import Goal, Option
 from .profile import Profile
@@ -13,6 +14,7 @@ from .profile import Profile
 class Answer:
     settings: WorkerSettings
     card: Profile
+    sample: Plan  # of the load
     targets: Targets
     goal: Goal
     link_speed: float

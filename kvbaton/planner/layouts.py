@@ -16,10 +16,8 @@ from .workers import Sized
 CELL_WORKERS = 8
 _FEWEST_WORKERS = 4  # in a cell whose requests are too many to simulate
 _TRIAL_REQUESTS = 4000
-_SECONDS, _LIFETIMES = (
-    30.0,
-    5,
-)  # a trial lasts as long as `kvbaton bench`'s, and until the streams have built up
+_SECONDS = 30.0  # of a trial, as in `kvbaton bench`
+_LIFETIMES = 5  # of a request, that a trial lasts at least, so that the streams build up
 _STEP = 1.2
 _MARGIN = 1.03  # by which a layout must beat a simpler one
 
@@ -68,7 +66,7 @@ class Planner:
         seconds: float | None = None,
     ) -> None:
         self._sized, self._targets, self._link_speed = sized, targets, link_speed
-        self._requests = sample(workload, sized.spec.context_length)
+        self._requests = sample(workload, sized.spec.context_length).requests
         self._workload = replace(workload, trace=workload.trace and self._requests)
         self._demand = rough = demand(self._requests, sized.spec, targets)
         least = _LIFETIMES * rough.lifetime

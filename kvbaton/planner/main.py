@@ -55,20 +55,14 @@ def _plan(
     lengths = {name: given for name in ("input_tokens", "output_tokens") if (given := getattr(args, name))}
     trace = args.trace and read_trace(args.trace)
     workload = Workload(trace=trace, requests=args.requests, seed=args.seed, **lengths)
-    length = round(
-        fmean(each.input_tokens + each.output_tokens for each in sample(workload, checkpoint.context_length))
-    )
+    usual = sample(workload, checkpoint.context_length)
+    length = round(fmean(each.input_tokens + each.output_tokens for each in usual.requests))
     if length > checkpoint.context_length:
         raise StartupError(
             f"requests of {length:,} tokens do not fit a context of {checkpoint.context_length:,}"
         )
     targets, goal = Targets(args.ttft_ms, args.tpot_ms), Goal(args.rate, args.gpus)
-    link = (
-        (card.link_speed, "measured")
-        if card.link_speed
-        else (_TCP_SPEED, "assumed: TCP; see --link-gb-per-s")
-    )
-    link = (args.link_gb_per_s * 1e9, "given") if args.link_gb_per_s else link
+    link = _link(args.link_gb_per_s, card)
     sizes = (args.tp,) if args.tp else tuple(tp for tp in TP_SIZES if tp <= (args.gpus or tp))
     options: list[Option] = []
     workers = candidates(settings, checkpoint, card, sizes, length)
@@ -82,7 +76,15 @@ def _plan(
             if not searches:
                 break
             options += [option for each in searches for option in each.result()]
-    return Answer(settings, card, targets, goal, *link, options, best(options, goal))
+    return Answer(settings, card, usual, targets, goal, *link, options, best(options, goal))
+
+
+def _link(gb_per_s: float | None, card: Profile) -> tuple[float, str]:
+    if gb_per_s:
+        return gb_per_s * 1e9, "given"
+    if card.link_speed:
+        return card.link_speed, "measured"
+    return _TCP_SPEED, "assumed: TCP; see --link-gb-per-s"
 
 
 def _show(args: argparse.Namespace, answer: Answer) -> None:

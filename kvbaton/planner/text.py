@@ -2,6 +2,9 @@
 
 import json
 from dataclasses import asdict
+from statistics import fmean
+
+from kvbaton.loadgen.plan import Plan
 
 from .answer import Answer
 from .deployment import Layout
@@ -26,7 +29,7 @@ def per_gpu(option: Option) -> float:
 def table(answer: Answer) -> str:
     targets = (("TTFT", answer.targets.ttft_ms), ("TPOT", answer.targets.tpot_ms))
     wanted = " and ".join(f"{ms:,g} ms {name}" for name, ms in targets if ms)
-    lines = [f"{answer.settings.model} on {answer.card.name}, for {wanted}", ""]
+    lines = [f"{answer.settings.model} on {answer.card.name}, for {wanted}", "", _load(answer.sample)]
     for spec, derived_from in dict.fromkeys(each.sized for each in answer.options):
         origin = f"derived from {derived_from}, unverified" if derived_from else "measured"
         lines.append(
@@ -47,6 +50,18 @@ def table(answer: Answer) -> str:
     return "\n".join([*lines, "", *_verdict(answer)])
 
 
+def _load(sample: Plan) -> str:
+    prompt = fmean(each.input_tokens for each in sample.requests)
+    output = fmean(each.output_tokens for each in sample.requests)
+    line = f"load: {prompt:,.0f} tokens in and {output:,.0f} out on average"
+    if unfit := sample.skipped + sample.clipped:
+        share = unfit / (len(sample.requests) + sample.skipped)
+        line += (
+            f"; {share:.1%} of requests exceed the context, and are {'left out' if sample.skipped else 'cut'}"
+        )
+    return line
+
+
 def _origin(option: Option) -> str:
     if not option.goodput:
         return f"simulated: even {option.found.trials[0].rate:.2g} a second misses the targets"
@@ -60,11 +75,13 @@ def _verdict(answer: Answer) -> list[str]:
     ranks = f", each of {best.sized.spec.tp} GPUs" * (best.sized.spec.tp > 1)
     name = f"Cheapest for {answer.goal.rate:,g} requests/s" if answer.goal.rate else "Best"
     trial = [each for each in best.found.trials if each.passed][-1]
+    gpus = best.cell.workers * best.sized.spec.tp
     return [
         f"{name}: {describe(best.layout)}{ranks}.",
-        f"Its best simulated trial, {trial.requests:,} requests at {trial.rate:,.2f} a second on "
-        f"{best.cell.workers * best.sized.spec.tp} GPU{'s' * (best.cell.workers * best.sized.spec.tp > 1)}: "
-        f"{latencies(trial)}, {trial.handed_off:.0%} handed off, {trial.cached:.0%} of prompt tokens cached.",
+        f"Its best simulated trial had {trial.requests:,} requests, at {trial.rate:,.2f} a second on "
+        f"{gpus} GPU{'s' * (gpus > 1)}:",
+        f"{latencies(trial)}, {trial.refused / trial.requests:.0%} refused, {trial.handed_off:.0%} handed off, "
+        f"{trial.cached:.0%} of prompt tokens cached.",
     ]
 
 
@@ -92,4 +109,5 @@ def as_json(answer: Answer) -> str:
     ]
     link = {"bytes_per_second": answer.link_speed, "is": answer.link_origin}
     head = {"model": answer.settings.model, "gpu": answer.card.name, "targets": asdict(answer.targets)}
+    head |= {"load": _load(answer.sample)}
     return json.dumps(head | {"link": link, "layouts": options}, indent=2)

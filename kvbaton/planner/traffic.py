@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from kvbaton.cluster.step_costs import TPOT_SHARE, Streams
 from kvbaton.loadgen.goodput import Targets
-from kvbaton.loadgen.plan import plan
+from kvbaton.loadgen.plan import Plan, plan
 from kvbaton.loadgen.workload import Request, Workload
 
 from .deployment import WorkerSpec
@@ -28,8 +28,8 @@ class Demand(NamedTuple):
         return 1 / (self.prefill + self.decode)
 
 
-def sample(workload: Workload, context_length: int) -> list[Request]:
-    return plan(replace(workload, rate=None, requests=workload.requests or _SAMPLE), context_length).requests
+def sample(workload: Workload, context_length: int) -> Plan:
+    return plan(replace(workload, rate=None, requests=workload.requests or _SAMPLE), context_length)
 
 
 def demand(requests: Sequence[Request], worker: WorkerSpec, targets: Targets) -> Demand:

@@ -103,7 +103,9 @@ def test_it_draws_a_plot(plan, tmp_path):
 )
 def test_it_plans_for_a_published_trace(plan, test_data, trace, cached):
     flags = f"--trace {test_data}/traces/{trace} --requests 300 --ttft-ms 4000 --tpot-ms 30 --gpus 2 --tp 1 --json"
-    unified = json.loads(plan(flags))["layouts"][0]
+    found = json.loads(plan(flags))
+    assert "exceed the context, and are left out" in found["load"]
+    unified = found["layouts"][0]
     assert unified["goodput"] > 0.1
     assert unified["trials"][0]["cached"] > cached
 
