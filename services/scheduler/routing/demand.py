@@ -102,14 +102,14 @@ class Demands:
         """Returns False if the last survey is recent. Each visits every worker."""
         if now - self._surveyed < SURVEY_SECONDS:
             return False
+        seconds, self._surveyed = now - self._surveyed if self._surveyed > -math.inf else 0.0, now
         self._demands = {group: self.of(group) for group in self._fleet.groups({})}
         for group, demand in self._demands.items():
-            demand.advance(now - self._surveyed, workers := group.ready)
+            demand.advance(seconds, workers := group.ready)
             if self._always_hand_off and group.prefill.ready:
                 workers = [each for each in workers if each.member.role != ROLE_DECODE]
             speeds = (each.dp * self._forecast.sharing(each).prefill_speed for each in workers)
             demand.capacity = sum(speeds) or math.inf
-        self._surveyed = now
         return True
 
 
