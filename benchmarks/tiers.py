@@ -23,6 +23,7 @@ from .versus.servers import Server
 
 SERVERS = "tiers", "no-tiers", "vllm"
 # Even a prompt that fills the context can meet these when it is computed whole.
+TARGETS = Targets(ttft_ms=1000, tpot_ms=25)
 LOOSE_TARGETS = Targets(ttft_ms=2000, tpot_ms=50)
 
 
@@ -90,7 +91,7 @@ def agents(url: str, load: Load) -> Figures:
         workload = Workload(url=url, vocab_size=load.sizes.vocabulary, seed=0, salt=str(rate))
         rows.complete(replace(workload, trace=[replace(each, at=0, output_tokens=1) for each in firsts]))
         run = rows.complete(replace(workload, trace=later, rate=rate))
-        trial = Trial.of(run, rows.TARGETS)
+        trial = Trial.of(run, TARGETS)
         figures[f"{rate:g}"] = {
             "rate_reached": trial.rate,
             "attainment": trial.attainment,
