@@ -8,7 +8,7 @@ from kvbaton.cluster.prefix_hash import block_hashes
 from kvbaton.cluster.roles import role_name
 from tests.scheduler.timed import SLOW, Timed, worker
 
-TIGHT = {"ttft_ms": 1000, "tpot_ms": 10}
+TIGHT = {"ttft_ms": 1000, "tpot_ms": 8}
 PROMPTS, ANSWERS = (8000, 100), (500, 1000)  # the lengths of two kinds of traffic
 UNIFIED = [f"u{at}" for at in range(8)]
 

@@ -13,7 +13,9 @@ from ..routing.fleet import WorkerView
 from ..routing.forecast import Forecast
 
 HEADROOM = 0.5  # a worker keeps this much of a long prompt's cost free, in each TTFT target
-USED = 0.6  # of the speed that decode workers have to spare; they keep only the prompts that are better off there
+USED = 0.3  # of the speed that decode workers have to spare; they keep only the prompts that are better off there
+PEAK = 1.25  # a worker's streams come and go, and it also keeps time for those whose prompts are not done
+IDLE = 0.3  # prefill workers, that random arrivals leave without work
 FULL = 0.85  # of its pool and its slots, which a worker's streams can take on average
 _BISECTIONS, _MOST = 14, 1e5
 
@@ -23,10 +25,12 @@ def capacity(forecast: Forecast, worker: WorkerView, mix: Mix, prefill: int, oth
     headroom = min(HEADROOM * mix.long_prompt / forecast.ttft, 0.9)
 
     def serves(times: float) -> bool:
-        speed = _speed_beside(forecast, worker, times * mix.tokens / (others * worker.dp), mix.context)
+        speed = _speed_beside(forecast, worker, PEAK * times * mix.tokens / (others * worker.dp), mix.context)
         if speed is None:
             return False
-        spare = prefill * (1 - headroom) + others * (USED if prefill else 1) * max(0, speed - headroom)
+        spare = max(0, prefill - IDLE) * (1 - headroom) + others * (USED if prefill else 1) * max(
+            0, speed - headroom
+        )
         return worker.dp * spare >= times * mix.prompt_seconds
 
     low, high = 1 / _MOST, _MOST

@@ -13,8 +13,8 @@ from .capacity import capacity
 
 LEAST_REQUESTS = 16  # fewer say nothing about the mix
 SERVED = 0.9  # the costliest prompts, beyond this share, decide nothing
-POOLING = 1.05  # unified workers gain this much, since each takes a burst of either kind of work
-GAIN = 1.04  # in capacity, for which the roles change
+POOLING = 1.02  # unified workers gain this much, since each takes a burst of either kind of work
+GAIN = 1.04  # in capacity, for which the roles change, unless all become unified
 PATIENCE_SECONDS = 2.0  # for which another layout must have been better
 SETTLE_SECONDS = 5.0  # after a change, before that time begins to count
 LAYOUTS = 16  # that are compared, in a large group
@@ -58,6 +58,7 @@ class Roles:
         return changes
 
     def _wanted(self, group: Group, demand: Demand) -> list[tuple[WorkerView, Role]]:
+        group.roles_fit = False
         movable = [each for each in group.ready if each.step_costs and not each.member.fixed_role]
         if not movable or demand.requests < LEAST_REQUESTS or group.on_hold:
             return []
@@ -87,4 +88,5 @@ class Roles:
         }
         served[0] *= POOLING
         best = max(served, key=served.__getitem__)
-        return best if served[best] > GAIN * served[present] else present
+        group.roles_fit = best >= present
+        return best if not best or served[best] > GAIN * served[present] else present

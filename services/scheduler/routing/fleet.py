@@ -202,6 +202,7 @@ class Group:
     prefill: WorkerPool = field(default_factory=WorkerPool)
     generating: WorkerPool = field(default_factory=WorkerPool)  # decode and unified workers
     size: int = 0
+    roles_fit: bool = False  # --adaptive-roles finds that the traffic needs all of its prefill workers
 
     @property
     def ready(self) -> list[WorkerView]:

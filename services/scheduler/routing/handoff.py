@@ -38,7 +38,8 @@ def weigh(
     if link_is_slow(sender, receiver, job.need.length):
         reason = Reason.SLOW_LINK
     elif best is None:
-        if not forecast.has_targets or job.waited < WAIT * forecast.ttft < math.inf:
+        spare = forecast.has_targets and not (pool is group.generating and group.roles_fit)
+        if not spare or job.waited < WAIT * forecast.ttft < math.inf:
             return None
         reason = Reason.ROLE_FULL
     elif prefill is None:
