@@ -8,7 +8,7 @@ from kvbaton.v1.mesh_pb2 import ROLE_DECODE
 
 from .candidates import Need
 from .fleet import Fleet, Group, WorkerView
-from .forecast import Forecast
+from .forecast import LEAST_SPEED, Forecast
 
 SURVEY_SECONDS = 0.5
 HORIZON_SECONDS, HORIZON_TARGETS = 5.0, 5  # demand is averaged over the longer of the two
@@ -108,7 +108,9 @@ class Demands:
             demand.advance(seconds, workers := group.ready)
             if self._always_hand_off and group.prefill.ready:
                 workers = [each for each in workers if each.member.role != ROLE_DECODE]
-            speeds = (each.dp * self._forecast.sharing(each).prefill_speed for each in workers)
+            speeds = (
+                each.dp * max(self._forecast.sharing(each).prefill_speed, LEAST_SPEED) for each in workers
+            )
             demand.capacity = sum(speeds) or math.inf
         return True
 

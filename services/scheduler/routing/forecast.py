@@ -35,11 +35,8 @@ class Forecast(NamedTuple):
 
     def sharing(self, worker: WorkerView) -> Sharing:
         """With the streams that it has or has been promised."""
-        streams, costs = (
-            Streams(math.ceil(worker.streams / worker.dp), worker.stream_tokens // worker.dp),
-            worker.step_costs,
-        )
-        return self.share(costs, streams) if costs else Sharing(1.0, 0.0)
+        streams = Streams(math.ceil(worker.streams / worker.dp), worker.stream_tokens // worker.dp)
+        return self.share(worker.step_costs, streams) if worker.step_costs else Sharing(1.0, 0.0)
 
     def step_seconds(self, worker: WorkerView) -> float:
         """From one token of its streams to the next, as of its last heartbeat."""
