@@ -37,6 +37,7 @@ class Case(NamedTuple):
     seconds: tuple[float, float]  # of a trial at that rate, in a small fleet and in a large one
     link_speed: float = FAST
     model: str = "Qwen3-8B"
+    split_rate: float = 0  # in place of `rate`, for a fixed split that is far behind
 
     def seconds_for(self, gpus: int) -> float:
         """The smallest fleet has twice as long, since its trials have the fewest requests."""
@@ -71,13 +72,13 @@ def shifting(_: int, requests: int) -> Workload:
 
 MIXED = drawn(Lognormal(1000, 1.0), Lognormal(200, 0.6))
 CASES = {
-    "mixed": Case(MIXED, Targets(1000, 25), 21, 0.5, (30, 10)),
-    "slow link": Case(MIXED, Targets(1000, 25), 21, 0.5, (30, 10), SLOW),
-    "conversation": Case(conversation, Targets(3000, 25), 2.2, 0.5, (90, 25)),
+    "mixed": Case(MIXED, Targets(1000, 25), 22, 0.5, (15, 6)),
+    "slow link": Case(MIXED, Targets(1000, 25), 22, 0.5, (15, 6), SLOW, split_rate=0.65),
+    "conversation": Case(conversation, Targets(3000, 25), 2.2, 0.5, (45, 15)),
     "tight TPOT": Case(
         drawn(Lognormal(6000, 0.5), Lognormal(200, 0.6)), Targets(2000, 10), 2.4, 0.5, (45, 15)
     ),
-    "32B": Case(MIXED, Targets(2000, 40), 2, 0.3, (60, 30), model="Qwen3-32B"),
+    "32B": Case(MIXED, Targets(2000, 40), 2, 0.3, (40, 20), model="Qwen3-32B"),
     "shifting": Case(shifting, Targets(2000, 10), 2.4, 0.5, (120, 50)),
 }
 
@@ -86,7 +87,10 @@ def compare(name: str, sizes: list[int], seed: int, verbose: bool) -> None:
     """Prints a row for each size. Its searches start from what the size before it found."""
     case, card = CASES[name], read_profile("h100")
     worker = measured_worker(next(each for each in card.measurements if each.model == case.model), card)
-    rates, share = dict.fromkeys(("unified", "split", "adaptive"), case.rate), case.prefill_share
+    rates, share = (
+        {"unified": case.rate, "split": case.split_rate or case.rate, "adaptive": case.rate},
+        case.prefill_share,
+    )
 
     starts: dict[Layout, float] = {}
 

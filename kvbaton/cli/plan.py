@@ -92,6 +92,8 @@ def _check(args: argparse.Namespace) -> None:
         raise StartupError("give either --rate, the requests a second to carry, or --gpus")
     if (args.gpus or 0) > _MOST_GPUS or (args.rate or 0) > _MOST_RATE:
         raise StartupError(f"--gpus must be at most {_MOST_GPUS:,}, and --rate at most {_MOST_RATE:,.0f}")
+    if (args.link_gb_per_s or 1) < 0.001:
+        raise StartupError("--link-gb-per-s must be at least 0.001")
     if not (args.ttft_ms or args.tpot_ms):
         raise StartupError("a plan needs a target: --ttft-ms or --tpot-ms")
     if args.gpus and (args.tp or 1) > args.gpus:

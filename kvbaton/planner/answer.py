@@ -18,6 +18,6 @@ class Answer:
     targets: Targets
     goal: Goal
     link_speed: float
-    link_origin: str  # measured, given or assumed
+    link_origin: str  # whether it is measured, given or assumed
     options: list[Option]
     best: Option | None

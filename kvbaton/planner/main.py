@@ -13,6 +13,7 @@ from kvbaton.checkpoint.checkpoint import Checkpoint, open_checkpoint
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import StartupError
 from kvbaton.loadgen import Targets, Workload, read_trace
+from kvbaton.loadgen.goodput import PERCENT
 from kvbaton.v1.admin_pb2 import WorkerStatus
 
 from .answer import Answer
@@ -62,7 +63,7 @@ def _plan(
             f"requests of {length:,} tokens do not fit a context of {checkpoint.context_length:,}"
         )
     targets, goal = Targets(args.ttft_ms, args.tpot_ms), Goal(args.rate, args.gpus)
-    link = _link(args.link_gb_per_s, card)
+    link = _link(args, card)
     sizes = (args.tp,) if args.tp else tuple(tp for tp in TP_SIZES if tp <= (args.gpus or tp))
     options: list[Option] = []
     workers = candidates(settings, checkpoint, card, sizes, length)
@@ -79,11 +80,11 @@ def _plan(
     return Answer(settings, card, usual, targets, goal, *link, options, best(options, goal))
 
 
-def _link(gb_per_s: float | None, card: Profile) -> tuple[float, str]:
-    if gb_per_s:
-        return gb_per_s * 1e9, "given"
+def _link(args: argparse.Namespace, card: Profile) -> tuple[float, str]:
+    if args.link_gb_per_s:
+        return args.link_gb_per_s * 1e9, "given"
     if card.link_speed:
-        return card.link_speed, "measured"
+        return card.link_speed, "measured" if args.from_server else "given by the profile"
     return _TCP_SPEED, "assumed: TCP; see --link-gb-per-s"
 
 
@@ -94,8 +95,9 @@ def _show(args: argparse.Namespace, answer: Answer) -> None:
     if not answer.best:
         slowest = answer.options[0].found.trials[0]
         raise StartupError(
-            f"no layout meets the targets: at {slowest.rate:.2g} requests/s, the first has {latencies(slowest)} "
-            f"and refuses {slowest.refused / slowest.requests:.0%}"
+            f"no layout meets the targets: at {slowest.rate:.2g} requests/s on the first, {slowest.attainment:.1%} "
+            f"of requests meet them and {PERCENT}% must; {slowest.refused / slowest.requests:.0%} are refused, "
+            f"and the others have {latencies(slowest)}"
         )
     if args.values:
         args.values.write_text(helm_values(answer, answer.best))

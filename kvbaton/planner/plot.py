@@ -5,7 +5,7 @@ from pathlib import Path
 from kvbaton.loadgen.goodput import PERCENT
 
 from .answer import Answer
-from .text import describe, per_gpu
+from .text import describe, per_gpu, rough
 
 
 def draw(answer: Answer, path: Path) -> None:
@@ -17,7 +17,7 @@ def draw(answer: Answer, path: Path) -> None:
         tp, trials, color = each.sized.spec.tp, each.found.trials, f"C{index}"
         costs = "derived" if each.sized.derived_from else "measured"
         bar = bars.barh(f"{describe(each.layout)}\ntp {tp}, {costs} costs", per_gpu(each), color=color)
-        bars.bar_label(bar, fmt=" %.2f" + " (best)" * (each is answer.best))
+        bars.bar_label(bar, labels=[f" {rough(per_gpu(each))}" + " (best)" * (each is answer.best)])
         rates = [trial.rate / (each.cell.workers * tp) for trial in trials]
         curves.plot(rates, [100 * trial.attainment for trial in trials], marker="o", color=color)
     bars.invert_yaxis()

@@ -10,6 +10,7 @@ from kvbaton.cluster.step_costs import Curve, StepCosts
 from kvbaton.errors import StartupError
 
 VERSION = 1
+_SLOWEST, _MOST_GIB = 1e5, 4096
 _SHIPPED = files(__package__) / "profiles"
 Positive = Annotated[float, msgspec.Meta(gt=0)]
 Amount = Annotated[float, msgspec.Meta(ge=0)]
@@ -81,13 +82,26 @@ def read_profile(name: str) -> Profile:
             raise StartupError(
                 f"the GPU profile {name} has version {version}, and this release reads {VERSION}"
             )
-        return msgspec.json.decode(text, type=Profile)
+        return _plausible(msgspec.json.decode(text, type=Profile), name)
     except OSError as error:
         raise StartupError(
             f"--gpu must be {', '.join(sorted(shipped))} or a profile's file; cannot read {name}: {error.strerror}"
         ) from None
     except (msgspec.DecodeError, UnicodeError) as error:
         raise StartupError(f"{name} is no GPU profile in UTF-8: {error}") from None
+
+
+def _plausible(profile: Profile, name: str) -> Profile:
+    """A data sheet's GB/s and TFLOP/s would make steps that take days."""
+    for field in ("bandwidth", "flops", "rank_speed", "host_speed", "link_speed"):
+        if (value := getattr(profile, field)) and value < _SLOWEST:
+            unit = "FLOP/s, such as 690e12" if field == "flops" else "bytes a second, such as 25e9"
+            raise StartupError(f"`{field}` in the GPU profile {name} must be in {unit}, and not {value:g}")
+    if profile.memory_gib > _MOST_GIB:
+        raise StartupError(
+            f"`memory_gib` in the GPU profile {name} must be in GiB, and not {profile.memory_gib:g}"
+        )
+    return profile
 
 
 def _rises(curve: Curve) -> bool:

@@ -42,12 +42,23 @@ def table(answer: Answer) -> str:
     )
     most = max(map(per_gpu, answer.options)) or 1
     for each in answer.options:
+        known = each.goodput or not answer.goal.rate  # or no number of GPUs is enough
+        gpus, workers = (f"{each.gpus:,}", describe(each.layout)) if known else ("-", each.layout.kind)
         lines.append(
-            f"{'*' if each is answer.best else ' '} {each.gpus:>6,}  {each.sized.spec.tp:>2}  "
-            f"{describe(each.layout):38}{each.goodput:>10,.2f}{per_gpu(each):>9.2f}  "
+            f"{'*' if each is answer.best else ' '} {gpus:>6}  {each.sized.spec.tp:>2}  "
+            f"{workers:38}{rough(each.goodput):>10}{rough(per_gpu(each)):>9}  "
             f"{'#' * round(_BAR_WIDTH * per_gpu(each) / most):{_BAR_WIDTH}}  {_origin(each)}"
         )
     return "\n".join([*lines, "", *_verdict(answer)])
+
+
+def rough(rate: float) -> str:
+    """To two digits, since another seed moves a goodput by more."""
+    return f"{float(f'{rate:.2g}'):,.10g}"
+
+
+def caveat(option: Option) -> str:
+    return " Its step costs are derived, and unverified." * bool(option.sized.derived_from)
 
 
 def _load(sample: Plan) -> str:
@@ -64,7 +75,7 @@ def _load(sample: Plan) -> str:
 
 def _origin(option: Option) -> str:
     if not option.goodput:
-        return f"simulated: even {option.found.trials[0].rate:.2g} a second misses the targets"
+        return f"simulated: {option.cell.workers} workers miss at {option.found.trials[0].rate:.2g} a second"
     origin = "simulated" + f" with {option.cell.workers} workers, and scaled" * option.scaled
     return origin + "; a lower bound" * (not option.found.bracketed)
 
@@ -77,11 +88,12 @@ def _verdict(answer: Answer) -> list[str]:
     trial = [each for each in best.found.trials if each.passed][-1]
     gpus = best.cell.workers * best.sized.spec.tp
     return [
-        f"{name}: {describe(best.layout)}{ranks}.",
+        f"{name}: {describe(best.layout)}{ranks}.{caveat(best)}",
         f"Its best simulated trial had {trial.requests:,} requests, at {trial.rate:,.2f} a second on "
         f"{gpus} GPU{'s' * (gpus > 1)}:",
         f"{latencies(trial)}, {trial.refused / trial.requests:.0%} refused, {trial.handed_off:.0%} handed off, "
         f"{trial.cached:.0%} of prompt tokens cached.",
+        "Another --seed can move a goodput by 15%. Longer --trial-seconds make it steadier.",
     ]
 
 
@@ -95,7 +107,7 @@ def as_json(answer: Answer) -> str:
         {
             "best": each is answer.best,
             "kind": each.layout.kind,
-            "gpus": each.gpus,
+            "gpus": each.gpus if each.goodput else None,
             "tp": each.sized.spec.tp,
             "workers": asdict(each.layout),
             "goodput": each.goodput,

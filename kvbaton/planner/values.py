@@ -9,19 +9,9 @@ from kvbaton.config.settings import WorkerSettings
 
 from .answer import Answer
 from .layouts import Option
-from .text import describe
+from .text import caveat, describe, rough
 
-_WORKER_SETTINGS = (
-    *(
-        "weight_dtype",
-        "kv_dtype",
-        "kv_tokens",
-        "chunk_tokens",
-        "max_running",
-        "host_cache_gib",
-        "side_by_side",
-    ),
-)
+_WORKER_SETTINGS = "weight_dtype kv_dtype kv_tokens chunk_tokens max_running host_cache_gib side_by_side"
 _HEADROOM = 4  # the autoscaler may add a quarter
 
 
@@ -32,7 +22,11 @@ def helm_values(answer: Answer, best: Option) -> str:
         "name": folder.resolve().name if folder.is_dir() else settings.model,
         "revision": settings.revision,
     }
-    worker = {"gpu": {"count": tp}, "ranks": {"tp": tp}, "settings": _changed(settings, *_WORKER_SETTINGS)}
+    worker = {
+        "gpu": {"count": tp},
+        "ranks": {"tp": tp},
+        "settings": _changed(settings, *_WORKER_SETTINGS.split()),
+    }
     values: dict[str, Any] = {
         "model": _given(model | {"settings": _changed(settings, "context_length", "config_override")}),
         "targets": _given({"ttftMs": answer.targets.ttft_ms, "tpotMs": answer.targets.tpot_ms}),
@@ -40,7 +34,8 @@ def helm_values(answer: Answer, best: Option) -> str:
         "worker": _given(worker | (_replicas(layout.unified) if layout.unified else {})),
     }
     notes = [
-        f"{describe(layout)} on {answer.card.name}: a simulated goodput of {best.goodput:,.2f} requests/s."
+        f"{describe(layout)} on {answer.card.name}: a simulated goodput of {rough(best.goodput)} requests/s."
+        + caveat(best)
     ]
     if not layout.unified:
         values |= {"prefill": _replicas(layout.prefill), "decode": _replicas(layout.decode)}

@@ -22,29 +22,24 @@ _POD_BYTES = 64 * GIB  # of host memory for each GPU, as in the chart
 
 class Sized(NamedTuple):
     spec: WorkerSpec
-    derived_from: (
-        str  # the measurement that its costs were scaled from; empty if they are measured themselves
-    )
+    derived_from: str  # the measurement that its costs were scaled from, if they are not measured
 
 
 def candidates(
     settings: WorkerSettings, checkpoint: Checkpoint, card: Profile, sizes: tuple[int, ...], length: int
 ) -> Iterator[Sized]:
     """One for each of these tp sizes that holds a request of the usual `length`. Raises StartupError if none does."""
-    obstacle, found = f"it leaves no room for {length:,} tokens of KV in {card.memory_gib:.0f} GiB", False
+    obstacle, found = "", False
     for tp in sizes:
         try:
             sized = size_worker(dataclasses.replace(settings, tp=tp), checkpoint, card, length)
         except StartupError as error:
-            obstacle = obstacle if tp > sizes[0] else str(error)
+            obstacle = f"with {tp}, {error}"
             continue
-        if sized.spec.kv_tokens >= length:
-            found = True
-            yield sized
+        found = True
+        yield sized
     if not found:
-        raise StartupError(
-            f"no worker with a tp size of {' or '.join(map(str, sizes))} runs this model: {obstacle}"
-        )
+        raise StartupError(f"no worker with a tp size of at most {sizes[-1]} runs this model: {obstacle}")
 
 
 def size_worker(settings: WorkerSettings, checkpoint: Checkpoint, card: Profile, length: int) -> Sized:
@@ -63,8 +58,15 @@ def size_worker(settings: WorkerSettings, checkpoint: Checkpoint, card: Profile,
     if settings.side_by_side and not costs.divisions:
         raise StartupError("the profile has no costs of --side-by-side for it")
     spec = _spec(shape, costs if settings.side_by_side else replace(costs, divisions=()), pool_bytes, card)
+    if spec.kv_tokens < length:
+        raise StartupError(
+            f"each GPU holds {shape.weight_bytes / GIB:.0f} GiB of weights in its {card.memory_gib:.0f} GiB, which "
+            f"leaves no room for a request of {length:,} tokens; try more --gpus or --tp, or --weight-dtype fp8"
+        )
     if (settings.kv_tokens or 0) > spec.kv_tokens:
         raise StartupError(f"--kv-tokens {settings.kv_tokens} is more than the {spec.kv_tokens} that fit")
+    if (settings.kv_tokens or length) < length:
+        raise StartupError(f"--kv-tokens {settings.kv_tokens} holds no request of {length:,} tokens")
     gib = settings.host_cache_gib
     spec = dataclasses.replace(
         spec,
@@ -83,9 +85,8 @@ def measured_worker(measured: Measurement, card: Profile) -> WorkerSpec:
 
 
 def _spec(shape: Shape, costs: StepCosts, pool_bytes: float, card: Profile) -> WorkerSpec:
-    host_bytes = max(
-        (_POD_BYTES - shape.weight_bytes) / 2, _POD_BYTES / 8
-    )  # as a worker sizes its host cache
+    # As a worker sizes its host cache.
+    host_bytes = max((_POD_BYTES - shape.weight_bytes) / 2, _POD_BYTES / 8)
     return WorkerSpec(
         costs,
         kv_tokens=int(pool_bytes / shape.token_bytes),

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 import yaml
+from msgspec.structs import replace
 
 from kvbaton.cli.main import build_parser
 from kvbaton.errors import StartupError
@@ -45,12 +46,18 @@ def test_it_labels_every_figure_and_marks_the_cheapest(plan):
     assert "(measured)" in out
     assert "(derived from Qwen3-8B on H100 80GB, unverified)" in out
     assert "link: 0.4 GB/s (assumed" in out
-    rows = [line for line in out.splitlines() if " unified  " in line or " prefill + " in line]
+    rows = [line for line in out.splitlines() if "  simulated" in line]
     assert len(rows) == 6
-    assert all("simulated" in each for each in rows)
     (chosen,) = (each.split() for each in rows if each.startswith("*"))
     assert chosen[4] == "unified"
     assert f"Cheapest for 5 requests/s: {chosen[3]} unified" in out
+
+
+def test_a_layout_that_fails_has_no_size_and_a_written_link_is_not_called_measured(plan, tmp_path):
+    (path := tmp_path / "gpu.json").write_bytes(replace(read_profile("h100"), link_speed=1e8).encode())
+    out = plan(f"{LOAD} --rate 2 --tp 1 --gpu {path}")
+    assert "link: 0.1 GB/s (given by the profile)" in out
+    assert ["-", "1", "split", "0", "0"] in [line.split()[:5] for line in out.splitlines()]
 
 
 def test_measured_costs_need_no_torch(model):
@@ -81,6 +88,7 @@ def test_helm_deploys_what_was_planned(plan, tmp_path, flags, roles):
     found = json.loads(plan(f"{LOAD} {flags} --max-running 100 --context-length 9000 --json --values {path}"))
     (best,) = (each for each in found["layouts"] if each["best"])
     rendered = render("--values", path, helm=HELM)
+    assert ("derived, and unverified" in path.read_text()) == (best["tp"] == 2)
     assert yaml.safe_load(path.read_text())["layout"] == ("split" if len(roles) == 2 else "unified")
     for role in roles:
         worker = settings(rendered, role)
@@ -141,10 +149,14 @@ def test_a_running_server_gives_the_profile(tiny, model, tmp_path, capsys):
         (f"{LOAD} --gpus 1 --tp 2", "needs more than --gpus 1"),
         (f"{LOAD} --gpus 1 --gpu a100", "--gpu must be h100 or a profile's file"),
         (f"{LOAD} --gpus 1 --values /no/such/values.yaml", "--values cannot write"),
+        (
+            f'{LOAD} --gpus 1 --config-override {{"num_hidden_layers":400}}',
+            "146 GiB of weights in its 79 GiB",
+        ),
         (f"{LOAD} --gpus 1 --context-length 4000", "do not fit a context of 4,000"),
         (f"{LOAD} --gpus 1 --kv-tokens 9000000", "--kv-tokens 9000000 is more than"),
         (f"{LOAD} --gpus 2 --tp 2 --side-by-side", "--side-by-side cannot work"),
-        (f"{LOAD} --gpus 1 --tpot-ms 2", "no layout meets the targets"),
+        (f"{LOAD} --gpus 1 --tpot-ms 2", "no layout meets the targets: .* 0.0% of requests meet them"),
     ],
 )
 def test_it_says_what_is_wrong(plan, flags, message):

@@ -39,6 +39,8 @@ def test_a_profile_of_version_1_is_read_and_written_alike(tmp_path, request):
     [
         (lambda each: each.update(version=2, flops="new"), "has version 2, and this release reads 1"),
         (lambda each: each.update(bandwidth=0), r"> 0.0 - at `\$.bandwidth`"),
+        (lambda each: each.update(bandwidth=3350), "must be in bytes a second, such as 25e9, and not 3350"),
+        (lambda each: each.update(flops=989), "must be in FLOP/s"),
         (lambda each: each.update(bandwith=1), "unknown field `bandwith`"),
         (lambda each: each["measurements"][0]["costs"]["steps"].reverse(), "rising pairs"),
     ],
