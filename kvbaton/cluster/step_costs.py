@@ -5,6 +5,7 @@ from functools import lru_cache
 from typing import NamedTuple
 
 import msgspec
+from msgspec.structs import replace
 
 # The seconds of a step without its attention, by its tokens. Both rise, and there are at least two points.
 Curve = tuple[tuple[int, float], ...]
@@ -83,6 +84,15 @@ class StepCosts(msgspec.Struct, frozen=True):
             if division.prefill_speed > least and division.decode_seconds(streams) <= seconds:
                 return Sharing(division.prefill_speed, division.decode_seconds(streams), division)
         return best
+
+    def times(self, factor: float) -> "StepCosts":
+        def scaled(steps: Curve) -> Curve:
+            return tuple((tokens, factor * seconds) for tokens, seconds in steps)
+
+        divisions = (
+            replace(each, steps=scaled(each.steps), context=factor * each.context) for each in self.divisions
+        )
+        return StepCosts(scaled(self.steps), factor * self.pair, factor * self.context, tuple(divisions))
 
     def encode(self) -> bytes:
         return msgspec.json.encode(self)

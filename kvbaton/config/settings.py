@@ -457,12 +457,12 @@ class ServeSettings(
     """`kvbaton serve`"""
 
     prefill: int | None = option(
-        None, "Prefill workers; 1 by default, or 0 beside `--unified` alone.", least=0
+        None, "Prefill workers; 1 by default, or 0 on one GPU or beside `--unified` alone.", least=0
     )
-    decode: int | None = option(None, "Decode workers; 1 by default, or 0 beside `--unified` alone.", least=0)
+    decode: int | None = option(None, "Decode workers; the default is as for `--prefill`.", least=0)
     unified: int = option(
         0,
-        "Colocated workers, which do both prefill and decode. An embedding model gets one, and no others.",
+        "Colocated workers, which do both prefill and decode. One GPU, or an embedding model, gets one by default.",
         least=0,
     )
     unified_tp: int = _size("As `--prefill-tp`, in a unified worker.")

@@ -92,10 +92,13 @@ class Frontend:
         headers: Mapping[str, str],
         account: Account,
         while_held: WhileHeld | None = None,
+        *,
+        patient: bool = False,
     ) -> AsyncIterator[CallOutputs]:
         """Start all the requests or none. Leaving the block ends those that still run.
 
         `while_held` is called again and again during a cold start, to keep the caller's stream alive.
+        A `patient` call has no client that waits for its first token, or that could retry a refusal.
         """
         validation.check_call(requests)
         parent = telemetry.parent_from(headers)
@@ -108,7 +111,7 @@ class Frontend:
                 samples = await account.step(self._new_samples, request, index, parent)
                 groups.append(samples)
                 call.processors += samples
-            await self._start(requests, groups, account, while_held)
+            await self._start(requests, groups, account, while_held, patient)
             yield call
         except BaseException as error:
             failure = account.eviction or error
@@ -167,6 +170,7 @@ class Frontend:
         groups: list[Samples],
         account: Account,
         while_held: WhileHeld | None,
+        patient: bool,
     ) -> None:
         if self.draining:
             raise _unavailable("the server is shutting down; try again")
@@ -182,7 +186,7 @@ class Frontend:
         if self._cold_start.due:
             await self._cold_start.hold(lambda: all(each.aborted for each in processors), while_held)
             fit, longest = self.input_processor.fit, self._max_sequence_length()
-            built = [replace(fit(*each, longest), held=True) for each in zip(batch, built, strict=True)]
+            built, patient = [fit(*each, longest) for each in zip(batch, built, strict=True)], True
         elif not self._fleet_length:
             resting = self._engine.fleet.resting
             raise _unavailable(
@@ -193,6 +197,7 @@ class Frontend:
                 await processor.session.turn.begin(processor.abort)
         call_id = next(self._call_ids) if len(processors) > 1 else 0
         for samples, prepared, engine_request in zip(groups, batch, built, strict=True):
+            engine_request = replace(engine_request, patient=True) if patient else engine_request
             await account.step(self._submit, samples, prepared, engine_request, call_id, account)
 
     def _max_sequence_length(self) -> int:

@@ -25,7 +25,7 @@ from .admin.served_weights import ServedWeights
 from .admin.weight_update import UpdateSources
 from .engine.colocation import CoreSharing
 from .engine.engine import Engine
-from .engine.factory import make_schedule, make_scheduler
+from .engine.factory import follow_drift, make_schedule, make_scheduler
 from .engine.loaded_model import LoadedModel
 from .kv_tiers.borrower import LoanConnector
 from .kv_tiers.lender import Lender
@@ -79,6 +79,10 @@ class Worker:
         made = [make_scheduler(settings, info, peers.page_bytes, [connector, loans]) for _ in range(sizes.dp)]
         schedulers, hosts = [each for each, _ in made], [each for _, each in made]
         self.engine = Engine(schedulers, model.thread, depth=sizes.pp + 1 if settings.overlap else 1)
+        if info.step_costs:
+            follow_drift(
+                self.engine, info.step_costs, lambda costs: setattr(member, "step_costs", costs.encode())
+            )
         self._core_sharing = CoreSharing(schedulers, model.launch, mesh) if settings.spare_threads else None
 
         # The tiers

@@ -5,6 +5,7 @@ import grpc
 import pytest
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from kvbaton.cluster.step_costs import decode_costs
 from kvbaton.rpc.server import LIVENESS
 from tests.mesh.rig import eventually
 
@@ -94,3 +95,12 @@ async def test_under_random_arrivals_aborts_and_faults_each_request_ends_once_an
         await rng.choice([rig.kill, rig.drain])(name)
     await users
     await rig.assert_clean()
+
+
+async def test_a_worker_that_turns_out_slower_than_it_measured_reports_new_costs(real, tiny):
+    await real.serve(tiny, "u1", tpot_ms=500)
+    worker = real.workers["u1"]
+    before, worker.model.delay = decode_costs(worker.report().step_costs), 0.1
+    await real.client.generate([5], max_tokens=25, ignore_eos=True)
+    after = decode_costs(worker.report().step_costs)
+    assert after.token > 1.3 * before.token and worker.scheduler.builder.limits.pacing.costs == after

@@ -45,7 +45,7 @@ async def roles(rig):
 async def test_overload_is_refused_with_the_target_and_a_hint_and_held_requests_are_not(rig):
     await rig.start("u1", queue={"ttft_ms": 1000}, costs=COSTS, pages=2000, chunk=256)
     streams = [rig.submit(100) for _ in range(20)]
-    held = rig.submit(300, held=True)
+    held = rig.submit(300, patient=True)
     results = await asyncio.gather(*map(rig.read, streams), return_exceptions=True)
     refused = [each for each in results if isinstance(each, RequestError)]
     assert len(refused) == 12

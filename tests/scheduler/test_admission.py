@@ -83,12 +83,29 @@ def test_a_retry_a_stream_and_a_part_of_a_call_are_never_refused(kind):
     assert placed(bench.ask(8000, **options))
 
 
-def test_a_higher_priority_is_refused_only_once_no_lower_one_is_admitted():
+def test_a_higher_priority_is_refused_only_once_it_is_half_of_the_work():
     bench = overloaded()
-    assert all(placed(bench.ask(4000, priority=1)) for _ in range(15))
+    assert placed(bench.ask(32_000, priority=1))  # which is late even alone
     assert bench.ask(100) is Miss.LATE
-    bench.wait(6)
-    assert bench.ask(4000, priority=1) is Miss.LATE
+    assert bench.ask(32_000, priority=1) is Miss.LATE
+
+
+def test_a_trickle_of_low_priority_leaves_admission_as_it_is():
+    def results(trickle):
+        bench = Timed("u1", **TARGETS)
+        assert all(placed(bench.ask(20, priority=-1)) for _ in range(trickle))
+        return [bench.ask(4000) is Miss.LATE for _ in range(30)]
+
+    assert sum(results(1)) >= sum(results(0)) > 20
+
+
+def test_a_client_that_sends_one_at_a_time_is_never_refused_though_heartbeats_lag():
+    bench = Timed("u1", ttft_ms=50)
+    for _ in range(60):
+        assert placed(bench.results[ticket := bench.send(8000)])
+        bench.wait(0.17)
+        bench.end(ticket)
+        bench.report("u1", load={"running": 1})
 
 
 def test_a_prompt_that_waits_for_memory_holds_up_no_shorter_one_and_is_refused_at_its_target():

@@ -74,7 +74,7 @@ async def test_streams_of_every_api_are_kept_alive_and_then_answered(monkeypatch
         assert (await response.get_final_response()).output_text == ANSWER
         assert await message.get_final_text() == ANSWER
         assert (await plain)[1]["choices"][0]["text"] == (await call).text == ANSWER
-        assert held() == 0 and all(each.request.held for each in server.engine.streams)
+        assert held() == 0 and all(each.request.patient for each in server.engine.streams)
 
 
 async def test_held_requests_are_fitted_to_the_pool_of_the_worker_that_comes():

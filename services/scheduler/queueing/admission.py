@@ -5,6 +5,7 @@ would be late are the costliest, and refusing them saves the most work for each 
 """
 
 import math
+from collections import defaultdict
 
 from ..routing.candidates import Plan
 from ..routing.demand import Demands
@@ -19,6 +20,7 @@ MARGIN = 1.2  # on a predicted wait
 OVERTAKING = 0.6
 TARGETS_PER_DOUBLING = 0.5  # a prompt of twice the length counts as having arrived so much later
 DOUBLINGS_PER_PRIORITY = 24  # more than any length makes up for
+_FORGOTTEN = 1e-4  # seconds of work
 
 
 class Admission:
@@ -27,7 +29,8 @@ class Admission:
     def __init__(self, fleet: Fleet, forecast: Forecast, demands: Demands) -> None:
         self._fleet, self._forecast, self._demands = fleet, forecast, demands
         self._full_at = -math.inf  # when a ticket last waited in vain
-        self._admitted_at: dict[int, float] = {}  # when each priority last was, within the horizon
+        self._admitted = defaultdict[int, float](float)  # the seconds of recent prompts, by priority
+        self._faded_at: float | None = None
 
     def receive(self, ticket: Ticket[T]) -> None:
         if self._forecast.ttft < math.inf and not ticket.pinned:
@@ -49,12 +52,15 @@ class Admission:
         refused = self._is_late_and_crowded(ticket, plan, now) and self._may_refuse(ticket)
         self._demands.of(plan.job.group).add(ticket.need, plan.computing.prompt.seconds)
         if not refused:
-            self._admitted_at[ticket.priority] = now
+            self._admitted[ticket.priority] += plan.computing.prompt.seconds
         return not refused
 
     def forget(self, now: float) -> None:
-        since = now - self._demands.horizon
-        self._admitted_at = {priority: at for priority, at in self._admitted_at.items() if at > since}
+        kept, self._faded_at = math.exp(((self._faded_at or now) - now) / self._demands.horizon), now
+        faded = {
+            priority: kept * each for priority, each in self._admitted.items() if kept * each > _FORGOTTEN
+        }
+        self._admitted = defaultdict(float, faded)
 
     def _is_late_and_crowded(self, ticket: Ticket[T], plan: Plan, now: float) -> bool:
         forecast, demand = self._forecast, self._demands.of(plan.job.group)
@@ -64,13 +70,19 @@ class Admission:
             or now - self._full_at < demand.horizon
             or demand.rate() > BUSY * demand.capacity
         )
-        if not crowded or not worker.requests or plan.job.group.on_hold:
+        # Its last heartbeat may still show a request that has ended.
+        idle = not worker.own.requests and worker.requests <= 1
+        if not crowded or idle or plan.job.group.on_hold:
             return False
         overtaken = demand.rate(below=OVERTAKING * prompt.seconds) / demand.capacity
         return plan.job.waited + MARGIN * forecast.first_token(worker, prompt, overtaken) > forecast.ttft
 
     def _may_refuse(self, ticket: Ticket[T]) -> bool:
-        """Refusing one sequence of a call would fail its others, which may have begun. Lower priorities go first."""
+        """Refusing one sequence of a call would fail its others, which may have begun.
+
+        Lower priorities go first, while they are most of the work.
+        """
         if ticket.patient or ticket.pinned or ticket.call or ticket.need.migration:
             return False
-        return min(self._admitted_at, default=ticket.priority) >= ticket.priority
+        lower = sum(seconds for priority, seconds in self._admitted.items() if priority < ticket.priority)
+        return 2 * lower <= sum(self._admitted.values())

@@ -63,7 +63,7 @@ class RequestStream:
         self._end: FinishReason | Exception | None = None
         self._retries = Retries(context.max_attempts, context.outage_timeout, context.workers.dead)
         self._isolated = False  # in this attempt
-        self._patient = request.held  # then the TTFT target is no reason to refuse it
+        self._patient = request.patient
         self._arrival = time.monotonic()
         self._attempt: Attempt | None = None
         self._readable = Signal()

@@ -62,7 +62,7 @@ class EngineRequest:
     options: Options | None = None  # as the client sent them, for request dumps
     # Its grammar is more than `options` say: it has calls or a thought, or goes on from a text.
     framed: bool = False
-    held: bool = False  # it has waited for a cold start, so a TTFT target is no reason to refuse it
+    patient: bool = False  # a TTFT target is no reason to refuse it, as after a cold start
     call_id: int = 0  # shared by the sequences of a multi-sequence request; otherwise 0
     meter: Callable[[int], None] = lambda size: None  # called with the bytes of output as it arrives
     on_end: Callable[[], None] = lambda: None  # called once no worker will need the request again

@@ -20,9 +20,9 @@ _WAITING = SequenceState.WAITING
 RowOutput = tuple[Sequence, Row, int]  # with the sampled token
 
 
-@dataclass(frozen=True)
+@dataclass
 class Limits:
-    """What one step may hold."""
+    """What one step may hold. A builder shares it with those that it wraps."""
 
     chunk_tokens: int
     chunked_prefill: bool = True  # False if a prompt must be computed in one step

@@ -21,7 +21,7 @@ _CREDITS, _CREDIT_SPENT = (-2, 1), 0.4  # its bounds, in TPOT targets, and the s
 _STEPS_FOR_A_BACKLOG = 8  # a backlog that needs more of the smallest steps gets up to twice their budget
 _CROWD = 8  # waiting prompts, beyond which the budget grows with the square of their number
 _STEPS_FOR_A_WAIT = 32  # the end of a crowd is not slowed down, since even its latest prompt has waited long
-_LEAST_CHUNK = 64
+_LEAST_CHUNK, _LEAST_CPU_CHUNK = 64, 16
 _PATIENCE = 8  # once a prompt has waited this many times its cost, it is ahead of new ones of its priority
 # For an 8B model, half of this is about the 10 s that a level is worth in the scheduler's queue. Length counts for no
 # more than that half.
@@ -128,7 +128,7 @@ class Pacing:
         A step's `first` prompt always advances, however costly its tokens.
         """
         if not self.aligned:
-            return max(affordable, 2 * first)
+            return max(affordable, (_LEAST_CPU_CHUNK if self.tpot else 2) * first)
         least, total = _LEAST_CHUNK * first, held + affordable
         # A step below 256 tokens is little quicker, so only a tight target is worth it.
         smallest = 64 if self.tpot and total < 256 else 256

@@ -70,6 +70,9 @@ class Engine:
         self.step_seconds = 0.0  # of the latest step that has ended
         self.token_seconds = 0.0  # of a prompt's token in recent steps; 0 until there has been one
         self.on_iteration: list[Callable[[], object]] = []  # called after each iteration of the loop
+        self.on_step: Callable[[SchedulerOutput, float], object] = lambda *_: (
+            None
+        )  # with the seconds that it took
         self._launcher, self._waiter = launcher, ThreadPoolExecutor(1, "step-waiter")
         self._depth = depth
         self._in_flight = deque[_InFlight]()
@@ -144,6 +147,13 @@ class Engine:
             metrics.STEP_SECONDS.observe(self.step_seconds)
         if not self._in_flight:
             self._since = None
+        # DP ranks end a step together, so it takes as long as their largest.
+        steps = (
+            each.in_flight[0].step
+            for each, has_part in zip(self.schedulers, scheduled, strict=True)
+            if has_part
+        )
+        self.on_step(max(steps, key=lambda each: len(each.tokens)), self.step_seconds)
         for scheduler, output, has_part in zip(self.schedulers, outputs.result(), scheduled, strict=True):
             if has_part:
                 self._time_tokens(scheduler.in_flight[0].step)

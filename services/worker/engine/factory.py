@@ -1,12 +1,15 @@
 """Puts the batch schedulers together from the settings. Batch builders are registered here."""
 
+from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
 
 from kvbaton.checkpoint.draft import speculation_method
+from kvbaton.cluster.step_costs import StepCosts
 from kvbaton.config.settings import WorkerSettings
 
 from ..batching.batch_builder import CPU_CHUNK, BatchBuilder, Limits
+from ..batching.drift import Drift
 from ..batching.layerwise import LayerwiseBuilder
 from ..batching.pacing import Pacing
 from ..batching.scheduler import Scheduler
@@ -76,6 +79,19 @@ def _pacing(settings: WorkerSettings, model_info: ModelInfo) -> Pacing:
     if not settings.chunk_tokens and model_info.chunk_tokens <= CPU_CHUNK:
         pacing = Pacing(beside_decode=CPU_CHUNK // 4, crowded=CPU_CHUNK // 4)
     return replace(pacing, costs=costs, tpot=tpot)
+
+
+def follow_drift(engine: Engine, costs: StepCosts, report: Callable[[StepCosts], object]) -> None:
+    """Keep pacing's costs, and those that the worker reports, near the times of its steps."""
+    drift = Drift(costs)
+
+    def on_step(step: SchedulerOutput, seconds: float) -> None:
+        if drift.observe(step, seconds):
+            for limits in (each.builder.limits for each in engine.schedulers):
+                limits.pacing = replace(limits.pacing, costs=limits.pacing.costs and drift.costs)
+            report(drift.costs)
+
+    engine.on_step = on_step
 
 
 def make_schedule(settings: WorkerSettings, engine: Engine) -> Schedule:

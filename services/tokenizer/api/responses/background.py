@@ -59,7 +59,8 @@ class BackgroundResponse:
                 self._account.input_bytes, used = caller.input_bytes, caller.used
                 caller.grow(-used)
                 self._account.take(used)
-                async with self._frontend.generate([conversation.request], headers, self._account) as outputs:
+                call = self._frontend.generate([conversation.request], headers, self._account, patient=True)
+                async with call as outputs:
                     self._stored = await self._store.create(
                         builder.response,
                         conversation.history,

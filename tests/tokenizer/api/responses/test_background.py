@@ -143,3 +143,9 @@ async def test_running_responses_fill_the_budget_and_one_that_is_evicted_fails(r
         for stream in server.engine.streams:
             stream.feed([END])
         await until(lambda: budget.used == 0)
+
+
+async def test_it_is_not_refused_for_a_ttft_target_since_no_client_could_retry(pair):
+    await create(pair[0], input="Hi", background=True)
+    assert pair[0].engine.streams[0].request.patient
+    pair[0].engine.streams[0].feed([END])
