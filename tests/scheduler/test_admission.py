@@ -102,7 +102,8 @@ def test_a_trickle_of_low_priority_leaves_admission_as_it_is():
 def test_a_client_that_sends_one_at_a_time_is_never_refused_though_heartbeats_lag():
     bench = Timed("u1", ttft_ms=50)
     for _ in range(60):
-        assert placed(bench.results[ticket := bench.send(8000)])
+        ticket = bench.send(8000)
+        assert placed(bench.results[ticket])
         bench.wait(0.17)
         bench.end(ticket)
         bench.report("u1", load={"running": 1})
