@@ -72,14 +72,17 @@ def shifting(_: int, requests: int) -> Workload:
 
 MIXED = drawn(Lognormal(1000, 1.0), Lognormal(200, 0.6))
 CASES = {
-    "mixed": Case(MIXED, Targets(1000, 25), 22, 0.5, (15, 6)),
-    "slow link": Case(MIXED, Targets(1000, 25), 22, 0.5, (15, 6), SLOW, split_rate=0.65),
+    "mixed": Case(MIXED, Targets(1000, 25), 22, 0.5, (15, 8)),
+    "slow link": Case(MIXED, Targets(1000, 25), 22, 0.5, (15, 8), SLOW, split_rate=0.65),
     "conversation": Case(conversation, Targets(3000, 25), 2.2, 0.5, (45, 15)),
     "tight TPOT": Case(
-        drawn(Lognormal(6000, 0.5), Lognormal(200, 0.6)), Targets(2000, 10), 2.4, 0.5, (45, 15)
+        drawn(Lognormal(6000, 0.5), Lognormal(200, 0.6)), Targets(2000, 10), 2.4, 0.4, (45, 15)
     ),
-    "32B": Case(MIXED, Targets(2000, 40), 2, 0.3, (40, 20), model="Qwen3-32B"),
-    "shifting": Case(shifting, Targets(2000, 10), 2.4, 0.5, (120, 50)),
+    "short answers": Case(
+        drawn(Lognormal(10_000, 0.4), Lognormal(50, 0.4)), Targets(2000, 10), 2.2, 0.6, (45, 15)
+    ),
+    "32B": Case(MIXED, Targets(2000, 40), 3.5, 0.4, (40, 20), model="Qwen3-32B", split_rate=2.6),
+    "shifting": Case(shifting, Targets(2000, 10), 2.4, 0.4, (120, 50), split_rate=1.9),
 }
 
 

@@ -2,12 +2,14 @@
 
 import pytest
 
-from kvbaton.loadgen import Lognormal, Request, Workload
+from kvbaton.loadgen import Lognormal, Request, Targets, Workload
 from kvbaton.loadgen.plan import plan
-from kvbaton.planner.deployment import Layout
+from kvbaton.planner.deployment import Deployment, Layout
 from kvbaton.planner.goodput import find_goodput, run_trial
 from kvbaton.planner.mesh import FRONT_SECONDS, ROOM_SECONDS, Mesh, simulate
+from kvbaton.planner.profile import read_profile
 from kvbaton.planner.traffic import overlay
+from kvbaton.planner.workers import measured_worker
 from tests.planner.simulated import COSTS, SPLIT, deploy
 
 MIXED = {"input_tokens": Lognormal(1000, 1.0), "output_tokens": Lognormal(50, 0.6), "seed": 0}
@@ -64,6 +66,19 @@ def test_under_overload_every_request_ends_and_nothing_stays_held(layout):
     for worker in mesh._workers.values():
         load = worker.heartbeat().load
         assert (load.kv_tokens, load.prefill_tokens, load.streams, load.stream_tokens) == (0, 0, 0, 0)
+
+
+def test_long_prompts_with_short_answers_do_as_well_adaptive_as_in_their_best_split():
+    """Their streams are promised for longer than they run, so they need more decode workers than their tokens say."""
+    card = read_profile("h100")
+    worker = measured_worker(card.measurements[0], card)
+    lengths = {"input_tokens": Lognormal(10_000, 0.4), "output_tokens": Lognormal(50, 0.4)}
+    load = Workload(rate=18, requests=800, seed=0, **lengths)
+    fixed, adaptive = (
+        run_trial(Deployment(worker, Layout(0, 5, 3, adaptive=each), Targets(2000, 10), 25e9), load)
+        for each in (False, True)
+    )
+    assert 0.85 < fixed.attainment < adaptive.attainment + 0.02
 
 
 def test_the_goodput_lies_between_a_rate_that_passes_and_one_that_misses():

@@ -103,6 +103,16 @@ def test_an_answer_too_short_to_make_up_for_the_handoff_is_not_split():
     )
 
 
+def test_a_stream_that_must_make_up_for_its_handoff_keeps_prompts_off_its_worker():
+    def after(new_tokens):
+        bench = Timed("p1", worker("d1", running=1, streams=1, stream_tokens=500), ttft_ms=2000, tpot_ms=10)
+        assert where(bench.ask(12_000, new_tokens)) == ("p1", "d1", Reason.PAYS)
+        return where(bench.ask(2000, 500)), where(bench.ask(2000, 2))
+
+    assert after(500) == ((None, "d1", Reason.LOCAL), (None, "d1", Reason.SHORT_ANSWER))
+    assert after(30) == (("p1", "d1", Reason.PAYS), (None, "p1", Reason.SHORT_ANSWER))
+
+
 def test_with_targets_a_prefill_worker_decodes_rather_than_let_a_request_be_refused():
     bench = Timed("p1", worker("d1", max_running=30, **BUSY), ttft_ms=1000)
     ticket = bench.send(4000)

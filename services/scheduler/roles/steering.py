@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, field
+from functools import cache
 
 from kvbaton.v1.mesh_pb2 import ROLE_DECODE, ROLE_PREFILL, ROLE_UNIFIED, Role
 
@@ -13,11 +14,11 @@ from .capacity import capacity
 
 LEAST_REQUESTS = 16  # fewer say nothing about the mix
 SERVED = 0.9  # the costliest prompts, beyond this share, decide nothing
-POOLING = 1.02  # unified workers gain this much, since each takes a burst of either kind of work
+UNEVEN = 0.95  # unified workers reach this share of their capacity, since prompts come to each unevenly
 GAIN = 1.04  # in capacity, for which the roles change, unless all become unified
 PATIENCE_SECONDS = 2.0  # for which another layout must have been better
 SETTLE_SECONDS = 5.0  # after a change, before that time begins to count
-LAYOUTS = 16  # that are compared, in a large group
+LAYOUTS = 16  # that are compared in a large group, and as many again around the best
 DEFER_SECONDS = 30.0  # after a change that another scheduler replica or an operator has made
 
 
@@ -82,11 +83,17 @@ class Roles:
         if not mix.tokens or link_is_slow(movable[0], typical, length):
             return 0
         present = min(len(group.prefill.ready), workers - 1)
-        counts = {present, *range(0, workers, math.ceil(workers / LAYOUTS))}
-        served = {
-            each: capacity(self._forecast, typical, mix, each, workers - each) for each in sorted(counts)
-        }
-        served[0] *= POOLING
-        best = max(served, key=served.__getitem__)
+
+        @cache
+        def served(prefill: int) -> float:
+            times = capacity(self._forecast, typical, mix, prefill, workers - prefill)
+            return times if prefill else UNEVEN * times
+
+        stride = math.ceil(workers / LAYOUTS)
+        rough = max(range(1, workers, stride), key=served, default=0)
+        near = range(
+            max(0, rough - stride + 1), min(workers, rough + stride), math.ceil(2 * stride / LAYOUTS)
+        )
+        best = max(0, present, rough, *near, key=served)
         group.roles_fit = best >= present
-        return best if not best or served[best] > GAIN * served[present] else present
+        return best if not best or served(best) > GAIN * served(present) else present

@@ -20,6 +20,7 @@ _BUCKETS, _PER_DOUBLING, _CHEAPEST = 96, 4, 1e-4
 class Mix(NamedTuple):
     """Some of a group's traffic."""
 
+    requests: float  # in a second
     prompt_seconds: float  # of work, in a second
     long_prompt: float  # the cost of the costliest, in seconds
     tokens: float  # to generate, in a second
@@ -64,10 +65,9 @@ class Demand:
         """Of this share of the requests, those with the cheapest prompts."""
         wanted = share * self.requests
         end = 1 + sum(each < wanted for each in accumulate(self._requests))
-        seconds, tokens, positions = (self._per_second(each[:end]) for each in self._buckets[1:])
-        return Mix(
-            seconds, _CHEAPEST * 2 ** (end / _PER_DOUBLING), tokens, positions / tokens if tokens else 0
-        )
+        requests, seconds, tokens, positions = (self._per_second(each[:end]) for each in self._buckets)
+        longest = _CHEAPEST * 2 ** (end / _PER_DOUBLING)
+        return Mix(requests, seconds, longest, tokens, positions / tokens if tokens else 0)
 
     def advance(self, seconds: float, workers: list[WorkerView]) -> None:
         kept = math.exp(-seconds / self.horizon)

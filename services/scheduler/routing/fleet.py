@@ -33,6 +33,7 @@ class RequestLoad(NamedTuple):
     kv_tokens: int = 0
     streams: int = 0
     stream_tokens: int = 0
+    hurried: int = 0  # streams that need steps well below the TPOT target, to make up for their handoffs
 
 
 class Prompt(NamedTuple):

@@ -17,6 +17,9 @@ SAFE = 0.5  # one that comes so soon is not at risk
 WAIT = 0.25  # a sequence waits so long for a worker of the usual role, since a stream slows a prefill worker much
 # A decode worker whose streams leave less of its speed needs that as a margin for the TPOT target.
 SPARE = 0.3
+HURRIED_COST = (
+    8  # of a prompt's token on a worker with hurried streams, which it may make miss the TPOT target
+)
 LAST_CHUNK = 4096  # tokens, which move after the first token has left
 
 
@@ -44,18 +47,24 @@ def weigh(
         reason = Reason.ROLE_FULL
     elif prefill is None:
         return Plan(job, best, None, Reason.ROLE_FULL) if job.hands_off_to(best.worker) else None
-    elif _answer_is_short(job, sender, best):
+    elif _answer_is_short(job, sender, best, forecast.step_seconds(best.worker)):
         reason = Reason.SHORT_ANSWER
+    elif not _pays(job, prefill, best):
+        return Plan(job, best, None, Reason.LOCAL)
     else:
-        pays = _pays(job, prefill, best)
-        return Plan(job, best, prefill, Reason.PAYS) if pays else Plan(job, best, None, Reason.LOCAL)
+        hurried = _answer_is_short(job, sender, best, forecast.step_limit(receiver.step_costs))
+        return Plan(job, best._replace(load=best.load._replace(hurried=hurried)), prefill, Reason.PAYS)
     # Any worker may take the whole sequence, except that one with pipeline stages decodes too slowly.
     other = best_in(
         group.prefill if pool is group.generating else group.generating, job._replace(splits=False)
     )
     options = filter(None, (best, other if other and other.worker.member.peer.pp <= 1 else None))
-    whole = min(options, key=lambda each: each[:2], default=None)
+    whole = min(options, key=_cost_of_whole, default=None)
     return whole and Plan(job, whole, None, reason)
+
+
+def _cost_of_whole(whole: Candidate) -> tuple[float, int]:
+    return whole.cost + HURRIED_COST * whole.work * bool(whole.worker.own.hurried), whole.last_placed
 
 
 def link_is_slow(prefill: WorkerView, decode: WorkerView, length: int) -> bool:
@@ -74,13 +83,12 @@ def _token_seconds(prefill: WorkerView, decode: WorkerView) -> float:
     return decode.member.page_bytes / decode.member.page_size / min(filter(None, speeds), default=math.inf)
 
 
-def _answer_is_short(job: Job, prefill: WorkerView, decode: Candidate) -> bool:
-    """Whether it has too few tokens to make up for the gap after the first, and so would miss the TPOT target."""
+def _answer_is_short(job: Job, prefill: WorkerView, decode: Candidate, step: float) -> bool:
+    """Whether it has too few such steps to make up for the gap after its first token, within the TPOT target."""
     forecast, costs = job.forecast, decode.worker.step_costs
     if not costs or forecast.step_limit(costs) == math.inf:
         return False
     last_chunk = transfer_seconds(prefill, decode, min(job.need.length, decode.reach.host + LAST_CHUNK))
-    step = forecast.step_seconds(decode.worker)
     gap = last_chunk + HANDOFF_STEPS * costs.step_seconds(1) + step
     return (job.new_tokens - 1) * max(forecast.tpot - step, (1 - TPOT_SHARE) * forecast.tpot) < gap
 
@@ -99,6 +107,8 @@ def _pays(job: Job, prefill: Candidate, decode: Candidate) -> bool:
     split = max(forecast.first_token(sender, prefill.prompt), moved) + HANDOFF_STEPS * step
     if forecast.tpot == math.inf:  # then every stream's wait for the prompt counts
         return split < local + work * receiver.streams / receiver.dp
+    if receiver.own.hurried:  # a prompt here would fill its steps up to the target
+        return True
     if forecast.sharing(receiver).prefill_speed < SPARE and split <= SAFE * forecast.ttft < math.inf:
         return True
     # Busy prefill workers are kept for the prompts that need their speed.
