@@ -28,9 +28,8 @@ ROOM_SECONDS = 0.005  # that the calls of a handoff add to its transfer
 
 @dataclass
 class Outcome:
-    latencies: dict[int, tuple[float, float | None]] = field(
-        default_factory=dict
-    )  # TTFT and TPOT, by request
+    # TTFT and TPOT, by request.
+    latencies: dict[int, tuple[float, float | None]] = field(default_factory=dict)
     refused: int = 0
     last_sent: float = 0.0
     seconds: float = 0.0  # until the last request ended
@@ -148,10 +147,8 @@ class Mesh:
 
     def _pair(self, job: Job) -> tuple[Worker, Worker]:
         """The worker that computes its prompt, and the one that generates. They may be the same."""
-        choice = job.choice
-        return self._workers[(choice.prefill or choice.decode).incarnation], self._workers[
-            choice.decode.incarnation
-        ]
+        prefill, decode = job.choice.prefill or job.choice.decode, job.choice.decode
+        return self._workers[prefill.incarnation], self._workers[decode.incarnation]
 
     def _reserved(self, job: Job, cached: int) -> None:
         """The decode worker has pages for a handoff."""

@@ -46,9 +46,8 @@ def shape_of(settings: WorkerSettings, checkpoint: Checkpoint) -> Shape:
     from kvbaton.worker.model_loader.config import parse_config  # which imports torch
 
     parsed, tp = parse_config(checkpoint.config), settings.tp
-    config = (
-        vars(parsed.text_config if checkpoint.nested else parsed) | checkpoint.text_config
-    )  # with defaults
+    # The parsed config adds the defaults.
+    config = vars(parsed.text_config if checkpoint.nested else parsed) | checkpoint.text_config
     own = dry_run(settings, checkpoint)
     plain = replace(settings, dtype="auto", weight_dtype="auto", kv_dtype="auto", language_model_only=True)
     unquantized = _changed(replace(checkpoint, vision=None, audio=None), quantization_config=None)

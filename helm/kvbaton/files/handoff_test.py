@@ -33,9 +33,8 @@ def encodes() -> bool:
 
 def ask() -> str:
     model = client.model_info(timeout=10)
-    prompt = [model.vocab_size // 2] * min(
-        local_tokens + 64, model.max_length - 8
-    )  # it may have no tokenizer
+    # The model may have no tokenizer.
+    prompt = [model.vocab_size // 2] * min(local_tokens + 64, model.max_length - 8)
     try:
         # With a salt of its own, no worker has the prompt in its cache.
         answer = client.generate(

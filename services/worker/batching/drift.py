@@ -10,9 +10,8 @@ from kvbaton.cluster.step_costs import StepCosts
 
 from ..protocol.scheduler_output import SchedulerOutput
 
-_TOLERATED = math.log(
-    1.3
-)  # pacing and the scheduler's margins absorb less, and new costs are news for the whole mesh
+# Pacing and the scheduler's margins absorb a smaller error, and new costs are news for the whole mesh.
+_TOLERATED = math.log(1.3)
 _MEMORY_SECONDS = 3.0
 _MOST_WEIGHT, _MOST_ERROR = 0.1, math.log(3)  # of one step, so that a stall changes nothing
 
@@ -27,14 +26,8 @@ class Drift:
     def observe(self, step: SchedulerOutput, seconds: float) -> bool:
         """Returns whether `costs` have changed. Steps with work that they leave out say nothing."""
         copies = step.swap_in or step.swap_out or step.restores
-        if (
-            copies
-            or step.tower
-            or step.layers
-            or step.aside
-            or step.num_draft_tokens
-            or not (step.rows and seconds)
-        ):
+        uncosted = copies or step.tower or step.layers or step.aside or step.num_draft_tokens
+        if uncosted or not (step.rows and seconds):
             return False
         pairs = sum(size * (start + size / 2) for _, start, size, _ in step.rows if size > 1)
         context = sum(start for _, start, size, _ in step.rows if size == 1)

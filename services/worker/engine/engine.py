@@ -70,9 +70,8 @@ class Engine:
         self.step_seconds = 0.0  # of the latest step that has ended
         self.token_seconds = 0.0  # of a prompt's token in recent steps; 0 until there has been one
         self.on_iteration: list[Callable[[], object]] = []  # called after each iteration of the loop
-        self.on_step: Callable[[SchedulerOutput, float], object] = lambda *_: (
-            None
-        )  # with the seconds that it took
+        # Called with each step that ends, and the seconds that it took.
+        self.on_step: Callable[[SchedulerOutput, float], object] = lambda *_: None
         self._launcher, self._waiter = launcher, ThreadPoolExecutor(1, "step-waiter")
         self._depth = depth
         self._in_flight = deque[_InFlight]()

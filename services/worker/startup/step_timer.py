@@ -90,9 +90,8 @@ class StepTimer:
         prompt = replace(self._chunk(0, size), aside=sms)
         *of_rows, long = [self._beside(prompt, each) for each in (*map(self._decode, rows), self._long)]
         curve = _rising({each: seconds for each, (seconds, _) in zip(rows, of_rows, strict=True)})
-        speed = (
-            costs.prompt_seconds(0, size) / long[1]
-        )  # beside much attention, which is when a GPU is divided
+        # Beside much attention, which is when a GPU is divided.
+        speed = costs.prompt_seconds(0, size) / long[1]
         log.info("with %d SMs left to decode, its steps take from %.1f ms, and prefill has %.0f%% of its speed",
                  sms, 1e3 * curve[0][1], 100 * speed)  # fmt: skip
         return Division(sms, curve, self._context(curve, long[0]), speed, tile)

@@ -194,9 +194,8 @@ def test_a_prompt_aside_and_the_streams_beside_it_do_not_disturb_each_other(
         for slot in range(40):
             runner.launch(driver.step({slot: random_tokens(1100, slot)}))
         torch.cuda._sleep(4 * 10**8 * together)  # until both are queued
-        chunks = [
-            driver.step({40: random_tokens(size, size)}) for size in (700, 1, 2500, 300)
-        ]  # two without a graph
+        # Two of these have no graph.
+        chunks = [driver.step({40: random_tokens(size, size)}) for size in (700, 1, 2500, 300)]
         steps = [launch(replace(each, aside=division.decode_sms if division else 0)) for each in chunks]
         for each in () if together else steps:
             each.wait()
@@ -207,9 +206,8 @@ def test_a_prompt_aside_and_the_streams_beside_it_do_not_disturb_each_other(
         rows = [row for each in steps + decodes if each.wait() for row in each.logprobs()]
         return torch.tensor([row[0].chosen_logprobs for row in rows])
 
-    monkeypatch.setattr(
-        SamplerOutput, "has_ended", lambda _: False
-    )  # decode keeps to its part in either order
+    # Decode keeps to its part in either order.
+    monkeypatch.setattr(SamplerOutput, "has_ended", lambda _: False)
     plain = run(None, False)
     for division in runner.step_costs.divisions:
         apart = run(division, False)
