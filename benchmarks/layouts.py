@@ -83,6 +83,7 @@ CASES = {
     ),
     "32B": Case(MIXED, Targets(2000, 40), 3.5, 0.4, (40, 20), model="Qwen3-32B", split_rate=2.6),
     "shifting": Case(shifting, Targets(2000, 10), 2.4, 0.4, (120, 50), split_rate=1.9),
+    "shifting, 8 ms": Case(shifting, Targets(2000, 8), 1.9, 0.4, (120, 50), split_rate=1.5),
 }
 
 
