@@ -87,9 +87,10 @@ CASES = {
 }
 
 
-def compare(name: str, sizes: list[int], seed: int, verbose: bool) -> None:
+def compare(name: str, sizes: list[int], seed: int, longer: float, verbose: bool) -> None:
     """Prints a row for each size. Its searches start from what the size before it found."""
     case, card = CASES[name], read_profile("h100")
+    case = case._replace(seconds=(longer * case.seconds[0], longer * case.seconds[1]))
     worker = measured_worker(next(each for each in card.measurements if each.model == case.model), card)
     rates, share = (
         {"unified": case.rate, "split": case.split_rate or case.rate, "adaptive": case.rate},
@@ -163,13 +164,14 @@ def main() -> None:
     parser.add_argument("--cases", nargs="+", choices=CASES, default=list(CASES))
     parser.add_argument("--gpus", nargs="+", type=int, default=[8, 64, 1000])
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--longer", type=float, default=1, help="multiply the time of every trial by this")
     parser.add_argument("--verbose", action="store_true", help="print every trial")
     args = parser.parse_args()
     gc.set_threshold(100_000)  # a large fleet has millions of live objects
     print("| Load | GPUs | Unified | Fixed split (prefill + decode) | Adaptive | Against the better |")
     print("|---|---|---|---|---|---|")
     for name in args.cases:
-        compare(name, args.gpus, args.seed, args.verbose)
+        compare(name, args.gpus, args.seed, args.longer, args.verbose)
 
 
 if __name__ == "__main__":
