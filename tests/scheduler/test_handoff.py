@@ -103,6 +103,12 @@ def test_an_answer_too_short_to_make_up_for_the_handoff_is_not_split():
     )
 
 
+def test_a_prompt_on_the_decode_worker_does_not_keep_the_next_short_answer_from_being_split():
+    decode = worker("d1", running=2, streams=1, stream_tokens=500, prefill_tokens=1000)
+    bench = Timed("p1", decode, ttft_ms=2000, tpot_ms=10)
+    assert where(bench.ask(12_000, 30)) == ("p1", "d1", Reason.PAYS)
+
+
 def test_a_stream_that_must_make_up_for_its_handoff_keeps_prompts_off_its_worker():
     def after(new_tokens):
         bench = Timed("p1", worker("d1", running=1, streams=1, stream_tokens=500), ttft_ms=2000, tpot_ms=10)

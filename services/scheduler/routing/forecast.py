@@ -39,13 +39,14 @@ class Forecast(NamedTuple):
         return self.share(worker.step_costs, streams) if worker.step_costs else Sharing(1.0, 0.0)
 
     def step_seconds(self, worker: WorkerView) -> float:
-        """From one token of its streams to the next, as of its last heartbeat."""
+        """From one token of its streams to the next, as of its last heartbeat, once its prompts are computed.
+
+        If those counted, each prompt that it kept would make the next answer seem too short to hand off.
+        """
         load, costs = worker.member.load, worker.step_costs
         assert costs
         streams = Streams(math.ceil(load.streams / worker.dp), load.stream_tokens // worker.dp)
-        return (
-            self.share(costs, streams).step_seconds if load.prefill_tokens else costs.decode_seconds(streams)
-        )
+        return costs.decode_seconds(streams)
 
     def first_token(self, worker: WorkerView, prompt: Prompt, overtaken: float = 0.0) -> float:
         """Seconds from now. Cheaper prompts go first; those still to come take `overtaken` of its speed."""
