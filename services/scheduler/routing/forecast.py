@@ -38,10 +38,10 @@ class Forecast(NamedTuple):
         streams = Streams(math.ceil(worker.streams / worker.dp), worker.stream_tokens // worker.dp)
         return self.share(worker.step_costs, streams) if worker.step_costs else Sharing(1.0, 0.0)
 
-    def step_seconds(self, worker: WorkerView) -> float:
-        """From one token of its streams to the next, as of its last heartbeat, once its prompts are computed.
+    def decode_seconds(self, worker: WorkerView) -> float:
+        """The time of a decode step for the streams in its last heartbeat.
 
-        If those counted, each prompt that it kept would make the next answer seem too short to hand off.
+        Prompts are left out. Otherwise each one kept there would make the next answer seem too short to hand off.
         """
         load, costs = worker.member.load, worker.step_costs
         assert costs

@@ -47,7 +47,7 @@ def weigh(
         reason = Reason.ROLE_FULL
     elif prefill is None:
         return Plan(job, best, None, Reason.ROLE_FULL) if job.hands_off_to(best.worker) else None
-    elif _answer_is_short(job, sender, best, forecast.step_seconds(best.worker)):
+    elif _answer_is_short(job, sender, best, forecast.decode_seconds(best.worker)):
         reason = Reason.SHORT_ANSWER
     elif not _pays(job, prefill, best):
         return Plan(job, best, None, Reason.LOCAL)
