@@ -88,6 +88,20 @@ async def test_a_small_request_passes_wide_calls_that_fill_the_fleet(real, check
     await eventually(lambda: not real.dispatcher._request_streams)
 
 
+async def test_a_prompt_that_waits_for_its_handoff_is_not_reported_as_a_stream(rig):
+    await rig.start("p1", "d1")
+    prefill, decode = rig.workers["p1"], rig.workers["d1"]
+    decode.model.landing_gate.clear()
+    decode.model.gate.clear()
+    stream = await rig.read(rig.submit(10, 20), 1)
+    load = prefill.report().load
+    assert (load.running, load.streams, load.stream_tokens) == (1, 0, 0)
+    decode.model.landing_gate.set()
+    await eventually(lambda: decode.report().load.streams == 1)
+    decode.model.gate.set()
+    await rig.read(stream)
+
+
 @pytest.fixture
 def commands(monkeypatch):
     """Every message that a worker has been sent."""

@@ -45,6 +45,26 @@ def test_many_calls_of_a_few_samples_leave_those_slots_too():
     assert owners(serve(bench)) == {"small": 1}
 
 
+@pytest.mark.parametrize("streams", [0, 5])
+@pytest.mark.parametrize("handoff", ["always", "auto"])
+def test_they_leave_slots_on_the_decode_workers_whatever_the_prefill_workers_run(streams, handoff):
+    prefill = member("p1", max_running=64, running=streams, streams=streams)
+    bench = Bench(prefill, member("d1", max_running=32), handoff=handoff)
+    add(bench, "batch", 64, call=1)
+    assert owners(serve(bench)) == {"batch": 30}
+    add(bench, "small", 2, arrival=1.0)
+    assert owners(serve(bench)) == {"small": 2}
+
+
+def test_what_they_hold_on_a_draining_worker_does_not_count_against_the_others():
+    bench = Bench(member("u1", max_running=32))
+    add(bench, "batch", 80, call=1)
+    assert owners(serve(bench)) == {"batch": 30}
+    bench.fleet.update(member("u1", max_running=32, state="DRAINING"))
+    bench.fleet.update(member("u2", max_running=32))
+    assert owners(serve(bench)) == {"batch": 30}
+
+
 def test_multi_sequence_calls_leave_kv_for_a_small_one():
     bench = Bench(member("u1", max_running=256, pages=1000))
     for first in range(50):  # 1,000 tokens each, with its reserve

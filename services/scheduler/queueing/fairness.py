@@ -23,7 +23,7 @@ class Fairness(Generic[T]):
         self.waiting = 0  # in all backlogs
         self._in_line = Counter[Hashable]()
         self._backlogs: dict[Hashable, list[Ticket[T]]] = {}
-        # What their placed sequences hold, by group.
+        # What their placed sequences hold, by the incarnation of the worker that generates them.
         self._slots = Counter[str]()
         self._kv_tokens = Counter[str]()
 
@@ -62,29 +62,30 @@ class Fairness(Generic[T]):
         return self._take(max(self._backlogs, key=lambda call: len(self._backlogs[call])), -1)
 
     def count(self, choice: Choice, sign: int) -> None:
-        self._slots[choice.group.id] += sign
-        self._kv_tokens[choice.group.id] += sign * choice.generating.kv_tokens
+        worker = choice.decode.incarnation
+        self._slots[worker] += sign
+        self._kv_tokens[worker] += sign * choice.generating.kv_tokens
+        if not self._slots[worker]:
+            del self._slots[worker], self._kv_tokens[worker]
 
     def allowed(self, ticket: Ticket[T], groups: list[Group]) -> list[Group]:
         """The groups in which placing it would leave the headroom free."""
         if not ticket.call or ticket.pinned:
             return groups
-        return [group for group in groups if not self._slots[group.id] or self._has_share(ticket, group)]
+        return [group for group in groups if self._has_share(ticket, group)]
 
     def _has_share(self, ticket: Ticket[T], group: Group) -> bool:
+        """Only the workers of the usual role count, since a single request may have no way to use the others."""
         need = ticket.need
         by_prefill = need.max_new_tokens == 1 and group.prefill.ready
-        generating = group.generating.ready + [each for each in group.prefill.ready if each.streams]
-        if not (workers := by_prefill or generating or group.prefill.ready):
+        workers = by_prefill or group.generating.ready or group.prefill.ready
+        if not (taken := sum(self._slots[each.incarnation] for each in workers)):
             return True
         slots, capacity = sum(each.max_running for each in workers), sum(each.capacity for each in workers)
         uncached = 0 if need.near else need.length  # a sample shares the pages of the first one's prompt
-        kv_tokens = self._kv_tokens[group.id] + workers[0].kv_tokens_for(
-            need.length, uncached, need.max_new_tokens
-        )
-        return (
-            self._slots[group.id] < slots - slots // HEADROOM and kv_tokens <= capacity - capacity // HEADROOM
-        )
+        kv_tokens = sum(self._kv_tokens[each.incarnation] for each in workers)
+        kv_tokens += workers[0].kv_tokens_for(need.length, uncached, need.max_new_tokens)
+        return taken < slots - slots // HEADROOM and kv_tokens <= capacity - capacity // HEADROOM
 
     def _take(self, call: Hashable, index: int) -> Ticket[T]:
         ticket = self._backlogs[call].pop(index)

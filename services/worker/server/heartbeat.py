@@ -65,7 +65,9 @@ def measure(schedulers: list[Scheduler]) -> tuple[Load, Counter[SequenceState]]:
 
 
 def _decodes(sequence: Sequence) -> bool:
-    return sequence.state is SequenceState.RUNNING and sequence.num_output_tokens > 0
+    """False too for one that has all its tokens here, and only waits for a peer to read its pages."""
+    running = sequence.state is SequenceState.RUNNING
+    return running and sequence.request.prompt_length < len(sequence.tokens) < sequence.end
 
 
 def _loading(sequence: Sequence) -> int:
