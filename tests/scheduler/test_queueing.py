@@ -47,7 +47,7 @@ def test_many_calls_of_a_few_samples_leave_those_slots_too():
 
 @pytest.mark.parametrize("streams", [0, 5])
 @pytest.mark.parametrize("handoff", ["always", "auto"])
-def test_they_leave_slots_on_the_decode_workers_whatever_the_prefill_workers_run(streams, handoff):
+def test_batches_leave_slots_on_decode_workers_whatever_prefill_workers_run(streams, handoff):
     prefill = member("p1", max_running=64, running=streams, streams=streams)
     bench = Bench(prefill, member("d1", max_running=32), handoff=handoff)
     add(bench, "batch", 64, call=1)
@@ -56,7 +56,7 @@ def test_they_leave_slots_on_the_decode_workers_whatever_the_prefill_workers_run
     assert owners(serve(bench)) == {"small": 2}
 
 
-def test_what_they_hold_on_a_draining_worker_does_not_count_against_the_others():
+def test_what_batches_hold_on_a_draining_worker_does_not_count_against_the_others():
     bench = Bench(member("u1", max_running=32))
     add(bench, "batch", 80, call=1)
     assert owners(serve(bench)) == {"batch": 30}

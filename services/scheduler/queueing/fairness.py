@@ -75,7 +75,7 @@ class Fairness(Generic[T]):
         return [group for group in groups if self._has_share(ticket, group)]
 
     def _has_share(self, ticket: Ticket[T], group: Group) -> bool:
-        """Only the workers of the usual role count, since a single request may have no way to use the others."""
+        """The headroom is kept in the pool where placement looks first. A single request may not get another."""
         need = ticket.need
         by_prefill = need.max_new_tokens == 1 and group.prefill.ready
         workers = by_prefill or group.generating.ready or group.prefill.ready

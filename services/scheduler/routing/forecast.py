@@ -41,7 +41,8 @@ class Forecast(NamedTuple):
     def decode_seconds(self, worker: WorkerView) -> float:
         """The time of a decode step for the streams in its last heartbeat.
 
-        Prompts are left out. Otherwise each one kept there would make the next answer seem too short to hand off.
+        Prefill chunks are left out. Otherwise one local prefill would lengthen the step, the next answer would seem
+        too short to hand off, and its prompt would be prefilled locally too.
         """
         load, costs = worker.member.load, worker.step_costs
         assert costs

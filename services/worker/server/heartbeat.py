@@ -65,7 +65,10 @@ def measure(schedulers: list[Scheduler]) -> tuple[Load, Counter[SequenceState]]:
 
 
 def _decodes(sequence: Sequence) -> bool:
-    """False too for one that has all its tokens here, and only waits for a peer to read its pages."""
+    """Whether it is generating now. One that only awaits its handoff is not.
+
+    Unlike `Scheduler.streams`, which looks ahead to the next step, this counts a subset of `Load.running`.
+    """
     running = sequence.state is SequenceState.RUNNING
     return running and sequence.request.prompt_length < len(sequence.tokens) < sequence.end
 
