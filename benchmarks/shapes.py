@@ -203,9 +203,13 @@ _CHAT_TEMPLATE = (
 )
 
 
-def write_config(folder: Path, shape: str) -> None:
+def write_config(folder: Path, shape: str, layers: int | None = None, **changes: Any) -> None:
+    """With `layers`, the model has only its first so many."""
     folder.mkdir(parents=True, exist_ok=True)
-    size = SHAPES[shape]["vocab_size"]
+    config = SHAPES[shape] | changes | ({"num_hidden_layers": layers} if layers else {})
+    if "layer_types" in config:
+        config["layer_types"] = config["layer_types"][:layers]
+    size = config["vocab_size"]
     # The end token is an ordinary word: a special one would decode to nothing.
     defaults = {
         "dtype": "bfloat16",
@@ -214,14 +218,14 @@ def write_config(folder: Path, shape: str) -> None:
         "eos_token_id": size - 1,
     }
     defaults["transformers_version"] = "5.0.0"  # without it, transformers warns of an old tokenizer bug
-    (folder / "config.json").write_text(json.dumps(defaults | SHAPES[shape], indent=2))
+    (folder / "config.json").write_text(json.dumps(defaults | config, indent=2))
 
 
-def write_model(folder: Path, shape: str) -> None:
+def write_model(folder: Path, shape: str, layers: int | None = None, **changes: Any) -> None:
     """Write the config, and a tokenizer in which every id but the last decodes to some ASCII text."""
     folder = Path(folder)
-    write_config(folder, shape)
-    _tokenizer(SHAPES[shape]["vocab_size"]).save(str(folder / "tokenizer.json"))
+    write_config(folder, shape, layers, **changes)
+    _tokenizer((SHAPES[shape] | changes)["vocab_size"]).save(str(folder / "tokenizer.json"))
     options = {"tokenizer_class": "PreTrainedTokenizerFast", "chat_template": _CHAT_TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(options, indent=2))
 

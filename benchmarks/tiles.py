@@ -5,7 +5,6 @@ python -m benchmarks.tiles --fp8    # prints the entries for kernels/linear.py
 
 import argparse
 import gc
-import json
 import os
 import subprocess
 import sys
@@ -78,12 +77,16 @@ def entries(fp8: bool) -> Iterator[Entry]:
 
 
 def open_runner(folder: Path, shape: str, fp8: bool, layers: int) -> DecoderRunner:
-    write_model(folder, shape)
-    config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"num_hidden_layers": layers}))
+    write_model(folder, shape, layers)
     dtypes: dict[str, Any] = {"weight_dtype": "fp8", "kv_dtype": "fp8"} if fp8 else {}
     settings = WorkerSettings(
-        model=str(folder), kvstore="unused:1", random_weights=True, device="cuda", kv_tokens=310_000, **dtypes
+        model=str(folder),
+        kvstore="unused:1",
+        random_weights=True,
+        device="cuda",
+        kv_tokens=310_000,
+        deterministic=False,
+        **dtypes,
     )
     runner = DecoderRunner(settings, open_checkpoint(settings, weights=False), only=_GRAPHS[:1])
     fill_pool(runner)

@@ -1,6 +1,7 @@
 import atexit
 import gc
 import os
+import sys
 from pathlib import Path
 
 import pytest
@@ -28,6 +29,16 @@ def pytest_runtest_setup(item):
 
         if not torch.cuda.is_available():
             pytest.skip("needs a CUDA device")
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_teardown():
+    """A runner sets batch invariance for its whole process. Tests that need no torch must not import it here."""
+    try:
+        return (yield)
+    finally:
+        if invariance := sys.modules.get("kvbaton.worker.kernels.invariance"):
+            invariance.set_enabled(False)
 
 
 @pytest.fixture(scope="session")

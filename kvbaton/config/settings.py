@@ -265,6 +265,11 @@ class EngineSettings:
     prefix_cache: bool = option(True, "Reuse the KV of shared prompt prefixes (a radix cache).")
     overlap: bool = option(True, "Schedule the next step while this one runs (async scheduling).")
     cuda_graphs: bool = option(True, "On a GPU, replay steps of up to 1,024 tokens from CUDA graphs.")
+    deterministic: bool | None = option(
+        None,
+        "Give a token the same logits in any batch, from any cache and on any worker (batch invariance), or refuse "
+        "to start. By default it is on where it costs little.",
+    )
     threads: int | None = option(None, "CPU threads for the model; by default, the cores available.", least=1)
     attention: Literal["auto", "triton", "torch", "transformers"] = option(
         "auto",

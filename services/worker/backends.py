@@ -79,6 +79,7 @@ def _check_options(settings: WorkerSettings, platform: Platform, *, ours: bool) 
         "a draft model": used.get("speculation") in ("eagle3", "mtp"),
         "--layerwise-tokens": settings.layerwise_tokens,
         "--side-by-side": settings.side_by_side,
+        "--deterministic": settings.deterministic,
         "FP8": settings.kv_dtype == "fp8",
     }
     needs |= {each.upper(): True for each in _weight_formats(settings, platform)}

@@ -4,14 +4,17 @@ With one rank, every call does nothing. The groups are not torch's default one, 
 """
 
 import copy
+import functools
 from collections import deque
 from datetime import timedelta
 from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 from torch import Tensor
 
+from ..kernels import invariance
 from .partition import Partition
 
 _TIMEOUT = timedelta(hours=1)  # ranks load at their own pace; the worker has shorter limits for steps
@@ -63,15 +66,11 @@ class Ranks(Partition):
 
     def all_reduce_tp(self, x: Tensor) -> Tensor:
         """Sum over the TP ranks, in place."""
-        if self._tp_group:
-            self._tp_group.allreduce([x]).wait()
-        return x
+        return _reduce(self._tp_group, x)
 
     def all_reduce_experts(self, x: Tensor) -> Tensor:
         """Sum over the TP and DP ranks, in place."""
-        if self._expert_group:
-            self._expert_group.allreduce([x]).wait()
-        return x
+        return _reduce(self._expert_group, x)
 
     def all_gather_tp(self, x: Tensor) -> Tensor:
         """[tp, *x.shape]"""
@@ -95,6 +94,18 @@ class Ranks(Partition):
     def receive_from_previous_stage(self, x: Tensor) -> None:
         """Into x."""
         self._pp_group.recv([x], self.pp_rank - 1, 0).wait()
+
+
+def _reduce(group: Any, x: Tensor) -> Tensor:
+    """In a library's all-reduce, the order of more than two terms depends on the size of x and on the place in it."""
+    if group and group.size() > 2 and invariance.enabled():
+        sent = F.pad(x.flatten(), (0, -x.numel() % group.size())).view(group.size(), -1)
+        group.alltoall_base(terms := torch.empty_like(sent), sent, [], []).wait()
+        own = functools.reduce(Tensor.add_, terms[1:], terms[0].float()).to(x.dtype)
+        x.copy_(_gather(group, own).flatten()[: x.numel()].view_as(x))
+    elif group:
+        group.allreduce([x]).wait()
+    return x
 
 
 def _gather(group: Any, x: Tensor) -> Tensor:

@@ -76,10 +76,7 @@ def attend(
         )  # fmt: skip
         merge_splits(partials, batch.lengths, splitting, out, sinks)
     # Prefill runs second, because padded decode rows may write over its first tokens.
-    tiles = len(batch.metadata.tiles)
-    if tiles and hopper.suits(queries, pool, (512,)) and pool.itemsize == 2 and sinks is None:
-        hopper.prefill_wide(queries, pool, layer, batch, scale, window, out)
-    elif tiles:
+    if tiles := len(batch.metadata.tiles):
         block = blocks["prefill"]
         _prefill[(heads, tiles, TILE_TOKENS // block.queries)](
             *shared, batch.positions, batch.metadata.tiles, out, sinks, block.queries, block.keys,

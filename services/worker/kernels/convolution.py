@@ -8,6 +8,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .elementwise import pairwise_sum
 from .launch import await_inputs, early_start
 from .operands import Batch, StateRows
 from .recurrent_common import columns_of, inputs_at, logged_rows, run_around, state_arguments, state_rows
@@ -18,18 +19,20 @@ _UNIT_EPS = tl.constexpr(UNIT_EPS)
 
 
 def convolve(projected: Tensor, layer: Recurrence, past: StateRows, batch: Batch) -> Tensor:
-    sizes, tokens, early = layer.sizes, len(projected), early_start(projected.device)
+    # Either kernel may compute a token, so the compiler must not fuse operations in one that it leaves in the other.
+    sizes, tokens = layer.sizes, len(projected)
+    options = early_start(projected.device) | {"enable_fp_fusion": False}
     out = projected.new_empty(tokens, sizes.channels)
     shared = (
         projected, layer.columns.channels, layer.filters, layer.filter_bias, out, projected.stride(0),
         sizes.channels, sizes.key_dim, sizes.taps, sizes.groups if sizes.delta else 0,
     )  # fmt: skip
     if batch.has_prefill:
-        _along[(sizes.channel_rows, triton.cdiv(tokens, _TOKENS))](*shared, tokens, _TOKENS, **early)
+        _along[(sizes.channel_rows, triton.cdiv(tokens, _TOKENS))](*shared, tokens, _TOKENS, **options)
     _row_starts[(sizes.channel_rows, len(batch.last))](
         *shared, batch.row_firsts, batch.row_sizes, batch.row_slots, batch.row_starts,
         layer.log.inputs if layer.log else None, batch.lengths, logged_rows(layer.log, batch),
-        *state_arguments(past), triton.next_power_of_2(sizes.taps - 1), num_warps=2, **early,
+        *state_arguments(past), triton.next_power_of_2(sizes.taps - 1), num_warps=2, **options,
     )  # fmt: skip
     return out
 
@@ -44,9 +47,7 @@ def _activated(
     total *= tl.sigmoid(total)
     if UNIT_HEADS > 0:
         head = tl.program_id(0)
-        squares = (tl.sum(total * total, 1)[:, None] + _UNIT_EPS) * tl.where(
-            head < UNIT_HEADS, total.shape[1], 1
-        )
+        squares = (pairwise_sum(total * total) + _UNIT_EPS) * tl.where(head < UNIT_HEADS, total.shape[1], 1)
         total *= tl.where(head < 2 * UNIT_HEADS, tl.rsqrt(squares), 1.0)
     return total
 
@@ -66,7 +67,7 @@ def _along(
     for tap in tl.static_range(TAPS):
         at = token + (tap + 1 - TAPS)
         weights = tl.load(filters + channels * TAPS + tap, channels < CHANNELS, 0.0).to(tl.float32)
-        total += weights * tl.load(source + at * STRIDE, real & (at >= 0), 0.0).to(tl.float32)
+        total = tl.fma(weights, tl.load(source + at * STRIDE, real & (at >= 0), 0.0).to(tl.float32), total)
     tl.store(out + token * CHANNELS + channels, _activated(total, bias, channels, CHANNELS, UNIT_HEADS), real)
 
 
@@ -100,7 +101,7 @@ def _row_starts(
     for tap in tl.static_range(TAPS):
         weights = tl.load(filters + channels * TAPS + tap, channels < CHANNELS, 0.0).to(tl.float32)
         at = token + (before + tap - PAST)
-        total += weights * inputs_at(source, past, at, kept & (token < count), STRIDE, PAST)
+        total = tl.fma(weights, inputs_at(source, past, at, kept & (token < count), STRIDE, PAST), total)
     renewed = inputs_at(source, past, token + (before + count - PAST), kept, STRIDE, PAST)
     activated = _activated(total, bias, channels, CHANNELS, UNIT_HEADS)
     tl.store(out + (first + token) * CHANNELS + channels, activated, kept & (token < count))

@@ -35,11 +35,26 @@ def gate(both: Tensor, activation: str = "silu") -> Tensor:
 
 
 @triton.jit
-def gated(gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr = False) -> tl.tensor:
-    steepened = gate
-    if GELU:  # (1 + tanh(y)) / 2 is sigmoid(2 y)
-        steepened = 1.5957691216057308 * (gate + 0.044715 * gate * gate * gate)
-    return gate / (1 + tl.exp(-steepened)) * up
+def gated(gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """Both are first rounded to the output's type, so a gate gives the same bits within a matmul as after one."""
+    gate, up = gate.to(dtype).to(tl.float32), up.to(dtype).to(tl.float32)
+    # For a sigmoid in base 2. GELU's (1 + tanh(y)) / 2 is sigmoid(2 y).
+    steepness = tl.fma(gate * gate, -0.1029432396, -2.3022081981) if GELU else -1.4426950409
+    return gate / (1 + tl.exp2(gate * steepness)) * up
+
+
+@triton.jit
+def added(result: tl.tensor, SCALE: tl.constexpr, residual: tl.tensor) -> tl.tensor:
+    return tl.fma(result, SCALE, residual.to(tl.float32))
+
+
+@triton.jit
+def pairwise_sum(x: tl.tensor) -> tl.tensor:
+    """The sums of the rows of x, as a column. `tl.sum` adds in an order that depends on how threads share a row."""
+    for _ in tl.static_range(15):
+        if x.shape[1] > 1:
+            x = tl.sum(tl.reshape(x, x.shape[0], x.shape[1] // 2, 2), 2)
+    return x
 
 
 @triton.jit
@@ -75,4 +90,4 @@ def _gate(
     await_inputs(EARLY)
     gate = tl.load(both + 2 * row + columns, columns < WIDTH).to(tl.float32)
     up = tl.load(both + 2 * row + WIDTH + columns, columns < WIDTH).to(tl.float32)
-    tl.store(out + row + columns, gated(gate, up, GELU), columns < WIDTH)
+    tl.store(out + row + columns, gated(gate, up, GELU, out.dtype.element_ty), columns < WIDTH)

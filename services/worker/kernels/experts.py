@@ -180,7 +180,7 @@ def _grouped(
     WIDTH: tl.constexpr = N // 2 if GATED else N
     if GATED:
         gate, up = tl.split(tl.reshape(sums, PAIRS, OUTPUTS // 2, 2))
-        result = gated(gate, up, ACTIVATION == "gelu_tanh")
+        result = gated(gate, up, ACTIVATION == "gelu_tanh", out.dtype.element_ty)
     else:
         result = sums
     columns = across * result.shape[1] + tl.arange(0, result.shape[1])[None, :]

@@ -1,9 +1,10 @@
 """Sends each matmul to the kernel that is fastest for its number of tokens: ours or cuBLAS."""
 
+import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from . import fp8, partition
+from . import fp8, invariance, linear_ref, partition
 from .elementwise import gate, rms_norm
 from .hopper import fp8 as hopper_fp8
 from .hopper import matmul as hopper
@@ -53,10 +54,31 @@ CONFIGS: dict[tuple[bool, str], dict[int, Config]] = {
 # These fit any GPU and dtype.
 _FALLBACK_MATVEC, _FALLBACK_MATMUL = MatvecConfig(4, 1024, 4), MatmulConfig(32, 64, 64, 4, 3)
 _WITHOUT_TMA = MatmulConfig(128, 128, 128, 8, 4)  # for FP8 that suits neither kernel with TMA
+# With batch invariance, these stand in for cuBLAS where it cannot keep the order. By the most outputs of all tokens.
+IN_ORDER = {
+    1 << 18: MatmulConfig(16, 64, 128, 4, 6),
+    1 << 21: MatmulConfig(64, 64, 128, 4, 4),
+    ANY << 30: MatmulConfig(128, 128, 64, 8, 4),
+}
+_LEAST_CUBLAS_ROWS = 1024
 
 
 def choose_config(x: Tensor, matrix: Matrix, epilogue: Epilogue) -> Config:
-    is_fp8, tokens = matrix.scales is not None, len(x)
+    if not invariance.enabled():
+        return _fastest_config(x, len(x), matrix, epilogue)
+    # The tensor cores add a product's inputs in one order, whatever the tile. The matvec does not use them.
+    if config := _fastest_config(x, max(len(x), 2), matrix, epilogue):
+        return config
+    # Beside its usual kernels, cuBLAS has some for odd and small sizes that add in other orders.
+    rows, inputs = matrix.weight.shape
+    usual = len(x) > hopper.HEIGHTS[-1] and rows >= _LEAST_CUBLAS_ROWS and not (rows % 16 or inputs % 16)
+    if usual and (epilogue.added is None or (epilogue.added == 1 and matrix.bias is None)):
+        return None
+    return next(config for most, config in IN_ORDER.items() if len(x) * rows <= most)
+
+
+def _fastest_config(x: Tensor, tokens: int, matrix: Matrix, epilogue: Epilogue) -> Config:
+    is_fp8 = matrix.scales is not None
     if not (is_hopper(x.device) and (is_fp8 or x.itemsize == 2)):
         return _FALLBACK_MATVEC if tokens == 1 else _FALLBACK_MATMUL if is_fp8 else None
     if tokens > 1 and (tile := hopper.choose_tile(x, matrix)):
@@ -99,6 +121,14 @@ def linear(
         matmul_tma(x, token_scales, matrix, out, epilogue, config)
     else:
         matmul(x, token_scales, matrix, out, epilogue, config)
+    return out
+
+
+def float32_linear(x: Tensor, weight: Tensor) -> Tensor:
+    if not invariance.enabled():
+        return linear_ref.float32_linear(x, weight)
+    out = x.new_empty(len(x), len(weight), dtype=torch.float32)
+    matmul(x, None, Matrix(weight, None), out, PLAIN, next(iter(IN_ORDER.values())))
     return out
 
 

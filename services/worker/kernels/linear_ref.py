@@ -52,6 +52,11 @@ def linear(
     return out.add_(_matmul(x, matrix), alpha=epilogue.added)
 
 
+def float32_linear(x: Tensor, weight: Tensor) -> Tensor:
+    """The product, which is not rounded to the type of its operands."""
+    return F.linear(x.float(), weight.float())
+
+
 def _matmul(x: Tensor, matrix: Matrix) -> Tensor:
     if matrix.scales is not None:
         return F.linear(x, dequantize(matrix.weight, matrix.scales).to(x.dtype), matrix.bias)

@@ -167,7 +167,9 @@ def _expand_and_gate(
         weights = b + (slot - 1).to(tl.int64) * B_STRIDE + columns
         gate_delta = _delta(low, weights, real, gate_rank, SPLITS, TOKENS, N)
         up_delta = _delta(low + UP * MODULE_WORDS, weights + HALF, real, up_rank, SPLITS, TOKENS, N)
-        result = gated(gate.to(tl.float32) + gate_delta, up.to(tl.float32) + up_delta, GELU)
+        result = gated(
+            gate.to(tl.float32) + gate_delta, up.to(tl.float32) + up_delta, GELU, out.dtype.element_ty
+        )
         tl.store(out + rows * HALF + columns, result, (tokens >= 0) & real)
 
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from .elementwise import gated
+from .elementwise import added, gated
 from .fp8_ref import group_width
 from .launch import await_inputs, early_start
 from .operands import Epilogue, Matrix
@@ -37,8 +37,8 @@ def matmul(
     group = 0 if matrix.scales is None else group_width(inputs, matrix.scales.shape[1])
     _matmul[(triton.cdiv(tokens, tile.tokens) * triton.cdiv(len(matrix.weight), tile.rows),)](
         x, x.stride(0), token_scales, *matrix, out, tokens, outputs, inputs, group, *epilogue,
-        tile.tokens, tile.rows, min(tile.inputs, group or tile.inputs), BAND,
-        num_warps=tile.warps, num_stages=tile.stages, **early_start(x.device),
+        tile.tokens, tile.rows, min(tile.inputs, group, 128) if group else tile.inputs, BAND,
+        num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False, **early_start(x.device),
     )  # fmt: skip
 
 
@@ -79,7 +79,9 @@ def _matmul(
         left = _load(weight + row * K + ks[None, :] + start, ks[None, :] < K - start, K % INPUTS == 0)
         right = _load(x + token * STRIDE + ks[:, None] + start, ks[:, None] < K - start, K % INPUTS == 0)
         if GROUP > 0:
-            sums += tl.dot(left, right) * tl.load(scales + row * tl.cdiv(K, GROUP) + start // GROUP)
+            sums = tl.fma(
+                tl.dot(left, right), tl.load(scales + row * tl.cdiv(K, GROUP) + start // GROUP), sums
+            )
         else:
             sums = tl.dot(left, right, sums)
     if scales is not None:
@@ -90,13 +92,13 @@ def _matmul(
         sums += tl.load(bias + row).to(tl.float32)
     if ACTIVATION is not None:
         gate, up = tl.split(tl.permute(tl.reshape(sums, ROWS // 16, 2, 8, TOKENS), 0, 2, 3, 1))
-        result = tl.reshape(gated(gate, up, ACTIVATION == "gelu_tanh"), OWN, TOKENS)
+        result = tl.reshape(gated(gate, up, ACTIVATION == "gelu_tanh", out.dtype.element_ty), OWN, TOKENS)
     else:
         result = sums
     columns = first + tl.arange(0, OWN)[:, None]
     where, real = out + own_tokens.to(tl.int64) * N + columns, (own_tokens < tokens) & (columns < N)
     if ADDED is not None:
-        result = result * ADDED + tl.load(where, real).to(tl.float32)
+        result = added(result, ADDED, tl.load(where, real))
     tl.store(where, result, real)
 
 

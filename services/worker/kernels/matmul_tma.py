@@ -8,7 +8,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import matmul
-from .elementwise import gated
+from .elementwise import added, gated
 from .launch import await_inputs, early_start, multiprocessors
 from .matmul import tile_position
 from .operands import Epilogue, Matrix
@@ -43,7 +43,7 @@ def matmul_tma(
         TensorDescriptor.from_tensor(x, [tile.tokens, tile.inputs]), token_scales, weight, matrix.scales,
         TensorDescriptor.from_tensor(out, [tile.tokens, half]), tokens, outputs, inputs, *epilogue,
         tile.tokens, half, tile.inputs, matmul.BAND,
-        num_warps=tile.warps, num_stages=tile.stages, **early_start(x.device),
+        num_warps=tile.warps, num_stages=tile.stages, enable_fp_fusion=False, **early_start(x.device),
     )  # fmt: skip
 
 
@@ -80,11 +80,11 @@ def _matmul_tma(
             _store(out, row, column, left, ADDED)
             _store(out, row, column + HALF, right, ADDED)
         else:
-            _store(out, row, column, gated(left, right, ACTIVATION == "gelu_tanh"), ADDED)
+            _store(out, row, column, gated(left, right, ACTIVATION == "gelu_tanh", out.dtype), ADDED)
 
 
 @triton.jit
 def _store(out: tl.tensor, row: tl.tensor, column: tl.tensor, result: tl.tensor, ADDED: tl.constexpr) -> None:
     if ADDED is not None:
-        result = result * ADDED + out.load([row, column]).to(tl.float32)
+        result = added(result, ADDED, out.load([row, column]))
     out.store([row, column], result.to(out.dtype))

@@ -78,7 +78,7 @@ def _matvec(
         total += tl.load(bias + rows).to(tl.float32)
     if ACTIVATION is not None:
         gate, up = tl.split(tl.reshape(total, OWN, 2))
-        result = gated(gate, up, ACTIVATION == "gelu_tanh")
+        result = gated(gate, up, ACTIVATION == "gelu_tanh", out.dtype.element_ty)
     else:
         result = total
     columns = first + tl.arange(0, OWN)

@@ -7,6 +7,8 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from . import invariance
+from .hopper import recurrence as hopper
 from .launch import await_inputs, early_start
 from .operands import Batch, Norm, StateRows
 from .recurrent_chunks import recur_chunks
@@ -28,6 +30,9 @@ _NORM_VALUES = 1024  # a program takes as many runs as fit
 def recur(mixed: Tensor, projected: Tensor, layer: Recurrence, matrices: StateRows, batch: Batch) -> Tensor:
     sizes, columns = layer.sizes, layer.columns
     out = mixed.new_empty(len(mixed), sizes.values)
+    if invariance.enabled():
+        hopper.recur_by_token(mixed, projected, layer, matrices, batch, out)
+        return out
     if decodes := len(batch.lengths):
         rows, log = math.gcd(sizes.value_dim, STEP_ROWS), layer.log[1:] if layer.log else [None] * 3
         _step[(sizes.values // rows, decodes)](

@@ -3,6 +3,7 @@
 import triton
 import triton.language as tl
 
+from .elementwise import pairwise_sum
 from .launch import await_inputs
 
 
@@ -30,7 +31,7 @@ def routing_kernel(
     if bias is None:
         choice_scores = given
         scores = tl.where(real, tl.exp(given - tl.max(tl.where(real, given, -float("inf")))), 0.0)
-        scores /= tl.sum(scores)
+        scores /= pairwise_sum(tl.reshape(scores, 1, GROUPS_BLOCK * SIZE_BLOCK))
     else:
         scores = tl.sigmoid(given)
         choice_scores = scores + tl.load(bias + expert, real, 0.0)
@@ -49,7 +50,7 @@ def routing_kernel(
         choice_scores = tl.where(expert == best, -float("inf"), choice_scores)
         taken = tl.where(expert == best, 1, taken)
     if NORMALIZED:
-        shares /= tl.sum(shares) + 1e-20
+        shares /= tl.sum(pairwise_sum(shares[None, :])) + 1e-20
     if expert_scales is not None:
         shares *= tl.load(expert_scales + chosen).to(tl.float32)
     tl.store(weights + token * (TOP + 1) + ranks, shares * scale, ranks < TOP)

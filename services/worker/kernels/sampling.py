@@ -132,7 +132,7 @@ def _best_of_block(
     score, temperature = x, number(metadata, row, TEMPERATURE)
     if temperature > 0:
         noise = _gumbel(ids, word(metadata, row, KEY), word(metadata, row, KEY + 1))
-        score = x / tl.maximum(temperature, 1.0) + tl.minimum(temperature, 1.0) * noise
+        score = tl.fma(tl.minimum(temperature, 1.0), noise, x / tl.maximum(temperature, 1.0))
     if least is not None:
         score = tl.where(x >= tl.load(least + row), score, -float("inf"))
     best = tl.max(score)

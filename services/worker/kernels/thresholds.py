@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from .elementwise import pairwise_sum
 from .sampling_inputs import MIN_P, TEMPERATURE, TOP_K, TOP_P, load_logits, number, word
 
 _BLOCK = 8192  # of a pass over the vocabulary
@@ -32,14 +33,17 @@ def _ordered(bits: tl.tensor) -> tl.tensor:
 @triton.jit
 def _weight_from(
     least: tl.tensor, values: tl.tensor, count: tl.tensor, top: tl.tensor, temperature: tl.tensor,
-    BY_MASS: tl.constexpr, BLOCK: tl.constexpr,
+    BY_MASS: tl.constexpr, BLOCK: tl.constexpr, ANY_TYPE: tl.constexpr = False,
 ) -> tl.tensor:  # fmt: skip
-    """The number, or the mass, of the values that are at least `least`."""
+    """The number, or the mass, of the values that are at least `least`.
+
+    Logits are float32 or not by what other rows of the step ask for, and with ANY_TYPE that changes no bit.
+    """
     total = tl.zeros([BLOCK], tl.float32)
     for start in range(0, count, BLOCK):
         x = load_logits(values, start + tl.arange(0, BLOCK), count)
         total += tl.where(x >= least, tl.exp((x - top) / temperature) if BY_MASS else 1.0, 0.0)
-    return tl.sum(total)
+    return tl.sum(pairwise_sum(total[None, :]) if ANY_TYPE else total)
 
 
 @triton.jit
@@ -85,7 +89,7 @@ def _thresholds(
     if (top_k > 0) | (top_p < 1):
         mass = tl.full([], 0.0, tl.float32)
         if top_k == 0:
-            mass = _weight_from(least, logits, VOCABULARY, top, temperature, True, BLOCK)
+            mass = _weight_from(least, logits, VOCABULARY, top, temperature, True, BLOCK, True)
             # All logits below this hold less than 1 - top_p of the mass together.
             least = tl.minimum(top + temperature * tl.log((1 - top_p) * mass / VOCABULARY), top)
         elif top_k <= BLOCK // 8:

@@ -2,6 +2,7 @@
 
 from torch import Tensor
 
+from . import invariance
 from . import linear as unquantized
 from . import w4a16_triton as portable
 from .elementwise import rms_norm
@@ -25,7 +26,8 @@ def linear(
     out: Tensor | None = None,
 ) -> Tensor:
     x, rows = x.contiguous(), len(matrix.codes)
-    if len(x) >= MANY_TOKENS[hopper.suits(x, matrix)] and rows * x.shape[1] <= _LARGEST_COPY:
+    many = len(x) >= MANY_TOKENS[hopper.suits(x, matrix)] and rows * x.shape[1] <= _LARGEST_COPY
+    if many and not invariance.enabled():
         copy = Matrix(portable.dequantize(matrix, x.shape[1], x.dtype), matrix.bias)
         return unquantized.linear(x, copy, norm, epilogue, out)
     if out is None:
@@ -49,7 +51,7 @@ def _multiply(
     x: Tensor, norm: Norm | None, matrix: PackedMatrix, out: Tensor, epilogue: Epilogue, routes: Routes | None
 ) -> None:
     tuned = hopper.suits(x, matrix)
-    if tuned and (config := hopper.choose_matvec(x, matrix, epilogue, routes)):
+    if tuned and not invariance.enabled() and (config := hopper.choose_matvec(x, matrix, epilogue, routes)):
         hopper.matvec(x, norm, matrix, out, epilogue, config, routes)
     else:
         (hopper if tuned else portable).matmul(

@@ -155,7 +155,7 @@ def _matmul(
     WIDTH: tl.constexpr = N if ACTIVATION is None else N // 2
     if ACTIVATION is not None:
         gate, up = tl.split(tl.reshape(sums, HEIGHT, ROWS // 2, 2))
-        result = gated(gate, up, ACTIVATION == "gelu_tanh")
+        result = gated(gate, up, ACTIVATION == "gelu_tanh", out.dtype.element_ty)
     else:
         result = sums
     columns = across * result.shape[1] + tl.arange(0, result.shape[1])[None, :]

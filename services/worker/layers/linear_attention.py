@@ -85,7 +85,7 @@ class LinearAttention:
             step_bias=by_head("dt_bias"),
             skip=None if sizes.delta else by_head("D"),
         )
-        self._norm_spans_ranks = not (sizes.delta or norm_by_group) and ctx.ranks.sizes.tp > 1
+        self.norm_spans_ranks = not (sizes.delta or norm_by_group) and ctx.ranks.sizes.tp > 1
         groups = sizes.groups if norm_by_group else 1
         self._norm_width = sizes.value_dim if sizes.delta else sizes.values // groups
         width, run = (
@@ -109,7 +109,7 @@ class LinearAttention:
         layer, projected = self.recurrence, self._inputs(x, batch.lora, norm)
         states = self.conv_state.operands(batch), self.ssm_state.operands(batch)
         out = self._backend.attend_linear(projected, layer, *states, batch)
-        if not self._norm_spans_ranks:
+        if not self.norm_spans_ranks:
             return self._gated_norm(out, projected, layer, self._norm, self._norm_width)
         gated = out.float() * F.silu(projected.index_select(1, layer.columns.gates).float())
         squares = self._ranks.all_reduce_tp(gated.square().mean(1, keepdim=True)) / self._ranks.sizes.tp

@@ -9,6 +9,7 @@ from torch import Tensor
 from kvbaton.errors import StartupError
 
 from ..distributed.weight_shard import WeightShard
+from ..kernels.dispatch import pair_for
 from ..kernels.experts_ref import Routes, Routing
 from ..kernels.lora_operands import LoraBatch
 from ..kernels.operands import Epilogue, Matrix, Norm
@@ -34,7 +35,7 @@ class _Float32Method(UnquantizedMethod):
     def apply(
         self, x: Tensor, weights: Matrix, norm: Norm | None, epilogue: Epilogue, out: Tensor | None
     ) -> Tensor:
-        return F.linear(x.float(), weights.weight.float())
+        return pair_for("linear", self.device.type).float32_linear(x, weights.weight)
 
 
 class MoE:

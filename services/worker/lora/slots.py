@@ -10,6 +10,7 @@ from kvbaton.errors import InvalidOption
 
 from ..distributed.weight_shard import WeightShard
 from ..forward.input_batch import ALIGN, Rows
+from ..kernels import invariance
 from ..kernels.device import staged
 from ..kernels.lora_operands import (
     FEW_LORA_TOKENS,
@@ -88,7 +89,8 @@ class LoraSlots:
             raise InvalidOption("model", problem)
 
     def used_by(self, rows: Rows) -> bool:
-        return bool(self._slot_of_sequence[rows.slots].any())
+        """A step with adapters fuses fewer kernels, so with batch invariance every step counts as one."""
+        return invariance.enabled() or bool(self._slot_of_sequence[rows.slots].any())
 
     def upload(self, rows: Rows, shape: BatchShape) -> None:
         """Sort the step's tokens by LoRA slot, and fill `batch(shape)`."""
@@ -159,4 +161,4 @@ def _shard_matrices(shard: WeightShard, a: Tensor, b: Tensor) -> Matrices:
 
 
 def _tiling(shape: BatchShape) -> LoraTiling:
-    return LORA_TILINGS["few" if shape.tokens <= FEW_LORA_TOKENS else "many"]
+    return LORA_TILINGS["few" if shape.tokens <= FEW_LORA_TOKENS or invariance.enabled() else "many"]

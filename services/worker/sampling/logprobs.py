@@ -1,10 +1,11 @@
 """Logprobs and hidden states. Logprobs are the raw ones, before penalties, logits processors and temperature."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from ..kernels.device import upload
@@ -76,8 +77,8 @@ class PendingLogprobs:
     def read(self) -> list[list[PositionLogprobs]]:
         """For each ScheduledLogprobs of the step, a result for each of its positions."""
         found: list[list[PositionLogprobs]] = [[] for _ in self._scheduled]
-        for owners, *tensors in self._blocks:
-            for index, own, top, top_ids in zip(owners, *(each.tolist() for each in tensors), strict=True):
+        for owners, logprobs, *best in self._blocks:
+            for index, own, top, top_ids in zip(owners, logprobs.tolist(), *_ranked(*best), strict=True):
                 wanted = self._scheduled[index].wanted
                 chosen = own[1 : 1 + len(wanted.token_ids)]
                 found[index].append(
@@ -110,12 +111,25 @@ class PendingLogprobs:
 
     def _add(self, owners: list[int], logits: Tensor, tokens: Tensor) -> None:
         wanted = [self._scheduled[index].wanted for index in owners]
-        logprobs, ids = logits.log_softmax(1, dtype=torch.float32), tokens[:, None]
+        logprobs, ids = _log_softmax(logits), tokens[:, None]
         if width := max(len(each.token_ids) for each in wanted):
             padded = [[*each.token_ids, *[0] * (width - len(each.token_ids))] for each in wanted]
             ids = torch.cat([ids, _on(logits.device, padded)], dim=1)
         parts = (logprobs.gather(1, ids), *logprobs.topk(max(each.top for each in wanted)))
         self._blocks.append(_Block(owners, *(part.to("cpu", non_blocking=True) for part in parts)))
+
+
+def _log_softmax(logits: Tensor) -> Tensor:
+    """Torch's order of summation depends on a row's alignment, so all rows get the same."""
+    vocabulary = logits.shape[1]
+    padded = F.pad(logits, (0, -vocabulary % 8), value=-torch.inf) if vocabulary % 8 else logits
+    return padded.log_softmax(1, dtype=torch.float32)[:, :vocabulary]
+
+
+def _ranked(logprobs: Tensor, ids: Tensor) -> list[list[Any]]:
+    """Ties are common in 16 bits, and `topk` orders them by what else it was given. The lower id goes first."""
+    order = np.lexsort((ids.numpy(), -logprobs.numpy()))
+    return [np.take_along_axis(each.numpy(), order, 1).tolist() for each in (logprobs, ids)]
 
 
 def _needs_logits(wanted: LogprobsParams) -> bool:

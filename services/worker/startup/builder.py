@@ -15,6 +15,7 @@ from ..distributed.collectives import Ranks
 from ..forward.cuda_graphs import MOST_PADDED_TOKENS, CudaGraphs, graph_shapes
 from ..forward.input_batch import Inputs
 from ..forward.mrope import rope_offsets_for
+from ..kernels import invariance
 from ..kernels.device import choose_dtype, open_device, use_threads
 from ..kernels.operands import BatchShape
 from ..kernels.partition import check_divisible
@@ -49,6 +50,7 @@ from ..speculative.recurrent_state import StateReplay
 from ..structured_output.grammar import Grammars
 from ..weights.sleep import SleepMode
 from . import warmup
+from .determinism import fingerprint_of
 from .plan import LoadPlan
 from .step_timer import StepTimer
 
@@ -75,6 +77,7 @@ class DecoderRunner:
         self._most_rows = max(settings.max_running, MOST_ROWS if settings.speculate else 0)
         self._dtype = choose_dtype(settings, self.config.stored_dtype, self.device)
         self._plan = plan = LoadPlan(settings, checkpoint, self.device.type, self._dtype, self._ranks)
+        invariance.set_enabled(plan.deterministic)
         if settings.side_by_side:
             check_divisible(self.device)
         self.chunk_tokens, self.tower, whole = plan.chunk_tokens, plan.tower, plan.whole
@@ -154,7 +157,7 @@ class DecoderRunner:
         self.kv_spec = self.kv_layout.kv_spec
         self._params.start_packing(free_bytes(torch.device("cpu")))
         tower = load_tower(checkpoint, loader)
-        self.fingerprint = {"weights": weights.identity()}
+        self.fingerprint = {"weights": weights.identity()} | fingerprint_of(self._settings)
         if checkpoint.media:
             self.fingerprint["media"] = digest(repr(checkpoint.media).encode())
         if self._plan.options.quantize_all:

@@ -18,6 +18,7 @@ from ..attention.registry import backends_for
 from ..backends import Backend, Platform, resolve
 from ..distributed.collectives import Ranks
 from ..engine.loaded_model import ModelInfo
+from ..kernels import invariance
 from ..kernels.device import open_device, reserve_cores
 from ..kv_transfer.rdma_devices import net_devices
 from ..kv_transfer.transport import RankPool, TransportError
@@ -45,6 +46,8 @@ def load(settings: WorkerSettings, checkpoint: Checkpoint, ranks: Ranks | None =
         "; ".join(f"{name}: {each.effective} (asked: {each.requested})" for name, each in backends.items()),
     )
     runner = open_runner(settings, checkpoint, ranks)
+    asked = {None: "auto", True: "on", False: "off"}[settings.deterministic]
+    backends["deterministic"] = Backend(asked, "on" if invariance.enabled() else "off")
     if runner.device.type == "cpu":
         reserve_cores()
     with ThreadPoolExecutor(1) as beside:  # registering a GPU's pool leaves the interpreter free for a second

@@ -18,6 +18,7 @@ from ..models.decoder import Decoder
 from ..multimodal.registry import check_tower, tower_spec
 from ..protocol.tower import TowerSpec
 from ..quantization.formats import WeightFormats
+from .determinism import is_deterministic
 
 
 class LoadPlan:
@@ -52,9 +53,14 @@ class LoadPlan:
         self.whole: Decoder | None = None
         self.own: Decoder | None = None
         self.tower: TowerSpec | None = None
-        if not checkpoint.native:
-            return
-        build = partial(dry_run, checkpoint, dtype, self.options, self.quant_configs)
+        if checkpoint.native:
+            self._dry_run(settings, checkpoint, device_type, ranks)
+        self.deterministic = is_deterministic(settings, self.own, device_type)
+
+    def _dry_run(
+        self, settings: WorkerSettings, checkpoint: Checkpoint, device_type: str, ranks: Ranks
+    ) -> None:
+        build = partial(dry_run, checkpoint, self.dtype, self.options, self.quant_configs)
         self.whole = self.own = build()
         self.whole.ctx.ranks.check(ranks.sizes)
         if tower := check_tower(checkpoint, self.whole.ctx.loader):

@@ -6,16 +6,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from .. import partition
+from .. import invariance, partition
 from ..launch import is_hopper, multiprocessors
 from ..operands import Batch
-from ..splits import Partials, Splitting, padded_rows
+from ..splits import padded_rows
 from ..tiles import TILE_TOKENS
-from .nvrtc import TYPES, CudaKernel, KernelSpec, aligned, arguments_type
+from .limits import takes_attention
+from .nvrtc import SHARED_BYTES, TYPES, CudaKernel, KernelSpec, aligned, arguments_type
 
-SPLITTING = Splitting(512, 1, 64)  # decode.cu takes `few` to be 1
-_BUFFER_BYTES = 224 << 10  # of the 227 KiB of shared memory that a block may have
-_PARTS = 1024  # the most parts of tiles, counted once for each head, in a prefill that cuts contexts
+# Of segments.cuh. They fix the order of attention's sums, so other values give other bits.
+SEGMENT, PER_OCTAVE = 1024, 4
+_BARRIER_BYTES = 256
+_PARTS = 1536  # the most parts of tiles, counted once for each head, in a prefill that cuts contexts
+_Arguments = arguments_type(10, 3)
 
 
 class Variant(NamedTuple):
@@ -26,7 +29,7 @@ class Variant(NamedTuple):
     heads: int
     group: int  # query heads for each KV head
     dim: int  # of queries and keys
-    value_dim: int  # which only prefill.cu allows to differ
+    value_dim: int
     window: int
     page: int
     query_stride: int
@@ -35,53 +38,45 @@ class Variant(NamedTuple):
     kv_head_stride: int
     out_stride: int
     sinks: bool = False
-    slices: int = (
-        1  # of a head's values in prefill.cu, each of `value_dim` and counted in `heads` and `group`
-    )
-
-    @property
-    def resident(self) -> int:
-        """The blocks of decode.cu whose registers fit a multiprocessor."""
-        return 3 if self.dim <= 128 else 2
+    slices: int = 1  # of a head's values, each of `value_dim` and counted in `heads` and `group`
+    folds: bool = False  # whether prefill keeps to the order of segments.cuh, as decode always does
 
     def prefill(self) -> KernelSpec:
-        # A head of 256 leaves registers for fewer scores, and one of 512 leaves shared memory for fewer keys.
-        keys = (128 if self.value_dim <= 128 else 64) // self.slices
-        query_bytes, key_bytes = 2 * self.dim * TILE_TOKENS, self.dim * (1 if self.fp8 else 2)
-        stage_bytes = keys * (key_bytes + 2 * self.value_dim)
-        stages = min(3, (_BUFFER_BYTES - query_bytes) // stage_bytes)
-        shared_bytes = query_bytes + stages * stage_bytes + 16 * (1 + 2 * stages)
-        macros = self._macros(keys=keys, stages=stages, partials=_PARTS)
-        return KernelSpec("prefill", macros, threads=384, shared_bytes=shared_bytes)
+        # The sums of earlier segments take the place of a third stage, where they fit it.
+        in_shared = self.folds and self.value_dim <= 128
+        folded_bytes = 4 * TILE_TOKENS * self.value_dim * in_shared
+        more = {"partials": self.parts, "folds_in_shared": in_shared}
+        return self._spec("prefill", TILE_TOKENS, 1, 3, folded_bytes, more)
 
     def decode(self, rows: int) -> KernelSpec:
-        splitting = SPLITTING._replace(window=self.window)
-        macros = self._macros(
-            rows=rows,
-            size=splitting.size,
-            most=splitting.most,
-            capacity=splitting.capacity,
-            resident=self.resident,
-            converts_queries=self.fp8 and self.dtype is torch.bfloat16,
-        )
-        return KernelSpec(
-            "decode", macros, threads=128, shared_bytes=16 * min(self.group, 8) * (self.dim + 2)
-        )
+        queries = 16 * -(-self.group // self.slices // 16)
+        return self._replace(folds=False)._spec("decode", queries, 2, 6, 8 * rows, {"rows": rows})
 
-    def _macros(self, **more: int) -> dict[str, object]:
+    @property
+    def parts(self) -> int:
+        return 0 if self.window else _PARTS * 128 // max(128, self.value_dim)
+
+    def _spec(
+        self, name: str, queries: int, query_stages: int, stages: int, own_bytes: int, more: dict[str, int]
+    ) -> KernelSpec:
+        # A head of 256 leaves registers for fewer scores, and one of 512 leaves shared memory for fewer keys.
+        keys = (128 if self.value_dim <= 128 else 64) // self.slices
+        stage_bytes = keys * (self.dim * (1 if self.fp8 else 2) + 2 * self.value_dim)
+        other_bytes = 2 * self.dim * queries * query_stages + _BARRIER_BYTES + own_bytes
+        stages = min(stages, (SHARED_BYTES - other_bytes) // stage_bytes)
         numbers = dict(zip(self._fields[1:], self[1:], strict=True)) | more
-        return {name.upper(): int(value) for name, value in numbers.items()} | {
+        numbers |= {"decode": name == "decode", "segment": SEGMENT, "per_octave": PER_OCTAVE}
+        numbers |= {"queries": queries, "query_stages": query_stages, "keys": keys, "stages": stages}
+        macros = {macro.upper(): int(value) for macro, value in numbers.items()} | {
             "RESULT": TYPES[self.dtype],
             "OPERAND": "f16" if self.fp8 else TYPES[self.dtype],  # FP8 converts to it in one instruction
         }
+        return KernelSpec(name, macros, threads=384, shared_bytes=other_bytes + stages * stage_bytes)
 
 
-_PrefillArguments, _DecodeArguments = arguments_type(10, 2), arguments_type(10, 3)
-
-
-def suits(queries: Tensor, pool: Tensor, dims: tuple[int, ...] = (64, 128, 256)) -> bool:
-    *_, page_size, dim = pool.shape
-    sizes = dim in dims and dim * pool.itemsize >= 128 and page_size >= 16
+def suits(queries: Tensor, pool: Tensor) -> bool:
+    _, kv_heads, _, _, page_size, dim = pool.shape
+    sizes = takes_attention(dim, queries.shape[1] // kv_heads, page_size, pool.dtype)
     return is_hopper(pool.device) and queries.dtype in TYPES and sizes and aligned(queries, pool)
 
 
@@ -93,54 +88,40 @@ def attend(
     Prefill is bound by compute and decode by memory, so they run side by side: decode takes the multiprocessors
     that prefill leaves.
     """
-    (tokens, heads, dim), device, table = queries.shape, pool.device, batch.page_table
-    variant = _variant(queries, pool, window, sinks)
-    out, tiles, rows = queries.new_empty(tokens, heads * dim), batch.metadata.tiles, len(batch.lengths)
-    shared = queries.data_ptr(), _first_keys(pool, layer), out.data_ptr()
+    (tokens, heads, dim), device, rows = queries.shape, pool.device, len(batch.lengths)
+    slices, has_tiles = -(-dim // 256), len(batch.metadata.tiles) > 0
+    variant = Variant(
+        queries.dtype, pool.itemsize == 1, slices * heads, slices * heads // pool.shape[1], dim, dim // slices,
+        window, pool.shape[4], *queries.stride()[:2], *pool.stride()[:2], heads * dim, sinks is not None, slices,
+        invariance.enabled(),
+    )  # fmt: skip
+    out = queries.new_empty(tokens, heads * dim)
+    pointers = queries.data_ptr(), pool.data_ptr() + layer * pool.stride(2) * pool.itemsize, out.data_ptr()
     # All that either kernel uses is allocated first, and held to the end, or they could be given the same memory.
-    parts = empty_parts(variant, device) if len(tiles) else None
-    partials = Partials.empty(batch.lengths, heads, dim, SPLITTING._replace(window=window))
+    parts = empty_parts(variant, device) if has_tiles else None
+    segments = _most_segments(batch.page_table.shape[1] * variant.page, window)
+    partials = out.new_empty(rows * segments, variant.heads, variant.value_dim + 4, dtype=torch.float32)
     decode = _decode(variant, padded_rows(batch.lengths), device) if rows else None
-    of_sinks = 0 if sinks is None else sinks.data_ptr()
     if parts is not None:
-        prefill(variant, shared, batch, parts, scale, of_sinks)
+        prefill(variant, pointers, batch, parts, scale, sinks)
     if decode:
-        counters = _counters(
-            "decode", 1 + padded_rows(batch.lengths) * heads, device, partition.current.get()
-        )
-        pointers = map(Tensor.data_ptr, (batch.lengths, batch.slots, table, *partials, counters))
-        decode.launch(
-            variant.resident * multiprocessors(device),
-            _DecodeArguments(*shared, *pointers, of_sinks, rows, table.shape[1], len(tiles) > 0, scale),
-        )
+        counters = _counters("decode", padded_rows(batch.lengths) * heads, device, partition.current.get())
+        _launch(decode, pointers, batch.lengths, batch, partials, counters, sinks, has_tiles, scale)
     return out
 
 
-def prefill_wide(
-    queries: Tensor, pool: Tensor, layer: int, batch: Batch, scale: float, window: int, out: Tensor
-) -> None:
-    """Write the prefill rows of `out`, for heads of 512."""
-    whole = _variant(queries, pool, window, None)
-    variant = whole._replace(heads=2 * whole.heads, group=2 * whole.group, value_dim=256, slices=2)
-    pointers = queries.data_ptr(), _first_keys(pool, layer), out.data_ptr()
-    prefill(variant, pointers, batch, empty_parts(variant, pool.device), scale)
-
-
-def _variant(queries: Tensor, pool: Tensor, window: int, sinks: Tensor | None) -> Variant:
-    _, heads, dim = queries.shape
-    return Variant(
-        queries.dtype, pool.itemsize == 1, heads, heads // pool.shape[1], dim, dim, window, pool.shape[4],
-        queries.stride(0), queries.stride(1), pool.stride(0), pool.stride(1), heads * dim, sinks is not None,
-    )  # fmt: skip
-
-
-def _first_keys(pool: Tensor, layer: int) -> int:
-    return pool.data_ptr() + layer * pool.stride(2) * pool.itemsize
+def _most_segments(length: int, window: int) -> int:
+    """As `segment_of` in segments.cuh counts them."""
+    if window:
+        return window // SEGMENT + 2
+    last = (length - 1) // SEGMENT
+    octave = (last // PER_OCTAVE | 1).bit_length() - 1
+    return octave * PER_OCTAVE + (last >> octave) + 1
 
 
 def empty_parts(variant: Variant, device: torch.device) -> Tensor:
-    shape = 0 if variant.window else _PARTS, TILE_TOKENS, variant.value_dim + 8
-    return torch.empty(shape, dtype=torch.float32, device=device)
+    slots = variant.parts + variant.folds * multiprocessors(device)
+    return torch.empty(slots, TILE_TOKENS, variant.value_dim + 8, dtype=torch.float32, device=device)
 
 
 def prefill(
@@ -149,14 +130,22 @@ def prefill(
     batch: Batch,
     parts: Tensor,
     scale: float,
-    sinks: int = 0,
+    sinks: Tensor | None = None,
 ) -> None:
     """`pointers` are those of the queries, of the first keys in page 0, and of the output."""
-    kernel, tiles, table = _prefill(variant, parts.device), batch.metadata.tiles, batch.page_table
+    kernel = _prefill(variant, parts.device)
     counters = _counters("prefill", 8 * _PARTS, parts.device, partition.current.get())
-    others = map(Tensor.data_ptr, (tiles, batch.positions, batch.slots, table, parts, counters))
-    arguments = _PrefillArguments(*pointers, *others, sinks, len(tiles), table.shape[1], scale)
-    kernel.launch(multiprocessors(parts.device), arguments)
+    _launch(kernel, pointers, batch.metadata.tiles, batch, parts, counters, sinks, False, scale)
+
+
+def _launch(
+    kernel: CudaKernel, pointers: tuple[int, int, int], work: Tensor, batch: Batch, partials: Tensor,
+    counters: Tensor, sinks: Tensor | None, beside_prefill: bool, scale: float,
+) -> None:  # fmt: skip
+    others = map(Tensor.data_ptr, (work, batch.positions, batch.slots, batch.page_table, partials, counters))
+    of_sinks, width = 0 if sinks is None else sinks.data_ptr(), batch.page_table.shape[1]
+    arguments = _Arguments(*pointers, *others, of_sinks, len(work), width, beside_prefill, scale)
+    kernel.launch(multiprocessors(work.device), arguments)
 
 
 @cache

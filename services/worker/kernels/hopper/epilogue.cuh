@@ -7,27 +7,35 @@ enum Epilogue { STORED, ADDED, SILU, GELU };
 INLINE float4 operator+(float4 a, float4 b) { return {a.x + b.x, a.y + b.y, a.z + b.z, a.w + b.w}; }
 INLINE float4 operator*(float4 a, float4 b) { return {a.x * b.x, a.y * b.y, a.z * b.z, a.w * b.w}; }
 
-// `biases` may be null.
-INLINE float4 bias_at(const unsigned short* biases, int row) {
-  uint2 pairs = biases ? *(const uint2*)(biases + row) : uint2{};
-  float4 bias;
-  UNPACK(OPERAND, pairs.x, bias.x, bias.y);
-  UNPACK(OPERAND, pairs.y, bias.z, bias.w);
-  return bias;
+INLINE float4 four_floats(uint2 pairs) {
+  float4 x;
+  UNPACK(OPERAND, pairs.x, x.x, x.y);
+  UNPACK(OPERAND, pairs.y, x.z, x.w);
+  return x;
 }
 
-// As `gated` in elementwise.py.
-INLINE float activated(float x, bool gelu) {
-  return __fdividef(x, 1 + exp2_fast(x * (gelu ? -2.3022081981f - 0.1029432396f * x * x : -1.4426950409f)));
+// `biases` may be null.
+INLINE float4 bias_at(const unsigned short* biases, int row) {
+  return four_floats(biases ? *(const uint2*)(biases + row) : uint2{});
+}
+
+// As `gated` in elementwise.py, bit for bit.
+INLINE float gated(float gate, float up, bool gelu) {
+  u32 pair;
+  PACK(OPERAND, pair, gate, up);
+  UNPACK(OPERAND, pair, gate, up);
+  float steepness = gelu ? fmaf(gate * gate, -0.1029432396f, -2.3022081981f) : -1.4426950409f;
+  asm("div.full.f32 %0, %0, %1;" : "+f"(gate) : "f"(1 + exp2_fast(gate * steepness)));
+  return gate * up;
 }
 
 // Writes four outputs. Of two halves, the first gates the second. A single one is multiplied by `scale`.
 template <int HALVES>
 INLINE void store_four(unsigned short* out, const float4 (&sums)[HALVES], Epilogue epilogue, float scale) {
-  float4 gate = sums[0], by = {scale, scale, scale, scale};
+  float4 x = sums[0], up = sums[HALVES - 1];
   if (bool gelu = epilogue == GELU; HALVES > 1)
-    by = {activated(gate.x, gelu), activated(gate.y, gelu), activated(gate.z, gelu), activated(gate.w, gelu)};
-  float4 x = sums[HALVES - 1] * by;
+    x = {gated(x.x, up.x, gelu), gated(x.y, up.y, gelu), gated(x.z, up.z, gelu), gated(x.w, up.w, gelu)};
+  else x = x * float4{scale, scale, scale, scale};
   uint2 pairs;
   PACK(OPERAND, pairs.x, x.x, x.y);
   PACK(OPERAND, pairs.y, x.z, x.w);

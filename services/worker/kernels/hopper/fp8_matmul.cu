@@ -201,7 +201,8 @@ INLINE void multiply_steps(const Arguments& in, Cursor& at, int tokens, u32 (&pl
     commit_products();
     UNROLL for (int step = 0; step < STEPS; ++step) {
       await_products<0>(d[step]);
-      UNROLL for (int i = 0; i < AT_ONCE / 2; ++i) sums[token / 2 + i] += d[step][i] * scales[step][i / 2 % 2];
+      UNROLL for (int i = 0; i < AT_ONCE / 2; ++i)
+        sums[token / 2 + i] = fmaf(d[step][i], scales[step][i / 2 % 2], sums[token / 2 + i]);
     }
     pin(sums);
   }
@@ -229,8 +230,8 @@ INLINE void finish(const Arguments& in, const Cursor& at, const float (&sums)[TO
         float2 scales = ((const float2*)(notes.end.token_scales + start + token + 8 * i))[lane % 4];
         float x[4];
         UNROLL for (int j = 0; j < 4; ++j)
-          x[j] = (sums[(start + token) / 2 + 4 * i + j] * (j % 2 ? scales.y : scales.x) + biases[j / 2]) * in.scale;
-        if (in.gated()) UNROLL for (int j = 0; j < 2; ++j) x[j] = activated(x[j], in.epilogue == GELU) * x[2 + j];
+          x[j] = fmaf(sums[(start + token) / 2 + 4 * i + j], j % 2 ? scales.y : scales.x, biases[j / 2]) * in.scale;
+        if (in.gated()) UNROLL for (int j = 0; j < 2; ++j) x[j] = gated(x[j], x[2 + j], in.epilogue == GELU);
         PACK(OPERAND, pairs[2 * i], x[0], x[1]);
         PACK(OPERAND, pairs[2 * i + 1], x[2], x[3]);
       }

@@ -28,6 +28,15 @@ INLINE void take_registers() { asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;
 template <int NUMBER, int THREADS>
 INLINE void sync_threads() { asm volatile("bar.sync %0, %1;" ::"n"(NUMBER), "n"(THREADS) : "memory"); }
 
+// The same, and returns whether `holds` is true for any of them.
+template <int NUMBER, int THREADS>
+INLINE bool any_of_threads(bool holds) {
+  u32 any;
+  asm volatile("{ .reg .pred p; setp.ne.b32 p, %1, 0; bar.red.or.pred p, %2, %3, p; selp.b32 %0, 1, 0, p; }"
+               : "=r"(any) : "r"((int)holds), "n"(NUMBER), "n"(THREADS) : "memory");
+  return any;
+}
+
 INLINE int ceil_div(int x, int y) { return (u32)(x + y - 1) / y; }
 
 // Over a warp's lanes up to this one.

@@ -1,12 +1,14 @@
-// The softmax of the prefill kernels, over scores that a warpgroup has multiplied.
+// The softmax of the attention kernels, over scores that a warpgroup has multiplied.
 
 #include "instructions.cuh"
 
 // The online softmax of a thread's two queries. The four threads of a quad share them, and each has a quarter of a row.
 template <int WIDTH>
 struct Softmax {
+  float highest[2], total[2] = {}, rescale[2];
+
   // A query may see nothing of a block, and -inf as its highest score would give NaN.
-  float highest[2] = {-1e30f, -1e30f}, total[2] = {}, rescale[2];
+  INLINE Softmax(float least = -1e30f) : highest{least, least} {}
 
   // Turns scores into weights. All earlier sums must then be multiplied by `rescale`.
   INLINE void weigh(float (&scores)[WIDTH / 2], float scale) {

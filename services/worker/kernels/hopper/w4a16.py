@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from triton import cdiv
 
+from .. import invariance
 from ..experts_ref import Routes, most_tiles
 from ..launch import is_hopper, multiprocessors
 from ..operands import Epilogue, Norm
@@ -95,7 +96,9 @@ def choose_matvec(
 
 
 @lru_cache(4096)
-def choose_tile(tokens: int, rows: int, inputs: int, multiprocessors: int) -> tuple[Tile, int]:
+def choose_tile(
+    tokens: int, rows: int, inputs: int, multiprocessors: int, most_splits: int = _MOST_SPLITS
+) -> tuple[Tile, int]:
     """For a dense layer: the tile, and the blocks that share its inputs.
 
     The cost is the time of the busiest multiprocessor. Its constants are fitted to `benchmarks.format_tiles int4`.
@@ -110,7 +113,7 @@ def choose_tile(tokens: int, rows: int, inputs: int, multiprocessors: int) -> tu
         # A block that is meant to share its multiprocessor does not fill it alone.
         return max(rounds, 1.5 if tile.resident > 1 else 1) * length * TILES[tile]
 
-    choices = ((tile, splits) for tile in TILES for splits in range(1, _MOST_SPLITS + 1))
+    choices = ((tile, splits) for tile in TILES for splits in range(1, most_splits + 1))
     return min(
         (each for each in choices if each[0].tokens < 2 * max(tokens, 16)), key=lambda each: cost(*each)
     )
@@ -161,7 +164,8 @@ def matmul(
         tile, splits = next(tile for most, tile in EXPERT_TILES.items() if len(out) <= most * routes.total), 1
         tokens, experts, x_map = len(routes.weights), len(matrix.codes), b""
     else:
-        tile, splits = choose_tile(len(x), rows, inputs, multiprocessors(x.device))
+        most_splits = 1 if invariance.enabled() else _MOST_SPLITS
+        tile, splits = choose_tile(len(x), rows, inputs, multiprocessors(x.device), most_splits)
         tokens, experts, x_map = len(x), 1, tensor_map(x, tile.tokens)
     buffer = 2 * tile.tokens * tile.step + tile.rows * tile.step // BLOCK * _block_bytes(matrix.coding)
     buffer, room = 1024 * cdiv(buffer, 1024), _ALL_SHARED_BYTES // tile.resident - _RESERVED_BYTES - 2048
