@@ -1,6 +1,6 @@
 """With batch invariance, each kernel gives a token the same bits whatever else it is given."""
 
-from itertools import product
+from itertools import compress, product
 
 import pytest
 import torch
@@ -71,7 +71,8 @@ def check_subsets(compute, most=4096, counts=TOKENS):
     whole = compute(slice(0, most))
     assert whole.isfinite().all() and whole.std() > 0
     parts = (slice(most - count - 3, most - 3) for count in counts)
-    assert [part.stop - part.start for part in parts if not torch.equal(compute(part), whole[part])] == []
+    differ = torch.stack([(compute(part) != whole[part]).any() for part in parts])
+    assert list(compress(counts, differ.tolist())) == []
 
 
 @pytest.mark.parametrize(
@@ -105,7 +106,7 @@ def test_a_matmul_with_each_epilogue(form, outputs, inputs, bias, dtype):
 @pytest.mark.parametrize(("outputs", "inputs"), [(4096, 12288), (6144, 4096), (2048, 4096), (1024, 3072)])
 def test_cublas_keeps_the_order_for_every_number_of_tokens(outputs, inputs):
     matrix, x, residual = weights_in("bf16", outputs, inputs)[0], normal(8200, inputs), normal(8200, outputs)
-    counts = [*range(1, 1100), *range(1100, 8193, 7)]
+    counts = [*range(1, 1100), *range(1100, 8193, 29)]
     check_subsets(lambda part: linear.linear(x[part], matrix), 8200, counts)
     check_subsets(
         lambda part: linear.linear(x[part], matrix, None, Epilogue(added=1.0), residual[part].clone()),

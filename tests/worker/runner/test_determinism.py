@@ -26,7 +26,7 @@ def runner_of(folder, shape, layers=2, vocabulary=32003, **options):
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs a Hopper GPU")
     write_model(folder, shape, layers=layers, vocab_size=vocabulary)
-    options = {"deterministic": True, "kv_tokens": 131072, "max_running": 70, "chunk_tokens": 8192} | options
+    options = {"deterministic": True, "kv_tokens": 400_000, "max_running": 70, "chunk_tokens": 8192} | options
     return open_runner(folder, GRAPHS, device="cuda", dtype="bfloat16", random_weights=True, **options)
 
 
