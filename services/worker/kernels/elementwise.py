@@ -26,6 +26,14 @@ def _launch_norm(x: Tensor, norm: Norm, out: Tensor, added: float | None) -> Non
     _rms_norm[(len(x),)](x, *norm, out, added, x.shape[1], block, num_warps=warps, **early_start(x.device))
 
 
+def add(residual: Tensor, x: Tensor) -> None:
+    """Both are contiguous. Unlike torch's kernel, it lets the next one start early."""
+    block = 4096
+    _add[(triton.cdiv(x.numel(), block),)](
+        residual, x, x.numel(), block, num_warps=8, **early_start(x.device)
+    )
+
+
 def gate(both: Tensor, activation: str = "silu") -> Tensor:
     """both: [tokens, 2 * width]. Returns silu(first half) * second half, or the same with GELU's tanh form."""
     tokens, width, block = len(both), both.shape[1] // 2, 2048
@@ -45,7 +53,8 @@ def gated(gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr, dtype: tl.constexp
 
 @triton.jit
 def added(result: tl.tensor, SCALE: tl.constexpr, residual: tl.tensor) -> tl.tensor:
-    return tl.fma(result, SCALE, residual.to(tl.float32))
+    """The result is rounded first, as it is where a kernel adds in memory, or where `add` follows cuBLAS."""
+    return (result * SCALE).to(residual.dtype).to(tl.float32) + residual.to(tl.float32)
 
 
 @triton.jit
@@ -73,6 +82,15 @@ def _rms_norm(
     if ADDED is not None:
         row = row * ADDED + tl.load(out + at, columns < WIDTH).to(tl.float32)
     tl.store(out + at, row, columns < WIDTH)
+
+
+@triton.jit
+def _add(residual: tl.tensor, x: tl.tensor, count: int, BLOCK: tl.constexpr, EARLY: tl.constexpr) -> None:
+    at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
+    await_inputs(EARLY)
+    tl.store(
+        residual + at, added(tl.load(x + at, at < count), 1.0, tl.load(residual + at, at < count)), at < count
+    )
 
 
 @triton.jit

@@ -5,7 +5,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from . import fp8, invariance, linear_ref, partition
-from .elementwise import gate, rms_norm
+from .elementwise import add, gate, rms_norm
 from .hopper import fp8 as hopper_fp8
 from .hopper import matmul as hopper
 from .launch import is_hopper, multiprocessors
@@ -72,7 +72,7 @@ def choose_config(x: Tensor, matrix: Matrix, epilogue: Epilogue) -> Config:
     # Beside its usual kernels, cuBLAS has some for odd and small sizes that add in other orders.
     rows, inputs = matrix.weight.shape
     usual = len(x) > hopper.HEIGHTS[-1] and rows >= _LEAST_CUBLAS_ROWS and not (rows % 16 or inputs % 16)
-    if usual and (epilogue.added is None or (epilogue.added == 1 and matrix.bias is None)):
+    if usual and epilogue.added in (None, 1):
         return None
     return next(config for most, config in IN_ORDER.items() if len(x) * rows <= most)
 
@@ -136,5 +136,8 @@ def _by_cublas(x: Tensor, matrix: Matrix, epilogue: Epilogue, out: Tensor | None
     if out is None or epilogue.added is None:
         whole = F.linear(x, matrix.weight, matrix.bias)
         return gate(whole, epilogue.activation) if epilogue.activation else whole
+    if invariance.enabled():  # some of cuBLAS's kernels round a result before they add it, and some do not
+        add(out, F.linear(x, matrix.weight, matrix.bias))
+        return out
     out.addmm_(x, matrix.weight.T, alpha=epilogue.added)
     return out if matrix.bias is None else out.add_(matrix.bias, alpha=epilogue.added)

@@ -26,7 +26,7 @@ def runner_of(folder, shape, layers=2, vocabulary=32003, **options):
     if torch.cuda.get_device_capability()[0] != 9:
         pytest.skip("needs a Hopper GPU")
     write_model(folder, shape, layers=layers, vocab_size=vocabulary)
-    options = {"deterministic": True, "kv_tokens": 400_000, "max_running": 70, "chunk_tokens": 8192} | options
+    options = {"deterministic": True, "kv_tokens": 32768, "max_running": 70, "chunk_tokens": 8192} | options
     return open_runner(folder, GRAPHS, device="cuda", dtype="bfloat16", random_weights=True, **options)
 
 
@@ -68,9 +68,9 @@ def share_that_differs(runner, extras=None):
         ("qwen3-8b", 2, {"weight_dtype": "int4"}),
         ("qwen3-30b-a3b", 2, {}),
         ("qwen3-30b-a3b", 2, {"weight_dtype": "fp8"}),
-        ("qwen3.5-35b-a3b", 4, {}),
-        ("gpt-oss-20b", 2, {}),
-        ("gemma-4-26b-a4b", 6, {}),
+        ("qwen3.5-35b-a3b", 4, {"kv_tokens": 400_000}),
+        ("gpt-oss-20b", 2, {"kv_tokens": 65536}),
+        ("gemma-4-26b-a4b", 6, {"kv_tokens": 262_144}),
     ],
     ids=str,
 )

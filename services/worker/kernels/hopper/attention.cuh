@@ -14,6 +14,7 @@
 
 constexpr int ITEM = FP8 ? 1 : 2;  // bytes of a value in the pool
 constexpr int CONSUMERS = DECODE ? 1 : 2;
+constexpr int HALVES = DECODE && GROUP / SLICES <= 8 ? 1 : 2;  // of a thread's two rows, which lie eight apart
 // FP8 keys are multiplied as they are. Each query is then the sum of two FP8 vectors, which takes as many bytes as
 // bf16 and is as exact from 0.25 to 448. FP8 values become f16.
 constexpr int QUERY_BYTES = QUERIES * DIM * 2, KEY_BYTES = KEYS * DIM * ITEM, VALUE_BYTES = KEYS * VALUE_DIM * 2;
@@ -105,7 +106,7 @@ struct Rings {
   QueryRing queries;
   KVRing kv;
 
-  INLINE Rings(u32 at) : queries{at, at + BUFFERS}, kv{at + QUERY_STAGES * QUERY_BYTES, at + BUFFERS + 32} {
+  INLINE Rings(u32 at) : queries{at, at + BUFFERS}, kv{at + QUERY_STAGES * QUERY_BYTES, at + BUFFERS + 48} {
     if (threadIdx.x == 0) queries.init(), kv.init();
   }
 };
@@ -185,25 +186,64 @@ INLINE void copy_plane(const char* keys, const Work& work, const Share& share, K
   barrier_arrive_after_copies(ring.filled(n));
 }
 
-// The same for FP8 values, which become f16 on their way through registers.
-INLINE void convert_values(const char* keys, const Work& work, const Share& share, KVRing ring, u32 n) {
-  constexpr int PANELS = (VALUE_DIM + 127) / 128;
+// FP8 values become f16, so each chunk of a thread's share becomes two.
+struct FP8Values {
+  static constexpr int PANELS = (VALUE_DIM + 127) / 128;
   uint4 held[Share::STEPS][PANELS];
-  UNROLL for (int step = 0; step < Share::STEPS; ++step) UNROLL for (int panel = 0; panel < PANELS; ++panel)
-    held[step][panel] =
-        share.real(work, step) ? __ldcg((const uint4*)share.source(keys, 1, step) + 8 * panel) : uint4{};
+
   // Half of the threads store their second chunk first, or pairs of them would share banks.
-  bool swaps = Share::chunk() & 4;
-  u32 buffer = ring.await_free(n);
-  UNROLL for (int step = 0; step < Share::STEPS; ++step) UNROLL for (int panel = 0; panel < PANELS; ++panel)
-    UNROLL for (int turn = 0; turn < 2; ++turn) {
-      uint4 x = held[step][panel];
-      u32 a = turn == swaps ? x.x : x.z, b = turn == swaps ? x.y : x.w;
-      store_shared(Share::target(buffer, 2 * Share::chunk() + (turn != swaps), step) + 2 * panel * KEYS * 128,
-                   halves_from_fp8(a), halves_from_fp8(a >> 16), halves_from_fp8(b), halves_from_fp8(b >> 16));
-    }
-  ring.publish(n);
-}
+  static INLINE bool swaps() { return Share::chunk() & 4; }
+  static INLINE u32 target(u32 buffer, int step, int panel, int turn) {
+    return Share::target(buffer, 2 * Share::chunk() + (turn != swaps()), step) + 2 * panel * KEYS * 128;
+  }
+  static INLINE const uint4* source(const char* keys, const Share& share, int step, int panel) {
+    return (const uint4*)share.source(keys, 1, step) + 8 * panel;
+  }
+  template <typename Body>
+  static INLINE void each(Body body) {
+    UNROLL for (int step = 0; step < Share::STEPS; ++step) UNROLL for (int panel = 0; panel < PANELS; ++panel)
+      body(step, panel);
+  }
+
+  INLINE void publish(KVRing ring, u32 n) const {
+    each([&](int step, int panel) {
+      UNROLL for (int turn = 0; turn < 2; ++turn) {
+        uint4 x = held[step][panel];
+        u32 a = turn == swaps() ? x.x : x.z, b = turn == swaps() ? x.y : x.w;
+        store_shared(target(ring.buffer(n), step, panel, turn),
+                     halves_from_fp8(a), halves_from_fp8(a >> 16), halves_from_fp8(b), halves_from_fp8(b >> 16));
+      }
+    });
+    ring.publish(n);
+  }
+
+  // Prefill has no bandwidth of shared memory to spare, so it converts them on their way through registers.
+  INLINE void load_and_convert(const char* keys, const Work& work, const Share& share, KVRing ring, u32 n) {
+    each([&](int step, int panel) {
+      held[step][panel] = share.real(work, step) ? __ldcg(source(keys, share, step, panel)) : uint4{};
+    });
+    ring.await_free(n);
+    publish(ring, n);
+  }
+
+  // Decode must not wait for each block. It copies a chunk to the place of one of its two, and converts it LAG blocks
+  // later. The consumer frees a buffer only once it has the next, which limits that.
+  static constexpr int LAG = STAGES < 4 ? STAGES - 2 : 2;
+
+  INLINE void copy_and_convert_earlier(const char* keys, const Work& work, const Share& share, KVRing ring, u32 n) {
+    u32 buffer = ring.await_free(n);
+    each([&](int step, int panel) {
+      copy_or_zero(target(buffer, step, panel, 0), source(keys, share, step, panel), share.real(work, step));
+    });
+    commit_copies();
+    await_copies<LAG>();
+    if (n > 2 * LAG) convert_in_place(ring, n - 2 * LAG);
+  }
+  INLINE void convert_in_place(KVRing ring, u32 n) {
+    each([&](int step, int panel) { held[step][panel] = load_shared(target(ring.buffer(n), step, panel, 0)); });
+    publish(ring, n);
+  }
+};
 
 // `n` counts the buffers of keys and values, through all rounds.
 INLINE void load(const Arguments& in, const Work& work, const Rings& rings, int round, u32& n) {
@@ -214,7 +254,8 @@ INLINE void load(const Arguments& in, const Work& work, const Rings& rings, int 
   for (int block = work.first; block < work.limit; block += KEYS, n += 2) {
     Share next(table, work, block + KEYS);  // early, which hides the wait for the page table
     copy_plane<0>(keys, work, share, rings.kv, n);
-    if (FP8) convert_values(keys, work, share, rings.kv, n + 1);
+    if (FP8 && DECODE) FP8Values().copy_and_convert_earlier(keys, work, share, rings.kv, n + 1);
+    else if (FP8) FP8Values().load_and_convert(keys, work, share, rings.kv, n + 1);
     else copy_plane<1>(keys + work.head % SLICES * VALUE_DIM * ITEM, work, share, rings.kv, n + 1);
     share = next;
   }
@@ -305,7 +346,7 @@ INLINE void scan(
   const KVRing& ring = rings.kv;
   // Decode has rows to spare. No score is higher than this, so their weights are zeros, which take little power.
   bool spare = DECODE && first_row() >= QUERIES;
-  Softmax<KEYS> softmax(spare ? 1e30f : -1e30f);
+  Softmax<KEYS, HALVES> softmax(spare ? 1e30f : -1e30f);
   int lowest_query = work.start + consumer * 64, boundary = segment_start(segment_of(work.first) + 1);
   auto weigh = [&](int at) {
     if (at + KEYS > lowest_query + 1 || (WINDOW && at < lowest_query + (DECODE ? 1 : 64) - WINDOW))
@@ -316,7 +357,7 @@ INLINE void scan(
     UNROLL for (int i = 0; i < KEYS / 4; ++i) PACK(OPERAND, weights[i], scores[2 * i], scores[2 * i + 1]);
   };
   auto end_segment = [&] {
-    UNROLL for (int half = 0; half < 2; ++half)
+    UNROLL for (int half = 0; half < HALVES; ++half)
       result.folds[half].add(softmax.highest[half], quad_sum(softmax.total[half]), in.scale);
   };
 
@@ -345,7 +386,7 @@ INLINE void scan(
     start_sums(result.sums, weights, values);
     pass_turn(consumer);
     bool restarts = FOLDS && at == boundary;
-    if (restarts) end_segment(), softmax = Softmax<KEYS>();
+    if (restarts) end_segment(), softmax = Softmax<KEYS, HALVES>();
     await_products<1>(scores);
     ring.free(n + 2);
     weigh(at);
@@ -358,8 +399,8 @@ INLINE void scan(
       result.save(earlier);
       UNROLL for (float& sum : result.sums) sum = 0;
       has_earlier = true, boundary = segment_start(segment_of(at) + 1);
-    } else if (__any_sync(~0u, softmax.rescale[0] != 1 || softmax.rescale[1] != 1)) {
-      UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) result.sums[i] *= softmax.rescale[i / 2 % 2];
+    } else if (__any_sync(~0u, softmax.rescale[0] != 1 || softmax.rescale[HALVES - 1] != 1)) {
+      UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) result.sums[i] *= softmax.rescale[i / 2 % HALVES];
     }
   }
   if (!HOLDS_QUERIES) rings.queries.free(round);

@@ -50,11 +50,11 @@ class Variant(NamedTuple):
 
     def decode(self, rows: int) -> KernelSpec:
         queries = 16 * -(-self.group // self.slices // 16)
-        return self._replace(folds=False)._spec("decode", queries, 2, 6, 8 * rows, {"rows": rows})
+        return self._replace(folds=False)._spec("decode", queries, 2 + self.fp8, 5, 8 * rows, {"rows": rows})
 
     @property
     def parts(self) -> int:
-        return 0 if self.window else _PARTS * 128 // max(128, self.value_dim)
+        return 0 if self.window else _PARTS
 
     def _spec(
         self, name: str, queries: int, query_stages: int, stages: int, own_bytes: int, more: dict[str, int]

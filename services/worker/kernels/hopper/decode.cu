@@ -130,12 +130,10 @@ extern "C" __global__ void __launch_bounds__(384, 1) decode(const Arguments in) 
   if (warpgroup == 0 && plan.items() < gridDim.x && plan.find(in, 0, work)) prefetch(in, work);
   if (!in.beside_prefill) await_earlier_kernels();
   if (warpgroup == 0) {
-    give_up_registers<LOADER_REGISTERS>();
-    for (int round = 0; plan.find(in, round, work); ++round) {
-      if (FP8) prefetch(in, work);  // since values pass through registers, only one block is on its way at a time
-      load(in, work, rings, round, n);
-    }
+    give_up_registers<104>();
+    for (int round = 0; plan.find(in, round, work); ++round) load(in, work, rings, round, n);
     await_copies();
+    if (FP8) for (u32 left = min(n, 2 * FP8Values::LAG); left; left -= 2) FP8Values().convert_in_place(rings.kv, n - left + 1);
   } else if (warpgroup == 1) {
     take_registers<232>();
     for (int round = 0, saves = 0; plan.find(in, round, work); ++round) {

@@ -99,17 +99,14 @@ INLINE void finish(const Arguments& in, const Block& block, const float* staged)
   int row = threadIdx.x % across * 4, output = block.output + row;
   if (threadIdx.x >= at_once * across || output >= in.outputs) return;
   for (int token = threadIdx.x / across * SPLITS + block.split; token < in.tokens; token += at_once * SPLITS) {
-    unsigned short* out = in.out + (u64)token * in.outputs + output;
-    float4 sums[HALVES], residual = four_floats(in.epilogue == ADDED ? __ldcg((const uint2*)out) : uint2{});
+    float4 sums[HALVES];
     UNROLL for (int half = 0; half < HALVES; ++half) {
       const float* own = staged + token * in.pitch() + half * in.width() + row;
       sums[half] = *(const float4*)own;
       if (SPLITS > 1) sums[half] = sums[half] + load_from_block(address(own), 1 - block.split);
       sums[half] = sums[half] + bias_at(in.bias, half * in.outputs + output);
     }
-    // One rounding, as in cuBLAS and in our Triton kernels. An addition in memory would make two.
-    if (HALVES == 1) UNROLL for (int i = 0; i < 4; ++i) (&sums->x)[i] = fmaf((&sums->x)[i], in.scale, (&residual.x)[i]);
-    store_four(out, sums, HALVES == 1 ? STORED : in.epilogue, 1);
+    store_four(in.out + (u64)token * in.outputs + output, sums, in.epilogue, in.scale);
   }
 }
 

@@ -1,11 +1,12 @@
 // A recurrence for keys of 128, one token after another. Decode and prefill rows take the same operations, so their
 // bits do not depend on where a prompt is cut. recurrence.py defines the names in capitals that are not defined here.
 //
-// A block of threads holds 32 rows of one head's matrix in its registers. Eight threads share two of those rows.
+// A block of threads holds 32 rows of one head's matrix in its registers. A TEAM of threads shares two of those rows.
 
 #include "epilogue.cuh"
 
 constexpr int KEY_DIM = 128, ROWS = 32, VALUES = HEADS * VALUE_DIM, SLICES = VALUES / ROWS;
+constexpr int TEAMS = 32 / TEAM, FOURS = KEY_DIM / 4 / TEAM;  // in a warp; and a thread's float4 of a row
 constexpr int TOKENS = 16;  // that are staged in shared memory at a time
 
 struct Arguments {
@@ -21,7 +22,7 @@ struct Arguments {
 
 struct Shared {
   float4 keys[TOKENS][KEY_DIM / 4], queries[TOKENS][KEY_DIM / 4], values[TOKENS][ROWS / 4];
-  float4 found[TOKENS][8][ROWS / 4 + 1];  // what each of the eight threads has found
+  float4 found[TOKENS][TEAM][ROWS / 4 + TEAMS / 2];  // by each member
   float2 rates_and_decays[TOKENS];
 };
 
@@ -30,44 +31,47 @@ static_assert(sizeof(Shared) <= STAGED_BYTES);
 INLINE int first_value() { return blockIdx.x % SLICES * ROWS; }
 INLINE int head() { return first_value() / VALUE_DIM; }
 INLINE int group() { return head() / (HEADS / GROUPS); }
-// A thread is a member of a team of eight. A team has two rows, and it stages and finishes one token.
-INLINE int team() { return threadIdx.x / 8; }
-INLINE int member() { return threadIdx.x % 8; }
+// Neighbouring lanes are in different teams. They then read the same keys, which shared memory serves twice as fast.
+INLINE int team() { return threadIdx.x / 32 * TEAMS + threadIdx.x % TEAMS; }
+INLINE int member() { return threadIdx.x % 32 / TEAMS; }
+// A thread stages and finishes a part of one token.
+INLINE int own_token() { return threadIdx.x / TEAM; }
+INLINE int own_part() { return threadIdx.x % TEAM; }
 
 // A thread's share of one token, on its way to shared memory.
 struct Inputs {
-  uint2 keys[4], queries[4], values;
+  uint2 keys[FOURS], queries[FOURS], values;
   u32 step, rate;
 
   INLINE void load(const Arguments& in, u64 token) {
-    const unsigned short *channels = in.mixed + token * CHANNELS + 4 * member(), *own = in.projected + token * in.stride;
-    UNROLL for (int i = 0; i < 4; ++i) {
-      keys[i] = __ldcg((const uint2*)(channels + KEYS_AT + group() * KEY_DIM + 32 * i));
-      queries[i] = __ldcg((const uint2*)(channels + QUERIES_AT + group() * KEY_DIM + 32 * i));
+    const unsigned short *channels = in.mixed + token * CHANNELS + 4 * own_part(), *own = in.projected + token * in.stride;
+    UNROLL for (int i = 0; i < FOURS; ++i) {
+      keys[i] = __ldcg((const uint2*)(channels + KEYS_AT + group() * KEY_DIM + 4 * TEAM * i));
+      queries[i] = __ldcg((const uint2*)(channels + QUERIES_AT + group() * KEY_DIM + 4 * TEAM * i));
     }
-    values = __ldcg((const uint2*)(channels + VALUES_AT + first_value()));
+    if (own_part() < ROWS / 4) values = __ldcg((const uint2*)(channels + VALUES_AT + first_value()));
     step = __ldcg(own + in.step_columns[head()]), rate = DELTA ? __ldcg(own + in.rate_columns[head()]) : 0;
   }
 
   // The rate and the decay are as in `rate_and_log_decay` of recurrent_common.py.
   INLINE void stage(const Arguments& in, Shared& shared) const {
-    UNROLL for (int i = 0; i < 4; ++i) {
-      shared.keys[team()][8 * i + member()] = four_floats(keys[i]);
-      shared.queries[team()][8 * i + member()] = four_floats(queries[i]);
+    UNROLL for (int i = 0; i < FOURS; ++i) {
+      shared.keys[own_token()][TEAM * i + own_part()] = four_floats(keys[i]);
+      shared.queries[own_token()][TEAM * i + own_part()] = four_floats(queries[i]);
     }
-    shared.values[team()][member()] = four_floats(values);
+    if (own_part() < ROWS / 4) shared.values[own_token()][own_part()] = four_floats(values);
     float4 given = four_floats({step, rate});
     float size = given.x + in.step_bias[head()];
     size = __fadd_rn(fmaxf(size, 0), log1pf(__expf(-fabsf(size))));
     float decay = __expf(-__expf(in.log_decay[head()]) * size);
-    shared.rates_and_decays[team()] = {DELTA ? __frcp_rn(__fadd_rn(1, __expf(-given.z))) : size, decay};
+    shared.rates_and_decays[own_token()] = {DELTA ? __frcp_rn(__fadd_rn(1, __expf(-given.z))) : size, decay};
   }
 };
 
 // This thread's share of a row's product with a vector.
-INLINE float dot(const float4 (&row)[4], const float4 (&vector)[4]) {
+INLINE float dot(const float4 (&row)[FOURS], const float4 (&vector)[FOURS]) {
   float even = 0, odd = 0;
-  UNROLL for (int i = 0; i < 4; ++i) {
+  UNROLL for (int i = 0; i < FOURS; ++i) {
     even = fmaf(row[i].x, vector[i].x, even), odd = fmaf(row[i].y, vector[i].y, odd);
     even = fmaf(row[i].z, vector[i].z, even), odd = fmaf(row[i].w, vector[i].w, odd);
   }
@@ -77,23 +81,23 @@ INLINE float dot(const float4 (&row)[4], const float4 (&vector)[4]) {
 // Takes COUNT of the staged tokens, and returns what the last writes to the two rows. replay.py updates a state in the
 // same way. A token's query waits for the next token, where it fills the time that the team takes to add up a sum.
 template <int COUNT>
-INLINE float2 advance(Shared& shared, int first, float4 (&state)[2][4]) {
-  float4 key[4], query[4];
+INLINE float2 advance(Shared& shared, int first, float4 (&state)[2][FOURS]) {
+  float4 key[FOURS], query[FOURS];
   float2 found[COUNT];
   float writes[2];
-  auto load = [&](float4 (&to)[4], const float4* from) { UNROLL for (int i = 0; i < 4; ++i) to[i] = from[8 * i + member()]; };
+  auto load = [&](float4 (&to)[FOURS], const float4* from) { UNROLL for (int i = 0; i < FOURS; ++i) to[i] = from[TEAM * i + member()]; };
   auto read = [&](int n) { load(query, shared.queries[first + n]), found[n] = {dot(state[0], query), dot(state[1], query)}; };
   UNROLL for (int n = 0; n < COUNT; ++n) {
     load(key, shared.keys[first + n]);
     float2 values = ((const float2*)shared.values[first + n])[team()];
     auto [rate, decay] = shared.rates_and_decays[first + n];
     float known[] = {dot(state[0], key), dot(state[1], key)};
-    if (DELTA) UNROLL for (int apart = 1; apart < 8; apart *= 2)
+    if (DELTA) UNROLL for (int apart = TEAMS; apart < 32; apart *= 2)
       UNROLL for (float& each : known) each += __shfl_xor_sync(~0u, each, apart);
     if (n) read(n - 1);
     UNROLL for (int row = 0; row < 2; ++row) {
       writes[row] = __fmul_rn(DELTA ? fmaf(-decay, known[row], (&values.x)[row]) : (&values.x)[row], rate);
-      UNROLL for (int i = 0; i < 4; ++i) UNROLL for (int j = 0; j < 4; ++j) {
+      UNROLL for (int i = 0; i < FOURS; ++i) UNROLL for (int j = 0; j < 4; ++j) {
         float& each = (&state[row][i].x)[j];
         each = fmaf(writes[row], (&key[i].x)[j], __fmul_rn(each, decay));
       }
@@ -105,17 +109,17 @@ INLINE float2 advance(Shared& shared, int first, float4 (&state)[2][4]) {
 }
 
 INLINE void finish(const Arguments& in, const Shared& shared, u64 token) {
-  float4 sums[] = {shared.found[team()][0][member()]}, value = shared.values[team()][member()];
-  UNROLL for (int i = 1; i < 8; ++i) *sums = *sums + shared.found[team()][i][member()];
+  float4 sums[] = {shared.found[own_token()][0][own_part()]}, value = shared.values[own_token()][own_part()];
+  UNROLL for (int i = 1; i < TEAM; ++i) *sums = *sums + shared.found[own_token()][i][own_part()];
   if (!DELTA) UNROLL for (int i = 0; i < 4; ++i) (&sums->x)[i] = fmaf(in.skip[head()], (&value.x)[i], (&sums->x)[i]);
-  store_four(in.out + token * VALUES + first_value() + 4 * member(), sums, STORED, 1);
+  store_four(in.out + token * VALUES + first_value() + 4 * own_part(), sums, STORED, 1);
 }
 
 // Blocks that share a key or a decay store the same values.
 INLINE void log_token(const Arguments& in, const Shared& shared, int first, int token, float2 writes) {
   u64 at = first + token;
-  in.log_keys[(at * GROUPS + group()) * KEY_DIM + threadIdx.x] =
-      in.mixed[at * CHANNELS + KEYS_AT + group() * KEY_DIM + threadIdx.x];
+  int dim = group() * KEY_DIM + threadIdx.x % KEY_DIM;
+  in.log_keys[at * GROUPS * KEY_DIM + dim] = in.mixed[at * CHANNELS + KEYS_AT + dim];
   ((float2*)(in.log_writes + at * VALUES + first_value()))[team()] = writes;
   in.log_decays[at * HEADS + head()] = shared.rates_and_decays[token].y;
 }
@@ -124,7 +128,7 @@ INLINE void log_token(const Arguments& in, const Shared& shared, int first, int 
 INLINE void recur(const Arguments& in, Shared& shared, int row, int count) {
   bool is_run = in.lengths && count > 1;
   int first = in.firsts[row];
-  float4 state[2][4] = {}, *stored[2];
+  float4 state[2][FOURS] = {}, *stored[2];
   UNROLL for (int half = 0; half < 2; ++half) {
     int line = in.first_row + first_value() + 2 * team() + half;
     u64 page = in.table[(u64)in.slots[row] * in.table_width + line / PAGE_ROWS];
@@ -132,13 +136,13 @@ INLINE void recur(const Arguments& in, Shared& shared, int row, int count) {
   }
   bool resumes = in.starts[row] > 0;
   await_earlier_kernels();
-  if (resumes) UNROLL for (int i = 0; i < 8; ++i) state[i / 4][i % 4] = __ldcs(stored[i / 4] + i % 4 * 8);
+  if (resumes) UNROLL for (int i = 0; i < 2 * FOURS; ++i) state[i % 2][i / 2] = __ldcs(stored[i % 2] + i / 2 * TEAM);
   Inputs inputs;
-  if (team() < count) inputs.load(in, first + team());
+  if (own_token() < count) inputs.load(in, first + own_token());
   ROLLED for (int left = count; left > 0; left -= TOKENS, first += TOKENS) {
-    if (team() < left) inputs.stage(in, shared);
+    if (own_token() < left) inputs.stage(in, shared);
     __syncthreads();
-    if (TOKENS + team() < left) inputs.load(in, first + TOKENS + team());
+    if (TOKENS + own_token() < left) inputs.load(in, first + TOKENS + own_token());
     if (left >= TOKENS && !is_run) {
       ROLLED for (int token = 0; token < TOKENS; token += 8) advance<8>(shared, token, state);
     } else ROLLED for (int token = 0; token < left; ++token) {
@@ -146,9 +150,9 @@ INLINE void recur(const Arguments& in, Shared& shared, int row, int count) {
       if (is_run) log_token(in, shared, first, token, writes);
     }
     __syncthreads();
-    if (team() < left) finish(in, shared, first + team());
+    if (own_token() < left && own_part() < ROWS / 4) finish(in, shared, first + own_token());
   }
-  if (!is_run) UNROLL for (int i = 0; i < 8; ++i) stored[i / 4][i % 4 * 8] = state[i / 4][i % 4];
+  if (!is_run) UNROLL for (int i = 0; i < 2 * FOURS; ++i) stored[i % 2][i / 2 * TEAM] = state[i % 2][i / 2];
 }
 
 // The rows of the run that starts at this decode row. As `run_around` in recurrent_common.py.
@@ -167,7 +171,7 @@ INLINE int first_prefill_row(const Arguments& in) {
 }
 
 // The blocks with the same slice take the rows in turns.
-extern "C" __global__ void __launch_bounds__(128, 3) token_by_token(const Arguments in) {
+extern "C" __global__ void __launch_bounds__(16 * TEAM, TEAM == 8 ? 3 : 2) token_by_token(const Arguments in) {
   extern __shared__ __align__(16) Shared shared[];
   start_next_kernel();
   int row = (in.lengths ? 0 : first_prefill_row(in)) + blockIdx.x / SLICES;
