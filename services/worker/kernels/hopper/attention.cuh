@@ -91,10 +91,16 @@ struct Ring {
   INLINE void free(u32 n) const {
     if (threadIdx.x % 32 == 0) barrier_arrive(freed(n));
   }
-  // After plain stores. Asynchronous copies arrive by themselves, and need no fence.
+  // Plain stores, which FP8 takes, need a fence before the tensor cores read them. In decode the consumer makes it,
+  // since it would have the loader wait for its copies of later blocks. Those copies arrive by themselves.
   INLINE void publish(u32 n) const {
-    fence_for_tensor_cores();
+    if (!DECODE) fence_for_tensor_cores();
     barrier_arrive(filled(n));
+  }
+  INLINE u32 await_published(u32 n) const {
+    u32 at = await_filled(n);
+    if (FP8 && DECODE) fence_for_tensor_cores();
+    return at;
   }
 };
 typedef Ring<QUERY_STAGES, QUERY_BYTES, QUERY_BYTES> QueryRing;
@@ -329,6 +335,7 @@ struct Result {
     UNROLL for (int i = 0; i < VALUE_DIM / 2; i += 4) {
       float4 four = earlier[8 * i];
       UNROLL for (int j = 0; j < 4; ++j) sums[i + j] = folds[j / 2].folded((&four.x)[j], sums[i + j]);
+      if (i % 32 == 28) __syncwarp();  // or the loads of all would be made first, and run out of registers
     }
   }
   INLINE void save(float4* to) const {
@@ -347,7 +354,7 @@ INLINE void scan(
   // Decode has rows to spare. No score is higher than this, so their weights are zeros, which take little power.
   bool spare = DECODE && first_row() >= QUERIES;
   Softmax<KEYS, HALVES> softmax(spare ? 1e30f : -1e30f);
-  int lowest_query = work.start + consumer * 64, boundary = segment_start(segment_of(work.first) + 1);
+  int lowest_query = work.start + consumer * 64;
   auto weigh = [&](int at) {
     if (at + KEYS > lowest_query + 1 || (WINDOW && at < lowest_query + (DECODE ? 1 : 64) - WINDOW))
       mask(scores, work.start + (DECODE ? 0 : first_row()) - at - first_column());
@@ -356,12 +363,8 @@ INLINE void scan(
   auto round_weights = [&] {
     UNROLL for (int i = 0; i < KEYS / 4; ++i) PACK(OPERAND, weights[i], scores[2 * i], scores[2 * i + 1]);
   };
-  auto end_segment = [&] {
-    UNROLL for (int half = 0; half < HALVES; ++half)
-      result.folds[half].add(softmax.highest[half], quad_sum(softmax.total[half]), in.scale);
-  };
 
-  u32 queries = rings.queries.await_filled(round);
+  u32 queries = rings.queries.await_published(round);
   if (HOLDS_QUERIES) {
     int lane = threadIdx.x % 32;
     UNROLL for (u32& each : held) each = 0;
@@ -376,36 +379,43 @@ INLINE void scan(
   ring.free(n);
   weigh(work.first);
   round_weights();
-  u32 values = ring.await_filled(n + 1);
-  bool has_earlier = false;
-  // Each pass weighs one block of keys, while the tensor cores sum the values of the block before.
-  for (int at = work.first + KEYS; at < work.limit; at += KEYS, n += 2) {
+  u32 values = ring.await_published(n + 1);
+  // A pass weighs one block of keys, while the tensor cores sum the values of the block before.
+  auto pass = [&](int at) {
     u32 keys = ring.await_filled(n + 2);
     await_turn(consumer);
     start_scores(scores, queries, keys, held);
     start_sums(result.sums, weights, values);
     pass_turn(consumer);
-    bool restarts = FOLDS && at == boundary;
-    if (restarts) end_segment(), softmax = Softmax<KEYS, HALVES>();
     await_products<1>(scores);
     ring.free(n + 2);
     weigh(at);
-    values = ring.await_filled(n + 3);
+    values = ring.await_published(n + 3);
     await_products<0>(result.sums);
     ring.free(n + 1);
     round_weights();
-    if (restarts) {
-      if (has_earlier) result.fold(earlier);
-      result.save(earlier);
-      UNROLL for (float& sum : result.sums) sum = 0;
-      has_earlier = true, boundary = segment_start(segment_of(at) + 1);
-    } else if (__any_sync(~0u, softmax.rescale[0] != 1 || softmax.rescale[HALVES - 1] != 1)) {
-      UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) result.sums[i] *= softmax.rescale[i / 2 % HALVES];
+    n += 2;
+  };
+  bool has_earlier = false;
+  for (int at = work.first + KEYS;; at += KEYS) {
+    int end = FOLDS ? min(work.limit, segment_start(segment_of(at - KEYS) + 1)) : work.limit;
+    for (; at < end; at += KEYS) {
+      pass(at);
+      if (__any_sync(~0u, softmax.rescale[0] != 1 || softmax.rescale[HALVES - 1] != 1))
+        UNROLL for (int i = 0; i < VALUE_DIM / 2; ++i) result.sums[i] *= softmax.rescale[i / 2 % HALVES];
     }
+    UNROLL for (int half = 0; half < HALVES; ++half)
+      result.folds[half].add(softmax.highest[half], quad_sum(softmax.total[half]), in.scale);
+    if (!FOLDS || at >= work.limit) break;
+    softmax = Softmax<KEYS, HALVES>();
+    pass(at);  // which completes the sums of the segment before
+    pin(weights);
+    if (has_earlier) result.fold(earlier);
+    result.save(earlier), has_earlier = true;
+    UNROLL for (float& sum : result.sums) sum = 0;
   }
   if (!HOLDS_QUERIES) rings.queries.free(round);
   start_sums(result.sums, weights, values);
-  end_segment();
   await_products<0>(result.sums);
   ring.free(n + 1);
   n += 2;

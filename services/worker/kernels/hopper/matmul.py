@@ -16,7 +16,7 @@ from .nvrtc import SHARED_BYTES, TYPES, CudaKernel, KernelSpec, tensor_map
 # A kernel is compiled for each. With more tokens cuBLAS is as quick, since its blocks share their reads of them.
 HEIGHTS = 16, 32, 48
 _MOST_ROWS, _MOST_STAGES = 256, 32
-_OTHER_BYTES = 1024 + 4096  # the barriers; and a warpgroup may read 32 rows past a buffer
+_RING_BYTES = SHARED_BYTES - 1024 - 4096  # after the barriers; a warpgroup may read 32 rows past a buffer
 _ARGUMENTS = struct.Struct("128s128s2P7if16x")
 _ACTIVATIONS = {"silu": 2, "gelu_tanh": 3}  # as in epilogue.cuh
 
@@ -26,12 +26,10 @@ class Tile(NamedTuple):
 
     rows: int  # of the weight; of both halves, if it is gated
     splits: int  # the blocks that share the inputs
-    shared_bytes: int = SHARED_BYTES
-    stages: int = 16
 
 
 def choose_tile(x: Tensor, matrix: Matrix) -> Tile | None:
-    """One block for each multiprocessor. None if this kernel cannot do the product in that way."""
+    """One block for each multiprocessor. None if this kernel cannot do the product, or cuBLAS is better at its size."""
     (rows, inputs), bias = matrix.weight.shape, matrix.bias
     sizes = (
         rows,
@@ -48,34 +46,25 @@ def choose_tile(x: Tensor, matrix: Matrix) -> Tile | None:
         or any(size % 16 for size in sizes)
     ):
         return None
-    if invariance.enabled():
-        return _unsplit(len(x), rows, multiprocessors(x.device))
-    # Blocks that share the inputs read half as much of x each.
-    tiles = (Tile(16 * -(-rows // (multiprocessors(x.device) // splits * 16)), splits) for splits in (2, 1))
-    return next((tile for tile in tiles if tile.rows <= _MOST_ROWS), None)
-
-
-def _unsplit(tokens: int, rows: int, multiprocessors: int) -> Tile | None:
-    own = 16 * -(-rows // (16 * multiprocessors))
-    return Tile(own if own <= _MOST_ROWS else 128, 1, SHARED_BYTES, 32)
+    # Blocks that share the inputs read half as much of x each, but add in another order.
+    choices, too_wide = ((1,), Tile(_MOST_ROWS, 1)) if invariance.enabled() else ((2, 1), None)
+    tiles = (Tile(16 * -(-rows // (multiprocessors(x.device) // splits * 16)), splits) for splits in choices)
+    return next((tile for tile in tiles if tile.rows <= _MOST_ROWS), too_wide)
 
 
 def matmul(x: Tensor, matrix: Matrix, out: Tensor, epilogue: Epilogue, tile: Tile) -> None:
     (tokens, inputs), (weight, bias, _), activation = x.shape, matrix, epilogue.activation
     height = next(each for each in HEIGHTS if tokens <= each)
-    stage_bytes = 128 * (tile.rows + height)
-    stages = min(tile.stages, (tile.shared_bytes - _OTHER_BYTES) // stage_bytes)
     packed = _ARGUMENTS.pack(
         tensor_map(weight, tile.rows // 2 if activation else tile.rows), tensor_map(x, tokens),
         out.data_ptr(), 0 if bias is None else bias.data_ptr(), tokens, out.shape[1], inputs,
-        tile.rows, tile.splits, stages,
+        *tile, min(_MOST_STAGES, _RING_BYTES // (128 * (tile.rows + height))),
         *epilogue_arguments(epilogue),
     )  # fmt: skip
     _kernels(x.dtype, x.device)[height].launch(
         -(-len(weight) // tile.rows) * tile.splits,
         ctypes.create_string_buffer(packed),
         threads=128 * (1 + max(2, -(-tile.rows // 64))),
-        shared_bytes=tile.shared_bytes,
         cluster=tile.splits,
     )
 

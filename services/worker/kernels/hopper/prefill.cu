@@ -14,7 +14,7 @@ struct Plan {
     int lane = threadIdx.x % 32, count = lane < in.count ? in.work[2 * lane + 1] : 0;
     int last = count ? in.positions[in.work[2 * lane]] + count - 1 : 0, segments = segment_of(last) + 1;
     int tiles = __popc(__ballot_sync(~0u, count)), blocks = last / KEYS + 1, quickest = 1 << 30;
-    // Times count blocks of keys. Starting and ending an item takes about two, and saving and folding a segment one.
+    // Times count blocks of keys. Starting and ending an item takes about two, saving it three, and folding it one.
     int longest = (segment_start(segments) - segment_start(segments - 1)) / KEYS;
     int rounds = ceil_div((lane + 1) * HEADS, gridDim.x);
     auto time = [&](bool own, int latency, int sum) {
@@ -24,21 +24,27 @@ struct Plan {
       bool cut = lane >= whole && lane < tiles;
       if (__reduce_add_sync(~0u, cut ? segments : lane < whole) * HEADS > PARTIALS) break;
       int both = time(lane < whole, rounds * (blocks + 2), blocks + 2) +
-                 time(cut, min(longest, blocks) + 2 + segments, blocks + 3 * segments);
-      if (both < quickest) quickest = both, parts = cut ? segments : 1;
+                 time(cut, min(longest, blocks) + 5 + segments, blocks + 6 * segments);
+      if (both < quickest) quickest = both, parts = cut ? segments : lane < whole;
     }
     end = running_sum(parts);
   }
 
-  // Tiles come longest first.
+  // The longest items come first: tiles are sorted, and all give their last segment before any gives another.
   INLINE bool find(const Arguments& in, int round, Work& work) const {
     work.take(round);
-    int tile = min(__popc(__ballot_sync(~0u, end <= work.item / HEADS)), 31);
-    work.parts = __shfl_sync(~0u, parts, tile);
-    work.part = work.item / HEADS - __shfl_sync(~0u, end, tile) + work.parts;
-    if (work.part >= work.parts) tile += work.part - work.parts + 1, work.part = 0, work.parts = 1;
+    int tile = work.item / HEADS;
+    work.head = work.item % HEADS, work.part = 0, work.parts = 1;
+    if (!WINDOW && __any_sync(~0u, parts > 1)) {
+      u32 left;  // the tiles that have such a part
+      for (; (left = __ballot_sync(~0u, parts > work.part)) && tile >= __popc(left); ++work.part) tile -= __popc(left);
+      if (!left) return false;
+      tile = __popc(__ballot_sync(~0u, __popc(left << 31 - threadIdx.x % 32) <= tile));
+      work.parts = __shfl_sync(~0u, parts, tile);
+      work.item = (__shfl_sync(~0u, end, tile) - work.parts + work.part) * HEADS + work.head;  // its place in `partials`
+    }
     if (tile >= in.count || (work.count = in.work[2 * tile + 1]) == 0) return false;
-    work.token = in.work[2 * tile], work.head = work.item % HEADS;
+    work.token = in.work[2 * tile];
     work.find_keys(in.positions[work.token], in.positions[work.token] + work.count);
     return true;
   }

@@ -17,7 +17,7 @@ from .limits import takes_recurrence
 from .nvrtc import SHARED_BYTES, TYPES, CudaKernel, KernelSpec, arguments_type
 
 _ROWS = 64  # of a head's matrix, in a block of across_chunks.cu
-_TOKEN_ROWS, _TEAM, _STAGED_BYTES = 32, 8, 55 << 10  # of a block of token_by_token.cu
+_TOKEN_ROWS, _STAGED_BYTES = 32, 39 << 10  # of a block of token_by_token.cu
 _WithinArguments, _AcrossArguments = arguments_type(10, 2), arguments_type(12, 4)
 _TokenArguments = arguments_type(18, 5)
 
@@ -88,13 +88,12 @@ def recurrence_specs(dtype: torch.dtype, sizes: Sizes, page_stride: int, page_ro
         "PAGE_STRIDE": page_stride,
         "PAGE_ROWS": page_rows,
         "SHARED_BYTES": SHARED_BYTES,
-        "TEAM": _TEAM,
         "STAGED_BYTES": _STAGED_BYTES,
     }
     return [
         KernelSpec("within_chunks", macros, threads=128, shared_bytes=44 << 10),
         KernelSpec("across_chunks", macros, threads=256, shared_bytes=SHARED_BYTES),
-        KernelSpec("token_by_token", macros, threads=16 * _TEAM, shared_bytes=SHARED_BYTES),
+        KernelSpec("token_by_token", macros, threads=128, shared_bytes=SHARED_BYTES),
     ]
 
 

@@ -6,7 +6,8 @@
 #include "epilogue.cuh"
 
 constexpr int KEY_DIM = 128, ROWS = 32, VALUES = HEADS * VALUE_DIM, SLICES = VALUES / ROWS;
-constexpr int TEAMS = 32 / TEAM, FOURS = KEY_DIM / 4 / TEAM;  // in a warp; and a thread's float4 of a row
+constexpr int TEAM = 8, TEAMS = 32 / TEAM;  // threads, and teams in a warp
+constexpr int FOURS = KEY_DIM / 4 / TEAM;   // a thread's share of a row
 constexpr int TOKENS = 16;  // that are staged in shared memory at a time
 
 struct Arguments {
@@ -44,12 +45,13 @@ struct Inputs {
   u32 step, rate;
 
   INLINE void load(const Arguments& in, u64 token) {
-    const unsigned short *channels = in.mixed + token * CHANNELS + 4 * own_part(), *own = in.projected + token * in.stride;
+    const unsigned short* channels = in.mixed + token * CHANNELS + 4 * own_part();
+    const unsigned short* own = in.projected + token * in.stride;
     UNROLL for (int i = 0; i < FOURS; ++i) {
       keys[i] = __ldcg((const uint2*)(channels + KEYS_AT + group() * KEY_DIM + 4 * TEAM * i));
       queries[i] = __ldcg((const uint2*)(channels + QUERIES_AT + group() * KEY_DIM + 4 * TEAM * i));
     }
-    if (own_part() < ROWS / 4) values = __ldcg((const uint2*)(channels + VALUES_AT + first_value()));
+    values = __ldcg((const uint2*)(channels + VALUES_AT + first_value()));
     step = __ldcg(own + in.step_columns[head()]), rate = DELTA ? __ldcg(own + in.rate_columns[head()]) : 0;
   }
 
@@ -59,7 +61,7 @@ struct Inputs {
       shared.keys[own_token()][TEAM * i + own_part()] = four_floats(keys[i]);
       shared.queries[own_token()][TEAM * i + own_part()] = four_floats(queries[i]);
     }
-    if (own_part() < ROWS / 4) shared.values[own_token()][own_part()] = four_floats(values);
+    shared.values[own_token()][own_part()] = four_floats(values);
     float4 given = four_floats({step, rate});
     float size = given.x + in.step_bias[head()];
     size = __fadd_rn(fmaxf(size, 0), log1pf(__expf(-fabsf(size))));
@@ -85,8 +87,13 @@ INLINE float2 advance(Shared& shared, int first, float4 (&state)[2][FOURS]) {
   float4 key[FOURS], query[FOURS];
   float2 found[COUNT];
   float writes[2];
-  auto load = [&](float4 (&to)[FOURS], const float4* from) { UNROLL for (int i = 0; i < FOURS; ++i) to[i] = from[TEAM * i + member()]; };
-  auto read = [&](int n) { load(query, shared.queries[first + n]), found[n] = {dot(state[0], query), dot(state[1], query)}; };
+  auto load = [&](float4 (&to)[FOURS], const float4* from) {
+    UNROLL for (int i = 0; i < FOURS; ++i) to[i] = from[TEAM * i + member()];
+  };
+  auto read = [&](int n) {
+    load(query, shared.queries[first + n]);
+    found[n] = {dot(state[0], query), dot(state[1], query)};
+  };
   UNROLL for (int n = 0; n < COUNT; ++n) {
     load(key, shared.keys[first + n]);
     float2 values = ((const float2*)shared.values[first + n])[team()];
@@ -118,7 +125,7 @@ INLINE void finish(const Arguments& in, const Shared& shared, u64 token) {
 // Blocks that share a key or a decay store the same values.
 INLINE void log_token(const Arguments& in, const Shared& shared, int first, int token, float2 writes) {
   u64 at = first + token;
-  int dim = group() * KEY_DIM + threadIdx.x % KEY_DIM;
+  int dim = group() * KEY_DIM + threadIdx.x;
   in.log_keys[at * GROUPS * KEY_DIM + dim] = in.mixed[at * CHANNELS + KEYS_AT + dim];
   ((float2*)(in.log_writes + at * VALUES + first_value()))[team()] = writes;
   in.log_decays[at * HEADS + head()] = shared.rates_and_decays[token].y;
@@ -150,7 +157,7 @@ INLINE void recur(const Arguments& in, Shared& shared, int row, int count) {
       if (is_run) log_token(in, shared, first, token, writes);
     }
     __syncthreads();
-    if (own_token() < left && own_part() < ROWS / 4) finish(in, shared, first + own_token());
+    if (own_token() < left) finish(in, shared, first + own_token());
   }
   if (!is_run) UNROLL for (int i = 0; i < 2 * FOURS; ++i) stored[i % 2][i / 2 * TEAM] = state[i % 2][i / 2];
 }
@@ -171,7 +178,7 @@ INLINE int first_prefill_row(const Arguments& in) {
 }
 
 // The blocks with the same slice take the rows in turns.
-extern "C" __global__ void __launch_bounds__(16 * TEAM, TEAM == 8 ? 3 : 2) token_by_token(const Arguments in) {
+extern "C" __global__ void __launch_bounds__(128, 3) token_by_token(const Arguments in) {
   extern __shared__ __align__(16) Shared shared[];
   start_next_kernel();
   int row = (in.lengths ? 0 : first_prefill_row(in)) + blockIdx.x / SLICES;
