@@ -206,7 +206,8 @@ _CHAT_TEMPLATE = (
 def write_config(folder: Path, shape: str, layers: int | None = None, **changes: Any) -> None:
     """With `layers`, the model has only its first so many."""
     folder.mkdir(parents=True, exist_ok=True)
-    config = SHAPES[shape] | changes | ({"num_hidden_layers": layers} if layers else {})
+    config: dict[str, Any] = SHAPES[shape] | changes
+    config |= {"num_hidden_layers": layers} if layers else {}
     if "layer_types" in config:
         config["layer_types"] = config["layer_types"][:layers]
     size = config["vocab_size"]

@@ -8,7 +8,7 @@ from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
 from . import matmul
-from .elementwise import gated
+from .elementwise import added, gated
 from .launch import await_inputs, early_start, multiprocessors
 from .matmul import tile_position
 from .operands import Epilogue, Matrix
@@ -85,7 +85,6 @@ def _matmul_tma(
 
 @triton.jit
 def _store(out: tl.tensor, row: tl.tensor, column: tl.tensor, result: tl.tensor, ADDED: tl.constexpr) -> None:
-    if ADDED is None:
-        out.store([row, column], result.to(out.dtype))
-    else:  # the copy engine adds it in memory, with the roundings of `added` in elementwise.py
-        out.atomic_add([row, column], (result * ADDED).to(out.dtype))
+    if ADDED is not None:
+        result = added(result, ADDED, out.load([row, column]))
+    out.store([row, column], result.to(out.dtype))

@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 
 from .hopper import attention as hopper
+from .hopper.attention_variant import Variant
 from .hopper.nvrtc import TYPES, aligned
 from .launch import await_inputs, early_start, is_hopper, multiprocessors
 from .mla_up import UpProjection
@@ -94,7 +95,7 @@ def attend(
     room = max(1, _WORKSPACE_BYTES // (pages * _HEAD_VALUES * pool.itemsize))
     at_once = max(count for count in range(1, room + 1) if heads % count == 0)
     workspace = pool.new_empty(pages, at_once, _HEAD_VALUES)
-    variant = hopper.Variant(
+    variant = Variant(
         pool.dtype, False, at_once, 1, _KEY_DIM + _ROPE_DIM, _VALUE_DIM, 0, PAGE,
         queries.stride(0), queries.stride(1), workspace.stride(0), workspace.stride(1), out.stride(0),
     )  # fmt: skip

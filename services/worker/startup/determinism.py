@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import torch
 
+from kvbaton.config.parallel import ParallelSizes
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import StartupError
 
@@ -32,7 +33,11 @@ def fingerprint_of(settings: WorkerSettings) -> dict[str, str]:
 
 
 def _is_cheap(settings: WorkerSettings, decoder: Decoder) -> bool:
-    return False
+    """Where it was measured to leave no benchmark behind vLLM. docs/determinism.md has the cost of the others."""
+    layout = decoder.ctx.kv_layout
+    quantized = decoder.ctx.loader.params.quantized or layout.kv_dtype != layout.dtype
+    alone = ParallelSizes.of(settings).ranks == 1
+    return alone and not (quantized or layout.states or settings.max_adapters or settings.side_by_side)
 
 
 def _obstacles(settings: WorkerSettings, decoder: Decoder | None, device_type: str) -> Iterator[str]:
@@ -49,9 +54,9 @@ def _obstacles(settings: WorkerSettings, decoder: Decoder | None, device_type: s
     for layer in decoder.layers:
         block = layer.attention
         if isinstance(block, Attention):
-            group, kv_dtype = block.heads // block.kv_heads, str(block.kv.dtype).removeprefix("torch.")
+            group, bits = block.heads // block.kv_heads, 8 * block.kv.dtype.itemsize
             if not takes_attention(block.dim, group, layout.page_size, block.kv.dtype):
-                yield f"with heads of {block.dim} in groups of {group}, and {kv_dtype} pages of {layout.page_size} tokens"
+                yield f"with {bits}-bit heads of {block.dim} in groups of {group} and pages of {layout.page_size}"
         if isinstance(block, LinearAttention) and not takes_recurrence(sizes := block.recurrence.sizes):
             yield f"with recurrent heads of {sizes.value_dim} by {sizes.key_dim}"
         if isinstance(block, LinearAttention) and block.norm_spans_ranks:

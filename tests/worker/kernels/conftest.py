@@ -73,14 +73,6 @@ def _convert(data, source, target, _):
     return bits.view(f"uint{target.primitive_bitwidth}").reshape(data.shape)
 
 
-def _add_in_memory(builder, _, descriptor, value, indices):
-    """The interpreter has no reductions by the copy engine."""
-    from triton._C.libtriton import ir
-
-    pointers, mask = descriptor.materialize_pointers(indices)
-    builder.create_atomic_rmw(ir.ATOMIC_OP.FADD, pointers, value, mask, ir.MEM_SEMANTIC.RELAXED, None)
-
-
 def _interpret(monkeypatch):
     """TRITON_INTERPRET would have to be set before Triton's first import, and would hold for all tests."""
     jit = pytest.importorskip("triton.runtime.jit")
@@ -91,7 +83,6 @@ def _interpret(monkeypatch):
     monkeypatch.setattr(
         interpreter_builder, "options", replace(interpreter_builder.options, sanitize_overflow=False)
     )
-    monkeypatch.setattr(type(interpreter_builder), "create_descriptor_reduce", _add_in_memory, raising=False)
     functions, patched = {}, set()
 
     def interpreted(kernel):

@@ -1,16 +1,16 @@
 """Attention in batches of very unequal lengths: it is right, and a row's result does not depend on its neighbours."""
 
-import re
 from dataclasses import replace
+from itertools import product
 
 import pytest
 import torch
 
 pytest.importorskip("triton")
 
-from kvbaton.worker.kernels import attention, attention_ref, mla, mla_ref
+from kvbaton.worker.kernels import attention, attention_ref, invariance, mla, mla_ref
 from kvbaton.worker.kernels.fp8_ref import FP8
-from kvbaton.worker.kernels.hopper.attention import Variant
+from kvbaton.worker.kernels.hopper.attention_variant import Variant
 from kvbaton.worker.kernels.hopper.matmul import HEIGHTS, matmul_spec
 from kvbaton.worker.kernels.hopper.mla import prefill_spec
 from kvbaton.worker.kernels.hopper.nvrtc import compile_kernel
@@ -105,9 +105,10 @@ PROMPTS = {
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("prompts", PROMPTS)
+@pytest.mark.parametrize(("prompts", "invariant"), list(product(PROMPTS, (False, True))))
 @pytest.mark.parametrize(("dim", "page_size", "window", "fp8", "dtype"), VARIANTS, ids=str)
-def test_mixed_batches_are_right_and_repeatable(prompts, dim, page_size, window, fp8, dtype):
+def test_mixed_batches_are_right_and_repeatable(prompts, invariant, dim, page_size, window, fp8, dtype):
+    invariance.set_enabled(invariant)
     target, spans = GPU._replace(dtype=dtype), PROMPTS[prompts]
     pool, batch, on_gpu = scene(target, spans, 2, dim, page_size, window=window, context=max(map(sum, spans)))
     pool, queries = pool.to(FP8) if fp8 else pool, target.random(len(batch.tokens), 12, dim, scale=3)
@@ -146,11 +147,16 @@ def launches():
     with_sinks = Variant(
         torch.bfloat16, False, 64, 8, 64, 64, 128, 16, 5120, 64, 196608, 24576, 4096, sinks=True
     )
-    yield from (with_sinks.prefill(), with_sinks.decode(256))
+    yield from (with_sinks.prefill(), with_sinks.decode(256), with_sinks.quick_decode(256))
     for dim, page, window, fp8, dtype in VARIANTS[:2] + VARIANTS[-4:-1]:
         strides = 12 * dim, dim, 4 * page * dim, 2 * page * dim, 8 * dim
         variant = Variant(dtype, fp8, 8, 4, dim, dim, window, page, *strides)
-        yield from (variant.prefill(), variant._replace(folds=True).prefill(), variant.decode(256))
+        yield from (
+            variant.prefill(),
+            variant._replace(folds=True).prefill(),
+            variant.decode(256),
+            variant.quick_decode(256),
+        )
 
 
 @pytest.mark.parametrize("launch", list(launches()), ids=lambda launch: launch.name)
@@ -159,4 +165,4 @@ def test_the_hopper_kernels_compile_and_keep_their_products_in_the_background(la
     code, report = compile_kernel(launch)
     assert code.startswith(b"\x7fELF")
     assert "registers" in report and "Performance Loss" not in report and "injected" not in report
-    assert launch.name != "decode" or re.search(r" \d bytes spill stores", report)
+    assert "decode" not in launch.name or " 0 bytes spill stores" in report

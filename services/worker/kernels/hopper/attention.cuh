@@ -1,6 +1,6 @@
 // Causal attention over the paged KV cache, by the method of FlashAttention-3 (arXiv 2407.08608). prefill.cu and
-// decode.cu share it, so a token gets the same bits from either. attention.py defines the names in capitals that are
-// not defined here.
+// decode.cu share it, so a token gets the same bits from either. attention_variant.py defines the names in capitals
+// that are not defined here.
 //
 // A block's first warpgroup is the loader, and copies keys and values from their pages to a ring of buffers. Each of
 // the CONSUMERS after it has 64 rows of queries. Two take turns on the tensor cores, so that one computes its softmax

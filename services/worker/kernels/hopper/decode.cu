@@ -110,8 +110,8 @@ INLINE void count_and_fold(const Arguments& in, const Plan& plan, SavedRing ring
 // Beside a prompt they may lie over its tokens, and are left alone.
 INLINE void zero_padding_rows(const Arguments& in) {
   for (int row = blockIdx.x; row < in.count; row += gridDim.x)
-    if (!in.work[row])
-      for (int at = threadIdx.x % 128; at < OUT_STRIDE / 8; at += 128) ((uint4*)in.out)[row * (OUT_STRIDE / 8) + at] = {};
+    for (int at = threadIdx.x % 128; !in.work[row] && at < OUT_STRIDE / 8; at += 128)
+      ((uint4*)in.out)[row * (OUT_STRIDE / 8) + at] = {};
 }
 
 extern "C" __global__ void __launch_bounds__(384, 1) decode(const Arguments in) {
@@ -133,7 +133,8 @@ extern "C" __global__ void __launch_bounds__(384, 1) decode(const Arguments in) 
     give_up_registers<104>();
     for (int round = 0; plan.find(in, round, work); ++round) load(in, work, rings, round, n);
     await_copies();
-    if (FP8) for (u32 left = min(n, 2 * FP8Values::LAG); left; left -= 2) FP8Values().convert_in_place(rings.kv, n - left + 1);
+    if (FP8) for (u32 left = min(n, 2 * FP8Values::LAG); left; left -= 2)
+      FP8Values().convert_in_place(rings.kv, n - left + 1);
   } else if (warpgroup == 1) {
     take_registers<232>();
     for (int round = 0, saves = 0; plan.find(in, round, work); ++round) {

@@ -46,10 +46,12 @@ def choose_tile(x: Tensor, matrix: Matrix) -> Tile | None:
         or any(size % 16 for size in sizes)
     ):
         return None
+    blocks = multiprocessors(x.device)
+    if invariance.enabled():  # in as many full waves as it takes
+        return Tile(16 * -(-rows // (16 * blocks * -(-rows // (blocks * _MOST_ROWS)))), 1)
     # Blocks that share the inputs read half as much of x each, but add in another order.
-    choices, too_wide = ((1,), Tile(_MOST_ROWS, 1)) if invariance.enabled() else ((2, 1), None)
-    tiles = (Tile(16 * -(-rows // (multiprocessors(x.device) // splits * 16)), splits) for splits in choices)
-    return next((tile for tile in tiles if tile.rows <= _MOST_ROWS), too_wide)
+    tiles = (Tile(16 * -(-rows // (blocks // splits * 16)), splits) for splits in (2, 1))
+    return next((tile for tile in tiles if tile.rows <= _MOST_ROWS), None)
 
 
 def matmul(x: Tensor, matrix: Matrix, out: Tensor, epilogue: Epilogue, tile: Tile) -> None:

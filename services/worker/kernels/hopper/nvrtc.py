@@ -32,6 +32,10 @@ def arguments_type(pointers: int, integers: int) -> type[ctypes.Structure]:
     return type("Arguments", (ctypes.Structure,), {"_fields_": fields})
 
 
+def addresses(*tensors: torch.Tensor | None) -> list[int]:
+    return [0 if each is None else each.data_ptr() for each in tensors]
+
+
 def aligned(*tensors: torch.Tensor) -> bool:
     """Whether a kernel may read them 16 bytes at a time."""
     return not any(size % 16 for each in tensors for size in (each.data_ptr(), *each.stride()[:2]))

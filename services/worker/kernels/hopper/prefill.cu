@@ -41,7 +41,8 @@ struct Plan {
       if (!left) return false;
       tile = __popc(__ballot_sync(~0u, __popc(left << 31 - threadIdx.x % 32) <= tile));
       work.parts = __shfl_sync(~0u, parts, tile);
-      work.item = (__shfl_sync(~0u, end, tile) - work.parts + work.part) * HEADS + work.head;  // its place in `partials`
+      // From here on it is the item's place in `partials`, where a tile's parts lie together.
+      work.item = (__shfl_sync(~0u, end, tile) - work.parts + work.part) * HEADS + work.head;
     }
     if (tile >= in.count || (work.count = in.work[2 * tile + 1]) == 0) return false;
     work.token = in.work[2 * tile];
@@ -101,8 +102,9 @@ extern "C" __global__ void __launch_bounds__(384, 1) prefill(const Arguments in)
           : saved_by_warp(in.partials, PARTIALS + blockIdx.x);
       Result result;
       scan(in, work, rings, warpgroup - 1, round, n, earlier, result);
-      if (WINDOW || work.parts == 1 || (first_row() / 16 * 16 < work.count && fold_parts(in, work, result)))
-        result.store(in, work);
+      // A vote shows the compiler that the warp agrees. It then keeps the loop's counters in uniform registers.
+      bool has_rows = __any_sync(~0u, first_row() < work.count);
+      if (WINDOW || work.parts == 1 || (has_rows && fold_parts(in, work, result))) result.store(in, work);
     }
   }
 }

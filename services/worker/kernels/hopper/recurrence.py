@@ -14,7 +14,7 @@ from ..operands import Batch, StateRows
 from ..recurrent_common import logged_rows
 from ..recurrent_operands import Recurrence, Sizes
 from .limits import takes_recurrence
-from .nvrtc import SHARED_BYTES, TYPES, CudaKernel, KernelSpec, arguments_type
+from .nvrtc import SHARED_BYTES, TYPES, CudaKernel, KernelSpec, addresses, arguments_type
 
 _ROWS = 64  # of a head's matrix, in a block of across_chunks.cu
 _TOKEN_ROWS, _STAGED_BYTES = 32, 39 << 10  # of a block of token_by_token.cu
@@ -34,7 +34,7 @@ def recur_by_token(
     weights = layer.columns.steps, layer.columns.rates, layer.log_decay, layer.step_bias, layer.skip
     log = layer.log[1:] if layer.log else [None] * 3
     rows = batch.row_firsts, batch.row_chunks, batch.row_slots, batch.row_starts
-    pointers = _pointers(mixed, projected, *weights, out, *log, pool, *rows, table)
+    pointers = addresses(mixed, projected, *weights, out, *log, pool, *rows, table)
     numbers = logged_rows(layer.log, batch), projected.stride(0), table.stride(0), matrices.first
     slices = sizes.values // _TOKEN_ROWS
     if decodes := len(batch.lengths):
@@ -63,12 +63,12 @@ def recur_chunks(
     within.launch(
         2 * len(tiles) * sizes.heads // _own_heads(sizes),
         _WithinArguments(
-            *_pointers(mixed, projected, tiles, *weights, *between), len(mixed), projected.stride(0)
+            *addresses(mixed, projected, tiles, *weights, *between), len(mixed), projected.stride(0)
         ),
     )
     rows = batch.row_firsts, batch.row_chunks, batch.row_slots, batch.row_starts
     slices = sizes.values // _ROWS
-    pointers = _pointers(mixed, *between, layer.skip, out, *rows, table, pool)
+    pointers = addresses(mixed, *between, layer.skip, out, *rows, table, pool)
     across.launch(
         slices * max(1, multiprocessors(mixed.device) // slices),
         _AcrossArguments(*pointers, len(mixed), len(batch.last), table.stride(0), matrices.first),
@@ -100,10 +100,6 @@ def recurrence_specs(dtype: torch.dtype, sizes: Sizes, page_stride: int, page_ro
 def _own_heads(sizes: Sizes) -> int:
     """Of a block of within_chunks.cu."""
     return math.gcd(sizes.heads // sizes.groups, 2 if sizes.delta else 8)
-
-
-def _pointers(*tensors: Tensor | None) -> list[int | None]:
-    return [None if each is None else each.data_ptr() for each in tensors]
 
 
 @cache

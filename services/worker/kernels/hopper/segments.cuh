@@ -1,11 +1,11 @@
-// The order in which attention adds up a context. attention.py defines the names in capitals that are not defined here.
+// The order in which attention adds up a context. attention_variant.py defines the names in capitals.
 //
 // A context is cut into *segments* at fixed positions. Each gets an online softmax of its own, and the results are
 // folded from the first to the last. So one block of threads or many may compute them, and the bits are the same.
 
 #include "instructions.cuh"
 
-// Without a window segments grow: PER_OCTAVE of them lie between a position and its double. As in attention.py.
+// Without a window segments grow: PER_OCTAVE of them lie between a position and its double.
 INLINE int segment_of(int position) {
   u32 n = (u32)position / SEGMENT, octave = WINDOW ? 0 : 31 - __clz(n / PER_OCTAVE | 1);
   return octave * PER_OCTAVE + (n >> octave);
