@@ -30,6 +30,7 @@ FINGERPRINTED = {
     "kv_dtype",
     "page_size",
     "checksums",
+    "deterministic",
     "random_weights",
     "max_adapters",
     "max_adapter_rank",

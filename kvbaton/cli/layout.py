@@ -52,6 +52,10 @@ def worker_roles(settings: ServeSettings) -> list[str]:
         for name, size in ParallelSizes.of(settings, role)._asdict().items():
             if size > 1:
                 raise StartupError(f"--{role}-{name} is {size}, and there is no {role} worker")
+    if settings.deterministic and len({ParallelSizes.of(settings, role).tp for role in roles}) > 1:
+        raise StartupError(
+            "--deterministic needs one tensor-parallel size for all workers, since each rounds its own way"
+        )
     return roles
 
 

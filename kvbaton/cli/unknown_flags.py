@@ -21,6 +21,7 @@ _OURS = {
     "--enable-prefix-caching": "--prefix-cache",
     "--no-enable-prefix-caching --disable-radix-cache": "--no-prefix-cache",
     "--enforce-eager --disable-cuda-graph": "--no-cuda-graphs",
+    "--enable-deterministic-inference": "--deterministic",
     "--async-scheduling": "--overlap",
     "--no-async-scheduling --disable-overlap-schedule": "--no-overlap",
     "--tensor-parallel-size --tp-size --tp -tp": "--prefill-tp --decode-tp --unified-tp --tp",

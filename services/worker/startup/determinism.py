@@ -33,7 +33,7 @@ def fingerprint_of(settings: WorkerSettings) -> dict[str, str]:
 
 
 def _is_cheap(settings: WorkerSettings, decoder: Decoder) -> bool:
-    """Where it was measured to leave no benchmark behind vLLM. docs/determinism.md has the cost of the others."""
+    """Where it costs less than our lead over vLLM. docs/determinism.md has the figures."""
     layout = decoder.ctx.kv_layout
     quantized = decoder.ctx.loader.params.quantized or layout.kv_dtype != layout.dtype
     alone = ParallelSizes.of(settings).ranks == 1

@@ -46,8 +46,9 @@ def load(settings: WorkerSettings, checkpoint: Checkpoint, ranks: Ranks | None =
         "; ".join(f"{name}: {each.effective} (asked: {each.requested})" for name, each in backends.items()),
     )
     runner = open_runner(settings, checkpoint, ranks)
-    asked = {None: "auto", True: "on", False: "off"}[settings.deterministic]
-    backends["deterministic"] = Backend(asked, "on" if invariance.enabled() else "off")
+    modes = {None: "auto", True: "on", False: "off"}
+    backends["deterministic"] = mode = Backend(modes[settings.deterministic], modes[invariance.enabled()])
+    log.info("deterministic: %s (asked: %s)", mode.effective, mode.requested)
     if runner.device.type == "cpu":
         reserve_cores()
     with ThreadPoolExecutor(1) as beside:  # registering a GPU's pool leaves the interpreter free for a second
