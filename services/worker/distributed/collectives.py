@@ -14,7 +14,6 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from ..kernels import invariance
 from .partition import Partition
 
 _TIMEOUT = timedelta(hours=1)  # ranks load at their own pace; the worker has shorter limits for steps
@@ -23,6 +22,7 @@ _TIMEOUT = timedelta(hours=1)  # ranks load at their own pace; the worker has sh
 class Ranks(Partition):
     """A rank with its process groups."""
 
+    in_order = False  # whether all-reduces add in the order of the ranks, for batch invariance
     _everyone: Any = None
     _tp_group: Any = None
     _dp_group: Any = None
@@ -66,11 +66,11 @@ class Ranks(Partition):
 
     def all_reduce_tp(self, x: Tensor) -> Tensor:
         """Sum over the TP ranks, in place."""
-        return _reduce(self._tp_group, x)
+        return _reduce(self._tp_group, x, self.in_order)
 
     def all_reduce_experts(self, x: Tensor) -> Tensor:
         """Sum over the TP and DP ranks, in place."""
-        return _reduce(self._expert_group, x)
+        return _reduce(self._expert_group, x, self.in_order)
 
     def all_gather_tp(self, x: Tensor) -> Tensor:
         """[tp, *x.shape]"""
@@ -96,9 +96,9 @@ class Ranks(Partition):
         self._pp_group.recv([x], self.pp_rank - 1, 0).wait()
 
 
-def _reduce(group: Any, x: Tensor) -> Tensor:
+def _reduce(group: Any, x: Tensor, in_order: bool) -> Tensor:
     """In a library's all-reduce, the order of more than two terms depends on the size of x and on the place in it."""
-    if group and group.size() > 2 and invariance.enabled():
+    if group and group.size() > 2 and in_order:
         sent = F.pad(x.flatten(), (0, -x.numel() % group.size())).view(group.size(), -1)
         group.alltoall_base(terms := torch.empty_like(sent), sent, [], []).wait()
         own = functools.reduce(Tensor.add_, terms[1:], terms[0].float()).to(x.dtype)

@@ -78,6 +78,7 @@ class DecoderRunner:
         self._dtype = choose_dtype(settings, self.config.stored_dtype, self.device)
         self._plan = plan = LoadPlan(settings, checkpoint, self.device.type, self._dtype, self._ranks)
         invariance.set_enabled(plan.deterministic)
+        self._ranks.in_order = plan.deterministic
         if settings.side_by_side:
             check_divisible(self.device)
         self.chunk_tokens, self.tower, whole = plan.chunk_tokens, plan.tower, plan.whole
