@@ -52,7 +52,7 @@ async def serve(pipe: Connection, tokens_per_second: int) -> None:
         await asyncio.sleep(max(0, due - time.perf_counter()))
         for stream in engine.streams:
             stream.feed([token])
-        engine.streams = [stream for stream in engine.streams if not stream.closed]
+        engine.streams[:] = [stream for stream in engine.streams if not stream.closed]
 
 
 def server(pipe: Connection, tokens_per_second: int) -> None:

@@ -9,6 +9,8 @@ _short = reprlib.Repr()
 _short.maxstring = 80
 brief = _short.repr  # quotes a user's value in an error, whatever its size
 INVALID_JSON = "invalid_json"  # the `reason` for a body that cannot be parsed
+# Metadata of gRPC calls; see inference.proto.
+STREAM_KEY_HEADER, RESUME_TRAILER = "kvbaton-stream-key", "kvbaton-resume"
 
 
 class StartupError(Exception):
@@ -29,6 +31,8 @@ class InvalidOption(Exception):
 
 class RequestError(Exception):
     """A request is refused or cannot be finished. Each API renders it in its own shape."""
+
+    resumable = False  # another API server can go on with the request
 
     def __init__(
         self,
@@ -62,12 +66,19 @@ class RequestError(Exception):
         )
 
     def trailers(self) -> tuple[tuple[str, str], ...]:
-        pairs = {"kvbaton-field": self.field, "retry-after": self.retry_after}
+        resume = "yes" if self.resumable else "no"
+        pairs = {"kvbaton-field": self.field, "retry-after": self.retry_after, RESUME_TRAILER: resume}
         return tuple(
             (key, str(value).encode("unicode_escape").decode())
             for key, value in pairs.items()
             if value is not None
         )
+
+
+class ShuttingDown(RequestError):
+    """An API server refuses or gives up a request only because it is stopping."""
+
+    resumable = True
 
 
 class ContextLengthExceeded(RequestError):

@@ -1,8 +1,8 @@
 """A stand-in for the workers behind an API server, whose tokens a test or a benchmark supplies."""
 
 import asyncio
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import count
+from collections.abc import AsyncGenerator, Callable, Iterable, Iterator, Sequence
+from itertools import count, islice
 from types import SimpleNamespace
 from typing import Any
 
@@ -12,7 +12,7 @@ from kvbaton.tokenizer.protocol.engine_request import EngineRequest, FinishReaso
 from kvbaton.tokenizer.protocol.logprobs import SequenceLogprobs
 from kvbaton.v1.records_pb2 import ReadRequest, ReadResponse, WriteRequest, WriteResponse
 from kvbaton.v1.scheduler_pb2 import Fleet
-from kvbaton.v1.worker_pb2 import PositionLogprobs
+from kvbaton.v1.worker_pb2 import PositionLogprobs, RecalledOutput
 
 
 class ScriptedStream:
@@ -22,10 +22,10 @@ class ScriptedStream:
         self.request = engine_request
         self.finish_reason: FinishReason | None = None
         self.cached_tokens = self.retractions = 0
-        self.weight_version = "0"
+        self.weight_version, self.fingerprint = "0", "scripted/"
+        self.token_ids: list[int] = []
         self.closed = False
         self.unread: list[int] = []
-        self._count = 0
         self._finish: FinishReason | Exception | None = None
         self._wake = asyncio.Event()
         self.logprobs = SequenceLogprobs(
@@ -36,6 +36,7 @@ class ScriptedStream:
                 self._logprobs_at(at)
                 for at in range(engine_request.logprobs.first_position, len(engine_request.prompt))
             ]
+        self.feed(engine_request.output)
 
     def _logprobs_at(self, position: int) -> bytes:
         """The logprob is minus the position, and the likeliest tokens are 100, 101 and so on."""
@@ -53,14 +54,14 @@ class ScriptedStream:
             if self._finish is None:
                 self.unread.append(token)
                 self.request.meter(OUTPUT_TOKEN_BYTES)
-                if self.request.logprobs:
-                    position = len(self.request.prompt) + self._count
+                position = len(self.request.prompt) + len(self.token_ids)
+                if self.request.logprobs and position >= self.request.logprobs.first_position:
                     data = self.logprobs.output[position] = self._logprobs_at(position)
                     self.request.meter(POSITION_OVERHEAD_BYTES + len(data))
-                self._count += 1
+                self.token_ids.append(token)
                 if token in self.request.sampling.stop_token_ids:
                     self._finish = "stop"
-                elif self._count == self.request.max_tokens:
+                elif len(self.token_ids) == self.request.max_tokens:
                     self._finish = "length"
         self._wake.set()
 
@@ -119,13 +120,23 @@ class ScriptedEngine:
         self.desired_state: Any = SimpleNamespace(contents=DesiredState(), refresh=lambda: asyncio.sleep(0))
         self.sessions: Any = None
         self.records: Any = MemoryRecords()
+        self.on_abort: Callable[[str], bool] = lambda request_id: False
+        self.recalled = self.streams  # the streams whose tokens its workers have
 
     def submit_samples(self, samples: Sequence[EngineRequest]) -> list[ScriptedStream]:
         streams = [ScriptedStream(sample) for sample in samples]
         self.streams += streams
         for stream in streams:
-            self._play(stream, iter(self.script))
+            self._play(stream, islice(self.script, len(stream.token_ids), None))
         return streams
+
+    async def abort_everywhere(self, request_id: str) -> bool:
+        return False
+
+    async def recall(self, keys: Sequence[bytes]) -> AsyncGenerator[RecalledOutput, None]:
+        for stream in self.recalled:
+            if (key := stream.request.recall_key) in keys:
+                yield RecalledOutput(key=key, token_ids=stream.token_ids, fingerprint=stream.fingerprint)
 
     def _play(self, stream: ScriptedStream, script: Iterator[int | Exception]) -> None:
         step = next(script, None)

@@ -1,5 +1,6 @@
 """The client for asyncio."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self, Unpack
@@ -135,7 +136,7 @@ class AsyncClient(Connection):
     ) -> str:
         """Return the new version. `kvbaton.trainer` makes these messages from torch tensors."""
         with own_errors(with_last(messages)) as watched, request_errors():
-            call = self._start("UpdateWeights", watched, timeout)
+            call = self._attempts("UpdateWeights", watched, timeout).start()
             with server_status(call):
                 return (await call).version
 
@@ -157,7 +158,8 @@ class AsyncClient(Connection):
         await self._call("ResumeMemory", admin_pb2.MemoryRequest(tags=tags, worker=worker), timeout)
 
     async def close(self) -> None:
-        await self._channel.close()
+        for channel in self._closing():
+            await channel.close()
 
     async def __aenter__(self) -> Self:
         return self
@@ -166,14 +168,26 @@ class AsyncClient(Connection):
         await self.close()
 
     async def _call(self, method: str, message: object, timeout: float | None) -> Any:
-        with request_errors():
-            return await self._start(method, message, timeout)
+        attempts = self._attempts(method, message, timeout)
+        while True:
+            try:
+                return attempts.received(await attempts.start())
+            except grpc.RpcError as error:
+                pause = attempts.pause_after(error)
+            await asyncio.sleep(pause)
 
     async def _chunks(self, method: str, message: object, timeout: float | None) -> AsyncGenerator[Any, None]:
-        call = self._start(method, message, timeout)
-        try:
-            with request_errors():
+        attempts = self._attempts(method, message, timeout)
+        while True:
+            call = attempts.start()
+            try:
                 async for piece in call:
-                    yield piece
-        finally:
-            call.cancel()
+                    yield attempts.received(piece)
+                return
+            except grpc.RpcError as error:
+                if attempts.complete:
+                    return
+                pause = attempts.pause_after(error)
+            finally:
+                call.cancel()
+            await asyncio.sleep(pause)

@@ -1,5 +1,6 @@
 """The blocking client."""
 
+import time
 from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
 from typing import Any, Self, Unpack
@@ -127,8 +128,8 @@ class Client(Connection):
         self, messages: Iterable[admin_pb2.UpdateWeightsRequest], *, timeout: float | None = None
     ) -> str:
         """Return the new version. `kvbaton.trainer` makes these messages from torch tensors."""
-        with own_errors(with_last(messages)) as watched:
-            return self._call("UpdateWeights", watched, timeout).version
+        with own_errors(with_last(messages)) as watched, request_errors():
+            return self._attempts("UpdateWeights", watched, timeout).start().version
 
     def read_weight(
         self, name: str, *, worker: str = "", timeout: float | None = None
@@ -148,7 +149,8 @@ class Client(Connection):
         self._call("ResumeMemory", admin_pb2.MemoryRequest(tags=tags, worker=worker), timeout)
 
     def close(self) -> None:
-        self._channel.close()
+        for channel in self._closing():
+            channel.close()
 
     def __enter__(self) -> Self:
         return self
@@ -157,13 +159,25 @@ class Client(Connection):
         self.close()
 
     def _call(self, method: str, message: object, timeout: float | None) -> Any:
-        with request_errors():
-            return self._start(method, message, timeout)
+        attempts = self._attempts(method, message, timeout)
+        while True:
+            try:
+                return attempts.received(attempts.start())
+            except grpc.RpcError as error:
+                pause = attempts.pause_after(error)
+            time.sleep(pause)
 
     def _chunks(self, method: str, message: object, timeout: float | None) -> Generator[Any, None, None]:
-        call = self._start(method, message, timeout)
-        try:
-            with request_errors():
-                yield from call
-        finally:
-            call.cancel()
+        attempts = self._attempts(method, message, timeout)
+        while True:
+            call = attempts.start()
+            try:
+                yield from map(attempts.received, call)
+                return
+            except grpc.RpcError as error:
+                if attempts.complete:
+                    return
+                pause = attempts.pause_after(error)
+            finally:
+                call.cancel()
+            time.sleep(pause)

@@ -1,6 +1,6 @@
-"""What the two clients share: the channel, the keys and the errors."""
+"""What the two clients share: the channels, the keys and the errors."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -8,12 +8,14 @@ from typing import Any
 import grpc
 
 from ..errors import RequestError
-from ..v1 import admin_pb2_grpc, inference_pb2_grpc
+from ..v1 import admin_pb2
+from ._attempts import Attempts
+from ._replicas import Metadata, Replicas
 
-_Metadata = tuple[tuple[str, str], ...]
+_ADMIN_METHODS = frozenset(admin_pb2.DESCRIPTOR.services_by_name["Admin"].methods_by_name)
 
 
-def _bearer(key: str | None) -> _Metadata:
+def _bearer(key: str | None) -> Metadata:
     key = (key or "").strip()
     if not (key.isascii() and key.isprintable()):
         raise RequestError(grpc.StatusCode.UNAUTHENTICATED, "a key must be printable ASCII")
@@ -47,34 +49,34 @@ def own_errors(messages: Iterable[Any]) -> Iterator[Iterator[Any]]:
 
 
 class Connection:
-    """A channel to an API server, with the keys for its calls."""
+    """The channels to API servers, with the keys for their calls."""
 
     _grpc: Any  # the module that makes channels
 
     def __init__(
         self,
-        address: str,
+        address: str | Sequence[str],
         *,
         api_key: str | None = None,
         admin_key: str | None = None,
         tls: bool = False,
         ca_file: str | Path | None = None,
+        resume_timeout: float = 60.0,
     ) -> None:
-        """`address` is `host:port`. `ca_file` implies `tls`, and replaces the usual authorities."""
-        self._api_key, self._admin_key = _bearer(api_key), _bearer(admin_key)
-        options = [("grpc.max_receive_message_length", -1)]
-        if tls or ca_file:
-            credentials = grpc.ssl_channel_credentials(Path(ca_file).read_bytes() if ca_file else None)
-            self._channel = self._grpc.secure_channel(address, credentials, options)
-        else:
-            self._channel = self._grpc.insecure_channel(address, options)
-        self._inference = inference_pb2_grpc.InferenceStub(self._channel)
-        self._admin = admin_pb2_grpc.AdminStub(self._channel)
+        """`address` is `host:port`, or a list of replicas. `ca_file` implies `tls`, and replaces the usual authorities.
 
-    def _start(self, method: str, message: object, timeout: float | None) -> Any:
-        stub, key = (
-            (self._admin, self._admin_key)
-            if hasattr(self._admin, method)
-            else (self._inference, self._api_key)
-        )
-        return getattr(stub, method)(message, metadata=key, timeout=timeout)
+        A call that loses its server waits up to `resume_timeout` seconds for one to go on with it. 0 turns that off.
+        """
+        self._api_key, self._admin_key = _bearer(api_key), _bearer(admin_key)
+        if not (addresses := [address] if isinstance(address, str) else list(address)):
+            raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, "address must not be empty", field="address")
+        self._replicas = Replicas(self._grpc, addresses, resume_timeout, tls=tls, ca_file=ca_file)
+
+    def _attempts(self, method: str, message: object, timeout: float | None) -> Attempts:
+        key = self._admin_key if method in _ADMIN_METHODS else self._api_key
+        return Attempts(self._replicas, method, message, key, timeout)
+
+    def _closing(self) -> list[Any]:
+        """The channels to close."""
+        self._replicas.closed = True
+        return self._replicas.channels

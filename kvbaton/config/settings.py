@@ -103,6 +103,10 @@ class ApiServerSettings:
     cors_origins: str | None = option(
         None, "Origins whose web pages may call the HTTP API, with commas between, or `*`. By default, none."
     )
+    event_ids: bool = option(
+        True,
+        "Give server-sent events the `id:` lines by which streams resume. Some benchmark clients fail on them.",
+    )
     api_key: str | None = option(None, "Bearer token that inference calls must carry.")
     admin_key: str | None = option(
         None, "Bearer token that admin calls must carry. Without one, they are taken from loopback only."

@@ -62,7 +62,7 @@ class ToolCall(_message.Message):
     def __init__(self, id: _Optional[str] = ..., name: _Optional[str] = ..., arguments: _Optional[str] = ..., index: _Optional[int] = ...) -> None: ...
 
 class GenerateRequest(_message.Message):
-    __slots__ = ("text", "messages", "token_ids", "prompt_embeddings", "request_id", "model", "priority", "cache_salt", "data_parallel_rank", "max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "seed", "n", "logit_bias", "logit_processor", "logit_processor_params", "allowed_token_ids", "bad_words", "add_special_tokens", "add_generation_prompt", "continue_final_message", "chat_template_kwargs", "mm_processor_kwargs", "tools", "tool_choice", "tool_name", "parallel_tool_calls", "reasoning_effort", "thinking_token_budget", "skip_special_tokens", "include_stop_str_in_output", "separate_reasoning", "logprobs", "logprob_token_ids", "prompt_logprobs_from", "logprob_text", "hidden_states_from", "json_schema", "regex", "ebnf", "structural_tag", "strict_schema", "session_id", "parent_turn", "replace_turn")
+    __slots__ = ("text", "messages", "token_ids", "prompt_embeddings", "request_id", "model", "priority", "cache_salt", "data_parallel_rank", "max_tokens", "min_tokens", "stop", "stop_token_ids", "ignore_eos", "temperature", "top_k", "top_p", "min_p", "repetition_penalty", "frequency_penalty", "presence_penalty", "seed", "n", "logit_bias", "logit_processor", "logit_processor_params", "allowed_token_ids", "bad_words", "add_special_tokens", "add_generation_prompt", "continue_final_message", "chat_template_kwargs", "mm_processor_kwargs", "tools", "tool_choice", "tool_name", "parallel_tool_calls", "reasoning_effort", "thinking_token_budget", "skip_special_tokens", "include_stop_str_in_output", "separate_reasoning", "logprobs", "logprob_token_ids", "prompt_logprobs_from", "logprob_text", "hidden_states_from", "json_schema", "regex", "ebnf", "structural_tag", "strict_schema", "session_id", "parent_turn", "replace_turn", "resume")
     class LogitBiasEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -125,6 +125,7 @@ class GenerateRequest(_message.Message):
     SESSION_ID_FIELD_NUMBER: _ClassVar[int]
     PARENT_TURN_FIELD_NUMBER: _ClassVar[int]
     REPLACE_TURN_FIELD_NUMBER: _ClassVar[int]
+    RESUME_FIELD_NUMBER: _ClassVar[int]
     text: str
     messages: _containers.RepeatedCompositeFieldContainer[ChatMessage]
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -180,10 +181,27 @@ class GenerateRequest(_message.Message):
     session_id: str
     parent_turn: str
     replace_turn: str
-    def __init__(self, text: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_embeddings: _Optional[bytes] = ..., request_id: _Optional[str] = ..., model: _Optional[str] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., data_parallel_rank: _Optional[int] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: _Optional[bool] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logit_processor: _Optional[str] = ..., logit_processor_params: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ..., bad_words: _Optional[_Iterable[str]] = ..., add_special_tokens: _Optional[bool] = ..., add_generation_prompt: _Optional[bool] = ..., continue_final_message: _Optional[bool] = ..., chat_template_kwargs: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., mm_processor_kwargs: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[str] = ..., tool_name: _Optional[str] = ..., parallel_tool_calls: _Optional[bool] = ..., reasoning_effort: _Optional[str] = ..., thinking_token_budget: _Optional[int] = ..., skip_special_tokens: _Optional[bool] = ..., include_stop_str_in_output: _Optional[bool] = ..., separate_reasoning: _Optional[bool] = ..., logprobs: _Optional[int] = ..., logprob_token_ids: _Optional[_Iterable[int]] = ..., prompt_logprobs_from: _Optional[int] = ..., logprob_text: _Optional[bool] = ..., hidden_states_from: _Optional[int] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., ebnf: _Optional[str] = ..., structural_tag: _Optional[str] = ..., strict_schema: _Optional[bool] = ..., session_id: _Optional[str] = ..., parent_turn: _Optional[str] = ..., replace_turn: _Optional[str] = ...) -> None: ...
+    resume: Resume
+    def __init__(self, text: _Optional[str] = ..., messages: _Optional[_Iterable[_Union[ChatMessage, _Mapping]]] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_embeddings: _Optional[bytes] = ..., request_id: _Optional[str] = ..., model: _Optional[str] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., data_parallel_rank: _Optional[int] = ..., max_tokens: _Optional[int] = ..., min_tokens: _Optional[int] = ..., stop: _Optional[_Iterable[str]] = ..., stop_token_ids: _Optional[_Iterable[int]] = ..., ignore_eos: _Optional[bool] = ..., temperature: _Optional[float] = ..., top_k: _Optional[int] = ..., top_p: _Optional[float] = ..., min_p: _Optional[float] = ..., repetition_penalty: _Optional[float] = ..., frequency_penalty: _Optional[float] = ..., presence_penalty: _Optional[float] = ..., seed: _Optional[int] = ..., n: _Optional[int] = ..., logit_bias: _Optional[_Mapping[int, float]] = ..., logit_processor: _Optional[str] = ..., logit_processor_params: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., allowed_token_ids: _Optional[_Iterable[int]] = ..., bad_words: _Optional[_Iterable[str]] = ..., add_special_tokens: _Optional[bool] = ..., add_generation_prompt: _Optional[bool] = ..., continue_final_message: _Optional[bool] = ..., chat_template_kwargs: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., mm_processor_kwargs: _Optional[_Union[_struct_pb2.Struct, _Mapping]] = ..., tools: _Optional[_Iterable[_Union[Tool, _Mapping]]] = ..., tool_choice: _Optional[str] = ..., tool_name: _Optional[str] = ..., parallel_tool_calls: _Optional[bool] = ..., reasoning_effort: _Optional[str] = ..., thinking_token_budget: _Optional[int] = ..., skip_special_tokens: _Optional[bool] = ..., include_stop_str_in_output: _Optional[bool] = ..., separate_reasoning: _Optional[bool] = ..., logprobs: _Optional[int] = ..., logprob_token_ids: _Optional[_Iterable[int]] = ..., prompt_logprobs_from: _Optional[int] = ..., logprob_text: _Optional[bool] = ..., hidden_states_from: _Optional[int] = ..., json_schema: _Optional[str] = ..., regex: _Optional[str] = ..., ebnf: _Optional[str] = ..., structural_tag: _Optional[str] = ..., strict_schema: _Optional[bool] = ..., session_id: _Optional[str] = ..., parent_turn: _Optional[str] = ..., replace_turn: _Optional[str] = ..., resume: _Optional[_Union[Resume, _Mapping]] = ...) -> None: ...
+
+class Resume(_message.Message):
+    __slots__ = ("samples", "age_seconds")
+    SAMPLES_FIELD_NUMBER: _ClassVar[int]
+    AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    samples: _containers.RepeatedCompositeFieldContainer[ResumedSample]
+    age_seconds: float
+    def __init__(self, samples: _Optional[_Iterable[_Union[ResumedSample, _Mapping]]] = ..., age_seconds: _Optional[float] = ...) -> None: ...
+
+class ResumedSample(_message.Message):
+    __slots__ = ("token_ids", "resume_token")
+    TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
+    RESUME_TOKEN_FIELD_NUMBER: _ClassVar[int]
+    token_ids: _containers.RepeatedScalarFieldContainer[int]
+    resume_token: bytes
+    def __init__(self, token_ids: _Optional[_Iterable[int]] = ..., resume_token: _Optional[bytes] = ...) -> None: ...
 
 class GenerateResponse(_message.Message):
-    __slots__ = ("text", "token_ids", "finish_reason", "request_id", "index", "prompt_tokens", "completion_tokens", "cached_tokens", "retractions", "seed", "logprobs", "prompt_logprobs", "weight_version", "sample", "more_samples", "hidden_states", "reasoning_content", "tool_calls", "turn_id", "reasoning_tokens", "stop_string")
+    __slots__ = ("text", "token_ids", "finish_reason", "request_id", "index", "prompt_tokens", "completion_tokens", "cached_tokens", "retractions", "seed", "logprobs", "prompt_logprobs", "weight_version", "sample", "more_samples", "hidden_states", "reasoning_content", "tool_calls", "turn_id", "reasoning_tokens", "stop_string", "resume_token")
     TEXT_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
     FINISH_REASON_FIELD_NUMBER: _ClassVar[int]
@@ -205,6 +223,7 @@ class GenerateResponse(_message.Message):
     TURN_ID_FIELD_NUMBER: _ClassVar[int]
     REASONING_TOKENS_FIELD_NUMBER: _ClassVar[int]
     STOP_STRING_FIELD_NUMBER: _ClassVar[int]
+    RESUME_TOKEN_FIELD_NUMBER: _ClassVar[int]
     text: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
     finish_reason: str
@@ -226,7 +245,8 @@ class GenerateResponse(_message.Message):
     turn_id: str
     reasoning_tokens: int
     stop_string: str
-    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[str] = ..., request_id: _Optional[str] = ..., index: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., retractions: _Optional[int] = ..., seed: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., weight_version: _Optional[str] = ..., sample: _Optional[int] = ..., more_samples: _Optional[_Iterable[_Union[GenerateResponse, _Mapping]]] = ..., hidden_states: _Optional[_Iterable[_Union[Vector, _Mapping]]] = ..., reasoning_content: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., turn_id: _Optional[str] = ..., reasoning_tokens: _Optional[int] = ..., stop_string: _Optional[str] = ...) -> None: ...
+    resume_token: bytes
+    def __init__(self, text: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., finish_reason: _Optional[str] = ..., request_id: _Optional[str] = ..., index: _Optional[int] = ..., prompt_tokens: _Optional[int] = ..., completion_tokens: _Optional[int] = ..., cached_tokens: _Optional[int] = ..., retractions: _Optional[int] = ..., seed: _Optional[int] = ..., logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., prompt_logprobs: _Optional[_Iterable[_Union[TokenLogprobs, _Mapping]]] = ..., weight_version: _Optional[str] = ..., sample: _Optional[int] = ..., more_samples: _Optional[_Iterable[_Union[GenerateResponse, _Mapping]]] = ..., hidden_states: _Optional[_Iterable[_Union[Vector, _Mapping]]] = ..., reasoning_content: _Optional[str] = ..., tool_calls: _Optional[_Iterable[_Union[ToolCall, _Mapping]]] = ..., turn_id: _Optional[str] = ..., reasoning_tokens: _Optional[int] = ..., stop_string: _Optional[str] = ..., resume_token: _Optional[bytes] = ...) -> None: ...
 
 class Vector(_message.Message):
     __slots__ = ("values",)

@@ -29,7 +29,11 @@ class InferenceStub:
     """Served on the tokenizer's gRPC port. If an API key is set, calls carry `authorization: Bearer KEY`.
 
     Cancelling a call, or passing its deadline, ends its requests on every worker. An error's trailing metadata
-    may hold `kvbaton-field`, the field at fault, and `retry-after`, in seconds.
+    may hold `kvbaton-field`, the field at fault, and `retry-after`, in seconds. Its `kvbaton-resume` is "yes" if
+    the server is shutting down, and "no" after any other error of the server's own.
+
+    A generating call can be resumed on any replica if it has the metadata `kvbaton-stream-key`: 32 to 128 random
+    characters, which the caller makes for this call alone. See Resume.
     """
 
     def __init__(self, channel):
@@ -104,7 +108,11 @@ class InferenceServicer:
     """Served on the tokenizer's gRPC port. If an API key is set, calls carry `authorization: Bearer KEY`.
 
     Cancelling a call, or passing its deadline, ends its requests on every worker. An error's trailing metadata
-    may hold `kvbaton-field`, the field at fault, and `retry-after`, in seconds.
+    may hold `kvbaton-field`, the field at fault, and `retry-after`, in seconds. Its `kvbaton-resume` is "yes" if
+    the server is shutting down, and "no" after any other error of the server's own.
+
+    A generating call can be resumed on any replica if it has the metadata `kvbaton-stream-key`: 32 to 128 random
+    characters, which the caller makes for this call alone. See Resume.
     """
 
     def Generate(self, request, context):
@@ -138,7 +146,7 @@ class InferenceServicer:
         raise NotImplementedError('Method not implemented!')
 
     def Abort(self, request, context):
-        """Ends a request that runs through this tokenizer. Its caller gets what there is, with finish reason "abort".
+        """Ends a request, whichever replica has it. Its caller gets what there is, with finish reason "abort".
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -268,7 +276,11 @@ class Inference:
     """Served on the tokenizer's gRPC port. If an API key is set, calls carry `authorization: Bearer KEY`.
 
     Cancelling a call, or passing its deadline, ends its requests on every worker. An error's trailing metadata
-    may hold `kvbaton-field`, the field at fault, and `retry-after`, in seconds.
+    may hold `kvbaton-field`, the field at fault, and `retry-after`, in seconds. Its `kvbaton-resume` is "yes" if
+    the server is shutting down, and "no" after any other error of the server's own.
+
+    A generating call can be resumed on any replica if it has the metadata `kvbaton-stream-key`: 32 to 128 random
+    characters, which the caller makes for this call alone. See Resume.
     """
 
     @staticmethod

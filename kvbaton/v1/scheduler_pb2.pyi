@@ -20,7 +20,7 @@ REFUSAL_NO_WORKER: Refusal
 REFUSAL_TOO_LONG: Refusal
 
 class PlaceRequest(_message.Message):
-    __slots__ = ("model", "routes", "releases")
+    __slots__ = ("model", "routes", "releases", "abort_results")
     class ModelEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -31,10 +31,12 @@ class PlaceRequest(_message.Message):
     MODEL_FIELD_NUMBER: _ClassVar[int]
     ROUTES_FIELD_NUMBER: _ClassVar[int]
     RELEASES_FIELD_NUMBER: _ClassVar[int]
+    ABORT_RESULTS_FIELD_NUMBER: _ClassVar[int]
     model: _containers.ScalarMap[str, str]
     routes: _containers.RepeatedCompositeFieldContainer[RouteRequest]
     releases: _containers.RepeatedCompositeFieldContainer[Release]
-    def __init__(self, model: _Optional[_Mapping[str, str]] = ..., routes: _Optional[_Iterable[_Union[RouteRequest, _Mapping]]] = ..., releases: _Optional[_Iterable[_Union[Release, _Mapping]]] = ...) -> None: ...
+    abort_results: _containers.RepeatedCompositeFieldContainer[AbortResult]
+    def __init__(self, model: _Optional[_Mapping[str, str]] = ..., routes: _Optional[_Iterable[_Union[RouteRequest, _Mapping]]] = ..., releases: _Optional[_Iterable[_Union[Release, _Mapping]]] = ..., abort_results: _Optional[_Iterable[_Union[AbortResult, _Mapping]]] = ...) -> None: ...
 
 class RouteRequest(_message.Message):
     __slots__ = ("id", "length", "max_new_tokens", "priority", "blocks", "fingerprint", "avoid", "migration", "needs_prefill", "age", "traceparent", "suspects", "no_handoff", "near", "adapter", "call", "isolated", "patient")
@@ -89,12 +91,14 @@ class Release(_message.Message):
     def __init__(self, id: _Optional[int] = ..., prefill_only: _Optional[bool] = ..., blocks: _Optional[_Iterable[int]] = ..., generated: _Optional[int] = ...) -> None: ...
 
 class PlaceResponse(_message.Message):
-    __slots__ = ("placements", "fleet")
+    __slots__ = ("placements", "fleet", "aborts")
     PLACEMENTS_FIELD_NUMBER: _ClassVar[int]
     FLEET_FIELD_NUMBER: _ClassVar[int]
+    ABORTS_FIELD_NUMBER: _ClassVar[int]
     placements: _containers.RepeatedCompositeFieldContainer[Placement]
     fleet: Fleet
-    def __init__(self, placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., fleet: _Optional[_Union[Fleet, _Mapping]] = ...) -> None: ...
+    aborts: _containers.RepeatedCompositeFieldContainer[RelayedAbort]
+    def __init__(self, placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., fleet: _Optional[_Union[Fleet, _Mapping]] = ..., aborts: _Optional[_Iterable[_Union[RelayedAbort, _Mapping]]] = ...) -> None: ...
 
 class Placement(_message.Message):
     __slots__ = ("id", "refusal", "detail", "decode", "prefill", "room", "fingerprint", "max_uncached_tokens", "max_length", "weight_version", "source")
@@ -143,6 +147,43 @@ class Fleet(_message.Message):
     stores: _containers.RepeatedScalarFieldContainer[str]
     weight_version: str
     def __init__(self, max_length: _Optional[int] = ..., running: _Optional[int] = ..., waiting: _Optional[int] = ..., kv_usage: _Optional[float] = ..., workers: _Optional[int] = ..., stand_in: _Optional[bool] = ..., resting: _Optional[int] = ..., stores: _Optional[_Iterable[str]] = ..., weight_version: _Optional[str] = ...) -> None: ...
+
+class RelayAbortRequest(_message.Message):
+    __slots__ = ("request_id", "model")
+    class ModelEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: str
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[str] = ...) -> None: ...
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    MODEL_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    model: _containers.ScalarMap[str, str]
+    def __init__(self, request_id: _Optional[str] = ..., model: _Optional[_Mapping[str, str]] = ...) -> None: ...
+
+class RelayAbortResponse(_message.Message):
+    __slots__ = ("found",)
+    FOUND_FIELD_NUMBER: _ClassVar[int]
+    found: bool
+    def __init__(self, found: _Optional[bool] = ...) -> None: ...
+
+class RelayedAbort(_message.Message):
+    __slots__ = ("id", "request_id")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    request_id: str
+    def __init__(self, id: _Optional[int] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class AbortResult(_message.Message):
+    __slots__ = ("id", "found")
+    ID_FIELD_NUMBER: _ClassVar[int]
+    FOUND_FIELD_NUMBER: _ClassVar[int]
+    id: int
+    found: bool
+    def __init__(self, id: _Optional[int] = ..., found: _Optional[bool] = ...) -> None: ...
 
 class ListMembersRequest(_message.Message):
     __slots__ = ()

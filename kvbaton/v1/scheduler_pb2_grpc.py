@@ -45,6 +45,11 @@ class SchedulerStub:
                 request_serializer=kvbaton_dot_v1_dot_scheduler__pb2.ListMembersRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_scheduler__pb2.ListMembersResponse.FromString,
                 _registered_method=True)
+        self.RelayAbort = channel.unary_unary(
+                '/kvbaton.v1.Scheduler/RelayAbort',
+                request_serializer=kvbaton_dot_v1_dot_scheduler__pb2.RelayAbortRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_scheduler__pb2.RelayAbortResponse.FromString,
+                _registered_method=True)
 
 
 class SchedulerServicer:
@@ -65,6 +70,13 @@ class SchedulerServicer:
         context.set_details('Method not implemented!')
         raise NotImplementedError('Method not implemented!')
 
+    def RelayAbort(self, request, context):
+        """Passes an abort on to every API server of a model, and waits for their answers.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
 
 def add_SchedulerServicer_to_server(servicer, server):
     rpc_method_handlers = {
@@ -77,6 +89,11 @@ def add_SchedulerServicer_to_server(servicer, server):
                     servicer.ListMembers,
                     request_deserializer=kvbaton_dot_v1_dot_scheduler__pb2.ListMembersRequest.FromString,
                     response_serializer=kvbaton_dot_v1_dot_scheduler__pb2.ListMembersResponse.SerializeToString,
+            ),
+            'RelayAbort': grpc.unary_unary_rpc_method_handler(
+                    servicer.RelayAbort,
+                    request_deserializer=kvbaton_dot_v1_dot_scheduler__pb2.RelayAbortRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_scheduler__pb2.RelayAbortResponse.SerializeToString,
             ),
     }
     generic_handler = grpc.method_handlers_generic_handler(
@@ -134,6 +151,33 @@ class Scheduler:
             '/kvbaton.v1.Scheduler/ListMembers',
             kvbaton_dot_v1_dot_scheduler__pb2.ListMembersRequest.SerializeToString,
             kvbaton_dot_v1_dot_scheduler__pb2.ListMembersResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def RelayAbort(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Scheduler/RelayAbort',
+            kvbaton_dot_v1_dot_scheduler__pb2.RelayAbortRequest.SerializeToString,
+            kvbaton_dot_v1_dot_scheduler__pb2.RelayAbortResponse.FromString,
             options,
             channel_credentials,
             insecure,

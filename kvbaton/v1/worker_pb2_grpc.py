@@ -41,6 +41,11 @@ class WorkerStub:
                 request_serializer=kvbaton_dot_v1_dot_worker__pb2.WorkRequest.SerializeToString,
                 response_deserializer=kvbaton_dot_v1_dot_worker__pb2.WorkResponse.FromString,
                 _registered_method=True)
+        self.Recall = channel.unary_unary(
+                '/kvbaton.v1.Worker/Recall',
+                request_serializer=kvbaton_dot_v1_dot_worker__pb2.RecallRequest.SerializeToString,
+                response_deserializer=kvbaton_dot_v1_dot_worker__pb2.RecallResponse.FromString,
+                _registered_method=True)
         self.Connect = channel.unary_stream(
                 '/kvbaton.v1.Worker/Connect',
                 request_serializer=kvbaton_dot_v1_dot_worker__pb2.ConnectRequest.SerializeToString,
@@ -109,6 +114,13 @@ class WorkerServicer:
 
     def Work(self, request_iterator, context):
         """Carries all tasks of one API server, with one response for each engine step. When it ends, they are aborted.
+        """
+        context.set_code(grpc.StatusCode.UNIMPLEMENTED)
+        context.set_details('Method not implemented!')
+        raise NotImplementedError('Method not implemented!')
+
+    def Recall(self, request, context):
+        """Gives the output of running and recent tasks, for a stream that is resumed.
         """
         context.set_code(grpc.StatusCode.UNIMPLEMENTED)
         context.set_details('Method not implemented!')
@@ -207,6 +219,11 @@ def add_WorkerServicer_to_server(servicer, server):
                     request_deserializer=kvbaton_dot_v1_dot_worker__pb2.WorkRequest.FromString,
                     response_serializer=kvbaton_dot_v1_dot_worker__pb2.WorkResponse.SerializeToString,
             ),
+            'Recall': grpc.unary_unary_rpc_method_handler(
+                    servicer.Recall,
+                    request_deserializer=kvbaton_dot_v1_dot_worker__pb2.RecallRequest.FromString,
+                    response_serializer=kvbaton_dot_v1_dot_worker__pb2.RecallResponse.SerializeToString,
+            ),
             'Connect': grpc.unary_stream_rpc_method_handler(
                     servicer.Connect,
                     request_deserializer=kvbaton_dot_v1_dot_worker__pb2.ConnectRequest.FromString,
@@ -296,6 +313,33 @@ class Worker:
             '/kvbaton.v1.Worker/Work',
             kvbaton_dot_v1_dot_worker__pb2.WorkRequest.SerializeToString,
             kvbaton_dot_v1_dot_worker__pb2.WorkResponse.FromString,
+            options,
+            channel_credentials,
+            insecure,
+            call_credentials,
+            compression,
+            wait_for_ready,
+            timeout,
+            metadata,
+            _registered_method=True)
+
+    @staticmethod
+    def Recall(request,
+            target,
+            options=(),
+            channel_credentials=None,
+            call_credentials=None,
+            insecure=False,
+            compression=None,
+            wait_for_ready=None,
+            timeout=None,
+            metadata=None):
+        return grpc.experimental.unary_unary(
+            request,
+            target,
+            '/kvbaton.v1.Worker/Recall',
+            kvbaton_dot_v1_dot_worker__pb2.RecallRequest.SerializeToString,
+            kvbaton_dot_v1_dot_worker__pb2.RecallResponse.FromString,
             options,
             channel_credentials,
             insecure,

@@ -23,6 +23,7 @@ from kvbaton.rpc.server import Mesh
 from kvbaton.v1 import scheduler_pb2 as pb
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_RELEASED, WORKER_STATE_STALE, PrefixSource, Room
 
+from .aborts import AbortRelay
 from .lookups import Lookups
 from .queueing.arrivals import Arrivals
 from .queueing.ticket import Ticket
@@ -88,6 +89,7 @@ class SchedulerService:
         self._ttft_ms, self._mesh = settings.ttft_ms, mesh
         self._arrivals = Arrivals[PendingRoute]()
         self._streams: set[ApiServerStream] = set()
+        self._aborts = AbortRelay()
         self._changed = asyncio.Event()
         self.stores = Stores(self._fleet, mesh, self._serve)
         self.lookups = Lookups(mesh, self.stores.listed_by, self._serve)
@@ -145,6 +147,11 @@ class SchedulerService:
             members=members, queued=len(lengths), queued_tokens=sum(lengths), adapters_in_use=adapters
         )
 
+    async def RelayAbort(self, request: pb.RelayAbortRequest, context: Any) -> pb.RelayAbortResponse:
+        model = dict(request.model).items()
+        outboxes = [each.outbox for each in self._streams if each.model and model <= each.model.items()]
+        return pb.RelayAbortResponse(found=await self._aborts.relay(request.request_id, outboxes))
+
     def _handle(self, stream: ApiServerStream, request: pb.PlaceRequest) -> None:
         if stream.model is None:
             stream.model = dict(request.model)
@@ -153,6 +160,8 @@ class SchedulerService:
             self._enqueue(stream, route)
         for release in request.releases:
             self._release(stream, release)
+        for result in request.abort_results:
+            self._aborts.on_result(result)
         self._serve()
 
     def _enqueue(self, stream: ApiServerStream, route: pb.RouteRequest) -> None:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import secrets
 from collections.abc import AsyncIterator, Mapping, Sequence
 from contextlib import asynccontextmanager, suppress
 from dataclasses import replace
@@ -12,7 +11,7 @@ import grpc
 from opentelemetry.context import Context
 
 from kvbaton.config.settings import TokenizerSettings
-from kvbaton.errors import RequestError
+from kvbaton.errors import RequestError, ShuttingDown
 from kvbaton.observability import telemetry
 
 from . import metrics
@@ -24,6 +23,7 @@ from .inputs import validation
 from .inputs.lora import LoraResolver
 from .inputs.processor import InputProcessor, PreparedRequest
 from .model_info import ModelInfo
+from .open_requests import OpenRequests, Samples
 from .outputs.attainment import Attainment
 from .outputs.chat_parser import ChatParser
 from .outputs.coalesce import Coalescer
@@ -32,17 +32,19 @@ from .outputs.detokenizer import Detokenizer
 from .outputs.logprobs import LogprobFormatter
 from .outputs.merge import CallOutputs
 from .outputs.processor import OutputProcessor
+from .outputs.replay import Marker
 from .outputs.telemetry import SequenceTelemetry, tokenize_spans
 from .protocol import limits
 from .protocol.engine_request import EngineRequest
 from .protocol.request import Chat, Request, check_token_ids, invalid
+from .protocol.resume import CallIdentity
+from .resuming import CallPlan
 
-Samples = list[OutputProcessor]  # the `n` sequences of one request
 log = logging.getLogger(__name__)
 
 
-def _unavailable(message: str) -> RequestError:
-    return RequestError(grpc.StatusCode.UNAVAILABLE, message, retry_after=1)
+def _unavailable(message: str, kind: type[RequestError] = RequestError) -> RequestError:
+    return kind(grpc.StatusCode.UNAVAILABLE, message, retry_after=1)
 
 
 class Frontend:
@@ -61,10 +63,11 @@ class Frontend:
         self._call_ids = count(1)
         self._log_prompts = settings.log_prompts
         self._coalescer = Coalescer()
-        self._by_id: dict[str, set[OutputProcessor]] = {}
+        self._open = OpenRequests()
         self._calls: set[CallOutputs] = set()
         self._idle = asyncio.Event()
         self._fleet_length = engine.fleet.max_length
+        engine.on_abort = self._open.abort
         metrics.watch_fleet(lambda: engine.fleet)
 
     @property
@@ -94,24 +97,26 @@ class Frontend:
         while_held: WhileHeld | None = None,
         *,
         patient: bool = False,
+        identity: CallIdentity | None = None,
     ) -> AsyncIterator[CallOutputs]:
         """Start all the requests or none. Leaving the block ends those that still run.
 
         `while_held` is called again and again during a cold start, to keep the caller's stream alive.
         A `patient` call has no client that waits for its first token, or that could retry a refusal.
+        Only a call with an `identity` can be resumed, by another call with the same one.
         """
         validation.check_call(requests)
-        parent = telemetry.parent_from(headers)
+        parent, plan = telemetry.parent_from(headers), CallPlan(identity or CallIdentity(), requests)
         account.take(SEQUENCE_BYTES * sum(request.options.n for request in requests))
         groups: list[Samples] = []
         self._calls.add(call := CallOutputs(account))
         failure = None
         try:
             for index, request in enumerate(requests):
-                samples = await account.step(self._new_samples, request, index, parent)
+                samples = await account.step(self._new_samples, request, index, parent, plan)
                 groups.append(samples)
-                call.processors += samples
-            await self._start(requests, groups, account, while_held, patient)
+                call.add(samples)
+            await self._start(requests, groups, plan, account, while_held, patient)
             yield call
         except BaseException as error:
             failure = account.eviction or error
@@ -130,11 +135,17 @@ class Frontend:
             raise RequestError(grpc.StatusCode.ABORTED, "the request was aborted")
         return outputs
 
-    def abort(self, request_id: str) -> bool:
-        running = [processor for processor in self._by_id.get(request_id, ()) if not processor.ended]
-        for processor in running:
-            processor.abort()
-        return bool(running)
+    async def abort(self, request_id: str) -> bool:
+        """End the requests with this id on every API server. Returns whether there were any."""
+        if len(request_id) > 2 * limits.REQUEST_ID_CHARACTERS:  # no id is so long, even with a batch's suffix
+            return False
+        found = self._open.abort(request_id)
+        try:
+            return await self._engine.abort_everywhere(request_id) or found
+        except RequestError:
+            if not found:
+                raise
+            return True
 
     async def detokenize(self, token_ids: Sequence[int], name: str, *, skip_special_tokens: bool) -> str:
         vocabulary, most = self.model.vocabulary, max(limits.TEXT_TOKENS, self.model.context_length)
@@ -153,34 +164,37 @@ class Frontend:
         failure = f"the server is shutting down, and the request outlasted its {timeout:g} s to finish"
         for call in self._calls:
             for processor in call.processors:
-                processor.abort(_unavailable(failure))
+                processor.abort(_unavailable(failure, ShuttingDown))
 
-    def _new_samples(self, request: Request, index: int, parent: Context) -> Samples:
-        model, request_id, samples = self.model, request.request_id or secrets.token_hex(16), []
+    def _new_samples(self, request: Request, index: int, parent: Context, plan: CallPlan) -> Samples:
+        model, request_id, samples = self.model, plan.request_id(index), []
         formatter = None if request.options.logprobs is None else LogprobFormatter(model.vocabulary, request)
         for sample in range(request.options.n):
             sequence = SequenceState(request, request_id, index, sample, formatter)
             observer = SequenceTelemetry(sequence, model.name, parent, self.attainment)
-            samples.append(OutputProcessor(sequence, observer, self._coalescer))
+            samples.append(
+                OutputProcessor(sequence, observer, self._coalescer, plan.points.get((index, sample)))
+            )
         return samples
 
     async def _start(
         self,
         requests: Sequence[Request],
         groups: list[Samples],
+        plan: CallPlan,
         account: Account,
         while_held: WhileHeld | None,
         patient: bool,
     ) -> None:
         if self.draining:
-            raise _unavailable("the server is shutting down; try again")
+            raise _unavailable("the server is shutting down; try again", ShuttingDown)
         for samples in groups:
-            self._register_id(samples)
+            self._open.add(samples, plan.identity)
         with tokenize_spans(samples[0].telemetry for samples in groups):
             batch = await self.input_processor.check(requests, self._max_sequence_length(), account)
             for samples, prepared in zip(groups, batch, strict=True):
                 await self._log_prompt(samples[0].sequence, account)
-                await self._join_session(samples, prepared, account)
+                await self._join_session(samples, prepared, plan, account)
             built = await self.input_processor.engine_requests(batch, self._max_sequence_length(), account)
         processors = [each for samples in groups for each in samples]
         if self._cold_start.due:
@@ -192,13 +206,17 @@ class Frontend:
             raise _unavailable(
                 "every worker is stale or released" if resting else "no worker is ready yet; try again"
             )
+        for engine_request in built:
+            await account.step(plan.add, engine_request, self.model.vocab_size)
+        await plan.recall(self._engine)
+        metrics.RESUMES.inc(plan.identity.resumed)
         for processor in processors:
             if processor.session:
                 await processor.session.turn.begin(processor.abort)
         call_id = next(self._call_ids) if len(processors) > 1 else 0
         for samples, prepared, engine_request in zip(groups, batch, built, strict=True):
             engine_request = replace(engine_request, patient=True) if patient else engine_request
-            await account.step(self._submit, samples, prepared, engine_request, call_id, account)
+            await account.step(self._submit, samples, prepared, engine_request, plan, call_id, account)
 
     def _max_sequence_length(self) -> int:
         """A pooling request needs one more position, for an output token that is discarded."""
@@ -211,18 +229,24 @@ class Frontend:
             shown = prompt.without_media_data() if isinstance(prompt, Chat) else prompt
             await account.offload(log.info, "request %r: prompt %r", sequence.request_id, shown)
 
-    async def _join_session(self, samples: Samples, prepared: PreparedRequest, account: Account) -> None:
+    async def _join_session(
+        self, samples: Samples, prepared: PreparedRequest, plan: CallPlan, account: Account
+    ) -> None:
         if prepared.original.options.session_id:
-            turn = await self.sessions.plan(prepared.original, account.admit_input)
+            index = samples[0].sequence.index
+            turn = await self.sessions.plan(
+                prepared.original, account.admit_input, plan.turn_id(index, 0), plan.earlier_turns(index)
+            )
             await self.input_processor.prepend_history(prepared, turn.messages, turn.tokens, account)
-            for processor in samples:
-                processor.join_session(turn.sibling() if processor.sequence.sample else turn)
+            for sample, processor in enumerate(samples):
+                processor.join_session(turn.sibling(plan.turn_id(index, sample)) if sample else turn)
 
     def _submit(
         self,
         samples: Samples,
         prepared: PreparedRequest,
         shared: EngineRequest,
+        plan: CallPlan,
         call_id: int,
         account: Account,
     ) -> None:
@@ -238,9 +262,8 @@ class Frontend:
 
         requests = {
             processor: replace(
-                shared,
+                plan.sample_of(shared, processor.sequence),
                 request_id=processor.sequence.request_id,
-                seed=(shared.seed + processor.sequence.sample) % 2**64,
                 traceparent=telemetry.traceparent_of(processor.telemetry.span),
                 call_id=call_id,
                 meter=account.grow,
@@ -248,32 +271,29 @@ class Frontend:
             )
             for processor in samples
         }
-        streams = iter(self._engine.submit_samples([requests[each] for each in samples if not each.aborted]))
+        wanted = [
+            each for each in samples if each.replay or not each.aborted
+        ]  # a stream holds what is replayed
+        streams = dict(
+            zip(wanted, self._engine.submit_samples([requests[each] for each in wanted]), strict=True)
+        )
         options = prepared.request.options
         for processor, own in requests.items():
-            parser = ChatParser(prepared.output, options) if prepared.output else None
+            sequence = processor.sequence
+            parser = (
+                ChatParser(prepared.output, options, plan.call_ids(sequence)) if prepared.output else None
+            )
             processor.start(
                 own,
-                None if processor.aborted else next(streams),
+                streams.get(processor),
                 Detokenizer(self.model.vocabulary, options, own.sampling.stop_token_ids, parser),
+                Marker(plan.prompt_checksum(sequence.index)),
                 self._engine.fleet.weight_version,
             )
 
-    def _register_id(self, samples: Samples) -> None:
-        first = samples[0].sequence
-        holders = self._by_id.setdefault(first.request_id, set())
-        if first.request.owns_id and any(not holder.ended for holder in holders):
-            name = first.request.name("request_id")
-            message = f"{name} {first.request_id!r} belongs to a request that is still running"
-            raise RequestError(grpc.StatusCode.ALREADY_EXISTS, message, field=name)
-        holders.update(samples)
-
     def _forget(self, call: CallOutputs, groups: list[Samples]) -> None:
         for samples in groups:
-            holders = self._by_id.get(request_id := samples[0].sequence.request_id, set())
-            holders.difference_update(samples)
-            if not holders:
-                self._by_id.pop(request_id, None)
+            self._open.remove(samples)
         self._calls.remove(call)
         if not self._calls:
             self._idle.set()

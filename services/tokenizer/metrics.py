@@ -37,6 +37,7 @@ REFUSALS = Counter(
 IGNORED_FIELDS = Counter(
     "kvbaton_ignored_fields", "Names in the X-Ignored-Fields header of responses, by route.", ["route"]
 )
+RESUMES = Counter("kvbaton_resumes", "Calls that went on with one that was cut off.")
 OPEN_STREAMS = Gauge("kvbaton_open_streams", "Requests that have arrived and not ended, streaming or not.")
 HELD = Gauge("kvbaton_held_requests", "Calls that wait for a cold start.")
 TARGET_SECONDS = Gauge("kvbaton_target_seconds", "The latency targets.", ["target"])

@@ -61,7 +61,7 @@ class ApiServer:
         apis = [api(self._frontend) for api in HTTP_APIS]
         store = ResponseStore(engine.records, settings.response_ttl, settings.response_store_mib * 2**20)
         apis.append(ResponsesAdapter(self._frontend, store))
-        app = HttpApp(self._frontend, access, apis, settings.cors_origins).app
+        app = HttpApp(self._frontend, access, apis, settings.cors_origins, event_ids=settings.event_ids).app
         connection_age.watch(app, lambda: self._frontend.draining)
         self._http = web.AppRunner(
             app,

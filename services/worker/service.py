@@ -59,6 +59,9 @@ class WorkerService:
             connection.outbox.draft.leaving = self._heartbeat.member.state == WORKER_STATE_DRAINING
             await connection.outbox.answer(cast(Context, SplittingContext(context)), connection.handle)
 
+    async def Recall(self, request: pb.RecallRequest, context: Context) -> pb.RecallResponse:
+        return pb.RecallResponse(outputs=self._connections.outputs.recall(set(request.keys)))
+
     async def Connect(self, request: pb.ConnectRequest, context: Context) -> None:
         if request.incarnation != self._heartbeat.member.peer.incarnation:
             await context.abort(grpc.StatusCode.NOT_FOUND, "it has restarted")

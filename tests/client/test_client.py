@@ -25,6 +25,7 @@ def test_the_options_are_the_fields_of_the_protos():
             "messages",
             "token_ids",
             "prompt_embeddings",
+            "resume",
         }
         assert set(options.__annotations__) == fields
 

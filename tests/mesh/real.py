@@ -62,10 +62,21 @@ class RealRig(Rig):
         await self.start(*workers, api_server=self._api_server, store=store)
         first = await self._open(self.dispatcher)
         self.client, self.http, self.url, self.address = first.client, first.http, first.url, first.address
+        self.api_server = first
         return self
 
     async def add_api_server(self):
         return await self._open(await self.add_tokenizer(**self._api_server))
+
+    async def kill_api_server(self, api_server):
+        """Its connections break, and it cleans nothing up."""
+        dispatcher = api_server.dispatcher
+        dispatcher._stores = []
+        self.dispatchers.remove(dispatcher)
+        for connection in api_server.server._http.server.connections:
+            connection.transport.abort()
+        await api_server.server._grpc.stop(0)
+        await dispatcher.close()
 
     async def _open(self, dispatcher):
         settings = dispatcher.settings
@@ -75,7 +86,10 @@ class RealRig(Rig):
         dispatcher.fleet_changed = server.fleet_changed
         http_port, grpc_port = await server.start()
         api_server = SimpleNamespace(
-            server=server, url=f"http://127.0.0.1:{http_port}", address=f"127.0.0.1:{grpc_port}"
+            server=server,
+            dispatcher=dispatcher,
+            url=f"http://127.0.0.1:{http_port}",
+            address=f"127.0.0.1:{grpc_port}",
         )
         api_server.client = AsyncClient(api_server.address)
         api_server.http = openai.AsyncOpenAI(

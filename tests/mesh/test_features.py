@@ -7,8 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 
-from kvbaton.client import request
+from kvbaton.client import AsyncClient, request
 from kvbaton.tokenizer.dispatch.request_stream import FAILOVERS, MIGRATIONS
+from kvbaton.tokenizer.metrics import RESUMES
 from kvbaton.worker.metrics import ACCEPTED_TOKENS
 from tests.mesh.features import SCHEMA, TOOLS, picture
 from tests.mesh.rig import eventually
@@ -158,7 +159,26 @@ async def prefill_dies(real, start):
     return run
 
 
-EVENTS = [prefix_hit, preemption, preemption_without_swap, migration, decode_dies, prefill_dies]
+async def api_server_dies(real, start):
+    real.workers["d1"].model.delay, before = 0.1, RESUMES._value.get()
+    async with AsyncClient([real.address, (await real.add_api_server()).address]) as real.client:
+        await (run := start()).under_way()
+        await real.kill_api_server(real.api_server)
+        real.workers["d1"].model.delay = 0
+        await run.end()
+    assert RESUMES._value.get() - before >= len({name for name, _ in run.answers})
+    return run
+
+
+EVENTS = [
+    prefix_hit,
+    preemption,
+    preemption_without_swap,
+    migration,
+    decode_dies,
+    prefill_dies,
+    api_server_dies,
+]
 
 
 @pytest.mark.parametrize(

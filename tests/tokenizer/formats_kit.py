@@ -114,9 +114,12 @@ class Output:
         self.detokenizer = Detokenizer(self.vocabulary, options, {END}, self.parser)
         deltas = []
         for count, batch in enumerate(batches, 1):
-            if not self.detokenizer.stopped:
+            while not self.detokenizer.stopped:
+                before = self.detokenizer.tokens
                 self.detokenizer.add(batch, last=count == len(batches))
                 deltas.append(self.parser.take())
+                if not (batch := batch[self.detokenizer.tokens - before :]):
+                    break
         return _merged(deltas)
 
     def read_chunks(self, chunks, whole=True):

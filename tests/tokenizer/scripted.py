@@ -4,6 +4,7 @@ import asyncio
 import dataclasses
 import functools
 import json
+import re
 from contextlib import asynccontextmanager
 
 import aiohttp
@@ -49,6 +50,11 @@ def ids(text):
     return oracle().encode(text)
 
 
+def without_ids(stream):
+    """Server-sent events, without their `id:` lines."""
+    return re.sub(r"(?m)^id: .*\n", "", stream)
+
+
 async def until(condition):
     async with asyncio.timeout(10):
         while not condition():
@@ -88,13 +94,16 @@ class Serving:
 
 
 @asynccontextmanager
-async def serving(model=None, **changes):
+async def serving(model=None, *, resume_timeout=60, **changes):
     engine, admin = ScriptedEngine([*ids(ANSWER), END]), Admin()
     server = ApiServer(settings_with(**changes), model or smol(), engine, admin)
     http_port, grpc_port = await server.start()
     url, address = f"http://127.0.0.1:{http_port}", f"127.0.0.1:{grpc_port}"
     try:
-        async with AsyncClient(address) as client, aiohttp.ClientSession(url) as http:
+        async with (
+            AsyncClient(address, resume_timeout=resume_timeout) as client,
+            aiohttp.ClientSession(url) as http,
+        ):
             api_server = Serving(server, engine, admin, url, address, client, http)
             yield api_server
             if "openai" in vars(api_server):

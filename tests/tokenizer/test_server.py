@@ -62,7 +62,8 @@ async def test_a_drain_finishes_open_streams_and_turns_late_arrivals_away(api_se
     await anext(deltas)
     drain = asyncio.create_task(api_server.server.drain())
     assert await health(api_server) == (503, False)
-    assert await code_of(api_server.grpc.generate("Hi")) == StatusCode.UNAVAILABLE
+    async with AsyncClient(api_server.address, resume_timeout=0) as impatient:
+        assert await code_of(impatient.generate("Hi")) == StatusCode.UNAVAILABLE
     async with api_server.http.post(COMPLETIONS, json={"prompt": "Hi"}) as response:
         assert (response.status, response.headers["Retry-After"]) == (503, "1")
     assert not drain.done()
@@ -72,7 +73,7 @@ async def test_a_drain_finishes_open_streams_and_turns_late_arrivals_away(api_se
 
 
 async def test_requests_that_outlast_the_drain_get_an_error():
-    async with serving(drain_timeout=0.05) as api_server:
+    async with serving(drain_timeout=0.05, resume_timeout=0) as api_server:
         api_server.engine.script = ids("one")
         chunks = await api_server.openai.chat.completions.create(model=MODEL, messages=CHAT, stream=True)
         whole = asyncio.create_task(api_server.grpc.generate("Hi"))

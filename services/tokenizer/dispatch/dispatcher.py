@@ -2,7 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 
 from kvbaton.cluster.desired_state import DesiredStateClient
 from kvbaton.cluster.fingerprint import PROTOCOL, fingerprint_id
@@ -13,7 +13,8 @@ from kvbaton.errors import StartupError
 from kvbaton.rpc.discovery import Replicas
 from kvbaton.rpc.lifecycle import before_crash, spawn
 from kvbaton.rpc.server import Mesh
-from kvbaton.v1.scheduler_pb2 import Fleet
+from kvbaton.v1.scheduler_pb2 import Fleet, ListMembersRequest, RelayAbortRequest
+from kvbaton.v1.worker_pb2 import RecalledOutput
 
 from ..protocol.engine_request import EngineRequest
 from ..sessions.keeper import Sessions
@@ -32,9 +33,12 @@ class Dispatcher:
             raise StartupError("--record always needs --record-dir")
         self.fleet = Fleet()
         self.fleet_changed: Callable[[], None] = lambda: None
+        self.on_abort: Callable[[str], bool] = lambda request_id: False
         self.identity = identity
         replicas = Replicas(settings.scheduler, "--scheduler")
-        self.scheduler = SchedulerClient(mesh, replicas, identity | PROTOCOL, self._on_fleet)
+        self.scheduler = SchedulerClient(
+            mesh, replicas, identity | PROTOCOL, self._on_fleet, lambda request_id: self.on_abort(request_id)
+        )
         self._workers = WorkerClients(mesh, lambda _: self._dump(), settings.image_cache_mib * 2**20)
         self._context = DispatchContext(
             self.scheduler,
@@ -74,6 +78,22 @@ class Dispatcher:
         if self._recorder:
             self._recorder.note(self._request_streams[request_stream], request)
         return request_stream
+
+    async def abort_everywhere(self, request_id: str) -> bool:
+        request = RelayAbortRequest(request_id=request_id, model=self.identity)
+        return (await self.scheduler.call("RelayAbort", request)).found
+
+    async def recall(self, keys: Sequence[bytes]) -> AsyncGenerator[RecalledOutput, None]:
+        members = (await self.scheduler.call("ListMembers", ListMembersRequest())).members
+        ours = [each for each in members if self.identity.items() <= dict(each.fingerprint).items()]
+        calls = [spawn(self._workers.recall(each.peer, keys)) for each in ours]
+        try:
+            for call in asyncio.as_completed(calls):
+                for output in await call:
+                    yield output
+        finally:
+            for task in calls:
+                task.cancel()
 
     async def close(self) -> None:
         for request_stream in self._request_streams:

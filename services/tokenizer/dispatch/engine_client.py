@@ -1,11 +1,12 @@
 """The interface between the frontend, which deals in text, and dispatch, which deals in tokens and workers."""
 
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Callable, Sequence
 from typing import Protocol
 
 from kvbaton.cluster.desired_state import DesiredStateClient
 from kvbaton.cluster.records_client import Records
 from kvbaton.v1.scheduler_pb2 import Fleet
+from kvbaton.v1.worker_pb2 import RecalledOutput
 
 from ..protocol.engine_request import EngineRequest, TokenStream
 from ..sessions.keeper import Sessions
@@ -18,6 +19,13 @@ class EngineClient(Protocol):
     desired_state: DesiredStateClient
     sessions: Sessions
     records: Records  # its calls wait out an outage of the metadata store
+    on_abort: Callable[[str], bool]  # ends this API server's requests with an id, and says whether it had any
 
     def submit_samples(self, samples: Sequence[EngineRequest]) -> Sequence[TokenStream]:
         """Start the `n` samples of one prompt, which share its KV cache. Returns a stream for each."""
+
+    async def abort_everywhere(self, request_id: str) -> bool:
+        """Have `on_abort` called in every API server. Returns whether any had the request."""
+
+    def recall(self, keys: Sequence[bytes]) -> AsyncGenerator[RecalledOutput, None]:
+        """What the workers have under these `recall_key`s, as they answer."""

@@ -3,6 +3,7 @@
 import logging
 import time
 from array import array
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -51,6 +52,7 @@ class RequestStream:
         self.cached_tokens = 0
         self.retractions = 0
         self.weight_version = ""
+        self.fingerprint = request.fingerprint
         self.logprobs = SequenceLogprobs(request.logprobs.first_position if request.logprobs else 0)
         self.request = request
         self._context = context
@@ -72,16 +74,30 @@ class RequestStream:
         self._group = group
         self._waiting = group is not None and group.join(self)  # for another sample to compute the prompt
         self._near: list[str] = []  # incarnations of the workers that have the prompt cached
+        self._rescoring = False  # the output is held back until its logprobs have come
+        self._take_over(request.output)
+
+    def _take_over(self, output: Sequence[int]) -> None:
+        """Begin with the tokens that another API server has had."""
+        request = self.request
+        end = self._end_after(output[-1], self._length + len(output)) if output else None
+        if end and request.rescores:  # a worker scores tokens only on its way to a new one
+            output, end = output[:-1], None
+        self._output.extend(output)
+        self._length += len(output)
+        request.meter(OUTPUT_TOKEN_BYTES * len(output))
+        self._end, self._rescoring = end, request.rescores
 
     @property
     def ended(self) -> bool:
         return self._end is not None
 
     async def next(self) -> list[int]:
-        while self._returned == len(self._output) and self._end is None:
+        while (self._returned == len(self._output) or self._rescoring) and self._end is None:
             self._readable.clear()
             await self._readable.wait()
-        tokens, self._returned = self._output[self._returned :].tolist(), len(self._output)
+        tokens = [] if self._rescoring else self._output[self._returned :].tolist()
+        self._returned += len(tokens)
         if not isinstance(self._end, Exception):
             self.finish_reason = self._end
         elif not tokens:
@@ -117,22 +133,30 @@ class RequestStream:
         while position == self._length and self._end is None:
             self._output.append(token)
             self._length += 1
+            self._rescoring = False
             self.request.meter(OUTPUT_TOKEN_BYTES)
             self._readable.set()
-            if token in self.request.sampling.stop_token_ids:
-                self._finish("stop")
-            elif self._length == self._max_length:
-                self._finish("length")
+            if end := self._end_after(token, self._length):
+                self._finish(end)
             elif position + 1 in self._early:
                 position, token = position + 1, self._early.pop(position + 1)
         if self._attempt:
             self._attempt.release_prefill()
 
+    def _end_after(self, token: int, length: int) -> FinishReason | None:
+        if token in self.request.sampling.stop_token_ids:
+            return "stop"
+        return "length" if length == self._max_length else None
+
+    def _first_unscored(self) -> int:
+        """The position in the output from which logprobs are still wanted."""
+        return len(self.request.prompt) if self._rescoring else self._length
+
     def _on_logprobs(self, new: worker_pb2.PositionLogprobs) -> None:
         logprobs = self.logprobs
         if new.position == logprobs.next_in_prompt < len(self.request.prompt):
             logprobs.prompt.append(new.SerializeToString())
-        elif new.position >= self._length:  # if not, a worker that took over has sent it again
+        elif new.position >= self._first_unscored():  # if not, a worker that took over has sent it again
             data = logprobs.output[new.position] = new.SerializeToString()
             self.request.meter(POSITION_OVERHEAD_BYTES + len(data))
 
@@ -169,7 +193,8 @@ class RequestStream:
             self._finish(RequestError(StatusCode.RESOURCE_EXHAUSTED, placement.detail, retry_after=1.0))
             return 0.0
         if placement.refusal:
-            return retries.after_refusal(placement.detail, requested_at, time.monotonic())
+            pinned = " with the fingerprint that the stream began on" if self.request.output else ""
+            return retries.after_refusal(placement.detail + pinned, requested_at, time.monotonic())
         finish = await self._run_attempt(placement)
         if finish is None:
             return 0.0
@@ -199,7 +224,7 @@ class RequestStream:
             max_new_tokens=self._attempt_length() - self._length,
             priority=request.priority,
             blocks=self._inputs.blocks(self._output),
-            fingerprint=self._placement.fingerprint if migrating or self._output else "",
+            fingerprint=self.fingerprint if migrating or self._output else "",
             avoid=self._context.workers.to_avoid(),
             migration=migrating is not None,
             needs_prefill=self._retries.needs_prefill,
@@ -238,7 +263,7 @@ class RequestStream:
         if placement.fingerprint != self._placement.fingerprint and not self._output:
             # The prompt's logprobs must all come from the weights that sample the first token.
             self.logprobs = SequenceLogprobs(self.logprobs.first_position)
-        self._placement = placement
+        self._placement, self.fingerprint = placement, placement.fingerprint
         self._early.clear()
         attempt = self._attempt = Attempt(
             context.scheduler,
@@ -303,10 +328,13 @@ class RequestStream:
             dp_rank=request.data_parallel_rank,
             isolated=self._isolated,
             multi_sequence=bool(request.call_id),
+            recall_key=request.recall_key,
         )
         if request.logprobs:
             missing = self.logprobs.next_in_prompt
-            start.logprobs.first_position = missing if missing < len(request.prompt) else self._length
+            start.logprobs.first_position = (
+                missing if missing < len(request.prompt) else self._first_unscored()
+            )
         return start
 
     def _attempt_length(self) -> int:

@@ -5,9 +5,11 @@ import random
 from collections.abc import AsyncGenerator, Callable
 from dataclasses import dataclass, field
 from itertools import count
+from typing import Any
 
 import grpc
 
+from kvbaton.errors import RequestError
 from kvbaton.rpc.discovery import Replicas
 from kvbaton.rpc.outbox import Outbox
 from kvbaton.rpc.server import Mesh
@@ -15,6 +17,7 @@ from kvbaton.v1 import scheduler_pb2 as pb
 from kvbaton.v1.scheduler_pb2_grpc import SchedulerStub
 
 log = logging.getLogger(__name__)
+CALL_SECONDS = 3.0
 OnPlacement = Callable[[pb.Placement], None]
 
 
@@ -39,12 +42,14 @@ class SchedulerClient:
         replicas: Replicas,
         model: dict[str, str],
         on_fleet: Callable[[pb.Fleet | None], None],
+        on_abort: Callable[[str], bool],
     ) -> None:
-        """`on_fleet` gets None when the last replica is lost."""
+        """`on_fleet` gets None when the last replica is lost. `on_abort` says whether it had the request."""
         self._mesh = mesh
         self._replicas = replicas
         self._model = model
         self._on_fleet = on_fleet
+        self._on_abort = on_abort
         self._ids = count(1)
         self._streams: set[_Stream] = set()  # those that have sent a fleet
 
@@ -72,6 +77,16 @@ class SchedulerClient:
                 stream.outbox.draft.releases.append(release)
                 if not release.prefill_only:
                     del stream.routes[release.id]
+
+    async def call(self, method: str, request: object) -> Any:
+        """The response of the first replica that gives one."""
+        for stub in self.all_stubs:
+            try:
+                call = getattr(stub, method)(request, metadata=self._mesh.metadata, timeout=CALL_SECONDS)
+                return await call
+            except grpc.aio.AioRpcError as error:
+                log.debug("a scheduler failed %s: %s", method, error.details())
+        raise RequestError(grpc.StatusCode.UNAVAILABLE, "no scheduler can be reached", retry_after=1)
 
     async def run(self) -> None:
         await self._replicas.for_each(self._stay_connected)
@@ -109,6 +124,8 @@ class SchedulerClient:
                 if placement.refusal:
                     del stream.routes[placement.id]
                 on_placement(placement)
+        for abort in response.aborts:
+            stream.outbox.draft.abort_results.add(id=abort.id, found=self._on_abort(abort.request_id))
 
     def _lose(self, stream: _Stream) -> None:
         if stream in self._streams:

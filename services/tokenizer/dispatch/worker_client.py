@@ -4,9 +4,9 @@ import asyncio
 import logging
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import count
-from typing import Protocol
+from typing import NamedTuple, Protocol
 
 import grpc
 
@@ -21,6 +21,7 @@ from .media import SentMedia
 
 log = logging.getLogger(__name__)
 AVOID_SECONDS = 3.0  # the scheduler may list a worker for a moment after it has failed
+RECALL_SECONDS = 2.0
 
 
 class TaskListener(Protocol):
@@ -94,6 +95,12 @@ class WorkerClient:
             entry[1].on_finish(entry[0], finish)
 
 
+class _Link(NamedTuple):
+    worker: WorkerClient
+    channel: grpc.aio.Channel
+    keeping: asyncio.Task[None]
+
+
 class WorkerClients:
     """Opens a stream to a worker on first use, and fails its tasks when the stream breaks."""
 
@@ -101,15 +108,20 @@ class WorkerClients:
         """`on_lost` is called when a worker dies with running tasks, before their listeners are told."""
         self._mesh, self._media_bytes = mesh, media_bytes
         self._on_lost = on_lost
-        self._links: dict[str, tuple[WorkerClient, asyncio.Task[None]]] = {}  # by incarnation
+        self._links: dict[str, _Link] = {}  # by incarnation
         self._avoided: dict[str, float] = {}  # until when
         self.dead: deque[str] = deque(maxlen=1024)  # incarnations recently lost without a drain
 
     def to(self, peer: Peer) -> WorkerClient:
-        if peer.incarnation not in self._links:
-            worker = WorkerClient(peer, self._media_bytes)
-            self._links[peer.incarnation] = (worker, spawn(self._keep(worker)))
-        return self._links[peer.incarnation][0]
+        return self._link(peer).worker
+
+    async def recall(self, peer: Peer, keys: Sequence[bytes]) -> Sequence[worker_pb2.RecalledOutput]:
+        """Nothing, if the worker does not answer."""
+        stub, request = WorkerStub(self._link(peer).channel), worker_pb2.RecallRequest(keys=keys)
+        # It is wrapped because a channel that closes cancels its calls, and that must not cancel the caller.
+        call = stub.Recall(request, metadata=self._mesh.metadata, timeout=RECALL_SECONDS)
+        (response,) = await asyncio.gather(call, return_exceptions=True)
+        return () if isinstance(response, BaseException) else response.outputs
 
     def avoid(self, peer: Peer) -> None:
         self._avoided[peer.incarnation] = time.monotonic() + AVOID_SECONDS
@@ -119,12 +131,18 @@ class WorkerClients:
         return list(self._avoided)
 
     def close(self) -> None:
-        for _, keeping in self._links.values():
-            keeping.cancel()
+        for link in self._links.values():
+            link.keeping.cancel()
 
-    async def _keep(self, worker: WorkerClient) -> None:
+    def _link(self, peer: Peer) -> _Link:
+        if peer.incarnation not in self._links:
+            worker, channel = WorkerClient(peer, self._media_bytes), self._mesh.channel(peer.address)
+            self._links[peer.incarnation] = _Link(worker, channel, spawn(self._keep(worker, channel)))
+        return self._links[peer.incarnation]
+
+    async def _keep(self, worker: WorkerClient, channel: grpc.aio.Channel) -> None:
         reason = "it closed the stream"
-        async with self._mesh.channel(worker.peer.address) as channel:
+        async with channel:
             try:
                 async for response in worker.outbox.exchange(WorkerStub(channel).Work, self._mesh):
                     if response.leaving:

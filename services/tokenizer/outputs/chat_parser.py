@@ -7,7 +7,7 @@ import regex
 from ..inputs.output_plan import OutputPlan
 from ..parsing.cursor import END, Cursor, Sink, Step, discard
 from ..parsing.markup import either, pattern_of
-from ..parsing.message import MessageBuilder, MessageDelta
+from ..parsing.message import CallIds, MessageBuilder, MessageDelta, random_call_ids
 from ..parsing.stop_strings import StopStrings
 from ..protocol.request import Options
 from ..reasoning_parsers.base import ReasoningFormat, Start
@@ -21,12 +21,13 @@ _END = regex.compile(END)
 class ChatParser:
     """Reads one output in the model's reasoning format and tool-call format."""
 
-    def __init__(self, plan: OutputPlan, options: Options) -> None:
+    def __init__(self, plan: OutputPlan, options: Options, call_ids: CallIds = random_call_ids) -> None:
         self.stops = StopStrings(options)
         self.reasoning_tokens = 0
+        self._began_thought = False  # with the latest token
         self._plan = plan
         self._separate = options.separate_reasoning is not False
-        self._cursor, self._message = Cursor(), MessageBuilder(self.stops)
+        self._cursor, self._message = Cursor(), MessageBuilder(self.stops, call_ids)
         self._thinking = plan.start is Start.IN_THOUGHT
         self._steps = self._read()
         next(self._steps, None)
@@ -40,6 +41,11 @@ class ChatParser:
         """Whether the output has the only call that it may have."""
         return bool(self._message.num_calls and self._plan.choice and not self._plan.choice.parallel)
 
+    @property
+    def must_take(self) -> bool:
+        """Whether a thought now follows content or calls that are not taken yet. A delta has its thought first."""
+        return self._began_thought and self._separate and self._message.has_answer
+
     def keeps(self, token: int) -> bool:
         """Whether it needs the text of this special token. In a call, any is a part of the arguments."""
         return token in self._plan.markup_tokens or self._cursor.recording is not None
@@ -50,6 +56,7 @@ class ChatParser:
         self._cursor.add(text)
         next(self._steps, None)
         self.reasoning_tokens += was_thinking or self._thinking
+        self._began_thought = self._thinking and not was_thinking
 
     def end(self, text: str, *, whole: bool) -> None:
         """The output is `whole` unless a limit or an abort has cut it off."""

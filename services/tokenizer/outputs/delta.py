@@ -8,6 +8,7 @@ from typing import Literal
 from ..parsing.message import ToolCall
 from ..protocol.engine_request import FinishReason
 from ..protocol.request import Request
+from ..protocol.resume import Mark
 from .logprobs import LogprobFormatter
 
 
@@ -23,6 +24,7 @@ class SequenceState:
     prompt: list[int] = field(default_factory=list)
     seed: int = 0
     weight_version: str = ""
+    fingerprint: str = ""  # of its workers
     completion_tokens: int = 0
     reasoning_tokens: int = 0  # among the completion tokens
     stop_string: str = ""  # the one that ended it
@@ -47,6 +49,8 @@ class Delta:
     hidden_states: list[bytes] = field(default_factory=list)
     reasoning: str = ""
     tool_calls: list[ToolCall] = field(default_factory=list)
+    mark: Mark | None = None  # of every delta that a sequence gives
+    replayed: bool = False  # the client has it already, so it only restores an API's state
 
     @property
     def is_first(self) -> bool:

@@ -35,8 +35,8 @@ class Detokenizer:
         self._offsets: list[int] | None = None if options.logprobs is None else []
 
     def add(self, token_ids: list[int], *, last: bool) -> str:
-        """Return the text that has become final."""
-        text, parser, stops = "", self.parser, self.stops
+        """Return the text that has become final. It takes fewer tokens if it stops, or if the parser `must_take`."""
+        text, parser, stops, end = "", self.parser, self.stops, self.tokens + len(token_ids)
         for token in token_ids:
             self.tokens += 1
             ends = self._whole = token in self._stop_token_ids
@@ -53,6 +53,8 @@ class Detokenizer:
             if stops.matched or (parser and parser.done):
                 self.stopped = True
                 break
+            if parser and parser.must_take and self.tokens < end:
+                return text
         if last or self.stopped:
             rest = "" if self.stopped else self._decode(b"", last=True)
             if parser:

@@ -9,12 +9,16 @@ from .processor import OutputProcessor
 
 
 class CallOutputs:
-    """Iterate for all sequences' deltas as they come, or await `collect`. One failure fails the call."""
+    """Iterate for all sequences' deltas as they come, or await `collect`. One failure fails the call.
+
+    In a resumed call the replayed deltas come first, so nothing is sent until every sequence has reached its mark.
+    """
 
     def __init__(self, account: Account) -> None:
         self.processors: list[OutputProcessor] = []
         self._account = account
         self._finished = 0
+        self._replaying: list[OutputProcessor] = []  # the next one last
         self._readers: list[asyncio.Task[None]] = []
 
     @property
@@ -24,6 +28,12 @@ class CallOutputs:
     @property
     def finished(self) -> bool:
         return self._finished == len(self.processors)
+
+    def add(self, processors: list[OutputProcessor]) -> None:
+        self.processors += processors
+        for processor in processors:
+            if processor.replay:  # a delta that is sent again comes after all that are replayed
+                self._replaying.insert(0 if processor.replay.repeats else len(self._replaying), processor)
 
     def __aiter__(self) -> "CallOutputs":
         return self
@@ -51,9 +61,20 @@ class CallOutputs:
             processor.close(error)
 
     async def _next(self) -> Delta:
-        alone = len(self.processors) == 1
-        delta = await (self.processors[0].next(self._account) if alone else self._next_of_any())
+        if self._replaying:
+            delta = await self._next_replayed()
+        elif len(self.processors) == 1:
+            delta = await self.processors[0].next(self._account)
+        else:
+            delta = await self._next_of_any()
         self._finished += delta.finish_reason is not None
+        return delta
+
+    async def _next_replayed(self) -> Delta:
+        await asyncio.sleep(0)  # its tokens are there already, so nothing else would let other calls run
+        delta = await self._replaying[-1].next(self._account)
+        if not self._replaying[-1].replay:
+            self._replaying.pop()
         return delta
 
     async def _next_of_any(self) -> Delta:

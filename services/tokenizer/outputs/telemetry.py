@@ -41,6 +41,7 @@ class SequenceTelemetry:
         self._sequence = sequence
         self._attainment = attainment
         self._started = False
+        self._tokens = 0  # without those that a resumed sequence had before
         self._arrival = self._first_token = self._last_token = time.perf_counter()
         operation = _OPERATIONS.get(type(sequence.request.prompt), "text_completion")
         attributes = {
@@ -65,9 +66,9 @@ class SequenceTelemetry:
             # OTLP's integers are signed. As a request's seed, the negative number means the same.
             self.span.set_attribute("gen_ai.request.seed", (request.seed + 2**63) % 2**64 - 2**63)
 
-    def on_tokens(self, count: int, *, first: bool) -> None:
+    def on_tokens(self, count: int) -> None:
         now = time.perf_counter()
-        if first:
+        if not self._tokens:
             self._first_token = now
             metrics.FIRST_TOKEN.observe(now - self._arrival)
             metrics.PROMPT_TOKENS.inc(len(self._sequence.prompt))
@@ -78,6 +79,7 @@ class SequenceTelemetry:
             metrics.INTER_TOKEN.observe((now - self._last_token) / count)
         metrics.COMPLETION_TOKENS.inc(count)
         self._last_token = now
+        self._tokens += count
 
     def on_finish(self, reason: str) -> None:
         self.span.set_attribute("gen_ai.response.finish_reasons", [reason])
@@ -112,14 +114,14 @@ class SequenceTelemetry:
             self._fail("cancelled", "the caller went away, or its deadline passed", logging.INFO)
 
     def _latency(self) -> Latency:
-        tokens = self._sequence.completion_tokens
+        tokens = self._tokens
         first = self._first_token if tokens else time.perf_counter()
         return Latency(first - self._arrival, (self._last_token - first) / (tokens - 1) if tokens > 1 else 0)
 
     def _judge_abandoned(self) -> None:
         """As if the token that its client waited for had come now."""
         ttft, tpot = self._latency()
-        if tokens := self._sequence.completion_tokens:
+        if tokens := self._tokens:
             tpot = max(tpot, (time.perf_counter() - self._first_token) / tokens)
         self._judge(Latency(ttft, tpot), abandoned=True)
 

@@ -1,12 +1,19 @@
 """The assistant message that a parser builds while a model generates."""
 
 import secrets
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from .stop_strings import StopStrings
 
 WHITESPACE = " \t\r\n"
+CALL_ID_BYTES = 12
+CallIds = Callable[[int], bytes]  # the unique part of a call's id, from the call's index
+
+
+def random_call_ids(_: int) -> bytes:
+    return secrets.token_bytes(CALL_ID_BYTES)
 
 
 @dataclass(slots=True)
@@ -62,11 +69,17 @@ class TrimmedText:
 class MessageBuilder:
     """Collects the content, reasoning and tool calls that a parser finds, and hands them out as deltas."""
 
-    def __init__(self, stops: StopStrings) -> None:
+    def __init__(self, stops: StopStrings, call_ids: CallIds = random_call_ids) -> None:
         self.content, self.reasoning = TrimmedText(), TrimmedText()
         self.num_calls = 0
         self._stops = stops
+        self._call_ids = call_ids
         self._calls: list[ToolCall] = []
+
+    @property
+    def has_answer(self) -> bool:
+        """Whether `take` would give content or calls."""
+        return bool(self.content.size or self._calls)
 
     def add_answer(self, text: str) -> None:
         """Only this text can hold a stop string."""
@@ -81,9 +94,8 @@ class MessageBuilder:
             self.content.trim()
         elif not trims:
             self.content.release()
-        self._calls.append(
-            ToolCall(self.num_calls, f"call_{secrets.token_hex(12)}", name, arguments, self.content.size)
-        )
+        call_id = f"call_{self._call_ids(self.num_calls).hex()}"
+        self._calls.append(ToolCall(self.num_calls, call_id, name, arguments, self.content.size))
         self.num_calls += 1
 
     def finish(self) -> None:

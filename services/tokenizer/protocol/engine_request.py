@@ -1,7 +1,7 @@
 """A tokenized request as dispatch takes it, and the stream of tokens that comes back."""
 
 import hashlib
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal, NamedTuple, Protocol
 
@@ -63,9 +63,20 @@ class EngineRequest:
     # Its grammar is more than `options` say: it has calls or a thought, or goes on from a text.
     framed: bool = False
     patient: bool = False  # a TTFT target is no reason to refuse it, as after a cold start
+    # Of a resumed sequence: its tokens so far, which its stream returns first, and the fingerprint of their workers.
+    # If `logprobs` begin before the end of these tokens, theirs are computed again.
+    output: Sequence[int] = ()
+    fingerprint: str = ""
+    recall_key: bytes = field(default=b"", repr=False)  # as in worker.proto
     call_id: int = 0  # shared by the sequences of a multi-sequence request; otherwise 0
     meter: Callable[[int], None] = lambda size: None  # called with the bytes of output as it arrives
     on_end: Callable[[], None] = lambda: None  # called once no worker will need the request again
+
+    @property
+    def rescores(self) -> bool:
+        """Whether it wants the logprobs of its `output`."""
+        length = len(self.prompt) + len(self.output)
+        return bool(self.output and self.logprobs and self.logprobs.first_position < length)
 
 
 class TokenStream(Protocol):
@@ -77,6 +88,7 @@ class TokenStream(Protocol):
     cached_tokens: int
     retractions: int  # preemptions
     weight_version: str
+    fingerprint: str  # of the workers that the sequence is tied to
     logprobs: SequenceLogprobs  # of the prompt, and of every token that `next` has returned
 
     async def next(self) -> list[int]:

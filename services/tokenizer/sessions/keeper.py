@@ -6,8 +6,8 @@ import re
 import secrets
 import time
 import weakref
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence, Set
+from typing import Any, NamedTuple
 
 import grpc
 import msgspec
@@ -24,6 +24,7 @@ from .turns import ROOT, Kind, Tree
 log = logging.getLogger(__name__)
 _SESSION_ID = re.compile("[0-9a-f]{32}")
 _TURN_ID = re.compile("[0-9a-f]{24}")
+TURN_ID_BYTES = 12
 Admit = Callable[[int], None]  # gets a history's size before it is read, and may raise
 
 
@@ -46,16 +47,28 @@ def _check_id(session_id: str, name: str) -> None:
         raise invalid(name, "must be the id that opening a session gave: 32 hexadecimal digits")
 
 
+class Earlier(NamedTuple):
+    """The ids of the turns that a resumed call may have begun or finished before it was cut off."""
+
+    of_request: Sequence[str]  # one for each sample
+    of_call: Set[str]
+
+
 class Turn:
     """A new turn. `messages` or `tokens` is the history before it."""
 
-    def __init__(self, session: SessionLink, request: Request, size: int) -> None:
-        self.id = secrets.token_hex(12)
+    def __init__(
+        self, session: SessionLink, request: Request, size: int, turn_id: str, earlier: Earlier | None
+    ) -> None:
+        self.id = turn_id or secrets.token_hex(TURN_ID_BYTES)
         self.messages: list[dict[str, Any]] = []
         self.tokens: list[int] = []
         self._session = session
         self._request = request
         self._size = size
+        self._earlier = earlier
+        self._writer = secrets.token_hex(4)
+        self._abort: Abort | None = None
         self._kind: Kind = "chat" if isinstance(request.prompt, Chat) else "text"
         self._parent = ROOT
         self._replaces = bool(request.options.replace_turn)
@@ -68,25 +81,27 @@ class Turn:
         data = encode_addition(messages or [], tokens or [])
 
         def store(tree: Tree) -> dict[str, bytes] | None:
-            if not tree.runs(self.id):
-                return None
-            tree.finish(self.id, len(data))
-            return {self.id: data}
+            if tree.awaits(self.id, self._writer):
+                tree.finish(self.id, len(data))
+                return {self.id: data}
+            if tree.runs(self.id):
+                raise RequestError(grpc.StatusCode.ABORTED, "another call has resumed this turn")
+            return None
 
-        self._session.running.pop(self.id, None)
+        self._stop_watching()
         await self._change_unless_closed(store)
         self._written = False
 
     def drop(self) -> None:
         """Remove the turn in the background, unless it has finished."""
-        self._session.running.pop(self.id, None)
+        self._stop_watching()
         if self._written:
             self._written = False
             spawn(self._remove())
 
-    def sibling(self) -> "Turn":
+    def sibling(self, turn_id: str = "") -> "Turn":
         """A turn for another sample of the same prompt. Begin it after this one."""
-        other = Turn(self._session, self._request, self._size)
+        other = Turn(self._session, self._request, self._size, turn_id, self._earlier)
         other.messages, other.tokens, other._parent, other._replaces = (
             self.messages,
             self.tokens,
@@ -99,7 +114,7 @@ class Turn:
         """Find its parent and read the history up to there. Nothing is changed."""
         name = self._request.name("session_id")
         tree = await self._session.change(lambda _: None, name)
-        self._parent = tree.place(self._request)
+        self._parent = self._place(tree)
         self._add(tree)
         above = tree.above(self.id)
         admit(sum(tree.turns[turn].size for turn in above))
@@ -109,16 +124,18 @@ class Turn:
         """`abort` is called if the turn is removed while it runs. End the turn with `finish` or `drop`."""
 
         def add(tree: Tree) -> dict[str, bytes] | None:
-            if self.id in tree.turns:
-                return None
-            if self._replaces:  # the limits count what will be left
+            if node := tree.turns.get(self.id):
+                if node.writer == self._writer or not self._earlier:
+                    return None
+                node.seen = time.time()
+            elif self._replaces:  # the limits count what will be left
                 left = msgspec.structs.replace(tree)
                 left.place(self._request)
                 self._add(left)
                 tree.turns[self.id] = left.turns[self.id]
             else:
                 self._add(tree)
-            self._written = True
+            tree.turns[self.id].writer, self._written = self._writer, True
             return {}
 
         try:
@@ -126,6 +143,7 @@ class Turn:
         except BaseException:
             self.drop()
             raise
+        self._abort = abort
         self._session.watch(self.id, abort, tree.ttl)
 
     async def remove_replaced(self) -> None:
@@ -142,6 +160,22 @@ class Turn:
             await self._change_unless_closed(remove)
             self._replaces = False
 
+    def _place(self, tree: Tree) -> str:
+        """A resumed turn follows the turn that it followed before, whatever has finished since."""
+        if not self._earlier:
+            return tree.place(self._request)
+        parents = [tree.turns[turn].parent for turn in self._earlier.of_request if turn in tree.turns]
+        for turn in tree.turns.keys() & self._earlier.of_call:
+            tree.remove(turn)
+        self._replaces = self._request.options.replace_turn in tree.turns
+        return parents[0] if parents and not self._replaces else tree.place(self._request)
+
+    def _stop_watching(self) -> None:
+        """The call that has resumed the turn may be in this process too."""
+        if self._session.running.get(self.id) is self._abort:
+            self._session.running.pop(self.id, None)
+        self._abort = None
+
     async def _change_unless_closed(self, edit: Edit) -> None:
         try:
             await self._session.change(edit, self._request.name("session_id"))
@@ -154,7 +188,7 @@ class Turn:
 
     async def _remove(self) -> None:
         def remove(tree: Tree) -> dict[str, bytes] | None:
-            if not tree.runs(self.id):
+            if not (tree.runs(self.id) and tree.awaits(self.id, self._writer)):
                 return None
             tree.remove(self.id)
             return {}
@@ -189,13 +223,20 @@ class Sessions:
         _check_id(session_id, "session_id")
         await self._session(session_id).delete()
 
-    async def plan(self, request: Request, admit: Admit = lambda size: None) -> Turn:
+    async def plan(
+        self,
+        request: Request,
+        admit: Admit = lambda size: None,
+        turn_id: str = "",
+        earlier: Earlier | None = None,
+    ) -> Turn:
+        """The turn's id is random unless it is given. `earlier` is for a resumed call."""
         check_session_options(request)
         prompt = request.prompt
         if not isinstance(prompt, Chat | str | list):
             raise request.invalid("session_id", "applies only to chat messages, texts and token ids")
         size = len(encode_addition(prompt.messages, []) if isinstance(prompt, Chat) else prompt)
-        turn = Turn(self._session(request.options.session_id), request, size)
+        turn = Turn(self._session(request.options.session_id), request, size, turn_id, earlier)
         await turn.plan(admit)
         return turn
 

@@ -29,6 +29,9 @@ class Node(msgspec.Struct, array_like=True):
     seen: float  # while it runs: when its API server last renewed it
     finished: int = 0  # its place in the order of finishing; 0 while it runs
     size: int = 0
+    # Random, and held by the call that will store the turn. A call that resumes the turn replaces it, which shuts out
+    # an API server that was only frozen. Earlier releases ignore this field, and drop it when they write.
+    writer: str = ""
 
 
 class Tree(msgspec.Struct):
@@ -76,9 +79,15 @@ class Tree(msgspec.Struct):
     def runs(self, turn: str) -> bool:
         return turn in self.turns and not self.turns[turn].finished
 
+    def awaits(self, turn: str, writer: str) -> bool:
+        """Whether the turn is this writer's to store."""
+        node = self.turns.get(turn)
+        return node is not None and (node.writer == writer or not (node.writer or node.finished))
+
     def finish(self, turn: str, size: int) -> None:
-        last = max(node.finished for node in self.turns.values())
-        self.turns[turn] = Node(self.turns[turn].parent, 0, last + 1, size)
+        """A turn that is stored again keeps its place."""
+        node, last = self.turns[turn], max(node.finished for node in self.turns.values())
+        self.turns[turn] = Node(node.parent, 0, node.finished or last + 1, size)
 
     def remove(self, turn: str) -> None:
         """Remove a turn and its descendants."""

@@ -16,6 +16,7 @@ from ..batching.scheduler import Scheduler
 from ..protocol.failures import log_failure
 from .convert import SharedInputs
 from .heartbeat import Heartbeat
+from .recent_outputs import RecentOutputs
 from .responses import TaskOutput
 from .task import Task
 
@@ -27,13 +28,18 @@ class Connection:
     """The tasks of one API server."""
 
     def __init__(
-        self, new_task: NewTask, accept: Callable[[Task], pb.Finish | None], on_task_end: Callable[[], object]
+        self,
+        new_task: NewTask,
+        accept: Callable[[Task], pb.Finish | None],
+        on_task_end: Callable[[], object],
+        outputs: RecentOutputs,
     ) -> None:
         """`accept` returns the finish of a task that may not run."""
         self.outbox = Outbox(pb.WorkResponse)
         self.tasks: dict[int, tuple[Task, asyncio.Task[None]]] = {}  # by the API server's number for each
         self.shared_inputs = SharedInputs()
         self._new_task, self._accept, self._on_task_end = new_task, accept, on_task_end
+        self._outputs = outputs
 
     def handle(self, request: pb.WorkRequest) -> None:
         for piece in request.media:
@@ -73,10 +79,12 @@ class Connection:
             return
         running = spawn(task.run())
         self.tasks[number] = (task, running)
+        self._outputs.on_start(task)
         running.add_done_callback(lambda _: self._forget(number))
 
     def _forget(self, number: int) -> None:
-        del self.tasks[number]
+        task, _ = self.tasks.pop(number)
+        self._outputs.on_end(task)
         self._on_task_end()
 
 
@@ -86,13 +94,14 @@ class Connections:
     def __init__(self, schedulers: list[Scheduler], heartbeat: Heartbeat, new_task: NewTask) -> None:
         self.open: set[Connection] = set()
         self.schedulers = schedulers
+        self.outputs = RecentOutputs()
         self.changed = Signal()  # a task has ended, or the engine loop has run
         self._heartbeat, self._worker_id, self._new_task = heartbeat, heartbeat.member.peer.id, new_task
 
     @contextmanager
     def connect(self) -> Iterator[Connection]:
         """When the connection ends, its tasks are aborted."""
-        self.open.add(connection := Connection(self._new_task, self._accept, self.changed.set))
+        self.open.add(connection := Connection(self._new_task, self._accept, self.changed.set, self.outputs))
         try:
             yield connection
         finally:
@@ -120,9 +129,13 @@ class Connections:
             )
 
     async def sweep(self) -> NoReturn:
-        """Give back the tasks that a quarantine could block for ever, and with them the queue behind them."""
+        """Give back the tasks that a quarantine could block for ever, and with them the queue behind them.
+
+        Old outputs expire here too.
+        """
         while True:
             await asyncio.sleep(SWEEP_SECONDS)
+            self.outputs.trim()
             for connection in self.open:
                 connection.give_back(self._blocked)
 

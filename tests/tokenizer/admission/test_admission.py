@@ -23,7 +23,7 @@ from kvbaton.tokenizer.protocol import limits
 from kvbaton.tokenizer.structured_output.compiler import GrammarCompiler
 from kvbaton.tokenizer.tokenization.tokenizer import Vocabulary
 from kvbaton.v1 import inference_pb2 as pb
-from tests.tokenizer.scripted import ANSWER, END, serving, until
+from tests.tokenizer.scripted import ANSWER, END, serving, until, without_ids
 
 COMPLETIONS = "/v1/completions"
 MIB = 2**20
@@ -256,7 +256,8 @@ async def test_a_large_answer_is_the_same_on_every_path(api_server):
         choices = (await response.json())["choices"]
     assert [choice["logprobs"]["token_logprobs"] for choice in choices] == [expected] * 4
     async with api_server.http.post(COMPLETIONS, json=body | {"stream": True}) as response:
-        events = [json.loads(each[6:])["choices"][0] for each in (await response.text()).split("\n\n")[:-2]]
+        stream = without_ids(await response.text())
+    events = [json.loads(each[6:])["choices"][0] for each in stream.split("\n\n")[:-2]]
     tops = [top for event in events if event["index"] == 3 for top in event["logprobs"]["top_logprobs"]]
     assert tops == choices[3]["logprobs"]["top_logprobs"] and len(tops[1]) == 21
     batch = await api_server.grpc.generate_batch(

@@ -11,13 +11,13 @@ from kvbaton.tokenizer import server
 from kvbaton.tokenizer.api.http.adapter import Route
 from kvbaton.tokenizer.api.http.generate import generate
 from kvbaton.tokenizer.protocol.request import Options, Request
-from tests.tokenizer.scripted import ANSWER, END, ids, serving
+from tests.tokenizer.scripted import ANSWER, END, ids, serving, without_ids
 
 KEY = {"x-api-key": "key"}
 
 
 class Said:
-    def __init__(self, body, request_id):
+    def __init__(self, body, request_id, identity):
         fields = json.loads(body)
         self.requests, self.stream = (
             [Request(fields["say"], Options(), request_id)],
@@ -79,5 +79,5 @@ async def test_each_api_writes_its_own_events(two_apis, last, expected):
     two_apis.engine.script = [*ids("one"), last]
     async with two_apis.http.post("/say", json={"say": "Hi", "live": True}, headers=KEY) as response:
         assert response.headers["X-Request-Id"].startswith("say-")
-        text = await response.text()
+        text = without_ids(await response.text())
     assert text.startswith("event: begin\n\ndata: one\n\n") and text.endswith(expected)

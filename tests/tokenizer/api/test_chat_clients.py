@@ -8,6 +8,7 @@ import pytest
 from openai.types.chat import ChatCompletion, ChatCompletionChunk
 
 from kvbaton.tokenizer.api.openai import chat
+from kvbaton.tokenizer.protocol.resume import CallIdentity
 from tests.tokenizer.api.responses.kit import CITY, agent_model, call, thought
 from tests.tokenizer.grammar_kit import allows, compile_request
 from tests.tokenizer.scripted import CHAT, END, MODEL, ids, oracle, serving
@@ -22,9 +23,9 @@ async def server():
 
 
 def request_of(**fields):
-    return chat.ChatCompletion(agent_model(), json.dumps({"messages": CHAT} | fields).encode(), "").requests[
-        0
-    ]
+    return chat.ChatCompletion(
+        agent_model(), json.dumps({"messages": CHAT} | fields).encode(), "", CallIdentity()
+    ).requests[0]
 
 
 async def chunks_of(server, **fields):

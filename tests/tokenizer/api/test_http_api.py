@@ -9,7 +9,7 @@ from grpc import StatusCode
 
 from kvbaton.errors import RequestError
 from kvbaton.tokenizer.protocol import limits
-from tests.tokenizer.scripted import ANSWER, CHAT, END, MODEL, ids, oracle, until
+from tests.tokenizer.scripted import ANSWER, CHAT, END, MODEL, ids, oracle, serving, until
 
 COMPLETIONS, CHATS = "/v1/completions", "/v1/chat/completions"
 pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # as the openai package calls plain completions
@@ -76,13 +76,14 @@ async def test_a_streamed_chat_adds_up_and_can_be_sent_back(api_server):
     assert api_server.engine.request.prompt == expected
 
 
-async def test_what_benchmark_tools_send_passes(api_server):
+async def test_what_benchmark_tools_send_passes():
+    """They read every line of an event as its data."""
     body = {"model": MODEL, "messages": CHAT, "max_completion_tokens": 5.0, "min_tokens": 5, "stream": True}
     body |= {"ignore_eos": True, "stop": None, "logprobs": None, "best_of": 1, "n": 1, "echo": False}
     body |= {"user": "u", "tools": [], "response_format": {"type": "text"}, "repetition_penalty": 1.0}
     body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
     body["return_token_ids"] = True
-    async with api_server.http.post(CHATS, json=body) as response:
+    async with serving(event_ids=False) as api_server, api_server.http.post(CHATS, json=body) as response:
         assert response.content_type == "text/event-stream"
         *events, done, rest = (await response.text()).split("\n\n")
     *chunks, last = [json.loads(event.removeprefix("data: ")) for event in events]

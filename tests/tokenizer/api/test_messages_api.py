@@ -15,7 +15,7 @@ from kvbaton.tokenizer.api.anthropic.body import UNSUPPORTED, MessagesBody
 from kvbaton.tokenizer.api.anthropic.request import request_of
 from kvbaton.tokenizer.api.http import json_body, keep_alive
 from tests.tokenizer.api.responses.kit import CITY, agent_model, call, prompt, say, thought
-from tests.tokenizer.scripted import ANSWER, CHAT, END, MODEL, ids, oracle, serving
+from tests.tokenizer.scripted import ANSWER, CHAT, END, MODEL, ids, oracle, serving, without_ids
 
 PATH = "/v1/messages"
 ASK = {"model": MODEL, "max_tokens": 500, "messages": CHAT}
@@ -52,6 +52,7 @@ def converted(**fields):
 
 
 def events_in(stream):
+    stream = without_ids(stream)
     pairs = re.findall(r"event: (.*)\ndata: (.*)\n\n", stream)
     assert "".join(f"event: {name}\ndata: {data}\n\n" for name, data in pairs) == stream
     events = [json.loads(data) for _, data in pairs]

@@ -9,7 +9,7 @@ import pytest
 from tokenizers import Tokenizer, decoders, models, normalizers, pre_tokenizers, processors, trainers
 
 from kvbaton.tokenizer.tokenization.tokenizer import Vocabulary
-from tests.tokenizer.scripted import END, ids, oracle, serving, smol
+from tests.tokenizer.scripted import END, ids, oracle, serving, smol, without_ids
 
 TEXT = "Grüße, 世界 🌍! That is all."
 
@@ -20,7 +20,7 @@ async def choices(api_server, **fields):
     (whole,) = (await api_server.post("/v1/completions", body))[1]["choices"]
     text, tokens, offsets = "", [], []
     async with api_server.http.post("/v1/completions", json=body | {"stream": True}) as response:
-        for event in (await response.text()).split("\n\n")[:-2]:
+        for event in without_ids(await response.text()).split("\n\n")[:-2]:
             (choice,) = json.loads(event.removeprefix("data: "))["choices"]
             text += choice["text"]
             tokens += choice["logprobs"]["tokens"]

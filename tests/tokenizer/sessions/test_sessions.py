@@ -16,7 +16,7 @@ from kvbaton.rpc.server import Mesh
 from kvbaton.tokenizer.protocol.request import Chat, Options, Request
 from kvbaton.tokenizer.sessions import link as session_link
 from kvbaton.tokenizer.sessions import turns
-from kvbaton.tokenizer.sessions.keeper import Sessions, check_session_options
+from kvbaton.tokenizer.sessions.keeper import Earlier, Sessions, check_session_options
 from kvbaton.v1.records_pb2 import ReadRequest, WriteRequest
 from testing.served import free_port
 from tests.kvstore.test_records import kv_store
@@ -267,6 +267,30 @@ async def test_a_begin_that_is_cancelled_leaves_no_turn(talk, records, monkeypat
     async with asyncio.timeout(5):
         while (await records.tree())["turns"]:
             await asyncio.sleep(0.01)
+
+
+@pytest.mark.parametrize("twice", [False, True])
+async def test_a_turn_that_is_resumed_belongs_to_the_later_call(records, twice):
+    talk, turn_id = await Talk(records).open(), "a" * 24
+    request, records.twice = Request("Hi", Options(session_id=talk.id)), twice
+
+    async def begin(earlier):
+        turn = await Talk(records).sessions.plan(request, turn_id=turn_id, earlier=earlier)
+        await turn.begin(lambda: talk.aborted.append(turn))
+        return turn
+
+    earlier = Earlier([turn_id], {turn_id})
+    dropping, finishing, resumed = await begin(None), await begin(earlier), await begin(earlier)
+    await dropping._remove()  # servers that were frozen wake up
+    with pytest.raises(RequestError, match="another call has resumed"):
+        await finishing.finish(tokens=[1])
+    await resumed.finish(tokens=[2])
+    assert await talk.history() == [2] and not talk.aborted
+    # Its client never got that answer, and gets another.
+    again = await begin(earlier)
+    await again.finish(tokens=[3])
+    assert (again.tokens, await talk.history()) == ([], [3])
+    dropping.drop()
 
 
 async def test_a_newer_format_is_refused(talk, records):

@@ -8,6 +8,7 @@ from aiohttp import web
 from kvbaton.errors import ContextLengthExceeded, RequestError
 
 from ...frontend import Frontend
+from ...protocol.resume import CallIdentity
 from ..http import json_body
 from ..http.adapter import Route
 from ..http.encoding import named_event
@@ -56,9 +57,9 @@ class AnthropicAdapter:
         return named_event(self.error_body(error, status))
 
     async def _messages(self, exchange: HttpExchange) -> web.StreamResponse:
-        def parse(data: bytes, request_id: str) -> Message:
+        def parse(data: bytes, request_id: str, identity: CallIdentity) -> Message:
             exchange.headers["Request-Id"] = request_id  # where Anthropic's clients look for it
-            return Message(self._frontend.model, data, request_id)
+            return Message(self._frontend.model, data, request_id, identity)
 
         return await generate(self._frontend, parse, "req", exchange)
 

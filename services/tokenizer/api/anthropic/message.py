@@ -1,6 +1,5 @@
 """/v1/messages: a sequence's output as a message, or as the events that build one."""
 
-import secrets
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -9,6 +8,7 @@ import msgspec
 from ...model_info import ModelInfo
 from ...outputs.delta import Delta, SequenceState
 from ...parsing.message import ToolCall
+from ...protocol.resume import CallIdentity
 from ..http import json_body
 from ..http.encoding import named_event
 from ..http.keep_alive import KeepAlive
@@ -25,14 +25,14 @@ _STOP_REASONS = {"stop": "end_turn", "length": "max_tokens", "tool_calls": "tool
 class Message:
     """The `Generation` for one call to /v1/messages."""
 
-    def __init__(self, model: ModelInfo, data: bytes, request_id: str) -> None:
+    def __init__(self, model: ModelInfo, data: bytes, request_id: str, identity: CallIdentity) -> None:
         body = json_body.convert(json_body.parse(data), MessagesBody, UNSUPPORTED)
         self.requests, self.stream = [request_of(body, request_id)], body.stream
         self._max_tokens = body.max_tokens
         self._hides_thought = body.thinking is not None and body.thinking.display == "omitted"
         self._head: dict[str, Any] = {
             # Not the request's id: callers may repeat that, and Claude Code merges messages that share an id.
-            "id": f"msg_{secrets.token_hex(16)}",
+            "id": f"msg_{identity.derive(16, 'message').hex()}",
             "type": "message",
             "role": "assistant",
             "model": body.model or model.name,

@@ -29,7 +29,7 @@ def requests_of(batch: pb.GenerateBatchRequest, shape: Shape) -> list[Request]:
 
 def request_of(message: pb.GenerateRequest | pb.TokenizeRequest, shape: Shape, path: str = "") -> Request:
     refuse_unknown_fields(message, path.rstrip(".") or "request")
-    fields = {field.name: value for field, value in message.ListFields()}
+    fields = {field.name: value for field, value in message.ListFields() if field.name != "resume"}
     given = [name for name in _PROMPTS if name in fields] or ["text"]
     if len(given) > 1:
         raise invalid(path + given[1], f"cannot go with {given[0]}; set one of {', '.join(_PROMPTS)}")
@@ -72,7 +72,7 @@ def inputs_of(message: pb.EmbedRequest) -> dict[str, str | list[int]]:
     return inputs
 
 
-def response_of(delta: Delta) -> pb.GenerateResponse:
+def response_of(delta: Delta, resume_token: bytes = b"") -> pb.GenerateResponse:
     """Without its logprobs and hidden states."""
     sequence = delta.sequence
     response = pb.GenerateResponse(
@@ -91,6 +91,7 @@ def response_of(delta: Delta) -> pb.GenerateResponse:
         reasoning_content=delta.reasoning,
         reasoning_tokens=sequence.reasoning_tokens,
         stop_string=sequence.stop_string if delta.finish_reason else "",
+        resume_token=resume_token,
     )
     if sequence.turn_id:
         response.turn_id = sequence.turn_id
@@ -99,10 +100,10 @@ def response_of(delta: Delta) -> pb.GenerateResponse:
     return response
 
 
-def response_parts(delta: Delta) -> Iterator[bytes]:
+def response_parts(delta: Delta, resume_token: bytes = b"") -> Iterator[bytes]:
     """The whole response, serialized a position at a time. Joined, the parts parse as one message."""
     sequence = delta.sequence
-    yield response_of(delta).SerializeToString()
+    yield response_of(delta, resume_token).SerializeToString()
     if formatter := sequence.formatter:
         start = sequence.request.options.prompt_logprobs_from or 0
         for at, data in enumerate(delta.prompt_logprobs, start):

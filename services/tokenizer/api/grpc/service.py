@@ -2,7 +2,7 @@
 
 from contextlib import AbstractAsyncContextManager
 from itertools import chain
-from typing import Any
+from typing import Any, NamedTuple
 
 import grpc
 
@@ -15,12 +15,19 @@ from ...inputs import pooling
 from ...outputs.merge import CallOutputs
 from ...outputs.pooling import embedding_of, ranking_of
 from ...protocol.request import Options, Request
+from ...protocol.resume import CallIdentity
 from ..refusals import counting_overload, recording_refusals
 from .convert import inputs_of, refuse_unknown_fields, request_of, requests_of, response_of, response_parts
 from .exchange import Context, GrpcExchange, upload_pool
+from .resume import identity_of, resume_token
 
 _SERVICE = pb.DESCRIPTOR.services_by_name["Inference"]
 _UPLOADS = 16  # messages that are read at once
+
+
+class _Call(NamedTuple):
+    requests: list[Request]
+    identity: CallIdentity | None
 
 
 class InferenceService:
@@ -54,20 +61,20 @@ class InferenceService:
                 await getattr(self, name)(GrpcExchange(context, self._pool, account))
 
     async def Generate(self, exchange: GrpcExchange) -> None:
-        await self._respond([await exchange.read(pb.GenerateRequest, request_of)], exchange, batch=False)
+        await self._respond(exchange, batch=False)
 
     async def GenerateStream(self, exchange: GrpcExchange) -> None:
-        await self._stream([await exchange.read(pb.GenerateRequest, request_of)], exchange)
+        await self._stream(exchange, batch=False)
 
     async def GenerateBatch(self, exchange: GrpcExchange) -> None:
-        await self._respond(await exchange.read(pb.GenerateBatchRequest, requests_of), exchange, batch=True)
+        await self._respond(exchange, batch=True)
 
     async def GenerateBatchStream(self, exchange: GrpcExchange) -> None:
-        await self._stream(await exchange.read(pb.GenerateBatchRequest, requests_of), exchange)
+        await self._stream(exchange, batch=True)
 
     async def Abort(self, exchange: GrpcExchange) -> None:
         message = await exchange.read(pb.AbortRequest, _unconverted)
-        await exchange.send(pb.AbortResponse(found=self._frontend.abort(message.request_id)))
+        await exchange.send(pb.AbortResponse(found=await self._frontend.abort(message.request_id)))
 
     async def Embed(self, exchange: GrpcExchange) -> None:
         model = self._frontend.model
@@ -159,14 +166,14 @@ class InferenceService:
             )
         )
 
-    def _generate(
-        self, requests: list[Request], exchange: GrpcExchange
-    ) -> AbstractAsyncContextManager[CallOutputs]:
+    def _generate(self, call: _Call, exchange: GrpcExchange) -> AbstractAsyncContextManager[CallOutputs]:
         exchange.account.response_limit //= 2  # gRPC copies a message in one go, on the event loop
-        return self._frontend.generate(requests, exchange.headers, exchange.account)
+        return self._frontend.generate(
+            call.requests, exchange.headers, exchange.account, identity=call.identity
+        )
 
-    async def _respond(self, requests: list[Request], exchange: GrpcExchange, *, batch: bool) -> None:
-        async with self._generate(requests, exchange) as call:
+    async def _respond(self, exchange: GrpcExchange, *, batch: bool) -> None:
+        async with self._generate(await _read_call(exchange, batch=batch, stream=False), exchange) as call:
             outputs = await call.collect()
         responses: list[list[bytes]] = []
         for output in outputs:
@@ -184,13 +191,26 @@ class InferenceService:
             rendered.clear()
         await exchange.send_rendered(message)
 
-    async def _stream(self, requests: list[Request], exchange: GrpcExchange) -> None:
-        async with self._generate(requests, exchange) as call:
-            async for delta in call:
+    async def _stream(self, exchange: GrpcExchange, *, batch: bool) -> None:
+        call = await _read_call(exchange, batch=batch, stream=True)
+        async with self._generate(call, exchange) as outputs:
+            async for delta in outputs:
+                if delta.replayed:
+                    continue
+                token = resume_token(delta) if call.identity else b""
                 if delta.has_logprobs_or_states:
-                    await exchange.send_rendered(await exchange.render(response_parts(delta)))
+                    await exchange.send_rendered(await exchange.render(response_parts(delta, token)))
                 else:
-                    await exchange.send(response_of(delta))
+                    await exchange.send(response_of(delta, token))
+
+
+async def _read_call(exchange: GrpcExchange, *, batch: bool, stream: bool) -> _Call:
+    def convert(message: Any, shape: Shape) -> _Call:
+        requests = requests_of(message, shape) if batch else [request_of(message, shape)]
+        messages, paths = message.requests if batch else [message], [each.path for each in requests]
+        return _Call(requests, identity_of(messages, paths, exchange.headers, stream=stream))
+
+    return await exchange.read(pb.GenerateBatchRequest if batch else pb.GenerateRequest, convert)
 
 
 def _unconverted(message: Any, _: Shape) -> Any:

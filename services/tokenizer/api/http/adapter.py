@@ -45,6 +45,8 @@ class Generation(Protocol):
     """One call to a generating endpoint: the requests in its body, and the rendering of their outputs.
 
     A large array in a response may be a generator, which is run while the response is written.
+    A resumed stream has a new `Generation`, which gets the earlier output again in other deltas. So take ids and times
+    from the `CallIdentity`, and let no state depend on how the output is divided.
     """
 
     requests: list[Request]

@@ -49,12 +49,19 @@ class HttpApp:
     """Serves the routes of several APIs. A path that none of them has gets the first one's error."""
 
     def __init__(
-        self, frontend: Frontend, access: Access, apis: Sequence[ApiAdapter], cors_origins: str | None = None
+        self,
+        frontend: Frontend,
+        access: Access,
+        apis: Sequence[ApiAdapter],
+        cors_origins: str | None = None,
+        *,
+        event_ids: bool = True,
     ) -> None:
         self._frontend = frontend
         self._access = access
         self._pools = UploadPools()
         self._apis = apis
+        self._event_ids = event_ids
         self._api_by_path: dict[str, ApiAdapter] = {}
         self.app = web.Application(middlewares=[self._guard])
         allow_origins(self.app, cors_origins)
@@ -92,7 +99,9 @@ class HttpApp:
         """Run an endpoint within the memory budget. If it fails after its headers have left, end its stream."""
 
         async def handle(request: web.Request) -> web.StreamResponse:
-            exchange = HttpExchange(request, self._pools)
+            exchange = HttpExchange(
+                request, self._pools, api.authorization(request.headers), event_ids=self._event_ids
+            )
             try:
                 with counting_overload(self._frontend.attainment):
                     async with self._frontend.budget.account() as exchange.account:

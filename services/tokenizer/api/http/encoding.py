@@ -6,6 +6,8 @@ from typing import Any
 
 import msgspec
 
+EVENT_END = b"\n\n"
+
 
 def event(body: dict[str, Any]) -> bytes:
     return b"".join(event_parts(body))
@@ -19,7 +21,12 @@ def named_event(body: dict[str, Any]) -> bytes:
 def event_parts(body: dict[str, Any]) -> Iterator[bytes]:
     yield b"data: "
     yield from json_parts(body)
-    yield b"\n\n"
+    yield EVENT_END
+
+
+def id_line(event_id: bytes) -> bytes:
+    """It goes before the other lines of its event."""
+    return b"id: %b\n" % event_id
 
 
 def json_parts(value: Any) -> Iterator[bytes]:

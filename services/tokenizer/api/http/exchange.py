@@ -41,8 +41,12 @@ class UploadPools:
 class HttpExchange:
     """One HTTP request and its response."""
 
-    def __init__(self, request: web.Request, pools: UploadPools) -> None:
+    def __init__(
+        self, request: web.Request, pools: UploadPools, authorization: str, *, event_ids: bool
+    ) -> None:
         self.request = request
+        self.authorization = authorization
+        self.event_ids = event_ids  # whether a stream may have `id:` lines
         self.account: Account  # is set once the key has been checked
         self.headers: dict[str, str] = {}  # for the response, or the error
         self.response: web.StreamResponse | None = None  # set once its headers have left

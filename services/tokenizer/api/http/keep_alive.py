@@ -8,6 +8,8 @@ from .exchange import HttpExchange
 
 QUIET_SECONDS = 5.0  # well below the idle timeouts of proxies and clients
 COMMENT = b": keep-alive\n\n"
+# Once OpenAI's Python SDK has seen an id, it takes every empty line for an event, and fails on one without data.
+COMMENT_AFTER_IDS = b": keep-alive\n"
 
 
 class KeepAlive:

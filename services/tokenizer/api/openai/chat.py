@@ -8,6 +8,7 @@ from ...model_info import ModelInfo
 from ...outputs.delta import Delta
 from ...parsing.message import ToolCall
 from ...protocol.request import invalid
+from ...protocol.resume import CallIdentity
 from ..http import json_body
 from ..http.ignored import ignore
 from . import custom_tools
@@ -33,7 +34,7 @@ class ChatCompletion(OpenAIGeneration):
 
     response_object, chunk_object = "chat.completion", "chat.completion.chunk"
 
-    def __init__(self, model: ModelInfo, data: bytes, request_id: str) -> None:
+    def __init__(self, model: ModelInfo, data: bytes, request_id: str, identity: CallIdentity) -> None:
         body = json_body.convert(json_body.parse(data), ChatBody, _UNSUPPORTED)
         if not isinstance(body.logprobs, bool | None):
             raise invalid("logprobs", "must be true or false in a chat; top_logprobs takes the number")
@@ -44,7 +45,7 @@ class ChatCompletion(OpenAIGeneration):
         body.logprobs = body.top_logprobs if body.logprobs else None
         body.tools = [_without_unknown_fields(tool) for tool in body.tools]
         prompts = {"messages": chat_of(body.messages)}
-        super().__init__(model, body, prompts, request_id, field_names={"logprobs": "top_logprobs"})
+        super().__init__(model, body, prompts, request_id, identity, field_names={"logprobs": "top_logprobs"})
         self._include_reasoning = body.include_reasoning
         self._tools = body.tools
 

@@ -10,6 +10,7 @@ from ...inputs import validation
 from ...model_info import ModelInfo
 from ...outputs.delta import Delta, SequenceState
 from ...protocol.request import Embeddings, invalid
+from ...protocol.resume import CallIdentity
 from ..http import json_body
 from .generation import UNSUPPORTED, GenerationBody, OpenAIGeneration
 from .logprobs import CompletionLogprobs
@@ -30,7 +31,7 @@ class Completion(OpenAIGeneration):
 
     response_object = chunk_object = "text_completion"
 
-    def __init__(self, model: ModelInfo, data: bytes, request_id: str) -> None:
+    def __init__(self, model: ModelInfo, data: bytes, request_id: str, identity: CallIdentity) -> None:
         body = json_body.convert(json_body.parse(data), CompletionBody, UNSUPPORTED)
         if isinstance(body.logprobs, bool):
             body.logprobs = 0 if body.logprobs else None
@@ -38,7 +39,9 @@ class Completion(OpenAIGeneration):
             raise invalid("prompt_logprobs_from", "needs echo to be true")
         if body.echo and body.logprobs is not None:
             body.prompt_logprobs_from = body.prompt_logprobs_from or 0
-        super().__init__(model, body, _prompts_of(body), request_id, field_names={}, repeats_prompt=body.echo)
+        super().__init__(
+            model, body, _prompts_of(body), request_id, identity, field_names={}, repeats_prompt=body.echo
+        )
         self._echo = body.echo
         self._vocabulary = model.vocabulary
         self._logprobs: dict[SequenceState, CompletionLogprobs] = {}

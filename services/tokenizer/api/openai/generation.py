@@ -1,6 +1,5 @@
 """What completions and chat completions share: most of the body, and all of a response but a choice's content."""
 
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any, ClassVar
@@ -11,6 +10,7 @@ from ...model_info import ModelInfo
 from ...outputs.delta import Delta, SequenceState
 from ...protocol.logprobs import hidden_state_of
 from ...protocol.request import Request, invalid
+from ...protocol.resume import CallIdentity
 from ..http.encoding import event, event_parts
 from ..http.generate import REQUEST_ID_HEADER
 from ..http.json_body import Instead, Neutral
@@ -69,6 +69,7 @@ class OpenAIGeneration(ABC):
         body: GenerationBody,
         prompts: dict[str, Any],
         request_id: str,
+        identity: CallIdentity,
         *,
         field_names: dict[str, str],
         repeats_prompt: bool = False,
@@ -92,7 +93,7 @@ class OpenAIGeneration(ABC):
         self._head = {
             "id": request_id,
             "object": self.chunk_object if body.stream else self.response_object,
-            "created": int(time.time()),
+            "created": int(identity.started),
             "model": body.model or model.name,
         }
 

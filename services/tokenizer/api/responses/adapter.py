@@ -2,6 +2,7 @@
 
 from functools import partial
 
+import grpc
 from aiohttp import web
 
 from kvbaton.errors import RequestError
@@ -9,18 +10,21 @@ from kvbaton.errors import RequestError
 from ...admission.budget import Account
 from ...frontend import Frontend
 from ...protocol.request import invalid
+from ...protocol.resume import CallIdentity
 from ..http.adapter import Route
 from ..http.encoding import named_event
+from ..http.event_ids import HEADER, EventIds, unknown_id
 from ..http.exchange import HttpExchange
 from ..http.generate import assign_request_id
-from ..http.keep_alive import KeepAlive
+from ..http.keep_alive import COMMENT_AFTER_IDS, KeepAlive
 from ..openai.adapter import OpenAIAdapter
-from .background import BackgroundResponse, EventReader
+from .background import BackgroundResponses
 from .body import ResponseBody, parse_body
 from .builder import Response, ResponseBuilder, new_response
 from .conversation import Conversation, gather
+from .journal import EventReader, parse_event_id
 from .retrieval import PageQuery, RetrieveQuery, page, parse_query
-from .store import ResponseStore, Stored
+from .store import Job, ResponseStore, Stored
 
 
 class ResponsesAdapter(OpenAIAdapter):
@@ -29,6 +33,7 @@ class ResponsesAdapter(OpenAIAdapter):
     def __init__(self, frontend: Frontend, store: ResponseStore) -> None:
         super().__init__(frontend)
         self._store = store
+        self._background = BackgroundResponses(frontend, store)
 
     def routes(self) -> list[Route]:
         all_, one = "/v1/responses", "/v1/responses/{id}"
@@ -45,40 +50,61 @@ class ResponsesAdapter(OpenAIAdapter):
 
     async def _create(self, exchange: HttpExchange) -> web.StreamResponse:
         frontend, store, account = self._frontend, self._store, exchange.account
-        body, conversation = await self._read(exchange)
+        if last_event := parse_event_id(exchange.request.headers.get(HEADER, "")):
+            return await self._follow(await self._background.find(last_event[0]), last_event[1], exchange)
+        ids = EventIds(exchange)
+        request_id = assign_request_id(exchange, "req", ids.request_key)
+        data, identity, body = await exchange.read(lambda data: (data, ids.identify(data), parse_body(data)))
+        conversation = await gather(body, request_id, frontend, store, account)
         if body.background and not store.ttl:
             raise invalid("background", "needs stored responses, and this server has --response-ttl 0")
-        response = new_response(body, frontend.model.name, store=body.store and store.ttl > 0)
-        builder = await account.step(ResponseBuilder, response, body, conversation.tools)
+        response = new_response(body, frontend.model.name, identity, store=body.store and store.ttl > 0)
+        builder = await account.step(ResponseBuilder, response, body, conversation.tools, ids.first_number)
         if not body.background:
-            return await self._generate(conversation, builder, exchange)
-        await BackgroundResponse(frontend, store, conversation, builder).start(
-            exchange.request.headers, account
-        )
+            del data
+            identity = ids.admit(identity, [conversation.request], stream=body.stream)
+            return await self._generate(conversation, builder, identity, ids, exchange)
+        if ids.resumed:
+            raise unknown_id()
+        job = Job(data, request_id, identity.key, identity.started)
+        await self._background.start(job, conversation, builder, exchange.request.headers, account)
         if not body.stream:
             return await exchange.send(response)
-        del body, conversation, builder  # their memory is counted only while the response runs
-        return await self._follow(await store.find(response["id"]), -1, exchange)
+        del data, job, body, conversation, builder  # their memory is counted only while the response runs
+        return await self._follow(await store.peek(response["id"]), -1, exchange)
 
     async def _generate(
-        self, conversation: Conversation, builder: ResponseBuilder, exchange: HttpExchange
+        self,
+        conversation: Conversation,
+        builder: ResponseBuilder,
+        identity: CallIdentity,
+        ids: EventIds,
+        exchange: HttpExchange,
     ) -> web.StreamResponse:
-        account = exchange.account
-        keep_alive = KeepAlive(lambda: builder.take_events() or builder.state_event())
-        while_held = keep_alive.sender(exchange) if builder.streams else None
+        account, requests = exchange.account, [conversation.request]
+        keep_alive = KeepAlive(lambda: ids.added_to(builder.take_events() or builder.state_event()))
+        # Until a resumed stream is back where it was, an event of its own would take another's number.
+        while_held = (KeepAlive() if ids.resumed else keep_alive).sender(exchange)
         exchange.error_event = partial(self._failure_events, builder)
         async with self._frontend.generate(
-            [conversation.request], exchange.request.headers, account, while_held
+            requests,
+            exchange.request.headers,
+            account,
+            while_held if builder.streams else None,
+            identity=identity,
         ) as outputs:
             async for delta in outputs:
                 await account.step(builder.add, delta, account)
-                events = builder.take_events()
-                if builder.streams and (events := events if outputs.finished else keep_alive.fill(events)):
-                    await exchange.send_events(events)
+                if delta.replayed:
+                    await while_held()
+                elif builder.streams:
+                    events = ids.added_to(builder.take_events(), delta)
+                    if events := events if outputs.finished else keep_alive.fill(events):
+                        await exchange.send_events(events)
             if builder.response["store"]:
-                await self._keep(builder.response, conversation, account)
+                await self._keep(builder.response, conversation, account, resumed=ids.resumed)
             if builder.streams:
-                return await exchange.end_events(builder.state_event())
+                return await exchange.end_events(ids.added_to(builder.state_event(), final=True))
             return await exchange.send(builder.response)
 
     def _failure_events(self, builder: ResponseBuilder, error: RequestError, status: int) -> bytes:
@@ -91,31 +117,54 @@ class ResponsesAdapter(OpenAIAdapter):
         body = self.error_body(error, status)
         return named_event(body["error"] | body | {"type": "error", "sequence_number": number})
 
-    async def _keep(self, response: Response, conversation: Conversation, account: Account) -> None:
+    async def _keep(
+        self, response: Response, conversation: Conversation, account: Account, *, resumed: bool
+    ) -> None:
         try:
-            await self._store.create(response, conversation.history, conversation.added, account)
+            if resumed and (stored := await self._stored_before(response["id"])):
+                await self._store.update(stored, response)
+            else:
+                await self._store.create(response, conversation.history, conversation.added, account)
         except RequestError as error:
             error.message = (
                 f"the response was not stored, and `store: false` would not need that: {error.message}"
             )
             raise
 
+    async def _stored_before(self, response_id: str) -> Stored | None:
+        """The server that began a stream may have come to its end, which the client never received."""
+        try:
+            return await self._store.peek(response_id)
+        except RequestError as error:
+            if error.code != grpc.StatusCode.NOT_FOUND:
+                raise
+            return None
+
     async def _count(self, exchange: HttpExchange) -> web.StreamResponse:
-        _, conversation = await self._read(exchange)
+        request_id, body = assign_request_id(exchange, "req"), await exchange.read(parse_body)
+        conversation = await gather(body, request_id, self._frontend, self._store, exchange.account)
         tokens = await self._frontend.input_processor.tokenize(conversation.request, exchange.account)
         return await exchange.send({"object": "response.input_tokens", "input_tokens": len(tokens)})
 
     async def _retrieve(self, exchange: HttpExchange) -> web.StreamResponse:
         query = parse_query(exchange.request.query, RetrieveQuery)
-        stored = await self._store.find(exchange.request.match_info["id"])
+        stored = await self._background.find(exchange.request.match_info["id"])
         if not query.stream:
             return await exchange.send(await self._store.response(stored, exchange.account))
-        if stored.state.blocks is None:
-            raise invalid("stream", "needs a response that was made with `background` and `stream`")
-        return await self._follow(stored, query.starting_after, exchange)
+        last_seen = query.starting_after
+        if given := exchange.request.headers.get(HEADER):  # a browser adds it to the URL that it first opened
+            if not (last_event := parse_event_id(given)) or last_event[0] != stored.id:
+                raise invalid(HEADER, "is not the id of an event of this response")
+            last_seen = last_event[1]
+        return await self._follow(stored, last_seen, exchange)
 
     async def _follow(self, stored: Stored, last_seen: int, exchange: HttpExchange) -> web.StreamResponse:
-        reader, keep_alive = EventReader(self._store, exchange.account), KeepAlive()
+        if stored.state.blocks is None:
+            raise invalid("stream", "needs a response that was made with `background` and `stream`")
+        reader = EventReader(
+            self._store, self._background.find, exchange.account, with_ids=exchange.event_ids
+        )
+        keep_alive = KeepAlive(lambda: COMMENT_AFTER_IDS)
         exchange.error_event = lambda error, status: self._numbered_error(error, status, reader.number)
         async for events in reader.after(last_seen, stored):
             if events := keep_alive.fill(events):
@@ -134,8 +183,3 @@ class ResponsesAdapter(OpenAIAdapter):
         query = parse_query(exchange.request.query, PageQuery)
         stored = await self._store.peek(exchange.request.match_info["id"])
         return await exchange.send(page((await self._store.input(stored, exchange.account)).items, query))
-
-    async def _read(self, exchange: HttpExchange) -> tuple[ResponseBody, Conversation]:
-        request_id = assign_request_id(exchange, "req")
-        body = await exchange.read(parse_body)
-        return body, await gather(body, request_id, self._frontend, self._store, exchange.account)

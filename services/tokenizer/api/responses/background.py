@@ -1,9 +1,8 @@
-"""Responses that outlive their HTTP request. Their record is all that connects them to clients and other servers."""
+"""Responses that outlive their HTTP request, and their API server. Their record is all that connects them to either."""
 
 import asyncio
-import logging
-import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import Mapping
+from contextlib import suppress
 
 import grpc
 
@@ -13,166 +12,166 @@ from kvbaton.rpc.lifecycle import spawn
 from ...admission.budget import Account
 from ...frontend import Frontend
 from ...outputs.merge import CallOutputs
+from ...protocol.resume import CallIdentity, ResumePoint
+from ..http import json_body
 from ..refusals import as_request_error
-from . import store as stores
-from .builder import Response, ResponseBuilder, lifecycle_event
-from .conversation import Conversation
-from .record import attempts
-from .store import ResponseStore, Stored
+from .body import parse_body
+from .builder import ResponseBuilder, failed, new_response
+from .conversation import Conversation, gather
+from .journal import JournalWriter
+from .store import Job, ResponseStore, Stored
 
-log = logging.getLogger(__name__)
-POLL_SECONDS = 0.25
-_BLOCKS_AT_ONCE = 8
-_EVENT_END = b"\n\n"
+MOST_TAKEOVERS = 5  # in a row without a new token; the response itself may be what kills its servers
 
 
-class BackgroundResponse:
-    """Generates one response in a task and an account of its own."""
+class BackgroundResponses:
+    """Runs each in a task and an account of its own."""
 
-    _stored: Stored
-    _account: Account
+    def __init__(self, frontend: Frontend, store: ResponseStore) -> None:
+        self._frontend, self._store = frontend, store
 
-    def __init__(
-        self, frontend: Frontend, store: ResponseStore, conversation: Conversation, builder: ResponseBuilder
+    async def start(
+        self,
+        job: Job,
+        conversation: Conversation,
+        builder: ResponseBuilder,
+        headers: Mapping[str, str],
+        caller: Account,
     ) -> None:
-        self._frontend = frontend
-        self._store = store
-        self._conversation = conversation
-        self._builder = builder
-        self._started = asyncio.get_running_loop().create_future()
-        self._events = bytearray()
-        self._block = b""  # events that are being written; a write that failed is repeated with the same ones
-
-    async def start(self, headers: Mapping[str, str], caller: Account) -> None:
         """Returns once it is stored as in progress, and raises if it is refused. It takes over `caller`'s memory."""
-        task = spawn(self._run(headers, caller))
+        run = _Run(self._frontend, self._store)
+        task = spawn(run.new(job, conversation, builder, headers, caller))
         try:
-            await self._started
+            await run.started
         except asyncio.CancelledError:  # nobody will learn its id
             task.cancel()
             raise
 
-    async def _run(self, headers: Mapping[str, str], caller: Account) -> None:
-        conversation, builder = self._conversation, self._builder
-        try:
-            async with self._frontend.budget.account() as self._account:
-                self._account.input_bytes, used = caller.input_bytes, caller.used
-                caller.grow(-used)
-                self._account.take(used)
-                call = self._frontend.generate([conversation.request], headers, self._account, patient=True)
-                async with call as outputs:
-                    self._stored = await self._store.create(
-                        builder.response,
-                        conversation.history,
-                        conversation.added,
-                        self._account,
-                        streams=builder.streams,
-                    )
-                    self._started.set_result(None)
-                    try:
-                        await self._generate(outputs)
-                    except RequestError as error:
-                        builder.fail(error)
-                    await self._end()  # inside the block, so that a server that drains waits for it
-        except Exception as error:
-            if not self._started.done():
-                self._started.set_exception(error)
-            elif not self._started.cancelled():
-                builder.fail(as_request_error(error))
-                await self._end()
+    async def find(self, response_id: str) -> Stored:
+        """Raises NOT_FOUND. If the response's server has fallen silent, this one takes it over."""
+        store, stored = self._store, await self._store.peek(response_id)
+        if stored.state.orphaned:
+            if stored.state.takeovers >= MOST_TAKEOVERS or not stored.state.runner:
+                message = "the server that ran the response has stopped, and no other could go on with it"
+                await store.update(stored, failed(await store.head(stored), message))
+            elif self._frontend.ready and await store.claim(stored):
+                own = Stored(stored.id, stored.state, stored.version)
+                spawn(_Run(self._frontend, store).orphan(own))
+        return stored
 
-    async def _generate(self, outputs: CallOutputs) -> None:
-        self._collect_events()
-        watching = spawn(self._watch(outputs))
+
+class _Run:
+    """One server's share of one response."""
+
+    def __init__(self, frontend: Frontend, store: ResponseStore) -> None:
+        self.started = asyncio.get_running_loop().create_future()
+        self._frontend, self._store = frontend, store
+        self._account = frontend.budget.account()
+        self._builder: ResponseBuilder | None = None  # once the response runs here
+        self._writing: asyncio.Task[None] | None = None
+
+    async def new(
+        self,
+        job: Job,
+        conversation: Conversation,
+        builder: ResponseBuilder,
+        headers: Mapping[str, str],
+        caller: Account,
+    ) -> None:
+        account, identity, self._builder = self._account, CallIdentity(job.key, job.started), builder
+        try:
+            async with account:
+                account.input_bytes, used = caller.input_bytes, caller.used
+                caller.grow(-used)
+                account.take(used)
+                requests = [conversation.request]
+                async with self._frontend.generate(
+                    requests, headers, account, patient=True, identity=identity
+                ) as outputs:
+                    history, added = conversation.history, conversation.added
+                    self._open(
+                        await self._store.create(
+                            builder.response, history, added, account, job, streams=builder.streams
+                        )
+                    )
+                    self.started.set_result(None)
+                    await self._generate(builder, outputs)
+        except Exception as error:
+            if not self.started.done():
+                self.started.set_exception(error)
+            elif not self.started.cancelled():
+                await self._fail(as_request_error(error))
+        finally:
+            self._stop_writing()
+
+    async def orphan(self, stored: Stored) -> None:
+        account = self._account
+        self._open(stored)  # its signs of life begin at once, since workers may have to start first
+        try:
+            async with account:
+                conversation, builder, identity = await self._restore(stored)
+                requests = [conversation.request]
+                async with self._frontend.generate(
+                    requests, {}, account, patient=True, identity=identity
+                ) as outputs:
+                    self._builder = builder
+                    await self._generate(builder, outputs)
+        except grpc.aio.UsageError:  # the process is shutting down
+            pass
+        except Exception as error:
+            failure = as_request_error(error)
+            if (
+                self._builder or failure.retry_after is None
+            ):  # if not, it is an orphan again, for the next try
+                await self._fail(failure)
+        finally:
+            self._stop_writing()
+
+    async def _restore(self, stored: Stored) -> tuple[Conversation, ResponseBuilder, CallIdentity]:
+        frontend, account, progress = self._frontend, self._account, stored.state.progress
+        job, token_ids = await self._store.job(stored, account)
+        data, parsed_bytes = await account.offload(json_body.measure, job.body)
+        account.take(parsed_bytes)
+        body = await account.offload(parse_body, data)
+        conversation = await gather(body, job.request_id, frontend, self._store, account)
+        points = (
+            {(0, 0): ResumePoint(progress.mark, token_ids, progress.fingerprint)} if progress.mark else {}
+        )
+        identity = CallIdentity(job.key, job.started, points=points)
+        response = new_response(body, frontend.model.name, identity, store=True)
+        return conversation, ResponseBuilder(response, body, conversation.tools, progress.events), identity
+
+    def _open(self, stored: Stored) -> None:
+        self._stored, self._journal = stored, JournalWriter(self._store, stored, self._account)
+        self._writing = spawn(self._journal.run())
+
+    def _stop_writing(self) -> None:
+        if self._writing:
+            self._writing.cancel()
+
+    async def _generate(self, builder: ResponseBuilder, outputs: CallOutputs) -> None:
+        """It stores the end too, so that a server that drains waits for that."""
+        self._journal.add(builder)
+        assert self._writing
+        self._writing.add_done_callback(lambda _: outputs.processors[0].abort())
         try:
             async for delta in outputs:
-                await self._account.step(self._builder.add, delta, self._account)
-                self._collect_events()
-        finally:
-            watching.cancel()
-
-    def _collect_events(self) -> None:
-        events = self._builder.take_events()
-        self._account.grow(len(events))
-        self._events += events
-
-    async def _watch(self, outputs: CallOutputs) -> None:
-        """Write events and signs of life, until the response is cancelled or deleted. Then stop its generation."""
-        renewal, renewed, wanted = min(self._store.ttl, stores.ORPHAN_SECONDS) / 4, time.monotonic(), True
-        while wanted:
-            await asyncio.sleep(min(POLL_SECONDS, renewal))
-            try:
-                if due := time.monotonic() - renewed >= renewal:
-                    await self._store.renew(self._stored)
-                    renewed = time.monotonic()
-                if due or self._block or self._events:
-                    wanted = await self._write()
-                else:
-                    wanted = (await self._store.peek(self._stored.id)).state.running
-            except RequestError as error:  # an outage of the store stops no generation
-                wanted = error.code != grpc.StatusCode.NOT_FOUND
-            except grpc.aio.UsageError:  # the process is shutting down
-                return
-        for processor in outputs.processors:
-            processor.abort()
-
-    async def _end(self) -> None:
-        self._collect_events()
-        try:
-            if self._block and not await self._write():
-                return
-            if (await self._store.peek(self._stored.id)).state.running:
-                await self._store.renew(self._stored)
-                await self._write(self._builder.response)
-        except grpc.aio.UsageError:
-            log.warning("a background response is lost, since the server is stopping")
+                await self._account.step(builder.add, delta, self._account)
+                self._journal.add(builder, delta)
         except RequestError as error:
-            if error.code != grpc.StatusCode.NOT_FOUND:
-                log.warning("a background response is lost, and will read as failed: %s", error.message)
+            if error.resumable:  # it is left to another server
+                return
+            builder.fail(error)
+        finally:
+            self._stop_writing()
+        await self._journal.end(builder.response)
 
-    async def _write(self, response: Response | None = None) -> bool:
-        """Returns whether the response was still in progress."""
-        if not self._block:
-            self._block, self._events = bytes(self._events), bytearray()
-        async for _ in attempts():
-            if await self._store.update(self._stored, response, self._block):
-                break
-            current = await self._store.peek(self._stored.id)
-            if not current.state.running:
-                return False
-            self._stored.version = current.version  # an earlier write of ours, which seemed to fail
-        self._account.grow(-len(self._block))
-        self._block = b""
-        return True
-
-
-class EventReader:
-    """Reads the events of a background response from its record, as they come."""
-
-    def __init__(self, store: ResponseStore, account: Account) -> None:
-        self.number = 0  # of the next event
-        self._store = store
-        self._account = account
-
-    async def after(self, last_seen: int, stored: Stored) -> AsyncIterator[bytes]:
-        """Gives empty bytes for each look that finds nothing new."""
-        blocks = 0
-        while True:
-            wanted = range(blocks, min(stored.state.blocks or 0, blocks + _BLOCKS_AT_ONCE))
-            if wanted:
-                blocks = wanted.stop
-                data = b"".join(await self._store.events(stored, wanted))
-                self._account.grow(len(data))
-                events = data.split(_EVENT_END)[:-1]
-                unseen = events[max(0, last_seen + 1 - self.number) :]
-                self.number += len(events)
-                yield b"".join(event + _EVENT_END for event in unseen)
-                self._account.grow(-len(data))
-            elif stored.state.running:
-                yield b""
-                await asyncio.sleep(POLL_SECONDS)
-                stored = await self._store.find(stored.id)
-            else:
-                break
-        if self.number > last_seen:
-            yield lifecycle_event(await self._store.response(stored, self._account), self.number)
+    async def _fail(self, error: RequestError) -> None:
+        self._stop_writing()
+        if self._builder:
+            self._builder.fail(error)
+            await self._journal.end(self._builder.response)
+            return
+        with suppress(RequestError, grpc.aio.UsageError):
+            message = f"the server that ran the response has stopped, and no other can go on with it: {error.message}"
+            await self._journal.end(failed(await self._store.head(self._stored), message))

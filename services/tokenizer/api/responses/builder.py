@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Iterable
-from itertools import count, islice
+from itertools import islice
 from typing import Any
 
 import grpc
@@ -12,6 +12,7 @@ from kvbaton.errors import RequestError
 
 from ...admission.budget import Account
 from ...outputs.delta import Delta, SequenceState
+from ...protocol.resume import CallIdentity
 from ..http.encoding import named_event
 from ..openai.logprobs import chat_logprobs
 from . import ids
@@ -45,12 +46,12 @@ def failed(response: Response, message: str, code: str = "server_error") -> Resp
     return response | {"status": "failed", "error": error, "completed_at": None, "incomplete_details": None}
 
 
-def new_response(body: ResponseBody, model: str, *, store: bool) -> Response:
+def new_response(body: ResponseBody, model: str, identity: CallIdentity, *, store: bool) -> Response:
     """A response that has no output yet. Most of it repeats the request."""
     return {
-        "id": ids.new_response_id(),
+        "id": ids.new_response_id(identity),
         "object": "response",
-        "created_at": int(time.time()),
+        "created_at": int(identity.started),
         "completed_at": None,
         "model": body.model or model,
         "status": "in_progress",
@@ -67,23 +68,29 @@ def new_response(body: ResponseBody, model: str, *, store: bool) -> Response:
 class ResponseBuilder:
     """Give it every delta in order, and take the events that they make."""
 
-    def __init__(self, response: Response, body: ResponseBody, tools: dict[str, OfferedTool]) -> None:
+    def __init__(
+        self, response: Response, body: ResponseBody, tools: dict[str, OfferedTool], first_number: int = 0
+    ) -> None:
+        """`first_number` is for a resumed stream, whose client has all events before that one."""
         self.response = response
+        self.num_events = first_number
         self.streams = body.stream
         self._summary = body.reasoning.summary is not None
         self._packed = "reasoning.encrypted_content" in body.include
         self._tools = tools
-        self._numbers = count()
         self._events: list[bytes] = []
         self._done: list[dict[str, Any]] = []
         self._open: OutputItem | None = None
         self._place: dict[str, Any] = {}  # of the open item, as its events give it
         self._logprobs: list[msgspec.Raw] = []  # of tokens whose text has not come yet
         self._reasoning_tokens = 0
-        self._announce("created")
-        self._announce("in_progress")
+        self._silent = not self.streams
+        if not first_number:
+            self._announce("created")
+            self._announce("in_progress")
 
     def add(self, delta: Delta, account: Account) -> None:
+        self._silent = delta.replayed or not self.streams
         self._note_logprobs(delta, account)
         if delta.reasoning:
             if not isinstance(item := self._open, ReasoningItem):
@@ -114,7 +121,8 @@ class ResponseBuilder:
         return b"".join(events)
 
     def next_number(self) -> int:
-        return next(self._numbers)
+        self.num_events += 1
+        return self.num_events - 1
 
     def state_event(self) -> bytes:
         """While the response runs, this keeps a stream alive: Codex does not count comments. Later it ends one."""
@@ -153,7 +161,7 @@ class ResponseBuilder:
         return {"id": self._place["item_id"], "type": item.type, "status": status}
 
     def _announce(self, kind: str) -> None:
-        if self.streams:
+        if not self._silent:
             self._events.append(lifecycle_event(self.response, self.next_number(), kind))
 
     def _emit_item(self, step: str, item: dict[str, Any]) -> None:
@@ -164,7 +172,7 @@ class ResponseBuilder:
             self._write(kind, self._place | fields)
 
     def _write(self, kind: str, fields: dict[str, Any]) -> None:
-        if self.streams:
+        if not self._silent:
             head = {"type": f"response.{kind}", "sequence_number": self.next_number()}
             self._events.append(named_event(head | fields))
 

@@ -74,7 +74,7 @@ async def _previous(
     if not response_id:
         return History(None, []), []
     try:
-        stored = await store.find(response_id, PREVIOUS)
+        stored = await store.peek(response_id, PREVIOUS)
         if stored.state.running:
             message = f"{PREVIOUS} names a response that is still in progress"
             raise RequestError(grpc.StatusCode.FAILED_PRECONDITION, message, field=PREVIOUS)

@@ -3,6 +3,8 @@
 import re
 import secrets
 
+from ...protocol.resume import CallIdentity
+
 _RESPONSE_ID = re.compile("resp_[0-9a-f]{40}")
 _OUTPUT_ID = re.compile("[a-z]+_([0-9a-f]{40})[0-9a-f]{6}")
 _PREFIXES = {
@@ -16,8 +18,8 @@ _PREFIXES = {
 }
 
 
-def new_response_id() -> str:
-    return "resp_" + secrets.token_hex(20)
+def new_response_id(identity: CallIdentity) -> str:
+    return "resp_" + identity.derive(20, "response").hex()
 
 
 def is_response_id(text: str) -> bool:

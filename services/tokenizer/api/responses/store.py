@@ -1,8 +1,11 @@
 """Stored responses, in the metadata store, so that they outlive any process and every API server has them."""
 
+import secrets
 import time
+from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import grpc
 import msgspec
@@ -12,14 +15,41 @@ from kvbaton.errors import RequestError
 from kvbaton.v1.records_pb2 import ReadRequest, ReadResponse, WriteRequest
 
 from ...admission.budget import Account
+from ...protocol.resume import Mark
 from . import ids
-from .builder import Response, failed
+from .builder import Response
 from .items import Item
 from .record import Versioned, attempts, decode_versioned, key_of
 from .threads import History, Position, Threads
 
-ORPHAN_SECONDS = 60.0  # without a sign of life, after which a background response's server counts as dead
+ORPHAN_SECONDS = 8.0  # without a sign of life, after which a background response's server counts as dead
 _STATE, _HEAD, _OUTPUT = "state", "head", "output"  # the head is the response without its output
+_JOB = "job"
+
+
+class Job(msgspec.Struct):
+    """What another server needs to run a background response. It is stored only while that runs."""
+
+    body: bytes
+    request_id: str
+    key: bytes  # and `started`, of its CallIdentity
+    started: float
+
+
+class Progress(msgspec.Struct, frozen=True):
+    """How far the stored events and tokens of a background response go."""
+
+    events: int = 0
+    mark: Mark | None = None
+    fingerprint: str = ""
+
+
+class Addition(NamedTuple):
+    """What one write adds to a background response."""
+
+    events: bytes
+    token_ids: "array[int]"
+    progress: Progress
 
 
 class State(Versioned):
@@ -32,10 +62,20 @@ class State(Versioned):
     # Of a background response.
     seen: float | None = None  # when its server last wrote; None once it has ended
     blocks: int | None = None  # fields of events; None if it is not streamed
+    runner: str = (
+        ""  # random; a server that takes the response over replaces it, which shuts out the one before
+    )
+    takeovers: int = 0  # since the last new token
+    token_blocks: int = 0  # fields of tokens
+    progress: Progress = Progress()
 
     @property
     def running(self) -> bool:
         return self.seen is not None
+
+    @property
+    def orphaned(self) -> bool:
+        return self.seen is not None and time.time() - self.seen >= ORPHAN_SECONDS
 
 
 @dataclass(slots=True)
@@ -62,58 +102,55 @@ class ResponseStore:
         history: History,
         added: list[Item],
         account: Account,
+        job: Job | None = None,
         *,
         streams: bool = False,
     ) -> Stored:
-        """Its input is `history` and then `added`. `streams` is for a background response whose events are kept."""
+        """Its input is `history` and then `added`. A background one has a `job`, and `streams` keeps its events."""
         expires = time.time() + self.ttl
         position = await self._threads.extend(history, added, expires, account)
-        stored = Stored(response["id"], State(position, expires, blocks=0 if streams else None))
-        await self.update(stored, response)
+        state = State(position, expires, blocks=0 if streams else None, runner=_new_runner() if job else "")
+        stored = Stored(response["id"], state)
+        put = {_JOB: msgspec.msgpack.encode(job)} if job else {}
+        await self._write(stored, msgspec.structs.replace(state), response, put)
         return stored
 
-    async def update(self, stored: Stored, response: Response | None = None, events: bytes = b"") -> bool:
+    async def update(
+        self, stored: Stored, response: Response | None = None, added: Addition | None = None
+    ) -> bool:
         """Returns False, and leaves `stored` as it is, if the record has changed since that was read."""
         state, put = msgspec.structs.replace(stored.state), {}
-        if response is not None:
-            put[_HEAD] = msgspec.json.encode(response | {"output": []})
-            put[_OUTPUT] = msgspec.json.encode(response["output"])
-            state.head_bytes, state.output_bytes = len(put[_HEAD]), len(put[_OUTPUT])
-        state.seen = time.time() if response is None or response["status"] == "in_progress" else None
-        if events and state.blocks is not None:
-            put[_block(state.blocks)] = events
-            state.blocks += 1
-        write = WriteRequest(
-            key=key_of("response", stored.id),
-            version=stored.version,
-            put=put | {_STATE: msgspec.json.encode(state)},
-            lifetime_seconds=max(0.001, state.expires - time.time()),  # 0 would keep it for ever
-            quota_bytes=0 if state.running else self._quota_bytes,  # evicting it would stop it
+        if added:
+            state.progress = added.progress
+            if added.events and state.blocks is not None:
+                put[_block(state.blocks)] = added.events
+                state.blocks += 1
+            if added.token_ids:
+                put[_token_block(state.token_blocks)] = msgspec.msgpack.encode(added.token_ids.tolist())
+                state.token_blocks, state.takeovers = state.token_blocks + 1, 0
+        return await self._write(stored, state, response, put)
+
+    async def claim(self, stored: Stored) -> bool:
+        """Become the runner of a background response. Returns as `update` does."""
+        state = msgspec.structs.replace(
+            stored.state, runner=_new_runner(), takeovers=stored.state.takeovers + 1
         )
-        result = await self._records.write(write)
-        if result.written:
-            stored.state, stored.version = state, result.version
-        elif (current := await self.peek(stored.id, stored.name)).state == state:  # only the answer was lost
-            stored.state, stored.version = state, current.version
-        return stored.state is state
+        return await self._write(stored, state, None, {})
+
+    async def job(self, stored: Stored, account: Account) -> tuple[Job, list[int]]:
+        """Of a running background response, with its tokens so far."""
+        data, *blocks = await self._fields(stored, _job_fields(stored.state))
+        account.admit_input(len(data))
+        token_ids = [token for block in blocks for token in msgspec.msgpack.decode(block, type=list[int])]
+        return msgspec.msgpack.decode(data, type=Job), token_ids
 
     async def renew(self, stored: Stored) -> None:
         """Count the lifetime from now, as of the next `update`."""
         stored.state.expires = time.time() + self.ttl
         await self._threads.keep(stored.state.input, stored.state.expires)
 
-    async def find(self, response_id: str, name: str = "response_id") -> Stored:
-        """Raises NOT_FOUND. A background response whose server has died is marked as failed first."""
-        async for _ in attempts():
-            stored = await self.peek(response_id, name)
-            if stored.state.seen is None or time.time() - stored.state.seen < ORPHAN_SECONDS:
-                break
-            head = await self._head(stored)
-            if await self.update(stored, failed(head, "the server that ran the response has stopped")):
-                break
-        return stored
-
     async def peek(self, response_id: str, name: str = "response_id") -> Stored:
+        """Raises NOT_FOUND."""
         if self.ttl and ids.is_response_id(response_id):
             record = await self._read(response_id, [_STATE])
             if record.version:
@@ -125,6 +162,9 @@ class ResponseStore:
         account.admit_input(stored.state.head_bytes + stored.state.output_bytes)
         head, output = await self._fields(stored, [_HEAD, _OUTPUT])
         return _decode_head(head) | {"output": msgspec.Raw(output)}
+
+    async def head(self, stored: Stored) -> Response:
+        return _decode_head(*await self._fields(stored, [_HEAD]))
 
     async def output(self, stored: Stored, account: Account) -> list[Item]:
         account.admit_input(stored.state.output_bytes)
@@ -142,8 +182,8 @@ class ResponseStore:
     async def cancel(self, response_id: str) -> Stored:
         """Its server sees the change, and stops. A response that has ended stays as it is."""
         async for _ in attempts():
-            stored = await self.find(response_id)
-            head = await self._head(stored)
+            stored = await self.peek(response_id)
+            head = await self.head(stored)
             if not head["background"]:
                 message = "only a response with `background: true` can be cancelled"
                 raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, message, field=stored.name)
@@ -170,8 +210,30 @@ class ResponseStore:
             grpc.StatusCode.NOT_FOUND, f"{name} names nothing that is stored; {cause}", field=name
         )
 
-    async def _head(self, stored: Stored) -> Response:
-        return _decode_head(*await self._fields(stored, [_HEAD]))
+    async def _write(
+        self, stored: Stored, state: State, response: Response | None, put: dict[str, bytes]
+    ) -> bool:
+        if response is not None:
+            put[_HEAD] = msgspec.json.encode(response | {"output": []})
+            put[_OUTPUT] = msgspec.json.encode(response["output"])
+            state.head_bytes, state.output_bytes = len(put[_HEAD]), len(put[_OUTPUT])
+        state.seen = time.time() if response is None or response["status"] == "in_progress" else None
+        unneeded = set(_job_fields(state)) if state.runner and not state.running else set()
+        put = {name: data for name, data in put.items() if name not in unneeded}
+        write = WriteRequest(
+            key=key_of("response", stored.id),
+            version=stored.version,
+            put=put | {_STATE: msgspec.json.encode(state)},
+            remove=unneeded,
+            lifetime_seconds=max(0.001, state.expires - time.time()),  # 0 would keep it for ever
+            quota_bytes=0 if state.running else self._quota_bytes,  # evicting it would stop it
+        )
+        result = await self._records.write(write)
+        if result.written:
+            stored.state, stored.version = state, result.version
+        elif (current := await self.peek(stored.id, stored.name)).state == state:  # only the answer was lost
+            stored.state, stored.version = state, current.version
+        return stored.state is state
 
     async def _read(self, response_id: str, names: list[str]) -> ReadResponse:
         return await self._records.read(ReadRequest(key=key_of("response", response_id), names=names))
@@ -191,3 +253,15 @@ def _decode_head(data: bytes) -> Response:
 
 def _block(index: int) -> str:
     return f"events:{index}"
+
+
+def _token_block(index: int) -> str:
+    return f"tokens:{index}"
+
+
+def _job_fields(state: State) -> list[str]:
+    return [_JOB, *map(_token_block, range(state.token_blocks))]
+
+
+def _new_runner() -> str:
+    return secrets.token_hex(8)

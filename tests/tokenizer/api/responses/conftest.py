@@ -1,6 +1,6 @@
 import pytest
 
-from kvbaton.tokenizer.api.responses import background
+from kvbaton.tokenizer.api.responses import journal
 from tests.tokenizer.api.responses.kit import replica
 from tests.tokenizer.sessions.test_sessions import store
 
@@ -14,6 +14,6 @@ async def records(tmp_path):
 @pytest.fixture
 async def pair(records, monkeypatch):
     """Two API servers over one KV store."""
-    monkeypatch.setattr(background, "POLL_SECONDS", 0.01)
+    monkeypatch.setattr(journal, "POLL_SECONDS", 0.01)
     async with replica(records) as first, replica(records) as second:
         yield first, second

@@ -95,11 +95,10 @@ async def get(server, path, method="GET"):
 
 async def next_event(reply):
     """None at the end of the stream."""
-    while (block := await reply.content.readuntil(b"\n\n")).startswith(b":"):
-        pass
-    if not block:
-        return None
-    name, data = block.decode().removesuffix("\n\n").split("\n")
+    block = (await reply.content.readuntil(b"\n\n")).decode()
+    if not (lines := [line for line in block.split("\n") if line and not line.startswith(":")]):
+        return await next_event(reply) if block else None
+    name, data = (line for line in lines if not line.startswith("id: "))
     event = json.loads(data.removeprefix("data: "))
     assert name == f"event: {event['type']}"
     _EVENT.validate_json(json.dumps(event), strict=True)
