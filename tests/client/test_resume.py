@@ -9,6 +9,7 @@ from grpc import StatusCode
 
 from kvbaton.client import AsyncClient, Client, RequestError, _attempts, _replicas, request
 from kvbaton.tokenizer.api.grpc import service
+from kvbaton.tokenizer.protocol.request import invalid
 from kvbaton.v1 import inference_pb2 as pb
 from kvbaton.v1.inference_pb2_grpc import InferenceStub
 from kvbaton.v1.scheduler_pb2 import Fleet
@@ -185,6 +186,24 @@ async def test_a_stream_of_an_earlier_release_is_not_resumed(monkeypatch):
         await anext(chunks := client.stream("Hi"))
         relay.cut()
         assert (await error_of(texts(chunks))).code == StatusCode.UNAVAILABLE and not second.engine.streams
+
+
+async def test_a_server_of_an_earlier_release_is_passed_over_or_named(monkeypatch):
+    def released(messages, *_, **__):
+        raise invalid("request", "has field number 90, which this server does not know")
+
+    for timeout in (0.5, 60):
+        async with balanced(resume_timeout=timeout) as (_, _, relay, client):
+            await anext(chunks := client.stream("Hi"))
+            with monkeypatch.context() as patch:
+                patch.setattr(service, "identity_of", released)
+                relay.cut()
+                reading = asyncio.create_task(texts(chunks))
+                if timeout < 1:
+                    assert "a release that cannot resume" in (await error_of(reading)).message
+                    continue
+                await until(lambda: len(client._replicas.channels) > 1)
+            assert "".join(await reading) == " two"
 
 
 async def test_forged_resumes_are_refused_before_any_worker_sees_them():

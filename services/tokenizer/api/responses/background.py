@@ -22,6 +22,7 @@ from .journal import JournalWriter
 from .store import Job, ResponseStore, Stored
 
 MOST_TAKEOVERS = 5  # in a row without a new token; the response itself may be what kills its servers
+_LOST = "the server that ran the response has stopped, and no other could go on with it"
 
 
 class BackgroundResponses:
@@ -52,8 +53,7 @@ class BackgroundResponses:
         store, stored = self._store, await self._store.peek(response_id)
         if stored.state.orphaned:
             if stored.state.takeovers >= MOST_TAKEOVERS or not stored.state.runner:
-                message = "the server that ran the response has stopped, and no other could go on with it"
-                await store.update(stored, failed(await store.head(stored), message))
+                await store.update(stored, failed(await store.head(stored), _LOST))
             elif self._frontend.ready and await store.claim(stored):
                 own = Stored(stored.id, stored.state, stored.version)
                 spawn(_Run(self._frontend, store).orphan(own))
@@ -89,11 +89,10 @@ class _Run:
                     requests, headers, account, patient=True, identity=identity
                 ) as outputs:
                     history, added = conversation.history, conversation.added
-                    self._open(
-                        await self._store.create(
-                            builder.response, history, added, account, job, streams=builder.streams
-                        )
+                    stored = await self._store.create(
+                        builder.response, history, added, account, job, streams=builder.streams
                     )
+                    self._open(stored)
                     self.started.set_result(None)
                     await self._generate(builder, outputs)
         except Exception as error:
@@ -120,9 +119,8 @@ class _Run:
             pass
         except Exception as error:
             failure = as_request_error(error)
-            if (
-                self._builder or failure.retry_after is None
-            ):  # if not, it is an orphan again, for the next try
+            # After a refusal that may pass, it becomes an orphan again, and the next reader tries.
+            if self._builder or failure.retry_after is None:
                 await self._fail(failure)
         finally:
             self._stop_writing()
@@ -173,5 +171,4 @@ class _Run:
             await self._journal.end(self._builder.response)
             return
         with suppress(RequestError, grpc.aio.UsageError):
-            message = f"the server that ran the response has stopped, and no other can go on with it: {error.message}"
-            await self._journal.end(failed(await self._store.head(self._stored), message))
+            await self._journal.end(failed(await self._store.head(self._stored), f"{_LOST}: {error.message}"))
