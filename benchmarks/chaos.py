@@ -19,11 +19,12 @@ from itertools import count, product
 from pathlib import Path
 from typing import Any
 
-from kvbaton.client import AsyncClient, RequestError
+from kvbaton.client import AsyncClient, GenerateResponse, RequestError
 from testing.oracle import differ_at_a_tie, write_tiny_model
 from testing.served import Served, wait_until
 
 PEER_TIMEOUT = 3
+RESTART_SECONDS = 200  # on a busy machine
 ROLES = ("decode", "prefill", "unified")
 KINDS = (*ROLES, "kvstore", "scheduler", "tokenizer")
 FAULTS = ("kill", "freeze", "terminate")
@@ -47,7 +48,7 @@ class ChaosReport:
     failed: int = 0
     changed: int = 0
     parted_at_a_tie: int = 0  # float32 rounding depends on the batch, and can tip a tie
-    lost_with_their_tokenizer: int = 0  # these ended in an error, as they must
+    outlived_their_tokenizer: int = 0  # had tokens when their API server was killed, and ran to their end
     retractions: int = 0  # preemptions
     role_changes: int = 0  # that this run has made
     pages_held: int = 0
@@ -58,10 +59,14 @@ class ChaosReport:
 
 
 def make_request(number: int, vocabulary: int) -> tuple[list[int], dict[str, Any]]:
-    """Half are greedy and half sampled; a third share a prefix."""
+    """Half are greedy and half sampled, some with a seed of the server's choice; a third share a prefix."""
     rng = random.Random(number)
     prompt = [7] * rng.choice([0, 0, 70]) + rng.choices(range(vocabulary), k=rng.randint(1, 120))
-    sampling = {"temperature": 0.8, "seed": number} if number % 2 else {"temperature": 0}
+    sampling = (
+        {"temperature": 0.8, "seed": number if number % 4 == 1 else None}
+        if number % 2
+        else {"temperature": 0}
+    )
     return prompt, {"max_tokens": rng.randint(2, 200), "ignore_eos": True, **sampling}
 
 
@@ -73,25 +78,21 @@ class Chaos:
         self._mesh = mesh
         self._rng = random.Random(seed)
         self._vocabulary = mesh.client.model_info().vocab_size
-        self._outputs: dict[int, tuple[list[int], bool]] = {}  # the tokens, and whether they are all
+        self._outputs: dict[int, GenerateResponse] = {}  # without a finish reason if it failed
         self._streaming: set[int] = set()  # have had a token, and not their last
-        self._open: set[int] = set()
-        self._doomed: set[int] = set()
-        self._api_server_up = asyncio.Event()
+        self._cut_off: set[int] = set()  # were streaming when the API server was killed
         self._hits: Counter[str] = Counter()
         self._others: Counter[str] = Counter()
 
     async def run(self, requests: int, faults: int, concurrency: int) -> ChaosReport:
         """Goes on until there have been this many requests and this many faults on live streams."""
         report, numbers, began = self.report, count(), time.monotonic()
-        self._api_server_up.set()
-        async with AsyncClient(self._mesh.address) as self._client:
+        async with AsyncClient(self._mesh.address, resume_timeout=RESTART_SECONDS) as self._client:
             breaking = asyncio.create_task(self._break_things(faults))
 
             async def user() -> None:
                 while not breaking.done() or report.requests < requests:
                     report.requests += 1
-                    await self._api_server_up.wait()
                     await self._stream(next(numbers))
 
             await asyncio.gather(breaking, *(user() for _ in range(concurrency)))
@@ -107,35 +108,37 @@ class Chaos:
 
     async def _stream(self, number: int) -> None:
         prompt, options = make_request(number, self._vocabulary)
-        tokens: list[int] = []
-        self._open.add(number)
+        output, text = self._outputs.setdefault(number, GenerateResponse()), ""
         try:
-            async for delta in self._client.stream(prompt, timeout=300, **options):
-                self._streaming.add(number)
-                tokens += delta.token_ids
-            self.report.retractions += delta.retractions
-            self._outputs[number] = (tokens, True)
-        except RequestError as error:
-            self._outputs[number] = (tokens, False)
-            if number in self._doomed:
-                self.report.lost_with_their_tokenizer += 1
+            if number % 10 == 3:
+                output.CopyFrom(await self._client.generate(prompt, timeout=300, **options))
             else:
-                self.report.failed += 1
-                self.report.errors.append(f"request {number}: {error.message}")
+                async for delta in self._client.stream(prompt, timeout=300, **options):
+                    self._streaming.add(number)
+                    output.MergeFrom(delta)
+                    output.text = text = text + delta.text
+            self.report.retractions += output.retractions
+            self.report.outlived_their_tokenizer += number in self._cut_off
+        except RequestError as error:
+            self.report.failed += 1
+            self.report.errors.append(f"request {number}: {error.message}")
         self._streaming.discard(number)
-        self._open.discard(number)
 
     async def _compare(self, concurrency: int) -> None:
         await self._client.flush_cache()
         outputs = iter(self._outputs.items())
 
         async def check() -> None:
-            for number, (tokens, whole) in outputs:
+            for number, output in outputs:
                 prompt, options = make_request(number, self._vocabulary)
-                quiet = list((await self._client.generate(prompt, **options)).token_ids)
-                if tokens == (quiet if whole else quiet[: len(tokens)]):
-                    continue
-                if differ_at_a_tie(self._mesh.model, prompt, tokens, quiet, options):
+                options["seed"] = output.seed
+                again = await self._client.generate(prompt, **options)
+                tokens, quiet = list(output.token_ids), list(again.token_ids)
+                if tokens == (quiet if output.finish_reason else quiet[: len(tokens)]):
+                    if output.finish_reason and output.text != again.text:
+                        self.report.changed += 1
+                        self.report.errors.append(f"the text of request {number} changed")
+                elif differ_at_a_tie(self._mesh.model, prompt, tokens, quiet, options):
                     self.report.parted_at_a_tie += 1
                 else:
                     self.report.changed += 1
@@ -191,18 +194,10 @@ class Chaos:
             finally:
                 os.kill(pid, signal.SIGCONT)
             return
-        if name == "tokenizer":  # as a load balancer would, hold new requests back
-            self._api_server_up.clear()
-            await asyncio.sleep(0.2)
-            if fault == "kill":
-                self._doomed |= self._open
+        if (fault, name) == ("kill", "tokenizer"):
+            self._cut_off |= self._streaming
         os.kill(pid, signal.SIGKILL if fault == "kill" else signal.SIGTERM)
-        await asyncio.to_thread(wait_until, lambda: self._mesh.pids()[name] != pid, 200)
-        if name == "tokenizer":
-            await self._recovered("tokenizer")
-            await self._client.close()  # its channel would wait out a long back-off
-            self._client = AsyncClient(self._mesh.address)
-            self._api_server_up.set()
+        await asyncio.to_thread(wait_until, lambda: self._mesh.pids()[name] != pid, RESTART_SECONDS)
 
     async def _recovered(self, kind: str = "") -> None:
         """Wait until the API server answers and the workers of this kind are all ready."""

@@ -71,7 +71,7 @@ async def test_every_fault_on_every_kind_of_service_loses_and_changes_nothing(me
     assert {"kill decode", "freeze decode", "terminate decode", "reassign decode"} <= set(
         tally.faults_on_live_streams
     )
-    assert "LEAK" not in mesh.log
+    assert tally.outlived_their_tokenizer and "LEAK" not in mesh.log
 
 
 def test_a_real_change_is_not_taken_for_a_tie(tiny, monkeypatch):
