@@ -11,7 +11,7 @@ from kvbaton.rpc.call_status import server_status
 
 from ..v1 import admin_pb2, inference_pb2
 from ..v1.inference_pb2 import GenerateBatchRequest, GenerateRequest, GenerateResponse
-from ._connection import Connection, own_errors, request_errors
+from ._connection import Connection, own_errors
 from ._messages import (
     EmbedOptions,
     Inputs,
@@ -135,9 +135,9 @@ class AsyncClient(Connection):
         self, messages: Iterable[admin_pb2.UpdateWeightsRequest], *, timeout: float | None = None
     ) -> str:
         """Return the new version. `kvbaton.trainer` makes these messages from torch tensors."""
-        with own_errors(with_last(messages)) as watched, request_errors():
-            call = self._attempts("UpdateWeights", watched, timeout).start()
-            with server_status(call):
+        with own_errors(with_last(messages)) as watched:
+            attempts = self._attempts("UpdateWeights", watched, timeout)
+            with attempts.once(), server_status(call := attempts.start()):
                 return (await call).version
 
     def read_weight(

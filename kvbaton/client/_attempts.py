@@ -3,7 +3,8 @@
 import random
 import secrets
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from enum import Enum, auto
 from typing import Any
 
@@ -28,9 +29,8 @@ _EARLIER_RELEASE = f"has field number {GenerateRequest.RESUME_FIELD_NUMBER},"
 class _Failure(Enum):
     NOT_CONNECTED = auto()
     CUT_OFF = auto()
-    REFUSED = (
-        auto()
-    )  # by a server that is stopping; or, after another failure, one that is starting, full or too old
+    SHUTTING_DOWN = auto()
+    REFUSED = auto()  # after another failure, by a server that is starting, full or too old
     FINAL = auto()
 
 
@@ -83,15 +83,14 @@ class Attempts:
         if kind is _Failure.FINAL:
             raise error from None
         replicas.pass_over(self._replica)
-        if kind is _Failure.REFUSED and error.code != grpc.StatusCode.RESOURCE_EXHAUSTED:
+        if kind in (_Failure.SHUTTING_DOWN, _Failure.REFUSED):
             replicas.reconnect(self._replica)
         self._sent |= kind is not _Failure.NOT_CONNECTED
         may_wait = self._repeatable and replicas.patience > 0
         if self._sent and not may_wait:
             raise error from None
-        if (
-            kind is _Failure.CUT_OFF and now - self._attempt_began > _RAN_SECONDS
-        ):  # a server had taken it over
+        if kind in (_Failure.CUT_OFF, _Failure.SHUTTING_DOWN) and now - self._attempt_began > _RAN_SECONDS:
+            # A server had taken the call, so this is a new outage.
             self._failures, self._runs = 0, self._runs + 1
             if self._runs == _MOST_RUNS:
                 raise _unavailable(f"the call was cut off {_MOST_RUNS} times without a new token", error)
@@ -109,22 +108,31 @@ class Attempts:
         pause *= random.uniform(0.5, 1.5)  # all of a dead server's streams come back at once
         return pause if self._deadline is None else max(0.0, min(pause, self._deadline - now))
 
+    @contextmanager
+    def once(self) -> Iterator[None]:
+        """Around a call that streams its request, which cannot be read twice. Only later calls go elsewhere."""
+        try:
+            yield
+        except grpc.RpcError as failure:
+            self.pause_after(failure)
+            raise RequestError.of_call(failure) from None
+
     def _kind_of(self, error: RequestError, trailers: dict[str, Any]) -> _Failure:
         code, message, hinted = error.code, error.message, error.retry_after is not None
         if _EARLIER_RELEASE in message and self._sent:
             error.message = "the server is of a release that cannot resume calls"
             return _Failure.REFUSED
+        if trailers.get(RESUME_TRAILER) == "yes":
+            return _Failure.SHUTTING_DOWN
         if hinted or RESUME_TRAILER in trailers:  # the server's own error
-            starting = self._failures and code == grpc.StatusCode.UNAVAILABLE
-            full = self._failures and self._sent
-            waits = trailers.get(RESUME_TRAILER) == "yes" or (hinted and (starting or full))
+            # A full server may refuse a new call, but one that has begun waits.
+            waits = hinted and self._failures and (self._sent or code == grpc.StatusCode.UNAVAILABLE)
             return _Failure.REFUSED if waits else _Failure.FINAL
         if code == grpc.StatusCode.UNAVAILABLE:
-            return (
-                _Failure.NOT_CONNECTED
-                if any(each in message for each in _NOT_CONNECTED)
-                else _Failure.CUT_OFF
-            )
+            connected = not any(each in message for each in _NOT_CONNECTED)
+            return _Failure.CUT_OFF if connected else _Failure.NOT_CONNECTED
+        if code == grpc.StatusCode.CANCELLED:  # a server that stops cancels the calls that it has yet to take
+            return _Failure.FINAL if self._replicas.closed else _Failure.CUT_OFF
         reset = code in _RESET_CODES and any(each in message for each in _RESET_BY_PROXY)
         return _Failure.CUT_OFF if reset else _Failure.FINAL
 

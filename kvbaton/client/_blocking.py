@@ -9,7 +9,7 @@ import grpc
 
 from ..v1 import admin_pb2, inference_pb2
 from ..v1.inference_pb2 import GenerateBatchRequest, GenerateRequest, GenerateResponse
-from ._connection import Connection, own_errors, request_errors
+from ._connection import Connection, own_errors
 from ._messages import (
     EmbedOptions,
     Inputs,
@@ -128,8 +128,10 @@ class Client(Connection):
         self, messages: Iterable[admin_pb2.UpdateWeightsRequest], *, timeout: float | None = None
     ) -> str:
         """Return the new version. `kvbaton.trainer` makes these messages from torch tensors."""
-        with own_errors(with_last(messages)) as watched, request_errors():
-            return self._attempts("UpdateWeights", watched, timeout).start().version
+        with own_errors(with_last(messages)) as watched:
+            attempts = self._attempts("UpdateWeights", watched, timeout)
+            with attempts.once():
+                return attempts.start().version
 
     def read_weight(
         self, name: str, *, worker: str = "", timeout: float | None = None

@@ -23,14 +23,6 @@ def _bearer(key: str | None) -> Metadata:
 
 
 @contextmanager
-def request_errors() -> Iterator[None]:
-    try:
-        yield
-    except grpc.RpcError as error:
-        raise RequestError.of_call(error) from None
-
-
-@contextmanager
 def own_errors(messages: Iterable[Any]) -> Iterator[Iterator[Any]]:
     """gRPC would log an error of a request iterator, and raise one that does not name it."""
     errors = []

@@ -206,8 +206,9 @@ class Frontend:
             raise _unavailable(
                 "every worker is stale or released" if resting else "no worker is ready yet; try again"
             )
+        run = account.offload if plan.identity.resumed else account.step  # it may bring millions of tokens
         for engine_request in built:
-            await account.step(plan.add, engine_request, self.model.vocab_size)
+            await run(plan.add, engine_request, self.model.vocab_size)
         await plan.recall(self._engine)
         metrics.RESUMES.inc(plan.identity.resumed)
         for processor in processors:
@@ -271,18 +272,13 @@ class Frontend:
             )
             for processor in samples
         }
-        wanted = [
-            each for each in samples if each.replay or not each.aborted
-        ]  # a stream holds what is replayed
-        streams = dict(
-            zip(wanted, self._engine.submit_samples([requests[each] for each in wanted]), strict=True)
-        )
+        # An aborted sequence that is resumed still needs a stream, for the tokens to replay.
+        wanted = {each: own for each, own in requests.items() if each.replay or not each.aborted}
+        streams = dict(zip(wanted, self._engine.submit_samples(list(wanted.values())), strict=True))
         options = prepared.request.options
         for processor, own in requests.items():
-            sequence = processor.sequence
-            parser = (
-                ChatParser(prepared.output, options, plan.call_ids(sequence)) if prepared.output else None
-            )
+            sequence, output = processor.sequence, prepared.output
+            parser = ChatParser(output, options, plan.call_ids(sequence)) if output else None
             processor.start(
                 own,
                 streams.get(processor),

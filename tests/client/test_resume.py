@@ -164,10 +164,29 @@ async def test_the_wait_for_a_server_ends(options, timeout, code, words):
         assert (await reading).code == code and words in (await reading).message
 
 
+async def test_a_call_that_the_server_cancels_is_repeated_and_one_of_a_closed_client_is_not():
+    async with balanced() as (first, _, _, client):
+        first.engine.script = [ConnectionResetError()]  # which the server reports as CANCELLED
+        whole = asyncio.create_task(client.generate("Hi"))
+        await first.engine.stream()
+        first.engine.script = [*ids("one"), END]
+        assert (await whole).text == "one"
+        first.engine.script, blocking = ids("one"), Client(first.address)
+        await asyncio.to_thread(next, chunks := blocking.stream("Hi"))
+        blocking.close()
+        assert (await error_of(asyncio.to_thread(next, chunks))).code == StatusCode.CANCELLED
+
+
 async def test_a_wrong_address_fails_without_waiting():
     async with AsyncClient(f"127.0.0.1:{free_port()}") as client:
         error = await error_of(client.generate("Hi"))
     assert error.code == StatusCode.UNAVAILABLE and error.message.startswith("failed to connect")
+
+
+async def test_an_upload_is_not_repeated_but_the_next_call_goes_to_the_next_address():
+    async with serving() as server, AsyncClient([f"127.0.0.1:{free_port()}", server.address]) as client:
+        codes = [(await error_of(client.load_weights("folder"))).code for _ in range(2)]
+    assert codes[0] == StatusCode.UNAVAILABLE != codes[1]  # this server's admin service has no such call
 
 
 async def test_a_call_that_loses_every_server_is_given_up(monkeypatch):

@@ -97,9 +97,8 @@ class EventIds:
                 piece, end, part = part.partition(EVENT_END)
                 if not inside:
                     count += 1
-                    piece = (
-                        self._id_line(0, None) if count == total else self._id_line(count, repeat_from)
-                    ) + piece
+                    line = self._id_line(0, None) if count == total else self._id_line(count, repeat_from)
+                    piece = line + piece
                 inside = not end
                 if count > skip:
                     yield piece + end
@@ -124,9 +123,8 @@ def _parse(text: str) -> _Cursor:
     except ValueError:
         raise unknown_id() from None
     cut = cursor.repeat_from
-    if cursor.partial > cursor.events or not (
-        cut is None or (cursor.marks and cut <= cursor.marks[-1].tokens)
-    ):
+    cut_fits = cut is None or (cursor.marks and cut <= cursor.marks[-1].tokens)
+    if cursor.partial > cursor.events or not cut_fits:
         raise unknown_id()
     return cursor
 
