@@ -37,7 +37,7 @@ def examples_by_server(docs):
             examples = servers.setdefault(model, (flags, []))[1]
         else:
             examples.append((language, code))
-    for page in ("api.md", "structured-output.md", "responses.md", "messages.md"):
+    for page in ("api.md", "structured-output.md", "responses.md", "messages.md", "resuming.md"):
         servers[SMOLLM][1].extend(block for block in blocks(docs / page) if block[0] == "python")
     return servers
 
