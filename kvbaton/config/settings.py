@@ -105,7 +105,8 @@ class ApiServerSettings:
     )
     event_ids: bool = option(
         True,
-        "Give server-sent events the `id:` lines by which streams resume. Some benchmark clients fail on them.",
+        "Give server-sent events the `id:` lines by which streams resume. "
+        "A client that reads every line as data fails on them.",
     )
     api_key: str | None = option(None, "Bearer token that inference calls must carry.")
     admin_key: str | None = option(

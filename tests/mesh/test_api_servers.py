@@ -37,7 +37,7 @@ async def events(url, body, after="", most=None):
     """Each event's id and choice. It hangs up after `most` of them."""
     found = []
     async with (
-        aiohttp.ClientSession() as http,
+        aiohttp.ClientSession(headers={"Accept": "text/event-stream"}) as http,
         http.post(f"{url}/v1/completions", json=body, headers={"Last-Event-ID": after}) as reply,
     ):
         assert reply.status == 200, await reply.text()

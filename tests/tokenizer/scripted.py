@@ -102,7 +102,7 @@ async def serving(model=None, *, resume_timeout=60, **changes):
     try:
         async with (
             AsyncClient(address, resume_timeout=resume_timeout) as client,
-            aiohttp.ClientSession(url) as http,
+            aiohttp.ClientSession(url, headers={"Accept": "text/event-stream"}) as http,
         ):
             api_server = Serving(server, engine, admin, url, address, client, http)
             yield api_server

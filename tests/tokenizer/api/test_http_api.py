@@ -76,14 +76,14 @@ async def test_a_streamed_chat_adds_up_and_can_be_sent_back(api_server):
     assert api_server.engine.request.prompt == expected
 
 
-async def test_what_benchmark_tools_send_passes():
+async def test_what_benchmark_tools_send_passes(api_server):
     """They read every line of an event as its data."""
     body = {"model": MODEL, "messages": CHAT, "max_completion_tokens": 5.0, "min_tokens": 5, "stream": True}
     body |= {"ignore_eos": True, "stop": None, "logprobs": None, "best_of": 1, "n": 1, "echo": False}
     body |= {"user": "u", "tools": [], "response_format": {"type": "text"}, "repetition_penalty": 1.0}
     body["stream_options"] = {"include_usage": True, "continuous_usage_stats": True}
     body["return_token_ids"] = True
-    async with serving(event_ids=False) as api_server, api_server.http.post(CHATS, json=body) as response:
+    async with api_server.http.post(CHATS, json=body, headers={"Accept": "*/*"}) as response:
         assert response.content_type == "text/event-stream"
         *events, done, rest = (await response.text()).split("\n\n")
     *chunks, last = [json.loads(event.removeprefix("data: ")) for event in events]
@@ -93,6 +93,23 @@ async def test_what_benchmark_tools_send_passes():
         count += len(chunk["choices"][0]["token_ids"])
         assert chunk["usage"]["completion_tokens"] == count
     assert (count, chunks[-1]["choices"][0]["finish_reason"]) == (5, "length")
+
+
+@pytest.mark.parametrize(
+    ("event_ids", "headers", "has_ids"),
+    [
+        (True, {"Accept": "*/*", "User-Agent": "curl/8.5.0"}, True),
+        (True, {"Accept": "text/event-stream"}, True),
+        (False, {"Accept": "text/event-stream"}, False),
+    ],
+)
+async def test_other_clients_get_event_ids_unless_the_server_has_them_off(event_ids, headers, has_ids):
+    body = {"messages": CHAT, "max_tokens": 2, "stream": True}
+    async with (
+        serving(event_ids=event_ids) as server,
+        server.http.post(CHATS, json=body, headers=headers) as reply,
+    ):
+        assert (await reply.text()).startswith("id: " if has_ids else "data: ")
 
 
 async def test_models_tokenize_and_detokenize(api_server):

@@ -22,6 +22,7 @@ from ..refusals import as_request_error, counting_overload, record_refusal
 from . import ignored, openapi
 from .adapter import ApiAdapter, Endpoint
 from .cors import allow_origins
+from .event_ids import takes_ids
 from .exchange import HttpExchange, UploadPools
 from .generate import REQUEST_ID_HEADER
 
@@ -99,9 +100,8 @@ class HttpApp:
         """Run an endpoint within the memory budget. If it fails after its headers have left, end its stream."""
 
         async def handle(request: web.Request) -> web.StreamResponse:
-            exchange = HttpExchange(
-                request, self._pools, api.authorization(request.headers), event_ids=self._event_ids
-            )
+            ids = self._event_ids and takes_ids(request.headers)
+            exchange = HttpExchange(request, self._pools, api.authorization(request.headers), event_ids=ids)
             try:
                 with counting_overload(self._frontend.attainment):
                     async with self._frontend.budget.account() as exchange.account:

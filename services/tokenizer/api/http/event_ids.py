@@ -3,7 +3,7 @@
 import binascii
 import secrets
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, Literal
 
@@ -37,6 +37,12 @@ class _Cursor(msgspec.Struct, array_like=True):
 
 
 _encode, _decode = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Decoder(_Cursor).decode
+
+
+def takes_ids(headers: Mapping[str, str]) -> bool:
+    """vLLM's and SGLang's benchmark clients read all of an event as its data. They send aiohttp's default headers."""
+    asks = HEADER in headers or "text/event-stream" in headers.get("Accept", "")
+    return asks or "aiohttp/" not in headers.get("User-Agent", "")
 
 
 class EventIds:
