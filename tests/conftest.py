@@ -41,6 +41,15 @@ def pytest_runtest_teardown():
             invariance.set_enabled(False)
 
 
+@pytest.fixture
+def on_hopper():
+    import torch
+
+    if not pytest.importorskip("kvbaton.worker.kernels.launch").is_hopper(torch.device("cuda")):
+        pytest.skip("needs a Hopper GPU")
+    torch.manual_seed(0)
+
+
 @pytest.fixture(scope="session")
 def tiny(tmp_path_factory):
     from testing.oracle import write_tiny_model

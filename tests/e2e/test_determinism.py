@@ -1,5 +1,4 @@
 import pytest
-import torch
 
 from benchmarks.shapes import write_model
 from kvbaton.client import request
@@ -15,9 +14,7 @@ OPTIONS = {"max_tokens": 150, "ignore_eos": True, "logprobs": 3, "allowed_token_
 
 @pytest.mark.gpu
 @pytest.mark.parametrize(("shape", "swap_gib"), [("qwen3-8b", 0), ("qwen3.5-9b", 0), ("qwen3.5-9b", 1)])
-def test_preemption_and_speculation_change_no_bit(tmp_path, shape, swap_gib):
-    if torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("needs a Hopper GPU")
+def test_preemption_and_speculation_change_no_bit(on_hopper, tmp_path, shape, swap_gib):
     write_model(tmp_path, shape, layers=4, **NARROW)
     flags = "--unified", 1, "--random-weights", "--deterministic", "--chunk-tokens", 256, "--max-running", 8
     flags += "--kv-tokens", 512, "--reserve-tokens", 0, "--swap-gib", swap_gib, "--host-cache-gib", swap_gib

@@ -69,7 +69,7 @@ def choose_config(x: Tensor, matrix: Matrix, epilogue: Epilogue) -> Config:
     # The tensor cores add a product's inputs in one order, whatever the tile. The matvec does not use them.
     if config := _fastest_config(x, max(len(x), 2), matrix, epilogue):
         return config
-    # Beside its usual kernels, cuBLAS has some for odd and small sizes that add in other orders.
+    # cuBLAS promises no order, so it gets only the kinds of size for which tests have checked it.
     rows, inputs = matrix.weight.shape
     usual = len(x) > hopper.HEIGHTS[-1] and rows >= _LEAST_CUBLAS_ROWS and not (rows % 16 or inputs % 16)
     if usual and epilogue.added in (None, 1):

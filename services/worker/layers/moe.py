@@ -6,6 +6,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from kvbaton.checkpoint.quant_config import QuantConfig
 from kvbaton.errors import StartupError
 
 from ..distributed.weight_shard import WeightShard
@@ -32,10 +33,14 @@ NUMBERED = {"gate_proj": "w1", "up_proj": "w3", "down_proj": "w2"}  # Mixtral's 
 class _Float32Method(UnquantizedMethod):
     """For a router that was trained in float32."""
 
+    def __init__(self, config: QuantConfig, device: torch.device) -> None:
+        super().__init__(config, device)
+        self._float32_linear = pair_for("linear", device.type).float32_linear
+
     def apply(
         self, x: Tensor, weights: Matrix, norm: Norm | None, epilogue: Epilogue, out: Tensor | None
     ) -> Tensor:
-        return pair_for("linear", self.device.type).float32_linear(x, weights.weight)
+        return self._float32_linear(x, weights.weight)
 
 
 class MoE:

@@ -53,13 +53,6 @@ def target(request, monkeypatch):
     return request.param
 
 
-@pytest.fixture
-def on_hopper():
-    if not pytest.importorskip("kvbaton.worker.kernels.launch").is_hopper(torch.device("cuda")):
-        pytest.skip("needs a Hopper GPU")
-    torch.manual_seed(0)
-
-
 def _convert(data, source, target, _):
     """The interpreter's own conversion rounds to FP8 wrongly, and knows no NaN there."""
     types = {

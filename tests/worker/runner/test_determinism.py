@@ -17,14 +17,12 @@ from kvbaton.worker.protocol.scheduler_output import (
 )
 from tests.worker.runner.driving import Driver, logits_on_a_schedule, open_runner, random_tokens
 
-pytestmark = pytest.mark.gpu
+pytestmark = [pytest.mark.gpu, pytest.mark.usefixtures("on_hopper")]
 LENGTHS = [9000, 2500, 1100, *[60] * 67]
 GRAPHS = [BatchShape(1, 1, 1, 0), BatchShape(16, 16, 16, 0), BatchShape(128, 40, 32, 8)]
 
 
 def runner_of(folder, shape, layers=2, vocabulary=32003, **options):
-    if torch.cuda.get_device_capability()[0] != 9:
-        pytest.skip("needs a Hopper GPU")
     write_model(folder, shape, layers=layers, vocab_size=vocabulary)
     options = {"deterministic": True, "kv_tokens": 32768, "max_running": 70, "chunk_tokens": 8192} | options
     return open_runner(folder, GRAPHS, device="cuda", dtype="bfloat16", random_weights=True, **options)

@@ -62,9 +62,8 @@ class State(Versioned):
     # Of a background response.
     seen: float | None = None  # when its server last wrote; None once it has ended
     blocks: int | None = None  # fields of events; None if it is not streamed
-    runner: str = (
-        ""  # random; a server that takes the response over replaces it, which shuts out the one before
-    )
+    # Random. A server that takes the response over replaces it, which shuts out the one before.
+    runner: str = ""
     takeovers: int = 0  # since the last new token
     token_blocks: int = 0  # fields of tokens
     progress: Progress = Progress()
