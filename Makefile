@@ -8,7 +8,7 @@ GRPC_PORT ?= 50051
 JOBS ?= 3
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder
 
-.PHONY: help install run test test-slow test-gpu test-clients lint format stubs docs bench bench-mesh chaos neighbours
+.PHONY: help install run test test-slow test-gpu test-clients lint format stubs docs bench bench-mesh chaos soak neighbours
 
 help: ## List the tasks
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | awk -F ':.*## ' '{printf "  %-14s %s\n", $$1, $$2}'
@@ -62,6 +62,9 @@ bench-mesh: install ## Measure the whole mesh on a GPU, beside that GPU's roofli
 
 chaos: install ## Kill, freeze and terminate services under load, and compare every stream
 	$(BIN)/python -m benchmarks.chaos $(ARGS)
+
+soak: install ## Send 100,000 requests under faults, and watch each service's memory
+	$(BIN)/python -m benchmarks.soak $(ARGS)
 
 neighbours: install ## Send the heaviest legal requests, each beside streams that must not notice
 	$(BIN)/python -m benchmarks.neighbours $(ARGS)

@@ -49,6 +49,7 @@ class ChaosReport:
     changed: int = 0
     parted_at_a_tie: int = 0  # float32 rounding depends on the batch, and can tip a tie
     outlived_their_tokenizer: int = 0  # had tokens when their API server was killed, and ran to their end
+    compared: int = 0  # with a quiet run
     retractions: int = 0  # preemptions
     role_changes: int = 0  # that this run has made
     pages_held: int = 0
@@ -57,21 +58,17 @@ class ChaosReport:
     other_faults: dict[str, int] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)
 
-
-def make_request(number: int, vocabulary: int) -> tuple[list[int], dict[str, Any]]:
-    """Half are greedy and half sampled, some with a seed of the server's choice; a third share a prefix."""
-    rng = random.Random(number)
-    prompt = [7] * rng.choice([0, 0, 70]) + rng.choices(range(vocabulary), k=rng.randint(1, 120))
-    sampling = (
-        {"temperature": 0.8, "seed": number if number % 4 == 1 else None}
-        if number % 2
-        else {"temperature": 0}
-    )
-    return prompt, {"max_tokens": rng.randint(2, 200), "ignore_eos": True, **sampling}
+    @property
+    def passed(self) -> bool:
+        return not (self.failed or self.changed or self.pages_held)
 
 
 class Chaos:
     """Keeps a mesh under load while it injects faults, and then checks every output."""
+
+    MOST_PROMPT_TOKENS, MOST_NEW_TOKENS = 120, 200
+    PAUSE_SECONDS = 1.0  # between faults, on average
+    SPARED: frozenset[str] = frozenset()  # processes that are never killed or terminated
 
     def __init__(self, mesh: Served, seed: int) -> None:
         self.report = ChaosReport()
@@ -88,10 +85,10 @@ class Chaos:
         """Goes on until there have been this many requests and this many faults on live streams."""
         report, numbers, began = self.report, count(), time.monotonic()
         async with AsyncClient(self._mesh.address, resume_timeout=RESTART_SECONDS) as self._client:
-            breaking = asyncio.create_task(self._break_things(faults))
+            breaking = asyncio.create_task(self._break_things(requests, faults))
 
             async def user() -> None:
-                while not breaking.done() or report.requests < requests:
+                while not breaking.done():
                     report.requests += 1
                     await self._stream(next(numbers))
 
@@ -106,8 +103,20 @@ class Chaos:
             await self._compare(concurrency)
         return report
 
+    def _request(self, number: int) -> tuple[list[int], dict[str, Any]]:
+        """Half are greedy and half sampled, some with a seed of the server's choice; a third share a prefix."""
+        rng = random.Random(number)
+        prompt = [7] * rng.choice([0, 0, 70])
+        prompt += rng.choices(range(self._vocabulary), k=rng.randint(1, self.MOST_PROMPT_TOKENS))
+        sampling = (
+            {"temperature": 0.8, "seed": number if number % 4 == 1 else None}
+            if number % 2
+            else {"temperature": 0}
+        )
+        return prompt, {"max_tokens": rng.randint(2, self.MOST_NEW_TOKENS), "ignore_eos": True, **sampling}
+
     async def _stream(self, number: int) -> None:
-        prompt, options = make_request(number, self._vocabulary)
+        prompt, options = self._request(number)
         output, text = self._outputs.setdefault(number, GenerateResponse()), ""
         try:
             if number % 10 == 3:
@@ -120,17 +129,20 @@ class Chaos:
             self.report.retractions += output.retractions
             self.report.outlived_their_tokenizer += number in self._cut_off
         except RequestError as error:
-            self.report.failed += 1
-            self.report.errors.append(f"request {number}: {error.message}")
+            self._fail(number, error.message)
         self._streaming.discard(number)
+
+    def _fail(self, number: int, reason: str) -> None:
+        self.report.failed += 1
+        self.report.errors.append(f"request {number}: {reason}")
 
     async def _compare(self, concurrency: int) -> None:
         await self._client.flush_cache()
-        outputs = iter(self._outputs.items())
+        outputs, self.report.compared = iter(self._outputs.items()), len(self._outputs)
 
         async def check() -> None:
             for number, output in outputs:
-                prompt, options = make_request(number, self._vocabulary)
+                prompt, options = self._request(number)
                 options["seed"] = output.seed
                 again = await self._client.generate(prompt, **options)
                 tokens, quiet = list(output.token_ids), list(again.token_ids)
@@ -146,16 +158,19 @@ class Chaos:
 
         await asyncio.gather(*(check() for _ in range(concurrency)))
 
-    async def _break_things(self, faults: int) -> None:
-        """Inject every fault into every kind of service, in shuffled rounds, until enough have hit live streams."""
+    async def _break_things(self, requests: int, faults: int) -> None:
+        """Inject every fault into every kind of service, in shuffled rounds."""
         kinds = [kind for kind in KINDS if any(name.startswith(kind) for name in self._mesh.pids())]
         cases = [*product(kinds, FAULTS), *((kind, "reassign") for kind in kinds if kind in ROLES)]
-        while self._hits.total() < faults:
+        while self._hits.total() < faults or self.report.requests < requests:
             for kind, fault in self._rng.sample(cases, len(cases)):
+                spared = self.SPARED if fault in ("kill", "terminate") else ()
+                if not (names := [n for n in self._mesh.pids() if n.startswith(kind) and n not in spared]):
+                    continue
                 await self._recovered(kind)
-                await asyncio.sleep(self._rng.uniform(0.5, 1.5))
+                await asyncio.sleep(self._rng.uniform(0.5, 1.5) * self.PAUSE_SECONDS)
                 await asyncio.to_thread(wait_until, lambda: self._streaming)
-                name, hit = await asyncio.to_thread(self._choose, kind)
+                name, hit = await asyncio.to_thread(self._choose, kind, names)
                 (self._hits if hit else self._others)[f"{fault} {kind}"] += 1
                 print(f"{fault} {name}, with {len(self._streaming)} live streams", file=sys.stderr)
                 await self._inflict(fault, name, self._mesh.pids()[name])
@@ -163,20 +178,19 @@ class Chaos:
         for name in self._mesh.ready():
             await self._client.set_role(name, "auto")
 
-    def _choose(self, kind: str) -> tuple[str, bool]:
+    def _choose(self, kind: str, names: list[str]) -> tuple[str, bool]:
         """A victim, and whether it holds live streams. Schedulers and KV stores never do."""
         if kind in ROLES:
             with suppress(TimeoutError):
                 busy = wait_until(
                     lambda: [
-                        each.id
-                        for each in self._mesh.workers().values()
-                        if each.deployed_role == kind and each.pages_held
+                        name
+                        for name, each in self._mesh.workers().items()
+                        if name in names and each.pages_held
                     ],
                     3,
                 )
                 return self._rng.choice(busy), True
-        names = [name for name in self._mesh.pids() if name.startswith(kind)]
         return self._rng.choice(names), kind == "tokenizer" and bool(self._streaming)
 
     async def _inflict(self, fault: str, name: str, pid: int) -> None:
@@ -232,7 +246,7 @@ def main() -> None:
         ) as mesh:
             report = asyncio.run(Chaos(mesh, args.seed).run(args.requests, args.faults, args.concurrency))
     print(json.dumps(asdict(report), indent=2))
-    sys.exit(1 if report.failed or report.changed or report.pages_held else 0)
+    sys.exit(0 if report.passed else 1)
 
 
 if __name__ == "__main__":
