@@ -107,7 +107,8 @@ class WorkerNode(Node):
     def __init__(self, cluster, name, role):
         super().__init__(cluster, name)
         choose, spec = cluster.world.rng.choice, cluster.kv_spec
-        self.pages = int(spec.pages(cluster.longest + 2 * spec.page_size) * choose([1, 1.5, 3, 10]))
+        tokens = cluster.longest + 2 * spec.page_size
+        self.pages = int(max(spec.pages(tokens), tokens // spec.page_size) * choose([1, 1.5, 3, 10]))
         self.host_pages = self.pages * choose([0, 1, 4])
         self.chunk_tokens = choose([16, 64, 256])
         self.disk = cluster.folder / name if self.host_pages and cluster.has_disks else None

@@ -11,6 +11,7 @@ from .packed import packed
 # For a batch of decode rows, oneDNN is up to twice as fast as MKL, which torch would choose.
 _HAS_BOTH = torch.backends.mkl.is_available() and torch.backends.mkldnn.is_available()
 _ONEDNN_TOKENS = range(4, 129) if _HAS_BOTH else range(0)
+_ONEDNN_STEP = 8  # it compiles a kernel for each number of rows, so they are padded to a multiple of this
 
 
 def rms_norm(x: Tensor, norm: Norm) -> Tensor:
@@ -64,5 +65,6 @@ def _matmul(x: Tensor, matrix: Matrix) -> Tensor:
         out = copy.times(x).mul_(copy.factor)
         return out if matrix.bias is None else out.add_(matrix.bias)
     if len(x) in _ONEDNN_TOKENS and x.dtype == torch.float32:
-        return F.linear(x.to_mkldnn(), matrix.weight, matrix.bias).to_dense()
+        padded = F.pad(x, (0, 0, 0, -len(x) % _ONEDNN_STEP))
+        return F.linear(padded.to_mkldnn(), matrix.weight, matrix.bias).to_dense()[: len(x)]
     return F.linear(x, matrix.weight, matrix.bias)
