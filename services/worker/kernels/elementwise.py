@@ -43,9 +43,21 @@ def gate(both: Tensor, activation: str = "silu") -> Tensor:
 
 
 @triton.jit
+def _rounded(x: tl.tensor, dtype: tl.constexpr) -> tl.tensor:
+    """Float32 values that `dtype` can hold. The instruction that rounds a pair is much faster than that for one."""
+    if dtype == tl.bfloat16:
+        pair = tl.inline_asm_elementwise(
+            "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,f", [x], tl.uint32, True, 1
+        )
+        return pair.to(tl.float32, bitcast=True)
+    else:
+        return x.to(dtype).to(tl.float32)
+
+
+@triton.jit
 def gated(gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
     """Both are first rounded to the output's type, so a gate gives the same bits within a matmul as after one."""
-    gate, up = gate.to(dtype).to(tl.float32), up.to(dtype).to(tl.float32)
+    gate, up = _rounded(gate, dtype), _rounded(up, dtype)
     # For a sigmoid in base 2. GELU's (1 + tanh(y)) / 2 is sigmoid(2 y).
     steepness = tl.fma(gate * gate, -0.1029432396, -2.3022081981) if GELU else -1.4426950409
     return gate / (1 + tl.exp2(gate * steepness)) * up
@@ -54,7 +66,7 @@ def gated(gate: tl.tensor, up: tl.tensor, GELU: tl.constexpr, dtype: tl.constexp
 @triton.jit
 def added(result: tl.tensor, SCALE: tl.constexpr, residual: tl.tensor) -> tl.tensor:
     """The result is rounded first, as it is where a kernel adds in memory, or where `add` follows cuBLAS."""
-    return (result * SCALE).to(residual.dtype).to(tl.float32) + residual.to(tl.float32)
+    return _rounded(result * SCALE, residual.dtype) + residual.to(tl.float32)
 
 
 @triton.jit
@@ -88,9 +100,8 @@ def _rms_norm(
 def _add(residual: tl.tensor, x: tl.tensor, count: int, BLOCK: tl.constexpr, EARLY: tl.constexpr) -> None:
     at = tl.program_id(0).to(tl.int64) * BLOCK + tl.arange(0, BLOCK)
     await_inputs(EARLY)
-    tl.store(
-        residual + at, added(tl.load(x + at, at < count), 1.0, tl.load(residual + at, at < count)), at < count
-    )
+    result = tl.load(x + at, at < count).to(tl.float32)
+    tl.store(residual + at, added(result, 1.0, tl.load(residual + at, at < count)), at < count)
 
 
 @triton.jit

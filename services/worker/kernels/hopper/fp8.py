@@ -14,7 +14,7 @@ from ..fp8_ref import group_width
 from ..launch import is_hopper, multiprocessors
 from ..operands import Epilogue, Matrix
 from .matmul import epilogue_arguments
-from .nvrtc import SHARED_BYTES, TYPES, CudaKernel, KernelSpec, tensor_map
+from .nvrtc import SHARED_BYTES, TYPES, CudaKernel, KernelSpec, addresses, tensor_map
 
 _ARGUMENTS = struct.Struct("128s128s7P7if40x")
 _STEP = 128  # inputs at a time
@@ -96,8 +96,8 @@ def matmul(
         experts, tokens, x_map = 1, len(x), tensor_map(padded, tile.tokens)
     packed = _ARGUMENTS.pack(
         tensor_map(weight.view(-1, inputs), tile.rows // 2), x_map,
-        x.data_ptr(), token_scales.data_ptr(), scales.data_ptr(), 0 if bias is None else bias.data_ptr(),
-        out.data_ptr(), *((routes.counts.data_ptr(), routes.pairs.data_ptr()) if routes else (0, 0)),
+        *addresses(x, token_scales, scales, bias, out),
+        *((routes.counts.data_ptr(), routes.pairs.data_ptr()) if routes else (0, 0)),
         experts, len(out) // len(x), tokens, out.shape[1], inputs, scales.shape[-1], *epilogue_arguments(epilogue),
     )  # fmt: skip
     tiles = most_tiles(len(out), experts, tile.tokens) * cdiv(rows, tile.rows)

@@ -11,7 +11,7 @@ from torch import Tensor
 from .. import invariance
 from ..launch import multiprocessors
 from ..operands import Epilogue, Matrix
-from .nvrtc import SHARED_BYTES, TYPES, CudaKernel, KernelSpec, tensor_map
+from .nvrtc import SHARED_BYTES, TYPES, CudaKernel, KernelSpec, addresses, tensor_map
 
 # A kernel is compiled for each. With more tokens cuBLAS is as quick, since its blocks share their reads of them.
 HEIGHTS = 16, 32, 48
@@ -31,14 +31,7 @@ class Tile(NamedTuple):
 def choose_tile(x: Tensor, matrix: Matrix) -> Tile | None:
     """One block for each multiprocessor. None if this kernel cannot do the product, or cuBLAS is better at its size."""
     (rows, inputs), bias = matrix.weight.shape, matrix.bias
-    sizes = (
-        rows,
-        inputs,
-        x.stride(0),
-        x.data_ptr(),
-        matrix.weight.data_ptr(),
-        0 if bias is None else bias.data_ptr(),
-    )
+    sizes = rows, inputs, x.stride(0), *addresses(x, matrix.weight, bias)
     if (
         len(x) > HEIGHTS[-1]
         or matrix.weight.dtype not in TYPES
@@ -59,7 +52,7 @@ def matmul(x: Tensor, matrix: Matrix, out: Tensor, epilogue: Epilogue, tile: Til
     height = next(each for each in HEIGHTS if tokens <= each)
     packed = _ARGUMENTS.pack(
         tensor_map(weight, tile.rows // 2 if activation else tile.rows), tensor_map(x, tokens),
-        out.data_ptr(), 0 if bias is None else bias.data_ptr(), tokens, out.shape[1], inputs,
+        *addresses(out, bias), tokens, out.shape[1], inputs,
         *tile, min(_MOST_STAGES, _RING_BYTES // (128 * (tile.rows + height))),
         *epilogue_arguments(epilogue),
     )  # fmt: skip

@@ -15,7 +15,7 @@ from ..launch import is_hopper, multiprocessors
 from ..operands import Epilogue, Norm
 from ..w4a16_ref import BLOCK, Coding, PackedMatrix
 from .matmul import epilogue_arguments
-from .nvrtc import SHARED_BYTES, TYPES, CudaKernel, KernelSpec, tensor_map
+from .nvrtc import SHARED_BYTES, TYPES, CudaKernel, KernelSpec, addresses, tensor_map
 
 _MATVEC_ARGUMENTS, _MATMUL_ARGUMENTS = struct.Struct("6P5ifP2fP4i"), struct.Struct("6P5if2P4i24x128s")
 _ALL_SHARED_BYTES = 228 << 10  # of a multiprocessor
@@ -79,7 +79,7 @@ CONFIGS: set[Matvec | Tile] = {*MATVECS.values(), *TILES, *EXPERT_TILES.values()
 
 
 def suits(x: Tensor, matrix: PackedMatrix) -> bool:
-    sizes = matrix.codes.shape[-2], 2 * x.shape[1], x.data_ptr(), _pointer(matrix.bias)
+    sizes = matrix.codes.shape[-2], 2 * x.shape[1], *addresses(x, matrix.bias)
     return is_hopper(x.device) and x.dtype in TYPES and not any(size % 16 for size in sizes)
 
 
@@ -133,10 +133,10 @@ def matvec(
     tiles, count = matrix.codes.shape[-2] // 16, max(1, multiprocessors(x.device) // pairs)
     blocks = min(tiles, count * cdiv(tiles, count * _MATVEC_TILES))  # for each pair
     gain, eps, offset = norm or (None, 0.0, 0.0)
-    experts = (_pointer(routes.experts), routes.local.start, len(routes.local)) if routes else (0, 0, 0)
+    experts = (*addresses(routes.experts), routes.local.start, len(routes.local)) if routes else (0, 0, 0)
     packed = _MATVEC_ARGUMENTS.pack(
         *_product(x, matrix, out, tokens, epilogue),
-        _pointer(gain),
+        *addresses(gain),
         eps,
         offset,
         *experts,
@@ -202,11 +202,7 @@ def _product(
 ) -> tuple[float, ...]:
     """The `Product` of w4a16.cuh."""
     sizes = tokens, out.shape[1], x.shape[1], 2 * matrix.codes.shape[-1] // BLOCK
-    return *map(_pointer, (*matrix[1:], x, out)), *sizes, *epilogue_arguments(epilogue)
-
-
-def _pointer(tensor: Tensor | None) -> int:
-    return 0 if tensor is None else tensor.data_ptr()
+    return *addresses(*matrix[1:], x, out), *sizes, *epilogue_arguments(epilogue)
 
 
 def _block_bytes(coding: Coding) -> int:
