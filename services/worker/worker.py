@@ -81,7 +81,9 @@ class Worker:
         self.engine = Engine(schedulers, model.thread, depth=sizes.pp + 1 if settings.overlap else 1)
         if info.step_costs:
             follow_drift(
-                self.engine, info.step_costs, lambda costs: setattr(member, "step_costs", costs.encode())
+                self.engine,
+                info.step_costs,
+                lambda costs: setattr(self.heartbeat, "step_costs", costs.encode()),
             )
         self._core_sharing = CoreSharing(schedulers, model.launch, mesh) if settings.spare_threads else None
 

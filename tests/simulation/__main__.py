@@ -16,7 +16,7 @@ def main():
     parser.add_argument("--runs", type=int, default=100)
     parser.add_argument("--requests", type=int, default=500, help="in each run")
     parser.add_argument("--jobs", type=int, default=os.cpu_count())
-    parser.add_argument("--bug", help="plant this bug, to see it found")
+    parser.add_argument("--bug", choices=bugs.BUGS, help="plant this bug, to see it found")
     parser.add_argument("--verbose", action="store_true", help="show the faults and every service's log")
     args = parser.parse_args()
     seeds, began = range(args.seed, args.seed + args.runs), time.monotonic()

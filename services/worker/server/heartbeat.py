@@ -78,7 +78,11 @@ def _loading(sequence: Sequence) -> int:
 
 
 class Heartbeat:
-    """Keeps this worker's `Member` up to date, in the KV store and in the gauges."""
+    """Keeps this worker's `Member` up to date, in the KV store and in the gauges.
+
+    A protobuf message keeps the memory of every string and submessage that it has ever held. So only numbers change
+    in `member`, and each report is a new message.
+    """
 
     def __init__(
         self,
@@ -90,6 +94,8 @@ class Heartbeat:
         tiers: Tiers,
     ) -> None:
         self.member = member
+        self.step_costs = member.step_costs
+        self._described, self._measured = Member(), Member()
         self.fingerprint = fingerprint  # after changing it, call `describe`
         self.group = group_id(fingerprint)
         self.stores: set[str] = set()  # the KV store replicas that it is registered with
@@ -101,10 +107,7 @@ class Heartbeat:
         self._outboxes: set[Outbox[RegisterRequest]] = set()
 
     def describe(self, state: WorkerState, adapters: Mapping[str, str], released: Iterable[str]) -> None:
-        self.member.ClearField("adapters")
-        self.member.adapters.update(adapters)
-        self.member.fingerprint.update(self.fingerprint)
-        self.member.released[:] = sorted(released)
+        self._described = Member(adapters=adapters, fingerprint=self.fingerprint, released=sorted(released))
         self.member.state, self.group = state, group_id(self.fingerprint)
         self.changed.set()
 
@@ -118,13 +121,24 @@ class Heartbeat:
         load, queues = measure(self._schedulers)
         load.pages_received, load.flushes = self._receiver.pages_received, self._tiers.flushes
         load.tiers.extend(self._tiers.describe())
-        if load != self.member.load or not self.member.beat:
+        if load != self._measured.load or not self.member.beat:
             self._set_gauges(load, queues)
-        self.member.load.CopyFrom(load)
-        self.member.transport = self._peers.path
-        self.member.link_speed = self._peers.speed.value
-        self.member.pair_link_speed = self._peers.pair_speed.value
-        return self.member
+        peers = self._peers
+        self._measured = Member(
+            load=load,
+            transport=peers.path,
+            link_speed=peers.speed.value,
+            pair_link_speed=peers.pair_speed.value,
+        )
+        return self._report()
+
+    def _report(self) -> Member:
+        """With the load as it was last measured."""
+        report = Member()
+        for part in (self.member, self._described, self._measured):
+            report.MergeFrom(part)
+        report.step_costs = self.step_costs
+        return report
 
     def _set_gauges(self, load: Load, queues: Counter[SequenceState]) -> None:
         for state in _QUEUES:
@@ -145,35 +159,37 @@ class Heartbeat:
         """Keep this worker registered with every KV store replica. A change is sent sooner than a heartbeat."""
         registering = spawn(stores.for_each(lambda store: self._register(mesh, store, on_peers)))
         sent, due = Member(), 0.0
+
+        def has_news() -> bool:
+            return self._report() != sent
+
         try:
             while True:
                 stale, self._stale = self._stale, False
                 self._send_cache_events()
-                if self.refresh() != sent or time.monotonic() > due - REFRESH_SECONDS:
-                    self.member.beat += 1
-                    sent.CopyFrom(self.member)
+                if (report := self.refresh()) != sent or time.monotonic() > due - REFRESH_SECONDS:
+                    report.beat = self.member.beat = report.beat + 1
+                    sent = report
                     due = time.monotonic() + min(HEARTBEAT_SECONDS, peer_timeout / 4)
                     for outbox in self._outboxes:
                         outbox.draft.member.CopyFrom(sent)
                 if stale:
-                    await self.changed.until(lambda: self.member != sent, self._gather_seconds)
+                    await self.changed.until(has_news, self._gather_seconds)
                 else:
-                    await self.changed.until(
-                        lambda: self._stale or self.member != sent, due - time.monotonic()
-                    )
+                    await self.changed.until(lambda: self._stale or has_news(), due - time.monotonic())
         finally:
             registering.cancel()
 
     def _send_cache_events(self) -> None:
         events = self._tiers.inventory.changes()
         for outbox in self._outboxes if events else ():
-            outbox.draft.member.CopyFrom(self.member)
+            outbox.draft.member.CopyFrom(self._report())
             outbox.draft.events.extend(events)
 
     async def _register(self, mesh: Mesh, store: str, on_peers: Callable[[RegisterResponse], None]) -> None:
         async def register(channel: grpc.aio.Channel) -> AsyncGenerator[None, None]:
             outbox = Outbox(RegisterRequest)
-            outbox.draft.member.CopyFrom(self.member)
+            outbox.draft.member.CopyFrom(self._report())
             self._send_cache_events()
             outbox.draft.events.extend(self._tiers.inventory.everything())
             self._outboxes.add(outbox)
