@@ -31,7 +31,7 @@ ENGINE = ("--dtype", "float32", "--kv-tokens", 4096, "--reserve-tokens", 4, "--h
 class SoakReport(chaos.ChaosReport):
     over_http: int = 0
     abandoned: int = 0  # by the client, after their first token
-    # Each spared process's resident MiB: the median over each tenth of the requests.
+    # Each spared process's resident MiB, without files: the median over each tenth of the requests.
     memory_mib: dict[str, list[float]] = field(default_factory=dict)
 
     @property
@@ -88,7 +88,8 @@ class Soak(chaos.Chaos):
 
     def _sample_memory(self, number: int) -> None:
         for name, process in self._processes.items():
-            self._memory[name].append(process.memory_info().rss / 2**20)
+            memory = process.memory_info()
+            self._memory[name].append((memory.rss - memory.shared) / 2**20)
         sizes = ", ".join(f"{name} {samples[-1]:.1f}" for name, samples in self._memory.items())
         print(f"{number} requests, {self.report.failed} failed; MiB: {sizes}", file=sys.stderr)
 

@@ -23,6 +23,8 @@ def main():
     counts, failed = Counter(), []
     for result in simulate_all(seeds, args.requests, jobs=args.jobs, bug=args.bug, verbose=args.verbose):
         counts += result.counts
+        if (done := result.seed - args.seed + 1) % 100 == 0:
+            print(f"{done} runs, {counts['requests']:,} requests", file=sys.stderr)
         if result.violation:
             failed.append(result.seed)
             print(f"seed {result.seed} fails {result.violation}", flush=True)

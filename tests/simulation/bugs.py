@@ -16,7 +16,11 @@ BUGS = {
     # The pages of such a read are never used again.
     "endless-quarantine": (receiver.quarantine_unless_done, "scheduler.lift_quarantine(pages)", "None"),
     # Decode's token overtakes prefill's, and is taken in its place.
-    "tokens-as-they-come": (RequestStream._on_token, "self._early[position] = token", "position = self._length"),
+    "tokens-as-they-come": (
+        RequestStream._on_token,
+        "self._early[position] = token",
+        "position = self._length",
+    ),
     # A worker that loses the KV store waits in its rooms for ever.
     "deaf-rooms": (BootstrapClient._meet, "session.on_update(pb.RoomUpdate(fail=fail))", "pass"),
     # A damaged page from disk counts as good.

@@ -166,18 +166,20 @@ class Cluster:
         self.world, self.network, self.driver, self.folder = network.world, network, driver, folder
         self.fabric, self.nodes = Fabric(network), []
         choose = self.world.rng.choice
-        self.longest = choose([40, 40, 150, 330])  # the index and loans begin at 256 and 64 tokens
+        self.longest = choose([60, 60, 150, 330])  # the index and loans begin at 256 and 64 tokens
         page_size = choose([1, 2, 4] if self.longest < 100 else [4, 16, 16])
         kind = choose(["full", "full", "full", *kv_specs(1)])
         self.kv_spec = kv_specs(page_size)[kind]
         self.step_seconds = choose([0.003, 0.01, 0.03])
         self.room_timeout, self.has_disks = choose([1, 3, 15]), choose([False, False, True])
         self.common = {"peer_timeout": choose([2, 2, 5])}
+        # The toy model cannot take a rejected draft out of a recurrent state.
+        drafts = [] if kind == "recurrent" else [{"speculate": "ngram"}, {"speculate": "mtp"}]
         self.engine = {
             "page_size": page_size,
             "transport": choose(["ucx", "ucx", "grpc"]),
             "checksums": choose([True, True, False]),
-            **choose([{}, {}, {}, {}, {"layerwise_tokens": 16}, {"speculate": "ngram"}]),
+            **choose([*[{}] * 5, {"layerwise_tokens": 16}, *drafts]),
         }
         adaptive = choose([False, False, False, True])
         costs = StepCosts(((1, self.step_seconds), (256, 4 * self.step_seconds)), 1e-8, 1e-8)

@@ -24,10 +24,10 @@ class Network:
 
     def arrival(self, source, target):
         """When something that is sent now arrives."""
-        random, now = self.world.rng.random, self.world.now
-        when = max(now, self.cut_until.get((source, target), 0)) + self.latency * (0.5 + random())
+        world = self.world
+        when = max(world.now, self.cut_until.get((source, target), 0)) + world.delay(self.latency)
         if self.lossy:
-            while random() < min(0.6, self.lossy[source] + self.lossy[target]):
+            while world.rng.random() < min(0.6, self.lossy[source] + self.lossy[target]):
                 when += RETRANSMIT_SECONDS
         return when
 

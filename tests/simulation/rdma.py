@@ -11,6 +11,9 @@ class Fabric:
     def __init__(self, network):
         self.network = network
         self.agents = []
+        self.seconds = network.world.rng.choice(
+            [0.001, 0.001, 0.1]
+        )  # the longest that the bytes usually take
         # By the reader's name: the seconds by which a read may be late, and the share of reads that are damaged.
         self.stalls, self.damage = Counter(), Counter()
 
@@ -50,6 +53,5 @@ class Link:
     async def _travel(self, source, target):
         fabric, process = self._reader.fabric, self._reader.process
         arrival = fabric.network.arrival(source.process.name, target.process.name)
-        await asyncio.sleep(
-            arrival - process.time() + fabric.stalls[process.name] * process.world.rng.random()
-        )
+        seconds = process.world.delay(fabric.seconds + fabric.stalls[process.name])
+        await asyncio.sleep(arrival - process.time() + seconds)

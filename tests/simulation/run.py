@@ -23,7 +23,7 @@ from .world import Process, World
 
 STUCK_SECONDS = 200  # without the end of any sequence. A drain may take 120.
 RECOVERY_SECONDS = 90
-CALM_REQUESTS = 30
+CALM_REQUESTS = 20
 COUNTED = ("failovers", "migrations", "retractions", "rooms_ended", "cache_hit_tokens", "checksum_mismatches")
 
 
@@ -46,7 +46,7 @@ def simulate_all(seeds, requests, *, jobs=1, bug=None, verbose=False):
 
 def _simulate(parent, requests, bug, verbose, seed):
     rng = random.Random(seed)
-    world = World(rng, turn_seconds=rng.choice([1e-6, 1e-5, 5e-5]))
+    world = World(rng)
     network, driver = Network(world, latency=rng.choice([1e-4, 1e-3, 5e-3])), Process(world, "simulation")
     if bug:
         bugs.plant(bug)
@@ -75,6 +75,8 @@ async def _story(cluster, faults, users, requests):
     await _recover(cluster, faults)
     watching = asyncio.create_task(_watch(world, users))
     await users.send(requests, faults=True)
+    await _recover(cluster, faults)
+    await asyncio.sleep(2 * cluster.common["peer_timeout"])  # for connections to lost machines to time out
     await _recover(cluster, faults)
     faults.last_ended, failovers = 0.0, _metrics()["failovers"]
     await users.send(CALM_REQUESTS, faults=False)

@@ -54,6 +54,7 @@ class Users:
             self._rng.choice([6, 16, 40]),
             self._rng.choice([0.03, 0.1, 0.3]),
         )
+        self._lengths = self._rng.choice([(1, 2, 3, 5), (1, 2, 3, 5), (1, 2, 4, 6, 10, 30), (2, 12, 40)])
         self._prompts = [self._text(self._rng.randint(1, cluster.longest * 5 // 6)) for _ in range(4)]
 
     async def send(self, requests, *, faults):
@@ -80,7 +81,7 @@ class Users:
         if rng.random() < 0.1:
             self._prompts[rng.randrange(len(self._prompts))] = history
         prompt = (history + self._text(rng.randint(not history, 12)))[: longest - 2]
-        max_tokens = min(rng.choice([1, 2, 4, 6, 10, 30]), longest - len(prompt))
+        max_tokens = min(rng.choice(self._lengths), longest - len(prompt))
         number, samples = next(self._numbers), 3 if rng.random() < 0.03 else 1
         request = EngineRequest(
             f"r{number}",

@@ -7,20 +7,27 @@ from contextvars import copy_context
 from heapq import heappop, heappush
 from itertools import count
 
+HICCUP_SECONDS = 0.1  # less than any timeout that fails a request
+
 
 class World:
     """Lets the processes take turns, one loop iteration each. When none has work, time jumps to the next timer."""
 
-    def __init__(self, rng, turn_seconds):
+    def __init__(self, rng):
         self.rng, self.now = rng, 1000.0
         self.turns = 0
         self.violation = None  # the first one, which ends the run
         self.runnable = deque()
-        self._turn_seconds = turn_seconds
+        self._turn_seconds, self._hiccups = rng.choice([1e-6, 1e-5, 5e-5]), rng.choice([0, 0.003, 0.03])
         self._timers, self._order = [], count()
 
     def fail(self, problem):
         self.violation = self.violation or f"at {self.now:.6f}: {problem}"
+
+    def delay(self, most):
+        """Up to so many seconds, and now and then far more, so that whatever can overtake something does."""
+        random = self.rng.random
+        return random() * (most + HICCUP_SECONDS if random() < self._hiccups else most)
 
     def at(self, when, process, callback):
         heappush(self._timers, (when, next(self._order), process, callback))
@@ -125,7 +132,7 @@ class Process(asyncio.AbstractEventLoop):
         earlier = [each.ends for each in args if isinstance(each, Future)]
         kind = executor._thread_name_prefix.partition("-")[0] if executor else ""
         ends = max(self.world.now, self._free_at.get(executor, 0), *earlier)
-        ends += self.world.rng.random() * self.job_seconds[kind if kind in self.job_seconds else ""]
+        ends += self.world.delay(self.job_seconds.get(kind, self.job_seconds[""]))
         if executor and executor._max_workers == 1:
             self._free_at[executor] = ends
         self.call_at(ends, run)
