@@ -3,7 +3,7 @@ import signal
 
 import pytest
 
-from benchmarks import chaos, placement, serving
+from benchmarks import chaos, placement, serving, soak
 from benchmarks.workloads import Sizes
 from testing import oracle
 from testing.served import Served, metrics, wait_until
@@ -72,6 +72,25 @@ async def test_every_fault_on_every_kind_of_service_loses_and_changes_nothing(me
         tally.faults_on_live_streams
     )
     assert tally.outlived_their_tokenizer and "LEAK" not in mesh.log
+
+
+@pytest.mark.slow
+@pytest.mark.timeout(600)
+async def test_the_soak_spares_a_replica_of_each_service_and_follows_its_memory(mesh, monkeypatch):
+    monkeypatch.setattr(soak.Soak, "PAUSE_SECONDS", 0.2)
+    wait_until(lambda: len(mesh.ready()) == 4, 120)
+    before = mesh.pids()
+    report = await soak.Soak(mesh, seed=1).run(requests=100, faults=1, concurrency=6)
+    assert (report.failed, report.changed, report.pages_held) == (0, 0, 0), report
+    assert report.over_http and report.abandoned and report.compared
+    assert {name for name, pid in mesh.pids().items() if pid == before[name]} == set(report.growth_mib)
+
+
+def test_a_soak_fails_if_memory_grows_in_its_second_half():
+    def passed(tenths):
+        return soak.SoakReport(memory_mib={"flat": [50] * 10, "other": tenths}).passed
+
+    assert passed([100, 200, 300, 310, *[311] * 6]) and not passed(list(range(300, 310)))
 
 
 def test_a_real_change_is_not_taken_for_a_tie(tiny, monkeypatch):

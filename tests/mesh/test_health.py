@@ -1,4 +1,6 @@
 import asyncio
+import ctypes
+import platform
 import random
 
 import grpc
@@ -104,3 +106,24 @@ async def test_a_worker_that_turns_out_slower_than_it_measured_reports_new_costs
     await real.client.generate([5], max_tokens=25, ignore_eos=True)
     after = decode_costs(worker.report().step_costs)
     assert after.token > 1.3 * before.token and worker.scheduler.builder.limits.pacing.costs == after
+
+
+class Mallinfo(ctypes.Structure):
+    _fields_ = (
+        ("before", ctypes.c_size_t * 7),
+        ("bytes_in_use", ctypes.c_size_t),
+        ("after", ctypes.c_size_t * 2),
+    )
+
+
+@pytest.mark.skipif(platform.libc_ver()[0] != "glibc", reason="it asks glibc's allocator")
+async def test_heartbeats_leave_no_memory_behind(rig):
+    """Protobuf allocates outside Python, where tracemalloc does not look."""
+    await rig.start("u1")
+    heartbeat, mallinfo = rig.workers["u1"].worker.heartbeat, ctypes.CDLL(None).mallinfo2
+    mallinfo.restype = Mallinfo
+    before = mallinfo().bytes_in_use
+    for beat in range(5000):
+        heartbeat.describe(heartbeat.member.state, {"adapter": str(beat)}, ["weights"])
+        assert heartbeat.refresh().adapters == {"adapter": str(beat)}
+    assert mallinfo().bytes_in_use - before < 200_000

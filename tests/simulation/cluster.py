@@ -4,6 +4,7 @@ import asyncio
 import logging
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
+from pathlib import Path
 from types import SimpleNamespace
 
 from kvbaton.cluster.step_costs import StepCosts
@@ -56,7 +57,7 @@ class Node:
 class StoreNode(Node):
     def run(self):
         cluster = self.cluster
-        own = {"records": f"{cluster.folder}/records", "room_timeout": cluster.room_timeout}
+        own = {"records": "records", "room_timeout": cluster.room_timeout}
         return kvstore.run(KvStoreSettings(port=self.port, **cluster.common, **own))
 
     def leftovers(self):
@@ -111,7 +112,7 @@ class WorkerNode(Node):
         self.pages = int(max(spec.pages(tokens), tokens // spec.page_size) * choose([1, 1.5, 3, 10]))
         self.host_pages = self.pages * choose([0, 1, 4])
         self.chunk_tokens = choose([16, 64, 256])
-        self.disk = cluster.folder / name if self.host_pages and cluster.has_disks else None
+        self.disk = Path(name) if self.host_pages and cluster.has_disks else None
         disk_gib = choose([1, 8]) * self.pages * 8 * spec.page_size / 2**30
         self.settings = WorkerSettings(
             model="toy",
@@ -162,8 +163,8 @@ def _unlock(disk):
 
 
 class Cluster:
-    def __init__(self, network, driver, folder):
-        self.world, self.network, self.driver, self.folder = network.world, network, driver, folder
+    def __init__(self, network, driver):
+        self.world, self.network, self.driver = network.world, network, driver
         self.fabric, self.nodes = Fabric(network), []
         choose = self.world.rng.choice
         self.longest = choose([60, 60, 150, 330])  # the index and loans begin at 256 and 64 tokens

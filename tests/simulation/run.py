@@ -8,7 +8,6 @@ import tempfile
 import traceback
 from collections import Counter
 from functools import partial
-from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 
@@ -51,9 +50,10 @@ def _simulate(parent, requests, bug, verbose, seed):
     if bug:
         bugs.plant(bug)
     with tempfile.TemporaryDirectory(dir=parent) as folder:
+        os.chdir(folder)
         seams.install(world, network, verbose=verbose)
         asyncio._set_running_loop(driver)
-        cluster = Cluster(network, driver, Path(folder))
+        cluster = Cluster(network, driver)
         faults = Faults(cluster)
         users = Users(cluster, faults)
         try:

@@ -68,9 +68,11 @@ def _chance(rng):
 def _log(world, verbose):
     """Whatever the product logs as an error is a violation: a crash, a leak, or an exception that it did not expect."""
 
+    folder = os.getcwd()
+
     class Handler(logging.Handler):
         def emit(self, record):
-            line = f"{asyncio.get_running_loop().name}: {self.format(record)}"
+            line = f"{asyncio.get_running_loop().name}: {self.format(record)}".replace(folder, ".")
             if verbose:
                 print(f"{world.now:.6f} {line}", file=sys.stderr)
             if record.levelno >= logging.ERROR:
