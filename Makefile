@@ -8,7 +8,7 @@ GRPC_PORT ?= 50051
 JOBS ?= 3
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder
 
-.PHONY: help install run test test-slow test-gpu test-clients lint format stubs docs bench bench-mesh chaos soak neighbours
+.PHONY: help install run test test-slow test-gpu test-clients lint format stubs docs bench bench-mesh chaos soak simulate neighbours
 
 help: ## List the tasks
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | awk -F ':.*## ' '{printf "  %-14s %s\n", $$1, $$2}'
@@ -65,6 +65,9 @@ chaos: install ## Kill, freeze and terminate services under load, and compare ev
 
 soak: install ## Send 100,000 requests under faults, and watch each service's memory
 	$(BIN)/python -m benchmarks.soak $(ARGS)
+
+simulate: install ## Run the mesh on a virtual clock and network, under faults that a seed chooses
+	$(BIN)/python -m tests.simulation $(ARGS)
 
 neighbours: install ## Send the heaviest legal requests, each beside streams that must not notice
 	$(BIN)/python -m benchmarks.neighbours $(ARGS)

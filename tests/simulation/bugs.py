@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from kvbaton.scheduler.service import SchedulerService
 from kvbaton.tokenizer.dispatch.request_stream import RequestStream
+from kvbaton.tokenizer.dispatch.worker_client import RemoteTask
 from kvbaton.worker.kv_tiers.storage_tier import StorageTier
 from kvbaton.worker.kv_transfer.bootstrap import BootstrapClient
 from kvbaton.worker.kv_transfer.receiver import quarantine_unless_done
@@ -36,6 +37,14 @@ BUGS = {
     ),
     # A damaged page from disk counts as good.
     "trusted-disk": Bug(StorageTier._fetch, "all(call.result())", "True", "has changed"),
+    # A stream fails over to a worker with other weights.
+    "any-weights": Bug(
+        RequestStream._place, "if migrating or self._output else", "if migrating else", "has changed"
+    ),
+    # A worker is not told that a client has gone.
+    "silent-abort": Bug(
+        RemoteTask.abort, "self.worker.outbox.draft.commands.add", "dict", "without its client"
+    ),
     # A scheduler keeps the placements of an API server that has died.
     "kept-placements": Bug(SchedulerService.Place, ", *stream.placed]", "]", "placements"),
 }

@@ -22,6 +22,7 @@ from kvbaton.worker.kv_transfer.transport import RankPool
 from kvbaton.worker.worker import Worker
 from tests.toy_model import LAYERS, ToyModel, kv_specs
 
+from .answers import toy_weights
 from .rdma import Agent, Fabric
 from .world import Process
 
@@ -105,8 +106,9 @@ class ApiServerNode(Node):
 
 
 class WorkerNode(Node):
-    def __init__(self, cluster, name, role):
+    def __init__(self, cluster, name, role, weights=0):
         super().__init__(cluster, name)
+        self._weights = weights
         choose, spec = cluster.world.rng.choice, cluster.kv_spec
         tokens = cluster.longest + 2 * spec.page_size
         self.pages = int(max(spec.pages(tokens), tokens // spec.page_size) * choose([1, 1.5, 3, 10]))
@@ -134,9 +136,15 @@ class WorkerNode(Node):
         toys = [ToyModel(self.pages, cluster.kv_spec, self.host_pages) for _ in range(settings.dp)]
         agents = [Agent(cluster.fabric, toy) if settings.transport == "ucx" else None for toy in toys]
         sizes = (self.pages, self.host_pages, self.chunk_tokens, ENDLESS)
+        fingerprint = {"weights": str(self._weights)}
+
+        def launch(steps):
+            with toy_weights(self._weights):
+                return [toy.launch(step) for toy, step in zip(toys, steps, strict=True)]
+
         model = LoadedModel(
-            ModelInfo(cluster.kv_spec, *sizes, IDENTITY, {}, LAYERS, step_costs=cluster.step_costs),
-            lambda steps: [toy.launch(step) for toy, step in zip(toys, steps, strict=True)],
+            ModelInfo(cluster.kv_spec, *sizes, IDENTITY, fingerprint, LAYERS, step_costs=cluster.step_costs),
+            launch,
             ThreadPoolExecutor(1, "step-launcher"),
             [RankPool(toy, [], agent, toy.host) for toy, agent in zip(toys, agents, strict=True)],
             SimpleNamespace(compile_grammar=None),
@@ -192,15 +200,14 @@ class Cluster:
         )
         # With the default limits, enough faults may end a request. Without them, nothing may.
         self.limits = choose([{}, *[{"max_attempts": ENDLESS, "outage_timeout": ENDLESS}] * 3])
-        for kind_of_node, name in (
-            (StoreNode, "kvstore"),
-            (SchedulerNode, "scheduler"),
-            (ApiServerNode, "api"),
-        ):
+        for node, name in ((StoreNode, "kvstore"), (SchedulerNode, "scheduler"), (ApiServerNode, "api")):
             for index in range(choose([1, 2])):
-                kind_of_node(self, f"{name}-{index}")
+                node(self, f"{name}-{index}")
         for index, letter in enumerate(choose(LAYOUTS)):
             WorkerNode(self, f"{ROLES[letter]}-{index}", ROLES[letter])
+        self.all_weights = choose([*[[0]] * 5, [0, 1]])  # two, as in a rollout of another checkpoint
+        for weights in self.all_weights[1:]:
+            WorkerNode(self, "stranger", "unified", weights)
         log.info("%s", (kind, self.longest, self.common, self.engine, self.queueing, self.limits))
         kvstore.KvStore = partial(_noted, kvstore.KvStore)
         scheduler.SchedulerService = partial(_noted, scheduler.SchedulerService)
@@ -210,6 +217,11 @@ class Cluster:
 
     def addresses(self, kind):
         return ",".join(node.address for node in self.of(kind))
+
+    def sequences(self):
+        """How many the workers are running or have queued."""
+        loads = [node.service.heartbeat.refresh().load for node in self.of(WorkerNode)]
+        return sum(load.running + load.waiting for load in loads)
 
     def leftovers(self):
         """All that is amiss in a mesh that should be whole, and have no request."""

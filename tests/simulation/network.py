@@ -4,6 +4,7 @@ A connection keeps its order. A lost packet delays all behind it, and a partitio
 lost only with its whole connection.
 """
 
+import asyncio
 from collections import Counter
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ class Network:
 
     def __init__(self, world, latency):
         self.world, self.latency = world, latency
+        self.narrow = world.rng.random() < 0.3  # flow control lets a call have one message on its way
         self.servers = {}  # by address
         self.names = {}  # of the process that belongs at each address
         self.ends = {}  # an ordered set of the open ones
@@ -90,6 +92,10 @@ class End:
             self._unsent.append((function, args))
         elif self.open:
             self._transmit(self.peer._receive, function, args)
+
+    def written(self):
+        """What a writer waits for."""
+        return asyncio.sleep(self._last_arrival - self._network.world.now if self._network.narrow else 0)
 
     def close(self, reason):
         if self.open:

@@ -6,7 +6,7 @@ from collections import deque
 from functools import partial
 
 from grpc import StatusCode
-from grpc.aio import EOF, AbortError, AioRpcError, Metadata, UsageError
+from grpc.aio import EOF, AbortError, AioRpcError, InternalError, Metadata, UsageError
 
 from .network import End, Timeouts
 
@@ -48,7 +48,7 @@ class Call(_Inbox):
         self._end.calls[self] = None
         self._context = Context(self)
         self._end.send(self._context.start, self._end, path, None if request is None else serialize(request))
-        if timeout:
+        if timeout is not None:
             self._process.call_later(timeout, self._give_up, StatusCode.DEADLINE_EXCEEDED)
 
     async def read(self):
@@ -63,7 +63,7 @@ class Call(_Inbox):
         if self._messages:
             return self._parse(self._messages.popleft())
         if self._code is not StatusCode.OK:
-            raise AioRpcError(self._code, Metadata(), Metadata(), self._details)
+            raise self._error()
         return EOF
 
     def __await__(self):
@@ -81,7 +81,10 @@ class Call(_Inbox):
         if self._ended:
             raise asyncio.InvalidStateError("the call has ended")
         self._end.send(self._context._put, self._serialize(message))
-        await asyncio.sleep(0)
+        await self._end.written()
+        if self._ended and not self._cancelled:  # see kvbaton/rpc/call_status.py
+            self._code, self._details = StatusCode.INTERNAL, "Internal error from Core"
+            raise self._error()
 
     async def done_writing(self):
         self._end.send(self._context._end_input)
@@ -114,6 +117,9 @@ class Call(_Inbox):
             self._end_input()
             for callback in self._callbacks:
                 callback(self)
+
+    def _error(self):
+        return AioRpcError(self._code, Metadata(), Metadata(), self._details)
 
     def _give_up(self, code):
         if not self._ended:
@@ -148,7 +154,9 @@ class Context(_Inbox):
     async def write(self, message):
         if self in self._end.calls:
             self._end.send(self._call._put, self._handler.response_serializer(message))
-        await asyncio.sleep(0)
+            await self._end.written()
+        if self not in self._end.calls:
+            raise InternalError("the call has ended")
 
     async def abort(self, code, details, trailing_metadata=()):
         self._status = code, details
@@ -177,7 +185,7 @@ class Context(_Inbox):
         del self._end.server.calls[self]
         if task.cancelled():
             self._status = StatusCode.CANCELLED, "the handler was cancelled"
-        elif task.exception() and not isinstance(task.exception(), AbortError):
+        elif task.exception() and not isinstance(task.exception(), AbortError | InternalError):
             task.result()
         if self._end.calls.pop(self, True) is None:
             self._end.send(self._call.finish, *self._status)

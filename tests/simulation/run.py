@@ -14,7 +14,7 @@ from unittest.mock import patch
 from prometheus_client import REGISTRY
 
 from . import bugs, seams
-from .cluster import Cluster
+from .cluster import Cluster, WorkerNode
 from .faults import Faults
 from .network import Network
 from .users import Users
@@ -23,6 +23,7 @@ from .world import Process, World
 STUCK_SECONDS = 200  # without the end of any sequence. A drain may take 120.
 RECOVERY_SECONDS = 90
 CALM_REQUESTS = 20
+PROMPT_SECONDS = 0.7  # for a few messages, each with a hiccup
 COUNTED = ("failovers", "migrations", "retractions", "rooms_ended", "cache_hit_tokens", "checksum_mismatches")
 
 
@@ -84,6 +85,18 @@ async def _story(cluster, faults, users, requests):
         world.fail("an attempt has failed after the last fault")
     await _recover(cluster, faults)
     watching.cancel()
+    await _leave(cluster, users)
+    await _recover(cluster, faults)
+
+
+async def _leave(cluster, users):
+    """Workers drop the request of a client that has gone. Steps are slow now, so it cannot end by itself."""
+    for node in cluster.of(WorkerNode):
+        node.process.job_seconds["step"] = 0.5
+    await cluster.on_api_server(partial(users.ask_and_leave, PROMPT_SECONDS))
+    await asyncio.sleep(PROMPT_SECONDS)
+    if cluster.sequences():
+        cluster.world.fail("a request goes on without its client")
 
 
 async def _recover(cluster, faults):

@@ -12,30 +12,14 @@ from grpc import StatusCode
 from kvbaton.errors import RequestError
 from kvbaton.sampling_params import SamplingParams
 from kvbaton.tokenizer.protocol.engine_request import EngineRequest
-from kvbaton.v1.worker_pb2 import LogprobsParams, PositionLogprobs
-from tests.toy_model import VOCABULARY, kv_of, logprob, reference
+from kvbaton.v1.worker_pb2 import LogprobsParams
+from tests.toy_model import VOCABULARY
 
-STOP = frozenset(range(VOCABULARY // 20))
-SAMPLING = SamplingParams(), SamplingParams(stop_token_ids=STOP)
+from .answers import Answer, Wrong
+
+SAMPLING = SamplingParams(), SamplingParams(stop_token_ids=frozenset(range(VOCABULARY // 20)))
 # For so long after a fault has ended, a request may still meet what it did: a worker that is listed though dead, say.
 AFTERMATH_SECONDS = 20
-
-
-class Answer:
-    """What a client has of one sequence, over all the API servers that it has tried."""
-
-    def __init__(self, request, patience):
-        self.request, self.tokens, self.ended = request, [], False
-        self.patience = patience  # the seconds after which its client goes away, if any
-        stop = request.sampling.stop_token_ids
-        self.expected = reference(request.prompt, request.max_tokens, request.seed, stop)
-        self.reason = "stop" if self.expected[-1] in stop else "length"
-
-    def resumed(self, fingerprint):
-        request, logprobs = self.request, self.request.logprobs
-        if logprobs:
-            logprobs = LogprobsParams(first_position=len(request.prompt) + len(self.tokens))
-        return replace(request, output=tuple(self.tokens), fingerprint=fingerprint, logprobs=logprobs)
 
 
 class Users:
@@ -43,19 +27,12 @@ class Users:
         self.counts, self.open = Counter(), {}
         self.last_progress = cluster.world.now
         self.digest = 0  # of when each sequence has ended
-        self._cluster, self._world, self._faults, self._rng = (
-            cluster,
-            cluster.world,
-            faults,
-            cluster.world.rng,
-        )
-        self._numbers, self._fingerprint = count(1), ""
-        self._concurrency, self._fault_rate = (
-            self._rng.choice([6, 16, 40]),
-            self._rng.choice([0.03, 0.1, 0.3]),
-        )
-        self._lengths = self._rng.choice([(1, 2, 3, 5), (1, 2, 3, 5), (1, 2, 4, 6, 10, 30), (2, 12, 40)])
-        self._prompts = [self._text(self._rng.randint(1, cluster.longest * 5 // 6)) for _ in range(4)]
+        self._cluster, self._world, self._faults = cluster, cluster.world, faults
+        rng = self._rng = cluster.world.rng
+        self._numbers = count(1)
+        self._concurrency, self._fault_rate = rng.choice([6, 16, 40]), rng.choice([0.03, 0.1, 0.3])
+        self._lengths = rng.choice([(1, 2, 3, 5), (1, 2, 3, 5), (1, 2, 4, 6, 10, 30), (2, 12, 40)])
+        self._prompts = [self._text(rng.randint(1, cluster.longest * 5 // 6)) for _ in range(4)]
 
     async def send(self, requests, *, faults):
         left = iter(range(requests))
@@ -70,81 +47,78 @@ class Users:
 
         await asyncio.gather(*(user() for _ in range(self._concurrency)))
 
+    async def ask_and_leave(self, seconds, node):
+        """Either the client hangs up, or its API server dies and it does not resume."""
+        stream = node.service.submit(EngineRequest("left", self._text(5), 50, SAMPLING[0]))
+        await asyncio.sleep(seconds)
+        if not self._cluster.sequences():
+            self._world.fail("a request has reached no worker")
+        node.downtime = 0.1
+        if self._rng.random() < 0.5:
+            stream.close()
+        else:
+            self._cluster.driver.call_soon(node.process.kill)
+
     def _text(self, length):
         return self._rng.choices(range(VOCABULARY), k=length)
 
     async def _ask(self, history):
         """One request. Returns the conversation so far."""
-        rng, longest = self._rng, self._cluster.longest
-        if len(history) > longest - 10 or rng.random() < 0.3:
+        rng, cluster = self._rng, self._cluster
+        if len(history) > cluster.longest - 10 or rng.random() < 0.3:
             history = rng.choice([*self._prompts, [], []])
         if rng.random() < 0.1:
             self._prompts[rng.randrange(len(self._prompts))] = history
-        prompt = (history + self._text(rng.randint(not history, 12)))[: longest - 2]
-        max_tokens = min(rng.choice(self._lengths), longest - len(prompt))
+        prompt = (history + self._text(rng.randint(not history, 12)))[: cluster.longest - 2]
         number, samples = next(self._numbers), 3 if rng.random() < 0.03 else 1
         request = EngineRequest(
             f"r{number}",
             prompt,
-            max_tokens,
+            min(rng.choice(self._lengths), cluster.longest - len(prompt)),
             rng.choice(SAMPLING),
             priority=rng.choice([0, 0, 0, 1]),
             logprobs=LogprobsParams(first_position=len(prompt)) if rng.random() < 0.1 else None,
             call_id=number if samples > 1 else 0,
         )
-        patience = rng.random() ** 2 * 20 * self._cluster.step_seconds if rng.random() < 0.08 else None
-        answers = [Answer(replace(request, seed=number + sample), patience) for sample in range(samples)]
+        patience = rng.random() ** 2 * 20 * cluster.step_seconds if rng.random() < 0.08 else None
+        answers = [
+            Answer(replace(request, seed=number + each), cluster.all_weights) for each in range(samples)
+        ]
         self.open[request.request_id] = answers
-        while not await self._cluster.on_api_server(partial(self._serve, answers, self._world.now)):
+        while not await cluster.on_api_server(partial(self._serve, answers, self._world.now, patience)):
             self.counts["resumed through another API server"] += 1
         del self.open[request.request_id]
         return prompt + answers[0].tokens
 
-    async def _serve(self, answers, began, node):
-        wanted = [each for each in answers if not each.ended]
-        requests = [each.resumed(self._fingerprint) if each.tokens else each.request for each in wanted]
+    async def _serve(self, answers, began, patience, node):
+        """With `patience`, the client goes away after so many seconds."""
+        wanted, dispatcher, gone = [each for each in answers if not each.ended], node.service, []
+        requests = [each.next_request() for each in wanted]
         together = requests and not any(each.output for each in requests)
-        streams = (
-            node.service.submit_samples(requests) if together else list(map(node.service.submit, requests))
-        )
-        if len(streams) == 1:
-            await self._read(wanted[0], streams[0], began)
-        else:
-            await asyncio.gather(*(self._read(*each, began) for each in zip(wanted, streams, strict=True)))
+        streams = dispatcher.submit_samples(requests) if together else list(map(dispatcher.submit, requests))
+        if patience is not None:
+            node.process.call_later(patience, lambda: gone.extend(each.close() for each in streams))
+        reads = [self._read(*each, began, gone) for each in zip(wanted, streams, strict=True)]
+        await (reads[0] if len(reads) == 1 else asyncio.gather(*reads))
 
-    async def _read(self, answer, stream, began):
-        if answer.patience is not None:
-            asyncio.get_running_loop().call_later(answer.patience, stream.close)
+    async def _read(self, answer, stream, began, gone):
         tokens, name = [], answer.request.request_id
         try:
             while stream.finish_reason is None:
                 tokens += await stream.next()
-                self._fingerprint = stream.fingerprint or self._fingerprint
-                if tokens != answer.expected[: len(tokens)]:
-                    self._world.fail(f"{name} has changed: {tokens} in place of {answer.expected}")
-                elif answer.request.logprobs:
-                    self._check_logprobs(answer, stream, tokens)
-                answer.tokens = max(answer.tokens, tokens[:], key=len)
+                answer.take(tokens, stream)
+        except Wrong as wrong:
+            self._world.fail(f"{name} {wrong}")
         except RequestError as error:
             self._check_error(name, error, began)
-        if stream.finish_reason == "abort" and answer.patience is not None:
+        if stream.finish_reason == "abort":
             self.counts["abandoned"] += 1
-        elif stream.finish_reason and (tokens, stream.finish_reason) != (answer.expected, answer.reason):
-            self._world.fail(f"{name} has ended early, with {stream.finish_reason}")
+            if not gone:
+                self._world.fail(f"{name} was aborted, and not by its client")
         stream.close()
         answer.ended, self.last_progress = True, self._world.now
         self.counts["tokens"] += len(tokens)
         self.digest = zlib.crc32(repr((name, self._world.now)).encode(), self.digest)
-
-    def _check_logprobs(self, answer, stream, tokens):
-        everything = answer.request.prompt + tokens
-        kv, first = kv_of(everything), len(answer.request.prompt) + len(answer.tokens)
-        expected = [logprob(kv[:at], everything[at]) for at in range(first, len(everything))]
-        found = [
-            PositionLogprobs.FromString(each).logprob for each in stream.logprobs.take(first, len(expected))
-        ]
-        if found != expected:
-            self._world.fail(f"{answer.request.request_id} has the logprobs {found} in place of {expected}")
 
     def _check_error(self, name, error, began):
         faults = self._faults
