@@ -15,6 +15,7 @@ from statistics import median
 
 import aiohttp
 import psutil
+import torch
 
 from benchmarks import chaos
 from kvbaton.client import GenerateResponse, RequestError
@@ -24,7 +25,7 @@ from testing.served import Served
 SAMPLES = 100  # of memory, in a run
 FLAT_MIB = 2.0  # over 50,000 requests, this is 42 bytes for each
 COMPARED_ONE_IN = 21  # besides all that were open at a fault
-ENGINE = ("--dtype", "float32", "--kv-tokens", 4096, "--reserve-tokens", 4, "--host-cache-gib", 0.01)
+ENGINE = ("--dtype", "float32", "--kv-tokens", 2048, "--reserve-tokens", 0, "--host-cache-gib", 0.01)
 
 
 @dataclass
@@ -145,7 +146,7 @@ def main() -> None:
     parser.add_argument("--log", type=Path, help="file for the mesh's log")
     args, flags = parser.parse_known_args()
     with tempfile.TemporaryDirectory() as folder:
-        write_tiny_model(Path(folder))
+        write_tiny_model(Path(folder), torch.bfloat16)  # as published weights are, which decides the kernels
         with Served(
             folder, *chaos.LAYOUTS[args.layout], *chaos.SERVICES, *ENGINE, *flags, log_path=args.log
         ) as mesh:

@@ -15,13 +15,13 @@ from kvbaton.worker.sampling.sampler import Sampler, SamplingMetadata
 ROUNDING = 1e-4  # of a float32 logit
 
 
-def write_tiny_model(folder: Path) -> None:
+def write_tiny_model(folder: Path, dtype: torch.dtype = torch.float32) -> None:
     write_model(folder, "tiny")
     with torch.random.fork_rng(devices=[]):
         torch.manual_seed(0)
-        AutoModelForCausalLM.from_config(
-            AutoConfig.from_pretrained(folder), dtype=torch.float32
-        ).save_pretrained(folder)
+        AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=dtype).save_pretrained(
+            folder
+        )
 
 
 @cache

@@ -8,6 +8,7 @@ from typing import Any
 
 from kvbaton.cluster.desired_state import DesiredState
 from kvbaton.tokenizer.admission.cost import OUTPUT_TOKEN_BYTES, POSITION_OVERHEAD_BYTES
+from kvbaton.tokenizer.dispatch.recent_aborts import RecentAborts
 from kvbaton.tokenizer.protocol.engine_request import EngineRequest, FinishReason
 from kvbaton.tokenizer.protocol.logprobs import SequenceLogprobs
 from kvbaton.v1.records_pb2 import ReadRequest, ReadResponse, WriteRequest, WriteResponse
@@ -120,6 +121,7 @@ class ScriptedEngine:
         self.desired_state: Any = SimpleNamespace(contents=DesiredState(), refresh=lambda: asyncio.sleep(0))
         self.sessions: Any = None
         self.records: Any = MemoryRecords()
+        self.recent_aborts = RecentAborts()
         self.on_abort: Callable[[str], bool] = lambda request_id: False
         self.recalled = self.streams  # the streams whose tokens its workers have
 

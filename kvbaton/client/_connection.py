@@ -62,7 +62,7 @@ class Connection:
         self._api_key, self._admin_key = _bearer(api_key), _bearer(admin_key)
         if not (addresses := [address] if isinstance(address, str) else list(address)):
             raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, "address must not be empty", field="address")
-        self._replicas = Replicas(self._grpc, addresses, resume_timeout, tls=tls, ca_file=ca_file)
+        self._replicas = Replicas(self._grpc, addresses, float(resume_timeout), tls=tls, ca_file=ca_file)
 
     def _attempts(self, method: str, message: object, timeout: float | None) -> Attempts:
         key = self._admin_key if method in _ADMIN_METHODS else self._api_key

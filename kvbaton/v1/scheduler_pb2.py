@@ -25,7 +25,7 @@ _sym_db = _symbol_database.Default()
 from kvbaton.v1 import mesh_pb2 as kvbaton_dot_v1_dot_mesh__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1akvbaton/v1/scheduler.proto\x12\nkvbaton.v1\x1a\x15kvbaton/v1/mesh.proto\"\xf1\x01\n\x0cPlaceRequest\x12\x32\n\x05model\x18\x01 \x03(\x0b\x32#.kvbaton.v1.PlaceRequest.ModelEntry\x12(\n\x06routes\x18\x02 \x03(\x0b\x32\x18.kvbaton.v1.RouteRequest\x12%\n\x08releases\x18\x03 \x03(\x0b\x32\x13.kvbaton.v1.Release\x12.\n\rabort_results\x18\x04 \x03(\x0b\x32\x17.kvbaton.v1.AbortResult\x1a,\n\nModelEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xca\x02\n\x0cRouteRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06length\x18\x02 \x01(\r\x12\x16\n\x0emax_new_tokens\x18\x03 \x01(\r\x12\x10\n\x08priority\x18\x04 \x01(\x11\x12\x0e\n\x06\x62locks\x18\x05 \x03(\x06\x12\x13\n\x0b\x66ingerprint\x18\x06 \x01(\t\x12\r\n\x05\x61void\x18\x07 \x03(\t\x12\x11\n\tmigration\x18\x08 \x01(\x08\x12\x15\n\rneeds_prefill\x18\t \x01(\x08\x12\x0b\n\x03\x61ge\x18\n \x01(\x01\x12\x13\n\x0btraceparent\x18\x0b \x01(\t\x12\x10\n\x08suspects\x18\x0c \x03(\t\x12\x12\n\nno_handoff\x18\r \x01(\x08\x12\x0c\n\x04near\x18\x0e \x03(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x0f \x01(\t\x12\x0c\n\x04\x63\x61ll\x18\x10 \x01(\x04\x12\x10\n\x08isolated\x18\x11 \x01(\x08\x12\x0f\n\x07patient\x18\x12 \x01(\x08\"N\n\x07Release\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x14\n\x0cprefill_only\x18\x02 \x01(\x08\x12\x0e\n\x06\x62locks\x18\x03 \x03(\x06\x12\x11\n\tgenerated\x18\x04 \x01(\r\"\x86\x01\n\rPlaceResponse\x12)\n\nplacements\x18\x01 \x03(\x0b\x32\x15.kvbaton.v1.Placement\x12 \n\x05\x66leet\x18\x02 \x01(\x0b\x32\x11.kvbaton.v1.Fleet\x12(\n\x06\x61\x62orts\x18\x03 \x03(\x0b\x32\x18.kvbaton.v1.RelayedAbort\"\xba\x02\n\tPlacement\x12\n\n\x02id\x18\x01 \x01(\x04\x12$\n\x07refusal\x18\x02 \x01(\x0e\x32\x13.kvbaton.v1.Refusal\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12 \n\x06\x64\x65\x63ode\x18\x04 \x01(\x0b\x32\x10.kvbaton.v1.Peer\x12!\n\x07prefill\x18\x05 \x01(\x0b\x32\x10.kvbaton.v1.Peer\x12\x1e\n\x04room\x18\x06 \x01(\x0b\x32\x10.kvbaton.v1.Room\x12\x13\n\x0b\x66ingerprint\x18\x07 \x01(\t\x12\x1b\n\x13max_uncached_tokens\x18\x08 \x01(\r\x12\x12\n\nmax_length\x18\t \x01(\r\x12\x16\n\x0eweight_version\x18\n \x01(\t\x12(\n\x06source\x18\x0b \x01(\x0b\x32\x18.kvbaton.v1.PrefixSource\"\xab\x01\n\x05\x46leet\x12\x12\n\nmax_length\x18\x01 \x01(\r\x12\x0f\n\x07running\x18\x02 \x01(\r\x12\x0f\n\x07waiting\x18\x03 \x01(\r\x12\x10\n\x08kv_usage\x18\x04 \x01(\x01\x12\x0f\n\x07workers\x18\x05 \x01(\r\x12\x10\n\x08stand_in\x18\x06 \x01(\x08\x12\x0f\n\x07resting\x18\x07 \x01(\r\x12\x0e\n\x06stores\x18\x08 \x03(\t\x12\x16\n\x0eweight_version\x18\t \x01(\t\"\x8e\x01\n\x11RelayAbortRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x37\n\x05model\x18\x02 \x03(\x0b\x32(.kvbaton.v1.RelayAbortRequest.ModelEntry\x1a,\n\nModelEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"#\n\x12RelayAbortResponse\x12\r\n\x05\x66ound\x18\x01 \x01(\x08\".\n\x0cRelayedAbort\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"(\n\x0b\x41\x62ortResult\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05\x66ound\x18\x02 \x01(\x08\"\x14\n\x12ListMembersRequest\"z\n\x13ListMembersResponse\x12#\n\x07members\x18\x01 \x03(\x0b\x32\x12.kvbaton.v1.Member\x12\x0e\n\x06queued\x18\x02 \x01(\r\x12\x15\n\rqueued_tokens\x18\x03 \x01(\x04\x12\x17\n\x0f\x61\x64\x61pters_in_use\x18\x04 \x03(\t*g\n\x07Refusal\x12\x17\n\x13REFUSAL_UNSPECIFIED\x10\x00\x12\x16\n\x12REFUSAL_QUEUE_FULL\x10\x01\x12\x15\n\x11REFUSAL_NO_WORKER\x10\x02\x12\x14\n\x10REFUSAL_TOO_LONG\x10\x03\x32\xea\x01\n\tScheduler\x12@\n\x05Place\x12\x18.kvbaton.v1.PlaceRequest\x1a\x19.kvbaton.v1.PlaceResponse(\x01\x30\x01\x12N\n\x0bListMembers\x12\x1e.kvbaton.v1.ListMembersRequest\x1a\x1f.kvbaton.v1.ListMembersResponse\x12K\n\nRelayAbort\x12\x1d.kvbaton.v1.RelayAbortRequest\x1a\x1e.kvbaton.v1.RelayAbortResponseb\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1akvbaton/v1/scheduler.proto\x12\nkvbaton.v1\x1a\x15kvbaton/v1/mesh.proto\"\xf1\x01\n\x0cPlaceRequest\x12\x32\n\x05model\x18\x01 \x03(\x0b\x32#.kvbaton.v1.PlaceRequest.ModelEntry\x12(\n\x06routes\x18\x02 \x03(\x0b\x32\x18.kvbaton.v1.RouteRequest\x12%\n\x08releases\x18\x03 \x03(\x0b\x32\x13.kvbaton.v1.Release\x12.\n\rabort_results\x18\x04 \x03(\x0b\x32\x17.kvbaton.v1.AbortResult\x1a,\n\nModelEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"\xca\x02\n\x0cRouteRequest\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x0e\n\x06length\x18\x02 \x01(\r\x12\x16\n\x0emax_new_tokens\x18\x03 \x01(\r\x12\x10\n\x08priority\x18\x04 \x01(\x11\x12\x0e\n\x06\x62locks\x18\x05 \x03(\x06\x12\x13\n\x0b\x66ingerprint\x18\x06 \x01(\t\x12\r\n\x05\x61void\x18\x07 \x03(\t\x12\x11\n\tmigration\x18\x08 \x01(\x08\x12\x15\n\rneeds_prefill\x18\t \x01(\x08\x12\x0b\n\x03\x61ge\x18\n \x01(\x01\x12\x13\n\x0btraceparent\x18\x0b \x01(\t\x12\x10\n\x08suspects\x18\x0c \x03(\t\x12\x12\n\nno_handoff\x18\r \x01(\x08\x12\x0c\n\x04near\x18\x0e \x03(\t\x12\x0f\n\x07\x61\x64\x61pter\x18\x0f \x01(\t\x12\x0c\n\x04\x63\x61ll\x18\x10 \x01(\x04\x12\x10\n\x08isolated\x18\x11 \x01(\x08\x12\x0f\n\x07patient\x18\x12 \x01(\x08\"N\n\x07Release\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x14\n\x0cprefill_only\x18\x02 \x01(\x08\x12\x0e\n\x06\x62locks\x18\x03 \x03(\x06\x12\x11\n\tgenerated\x18\x04 \x01(\r\"\xb8\x01\n\rPlaceResponse\x12)\n\nplacements\x18\x01 \x03(\x0b\x32\x15.kvbaton.v1.Placement\x12 \n\x05\x66leet\x18\x02 \x01(\x0b\x32\x11.kvbaton.v1.Fleet\x12(\n\x06\x61\x62orts\x18\x03 \x03(\x0b\x32\x18.kvbaton.v1.RelayedAbort\x12\x30\n\x0e\x65\x61rlier_aborts\x18\x04 \x03(\x0b\x32\x18.kvbaton.v1.EarlierAbort\"\xba\x02\n\tPlacement\x12\n\n\x02id\x18\x01 \x01(\x04\x12$\n\x07refusal\x18\x02 \x01(\x0e\x32\x13.kvbaton.v1.Refusal\x12\x0e\n\x06\x64\x65tail\x18\x03 \x01(\t\x12 \n\x06\x64\x65\x63ode\x18\x04 \x01(\x0b\x32\x10.kvbaton.v1.Peer\x12!\n\x07prefill\x18\x05 \x01(\x0b\x32\x10.kvbaton.v1.Peer\x12\x1e\n\x04room\x18\x06 \x01(\x0b\x32\x10.kvbaton.v1.Room\x12\x13\n\x0b\x66ingerprint\x18\x07 \x01(\t\x12\x1b\n\x13max_uncached_tokens\x18\x08 \x01(\r\x12\x12\n\nmax_length\x18\t \x01(\r\x12\x16\n\x0eweight_version\x18\n \x01(\t\x12(\n\x06source\x18\x0b \x01(\x0b\x32\x18.kvbaton.v1.PrefixSource\"\xab\x01\n\x05\x46leet\x12\x12\n\nmax_length\x18\x01 \x01(\r\x12\x0f\n\x07running\x18\x02 \x01(\r\x12\x0f\n\x07waiting\x18\x03 \x01(\r\x12\x10\n\x08kv_usage\x18\x04 \x01(\x01\x12\x0f\n\x07workers\x18\x05 \x01(\r\x12\x10\n\x08stand_in\x18\x06 \x01(\x08\x12\x0f\n\x07resting\x18\x07 \x01(\r\x12\x0e\n\x06stores\x18\x08 \x03(\t\x12\x16\n\x0eweight_version\x18\t \x01(\t\"\x8e\x01\n\x11RelayAbortRequest\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x37\n\x05model\x18\x02 \x03(\x0b\x32(.kvbaton.v1.RelayAbortRequest.ModelEntry\x1a,\n\nModelEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\r\n\x05value\x18\x02 \x01(\t:\x02\x38\x01\"#\n\x12RelayAbortResponse\x12\r\n\x05\x66ound\x18\x01 \x01(\x08\".\n\x0cRelayedAbort\x12\n\n\x02id\x18\x01 \x01(\x04\x12\x12\n\nrequest_id\x18\x02 \x01(\t\"7\n\x0c\x45\x61rlierAbort\x12\x12\n\nrequest_id\x18\x01 \x01(\t\x12\x13\n\x0b\x61ge_seconds\x18\x02 \x01(\x01\"(\n\x0b\x41\x62ortResult\x12\n\n\x02id\x18\x01 \x01(\x04\x12\r\n\x05\x66ound\x18\x02 \x01(\x08\"\x14\n\x12ListMembersRequest\"z\n\x13ListMembersResponse\x12#\n\x07members\x18\x01 \x03(\x0b\x32\x12.kvbaton.v1.Member\x12\x0e\n\x06queued\x18\x02 \x01(\r\x12\x15\n\rqueued_tokens\x18\x03 \x01(\x04\x12\x17\n\x0f\x61\x64\x61pters_in_use\x18\x04 \x03(\t*g\n\x07Refusal\x12\x17\n\x13REFUSAL_UNSPECIFIED\x10\x00\x12\x16\n\x12REFUSAL_QUEUE_FULL\x10\x01\x12\x15\n\x11REFUSAL_NO_WORKER\x10\x02\x12\x14\n\x10REFUSAL_TOO_LONG\x10\x03\x32\xea\x01\n\tScheduler\x12@\n\x05Place\x12\x18.kvbaton.v1.PlaceRequest\x1a\x19.kvbaton.v1.PlaceResponse(\x01\x30\x01\x12N\n\x0bListMembers\x12\x1e.kvbaton.v1.ListMembersRequest\x1a\x1f.kvbaton.v1.ListMembersResponse\x12K\n\nRelayAbort\x12\x1d.kvbaton.v1.RelayAbortRequest\x1a\x1e.kvbaton.v1.RelayAbortResponseb\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -36,8 +36,8 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_PLACEREQUEST_MODELENTRY']._serialized_options = b'8\001'
   _globals['_RELAYABORTREQUEST_MODELENTRY']._loaded_options = None
   _globals['_RELAYABORTREQUEST_MODELENTRY']._serialized_options = b'8\001'
-  _globals['_REFUSAL']._serialized_start=1768
-  _globals['_REFUSAL']._serialized_end=1871
+  _globals['_REFUSAL']._serialized_start=1875
+  _globals['_REFUSAL']._serialized_end=1978
   _globals['_PLACEREQUEST']._serialized_start=66
   _globals['_PLACEREQUEST']._serialized_end=307
   _globals['_PLACEREQUEST_MODELENTRY']._serialized_start=263
@@ -47,25 +47,27 @@ if not _descriptor._USE_C_DESCRIPTORS:
   _globals['_RELEASE']._serialized_start=642
   _globals['_RELEASE']._serialized_end=720
   _globals['_PLACERESPONSE']._serialized_start=723
-  _globals['_PLACERESPONSE']._serialized_end=857
-  _globals['_PLACEMENT']._serialized_start=860
-  _globals['_PLACEMENT']._serialized_end=1174
-  _globals['_FLEET']._serialized_start=1177
-  _globals['_FLEET']._serialized_end=1348
-  _globals['_RELAYABORTREQUEST']._serialized_start=1351
-  _globals['_RELAYABORTREQUEST']._serialized_end=1493
+  _globals['_PLACERESPONSE']._serialized_end=907
+  _globals['_PLACEMENT']._serialized_start=910
+  _globals['_PLACEMENT']._serialized_end=1224
+  _globals['_FLEET']._serialized_start=1227
+  _globals['_FLEET']._serialized_end=1398
+  _globals['_RELAYABORTREQUEST']._serialized_start=1401
+  _globals['_RELAYABORTREQUEST']._serialized_end=1543
   _globals['_RELAYABORTREQUEST_MODELENTRY']._serialized_start=263
   _globals['_RELAYABORTREQUEST_MODELENTRY']._serialized_end=307
-  _globals['_RELAYABORTRESPONSE']._serialized_start=1495
-  _globals['_RELAYABORTRESPONSE']._serialized_end=1530
-  _globals['_RELAYEDABORT']._serialized_start=1532
-  _globals['_RELAYEDABORT']._serialized_end=1578
-  _globals['_ABORTRESULT']._serialized_start=1580
-  _globals['_ABORTRESULT']._serialized_end=1620
-  _globals['_LISTMEMBERSREQUEST']._serialized_start=1622
-  _globals['_LISTMEMBERSREQUEST']._serialized_end=1642
-  _globals['_LISTMEMBERSRESPONSE']._serialized_start=1644
-  _globals['_LISTMEMBERSRESPONSE']._serialized_end=1766
-  _globals['_SCHEDULER']._serialized_start=1874
-  _globals['_SCHEDULER']._serialized_end=2108
+  _globals['_RELAYABORTRESPONSE']._serialized_start=1545
+  _globals['_RELAYABORTRESPONSE']._serialized_end=1580
+  _globals['_RELAYEDABORT']._serialized_start=1582
+  _globals['_RELAYEDABORT']._serialized_end=1628
+  _globals['_EARLIERABORT']._serialized_start=1630
+  _globals['_EARLIERABORT']._serialized_end=1685
+  _globals['_ABORTRESULT']._serialized_start=1687
+  _globals['_ABORTRESULT']._serialized_end=1727
+  _globals['_LISTMEMBERSREQUEST']._serialized_start=1729
+  _globals['_LISTMEMBERSREQUEST']._serialized_end=1749
+  _globals['_LISTMEMBERSRESPONSE']._serialized_start=1751
+  _globals['_LISTMEMBERSRESPONSE']._serialized_end=1873
+  _globals['_SCHEDULER']._serialized_start=1981
+  _globals['_SCHEDULER']._serialized_end=2215
 # @@protoc_insertion_point(module_scope)

@@ -91,14 +91,16 @@ class Release(_message.Message):
     def __init__(self, id: _Optional[int] = ..., prefill_only: _Optional[bool] = ..., blocks: _Optional[_Iterable[int]] = ..., generated: _Optional[int] = ...) -> None: ...
 
 class PlaceResponse(_message.Message):
-    __slots__ = ("placements", "fleet", "aborts")
+    __slots__ = ("placements", "fleet", "aborts", "earlier_aborts")
     PLACEMENTS_FIELD_NUMBER: _ClassVar[int]
     FLEET_FIELD_NUMBER: _ClassVar[int]
     ABORTS_FIELD_NUMBER: _ClassVar[int]
+    EARLIER_ABORTS_FIELD_NUMBER: _ClassVar[int]
     placements: _containers.RepeatedCompositeFieldContainer[Placement]
     fleet: Fleet
     aborts: _containers.RepeatedCompositeFieldContainer[RelayedAbort]
-    def __init__(self, placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., fleet: _Optional[_Union[Fleet, _Mapping]] = ..., aborts: _Optional[_Iterable[_Union[RelayedAbort, _Mapping]]] = ...) -> None: ...
+    earlier_aborts: _containers.RepeatedCompositeFieldContainer[EarlierAbort]
+    def __init__(self, placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., fleet: _Optional[_Union[Fleet, _Mapping]] = ..., aborts: _Optional[_Iterable[_Union[RelayedAbort, _Mapping]]] = ..., earlier_aborts: _Optional[_Iterable[_Union[EarlierAbort, _Mapping]]] = ...) -> None: ...
 
 class Placement(_message.Message):
     __slots__ = ("id", "refusal", "detail", "decode", "prefill", "room", "fingerprint", "max_uncached_tokens", "max_length", "weight_version", "source")
@@ -176,6 +178,14 @@ class RelayedAbort(_message.Message):
     id: int
     request_id: str
     def __init__(self, id: _Optional[int] = ..., request_id: _Optional[str] = ...) -> None: ...
+
+class EarlierAbort(_message.Message):
+    __slots__ = ("request_id", "age_seconds")
+    REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
+    AGE_SECONDS_FIELD_NUMBER: _ClassVar[int]
+    request_id: str
+    age_seconds: float
+    def __init__(self, request_id: _Optional[str] = ..., age_seconds: _Optional[float] = ...) -> None: ...
 
 class AbortResult(_message.Message):
     __slots__ = ("id", "found")

@@ -148,13 +148,13 @@ class SchedulerService:
         )
 
     async def RelayAbort(self, request: pb.RelayAbortRequest, context: Any) -> pb.RelayAbortResponse:
-        model = dict(request.model).items()
-        outboxes = [each.outbox for each in self._streams if each.model and model <= each.model.items()]
-        return pb.RelayAbortResponse(found=await self._aborts.relay(request.request_id, outboxes))
+        servers = [(each.model, each.outbox) for each in self._streams if each.model]
+        return pb.RelayAbortResponse(found=await self._aborts.relay(request, servers))
 
     def _handle(self, stream: ApiServerStream, request: pb.PlaceRequest) -> None:
         if stream.model is None:
             stream.model = dict(request.model)
+            self._aborts.catch_up(stream.model, stream.outbox)
             self._send_fleet(stream)
         for route in request.routes:
             self._enqueue(stream, route)

@@ -63,7 +63,7 @@ class Frontend:
         self._call_ids = count(1)
         self._log_prompts = settings.log_prompts
         self._coalescer = Coalescer()
-        self._open = OpenRequests()
+        self._open = OpenRequests(engine.recent_aborts)
         self._calls: set[CallOutputs] = set()
         self._idle = asyncio.Event()
         self._fleet_length = engine.fleet.max_length

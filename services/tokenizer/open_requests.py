@@ -1,25 +1,22 @@
-"""An API server's open requests by id, and the aborts that it has heard of."""
-
-import time
-from collections import OrderedDict
+"""An API server's open requests by id."""
 
 import grpc
 
 from kvbaton.errors import RequestError
 
+from .dispatch.recent_aborts import RecentAborts
 from .outputs.processor import OutputProcessor
 from .protocol.resume import CallIdentity
 
 Samples = list[OutputProcessor]  # the `n` sequences of one request
-_REMEMBERED_ABORTS = 8192
 
 
 class OpenRequests:
-    """An abort may come while a stream is between two API servers, so the latest ones are remembered."""
+    """Finds the requests that an abort names, and the call that a resumed one replaces."""
 
-    def __init__(self) -> None:
+    def __init__(self, aborts: RecentAborts) -> None:
         self._by_id: dict[str, dict[OutputProcessor, bytes]] = {}  # each with the key of its call
-        self._aborts: OrderedDict[str, float] = OrderedDict()  # when each id was last aborted
+        self._aborts = aborts
 
     def add(self, samples: Samples, identity: CallIdentity) -> None:
         first = samples[0].sequence
@@ -27,7 +24,7 @@ class OpenRequests:
         others = [holder for holder in holders if not holder.ended]
         if identity.resumed:
             others = self._without_predecessors(others, samples[0], identity)
-            if self._aborts.get(first.request_id, 0) > identity.started:
+            if self._aborts.since(first.request_id, identity.started):
                 for processor in samples:
                     processor.abort()
         if first.request.owns_id and others:
@@ -44,10 +41,7 @@ class OpenRequests:
             self._by_id.pop(request_id, None)
 
     def abort(self, request_id: str) -> bool:
-        self._aborts[request_id] = time.time()
-        self._aborts.move_to_end(request_id)
-        if len(self._aborts) > _REMEMBERED_ABORTS:
-            self._aborts.popitem(last=False)
+        self._aborts.note(request_id)
         running = [processor for processor in self._by_id.get(request_id, ()) if not processor.ended]
         for processor in running:
             processor.abort()

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import time
 import zlib
 
 import aiohttp
@@ -103,6 +104,42 @@ async def test_abort_works_through_any_replica_and_between_two(two):
             break
     await later.aclose()
     await all_clean(two)
+
+
+async def test_an_api_server_that_starts_after_an_abort_knows_of_it(two):
+    before = time.time()
+    await two.client.abort("gone")
+    aborts = (await two.add_api_server()).dispatcher.recent_aborts
+    assert aborts.since("gone", before) and not aborts.since("gone", time.time())
+    assert not aborts.since("other", before)
+
+
+async def test_a_turn_that_replaces_another_is_resumed_after_it_was_dropped(two):
+    session = {"session_id": await two.client.open_session(), "ignore_eos": True}
+    first = await two.client.generate(PROMPT, max_tokens=3, **session)
+    replaced = await two.client.generate("no", max_tokens=3, **session)
+    body = {"prompt": "and", "max_tokens": 30, "stream": True, "replace_turn": replaced.turn_id, **session}
+    two.workers["d1"].model.delay = 0.05
+    ((cut, _),) = await events(two.url, body, most=1)
+    link = two.dispatcher.sessions._session(session["session_id"])
+    while list((await link.change(lambda _: None)).turns) != [first.turn_id]:
+        await asyncio.sleep(0.02)
+    two.workers["d1"].model.delay = 0
+    assert (await events(two.other.url, body, cut))[-1][1]["finish_reason"] == "length"
+    tree = await link.change(lambda _: None)
+    assert [node.parent for node in tree.turns.values() if node.finished] == ["root", first.turn_id]
+
+
+async def test_a_turn_that_was_replaced_is_not_brought_back(two):
+    session = {"session_id": await two.client.open_session(), "ignore_eos": True}
+    body = {"prompt": PROMPT, "max_tokens": 5, "stream": True, "parent_turn": "root", **session}
+    (cut, _), *_ = await events(two.url, body)
+    link = two.dispatcher.sessions._session(session["session_id"])
+    (old,) = (await link.change(lambda _: None)).turns
+    new = await two.client.generate("no", max_tokens=3, replace_turn=old, **session)
+    with pytest.raises(AssertionError, match="its turn has been replaced"):
+        await events(two.other.url, body, cut)
+    assert list((await link.change(lambda _: None)).turns) == [new.turn_id]
 
 
 async def test_a_resumed_turn_is_stored_once_and_where_it_began(two):

@@ -39,6 +39,7 @@ class Dispatcher:
         self.scheduler = SchedulerClient(
             mesh, replicas, identity | PROTOCOL, self._on_fleet, lambda request_id: self.on_abort(request_id)
         )
+        self.recent_aborts = self.scheduler.recent_aborts
         self._workers = WorkerClients(mesh, lambda _: self._dump(), settings.image_cache_mib * 2**20)
         self._context = DispatchContext(
             self.scheduler,

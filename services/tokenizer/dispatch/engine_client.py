@@ -10,6 +10,7 @@ from kvbaton.v1.worker_pb2 import RecalledOutput
 
 from ..protocol.engine_request import EngineRequest, TokenStream
 from ..sessions.keeper import Sessions
+from .recent_aborts import RecentAborts
 
 
 class EngineClient(Protocol):
@@ -19,6 +20,7 @@ class EngineClient(Protocol):
     desired_state: DesiredStateClient
     sessions: Sessions
     records: Records  # its calls wait out an outage of the metadata store
+    recent_aborts: RecentAborts
     on_abort: Callable[[str], bool]  # ends this API server's requests with an id, and says whether it had any
 
     def submit_samples(self, samples: Sequence[EngineRequest]) -> Sequence[TokenStream]:

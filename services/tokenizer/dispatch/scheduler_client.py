@@ -16,6 +16,8 @@ from kvbaton.rpc.server import Mesh
 from kvbaton.v1 import scheduler_pb2 as pb
 from kvbaton.v1.scheduler_pb2_grpc import SchedulerStub
 
+from .recent_aborts import RecentAborts
+
 log = logging.getLogger(__name__)
 CALL_SECONDS = 3.0
 OnPlacement = Callable[[pb.Placement], None]
@@ -45,6 +47,7 @@ class SchedulerClient:
         on_abort: Callable[[str], bool],
     ) -> None:
         """`on_fleet` gets None when the last replica is lost. `on_abort` says whether it had the request."""
+        self.recent_aborts = RecentAborts()
         self._mesh = mesh
         self._replicas = replicas
         self._model = model
@@ -114,6 +117,8 @@ class SchedulerClient:
         )
 
     def _on_response(self, stream: _Stream, response: pb.PlaceResponse) -> None:
+        for earlier in response.earlier_aborts:
+            self.recent_aborts.note(earlier.request_id, earlier.age_seconds)
         if response.HasField("fleet"):
             stream.fleet = response.fleet
             self._streams.add(stream)

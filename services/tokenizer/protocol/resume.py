@@ -66,10 +66,10 @@ class CallIdentity:
         return hashlib.blake2b(repr(purpose).encode(), digest_size=size, key=self.key).digest()
 
 
-def call_key(secret: bytes, *bound: bytes) -> bytes:
-    """`bound` is what a caller must also repeat to resume the call, such as its credentials."""
-    digest = hashlib.sha256()
-    for part in (secret, *bound):
+def call_key(secret: bytes, authorization: str, *bound: bytes) -> bytes:
+    """To resume the call, a caller must repeat the API key in `authorization`, and all that is `bound`."""
+    digest, api_key = hashlib.sha256(), authorization.partition(" ")[2].strip()
+    for part in (secret, api_key.encode(errors="replace"), *bound):
         digest.update(len(part).to_bytes(8))
         digest.update(part)
     return digest.digest()

@@ -17,6 +17,7 @@ from kvbaton.errors import RequestError, brief
 from kvbaton.rpc.lifecycle import spawn
 
 from ..protocol.request import Chat, Request, invalid
+from ..protocol.resume import cannot_resume
 from .link import Abort, Edit, SessionLink
 from .record import decode_history, encode_addition
 from .turns import ROOT, Kind, Tree
@@ -152,7 +153,7 @@ class Turn:
         def remove(tree: Tree) -> dict[str, bytes] | None:
             if not tree.runs(self.id) or self._request.options.replace_turn not in tree.turns:
                 return None
-            tree.remove(self._request.options.replace_turn)
+            tree.replace(self._request.options.replace_turn, by=self.id)
             tree.kind = self._kind
             return {}
 
@@ -164,7 +165,11 @@ class Turn:
         """A resumed turn follows the turn that it followed before, whatever has finished since."""
         if not self._earlier:
             return tree.place(self._request)
+        if not tree.replaced.keys().isdisjoint(self._earlier.of_request):
+            raise cannot_resume("its turn has been replaced")
         parents = [tree.turns[turn].parent for turn in self._earlier.of_request if turn in tree.turns]
+        if (old := tree.replaced.get(self._request.options.replace_turn)) and old.by == self.id:
+            parents.append(old.parent)  # it has replaced that turn, and was dropped when its client left
         for turn in tree.turns.keys() & self._earlier.of_call:
             tree.remove(turn)
         self._replaces = self._request.options.replace_turn in tree.turns

@@ -12,6 +12,7 @@ from ..protocol.request import Request
 FORMAT = 1
 ROOT = "root"
 TURNS = 1024
+REMEMBERED_TURNS = 128  # that were replaced
 SESSION_BYTES = 32 * 2**20
 ORPHAN_SECONDS = 600.0  # after which a running turn that no API server has renewed is taken to be dead
 
@@ -34,6 +35,13 @@ class Node(msgspec.Struct, array_like=True):
     writer: str = ""
 
 
+class Replaced(msgspec.Struct, array_like=True):
+    """A turn that `replace_turn` has removed, by itself or with an ancestor."""
+
+    parent: str
+    by: str  # the new turn
+
+
 class Tree(msgspec.Struct):
     """A session's turns. Their content is stored separately, so that a write is small."""
 
@@ -41,6 +49,8 @@ class Tree(msgspec.Struct):
     ttl: float
     kind: Kind = "chat"
     turns: dict[str, Node] = {}  # a parent comes before its children
+    # The latest ones, for calls that are resumed. Earlier releases ignore this field, and drop it when they write.
+    replaced: dict[str, Replaced] = {}
 
     def place(self, request: Request) -> str:
         """The parent of the request's turn. A turn that it replaces is removed."""
@@ -96,6 +106,12 @@ class Tree(msgspec.Struct):
             if node.parent in gone:
                 gone.add(other)
         self.turns = {other: node for other, node in self.turns.items() if other not in gone}
+
+    def replace(self, turn: str, by: str) -> None:
+        before = self.turns
+        self.remove(turn)
+        gone = [(old, Replaced(node.parent, by)) for old, node in before.items() if old not in self.turns]
+        self.replaced = dict([*self.replaced.items(), *reversed(gone)][-REMEMBERED_TURNS:])
 
     def forget_orphans(self, now: float) -> None:
         self.turns = {

@@ -242,6 +242,26 @@ async def test_a_response_is_stored_once_and_as_its_client_saw_it(pair):
     assert (await pair[0].openai.responses.retrieve(last["id"])).output_text == "one ten nine"
 
 
+async def test_resuming_does_not_bring_a_deleted_response_back(pair):
+    say(pair, "one two three")
+    _, whole = await post(pair[0], RESPONSES, {"input": "Hi"})
+    response_id = json.loads(whole[-1].partition(b"data: ")[2])["response"]["id"]
+    await pair[0].openai.responses.delete(response_id)
+    for after in (whole[3], whole[-1]):
+        assert (await post(pair[1], RESPONSES, {"input": "Hi"}, after))[0] == 200
+        with pytest.raises(openai.NotFoundError):
+            await pair[0].openai.responses.retrieve(response_id)
+
+
+async def test_the_same_key_resumes_however_its_header_is_written(pair):
+    say(pair, "one two three")
+    _, whole = await post(pair[0], COMPLETIONS, {"prompt": "Hi"}, Authorization="Bearer key")
+    for header, status in (("bearer  key", 200), ("Bearer KEY", 409)):
+        assert (await post(pair[1], COMPLETIONS, {"prompt": "Hi"}, whole[0], Authorization=header))[
+            0
+        ] == status
+
+
 async def test_a_large_call_has_no_ids_and_workers_keep_nothing_of_it_or_of_a_plain_one(pair):
     say(pair, "one")
     for body in ({"n": 33}, {"stream": False}):

@@ -38,7 +38,7 @@ def identity_of(
         raise invalid(
             STREAM_KEY_HEADER, f"must have {_KEY_CHARACTERS[0]} to {_KEY_CHARACTERS[-1]} characters"
         )
-    key = call_key(secret.encode(errors="replace"), headers.get("authorization", "").encode(errors="replace"))
+    key = call_key(secret.encode(errors="replace"), headers.get("authorization", ""))
     if not resumed:
         return CallIdentity(key)
     points, age = {}, 0.0

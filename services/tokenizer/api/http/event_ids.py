@@ -63,8 +63,8 @@ class EventIds:
     def identify(self, body: bytes) -> CallIdentity:
         """The key depends on the path, the body and the credentials, so an id is of no use without all three."""
         cursor, exchange = self._cursor, self._exchange
-        bound = (each.encode(errors="replace") for each in (exchange.request.path, exchange.authorization))
-        identity = CallIdentity(call_key(cursor.secret, *bound, body), cursor.started)
+        path = exchange.request.path.encode(errors="replace")
+        identity = CallIdentity(call_key(cursor.secret, exchange.authorization, path, body), cursor.started)
         check = identity.derive(3, "check")
         if not self.resumed:
             cursor.check = check

@@ -102,7 +102,7 @@ class ResponsesAdapter(OpenAIAdapter):
                     if events := events if outputs.finished else keep_alive.fill(events):
                         await exchange.send_events(events)
             if builder.response["store"]:
-                await self._keep(builder.response, conversation, account, resumed=ids.resumed)
+                await self._keep(builder.response, conversation, account, identity)
             if builder.streams:
                 return await exchange.end_events(ids.added_to(builder.state_event(), final=True))
             return await exchange.send(builder.response)
@@ -118,13 +118,16 @@ class ResponsesAdapter(OpenAIAdapter):
         return named_event(body["error"] | body | {"type": "error", "sequence_number": number})
 
     async def _keep(
-        self, response: Response, conversation: Conversation, account: Account, *, resumed: bool
+        self, response: Response, conversation: Conversation, account: Account, identity: CallIdentity
     ) -> None:
+        resumed = identity.resumed
         try:
             if resumed and (stored := await self._stored_before(response["id"])):
                 await self._store.update(stored, response)
-            else:
-                await self._store.create(response, conversation.history, conversation.added, account)
+            elif not (resumed and await self._store.was_deleted(response["id"])):
+                await self._store.create(
+                    response, conversation.history, conversation.added, account, resumable=identity.recallable
+                )
         except RequestError as error:
             error.message = (
                 f"the response was not stored, and `store: false` would not need that: {error.message}"

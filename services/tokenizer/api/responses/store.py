@@ -59,6 +59,7 @@ class State(Versioned):
     expires: float
     head_bytes: int = 0
     output_bytes: int = 0
+    resumable: bool = False  # a client may resume its stream, which would store it again
     # Of a background response.
     seen: float | None = None  # when its server last wrote; None once it has ended
     blocks: int | None = None  # fields of events; None if it is not streamed
@@ -104,11 +105,13 @@ class ResponseStore:
         job: Job | None = None,
         *,
         streams: bool = False,
+        resumable: bool = False,
     ) -> Stored:
         """Its input is `history` and then `added`. A background one has a `job`, and `streams` keeps its events."""
         expires = time.time() + self.ttl
         position = await self._threads.extend(history, added, expires, account)
         state = State(position, expires, blocks=0 if streams else None, runner=_new_runner() if job else "")
+        state.resumable = resumable
         stored = Stored(response["id"], state)
         put = {_JOB: msgspec.msgpack.encode(job)} if job else {}
         await self._write(stored, msgspec.structs.replace(state), response, put)
@@ -192,12 +195,19 @@ class ResponseStore:
 
     async def delete(self, response_id: str) -> None:
         stored = await self.peek(response_id)
-        await self._threads.keep(stored.state.input, 0)  # first, so that a caller can try again if this fails
+        # These come first, so that a caller can try again if one fails.
+        await self._threads.keep(stored.state.input, 0)
+        if stored.state.resumable:
+            await self._leave_tombstone(stored)
         write = WriteRequest(key=key_of("response", response_id), version=stored.version, delete=True)
         async for _ in attempts():
             if (result := await self._records.write(write)).written or not result.version:
                 return
             write.version = result.version
+
+    async def was_deleted(self, response_id: str) -> bool:
+        """Known of a resumable response, until it would have expired."""
+        return bool((await self._records.read(ReadRequest(key=key_of("deleted", response_id)))).version)
 
     def unknown(self, name: str) -> RequestError:
         cause = (
@@ -208,6 +218,15 @@ class ResponseStore:
         return RequestError(
             grpc.StatusCode.NOT_FOUND, f"{name} names nothing that is stored; {cause}", field=name
         )
+
+    async def _leave_tombstone(self, stored: Stored) -> None:
+        write = WriteRequest(
+            key=key_of("deleted", stored.id),
+            put={_STATE: msgspec.json.encode(Versioned())},
+            lifetime_seconds=max(0.001, stored.state.expires - time.time()),
+            quota_bytes=self._quota_bytes,
+        )
+        await self._records.write(write)
 
     async def _write(
         self, stored: Stored, state: State, response: Response | None, put: dict[str, bytes]
