@@ -33,8 +33,13 @@ async def to_the_end(work: Coroutine[Any, Any, T]) -> T:
     task = asyncio.create_task(work)
     _background.add(task)
     task.add_done_callback(_background.discard)
-    task.add_done_callback(lambda _: task.cancelled() or task.exception())
-    return await asyncio.shield(task)
+    return await asyncio.shield(may_fail_unseen(task))
+
+
+def may_fail_unseen(work: "asyncio.Future[T]") -> "asyncio.Future[T]":
+    """For work that outlives whoever waits for it. Asyncio would log its failure as an error that nobody has read."""
+    work.add_done_callback(lambda _: work.cancelled() or work.exception())
+    return work
 
 
 def crash(error: BaseException) -> NoReturn:

@@ -12,7 +12,7 @@ from itertools import takewhile
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from kvbaton.cluster.prefix_hash import UNCACHED_COST
-from kvbaton.rpc.lifecycle import Signal
+from kvbaton.rpc.lifecycle import Signal, may_fail_unseen
 
 from ..kvcache.keys import snapshot_key
 from ..kvcache.reshard import bundle_size, by_kind
@@ -177,9 +177,7 @@ class StorageTier:
 
     async def _within(self, seconds: float, calls: list[Future[Any]]) -> bool:
         """Calls that have not begun by then are dropped, as they are if the request is aborted."""
-        waited = [asyncio.wrap_future(call) for call in calls]
-        for each in waited:
-            each.add_done_callback(lambda done: done.cancelled() or done.exception())
+        waited = [may_fail_unseen(asyncio.wrap_future(call)) for call in calls]
         try:
             late = (await asyncio.wait(waited, timeout=seconds))[1]
         finally:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 
 import grpc
 
-from kvbaton.rpc.lifecycle import Signal, spawn
+from kvbaton.rpc.lifecycle import Signal, may_fail_unseen, spawn
 from kvbaton.rpc.outbox import Outbox
 from kvbaton.rpc.server import Mesh
 from kvbaton.v1 import kvstore_pb2 as pb
@@ -90,13 +90,7 @@ class TransferSession:
 
     async def result(self, work: "asyncio.Future[T]") -> T:
         """Wait for `work`, but raise if the room fails first. Neither that nor cancelling stops the work."""
-
-        def wake(done: "asyncio.Future[T]") -> None:
-            if not done.cancelled():
-                done.exception()  # marks it as seen, in case nobody waits any more
-            self._signal.set()
-
-        work.add_done_callback(wake)
+        may_fail_unseen(work).add_done_callback(lambda _: self._signal.set())
         await self.until(work.done)
         return work.result()
 

@@ -11,7 +11,7 @@ from operator import attrgetter
 import grpc
 
 from kvbaton.cluster.roles import pair_of
-from kvbaton.rpc.lifecycle import Signal, crash, spawn
+from kvbaton.rpc.lifecycle import Signal, crash, may_fail_unseen, spawn
 from kvbaton.rpc.server import Mesh
 from kvbaton.v1.mesh_pb2 import Peer
 from kvbaton.v1.worker_pb2 import ConnectRequest, ConnectResponse
@@ -72,7 +72,7 @@ class Peers:
                     (rank, rank): SelfLink(rank_pool.pool) for rank, rank_pool in enumerate(self.rank_pools)
                 }
             else:
-                link.add_done_callback(lambda done: done.exception())  # logged in _keep
+                may_fail_unseen(link)  # logged in _keep
                 spawn(self._keep(peer, link))
         return self._links[peer.incarnation]
 
@@ -161,8 +161,8 @@ class Peers:
             slow = link.path in _SLOW_PATHS and bool(self._agents)
             log.log(logging.WARNING if slow else logging.INFO, "pages from %s move by %s", peer.id, link.path)
             future.set_result(link)
-            closing = asyncio.ensure_future(call.read())  # it is silent until the peer or its pool goes
-            closing.add_done_callback(lambda done: done.cancelled() or done.exception())
+            # It is silent until the peer or its pool goes.
+            closing = may_fail_unseen(asyncio.ensure_future(call.read()))
             closing.add_done_callback(lambda _: self.drop(peer, future))
             with metrics.LINKS.labels(link.path).track_inprogress():
                 await self._changed.until(lambda: self._links.get(peer.incarnation) is not future)
@@ -262,6 +262,6 @@ async def _first(call: grpc.aio.UnaryStreamCall) -> ConnectResponse:
 
 async def _within(seconds: float, read: Awaitable[None]) -> None:
     try:
-        await asyncio.wait_for(asyncio.shield(read), seconds)
+        await asyncio.wait_for(asyncio.shield(may_fail_unseen(asyncio.ensure_future(read))), seconds)
     except TimeoutError:
         raise TransportError(f"the probe page did not arrive in {seconds:g} s") from None

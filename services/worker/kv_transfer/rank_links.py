@@ -3,6 +3,7 @@
 import asyncio
 from itertools import product
 
+from kvbaton.rpc.lifecycle import may_fail_unseen
 from kvbaton.v1.worker_pb2_grpc import WorkerStub
 
 from ..kvcache.reshard import Copy, ReshardPlan
@@ -38,7 +39,7 @@ class RankLinks:
         """As `Link.read`: it ends only once every rank's reads have, and fails if any has."""
         self.reads.add(read := asyncio.ensure_future(self._read(room, copies)))
         read.add_done_callback(self.reads.discard)
-        return read
+        return may_fail_unseen(read)
 
     async def _read(self, room: int, copies: list[Copy]) -> None:
         reads = [self.links[copy[:2]].read(room, *copy[2:]) for copy in copies]

@@ -11,6 +11,7 @@ from pathlib import Path
 from time import monotonic, sleep
 from typing import Any, TypeVar
 
+from kvbaton.rpc.lifecycle import may_fail_unseen
 from kvbaton.v1.worker_pb2 import UcxPool
 
 from ..kvcache.allocator import paired_runs
@@ -161,13 +162,13 @@ class UcxLink:
                 await asyncio.sleep(min((monotonic() - began) / 20, 0.1))
                 status = await ucx.call(lambda: ucx.agent.getXferStatus(handle))
         finally:
-            _forget(ucx.call(end))
+            may_fail_unseen(ucx.call(end))  # it fails if the peer is dead, and NIXL has then done it already
         if status != ucx.nixl.NIXL_SUCCESS:
             raise TransportError(f"UCX: {status}")
         self.path = self.path or await ucx.call(lambda: ucx.path_to(self._peer))
 
     def close(self) -> None:
-        _forget(self._ucx.call(lambda: self._ucx.detach(self._agent)))
+        may_fail_unseen(self._ucx.call(lambda: self._ucx.detach(self._agent)))
 
     def _prepare(self, theirs: list[int], ours: list[int], cuts: Cuts) -> Any:
         ucx, peer, memory = self._ucx, self._peer, self._ucx.memory
@@ -201,11 +202,6 @@ class UcxLink:
             sleep(0.00002)
             status = self._ucx.agent.getXferStatus(handle)
         return status
-
-
-def _forget(cleanup: "asyncio.Future[Any]") -> None:
-    """Clean-up fails when the peer is dead, and NIXL has then done it already."""
-    cleanup.add_done_callback(lambda done: done.cancelled() or done.exception())
 
 
 def _whereabouts() -> tuple[str, str]:
