@@ -112,6 +112,10 @@ class WorkerNode(Node):
         choose, spec = cluster.world.rng.choice, cluster.kv_spec
         tokens = cluster.longest + 2 * spec.page_size
         self.pages = int(max(spec.pages(tokens), tokens // spec.page_size) * choose([1, 1.5, 3, 10]))
+        while (
+            spec.longest(self.pages, cluster.longest) < cluster.longest
+        ):  # a pool with windows keeps some free
+            self.pages += 1
         self.host_pages = self.pages * choose([0, 1, 4])
         self.chunk_tokens = choose([16, 64, 256])
         self.disk = Path(name) if self.host_pages and cluster.has_disks else None
