@@ -96,7 +96,8 @@ class Soak(chaos.Chaos):
 
     async def _abandon(self, number: int) -> None:
         prompt, options = self._request(number)
-        async with aclosing(self._client.stream(prompt, **options | {"max_tokens": 200})) as deltas:
+        options["max_tokens"] = 200
+        async with aclosing(self._client.stream(prompt, **options)) as deltas:
             await anext(deltas)
         self.report.abandoned += 1
 
