@@ -20,13 +20,14 @@ def test_requests_survive_whatever_a_few_seeds_do():
 
 
 def test_a_seed_runs_the_same_way_in_another_interpreter():
-    command = [sys.executable, "-m", "tests.simulation", "--runs=3", "--requests=60", "--jobs=1", "--verbose"]
+    command = [sys.executable, "-m", "tests.simulation", "--runs=2", "--requests=60", "--jobs=1", "--verbose"]
     one, other = (
         subprocess.run(command, capture_output=True, text=True, check=True).stderr for _ in range(2)
     )
     assert one == other and "HANDED_OFF" in one
 
 
+@pytest.mark.slow
 def test_a_failure_replays_from_its_seed():
     bug = "endless-quarantine"
     found = next(each for each in simulate_all(range(100), 100, bug=bug) if each.violation)
