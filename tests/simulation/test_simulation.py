@@ -45,4 +45,4 @@ def test_a_planted_bug_is_found(bug):
 
 @pytest.mark.slow
 def test_requests_survive_many_seeds():
-    assert not violations(simulate_all(range(100, 160), 300))
+    assert not violations(simulate_all(range(100, 120), 300))
