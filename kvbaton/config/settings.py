@@ -31,6 +31,11 @@ class CommonSettings:
     mesh_token: str | None = option(
         None, "Secret that services show each other. Required beyond loopback; `serve` makes one up."
     )
+    mesh_token_file: str | None = option(
+        None,
+        "File of mesh tokens, one on each line, in place of `--mesh-token`. The first is shown and all are accepted. "
+        "It is read again when it changes.",
+    )
     mesh_cert: str | None = option(None, "PEM certificate for mutual TLS between services.")
     mesh_key: str | None = option(None, "PEM private key of `--mesh-cert`.")
     mesh_ca: str | None = option(None, "PEM certificate of the authority that signs every `--mesh-cert`.")
@@ -90,7 +95,10 @@ class ApiServerSettings:
 
     http_port: int = option(8000, "Port of the OpenAI-compatible API.", least=1, most=65535)
     grpc_port: int = option(50051, "Port of the gRPC API.", least=1, most=65535)
-    served_model_name: str | None = option(None, "The name that clients ask for; MODEL by default.")
+    served_model_name: str | None = option(
+        None,
+        "The names that clients may ask for, with commas between; MODEL by default. Metrics use the first.",
+    )
     chat_template: str | None = option(None, "Jinja template, as a file or as text, in place of the model's.")
     tool_call_parser: str = option(
         "auto",
@@ -109,6 +117,10 @@ class ApiServerSettings:
         "A client that reads every line as data fails on them.",
     )
     api_key: str | None = option(None, "Bearer token that inference calls must carry.")
+    api_keys: str | None = option(
+        None,
+        "YAML file of [tenants](tenants.md), with their keys and limits. It is read again when it changes.",
+    )
     admin_key: str | None = option(
         None, "Bearer token that admin calls must carry. Without one, they are taken from loopback only."
     )
@@ -402,6 +414,14 @@ class WorkerSettings(ModelHostSettings):
     tp: int = _size(f"{_TP}.")
     pp: int = _size(f"{_PP}. For the prefill role only.")
     dp: int = _size(f"{_DP}.")
+    nnodes: int = option(1, "Nodes among which its ranks are divided evenly.", least=1, most=64)
+    node_rank: int = option(
+        0, "This node's number. Node 0 is the leader, which alone joins the mesh.", least=0, most=63
+    )
+    master_addr: str | None = option(None, "With `--nnodes`: the leader's host name or address.")
+    master_port: int = option(
+        29501, "With `--nnodes`: the leader's port for its other nodes.", least=1, most=65535
+    )
     role: Literal["prefill", "decode", "unified"] = option("unified", "What the scheduler uses it for.")
     pool_share: float = option(
         1.0, "Its share of the memory that is left for KV caches on its device.", least=0.001, most=1
