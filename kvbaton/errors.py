@@ -75,6 +75,10 @@ class RequestError(Exception):
         )
 
 
+class RateLimited(RequestError):
+    """A tenant has reached a limit of its own. It says nothing of the server's load."""
+
+
 class ShuttingDown(RequestError):
     """An API server refuses or gives up a request only because it is stopping."""
 

@@ -12,7 +12,7 @@ from kvbaton.tokenizer.dispatch.recent_aborts import RecentAborts
 from kvbaton.tokenizer.protocol.engine_request import EngineRequest, FinishReason
 from kvbaton.tokenizer.protocol.logprobs import SequenceLogprobs
 from kvbaton.v1.records_pb2 import ReadRequest, ReadResponse, WriteRequest, WriteResponse
-from kvbaton.v1.scheduler_pb2 import Fleet
+from kvbaton.v1.scheduler_pb2 import Fleet, UsageReport
 from kvbaton.v1.worker_pb2 import PositionLogprobs, RecalledOutput
 
 
@@ -123,6 +123,7 @@ class ScriptedEngine:
         self.records: Any = MemoryRecords()
         self.recent_aborts = RecentAborts()
         self.on_abort: Callable[[str], bool] = lambda request_id: False
+        self.on_usage: Callable[[UsageReport], None] = lambda report: None
         self.recalled = self.streams  # the streams whose tokens its workers have
 
     def submit_samples(self, samples: Sequence[EngineRequest]) -> list[ScriptedStream]:
@@ -134,6 +135,9 @@ class ScriptedEngine:
 
     async def abort_everywhere(self, request_id: str) -> bool:
         return False
+
+    def share_usage(self, report: UsageReport) -> None:
+        """There is no other API server."""
 
     async def recall(self, keys: Sequence[bytes]) -> AsyncGenerator[RecalledOutput, None]:
         for stream in self.recalled:

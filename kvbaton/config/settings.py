@@ -156,7 +156,7 @@ class ApiServerSettings:
     )
     response_store_mib: int = option(
         256,
-        "Room for stored responses in the metadata store, in MiB. Beyond it, the oldest are evicted.",
+        "Room for each tenant's stored responses in the metadata store, in MiB. Beyond it, the oldest are evicted.",
         least=1,
     )
     max_images: int = option(64, "Most images or audio clips in a request.", least=0)
@@ -181,7 +181,13 @@ class ApiServerSettings:
         "one is ready. 0 is off.",
         least=0,
     )
-    max_held: int = option(1024, "Requests that may be held for a cold start; more are refused.", least=1)
+    max_held: int = option(
+        1024, "Requests of a tenant that may be held for a cold start; more are refused.", least=1
+    )
+
+    def served_names(self, model: str) -> tuple[str, ...]:
+        names = (name.strip() for name in (self.served_model_name or "").split(","))
+        return tuple(dict.fromkeys(filter(None, names))) or (model,)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,7 +20,7 @@ class WatchedFile(Generic[T]):
     """
 
     def __init__(self, path: str, flag: str, parse: Callable[[bytes], T]) -> None:
-        self.error: str | None = None  # why the file as it is now was not taken
+        self._error: str | None = None
         self._path, self._name, self._parse = Path(path), f"{flag} {path}", parse
         self._checked = time.monotonic()
         try:
@@ -31,21 +31,28 @@ class WatchedFile(Generic[T]):
 
     @property
     def value(self) -> T:
-        if time.monotonic() - self._checked >= RECHECK_SECONDS:
-            self._checked = time.monotonic()
-            self._reload()
+        self._reload()
         return self._value
 
+    @property
+    def error(self) -> str | None:
+        """Why the file as it is now was not taken."""
+        self._reload()
+        return self._error
+
     def _reload(self) -> None:
+        if time.monotonic() - self._checked < RECHECK_SECONDS:
+            return
+        self._checked = time.monotonic()
         try:
             if (data := self._path.read_bytes()) != self._data:
                 self._value, self._data = self._parse(data), data
                 log.info("%s has changed, and was read again", self._name)
-            self.error = None
+            self._error = None
         except (OSError, ValueError) as error:
-            if (reason := self._describe(error)) != self.error:
+            if (reason := self._describe(error)) != self._error:
                 log.error("%s; what it held before stays in force", reason)
-            self.error = reason
+            self._error = reason
 
     def _describe(self, error: OSError | ValueError) -> str:
         return f"{self._name}: {error.strerror if isinstance(error, OSError) else error}"

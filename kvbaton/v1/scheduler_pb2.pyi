@@ -20,7 +20,7 @@ REFUSAL_NO_WORKER: Refusal
 REFUSAL_TOO_LONG: Refusal
 
 class PlaceRequest(_message.Message):
-    __slots__ = ("model", "routes", "releases", "abort_results")
+    __slots__ = ("model", "routes", "releases", "abort_results", "usage")
     class ModelEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -32,14 +32,16 @@ class PlaceRequest(_message.Message):
     ROUTES_FIELD_NUMBER: _ClassVar[int]
     RELEASES_FIELD_NUMBER: _ClassVar[int]
     ABORT_RESULTS_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
     model: _containers.ScalarMap[str, str]
     routes: _containers.RepeatedCompositeFieldContainer[RouteRequest]
     releases: _containers.RepeatedCompositeFieldContainer[Release]
     abort_results: _containers.RepeatedCompositeFieldContainer[AbortResult]
-    def __init__(self, model: _Optional[_Mapping[str, str]] = ..., routes: _Optional[_Iterable[_Union[RouteRequest, _Mapping]]] = ..., releases: _Optional[_Iterable[_Union[Release, _Mapping]]] = ..., abort_results: _Optional[_Iterable[_Union[AbortResult, _Mapping]]] = ...) -> None: ...
+    usage: _containers.RepeatedCompositeFieldContainer[UsageReport]
+    def __init__(self, model: _Optional[_Mapping[str, str]] = ..., routes: _Optional[_Iterable[_Union[RouteRequest, _Mapping]]] = ..., releases: _Optional[_Iterable[_Union[Release, _Mapping]]] = ..., abort_results: _Optional[_Iterable[_Union[AbortResult, _Mapping]]] = ..., usage: _Optional[_Iterable[_Union[UsageReport, _Mapping]]] = ...) -> None: ...
 
 class RouteRequest(_message.Message):
-    __slots__ = ("id", "length", "max_new_tokens", "priority", "blocks", "fingerprint", "avoid", "migration", "needs_prefill", "age", "traceparent", "suspects", "no_handoff", "near", "adapter", "call", "isolated", "patient")
+    __slots__ = ("id", "length", "max_new_tokens", "priority", "blocks", "fingerprint", "avoid", "migration", "needs_prefill", "age", "traceparent", "suspects", "no_handoff", "near", "adapter", "call", "isolated", "patient", "tenant", "weight")
     ID_FIELD_NUMBER: _ClassVar[int]
     LENGTH_FIELD_NUMBER: _ClassVar[int]
     MAX_NEW_TOKENS_FIELD_NUMBER: _ClassVar[int]
@@ -58,6 +60,8 @@ class RouteRequest(_message.Message):
     CALL_FIELD_NUMBER: _ClassVar[int]
     ISOLATED_FIELD_NUMBER: _ClassVar[int]
     PATIENT_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
     id: int
     length: int
     max_new_tokens: int
@@ -76,7 +80,9 @@ class RouteRequest(_message.Message):
     call: int
     isolated: bool
     patient: bool
-    def __init__(self, id: _Optional[int] = ..., length: _Optional[int] = ..., max_new_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[str] = ..., avoid: _Optional[_Iterable[str]] = ..., migration: _Optional[bool] = ..., needs_prefill: _Optional[bool] = ..., age: _Optional[float] = ..., traceparent: _Optional[str] = ..., suspects: _Optional[_Iterable[str]] = ..., no_handoff: _Optional[bool] = ..., near: _Optional[_Iterable[str]] = ..., adapter: _Optional[str] = ..., call: _Optional[int] = ..., isolated: _Optional[bool] = ..., patient: _Optional[bool] = ...) -> None: ...
+    tenant: str
+    weight: float
+    def __init__(self, id: _Optional[int] = ..., length: _Optional[int] = ..., max_new_tokens: _Optional[int] = ..., priority: _Optional[int] = ..., blocks: _Optional[_Iterable[int]] = ..., fingerprint: _Optional[str] = ..., avoid: _Optional[_Iterable[str]] = ..., migration: _Optional[bool] = ..., needs_prefill: _Optional[bool] = ..., age: _Optional[float] = ..., traceparent: _Optional[str] = ..., suspects: _Optional[_Iterable[str]] = ..., no_handoff: _Optional[bool] = ..., near: _Optional[_Iterable[str]] = ..., adapter: _Optional[str] = ..., call: _Optional[int] = ..., isolated: _Optional[bool] = ..., patient: _Optional[bool] = ..., tenant: _Optional[str] = ..., weight: _Optional[float] = ...) -> None: ...
 
 class Release(_message.Message):
     __slots__ = ("id", "prefill_only", "blocks", "generated")
@@ -91,16 +97,18 @@ class Release(_message.Message):
     def __init__(self, id: _Optional[int] = ..., prefill_only: _Optional[bool] = ..., blocks: _Optional[_Iterable[int]] = ..., generated: _Optional[int] = ...) -> None: ...
 
 class PlaceResponse(_message.Message):
-    __slots__ = ("placements", "fleet", "aborts", "earlier_aborts")
+    __slots__ = ("placements", "fleet", "aborts", "earlier_aborts", "usage")
     PLACEMENTS_FIELD_NUMBER: _ClassVar[int]
     FLEET_FIELD_NUMBER: _ClassVar[int]
     ABORTS_FIELD_NUMBER: _ClassVar[int]
     EARLIER_ABORTS_FIELD_NUMBER: _ClassVar[int]
+    USAGE_FIELD_NUMBER: _ClassVar[int]
     placements: _containers.RepeatedCompositeFieldContainer[Placement]
     fleet: Fleet
     aborts: _containers.RepeatedCompositeFieldContainer[RelayedAbort]
     earlier_aborts: _containers.RepeatedCompositeFieldContainer[EarlierAbort]
-    def __init__(self, placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., fleet: _Optional[_Union[Fleet, _Mapping]] = ..., aborts: _Optional[_Iterable[_Union[RelayedAbort, _Mapping]]] = ..., earlier_aborts: _Optional[_Iterable[_Union[EarlierAbort, _Mapping]]] = ...) -> None: ...
+    usage: _containers.RepeatedCompositeFieldContainer[UsageReport]
+    def __init__(self, placements: _Optional[_Iterable[_Union[Placement, _Mapping]]] = ..., fleet: _Optional[_Union[Fleet, _Mapping]] = ..., aborts: _Optional[_Iterable[_Union[RelayedAbort, _Mapping]]] = ..., earlier_aborts: _Optional[_Iterable[_Union[EarlierAbort, _Mapping]]] = ..., usage: _Optional[_Iterable[_Union[UsageReport, _Mapping]]] = ...) -> None: ...
 
 class Placement(_message.Message):
     __slots__ = ("id", "refusal", "detail", "decode", "prefill", "room", "fingerprint", "max_uncached_tokens", "max_length", "weight_version", "source")
@@ -194,6 +202,42 @@ class AbortResult(_message.Message):
     id: int
     found: bool
     def __init__(self, id: _Optional[int] = ..., found: _Optional[bool] = ...) -> None: ...
+
+class UsageReport(_message.Message):
+    __slots__ = ("sender", "used", "open")
+    class UsedEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: TenantUsage
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[TenantUsage, _Mapping]] = ...) -> None: ...
+    class OpenEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: int
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[int] = ...) -> None: ...
+    SENDER_FIELD_NUMBER: _ClassVar[int]
+    USED_FIELD_NUMBER: _ClassVar[int]
+    OPEN_FIELD_NUMBER: _ClassVar[int]
+    sender: int
+    used: _containers.MessageMap[str, TenantUsage]
+    open: _containers.ScalarMap[str, int]
+    def __init__(self, sender: _Optional[int] = ..., used: _Optional[_Mapping[str, TenantUsage]] = ..., open: _Optional[_Mapping[str, int]] = ...) -> None: ...
+
+class TenantUsage(_message.Message):
+    __slots__ = ("requests", "tokens", "requests_per_minute", "tokens_per_minute")
+    REQUESTS_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_FIELD_NUMBER: _ClassVar[int]
+    REQUESTS_PER_MINUTE_FIELD_NUMBER: _ClassVar[int]
+    TOKENS_PER_MINUTE_FIELD_NUMBER: _ClassVar[int]
+    requests: int
+    tokens: int
+    requests_per_minute: int
+    tokens_per_minute: int
+    def __init__(self, requests: _Optional[int] = ..., tokens: _Optional[int] = ..., requests_per_minute: _Optional[int] = ..., tokens_per_minute: _Optional[int] = ...) -> None: ...
 
 class ListMembersRequest(_message.Message):
     __slots__ = ()

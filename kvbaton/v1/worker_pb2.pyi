@@ -96,7 +96,7 @@ class Command(_message.Message):
     def __init__(self, task: _Optional[int] = ..., start: _Optional[_Union[Start, _Mapping]] = ..., migrate: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., abort: _Optional[bool] = ...) -> None: ...
 
 class Start(_message.Message):
-    __slots__ = ("request_id", "incarnation", "token_ids", "prompt_length", "max_length", "priority", "cache_salt", "send", "receive", "max_uncached_tokens", "traceparent", "logprobs", "adapter", "mm_inputs", "second_text", "fingerprint", "dp_rank", "prompt_key", "sampling_key", "isolated", "multi_sequence", "sampling_params", "seed", "source", "recall_key")
+    __slots__ = ("request_id", "incarnation", "token_ids", "prompt_length", "max_length", "priority", "cache_salt", "send", "receive", "max_uncached_tokens", "traceparent", "logprobs", "adapter", "mm_inputs", "second_text", "fingerprint", "dp_rank", "prompt_key", "sampling_key", "isolated", "multi_sequence", "sampling_params", "seed", "source", "recall_key", "tenant", "weight")
     REQUEST_ID_FIELD_NUMBER: _ClassVar[int]
     INCARNATION_FIELD_NUMBER: _ClassVar[int]
     TOKEN_IDS_FIELD_NUMBER: _ClassVar[int]
@@ -122,6 +122,8 @@ class Start(_message.Message):
     SEED_FIELD_NUMBER: _ClassVar[int]
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     RECALL_KEY_FIELD_NUMBER: _ClassVar[int]
+    TENANT_FIELD_NUMBER: _ClassVar[int]
+    WEIGHT_FIELD_NUMBER: _ClassVar[int]
     request_id: str
     incarnation: str
     token_ids: _containers.RepeatedScalarFieldContainer[int]
@@ -147,7 +149,9 @@ class Start(_message.Message):
     seed: int
     source: _mesh_pb2.PrefixSource
     recall_key: bytes
-    def __init__(self, request_id: _Optional[str] = ..., incarnation: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., send: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., receive: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., max_uncached_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., logprobs: _Optional[_Union[LogprobsParams, _Mapping]] = ..., adapter: _Optional[str] = ..., mm_inputs: _Optional[_Iterable[_Union[MultimodalInput, _Mapping]]] = ..., second_text: _Optional[int] = ..., fingerprint: _Optional[str] = ..., dp_rank: _Optional[int] = ..., prompt_key: _Optional[int] = ..., sampling_key: _Optional[int] = ..., isolated: _Optional[bool] = ..., multi_sequence: _Optional[bool] = ..., sampling_params: _Optional[bytes] = ..., seed: _Optional[int] = ..., source: _Optional[_Union[_mesh_pb2.PrefixSource, _Mapping]] = ..., recall_key: _Optional[bytes] = ...) -> None: ...
+    tenant: str
+    weight: float
+    def __init__(self, request_id: _Optional[str] = ..., incarnation: _Optional[str] = ..., token_ids: _Optional[_Iterable[int]] = ..., prompt_length: _Optional[int] = ..., max_length: _Optional[int] = ..., priority: _Optional[int] = ..., cache_salt: _Optional[str] = ..., send: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., receive: _Optional[_Union[_mesh_pb2.Room, _Mapping]] = ..., max_uncached_tokens: _Optional[int] = ..., traceparent: _Optional[str] = ..., logprobs: _Optional[_Union[LogprobsParams, _Mapping]] = ..., adapter: _Optional[str] = ..., mm_inputs: _Optional[_Iterable[_Union[MultimodalInput, _Mapping]]] = ..., second_text: _Optional[int] = ..., fingerprint: _Optional[str] = ..., dp_rank: _Optional[int] = ..., prompt_key: _Optional[int] = ..., sampling_key: _Optional[int] = ..., isolated: _Optional[bool] = ..., multi_sequence: _Optional[bool] = ..., sampling_params: _Optional[bytes] = ..., seed: _Optional[int] = ..., source: _Optional[_Union[_mesh_pb2.PrefixSource, _Mapping]] = ..., recall_key: _Optional[bytes] = ..., tenant: _Optional[str] = ..., weight: _Optional[float] = ...) -> None: ...
 
 class MultimodalInput(_message.Message):
     __slots__ = ("start", "length", "digest", "height", "width", "kind")

@@ -53,7 +53,7 @@ class Router(Generic[T]):
 
     def end(self, ticket: Ticket[T], choice: Choice, now: float, generated: int = 0) -> None:
         """`generated` are the new tokens of a sequence that has ended here as it should."""
-        self.queue.end(ticket, choice, now)
+        self.queue.end(ticket, choice, now, generated)
         if generated and self.has_targets:
             self._demands.of(choice.group).add_answer(ticket.need, generated)
 

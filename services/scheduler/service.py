@@ -162,6 +162,9 @@ class SchedulerService:
             self._release(stream, release)
         for result in request.abort_results:
             self._aborts.on_result(result)
+        for other in self._streams if request.usage else ():
+            if other is not stream and other.model == stream.model:
+                other.outbox.draft.usage.extend(request.usage)
         self._serve()
 
     def _enqueue(self, stream: ApiServerStream, route: pb.RouteRequest) -> None:
@@ -184,7 +187,7 @@ class SchedulerService:
             stream.adapters[route.id] = route.adapter
         ticket = Ticket(need, stream.model or {}, route.fingerprint, route.priority, now - route.age, pending)
         ticket.call, ticket.isolated = route.call and (stream, route.call), route.isolated
-        ticket.patient = route.patient
+        ticket.patient, ticket.tenant, ticket.weight = route.patient, route.tenant, route.weight
         stream.queued[route.id] = ticket
         self._arrivals.add(ticket, held=self._look_up(ticket))
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import time
+from collections import Counter
 from collections.abc import Awaitable, Callable
 
 from grpc import StatusCode
@@ -24,8 +25,8 @@ class ColdStart:
         self._timeout = settings.cold_start_timeout
         self._limit = settings.max_held
         self._engine = engine
-        self._held = 0
-        metrics.HELD.set_function(lambda: self._held)
+        self._held = Counter[str]()  # by tenant
+        metrics.HELD.set_function(self._held.total)
 
     @property
     def due(self) -> bool:
@@ -33,13 +34,13 @@ class ColdStart:
         fleet = self._engine.fleet
         return bool(self._timeout and fleet.stores) and not (fleet.max_length or fleet.resting)
 
-    async def hold(self, abandoned: Callable[[], bool], while_held: WhileHeld | None) -> None:
+    async def hold(self, tenant: str, abandoned: Callable[[], bool], while_held: WhileHeld | None) -> None:
         """Return once a worker is ready, or the call is abandoned."""
-        if self._held >= self._limit:
+        if self._held[tenant] >= self._limit:
             message = f"workers are starting, and {self._limit} requests wait for them already (--max-held)"
             raise RequestError(StatusCode.RESOURCE_EXHAUSTED, message, retry_after=RETRY_SECONDS)
         deadline = time.monotonic() + self._timeout
-        self._held += 1
+        self._held[tenant] += 1
         try:
             while not (self._engine.fleet.max_length or abandoned()):
                 if time.monotonic() > deadline:
@@ -49,4 +50,4 @@ class ColdStart:
                     await while_held()
                 await asyncio.sleep(POLL_SECONDS)
         finally:
-            self._held -= 1
+            self._held[tenant] -= 1

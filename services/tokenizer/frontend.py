@@ -34,10 +34,13 @@ from .outputs.merge import CallOutputs
 from .outputs.processor import OutputProcessor
 from .outputs.replay import Marker
 from .outputs.telemetry import SequenceTelemetry, tokenize_spans
+from .outputs.tenant_meter import TenantMeter
 from .protocol import limits
 from .protocol.engine_request import EngineRequest
 from .protocol.request import Chat, Request, check_token_ids, invalid
 from .protocol.resume import CallIdentity
+from .protocol.tenant import Tenant
+from .rate_limits import RateLimits
 from .resuming import CallPlan
 
 log = logging.getLogger(__name__)
@@ -54,12 +57,13 @@ class Frontend:
         self.model = model
         self.draining = False
         self.sessions = engine.sessions
-        self.loras = LoraResolver(model.name, engine.desired_state)
+        self.loras = LoraResolver(model.names, engine.desired_state)
         self.input_processor = InputProcessor(settings, model, self.loras)
         self.budget = Budget(settings.request_memory_mib * 2**20)
         self.attainment = Attainment(settings)
         self._engine = engine
         self._cold_start = ColdStart(settings, engine)
+        self._limits = RateLimits(engine)
         self._call_ids = count(1)
         self._log_prompts = settings.log_prompts
         self._coalescer = Coalescer()
@@ -110,20 +114,21 @@ class Frontend:
         account.take(SEQUENCE_BYTES * sum(request.options.n for request in requests))
         groups: list[Samples] = []
         self._calls.add(call := CallOutputs(account))
-        failure = None
+        tenant, failure = account.tenant, None
         try:
-            for index, request in enumerate(requests):
-                samples = await account.step(self._new_samples, request, index, parent, plan)
-                groups.append(samples)
-                call.add(samples)
-            await self._start(requests, groups, plan, account, while_held, patient)
-            yield call
+            async with self._limits.admit(tenant, resumed=plan.identity.resumed):
+                for index, request in enumerate(requests):
+                    samples = await account.step(self._new_samples, request, tenant, index, parent, plan)
+                    groups.append(samples)
+                    call.add(samples)
+                await self._start(requests, groups, plan, account, while_held, patient)
+                yield call
         except BaseException as error:
             failure = account.eviction or error
             raise
         finally:
             call.close(failure)
-            self._forget(call, groups)
+            self._forget(call, groups, tenant)
 
     async def pool(
         self, requests: Sequence[Request], headers: Mapping[str, str], account: Account
@@ -135,13 +140,13 @@ class Frontend:
             raise RequestError(grpc.StatusCode.ABORTED, "the request was aborted")
         return outputs
 
-    async def abort(self, request_id: str) -> bool:
-        """End the requests with this id on every API server. Returns whether there were any."""
+    async def abort(self, request_id: str, tenant: Tenant) -> bool:
+        """End the tenant's requests with this id on every API server. Returns whether there were any."""
         if len(request_id) > 2 * limits.REQUEST_ID_CHARACTERS:  # no id is so long, even with a batch's suffix
             return False
-        found = self._open.abort(request_id)
+        found = self._open.abort(key := tenant.request_key(request_id))
         try:
-            return await self._engine.abort_everywhere(request_id) or found
+            return await self._engine.abort_everywhere(key) or found
         except RequestError:
             if not found:
                 raise
@@ -166,12 +171,15 @@ class Frontend:
             for processor in call.processors:
                 processor.abort(_unavailable(failure, ShuttingDown))
 
-    def _new_samples(self, request: Request, index: int, parent: Context, plan: CallPlan) -> Samples:
+    def _new_samples(
+        self, request: Request, tenant: Tenant, index: int, parent: Context, plan: CallPlan
+    ) -> Samples:
         model, request_id, samples = self.model, plan.request_id(index), []
         formatter = None if request.options.logprobs is None else LogprobFormatter(model.vocabulary, request)
         for sample in range(request.options.n):
             sequence = SequenceState(request, request_id, index, sample, formatter)
-            observer = SequenceTelemetry(sequence, model.name, parent, self.attainment)
+            meter = TenantMeter(tenant, self._limits, sequence) if tenant.name else None
+            observer = SequenceTelemetry(sequence, model.name, parent, self.attainment, meter)
             samples.append(
                 OutputProcessor(sequence, observer, self._coalescer, plan.points.get((index, sample)))
             )
@@ -189,7 +197,7 @@ class Frontend:
         if self.draining:
             raise _unavailable("the server is shutting down; try again", ShuttingDown)
         for samples in groups:
-            self._open.add(samples, plan.identity)
+            self._open.add(samples, account.tenant, plan.identity)
         with tokenize_spans(samples[0].telemetry for samples in groups):
             batch = await self.input_processor.check(requests, self._max_sequence_length(), account)
             for samples, prepared in zip(groups, batch, strict=True):
@@ -198,7 +206,9 @@ class Frontend:
             built = await self.input_processor.engine_requests(batch, self._max_sequence_length(), account)
         processors = [each for samples in groups for each in samples]
         if self._cold_start.due:
-            await self._cold_start.hold(lambda: all(each.aborted for each in processors), while_held)
+            await self._cold_start.hold(
+                account.tenant.name, lambda: all(each.aborted for each in processors), while_held
+            )
             fit, longest = self.input_processor.fit, self._max_sequence_length()
             built, patient = [fit(*each, longest) for each in zip(batch, built, strict=True)], True
         elif not self._fleet_length:
@@ -210,6 +220,8 @@ class Frontend:
         for engine_request in built:
             await run(plan.add, engine_request, self.model.vocab_size)
         await plan.recall(self._engine)
+        # Calls that came at the same time have been charged for their prompts since this one was admitted.
+        self._limits.check_tokens(account.tenant, resumed=plan.identity.resumed)
         metrics.RESUMES.inc(plan.identity.resumed)
         for processor in processors:
             if processor.session:
@@ -236,7 +248,11 @@ class Frontend:
         if prepared.original.options.session_id:
             index = samples[0].sequence.index
             turn = await self.sessions.plan(
-                prepared.original, account.admit_input, plan.turn_id(index, 0), plan.earlier_turns(index)
+                prepared.original,
+                account.admit_input,
+                plan.turn_id(index, 0),
+                plan.earlier_turns(index),
+                account.tenant,
             )
             await self.input_processor.prepend_history(prepared, turn.messages, turn.tokens, account)
             for sample, processor in enumerate(samples):
@@ -287,9 +303,9 @@ class Frontend:
                 self._engine.fleet.weight_version,
             )
 
-    def _forget(self, call: CallOutputs, groups: list[Samples]) -> None:
+    def _forget(self, call: CallOutputs, groups: list[Samples], tenant: Tenant) -> None:
         for samples in groups:
-            self._open.remove(samples)
+            self._open.remove(samples, tenant)
         self._calls.remove(call)
         if not self._calls:
             self._idle.set()

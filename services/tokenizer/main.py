@@ -15,6 +15,7 @@ from kvbaton.observability import telemetry
 from kvbaton.rpc import lifecycle, server
 
 from .admin.service import AdminService
+from .api.auth import Access
 from .dispatch.dispatcher import Dispatcher
 from .model_info import load_model
 from .reasoning_parsers.registry import check_reasoning_parser_name
@@ -69,6 +70,7 @@ def _check_before_loading(settings: TokenizerSettings) -> None:
     for port in (settings.http_port, settings.grpc_port):
         server.bind(settings.host, port).close()
     read_tls_pair(settings)
+    Access(settings)
 
 
 def _keep_torch_out() -> None:

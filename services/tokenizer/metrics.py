@@ -45,6 +45,26 @@ TARGET_REQUESTS = Counter(
     "kvbaton_target_requests", "Ended requests, by whether they met a target.", ["target", "outcome"]
 )
 ATTAINMENT = Gauge("kvbaton_target_attainment", "The share of recent requests that met a target.", ["target"])
+# With `--api-keys`.
+TENANT_REQUESTS = Counter("kvbaton_tenant_requests", "As kvbaton_requests, by tenant.", ["tenant", "outcome"])
+TENANT_TOKENS = Counter(
+    "kvbaton_tenant_tokens",
+    "Tokens of prompts, the cached ones among them, and of answers.",
+    ["tenant", "kind"],
+)
+TENANT_FIRST_TOKEN = Histogram(
+    "kvbaton_tenant_first_token_seconds",
+    "As kvbaton_first_token_seconds, by tenant.",
+    ["tenant"],
+    buckets=SECONDS,
+)
+TENANT_OPEN = Gauge("kvbaton_tenant_open_streams", "As kvbaton_open_streams, by tenant.", ["tenant"])
+TENANT_LIMITED = Counter(
+    "kvbaton_tenant_limited", "Calls that a tenant's limit refused.", ["tenant", "limit"]
+)
+KEYS_REJECTED = Gauge(
+    "kvbaton_api_keys_rejected", "1 while --api-keys is bad, and an earlier one is in force."
+)
 # The scaler sizes the fleet from these.
 OFFERED = Counter("kvbaton_offered_requests", "Valid requests that were sent to a scheduler.")
 OFFERED_TOKENS = Counter("kvbaton_offered_prompt_tokens", "Their prompt tokens.")

@@ -24,7 +24,7 @@ from .tool_parsers.registry import select_tool_parser
 class ModelInfo:
     """The served model's tokenizer, chat template, parsers and limits."""
 
-    name: str
+    names: tuple[str, ...]  # that clients may ask for
     context_length: int
     vocab_size: int  # rows of the embedding, which may be more or fewer than the tokenizer's tokens
     hidden_size: int
@@ -35,6 +35,10 @@ class ModelInfo:
     end_token_ids: frozenset[int]
     defaults: dict[str, Any]  # of the sampling options
     checkpoint: Checkpoint
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
 
 
 def load_model(settings: TokenizerSettings, checkpoint: Checkpoint) -> ModelInfo:
@@ -71,7 +75,7 @@ def load_model(settings: TokenizerSettings, checkpoint: Checkpoint) -> ModelInfo
     generation = read_optional(checkpoint.folder / "generation_config.json")
     vocab_size = _count(config, "vocab_size", vocabulary.size)
     return ModelInfo(
-        name=settings.served_model_name or settings.model,
+        names=settings.served_names(settings.model),
         context_length=checkpoint.context_length,
         vocab_size=vocab_size,
         hidden_size=_count(config, "hidden_size"),

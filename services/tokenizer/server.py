@@ -3,6 +3,7 @@
 import asyncio
 import ssl
 from collections.abc import Callable
+from functools import partial
 
 import grpc
 from aiohttp import web
@@ -56,11 +57,13 @@ class ApiServer:
         access = Access(settings)
         connection_age = ConnectionAge(settings.connection_age)
         self._grpc = server.Server([*_GRPC_OPTIONS, *connection_age.grpc_options()], [GrpcGuard(access)])
-        self._grpc.add("Inference", InferenceService.add_to, InferenceService(self._frontend))
+        self._grpc.add("Inference", InferenceService.add_to, InferenceService(self._frontend, access))
         self._grpc.add("Admin", admin_pb2_grpc.add_AdminServicer_to_server, admin)
         apis = [api(self._frontend) for api in HTTP_APIS]
-        store = ResponseStore(engine.records, settings.response_ttl, settings.response_store_mib * 2**20)
-        apis.append(ResponsesAdapter(self._frontend, store))
+        store_of = partial(
+            ResponseStore, engine.records, settings.response_ttl, settings.response_store_mib * 2**20
+        )
+        apis.append(ResponsesAdapter(self._frontend, store_of))
         app = HttpApp(self._frontend, access, apis, settings.cors_origins, event_ids=settings.event_ids).app
         connection_age.watch(app, lambda: self._frontend.draining)
         self._http = web.AppRunner(

@@ -47,6 +47,10 @@ class Database(Protocol):
     async def close(self) -> None: ...
 
 
+def folder_of(key: str) -> str:
+    return key.rpartition("/")[0]
+
+
 def other_format(found: object) -> str:
     return f"its records have format {found}, and this version of kvbaton reads format {FORMAT}"
 

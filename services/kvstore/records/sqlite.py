@@ -15,7 +15,7 @@ from kvbaton.errors import StartupError
 from kvbaton.rpc.lifecycle import spawn
 from kvbaton.v1.records_pb2 import ReadRequest, ReadResponse, WriteRequest, WriteResponse
 
-from .service import BROKEN, FORMAT, FULL, RECORD_BYTES, WAIT_SECONDS, Unavailable, other_format
+from .service import BROKEN, FORMAT, FULL, RECORD_BYTES, WAIT_SECONDS, Unavailable, folder_of, other_format
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -36,13 +36,18 @@ SCHEMA = [
 # Migrates a database that has no table of evictable records. The format stays, since an earlier release keeps the
 # table right without knowing it, and so can still share the file or be rolled back to.
 EVICTION = [
-    """CREATE TABLE evictable (
-        age INTEGER PRIMARY KEY AUTOINCREMENT, key TEXT UNIQUE REFERENCES records ON DELETE CASCADE, size INTEGER
+    """CREATE TABLE evictions (
+        age INTEGER PRIMARY KEY AUTOINCREMENT, key TEXT UNIQUE REFERENCES records ON DELETE CASCADE,
+        folder TEXT, size INTEGER
     )""",
-    "CREATE TABLE evictable_total (size INTEGER NOT NULL)",
-    "INSERT INTO evictable_total VALUES (0)",
-    "CREATE TRIGGER grow AFTER INSERT ON evictable BEGIN UPDATE evictable_total SET size = size + NEW.size; END",
-    "CREATE TRIGGER shrink AFTER DELETE ON evictable BEGIN UPDATE evictable_total SET size = size - OLD.size; END",
+    "CREATE INDEX eviction_order ON evictions (folder, age)",
+    "CREATE TABLE folders (name TEXT PRIMARY KEY, size INTEGER NOT NULL)",
+    """CREATE TRIGGER grow_folder AFTER INSERT ON evictions BEGIN
+        INSERT INTO folders VALUES (NEW.folder, NEW.size) ON CONFLICT (name) DO UPDATE SET size = size + NEW.size;
+    END""",
+    """CREATE TRIGGER shrink_folder AFTER DELETE ON evictions BEGIN
+        UPDATE folders SET size = size - OLD.size WHERE name = OLD.folder;
+    END""",
 ]
 
 
@@ -128,7 +133,7 @@ class SqliteRecords:
             elif application != APPLICATION:
                 raise sqlite3.DatabaseError("it is the database of another program")
             self._check_format()
-            if not self._one("SELECT count(*) FROM sqlite_master WHERE name = 'evictable'"):
+            if not self._one("SELECT count(*) FROM sqlite_master WHERE name = 'evictions'"):
                 for statement in EVICTION:
                     self._db.execute(statement)
             self._db.execute("UPDATE latest SET version = version + 1")  # fails on a read-only file
@@ -194,12 +199,11 @@ class SqliteRecords:
 
     def _evict_for(self, key: str, quota: int) -> None:
         size = RECORD_BYTES + self._one("SELECT total(length(value)) FROM fields WHERE key = ?", key)
-        self._db.execute("DELETE FROM evictable WHERE key = ?", [key])
-        while (others := self._one("SELECT size FROM evictable_total")) > 0 and others + size > quota:
-            self._db.execute(
-                "DELETE FROM records WHERE key = (SELECT key FROM evictable ORDER BY age LIMIT 1)"
-            )
-        self._db.execute("INSERT INTO evictable (key, size) VALUES (?, ?)", [key, size])
+        folder, oldest = folder_of(key), "SELECT key FROM evictions WHERE folder = ? ORDER BY age LIMIT 1"
+        self._db.execute("DELETE FROM evictions WHERE key = ?", [key])
+        while (held := self._one("SELECT size FROM folders WHERE name = ?", folder)) and held + size > quota:
+            self._db.execute("DELETE FROM records WHERE key = ?", [self._one(oldest, folder)])
+        self._db.execute("INSERT INTO evictions (key, folder, size) VALUES (?, ?, ?)", [key, folder, size])
 
     def _delete_expired(self) -> int:
         with self._transaction("IMMEDIATE"):

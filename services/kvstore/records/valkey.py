@@ -15,7 +15,7 @@ from kvbaton.errors import StartupError
 from kvbaton.rpc.server import join_address
 from kvbaton.v1.records_pb2 import ReadRequest, ReadResponse, WriteRequest, WriteResponse
 
-from .service import BROKEN, FORMAT, FULL, RECORD_BYTES, WAIT_SECONDS, Unavailable, other_format
+from .service import BROKEN, FORMAT, FULL, RECORD_BYTES, WAIT_SECONDS, Unavailable, folder_of, other_format
 
 log = logging.getLogger(__name__)
 SCHEMES = {"valkey": False, "valkeys": True, "redis": False, "rediss": True}  # whether it means TLS
@@ -46,30 +46,31 @@ return {{version, fields}}
 """
 # A record that has expired counts towards the quota until its turn comes, which is soon, since it is among the oldest.
 _EVICTION = f"""
+local ages, total = '{AGES}' .. ARGV[5], 'evictable' .. ARGV[5]
 local function forget(key)
   local size = redis.call('HGET', '{SIZES}', key)
-  redis.call('ZREM', '{AGES}', key)
+  redis.call('ZREM', ages, key)
   if size then
     redis.call('HDEL', '{SIZES}', key)
-    redis.call('HINCRBY', KEYS[1], 'evictable', -size)
+    redis.call('HINCRBY', KEYS[1], total, -size)
   end
 end
 local function evict_for(key, version, quota)
   local size = {RECORD_BYTES}
   for _, name in ipairs(redis.call('HKEYS', key)) do size = size + redis.call('HSTRLEN', key, name) end
   forget(key)
-  while size + (redis.call('HGET', KEYS[1], 'evictable') or 0) > quota do
-    local oldest = redis.call('ZRANGE', '{AGES}', 0, 0)[1]
+  while size + (redis.call('HGET', KEYS[1], total) or 0) > quota do
+    local oldest = redis.call('ZRANGE', ages, 0, 0)[1]
     if not oldest then break end
     redis.call('DEL', oldest)
     forget(oldest)
   end
-  redis.call('ZADD', '{AGES}', version, key)
+  redis.call('ZADD', ages, version, key)
   redis.call('HSET', '{SIZES}', key, size)
-  redis.call('HINCRBY', KEYS[1], 'evictable', size)
+  redis.call('HINCRBY', KEYS[1], total, size)
 end
 """
-# ARGV: version, delete, lifetime in ms, quota, number of names to remove, those names, then names and values to put.
+# ARGV: version, delete, lifetime in ms, quota, folder, number of names to remove, those names, then names and values.
 _WRITE = f"""{_CHECK}{_EVICTION}
 local version = redis.call('HGET', KEYS[2], 'version') or '0'
 if version ~= ARGV[1] then return {{0, version}} end
@@ -82,8 +83,8 @@ local now, latest = redis.call('TIME'), redis.call('HGET', KEYS[1], 'latest') or
 version = string.format('%.0f', math.max(latest + 1, now[1] * 1000000 + now[2]))
 redis.call('HSET', KEYS[1], 'format', '{FORMAT}', 'latest', version)
 redis.call('HSET', KEYS[2], 'version', version)
-for i = 6, 5 + ARGV[5] do redis.call('HDEL', KEYS[2], '.' .. ARGV[i]) end
-for i = 6 + ARGV[5], #ARGV, 2 do redis.call('HSET', KEYS[2], '.' .. ARGV[i], ARGV[i + 1]) end
+for i = 7, 6 + ARGV[6] do redis.call('HDEL', KEYS[2], '.' .. ARGV[i]) end
+for i = 7 + ARGV[6], #ARGV, 2 do redis.call('HSET', KEYS[2], '.' .. ARGV[i], ARGV[i + 1]) end
 if ARGV[3] == '0' then redis.call('PERSIST', KEYS[2]) else redis.call('PEXPIRE', KEYS[2], ARGV[3]) end
 if ARGV[4] ~= '0' then evict_for(KEYS[2], version, tonumber(ARGV[4])) end
 return {{1, version}}
@@ -128,6 +129,7 @@ class ValkeyRecords:
             int(request.delete),
             math.ceil(request.lifetime_seconds * 1000),
             request.quota_bytes,
+            f"/{folder_of(request.key)}",
             len(request.remove),
             *request.remove,
             *(part for item in request.put.items() for part in item),

@@ -78,11 +78,11 @@ class Admission:
         return plan.job.waited + MARGIN * forecast.first_token(worker, prompt, overtaken) > forecast.ttft
 
     def _may_refuse(self, ticket: Ticket[T]) -> bool:
-        """Refusing one sequence of a call would fail its others, which may have begun.
+        """Refusing one sequence of a call would fail its others, which may have begun. A light tenant is not the cause.
 
         Lower priorities go first, while they are most of the work.
         """
-        if ticket.patient or ticket.pinned or ticket.call or ticket.need.migration:
+        if ticket.patient or ticket.pinned or ticket.call or ticket.need.migration or ticket.light:
             return False
         lower = sum(seconds for priority, seconds in self._admitted.items() if priority < ticket.priority)
         return 2 * lower <= sum(self._admitted.values())

@@ -5,12 +5,12 @@ from collections import Counter
 from collections.abc import Hashable, Iterator
 from typing import Generic
 
+from ..routing.candidates import HEADROOM
 from ..routing.fleet import Group
 from ..routing.placement import Choice
 from .ticket import T, Ticket
 
 IN_LINE = 8  # the most tickets of one call in the main queue
-HEADROOM = 16  # multi-sequence calls leave 1/HEADROOM of the slots and KV cache to other calls
 
 
 class Fairness(Generic[T]):
@@ -20,7 +20,7 @@ class Fairness(Generic[T]):
     """
 
     def __init__(self) -> None:
-        self.waiting = 0  # in all backlogs
+        self.waiting = Counter[str]()  # in all backlogs, by tenant
         self._in_line = Counter[Hashable]()
         self._backlogs: dict[Hashable, list[Ticket[T]]] = {}
         # What their placed sequences hold, by the incarnation of the worker that generates them.
@@ -38,7 +38,7 @@ class Fairness(Generic[T]):
             self._in_line[ticket.call] += 1
             return True
         insort(self._backlogs.setdefault(ticket.call, []), ticket, key=lambda each: each.due)
-        self.waiting += 1
+        self.waiting[ticket.tenant] += 1
         return False
 
     def successor(self, ticket: Ticket[T]) -> Ticket[T] | None:
@@ -55,11 +55,11 @@ class Fairness(Generic[T]):
         backlog = self._backlogs.get(ticket.call, [])
         return ticket in backlog and bool(self._take(ticket.call, backlog.index(ticket)))
 
-    def shed(self) -> Ticket[T] | None:
-        """Drop the last ticket of the longest backlog."""
-        if not self._backlogs:
+    def shed(self, tenant: str) -> Ticket[T] | None:
+        """Drop the last ticket of the tenant's longest backlog."""
+        if not (calls := [call for call, backlog in self._backlogs.items() if backlog[0].tenant == tenant]):
             return None
-        return self._take(max(self._backlogs, key=lambda call: len(self._backlogs[call])), -1)
+        return self._take(max(calls, key=lambda call: len(self._backlogs[call])), -1)
 
     def count(self, choice: Choice, sign: int) -> None:
         worker = choice.decode.incarnation
@@ -70,7 +70,7 @@ class Fairness(Generic[T]):
 
     def allowed(self, ticket: Ticket[T], groups: list[Group]) -> list[Group]:
         """The groups in which placing it would leave the headroom free."""
-        if not ticket.call or ticket.pinned:
+        if not ticket.call or ticket.pinned or ticket.light:
             return groups
         return [group for group in groups if self._has_share(ticket, group)]
 
@@ -89,7 +89,7 @@ class Fairness(Generic[T]):
 
     def _take(self, call: Hashable, index: int) -> Ticket[T]:
         ticket = self._backlogs[call].pop(index)
-        self.waiting -= 1
+        self.waiting[ticket.tenant] -= 1
         if not self._backlogs[call]:
             del self._backlogs[call]
         return ticket

@@ -24,6 +24,9 @@ class Ticket(Generic[T]):
     call: Hashable = None  # names its call, if that has several sequences
     isolated: bool = False  # it must run alone on a worker
     patient: bool = False  # it is not refused for the TTFT target
+    tenant: str = ""  # and `weight`, as in scheduler.proto
+    weight: float = 1.0
+    light: bool = False  # its tenant was, when it was last looked at
     handicap: float = 0.0  # it counts as having arrived so much later
 
     @property

@@ -14,6 +14,7 @@ from .prefixes import IndexAnswer, Prefix, Reach
 
 SUSPECT_COST = 1 << 40
 NEAR_GAIN = 1 << 30
+HEADROOM = 16  # those that could take all of the slots and KV cache leave 1/HEADROOM of them to others
 
 
 @dataclass(frozen=True, slots=True)
@@ -31,6 +32,7 @@ class Need:
     near: frozenset[str] = frozenset()
     adapter: str = ""
     answer: IndexAnswer | None = None
+    leaves_headroom: bool = False  # on every worker, for light tenants
 
 
 class Job(NamedTuple):
@@ -107,13 +109,18 @@ def can_run(worker: WorkerView, need: Need, new_tokens: int) -> bool:
 def cheapest(workers: Iterable[WorkerView], job: Job) -> Candidate | None:
     best, need, prefix, forecast = None, job.need, job.prefix, job.forecast
     for worker in workers:
-        if worker.requests >= worker.max_running or not can_run(worker, need, job.new_tokens):
+        kept = need.leaves_headroom and worker.requests > 0
+        spare_slots, spare_tokens = (
+            (-(-worker.max_running // HEADROOM), worker.capacity // HEADROOM) if kept else (0, 0)
+        )
+        if worker.requests + spare_slots >= worker.max_running or not can_run(worker, need, job.new_tokens):
             continue
         reach = prefix.reach(worker)
         load = job.load_on(worker, reach)
-        if worker.requests and worker.kv_tokens + load.kv_tokens > worker.capacity:
+        if worker.requests and worker.kv_tokens + load.kv_tokens + spare_tokens > worker.capacity:
             continue
-        if load.streams and not forecast.takes_stream(worker, load.stream_tokens):
+        streams = 1 + worker.streams // HEADROOM if kept else 1
+        if load.streams and not forecast.takes_stream(worker, load.stream_tokens, streams):
             continue
         # A worker that is handed the sequence reads from no other peer, so it keeps its pull on its own prefixes.
         computes = not (need.migration or job.hands_off_to(worker))

@@ -55,11 +55,13 @@ class Forecast(NamedTuple):
         work = worker.ahead_of(prompt) / worker.dp + prompt.seconds
         return STEPS_IN_FLIGHT * step + work / max(speed * (1 - overtaken), LEAST_SPEED)
 
-    def takes_stream(self, worker: WorkerView, tokens: int) -> bool:
-        """Whether its streams would still meet the TPOT target with one more."""
+    def takes_stream(self, worker: WorkerView, tokens: int, count: int = 1) -> bool:
+        """Whether its streams would still meet the TPOT target with `count` more of this length."""
         if self.tpot == math.inf or not (costs := worker.step_costs) or worker.streams < worker.dp:
             return True
-        streams = Streams(worker.streams // worker.dp + 1, worker.stream_tokens // worker.dp + tokens)
+        streams = Streams(
+            worker.streams // worker.dp + count, worker.stream_tokens // worker.dp + count * tokens
+        )
         return costs.decode_seconds(streams) <= self.step_limit(costs)
 
 

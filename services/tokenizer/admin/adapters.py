@@ -23,17 +23,21 @@ class AdapterAdmin:
     """Changes the LoRA adapters in the desired state, and waits until workers have followed."""
 
     def __init__(
-        self, desired_state: DesiredStateClient, fleet: FleetCalls, model: str, roots: str | None
+        self,
+        desired_state: DesiredStateClient,
+        fleet: FleetCalls,
+        model_names: tuple[str, ...],
+        roots: str | None,
     ) -> None:
         self._desired_state = desired_state
         self._fleet = fleet
-        self._model = model
+        self._model_names = model_names
         self._roots = roots
 
     async def load(self, name: str, source: str) -> None:
         if not _NAME.fullmatch(name):
             raise invalid("name", f"must be up to 200 letters, digits and _.:/@- and not {brief(name)}")
-        if name == self._model:
+        if name in self._model_names:
             raise invalid("name", f"{name!r} is the model's own")
         found = await asyncio.to_thread(
             load_roots.find, source, self._roots, load_roots.ADAPTER_FILES, "source"

@@ -34,8 +34,8 @@ class AdminService:
     def __init__(self, settings: TokenizerSettings, dispatcher: Dispatcher, mesh: Mesh) -> None:
         self._dispatcher = dispatcher
         self._fleet = FleetCalls(dispatcher, mesh)
-        name = settings.served_model_name or settings.model
-        self._adapters = AdapterAdmin(dispatcher.desired_state, self._fleet, name, settings.load_roots)
+        names = settings.served_names(settings.model)
+        self._adapters = AdapterAdmin(dispatcher.desired_state, self._fleet, names, settings.load_roots)
         self._weights = WeightAdmin(dispatcher.desired_state, self._fleet, settings.load_roots)
 
     @refusing

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import time
+from collections import Counter
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -11,6 +12,7 @@ import grpc
 
 from kvbaton.errors import RequestError
 
+from ..protocol.tenant import EVERYONE, Tenant
 from .semaphore import WeightedSemaphore
 
 T = TypeVar("T")
@@ -50,6 +52,7 @@ class Budget:
     def __init__(self, capacity: int) -> None:
         self.capacity = capacity
         self.used = 0
+        self.used_by = Counter[str]()  # each tenant
         self.bulk_limit = capacity // 4  # of one call
         self.bulk = WeightedSemaphore(capacity // 2)
         self.slice_lock = asyncio.Lock()  # only one long call gets a time slice in each event loop iteration
@@ -61,15 +64,16 @@ class Budget:
     def is_busy(self) -> bool:
         return self.used > self.capacity // 8
 
-    def account(self) -> "Account":
-        return Account(self)
+    def account(self, tenant: Tenant = EVERYONE) -> "Account":
+        return Account(self, tenant)
 
 
 class Account:
     """Serve one call inside `async with` this. If the call is evicted, the block is cancelled and raises."""
 
-    def __init__(self, budget: Budget) -> None:
+    def __init__(self, budget: Budget, tenant: Tenant) -> None:
         self.budget = budget
+        self.tenant = tenant
         self.used = 0
         self.response_limit = budget.capacity // 2
         self.input_bytes = 0  # of the request as it came
@@ -99,7 +103,10 @@ class Account:
         self.take(2 * size)
 
     def take(self, size: int) -> None:
-        """For a call that has not started. It may hold twice what it leaves free, so a smaller call always fits."""
+        """For a call that has not started. It may hold twice what it leaves free, so a smaller call always fits.
+
+        The same holds for all calls of a tenant together, so that another tenant's always fit.
+        """
         budget, wanted = self.budget, self.used + size
         space = budget.capacity - budget.capacity // _GROWTH_SHARE
         if wanted > 2 * (space - wanted):
@@ -108,7 +115,8 @@ class Account:
                 "which follows --request-memory-mib"
             )
             raise RequestError(grpc.StatusCode.INVALID_ARGUMENT, message)
-        if wanted > 2 * (space - budget.used - size):
+        held = budget.used_by[self.tenant.name] + size if self.tenant.name else wanted
+        if held > 2 * (space - budget.used - size):
             raise _full("other requests fill this server's --request-memory-mib; try again")
         self.grow(size)
 
@@ -118,6 +126,7 @@ class Account:
         if self in budget.accounts:
             self.used += size
             budget.used += size
+            budget.used_by[self.tenant.name] += size
             if budget.used > budget.capacity and self.used > budget.capacity // _SPARED_SHARE:
                 max(budget.accounts, key=lambda account: account.used)._evict()
 
@@ -178,6 +187,7 @@ class Account:
         if self in self.budget.accounts:
             self.budget.accounts.remove(self)
             self.budget.used -= self.used
+            self.budget.used_by[self.tenant.name] -= self.used
         self.budget.bulk.release(self._bulk)
         self._bulk = 0
 

@@ -1,8 +1,9 @@
-"""Who may call what: the API key, the admin key, and loopback."""
+"""Who may call what: API keys, the admin key, and loopback."""
 
 import inspect
 from collections import defaultdict
 from collections.abc import AsyncIterator
+from functools import partial
 from typing import Any
 from urllib.parse import unquote
 
@@ -10,11 +11,15 @@ import grpc
 from google.protobuf.message import DecodeError
 
 from kvbaton.config.settings import ApiServerSettings
+from kvbaton.config.watched_file import WatchedFile
 from kvbaton.errors import RequestError, StartupError
 from kvbaton.rpc.server import is_loopback, same_secret
 
+from .. import metrics
 from ..admission.uploads import UploadPool
+from ..protocol.tenant import EVERYONE, Tenant
 from .grpc.exchange import Context, receive, receive_only, upload_pool
+from .keys_file import Keys, digest_of, is_key, parse_keys
 from .refusals import record_refusal
 
 _OTHER_UPLOADS = 8  # messages that are read at once for each service but Inference
@@ -24,17 +29,37 @@ class Access:
     """Checks the credentials of inference calls and admin calls."""
 
     def __init__(self, settings: ApiServerSettings) -> None:
-        self._api_key = _clean(settings.api_key, "--api-key")
+        api_key = _clean(settings.api_key, "--api-key")
         self._admin_key = _clean(settings.admin_key, "--admin-key")
+        self._keys: Keys = {digest_of(api_key): EVERYONE} if api_key else {}
+        self._file = None
+        if settings.api_keys:
+            file = self._file = WatchedFile(
+                settings.api_keys, "--api-keys", partial(parse_keys, default_key=api_key)
+            )
+            metrics.KEYS_REJECTED.set_function(lambda: file.error is not None)
+        self._open = not (self._keys or self._file)
 
-    def check_inference(self, authorization: str) -> None:
-        if self._api_key is not None:
-            _check_bearer(authorization, self._api_key, "API key")
+    def tenant_of(self, authorization: str) -> Tenant:
+        """Raises unless the caller may make inference calls."""
+        if self._open:
+            return EVERYONE
+        keys = self._file.value if self._file else self._keys
+        if (tenant := keys.get(digest_of(_bearer(authorization)))) is None:
+            raise _unauthenticated("API key")
+        return tenant
+
+    def check_metrics(self, authorization: str) -> None:
+        """Metrics show what every tenant does, so an API key is not enough."""
+        if not (self._open or (self._admin_key and same_secret(_bearer(authorization), self._admin_key))):
+            message = "with API keys, /metrics needs the --admin-key on this port; --metrics-port needs none"
+            raise RequestError(grpc.StatusCode.UNAUTHENTICATED, message)
 
     def check_admin(self, authorization: str, peer: str) -> None:
         """`peer` is as gRPC gives it: `ipv4:127.0.0.1:5000`, or `ipv6:%5B::1%5D:5000`."""
         if self._admin_key is not None:
-            _check_bearer(authorization, self._admin_key, "admin key")
+            if not same_secret(_bearer(authorization), self._admin_key):
+                raise _unauthenticated("admin key")
         elif not is_loopback(unquote(peer).partition(":")[2].rpartition(":")[0].strip("[]")):
             message = "admin calls are taken from loopback only, unless the server has an --admin-key"
             raise RequestError(grpc.StatusCode.PERMISSION_DENIED, message)
@@ -44,16 +69,19 @@ def _clean(key: str | None, flag: str) -> str | None:
     if key is None:
         return None
     key = key.strip()  # a secret that was read from a file ends in a newline
-    if not (key and key.isascii() and key.isprintable()):
+    if not is_key(key):
         raise StartupError(f"{flag} must be printable ASCII")
     return key
 
 
-def _check_bearer(authorization: str, key: str, name: str) -> None:
+def _bearer(authorization: str) -> str:
     scheme, _, given = authorization.partition(" ")
-    if not (scheme.lower() == "bearer" and given.isascii() and same_secret(given.strip(), key)):
-        message = f"wrong or missing {name}; send it as `authorization: Bearer KEY`"
-        raise RequestError(grpc.StatusCode.UNAUTHENTICATED, message)
+    return given.strip() if scheme.lower() == "bearer" and given.isascii() else ""
+
+
+def _unauthenticated(name: str) -> RequestError:
+    message = f"wrong or missing {name}; send it as `authorization: Bearer KEY`"
+    return RequestError(grpc.StatusCode.UNAUTHENTICATED, message)
 
 
 class GrpcGuard(grpc.aio.ServerInterceptor):
@@ -74,7 +102,7 @@ class GrpcGuard(grpc.aio.ServerInterceptor):
         if service != "kvbaton.v1.Inference":
             return self._guarded(handler, service, method, authorization)
         try:
-            self._access.check_inference(authorization)
+            self._access.tenant_of(authorization)
         except RequestError as error:
             return _refusal(method, error)
         return handler

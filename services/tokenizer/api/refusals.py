@@ -10,7 +10,7 @@ from kvbaton.errors import RequestError
 
 from .. import metrics
 from ..outputs.attainment import FAILED, Attainment
-from ..outputs.telemetry import loggable_cause
+from ..outputs.telemetry import is_server_error, loggable_cause
 
 log = logging.getLogger(__name__)
 
@@ -40,7 +40,7 @@ def counting_overload(attainment: Attainment) -> Iterator[None]:
     try:
         yield
     except RequestError as error:
-        if error.code == grpc.StatusCode.RESOURCE_EXHAUSTED and not error.logged:
+        if error.code == grpc.StatusCode.RESOURCE_EXHAUSTED and is_server_error(error) and not error.logged:
             attainment.judge(FAILED)
         raise
 

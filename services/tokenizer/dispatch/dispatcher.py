@@ -13,7 +13,7 @@ from kvbaton.errors import StartupError
 from kvbaton.rpc.discovery import Replicas
 from kvbaton.rpc.lifecycle import before_crash, spawn
 from kvbaton.rpc.server import Mesh
-from kvbaton.v1.scheduler_pb2 import Fleet, ListMembersRequest, RelayAbortRequest
+from kvbaton.v1.scheduler_pb2 import Fleet, ListMembersRequest, RelayAbortRequest, UsageReport
 from kvbaton.v1.worker_pb2 import RecalledOutput
 
 from ..protocol.engine_request import EngineRequest
@@ -34,10 +34,16 @@ class Dispatcher:
         self.fleet = Fleet()
         self.fleet_changed: Callable[[], None] = lambda: None
         self.on_abort: Callable[[str], bool] = lambda request_id: False
+        self.on_usage: Callable[[UsageReport], None] = lambda report: None
         self.identity = identity
         replicas = Replicas(settings.scheduler, "--scheduler")
         self.scheduler = SchedulerClient(
-            mesh, replicas, identity | PROTOCOL, self._on_fleet, lambda request_id: self.on_abort(request_id)
+            mesh,
+            replicas,
+            identity | PROTOCOL,
+            self._on_fleet,
+            lambda request_id: self.on_abort(request_id),
+            lambda report: self.on_usage(report),
         )
         self.recent_aborts = self.scheduler.recent_aborts
         self._workers = WorkerClients(mesh, lambda _: self._dump(), settings.image_cache_mib * 2**20)
@@ -83,6 +89,9 @@ class Dispatcher:
     async def abort_everywhere(self, request_id: str) -> bool:
         request = RelayAbortRequest(request_id=request_id, model=self.identity)
         return (await self.scheduler.call("RelayAbort", request)).found
+
+    def share_usage(self, report: UsageReport) -> None:
+        self.scheduler.share_usage(report)
 
     async def recall(self, keys: Sequence[bytes]) -> AsyncGenerator[RecalledOutput, None]:
         members = (await self.scheduler.call("ListMembers", ListMembersRequest())).members

@@ -45,6 +45,7 @@ class SchedulerClient:
         model: dict[str, str],
         on_fleet: Callable[[pb.Fleet | None], None],
         on_abort: Callable[[str], bool],
+        on_usage: Callable[[pb.UsageReport], None],
     ) -> None:
         """`on_fleet` gets None when the last replica is lost. `on_abort` says whether it had the request."""
         self.recent_aborts = RecentAborts()
@@ -53,6 +54,7 @@ class SchedulerClient:
         self._model = model
         self._on_fleet = on_fleet
         self._on_abort = on_abort
+        self._on_usage = on_usage
         self._ids = count(1)
         self._streams: set[_Stream] = set()  # those that have sent a fleet
 
@@ -80,6 +82,10 @@ class SchedulerClient:
                 stream.outbox.draft.releases.append(release)
                 if not release.prefill_only:
                     del stream.routes[release.id]
+
+    def share_usage(self, report: pb.UsageReport) -> None:
+        if stream := self._chosen():
+            stream.outbox.draft.usage.append(report)
 
     async def call(self, method: str, request: object) -> Any:
         """The response of the first replica that gives one."""
@@ -129,6 +135,8 @@ class SchedulerClient:
                 if placement.refusal:
                     del stream.routes[placement.id]
                 on_placement(placement)
+        for report in response.usage:
+            self._on_usage(report)
         for abort in response.aborts:
             stream.outbox.draft.abort_results.add(id=abort.id, found=self._on_abort(abort.request_id))
 

@@ -16,19 +16,19 @@ _LISTING_SECONDS = 0.5
 class LoraResolver:
     """Maps model names to adapter identities, by the fleet's desired state. The base model's identity is ""."""
 
-    def __init__(self, base_model: str, desired_state: DesiredStateClient) -> None:
-        self._base_model = base_model
+    def __init__(self, base_names: tuple[str, ...], desired_state: DesiredStateClient) -> None:
+        self._base_names = base_names
         self._desired_state = desired_state
 
     async def resolve(self, model: str, field: str) -> str:
         """`field` is the name under which the caller sent `model`."""
-        if model in ("", self._base_model):
+        if not model or model in self._base_names:
             return ""
         if model not in self._ready():
             with suppress(RequestError):  # it may have been loaded a moment ago
                 await self._desired_state.refresh()
         if model not in (adapters := self._ready()):
-            known = ", ".join(map(repr, [self._base_model, *adapters]))
+            known = ", ".join(map(repr, [*self._base_names, *adapters]))
             message = f"{field} {brief(model)} is not served here; this server has {known}"
             raise RequestError(grpc.StatusCode.NOT_FOUND, message, field=field)
         return adapters[model]

@@ -22,6 +22,7 @@ from ..multimodal.processor import ChatMedia, MultimodalProcessor
 from ..protocol import limits
 from ..protocol.engine_request import EngineRequest, MultimodalInput
 from ..protocol.request import Chat, Embeddings, Pooled, Request, check_token_ids
+from ..protocol.tenant import Tenant
 from ..structured_output.compiler import GrammarCompiler, GrammarSource, source_of
 from ..tokenization.batch_encoder import BatchEncoder
 from ..tool_parsers.base import ToolChoice
@@ -61,7 +62,7 @@ class PreparedRequest:
     """A validated request, with what `InputProcessor` has worked out for it so far."""
 
     original: Request  # as the caller sent it
-    request: Request  # with its session's messages before its own
+    request: Request  # with its tenant's salt and priority, and its session's messages before its own
     sampling: Sampling
     tools: ToolChoice | None
     adapter: str
@@ -109,7 +110,7 @@ class InputProcessor:
 
         await self._loras.resolve(request.options.model, request.name("model"))
         characters, most = await account.offload(check), max(limits.TEXT_TOKENS, self._model.context_length)
-        request, media = await self._with_media(request, account)
+        request, media = await self._with_media(_as_tenant(request, account.tenant), account)
         (tokens,) = [each async for each in self._encoder.encode([request], [characters], most)]
         if len(tokens := self.media.expand(tokens, media, request)) > most:
             raise request.invalid("prompt", f"has {len(tokens)} tokens; the limit is {most}")
@@ -127,7 +128,9 @@ class InputProcessor:
         batch = []
         for request in requests:
             try:
-                batch.append(await account.offload(self._check, request, adapters, shared, max_length))
+                batch.append(
+                    await account.offload(self._check, request, account.tenant, adapters, shared, max_length)
+                )
             except InvalidOption as error:
                 raise request.invalid(error.option, error.problem) from None
         if (characters := sum(prepared.characters for prepared in batch)) > limits.CALL_CHARACTERS:
@@ -141,7 +144,7 @@ class InputProcessor:
         self, prepared: PreparedRequest, messages: list[dict[str, Any]], tokens: list[int], account: Account
     ) -> None:
         """Put a session's history before the prompt."""
-        request = prepared.original
+        request = prepared.request
         if isinstance(request.prompt, Chat):
             prepared.request = replace(request, prompt=Chat([*messages, *request.prompt.messages]))
             prepared.characters = await account.offload(self._encoder.measure, prepared.request)
@@ -171,7 +174,10 @@ class InputProcessor:
         await account.wait_for_bulk(bulk_bytes)
         hashes_inputs = any(isinstance(each.request.prompt, Embeddings) for each in batch)
         run = account.offload if hashes_inputs else account.step
-        return [await run(self._engine_request, each, await self.media.load(each.media)) for each in batch]
+        return [
+            await run(self._engine_request, each, account.tenant, await self.media.load(each.media))
+            for each in batch
+        ]
 
     def fit(self, prepared: PreparedRequest, built: EngineRequest, max_length: int) -> EngineRequest:
         """For a request that was built before any worker had said how much it can hold."""
@@ -184,7 +190,7 @@ class InputProcessor:
         return built
 
     def _check(
-        self, request: Request, adapters: dict[str, str], shared: _Shared, max_length: int
+        self, request: Request, tenant: Tenant, adapters: dict[str, str], shared: _Shared, max_length: int
     ) -> PreparedRequest:
         validation.check_prompt(request, self._model)
         if id(request.options) not in shared.by_options:
@@ -194,7 +200,13 @@ class InputProcessor:
         validation.check_known_length(request, max_length)
         adapter, characters = adapters[request.options.model], self._encoder.measure(request)
         return PreparedRequest(
-            request, request, sampling, tools, adapter, seed_of(request.options), characters
+            request,
+            _as_tenant(request, tenant),
+            sampling,
+            tools,
+            adapter,
+            seed_of(request.options),
+            characters,
         )
 
     def _resolve_options(self, request: Request) -> tuple[SamplingParams, ToolChoice | None]:
@@ -281,7 +293,9 @@ class InputProcessor:
                 sampling.params, grammar_source=grammar, end_token_ids=ends
             )
 
-    def _engine_request(self, prepared: PreparedRequest, mm_inputs: list[MultimodalInput]) -> EngineRequest:
+    def _engine_request(
+        self, prepared: PreparedRequest, tenant: Tenant, mm_inputs: list[MultimodalInput]
+    ) -> EngineRequest:
         request, options, grammar = prepared.request, prepared.request.options, prepared.sampling.grammar
         if isinstance(request.prompt, Embeddings):
             mm_inputs = _embedding_mm_inputs(request, request.prompt.data, self._model.hidden_size)
@@ -292,6 +306,8 @@ class InputProcessor:
             prepared.sampling.params,
             prepared.seed,
             options.priority,
+            tenant.name,
+            tenant.weight_at(options.priority),
             options.cache_salt,
             logprobs=prepared.logprobs,
             adapter=prepared.adapter,
@@ -301,6 +317,15 @@ class InputProcessor:
             options=None if isinstance(request.prompt, Pooled) else options,
             framed=bool(grammar and (grammar.frame or prepared.sampling.params.grammar_prefix)),
         )
+
+
+def _as_tenant(request: Request, tenant: Tenant) -> Request:
+    """Every cache keys on the salt, so this alone makes them all private."""
+    options = request.options
+    salt, priority = tenant.cache_salt(options.cache_salt), min(options.priority, tenant.highest_priority)
+    if (salt, priority) == (options.cache_salt, options.priority):
+        return request
+    return replace(request, options=msgspec.structs.replace(options, cache_salt=salt, priority=priority))
 
 
 def _embedding_mm_inputs(request: Request, data: bytes, hidden_size: int) -> list[MultimodalInput]:

@@ -9,7 +9,7 @@ import grpc
 from opentelemetry import trace
 from opentelemetry.context import Context
 
-from kvbaton.errors import INVALID_JSON, RequestError
+from kvbaton.errors import INVALID_JSON, RateLimited, RequestError
 from kvbaton.observability import telemetry
 
 from .. import metrics
@@ -17,16 +17,21 @@ from ..protocol.engine_request import EngineRequest
 from ..protocol.request import Chat, Pooled
 from .attainment import FAILED, Attainment, Latency
 from .delta import SequenceState
+from .tenant_meter import TenantMeter
 
 log = logging.getLogger(__name__)
 _OPERATIONS = {Chat: "chat", Pooled: "embeddings"}
 _SERVER_ERRORS = (grpc.StatusCode.RESOURCE_EXHAUSTED, grpc.StatusCode.UNAVAILABLE, grpc.StatusCode.INTERNAL)
 
 
+def is_server_error(error: RequestError) -> bool:
+    return error.code in _SERVER_ERRORS and not isinstance(error, RateLimited)
+
+
 def loggable_cause(error: RequestError) -> tuple[str, int]:
     """What a log or a span may say of an error, and at which level."""
     if error.code in _SERVER_ERRORS:
-        return error.message, logging.WARNING
+        return error.message, logging.WARNING if is_server_error(error) else logging.INFO
     # The message may quote the request, so only the caller gets it. In a body that was not read, so may the field.
     field = None if error.reason == INVALID_JSON else error.field
     return f"{field or 'the request'} was refused", logging.INFO
@@ -36,10 +41,16 @@ class SequenceTelemetry:
     """Observes a sequence from its arrival. End it with one call of `on_finish` or `on_error`."""
 
     def __init__(
-        self, sequence: SequenceState, model_name: str, parent: Context, attainment: Attainment
+        self,
+        sequence: SequenceState,
+        model_name: str,
+        parent: Context,
+        attainment: Attainment,
+        tenant: TenantMeter | None,
     ) -> None:
         self._sequence = sequence
         self._attainment = attainment
+        self._tenant = tenant
         self._started = False
         self._tokens = 0  # without those that a resumed sequence had before
         self._arrival = self._first_token = self._last_token = time.perf_counter()
@@ -50,6 +61,8 @@ class SequenceTelemetry:
             "gen_ai.request.model": model_name,
             "gen_ai.response.id": sequence.request_id,
         }
+        if tenant:
+            attributes["kvbaton.tenant"] = tenant.name
         name = f"{operation} {model_name}"
         self.span = telemetry.tracer.start_span(name, parent, trace.SpanKind.SERVER, attributes)
         metrics.OPEN_STREAMS.inc()
@@ -59,6 +72,8 @@ class SequenceTelemetry:
         metrics.OFFERED.inc()
         metrics.OFFERED_TOKENS.inc(length := len(request.prompt))
         metrics.OFFERED_PAIRS.inc(length * length / 2)
+        if self._tenant:
+            self._tenant.on_start(length)
         if self.span.is_recording():
             for name in ("temperature", "top_k", "top_p", "frequency_penalty", "presence_penalty"):
                 self.span.set_attribute(f"gen_ai.request.{name}", getattr(request.sampling, name))
@@ -75,9 +90,13 @@ class SequenceTelemetry:
             # Both are counted at the same moment, so that their ratio is the hit rate.
             metrics.CACHED_TOKENS.inc(self._sequence.cached_tokens)
             self.span.add_event("first_token")
+            if self._tenant:
+                self._tenant.on_first_token(now - self._arrival)
         else:
             metrics.INTER_TOKEN.observe((now - self._last_token) / count)
         metrics.COMPLETION_TOKENS.inc(count)
+        if self._tenant:
+            self._tenant.on_tokens(count)
         self._last_token = now
         self._tokens += count
 
@@ -97,8 +116,10 @@ class SequenceTelemetry:
             if error.logged and not self._started:  # one refusal of a batch, or of `n` samples
                 level = logging.DEBUG
             error.logged = True
-            if error.code in _SERVER_ERRORS:
+            if is_server_error(error):
                 self._judge(FAILED)
+                if self._tenant:
+                    self._tenant.on_server_error()
             if (
                 error.code == grpc.StatusCode.RESOURCE_EXHAUSTED
                 and self._started
@@ -138,6 +159,8 @@ class SequenceTelemetry:
         sequence = self._sequence
         metrics.OPEN_STREAMS.dec()
         metrics.REQUESTS.labels(outcome).inc()
+        if self._tenant:
+            self._tenant.on_end(outcome)
         if sequence.completion_tokens:
             metrics.ANSWER_TOKENS.observe(sequence.completion_tokens)
         self.span.set_attributes(
@@ -151,8 +174,9 @@ class SequenceTelemetry:
         self.span.end()
         log.log(
             level,
-            "request %r: %s after %.3f s, %d tokens in, %d out%s",
+            "request %r%s: %s after %.3f s, %d tokens in, %d out%s",
             sequence.request_id,
+            f" of {self._tenant.name}" if self._tenant else "",
             outcome,
             time.perf_counter() - self._arrival,
             len(sequence.prompt),

@@ -52,6 +52,8 @@ class EngineRequest:
     sampling: SamplingParams
     seed: int = 0
     priority: int = 0
+    tenant: str = ""  # and `weight`, as in scheduler.proto
+    weight: float = 1.0
     cache_salt: str = ""
     traceparent: str = ""  # of the request's root span
     logprobs: LogprobsParams | None = None

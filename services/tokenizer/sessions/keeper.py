@@ -18,6 +18,7 @@ from kvbaton.rpc.lifecycle import spawn
 
 from ..protocol.request import Chat, Request, invalid
 from ..protocol.resume import cannot_resume
+from ..protocol.tenant import EVERYONE, Tenant
 from .link import Abort, Edit, SessionLink
 from .record import decode_history, encode_addition
 from .turns import ROOT, Kind, Tree
@@ -216,17 +217,17 @@ class Sessions:
         self._ttl = ttl
         self._in_use: weakref.WeakValueDictionary[str, SessionLink] = weakref.WeakValueDictionary()
 
-    async def open(self, ttl: float | None) -> tuple[str, float]:
+    async def open(self, ttl: float | None, tenant: Tenant = EVERYONE) -> tuple[str, float]:
         ttl = self._ttl if ttl is None else ttl
         if not 0 < ttl <= self._ttl:
             raise invalid("ttl_seconds", f"must be above 0 and at most {self._ttl:g}, not {brief(ttl)}")
         session_id = secrets.token_hex(16)
-        await self._session(session_id).create(ttl)
+        await self._session(session_id, tenant).create(ttl)
         return session_id, ttl
 
-    async def close(self, session_id: str) -> None:
+    async def close(self, session_id: str, tenant: Tenant = EVERYONE) -> None:
         _check_id(session_id, "session_id")
-        await self._session(session_id).delete()
+        await self._session(session_id, tenant).delete()
 
     async def plan(
         self,
@@ -234,6 +235,7 @@ class Sessions:
         admit: Admit = lambda size: None,
         turn_id: str = "",
         earlier: Earlier | None = None,
+        tenant: Tenant = EVERYONE,
     ) -> Turn:
         """The turn's id is random unless it is given. `earlier` is for a resumed call."""
         check_session_options(request)
@@ -241,11 +243,12 @@ class Sessions:
         if not isinstance(prompt, Chat | str | list):
             raise request.invalid("session_id", "applies only to chat messages, texts and token ids")
         size = len(encode_addition(prompt.messages, []) if isinstance(prompt, Chat) else prompt)
-        turn = Turn(self._session(request.options.session_id), request, size, turn_id, earlier)
+        turn = Turn(self._session(request.options.session_id, tenant), request, size, turn_id, earlier)
         await turn.plan(admit)
         return turn
 
-    def _session(self, session_id: str) -> SessionLink:
+    def _session(self, session_id: str, tenant: Tenant) -> SessionLink:
         # Hashed, so that a key in a log or a listing is not enough to use the session.
-        key = "session:" + hashlib.sha256(f"{self._scope}\n{session_id}".encode()).hexdigest()
+        digest = hashlib.sha256(f"{self._scope}\n{session_id}".encode()).hexdigest()
+        key = tenant.record_key(f"session:{digest}")
         return self._in_use.setdefault(key, SessionLink(self._records, key))

@@ -12,6 +12,7 @@ from ..protocol.scheduler_output import PENDING, NewRequestData, Row, ScheduledL
 from ..protocol.sequence import Sequence, SequenceState
 from .pacing import Pace, Pacing
 from .prefill_budget import PrefillBudget
+from .shares import Shares
 from .tower import TowerScheduler
 
 # The default of --chunk-tokens on a CPU. Even a small model needs a second for it, which is too long an ITL.
@@ -54,6 +55,7 @@ class Queues(Protocol):
     aside: deque[Batch]
     preempted: dict[Sequence, None]
     other_streams: Streams
+    shares: Shares
     tower: TowerScheduler | None
 
     @property
@@ -86,7 +88,8 @@ class BatchBuilder:
         decodes = ready[: len(ready) - len(prompts)]
         streams = Streams(len(decodes), sum(each.num_tokens for each in decodes))
         streams = max(streams, queues.other_streams)
-        return self.limits.pacing.pace(prompts, streams, self._credit, divided=bool(queues.aside))
+        pace = self.limits.pacing.pace(prompts, streams, self._credit, divided=bool(queues.aside))
+        return queues.shares.adjust(pace, prompts, self.limits.pacing)
 
     def fill_at(self, pace: Pace | None, batch: Batch, ready: list[Sequence], queues: Queues) -> None:
         """Without a `pace`, it is worked out once a prompt needs it."""

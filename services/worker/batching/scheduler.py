@@ -17,6 +17,7 @@ from ..protocol.scheduler_output import Fault, LateMask, MaskResult, Notice, Pos
 from ..protocol.sequence import Sequence, SequenceState
 from .batch_builder import Batch, BatchBuilder, RowOutput
 from .mask_wait import MaskWait
+from .shares import Shares
 from .tower import TowerScheduler
 
 PREALLOC, TRANSFER, WAITING, RUNNING, PREEMPTED, FINISHED, REMOVED = SequenceState
@@ -55,6 +56,7 @@ class Scheduler:
         # Called when something between steps may have made work, or news. The engine sets it.
         self.on_change: Callable[[], object] = lambda: None
         self.mask_wait = MaskWait()
+        self.shares = Shares()
         self.num_preemptions = 0
         self.other_streams = Streams()  # of the busiest other DP rank, which wait for this one's steps too
         self._next = Batch()  # collects the page copies of admissions until the next step is scheduled
@@ -197,7 +199,7 @@ class Scheduler:
             return None
         candidates = [each for each in self.admitted if each.resident and not each.transfer.sending]
         # A lone candidate would only free pages for itself. It waits: handoffs free theirs in bounded time.
-        return min(candidates, key=_precedence) if len(candidates) > 1 else None
+        return min(candidates, key=self._precedence) if len(candidates) > 1 else None
 
     def _preempt(self, sequence: Sequence, *, for_space: bool = True) -> None:
         self.kv.preempt(sequence, self._next, save=for_space)
@@ -210,7 +212,7 @@ class Scheduler:
 
     def _resume(self) -> None:
         while self.preempted:
-            sequence = max(self.preempted, key=_precedence)
+            sequence = max(self.preempted, key=self._precedence)
             if sequence.num_steps_in_flight or not self._allocate(sequence):
                 return
             del self.preempted[sequence]
@@ -246,7 +248,8 @@ class Scheduler:
                     prompts.append(each)
         if prompts:
             first, due = self._turn % 2, partial(self.builder.limits.pacing.due, aged=self._turn % 3 == 0)
-            ready += sorted(prompts, key=lambda each: (each.request.multi_sequence != first, due(each)))
+            prompts.sort(key=lambda each: (each.request.multi_sequence != first, due(each)))
+            ready += self.shares.order(prompts)
         if not self.builder.limits.overlaps:
             ready = [each for each in ready if not each.num_output_placeholders]
         return self.mask_wait.cleared(ready) if self.mask_wait.sequences else ready
@@ -375,7 +378,6 @@ class Scheduler:
         sequence.state = state
         self.changed[sequence] = None
 
-
-def _precedence(sequence: Sequence) -> tuple[int, int]:
-    """The lowest is preempted first and resumed last: low priority, then late arrival."""
-    return sequence.request.priority, -sequence.arrival
+    def _precedence(self, sequence: Sequence) -> tuple[bool, int, int]:
+        """The lowest is preempted first and resumed last: a heavy tenant's, low priority, then late arrival."""
+        return self.shares.is_light(sequence), sequence.request.priority, -sequence.arrival

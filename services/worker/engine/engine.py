@@ -155,7 +155,9 @@ class Engine:
         self.on_step(max(steps, key=lambda each: len(each.tokens)), self.step_seconds)
         for scheduler, output, has_part in zip(self.schedulers, outputs.result(), scheduled, strict=True):
             if has_part:
-                self._time_tokens(scheduler.in_flight[0].step)
+                batch = scheduler.in_flight[0]
+                self._time_tokens(batch.step)
+                scheduler.shares.charge(batch.sequences, batch.step.rows, now)
                 self._report(scheduler.update_from_output(output, self.step_seconds))
 
     def _time_tokens(self, step: SchedulerOutput) -> None:

@@ -38,6 +38,8 @@ class Request:
     sampling: Sampling = field(default_factory=Sampling)
     extras: Extras = field(default_factory=Extras)
     priority: int = 0
+    tenant: str = ""  # and `weight`, as in scheduler.proto
+    weight: float = 1.0
     multi_sequence: bool = False  # it is one of a batch of prompts, or of n > 1 samples
     adapter: str = ""  # the identity of its LoRA adapter, which covers the adapter's contents
     salt: str = ""  # only requests with the same salt share cached pages

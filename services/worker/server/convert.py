@@ -87,6 +87,8 @@ def sequence_from(
         sampling=shared_inputs.sampling_of(start),
         extras=Extras(lora_slots.get(start.adapter, 0), tuple(prompt.mm_inputs), start.second_text),
         priority=start.priority,
+        tenant=start.tenant,
+        weight=start.weight,
         multi_sequence=start.multi_sequence,
         adapter=start.adapter,
         salt=start.cache_salt,

@@ -43,8 +43,8 @@ async def receive_only(context: Context, pool: UploadPool) -> bytes:
 class GrpcExchange:
     """One gRPC call: its request message and its responses."""
 
-    def __init__(self, context: Context, pool: UploadPool, account: Account) -> None:
-        self.account = account
+    def __init__(self, context: Context, pool: UploadPool) -> None:
+        self.account: Account  # is set once the key has been checked
         self.headers: dict[str, Any] = dict(tuple(context.invocation_metadata() or ()))
         self._context = context
         self._pool = pool

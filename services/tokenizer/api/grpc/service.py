@@ -16,6 +16,7 @@ from ...outputs.merge import CallOutputs
 from ...outputs.pooling import embedding_of, ranking_of
 from ...protocol.request import Options, Request
 from ...protocol.resume import CallIdentity
+from ..auth import Access
 from ..refusals import counting_overload, recording_refusals
 from .convert import inputs_of, refuse_unknown_fields, request_of, requests_of, response_of, response_parts
 from .exchange import Context, GrpcExchange, upload_pool
@@ -33,8 +34,9 @@ class _Call(NamedTuple):
 class InferenceService:
     """Serves the public gRPC API."""
 
-    def __init__(self, frontend: Frontend) -> None:
+    def __init__(self, frontend: Frontend, access: Access) -> None:
         self._frontend = frontend
+        self._access = access
         self._pool = upload_pool(_UPLOADS)
 
     def add_to(self, server: grpc.aio.Server) -> None:
@@ -57,8 +59,10 @@ class InferenceService:
             recording_refusals(f"/{_SERVICE.full_name}/{name}"),
             counting_overload(self._frontend.attainment),
         ):
-            async with self._frontend.budget.account() as account:
-                await getattr(self, name)(GrpcExchange(context, self._pool, account))
+            exchange = GrpcExchange(context, self._pool)
+            tenant = self._access.tenant_of(exchange.headers.get("authorization", ""))
+            async with self._frontend.budget.account(tenant) as exchange.account:
+                await getattr(self, name)(exchange)
 
     async def Generate(self, exchange: GrpcExchange) -> None:
         await self._respond(exchange, batch=False)
@@ -74,7 +78,8 @@ class InferenceService:
 
     async def Abort(self, exchange: GrpcExchange) -> None:
         message = await exchange.read(pb.AbortRequest, _unconverted)
-        await exchange.send(pb.AbortResponse(found=await self._frontend.abort(message.request_id)))
+        found = await self._frontend.abort(message.request_id, exchange.account.tenant)
+        await exchange.send(pb.AbortResponse(found=found))
 
     async def Embed(self, exchange: GrpcExchange) -> None:
         model = self._frontend.model
@@ -130,12 +135,13 @@ class InferenceService:
     async def OpenSession(self, exchange: GrpcExchange) -> None:
         message = await exchange.read(pb.OpenSessionRequest, _unconverted)
         refuse_unknown_fields(message, "request")
-        session_id, ttl = await self._frontend.sessions.open(_optional(message, "ttl_seconds"))
+        wanted = _optional(message, "ttl_seconds")
+        session_id, ttl = await self._frontend.sessions.open(wanted, exchange.account.tenant)
         await exchange.send(pb.OpenSessionResponse(session_id=session_id, ttl_seconds=ttl))
 
     async def CloseSession(self, exchange: GrpcExchange) -> None:
         message = await exchange.read(pb.CloseSessionRequest, _unconverted)
-        await self._frontend.sessions.close(message.session_id)
+        await self._frontend.sessions.close(message.session_id, exchange.account.tenant)
         await exchange.send(pb.CloseSessionResponse())
 
     async def Tokenize(self, exchange: GrpcExchange) -> None:

@@ -28,7 +28,7 @@ from .generate import REQUEST_ID_HEADER
 
 _OPEN_PATHS = {
     "/health": "200 when a request can be served, else 503.",
-    "/metrics": "Prometheus metrics.",
+    "/metrics": "Prometheus metrics. With API keys, it needs the admin key.",
     "/openapi.json": "This description of the API.",
 }
 _NO_ROUTE = "unknown"  # in logs and labels, in place of a path that the caller made up
@@ -83,7 +83,7 @@ class HttpApp:
         api = self._api_by_path.get(route, self._apis[0])
         try:
             if request.path not in _OPEN_PATHS:
-                self._access.check_inference(api.authorization(request.headers))
+                self._access.tenant_of(api.authorization(request.headers))
             with ignored.collecting(route):
                 return await handler(request)
         except web.HTTPException as refusal:
@@ -102,9 +102,10 @@ class HttpApp:
         async def handle(request: web.Request) -> web.StreamResponse:
             ids = self._event_ids and takes_ids(request.headers)
             exchange = HttpExchange(request, self._pools, api.authorization(request.headers), event_ids=ids)
+            tenant = self._access.tenant_of(exchange.authorization)
             try:
                 with counting_overload(self._frontend.attainment):
-                    async with self._frontend.budget.account() as exchange.account:
+                    async with self._frontend.budget.account(tenant) as exchange.account:
                         return await endpoint(exchange)
             except web.HTTPException:
                 raise
@@ -131,7 +132,8 @@ class HttpApp:
             return _json({"status": "ready"})
         return _json({"status": "draining" if self._frontend.draining else "no worker is ready"}, 503)
 
-    async def _metrics(self, _: web.Request) -> web.Response:
+    async def _metrics(self, request: web.Request) -> web.Response:
+        self._access.check_metrics(request.headers.get("Authorization", ""))
         headers = {"Content-Type": "text/plain; version=0.0.4; charset=utf-8"}
         return web.Response(body=prometheus_client.generate_latest(), headers=headers)
 

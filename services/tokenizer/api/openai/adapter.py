@@ -75,7 +75,7 @@ class OpenAIAdapter:
         return event(self.error_body(error, status))
 
     async def _models(self, exchange: HttpExchange) -> web.StreamResponse:
-        names = [self._frontend.model.name, *await self._frontend.loras.names()]
+        names = [*self._frontend.model.names, *await self._frontend.loras.names()]
         return await exchange.send({"object": "list", "data": [self._model_card(name) for name in names]})
 
     async def _model(self, exchange: HttpExchange) -> web.StreamResponse:
@@ -83,12 +83,12 @@ class OpenAIAdapter:
         return await exchange.send(self._model_card(name))
 
     def _model_card(self, name: str) -> dict[str, Any]:
-        base = self._frontend.model.name
+        model = self._frontend.model
         return {
             "id": name,
             "object": "model",
             "created": self._started,
             "owned_by": "kvbaton",
-            "parent": None if name == base else base,
+            "parent": None if name in model.names else model.name,
             "max_model_len": self._frontend.max_length,
         }

@@ -111,7 +111,7 @@ async def rerank(frontend: Frontend, exchange: HttpExchange) -> web.StreamRespon
         | ({"document": {"text": texts[index]}} if body.return_documents else {})
         for index, score in ranking_of(frontend.model, outputs, body.top_n)
     ]
-    summary = _summary(frontend.model.name, outputs)
+    summary = _summary(body.model or frontend.model.name, outputs)
     return await exchange.send({"id": f"rerank-{secrets.token_hex(16)}", "results": results} | summary)
 
 

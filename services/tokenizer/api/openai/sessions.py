@@ -18,10 +18,10 @@ async def open_session(frontend: Frontend, exchange: HttpExchange) -> web.Stream
     body = await exchange.read(
         lambda data: json_body.convert(json_body.parse(data) if data.strip() else {}, SessionBody, {})
     )
-    session_id, ttl = await frontend.sessions.open(body.ttl_seconds)
+    session_id, ttl = await frontend.sessions.open(body.ttl_seconds, exchange.account.tenant)
     return await exchange.send({"id": session_id, "object": "session", "ttl_seconds": ttl})
 
 
 async def close_session(frontend: Frontend, exchange: HttpExchange) -> web.StreamResponse:
-    await frontend.sessions.close(session_id := exchange.request.match_info["id"])
+    await frontend.sessions.close(session_id := exchange.request.match_info["id"], exchange.account.tenant)
     return await exchange.send({"id": session_id, "object": "session", "deleted": True})

@@ -1,5 +1,6 @@
 """The routes of the Responses API."""
 
+from collections.abc import Awaitable, Callable
 from functools import partial
 
 import grpc
@@ -11,7 +12,8 @@ from ...admission.budget import Account
 from ...frontend import Frontend
 from ...protocol.request import invalid
 from ...protocol.resume import CallIdentity
-from ..http.adapter import Route
+from ...protocol.tenant import Tenant
+from ..http.adapter import ApiAdapter, Endpoint, Route
 from ..http.encoding import named_event
 from ..http.event_ids import HEADER, EventIds, unknown_id
 from ..http.exchange import HttpExchange
@@ -30,25 +32,53 @@ from .store import Job, ResponseStore, Stored
 class ResponsesAdapter(OpenAIAdapter):
     """The `ApiAdapter` for OpenAI's Responses API. Keys and error bodies are as in OpenAI's other APIs."""
 
-    def __init__(self, frontend: Frontend, store: ResponseStore) -> None:
+    def __init__(self, frontend: Frontend, store_of: Callable[[Tenant], ResponseStore]) -> None:
         super().__init__(frontend)
-        self._store = store
-        self._background = BackgroundResponses(frontend, store)
+        self._store_of = store_of
 
     def routes(self) -> list[Route]:
-        all_, one = "/v1/responses", "/v1/responses/{id}"
+        all_, one, bound = "/v1/responses", "/v1/responses/{id}", self._for_tenant
         return [
-            Route("POST", all_, self._create, "Generate a response.", ResponseBody),
+            Route("POST", all_, bound(_Endpoints.create), "Generate a response.", ResponseBody),
             Route(
-                "POST", f"{all_}/input_tokens", self._count, "Count a request's input tokens.", ResponseBody
+                "POST",
+                f"{all_}/input_tokens",
+                bound(_Endpoints.count),
+                "Count a request's input tokens.",
+                ResponseBody,
             ),
-            Route("GET", one, self._retrieve, "Read a stored response, or resume a background stream."),
-            Route("DELETE", one, self._delete, "Delete a stored response."),
-            Route("POST", f"{one}/cancel", self._cancel, "Cancel a background response."),
-            Route("GET", f"{one}/input_items", self._input_items, "List a stored response's input items."),
+            Route(
+                "GET",
+                one,
+                bound(_Endpoints.retrieve),
+                "Read a stored response, or resume a background stream.",
+            ),
+            Route("DELETE", one, bound(_Endpoints.delete), "Delete a stored response."),
+            Route("POST", f"{one}/cancel", bound(_Endpoints.cancel), "Cancel a background response."),
+            Route(
+                "GET",
+                f"{one}/input_items",
+                bound(_Endpoints.input_items),
+                "List a stored response's input items.",
+            ),
         ]
 
-    async def _create(self, exchange: HttpExchange) -> web.StreamResponse:
+    def _for_tenant(
+        self, method: Callable[["_Endpoints", HttpExchange], Awaitable[web.StreamResponse]]
+    ) -> Endpoint:
+        return lambda exchange: method(
+            _Endpoints(self, self._frontend, self._store_of(exchange.account.tenant)), exchange
+        )
+
+
+class _Endpoints:
+    """Made for each call. It has only the caller's store, so it cannot reach another tenant's responses."""
+
+    def __init__(self, api: ApiAdapter, frontend: Frontend, store: ResponseStore) -> None:
+        self._api, self._frontend, self._store = api, frontend, store
+        self._background = BackgroundResponses(frontend, store)
+
+    async def create(self, exchange: HttpExchange) -> web.StreamResponse:
         frontend, store, account = self._frontend, self._store, exchange.account
         if last_event := parse_event_id(exchange.request.headers.get(HEADER, "")):
             return await self._follow(await self._background.find(last_event[0]), last_event[1], exchange)
@@ -114,7 +144,7 @@ class ResponsesAdapter(OpenAIAdapter):
         return pending + self._numbered_error(error, status, builder.next_number()) + builder.state_event()
 
     def _numbered_error(self, error: RequestError, status: int, number: int) -> bytes:
-        body = self.error_body(error, status)
+        body = self._api.error_body(error, status)
         return named_event(body["error"] | body | {"type": "error", "sequence_number": number})
 
     async def _keep(
@@ -143,13 +173,13 @@ class ResponsesAdapter(OpenAIAdapter):
                 raise
             return None
 
-    async def _count(self, exchange: HttpExchange) -> web.StreamResponse:
+    async def count(self, exchange: HttpExchange) -> web.StreamResponse:
         request_id, body = assign_request_id(exchange, "req"), await exchange.read(parse_body)
         conversation = await gather(body, request_id, self._frontend, self._store, exchange.account)
         tokens = await self._frontend.input_processor.tokenize(conversation.request, exchange.account)
         return await exchange.send({"object": "response.input_tokens", "input_tokens": len(tokens)})
 
-    async def _retrieve(self, exchange: HttpExchange) -> web.StreamResponse:
+    async def retrieve(self, exchange: HttpExchange) -> web.StreamResponse:
         query = parse_query(exchange.request.query, RetrieveQuery)
         stored = await self._background.find(exchange.request.match_info["id"])
         if not query.stream:
@@ -174,15 +204,15 @@ class ResponsesAdapter(OpenAIAdapter):
                 await exchange.send_events(events)
         return await exchange.end_events(b"")
 
-    async def _delete(self, exchange: HttpExchange) -> web.StreamResponse:
+    async def delete(self, exchange: HttpExchange) -> web.StreamResponse:
         await self._store.delete(response_id := exchange.request.match_info["id"])
         return await exchange.send({"id": response_id, "object": "response", "deleted": True})
 
-    async def _cancel(self, exchange: HttpExchange) -> web.StreamResponse:
+    async def cancel(self, exchange: HttpExchange) -> web.StreamResponse:
         stored = await self._store.cancel(exchange.request.match_info["id"])
         return await exchange.send(await self._store.response(stored, exchange.account))
 
-    async def _input_items(self, exchange: HttpExchange) -> web.StreamResponse:
+    async def input_items(self, exchange: HttpExchange) -> web.StreamResponse:
         query = parse_query(exchange.request.query, PageQuery)
         stored = await self._store.peek(exchange.request.match_info["id"])
         return await exchange.send(page((await self._store.input(stored, exchange.account)).items, query))

@@ -66,7 +66,7 @@ class _Run:
     def __init__(self, frontend: Frontend, store: ResponseStore) -> None:
         self.started = asyncio.get_running_loop().create_future()
         self._frontend, self._store = frontend, store
-        self._account = frontend.budget.account()
+        self._account = frontend.budget.account(store.tenant)
         self._builder: ResponseBuilder | None = None  # once the response runs here
         self._writing: asyncio.Task[None] | None = None
 

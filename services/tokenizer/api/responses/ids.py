@@ -1,4 +1,4 @@
-"""Ids of responses and their items. Whoever knows one can read the response, so they are random."""
+"""Ids of responses and their items. They are random, since any key of the tenant can read a response by its id."""
 
 import re
 import secrets

@@ -11,6 +11,8 @@ import msgspec
 
 from kvbaton.errors import RequestError
 
+from ...protocol.tenant import Tenant
+
 T = TypeVar("T")
 FORMAT = 1
 _WRITE_ATTEMPTS = 20
@@ -22,9 +24,9 @@ class Versioned(msgspec.Struct, kw_only=True):
     format: int = FORMAT
 
 
-def key_of(kind: str, secret_id: str) -> str:
+def key_of(tenant: Tenant, kind: str, secret_id: str) -> str:
     """Hashed, so that a key in a log or a listing is not enough to read a response through the API."""
-    return f"{kind}:{hashlib.sha256(secret_id.encode()).hexdigest()}"
+    return tenant.record_key(f"{kind}:{hashlib.sha256(secret_id.encode()).hexdigest()}")
 
 
 def decode_versioned(data: bytes, kind: type[T]) -> T:

@@ -16,6 +16,7 @@ from kvbaton.v1.records_pb2 import ReadRequest, ReadResponse, WriteRequest
 
 from ...admission.budget import Account
 from ...protocol.resume import Mark
+from ...protocol.tenant import Tenant
 from . import ids
 from .builder import Response
 from .items import Item
@@ -89,12 +90,12 @@ class Stored:
 
 
 class ResponseStore:
-    """A response has a record of its own, and its input is in a thread."""
+    """One tenant's responses. Each has a record of its own, and its input is in a thread."""
 
-    def __init__(self, records: Records, ttl: float, quota_bytes: int) -> None:
-        self.ttl = ttl
+    def __init__(self, records: Records, ttl: float, quota_bytes: int, tenant: Tenant) -> None:
+        self.ttl, self.tenant = ttl, tenant
         self._records, self._quota_bytes = records, quota_bytes
-        self._threads = Threads(records, quota_bytes)
+        self._threads = Threads(records, tenant, quota_bytes)
 
     async def create(
         self,
@@ -199,7 +200,9 @@ class ResponseStore:
         await self._threads.keep(stored.state.input, 0)
         if stored.state.resumable:
             await self._leave_tombstone(stored)
-        write = WriteRequest(key=key_of("response", response_id), version=stored.version, delete=True)
+        write = WriteRequest(
+            key=key_of(self.tenant, "response", response_id), version=stored.version, delete=True
+        )
         async for _ in attempts():
             if (result := await self._records.write(write)).written or not result.version:
                 return
@@ -207,7 +210,9 @@ class ResponseStore:
 
     async def was_deleted(self, response_id: str) -> bool:
         """Known of a resumable response, until it would have expired."""
-        return bool((await self._records.read(ReadRequest(key=key_of("deleted", response_id)))).version)
+        return bool(
+            (await self._records.read(ReadRequest(key=key_of(self.tenant, "deleted", response_id)))).version
+        )
 
     def unknown(self, name: str) -> RequestError:
         cause = (
@@ -221,7 +226,7 @@ class ResponseStore:
 
     async def _leave_tombstone(self, stored: Stored) -> None:
         write = WriteRequest(
-            key=key_of("deleted", stored.id),
+            key=key_of(self.tenant, "deleted", stored.id),
             put={_STATE: msgspec.json.encode(Versioned())},
             lifetime_seconds=max(0.001, stored.state.expires - time.time()),
             quota_bytes=self._quota_bytes,
@@ -239,7 +244,7 @@ class ResponseStore:
         unneeded = set(_job_fields(state)) if state.runner and not state.running else set()
         put = {name: data for name, data in put.items() if name not in unneeded}
         write = WriteRequest(
-            key=key_of("response", stored.id),
+            key=key_of(self.tenant, "response", stored.id),
             version=stored.version,
             put=put | {_STATE: msgspec.json.encode(state)},
             remove=unneeded,
@@ -254,7 +259,9 @@ class ResponseStore:
         return stored.state is state
 
     async def _read(self, response_id: str, names: list[str]) -> ReadResponse:
-        return await self._records.read(ReadRequest(key=key_of("response", response_id), names=names))
+        return await self._records.read(
+            ReadRequest(key=key_of(self.tenant, "response", response_id), names=names)
+        )
 
     async def _fields(self, stored: Stored, names: list[str]) -> list[bytes]:
         fields = (await self._read(stored.id, names)).fields

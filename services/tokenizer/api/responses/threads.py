@@ -15,6 +15,7 @@ from kvbaton.v1.records_pb2 import ReadRequest, WriteRequest
 
 from ...admission.budget import Account
 from ...admission.shape import Shape
+from ...protocol.tenant import Tenant
 from .items import Item
 from .record import Versioned, attempts, decode_versioned, key_of
 
@@ -48,11 +49,11 @@ class _Index(Versioned):
 class Threads:
     """Reads and extends threads."""
 
-    def __init__(self, records: Records, quota_bytes: int) -> None:
-        self._records, self._quota_bytes = records, quota_bytes
+    def __init__(self, records: Records, tenant: Tenant, quota_bytes: int) -> None:
+        self._records, self._tenant, self._quota_bytes = records, tenant, quota_bytes
 
     async def read(self, position: Position, account: Account) -> History | None:
-        key = key_of("thread", position.thread)
+        key = key_of(self._tenant, "thread", position.thread)
         _, turns = await self._index(key)
         names = [turn.name for turn in turns]
         if position.turn not in names:
@@ -76,12 +77,14 @@ class Threads:
         position = Position(secrets.token_hex(16), name)
         data = await account.offload(msgspec.json.encode, history.items + added)
         # The key is new, so if this is reported as not written, a first try wrote it and its response was lost.
-        await self._write(key_of("thread", position.thread), 0, [_Turn(name, len(data), until)], {name: data})
+        await self._write(
+            key_of(self._tenant, "thread", position.thread), 0, [_Turn(name, len(data), until)], {name: data}
+        )
         return position
 
     async def keep(self, position: Position, until: float) -> None:
         """Change how long a turn is needed. One that is not needed is removed once no needed turn follows it."""
-        key = key_of("thread", position.thread)
+        key = key_of(self._tenant, "thread", position.thread)
         async for _ in attempts():
             version, turns = await self._index(key)
             own = next((turn for turn in turns if turn.name == position.turn), None)
@@ -92,7 +95,7 @@ class Threads:
                 return
 
     async def _append(self, after: Position, turn: _Turn, data: bytes) -> bool:
-        key = key_of("thread", after.thread)
+        key = key_of(self._tenant, "thread", after.thread)
         async for _ in attempts():
             version, turns = await self._index(key)
             if turn in turns:  # an earlier try wrote it

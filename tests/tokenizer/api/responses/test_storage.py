@@ -16,6 +16,7 @@ from kvbaton.errors import RequestError
 from kvbaton.tokenizer.api.responses import store as response_store
 from kvbaton.tokenizer.api.responses import threads
 from kvbaton.tokenizer.api.responses.record import key_of
+from kvbaton.tokenizer.protocol.tenant import EVERYONE
 from kvbaton.v1.records_pb2 import ReadRequest, WriteRequest
 from tests.kvstore.valkey_server import valkey_server
 from tests.tokenizer.api.responses.kit import PATH, create, get, replica, say, stream, texts, turns
@@ -181,7 +182,7 @@ async def test_a_failure_to_store_is_reported_with_the_output(pair):
 
 async def test_a_later_format_is_refused_by_its_number(pair, records):
     (made,) = await chain(pair, ["One"])
-    key = key_of("response", made)
+    key = key_of(EVERYONE, "response", made)
     version = (await records.read(ReadRequest(key=key))).version
     await records.write(WriteRequest(key=key, version=version, put={"state": b'{"format": 2}'}))
     status, body = await get(pair[0], made)
