@@ -24,6 +24,8 @@ from .versus import servers
 from .versus.rows import FULL, SMALL, Figures, complete, describe
 from .versus.table import MAIN_SHAPE
 
+_API_SERVER = 3  # its metrics port comes after those of the KV store, the scheduler and the worker
+
 
 def parse() -> tuple[argparse.Namespace, list[str]]:
     parser = argparse.ArgumentParser(
@@ -99,7 +101,7 @@ def main() -> None:
                 seed=sizes.seed,
                 timeout=120,
             )
-            measure(args, mixed, keys["quiet"], f"127.0.0.1:{port}", sizes.mixed_prompt)
+            measure(args, mixed, keys["quiet"], f"127.0.0.1:{port + _API_SERVER}", sizes.mixed_prompt)
 
 
 def measure(

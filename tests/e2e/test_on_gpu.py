@@ -70,7 +70,10 @@ def test_prefill_reads_decodes_answer_by_cuda_ipc_and_histories_come_back_from_h
         ]
         prefill = mesh.workers()["prefill-0"]
         assert prefill.transport == "cuda_ipc"
-        assert {each.name for each in prefill.tiers if each.hit_tokens} >= {"peer", "host"}
+        assert {each.name for each in prefill.tiers if each.hit_tokens} >= {"peer", "host"}, (
+            mesh.workers(),
+            mesh.log,
+        )
 
 
 @pytest.mark.gpu

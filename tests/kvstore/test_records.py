@@ -137,6 +137,15 @@ async def test_a_quota_evicts_the_least_recently_written_and_no_other_record(sto
     assert await held() == "fk"
 
 
+async def test_each_folder_has_its_own_quota(store):
+    keys = ["kept", "a/kept", "b/1", "b/2", "b/3", "a/new", "new"]
+    for key in keys:
+        await store.write(key, put={"v": b"x" * 10_000}, quota_bytes=25_000)
+    await store.write("b/3", version=(await store.read("b/3"))[0], delete=True)
+    await store.write("b/4", put={"v": b"x" * 10_000}, quota_bytes=25_000)
+    assert [key for key in keys if not (await store.read(key))[0]] == ["b/1", "b/3"]
+
+
 async def test_large_records(store):
     fields = {str(index): b"x" for index in range(10_000)} | {"large": b"y" * 8_000_000}
     version = (await store.write(put=fields)).version

@@ -118,7 +118,9 @@ async def test_a_client_that_stops_reading_is_not_buffered_for_and_slows_nobody(
 async def test_each_key_opens_only_its_own_calls():
     async with serving(api_key="user\n", admin_key="root") as api_server:
         assert await health(api_server) == (200, True)
-        assert (await api_server.http.get("/metrics")).status == 200
+        for key, status in (("", 401), ("user", 401), ("root", 200)):
+            reply = await api_server.http.get("/metrics", headers={"Authorization": f"Bearer {key}"})
+            assert reply.status == status
         for key, status in ((None, 401), ("root", 401), ("usér", 401), ("user", 200)):
             headers = {"Authorization": f"Bearer {key}"} if key else {}
             for path in (COMPLETIONS, "/tokenize"):
