@@ -8,7 +8,7 @@ GRPC_PORT ?= 50051
 JOBS ?= 3
 PYTEST = OMP_NUM_THREADS=1 $(BIN)/pytest --numprocesses=$(JOBS) --dist=loadfile --no-loadscope-reorder
 
-.PHONY: help install run test test-slow test-gpu test-clients lint format stubs docs bench bench-mesh chaos soak simulate neighbours
+.PHONY: help install run test test-slow test-gpu test-clients test-monitoring lint format stubs docs bench bench-mesh chaos soak simulate neighbours
 
 help: ## List the tasks
 	@grep -hE '^[a-z-]+:.*## ' $(MAKEFILE_LIST) | awk -F ':.*## ' '{printf "  %-14s %s\n", $$1, $$2}'
@@ -73,6 +73,12 @@ neighbours: install ## Send the heaviest legal requests, each beside streams tha
 	$(BIN)/python -m benchmarks.neighbours $(ARGS)
 
 include cluster.mk
+
+test-monitoring: install $(TOOLS)/prometheus/bin/prometheus $(TOOLS)/helm4/bin/helm ## Check the chart's dashboard and alerts on a real Prometheus
+	PATH="$(TOOLS)/prometheus/bin:$(TOOLS)/helm4/bin:$$PATH" OMP_NUM_THREADS=1 $(CHECKS) --verbose tests/monitoring $(ARGS)
+
+$(TOOLS)/prometheus/bin/prometheus: | install
+	$(CONDA) $(TOOLS)/prometheus prometheus
 
 CLIENTS := $(TOOLS)/clients
 # From conda-forge, or without micromamba, the one that you have, which must be 22 or later.

@@ -112,7 +112,11 @@ def measure(
     capacity = args.capacity or len(full.answers) / full.seconds
     print(f"capacity: {capacity:.1f} requests a second", flush=True)
     quiet = replace(mixed, api_key=quiet_key, requests=args.requests, rate=args.quiet * capacity, seed=1)
-    alone = latencies(complete(replace(quiet, salt="alone")), median_prompt)
+    undisturbed = complete(replace(quiet, salt="alone"))
+    alone, usual = (
+        latencies(undisturbed, median_prompt),
+        {each.request.at: each.ttft for each in undisturbed.answers},
+    )
     print(f"alone: {describe(alone)}", flush=True)
     runs = {"beside the flood": quiet}
     if args.one_key:
@@ -123,14 +127,16 @@ def measure(
         before, began = metrics(address), time.monotonic()
         with flooding(flood):
             time.sleep(args.head_start)
-            figures = latencies(_send(replace(workload, salt=name)), median_prompt)
+            figures = latencies(run := _send(replace(workload, salt=name)), median_prompt)
             after, seconds = metrics(address), time.monotonic() - began
         for label, metric in (
             ("served", "kvbaton_request_seconds_count"),
             ("refused", "kvbaton_refusals_total"),
         ):
             figures[f"all_{label}_per_second"] = (after.get(metric, 0) - before.get(metric, 0)) / seconds
-        if "ttft_p99_ms" in figures:
+        if run.answers:
+            delay, at = max((each.ttft - usual[each.request.at], each.request.at) for each in run.answers)
+            figures["worst_delay_ms"], figures["worst_at_second"] = 1000 * delay, at
             figures["p99_over_alone"] = figures["ttft_p99_ms"] / alone["ttft_p99_ms"]
         print(f"{name}: {describe(figures)}", flush=True)
 

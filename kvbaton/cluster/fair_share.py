@@ -8,7 +8,6 @@ import math
 from collections.abc import Mapping
 
 OUTPUT_COST = 4  # in prompt tokens; about their ratio in a full batch on a GPU
-HALF_LIFE_SECONDS = 5.0
 MEMORY_SECONDS = 300.0  # after which a tenant that has used nothing is forgotten
 _FADE_SECONDS = 0.25
 
@@ -16,7 +15,8 @@ _FADE_SECONDS = 0.25
 class RecentUse:
     """The level of each tenant that has been served lately."""
 
-    def __init__(self) -> None:
+    def __init__(self, half_life: float) -> None:
+        self._half_life = half_life  # in seconds
         self.levels: dict[str, float] = {}
         self._charged: dict[str, float] = {}  # when each last was
         self._faded = -math.inf
@@ -28,7 +28,7 @@ class RecentUse:
 
     def fade(self, now: float) -> None:
         if now - self._faded >= _FADE_SECONDS:
-            kept, self._faded = 0.5 ** ((now - self._faded) / HALF_LIFE_SECONDS), now
+            kept, self._faded = 0.5 ** ((now - self._faded) / self._half_life), now
             self._charged = {name: at for name, at in self._charged.items() if now - at < MEMORY_SECONDS}
             self.levels = {name: kept * self.levels[name] for name in self._charged}
 

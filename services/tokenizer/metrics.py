@@ -21,7 +21,7 @@ CACHED_TOKENS = Counter("kvbaton_cached_prompt_tokens", "Those of them that came
 COMPLETION_TOKENS = Counter("kvbaton_completion_tokens", "Tokens of answers.")
 REQUESTS = Counter(
     "kvbaton_requests",
-    "Ended requests, by finish reason, `cancelled`, or the error's gRPC code in lower case.",
+    "Ended requests, by finish reason, `cancelled`, `rate_limited`, or the error's gRPC code in lower case.",
     ["outcome"],
 )
 for _reason in ("stop", "length", "tool_calls", "abort"):  # so that `rate` sees the first of each

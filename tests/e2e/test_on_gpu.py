@@ -52,8 +52,8 @@ def test_the_split_on_a_gpu_equals_transformers_through_retractions_and_a_drain(
 
 @pytest.mark.gpu
 def test_prefill_reads_decodes_answer_by_cuda_ipc_and_histories_come_back_from_host_memory(tiny):
-    # Without pacing, and with small chunks, the workers never learn that this model computes quicker than any read.
-    flags = "--dtype", "float32", "--kv-tokens", 512, "--chunk-tokens", 64, "--no-pacing", "--max-running", 4
+    # A worker reads from a peer only if computing would take over 3 ms. With chunks of 64, an answer takes about that.
+    flags = "--dtype", "float32", "--kv-tokens", 512, "--chunk-tokens", 16, "--no-pacing", "--max-running", 4
     options = {"temperature": 0, "ignore_eos": True}
     with Served(tiny, "--prefill", 1, "--reserve-tokens", 0, *flags) as mesh:
         histories = [random_tokens(150, seed) for seed in range(4)]
@@ -70,10 +70,7 @@ def test_prefill_reads_decodes_answer_by_cuda_ipc_and_histories_come_back_from_h
         ]
         prefill = mesh.workers()["prefill-0"]
         assert prefill.transport == "cuda_ipc"
-        assert {each.name for each in prefill.tiers if each.hit_tokens} >= {"peer", "host"}, (
-            mesh.workers(),
-            mesh.log,
-        )
+        assert {each.name for each in prefill.tiers if each.hit_tokens} >= {"peer", "host"}
 
 
 @pytest.mark.gpu

@@ -56,7 +56,7 @@ def _simulate(parent, requests, bug, verbose, seed):
         asyncio._set_running_loop(driver)
         cluster = Cluster(network, driver)
         faults = Faults(cluster)
-        users = Users(cluster, faults)
+        users = Users(cluster, faults, "aaab" if seed % 3 == 2 else [""])
         try:
             world.run(task := driver.create_task(_story(cluster, faults, users, requests)))
             if task.done():

@@ -23,7 +23,7 @@ AFTERMATH_SECONDS = 20
 
 
 class Users:
-    def __init__(self, cluster, faults):
+    def __init__(self, cluster, faults, tenants):
         self.counts, self.open = Counter(), {}
         self.last_progress = cluster.world.now
         self.digest = 0  # of when each sequence has ended
@@ -32,6 +32,7 @@ class Users:
         self._numbers = count(1)
         self._concurrency, self._fault_rate = rng.choice([6, 16, 40]), rng.choice([0.03, 0.1, 0.3])
         self._lengths = rng.choice([(1, 2, 3, 5), (1, 2, 3, 5), (1, 2, 4, 6, 10, 30), (2, 12, 40)])
+        self._tenants = tenants
         self._prompts = [self._text(rng.randint(1, cluster.longest * 5 // 6)) for _ in range(4)]
 
     async def send(self, requests, *, faults):
@@ -77,6 +78,7 @@ class Users:
             min(rng.choice(self._lengths), cluster.longest - len(prompt)),
             rng.choice(SAMPLING),
             priority=rng.choice([0, 0, 0, 1]),
+            tenant=self._tenants[number % len(self._tenants)],
             logprobs=LogprobsParams(first_position=len(prompt)) if rng.random() < 0.1 else None,
             call_id=number if samples > 1 else 0,
         )

@@ -1,6 +1,7 @@
 import json
 import shutil
 
+import openai
 import pytest
 from tokenizers import Tokenizer, processors
 
@@ -11,7 +12,7 @@ from kvbaton.tokenizer.model_info import load_model
 from kvbaton.tokenizer.protocol.request import Chat, Options, Request
 from kvbaton.tokenizer.tokenization.chat_template import ChatTemplate
 from kvbaton.tokenizer.tokenization.template_files import find_templates
-from tests.tokenizer.scripted import CHAT, checkpoint, ids, oracle, serving, settings_with
+from tests.tokenizer.scripted import CHAT, MODEL, checkpoint, ids, oracle, serving, settings_with
 
 TEMPLATE = "{% for m in messages %}«{{ m.content }}»\n{% endfor %}{{ mark }}\n"
 
@@ -117,3 +118,16 @@ def test_a_bad_template_ends_start_up(tmp_path):
 def test_a_template_may_refuse_a_chat():
     with pytest.raises(RequestError, match="no such chat"):
         render("{{ raise_exception('no such chat') }}")
+
+
+async def test_a_model_answers_to_each_of_its_names():
+    model = load_model(settings_with(served_model_name="chat, gpt-4o,chat,"), checkpoint())
+    async with serving(model) as server:
+        assert [(each.id, each.parent) async for each in server.openai.models.list()] == [
+            ("chat", None),
+            ("gpt-4o", None),
+        ]
+        for name in ("chat", "gpt-4o"):
+            assert (await server.openai.chat.completions.create(model=name, messages=CHAT)).model == name
+        with pytest.raises(openai.NotFoundError, match="'chat', 'gpt-4o'"):
+            await server.openai.chat.completions.create(model=MODEL, messages=CHAT)

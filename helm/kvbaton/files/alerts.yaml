@@ -27,7 +27,7 @@ groups:
         labels: {severity: warning}
         annotations: {summary: Requests have been queueing for 15 minutes. Check maxReplicas and pending pods.}
       - alert: KvbatonSlowTransport
-        expr: 'sum by (pod, transport) (rate(kvbaton_transfer_bytes_total{OURS,transport=~"tcp|grpc"}[5m])) > 0'
+        expr: 'sum by (pod, transport) (rate(kvbaton_transfer_bytes_total{OURS,transport=~"tcp|grpc|emulated"}[5m])) > 0'
         for: 30m
         labels: {severity: warning}
         annotations: {summary: "{{ $labels.pod }} reads pages by {{ $labels.transport }}."}
@@ -45,3 +45,20 @@ groups:
         for: 15m
         labels: {severity: warning}
         annotations: {summary: "The {{ $labels.tier }} cache keeps failing, so prompts are computed again. See the workers' logs."}
+      - alert: KvbatonTenantLimited
+        expr: 'sum by (tenant, limit) (rate(kvbaton_tenant_limited_total{OURS}[5m])) > 0.1'
+        for: 30m
+        labels: {severity: info}
+        annotations: {summary: "{{ $labels.tenant }} keeps reaching its {{ $labels.limit }}."}
+      - alert: KvbatonTenantRefused
+        expr: >-
+          sum by (tenant) (rate(kvbaton_tenant_requests_total{OURS,outcome=~"unavailable|internal|resource_exhausted"}[5m]))
+          / sum by (tenant) (rate(kvbaton_tenant_requests_total{OURS}[5m])) > 0.05
+        for: 15m
+        labels: {severity: warning}
+        annotations: {summary: "Over 5% of the requests of {{ $labels.tenant }} fail, or are refused for overload."}
+      - alert: KvbatonKeysRejected
+        expr: 'kvbaton_api_keys_rejected{OURS} > 0'
+        for: 2m
+        labels: {severity: critical}
+        annotations: {summary: "{{ $labels.pod }} cannot read the tenants' file. Revoked keys still work there, and new pods will not start."}

@@ -42,6 +42,9 @@ panels:
       - refId: B
         legendFormat: p99
         expr: 'histogram_quantile(0.99, sum by (le) (rate(kvbaton_first_token_seconds_bucket{OURS}[2m])))'
+      - refId: C
+        legendFormat: target
+        expr: 'max(kvbaton_target_seconds{OURS,target="ttft"})'
   - title: Inter-token latency (ITL)
     fieldConfig: {defaults: {unit: s}}
     targets:
@@ -51,6 +54,9 @@ panels:
       - refId: B
         legendFormat: p99
         expr: 'histogram_quantile(0.99, sum by (le) (rate(kvbaton_inter_token_seconds_bucket{OURS}[2m])))'
+      - refId: C
+        legendFormat: TPOT target
+        expr: 'max(kvbaton_target_seconds{OURS,target="tpot"})'
   - title: Requests that met the targets
     fieldConfig: {defaults: {unit: percentunit, max: 1}}
     targets:
@@ -154,3 +160,33 @@ panels:
       - refId: A
         legendFormat: '{{tier}}'
         expr: 'sum by (tier) (rate(kvbaton_cache_failures_total{OURS}[2m]))'
+  - title: Tokens a second, by tenant
+    fieldConfig: {defaults: {unit: short}}
+    targets:
+      - refId: A
+        legendFormat: '{{tenant}} {{kind}}'
+        expr: 'topk(20, sum by (tenant, kind) (rate(kvbaton_tenant_tokens_total{OURS,kind!="cached"}[2m])))'
+  - title: TTFT p99, by tenant
+    fieldConfig: {defaults: {unit: s}}
+    targets:
+      - refId: A
+        legendFormat: '{{tenant}}'
+        expr: 'topk(10, histogram_quantile(0.99, sum by (le, tenant) (rate(kvbaton_tenant_first_token_seconds_bucket{OURS}[2m]))))'
+  - title: Open streams, by tenant
+    fieldConfig: {defaults: {unit: short}}
+    targets:
+      - refId: A
+        legendFormat: '{{tenant}}'
+        expr: 'topk(10, sum by (tenant) (kvbaton_tenant_open_streams{OURS}))'
+  - title: Requests a second, by tenant
+    fieldConfig: {defaults: {unit: reqps}}
+    targets:
+      - refId: A
+        legendFormat: '{{tenant}} {{outcome}}'
+        expr: 'topk(20, sum by (tenant, outcome) (rate(kvbaton_tenant_requests_total{OURS}[2m])))'
+  - title: Calls refused by a tenant's limit
+    fieldConfig: {defaults: {unit: reqps}}
+    targets:
+      - refId: A
+        legendFormat: '{{tenant}} {{limit}}'
+        expr: 'topk(10, sum by (tenant, limit) (rate(kvbaton_tenant_limited_total{OURS}[2m])))'

@@ -8,6 +8,7 @@ from kvbaton.cluster.fair_share import OUTPUT_COST, RecentUse
 from ..routing.placement import Choice
 from .ticket import T, Ticket
 
+HALF_LIFE_SECONDS = 5.0
 EXPECTED_OUTPUT = 256  # tokens
 
 
@@ -15,7 +16,7 @@ class Shares(Generic[T]):
     """A running sequence counts in full, by an estimate. Once it has ended, it counts by what it took, and fades."""
 
     def __init__(self) -> None:
-        self._ended = RecentUse()
+        self._ended = RecentUse(HALF_LIFE_SECONDS)
         self._running: dict[Ticket[T], int] = {}  # with the prompt tokens that it had to compute
         self._estimates: dict[str, float] = {}
         self._counts = Counter[str]()

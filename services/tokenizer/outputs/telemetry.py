@@ -126,7 +126,8 @@ class SequenceTelemetry:
                 and not self._sequence.completion_tokens
             ):
                 metrics.SHED.inc()
-            self._fail(error.code.name.lower(), f"{cause}: {error.reason}" if error.reason else cause, level)
+            outcome = "rate_limited" if isinstance(error, RateLimited) else error.code.name.lower()
+            self._fail(outcome, f"{cause}: {error.reason}" if error.reason else cause, level)
         elif isinstance(error, Exception) and not isinstance(error, ConnectionError):
             self._judge(FAILED)
             self._fail("internal", repr(error), logging.ERROR)

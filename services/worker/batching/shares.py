@@ -8,6 +8,9 @@ from ..protocol.scheduler_output import Row
 from ..protocol.sequence import Sequence
 from .pacing import Pace, Pacing
 
+# A new flood goes first until it has caught up with a quiet tenant's level, so that must not be high. But a long
+# prompt should not make its tenant heavy.
+_HALF_LIFE_SECONDS = 1.5
 _LIGHT_STEP = 1 / 2  # of the budget without streams: the least that a light tenant's prompts get
 _HEAVY_STEP = 4  # times the budget beside streams: the most that others get while a light tenant may come
 
@@ -16,7 +19,7 @@ class Shares:
     """Without tenants, no level is ever set, and each method leaves things as they are."""
 
     def __init__(self) -> None:
-        self._use = RecentUse()
+        self._use = RecentUse(_HALF_LIFE_SECONDS)
         self._light_below = 0.0
 
     def charge(self, sequences: list[Sequence], rows: list[Row], now: float) -> None:

@@ -61,7 +61,7 @@ class World:
         self.live, self.reads = {}, []
         self.finishes, self.seen = Counter(), Counter()
         self.logprobs, self.received = defaultdict(list), {}
-        self.arrived = 0
+        self.arrived, self.tenants = 0, "aaab" if seed % 5 < 2 else [""]
 
     def propose(self, sequence, most):
         right = self.live[sequence][len(sequence.tokens) :] + [50] * most
@@ -85,6 +85,7 @@ class World:
             name=str(self.arrived),
             sampling=Sampling(seed=self.arrived, stop_token_ids=STOP, grammar=rng.random() < 0.2),
             priority=rng.randint(0, 2),
+            tenant=self.tenants[self.arrived % len(self.tenants)],
             multi_sequence=self.arrived % 3 == 0,
             salt=rng.choice("ab"),
             logprobs=LogprobsParams() if self.arrived % 4 == 1 else None,
@@ -205,7 +206,8 @@ class World:
             self.model.compute_aside()
             next(each for each in self.scheduler.aside if not each.computed).computed = True
         if self.results and rng.random() < 0.7:
-            notices = list(self.mask_notices(self.scheduler.in_flight[0]))
+            notices = list(self.mask_notices(batch := self.scheduler.in_flight[0]))
+            self.scheduler.shares.charge(batch.sequences, batch.step.rows, self.arrived)
             result = self.scheduler.update_from_output(ModelRunnerOutput(*self.results.popleft(), notices))
             for sequence, position, found in result.logprobs:
                 self.logprobs[sequence] += enumerate((each.logprob for each in found), position)
