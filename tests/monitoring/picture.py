@@ -1,4 +1,4 @@
-"""Draws docs/dashboard.png: the dashboard's own queries, as a real Prometheus answers them for a tiny model on a CPU."""
+"""Draws docs/dashboard.png: the dashboard's queries, as a real Prometheus answers them for a tiny model on a CPU."""
 
 import re
 import tempfile
@@ -8,6 +8,7 @@ from pathlib import Path
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
+from testing.oracle import write_tiny_model
 from tests.helm.rendering import ROOT
 from tests.monitoring.watched import watched
 
@@ -42,7 +43,7 @@ def draw(fleet, end):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
-        model = __import__("sys").argv[1]
+        write_tiny_model(model := Path(name, "model"))
         with watched(model, Path(name)) as fleet, fleet.traffic("chat", "trial", pause=0.5):
             time.sleep(SECONDS / 2)
             with fleet.traffic(*["agents"] * 4):

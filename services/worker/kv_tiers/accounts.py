@@ -24,7 +24,8 @@ class Account:
         self.least_byte_seconds = 0.0  # what it takes at best, where that is known before any read
         self._token_bytes, self._token_seconds = token_bytes, token_seconds
         self._byte_seconds = 0.0
-        metrics.CACHE_HITS.labels(tier)
+        for counter in (metrics.CACHE_HITS, metrics.CACHE_FAILURES):  # so that `rate` sees the first
+            counter.labels(tier)
 
     def describe(self, pages: int = 0, used: int = 0) -> CacheTier:
         if (pages, used) != (self.status.pages, self.status.pages_used):
