@@ -18,7 +18,7 @@ from kvbaton.rpc.lifecycle import on_sigterm, spawn
 from kvbaton.rpc.server import LIVENESS, Mesh, Server, bind, join_address
 
 from ..errors import StartupError
-from .layout import Member, free_gpu_memory, inherit, share_devices
+from .layout import LOOPBACK, Member, free_gpu_memory, inherit, share_devices
 from .supervisor import Supervisor
 
 log = logging.getLogger(__name__)
@@ -82,19 +82,23 @@ async def run(settings: PairSettings) -> None:
 
 
 async def report_health(settings: PairSettings, on_ready: Callable[[], object]) -> None:
-    """A container has one probe of each kind, so serve the health of both workers, from when both have loaded."""
+    """A container has one probe of each kind, so serve the health of both workers, from when both have loaded.
+
+    The kubelet shows no certificate, so this port is without TLS.
+    """
     mesh = Mesh(settings)
+    host = LOOPBACK if settings.host in ("0.0.0.0", "::") else settings.host
 
     async def states() -> set[Health]:
         await asyncio.sleep(POLL_SECONDS)
         ports = range(settings.port, settings.port + len(ROLES))
-        return set(await asyncio.gather(*(_health(mesh, settings.host, port) for port in ports)))
+        return set(await asyncio.gather(*(_health(mesh, host, port) for port in ports)))
 
     while await states() & {Health.ABSENT, Health.SILENT}:
         pass
     server = HealthServer()
     try:
-        await mesh.listen(server, settings.port + len(ROLES))
+        await server.start(settings.host, settings.port + len(ROLES))
         while True:
             now = await states()
             await server.set_alive(Health.SILENT not in now)

@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     settings = load_settings(ServeSettings, args)
     start_logging("serve", settings.log_level)
     worker_roles(settings)
-    Mesh(settings)
+    mesh = Mesh(settings)
     if settings.otlp_endpoint:
         check_otlp_endpoint(settings.otlp_endpoint)
     if settings.http_port == settings.grpc_port:
@@ -51,9 +51,9 @@ def run(args: argparse.Namespace) -> int:
         settings = dataclasses.replace(settings, records=settings.records or str(sessions_file()))
         settings = with_default_roles(settings, checkpoint.generates, gpus := free_gpu_memory())
         # With the commit pinned, a service that restarts later still loads the same model.
-        settings = dataclasses.replace(
-            settings, revision=checkpoint.commit, mesh_token=settings.mesh_token or secrets.token_urlsafe()
-        )
+        settings = dataclasses.replace(settings, revision=checkpoint.commit)
+        if not mesh.metadata:
+            settings = dataclasses.replace(settings, mesh_token=secrets.token_urlsafe())
         supervisor = Supervisor(lay_out(settings, reserve, gpus, catalog_records))
         return asyncio.run(_serve(settings, supervisor))
 
@@ -92,7 +92,7 @@ async def _drain(settings: ServeSettings, supervisor: Supervisor) -> None:
 async def _announce(settings: ServeSettings, supervisor: Supervisor) -> None:
     from kvbaton.rpc.server import join_address
 
-    host = {"0.0.0.0": LOOPBACK, "::": "::1"}.get(settings.host, settings.host)
+    host = LOOPBACK if settings.host in ("0.0.0.0", "::") else settings.host
     tls = None
     if settings.tls_cert:  # we started this server ourselves, so there is no identity to check
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

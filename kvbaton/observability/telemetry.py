@@ -10,10 +10,12 @@ from urllib.parse import urlsplit
 from opentelemetry import trace
 from opentelemetry.context import Context
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
-from prometheus_client import disable_created_metrics, start_http_server
+from prometheus_client import disable_created_metrics
 
 from kvbaton.config.settings import CommonSettings
 from kvbaton.errors import StartupError
+
+from .metrics_server import start_http_server
 
 # Bucket bounds for every histogram of seconds: a decode step at the low end, a long queue at the high end.
 SECONDS = (0.001, 0.0025, 0.005, 0.0075, 0.01, 0.015, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 120)
@@ -34,9 +36,8 @@ def start_metrics(settings: CommonSettings) -> int:
     disable_created_metrics()
     try:
         server, _ = start_http_server(settings.metrics_port, settings.host)
-    except OSError as error:
-        where = f"{settings.host}:{settings.metrics_port}"
-        raise StartupError(f"cannot serve metrics on {where}: {error.strerror}") from None
+    except (OSError, StartupError) as error:
+        raise StartupError(f"--metrics-port: {error}") from None
     return server.server_port
 
 

@@ -28,6 +28,10 @@ class Replicas:
             host, _, port = address.rpartition(":")
             if not host or not port.isdecimal() or not 0 < int(port) < 65536:
                 raise StartupError(f"{flag} takes host:port, not {address!r}")
+            if ":" in host and not re.fullmatch(r"\[[^][]+\]", host):
+                raise StartupError(
+                    f"{flag} takes an IPv6 address in brackets, as [::1]:7000, not {address!r}"
+                )
 
     async def changes(self) -> AsyncIterator[list[str]]:
         """Yield every replica's `host:port`, at first and after each change. Never ends."""

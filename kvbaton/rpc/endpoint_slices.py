@@ -8,8 +8,8 @@ from http import HTTPStatus
 
 from kubernetes.aio import client, watch
 
+from kvbaton.config.addresses import join_address
 from kvbaton.kube import api
-from kvbaton.rpc.server import join_address
 
 log = logging.getLogger(__name__)
 WATCH_SECONDS = 60  # a connection that died without a word is given up a little after this

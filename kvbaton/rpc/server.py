@@ -2,74 +2,37 @@
 
 import asyncio
 import functools
-import hmac
-import ipaddress
 import logging
-import socket
-import ssl
+import threading
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from contextlib import aclosing
-from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import grpc
 from grpc_health.v1 import health, health_pb2, health_pb2_grpc
 from grpc_reflection.v1alpha import reflection
 
+from kvbaton.config.addresses import bind, is_loopback, join_address
 from kvbaton.config.settings import CommonSettings
 from kvbaton.errors import RequestError, StartupError
+from kvbaton.observability.metrics_server import probes
+
+from .tls import Certificates, RenewingChannel
+from .tokens import HEADER, MeshTokens
+from .tokens import same_secret as same_secret
 
 log = logging.getLogger(__name__)
 Options = Sequence[tuple[str, Any]]
 _RECONNECT_SECONDS = 0.2
 SETTLE_SECONDS = 2.0  # once a service is back, its callers have connected again within this time
 LIVENESS = "liveness"  # the health service name that is SERVING for as long as the process answers
-_TOKEN_HEADER = "kvbaton-mesh-token"
-
-
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
-
-
-def is_loopback(host: str) -> bool:
-    try:
-        address = ipaddress.ip_address(host)
-    except ValueError:
-        return host.lower() == "localhost"
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
-
-
-def same_secret(given: str, expected: str) -> bool:
-    return hmac.compare_digest(given.encode(errors="replace"), expected.encode())
-
-
-def bind(host: str, port: int) -> socket.socket:
-    """Bind without listening. That proves the port free, and keeps it for a server that reuses it."""
-    try:
-        family, *_, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
-        holder = socket.socket(family)
-        try:
-            holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
-            holder.bind(address)
-        except OSError:
-            holder.close()
-            raise
-    except OSError as error:
-        raise StartupError(f"cannot listen on {join_address(host, port)}: {error.strerror}") from None
-    return holder
+_PROBE_SECONDS = 60.0  # longer than any probe waits
 
 
 def read_key_pair(cert: str | None, key: str | None, flags: str) -> tuple[bytes, bytes] | None:
-    """Return (key, certificate chain) as gRPC takes them, or None if neither file is named."""
-    if cert is None and key is None:
-        return None
-    if cert is None or key is None:
-        raise StartupError(f"{flags} go together")
-    try:
-        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(cert, key, password="")
-    except OSError as error:
-        raise StartupError(f"{flags} must name a PEM certificate and its key: {error}") from None
-    return Path(key).read_bytes(), Path(cert).read_bytes()
+    """Return the public APIs' (key, certificate chain) as gRPC takes them, or None if neither file is named."""
+    certificates = Certificates.named("tls", cert, key)
+    return (certificates.pem().key, certificates.pem().cert) if certificates else None
 
 
 def refusing(method: Callable[..., Awaitable[Any]]) -> Callable[..., Any]:
@@ -99,6 +62,7 @@ class Server:
         self.grpc = grpc.aio.server(options=[("grpc.so_reuseport", 0), *options], interceptors=interceptors)
         self._health = health.aio.HealthServicer()
         self._services: list[str] = []
+        self._ready = False
 
     def add(self, name: str, register: Callable[[Any, Any], None], servicer: object) -> None:
         """Serve `kvbaton.v1.<name>`; `register` is its generated `add_*_to_server`."""
@@ -120,11 +84,14 @@ class Server:
         else:
             self.grpc.add_secure_port(join_address(host, port), credentials)
         await self.grpc.start()
+        loop = asyncio.get_running_loop()
+        probes["/livez"] = lambda: _responds(loop)
+        probes["/readyz"] = lambda: _responds(loop) and self._ready
         return port
 
     async def set_ready(self, ready: bool, *, but: str | None = None) -> None:
         """`but` names a service that is not ready, whatever the others are."""
-        statuses = health_pb2.HealthCheckResponse
+        self._ready, statuses = ready, health_pb2.HealthCheckResponse
         for name in ["", *self._services]:
             serving = ready and name != f"kvbaton.v1.{but}"
             await self._health.set(name, statuses.SERVING if serving else statuses.NOT_SERVING)
@@ -133,34 +100,26 @@ class Server:
         await self.grpc.stop(grace)
 
 
-class _TokenGuard(grpc.aio.ServerInterceptor):
-    def __init__(self, token: str) -> None:
-        self._token = token
-
-    async def intercept_service(self, continuation: Any, handler_call_details: Any) -> Any:
-        given = dict(handler_call_details.invocation_metadata).get(_TOKEN_HEADER, "")
-        if not handler_call_details.method.startswith("/kvbaton.") or same_secret(given, self._token):
-            return await continuation(handler_call_details)
-
-        async def refuse(_: Any, context: grpc.aio.ServicerContext) -> None:
-            await context.abort(grpc.StatusCode.UNAUTHENTICATED, "wrong or missing --mesh-token")
-
-        return grpc.stream_stream_rpc_method_handler(refuse)
+def _responds(loop: asyncio.AbstractEventLoop) -> bool:
+    """From another thread: whether the event loop still runs, which a gRPC health check shows by answering."""
+    ran = threading.Event()
+    loop.call_soon_threadsafe(ran.set)
+    return ran.wait(_PROBE_SECONDS)
 
 
 class Mesh:
     """How services reach each other: with the mesh token, mutual TLS if set, and pings that find frozen peers."""
 
     def __init__(self, settings: CommonSettings) -> None:
+        for host in (settings.host, getattr(settings, "advertise_host", None) or ""):
+            if host.startswith("["):
+                raise StartupError(
+                    f"--host and --advertise-host take an address without brackets, not {host}"
+                )
         self._host = settings.host
-        self._token = settings.mesh_token and settings.mesh_token.strip()
-        if self._token and not (self._token.isascii() and self._token.isprintable()):
-            raise StartupError("--mesh-token must be printable ASCII")
-        self.metadata = ((_TOKEN_HEADER, self._token),) if self._token else ()  # pass with every call
-        self._pair = read_key_pair(settings.mesh_cert, settings.mesh_key, "--mesh-cert and --mesh-key")
-        if (self._pair is None) != (settings.mesh_ca is None):
-            raise StartupError("--mesh-cert, --mesh-key and --mesh-ca go together")
-        self._ca = _read_authority(settings.mesh_ca) if settings.mesh_ca else None
+        self._tokens = MeshTokens(settings)
+        self._tls = Certificates.named("mesh", settings.mesh_cert, settings.mesh_key, settings.mesh_ca)
+        self.encrypted = self._tls is not None
         timeout_ms = int(settings.peer_timeout * 1000)
         self._options: Options = [
             ("grpc.keepalive_time_ms", timeout_ms // 3),
@@ -178,23 +137,26 @@ class Mesh:
             ("grpc.enable_retries", 0),
         ]
 
+    @property
+    def metadata(self) -> tuple[tuple[str, str], ...]:
+        """Pass it with every call, and do not keep it: the token can change."""
+        return tuple((HEADER, token) for token in self._tokens.accepted[:1])
+
     def server(self) -> Server:
-        if not self._token and not is_loopback(self._host):
+        if not self.metadata and not is_loopback(self._host):
             raise StartupError(f"--host {self._host} is beyond loopback, so --mesh-token is required")
-        return Server(self._options, [_TokenGuard(self._token)] if self._token else [])
+        return Server(self._options, [self._tokens] if self.metadata else [])
 
     async def listen(self, server: Server, port: int) -> int:
-        credentials = self._pair and grpc.ssl_server_credentials(
-            [self._pair], self._ca, require_client_auth=True
-        )
-        return await server.start(self._host, port, credentials)
+        return await server.start(self._host, port, self._tls.grpc_server() if self._tls else None)
 
     def channel(self, address: str) -> grpc.aio.Channel:
-        if self._pair is None:
+        if self._tls is None:
             return grpc.aio.insecure_channel(address, self._options)
         # Pods come and go under changing addresses, so certificates name the mesh and not a host.
         options = [*self._options, ("grpc.ssl_target_name_override", "kvbaton")]
-        return grpc.aio.secure_channel(address, grpc.ssl_channel_credentials(self._ca, *self._pair), options)
+        channel = RenewingChannel(self._tls, lambda each: grpc.aio.secure_channel(address, each, options))
+        return cast(grpc.aio.Channel, channel)
 
     async def stay_connected(
         self,
@@ -218,11 +180,3 @@ class Mesh:
                         on_error(error)
                     last_code = error.code()
                 await asyncio.sleep(_RECONNECT_SECONDS)
-
-
-def _read_authority(path: str) -> bytes:
-    try:
-        ssl.create_default_context(cafile=path)
-    except OSError as error:
-        raise StartupError(f"--mesh-ca must name a PEM certificate: {error}") from None
-    return Path(path).read_bytes()

@@ -56,6 +56,7 @@ class Peers:
         self.withdrawn = False  # the pool is released, or about to be
         self._attached = 0  # peers that hold a link to our pool
         self._mesh = mesh
+        self._ucx_stays_local = mesh.encrypted and wanted != "ucx"  # UCX cannot encrypt
         self._links: dict[str, asyncio.Future[RankLinks]] = {}
         self._changed = Signal()
         self._probing = asyncio.Lock()  # there is one landing page
@@ -158,7 +159,7 @@ class Peers:
                 self.pair_speed if pair_of(peer) and pair_of(peer) == pair_of(self.me) else self.speed
             )
             self.path = self._paths[link] = link.path
-            slow = link.path in _SLOW_PATHS and bool(self._agents)
+            slow = link.path in _SLOW_PATHS and bool(self._agents) and self._ucx_may_reach(peer)
             log.log(logging.WARNING if slow else logging.INFO, "pages from %s move by %s", peer.id, link.path)
             future.set_result(link)
             # It is silent until the peer or its pool goes.
@@ -183,7 +184,7 @@ class Peers:
         async def by_grpc(theirs: int, ours: int) -> Link:
             return GrpcLink(self.rank_pools[ours].pool, stub, theirs, self._mesh)
 
-        if self._agents and offer.ucx:
+        if self._agents and offer.ucx and self._ucx_may_reach(peer):
             try:
                 return await self._build(offer, by_ucx)
             except TransportError as error:
@@ -191,8 +192,14 @@ class Peers:
                     raise
                 log.warning("UCX does not reach %s, so gRPC is tried: %s", peer.id, error)
         elif not grpc_allowed:
-            raise TransportError("one of the two has --transport ucx, and the other has no UCX")
+            raise TransportError(
+                "one of the two has --transport ucx, and the other has no UCX that it may use"
+            )
         return await self._build(offer, by_grpc)
+
+    def _ucx_may_reach(self, peer: Peer) -> bool:
+        same_host = peer.address.rpartition(":")[0] == self.me.address.rpartition(":")[0]
+        return same_host or not self._ucx_stays_local
 
     async def _build(
         self, offer: ConnectResponse, connect: Callable[[int, int], Awaitable[Link]]
