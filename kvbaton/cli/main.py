@@ -13,7 +13,7 @@ from kvbaton.config.flags import add_flags
 from kvbaton.config.settings import ServeSettings
 
 from ..errors import StartupError
-from . import admin, bench, chat, check, live, plan, replay, serve, service
+from . import admin, bench, chat, check, doctor, live, plan, replay, serve, service
 from .unknown_flags import explain
 
 
@@ -47,7 +47,7 @@ def build_parser() -> argparse.ArgumentParser:
         return sub
 
     add_flags(command("serve", serve.__doc__, serve.run), ServeSettings)
-    for module in (check, plan, chat, bench, replay):
+    for module in (check, doctor, plan, chat, bench, replay):
         module.add_arguments(command(module.__name__.rpartition(".")[2], module.__doc__, module.run))
     admin.add_commands(command)
     live.add_commands(command)

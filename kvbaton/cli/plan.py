@@ -2,7 +2,6 @@
 
 import argparse
 import os
-from dataclasses import field, fields, make_dataclass
 from importlib.metadata import entry_points
 from pathlib import Path
 
@@ -21,11 +20,7 @@ _MOST_GPUS, _MOST_RATE = 100_000, 1e7
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    chosen = [each for each in fields(WorkerSettings) if each.name in _WORKER_FLAGS]
-    declared = [
-        (each.name, each.type, field(default=each.default, metadata=each.metadata)) for each in chosen
-    ]
-    add_flags(parser, make_dataclass("Flags", declared, kw_only=True))
+    add_flags(parser, WorkerSettings, only=_WORKER_FLAGS)
     add = parser.add_argument_group("the load").add_argument
     add_length_flags(add)
     add_target_flags(add)

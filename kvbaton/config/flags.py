@@ -6,7 +6,7 @@ import difflib
 import math
 import types
 import typing
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import MISSING, dataclass
 from typing import Any, Literal, TypeVar
 
@@ -93,8 +93,9 @@ def options_of(settings: type) -> list[Option]:
     return found
 
 
-def add_flags(parser: argparse.ArgumentParser, settings: type) -> None:
-    for item in sorted(options_of(settings), key=lambda item: item.name):
+def add_flags(parser: argparse.ArgumentParser, settings: type, only: Collection[str] = ()) -> None:
+    chosen = [item for item in options_of(settings) if not only or item.name in only]
+    for item in sorted(chosen, key=lambda item: item.name):
         text = item.help.replace("%", "%%")
         if item.default not in (None, MISSING):
             text += f" (default: {item.default})"

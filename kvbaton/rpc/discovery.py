@@ -10,6 +10,14 @@ from kvbaton.errors import StartupError
 from .lifecycle import spawn
 
 
+def check_address(address: str, flag: str) -> None:
+    host, _, port = address.rpartition(":")
+    if not host or not port.isdecimal() or not 0 < int(port) < 65536:
+        raise StartupError(f"{flag} takes host:port, not {address!r}")
+    if ":" in host and not re.fullmatch(r"\[[^][]+\]", host):
+        raise StartupError(f"{flag} takes an IPv6 address in brackets, as [::1]:7000, not {address!r}")
+
+
 class Replicas:
     """The value of a flag such as --kvstore. Making one checks it, and starts nothing."""
 
@@ -25,13 +33,7 @@ class Replicas:
             return
         self._fixed = list(dict.fromkeys(part.strip() for part in text.split(",") if part.strip()))
         for address in self._fixed or [text]:
-            host, _, port = address.rpartition(":")
-            if not host or not port.isdecimal() or not 0 < int(port) < 65536:
-                raise StartupError(f"{flag} takes host:port, not {address!r}")
-            if ":" in host and not re.fullmatch(r"\[[^][]+\]", host):
-                raise StartupError(
-                    f"{flag} takes an IPv6 address in brackets, as [::1]:7000, not {address!r}"
-                )
+            check_address(address, flag)
 
     async def changes(self) -> AsyncIterator[list[str]]:
         """Yield every replica's `host:port`, at first and after each change. Never ends."""

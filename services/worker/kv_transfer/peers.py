@@ -22,12 +22,11 @@ from ..kvcache.allocator import LANDING_PAGE, PROBE_PAGE, Spans
 from ..kvcache.reshard import Copy, Cut, Cuts, ReshardPlan, ShardSlice
 from .link_speed import LinkSpeed
 from .rank_links import RankLinks
-from .transport import GrpcLink, Link, Pool, RankPool, SelfLink, TransportError
+from .transport import SLOW_PATHS, GrpcLink, Link, Pool, RankPool, SelfLink, TransportError
 
 log = logging.getLogger(__name__)
 PROBE_SECONDS = 10.0
 DETACH_SECONDS = 5.0
-_SLOW_PATHS = ("tcp", "grpc")
 
 
 class Unreachable(TransportError):
@@ -97,7 +96,7 @@ class Peers:
     async def probe_speeds(self) -> None:
         """Runs until cancelled. Where links of one kind differ, one with a slow path counts."""
         while True:
-            for link in sorted(self._paths, key=lambda each: each.path not in _SLOW_PATHS):
+            for link in sorted(self._paths, key=lambda each: each.path not in SLOW_PATHS):
                 if link.speed.probe_is_due:
                     with suppress(TransportError):  # `_keep` sees to a peer that is gone
                         await link.speed.probe(partial(self._read_probes, link))
@@ -159,7 +158,7 @@ class Peers:
                 self.pair_speed if pair_of(peer) and pair_of(peer) == pair_of(self.me) else self.speed
             )
             self.path = self._paths[link] = link.path
-            slow = link.path in _SLOW_PATHS and bool(self._agents) and self._ucx_may_reach(peer)
+            slow = link.path in SLOW_PATHS and bool(self._agents) and self._ucx_may_reach(peer)
             log.log(logging.WARNING if slow else logging.INFO, "pages from %s move by %s", peer.id, link.path)
             future.set_result(link)
             # It is silent until the peer or its pool goes.

@@ -8,7 +8,7 @@ from kvbaton.v1.worker_pb2_grpc import WorkerStub
 
 from ..kvcache.reshard import Copy, ReshardPlan
 from .link_speed import LinkSpeed
-from .transport import Link
+from .transport import SLOW_PATHS, Link
 
 
 class RankLinks:
@@ -33,7 +33,7 @@ class RankLinks:
     def path(self) -> str:
         """Links may differ, and the slowest counts."""
         paths = {link.path for link in self.links.values()}
-        return "tcp" if "tcp" in paths else max(paths)
+        return next((path for path in SLOW_PATHS if path in paths), max(paths))
 
     def read(self, room: int, copies: list[Copy]) -> "asyncio.Future[None]":
         """As `Link.read`: it ends only once every rank's reads have, and fails if any has."""

@@ -14,6 +14,7 @@ from kvbaton.v1.worker_pb2_grpc import WorkerStub
 from ..kvcache.allocator import Spans
 from ..kvcache.reshard import Cuts, ShardSlice, our_spans, their_spans
 
+SLOW_PATHS = ("grpc", "tcp", "emulated")  # the slowest first
 MESSAGE_BYTES = 1 << 20  # larger messages are no faster, and hold the interpreter for longer
 
 

@@ -7,7 +7,9 @@ import re
 import tempfile
 
 log = logging.getLogger(__name__)
-_RDMA = re.compile(r"(rc|dc|ud|srd)(_|$)")
+_RDMA = re.compile(r"(rc|dc|ud|srd|gga)(_|$)")
+# A lane that cannot reach the memory itself still carries messages, into which the owner's CPU copies the pages.
+_EMULATED = re.compile("software emulation|fragmented|frag host")
 
 
 def read_path(lines: list[str], memory: str) -> str | None:
@@ -20,8 +22,16 @@ def read_path(lines: list[str], memory: str) -> str | None:
         elif inside and len(cells) == 3 and cells[0].endswith("inf"):
             lanes = [lane for lane in re.findall(r"(\w+)/", cells[2]) if lane != "cuda_copy"]
             if lanes:
-                path = "rdma" if _RDMA.match(lanes[0]) else lanes[0]
+                path = _name(lanes, emulated=bool(_EMULATED.search(cells[1])))
     return path
+
+
+def _name(lanes: list[str], *, emulated: bool) -> str:
+    if "tcp" in lanes:
+        return "tcp"
+    if emulated:
+        return "emulated"
+    return "rdma" if _RDMA.match(lanes[0]) else lanes[0]
 
 
 class UcxLog:

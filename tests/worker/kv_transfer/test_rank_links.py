@@ -18,3 +18,10 @@ async def test_a_read_that_fails_after_it_was_given_up_logs_no_error(caplog):
         await asyncio.sleep(0)
     gc.collect()
     assert not caplog.records
+
+
+def test_the_slowest_link_names_the_path():
+    links = RankLinks(None, None)
+    for rank, path in enumerate(["cuda_ipc", "rdma", "emulated", "tcp"]):
+        links.links[rank, rank] = SimpleNamespace(path=path)
+        assert links.path == path

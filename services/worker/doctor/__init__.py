@@ -1,0 +1,1 @@
+"""`kvbaton doctor`: whether a machine suits workers, and how pages move between two."""
