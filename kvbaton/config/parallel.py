@@ -23,3 +23,8 @@ class ParallelSizes(NamedTuple):
     def of(cls, settings: Any, role: str = "") -> "ParallelSizes":
         """From a worker's settings, or for a role from those of `serve` or `pair`."""
         return cls(*(getattr(settings, f"{role}_{size}" if role else size, 1) for size in cls._fields))
+
+
+def ranks_per_node(settings: Any) -> int:
+    """Of a worker. Each node has a run of consecutive ranks, so TP ranks are the last to be on different nodes."""
+    return ParallelSizes.of(settings).ranks // settings.nnodes

@@ -4,9 +4,11 @@ import asyncio
 import gc
 import signal
 import sys
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from functools import cache, partial
 
 from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.checkpoint.draft import has_own_draft, open_draft
@@ -21,14 +23,23 @@ from kvbaton.rpc.server import Mesh, bind
 
 from .engine.loaded_model import LoadedModel
 from .executor.multiprocess import load_group
+from .executor.nodes.agreement import check_nodes
+from .executor.nodes.follower import follow
+from .executor.nodes.leader import load_across_nodes
 from .kv_tiers.tiers import check_tiers
 from .model_loader.digest import hashing, sampled_digest
 from .startup.preload import import_tensor_code
 from .worker import Worker
 
+_WILDCARDS = "0.0.0.0", "::"
+
 
 async def run(settings: WorkerSettings) -> None:
     _check(settings)
+    if settings.node_rank:
+        return await _run_follower(settings)
+    if settings.nnodes > 1 and settings.host in _WILDCARDS:
+        settings = replace(settings, advertise_host=settings.advertise_host or settings.master_addr)
     with bind(settings.host, settings.port) as holder:  # a busy port fails before the weights load
         port = holder.getsockname()[1]
         metrics_port = start_metrics(settings)
@@ -45,10 +56,24 @@ async def run(settings: WorkerSettings) -> None:
         await worker.serve(on_ready)
 
 
+async def _run_follower(settings: WorkerSettings) -> None:
+    server = (mesh := Mesh(settings)).server()  # for health checks alone
+    await mesh.listen(server, settings.port)
+    weights = not settings.random_weights
+    checkpoint = await asyncio.to_thread(open_checked, settings, _before_download, weights=weights)
+    checkpoint = replace(checkpoint, draft=await asyncio.to_thread(open_draft, settings, checkpoint))
+    try:
+        with _digesting(settings, checkpoint) as digests:
+            await follow(settings, checkpoint, digests, partial(server.set_ready, True))
+    finally:
+        await server.stop()
+
+
 def _check(settings: WorkerSettings) -> None:
+    check_nodes(settings)
     Mesh(settings).server()
     Replicas(settings.kvstore, "--kvstore")
-    if settings.host in ("0.0.0.0", "::") and not settings.advertise_host:
+    if settings.host in _WILDCARDS and not settings.advertise_host and settings.nnodes == 1:
         raise StartupError(
             f"--host {settings.host} needs --advertise-host, the address at which peers reach it"
         )
@@ -67,26 +92,39 @@ def _before_download(settings: WorkerSettings, checkpoint: Checkpoint) -> None:
 def load_model(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadPoolExecutor) -> LoadedModel:
     """Call this on `thread`. A single rank runs in this process."""
     checkpoint = replace(checkpoint, draft=open_draft(settings, checkpoint))
-    if settings.random_weights:
-        return _load_ranks(settings, checkpoint, thread)
-    stored = {"weights": checkpoint}
-    if checkpoint.draft and not has_own_draft(checkpoint):
-        stored["draft_weights"] = checkpoint.draft
-    with ExitStack() as stack:
-        digests = {field: stack.enter_context(hashing(each.weight_files())) for field, each in stored.items()}
-        model = _load_ranks(settings, checkpoint, thread)
+    with _digesting(settings, checkpoint) as digests:
+        model = _load_ranks(settings, checkpoint, thread, digests)
         try:
-            fingerprint = model.model_info.fingerprint | {
-                field: result() for field, result in digests.items()
-            }
-            fingerprint[SAMPLE] = sampled_digest(checkpoint.weight_files())
+            fingerprint = model.model_info.fingerprint | digests()
         except BaseException:
             model.close()
             raise
     return replace(model, model_info=replace(model.model_info, fingerprint=fingerprint))
 
 
-def _load_ranks(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadPoolExecutor) -> LoadedModel:
+@contextmanager
+def _digesting(settings: WorkerSettings, checkpoint: Checkpoint) -> Iterator[Callable[[], dict[str, str]]]:
+    """Yields a function that gives the fingerprint's fields for the weights. Call it once they are loaded."""
+    if settings.random_weights:
+        yield dict
+        return
+    stored = {"weights": checkpoint}
+    if checkpoint.draft and not has_own_draft(checkpoint):
+        stored["draft_weights"] = checkpoint.draft
+    with ExitStack() as stack:
+        digests = {field: stack.enter_context(hashing(each.weight_files())) for field, each in stored.items()}
+        digests[SAMPLE] = lambda: sampled_digest(checkpoint.weight_files())
+        yield cache(lambda: {field: result() for field, result in digests.items()})
+
+
+def _load_ranks(
+    settings: WorkerSettings,
+    checkpoint: Checkpoint,
+    thread: ThreadPoolExecutor,
+    digests: Callable[[], dict[str, str]],
+) -> LoadedModel:
+    if settings.nnodes > 1:
+        return load_across_nodes(settings, checkpoint, thread, digests)
     if ParallelSizes.of(settings).ranks > 1:
         return load_group(settings, checkpoint, thread)
     import_tensor_code()

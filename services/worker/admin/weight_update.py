@@ -84,7 +84,7 @@ class UpdateSources:
         if source == load_roots.ORIGINAL:
             return self._controls.stage_folder(None)
         found = load_roots.find_checkpoint(source, self._roots, "folder")
-        return self._controls.stage_folder(found.folder)
+        return self._controls.stage_folder(found.folder, found.source)
 
     async def _from_peer(self, peer: Peer, update: str) -> Staged:
         parts = self._controls.stage_parts()

@@ -6,7 +6,6 @@ With one rank, every call does nothing. The groups are not torch's default one, 
 import copy
 import functools
 from collections import deque
-from datetime import timedelta
 from typing import Any
 
 import torch
@@ -15,8 +14,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .partition import Partition
-
-_TIMEOUT = timedelta(hours=1)  # ranks load at their own pace; the worker has shorter limits for steps
+from .rendezvous import LOOPBACK, TIMEOUT
 
 
 class Ranks(Partition):
@@ -29,12 +27,12 @@ class Ranks(Partition):
     _expert_group: Any = None  # the ranks that share one layer's experts
     _pp_group: Any = None
 
-    def init_groups(self, store: dist.Store, device: torch.device) -> None:
-        """Returns once all ranks have called it."""
+    def init_groups(self, store: dist.Store, device: torch.device, address: str = LOOPBACK) -> None:
+        """Returns once all ranks have called it. gloo listens on `address`."""
         tp, pp, dp = self.sizes
 
         def join(name: str, rank: int, size: int, backend: str = device.type) -> Any:
-            return _group(dist.PrefixStore(name, store), backend, rank, size) if size > 1 else None
+            return _group(dist.PrefixStore(name, store), backend, rank, size, address) if size > 1 else None
 
         dp_rank, pp_rank, tp_rank = self.dp_rank, self.pp_rank, self.tp_rank
         self._everyone = join("everyone", self.rank, self.sizes.ranks, "cpu")
@@ -116,11 +114,11 @@ def _gather(group: Any, x: Tensor) -> Tensor:
     return out
 
 
-def _group(store: dist.Store, device_type: str, rank: int, size: int) -> Any:
-    """torch's public constructors need a default group, and cannot keep one gloo group on loopback."""
+def _group(store: dist.Store, device_type: str, rank: int, size: int, address: str) -> Any:
+    """torch's public constructors need a default group, and cannot keep one gloo group on one address."""
     kind: Any = getattr(dist, "ProcessGroupNCCL" if device_type == "cuda" else "ProcessGroupGloo")
     options = kind.Options() if device_type == "cuda" else kind._Options()
-    options._timeout = _TIMEOUT
-    if device_type != "cuda":  # a worker's ranks are on one machine
-        options._devices = [kind.create_device(hostname="127.0.0.1")]
+    options._timeout = TIMEOUT
+    if device_type != "cuda":
+        options._devices = [kind.create_device(hostname=address)]
     return kind(store, rank, size, options)

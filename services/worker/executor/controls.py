@@ -8,7 +8,7 @@ from typing import Any
 from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors, TensorPart
 
 from ..protocol.controls import Staged
-from ..protocol.refusals import aborted, unknown_weight
+from ..protocol.refusals import aborted, failed_precondition, unknown_weight
 from .messages import Handle
 from .processes import RankProcesses
 from .rank_worker import RankWorker, StagedInfo
@@ -17,7 +17,7 @@ from .rank_worker import RankWorker, StagedInfo
 class _Staged:
     def __init__(self, handle: Handle, infos: list[StagedInfo]) -> None:
         if len({each.identity for each in infos}) > 1:
-            raise aborted("the files changed while they were read", "folder")
+            raise aborted("the files changed while they were read, or differ between nodes", "folder")
         self.handle, self.complete, self.identity = (
             handle,
             all(each.complete for each in infos),
@@ -41,8 +41,8 @@ class _Parts:
 class MultiprocessControls:
     """Passes each call to all ranks. Grammars and plug-ins stay there, and the caller gets a handle."""
 
-    def __init__(self, ranks: RankProcesses) -> None:
-        self._ranks = ranks
+    def __init__(self, ranks: RankProcesses, nodes: int) -> None:
+        self._ranks, self._nodes = ranks, nodes
 
     def compile_grammar(self, grammar: str, end_token_ids: list[int], prefix: tuple[int, ...] = ()) -> Any:
         handle = self._ranks.new_handle()
@@ -54,11 +54,14 @@ class MultiprocessControls:
         self._ranks.collective_rpc(RankWorker.make_processor, handle, name, parameters)
         return handle
 
-    def stage_folder(self, folder: Path | None) -> Staged:
+    def stage_folder(self, folder: Path | None, source: str = "") -> Staged:
         handle = self._ranks.new_handle()
-        return _Staged(handle, self._ranks.collective_rpc(RankWorker.stage_folder, handle, folder))
+        return _Staged(handle, self._ranks.collective_rpc(RankWorker.stage_folder, handle, folder, source))
 
     def stage_shared(self, shared: SharedTensors) -> Staged:
+        if self._nodes > 1:
+            message = "CUDA IPC cannot reach a worker's other nodes; broadcast the weights, or send them"
+            raise failed_precondition(message, "shared")
         handle = self._ranks.new_handle()
         return _Staged(handle, self._ranks.collective_rpc(RankWorker.stage_shared, handle, shared))
 
@@ -80,8 +83,9 @@ class MultiprocessControls:
         wanted = dict.fromkeys(known.values()) if name is None else [name]
         return (part for each in wanted for part in self._unsharded(each, known[each]))
 
-    def load_adapter(self, slot: int, folder: Path) -> None:
-        self._ranks.collective_rpc(RankWorker.load_adapter, slot, folder)
+    def load_adapter(self, slot: int, folder: Path, source: str = "") -> None:
+        if len(set(self._ranks.collective_rpc(RankWorker.load_adapter, slot, folder, source))) > 1:
+            raise aborted("the files changed while they were read, or differ between nodes", "source")
 
     def apply(self, staged: Staged) -> None:
         assert isinstance(staged, _Staged)

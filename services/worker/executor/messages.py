@@ -1,6 +1,7 @@
 """What a worker's leader process and its ranks send each other.
 
-The messages are pickled. They travel on socket pairs that no other process has ever held.
+The messages are pickled. They travel on socket pairs that only the worker's processes have ever held, and between nodes
+on a stream that was opened with the mesh token.
 """
 
 from collections.abc import Callable

@@ -21,19 +21,28 @@ from ..protocol.scheduler_output import Fault, PositionLogprobs, SchedulerOutput
 from .controls import MultiprocessControls
 from .messages import Handle
 from .processes import R, RankProcesses, results
-from .rank_worker import RankWorker
+from .rank_worker import RankWorker, Rendezvous
 
 
 def load_group(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadPoolExecutor) -> LoadedModel:
     """Start the ranks and load the model. They are killed when the calling thread ends."""
-    sizes = ParallelSizes.of(settings)
-    ranks = RankProcesses(sizes.ranks)
+    ranks = RankProcesses(settings, checkpoint)
     try:
-        infos = results(ranks.submit_all(ranks.everyone, RankWorker.load, settings, checkpoint))
-        ranks.watch(settings.peer_timeout)
+        return load_ranks(settings, ranks, thread)
     except BaseException:
         ranks.close()
         raise
+
+
+def load_ranks(
+    settings: WorkerSettings,
+    ranks: RankProcesses,
+    thread: ThreadPoolExecutor,
+    rendezvous: Rendezvous | None = None,
+) -> LoadedModel:
+    sizes = ParallelSizes.of(settings)
+    infos = results(ranks.submit_all(ranks.everyone, RankWorker.load, rendezvous))
+    ranks.watch(settings.peer_timeout)
     all_have_ucx = all(info.ucx for info in infos)
     rank_pools = [
         RankPool(
@@ -56,7 +65,9 @@ def load_group(settings: WorkerSettings, checkpoint: Checkpoint, thread: ThreadP
         everyone = [future for futures in launched for future in futures]
         return [_Launched(everyone, futures[-sizes.tp]) for futures in launched]
 
-    return LoadedModel(model_info, launch, thread, rank_pools, MultiprocessControls(ranks), ranks.close)
+    return LoadedModel(
+        model_info, launch, thread, rank_pools, MultiprocessControls(ranks, settings.nnodes), ranks.close
+    )
 
 
 class _Launched:

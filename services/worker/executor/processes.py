@@ -5,10 +5,9 @@ import os
 import pickle
 import socket
 import subprocess
-import sys
 import threading
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import FIRST_EXCEPTION, Future, wait
 from contextlib import suppress
 from itertools import count
@@ -16,8 +15,12 @@ from multiprocessing.connection import Connection
 from queue import SimpleQueue
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
+from kvbaton.checkpoint.checkpoint import Checkpoint
+from kvbaton.config.parallel import ranks_per_node
+from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import StartupError
 
+from .children import start_child
 from .messages import Call, Handle, Reply
 from .rank_worker import RankWorker
 
@@ -27,23 +30,33 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
+def start_ranks(
+    settings: WorkerSettings, checkpoint: Checkpoint
+) -> tuple[subprocess.Popen[bytes], list[socket.socket]]:
+    """This node's ranks. Returns the first one's process, with which the others end, and a socket to each."""
+    pairs, store_fd = [socket.socketpair() for _ in range(ranks_per_node(settings))], os.memfd_create("ranks")
+    given = [store_fd, *(theirs.detach() for _, theirs in pairs)]
+    first = start_child(str(__package__), given, (settings, checkpoint))
+    for descriptor in given:
+        os.close(descriptor)
+    return first, [ours for ours, _ in pairs]
+
+
 class RankProcesses:
     """The leader's side of its ranks. Any thread may call them. Calls reach each rank in order."""
 
-    def __init__(self, size: int) -> None:
-        self.everyone = range(size)
+    def __init__(
+        self, settings: WorkerSettings, checkpoint: Checkpoint, remote: Sequence[socket.socket] = ()
+    ) -> None:
+        """`remote` has a socket for each rank on another node."""
+        self._first, local = start_ranks(settings, checkpoint)
+        self.everyone, self._per_node = range(len(local) + len(remote)), len(local)
         self._numbers = count()
         self._outboxes: list[SimpleQueue[bytes | None]] = [SimpleQueue() for _ in self.everyone]
         self._waiting: list[dict[int, tuple[Future[Any], Call]]] = [{} for _ in self.everyone]
         self._watched, self._closed = False, threading.Event()
         self._gone: StartupError | None = None
-        pairs, store_fd = [socket.socketpair() for _ in self.everyone], os.memfd_create("ranks")
-        given = [store_fd, *(theirs.fileno() for _, theirs in pairs)]
-        command = [sys.executable, "-P", "-m", str(__package__), *map(str, given)]
-        self._first = subprocess.Popen(command, pass_fds=given, stdin=subprocess.DEVNULL)
-        os.close(store_fd)
-        for rank, (ours, theirs) in enumerate(pairs):
-            theirs.close()
+        for rank, ours in enumerate([*local, *remote]):
             connection = Connection(ours.detach())
             for work in (self._write, self._read):
                 threading.Thread(
@@ -111,7 +124,7 @@ class RankProcesses:
         with suppress(EOFError, OSError):
             while True:
                 self._settle(rank, pickle.loads(connection.recv_bytes()))
-        self._lose(f"rank {rank} has ended")
+        self._lose(f"{self._name(rank)} has ended")
         self._fail(rank)
 
     def _settle(self, rank: int, reply: Reply) -> None:
@@ -130,9 +143,12 @@ class RankProcesses:
             if silent := [rank for rank, ping in enumerate(pings) if not ping.done()]:
                 missed += 1
                 if missed * _PING_SECONDS >= timeout:
-                    self._lose(f"rank {silent[0]} has been silent for {timeout:g} s (--peer-timeout)")
+                    self._lose(f"{self._name(silent[0])} has been silent for {timeout:g} s (--peer-timeout)")
             else:
                 pings, missed = self.submit_all(self.everyone, RankWorker.ping), 0
+
+    def _name(self, rank: int) -> str:
+        return f"rank {rank}" + (f" or its node {node}" if (node := rank // self._per_node) else "")
 
     def _lose(self, reason: str) -> None:
         self._gone = self._gone or StartupError(reason)

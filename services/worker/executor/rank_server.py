@@ -22,7 +22,7 @@ from .rank_worker import RankWorker
 log = logging.getLogger(__name__)
 _INLINE = RankWorker.ping, RankWorker.drop
 # These run on the thread that launches steps.
-_BETWEEN_STEPS = RankWorker.load, RankWorker.apply, RankWorker.set_released
+_BETWEEN_STEPS = RankWorker.describe_device, RankWorker.load, RankWorker.apply, RankWorker.set_released
 _QUOTE_REQUESTS = RankWorker.compile_grammar, RankWorker.make_processor  # so their errors are not logged
 
 

@@ -7,17 +7,21 @@ import gc
 import logging
 import os
 import sys
-from collections.abc import Set
+from collections.abc import Iterator, Set
+from contextlib import contextmanager
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import msgspec
 
+from kvbaton.checkpoint import load_roots
 from kvbaton.checkpoint.checkpoint import Checkpoint
-from kvbaton.config.parallel import ParallelSizes
+from kvbaton.config.parallel import ParallelSizes, ranks_per_node
 from kvbaton.config.settings import WorkerSettings
+from kvbaton.errors import RequestError
 from kvbaton.observability.telemetry import start_logging
+from kvbaton.rpc.server import is_loopback
 from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors, TensorPart
 from kvbaton.v1.worker_pb2 import UcxPool
 
@@ -43,6 +47,13 @@ class RankInfo(NamedTuple):
     host_path: str
 
 
+class Rendezvous(NamedTuple):
+    """Where the ranks of several nodes meet."""
+
+    addresses: list[str]  # by node
+    port: int  # of the store, on node 0
+
+
 class StagedInfo(NamedTuple):
     """What a rank has staged."""
 
@@ -53,25 +64,56 @@ class StagedInfo(NamedTuple):
 class RankWorker:
     """One rank's runner and KV pool. `rank_server.py` says which thread runs each method."""
 
-    def __init__(self, rank: int, store_fd: int) -> None:
-        self._rank, self._store_fd = rank, store_fd
+    def __init__(
+        self, settings: WorkerSettings, checkpoint: Checkpoint, local_rank: int, store_fd: int
+    ) -> None:
+        """The settings and the checkpoint are those of its own node."""
+        self._settings, self._checkpoint, self._local_rank, self._store_fd = (
+            settings,
+            checkpoint,
+            local_rank,
+            store_fd,
+        )
+        self._rank = settings.node_rank * ranks_per_node(settings) + local_rank
         self._kept: dict[Handle, Any] = {}
+        start_logging(f"{settings.id or settings.role} rank {self._rank}", settings.log_level)
+        log.info("running as process %d", os.getpid())
 
-    def load(self, settings: WorkerSettings, checkpoint: Checkpoint) -> RankInfo:
-        from torch.distributed import FileStore
+    def describe_device(self) -> str:
+        """Ranks on different kinds of device would choose different kernels, or different collectives."""
+        from ..kernels.device import describe_device, device_of_rank
 
+        return describe_device(device_of_rank(self._settings, self._local_rank))
+
+    def open_store(self, address: str) -> int:
+        """Returns its port."""
+        from ..distributed.rendezvous import serve_store
+
+        self._store = serve_store(address)
+        return self._store.port
+
+    def load(self, rendezvous: Rendezvous | None) -> RankInfo:
         from ..distributed.collectives import Ranks
+        from ..distributed.rendezvous import LOOPBACK, file_store, join_store, keep_nccl_on
         from ..kernels.device import device_of_rank, open_device
         from ..startup.load import load
 
-        sizes = ParallelSizes.of(settings)
-        start_logging(f"{settings.id or settings.role} rank {self._rank}", settings.log_level)
-        log.info("running as process %d", os.getpid())
-        threads = max(1, (settings.threads or len(os.sched_getaffinity(0))) // sizes.ranks)
-        device, spare = device_of_rank(settings, self._rank), settings.spare_threads // sizes.ranks
+        settings, checkpoint, here = self._settings, self._checkpoint, ranks_per_node(self._settings)
+        threads = max(1, (settings.threads or len(os.sched_getaffinity(0))) // here)
+        device, spare = device_of_rank(settings, self._local_rank), settings.spare_threads // here
         settings = replace(settings, device=device, threads=threads, spare_threads=spare)
-        ranks = Ranks(sizes, self._rank)
-        ranks.init_groups(FileStore(f"/proc/self/fd/{self._store_fd}", sizes.ranks), open_device(settings))
+        if rendezvous:
+            store = join_store(rendezvous.addresses[0], rendezvous.port)
+            address = rendezvous.addresses[settings.node_rank]
+            if settings.host in ("0.0.0.0", "::"):  # for UCX
+                settings = replace(settings, advertise_host=settings.advertise_host or address)
+        else:
+            store, address = file_store(self._store_fd, here), LOOPBACK
+        # A process has one interface for NCCL, and a trainer's broadcast must reach the worker by it too.
+        if rendezvous or is_loopback(settings.host):
+            keep_nccl_on(address)
+        ranks = Ranks(ParallelSizes.of(settings), self._rank)
+        ranks.init_groups(store, open_device(settings), address)
         plugins.load()
         model_info, self._runner, (self._pool, slices, self._agent, self._host) = load(
             settings, checkpoint, ranks
@@ -112,14 +154,24 @@ class RankWorker:
     def make_processor(self, handle: Handle, name: str, parameters: dict[str, Any]) -> None:
         self._kept[handle] = self._controls.make_processor(name, parameters)
 
-    def load_adapter(self, slot: int, folder: Path) -> None:
-        self._controls.load_adapter(slot, folder)
+    def load_adapter(self, slot: int, folder: Path, source: str) -> str:
+        """Returns a digest of the files."""
+        with self._naming_node():
+            if self._settings.node_rank:
+                folder = load_roots.find(
+                    source, self._settings.load_roots, load_roots.ADAPTER_FILES, "source"
+                ).folder
+            self._controls.load_adapter(slot, folder)
+            return load_roots.adapter_identity("", folder)
 
     def set_released(self, tags: Set[str]) -> None:
         self._controls.set_released(tags)
 
-    def stage_folder(self, handle: Handle, folder: Path | None) -> StagedInfo:
-        return self._keep_staged(handle, self._controls.stage_folder(folder))
+    def stage_folder(self, handle: Handle, folder: Path | None, source: str) -> StagedInfo:
+        with self._naming_node():
+            if folder and self._settings.node_rank:
+                folder = load_roots.find_checkpoint(source, self._settings.load_roots, "folder").folder
+            return self._keep_staged(handle, self._controls.stage_folder(folder))
 
     def stage_shared(self, handle: Handle, shared: SharedTensors) -> StagedInfo:
         return self._keep_staged(handle, self._controls.stage_shared(shared))
@@ -156,6 +208,18 @@ class RankWorker:
     def _keep_staged(self, handle: Handle, staged: Staged) -> StagedInfo:
         self._kept[handle] = staged
         return StagedInfo(staged.complete, staged.identity)
+
+    @contextmanager
+    def _naming_node(self) -> Iterator[None]:
+        """For calls that read files, which only some nodes may lack."""
+        try:
+            yield
+        except RequestError as error:
+            if node := self._settings.node_rank:
+                raise RequestError(
+                    error.code, f"{error.message} (on node {node})", field=error.field
+                ) from None
+            raise
 
     # KV transfer, as in kv_transfer/transport.py.
 

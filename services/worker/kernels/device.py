@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from kvbaton.config.parallel import ParallelSizes
+from kvbaton.config.parallel import ranks_per_node
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import StartupError
 
@@ -49,19 +49,25 @@ def use_threads(count: int) -> None:
         reserve_cores()
 
 
-def device_of_rank(settings: WorkerSettings, rank: int) -> str:
+def device_of_rank(settings: WorkerSettings, local_rank: int) -> str:
     if (name := _device_name(settings)) == "cpu":
         return name
     first, ranks, count = (
         int(name.partition(":")[2] or 0),
-        ParallelSizes.of(settings).ranks,
+        ranks_per_node(settings),
         torch.cuda.device_count(),
     )
     if first + ranks > count:
         raise StartupError(
             f"{ranks} ranks need a GPU each, from cuda:{first} on, and torch sees {count} GPUs"
         )
-    return f"cuda:{first + rank}"
+    return f"cuda:{first + local_rank}"
+
+
+def describe_device(name: str) -> str:
+    if name == "cpu":
+        return "a CPU"
+    return "a GPU of compute capability {}.{}".format(*torch.cuda.get_device_capability(name))
 
 
 def _device_name(settings: WorkerSettings) -> str:

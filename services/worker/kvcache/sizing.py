@@ -8,7 +8,7 @@ from typing import NamedTuple
 import psutil
 import torch
 
-from kvbaton.config.parallel import ParallelSizes
+from kvbaton.config.parallel import ParallelSizes, ranks_per_node
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import StartupError
 
@@ -119,15 +119,17 @@ def host_budget(
     settings: WorkerSettings, gpus: int, pool_bytes: int, weight_bytes: int, memory: HostMemory
 ) -> HostBudget:
     """For one rank, whose pool and weights these are. `gpus` is 0 on a CPU, and else all that the process can see."""
-    ranks, workers = ParallelSizes.of(settings).ranks, settings.device_workers
-    free = memory.free
+    ranks, workers = ranks_per_node(settings), settings.device_workers
+    free, everyone = memory.free, ParallelSizes.of(settings).ranks
     if settings.host_cache_gib is not None:
-        if (asked := settings.host_cache_gib * GIB) > free:
+        if (asked := settings.host_cache_gib * GIB) > free * settings.nnodes:
             raise StartupError(
                 f"--host-cache-gib {settings.host_cache_gib:g} is more than the "
                 f"{free / GIB:.1f} GiB of host memory that is free"
+                + f" on one of {settings.nnodes} nodes, times their number"
+                * (settings.nnodes > 1)
             )
-        return HostBudget(int(asked) // ranks, min(GIB, free // 16))
+        return HostBudget(int(asked) // everyone, min(GIB, free // 16))
     # Sleep and weight updates keep the weights in host memory. The other half is for whatever else runs here.
     spare = max((free - weight_bytes * ranks * workers) // 2, free // 8) if gpus else free // 4
     # Workers that are started apart cannot count each other, so together they leave a quarter of all memory.
@@ -136,7 +138,7 @@ def host_budget(
     own = min(spare // (workers * max(gpus, ranks)), _HOST_CACHE_POOLS * pool_bytes)
     if not (gpus and settings.prefix_cache):
         own = min(own, _SMALL_HOST_CACHE // ranks)
-    return HostBudget(max(own, int((settings.swap_gib or 0) * GIB) // ranks), min(least_free, free // 2))
+    return HostBudget(max(own, int((settings.swap_gib or 0) * GIB) // everyone), min(least_free, free // 2))
 
 
 def asked_pages(settings: WorkerSettings, kv_spec: KVCacheSpec, kv_tokens: int) -> int:
@@ -146,7 +148,7 @@ def asked_pages(settings: WorkerSettings, kv_spec: KVCacheSpec, kv_tokens: int) 
 def host_pool_pages(
     settings: WorkerSettings, kv_spec: KVCacheSpec, context_length: int, page_bytes: int, free: int
 ) -> int:
-    part = settings.pool_share / ParallelSizes.of(settings).ranks
+    part = settings.pool_share / ranks_per_node(settings)
     share = part * _HOST_POOL_SHARE * free
     one_sequence = kv_spec.pages(context_length) * page_bytes
     budget = min(share, max(part * _HOST_POOL_LIMIT, one_sequence))

@@ -52,8 +52,8 @@ class LoraRegistry:
             raise failed_precondition(message)
 
         def load() -> None:
-            folder = load_roots.find(adapter.source, self._roots, load_roots.ADAPTER_FILES, "source").folder
-            self._controls.load_adapter(min(free), folder)
+            source, folder = load_roots.find(adapter.source, self._roots, load_roots.ADAPTER_FILES, "source")
+            self._controls.load_adapter(min(free), folder, source)
             if load_roots.adapter_identity(name, folder) != adapter.identity:
                 message = f"the files in {adapter.source} have changed since they were loaded as {name!r}"
                 raise failed_precondition(message, "source")

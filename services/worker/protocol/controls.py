@@ -35,8 +35,8 @@ class Controls(Protocol):
     def make_processor(self, name: str, parameters: dict[str, Any]) -> Any:
         """A value for `Sampling.processor`, from one that is installed. This may raise anything."""
 
-    def stage_folder(self, folder: Path | None) -> Staged:
-        """With None, the checkpoint that the worker started from."""
+    def stage_folder(self, folder: Path | None, source: str = "") -> Staged:
+        """With None, the checkpoint that the worker started from. Its other nodes find the files by `source`."""
 
     def stage_parts(self) -> Gatherer: ...
     def stage_broadcast(self, broadcast: Broadcast, rank: int) -> Staged: ...
@@ -45,7 +45,7 @@ class Controls(Protocol):
     def read_weights(self, name: str | None) -> Iterator[TensorPart]:
         """One weight or all, in parts of a few MiB. It works while they are released too."""
 
-    def load_adapter(self, slot: int, folder: Path) -> None:
+    def load_adapter(self, slot: int, folder: Path, source: str = "") -> None:
         """`slot` is an unused LoRA slot, from 1. It works while the weights are released too."""
 
     # These run on the launcher's thread, with no step in flight.

@@ -58,7 +58,7 @@ class ModelControls:
     def make_processor(self, name: str, parameters: dict[str, Any]) -> Processor:
         return installed()[name](**parameters)
 
-    def stage_folder(self, folder: Path | None) -> Staged:
+    def stage_folder(self, folder: Path | None, source: str = "") -> Staged:
         served = self._checkpoint
         return sources.from_folder(
             self._params, served, self._settings.config_override, folder or served.folder
@@ -80,7 +80,7 @@ class ModelControls:
             part for each in (self._params.named if name is None else [name]) for part in self._parts(each)
         )
 
-    def load_adapter(self, slot: int, folder: Path) -> None:
+    def load_adapter(self, slot: int, folder: Path, source: str = "") -> None:
         if not self._adapters:
             raise failed_precondition("adapters are off: --max-adapters is 0")
         self._adapters.load(slot, folder)

@@ -9,7 +9,7 @@ from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.checkpoint.draft import open_draft
 from kvbaton.checkpoint.preflight import WorkerReport
 from kvbaton.checkpoint.weight_files import indexed_names, is_downloaded
-from kvbaton.config.parallel import ParallelSizes
+from kvbaton.config.parallel import ParallelSizes, ranks_per_node
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import StartupError
 
@@ -148,7 +148,7 @@ def _pool_pages(
 ) -> int:
     """0 if there is no room for a pool."""
     spec, page_bytes, on_gpu = layout.kv_spec, layout.format.nbytes, device.type == "cuda"
-    left = free - own * settings.device_workers * (1 if on_gpu else ParallelSizes.of(settings).ranks)
+    left = free - own * settings.device_workers * (1 if on_gpu else ranks_per_node(settings))
     try:
         if settings.kv_tokens:
             pages = asked_pages(settings, spec, settings.kv_tokens)

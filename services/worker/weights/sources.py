@@ -18,6 +18,7 @@ from kvbaton.checkpoint.hf_config import read_model_config
 from kvbaton.checkpoint.quant_config import read_quant_configs
 from kvbaton.checkpoint.weight_files import weight_files
 from kvbaton.errors import StartupError
+from kvbaton.rpc.server import is_loopback
 from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors
 from kvbaton.weight_sync.broadcast import BACKENDS, TIMEOUT, join_group, ready_key
 from kvbaton.weight_sync.cuda_ipc import DriverError, open_allocation
@@ -114,6 +115,12 @@ def receive(params: Parameters, broadcast: Broadcast, rank: int) -> dict[str, to
         raise invalid(f"backend {broadcast.backend!r} is not supported; supported: gloo, nccl", "backend")
     if broadcast.backend == "nccl" and params.device.type != "cuda":
         raise invalid("backend nccl needs a GPU, and this worker has none", "backend")
+    confined = os.environ.get("NCCL_SOCKET_IFNAME") == "=lo"
+    if broadcast.backend == "nccl" and confined and not is_loopback(broadcast.host):
+        message = (
+            f"this worker's NCCL is on loopback; to reach {broadcast.host}, start it with NCCL_SOCKET_IFNAME"
+        )
+        raise invalid(message, "backend")
     if not 0 < rank < broadcast.world_size:
         raise invalid(f"world_size {broadcast.world_size} is too small for rank {rank}", "world_size")
     if not broadcast.host or not 0 < broadcast.port < 65536:
