@@ -72,6 +72,7 @@ def _check_options(settings: WorkerSettings, platform: Platform, *, ours: bool) 
     sizes, used = ParallelSizes.of(settings), {}
     if sizes.ranks > 1:
         used["ranks"] = ", ".join(f"{name} {size}" for name, size in sizes._asdict().items())
+        used["ranks"] += f", on {settings.nnodes} nodes" * (settings.nnodes > 1)
     if settings.speculate:
         used["speculation"] = speculation_method(settings)
     needs = {

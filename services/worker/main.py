@@ -57,7 +57,8 @@ async def run(settings: WorkerSettings) -> None:
 
 
 async def _run_follower(settings: WorkerSettings) -> None:
-    server = (mesh := Mesh(settings)).server()  # for health checks alone
+    start_metrics(settings)  # both ports are for health checks alone
+    server = (mesh := Mesh(settings)).server()
     await mesh.listen(server, settings.port)
     weights = not settings.random_weights
     checkpoint = await asyncio.to_thread(open_checked, settings, _before_download, weights=weights)

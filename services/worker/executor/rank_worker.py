@@ -17,11 +17,11 @@ import msgspec
 
 from kvbaton.checkpoint import load_roots
 from kvbaton.checkpoint.checkpoint import Checkpoint
+from kvbaton.config.addresses import is_loopback
 from kvbaton.config.parallel import ParallelSizes, ranks_per_node
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import RequestError
 from kvbaton.observability.telemetry import start_logging
-from kvbaton.rpc.server import is_loopback
 from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors, TensorPart
 from kvbaton.v1.worker_pb2 import UcxPool
 

@@ -17,8 +17,8 @@ from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.checkpoint.hf_config import read_model_config
 from kvbaton.checkpoint.quant_config import read_quant_configs
 from kvbaton.checkpoint.weight_files import weight_files
+from kvbaton.config.addresses import is_loopback
 from kvbaton.errors import StartupError
-from kvbaton.rpc.server import is_loopback
 from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors
 from kvbaton.weight_sync.broadcast import BACKENDS, TIMEOUT, join_group, ready_key
 from kvbaton.weight_sync.cuda_ipc import DriverError, open_allocation

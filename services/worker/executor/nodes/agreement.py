@@ -6,17 +6,18 @@ from pathlib import Path
 
 from kvbaton.checkpoint.checkpoint import Checkpoint, digest
 from kvbaton.checkpoint.draft import speculation_method
+from kvbaton.config.addresses import is_loopback
 from kvbaton.config.flags import options_of
 from kvbaton.config.parallel import ParallelSizes
 from kvbaton.config.settings import CommonSettings, WorkerSettings
 from kvbaton.errors import StartupError
-from kvbaton.rpc.server import Mesh, is_loopback
+from kvbaton.rpc.server import Mesh
 
 from ...model_loader.digest import sampled_digest
 
 # A node's own addresses, secrets, paths and hardware. Any other setting must be the same on all.
 _OWN = {each.name for each in options_of(CommonSettings)} - {"peer_timeout"} | {
-    *("port", "health_port", "advertise_host", "id", "kvstore", "node_rank", "master_addr", "master_port"),
+    *("port", "advertise_host", "id", "kvstore", "node_rank", "master_addr", "master_port"),
     *("model", "revision", "device", "device_memory_mib", "threads", "rdma_device"),
 }
 

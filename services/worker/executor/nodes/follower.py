@@ -11,10 +11,11 @@ import grpc
 import msgspec
 
 from kvbaton.checkpoint.checkpoint import Checkpoint
+from kvbaton.config.addresses import join_address
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import StartupError
 from kvbaton.rpc.lifecycle import spawn
-from kvbaton.rpc.server import Mesh, join_address
+from kvbaton.rpc.server import Mesh
 
 from ..processes import start_ranks
 from .agreement import describe_node
