@@ -1,6 +1,6 @@
 import asyncio
 import socket
-from contextlib import suppress
+from contextlib import AsyncExitStack, suppress
 
 import grpc
 import pytest
@@ -11,8 +11,9 @@ from kvbaton.cli.layout import free_gpu_memory
 from kvbaton.cli.pair import lay_out
 from kvbaton.config.settings import PairSettings
 from kvbaton.errors import StartupError
-from kvbaton.rpc.server import LIVENESS, Server, bind
+from kvbaton.rpc.server import LIVENESS, Mesh, Server, bind
 from testing.served import free_port
+from tests.rpc.certificates import issue, mount
 
 
 def workers(gpus, **changes):
@@ -101,6 +102,24 @@ async def test_its_health_is_that_of_both_workers(troubled, monkeypatch):
         reporting.cancel()
         await asyncio.wait([reporting])
         await asyncio.gather(sound.stop(), other.stop())
+
+
+async def test_under_mutual_tls_a_probe_needs_no_certificate(tmp_path, monkeypatch):
+    monkeypatch.setattr(pair, "POLL_SECONDS", 0.02)
+    port, ready, files = three_free_ports(), asyncio.Event(), mount(tmp_path, issue(tmp_path, "mesh"))
+    mesh = Mesh(settings := PairSettings(model="m", kvstore="a:1", port=port, **files))
+    async with AsyncExitStack() as stack:
+        for offset in range(2):
+            await mesh.listen(server := mesh.server(), port + offset)
+            stack.push_async_callback(server.stop)
+            await server.set_ready(True)
+        reporting = asyncio.create_task(pair.report_health(settings, ready.set))
+        stack.push_async_callback(asyncio.wait, [reporting])
+        stack.callback(reporting.cancel)
+        await asyncio.wait_for(ready.wait(), 20)
+        channel = await stack.enter_async_context(grpc.aio.insecure_channel(f"127.0.0.1:{port + 2}"))
+        answer = await health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest())
+        assert answer.status == answer.SERVING
 
 
 @pytest.mark.gpu
