@@ -43,8 +43,8 @@ def secrets(tmp_path, monkeypatch):
 
 
 async def test_a_rotation_loses_no_stream_and_ends_with_the_old_token_refused(rig, secrets, caplog):
-    await rig.start("p1", "d1", delay=0.002, pages=4000)
-    long = [await rig.read(rig.submit(max_tokens=3000), 2) for _ in range(2)]
+    await rig.start("p1", "d1", delay=0.01, pages=4000)
+    long = [await rig.read(rig.submit(max_tokens=2000), 2) for _ in range(2)]
 
     async def work():
         await rig.read_all([rig.submit(max_tokens=3) for _ in range(2)])
@@ -53,9 +53,8 @@ async def test_a_rotation_loses_no_stream_and_ends_with_the_old_token_refused(ri
     caplog.clear()
     await secrets(work)
     assert not caplog.text
-    for stream in long:
-        assert stream.finish_reason is None
-        rig.workers["d1"].model.delay = 0
+    assert not any(stream._end for stream in long)  # they have lasted through all of it
+    rig.workers["d1"].model.delay = 0
     await rig.read_all(long)
 
     mesh = rig.workers["p1"].worker._mesh
