@@ -22,12 +22,11 @@ from ..kvcache.allocator import LANDING_PAGE, PROBE_PAGE, Spans
 from ..kvcache.reshard import Copy, Cut, Cuts, ReshardPlan, ShardSlice
 from .link_speed import LinkSpeed
 from .rank_links import RankLinks
-from .transport import GrpcLink, Link, Pool, RankPool, SelfLink, TransportError
+from .transport import SLOW_PATHS, GrpcLink, Link, Pool, RankPool, SelfLink, TransportError
 
 log = logging.getLogger(__name__)
 PROBE_SECONDS = 10.0
 DETACH_SECONDS = 5.0
-_SLOW_PATHS = ("tcp", "grpc")
 
 
 class Unreachable(TransportError):
@@ -56,6 +55,7 @@ class Peers:
         self.withdrawn = False  # the pool is released, or about to be
         self._attached = 0  # peers that hold a link to our pool
         self._mesh = mesh
+        self._ucx_stays_local = mesh.encrypted and wanted != "ucx"  # UCX cannot encrypt
         self._links: dict[str, asyncio.Future[RankLinks]] = {}
         self._changed = Signal()
         self._probing = asyncio.Lock()  # there is one landing page
@@ -96,7 +96,7 @@ class Peers:
     async def probe_speeds(self) -> None:
         """Runs until cancelled. Where links of one kind differ, one with a slow path counts."""
         while True:
-            for link in sorted(self._paths, key=lambda each: each.path not in _SLOW_PATHS):
+            for link in sorted(self._paths, key=lambda each: each.path not in SLOW_PATHS):
                 if link.speed.probe_is_due:
                     with suppress(TransportError):  # `_keep` sees to a peer that is gone
                         await link.speed.probe(partial(self._read_probes, link))
@@ -158,7 +158,7 @@ class Peers:
                 self.pair_speed if pair_of(peer) and pair_of(peer) == pair_of(self.me) else self.speed
             )
             self.path = self._paths[link] = link.path
-            slow = link.path in _SLOW_PATHS and bool(self._agents)
+            slow = link.path in SLOW_PATHS and bool(self._agents) and self._ucx_may_reach(peer)
             log.log(logging.WARNING if slow else logging.INFO, "pages from %s move by %s", peer.id, link.path)
             future.set_result(link)
             # It is silent until the peer or its pool goes.
@@ -183,7 +183,7 @@ class Peers:
         async def by_grpc(theirs: int, ours: int) -> Link:
             return GrpcLink(self.rank_pools[ours].pool, stub, theirs, self._mesh)
 
-        if self._agents and offer.ucx:
+        if self._agents and offer.ucx and self._ucx_may_reach(peer):
             try:
                 return await self._build(offer, by_ucx)
             except TransportError as error:
@@ -191,8 +191,14 @@ class Peers:
                     raise
                 log.warning("UCX does not reach %s, so gRPC is tried: %s", peer.id, error)
         elif not grpc_allowed:
-            raise TransportError("one of the two has --transport ucx, and the other has no UCX")
+            raise TransportError(
+                "one of the two has --transport ucx, and the other has no UCX that it may use"
+            )
         return await self._build(offer, by_grpc)
+
+    def _ucx_may_reach(self, peer: Peer) -> bool:
+        same_host = peer.address.rpartition(":")[0] == self.me.address.rpartition(":")[0]
+        return same_host or not self._ucx_stays_local
 
     async def _build(
         self, offer: ConnectResponse, connect: Callable[[int, int], Awaitable[Link]]
