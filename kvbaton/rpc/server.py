@@ -29,12 +29,6 @@ LIVENESS = "liveness"  # the health service name that is SERVING for as long as 
 _PROBE_SECONDS = 60.0  # longer than any probe waits
 
 
-def read_key_pair(cert: str | None, key: str | None, flags: str) -> tuple[bytes, bytes] | None:
-    """Return the public APIs' (key, certificate chain) as gRPC takes them, or None if neither file is named."""
-    certificates = Certificates.named("tls", cert, key)
-    return (certificates.pem().key, certificates.pem().cert) if certificates else None
-
-
 def refusing(method: Callable[..., Awaitable[Any]]) -> Callable[..., Any]:
     """Turn the error of a servicer's method into the call's status."""
 

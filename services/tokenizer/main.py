@@ -19,7 +19,7 @@ from .api.auth import Access
 from .dispatch.dispatcher import Dispatcher
 from .model_info import load_model
 from .reasoning_parsers.registry import check_reasoning_parser_name
-from .server import ApiServer, read_tls_pair
+from .server import ApiServer, read_certificates
 from .structured_output.checker import configure_subprocesses
 from .tool_parsers.registry import check_tool_parser_name
 
@@ -69,7 +69,7 @@ def _check_before_loading(settings: TokenizerSettings) -> None:
         raise StartupError(f"--http-port and --grpc-port are both {settings.http_port}")
     for port in (settings.http_port, settings.grpc_port):
         server.bind(settings.host, port).close()
-    read_tls_pair(settings)
+    read_certificates(settings)
     Access(settings)
 
 

@@ -1,17 +1,16 @@
 """The HTTP and gRPC servers over one frontend: starting them, their health, and draining them."""
 
 import asyncio
-import ssl
 from collections.abc import Callable
 from functools import partial
 
-import grpc
 from aiohttp import web
 
 from kvbaton.config.settings import TokenizerSettings
 from kvbaton.errors import StartupError
 from kvbaton.rpc import server
 from kvbaton.rpc.lifecycle import spawn
+from kvbaton.rpc.tls import Certificates
 from kvbaton.v1 import admin_pb2_grpc
 
 from .api.anthropic.adapter import AnthropicAdapter
@@ -79,10 +78,8 @@ class ApiServer:
     async def start(self) -> tuple[int, int]:
         """Return the HTTP port and the gRPC port."""
         settings, context, credentials = self._settings, None, None
-        if pair := read_tls_pair(settings):
-            credentials = grpc.ssl_server_credentials([pair])
-            context = ssl.create_default_context(ssl.Purpose.CLIENT_AUTH)
-            context.load_cert_chain(str(settings.tls_cert), settings.tls_key)
+        if certificates := read_certificates(settings):
+            context, credentials = certificates.http_server(), certificates.grpc_server()
         await self._http.setup()
         listener = server.bind(settings.host, settings.http_port)
         http_port = listener.getsockname()[1]
@@ -114,5 +111,5 @@ class ApiServer:
         await self._grpc.set_ready(needed, but=None if ready else "Inference")
 
 
-def read_tls_pair(settings: TokenizerSettings) -> tuple[bytes, bytes] | None:
-    return server.read_key_pair(settings.tls_cert, settings.tls_key, "--tls-cert and --tls-key")
+def read_certificates(settings: TokenizerSettings) -> Certificates | None:
+    return Certificates.named("tls", settings.tls_cert, settings.tls_key)

@@ -42,8 +42,8 @@ def test_an_unknown_flag_gets_the_nearest_of_its_command(capsys, arguments, advi
 
 
 def test_every_unknown_flag_is_named_and_no_value(capsys):
-    lines = errors(capsys, "serve", "m", "--api-keys=secret", "--enforce-eager", "--admin-api-key", "secret")
-    assert [line.split()[3] for line in lines] == ["--api-keys", "--enforce-eager", "--admin-api-key"]
+    lines = errors(capsys, "serve", "m", "--api-token=secret", "--enforce-eager", "--admin-api-key", "secret")
+    assert [line.split()[3] for line in lines] == ["--api-token", "--enforce-eager", "--admin-api-key"]
     assert "secret" not in "".join(lines)
 
 

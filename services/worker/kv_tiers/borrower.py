@@ -29,7 +29,7 @@ from .accounts import Account
 log = logging.getLogger(__name__)
 CONNECT_SECONDS = 0.5
 # Bytes a second that each path does at best. A worker measures whether it does less.
-PATH_SPEEDS = {"cuda_ipc": 200e9, "cma": 4e9, "tcp": 1e9, "grpc": 0.9e9}
+PATH_SPEEDS = {"cuda_ipc": 200e9, "cma": 4e9, "emulated": 1e9, "tcp": 1e9, "grpc": 0.9e9}
 RDMA_SPEED = 40e9
 
 

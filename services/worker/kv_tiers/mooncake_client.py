@@ -29,6 +29,8 @@ class Client:
         self._store: Any = None
 
     def connect(self, host: str, master: str, protocol: str, devices: str, on_loopback: bool) -> int:
+        if ":" in host:  # or Mooncake would write addresses without brackets, and fail to read them
+            os.environ.setdefault("MC_USE_IPV6", "1")
         from mooncake.store import MooncakeDistributedStore
 
         self._store = MooncakeDistributedStore()

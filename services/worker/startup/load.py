@@ -2,17 +2,15 @@
 
 import logging
 import os
-import secrets
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.config.settings import WorkerSettings
-from kvbaton.errors import StartupError
 
 from ..attention.registry import backends_for
 from ..backends import Backend, Platform, resolve
@@ -20,12 +18,11 @@ from ..distributed.collectives import Ranks
 from ..engine.loaded_model import ModelInfo
 from ..kernels import invariance
 from ..kernels.device import open_device, reserve_cores
-from ..kv_transfer.rdma_devices import net_devices
-from ..kv_transfer.transport import RankPool, TransportError
-from ..kv_transfer.ucx import Memory, Ucx
+from ..kv_transfer.transport import RankPool
 from ..model_loader.sharded_loader import LoadOptions
 from ..models.build import dry_run
 from .runners import Runner, open_runner
+from .transport import open_ucx
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +50,7 @@ def load(settings: WorkerSettings, checkpoint: Checkpoint, ranks: Ranks | None =
         reserve_cores()
     with ThreadPoolExecutor(1) as beside:  # registering a GPU's pool leaves the interpreter free for a second
         beside.submit(runner.controls.prepare_grammars)
-        ucx = _open_ucx(settings, runner) if backends["transport"].effective == "ucx" else None
+        ucx = open_ucx(settings, runner.pool) if backends["transport"].effective == "ucx" else None
     if not ucx:
         backends["transport"] = Backend(settings.transport, "grpc")
     model_info = ModelInfo(
@@ -107,34 +104,3 @@ def _platform(settings: WorkerSettings, checkpoint: Checkpoint, device: torch.de
         stored_formats=tuple(each.method for each in checkpoint.quant_configs),
         has_fp8=not gpu_here or torch.cuda.get_device_capability(device) >= (8, 9),
     )
-
-
-def _open_ucx(settings: WorkerSettings, runner: Runner) -> Ucx | None:
-    pool, gpu, bus_id = runner.pool, None, None
-    if runner.device.type == "cuda":
-        gpu = torch.cuda.current_device() if runner.device.index is None else runner.device.index
-        properties: Any = torch.cuda.get_device_properties(gpu)
-        bus_id = (
-            f"{properties.pci_domain_id:04x}:{properties.pci_bus_id:02x}:{properties.pci_device_id:02x}.0"
-        )
-
-    def enter_device() -> None:
-        if gpu is not None:
-            torch.cuda.set_device(gpu)
-            torch.cuda.synchronize()  # makes the device's context current on this thread
-
-    def locate() -> Memory:
-        return Memory(pool.tensor.data_ptr(), pool.tensor.nbytes, pool.page_bytes, gpu)
-
-    devices = net_devices(settings.advertise_host or settings.host, settings.rdma_device, bus_id)
-    try:
-        ucx = Ucx(secrets.token_hex(8), locate, devices, enter_device)
-    except TransportError as error:
-        if settings.transport == "ucx" or settings.rdma_device:
-            raise StartupError(
-                f"--transport ucx cannot work here ({error}); --transport grpc would"
-            ) from None
-        log.warning("pages will move over gRPC, which is slow: %s", error)
-        return None
-    log.info("UCX may use %s", devices)
-    return ucx
