@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from importlib.metadata import entry_points
 from typing import Any, NamedTuple
@@ -23,7 +24,8 @@ _GIB, _MIB = 1 << 30, 1 << 20
 _USUAL_GPU_GIB = 79.0  # what is free on an idle GPU of 80 GB
 _WEIGHT_SUFFIXES = ".safetensors", ".bin", ".pt", ".pth", ".gguf"
 _ENOUGH_GPUS = 1024
-_TP_SIZES = 1, 2, 4, 8  # a worker's ranks are on one machine
+_TP_SIZES = 1, 2, 4, 8  # on one node
+_NODE_GPUS, _NODE_COUNTS = _TP_SIZES[-1], (2, 4, 8)
 
 
 class Layout(NamedTuple):
@@ -81,7 +83,7 @@ def run(args: argparse.Namespace) -> int:
 def _outcome(layout: Layout) -> str:
     report = layout.serving
     if layout.fits:
-        return "fits" + f", with {_tokens(layout)} KV tokens" * bool(report.kv_tokens)
+        return "fits" + f", with {_tokens(report.kv_tokens)} KV tokens" * bool(report.kv_tokens)
     return (
         f"does not fit: each worker or rank holds {_size(report.weight_bytes)} of weights as {report.held_as}"
     )
@@ -151,23 +153,60 @@ def _layouts(
             obstacles.append(f"With a tp size of {tp}: {error}.")
             continue
         yield from (each for each in found if each[0].fits)
-        if (tokens := found[0][0].serving.kv_tokens) is None or tokens >= checkpoint.context_length:
+        if _holds_context(found[0][0].serving, checkpoint):
             return
 
 
 def _print_layouts(settings: ServeSettings, checkpoint: Checkpoint, gib: float) -> None:
     obstacles: list[str] = []
-    if not (layouts := sorted(_layouts(settings, checkpoint, gib, obstacles), key=lambda each: each[0].gpus)):
-        print(f"  No worker of up to {_TP_SIZES[-1]} GPUs holds it.", *obstacles[:1])
-        print("  Try larger GPUs with --gpu-memory-gib, or a quantized checkpoint or --weight-dtype.")
-        return
-    print(f"  {'GPUS':6}{'KV TOKENS':18}{'LAYOUT':10}FLAGS OF SERVE")
+    if layouts := sorted(_layouts(settings, checkpoint, gib, obstacles), key=lambda each: each[0].gpus):
+        print(f"  {'GPUS':6}{'KV TOKENS':18}{'LAYOUT':10}FLAGS OF SERVE")
+    else:
+        print(f"  No worker of up to {_NODE_GPUS} GPUs holds it.", *obstacles[:1])
     for layout, kind, flags in layouts:
-        print(f"  {layout.gpus:<6}{_tokens(layout):17} {kind:10}{flags}")
+        print(f"  {layout.gpus:<6}{_tokens(layout.serving.kv_tokens):17} {kind:10}{flags}")
+    if any(_holds_context(layout.serving, checkpoint) for layout, _, _ in layouts):
+        return
+    if across := list(_across_nodes(settings, checkpoint, gib)):
+        print(f"\nOne worker on nodes of {_NODE_GPUS} such GPUs:")
+        print(f"  {'GPUS':6}{'KV TOKENS':24}{'ROLES':10}FLAGS OF WORKER")
+    elif not layouts:
+        print("  Try larger GPUs with --gpu-memory-gib, or a quantized checkpoint or --weight-dtype.")
+    for nodes, sizes, report in across:
+        tokens = _tokens(report.kv_tokens) + f" x {sizes.dp}" * (sizes.dp > 1)
+        flags = "".join(f" --{name} {size}" for name, size in sizes._asdict().items() if size > 1)
+        print(
+            f"  {sizes.ranks:<6}{tokens:23} {'prefill' if sizes.pp > 1 else 'any':10}--nnodes {nodes}{flags}"
+        )
 
 
-def _tokens(layout: Layout) -> str:
-    tokens = layout.serving.kv_tokens
+def _across_nodes(
+    settings: ServeSettings, checkpoint: Checkpoint, gib: float
+) -> Iterator[tuple[int, ParallelSizes, WorkerReport]]:
+    """The workers that fit, up to the first number of nodes at which a decode worker holds the whole context."""
+    for nodes in _NODE_COUNTS:
+        gpus, enough = nodes * _NODE_GPUS, False
+        for sizes in (
+            ParallelSizes(tp=_NODE_GPUS, pp=nodes),
+            ParallelSizes(tp=gpus),
+            ParallelSizes(tp=_NODE_GPUS, dp=nodes),
+            ParallelSizes(dp=gpus),
+        ):
+            role = "prefill" if sizes.pp > 1 else "decode"
+            worker = inherit(WorkerSettings, settings, role=role, kvstore="", nnodes=nodes, **sizes._asdict())
+            with suppress(StartupError):  # the model cannot be divided so
+                if (report := _part("worker")(worker, checkpoint, int(gib * _GIB))).kv_tokens:
+                    enough |= role == "decode" and _holds_context(report, checkpoint)
+                    yield nodes, sizes, report
+        if enough:
+            return
+
+
+def _holds_context(report: WorkerReport, checkpoint: Checkpoint) -> bool:
+    return report.kv_tokens is None or report.kv_tokens >= checkpoint.context_length
+
+
+def _tokens(tokens: int | None) -> str:
     return "none needed" if tokens is None else f"about {round(tokens, 2 - len(str(tokens))):,}"
 
 

@@ -80,7 +80,7 @@ _ADVICE = {
     "--max-logprobs": "a request may ask for up to 128",
     "--speculative-eagle-topk --speculative-num-draft-tokens": "drafts form one chain of --speculate-tokens",
     "--config": "settings come from flags and KVBATON_* variables",
-    "--nnodes": "all ranks of a worker run on one machine",
+    "--nnodes": "`serve` runs on one machine; start `kvbaton worker --nnodes` on each node",
 }
 
 

@@ -69,6 +69,17 @@ def test_it_says_how_large_a_model_is_and_which_layouts_hold_it(test_data, check
     assert "No worker of up to 8 GPUs holds it" in check(folder, "--gpu-memory-gib", 8)[1]
 
 
+@pytest.mark.slow
+def test_it_lays_a_model_out_over_nodes_if_none_holds_it(test_data, check):
+    out = check(test_data / "configs/deepseek-ai--DeepSeek-R1")[1]
+    found = re.findall(r"^  16 +about ([\d,]+)(?: x (\d+))? +(\w+) +--nnodes 2 (.*)$", out, re.MULTILINE)
+    tokens = {(role, flags): int(each.replace(",", "")) * int(dp or 1) for each, dp, role, flags in found}
+    assert "No worker of up to 8 GPUs holds it" in out and ("prefill", "--tp 8 --pp 2") in tokens
+    # Every TP rank stores the whole latent, so only DP ranks add capacity.
+    assert tokens["any", "--tp 16"] < tokens["any", "--tp 8 --dp 2"] < tokens["any", "--dp 16"]
+    assert "--nnodes 4" not in out and "--nnodes" not in check(test_data / "configs/Qwen--Qwen3-32B")[1]
+
+
 @pytest.mark.parametrize(
     ("family", "options"),
     [("gemma3", {"max_adapters": 2}), ("qwen3_5_moe", {"weight_dtype": "fp8"}), ("gpt2", {})],

@@ -35,6 +35,6 @@ def join_store(address: str, port: int) -> dist.Store:
 def keep_nccl_on(address: str) -> None:
     """Left alone, NCCL's sockets take the first interface that is not loopback. The operator's choice stands."""
     for name, addresses in psutil.net_if_addrs().items():
-        if any(each.address == address for each in addresses):
-            os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")
+        if any(each.address == address for each in addresses) and "NCCL_SOCKET_IFNAME" not in os.environ:
+            os.environ["NCCL_SOCKET_IFNAME"] = f"={name}"
             os.environ.setdefault("NCCL_SOCKET_FAMILY", "AF_INET6" if ":" in address else "AF_INET")

@@ -100,13 +100,14 @@ class MultiprocessControls:
 
     def _unsharded(self, name: str, stored: str) -> Iterator[TensorPart]:
         holders = [rank for rank, names in enumerate(self._names) if stored in names]
-        shards = [self._ranks.submit(rank, RankWorker.weight_shard, stored) for rank in holders]
-        handle = self._ranks.new_handle()
-        self._ranks.submit(
-            0, RankWorker.join_shards, handle, name, [each.result() for each in shards]
-        ).result()
+        shards, handle = [self._shard(rank, stored) for rank in holders], self._ranks.new_handle()
+        self._ranks.submit(0, RankWorker.join_shards, handle, name, shards).result()
         return self._read_parts(handle)
 
-    def _read_parts(self, handle: Handle) -> Iterator[TensorPart]:
-        while (part := self._ranks.submit(0, RankWorker.next_part, handle).result()) is not None:
+    def _shard(self, rank: int, name: str) -> bytes:
+        self._ranks.submit(rank, RankWorker.open_shard, handle := self._ranks.new_handle(), name).result()
+        return b"".join(part.data for part in self._read_parts(handle, rank))
+
+    def _read_parts(self, handle: Handle, rank: int = 0) -> Iterator[TensorPart]:
+        while (part := self._ranks.submit(rank, RankWorker.next_part, handle).result()) is not None:
             yield part

@@ -18,7 +18,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.config.parallel import ranks_per_node
 from kvbaton.config.settings import WorkerSettings
-from kvbaton.errors import StartupError
+from kvbaton.errors import RequestError, StartupError
 
 from .children import start_child
 from .messages import Call, Handle, Reply
@@ -123,7 +123,10 @@ class RankProcesses:
     def _read(self, rank: int, connection: Connection) -> None:
         with suppress(EOFError, OSError):
             while True:
-                self._settle(rank, pickle.loads(connection.recv_bytes()))
+                reply = pickle.loads(connection.recv_bytes())
+                if reply.error and (node := rank // self._per_node):
+                    reply = reply._replace(error=_on_node(node, reply.error))
+                self._settle(rank, reply)
         self._lose(f"{self._name(rank)} has ended")
         self._fail(rank)
 
@@ -156,6 +159,13 @@ class RankProcesses:
             log.critical("%s; exiting, so that the requests resume elsewhere", reason)
             self._first.kill()
             os._exit(1)
+
+
+def _on_node(node: int, error: Exception) -> Exception:
+    """Only that node may lack a file, a GPU or memory."""
+    if isinstance(error, RequestError):
+        return RequestError(error.code, f"{error.message} (on node {node})", field=error.field)
+    return StartupError(f"{error} (on node {node})") if isinstance(error, StartupError) else error
 
 
 def results(futures: list[Future[R]]) -> list[R]:

@@ -7,8 +7,7 @@ import gc
 import logging
 import os
 import sys
-from collections.abc import Iterator, Set
-from contextlib import contextmanager
+from collections.abc import Set
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -20,7 +19,6 @@ from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.config.addresses import is_loopback
 from kvbaton.config.parallel import ParallelSizes, ranks_per_node
 from kvbaton.config.settings import WorkerSettings
-from kvbaton.errors import RequestError
 from kvbaton.observability.telemetry import start_logging
 from kvbaton.v1.admin_pb2 import Broadcast, SharedTensors, TensorPart
 from kvbaton.v1.worker_pb2 import UcxPool
@@ -35,6 +33,7 @@ from ..sampling import plugins
 from .messages import Handle
 
 log = logging.getLogger(__name__)
+_PART_BYTES = 4 << 20
 
 
 class RankInfo(NamedTuple):
@@ -156,22 +155,20 @@ class RankWorker:
 
     def load_adapter(self, slot: int, folder: Path, source: str) -> str:
         """Returns a digest of the files."""
-        with self._naming_node():
-            if self._settings.node_rank:
-                folder = load_roots.find(
-                    source, self._settings.load_roots, load_roots.ADAPTER_FILES, "source"
-                ).folder
-            self._controls.load_adapter(slot, folder)
-            return load_roots.adapter_identity("", folder)
+        if self._settings.node_rank:
+            folder = load_roots.find(
+                source, self._settings.load_roots, load_roots.ADAPTER_FILES, "source"
+            ).folder
+        self._controls.load_adapter(slot, folder)
+        return load_roots.adapter_identity("", folder)
 
     def set_released(self, tags: Set[str]) -> None:
         self._controls.set_released(tags)
 
     def stage_folder(self, handle: Handle, folder: Path | None, source: str) -> StagedInfo:
-        with self._naming_node():
-            if folder and self._settings.node_rank:
-                folder = load_roots.find_checkpoint(source, self._settings.load_roots, "folder").folder
-            return self._keep_staged(handle, self._controls.stage_folder(folder))
+        if folder and self._settings.node_rank:
+            folder = load_roots.find_checkpoint(source, self._settings.load_roots, "folder").folder
+        return self._keep_staged(handle, self._controls.stage_folder(folder))
 
     def stage_shared(self, handle: Handle, shared: SharedTensors) -> StagedInfo:
         return self._keep_staged(handle, self._controls.stage_shared(shared))
@@ -191,8 +188,12 @@ class RankWorker:
     def weight_names(self) -> dict[str, str]:
         return self._controls.weight_names()
 
-    def weight_shard(self, name: str) -> bytes:
-        return self._controls.weight_shard(name)
+    def open_shard(self, handle: Handle, name: str) -> None:
+        """Read it with `next_part`. Between nodes, a ping could wait too long behind a shard in one piece."""
+        data = self._controls.weight_shard(name)
+        self._kept[handle] = (
+            TensorPart(data=data[start : start + _PART_BYTES]) for start in range(0, len(data), _PART_BYTES)
+        )
 
     def join_shards(self, handle: Handle, name: str, shards: list[bytes]) -> None:
         """Read the whole tensor with `next_part`."""
@@ -208,18 +209,6 @@ class RankWorker:
     def _keep_staged(self, handle: Handle, staged: Staged) -> StagedInfo:
         self._kept[handle] = staged
         return StagedInfo(staged.complete, staged.identity)
-
-    @contextmanager
-    def _naming_node(self) -> Iterator[None]:
-        """For calls that read files, which only some nodes may lack."""
-        try:
-            yield
-        except RequestError as error:
-            if node := self._settings.node_rank:
-                raise RequestError(
-                    error.code, f"{error.message} (on node {node})", field=error.field
-                ) from None
-            raise
 
     # KV transfer, as in kv_transfer/transport.py.
 

@@ -16,9 +16,11 @@ from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import StartupError
 from kvbaton.rpc.lifecycle import spawn
 from kvbaton.rpc.server import Mesh
+from kvbaton.rpc.tokens import MeshTokens
 
 from ..processes import start_ranks
 from .agreement import describe_node
+from .greeting import greet
 from .messages import Beat, Notice, line
 from .relay import METHOD, SERVICE, relay
 
@@ -38,7 +40,7 @@ async def follow(
     first, sockets = start_ranks(settings, checkpoint)
     ours, relayed = socket.socketpair()
     try:
-        channel, call = await _join(settings, facts)
+        channel, call = await join(settings, facts)
         async with channel:
             spawn(relay(call, [relayed, *sockets]))
             await _obey(settings, ours, digests, on_ready)
@@ -46,15 +48,17 @@ async def follow(
         first.kill()  # the others go with it
 
 
-async def _join(
+async def join(
     settings: WorkerSettings, facts: dict[str, str]
 ) -> tuple[grpc.aio.Channel, grpc.aio.StreamStreamCall]:
     """Returns once the leader has all its nodes."""
-    mesh, address, last = Mesh(settings), join_address(str(settings.master_addr), settings.master_port), ""
+    mesh, tokens, last = Mesh(settings), MeshTokens(settings), ""
+    address = join_address(str(settings.master_addr), settings.master_port)
     while True:
         channel = mesh.channel(address)  # a new one looks the name up again
-        call = channel.stream_stream(f"/{SERVICE}/{METHOD}")(metadata=mesh.metadata)
         try:
+            await greet(channel, tokens, settings.peer_timeout)
+            call = channel.stream_stream(f"/{SERVICE}/{METHOD}")(metadata=mesh.metadata)
             if await call.read() is not grpc.aio.EOF:
                 with suppress(asyncio.InvalidStateError):  # the call has ended, and the read says why
                     await call.write(msgspec.msgpack.encode((settings.node_rank, facts)))
@@ -65,7 +69,7 @@ async def _join(
             if error.code() in _REFUSALS:
                 raise StartupError(f"the leader at {address} refuses this node: {error.details()}") from None
             if last != (last := error.details() or ""):
-                log.info("waiting for the leader at %s: %s", address, last)
+                log.info("waiting for the leader at %s: %r", address, last)
         await channel.close()
         await asyncio.sleep(_RETRY_SECONDS)
 

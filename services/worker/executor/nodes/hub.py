@@ -7,9 +7,9 @@ import asyncio
 import logging
 import os
 import socket
+from functools import partial
 from multiprocessing.connection import Connection
 from typing import NoReturn
-from urllib.parse import unquote, urlsplit
 
 import grpc
 import msgspec
@@ -20,8 +20,10 @@ from kvbaton.errors import StartupError
 from kvbaton.observability.telemetry import start_logging
 from kvbaton.rpc.lifecycle import Signal
 from kvbaton.rpc.server import Mesh
+from kvbaton.rpc.tokens import MeshTokens
 
 from ..children import enter_child
+from . import greeting
 from .agreement import check_same
 from .relay import METHOD, SERVICE, relay
 
@@ -37,14 +39,21 @@ class Hub:
         each = len(sockets) // len(self._followers)
         self._sockets = {node: sockets[(node - 1) * each : node * each] for node in self._followers}
         self._addresses: dict[int, str] = {}
+        self._mesh = Mesh(settings)
+        self.server = self._mesh.server()
         self._changed, self._complete = Signal(), asyncio.Event()
 
     async def gather(self) -> list[str]:
         """Returns the address of each node, on the network over which they have met."""
-        mesh = Mesh(self._settings)
-        self._server, handlers = mesh.server(), {METHOD: grpc.stream_stream_rpc_method_handler(self._join)}
-        self._server.grpc.add_generic_rpc_handlers([grpc.method_handlers_generic_handler(SERVICE, handlers)])
-        await mesh.listen(self._server, self._settings.master_port)
+        greet = partial(greeting.answer, MeshTokens(self._settings))
+        for service, methods in (
+            (greeting.SERVICE, {greeting.METHOD: grpc.unary_unary_rpc_method_handler(greet)}),
+            (SERVICE, {METHOD: grpc.stream_stream_rpc_method_handler(self._join)}),
+        ):
+            self.server.grpc.add_generic_rpc_handlers(
+                [grpc.method_handlers_generic_handler(service, methods)]
+            )
+        await self._mesh.listen(self.server, self._settings.master_port)
         while missing := self._missing():
             log.info("waiting on port %d for node %s", self._settings.master_port, ", ".join(missing))
             await self._changed.until(lambda: self._missing() != missing, _REMIND_SECONDS)
@@ -56,7 +65,7 @@ class Hub:
 
     async def _join(self, _: object, context: grpc.aio.ServicerContext) -> None:
         await context.write(b"")  # a caller that wrote first could miss the reason for a refusal
-        address = urlsplit("//" + unquote(context.peer().partition(":")[2])).hostname or ""
+        address = greeting.caller(context)
         try:
             node, facts = msgspec.msgpack.decode(await context.read(), type=tuple[int, dict[str, str]])
             check_same(self._facts, node, facts)
@@ -86,7 +95,10 @@ def _route_to(address: str) -> str:
         return probe.getsockname()[0]
 
 
-async def _serve(hub: Hub, leader: Connection) -> NoReturn:
+async def _serve(
+    settings: WorkerSettings, facts: dict[str, str], sockets: list[socket.socket], leader: Connection
+) -> NoReturn:
+    hub = Hub(settings, facts, sockets)
     asyncio.get_running_loop().add_reader(leader.fileno(), os._exit, 1)  # it writes nothing, so it is gone
     try:
         leader.send(await hub.gather())
@@ -100,4 +112,4 @@ if __name__ == "__main__":
     (report, *descriptors), (given, description) = enter_child()
     start_logging(f"{given.id or given.role} hub", given.log_level)
     relayed = [socket.socket(fileno=each) for each in descriptors]
-    uvloop.run(_serve(Hub(given, description, relayed), Connection(report)))
+    uvloop.run(_serve(given, description, relayed, Connection(report)))

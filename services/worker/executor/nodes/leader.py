@@ -39,7 +39,7 @@ def load_across_nodes(
     digests: Callable[[], dict[str, str]],
 ) -> LoadedModel:
     """As `load_group`. It waits for the other nodes for as long as they take."""
-    followers = _Followers(settings, checkpoint)
+    followers = Followers(settings, checkpoint)
     ranks = RankProcesses(settings, checkpoint, followers.rank_sockets)
 
     def close() -> None:
@@ -60,7 +60,7 @@ def load_across_nodes(
     return replace(model, close=close)
 
 
-class _Followers:
+class Followers:
     """The leader's side of the other nodes."""
 
     def __init__(self, settings: WorkerSettings, checkpoint: Checkpoint) -> None:
