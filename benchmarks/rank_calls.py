@@ -22,7 +22,7 @@ from kvbaton.worker.executor.processes import RankProcesses
 from kvbaton.worker.executor.rank_worker import RankWorker
 from testing.served import KVBATON, free_port
 
-CALLS, STEP_BYTES = 3000, 4096
+CALLS, STEP_BYTES = 1000, 4096
 
 
 def measure(settings: WorkerSettings) -> str:

@@ -11,6 +11,7 @@ import pytest
 from kvbaton.checkpoint.checkpoint import open_checkpoint
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import RequestError, StartupError
+from kvbaton.rpc.lifecycle import spawn
 from kvbaton.v1.admin_pb2 import SharedTensors
 from kvbaton.worker.distributed.rendezvous import keep_nccl_on
 from kvbaton.worker.executor.controls import MultiprocessControls
@@ -56,7 +57,7 @@ async def test_each_follower_gets_its_own_sockets_and_none_is_admitted_twice(set
     assert await gathering == ["127.0.0.1"] * 3
 
     pairs = [socket.socketpair() for _ in range(2)]
-    relaying = asyncio.create_task(relay.relay(call, [theirs for _, theirs in pairs]))
+    relaying = spawn(relay.relay(call, [theirs for _, theirs in pairs]))
     near = [await asyncio.open_connection(sock=each) for each in ours[2:]]
     far = [await asyncio.open_connection(sock=each) for each, _ in pairs]
     near[0][1].write(large := os.urandom(5 << 20))

@@ -6,6 +6,7 @@ import signal
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from typing import Any
 
 import grpc
 import msgspec
@@ -58,7 +59,7 @@ async def join(
         channel = mesh.channel(address)  # a new one looks the name up again
         try:
             await greet(channel, tokens, settings.peer_timeout)
-            call = channel.stream_stream(f"/{SERVICE}/{METHOD}")(metadata=mesh.metadata)
+            call: Any = channel.stream_stream(f"/{SERVICE}/{METHOD}")(metadata=mesh.metadata)
             if await call.read() is not grpc.aio.EOF:
                 with suppress(asyncio.InvalidStateError):  # the call has ended, and the read says why
                     await call.write(msgspec.msgpack.encode((settings.node_rank, facts)))

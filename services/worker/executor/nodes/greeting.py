@@ -6,6 +6,7 @@ stranger cannot get one from the real leader and pass it on.
 
 import hmac
 import secrets
+from typing import Any
 from urllib.parse import unquote, urlsplit
 
 import grpc
@@ -20,7 +21,7 @@ _SIZE = 32  # of a nonce, and of a proof
 
 async def greet(channel: grpc.aio.Channel, tokens: MeshTokens, timeout: float) -> None:
     token, nonce = tokens.accepted[0], secrets.token_bytes(_SIZE)
-    call = channel.unary_unary(f"/{SERVICE}/{METHOD}")
+    call: Any = channel.unary_unary(f"/{SERVICE}/{METHOD}")
     answer = await call(nonce + _proof(token, b"follower", nonce), timeout=timeout)
     proof, seen = answer[:_SIZE], answer[_SIZE:]
     if not hmac.compare_digest(proof, _proof(token, b"leader", nonce + seen)):

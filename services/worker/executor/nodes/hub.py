@@ -9,7 +9,7 @@ import os
 import socket
 from functools import partial
 from multiprocessing.connection import Connection
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import grpc
 import msgspec
@@ -46,13 +46,13 @@ class Hub:
     async def gather(self) -> list[str]:
         """Returns the address of each node, on the network over which they have met."""
         greet = partial(greeting.answer, MeshTokens(self._settings))
-        for service, methods in (
-            (greeting.SERVICE, {greeting.METHOD: grpc.unary_unary_rpc_method_handler(greet)}),
-            (SERVICE, {METHOD: grpc.stream_stream_rpc_method_handler(self._join)}),
-        ):
-            self.server.grpc.add_generic_rpc_handlers(
-                [grpc.method_handlers_generic_handler(service, methods)]
-            )
+        services: dict[str, dict[str, Any]] = {
+            greeting.SERVICE: {greeting.METHOD: grpc.unary_unary_rpc_method_handler(greet)},
+            SERVICE: {METHOD: grpc.stream_stream_rpc_method_handler(self._join)},
+        }
+        self.server.grpc.add_generic_rpc_handlers(
+            [grpc.method_handlers_generic_handler(*each) for each in services.items()]
+        )
         await self._mesh.listen(self.server, self._settings.master_port)
         while missing := self._missing():
             log.info("waiting on port %d for node %s", self._settings.master_port, ", ".join(missing))
