@@ -26,6 +26,7 @@ _WEIGHT_SUFFIXES = ".safetensors", ".bin", ".pt", ".pth", ".gguf"
 _ENOUGH_GPUS = 1024
 _TP_SIZES = 1, 2, 4, 8  # on one node
 _NODE_GPUS, _NODE_COUNTS = _TP_SIZES[-1], (2, 4, 8)
+_DP_STEP_TOKENS = 16384
 
 
 class Layout(NamedTuple):
@@ -172,32 +173,33 @@ def _print_layouts(settings: ServeSettings, checkpoint: Checkpoint, gib: float) 
         print(f"  {'GPUS':6}{'KV TOKENS':24}{'ROLES':10}FLAGS OF WORKER")
     elif not layouts:
         print("  Try larger GPUs with --gpu-memory-gib, or a quantized checkpoint or --weight-dtype.")
-    for nodes, sizes, report in across:
-        tokens = _tokens(report.kv_tokens) + f" x {sizes.dp}" * (sizes.dp > 1)
-        flags = "".join(f" --{name} {size}" for name, size in sizes._asdict().items() if size > 1)
-        print(
-            f"  {sizes.ranks:<6}{tokens:23} {'prefill' if sizes.pp > 1 else 'any':10}--nnodes {nodes}{flags}"
-        )
+    for worker, report in across:
+        tokens = _tokens(report.kv_tokens) + f" x {worker.dp}" * (worker.dp > 1)
+        flags = {name: size for name in ("nnodes", "tp", "pp", "dp") if (size := getattr(worker, name)) > 1}
+        if worker.chunk_tokens:
+            flags["chunk-tokens"] = worker.chunk_tokens
+        gpus, roles = ParallelSizes.of(worker).ranks, "prefill" if worker.pp > 1 else "any"
+        print(f"  {gpus:<6}{tokens:23} {roles:9}", *(f"--{name} {size}" for name, size in flags.items()))
 
 
 def _across_nodes(
     settings: ServeSettings, checkpoint: Checkpoint, gib: float
-) -> Iterator[tuple[int, ParallelSizes, WorkerReport]]:
+) -> Iterator[tuple[WorkerSettings, WorkerReport]]:
     """The workers that fit, up to the first number of nodes at which a decode worker holds the whole context."""
     for nodes in _NODE_COUNTS:
         gpus, enough = nodes * _NODE_GPUS, False
-        for sizes in (
-            ParallelSizes(tp=_NODE_GPUS, pp=nodes),
-            ParallelSizes(tp=gpus),
-            ParallelSizes(tp=_NODE_GPUS, dp=nodes),
-            ParallelSizes(dp=gpus),
+        decode = inherit(WorkerSettings, settings, role="decode", kvstore="", nnodes=nodes)
+        for worker in (
+            replace(decode, tp=_NODE_GPUS, pp=nodes, role="prefill"),
+            replace(decode, tp=gpus),
+            replace(decode, tp=_NODE_GPUS, dp=nodes),
+            # The experts of a rank take the chunks of all DP ranks at once.
+            replace(decode, dp=gpus, chunk_tokens=settings.chunk_tokens or _DP_STEP_TOKENS // gpus),
         ):
-            role = "prefill" if sizes.pp > 1 else "decode"
-            worker = inherit(WorkerSettings, settings, role=role, kvstore="", nnodes=nodes, **sizes._asdict())
             with suppress(StartupError):  # the model cannot be divided so
                 if (report := _part("worker")(worker, checkpoint, int(gib * _GIB))).kv_tokens:
-                    enough |= role == "decode" and _holds_context(report, checkpoint)
-                    yield nodes, sizes, report
+                    enough |= worker.pp == 1 and _holds_context(report, checkpoint)
+                    yield worker, report
         if enough:
             return
 

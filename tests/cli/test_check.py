@@ -76,7 +76,16 @@ def test_it_lays_a_model_out_over_nodes_if_none_holds_it(test_data, check):
     tokens = {(role, flags): int(each.replace(",", "")) * int(dp or 1) for each, dp, role, flags in found}
     assert "No worker of up to 8 GPUs holds it" in out and ("prefill", "--tp 8 --pp 2") in tokens
     # Every TP rank stores the whole latent, so only DP ranks add capacity.
-    assert tokens["any", "--tp 16"] < tokens["any", "--tp 8 --dp 2"] < tokens["any", "--dp 16"]
+    assert (
+        tokens["any", "--tp 16"]
+        < tokens["any", "--tp 8 --dp 2"]
+        < tokens["any", "--dp 16 --chunk-tokens 1024"]
+    )
+    # Sixteen chunks of this size would take 21 GiB in each rank's experts.
+    assert (
+        "--nnodes 2 --dp 16"
+        not in check(test_data / "configs/deepseek-ai--DeepSeek-R1", "--chunk-tokens", 8192)[1]
+    )
     assert "--nnodes 4" not in out and "--nnodes" not in check(test_data / "configs/Qwen--Qwen3-32B")[1]
 
 

@@ -130,6 +130,8 @@ def _step_bytes(settings: WorkerSettings, checkpoint: Checkpoint, plan: LoadPlan
     hidden, chosen = config["hidden_size"], config.get("num_experts_per_tok") or 0
     width = config.get("intermediate_size") or 4 * hidden
     experts = chosen * (hidden + (config.get("moe_intermediate_size") or width))
+    if settings.dp > 1:  # each rank gathers the tokens of all, and sums the experts' outputs for them
+        experts = settings.dp * (experts + 2 * hidden)
     activations = (
         plan.chunk_tokens * (8 * hidden + max(3 * width // settings.tp, experts)) * plan.dtype.itemsize
     )
