@@ -175,11 +175,11 @@ def _print_layouts(settings: ServeSettings, checkpoint: Checkpoint, gib: float) 
         print("  Try larger GPUs with --gpu-memory-gib, or a quantized checkpoint or --weight-dtype.")
     for worker, report in across:
         tokens = _tokens(report.kv_tokens) + f" x {worker.dp}" * (worker.dp > 1)
-        flags = {name: size for name in ("nnodes", "tp", "pp", "dp") if (size := getattr(worker, name)) > 1}
+        sizes = {name: size for name in ("nnodes", "tp", "pp", "dp") if (size := getattr(worker, name)) > 1}
         if worker.chunk_tokens:
-            flags["chunk-tokens"] = worker.chunk_tokens
+            sizes["chunk-tokens"] = worker.chunk_tokens
         gpus, roles = ParallelSizes.of(worker).ranks, "prefill" if worker.pp > 1 else "any"
-        print(f"  {gpus:<6}{tokens:23} {roles:9}", *(f"--{name} {size}" for name, size in flags.items()))
+        print(f"  {gpus:<6}{tokens:23} {roles:9}", *(f"--{name} {size}" for name, size in sizes.items()))
 
 
 def _across_nodes(
