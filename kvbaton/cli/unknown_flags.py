@@ -80,6 +80,7 @@ _ADVICE = {
     "--max-logprobs": "a request may ask for up to 128",
     "--speculative-eagle-topk --speculative-num-draft-tokens": "drafts form one chain of --speculate-tokens",
     "--config": "settings come from flags and KVBATON_* variables",
+    "--nnodes": "`serve` runs on one machine; start `kvbaton worker --nnodes` on each node",
 }
 
 

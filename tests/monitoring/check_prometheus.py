@@ -17,7 +17,9 @@ from tests.monitoring.watched import watched
 def fleet(tiny, tmp_path_factory):
     """This process has a worker's metrics too, for the faults that cannot be caused from outside."""
     server, _ = prometheus_client.start_http_server(0, "127.0.0.1")
-    with watched(tiny, tmp_path_factory.mktemp("prometheus"), {"unified": server.server_port}) as fleet:
+    with watched(
+        tiny, tmp_path_factory.mktemp("prometheus"), more_targets={"unified": server.server_port}
+    ) as fleet:
         fleet.raised = set()
         yield fleet
     server.shutdown()

@@ -13,7 +13,7 @@ from tests.helm.rendering import ROOT
 from tests.monitoring.watched import watched
 
 SECONDS = 180
-UNITS = {"s": "s", "Bps": "B/s"}
+UNITS = {"s": EngFormatter("s"), "Bps": EngFormatter("B/s"), "percentunit": PercentFormatter(1)}
 
 
 def draw(fleet, end):
@@ -29,9 +29,7 @@ def draw(fleet, end):
                     label=label,
                 )
         unit = panel["fieldConfig"]["defaults"]["unit"]
-        axes.yaxis.set_major_formatter(
-            PercentFormatter(1) if unit == "percentunit" else EngFormatter(UNITS.get(unit, ""))
-        )
+        axes.yaxis.set_major_formatter(UNITS.get(unit, "{x:g}"))
         axes.set(xlim=(-SECONDS, 0), ylim=0, xticks=[])
         axes.set_title(panel["title"], loc="left", fontsize=10)
         axes.tick_params(labelsize=8)
@@ -44,7 +42,10 @@ def draw(fleet, end):
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as name:
         write_tiny_model(model := Path(name, "model"))
-        with watched(model, Path(name)) as fleet, fleet.traffic("chat", "trial", pause=0.5):
+        with (
+            watched(model, Path(name), "--ttft-ms", 300, "--tpot-ms", 60) as fleet,
+            fleet.traffic("chat", "trial", pause=0.5),
+        ):
             time.sleep(SECONDS / 2)
             with fleet.traffic(*["agents"] * 4):
                 time.sleep(SECONDS / 2)

@@ -78,7 +78,7 @@ class Watched:
 
 
 @contextmanager
-def watched(model, folder, more_targets=None):
+def watched(model, folder, *more_flags, more_targets=None):
     """`more_targets` are metrics ports by component."""
     rendered = render("--set=monitoring.alerts=true,monitoring.dashboard=true")
     rules = rendered["PrometheusRule", "llm-kvbaton"]["spec"]
@@ -109,7 +109,7 @@ def watched(model, folder, more_targets=None):
         1,
     )
     with (
-        Served(model, *FLAGS, *flags) as mesh,
+        Served(model, *FLAGS, *flags, *more_flags) as mesh,
         subprocess.Popen(
             [shutil.which("prometheus"), f"--web.listen-address={url}", "--log.level=warn"],
             cwd=folder,
