@@ -21,7 +21,7 @@ from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import RequestError, StartupError
 
 from .children import start_child
-from .messages import Call, Handle, Reply
+from .messages import Call, Handle, Reply, decode
 from .rank_worker import RankWorker
 
 log = logging.getLogger(__name__)
@@ -84,7 +84,7 @@ class RankProcesses:
         **kwargs: P.kwargs,
     ) -> list[Future[R]]:
         """This takes no lock, because the garbage collector may call it at any point."""
-        call = Call(next(self._numbers), method, args, kwargs)
+        call = Call(next(self._numbers), method.__name__, args, kwargs)
         data, futures = pickle.dumps(call, pickle.HIGHEST_PROTOCOL), []
         for rank in ranks:
             futures.append(future := Future[R]())
@@ -121,13 +121,16 @@ class RankProcesses:
                 connection.send_bytes(data)
 
     def _read(self, rank: int, connection: Connection) -> None:
-        with suppress(EOFError, OSError):
+        try:
             while True:
-                reply = pickle.loads(connection.recv_bytes())
+                reply = decode(connection.recv_bytes(), Reply)
                 if reply.error and (node := rank // self._per_node):
                     reply = reply._replace(error=_on_node(node, reply.error))
                 self._settle(rank, reply)
-        self._lose(f"{self._name(rank)} has ended")
+        except (EOFError, OSError):
+            self._lose(f"{self._name(rank)} has ended")
+        except pickle.UnpicklingError as error:
+            self._lose(f"{self._name(rank)} has sent a bad reply: {error}")
         self._fail(rank)
 
     def _settle(self, rank: int, reply: Reply) -> None:

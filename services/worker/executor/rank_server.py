@@ -16,10 +16,11 @@ from kvbaton.errors import RequestError, StartupError
 
 from ..engine.engine import result_of
 from ..kv_transfer.transport import TransportError
-from .messages import Call, Reply
+from .messages import Call, Reply, decode
 from .rank_worker import RankWorker
 
 log = logging.getLogger(__name__)
+_METHODS = {name: method for name, method in vars(RankWorker).items() if not name.startswith("_")}
 _INLINE = RankWorker.ping, RankWorker.drop
 # These run on the thread that launches steps.
 _BETWEEN_STEPS = RankWorker.describe_device, RankWorker.load, RankWorker.apply, RankWorker.set_released
@@ -42,22 +43,23 @@ class RankServer:
         threading.Thread(target=self._loop.run_forever, name="loop", daemon=True).start()
         with suppress(EOFError, OSError):
             while True:
-                self._start(self._leader.recv())
+                self._start(decode(self._leader.recv_bytes(), Call))
 
     def _start(self, call: Call) -> None:
-        work = partial(call.method, self._worker, *call.args, **call.kwargs)
-        if call.method is RankWorker.execute:
+        method = _METHODS[call.method]
+        work = partial(method, self._worker, *call.args, **call.kwargs)
+        if method is RankWorker.execute:
             launched = self._launcher.submit(work)
             self._waiter.submit(self._reply, call, lambda: result_of(launched.result()))
-        elif call.method in _INLINE:
+        elif method in _INLINE:
             self._reply(call, work)
         else:
-            self._submit(call, work).add_done_callback(lambda done: self._reply(call, done.result))
+            self._submit(method, work).add_done_callback(lambda done: self._reply(call, done.result))
 
-    def _submit(self, call: Call, work: Callable[[], Any]) -> Future[Any]:
-        if inspect.iscoroutinefunction(call.method):
+    def _submit(self, method: Callable[..., Any], work: Callable[[], Any]) -> Future[Any]:
+        if inspect.iscoroutinefunction(method):
             return asyncio.run_coroutine_threadsafe(work(), self._loop)
-        return (self._launcher if call.method in _BETWEEN_STEPS else self._background).submit(work)
+        return (self._launcher if method in _BETWEEN_STEPS else self._background).submit(work)
 
     def _reply(self, call: Call, result: Callable[[], Any]) -> None:
         try:
@@ -65,8 +67,8 @@ class RankServer:
         except (RequestError, StartupError, TransportError) as error:
             data = pickle.dumps(Reply(call.number, error=error))
         except Exception as error:  # the leader may lack the module that defines it
-            if call.method not in _QUOTE_REQUESTS:
-                log.exception("%s failed", call.method.__name__)
+            if _METHODS[call.method] not in _QUOTE_REQUESTS:
+                log.exception("%s failed", call.method)
             data = pickle.dumps(Reply(call.number, error=RuntimeError(f"{error!r}")))
         with self._sending, suppress(OSError):
             self._leader.send_bytes(data)
