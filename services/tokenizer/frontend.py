@@ -116,11 +116,11 @@ class Frontend:
         self._calls.add(call := CallOutputs(account))
         tenant, failure = account.tenant, None
         try:
+            for index, request in enumerate(requests):
+                samples = await account.step(self._new_samples, request, tenant, index, parent, plan)
+                groups.append(samples)
+                call.add(samples)
             async with self._limits.admit(tenant, resumed=plan.identity.resumed):
-                for index, request in enumerate(requests):
-                    samples = await account.step(self._new_samples, request, tenant, index, parent, plan)
-                    groups.append(samples)
-                    call.add(samples)
                 await self._start(requests, groups, plan, account, while_held, patient)
                 yield call
         except BaseException as error:
@@ -178,11 +178,10 @@ class Frontend:
         formatter = None if request.options.logprobs is None else LogprobFormatter(model.vocabulary, request)
         for sample in range(request.options.n):
             sequence = SequenceState(request, request_id, index, sample, formatter)
-            meter = TenantMeter(tenant, self._limits, sequence) if tenant.name else None
+            point = plan.points.get((index, sample))
+            meter = TenantMeter(tenant, self._limits, sequence, resumed=bool(point)) if tenant.name else None
             observer = SequenceTelemetry(sequence, model.name, parent, self.attainment, meter)
-            samples.append(
-                OutputProcessor(sequence, observer, self._coalescer, plan.points.get((index, sample)))
-            )
+            samples.append(OutputProcessor(sequence, observer, self._coalescer, point))
         return samples
 
     async def _start(

@@ -49,7 +49,7 @@ ATTAINMENT = Gauge("kvbaton_target_attainment", "The share of recent requests th
 TENANT_REQUESTS = Counter("kvbaton_tenant_requests", "As kvbaton_requests, by tenant.", ["tenant", "outcome"])
 TENANT_TOKENS = Counter(
     "kvbaton_tenant_tokens",
-    "Tokens of prompts, the cached ones among them, and of answers.",
+    "Tokens of prompts, the cached ones among them, resumed prompts, and answers.",
     ["tenant", "kind"],
 )
 TENANT_FIRST_TOKEN = Histogram(

@@ -38,6 +38,8 @@ class _Bucket:
     def add(self, amount: int, per_minute: int) -> None:
         now = time.monotonic()
         left = max(0.0, self.level - (now - self.drained) * self.per_minute / 60)
+        if per_minute < self.per_minute:  # what was within the old limit is no debt under the new one
+            left *= per_minute / self.per_minute
         self.per_minute, self.level, self.drained = per_minute, max(0.0, left + amount), now
 
     def seconds_until_room(self, per_minute: int, factor: int) -> float:
@@ -80,7 +82,7 @@ class RateLimits:
             if (wait := self._buckets[name].requests.seconds_until_room(per_minute, factor)) > 0:
                 raise _refusal(tenant, "requests_per_minute", wait)
             self._charge(tenant, requests=1)
-        counted = 1 if tenant.max_concurrency else 0
+        counted = 1 if name else 0  # even without a limit, since one may be set while the call is open
         self._count_open(name, counted)
         try:
             yield

@@ -28,6 +28,14 @@ def test_a_flood_that_never_ends_leaves_room_for_a_quiet_tenant(workers, length,
         assert isinstance(fleet.ask(2000, tenant="quiet", call=call and 2), Choice)
 
 
+def test_a_light_tenant_cannot_take_all_the_headroom():
+    fleet = Timed("u1")
+    flood(fleet, length=10, answer=30_000)
+    flood(fleet, "light", 30, length=10, answer=30_000)
+    assert Counter(each.tenant for each in running(fleet)) == {"flood": 240, "light": 12}
+    assert isinstance(fleet.ask(10, tenant="new"), Choice)
+
+
 def test_one_tenant_alone_gets_all_but_the_headroom_and_a_prompt_as_large_as_the_pool_runs():
     fleet = Timed("u1")
     flood(fleet, length=10)

@@ -13,6 +13,7 @@ import yaml
 from prometheus_client import REGISTRY
 
 from kvbaton.client import AsyncClient
+from kvbaton.config import watched_file
 from kvbaton.errors import RequestError
 from kvbaton.tokenizer import rate_limits
 from kvbaton.tokenizer.admission.budget import Budget
@@ -138,7 +139,29 @@ async def test_a_stream_resumes_at_the_limit_but_resuming_is_no_way_around_it(te
             "/v1/completions", json=body, headers={"Authorization": "Bearer a"}
         ) as reply:
             again = {"Last-Event-ID": (await reply.text()).split("\n")[0].removeprefix("id: ")}
+        before = sample("tenant_tokens_total", tenant="a", kind="prompt")
         assert [await ask(server, headers=again, stream=True) for _ in range(2)] == [200, (429, 60)]
+        assert sample("tenant_tokens_total", tenant="a", kind="prompt") == before
+        assert sample("tenant_tokens_total", tenant="a", kind="resumed") == 10
+
+
+async def test_a_limit_that_is_lowered_or_added_counts_fairly_from_then_on(
+    tenants, clock, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(watched_file, "RECHECK_SECONDS", 0)
+    async with tenants(tokens_per_minute=2000) as server:
+        assert await ask(server, prompt=[1] * 1000) == 200
+        script, server.engine.script = server.engine.script, []
+        waiting = asyncio.create_task(ask(server, "b"))
+        await server.engine.stream(1)
+        server.engine.script = script
+        (tmp_path / "keys").write_text(
+            "tenants: {a: {keys: a, tokens_per_minute: 10}, b: {keys: b, max_concurrency: 1}}"
+        )
+        before = sample("tenant_requests_total", tenant="b", outcome="rate_limited")
+        assert [await ask(server), await ask(server, "b")] == [200, (429, 1)]
+        assert sample("tenant_requests_total", tenant="b", outcome="rate_limited") == before + 1
+        waiting.cancel()
 
 
 async def test_a_priority_is_lowered_to_the_ceiling_and_raises_the_weight(tenants):

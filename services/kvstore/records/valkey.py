@@ -129,7 +129,7 @@ class ValkeyRecords:
             int(request.delete),
             math.ceil(request.lifetime_seconds * 1000),
             request.quota_bytes,
-            f"/{folder_of(request.key)}",
+            folder_of(request.key),
             len(request.remove),
             *request.remove,
             *(part for item in request.put.items() for part in item),

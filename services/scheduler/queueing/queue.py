@@ -127,8 +127,7 @@ class Queue(Generic[T]):
         reserved = self._isolation.reserved
         free, need = [group for group in allowed if group.id not in full], ticket.need
         if reserved or ticket.tenant:
-            heavy = bool(ticket.tenant) and not ticket.light
-            need = replace(need, avoid=need.avoid | reserved, leaves_headroom=heavy)
+            need = replace(need, avoid=need.avoid | reserved, headroom=self._shares.headroom(ticket))
         plan = self._placer.plan(
             need, free, rooms=rooms, priority=ticket.priority, waited=now - ticket.arrival
         )

@@ -5,6 +5,7 @@ from typing import Generic
 
 from kvbaton.cluster.fair_share import OUTPUT_COST, RecentUse
 
+from ..routing.candidates import HEADROOM
 from ..routing.placement import Choice
 from .ticket import T, Ticket
 
@@ -25,6 +26,14 @@ class Shares(Generic[T]):
         self._ended.fade(now)
         ended = self._ended.levels
         return ended | {tenant: held + ended.get(tenant, 0.0) for tenant, held in self._estimates.items()}
+
+    def headroom(self, ticket: Ticket[T]) -> float:
+        """Light tenants get the headroom, but leave a quarter of it to those that have nothing running."""
+        if not ticket.tenant:
+            return 0.0
+        if not ticket.light:
+            return 1 / HEADROOM
+        return 1 / HEADROOM / 4 if ticket.tenant in self._counts else 0.0
 
     def begin(self, ticket: Ticket[T], choice: Choice) -> float:
         """Returns what it adds to its tenant's level."""

@@ -32,7 +32,7 @@ class Need:
     near: frozenset[str] = frozenset()
     adapter: str = ""
     answer: IndexAnswer | None = None
-    leaves_headroom: bool = False  # on every worker, for light tenants
+    headroom: float = 0.0  # the share of each busy worker that it must leave to other tenants
 
 
 class Job(NamedTuple):
@@ -109,17 +109,14 @@ def can_run(worker: WorkerView, need: Need, new_tokens: int) -> bool:
 def cheapest(workers: Iterable[WorkerView], job: Job) -> Candidate | None:
     best, need, prefix, forecast = None, job.need, job.prefix, job.forecast
     for worker in workers:
-        kept = need.leaves_headroom and worker.requests > 0
-        spare_slots, spare_tokens = (
-            (-(-worker.max_running // HEADROOM), worker.capacity // HEADROOM) if kept else (0, 0)
-        )
-        if worker.requests + spare_slots >= worker.max_running or not can_run(worker, need, job.new_tokens):
+        kept = need.headroom if worker.requests else 0
+        if worker.requests + 1 > (1 - kept) * worker.max_running or not can_run(worker, need, job.new_tokens):
             continue
         reach = prefix.reach(worker)
         load = job.load_on(worker, reach)
-        if worker.requests and worker.kv_tokens + load.kv_tokens + spare_tokens > worker.capacity:
+        if worker.requests and worker.kv_tokens + load.kv_tokens > (1 - kept) * worker.capacity:
             continue
-        streams = 1 + worker.streams // HEADROOM if kept else 1
+        streams = 1 + int(kept * worker.streams)
         if load.streams and not forecast.takes_stream(worker, load.stream_tokens, streams):
             continue
         # A worker that is handed the sequence reads from no other peer, so it keeps its pull on its own prefixes.

@@ -35,7 +35,9 @@ class Access:
         self._file = None
         if settings.api_keys:
             file = self._file = WatchedFile(
-                settings.api_keys, "--api-keys", partial(parse_keys, default_key=api_key)
+                settings.api_keys,
+                "--api-keys",
+                partial(parse_keys, default_key=api_key, admin_key=self._admin_key),
             )
             metrics.KEYS_REJECTED.set_function(lambda: file.error is not None)
         self._open = not (self._keys or self._file)
@@ -52,7 +54,7 @@ class Access:
     def check_metrics(self, authorization: str) -> None:
         """Metrics show what every tenant does, so an API key is not enough."""
         if not (self._open or (self._admin_key and same_secret(_bearer(authorization), self._admin_key))):
-            message = "with API keys, /metrics needs the --admin-key on this port; --metrics-port needs none"
+            message = "with API keys, /metrics needs the --admin-key here, and no key on the API server's metrics port"
             raise RequestError(grpc.StatusCode.UNAUTHENTICATED, message)
 
     def check_admin(self, authorization: str, peer: str) -> None:

@@ -12,6 +12,7 @@ from ..protocol.tenant import DEFAULT, Tenant
 
 Keys = dict[bytes, Tenant]  # by `digest_of` the key
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.@-]{0,62}")
+_NULLS = "", "~", "null", "none"  # as a template writes a value that it lacks
 _Limit = Annotated[int, msgspec.Meta(ge=1, le=10**15)] | None
 
 
@@ -49,7 +50,7 @@ def is_key(text: str) -> bool:
     return bool(text) and text.isascii() and text.isprintable()
 
 
-def parse_keys(data: bytes, default_key: str | None) -> Keys:
+def parse_keys(data: bytes, default_key: str | None, admin_key: str | None) -> Keys:
     """`default_key` is one more key of the default tenant. Raises ValueError."""
     entries, keys = _entries(data), Keys()
     if default_key:
@@ -58,19 +59,27 @@ def parse_keys(data: bytes, default_key: str | None) -> Keys:
         if not _NAME.fullmatch(name):
             raise ValueError("a tenant's name must be up to 63 letters, digits and _.@-")
         try:
-            given = _without_blanks(fields)
+            given = _tidied(fields)
             entry = msgspec.structs.asdict(msgspec.convert(given, _Entry, strict=False))
         except msgspec.ValidationError as error:
             raise ValueError(f"tenant {name}: {error}") from None
         listed = entry.pop("keys")
-        listed = [listed] if isinstance(listed, str) else listed
+        listed = [key.strip() for key in ([listed] if isinstance(listed, str) else listed)]
+        if problem := next(filter(None, (_problem_of(key, admin_key) for key in listed)), None):
+            raise ValueError(f"tenant {name}: a key {problem}")
         tenant = Tenant(name, **entry)
-        for key in map(str.strip, [*listed, default_key] if default_key and name == DEFAULT else listed):
-            if not is_key(key):
-                raise ValueError(f"tenant {name}: a key must be printable ASCII, and not empty")
+        for key in [*listed, default_key] if default_key and name == DEFAULT else listed:
             if (owner := keys.setdefault(digest_of(key), tenant)) is not tenant:
                 raise ValueError(f"tenants {owner.name} and {name} have the same key")
     return keys
+
+
+def _problem_of(key: str, admin_key: str | None) -> str | None:
+    if key.lower() in _NULLS:
+        return "is empty or null"
+    if not is_key(key) or " " in key or "," in key:
+        return "must be printable ASCII, with no space or comma; write several as [KEY, KEY]"
+    return "is the same as --admin-key" if key == admin_key else None
 
 
 def _entries(data: bytes) -> dict[str, Any]:
@@ -81,11 +90,19 @@ def _entries(data: bytes) -> dict[str, Any]:
         raise ValueError("it is not valid YAML" + (f" at line {mark.line + 1}" if mark else "")) from None
     if not (isinstance(document, dict) and isinstance(document.get("tenants"), dict)):
         raise ValueError("it must have a map called `tenants`, as in `tenants: {team-a: {keys: [KEY]}}`")
+    if any(name != "tenants" and not name.startswith("x-") for name in document):
+        raise ValueError(
+            "all must be indented under `tenants`, but for names that begin with x- and hold anchors"
+        )
     return document["tenants"]
 
 
-def _without_blanks(fields: Any) -> Any:
-    """YAML's ways to leave a value out."""
+def _tidied(fields: Any) -> Any:
+    """Without the values that are left blank, and with numbers like 2_000_000 made plain."""
     if not isinstance(fields, dict):
         return fields or {}
-    return {name: value for name, value in fields.items() if value not in ("", "~", "null")}
+    return {
+        name: value.replace("_", "") if name.endswith("_per_minute") and isinstance(value, str) else value
+        for name, value in fields.items()
+        if str(value).lower() not in _NULLS
+    }

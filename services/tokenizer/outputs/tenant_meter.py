@@ -9,9 +9,10 @@ from .delta import SequenceState
 class TenantMeter:
     """The samples of a request share its prompt, so only the first is charged for that."""
 
-    def __init__(self, tenant: Tenant, limits: RateLimits, sequence: SequenceState) -> None:
+    def __init__(self, tenant: Tenant, limits: RateLimits, sequence: SequenceState, *, resumed: bool) -> None:
         self.name = tenant.name
         self._tenant, self._limits, self._sequence = tenant, limits, sequence
+        self._resumed = resumed  # its prompt has been counted once, unless the caller only says so
         self._completion = metrics.TENANT_TOKENS.labels(tenant.name, "completion")
         self._deposit = 0  # for a prompt that has no first token yet
         metrics.TENANT_OPEN.labels(tenant.name).inc()
@@ -38,7 +39,9 @@ class TenantMeter:
         metrics.TENANT_REQUESTS.labels(self.name, outcome).inc()
 
     def _count_prompt(self) -> None:
-        if self._deposit:
-            metrics.TENANT_TOKENS.labels(self.name, "prompt").inc(self._deposit)
+        tokens, self._deposit = self._deposit, 0
+        if tokens and self._resumed:
+            metrics.TENANT_TOKENS.labels(self.name, "resumed").inc(tokens)
+        elif tokens:
+            metrics.TENANT_TOKENS.labels(self.name, "prompt").inc(tokens)
             metrics.TENANT_TOKENS.labels(self.name, "cached").inc(self._sequence.cached_tokens)
-            self._deposit = 0

@@ -11,7 +11,7 @@ from tests.tokenizer.scripted import serving, settings_with, until
 
 FILE = """\
 # Who may call.
-usual: &usual
+x-usual: &usual
   tokens_per_minute: 1e6
   weight: 2
 tenants:
@@ -23,7 +23,9 @@ tenants:
   2027:
     keys: sk-2  # one
     highest_priority: -1
+    tokens_per_minute: 2_000
   suspended:
+  unset: {keys: NULL}
 """
 
 
@@ -40,10 +42,10 @@ def test_a_file_reads_as_people_write_it(tmp_path, data):
     assert {key: keys.tenant_of(f"bearer {key}") for key in ("0123", "sk-1", "sk-2", "old")} == {
         "0123": Tenant("no", 0.5, tokens_per_minute=10**6),
         "sk-1": Tenant("no", 0.5, tokens_per_minute=10**6),
-        "sk-2": Tenant("2027", highest_priority=-1),
+        "sk-2": Tenant("2027", tokens_per_minute=2000, highest_priority=-1),
         "old": Tenant("default"),
     }
-    for wrong in ("", "Bearer ", "Bearer 123", "Bearer 83", "sk-1", "Bearer sk-é"):
+    for wrong in ("", "Bearer ", "Bearer 123", "Bearer 83", "Bearer NULL", "sk-1", "Bearer sk-é"):
         with pytest.raises(RequestError, match="API key"):
             keys.tenant_of(wrong)
 
@@ -60,7 +62,14 @@ def test_a_file_reads_as_people_write_it(tmp_path, data):
         ("tenants: {a: {keys: [SECRET]}, a: {keys: [k]}}", "comes twice"),
         ("tenants: {a: {keys: [SECRET]}, b: {keys: [SECRET]}}", "a and b have the same key"),
         ("tenants: {a: {keys: [SECRETé]}}", "printable ASCII"),
-        ("tenants: {a: {keys: ['']}}", "not empty"),
+        *(
+            (f"tenants: {{a: {{keys: [{null}]}}}}", "empty or null")
+            for null in ("''", "~", "null", "NULL", "None")
+        ),
+        ("tenants:\n  a:\n    keys: k, SECRET", "no space or comma"),
+        ("tenants: {a: {keys: [k SECRET]}}", "no space or comma"),
+        ("tenants: {a: {keys: [root]}}", "same as --admin-key"),
+        ("tenants:\n  a: {keys: [k]}\nb: {keys: [SECRET]}", "indented under `tenants`"),
         ("tenants: {a/SECRET: {keys: [k]}}", "name must be"),
         ("tenants: {a: {keys: [k], token_per_minute: 5}}", "unknown field `token_per_minute`"),
         ("tenants: {a: {keys: [k], max_concurrency: 0}}", ">= 1"),
@@ -69,7 +78,7 @@ def test_a_file_reads_as_people_write_it(tmp_path, data):
 )
 def test_a_bad_file_is_refused_and_no_key_is_quoted(tmp_path, data, problem):
     with pytest.raises(StartupError, match=problem) as caught:
-        access(tmp_path, data)
+        access(tmp_path, data, admin_key="root")
     assert "--api-keys" in str(caught.value) and "SECRET" not in str(caught.value)
 
 
