@@ -8,7 +8,7 @@ CHECKS := $(BIN)/pytest -o 'python_files=check_*.py'
 HELMS ?= $(if $(shell command -v micromamba),$(TOOLS)/helm3/bin/helm $(TOOLS)/helm4/bin/helm,helm)
 CONDA := micromamba create --yes --quiet --channel conda-forge --prefix
 
-.PHONY: images push chart-schema lint-chart test-cluster
+.PHONY: images push chart-schema lint-chart test-cluster keep-cluster
 
 images: ## Build both images (BUILDER is docker, podman or buildah; BUILD_ARGS adds flags)
 	$(BUILDER) build $(BUILD_ARGS) --target services --tag '$(IMAGE)-services:$(TAG)' .
@@ -27,9 +27,15 @@ lint-chart: install $(filter $(TOOLS)/%,$(HELMS)) ## Lint the chart, and validat
 	$(BIN)/python helm/schema.py --check
 	HELMS='$(HELMS)' $(CHECKS) --quiet tests/helm
 
-test-cluster: install $(TOOLS)/node/bin/kubelet $(TOOLS)/helm4/bin/helm $(TOOLS)/valkey/bin/valkey-server ## As root: test the chart on a new local cluster, or on CONTEXT with REGISTRY
-	PATH="$(TOOLS)/node/bin:$(TOOLS)/helm4/bin:$$PATH:$(TOOLS)/valkey/bin" CLUSTER_CONTEXT='$(CONTEXT)' CLUSTER_REGISTRY='$(REGISTRY)' \
+NODE_TOOLS := $(TOOLS)/node/bin/kubelet $(TOOLS)/helm4/bin/helm $(TOOLS)/valkey/bin/valkey-server
+ON_NODE = PATH="$(TOOLS)/node/bin:$(TOOLS)/helm4/bin:$$PATH:$(TOOLS)/valkey/bin" CLUSTER_IPV6='$(IPV6)'
+
+test-cluster: install $(NODE_TOOLS) ## As root: test the chart on a new local cluster (IPV6=1 for IPv6 only), or on CONTEXT with REGISTRY
+	$(ON_NODE) CLUSTER_CONTEXT='$(CONTEXT)' CLUSTER_REGISTRY='$(REGISTRY)' \
 		$(CHECKS) --exitfirst --verbose --capture=no --timeout=3600 --durations=0 tests/cluster $(ARGS)
+
+keep-cluster: install $(NODE_TOOLS) ## As root: keep a local cluster, which test-cluster then uses and leaves as a failed check left it
+	$(ON_NODE) exec $(BIN)/python -m tests.cluster.local
 
 # Without micromamba, the tests of records use a valkey-server or redis-server on PATH.
 test test-slow: $(if $(shell command -v micromamba),$(TOOLS)/valkey/bin/valkey-server)

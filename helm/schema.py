@@ -21,6 +21,7 @@ RESERVED = {
     *("host", "metrics_port", "otlp_endpoint", "drain_timeout", "model", "revision", "device", "scheduler"),
     *("mesh_token", "mesh_cert", "mesh_key", "mesh_ca", "api_key", "admin_key", "tls_cert", "tls_key"),
     *("http_port", "grpc_port", "served_model_name", "connection_age", "records"),
+    *("mesh_token_file", "api_keys"),
     *("disk_cache", "disk_cache_gib", "shared_cache"),
 }
 # Roles that differed in one of these could not be paired, or not for every LoRA adapter.
@@ -48,6 +49,9 @@ VOLUME: Schema = {"type": "object", "maxProperties": 1, "additionalProperties": 
 URL: Schema = {"type": "string", "pattern": "^(https?://.+)?$"}
 SIZE: Schema = {"type": "string", "pattern": "^[0-9]+([KMGT]i|[kMGT])?$"}
 MILLISECONDS: Schema = {"type": "number", "minimum": 0}
+DIGEST: Schema = {"type": "string", "pattern": "^(sha256:[0-9a-f]{64})?$"}
+REPOSITORY: Schema = {"type": "string", "pattern": "^(([^@]+/)?[^@:/]+)?$"}  # with no tag or digest
+MODEL_NAME: Schema = {"type": "string", "pattern": r"^[^,\s]([^,]*[^,\s])?$"}
 QUANTITIES: Schema = {"type": "object", "additionalProperties": {"type": ["string", "number"]}}
 
 
@@ -83,10 +87,31 @@ def flags(group: type, without: set[str] = RESERVED) -> Schema:
 
 RESOURCES = block(requests=QUANTITIES, limits=QUANTITIES)
 PLACEMENT = {"nodeSelector": TEXT_MAP, "tolerations": many(MAP), "affinity": MAP}
+NAMED = many(MAP | {"required": ["name"]})
+ACCOUNT = block(annotations=TEXT_MAP)
+# For the whole release, and for each service.
+COMMON = {
+    "env": many(block(name=TEXT, value=TEXT, valueFrom=MAP) | {"required": ["name"]}),
+    "envFrom": many(MAP),
+    "podLabels": TEXT_MAP,
+    "priorityClassName": TEXT,
+    "schedulerName": TEXT,
+    "podSecurityContext": MAP,
+}
 
 
 def pods(fewest: int = 1, **own: Schema) -> Schema:
-    return block(replicas=whole(fewest), resources=RESOURCES, podAnnotations=TEXT_MAP, **PLACEMENT, **own)
+    return block(
+        replicas=whole(fewest),
+        resources=RESOURCES,
+        podAnnotations=TEXT_MAP,
+        initContainers=NAMED,
+        extraContainers=NAMED,
+        extraVolumes=NAMED,
+        **PLACEMENT,
+        **COMMON,
+        **own,
+    )
 
 
 def worker(without: set[str], **own: Schema) -> Schema:
@@ -94,9 +119,14 @@ def worker(without: set[str], **own: Schema) -> Schema:
         0,
         maxReplicas=whole(1),
         settings=flags(settings.EngineSettings, without),
-        gpu=block(resource=TEXT | {"minLength": 1}, count=whole(0, 128)),
+        gpu=block(resource=TEXT, count=whole(0, 128)),
         ranks=block(tp=whole(1, 64), pp=whole(1, 64), dp=whole(1, 64)),
-        rdma=block(resource=TEXT, networks=TEXT),
+        nodes=whole(1, 64),
+        rdma=block(
+            resource=TEXT, resources=MAP | {"additionalProperties": whole(1)}, enabled=SWITCH, networks=TEXT
+        ),
+        resourceClaims=NAMED,
+        hostNetwork=SWITCH,
         memoryPerGpu=SIZE,
         sharedMemory=SIZE,
         startupSeconds=whole(10, 86400),
@@ -127,15 +157,31 @@ def values() -> Schema:
     )
     folder = TEXT | {"pattern": "^(/[^/]+)+$"}
     mount = block(path=folder, volume=VOLUME | {"minProperties": 1}, writable=SWITCH)
+    gateway = block(
+        parentRefs=NAMED,
+        hostnames=many(TEXT),
+        modelHeader=TEXT | {"minLength": 1},
+        adapters=many(TEXT | {"minLength": 1}),
+        catchAll=SWITCH,
+        timeout=TEXT | {"pattern": "^([0-9]{1,5}(h|m|s|ms)){0,4}$"},
+        endpointPicker=block(service=TEXT, port=whole(1, 65535)),
+    )
     return block(
+        fullnameOverride=TEXT | {"pattern": "^([a-z]([-a-z0-9]{0,51}[a-z0-9])?)?$"},
+        commonLabels=TEXT_MAP,
+        serviceAccount=ACCOUNT,
+        **COMMON,
         image=block(
             registry=TEXT,
+            repository=REPOSITORY,
             tag=TEXT,
+            digest=DIGEST,
             pullPolicy=one_of("Always", "IfNotPresent", "Never"),
             pullSecrets=many(TEXT),
         ),
         model=block(
             name=TEXT | {"minLength": 1},
+            servedNames=many(MODEL_NAME) | {"uniqueItems": True},
             revision=TEXT,
             tokenSecret=TEXT,
             volume=VOLUME,
@@ -152,18 +198,21 @@ def values() -> Schema:
         ),
         layout=one_of("split", "pair", "unified"),
         targets=block(ttftMs=MILLISECONDS, tpotMs=MILLISECONDS),
-        keys=block(existingSecret=TEXT),
+        keys=block(existingSecret=TEXT, tenantsSecret=TEXT, meshTlsSecret=TEXT),
         drainSeconds=whole(0, 86400),
         settings=flags(settings.CommonSettings),
-        env=many(block(name=TEXT, value=TEXT, valueFrom=MAP) | {"required": ["name"]}),
         spreadOver=many(TEXT) | {"uniqueItems": True},
-        worker=worker(RESERVED, **caches()),
+        worker=worker(
+            RESERVED, image=block(repository=REPOSITORY, digest=DIGEST), serviceAccount=ACCOUNT, **caches()
+        ),
         prefill=worker(RESERVED | FINGERPRINTED),
         decode=worker(RESERVED | FINGERPRINTED),
-        tokenizer=pods(maxReplicas=whole(1), settings=flags(settings.ApiServerSettings)),
-        scheduler=pods(settings=flags(settings.QueueSettings)),
+        tokenizer=pods(
+            maxReplicas=whole(1), settings=flags(settings.ApiServerSettings), serviceAccount=ACCOUNT
+        ),
+        scheduler=pods(settings=flags(settings.QueueSettings), serviceAccount=ACCOUNT),
         kvstore=pods(settings=flags(settings.RoomSettings)),
-        scaler=pods(),
+        scaler=pods(serviceAccount=ACCOUNT),
         autoscaling=block(
             mode=one_of("builtin", "adapter", "keda", "none"),
             prometheusUrl=URL,
@@ -171,9 +220,14 @@ def values() -> Schema:
             scaleDownSeconds=whole(0, 3600),
             idleSeconds=whole(1),
         ),
-        service=block(type=one_of("ClusterIP", "NodePort", "LoadBalancer"), annotations=TEXT_MAP),
+        service=block(
+            type=one_of("ClusterIP", "NodePort", "LoadBalancer"),
+            ipFamilyPolicy=one_of("", "SingleStack", "PreferDualStack", "RequireDualStack"),
+            annotations=TEXT_MAP,
+        ),
         ingress=block(host=TEXT, className=TEXT, tlsSecret=TEXT, annotations=TEXT_MAP),
-        networkPolicy=block(enabled=SWITCH, clients=many(MAP), monitors=many(MAP)),
+        gateway=gateway,
+        networkPolicy=block(enabled=SWITCH, clients=many(MAP), monitors=many(MAP), hostWorkers=many(MAP)),
         tracing=block(otlpEndpoint=URL, jaeger=block(enabled=SWITCH, image=TEXT, resources=RESOURCES)),
         monitoring=block(serviceMonitor=SWITCH, alerts=SWITCH, dashboard=SWITCH, labels=TEXT_MAP),
         **{"global": MAP},  # Helm adds it when this is another chart's dependency

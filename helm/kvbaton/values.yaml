@@ -1,11 +1,20 @@
 # Each `settings` map takes flags of docs/settings.md without their leading dashes: `kv-tokens: 65536`.
 # `tokenizer` is the API server, and `scheduler` routes requests to workers.
 
+# The name that all objects start with. By default it is the release's name, with `-kvbaton` unless it has that word.
+fullnameOverride: ""
+# For every object and pod.
+commonLabels: {}
+
 image:
   # Where `make push` put kvbaton-services and kvbaton-worker.
   registry: ""
+  # In place of kvbaton-services. Workers run it too, unless worker.image names theirs.
+  repository: ""
   # The chart's appVersion if empty.
   tag: ""
+  # sha256:..., in place of the tag.
+  digest: ""
   pullPolicy: IfNotPresent
   # Names of Secrets.
   pullSecrets: []
@@ -13,6 +22,8 @@ image:
 model:
   # The hub name. With `volume`, only the name that clients ask for.
   name: HuggingFaceTB/SmolLM2-135M-Instruct
+  # The names that clients may ask for, in place of `name`. Metrics use the first.
+  servedNames: []
   # Use a commit. With a branch, a pod that starts later may get a newer model, and cannot pair with the others.
   revision: ""
   # A Secret whose key `token` is the hub's token.
@@ -63,8 +74,12 @@ targets:
 
 keys:
   # A Secret with `api-key`, `admin-key`, `mesh-token` and, for the bundled Valkey, a `valkey-password` of letters and
-  # digits. Without one, they are generated and kept across upgrades.
+  # digits. Without one, a hook generates them once, in a Secret that outlives the release.
   existingSecret: ""
+  # A Secret whose key `tenants.yaml` has the tenants of docs/tenants.md. API servers follow its changes.
+  tenantsSecret: ""
+  # A Secret with `tls.crt`, `tls.key` and `ca.crt`, for mutual TLS between services. Its DNS name is `kvbaton`.
+  meshTlsSecret: ""
 
 # Time that requests get to finish or migrate when their pod is stopped. The pods' grace periods are derived from it.
 drainSeconds: 120
@@ -72,28 +87,58 @@ drainSeconds: 120
 settings: {}
 # More variables for every service, such as HF_ENDPOINT or UCX_TLS.
 env: []
+envFrom: []
+# For every pod.
+podLabels: {}
+priorityClassName: ""
+schedulerName: ""
+# A null removes a field, as OpenShift needs for the three ids.
+podSecurityContext:
+  runAsNonRoot: true
+  runAsUser: 10001
+  runAsGroup: 10001
+  fsGroup: 10001
+  fsGroupChangePolicy: OnRootMismatch
+  seccompProfile: {type: RuntimeDefault}
+# For the accounts of the API servers, schedulers, workers and scaler. Each of those blocks takes this too.
+serviceAccount:
+  annotations: {}
 # Node labels over which the replicas of each service spread, where they can.
 spreadOver: [kubernetes.io/hostname]
 
-# Worker pods of any layout. This block and those of the services below also take
-# nodeSelector, tolerations, affinity and podAnnotations.
+# Worker pods of any layout. This block and those of the services below also take nodeSelector, tolerations, affinity,
+# podAnnotations, podLabels, priorityClassName, schedulerName, podSecurityContext, env, envFrom, initContainers,
+# extraContainers and extraVolumes.
 worker:
   # The autoscaler's minimum and maximum. Keep the maximum within the GPUs that you can get: `helm upgrade --wait`
   # times out on pods that stay pending. With `replicas: 0`, idle workers stop, and a request waits for the first.
   replicas: 1
   maxReplicas: 4
   settings: {}
+  # In place of kvbaton-worker and the tag.
+  image: {repository: "", digest: ""}
   gpu:
+    # Empty if the GPUs come from resourceClaims.
     resource: nvidia.com/gpu
     # GPUs per pod: one per rank, or 0 to run on CPUs. A pair's two workers can share GPUs if their sizes are equal.
     count: 1
-  # For a model larger than one GPU. A worker has tp × pp × dp ranks, all in its pod; pp is for prefill only.
+  # For a model larger than one GPU. A worker has tp × pp × dp ranks; pp is for prefill only.
   ranks: {tp: 1, pp: 1, dp: 1}
+  # For a model larger than one node: the pods among which a worker's ranks are divided. `replicas` counts workers.
+  nodes: 1
   rdma:
     # The RDMA device plugin's resource, such as rdma/ib. Setting it also adds IPC_LOCK.
     resource: ""
+    # Or several, with their counts: `{vpc.amazonaws.com/efa: 4}`.
+    resources: {}
+    # Adds IPC_LOCK alone, for cards that come from resourceClaims.
+    enabled: false
     # Multus networks to attach.
     networks: ""
+  # Devices by dynamic resource allocation: `- {name: gpus, resourceClaimTemplateName: eight-gpus}`.
+  resourceClaims: []
+  # One worker pod on each node, on its network. No NetworkPolicy guards such a pod. Needs networkPolicy.hostWorkers.
+  hostNetwork: false
   # The pod's memory limit, for each of its GPUs. The host cache takes up to half of the limit, and the pod requests
   # that half. A pod without GPUs requests 8Gi and has no limit. Memory in `resources` overrides all of this.
   memoryPerGpu: 64Gi
@@ -164,7 +209,7 @@ scaler:
     requests: {cpu: 50m, memory: 256Mi}
 
 autoscaling:
-  # builtin: HPAs, fed by the scaler as the cluster's external metrics API. A cluster has only one of those.
+  # builtin: HPAs, fed by the scalers as the cluster's external metrics API. Releases share it, but KEDA cannot.
   # adapter: HPAs, fed by your prometheus-adapter with examples/prometheus-adapter/rules.yaml.
   # keda:    ScaledObjects, fed by the Prometheus at prometheusUrl.
   # none:    every service runs its fixed `replicas`.
@@ -187,6 +232,8 @@ autoscaling:
 
 service:
   type: ClusterIP
+  # PreferDualStack gives it an address of each family.
+  ipFamilyPolicy: ""
   annotations: {}
 
 # For the HTTP API.
@@ -197,11 +244,28 @@ ingress:
   tlsSecret: ""
   annotations: {}
 
+# Several models behind one address, by the Gateway API. See docs/gateway.md.
+gateway:
+  # The chart creates an HTTPRoute if this names a Gateway: `- {name: llm, namespace: gateways}`.
+  parentRefs: []
+  hostnames: []
+  # The route takes requests that have a served name, or one of these LoRA adapters, in this header.
+  modelHeader: X-Gateway-Model-Name
+  adapters: []
+  # It also takes the requests that no route matches by name.
+  catchAll: false
+  # The limit on a whole answer: 0s for none. Empty leaves it to the gateway.
+  timeout: 0s
+  # The chart creates an InferencePool, and routes to it, if this names your endpoint picker's Service.
+  endpointPicker: {service: "", port: 9002}
+
 networkPolicy:
   enabled: true
   # NetworkPolicy peers that may call the APIs, and that may scrape metrics. Empty means anyone.
   clients: []
   monitors: []
+  # With worker.hostNetwork, the peers that are the workers' nodes: `- ipBlock: {cidr: 10.0.8.0/24}`.
+  hostWorkers: []
 
 tracing:
   # Your collector, by OTLP over gRPC: http://host:4317.

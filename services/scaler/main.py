@@ -17,9 +17,10 @@ from kvbaton.rpc.server import Mesh
 from kvbaton.v1.mesh_pb2 import WORKER_STATE_READY
 
 from .demand import ACTIVE, Demand, deletion_costs
-from .metrics_api.registration import keep_registered
+from .metrics_api.registration import Registration
 from .metrics_api.server import MetricsApi
 from .pods.deletion_cost import keep_costs
+from .pods.groups import keep_whole
 from .pods.rollouts import Rollouts
 from .pods.zero import Zero
 from .sources import POLL_SECONDS, WINDOW_SAMPLES, Sources
@@ -56,12 +57,13 @@ async def run(settings: ScalerSettings) -> None:
             await metrics_api.start(settings.host, settings.metrics_api_port)
             stack.push_async_callback(metrics_api.stop)
             stack.callback(spawn(metrics_api.refresh()).cancel)
-            stack.callback(spawn(keep_registered(connection, certs)).cancel)
+            stack.callback(spawn(Registration(connection, certs).keep()).cancel)
         for work in (
             schedulers.for_each(sources.follow_scheduler),
             tokenizers.for_each(sources.follow_tokenizer),
             sample(),
             Rollouts(connection, namespace, settings.release).tend(),
+            keep_whole(connection, namespace, settings.release),
             Zero(connection, namespace, settings).tend(active, serving),
             keep_costs(client.CoreV1Api(connection), namespace, lambda: deletion_costs(sources.members())),
         ):

@@ -10,7 +10,6 @@ from tests.cluster.cluster import CHART, CommandError, eventually, run
 from tests.cluster.models import text_answer
 from tests.cluster.release import FAKE_GPU, NAME, revision
 
-METRICS_API = "v1beta1.external.metrics.k8s.io"
 STAGES = {
     "tokenizer": {"tokenize", "dispatch"},
     "scheduler": {"schedule"},
@@ -27,11 +26,10 @@ def test_a_cluster_with_no_default_storage_is_refused(cluster):
     with pytest.raises(CommandError, match=r"no default StorageClass.*records\.volume"):
         cluster.helm("install", NAME, CHART)
     cluster.helm("install", NAME, CHART, "--dry-run=server", "--set-json=records.volume.emptyDir={}")
-    cluster.add_storage(volumes=2)
 
 
 def test_the_api_server_takes_a_release_that_is_named_after_a_model(cluster):
-    rendered = cluster.helm("template", "8b-llama-3.1", CHART, "--set=autoscaling.mode=none", "--no-hooks")
+    rendered = cluster.helm("template", "8b-llama-3.1", CHART, "--set=autoscaling.mode=none")
     cluster.kubectl("create", "--dry-run=server", "--filename=-", stdin=rendered)
 
 
@@ -92,12 +90,10 @@ def test_one_trace_has_every_stage_of_all_five_services(cluster, release, output
     assert "prefill_transfer_kv_cache" in page
 
 
-def test_the_metrics_api_is_only_for_the_api_server_and_one_release(cluster, release):
+def test_the_metrics_api_is_only_for_the_api_server(cluster, release):
     path = f"/apis/external.metrics.k8s.io/v1beta1/namespaces/{cluster.namespace}/kvbaton_demand_open_streams"
     answer = eventually("the metrics API", lambda: cluster.kubectl("get", f"--raw={path}"))
     assert json.loads(answer)["items"][0]["metricLabels"] == {"release": NAME}
     direct = "import ssl, sys, urllib.request as u; u.urlopen(sys.argv[1], context=ssl._create_unverified_context())"
     with pytest.raises(CommandError, match=r"CERTIFICATE_REQUIRED|RemoteDisconnected|ConnectionReset|EOF"):
         release.in_client("python", "-c", direct, f"https://{NAME}-scaler:10250{path}")
-    with pytest.raises(CommandError, match=f"only one APIService {METRICS_API}.*{NAME}-scaler"):
-        cluster.helm("install", "second", CHART, "--dry-run=server")

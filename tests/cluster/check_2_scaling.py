@@ -22,10 +22,10 @@ def test_the_hpas_add_pods_that_get_work_and_take_them_away(cluster, release):
             eventually(f"work for {new}", lambda: release.metric(new, f"kvbaton_{metric}_total"))  # noqa: B023
         eventually("deletion costs", lambda: min(deletion_costs(cluster).values()) > 0, 60)
 
-        secrets_before = cluster.get(f"secret/{NAME}-keys", f"secret/{NAME}-scaler")["items"]
+        secrets_before = cluster.get(f"secret/{NAME}-keys", f"secret/{NAME}-metrics-api")["items"]
         release.upgrade({"service": {"annotations": {"upgraded": "once"}}})
         assert release.replicas(*SCALED) == [2, 2, 3]
-        secrets_after = cluster.get(f"secret/{NAME}-keys", f"secret/{NAME}-scaler")["items"]
+        secrets_after = cluster.get(f"secret/{NAME}-keys", f"secret/{NAME}-metrics-api")["items"]
         assert [each["data"] for each in secrets_after] == [each["data"] for each in secrets_before]
 
         release.set_streams(2)

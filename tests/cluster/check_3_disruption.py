@@ -101,10 +101,6 @@ def test_an_upgrade_to_another_model_with_no_spare_gpu_loses_no_stream(cluster, 
     cluster.helm("test", NAME)
 
 
-def test_uninstalling_leaves_only_the_metadata_store(cluster, release):
-    assert release.uninstall() == [f"{NAME}-records"]
-    kinds = "all,secrets,roles,rolebindings,serviceaccounts,networkpolicies,poddisruptionbudgets"
-    kinds += ",clusterroles,clusterrolebindings,apiservices,persistentvolumeclaims"
-    assert (
-        cluster.get(kinds, "--all-namespaces", f"--selector=app.kubernetes.io/instance={NAME}")["items"] == []
-    )
+def test_uninstalling_leaves_only_the_metadata_store_and_the_keys(cluster, release):
+    assert release.uninstall() == [f"{NAME}-records", f"{NAME}-keys"]
+    eventually("every other object to go", lambda: not cluster.leftovers(), 60)

@@ -1,5 +1,6 @@
-"""kubectl and helm, bound to one namespace of one cluster."""
+"""kubectl and helm, bound to one release in one namespace of one cluster."""
 
+import copy
 import json
 import subprocess
 import time
@@ -34,22 +35,39 @@ def eventually(what, condition, seconds=240):
 class Cluster:
     """A Kubernetes cluster, reached through a kubeconfig context."""
 
-    namespace = "kvbaton-test"
+    namespace, other_namespace = "kvbaton-test", "kvbaton-test-other"
+    release = "kvbaton"
     local = False
     enter: tuple[str, ...] = ()  # goes before a command that must reach the cluster
 
     def __init__(self, context):
-        self._kubectl = ["kubectl", f"--context={context}"]
+        self._kubectl = [f"--context={context}"]
         self._helm = ["helm", f"--kube-context={context}"]
 
+    def for_release(self, release, namespace=None):
+        other = copy.copy(self)
+        other.release, other.namespace = release, namespace or self.namespace
+        return other
+
+    @property
+    def selector(self):
+        return f"--selector=app.kubernetes.io/instance={self.release}"
+
+    @property
+    def kubectl_flags(self):
+        return [*self._kubectl, f"--namespace={self.namespace}"]
+
     def kubectl_command(self, *arguments):
-        return [*self.enter, *self._kubectl, f"--namespace={self.namespace}", *arguments]
+        return [*self.enter, "kubectl", *self.kubectl_flags, *arguments]
 
     def kubectl(self, *arguments, stdin=None):
         return run(*self.kubectl_command(*arguments), stdin=stdin)
 
     def helm(self, *arguments, stdin=None):
         return run(*self.enter, *self._helm, f"--namespace={self.namespace}", *arguments, stdin=stdin)
+
+    def load(self, image):
+        run("buildah", "push", image)
 
     def get(self, *arguments):
         return json.loads(self.kubectl("get", *arguments, "--output=json"))
@@ -59,12 +77,23 @@ class Cluster:
 
     def pods(self, component=None):
         selector = f"app.kubernetes.io/component={component}" if component else "app.kubernetes.io/component"
-        return {pod["metadata"]["name"]: pod for pod in self.get("pods", f"--selector={selector}")["items"]}
+        return {
+            pod["metadata"]["name"]: pod for pod in self.get("pods", f"{self.selector},{selector}")["items"]
+        }
+
+    def leftovers(self):
+        """The release's objects, in any namespace or none, and any APIService of kvbaton's."""
+        kinds = (
+            "all,secrets,configmaps,roles,rolebindings,serviceaccounts,networkpolicies,poddisruptionbudgets"
+        )
+        kinds += ",clusterroles,clusterrolebindings,persistentvolumeclaims"
+        shared = self.get("apiservices", "--selector=app.kubernetes.io/name=kvbaton")
+        return self.get(kinds, "--all-namespaces", self.selector)["items"] + shared["items"]
 
     def settled(self):
-        """Whether every Deployment has just the pods that it wants, all current and ready."""
+        """Whether every Deployment and StatefulSet has just the pods that it wants, all current and ready."""
         wanted = 0
-        for each in self.get("deployments")["items"]:
+        for each in self.get("deployments,statefulsets", self.selector)["items"]:
             status, replicas = each["status"], each["spec"]["replicas"]
             counts = {status.get(name, 0) for name in ("replicas", "updatedReplicas", "readyReplicas")}
             if counts != {replicas} or status.get("observedGeneration") != each["metadata"]["generation"]:

@@ -1,18 +1,21 @@
 """`make test-cluster` runs the check_*.py files here, which plain pytest does not collect.
 
-They are the life of one release, in order: each check starts from where the last one ended.
+Each check starts from where the last one ended. The first three files are the life of one release, and each later
+file installs its own.
 """
 
 import os
 import secrets
 import shutil
 import subprocess
+from functools import partial
 from pathlib import Path
 
 import pytest
 
 from tests.cluster import images as builder
 from tests.cluster.cluster import Cluster
+from tests.cluster.local import KEPT, LocalCluster
 from tests.cluster.restarts import Restarts
 
 CONTEXT, REGISTRY = os.environ.get("CLUSTER_CONTEXT"), os.environ.get("CLUSTER_REGISTRY")
@@ -56,19 +59,21 @@ def images(output):
 def cluster(images, request):
     if CONTEXT:
         cluster = Cluster(CONTEXT)
-        for name in ("services", "worker", "tools"):
-            builder.buildah("push", images[name])
+    elif KEPT.exists():
+        cluster = LocalCluster(KEPT.resolve())
+        cluster.clear()
     else:
-        from tests.cluster.local import LocalCluster
-
         cluster = LocalCluster()
         request.addfinalizer(cluster.stop)  # which fails if any process is left
-        cluster.start(images.values())
-    # This fails if it exists, and then it is not ours to delete.
-    cluster.kubectl("create", "namespace", cluster.namespace)
-    yield cluster
-    if CONTEXT:
-        cluster.kubectl("delete", "namespace", cluster.namespace)
+        cluster.start()
+    for image in images.values():
+        cluster.load(image)
+    for namespace in (cluster.namespace, cluster.other_namespace):
+        # This fails if it exists, and then it is not ours to delete.
+        cluster.kubectl("create", "namespace", namespace)
+        if CONTEXT:
+            request.addfinalizer(partial(cluster.kubectl, "delete", "namespace", namespace))
+    return cluster
 
 
 @pytest.fixture(scope="session")
@@ -80,15 +85,30 @@ def revisions(tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def release(cluster, images, revisions):
+def new_release(cluster, images, revisions):
+    """Makes a `Release` of a name, and of a namespace if it is not the usual one."""
     from tests.cluster.models import clear_cases
     from tests.cluster.release import Release
 
-    for number, folder in enumerate(revisions):
-        cluster.kubectl("create", "configmap", f"revision-{number}", f"--from-file={folder}")
-    release = Release(cluster, images, next(iter(revisions.values())), *clear_cases(revisions.values()))
-    yield release
-    release.uninstall()
+    for namespace in (cluster.namespace, cluster.other_namespace):
+        for number, folder in enumerate(revisions):
+            configmap = "configmap", f"revision-{number}", f"--from-file={folder}"
+            cluster.kubectl("create", *configmap, f"--namespace={namespace}")
+    cases, made = clear_cases(revisions.values()), []
+
+    def make(*where):
+        made.append(Release(cluster.for_release(*where), images, next(iter(revisions.values())), *cases))
+        return made[-1]
+
+    yield make
+    if CONTEXT:
+        for release in made:
+            release.uninstall()
+
+
+@pytest.fixture(scope="session")
+def release(cluster, new_release):
+    return new_release(cluster.release)
 
 
 @pytest.fixture(scope="session")
@@ -114,4 +134,6 @@ def logs(cluster, output, request):
             ["get", "pods,hpa,events"],
             ["logs", selector, "--prefix", "--tail=200", "--ignore-errors"],
         ):
-            subprocess.run(cluster.kubectl_command(*arguments), stdout=file, stderr=file)
+            for namespace in (cluster.namespace, cluster.other_namespace):
+                command = cluster.kubectl_command(*arguments, f"--namespace={namespace}")
+                subprocess.run(command, stdout=file, stderr=file)

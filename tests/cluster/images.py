@@ -1,4 +1,4 @@
-"""Builds the product's images, and the two that only this test needs, without a daemon or a registry."""
+"""Builds the product's images, and those that only this test needs, without a daemon or a registry."""
 
 import os
 import shutil
@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
+RELEASED = "e3cebe2"
 BASE = "localhost/kvbaton-test-base"
 
 
@@ -67,3 +68,18 @@ def build(work, registry, tag):
         arguments = [f"--build-arg=SERVICES={names['services']}", f"--target={target}"]
         buildah(*flags, *arguments, f"--tag={names[target]}", context)
     return names
+
+
+def build_released(work, images):
+    """The last release's tree, and its two images: its code on today's dependencies. Returns the tree and the images."""
+    tree = work / "released"
+    shutil.rmtree(tree, ignore_errors=True)
+    tree.mkdir()
+    archive = subprocess.check_output(["git", "archive", RELEASED], cwd=ROOT)
+    subprocess.run(["tar", "--extract", f"--directory={tree}"], input=archive, check=True)
+    flags = ["build", "--layers", "--isolation=chroot", "--pull-never", *pip_flags(work)]
+    flags.append(f"--file={ROOT}/tests/cluster/tools/released.Dockerfile")
+    names = {name: f"{images[name]}-released" for name in ("services", "worker")}
+    for name, tag in names.items():
+        buildah(*flags, f"--build-arg=IMAGE={images[name]}", f"--tag={tag}", tree)
+    return tree, names

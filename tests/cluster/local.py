@@ -1,17 +1,23 @@
-"""Starts node.py in network, PID, mount and cgroup namespaces of its own, and takes it all away again."""
+"""Starts node.py in network, PID, mount and cgroup namespaces of its own, and takes it all away again.
+
+As a program, it keeps such a cluster until it is interrupted, and `make test-cluster` uses that one meanwhile.
+"""
 
 import json
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import psutil
 
-from tests.cluster.cluster import Cluster, eventually, run
+from tests.cluster.cluster import CHART, Cluster, eventually, run
+
+KEPT = CHART.parents[1] / "build/cluster/kept"  # a link to the folder of a cluster that is being kept
 
 
 def own_cgroups():
@@ -29,15 +35,15 @@ class LocalCluster(Cluster):
 
     local = True
 
-    def __init__(self):
-        self.state = Path(tempfile.mkdtemp(prefix="kvbaton-cluster-"))
+    def __init__(self, state=None):
+        self.state = state or Path(tempfile.mkdtemp(prefix="kvbaton-cluster-"))
         config = f"--kubeconfig={self.state}/super-admin.conf"
-        self._kubectl = ["kubectl", config, f"--cache-dir={self.state}/cache"]
+        self._kubectl = [config, f"--cache-dir={self.state}/cache"]
         self._helm = ["helm", config]
         self._cgroups = []
-        self._process = self._first = None
+        self._process = None
 
-    def start(self, images):
+    def start(self):
         for parent in own_cgroups():
             (group := parent / self.state.name).mkdir()
             self._cgroups.append(group)
@@ -64,12 +70,23 @@ class LocalCluster(Cluster):
         eventually(
             "the node's programs", lambda: self._check_alive() and (self.state / "coredns.pid").exists(), 60
         )
-        (self._first,) = psutil.Process(self._process.pid).children()
-        self.enter = ("nsenter", f"--target={self._first.pid}", "--net")
-        for image in images:
-            self.load(image)
+        (first,) = psutil.Process(self._process.pid).children()
+        (self.state / "first.pid").write_text(str(first.pid))
         self.kubectl("wait", "--for=create", "node/node", "--timeout=120s")
         self.kubectl("wait", "--for=condition=Ready", "node/node", "--timeout=120s")
+
+    @property
+    def enter(self):
+        return "nsenter", f"--target={(self.state / 'first.pid').read_text()}", "--net"
+
+    def clear(self):
+        """Take away what an earlier run has left in a kept cluster."""
+        for each in json.loads(self.helm("list", "--all-namespaces", "--output=json")):
+            self.for_release(each["name"], each["namespace"]).helm("uninstall", each["name"])
+        self.kubectl("delete", "pods", "--all", "--all-namespaces", "--grace-period=1")
+        self.kubectl("delete", "namespaces", self.namespace, self.other_namespace, "--ignore-not-found")
+        self.kubectl("delete", "storageclasses,persistentvolumes", "--all")
+        shutil.rmtree(self.state / "hub", ignore_errors=True)
 
     def _check_alive(self):
         assert self._process.poll() is None, (self.state / "node.log").read_text()
@@ -79,10 +96,14 @@ class LocalCluster(Cluster):
         return run(*self.enter, "--mount", "--pid", *command)
 
     def load(self, image):
+        identity = run("buildah", "images", "--quiet", image).strip()
+        if (loaded := self.state / f"{identity}.loaded").exists():
+            return
         archive = self.state / "image.tar"
         run("nice", "buildah", "push", "--disable-compression", image, f"oci-archive:{archive}:{image}")
         self.inside("ctr", "--namespace=k8s.io", "images", "import", archive)
         archive.unlink()
+        loaded.touch()
 
     def offer(self, resource, count):
         """Give the node so many of a resource, as a device plugin would."""
@@ -92,29 +113,22 @@ class LocalCluster(Cluster):
             resource, lambda: self.get("node/node")["status"]["allocatable"].get(resource) == str(count)
         )
 
-    def add_storage(self, volumes):
-        """A default StorageClass, with so many volumes for one node each."""
+    def add_volume(self):
+        """A default StorageClass, and one more volume of it."""
         default = {"name": "local", "annotations": {"storageclass.kubernetes.io/is-default-class": "true"}}
         kind = {"apiVersion": "storage.k8s.io/v1", "kind": "StorageClass"}
-        self.create(kind | {"metadata": default, "provisioner": "kubernetes.io/no-provisioner"})
+        manifest = kind | {"metadata": default, "provisioner": "kubernetes.io/no-provisioner"}
+        self.kubectl("apply", "--filename=-", stdin=json.dumps(manifest))
         here = {"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "In", "values": ["node"]}]}
-        for number in range(volumes):
-            (folder := self.state / f"volume-{number}").mkdir()
-            spec = {
-                "storageClassName": "local",
-                "accessModes": ["ReadWriteOnce"],
-                "capacity": {"storage": "1Gi"},
-                "local": {"path": str(folder)},
-                "nodeAffinity": {"required": {"nodeSelectorTerms": [here]}},
-            }
-            self.create(
-                {
-                    "apiVersion": "v1",
-                    "kind": "PersistentVolume",
-                    "metadata": {"name": folder.name},
-                    "spec": spec,
-                }
-            )
+        spec = {
+            "storageClassName": "local",
+            "accessModes": ["ReadWriteOnce"],
+            "capacity": {"storage": "1Gi"},
+            "local": {"path": tempfile.mkdtemp(prefix="volume-", dir=self.state)},
+            "nodeAffinity": {"required": {"nodeSelectorTerms": [here]}},
+        }
+        metadata = {"generateName": "volume-"}
+        self.create({"apiVersion": "v1", "kind": "PersistentVolume", "metadata": metadata, "spec": spec})
 
     def crash(self, program):
         """The node starts it again after a while."""
@@ -134,3 +148,16 @@ class LocalCluster(Cluster):
             with suppress(FileNotFoundError):
                 group.rmdir()
         shutil.rmtree(self.state)
+
+
+if __name__ == "__main__":
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    cluster = LocalCluster()
+    with suppress(KeyboardInterrupt), ExitStack() as stack:
+        stack.callback(cluster.stop)
+        cluster.start()
+        KEPT.parent.mkdir(parents=True, exist_ok=True)
+        KEPT.symlink_to(cluster.state)
+        stack.callback(KEPT.unlink)
+        print("Until Ctrl-C:", *cluster.kubectl_command("get", "pods"), flush=True)
+        signal.pause()

@@ -12,7 +12,10 @@ import sys
 import time
 from pathlib import Path
 
-ADDRESS, PODS, SERVICES = "10.200.0.1", "10.201.0.0/24", "10.202.0.0/24"
+if IPV6 := bool(os.environ.get("CLUSTER_IPV6")):
+    ADDRESS, PODS, SERVICES, ANYWHERE = "fd00:200::1", "fd00:201::/112", "fd00:202::/112", "::/0"
+else:
+    ADDRESS, PODS, SERVICES, ANYWHERE = "10.200.0.1", "10.201.0.0/24", "10.202.0.0/24", "0.0.0.0/0"
 PAUSE_IMAGE = "localhost/kvbaton-pause:test"
 RESTART_SECONDS = 10
 # The kubelet insists on these. They belong to the whole host, so it is shown private copies.
@@ -50,11 +53,12 @@ def isolate():
     sh("mount --make-rshared /")
     # Both ends stay in here. The default route is only so that Service addresses have one.
     sh("ip link add node0 type veth peer node1")
-    sh(f"ip address add {ADDRESS}/24 dev node0")
+    sh(f"ip address add {ADDRESS}/{'64 nodad' if IPV6 else 24} dev node0")
     for link in ("lo", "node0", "node1"):
         sh(f"ip link set {link} up")
-    sh("ip route add default dev node0")
-    Path("/proc/sys/net/ipv4/ip_forward").write_text("1")  # of this network namespace
+    sh(f"ip route add {ANYWHERE} dev node0")
+    for name in ("ipv4/ip_forward", "ipv6/conf/all/forwarding")[: 1 + IPV6]:
+        Path("/proc/sys/net", name).write_text("1")  # of this network namespace
 
 
 def configure(state):
@@ -62,7 +66,7 @@ def configure(state):
     sh(f"kubeadm init phase certs all {common} --service-cidr {SERVICES}")
     sh(f"kubeadm init phase kubeconfig super-admin {common} --kubeconfig-dir {state}")
     os.mkdir("cni")
-    ipam = {"type": "host-local", "subnet": PODS, "routes": [{"dst": "0.0.0.0/0"}]}
+    ipam = {"type": "host-local", "subnet": PODS, "routes": [{"dst": ANYWHERE}]}
     network = {"cniVersion": "0.4.0", "name": "pods", "plugins": [{"type": "ptp", "ipam": ipam}]}
     Path("cni/pods.conflist").write_text(json.dumps(network))
     Path("containerd.toml").write_text(f"""

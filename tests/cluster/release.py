@@ -1,20 +1,28 @@
 """One Helm release on a cluster, and a pod that is its client."""
 
+import base64
 import json
 import random
 import subprocess
 from contextlib import contextmanager
 
-from tests.cluster.cluster import CHART, eventually
+from kvbaton.rpc.server import join_address
+from tests.cluster.cluster import CHART, Cluster, eventually
 from tests.cluster.models import ANSWER_TOKENS, wrong_tokens
 
-NAME = "kvbaton"
+NAME = Cluster.release
 FAKE_GPU = "example.com/gpu"  # stands in for a GPU, so that the node can run out of them
+# The fewest pods that make a release.
+SMALL = {
+    "tokenizer": {"replicas": 1, "maxReplicas": 1},
+    "scheduler": {"replicas": 1},
+    "tracing": {"jaeger": {"enabled": False}},
+}
 RECORDS = """
 import grpc, os, sys
 from kvbaton.v1 import records_pb2 as pb, records_pb2_grpc
 stub = records_pb2_grpc.RecordsStub(grpc.insecure_channel(sys.argv[1]))
-token = [("kvbaton-mesh-token", os.environ["KVBATON_MESH_TOKEN"])]
+token = [("kvbaton-mesh-token", open(os.environ["KVBATON_MESH_TOKEN_FILE"]).readline().strip())]
 if sys.argv[2:]:
     assert stub.Write(pb.WriteRequest(key="test", put={"a": sys.argv[2].encode()}), metadata=token).written
 print(stub.Read(pb.ReadRequest(key="test"), metadata=token).fields["a"].decode(), end="")
@@ -52,49 +60,64 @@ class Release:
         self._prompts = prompts
         self._answers = answers
         self._values = []
+        self.name = cluster.release
+        self._client = f"{self.name}-client"
+        self._pull = "Never" if cluster.local else "IfNotPresent"
 
-    def install(self, values):
-        repository, _, tag = self._images["services"].rpartition(":")
-        pull = "Never" if self.cluster.local else "IfNotPresent"
-        image = {"registry": repository.rpartition("/")[0], "tag": tag, "pullPolicy": pull}
+    def install(self, values, *, chart=CHART, images=None):
+        """Another chart and its images are for the install alone. An upgrade takes today's."""
         tools = {"image": self._images["tools"]}
-        self._values = [{"image": image, "tracing": {"jaeger": tools}, "records": {"valkey": tools}}, values]
-        self._helm("install", self._values, wait=True)
+        bundled = {"tracing": {"jaeger": tools}, "records": {"valkey": tools}}
+        self._values = [self._image_values(self._images), bundled, values]
+        if self.cluster.local:
+            self.cluster.add_volume()
+        self._helm("install", [*self._values, self._image_values(images or self._images)], True, chart)
         eventually("every pod", self.cluster.settled)
-        self._start_client(pull)
+        self._start_client()
+
+    def _image_values(self, images):
+        repository, _, tag = images["services"].rpartition(":")
+        return {"image": {"registry": repository.rpartition("/")[0], "tag": tag, "pullPolicy": self._pull}}
 
     def upgrade(self, values, *, keep=True, wait=True):
         """Unless the values are kept, the next upgrade takes them back."""
         self._helm("upgrade", [*self._values, values], wait)
         self._values += [values] if keep else []
 
-    def _helm(self, verb, layers, wait):
+    def _helm(self, verb, layers, wait, chart=CHART):
+        if chart == CHART:  # the last release has no such setting, and always hands off
+            layers = [{"scheduler": {"settings": {"handoff": "always"}}}, *layers]
         flags = [f"--set-json={path}={json.dumps(value)}" for each in layers for path, value in _leaves(each)]
         values = [
             f"--values={each}"
-            for each in (CHART / "examples/cpu-trial.yaml", CHART.parents[1] / "tests/cluster/values.yaml")
+            for each in (chart / "examples/cpu-trial.yaml", CHART.parents[1] / "tests/cluster/values.yaml")
         ]
-        self.cluster.helm(verb, NAME, CHART, *values, *flags, *(["--wait"] if wait else []), "--timeout=10m")
+        self.cluster.helm(
+            verb, self.name, chart, *values, *flags, *(["--wait"] if wait else []), "--timeout=10m"
+        )
 
     def uninstall(self):
-        """Also deletes the claim, so that the next metadata store is empty. Returns the claims that Helm kept."""
-        self.cluster.kubectl(
-            "delete", "pod/client", f"pod/{NAME}-test", "--ignore-not-found", "--grace-period=1"
-        )
-        self.cluster.helm("uninstall", NAME, "--ignore-not-found", "--wait")
+        """Also deletes the claim and the keys, so that the next install is a new one. Returns those that Helm kept."""
+        pods = f"pod/{self._client}", f"pod/{self.name}-test"
+        self.cluster.kubectl("delete", *pods, "--ignore-not-found", "--grace-period=1")
+        self.cluster.helm("uninstall", self.name, "--ignore-not-found", "--wait")
         eventually("the pods to go", lambda: not self.cluster.pods(), 90)
-        claims = "persistentvolumeclaims", f"--selector=app.kubernetes.io/instance={NAME}"
-        kept = [each["metadata"] for each in self.cluster.get(*claims)["items"]]
-        self.cluster.kubectl("delete", *claims)
+        data = "persistentvolumeclaims,secrets", self.cluster.selector
+        kept = [each["metadata"] for each in self.cluster.get(*data)["items"]]
+        self.cluster.kubectl("delete", *data)
         return [each["name"] for each in kept if "deletionTimestamp" not in each]
 
-    def _start_client(self, pull):
-        key = {"secretKeyRef": {"name": f"{NAME}-keys", "key": "api-key"}}
+    def keys(self):
+        data = self.cluster.get(f"secret/{self.name}-keys")["data"]
+        return {name: base64.b64decode(value).decode() for name, value in data.items()}
+
+    def _start_client(self):
+        key = {"secretKeyRef": {"name": f"{self.name}-keys", "key": "api-key"}}
         container = {
             "name": "client",
             "image": self._images["tools"],
-            "imagePullPolicy": pull,
-            "command": ["python", "/tools/load.py", NAME, json.dumps(self._prompts), str(ANSWER_TOKENS)],
+            "imagePullPolicy": self._pull,
+            "command": ["python", "/tools/load.py", self.name, json.dumps(self._prompts), str(ANSWER_TOKENS)],
             "env": [{"name": "KVBATON_API_KEY", "valueFrom": key}],
             "resources": {"requests": {"cpu": "100m"}},
             "readinessProbe": {"exec": {"command": ["cat", "/tmp/running"]}},
@@ -106,29 +129,33 @@ class Release:
             "seccompProfile": {"type": "RuntimeDefault"},
         }
         spec = {"restartPolicy": "Never", "containers": [container]}
-        self.cluster.create({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "client"}, "spec": spec})
-        self.cluster.kubectl("wait", "--for=condition=Ready", "pod/client", "--timeout=180s")
+        self.cluster.create(
+            {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": self._client}, "spec": spec}
+        )
+        self.cluster.kubectl("wait", "--for=condition=Ready", f"pod/{self._client}", "--timeout=180s")
 
     def in_client(self, *command):
-        return self.cluster.kubectl("exec", "client", "--", *command)
+        return self.cluster.kubectl("exec", self._client, "--", *command)
 
     def ask(self, model, prompt, tokens):
-        return json.loads(self.in_client("python", "/tools/ask.py", NAME, model, prompt, tokens))
+        return json.loads(self.in_client("python", "/tools/ask.py", self.name, model, prompt, tokens))
 
     def workers(self):
         status = self.cluster.kubectl(
-            "exec", f"deployment/{NAME}-tokenizer", "--", "kvbaton", "status", "--json"
+            "exec", f"deployment/{self.name}-tokenizer", "--", "kvbaton", "status", "--json"
         )
         return json.loads(status)["workers"]
 
-    def replicas(self, *roles):
-        return [self.cluster.get(f"deployment/{NAME}-{each}")["spec"]["replicas"] for each in roles]
+    def replicas(self, *roles, kind="deployment"):
+        return [self.cluster.get(f"{kind}/{self.name}-{each}")["spec"]["replicas"] for each in roles]
 
     def records(self, *new):
         """A test record as an API server reads it from each KV store, after the first has written `new`."""
-        python = ["exec", f"deployment/{NAME}-tokenizer", "--", "python", "-c", RECORDS]
+        python = ["exec", f"deployment/{self.name}-tokenizer", "--", "python", "-c", RECORDS]
         return [
-            self.cluster.kubectl(*python, f"{pod['status']['podIP']}:50051", *(() if index else new))
+            self.cluster.kubectl(
+                *python, join_address(pod["status"]["podIP"], 50051), *(() if index else new)
+            )
             for index, pod in enumerate(self.cluster.pods("kvstore").values())
         ]
 
@@ -156,11 +183,18 @@ class Release:
         eventually("more streams to end", lambda: len(self.outcomes()) >= before + count)
 
     @contextmanager
-    def held_stream(self, host=NAME, prompt_tokens=8):
+    def held_stream(self, host=None, prompt_tokens=8):
         """A stream that lasts for the whole block. It may not fail, and `transformers` checks its every token."""
         prompt = random.Random(0).choices(range(3, 300), k=prompt_tokens)
         command = self.cluster.kubectl_command(
-            "exec", "--stdin", "client", "--", "python", "/tools/hold.py", host, json.dumps(prompt)
+            "exec",
+            "--stdin",
+            self._client,
+            "--",
+            "python",
+            "/tools/hold.py",
+            host or self.name,
+            json.dumps(prompt),
         )
         with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True) as process:
             stream = HeldStream(process)

@@ -3,8 +3,6 @@ settings: {peer-timeout: 20} # every pod may be on the same two cores
 tokenizer:
   replicas: 2
   maxReplicas: 3
-scheduler:
-  settings: {handoff: always}
 worker:
   startupSeconds: 300
   settings: {max-running: 4, kv-tokens: 65536}

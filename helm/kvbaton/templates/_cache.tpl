@@ -17,7 +17,7 @@ Takes a worker's component, and gives its pod's memory in MiB:
 {{- $own := .values -}}
 {{- $needed := 0 -}}
 {{- range .ranks -}}
-  {{- $processes := mul .tp .pp .dp (empty $own.gpu.count | ternary 1024 4096) -}}
+  {{- $processes := mul (div (mul .tp .pp .dp) $own.nodes) (empty $own.gpu.count | ternary 1024 4096) -}}
   {{- $needed = add $needed $processes (get $own.settings "host-cache-gib" | default (get $own.settings "swap-gib") | default 0 | mulf 1024 | ceil) -}}
 {{- end -}}
 {{- $limit := dig "resources" "limits" "memory" 0 $own | include "kvbaton.mib" | int64 -}}

@@ -1,10 +1,13 @@
 {{/*
-The release's Deployments, as a map from component to:
+The release's services, as a map from component to:
   command  what `kvbaton` runs
   values   its block of the values
   ports    by name
   ranks    the sizes of its workers, by role
   signals  demand signals that scale it, with their targets
+  kind     Deployment, or StatefulSet for workers across nodes
+  rdma     whether its pods have an RDMA card
+  env      and envFrom: those of the release, then of `worker`, then its own
 */}}
 {{- define "kvbaton.components" -}}
 {{- $targets := .Values.autoscaling.targets -}}
@@ -53,12 +56,24 @@ The release's Deployments, as a map from component to:
 {{- else -}}
   {{- $_ := set $all "unified" (dict "command" "worker" "values" .Values.worker "ports" $ports "signals" $both "ranks" (dict "unified" .Values.worker.ranks)) -}}
 {{- end -}}
+
+{{- range $name, $component := $all -}}
+  {{- $own := $component.values -}}
+  {{- $_ := set $component "kind" (gt (int $own.nodes) 1 | ternary "StatefulSet" "Deployment") -}}
+  {{- with $own.rdma }}{{ $_ := set $component "rdma" (not (empty (or .enabled .resource .resources))) }}{{ end -}}
+  {{- $levels := has $name (list "prefill" "decode") | ternary (list $.Values.worker (index $.Values $name)) (list $own) -}}
+  {{- range $field := list "env" "envFrom" -}}
+    {{- $joined := index $.Values $field -}}
+    {{- range $levels }}{{ $joined = concat $joined (index . $field | default list) }}{{ end -}}
+    {{- $_ := set $component $field ($joined | default list) -}}
+  {{- end -}}
+{{- end -}}
 {{- toJson $all -}}
 {{- end -}}
 
 {{/*
-The workers' Deployments, summed up:
-  names    of the Deployments
+The workers, summed up:
+  names    of their Deployments, and as statefulset/NAME, of their leaders' StatefulSets
   roles    that their workers start with
   toZero   whether they scale to zero
   startup  the longest startupSeconds
@@ -67,7 +82,7 @@ The workers' Deployments, summed up:
 {{- $sum := dict "names" list "roles" list "toZero" false "startup" 0 -}}
 {{- range $name, $component := include "kvbaton.components" . | fromJson -}}
   {{- if $component.ranks -}}
-    {{- $_ := set $sum "names" (append $sum.names (printf "%s-%s" (include "kvbaton.name" $) $name)) -}}
+    {{- $_ := set $sum "names" (append $sum.names (printf "%s%s-%s" (eq $component.kind "Deployment" | ternary "" "statefulset/") (include "kvbaton.name" $) $name)) -}}
     {{- $_ := set $sum "roles" (concat $sum.roles (keys $component.ranks | sortAlpha)) -}}
     {{- $_ := set $sum "toZero" (or $sum.toZero (not $component.values.replicas)) -}}
     {{- $_ := set $sum "startup" (max $sum.startup $component.values.startupSeconds) -}}

@@ -1,19 +1,20 @@
-{{/* What every pod of the release has in its spec. */}}
+{{/* Takes (list $ values), with the pod's own block of the values: what every pod of the release has in its spec. */}}
 {{- define "kvbaton.podBasics" -}}
+{{- $values := (first .).Values -}}
+{{- $own := last . -}}
 enableServiceLinks: false {{- /* or a Service named kvbaton would set KVBATON_PORT */}}
-{{- with .Values.image.pullSecrets }}
+{{- with $values.image.pullSecrets }}
 imagePullSecrets:
   {{- range . }}
   - name: {{ quote . }}
   {{- end }}
 {{- end }}
-securityContext:
-  runAsNonRoot: true
-  runAsUser: 10001
-  runAsGroup: 10001
-  fsGroup: 10001
-  fsGroupChangePolicy: OnRootMismatch
-  seccompProfile: {type: RuntimeDefault}
+securityContext: {{ mergeOverwrite (deepCopy $values.podSecurityContext) ($own.podSecurityContext | default dict) | toJson }}
+{{- range $field := list "priorityClassName" "schedulerName" "nodeSelector" "tolerations" "affinity" }}
+{{- with index $own $field | default (index $values $field) }}
+{{ $field }}: {{ toJson . }}
+{{- end }}
+{{- end }}
 {{- end -}}
 
 {{/* Takes the capabilities to add. */}}
@@ -28,22 +29,29 @@ securityContext:
     {{- end }}
 {{- end -}}
 
-{{/* Takes (list port seconds-to-start). A busy service answers late, and is not dead.
+{{/* Takes a component. A busy service answers late, and is not dead.
 One that is dead cannot drain, so it does not get the pod's grace period. */}}
 {{- define "kvbaton.probes" -}}
+{{- /* A gRPC probe cannot use TLS, which the gRPC ports of the mesh may need. */ -}}
+{{- $alive := "httpGet: {path: /livez, port: metrics}" -}}
+{{- $ready := "httpGet: {path: /readyz, port: metrics}" -}}
+{{- with get (dict "tokenizer" "grpc" "pair" "grpc-health") .command | get .ports -}}
+  {{- $alive = printf "grpc: {port: %d, service: liveness}" (int .) -}}
+  {{- $ready = printf "grpc: {port: %d}" (int .) -}}
+{{- end -}}
 startupProbe:
-  grpc: {port: {{ first . }}, service: liveness}
+  {{ $alive }}
   periodSeconds: 2
   timeoutSeconds: 5
-  failureThreshold: {{ div (add1 (last .)) 2 }}
+  failureThreshold: {{ div (add1 (.values.startupSeconds | default 300)) 2 }}
   terminationGracePeriodSeconds: 20
 readinessProbe:
-  grpc: {port: {{ first . }}}
+  {{ $ready }}
   periodSeconds: 2
   timeoutSeconds: 5
   failureThreshold: 2
 livenessProbe:
-  grpc: {port: {{ first . }}, service: liveness}
+  {{ $alive }}
   periodSeconds: 10
   timeoutSeconds: 10
   failureThreshold: 3
@@ -57,12 +65,15 @@ livenessProbe:
 {{- $requests := dict "memory" (printf "%dMi" (int $memory.request)) -}}
 {{- $limits := dict -}}
 {{- with $memory.limit }}{{ $_ := set $limits "memory" (printf "%dMi" (int .)) }}{{ end -}}
-{{- if $own.gpu.count }}{{ $_ := set $limits $own.gpu.resource $own.gpu.count }}{{ end -}}
+{{- if and $own.gpu.count $own.gpu.resource }}{{ $_ := set $limits $own.gpu.resource $own.gpu.count }}{{ end -}}
 {{- with $own.rdma.resource }}{{ $_ := set $limits . 1 }}{{ end -}}
+{{- range $resource, $count := $own.rdma.resources }}{{ $_ := set $limits $resource $count }}{{ end -}}
 {{- if hasKey $own.diskCache.volume "emptyDir" -}}
   {{- $_ := set $requests "ephemeral-storage" (printf "%sMi" (include "kvbaton.diskCacheMib" .)) -}}
 {{- end -}}
-{{- toYaml (mergeOverwrite (dict "requests" $requests "limits" $limits) ($own.resources | default dict)) -}}
+{{- $all := mergeOverwrite (dict "requests" $requests "limits" $limits) ($own.resources | default dict) -}}
+{{- range $own.resourceClaims }}{{ $_ := set $all "claims" (append ($all.claims | default list) (pick . "name")) }}{{ end -}}
+{{- toYaml $all -}}
 {{- end -}}
 
 {{/*

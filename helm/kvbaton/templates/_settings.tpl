@@ -37,7 +37,7 @@
 {{- toJson $set -}}
 {{- end -}}
 
-{{/* Takes (list $ name component): the container's variables. */}}
+{{/* Takes (list $ name component): the variables that the chart gives the container. */}}
 {{- define "kvbaton.env" -}}
 {{- $root := index . 0 -}}
 {{- $name := index . 1 -}}
@@ -47,9 +47,13 @@
 {{- $isWorker := hasKey $component.values "gpu" -}}
 {{- $hasModel := or $isWorker (eq $name "tokenizer") -}}
 
-{{- $set := dict "metrics-port" $component.ports.metrics "drain-timeout" $values.drainSeconds -}}
+{{- $set := dict "metrics-port" $component.ports.metrics "drain-timeout" $values.drainSeconds "mesh-token-file" "/secrets/mesh/mesh-token" -}}
+{{- if $values.keys.meshTlsSecret -}}
+  {{- $_ := merge $set (dict "mesh-cert" "/secrets/mesh-tls/tls.crt" "mesh-key" "/secrets/mesh-tls/tls.key" "mesh-ca" "/secrets/mesh-tls/ca.crt") -}}
+{{- end -}}
 {{- if eq $name "tokenizer" -}}
-  {{- $_ := merge $set (dict "grpc-port" $component.ports.grpc "http-port" $component.ports.http "served-model-name" $values.model.name "connection-age" 10) -}}
+  {{- $_ := merge $set (dict "grpc-port" $component.ports.grpc "http-port" $component.ports.http "served-model-name" (include "kvbaton.servedNames" $root) "connection-age" 10) -}}
+  {{- if $values.keys.tenantsSecret }}{{ $_ := set $set "api-keys" "/secrets/tenants/tenants.yaml" }}{{ end -}}
   {{- if and (include "kvbaton.workers" $root | fromJson).toZero (not (hasKey $component.values.settings "cold-start-timeout")) -}}
     {{- $_ := set $set "cold-start-timeout" (include "kvbaton.coldStartSeconds" $root) -}}
   {{- end -}}
@@ -94,14 +98,13 @@
   {{- with $values.model.revision }}{{ $_ := set $set "revision" . }}{{ end -}}
 {{- end -}}
 
-- {name: KVBATON_HOST, value: 0.0.0.0}
+- {name: KVBATON_HOST, value: "::"}
 {{- range $settings := list $set $values.settings ($component.values.settings | default dict) (ternary $values.model.settings (dict) $hasModel) }}
 {{- range $flag, $value := $settings }}
 - name: KVBATON_{{ $flag | upper | replace "-" "_" }}
   value: {{ include "kvbaton.text" $value }}
 {{- end }}
 {{- end }}
-{{ include "kvbaton.keyVariable" (list $root "mesh-token") }}
 {{- if eq $name "tokenizer" }}
 {{ include "kvbaton.keyVariable" (list $root "api-key") }}
 {{ include "kvbaton.keyVariable" (list $root "admin-key") }}
@@ -125,6 +128,14 @@
 - name: KVBATON_ADVERTISE_HOST
   valueFrom:
     fieldRef: {fieldPath: status.podIP}
+{{- if hasKey $component "nodeRank" }}
+- name: GROUP_INDEX
+  valueFrom:
+    fieldRef: {fieldPath: "metadata.labels['apps.kubernetes.io/pod-index']"}
+- {name: KVBATON_NNODES, value: {{ int $component.values.nodes | quote }}}
+- {name: KVBATON_NODE_RANK, value: {{ quote $component.nodeRank }}}
+- {name: KVBATON_MASTER_ADDR, value: "{{ $release }}-{{ $name }}-$(GROUP_INDEX).{{ $release }}-{{ $name }}-nodes"}
+{{- end }}
 - {name: TRITON_CACHE_DIR, value: /cache/triton}
 - {name: CUDA_CACHE_PATH, value: /cache/cuda}
 {{- end }}
@@ -137,8 +148,5 @@
   valueFrom:
     secretKeyRef: {name: {{ quote . }}, key: token}
 {{- end }}
-{{- end }}
-{{- with $values.env }}
-{{ toYaml . }}
 {{- end }}
 {{- end -}}

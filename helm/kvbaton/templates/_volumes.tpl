@@ -25,10 +25,20 @@
   {{- end -}}
 {{- end -}}
 {{- if $component.ports.https -}}
-  {{- $scaler := printf "%s-scaler" (include "kvbaton.name" $root) -}}
-  {{- /* The ConfigMap is there only if the scaler is to make the APIService. */ -}}
-  {{- $sources := list (dict "secret" (dict "name" $scaler)) (dict "configMap" (dict "name" $scaler "optional" true)) -}}
-  {{- $_ := set $all "certs" (dict "path" "/certs" "volume" (dict "projected" (dict "sources" $sources))) -}}
+  {{- $_ := set $all "certs" (dict "path" "/certs" "volume" (dict "emptyDir" (dict "medium" "Memory"))) -}}
+{{- end -}}
+{{- /* Whole volumes, since the kubelet never updates a file that is mounted by subPath. */ -}}
+{{- range $volume, $secret := dict
+  "mesh" (list (include "kvbaton.keys" $root) "mesh-token")
+  "mesh-tls" (list $values.keys.meshTlsSecret "tls.crt" "tls.key" "ca.crt")
+  "tenants" (list (eq $name "tokenizer" | ternary $values.keys.tenantsSecret "") "tenants.yaml")
+-}}
+  {{- if first $secret -}}
+    {{- $items := list -}}
+    {{- range rest $secret }}{{ $items = append $items (dict "key" . "path" .) }}{{ end -}}
+    {{- $source := dict "secret" (dict "secretName" (first $secret) "items" $items) -}}
+    {{- $_ := set $all $volume (dict "path" (printf "/secrets/%s" $volume) "volume" $source) -}}
+  {{- end -}}
 {{- end -}}
 {{- if and (eq $name "kvstore") $values.records.urlSecret -}}
   {{- $_ := set $all "certs" (dict "path" "/certs" "volume" (dict "secret" (dict "secretName" $values.records.urlSecret))) -}}

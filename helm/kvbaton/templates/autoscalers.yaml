@@ -12,7 +12,7 @@ kind: ScaledObject
 metadata:
   {{- include "kvbaton.metadata" (list $ $name) | nindent 2 }}
 spec:
-  scaleTargetRef: {name: {{ $release }}-{{ $name }}}
+  scaleTargetRef: {kind: {{ $component.kind }}, name: {{ $release }}-{{ $name }}}
   minReplicaCount: {{ $least }}
   maxReplicaCount: {{ $most }}
   {{- $signals := $component.signals }}
@@ -39,7 +39,7 @@ kind: HorizontalPodAutoscaler
 metadata:
   {{- include "kvbaton.metadata" (list $ $name) | nindent 2 }}
 spec:
-  scaleTargetRef: {apiVersion: apps/v1, kind: Deployment, name: {{ $release }}-{{ $name }}}
+  scaleTargetRef: {apiVersion: apps/v1, kind: {{ $component.kind }}, name: {{ $release }}-{{ $name }}}
   minReplicas: {{ max 1 $least }} {{- /* the scaler takes the step to zero and back */}}
   maxReplicas: {{ $most }}
   behavior: {{ toJson $behavior }}
@@ -50,7 +50,7 @@ spec:
         metric:
           name: {{ $signal }}
           selector:
-            matchLabels: {release: {{ $release }}}
+            matchLabels: {release: {{ quote $release }}}
         target: {type: AverageValue, averageValue: {{ int $target | quote }}}
     {{- end }}
 {{- end }}

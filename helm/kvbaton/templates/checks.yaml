@@ -9,6 +9,14 @@
 {{- $components := include "kvbaton.components" . | fromJson }}
 {{- range $name, $component := $components }}
   {{- $own := $component.values }}
+  {{- range $component.env }}
+    {{- if hasPrefix "KVBATON_" .name }}{{ fail (printf "env has %s; settings go in a `settings` map" .name) }}{{ end }}
+  {{- end }}
+  {{- range keys $values.commonLabels $values.podLabels ($own.podLabels | default dict) }}
+    {{- if regexMatch "^(app.kubernetes.io/(name|instance|component|managed-by)$|kvbaton/)" . }}
+      {{- fail (printf "the label %s is the chart's own; take it out of commonLabels and podLabels" .) }}
+    {{- end }}
+  {{- end }}
   {{- if and $component.signals (ne $values.autoscaling.mode "none") }}
     {{- if gt (int $own.replicas) (int $own.maxReplicas) }}
       {{- fail (printf "%s has replicas %d, above its maxReplicas %d" $name (int $own.replicas) (int $own.maxReplicas)) }}
@@ -23,19 +31,47 @@
       {{- end }}
       {{- $total = add $total (mul $sizes.tp $sizes.pp $sizes.dp) }}
     {{- end }}
+    {{- if gt (int $own.nodes) 1 }}
+      {{- if eq $values.layout "pair" }}
+        {{- fail "worker.nodes is above 1, and a pair is one pod; choose layout split or unified" }}
+      {{- else if mod $total $own.nodes }}
+        {{- fail (printf "%s has %d ranks, which %d nodes cannot share evenly" $name $total (int $own.nodes)) }}
+      {{- else if $own.spareGpu }}
+        {{- fail (printf "%s has spareGpu, and a worker across nodes always stops before its replacement starts" $name) }}
+      {{- else if semverCompare "<1.28.0-0" $.Capabilities.KubeVersion.Version }}
+        {{- fail (printf "%s has nodes above 1, which needs Kubernetes 1.28" $name) }}
+      {{- else if gt (len (printf "%s-%s-n%d" (include "kvbaton.name" $) $name (sub $own.nodes 1))) 52 }}
+        {{- fail "the release's name is too long for its StatefulSets; set fullnameOverride" }}
+      {{- end }}
+      {{- $total = div $total $own.nodes }}
+    {{- end }}
+    {{- if and $own.gpu.count (not (or $own.gpu.resource $own.resourceClaims)) }}
+      {{- fail (printf "%s has neither gpu.resource nor resourceClaims, so its pods would get no GPU" $name) }}
+    {{- end }}
+    {{- if and $own.hostNetwork $values.networkPolicy.enabled (not $values.networkPolicy.hostWorkers) }}
+      {{- fail (printf "%s has hostNetwork, so the NetworkPolicies would keep it out; give its nodes' addresses in networkPolicy.hostWorkers" $name) }}
+    {{- end }}
+    {{- if and $own.hostNetwork $own.rdma.networks }}
+      {{- fail (printf "%s has hostNetwork, and Multus attaches no rdma.networks to such a pod" $name) }}
+    {{- end }}
     {{- if and (eq $component.command "pair") (deepEqual $component.ranks.prefill $component.ranks.decode) }}{{ $fits = list (div $total 2 | int) }}{{ end }}
     {{- $fits = append $fits (int $total) }}
     {{- if and $own.gpu.count (not (has (int $own.gpu.count) $fits)) }}
-      {{- fail (printf "%s has gpu.count %d, and its ranks need %s" $name (int $own.gpu.count) (join " or " $fits)) }}
+      {{- fail (printf "%s has gpu.count %d, and its ranks need %s in each pod" $name (int $own.gpu.count) (join " or " $fits)) }}
     {{- end }}
     {{- include "kvbaton.checkCaches" $component }}
-    {{- if and $own.rdma.resource (eq (toString $own.settings.transport) "grpc") }}
-      {{- fail (printf "%s has rdma.resource, which its setting transport: grpc would leave unused" $name) }}
+    {{- if and $component.rdma (eq (toString $own.settings.transport) "grpc") }}
+      {{- fail (printf "%s has rdma, which its setting transport: grpc would leave unused" $name) }}
     {{- end }}
-    {{- if and (get $own.settings "rdma-device") (not $own.rdma.resource) }}
-      {{- fail (printf "%s has the setting rdma-device, which needs rdma.resource" $name) }}
+    {{- if and $component.rdma $values.keys.meshTlsSecret (ne (toString $own.settings.transport) "ucx") }}
+      {{- fail (printf "%s has rdma, which mutual TLS leaves unused, as it cannot encrypt that. To move pages unencrypted, set worker.settings.transport to ucx" $name) }}
     {{- end }}
-    {{- range $resource, $field := dict "nvidia.com/gpu" "gpu.count" $own.gpu.resource "gpu.count" $own.rdma.resource "rdma.resource" }}
+    {{- if and (get $own.settings "rdma-device") (not $component.rdma) }}
+      {{- fail (printf "%s has the setting rdma-device, which needs rdma.resource, rdma.resources or rdma.enabled" $name) }}
+    {{- end }}
+    {{- $setBy := dict "nvidia.com/gpu" "gpu.count" $own.gpu.resource "gpu.count" $own.rdma.resource "rdma.resource" }}
+    {{- range $resource, $_ := $own.rdma.resources }}{{ $_ := set $setBy $resource "rdma.resources" }}{{ end }}
+    {{- range $resource, $field := $setBy }}
       {{- range $kind, $amounts := $own.resources }}
         {{- if hasKey $amounts $resource }}
           {{- fail (printf "%s has %s in resources.%s; %s sets that" $name $resource $kind $field) }}
@@ -80,7 +116,7 @@
 {{- end }}
 
 {{- $volumes := include "kvbaton.volumes" (list . "tokenizer" $components.tokenizer) | fromJson }}
-{{- $taken := list "/tmp" "/cache" "/model" "/dev/shm" "/disk-cache" }}
+{{- $taken := list "/tmp" "/cache" "/model" "/dev/shm" "/disk-cache" "/secrets/mesh" "/secrets/mesh-tls" "/secrets/tenants" }}
 {{- range $values.mounts }}
   {{- if has .path $taken }}{{ fail (printf "mounts: the path %s is taken" .path) }}{{ end }}
   {{- $taken = append $taken .path }}
@@ -99,9 +135,6 @@
     {{- range $values.mounts }}{{ if hasPrefix (printf "%s/" $root) .path }}{{ $mounted = true }}{{ end }}{{ end }}
     {{- if not $mounted }}{{ fail (printf "load-roots names %s, which no pod would have; add it to `mounts`" $root) }}{{ end }}
   {{- end }}
-{{- end }}
-{{- range $values.env }}
-  {{- if hasPrefix "KVBATON_" .name }}{{ fail (printf "env has %s; settings go in a `settings` map" .name) }}{{ end }}
 {{- end }}
 
 {{- with $values.worker }}
@@ -145,6 +178,11 @@
 {{- if not $values.ingress.host }}
   {{- range $field, $value := $values.ingress }}
     {{- if $value }}{{ fail (printf "ingress.%s needs ingress.host" $field) }}{{ end }}
+  {{- end }}
+{{- end }}
+{{- if not $values.gateway.parentRefs }}
+  {{- range $field, $value := pick $values.gateway "hostnames" "adapters" "catchAll" }}
+    {{- if $value }}{{ fail (printf "gateway.%s needs gateway.parentRefs" $field) }}{{ end }}
   {{- end }}
 {{- end }}
 {{- if not $values.networkPolicy.enabled }}

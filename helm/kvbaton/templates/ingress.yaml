@@ -20,7 +20,6 @@ spec:
     - host: {{ quote .host }}
       http:
         paths:
-          {{- /* Not /metrics, which takes no key. */}}
           {{- range list "/v1" "/tokenize" "/detokenize" "/health" }}
           - path: {{ . }}
             pathType: Prefix

@@ -12,17 +12,16 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "kvbaton.selector" . | nindent 8 }}
-        app.kubernetes.io/component: jaeger
+        {{- include "kvbaton.podLabels" (list . "jaeger") | nindent 8 }}
     spec:
-      {{- include "kvbaton.podBasics" . | nindent 6 }}
+      {{- include "kvbaton.podBasics" (list . dict) | nindent 6 }}
       automountServiceAccountToken: false
       containers:
         - name: jaeger
           image: {{ quote .Values.tracing.jaeger.image }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           env:
-            - {name: JAEGER_LISTEN_HOST, value: 0.0.0.0}
+            - {name: JAEGER_LISTEN_HOST, value: 0.0.0.0} {{- /* to Go, any wildcard means both IPv4 and IPv6 */}}
           ports:
             - {name: otlp, containerPort: 4317}
             - {name: ui, containerPort: 16686}

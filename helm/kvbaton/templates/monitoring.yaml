@@ -5,8 +5,7 @@
 apiVersion: monitoring.coreos.com/v1
 kind: ServiceMonitor
 metadata:
-  {{- include "kvbaton.metadata" (list . "") | nindent 2 }}
-    {{- with .Values.monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+  {{- include "kvbaton.metadata" (list . "" .Values.monitoring.labels) | nindent 2 }}
 spec:
   selector:
     matchLabels:
@@ -26,8 +25,7 @@ spec:
 apiVersion: monitoring.coreos.com/v1
 kind: PrometheusRule
 metadata:
-  {{- include "kvbaton.metadata" (list . "") | nindent 2 }}
-    {{- with .Values.monitoring.labels }}{{ toYaml . | nindent 4 }}{{ end }}
+  {{- include "kvbaton.metadata" (list . "" .Values.monitoring.labels) | nindent 2 }}
 spec:
   {{- $alerts := .Files.Get "files/alerts.yaml" | replace "OURS" $ours | fromYaml }}
   {{- $workers := include "kvbaton.workers" . | fromJson }}
@@ -51,8 +49,7 @@ spec:
 apiVersion: v1
 kind: ConfigMap
 metadata:
-  {{- include "kvbaton.metadata" (list . "dashboard") | nindent 2 }}
-    grafana_dashboard: "1"
+  {{- include "kvbaton.metadata" (list . "dashboard" (dict "grafana_dashboard" "1")) | nindent 2 }}
 data:
   {{ .Release.Namespace }}-{{ $release }}.json: {{ toJson $dashboard | quote }}
 {{- end }}

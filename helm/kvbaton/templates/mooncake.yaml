@@ -6,15 +6,19 @@
 {{- $master := dict
   "values" $own.master
   "resources" $own.master.resources
-  "command" (list "mooncake_master" "--rpc_port=50051" "--metrics_port=9003")
+  "command" (list "mooncake_master" "--rpc_address=$(POD_IP)" "--rpc_port=50051" "--metrics_host=$(POD_IP)" "--metrics_port=9003")
+  "probe" (dict "httpGet" (dict "path" "/health" "port" "health"))
   "ports" (dict "rpc" 50051 "health" 9003)
 }}
+{{- /* A store node's health port is IPv4 only, where the kubelet may be unable to reach it. */}}
+{{- $askHealth := "import http.client as h, sys; c = h.HTTPConnection('127.0.0.1', sys.argv[1]); c.request('GET', '/health'); sys.exit(c.getresponse().status != 200)" }}
 {{- $store := dict
   "values" $own.stores
   "resources" (merge (deepCopy $own.stores.resources) (dict "requests" $memory "limits" $memory))
   "command" (list "mooncake_client" "--host=$(POD_IP)" "--port=50052" "--metadata_server=P2PHANDSHAKE"
     (printf "--master_server_address=%s-mooncake:50051" (include "kvbaton.name" .))
     (printf "--global_segment_size=%dMB" $mib) "--enable_http_server" "--http_port=9300")
+  "probe" (dict "exec" (dict "command" (list "python" "-c" $askHealth "9300")))
   "ports" (dict "health" 9300)
 }}
 {{- range $name, $part := dict "mooncake" $master "mooncake-store" $store }}
@@ -39,18 +43,14 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "kvbaton.selector" $ | nindent 8 }}
-        app.kubernetes.io/component: {{ $name }}
+        {{- include "kvbaton.podLabels" (list $ $name) | nindent 8 }}
     spec:
-      {{- include "kvbaton.podBasics" $ | nindent 6 }}
+      {{- include "kvbaton.podBasics" (list $ $part.values) | nindent 6 }}
       automountServiceAccountToken: false
-      {{- range $field, $value := pick $part.values "nodeSelector" "tolerations" "affinity" }}
-      {{ $field }}: {{ toJson $value }}
-      {{- end }}
       containers:
         - name: {{ $name }}
           {{- include "kvbaton.image" (list $ "worker") | nindent 10 }}
-          command: [tini, --]
+          command: [tini, --, sh, -c, 'case $POD_IP in *:*) export MC_USE_IPV6=1; esac; exec "$0" "$@"']
           args: {{ toJson $part.command }}
           env:
             - name: POD_IP
@@ -62,7 +62,7 @@ spec:
             {{- end }}
           {{- range $kind, $failures := dict "startup" 60 "readiness" 2 "liveness" 12 }}
           {{ $kind }}Probe:
-            httpGet: {path: /health, port: health}
+            {{- toYaml $part.probe | nindent 12 }}
             periodSeconds: 5
             timeoutSeconds: 5
             failureThreshold: {{ $failures }}

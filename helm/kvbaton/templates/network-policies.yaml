@@ -18,6 +18,9 @@ spec:
     - from:
         - podSelector:
             {{- toYaml $mesh | nindent 12 }}
+        {{- range .Values.networkPolicy.hostWorkers }}
+        - {{ toJson . }}
+        {{- end }}
     - ports: [{port: 9090}, {port: 9091}]
       {{- with .Values.networkPolicy.monitors }}
       from: {{ toJson . }}
@@ -53,6 +56,12 @@ spec:
   ingress:
     {{- /* No selector matches the API server on every cluster. The port takes only its client certificate. */}}
     - ports: [{port: 10250}]
+    {{- /* The scaler that is the cluster's metrics API reads this one's signals. */}}
+    - ports: [{port: 9090}]
+      from:
+        - namespaceSelector: {}
+          podSelector:
+            matchLabels: {app.kubernetes.io/name: kvbaton, app.kubernetes.io/component: scaler}
 {{- end }}
 {{- range $name := $mooncake | ternary (list "mooncake" "mooncake-store") list }}
 ---
@@ -72,7 +81,10 @@ spec:
         - podSelector:
             matchLabels:
               {{- include "kvbaton.selector" $ | nindent 14 }}
-              kvbaton/workers-of: {{ include "kvbaton.name" $ }}
+              kvbaton/workers-of: {{ include "kvbaton.name" $ | quote }}
+        {{- range $.Values.networkPolicy.hostWorkers }}
+        - {{ toJson . }}
+        {{- end }}
       {{- if eq $name "mooncake" }}
         - podSelector:
             matchLabels:

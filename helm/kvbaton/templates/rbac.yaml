@@ -8,6 +8,10 @@ apiVersion: v1
 kind: ServiceAccount
 metadata:
   {{- include "kvbaton.metadata" (list $ $name) | nindent 2 }}
+  {{- with mergeOverwrite (dict) $.Values.serviceAccount.annotations (dig "serviceAccount" "annotations" dict (index $.Values $name)) }}
+  annotations:
+    {{- toYaml . | nindent 4 }}
+  {{- end }}
 ---
 apiVersion: rbac.authorization.k8s.io/v1
 kind: Role
@@ -19,13 +23,22 @@ rules:
   - {apiGroups: [""], resources: [pods], verbs: [{{ . }}]}
   {{- end }}
   {{- if eq $name "scaler" }}
-  - {apiGroups: [apps], resources: [deployments], verbs: [list]}
-  {{- if ne $.Values.autoscaling.mode "keda" }}
-  - {apiGroups: [apps], resources: [deployments/scale], resourceNames: {{ toJson (include "kvbaton.workers" $ | fromJson).names }}, verbs: [get, update]}
+  - {apiGroups: [apps], resources: [deployments, statefulsets], verbs: [list]}
+  {{- if eq $.Values.autoscaling.mode "builtin" }}
+  - {apiGroups: [""], resources: [secrets], resourceNames: [{{ $release }}-metrics-api], verbs: [get, patch]}
   {{- end }}
   {{- range $role, $component := include "kvbaton.components" $ | fromJson }}
-  {{- if and (hasKey $component.values "gpu") (not $component.values.spareGpu) }}
-  - {apiGroups: [apps], resources: [deployments], resourceNames: [{{ $release }}-{{ $role }}], verbs: [patch]}
+  {{- if $component.ranks }}
+  {{- $own := printf "%s-%s" $release $role }}
+  {{- if ne $.Values.autoscaling.mode "keda" }}
+  - {apiGroups: [apps], resources: [{{ lower $component.kind }}s/scale], resourceNames: [{{ $own }}], verbs: [get, update]}
+  {{- end }}
+  {{- range untilStep 1 (int $component.values.nodes) 1 }}
+  - {apiGroups: [apps], resources: [statefulsets/scale], resourceNames: [{{ $own }}-n{{ . }}], verbs: [patch]}
+  {{- end }}
+  {{- if and (eq $component.kind "Deployment") (not $component.values.spareGpu) }}
+  - {apiGroups: [apps], resources: [deployments], resourceNames: [{{ $own }}], verbs: [patch]}
+  {{- end }}
   {{- end }}
   {{- end }}
   {{- end }}

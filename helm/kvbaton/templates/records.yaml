@@ -61,14 +61,10 @@ spec:
   template:
     metadata:
       labels:
-        {{- include "kvbaton.selector" . | nindent 8 }}
-        app.kubernetes.io/component: valkey
+        {{- include "kvbaton.podLabels" (list . "valkey") | nindent 8 }}
     spec:
-      {{- include "kvbaton.podBasics" . | nindent 6 }}
+      {{- include "kvbaton.podBasics" (list . (pick .Values.kvstore "nodeSelector" "tolerations" "priorityClassName")) | nindent 6 }}
       automountServiceAccountToken: false
-      {{- range $field, $value := pick .Values.kvstore "nodeSelector" "tolerations" }}
-      {{ $field }}: {{ toJson $value }}
-      {{- end }}
       containers:
         - name: valkey
           image: {{ quote $records.valkey.image }}

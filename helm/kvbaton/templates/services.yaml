@@ -8,6 +8,9 @@ metadata:
   {{- end }}
 spec:
   type: {{ .Values.service.type }}
+  {{- with .Values.service.ipFamilyPolicy }}
+  ipFamilyPolicy: {{ . }}
+  {{- end }}
   selector:
     {{- include "kvbaton.selector" . | nindent 4 }}
     app.kubernetes.io/component: tokenizer
@@ -20,8 +23,7 @@ spec:
 apiVersion: v1
 kind: Service
 metadata:
-  {{- include "kvbaton.metadata" (list $ $name) | nindent 2 }}
-    app.kubernetes.io/component: {{ $name }}
+  {{- include "kvbaton.metadata" (list $ $name (dict "app.kubernetes.io/component" $name)) | nindent 2 }}
 spec:
   {{- if not $component.ports.https }}{{/* the API server needs a cluster IP to reach the metrics API */}}
   clusterIP: None
@@ -29,6 +31,9 @@ spec:
   selector:
     {{- include "kvbaton.selector" $ | nindent 4 }}
     app.kubernetes.io/component: {{ $name }}
+    {{- if eq $component.kind "StatefulSet" }}
+    kvbaton/node-rank: "0"
+    {{- end }}
   ports:
     {{- range $port, $number := $component.ports }}
     - {name: {{ $port }}, port: {{ $number }}}

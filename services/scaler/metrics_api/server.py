@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import re
 from datetime import UTC, datetime
 from http import HTTPStatus
 from pathlib import Path
@@ -17,14 +18,16 @@ from kvbaton.rpc.server import bind
 
 from ..demand import SIGNALS, Demand
 from .auth import FrontProxy, is_allowed
+from .other_releases import read_signal
 
 log = logging.getLogger(__name__)
 GROUP, VERSION = "external.metrics.k8s.io", "v1beta1"
 REFRESH_SECONDS = 60.0
+_NAME = "[a-z0-9][-a-z0-9]{0,62}"
 
 
 class MetricsApi:
-    """An HTTPS server for the Kubernetes aggregation layer."""
+    """An HTTPS server for the Kubernetes aggregation layer. It answers for every release of the cluster."""
 
     def __init__(self, demand: Demand, connection: client.ApiClient, namespace: str, certs: Path) -> None:
         self._demand = demand
@@ -33,7 +36,9 @@ class MetricsApi:
         self._certs = certs
         app = web.Application(middlewares=[self._guard])
         app.router.add_get(f"/apis/{GROUP}/{VERSION}", self._resources)
-        app.router.add_get(f"/apis/{GROUP}/{VERSION}/namespaces/{{namespace}}/{{signal}}", self._values)
+        app.router.add_get(
+            f"/apis/{GROUP}/{VERSION}/namespaces/{{namespace:{_NAME}}}/{{signal}}", self._values
+        )
         self._runner = web.AppRunner(app, access_log=None, shutdown_timeout=1)
 
     async def start(self, host: str, port: int) -> None:
@@ -87,17 +92,22 @@ class MetricsApi:
         )
 
     async def _values(self, request: web.Request) -> web.Response:
-        signal, release = request.match_info["signal"], self._demand.release
+        namespace, signal = request.match_info["namespace"], request.match_info["signal"]
         if signal not in SIGNALS:
             return _status(HTTPStatus.NOT_FOUND, f"kvbaton serves only {', '.join(SIGNALS)}")
-        selectors = ("", f"release={release}", f"release=={release}")
-        if request.match_info["namespace"] != self._namespace or (
-            request.query.get("labelSelector", "") not in selectors
-        ):
-            return _status(
-                HTTPStatus.NOT_FOUND, f"kvbaton serves only release={release} in {self._namespace}"
-            )
-        if (value := self._demand.mean(signal)) is None:
+        selector = request.query.get("labelSelector") or f"release={self._demand.release}"
+        if not (selected := re.fullmatch(f"release==?({_NAME})", selector)):
+            return _status(HTTPStatus.NOT_FOUND, "kvbaton serves only the selector release=NAME")
+        release = selected[1]
+        if (namespace, release) == (self._namespace, self._demand.release):
+            value = self._demand.mean(signal)
+        else:
+            try:
+                value = await read_signal(namespace, release, signal)
+            except api.FAILURES as error:
+                reason = f"cannot ask the scaler of {namespace}/{release}: {api.describe(error)}"
+                return _status(HTTPStatus.SERVICE_UNAVAILABLE, reason)
+        if value is None:
             return _status(HTTPStatus.SERVICE_UNAVAILABLE, f"no service has reported {signal} lately")
         item = {
             "metricName": signal,

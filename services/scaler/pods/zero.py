@@ -37,7 +37,7 @@ class Idleness:
 
 
 class Zero:
-    """Applies what `Idleness` decides, through the Deployments' `scale` subresource."""
+    """Applies what `Idleness` decides, through the `scale` subresource of Deployments, or of statefulset/NAME."""
 
     def __init__(self, connection: client.ApiClient, namespace: str, settings: ScalerSettings) -> None:
         self._apps = client.AppsV1Api(connection)
@@ -62,10 +62,7 @@ class Zero:
             await asyncio.sleep(ROUND_SECONDS)
 
     async def _round(self, active: bool | None, serving: bool) -> None:
-        scales: dict[str, Any] = {
-            name: await self._apps.read_namespaced_deployment_scale(name, **self._where)
-            for name in self._names
-        }
+        scales = {name: await self._call("read", name) for name in self._names}
         has_pods = any(scale.spec.replicas for scale in scales.values())
         wanted = not self._idleness or self._idleness.wanted(
             time.monotonic(), active=active, has_pods=has_pods, serving=serving
@@ -74,4 +71,9 @@ class Zero:
             if bool(scale.spec.replicas) != wanted:
                 log.info("%s goes to %s", name, "one pod" if wanted else "zero pods")
                 scale.spec.replicas = int(wanted)  # this fails if an HPA has written since
-                await self._apps.replace_namespaced_deployment_scale(name, body=scale, **self._where)
+                await self._call("replace", name, body=scale)
+
+    async def _call(self, verb: str, name: str, **arguments: Any) -> Any:
+        kind = "stateful_set" if name.startswith("statefulset/") else "deployment"
+        method = getattr(self._apps, f"{verb}_namespaced_{kind}_scale")
+        return await method(name.rpartition("/")[2], **arguments, **self._where)

@@ -7,6 +7,7 @@ import sys
 import threading
 
 from kvbaton.client import Client
+from kvbaton.rpc.server import join_address
 
 tokens = []
 
@@ -18,7 +19,7 @@ def answer():
 
 
 threading.Thread(target=answer, daemon=True).start()
-client = Client(f"{sys.argv[1]}:50051", api_key=os.environ["KVBATON_API_KEY"])
+client = Client(join_address(sys.argv[1], 50051), api_key=os.environ["KVBATON_API_KEY"])
 options = {"max_tokens": 40_000, "temperature": 0, "ignore_eos": True, "cache_salt": secrets.token_hex()}
 try:
     for delta in client.stream(json.loads(sys.argv[2]), **options):

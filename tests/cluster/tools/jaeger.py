@@ -50,6 +50,6 @@ class Relay(trace_service_pb2_grpc.TraceServiceServicer):
 
 server = grpc.server(ThreadPoolExecutor(2))
 trace_service_pb2_grpc.add_TraceServiceServicer_to_server(Relay(), server)
-server.add_insecure_port("0.0.0.0:4317")
+server.add_insecure_port("[::]:4317")
 server.start()
 sys.exit(subprocess.call(["jaeger-all-in-one", "--collector.zipkin.host-port=127.0.0.1:9411"]))

@@ -2,17 +2,14 @@
 apiVersion: v1
 kind: Pod
 metadata:
-  {{- include "kvbaton.metadata" (list . "test") | nindent 2 }}
+  {{- include "kvbaton.metadata" (list . "test" .Values.podLabels) | nindent 2 }}
   annotations:
     helm.sh/hook: test
     helm.sh/hook-delete-policy: before-hook-creation {{- /* it stays for `helm test --logs` */}}
 spec:
-  {{- include "kvbaton.podBasics" . | nindent 2 }}
+  {{- include "kvbaton.podBasics" (list . (pick .Values.tokenizer "nodeSelector" "tolerations")) | nindent 2 }}
   automountServiceAccountToken: false
   restartPolicy: Never
-  {{- range $field, $value := pick .Values.tokenizer "nodeSelector" "tolerations" }}
-  {{ $field }}: {{ toJson $value }}
-  {{- end }}
   containers:
     - name: test
       {{- include "kvbaton.image" (list . "services") | nindent 6 }}
@@ -20,7 +17,7 @@ spec:
         - python
         - -c
         - {{ .Files.Get "files/handoff_test.py" | include "kvbaton.text" }}
-        - {{ include "kvbaton.name" . }}:50051
+        - "{{ include "kvbaton.name" . }}:50051"
         - {{ join "," $workers.roles }}
         - {{ get .Values.scheduler.settings "handoff" | default "auto" }}
         - {{ get .Values.scheduler.settings "local-prefill-tokens" | int | quote }}
