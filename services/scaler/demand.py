@@ -99,6 +99,10 @@ class Demand(Collector):
         values = [sample[signal] for sample in list(self._samples) if signal in sample]
         return sum(values) / len(values) if values else None
 
+    def describe(self) -> Iterator[GaugeMetricFamily]:
+        """A scrape can ask by name only for what was described, and at first there is nothing to collect."""
+        return (GaugeMetricFamily(signal, meaning) for signal, meaning in SIGNALS.items())
+
     def collect(self) -> Iterator[GaugeMetricFamily]:
         for signal, meaning in SIGNALS.items():
             if (value := self.mean(signal)) is not None:

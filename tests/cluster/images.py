@@ -71,7 +71,7 @@ def build(work, registry, tag):
 
 
 def build_released(work, images):
-    """The last release's tree, and its two images: its code on today's dependencies. Returns the tree and the images."""
+    """Returns the tree of the last release, and its two images: its code on the dependencies of today."""
     tree = work / "released"
     shutil.rmtree(tree, ignore_errors=True)
     tree.mkdir()

@@ -1,22 +1,21 @@
 """The KV cache tiers: a worker's memory, its disk, and a Mooncake Store."""
 
 import re
+import subprocess
+import sys
 import urllib.request
 from contextlib import ExitStack, closing, suppress
+from functools import partial
 
 import pytest
 
 from kvbaton.worker.kv_tiers.mooncake import MooncakeStorage
 from testing.served import free_ports, wait_until
-from tests.helm.rendering import admits, each_helm, mounts, names, pod, render, settings
+from tests.helm.rendering import admits, container, each_helm, mounts, names, render, settings
 from tests.worker.kv_tiers.mooncake_server import Server, needs_mooncake
 from tests.worker.kv_tiers.pages import PAGE_BYTES, SCOPE, read, write
 
 BUNDLED = "--set=worker.sharedCache.mooncake.enabled=true"
-
-
-def container(rendered, name):
-    return pod(rendered, name)["containers"][0]
 
 
 @pytest.mark.parametrize(
@@ -90,24 +89,26 @@ def test_the_rendered_commands_pass_their_probes_and_keep_a_page():
     rendered = render(BUNDLED, "--set-json=worker.sharedCache.mooncake.stores.gib=0.1")
     ports = dict(zip(("50051", "50052", "9003", "9300"), map(str, free_ports(4)), strict=True))
     local = ports | {"$(POD_IP)": "127.0.0.1", "llm-kvbaton-mooncake": "localhost"}
-    on_loopback = {"mooncake": ["--rpc_address=127.0.0.1", "--metrics_host=127.0.0.1"], "mooncake-store": []}
 
     def here(text):
         return re.sub("|".join(map(re.escape, local)), lambda found: local[found[0]], str(text))
 
-    def passes(url):
+    def passes(probe, port):
+        if "exec" in probe:
+            command = [sys.executable, *map(here, probe["exec"]["command"][1:])]
+            return subprocess.run(command, stderr=subprocess.DEVNULL).returncode == 0
+        url = f"http://127.0.0.1:{port}{probe['httpGet']['path']}"
         with suppress(OSError), urllib.request.urlopen(url):
             return True
 
     with ExitStack() as stack:
-        for name, flags in on_loopback.items():
+        for name in ("mooncake", "mooncake-store"):
             own = container(rendered, name)
-            probe = own["readinessProbe"]["httpGet"]
-            (port,) = [here(each["containerPort"]) for each in own["ports"] if each["name"] == probe["port"]]
-            server = Server(int(port), *map(here, own["args"]), *flags)
+            (port,) = [here(each["containerPort"]) for each in own["ports"] if each["name"] == "health"]
+            server = Server(int(port), *map(here, own["args"]))
             stack.callback(server.kill)
             server.start()
-            wait_until(lambda url=f"http://127.0.0.1:{port}{probe['path']}": passes(url), 20)
+            wait_until(partial(passes, own["readinessProbe"], port), 20)
         url = here(settings(rendered, "decode").shared_cache)
         storage = stack.enter_context(closing(MooncakeStorage(url, "127.0.0.1", PAGE_BYTES)))
         storage.open(SCOPE)

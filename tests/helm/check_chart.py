@@ -27,7 +27,9 @@ from tests.helm.rendering import (
 )
 
 EXAMPLES = [CHART / "values.yaml", *sorted(CHART.glob("examples/*.yaml"))]
-CUSTOM = {"ScaledObject", "ServiceMonitor", "PrometheusRule"}  # the validator has no schema for these
+BUNDLED = {"jaeger", "valkey", "mooncake", "mooncake-store"}
+# The validator has no schema for these.
+CUSTOM = {"ScaledObject", "ServiceMonitor", "PrometheusRule", "HTTPRoute", "InferencePool"}
 
 
 @each_helm
@@ -40,7 +42,7 @@ def test_an_example_lints_and_is_valid(helm, example):
     for (kind, _), document in rendered.items():
         if kind not in CUSTOM:
             kubernetes_validate.validate(document, OLDEST if helm == HELMS[0] else NEWEST, strict=True)
-    for name in names(rendered, "Deployment") - {"jaeger", "valkey", "mooncake", "mooncake-store"}:
+    for name in names(rendered, "StatefulSet") | names(rendered, "Deployment") - BUNDLED:
         assert settings(rendered, name).drain_timeout < pod(rendered, name)["terminationGracePeriodSeconds"]
 
 
@@ -148,9 +150,7 @@ def test_a_pair_on_one_gpu_is_one_worker(helm):
     rendered = render("--set=layout=pair,monitoring.serviceMonitor=true", helm=helm)
     (container,), own = pod(rendered, "pair")["containers"], settings(rendered, "pair")
     assert (container["args"], own.role) == (["worker"], "unified")
-    assert {container[f"{kind}Probe"]["grpc"]["port"] for kind in ("startup", "liveness", "readiness")} == {
-        own.port
-    }
+    assert container["readinessProbe"]["httpGet"] == {"path": "/readyz", "port": "metrics"}
     assert {each["port"] for each in rendered["Service", "pair"]["spec"]["ports"]} == {
         own.port,
         own.metrics_port,

@@ -1,5 +1,6 @@
 """What the chart makes of what a cluster already has, and of having no cluster to ask."""
 
+import base64
 import json
 import threading
 from functools import cache
@@ -8,8 +9,8 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 import kubernetes_validate
 import pytest
 
-from kvbaton.scaler.metrics_api.registration import MANIFEST
-from tests.helm.rendering import NEWEST, each_helm, names, pod, render, settings, template
+from kvbaton.scaler.metrics_api.registration import MANIFEST, SHARED_LABEL
+from tests.helm.rendering import NEWEST, each_helm, names, render, settings, template
 
 METRICS_API, APIS = "v1beta1.external.metrics.k8s.io", "/apis/apiregistration.k8s.io/v1/apiservices"
 CLAIM = "/api/v1/namespaces/ns/persistentvolumeclaims/llm-kvbaton-records"
@@ -58,7 +59,7 @@ class ApiServer(BaseHTTPRequestHandler):
 @pytest.fixture
 def cluster(tmp_path, monkeypatch):
     """The objects, by path, that `lookup` finds with the flags of `ASKING`."""
-    objects = discovery() | {f"{APIS}/v1.": {"kind": "APIService"}}
+    objects = dict(discovery())
     with ThreadingHTTPServer(("127.0.0.1", 0), ApiServer) as server:
         server.objects = objects
         config = {
@@ -90,36 +91,32 @@ def provided_by(namespace, name):
 
 
 @each_helm
-def test_with_no_cluster_to_ask_the_apiservice_is_left_to_the_scaler(helm):
+def test_the_apiservice_is_left_to_the_scaler(helm):
     rendered = render(helm=helm)
     assert not names(rendered, "APIService")
-    manifest = json.loads(rendered["ConfigMap", "scaler"]["data"][MANIFEST])
+    manifest = json.loads(base64.b64decode(rendered["Secret", "metrics-api"]["data"][MANIFEST]))
     (owner,) = manifest["metadata"].pop("ownerReferences")
     kubernetes_validate.validate(manifest, NEWEST, strict=True)
+    assert SHARED_LABEL in manifest["metadata"]["labels"]
     assert manifest["spec"]["service"] == {
         "namespace": "ns",
         "name": rendered["Service", "scaler"]["metadata"]["name"],
         "port": settings(rendered, "scaler").metrics_api_port,
     }
-    (certs,) = (each for each in pod(rendered, "scaler")["volumes"] if each["name"] == "certs")
-    assert {"configMap": {"name": "llm-kvbaton-scaler", "optional": True}} in certs["projected"]["sources"]
     rules = {each["resources"][0]: each for each in rendered[owner["kind"], owner["name"]]["rules"]}
     assert rules["apiservices"]["resourceNames"] == [manifest["metadata"]["name"]] == [METRICS_API]
     assert rules["clusterroles"]["resourceNames"] == [owner["name"]]
 
 
 @each_helm
-def test_in_a_cluster_the_apiservice_is_made_only_if_it_is_free_or_ours(helm, cluster):
-    flags = *ASKING, "--set=records.claim.storageClass=fast"
-    for existing in (None, installed(provided_by("ns", "llm-kvbaton-scaler"))):
+def test_an_install_is_refused_only_if_the_apiservice_is_not_kvbaton_s(helm, cluster):
+    flag = "--set=records.claim.storageClass=fast"
+    shared = provided_by("other", "other-scaler") | {"metadata": {"labels": {SHARED_LABEL: "true"}}}
+    for existing in (None, provided_by("ns", "llm-kvbaton-scaler"), shared):
         cluster[f"{APIS}/{METRICS_API}"] = existing
-        rendered = render(*flags, helm=helm)
-        kubernetes_validate.validate(made := rendered["APIService", METRICS_API], NEWEST, strict=True)
-        assert made["spec"]["caBundle"] == rendered["Secret", "scaler"]["data"]["ca.crt"]
-        assert not names(rendered, "ConfigMap")
-        assert "apiservices" not in json.dumps(rendered["ClusterRole", "ns:llm-kvbaton-scaler"])
+        assert render(*ASKING, flag, helm=helm) == render(flag, helm=helm)
     cluster[f"{APIS}/{METRICS_API}"] = provided_by("keda", "metrics")
-    assert "the Service keda/metrics provides it" in template(*flags, helm=helm).stderr
+    assert "the Service keda/metrics provides it" in template(*ASKING, flag, helm=helm).stderr
 
 
 @each_helm

@@ -83,6 +83,22 @@ from tests.helm.rendering import CHART, each_helm, template
         ("worker.sharedCache.url=master:50051", "url"),
         ("worker.sharedCache.url=mooncake://m:1,worker.sharedCache.mooncake.enabled=true", "set one"),
         ("worker.sharedCache.mooncake.stores.resources.limits.memory=1Gi", "its gib sets that"),
+        ("decode.env[0].name=KVBATON_TP", "KVBATON_TP"),
+        (r"worker.podLabels.app\.kubernetes\.io/component=x", "is the chart's own"),
+        ("fullnameOverride=Llama_3", "fullnameOverride"),
+        ("image.repository=team/kvbaton:1", "repository"),
+        (f"image.digest=sha256:{'0' * 64}", "set worker.image.digest too"),
+        (r"model.servedNames={a\,b}", "servedNames"),
+        ("worker.gpu.resource=", "would get no GPU"),
+        ("worker.hostNetwork=true", "networkPolicy.hostWorkers"),
+        ("worker.rdma.resources.rdma/a=1,worker.resources.limits.rdma/a=2", "rdma.resources sets that"),
+        ("worker.rdma.resource=rdma/ib,keys.meshTlsSecret=tls", "set worker.settings.transport to ucx"),
+        ("decode.nodes=2,decode.ranks.tp=3", "3 ranks, which 2 nodes cannot share"),
+        ("decode.nodes=2,decode.ranks.tp=4,decode.gpu.count=4", "its ranks need 2 in each pod"),
+        ("worker.nodes=2,worker.ranks.tp=2,layout=pair", "a pair is one pod"),
+        ("worker.nodes=2,worker.ranks.tp=2,worker.spareGpu=true", "always stops before its replacement"),
+        (f"worker.nodes=2,worker.ranks.tp=2,fullnameOverride={'a' * 43}", "too long for its StatefulSets"),
+        ("gateway.hostnames={llm.example.com}", "needs gateway.parentRefs"),
         ("kvstore.replicas=2", "cannot share SQLite"),
         ("kvstore.settings.records=/a", "records"),
         ("records.urlSecret=a,records.valkey.enabled=true", "records.valkey.enabled"),
@@ -102,7 +118,7 @@ def test_a_target_in_seconds_is_refused(helm):
 def paths(values):
     for name, value in values.items():
         yield [name]
-        if isinstance(value, dict) and name != "resources":
+        if isinstance(value, dict) and name not in ("resources", "podSecurityContext"):
             yield from ([name, *path] for path in paths(value))
 
 

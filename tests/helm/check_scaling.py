@@ -68,6 +68,7 @@ def test_either_the_scaler_or_keda_takes_workers_to_zero(helm, mode):
     rules = [
         each for each in rendered["Role", "scaler"]["rules"] if each["resources"] == ["deployments/scale"]
     ]
+    allowed = [name for each in rules for name in each["resourceNames"]]
     for role in ("prefill", "decode"):
         assert "replicas" not in rendered["Deployment", role]["spec"]
         if mode == "keda":
@@ -77,8 +78,8 @@ def test_either_the_scaler_or_keda_takes_workers_to_zero(helm, mode):
         else:
             assert rendered["HorizontalPodAutoscaler", role]["spec"]["minReplicas"] == 1
             assert (scaler.idle_seconds, scaler.startup_seconds) == (60, 2000)
-            assert rules[0]["resourceNames"] == scaler.deployments.split(",")
-            assert f"llm-kvbaton-{role}" in rules[0]["resourceNames"]
+            assert allowed == scaler.deployments.split(",")
+            assert f"llm-kvbaton-{role}" in allowed
 
 
 def test_requests_are_held_only_where_workers_scale_to_zero():

@@ -1,6 +1,7 @@
 """Renders the chart with the Helms in $HELMS, and reads the result as the services would."""
 
 import argparse
+import json
 import os
 import subprocess
 from pathlib import Path
@@ -38,18 +39,32 @@ def names(rendered, kind):
     return {name for each, name in rendered if each == kind}
 
 
+def pod_template(rendered, name):
+    (workload,) = (rendered[kind, name] for kind in ("Deployment", "StatefulSet") if (kind, name) in rendered)
+    return workload["spec"]["template"]
+
+
 def pod(rendered, name):
-    return rendered["Deployment", name]["spec"]["template"]["spec"]
+    return pod_template(rendered, name)["spec"]
+
+
+def container(rendered, name):
+    return pod(rendered, name)["containers"][0]
+
+
+def given(values):
+    """The flags that set these values."""
+    return [f"--set-json={name}={json.dumps(value)}" for name, value in values.items()]
 
 
 def settings(rendered, name):
     """What the service would make of its variables. It must know every one."""
-    (container,) = pod(rendered, name)["containers"]
-    pairs = [(each["name"], each.get("value", "from-elsewhere")) for each in container["env"]]
+    own = container(rendered, name)
+    pairs = [(each["name"], each.get("value", "from-elsewhere")) for each in own["env"]]
     ours = {
         variable: value.replace("$$", "$") for variable, value in pairs if variable.startswith("KVBATON_")
     }
-    kind = SERVICES[container["args"][0]]
+    kind = SERVICES[own["args"][0]]
     assert len(dict(pairs)) == len(pairs)
     assert ours.keys() <= {each.variable for each in options_of(kind)}
     return load(kind, argparse.Namespace(), ours)
@@ -71,7 +86,7 @@ def admits(rendered, source, target, port):
     """Whether the NetworkPolicies let one Deployment's pods call another's. No source is a stranger."""
 
     def selects(selector, name):
-        labels = rendered["Deployment", name]["spec"]["template"]["metadata"]["labels"] if name else {}
+        labels = pod_template(rendered, name)["metadata"]["labels"] if name else {}
         assert all(each["operator"] == "NotIn" for each in selector.get("matchExpressions", ()))
         excluded = any(
             labels.get(each["key"]) in each["values"] for each in selector.get("matchExpressions", ())

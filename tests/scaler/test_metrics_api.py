@@ -9,8 +9,10 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer, unused_port
 from kubernetes.aio import client
+from prometheus_client import CollectorRegistry, generate_latest
 
-from kvbaton.scaler.demand import KV_PERCENT, OPEN_STREAMS, Demand
+from kvbaton.scaler.demand import KV_PERCENT, OPEN_STREAMS, WAITING_REQUESTS, Demand
+from kvbaton.scaler.metrics_api import other_releases
 from kvbaton.scaler.metrics_api.server import MetricsApi
 
 pytestmark = pytest.mark.skipif(not shutil.which("openssl"), reason="needs openssl to make certificates")
@@ -37,7 +39,7 @@ def certs(tmp_path_factory):
 
 
 @pytest.fixture
-async def rig(certs):
+async def rig(certs, monkeypatch):
     rig = SimpleNamespace(reviews=[], authority="ca")
 
     async def published(_):
@@ -54,6 +56,16 @@ async def rig(certs):
         rig.reviews.append(spec := (await request.json())["spec"])
         return web.json_response({"spec": spec, "status": {"allowed": spec["user"] == "hpa"}}, status=201)
 
+    async def their_metrics(request):
+        if request.match_info["where"] != "theirs/other":
+            raise web.HTTPNotFound
+        registry, theirs = CollectorRegistry(auto_describe=True), Demand("other", samples=1)
+        registry.register(theirs)  # with no sample yet, as in a scaler that starts
+        theirs.add({OPEN_STREAMS: 7, WAITING_REQUESTS: 9})
+        return web.Response(
+            body=generate_latest(registry.restricted_registry(request.query.getall("name[]")))
+        )
+
     async def get(path, caller="proxy", headers=HPA):
         tls = ssl.create_default_context(cafile=certs / "tls.crt")
         tls.check_hostname = False
@@ -68,11 +80,15 @@ async def rig(certs):
         "/api/v1/namespaces/kube-system/configmaps/extension-apiserver-authentication", published
     )
     app.router.add_post("/apis/authorization.k8s.io/v1/subjectaccessreviews", review)
+    app.router.add_get("/scalers/{where:.+}", their_metrics)
     demand.add({OPEN_STREAMS: 2.5})
     async with (
         TestServer(app) as cluster,
         client.ApiClient(client.Configuration(host=f"http://127.0.0.1:{cluster.port}")) as connection,
     ):
+        monkeypatch.setattr(
+            other_releases, "URL", f"{cluster.make_url('/scalers')}/{{namespace}}/{{release}}"
+        )
         rig.server, rig.get = MetricsApi(demand, connection, "ours", certs), get
         await rig.server.start("127.0.0.1", port)
         yield rig
@@ -86,6 +102,14 @@ async def test_the_proxy_gets_a_value_for_a_user_whom_the_cluster_allows(rig):
     (review,) = rig.reviews
     assert (review["groups"], review["extra"]) == (["a", "b"], {"k/id": ["7"]})
     assert review["resourceAttributes"].items() > {"namespace": "ours", "resource": OPEN_STREAMS}.items()
+
+
+async def test_another_release_s_signal_comes_from_its_own_scaler(rig):
+    _, body = await rig.get(f"/namespaces/theirs/{OPEN_STREAMS}?labelSelector=release%3Dother")
+    assert [(each["value"], each["metricLabels"]) for each in body["items"]] == [
+        ("7000m", {"release": "other"})
+    ]
+    assert rig.reviews[0]["resourceAttributes"]["namespace"] == "theirs"
 
 
 @pytest.mark.parametrize("caller", [None, "next-proxy"])
@@ -114,8 +138,11 @@ async def test_a_rotated_authority_replaces_the_old_one(rig):
 @pytest.mark.parametrize(
     ("path", "status"),
     [
-        (f"/namespaces/theirs/{OPEN_STREAMS}", 404),
-        (f"{STREAMS}?labelSelector=release%3Dtheirs", 404),
+        (f"/namespaces/theirs/{OPEN_STREAMS}", 503),
+        (f"{STREAMS}?labelSelector=release%3Dother", 503),
+        (f"/namespaces/theirs/{KV_PERCENT}?labelSelector=release%3Dother", 503),
+        (f"{STREAMS}?labelSelector=release%3Dnot.a/name", 404),
+        (f"/namespaces/not.a.name/{OPEN_STREAMS}", 404),
         ("/namespaces/ours/queue_depth", 404),
         (f"/namespaces/ours/{KV_PERCENT}", 503),
     ],

@@ -45,7 +45,7 @@ async def test_only_a_deployment_at_zero_is_woken_and_a_refusal_is_tried_again(m
     specs, conflicts = {"prefill": {}, "decode": {"replicas": 3}}, [409]  # Kubernetes leaves a zero out
 
     async def scale(request):
-        name = request.match_info["name"]
+        name = request.match_info["name"].rpartition("/")[2]
         if request.method == "PUT":
             if conflicts:
                 return web.json_response({}, status=conflicts.pop())
@@ -53,8 +53,12 @@ async def test_only_a_deployment_at_zero_is_woken_and_a_refusal_is_tried_again(m
         return web.json_response({"spec": specs[name]})
 
     app = web.Application()
-    app.router.add_route("*", "/apis/apps/v1/namespaces/ns/deployments/{name}/scale", scale)
-    settings = ScalerSettings(scheduler="", tokenizer_metrics="", release="", deployments="prefill,decode")
+    app.router.add_route(
+        "*", "/apis/apps/v1/namespaces/ns/{name:deployments/prefill|statefulsets/decode}/scale", scale
+    )
+    settings = ScalerSettings(
+        scheduler="", tokenizer_metrics="", release="", deployments="prefill,statefulset/decode"
+    )
     async with (
         TestServer(app) as server,
         client.ApiClient(client.Configuration(host=f"http://127.0.0.1:{server.port}")) as connection,
