@@ -83,8 +83,9 @@ class LocalCluster(Cluster):
         """Take away what an earlier run has left in a kept cluster."""
         for each in json.loads(self.helm("list", "--all-namespaces", "--output=json")):
             self.for_release(each["name"], each["namespace"]).helm("uninstall", each["name"])
-        self.kubectl("delete", "pods", "--all", "--all-namespaces", "--grace-period=1")
-        self.kubectl("delete", "namespaces", self.namespace, self.other_namespace, "--ignore-not-found")
+        for namespace in (self.namespace, self.other_namespace):
+            self.kubectl("delete", "pods", "--all", "--grace-period=1", f"--namespace={namespace}")
+            self.kubectl("delete", "namespace", namespace, "--ignore-not-found")
         self.kubectl("delete", "storageclasses,persistentvolumes", "--all")
         shutil.rmtree(self.state / "hub", ignore_errors=True)
 

@@ -98,6 +98,11 @@ from tests.helm.rendering import CHART, each_helm, template
         ("worker.nodes=2,worker.ranks.tp=2,layout=pair", "a pair is one pod"),
         ("worker.nodes=2,worker.ranks.tp=2,worker.spareGpu=true", "always stops before its replacement"),
         (f"worker.nodes=2,worker.ranks.tp=2,fullnameOverride={'a' * 43}", "too long for its StatefulSets"),
+        (
+            "decode.nodes=2,decode.ranks.tp=2,worker.sharedCache.url=mooncake://m:1",
+            "cannot use worker.diskCache",
+        ),
+        ("decode.nodes=2,decode.ranks.tp=2,decode.settings.host-cache-gib=122", "needs 66560Mi"),
         ("gateway.hostnames={llm.example.com}", "needs gateway.parentRefs"),
         ("kvstore.replicas=2", "cannot share SQLite"),
         ("kvstore.settings.records=/a", "records"),

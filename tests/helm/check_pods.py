@@ -44,11 +44,11 @@ def test_the_release_s_values_reach_every_object_and_pod(helm):
         "schedulerName": "volcano",
         "podSecurityContext": {"runAsUser": None, "supplementalGroups": [44]},
     }
-    rendered = valid(EVERYTHING, GROUPS, *given(values), helm=helm)
+    rendered = valid(EVERYTHING, *given(values), helm=helm)
     assert all(name.removeprefix("ns:").startswith("chat") for _, name in rendered)
     assert all(each["metadata"]["labels"]["team"] == "7" for each in rendered.values())
     pods = [each["spec"]["template"] for each in rendered.values() if "template" in each.get("spec", ())]
-    assert len(pods) == 13
+    assert len(pods) == 11
     for each in [*pods, rendered["Pod", "chat-test"]]:
         assert each["metadata"]["labels"].items() > {"team": "7", "cost": "true"}.items()
         assert (each["spec"]["priorityClassName"], each["spec"]["schedulerName"]) == ("high", "volcano")

@@ -10,7 +10,7 @@
 {{/*
 Takes a worker's component, and gives its pod's memory in MiB:
   limit    0 for none
-  needed   the least for its processes and the host-cache-gib of its workers
+  needed   the least for its processes and its part of the host-cache-gib of its workers
   request  if the values have none. A default host cache takes at most half of the limit.
 */}}
 {{- define "kvbaton.workerMemory" -}}
@@ -18,7 +18,7 @@ Takes a worker's component, and gives its pod's memory in MiB:
 {{- $needed := 0 -}}
 {{- range .ranks -}}
   {{- $processes := mul (div (mul .tp .pp .dp) $own.nodes) (empty $own.gpu.count | ternary 1024 4096) -}}
-  {{- $needed = add $needed $processes (get $own.settings "host-cache-gib" | default (get $own.settings "swap-gib") | default 0 | mulf 1024 | ceil) -}}
+  {{- $needed = add $needed $processes (get $own.settings "host-cache-gib" | default (get $own.settings "swap-gib") | default 0 | mulf (divf 1024 $own.nodes) | ceil) -}}
 {{- end -}}
 {{- $limit := dig "resources" "limits" "memory" 0 $own | include "kvbaton.mib" | int64 -}}
 {{- if and $own.gpu.count (not $limit) -}}

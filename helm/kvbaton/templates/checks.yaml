@@ -36,6 +36,8 @@
         {{- fail "worker.nodes is above 1, and a pair is one pod; choose layout split or unified" }}
       {{- else if mod $total $own.nodes }}
         {{- fail (printf "%s has %d ranks, which %d nodes cannot share evenly" $name $total (int $own.nodes)) }}
+      {{- else if or $own.diskCache.volume $own.sharedCache.url $own.sharedCache.mooncake.enabled }}
+        {{- fail (printf "%s has nodes above 1, and such a worker cannot use worker.diskCache or worker.sharedCache" $name) }}
       {{- else if $own.spareGpu }}
         {{- fail (printf "%s has spareGpu, and a worker across nodes always stops before its replacement starts" $name) }}
       {{- else if semverCompare "<1.28.0-0" $.Capabilities.KubeVersion.Version }}
