@@ -97,14 +97,14 @@ class LocalCluster(Cluster):
         return run(*self.enter, "--mount", "--pid", *command)
 
     def load(self, image):
-        identity = run("buildah", "images", "--quiet", image).strip()
-        if (loaded := self.state / f"{identity}.loaded").exists():
-            return
-        archive = self.state / "image.tar"
-        run("nice", "buildah", "push", "--disable-compression", image, f"oci-archive:{archive}:{image}")
+        """The images share most of their layers, and containerd gets each once."""
+        layout, archive = self.state / "images", self.state / "image.tar"
+        before = set(layout.glob("blobs/*/*"))
+        run("nice", "buildah", "push", "--disable-compression", image, f"oci:{layout}:{image}")
+        new = [each.relative_to(layout) for each in layout.glob("blobs/*/*") if each not in before]
+        run("tar", "--create", f"--file={archive}", f"--directory={layout}", "oci-layout", "index.json", *new)
         self.inside("ctr", "--namespace=k8s.io", "images", "import", archive)
         archive.unlink()
-        loaded.touch()
 
     def offer(self, resource, count):
         """Give the node so many of a resource, as a device plugin would."""
