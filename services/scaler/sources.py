@@ -58,11 +58,11 @@ class Sources:
 
     async def follow_scheduler(self, address: str) -> None:
         async with self._mesh.channel(address) as channel:
-            call, metadata = SchedulerStub(channel).ListMembers, self._mesh.metadata
+            call = SchedulerStub(channel).ListMembers
             await _poll(
                 address,
                 self._fleets,
-                lambda: call(ListMembersRequest(), metadata=metadata, timeout=CALL_SECONDS),
+                lambda: call(ListMembersRequest(), metadata=self._mesh.metadata, timeout=CALL_SECONDS),
             )
 
     async def follow_tokenizer(self, address: str) -> None:

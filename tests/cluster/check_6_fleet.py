@@ -77,6 +77,7 @@ def test_the_mesh_token_is_rotated_under_load(cluster, release):
     ask_with(new := release.keys()["mesh-token"])
     release.upgrade({})
     assert release.keys()["mesh-token"] == new
+    assert "wrong or missing --mesh-token" not in cluster.kubectl("logs", cluster.selector, "--tail=-1")
 
 
 def test_a_second_release_in_the_namespace_is_scaled_by_its_own_load(cluster, release, second):

@@ -41,7 +41,7 @@ def test_groups_start_and_scale_as_one(cluster, release, groups, tmp_path):
     groups.install(revision(0) | SMALL | values)
     assert "generated 8 tokens" in groups.cluster.helm("test", groups.name, "--logs")
     assert sizes(groups) == [1, 1]
-    with groups.under_load(6):
+    with groups.under_load(10):
         eventually("two groups", lambda: sizes(groups) == [2, 2], 300)
         groups.set_streams(1)
         eventually("both to be ready", groups.cluster.settled, 300)
