@@ -3,6 +3,7 @@
 ARG BASE=debian:bookworm-slim
 
 FROM ${BASE} AS python
+# ca-certificates brings openssl, which makes the scaler's certificate.
 RUN apt-get update \
     && apt-get install --yes --no-install-recommends ca-certificates python3-venv tini \
     && rm -rf /var/lib/apt/lists/* /var/cache/apt/archives/*.deb \
