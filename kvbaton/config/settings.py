@@ -469,7 +469,8 @@ class ScalerSettings(InnerSettings, TargetSettings):
         most=1,
     )
     deployments: str | None = option(
-        None, "The workers' Deployments that it takes from zero pods to one, with commas between."
+        None,
+        "The workers' Deployments, or `statefulset/NAME`, that it takes from zero pods to one, with commas between.",
     )
     idle_seconds: float | None = option(
         None, "Seconds without a request after which it takes `--deployments` to zero pods.", least=1
