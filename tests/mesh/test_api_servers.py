@@ -12,6 +12,7 @@ import pytest
 
 from kvbaton.client import AsyncClient, request
 from kvbaton.tokenizer.protocol.resume import token_checksum
+from kvbaton.tokenizer.protocol.tenant import EVERYONE
 from kvbaton.v1.inference_pb2_grpc import InferenceStub
 from kvbaton.worker.server import recent_outputs
 from tests.mesh.rig import eventually

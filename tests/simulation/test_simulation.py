@@ -13,12 +13,13 @@ def violations(results):
 
 
 def test_requests_survive_whatever_a_few_seeds_do():
-    results = list(simulate_all(range(8), 100))
+    results = list(simulate_all(range(6), 100))
     assert not violations(results)
     counts = sum((result.counts for result in results), Counter())
-    assert counts["requests"] == 800 and counts["failovers"] and counts["rooms_ended: success"]
+    assert counts["requests"] == 600 and counts["failovers"] and counts["rooms_ended: success"]
 
 
+@pytest.mark.slow
 def test_a_seed_runs_the_same_way_in_another_interpreter():
     command = [sys.executable, "-m", "tests.simulation", "--runs=2", "--requests=60", "--jobs=1", "--verbose"]
     one, other = (

@@ -139,10 +139,10 @@ async def test_a_stream_resumes_at_the_limit_but_resuming_is_no_way_around_it(te
             "/v1/completions", json=body, headers={"Authorization": "Bearer a"}
         ) as reply:
             again = {"Last-Event-ID": (await reply.text()).split("\n")[0].removeprefix("id: ")}
-        before = sample("tenant_tokens_total", tenant="a", kind="prompt")
+        before = [sample("tenant_tokens_total", tenant="a", kind=kind) for kind in ("prompt", "resumed")]
         assert [await ask(server, headers=again, stream=True) for _ in range(2)] == [200, (429, 60)]
-        assert sample("tenant_tokens_total", tenant="a", kind="prompt") == before
-        assert sample("tenant_tokens_total", tenant="a", kind="resumed") == 10
+        after = [sample("tenant_tokens_total", tenant="a", kind=kind) for kind in ("prompt", "resumed")]
+        assert after == [before[0], before[1] + 10]
 
 
 async def test_a_limit_that_is_lowered_or_added_counts_fairly_from_then_on(
