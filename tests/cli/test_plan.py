@@ -53,6 +53,7 @@ def test_it_labels_every_figure_and_marks_the_cheapest(plan):
     assert f"Cheapest for 5 requests/s: {chosen[3]} unified" in out
 
 
+@pytest.mark.slow
 def test_a_layout_that_fails_has_no_size_and_a_written_link_is_not_called_measured(plan, tmp_path):
     (path := tmp_path / "gpu.json").write_bytes(replace(read_profile("h100"), link_speed=1e8).encode())
     out = plan(f"{LOAD} --rate 2 --tp 1 --gpu {path}")

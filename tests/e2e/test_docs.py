@@ -15,6 +15,7 @@ AS_PROCESSES = [name for name, (flags, _) in SERVERS.items() if flags and name !
 
 
 @pytest.mark.parametrize("name", [*AS_PROCESSES, pytest.param(SMOLLM, marks=pytest.mark.slow)])
+@pytest.mark.slow
 def test_the_examples_run(name, checkpoints, tmp_path):
     check_server(name, SERVERS, checkpoints, tmp_path)
 

@@ -81,6 +81,7 @@ def test_a_ucx_read_from_a_frozen_peer_is_quarantined_and_its_request_finishes(m
     assert "dispatch" in failed
 
 
+@pytest.mark.slow
 def test_while_the_only_store_is_paused_streams_go_on_and_afterwards_the_split_is_back(mesh, tiny):
     wait_until(lambda: splits(mesh))
     pids = mesh.pids()
@@ -97,6 +98,7 @@ def test_while_the_only_store_is_paused_streams_go_on_and_afterwards_the_split_i
     assert mesh.pids() == pids
 
 
+@pytest.mark.slow
 def test_a_fall_back_to_tcp_is_reported_and_ctrl_c_leaves_no_process(mesh, tiny):
     """It stops the mesh, so it comes last."""
     assert generate(mesh) == greedy(tiny, PROMPT, 10)

@@ -101,6 +101,7 @@ def test_without_ucx_auto_warns_and_uses_grpc_but_an_explicit_ucx_fails(tiny, tm
         wait_until(lambda: not any(map(alive, mesh.pids().values())), 10)
 
 
+@pytest.mark.slow
 def test_the_first_run_streams_an_answer_and_goes_on_serving(tiny, tmp_path):
     http, grpc_port = free_ports(2)
     command = [

@@ -30,6 +30,7 @@ def oracle(tiny, tokens):
     return load(tiny)(torch.tensor([tokens])).logits[0].log_softmax(-1).roll(1, 0)
 
 
+@pytest.mark.slow
 def test_a_mixed_batch_gets_what_each_item_asks_for(mesh, tiny):
     asks = [
         {"logprobs": 3, "prompt_logprobs_from": 0, "logprob_token_ids": [5, 900]},
@@ -63,6 +64,7 @@ def test_a_mixed_batch_gets_what_each_item_asks_for(mesh, tiny):
 
 
 @pytest.mark.parametrize("max_tokens", [0, 1])
+@pytest.mark.slow
 def test_echo_scores_a_batch_of_token_prompts_as_evaluation_tools_ask(http, tiny, max_tokens):
     prompts = [PROMPT[:40], PROMPT[:3]]
     options = {"max_tokens": max_tokens, "temperature": 0, "logprobs": 1, "echo": True}
@@ -84,6 +86,7 @@ def test_echo_scores_a_batch_of_token_prompts_as_evaluation_tools_ask(http, tiny
         assert best == pytest.approx(expected[1:].max(1).values.tolist(), **CLOSE)
 
 
+@pytest.mark.slow
 def test_a_streamed_chat_has_one_entry_for_each_token_up_to_a_stop_string(http):
     options = {
         "model": "tiny",
@@ -102,6 +105,7 @@ def test_a_streamed_chat_has_one_entry_for_each_token_up_to_a_stop_string(http):
     )
 
 
+@pytest.mark.slow
 def test_an_aborted_request_keeps_its_logprobs(mesh):
     chunks = mesh.client.stream([5, 6], request_id="cut", max_tokens=8000, ignore_eos=True, logprobs=0)
     received = [next(chunks)]

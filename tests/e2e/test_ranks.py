@@ -26,6 +26,7 @@ def running(pid):
 @pytest.mark.parametrize(
     "fault", [signal.SIGKILL, pytest.param(signal.SIGSTOP, marks=pytest.mark.slow)], ids=["dead", "stuck"]
 )
+@pytest.mark.slow
 def test_losing_one_rank_ends_its_worker_and_loses_no_stream(mesh, tiny, fault):
     wait_until(lambda: len(mesh.ready()) == 2, 120)
     worker, before = mesh.workers()["decode-0"], metrics(mesh.url)["kvbaton_failovers_total"]

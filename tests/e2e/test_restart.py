@@ -1,6 +1,8 @@
 import re
 import sqlite3
 
+import pytest
+
 from testing.oracle import greedy
 from testing.served import Served, metrics, wait_until
 from tests.e2e.probes import ON_CPU, kvbaton
@@ -8,6 +10,7 @@ from tests.e2e.probes import ON_CPU, kvbaton
 HISTORY = [100 + at % 97 for at in range(200)]
 
 
+@pytest.mark.slow
 def test_sessions_and_the_disk_cache_outlive_serve_and_a_pause_does_not(tiny, tmp_path, collector):
     def serve():
         flags = "--unified", 1, "--disk-cache", tmp_path / "kv", "--otlp-endpoint", collector.endpoint

@@ -122,7 +122,7 @@ async def test_a_turn_that_replaces_another_is_resumed_after_it_was_dropped(two)
     body = {"prompt": "and", "max_tokens": 30, "stream": True, "replace_turn": replaced.turn_id, **session}
     two.workers["d1"].model.delay = 0.05
     ((cut, _),) = await events(two.url, body, most=1)
-    link = two.dispatcher.sessions._session(session["session_id"])
+    link = two.dispatcher.sessions._session(session["session_id"], EVERYONE)
     while list((await link.change(lambda _: None)).turns) != [first.turn_id]:
         await asyncio.sleep(0.02)
     two.workers["d1"].model.delay = 0
@@ -135,7 +135,7 @@ async def test_a_turn_that_was_replaced_is_not_brought_back(two):
     session = {"session_id": await two.client.open_session(), "ignore_eos": True}
     body = {"prompt": PROMPT, "max_tokens": 5, "stream": True, "parent_turn": "root", **session}
     (cut, _), *_ = await events(two.url, body)
-    link = two.dispatcher.sessions._session(session["session_id"])
+    link = two.dispatcher.sessions._session(session["session_id"], EVERYONE)
     (old,) = (await link.change(lambda _: None)).turns
     new = await two.client.generate("no", max_tokens=3, replace_turn=old, **session)
     with pytest.raises(AssertionError, match="its turn has been replaced"):
@@ -165,7 +165,7 @@ async def test_a_resumed_turn_is_stored_once_and_where_it_began(two):
         assert answer.prompt_tokens == before + len(await two.both.tokenize(prompt, add_special_tokens=False))
         following = await two.both.generate([5], max_tokens=0, parent_turn=answer.turn_id, **session)
         assert following.prompt_tokens == answer.prompt_tokens + 30 + 1
-    link = two.other.dispatcher.sessions._session(session["session_id"])
+    link = two.other.dispatcher.sessions._session(session["session_id"], EVERYONE)
     tree = await link.change(lambda _: None)
     assert len(tree.turns) == 8 and all(node.finished for node in tree.turns.values())
 

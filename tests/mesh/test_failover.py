@@ -136,6 +136,7 @@ async def test_with_replicas_handoffs_go_on_while_any_one_is_down(rig):
         await rig.restart(service)
 
 
+@pytest.mark.slow
 async def test_new_workers_get_work_and_churn_leaves_no_link_behind(rig):
     await rig.start("p1", "d1")
     for index in range(2, 26):

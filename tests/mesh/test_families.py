@@ -118,6 +118,7 @@ async def test_a_full_cache_lets_a_sliding_model_hit_anywhere(real, tmp_path):
         check(model, prompt, answer)
 
 
+@pytest.mark.slow
 async def test_the_real_gpt2_runs_by_the_fallback(real):
     await real.serve("openai-community/gpt2", "p1", "d1", kv_tokens=256, chunk_tokens=8)
     prompt = await real.client.tokenize(

@@ -125,6 +125,7 @@ async def test_a_speculator_drafts_as_its_reference_cold_and_on_a_hit(real, tmp_
 
 
 @pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.slow
 async def test_recurrent_streams_are_the_same_in_chained_graphs_and_after_a_swap_a_migration_and_a_death(
     real, tmp_path, device, monkeypatch
 ):

@@ -117,6 +117,7 @@ async def test_data_parallel_attention_with_an_idle_rank(real, tmp_path):
     )
 
 
+@pytest.mark.slow
 async def test_features_weights_and_memory_work_across_ranks(real, checkpoints, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", os.pathsep.join(sys.path))  # for the installed processors
     options = {"max_adapters": 2, "load_roots": str(checkpoints), "pooling": "mean", "transport": "auto"}

@@ -45,6 +45,7 @@ def steps_beside_one_aside(worker):
     return count
 
 
+@pytest.mark.slow
 async def test_no_feature_changes(real, checkpoints, device):
     options = {"max_adapters": 2, "load_roots": str(checkpoints), "pooling": "mean", **device}
     await real.serve(checkpoints / "text", "u1", api_server={"hidden_states": True}, **options)

@@ -57,6 +57,7 @@ def usage():
     return torch.tensor([int(counter._value.get()) for counter in counters])
 
 
+@pytest.mark.slow
 async def test_a_draft_model_proposes_as_its_reference_after_chunks_a_hit_a_swap_and_a_handoff(real, pair):
     await real.serve(pair.folder, "p1", "d1", speculate=pair.draft, reserve_tokens=0, **ALWAYS)
     long = random_tokens(96)

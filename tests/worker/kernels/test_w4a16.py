@@ -121,6 +121,7 @@ def test_reordering_comes_after_the_norm(target):
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_hopper_kernels_compile_with_their_products_in_the_background(coding, dtype):
     for config in hopper.CONFIGS:
         _, report = compile_kernel(hopper.kernel_spec(config, dtype, coding))
