@@ -27,11 +27,14 @@ def main():
     parser.add_argument("--requests", type=positive, default=500, help="in each run")
     parser.add_argument("--jobs", type=positive, default=os.cpu_count(), help="runs at once")
     parser.add_argument("--bug", choices=bugs.BUGS, help="plant this bug; finding it may take 100 runs")
+    parser.add_argument("--tenants", action="store_true", help="divide the requests between two tenants")
     parser.add_argument("--verbose", action="store_true", help="show the faults and every service's log")
     args = parser.parse_args()
     seeds, began = range(args.seed, args.seed + args.runs), time.monotonic()
     counts, failed = Counter(), []
-    for result in simulate_all(seeds, args.requests, jobs=args.jobs, bug=args.bug, verbose=args.verbose):
+    for result in simulate_all(
+        seeds, args.requests, jobs=args.jobs, bug=args.bug, tenants=args.tenants, verbose=args.verbose
+    ):
         counts += result.counts
         if (done := result.seed - args.seed + 1) % 100 == 0:
             print(f"{done} runs, {counts['requests']:,} requests", file=sys.stderr)
@@ -45,7 +48,7 @@ def main():
         flags = f"--seed {failed[0]} --runs 1 --requests {args.requests}" + f" --bug {args.bug}" * bool(
             args.bug
         )
-        print(f"To see the first again: {parser.prog} {flags} --verbose")
+        print(f"To see the first again: {parser.prog} {flags}{' --tenants' * args.tenants} --verbose")
     sys.exit(1 if failed else 0)
 
 

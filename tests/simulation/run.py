@@ -34,17 +34,17 @@ class Result(NamedTuple):
     trace: tuple  # equal in two runs only if they were the same
 
 
-def simulate_all(seeds, requests, *, jobs=1, bug=None, verbose=False):
+def simulate_all(seeds, requests, *, jobs=1, bug=None, tenants=False, verbose=False):
     """Yields the results in order. Each seed runs in a fresh copy of one process, so none depends on another."""
     context = multiprocessing.get_context("forkserver")
     context.set_forkserver_preload([__name__])
     with patch.dict(os.environ, PYTHONHASHSEED="0"):
         pool = context.Pool(jobs, maxtasksperchild=1)
     with tempfile.TemporaryDirectory() as folder, pool:
-        yield from pool.imap(partial(_simulate, folder, requests, bug, verbose), seeds)
+        yield from pool.imap(partial(_simulate, folder, requests, bug, tenants, verbose), seeds)
 
 
-def _simulate(parent, requests, bug, verbose, seed):
+def _simulate(parent, requests, bug, tenants, verbose, seed):
     rng = random.Random(seed)
     world = World(rng)
     network, driver = Network(world, latency=rng.choice([1e-4, 1e-3, 5e-3])), Process(world, "simulation")
@@ -56,7 +56,7 @@ def _simulate(parent, requests, bug, verbose, seed):
         asyncio._set_running_loop(driver)
         cluster = Cluster(network, driver)
         faults = Faults(cluster)
-        users = Users(cluster, faults, "aaab" if seed % 3 == 2 else [""])
+        users = Users(cluster, faults, "aaab" if tenants else [""])
         try:
             world.run(task := driver.create_task(_story(cluster, faults, users, requests)))
             if task.done():

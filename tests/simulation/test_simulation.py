@@ -45,5 +45,6 @@ def test_a_planted_bug_is_found(bug):
 
 
 @pytest.mark.slow
-def test_requests_survive_many_seeds():
-    assert not violations(simulate_all(range(100, 120), 300))
+@pytest.mark.parametrize("tenants", [False, True])
+def test_requests_survive_many_seeds(tenants):
+    assert not violations(simulate_all(range(100, 120), 300, tenants=tenants))
