@@ -48,9 +48,13 @@ def wait_until(condition: Callable[[], T], timeout: float = 60) -> T:
     return result
 
 
-def metrics(address: str) -> dict[str, float]:
+def metrics(address: str, admin_key: str = "") -> dict[str, float]:
     """Each sample's value by name, summed over its labels."""
-    with urllib.request.urlopen(f"http://{address.removeprefix('http://')}/metrics", timeout=10) as response:
+    url, headers = (
+        f"http://{address.removeprefix('http://')}/metrics",
+        {"Authorization": f"Bearer {admin_key}"},
+    )
+    with urllib.request.urlopen(urllib.request.Request(url, headers=headers), timeout=10) as response:
         families = text_string_to_metric_families(response.read().decode())
     values: dict[str, float] = {}
     for family in families:

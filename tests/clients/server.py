@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from transformers import AddedToken, AutoTokenizer
 
+from kvbaton.client import Client
 from kvbaton.observability.request_dump import read_dump
 from testing.served import Served, metrics, wait_until
 from tests.e2e.probes import ON_CPU, Collector, attributes
@@ -17,6 +18,7 @@ from tests.tiny_hybrids import save_tiny
 from tests.tiny_models import save_tiny_model
 
 MODEL, KEY, CONTEXT = "tiny", "a-key", 65536
+ADMIN_KEY = "admin"
 
 
 class Turn(NamedTuple):
@@ -77,6 +79,8 @@ def families():
 
 class ScriptedServer:
     def __init__(self, served, folder, family, tokenizer, collector):
+        served.client.close()
+        served.client = Client(served.address, admin_key=ADMIN_KEY)
         self.url, self._served, self._folder = served.url, served, folder
         self._family, self._tokenizer, self._collector = family, tokenizer, collector
 
@@ -113,11 +117,11 @@ class ScriptedServer:
             seen.append(Seen(self._tokenizer.decode(prompt), len(prompt), cached))
 
     def _ended(self):
-        wait_until(lambda: not metrics(self.url)["kvbaton_open_streams"])
-        return int(metrics(self.url).get("kvbaton_requests_total", 0))
+        wait_until(lambda: not metrics(self.url, ADMIN_KEY)["kvbaton_open_streams"])
+        return int(metrics(self.url, ADMIN_KEY).get("kvbaton_requests_total", 0))
 
     def _refused(self):
-        return metrics(self.url).get("kvbaton_refusals_total", 0)
+        return metrics(self.url, ADMIN_KEY).get("kvbaton_refusals_total", 0)
 
     def _pages_moved(self):
         return self._served.workers()["decode-0"].pages_received
@@ -148,6 +152,7 @@ def scripted_server(folder, family):
 
     collector = Collector()
     flags = ["--prefill", 1, "--decode", 1, "--served-model-name", MODEL, "--api-key", KEY, *ON_CPU]
+    flags += ["--admin-key", ADMIN_KEY]
     flags += ["--kv-tokens", 2 * CONTEXT, "--otlp-endpoint", collector.endpoint]
     flags += ["--record", "always", "--record-dir", folder / "requests"]
     environment = {"PYTHONPATH": str(site), "SCRIPTS": str(folder / "scripts.json")}
