@@ -13,6 +13,7 @@ from typing import Any
 import grpc
 from grpc_health.v1 import health_pb2, health_pb2_grpc
 
+from kvbaton.config.addresses import WILDCARDS
 from kvbaton.config.settings import PairSettings, WorkerSettings
 from kvbaton.rpc.lifecycle import on_sigterm, spawn
 from kvbaton.rpc.server import LIVENESS, Mesh, Server, bind, join_address
@@ -87,7 +88,7 @@ async def report_health(settings: PairSettings, on_ready: Callable[[], object]) 
     The kubelet shows no certificate, so this port is without TLS.
     """
     mesh = Mesh(settings)
-    host = LOOPBACK if settings.host in ("0.0.0.0", "::") else settings.host
+    host = LOOPBACK if settings.host in WILDCARDS else settings.host
 
     async def states() -> set[Health]:
         await asyncio.sleep(POLL_SECONDS)

@@ -12,6 +12,7 @@ from contextlib import ExitStack
 
 from kvbaton.checkpoint.draft import open_draft
 from kvbaton.checkpoint.preflight import open_checked
+from kvbaton.config.addresses import WILDCARDS
 from kvbaton.config.settings import ServeSettings
 
 from ..errors import StartupError
@@ -92,7 +93,7 @@ async def _drain(settings: ServeSettings, supervisor: Supervisor) -> None:
 async def _announce(settings: ServeSettings, supervisor: Supervisor) -> None:
     from kvbaton.rpc.server import join_address
 
-    host = LOOPBACK if settings.host in ("0.0.0.0", "::") else settings.host
+    host = LOOPBACK if settings.host in WILDCARDS else settings.host
     tls = None
     if settings.tls_cert:  # we started this server ourselves, so there is no identity to check
         tls = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)

@@ -6,6 +6,8 @@ import socket
 
 from kvbaton.errors import StartupError
 
+WILDCARDS = "0.0.0.0", "::"
+
 
 def join_address(host: str, port: int) -> str:
     return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"

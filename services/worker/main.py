@@ -14,6 +14,7 @@ from kvbaton.checkpoint.checkpoint import Checkpoint
 from kvbaton.checkpoint.draft import has_own_draft, open_draft
 from kvbaton.checkpoint.preflight import open_checked
 from kvbaton.cluster.desired_state import SAMPLE
+from kvbaton.config.addresses import WILDCARDS
 from kvbaton.config.parallel import ParallelSizes
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import StartupError
@@ -31,14 +32,12 @@ from .model_loader.digest import hashing, sampled_digest
 from .startup.preload import import_tensor_code
 from .worker import Worker
 
-_WILDCARDS = "0.0.0.0", "::"
-
 
 async def run(settings: WorkerSettings) -> None:
     _check(settings)
     if settings.node_rank:
         return await _run_follower(settings)
-    if settings.nnodes > 1 and settings.host in _WILDCARDS:
+    if settings.nnodes > 1 and settings.host in WILDCARDS:
         settings = replace(settings, advertise_host=settings.advertise_host or settings.master_addr)
     with bind(settings.host, settings.port) as holder:  # a busy port fails before the weights load
         port = holder.getsockname()[1]
@@ -74,7 +73,7 @@ def _check(settings: WorkerSettings) -> None:
     check_nodes(settings)
     Mesh(settings).server()
     Replicas(settings.kvstore, "--kvstore")
-    if settings.host in _WILDCARDS and not settings.advertise_host and settings.nnodes == 1:
+    if settings.host in WILDCARDS and not settings.advertise_host and settings.nnodes == 1:
         raise StartupError(
             f"--host {settings.host} needs --advertise-host, the address at which peers reach it"
         )

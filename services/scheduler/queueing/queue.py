@@ -92,13 +92,13 @@ class Queue(Generic[T]):
         suspended = self._isolation.calls()
         full: set[str] = set()  # groups in which an earlier ticket waits: nobody may overtake it
         no_share: set[int] = set()  # API servers whose multi-sequence calls have reached the headroom
-        light = light_below(levels := self._shares.levels(now))
+        threshold = light_below(levels := self._shares.levels(now))
         # Each tenant's level, and its place in its line.
         turns = sorted((levels.get(tenant, 0.0), tenant, 0) for tenant in self._lines)
         while turns:
             level, tenant, index = heapq.heappop(turns)
             ticket = (line := self._lines[tenant])[index]
-            ticket.light = level < light
+            ticket.light = level < threshold
             if ticket.call and (
                 ticket.call in suspended or (id(ticket.model) in no_share and not ticket.pinned)
             ):

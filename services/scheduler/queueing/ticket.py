@@ -26,7 +26,7 @@ class Ticket(Generic[T]):
     patient: bool = False  # it is not refused for the TTFT target
     tenant: str = ""  # and `weight`, as in scheduler.proto
     weight: float = 1.0
-    light: bool = False  # its tenant was, when it was last looked at
+    light: bool = False  # whether its tenant was light when the queue last tried to place it
     handicap: float = 0.0  # it counts as having arrived so much later
 
     @property

@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import replace
 from importlib.util import find_spec
 
-from kvbaton.config.addresses import is_loopback, join_address
+from kvbaton.config.addresses import WILDCARDS, is_loopback, join_address
 from kvbaton.config.flags import to_environment
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.errors import StartupError
@@ -21,7 +21,6 @@ from .findings import EXIT_STATUS, Finding, Level
 from .machine import examine
 
 _WAITING = "waiting for: kvbaton doctor --peer "
-_WILDCARDS = ("0.0.0.0", "::")
 
 
 async def run(settings: WorkerSettings, listen: int | None, peer: str | None, gpus: int) -> int:
@@ -29,7 +28,7 @@ async def run(settings: WorkerSettings, listen: int | None, peer: str | None, gp
     mesh, levels = Mesh(settings), [Level.OK]
     if listen is not None:
         mesh.server()  # beyond loopback it needs a token
-        if settings.host in _WILDCARDS and not settings.advertise_host:
+        if settings.host in WILDCARDS and not settings.advertise_host:
             raise StartupError(
                 "--listen needs the address at which it is reached, as --host or --advertise-host"
             )
@@ -80,7 +79,7 @@ def _local_lender(settings: WorkerSettings) -> Iterator[Iterator[str]]:
 
 def _facing(settings: WorkerSettings, peer: str) -> WorkerSettings:
     """UCX must use the interface that leads to the peer."""
-    if settings.advertise_host or not (is_loopback(settings.host) or settings.host in _WILDCARDS):
+    if settings.advertise_host or not (is_loopback(settings.host) or settings.host in WILDCARDS):
         return settings
     host, _, port = peer.rpartition(":")
     try:

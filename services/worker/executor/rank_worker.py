@@ -16,7 +16,7 @@ import msgspec
 
 from kvbaton.checkpoint import load_roots
 from kvbaton.checkpoint.checkpoint import Checkpoint
-from kvbaton.config.addresses import is_loopback
+from kvbaton.config.addresses import WILDCARDS, is_loopback
 from kvbaton.config.parallel import ParallelSizes, ranks_per_node
 from kvbaton.config.settings import WorkerSettings
 from kvbaton.observability.telemetry import start_logging
@@ -104,7 +104,7 @@ class RankWorker:
         if rendezvous:
             store = join_store(rendezvous.addresses[0], rendezvous.port)
             address = rendezvous.addresses[settings.node_rank]
-            if settings.host in ("0.0.0.0", "::"):  # for UCX
+            if settings.host in WILDCARDS:  # for UCX
                 settings = replace(settings, advertise_host=settings.advertise_host or address)
         else:
             store, address = file_store(self._store_fd, here), LOOPBACK
